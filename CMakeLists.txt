@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.20)
+project(helixkv VERSION 0.1.0 LANGUAGES C)
+
+option(HELIXKV_TESTS "Build the tests (needs cmocka)" OFF)
+option(HELIXKV_WERROR "Treat warnings as errors" OFF)
+set(HELIXKV_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+# Assertions guard invariants, so they stay on in every build.
+set(CMAKE_C_FLAGS_RELEASE "-O2 -g")
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_definitions(_GNU_SOURCE HX_VERSION="${PROJECT_VERSION}")
+# A multiply-add fused in one code path and not in another would make logits depend on the batch.
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wvla;-Wformat=2;-Wmissing-prototypes;-ffp-contract=off>")
+if(HELIXKV_WERROR)
+  add_compile_options($<$<COMPILE_LANGUAGE:C>:-Werror>)
+endif()
+if(HELIXKV_SANITIZE)
+  add_compile_options(-fsanitize=${HELIXKV_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${HELIXKV_SANITIZE})
+endif()
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+
+# In order of dependence: a folder links only to those before it.
+foreach(folder base gpu tiers kvstore engine proto rpc client cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(HELIXKV_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,44 @@
+/* Small integer arithmetic. */
+#ifndef HX_BASE_ARITH_H
+#define HX_BASE_ARITH_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define HX_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define HX_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define HX_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#define HX_KIB ((uint64_t)1 << 10)
+#define HX_MIB ((uint64_t)1 << 20)
+#define HX_GIB ((uint64_t)1 << 30)
+
+static inline uint64_t hx_div_up(uint64_t value, uint64_t unit)
+{
+    return (value + unit - 1) / unit;
+}
+
+static inline uint64_t hx_round_up(uint64_t value, uint64_t unit)
+{
+    return hx_div_up(value, unit) * unit;
+}
+
+static inline uint64_t hx_round_down(uint64_t value, uint64_t unit)
+{
+    return value - value % unit;
+}
+
+typedef struct hx_range {
+    uint32_t first;
+    uint32_t count;
+} hx_range;
+
+/* Part `index` of `total` items cut into `parts`; the first parts take the remainder, and the last may be empty. */
+static inline hx_range hx_split(uint32_t total, uint32_t parts, uint32_t index)
+{
+    uint32_t each = total / parts, extra = total % parts;
+    hx_range range = {index * each + HX_MIN(index, extra), each + (index < extra)};
+    return range;
+}
+
+#endif

@@ -1,0 +1,39 @@
+#include "base/error.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char last_error[HX_ERROR_BYTES];
+
+const char *hx_last_error(void)
+{
+    return last_error;
+}
+
+void hx_error_set(const char *format, ...)
+{
+    char text[HX_ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    for (char *c = text; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f)
+            *c = ' ';
+    memcpy(last_error, text, strlen(text) + 1);
+}
+
+void hx_error_save(hx_error *error, hx_status status)
+{
+    error->status = status;
+    if (status != HX_OK)
+        memcpy(error->text, last_error, sizeof last_error);
+}
+
+hx_status hx_error_restore(const hx_error *error)
+{
+    if (error->status != HX_OK)
+        hx_error_set("%s", error->text);
+    return error->status;
+}

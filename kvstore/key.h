@@ -1,0 +1,42 @@
+/* What a block is and how it is named: namespace identity, geometry and chained keys. docs/formats.md gives the
+ * bytes. Pure functions; any thread. */
+#ifndef HX_KVSTORE_KEY_H
+#define HX_KVSTORE_KEY_H
+
+#include "base/arith.h"
+#include "base/dtype.h"
+
+enum { HX_KEY_BYTES = 32, HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_SALT_BYTES = 1024 };
+#define HX_MAX_BLOCK_BYTES (64 * HX_MIB)
+#define HX_MAX_CONTEXT_TOKENS ((size_t)1 << 24)
+
+typedef struct hx_key {
+    uint8_t bytes[HX_KEY_BYTES];
+} hx_key;
+
+/* One kind of KV. Equal specs share their blocks, whatever names they go by. */
+typedef struct hx_namespace_spec {
+    hx_key fingerprint; /* of the model */
+    uint32_t layers;
+    uint32_t kv_heads;
+    uint32_t head_dim;
+    uint32_t block_tokens;
+    hx_dtype dtype;
+} hx_namespace_spec;
+
+/* Refuses a geometry with a zero in it, or past the limits on a block. The sizes below need a checked spec. */
+hx_status hx_spec_check(const hx_namespace_spec *spec);
+/* K and V of one head in one layer of one block. */
+size_t hx_spec_head_bytes(const hx_namespace_spec *spec);
+size_t hx_spec_layer_bytes(const hx_namespace_spec *spec);
+size_t hx_spec_block_bytes(const hx_namespace_spec *spec);
+hx_key hx_spec_digest(const hx_namespace_spec *spec);
+/* Stands in for the model's fingerprint where none is given, so that such namespaces stay apart. */
+hx_key hx_fingerprint_of_name(const char *name);
+
+/* The parent of a context's first block. */
+hx_key hx_key_root(const hx_key *spec_digest, const void *salt, size_t salt_bytes);
+hx_key hx_key_child(const hx_key *parent, const uint32_t *tokens, size_t token_count, const void *extra,
+                    size_t extra_bytes);
+
+#endif

@@ -1,0 +1,151 @@
+/* The store: KV blocks of many namespaces in device memory, DRAM and on disk, behind one index. This header opens it
+ * and serves callers that move blocks through host memory; kvstore/sequence.h serves the engine.
+ *
+ * Any thread may call, but a put or a lease belongs to one thread at a time. A call that takes a deadline may block
+ * until then. */
+#ifndef HX_KVSTORE_STORE_H
+#define HX_KVSTORE_STORE_H
+
+#include "base/metrics.h"
+#include "kvstore/key.h"
+
+#include <stdbool.h>
+
+typedef struct hx_gpu hx_gpu;
+typedef struct hx_store hx_store;
+typedef struct hx_chain hx_chain;
+typedef struct hx_lease hx_lease;
+typedef struct hx_put hx_put;
+
+/* The tiers, fastest first. */
+typedef enum hx_level { HX_DEVICE, HX_DRAM, HX_DISK, HX_LEVELS } hx_level;
+const char *hx_level_name(hx_level level);
+
+/* How devices share a context: block i lives on KVP rank i % kvp, whose tpa devices split its KV heads. Device
+ * numbers run `kvp_rank * tpa + tpa_rank`. */
+typedef struct hx_layout {
+    uint32_t kvp;
+    uint32_t tpa;
+} hx_layout;
+
+/* Zero is off for a budget, and the default for all else. */
+typedef struct hx_store_options {
+    hx_gpu *gpu; /* borrowed; needed for a device tier, with kvp * tpa devices */
+    hx_layout layout;
+    uint64_t device_bytes; /* for each device */
+    uint64_t dram_bytes;
+    uint64_t disk_bytes;  /* the whole data directory */
+    const char *data_dir; /* needed for a disk tier; created if missing */
+    bool no_io_uring;     /* use the thread pool even where io_uring works */
+    uint64_t max_blocks;  /* in the index: 4 Mi */
+    uint64_t dirty_bytes; /* waiting for the disk: 1 GiB */
+} hx_store_options;
+
+/* Locks and recovers the data directory. Refuses budgets that the host cannot hold. */
+hx_status hx_store_open(const hx_store_options *options, hx_store **store_out);
+/* Finishes pending writes first. All chains, puts, leases and sequences must have ended. */
+void hx_store_close(hx_store *store);
+/* A disk budget for a user who gave none: the one that `data_dir` last had, or a share of its free space. */
+uint64_t hx_store_default_disk_bytes(const char *data_dir);
+
+/* Waits until every write accepted so far has been synced to disk, or dropped. */
+hx_status hx_store_flush(hx_store *store, int64_t deadline_ns);
+/* Evicts all that can be evicted from device memory or DRAM, as pressure would. */
+void hx_store_evict_all(hx_store *store, hx_level level);
+/* Lives as long as the store. */
+const hx_metrics *hx_store_metrics(const hx_store *store);
+/* One line for the user: budgets, data directory and I/O path. Lives as long as the store. */
+const char *hx_store_describe(const hx_store *store);
+
+/* ---- Namespaces. A name is 1 to 128 of the characters A-Z a-z 0-9 . _ - : / @ and never becomes a path. */
+
+enum { HX_MAX_NAME_BYTES = 128, HX_MAX_NAMESPACES = 1024 };
+
+typedef struct hx_namespace_info {
+    char name[HX_MAX_NAME_BYTES + 1];
+    hx_namespace_spec spec;
+    hx_key digest;
+    uint64_t blocks; /* in any tier */
+} hx_namespace_info;
+
+/* Durable on return. Repeating it is HX_OK; HX_EXISTS means the name has another spec. An all-zero fingerprint
+ * stands for hx_fingerprint_of_name(name). */
+hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_namespace_spec *spec,
+                                    int64_t deadline_ns);
+hx_status hx_store_get_namespace(hx_store *store, const char *name, hx_namespace_info *info_out);
+/* Sorted by name. The caller frees the array. */
+hx_status hx_store_list_namespaces(hx_store *store, hx_namespace_info **infos_out, size_t *count_out);
+/* Durable on return. The blocks go with the last name of their spec; puts in progress there then fail. */
+hx_status hx_store_delete_namespace(hx_store *store, const char *name, int64_t deadline_ns);
+
+/* ---- A chain is the keys of a token list's whole blocks. Leftover tokens are ignored. */
+
+/* Copies the tokens and hashes them, outside the store's lock. */
+hx_status hx_chain_create(hx_store *store, const char *namespace_name, const uint32_t *tokens, size_t token_count,
+                          const void *salt, size_t salt_bytes, hx_chain **chain_out);
+/* After the puts that use it have ended. Leases may outlive it. */
+void hx_chain_free(hx_chain *chain);
+size_t hx_chain_blocks(const hx_chain *chain);
+const hx_namespace_spec *hx_chain_spec(const hx_chain *chain);
+
+/* A cached prefix, and the fastest tier that holds each of its blocks. */
+typedef struct hx_match {
+    size_t blocks;
+    size_t blocks_at[HX_LEVELS];
+} hx_match;
+
+/* The longest cached prefix. It has no side effects, and promises nothing about a later lease. */
+hx_match hx_chain_lookup(const hx_chain *chain);
+
+/* Deletes the chain's blocks from `first_block` on, from every tier, durably. Leases keep the bytes they hold. */
+hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, int64_t deadline_ns, size_t *deleted_blocks_out);
+
+/* ---- Reading. Walk a long context with one short lease after another, so that it need not fit in DRAM. */
+
+/* Leases up to `max_blocks` cached blocks from `first_block` on, in host memory, and starts loading those that are not
+ * there. It takes fewer where room is short, so only an empty lease means a miss. HX_BUSY: all room is leased. */
+hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,
+                         hx_lease **lease_out);
+/* How many blocks the lease took; the next lease may start there before this one has loaded. */
+size_t hx_lease_blocks(const hx_lease *lease);
+/* Waits for the loads. `*blocks_out` leading blocks are readable; if that is fewer than it took, the next was damaged
+ * and is now a miss. */
+hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out);
+/* One whole block in interchange order, valid until the release. */
+const void *hx_lease_block(const hx_lease *lease, size_t index);
+/* Never waits: memory that a load is still filling is reused only once that ends. */
+void hx_lease_release(hx_lease *lease);
+
+/* Part of a block. Its bytes are the block's, less the other layers and heads. */
+typedef struct hx_slice {
+    hx_range layers;
+    hx_range heads;
+} hx_slice;
+
+hx_status hx_lease_read_slice(const hx_lease *lease, size_t index, const hx_slice *slice, void *bytes_out);
+
+/* ---- Writing. The first complete write of a key wins; later ones change nothing. */
+
+typedef struct hx_put_options {
+    bool durable;        /* finish only when the blocks would survive a power cut */
+    int64_t deadline_ns; /* for every wait of this put */
+    /* With a slice the put carries only that part of each block. Puts with one write id join, and a block appears when
+     * they cover it. Parts still alone at the first one's deadline are discarded. */
+    const hx_slice *slice;
+    uint64_t write_id;
+} hx_put_options;
+
+typedef struct hx_put_result {
+    size_t stored_blocks; /* the chain's cached prefix now; short of the chain where the budgets are */
+    size_t new_blocks;    /* completed by this put; the others existed */
+} hx_put_result;
+
+hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out);
+/* The chain's blocks back to back, cut anywhere. Waits for room while the disk catches up. After a failure, abort. */
+hx_status hx_put_append(hx_put *put, const void *bytes, size_t size);
+/* Frees the put. Fails if bytes are missing, or if a durable put is not wholly on disk. */
+hx_status hx_put_finish(hx_put *put, hx_put_result *result_out);
+/* Frees the put. The whole blocks that it received stay. */
+void hx_put_abort(hx_put *put);
+
+#endif

@@ -1,0 +1,14 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+# hx_test(kvstore/key hx_kvstore) builds tests/kvstore/test_key.c as the test kvstore_key.
+function(hx_test path)
+  get_filename_component(folder ${path} DIRECTORY)
+  get_filename_component(name ${path} NAME)
+  add_executable(${folder}_${name} ${PROJECT_SOURCE_DIR}/tests/${folder}/test_${name}.c)
+  target_link_libraries(${folder}_${name} PRIVATE ${ARGN} PkgConfig::CMOCKA)
+  add_test(NAME ${folder}_${name} COMMAND ${folder}_${name})
+  set_tests_properties(${folder}_${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+hx_test(base/dtype hx_base)
+hx_test(base/size hx_base)

@@ -1,0 +1,62 @@
+/* cmocka, and assertions on hx_status that print the cause. */
+#ifndef HX_TESTS_CHECK_H
+#define HX_TESTS_CHECK_H
+
+#include "base/error.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+/* Unlike cmocka's own assertions, this tells static analysis that a failure does not return. */
+#define require(condition, ...)                                                                                        \
+    do {                                                                                                               \
+        if (!(condition)) {                                                                                            \
+            print_error(__VA_ARGS__);                                                                                  \
+            print_error("\n");                                                                                         \
+            fail();                                                                                                    \
+            abort();                                                                                                   \
+        }                                                                                                              \
+    } while (0)
+
+#define assert_ok(call) require((call) == HX_OK, "%s: %s", #call, hx_last_error())
+
+/* The call fails with `status`, and its message holds `words`. */
+#define assert_fails(call, status, words)                                                                              \
+    do {                                                                                                               \
+        hx_status failed_with = (call);                                                                                \
+        require(failed_with == (status) && strstr(hx_last_error(), words), "%s gave status %d: %s", #call,             \
+                (int)failed_with, hx_last_error());                                                                    \
+    } while (0)
+
+#define TEST(name) static void name(void **state __attribute__((unused)))
+
+/* Zeroed memory, or the end of the test. */
+static inline void *test_alloc(size_t bytes)
+{
+    void *memory = calloc(1, bytes + !bytes);
+    require(memory, "out of memory");
+    return memory;
+}
+
+/* SplitMix64, so that one seed replays a test. */
+static inline uint64_t test_random(uint64_t *seed)
+{
+    uint64_t z = *seed += 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return z ^ z >> 31;
+}
+
+/* In [-1, 1). */
+static inline float test_uniform(uint64_t *seed)
+{
+    return (float)(test_random(seed) >> 40) * 0x1p-23F - 1;
+}
+
+#endif
