@@ -1,0 +1,73 @@
+/* What a back end implements. gpu/gpu.h has the contracts. Each back end's structs begin with these. */
+#ifndef HX_GPU_BACKEND_H
+#define HX_GPU_BACKEND_H
+
+#include "gpu/gpu.h"
+
+/* In place of a device: host memory. */
+#define HX_HOST_MEMORY UINT32_MAX
+
+typedef enum hx_command_kind {
+    HX_COMMAND_COPY,
+    HX_COMMAND_LAUNCH,
+    HX_COMMAND_NOTIFY,
+    HX_COMMAND_RECORD,
+    HX_COMMAND_WAIT
+} hx_command_kind;
+
+/* One piece of work for a stream. */
+typedef struct hx_command {
+    hx_command_kind kind;
+    union {
+        struct {
+            const hx_copy *list;
+            size_t count;
+        } copies;
+        hx_kernel kernel;
+        struct {
+            hx_done *done;
+            void *context;
+        } notify;
+        hx_event *event;
+    };
+} hx_command;
+
+typedef struct hx_collective {
+    enum { HX_ALL_REDUCE, HX_ALL_TO_ALL } kind;
+    const hx_member *members;
+    uint32_t count;
+    size_t floats; /* all-reduce only */
+} hx_collective;
+
+typedef struct hx_backend {
+    void (*close)(hx_gpu *gpu);
+    hx_status (*alloc)(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out);
+    void (*free)(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);
+    size_t (*matrix_bytes)(const hx_gpu *gpu, const hx_matrix *matrix);
+    hx_status (*matrix_write)(hx_gpu *gpu, uint32_t device, const hx_matrix *matrix, uint32_t first_output,
+                              uint32_t count, const void *rows, size_t pitch_bytes);
+    hx_status (*stream_open)(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);
+    void (*stream_close)(hx_stream *stream);
+    hx_status (*submit)(hx_stream *stream, const hx_command *command);
+    hx_status (*collective)(const hx_collective *collective);
+    hx_status (*event_open)(hx_gpu *gpu, uint32_t device, hx_event **event_out);
+    void (*event_close)(hx_event *event);
+    hx_status (*event_wait)(hx_event *event, int64_t deadline_ns);
+} hx_backend;
+
+struct hx_gpu {
+    const hx_backend *backend;
+    uint32_t devices;
+    bool uses_host_memory;
+    char description[128];
+};
+
+struct hx_stream {
+    hx_gpu *gpu;
+};
+
+struct hx_event {
+    hx_gpu *gpu;
+};
+
+#endif

@@ -1,0 +1,97 @@
+/* The device interface: memory, streams, events, batched copies, kernels and collectives over a set of devices, one a
+ * rank. Everything above this folder is the same code on every back end, and never dereferences device memory.
+ *
+ * Work is queued on streams and runs later, in order within a stream; only events order one stream after another. The
+ * first failure of queued work is sticky: later work is skipped, and every later wait and callback reports it.
+ *
+ * Any thread may call. One thread at a time queues on a given stream. */
+#ifndef HX_GPU_GPU_H
+#define HX_GPU_GPU_H
+
+#include "gpu/kernel.h"
+
+#include <stdbool.h>
+
+enum { HX_MAX_DEVICES = 64 };
+
+typedef struct hx_gpu hx_gpu;
+typedef struct hx_stream hx_stream;
+typedef struct hx_event hx_event;
+
+typedef struct hx_gpu_options {
+    const char *backend; /* "auto" (or NULL), "cpu" or "cuda" */
+    uint32_t devices;
+    uint32_t threads;    /* host back end: shared out among the devices, at least one each; 0 for every core */
+    const char *kernels; /* host back end: "avx512", "avx2" or "scalar"; NULL for the best that this CPU runs */
+} hx_gpu_options;
+
+hx_status hx_gpu_open(const hx_gpu_options *options, hx_gpu **gpu_out);
+/* After its streams, events and memory have been released. */
+void hx_gpu_close(hx_gpu *gpu);
+uint32_t hx_gpu_devices(const hx_gpu *gpu);
+/* Whether device memory comes out of the host's own. */
+bool hx_gpu_uses_host_memory(const hx_gpu *gpu);
+/* For the user: "cpu (avx2, 8 threads)". */
+const char *hx_gpu_describe(const hx_gpu *gpu);
+
+/* Page-aligned and backed at once. */
+hx_status hx_gpu_alloc(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out);
+void hx_gpu_free(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);
+/* Page-aligned host memory that devices can copy to and from. `gpu` may be NULL where there are no devices. */
+hx_status hx_gpu_host_alloc(hx_gpu *gpu, size_t bytes, void **memory_out);
+void hx_gpu_host_free(hx_gpu *gpu, void *memory, size_t bytes);
+
+/* The device memory that a matrix needs; `data` is not read. */
+size_t hx_gpu_matrix_bytes(const hx_gpu *gpu, const hx_matrix *matrix);
+/* Sets `count` outputs' weights from rows of the matrix's dtype in any host memory. Done on return. */
+hx_status hx_gpu_matrix_write(hx_gpu *gpu, uint32_t device, const hx_matrix *matrix, uint32_t first_output,
+                              uint32_t count, const void *rows, size_t pitch_bytes);
+
+/* Only a compute stream runs kernels. */
+typedef enum hx_stream_kind { HX_COMPUTE_STREAM, HX_TRANSFER_STREAM } hx_stream_kind;
+
+hx_status hx_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);
+/* Finishes the queued work first. NULL is ignored, as by every close here. */
+void hx_stream_close(hx_stream *stream);
+
+/* Either side is device memory or from hx_gpu_host_alloc. */
+typedef struct hx_copy {
+    void *to;
+    const void *from;
+    size_t bytes;
+} hx_copy;
+
+/* The copies of a batch run in any order. The list is free on return; the bytes are read and written later. */
+hx_status hx_stream_copy(hx_stream *stream, const hx_copy *copies, size_t count);
+hx_status hx_stream_launch(hx_stream *stream, const hx_kernel *kernel);
+
+/* Calls `done` on another thread once the earlier work has ended. It must not wait for a stream or call this API. On a
+ * failure hx_last_error() holds the cause there. If this call itself fails, no queued work will touch memory again. */
+typedef void hx_done(void *context, hx_status status);
+hx_status hx_stream_notify(hx_stream *stream, hx_done *done, void *context);
+
+hx_status hx_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out);
+/* After the work that names it has ended. */
+void hx_event_close(hx_event *event);
+/* The event now stands for all work queued on the stream so far. Record an event on one stream only. */
+hx_status hx_stream_record(hx_stream *stream, hx_event *event);
+/* Later work on the stream waits for what the event stands for now. */
+hx_status hx_stream_wait(hx_stream *stream, hx_event *event);
+/* Blocks the caller. A timeout fails the devices for good, since the work may yet touch its buffers. */
+hx_status hx_event_wait(hx_event *event, int64_t deadline_ns);
+
+/* One rank's side of a collective. A call queues it on all its members' streams at once, as an NCCL group does, so
+ * that ranks cannot disagree on the order of collectives. */
+typedef struct hx_member {
+    hx_stream *stream;
+    float *buffer;
+    float *received; /* all-to-all only */
+    size_t share;    /* all-to-all only: the floats that this member gets from each one */
+} hx_member;
+
+/* Every buffer becomes the sum of all, added in member order on the host back end. */
+hx_status hx_gpu_all_reduce(const hx_member *members, uint32_t count, size_t floats);
+/* Each buffer holds the members' shares back to back. A member receives its share of every buffer, in member order. */
+hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count);
+
+#endif

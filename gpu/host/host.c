@@ -1,0 +1,80 @@
+#include "gpu/host/host.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/size.h"
+#include "gpu/host/stream.h"
+#include "gpu/pages.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { MAX_THREADS = 1024 };
+
+static void host_close(hx_gpu *gpu)
+{
+    free(gpu);
+}
+
+static hx_status host_alloc(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out)
+{
+    (void)gpu;
+    HX_TRY(hx_pages_map(bytes, memory_out));
+    if (device != HX_HOST_MEMORY)
+        hx_pages_touch(*memory_out, bytes);
+    return HX_OK;
+}
+
+static void host_free(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes)
+{
+    (void)gpu, (void)device;
+    hx_pages_unmap(memory, bytes);
+}
+
+static size_t matrix_bytes(const hx_gpu *gpu, const hx_matrix *matrix)
+{
+    uint32_t panel_outputs = ((const hx_host *)gpu)->kernels->panel_outputs;
+    return hx_round_up(matrix->outputs, panel_outputs) * matrix->inputs * hx_dtype_bytes(matrix->dtype);
+}
+
+static hx_status matrix_write(hx_gpu *gpu, uint32_t device, const hx_matrix *matrix, uint32_t first_output,
+                              uint32_t count, const void *rows, size_t pitch_bytes)
+{
+    (void)device;
+    hx_panel_write(matrix, ((hx_host *)gpu)->kernels->panel_outputs, first_output, count, rows, pitch_bytes);
+    return HX_OK;
+}
+
+static const hx_backend host_backend = {
+    .close = host_close,
+    .alloc = host_alloc,
+    .free = host_free,
+    .matrix_bytes = matrix_bytes,
+    .matrix_write = matrix_write,
+    .stream_open = hx_host_stream_open,
+    .stream_close = hx_host_stream_close,
+    .submit = hx_host_submit,
+    .collective = hx_host_collective,
+    .event_open = hx_host_event_open,
+    .event_close = hx_host_event_close,
+    .event_wait = hx_host_event_wait,
+};
+
+hx_status hx_host_open(const hx_gpu_options *options, hx_gpu **gpu_out)
+{
+    if (options->threads > MAX_THREADS)
+        return HX_FAIL(HX_INVALID, "--threads %u is more than the limit of %d", options->threads, MAX_THREADS);
+    const hx_host_kernels *kernels;
+    HX_TRY(hx_host_kernels_find(options->kernels, &kernels));
+    hx_host *host = calloc(1, sizeof *host);
+    if (!host)
+        return HX_OUT_OF_MEMORY();
+    uint32_t threads = options->threads ? options->threads : hx_host_cores();
+    host->base = (hx_gpu){.backend = &host_backend, .devices = options->devices, .uses_host_memory = true};
+    host->kernels = kernels;
+    host->threads = HX_MAX(threads, options->devices);
+    snprintf(host->base.description, sizeof host->base.description, "cpu (%s, %u thread%s)", kernels->name,
+             host->threads, host->threads == 1 ? "" : "s");
+    *gpu_out = &host->base;
+    return HX_OK;
+}

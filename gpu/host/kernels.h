@@ -1,0 +1,39 @@
+/* The host's kernel sets: a plain scalar reference, and vector versions for each instruction set. */
+#ifndef HX_GPU_HOST_KERNELS_H
+#define HX_GPU_HOST_KERNELS_H
+
+#include "gpu/host/team.h"
+#include "gpu/kernel.h"
+
+#include <stdbool.h>
+
+typedef void hx_host_kernel(const hx_kernel *kernel, hx_team *team);
+
+typedef struct hx_host_kernels {
+    const char *name;
+    uint32_t panel_outputs; /* see hx_panel_index */
+    hx_host_kernel *run[HX_KERNEL_KINDS];
+} hx_host_kernels;
+
+extern const hx_host_kernels hx_scalar_kernels;
+
+/* The set with this name, or with NULL the fastest that this CPU runs. */
+hx_status hx_host_kernels_find(const char *name, const hx_host_kernels **kernels_out);
+
+/* Where a weight lies. A matrix is cut into panels of `panel_outputs` outputs, each stored input by input, so that one
+ * vector step advances many sums and each sum still runs over its inputs in order, for one row or for hundreds. In a
+ * bf16 panel the two halves interleave: a shift and a mask then widen them. */
+static inline size_t hx_panel_index(const hx_matrix *matrix, uint32_t panel_outputs, uint32_t output, uint32_t input)
+{
+    uint32_t slot = output % panel_outputs, half = panel_outputs / 2;
+    if (matrix->dtype == HX_BF16 && half)
+        slot = slot % half * 2 + slot / half;
+    return ((size_t)(output / panel_outputs) * matrix->inputs + input) * panel_outputs + slot;
+}
+
+void hx_panel_write(const hx_matrix *matrix, uint32_t panel_outputs, uint32_t first_output, uint32_t count,
+                    const void *rows, size_t pitch_bytes);
+/* HX_EMBED, which only gathers. */
+void hx_panel_embed(const hx_kernel *kernel, uint32_t panel_outputs);
+
+#endif

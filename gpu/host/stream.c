@@ -1,0 +1,190 @@
+#include "gpu/host/stream.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "gpu/host/exchange.h"
+
+#include <assert.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { QUEUE_DEPTH = 2048 };
+
+typedef struct host_event {
+    hx_event base;
+    atomic_uint recorded;
+    hx_signal reached;
+    atomic_uint
+        holders; /* the owner and queued records: a waiter may close it while its record is still waking others */
+} host_event;
+
+typedef struct entry {
+    hx_command command;
+    unsigned event_target;
+    hx_exchange *exchange; /* in place of the command */
+    uint32_t rank;
+    bool last; /* in place of the command: the stream is closing */
+} entry;
+
+/* A ring with one writer and one reader. */
+typedef struct host_stream {
+    hx_stream base;
+    hx_team *team; /* compute streams only */
+    pthread_t thread;
+    hx_signal queued, done;
+    entry queue[QUEUE_DEPTH];
+} host_stream;
+
+static hx_status check_health(const hx_gpu *gpu)
+{
+    if (((const hx_host *)gpu)->failed)
+        return HX_FAIL(HX_TIMEOUT, "the CPU ranks did not finish their work in time, and are out of use");
+    return HX_OK;
+}
+
+static void release_event(host_event *event)
+{
+    if (--event->holders == 0)
+        free(event);
+}
+
+static void run_command(host_stream *stream, const entry *item)
+{
+    const hx_host *host = (const hx_host *)stream->base.gpu;
+    const hx_command *command = &item->command;
+    switch (command->kind) {
+    case HX_COMMAND_COPY:
+        for (size_t i = 0; i < command->copies.count && !host->failed; i++)
+            memcpy(command->copies.list[i].to, command->copies.list[i].from, command->copies.list[i].bytes);
+        free((void *)command->copies.list);
+        break;
+    case HX_COMMAND_LAUNCH:
+        if (!host->failed)
+            host->kernels->run[command->kernel.kind](&command->kernel, stream->team);
+        break;
+    case HX_COMMAND_NOTIFY:
+        command->notify.done(command->notify.context, check_health(&host->base));
+        break;
+    case HX_COMMAND_RECORD:
+        hx_signal_raise(&((host_event *)command->event)->reached);
+        release_event((host_event *)command->event);
+        break;
+    case HX_COMMAND_WAIT:
+        hx_signal_wait(&((host_event *)command->event)->reached, item->event_target, true, INT64_MAX);
+        break;
+    }
+}
+
+static void *serve(void *argument)
+{
+    host_stream *stream = argument;
+    for (unsigned next = 0;; next++) {
+        hx_signal_wait(&stream->queued, next + 1, stream->team != NULL, INT64_MAX);
+        const entry *item = &stream->queue[next % QUEUE_DEPTH];
+        if (item->last)
+            return NULL;
+        if (item->exchange)
+            hx_exchange_run(item->exchange, item->rank);
+        else
+            run_command(stream, item);
+        hx_signal_raise(&stream->done);
+    }
+}
+
+/* Blocks while the queue is full, as a GPU's launch does. All that queued work waits for was queued before it, so the
+ * queue always drains. */
+static void push(host_stream *stream, const entry *item)
+{
+    unsigned index = stream->queued.count;
+    hx_signal_wait(&stream->done, index + 1 - QUEUE_DEPTH, false, INT64_MAX);
+    stream->queue[index % QUEUE_DEPTH] = *item;
+    hx_signal_raise(&stream->queued);
+}
+
+hx_status hx_host_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out)
+{
+    host_stream *stream = calloc(1, sizeof *stream);
+    if (!stream)
+        return HX_OUT_OF_MEMORY();
+    stream->base.gpu = gpu;
+    hx_status status = HX_OK;
+    if (kind == HX_COMPUTE_STREAM)
+        status = hx_team_open(hx_split(((hx_host *)gpu)->threads, gpu->devices, device).count, &stream->team);
+    if (status == HX_OK && pthread_create(&stream->thread, NULL, serve, stream) != 0)
+        status = HX_FAIL(HX_NO_MEMORY, "cannot start a thread for rank %u", device);
+    if (status != HX_OK) {
+        hx_team_close(stream->team);
+        free(stream);
+        return status;
+    }
+    *stream_out = &stream->base;
+    return HX_OK;
+}
+
+void hx_host_stream_close(hx_stream *base)
+{
+    host_stream *stream = (host_stream *)base;
+    push(stream, &(entry){.last = true});
+    pthread_join(stream->thread, NULL);
+    hx_team_close(stream->team);
+    free(stream);
+}
+
+hx_status hx_host_submit(hx_stream *base, const hx_command *command)
+{
+    host_stream *stream = (host_stream *)base;
+    entry item = {.command = *command};
+    assert(stream->team || command->kind != HX_COMMAND_LAUNCH);
+    if (command->kind == HX_COMMAND_COPY) {
+        size_t bytes = command->copies.count * sizeof(hx_copy);
+        hx_copy *list = malloc(bytes);
+        if (!list)
+            return HX_OUT_OF_MEMORY();
+        item.command.copies.list = memcpy(list, command->copies.list, bytes);
+    } else if (command->kind == HX_COMMAND_RECORD) {
+        ((host_event *)command->event)->recorded++;
+        ((host_event *)command->event)->holders++;
+    } else if (command->kind == HX_COMMAND_WAIT) {
+        item.event_target = ((host_event *)command->event)->recorded;
+    }
+    push(stream, &item);
+    return HX_OK;
+}
+
+hx_status hx_host_collective(const hx_collective *collective)
+{
+    assert(collective->count > 0);
+    hx_exchange *exchange = hx_exchange_create(collective);
+    if (!exchange)
+        return HX_OUT_OF_MEMORY();
+    for (uint32_t rank = 0; rank < collective->count; rank++)
+        push((host_stream *)collective->members[rank].stream, &(entry){.exchange = exchange, .rank = rank});
+    return HX_OK;
+}
+
+hx_status hx_host_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out)
+{
+    (void)device;
+    host_event *event = calloc(1, sizeof *event);
+    if (!event)
+        return HX_OUT_OF_MEMORY();
+    event->base.gpu = gpu;
+    event->holders = 1;
+    *event_out = &event->base;
+    return HX_OK;
+}
+
+void hx_host_event_close(hx_event *base)
+{
+    release_event((host_event *)base);
+}
+
+hx_status hx_host_event_wait(hx_event *base, int64_t deadline_ns)
+{
+    host_event *event = (host_event *)base;
+    /* The caller does not spin: the ranks need its core. */
+    if (!hx_signal_wait(&event->reached, event->recorded, false, deadline_ns))
+        ((hx_host *)base->gpu)->failed = true;
+    return check_health(base->gpu);
+}

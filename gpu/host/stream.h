@@ -1,0 +1,25 @@
+/* The host back end's streams, events and collectives. */
+#ifndef HX_GPU_HOST_STREAM_H
+#define HX_GPU_HOST_STREAM_H
+
+#include "gpu/backend.h"
+#include "gpu/host/kernels.h"
+
+#include <stdatomic.h>
+
+typedef struct hx_host {
+    hx_gpu base;
+    const hx_host_kernels *kernels;
+    uint32_t threads;
+    atomic_bool failed; /* a wait timed out */
+} hx_host;
+
+hx_status hx_host_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);
+void hx_host_stream_close(hx_stream *base);
+hx_status hx_host_submit(hx_stream *base, const hx_command *command);
+hx_status hx_host_collective(const hx_collective *collective);
+hx_status hx_host_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out);
+void hx_host_event_close(hx_event *base);
+hx_status hx_host_event_wait(hx_event *base, int64_t deadline_ns);
+
+#endif

@@ -1,0 +1,159 @@
+/* The kernels that every back end runs. All pointers are device memory. Activations are float32, one row a token,
+ * and any count may be zero.
+ *
+ * On the host back end each output depends on its own row alone, summed in an order fixed by the shapes of the model
+ * and by token positions. That is why chunking, batching and thread count never change a logit. */
+#ifndef HX_GPU_KERNEL_H
+#define HX_GPU_KERNEL_H
+
+#include "base/dtype.h"
+
+enum { HX_KERNEL_BLOCK_TOKENS = 16, HX_KERNEL_MAX_HEAD_DIM = 256 };
+
+/* Weights, in the back end's own arrangement: see hx_gpu_matrix_write. */
+typedef struct hx_matrix {
+    void *data;
+    hx_dtype dtype;
+    uint32_t outputs;
+    uint32_t inputs;
+} hx_matrix;
+
+/* Where a step's rows lie in their sequence, in global tokens. It is read from device memory, so that a recorded step
+ * can be replayed at another position. */
+typedef struct hx_positions {
+    uint32_t first;     /* of row 0 */
+    uint32_t first_new; /* K and V before this are cached already, in blocks that others may be reading */
+} hx_positions;
+
+/* One rank's share of one sequence in one layer. A block holds [layer][kv head][K, V][token][dim]. */
+typedef struct hx_kv_view {
+    void *const *blocks; /* this rank's blocks, in order */
+    const hx_positions *positions;
+    size_t layer_offset_bytes;
+    hx_dtype dtype; /* 16 bits */
+    uint32_t kv_heads;
+    uint32_t group; /* query heads for each KV head */
+    uint32_t head_dim;
+    uint32_t kvp;
+    uint32_t kvp_rank;
+} hx_kv_view;
+
+/* An attention result is `head_dim` normalised outputs o, then the largest score m, then the sum l of exp(score - m).
+ * With no visible token it is o = 0, m = -inf, l = 0. */
+enum { HX_PARTIAL_M, HX_PARTIAL_L, HX_PARTIAL_EXTRA };
+
+/* out[row] = the table's row `tokens[row] - first_token`, or zeros where another rank holds that token. */
+typedef struct hx_embed {
+    hx_matrix table;
+    uint32_t first_token;
+    const uint32_t *tokens;
+    float *out;
+} hx_embed;
+
+/* residual += addend, then out = RMSNorm(residual) * weight. `out` may be `addend`. */
+typedef struct hx_norm {
+    float *residual;
+    const float *addend; /* NULL for none */
+    const float *weight;
+    float *out;
+    uint32_t width;
+    float epsilon;
+} hx_norm;
+
+/* out = in * weights^T + bias */
+typedef struct hx_matmul {
+    hx_matrix weights;
+    const float *bias; /* NULL for none */
+    const float *in;
+    float *out;
+} hx_matmul;
+
+/* A row of `qkv` is the query heads, the key heads, then the value heads. Normalises queries and keys where weights
+ * are given, rotates them in place, and appends K and V for the new positions that this rank owns. */
+typedef struct hx_rope {
+    hx_kv_view kv;
+    float *qkv;
+    const float *angles; /* for each row, head_dim / 2 cosines and then as many sines */
+    const float *query_norm;
+    const float *key_norm;
+    float epsilon;
+} hx_rope;
+
+/* Causal attention of the queries in `qkv` over this rank's tokens, as stored. */
+typedef struct hx_attention {
+    hx_kv_view kv;
+    const float *qkv;
+    float *out; /* [query head][out_rows] results, of which this fills the first `rows` of each head */
+    uint32_t out_rows;
+} hx_attention;
+
+/* Joins `parts` results, [part][head][row], in order, into out[row][head][dim]. */
+typedef struct hx_merge {
+    const float *in;
+    float *out;
+    uint32_t parts;
+    uint32_t heads;
+    uint32_t head_dim;
+} hx_merge;
+
+/* A row of `in` is `width` gates and then `width` values; out = silu(gate) * value. */
+typedef struct hx_swiglu {
+    const float *in;
+    float *out;
+    uint32_t width;
+} hx_swiglu;
+
+typedef enum hx_kernel_kind {
+    HX_EMBED,
+    HX_NORM,
+    HX_MATMUL,
+    HX_ROPE,
+    HX_ATTENTION,
+    HX_MERGE,
+    HX_SWIGLU,
+    HX_KERNEL_KINDS
+} hx_kernel_kind;
+
+typedef struct hx_kernel {
+    hx_kernel_kind kind;
+    uint32_t rows;
+    union {
+        hx_embed embed;
+        hx_norm norm;
+        hx_matmul matmul;
+        hx_rope rope;
+        hx_attention attention;
+        hx_merge merge;
+        hx_swiglu swiglu;
+    };
+} hx_kernel;
+
+/* How many of a sequence's first `global_tokens` tokens this rank holds. */
+static inline uint32_t hx_kv_local_tokens(const hx_kv_view *kv, uint32_t global_tokens)
+{
+    uint32_t round = HX_KERNEL_BLOCK_TOKENS * kv->kvp, mine = HX_KERNEL_BLOCK_TOKENS * kv->kvp_rank;
+    uint32_t rest = global_tokens % round, past = rest > mine ? rest - mine : 0;
+    return global_tokens / round * HX_KERNEL_BLOCK_TOKENS +
+           (past < HX_KERNEL_BLOCK_TOKENS ? past : (uint32_t)HX_KERNEL_BLOCK_TOKENS);
+}
+
+/* Whether this rank writes K and V for a position. */
+static inline int hx_kv_appends(const hx_kv_view *kv, uint32_t position)
+{
+    return position >= kv->positions->first_new && position / HX_KERNEL_BLOCK_TOKENS % kv->kvp == kv->kvp_rank;
+}
+
+/* The K (plane 0) or V (plane 1) of one head of a rank-local token. */
+static inline uint16_t *hx_kv_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
+{
+    char *layer = (char *)kv->blocks[local_token / HX_KERNEL_BLOCK_TOKENS] + kv->layer_offset_bytes;
+    size_t row = ((size_t)head * 2 + plane) * HX_KERNEL_BLOCK_TOKENS + local_token % HX_KERNEL_BLOCK_TOKENS;
+    return (uint16_t *)(void *)layer + row * kv->head_dim;
+}
+
+static inline size_t hx_kv_qkv_width(const hx_kv_view *kv)
+{
+    return (size_t)kv->kv_heads * (kv->group + 2) * kv->head_dim;
+}
+
+#endif
