@@ -1,0 +1,273 @@
+/* The disk tier: one preallocated file, reached with O_DIRECT where the filesystem allows it. Requests wait in one
+ * queue, served by a thread that drives an io_uring or, where that is blocked, by a pool of threads. */
+#include "base/arith.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "base/size.h"
+#include "tiers/completion.h"
+#include "tiers/tier.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <liburing.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+enum { RING_DEPTH = 64, POOL_THREADS = 8 };
+
+typedef struct request {
+    hx_link link;
+    hx_operation operation;
+    hx_piece left; /* what a short result has not yet moved */
+    void *join;
+} request;
+
+typedef struct disk_tier {
+    hx_tier base;
+    hx_path path;
+    int fd;
+    bool has_ring;
+    struct io_uring ring;
+    int wake_fd;         /* the ring's thread always has a read of this in flight */
+    uint64_t wake_count; /* where that read lands */
+    pthread_mutex_t mutex;
+    pthread_cond_t queued;
+    hx_link queue;
+    bool closing;
+    size_t thread_count;
+    pthread_t threads[POOL_THREADS];
+} disk_tier;
+
+/* `result` is a byte count or -errno. Frees the request and returns true, unless it must be issued again. */
+static bool settle(disk_tier *disk, request *item, ssize_t result)
+{
+    static const char *const verbs[] = {[HX_READ] = "read", [HX_WRITE] = "write", [HX_SYNC] = "sync"};
+    if (result == -EINTR || result == -EAGAIN)
+        return false;
+    if (result > 0 && (size_t)result < item->left.bytes) {
+        item->left = (hx_piece){(char *)item->left.host + result, item->left.offset + (size_t)result,
+                                item->left.bytes - (size_t)result};
+        return false;
+    }
+    hx_status status = HX_OK;
+    if (result < 0) {
+        errno = (int)-result;
+        status = hx_file_fail(verbs[item->operation], disk->path.text);
+    } else if (result == 0 && item->left.bytes) {
+        status = HX_FAIL(HX_IO, "cannot %s %s: it has been truncated", verbs[item->operation], disk->path.text);
+    }
+    hx_join_done(item->join, status);
+    free(item);
+    return true;
+}
+
+/* NULL when the queue is empty; with `wait`, only once the tier is closing. */
+static request *pop(disk_tier *disk, bool wait, bool *closing_out)
+{
+    pthread_mutex_lock(&disk->mutex);
+    while (wait && hx_list_empty(&disk->queue) && !disk->closing)
+        pthread_cond_wait(&disk->queued, &disk->mutex);
+    request *item = hx_list_empty(&disk->queue) ? NULL : HX_CONTAINER(disk->queue.next, request, link);
+    if (item)
+        hx_list_remove(&item->link);
+    *closing_out = disk->closing;
+    pthread_mutex_unlock(&disk->mutex);
+    return item;
+}
+
+static ssize_t perform(int fd, const request *item)
+{
+    const hx_piece *piece = &item->left;
+    ssize_t result = item->operation == HX_READ    ? pread(fd, piece->host, piece->bytes, (off_t)piece->offset)
+                     : item->operation == HX_WRITE ? pwrite(fd, piece->host, piece->bytes, (off_t)piece->offset)
+                                                   : fdatasync(fd);
+    return result < 0 ? -errno : result;
+}
+
+static void *serve_pool(void *argument)
+{
+    disk_tier *disk = argument;
+    bool closing;
+    for (request *item; (item = pop(disk, true, &closing));)
+        while (!settle(disk, item, perform(disk->fd, item)))
+            continue;
+    return NULL;
+}
+
+/* A NULL request is the read of `wake_fd`. */
+static void prepare(disk_tier *disk, request *item)
+{
+    struct io_uring_sqe *entry = io_uring_get_sqe(&disk->ring);
+    if (!item)
+        io_uring_prep_read(entry, disk->wake_fd, &disk->wake_count, sizeof disk->wake_count, 0);
+    else if (item->operation == HX_READ)
+        io_uring_prep_read(entry, disk->fd, item->left.host, (unsigned)item->left.bytes, item->left.offset);
+    else if (item->operation == HX_WRITE)
+        io_uring_prep_write(entry, disk->fd, item->left.host, (unsigned)item->left.bytes, item->left.offset);
+    else
+        io_uring_prep_fsync(entry, disk->fd, IORING_FSYNC_DATASYNC);
+    io_uring_sqe_set_data(entry, item);
+}
+
+static void *serve_ring(void *argument)
+{
+    disk_tier *disk = argument;
+    bool closing = false, listening = false;
+    for (unsigned in_flight = 0;;) {
+        for (request *item; in_flight < RING_DEPTH - 1 && (item = pop(disk, false, &closing)); in_flight++)
+            prepare(disk, item);
+        if (closing && !listening && !in_flight)
+            return NULL;
+        if (!listening && !closing)
+            prepare(disk, NULL);
+        listening = listening || !closing;
+        io_uring_submit_and_wait(&disk->ring, 1); /* if interrupted, the next call submits what is left */
+        for (struct io_uring_cqe *completion; io_uring_peek_cqe(&disk->ring, &completion) == 0;) {
+            request *item = io_uring_cqe_get_data(completion);
+            int result = completion->res;
+            io_uring_cqe_seen(&disk->ring, completion);
+            if (!item)
+                listening = false;
+            else if (settle(disk, item, result))
+                in_flight--;
+            else
+                prepare(disk, item);
+        }
+    }
+}
+
+static void wake(disk_tier *disk)
+{
+    if (disk->has_ring)
+        eventfd_write(disk->wake_fd, 1);
+    else
+        pthread_cond_broadcast(&disk->queued);
+}
+
+static void disk_submit(hx_tier *base, hx_operation operation, const hx_piece *pieces, size_t count, hx_done *done,
+                        void *context)
+{
+    disk_tier *disk = (disk_tier *)base;
+    hx_join *join = hx_join_create(done, context);
+    if (!join)
+        return;
+    hx_status status = HX_OK;
+    pthread_mutex_lock(&disk->mutex);
+    for (size_t i = 0; i < (operation == HX_SYNC ? 1 : count); i++) {
+        request *item = malloc(sizeof *item);
+        if (!item) {
+            status = HX_OUT_OF_MEMORY();
+            break;
+        }
+        *item = (request){.operation = operation, .join = hx_join_add(join)};
+        if (operation != HX_SYNC)
+            item->left = pieces[i];
+        hx_list_insert_before(&disk->queue, &item->link);
+    }
+    pthread_mutex_unlock(&disk->mutex);
+    wake(disk);
+    hx_join_done(join, status);
+}
+
+static void disk_close(hx_tier *base)
+{
+    disk_tier *disk = (disk_tier *)base;
+    pthread_mutex_lock(&disk->mutex);
+    disk->closing = true;
+    pthread_mutex_unlock(&disk->mutex);
+    wake(disk);
+    for (size_t i = 0; i < disk->thread_count; i++)
+        pthread_join(disk->threads[i], NULL);
+    if (disk->has_ring) {
+        io_uring_queue_exit(&disk->ring);
+        close(disk->wake_fd);
+    }
+    if (disk->fd >= 0)
+        close(disk->fd);
+    free(disk);
+}
+
+static hx_status size_file(disk_tier *disk, uint64_t bytes)
+{
+    const char *path = disk->path.text;
+    struct stat file;
+    struct statvfs volume;
+    if (fstat(disk->fd, &file) != 0 || fstatvfs(disk->fd, &volume) != 0)
+        return hx_file_fail("inspect", path);
+    uint64_t room = (uint64_t)volume.f_bavail * volume.f_frsize + (uint64_t)file.st_blocks * 512;
+    if (bytes > (uint64_t)file.st_size && bytes > room)
+        return HX_FAIL(HX_NO_SPACE, "the drive has room for %s at %s, which is less than --disk; lower it",
+                       hx_size_format(room).text, path);
+    if (bytes > (uint64_t)file.st_size && fallocate(disk->fd, 0, 0, (off_t)bytes) != 0 && errno != EOPNOTSUPP) {
+        hx_status status = hx_file_fail("preallocate", path);
+        if (ftruncate(disk->fd, file.st_size) != 0)
+            hx_log(HX_LOG_WARNING, "%s keeps the space that it took", path);
+        return status;
+    }
+    if (bytes != (uint64_t)file.st_size && (ftruncate(disk->fd, (off_t)bytes) != 0 || fsync(disk->fd) != 0))
+        return hx_file_fail("resize", path);
+    return HX_OK;
+}
+
+/* Some filesystems take the flag and then refuse the I/O, so try a read. */
+static bool try_direct(int fd)
+{
+    void *probe = aligned_alloc(HX_DISK_ALIGNMENT, HX_DISK_ALIGNMENT);
+    bool direct = probe && fcntl(fd, F_SETFL, O_DIRECT) == 0 && pread(fd, probe, HX_DISK_ALIGNMENT, 0) >= 0;
+    if (!direct)
+        fcntl(fd, F_SETFL, 0);
+    free(probe);
+    return direct;
+}
+
+static bool try_ring(disk_tier *disk)
+{
+    if (io_uring_queue_init(RING_DEPTH, &disk->ring, 0) != 0)
+        return false;
+    /* This feature came with the plain read and write operations, in Linux 5.6. */
+    disk->wake_fd = disk->ring.features & IORING_FEAT_RW_CUR_POS ? eventfd(0, EFD_CLOEXEC) : -1;
+    if (disk->wake_fd < 0)
+        io_uring_queue_exit(&disk->ring);
+    return disk->wake_fd >= 0;
+}
+
+static hx_status start(disk_tier *disk, const char *path, uint64_t bytes, bool no_io_uring)
+{
+    static const char *const methods[2][2] = {{"threads, buffered", "threads, O_DIRECT"},
+                                              {"io_uring, buffered", "io_uring, O_DIRECT"}};
+    HX_TRY(hx_extents_init(&disk->base.extents, bytes, HX_DISK_ALIGNMENT));
+    HX_TRY(hx_path_format(&disk->path, "%s", path));
+    disk->fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (disk->fd < 0)
+        return hx_file_fail("open", path);
+    HX_TRY(size_file(disk, disk->base.extents.capacity_bytes));
+    disk->has_ring = !no_io_uring && try_ring(disk);
+    disk->base.method = methods[disk->has_ring][try_direct(disk->fd)];
+    for (; disk->thread_count < (disk->has_ring ? 1 : POOL_THREADS); disk->thread_count++)
+        if (pthread_create(&disk->threads[disk->thread_count], NULL, disk->has_ring ? serve_ring : serve_pool, disk))
+            return HX_FAIL(HX_NO_MEMORY, "cannot start an I/O thread for %s", path);
+    return HX_OK;
+}
+
+hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, hx_tier **tier_out)
+{
+    disk_tier *disk = malloc(sizeof *disk);
+    if (!disk)
+        return HX_OUT_OF_MEMORY();
+    *disk = (disk_tier){.base = {.submit = disk_submit, .close = disk_close},
+                        .fd = -1,
+                        .mutex = PTHREAD_MUTEX_INITIALIZER,
+                        .queued = PTHREAD_COND_INITIALIZER};
+    hx_list_init(&disk->queue);
+    hx_status status = start(disk, path, bytes, no_io_uring);
+    if (status != HX_OK) {
+        hx_tier_close(&disk->base);
+        return status;
+    }
+    *tier_out = &disk->base;
+    return HX_OK;
+}

@@ -1,0 +1,50 @@
+/* Where bytes live: one device's memory, DRAM or a file on a drive. A tier is a fixed span of bytes, handed out in
+ * extents, and moves them to and from host memory asynchronously. It knows nothing of keys or policy.
+ *
+ * Any thread may submit. The owner serialises its use of `extents`. */
+#ifndef HX_TIERS_TIER_H
+#define HX_TIERS_TIER_H
+
+#include "gpu/gpu.h"
+#include "tiers/extents.h"
+
+/* Offsets, sizes and host addresses given to a disk tier are multiples of this. */
+enum { HX_DISK_ALIGNMENT = 4096 };
+
+typedef enum hx_operation {
+    HX_READ,  /* tier to host memory */
+    HX_WRITE, /* host memory to tier */
+    HX_SYNC   /* disk only, with no pieces: makes the writes that have completed survive a power cut */
+} hx_operation;
+
+/* For a device tier, `host` lies in a DRAM tier. */
+typedef struct hx_piece {
+    void *host;
+    uint64_t offset;
+    size_t bytes;
+} hx_piece;
+
+typedef struct hx_tier hx_tier;
+
+/* The list is free on return. `done` is called exactly once, on any thread and perhaps before this returns, when no
+ * piece is in use any more; so hold no lock that it takes. */
+typedef void hx_tier_submit_function(hx_tier *tier, hx_operation operation, const hx_piece *pieces, size_t count,
+                                     hx_done *done, void *context);
+
+struct hx_tier {
+    hx_tier_submit_function *submit;
+    void (*close)(hx_tier *tier);
+    hx_extents extents;
+    char *memory;       /* the address of offset 0, on the host or the device; NULL for a disk */
+    const char *method; /* for the user: how a disk is reached */
+};
+
+/* `gpu` may be NULL. Pages are backed as they are used. */
+hx_status hx_tier_open_dram(hx_gpu *gpu, uint64_t bytes, uint64_t alignment, hx_tier **tier_out);
+hx_status hx_tier_open_device(hx_gpu *gpu, uint32_t device, uint64_t bytes, hx_tier **tier_out);
+/* Creates or resizes the file, and preallocates it. */
+hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, hx_tier **tier_out);
+/* After all that was submitted has completed. NULL is ignored. */
+void hx_tier_close(hx_tier *tier);
+
+#endif
