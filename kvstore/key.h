@@ -6,6 +6,9 @@
 #include "base/arith.h"
 #include "base/dtype.h"
 
+#include <stdbool.h>
+#include <string.h>
+
 enum { HX_KEY_BYTES = 32, HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_SALT_BYTES = 1024 };
 #define HX_MAX_BLOCK_BYTES (64 * HX_MIB)
 #define HX_MAX_CONTEXT_TOKENS ((size_t)1 << 24)
@@ -13,6 +16,11 @@ enum { HX_KEY_BYTES = 32, HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_SALT_BYTES = 1024
 typedef struct hx_key {
     uint8_t bytes[HX_KEY_BYTES];
 } hx_key;
+
+static inline bool hx_key_equal(const hx_key *a, const hx_key *b)
+{
+    return memcmp(a, b, sizeof *a) == 0;
+}
 
 /* One kind of KV. Equal specs share their blocks, whatever names they go by. */
 typedef struct hx_namespace_spec {

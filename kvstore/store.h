@@ -48,7 +48,7 @@ void hx_store_close(hx_store *store);
 /* A disk budget for a user who gave none: the one that `data_dir` last had, or a share of its free space. */
 uint64_t hx_store_default_disk_bytes(const char *data_dir);
 
-/* Waits until every write accepted so far has been synced to disk, or dropped. */
+/* Waits until every write accepted so far has reached the lower tiers and been synced, or has been dropped. */
 hx_status hx_store_flush(hx_store *store, int64_t deadline_ns);
 /* Evicts all that can be evicted from device memory or DRAM, as pressure would. */
 void hx_store_evict_all(hx_store *store, hx_level level);

@@ -1,0 +1,14 @@
+/* What the rest of the folder needs of chains. */
+#ifndef HX_KVSTORE_CHAIN_H
+#define HX_KVSTORE_CHAIN_H
+
+#include "kvstore/state.h"
+
+/* Adds tokens and keys the blocks that they complete. Needs no lock. */
+hx_status hx_chain_append(hx_chain *chain, const uint32_t *tokens, size_t count);
+/* NULL on a miss. */
+hx_block *hx_chain_block(const hx_chain *chain, size_t depth);
+/* Marks the chain's first blocks as used. */
+void hx_chain_touch(const hx_chain *chain, size_t blocks);
+
+#endif

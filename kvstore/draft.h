@@ -1,0 +1,38 @@
+/* A run that has yet to reach the disk: dirty blocks, each pinned in the memory tier that has it, and the steps that
+ * write them. The writer decides when. */
+#ifndef HX_KVSTORE_DRAFT_H
+#define HX_KVSTORE_DRAFT_H
+
+#include "kvstore/format.h"
+#include "kvstore/state.h"
+#include "tiers/completion.h"
+
+typedef struct hx_draft {
+    hx_link link;
+    uint64_t ticket; /* drafts are numbered as they start */
+    int64_t ripe_ns; /* until then it waits for more blocks */
+    hx_namespace *space;
+    hx_key parent;
+    uint32_t first_depth;
+    uint32_t count, capacity;
+    hx_run *run; /* once it has a place */
+    hx_key keys[HX_MAX_RUN_SLOTS];
+    hx_resident *sources[HX_MAX_RUN_SLOTS];
+    uint32_t tokens[];
+} hx_draft;
+
+/* An empty draft that starts at this block. NULL when out of memory. */
+hx_draft *hx_draft_create(const hx_chain *chain, size_t depth);
+/* Whether it ends just before this block of the chain. */
+bool hx_draft_leads_to(const hx_draft *draft, const hx_chain *chain, size_t depth);
+void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source);
+
+/* Finds it a place, evicting from the disk as needed. HX_BUSY if reads are in the way, HX_NO_SPACE if the run does not
+ * fit or would be useless without its parent. */
+hx_status hx_draft_place(hx_store *store, hx_draft *draft);
+/* Without the lock: lays the run out in `staging`, which is in a DRAM tier, and starts writing it. */
+hx_status hx_draft_write(hx_store *store, hx_draft *draft, char *staging, hx_waiter *writes);
+/* Unlinks and frees it. If its bytes are `synced`, the run joins the index; otherwise the write counts as dropped. */
+void hx_draft_finish(hx_store *store, hx_draft *draft, bool synced);
+
+#endif

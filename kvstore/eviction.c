@@ -1,0 +1,89 @@
+#include "kvstore/eviction.h"
+
+#include "kvstore/prefix_index.h"
+#include "kvstore/resident.h"
+#include "kvstore/run.h"
+
+/* NULL unless the tier holds the block. */
+static hx_policy_node *node_of(hx_block *block, hx_level level)
+{
+    if (!block)
+        return NULL;
+    if (level == HX_DISK)
+        return block->run ? &block->on_disk : NULL;
+    return block->in[level] ? &block->in[level]->node : NULL;
+}
+
+static hx_block *block_of(hx_policy_node *node, hx_level level)
+{
+    return level == HX_DISK ? HX_CONTAINER(node, hx_block, on_disk) : HX_CONTAINER(node, hx_resident, node)->block;
+}
+
+void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level)
+{
+    hx_policy_node *parent = node_of(hx_index_find(store, &block->parent), level);
+    hx_policy_admit(&store->policies[level], node_of(block, level), parent, !parent && block->depth > 0);
+    store->counters.levels[level].blocks++;
+}
+
+void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level)
+{
+    hx_policy_remove(&store->policies[level], node_of(block, level));
+    store->counters.levels[level].blocks--;
+}
+
+void hx_eviction_touch(hx_store *store, hx_block *block)
+{
+    hx_block *parent_block = hx_index_find(store, &block->parent);
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+        hx_policy_node *node = node_of(block, level), *parent = node_of(parent_block, level);
+        if (node)
+            hx_policy_touch(&store->policies[level], node, parent, !parent && block->depth > 0);
+    }
+}
+
+static void spare(hx_store *store, const hx_key *key)
+{
+    hx_block *block = hx_index_find(store, key);
+    if (block)
+        block->spared_in_scan = store->scans;
+}
+
+hx_status hx_eviction_choose(hx_store *store, hx_level level, const hx_key *parent, bool passing_through,
+                             hx_block **victim_out)
+{
+    const hx_policy *policy = &store->policies[level];
+    hx_status status = HX_NO_SPACE;
+    store->scans++;
+    if (parent)
+        spare(store, parent);
+    for (hx_policy_node *node = NULL; (node = hx_policy_next_victim(policy, node));) {
+        hx_block *block = block_of(node, level);
+        bool pinned = (level == HX_DISK ? block->run->pins : block->in[level]->pins) > 0;
+        bool needed = block->spared_in_scan == store->scans && !(passing_through && block->run);
+        if (!pinned && !needed) {
+            *victim_out = block;
+            return HX_OK;
+        }
+        status = pinned ? HX_BUSY : status;
+        spare(store, &block->parent); /* which the walk has yet to reach */
+    }
+    return status;
+}
+
+void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level)
+{
+    store->counters.levels[level].evicted_blocks++;
+    if (level == HX_DISK)
+        hx_run_detach(store, block);
+    else
+        hx_resident_detach(store, block->in[level]);
+}
+
+void hx_store_evict_all(hx_store *store, hx_level level)
+{
+    hx_store_lock(store);
+    for (hx_block *victim; hx_eviction_choose(store, level, NULL, false, &victim) == HX_OK;)
+        hx_eviction_evict(store, victim, level);
+    hx_store_unlock(store);
+}

@@ -1,0 +1,81 @@
+#include "kvstore/format.h"
+
+#include "tiers/tier.h"
+
+#include <xxhash.h>
+#ifdef HX_XXHASH_DISPATCH
+#include <xxh_x86dispatch.h> /* the same function, in the widest vectors that the CPU has */
+#endif
+
+/* Before the payload; a checksum of both follows it. */
+typedef struct frame {
+    char magic[4];
+    uint16_t type;
+    uint16_t payload_bytes;
+    uint64_t sequence;
+} frame;
+static_assert(sizeof(frame) == 16, "a stored layout");
+
+static const frame BLANK_FRAME = {.magic = {'H', 'X', 'K', 'C'}};
+
+hx_run_layout hx_run_layout_of(const hx_namespace_spec *spec, uint32_t slots)
+{
+    hx_run_layout layout = {.checksums = sizeof(hx_run_header) + slots * sizeof(hx_key)};
+    layout.tokens = layout.checksums + sizeof(uint64_t) * slots * spec->layers;
+    layout.header_end = layout.tokens + sizeof(uint32_t) * slots * spec->block_tokens;
+    layout.data = hx_round_up(layout.header_end, HX_DISK_ALIGNMENT);
+    layout.stripe_bytes = slots * hx_spec_layer_bytes(spec);
+    layout.total_bytes = hx_round_up(layout.data + spec->layers * layout.stripe_bytes, HX_DISK_ALIGNMENT);
+    return layout;
+}
+
+uint64_t hx_checksum(const void *bytes, size_t size)
+{
+    return XXH3_64bits(bytes, size);
+}
+
+uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes, size_t size)
+{
+    return XXH3_64bits_withSeed(bytes, size, XXH3_64bits_withSeed(key, sizeof *key, layer));
+}
+
+static size_t payload_bytes(unsigned type)
+{
+    if (type == HX_RECORD_NAME || type == HX_RECORD_NAME_DELETED)
+        return sizeof(hx_name_record);
+    return type == HX_RECORD_RUN ? sizeof(hx_run_record) : 0;
+}
+
+size_t hx_record_encode(const hx_record *record, char *bytes_out)
+{
+    frame head = BLANK_FRAME;
+    head.type = (uint16_t)record->type;
+    head.payload_bytes = (uint16_t)payload_bytes(record->type);
+    head.sequence = record->sequence;
+    size_t covered = sizeof head + head.payload_bytes;
+    memcpy(bytes_out, &head, sizeof head);
+    memcpy(bytes_out + sizeof head, &record->name, head.payload_bytes);
+    uint64_t checksum = hx_checksum(bytes_out, covered);
+    memcpy(bytes_out + covered, &checksum, sizeof checksum);
+    size_t length = covered + sizeof checksum;
+    memcpy(bytes_out + length, bytes_out, length);
+    return 2 * length;
+}
+
+size_t hx_record_decode(const char *bytes, size_t size, hx_record *record_out)
+{
+    frame head;
+    uint64_t checksum;
+    if (size < sizeof head || memcmp(bytes, BLANK_FRAME.magic, sizeof head.magic) != 0)
+        return 0;
+    memcpy(&head, bytes, sizeof head);
+    size_t covered = sizeof head + head.payload_bytes;
+    if (!head.payload_bytes || head.payload_bytes != payload_bytes(head.type) || size < covered + sizeof checksum)
+        return 0;
+    memcpy(&checksum, bytes + covered, sizeof checksum);
+    if (checksum != hx_checksum(bytes, covered))
+        return 0;
+    *record_out = (hx_record){.type = (hx_record_type)head.type, .sequence = head.sequence};
+    memcpy(&record_out->name, bytes + sizeof head, head.payload_bytes);
+    return covered + sizeof checksum;
+}

@@ -1,0 +1,81 @@
+/* The bytes of a data directory, version 1, apart from how they are used. docs/formats.md describes them. Pure
+ * functions, which need no lock. */
+#ifndef HX_KVSTORE_FORMAT_H
+#define HX_KVSTORE_FORMAT_H
+
+#include "kvstore/store.h"
+
+#include <assert.h>
+
+enum { HX_FORMAT_VERSION = 1, HX_MAX_RUN_SLOTS = 64 };
+
+/* A run starts with this, then each slot's key, checksums[slot][layer] and tokens[slot][token], padded to a sector.
+ * The blocks follow as [layer][slot], so that one layer of them all is one read. */
+typedef struct hx_run_header {
+    char magic[8];
+    uint64_t id;
+    hx_key namespace_digest;
+    hx_key parent; /* of slot 0; each later slot's parent is the slot before */
+    uint32_t first_depth;
+    uint32_t slots;
+    hx_key keys[];
+} hx_run_header;
+static_assert(sizeof(hx_run_header) == 88, "a stored layout");
+#define HX_RUN_MAGIC                                                                                                   \
+    {                                                                                                                  \
+        'H', 'X', 'K', 'V', 'R', 'U', 'N', '1'                                                                         \
+    }
+
+/* Offsets from the start of a run. */
+typedef struct hx_run_layout {
+    size_t checksums;
+    size_t tokens;
+    size_t header_end;
+    size_t data;
+    size_t stripe_bytes; /* one layer of every slot */
+    size_t total_bytes;
+} hx_run_layout;
+
+hx_run_layout hx_run_layout_of(const hx_namespace_spec *spec, uint32_t slots);
+uint64_t hx_checksum(const void *bytes, size_t size);
+/* Tied to key and layer, so that good bytes in the wrong place fail too. */
+uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes, size_t size);
+
+/* The catalog is a log of these. A name's or a run's last record is its state. */
+typedef enum hx_record_type { HX_RECORD_NAME = 1, HX_RECORD_NAME_DELETED = 2, HX_RECORD_RUN = 3 } hx_record_type;
+
+typedef struct hx_name_record {
+    hx_key fingerprint;
+    uint32_t layers, kv_heads, head_dim, block_tokens, dtype;
+    char name[HX_MAX_NAME_BYTES + 4]; /* padded with NULs */
+} hx_name_record;
+static_assert(sizeof(hx_name_record) == 184, "a stored layout");
+
+typedef struct hx_run_record {
+    uint64_t id;
+    uint64_t offset;
+    uint64_t slots;
+    uint64_t live; /* with no bit left, the run is gone */
+    uint64_t header_checksum;
+    hx_key namespace_digest;
+} hx_run_record;
+static_assert(sizeof(hx_run_record) == 72, "a stored layout");
+
+typedef struct hx_record {
+    hx_record_type type;
+    uint64_t sequence;
+    union {
+        hx_name_record name;
+        hx_run_record run;
+    };
+} hx_record;
+
+enum { HX_MAX_ENCODED_RECORD = 2 * (24 + sizeof(hx_name_record)) };
+
+/* Writes the record twice over, so that damage to one copy neither loses a namespace nor undoes a deletion. Returns
+ * the bytes written. */
+size_t hx_record_encode(const hx_record *record, char *bytes_out);
+/* Returns the length of the intact copy that starts here, or 0 if none does. */
+size_t hx_record_decode(const char *bytes, size_t size, hx_record *record_out);
+
+#endif

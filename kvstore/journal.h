@@ -1,0 +1,20 @@
+/* Keeps the catalog, the log that says which names and runs exist. Changes queue in memory, in order, and the writer's
+ * thread appends and syncs them. When the log has doubled, or an append has failed, it is rewritten from memory. */
+#ifndef HX_KVSTORE_JOURNAL_H
+#define HX_KVSTORE_JOURNAL_H
+
+#include "kvstore/state.h"
+
+/* These two are called without the lock. Opening rewrites the catalog, which drops a torn end. */
+hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_sequence);
+void hx_journal_close(hx_store *store);
+
+/* Queue a name's or a run's present state. They do nothing where there is no journal. */
+void hx_journal_name(hx_store *store, const hx_name *name, bool exists);
+void hx_journal_run(hx_store *store, const hx_run *run);
+
+bool hx_journal_has_queued(const hx_store *store);
+/* Makes all that is queued durable, letting go of the lock meanwhile. One thread at a time. */
+hx_status hx_journal_flush(hx_store *store);
+
+#endif

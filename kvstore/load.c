@@ -1,0 +1,226 @@
+#include "kvstore/load.h"
+
+#include "base/log.h"
+#include "kvstore/chain.h"
+#include "kvstore/eviction.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/reader.h"
+#include "kvstore/run.h"
+
+#include <stdlib.h>
+
+enum { LEASE_PATIENCE_MS = 2000 };
+
+/* Some layers of a load's moves between memory tiers. */
+typedef struct batch {
+    hx_load *load;
+    hx_range layers;
+    size_t moves;
+} batch;
+
+static hx_status reserve_move(hx_load **load, const hx_chain *chain)
+{
+    uint32_t layers = chain->space->spec.layers;
+    if (!*load && (*load = calloc(1, sizeof **load + layers * sizeof(size_t)))) {
+        (*load)->store = chain->store;
+        (*load)->layers = layers;
+        (*load)->open_parts = 1;
+    }
+    if (!*load)
+        return HX_OUT_OF_MEMORY();
+    if ((*load)->count < (*load)->capacity)
+        return HX_OK;
+    size_t capacity = 2 * (*load)->capacity + 16;
+    hx_move *moves = realloc((*load)->moves, capacity * sizeof *moves);
+    if (!moves)
+        return HX_OUT_OF_MEMORY();
+    (*load)->moves = moves;
+    (*load)->capacity = capacity;
+    return HX_OK;
+}
+
+hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block)
+{
+    hx_store *store = room->chain->store;
+    hx_move move = {0};
+    HX_TRY(reserve_move(load, room->chain));
+    HX_TRY(hx_resident_create(room, &move.to)); /* evicts only from a tier that `block` is not in */
+    hx_level source = hx_block_level(block);
+    if (source == HX_DISK) {
+        move.run = block->run;
+        move.slot = block->slot;
+        move.run->pins++;
+    } else {
+        move.from = block->in[source];
+        hx_resident_pin(store, move.from);
+    }
+    move.to->load = *load;
+    hx_resident_attach(store, move.to, block);
+    (*load)->moves[(*load)->count++] = move;
+    (*load)->open_parts += (*load)->layers;
+    for (uint32_t layer = 0; layer < (*load)->layers; layer++)
+        (*load)->open_in_layer[layer]++;
+    return HX_OK;
+}
+
+void hx_load_fail(hx_load *load, const hx_move *move)
+{
+    move->to->failed = true;
+    if (move->to->block)
+        hx_resident_detach(load->store, move->to);
+}
+
+static void close_parts(hx_load *load, size_t parts)
+{
+    hx_store *store = load->store;
+    hx_store_wake(store);
+    load->open_parts -= parts;
+    if (load->open_parts > 0)
+        return;
+    for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
+        move->to->load = NULL;
+        hx_resident_unpin(store, move->to);
+        if (move->from)
+            hx_resident_unpin(store, move->from);
+        else
+            hx_run_unpin(store, move->run);
+    }
+    store->running_loads--;
+    free(load->moves);
+    free(load);
+}
+
+void hx_load_settle(hx_load *load, hx_range layers, size_t moves)
+{
+    for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer++)
+        load->open_in_layer[layer] -= moves;
+    close_parts(load, layers.count * moves);
+}
+
+static void settle_batch(const batch *part, hx_status status)
+{
+    hx_load *load = part->load;
+    hx_store *store = load->store;
+    if (status != HX_OK)
+        hx_log(HX_LOG_WARNING, "a copy between tiers failed: %s", hx_last_error());
+    hx_store_lock(store);
+    for (size_t i = 0; status != HX_OK && i < load->count; i++)
+        if (load->moves[i].from)
+            hx_load_fail(load, &load->moves[i]);
+    hx_load_settle(load, part->layers, part->moves);
+    hx_store_unlock(store);
+}
+
+static void batch_done(void *context, hx_status status)
+{
+    settle_batch(context, status);
+    free(context);
+}
+
+static void start_batch(const batch *part)
+{
+    const hx_load *load = part->load;
+    bool to_device = load->moves[0].to->level == HX_DEVICE;
+    size_t layer_bytes = hx_spec_layer_bytes(&load->moves[0].to->space->spec), count = 0;
+    batch *context = malloc(sizeof *context);
+    hx_layer_copy *copies = malloc(part->moves * part->layers.count * sizeof *copies);
+    if (context && copies) {
+        for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
+            char *host = move->from ? hx_resident_address(load->store, to_device ? move->from : move->to, 0) : NULL;
+            for (uint32_t i = 0, layer = part->layers.first; host && i < part->layers.count; i++, layer++)
+                copies[count++] = (hx_layer_copy){to_device ? move->to : move->from, layer, host + layer * layer_bytes};
+        }
+        *context = *part;
+        hx_resident_transfer(load->store, to_device ? HX_WRITE : HX_READ, copies, count, batch_done, context);
+    } else {
+        free(context);
+        settle_batch(part, HX_OUT_OF_MEMORY());
+    }
+    free(copies);
+}
+
+void hx_load_start(hx_load *load)
+{
+    if (!load)
+        return;
+    hx_store *store = load->store;
+    size_t from_memory = 0;
+    for (size_t i = 0; i < load->count; i++)
+        from_memory += load->moves[i].from != NULL;
+    store->running_loads++;
+    if (from_memory < load->count)
+        hx_reader_add(load);
+    if (from_memory) {
+        /* Only compute has a use for the first layers early. */
+        uint32_t step = load->moves[0].to->level == HX_DEVICE ? 1 : load->layers;
+        hx_store_unlock(store);
+        for (uint32_t layer = 0; layer < load->layers; layer += step)
+            start_batch(&(batch){load, {layer, step}, from_memory});
+        hx_store_lock(store);
+    }
+    close_parts(load, 1);
+}
+
+/* HX_NOT_FOUND is a miss. */
+static hx_status pin_block(const hx_room *room, hx_load **load, hx_resident **resident_out, hx_level *source_out)
+{
+    hx_store *store = room->chain->store;
+    hx_block *block = hx_chain_block(room->chain, room->depth);
+    hx_level source = block ? hx_block_level(block) : HX_LEVELS;
+    if (source == HX_LEVELS)
+        return HX_NOT_FOUND;
+    if (!block->in[room->level])
+        HX_TRY(hx_load_add(load, room, block));
+    else if (!block->in[room->level]->load)
+        source = room->level;
+    hx_resident_pin(store, block->in[room->level]);
+    hx_eviction_touch(store, block);
+    *resident_out = block->in[room->level];
+    *source_out = source;
+    return HX_OK;
+}
+
+hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks, int64_t deadline_ns,
+                         hx_resident **residents_out, hx_match *match_out)
+{
+    hx_store *store = chain->store;
+    /* A lease in DRAM is a window on its context and may be short; on devices each block short is a recompute. */
+    bool window = level == HX_DRAM;
+    int64_t patience_ns = window ? hx_deadline_in_ms(LEASE_PATIENCE_MS) : 0;
+    hx_match match = {0};
+    hx_load *load = NULL;
+    hx_status status = HX_OK;
+    while (match.blocks < blocks.count) {
+        hx_level source;
+        status = pin_block(&(hx_room){chain, blocks.first + match.blocks, level, window}, &load,
+                           &residents_out[match.blocks], &source);
+        if (status == HX_OK) {
+            match.blocks++;
+            match.blocks_at[source]++;
+            store->counters.levels[source].hit_blocks++;
+        } else if (status != HX_BUSY || (window && match.blocks) ||
+                   !hx_resident_await_room(store, patience_ns, deadline_ns)) {
+            break;
+        }
+    }
+    if (status == HX_NOT_FOUND && !match.blocks)
+        store->counters.missed_blocks += hx_chain_blocks(chain) - blocks.first;
+    else if (status == HX_NOT_FOUND && !window)
+        store->counters.missed_blocks += blocks.count - match.blocks;
+    hx_load_start(load);
+    *match_out = match;
+    return match.blocks || status == HX_NOT_FOUND ? HX_OK : status;
+}
+
+size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer, int64_t deadline_ns)
+{
+    size_t ready = 0;
+    while (ready < count && !residents[ready]->failed) {
+        const hx_load *load = residents[ready]->load;
+        if (!load || (layer != HX_ALL_LAYERS && load->open_in_layer[layer] == 0))
+            ready++;
+        else if (!hx_store_wait(store, deadline_ns))
+            break;
+    }
+    return ready;
+}

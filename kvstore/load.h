@@ -1,0 +1,46 @@
+/* Brings blocks from the tier that has them into another in memory. A load finishes layer by layer, pins its sources
+ * and destinations until it ends, and belongs to nobody: whoever needs a block that is loading waits for that load. */
+#ifndef HX_KVSTORE_LOAD_H
+#define HX_KVSTORE_LOAD_H
+
+#include "kvstore/resident.h"
+
+typedef struct hx_move {
+    hx_resident *to;
+    hx_resident *from; /* or else: */
+    hx_run *run;
+    uint32_t slot;
+} hx_move;
+
+struct hx_load {
+    hx_store *store;
+    hx_move *moves; /* in order of depth, all to one tier */
+    size_t count, capacity;
+    uint32_t layers;
+    size_t open_parts;      /* (move, layer) pairs not yet settled, and one for the starter */
+    size_t open_in_layer[]; /* moves not yet settled */
+};
+
+/* Gives the block at `room->depth`, which some other tier holds whole, a new resident that `*load` will fill. The load
+ * is created if NULL, and holds the only pin. Fails as hx_resident_create does. */
+hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block);
+/* Sets it going, letting go of the lock meanwhile. It frees itself. NULL is ignored. */
+void hx_load_start(hx_load *load);
+
+/* For whoever moves the bytes: a block will not arrive, and is no longer offered in the destination tier. */
+void hx_load_fail(hx_load *load, const hx_move *move);
+/* These layers of that many moves are done with, well or not. The last call frees the load. */
+void hx_load_settle(hx_load *load, hx_range layers, size_t moves);
+
+/* Pins the leading cached blocks of `blocks` of a chain in one memory tier, and starts the loads that this takes. It
+ * stops at a miss or when room runs out, and fails only if not even one cached block could be had. `residents_out`
+ * gets `match_out->blocks` entries. */
+hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks, int64_t deadline_ns,
+                         hx_resident **residents_out, hx_match *match_out);
+
+#define HX_ALL_LAYERS UINT32_MAX
+/* Waits for one layer of these residents, or all. Returns how many leading ones have it; the next one failed, or is
+ * still loading at the deadline. */
+size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer, int64_t deadline_ns);
+
+#endif

@@ -1,0 +1,182 @@
+#include "kvstore/namespace.h"
+
+#include "kvstore/journal.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/writer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static const char NAME_CHARACTERS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-:/@";
+
+static hx_status check_name(const char *name)
+{
+    size_t length = strspn(name, NAME_CHARACTERS);
+    if (length < 1 || length > HX_MAX_NAME_BYTES || name[length])
+        return HX_FAIL(HX_INVALID, "a namespace's name is 1 to %d of the characters A-Z a-z 0-9 . _ - : / @",
+                       HX_MAX_NAME_BYTES);
+    return HX_OK;
+}
+
+/* The list is sorted; this is where `name` is, or would go. */
+static hx_link *place_of(const hx_store *store, const char *name)
+{
+    hx_link *link = store->names.next;
+    while (link != &store->names && strcmp(HX_CONTAINER(link, hx_name, link)->text, name) < 0)
+        link = link->next;
+    return link;
+}
+
+static hx_status find_name(const hx_store *store, const char *name, hx_name **entry_out)
+{
+    HX_TRY(check_name(name));
+    hx_link *link = place_of(store, name);
+    if (link == &store->names || strcmp(HX_CONTAINER(link, hx_name, link)->text, name) != 0)
+        return HX_FAIL(HX_NOT_FOUND, "there is no namespace '%s'; see `helixkv namespace list`", name);
+    *entry_out = HX_CONTAINER(link, hx_name, link);
+    return HX_OK;
+}
+
+hx_status hx_namespace_find(const hx_store *store, const char *name, hx_namespace **space_out)
+{
+    hx_name *entry;
+    HX_TRY(find_name(store, name, &entry));
+    *space_out = entry->space;
+    return HX_OK;
+}
+
+hx_namespace *hx_namespace_with_digest(const hx_store *store, const hx_key *digest)
+{
+    HX_LIST_EACH (link, &store->names) {
+        hx_namespace *space = HX_CONTAINER(link, hx_name, link)->space;
+        if (hx_key_equal(&space->digest, digest))
+            return space;
+    }
+    return NULL;
+}
+
+hx_namespace *hx_namespace_hold(hx_namespace *space)
+{
+    space->holders++;
+    return space;
+}
+
+void hx_namespace_release(hx_namespace *space)
+{
+    if (--space->holders == 0)
+        free(space);
+}
+
+hx_status hx_name_add(hx_store *store, const char *name, const hx_namespace_spec *spec)
+{
+    HX_TRY(check_name(name));
+    HX_TRY(hx_spec_check(spec));
+    hx_key digest = hx_spec_digest(spec);
+    hx_namespace *space = hx_namespace_with_digest(store, &digest), *taken;
+    if (hx_namespace_find(store, name, &taken) == HX_OK)
+        return taken == space ? HX_OK
+                              : HX_FAIL(HX_EXISTS,
+                                        "namespace '%s' exists with another geometry or model; delete it "
+                                        "or choose another name",
+                                        name);
+    if (store->name_count >= HX_MAX_NAMESPACES)
+        return HX_FAIL(HX_NO_SPACE, "the store has its limit of %d namespaces; delete one", HX_MAX_NAMESPACES);
+    hx_name *entry = calloc(1, sizeof *entry);
+    if (entry && !space && (space = malloc(sizeof *space)))
+        *space = (hx_namespace){.spec = *spec, .digest = digest};
+    if (!entry || !space) {
+        free(entry);
+        return HX_OUT_OF_MEMORY();
+    }
+    entry->space = hx_namespace_hold(space);
+    snprintf(entry->text, sizeof entry->text, "%s", name);
+    hx_list_insert_before(place_of(store, name), &entry->link);
+    space->names++;
+    store->name_count++;
+    hx_journal_name(store, entry, true);
+    return HX_OK;
+}
+
+static void free_name(hx_name *entry)
+{
+    hx_namespace_release(entry->space);
+    free(entry);
+}
+
+hx_status hx_name_remove(hx_store *store, const char *name)
+{
+    hx_name *entry;
+    HX_TRY(find_name(store, name, &entry));
+    /* The blocks' records come first, so that a later namespace of this spec cannot inherit them after a crash. */
+    if (--entry->space->names == 0)
+        hx_index_delete_namespace(store, entry->space);
+    hx_journal_name(store, entry, false);
+    hx_list_remove(&entry->link);
+    store->name_count--;
+    free_name(entry);
+    return HX_OK;
+}
+
+void hx_names_destroy(hx_store *store)
+{
+    HX_LIST_EACH (link, &store->names)
+        free_name(HX_CONTAINER(link, hx_name, link));
+}
+
+hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_namespace_spec *spec,
+                                    int64_t deadline_ns)
+{
+    hx_namespace_spec full = *spec;
+    if (hx_key_equal(&spec->fingerprint, &(hx_key){{0}}))
+        full.fingerprint = hx_fingerprint_of_name(name);
+    hx_store_lock(store);
+    hx_status status = hx_name_add(store, name, &full);
+    if (status == HX_OK)
+        status = hx_writer_sync(store, false, deadline_ns);
+    hx_store_unlock(store);
+    return status;
+}
+
+hx_status hx_store_delete_namespace(hx_store *store, const char *name, int64_t deadline_ns)
+{
+    hx_store_lock(store);
+    hx_status status = hx_name_remove(store, name);
+    if (status == HX_OK)
+        status = hx_writer_sync(store, false, deadline_ns);
+    hx_store_unlock(store);
+    return status;
+}
+
+static hx_namespace_info describe(const hx_name *entry)
+{
+    hx_namespace_info info = {
+        .spec = entry->space->spec, .digest = entry->space->digest, .blocks = entry->space->blocks};
+    memcpy(info.name, entry->text, sizeof info.name);
+    return info;
+}
+
+hx_status hx_store_get_namespace(hx_store *store, const char *name, hx_namespace_info *info_out)
+{
+    hx_name *entry;
+    hx_store_lock(store);
+    hx_status status = find_name(store, name, &entry);
+    if (status == HX_OK)
+        *info_out = describe(entry);
+    hx_store_unlock(store);
+    return status;
+}
+
+hx_status hx_store_list_namespaces(hx_store *store, hx_namespace_info **infos_out, size_t *count_out)
+{
+    hx_store_lock(store);
+    hx_namespace_info *infos = calloc(store->name_count + 1, sizeof *infos);
+    if (infos) {
+        size_t count = 0;
+        HX_LIST_EACH (link, &store->names)
+            infos[count++] = describe(HX_CONTAINER(link, hx_name, link));
+        *infos_out = infos;
+        *count_out = count;
+    }
+    hx_store_unlock(store);
+    return infos ? HX_OK : HX_OUT_OF_MEMORY();
+}

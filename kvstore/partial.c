@@ -1,0 +1,132 @@
+#include "kvstore/partial.h"
+
+#include <stdlib.h>
+
+enum { MAX_PARTIALS = 16384 };
+
+typedef struct partial {
+    hx_link link;
+    hx_key key;
+    uint64_t write_id;
+    int64_t deadline_ns;
+    hx_resident *resident;
+    size_t missing_cells; /* a cell is one head of one layer */
+    bool claimed[];
+} partial;
+
+static bool within(hx_range range, uint32_t total)
+{
+    return range.count > 0 && range.count <= total && range.first <= total - range.count;
+}
+
+hx_status hx_slice_check(const hx_namespace_spec *spec, const hx_slice *slice)
+{
+    if (!within(slice->layers, spec->layers) || !within(slice->heads, spec->kv_heads))
+        return HX_FAIL(HX_INVALID, "a slice must be some of the namespace's %u layers and %u KV heads", spec->layers,
+                       spec->kv_heads);
+    return HX_OK;
+}
+
+static size_t first_cell(const hx_namespace_spec *spec, const hx_slice *slice, size_t row)
+{
+    return (slice->layers.first + row) * spec->kv_heads + slice->heads.first;
+}
+
+size_t hx_slice_row_offset(const hx_namespace_spec *spec, const hx_slice *slice, size_t row)
+{
+    return first_cell(spec, slice, row) * hx_spec_head_bytes(spec);
+}
+
+static void discard(hx_store *store, partial *item)
+{
+    hx_list_remove(&item->link);
+    store->partial_count--;
+    hx_resident_unpin(store, item->resident);
+    free(item);
+}
+
+static hx_status find_or_create(const hx_room *room, const hx_put_options *put, partial **item_out)
+{
+    hx_store *store = room->chain->store;
+    const hx_key *key = &room->chain->keys[room->depth + 1];
+    HX_LIST_EACH (link, &store->partials) {
+        *item_out = HX_CONTAINER(link, partial, link);
+        if ((*item_out)->write_id == put->write_id && hx_key_equal(&(*item_out)->key, key) &&
+            (*item_out)->resident->space == room->chain->space)
+            return HX_OK;
+    }
+    if (store->partial_count >= MAX_PARTIALS)
+        return HX_FAIL(HX_BUSY, "busy: %d blocks are waiting for their other slices", MAX_PARTIALS);
+    size_t cells = (size_t)room->chain->space->spec.layers * room->chain->space->spec.kv_heads;
+    hx_resident *resident;
+    HX_TRY(hx_resident_create(room, &resident));
+    partial *item = calloc(1, sizeof *item + cells);
+    if (!item) {
+        hx_resident_unpin(store, resident);
+        return HX_OUT_OF_MEMORY();
+    }
+    item->key = *key;
+    item->write_id = put->write_id;
+    item->deadline_ns = put->deadline_ns;
+    item->resident = resident;
+    item->missing_cells = cells;
+    hx_list_insert_before(&store->partials, &item->link);
+    store->partial_count++;
+    *item_out = item;
+    return HX_OK;
+}
+
+hx_status hx_partial_claim(const hx_room *room, const hx_put_options *put, hx_resident **resident_out)
+{
+    const hx_namespace_spec *spec = &room->chain->space->spec;
+    const hx_slice *slice = put->slice;
+    partial *item;
+    hx_partials_expire(room->chain->store, hx_now_ns());
+    HX_TRY(find_or_create(room, put, &item));
+    for (size_t row = 0; row < slice->layers.count; row++)
+        if (memchr(&item->claimed[first_cell(spec, slice, row)], true, slice->heads.count))
+            return HX_FAIL(HX_INVALID, "this slice overlaps another of write %llu; a retry needs a new write id",
+                           (unsigned long long)put->write_id);
+    for (size_t row = 0; row < slice->layers.count; row++)
+        memset(&item->claimed[first_cell(spec, slice, row)], true, slice->heads.count);
+    hx_resident_pin(room->chain->store, item->resident);
+    *resident_out = item->resident;
+    return HX_OK;
+}
+
+/* NULL if it was discarded while the caller wrote. */
+static partial *owner_of(const hx_store *store, const hx_resident *resident)
+{
+    HX_LIST_EACH (link, &store->partials)
+        if (HX_CONTAINER(link, partial, link)->resident == resident)
+            return HX_CONTAINER(link, partial, link);
+    return NULL;
+}
+
+bool hx_partial_fill(hx_store *store, const hx_resident *resident, const hx_slice *slice)
+{
+    partial *item = owner_of(store, resident);
+    if (!item)
+        return false;
+    item->missing_cells -= (size_t)slice->layers.count * slice->heads.count;
+    if (item->missing_cells > 0)
+        return false;
+    discard(store, item);
+    return true;
+}
+
+void hx_partial_abandon(hx_store *store, const hx_resident *resident)
+{
+    partial *item = owner_of(store, resident);
+    if (item)
+        discard(store, item);
+}
+
+bool hx_partials_expire(hx_store *store, int64_t now_ns)
+{
+    size_t before = store->partial_count;
+    HX_LIST_EACH (link, &store->partials)
+        if (HX_CONTAINER(link, partial, link)->deadline_ns <= now_ns)
+            discard(store, HX_CONTAINER(link, partial, link));
+    return store->partial_count < before;
+}

@@ -1,0 +1,142 @@
+#include "kvstore/prefix_index.h"
+
+#include "kvstore/eviction.h"
+#include "kvstore/resident.h"
+#include "kvstore/run.h"
+
+#include <stdlib.h>
+
+enum { FIRST_BUCKETS = 1024 };
+
+static hx_block **bucket_of(const hx_index *index, const hx_key *key)
+{
+    uint64_t hash; /* a key is a digest already */
+    memcpy(&hash, key, sizeof hash);
+    return &index->buckets[hash & (index->bucket_count - 1)];
+}
+
+static void link_block(hx_index *index, hx_block *block)
+{
+    hx_block **bucket = bucket_of(index, &block->key);
+    block->next_in_bucket = *bucket;
+    *bucket = block;
+}
+
+static hx_status grow(hx_index *index)
+{
+    hx_index larger = {.bucket_count = HX_MAX(2 * index->bucket_count, (size_t)FIRST_BUCKETS)};
+    larger.buckets = calloc(larger.bucket_count, sizeof *larger.buckets);
+    if (!larger.buckets)
+        return HX_OUT_OF_MEMORY();
+    for (size_t i = 0; i < index->bucket_count; i++) {
+        for (hx_block *block = index->buckets[i], *next; block; block = next) {
+            next = block->next_in_bucket;
+            link_block(&larger, block);
+        }
+    }
+    free(index->buckets);
+    *index = larger;
+    return HX_OK;
+}
+
+hx_block *hx_index_find(const hx_store *store, const hx_key *key)
+{
+    hx_block *block = store->index.buckets ? *bucket_of(&store->index, key) : NULL;
+    while (block && !hx_key_equal(&block->key, key))
+        block = block->next_in_bucket;
+    return block;
+}
+
+static hx_status make_room(hx_store *store, const hx_key *parent)
+{
+    hx_status status = HX_NO_SPACE;
+    for (int level = HX_DISK; level >= HX_DEVICE; level--) {
+        hx_block *victim;
+        hx_status found = hx_eviction_choose(store, (hx_level)level, parent, false, &victim);
+        if (found == HX_OK) {
+            store->counters.levels[level].evicted_blocks++;
+            hx_index_delete(store, victim);
+            return HX_OK;
+        }
+        status = found == HX_BUSY ? found : status;
+    }
+    return HX_FAIL(status, "the index is at its limit of %llu blocks, and all are in use",
+                   (unsigned long long)store->options.max_blocks);
+}
+
+hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, const hx_key *parent, size_t depth,
+                       hx_block **block_out)
+{
+    if (!space->names)
+        return HX_FAIL(HX_NOT_FOUND, "the namespace has been deleted");
+    if (store->counters.blocks >= store->options.max_blocks)
+        HX_TRY(make_room(store, parent));
+    if (store->counters.blocks >= store->index.bucket_count)
+        HX_TRY(grow(&store->index));
+    hx_block *block = malloc(sizeof *block);
+    if (!block)
+        return HX_OUT_OF_MEMORY();
+    *block = (hx_block){.key = *key, .parent = *parent, .space = space, .depth = (uint32_t)depth};
+    link_block(&store->index, block);
+    store->counters.blocks++;
+    space->blocks++;
+    *block_out = block;
+    return HX_OK;
+}
+
+void hx_index_prune(hx_store *store, hx_block *block)
+{
+    if (block->in[HX_DEVICE] || block->in[HX_DRAM] || block->run)
+        return;
+    hx_block **place = bucket_of(&store->index, &block->key);
+    while (*place != block)
+        place = &(*place)->next_in_bucket;
+    *place = block->next_in_bucket;
+    store->counters.blocks--;
+    block->space->blocks--;
+    free(block);
+}
+
+void hx_index_delete(hx_store *store, hx_block *block)
+{
+    /* The last of these frees the block. */
+    hx_resident *on_device = block->in[HX_DEVICE], *in_dram = block->in[HX_DRAM];
+    if (block->run)
+        hx_run_detach(store, block);
+    if (on_device)
+        hx_resident_detach(store, on_device);
+    if (in_dram)
+        hx_resident_detach(store, in_dram);
+}
+
+/* NULL is every namespace. */
+static void delete_blocks_of(hx_store *store, const hx_namespace *space)
+{
+    for (size_t i = 0; i < store->index.bucket_count; i++) {
+        for (hx_block *block = store->index.buckets[i], *next; block; block = next) {
+            next = block->next_in_bucket;
+            if (!space || block->space == space)
+                hx_index_delete(store, block);
+        }
+    }
+}
+
+void hx_index_delete_namespace(hx_store *store, const hx_namespace *space)
+{
+    if (space->blocks)
+        delete_blocks_of(store, space);
+}
+
+void hx_index_destroy(hx_store *store)
+{
+    delete_blocks_of(store, NULL);
+    free(store->index.buckets);
+}
+
+hx_level hx_block_level(const hx_block *block)
+{
+    for (hx_level level = HX_DEVICE; level < HX_DISK; level++)
+        if (block->in[level] && !block->in[level]->load)
+            return level;
+    return block->run ? HX_DISK : HX_LEVELS;
+}

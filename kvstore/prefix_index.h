@@ -1,0 +1,22 @@
+/* The one index: key to block, for every namespace and tier. */
+#ifndef HX_KVSTORE_PREFIX_INDEX_H
+#define HX_KVSTORE_PREFIX_INDEX_H
+
+#include "kvstore/state.h"
+
+hx_block *hx_index_find(const hx_store *store, const hx_key *key);
+/* Adds a key that is absent, evicting if the index is at its cap. The caller gives the block a copy at once. */
+hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, const hx_key *parent, size_t depth,
+                       hx_block **block_out);
+/* Frees the block if no tier holds it any more. */
+void hx_index_prune(hx_store *store, hx_block *block);
+/* Takes the block out of every tier. */
+void hx_index_delete(hx_store *store, hx_block *block);
+void hx_index_delete_namespace(hx_store *store, const hx_namespace *space);
+/* At close, when nothing is pinned and the disk has let go of its blocks. */
+void hx_index_destroy(hx_store *store);
+
+/* The fastest tier that has all of the block's bytes now, or HX_LEVELS if they are only on their way. */
+hx_level hx_block_level(const hx_block *block);
+
+#endif

@@ -1,0 +1,201 @@
+/* Writing blocks through host memory. Bytes land in a private resident, which is keyed only when it is whole. */
+#include "kvstore/chain.h"
+#include "kvstore/eviction.h"
+#include "kvstore/load.h"
+#include "kvstore/partial.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/writer.h"
+
+#include <stdlib.h>
+
+enum { PUT_PATIENCE_MS = 2000 };
+
+struct hx_put {
+    const hx_chain *chain;
+    hx_put_options options;
+    hx_slice slice;      /* the whole block, unless the options name less */
+    size_t row_bytes;    /* of the slice in one layer */
+    size_t depth;        /* of the block being received, */
+    size_t received;     /* the bytes of it so far, */
+    hx_resident *target; /* and where they go: NULL to discard them */
+    bool cut_short;      /* the rest of the context cannot be kept */
+    size_t new_blocks;
+    uint64_t disk_errors; /* the store's count at the start */
+};
+
+hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out)
+{
+    const hx_namespace_spec *spec = &chain->space->spec;
+    hx_slice slice = options->slice ? *options->slice : (hx_slice){{0, spec->layers}, {0, spec->kv_heads}};
+    HX_TRY(hx_slice_check(spec, &slice));
+    if (options->durable && !chain->store->disk)
+        return HX_FAIL(HX_INVALID, "a durable put needs a disk tier; start the server with --disk");
+    if (options->durable && options->slice)
+        return HX_FAIL(HX_INVALID, "a slice cannot be put durably, as its block is not whole yet");
+    hx_put *put = malloc(sizeof *put);
+    if (!put)
+        return HX_OUT_OF_MEMORY();
+    *put = (hx_put){
+        .chain = chain, .options = *options, .slice = slice, .row_bytes = slice.heads.count * hx_spec_head_bytes(spec)};
+    put->options.slice = options->slice ? &put->slice : NULL;
+    put->disk_errors = chain->store->counters.disk_errors;
+    *put_out = put;
+    return HX_OK;
+}
+
+/* Back-pressure: unlike the engine, a put waits for the disk. */
+static hx_status persist(const hx_put *put)
+{
+    hx_store *store = put->chain->store;
+    while (!hx_writer_add(put->chain, put->depth)) {
+        hx_writer_hurry(store);
+        if (!hx_store_wait(store, put->options.deadline_ns))
+            return HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
+    }
+    return HX_OK;
+}
+
+static hx_status try_begin_block(hx_put *put)
+{
+    const hx_chain *chain = put->chain;
+    if (!chain->space->names)
+        return HX_FAIL(HX_NOT_FOUND, "the namespace was deleted during the put");
+    hx_block *block = hx_chain_block(chain, put->depth);
+    if (block) {
+        hx_eviction_touch(chain->store, block);
+        return persist(put);
+    }
+    hx_room room = {chain, put->depth, HX_DRAM, .passing_through = true};
+    if (put->options.slice)
+        return hx_partial_claim(&room, &put->options, &put->target);
+    if (put->depth > 0 && !hx_chain_block(chain, put->depth - 1))
+        return HX_NO_SPACE; /* its parent has been evicted already */
+    return hx_resident_create(&room, &put->target);
+}
+
+static hx_status begin_block(hx_put *put)
+{
+    int64_t patience_ns = hx_deadline_in_ms(PUT_PATIENCE_MS);
+    hx_status status = put->cut_short ? HX_OK : try_begin_block(put);
+    while (status == HX_BUSY && hx_resident_await_room(put->chain->store, patience_ns, put->options.deadline_ns))
+        status = try_begin_block(put);
+    return status;
+}
+
+/* With the DRAM tier off, the fastest tier is the devices'. */
+static void promote(const hx_put *put)
+{
+    hx_store *store = put->chain->store;
+    if (store->options.dram_bytes || !store->options.device_bytes)
+        return;
+    hx_load *load = NULL;
+    hx_room room = {put->chain, put->depth, HX_DEVICE, false};
+    for (hx_block *block; (block = put->target->block) && !block->in[HX_DEVICE];)
+        if (hx_load_add(&load, &room, block) != HX_BUSY || !hx_resident_await_room(store, 0, put->options.deadline_ns))
+            break;
+    hx_load_start(load);
+}
+
+static hx_status end_block(hx_put *put)
+{
+    hx_store *store = put->chain->store;
+    if (!put->target)
+        return HX_OK;
+    bool whole = !put->options.slice || hx_partial_fill(store, put->target, &put->slice);
+    hx_status status = whole ? hx_resident_publish(put->target, put->chain, put->depth) : HX_OK;
+    if (whole && status == HX_OK) {
+        put->new_blocks++;
+        promote(put);
+    }
+    if (whole && (status == HX_OK || status == HX_EXISTS))
+        status = persist(put);
+    hx_resident_unpin(store, put->target);
+    put->target = NULL;
+    return status;
+}
+
+/* A context larger than the budgets keeps its start. */
+static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
+{
+    hx_store_lock(put->chain->store);
+    hx_status status = step(put);
+    hx_store_unlock(put->chain->store);
+    put->cut_short = put->cut_short || status == HX_NO_SPACE;
+    return status == HX_NO_SPACE ? HX_OK : status;
+}
+
+hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
+{
+    const hx_chain *chain = put->chain;
+    for (const char *next = bytes; size > 0;) {
+        if (put->depth == hx_chain_blocks(chain))
+            return HX_FAIL(HX_INVALID, "the data is longer than the %zu whole blocks that the tokens make", put->depth);
+        if (put->received == 0)
+            HX_TRY(locked_step(put, begin_block));
+        size_t row = put->received / put->row_bytes, column = put->received % put->row_bytes;
+        size_t count = HX_MIN(size, put->row_bytes - column);
+        if (put->target)
+            memcpy(hx_resident_address(chain->store, put->target, 0) +
+                       hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column,
+                   next, count);
+        next += count;
+        size -= count;
+        put->received += count;
+        if (put->received == put->row_bytes * put->slice.layers.count) {
+            HX_TRY(locked_step(put, end_block));
+            put->received = 0;
+            put->depth++;
+        }
+    }
+    return HX_OK;
+}
+
+static hx_status settle(const hx_put *put, size_t *stored_out)
+{
+    const hx_chain *chain = put->chain;
+    hx_store *store = chain->store;
+    size_t blocks = hx_chain_blocks(chain), stored = 0, on_disk = 0;
+    if (put->depth < blocks)
+        return HX_FAIL(HX_INVALID, "the data ends in block %zu, but the tokens make %zu whole blocks", put->depth + 1,
+                       blocks);
+    /* Without a DRAM tier, what is stored is known only once the disk has taken it. */
+    if (put->options.durable || !store->options.dram_bytes)
+        HX_TRY(hx_writer_sync(store, true, put->options.deadline_ns));
+    hx_chain_touch(chain, blocks);
+    for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++)
+        on_disk += block->run != NULL;
+    if (put->options.durable && on_disk < blocks) {
+        if (put->disk_errors != store->counters.disk_errors)
+            return hx_writer_last_error(store);
+        return HX_FAIL(HX_NO_SPACE, "only %zu of %zu blocks could be kept on disk; raise --disk", on_disk, blocks);
+    }
+    *stored_out = stored;
+    return HX_OK;
+}
+
+hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
+{
+    size_t stored = 0;
+    hx_store_lock(put->chain->store);
+    hx_status status = settle(put, &stored);
+    hx_store_unlock(put->chain->store);
+    if (status == HX_OK)
+        *result_out = (hx_put_result){stored, put->new_blocks};
+    hx_put_abort(put);
+    return status;
+}
+
+void hx_put_abort(hx_put *put)
+{
+    if (!put)
+        return;
+    hx_store *store = put->chain->store;
+    hx_store_lock(store);
+    if (put->target) {
+        hx_partial_abandon(store, put->target);
+        hx_resident_unpin(store, put->target);
+    }
+    hx_writer_end_chain(put->chain);
+    hx_store_unlock(store);
+    free(put);
+}

@@ -1,0 +1,200 @@
+#include "kvstore/recovery.h"
+
+#include "base/log.h"
+#include "kvstore/disk.h"
+#include "kvstore/namespace.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/run.h"
+#include "kvstore/run_index.h"
+#include "tiers/completion.h"
+
+#include <stdlib.h>
+
+#define MAX_CATALOG_BYTES (64 * HX_GIB)
+
+typedef struct found_run {
+    hx_run_record record;
+    uint64_t sequence;
+    hx_run *run; /* once it has its place in the file */
+} found_run;
+
+typedef struct recovery {
+    hx_store *store;
+    found_run *runs;
+    size_t count;
+    uint64_t last_sequence;
+    size_t lost_records, lost_runs;
+} recovery;
+
+static hx_status apply(recovery *state, hx_record *record)
+{
+    if (record->type == HX_RECORD_RUN) {
+        state->runs[state->count++] = (found_run){record->run, record->sequence, NULL};
+        return HX_OK;
+    }
+    hx_name_record *name = &record->name;
+    hx_namespace_spec spec = {name->fingerprint, name->layers,       name->kv_heads,
+                              name->head_dim,    name->block_tokens, (hx_dtype)name->dtype};
+    name->name[HX_MAX_NAME_BYTES] = '\0';
+    (void)hx_name_remove(state->store, name->name); /* the last record wins */
+    hx_status status = record->type == HX_RECORD_NAME ? hx_name_add(state->store, name->name, &spec) : HX_OK;
+    return status == HX_NO_MEMORY ? status : HX_OK;
+}
+
+/* Skips what fails its checksum: a torn end, or damage that the record's other copy makes good. */
+static hx_status replay(recovery *state, const char *bytes, size_t size)
+{
+    state->runs = malloc((size / sizeof(hx_run_record) + 1) * sizeof *state->runs);
+    if (!state->runs)
+        return HX_OUT_OF_MEMORY();
+    for (size_t offset = 0; offset < size;) {
+        hx_record record;
+        size_t length = hx_record_decode(bytes + offset, size - offset, &record);
+        offset += length ? length : 1;
+        if (!length || record.sequence <= state->last_sequence)
+            continue;
+        if (state->last_sequence)
+            state->lost_records += record.sequence - state->last_sequence - 1;
+        state->last_sequence = record.sequence;
+        HX_TRY(apply(state, &record));
+    }
+    return HX_OK;
+}
+
+static int compare(uint64_t a, uint64_t b)
+{
+    return (a > b) - (a < b);
+}
+
+static int by_id(const void *first, const void *second)
+{
+    const found_run *a = first, *b = second;
+    return a->record.id != b->record.id ? compare(a->record.id, b->record.id) : compare(a->sequence, b->sequence);
+}
+
+static int by_offset(const void *first, const void *second)
+{
+    return compare(((const found_run *)first)->record.offset, ((const found_run *)second)->record.offset);
+}
+
+static void keep_last_states(recovery *state)
+{
+    size_t kept = 0;
+    qsort(state->runs, state->count, sizeof *state->runs, by_id);
+    for (size_t i = 0; i < state->count; i++) {
+        const hx_run_record *record = &state->runs[i].record;
+        state->store->disk->last_run_id = record->id;
+        if (record->live && (i + 1 == state->count || state->runs[i + 1].record.id != record->id))
+            state->runs[kept++] = state->runs[i];
+    }
+    state->count = kept;
+}
+
+static hx_status place_runs(recovery *state, uint64_t intact_bytes)
+{
+    hx_store *store = state->store;
+    qsort(state->runs, state->count, sizeof *state->runs, by_offset);
+    for (found_run *found = state->runs; found < state->runs + state->count; found++) {
+        const hx_run_record *record = &found->record;
+        hx_namespace *space = hx_namespace_with_digest(store, &record->namespace_digest);
+        bool sound = space && record->slots >= 1 && record->slots <= HX_MAX_RUN_SLOTS && record->offset < intact_bytes;
+        size_t bytes = sound ? hx_run_layout_of(&space->spec, (uint32_t)record->slots).total_bytes : 0;
+        hx_extent *extent = sound && bytes <= intact_bytes - record->offset
+                                ? hx_extents_take_at(&store->disk->tier->extents, record->offset, bytes)
+                                : NULL;
+        if (!extent) {
+            state->lost_runs++;
+            continue;
+        }
+        HX_TRY(hx_run_create(store, space, (uint32_t)record->slots, extent, &found->run));
+        found->run->id = record->id;
+        found->run->header_checksum = record->header_checksum;
+    }
+    qsort(state->runs, state->count, sizeof *state->runs, by_id);
+    return HX_OK;
+}
+
+/* HX_CORRUPT if the run has no header that can be trusted. */
+static hx_status fetch_header(hx_disk *disk, const found_run *found, const hx_run_layout *layout, hx_run_header *header)
+{
+    if (hx_run_index_get(disk->index, &found->record, header))
+        return HX_OK;
+    hx_waiter waiter = HX_WAITER_INIT;
+    disk->tier->submit(disk->tier, HX_READ, &(hx_piece){header, found->record.offset, layout->data}, 1, hx_waiter_done,
+                       hx_waiter_add(&waiter));
+    if (hx_waiter_wait(&waiter) != HX_OK || hx_checksum(header, layout->header_end) != found->record.header_checksum)
+        return HX_CORRUPT;
+    hx_run_index_put(disk->index, header, found->record.header_checksum);
+    return HX_OK;
+}
+
+static hx_status index_run(recovery *state, const found_run *found)
+{
+    hx_store *store = state->store;
+    hx_run *run = found->run;
+    hx_run_layout layout = hx_run_layout_of(&run->space->spec, run->slots);
+    hx_run_header *header = aligned_alloc(HX_DISK_ALIGNMENT, layout.data);
+    if (!header)
+        return HX_OUT_OF_MEMORY();
+    hx_status status = fetch_header(store->disk, found, &layout, header);
+    state->lost_runs += status != HX_OK;
+    for (uint32_t slot = 0; status == HX_OK && slot < run->slots; slot++) {
+        hx_block *block;
+        if (!(found->record.live >> slot & 1) || hx_index_find(store, &header->keys[slot]))
+            continue;
+        status = hx_index_add(store, run->space, &header->keys[slot], slot ? &header->keys[slot - 1] : &header->parent,
+                              header->first_depth + slot, &block);
+        if (status == HX_OK)
+            hx_run_attach(store, run, slot, block);
+    }
+    free(header);
+    return status == HX_NO_MEMORY ? status : HX_OK;
+}
+
+static hx_status drop_stale_entries(const recovery *state)
+{
+    hx_run_record *records = malloc((state->count + 1) * sizeof *records);
+    if (!records)
+        return HX_OUT_OF_MEMORY();
+    for (size_t i = 0; i < state->count; i++)
+        records[i] = state->runs[i].record;
+    hx_run_index_keep(state->store->disk->index, records, state->count);
+    free(records);
+    return HX_OK;
+}
+
+static hx_status restore_runs(recovery *state, uint64_t intact_bytes)
+{
+    keep_last_states(state);
+    HX_TRY(drop_stale_entries(state));
+    hx_status status = place_runs(state, intact_bytes);
+    /* Oldest first, which is the best guess left at the order of use. */
+    for (const found_run *found = state->runs; found < state->runs + state->count; found++) {
+        if (found->run && status == HX_OK)
+            status = index_run(state, found);
+        if (found->run)
+            hx_run_unpin(state->store, found->run);
+    }
+    return status;
+}
+
+hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t intact_bytes, uint64_t *last_sequence_out)
+{
+    recovery state = {.store = store};
+    char *bytes = NULL;
+    size_t size = 0;
+    hx_status status = hx_file_read(catalog_path, MAX_CATALOG_BYTES, &bytes, &size);
+    if (status == HX_OK || status == HX_NOT_FOUND)
+        status = replay(&state, bytes, size);
+    free(bytes);
+    if (status == HX_OK)
+        status = restore_runs(&state, intact_bytes);
+    free(state.runs);
+    HX_TRY(status);
+    if (state.lost_records || (size && !state.last_sequence))
+        hx_log(HX_LOG_WARNING, "%s is damaged; what its lost records named is now a miss", catalog_path);
+    if (state.lost_runs)
+        hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged or lie beyond --disk", state.lost_runs);
+    *last_sequence_out = state.last_sequence;
+    return HX_OK;
+}

@@ -1,0 +1,217 @@
+#include "kvstore/resident.h"
+
+#include "base/size.h"
+#include "kvstore/eviction.h"
+#include "kvstore/namespace.h"
+#include "kvstore/partial.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/writer.h"
+#include "tiers/completion.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+static const char *const budget_flags[] = {[HX_DEVICE] = "--device-mem", [HX_DRAM] = "--dram"};
+
+static uint32_t shard_count(const hx_store *store, hx_level level)
+{
+    return level == HX_DEVICE ? store->options.layout.tpa : 1;
+}
+
+static hx_range shard_heads(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard)
+{
+    return hx_split(spec->kv_heads, shard_count(store, level), shard);
+}
+
+static hx_tier *shard_tier(const hx_store *store, const hx_resident *resident, uint32_t shard)
+{
+    return resident->level == HX_DEVICE ? store->devices[resident->first_device + shard] : store->dram;
+}
+
+size_t hx_shard_bytes(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard)
+{
+    return hx_spec_head_bytes(spec) * shard_heads(store, spec, level, shard).count * spec->layers;
+}
+
+char *hx_resident_address(const hx_store *store, const hx_resident *resident, uint32_t shard)
+{
+    return shard_tier(store, resident, shard)->memory + resident->shards[shard]->offset;
+}
+
+/* The buffer that stands in for a DRAM tier that is off is not reported as one. */
+static bool is_cache(const hx_store *store, hx_level level)
+{
+    return level == HX_DEVICE || store->options.dram_bytes;
+}
+
+static void destroy(hx_store *store, hx_resident *resident)
+{
+    for (uint32_t shard = 0; shard < shard_count(store, resident->level); shard++) {
+        if (!resident->shards[shard])
+            continue;
+        if (is_cache(store, resident->level))
+            store->counters.levels[resident->level].used_bytes -= resident->shards[shard]->bytes;
+        hx_extents_give_back(&shard_tier(store, resident, shard)->extents, resident->shards[shard]);
+    }
+    hx_namespace_release(resident->space);
+    free(resident);
+}
+
+/* Memory that is pinned but has no block is invisible to the policy, and will come back. */
+static hx_status refuse(const hx_store *store, hx_level level, hx_status cause)
+{
+    if (cause == HX_BUSY || store->private_residents[level])
+        return HX_FAIL(HX_BUSY, "busy: all of the %s tier is leased; try again, or raise %s", hx_level_name(level),
+                       budget_flags[level]);
+    return HX_FAIL(HX_NO_SPACE, "the context is larger than the %s tier; raise %s", hx_level_name(level),
+                   budget_flags[level]);
+}
+
+static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t shard)
+{
+    hx_store *store = room->chain->store;
+    hx_extents *extents = &shard_tier(store, resident, shard)->extents;
+    size_t bytes = hx_shard_bytes(store, &resident->space->spec, room->level, shard);
+    if (!bytes)
+        return HX_OK;
+    if (bytes > extents->capacity_bytes)
+        return HX_FAIL(HX_INVALID, "one block needs %s, which is more than the whole %s tier; raise %s",
+                       hx_size_format(bytes).text, hx_level_name(room->level), budget_flags[room->level]);
+    const hx_key *parent = room->depth <= hx_chain_blocks(room->chain) ? &room->chain->keys[room->depth] : NULL;
+    while (!(resident->shards[shard] = hx_extents_take(extents, bytes))) {
+        hx_block *victim;
+        if (hx_partials_expire(store, hx_now_ns()))
+            continue;
+        hx_status status = hx_eviction_choose(store, room->level, parent, room->passing_through, &victim);
+        if (status != HX_OK)
+            return refuse(store, room->level, status);
+        hx_eviction_evict(store, victim, room->level);
+    }
+    if (is_cache(store, room->level))
+        store->counters.levels[room->level].used_bytes += resident->shards[shard]->bytes;
+    return HX_OK;
+}
+
+hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
+{
+    hx_store *store = room->chain->store;
+    uint32_t shards = shard_count(store, room->level);
+    hx_resident *resident = calloc(1, sizeof *resident + shards * sizeof(hx_extent *));
+    if (!resident)
+        return HX_OUT_OF_MEMORY();
+    resident->space = hx_namespace_hold(room->chain->space);
+    resident->level = room->level;
+    if (room->level == HX_DEVICE)
+        resident->first_device = room->depth % store->options.layout.kvp * shards;
+    for (uint32_t shard = 0; shard < shards; shard++) {
+        hx_status status = take_shard(room, resident, shard);
+        if (status != HX_OK) {
+            destroy(store, resident);
+            return status;
+        }
+    }
+    store->private_residents[room->level]++;
+    hx_resident_pin(store, resident);
+    *resident_out = resident;
+    return HX_OK;
+}
+
+bool hx_resident_await_room(hx_store *store, int64_t patience_ns, int64_t deadline_ns)
+{
+    hx_writer_hurry(store);
+    bool busy = store->running_loads || store->counters.dirty_bytes;
+    return hx_store_wait(store, busy ? deadline_ns : HX_MIN(patience_ns, deadline_ns));
+}
+
+void hx_resident_pin(hx_store *store, hx_resident *resident)
+{
+    if (resident->pins++ == 0)
+        store->counters.pinned_blocks++;
+}
+
+void hx_resident_unpin(hx_store *store, hx_resident *resident)
+{
+    assert(resident->pins > 0);
+    if (--resident->pins > 0)
+        return;
+    store->counters.pinned_blocks--;
+    if (!resident->block) {
+        store->private_residents[resident->level]--;
+        destroy(store, resident);
+    } else if (!is_cache(store, resident->level)) {
+        hx_resident_detach(store, resident);
+    }
+    hx_store_wake(store);
+}
+
+void hx_resident_attach(hx_store *store, hx_resident *resident, hx_block *block)
+{
+    assert(resident->pins && !resident->block && !block->in[resident->level]);
+    resident->block = block;
+    block->in[resident->level] = resident;
+    store->private_residents[resident->level]--;
+    hx_eviction_admit(store, block, resident->level);
+}
+
+void hx_resident_detach(hx_store *store, hx_resident *resident)
+{
+    hx_block *block = resident->block;
+    hx_eviction_remove(store, block, resident->level);
+    block->in[resident->level] = NULL;
+    resident->block = NULL;
+    hx_index_prune(store, block);
+    if (resident->pins)
+        store->private_residents[resident->level]++;
+    else
+        destroy(store, resident);
+}
+
+hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size_t depth)
+{
+    hx_store *store = chain->store;
+    hx_block *block;
+    if (hx_index_find(store, &chain->keys[depth + 1]))
+        return HX_EXISTS;
+    HX_TRY(hx_index_add(store, chain->space, &chain->keys[depth + 1], &chain->keys[depth], depth, &block));
+    hx_resident_attach(store, resident, block);
+    store->counters.written_blocks++;
+    return HX_OK;
+}
+
+/* The pieces of these layers that lie in one tier. */
+static size_t list_pieces(const hx_store *store, const hx_tier *tier, uint32_t shard, const hx_layer_copy *copies,
+                          size_t count, hx_piece *pieces)
+{
+    size_t listed = 0;
+    for (const hx_layer_copy *copy = copies; copy < copies + count; copy++) {
+        const hx_resident *resident = copy->resident;
+        if (shard >= shard_count(store, resident->level) || shard_tier(store, resident, shard) != tier ||
+            !resident->shards[shard])
+            continue;
+        hx_range heads = shard_heads(store, &resident->space->spec, resident->level, shard);
+        size_t head_bytes = hx_spec_head_bytes(&resident->space->spec), bytes = heads.count * head_bytes;
+        pieces[listed++] = (hx_piece){copy->host + heads.first * head_bytes,
+                                      resident->shards[shard]->offset + copy->layer * bytes, bytes};
+    }
+    return listed;
+}
+
+void hx_resident_transfer(hx_store *store, hx_operation operation, const hx_layer_copy *copies, size_t count,
+                          hx_done *done, void *context)
+{
+    hx_join *join = hx_join_create(done, context);
+    if (!join)
+        return;
+    hx_piece *pieces = malloc(count * sizeof *pieces + 1);
+    uint32_t devices = store->options.device_bytes ? hx_gpu_devices(store->options.gpu) : 0;
+    for (uint32_t i = 0; pieces && i <= devices; i++) {
+        hx_tier *tier = i < devices ? store->devices[i] : store->dram;
+        size_t listed =
+            list_pieces(store, tier, i < devices ? i % store->options.layout.tpa : 0, copies, count, pieces);
+        if (listed)
+            tier->submit(tier, operation, pieces, listed, hx_join_done, hx_join_add(join));
+    }
+    hx_status status = pieces ? HX_OK : HX_OUT_OF_MEMORY();
+    free(pieces);
+    hx_join_done(join, status);
+}

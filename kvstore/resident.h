@@ -1,0 +1,49 @@
+/* Blocks in memory: their room, their pins, and how their heads map to devices. */
+#ifndef HX_KVSTORE_RESIDENT_H
+#define HX_KVSTORE_RESIDENT_H
+
+#include "kvstore/state.h"
+
+/* What room is wanted for: block `depth` of a chain, which need not have a key yet. */
+typedef struct hx_room {
+    const hx_chain *chain;
+    size_t depth;
+    hx_level level;
+    bool passing_through; /* see hx_eviction_choose */
+} hx_room;
+
+/* A private resident with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if
+ * the block or its context is larger than the tier. */
+hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out);
+
+/* After HX_BUSY: lets go of the lock until there may be room. It waits for loads and disk writes until the deadline,
+ * but for other callers' leases only until `patience_ns`, since they may be waiting too. False when it gives up. */
+bool hx_resident_await_room(hx_store *store, int64_t patience_ns, int64_t deadline_ns);
+
+void hx_resident_pin(hx_store *store, hx_resident *resident);
+void hx_resident_unpin(hx_store *store, hx_resident *resident);
+/* Makes a pinned, private resident the block's copy in its tier. */
+void hx_resident_attach(hx_store *store, hx_resident *resident, hx_block *block);
+void hx_resident_detach(hx_store *store, hx_resident *resident);
+/* Keys a full private resident as block `depth` of the chain. HX_EXISTS if another write came first. */
+hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size_t depth);
+
+/* The rest needs no lock, only a pin. */
+
+/* One shard's [layer][its kv heads][plane][token][dim], on the host or a device. */
+char *hx_resident_address(const hx_store *store, const hx_resident *resident, uint32_t shard);
+size_t hx_shard_bytes(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard);
+
+/* One layer of a resident, and that layer in interchange order in a DRAM tier. */
+typedef struct hx_layer_copy {
+    const hx_resident *resident;
+    uint32_t layer;
+    char *host;
+} hx_layer_copy;
+
+/* Reads or writes the residents' layers, with one batch for each device. Completes as hx_tier's submit does, so the
+ * lock must not be held. */
+void hx_resident_transfer(hx_store *store, hx_operation operation, const hx_layer_copy *copies, size_t count,
+                          hx_done *done, void *context);
+
+#endif

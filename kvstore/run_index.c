@@ -1,0 +1,147 @@
+#include "kvstore/run_index.h"
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/log.h"
+
+#include <endian.h>
+#include <rocksdb/c.h>
+#include <stdlib.h>
+
+enum { TABLE_FORMAT = 5, LOG_LEVEL_WARN = 2, LOG_BYTES = 16 * 1024, BUDGET_PER_MEMTABLE = 16 };
+
+struct hx_run_index {
+    rocksdb_t *db;
+    rocksdb_readoptions_t *read_options;
+    rocksdb_writeoptions_t *write_options;
+};
+
+/* An entry's key is the run's id, big-endian so that entries sort by it. Its value is the checksum of the run's whole
+ * header, then the header as far as its keys. */
+static size_t keys_end(uint64_t slots)
+{
+    return sizeof(hx_run_header) + slots * sizeof(hx_key);
+}
+
+static void note_failure(char *error)
+{
+    if (error)
+        hx_log(HX_LOG_DEBUG, "RocksDB: %s", error);
+    rocksdb_free(error);
+}
+
+/* Small files and buffers throughout, as they count against the budgets. */
+static rocksdb_t *open_database(const char *path, uint64_t budget_bytes, char **error_out)
+{
+    rocksdb_options_t *options = rocksdb_options_create();
+    rocksdb_block_based_table_options_t *table = rocksdb_block_based_options_create();
+    rocksdb_block_based_options_set_format_version(table, TABLE_FORMAT);
+    rocksdb_options_set_block_based_table_factory(options, table);
+    rocksdb_options_set_create_if_missing(options, 1);
+    rocksdb_options_set_compression(options, rocksdb_no_compression);
+    rocksdb_options_set_write_buffer_size(options, HX_MIN(budget_bytes / BUDGET_PER_MEMTABLE, 4 * HX_MIB));
+    rocksdb_options_set_level0_file_num_compaction_trigger(options, 2);
+    rocksdb_options_set_level_compaction_dynamic_level_bytes(options, 1);
+    rocksdb_options_set_manifest_preallocation_size(options, 0);
+    rocksdb_options_set_max_manifest_file_size(options, LOG_BYTES);
+    rocksdb_options_set_info_log_level(options, LOG_LEVEL_WARN);
+    rocksdb_options_set_max_log_file_size(options, LOG_BYTES);
+    rocksdb_options_set_keep_log_file_num(options, 1);
+    rocksdb_options_set_stats_dump_period_sec(options, 0);
+    rocksdb_options_set_stats_persist_period_sec(options, 0);
+    rocksdb_options_set_max_file_opening_threads(options, 1);
+    rocksdb_t *db = rocksdb_open(options, path, error_out);
+    rocksdb_block_based_options_destroy(table);
+    rocksdb_options_destroy(options);
+    return db;
+}
+
+hx_status hx_run_index_open(const char *path, uint64_t budget_bytes, hx_run_index **index_out)
+{
+    char *error = NULL;
+    HX_TRY(hx_dir_create(path, 0700));
+    rocksdb_t *db = open_database(path, budget_bytes, &error);
+    if (!db) {
+        hx_log(HX_LOG_WARNING, "rebuilding the index in %s: %s", path, error);
+        rocksdb_free(error);
+        error = NULL;
+        HX_TRY(hx_dir_remove(path));
+        HX_TRY(hx_dir_create(path, 0700));
+        db = open_database(path, budget_bytes, &error);
+    }
+    if (!db) {
+        hx_error_set("cannot create the index in %s: %s", path, error);
+        rocksdb_free(error);
+        return HX_IO;
+    }
+    hx_run_index *index = malloc(sizeof *index);
+    if (!index) {
+        rocksdb_close(db);
+        return HX_OUT_OF_MEMORY();
+    }
+    *index = (hx_run_index){db, rocksdb_readoptions_create(), rocksdb_writeoptions_create()};
+    rocksdb_writeoptions_disable_WAL(index->write_options, 1);
+    *index_out = index;
+    return HX_OK;
+}
+
+void hx_run_index_close(hx_run_index *index)
+{
+    if (!index)
+        return;
+    rocksdb_close(index->db); /* flushes the memtable */
+    rocksdb_readoptions_destroy(index->read_options);
+    rocksdb_writeoptions_destroy(index->write_options);
+    free(index);
+}
+
+void hx_run_index_put(hx_run_index *index, const hx_run_header *header, uint64_t header_checksum)
+{
+    char value[sizeof header_checksum + sizeof *header + HX_MAX_RUN_SLOTS * sizeof(hx_key)], *error = NULL;
+    uint64_t key = htobe64(header->id);
+    memcpy(value, &header_checksum, sizeof header_checksum);
+    memcpy(value + sizeof header_checksum, header, keys_end(header->slots));
+    rocksdb_put(index->db, index->write_options, (const char *)&key, sizeof key, value,
+                sizeof header_checksum + keys_end(header->slots), &error);
+    note_failure(error);
+}
+
+bool hx_run_index_get(hx_run_index *index, const hx_run_record *run, hx_run_header *header_out)
+{
+    uint64_t key = htobe64(run->id);
+    size_t size = 0, checksum_bytes = sizeof run->header_checksum;
+    char *error = NULL;
+    char *value = rocksdb_get(index->db, index->read_options, (const char *)&key, sizeof key, &size, &error);
+    bool found = value && size == checksum_bytes + keys_end(run->slots) &&
+                 memcmp(value, &run->header_checksum, checksum_bytes) == 0;
+    if (found)
+        memcpy(header_out, value + checksum_bytes, size - checksum_bytes);
+    rocksdb_free(value);
+    note_failure(error);
+    return found;
+}
+
+void hx_run_index_delete(hx_run_index *index, uint64_t run_id)
+{
+    uint64_t key = htobe64(run_id);
+    char *error = NULL;
+    rocksdb_delete(index->db, index->write_options, (const char *)&key, sizeof key, &error);
+    note_failure(error);
+}
+
+void hx_run_index_keep(hx_run_index *index, const hx_run_record *runs, size_t count)
+{
+    rocksdb_iterator_t *entries = rocksdb_create_iterator(index->db, index->read_options);
+    size_t next = 0;
+    for (rocksdb_iter_seek_to_first(entries); rocksdb_iter_valid(entries); rocksdb_iter_next(entries)) {
+        size_t size;
+        const char *bytes = rocksdb_iter_key(entries, &size);
+        uint64_t key = 0;
+        memcpy(&key, bytes, HX_MIN(size, sizeof key));
+        while (next < count && runs[next].id < be64toh(key))
+            next++;
+        if (next == count || runs[next].id != be64toh(key))
+            hx_run_index_delete(index, be64toh(key));
+    }
+    rocksdb_iter_destroy(entries);
+}

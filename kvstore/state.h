@@ -1,0 +1,142 @@
+/* The store's private state, shared by this folder's files. One mutex guards all of it. Functions here and in the
+ * folder's other private headers need that lock held unless they say otherwise; bytes never move under it. */
+#ifndef HX_KVSTORE_STATE_H
+#define HX_KVSTORE_STATE_H
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "kvstore/policy.h"
+#include "kvstore/store.h"
+#include "tiers/tier.h"
+
+typedef struct hx_block hx_block;
+typedef struct hx_load hx_load;
+typedef struct hx_disk hx_disk;
+
+/* One spec. It is listed while it has a name, and freed when its last holder lets go. */
+typedef struct hx_namespace {
+    hx_namespace_spec spec;
+    hx_key digest;
+    uint64_t blocks;
+    uint32_t names;
+    size_t holders; /* names, chains, residents and runs */
+} hx_namespace;
+
+typedef struct hx_name {
+    hx_link link;
+    hx_namespace *space;
+    char text[HX_MAX_NAME_BYTES + 1];
+} hx_name;
+
+/* One block's bytes in device memory or DRAM. Without a block it is private: a sequence's tail, a put in progress, or
+ * what a reader still holds of a deleted block. Its memory is reused only once it has neither block nor pins. */
+typedef struct hx_resident {
+    hx_policy_node node;
+    hx_block *block;
+    hx_namespace *space;
+    hx_load *load; /* while that is filling it */
+    hx_level level;
+    bool failed; /* its load did */
+    uint32_t pins;
+    uint32_t first_device;
+    hx_extent *shards[]; /* one in DRAM; one for each TPA rank on devices, NULL where that has no head */
+} hx_resident;
+
+/* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
+typedef struct hx_run {
+    hx_link link;
+    hx_namespace *space;
+    hx_extent *extent;
+    uint64_t id;
+    uint64_t header_checksum;
+    uint64_t live; /* a bit for each slot that has a block */
+    uint32_t slots;
+    uint32_t pins;
+    hx_block *blocks[];
+} hx_run;
+
+/* An entry of the index. It exists while some tier holds its bytes, so a pointer to one is good only until the next
+ * eviction or unlock. */
+struct hx_block {
+    hx_key key;
+    hx_key parent;
+    hx_block *next_in_bucket;
+    hx_namespace *space;
+    hx_resident *in[HX_DISK];
+    hx_run *run;
+    hx_policy_node on_disk;
+    uint64_t spared_in_scan; /* the eviction scan that last found it to be a needed parent */
+    uint32_t depth;
+    uint8_t slot;
+    bool dirty; /* queued for the disk, or on its way there */
+};
+
+typedef struct hx_index {
+    hx_block **buckets;
+    size_t bucket_count;
+} hx_index;
+
+typedef struct hx_level_counters {
+    hx_counter capacity_bytes, used_bytes, blocks, hit_blocks, evicted_blocks;
+} hx_level_counters;
+
+typedef struct hx_store_counters {
+    hx_level_counters levels[HX_LEVELS];
+    hx_counter blocks, pinned_blocks, dirty_bytes;
+    hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks;
+    hx_counter disk_read_bytes, disk_written_bytes, disk_errors;
+} hx_store_counters;
+
+struct hx_store {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed; /* room was made, or a load or a write got further */
+    hx_store_options options;
+    hx_tier *devices[HX_MAX_DEVICES];
+    /* With the DRAM tier off this is a small buffer, which holds blocks only while they are pinned. */
+    hx_tier *dram;
+    hx_disk *disk; /* NULL when off */
+    hx_index index;
+    hx_policy policies[HX_LEVELS];
+    uint64_t scans;
+    hx_link names;
+    size_t name_count;
+    hx_link partials; /* blocks that slices are still filling */
+    size_t partial_count;
+    size_t private_residents[HX_DISK];
+    size_t running_loads;
+    hx_store_counters counters;
+    hx_metrics metrics;
+    char description[512];
+};
+
+struct hx_chain {
+    hx_store *store;
+    hx_namespace *space;
+    uint32_t *tokens; /* leftover ones too */
+    size_t token_count;
+    size_t token_capacity;
+    hx_key *keys; /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
+};
+
+static inline void hx_store_lock(hx_store *store)
+{
+    pthread_mutex_lock(&store->mutex);
+}
+
+static inline void hx_store_unlock(hx_store *store)
+{
+    pthread_mutex_unlock(&store->mutex);
+}
+
+/* Lets go of the lock until something changes. False once the deadline has passed. */
+static inline bool hx_store_wait(hx_store *store, int64_t deadline_ns)
+{
+    return hx_wait_until(&store->changed, &store->mutex, deadline_ns);
+}
+
+static inline void hx_store_wake(hx_store *store)
+{
+    pthread_cond_broadcast(&store->changed);
+}
+
+#endif

@@ -1,0 +1,178 @@
+/* Opening and closing the store. */
+#include "base/size.h"
+#include "kvstore/disk.h"
+#include "kvstore/namespace.h"
+#include "kvstore/partial.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/writer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define DEFAULT_MAX_BLOCKS (4 * HX_MIB)
+#define DEFAULT_DIRTY_BYTES HX_GIB
+#define PASSAGE_BYTES (2 * HX_MAX_BLOCK_BYTES) /* stands in for a DRAM tier that is off */
+enum { DRAM_ALIGNMENT = 64 };
+
+const char *hx_level_name(hx_level level)
+{
+    static const char *const names[] = {"device", "dram", "disk"};
+    return names[level];
+}
+
+static uint32_t device_count(const hx_store_options *options)
+{
+    return options->device_bytes ? options->layout.kvp * options->layout.tpa : 0;
+}
+
+static hx_status check_budgets(const hx_store_options *options)
+{
+    if (!options->device_bytes && !options->dram_bytes && !options->disk_bytes)
+        return HX_FAIL(HX_INVALID, "every tier is off; give --device-mem, --dram or --disk a size");
+    if (options->device_bytes && (!options->gpu || device_count(options) != hx_gpu_devices(options->gpu)))
+        return HX_FAIL(HX_INVALID, "a device tier needs one device for each of the layout's ranks");
+    uint64_t host = hx_host_memory_bytes();
+    if (options->dram_bytes > host)
+        return HX_FAIL(HX_INVALID, "--dram %s is more than this host's %s; lower it or add --disk",
+                       hx_size_format(options->dram_bytes).text, hx_size_format(host).text);
+    if (options->device_bytes && hx_gpu_uses_host_memory(options->gpu) &&
+        options->device_bytes > (host - options->dram_bytes) / device_count(options))
+        return HX_FAIL(HX_INVALID,
+                       "--device-mem %s on %u CPU rank%s and --dram %s are more than this host's %s; "
+                       "lower them",
+                       hx_size_format(options->device_bytes).text, device_count(options),
+                       device_count(options) == 1 ? "" : "s", hx_size_format(options->dram_bytes).text,
+                       hx_size_format(host).text);
+    return HX_OK;
+}
+
+static void register_metrics(hx_store *store)
+{
+    hx_store_counters *counters = &store->counters;
+    hx_metrics *metrics = &store->metrics;
+#define ADD(group, owner, field) hx_metrics_add(metrics, group, #field, &(owner)->field)
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+        ADD(hx_level_name(level), &counters->levels[level], capacity_bytes);
+        ADD(hx_level_name(level), &counters->levels[level], used_bytes);
+        ADD(hx_level_name(level), &counters->levels[level], blocks);
+        ADD(hx_level_name(level), &counters->levels[level], hit_blocks);
+        ADD(hx_level_name(level), &counters->levels[level], evicted_blocks);
+    }
+    ADD(NULL, counters, disk_read_bytes);
+    ADD(NULL, counters, disk_written_bytes);
+    ADD(NULL, counters, disk_errors);
+    ADD(NULL, counters, blocks);
+    ADD(NULL, counters, pinned_blocks);
+    ADD(NULL, counters, dirty_bytes);
+    ADD(NULL, counters, missed_blocks);
+    ADD(NULL, counters, written_blocks);
+    ADD(NULL, counters, dropped_writes);
+    ADD(NULL, counters, corrupt_blocks);
+#undef ADD
+    counters->levels[HX_DEVICE].capacity_bytes = store->options.device_bytes * device_count(&store->options);
+    counters->levels[HX_DRAM].capacity_bytes = store->options.dram_bytes;
+    counters->levels[HX_DISK].capacity_bytes = store->options.disk_bytes;
+}
+
+static hx_size_text budget_text(uint64_t bytes)
+{
+    return bytes ? hx_size_format(bytes) : (hx_size_text){"off"};
+}
+
+static void describe(hx_store *store)
+{
+    const hx_store_options *options = &store->options;
+    char ranks[16] = "";
+    if (device_count(options) > 1)
+        snprintf(ranks, sizeof ranks, " x %u", device_count(options));
+    int length = snprintf(store->description, sizeof store->description, "device %s%s, dram %s, disk %s",
+                          budget_text(options->device_bytes).text, ranks, budget_text(options->dram_bytes).text,
+                          budget_text(options->disk_bytes).text);
+    if (store->disk)
+        snprintf(store->description + length, sizeof store->description - (size_t)length, " in %.300s (%s)",
+                 options->data_dir, store->disk->tier->method);
+}
+
+static hx_status open_tiers(hx_store *store)
+{
+    const hx_store_options *options = &store->options;
+    /* The disk comes first, as a locked directory is the likeliest failure and device memory the slowest to get. */
+    if (options->disk_bytes)
+        HX_TRY(hx_disk_open(store));
+    HX_TRY(hx_tier_open_dram(options->gpu, options->dram_bytes ? options->dram_bytes : PASSAGE_BYTES, DRAM_ALIGNMENT,
+                             &store->dram));
+    for (uint32_t device = 0; device < device_count(options); device++)
+        HX_TRY(hx_tier_open_device(options->gpu, device, options->device_bytes, &store->devices[device]));
+    return HX_OK;
+}
+
+hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
+{
+    hx_store_options full = *options;
+    full.layout = (hx_layout){HX_MAX(options->layout.kvp, 1U), HX_MAX(options->layout.tpa, 1U)};
+    full.max_blocks = options->max_blocks ? options->max_blocks : DEFAULT_MAX_BLOCKS;
+    full.dirty_bytes = options->dirty_bytes ? options->dirty_bytes : DEFAULT_DIRTY_BYTES;
+    HX_TRY(check_budgets(&full));
+    hx_store *store = malloc(sizeof *store);
+    if (!store)
+        return HX_OUT_OF_MEMORY();
+    *store = (hx_store){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .options = full};
+    hx_list_init(&store->names);
+    hx_list_init(&store->partials);
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        hx_policy_init(&store->policies[level]);
+    register_metrics(store);
+    hx_status status = open_tiers(store);
+    if (status != HX_OK) {
+        hx_store_close(store);
+        return status;
+    }
+    describe(store);
+    store->options.data_dir = NULL; /* the caller's */
+    *store_out = store;
+    return HX_OK;
+}
+
+static bool await_loads(hx_store *store, int64_t deadline_ns)
+{
+    while (store->running_loads && hx_store_wait(store, deadline_ns))
+        continue;
+    return !store->running_loads;
+}
+
+hx_status hx_store_flush(hx_store *store, int64_t deadline_ns)
+{
+    hx_store_lock(store);
+    hx_status status = hx_writer_sync(store, true, deadline_ns);
+    if (status == HX_OK && !await_loads(store, deadline_ns))
+        status = HX_FAIL(HX_TIMEOUT, "copies between tiers did not finish before the deadline");
+    hx_store_unlock(store);
+    return status;
+}
+
+void hx_store_close(hx_store *store)
+{
+    if (!store)
+        return;
+    hx_store_lock(store);
+    await_loads(store, INT64_MAX); /* their memory cannot be freed any sooner */
+    hx_partials_expire(store, INT64_MAX);
+    hx_store_unlock(store);
+    hx_disk_close(store);
+    hx_index_destroy(store);
+    hx_names_destroy(store);
+    for (uint32_t device = 0; device < HX_MAX_DEVICES; device++)
+        hx_tier_close(store->devices[device]);
+    hx_tier_close(store->dram);
+    free(store);
+}
+
+const hx_metrics *hx_store_metrics(const hx_store *store)
+{
+    return &store->metrics;
+}
+
+const char *hx_store_describe(const hx_store *store)
+{
+    return store->description;
+}
