@@ -7,17 +7,17 @@
 /* In place of a device: host memory. */
 #define HX_HOST_MEMORY UINT32_MAX
 
-typedef enum hx_command_kind {
-    HX_COMMAND_COPY,
-    HX_COMMAND_LAUNCH,
-    HX_COMMAND_NOTIFY,
-    HX_COMMAND_RECORD,
-    HX_COMMAND_WAIT
-} hx_command_kind;
+typedef enum hx_work_kind {
+    HX_WORK_COPY,
+    HX_WORK_LAUNCH,
+    HX_WORK_NOTIFY,
+    HX_WORK_RECORD,
+    HX_WORK_WAIT
+} hx_work_kind;
 
 /* One piece of work for a stream. */
-typedef struct hx_command {
-    hx_command_kind kind;
+typedef struct hx_work {
+    hx_work_kind kind;
     union {
         struct {
             const hx_copy *list;
@@ -30,7 +30,7 @@ typedef struct hx_command {
         } notify;
         hx_event *event;
     };
-} hx_command;
+} hx_work;
 
 typedef struct hx_collective {
     enum { HX_ALL_REDUCE, HX_ALL_TO_ALL } kind;
@@ -48,7 +48,7 @@ typedef struct hx_backend {
                               uint32_t count, const void *rows, size_t pitch_bytes);
     hx_status (*stream_open)(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);
     void (*stream_close)(hx_stream *stream);
-    hx_status (*submit)(hx_stream *stream, const hx_command *command);
+    hx_status (*submit)(hx_stream *stream, const hx_work *work);
     hx_status (*collective)(const hx_collective *collective);
     hx_status (*event_open)(hx_gpu *gpu, uint32_t device, hx_event **event_out);
     void (*event_close)(hx_event *event);

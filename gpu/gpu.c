@@ -92,34 +92,34 @@ void hx_stream_close(hx_stream *stream)
         stream->gpu->backend->stream_close(stream);
 }
 
-static hx_status submit(hx_stream *stream, const hx_command *command)
+static hx_status submit(hx_stream *stream, const hx_work *work)
 {
-    return stream->gpu->backend->submit(stream, command);
+    return stream->gpu->backend->submit(stream, work);
 }
 
 hx_status hx_stream_copy(hx_stream *stream, const hx_copy *copies, size_t count)
 {
-    return count ? submit(stream, &(hx_command){HX_COMMAND_COPY, .copies = {copies, count}}) : HX_OK;
+    return count ? submit(stream, &(hx_work){HX_WORK_COPY, .copies = {copies, count}}) : HX_OK;
 }
 
 hx_status hx_stream_launch(hx_stream *stream, const hx_kernel *kernel)
 {
-    return kernel->rows ? submit(stream, &(hx_command){HX_COMMAND_LAUNCH, .kernel = *kernel}) : HX_OK;
+    return kernel->rows ? submit(stream, &(hx_work){HX_WORK_LAUNCH, .kernel = *kernel}) : HX_OK;
 }
 
 hx_status hx_stream_notify(hx_stream *stream, hx_done *done, void *context)
 {
-    return submit(stream, &(hx_command){HX_COMMAND_NOTIFY, .notify = {done, context}});
+    return submit(stream, &(hx_work){HX_WORK_NOTIFY, .notify = {done, context}});
 }
 
 hx_status hx_stream_record(hx_stream *stream, hx_event *event)
 {
-    return submit(stream, &(hx_command){HX_COMMAND_RECORD, .event = event});
+    return submit(stream, &(hx_work){HX_WORK_RECORD, .event = event});
 }
 
 hx_status hx_stream_wait(hx_stream *stream, hx_event *event)
 {
-    return submit(stream, &(hx_command){HX_COMMAND_WAIT, .event = event});
+    return submit(stream, &(hx_work){HX_WORK_WAIT, .event = event});
 }
 
 hx_status hx_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out)

@@ -20,11 +20,11 @@ typedef struct host_event {
 } host_event;
 
 typedef struct entry {
-    hx_command command;
+    hx_work work;
     unsigned event_target;
-    hx_exchange *exchange; /* in place of the command */
+    hx_exchange *exchange; /* in place of the work */
     uint32_t rank;
-    bool last; /* in place of the command: the stream is closing */
+    bool last; /* in place of the work: the stream is closing */
 } entry;
 
 /* A ring with one writer and one reader. */
@@ -49,29 +49,29 @@ static void release_event(host_event *event)
         free(event);
 }
 
-static void run_command(host_stream *stream, const entry *item)
+static void run_work(host_stream *stream, const entry *item)
 {
     const hx_host *host = (const hx_host *)stream->base.gpu;
-    const hx_command *command = &item->command;
-    switch (command->kind) {
-    case HX_COMMAND_COPY:
-        for (size_t i = 0; i < command->copies.count && !host->failed; i++)
-            memcpy(command->copies.list[i].to, command->copies.list[i].from, command->copies.list[i].bytes);
-        free((void *)command->copies.list);
+    const hx_work *work = &item->work;
+    switch (work->kind) {
+    case HX_WORK_COPY:
+        for (size_t i = 0; i < work->copies.count && !host->failed; i++)
+            memcpy(work->copies.list[i].to, work->copies.list[i].from, work->copies.list[i].bytes);
+        free((void *)work->copies.list);
         break;
-    case HX_COMMAND_LAUNCH:
+    case HX_WORK_LAUNCH:
         if (!host->failed)
-            host->kernels->run[command->kernel.kind](&command->kernel, stream->team);
+            host->kernels->run[work->kernel.kind](&work->kernel, stream->team);
         break;
-    case HX_COMMAND_NOTIFY:
-        command->notify.done(command->notify.context, check_health(&host->base));
+    case HX_WORK_NOTIFY:
+        work->notify.done(work->notify.context, check_health(&host->base));
         break;
-    case HX_COMMAND_RECORD:
-        hx_signal_raise(&((host_event *)command->event)->reached);
-        release_event((host_event *)command->event);
+    case HX_WORK_RECORD:
+        hx_signal_raise(&((host_event *)work->event)->reached);
+        release_event((host_event *)work->event);
         break;
-    case HX_COMMAND_WAIT:
-        hx_signal_wait(&((host_event *)command->event)->reached, item->event_target, true, INT64_MAX);
+    case HX_WORK_WAIT:
+        hx_signal_wait(&((host_event *)work->event)->reached, item->event_target, true, INT64_MAX);
         break;
     }
 }
@@ -87,7 +87,7 @@ static void *serve(void *argument)
         if (item->exchange)
             hx_exchange_run(item->exchange, item->rank);
         else
-            run_command(stream, item);
+            run_work(stream, item);
         hx_signal_raise(&stream->done);
     }
 }
@@ -131,22 +131,22 @@ void hx_host_stream_close(hx_stream *base)
     free(stream);
 }
 
-hx_status hx_host_submit(hx_stream *base, const hx_command *command)
+hx_status hx_host_submit(hx_stream *base, const hx_work *work)
 {
     host_stream *stream = (host_stream *)base;
-    entry item = {.command = *command};
-    assert(stream->team || command->kind != HX_COMMAND_LAUNCH);
-    if (command->kind == HX_COMMAND_COPY) {
-        size_t bytes = command->copies.count * sizeof(hx_copy);
+    entry item = {.work = *work};
+    assert(stream->team || work->kind != HX_WORK_LAUNCH);
+    if (work->kind == HX_WORK_COPY) {
+        size_t bytes = work->copies.count * sizeof(hx_copy);
         hx_copy *list = malloc(bytes);
         if (!list)
             return HX_OUT_OF_MEMORY();
-        item.command.copies.list = memcpy(list, command->copies.list, bytes);
-    } else if (command->kind == HX_COMMAND_RECORD) {
-        ((host_event *)command->event)->recorded++;
-        ((host_event *)command->event)->holders++;
-    } else if (command->kind == HX_COMMAND_WAIT) {
-        item.event_target = ((host_event *)command->event)->recorded;
+        item.work.copies.list = memcpy(list, work->copies.list, bytes);
+    } else if (work->kind == HX_WORK_RECORD) {
+        ((host_event *)work->event)->recorded++;
+        ((host_event *)work->event)->holders++;
+    } else if (work->kind == HX_WORK_WAIT) {
+        item.event_target = ((host_event *)work->event)->recorded;
     }
     push(stream, &item);
     return HX_OK;

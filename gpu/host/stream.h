@@ -16,7 +16,7 @@ typedef struct hx_host {
 
 hx_status hx_host_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);
 void hx_host_stream_close(hx_stream *base);
-hx_status hx_host_submit(hx_stream *base, const hx_command *command);
+hx_status hx_host_submit(hx_stream *base, const hx_work *work);
 hx_status hx_host_collective(const hx_collective *collective);
 hx_status hx_host_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out);
 void hx_host_event_close(hx_event *base);
