@@ -1,0 +1,102 @@
+#include "base/config_file.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/file.h"
+
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <yaml.h>
+
+#define MAX_FILE_BYTES HX_MIB
+
+/* Events, not libyaml's document loader: they let nesting be refused before it costs anything. */
+typedef struct reader {
+    yaml_parser_t parser;
+    const char *bytes;
+    size_t line; /* of what was read last */
+} reader;
+
+static hx_status next_event(reader *in, yaml_event_t *event_out)
+{
+    if (yaml_parser_parse(&in->parser, event_out)) {
+        in->line = event_out->start_mark.line + 1;
+        return HX_OK;
+    }
+    in->line = in->parser.problem_mark.line + 1;
+    if (in->parser.error == YAML_READER_ERROR) /* which gives an offset and no line */
+        for (size_t i = 0; i < in->parser.problem_offset; i++)
+            in->line += in->bytes[i] == '\n';
+    return HX_FAIL(HX_INVALID, "not valid YAML: %s", in->parser.problem ? in->parser.problem : "out of memory");
+}
+
+static const char *text_of(const yaml_event_t *scalar)
+{
+    return (const char *)scalar->data.scalar.value;
+}
+
+static bool is_text(const yaml_event_t *event)
+{
+    return event->type == YAML_SCALAR_EVENT && strlen(text_of(event)) == event->data.scalar.length;
+}
+
+static bool is_null(const yaml_event_t *event)
+{
+    return is_text(event) && event->data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
+           (!*text_of(event) || !strcmp(text_of(event), "~") || !strcasecmp(text_of(event), "null"));
+}
+
+static hx_status read_entry(reader *in, const yaml_event_t *key, hx_config_visitor *visit, void *context)
+{
+    if (!is_text(key))
+        return HX_FAIL(HX_INVALID, "a key must be an option's name");
+    size_t key_line = in->line;
+    yaml_event_t value;
+    HX_TRY(next_event(in, &value));
+    in->line = key_line;
+    hx_status status;
+    if (is_null(&value))
+        status = HX_FAIL(HX_INVALID, "'%s' has no value; give one or remove the line", text_of(key));
+    else if (!is_text(&value))
+        status = HX_FAIL(HX_INVALID, "'%s' must have one plain value, not a list, a map or an alias", text_of(key));
+    else
+        status = visit(context, text_of(key), text_of(&value));
+    yaml_event_delete(&value);
+    return status;
+}
+
+static hx_status read_stream(reader *in, hx_config_visitor *visit, void *context)
+{
+    hx_status status = HX_OK;
+    for (bool in_map = false, ended = false; status == HX_OK && !ended;) {
+        yaml_event_t event;
+        HX_TRY(next_event(in, &event));
+        ended = event.type == YAML_STREAM_END_EVENT;
+        if (event.type == (in_map ? YAML_MAPPING_END_EVENT : YAML_MAPPING_START_EVENT))
+            in_map = !in_map;
+        else if (in_map)
+            status = read_entry(in, &event, visit, context);
+        else if (event.type == YAML_SEQUENCE_START_EVENT || (event.type == YAML_SCALAR_EVENT && !is_null(&event)))
+            status = HX_FAIL(HX_INVALID, "expected lines like 'dram: 8GiB', with a space after the colon");
+        yaml_event_delete(&event);
+    }
+    return status;
+}
+
+hx_status hx_config_file_read(const char *path, hx_config_visitor *visit, void *context)
+{
+    char *bytes;
+    size_t size;
+    HX_TRY(hx_file_read(path, MAX_FILE_BYTES, &bytes, &size));
+    reader in = {.bytes = bytes};
+    if (!yaml_parser_initialize(&in.parser)) {
+        free(bytes);
+        return HX_OUT_OF_MEMORY();
+    }
+    yaml_parser_set_input_string(&in.parser, (const unsigned char *)bytes, size);
+    hx_status status = read_stream(&in, visit, context);
+    yaml_parser_delete(&in.parser);
+    free(bytes);
+    return status == HX_OK ? HX_OK : HX_FAIL(status, "%s line %zu: %s", path, in.line, hx_last_error());
+}

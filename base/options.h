@@ -1,0 +1,134 @@
+/* Every option of the helixkv command, from one table. `--data-dir` is also the variable HELIXKV_DATA_DIR and the key
+ * `data-dir` (or `data_dir`) of the YAML file that --config names. Parse on one thread; then any thread may read. */
+#ifndef HX_BASE_OPTIONS_H
+#define HX_BASE_OPTIONS_H
+
+#include "helixkv/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum hx_option {
+    HX_OPT_NONE, /* ends a list */
+    HX_OPT_CONFIG,
+    HX_OPT_JSON,
+    HX_OPT_LOG_LEVEL,
+
+    HX_OPT_DATA_DIR,
+    HX_OPT_DEVICE_MEM,
+    HX_OPT_DRAM,
+    HX_OPT_DISK,
+    HX_OPT_IO,
+
+    HX_OPT_MODEL,
+    HX_OPT_DEVICE,
+    HX_OPT_THREADS,
+    HX_OPT_KVP,
+    HX_OPT_TPA,
+    HX_OPT_EP,
+    HX_OPT_KV_DTYPE,
+    HX_OPT_PREFILL_CHUNK,
+
+    HX_OPT_PROMPT,
+    HX_OPT_PROMPT_FILE,
+    HX_OPT_PROMPT_IDS,
+    HX_OPT_MAX_TOKENS,
+    HX_OPT_IGNORE_EOS,
+    HX_OPT_LOGITS,
+    HX_OPT_SALT,
+    HX_OPT_DOCUMENT,
+
+    HX_OPT_LISTEN,
+    HX_OPT_ALLOW_UNAUTHENTICATED,
+    HX_OPT_STALL_TIMEOUT,
+
+    HX_OPT_SERVER,
+    HX_OPT_TIMEOUT,
+    HX_OPT_NAMESPACE,
+    HX_OPT_LAYERS,
+    HX_OPT_KV_HEADS,
+    HX_OPT_HEAD_DIM,
+    HX_OPT_DTYPE,
+    HX_OPT_BLOCK_TOKENS,
+    HX_OPT_TOKENS,
+    HX_OPT_DATA,
+    HX_OPT_DURABLE,
+    HX_OPT_OUT,
+    HX_OPT_FIRST_BLOCK,
+    HX_OPTION_COUNT
+} hx_option;
+
+/* Groups, for a command's list. */
+#define HX_COMMON_OPTIONS HX_OPT_CONFIG, HX_OPT_JSON, HX_OPT_LOG_LEVEL
+#define HX_STORE_OPTIONS HX_OPT_DATA_DIR, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_IO
+#define HX_ENGINE_OPTIONS                                                                                              \
+    HX_OPT_MODEL, HX_OPT_DEVICE, HX_OPT_THREADS, HX_OPT_KVP, HX_OPT_TPA, HX_OPT_EP, HX_OPT_KV_DTYPE,                   \
+        HX_OPT_PREFILL_CHUNK
+#define HX_CLIENT_OPTIONS HX_OPT_SERVER, HX_OPT_TIMEOUT
+
+/* Each comment says what hx_option_number gives. */
+typedef enum hx_option_type {
+    HX_TYPE_TEXT,   /* 0 */
+    HX_TYPE_PATH,   /* 0; the text is never empty, and has a leading ~/ expanded */
+    HX_TYPE_SWITCH, /* 0 or 1 */
+    HX_TYPE_COUNT,  /* from `least` to `most` */
+    HX_TYPE_SIZE,   /* bytes */
+    HX_TYPE_CHOICE, /* the word's place in the placeholder "a|b|c", from 0 */
+    HX_TYPE_DTYPE   /* an hx_dtype */
+} hx_option_type;
+
+typedef struct hx_option_spec {
+    const char *name;
+    hx_option_type type;
+    const char *placeholder;  /* NULL for a switch */
+    const char *default_text; /* NULL where there is none, or the command works it out */
+    const char *help;
+    uint32_t least, most;
+} hx_option_spec;
+
+extern const hx_option_spec hx_option_table[HX_OPTION_COUNT];
+
+/* A later source beats an earlier one. */
+typedef enum hx_option_source { HX_FROM_DEFAULT, HX_FROM_FILE, HX_FROM_VARIABLE, HX_FROM_FLAG } hx_option_source;
+
+typedef struct hx_option_value {
+    hx_option_source source;
+    char *text;
+    uint64_t number;
+} hx_option_value;
+
+typedef struct hx_options {
+    hx_option_value values[HX_OPTION_COUNT];
+    const char *operand; /* the one argument that is no flag, or NULL; borrowed from `arguments` */
+    bool help;           /* --help was among the flags, and nothing else was read */
+} hx_options;
+
+/* Reads flags, then variables, then the file. `accepted` ends with HX_OPT_NONE: any other flag is an error, while any
+ * other option's variable or key is left for the command that takes it. After success, call hx_options_free. */
+hx_status hx_options_parse(const hx_option *accepted, char *const *arguments, size_t argument_count,
+                           hx_options *options_out);
+void hx_options_free(hx_options *options);
+
+/* Whether the user set it, in any of the three ways. */
+static inline bool hx_option_given(const hx_options *options, hx_option option)
+{
+    return options->values[option].source != HX_FROM_DEFAULT;
+}
+
+/* NULL without a value or a default. Lives as long as `options`. */
+static inline const char *hx_option_text(const hx_options *options, hx_option option)
+{
+    return options->values[option].text;
+}
+
+/* 0 without a value or a default. */
+static inline uint64_t hx_option_number(const hx_options *options, hx_option option)
+{
+    return options->values[option].number;
+}
+
+/* Of alternatives that end with HX_OPT_NONE, the one from the strongest source. None, or a tie, is HX_INVALID. */
+hx_status hx_options_one_of(const hx_options *options, const hx_option *alternatives, hx_option *chosen_out);
+
+#endif

@@ -1,0 +1,35 @@
+#include "cli/store_options.h"
+
+#include "base/error.h"
+#include "base/size.h"
+
+/* The rest of the host is left to model weights, the page cache and an engine beside the store. */
+enum { HOST_SHARES = 4 };
+enum { IO_AUTO, IO_THREADS };
+
+static hx_status choose_disk(const hx_options *options, hx_path *data_dir_out, hx_store_options *store)
+{
+    bool given = hx_option_given(options, HX_OPT_DISK);
+    if (given && hx_option_number(options, HX_OPT_DISK) == 0)
+        return HX_OK;
+    const char *data_dir = hx_option_text(options, HX_OPT_DATA_DIR);
+    HX_TRY(data_dir ? hx_path_format(data_dir_out, "%s", data_dir) : hx_path_in_cache("helixkv/data", data_dir_out));
+    store->data_dir = data_dir_out->text;
+    store->disk_bytes = given ? hx_option_number(options, HX_OPT_DISK) : hx_store_default_disk_bytes(store->data_dir);
+    return HX_OK;
+}
+
+hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out, hx_store_options *store_options_out)
+{
+    hx_store_options store = {
+        .layout = {(uint32_t)hx_option_number(options, HX_OPT_KVP), (uint32_t)hx_option_number(options, HX_OPT_TPA)},
+        .device_bytes = hx_option_number(options, HX_OPT_DEVICE_MEM),
+        .dram_bytes = hx_option_given(options, HX_OPT_DRAM)
+                          ? hx_option_number(options, HX_OPT_DRAM)
+                          : hx_round_down(hx_host_memory_bytes() / HOST_SHARES, HX_MIB),
+        .no_io_uring = hx_option_number(options, HX_OPT_IO) == IO_THREADS,
+    };
+    HX_TRY(choose_disk(options, data_dir_out, &store));
+    *store_options_out = store;
+    return HX_OK;
+}

@@ -1,0 +1,12 @@
+/* Turns the command line's store options into the store's, and picks the budgets that the user left out. */
+#ifndef HX_CLI_STORE_OPTIONS_H
+#define HX_CLI_STORE_OPTIONS_H
+
+#include "base/file.h"
+#include "base/options.h"
+#include "kvstore/store.h"
+
+/* Leaves `gpu` NULL, and `device_bytes` 0 unless it was given. The result points to `data_dir_out`. Any thread. */
+hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out, hx_store_options *store_options_out);
+
+#endif
