@@ -1,0 +1,192 @@
+/* helixkv namespace create, list, show and delete. */
+#include "base/error.h"
+#include "base/hex.h"
+#include "base/size.h"
+#include "cli/command.h"
+#include "cli/model_namespace.h"
+#include "cli/output.h"
+#include "cli/remote.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define GEOMETRY_OPTIONS HX_OPT_LAYERS, HX_OPT_KV_HEADS, HX_OPT_HEAD_DIM, HX_OPT_DTYPE
+
+/* ---- show */
+
+static json_t *to_json(const char *name, const hx_client_namespace *info)
+{
+    char fingerprint[2 * sizeof info->fingerprint + 1];
+    hx_hex_format(info->fingerprint, sizeof info->fingerprint, fingerprint);
+    return json_pack("{ss sI sI sI ss sI sI sI ss}", "name", name, "layers", (json_int_t)info->layers, "kv_heads",
+                     (json_int_t)info->kv_heads, "head_dim", (json_int_t)info->head_dim, "dtype", info->dtype,
+                     "block_tokens", (json_int_t)info->block_tokens, "block_bytes", (json_int_t)info->block_bytes,
+                     "blocks", (json_int_t)info->blocks, "fingerprint", fingerprint);
+}
+
+static hx_status show(const hx_remote *remote)
+{
+    const char *name = remote->options->operand, *key;
+    hx_client_namespace info = {.struct_size = sizeof info};
+    HX_TRY(hx_client_get_namespace(remote->client, name, &info));
+    json_t *report = to_json(name, &info), *value;
+    if (!report || hx_option_number(remote->options, HX_OPT_JSON))
+        return hx_output_json(report);
+    json_object_foreach(report, key, value)
+    {
+        if (json_is_string(value))
+            printf("%-14s%s\n", key, json_string_value(value));
+        else
+            printf("%-14s%" JSON_INTEGER_FORMAT "\n", key, json_integer_value(value));
+    }
+    json_decref(report);
+    return HX_OK;
+}
+
+static hx_status run_show(const hx_options *options)
+{
+    return hx_remote_run(options, show);
+}
+
+const hx_command hx_namespace_show_command = {
+    .name = "namespace show",
+    .operand = "NS",
+    .summary = "Print a namespace's geometry and how many blocks it holds",
+    .example = "namespace show demo --json",
+    .options = HX_OPTION_LIST(HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .check = hx_remote_check,
+    .run = run_show,
+};
+
+/* ---- create */
+
+/* Geometry flags beat a model that only a variable or the file names, and the other way round. */
+static hx_status choose_source(const hx_options *options, bool *from_model_out)
+{
+    static const hx_option geometry[] = {GEOMETRY_OPTIONS};
+    bool from_model = true;
+    for (size_t i = 0; i < HX_COUNT(geometry); i++) {
+        hx_option chosen;
+        HX_TRY(hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_MODEL, geometry[i]), &chosen));
+        from_model &= chosen == HX_OPT_MODEL;
+    }
+    for (size_t i = 0; !from_model && i < HX_COUNT(geometry); i++)
+        if (!hx_option_given(options, geometry[i]))
+            return HX_FAIL(HX_INVALID, "the geometry lacks --%s", hx_option_table[geometry[i]].name);
+    *from_model_out = from_model;
+    return HX_OK;
+}
+
+static hx_status check_create(const hx_options *options)
+{
+    bool from_model;
+    HX_TRY(choose_source(options, &from_model));
+    return hx_remote_check(options);
+}
+
+static hx_status create(const hx_remote *remote)
+{
+    const hx_options *options = remote->options;
+    hx_namespace_spec spec = {.layers = (uint32_t)hx_option_number(options, HX_OPT_LAYERS),
+                              .kv_heads = (uint32_t)hx_option_number(options, HX_OPT_KV_HEADS),
+                              .head_dim = (uint32_t)hx_option_number(options, HX_OPT_HEAD_DIM),
+                              .dtype = (hx_dtype)hx_option_number(options, HX_OPT_DTYPE)};
+    bool from_model;
+    HX_TRY(choose_source(options, &from_model));
+    if (from_model)
+        HX_TRY(hx_model_namespace_spec(options, &spec));
+    hx_client_namespace wanted = {.struct_size = sizeof wanted,
+                                  .layers = spec.layers,
+                                  .kv_heads = spec.kv_heads,
+                                  .head_dim = spec.head_dim,
+                                  .block_tokens = (uint32_t)hx_option_number(options, HX_OPT_BLOCK_TOKENS),
+                                  .dtype = hx_dtype_name(spec.dtype)};
+    memcpy(wanted.fingerprint, spec.fingerprint.bytes, sizeof wanted.fingerprint);
+    HX_TRY(hx_client_create_namespace(remote->client, options->operand, &wanted));
+    return show(remote);
+}
+
+static hx_status run_create(const hx_options *options)
+{
+    return hx_remote_run(options, create);
+}
+
+const hx_command hx_namespace_create_command = {
+    .name = "namespace create",
+    .operand = "NS",
+    .summary = "Create a namespace from a geometry, or from a model",
+    .example = "namespace create demo --layers 30 --kv-heads 3 --head-dim 64 --dtype fp16",
+    .options = HX_OPTION_LIST(GEOMETRY_OPTIONS, HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_OPT_BLOCK_TOKENS, HX_CLIENT_OPTIONS,
+                              HX_COMMON_OPTIONS),
+    .check = check_create,
+    .run = run_create,
+};
+
+/* ---- list */
+
+static hx_status print_row(void *user, const char *name, const hx_client_namespace *info)
+{
+    (void)user;
+    printf("%s: %u layers, %u KV heads of %u, %s; %" PRIu64 " blocks of %u tokens and %s\n", name, info->layers,
+           info->kv_heads, info->head_dim, info->dtype, info->blocks, info->block_tokens,
+           hx_size_format(info->block_bytes).text);
+    return HX_OK;
+}
+
+static hx_status add_row(void *rows, const char *name, const hx_client_namespace *info)
+{
+    return json_array_append_new(rows, to_json(name, info)) == 0 ? HX_OK : HX_OUT_OF_MEMORY();
+}
+
+static hx_status list(const hx_remote *remote)
+{
+    if (!hx_option_number(remote->options, HX_OPT_JSON))
+        return hx_client_list_namespaces(remote->client, print_row, NULL);
+    json_t *rows = json_array();
+    hx_status status = hx_client_list_namespaces(remote->client, add_row, rows);
+    if (status == HX_OK)
+        status = hx_output_json(json_pack("{sO}", "namespaces", rows));
+    json_decref(rows);
+    return status;
+}
+
+static hx_status run_list(const hx_options *options)
+{
+    return hx_remote_run(options, list);
+}
+
+const hx_command hx_namespace_list_command = {
+    .name = "namespace list",
+    .summary = "List a server's namespaces",
+    .example = "namespace list --server 127.0.0.1:7470",
+    .options = HX_OPTION_LIST(HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .check = hx_remote_check,
+    .run = run_list,
+};
+
+/* ---- delete */
+
+static hx_status delete_namespace(const hx_remote *remote)
+{
+    const char *name = remote->options->operand;
+    HX_TRY(hx_client_delete_namespace(remote->client, name));
+    if (hx_option_number(remote->options, HX_OPT_JSON))
+        return hx_output_json(json_pack("{ss}", "deleted", name));
+    printf("deleted the namespace %s\n", name);
+    return HX_OK;
+}
+
+static hx_status run_delete(const hx_options *options)
+{
+    return hx_remote_run(options, delete_namespace);
+}
+
+const hx_command hx_namespace_delete_command = {
+    .name = "namespace delete",
+    .operand = "NS",
+    .summary = "Delete a namespace and its blocks",
+    .example = "namespace delete demo",
+    .options = HX_OPTION_LIST(HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .check = hx_remote_check,
+    .run = run_delete,
+};

@@ -1,0 +1,122 @@
+/* helixkv serve: opens the store and serves it over gRPC until SIGTERM or SIGINT. */
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/command.h"
+#include "cli/model_namespace.h"
+#include "cli/output.h"
+#include "cli/store_options.h"
+#include "rpc/server.h"
+
+#include <signal.h>
+#include <sys/resource.h>
+
+static hx_status resolve_listen(const hx_options *options, hx_address *numeric_out)
+{
+    hx_address address;
+    hx_status status = hx_address_parse(hx_option_text(options, HX_OPT_LISTEN), &address);
+    if (status == HX_OK)
+        status = hx_address_resolve(&address, numeric_out);
+    if (status != HX_OK)
+        return HX_FAIL(status, "--listen: %s", hx_last_error());
+    if (!hx_address_is_local(numeric_out) && !hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED))
+        return HX_FAIL(HX_INVALID,
+                       "--listen %s would let anyone who reaches it read and change every context; listen on "
+                       "127.0.0.1, or add --allow-unauthenticated",
+                       hx_address_format(&address).text);
+    return HX_OK;
+}
+
+static hx_status check(const hx_options *options)
+{
+    hx_address address;
+    return resolve_listen(options, &address);
+}
+
+/* Each connection is a descriptor, and the usual soft limit is only 1,024. */
+static void raise_descriptor_limit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+/* `model_namespace` may be NULL. */
+static hx_status announce(const hx_options *options, const hx_store *store, const hx_store_options *budgets,
+                          const hx_server *server, const char *model_namespace)
+{
+    hx_address_text address = hx_address_format(hx_server_address(server));
+    hx_log(HX_LOG_INFO, "%s", hx_store_describe(store));
+    if (model_namespace)
+        hx_log(HX_LOG_INFO, "the model's namespace is %s", model_namespace);
+    hx_log(HX_LOG_INFO, "listening on %s", address.text);
+    if (!hx_option_number(options, HX_OPT_JSON))
+        return HX_OK;
+    return hx_output_json(json_pack("{ss sI sI sI ss*}", "listen", address.text, "device_bytes",
+                                    (json_int_t)budgets->device_bytes, "dram_bytes", (json_int_t)budgets->dram_bytes,
+                                    "disk_bytes", (json_int_t)budgets->disk_bytes, "namespace", model_namespace));
+}
+
+typedef struct plan {
+    const hx_options *options;
+    hx_server_options server;
+    hx_store_options store;
+    hx_path data_dir;
+    const char *model; /* or NULL */
+    hx_namespace_spec model_spec;
+    sigset_t stop_signals;
+} plan;
+
+static hx_status serve_store(const plan *chosen, hx_store *store)
+{
+    hx_namespace_info space;
+    if (chosen->model)
+        HX_TRY(hx_model_namespace_register(store, chosen->model, &chosen->model_spec, &space));
+    hx_server *server;
+    HX_TRY(hx_server_start(store, &chosen->server, &server));
+    hx_status status = announce(chosen->options, store, &chosen->store, server, chosen->model ? space.name : NULL);
+    if (status == HX_OK) {
+        int signal_number;
+        sigwait(&chosen->stop_signals, &signal_number);
+        hx_log(HX_LOG_INFO, "stopping");
+    }
+    hx_server_stop(server);
+    return status;
+}
+
+static hx_status run(const hx_options *options)
+{
+    plan chosen = {.options = options,
+                   .server.stall_ms = (int64_t)hx_option_number(options, HX_OPT_STALL_TIMEOUT) * 1000,
+                   .model = hx_option_text(options, HX_OPT_MODEL)};
+    HX_TRY(resolve_listen(options, &chosen.server.address));
+    /* Before a download or a recovery that would be wasted. */
+    HX_TRY(hx_address_check_free(&chosen.server.address));
+    if (chosen.model)
+        HX_TRY(hx_model_namespace_spec(options, &chosen.model_spec));
+    HX_TRY(hx_store_options_from(options, &chosen.data_dir, &chosen.store));
+    raise_descriptor_limit();
+
+    /* Threads inherit the mask, so from here on only sigwait sees these signals. */
+    sigemptyset(&chosen.stop_signals);
+    sigaddset(&chosen.stop_signals, SIGTERM);
+    sigaddset(&chosen.stop_signals, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &chosen.stop_signals, NULL);
+
+    hx_store *store;
+    HX_TRY(hx_store_open(&chosen.store, &store));
+    hx_status status = serve_store(&chosen, store);
+    hx_store_close(store);
+    return status;
+}
+
+const hx_command hx_serve_command = {
+    .name = "serve",
+    .summary = "Serve the store over gRPC",
+    .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
+    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_ALLOW_UNAUTHENTICATED, HX_OPT_STALL_TIMEOUT, HX_STORE_OPTIONS,
+                              HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_COMMON_OPTIONS),
+    .check = check,
+    .run = run,
+};

@@ -1,0 +1,18 @@
+# Through pkg-config, since Debian's CMake package for gRPC names plugins that are not installed.
+pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc)
+
+# What both ends need. It knows nothing of the store, so the client library does not link one.
+add_library(hx_rpc STATIC
+  address.c
+  message.c
+  transport/call.c
+  transport/channel.c
+  transport/core.c
+  transport/listener.c
+  transport/stuck_socket.c
+  wire.c
+)
+target_link_libraries(hx_rpc PUBLIC hx_base hx_proto PRIVATE PkgConfig::GRPC)
+
+add_library(hx_rpc_server STATIC get_stream.c server.c store_service.c)
+target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_kvstore)

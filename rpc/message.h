@@ -1,0 +1,23 @@
+/* The schema's messages over a call, for the server and the client alike. The call's thread. */
+#ifndef HX_RPC_MESSAGE_H
+#define HX_RPC_MESSAGE_H
+
+#include "rpc/transport.h"
+#include "rpc/wire.h"
+
+/* Of data in one message: large enough to hide the cost of a message, and well under the 4 MiB of stock clients. */
+enum { HX_CHUNK_BYTES = 1 << 20 };
+
+#define HX_STORE_METHOD(name) "/helixkv.v1.Store/" name
+
+hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message);
+/* Sends a message that holds only data, without copying it; see hx_call_send. */
+hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, hx_loan *loan);
+
+/* `*message_out` is NULL once the peer has sent its last. `*data_out` is valid until the next receive. */
+hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
+                             hx_cursor *data_out);
+/* Takes NULL. */
+void hx_message_free(ProtobufCMessage *message);
+
+#endif

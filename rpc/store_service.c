@@ -1,0 +1,277 @@
+#include "rpc/store_service.h"
+
+#include "base/error.h"
+#include "helixkv/v1/store.pb-c.h"
+#include "rpc/get_stream.h"
+#include "rpc/message.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert((int)HELIXKV__V1__DTYPE__DTYPE_FP16 == HX_FP16 && (int)HELIXKV__V1__DTYPE__DTYPE_BF16 == HX_BF16 &&
+                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32,
+               "dtypes cross the wire as they are");
+
+/* A call whose first request has been read. */
+typedef struct exchange {
+    hx_store_service *service;
+    hx_store *store;
+    hx_call *call;
+    const void *request;
+    hx_cursor data;  /* of that request */
+    hx_chain *chain; /* if the request has one */
+} exchange;
+
+/* ---- Namespaces */
+
+typedef struct namespace_message {
+    Helixkv__V1__Namespace whole;
+    Helixkv__V1__NamespaceSpec spec;
+} namespace_message;
+
+/* The result borrows from `info` and `message`. */
+static Helixkv__V1__Namespace *describe(hx_namespace_info *info, namespace_message *message)
+{
+    *message = (namespace_message){HELIXKV__V1__NAMESPACE__INIT, HELIXKV__V1__NAMESPACE_SPEC__INIT};
+    message->spec.layers = info->spec.layers;
+    message->spec.kv_heads = info->spec.kv_heads;
+    message->spec.head_dim = info->spec.head_dim;
+    message->spec.dtype = (Helixkv__V1__Dtype)info->spec.dtype;
+    message->spec.block_tokens = info->spec.block_tokens;
+    message->spec.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, info->spec.fingerprint.bytes};
+    message->whole.name = info->name;
+    message->whole.spec = &message->spec;
+    message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
+    message->whole.blocks = info->blocks;
+    return &message->whole;
+}
+
+/* Sends `response` with the namespace `name` in its field `slot`. */
+static hx_status send_namespace(const exchange *in, const char *name, const ProtobufCMessage *response,
+                                Helixkv__V1__Namespace **slot)
+{
+    hx_namespace_info info;
+    namespace_message message;
+    HX_TRY(hx_store_get_namespace(in->store, name, &info));
+    *slot = describe(&info, &message);
+    hx_status status = hx_message_send(in->call, response);
+    *slot = NULL;
+    return status;
+}
+
+static hx_status read_spec(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
+{
+    if (!given)
+        return HX_FAIL(HX_INVALID, "the request has no spec");
+    if (!hx_dtype_bytes((hx_dtype)given->dtype))
+        return HX_FAIL(HX_INVALID, "the spec's dtype is %d; set it to fp16, bf16 or fp32", (int)given->dtype);
+    if (given->fingerprint.len && given->fingerprint.len != HX_KEY_BYTES)
+        return HX_FAIL(HX_INVALID, "a fingerprint has %d bytes or none, not %zu", HX_KEY_BYTES, given->fingerprint.len);
+    *spec_out = (hx_namespace_spec){.layers = given->layers,
+                                    .kv_heads = given->kv_heads,
+                                    .head_dim = given->head_dim,
+                                    .block_tokens = given->block_tokens ? given->block_tokens : HX_DEFAULT_BLOCK_TOKENS,
+                                    .dtype = (hx_dtype)given->dtype};
+    if (given->fingerprint.len)
+        memcpy(spec_out->fingerprint.bytes, given->fingerprint.data, HX_KEY_BYTES);
+    return HX_OK;
+}
+
+static hx_status create_namespace(const exchange *in)
+{
+    const Helixkv__V1__CreateNamespaceRequest *request = in->request;
+    hx_namespace_spec spec;
+    HX_TRY(read_spec(request->spec, &spec));
+    HX_TRY(hx_store_create_namespace(in->store, request->name, &spec, hx_call_step_deadline(in->call)));
+    Helixkv__V1__CreateNamespaceResponse response = HELIXKV__V1__CREATE_NAMESPACE_RESPONSE__INIT;
+    return send_namespace(in, request->name, &response.base, &response.namespace_);
+}
+
+static hx_status get_namespace(const exchange *in)
+{
+    const Helixkv__V1__GetNamespaceRequest *request = in->request;
+    Helixkv__V1__GetNamespaceResponse response = HELIXKV__V1__GET_NAMESPACE_RESPONSE__INIT;
+    return send_namespace(in, request->name, &response.base, &response.namespace_);
+}
+
+static hx_status list_namespaces(const exchange *in)
+{
+    hx_namespace_info *infos;
+    Helixkv__V1__ListNamespacesResponse response = HELIXKV__V1__LIST_NAMESPACES_RESPONSE__INIT;
+    HX_TRY(hx_store_list_namespaces(in->store, &infos, &response.n_namespaces));
+    namespace_message *messages = calloc(response.n_namespaces + 1, sizeof *messages);
+    Helixkv__V1__Namespace *list[HX_MAX_NAMESPACES];
+    for (size_t i = 0; messages && i < response.n_namespaces; i++)
+        list[i] = describe(&infos[i], &messages[i]);
+    response.namespaces = list;
+    hx_status status = messages ? hx_message_send(in->call, &response.base) : HX_OUT_OF_MEMORY();
+    free(messages);
+    free(infos);
+    return status;
+}
+
+static hx_status delete_namespace(const exchange *in)
+{
+    const Helixkv__V1__DeleteNamespaceRequest *request = in->request;
+    HX_TRY(hx_store_delete_namespace(in->store, request->name, hx_call_step_deadline(in->call)));
+    Helixkv__V1__DeleteNamespaceResponse response = HELIXKV__V1__DELETE_NAMESPACE_RESPONSE__INIT;
+    return hx_message_send(in->call, &response.base);
+}
+
+/* ---- Blocks */
+
+static uint64_t tokens_in(const exchange *in, size_t blocks)
+{
+    return (uint64_t)blocks * hx_chain_spec(in->chain)->block_tokens;
+}
+
+static hx_status lookup(const exchange *in)
+{
+    hx_match match = hx_chain_lookup(in->chain);
+    Helixkv__V1__LookupResponse response = HELIXKV__V1__LOOKUP_RESPONSE__INIT;
+    response.matched_tokens = tokens_in(in, match.blocks);
+    response.device_tokens = tokens_in(in, match.blocks_at[HX_DEVICE]);
+    response.dram_tokens = tokens_in(in, match.blocks_at[HX_DRAM]);
+    response.disk_tokens = tokens_in(in, match.blocks_at[HX_DISK]);
+    return hx_message_send(in->call, &response.base);
+}
+
+static hx_status append_stream(const exchange *in, hx_put *writer)
+{
+    for (hx_cursor data = in->data;;) {
+        while (data.size) {
+            hx_span run = hx_cursor_take(&data, SIZE_MAX);
+            HX_TRY(hx_put_append(writer, run.bytes, run.size));
+        }
+        ProtobufCMessage *message;
+        HX_TRY(hx_message_receive(in->call, &helixkv__v1__put_request__descriptor, &message, &data));
+        if (!message)
+            return HX_OK;
+        const Helixkv__V1__PutRequest *next = (const Helixkv__V1__PutRequest *)message;
+        bool only_data = !next->chain && !next->total_bytes && !next->durable;
+        hx_message_free(message);
+        if (!only_data)
+            return HX_FAIL(HX_INVALID, "only the first message of a Put may set chain, total_bytes or durable");
+    }
+}
+
+static hx_status put(const exchange *in)
+{
+    const Helixkv__V1__PutRequest *request = in->request;
+    size_t blocks = hx_chain_blocks(in->chain), block_bytes = hx_spec_block_bytes(hx_chain_spec(in->chain));
+    if (request->total_bytes != (uint64_t)blocks * block_bytes)
+        return HX_FAIL(HX_INVALID,
+                       "total_bytes is %" PRIu64 ", but the tokens make %zu blocks of %zu bytes, which is %" PRIu64,
+                       request->total_bytes, blocks, block_bytes, (uint64_t)blocks * block_bytes);
+    hx_put_options options = {.durable = request->durable, .deadline_ns = hx_call_deadline(in->call)};
+    hx_put *writer;
+    HX_TRY(hx_put_start(in->chain, &options, &writer));
+    hx_status status = append_stream(in, writer);
+    if (status != HX_OK) {
+        hx_put_abort(writer);
+        return status;
+    }
+    hx_put_result result;
+    HX_TRY(hx_put_finish(writer, &result));
+    Helixkv__V1__PutResponse response = HELIXKV__V1__PUT_RESPONSE__INIT;
+    response.stored_tokens = tokens_in(in, result.stored_blocks);
+    response.new_tokens = tokens_in(in, result.new_blocks);
+    return hx_message_send(in->call, &response.base);
+}
+
+static hx_status get(const exchange *in)
+{
+    size_t sent_blocks;
+    HX_TRY(hx_get_stream_send(in->call, in->chain, &in->service->leases, &sent_blocks));
+    Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
+    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
+    end.matched_tokens = tokens_in(in, sent_blocks);
+    response.end = &end;
+    return hx_message_send(in->call, &response.base);
+}
+
+static hx_status delete_blocks(const exchange *in)
+{
+    const Helixkv__V1__DeleteRequest *request = in->request;
+    size_t blocks = hx_chain_blocks(in->chain), deleted_blocks;
+    HX_TRY(hx_chain_delete(in->chain, HX_MIN(request->first_block, blocks), hx_call_step_deadline(in->call),
+                           &deleted_blocks));
+    Helixkv__V1__DeleteResponse response = HELIXKV__V1__DELETE_RESPONSE__INIT;
+    response.deleted_blocks = deleted_blocks;
+    return hx_message_send(in->call, &response.base);
+}
+
+static hx_status stats(const exchange *in)
+{
+    const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics};
+    Helixkv__V1__StatsResponse__MetricsEntry entries[HX_COUNT(registries) * HX_METRICS_MAX], *list[HX_COUNT(entries)];
+    Helixkv__V1__StatsResponse response = HELIXKV__V1__STATS_RESPONSE__INIT;
+    for (size_t r = 0; r < HX_COUNT(registries); r++) {
+        for (size_t i = 0; i < registries[r]->count; i++) {
+            Helixkv__V1__StatsResponse__MetricsEntry *entry = &entries[response.n_metrics];
+            helixkv__v1__stats_response__metrics_entry__init(entry);
+            entry->key = (char *)registries[r]->items[i].name;
+            entry->value = *registries[r]->items[i].value;
+            list[response.n_metrics++] = entry;
+        }
+    }
+    response.metrics = list;
+    return hx_message_send(in->call, &response.base);
+}
+
+/* ---- Dispatch */
+
+static const struct method {
+    const char *path;
+    const ProtobufCMessageDescriptor *request;
+    hx_status (*run)(const exchange *in);
+} methods[] = {
+    {HX_STORE_METHOD("CreateNamespace"), &helixkv__v1__create_namespace_request__descriptor, create_namespace},
+    {HX_STORE_METHOD("GetNamespace"), &helixkv__v1__get_namespace_request__descriptor, get_namespace},
+    {HX_STORE_METHOD("ListNamespaces"), &helixkv__v1__list_namespaces_request__descriptor, list_namespaces},
+    {HX_STORE_METHOD("DeleteNamespace"), &helixkv__v1__delete_namespace_request__descriptor, delete_namespace},
+    {HX_STORE_METHOD("Lookup"), &helixkv__v1__lookup_request__descriptor, lookup},
+    {HX_STORE_METHOD("Put"), &helixkv__v1__put_request__descriptor, put},
+    {HX_STORE_METHOD("Get"), &helixkv__v1__get_request__descriptor, get},
+    {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks},
+    {HX_STORE_METHOD("Stats"), &helixkv__v1__stats_request__descriptor, stats},
+};
+
+/* Hashes the request's `chain`, for the kinds of request that have such a field. */
+static hx_status open_chain(hx_store *store, const ProtobufCMessage *request, hx_chain **chain_out)
+{
+    const ProtobufCFieldDescriptor *field = protobuf_c_message_descriptor_get_field_by_name(request->descriptor, "chain");
+    if (!field)
+        return HX_OK;
+    const Helixkv__V1__Chain *chain = *(Helixkv__V1__Chain *const *)((const char *)request + field->offset);
+    if (!chain)
+        return HX_FAIL(HX_INVALID, "the %s has no chain", request->descriptor->short_name);
+    return hx_chain_create(store, chain->namespace_, chain->token_ids, chain->n_token_ids, chain->salt.data,
+                           chain->salt.len, chain_out);
+}
+
+static hx_status run_method(hx_store_service *service, hx_call *call, const struct method *method)
+{
+    exchange in = {.service = service, .store = service->store, .call = call};
+    ProtobufCMessage *request;
+    HX_TRY(hx_message_receive(call, method->request, &request, &in.data));
+    if (!request)
+        return HX_FAIL(HX_INVALID, "the call ended without a %s", method->request->short_name);
+    in.request = request;
+    hx_status status = open_chain(in.store, request, &in.chain);
+    if (status == HX_OK)
+        status = method->run(&in);
+    if (in.chain)
+        hx_chain_free(in.chain);
+    hx_message_free(request);
+    return status;
+}
+
+hx_status hx_store_service_run(hx_store_service *service, hx_call *call)
+{
+    for (size_t i = 0; i < HX_COUNT(methods); i++)
+        if (!strcmp(methods[i].path, hx_call_method(call)))
+            return run_method(service, call, &methods[i]);
+    return HX_FAIL(HX_UNSUPPORTED, "helixkv " HX_VERSION " has no method %s", hx_call_method(call));
+}

@@ -1,0 +1,17 @@
+/* The methods of helixkv.v1.Store, on top of the store. Any thread, one for each call. */
+#ifndef HX_RPC_STORE_SERVICE_H
+#define HX_RPC_STORE_SERVICE_H
+
+#include "kvstore/store.h"
+#include "rpc/transport.h"
+
+typedef struct hx_store_service {
+    hx_store *store;    /* borrowed */
+    hx_metrics metrics; /* the server's own, which Stats reports after the store's */
+    hx_counter leases;  /* that a Get or the transport still holds */
+} hx_store_service;
+
+/* Reads the call's requests and sends its responses. The caller finishes the call with the result. */
+hx_status hx_store_service_run(hx_store_service *service, hx_call *call);
+
+#endif

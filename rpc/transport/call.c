@@ -1,0 +1,311 @@
+/* One call, at either end: batches of gRPC operations, each waited for with a deadline. */
+#include "base/arith.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/hex.h"
+#include "rpc/transport/core.h"
+#include "rpc/transport/stuck_socket.h"
+
+#include <grpc/support/alloc.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* How long the operations of an ended call get before a frozen peer is suspected. */
+enum { SETTLE_MS = 200 };
+
+/* Read from either side; the first row that matches wins. */
+static const struct {
+    hx_status status;
+    grpc_status_code code;
+} codes[] = {
+    {HX_OK, GRPC_STATUS_OK},
+    {HX_INVALID, GRPC_STATUS_INVALID_ARGUMENT},
+    {HX_NOT_FOUND, GRPC_STATUS_NOT_FOUND},
+    {HX_EXISTS, GRPC_STATUS_ALREADY_EXISTS},
+    {HX_BUSY, GRPC_STATUS_RESOURCE_EXHAUSTED},
+    {HX_NO_MEMORY, GRPC_STATUS_RESOURCE_EXHAUSTED},
+    {HX_NO_SPACE, GRPC_STATUS_FAILED_PRECONDITION},
+    {HX_TIMEOUT, GRPC_STATUS_DEADLINE_EXCEEDED},
+    {HX_IO, GRPC_STATUS_INTERNAL},
+    {HX_CORRUPT, GRPC_STATUS_DATA_LOSS},
+    {HX_UNSUPPORTED, GRPC_STATUS_UNIMPLEMENTED},
+    {HX_UNAVAILABLE, GRPC_STATUS_UNAVAILABLE},
+    {HX_UNAVAILABLE, GRPC_STATUS_CANCELLED},
+};
+
+static grpc_status_code code_of(hx_status status)
+{
+    for (size_t i = 0; i < HX_COUNT(codes); i++)
+        if (codes[i].status == status)
+            return codes[i].code;
+    return GRPC_STATUS_UNKNOWN;
+}
+
+static hx_status status_of(grpc_status_code code)
+{
+    for (size_t i = 0; i < HX_COUNT(codes); i++)
+        if (codes[i].code == code)
+            return codes[i].status;
+    return HX_IO;
+}
+
+hx_call *hx_call_create(const hx_address *server, bool is_client, int64_t stall_ms)
+{
+    hx_call *call = malloc(sizeof *call);
+    if (call)
+        *call = (hx_call){.queue = grpc_completion_queue_create_for_next(NULL),
+                          .server = server,
+                          .is_client = is_client,
+                          .stall_ms = stall_ms,
+                          .details = grpc_empty_slice()};
+    return call;
+}
+
+void hx_call_watch(hx_call *call)
+{
+    grpc_op op = {.op = call->is_client ? GRPC_OP_RECV_STATUS_ON_CLIENT : GRPC_OP_RECV_CLOSE_ON_SERVER};
+    if (call->is_client) {
+        op.data.recv_status_on_client.trailing_metadata = &call->trailers;
+        op.data.recv_status_on_client.status = &call->code;
+        op.data.recv_status_on_client.status_details = &call->details;
+    } else {
+        op.data.recv_close_on_server.cancelled = &call->cancelled;
+    }
+    call->watching = grpc_call_start_batch(call->core, &op, 1, &call->closed, NULL) == GRPC_CALL_OK;
+}
+
+const char *hx_call_method(const hx_call *call)
+{
+    return call->method;
+}
+
+int64_t hx_call_deadline(const hx_call *call)
+{
+    return call->deadline_ns;
+}
+
+int64_t hx_call_step_deadline(const hx_call *call)
+{
+    int64_t stalled_ns = hx_deadline_in_ms(call->stall_ms);
+    return HX_MIN(stalled_ns, call->deadline_ns);
+}
+
+/* ---- Waiting */
+
+static grpc_event next_event(hx_call *call, int64_t deadline_ns)
+{
+    grpc_event event = grpc_completion_queue_next(call->queue, hx_core_time(deadline_ns), NULL);
+    call->closed |= event.type == GRPC_OP_COMPLETE && event.tag == &call->closed;
+    return event;
+}
+
+static void sever_if_stuck(const hx_call *call)
+{
+    if (call->server->is_unix) {
+        hx_stuck_sockets_sever(call->server);
+        return;
+    }
+    /* "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80" */
+    char *uri = grpc_call_get_peer(call->core), *out = uri;
+    for (const char *in = uri; *in; in++, out++) {
+        *out = *in;
+        if (*in == '%' && in[1] && hx_hex_parse((const char[]){in[1], in[2], '\0'}, 1, (uint8_t *)out))
+            in += 2;
+    }
+    *out = '\0';
+    hx_address peer;
+    hx_error earlier;
+    hx_error_save(&earlier, HX_IO);
+    if (strchr(uri, ':') && hx_address_parse(strchr(uri, ':') + 1, &peer) == HX_OK)
+        hx_stuck_sockets_sever(&peer);
+    hx_error_restore(&earlier);
+    gpr_free(uri);
+}
+
+/* Collects the batch with `tag` from a call that has ended or been cancelled. Returns whether it succeeded. */
+static bool settle(hx_call *call, const void *tag)
+{
+    for (;;) {
+        grpc_event event = next_event(call, hx_deadline_in_ms(SETTLE_MS));
+        if (event.type == GRPC_QUEUE_TIMEOUT)
+            sever_if_stuck(call);
+        else if (event.tag == tag)
+            return event.success;
+    }
+}
+
+static hx_status time_out(hx_call *call)
+{
+    const char *server = call->is_client ? "the server at " : "the client";
+    hx_address_text address = call->is_client ? hx_address_format(call->server) : (hx_address_text){""};
+    if (hx_now_ns() >= call->deadline_ns)
+        hx_error_set("the deadline passed while waiting for %s%s", server, address.text);
+    else
+        hx_error_set("%s%s made no progress for %g s", server, address.text, (double)call->stall_ms / 1000);
+    grpc_call_cancel_with_status(call->core, GRPC_STATUS_DEADLINE_EXCEEDED, hx_last_error(), NULL);
+    return HX_TIMEOUT;
+}
+
+/* The status that the server, or gRPC in its place, ended a client's call with. */
+static hx_status server_status(hx_call *call)
+{
+    for (int64_t deadline_ns = hx_call_step_deadline(call); !call->closed;)
+        if (next_event(call, deadline_ns).type == GRPC_QUEUE_TIMEOUT)
+            return time_out(call);
+    hx_status status = status_of(call->code);
+    if (status == HX_OK)
+        return HX_OK;
+    char *details = grpc_slice_to_c_string(call->details);
+    if (status == HX_UNAVAILABLE) {
+        /* gRPC gives a chain of causes, of which the last is the one that a user can act on. */
+        const char *cause = strrchr(details, ':');
+        hx_error_set("cannot reach the server at %s:%s%s; check that `helixkv serve` runs there",
+                     hx_address_format(call->server).text, cause ? "" : " ", cause ? cause + 1 : details);
+    } else {
+        hx_error_set("%s", *details ? details : "the server failed the call and gave no reason");
+    }
+    gpr_free(details);
+    return status;
+}
+
+static hx_status client_gone(void)
+{
+    return HX_FAIL(HX_UNAVAILABLE, "the call was cancelled, or its client has gone");
+}
+
+/* A client's batch that fails on a call that ended well is HX_OK. */
+static hx_status run_batch(hx_call *call, const grpc_op *ops, size_t count)
+{
+    if (grpc_call_start_batch(call->core, ops, count, call, NULL) != GRPC_CALL_OK)
+        return HX_FAIL(HX_IO, "gRPC refused an operation on this call");
+    int64_t deadline_ns = hx_call_step_deadline(call);
+    grpc_event event = {.tag = NULL};
+    while (event.tag != call && !call->closed) {
+        event = next_event(call, deadline_ns);
+        if (event.type == GRPC_QUEUE_TIMEOUT) {
+            hx_status status = time_out(call);
+            settle(call, call);
+            return status;
+        }
+    }
+    if (event.tag == call ? event.success : settle(call, call))
+        return HX_OK;
+    return call->is_client ? server_status(call) : client_gone();
+}
+
+/* Headers go out with the first thing that is sent. */
+static hx_status run_send(hx_call *call, grpc_op op)
+{
+    grpc_op ops[] = {op, {.op = GRPC_OP_SEND_INITIAL_METADATA}};
+    size_t count = call->sent_headers ? 1 : 2;
+    call->sent_headers = true;
+    return run_batch(call, ops, count);
+}
+
+hx_status hx_call_pause(hx_call *call, int64_t ms)
+{
+    if (!call->closed)
+        next_event(call, hx_deadline_in_ms(ms));
+    return call->closed ? client_gone() : HX_OK;
+}
+
+/* ---- Messages */
+
+static void drop_loan(void *loan)
+{
+    hx_loan_drop(loan);
+}
+
+hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_loan *loan)
+{
+    grpc_byte_buffer *message = grpc_raw_byte_buffer_create(NULL, 0);
+    grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
+    grpc_slice_buffer_add(slices, grpc_slice_from_copied_buffer((const char *)head.bytes, head.size));
+    for (size_t i = 0; i < body_count; i++) {
+        atomic_fetch_add(&loan->users, 1);
+        grpc_slice_buffer_add_indexed(
+            slices, grpc_slice_new_with_user_data((void *)body[i].bytes, body[i].size, drop_loan, loan));
+    }
+    hx_status status = run_send(call, (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = message});
+    grpc_byte_buffer_destroy(message);
+    return status;
+}
+
+hx_status hx_call_end_sending(hx_call *call)
+{
+    return run_send(call, (grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT});
+}
+
+static void forget_received(hx_call *call)
+{
+    grpc_byte_buffer_destroy(call->received);
+    free(call->spans);
+    call->received = NULL;
+    call->spans = NULL;
+}
+
+static hx_status list_spans(hx_call *call, size_t *count_out)
+{
+    if (call->received->data.raw.compression != GRPC_COMPRESS_NONE)
+        return HX_FAIL(HX_UNSUPPORTED, "compressed messages are not supported; turn compression off");
+    grpc_slice_buffer *slices = &call->received->data.raw.slice_buffer;
+    call->spans = calloc(slices->count + 1, sizeof *call->spans);
+    if (!call->spans)
+        return HX_OUT_OF_MEMORY();
+    for (size_t i = 0; i < slices->count; i++)
+        call->spans[i] = (hx_span){GRPC_SLICE_START_PTR(slices->slices[i]), GRPC_SLICE_LENGTH(slices->slices[i])};
+    *count_out = slices->count;
+    return HX_OK;
+}
+
+hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *count_out)
+{
+    forget_received(call);
+    grpc_op ops[] = {
+        {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->received},
+        {.op = GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata.recv_initial_metadata = &call->headers}};
+    size_t count = call->is_client && !call->asked_for_headers ? 2 : 1;
+    call->asked_for_headers = true;
+    HX_TRY(run_batch(call, ops, count));
+    if (call->received)
+        HX_TRY(list_spans(call, count_out));
+    else if (call->is_client)
+        HX_TRY(server_status(call));
+    *spans_out = call->spans;
+    return HX_OK;
+}
+
+/* ---- Ending */
+
+void hx_call_finish(hx_call *call, hx_status status)
+{
+    grpc_slice details = grpc_slice_from_copied_string(status == HX_OK ? "" : hx_last_error());
+    grpc_op op = {.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
+                  .data.send_status_from_server = {.status = code_of(status), .status_details = &details}};
+    if (!call->closed && run_send(call, op) == HX_OK && !call->closed)
+        settle(call, &call->closed);
+    grpc_slice_unref(details);
+    hx_call_free(call);
+}
+
+void hx_call_refuse(hx_call *call, hx_status status)
+{
+    grpc_call_cancel_with_status(call->core, code_of(status), hx_last_error(), NULL);
+    hx_call_free(call);
+}
+
+void hx_call_free(hx_call *call)
+{
+    if (call->watching && !call->closed) {
+        grpc_call_cancel(call->core, NULL);
+        settle(call, &call->closed);
+    }
+    forget_received(call);
+    grpc_metadata_array_destroy(&call->headers);
+    grpc_metadata_array_destroy(&call->trailers);
+    grpc_slice_unref(call->details);
+    if (call->core)
+        grpc_call_unref(call->core);
+    hx_core_destroy_queue(call->queue);
+    free(call);
+}

@@ -1,0 +1,56 @@
+/* What the transport's files share. Nothing outside this folder includes it. */
+#ifndef HX_RPC_TRANSPORT_CORE_H
+#define HX_RPC_TRANSPORT_CORE_H
+
+#include "rpc/transport.h"
+
+#include <grpc/grpc.h>
+
+enum { HX_METHOD_BYTES = 128 };
+
+/* A call has its own queue, and at most two batches on it: the one that a wait is for, and the one that reports the
+ * end of the call, whose tag is `&closed`. */
+struct hx_call {
+    grpc_call *core; /* NULL until the call has started or arrived */
+    grpc_completion_queue *queue;
+    const hx_address *server;
+    bool is_client;
+    int64_t deadline_ns;
+    int64_t stall_ms;
+
+    bool sent_headers, asked_for_headers;
+    bool watching, closed;
+    grpc_metadata_array headers;
+    grpc_byte_buffer *received;
+    hx_span *spans; /* of `received` */
+
+    /* A server's call. */
+    char method[HX_METHOD_BYTES];
+    int cancelled;
+    /* A client's call. */
+    grpc_metadata_array trailers;
+    grpc_status_code code;
+    grpc_slice details;
+};
+
+/* NULL when out of memory. `server` must outlive the call. */
+hx_call *hx_call_create(const hx_address *server, bool is_client, int64_t stall_ms);
+/* Once `core` is set: asks to be told when the call ends. */
+void hx_call_watch(hx_call *call);
+
+gpr_timespec hx_core_time(int64_t deadline_ns);
+void hx_core_destroy_queue(grpc_completion_queue *queue);
+
+typedef struct hx_core_target {
+    char text[3 * HX_HOST_BYTES + 16];
+} hx_core_target;
+
+/* The address as gRPC reads it, with `tcp_scheme` before a host and port. */
+hx_core_target hx_core_target_of(const hx_address *address, const char *tcp_scheme);
+
+static inline grpc_arg hx_core_argument(const char *name, int value)
+{
+    return (grpc_arg){.type = GRPC_ARG_INTEGER, .key = (char *)name, .value.integer = value};
+}
+
+#endif
