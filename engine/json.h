@@ -1,0 +1,24 @@
+/* The JSON files of a model, through Jansson. A key that holds null counts as absent, as it does in Python. */
+#ifndef HX_ENGINE_JSON_H
+#define HX_ENGINE_JSON_H
+
+#include "helixkv/status.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Reads a file that holds one object. The caller releases it with json_decref. */
+hx_status hx_json_read(const char *path, json_t **object_out);
+
+/* These take any `object`, NULL included, and return what it owns. */
+json_t *hx_json_get(const json_t *object, const char *key);
+/* `fallback` unless the key holds a string. */
+const char *hx_json_text(const json_t *object, const char *key, const char *fallback);
+/* `fallback` unless the key holds true or false. */
+bool hx_json_flag(const json_t *object, const char *key, bool fallback);
+
+/* Whether `value` is an integer from 0 to `most`. */
+bool hx_json_unsigned(const json_t *value, uint64_t most, uint64_t *number_out);
+
+#endif
