@@ -1,0 +1,117 @@
+"""Writes data/ with torch and transformers, in float32: `cd tests && python -m reference.make_references`."""
+
+import json
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from reference import DATA, KV_MODEL, SMOLLM2, tiny_models
+from reference.prompts import SMOLLM2_PROMPTS
+
+GENERATED_TOKENS = 8
+KV_TOKENS = 32
+# The least gap between the two best logits. Rounding KV to 16 bits must not change which token is greedy.
+MARGIN = 0.1
+MAX_ATTEMPTS = 500
+COLUMN_STRIDE = 47
+TOP_COLUMNS = 32
+
+Arrays = dict[str, Any]
+
+
+def load(model: Path | str) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+
+
+def margin(rows: NDArray[np.float32]) -> float:
+    ordered = np.sort(rows, axis=-1)
+    return float((ordered[..., -1] - ordered[..., -2]).min())
+
+
+def greedy_logits(model: Any, prompt_ids: list[int]) -> NDArray[np.float32]:
+    rows, cache, step_ids = [], None, prompt_ids
+    for _ in range(GENERATED_TOKENS):
+        output = model(torch.tensor([step_ids]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+        rows.append(output.logits[0, -1].numpy())
+        cache, step_ids = output.past_key_values, [int(rows[-1].argmax())]
+    return np.stack(rows)
+
+
+def record(label: int | str, prompt_ids: list[int], logits: NDArray[np.float32], columns: NDArray[Any]) -> Arrays:
+    token_ids = logits.argmax(axis=1)
+    print(f"  {label}: {len(prompt_ids)} tokens, then {token_ids.tolist()}, margin {margin(logits):.3f}")
+    return {
+        f"{label}.prompt_ids": np.array(prompt_ids, np.int32),
+        f"{label}.token_ids": token_ids.astype(np.int32),
+        f"{label}.columns": columns.astype(np.int32),
+        f"{label}.logits": logits[:, columns],
+    }
+
+
+def random_prompt(seed: str, length: int) -> list[int]:
+    return [int(word) % tiny_models.VOCAB for word in tiny_models.random_words(seed, length)]
+
+
+def tiny_continuation(model: Any, length: int) -> Arrays:
+    for attempt in range(MAX_ATTEMPTS):
+        prompt_ids = random_prompt(f"prompt {length} {attempt}", length)
+        logits = greedy_logits(model, prompt_ids)
+        if margin(logits) >= MARGIN:
+            return record(length, prompt_ids, logits, np.arange(tiny_models.VOCAB))
+    raise RuntimeError(f"no prompt of {length} tokens has a margin of {MARGIN}")
+
+
+def write_kv(model: Any) -> None:
+    prompt_ids = random_prompt("kv", KV_TOKENS)
+    cache = model(torch.tensor([prompt_ids]), use_cache=True).past_key_values
+    kv = np.stack([np.stack([layer.keys[0], layer.values[0]], axis=1) for layer in cache.layers])
+    np.savez_compressed(DATA / "kv.npz", prompt_ids=np.array(prompt_ids, np.int32), kv=kv)
+
+
+def write_tiny(name: str, directory: Path) -> None:
+    print(name)
+    model = load(directory)
+    arrays: Arrays = {}
+    for length in tiny_models.PROMPT_LENGTHS:
+        arrays |= tiny_continuation(model, length)
+    np.savez_compressed(DATA / f"{name}.npz", **arrays)
+    if name == KV_MODEL:
+        write_kv(model)
+
+
+def write_smollm2() -> str:
+    """Returns the revision that was used."""
+    print(SMOLLM2)
+    model = load(SMOLLM2)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    arrays: Arrays = {}
+    for label, text in SMOLLM2_PROMPTS.items():
+        prompt_ids = tokenizer.encode(text)
+        logits = greedy_logits(model, prompt_ids)
+        columns = np.union1d(np.arange(0, logits.shape[1], COLUMN_STRIDE), np.argsort(logits)[:, -TOP_COLUMNS:])
+        arrays |= record(label, prompt_ids, logits, columns)
+    np.savez_compressed(DATA / "smollm2.npz", **arrays)
+    return Path(transformers.utils.cached_file(SMOLLM2, "config.json") or "").parent.name
+
+
+def main() -> None:
+    with torch.no_grad(), tempfile.TemporaryDirectory() as root:
+        directories = tiny_models.write_all(Path(root))
+        for name, directory in directories.items():
+            write_tiny(name, directory)
+        sources = {
+            "versions": {name: version(name) for name in ("numpy", "tokenizers", "torch", "transformers")},
+            "fingerprints": {name: tiny_models.fingerprint(directory) for name, directory in directories.items()},
+            "smollm2_revision": write_smollm2(),
+        }
+    (DATA / "sources.json").write_text(json.dumps(sources, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
