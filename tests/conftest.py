@@ -1,6 +1,8 @@
 from pathlib import Path
 
 import pytest
+from reference import SMOLLM2
+from reference.tiny_models import write_all
 
 
 def pytest_addoption(parser):
@@ -10,3 +12,15 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def build_dir(request):
     return Path(request.config.getoption("--build-dir")).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """Name to directory. Shared by every test, so copy a model before changing it."""
+    return write_all(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """A hub id. The first command that is given it downloads the model."""
+    return SMOLLM2
