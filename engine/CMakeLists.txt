@@ -1,4 +1,9 @@
 pkg_check_modules(MODEL_FILE_LIBS REQUIRED IMPORTED_TARGET jansson oniguruma libutf8proc libcurl libcrypto)
 
-add_library(hx_model_files STATIC checkpoint.c json.c model_config.c weight_files.c)
-target_link_libraries(hx_model_files PUBLIC hx_base PRIVATE PkgConfig::MODEL_FILE_LIBS)
+add_library(hx_model_files STATIC
+  buffer.c json.c
+  checkpoint.c file_digest.c fingerprint.c model_config.c weight_files.c
+  hub.c hub_cache.c hub_client.c hub_settings.c
+  added_tokens.c bpe.c pretokenizer.c tokenizer.c unicode.c vocabulary.c
+)
+target_link_libraries(hx_model_files PUBLIC hx_base hx_kvstore PRIVATE PkgConfig::MODEL_FILE_LIBS)

@@ -1,4 +1,4 @@
-/* The digest that ties cached KV to the model that computed it. docs/formats.md gives the bytes. */
+/* The digest that ties cached KV to the model that computed it. docs/models.md gives the bytes. */
 #ifndef HX_ENGINE_FINGERPRINT_H
 #define HX_ENGINE_FINGERPRINT_H
 

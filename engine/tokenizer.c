@@ -1,0 +1,283 @@
+/* Text passes through: added tokens, the normalizer, added tokens that match normalized text, the pre-tokenizer and
+ * BPE. The post-processor then puts its tokens around the result. */
+#include "engine/tokenizer.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/size.h"
+#include "engine/added_tokens.h"
+#include "engine/bpe.h"
+#include "engine/pretokenizer.h"
+
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* NFC can triple a text, and Oniguruma counts bytes in an int. */
+#define MAX_TEXT_BYTES (512 * HX_MIB)
+
+struct hx_tokenizer {
+    hx_vocabulary vocabulary;
+    hx_bpe bpe;
+    hx_added_tokens raw_tokens, normalized_tokens;
+    bool nfc;
+    hx_pretokenizer *pretokenizer;
+    bool has_template;
+    hx_buffer leading_tokens, trailing_tokens;
+};
+
+static hx_status load_normalizer(hx_tokenizer *tokenizer, const json_t *description)
+{
+    const char *type = hx_json_text(description, "type", "unnamed");
+    if (!strcmp(type, "NFC")) {
+        tokenizer->nfc = true;
+    } else if (!strcmp(type, "Sequence")) {
+        const json_t *parts = hx_json_get(description, "normalizers");
+        for (size_t i = 0; i < json_array_size(parts); i++)
+            HX_TRY(load_normalizer(tokenizer, json_array_get(parts, i)));
+    } else if (description) {
+        return HX_FAIL(HX_UNSUPPORTED, "normalizer %s is not supported", type);
+    }
+    return HX_OK;
+}
+
+/* The result borrows from `text` or from `scratch`. */
+static hx_status normalize(const hx_tokenizer *tokenizer, hx_text *text, hx_buffer *scratch)
+{
+    if (tokenizer->nfc) {
+        scratch->size = 0;
+        HX_TRY(hx_unicode_nfc(*text, scratch));
+        *text = hx_text_of(scratch);
+    }
+    return HX_OK;
+}
+
+static hx_status append_template_token(const json_t *description, const json_t *part, hx_buffer *tokens)
+{
+    const char *name = hx_json_text(hx_json_get(part, "SpecialToken"), "id", "");
+    const json_t *ids = hx_json_get(hx_json_get(hx_json_get(description, "special_tokens"), name), "ids");
+    if (!json_is_array(ids))
+        return HX_FAIL(HX_INVALID, "the post_processor has no ids for its token '%.60s'", name);
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        uint64_t id = 0;
+        if (!hx_json_unsigned(json_array_get(ids, i), HX_MAX_TOKEN_ID, &id))
+            return HX_FAIL(HX_INVALID, "the post_processor has a bad id for its token '%.60s'", name);
+        HX_TRY(hx_buffer_append(tokens, &(uint32_t){(uint32_t)id}, sizeof(uint32_t)));
+    }
+    return HX_OK;
+}
+
+static hx_status load_template(hx_tokenizer *tokenizer, const json_t *description)
+{
+    if (tokenizer->has_template)
+        return HX_FAIL(HX_UNSUPPORTED, "a second TemplateProcessing is not supported");
+    tokenizer->has_template = true;
+    const json_t *parts = hx_json_get(description, "single");
+    size_t texts = 0;
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        const json_t *part = json_array_get(parts, i);
+        if (hx_json_get(part, "Sequence"))
+            texts++;
+        else
+            HX_TRY(append_template_token(description, part,
+                                         texts ? &tokenizer->trailing_tokens : &tokenizer->leading_tokens));
+    }
+    return texts == 1 ? HX_OK : HX_FAIL(HX_UNSUPPORTED, "a template with the text %zu times is not supported", texts);
+}
+
+static hx_status load_post_processor(hx_tokenizer *tokenizer, const json_t *description)
+{
+    const char *type = hx_json_text(description, "type", "unnamed");
+    if (!description || !strcmp(type, "ByteLevel")) /* which only moves offsets */
+        return HX_OK;
+    if (!strcmp(type, "TemplateProcessing"))
+        return load_template(tokenizer, description);
+    if (strcmp(type, "Sequence") != 0)
+        return HX_FAIL(HX_UNSUPPORTED, "post_processor %s is not supported", type);
+    const json_t *parts = hx_json_get(description, "processors");
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        HX_TRY(load_post_processor(tokenizer, json_array_get(parts, i)));
+    return HX_OK;
+}
+
+/* Hugging Face ignores the id in the file: a token that `spellings` lacks joins it, with the next free id. */
+static hx_status load_added_token(hx_tokenizer *tokenizer, const json_t *description, json_t *spellings,
+                                  hx_buffer *scratch)
+{
+    const char *content = hx_json_text(description, "content", NULL);
+    if (!content || strlen(content) != json_string_length(hx_json_get(description, "content")))
+        return HX_FAIL(HX_INVALID, "the content of an added token must be text without NUL");
+    if (!*content)
+        return HX_OK;
+    hx_added_token token = {.id = hx_token_spelled(spellings, content),
+                            .single_word = hx_json_flag(description, "single_word", false),
+                            .strip_left = hx_json_flag(description, "lstrip", false),
+                            .strip_right = hx_json_flag(description, "rstrip", false)};
+    if (token.id == HX_NO_TOKEN) {
+        token.id = (uint32_t)json_object_size(spellings);
+        if (json_object_set_new(spellings, content, json_integer(token.id)) != 0)
+            return HX_OUT_OF_MEMORY();
+    }
+    hx_text text = {content, strlen(content)};
+    bool special = hx_json_flag(description, "special", false);
+    HX_TRY(hx_vocabulary_add(&tokenizer->vocabulary, token.id, text, special));
+    if (!hx_json_flag(description, "normalized", !special))
+        return hx_added_tokens_insert(&tokenizer->raw_tokens, text, token);
+    HX_TRY(normalize(tokenizer, &text, scratch));
+    return hx_added_tokens_insert(&tokenizer->normalized_tokens, text, token);
+}
+
+static hx_status load(hx_tokenizer *tokenizer, const json_t *root)
+{
+    const json_t *model = hx_json_get(root, "model"), *added = hx_json_get(root, "added_tokens");
+    HX_TRY(hx_bpe_check(model));
+    HX_TRY(load_normalizer(tokenizer, hx_json_get(root, "normalizer")));
+    HX_TRY(hx_pretokenizer_open(hx_json_get(root, "pre_tokenizer"), &tokenizer->pretokenizer));
+    HX_TRY(load_post_processor(tokenizer, hx_json_get(root, "post_processor")));
+    const char *decoder = hx_json_text(hx_json_get(root, "decoder"), "type", "ByteLevel");
+    if (strcmp(decoder, "ByteLevel") != 0)
+        return HX_FAIL(HX_UNSUPPORTED, "decoder %s is not supported", decoder);
+    json_t *spellings = hx_json_get(model, "vocab");
+    HX_TRY(hx_vocabulary_load(&tokenizer->vocabulary, spellings));
+    HX_TRY(hx_bpe_load(&tokenizer->bpe, model, &tokenizer->vocabulary));
+    hx_buffer scratch = {0};
+    hx_status status = HX_OK;
+    for (size_t i = 0; i < json_array_size(added) && status == HX_OK; i++)
+        status = load_added_token(tokenizer, json_array_get(added, i), spellings, &scratch);
+    free(scratch.bytes);
+    return status;
+}
+
+hx_status hx_tokenizer_open(const char *model_dir, hx_tokenizer **tokenizer_out)
+{
+    hx_path path;
+    HX_TRY(hx_path_format(&path, "%s/tokenizer.json", model_dir));
+    if (access(path.text, F_OK) != 0)
+        return HX_FAIL(HX_NOT_FOUND, "%s has no tokenizer.json; tokenizer.model and vocab.json alone are not supported",
+                       model_dir);
+    json_t *root = NULL;
+    HX_TRY(hx_json_read(path.text, &root));
+    hx_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
+    hx_status status = tokenizer ? load(tokenizer, root) : HX_OUT_OF_MEMORY();
+    json_decref(root);
+#ifdef __GLIBC__
+    malloc_trim(0); /* the tree was up to 100 MiB of small blocks, which glibc would keep */
+#endif
+    if (status != HX_OK) {
+        hx_tokenizer_close(tokenizer);
+        return HX_FAIL(status, "%s: %s%s", path.text, hx_last_error(),
+                       status == HX_UNSUPPORTED ? "; use a model with byte-level BPE, such as Llama 3 or Qwen" : "");
+    }
+    *tokenizer_out = tokenizer;
+    return HX_OK;
+}
+
+void hx_tokenizer_close(hx_tokenizer *tokenizer)
+{
+    if (!tokenizer)
+        return;
+    free(tokenizer->leading_tokens.bytes);
+    free(tokenizer->trailing_tokens.bytes);
+    hx_pretokenizer_close(tokenizer->pretokenizer);
+    hx_added_tokens_free(&tokenizer->normalized_tokens);
+    hx_added_tokens_free(&tokenizer->raw_tokens);
+    hx_bpe_free(&tokenizer->bpe);
+    hx_vocabulary_free(&tokenizer->vocabulary);
+    free(tokenizer);
+}
+
+typedef struct encoder {
+    const hx_tokenizer *tokenizer;
+    hx_buffer tokens, normalized;
+} encoder;
+
+static hx_status encode_word(void *context, hx_text word)
+{
+    encoder *job = context;
+    return hx_bpe_encode(&job->tokenizer->bpe, word, &job->tokens);
+}
+
+static hx_status encode_words(encoder *job, hx_text text)
+{
+    return hx_pretokenizer_split(job->tokenizer->pretokenizer, text, &(hx_word_sink){encode_word, job});
+}
+
+static hx_status encode_around(encoder *job, const hx_added_tokens *added, hx_text text,
+                               hx_status (*encode_plain)(encoder *, hx_text))
+{
+    hx_added_scan scan = {.text = text};
+    hx_text plain;
+    uint32_t token = 0;
+    while (hx_added_tokens_next(added, &scan, &plain, &token)) {
+        HX_TRY(encode_plain(job, plain));
+        HX_TRY(hx_buffer_append(&job->tokens, &token, sizeof token));
+    }
+    return encode_plain(job, plain);
+}
+
+static hx_status encode_normalized(encoder *job, hx_text text)
+{
+    HX_TRY(normalize(job->tokenizer, &text, &job->normalized));
+    return encode_around(job, &job->tokenizer->normalized_tokens, text, encode_words);
+}
+
+static hx_status encode_in_template(encoder *job, hx_text text)
+{
+    const hx_tokenizer *tokenizer = job->tokenizer;
+    HX_TRY(hx_buffer_append(&job->tokens, tokenizer->leading_tokens.bytes, tokenizer->leading_tokens.size));
+    HX_TRY(encode_around(job, &tokenizer->raw_tokens, text, encode_normalized));
+    return hx_buffer_append(&job->tokens, tokenizer->trailing_tokens.bytes, tokenizer->trailing_tokens.size);
+}
+
+hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, size_t text_bytes, uint32_t **tokens_out,
+                              size_t *count_out)
+{
+    if (text_bytes > MAX_TEXT_BYTES)
+        return HX_FAIL(HX_INVALID, "the text is longer than %s; shorten it", hx_size_format(MAX_TEXT_BYTES).text);
+    hx_text whole = {text, text_bytes};
+    size_t valid_bytes = hx_utf8_valid_bytes(whole);
+    if (valid_bytes < text_bytes)
+        return HX_FAIL(HX_INVALID, "the text is not UTF-8 at byte %zu; convert it", valid_bytes);
+    encoder job = {.tokenizer = tokenizer};
+    hx_status status = encode_in_template(&job, whole);
+    free(job.normalized.bytes);
+    if (status != HX_OK) {
+        free(job.tokens.bytes);
+        return status;
+    }
+    *tokens_out = job.tokens.bytes;
+    *count_out = job.tokens.size / sizeof **tokens_out;
+    return HX_OK;
+}
+
+const char *hx_tokenizer_piece(const hx_tokenizer *tokenizer, uint32_t token, size_t *bytes_out)
+{
+    hx_text piece = hx_vocabulary_piece(&tokenizer->vocabulary, token);
+    *bytes_out = piece.size;
+    return piece.bytes;
+}
+
+hx_status hx_tokenizer_decode(const hx_tokenizer *tokenizer, const uint32_t *tokens, size_t count, char **text_out,
+                              size_t *bytes_out)
+{
+    hx_buffer joined = {0}, text = {0};
+    hx_status status = HX_OK;
+    for (size_t i = 0; i < count && status == HX_OK; i++) {
+        hx_text piece = hx_vocabulary_piece(&tokenizer->vocabulary, tokens[i]);
+        status = hx_buffer_append(&joined, piece.bytes, piece.size);
+    }
+    if (status == HX_OK)
+        status = hx_utf8_repair(hx_text_of(&joined), &text);
+    if (status == HX_OK)
+        status = hx_buffer_append(&text, "", 1);
+    free(joined.bytes);
+    if (status != HX_OK) {
+        free(text.bytes);
+        return status;
+    }
+    *text_out = text.bytes;
+    *bytes_out = text.size - 1;
+    return HX_OK;
+}

@@ -1,0 +1,34 @@
+/* The bytes of each token of a byte-level tokenizer, and the token of given bytes. Once filled, any thread. */
+#ifndef HX_ENGINE_VOCABULARY_H
+#define HX_ENGINE_VOCABULARY_H
+
+#include "engine/json.h"
+#include "engine/unicode.h"
+
+#define HX_NO_TOKEN UINT32_MAX
+enum { HX_MAX_TOKEN_ID = (1 << 22) - 1 };
+
+/* Zeroed is empty. */
+typedef struct hx_vocabulary {
+    hx_buffer pieces; /* where each token's bytes are, by id */
+    hx_buffer bytes;
+    uint32_t *slots; /* a hash table of ids */
+    size_t slot_mask;
+} hx_vocabulary;
+
+/* `spellings` is tokenizer.json's model.vocab. Call hx_vocabulary_free after a failure too. */
+hx_status hx_vocabulary_load(hx_vocabulary *vocabulary, json_t *spellings);
+void hx_vocabulary_free(hx_vocabulary *vocabulary);
+
+/* Records an added token, for hx_vocabulary_piece alone. A token that already has bytes keeps them. */
+hx_status hx_vocabulary_add(hx_vocabulary *vocabulary, uint32_t token, hx_text text, bool special);
+
+/* HX_NO_TOKEN if no token has exactly these bytes. */
+uint32_t hx_vocabulary_find(const hx_vocabulary *vocabulary, hx_text text);
+/* Empty for a special or unknown token. */
+hx_text hx_vocabulary_piece(const hx_vocabulary *vocabulary, uint32_t token);
+
+/* The id of `spelling` in `spellings`, which hx_vocabulary_load has checked, or HX_NO_TOKEN. */
+uint32_t hx_token_spelled(const json_t *spellings, const char *spelling);
+
+#endif
