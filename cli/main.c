@@ -4,6 +4,7 @@
 #include "cli/command.h"
 #include "cli/help.h"
 #include "cli/output.h"
+#include "rpc/transport.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -13,8 +14,27 @@
 
 enum { EXIT_OK, EXIT_FAILED, EXIT_BAD_USAGE };
 
+extern const hx_command hx_serve_command;
+extern const hx_command hx_namespace_create_command;
+extern const hx_command hx_namespace_list_command;
+extern const hx_command hx_namespace_show_command;
+extern const hx_command hx_namespace_delete_command;
+extern const hx_command hx_put_command;
+extern const hx_command hx_get_command;
+extern const hx_command hx_delete_command;
+extern const hx_command hx_stats_command;
+
 /* In the order of --help. */
 static const hx_command *const commands[] = {
+    &hx_serve_command,
+    &hx_namespace_create_command,
+    &hx_namespace_list_command,
+    &hx_namespace_show_command,
+    &hx_namespace_delete_command,
+    &hx_put_command,
+    &hx_get_command,
+    &hx_delete_command,
+    &hx_stats_command,
     NULL,
 };
 
@@ -114,6 +134,7 @@ static void occupy_closed_streams(void)
 int main(int argc, char **argv)
 {
     occupy_closed_streams();
+    hx_transport_silence();
     /* A closed pipe and a file-size limit then fail a write, which is reported. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);

@@ -241,7 +241,8 @@ static const struct method {
 /* Hashes the request's `chain`, for the kinds of request that have such a field. */
 static hx_status open_chain(hx_store *store, const ProtobufCMessage *request, hx_chain **chain_out)
 {
-    const ProtobufCFieldDescriptor *field = protobuf_c_message_descriptor_get_field_by_name(request->descriptor, "chain");
+    const ProtobufCFieldDescriptor *field =
+        protobuf_c_message_descriptor_get_field_by_name(request->descriptor, "chain");
     if (!field)
         return HX_OK;
     const Helixkv__V1__Chain *chain = *(Helixkv__V1__Chain *const *)((const char *)request + field->offset);

@@ -12,3 +12,6 @@ endfunction()
 
 hx_test(base/dtype hx_base)
 hx_test(base/size hx_base)
+hx_test(base/options hx_options)
+hx_test(rpc/wire hx_rpc)
+hx_test(client/client hx_client hx_rpc_server)

@@ -1,8 +1,10 @@
+import shutil
 from pathlib import Path
 
 import pytest
 from reference import SMOLLM2
 from reference.tiny_models import write_all
+from support.binary import Binary
 
 
 def pytest_addoption(parser):
@@ -24,3 +26,12 @@ def tiny_models(tmp_path_factory):
 def smollm2():
     """A hub id. The first command that is given it downloads the model."""
     return SMOLLM2
+
+
+@pytest.fixture
+def helixkv(build_dir, tmp_path):
+    """The binary. Servers that the test leaves running must stop cleanly."""
+    binary = Binary(build_dir / "helixkv", tmp_path)
+    yield binary
+    binary.close()
+    shutil.rmtree(binary.data_dir, ignore_errors=True)  # preallocated, and pytest keeps old directories

@@ -1,0 +1,45 @@
+"""libhelixkv as a program outside the project sees it, and the examples that the docs give."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from support.binary import PATIENCE_S
+
+ROOT = Path(__file__).parents[2]
+
+
+def output_of(*command, **options):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, timeout=PATIENCE_S, **options).stdout
+
+
+def example(language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs/rpc.md").read_text(), re.DOTALL)[1]
+
+
+def test_it_exports_the_public_functions_and_nothing_else(build_dir):
+    headers = "".join(path.read_text() for path in (ROOT / "include/helixkv").glob("*.h"))
+    declared = set(re.findall(r"^HX_PUBLIC .*?(hx_\w+)\(", headers, re.MULTILINE))
+    symbols = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", build_dir / "libhelixkv.so")
+    assert "hx_client_get" in declared and set(symbols.split()) == declared
+
+
+def test_the_c_example(helixkv, build_dir, tmp_path):
+    sanitizers = re.search(r"^HELIXKV_SANITIZE:\w+=(.*)", (build_dir / "CMakeCache.txt").read_text(), re.MULTILINE)[1]
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", *([f"-fsanitize={sanitizers}"] if sanitizers else [])]
+    linking = [f"-I{ROOT}/include", f"-L{build_dir}", f"-Wl,-rpath,{build_dir}", "-lhelixkv"]
+    (tmp_path / "example.c").write_text(example("c"))
+    output_of(os.environ.get("CC", "cc"), *flags, "example.c", *linking, "-o", "example", cwd=tmp_path)
+    assert output_of(tmp_path / "example", helixkv.serve().address) == "matched 32 tokens, same bytes\n"
+
+
+def test_the_python_example(helixkv, tmp_path):
+    outputs = ["--python_out=.", "--grpc_python_out=."]
+    output_of(
+        sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/proto", *outputs, "helixkv/v1/store.proto", cwd=tmp_path
+    )
+    (tmp_path / "example.py").write_text(example("python"))
+    printed = output_of(sys.executable, "example.py", helixkv.serve().address, cwd=tmp_path)
+    assert printed == "stored 32\nmatched 32 True\n"
