@@ -8,3 +8,6 @@ add_executable(helixkv
 )
 target_link_libraries(helixkv PRIVATE hx_options PkgConfig::JANSSON)
 set_target_properties(helixkv PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+target_sources(helixkv PRIVATE prompt.c tokenize.c)
+target_link_libraries(helixkv PRIVATE hx_model_files)

@@ -13,8 +13,11 @@
 
 enum { EXIT_OK, EXIT_FAILED, EXIT_BAD_USAGE };
 
+extern const hx_command hx_tokenize_command;
+
 /* In the order of --help. */
 static const hx_command *const commands[] = {
+    &hx_tokenize_command,
     NULL,
 };
 

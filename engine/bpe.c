@@ -27,11 +27,11 @@ hx_status hx_bpe_check(const json_t *model)
 {
     /* Early files, GPT-2's among them, name no type. */
     const char *type = hx_json_text(model, "type", hx_json_get(model, "merges") ? "BPE" : "unnamed");
-    const char *variant = hx_json_flag(model, "byte_fallback", false)              ? "SentencePiece's byte_fallback"
-                          : *hx_json_text(model, "continuing_subword_prefix", "")  ? "continuing_subword_prefix"
-                          : *hx_json_text(model, "end_of_word_suffix", "")         ? "end_of_word_suffix"
+    const char *variant = hx_json_flag(model, "byte_fallback", false)             ? "SentencePiece's byte_fallback"
+                          : *hx_json_text(model, "continuing_subword_prefix", "") ? "continuing_subword_prefix"
+                          : *hx_json_text(model, "end_of_word_suffix", "")        ? "end_of_word_suffix"
                           : json_number_value(hx_json_get(model, "dropout")) != 0 ? "dropout"
-                                                                                   : NULL;
+                                                                                  : NULL;
     if (strcmp(type, "BPE") != 0)
         return HX_FAIL(HX_UNSUPPORTED, "model type %s is not supported", type);
     return variant ? HX_FAIL(HX_UNSUPPORTED, "BPE with %s is not supported", variant) : HX_OK;

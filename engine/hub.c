@@ -156,6 +156,7 @@ hx_status hx_hub_resolve(const char *model, hx_model_files files, hx_path *model
     if (errno != ENOENT && errno != ENOTDIR)
         return hx_file_fail("open the model", model);
     if (!is_hub_id(model))
-        return HX_FAIL(HX_NOT_FOUND, "model %s: no such directory; give one, or a hub id in the form OWNER/NAME", model);
+        return HX_FAIL(HX_NOT_FOUND, "model %s: no such directory; give one, or a hub id in the form OWNER/NAME",
+                       model);
     return resolve_id(model, files, model_dir_out);
 }

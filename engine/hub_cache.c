@@ -131,7 +131,8 @@ static hx_status complete(const blob *wanted, int fd)
     if (fstat(fd, &info) != 0)
         return hx_file_fail("examine", wanted->partial.text);
     /* A small file starts afresh, since it may have no digest to show that the part left by a crash is sound. */
-    bool resume = (uint64_t)info.st_size <= wanted->file->size && strlen(wanted->file->etag) == (size_t)2 * HX_KEY_BYTES;
+    bool resume =
+        (uint64_t)info.st_size <= wanted->file->size && strlen(wanted->file->etag) == (size_t)2 * HX_KEY_BYTES;
     uint64_t held_bytes = resume ? (uint64_t)info.st_size : 0;
     hx_status status = fill_from(wanted, fd, held_bytes);
     if (status == HX_CORRUPT && held_bytes)

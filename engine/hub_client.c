@@ -17,8 +17,8 @@ enum { MAX_REDIRECTS = 8, MAX_ATTEMPTS = 4, FIRST_PAUSE_MS = 250, URL_BYTES = 81
 
 /* Those before ETAG are the hub's own, and outlast a redirect to where the bytes are kept. */
 typedef enum header { COMMIT, LINKED_ETAG, LINKED_SIZE, ETAG, LENGTH, RANGE, ERROR_CODE, HEADER_COUNT } header;
-static const char *const header_names[HEADER_COUNT] = {
-    "x-repo-commit:", "x-linked-etag:", "x-linked-size:", "etag:", "content-length:", "content-range:", "x-error-code:"};
+static const char *const header_names[HEADER_COUNT] = {"x-repo-commit:",  "x-linked-etag:", "x-linked-size:", "etag:",
+                                                       "content-length:", "content-range:", "x-error-code:"};
 
 struct hx_hub_client {
     const hx_hub_settings *settings;
@@ -216,7 +216,8 @@ static hx_status describe_once(exchange *request, const char *revision, hx_hub_f
     const char *size = request->headers[request->headers[LINKED_SIZE][0] ? LINKED_SIZE : LENGTH];
     char *size_end = NULL;
     file.size = strtoull(size, &size_end, 10);
-    if (file.exists && (!file.commit[0] || !parse_etag(etag, file.etag) || !*size || *size_end || file.size > INT64_MAX))
+    if (file.exists &&
+        (!file.commit[0] || !parse_etag(etag, file.etag) || !*size || *size_end || file.size > INT64_MAX))
         return HX_FAIL(HX_UNAVAILABLE, "%s gave no valid commit, etag and size for %s; check HF_ENDPOINT and any proxy",
                        request->client->settings->endpoint.text, request->name);
     *file_out = file;

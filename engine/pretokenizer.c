@@ -10,7 +10,8 @@
 enum { MAX_STEPS = 16 };
 
 /* GPT-2's pattern, which ByteLevel implies and tokenizer.json does not spell out. */
-static const char byte_level_pattern[] = "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
+static const char byte_level_pattern[] =
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
 /* Each step cuts the pieces that the one before it left. */
 typedef struct step {

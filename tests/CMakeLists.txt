@@ -12,3 +12,6 @@ endfunction()
 
 hx_test(base/dtype hx_base)
 hx_test(base/size hx_base)
+
+add_executable(model_probe engine/model_probe.c)
+target_link_libraries(model_probe PRIVATE hx_model_files)

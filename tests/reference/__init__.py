@@ -36,3 +36,9 @@ def first_kv() -> tuple[list[int], NDArray[np.float32]]:
     """32 token ids, and KV_MODEL's cache for them as [layer][kv head][K, V][token][dim]."""
     with np.load(DATA / "kv.npz") as arrays:
         return arrays["prompt_ids"].tolist(), arrays["kv"]
+
+
+def rope_frequencies(name: str) -> NDArray[np.float32]:
+    """For one of tiny_models.ROPE_CONFIGS."""
+    with np.load(DATA / "rope.npz") as arrays:
+        return np.asarray(arrays[name], np.float32)

@@ -1,5 +1,6 @@
 """Writes data/ with torch and transformers, in float32: `cd tests && python -m reference.make_references`."""
 
+import copy
 import json
 import tempfile
 from importlib.metadata import version
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from reference import DATA, KV_MODEL, SMOLLM2, tiny_models
 from reference.prompts import SMOLLM2_PROMPTS
@@ -85,6 +87,14 @@ def write_tiny(name: str, directory: Path) -> None:
         write_kv(model)
 
 
+def write_rope() -> None:
+    arrays: Arrays = {}
+    for name, config in copy.deepcopy(tiny_models.ROPE_CONFIGS).items():  # transformers edits what it is given
+        rotation: Any = LlamaRotaryEmbedding(transformers.AutoConfig.for_model("llama", **config))
+        arrays[name] = rotation.inv_freq.numpy()
+    np.savez_compressed(DATA / "rope.npz", **arrays)
+
+
 def write_smollm2() -> str:
     """Returns the revision that was used."""
     print(SMOLLM2)
@@ -101,6 +111,7 @@ def write_smollm2() -> str:
 
 
 def main() -> None:
+    write_rope()
     with torch.no_grad(), tempfile.TemporaryDirectory() as root:
         directories = tiny_models.write_all(Path(root))
         for name, directory in directories.items():

@@ -72,6 +72,20 @@ MODELS = {
     "qwen3": TinyModel(_config("Qwen3", "bfloat16", 2, 88, 150, 4, num_key_value_heads=2, **QWEN3_OPTIONS)),
 }
 
+# Llama configs for which only the RoPE frequencies are recorded.
+LONG_ROPE = LLAMA3_ROPE | {"original_max_position_embeddings": 8192}
+ROPE_CONFIGS: dict[str, dict[str, Any]] = {
+    "default": {"head_dim": 96},
+    "theta": {"rope_theta": 1000000},
+    "linear": {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama3.1": {"rope_theta": 500000.0, "rope_scaling": LONG_ROPE, "max_position_embeddings": 131072},
+    "llama3.2": {
+        "rope_parameters": LONG_ROPE | {"rope_theta": 500000.0, "factor": 32.0},
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+    },
+}
+
 
 def random_words(seed: str, count: int) -> NDArray[np.uint32]:
     """SHAKE-128's output is fixed by a standard, where numpy's generators may change between versions."""
@@ -124,7 +138,7 @@ def _layer(config: dict[str, Any], prefix: str) -> Iterator[Tensor]:
     yield from _linear(f"{prefix}.mlp.down_proj", hidden, ffn, ffn_bias)
 
 
-def _tensors(config: dict[str, Any]) -> Iterator[Tensor]:
+def tensors_of(config: dict[str, Any]) -> Iterator[Tensor]:
     hidden = config["hidden_size"]
     # Small beside what the layers add, or a tied model would only repeat its last token.
     yield from _linear("model.embed_tokens", VOCAB, hidden, False, 1.5)
@@ -174,7 +188,7 @@ def write_model(name: str, directory: Path) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     _write_json(directory / "config.json", model.config)
     _write_json(directory / "tokenizer.json", _tokenizer())
-    tensors = list(_tensors(model.config))
+    tensors = list(tensors_of(model.config))
     weight_map = {}
     for shard in range(model.shards):
         file = f"model-{shard + 1:05}-of-{model.shards:05}.safetensors" if model.shards > 1 else "model.safetensors"
