@@ -51,7 +51,8 @@ def partial_of(hub, cache):
 def hugging_face_download(hub, **variables):
     """In a process of its own, since huggingface_hub reads its variables on import."""
     script = f"from huggingface_hub import hf_hub_download as get\nfor f in {[*hub.files]}: print(get({MODEL!r}, f))"
-    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables, text=True)
+    variables = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | variables
+    output = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
     return [Path(line) for line in output.splitlines()]
 
 
@@ -62,7 +63,7 @@ def test_a_download_is_usable_by_huggingface_hub_and_needs_no_network_again(reso
     assert {path.name: path.read_bytes() for path in hugging_face_download(hub, HF_HUB_OFFLINE="1")} == hub.files
     assert not hub.requests
     hugging_face_download(hub)
-    assert "GET" not in {request.method for request in hub.requests}
+    assert {request.method for request in hub.requests if request.name in hub.files} == {"HEAD"}
 
 
 def test_what_huggingface_hub_downloaded_is_used(resolve, hub):
