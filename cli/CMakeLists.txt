@@ -18,3 +18,6 @@ add_executable(helixkv
 )
 target_link_libraries(helixkv PRIVATE hx_client hx_model_files hx_options hx_rpc_server PkgConfig::JANSSON)
 set_target_properties(helixkv PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+target_sources(helixkv PRIVATE prompt.c tokenize.c)
+target_link_libraries(helixkv PRIVATE hx_model_files)
