@@ -9,15 +9,14 @@ add_executable(helixkv
   namespace.c
   output.c
   output_file.c
+  prompt.c
   put.c
   remote.c
   serve.c
   stats.c
   store_options.c
   token_file.c
+  tokenize.c
 )
 target_link_libraries(helixkv PRIVATE hx_client hx_model_files hx_options hx_rpc_server PkgConfig::JANSSON)
 set_target_properties(helixkv PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-
-target_sources(helixkv PRIVATE prompt.c tokenize.c)
-target_link_libraries(helixkv PRIVATE hx_model_files)
