@@ -12,3 +12,9 @@ endfunction()
 
 hx_test(base/dtype hx_base)
 hx_test(base/size hx_base)
+hx_test(base/options hx_options)
+hx_test(rpc/wire hx_rpc)
+hx_test(client/client hx_client hx_rpc_server)
+
+add_executable(model_probe engine/model_probe.c)
+target_link_libraries(model_probe PRIVATE hx_model_files)
