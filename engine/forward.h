@@ -1,0 +1,37 @@
+/* The one forward pass: Helix over KVP x TPA ranks, of which one rank is the smallest case. A step takes a few tokens
+ * of each of a few sequences, so it is both a prefill chunk and a decode step. One thread at a time. */
+#ifndef HX_ENGINE_FORWARD_H
+#define HX_ENGINE_FORWARD_H
+
+#include "engine/weights.h"
+#include "kvstore/sequence.h"
+
+typedef struct hx_forward hx_forward;
+
+/* The pointers are borrowed. */
+typedef struct hx_forward_options {
+    const hx_model_config *config;
+    const hx_weights *weights;
+    hx_layout layout;
+    hx_dtype kv_dtype;
+    uint32_t max_rows;      /* tokens in a step */
+    uint32_t max_sequences; /* in a step */
+} hx_forward_options;
+
+hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out);
+void hx_forward_close(hx_forward *forward);
+
+/* The sequence has blocks reserved for these tokens, and K and V for all those before. */
+typedef struct hx_step_item {
+    hx_sequence *sequence;
+    hx_range tokens; /* global positions */
+    bool wants_logits;
+    const float *logits; /* out: of the last token, in host memory, until the next step */
+    bool lost_prefix;    /* out: a cached block did not load, so the step did nothing for any item */
+} hx_step_item;
+
+/* Returns when the devices are idle. Each layer starts as soon as that layer of the cached prefixes has loaded, and
+ * waits at most `load_timeout_ms` for that. */
+hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count, int64_t load_timeout_ms);
+
+#endif

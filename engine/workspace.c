@@ -1,0 +1,116 @@
+#include "engine/workspace.h"
+
+#include "base/error.h"
+
+#include <stdlib.h>
+
+enum { ALIGNMENT = 256 };
+
+/* Cuts buffers from one allocation. With no memory yet, it only measures. */
+typedef struct carver {
+    char *memory;
+    size_t bytes;
+} carver;
+
+static void *carve(carver *from, size_t rows, size_t row_bytes)
+{
+    void *buffer = from->memory ? from->memory + from->bytes : NULL;
+    from->bytes += hx_round_up(rows * row_bytes, ALIGNMENT);
+    return buffer;
+}
+
+static hx_step_inputs carve_inputs(carver *from, const hx_forward_options *options)
+{
+    hx_step_inputs inputs;
+    inputs.tokens = carve(from, options->max_rows, sizeof(uint32_t));
+    inputs.angles = carve(from, options->max_rows, options->config->head_dim * sizeof(float));
+    inputs.positions = carve(from, options->max_sequences, sizeof(hx_positions));
+    return inputs;
+}
+
+static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
+{
+    const hx_forward_options *options = &forward->options;
+    const hx_model_config *config = options->config;
+    const hx_share *share = &rank->weights->share;
+    size_t rows = options->max_rows, dim = config->head_dim, result_bytes = (dim + HX_PARTIAL_EXTRA) * sizeof(float);
+    size_t queries = (size_t)share->kv_heads.count * (config->heads / config->kv_heads);
+    size_t qkv_width = (queries + 2 * (size_t)share->kv_heads.count) * dim, ffn = share->ffn.count;
+    carver from = {rank->memory, 0};
+    rank->inputs = carve_inputs(&from, options);
+    rank->tables = carve(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
+    rank->residual = carve(&from, rows, config->hidden * sizeof(float));
+    rank->hidden = carve(&from, rows, config->hidden * sizeof(float));
+    rank->wide = carve(&from, rows, HX_MAX(qkv_width, 2 * ffn) * sizeof(float));
+    rank->narrow = carve(&from, rows, HX_MAX(share->merged_heads.count * dim, ffn) * sizeof(float));
+    rank->results = rank->peer_results = carve(&from, rows, queries * result_bytes);
+    if (options->layout.kvp > 1)
+        rank->peer_results = carve(&from, rows, result_bytes * options->layout.kvp * share->merged_heads.count);
+    rank->logits = carve(&from, options->max_sequences, share->vocab.count * sizeof(float));
+    return from.bytes;
+}
+
+static size_t lay_out_host(hx_forward *forward)
+{
+    const hx_forward_options *options = &forward->options;
+    carver from = {forward->memory, 0};
+    forward->inputs = carve_inputs(&from, options);
+    forward->logits = carve(&from, options->max_sequences, options->config->vocab * sizeof(float));
+    for (uint32_t i = 0; i < forward->rank_count; i++)
+        forward->ranks[i].host_tables = carve(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
+    return from.bytes;
+}
+
+static hx_status acquire(hx_forward *forward)
+{
+    hx_gpu *gpu = forward->options.weights->gpu;
+    forward->memory_bytes = lay_out_host(forward);
+    HX_TRY(hx_gpu_host_alloc(gpu, forward->memory_bytes, (void **)&forward->memory));
+    lay_out_host(forward);
+    for (uint32_t i = 0; i < forward->rank_count; i++) {
+        hx_rank *rank = &forward->ranks[i];
+        rank->weights = &forward->options.weights->ranks[i];
+        rank->memory_bytes = lay_out_rank(forward, rank);
+        HX_TRY(hx_gpu_alloc(gpu, i, rank->memory_bytes, (void **)&rank->memory));
+        lay_out_rank(forward, rank);
+        HX_TRY(hx_stream_open(gpu, i, HX_COMPUTE_STREAM, &rank->stream));
+        HX_TRY(hx_event_open(gpu, i, &rank->step_done));
+    }
+    return HX_OK;
+}
+
+hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out)
+{
+    if (hx_dtype_bytes(options->kv_dtype) != 2)
+        return HX_FAIL(HX_UNSUPPORTED, "the engine cannot keep KV in %s; use --kv-dtype fp16 or bf16",
+                       hx_dtype_name(options->kv_dtype));
+    hx_forward *forward = calloc(1, sizeof *forward + options->weights->rank_count * sizeof(hx_rank));
+    if (!forward)
+        return HX_OUT_OF_MEMORY();
+    size_t max_tokens = HX_MIN(options->config->max_positions, HX_MAX_CONTEXT_TOKENS);
+    forward->options = *options;
+    forward->rank_count = options->weights->rank_count;
+    forward->table_blocks = hx_div_up(hx_div_up(max_tokens, HX_KERNEL_BLOCK_TOKENS), options->layout.kvp);
+    hx_status status = acquire(forward);
+    if (status != HX_OK) {
+        hx_forward_close(forward);
+        return status;
+    }
+    *forward_out = forward;
+    return HX_OK;
+}
+
+void hx_forward_close(hx_forward *forward)
+{
+    if (!forward)
+        return;
+    hx_gpu *gpu = forward->options.weights->gpu;
+    for (uint32_t i = 0; i < forward->rank_count; i++)
+        hx_stream_close(forward->ranks[i].stream);
+    for (uint32_t i = 0; i < forward->rank_count; i++) {
+        hx_event_close(forward->ranks[i].step_done);
+        hx_gpu_free(gpu, i, forward->ranks[i].memory, forward->ranks[i].memory_bytes);
+    }
+    hx_gpu_host_free(gpu, forward->memory, forward->memory_bytes);
+    free(forward);
+}

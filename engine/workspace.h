@@ -1,0 +1,45 @@
+/* What a forward pass needs on each rank besides weights and KV: a stream, activations, and a step's inputs. */
+#ifndef HX_ENGINE_WORKSPACE_H
+#define HX_ENGINE_WORKSPACE_H
+
+#include "engine/forward.h"
+
+/* Written on the host for each step, and copied to every rank. */
+typedef struct hx_step_inputs {
+    uint32_t *tokens;        /* [row] */
+    float *angles;           /* [row][head dim] */
+    hx_positions *positions; /* [item] */
+} hx_step_inputs;
+
+typedef struct hx_rank {
+    const hx_rank_weights *weights;
+    hx_stream *stream;
+    hx_event *step_done;
+    void **host_tables; /* [item][table_blocks]: the addresses of its blocks of each sequence */
+    /* In its device's memory: */
+    hx_step_inputs inputs;
+    void **tables;
+    float *residual;
+    float *hidden;  /* a sublayer's input, and later its output */
+    float *wide;    /* the QKV projection, or the FFN's gates and values */
+    float *narrow;  /* the merged heads, or the FFN's activations */
+    float *results; /* of its own attention, for every query head of its TPA group */
+    float *peer_results; /* of every KVP rank's, for its merged heads */
+    float *logits;  /* [item][its share of the vocabulary] */
+    char *memory;
+    size_t memory_bytes;
+} hx_rank;
+
+struct hx_forward {
+    hx_forward_options options;
+    size_t table_blocks;
+    /* In host memory that devices can reach: */
+    hx_step_inputs inputs;
+    float *logits; /* [item][vocabulary] */
+    char *memory;
+    size_t memory_bytes;
+    uint32_t rank_count;
+    hx_rank ranks[];
+};
+
+#endif
