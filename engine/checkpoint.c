@@ -6,6 +6,7 @@
 #include "engine/json.h"
 #include "engine/weight_files.h"
 
+#include <assert.h>
 #include <endian.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -196,6 +197,7 @@ static hx_status open_shards(hx_checkpoint *checkpoint, const char *model_dir, c
     for (size_t i = 0; i < count; i++)
         HX_TRY(open_shard(checkpoint, model_dir, names[i].text));
     entry *entries = checkpoint->entries;
+    assert(entries); /* there is at least one shard */
     qsort(entries, checkpoint->entry_count, sizeof *entries, compare_names);
     for (size_t i = 1; i < checkpoint->entry_count; i++) {
         if (compare_names(&entries[i - 1], &entries[i]) == 0)

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -66,7 +67,8 @@ hx_status hx_vocabulary_add(hx_vocabulary *vocabulary, uint32_t token, hx_text t
     size_t needed_bytes = ((size_t)token + 1) * sizeof(piece);
     if (needed_bytes > vocabulary->pieces.size)
         HX_TRY(hx_buffer_append(&vocabulary->pieces, NULL, needed_bytes - vocabulary->pieces.size));
-    piece *place = (piece *)vocabulary->pieces.bytes + token;
+    piece *place = piece_of(vocabulary, token);
+    assert(place);
     place->special = special;
     if (place->defined)
         return HX_OK;

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -90,7 +91,7 @@ def write_tiny(name: str, directory: Path) -> None:
 def write_rope() -> None:
     arrays: Arrays = {}
     for name, config in copy.deepcopy(tiny_models.ROPE_CONFIGS).items():  # transformers edits what it is given
-        rotation: Any = LlamaRotaryEmbedding(transformers.AutoConfig.for_model("llama", **config))
+        rotation: Any = LlamaRotaryEmbedding(transformers.LlamaConfig(**config))
         arrays[name] = rotation.inv_freq.numpy()
     np.savez_compressed(DATA / "rope.npz", **arrays)
 
@@ -107,7 +108,7 @@ def write_smollm2() -> str:
         columns = np.union1d(np.arange(0, logits.shape[1], COLUMN_STRIDE), np.argsort(logits)[:, -TOP_COLUMNS:])
         arrays |= record(label, prompt_ids, logits, columns)
     np.savez_compressed(DATA / "smollm2.npz", **arrays)
-    return Path(transformers.utils.cached_file(SMOLLM2, "config.json") or "").parent.name
+    return Path(hf_hub_download(SMOLLM2, "config.json")).parent.name
 
 
 def main() -> None:
