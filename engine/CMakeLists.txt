@@ -6,4 +6,4 @@ add_library(hx_model_files STATIC
   hub.c hub_cache.c hub_client.c hub_settings.c
   added_tokens.c bpe.c pretokenizer.c tokenizer.c unicode.c vocabulary.c
 )
-target_link_libraries(hx_model_files PUBLIC hx_base $<TARGET_NAME_IF_EXISTS:hx_kvstore> PRIVATE PkgConfig::MODEL_FILE_LIBS)
+target_link_libraries(hx_model_files PUBLIC hx_base hx_kvstore PRIVATE PkgConfig::MODEL_FILE_LIBS)
