@@ -14,7 +14,9 @@
 
 enum { EXIT_OK, EXIT_FAILED, EXIT_BAD_USAGE };
 
+extern const hx_command hx_demo_command;
 extern const hx_command hx_serve_command;
+extern const hx_command hx_generate_command;
 extern const hx_command hx_tokenize_command;
 extern const hx_command hx_namespace_create_command;
 extern const hx_command hx_namespace_list_command;
@@ -27,7 +29,9 @@ extern const hx_command hx_stats_command;
 
 /* In the order of --help. */
 static const hx_command *const commands[] = {
+    &hx_demo_command,
     &hx_serve_command,
+    &hx_generate_command,
     &hx_tokenize_command,
     &hx_namespace_create_command,
     &hx_namespace_list_command,

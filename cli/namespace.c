@@ -3,9 +3,9 @@
 #include "base/hex.h"
 #include "base/size.h"
 #include "cli/command.h"
-#include "cli/model_namespace.h"
 #include "cli/output.h"
 #include "cli/remote.h"
+#include "cli/runtime.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -93,8 +93,11 @@ static hx_status create(const hx_remote *remote)
                               .dtype = (hx_dtype)hx_option_number(options, HX_OPT_DTYPE)};
     bool from_model;
     HX_TRY(choose_source(options, &from_model));
-    if (from_model)
-        HX_TRY(hx_model_namespace_spec(options, &spec));
+    if (from_model) {
+        hx_model model;
+        HX_TRY(hx_model_find(options, hx_option_text(options, HX_OPT_MODEL), &model));
+        spec = model.spec;
+    }
     hx_client_namespace wanted = {.struct_size = sizeof wanted,
                                   .layers = spec.layers,
                                   .kv_heads = spec.kv_heads,

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "engine/hub.h"
 #include "engine/unicode.h"
 
 #include <stdlib.h>
@@ -23,23 +24,32 @@ static hx_status check_text(const char *name, hx_text text)
                    name, (uint8_t)text.bytes[valid_bytes], valid_bytes, utf16 ? "UTF-16" : "ENCODING");
 }
 
-hx_status hx_prompt_read(const hx_options *options, hx_option source, char **text_out, size_t *bytes_out)
+hx_prompt hx_prompt_from(const hx_options *options, hx_option source)
 {
     const char *value = hx_option_text(options, source);
-    char *text = NULL;
-    size_t size = strlen(value);
-    if (source == HX_OPT_PROMPT_FILE)
-        HX_TRY(hx_file_read(value, MAX_PROMPT_BYTES, &text, &size));
-    else
-        text = strdup(value);
-    if (!text)
-        return HX_OUT_OF_MEMORY();
-    hx_status status = check_text(source == HX_OPT_PROMPT_FILE ? value : "--prompt", (hx_text){text, size});
-    if (status != HX_OK) {
-        free(text);
-        return status;
-    }
-    *text_out = text;
-    *bytes_out = size;
-    return HX_OK;
+    return source == HX_OPT_PROMPT_FILE ? (hx_prompt){.path = value} : (hx_prompt){.text = value};
+}
+
+static hx_status encode(const char *name, hx_text text, const char *model, hx_tokenizer **tokenizer_out,
+                        uint32_t **tokens_out, size_t *count_out)
+{
+    hx_path model_dir;
+    HX_TRY(check_text(name, text));
+    HX_TRY(hx_hub_resolve(model, HX_TOKENIZER_FILES, &model_dir));
+    HX_TRY(hx_tokenizer_open(model_dir.text, tokenizer_out));
+    return hx_tokenizer_encode(*tokenizer_out, text.bytes, text.size, tokens_out, count_out);
+}
+
+hx_status hx_prompt_encode(hx_prompt prompt, const char *model, hx_tokenizer **tokenizer_out, uint32_t **tokens_out,
+                           size_t *count_out)
+{
+    if (!prompt.path)
+        return encode("--prompt", (hx_text){prompt.text, strlen(prompt.text)}, model, tokenizer_out, tokens_out,
+                      count_out);
+    char *bytes;
+    size_t size;
+    HX_TRY(hx_file_read(prompt.path, MAX_PROMPT_BYTES, &bytes, &size));
+    hx_status status = encode(prompt.path, (hx_text){bytes, size}, model, tokenizer_out, tokens_out, count_out);
+    free(bytes);
+    return status;
 }

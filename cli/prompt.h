@@ -1,11 +1,22 @@
-/* Reads the text of --prompt or --prompt-file. Main thread only. */
+/* Turns the text of --prompt, or of a file, into token ids. Main thread only. */
 #ifndef HX_CLI_PROMPT_H
 #define HX_CLI_PROMPT_H
 
 #include "base/options.h"
+#include "engine/tokenizer.h"
 
-/* `source` is HX_OPT_PROMPT or HX_OPT_PROMPT_FILE. Alters no byte. Refuses text that is empty or not
- * UTF-8. It needs no model, so call it before a download. The caller frees the text, which may hold NUL. */
-hx_status hx_prompt_read(const hx_options *options, hx_option source, char **text_out, size_t *bytes_out);
+/* One of the two. */
+typedef struct hx_prompt {
+    const char *text;
+    const char *path;
+} hx_prompt;
+
+/* `source` is HX_OPT_PROMPT or HX_OPT_PROMPT_FILE. */
+hx_prompt hx_prompt_from(const hx_options *options, hx_option source);
+
+/* Alters no byte. Refuses text that is empty or not UTF-8 before it downloads the model's tokenizer. The caller frees
+ * the ids, and closes the tokenizer if it was set, even after a failure. */
+hx_status hx_prompt_encode(hx_prompt prompt, const char *model, hx_tokenizer **tokenizer_out, uint32_t **tokens_out,
+                           size_t *count_out);
 
 #endif

@@ -2,8 +2,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/command.h"
-#include "cli/model_namespace.h"
 #include "cli/output.h"
+#include "cli/runtime.h"
 #include "cli/store_options.h"
 #include "rpc/server.h"
 
@@ -64,18 +64,16 @@ typedef struct plan {
     hx_store_options store;
     hx_path data_dir;
     const char *model; /* or NULL */
-    hx_namespace_spec model_spec;
     sigset_t stop_signals;
 } plan;
 
-static hx_status serve_store(const plan *chosen, hx_store *store)
+static hx_status serve_store(const plan *chosen, const hx_runtime *runtime)
 {
-    hx_namespace_info space;
-    if (chosen->model)
-        HX_TRY(hx_model_namespace_register(store, chosen->model, &chosen->model_spec, &space));
+    hx_store *store = runtime->store;
     hx_server *server;
     HX_TRY(hx_server_start(store, &chosen->server, &server));
-    hx_status status = announce(chosen->options, store, &chosen->store, server, chosen->model ? space.name : NULL);
+    hx_status status =
+        announce(chosen->options, store, &chosen->store, server, chosen->model ? runtime->space.name : NULL);
     if (status == HX_OK) {
         int signal_number;
         sigwait(&chosen->stop_signals, &signal_number);
@@ -93,8 +91,9 @@ static hx_status run(const hx_options *options)
     HX_TRY(resolve_listen(options, &chosen.server.address));
     /* Before a download or a recovery that would be wasted. */
     HX_TRY(hx_address_check_free(&chosen.server.address));
+    hx_model model;
     if (chosen.model)
-        HX_TRY(hx_model_namespace_spec(options, &chosen.model_spec));
+        HX_TRY(hx_model_find(options, chosen.model, &model));
     HX_TRY(hx_store_options_from(options, &chosen.data_dir, &chosen.store));
     raise_descriptor_limit();
 
@@ -104,10 +103,11 @@ static hx_status run(const hx_options *options)
     sigaddset(&chosen.stop_signals, SIGINT);
     pthread_sigmask(SIG_BLOCK, &chosen.stop_signals, NULL);
 
-    hx_store *store;
-    HX_TRY(hx_store_open(&chosen.store, &store));
-    hx_status status = serve_store(&chosen, store);
-    hx_store_close(store);
+    hx_runtime runtime;
+    hx_status status = hx_runtime_open(options, chosen.model ? &model : NULL, &chosen.store, &runtime);
+    if (status == HX_OK)
+        status = serve_store(&chosen, &runtime);
+    hx_runtime_close(&runtime);
     return status;
 }
 
@@ -116,7 +116,7 @@ const hx_command hx_serve_command = {
     .summary = "Serve the store over gRPC",
     .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
     .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_ALLOW_UNAUTHENTICATED, HX_OPT_STALL_TIMEOUT, HX_STORE_OPTIONS,
-                              HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_COMMON_OPTIONS),
+                              HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
     .check = check,
     .run = run,
 };

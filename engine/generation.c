@@ -97,7 +97,8 @@ static bool is_eos(const hx_model_config *config, uint32_t token)
     return false;
 }
 
-static hx_status decode(const generation *job, size_t kv_tokens, const float *logits, int64_t start_ns, hx_outcome *outcome)
+static hx_status decode(const generation *job, size_t kv_tokens, const float *logits, int64_t start_ns,
+                        hx_outcome *outcome)
 {
     const hx_request *request = job->request;
     const hx_model_config *config = job->forward->options.config;
@@ -141,15 +142,10 @@ hx_status hx_generate(hx_forward *forward, hx_store *store, const char *namespac
     HX_TRY(hx_request_check(forward->options.config, request, &kv_tokens));
     HX_TRY(hx_chain_create(store, namespace_name, request->prompt, request->prompt_tokens, request->salt,
                            request->salt ? strlen(request->salt) : 0, &chain));
-    hx_status status = hx_sequence_check_fit(store, hx_chain_spec(chain), kv_tokens);
-    if (status != HX_OK) {
-        hx_chain_free(chain);
-        return status;
-    }
     HX_TRY(hx_sequence_open(chain, hx_deadline_in_ms(job.timeout_ms), &job.sequence));
     hx_outcome outcome = {0};
     const float *logits = NULL;
-    status = prefill(&job, &logits);
+    hx_status status = prefill(&job, &logits);
     count_reuse(&job, &outcome);
     if (status == HX_OK)
         status = decode(&job, kv_tokens, logits, start_ns, &outcome);

@@ -28,7 +28,7 @@ static hx_tier *shard_tier(const hx_store *store, const hx_resident *resident, u
     return resident->level == HX_DEVICE ? store->devices[resident->first_device + shard] : store->dram;
 }
 
-size_t hx_shard_bytes(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard)
+static size_t shard_bytes(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard)
 {
     return hx_spec_head_bytes(spec) * shard_heads(store, spec, level, shard).count * spec->layers;
 }
@@ -71,7 +71,7 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
 {
     hx_store *store = room->chain->store;
     hx_extents *extents = &shard_tier(store, resident, shard)->extents;
-    size_t bytes = hx_shard_bytes(store, &resident->space->spec, room->level, shard);
+    size_t bytes = shard_bytes(store, &resident->space->spec, room->level, shard);
     if (!bytes)
         return HX_OK;
     if (bytes > extents->capacity_bytes)

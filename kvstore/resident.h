@@ -32,7 +32,6 @@ hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size
 
 /* One shard's [layer][its kv heads][plane][token][dim], on the host or a device. */
 char *hx_resident_address(const hx_store *store, const hx_resident *resident, uint32_t shard);
-size_t hx_shard_bytes(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard);
 
 /* One layer of a resident, and that layer in interchange order in a DRAM tier. */
 typedef struct hx_layer_copy {

@@ -74,14 +74,20 @@ hx_status hx_sequence_append(hx_sequence *sequence, uint32_t token)
     return hx_chain_append(sequence->chain, &token, 1);
 }
 
-hx_status hx_sequence_check_fit(const hx_store *store, const hx_namespace_spec *spec, size_t global_tokens)
+uint64_t hx_sequence_device_bytes(const hx_namespace_spec *spec, hx_layout layout, size_t global_tokens)
 {
     /* The first rank has the most blocks and the most heads. */
-    size_t local_blocks = hx_div_up(hx_div_up(global_tokens, spec->block_tokens), store->options.layout.kvp);
-    uint64_t bytes = local_blocks * hx_shard_bytes(store, spec, HX_DEVICE, 0);
-    if (bytes > store->options.device_bytes)
+    uint64_t local_blocks = hx_div_up(hx_div_up(global_tokens, spec->block_tokens), layout.kvp);
+    return local_blocks * spec->layers * hx_split(spec->kv_heads, layout.tpa, 0).count * hx_spec_head_bytes(spec);
+}
+
+hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, hx_layout layout, uint64_t device_bytes,
+                                size_t global_tokens)
+{
+    uint64_t bytes = hx_sequence_device_bytes(spec, layout, global_tokens);
+    if (bytes > device_bytes)
         return HX_FAIL(HX_NO_SPACE, "%zu tokens need %s on each device, but --device-mem is %s; raise it or --kvp",
-                       global_tokens, hx_size_format(bytes).text, hx_size_format(store->options.device_bytes).text);
+                       global_tokens, hx_size_format(bytes).text, hx_size_format(device_bytes).text);
     return HX_OK;
 }
 
@@ -92,7 +98,8 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     size_t before = sequence->count, blocks = hx_div_up(global_tokens, chain->space->spec.block_tokens);
     if (blocks <= before)
         return HX_OK;
-    HX_TRY(hx_sequence_check_fit(store, &chain->space->spec, global_tokens));
+    HX_TRY(
+        hx_sequence_check_fit(&chain->space->spec, store->options.layout, store->options.device_bytes, global_tokens));
     HX_TRY(grow(sequence, blocks));
     hx_status status = HX_OK;
     hx_store_lock(store);

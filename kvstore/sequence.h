@@ -19,8 +19,11 @@ hx_match hx_sequence_match(const hx_sequence *sequence);
 const uint32_t *hx_sequence_tokens(const hx_sequence *sequence, size_t *count_out);
 hx_status hx_sequence_append(hx_sequence *sequence, uint32_t token);
 
-/* Whether a sequence this long fits the devices at all. */
-hx_status hx_sequence_check_fit(const hx_store *store, const hx_namespace_spec *spec, size_t global_tokens);
+/* What a sequence this long takes of its fullest device, and whether that fits a budget at all. */
+uint64_t hx_sequence_device_bytes(const hx_namespace_spec *spec, hx_layout layout, size_t global_tokens);
+hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, hx_layout layout, uint64_t device_bytes,
+                                size_t global_tokens);
+
 /* Makes sure of blocks for this many tokens: on all ranks, or on none. HX_BUSY if other sequences hold the room. */
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns);
 /* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim]. */

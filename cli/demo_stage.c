@@ -1,0 +1,225 @@
+#include "cli/demo_stage.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "helixkv/client.h"
+
+#include <fcntl.h>
+#include <jansson.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { PATIENCE_MS = 120000 };
+
+/* A process of ours, and the pipe that it writes to. */
+typedef struct child {
+    pid_t pid;
+    FILE *output;
+} child;
+
+/* `body` runs in the child, and does not return. */
+static hx_status start_child(hx_demo *demo, void (*body)(hx_demo *demo, int output_fd), child *child_out)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return hx_file_fail("create", "a pipe");
+    pid_t pid = fork();
+    if (pid == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        body(demo, ends[1]);
+        _exit(1);
+    }
+    close(ends[1]);
+    FILE *output = pid > 0 ? fdopen(ends[0], "r") : NULL;
+    if (!output) {
+        close(ends[0]);
+        return hx_file_fail("start", "a second process");
+    }
+    *child_out = (child){pid, output};
+    return HX_OK;
+}
+
+static void end_child(const child *process, int signal_number)
+{
+    kill(process->pid, signal_number);
+    waitpid(process->pid, NULL, 0);
+    fclose(process->output);
+}
+
+static hx_status open_engine(hx_demo *demo, hx_layout layout, hx_runtime *runtime)
+{
+    size_t tokens = demo->prompt_tokens + HX_DEMO_TOKENS;
+    uint64_t bytes = hx_model_device_bytes(&demo->model, (hx_layout){1, 1}, tokens);
+    hx_store_options budgets = {.layout = layout,
+                                .device_bytes = hx_model_device_bytes(&demo->model, layout, tokens),
+                                .dram_bytes = bytes,
+                                .disk_bytes = 2 * bytes + 8 * HX_MIB,
+                                .data_dir = demo->data_dir.text};
+    HX_TRY(hx_runtime_open(demo->options, &demo->model, &budgets, runtime));
+    return hx_runtime_load(demo->options, &demo->model, layout, runtime);
+}
+
+static hx_status keep_token(void *context, uint32_t token, const float *logits)
+{
+    (void)logits;
+    hx_demo_run *run = context;
+    run->tokens[run->count++] = token;
+    return HX_OK;
+}
+
+static hx_status continue_document(hx_demo *demo, const hx_runtime *runtime, hx_demo_stage stage)
+{
+    hx_demo_run *run = &demo->runs[stage];
+    hx_request request = {.prompt = demo->prompt,
+                          .prompt_tokens = demo->prompt_tokens,
+                          .max_tokens = HX_DEMO_TOKENS,
+                          .on_token = keep_token,
+                          .context = run};
+    HX_TRY(hx_generate(runtime->forward, runtime->store, runtime->space.name, &request, &run->outcome));
+    return hx_store_flush(runtime->store, hx_deadline_in_ms(PATIENCE_MS));
+}
+
+static hx_status run_first_life(hx_demo *demo, hx_runtime *runtime)
+{
+    HX_TRY(open_engine(demo, demo->runs[HX_STAGE_COLD].layout, runtime));
+    hx_log(HX_LOG_INFO, "1. cold: computing the KV of %zu tokens on %s", demo->prompt_tokens,
+           hx_gpu_describe(runtime->gpu));
+    HX_TRY(continue_document(demo, runtime, HX_STAGE_COLD));
+    hx_log(HX_LOG_INFO, "2. the same prompt again");
+    HX_TRY(continue_document(demo, runtime, HX_STAGE_DEVICE));
+    hx_log(HX_LOG_INFO, "3. again, after evicting everything from device memory");
+    hx_store_evict_all(runtime->store, HX_DEVICE);
+    return continue_document(demo, runtime, HX_STAGE_DRAM);
+}
+
+typedef struct first_life {
+    hx_error error;
+    hx_demo_run runs[HX_STAGE_DISK];
+} first_life;
+
+/* Reports, and then waits to be killed with its store still open. */
+static void live_first(hx_demo *demo, int output_fd)
+{
+    hx_runtime runtime;
+    first_life report = {0};
+    hx_error_save(&report.error, run_first_life(demo, &runtime));
+    memcpy(report.runs, demo->runs, sizeof report.runs);
+    if (write(output_fd, &report, sizeof report) == sizeof report)
+        for (;;)
+            pause();
+}
+
+static hx_status run_and_crash(hx_demo *demo)
+{
+    child process;
+    first_life report;
+    HX_TRY(start_child(demo, live_first, &process));
+    bool reported = fread(&report, sizeof report, 1, process.output) == 1;
+    end_child(&process, SIGKILL);
+    if (!reported)
+        return HX_FAIL(HX_IO, "the demo's first process ended early");
+    HX_TRY(hx_error_restore(&report.error));
+    memcpy(demo->runs, report.runs, sizeof report.runs);
+    hx_log(HX_LOG_INFO, "4. kill -9 %d; again, in a new process", (int)process.pid);
+    return HX_OK;
+}
+
+static hx_status copy_context(hx_demo *demo, const hx_runtime *runtime)
+{
+    hx_chain *chain;
+    hx_lease *lease = NULL;
+    HX_TRY(hx_chain_create(runtime->store, demo->space.name, demo->prompt, demo->prompt_tokens, NULL, 0, &chain));
+    size_t blocks = 0, block_bytes = hx_spec_block_bytes(&demo->space.spec);
+    int64_t deadline_ns = hx_deadline_in_ms(PATIENCE_MS);
+    hx_status status = hx_lease_start(chain, 0, hx_chain_blocks(chain), deadline_ns, &lease);
+    if (status == HX_OK)
+        status = hx_lease_wait(lease, deadline_ns, &blocks);
+    demo->context_bytes = blocks * block_bytes;
+    demo->context = malloc(demo->context_bytes + 1);
+    for (size_t i = 0; demo->context && i < blocks; i++)
+        memcpy(demo->context + i * block_bytes, hx_lease_block(lease, i), block_bytes);
+    hx_lease_release(lease);
+    hx_chain_free(chain);
+    return demo->context ? status : HX_OUT_OF_MEMORY();
+}
+
+static hx_status run_after_restart(hx_demo *demo, hx_demo_stage stage)
+{
+    hx_runtime runtime;
+    hx_status status = open_engine(demo, demo->runs[stage].layout, &runtime);
+    if (status == HX_OK)
+        status = continue_document(demo, &runtime, stage);
+    if (status == HX_OK && stage == HX_STAGE_DISK) {
+        demo->space = runtime.space;
+        demo->exact = hx_gpu_uses_host_memory(runtime.gpu);
+        snprintf(demo->device, sizeof demo->device, "%s", hx_gpu_describe(runtime.gpu));
+        status = copy_context(demo, &runtime);
+    }
+    hx_runtime_close(&runtime);
+    return status;
+}
+
+/* The user's HELIXKV_* variables are renamed, so that they cannot send it elsewhere. */
+static void become_server(hx_demo *demo, int output_fd)
+{
+    for (char **variable = environ; *variable; variable++)
+        if (!strncmp(*variable, "HELIXKV_", strlen("HELIXKV_")))
+            **variable = '_';
+    if (dup2(output_fd, STDOUT_FILENO) >= 0)
+        execl("/proc/self/exe", "helixkv", "serve", "--json", "--listen=127.0.0.1:0", "--dram=0", "--log-level=warning",
+              "--data-dir", demo->data_dir.text, (char *)NULL);
+}
+
+static hx_status compare_bytes(void *user, uint64_t offset, const void *bytes, size_t size)
+{
+    const hx_demo *demo = user;
+    return offset + size <= demo->context_bytes && !memcmp(demo->context + offset, bytes, size) ? HX_OK : HX_CORRUPT;
+}
+
+static hx_status fetch(hx_demo *demo, const char *address)
+{
+    hx_client *client;
+    hx_client_match match = {.struct_size = sizeof match};
+    hx_client_chain chain = {sizeof chain, demo->space.name, demo->prompt, demo->prompt_tokens, NULL, 0};
+    hx_client_sink sink = {sizeof sink, compare_bytes, demo};
+    hx_log(HX_LOG_INFO, "6. fetching the context over gRPC from helixkv serve on %s", address);
+    HX_TRY(hx_client_connect(address, NULL, &client));
+    hx_status status = hx_client_lookup(client, &chain, &match); /* connects */
+    int64_t start_ns = hx_now_ns();
+    if (status == HX_OK)
+        status = hx_client_get(client, &chain, &sink, &demo->fetched_tokens);
+    demo->fetch_ms = hx_ms_since(start_ns);
+    hx_client_close(client);
+    if (status == HX_CORRUPT || (status == HX_OK && demo->fetched_tokens / demo->space.spec.block_tokens *
+                                                            hx_spec_block_bytes(&demo->space.spec) !=
+                                                        demo->context_bytes))
+        return HX_FAIL(HX_CORRUPT, "the bytes fetched over gRPC are not those that the engine used");
+    return status;
+}
+
+static hx_status serve_and_fetch(hx_demo *demo)
+{
+    child server;
+    HX_TRY(start_child(demo, become_server, &server));
+    json_t *ready = json_loadf(server.output, JSON_DISABLE_EOF_CHECK, NULL);
+    const char *address = json_string_value(json_object_get(ready, "listen"));
+    hx_status status = address ? fetch(demo, address) : HX_FAIL(HX_UNAVAILABLE, "helixkv serve did not start");
+    json_decref(ready);
+    end_child(&server, SIGTERM);
+    return status;
+}
+
+hx_status hx_demo_run_stages(hx_demo *demo)
+{
+    for (hx_demo_stage stage = HX_STAGE_COLD; stage < HX_STAGES; stage++)
+        demo->runs[stage].layout = (hx_layout){stage == HX_STAGE_RELAID ? 2 : 1, 1};
+    HX_TRY(run_and_crash(demo));
+    HX_TRY(run_after_restart(demo, HX_STAGE_DISK));
+    hx_log(HX_LOG_INFO, "5. again, with the KV sharded across two ranks");
+    HX_TRY(run_after_restart(demo, HX_STAGE_RELAID));
+    return serve_and_fetch(demo);
+}

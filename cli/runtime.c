@@ -1,0 +1,104 @@
+#include "cli/runtime.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/hex.h"
+#include "engine/fingerprint.h"
+#include "engine/hub.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { SUFFIX_DIGEST_BYTES = 4, SUFFIX_LENGTH = 1 + 2 * SUFFIX_DIGEST_BYTES, CREATE_MS = 60 * 1000 };
+
+static const char *choice(const hx_options *options, hx_option option, const char *const *words)
+{
+    return words[hx_option_number(options, option)];
+}
+
+hx_status hx_model_find(const hx_options *options, const char *name, hx_model *model_out)
+{
+    hx_layout layout = {(uint32_t)hx_option_number(options, HX_OPT_KVP),
+                        (uint32_t)hx_option_number(options, HX_OPT_TPA)};
+    model_out->name = name;
+    HX_TRY(hx_hub_resolve(model_out->name, HX_ALL_MODEL_FILES, &model_out->dir));
+    HX_TRY(hx_model_config_read(model_out->dir.text, &model_out->config));
+    HX_TRY(hx_layout_check(&model_out->config, layout));
+    if (hx_option_number(options, HX_OPT_EP) > 1)
+        return HX_FAIL(HX_INVALID, "--ep splits experts, and %s has none; leave it out", model_out->name);
+    return hx_model_namespace(model_out->dir.text, (hx_dtype)hx_option_number(options, HX_OPT_KV_DTYPE),
+                              &model_out->spec);
+}
+
+uint64_t hx_model_device_bytes(const hx_model *model, hx_layout layout, size_t global_tokens)
+{
+    return hx_round_up(hx_sequence_device_bytes(&model->spec, layout, global_tokens), HX_MIB);
+}
+
+static void name_after(const char *model, char name_out[HX_MAX_NAME_BYTES + 1])
+{
+    hx_path directory;
+    const char *name = realpath(model, directory.text) ? strrchr(directory.text, '/') + 1 : model;
+    snprintf(name_out, HX_MAX_NAME_BYTES + 1, "%.*s", HX_MAX_NAME_BYTES - SUFFIX_LENGTH, *name ? name : "model");
+    for (char *c = name_out; *c; c++)
+        if (!isalnum((unsigned char)*c) && !strchr("._-/", *c))
+            *c = '_';
+}
+
+/* Under the model's hub id or its directory's name. Where other weights or another dtype have that name already, it
+ * gains "@" and the start of the spec's digest. */
+static hx_status register_namespace(hx_store *store, const char *model, const hx_namespace_spec *spec,
+                                    hx_namespace_info *info_out)
+{
+    char name[HX_MAX_NAME_BYTES + 1];
+    name_after(model, name);
+    hx_status status = hx_store_create_namespace(store, name, spec, hx_deadline_in_ms(CREATE_MS));
+    if (status == HX_EXISTS) {
+        char *suffix = name + strlen(name);
+        hx_key digest = hx_spec_digest(spec);
+        *suffix = '@';
+        hx_hex_format(digest.bytes, SUFFIX_DIGEST_BYTES, suffix + 1);
+        status = hx_store_create_namespace(store, name, spec, hx_deadline_in_ms(CREATE_MS));
+    }
+    return status == HX_OK ? hx_store_get_namespace(store, name, info_out) : status;
+}
+
+hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
+                          hx_runtime *runtime)
+{
+    *runtime = (hx_runtime){0};
+    hx_store_options store = *budgets;
+    hx_gpu_options devices = {
+        .backend = choice(options, HX_OPT_DEVICE, (const char *const[]){"auto", "cpu", "cuda"}),
+        .devices = store.layout.kvp * store.layout.tpa,
+        .threads = (uint32_t)hx_option_number(options, HX_OPT_THREADS),
+        .kernels = choice(options, HX_OPT_CPU_KERNELS, (const char *const[]){NULL, "avx512", "avx2", "scalar"})};
+    if (store.device_bytes)
+        HX_TRY(hx_gpu_open(&devices, &runtime->gpu));
+    store.gpu = runtime->gpu;
+    HX_TRY(hx_store_open(&store, &runtime->store));
+    return model ? register_namespace(runtime->store, model->name, &model->spec, &runtime->space) : HX_OK;
+}
+
+hx_status hx_runtime_load(const hx_options *options, const hx_model *model, hx_layout layout, hx_runtime *runtime)
+{
+    HX_TRY(hx_weights_load(runtime->gpu, model->dir.text, &model->config, layout, &runtime->weights));
+    uint64_t chunk = HX_MIN(hx_option_number(options, HX_OPT_PREFILL_CHUNK), model->config.max_positions);
+    hx_forward_options forward = {.config = &model->config,
+                                  .weights = runtime->weights,
+                                  .layout = layout,
+                                  .kv_dtype = model->spec.dtype,
+                                  .max_rows = (uint32_t)chunk,
+                                  .max_sequences = 1};
+    return hx_forward_open(&forward, &runtime->forward);
+}
+
+void hx_runtime_close(hx_runtime *runtime)
+{
+    hx_forward_close(runtime->forward);
+    hx_weights_free(runtime->weights);
+    hx_store_close(runtime->store);
+    hx_gpu_close(runtime->gpu);
+    *runtime = (hx_runtime){0};
+}

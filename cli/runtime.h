@@ -1,0 +1,39 @@
+/* Wires a model, devices, a store and the forward pass together, as the options say. Main thread only. */
+#ifndef HX_CLI_RUNTIME_H
+#define HX_CLI_RUNTIME_H
+
+#include "base/file.h"
+#include "base/options.h"
+#include "engine/forward.h"
+
+/* What is known of a model without loading its weights. */
+typedef struct hx_model {
+    const char *name; /* as given; borrowed */
+    hx_path dir;
+    hx_model_config config;
+    hx_namespace_spec spec;
+} hx_model;
+
+/* Downloads the model if the cache lacks it, and checks it against --kvp, --tpa and --ep. */
+hx_status hx_model_find(const hx_options *options, const char *name, hx_model *model_out);
+/* The --device-mem that holds one sequence of this length. */
+uint64_t hx_model_device_bytes(const hx_model *model, hx_layout layout, size_t global_tokens);
+
+typedef struct hx_runtime {
+    hx_gpu *gpu;
+    hx_store *store;
+    hx_namespace_info space; /* the model's */
+    hx_weights *weights;
+    hx_forward *forward;
+} hx_runtime;
+
+/* Opens the store, and the devices if it has a device tier. With a model, which must outlive the runtime, it also
+ * registers the model's namespace. Close the runtime even if this fails. */
+hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
+                          hx_runtime *runtime);
+/* Loads the weights and opens the forward pass. */
+hx_status hx_runtime_load(const hx_options *options, const hx_model *model, hx_layout layout, hx_runtime *runtime);
+/* Flushes the store. */
+void hx_runtime_close(hx_runtime *runtime);
+
+#endif
