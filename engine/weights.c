@@ -206,7 +206,7 @@ static hx_status load_rank(walk *state, hx_weights *weights, size_t vector_bytes
 {
     hx_rank_weights *rank = &weights->ranks[state->rank];
     HX_TRY(hx_gpu_alloc(state->gpu, state->rank, rank->memory_bytes, (void **)&rank->memory));
-    HX_TRY(hx_gpu_host_alloc(state->gpu, vector_bytes, (void **)&state->host_vectors));
+    HX_TRY(hx_gpu_host_alloc(state->gpu, HX_ANY_NODE, vector_bytes, (void **)&state->host_vectors));
     state->vectors = (float *)rank->memory;
     state->matrices = rank->memory + vector_bytes;
     hx_status status = walk_rank(state, weights);

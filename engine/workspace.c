@@ -65,7 +65,7 @@ static hx_status acquire(hx_forward *forward)
 {
     hx_gpu *gpu = forward->options.weights->gpu;
     forward->memory_bytes = lay_out_host(forward);
-    HX_TRY(hx_gpu_host_alloc(gpu, forward->memory_bytes, (void **)&forward->memory));
+    HX_TRY(hx_gpu_host_alloc(gpu, HX_ANY_NODE, forward->memory_bytes, (void **)&forward->memory));
     lay_out_host(forward);
     for (uint32_t i = 0; i < forward->rank_count; i++) {
         hx_rank *rank = &forward->ranks[i];

@@ -1,4 +1,4 @@
-add_library(hx_gpu STATIC gpu.c pages.c host/exchange.c host/host.c host/kernels.c host/scalar.c host/signal.c
+add_library(hx_gpu STATIC gpu.c pages.c host/exchange.c host/graph.c host/host.c host/kernels.c host/scalar.c host/signal.c
                           host/stream.c host/team.c)
 target_link_libraries(hx_gpu PUBLIC hx_base)
 

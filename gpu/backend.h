@@ -4,16 +4,7 @@
 
 #include "gpu/gpu.h"
 
-/* In place of a device: host memory. */
-#define HX_HOST_MEMORY UINT32_MAX
-
-typedef enum hx_work_kind {
-    HX_WORK_COPY,
-    HX_WORK_LAUNCH,
-    HX_WORK_NOTIFY,
-    HX_WORK_RECORD,
-    HX_WORK_WAIT
-} hx_work_kind;
+typedef enum hx_work_kind { HX_WORK_COPY, HX_WORK_LAUNCH, HX_WORK_NOTIFY, HX_WORK_RECORD, HX_WORK_WAIT } hx_work_kind;
 
 /* One piece of work for a stream. */
 typedef struct hx_work {
@@ -43,6 +34,9 @@ typedef struct hx_backend {
     void (*close)(hx_gpu *gpu);
     hx_status (*alloc)(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out);
     void (*free)(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);
+    /* Lets devices reach pages of host memory, and undoes that. NULL where they always can. */
+    hx_status (*pin)(hx_gpu *gpu, void *memory, size_t bytes);
+    void (*unpin)(hx_gpu *gpu, void *memory);
     size_t (*matrix_bytes)(const hx_gpu *gpu, const hx_matrix *matrix);
     hx_status (*matrix_write)(hx_gpu *gpu, uint32_t device, const hx_matrix *matrix, uint32_t first_output,
                               uint32_t count, const void *rows, size_t pitch_bytes);
@@ -53,16 +47,26 @@ typedef struct hx_backend {
     hx_status (*event_open)(hx_gpu *gpu, uint32_t device, hx_event **event_out);
     void (*event_close)(hx_event *event);
     hx_status (*event_wait)(hx_event *event, int64_t deadline_ns);
+    hx_status (*graph_begin)(hx_stream *const *streams, uint32_t count, hx_graph **graph_out);
+    hx_status (*graph_end)(hx_graph *graph);
+    hx_status (*graph_launch)(hx_graph *graph);
+    void (*graph_close)(hx_graph *graph);
 } hx_backend;
 
 struct hx_gpu {
     const hx_backend *backend;
     uint32_t devices;
     bool uses_host_memory;
+    bool coherent;
+    int numa_nodes[HX_MAX_DEVICES];
     char description[128];
 };
 
 struct hx_stream {
+    hx_gpu *gpu;
+};
+
+struct hx_graph {
     hx_gpu *gpu;
 };
 

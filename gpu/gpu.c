@@ -36,6 +36,16 @@ bool hx_gpu_uses_host_memory(const hx_gpu *gpu)
     return gpu->uses_host_memory;
 }
 
+bool hx_gpu_is_coherent(const hx_gpu *gpu)
+{
+    return gpu->coherent;
+}
+
+int hx_gpu_numa_node(const hx_gpu *gpu, uint32_t device)
+{
+    return gpu->numa_nodes[device];
+}
+
 const char *hx_gpu_describe(const hx_gpu *gpu)
 {
     return gpu->description;
@@ -53,16 +63,25 @@ void hx_gpu_free(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes)
         gpu->backend->free(gpu, device, memory, bytes);
 }
 
-hx_status hx_gpu_host_alloc(hx_gpu *gpu, size_t bytes, void **memory_out)
+hx_status hx_gpu_host_alloc(hx_gpu *gpu, int numa_node, size_t bytes, void **memory_out)
 {
-    return gpu ? gpu->backend->alloc(gpu, HX_HOST_MEMORY, bytes, memory_out) : hx_pages_map(bytes, memory_out);
+    void *memory;
+    HX_TRY(hx_pages_map(bytes, &memory));
+    if (numa_node != HX_ANY_NODE)
+        hx_pages_prefer_node(memory, bytes, numa_node);
+    hx_status status = gpu && gpu->backend->pin ? gpu->backend->pin(gpu, memory, bytes) : HX_OK;
+    if (status == HX_OK)
+        *memory_out = memory;
+    else
+        hx_pages_unmap(memory, bytes);
+    return status;
 }
 
 void hx_gpu_host_free(hx_gpu *gpu, void *memory, size_t bytes)
 {
-    if (gpu)
-        hx_gpu_free(gpu, HX_HOST_MEMORY, memory, bytes);
-    else if (memory)
+    if (memory && gpu && gpu->backend->unpin)
+        gpu->backend->unpin(gpu, memory);
+    if (memory)
         hx_pages_unmap(memory, bytes);
 }
 
@@ -148,4 +167,25 @@ hx_status hx_gpu_all_reduce(const hx_member *members, uint32_t count, size_t flo
 hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count)
 {
     return members->stream->gpu->backend->collective(&(hx_collective){HX_ALL_TO_ALL, members, count, 0});
+}
+
+hx_status hx_graph_begin(hx_stream *const *streams, uint32_t count, hx_graph **graph_out)
+{
+    return streams[0]->gpu->backend->graph_begin(streams, count, graph_out);
+}
+
+hx_status hx_graph_end(hx_graph *graph)
+{
+    return graph->gpu->backend->graph_end(graph);
+}
+
+hx_status hx_graph_launch(hx_graph *graph)
+{
+    return graph->gpu->backend->graph_launch(graph);
+}
+
+void hx_graph_close(hx_graph *graph)
+{
+    if (graph)
+        graph->gpu->backend->graph_close(graph);
 }

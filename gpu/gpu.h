@@ -18,11 +18,22 @@ typedef struct hx_gpu hx_gpu;
 typedef struct hx_stream hx_stream;
 typedef struct hx_event hx_event;
 
+typedef struct hx_graph hx_graph;
+
+enum { HX_ANY_NODE = -1 };
+
+/* Where one rank runs. Several may share a GPU. */
+typedef struct hx_place {
+    uint32_t gpu;  /* CUDA's ordinal */
+    int numa_node; /* the nearest to it, or HX_ANY_NODE */
+} hx_place;
+
 typedef struct hx_gpu_options {
     const char *backend; /* "auto" (or NULL), "cpu" or "cuda" */
     uint32_t devices;
-    uint32_t threads;    /* host back end: shared out among the devices, at least one each; 0 for every core */
-    const char *kernels; /* host back end: "avx512", "avx2" or "scalar"; NULL for the best that this CPU runs */
+    const hx_place *places; /* one for each device; NULL to deal the GPUs out in order */
+    uint32_t threads;       /* host back end: shared out among the devices, at least one each; 0 for every core */
+    const char *kernels;    /* host back end: "avx512", "avx2" or "scalar"; NULL for the best that this CPU runs */
 } hx_gpu_options;
 
 hx_status hx_gpu_open(const hx_gpu_options *options, hx_gpu **gpu_out);
@@ -31,6 +42,10 @@ void hx_gpu_close(hx_gpu *gpu);
 uint32_t hx_gpu_devices(const hx_gpu *gpu);
 /* Whether device memory comes out of the host's own. */
 bool hx_gpu_uses_host_memory(const hx_gpu *gpu);
+/* Whether kernels read memory from hx_gpu_host_alloc about as well as the link allows, as on Grace. */
+bool hx_gpu_is_coherent(const hx_gpu *gpu);
+/* The NUMA node nearest to a device, or HX_ANY_NODE. */
+int hx_gpu_numa_node(const hx_gpu *gpu, uint32_t device);
 /* For the user: "cpu (avx2, 8 threads)". */
 const char *hx_gpu_describe(const hx_gpu *gpu);
 
@@ -38,7 +53,7 @@ const char *hx_gpu_describe(const hx_gpu *gpu);
 hx_status hx_gpu_alloc(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out);
 void hx_gpu_free(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);
 /* Page-aligned host memory that devices can copy to and from. `gpu` may be NULL where there are no devices. */
-hx_status hx_gpu_host_alloc(hx_gpu *gpu, size_t bytes, void **memory_out);
+hx_status hx_gpu_host_alloc(hx_gpu *gpu, int numa_node, size_t bytes, void **memory_out);
 void hx_gpu_host_free(hx_gpu *gpu, void *memory, size_t bytes);
 
 /* The device memory that a matrix needs; `data` is not read. */
@@ -54,7 +69,7 @@ hx_status hx_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_s
 /* Finishes the queued work first. NULL is ignored, as by every close here. */
 void hx_stream_close(hx_stream *stream);
 
-/* Either side is device memory or from hx_gpu_host_alloc. */
+/* Either side is memory of any device, or from hx_gpu_host_alloc. Addresses and sizes need no alignment. */
 typedef struct hx_copy {
     void *to;
     const void *from;
@@ -71,7 +86,7 @@ typedef void hx_done(void *context, hx_status status);
 hx_status hx_stream_notify(hx_stream *stream, hx_done *done, void *context);
 
 hx_status hx_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out);
-/* After the work that names it has ended. */
+/* Queued work may still name it. */
 void hx_event_close(hx_event *event);
 /* The event now stands for all work queued on the stream so far. Record an event on one stream only. */
 hx_status hx_stream_record(hx_stream *stream, hx_event *event);
@@ -93,5 +108,15 @@ typedef struct hx_member {
 hx_status hx_gpu_all_reduce(const hx_member *members, uint32_t count, size_t floats);
 /* Each buffer holds the members' shares back to back. A member receives its share of every buffer, in member order. */
 hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count);
+
+/* A graph is kernels and collectives on some compute streams, recorded once and replayed at the cost of one launch.
+ * Between begin and end nothing runs, and those streams take no other kind of work. One recording at a time. */
+hx_status hx_graph_begin(hx_stream *const *streams, uint32_t count, hx_graph **graph_out);
+/* Ends the recording even if it fails; the graph must still be closed. */
+hx_status hx_graph_end(hx_graph *graph);
+/* Queues the work on the streams that it was recorded on, with the same arguments. */
+hx_status hx_graph_launch(hx_graph *graph);
+/* After its launches have ended, and before its streams are closed. */
+void hx_graph_close(hx_graph *graph);
 
 #endif

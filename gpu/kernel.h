@@ -8,6 +8,12 @@
 
 #include "base/dtype.h"
 
+#ifdef __CUDACC__
+#define HX_KERNEL_INLINE static __host__ __device__ __forceinline__
+#else
+#define HX_KERNEL_INLINE static inline
+#endif
+
 enum { HX_KERNEL_BLOCK_TOKENS = 16, HX_KERNEL_MAX_HEAD_DIM = 256 };
 
 /* Weights, in the back end's own arrangement: see hx_gpu_matrix_write. */
@@ -103,6 +109,18 @@ typedef struct hx_swiglu {
     uint32_t width;
 } hx_swiglu;
 
+typedef struct hx_best {
+    float value;
+    uint32_t index;
+} hx_best;
+
+/* out[row] = the row's first largest value. NaN is never the largest; with no other value it is -inf at index 0. */
+typedef struct hx_argmax {
+    const float *in;
+    hx_best *out;
+    uint32_t width;
+} hx_argmax;
+
 typedef enum hx_kernel_kind {
     HX_EMBED,
     HX_NORM,
@@ -111,6 +129,7 @@ typedef enum hx_kernel_kind {
     HX_ATTENTION,
     HX_MERGE,
     HX_SWIGLU,
+    HX_ARGMAX,
     HX_KERNEL_KINDS
 } hx_kernel_kind;
 
@@ -125,11 +144,12 @@ typedef struct hx_kernel {
         hx_attention attention;
         hx_merge merge;
         hx_swiglu swiglu;
+        hx_argmax argmax;
     };
 } hx_kernel;
 
 /* How many of a sequence's first `global_tokens` tokens this rank holds. */
-static inline uint32_t hx_kv_local_tokens(const hx_kv_view *kv, uint32_t global_tokens)
+HX_KERNEL_INLINE uint32_t hx_kv_local_tokens(const hx_kv_view *kv, uint32_t global_tokens)
 {
     uint32_t round = HX_KERNEL_BLOCK_TOKENS * kv->kvp, mine = HX_KERNEL_BLOCK_TOKENS * kv->kvp_rank;
     uint32_t rest = global_tokens % round, past = rest > mine ? rest - mine : 0;
@@ -138,20 +158,20 @@ static inline uint32_t hx_kv_local_tokens(const hx_kv_view *kv, uint32_t global_
 }
 
 /* Whether this rank writes K and V for a position. */
-static inline int hx_kv_appends(const hx_kv_view *kv, uint32_t position)
+HX_KERNEL_INLINE int hx_kv_appends(const hx_kv_view *kv, uint32_t position)
 {
     return position >= kv->positions->first_new && position / HX_KERNEL_BLOCK_TOKENS % kv->kvp == kv->kvp_rank;
 }
 
 /* The K (plane 0) or V (plane 1) of one head of a rank-local token. */
-static inline uint16_t *hx_kv_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
+HX_KERNEL_INLINE uint16_t *hx_kv_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
 {
     char *layer = (char *)kv->blocks[local_token / HX_KERNEL_BLOCK_TOKENS] + kv->layer_offset_bytes;
     size_t row = ((size_t)head * 2 + plane) * HX_KERNEL_BLOCK_TOKENS + local_token % HX_KERNEL_BLOCK_TOKENS;
     return (uint16_t *)(void *)layer + row * kv->head_dim;
 }
 
-static inline size_t hx_kv_qkv_width(const hx_kv_view *kv)
+HX_KERNEL_INLINE size_t hx_kv_qkv_width(const hx_kv_view *kv)
 {
     return (size_t)kv->kv_heads * (kv->group + 2) * kv->head_dim;
 }

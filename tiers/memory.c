@@ -81,7 +81,7 @@ static void device_close(hx_tier *base)
 
 static hx_status acquire_dram(memory_tier *tier)
 {
-    return hx_gpu_host_alloc(tier->gpu, tier->bytes, (void **)&tier->base.memory);
+    return hx_gpu_host_alloc(tier->gpu, HX_ANY_NODE, tier->bytes, (void **)&tier->base.memory);
 }
 
 static hx_status acquire_device(memory_tier *tier)

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/size.h"
+#include "gpu/host/graph.h"
 #include "gpu/host/stream.h"
 #include "gpu/pages.h"
 
@@ -18,10 +19,9 @@ static void host_close(hx_gpu *gpu)
 
 static hx_status host_alloc(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out)
 {
-    (void)gpu;
+    (void)gpu, (void)device;
     HX_TRY(hx_pages_map(bytes, memory_out));
-    if (device != HX_HOST_MEMORY)
-        hx_pages_touch(*memory_out, bytes);
+    hx_pages_touch(*memory_out, bytes);
     return HX_OK;
 }
 
@@ -58,6 +58,10 @@ static const hx_backend host_backend = {
     .event_open = hx_host_event_open,
     .event_close = hx_host_event_close,
     .event_wait = hx_host_event_wait,
+    .graph_begin = hx_host_graph_begin,
+    .graph_end = hx_host_graph_end,
+    .graph_launch = hx_host_graph_launch,
+    .graph_close = hx_host_graph_close,
 };
 
 hx_status hx_host_open(const hx_gpu_options *options, hx_gpu **gpu_out)
@@ -70,7 +74,10 @@ hx_status hx_host_open(const hx_gpu_options *options, hx_gpu **gpu_out)
     if (!host)
         return HX_OUT_OF_MEMORY();
     uint32_t threads = options->threads ? options->threads : hx_host_cores();
-    host->base = (hx_gpu){.backend = &host_backend, .devices = options->devices, .uses_host_memory = true};
+    host->base =
+        (hx_gpu){.backend = &host_backend, .devices = options->devices, .uses_host_memory = true, .coherent = true};
+    for (uint32_t device = 0; device < options->devices; device++)
+        host->base.numa_nodes[device] = options->places ? options->places[device].numa_node : HX_ANY_NODE;
     host->kernels = kernels;
     host->threads = HX_MAX(threads, options->devices);
     snprintf(host->base.description, sizeof host->base.description, "cpu (%s, %u thread%s)", kernels->name,

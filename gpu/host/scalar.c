@@ -152,6 +152,18 @@ static void swiglu(const hx_kernel *kernel, hx_team *team)
     }
 }
 
+static void argmax(const hx_kernel *kernel, hx_team *team)
+{
+    (void)team;
+    const hx_argmax *args = &kernel->argmax;
+    for (size_t row = 0; row < kernel->rows; row++) {
+        args->out[row] = (hx_best){-INFINITY, 0};
+        for (uint32_t i = 0; i < args->width; i++)
+            if (args->in[row * args->width + i] > args->out[row].value)
+                args->out[row] = (hx_best){args->in[row * args->width + i], i};
+    }
+}
+
 const hx_host_kernels hx_scalar_kernels = {
     .name = "scalar",
     .panel_outputs = 1,
@@ -161,5 +173,6 @@ const hx_host_kernels hx_scalar_kernels = {
             [HX_ROPE] = rope,
             [HX_ATTENTION] = attention,
             [HX_MERGE] = merge,
-            [HX_SWIGLU] = swiglu},
+            [HX_SWIGLU] = swiglu,
+            [HX_ARGMAX] = argmax},
 };

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "gpu/host/exchange.h"
+#include "gpu/host/graph.h"
 
 #include <assert.h>
 #include <pthread.h>
@@ -15,8 +16,7 @@ typedef struct host_event {
     hx_event base;
     atomic_uint recorded;
     hx_signal reached;
-    atomic_uint
-        holders; /* the owner and queued records: a waiter may close it while its record is still waking others */
+    atomic_uint holders; /* the owner, and queued work */
 } host_event;
 
 typedef struct entry {
@@ -31,6 +31,7 @@ typedef struct entry {
 typedef struct host_stream {
     hx_stream base;
     hx_team *team; /* compute streams only */
+    hx_graph *recording;
     pthread_t thread;
     hx_signal queued, done;
     entry queue[QUEUE_DEPTH];
@@ -72,6 +73,7 @@ static void run_work(host_stream *stream, const entry *item)
         break;
     case HX_WORK_WAIT:
         hx_signal_wait(&((host_event *)work->event)->reached, item->event_target, true, INT64_MAX);
+        release_event((host_event *)work->event);
         break;
     }
 }
@@ -131,11 +133,18 @@ void hx_host_stream_close(hx_stream *base)
     free(stream);
 }
 
+void hx_host_stream_divert(hx_stream *base, hx_graph *graph)
+{
+    ((host_stream *)base)->recording = graph;
+}
+
 hx_status hx_host_submit(hx_stream *base, const hx_work *work)
 {
     host_stream *stream = (host_stream *)base;
     entry item = {.work = *work};
     assert(stream->team || work->kind != HX_WORK_LAUNCH);
+    if (stream->recording)
+        return hx_host_graph_add(stream->recording, base, work, NULL);
     if (work->kind == HX_WORK_COPY) {
         size_t bytes = work->copies.count * sizeof(hx_copy);
         hx_copy *list = malloc(bytes);
@@ -147,6 +156,7 @@ hx_status hx_host_submit(hx_stream *base, const hx_work *work)
         ((host_event *)work->event)->holders++;
     } else if (work->kind == HX_WORK_WAIT) {
         item.event_target = ((host_event *)work->event)->recorded;
+        ((host_event *)work->event)->holders++;
     }
     push(stream, &item);
     return HX_OK;
@@ -155,6 +165,9 @@ hx_status hx_host_submit(hx_stream *base, const hx_work *work)
 hx_status hx_host_collective(const hx_collective *collective)
 {
     assert(collective->count > 0);
+    hx_graph *recording = ((host_stream *)collective->members->stream)->recording;
+    if (recording)
+        return hx_host_graph_add(recording, NULL, NULL, collective);
     hx_exchange *exchange = hx_exchange_create(collective);
     if (!exchange)
         return HX_OUT_OF_MEMORY();

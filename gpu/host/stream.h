@@ -14,6 +14,9 @@ typedef struct hx_host {
     atomic_bool failed; /* a wait timed out */
 } hx_host;
 
+/* While `graph` is not NULL, it takes the stream's kernels and collectives. */
+void hx_host_stream_divert(hx_stream *base, hx_graph *graph);
+
 hx_status hx_host_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);
 void hx_host_stream_close(hx_stream *base);
 hx_status hx_host_submit(hx_stream *base, const hx_work *work);

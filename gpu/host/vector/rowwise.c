@@ -104,6 +104,22 @@ static void swiglu_row(const hx_kernel *kernel, size_t row)
     }
 }
 
+static void argmax_row(const hx_kernel *kernel, size_t row)
+{
+    size_t width = kernel->argmax.width;
+    const float *in = kernel->argmax.in + row * width;
+    hx_best best = {-INFINITY, 0};
+    for (size_t first = 0; first < width; first += LANES) {
+        /* Few vectors hold a new largest value. */
+        vec above = (vec)(vec_load(in + first, width - first) > vec_splat(best.value));
+        if (vec_sum((vec)((vec_bits)above & (vec_bits)vec_splat(1))) == 0)
+            continue;
+        for (size_t i = first; i < HX_MIN(first + LANES, width); i++)
+            best = in[i] > best.value ? (hx_best){in[i], (uint32_t)i} : best;
+    }
+    kernel->argmax.out[row] = best;
+}
+
 static void rows_task(const void *context, uint32_t index, void *scratch)
 {
     (void)scratch;
@@ -115,8 +131,11 @@ static void rows_task(const void *context, uint32_t index, void *scratch)
 
 static void each_row(const hx_kernel *kernel, hx_team *team)
 {
-    static row_function *const functions[HX_KERNEL_KINDS] = {
-        [HX_NORM] = norm_row, [HX_ROPE] = rope_row, [HX_MERGE] = merge_row, [HX_SWIGLU] = swiglu_row};
+    static row_function *const functions[HX_KERNEL_KINDS] = {[HX_NORM] = norm_row,
+                                                             [HX_ROPE] = rope_row,
+                                                             [HX_MERGE] = merge_row,
+                                                             [HX_SWIGLU] = swiglu_row,
+                                                             [HX_ARGMAX] = argmax_row};
     hx_team_run(team, hx_div_up(kernel->rows, TASK_ROWS), rows_task, &(row_job){kernel, functions[kernel->kind]});
 }
 
@@ -135,5 +154,6 @@ const hx_host_kernels VECTOR(kernels) = {
             [HX_ROPE] = each_row,
             [HX_ATTENTION] = VECTOR(attention),
             [HX_MERGE] = each_row,
-            [HX_SWIGLU] = each_row},
+            [HX_SWIGLU] = each_row,
+            [HX_ARGMAX] = each_row},
 };
