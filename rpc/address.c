@@ -35,7 +35,7 @@ hx_status hx_address_parse(const char *text, hx_address *address_out)
     bool bracketed = *text == '[';
     const char *host = text + bracketed;
     size_t length = 0;
-    while (isalnum((unsigned char)host[length]) || (host[length] && strchr(bracketed ? ":." : "._-", host[length])))
+    while (isalnum((unsigned char)host[length]) || (host[length] && strchr(bracketed ? ":.%" : "._-", host[length])))
         length++;
     const char *joint = bracketed ? "]:" : ":";
     const char *digits = strncmp(host + length, joint, strlen(joint)) ? "" : host + length + strlen(joint);

@@ -55,6 +55,8 @@ hx_call *hx_call_create(const hx_address *server, bool is_client, int64_t stall_
     if (call)
         *call = (hx_call){.queue = grpc_completion_queue_create_for_next(NULL),
                           .server = server,
+                          .peer = *server,
+                          .knows_peer = server->is_unix,
                           .is_client = is_client,
                           .stall_ms = stall_ms,
                           .details = grpc_empty_slice()};
@@ -63,15 +65,17 @@ hx_call *hx_call_create(const hx_address *server, bool is_client, int64_t stall_
 
 void hx_call_watch(hx_call *call)
 {
-    grpc_op op = {.op = call->is_client ? GRPC_OP_RECV_STATUS_ON_CLIENT : GRPC_OP_RECV_CLOSE_ON_SERVER};
-    if (call->is_client) {
-        op.data.recv_status_on_client.trailing_metadata = &call->trailers;
-        op.data.recv_status_on_client.status = &call->code;
-        op.data.recv_status_on_client.status_details = &call->details;
-    } else {
-        op.data.recv_close_on_server.cancelled = &call->cancelled;
-    }
-    call->watching = grpc_call_start_batch(call->core, &op, 1, &call->closed, NULL) == GRPC_CALL_OK;
+    /* A client that has not asked for the headers is never given the status. */
+    const grpc_op client_ops[] = {
+        {.op = GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata.recv_initial_metadata = &call->headers},
+        {.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
+         .data.recv_status_on_client = {
+             .trailing_metadata = &call->trailers, .status = &call->code, .status_details = &call->details}}};
+    const grpc_op server_op = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
+                               .data.recv_close_on_server.cancelled = &call->cancelled};
+    const grpc_op *ops = call->is_client ? client_ops : &server_op;
+    size_t count = call->is_client ? HX_COUNT(client_ops) : 1;
+    call->watching = grpc_call_start_batch(call->core, ops, count, &call->closed, NULL) == GRPC_CALL_OK;
 }
 
 const char *hx_call_method(const hx_call *call)
@@ -99,12 +103,11 @@ static grpc_event next_event(hx_call *call, int64_t deadline_ns)
     return event;
 }
 
-static void sever_if_stuck(const hx_call *call)
+/* gRPC knows a client's peer only once the call is under way, and forgets any peer on a cancel. */
+static void remember_peer(hx_call *call)
 {
-    if (call->server->is_unix) {
-        hx_stuck_sockets_sever(call->server);
+    if (call->knows_peer)
         return;
-    }
     /* "ipv4:127.0.0.1:80" or "ipv6:%5B::1%5D:80" */
     char *uri = grpc_call_get_peer(call->core), *out = uri;
     for (const char *in = uri; *in; in++, out++) {
@@ -113,12 +116,8 @@ static void sever_if_stuck(const hx_call *call)
             in += 2;
     }
     *out = '\0';
-    hx_address peer;
-    hx_error earlier;
-    hx_error_save(&earlier, HX_IO);
-    if (strchr(uri, ':') && hx_address_parse(strchr(uri, ':') + 1, &peer) == HX_OK)
-        hx_stuck_sockets_sever(&peer);
-    hx_error_restore(&earlier);
+    bool is_ip = !strncmp(uri, "ipv4:", 5) || !strncmp(uri, "ipv6:", 5);
+    call->knows_peer = is_ip && hx_address_parse(uri + 5, &call->peer) == HX_OK;
     gpr_free(uri);
 }
 
@@ -127,15 +126,17 @@ static bool settle(hx_call *call, const void *tag)
 {
     for (;;) {
         grpc_event event = next_event(call, hx_deadline_in_ms(SETTLE_MS));
-        if (event.type == GRPC_QUEUE_TIMEOUT)
-            sever_if_stuck(call);
-        else if (event.tag == tag)
+        if (event.type == GRPC_OP_COMPLETE && event.tag == tag)
             return event.success;
+        remember_peer(call);
+        if (event.type == GRPC_QUEUE_TIMEOUT && call->knows_peer)
+            hx_stuck_sockets_sever(&call->peer);
     }
 }
 
 static hx_status time_out(hx_call *call)
 {
+    remember_peer(call);
     const char *server = call->is_client ? "the server at " : "the client";
     hx_address_text address = call->is_client ? hx_address_format(call->server) : (hx_address_text){""};
     if (hx_now_ns() >= call->deadline_ns)
@@ -176,6 +177,7 @@ static hx_status client_gone(void)
 /* A client's batch that fails on a call that ended well is HX_OK. */
 static hx_status run_batch(hx_call *call, const grpc_op *ops, size_t count)
 {
+    remember_peer(call);
     if (grpc_call_start_batch(call->core, ops, count, call, NULL) != GRPC_CALL_OK)
         return HX_FAIL(HX_IO, "gRPC refused an operation on this call");
     int64_t deadline_ns = hx_call_step_deadline(call);
@@ -261,12 +263,8 @@ static hx_status list_spans(hx_call *call, size_t *count_out)
 hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *count_out)
 {
     forget_received(call);
-    grpc_op ops[] = {
-        {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->received},
-        {.op = GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata.recv_initial_metadata = &call->headers}};
-    size_t count = call->is_client && !call->asked_for_headers ? 2 : 1;
-    call->asked_for_headers = true;
-    HX_TRY(run_batch(call, ops, count));
+    grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->received};
+    HX_TRY(run_batch(call, &op, 1));
     if (call->received)
         HX_TRY(list_spans(call, count_out));
     else if (call->is_client)

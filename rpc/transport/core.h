@@ -14,11 +14,13 @@ struct hx_call {
     grpc_call *core; /* NULL until the call has started or arrived */
     grpc_completion_queue *queue;
     const hx_address *server;
+    hx_address peer; /* as hx_stuck_sockets_sever takes it */
+    bool knows_peer;
     bool is_client;
     int64_t deadline_ns;
     int64_t stall_ms;
 
-    bool sent_headers, asked_for_headers;
+    bool sent_headers;
     bool watching, closed;
     grpc_metadata_array headers;
     grpc_byte_buffer *received;

@@ -16,7 +16,7 @@ def test_every_command_has_help_with_an_example_of_its_own_flags(helixkv):
         example = text.split("Example:\n  helixkv ")[1]
         assert example.startswith(name)
         # Flags are read up to --help, so a wrong one in the example fails.
-        assert helixkv.run(*shlex.split(example), "--help").stdout == text
+        assert helixkv.run(*shlex.split(example.split(">")[0]), "--help").stdout == text
     group = helixkv.run("namespace", "--help").stdout
     assert "namespace list" in group and "stats" not in group
 

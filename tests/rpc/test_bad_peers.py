@@ -58,8 +58,8 @@ def stalled_get(server, timeout=None):
 
 
 @contextlib.contextmanager
-def stalled_puts(client, count=1):
-    """Each sends a block and a half, with no deadline."""
+def stalled_put(client):
+    """Sends a block and a half, with no deadline."""
     tokens, data = context(4, MIB, seed=1)
     released = threading.Event()
 
@@ -67,8 +67,9 @@ def stalled_puts(client, count=1):
         yield from list(client.put_requests(tokens, data, chunk=MIB // 2))[:4]
         released.wait(PATIENCE_S)
 
+    call = client.stub.Put.future(requests())
     try:
-        yield tokens, data, [client.stub.Put.future(requests()) for _ in range(count)]
+        yield tokens, data, call
     finally:
         released.set()
 
@@ -106,7 +107,7 @@ def test_leases_end_at_the_deadline_and_on_cancel(helixkv):
 
 def test_a_stalled_writer_is_ended_and_leaves_only_whole_blocks(helixkv):
     _, client = serve(helixkv, "--stall-timeout", "1")
-    with stalled_puts(client) as (tokens, data, (call,)):
+    with stalled_put(client) as (tokens, data, call):
         assert failure(call.result, PATIENCE_S)[0] == StatusCode.DEADLINE_EXCEEDED
     assert client.exact_prefix(tokens, data) == 1
 
@@ -143,7 +144,7 @@ def test_no_client_keeps_a_server_from_stopping(helixkv, listen, signal_number):
     host, _, place = server.address.partition(":")
     _, responses = stalled_get(server)
     family, address = (socket.AF_UNIX, place) if host == "unix" else (socket.AF_INET, (host, int(place)))
-    with frozen_get(server, client), stalled_puts(client), socket.socket(family) as silent:
+    with frozen_get(server, client), stalled_put(client), socket.socket(family) as silent:
         silent.connect(address)
         wait_until(lambda: client.stats()["rpc_calls_running"] == 4)
         server.stop(signal_number)

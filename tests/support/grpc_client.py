@@ -16,7 +16,7 @@ BLOCK_TOKENS = 16
 
 def spec_of(block_bytes):
     """A geometry whose blocks have this size, a multiple of 4 KiB."""
-    return pb.NamespaceSpec(layers=2, kv_heads=2, head_dim=block_bytes // 256, dtype=pb.DTYPE_FP16)
+    return pb.NamespaceSpec(layers=4, kv_heads=4, head_dim=block_bytes // 1024, dtype=pb.DTYPE_FP16)
 
 
 def context(blocks, block_bytes, seed=0):
