@@ -32,7 +32,7 @@ static hx_status check(const hx_options *options)
     return resolve_listen(options, &address);
 }
 
-/* Each connection is a descriptor, and the usual soft limit is only 1,024. */
+/* The usual soft limit is only 1,024, and gRPC stops accepting for good once it has run out of descriptors. */
 static void raise_descriptor_limit(void)
 {
     struct rlimit limit;
