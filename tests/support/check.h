@@ -3,6 +3,7 @@
 #define HX_TESTS_CHECK_H
 
 #include "base/error.h"
+#include "tests/support/random.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -42,21 +43,6 @@ static inline void *test_alloc(size_t bytes)
     void *memory = calloc(1, bytes + !bytes);
     require(memory, "out of memory");
     return memory;
-}
-
-/* SplitMix64, so that one seed replays a test. */
-static inline uint64_t test_random(uint64_t *seed)
-{
-    uint64_t z = *seed += 0x9e3779b97f4a7c15;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return z ^ z >> 31;
-}
-
-/* In [-1, 1). */
-static inline float test_uniform(uint64_t *seed)
-{
-    return (float)(test_random(seed) >> 40) * 0x1p-23F - 1;
 }
 
 #endif
