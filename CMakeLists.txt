@@ -3,6 +3,8 @@ project(helixkv VERSION 0.1.0 LANGUAGES C)
 
 option(HELIXKV_TESTS "Build the tests (needs cmocka)" OFF)
 option(HELIXKV_WERROR "Treat warnings as errors" OFF)
+option(HELIXKV_CUDA "Build the CUDA back end if the toolkit, cuBLAS and NCCL are found" ON)
+option(HELIXKV_GPU_ONLY "Build only gpu/ and its conformance suite, which need no library but CUDA's and NCCL" OFF)
 set(HELIXKV_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -15,6 +17,10 @@ set(CMAKE_C_FLAGS_RELEASE "-O2 -g")
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Where programs look for the CUDA module, after LD_LIBRARY_PATH and before the system's directories.
+set(CMAKE_BUILD_RPATH $ORIGIN $ORIGIN/../lib)
+set(CMAKE_INSTALL_RPATH ${CMAKE_BUILD_RPATH})
+add_link_options(LINKER:--enable-new-dtags)
 
 add_compile_definitions(_GNU_SOURCE HX_VERSION="${PROJECT_VERSION}")
 # A multiply-add fused in one code path and not in another would make logits depend on the batch.
@@ -28,8 +34,19 @@ if(HELIXKV_SANITIZE)
 endif()
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
-find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+include(gpu/cuda/toolkit.cmake)
+
+if(HELIXKV_GPU_ONLY)
+  add_subdirectory(base)
+  add_subdirectory(gpu)
+  enable_testing()
+  list(APPEND CMAKE_BUILD_RPATH ${PROJECT_BINARY_DIR})
+  add_subdirectory(tests/gpu)
+  return()
+endif()
+
+find_package(PkgConfig REQUIRED)
 
 # In order of dependence: a folder links only to those before it.
 foreach(folder base gpu tiers kvstore engine proto rpc client cli)
@@ -40,5 +57,6 @@ endforeach()
 
 if(HELIXKV_TESTS)
   enable_testing()
+  list(APPEND CMAKE_BUILD_RPATH ${PROJECT_BINARY_DIR})
   add_subdirectory(tests)
 endif()

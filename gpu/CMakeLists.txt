@@ -13,3 +13,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   hx_vector_kernels(avx2 -mavx2 -mfma -mf16c)
   hx_vector_kernels(avx512 -mavx512f -mavx2 -mfma -mf16c)
 endif()
+
+if(TARGET hx_cuda_headers)
+  add_subdirectory(cuda)
+endif()

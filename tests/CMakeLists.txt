@@ -19,3 +19,7 @@ hx_test(client/client hx_client hx_rpc_server)
 add_executable(model_probe engine/model_probe.c)
 target_link_libraries(model_probe PRIVATE hx_model_files)
 add_subdirectory(gpu)
+
+if(TARGET hx_cuda_headers)
+  add_subdirectory(cuda)
+endif()

@@ -1,0 +1,37 @@
+/* A stand-in for the CUDA driver, the CUDA runtime and NCCL, for tests. Queued work runs on the CPU as late as the API
+ * allows: only when something that depends on it is awaited. A call that breaks a rule of the real API, or that would
+ * block for ever, ends the process with a message. The environment sets it up:
+ *
+ *   EMULATED_GPUS         how many (4)
+ *   EMULATED_PEER_ACCESS  0 if they cannot reach each other's memory
+ *   EMULATED_CAPABILITY   the compute capability, times ten (90)
+ *   EMULATED_COHERENT     1 for a host link like Grace's
+ *   EMULATED_FAIL_CALL    the Nth call fails
+ *   EMULATED_FAULT_WORK   the Nth kernel or copy faults, which ends its device
+ *   EMULATED_HANG_WORK    the Nth kernel or copy never ends
+ *   EMULATED_ABSENT_RANK  a rank never arrives at the Nth NCCL exchange
+ *   EMULATED_BROKEN_LINK  the Nth NCCL exchange stops with an asynchronous error
+ *
+ * It prints "emulator: injected" when one of the last five happens. Where the library is preloaded, the monotonic
+ * clock jumps ahead while stuck work is polled, so that real deadlines pass at once. */
+#ifndef HX_TESTS_CUDA_EMULATED_H
+#define HX_TESTS_CUDA_EMULATED_H
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Launches a kernel: `run` is called later in stream order, once for each launch if it is captured, and then `release`
+ * unless that is NULL. One runs at a time in the process, and only then can device memory be touched. A launch that
+ * fails leaves its error for cudaGetLastError. */
+void hx_emulated_enqueue(cudaStream_t stream, void (*run)(void *), void *argument, void (*release)(void *));
+
+/* Ends the process unless the bytes lie within one allocation that the current device's kernels can reach. */
+void hx_emulated_check_range(const void *start, size_t bytes);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,114 @@
+/* What the stand-in's files share. One recursive lock guards all of it. */
+#ifndef HX_TESTS_CUDA_EMULATOR_H
+#define HX_TESTS_CUDA_EMULATOR_H
+
+#include "base/list.h"
+#include "tests/cuda/runtime/emulated.h"
+
+#include <pthread.h>
+#include <stdint.h>
+
+enum { MAX_GPUS = 16, MAX_LANES = 64 };
+
+typedef enum injection { FAIL_CALL, FAULT_WORK, HANG_WORK, ABSENT_RANK, BROKEN_LINK, INJECTIONS } injection;
+
+/* What the ranks of a communicator share. */
+typedef struct clique {
+    bool aborted, broken;
+} clique;
+
+/* A kernel, a copy or an exchange. Each queue and graph that holds it counts as a holder. */
+typedef struct task {
+    void (*run)(void *);
+    void *argument;
+    void (*release)(void *);
+    unsigned holders;
+    bool uses_copy_engine; /* so it reaches every device's memory */
+    clique *clique;        /* exchanges only, as is the rest */
+    unsigned ranks;        /* a bit for each that must arrive */
+    pthread_t launched_by;
+    int launched_rank;
+} task;
+
+typedef struct queue queue;
+typedef struct capture capture;
+
+/* The first `count` steps of a queue. */
+typedef struct mark {
+    queue *queue;
+    size_t count;
+} mark;
+
+typedef struct step {
+    task *task; /* NULL to wait for `awaited` */
+    int rank;
+    mark awaited;
+    bool stuck;
+} step;
+
+/* Never freed, since marks outlive streams. */
+struct queue {
+    hx_link link;
+    int device;
+    capture *capture; /* if set, the steps are a graph's pattern and never run */
+    bool advancing;
+    size_t dropped, done, count, capacity; /* steps[0] is step number `dropped` */
+    step *steps;
+};
+
+struct CUstream_st {
+    queue *queue; /* `live`, or a pattern while it is captured */
+    queue *live;
+};
+
+/* device.c */
+extern _Thread_local int current_device;
+extern cudaError_t device_faults[MAX_GPUS];
+int lock_emulator(void);
+void unlock_emulator(const int *held);
+_Noreturn void misuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void *zeroed(size_t bytes);
+/* Counts one more chance for an injection, and says whether it is the chosen one. */
+bool strikes(injection kind);
+/* Also leaves a failure for cudaGetLastError. */
+cudaError_t reply(cudaError_t error);
+cudaError_t admit_call(void);
+bool device_reaches(int device, int owner);
+void skip_time(void);
+
+#define LOCKED() const int held __attribute__((cleanup(unlock_emulator), unused)) = lock_emulator()
+#define RUNTIME_CALL()                                                                                                 \
+    LOCKED();                                                                                                          \
+    cudaError_t refusal = admit_call();                                                                                \
+    if (refusal != cudaSuccess)                                                                                        \
+    return refusal
+
+/* queue.c */
+task *task_create(void (*run)(void *), void *argument, void (*release)(void *));
+void task_drop(task *work);
+queue *queue_create(int device);
+mark queue_end(queue *of);
+void queue_push(queue *onto, step next);
+/* Runs what the mark needs and nothing else. False if that is stuck. */
+bool reach(mark goal);
+/* For calls that block: `caller` would never return if the work is stuck. */
+void reach_or_die(mark goal, const char *caller);
+void finish_device(int device, const char *caller);
+
+/* memory.c */
+enum { NO_DEVICE = -1, EVERY_DEVICE = -2 };
+/* Makes the memory that a device reaches accessible, and no other. */
+void expose_memory(int device);
+void check_device_range(int device, const void *start, size_t bytes);
+
+/* stream.c */
+/* Takes over the caller's hold on the task. */
+void stream_push(cudaStream_t stream, task *work, int rank);
+
+/* graph.c */
+/* Applies the rules for a wait where the stream or the mark is being captured. */
+void capture_wait(cudaStream_t stream, mark awaited);
+/* For the calls that a capture forbids unless its mode is relaxed. */
+void check_safe_to_call(const char *caller);
+
+#endif
