@@ -35,6 +35,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
                               65536},
     [HX_OPT_CPU_KERNELS] = {"cpu-kernels", HX_TYPE_CHOICE, "auto|avx512|avx2|scalar", "auto",
                             "instruction set of the CPU back end"},
+    [HX_OPT_ATTEND_IN_DRAM] = {"attend-in-dram", HX_TYPE_SWITCH, NULL, NULL,
+                               "read cached blocks from DRAM in place, over a coherent host link"},
 
     [HX_OPT_PROMPT] = {"prompt", HX_TYPE_TEXT, "TEXT", NULL, "the prompt"},
     [HX_OPT_PROMPT_FILE] = {"prompt-file", HX_TYPE_PATH, "FILE", NULL, "the prompt, as a UTF-8 file"},

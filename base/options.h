@@ -30,6 +30,7 @@ typedef enum hx_option {
     HX_OPT_KV_DTYPE,
     HX_OPT_PREFILL_CHUNK,
     HX_OPT_CPU_KERNELS,
+    HX_OPT_ATTEND_IN_DRAM,
 
     HX_OPT_PROMPT,
     HX_OPT_PROMPT_FILE,
@@ -65,7 +66,7 @@ typedef enum hx_option {
 #define HX_STORE_OPTIONS HX_OPT_DATA_DIR, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_IO
 #define HX_ENGINE_OPTIONS                                                                                              \
     HX_OPT_MODEL, HX_OPT_DEVICE, HX_OPT_THREADS, HX_OPT_KVP, HX_OPT_TPA, HX_OPT_EP, HX_OPT_KV_DTYPE,                   \
-        HX_OPT_PREFILL_CHUNK, HX_OPT_CPU_KERNELS
+        HX_OPT_PREFILL_CHUNK, HX_OPT_CPU_KERNELS, HX_OPT_ATTEND_IN_DRAM
 #define HX_CLIENT_OPTIONS HX_OPT_SERVER, HX_OPT_TIMEOUT
 
 /* Each comment says what hx_option_number gives. */

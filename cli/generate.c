@@ -66,6 +66,8 @@ static hx_status choose_budgets(const job *run, size_t kv_tokens, hx_path *data_
         budgets_out->dram_bytes = 0;
     if (!hx_option_given(options, HX_OPT_DEVICE_MEM))
         budgets_out->device_bytes = hx_model_device_bytes(&run->model, budgets_out->layout, kv_tokens);
+    if (budgets_out->attend_in_dram && budgets_out->device_bytes) /* only what is not cached must fit */
+        return HX_OK;
     return hx_sequence_check_fit(&run->model.spec, budgets_out->layout, budgets_out->device_bytes, kv_tokens);
 }
 
@@ -133,6 +135,7 @@ static hx_status generate(job *run, hx_outcome *outcome_out)
                           .salt = hx_option_text(options, HX_OPT_SALT),
                           .max_tokens = hx_option_number(options, HX_OPT_MAX_TOKENS),
                           .ignore_eos = hx_option_number(options, HX_OPT_IGNORE_EOS),
+                          .wants_logits = hx_option_given(options, HX_OPT_LOGITS),
                           .on_token = on_token,
                           .context = run};
     size_t kv_tokens;
@@ -144,7 +147,7 @@ static hx_status generate(job *run, hx_outcome *outcome_out)
     hx_path data_dir;
     hx_store_options budgets;
     HX_TRY(choose_budgets(run, kv_tokens, &data_dir, &budgets));
-    if (hx_option_given(options, HX_OPT_LOGITS))
+    if (request.wants_logits)
         HX_TRY(hx_output_file_open(hx_option_text(options, HX_OPT_LOGITS), &run->logits));
     HX_TRY(hx_runtime_open(options, &run->model, &budgets, &run->runtime));
     HX_TRY(hx_runtime_load(options, &run->model, budgets.layout, &run->runtime));

@@ -27,6 +27,7 @@ hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out
         .dram_bytes = hx_option_given(options, HX_OPT_DRAM)
                           ? hx_option_number(options, HX_OPT_DRAM)
                           : hx_round_down(hx_host_memory_bytes() / HOST_SHARES, HX_MIB),
+        .attend_in_dram = hx_option_number(options, HX_OPT_ATTEND_IN_DRAM),
         .no_io_uring = hx_option_number(options, HX_OPT_IO) == IO_THREADS,
     };
     HX_TRY(choose_disk(options, data_dir_out, &store));

@@ -23,7 +23,8 @@ typedef struct step {
     hx_step_item *items;
     size_t count;
     uint32_t rows;
-    uint32_t logit_rows;
+    uint32_t output_rows;
+    int64_t load_timeout_ms;
     uint32_t layer;
 } step;
 
@@ -93,8 +94,8 @@ static hx_status multiply(hx_rank *rank, uint32_t rows, const hx_linear *linear,
 /* Adds the last sublayer's output, if there was one, to the residual, and normalises that for the next. */
 static hx_status normalise(const step *now, hx_rank *rank, const float *weight, bool first)
 {
-    hx_norm args = {rank->residual, first ? NULL : rank->hidden, weight, rank->hidden, now->config->hidden,
-                    now->config->norm_epsilon};
+    hx_norm args = {rank->residual, first ? NULL : rank->hidden, weight,
+                    rank->hidden,   now->config->hidden,         now->config->norm_epsilon};
     return hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, now->rows, .norm = args});
 }
 
@@ -108,7 +109,7 @@ static hx_status project_qkv(const step *now, hx_rank *rank)
 /* What follows the last layer's keys and values matters only to logits. */
 static bool needs_output(const step *now)
 {
-    return now->logit_rows > 0 || now->layer + 1 < now->config->layers;
+    return now->output_rows > 0 || now->layer + 1 < now->config->layers;
 }
 
 static hx_status attend(const step *now, hx_rank *rank)
@@ -129,7 +130,8 @@ static hx_status attend(const step *now, hx_rank *rank)
         float *qkv = rank->wide + row * hx_kv_qkv_width(&kv);
         kv.blocks = rank->tables + i * now->forward->table_blocks;
         kv.positions = rank->inputs.positions + i;
-        hx_rope rope = {kv, qkv, rank->inputs.angles + row * dim, layer->query_norm, layer->key_norm, config->norm_epsilon};
+        hx_rope rope = {
+            kv, qkv, rank->inputs.angles + row * dim, layer->query_norm, layer->key_norm, config->norm_epsilon};
         hx_attention attention = {kv, qkv, rank->results + row * (dim + HX_PARTIAL_EXTRA), now->rows};
         HX_TRY(hx_stream_launch(rank->stream, &(hx_kernel){HX_ROPE, rows, .rope = rope}));
         if (needs_output(now))
@@ -183,50 +185,61 @@ static hx_status sum_over_ranks(const step *now, bool residuals)
     return hx_gpu_all_reduce(members, now->forward->rank_count, (size_t)now->rows * now->config->hidden);
 }
 
-/* Gathers the last row of each item that wants logits, so that the output matrix is read once for all. */
-static hx_status send_logits(const step *now, hx_rank *rank)
+/* Gathers the last row of each item that has an output, so that the output matrix is read once for all. */
+static hx_status score_tokens(const step *now, hx_rank *rank)
 {
     const hx_model_config *config = now->config;
-    hx_range vocab = rank->weights->share.vocab;
     size_t end = 0, gathered = 0;
     for (size_t i = 0; i < now->count; i++) {
         end += now->items[i].tokens.count;
-        if (!now->items[i].wants_logits)
+        if (now->items[i].output == HX_NO_OUTPUT)
             continue;
-        hx_norm args = {rank->residual + (end - 1) * config->hidden, rank->hidden + (end - 1) * config->hidden,
-                        rank->weights->final_norm, rank->hidden + gathered++ * config->hidden, config->hidden,
+        hx_norm args = {rank->residual + (end - 1) * config->hidden,
+                        rank->hidden + (end - 1) * config->hidden,
+                        rank->weights->final_norm,
+                        rank->hidden + gathered++ * config->hidden,
+                        config->hidden,
                         config->norm_epsilon};
         HX_TRY(hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, 1, .norm = args}));
     }
-    HX_TRY(multiply(rank, now->logit_rows, &rank->weights->head, rank->hidden, rank->logits));
-    for (size_t row = 0; row < now->logit_rows; row++) {
-        hx_copy copy = {now->forward->logits + row * config->vocab + vocab.first, rank->logits + row * vocab.count,
-                        vocab.count * sizeof(float)};
-        HX_TRY(hx_stream_copy(rank->stream, &copy, 1));
+    HX_TRY(multiply(rank, now->output_rows, &rank->weights->head, rank->hidden, rank->logits));
+    hx_argmax args = {rank->logits, rank->best, rank->weights->share.vocab.count};
+    return hx_stream_launch(rank->stream, &(hx_kernel){HX_ARGMAX, now->output_rows, .argmax = args});
+}
+
+static hx_status send_outputs(const step *now, hx_rank *rank)
+{
+    hx_range vocab = rank->weights->share.vocab;
+    hx_copy copy = {rank->host_best, rank->best, now->output_rows * sizeof(hx_best)};
+    HX_TRY(hx_stream_copy(rank->stream, &copy, now->output_rows > 0));
+    for (size_t i = 0, row = 0; i < now->count; row += now->items[i++].output != HX_NO_OUTPUT) {
+        copy = (hx_copy){now->forward->logits + row * now->config->vocab + vocab.first,
+                         rank->logits + row * vocab.count, vocab.count * sizeof(float)};
+        HX_TRY(hx_stream_copy(rank->stream, &copy, now->items[i].output == HX_BEST_TOKEN_AND_LOGITS));
     }
     return HX_OK;
 }
 
-static bool prefixes_arrive(const step *now, int64_t deadline_ns)
+static hx_status order_after_loads(const step *now)
 {
-    for (size_t i = 0; i < now->count; i++) {
-        now->items[i].lost_prefix = !hx_sequence_await_layer(now->items[i].sequence, now->layer, deadline_ns);
-        if (now->items[i].lost_prefix)
-            return false;
+    for (hx_step_item *item = now->items; item < now->items + now->count; item++) {
+        if (!hx_sequence_is_loading(item->sequence))
+            continue;
+        hx_status status = hx_sequence_order_layer(item->sequence, now->layer, now->forward->streams,
+                                                   hx_deadline_in_ms(now->load_timeout_ms));
+        item->lost_prefix = status == HX_CORRUPT;
+        HX_TRY(status);
     }
-    return true;
+    return HX_OK;
 }
 
-static hx_status queue_step(step *now, int64_t load_timeout_ms)
+static hx_status queue_model(step *now)
 {
-    write_inputs(now);
-    HX_TRY(on_each_rank(now, send_inputs));
     HX_TRY(on_each_rank(now, embed));
     HX_TRY(sum_over_ranks(now, true));
     for (now->layer = 0; now->layer < now->config->layers; now->layer++) {
         HX_TRY(on_each_rank(now, project_qkv));
-        if (!prefixes_arrive(now, hx_deadline_in_ms(load_timeout_ms)))
-            return HX_OK;
+        HX_TRY(order_after_loads(now));
         HX_TRY(on_each_rank(now, attend));
         if (!needs_output(now))
             return HX_OK;
@@ -236,7 +249,42 @@ static hx_status queue_step(step *now, int64_t load_timeout_ms)
         HX_TRY(on_each_rank(now, feed_forward));
         HX_TRY(sum_over_ranks(now, false));
     }
-    return on_each_rank(now, send_logits);
+    return on_each_rank(now, score_tokens);
+}
+
+/* Decode steps differ only in what their inputs hold, so one recording serves them all. */
+static bool is_plain_decode(const step *now)
+{
+    bool plain = now->rows == now->count && now->output_rows == now->count;
+    for (size_t i = 0; i < now->count; i++)
+        plain = plain && !hx_sequence_is_loading(now->items[i].sequence);
+    return plain;
+}
+
+static hx_status replay_decode(step *now)
+{
+    hx_forward *forward = now->forward;
+    if (forward->graph_items != now->count) {
+        hx_graph_close(forward->decode_graph);
+        forward->decode_graph = NULL;
+        forward->graph_items = 0;
+        HX_TRY(hx_graph_begin(forward->streams, forward->rank_count, &forward->decode_graph));
+        hx_error recorded;
+        hx_error_save(&recorded, queue_model(now));
+        hx_status ended = hx_graph_end(forward->decode_graph);
+        HX_TRY(hx_error_restore(&recorded));
+        HX_TRY(ended);
+        forward->graph_items = now->count;
+    }
+    return hx_graph_launch(forward->decode_graph);
+}
+
+static hx_status queue_step(step *now)
+{
+    write_inputs(now);
+    HX_TRY(on_each_rank(now, send_inputs));
+    HX_TRY(is_plain_decode(now) ? replay_decode(now) : queue_model(now));
+    return on_each_rank(now, send_outputs);
 }
 
 static hx_status drain(const step *now, hx_rank *rank)
@@ -246,19 +294,37 @@ static hx_status drain(const step *now, hx_rank *rank)
     return hx_event_wait(rank->step_done, hx_deadline_in_ms(STEP_TIMEOUT_MS));
 }
 
+static void collect_output(const hx_forward *forward, size_t row, hx_step_item *item)
+{
+    item->best = (hx_best){-INFINITY, 0};
+    for (const hx_rank *rank = forward->ranks; rank < forward->ranks + forward->rank_count; rank++)
+        if (rank->host_best[row].value > item->best.value)
+            item->best =
+                (hx_best){rank->host_best[row].value, rank->weights->share.vocab.first + rank->host_best[row].index};
+    item->logits = item->output == HX_BEST_TOKEN ? NULL : forward->logits + row * forward->options.config->vocab;
+}
+
 hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count, int64_t load_timeout_ms)
 {
-    step now = {.forward = forward, .config = forward->options.config, .items = items, .count = count};
+    step now = {.forward = forward,
+                .config = forward->options.config,
+                .items = items,
+                .count = count,
+                .load_timeout_ms = load_timeout_ms};
     for (hx_step_item *item = items; item < items + count; item++) {
         assert(item->tokens.count > 0);
         now.rows += item->tokens.count;
+        now.output_rows += item->output != HX_NO_OUTPUT;
         item->lost_prefix = false;
-        item->logits = item->wants_logits ? forward->logits + (size_t)now.logit_rows++ * now.config->vocab : NULL;
     }
     assert(now.rows <= forward->options.max_rows && count <= forward->options.max_sequences);
     hx_error queued;
-    hx_error_save(&queued, queue_step(&now, load_timeout_ms));
+    hx_error_save(&queued, queue_step(&now));
     /* Also after a failure: what was queued may be writing to the sequences' blocks. */
-    hx_status drained = on_each_rank(&now, drain);
-    return queued.status != HX_OK ? hx_error_restore(&queued) : drained;
+    HX_TRY(on_each_rank(&now, drain));
+    HX_TRY(hx_error_restore(&queued));
+    for (size_t i = 0, row = 0; i < count; i++)
+        if (items[i].output != HX_NO_OUTPUT)
+            collect_output(forward, row++, &items[i]);
+    return HX_OK;
 }

@@ -21,13 +21,17 @@ typedef struct hx_forward_options {
 hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out);
 void hx_forward_close(hx_forward *forward);
 
+/* What a step gives for an item's last token. */
+typedef enum hx_step_output { HX_NO_OUTPUT, HX_BEST_TOKEN, HX_BEST_TOKEN_AND_LOGITS } hx_step_output;
+
 /* The sequence has blocks reserved for these tokens, and K and V for all those before. */
 typedef struct hx_step_item {
     hx_sequence *sequence;
     hx_range tokens; /* global positions */
-    bool wants_logits;
-    const float *logits; /* out: of the last token, in host memory, until the next step */
-    bool lost_prefix;    /* out: a cached block did not load, so the step did nothing for any item */
+    hx_step_output output;
+    hx_best best;        /* out */
+    const float *logits; /* out: in host memory, until the next step */
+    bool lost_prefix;    /* out: a cached block did not load, so the step failed with HX_CORRUPT */
 } hx_step_item;
 
 /* Returns when the devices are idle. Each layer starts as soon as that layer of the cached prefixes has loaded, and

@@ -33,6 +33,11 @@ hx_status hx_request_check(const hx_model_config *config, const hx_request *requ
     return HX_OK;
 }
 
+static hx_step_output wanted_output(const generation *job)
+{
+    return job->request->wants_logits ? HX_BEST_TOKEN_AND_LOGITS : HX_BEST_TOKEN;
+}
+
 static hx_status run_step(const generation *job, hx_step_item *item)
 {
     size_t end = item->tokens.first + item->tokens.count;
@@ -48,22 +53,23 @@ static size_t reused_tokens(const generation *job)
 }
 
 /* Leaves the last chunk for the caller to commit, after the first token is out. */
-static hx_status prefill(const generation *job, const float **logits_out)
+static hx_status prefill(const generation *job, hx_step_item *item)
 {
     size_t total = job->request->prompt_tokens, done = reused_tokens(job);
     hx_progress progress = hx_progress_start("prefill", "tokens");
     hx_status status = HX_OK;
     while (status == HX_OK && done < total) {
         uint32_t count = (uint32_t)HX_MIN(total - done, job->forward->options.max_rows);
-        hx_step_item item = {.tokens = {(uint32_t)done, count}, .wants_logits = done + count == total};
-        status = run_step(job, &item);
-        if (status == HX_OK && item.lost_prefix) {
+        *item = (hx_step_item){.tokens = {(uint32_t)done, count},
+                               .output = done + count == total ? wanted_output(job) : HX_NO_OUTPUT};
+        status = run_step(job, item);
+        if (status == HX_CORRUPT && item->lost_prefix) {
+            status = HX_OK;
             hx_sequence_rewind(job->sequence, hx_deadline_in_ms(job->timeout_ms));
             done = reused_tokens(job);
             hx_log(HX_LOG_WARNING, "cached blocks did not load; recomputing from token %zu", done);
         } else if (status == HX_OK) {
             done += count;
-            *logits_out = item.logits;
             if (done < total)
                 hx_sequence_commit(job->sequence, done);
         }
@@ -71,22 +77,6 @@ static hx_status prefill(const generation *job, const float **logits_out)
     }
     hx_progress_end(&progress);
     return status;
-}
-
-static hx_status choose_greedily(const float *logits, uint32_t vocab, uint32_t *token_out)
-{
-    float largest = -INFINITY;
-    uint32_t best = 0;
-    for (uint32_t token = 0; token < vocab; token++) {
-        if (logits[token] > largest) {
-            largest = logits[token];
-            best = token;
-        }
-    }
-    if (!isfinite(largest))
-        return HX_FAIL(HX_CORRUPT, "the model's logits are not numbers; its weights are probably damaged");
-    *token_out = best;
-    return HX_OK;
 }
 
 static bool is_eos(const hx_model_config *config, uint32_t token)
@@ -97,27 +87,27 @@ static bool is_eos(const hx_model_config *config, uint32_t token)
     return false;
 }
 
-static hx_status decode(const generation *job, size_t kv_tokens, const float *logits, int64_t start_ns,
+static hx_status decode(const generation *job, size_t kv_tokens, hx_step_item item, int64_t start_ns,
                         hx_outcome *outcome)
 {
     const hx_request *request = job->request;
     const hx_model_config *config = job->forward->options.config;
     for (size_t length = request->prompt_tokens;; length++) {
-        uint32_t token;
-        HX_TRY(choose_greedily(logits, config->vocab, &token));
+        uint32_t token = item.best.index;
+        if (!isfinite(item.best.value))
+            return HX_FAIL(HX_CORRUPT, "the model's logits are not numbers; its weights are probably damaged");
         if (outcome->generated_tokens++ == 0)
             outcome->first_token_ms = hx_ms_since(start_ns);
         else
             outcome->decode_ms = hx_ms_since(start_ns) - outcome->first_token_ms;
-        hx_status status = request->on_token(request->context, token, logits);
+        hx_status status = request->on_token(request->context, token, item.logits);
         hx_sequence_commit(job->sequence, length);
         outcome->saw_eos = !request->ignore_eos && is_eos(config, token);
         if (status != HX_OK || outcome->saw_eos || length == kv_tokens)
             return status;
-        hx_step_item item = {.tokens = {(uint32_t)length, 1}, .wants_logits = true};
+        item = (hx_step_item){.tokens = {(uint32_t)length, 1}, .output = wanted_output(job)};
         HX_TRY(hx_sequence_append(job->sequence, token));
         HX_TRY(run_step(job, &item));
-        logits = item.logits;
     }
 }
 
@@ -144,11 +134,11 @@ hx_status hx_generate(hx_forward *forward, hx_store *store, const char *namespac
                            request->salt ? strlen(request->salt) : 0, &chain));
     HX_TRY(hx_sequence_open(chain, hx_deadline_in_ms(job.timeout_ms), &job.sequence));
     hx_outcome outcome = {0};
-    const float *logits = NULL;
-    hx_status status = prefill(&job, &logits);
+    hx_step_item last = {0};
+    hx_status status = prefill(&job, &last);
     count_reuse(&job, &outcome);
     if (status == HX_OK)
-        status = decode(&job, kv_tokens, logits, start_ns, &outcome);
+        status = decode(&job, kv_tokens, last, start_ns, &outcome);
     hx_sequence_close(job.sequence);
     if (status == HX_OK)
         *outcome_out = outcome;

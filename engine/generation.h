@@ -11,9 +11,10 @@ typedef struct hx_request {
     const char *salt; /* may be NULL */
     size_t max_tokens;
     bool ignore_eos;
+    bool wants_logits;
     /* How long a load or a reservation may stall before the engine recomputes or gives up; 0 is 30 seconds. */
     int64_t store_timeout_ms;
-    /* Gets each token as it is chosen, an end-of-text token too, with the vocabulary's logits. A failure stops it. */
+    /* Gets each token as it is chosen, an end-of-text token too, with its logits if wanted. A failure stops it. */
     hx_status (*on_token)(void *context, uint32_t token, const float *logits);
     void *context;
 } hx_request;

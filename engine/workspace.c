@@ -47,6 +47,7 @@ static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
     if (options->layout.kvp > 1)
         rank->peer_results = carve(&from, rows, result_bytes * options->layout.kvp * share->merged_heads.count);
     rank->logits = carve(&from, options->max_sequences, share->vocab.count * sizeof(float));
+    rank->best = carve(&from, options->max_sequences, sizeof(hx_best));
     return from.bytes;
 }
 
@@ -56,8 +57,10 @@ static size_t lay_out_host(hx_forward *forward)
     carver from = {forward->memory, 0};
     forward->inputs = carve_inputs(&from, options);
     forward->logits = carve(&from, options->max_sequences, options->config->vocab * sizeof(float));
-    for (uint32_t i = 0; i < forward->rank_count; i++)
+    for (uint32_t i = 0; i < forward->rank_count; i++) {
         forward->ranks[i].host_tables = carve(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
+        forward->ranks[i].host_best = carve(&from, options->max_sequences, sizeof(hx_best));
+    }
     return from.bytes;
 }
 
@@ -74,6 +77,7 @@ static hx_status acquire(hx_forward *forward)
         HX_TRY(hx_gpu_alloc(gpu, i, rank->memory_bytes, (void **)&rank->memory));
         lay_out_rank(forward, rank);
         HX_TRY(hx_stream_open(gpu, i, HX_COMPUTE_STREAM, &rank->stream));
+        forward->streams[i] = rank->stream;
         HX_TRY(hx_event_open(gpu, i, &rank->step_done));
     }
     return HX_OK;
@@ -105,6 +109,7 @@ void hx_forward_close(hx_forward *forward)
     if (!forward)
         return;
     hx_gpu *gpu = forward->options.weights->gpu;
+    hx_graph_close(forward->decode_graph);
     for (uint32_t i = 0; i < forward->rank_count; i++)
         hx_stream_close(forward->ranks[i].stream);
     for (uint32_t i = 0; i < forward->rank_count; i++) {

@@ -16,16 +16,18 @@ typedef struct hx_rank {
     hx_stream *stream;
     hx_event *step_done;
     void **host_tables; /* [item][table_blocks]: the addresses of its blocks of each sequence */
+    hx_best *host_best; /* [item] */
     /* In its device's memory: */
     hx_step_inputs inputs;
     void **tables;
     float *residual;
-    float *hidden;  /* a sublayer's input, and later its output */
-    float *wide;    /* the QKV projection, or the FFN's gates and values */
-    float *narrow;  /* the merged heads, or the FFN's activations */
-    float *results; /* of its own attention, for every query head of its TPA group */
+    float *hidden;       /* a sublayer's input, and later its output */
+    float *wide;         /* the QKV projection, or the FFN's gates and values */
+    float *narrow;       /* the merged heads, or the FFN's activations */
+    float *results;      /* of its own attention, for every query head of its TPA group */
     float *peer_results; /* of every KVP rank's, for its merged heads */
-    float *logits;  /* [item][its share of the vocabulary] */
+    float *logits;       /* [item][its share of the vocabulary] */
+    hx_best *best;       /* [item], in that share */
     char *memory;
     size_t memory_bytes;
 } hx_rank;
@@ -38,6 +40,9 @@ struct hx_forward {
     float *logits; /* [item][vocabulary] */
     char *memory;
     size_t memory_bytes;
+    hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */
+    hx_graph *decode_graph;             /* a step of one token for each of `graph_items` sequences */
+    size_t graph_items;
     uint32_t rank_count;
     hx_rank ranks[];
 };

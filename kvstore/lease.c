@@ -42,7 +42,7 @@ size_t hx_lease_blocks(const hx_lease *lease)
 hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out)
 {
     hx_store_lock(lease->store);
-    lease->readable = hx_load_await(lease->store, lease->residents, lease->count, HX_ALL_LAYERS, deadline_ns);
+    lease->readable = hx_load_await(lease->store, lease->residents, lease->count, deadline_ns);
     bool late = lease->readable < lease->count && !lease->residents[lease->readable]->failed;
     hx_store_unlock(lease->store);
     if (late)

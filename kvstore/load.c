@@ -21,7 +21,7 @@ typedef struct batch {
 static hx_status reserve_move(hx_load **load, const hx_chain *chain)
 {
     uint32_t layers = chain->space->spec.layers;
-    if (!*load && (*load = calloc(1, sizeof **load + layers * sizeof(size_t)))) {
+    if (!*load && (*load = calloc(1, sizeof **load + layers * sizeof(hx_load_layer)))) {
         (*load)->store = chain->store;
         (*load)->layers = layers;
         (*load)->open_parts = 1;
@@ -59,7 +59,7 @@ hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block)
     (*load)->moves[(*load)->count++] = move;
     (*load)->open_parts += (*load)->layers;
     for (uint32_t layer = 0; layer < (*load)->layers; layer++)
-        (*load)->open_in_layer[layer]++;
+        (*load)->progress[layer].unqueued++;
     return HX_OK;
 }
 
@@ -73,7 +73,6 @@ void hx_load_fail(hx_load *load, const hx_move *move)
 static void close_parts(hx_load *load, size_t parts)
 {
     hx_store *store = load->store;
-    hx_store_wake(store);
     load->open_parts -= parts;
     if (load->open_parts > 0)
         return;
@@ -86,14 +85,29 @@ static void close_parts(hx_load *load, size_t parts)
             hx_run_unpin(store, move->run);
     }
     store->running_loads--;
+    hx_store_wake(store);
     free(load->moves);
     free(load);
 }
 
+void hx_load_queued(hx_load *load, hx_range layers, size_t moves)
+{
+    hx_store *store = load->store;
+    uint64_t mark = load->moves->to->level == HX_DEVICE ? ++store->last_mark : 0;
+    bool marked = true;
+    for (uint32_t device = 0; mark && device < store->device_count; device++)
+        marked = marked && hx_tier_mark(store->memories[device], mark) == HX_OK;
+    hx_store_lock(store);
+    for (size_t i = 0; !marked && i < load->count; i++)
+        hx_load_fail(load, &load->moves[i]);
+    for (hx_load_layer *layer = load->progress + layers.first; layers.count--; layer++)
+        *layer = (hx_load_layer){layer->unqueued - moves, HX_MAX(layer->mark, mark)};
+    hx_store_wake(store);
+    hx_store_unlock(store);
+}
+
 void hx_load_settle(hx_load *load, hx_range layers, size_t moves)
 {
-    for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer++)
-        load->open_in_layer[layer] -= moves;
     close_parts(load, layers.count * moves);
 }
 
@@ -137,6 +151,7 @@ static void start_batch(const batch *part)
         settle_batch(part, HX_OUT_OF_MEMORY());
     }
     free(copies);
+    hx_load_queued(part->load, part->layers, part->moves);
 }
 
 void hx_load_start(hx_load *load)
@@ -162,13 +177,15 @@ void hx_load_start(hx_load *load)
 }
 
 /* HX_NOT_FOUND is a miss. */
-static hx_status pin_block(const hx_room *room, hx_load **load, hx_resident **resident_out, hx_level *source_out)
+static hx_status pin_block(hx_room *room, hx_load **load, hx_resident **resident_out, hx_level *source_out)
 {
     hx_store *store = room->chain->store;
     hx_block *block = hx_chain_block(room->chain, room->depth);
     hx_level source = block ? hx_block_level(block) : HX_LEVELS;
     if (source == HX_LEVELS)
         return HX_NOT_FOUND;
+    if (store->options.attend_in_dram && !block->in[HX_DEVICE])
+        room->level = HX_DRAM;
     if (!block->in[room->level])
         HX_TRY(hx_load_add(load, room, block));
     else if (!block->in[room->level]->load)
@@ -212,15 +229,30 @@ hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks,
     return match.blocks || status == HX_NOT_FOUND ? HX_OK : status;
 }
 
-size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer, int64_t deadline_ns)
+size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, int64_t deadline_ns)
 {
     size_t ready = 0;
     while (ready < count && !residents[ready]->failed) {
-        const hx_load *load = residents[ready]->load;
-        if (!load || (layer != HX_ALL_LAYERS && load->open_in_layer[layer] == 0))
+        if (!residents[ready]->load)
             ready++;
         else if (!hx_store_wait(store, deadline_ns))
             break;
     }
     return ready;
+}
+
+bool hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
+                          int64_t deadline_ns, uint64_t *mark_out)
+{
+    *mark_out = 0;
+    for (hx_resident *const *next = residents; next < residents + count; next++) {
+        while (!(*next)->failed && (*next)->load && (*next)->load->progress[layer].unqueued)
+            if (!hx_store_wait(store, deadline_ns))
+                return false;
+        if ((*next)->failed)
+            return false;
+        if ((*next)->load)
+            *mark_out = HX_MAX(*mark_out, (*next)->load->progress[layer].mark);
+    }
+    return true;
 }

@@ -12,13 +12,18 @@ typedef struct hx_move {
     uint32_t slot;
 } hx_move;
 
+typedef struct hx_load_layer {
+    size_t unqueued; /* moves whose copy has yet to be submitted */
+    uint64_t mark;   /* that the submitted copies to devices come before; 0 for none */
+} hx_load_layer;
+
 struct hx_load {
     hx_store *store;
     hx_move *moves; /* in order of depth, all to one tier */
     size_t count, capacity;
     uint32_t layers;
-    size_t open_parts;      /* (move, layer) pairs not yet settled, and one for the starter */
-    size_t open_in_layer[]; /* moves not yet settled */
+    size_t open_parts; /* (move, layer) pairs not yet settled, and one for the starter */
+    hx_load_layer progress[];
 };
 
 /* Gives the block at `room->depth`, which some other tier holds whole, a new resident that `*load` will fill. The load
@@ -29,7 +34,9 @@ void hx_load_start(hx_load *load);
 
 /* For whoever moves the bytes: a block will not arrive, and is no longer offered in the destination tier. */
 void hx_load_fail(hx_load *load, const hx_move *move);
-/* These layers of that many moves are done with, well or not. The last call frees the load. */
+/* Without the lock: the copies of these layers of that many moves have been submitted, or never will be. */
+void hx_load_queued(hx_load *load, hx_range layers, size_t moves);
+/* After that: they are done with, well or not. The last call frees the load. */
 void hx_load_settle(hx_load *load, hx_range layers, size_t moves);
 
 /* Pins the leading cached blocks of `blocks` of a chain in one memory tier, and starts the loads that this takes. It
@@ -38,9 +45,12 @@ void hx_load_settle(hx_load *load, hx_range layers, size_t moves);
 hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks, int64_t deadline_ns,
                          hx_resident **residents_out, hx_match *match_out);
 
-#define HX_ALL_LAYERS UINT32_MAX
-/* Waits for one layer of these residents, or all. Returns how many leading ones have it; the next one failed, or is
- * still loading at the deadline. */
-size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer, int64_t deadline_ns);
+/* Waits for these residents' loads. Returns how many leading ones are whole; the next one failed, or is still loading
+ * at the deadline. */
+size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, int64_t deadline_ns);
+/* Waits only until one layer of them all is verified and on its way. A device that waits for the mark, unless that is
+ * 0, then sees it. False if one failed or is late. */
+bool hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
+                          int64_t deadline_ns, uint64_t *mark_out);
 
 #endif

@@ -89,6 +89,8 @@ void hx_reader_add(hx_load *load)
     for (const hx_move *move = load->moves; move < end; move++) {
         if (move->run && !added) {
             hx_load_fail(load, move);
+            for (uint32_t layer = 0; layer < load->layers; layer++)
+                load->progress[layer].unqueued--;
             hx_load_settle(load, (hx_range){0, load->layers}, 1);
         } else if (move->run && continues(move, load->moves)) {
             added->stretches[added->count - 1].count++;
@@ -137,6 +139,7 @@ static void give_up(hx_store *store, const job *owner, stretch *part, hx_status 
     hx_range rest = {part->next_layer, owner->layers - part->next_layer};
     part->next_layer = owner->layers;
     fail_moves(store, owner, part->moves, part->count, cause);
+    hx_load_queued(owner->load, rest, part->count);
     settle(store, owner, part, rest);
 }
 
@@ -255,11 +258,15 @@ static void complete(hx_reader *reader, disk_read *read)
             give_up(reader->store, owner, read->part, status);
     } else {
         bool copied = read->copying;
-        if (status == HX_OK && !copied && (status = verify_and_copy(read, bytes)) == HX_OK)
-            return;
+        if (status == HX_OK && !copied)
+            status = verify_and_copy(read, bytes);
         /* A device that fails says nothing against the disk's copy. */
         if (status != HX_OK)
             fail_moves(reader->store, owner, read->part->moves, read->part->count, copied ? HX_NO_MEMORY : status);
+        if (!copied)
+            hx_load_queued(owner->load, read->layers, read->part->count);
+        if (!copied && status == HX_OK)
+            return; /* until the copy completes */
         settle(reader->store, owner, read->part, read->layers);
     }
     hx_extents_give_back(&reader->staging->extents, read->buffer);
@@ -318,7 +325,7 @@ hx_status hx_reader_start(hx_store *store)
     hx_list_init(&reader->new_jobs);
     hx_list_init(&reader->completions);
     uint64_t bytes = HX_MIN(STAGING_BYTES, store->disk->tier->extents.capacity_bytes);
-    hx_status status = hx_tier_open_dram(store->options.gpu, bytes, HX_DISK_ALIGNMENT, &reader->staging);
+    hx_status status = hx_tier_open_dram(store->options.gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &reader->staging);
     if (status == HX_OK) {
         hx_pages_touch(reader->staging->memory, HX_MIN(bytes, WINDOW_BYTES));
         if (pthread_create(&reader->thread, NULL, serve, reader) != 0)

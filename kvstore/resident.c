@@ -25,7 +25,7 @@ static hx_range shard_heads(const hx_store *store, const hx_namespace_spec *spec
 
 static hx_tier *shard_tier(const hx_store *store, const hx_resident *resident, uint32_t shard)
 {
-    return resident->level == HX_DEVICE ? store->devices[resident->first_device + shard] : store->dram;
+    return store->memories[resident->first_memory + shard];
 }
 
 static size_t shard_bytes(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard)
@@ -101,8 +101,8 @@ hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
         return HX_OUT_OF_MEMORY();
     resident->space = hx_namespace_hold(room->chain->space);
     resident->level = room->level;
-    if (room->level == HX_DEVICE)
-        resident->first_device = room->depth % store->options.layout.kvp * shards;
+    uint32_t kvp_rank = room->depth % store->options.layout.kvp;
+    resident->first_memory = room->level == HX_DEVICE ? kvp_rank * shards : store->dram_of_kvp_rank[kvp_rank];
     for (uint32_t shard = 0; shard < shards; shard++) {
         hx_status status = take_shard(room, resident, shard);
         if (status != HX_OK) {
@@ -179,14 +179,14 @@ hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size
 }
 
 /* The pieces of these layers that lie in one tier. */
-static size_t list_pieces(const hx_store *store, const hx_tier *tier, uint32_t shard, const hx_layer_copy *copies,
-                          size_t count, hx_piece *pieces)
+static size_t list_pieces(const hx_store *store, uint32_t memory, const hx_layer_copy *copies, size_t count,
+                          hx_piece *pieces)
 {
     size_t listed = 0;
     for (const hx_layer_copy *copy = copies; copy < copies + count; copy++) {
         const hx_resident *resident = copy->resident;
-        if (shard >= shard_count(store, resident->level) || shard_tier(store, resident, shard) != tier ||
-            !resident->shards[shard])
+        uint32_t shard = memory - resident->first_memory;
+        if (shard >= shard_count(store, resident->level) || !resident->shards[shard])
             continue;
         hx_range heads = shard_heads(store, &resident->space->spec, resident->level, shard);
         size_t head_bytes = hx_spec_head_bytes(&resident->space->spec), bytes = heads.count * head_bytes;
@@ -203,11 +203,9 @@ void hx_resident_transfer(hx_store *store, hx_operation operation, const hx_laye
     if (!join)
         return;
     hx_piece *pieces = malloc(count * sizeof *pieces + 1);
-    uint32_t devices = store->options.device_bytes ? hx_gpu_devices(store->options.gpu) : 0;
-    for (uint32_t i = 0; pieces && i <= devices; i++) {
-        hx_tier *tier = i < devices ? store->devices[i] : store->dram;
-        size_t listed =
-            list_pieces(store, tier, i < devices ? i % store->options.layout.tpa : 0, copies, count, pieces);
+    for (uint32_t i = 0; pieces && i < store->memory_count; i++) {
+        hx_tier *tier = store->memories[i];
+        size_t listed = list_pieces(store, i, copies, count, pieces);
         if (listed)
             tier->submit(tier, operation, pieces, listed, hx_join_done, hx_join_add(join));
     }

@@ -9,6 +9,8 @@
 #include <assert.h>
 #include <stdlib.h>
 
+enum { CALLBACK_PATIENCE_MS = 1000 };
+
 struct hx_sequence {
     hx_chain *chain;
     hx_match match;
@@ -98,8 +100,9 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     size_t before = sequence->count, blocks = hx_div_up(global_tokens, chain->space->spec.block_tokens);
     if (blocks <= before)
         return HX_OK;
-    HX_TRY(
-        hx_sequence_check_fit(&chain->space->spec, store->options.layout, store->options.device_bytes, global_tokens));
+    if (!store->options.attend_in_dram)
+        HX_TRY(hx_sequence_check_fit(&chain->space->spec, store->options.layout, store->options.device_bytes,
+                                     global_tokens));
     HX_TRY(grow(sequence, blocks));
     hx_status status = HX_OK;
     hx_store_lock(store);
@@ -126,15 +129,23 @@ void *hx_sequence_shard(const hx_sequence *sequence, size_t block, uint32_t tpa_
     return hx_resident_address(sequence->chain->store, sequence->residents[block], tpa_rank);
 }
 
-bool hx_sequence_await_layer(hx_sequence *sequence, uint32_t layer, int64_t deadline_ns)
+bool hx_sequence_is_loading(const hx_sequence *sequence)
 {
-    if (sequence->loaded)
-        return true;
+    return !sequence->loaded;
+}
+
+hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stream *const *streams, int64_t deadline_ns)
+{
     hx_store *store = sequence->chain->store;
+    uint64_t mark;
     hx_store_lock(store);
-    size_t ready = hx_load_await(store, sequence->residents, sequence->match.blocks, layer, deadline_ns);
+    bool coming = hx_load_await_queued(store, sequence->residents, sequence->match.blocks, layer, deadline_ns, &mark);
     hx_store_unlock(store);
-    return ready == sequence->match.blocks;
+    if (!coming)
+        return HX_FAIL(HX_CORRUPT, "a cached block is damaged or late");
+    for (uint32_t device = 0; mark && device < store->device_count; device++)
+        HX_TRY(hx_tier_hold_stream(store->memories[device], mark, streams[device]));
+    return HX_OK;
 }
 
 void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
@@ -142,7 +153,7 @@ void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
     hx_store *store = sequence->chain->store;
     hx_match *match = &sequence->match;
     hx_store_lock(store);
-    size_t good = hx_load_await(store, sequence->residents, match->blocks, HX_ALL_LAYERS, deadline_ns);
+    size_t good = hx_load_await(store, sequence->residents, match->blocks, deadline_ns);
     keep_first(sequence, good);
     hx_store_unlock(store);
     /* Eviction is leaf first, so the deepest blocks are the ones from the slowest tier. */
@@ -178,8 +189,12 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
     assert(global_tokens <= chain->token_count && full <= sequence->count);
     if (sequence->loaded && full == sequence->keyed)
         return;
-    sequence->loaded = true;
     hx_store_lock(chain->store);
+    /* A step has read the whole prefix, so at most the news of its loads is still on its way. */
+    if (!sequence->loaded)
+        hx_load_await(chain->store, sequence->residents, sequence->match.blocks,
+                      hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
+    sequence->loaded = true;
     /* Where another write came first, or the index is full, the block stays private. */
     for (; sequence->keyed < full; sequence->keyed++)
         (void)hx_resident_publish(sequence->residents[sequence->keyed], chain, sequence->keyed);

@@ -5,6 +5,7 @@
 #ifndef HX_KVSTORE_SEQUENCE_H
 #define HX_KVSTORE_SEQUENCE_H
 
+#include "gpu/gpu.h"
 #include "kvstore/store.h"
 
 typedef struct hx_sequence hx_sequence;
@@ -26,16 +27,21 @@ hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, hx_layout layout,
 
 /* Makes sure of blocks for this many tokens: on all ranks, or on none. HX_BUSY if other sequences hold the room. */
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns);
-/* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim]. */
+/* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim].
+ * With `attend_in_dram` it may be in host memory that the device can read. */
 void *hx_sequence_shard(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);
 
-/* Waits until one layer of the prefix is on the devices. False if some block of it is damaged or late. */
-bool hx_sequence_await_layer(hx_sequence *sequence, uint32_t layer, int64_t deadline_ns);
+/* Whether a step must still order itself after the prefix's loads. That ends with the first commit. */
+bool hx_sequence_is_loading(const hx_sequence *sequence);
+/* Makes each device's stream wait for one layer of the prefix. The caller itself waits only for the disk, until the
+ * layer is verified. HX_CORRUPT if some block of it is damaged or late. */
+hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stream *const *streams,
+                                  int64_t deadline_ns);
 /* After such a failure: keeps only the blocks before it, as far as they load by the deadline. The rest is recomputed.
  */
 void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns);
 
-/* K and V now stand for this many tokens. Keys the full blocks and writes them behind. Never waits. */
+/* K and V now stand for this many tokens. Keys the full blocks and writes them behind, never waiting for a tier. */
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens);
 
 #endif

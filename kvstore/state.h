@@ -38,8 +38,8 @@ typedef struct hx_resident {
     hx_level level;
     bool failed; /* its load did */
     uint32_t pins;
-    uint32_t first_device;
-    hx_extent *shards[]; /* one in DRAM; one for each TPA rank on devices, NULL where that has no head */
+    uint32_t first_memory; /* its shards lie in consecutive ones */
+    hx_extent *shards[];   /* one in DRAM; one for each TPA rank on devices, NULL where that has no head */
 } hx_resident;
 
 /* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
@@ -91,10 +91,13 @@ struct hx_store {
     pthread_mutex_t mutex;
     pthread_cond_t changed; /* room was made, or a load or a write got further */
     hx_store_options options;
-    hx_tier *devices[HX_MAX_DEVICES];
-    /* With the DRAM tier off this is a small buffer, which holds blocks only while they are pinned. */
-    hx_tier *dram;
-    hx_disk *disk; /* NULL when off */
+    /* The devices' tiers, and then DRAM's: one for each NUMA node that is nearest to some KVP rank. With the DRAM tier
+     * off there is one small buffer, which holds blocks only while they are pinned. */
+    hx_tier *memories[2 * HX_MAX_DEVICES];
+    uint32_t device_count, memory_count;
+    uint32_t dram_of_kvp_rank[HX_MAX_DEVICES]; /* in `memories` */
+    _Atomic uint64_t last_mark;                /* see hx_tier_mark */
+    hx_disk *disk;                             /* NULL when off */
     hx_index index;
     hx_policy policies[HX_LEVELS];
     uint64_t scans;

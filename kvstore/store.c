@@ -31,6 +31,10 @@ static hx_status check_budgets(const hx_store_options *options)
         return HX_FAIL(HX_INVALID, "every tier is off; give --device-mem, --dram or --disk a size");
     if (options->device_bytes && (!options->gpu || device_count(options) != hx_gpu_devices(options->gpu)))
         return HX_FAIL(HX_INVALID, "a device tier needs one device for each of the layout's ranks");
+    if (options->attend_in_dram && options->device_bytes && !hx_gpu_is_coherent(options->gpu))
+        return HX_FAIL(HX_UNSUPPORTED, "--attend-in-dram needs a coherent link to the host, as on Grace; leave it out");
+    if (options->attend_in_dram && (!options->dram_bytes || options->layout.tpa > 1))
+        return HX_FAIL(HX_INVALID, "--attend-in-dram needs --dram, and --tpa 1 since DRAM holds whole blocks");
     uint64_t host = hx_host_memory_bytes();
     if (options->dram_bytes > host)
         return HX_FAIL(HX_INVALID, "--dram %s is more than this host's %s; lower it or add --disk",
@@ -93,23 +97,53 @@ static void describe(hx_store *store)
                  options->data_dir, store->disk->tier->method);
 }
 
+static int node_of_kvp_rank(const hx_store_options *options, uint32_t kvp_rank)
+{
+    bool matters = options->device_bytes && options->dram_bytes;
+    return matters ? hx_gpu_numa_node(options->gpu, kvp_rank * options->layout.tpa) : HX_ANY_NODE;
+}
+
+/* A block's DRAM is on the node nearest to the devices that will read it. Nodes share the budget as they do ranks. */
+static hx_status open_dram(hx_store *store)
+{
+    const hx_store_options *options = &store->options;
+    uint64_t bytes = options->dram_bytes ? options->dram_bytes : PASSAGE_BYTES;
+    uint32_t kvp = options->layout.kvp;
+    bool served[HX_MAX_DEVICES] = {false};
+    for (uint32_t rank = 0; rank < kvp; rank++) {
+        int node = node_of_kvp_rank(options, rank);
+        uint32_t ranks = 0;
+        for (uint32_t other = rank; other < kvp; other++) {
+            if (!served[other] && node_of_kvp_rank(options, other) == node) {
+                served[other] = true;
+                store->dram_of_kvp_rank[other] = store->memory_count;
+                ranks++;
+            }
+        }
+        if (ranks)
+            HX_TRY(hx_tier_open_dram(options->gpu, node, HX_MAX(bytes * ranks / kvp, 1), DRAM_ALIGNMENT,
+                                     &store->memories[store->memory_count++]));
+    }
+    return HX_OK;
+}
+
 static hx_status open_tiers(hx_store *store)
 {
     const hx_store_options *options = &store->options;
     /* The disk comes first, as a locked directory is the likeliest failure and device memory the slowest to get. */
     if (options->disk_bytes)
         HX_TRY(hx_disk_open(store));
-    HX_TRY(hx_tier_open_dram(options->gpu, options->dram_bytes ? options->dram_bytes : PASSAGE_BYTES, DRAM_ALIGNMENT,
-                             &store->dram));
-    for (uint32_t device = 0; device < device_count(options); device++)
-        HX_TRY(hx_tier_open_device(options->gpu, device, options->device_bytes, &store->devices[device]));
-    return HX_OK;
+    store->device_count = store->memory_count = device_count(options);
+    for (uint32_t device = 0; device < store->device_count; device++)
+        HX_TRY(hx_tier_open_device(options->gpu, device, options->device_bytes, &store->memories[device]));
+    return open_dram(store);
 }
 
 hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
 {
     hx_store_options full = *options;
-    full.layout = (hx_layout){HX_MAX(options->layout.kvp, 1U), HX_MAX(options->layout.tpa, 1U)};
+    if (!options->device_bytes || !options->layout.kvp)
+        full.layout = (hx_layout){1, 1};
     full.max_blocks = options->max_blocks ? options->max_blocks : DEFAULT_MAX_BLOCKS;
     full.dirty_bytes = options->dirty_bytes ? options->dirty_bytes : DEFAULT_DIRTY_BYTES;
     HX_TRY(check_budgets(&full));
@@ -161,9 +195,8 @@ void hx_store_close(hx_store *store)
     hx_disk_close(store);
     hx_index_destroy(store);
     hx_names_destroy(store);
-    for (uint32_t device = 0; device < HX_MAX_DEVICES; device++)
-        hx_tier_close(store->devices[device]);
-    hx_tier_close(store->dram);
+    for (uint32_t i = 0; i < store->memory_count; i++)
+        hx_tier_close(store->memories[i]);
     free(store);
 }
 

@@ -36,6 +36,7 @@ typedef struct hx_store_options {
     uint64_t dram_bytes;
     uint64_t disk_bytes;  /* the whole data directory */
     const char *data_dir; /* needed for a disk tier; created if missing */
+    bool attend_in_dram;  /* sequences read blocks that are not on a device from DRAM, in place */
     bool no_io_uring;     /* use the thread pool even where io_uring works */
     uint64_t max_blocks;  /* in the index: 4 Mi */
     uint64_t dirty_bytes; /* waiting for the disk: 1 GiB */

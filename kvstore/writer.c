@@ -281,7 +281,7 @@ hx_status hx_writer_start(hx_store *store)
     hx_list_init(&writer->queued);
     hx_list_init(&writer->batch);
     uint64_t bytes = HX_MIN(STAGING_BYTES, store->disk->tier->extents.capacity_bytes);
-    hx_status status = hx_tier_open_dram(store->options.gpu, bytes, HX_DISK_ALIGNMENT, &writer->staging);
+    hx_status status = hx_tier_open_dram(store->options.gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &writer->staging);
     store->disk->writer = writer;
     if (status == HX_OK && pthread_create(&writer->thread, NULL, serve, writer) != 0)
         status = HX_FAIL(HX_NO_MEMORY, "cannot start the disk's writing thread");

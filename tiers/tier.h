@@ -40,11 +40,17 @@ struct hx_tier {
 };
 
 /* `gpu` may be NULL. Pages are backed as they are used. */
-hx_status hx_tier_open_dram(hx_gpu *gpu, uint64_t bytes, uint64_t alignment, hx_tier **tier_out);
+hx_status hx_tier_open_dram(hx_gpu *gpu, int numa_node, uint64_t bytes, uint64_t alignment, hx_tier **tier_out);
 hx_status hx_tier_open_device(hx_gpu *gpu, uint32_t device, uint64_t bytes, hx_tier **tier_out);
 /* Creates or resizes the file, and preallocates it. */
 hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, hx_tier **tier_out);
 /* After all that was submitted has completed. NULL is ignored. */
 void hx_tier_close(hx_tier *tier);
+
+/* Device tiers only. A mark stands for the writes submitted so far, and makes a stream of that device wait for them
+ * without the host doing so. The caller numbers its marks upwards; an old one may come to stand for later writes too.
+ */
+hx_status hx_tier_mark(hx_tier *tier, uint64_t mark);
+hx_status hx_tier_hold_stream(hx_tier *tier, uint64_t mark, hx_stream *stream);
 
 #endif
