@@ -1,0 +1,259 @@
+/* A hit never changes the answer: `engine_reuse cpu|cuda MODEL_DIR`. test_generate.py gives it the tiny models. */
+#include "engine/fingerprint.h"
+#include "engine/generation.h"
+#include "tests/support/faulty_io.h"
+#include "tests/support/test_store.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { BLOCK = HX_DEFAULT_BLOCK_TOKENS, MAX_PROMPT = 600, GENERATED = 3, MAX_GENERATED = 40, BATCH = 3 };
+/* Where the back end does not promise the same bits. */
+static const float CUDA_TOLERANCE = 0.05F;
+
+static const char *backend, *model_dir;
+static hx_model_config config;
+static hx_namespace_spec spec;
+static hx_gpu *gpu;
+static hx_weights *weights;
+static hx_forward *forward;
+static uint32_t prompt[MAX_PROMPT + MAX_GENERATED];
+
+static void close_engine(void)
+{
+    hx_forward_close(forward);
+    hx_weights_free(weights);
+    close_store();
+    hx_gpu_close(gpu);
+    forward = NULL, weights = NULL, gpu = NULL;
+}
+
+static int teardown(void **state)
+{
+    block_reads = IO_WORKS;
+    close_engine();
+    return store_test_teardown(state);
+}
+
+static void open_engine(hx_layout layout, uint32_t chunk, uint32_t threads, hx_store_options options)
+{
+    close_engine();
+    assert_ok(hx_gpu_open(&(hx_gpu_options){.backend = backend, .devices = layout.kvp * layout.tpa, .threads = threads},
+                          &gpu));
+    options.gpu = gpu;
+    options.layout = layout;
+    options.device_bytes = options.device_bytes ? options.device_bytes : 4 * HX_MIB;
+    options.dram_bytes = 4 * HX_MIB;
+    options.disk_bytes = 16 * HX_MIB;
+    reopen(options);
+    assert_ok(hx_store_create_namespace(store, "model", &spec, SOON));
+    assert_ok(hx_weights_load(gpu, model_dir, &config, layout, &weights));
+    assert_ok(hx_forward_open(&(hx_forward_options){&config, weights, layout, spec.dtype, chunk, BATCH}, &forward));
+}
+
+typedef struct answer {
+    hx_outcome outcome;
+    size_t count;
+    uint32_t tokens[MAX_GENERATED];
+    float *logits;
+} answer;
+
+static hx_status keep(void *user, uint32_t token, const float *logits)
+{
+    answer *result = user;
+    memcpy(result->logits + result->count * config.vocab, logits, config.vocab * sizeof *logits);
+    result->tokens[result->count++] = token;
+    return HX_OK;
+}
+
+static answer ask(size_t prompt_tokens, size_t max_tokens, const char *salt)
+{
+    answer result = {.logits = test_alloc(max_tokens * config.vocab * sizeof(float))};
+    hx_request request = {.prompt = prompt,
+                          .prompt_tokens = prompt_tokens,
+                          .salt = salt,
+                          .max_tokens = max_tokens,
+                          .ignore_eos = true,
+                          .wants_logits = true,
+                          .on_token = keep,
+                          .context = &result,
+                          .store_timeout_ms = block_reads == IO_STALLS ? 50 : 0};
+    assert_ok(hx_generate(forward, store, "model", &request, &result.outcome));
+    return result;
+}
+
+static void assert_same_logits(const float *got, const float *want, size_t rows)
+{
+    if (hx_gpu_uses_host_memory(gpu))
+        assert_memory_equal(got, want, rows * config.vocab * sizeof(float));
+    /* Only the first row: a near tie may send the later ones different ways. */
+    for (size_t i = 0; i < config.vocab; i++)
+        require(fabsf(got[i] - want[i]) <= CUDA_TOLERANCE, "logit %zu is %g, not %g", i, got[i], want[i]);
+}
+
+/* Asks again, and expects the same logits, with that many tokens from that tier. */
+static void expect_same(const answer *cold, size_t prompt_tokens, const char *salt, hx_level level, size_t reused)
+{
+    answer warm = ask(prompt_tokens, cold->count, salt);
+    assert_int_equal(warm.outcome.cached_tokens, reused);
+    assert_int_equal(warm.outcome.cached_tokens_at[level], reused);
+    assert_same_logits(warm.logits, cold->logits, cold->count);
+    free(warm.logits);
+}
+
+static void evict_above(hx_level level)
+{
+    assert_ok(hx_store_flush(store, SOON));
+    for (hx_level upper = HX_DEVICE; upper < level; upper++)
+        hx_store_evict_all(store, upper);
+}
+
+static void check_every_tier(size_t length)
+{
+    char salt[32];
+    snprintf(salt, sizeof salt, "%zu", length);
+    answer cold = ask(length, GENERATED, salt);
+    assert_int_equal(cold.outcome.cached_tokens, 0);
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+        evict_above(level);
+        expect_same(&cold, length, salt, level, HX_MIN(length / BLOCK * BLOCK, length - 1));
+    }
+    free(cold.logits);
+}
+
+TEST(every_tier_gives_the_same_logits_at_every_boundary)
+{
+    static const hx_layout on_cpu[] = {{1, 1}, {2, 1}, {1, 2}, {3, 1}, {1, 3}, {2, 2},
+                                       {5, 1}, {2, 3}, {7, 1}, {8, 1}, {4, 2}};
+    static const hx_layout on_gpu[] = {{1, 1}, {2, 2}}; /* which may be emulated, and slow */
+    bool cpu = !strcmp(backend, "cpu");
+    for (size_t i = 0; i < (cpu ? HX_COUNT(on_cpu) : HX_COUNT(on_gpu)); i++) {
+        hx_layout layout = cpu ? on_cpu[i] : on_gpu[i];
+        if (layout.tpa > config.kv_heads)
+            continue;
+        close_engine();
+        assert_ok(hx_dir_remove(data_dir.text));
+        open_engine(layout, 50, 0, (hx_store_options){0});
+        check_every_tier(1);
+        for (size_t blocks = 1; blocks <= 2 * (size_t)layout.kvp;
+             blocks += blocks < layout.kvp ? layout.kvp - 1 : layout.kvp)
+            for (size_t length = blocks * BLOCK - 1; length <= blocks * BLOCK + 1; length++)
+                check_every_tier(length);
+    }
+}
+
+TEST(chunks_and_threads_change_nothing)
+{
+    static const uint32_t chunks[] = {600, 257, 33, 7, 1};
+    size_t variants = strcmp(backend, "cpu") ? 2 : HX_COUNT(chunks);
+    for (uint32_t kvp = 1; kvp <= 2; kvp++) {
+        answer first = {0};
+        for (uint32_t i = 0; i < variants; i++) {
+            char salt[32];
+            snprintf(salt, sizeof salt, "%u %u", kvp, i);
+            open_engine((hx_layout){kvp, 1}, chunks[i], 1 + i, (hx_store_options){0});
+            if (i == 0)
+                first = ask(MAX_PROMPT, GENERATED, salt);
+            else
+                expect_same(&first, MAX_PROMPT, salt, HX_DEVICE, 0);
+        }
+        free(first.logits);
+    }
+}
+
+TEST(generated_tokens_are_cached_for_the_next_turn)
+{
+    open_engine((hx_layout){2, 1}, 64, 0, (hx_store_options){0});
+    answer turn = ask(20, MAX_GENERATED, "chat");
+    memcpy(prompt + 20, turn.tokens, sizeof turn.tokens);
+    answer cold = ask(70, GENERATED, "another chat");
+    evict_above(HX_DISK);
+    expect_same(&cold, 70, "chat", HX_DISK, 48);
+    free(turn.logits);
+    free(cold.logits);
+}
+
+TEST(the_rest_of_a_batch_changes_nothing)
+{
+    static const uint32_t lengths[BATCH] = {40, 1, 17};
+    hx_step_item items[BATCH];
+    answer alone[BATCH];
+    open_engine((hx_layout){2, 1}, 64, 0, (hx_store_options){0});
+    for (size_t i = 0; i < BATCH; i++) {
+        hx_chain *chain;
+        alone[i] = ask(lengths[i], 2, "alone");
+        assert_ok(hx_chain_create(store, "model", prompt, lengths[i], &i, sizeof i, &chain));
+        items[i] = (hx_step_item){.tokens = {0, lengths[i]}, .output = HX_BEST_TOKEN_AND_LOGITS};
+        assert_ok(hx_sequence_open(chain, SOON, &items[i].sequence));
+        assert_ok(hx_sequence_reserve(items[i].sequence, lengths[i] + 1, SOON));
+    }
+    for (size_t step = 0; step < 2; step++) {
+        assert_ok(hx_forward_step(forward, items, BATCH, 60000));
+        for (size_t i = 0; i < BATCH; i++) {
+            assert_same_logits(items[i].logits, alone[i].logits + step * config.vocab, 1);
+            hx_sequence_commit(items[i].sequence, lengths[i] + step);
+            assert_ok(hx_sequence_append(items[i].sequence, alone[i].tokens[step]));
+            items[i].tokens = (hx_range){lengths[i], 1};
+        }
+    }
+    for (size_t i = 0; i < BATCH; i++) {
+        hx_sequence_close(items[i].sequence);
+        free(alone[i].logits);
+    }
+}
+
+TEST(a_failing_or_stalled_disk_costs_a_recompute)
+{
+    open_engine((hx_layout){2, 1}, 64, 0, (hx_store_options){.no_io_uring = true});
+    answer cold = ask(100, GENERATED, "");
+    for (io_fault fault = IO_FAILS; fault <= IO_STALLS; fault++) {
+        evict_above(HX_DISK);
+        free(ask(33, 1, "").logits); /* two blocks come back to the devices, and stay good */
+        block_reads = fault;
+        expect_same(&cold, 100, "", HX_DEVICE, 32);
+        block_reads = IO_WORKS;
+    }
+    free(cold.logits);
+}
+
+TEST(a_coherent_host_attends_over_dram_in_place)
+{
+    hx_layout layout = {2, 1};
+    open_engine(layout, 64, 0, (hx_store_options){0});
+    if (!hx_gpu_is_coherent(gpu)) {
+        print_message("skipped: this device's link to the host is not coherent\n");
+        skip();
+    }
+    answer cold = ask(200, GENERATED, "");
+    open_engine(layout, 64, 0,
+                (hx_store_options){.attend_in_dram = true, .device_bytes = hx_sequence_device_bytes(&spec, layout, 1)});
+    expect_same(&cold, 200, "", HX_DISK, 192);
+    expect_same(&cold, 200, "", HX_DRAM, 192);
+    assert_int_equal(metric("device_blocks"), 0);
+    free(cold.logits);
+}
+
+#define ENGINE_TEST(name) cmocka_unit_test_setup_teardown(name, store_test_setup, teardown)
+
+int main(int argc, char **argv)
+{
+    if (argc != 3 || hx_model_config_read(argv[2], &config) != HX_OK ||
+        hx_model_namespace(argv[2], HX_FP16, &spec) != HX_OK) {
+        fprintf(stderr, "usage: engine_reuse cpu|cuda MODEL_DIR\n%s\n", hx_last_error());
+        return 2;
+    }
+    backend = argv[1];
+    model_dir = argv[2];
+    uint64_t seed = 1;
+    for (size_t i = 0; i < HX_COUNT(prompt); i++)
+        prompt[i] = (uint32_t)(test_random(&seed) % config.vocab);
+    const struct CMUnitTest tests[] = {
+        ENGINE_TEST(every_tier_gives_the_same_logits_at_every_boundary),
+        ENGINE_TEST(chunks_and_threads_change_nothing),
+        ENGINE_TEST(generated_tokens_are_cached_for_the_next_turn),
+        ENGINE_TEST(the_rest_of_a_batch_changes_nothing),
+        ENGINE_TEST(a_failing_or_stalled_disk_costs_a_recompute),
+        ENGINE_TEST(a_coherent_host_attends_over_dram_in_place),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

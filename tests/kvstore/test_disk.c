@@ -1,0 +1,271 @@
+/* The disk tier: restarts, damage, a sick drive and power cuts. */
+#include "tests/support/faulty_io.h"
+#include "tests/support/test_store.h"
+
+#include <ftw.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static const hx_store_options SMALL = {.dram_bytes = 20 * (uint64_t)BLOCK_BYTES, .disk_bytes = 4 * HX_MIB};
+static const hx_store_options POOLED = {.dram_bytes = HX_MIB, .disk_bytes = 2 * HX_MIB, .no_io_uring = true};
+
+static size_t size_of(const char *name)
+{
+    struct stat file;
+    require(stat(data_file(name).text, &file) == 0, "no %s", name);
+    return (size_t)file.st_size;
+}
+
+static void flip_bit(const char *name, size_t offset)
+{
+    char *bytes;
+    size_t size;
+    assert_ok(hx_file_read(data_file(name).text, HX_GIB, &bytes, &size));
+    bytes[offset] ^= 16;
+    assert_ok(hx_file_replace(data_file(name).text, bytes, size));
+    free(bytes);
+}
+
+TEST(a_restart_is_warm_on_either_io_path_and_with_no_dram)
+{
+    context a = {1, 100, .family = 9, .shared = 7}, b = {2, 30, .family = 9, .shared = 7};
+    reopen(SMALL);
+    assert_int_equal(put(a) + put(b), 130);
+    for (int variant = 0; variant < 4; variant++) {
+        reopen((hx_store_options){
+            .dram_bytes = variant & 1 ? SMALL.dram_bytes : 0, .disk_bytes = 4 * HX_MIB, .no_io_uring = variant & 2});
+        assert_int_equal(get(a) + get(b), 130);
+    }
+}
+
+TEST(a_read_promotes_and_readers_share_it)
+{
+    context which = {1, 10};
+    hx_lease *leases[2];
+    size_t ready;
+    reopen(POOLED);
+    put(which);
+    reopen(POOLED);
+    hx_chain *chain = chain_of(which);
+    block_reads = IO_STALLS;
+    for (int i = 0; i < 2; i++)
+        assert_ok(hx_lease_start(chain, 0, 10, SOON, &leases[i]));
+    assert_fails(hx_lease_wait(leases[0], hx_deadline_in_ms(10), &ready), HX_TIMEOUT, "deadline");
+    hx_lease_release(leases[0]);
+    block_reads = IO_WORKS;
+    assert_ok(hx_lease_wait(leases[1], SOON, &ready));
+    hx_lease_release(leases[1]);
+    assert_int_equal(hx_chain_lookup(chain).blocks_at[HX_DRAM], 10);
+    hx_chain_free(chain);
+    assert_int_equal(get(which), 10);
+    assert_in_range(metric("disk_read_bytes"), 10 * BLOCK_BYTES, 12 * BLOCK_BYTES);
+}
+
+static size_t directory_bytes;
+
+static int add_size(const char *path, const struct stat *file, int kind)
+{
+    (void)path;
+    directory_bytes += kind == FTW_F ? (size_t)file->st_size : 0;
+    return 0;
+}
+
+TEST(the_whole_directory_stays_within_its_budget)
+{
+    reopen(POOLED);
+    for (uint32_t id = 1; id <= 1500; id++) {
+        size_t blocks = id % 50 ? 1 : 20;
+        assert_int_equal(put_durably((context){id, blocks}), blocks);
+        if (id % 100 == 0)
+            reopen(POOLED);
+        directory_bytes = 0;
+        ftw(data_dir.text, add_size, 8);
+        assert_in_range(directory_bytes, 0, POOLED.disk_bytes);
+    }
+    assert_int_equal(get((context){1500, 20}), 20);
+    assert_int_equal(get((context){1, 1}), 0);
+}
+
+TEST(a_context_larger_than_the_disk_keeps_its_start)
+{
+    hx_put_result result;
+    reopen(SMALL);
+    assert_fails(try_put((context){1, 600}, (hx_put_options){.durable = true}, &result), HX_NO_SPACE, "raise --disk");
+    assert_true(metric("dropped_writes") > 0);
+    reopen(SMALL);
+    assert_in_range(get((context){1, 600}), 200, 290);
+    assert_int_equal(metric("blocks"), cached((context){1, 600}));
+}
+
+TEST(a_flipped_bit_anywhere_gives_exact_bytes_or_a_miss)
+{
+    context which = {1, 12};
+    uint64_t seed = 1;
+    size_t misses = 0;
+    for (int round = 0; round < 40; round++) {
+        reopen(POOLED);
+        assert_int_equal(put_durably(which), 12); /* repairs the last round's damage */
+        size_t used = metric("disk_used_bytes");
+        close_store();
+        flip_bit("blocks.dat", test_random(&seed) % (round % 4 ? used : 1024));
+        reopen(POOLED);
+        size_t blocks = get(which);
+        assert_int_equal(cached(which), blocks);
+        assert_int_equal(blocks<12, metric("corrupt_blocks")> 0);
+        misses += blocks < 12;
+        delete_from(which, 0);
+    }
+    assert_true(misses > 30);
+}
+
+TEST(a_lost_or_damaged_index_is_rebuilt_without_what_was_deleted)
+{
+    reopen(SMALL);
+    put_durably((context){1, 40}), put_durably((context){2, 5});
+    delete_from((context){1, 40}, 25), delete_from((context){2, 5}, 0);
+    for (int damage = 0; damage < 2; damage++) {
+        close_store();
+        if (damage)
+            assert_ok(hx_file_replace(data_file("index.rocksdb/CURRENT").text, "junk", 4));
+        else
+            assert_ok(hx_dir_remove(data_file("index.rocksdb").text));
+        reopen(SMALL);
+        assert_int_equal(get((context){1, 40}), 25);
+        assert_int_equal(metric("blocks"), 25);
+    }
+}
+
+TEST(a_flipped_bit_in_the_catalog_changes_nothing)
+{
+    char *catalog;
+    size_t size;
+    reopen(POOLED);
+    put_durably((context){1, 10});
+    delete_from((context){1, 10}, 6);
+    close_store();
+    assert_ok(hx_file_read(data_file("catalog.log").text, HX_MIB, &catalog, &size));
+    for (size_t offset = 0; offset < size; offset += 29) {
+        close_store();
+        assert_ok(hx_file_replace(data_file("catalog.log").text, catalog, size));
+        flip_bit("catalog.log", offset);
+        reopen(POOLED);
+        assert_int_equal(get((context){1, 10}), 6);
+    }
+    free(catalog);
+}
+
+TEST(the_budget_may_change_and_the_file_may_lose_its_end)
+{
+    context which = {1, 250};
+    reopen(SMALL);
+    put(which);
+    reopen((hx_store_options){.disk_bytes = 9 * HX_MIB});
+    assert_int_equal(get(which), 250);
+    assert_int_equal(hx_store_default_disk_bytes(data_dir.text), 9 * HX_MIB);
+    reopen(POOLED);
+    assert_in_range(get(which), 100, 130);
+    close_store();
+    assert_int_equal(truncate(data_file("blocks.dat").text, 600000), 0);
+    reopen(POOLED);
+    assert_in_range(cached(which), 30, 43);
+    assert_int_equal(get(which), cached(which));
+}
+
+TEST(a_sick_drive_costs_only_what_is_on_it)
+{
+    hx_put_result result;
+    _Atomic io_fault *const faults[] = {&block_writes, &catalog_writes};
+    reopen(POOLED);
+    for (uint32_t id = 0; id < 2; id++) {
+        *faults[id] = IO_FAILS;
+        assert_fails(try_put((context){id, 10}, (hx_put_options){.durable = true}, &result), HX_NO_SPACE,
+                     "No space left");
+        assert_int_equal(get((context){id, 10}), 10);
+        *faults[id] = IO_IS_SHORT;
+        assert_int_equal(put_durably((context){id, 10}), 10);
+        *faults[id] = IO_WORKS;
+    }
+    reopen(POOLED);
+    block_reads = IO_IS_SHORT;
+    assert_int_equal(get((context){1, 10}), 10);
+    block_reads = IO_FAILS;
+    assert_int_equal(get((context){0, 10}), 0);
+    block_reads = IO_WORKS;
+    assert_true(metric("disk_errors") > 0);
+    assert_int_equal(put_durably((context){0, 10}), 10);
+}
+
+TEST(a_put_waits_for_a_stalled_disk_only_until_its_deadline)
+{
+    hx_put_result result;
+    hx_store_options options = POOLED;
+    options.dirty_bytes = 5 * (uint64_t)BLOCK_BYTES;
+    reopen(options);
+    block_writes = IO_STALLS;
+    assert_fails(try_put((context){1, 30}, (hx_put_options){.deadline_ns = hx_deadline_in_ms(100)}, &result),
+                 HX_TIMEOUT, "disk");
+    assert_in_range(metric("dirty_bytes"), 1, options.dirty_bytes);
+    block_writes = IO_WORKS;
+    assert_int_equal(put_durably((context){1, 30}), 30);
+}
+
+enum { ROUNDS = 120 };
+
+static context round_context(uint32_t round)
+{
+    return (context){.id = round + 1, .blocks = 1 + round * 7 % 23};
+}
+
+/* Every third round deletes the end of the context before. The disk fills many times over. */
+TEST(a_power_cut_at_any_step_keeps_what_was_acknowledged)
+{
+    size_t acknowledged_at[ROUNDS];
+    io_record_start();
+    reopen(POOLED);
+    for (uint32_t round = 0; round < ROUNDS; round++) {
+        put((context){1000 + round, 2});
+        put_durably(round_context(round));
+        if (round % 3 == 2)
+            delete_from(round_context(round - 1), 1);
+        acknowledged_at[round] = io_record_length();
+    }
+    close_store();
+    io_record_stop();
+    size_t block_file_bytes = size_of("blocks.dat");
+    for (size_t steps = 0, done = 0; steps <= io_record_length(); steps += 1 + steps % 7) {
+        while (done < ROUNDS && acknowledged_at[done] <= steps)
+            done++;
+        close_store();
+        io_record_cut_power(steps, steps, data_dir.text, block_file_bytes);
+        reopen(POOLED);
+        for (uint32_t round = 0; round < ROUNDS; round++) {
+            size_t blocks = get(round_context(round));
+            bool doomed = round % 3 == 1;
+            if (doomed && round + 1 < done)
+                require(blocks <= 1, "step %zu: deleted blocks of round %u are back", steps, round);
+            if (round < done && round + 2 >= done) /* older ones may have been evicted */
+                require(blocks >= (doomed ? 1 : round_context(round).blocks), "step %zu: round %u is lost", steps,
+                        round);
+        }
+        require(!metric("corrupt_blocks"), "step %zu: the catalog names bytes that are not there", steps);
+    }
+    io_record_free();
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        STORE_TEST(a_restart_is_warm_on_either_io_path_and_with_no_dram),
+        STORE_TEST(a_read_promotes_and_readers_share_it),
+        STORE_TEST(the_whole_directory_stays_within_its_budget),
+        STORE_TEST(a_context_larger_than_the_disk_keeps_its_start),
+        STORE_TEST(a_flipped_bit_anywhere_gives_exact_bytes_or_a_miss),
+        STORE_TEST(a_lost_or_damaged_index_is_rebuilt_without_what_was_deleted),
+        STORE_TEST(a_flipped_bit_in_the_catalog_changes_nothing),
+        STORE_TEST(the_budget_may_change_and_the_file_may_lose_its_end),
+        STORE_TEST(a_sick_drive_costs_only_what_is_on_it),
+        STORE_TEST(a_put_waits_for_a_stalled_disk_only_until_its_deadline),
+        STORE_TEST(a_power_cut_at_any_step_keeps_what_was_acknowledged),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,74 @@
+"""docs/formats.md against an independent reader: the key vectors, and a data directory that the server wrote."""
+
+import json
+import random
+import struct
+from pathlib import Path
+
+from key_reference import child, name_fingerprint, namespace_digest, root
+from xxhash import xxh3_64_intdigest as xxh3
+
+HERE = Path(__file__).parent
+
+
+def vectors():
+    fingerprint = name_fingerprint("demo")
+    digest = namespace_digest(fingerprint, 30, 3, 64, 16, "fp16")
+    first = child(root(digest), range(16))
+    salted = child(root(digest, b"pepper"), range(16))
+    return [
+        fingerprint,
+        digest,
+        root(digest),
+        first,
+        child(first, range(16, 32)),
+        salted,
+        child(first, range(16), b"x"),
+    ]
+
+
+def test_the_docs_and_the_c_test_hold_the_true_vectors():
+    for path in (HERE / "test_key.c", HERE.parent.parent / "docs/formats.md"):
+        assert [vector.hex() for vector in vectors() if vector.hex() not in path.read_text()] == []
+
+
+def records(catalog):
+    while catalog:
+        magic, kind, size, _sequence = struct.unpack_from("<4sHHQ", catalog)
+        length = 16 + size + 8
+        assert magic == b"HXKC" and catalog[:length] == catalog[length : 2 * length]
+        assert struct.unpack_from("<Q", catalog, 16 + size) == (xxh3(catalog[: 16 + size]),)
+        yield kind, catalog[16 : 16 + size]
+        catalog = catalog[2 * length :]
+
+
+def test_a_data_directory_reads_as_documented(helixkv, tmp_path):
+    layers, layer_bytes, blocks = 3, 2 * 2 * 16 * 24 * 2, 5
+    tokens = list(range(1000, 1000 + 16 * blocks))
+    data = random.Random(1).randbytes(blocks * layers * layer_bytes)
+    (tmp_path / "tokens.json").write_text(json.dumps(tokens))
+    (tmp_path / "data.bin").write_bytes(data)
+    server = helixkv.serve(disk="8MiB")
+    address = f"--server={server.address}"
+    helixkv.run("namespace", "create", "n", address, "--layers=3", "--kv-heads=2", "--head-dim=24", "--dtype=bf16")
+    helixkv.run("put", address, "--namespace=n", "--tokens=tokens.json", "--data=data.bin", "--salt=s", "--durable")
+    server.stop()
+
+    assert (helixkv.data_dir / "FORMAT").read_text() == "helixkv-data 1\n"
+    (name_kind, name), (run_kind, run) = records((helixkv.data_dir / "catalog.log").read_bytes())
+    assert (name_kind, run_kind) == (1, 3)
+    assert name == name_fingerprint("n") + struct.pack("<5I132s", layers, 2, 24, 16, 2, b"n")
+    digest = namespace_digest(name_fingerprint("n"), layers, 2, 24, 16, "bf16")
+    run_id, offset, slots, live, header_checksum, run_digest = struct.unpack("<5Q32s", run)
+    assert (slots, live, run_digest) == (blocks, 0b11111, digest)
+
+    keys = [root(digest, b"s")]
+    for block in range(blocks):
+        keys.append(child(keys[-1], tokens[16 * block : 16 * block + 16]))
+    pieces = [data[start : start + layer_bytes] for start in range(0, len(data), layer_bytes)]
+    checksums = [xxh3(piece, xxh3(keys[1 + i // layers], i % layers)) for i, piece in enumerate(pieces)]
+    header = struct.pack("<8sQ32s32sII", b"HXKVRUN1", run_id, digest, keys[0], 0, blocks) + b"".join(keys[1:])
+    header += struct.pack(f"<{len(checksums)}Q{len(tokens)}I", *checksums, *tokens)
+    expected = header.ljust(4096, b"\0") + b"".join(b"".join(pieces[layer::layers]) for layer in range(layers))
+    assert xxh3(header) == header_checksum
+    assert (helixkv.data_dir / "blocks.dat").read_bytes()[offset : offset + len(expected)] == expected

@@ -1,0 +1,161 @@
+#include "tests/support/test_store.h"
+
+#include <stdio.h>
+
+const hx_namespace_spec test_spec = {{{1}}, LAYERS, KV_HEADS, 24, HX_DEFAULT_BLOCK_TOKENS, HX_FP16};
+hx_store *store;
+hx_path data_dir;
+static char scratch[32];
+
+/* In the working directory, as /tmp may be memory, which has no O_DIRECT. */
+int store_test_setup(void **state)
+{
+    (void)state;
+    snprintf(scratch, sizeof scratch, "store-XXXXXX");
+    return !mkdtemp(scratch) || hx_path_format(&data_dir, "%s/data", scratch) != HX_OK;
+}
+
+int store_test_teardown(void **state)
+{
+    (void)state;
+    close_store();
+    return hx_dir_remove(scratch) != HX_OK;
+}
+
+void close_store(void)
+{
+    if (!store)
+        return;
+    assert_ok(hx_store_flush(store, SOON));
+    uint64_t leaked = metric("pinned_blocks");
+    hx_store_close(store);
+    store = NULL;
+    assert_int_equal(leaked, 0);
+}
+
+void reopen(hx_store_options options)
+{
+    close_store();
+    options.data_dir = data_dir.text;
+    assert_ok(hx_store_open(&options, &store));
+    assert_ok(hx_store_create_namespace(store, SPACE, &test_spec, SOON));
+}
+
+uint64_t metric(const char *name)
+{
+    return hx_metrics_get(hx_store_metrics(store), name);
+}
+
+hx_path data_file(const char *name)
+{
+    hx_path path;
+    assert_ok(hx_path_format(&path, "%s/%s", data_dir.text, name));
+    return path;
+}
+
+static uint32_t owner_of(context which, size_t depth)
+{
+    return depth < which.shared ? which.family : which.id;
+}
+
+hx_chain *chain_of(context which)
+{
+    size_t count = which.blocks * HX_DEFAULT_BLOCK_TOKENS + 5;
+    uint32_t *tokens = test_alloc(count * sizeof *tokens);
+    for (size_t i = 0; i < count; i++)
+        tokens[i] = owner_of(which, i / HX_DEFAULT_BLOCK_TOKENS);
+    hx_chain *chain;
+    assert_ok(hx_chain_create(store, SPACE, tokens, count, NULL, 0, &chain));
+    free(tokens);
+    return chain;
+}
+
+void fill_block(context which, size_t depth, void *bytes_out)
+{
+    uint64_t seed = ((uint64_t)owner_of(which, depth) << 32) + (depth << 8) + which.version;
+    seed = test_random(&seed);
+    for (size_t i = 0; i < BLOCK_BYTES; i += sizeof seed)
+        memcpy((char *)bytes_out + i, &(uint64_t){test_random(&seed)}, sizeof seed);
+}
+
+hx_status try_put(context which, hx_put_options options, hx_put_result *result_out)
+{
+    hx_chain *chain = chain_of(which);
+    hx_put *writing = NULL;
+    options.deadline_ns = options.deadline_ns ? options.deadline_ns : SOON;
+    hx_status status = hx_put_start(chain, &options, &writing);
+    for (size_t depth = 0; status == HX_OK && depth < which.blocks; depth++) {
+        char bytes[BLOCK_BYTES];
+        size_t cut = depth * 1001 % BLOCK_BYTES;
+        fill_block(which, depth, bytes);
+        status = hx_put_append(writing, bytes, cut);
+        status = status == HX_OK ? hx_put_append(writing, bytes + cut, BLOCK_BYTES - cut) : status;
+    }
+    if (status == HX_OK)
+        status = hx_put_finish(writing, result_out);
+    else
+        hx_put_abort(writing);
+    hx_chain_free(chain);
+    return status;
+}
+
+size_t put(context which)
+{
+    hx_put_result result;
+    assert_ok(try_put(which, (hx_put_options){0}, &result));
+    return result.stored_blocks;
+}
+
+size_t put_durably(context which)
+{
+    hx_put_result result;
+    assert_ok(try_put(which, (hx_put_options){.durable = true}, &result));
+    return result.stored_blocks;
+}
+
+size_t cached(context which)
+{
+    hx_chain *chain = chain_of(which);
+    size_t blocks = hx_chain_lookup(chain).blocks;
+    hx_chain_free(chain);
+    return blocks;
+}
+
+size_t delete_from(context which, size_t first_block)
+{
+    hx_chain *chain = chain_of(which);
+    size_t deleted;
+    assert_ok(hx_chain_delete(chain, first_block, SOON, &deleted));
+    hx_chain_free(chain);
+    return deleted;
+}
+
+hx_status try_get(context which, size_t *blocks_out)
+{
+    hx_chain *chain = chain_of(which);
+    hx_status status = HX_OK;
+    *blocks_out = 0;
+    for (bool more = true; more;) {
+        hx_lease *lease = NULL;
+        size_t ready = 0;
+        status = hx_lease_start(chain, *blocks_out, 5 + 12 * (which.id % 2), SOON, &lease);
+        status = status == HX_OK ? hx_lease_wait(lease, SOON, &ready) : status;
+        for (size_t i = 0; i < ready; i++, ++*blocks_out) {
+            char expected[BLOCK_BYTES];
+            fill_block(which, *blocks_out, expected);
+            require(!memcmp(hx_lease_block(lease, i), expected, BLOCK_BYTES), "wrong bytes in block %zu of context %u",
+                    *blocks_out, which.id);
+        }
+        more = ready > 0 && ready == hx_lease_blocks(lease);
+        hx_lease_release(lease);
+    }
+    hx_chain_free(chain);
+    return status;
+}
+
+size_t get(context which)
+{
+    size_t blocks;
+    assert_ok(try_get(which, &blocks));
+    return blocks;
+}
