@@ -14,6 +14,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   hx_vector_kernels(avx512 -mavx512f -mavx2 -mfma -mf16c)
 endif()
 
+target_sources(hx_gpu PRIVATE cuda_loader.c)
+target_link_libraries(hx_gpu PRIVATE ${CMAKE_DL_LIBS})
 if(TARGET hx_cuda_headers)
   add_subdirectory(cuda)
 endif()

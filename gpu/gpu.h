@@ -4,7 +4,8 @@
  * Work is queued on streams and runs later, in order within a stream; only events order one stream after another. The
  * first failure of queued work is sticky: later work is skipped, and every later wait and callback reports it.
  *
- * Any thread may call. One thread at a time queues on a given stream. */
+ * Any thread may call, and a call may change that thread's current CUDA device. One thread at a time queues on a given
+ * stream, and blocks while its queue is full. */
 #ifndef HX_GPU_GPU_H
 #define HX_GPU_GPU_H
 
@@ -21,6 +22,23 @@ typedef struct hx_event hx_event;
 typedef struct hx_graph hx_graph;
 
 enum { HX_ANY_NODE = -1 };
+
+typedef struct hx_card {
+    uint32_t ordinal; /* CUDA's */
+    char name[64];
+    char pci_bus_id[24]; /* "0000:3b:00.0" */
+    uint64_t memory_bytes;
+} hx_card;
+
+typedef struct hx_gpu_survey {
+    const char *backend; /* "cpu" or "cuda" */
+    uint32_t card_count; /* 0 for "cpu" */
+    hx_card cards[HX_MAX_DEVICES];
+} hx_gpu_survey;
+
+/* Resolves "auto" (or NULL), "cpu" or "cuda", and lists the visible GPUs that are new enough, without opening them.
+ * "auto" logs a warning if there are GPUs that it cannot use. */
+hx_status hx_gpu_find(const char *backend, hx_gpu_survey *survey_out);
 
 /* Where one rank runs. Several may share a GPU. */
 typedef struct hx_place {
@@ -92,7 +110,8 @@ void hx_event_close(hx_event *event);
 hx_status hx_stream_record(hx_stream *stream, hx_event *event);
 /* Later work on the stream waits for what the event stands for now. */
 hx_status hx_stream_wait(hx_stream *stream, hx_event *event);
-/* Blocks the caller. A timeout fails the devices for good, since the work may yet touch its buffers. */
+/* Blocks the caller. A timeout fails the devices for good, since the work may yet touch its buffers. A GPU gets a minute
+ * at most, whatever the deadline. */
 hx_status hx_event_wait(hx_event *event, int64_t deadline_ns);
 
 /* One rank's side of a collective. A call queues it on all its members' streams at once, as an NCCL group does, so
@@ -104,7 +123,7 @@ typedef struct hx_member {
     size_t share;    /* all-to-all only: the floats that this member gets from each one */
 } hx_member;
 
-/* Every buffer becomes the sum of all, added in member order on the host back end. */
+/* Among all the devices. Every buffer becomes the sum of all, added in member order on the host back end. */
 hx_status hx_gpu_all_reduce(const hx_member *members, uint32_t count, size_t floats);
 /* Each buffer holds the members' shares back to back. A member receives its share of every buffer, in member order. */
 hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count);

@@ -1,0 +1,113 @@
+#include "gpu/cuda/failure.h"
+
+#include "base/arith.h"
+#include "base/clock.h"
+#include "gpu/cuda/communicator.h"
+
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+/* A wait spins at first, and then sleeps for a small share of the time that it has taken so far. */
+enum { SPIN_NS = 200 * 1000, SLEEP_SHARE = 64, MAX_SLEEP_NS = 1000 * 1000, POLL_NCCL_AFTER_NS = 10 * 1000 * 1000 };
+
+hx_status hx_cuda_fail(const hx_cuda_device *device, hx_status status, const char *format, ...)
+{
+    hx_cuda *cuda = device->cuda;
+    char cause[HX_ERROR_BYTES / 2];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    pthread_mutex_lock(&cuda->failure_mutex);
+    if (!cuda->failed) {
+        cuda->failure.status = status;
+        snprintf(cuda->failure.text, sizeof cuda->failure.text,
+                 "GPU %d (rank %u) %s; the GPUs are out of use until helixkv restarts", device->ordinal, device->rank,
+                 cause);
+        cuda->give_up_ns = hx_deadline_in_ms(HX_CUDA_GRACE_MS);
+        cuda->failed = true;
+        hx_cuda_communicator_abort(cuda->communicator);
+    }
+    pthread_mutex_unlock(&cuda->failure_mutex);
+    return hx_cuda_health(cuda);
+}
+
+hx_status hx_cuda_health(const hx_cuda *cuda)
+{
+    return cuda->failed ? HX_FAIL(cuda->failure.status, "%s", cuda->failure.text) : HX_OK;
+}
+
+hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const char *call)
+{
+    if (error == cudaSuccess)
+        return HX_OK;
+    return hx_cuda_fail(device, HX_UNAVAILABLE, "failed in %.*s: %s", (int)strcspn(call, "("), call,
+                        cudaGetErrorString(error));
+}
+
+hx_status hx_cuda_check_kernel(const hx_cuda_device *device, const char *problem)
+{
+    return problem ? hx_cuda_fail(device, HX_UNAVAILABLE, "cannot run a kernel: %s", problem) : HX_OK;
+}
+
+hx_status hx_cuda_enter(const hx_cuda_device *device)
+{
+    HX_TRY(hx_cuda_health(device->cuda));
+    return HX_CUDA(device, cudaSetDevice(device->ordinal));
+}
+
+hx_cuda_wait hx_cuda_wait_begin(const hx_cuda_device *device, int64_t deadline_ns)
+{
+    int64_t limit_ns = hx_deadline_in_ms(HX_CUDA_HANG_MS);
+    return (hx_cuda_wait){device, hx_now_ns(), HX_MIN(deadline_ns, limit_ns)};
+}
+
+bool hx_cuda_wait_more(const hx_cuda_wait *wait)
+{
+    hx_cuda *cuda = wait->device->cuda;
+    int64_t now_ns = hx_now_ns(), waited_ns = now_ns - wait->start_ns;
+    if (cuda->failed) {
+        if (now_ns >= cuda->give_up_ns) {
+            cuda->hung = true;
+            return false;
+        }
+    } else if (now_ns >= wait->deadline_ns) {
+        hx_cuda_fail(wait->device, HX_TIMEOUT, "did not finish its work in %.0f s: it hangs%s",
+                     hx_ms_since(wait->start_ns) / 1000, cuda->communicator ? ", or another rank never arrived" : "");
+    } else if (waited_ns > POLL_NCCL_AFTER_NS) {
+        hx_cuda_communicator_poll(cuda->communicator);
+    }
+    if (waited_ns < SPIN_NS)
+        sched_yield();
+    else
+        nanosleep(&(struct timespec){.tv_nsec = HX_MIN(waited_ns / SLEEP_SHARE, MAX_SLEEP_NS)}, NULL);
+    return true;
+}
+
+/* An error from a query is the context's, and CUDA runs nothing more in it. */
+static void await(const hx_cuda_device *device, cudaEvent_t event, cudaStream_t stream, int64_t deadline_ns)
+{
+    /* Otherwise a new thread would open a context on GPU 0. */
+    HX_CUDA(device, cudaSetDevice(device->ordinal));
+    hx_cuda_wait wait = hx_cuda_wait_begin(device, deadline_ns);
+    cudaError_t state;
+    do
+        state = event ? cudaEventQuery(event) : cudaStreamQuery(stream);
+    while (state == cudaErrorNotReady && hx_cuda_wait_more(&wait));
+    cudaGetLastError(); /* "not ready" must not pass for the next launch's error */
+    if (state != cudaErrorNotReady && !device->cuda->failed)
+        hx_cuda_check(device, state, "queued work");
+}
+
+void hx_cuda_await_event(const hx_cuda_device *device, cudaEvent_t event, int64_t deadline_ns)
+{
+    await(device, event, NULL, deadline_ns);
+}
+
+void hx_cuda_await_stream(const hx_cuda_device *device, cudaStream_t stream)
+{
+    await(device, NULL, stream, INT64_MAX);
+}

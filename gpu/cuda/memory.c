@@ -1,0 +1,127 @@
+#include "gpu/cuda/memory.h"
+
+#include "base/arith.h"
+#include "base/size.h"
+#include "gpu/cuda/failure.h"
+#include "gpu/cuda/stream.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+/* There are only a few for each rank: the store and the engine divide them up themselves. */
+typedef struct allocation {
+    hx_link link;
+    uint32_t rank;
+    char *start;
+    size_t bytes;
+} allocation;
+
+/* With the mutex held. NULL for host memory. */
+static allocation *allocation_at(const hx_cuda *cuda, const void *address)
+{
+    HX_LIST_EACH (link, &cuda->allocations) {
+        allocation *each = HX_CONTAINER(link, allocation, link);
+        if ((uintptr_t)address - (uintptr_t)each->start < each->bytes)
+            return each;
+    }
+    return NULL;
+}
+
+/* Running out leaves the device in use. */
+static hx_status allocate(const hx_cuda_device *device, allocation *wanted)
+{
+    HX_TRY(hx_cuda_enter(device));
+    cudaError_t error = cudaMalloc((void **)&wanted->start, wanted->bytes);
+    if (error != cudaErrorMemoryAllocation)
+        return hx_cuda_check(device, error, "cudaMalloc");
+    cudaGetLastError();
+    return HX_FAIL(HX_NO_MEMORY, "GPU %d has no room for %s more; lower --device-mem, or use more GPUs with --tpa",
+                   device->ordinal, hx_size_format(wanted->bytes).text);
+}
+
+hx_status hx_cuda_alloc(hx_gpu *gpu, uint32_t rank, size_t bytes, void **memory_out)
+{
+    hx_cuda *cuda = (hx_cuda *)gpu;
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE); /* CUDA aligns only to 256 */
+    allocation *added = malloc(sizeof *added);
+    if (!added)
+        return HX_OUT_OF_MEMORY();
+    *added = (allocation){.rank = rank, .bytes = HX_MIN(bytes, SIZE_MAX - page_bytes) + page_bytes};
+    hx_status status = allocate(&cuda->devices[rank], added);
+    if (status != HX_OK) {
+        free(added);
+        return status;
+    }
+    pthread_mutex_lock(&cuda->allocations_mutex);
+    hx_list_insert_before(&cuda->allocations, &added->link);
+    pthread_mutex_unlock(&cuda->allocations_mutex);
+    *memory_out = added->start + -(uintptr_t)added->start % page_bytes;
+    return HX_OK;
+}
+
+void hx_cuda_free(hx_gpu *gpu, uint32_t rank, void *memory, size_t bytes)
+{
+    (void)bytes;
+    hx_cuda *cuda = (hx_cuda *)gpu;
+    pthread_mutex_lock(&cuda->allocations_mutex);
+    allocation *found = allocation_at(cuda, memory);
+    assert(found && found->rank == rank);
+    hx_list_remove(&found->link);
+    pthread_mutex_unlock(&cuda->allocations_mutex);
+    if (hx_cuda_can_release(&cuda->devices[rank]))
+        HX_CUDA(&cuda->devices[rank], cudaFree(found->start));
+    free(found);
+}
+
+bool hx_cuda_reaches(const hx_cuda_device *device, const void *address)
+{
+    hx_cuda *cuda = device->cuda;
+    if (cuda->all_reachable)
+        return true;
+    pthread_mutex_lock(&cuda->allocations_mutex);
+    const allocation *found = allocation_at(cuda, address);
+    bool reaches = !found || device->reachable >> found->rank & 1;
+    pthread_mutex_unlock(&cuda->allocations_mutex);
+    return reaches;
+}
+
+hx_status hx_cuda_pin(hx_gpu *gpu, void *memory, size_t bytes)
+{
+    HX_TRY(hx_cuda_enter(hx_cuda_device_of(gpu, 0)));
+    cudaError_t error = cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
+    if (error == cudaSuccess)
+        return HX_OK;
+    cudaGetLastError();
+    return HX_FAIL(HX_NO_MEMORY, "cannot pin %s of host memory for the GPUs: %s; lower --dram",
+                   hx_size_format(bytes).text, cudaGetErrorString(error));
+}
+
+void hx_cuda_unpin(hx_gpu *gpu, void *memory)
+{
+    const hx_cuda_device *device = hx_cuda_device_of(gpu, 0);
+    if (hx_cuda_can_release(device))
+        HX_CUDA(device, cudaHostUnregister(memory));
+}
+
+size_t hx_cuda_matrix_bytes(const hx_gpu *gpu, const hx_matrix *matrix)
+{
+    (void)gpu;
+    return (size_t)matrix->outputs * matrix->inputs * hx_dtype_bytes(matrix->dtype);
+}
+
+/* cudaMemcpy2D would not do: from pageable memory it may return before the bytes have reached the device. */
+hx_status hx_cuda_matrix_write(hx_gpu *gpu, uint32_t rank, const hx_matrix *matrix, uint32_t first_output,
+                               uint32_t count, const void *rows, size_t pitch_bytes)
+{
+    const hx_cuda_device *device = hx_cuda_device_of(gpu, rank);
+    size_t row_bytes = matrix->inputs * hx_dtype_bytes(matrix->dtype);
+    cudaStream_t stream;
+    HX_TRY(hx_cuda_enter(device));
+    HX_TRY(HX_CUDA(device, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)));
+    HX_CUDA(device, cudaMemcpy2DAsync((char *)matrix->data + first_output * row_bytes, row_bytes, rows, pitch_bytes,
+                                      row_bytes, count, cudaMemcpyHostToDevice, stream));
+    hx_cuda_await_stream(device, stream);
+    HX_TRY(hx_cuda_health(device->cuda));
+    return HX_CUDA(device, cudaStreamDestroy(stream));
+}

@@ -1,0 +1,53 @@
+/* Streams and events. gpu/gpu.h has the contracts.
+ *
+ * A stream's work is counted in laps, and a lap starts only when the one that last had its slot has ended. That bounds
+ * the pinned copy lists. It also keeps the driver's queue from filling, where a launch would block with no deadline. */
+#ifndef HX_GPU_CUDA_STREAM_H
+#define HX_GPU_CUDA_STREAM_H
+
+#include "gpu/cuda/kernels.h"
+#include "gpu/cuda/state.h"
+#include "gpu/cuda/worker.h"
+
+enum { HX_CUDA_LAPS = 16, HX_CUDA_LAP_WORK = 16, HX_CUDA_LAP_COPIES = 8192 };
+
+typedef struct hx_cuda_stream {
+    hx_stream base;
+    const hx_cuda_device *device;
+    cudaStream_t handle;
+    hx_cuda_worker *notifier;
+
+    hx_link link;      /* these three are under the streams mutex */
+    bool recording;    /* into a graph */
+    cudaEvent_t fence; /* for hx_cuda_can_release */
+
+    size_t lap, lap_work, lap_copies;
+    cudaEvent_t lap_ends[HX_CUDA_LAPS];
+    hx_copy *copy_lists; /* pinned; HX_CUDA_LAP_COPIES for each lap */
+
+    /* Compute streams only. */
+    hx_cuda_launcher *launcher;
+    cudaStream_t exchange; /* for collectives */
+    cudaEvent_t handover;
+    float *staging;                 /* where ranks exchange by copies and some cannot reach others */
+    hx_cuda_worker *graph_launcher; /* where they exchange through NCCL */
+} hx_cuda_stream;
+
+hx_status hx_cuda_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);
+void hx_cuda_stream_close(hx_stream *base);
+hx_status hx_cuda_submit(hx_stream *base, const hx_work *work);
+
+/* Comes before each piece of work. Makes the device current, and waits for room for the work and its copy list. */
+hx_status hx_cuda_stream_admit(hx_cuda_stream *stream, size_t copies);
+/* Later work on `follower` waits for the work so far on `leader`, which is `owner`'s own stream or its exchange. */
+hx_status hx_cuda_follow(cudaStream_t follower, const hx_cuda_stream *owner, cudaStream_t leader);
+
+/* Comes before each call that frees or unpins, since those wait for the GPU with no deadline. Waits for every stream,
+ * and makes the device current. False after a failure: the memory then stays until the process ends. */
+bool hx_cuda_can_release(const hx_cuda_device *device);
+
+hx_status hx_cuda_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out);
+void hx_cuda_event_close(hx_event *base);
+hx_status hx_cuda_event_wait(hx_event *base, int64_t deadline_ns);
+
+#endif
