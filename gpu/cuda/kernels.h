@@ -23,7 +23,7 @@ const char *hx_cuda_launch(hx_cuda_launcher *launcher, const hx_kernel *kernel);
 /* One kernel for the whole batch. The device reads `copies` when it runs, so the list is in pinned memory. */
 const char *hx_cuda_copy_batch(cudaStream_t stream, const hx_copy *copies, size_t count, size_t largest_bytes);
 
-/* Floats `first` to `first + floats` of every buffer become their sum, added in order. */
+/* Floats `first` to `first + floats` of every buffer become their sum, added in order. The list is free on return. */
 const char *hx_cuda_sum_buffers(cudaStream_t stream, float *const *buffers, uint32_t count, size_t first,
                                 size_t floats);
 

@@ -1,0 +1,79 @@
+/* Owns what a stream's kernels share, and sends each kernel to its file. */
+#include "gpu/cuda/kernels/launcher.h"
+
+#include <stdlib.h>
+
+namespace
+{
+
+/* Useful scratch grows with the work that the GPU runs at once: 66 MiB on an H100. The floor holds one row of logits
+ * over half a million tokens. */
+constexpr size_t SCRATCH_BYTES_PER_MULTIPROCESSOR = 512 * HX_KIB, MIN_SCRATCH_BYTES = 4 * HX_MIB;
+
+const char *acquire(hx_cuda_launcher *launcher)
+{
+    int device, multiprocessors;
+    if (const char *why = hx::failure(cudaGetDevice(&device)))
+        return why;
+    if (const char *why = hx::failure(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)))
+        return why;
+    launcher->multiprocessors = multiprocessors;
+    launcher->scratch_bytes = HX_MAX(multiprocessors * SCRATCH_BYTES_PER_MULTIPROCESSOR, MIN_SCRATCH_BYTES);
+    if (const char *why = hx::failure(cudaMalloc(&launcher->scratch, launcher->scratch_bytes)))
+        return why;
+    if (const char *why = hx::open_attention())
+        return why;
+    return hx::open_blas(launcher);
+}
+
+} // namespace
+
+const char *hx_cuda_launcher_open(cudaStream_t stream, hx_cuda_launcher **launcher_out)
+{
+    auto *launcher = static_cast<hx_cuda_launcher *>(calloc(1, sizeof(hx_cuda_launcher)));
+    if (!launcher)
+        return "out of host memory";
+    launcher->stream = stream;
+    if (const char *why = acquire(launcher)) {
+        hx_cuda_launcher_close(launcher);
+        return why;
+    }
+    *launcher_out = launcher;
+    return nullptr;
+}
+
+void hx_cuda_launcher_close(hx_cuda_launcher *launcher)
+{
+    if (!launcher)
+        return;
+    hx::close_blas(launcher);
+    cudaFree(launcher->scratch);
+    free(launcher);
+}
+
+const char *hx_cuda_launch(hx_cuda_launcher *launcher, const hx_kernel *kernel)
+{
+    if (kernel->rows == 0)
+        return nullptr;
+    switch (kernel->kind) {
+    case HX_EMBED:
+        return hx::embed(*launcher, kernel->embed, kernel->rows);
+    case HX_NORM:
+        return hx::norm(*launcher, kernel->norm, kernel->rows);
+    case HX_MATMUL:
+        return hx::matmul(*launcher, kernel->matmul, kernel->rows);
+    case HX_ROPE:
+        return hx::rope(*launcher, kernel->rope, kernel->rows);
+    case HX_ATTENTION:
+        return hx::attention(*launcher, kernel->attention, kernel->rows);
+    case HX_MERGE:
+        return hx::merge(*launcher, kernel->merge, kernel->rows);
+    case HX_SWIGLU:
+        return hx::swiglu(*launcher, kernel->swiglu, kernel->rows);
+    case HX_ARGMAX:
+        return hx::argmax(*launcher, kernel->argmax, kernel->rows);
+    case HX_KERNEL_KINDS:
+        break;
+    }
+    return "no such kernel";
+}

@@ -1,0 +1,57 @@
+/* What the kernels' files share on the host. Each function queues work and fails as those of gpu/cuda/kernels.h do.
+ * `rows` is never zero. */
+#ifndef HX_GPU_CUDA_KERNELS_LAUNCHER_H
+#define HX_GPU_CUDA_KERNELS_LAUNCHER_H
+
+#include "base/arith.h"
+#include "gpu/cuda/kernels/hardware.h"
+
+struct hx_cuda_launcher {
+    cudaStream_t stream;
+    uint32_t multiprocessors;
+    struct cublasContext *blas;
+    void *blas_workspace;
+    void *scratch; /* holds nothing from one hx_cuda_launch to the next */
+    size_t scratch_bytes;
+};
+
+namespace hx
+{
+
+constexpr uint32_t MAX_ROW_THREADS = 1024;
+
+/* For a block that walks one row: whole warps, and about four values a thread. */
+inline uint32_t row_threads(uint32_t width)
+{
+    return HX_MIN(WARP * (width / (4 * WARP) + 1), MAX_ROW_THREADS);
+}
+
+/* A grid with a thread for each of `width` columns in each of `rows` rows. */
+inline cudaLaunchConfig_t cell_geometry(cudaStream_t stream, uint32_t rows, uint32_t width)
+{
+    uint32_t threads = HX_MIN(hx_round_up(width, WARP), 256);
+    return geometry(stream, dim3(rows, hx_div_up(width, threads)), threads);
+}
+
+__device__ __forceinline__ uint32_t cell_column()
+{
+    return blockIdx.y * blockDim.x + threadIdx.x;
+}
+
+/* These two prepare the current device, and queue nothing. */
+const char *open_attention();
+const char *open_blas(hx_cuda_launcher *launcher);
+void close_blas(hx_cuda_launcher *launcher);
+
+const char *embed(const hx_cuda_launcher &launcher, const hx_embed &args, uint32_t rows);
+const char *norm(const hx_cuda_launcher &launcher, const hx_norm &args, uint32_t rows);
+const char *matmul(const hx_cuda_launcher &launcher, const hx_matmul &args, uint32_t rows);
+const char *rope(const hx_cuda_launcher &launcher, const hx_rope &args, uint32_t rows);
+const char *attention(const hx_cuda_launcher &launcher, const hx_attention &args, uint32_t rows);
+const char *swiglu(const hx_cuda_launcher &launcher, const hx_swiglu &args, uint32_t rows);
+const char *argmax(const hx_cuda_launcher &launcher, const hx_argmax &args, uint32_t rows);
+/* With `out_rows`, the output is results again, laid out as hx_attention's. */
+const char *merge(const hx_cuda_launcher &launcher, const hx_merge &args, uint32_t rows, uint32_t out_rows = 0);
+
+} // namespace hx
+#endif
