@@ -21,7 +21,7 @@ static hx_status check_driver(void)
     if (result == DRIVER_HAS_NO_DEVICE)
         return HX_FAIL(HX_NOT_FOUND, "the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES");
     if (result != DRIVER_SUCCESS)
-        return HX_FAIL(HX_UNAVAILABLE, "the NVIDIA driver does not start (CUDA error %d); check nvidia-smi", result);
+        return HX_FAIL(HX_IO, "the NVIDIA driver does not start (CUDA error %d); check nvidia-smi", result);
     return HX_OK;
 }
 

@@ -1,3 +1,17 @@
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/kernels/CMakeLists.txt)
-  add_subdirectory(kernels)
-endif()
+add_subdirectory(kernels)
+
+# A module in `directory` from the back end's objects or sources; the caller adds the kernels and the CUDA libraries.
+function(hx_cuda_module target directory)
+  add_library(${target} MODULE ${ARGN})
+  target_link_libraries(${target} PRIVATE hx_base hx_cuda_headers)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/gpu/cuda/exports.map
+                                        LINKER:--no-undefined)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME helixkv_cuda LIBRARY_OUTPUT_DIRECTORY ${directory})
+endfunction()
+
+add_library(hx_cuda_runtime OBJECT communicator.c copy.c exchange.c failure.c graph.c memory.c module.c stream.c
+                                   worker.c)
+target_link_libraries(hx_cuda_runtime PRIVATE hx_cuda_headers)
+
+hx_cuda_module(helixkv_cuda ${PROJECT_BINARY_DIR} $<TARGET_OBJECTS:hx_cuda_runtime>)
+target_link_libraries(helixkv_cuda PRIVATE hx_cuda_kernels CUDA::cudart_static ${NCCL_LIBRARY})

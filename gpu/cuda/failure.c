@@ -44,13 +44,13 @@ hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const c
 {
     if (error == cudaSuccess)
         return HX_OK;
-    return hx_cuda_fail(device, HX_UNAVAILABLE, "failed in %.*s: %s", (int)strcspn(call, "("), call,
+    return hx_cuda_fail(device, HX_IO, "failed in %.*s: %s", (int)strcspn(call, "("), call,
                         cudaGetErrorString(error));
 }
 
 hx_status hx_cuda_check_kernel(const hx_cuda_device *device, const char *problem)
 {
-    return problem ? hx_cuda_fail(device, HX_UNAVAILABLE, "cannot run a kernel: %s", problem) : HX_OK;
+    return problem ? hx_cuda_fail(device, HX_IO, "cannot run a kernel: %s", problem) : HX_OK;
 }
 
 hx_status hx_cuda_enter(const hx_cuda_device *device)

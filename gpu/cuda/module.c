@@ -37,7 +37,7 @@ static hx_status check_listing(cudaError_t error)
     if (error == cudaErrorInsufficientDriver)
         return HX_FAIL(HX_UNSUPPORTED, "the NVIDIA driver is too old for CUDA %d; update it", CUDART_VERSION / 1000);
     if (error != cudaSuccess)
-        return HX_FAIL(HX_UNAVAILABLE, "CUDA cannot list the GPUs: %s; check nvidia-smi", cudaGetErrorString(error));
+        return HX_FAIL(HX_IO, "CUDA cannot list the GPUs: %s; check nvidia-smi", cudaGetErrorString(error));
     return HX_OK;
 }
 

@@ -13,6 +13,15 @@ set_target_properties(hx_cuda_emulator PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${emulated_dir}
 )
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/simt/CMakeLists.txt)
-  add_subdirectory(simt)
-endif()
+add_subdirectory(simt)
+
+add_library(hx_checked_copy OBJECT checked_copy.c)
+target_link_libraries(hx_checked_copy PRIVATE hx_cuda_headers)
+
+function(hx_emulated_module target directory)
+  hx_cuda_module(${target} ${directory} ${ARGN})
+  target_link_libraries(${target} PRIVATE hx_checked_copy hx_cuda_kernels_emulated)
+  target_link_options(${target} PRIVATE LINKER:--wrap=hx_cuda_copy_batch)
+endfunction()
+
+hx_emulated_module(helixkv_cuda_emulated ${emulated_dir} $<TARGET_OBJECTS:hx_cuda_runtime>)

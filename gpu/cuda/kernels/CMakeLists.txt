@@ -1,0 +1,8 @@
+add_library(hx_cuda_kernels STATIC attention.cu copy.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu sum.cu)
+target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)
+target_link_libraries(hx_cuda_kernels PRIVATE CUDA::cublas)
+set_target_properties(hx_cuda_kernels PROPERTIES
+  CUDA_STANDARD 17
+  CUDA_VISIBILITY_PRESET hidden
+  EXPORT_COMPILE_COMMANDS OFF # clang-tidy cannot read nvcc's flags; it checks the emulated build of the same files
+)
