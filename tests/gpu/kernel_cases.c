@@ -221,7 +221,7 @@ static void compare(const suite *test, shape size)
 static void check_matrices(suite *test, bool on_host)
 {
     static const shape shapes[] = {{1, 300, 64},  {2, 130, 37}, {3, 77, 200}, {7, 5, 1}, {13, 33, 576},
-                                   {110, 97, 50}, {4, 20, 0},   {4, 0, 20},   {1, 1, 1}};
+                                   {110, 97, 50}, {4, 20, 0},   {4, 0, 20},   {1, 1, 1}, {2, 3, 4200}};
     for (hx_dtype dtype = HX_FP16; dtype <= HX_FP32; dtype++) {
         for (size_t i = 0; i < HX_COUNT(shapes); i++) {
             shape size = shapes[i];
@@ -247,6 +247,12 @@ static void check_attention(suite *test, bool on_host)
         {19, 24, .kv_heads = 2, .group = 1, .kvp = 2, .first = 500},
         {5, 6, .kv_heads = 1, .group = 2, .kvp = 1, .first = 13},
         {3, 64, .kv_heads = 1, .group = 2, .kvp = 4, .kvp_rank = 3, .first = 20},
+        {1, 64, .kv_heads = 1, .group = 2, .kvp = 1, .first = 4500},
+        {1, 2, .kv_heads = 9, .group = 70, .kvp = 1, .first = 40},
+        {1, 126, .kv_heads = 9, .group = 1, .kvp = 1, .first = 300},
+        {13, 250, .kv_heads = 1, .group = 3, .kvp = 2, .first = 90},
+        {40, 192, .kv_heads = 3, .group = 2, .kvp = 1, .first = 0},
+        {2, 64, .kv_heads = 0, .group = 2, .kvp = 1, .first = 5},
     };
     suite attention = {test->subject, test->reference, "attention", attention_case, on_host ? 2e-5F : 5e-2F};
     for (hx_dtype dtype = HX_FP16; dtype <= HX_BF16; dtype++) {
@@ -266,8 +272,11 @@ static void check_attention(suite *test, bool on_host)
 
 void check_kernels(rig *subject, rig *reference)
 {
-    static const shape shapes[] = {
-        {1, 576, 1, .group = 9}, {37, 50, 4, .group = 2}, {3, 2, 8, .group = 1}, {2, 256, 2, .group = 0}};
+    static const shape shapes[] = {{1, 576, 1, .group = 9},
+                                   {37, 50, 4, .group = 2},
+                                   {3, 2, 8, .group = 1},
+                                   {2, 256, 2, .group = 0},
+                                   {2, 130, 70, .group = 2}};
     bool on_host = hx_gpu_uses_host_memory(subject->gpu);
     suite rigs = {.subject = subject, .reference = reference};
     check_matrices(&rigs, on_host);

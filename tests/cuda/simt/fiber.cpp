@@ -27,7 +27,7 @@ __attribute__((noinline)) void jump(context *to)
 
 void first_run()
 {
-    void (*body)() = birth.body;
+    void (*volatile body)() = birth.body; /* within one file, GCC trusts registers to survive the switch */
     switch_context(birth.fiber, &birth.creator);
     body();
 }
