@@ -41,13 +41,6 @@ hx_status hx_path_in_cache(const char *name, hx_path *path_out)
     return hx_path_format(path_out, "%s/.cache/%s", home, name);
 }
 
-hx_status hx_file_fail(const char *verb, const char *path)
-{
-    int cause = errno;
-    hx_error_set("cannot %s %s: %s", verb, path, strerror(cause));
-    return cause == ENOENT ? HX_NOT_FOUND : cause == ENOSPC || cause == EDQUOT ? HX_NO_SPACE : HX_IO;
-}
-
 static hx_status read_to_end(int fd, const char *path, size_t limit_bytes, char **bytes, size_t *size)
 {
     for (size_t capacity = 0;;) {

@@ -3,11 +3,13 @@
 #ifndef HX_BASE_FILE_H
 #define HX_BASE_FILE_H
 
-#include "helixkv/status.h"
+#include "base/error.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 typedef struct hx_path {
     char text[PATH_MAX];
@@ -17,8 +19,14 @@ hx_status hx_path_format(hx_path *path_out, const char *format, ...) __attribute
 /* $XDG_CACHE_HOME/`name`, or ~/.cache/`name`. */
 hx_status hx_path_in_cache(const char *name, hx_path *path_out);
 
-/* Reports errno as "cannot `verb` `path`: cause", with the status that fits the cause. Never HX_OK. */
-hx_status hx_file_fail(const char *verb, const char *path);
+/* Reports errno as "cannot `verb` `path`: cause", with the status that fits the cause. Inline, so that static analysis
+ * sees that it is never HX_OK. */
+static inline hx_status hx_file_fail(const char *verb, const char *path)
+{
+    int cause = errno;
+    hx_error_set("cannot %s %s: %s", verb, path, strerror(cause));
+    return cause == ENOENT ? HX_NOT_FOUND : cause == ENOSPC || cause == EDQUOT ? HX_NO_SPACE : HX_IO;
+}
 
 /* Reads a file or pipe of at most `limit_bytes`. The caller frees the bytes, which a NUL follows. */
 hx_status hx_file_read(const char *path, size_t limit_bytes, char **bytes_out, size_t *size_out);

@@ -2,6 +2,7 @@
 #ifndef HX_BASE_LIST_H
 #define HX_BASE_LIST_H
 
+#include <assert.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -29,6 +30,7 @@ static inline bool hx_list_empty(const hx_link *head)
 /* Puts `link` just before `place`; before the head is the end of the list. */
 static inline void hx_list_insert_before(hx_link *place, hx_link *link)
 {
+    assert(place->prev);
     link->prev = place->prev;
     link->next = place;
     place->prev->next = link;

@@ -49,7 +49,7 @@ static void queue(hx_store *store, hx_record record)
     if (!journal)
         return;
     records *queued = &journal->queued;
-    const hx_record *last = queued->count ? &queued->items[queued->count - 1] : NULL;
+    const hx_record *last = queued->items && queued->count ? &queued->items[queued->count - 1] : NULL;
     if (last && last->type == HX_RECORD_RUN && record.type == HX_RECORD_RUN && last->run.id == record.run.id)
         queued->count--; /* superseded: eviction takes a run slot by slot */
     if (queued->count == queued->capacity && queued->capacity < MAX_QUEUED) {
@@ -57,7 +57,7 @@ static void queue(hx_store *store, hx_record record)
         if (items)
             *queued = (records){items, queued->count, 2 * queued->capacity + 16};
     }
-    if (queued->count < queued->capacity)
+    if (queued->items && queued->count < queued->capacity)
         queued->items[queued->count++] = record;
     else
         journal->must_rewrite = true;

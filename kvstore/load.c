@@ -111,29 +111,29 @@ void hx_load_settle(hx_load *load, hx_range layers, size_t moves)
     close_parts(load, layers.count * moves);
 }
 
-static void settle_batch(const batch *part, hx_status status)
+static void fail_memory_moves(hx_load *load)
 {
-    hx_load *load = part->load;
-    hx_store *store = load->store;
-    if (status != HX_OK)
-        hx_log(HX_LOG_WARNING, "a copy between tiers failed: %s", hx_last_error());
-    hx_store_lock(store);
-    for (size_t i = 0; status != HX_OK && i < load->count; i++)
+    hx_log(HX_LOG_WARNING, "a copy between tiers failed: %s", hx_last_error());
+    for (size_t i = 0; i < load->count; i++)
         if (load->moves[i].from)
             hx_load_fail(load, &load->moves[i]);
-    hx_load_settle(load, part->layers, part->moves);
-    hx_store_unlock(store);
 }
 
 static void batch_done(void *context, hx_status status)
 {
-    settle_batch(context, status);
-    free(context);
+    batch *part = context;
+    hx_store *store = part->load->store;
+    hx_store_lock(store);
+    if (status != HX_OK)
+        fail_memory_moves(part->load);
+    hx_load_settle(part->load, part->layers, part->moves);
+    hx_store_unlock(store);
+    free(part);
 }
 
 static void start_batch(const batch *part)
 {
-    const hx_load *load = part->load;
+    hx_load *load = part->load;
     bool to_device = load->moves[0].to->level == HX_DEVICE;
     size_t layer_bytes = hx_spec_layer_bytes(&load->moves[0].to->space->spec), count = 0;
     batch *context = malloc(sizeof *context);
@@ -148,7 +148,11 @@ static void start_batch(const batch *part)
         hx_resident_transfer(load->store, to_device ? HX_WRITE : HX_READ, copies, count, batch_done, context);
     } else {
         free(context);
-        settle_batch(part, HX_OUT_OF_MEMORY());
+        (void)HX_OUT_OF_MEMORY();
+        hx_store_lock(load->store);
+        fail_memory_moves(load);
+        load->open_parts -= part->layers.count * part->moves; /* never the last: the starter holds one */
+        hx_store_unlock(load->store);
     }
     free(copies);
     hx_load_queued(part->load, part->layers, part->moves);

@@ -68,11 +68,11 @@ static void rope(const hx_kernel *kernel, hx_team *team)
             }
         }
         uint32_t position = kv->positions->first + row;
-        for (uint32_t head = 0; hx_kv_appends(kv, position) && head < 2 * kv->kv_heads; head++) {
-            uint16_t *to = hx_kv_at(kv, head % kv->kv_heads, head / kv->kv_heads, hx_kv_local_tokens(kv, position));
-            for (size_t i = 0; i < dim; i++)
-                hx_dtype_store(kv->dtype, to, i, qkv[(queries + head) * dim + i]);
-        }
+        const float *next = qkv + queries * dim;
+        for (uint32_t plane = 0; plane < 2 && hx_kv_appends(kv, position); plane++)
+            for (uint32_t head = 0; head < kv->kv_heads; head++)
+                for (size_t i = 0; i < dim; i++)
+                    hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, hx_kv_local_tokens(kv, position)), i, *next++);
     }
 }
 

@@ -97,7 +97,7 @@ static void check_events_and_callbacks(rig *on)
 
 static float value_of(uint32_t device, size_t index)
 {
-    return (float)((device + 1) * 4096 + index % 4093); /* whole numbers, so any order of summing is exact */
+    return (float)((size_t)(device + 1) * 4096 + index % 4093); /* whole numbers, so any order of summing is exact */
 }
 
 /* The values are only queued, so a collective that did not wait for its stream would read NaN. */

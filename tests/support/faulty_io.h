@@ -18,9 +18,9 @@ void io_record_start(void);
 void io_record_stop(void);
 /* How many steps have been recorded so far. */
 size_t io_record_length(void);
-/* Makes `dir` what a power cut after `steps` steps could leave: all that was synced, and a random choice of the other
+/* Makes `dir` what a power cut after `count` steps could leave: all that was synced, and a random choice of the other
  * sectors and renames. */
-void io_record_cut_power(size_t steps, uint64_t seed, const char *dir, size_t block_file_bytes);
+void io_record_cut_power(size_t count, uint64_t seed, const char *dir, size_t block_file_bytes);
 void io_record_free(void);
 
 #endif
