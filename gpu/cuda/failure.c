@@ -88,6 +88,20 @@ bool hx_cuda_wait_more(const hx_cuda_wait *wait)
 }
 
 /* An error from a query is the context's, and CUDA runs nothing more in it. */
+static void check_query(const hx_cuda_device *device, cudaError_t state)
+{
+    cudaGetLastError(); /* "not ready" must not pass for the next launch's error */
+    if (state != cudaErrorNotReady && !device->cuda->failed)
+        hx_cuda_check(device, state, "queued work");
+}
+
+hx_status hx_cuda_outcome(const hx_cuda *cuda)
+{
+    for (const hx_cuda_device *device = cuda->devices; device < cuda->devices + cuda->base.devices; device++)
+        check_query(device, cudaStreamQuery(device->upload));
+    return hx_cuda_health(cuda);
+}
+
 static void await(const hx_cuda_device *device, cudaEvent_t event, cudaStream_t stream, int64_t deadline_ns)
 {
     /* Otherwise a new thread would open a context on GPU 0. */
@@ -97,9 +111,7 @@ static void await(const hx_cuda_device *device, cudaEvent_t event, cudaStream_t 
     do
         state = event ? cudaEventQuery(event) : cudaStreamQuery(stream);
     while (state == cudaErrorNotReady && hx_cuda_wait_more(&wait));
-    cudaGetLastError(); /* "not ready" must not pass for the next launch's error */
-    if (state != cudaErrorNotReady && !device->cuda->failed)
-        hx_cuda_check(device, state, "queued work");
+    check_query(device, state);
 }
 
 void hx_cuda_await_event(const hx_cuda_device *device, cudaEvent_t event, int64_t deadline_ns)

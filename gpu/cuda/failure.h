@@ -18,6 +18,9 @@ hx_status hx_cuda_fail(const hx_cuda_device *device, hx_status status, const cha
 /* The failure, if there has been one. */
 hx_status hx_cuda_health(const hx_cuda *cuda);
 
+/* The same, for work that has ended. A GPU that faults may release the waits that others have on it, so this asks each. */
+hx_status hx_cuda_outcome(const hx_cuda *cuda);
+
 hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const char *call);
 #define HX_CUDA(device, call) hx_cuda_check(device, call, #call)
 /* For what gpu/cuda/kernels.h returns. */
@@ -36,7 +39,7 @@ hx_cuda_wait hx_cuda_wait_begin(const hx_cuda_device *device, int64_t deadline_n
 bool hx_cuda_wait_more(const hx_cuda_wait *wait);
 
 /* These return once the work has ended or been given up for hung, also after a failure, since the caller is about to
- * reuse its buffers. hx_cuda_health() then says whether it succeeded. */
+ * reuse its buffers. hx_cuda_outcome() then says whether it succeeded. */
 void hx_cuda_await_event(const hx_cuda_device *device, cudaEvent_t event, int64_t deadline_ns);
 void hx_cuda_await_stream(const hx_cuda_device *device, cudaStream_t stream);
 

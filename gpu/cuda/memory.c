@@ -116,12 +116,9 @@ hx_status hx_cuda_matrix_write(hx_gpu *gpu, uint32_t rank, const hx_matrix *matr
 {
     const hx_cuda_device *device = hx_cuda_device_of(gpu, rank);
     size_t row_bytes = matrix->inputs * hx_dtype_bytes(matrix->dtype);
-    cudaStream_t stream;
     HX_TRY(hx_cuda_enter(device));
-    HX_TRY(HX_CUDA(device, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)));
     HX_CUDA(device, cudaMemcpy2DAsync((char *)matrix->data + first_output * row_bytes, row_bytes, rows, pitch_bytes,
-                                      row_bytes, count, cudaMemcpyHostToDevice, stream));
-    hx_cuda_await_stream(device, stream);
-    HX_TRY(hx_cuda_health(device->cuda));
-    return HX_CUDA(device, cudaStreamDestroy(stream));
+                                      row_bytes, count, cudaMemcpyHostToDevice, device->upload));
+    hx_cuda_await_stream(device, device->upload);
+    return hx_cuda_health(device->cuda);
 }

@@ -68,6 +68,9 @@ static hx_status find_cards(hx_gpu_survey *survey_out)
 static void close_gpus(hx_gpu *gpu)
 {
     hx_cuda *cuda = (hx_cuda *)gpu;
+    for (const hx_cuda_device *device = cuda->devices; device < cuda->devices + gpu->devices; device++)
+        if (device->upload && !cuda->failed)
+            HX_CUDA(device, cudaStreamDestroy(device->upload));
     hx_cuda_communicator_close(cuda->communicator);
     if (!cuda->hung)
         free(cuda);
@@ -150,7 +153,7 @@ static hx_status open_device(hx_cuda_device *device)
         else
             cuda->all_reachable = false;
     }
-    return HX_OK;
+    return HX_CUDA(device, cudaStreamCreateWithFlags(&device->upload, cudaStreamNonBlocking));
 }
 
 static hx_status open_devices(hx_cuda *cuda, const hx_place *places, const hx_gpu_survey *survey)

@@ -163,7 +163,7 @@ static void deliver(hx_cuda_job *job)
     notice *due = (notice *)job;
     if (due->reached)
         hx_cuda_await_event(due->device, due->reached, INT64_MAX);
-    due->done(due->context, hx_cuda_health(due->device->cuda));
+    due->done(due->context, hx_cuda_outcome(due->device->cuda));
     destroy_event(due->device, due->reached);
     free(due);
 }
@@ -238,5 +238,5 @@ hx_status hx_cuda_event_wait(hx_event *base, int64_t deadline_ns)
 {
     const cuda_event *event = (const cuda_event *)base;
     hx_cuda_await_event(event->device, event->handle, deadline_ns);
-    return hx_cuda_health(event->device->cuda);
+    return hx_cuda_outcome(event->device->cuda);
 }

@@ -25,3 +25,57 @@ function(hx_emulated_module target directory)
 endfunction()
 
 hx_emulated_module(helixkv_cuda_emulated ${emulated_dir} $<TARGET_OBJECTS:hx_cuda_runtime>)
+
+# Copies of the module with one wait taken out. test_runtime.py shows that the tests catch each.
+function(hx_mutant name file wait)
+  set(original ${PROJECT_SOURCE_DIR}/gpu/cuda/${file})
+  set(directory ${CMAKE_CURRENT_BINARY_DIR}/without_wait/${name})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
+  file(READ ${original} text)
+  string(REPLACE "${wait}" "HX_OK" mutated "${text}")
+  if(mutated STREQUAL text)
+    message(FATAL_ERROR "${original} no longer holds ${wait}")
+  endif()
+  file(GENERATE OUTPUT ${directory}/${file} CONTENT "${mutated}")
+  hx_emulated_module(without_${name} ${directory} ${directory}/${file}
+                     $<FILTER:$<TARGET_OBJECTS:hx_cuda_runtime>,EXCLUDE,/${file}>)
+  target_compile_options(without_${name} PRIVATE -w -O0)
+  add_dependencies(without_${name} hx_cuda_runtime)
+endfunction()
+
+hx_mutant(event stream.c "HX_CUDA(device, cudaStreamWaitEvent(stream->handle, event, cudaEventWaitDefault))")
+hx_mutant(lap stream.c "hx_cuda_await_event(stream->device, stream->lap_ends[stream->lap], INT64_MAX)")
+hx_mutant(callback stream.c "hx_cuda_await_event(due->device, due->reached, INT64_MAX)")
+hx_mutant(before_exchange exchange.c "hx_cuda_follow(agent_of(all, i)->exchange, own, own->handle)")
+hx_mutant(after_exchange exchange.c "hx_cuda_follow(stream_of(all, i)->handle, agent, agent->exchange)")
+hx_mutant(graph_join graph.c "HX_TRY(join_branches(graph))")
+
+add_executable(cuda_workload workload.c)
+target_link_libraries(cuda_workload PRIVATE hx_gpu)
+
+# hx_emulated_test(NAME "SETTING;..." COMMAND...). runtime/emulated.h lists the settings.
+function(hx_emulated_test name settings)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS cuda-emulated TIMEOUT 600
+                                          ENVIRONMENT "LD_LIBRARY_PATH=${emulated_dir};${settings}")
+endfunction()
+
+add_executable(cuda_module test_module.c)
+target_link_libraries(cuda_module PRIVATE hx_gpu PkgConfig::CMOCKA)
+hx_emulated_test(cuda_module "" cuda_module)
+
+hx_emulated_test(cuda_conformance_1_gpu EMULATED_GPUS=1 conformance cuda 1)
+hx_emulated_test(cuda_conformance_4_gpus "" conformance cuda 4)
+hx_emulated_test(cuda_conformance_4_ranks_on_1_gpu EMULATED_GPUS=1 conformance cuda 4)
+hx_emulated_test(cuda_conformance_4_ranks_on_2_distant_gpus "EMULATED_GPUS=2;EMULATED_PEER_ACCESS=0" conformance cuda 4)
+foreach(gpus 1 2 4)
+  hx_emulated_test(cuda_workload_${gpus}_peers EMULATED_GPUS=${gpus} cuda_workload long)
+endforeach()
+foreach(gpus 2 4)
+  hx_emulated_test(cuda_workload_${gpus}_distant "EMULATED_GPUS=${gpus};EMULATED_PEER_ACCESS=0" cuda_workload long)
+endforeach()
+
+# On this host's own GPUs. Without any they print the reason and are skipped.
+add_test(NAME cuda_conformance_real COMMAND conformance cuda)
+add_test(NAME cuda_workload_real COMMAND cuda_workload long)
+set_tests_properties(cuda_conformance_real cuda_workload_real PROPERTIES LABELS cuda SKIP_RETURN_CODE 77)

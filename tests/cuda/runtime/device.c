@@ -10,6 +10,9 @@
 #include <time.h>
 #include <unistd.h>
 
+/* Enough for a hang to be noticed. What follows it runs in real time, so that no thread is rushed. */
+enum { MAX_SKIPPED_S = 60 };
+
 _Thread_local int current_device;
 cudaError_t device_faults[MAX_GPUS];
 
@@ -92,7 +95,8 @@ bool device_reaches(int device, int owner)
 
 void skip_time(void)
 {
-    skipped_s++;
+    if (skipped_s < MAX_SKIPPED_S)
+        skipped_s++;
 }
 
 int clock_gettime(clockid_t clock, struct timespec *time) // NOLINT(readability-inconsistent-declaration-parameter-name)

@@ -13,7 +13,7 @@
  *   EMULATED_BROKEN_LINK  the Nth NCCL exchange stops with an asynchronous error
  *
  * It prints "emulator: injected" when one of the last five happens. Where the library is preloaded, the monotonic
- * clock jumps ahead while stuck work is polled, so that real deadlines pass at once. */
+ * clock jumps ahead by a minute while stuck work is polled, so that the real deadline passes at once. */
 #ifndef HX_TESTS_CUDA_EMULATED_H
 #define HX_TESTS_CUDA_EMULATED_H
 

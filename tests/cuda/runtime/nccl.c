@@ -55,6 +55,8 @@ static void check_partners(const group *in, const call *own)
     }
     for (int peer = 0; peer < own->comm->ranks; peer++) {
         const call *other = find_call(in, own->kind, peer, 0);
+        if (!other && own->kind == INIT)
+            continue; /* the caller may have failed part of the way, and will abort */
         if (!other || other->floats != own->floats)
             misuse("ranks %d and %d disagree on a collective", rank, peer);
         if (peer != rank && other->comm->device == own->comm->device)

@@ -1,0 +1,128 @@
+"""The real binary on emulated GPUs, against itself on the CPU."""
+
+import itertools
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from engine.test_generate import DISK, generate
+from reference import continuation
+from reference.tiny_models import MODELS
+from support.binary import PATIENCE_S, Binary
+
+# The largest difference of any logit from the CPU's, as docs/gpu.md states it.
+TOLERANCE = 0.05
+CUDA = "--device=cuda"
+HELIX = ("--kvp=2", "--tpa=2")
+
+
+def assert_close(report, on_cpu):
+    assert report["token_ids"] == on_cpu["token_ids"]
+    print("DIFF", np.abs(report["logits"] - on_cpu["logits"]).max())
+    assert np.abs(report["logits"] - on_cpu["logits"]).max() <= TOLERANCE
+
+
+def short_request(model, *flags):
+    prompt = "--prompt=The sum of the parts is not the whole"
+    return ("generate", "--json", f"--model={model}", prompt, "--max-tokens=3", *flags)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_four_gpus_match_the_cpu_cold_and_from_disk(helixkv, tiny_models, emulate, name):
+    request = (helixkv, tiny_models[name], continuation(name, 100).prompt_ids)
+    on_cpu = generate(*request)
+    helixkv.env |= emulate()
+    for reused in (0, 96):
+        report = generate(*request, CUDA, *HELIX, *DISK)
+        assert report["device"] == "cuda (4 x Emulated GPU)"
+        assert report["cached_tokens"] == report["cached_by_tier"]["disk"] == reused
+        assert_close(report, on_cpu)
+
+
+@pytest.mark.parametrize(
+    ("machine", "layout"),
+    [
+        ({"gpus": 1}, ()),
+        ({"gpus": 1}, HELIX),
+        ({"gpus": 2, "peer_access": 0}, HELIX),
+        ({"gpus": 3, "peer_access": 0}, ("--tpa=3",)),
+        ({"gpus": 4}, ("--kvp=4",)),
+    ],
+)
+def test_each_back_end_reads_what_the_other_wrote(helixkv, tiny_models, emulate, machine, layout):
+    request = (helixkv, tiny_models["llama3"], continuation("llama3", 100).prompt_ids, *DISK)
+    on_cpu = generate(*request, "--salt=cpu", "--kvp=3")
+    helixkv.env |= emulate(**machine)
+    for salt, flags, reused in (("cpu", (CUDA, *layout), 96), ("gpu", (CUDA, *layout), 0), ("gpu", (), 96)):
+        report = generate(*request, f"--salt={salt}", *flags)
+        assert report["cached_tokens"] == reused
+        assert_close(report, on_cpu)
+
+
+def test_every_tier_in_one_process(helixkv, build_dir, tiny_models, emulate):
+    command = [build_dir / "tests/engine_reuse", "cuda", tiny_models["qwen2"]]
+    subprocess.run(command, cwd=helixkv.directory, env=emulate(coherent=1), check=True, timeout=5 * PATIENCE_S)
+
+
+def test_a_failed_call_gives_one_error_or_the_right_answer(helixkv, tiny_models, emulate):
+    request = short_request(tiny_models["qwen2"], CUDA, *HELIX, *DISK, "--logits=logits.bin")
+    helixkv.run(*request, env=emulate())
+    expected = np.fromfile(helixkv.directory / "logits.bin", "<f4")
+    errors = set()
+    for call in itertools.count(1, 37):
+        process = helixkv.start(*request, env=emulate(fail_call=call))
+        lines = process.communicate(timeout=PATIENCE_S)[1].splitlines()
+        failures = [line for line in lines if line.startswith("helixkv: error: ")]
+        assert process.returncode == len(failures) <= 1, (call, lines)
+        assert all("emulated" in line for line in failures), (call, lines)
+        errors.update(failures)
+        if not failures:
+            assert np.abs(np.fromfile(helixkv.directory / "logits.bin", "<f4") - expected).max() <= TOLERANCE
+        if "emulator: injected" not in lines:
+            break
+    assert len(errors) > 10
+
+
+@pytest.mark.parametrize(
+    ("injection", "words"),
+    [
+        ({"absent_rank": 3}, "or another rank never arrived"),
+        ({"absent_rank": 20}, "or another rank never arrived"),  # in a replayed graph
+        ({"hang_work": 300}, "did not finish its work in 6"),
+    ],
+)
+def test_a_hang_ends_the_request_after_a_minute(helixkv, tiny_models, emulate, injection, words):
+    result = helixkv.run(*short_request(tiny_models["qwen2"], CUDA, *HELIX), env=emulate(**injection), status=1)
+    assert result.stderr.count("helixkv: error: ") == 1
+    assert words in result.stderr
+
+
+def test_auto_takes_gpus_if_there_are_any(helixkv, tiny_models, emulate):
+    request = short_request(tiny_models["qwen2"])
+    assert "cuda (1 x Emulated GPU)" in helixkv.run(*request, env=emulate()).stdout
+    result = helixkv.run(*request, env=emulate(gpus=0) | {"LD_DEBUG": "files"})
+    assert "cpu (" in result.stdout
+    assert "helixkv: " not in result.stderr and "libhelixkv_cuda" not in result.stderr
+
+
+def test_gpus_that_cannot_be_used_are_explained(helixkv, tiny_models, emulate):
+    request = short_request(tiny_models["qwen2"])
+    assert "sees no GPU" in helixkv.error(*request, CUDA, env=emulate(gpus=0))
+    assert "compute capability 7.5" in helixkv.error(*request, CUDA, env=emulate(capability=75))
+    assert "warning: using the CPU, since" in helixkv.run(*request, env=emulate(capability=75)).stderr
+
+
+def test_the_module_is_found_beside_the_binary_or_in_lib(build_dir, tiny_models, emulate, tmp_path):
+    for directory in ("bin", "lib"):
+        (tmp_path / directory).mkdir()
+    moved = Binary(shutil.copy(build_dir / "helixkv", tmp_path / "bin"), tmp_path)
+    moved.env |= emulate() | {"LD_LIBRARY_PATH": ""}
+    request = short_request(tiny_models["qwen2"])
+    assert "the CUDA module does not load" in moved.error(*request, CUDA)
+    assert "warning: using the CPU, since the CUDA module" in moved.run(*request).stderr
+    for directory in ("bin", "lib"):
+        module = tmp_path / directory / "libhelixkv_cuda.so"
+        module.symlink_to(build_dir / "tests/cuda/emulated" / module.name)
+        moved.run(*request, CUDA)
+        module.unlink()

@@ -1,0 +1,78 @@
+"""The back end under injected failures, and the proof that its tests can fail."""
+
+import itertools
+import subprocess
+
+import pytest
+from support.binary import PATIENCE_S
+
+INJECTED = "emulator: injected\n"
+MACHINES = {"nccl": {"gpus": 4}, "shared": {"gpus": 2, "peer_access": 0}}
+
+
+def run(*command, env):
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE_S)
+
+
+def workload(build_dir, env, length="short"):
+    return run(build_dir / "tests/cuda/cuda_workload", length, env=env)
+
+
+def sweep(build_dir, emulate, machine, injection):
+    """What the workload printed with the injection at each place in turn."""
+    for place in itertools.count(1):
+        result = workload(build_dir, emulate(**machine, **{injection: place}))
+        if not result.stderr:
+            assert result.stdout == "ok\n"
+            return
+        assert result.stderr == INJECTED and result.stdout.count("\n") == 1, (place, result)
+        yield result.stdout
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_any_call_may_fail(build_dir, emulate, machine):
+    outcomes = list(sweep(build_dir, emulate, MACHINES[machine], "fail_call"))
+    errors = [each for each in outcomes if each != "ok\n"]
+    assert len(errors) > 300
+    assert [each for each in errors if not each.startswith("error: ") or "emulated" not in each] == []
+    assert any("NCCL" in each for each in errors) == (machine == "nccl")
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_any_kernel_or_copy_may_fault(build_dir, emulate, machine):
+    outcomes = list(sweep(build_dir, emulate, MACHINES[machine], "fault_work"))
+    assert len(outcomes) > 30
+    assert [each for each in outcomes if not each.startswith("error: GPU ")] == []
+
+
+@pytest.mark.parametrize(
+    ("injection", "words"), [("absent_rank", "another rank never arrived"), ("broken_link", "emulated broken link")]
+)
+def test_any_exchange_may_stop(build_dir, emulate, injection, words):
+    env = emulate if injection == "absent_rank" else lambda **settings: emulate(**settings) | {"LD_PRELOAD": ""}
+    outcomes = list(sweep(build_dir, env, MACHINES["nccl"], injection))
+    assert len(outcomes) == 6
+    assert [each for each in outcomes if words not in each] == []
+
+
+def test_a_hang_is_reported_before_a_launch_can_block(build_dir, emulate):
+    result = workload(build_dir, emulate(gpus=1, hang_work=1), "long")
+    assert result.stderr == INJECTED
+    assert result.stdout.startswith("error: GPU 0 (rank 0) did not finish its work in 6")
+
+
+@pytest.mark.parametrize(
+    ("wait", "gpus"),
+    [("event", 4), ("lap", 4), ("callback", 4), ("before_exchange", 4), ("after_exchange", 4), ("graph_join", 1)],
+)
+def test_the_workload_needs_every_wait(build_dir, emulate, wait, gpus):
+    env = emulate(gpus=gpus) | {"LD_LIBRARY_PATH": str(build_dir / "tests/cuda/without_wait" / wait)}
+    result = workload(build_dir, env, "long")
+    assert result.stdout.startswith("wrong: ") or "misuse" in result.stderr or "cudaStreamEndCapture" in result.stdout
+
+
+def test_the_conformance_suite_needs_the_wait_for_an_event(build_dir, emulate):
+    env = emulate() | {"LD_LIBRARY_PATH": str(build_dir / "tests/cuda/without_wait/event")}
+    result = run(build_dir / "tests/gpu/conformance", "cuda", "1", env=env)
+    assert result.returncode == 1
+    assert "FAILED a stream waits for another's event" in result.stdout
