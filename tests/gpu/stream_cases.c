@@ -192,6 +192,7 @@ void check_streams(rig *on)
     check_batched_copies(on, 1, 1);
     check_batched_copies(on, 3, 1500001);
     check_batched_copies(on, 700, 5000);
+    check_batched_copies(on, 8000, 100);
     check_stream_order(on);
     check_events_and_callbacks(on);
     check_graph_replay(on);

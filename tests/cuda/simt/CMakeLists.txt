@@ -13,8 +13,9 @@ set_source_files_properties(fiber.cpp PROPERTIES COMPILE_OPTIONS -fcf-protection
 # A misaligned load traps, as it does on a GPU.
 function(hx_emulated_kernels target)
   add_library(${target} OBJECT ${ARGN})
+  list(FILTER ARGN INCLUDE REGEX "[.]cu$")
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
-  target_compile_options(${target} PRIVATE -include ${CMAKE_CURRENT_SOURCE_DIR}/simt.h -fsanitize=alignment
+  target_compile_options(${target} PRIVATE -include ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/simt.h -fsanitize=alignment
                                            -fsanitize-undefined-trap-on-error)
 endfunction()
 
@@ -24,3 +25,5 @@ list(TRANSFORM kernel_files PREPEND ${kernel_dir}/)
 hx_emulated_kernels(hx_emulated_objects ${kernel_files})
 add_library(hx_cuda_kernels_emulated STATIC $<TARGET_OBJECTS:hx_simt> $<TARGET_OBJECTS:hx_emulated_objects>)
 target_link_libraries(hx_cuda_kernels_emulated PUBLIC hx_base hx_cuda_emulator)
+
+add_subdirectory(checks)

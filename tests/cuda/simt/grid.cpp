@@ -42,7 +42,7 @@ class order
   public:
     explicit order(uint64_t items) : count(items)
     {
-        static const char *const setting = getenv("HX_SIMT_ORDER") ? getenv("HX_SIMT_ORDER") : "1";
+        static const char *const given = getenv("HX_SIMT_ORDER"), *const setting = given ? given : "1";
         static const bool reverse = !strcmp(setting, "reverse"), seeded = !reverse && strcmp(setting, "forward") != 0;
         static uint64_t seed = strtoull(setting, nullptr, 10);
         uint64_t draw = seeded ? test_random(&seed) : reverse;
