@@ -11,18 +11,20 @@
 
 enum { LEASE_PATIENCE_MS = 2000 };
 
-/* Some layers of a load's moves between memory tiers. */
+/* Some layers of a load between memory tiers. */
 typedef struct batch {
     hx_load *load;
     hx_range layers;
-    size_t moves;
 } batch;
 
-static hx_status reserve_move(hx_load **load, const hx_chain *chain)
+static hx_status reserve_move(hx_load **load, const hx_room *room)
 {
+    const hx_chain *chain = room->chain;
     uint32_t layers = chain->space->spec.layers;
     if (!*load && (*load = calloc(1, sizeof **load + layers * sizeof(hx_load_layer)))) {
         (*load)->store = chain->store;
+        (*load)->level = room->level;
+        (*load)->layer_bytes = hx_spec_layer_bytes(&chain->space->spec);
         (*load)->layers = layers;
         (*load)->open_parts = 1;
     }
@@ -43,7 +45,7 @@ hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block)
 {
     hx_store *store = room->chain->store;
     hx_move move = {0};
-    HX_TRY(reserve_move(load, room->chain));
+    HX_TRY(reserve_move(load, room));
     HX_TRY(hx_resident_create(room, &move.to)); /* evicts only from a tier that `block` is not in */
     hx_level source = hx_block_level(block);
     if (source == HX_DISK) {
@@ -65,9 +67,38 @@ hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block)
 
 void hx_load_fail(hx_load *load, const hx_move *move)
 {
+    if (!move->to)
+        return;
     move->to->failed = true;
     if (move->to->block)
         hx_resident_detach(load->store, move->to);
+}
+
+static void fail_all(hx_load *load)
+{
+    hx_log(HX_LOG_WARNING, "a copy between tiers failed: %s", hx_last_error());
+    for (size_t i = 0; i < load->count; i++)
+        hx_load_fail(load, &load->moves[i]);
+    hx_store_wake(load->store);
+}
+
+static void let_go(hx_store *store, hx_move *move)
+{
+    if (!move->to)
+        return;
+    move->to->load = NULL;
+    hx_resident_unpin(store, move->to);
+    move->to = NULL;
+}
+
+void hx_load_cancel(hx_load *load)
+{
+    for (hx_move *move = load->moves; move < load->moves + load->count; move++) {
+        if (move->run && move->to && move->to->pins == 1) {
+            hx_load_fail(load, move);
+            let_go(load->store, move);
+        }
+    }
 }
 
 static void close_parts(hx_load *load, size_t parts)
@@ -76,9 +107,8 @@ static void close_parts(hx_load *load, size_t parts)
     load->open_parts -= parts;
     if (load->open_parts > 0)
         return;
-    for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
-        move->to->load = NULL;
-        hx_resident_unpin(store, move->to);
+    for (hx_move *move = load->moves; move < load->moves + load->count; move++) {
+        let_go(store, move);
         if (move->from)
             hx_resident_unpin(store, move->from);
         else
@@ -93,13 +123,13 @@ static void close_parts(hx_load *load, size_t parts)
 void hx_load_queued(hx_load *load, hx_range layers, size_t moves)
 {
     hx_store *store = load->store;
-    uint64_t mark = load->moves->to->level == HX_DEVICE ? ++store->last_mark : 0;
+    uint64_t mark = load->level == HX_DEVICE ? ++store->last_mark : 0;
     bool marked = true;
     for (uint32_t device = 0; mark && device < store->device_count; device++)
         marked = marked && hx_tier_mark(store->memories[device], mark) == HX_OK;
     hx_store_lock(store);
-    for (size_t i = 0; !marked && i < load->count; i++)
-        hx_load_fail(load, &load->moves[i]);
+    if (!marked)
+        fail_all(load);
     for (hx_load_layer *layer = load->progress + layers.first; layers.count--; layer++)
         *layer = (hx_load_layer){layer->unqueued - moves, HX_MAX(layer->mark, mark)};
     hx_store_wake(store);
@@ -111,77 +141,72 @@ void hx_load_settle(hx_load *load, hx_range layers, size_t moves)
     close_parts(load, layers.count * moves);
 }
 
-static void fail_memory_moves(hx_load *load)
-{
-    hx_log(HX_LOG_WARNING, "a copy between tiers failed: %s", hx_last_error());
-    for (size_t i = 0; i < load->count; i++)
-        if (load->moves[i].from)
-            hx_load_fail(load, &load->moves[i]);
-}
-
 static void batch_done(void *context, hx_status status)
 {
     batch *part = context;
     hx_store *store = part->load->store;
     hx_store_lock(store);
     if (status != HX_OK)
-        fail_memory_moves(part->load);
-    hx_load_settle(part->load, part->layers, part->moves);
+        fail_all(part->load);
+    hx_load_settle(part->load, part->layers, part->load->count);
     hx_store_unlock(store);
     free(part);
 }
 
-static void start_batch(const batch *part)
+/* Without the lock. */
+static hx_status start_batch(hx_load *load, hx_range layers)
 {
-    hx_load *load = part->load;
-    bool to_device = load->moves[0].to->level == HX_DEVICE;
-    size_t layer_bytes = hx_spec_layer_bytes(&load->moves[0].to->space->spec), count = 0;
-    batch *context = malloc(sizeof *context);
-    hx_layer_copy *copies = malloc(part->moves * part->layers.count * sizeof *copies);
-    if (context && copies) {
-        for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
-            char *host = move->from ? hx_resident_address(load->store, to_device ? move->from : move->to, 0) : NULL;
-            for (uint32_t i = 0, layer = part->layers.first; host && i < part->layers.count; i++, layer++)
-                copies[count++] = (hx_layer_copy){to_device ? move->to : move->from, layer, host + layer * layer_bytes};
-        }
-        *context = *part;
-        hx_resident_transfer(load->store, to_device ? HX_WRITE : HX_READ, copies, count, batch_done, context);
-    } else {
-        free(context);
-        (void)HX_OUT_OF_MEMORY();
-        hx_store_lock(load->store);
-        fail_memory_moves(load);
-        load->open_parts -= part->layers.count * part->moves; /* never the last: the starter holds one */
-        hx_store_unlock(load->store);
+    bool to_device = load->level == HX_DEVICE;
+    batch *part = malloc(sizeof *part);
+    hx_layer_copy *copies = malloc(load->count * layers.count * sizeof *copies);
+    if (!part || !copies) {
+        free(part);
+        free(copies);
+        return HX_OUT_OF_MEMORY();
     }
+    size_t count = 0;
+    for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
+        char *host = hx_resident_address(load->store, to_device ? move->from : move->to, 0);
+        for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer++)
+            copies[count++] =
+                (hx_layer_copy){to_device ? move->to : move->from, layer, host + layer * load->layer_bytes};
+    }
+    *part = (batch){load, layers};
+    hx_resident_transfer(load->store, to_device ? HX_WRITE : HX_READ, copies, count, batch_done, part);
     free(copies);
-    hx_load_queued(part->load, part->layers, part->moves);
+    hx_load_queued(load, layers, load->count);
+    return HX_OK;
+}
+
+/* Returns how many layers it set going. */
+static uint32_t start_from_memory(hx_load *load)
+{
+    /* Only compute has a use for the first layers early. */
+    uint32_t step = load->level == HX_DEVICE ? 1 : load->layers, layer = 0;
+    hx_store_unlock(load->store);
+    while (layer < load->layers && start_batch(load, (hx_range){layer, step}) == HX_OK)
+        layer += step;
+    hx_store_lock(load->store);
+    return layer;
 }
 
 void hx_load_start(hx_load *load)
 {
     if (!load)
         return;
-    hx_store *store = load->store;
-    size_t from_memory = 0;
-    for (size_t i = 0; i < load->count; i++)
-        from_memory += load->moves[i].from != NULL;
-    store->running_loads++;
-    if (from_memory < load->count)
-        hx_reader_add(load);
-    if (from_memory) {
-        /* Only compute has a use for the first layers early. */
-        uint32_t step = load->moves[0].to->level == HX_DEVICE ? 1 : load->layers;
-        hx_store_unlock(store);
-        for (uint32_t layer = 0; layer < load->layers; layer += step)
-            start_batch(&(batch){load, {layer, step}, from_memory});
-        hx_store_lock(store);
-    }
-    close_parts(load, 1);
+    uint32_t started = load->layers;
+    load->store->running_loads++;
+    if (load->count && load->moves->run)
+        started = hx_reader_add(load) == HX_OK ? load->layers : 0;
+    else if (load->count)
+        started = start_from_memory(load);
+    if (started < load->layers)
+        fail_all(load);
+    close_parts(load, 1 + (load->layers - started) * load->count);
 }
 
 /* HX_NOT_FOUND is a miss. */
-static hx_status pin_block(hx_room *room, hx_load **load, hx_resident **resident_out, hx_level *source_out)
+static hx_status pin_block(hx_room *room, hx_load *loads[2], hx_resident **resident_out, hx_level *source_out)
 {
     hx_store *store = room->chain->store;
     hx_block *block = hx_chain_block(room->chain, room->depth);
@@ -191,7 +216,7 @@ static hx_status pin_block(hx_room *room, hx_load **load, hx_resident **resident
     if (store->options.attend_in_dram && !block->in[HX_DEVICE])
         room->level = HX_DRAM;
     if (!block->in[room->level])
-        HX_TRY(hx_load_add(load, room, block));
+        HX_TRY(hx_load_add(&loads[source == HX_DISK], room, block));
     else if (!block->in[room->level]->load)
         source = room->level;
     hx_resident_pin(store, block->in[room->level]);
@@ -209,11 +234,11 @@ hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks,
     bool window = level == HX_DRAM;
     int64_t patience_ns = window ? hx_deadline_in_ms(LEASE_PATIENCE_MS) : 0;
     hx_match match = {0};
-    hx_load *load = NULL;
+    hx_load *loads[2] = {NULL, NULL}; /* from memory and from disk: a slow disk must not hold the first up */
     hx_status status = HX_OK;
     while (match.blocks < blocks.count) {
         hx_level source;
-        status = pin_block(&(hx_room){chain, blocks.first + match.blocks, level, window}, &load,
+        status = pin_block(&(hx_room){chain, blocks.first + match.blocks, level, window}, loads,
                            &residents_out[match.blocks], &source);
         if (status == HX_OK) {
             match.blocks++;
@@ -228,7 +253,8 @@ hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks,
         store->counters.missed_blocks += hx_chain_blocks(chain) - blocks.first;
     else if (status == HX_NOT_FOUND && !window)
         store->counters.missed_blocks += blocks.count - match.blocks;
-    hx_load_start(load);
+    hx_load_start(loads[1]);
+    hx_load_start(loads[0]);
     *match_out = match;
     return match.blocks || status == HX_NOT_FOUND ? HX_OK : status;
 }

@@ -6,7 +6,7 @@
 #include "kvstore/resident.h"
 
 typedef struct hx_move {
-    hx_resident *to;
+    hx_resident *to;   /* NULL once cancelled, so for a move from disk read it under the lock */
     hx_resident *from; /* or else: */
     hx_run *run;
     uint32_t slot;
@@ -19,7 +19,9 @@ typedef struct hx_load_layer {
 
 struct hx_load {
     hx_store *store;
-    hx_move *moves; /* in order of depth, all to one tier */
+    hx_level level;
+    size_t layer_bytes;
+    hx_move *moves; /* in order of depth; all from memory, or all from disk */
     size_t count, capacity;
     uint32_t layers;
     size_t open_parts; /* (move, layer) pairs not yet settled, and one for the starter */
@@ -31,6 +33,10 @@ struct hx_load {
 hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block);
 /* Sets it going, letting go of the lock meanwhile. It frees itself. NULL is ignored. */
 void hx_load_start(hx_load *load);
+
+/* Gives back the room of the blocks that it has yet to read from disk and that nobody else waits for. The reads land in
+ * a staging buffer, so a drive that hangs need not hold that room. */
+void hx_load_cancel(hx_load *load);
 
 /* For whoever moves the bytes: a block will not arrive, and is no longer offered in the destination tier. */
 void hx_load_fail(hx_load *load, const hx_move *move);

@@ -42,8 +42,9 @@ typedef struct disk_read {
     stretch *part;
     hx_range layers; /* none for the header */
     hx_extent *buffer;
-    size_t start; /* the buffer's offset in the run */
-    bool copying; /* verified, and on its way out of the buffer */
+    size_t start;                           /* the buffer's offset in the run */
+    bool copying;                           /* verified, and on its way out of the buffer */
+    hx_resident *targets[HX_MAX_RUN_SLOTS]; /* pinned while copying; NULL for a cancelled move */
     hx_error result;
 } disk_read;
 
@@ -78,34 +79,27 @@ static bool continues(const hx_move *move, const hx_move *first)
     return move > first && move[-1].run == move->run && move[-1].slot + 1 == move->slot;
 }
 
-void hx_reader_add(hx_load *load)
+hx_status hx_reader_add(hx_load *load)
 {
     const hx_move *end = load->moves + load->count;
     size_t stretches = 0;
     for (const hx_move *move = load->moves; move < end; move++)
-        stretches += move->run && !continues(move, load->moves);
+        stretches += !continues(move, load->moves);
     job *added = calloc(1, sizeof *added + stretches * sizeof(stretch));
-    const hx_namespace_spec *spec = &load->moves->to->space->spec;
-    for (const hx_move *move = load->moves; move < end; move++) {
-        if (move->run && !added) {
-            hx_load_fail(load, move);
-            for (uint32_t layer = 0; layer < load->layers; layer++)
-                load->progress[layer].unqueued--;
-            hx_load_settle(load, (hx_range){0, load->layers}, 1);
-        } else if (move->run && continues(move, load->moves)) {
-            added->stretches[added->count - 1].count++;
-        } else if (move->run) {
-            added->stretches[added->count++] =
-                (stretch){.moves = move, .count = 1, .layout = hx_run_layout_of(spec, move->run->slots)};
-        }
-    }
     if (!added)
-        return;
+        return HX_OUT_OF_MEMORY();
     added->load = load;
     added->layers = load->layers;
-    added->layer_bytes = hx_spec_layer_bytes(spec);
+    added->layer_bytes = load->layer_bytes;
+    for (const hx_move *move = load->moves; move < end; move++) {
+        if (!continues(move, load->moves))
+            added->stretches[added->count++] =
+                (stretch){.moves = move, .layout = hx_run_layout_of(&move->run->space->spec, move->run->slots)};
+        added->stretches[added->count - 1].count++;
+    }
     hx_reader *reader = load->store->disk->reader;
     post(reader, &reader->new_jobs, &added->link);
+    return HX_OK;
 }
 
 /* Fails moves of a stretch. Where the disk is at fault, their blocks leave it, so that a put can replace them. */
@@ -114,7 +108,7 @@ static void fail_moves(hx_store *store, const job *owner, const hx_move *moves, 
     hx_store_lock(store);
     bool is_news = false;
     for (const hx_move *move = moves; move < moves + count; move++) {
-        is_news = is_news || !move->to->failed;
+        is_news = is_news || (move->to && !move->to->failed);
         hx_load_fail(owner->load, move);
         if (cause != HX_NO_MEMORY && move->run->blocks[move->slot]) {
             store->counters.corrupt_blocks += cause == HX_CORRUPT;
@@ -127,9 +121,13 @@ static void fail_moves(hx_store *store, const job *owner, const hx_move *moves, 
         hx_log(HX_LOG_WARNING, "%zu block%s on disk became a miss: %s", count, count == 1 ? "" : "s", hx_last_error());
 }
 
-static void settle(hx_store *store, const job *owner, const stretch *part, hx_range layers)
+/* `targets` may be NULL. */
+static void settle(hx_store *store, const job *owner, const stretch *part, hx_range layers, hx_resident *const *targets)
 {
     hx_store_lock(store);
+    for (uint32_t i = 0; targets && i < part->count; i++)
+        if (targets[i])
+            hx_resident_unpin(store, targets[i]);
     hx_load_settle(owner->load, layers, part->count);
     hx_store_unlock(store);
 }
@@ -140,7 +138,7 @@ static void give_up(hx_store *store, const job *owner, stretch *part, hx_status 
     part->next_layer = owner->layers;
     fail_moves(store, owner, part->moves, part->count, cause);
     hx_load_queued(owner->load, rest, part->count);
-    settle(store, owner, part, rest);
+    settle(store, owner, part, rest, NULL);
 }
 
 static size_t offset_in_run(const job *owner, const stretch *part, uint32_t layer, uint32_t move)
@@ -228,14 +226,21 @@ static hx_status verify_and_copy(disk_read *read, char *bytes)
     hx_layer_copy *copies = malloc(sizeof *copies * part->count * read->layers.count);
     if (!copies)
         return HX_OUT_OF_MEMORY();
+    hx_store_lock(store);
+    for (uint32_t i = 0; i < part->count; i++)
+        if ((read->targets[i] = part->moves[i].to))
+            hx_resident_pin(store, read->targets[i]);
+    hx_store_unlock(store);
     size_t count = 0;
     for (uint32_t layer = read->layers.first; layer < read->layers.first + read->layers.count; layer++) {
         for (uint32_t i = 0; i < part->count; i++) {
             const hx_move *move = &part->moves[i];
+            if (!read->targets[i])
+                continue;
             char *host = bytes + (offset_in_run(owner, part, layer, i) - read->start);
             if (hx_layer_checksum(&part->header->keys[move->slot], layer, host, owner->layer_bytes) ==
                 checksums[(size_t)move->slot * owner->layers + layer])
-                copies[count++] = (hx_layer_copy){move->to, layer, host};
+                copies[count++] = (hx_layer_copy){read->targets[i], layer, host};
             else
                 fail_moves(store, owner, move, 1, HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", layer));
         }
@@ -267,7 +272,7 @@ static void complete(hx_reader *reader, disk_read *read)
             hx_load_queued(owner->load, read->layers, read->part->count);
         if (!copied && status == HX_OK)
             return; /* until the copy completes */
-        settle(reader->store, owner, read->part, read->layers);
+        settle(reader->store, owner, read->part, read->layers, read->targets);
     }
     hx_extents_give_back(&reader->staging->extents, read->buffer);
     owner->open_reads--;

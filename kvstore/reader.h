@@ -9,7 +9,7 @@
 hx_status hx_reader_start(hx_store *store);
 void hx_reader_stop(hx_store *store);
 
-/* Takes on the load's moves from disk, and settles them all in time. */
-void hx_reader_add(hx_load *load);
+/* Takes on a load from disk, and settles all its moves in time. */
+hx_status hx_reader_add(hx_load *load);
 
 #endif

@@ -154,7 +154,12 @@ void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
     hx_match *match = &sequence->match;
     hx_store_lock(store);
     size_t good = hx_load_await(store, sequence->residents, match->blocks, deadline_ns);
-    keep_first(sequence, good);
+    while (sequence->count > good) {
+        hx_load *load = sequence->residents[sequence->count - 1]->load;
+        keep_first(sequence, sequence->count - 1);
+        if (load && (sequence->count == good || sequence->residents[sequence->count - 1]->load != load))
+            hx_load_cancel(load);
+    }
     hx_store_unlock(store);
     /* Eviction is leaf first, so the deepest blocks are the ones from the slowest tier. */
     for (int level = HX_DISK; match->blocks > good; level--) {

@@ -204,13 +204,16 @@ TEST(the_rest_of_a_batch_changes_nothing)
 
 TEST(a_failing_or_stalled_disk_costs_a_recompute)
 {
-    open_engine((hx_layout){2, 1}, 64, 0, (hx_store_options){.no_io_uring = true});
+    hx_layout layout = {2, 1};
+    uint64_t no_room_to_spare = hx_sequence_device_bytes(&spec, layout, 100 + GENERATED);
+    open_engine(layout, 64, 0, (hx_store_options){.no_io_uring = true, .device_bytes = no_room_to_spare});
     answer cold = ask(100, GENERATED, "");
     for (io_fault fault = IO_FAILS; fault <= IO_STALLS; fault++) {
         evict_above(HX_DISK);
-        free(ask(33, 1, "").logits); /* two blocks come back to the devices, and stay good */
+        free(ask(33, 1, "").logits); /* two blocks come back to DRAM, and stay good */
+        evict_above(HX_DRAM);
         block_reads = fault;
-        expect_same(&cold, 100, "", HX_DEVICE, 32);
+        expect_same(&cold, 100, "", HX_DRAM, 32);
         block_reads = IO_WORKS;
     }
     free(cold.logits);
