@@ -33,7 +33,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_KV_DTYPE] = {"kv-dtype", HX_TYPE_DTYPE, "fp16|bf16", "fp16", "format of the model's keys and values"},
     [HX_OPT_PREFILL_CHUNK] = {"prefill-chunk", HX_TYPE_COUNT, "N", "256", "prompt tokens computed in one step", 1,
                               65536},
-    [HX_OPT_CPU_KERNELS] = {"cpu-kernels", HX_TYPE_CHOICE, "auto|avx512|avx2|scalar", "auto",
+    [HX_OPT_CPU_KERNELS] = {"cpu-kernels", HX_TYPE_CHOICE, "auto|avx512|avx2|neon|scalar", "auto",
                             "instruction set of the CPU back end"},
 
     [HX_OPT_PROMPT] = {"prompt", HX_TYPE_TEXT, "TEXT", NULL, "the prompt"},

@@ -12,4 +12,7 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   hx_vector_kernels(avx2 -mavx2 -mfma -mf16c)
   hx_vector_kernels(avx512 -mavx512f -mavx2 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # GCC's first scheduling pass loads all of a tile's inputs at once, which spills its sums to the stack.
+  hx_vector_kernels(neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()

@@ -7,6 +7,8 @@
 
 #if defined(__x86_64__)
 extern const hx_host_kernels hx_avx512_kernels, hx_avx2_kernels;
+#elif defined(__aarch64__)
+extern const hx_host_kernels hx_neon_kernels;
 #endif
 
 hx_status hx_host_kernels_find(const char *name, const hx_host_kernels **kernels_out)
@@ -20,6 +22,8 @@ hx_status hx_host_kernels_find(const char *name, const hx_host_kernels **kernels
         usable[count++] = &hx_avx512_kernels;
     if (avx2)
         usable[count++] = &hx_avx2_kernels;
+#elif defined(__aarch64__)
+    usable[count++] = &hx_neon_kernels;
 #endif
     usable[count++] = &hx_scalar_kernels;
     for (size_t i = 0; i < count; i++) {

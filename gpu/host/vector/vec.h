@@ -10,7 +10,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-#if defined(__AVX512F__)
+#if defined(__aarch64__)
+#include "gpu/host/vector/isa_neon.h"
+#elif defined(__AVX512F__)
 #include "gpu/host/vector/isa_avx512.h"
 #else
 #include "gpu/host/vector/isa_avx2.h"
