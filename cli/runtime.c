@@ -69,11 +69,11 @@ hx_status hx_runtime_open(const hx_options *options, const hx_model *model, cons
 {
     *runtime = (hx_runtime){0};
     hx_store_options store = *budgets;
-    hx_gpu_options devices = {
-        .backend = choice(options, HX_OPT_DEVICE, (const char *const[]){"auto", "cpu", "cuda"}),
-        .devices = store.layout.kvp * store.layout.tpa,
-        .threads = (uint32_t)hx_option_number(options, HX_OPT_THREADS),
-        .kernels = choice(options, HX_OPT_CPU_KERNELS, (const char *const[]){NULL, "avx512", "avx2", "neon", "scalar"})};
+    hx_gpu_options devices = {.backend = choice(options, HX_OPT_DEVICE, (const char *const[]){"auto", "cpu", "cuda"}),
+                              .devices = store.layout.kvp * store.layout.tpa,
+                              .threads = (uint32_t)hx_option_number(options, HX_OPT_THREADS),
+                              .kernels = choice(options, HX_OPT_CPU_KERNELS,
+                                                (const char *const[]){NULL, "avx512", "avx2", "neon", "scalar"})};
     if (store.device_bytes)
         HX_TRY(hx_gpu_open(&devices, &runtime->gpu));
     store.gpu = runtime->gpu;
