@@ -107,7 +107,7 @@ static void shuffle(uint32_t *order_out, uint32_t count, unsigned *seed)
 {
     for (uint32_t i = 0; i < count; i++) {
         uint32_t other = (uint32_t)rand_r(seed) % (i + 1);
-        order_out[i] = other < i ? order_out[other] : i;
+        order_out[i] = order_out[other];
         order_out[other] = i;
     }
 }
@@ -115,7 +115,7 @@ static void shuffle(uint32_t *order_out, uint32_t count, unsigned *seed)
 /* An even placement that depends only on `*seed`, which it advances. */
 static void scramble(search *s, unsigned *seed)
 {
-    uint32_t gpus[MAX_GPUS], ranks[HX_MAX_DEVICES];
+    uint32_t gpus[MAX_GPUS] = {0}, ranks[HX_MAX_DEVICES] = {0};
     shuffle(gpus, s->gpus, seed);
     shuffle(ranks, s->ranks, seed);
     for (uint32_t i = 0; i < s->ranks; i++)
@@ -169,7 +169,7 @@ hx_status hx_place_ranks(const hx_topology *topology, const hx_bus_id *bus_ids, 
     s->gpus = gpu_count;
     s->ranks = kvp * tpa;
     s->tpa = tpa;
-    const hx_gpu_info *known[MAX_GPUS];
+    const hx_gpu_info *known[MAX_GPUS] = {0};
     for (uint32_t gpu = 0; gpu < gpu_count; gpu++) {
         known[gpu] = topology ? hx_topology_find_gpu(topology, bus_ids[gpu]) : NULL;
         for (uint32_t other = 0; other < gpu; other++)

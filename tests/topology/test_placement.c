@@ -58,6 +58,7 @@ static void price_routes(problem *p)
 
 static uint64_t cost_to_earlier(const problem *p, const hx_place *places, uint32_t rank)
 {
+    require(p->tpa > 0, "no layout");
     uint64_t sum = 0;
     for (uint32_t other = 0; other < rank; other++)
         sum += p->cost[places[rank].gpu][places[other].gpu] * (rank % p->tpa == other % p->tpa ? 2 : 1);
