@@ -11,7 +11,7 @@
 #include <time.h>
 
 /* A wait spins at first, and then sleeps for a small share of the time that it has taken so far. */
-enum { SPIN_NS = 200 * 1000, SLEEP_SHARE = 64, MAX_SLEEP_NS = 1000 * 1000, POLL_NCCL_AFTER_NS = 10 * 1000 * 1000 };
+enum { SPIN_NS = 200 * 1000, SLEEP_SHARE = 64, MAX_SLEEP_NS = 1000 * 1000, ASK_PEERS_AFTER_NS = 10 * 1000 * 1000 };
 
 hx_status hx_cuda_fail(const hx_cuda_device *device, hx_status status, const char *format, ...)
 {
@@ -59,6 +59,21 @@ hx_status hx_cuda_enter(const hx_cuda_device *device)
     return HX_CUDA(device, cudaSetDevice(device->ordinal));
 }
 
+/* An error from a query is the context's, and CUDA runs nothing more in it. */
+static void check_query(const hx_cuda_device *device, cudaError_t state)
+{
+    cudaGetLastError(); /* "not ready" must not pass for the next launch's error */
+    if (state != cudaErrorNotReady && !device->cuda->failed)
+        hx_cuda_check(device, state, "queued work");
+}
+
+hx_status hx_cuda_outcome(const hx_cuda *cuda)
+{
+    for (const hx_cuda_device *device = cuda->devices; device < cuda->devices + cuda->base.devices; device++)
+        check_query(device, cudaStreamQuery(device->upload));
+    return hx_cuda_health(cuda);
+}
+
 hx_cuda_wait hx_cuda_wait_begin(const hx_cuda_device *device, int64_t deadline_ns)
 {
     int64_t limit_ns = hx_deadline_in_ms(HX_CUDA_HANG_MS);
@@ -77,29 +92,16 @@ bool hx_cuda_wait_more(const hx_cuda_wait *wait)
     } else if (now_ns >= wait->deadline_ns) {
         hx_cuda_fail(wait->device, HX_TIMEOUT, "did not finish its work in %.0f s: it hangs%s",
                      hx_ms_since(wait->start_ns) / 1000, cuda->communicator ? ", or another rank never arrived" : "");
-    } else if (waited_ns > POLL_NCCL_AFTER_NS) {
-        hx_cuda_communicator_poll(cuda->communicator);
+    } else if (waited_ns > ASK_PEERS_AFTER_NS) {
+        /* A collective would wait out the deadline for a peer that has failed. */
+        if (hx_cuda_outcome(cuda) == HX_OK)
+            hx_cuda_communicator_poll(cuda->communicator);
     }
     if (waited_ns < SPIN_NS)
         sched_yield();
     else
         nanosleep(&(struct timespec){.tv_nsec = HX_MIN(waited_ns / SLEEP_SHARE, MAX_SLEEP_NS)}, NULL);
     return true;
-}
-
-/* An error from a query is the context's, and CUDA runs nothing more in it. */
-static void check_query(const hx_cuda_device *device, cudaError_t state)
-{
-    cudaGetLastError(); /* "not ready" must not pass for the next launch's error */
-    if (state != cudaErrorNotReady && !device->cuda->failed)
-        hx_cuda_check(device, state, "queued work");
-}
-
-hx_status hx_cuda_outcome(const hx_cuda *cuda)
-{
-    for (const hx_cuda_device *device = cuda->devices; device < cuda->devices + cuda->base.devices; device++)
-        check_query(device, cudaStreamQuery(device->upload));
-    return hx_cuda_health(cuda);
 }
 
 static void await(const hx_cuda_device *device, cudaEvent_t event, cudaStream_t stream, int64_t deadline_ns)

@@ -40,6 +40,7 @@ function(hx_mutant name file wait)
   hx_emulated_module(without_${name} ${directory} ${directory}/${file}
                      $<FILTER:$<TARGET_OBJECTS:hx_cuda_runtime>,EXCLUDE,/${file}>)
   target_compile_options(without_${name} PRIVATE -w -O0)
+  set_target_properties(without_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_dependencies(without_${name} hx_cuda_runtime)
 endfunction()
 
@@ -55,9 +56,8 @@ target_link_libraries(cuda_workload PRIVATE hx_gpu)
 
 # hx_emulated_test(NAME "SETTING;..." COMMAND...). runtime/emulated.h lists the settings.
 function(hx_emulated_test name settings)
-  add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES LABELS cuda-emulated TIMEOUT 600
-                                          ENVIRONMENT "LD_LIBRARY_PATH=${emulated_dir};${settings}")
+  hx_simt_test(NAME ${name} COMMAND ${ARGN})
+  set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT ${settings})
 endfunction()
 
 add_executable(cuda_module test_module.c)

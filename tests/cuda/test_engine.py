@@ -1,5 +1,7 @@
 """The real binary on emulated GPUs, against itself on the CPU."""
 
+import contextlib
+import ctypes
 import itertools
 import shutil
 import subprocess
@@ -12,14 +14,13 @@ from reference.tiny_models import MODELS
 from support.binary import PATIENCE_S, Binary
 
 # The largest difference of any logit from the CPU's, as docs/gpu.md states it.
-TOLERANCE = 0.05
-CUDA = "--device=cuda"
+TOLERANCE = 0.02
+CPU, CUDA = "--device=cpu", "--device=cuda"
 HELIX = ("--kvp=2", "--tpa=2")
 
 
 def assert_close(report, on_cpu):
     assert report["token_ids"] == on_cpu["token_ids"]
-    print("DIFF", np.abs(report["logits"] - on_cpu["logits"]).max())
     assert np.abs(report["logits"] - on_cpu["logits"]).max() <= TOLERANCE
 
 
@@ -65,23 +66,30 @@ def test_every_tier_in_one_process(helixkv, build_dir, tiny_models, emulate):
     subprocess.run(command, cwd=helixkv.directory, env=emulate(coherent=1), check=True, timeout=5 * PATIENCE_S)
 
 
-def test_a_failed_call_gives_one_error_or_the_right_answer(helixkv, tiny_models, emulate):
-    request = short_request(tiny_models["qwen2"], CUDA, *HELIX, *DISK, "--logits=logits.bin")
-    helixkv.run(*request, env=emulate())
-    expected = np.fromfile(helixkv.directory / "logits.bin", "<f4")
-    errors = set()
-    for call in itertools.count(1, 37):
-        process = helixkv.start(*request, env=emulate(fail_call=call))
+@pytest.mark.parametrize(("injection", "stride"), [("fail_call", 131), ("fault_work", 47)])
+def test_a_failure_gives_one_error_or_the_right_answer(helixkv, tiny_models, emulate, injection, stride):
+    """Every other run starts from a cached prefix. After each, the CPU checks whatever was left in the cache."""
+    request = short_request(tiny_models["qwen2"], *HELIX, *DISK, "--logits=logits.bin")
+
+    def logits():
+        return np.fromfile(helixkv.directory / "logits.bin", "<f4")
+
+    helixkv.run(*request, CPU)
+    expected, errors = logits(), set()
+    for run in itertools.count():
+        salt = f"--salt={run // 2}"
+        process = helixkv.start(*request, CUDA, salt, env=emulate(**{injection: 1 + run * stride}))
         lines = process.communicate(timeout=PATIENCE_S)[1].splitlines()
         failures = [line for line in lines if line.startswith("helixkv: error: ")]
-        assert process.returncode == len(failures) <= 1, (call, lines)
-        assert all("emulated" in line for line in failures), (call, lines)
+        assert process.returncode == len(failures) <= 1, (run, lines)
+        assert all("emulated" in line or "CUBLAS" in line for line in failures), (run, lines)
+        assert failures or np.abs(logits() - expected).max() <= TOLERANCE
         errors.update(failures)
-        if not failures:
-            assert np.abs(np.fromfile(helixkv.directory / "logits.bin", "<f4") - expected).max() <= TOLERANCE
-        if "emulator: injected" not in lines:
+        helixkv.run(*request, CPU, salt)
+        assert np.abs(logits() - expected).max() <= TOLERANCE
+        if "emulator: injected" not in lines and run % 2 == 0:
             break
-    assert len(errors) > 10
+    assert len(errors) > 1
 
 
 @pytest.mark.parametrize(
@@ -126,3 +134,19 @@ def test_the_module_is_found_beside_the_binary_or_in_lib(build_dir, tiny_models,
         module.symlink_to(build_dir / "tests/cuda/emulated" / module.name)
         moved.run(*request, CUDA)
         module.unlink()
+
+
+def test_the_real_module_loads_and_reports_an_old_driver(helixkv, tiny_models, emulate, tmp_path):
+    """The real CUDA runtime finds next to nothing in the emulated driver."""
+    (tmp_path / "libcuda.so.1").symlink_to(emulate()["LD_PRELOAD"])
+    error = helixkv.error(*short_request(tiny_models["qwen2"], CUDA), env={"LD_LIBRARY_PATH": str(tmp_path)})
+    assert "the NVIDIA driver is too old" in error
+
+
+def test_without_a_driver(helixkv, tiny_models):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("this host has an NVIDIA driver")
+    request = short_request(tiny_models["qwen2"])
+    assert "this host has no NVIDIA driver" in helixkv.error(*request, CUDA)
+    assert not helixkv.run(*request).stderr

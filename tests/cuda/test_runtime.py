@@ -42,15 +42,14 @@ def test_any_call_may_fail(build_dir, emulate, machine):
 def test_any_kernel_or_copy_may_fault(build_dir, emulate, machine):
     outcomes = list(sweep(build_dir, emulate, MACHINES[machine], "fault_work"))
     assert len(outcomes) > 30
-    assert [each for each in outcomes if not each.startswith("error: GPU ")] == []
+    assert [each for each in outcomes if not each.startswith("error: GPU ") or "emulated fault" not in each] == []
 
 
 @pytest.mark.parametrize(
     ("injection", "words"), [("absent_rank", "another rank never arrived"), ("broken_link", "emulated broken link")]
 )
 def test_any_exchange_may_stop(build_dir, emulate, injection, words):
-    env = emulate if injection == "absent_rank" else lambda **settings: emulate(**settings) | {"LD_PRELOAD": ""}
-    outcomes = list(sweep(build_dir, env, MACHINES["nccl"], injection))
+    outcomes = list(sweep(build_dir, emulate, MACHINES["nccl"], injection))
     assert len(outcomes) == 6
     assert [each for each in outcomes if words not in each] == []
 

@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { ALIGNMENT = 256, POISON = 0xff, DEVICE_BYTES = 1 << 30 };
+enum { ALIGNMENT = 256, POISON = 0xff, POISON_FILE_BYTES = 2 << 20, DEVICE_BYTES = 1 << 30 };
 
 typedef struct region {
     hx_link link;
@@ -87,6 +87,22 @@ static void add_region(region added)
     hx_list_insert_before(&regions, &kept->link);
 }
 
+/* With private mappings of one file, so that pages which are never touched cost nothing. */
+static void poison(char *pages, size_t bytes)
+{
+    static char pattern[POISON_FILE_BYTES];
+    static int file = -1;
+    if (file < 0) {
+        file = memfd_create("poison", MFD_CLOEXEC);
+        if (write(file, memset(pattern, POISON, sizeof pattern), sizeof pattern) != sizeof pattern)
+            abort();
+    }
+    for (size_t done = 0; done < bytes; done += sizeof pattern)
+        if (mmap(pages + done, HX_MIN(bytes - done, sizeof pattern), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
+                 file, 0) == MAP_FAILED)
+            abort();
+}
+
 static cudaError_t allocate(int device, size_t bytes, void **memory_out)
 {
     check_safe_to_call("an allocation");
@@ -96,9 +112,7 @@ static cudaError_t allocate(int device, size_t bytes, void **memory_out)
                         : mmap(NULL, mapped_bytes + page_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
         return reply(cudaErrorMemoryAllocation);
-    madvise(mapping, mapped_bytes, MADV_HUGEPAGE); /* protection changes faster */
-    mprotect(mapping, mapped_bytes, PROT_READ | PROT_WRITE);
-    memset(mapping, POISON, mapped_bytes);
+    poison(mapping, mapped_bytes);
     *memory_out = mapping + mapped_bytes - hx_round_up(bytes, ALIGNMENT);
     add_region((region){{0}, *memory_out, mapping, bytes, mapped_bytes, device, true});
     expose_memory(NO_DEVICE);
