@@ -3,6 +3,9 @@
 #include "base/arith.h"
 #include "base/error.h"
 
+#include <ctype.h>
+#include <dirent.h>
+#include <limits.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,16 +50,41 @@ hx_size_text hx_size_format(uint64_t bytes)
     return size;
 }
 
+enum { LINE_BYTES = 128 };
+
+/* Empty where the file is absent. */
+static void read_first_line(const char *path, char line[LINE_BYTES])
+{
+    FILE *file = fopen(path, "re");
+    if (!file || !fgets(line, LINE_BYTES, file))
+        line[0] = '\0';
+    if (file)
+        fclose(file);
+}
+
+uint64_t hx_memory_of_cpu_nodes(const char *node_dir)
+{
+    uint64_t bytes = 0;
+    DIR *nodes = opendir(node_dir);
+    for (const struct dirent *node; nodes && (node = readdir(nodes));) {
+        char path[PATH_MAX], cpus[LINE_BYTES], memory[LINE_BYTES];
+        snprintf(path, sizeof path, "%s/%s/cpulist", node_dir, node->d_name);
+        read_first_line(path, cpus);
+        snprintf(path, sizeof path, "%s/%s/meminfo", node_dir, node->d_name);
+        read_first_line(path, memory); /* "Node 0 MemTotal: 1024 kB" */
+        if (isdigit((unsigned char)cpus[0]) && strchr(memory, ':'))
+            bytes += strtoull(strchr(memory, ':') + 1, NULL, 10) * HX_KIB;
+    }
+    if (nodes)
+        closedir(nodes);
+    return bytes;
+}
+
 /* The first two numbers of a control-group file; 0 where it is absent or says "max". */
 static void read_limit(const char *path, uint64_t numbers[2])
 {
-    char line[64] = "", *rest;
-    FILE *file = fopen(path, "re");
-    if (file) {
-        if (!fgets(line, sizeof line, file))
-            line[0] = '\0';
-        fclose(file);
-    }
+    char line[LINE_BYTES], *rest;
+    read_first_line(path, line);
     numbers[0] = strtoull(line, &rest, 10);
     numbers[1] = strtoull(rest, NULL, 10);
 }
@@ -64,6 +92,8 @@ static void read_limit(const char *path, uint64_t numbers[2])
 uint64_t hx_host_memory_bytes(void)
 {
     uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE), limit[2];
+    uint64_t near_cpus = hx_memory_of_cpu_nodes("/sys/devices/system/node");
+    physical = near_cpus ? HX_MIN(near_cpus, physical) : physical;
     read_limit("/sys/fs/cgroup/memory.max", limit);
     return limit[0] ? HX_MIN(limit[0], physical) : physical;
 }

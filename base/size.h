@@ -16,7 +16,9 @@ typedef struct hx_size_text {
 /* "23.5 GiB". Use as `hx_size_format(n).text` within one expression. */
 hx_size_text hx_size_format(uint64_t bytes);
 
-/* Physical memory, or the container's limit where that is lower. */
+/* The memory of the NUMA nodes in sysfs that have CPUs, or 0 if unknown. On Grace the others are the GPUs' own. */
+uint64_t hx_memory_of_cpu_nodes(const char *node_dir);
+/* That memory, or the container's limit where that is lower. */
 uint64_t hx_host_memory_bytes(void);
 /* The cores that this process may run on, or the container's CPU quota where that is lower. */
 uint32_t hx_host_cores(void);

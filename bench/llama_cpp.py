@@ -44,7 +44,7 @@ def build(directory: Path) -> Path:
 
 
 def convert(model_dir: Path, dtype: str, target: Path) -> None:
-    """Writes a bf16 Llama checkpoint as GGUF, for timing only: it has no tokenizer and keeps transformers' RoPE order."""
+    """Writes a bf16 Llama checkpoint as GGUF, for timing only: no tokenizer, and transformers' RoPE order."""
     config = json.loads((model_dir / "config.json").read_text())
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_block_count(config["num_hidden_layers"])

@@ -1,4 +1,5 @@
 #include "base/arith.h"
+#include "base/file.h"
 #include "base/size.h"
 #include "tests/support/check.h"
 
@@ -38,10 +39,30 @@ TEST(sizes_print_in_binary_units)
     assert_string_equal(hx_size_format(47 * HX_GIB / 2).text, "23.5 GiB");
 }
 
+TEST(gpu_memory_is_not_the_hosts)
+{
+    static const char *const cpus[] = {"0-71\n", "\n", "72-143\n"};
+    static const char memory[] = "Node 0 MemTotal:       2048 kB\nNode 0 MemFree:  7 kB\n";
+    char dir[] = "nodes-XXXXXX";
+    hx_path path;
+    require(mkdtemp(dir), "no scratch directory");
+    for (size_t node = 0; node < HX_COUNT(cpus); node++) {
+        assert_ok(hx_path_format(&path, "%s/node%zu", dir, node));
+        assert_ok(hx_dir_create(path.text, 0700));
+        assert_ok(hx_path_format(&path, "%s/node%zu/cpulist", dir, node));
+        assert_ok(hx_file_replace(path.text, cpus[node], strlen(cpus[node])));
+        assert_ok(hx_path_format(&path, "%s/node%zu/meminfo", dir, node));
+        assert_ok(hx_file_replace(path.text, memory, strlen(memory)));
+    }
+    assert_int_equal(hx_memory_of_cpu_nodes(dir), 4 * HX_MIB);
+    assert_ok(hx_dir_remove(dir));
+    assert_int_equal(hx_memory_of_cpu_nodes(dir), 0);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(sizes_read_as_people_write_them),
-                                       cmocka_unit_test(other_text_is_refused),
-                                       cmocka_unit_test(sizes_print_in_binary_units)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(sizes_read_as_people_write_them), cmocka_unit_test(other_text_is_refused),
+        cmocka_unit_test(sizes_print_in_binary_units), cmocka_unit_test(gpu_memory_is_not_the_hosts)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
