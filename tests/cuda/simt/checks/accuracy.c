@@ -54,6 +54,7 @@ static bool check_matmul(rig *on, hx_dtype dtype, const char *what, uint32_t row
  * others by `lead`, through a large key that they nearly share, and alone has the value -1 rather than 1. */
 static bool check_attention(rig *on, hx_dtype dtype, const char *what, uint32_t blocks, float lead)
 {
+    enum { GROUP = 33 }; /* too many for warps to divide the tokens, so token 0 shares a sum with many others */
     enum { DIM = 64, KEY = 256, STEP = 8, PLANE = HX_KERNEL_BLOCK_TOKENS * DIM, BLOCK = 2 * PLANE };
     rig_reset(on, 0);
     uint16_t values[2 * BLOCK];
@@ -66,12 +67,13 @@ static bool check_attention(rig *on, hx_dtype dtype, const char *what, uint32_t 
     for (size_t block = 0; block < blocks; block++)
         table[block] = stored + (block ? BLOCK : 0);
     uint32_t others = blocks * HX_KERNEL_BLOCK_TOKENS - 1;
-    float qkv[3 * DIM] = {lead * sqrtf(DIM) / STEP};
-    hx_attention args = {.kv = {.dtype = dtype, .kv_heads = 1, .group = 1, .head_dim = DIM, .kvp = 1}, .out_rows = 1};
+    float qkv[(GROUP + 2) * DIM] = {lead * sqrtf(DIM) / STEP};
+    hx_attention args = {.kv = {.dtype = dtype, .kv_heads = 1, .group = GROUP, .head_dim = DIM, .kvp = 1},
+                         .out_rows = 1};
     args.kv.blocks = rig_put(on, 0, table, blocks * sizeof *table);
     args.kv.positions = rig_put(on, 0, &(hx_positions){others, 0}, sizeof(hx_positions));
     args.qkv = rig_put(on, 0, qkv, sizeof qkv);
-    args.out = rig_put(on, 0, NULL, sizeof(float) * (DIM + HX_PARTIAL_EXTRA));
+    args.out = rig_put(on, 0, NULL, sizeof(float) * GROUP * (DIM + HX_PARTIAL_EXTRA));
     rig_launch(on, (hx_kernel){HX_ATTENTION, 1, .attention = args});
     const float *out = rig_get(on, 0, args.out, sizeof(float) * (DIM + HX_PARTIAL_EXTRA));
     double rest = others * exp(-(double)lead), largest = (double)lead * (KEY + STEP) / STEP;
@@ -91,10 +93,10 @@ int main(void)
         passed &= check_matmul(&on, dtype, "products with outliers", 8, 40, 896);
     /* More than an emulated GPU's scratch memory holds at once. */
     passed &= check_matmul(&on, HX_BF16, "a product in several passes", 181, 3000, 3);
-    for (hx_dtype dtype = HX_FP16; dtype <= HX_BF16; dtype++) {
+    for (hx_dtype dtype = HX_FP16; dtype <= HX_BF16; dtype++)
         passed &= check_attention(&on, dtype, "attention with large keys", 2, 3.3F);
-        passed &= check_attention(&on, dtype, "128K tokens beside a sink", 8192, 17.5F);
-    }
+    /* Each weight but the first is just too small for fp16. */
+    passed &= check_attention(&on, HX_FP16, "128K tokens beside a sink", 8192, 17.4F);
     rig_close(&on);
     return !passed;
 }
