@@ -59,7 +59,7 @@ static bool check_attention(rig *on, hx_dtype dtype, const char *what, uint32_t 
     rig_reset(on, 0);
     uint16_t values[2 * BLOCK];
     for (size_t i = 0; i < HX_COUNT(values); i++) {
-        float key = i % DIM ? 0 : KEY + (i == 0) * STEP, value = i / DIM == PLANE / DIM ? -1 : 1;
+        float key = i % DIM ? 0 : (float)(i ? KEY : KEY + STEP), value = i / DIM == PLANE / DIM ? -1 : 1;
         hx_dtype_store(dtype, values, i, i % BLOCK < PLANE ? key : value);
     }
     uint16_t *stored = rig_put(on, 0, values, sizeof values);
