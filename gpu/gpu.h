@@ -110,8 +110,8 @@ void hx_event_close(hx_event *event);
 hx_status hx_stream_record(hx_stream *stream, hx_event *event);
 /* Later work on the stream waits for what the event stands for now. */
 hx_status hx_stream_wait(hx_stream *stream, hx_event *event);
-/* Blocks the caller. A timeout fails the devices for good, since the work may yet touch its buffers. A GPU gets a minute
- * at most, whatever the deadline. */
+/* Blocks the caller. A timeout fails the devices for good, since the work may yet touch its buffers. A GPU gets a
+ * minute at most, whatever the deadline. */
 hx_status hx_event_wait(hx_event *event, int64_t deadline_ns);
 
 /* One rank's side of a collective. A call queues it on all its members' streams at once, as an NCCL group does, so

@@ -22,8 +22,7 @@ static hx_status check(const hx_cuda_device *device, ncclResult_t result)
 {
     if (result == ncclSuccess || result == ncclInProgress)
         return HX_OK;
-    return hx_cuda_fail(device, HX_IO, "failed in NCCL: %s (NCCL_DEBUG=WARN says more)",
-                        ncclGetErrorString(result));
+    return hx_cuda_fail(device, HX_IO, "failed in NCCL: %s (NCCL_DEBUG=WARN says more)", ncclGetErrorString(result));
 }
 
 /* Each abort sets its rank's flag. The last also waits until every graph that holds a collective is destroyed. */

@@ -74,7 +74,7 @@ static hx_status queue_exchange(const hx_collective *all)
 
 hx_status hx_cuda_collective(const hx_collective *all)
 {
-    assert(all->kind != HX_ALL_REDUCE || all->count == all->members->stream->gpu->devices);
+    assert(all->count > 0 && (all->kind != HX_ALL_REDUCE || all->count == all->members->stream->gpu->devices));
     for (uint32_t i = 0; i < all->count; i++) {
         hx_cuda_stream *own = stream_of(all, i);
         assert(own->exchange);

@@ -44,8 +44,7 @@ hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const c
 {
     if (error == cudaSuccess)
         return HX_OK;
-    return hx_cuda_fail(device, HX_IO, "failed in %.*s: %s", (int)strcspn(call, "("), call,
-                        cudaGetErrorString(error));
+    return hx_cuda_fail(device, HX_IO, "failed in %.*s: %s", (int)strcspn(call, "("), call, cudaGetErrorString(error));
 }
 
 hx_status hx_cuda_check_kernel(const hx_cuda_device *device, const char *problem)

@@ -18,7 +18,8 @@ hx_status hx_cuda_fail(const hx_cuda_device *device, hx_status status, const cha
 /* The failure, if there has been one. */
 hx_status hx_cuda_health(const hx_cuda *cuda);
 
-/* The same, for work that has ended. A GPU that faults may release the waits that others have on it, so this asks each. */
+/* The same, for work that has ended. A GPU that faults may release the waits that others have on it, so this asks each.
+ */
 hx_status hx_cuda_outcome(const hx_cuda *cuda);
 
 hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const char *call);
@@ -35,7 +36,8 @@ typedef struct hx_cuda_wait {
 } hx_cuda_wait;
 
 hx_cuda_wait hx_cuda_wait_begin(const hx_cuda_device *device, int64_t deadline_ns);
-/* Pauses between two polls. At the deadline it fails the devices, and once the grace has passed too it returns false. */
+/* Pauses between two polls. At the deadline it fails the devices, and once the grace has passed too it returns false.
+ */
 bool hx_cuda_wait_more(const hx_cuda_wait *wait);
 
 /* These return once the work has ended or been given up for hung, also after a failure, since the caller is about to

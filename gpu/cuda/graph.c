@@ -83,7 +83,7 @@ hx_status hx_cuda_graph_begin(hx_stream *const *streams, uint32_t count, hx_grap
     hx_status status = begin_captures(graph);
     if (status != HX_OK) {
         hx_cuda_graph_end(&graph->base);
-        hx_cuda_graph_close(&graph->base);
+        free(graph);
         return status;
     }
     *graph_out = &graph->base;

@@ -59,8 +59,9 @@ static hx_status find_cards(hx_gpu_survey *survey_out)
                  (uint8_t)found.pciBusID, (uint8_t)found.pciDeviceID);
     }
     if (!survey.card_count)
-        return HX_FAIL(HX_UNSUPPORTED, "%s has compute capability %d.%d, below the %d.0 that is needed; use a newer GPU",
-                       found.name, found.major, found.minor, OLDEST_CAPABILITY);
+        return HX_FAIL(HX_UNSUPPORTED,
+                       "%s has compute capability %d.%d, below the %d.0 that is needed; use a newer GPU", found.name,
+                       found.major, found.minor, OLDEST_CAPABILITY);
     *survey_out = survey;
     return HX_OK;
 }
@@ -138,8 +139,8 @@ static hx_status open_device(hx_cuda_device *device)
     hx_cuda *cuda = device->cuda;
     int same_pointers, host_page_tables;
     HX_TRY(hx_cuda_enter(device));
-    HX_TRY(HX_CUDA(device, cudaDeviceGetAttribute(&same_pointers, cudaDevAttrCanUseHostPointerForRegisteredMem,
-                                                  device->ordinal)));
+    HX_TRY(HX_CUDA(
+        device, cudaDeviceGetAttribute(&same_pointers, cudaDevAttrCanUseHostPointerForRegisteredMem, device->ordinal)));
     if (!same_pointers)
         return HX_FAIL(HX_UNSUPPORTED, "GPU %d cannot use pinned host memory at its host address; use --device cpu",
                        device->ordinal);

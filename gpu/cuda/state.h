@@ -18,7 +18,7 @@ typedef struct hx_cuda_device {
     hx_cuda *cuda;
     uint32_t rank;
     int ordinal;
-    uint64_t reachable; /* a bit for each rank whose memory this one's kernels can use */
+    uint64_t reachable;  /* a bit for each rank whose memory this one's kernels can use */
     cudaStream_t upload; /* for weights, and otherwise idle */
 } hx_cuda_device;
 

@@ -162,7 +162,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
     const capture *graph = (const capture *)graphExec;
     if (!graph->holders || stream->queue->capture)
         misuse("a graph is launched after its end, or during a capture");
-    size_t starts[MAX_LANES];
+    size_t starts[MAX_LANES] = {0};
     for (size_t i = 0; i < graph->lane_count; i++) {
         queue_push(graph->lanes[i].live, (step){.awaited = queue_end(stream->live)});
         starts[i] = graph->lanes[i].live->count;
