@@ -49,10 +49,8 @@ endif()
 find_package(PkgConfig REQUIRED)
 
 # In order of dependence: a folder links only to those before it.
-foreach(folder base gpu tiers kvstore engine proto rpc client cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+foreach(folder base gpu gpu/topology tiers kvstore engine proto rpc client cli)
+  add_subdirectory(${folder})
 endforeach()
 
 if(HELIXKV_TESTS)

@@ -1,6 +1,4 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
-# From here, so that gpu/ builds without hwloc.
-add_subdirectory(../gpu/topology ../gpu/topology)
 
 add_executable(helixkv delete.c demo.c demo_stage.c generate.c get.c help.c main.c namespace.c output.c output_file.c
                        prompt.c put.c remote.c runtime.c serve.c stats.c store_options.c token_file.c tokenize.c

@@ -3,19 +3,16 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/hex.h"
+#include "base/log.h"
 #include "engine/fingerprint.h"
 #include "engine/hub.h"
+#include "gpu/topology/placement.h"
 
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { SUFFIX_DIGEST_BYTES = 4, SUFFIX_LENGTH = 1 + 2 * SUFFIX_DIGEST_BYTES, CREATE_MS = 60 * 1000 };
-
-static const char *choice(const hx_options *options, hx_option option, const char *const *words)
-{
-    return words[hx_option_number(options, option)];
-}
 
 hx_status hx_model_find(const hx_options *options, const char *name, hx_model *model_out)
 {
@@ -64,18 +61,49 @@ static hx_status register_namespace(hx_store *store, const char *model, const hx
     return status == HX_OK ? hx_store_get_namespace(store, name, info_out) : status;
 }
 
+static hx_status place_ranks(const hx_gpu_survey *survey, hx_layout layout, hx_place *places_out)
+{
+    hx_topology *topology = NULL;
+    hx_bus_id bus_ids[HX_MAX_DEVICES];
+    if (hx_topology_discover(&topology) != HX_OK)
+        hx_log(HX_LOG_WARNING, "dealing the GPUs out in order: %s", hx_last_error());
+    for (uint32_t i = 0; i < survey->card_count; i++)
+        bus_ids[i] = hx_bus_id_parse(survey->cards[i].pci_bus_id);
+    hx_status status = hx_place_ranks(topology, bus_ids, survey->card_count, layout.kvp, layout.tpa, places_out);
+    free(topology);
+    for (uint32_t rank = 0; status == HX_OK && rank < layout.kvp * layout.tpa; rank++) {
+        const hx_card *card = &survey->cards[places_out[rank].gpu]; /* the survey may have left old cards out */
+        places_out[rank].gpu = card->ordinal;
+        hx_log(HX_LOG_DEBUG, "rank %u is on GPU %u (%s), near NUMA node %d", rank, card->ordinal, card->pci_bus_id,
+               places_out[rank].numa_node);
+    }
+    return status;
+}
+
+static hx_status open_devices(const hx_options *options, hx_layout layout, hx_gpu **gpu_out)
+{
+    static const char *const backends[] = {"auto", "cpu", "cuda"};
+    static const char *const kernel_sets[] = {NULL, "avx512", "avx2", "neon", "scalar"};
+    hx_gpu_survey survey;
+    hx_place places[HX_MAX_DEVICES];
+    HX_TRY(hx_gpu_find(backends[hx_option_number(options, HX_OPT_DEVICE)], &survey));
+    if (survey.card_count)
+        HX_TRY(place_ranks(&survey, layout, places));
+    hx_gpu_options devices = {.backend = survey.backend,
+                              .devices = layout.kvp * layout.tpa,
+                              .places = survey.card_count ? places : NULL,
+                              .threads = (uint32_t)hx_option_number(options, HX_OPT_THREADS),
+                              .kernels = kernel_sets[hx_option_number(options, HX_OPT_CPU_KERNELS)]};
+    return hx_gpu_open(&devices, gpu_out);
+}
+
 hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
                           hx_runtime *runtime)
 {
     *runtime = (hx_runtime){0};
     hx_store_options store = *budgets;
-    hx_gpu_options devices = {.backend = choice(options, HX_OPT_DEVICE, (const char *const[]){"auto", "cpu", "cuda"}),
-                              .devices = store.layout.kvp * store.layout.tpa,
-                              .threads = (uint32_t)hx_option_number(options, HX_OPT_THREADS),
-                              .kernels = choice(options, HX_OPT_CPU_KERNELS,
-                                                (const char *const[]){NULL, "avx512", "avx2", "neon", "scalar"})};
     if (store.device_bytes)
-        HX_TRY(hx_gpu_open(&devices, &runtime->gpu));
+        HX_TRY(open_devices(options, store.layout, &runtime->gpu));
     store.gpu = runtime->gpu;
     HX_TRY(hx_store_open(&store, &runtime->store));
     return model ? register_namespace(runtime->store, model->name, &model->spec, &runtime->space) : HX_OK;

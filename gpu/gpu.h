@@ -51,7 +51,7 @@ typedef struct hx_gpu_options {
     uint32_t devices;
     const hx_place *places; /* one for each device; NULL to deal the GPUs out in order */
     uint32_t threads;       /* host back end: shared out among the devices, at least one each; 0 for every core */
-    const char *kernels;    /* host back end: "avx512", "avx2" or "scalar"; NULL for the best that this CPU runs */
+    const char *kernels; /* host back end: "avx512", "avx2", "neon" or "scalar"; NULL for the best that this CPU runs */
 } hx_gpu_options;
 
 hx_status hx_gpu_open(const hx_gpu_options *options, hx_gpu **gpu_out);

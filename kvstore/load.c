@@ -148,6 +148,8 @@ static void batch_done(void *context, hx_status status)
     hx_store_lock(store);
     if (status != HX_OK)
         fail_all(part->load);
+    for (size_t i = 0; status != HX_OK && status != HX_NO_MEMORY && i < part->load->count; i++)
+        part->load->moves[i].to->condemned = true;
     hx_load_settle(part->load, part->layers, part->load->count);
     hx_store_unlock(store);
     free(part);

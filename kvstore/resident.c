@@ -47,7 +47,7 @@ static bool is_cache(const hx_store *store, hx_level level)
 static void destroy(hx_store *store, hx_resident *resident)
 {
     for (uint32_t shard = 0; shard < shard_count(store, resident->level); shard++) {
-        if (!resident->shards[shard])
+        if (!resident->shards[shard] || resident->condemned)
             continue;
         if (is_cache(store, resident->level))
             store->counters.levels[resident->level].used_bytes -= resident->shards[shard]->bytes;

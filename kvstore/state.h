@@ -36,7 +36,8 @@ typedef struct hx_resident {
     hx_namespace *space;
     hx_load *load; /* while that is filling it */
     hx_level level;
-    bool failed; /* its load did */
+    bool failed;    /* its load did */
+    bool condemned; /* a device that was given up for hung may yet write here, so it is never reused */
     uint32_t pins;
     uint32_t first_memory; /* its shards lie in consecutive ones */
     hx_extent *shards[];   /* one in DRAM; one for each TPA rank on devices, NULL where that has no head */

@@ -22,6 +22,7 @@ struct hx_writer {
     uint64_t syncs_asked, syncs_done;
     uint64_t recorded_ticket; /* every draft up to this one is in the synced catalog, or was dropped */
     bool hurried, stopping;
+    bool staging_condemned; /* a device that was given up for hung may yet write to it */
     hx_error journal_error; /* of the latest flush */
     hx_error last_error;
 };
@@ -215,10 +216,13 @@ static hx_status write_batch(hx_writer *writer)
     hx_tier *drive = writer->store->disk->tier;
     hx_waiter writes = HX_WAITER_INIT;
     char *staging = writer->staging->memory;
+    if (writer->staging_condemned)
+        return HX_FAIL(HX_IO, "a device failed while its blocks were being written; restart to use the disk again");
     HX_LIST_EACH (link, &writer->batch) {
         hx_status status = hx_draft_write(writer->store, draft_at(link), staging, &writes);
         if (status != HX_OK) {
             hx_waiter_done(hx_waiter_add(&writes), status);
+            writer->staging_condemned = writer->staging_condemned || status != HX_NO_MEMORY;
             break;
         }
         staging += draft_at(link)->run->extent->bytes;

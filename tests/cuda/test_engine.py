@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import re
 import shutil
 import subprocess
 
@@ -12,6 +13,7 @@ from engine.test_generate import DISK, generate
 from reference import continuation
 from reference.tiny_models import MODELS
 from support.binary import PATIENCE_S, Binary
+from topology.machines import pcie_box
 
 # The largest difference of any logit from the CPU's, as docs/gpu.md states it.
 TOLERANCE = 0.02
@@ -112,6 +114,20 @@ def test_auto_takes_gpus_if_there_are_any(helixkv, tiny_models, emulate):
     result = helixkv.run(*request, env=emulate(gpus=0) | {"LD_DEBUG": "files"})
     assert "cpu (" in result.stdout
     assert "helixkv: " not in result.stderr and "libhelixkv_cuda" not in result.stderr
+
+
+def test_ranks_run_where_the_topology_puts_them(helixkv, build_dir, tiny_models, emulate):
+    request = short_request(tiny_models["qwen2"], "--log-level=debug", "--dram=1MiB")
+    env = emulate(gpus=8) | pcie_box().write(helixkv.directory)
+    env["LD_LIBRARY_PATH"] += f":{build_dir}/tests/topology"
+
+    def places(*layout):
+        log = helixkv.run(*request, *layout, env=env).stderr
+        return [tuple(map(int, found)) for found in re.findall(r"on GPU (\d) .* node (\d)", log)]
+
+    (first, _), (second, _) = places("--kvp=2")
+    assert first ^ second == 2  # an NVLink pair
+    assert sorted(places("--kvp=8")) == [(gpu, gpu // 4) for gpu in range(8)]
 
 
 def test_gpus_that_cannot_be_used_are_explained(helixkv, tiny_models, emulate):

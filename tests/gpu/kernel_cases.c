@@ -228,7 +228,7 @@ static void check_matrices(suite *test, bool on_host)
             size.dtype = dtype;
             size.option = (i + dtype) % 2;
             size.first = 9;
-            compare(&(suite){test->subject, test->reference, "matmul", matmul_case, on_host ? 1e-5F : 1e-2F}, size);
+            compare(&(suite){test->subject, test->reference, "matmul", matmul_case, on_host ? 1e-5F : 1e-3F}, size);
             compare(&(suite){test->subject, test->reference, "embed", embed_case, 0}, size);
         }
     }
@@ -254,7 +254,7 @@ static void check_attention(suite *test, bool on_host)
         {40, 192, .kv_heads = 3, .group = 2, .kvp = 1, .first = 0},
         {2, 64, .kv_heads = 0, .group = 2, .kvp = 1, .first = 5},
     };
-    suite attention = {test->subject, test->reference, "attention", attention_case, on_host ? 2e-5F : 5e-2F};
+    suite attention = {test->subject, test->reference, "attention", attention_case, on_host ? 2e-5F : 2e-2F};
     for (hx_dtype dtype = HX_FP16; dtype <= HX_BF16; dtype++) {
         for (size_t i = 0; i < HX_COUNT(shapes); i++) {
             shape size = shapes[i];

@@ -160,11 +160,12 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device)
 {
     RUNTIME_CALL();
     int capability = setting("EMULATED_CAPABILITY", 90);
-    *prop = (struct cudaDeviceProp){.name = "Emulated GPU",
-                                    .totalGlobalMem = (size_t)1 << 30,
-                                    .major = capability / 10,
-                                    .minor = capability % 10,
-                                    .pciBusID = device + 1};
+    *prop =
+        (struct cudaDeviceProp){.name = "Emulated GPU",
+                                .totalGlobalMem = (size_t)1 << 30,
+                                .major = capability / 10,
+                                .minor = capability % 10,
+                                .pciBusID = 0x18 + device / 2 * 0x10 + device % 2}; /* as in the described PCIe box */
     return cudaSuccess;
 }
 
