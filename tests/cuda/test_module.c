@@ -11,7 +11,7 @@ TEST(cards_are_listed)
     assert_int_equal(survey.card_count, 4);
     assert_int_equal(survey.cards[2].ordinal, 2);
     assert_string_equal(survey.cards[2].name, "Emulated GPU");
-    assert_string_equal(survey.cards[2].pci_bus_id, "0000:03:00.0");
+    assert_string_equal(survey.cards[2].pci_bus_id, "0000:28:00.0");
     assert_int_equal(survey.cards[2].memory_bytes, HX_GIB);
     assert_ok(hx_gpu_find("cpu", &survey));
     assert_string_equal(survey.backend, "cpu");

@@ -140,6 +140,44 @@ TEST(a_stalled_disk_drops_the_deepest_writes_and_holds_nobody_up)
     assert_int_equal(get((context){1, 20}), 6);
 }
 
+static void hang(void *gate, hx_status status)
+{
+    (void)status;
+    pthread_mutex_lock(gate);
+    pthread_mutex_unlock(gate);
+}
+
+/* As a hang does: a wait on them times out. */
+static void fail_devices(void)
+{
+    static pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+    hx_stream *stream;
+    hx_event *done;
+    assert_ok(hx_stream_open(gpu, 0, HX_TRANSFER_STREAM, &stream));
+    assert_ok(hx_event_open(gpu, 0, &done));
+    pthread_mutex_lock(&gate);
+    assert_ok(hx_stream_notify(stream, hang, &gate));
+    assert_ok(hx_stream_record(stream, done));
+    assert_fails(hx_event_wait(done, hx_now_ns()), HX_TIMEOUT, "out of use");
+    pthread_mutex_unlock(&gate);
+    hx_stream_close(stream);
+    hx_event_close(done);
+}
+
+TEST(memory_that_a_hung_device_may_write_is_never_reused)
+{
+    hx_put_result result;
+    open_layout((hx_layout){1, 1}, 10,
+                (hx_store_options){.dram_bytes = 10 * (uint64_t)BLOCK_BYTES, .disk_bytes = 2 * HX_MIB});
+    fail_devices();
+    run((context){1, 4});
+    assert_ok(hx_store_flush(store, SOON));
+    assert_int_equal(metric("dram_blocks") + metric("disk_blocks"), 0);
+    assert_int_equal(put((context){2, 10}), 6);
+    assert_int_equal(get((context){2, 10}), 6);
+    assert_fails(try_put((context){2, 6}, (hx_put_options){.durable = true}, &result), HX_IO, "restart");
+}
+
 static void *churn(void *argument)
 {
     uint64_t seed = *(uint64_t *)argument;
@@ -192,6 +230,7 @@ int main(void)
         DEVICE_TEST(the_devices_alone_serve_puts_and_gets),
         DEVICE_TEST(a_reservation_takes_all_its_blocks_or_none),
         DEVICE_TEST(a_stalled_disk_drops_the_deepest_writes_and_holds_nobody_up),
+        DEVICE_TEST(memory_that_a_hung_device_may_write_is_never_reused),
         DEVICE_TEST(racing_callers_under_pressure_never_see_a_wrong_byte),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
