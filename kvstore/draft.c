@@ -13,6 +13,7 @@
 #define RUN_BYTES (32 * HX_MIB)
 #define WRITE_BYTES HX_MIB
 enum { MIN_RUNS_ON_DISK = 16 }; /* space comes back a run at a time */
+enum { MAX_IDLE_SHARE = 8 };    /* with more than an eighth of the disk free, a run is cut to fit the holes */
 
 hx_draft *hx_draft_create(const hx_chain *chain, size_t depth)
 {
@@ -43,30 +44,56 @@ void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source)
     draft->keys[draft->count] = source->block->key;
     draft->sources[draft->count++] = source;
     source->block->dirty = true;
+    hx_eviction_admit(chain->store, source->block, HX_DISK);
     hx_resident_pin(chain->store, source);
     chain->store->counters.dirty_bytes += hx_spec_block_bytes(&draft->space->spec);
+}
+
+static hx_status halve(hx_draft *draft)
+{
+    size_t block_tokens = draft->space->spec.block_tokens;
+    uint32_t kept = draft->count / 2, moved = draft->count - kept;
+    hx_draft *rest = malloc(sizeof *rest + moved * block_tokens * sizeof(uint32_t));
+    if (!rest)
+        return HX_OUT_OF_MEMORY();
+    *rest = (hx_draft){.ticket = draft->ticket,
+                       .space = draft->space,
+                       .parent = draft->keys[kept - 1],
+                       .first_depth = draft->first_depth + kept,
+                       .count = moved,
+                       .capacity = moved};
+    memcpy(rest->keys, draft->keys + kept, moved * sizeof *rest->keys);
+    memcpy(rest->sources, draft->sources + kept, moved * sizeof *rest->sources);
+    memcpy(rest->tokens, draft->tokens + kept * block_tokens, moved * block_tokens * sizeof(uint32_t));
+    hx_list_insert_before(draft->link.next, &rest->link);
+    draft->count = draft->capacity = kept;
+    return HX_OK;
 }
 
 hx_status hx_draft_place(hx_store *store, hx_draft *draft)
 {
     hx_extents *extents = &store->disk->tier->extents;
-    size_t bytes = hx_run_layout_of(&draft->space->spec, draft->count).total_bytes;
-    /* Its nearest ancestor on disk must stay there; those between are on their way. */
-    hx_key anchor = draft->parent;
-    for (uint32_t depth = draft->first_depth; depth > 0; depth--) {
-        const hx_block *ancestor = hx_index_find(store, &anchor);
-        if (!ancestor || (!ancestor->run && !ancestor->dirty))
-            return HX_NO_SPACE;
-        if (ancestor->run)
-            break;
-        anchor = ancestor->parent;
-    }
-    if (bytes > extents->capacity_bytes)
+    const hx_block *parent = hx_index_find(store, &draft->parent);
+    if (draft->first_depth > 0 && !(parent && (parent->run || parent->dirty)))
         return HX_NO_SPACE;
-    hx_extent *extent;
-    while (!hx_run_metadata_fits(store, draft->count) || !(extent = hx_extents_take(extents, bytes))) {
-        hx_block *victim;
-        HX_TRY(hx_eviction_choose(store, HX_DISK, &anchor, false, &victim));
+    hx_scan scan = hx_scan_start(store, HX_DISK, &draft->parent, false);
+    hx_extent *extent = NULL;
+    while (!extent) {
+        size_t bytes = hx_run_layout_of(&draft->space->spec, draft->count).total_bytes;
+        bool listable = hx_run_metadata_fits(store, draft->count);
+        if (bytes > extents->capacity_bytes)
+            return HX_NO_SPACE;
+        if (listable && (extent = hx_extents_take(extents, bytes)))
+            break;
+        /* Evicting on until neighbours happen to be free could empty most of the disk. */
+        bool scattered = extents->capacity_bytes - extents->used_bytes > extents->capacity_bytes / MAX_IDLE_SHARE;
+        if (listable && scattered && draft->count > 1) {
+            HX_TRY(halve(draft));
+            continue;
+        }
+        hx_block *victim = hx_scan_next(&scan);
+        if (!victim)
+            return scan.pinned ? HX_BUSY : HX_NO_SPACE;
         hx_eviction_evict(store, victim, HX_DISK);
     }
     HX_TRY(hx_run_create(store, draft->space, draft->count, extent, &draft->run));
@@ -126,26 +153,38 @@ hx_status hx_draft_write(hx_store *store, hx_draft *draft, char *staging, hx_wai
     return HX_OK;
 }
 
-void hx_draft_finish(hx_store *store, hx_draft *draft, bool synced)
+static void release_blocks(hx_store *store, hx_draft *draft, bool synced)
 {
+    if (draft->released)
+        return;
+    draft->released = true;
     store->counters.dirty_bytes -= draft->count * hx_spec_block_bytes(&draft->space->spec);
     for (uint32_t slot = 0; slot < draft->count; slot++) {
         hx_block *block = draft->sources[slot]->block; /* NULL if it was deleted meanwhile */
-        if (!block)
-            continue;
-        block->dirty = false;
-        if (synced)
+        if (block && synced) {
             hx_run_attach(store, draft->run, slot, block);
-        else
+        } else if (block) {
+            hx_eviction_remove(store, block, HX_DISK);
+            block->dirty = false;
             store->counters.dropped_writes++;
-    }
-    for (uint32_t slot = 0; slot < draft->count; slot++)
+        }
         hx_resident_unpin(store, draft->sources[slot]);
+    }
+    hx_store_wake(store);
+}
+
+void hx_draft_abandon(hx_store *store, hx_draft *draft)
+{
+    release_blocks(store, draft, false);
+}
+
+void hx_draft_finish(hx_store *store, hx_draft *draft, bool synced)
+{
+    release_blocks(store, draft, synced);
     if (draft->run) {
         hx_journal_run(store, draft->run);
         hx_run_unpin(store, draft->run);
     }
     hx_list_remove(&draft->link);
     free(draft);
-    hx_store_wake(store);
 }

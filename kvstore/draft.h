@@ -15,7 +15,8 @@ typedef struct hx_draft {
     hx_key parent;
     uint32_t first_depth;
     uint32_t count, capacity;
-    hx_run *run; /* once it has a place */
+    bool released; /* its blocks are no longer pinned or dirty */
+    hx_run *run;   /* once it has a place */
     hx_key keys[HX_MAX_RUN_SLOTS];
     hx_resident *sources[HX_MAX_RUN_SLOTS];
     uint32_t tokens[];
@@ -27,11 +28,14 @@ hx_draft *hx_draft_create(const hx_chain *chain, size_t depth);
 bool hx_draft_leads_to(const hx_draft *draft, const hx_chain *chain, size_t depth);
 void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source);
 
-/* Finds it a place, evicting from the disk as needed. HX_BUSY if reads are in the way, HX_NO_SPACE if the run does not
+/* Finds it a place, evicting from the disk as needed. Where the free space is in small pieces, its later blocks go to
+ * new drafts, linked after it. HX_BUSY if reads are in the way, HX_NO_SPACE if the run does not
  * fit or would be useless without its parent. */
 hx_status hx_draft_place(hx_store *store, hx_draft *draft);
 /* Without the lock: lays the run out in `staging`, which is in a DRAM tier, and starts writing it. */
 hx_status hx_draft_write(hx_store *store, hx_draft *draft, char *staging, hx_waiter *writes);
+/* Counts the write as dropped and lets go of its blocks, while the run may still be on its way to the drive. */
+void hx_draft_abandon(hx_store *store, hx_draft *draft);
 /* Unlinks and frees it. If its bytes are `synced`, the run joins the index; otherwise the write counts as dropped. */
 void hx_draft_finish(hx_store *store, hx_draft *draft, bool synced);
 

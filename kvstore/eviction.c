@@ -10,7 +10,7 @@ static hx_policy_node *node_of(hx_block *block, hx_level level)
     if (!block)
         return NULL;
     if (level == HX_DISK)
-        return block->run ? &block->on_disk : NULL;
+        return block->run || block->dirty ? &block->on_disk : NULL;
     return block->in[level] ? &block->in[level]->node : NULL;
 }
 
@@ -23,13 +23,11 @@ void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level)
 {
     hx_policy_node *parent = node_of(hx_index_find(store, &block->parent), level);
     hx_policy_admit(&store->policies[level], node_of(block, level), parent, !parent && block->depth > 0);
-    store->counters.levels[level].blocks++;
 }
 
 void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level)
 {
     hx_policy_remove(&store->policies[level], node_of(block, level));
-    store->counters.levels[level].blocks--;
 }
 
 void hx_eviction_touch(hx_store *store, hx_block *block)
@@ -49,26 +47,30 @@ static void spare(hx_store *store, const hx_key *key)
         block->spared_in_scan = store->scans;
 }
 
-hx_status hx_eviction_choose(hx_store *store, hx_level level, const hx_key *parent, bool passing_through,
-                             hx_block **victim_out)
+hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, bool passing_through)
 {
-    const hx_policy *policy = &store->policies[level];
-    hx_status status = HX_NO_SPACE;
     store->scans++;
     if (parent)
         spare(store, parent);
-    for (hx_policy_node *node = NULL; (node = hx_policy_next_victim(policy, node));) {
+    return (hx_scan){.store = store, .level = level, .passing_through = passing_through};
+}
+
+hx_block *hx_scan_next(hx_scan *scan)
+{
+    hx_store *store = scan->store;
+    hx_level level = scan->level;
+    for (hx_policy_node *node; (node = hx_policy_next_victim(&store->policies[level], scan->last_skipped));) {
         hx_block *block = block_of(node, level);
-        bool pinned = (level == HX_DISK ? block->run->pins : block->in[level]->pins) > 0;
-        bool needed = block->spared_in_scan == store->scans && !(passing_through && block->run);
-        if (!pinned && !needed) {
-            *victim_out = block;
-            return HX_OK;
-        }
-        status = pinned ? HX_BUSY : status;
+        bool unwritten = level == HX_DISK && !block->run;
+        bool pinned = !unwritten && (level == HX_DISK ? block->run->pins : block->in[level]->pins) > 0;
+        bool may_go = scan->passing_through && (block->run || block->in[HX_DEVICE]);
+        if (!pinned && !unwritten && (block->spared_in_scan != store->scans || may_go))
+            return block;
+        ++*(pinned ? &scan->pinned : &scan->needed);
+        scan->last_skipped = node;
         spare(store, &block->parent); /* which the walk has yet to reach */
     }
-    return status;
+    return NULL;
 }
 
 void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level)
@@ -83,7 +85,8 @@ void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level)
 void hx_store_evict_all(hx_store *store, hx_level level)
 {
     hx_store_lock(store);
-    for (hx_block *victim; hx_eviction_choose(store, level, NULL, false, &victim) == HX_OK;)
+    hx_scan scan = hx_scan_start(store, level, NULL, false);
+    for (hx_block *victim; (victim = hx_scan_next(&scan));)
         hx_eviction_evict(store, victim, level);
     hx_store_unlock(store);
 }

@@ -4,17 +4,27 @@
 
 #include "kvstore/state.h"
 
-/* The block has just gained a copy in this tier, or is about to lose it. */
+/* The block has just gained a copy in this tier, or is about to lose it. For the disk that includes a dirty block, so
+ * that its children find their place whichever is written first. */
 void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level);
 void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level);
 /* A use, in every tier that holds the block. Touch a context's blocks in order. */
 void hx_eviction_touch(hx_store *store, hx_block *block);
 
-/* The block to evict from a tier, to make room for a child of `parent` (NULL for none). It is not pinned there, nor an
- * ancestor of that child or of a pinned block. With `passing_through`, ancestors that are safe on disk may go.
- * HX_BUSY: there would be one if pins ended. HX_NO_SPACE: there would not. Neither sets the error text. */
-hx_status hx_eviction_choose(hx_store *store, hx_level level, const hx_key *parent, bool passing_through,
-                             hx_block **victim_out);
+/* A search of one tier for room for a child of some block. It lasts while the lock is held, and until the next. */
+typedef struct hx_scan {
+    hx_store *store;
+    hx_level level;
+    bool passing_through; /* ancestors that another tier holds may go */
+    const hx_policy_node *last_skipped;
+    size_t pinned, needed; /* how many it has skipped, and why */
+} hx_scan;
+
+/* `parent` may be NULL. */
+hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, bool passing_through);
+/* The next block to evict, or NULL. It is not pinned in that tier, nor an ancestor of the child or of a block that is.
+ */
+hx_block *hx_scan_next(hx_scan *scan);
 /* Takes the block's copy out of one tier. */
 void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level);
 

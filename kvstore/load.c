@@ -9,8 +9,6 @@
 
 #include <stdlib.h>
 
-enum { LEASE_PATIENCE_MS = 2000 };
-
 /* Some layers of a load between memory tiers. */
 typedef struct batch {
     hx_load *load;
@@ -234,7 +232,7 @@ hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks,
     hx_store *store = chain->store;
     /* A lease in DRAM is a window on its context and may be short; on devices each block short is a recompute. */
     bool window = level == HX_DRAM;
-    int64_t patience_ns = window ? hx_deadline_in_ms(LEASE_PATIENCE_MS) : 0;
+    hx_patience patience = {.deadline_ns = deadline_ns, .for_leases = window};
     hx_match match = {0};
     hx_load *loads[2] = {NULL, NULL}; /* from memory and from disk: a slow disk must not hold the first up */
     hx_status status = HX_OK;
@@ -246,8 +244,7 @@ hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks,
             match.blocks++;
             match.blocks_at[source]++;
             store->counters.levels[source].hit_blocks++;
-        } else if (status != HX_BUSY || (window && match.blocks) ||
-                   !hx_resident_await_room(store, patience_ns, deadline_ns)) {
+        } else if (status != HX_BUSY || (window && match.blocks) || !hx_resident_await_room(store, &patience)) {
             break;
         }
     }

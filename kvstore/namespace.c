@@ -2,6 +2,7 @@
 
 #include "kvstore/journal.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/run.h"
 #include "kvstore/writer.h"
 
 #include <stdio.h>
@@ -130,7 +131,10 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
     if (hx_key_equal(&spec->fingerprint, &(hx_key){{0}}))
         full.fingerprint = hx_fingerprint_of_name(name);
     hx_store_lock(store);
-    hx_status status = hx_name_add(store, name, &full);
+    hx_name *entry;
+    bool fits = hx_name_metadata_fits(store) || find_name(store, name, &entry) != HX_NOT_FOUND;
+    hx_status status = fits ? hx_name_add(store, name, &full)
+                            : HX_FAIL(HX_NO_SPACE, "--disk has no room for another namespace; raise it or delete one");
     if (status == HX_OK)
         status = hx_writer_sync(store, false, deadline_ns);
     hx_store_unlock(store);

@@ -51,14 +51,14 @@ static hx_status make_room(hx_store *store, const hx_key *parent)
 {
     hx_status status = HX_NO_SPACE;
     for (int level = HX_DISK; level >= HX_DEVICE; level--) {
-        hx_block *victim;
-        hx_status found = hx_eviction_choose(store, (hx_level)level, parent, false, &victim);
-        if (found == HX_OK) {
+        hx_scan scan = hx_scan_start(store, (hx_level)level, parent, false);
+        hx_block *victim = hx_scan_next(&scan);
+        if (victim) {
             store->counters.levels[level].evicted_blocks++;
             hx_index_delete(store, victim);
             return HX_OK;
         }
-        status = found == HX_BUSY ? found : status;
+        status = scan.pinned ? HX_BUSY : status;
     }
     return HX_FAIL(status, "the index is at its limit of %llu blocks, and all are in use",
                    (unsigned long long)store->options.max_blocks);
@@ -88,6 +88,8 @@ void hx_index_prune(hx_store *store, hx_block *block)
 {
     if (block->in[HX_DEVICE] || block->in[HX_DRAM] || block->run)
         return;
+    if (block->dirty)
+        hx_eviction_remove(store, block, HX_DISK);
     hx_block **place = bucket_of(&store->index, &block->key);
     while (*place != block)
         place = &(*place)->next_in_bucket;

@@ -8,8 +8,6 @@
 
 #include <stdlib.h>
 
-enum { PUT_PATIENCE_MS = 2000 };
-
 struct hx_put {
     const hx_chain *chain;
     hx_put_options options;
@@ -55,6 +53,13 @@ static hx_status persist(const hx_put *put)
     return HX_OK;
 }
 
+/* A block whose parent has been evicted would be of no use, and would not protect its context's start. Slices of
+ * successive blocks may complete in any order. */
+static bool lost_parent(const hx_put *put)
+{
+    return !put->options.slice && put->depth > 0 && !hx_chain_block(put->chain, put->depth - 1);
+}
+
 static hx_status try_begin_block(hx_put *put)
 {
     const hx_chain *chain = put->chain;
@@ -68,16 +73,14 @@ static hx_status try_begin_block(hx_put *put)
     hx_room room = {chain, put->depth, HX_DRAM, .passing_through = true};
     if (put->options.slice)
         return hx_partial_claim(&room, &put->options, &put->target);
-    if (put->depth > 0 && !hx_chain_block(chain, put->depth - 1))
-        return HX_NO_SPACE; /* its parent has been evicted already */
-    return hx_resident_create(&room, &put->target);
+    return lost_parent(put) ? HX_NO_SPACE : hx_resident_create(&room, &put->target);
 }
 
 static hx_status begin_block(hx_put *put)
 {
-    int64_t patience_ns = hx_deadline_in_ms(PUT_PATIENCE_MS);
+    hx_patience patience = {.deadline_ns = put->options.deadline_ns, .for_leases = true};
     hx_status status = put->cut_short ? HX_OK : try_begin_block(put);
-    while (status == HX_BUSY && hx_resident_await_room(put->chain->store, patience_ns, put->options.deadline_ns))
+    while (status == HX_BUSY && hx_resident_await_room(put->chain->store, &patience))
         status = try_begin_block(put);
     return status;
 }
@@ -89,9 +92,10 @@ static void promote(const hx_put *put)
     if (store->options.dram_bytes || !store->options.device_bytes)
         return;
     hx_load *load = NULL;
+    hx_patience patience = {.deadline_ns = put->options.deadline_ns};
     hx_room room = {put->chain, put->depth, HX_DEVICE, false};
     for (hx_block *block; (block = put->target->block) && !block->in[HX_DEVICE];)
-        if (hx_load_add(&load, &room, block) != HX_BUSY || !hx_resident_await_room(store, 0, put->options.deadline_ns))
+        if (hx_load_add(&load, &room, block) != HX_BUSY || !hx_resident_await_room(store, &patience))
             break;
     hx_load_start(load);
 }
@@ -102,7 +106,9 @@ static hx_status end_block(hx_put *put)
     if (!put->target)
         return HX_OK;
     bool whole = !put->options.slice || hx_partial_fill(store, put->target, &put->slice);
-    hx_status status = whole ? hx_resident_publish(put->target, put->chain, put->depth) : HX_OK;
+    hx_status status = HX_OK;
+    if (whole)
+        status = lost_parent(put) ? HX_NO_SPACE : hx_resident_publish(put->target, put->chain, put->depth);
     if (whole && status == HX_OK) {
         put->new_blocks++;
         promote(put);
@@ -154,22 +160,27 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
 {
     const hx_chain *chain = put->chain;
     hx_store *store = chain->store;
-    size_t blocks = hx_chain_blocks(chain), stored = 0, on_disk = 0;
+    size_t blocks = hx_chain_blocks(chain), on_disk = 0, in_memory = 0;
     if (put->depth < blocks)
         return HX_FAIL(HX_INVALID, "the data ends in block %zu, but the tokens make %zu whole blocks", put->depth + 1,
                        blocks);
-    /* Without a DRAM tier, what is stored is known only once the disk has taken it. */
-    if (put->options.durable || !store->options.dram_bytes)
+    /* Of a context larger than DRAM, what is stored is known only once the disk has taken it. */
+    bool overflows = blocks * hx_spec_block_bytes(&chain->space->spec) > store->options.dram_bytes;
+    if (put->options.durable || overflows)
         HX_TRY(hx_writer_sync(store, true, put->options.deadline_ns));
     hx_chain_touch(chain, blocks);
-    for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++)
-        on_disk += block->run != NULL;
+    size_t stored = 0;
+    for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {
+        on_disk += on_disk == stored && block->run;
+        in_memory += in_memory == stored && (block->in[HX_DEVICE] || block->in[HX_DRAM]);
+    }
     if (put->options.durable && on_disk < blocks) {
         if (put->disk_errors != store->counters.disk_errors)
             return hx_writer_last_error(store);
         return HX_FAIL(HX_NO_SPACE, "only %zu of %zu blocks could be kept on disk; raise --disk", on_disk, blocks);
     }
-    *stored_out = stored;
+    /* Reading such a context's start from disk would evict an end that only DRAM holds. */
+    *stored_out = overflows ? HX_MAX(on_disk, in_memory) : stored;
     return HX_OK;
 }
 

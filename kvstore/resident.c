@@ -1,6 +1,7 @@
 #include "kvstore/resident.h"
 
 #include "base/size.h"
+#include "kvstore/chain.h"
 #include "kvstore/eviction.h"
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
@@ -10,6 +11,8 @@
 
 #include <assert.h>
 #include <stdlib.h>
+
+enum { LEASE_PATIENCE_MS = 2000 };
 
 static const char *const budget_flags[] = {[HX_DEVICE] = "--device-mem", [HX_DRAM] = "--dram"};
 
@@ -58,9 +61,10 @@ static void destroy(hx_store *store, hx_resident *resident)
 }
 
 /* Memory that is pinned but has no block is invisible to the policy, and will come back. */
-static hx_status refuse(const hx_store *store, hx_level level, hx_status cause)
+static hx_status refuse(const hx_scan *scan)
 {
-    if (cause == HX_BUSY || store->private_residents[level])
+    hx_level level = scan->level;
+    if (scan->pinned || scan->store->private_residents[level])
         return HX_FAIL(HX_BUSY, "busy: all of the %s tier is leased; try again, or raise %s", hx_level_name(level),
                        budget_flags[level]);
     return HX_FAIL(HX_NO_SPACE, "the context is larger than the %s tier; raise %s", hx_level_name(level),
@@ -78,15 +82,18 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
         return HX_FAIL(HX_INVALID, "one block needs %s, which is more than the whole %s tier; raise %s",
                        hx_size_format(bytes).text, hx_level_name(room->level), budget_flags[room->level]);
     const hx_key *parent = room->depth <= hx_chain_blocks(room->chain) ? &room->chain->keys[room->depth] : NULL;
+    hx_scan scan = hx_scan_start(store, room->level, parent, room->passing_through);
     while (!(resident->shards[shard] = hx_extents_take(extents, bytes))) {
-        hx_block *victim;
         if (hx_partials_expire(store, hx_now_ns()))
             continue;
-        hx_status status = hx_eviction_choose(store, room->level, parent, room->passing_through, &victim);
-        if (status != HX_OK)
-            return refuse(store, room->level, status);
+        hx_block *victim = hx_scan_next(&scan);
+        if (!victim)
+            return refuse(&scan);
         hx_eviction_evict(store, victim, room->level);
     }
+    /* The context has gone cold while it grows. Warming it costs about what this scan did, and spares the next ones. */
+    if (scan.needed > room->depth / 2)
+        hx_chain_touch(room->chain, HX_MIN(room->depth, hx_chain_blocks(room->chain)));
     if (is_cache(store, room->level))
         store->counters.levels[room->level].used_bytes += resident->shards[shard]->bytes;
     return HX_OK;
@@ -116,11 +123,16 @@ hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
     return HX_OK;
 }
 
-bool hx_resident_await_room(hx_store *store, int64_t patience_ns, int64_t deadline_ns)
+bool hx_resident_await_room(hx_store *store, hx_patience *patience)
 {
     hx_writer_hurry(store);
-    bool busy = store->running_loads || store->counters.dirty_bytes;
-    return hx_store_wait(store, busy ? deadline_ns : HX_MIN(patience_ns, deadline_ns));
+    if (store->running_loads || store->counters.dirty_bytes) {
+        patience->leases_until_ns = 0;
+        return hx_store_wait(store, patience->deadline_ns);
+    }
+    if (!patience->leases_until_ns)
+        patience->leases_until_ns = hx_deadline_in_ms(patience->for_leases ? LEASE_PATIENCE_MS : 0);
+    return hx_store_wait(store, HX_MIN(patience->leases_until_ns, patience->deadline_ns));
 }
 
 void hx_resident_pin(hx_store *store, hx_resident *resident)
@@ -150,6 +162,7 @@ void hx_resident_attach(hx_store *store, hx_resident *resident, hx_block *block)
     resident->block = block;
     block->in[resident->level] = resident;
     store->private_residents[resident->level]--;
+    store->counters.levels[resident->level].blocks++;
     hx_eviction_admit(store, block, resident->level);
 }
 
@@ -157,6 +170,7 @@ void hx_resident_detach(hx_store *store, hx_resident *resident)
 {
     hx_block *block = resident->block;
     hx_eviction_remove(store, block, resident->level);
+    store->counters.levels[resident->level].blocks--;
     block->in[resident->level] = NULL;
     resident->block = NULL;
     hx_index_prune(store, block);

@@ -9,16 +9,23 @@ typedef struct hx_room {
     const hx_chain *chain;
     size_t depth;
     hx_level level;
-    bool passing_through; /* see hx_eviction_choose */
+    bool passing_through; /* see hx_scan */
 } hx_room;
 
 /* A private resident with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if
  * the block or its context is larger than the tier. */
 hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out);
 
-/* After HX_BUSY: lets go of the lock until there may be room. It waits for loads and disk writes until the deadline,
- * but for other callers' leases only until `patience_ns`, since they may be waiting too. False when it gives up. */
-bool hx_resident_await_room(hx_store *store, int64_t patience_ns, int64_t deadline_ns);
+/* A caller waits for loads and disk writes until its deadline, but for others' leases at most briefly, since their
+ * holders may be waiting too. */
+typedef struct hx_patience {
+    int64_t deadline_ns;
+    bool for_leases;
+    int64_t leases_until_ns; /* starts at 0 */
+} hx_patience;
+
+/* After HX_BUSY: lets go of the lock until there may be room. False when it gives up. */
+bool hx_resident_await_room(hx_store *store, hx_patience *patience);
 
 void hx_resident_pin(hx_store *store, hx_resident *resident);
 void hx_resident_unpin(hx_store *store, hx_resident *resident);

@@ -24,6 +24,11 @@ bool hx_run_metadata_fits(const hx_store *store, uint32_t slots)
            store->disk->metadata_budget_bytes;
 }
 
+bool hx_name_metadata_fits(const hx_store *store)
+{
+    return !store->disk || (store->name_count + 1) * NAME_METADATA_BYTES <= store->disk->metadata_budget_bytes / 2;
+}
+
 hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, hx_extent *extent, hx_run **run_out)
 {
     hx_disk *disk = store->disk;
@@ -69,13 +74,17 @@ void hx_run_attach(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
     block->slot = (uint8_t)slot;
     run->blocks[slot] = block;
     run->live |= (uint64_t)1 << slot;
-    hx_eviction_admit(store, block, HX_DISK);
+    if (!block->dirty)
+        hx_eviction_admit(store, block, HX_DISK);
+    block->dirty = false;
+    store->counters.levels[HX_DISK].blocks++;
 }
 
 void hx_run_detach(hx_store *store, hx_block *block)
 {
     hx_run *run = block->run;
     hx_eviction_remove(store, block, HX_DISK);
+    store->counters.levels[HX_DISK].blocks--;
     run->blocks[block->slot] = NULL;
     run->live &= ~((uint64_t)1 << block->slot);
     block->run = NULL;

@@ -8,6 +8,8 @@
 hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, hx_extent *extent, hx_run **run_out);
 /* Whether the catalog and the index have room in the budget for another run. */
 bool hx_run_metadata_fits(const hx_store *store, uint32_t slots);
+/* The same for another name. Names may take half of that room. */
+bool hx_name_metadata_fits(const hx_store *store);
 void hx_run_unpin(hx_store *store, hx_run *run);
 
 /* Makes a slot the block's copy on disk. The caller then records the run. */

@@ -105,6 +105,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
                                      global_tokens));
     HX_TRY(grow(sequence, blocks));
     hx_status status = HX_OK;
+    hx_patience patience = {.deadline_ns = deadline_ns};
     hx_store_lock(store);
     while (sequence->count < blocks) {
         status = hx_resident_create(&(hx_room){chain, sequence->count, HX_DEVICE, false},
@@ -114,7 +115,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
             continue;
         }
         /* A disk that does not keep up loses its writes, rather than hold the engine up. */
-        if (status != HX_BUSY || !(hx_resident_await_room(store, 0, deadline_ns) || hx_writer_drop_queued(store))) {
+        if (status != HX_BUSY || !(hx_resident_await_room(store, &patience) || hx_writer_give_up(store))) {
             keep_first(sequence, before);
             break;
         }

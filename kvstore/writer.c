@@ -22,6 +22,8 @@ struct hx_writer {
     uint64_t syncs_asked, syncs_done;
     uint64_t recorded_ticket; /* every draft up to this one is in the synced catalog, or was dropped */
     bool hurried, stopping;
+    bool stalled;           /* the batch has been abandoned */
+    atomic_bool gathering;  /* the batch's blocks are being read; set under the lock */
     bool staging_condemned; /* a device that was given up for hung may yet write to it */
     hx_error journal_error; /* of the latest flush */
     hx_error last_error;
@@ -62,7 +64,8 @@ bool hx_writer_add(const hx_chain *chain, size_t depth)
     if (source == HX_LEVELS)
         return true;
     uint64_t dirty_bytes = store->counters.dirty_bytes;
-    if (dirty_bytes && dirty_bytes + hx_spec_block_bytes(&chain->space->spec) > store->options.dirty_bytes)
+    if (writer->stalled ||
+        (dirty_bytes && dirty_bytes + hx_spec_block_bytes(&chain->space->spec) > store->options.dirty_bytes))
         return false;
     hx_draft *draft = draft_before(writer, chain, depth);
     if (!draft || draft->count == draft->capacity) {
@@ -104,15 +107,27 @@ void hx_writer_hurry(hx_store *store)
     hx_writer_wake(store);
 }
 
-bool hx_writer_drop_queued(hx_store *store)
+static void drop_queued(hx_writer *writer)
+{
+    HX_LIST_EACH (link, &writer->queued)
+        hx_draft_finish(writer->store, draft_at(link), false);
+}
+
+bool hx_writer_give_up(hx_store *store)
 {
     hx_writer *writer = writer_of(store);
-    if (!writer || hx_list_empty(&writer->queued))
+    uint64_t dirty_bytes = store->counters.dirty_bytes;
+    if (!writer)
         return false;
-    HX_LIST_EACH (link, &writer->queued)
-        hx_draft_finish(store, draft_at(link), false);
+    drop_queued(writer);
+    if (!writer->gathering) {
+        HX_LIST_EACH (link, &writer->batch) {
+            hx_draft_abandon(store, draft_at(link));
+            writer->stalled = true;
+        }
+    }
     hx_writer_wake(store);
-    return true;
+    return store->counters.dirty_bytes < dirty_bytes;
 }
 
 static void ripen_all(hx_writer *writer)
@@ -187,14 +202,16 @@ static bool fill_batch(hx_writer *writer)
 {
     uint64_t room = writer->staging->extents.capacity_bytes;
     int64_t now_ns = hx_now_ns();
-    HX_LIST_EACH (link, &writer->queued) {
+    for (hx_link *link = writer->queued.next, *next; link != &writer->queued; link = next) {
         hx_draft *draft = draft_at(link);
+        next = link->next;
         if (draft->ripe_ns > now_ns)
             continue;
         bool first = hx_list_empty(&writer->batch);
         if (!first && hx_run_layout_of(&draft->space->spec, draft->count).total_bytes > room)
             break;
         hx_status status = hx_draft_place(writer->store, draft);
+        next = link->next; /* it may have been split */
         if (status == HX_OK) {
             room -= draft->run->extent->bytes;
             hx_list_remove(link);
@@ -211,25 +228,37 @@ static bool fill_batch(hx_writer *writer)
 }
 
 /* Without the lock. */
-static hx_status write_batch(hx_writer *writer)
+static hx_status start_writes(hx_writer *writer, hx_waiter *writes)
 {
-    hx_tier *drive = writer->store->disk->tier;
-    hx_waiter writes = HX_WAITER_INIT;
     char *staging = writer->staging->memory;
     if (writer->staging_condemned)
         return HX_FAIL(HX_IO, "a device failed while its blocks were being written; restart to use the disk again");
     HX_LIST_EACH (link, &writer->batch) {
-        hx_status status = hx_draft_write(writer->store, draft_at(link), staging, &writes);
-        if (status != HX_OK) {
-            hx_waiter_done(hx_waiter_add(&writes), status);
-            writer->staging_condemned = writer->staging_condemned || status != HX_NO_MEMORY;
-            break;
-        }
+        hx_status status = hx_draft_write(writer->store, draft_at(link), staging, writes);
+        writer->staging_condemned = status != HX_OK && status != HX_NO_MEMORY;
+        HX_TRY(status);
         staging += draft_at(link)->run->extent->bytes;
     }
-    HX_TRY(hx_waiter_wait(&writes)); /* a sync is not ordered after writes that are still in flight */
-    drive->submit(drive, HX_SYNC, NULL, 0, hx_waiter_done, hx_waiter_add(&writes));
-    return hx_waiter_wait(&writes);
+    return HX_OK;
+}
+
+/* Lets go of the lock meanwhile. */
+static hx_status write_batch(hx_writer *writer)
+{
+    hx_store *store = writer->store;
+    hx_tier *drive = store->disk->tier;
+    hx_waiter writes = HX_WAITER_INIT;
+    writer->gathering = true;
+    hx_store_unlock(store);
+    hx_waiter_done(hx_waiter_add(&writes), start_writes(writer, &writes));
+    writer->gathering = false;
+    if (hx_waiter_wait(&writes) == HX_OK) /* a sync is not ordered after writes that are still in flight */
+        drive->submit(drive, HX_SYNC, NULL, 0, hx_waiter_done, hx_waiter_add(&writes));
+    hx_status status = hx_waiter_wait(&writes);
+    hx_store_lock(store);
+    if (status != HX_OK)
+        note_failure(writer, status);
+    return status;
 }
 
 static void run_batch(hx_writer *writer)
@@ -237,20 +266,14 @@ static void run_batch(hx_writer *writer)
     hx_store *store = writer->store;
     for (int64_t patience_ns = hx_deadline_in_ms(READ_PATIENCE_MS); !fill_batch(writer);)
         if (!hx_store_wait(store, patience_ns))
-            hx_writer_drop_queued(store);
-    hx_status status = flush_records(writer);
+            drop_queued(writer);
+    bool recorded = flush_records(writer) == HX_OK;
     if (hx_list_empty(&writer->batch))
         return;
-    if (status == HX_OK) {
-        hx_store_unlock(store);
-        status = write_batch(writer);
-        hx_store_lock(store);
-        if (status != HX_OK)
-            note_failure(writer, status);
-    }
+    bool synced = recorded && !writer->stalled && write_batch(writer) == HX_OK;
     HX_LIST_EACH (link, &writer->batch)
-        hx_draft_finish(store, draft_at(link), status == HX_OK);
-    writer->hurried = false; /* whoever still lacks room will ask again */
+        hx_draft_finish(store, draft_at(link), synced);
+    writer->hurried = writer->stalled = false; /* whoever still lacks room will ask again */
     flush_records(writer);
 }
 

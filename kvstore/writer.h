@@ -12,7 +12,7 @@
 hx_status hx_writer_start(hx_store *store);
 void hx_writer_stop(hx_store *store);
 
-/* Queues a block of the chain, unless it is absent, on disk or queued. False if the cap on dirty bytes is reached. */
+/* Queues a block of the chain, unless it is absent, on disk or queued. False if the disk is too far behind. */
 bool hx_writer_add(const hx_chain *chain, size_t depth);
 /* No more blocks will follow the chain's, so they need not wait for company. */
 void hx_writer_end_chain(const hx_chain *chain);
@@ -20,8 +20,9 @@ void hx_writer_end_chain(const hx_chain *chain);
 void hx_writer_hurry(hx_store *store);
 /* The journal has news. */
 void hx_writer_wake(hx_store *store);
-/* Gives up the writes that have not begun. True if there were any. */
-bool hx_writer_drop_queued(hx_store *store);
+/* The disk has stalled: drops the writes that wait for it, and takes no more until its batch ends. True if that let go
+ * of any block. */
+bool hx_writer_give_up(hx_store *store);
 
 /* Waits until the records so far are durable, and with `blocks_too` until the blocks queued so far are durable or
  * dropped. */

@@ -3,6 +3,7 @@
 #include "tests/support/test_store.h"
 
 #include <ftw.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -95,6 +96,74 @@ TEST(a_context_larger_than_the_disk_keeps_its_start)
     reopen(SMALL);
     assert_in_range(get((context){1, 600}), 200, 290);
     assert_int_equal(metric("blocks"), cached((context){1, 600}));
+}
+
+TEST(a_put_reports_what_a_get_can_return)
+{
+    reopen((hx_store_options){.dram_bytes = 2 * HX_MIB, .disk_bytes = 2 * HX_MIB});
+    size_t stored = put((context){1, 500});
+    assert_in_range(get((context){1, 500}), stored, 499);
+    assert_true(stored > 100);
+}
+
+static void fill_disk(void)
+{
+    for (uint32_t id = 100; id < 110; id++)
+        put_durably((context){id, 40});
+}
+
+TEST(a_fork_of_a_prefix_that_is_still_dirty_is_kept)
+{
+    context slow = {1, 10, .family = 9, .shared = 3}, fork = {2, 120, .family = 9, .shared = 3};
+    reopen((hx_store_options){.dram_bytes = 4 * HX_MIB, .disk_bytes = 4 * HX_MIB});
+    fill_disk();
+    hx_chain *chain = chain_of(slow);
+    hx_put *writing = start_put(chain);
+    append_bytes(writing, slow, 0, 4 * (size_t)BLOCK_BYTES);
+    assert_int_equal(put_durably(fork), 120);
+    hx_put_abort(writing);
+    hx_chain_free(chain);
+}
+
+TEST(a_put_that_fills_a_gap_keeps_what_follows_it)
+{
+    reopen(SMALL);
+    put_durably((context){1, 15});
+    delete_from((context){1, 10}, 0);
+    for (uint32_t id = 100; metric("disk_used_bytes") < size_of("blocks.dat") - 5 * (size_t)BLOCK_BYTES; id++)
+        put_durably((context){id, 2});
+    assert_int_equal(metric("disk_evicted_blocks"), 0);
+    assert_int_equal(put_durably((context){1, 15}), 15);
+}
+
+TEST(a_long_run_does_not_flush_a_disk_of_short_ones)
+{
+    enum { CONTEXTS = 290 };
+    uint64_t seed = 1;
+    reopen((hx_store_options){.dram_bytes = HX_MIB, .disk_bytes = 16 * HX_MIB, .no_io_uring = true});
+    for (uint32_t id = 0; id < CONTEXTS; id++)
+        put_durably((context){id, 4});
+    for (int i = 0; i < 4 * CONTEXTS; i++)
+        get((context){(uint32_t)(test_random(&seed) % CONTEXTS), 4});
+    uint64_t before = metric("disk_blocks");
+    assert_int_equal(put_durably((context){1000, 64}), 64);
+    assert_true(metric("disk_blocks") > before * 3 / 4);
+    reopen((hx_store_options){.disk_bytes = 16 * HX_MIB});
+    assert_int_equal(get((context){1000, 64}), 64);
+}
+
+TEST(names_cannot_crowd_the_blocks_out)
+{
+    hx_status status = HX_OK;
+    reopen(POOLED);
+    for (int i = 0; status == HX_OK; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "n%d", i);
+        status = hx_store_create_namespace(store, name, &test_spec, SOON);
+    }
+    assert_fails(status, HX_NO_SPACE, "--disk");
+    reopen(POOLED);
+    assert_int_equal(put_durably((context){1, 100}), 100);
 }
 
 TEST(a_flipped_bit_anywhere_gives_exact_bytes_or_a_miss)
@@ -259,6 +328,11 @@ int main(void)
         STORE_TEST(a_read_promotes_and_readers_share_it),
         STORE_TEST(the_whole_directory_stays_within_its_budget),
         STORE_TEST(a_context_larger_than_the_disk_keeps_its_start),
+        STORE_TEST(a_put_reports_what_a_get_can_return),
+        STORE_TEST(a_fork_of_a_prefix_that_is_still_dirty_is_kept),
+        STORE_TEST(a_put_that_fills_a_gap_keeps_what_follows_it),
+        STORE_TEST(a_long_run_does_not_flush_a_disk_of_short_ones),
+        STORE_TEST(names_cannot_crowd_the_blocks_out),
         STORE_TEST(a_flipped_bit_anywhere_gives_exact_bytes_or_a_miss),
         STORE_TEST(a_lost_or_damaged_index_is_rebuilt_without_what_was_deleted),
         STORE_TEST(a_flipped_bit_in_the_catalog_changes_nothing),

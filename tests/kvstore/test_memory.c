@@ -66,6 +66,22 @@ TEST(a_context_larger_than_the_store_keeps_its_start)
     assert_int_equal(metric("dram_used_bytes"), 8 * BLOCK_BYTES);
 }
 
+TEST(a_put_stops_when_another_evicts_its_parent)
+{
+    context slow = {1, 20};
+    hx_put_result result;
+    open_with_room(8);
+    hx_chain *chain = chain_of(slow);
+    hx_put *writing = start_put(chain);
+    append_bytes(writing, slow, 0, 5 * (size_t)BLOCK_BYTES + 1);
+    put((context){2, 3});
+    append_bytes(writing, slow, 5 * (size_t)BLOCK_BYTES + 1, 20 * (size_t)BLOCK_BYTES);
+    assert_ok(hx_put_finish(writing, &result));
+    hx_chain_free(chain);
+    assert_int_equal(result.stored_blocks, 4);
+    assert_int_equal(get(slow) + get((context){2, 3}), 7);
+}
+
 TEST(a_full_tier_that_is_all_leased_is_busy)
 {
     hx_put_result result;
@@ -214,6 +230,7 @@ int main(void)
         STORE_TEST(the_first_write_wins),
         STORE_TEST(eviction_takes_the_oldest_context_from_its_end),
         STORE_TEST(a_context_larger_than_the_store_keeps_its_start),
+        STORE_TEST(a_put_stops_when_another_evicts_its_parent),
         STORE_TEST(a_full_tier_that_is_all_leased_is_busy),
         STORE_TEST(a_lease_keeps_deleted_bytes),
         STORE_TEST(space_moves_between_block_sizes),

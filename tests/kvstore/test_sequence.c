@@ -102,6 +102,13 @@ TEST(blocks_come_from_the_fastest_tier_that_has_them)
     assert_int_equal(match.blocks_at[HX_DISK], 4);
 }
 
+TEST(a_context_on_the_devices_passes_through_a_small_dram)
+{
+    open_layout((hx_layout){1, 1}, 30, (hx_store_options){.dram_bytes = 4 * (uint64_t)BLOCK_BYTES});
+    run((context){1, 30});
+    assert_int_equal(get((context){1, 30}), 30);
+}
+
 TEST(the_devices_alone_serve_puts_and_gets)
 {
     open_layout((hx_layout){2, 3}, 10, (hx_store_options){0});
@@ -138,6 +145,12 @@ TEST(a_stalled_disk_drops_the_deepest_writes_and_holds_nobody_up)
     block_writes = IO_WORKS;
     open_layout((hx_layout){1, 1}, 20, options);
     assert_int_equal(get((context){1, 20}), 6);
+
+    block_writes = IO_STALLS;
+    for (uint32_t id = 3; id < 6; id++) /* each needs the room of the blocks that are stuck */
+        run((context){id, 20});
+    block_writes = IO_WORKS;
+    assert_int_equal(put_durably((context){3, 20}), 20);
 }
 
 static void hang(void *gate, hx_status status)
@@ -227,6 +240,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         DEVICE_TEST(what_one_layout_wrote_every_other_reads),
         DEVICE_TEST(blocks_come_from_the_fastest_tier_that_has_them),
+        DEVICE_TEST(a_context_on_the_devices_passes_through_a_small_dram),
         DEVICE_TEST(the_devices_alone_serve_puts_and_gets),
         DEVICE_TEST(a_reservation_takes_all_its_blocks_or_none),
         DEVICE_TEST(a_stalled_disk_drops_the_deepest_writes_and_holds_nobody_up),

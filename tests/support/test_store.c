@@ -78,6 +78,23 @@ void fill_block(context which, size_t depth, void *bytes_out)
         memcpy((char *)bytes_out + i, &(uint64_t){test_random(&seed)}, sizeof seed);
 }
 
+hx_put *start_put(const hx_chain *chain)
+{
+    hx_put *writing;
+    assert_ok(hx_put_start(chain, &(hx_put_options){.deadline_ns = SOON}, &writing));
+    return writing;
+}
+
+void append_bytes(hx_put *writing, context which, size_t first, size_t end)
+{
+    for (size_t count; first < end; first += count) {
+        char bytes[BLOCK_BYTES];
+        count = HX_MIN(end - first, BLOCK_BYTES - first % BLOCK_BYTES);
+        fill_block(which, first / BLOCK_BYTES, bytes);
+        assert_ok(hx_put_append(writing, bytes + first % BLOCK_BYTES, count));
+    }
+}
+
 hx_status try_put(context which, hx_put_options options, hx_put_result *result_out)
 {
     hx_chain *chain = chain_of(which);

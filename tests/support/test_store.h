@@ -38,6 +38,9 @@ typedef struct context {
 
 hx_chain *chain_of(context which);
 void fill_block(context which, size_t depth, void *bytes_out);
+/* For a put that is held open: its start, and bytes `first` to `end` of its context. */
+hx_put *start_put(const hx_chain *chain);
+void append_bytes(hx_put *writing, context which, size_t first, size_t end);
 hx_status try_put(context which, hx_put_options options, hx_put_result *result_out);
 /* These return the blocks stored, cached or deleted. */
 size_t put(context which);
