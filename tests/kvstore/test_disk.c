@@ -114,13 +114,22 @@ static void fill_disk(void)
 
 TEST(a_fork_of_a_prefix_that_is_still_dirty_is_kept)
 {
-    context slow = {1, 10, .family = 9, .shared = 3}, fork = {2, 120, .family = 9, .shared = 3};
+    context slow = {1, 10, .family = 9, .shared = 3}, fork = {2, 60, .family = 9, .shared = 3};
     reopen((hx_store_options){.dram_bytes = 4 * HX_MIB, .disk_bytes = 4 * HX_MIB});
     fill_disk();
     hx_chain *chain = chain_of(slow);
     hx_put *writing = start_put(chain);
     append_bytes(writing, slow, 0, 4 * (size_t)BLOCK_BYTES);
-    assert_int_equal(put_durably(fork), 120);
+    hx_chain *forked = chain_of(fork);
+    hx_put *forking = start_put(forked);
+    append_bytes(forking, fork, 0, 60 * (size_t)BLOCK_BYTES);
+    while (metric("dirty_bytes") > 20 * (uint64_t)BLOCK_BYTES) /* its full runs go first */
+        usleep(1000);
+    hx_put_abort(forking);
+    hx_chain_free(forked);
+    assert_ok(hx_store_flush(store, SOON));
+    hx_store_evict_all(store, HX_DRAM);
+    assert_int_equal(get(fork), 60);
     hx_put_abort(writing);
     hx_chain_free(chain);
 }
