@@ -125,6 +125,7 @@ TEST(a_fork_of_a_prefix_that_is_still_dirty_is_kept)
     append_bytes(forking, fork, 0, 60 * (size_t)BLOCK_BYTES);
     while (metric("dirty_bytes") > 20 * (uint64_t)BLOCK_BYTES) /* its full runs go first */
         usleep(1000);
+    put_durably((context){3, 40});
     hx_put_abort(forking);
     hx_chain_free(forked);
     assert_ok(hx_store_flush(store, SOON));
