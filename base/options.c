@@ -71,7 +71,8 @@ static hx_status parse_value(const hx_option_spec *spec, const char *text, uint6
     case HX_TYPE_CHOICE:
         return parse_choice(spec->placeholder, text, number_out);
     case HX_TYPE_DTYPE:
-        HX_TRY(hx_dtype_parse(text, &dtype));
+        if (hx_dtype_parse(text, &dtype) != HX_OK || !strstr(spec->placeholder, hx_dtype_name(dtype)))
+            return HX_FAIL(HX_INVALID, "'%s' is not supported; use one of %s", text, spec->placeholder);
         *number_out = dtype;
         return HX_OK;
     default:

@@ -238,7 +238,7 @@ hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks,
     hx_status status = HX_OK;
     while (match.blocks < blocks.count) {
         hx_level source;
-        status = pin_block(&(hx_room){chain, blocks.first + match.blocks, level, window}, loads,
+        status = pin_block(&(hx_room){chain, blocks.first + match.blocks, level, .passing_through = window}, loads,
                            &residents_out[match.blocks], &source);
         if (status == HX_OK) {
             match.blocks++;

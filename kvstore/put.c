@@ -93,7 +93,7 @@ static void promote(const hx_put *put)
         return;
     hx_load *load = NULL;
     hx_patience patience = {.deadline_ns = put->options.deadline_ns};
-    hx_room room = {put->chain, put->depth, HX_DEVICE, false};
+    hx_room room = {put->chain, put->depth, .level = HX_DEVICE};
     for (hx_block *block; (block = put->target->block) && !block->in[HX_DEVICE];)
         if (hx_load_add(&load, &room, block) != HX_BUSY || !hx_resident_await_room(store, &patience))
             break;

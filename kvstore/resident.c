@@ -81,7 +81,7 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
     if (bytes > extents->capacity_bytes)
         return HX_FAIL(HX_INVALID, "one block needs %s, which is more than the whole %s tier; raise %s",
                        hx_size_format(bytes).text, hx_level_name(room->level), budget_flags[room->level]);
-    const hx_key *parent = room->depth <= hx_chain_blocks(room->chain) ? &room->chain->keys[room->depth] : NULL;
+    const hx_key *parent = room->holds_ancestors ? NULL : &room->chain->keys[room->depth];
     hx_scan scan = hx_scan_start(store, room->level, parent, room->passing_through);
     while (!(resident->shards[shard] = hx_extents_take(extents, bytes))) {
         if (hx_partials_expire(store, hx_now_ns()))

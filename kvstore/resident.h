@@ -10,6 +10,8 @@ typedef struct hx_room {
     size_t depth;
     hx_level level;
     bool passing_through; /* see hx_scan */
+    /* The caller pins its own copy of every ancestor, so the index's copies, which may be others, need no sparing. */
+    bool holds_ancestors;
 } hx_room;
 
 /* A private resident with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if

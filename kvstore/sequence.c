@@ -108,7 +108,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     hx_patience patience = {.deadline_ns = deadline_ns};
     hx_store_lock(store);
     while (sequence->count < blocks) {
-        status = hx_resident_create(&(hx_room){chain, sequence->count, HX_DEVICE, false},
+        status = hx_resident_create(&(hx_room){chain, sequence->count, HX_DEVICE, .holds_ancestors = true},
                                     &sequence->residents[sequence->count]);
         if (status == HX_OK) {
             sequence->count++;
@@ -182,10 +182,25 @@ static void write_behind(hx_sequence *sequence)
     for (; chain->store->options.dram_bytes && *in_dram < sequence->keyed; ++*in_dram) {
         hx_block *block = hx_chain_block(chain, *in_dram);
         if (block && !block->in[HX_DRAM] && hx_block_level(block) == HX_DEVICE &&
-            hx_load_add(&load, &(hx_room){chain, *in_dram, HX_DRAM, false}, block) != HX_OK)
+            hx_load_add(&load, &(hx_room){chain, *in_dram, .level = HX_DRAM}, block) != HX_OK)
             break;
     }
     hx_load_start(load);
+}
+
+/* Where another write came first, its copy on the devices replaces this one. Without such a copy, or if the index is
+ * full, the block stays private. */
+static void key_block(hx_sequence *sequence, size_t depth)
+{
+    hx_store *store = sequence->chain->store;
+    hx_resident **own = &sequence->residents[depth];
+    hx_block *first =
+        hx_resident_publish(*own, sequence->chain, depth) == HX_EXISTS ? hx_chain_block(sequence->chain, depth) : NULL;
+    if (!first || hx_block_level(first) != HX_DEVICE)
+        return;
+    hx_resident_pin(store, first->in[HX_DEVICE]);
+    hx_resident_unpin(store, *own);
+    *own = first->in[HX_DEVICE];
 }
 
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
@@ -201,9 +216,8 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
         hx_load_await(chain->store, sequence->residents, sequence->match.blocks,
                       hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
     sequence->loaded = true;
-    /* Where another write came first, or the index is full, the block stays private. */
     for (; sequence->keyed < full; sequence->keyed++)
-        (void)hx_resident_publish(sequence->residents[sequence->keyed], chain, sequence->keyed);
+        key_block(sequence, sequence->keyed);
     write_behind(sequence);
     hx_store_unlock(chain->store);
 }

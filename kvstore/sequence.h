@@ -41,7 +41,8 @@ hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stre
  */
 void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns);
 
-/* K and V now stand for this many tokens. Keys the full blocks and writes them behind, never waiting for a tier. */
+/* K and V now stand for this many tokens. Keys the full blocks, which may move them, and writes them behind, never
+ * waiting for a tier. */
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens);
 
 #endif

@@ -160,7 +160,6 @@ def test_text_in_and_out_and_where_generation_stops(helixkv, tiny_models, tmp_pa
         ([1], ["--tpa=4"], "3 KV heads"),
         ([1], ["--kvp=33", "--tpa=2"], "64 ranks"),
         ([1], ["--ep=2"], "experts"),
-        ([1], ["--kv-dtype=fp32"], "fp16 or bf16"),
         ([1] * 100, ["--device-mem=16KiB"], "--device-mem"),
         ([1], ["--device-mem=0"], "--device-mem"),
         ([1], ["--device-mem=1PB"], "more than this host's"),

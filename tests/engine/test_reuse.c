@@ -43,8 +43,8 @@ static void open_engine(hx_layout layout, uint32_t chunk, uint32_t threads, hx_s
     options.gpu = gpu;
     options.layout = layout;
     options.device_bytes = options.device_bytes ? options.device_bytes : 4 * HX_MIB;
-    options.dram_bytes = 4 * HX_MIB;
-    options.disk_bytes = 16 * HX_MIB;
+    options.dram_bytes = options.dram_bytes ? options.dram_bytes : 4 * HX_MIB;
+    options.disk_bytes = options.disk_bytes ? options.disk_bytes : 16 * HX_MIB;
     reopen(options);
     assert_ok(hx_store_create_namespace(store, "model", &spec, SOON));
     assert_ok(hx_weights_load(gpu, model_dir, &config, layout, &weights));
@@ -173,6 +173,47 @@ TEST(generated_tokens_are_cached_for_the_next_turn)
     free(cold.logits);
 }
 
+TEST(repeating_a_request_needs_no_more_room)
+{
+    hx_layout layout = {2, 1};
+    uint64_t no_room_to_spare = hx_sequence_device_bytes(&spec, layout, 20 + MAX_GENERATED);
+    open_engine(layout, 64, 0, (hx_store_options){.device_bytes = no_room_to_spare});
+    answer cold = ask(20, MAX_GENERATED, "");
+    for (int i = 0; i < 2; i++)
+        expect_same(&cold, 20, "", HX_DEVICE, 16);
+    free(cold.logits);
+}
+
+/* Every tier is barely large enough for one request. */
+TEST(random_requests_under_pressure_never_fail_or_differ)
+{
+    enum { LENGTHS = 6, STEP = 19, LONGEST = LENGTHS * STEP + MAX_GENERATED };
+    hx_layout layout = {2, 1};
+    uint64_t seed = 1, context_bytes = hx_sequence_device_bytes(&spec, (hx_layout){1, 1}, LONGEST);
+    answer cold[LENGTHS];
+    open_engine(layout, 48, 0,
+                (hx_store_options){.device_bytes = hx_sequence_device_bytes(&spec, layout, LONGEST),
+                                   .dram_bytes = context_bytes,
+                                   .disk_bytes = HX_MIB});
+    for (size_t i = 0; i < LENGTHS; i++)
+        cold[i] = ask((i + 1) * STEP, MAX_GENERATED, (char[]){(char)('0' + i), '\0'});
+    for (int round = 0; round < (hx_gpu_uses_host_memory(gpu) ? 300 : 5); round++) {
+        size_t i = test_random(&seed) % LENGTHS, deleted;
+        const char salt[] = {(char)('a' + test_random(&seed) % 9 / 4), '\0'};
+        answer warm = ask((i + 1) * STEP, MAX_GENERATED, salt);
+        assert_same_logits(warm.logits, cold[i].logits, MAX_GENERATED);
+        free(warm.logits);
+        if (test_random(&seed) % 4)
+            continue;
+        hx_chain *chain; /* leaves a gap */
+        assert_ok(hx_chain_create(store, "model", prompt, (i + 1) * BLOCK, salt, 1, &chain));
+        assert_ok(hx_chain_delete(chain, i, SOON, &deleted));
+        hx_chain_free(chain);
+    }
+    for (size_t i = 0; i < LENGTHS; i++)
+        free(cold[i].logits);
+}
+
 TEST(the_rest_of_a_batch_changes_nothing)
 {
     static const uint32_t lengths[BATCH] = {40, 1, 17};
@@ -254,6 +295,8 @@ int main(int argc, char **argv)
         ENGINE_TEST(every_tier_gives_the_same_logits_at_every_boundary),
         ENGINE_TEST(chunks_and_threads_change_nothing),
         ENGINE_TEST(generated_tokens_are_cached_for_the_next_turn),
+        ENGINE_TEST(repeating_a_request_needs_no_more_room),
+        ENGINE_TEST(random_requests_under_pressure_never_fail_or_differ),
         ENGINE_TEST(the_rest_of_a_batch_changes_nothing),
         ENGINE_TEST(a_failing_or_stalled_disk_costs_a_recompute),
         ENGINE_TEST(a_coherent_host_attends_over_dram_in_place),

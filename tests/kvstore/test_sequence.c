@@ -117,6 +117,15 @@ TEST(the_devices_alone_serve_puts_and_gets)
     assert_int_equal(run((context){1, 10}).blocks_at[HX_DEVICE], 10);
 }
 
+TEST(a_gap_is_recomputed_in_the_room_of_the_blocks_after_it)
+{
+    open_layout((hx_layout){1, 1}, 12, (hx_store_options){0});
+    run((context){1, 12});
+    delete_from((context){1, 3}, 2);
+    assert_int_equal(run((context){1, 12}).blocks, 2);
+    assert_int_equal(get((context){1, 12}), 12);
+}
+
 TEST(a_reservation_takes_all_its_blocks_or_none)
 {
     hx_match match;
@@ -242,6 +251,7 @@ int main(void)
         DEVICE_TEST(blocks_come_from_the_fastest_tier_that_has_them),
         DEVICE_TEST(a_context_on_the_devices_passes_through_a_small_dram),
         DEVICE_TEST(the_devices_alone_serve_puts_and_gets),
+        DEVICE_TEST(a_gap_is_recomputed_in_the_room_of_the_blocks_after_it),
         DEVICE_TEST(a_reservation_takes_all_its_blocks_or_none),
         DEVICE_TEST(a_stalled_disk_drops_the_deepest_writes_and_holds_nobody_up),
         DEVICE_TEST(memory_that_a_hung_device_may_write_is_never_reused),
