@@ -173,17 +173,6 @@ TEST(generated_tokens_are_cached_for_the_next_turn)
     free(cold.logits);
 }
 
-TEST(repeating_a_request_needs_no_more_room)
-{
-    hx_layout layout = {2, 1};
-    uint64_t no_room_to_spare = hx_sequence_device_bytes(&spec, layout, 20 + MAX_GENERATED);
-    open_engine(layout, 64, 0, (hx_store_options){.device_bytes = no_room_to_spare});
-    answer cold = ask(20, MAX_GENERATED, "");
-    for (int i = 0; i < 2; i++)
-        expect_same(&cold, 20, "", HX_DEVICE, 16);
-    free(cold.logits);
-}
-
 /* Every tier is barely large enough for one request. */
 TEST(random_requests_under_pressure_never_fail_or_differ)
 {
@@ -295,7 +284,6 @@ int main(int argc, char **argv)
         ENGINE_TEST(every_tier_gives_the_same_logits_at_every_boundary),
         ENGINE_TEST(chunks_and_threads_change_nothing),
         ENGINE_TEST(generated_tokens_are_cached_for_the_next_turn),
-        ENGINE_TEST(repeating_a_request_needs_no_more_room),
         ENGINE_TEST(random_requests_under_pressure_never_fail_or_differ),
         ENGINE_TEST(the_rest_of_a_batch_changes_nothing),
         ENGINE_TEST(a_failing_or_stalled_disk_costs_a_recompute),

@@ -106,6 +106,25 @@ TEST(a_put_reports_what_a_get_can_return)
     assert_true(stored > 100);
 }
 
+TEST(one_caller_never_fails_whatever_the_budgets)
+{
+    static const uint64_t dram_blocks[] = {0, 1, 3, 45, 200}, disk_mib[] = {0, 1, 3};
+    uint64_t seed = 1;
+    for (size_t i = 1; i < HX_COUNT(dram_blocks) * HX_COUNT(disk_mib); i++) {
+        uint64_t dram = dram_blocks[i / HX_COUNT(disk_mib)], disk = disk_mib[i % HX_COUNT(disk_mib)];
+        reopen((hx_store_options){.dram_bytes = dram * BLOCK_BYTES, .disk_bytes = disk * HX_MIB});
+        for (int round = 0; round < 150; round++) {
+            uint32_t id = (uint32_t)(test_random(&seed) % 30);
+            context which = {id, 1 + test_random(&seed) % 30, .family = 100 + id % 3, .shared = id % 5};
+            bool durable = disk && round % 3 == 0;
+            size_t stored = round % 4 == 3 ? 0 : durable ? put_durably(which) : put(which), got = get(which);
+            size_t expected = round % 4 == 3 ? 0 : disk ? which.blocks : HX_MIN(which.blocks, dram);
+            require(stored == expected && got >= stored, "round %d of budgets %zu: %zu stored and %zu got of %zu",
+                    round, i, stored, got, which.blocks);
+        }
+    }
+}
+
 static void fill_disk(void)
 {
     for (uint32_t id = 100; id < 110; id++)
@@ -339,6 +358,7 @@ int main(void)
         STORE_TEST(the_whole_directory_stays_within_its_budget),
         STORE_TEST(a_context_larger_than_the_disk_keeps_its_start),
         STORE_TEST(a_put_reports_what_a_get_can_return),
+        STORE_TEST(one_caller_never_fails_whatever_the_budgets),
         STORE_TEST(a_fork_of_a_prefix_that_is_still_dirty_is_kept),
         STORE_TEST(a_put_that_fills_a_gap_keeps_what_follows_it),
         STORE_TEST(a_long_run_does_not_flush_a_disk_of_short_ones),
