@@ -70,7 +70,7 @@ static hx_status halve(hx_draft *draft)
     return HX_OK;
 }
 
-hx_status hx_draft_place(hx_store *store, hx_draft *draft)
+hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait)
 {
     hx_extents *extents = &store->disk->tier->extents;
     const hx_block *parent = hx_index_find(store, &draft->parent);
@@ -92,6 +92,8 @@ hx_status hx_draft_place(hx_store *store, hx_draft *draft)
             continue;
         }
         hx_block *victim = hx_scan_next(&scan);
+        if (can_wait && scan.needed)
+            return HX_BUSY;
         if (!victim)
             return scan.pinned ? HX_BUSY : HX_NO_SPACE;
         hx_eviction_evict(store, victim, HX_DISK);

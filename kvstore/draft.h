@@ -30,8 +30,9 @@ void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source);
 
 /* Finds it a place, evicting from the disk as needed. Where the free space is in small pieces, its later blocks go to
  * new drafts, linked after it. HX_BUSY if reads are in the way, HX_NO_SPACE if the run does not
- * fit or would be useless without its parent. */
-hx_status hx_draft_place(hx_store *store, hx_draft *draft);
+ * fit or would be useless without its parent.
+ * With `can_wait`, also HX_BUSY rather than evict a block while a colder one is still to be written. */
+hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait);
 /* Without the lock: lays the run out in `staging`, which is in a DRAM tier, and starts writing it. */
 hx_status hx_draft_write(hx_store *store, hx_draft *draft, char *staging, hx_waiter *writes);
 /* Counts the write as dropped and lets go of its blocks, while the run may still be on its way to the drive. */

@@ -156,6 +156,22 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
     return HX_OK;
 }
 
+/* A block that was on disk when the put passed it, or on its way there, may have made room for another write since. */
+static hx_status persist_again(const hx_put *put)
+{
+    hx_put again = *put;
+    bool lost = false;
+    for (again.depth = 0; again.depth < put->depth; again.depth++) {
+        hx_block *block = hx_chain_block(put->chain, again.depth);
+        if (!block)
+            break;
+        lost = lost || !block->run;
+        hx_eviction_touch(put->chain->store, block);
+        HX_TRY(persist(&again));
+    }
+    return lost ? hx_writer_sync(put->chain->store, true, put->options.deadline_ns) : HX_OK;
+}
+
 static hx_status settle(const hx_put *put, size_t *stored_out)
 {
     const hx_chain *chain = put->chain;
@@ -168,6 +184,8 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
     bool overflows = blocks * hx_spec_block_bytes(&chain->space->spec) > store->options.dram_bytes;
     if (put->options.durable || overflows)
         HX_TRY(hx_writer_sync(store, true, put->options.deadline_ns));
+    if (put->options.durable)
+        HX_TRY(persist_again(put));
     hx_chain_touch(chain, blocks);
     size_t stored = 0;
     for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {

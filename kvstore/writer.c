@@ -210,7 +210,7 @@ static bool fill_batch(hx_writer *writer)
         bool first = hx_list_empty(&writer->batch);
         if (!first && hx_run_layout_of(&draft->space->spec, draft->count).total_bytes > room)
             break;
-        hx_status status = hx_draft_place(writer->store, draft);
+        hx_status status = hx_draft_place(writer->store, draft, !first);
         next = link->next; /* it may have been split */
         if (status == HX_OK) {
             room -= draft->run->extent->bytes;
