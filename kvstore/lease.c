@@ -34,6 +34,41 @@ hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_b
     return HX_OK;
 }
 
+hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                                hx_lease **lease_out)
+{
+    (void)layers;
+    size_t most = HX_MIN(HX_MAX(4 * HX_MIB / hx_spec_block_bytes(&chain->space->spec), 1), 1024);
+    return hx_lease_start(chain, blocks.first, HX_MIN(blocks.count, most), deadline_ns, lease_out);
+}
+
+size_t hx_chain_windows(const hx_chain *chain)
+{
+    (void)chain;
+    return 2;
+}
+
+hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_ns, size_t *blocks_out)
+{
+    (void)layer;
+    return hx_lease_wait(lease, deadline_ns, blocks_out);
+}
+
+const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer)
+{
+    return (const char *)hx_lease_block(lease, index) +
+           layer * hx_spec_layer_bytes(&lease->residents[index]->space->spec);
+}
+
+hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *match_out)
+{
+    hx_lease *lease;
+    HX_TRY(hx_lease_start(chain, blocks.first, blocks.count, 0, &lease));
+    *match_out = (hx_match){lease->count, {[HX_DISK] = lease->count}};
+    hx_lease_release(lease);
+    return HX_OK;
+}
+
 size_t hx_lease_blocks(const hx_lease *lease)
 {
     return lease->count;
