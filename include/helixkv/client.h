@@ -26,6 +26,7 @@ typedef struct hx_client_options {
     size_t struct_size;
     uint32_t timeout_ms;  /* a call fails when the server makes no progress for this long; 0 is a minute */
     uint32_t deadline_ms; /* a call fails when it has taken this long in all; 0 is no limit */
+    bool grpc_only;       /* never share memory with a server on this host */
 } hx_client_options;
 
 /* `address` is HOST:PORT or unix:PATH, and `options` may be NULL. The connection is made by the first call and again
@@ -113,6 +114,38 @@ HX_PUBLIC hx_status hx_client_get(hx_client *client, const hx_client_chain *chai
 /* Removes the chain's blocks from `first_block` on, durably. */
 HX_PUBLIC hx_status hx_client_delete(hx_client *client, const hx_client_chain *chain, uint64_t first_block,
                                      uint64_t *deleted_blocks_out);
+
+/* ---- Buffers. A server on this host copies straight into and out of one; with any other, the same calls use gRPC. */
+
+typedef struct hx_client_buffer hx_client_buffer;
+
+/* Allocates zeroed, page-aligned memory. That is slow, so keep the buffer; calls may share it at different offsets. */
+HX_PUBLIC hx_status hx_client_buffer_create(hx_client *client, uint64_t size, hx_client_buffer **buffer_out);
+HX_PUBLIC void *hx_client_buffer_bytes(const hx_client_buffer *buffer);
+/* After its calls have ended, and before its client is closed. Takes NULL. */
+HX_PUBLIC void hx_client_buffer_free(hx_client_buffer *buffer);
+
+typedef struct hx_client_transfer {
+    size_t struct_size;
+    hx_client_buffer *buffer;
+    uint64_t offset, size; /* in the buffer: exactly a put's bytes, or room for all that a get could match */
+    bool durable;          /* a put succeeds only once every block would survive a power cut */
+} hx_client_transfer;
+
+typedef enum hx_client_path { HX_PATH_GRPC = 1, HX_PATH_LOCAL = 2 } hx_client_path;
+
+typedef struct hx_client_result {
+    size_t struct_size;
+    uint64_t tokens;     /* that a get matched; after a put, the chain's cached prefix */
+    uint64_t new_tokens; /* that a put added */
+    uint64_t bytes;      /* of the matched tokens, or that a put sent */
+    hx_client_path path; /* that the bytes took */
+} hx_client_result;
+
+HX_PUBLIC hx_status hx_client_put_from(hx_client *client, const hx_client_chain *chain,
+                                       const hx_client_transfer *transfer, hx_client_result *result_out);
+HX_PUBLIC hx_status hx_client_get_into(hx_client *client, const hx_client_chain *chain,
+                                       const hx_client_transfer *transfer, hx_client_result *result_out);
 
 /* ---- The server's counters and gauges */
 

@@ -102,6 +102,21 @@ TEST(put_lookup_get_delete)
     assert_true(match.matched_tokens == 112 && match.dram_tokens == 112 && match.disk_tokens == 0);
 }
 
+TEST(a_buffer_round_trip)
+{
+    hx_client_buffer *buffer;
+    assert_ok(hx_client_buffer_create(client, 2 * (uint64_t)TOTAL_BYTES, &buffer));
+    uint8_t *bytes = memcpy(hx_client_buffer_bytes(buffer), data, TOTAL_BYTES);
+    hx_client_transfer half = {sizeof half, .buffer = buffer, .size = TOTAL_BYTES};
+    hx_client_result result = {.struct_size = sizeof result};
+    assert_ok(hx_client_put_from(client, &chain, &half, &result));
+    half.offset = TOTAL_BYTES;
+    assert_ok(hx_client_get_into(client, &chain, &half, &result));
+    assert_true(result.tokens == TOKENS && result.bytes == TOTAL_BYTES);
+    assert_memory_equal(bytes + TOTAL_BYTES, data, TOTAL_BYTES);
+    hx_client_buffer_free(buffer);
+}
+
 static hx_status count_and_stop(void *count, const char *name, const hx_client_namespace *info)
 {
     assert_string_equal(name, "a");
@@ -242,6 +257,7 @@ int main(void)
         data[i] = (uint8_t)test_random(&seed);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(put_lookup_get_delete, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_buffer_round_trip, set_up, tear_down),
         cmocka_unit_test_setup_teardown(the_servers_failures_keep_their_status_and_text, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_failing_callback_ends_only_its_call, set_up, tear_down),
         cmocka_unit_test_setup_teardown(structs_of_older_and_newer_headers, set_up, tear_down),
