@@ -21,7 +21,7 @@ static hx_block *block_of(hx_policy_node *node, hx_level level)
 
 void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level)
 {
-    hx_policy_node *parent = node_of(hx_index_find(store, &block->parent), level);
+    hx_policy_node *parent = node_of(hx_index_parent(store, block), level);
     hx_policy_admit(&store->policies[level], node_of(block, level), parent, !parent && block->depth > 0);
 }
 
@@ -32,7 +32,7 @@ void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level)
 
 void hx_eviction_touch(hx_store *store, hx_block *block)
 {
-    hx_block *parent_block = hx_index_find(store, &block->parent);
+    hx_block *parent_block = hx_index_parent(store, block);
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
         hx_policy_node *node = node_of(block, level), *parent = node_of(parent_block, level);
         if (node)
@@ -40,9 +40,14 @@ void hx_eviction_touch(hx_store *store, hx_block *block)
     }
 }
 
-static void spare(hx_store *store, const hx_key *key)
+float hx_eviction_promise(hx_store *store, const hx_block *block)
 {
-    hx_block *block = hx_index_find(store, key);
+    (void)store;
+    return 1 / (1 + (float)block->depth);
+}
+
+static void spare(hx_store *store, hx_block *block)
+{
     if (block)
         block->spared_in_scan = store->scans;
 }
@@ -51,7 +56,7 @@ hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, boo
 {
     store->scans++;
     if (parent)
-        spare(store, parent);
+        spare(store, hx_index_find(store, parent));
     return (hx_scan){.store = store, .level = level, .passing_through = passing_through};
 }
 
@@ -68,7 +73,7 @@ hx_block *hx_scan_next(hx_scan *scan)
             return block;
         ++*(pinned ? &scan->pinned : &scan->needed);
         scan->last_skipped = node;
-        spare(store, &block->parent); /* which the walk has yet to reach */
+        spare(store, hx_index_parent(store, block)); /* which the walk has yet to reach */
     }
     return NULL;
 }

@@ -10,6 +10,8 @@ void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level);
 void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level);
 /* A use, in every tier that holds the block. Touch a context's blocks in order. */
 void hx_eviction_touch(hx_store *store, hx_block *block);
+/* From 0 to 1, and higher for a block that is likelier to be used again. Cheap. */
+float hx_eviction_promise(hx_store *store, const hx_block *block);
 
 /* A search of one tier for room for a child of some block. It lasts while the lock is held, and until the next. */
 typedef struct hx_scan {

@@ -22,6 +22,14 @@ static inline bool hx_key_equal(const hx_key *a, const hx_key *b)
     return memcmp(a, b, sizeof *a) == 0;
 }
 
+/* A key is a digest, so its first bytes are a good hash. Two keys may share them: never serve bytes by a prefix. */
+static inline uint64_t hx_key_prefix(const hx_key *key)
+{
+    uint64_t prefix;
+    memcpy(&prefix, key, sizeof prefix);
+    return prefix;
+}
+
 /* One kind of KV. Equal specs share their blocks, whatever names they go by. */
 typedef struct hx_namespace_spec {
     hx_key fingerprint; /* of the model */

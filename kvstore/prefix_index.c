@@ -8,16 +8,14 @@
 
 enum { FIRST_BUCKETS = 1024 };
 
-static hx_block **bucket_of(const hx_index *index, const hx_key *key)
+static hx_block **bucket_of(const hx_index *index, uint64_t key_prefix)
 {
-    uint64_t hash; /* a key is a digest already */
-    memcpy(&hash, key, sizeof hash);
-    return &index->buckets[hash & (index->bucket_count - 1)];
+    return &index->buckets[key_prefix & (index->bucket_count - 1)];
 }
 
 static void link_block(hx_index *index, hx_block *block)
 {
-    hx_block **bucket = bucket_of(index, &block->key);
+    hx_block **bucket = bucket_of(index, hx_key_prefix(&block->key));
     block->next_in_bucket = *bucket;
     *bucket = block;
 }
@@ -41,8 +39,16 @@ static hx_status grow(hx_index *index)
 
 hx_block *hx_index_find(const hx_store *store, const hx_key *key)
 {
-    hx_block *block = store->index.buckets ? *bucket_of(&store->index, key) : NULL;
+    hx_block *block = store->index.buckets ? *bucket_of(&store->index, hx_key_prefix(key)) : NULL;
     while (block && !hx_key_equal(&block->key, key))
+        block = block->next_in_bucket;
+    return block;
+}
+
+hx_block *hx_index_parent(const hx_store *store, const hx_block *child)
+{
+    hx_block *block = child->depth ? *bucket_of(&store->index, child->parent) : NULL;
+    while (block && (hx_key_prefix(&block->key) != child->parent || block->depth + 1 != child->depth))
         block = block->next_in_bucket;
     return block;
 }
@@ -76,7 +82,7 @@ hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, 
     hx_block *block = malloc(sizeof *block);
     if (!block)
         return HX_OUT_OF_MEMORY();
-    *block = (hx_block){.key = *key, .parent = *parent, .space = space, .depth = (uint32_t)depth};
+    *block = (hx_block){.key = *key, .parent = hx_key_prefix(parent), .space = space, .depth = (uint32_t)depth};
     link_block(&store->index, block);
     store->counters.blocks++;
     space->blocks++;
@@ -90,7 +96,7 @@ void hx_index_prune(hx_store *store, hx_block *block)
         return;
     if (block->dirty)
         hx_eviction_remove(store, block, HX_DISK);
-    hx_block **place = bucket_of(&store->index, &block->key);
+    hx_block **place = bucket_of(&store->index, hx_key_prefix(&block->key));
     while (*place != block)
         place = &(*place)->next_in_bucket;
     *place = block->next_in_bucket;

@@ -5,6 +5,8 @@
 #include "kvstore/state.h"
 
 hx_block *hx_index_find(const hx_store *store, const hx_key *key);
+/* NULL for a first block, or if the parent is absent. It goes by a prefix of the key, so it is only for eviction. */
+hx_block *hx_index_parent(const hx_store *store, const hx_block *child);
 /* Adds a key that is absent, evicting if the index is at its cap. The caller gives the block a copy at once. */
 hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, const hx_key *parent, size_t depth,
                        hx_block **block_out);

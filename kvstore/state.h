@@ -60,7 +60,7 @@ typedef struct hx_run {
  * eviction or unlock. */
 struct hx_block {
     hx_key key;
-    hx_key parent;
+    uint64_t parent; /* the prefix of its key */
     hx_block *next_in_bucket;
     hx_namespace *space;
     hx_resident *in[HX_DISK];
