@@ -67,7 +67,7 @@ static hx_status find_or_create(const hx_room *room, const hx_put_options *put, 
     }
     item->key = *key;
     item->write_id = put->write_id;
-    item->deadline_ns = put->deadline_ns;
+    item->deadline_ns = put->join_ms ? hx_deadline_in_ms(put->join_ms) : put->deadline_ns;
     item->resident = resident;
     item->missing_cells = cells;
     hx_list_insert_before(&store->partials, &item->link);

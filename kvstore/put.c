@@ -1,4 +1,5 @@
 /* Writing blocks through host memory. Bytes land in a private resident, which is keyed only when it is whole. */
+#include "base/copy.h"
 #include "kvstore/chain.h"
 #include "kvstore/eviction.h"
 #include "kvstore/load.h"
@@ -36,6 +37,7 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     *put = (hx_put){
         .chain = chain, .options = *options, .slice = slice, .row_bytes = slice.heads.count * hx_spec_head_bytes(spec)};
     put->options.slice = options->slice ? &put->slice : NULL;
+    put->depth = HX_MIN(options->first_block, hx_chain_blocks(chain));
     put->disk_errors = chain->store->counters.disk_errors;
     *put_out = put;
     return HX_OK;
@@ -141,9 +143,9 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
         size_t row = put->received / put->row_bytes, column = put->received % put->row_bytes;
         size_t count = HX_MIN(size, put->row_bytes - column);
         if (put->target)
-            memcpy(hx_resident_address(chain->store, put->target, 0) +
-                       hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column,
-                   next, count);
+            hx_copy_streaming(hx_resident_address(chain->store, put->target, 0) +
+                                  hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column,
+                              next, count);
         next += count;
         size -= count;
         put->received += count;

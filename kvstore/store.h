@@ -149,6 +149,8 @@ typedef struct hx_put_options {
      * they cover it. Parts still alone at the first one's deadline are discarded. */
     const hx_slice *slice;
     uint64_t write_id;
+    int64_t join_ms;    /* if set, a block waits this long for its other slices, whatever the deadline */
+    size_t first_block; /* the bytes start at this block; whole blocks are kept only if the one before is cached */
 } hx_put_options;
 
 typedef struct hx_put_result {
