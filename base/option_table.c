@@ -54,6 +54,14 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_STALL_TIMEOUT] = {"stall-timeout", HX_TYPE_COUNT, "SECONDS", "30",
                               "end a call that makes no progress for this long", 1, MAX_SECONDS},
 
+    [HX_OPT_PATH] = {"path", HX_TYPE_CHOICE, "local|grpc|disk|device", NULL,
+                     "what to measure (default: the first three)"},
+    [HX_OPT_WORKLOAD] = {"workload", HX_TYPE_CHOICE, "contexts|conversations", NULL,
+                         "whole contexts, or conversations that grow each turn"},
+    [HX_OPT_BLOCK_SIZE] = {"block-size", HX_TYPE_SIZE, "SIZE", NULL, "from 4KiB to 64MiB (default: several)"},
+    [HX_OPT_TOTAL] = {"total", HX_TYPE_SIZE, "SIZE", NULL, "the working set (default: several, to suit the host)"},
+    [HX_OPT_CLIENTS] = {"clients", HX_TYPE_COUNT, "N", NULL, "clients at once (default: 1, and 4 in a sweep)", 1, 64},
+
     [HX_OPT_SERVER] = {"server", HX_TYPE_TEXT, "ADDR", DEFAULT_ADDRESS, "the server, as HOST:PORT or unix:PATH"},
     [HX_OPT_TIMEOUT] = {"timeout", HX_TYPE_COUNT, "SECONDS", "60", "give up when the server is silent for this long", 1,
                         MAX_SECONDS},

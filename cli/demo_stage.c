@@ -3,52 +3,14 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/child.h"
 #include "helixkv/client.h"
 
-#include <fcntl.h>
-#include <jansson.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 enum { PATIENCE_MS = 120000 };
-
-/* A process of ours, and the pipe that it writes to. */
-typedef struct child {
-    pid_t pid;
-    FILE *output;
-} child;
-
-/* `body` runs in the child, and does not return. */
-static hx_status start_child(hx_demo *demo, void (*body)(hx_demo *demo, int output_fd), child *child_out)
-{
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return hx_file_fail("create", "a pipe");
-    pid_t pid = fork();
-    if (pid == 0) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
-        body(demo, ends[1]);
-        _exit(1);
-    }
-    close(ends[1]);
-    FILE *output = pid > 0 ? fdopen(ends[0], "r") : NULL;
-    if (!output) {
-        close(ends[0]);
-        return hx_file_fail("start", "a second process");
-    }
-    *child_out = (child){pid, output};
-    return HX_OK;
-}
-
-static void end_child(const child *process, int signal_number)
-{
-    kill(process->pid, signal_number);
-    waitpid(process->pid, NULL, 0);
-    fclose(process->output);
-}
 
 static hx_status open_engine(hx_demo *demo, hx_layout layout, hx_runtime *runtime)
 {
@@ -102,8 +64,9 @@ typedef struct first_life {
 } first_life;
 
 /* Reports, and then waits to be killed with its store still open. */
-static void live_first(hx_demo *demo, int output_fd)
+static void live_first(void *context, int output_fd)
 {
+    hx_demo *demo = context;
     hx_runtime runtime;
     first_life report = {0};
     hx_error_save(&report.error, run_first_life(demo, &runtime));
@@ -115,11 +78,11 @@ static void live_first(hx_demo *demo, int output_fd)
 
 static hx_status run_and_crash(hx_demo *demo)
 {
-    child process;
+    hx_child process;
     first_life report;
-    HX_TRY(start_child(demo, live_first, &process));
+    HX_TRY(hx_child_start(live_first, demo, &process));
     bool reported = fread(&report, sizeof report, 1, process.output) == 1;
-    end_child(&process, SIGKILL);
+    hx_child_end(&process, SIGKILL);
     if (!reported)
         return HX_FAIL(HX_IO, "the demo's first process ended early");
     HX_TRY(hx_error_restore(&report.error));
@@ -163,17 +126,6 @@ static hx_status run_after_restart(hx_demo *demo, hx_demo_stage stage)
     return status;
 }
 
-/* The user's HELIXKV_* variables are renamed, so that they cannot send it elsewhere. */
-static void become_server(hx_demo *demo, int output_fd)
-{
-    for (char **variable = environ; *variable; variable++)
-        if (!strncmp(*variable, "HELIXKV_", strlen("HELIXKV_")))
-            **variable = '_';
-    if (dup2(output_fd, STDOUT_FILENO) >= 0)
-        execl("/proc/self/exe", "helixkv", "serve", "--json", "--listen=127.0.0.1:0", "--dram=0", "--log-level=warning",
-              "--data-dir", demo->data_dir.text, (char *)NULL);
-}
-
 static hx_status compare_bytes(void *user, uint64_t offset, const void *bytes, size_t size)
 {
     const hx_demo *demo = user;
@@ -203,13 +155,11 @@ static hx_status fetch(hx_demo *demo, const char *address)
 
 static hx_status serve_and_fetch(hx_demo *demo)
 {
-    child server;
-    HX_TRY(start_child(demo, become_server, &server));
-    json_t *ready = json_loadf(server.output, JSON_DISABLE_EOF_CHECK, NULL);
-    const char *address = json_string_value(json_object_get(ready, "listen"));
-    hx_status status = address ? fetch(demo, address) : HX_FAIL(HX_UNAVAILABLE, "helixkv serve did not start");
-    json_decref(ready);
-    end_child(&server, SIGTERM);
+    hx_child server;
+    hx_address_text address;
+    HX_TRY(hx_child_serve((const char *[]){"--dram=0", "--data-dir", demo->data_dir.text, NULL}, &server, &address));
+    hx_status status = fetch(demo, address.text);
+    hx_child_end(&server, SIGTERM);
     return status;
 }
 
