@@ -1,0 +1,127 @@
+"""The store's peers, fio and Redis, each given its best chance."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+MIB = 1 << 20
+FIO_DEPTH = 32
+REDIS_PIPELINES = (1, 4, 16)
+REDIS_TIMED_S = 0.4
+REDIS_BUFFER_VALUES = 64  # as many as one of our requests brings
+
+
+def output_of(*command: object) -> str:
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(f"{Path(str(command[0])).name} failed: {result.stderr or result.stdout}")
+    return result.stdout
+
+
+@contextmanager
+def running(*command: object) -> Iterator["subprocess.Popen[bytes]"]:
+    with subprocess.Popen([str(word) for word in command], stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class Fio:
+    """1 MiB requests with O_DIRECT, on a file that has been written once, as a full tier's has."""
+
+    def __init__(self, directory: Path, size_bytes: int) -> None:
+        self.flags = [f"--directory={directory}", "--filename=fio.dat", f"--size={size_bytes}", "--bs=1M", "--direct=1"]
+        self.gb_per_s("write")
+
+    def _jobs(self, *flags: str) -> Any:
+        text = output_of("fio", "--output-format=json", "--ioengine=libaio", *self.flags, *flags)
+        return json.loads(text[text.index("{") :])["jobs"]
+
+    def gb_per_s(self, direction: str) -> float:
+        job = self._jobs("--name=peer", f"--rw={direction}", f"--iodepth={FIO_DEPTH}", "--end_fsync=1")[0]
+        return float(job[direction]["bw_bytes"]) / 1e9
+
+    def read_p99_ms(self, loaded: bool) -> float:
+        """Of one read at a time, a millisecond apart, alone or beside a writer."""
+        reader = ["--time_based", "--runtime=2", "--name=reader", "--rw=randread", "--thinktime=1ms"]
+        writer = ["--name=writer", "--rw=write", f"--iodepth={FIO_DEPTH}"] if loaded else []
+        return float(self._jobs(*reader, *writer)[0]["read"]["clat_ns"]["percentile"]["99.000000"]) / 1e6
+
+
+class Redis:
+    """One client that receives straight into its buffer, and so costs less than redis-benchmark or hiredis would."""
+
+    HEADER = b"$%d\r\n" % MIB
+    REPLY_BYTES = len(HEADER) + MIB + 2
+
+    def __init__(self, connections: dict[str, socket.socket], keys: int) -> None:
+        self.connections = connections
+        self.keys = keys
+        self.next_key = 0
+        self.value = os.urandom(MIB)
+        self.buffer = memoryview(bytearray(b"\1") * (self.REPLY_BYTES * REDIS_BUFFER_VALUES))
+        connection = connections["Unix socket"]
+        for key in range(keys):
+            connection.sendall(b"*3\r\n$3\r\nSET\r\n$8\r\n%08d\r\n%s%s\r\n" % (key, self.HEADER, self.value))
+            if connection.recv(5, socket.MSG_WAITALL) != b"+OK\r\n":
+                sys.exit("redis-server refused a value")
+
+    def _ask(self, connection: socket.socket) -> None:
+        connection.sendall(b"GET %08d\r\n" % self.next_key)
+        self.next_key = (self.next_key + 1) % self.keys
+
+    def _gb_per_s(self, connection: socket.socket, pipeline: int) -> float:
+        start = time.perf_counter()
+        asked = received = 0
+        while True:
+            while asked < received + pipeline and time.perf_counter() - start < REDIS_TIMED_S:
+                self._ask(connection)
+                asked += 1
+            if received == asked:
+                break
+            reply = self.buffer[received % REDIS_BUFFER_VALUES * self.REPLY_BYTES :][: self.REPLY_BYTES]
+            if connection.recv_into(reply, 0, socket.MSG_WAITALL) != self.REPLY_BYTES:
+                sys.exit("redis-server closed the connection")
+            received += 1
+        elapsed = time.perf_counter() - start
+        if bytes(reply) != self.HEADER + self.value + b"\r\n":
+            sys.exit("redis-server returned another value")
+        return received * MIB / elapsed / 1e9
+
+    def get_speeds(self, *transports: str) -> dict[str, float]:
+        """GB/s by configuration."""
+        return {
+            f"{transport}, {pipeline} in flight": self._gb_per_s(self.connections[transport], pipeline)
+            for transport in transports
+            for pipeline in REDIS_PIPELINES
+        }
+
+
+@contextmanager
+def redis(total_bytes: int) -> Iterator[Redis]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    with TemporaryDirectory() as directory:
+        path = Path(directory) / "redis.sock"
+        flags = ["--bind", address[0], "--port", address[1], "--unixsocket", path, "--dir", directory, "--save", ""]
+        # Debian's redis-server is only a link to this program, in a package that would also start it as a service.
+        program = Path(directory) / "redis-server"
+        program.symlink_to(shutil.which("redis-server") or "/usr/bin/redis-check-rdb")
+        with running(program, *flags) as server:
+            assert server.stdout
+            if not any(b"ready to accept connections" in line.lower() for line in server.stdout):
+                sys.exit("redis-server did not start")
+            with socket.create_connection(address) as tcp, socket.socket(socket.AF_UNIX) as unix:
+                tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                unix.connect(str(path))
+                yield Redis({"TCP": tcp, "Unix socket": unix}, total_bytes // MIB)
