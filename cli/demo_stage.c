@@ -139,7 +139,7 @@ static hx_status fetch(hx_demo *demo, const char *address)
     hx_client_chain chain = {sizeof chain, demo->space.name, demo->prompt, demo->prompt_tokens, NULL, 0};
     hx_client_sink sink = {sizeof sink, compare_bytes, demo};
     hx_log(HX_LOG_INFO, "6. fetching the context over gRPC from helixkv serve on %s", address);
-    HX_TRY(hx_client_connect(address, NULL, &client));
+    HX_TRY(hx_client_connect(address, &(hx_client_options){sizeof(hx_client_options), .grpc_only = true}, &client));
     hx_status status = hx_client_lookup(client, &chain, &match); /* connects */
     int64_t start_ns = hx_now_ns();
     if (status == HX_OK)

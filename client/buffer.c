@@ -1,29 +1,186 @@
-/* Transfers to and from a buffer. */
-#include "base/error.h"
-#include "client/connection.h"
-#include "client/sized_struct.h"
+#include "client/buffer.h"
 
+#include "base/arith.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "base/size.h"
+
+#include <endian.h>
+#include <fcntl.h>
+#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* A ring should stay in the CPU's cache. */
+enum { RING_BYTES = 4 << 20, MAX_IDLE_RINGS = 8 };
+enum { CONFIRM_MS = 1000, CONFIRM_STEP_MS = 5, OFFER_AGAIN_MS = 5000 };
 
 struct hx_client_buffer {
+    hx_loan loan; /* first, as its end frees the buffer */
+    hx_link link; /* among the idle rings */
+    hx_client *client;
     uint8_t *bytes;
     uint64_t size;
+    int memfd; /* -1 if it cannot be shared */
+
+    pthread_mutex_t mutex; /* guards all below */
+    int socket;            /* -1 while it is not registered */
+    uint8_t handle[HX_SECRET_BYTES];
+    uint64_t next_transfer;
+    size_t unconfirmed_cancels;
 };
+
+/* ---- Registration. Under the buffer's mutex. */
+
+/* A server closes the socket only when it is done with the buffer, or dead. */
+static void hear_server(hx_client_buffer *buffer)
+{
+    uint64_t transfer;
+    for (ssize_t size;
+         buffer->socket >= 0 && (size = hx_local_receive(buffer->socket, &transfer, sizeof transfer, NULL)) >= 0;) {
+        buffer->unconfirmed_cancels -= size ? buffer->unconfirmed_cancels > 0 : buffer->unconfirmed_cancels;
+        if (!size) {
+            close(buffer->socket);
+            buffer->socket = -1;
+        }
+    }
+}
+
+static hx_status hand_over(const hx_errand *errand, hx_client_buffer *buffer, int socket, const uint8_t *ticket)
+{
+    hx_local_packet offer = {HX_LOCAL_MEMFD, {0}};
+    memcpy(offer.secret, ticket, sizeof offer.secret);
+    hx_local_send(socket, &offer, sizeof offer, buffer->memfd); /* a server that refuses at once still says why */
+    if (!hx_local_wait(socket, hx_errand_deadline_in(errand, INT64_MAX)))
+        return HX_FAIL(HX_TIMEOUT, "the server did not answer");
+    char answer[HX_ERROR_BYTES] = {HX_LOCAL_REFUSED};
+    if (hx_local_receive(socket, answer, sizeof answer - 1, NULL) != sizeof offer || *answer != HX_LOCAL_ACCEPTED)
+        return HX_FAIL(HX_UNSUPPORTED, "the server refused the buffer: %s", answer + 1);
+    memcpy(buffer->handle, answer + 1, sizeof buffer->handle);
+    buffer->socket = socket;
+    return HX_OK;
+}
+
+static hx_status offer_to(const hx_errand *errand, hx_client_buffer *buffer,
+                          const Helixkv__V1__GetLocalSocketResponse *place)
+{
+    if (place->ticket.len != HX_SECRET_BYTES)
+        return HX_FAIL(HX_UNSUPPORTED, "the server's ticket has another size");
+    int socket;
+    HX_TRY(hx_local_connect(place->name, &socket));
+    hx_status status = hand_over(errand, buffer, socket, place->ticket.data);
+    if (status != HX_OK)
+        close(socket);
+    return status;
+}
+
+static bool may_offer(const hx_client *client)
+{
+    return !client->options.grpc_only && hx_now_ns() >= client->next_sharing_ns;
+}
+
+/* A server that is elsewhere, or will not take the buffer, is HX_OK and leaves it unregistered. */
+static hx_status offer(const hx_errand *errand, hx_client_buffer *buffer)
+{
+    if (buffer->socket >= 0 || buffer->memfd < 0 || !may_offer(buffer->client))
+        return HX_OK;
+    Helixkv__V1__GetLocalSocketRequest request = HELIXKV__V1__GET_LOCAL_SOCKET_REQUEST__INIT;
+    ProtobufCMessage *message;
+    hx_status status = hx_errand_ask(errand, HX_STORE_METHOD("GetLocalSocket"), &request.base,
+                                     &helixkv__v1__get_local_socket_response__descriptor, &message);
+    if (status == HX_OK) {
+        status = offer_to(errand, buffer, (const Helixkv__V1__GetLocalSocketResponse *)message);
+        hx_message_free(message);
+    } else if (status != HX_UNSUPPORTED) {
+        return status;
+    }
+    if (status != HX_OK) {
+        hx_log(HX_LOG_DEBUG, "cannot share memory with the server: %s", hx_last_error());
+        buffer->client->next_sharing_ns = hx_deadline_in_ms(OFFER_AGAIN_MS);
+    }
+    return HX_OK;
+}
+
+/* Waits in steps, since another thread may take the packet that this one is waiting for. */
+static hx_status await_confirmations(hx_client_buffer *buffer, int64_t deadline_ns)
+{
+    for (hear_server(buffer); buffer->unconfirmed_cancels; hear_server(buffer)) {
+        if (hx_now_ns() >= deadline_ns)
+            return HX_FAIL(HX_BUSY, "the server has not confirmed that it is done with this buffer; wait with "
+                                    "hx_client_buffer_reclaim, or use another");
+        int socket = buffer->socket;
+        pthread_mutex_unlock(&buffer->mutex);
+        hx_local_wait(socket, hx_deadline_in_ms(CONFIRM_STEP_MS));
+        pthread_mutex_lock(&buffer->mutex);
+    }
+    return HX_OK;
+}
+
+/* ---- Memory */
+
+/* -1 where there can be none. Growing one past the limit on files would raise SIGXFSZ. */
+static int create_memfd(uint64_t size)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || size > limit.rlim_cur)
+        return -1;
+    int fd = memfd_create("helixkv-buffer", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 &&
+        (ftruncate(fd, (off_t)size) != 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)) {
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
+static void destroy(hx_loan *loan)
+{
+    hx_client_buffer *buffer = (hx_client_buffer *)loan;
+    if (buffer->bytes != MAP_FAILED)
+        munmap(buffer->bytes, buffer->size);
+    if (buffer->socket >= 0)
+        close(buffer->socket);
+    if (buffer->memfd >= 0)
+        close(buffer->memfd);
+    free(buffer);
+}
+
+static hx_status create(hx_client *client, uint64_t size, hx_client_buffer **buffer_out)
+{
+    hx_client_buffer *buffer = malloc(sizeof *buffer);
+    if (!buffer)
+        return HX_OUT_OF_MEMORY();
+    int memfd = client->options.grpc_only ? -1 : create_memfd(size);
+    int flags = MAP_POPULATE | (memfd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
+    *buffer = (hx_client_buffer){.loan = {1, destroy},
+                                 .client = client,
+                                 .bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, memfd, 0),
+                                 .size = size,
+                                 .memfd = memfd,
+                                 .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                 .socket = -1};
+    if (buffer->bytes == MAP_FAILED) {
+        destroy(&buffer->loan);
+        return HX_FAIL(HX_NO_MEMORY, "the host refused a buffer of %s", hx_size_format(size).text);
+    }
+    *buffer_out = buffer;
+    return HX_OK;
+}
 
 hx_status hx_client_buffer_create(hx_client *client, uint64_t size, hx_client_buffer **buffer_out)
 {
-    (void)client;
-    hx_client_buffer *buffer = malloc(sizeof *buffer);
-    void *bytes = buffer ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0)
-                         : MAP_FAILED;
-    if (bytes == MAP_FAILED) {
-        free(buffer);
-        return HX_OUT_OF_MEMORY();
-    }
-    *buffer = (hx_client_buffer){bytes, size};
-    *buffer_out = buffer;
+    uint64_t host_bytes = hx_host_memory_bytes();
+    if (!size || size > host_bytes)
+        return HX_FAIL(HX_INVALID, "a buffer has from 1 byte to this host's %s, not %s",
+                       hx_size_format(host_bytes).text, hx_size_format(size).text);
+    HX_TRY(create(client, size, buffer_out));
+    /* So that the first transfer is as fast as the rest. If the server is away, that transfer offers it. */
+    hx_errand errand = hx_errand_start(client);
+    offer(&errand, *buffer_out);
     return HX_OK;
 }
 
@@ -35,60 +192,126 @@ void *hx_client_buffer_bytes(const hx_client_buffer *buffer)
 void hx_client_buffer_free(hx_client_buffer *buffer)
 {
     if (buffer)
-        munmap(buffer->bytes, buffer->size);
-    free(buffer);
+        hx_loan_drop(&buffer->loan);
 }
 
-static hx_status read_transfer(const hx_client_transfer *transfer, hx_client_transfer *given_out)
+hx_status hx_client_buffer_reclaim(hx_client_buffer *buffer, uint32_t timeout_ms)
 {
-    HX_TRY(hx_sized_struct_read(transfer, given_out, sizeof *given_out));
-    const hx_client_buffer *buffer = given_out->buffer;
-    if (!buffer || given_out->offset > buffer->size || given_out->size > buffer->size - given_out->offset)
-        return HX_FAIL(HX_INVALID, "the transfer is not within a buffer");
+    pthread_mutex_lock(&buffer->mutex);
+    hx_status status = await_confirmations(buffer, hx_deadline_in_ms(timeout_ms));
+    pthread_mutex_unlock(&buffer->mutex);
+    return status;
+}
+
+hx_status hx_buffer_check(const hx_client_buffer *buffer, const hx_client *client, uint64_t offset, uint64_t size)
+{
+    if (buffer->client != client)
+        return HX_FAIL(HX_INVALID, "the buffer belongs to another client");
+    if (offset > buffer->size || size > buffer->size - offset)
+        return HX_FAIL(HX_INVALID, "%" PRIu64 " bytes at offset %" PRIu64 " are outside the buffer's %" PRIu64, size,
+                       offset, buffer->size);
     return HX_OK;
 }
 
-static hx_status read_buffer(void *user, uint64_t offset, void *bytes, size_t size)
+hx_loan *hx_buffer_loan(hx_client_buffer *buffer)
 {
-    const hx_client_transfer *from = user;
-    memcpy(bytes, from->buffer->bytes + from->offset + offset, size);
-    return HX_OK;
+    return &buffer->loan;
 }
 
-hx_status hx_client_put_from(hx_client *client, const hx_client_chain *chain, const hx_client_transfer *transfer,
-                             hx_client_result *result_out)
+/* ---- Rings */
+
+/* NULL if there is none, and no use in making one. */
+static hx_client_buffer *take_ring(hx_client *client)
 {
-    hx_client_transfer from;
-    HX_TRY(read_transfer(transfer, &from));
-    HX_TRY(hx_sized_struct_check(result_out));
-    hx_client_source source = {sizeof source, from.size, read_buffer, &from, from.durable};
-    hx_client_stored stored = {.struct_size = sizeof stored};
-    HX_TRY(hx_client_put(client, chain, &source, &stored));
-    hx_client_result result = {0, stored.stored_tokens, stored.new_tokens, from.size, HX_PATH_GRPC};
-    hx_sized_struct_write(&result, sizeof result, result_out);
-    return HX_OK;
+    hx_client_buffer *ring = NULL;
+    pthread_mutex_lock(&client->mutex);
+    if (client->idle_ring_count) {
+        ring = HX_CONTAINER(client->idle_rings.prev, hx_client_buffer, link);
+        hx_list_remove(&ring->link);
+        client->idle_ring_count--;
+    }
+    pthread_mutex_unlock(&client->mutex);
+    if (!ring && may_offer(client))
+        create(client, RING_BYTES, &ring);
+    return ring;
 }
 
-static hx_status write_buffer(void *user, uint64_t offset, const void *bytes, size_t size)
+static void keep_ring(hx_client_buffer *ring)
 {
-    hx_client_transfer *rest = user;
-    if (size > rest->size)
-        return HX_FAIL(HX_INVALID, "the blocks do not fit the transfer's size");
-    memcpy(rest->buffer->bytes + rest->offset + offset, bytes, size);
-    rest->size -= size;
-    return HX_OK;
+    hx_client *client = ring->client;
+    pthread_mutex_lock(&client->mutex);
+    bool kept = client->idle_ring_count < MAX_IDLE_RINGS;
+    if (kept) {
+        hx_list_insert_before(&client->idle_rings, &ring->link);
+        client->idle_ring_count++;
+    }
+    pthread_mutex_unlock(&client->mutex);
+    if (!kept)
+        hx_client_buffer_free(ring);
 }
 
-hx_status hx_client_get_into(hx_client *client, const hx_client_chain *chain, const hx_client_transfer *transfer,
-                             hx_client_result *result_out)
+void hx_rings_free(hx_client *client)
 {
-    hx_client_transfer rest;
-    HX_TRY(read_transfer(transfer, &rest));
-    HX_TRY(hx_sized_struct_check(result_out));
-    hx_client_result result = {.bytes = rest.size, .path = HX_PATH_GRPC};
-    hx_client_sink sink = {sizeof sink, write_buffer, &rest};
-    HX_TRY(hx_client_get(client, chain, &sink, &result.tokens));
-    result.bytes -= rest.size;
-    hx_sized_struct_write(&result, sizeof result, result_out);
-    return HX_OK;
+    HX_LIST_EACH (link, &client->idle_rings)
+        hx_client_buffer_free(HX_CONTAINER(link, hx_client_buffer, link));
+}
+
+/* ---- Shares */
+
+hx_status hx_share_begin(const hx_errand *errand, const hx_client_transfer *transfer, hx_share *share_out)
+{
+    *share_out = (hx_share){.region = HELIXKV__V1__REGION__INIT};
+    bool ring = !transfer->buffer;
+    hx_client_buffer *buffer = ring ? take_ring(errand->client) : transfer->buffer;
+    if (!buffer)
+        return HX_OK;
+    pthread_mutex_lock(&buffer->mutex);
+    hx_status status = await_confirmations(buffer, hx_errand_deadline_in(errand, CONFIRM_MS));
+    if (status == HX_OK)
+        status = offer(errand, buffer);
+    if (status == HX_OK && buffer->socket >= 0) {
+        share_out->buffer = buffer;
+        memcpy(share_out->handle, buffer->handle, sizeof buffer->handle);
+        share_out->region.handle = (ProtobufCBinaryData){sizeof share_out->handle, share_out->handle};
+        share_out->region.offset = ring ? 0 : transfer->offset;
+        share_out->region.size = ring ? buffer->size : transfer->size;
+        share_out->region.transfer = buffer->next_transfer++;
+        share_out->region.ring = ring;
+    }
+    pthread_mutex_unlock(&buffer->mutex);
+    if (ring && !share_out->buffer)
+        keep_ring(buffer);
+    return status;
+}
+
+static bool take_back(const hx_share *share)
+{
+    hx_client_buffer *buffer = share->buffer;
+    hx_error cause;
+    hx_error_save(&cause, HX_UNAVAILABLE);
+    pthread_mutex_lock(&buffer->mutex);
+    /* Or the registration has ended since, which confirms it. */
+    if (buffer->socket >= 0 && !memcmp(buffer->handle, share->handle, sizeof buffer->handle)) {
+        uint64_t packet = htole64(share->region.transfer);
+        buffer->unconfirmed_cancels++;
+        if (!hx_local_send(buffer->socket, &packet, sizeof packet, -1))
+            shutdown(buffer->socket, SHUT_WR); /* cancels every call on it */
+    }
+    hx_status status =
+        await_confirmations(buffer, hx_deadline_in_ms(HX_MIN(CONFIRM_MS, buffer->client->options.timeout_ms)));
+    pthread_mutex_unlock(&buffer->mutex);
+    hx_error_restore(&cause);
+    return status == HX_OK;
+}
+
+bool hx_share_end(hx_share *share, hx_status status)
+{
+    if (share->buffer && !share->region.ring)
+        return status == HX_OK || take_back(share);
+    /* Nobody else sees a ring, so one that the server may still have is simply dropped. */
+    if (share->buffer && status == HX_OK)
+        keep_ring(share->buffer);
+    else
+        hx_client_buffer_free(share->buffer);
+    return true;
 }

@@ -1,31 +1,30 @@
 #include "client/connection.h"
 
+#include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "client/buffer.h"
 #include "client/sized_struct.h"
 
 #include <stdlib.h>
 
 enum { DEFAULT_TIMEOUT_MS = 60 * 1000 };
 
-struct hx_client {
-    hx_channel *channel;
-    uint32_t deadline_ms;
-};
-
 hx_status hx_client_connect(const char *address, const hx_client_options *options, hx_client **client_out)
 {
     hx_client_options chosen = {0};
     if (options)
         HX_TRY(hx_sized_struct_read(options, &chosen, sizeof chosen));
+    chosen.timeout_ms = chosen.timeout_ms ? chosen.timeout_ms : DEFAULT_TIMEOUT_MS;
     hx_address server;
     HX_TRY(hx_address_parse(address ? address : "", &server));
     hx_client *client = malloc(sizeof *client);
     if (!client)
         return HX_OUT_OF_MEMORY();
-    client->deadline_ms = chosen.deadline_ms;
-    hx_status status =
-        hx_channel_open(&server, chosen.timeout_ms ? chosen.timeout_ms : DEFAULT_TIMEOUT_MS, &client->channel);
+    *client = (hx_client){.address = server, .options = chosen, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    hx_list_init(&client->idle_rings);
+    hx_op_queue_init(&client->ops);
+    hx_status status = hx_channel_open(&server, chosen.timeout_ms, &client->channels[0]);
     if (status == HX_OK)
         *client_out = client;
     else
@@ -35,16 +34,48 @@ hx_status hx_client_connect(const char *address, const hx_client_options *option
 
 void hx_client_close(hx_client *client)
 {
-    if (client)
-        hx_channel_close(client->channel);
+    if (!client)
+        return;
+    hx_op_queue_stop(&client->ops);
+    hx_rings_free(client);
+    for (size_t i = 0; i < HX_MAX_CONNECTIONS; i++)
+        if (client->channels[i])
+            hx_channel_close(client->channels[i]);
     free(client);
 }
 
-hx_status hx_client_begin(hx_client *client, const char *method, const ProtobufCMessage *request, hx_call **call_out)
+hx_errand hx_errand_start(hx_client *client)
 {
-    int64_t deadline_ns = client->deadline_ms ? hx_deadline_in_ms(client->deadline_ms) : INT64_MAX;
+    uint32_t deadline_ms = client->options.deadline_ms;
+    return (hx_errand){.client = client, .deadline_ns = deadline_ms ? hx_deadline_in_ms(deadline_ms) : INT64_MAX};
+}
+
+int64_t hx_errand_deadline_in(const hx_errand *errand, int64_t ms)
+{
+    int64_t deadline_ns = hx_deadline_in_ms(HX_MIN(ms, errand->client->options.timeout_ms));
+    return HX_MIN(deadline_ns, errand->deadline_ns);
+}
+
+static hx_status find_channel(const hx_errand *errand, hx_channel **channel_out)
+{
+    hx_client *client = errand->client;
+    hx_channel **channel = &client->channels[errand->connection];
+    pthread_mutex_lock(&client->mutex);
+    hx_status status = *channel ? HX_OK : hx_channel_open(&client->address, client->options.timeout_ms, channel);
+    *channel_out = *channel;
+    pthread_mutex_unlock(&client->mutex);
+    return status;
+}
+
+hx_status hx_errand_begin(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
+                          bool only_request, hx_call **call_out)
+{
+    hx_channel *channel;
     hx_call *call;
-    HX_TRY(hx_call_start(client->channel, method, deadline_ns, &call));
+    HX_TRY(find_channel(errand, &channel));
+    HX_TRY(hx_call_start(channel, method, errand->deadline_ns, errand->canceller, &call));
+    if (only_request)
+        hx_call_end_with_next_send(call);
     hx_status status = hx_message_send(call, request);
     if (status == HX_OK)
         *call_out = call;
@@ -72,12 +103,19 @@ hx_status hx_client_conclude(hx_call *call, const ProtobufCMessageDescriptor *ty
     return status;
 }
 
-hx_status hx_client_ask(hx_client *client, const char *method, const ProtobufCMessage *request,
+hx_status hx_errand_ask(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
                         const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
 {
     hx_call *call;
-    HX_TRY(hx_client_begin(client, method, request, &call));
+    HX_TRY(hx_errand_begin(errand, method, request, true, &call));
     hx_status status = hx_client_conclude(call, type, response_out);
     hx_call_free(call);
     return status;
+}
+
+hx_status hx_client_ask(hx_client *client, const char *method, const ProtobufCMessage *request,
+                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
+{
+    hx_errand errand = hx_errand_start(client);
+    return hx_errand_ask(&errand, method, request, type, response_out);
 }

@@ -2,15 +2,46 @@
 #ifndef HX_CLIENT_CONNECTION_H
 #define HX_CLIENT_CONNECTION_H
 
+#include "client/op_queue.h"
 #include "helixkv/client.h"
 #include "helixkv/v1/store.pb-c.h"
 #include "rpc/message.h"
 
+enum { HX_MAX_CONNECTIONS = 16 };
+
+struct hx_client {
+    hx_address address;
+    hx_client_options options;
+    _Atomic int64_t next_sharing_ns; /* after the server could not take a buffer, when to offer one again */
+    hx_op_queue ops;
+
+    pthread_mutex_t mutex;                    /* guards all below */
+    hx_channel *channels[HX_MAX_CONNECTIONS]; /* all but the first are opened on first use */
+    hx_link idle_rings;
+    size_t idle_ring_count;
+};
+
+/* One public call, which may take several of gRPC's. */
+typedef struct hx_errand {
+    hx_client *client;
+    int64_t deadline_ns;
+    hx_canceller *canceller; /* may be NULL */
+    uint32_t connection;
+} hx_errand;
+
+hx_errand hx_errand_start(hx_client *client);
+/* In `ms`, or sooner if the client's timeout or the errand's deadline says so. */
+int64_t hx_errand_deadline_in(const hx_errand *errand, int64_t ms);
+
 /* Starts a call and sends its first request. The caller frees the call. */
-hx_status hx_client_begin(hx_client *client, const char *method, const ProtobufCMessage *request, hx_call **call_out);
+hx_status hx_errand_begin(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
+                          bool only_request, hx_call **call_out);
 /* Ends the requests and reads the call's one response and its status. The caller frees the response. */
 hx_status hx_client_conclude(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
 /* Both, for a call with one request. `response_out` may be NULL. */
+hx_status hx_errand_ask(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
+                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
+/* The same, as an errand of its own. */
 hx_status hx_client_ask(hx_client *client, const char *method, const ProtobufCMessage *request,
                         const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
 

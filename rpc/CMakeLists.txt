@@ -4,8 +4,10 @@ pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc)
 # What both ends need. It knows nothing of the store, so the client library does not link one.
 add_library(hx_rpc STATIC
   address.c
+  local_socket.c
   message.c
   transport/call.c
+  transport/canceller.c
   transport/channel.c
   transport/core.c
   transport/listener.c
@@ -14,5 +16,5 @@ add_library(hx_rpc STATIC
 )
 target_link_libraries(hx_rpc PUBLIC hx_base hx_proto PRIVATE PkgConfig::GRPC)
 
-add_library(hx_rpc_server STATIC get_stream.c server.c store_service.c)
+add_library(hx_rpc_server STATIC get_stream.c part.c put_stream.c registry.c server.c store_service.c walk.c)
 target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_kvstore)

@@ -1,137 +1,244 @@
 #include "rpc/get_stream.h"
 
 #include "base/clock.h"
+#include "base/copy.h"
 #include "base/error.h"
-#include "base/list.h"
 #include "rpc/message.h"
+#include "rpc/part.h"
+#include "rpc/walk.h"
 
-#include <stdlib.h>
+#include <inttypes.h>
 
-/* Long enough for large disk reads, and short enough that a stalled client pins little. */
-#define WINDOW_BYTES (4 * HX_MIB)
-enum { MAX_WINDOW_BLOCKS = 1024, MAX_MESSAGE_SPANS = 256 };
-/* The store cannot see a client leave, so waits for room are cut into steps with a look at the call between them. */
-enum { ROOM_STEP_MS = 100, ROOM_PAUSE_MS = 1 };
-
-/* A lease that lasts until the transport, too, is done with its blocks. */
-typedef struct window {
-    hx_loan loan;
-    hx_lease *lease;
-    hx_counter *leases;
-} window;
+enum { MAX_MESSAGE_SPANS = 256 };
 
 typedef struct stream {
     hx_call *call;
-    const hx_chain *chain;
-    hx_counter *leases;
-    size_t block_bytes;
-    size_t leased_blocks, sent_blocks;
-    bool at_end; /* no more to lease: the chain is done, or its next block is a miss */
+    const hx_namespace_spec *spec;
+    hx_part part;
+    bool by_layer;
+    hx_walk walk;
+
+    /* The data of the next message. */
+    hx_span spans[MAX_MESSAGE_SPANS];
+    size_t span_count, span_bytes;
+
+    const hx_region *region; /* or NULL */
+    uint64_t moved_bytes;    /* into it, */
+    uint64_t told_bytes;     /* as the client last heard, */
+    uint64_t taken_bytes;    /* and out of it again, if it is a ring */
+    int64_t told_ns;
 } stream;
 
-static void end_window(hx_loan *loan)
+static hx_status respond(stream *out, Helixkv__V1__GetResponse response)
 {
-    window *ended = HX_CONTAINER(loan, window, loan);
-    hx_counter *leases = ended->leases;
-    hx_lease_release(ended->lease);
-    free(ended);
-    --*leases;
+    response.moved_bytes = out->told_bytes = out->moved_bytes;
+    out->told_ns = hx_now_ns();
+    return hx_message_send(out->call, &response.base);
 }
 
-static void drop_window(window *held)
+static hx_status report_progress(stream *out)
 {
-    if (held)
-        hx_loan_drop(&held->loan);
+    return respond(out, (Helixkv__V1__GetResponse)HELIXKV__V1__GET_RESPONSE__INIT);
 }
 
-/* Leaves `*window_out` alone at the end of the prefix, and where the store has no room before the deadline. */
-static hx_status try_window(stream *out, int64_t deadline_ns, window **window_out)
+/* Rows of a block lie side by side, unless the part leaves heads out. */
+static uint32_t adjacent_rows(const stream *out, uint32_t layers)
 {
-    out->at_end |= out->leased_blocks == hx_chain_blocks(out->chain);
-    if (out->at_end)
+    return out->part.slice.heads.count == out->spec->kv_heads ? layers : 1;
+}
+
+static const uint8_t *row_of(const stream *out, const hx_window *from, size_t index, uint32_t layer)
+{
+    return (const uint8_t *)hx_lease_layer(from->lease, index, layer) +
+           out->part.slice.heads.first * hx_spec_head_bytes(out->spec);
+}
+
+/* ---- In order: as messages, or through a ring */
+
+static hx_status send_spans(stream *out, hx_window *from)
+{
+    size_t count = out->span_count;
+    out->span_count = out->span_bytes = 0;
+    return count ? hx_message_send_data(out->call, out->spans, count, &from->loan) : HX_OK;
+}
+
+/* Small rows share a message and large ones are cut, so that each message holds about a chunk. */
+static hx_status add_to_message(stream *out, hx_window *from, hx_span rows)
+{
+    while (rows.size) {
+        size_t size = HX_MIN(rows.size, HX_CHUNK_BYTES - out->span_bytes);
+        hx_span *last = out->span_count ? &out->spans[out->span_count - 1] : NULL;
+        if (last && last->bytes + last->size == rows.bytes)
+            last->size += size;
+        else
+            out->spans[out->span_count++] = (hx_span){rows.bytes, size};
+        out->span_bytes += size;
+        rows = (hx_span){rows.bytes + size, rows.size - size};
+        if (out->span_bytes == HX_CHUNK_BYTES || out->span_count == MAX_MESSAGE_SPANS)
+            HX_TRY(send_spans(out, from));
+    }
+    return HX_OK;
+}
+
+/* Reads the client's next message, if it has one. */
+static hx_status hear_client(stream *out, bool *ended_out)
+{
+    ProtobufCMessage *message;
+    hx_cursor data;
+    HX_TRY(hx_message_receive(out->call, &helixkv__v1__get_request__descriptor, &message, &data));
+    *ended_out = !message;
+    if (!message)
         return HX_OK;
-    size_t blocks = HX_MIN(HX_MAX(WINDOW_BYTES / out->block_bytes, 1), MAX_WINDOW_BLOCKS);
-    hx_lease *lease;
-    hx_status status = hx_lease_start(out->chain, out->leased_blocks, blocks, deadline_ns, &lease);
-    if (status != HX_OK)
-        return status == HX_BUSY || status == HX_TIMEOUT ? HX_OK : status;
-    out->at_end = hx_lease_blocks(lease) == 0;
-    window *next = out->at_end ? NULL : malloc(sizeof *next);
-    if (!next) {
-        hx_lease_release(lease);
-        return out->at_end ? HX_OK : HX_OUT_OF_MEMORY();
+    const Helixkv__V1__GetRequest *next = (const Helixkv__V1__GetRequest *)message;
+    bool valid = !next->chain && !next->part && !next->by_layer && !next->region &&
+                 next->moved_bytes > out->taken_bytes && next->moved_bytes <= out->told_bytes;
+    out->taken_bytes = next->moved_bytes;
+    hx_message_free(message);
+    return valid ? HX_OK
+                 : HX_FAIL(HX_INVALID, "a later message of a GetLocal may only raise moved_bytes, up to the server's");
+}
+
+static hx_status add_to_ring(stream *out, hx_span rows)
+{
+    const hx_region *ring = out->region;
+    uint64_t piece_bytes = hx_div_up(ring->size, HX_RING_PIECES);
+    while (rows.size) {
+        bool ended = false;
+        if (out->moved_bytes - out->taken_bytes == ring->size)
+            HX_TRY(hear_client(out, &ended));
+        if (ended)
+            return HX_FAIL(HX_INVALID, "the ring is full, and the client has ended its requests");
+        uint64_t place = out->moved_bytes % ring->size, room = ring->size - (out->moved_bytes - out->taken_bytes);
+        uint64_t size = HX_MIN(HX_MIN(rows.size, piece_bytes), HX_MIN(room, ring->size - place));
+        HX_TRY(hx_region_check(ring));
+        memcpy(ring->bytes + place, rows.bytes, size); /* through the cache, where the client will look next */
+        out->moved_bytes += size;
+        rows = (hx_span){rows.bytes + size, rows.size - size};
+        if (size == room || out->moved_bytes - out->told_bytes >= piece_bytes)
+            HX_TRY(report_progress(out));
     }
-    *next = (window){.loan = {1, end_window}, .lease = lease, .leases = out->leases};
-    ++*out->leases;
-    out->leased_blocks += hx_lease_blocks(lease);
-    *window_out = next;
     return HX_OK;
 }
 
-/* Only a stream that holds no lease may wait for room, so streams never wait for each other in a circle. */
-static hx_status await_window(stream *out, window **window_out)
+static hx_status send_window(stream *out, hx_window *from, hx_range layers, size_t *blocks_out)
 {
-    for (int64_t deadline_ns = hx_call_step_deadline(out->call);;) {
-        int64_t step_ns = hx_deadline_in_ms(ROOM_STEP_MS);
-        HX_TRY(try_window(out, HX_MIN(step_ns, deadline_ns), window_out));
-        if (*window_out || out->at_end)
+    uint32_t end = layers.first + layers.count, step = adjacent_rows(out, layers.count);
+    HX_TRY(hx_walk_wait(&out->walk, from, end - 1, blocks_out));
+    for (size_t index = 0; index < *blocks_out; index++) {
+        for (uint32_t layer = layers.first; layer < end; layer += step) {
+            hx_span rows = {row_of(out, from, index, layer), step * out->part.row_bytes};
+            HX_TRY(out->region ? add_to_ring(out, rows) : add_to_message(out, from, rows));
+        }
+    }
+    return send_spans(out, from);
+}
+
+/* ---- In any order: to its place in a region that holds the whole part */
+
+static hx_status place_rows(const stream *out, const hx_window *from, size_t index, hx_range layers)
+{
+    const hx_part *part = &out->part;
+    uint64_t block = from->first_block + index - part->blocks.first;
+    uint32_t step = adjacent_rows(out, layers.count);
+    HX_TRY(hx_region_check(out->region));
+    for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer += step) {
+        uint64_t nth = layer - part->slice.layers.first;
+        uint64_t row = out->by_layer ? nth * part->blocks.count + block : block * part->slice.layers.count + nth;
+        hx_copy_streaming(out->region->bytes + row * part->row_bytes, row_of(out, from, index, layer),
+                          step * part->row_bytes);
+    }
+    return HX_OK;
+}
+
+/* Copies each layer as it arrives from disk, while the CPU's cache still has it. */
+static hx_status place_window(stream *out, const hx_window *from, hx_range layers, size_t *blocks_out)
+{
+    uint32_t end = layers.first + layers.count;
+    for (hx_range next = {layers.first, 0}; next.first < end; next.first += next.count) {
+        next.count = hx_window_has(from, end - 1) ? end - next.first : 1;
+        HX_TRY(hx_walk_wait(&out->walk, from, next.first + next.count - 1, blocks_out));
+        for (size_t index = 0; index < *blocks_out; index++)
+            HX_TRY(place_rows(out, from, index, next));
+    }
+    out->moved_bytes += (uint64_t)*blocks_out * layers.count * out->part.row_bytes;
+    return HX_OK;
+}
+
+/* ---- The call */
+
+static hx_status run_pass(stream *out, hx_range layers, uint64_t *matched_tokens_out)
+{
+    *matched_tokens_out = 0;
+    for (;;) {
+        hx_window *window;
+        HX_TRY(hx_walk_next(&out->walk, layers.first, &window));
+        if (!window)
             return HX_OK;
-        if (hx_now_ns() >= deadline_ns)
-            return HX_FAIL(HX_BUSY, "busy: other calls hold all of the server's DRAM; try again, or raise its --dram");
-        HX_TRY(hx_call_pause(out->call, ROOM_PAUSE_MS));
+        size_t blocks = 0;
+        hx_status status = out->region && !out->region->ring ? place_window(out, window, layers, &blocks)
+                                                             : send_window(out, window, layers, &blocks);
+        hx_loan_drop(&window->loan);
+        HX_TRY(status);
+        *matched_tokens_out += (uint64_t)blocks * out->spec->block_tokens;
+        if (out->region && hx_ms_since(out->told_ns) >= HX_PROGRESS_MS)
+            HX_TRY(report_progress(out));
     }
 }
 
-/* Small blocks share a message and large ones are cut, so that each message holds about a chunk. */
-static hx_status send_blocks(const stream *out, window *from, size_t blocks)
+static hx_status run_passes(stream *out)
 {
-    for (size_t offset = 0, total = blocks * out->block_bytes; offset < total;) {
-        hx_span spans[MAX_MESSAGE_SPANS];
-        size_t count = 0;
-        for (size_t end = HX_MIN(offset + HX_CHUNK_BYTES, total); offset < end && count < HX_COUNT(spans); count++) {
-            const uint8_t *block = hx_lease_block(from->lease, offset / out->block_bytes);
-            size_t within = offset % out->block_bytes;
-            spans[count] = (hx_span){block + within, HX_MIN(out->block_bytes - within, end - offset)};
-            offset += spans[count].size;
-        }
-        HX_TRY(hx_message_send_data(out->call, spans, count, &from->loan));
+    hx_range all = out->part.slice.layers;
+    Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
+    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
+    for (hx_range pass = {all.first, out->walk.pass_layers}; pass.first < all.first + all.count;
+         pass.first += pass.count) {
+        HX_TRY(run_pass(out, pass, &end.matched_tokens));
+        Helixkv__V1__LayerEnd layer_end = HELIXKV__V1__LAYER_END__INIT;
+        layer_end.layer = pass.first;
+        layer_end.matched_tokens = end.matched_tokens;
+        response.layer_end = &layer_end;
+        if (out->by_layer)
+            HX_TRY(respond(out, response));
     }
-    return HX_OK;
+    response.layer_end = NULL;
+    response.end = &end;
+    return respond(out, response);
 }
 
-/* Sends `current`, and leases `*next_out` first if there is room for both. */
-static hx_status send_window(stream *out, window *current, window **next_out)
+static hx_status send_start(stream *out)
 {
-    size_t readable;
-    HX_TRY(try_window(out, hx_now_ns(), next_out));
-    HX_TRY(hx_lease_wait(current->lease, hx_call_step_deadline(out->call), &readable));
-    if (readable < hx_lease_blocks(current->lease)) { /* a damaged block ends the prefix */
-        drop_window(*next_out);
-        *next_out = NULL;
-        out->at_end = true;
-    }
-    out->sent_blocks += readable;
-    return send_blocks(out, current, readable);
+    Helixkv__V1__NamespaceSpec spec = hx_spec_describe(out->spec);
+    Helixkv__V1__GetStart start = HELIXKV__V1__GET_START__INIT;
+    start.spec = &spec;
+    start.blocks = out->part.blocks.count;
+    start.layers = out->part.slice.layers.count;
+    start.row_bytes = out->part.row_bytes;
+    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
+    response.start = &start;
+    return respond(out, response);
 }
 
-hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, hx_counter *leases, size_t *sent_blocks_out)
+hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv__V1__GetRequest *request,
+                             const hx_region *region, hx_counter *leases)
 {
-    stream out = {
-        .call = call, .chain = chain, .leases = leases, .block_bytes = hx_spec_block_bytes(hx_chain_spec(chain))};
-    window *current = NULL;
-    HX_TRY(await_window(&out, &current));
-    while (current) {
-        window *next = NULL;
-        hx_status status = send_window(&out, current, &next);
-        drop_window(current);
-        if (status != HX_OK) {
-            drop_window(next);
-            return status;
-        }
-        current = next;
-        if (!current)
-            HX_TRY(await_window(&out, &current));
-    }
-    *sent_blocks_out = out.sent_blocks;
-    return HX_OK;
+    stream out = {.call = call,
+                  .spec = hx_chain_spec(chain),
+                  .by_layer = request->by_layer,
+                  .region = region,
+                  .told_ns = hx_now_ns()};
+    HX_TRY(hx_part_read(chain, request->part, &out.part));
+    uint64_t total_bytes = (uint64_t)out.part.blocks.count * out.part.block_bytes;
+    if (region && !region->ring && region->size < total_bytes)
+        return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
+                       total_bytes, region->size);
+    if (request->part)
+        HX_TRY(send_start(&out));
+    hx_range layers = out.part.slice.layers;
+    hx_walk_start(&out.walk, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
+    hx_status status = run_passes(&out);
+    hx_walk_end(&out.walk);
+    /* Ending first would fail the client's last messages. */
+    for (bool ended = !region; status == HX_OK && !ended;)
+        status = hear_client(&out, &ended);
+    return status;
 }

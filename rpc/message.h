@@ -7,6 +7,8 @@
 
 /* Of data in one message: large enough to hide the cost of a message, and well under the 4 MiB of stock clients. */
 enum { HX_CHUNK_BYTES = 1 << 20 };
+/* Where the bytes go through shared memory, a message reports each such share of a ring, or else this much time. */
+enum { HX_RING_PIECES = 4, HX_PROGRESS_MS = 20 };
 
 #define HX_STORE_METHOD(name) "/helixkv.v1.Store/" name
 

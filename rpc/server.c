@@ -108,6 +108,7 @@ static void add_metrics(hx_server *server)
     hx_metrics_add(metrics, "rpc", "calls_running", &server->calls_running);
     hx_metrics_add(metrics, "rpc", "calls_waiting", &server->calls_waiting);
     hx_metrics_add(metrics, "rpc", "leases", &server->service.leases);
+    hx_metrics_add(metrics, "rpc", "local_calls", &server->service.local_calls);
 }
 
 hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_server **server_out)
@@ -115,11 +116,13 @@ hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_
     hx_server *server = malloc(sizeof *server);
     if (!server)
         return HX_OUT_OF_MEMORY();
-    *server = (hx_server){.service.store = store,
+    *server = (hx_server){.service = {.store = store, .join_ms = options->stall_ms},
                           .mutex = PTHREAD_MUTEX_INITIALIZER,
                           .call_arrived = PTHREAD_COND_INITIALIZER,
                           .call_ended = PTHREAD_COND_INITIALIZER};
     add_metrics(server);
+    if (hx_registry_open(&server->service.metrics, &server->service.registry) != HX_OK)
+        hx_log(HX_LOG_WARNING, "%s; clients on this host will use gRPC", hx_last_error());
     hx_listener_options listening = {.address = options->address,
                                      .stall_ms = options->stall_ms,
                                      .max_call_ms = MAX_CALL_MS,
@@ -140,6 +143,7 @@ close_listener:
     hx_listener_cancel_calls(server->listener);
     hx_listener_close(server->listener);
 free_server:
+    hx_registry_close(server->service.registry);
     free(server);
     return status;
 }
@@ -166,6 +170,7 @@ void hx_server_stop(hx_server *server)
     hx_listener_cancel_calls(server->listener);
     for (size_t i = 0; i < server->worker_count; i++)
         pthread_join(server->workers[i], NULL);
+    hx_registry_close(server->service.registry);
     hx_listener_close(server->listener);
     /* With every connection gone, gRPC's own threads are at most a step from returning the last bytes lent to them. */
     while (server->service.leases)

@@ -4,14 +4,11 @@
 #include "helixkv/v1/store.pb-c.h"
 #include "rpc/get_stream.h"
 #include "rpc/message.h"
+#include "rpc/part.h"
+#include "rpc/put_stream.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-
-_Static_assert((int)HELIXKV__V1__DTYPE__DTYPE_FP16 == HX_FP16 && (int)HELIXKV__V1__DTYPE__DTYPE_BF16 == HX_BF16 &&
-                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32,
-               "dtypes cross the wire as they are");
 
 /* A call whose first request has been read. */
 typedef struct exchange {
@@ -33,13 +30,7 @@ typedef struct namespace_message {
 /* The result borrows from `info` and `message`. */
 static Helixkv__V1__Namespace *describe(hx_namespace_info *info, namespace_message *message)
 {
-    *message = (namespace_message){HELIXKV__V1__NAMESPACE__INIT, HELIXKV__V1__NAMESPACE_SPEC__INIT};
-    message->spec.layers = info->spec.layers;
-    message->spec.kv_heads = info->spec.kv_heads;
-    message->spec.head_dim = info->spec.head_dim;
-    message->spec.dtype = (Helixkv__V1__Dtype)info->spec.dtype;
-    message->spec.block_tokens = info->spec.block_tokens;
-    message->spec.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, info->spec.fingerprint.bytes};
+    *message = (namespace_message){HELIXKV__V1__NAMESPACE__INIT, hx_spec_describe(&info->spec)};
     message->whole.name = info->name;
     message->whole.spec = &message->spec;
     message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
@@ -126,68 +117,69 @@ static uint64_t tokens_in(const exchange *in, size_t blocks)
     return (uint64_t)blocks * hx_chain_spec(in->chain)->block_tokens;
 }
 
+static Helixkv__V1__LookupResponse describe_match(const exchange *in, hx_match match)
+{
+    Helixkv__V1__LookupResponse message = HELIXKV__V1__LOOKUP_RESPONSE__INIT;
+    message.matched_tokens = tokens_in(in, match.blocks);
+    message.device_tokens = tokens_in(in, match.blocks_at[HX_DEVICE]);
+    message.dram_tokens = tokens_in(in, match.blocks_at[HX_DRAM]);
+    message.disk_tokens = tokens_in(in, match.blocks_at[HX_DISK]);
+    return message;
+}
+
 static hx_status lookup(const exchange *in)
 {
-    hx_match match = hx_chain_lookup(in->chain);
-    Helixkv__V1__LookupResponse response = HELIXKV__V1__LOOKUP_RESPONSE__INIT;
-    response.matched_tokens = tokens_in(in, match.blocks);
-    response.device_tokens = tokens_in(in, match.blocks_at[HX_DEVICE]);
-    response.dram_tokens = tokens_in(in, match.blocks_at[HX_DRAM]);
-    response.disk_tokens = tokens_in(in, match.blocks_at[HX_DISK]);
+    Helixkv__V1__LookupResponse response = describe_match(in, hx_chain_lookup(in->chain));
     return hx_message_send(in->call, &response.base);
 }
 
-static hx_status append_stream(const exchange *in, hx_put *writer)
+static hx_status prefetch(const exchange *in)
 {
-    for (hx_cursor data = in->data;;) {
-        while (data.size) {
-            hx_span run = hx_cursor_take(&data, SIZE_MAX);
-            HX_TRY(hx_put_append(writer, run.bytes, run.size));
-        }
-        ProtobufCMessage *message;
-        HX_TRY(hx_message_receive(in->call, &helixkv__v1__put_request__descriptor, &message, &data));
-        if (!message)
-            return HX_OK;
-        const Helixkv__V1__PutRequest *next = (const Helixkv__V1__PutRequest *)message;
-        bool only_data = !next->chain && !next->total_bytes && !next->durable;
-        hx_message_free(message);
-        if (!only_data)
-            return HX_FAIL(HX_INVALID, "only the first message of a Put may set chain, total_bytes or durable");
-    }
+    const Helixkv__V1__PrefetchRequest *request = in->request;
+    hx_match match;
+    HX_TRY(hx_chain_prefetch(in->chain, hx_part_blocks(in->chain, request->first_block, request->blocks), &match));
+    Helixkv__V1__LookupResponse described = describe_match(in, match);
+    Helixkv__V1__PrefetchResponse response = HELIXKV__V1__PREFETCH_RESPONSE__INIT;
+    response.match = &described;
+    return hx_message_send(in->call, &response.base);
+}
+
+/* Gives the call its region exactly if its method is a local one. */
+static hx_status borrow_region(const exchange *in, const Helixkv__V1__Region *named, const char *local_method,
+                               hx_region **region_out)
+{
+    bool local = !strcmp(hx_call_method(in->call), local_method);
+    if (local != (named != NULL))
+        return HX_FAIL(HX_INVALID, "GetLocal and PutLocal need a region, and Get and Put take none");
+    in->service->local_calls += local;
+    return local ? hx_registry_borrow(in->service->registry, named, region_out) : HX_OK;
 }
 
 static hx_status put(const exchange *in)
 {
     const Helixkv__V1__PutRequest *request = in->request;
-    size_t blocks = hx_chain_blocks(in->chain), block_bytes = hx_spec_block_bytes(hx_chain_spec(in->chain));
-    if (request->total_bytes != (uint64_t)blocks * block_bytes)
-        return HX_FAIL(HX_INVALID,
-                       "total_bytes is %" PRIu64 ", but the tokens make %zu blocks of %zu bytes, which is %" PRIu64,
-                       request->total_bytes, blocks, block_bytes, (uint64_t)blocks * block_bytes);
-    hx_put_options options = {.durable = request->durable, .deadline_ns = hx_call_deadline(in->call)};
-    hx_put *writer;
-    HX_TRY(hx_put_start(in->chain, &options, &writer));
-    hx_status status = append_stream(in, writer);
-    if (status != HX_OK) {
-        hx_put_abort(writer);
-        return status;
-    }
-    hx_put_result result;
-    HX_TRY(hx_put_finish(writer, &result));
-    Helixkv__V1__PutResponse response = HELIXKV__V1__PUT_RESPONSE__INIT;
-    response.stored_tokens = tokens_in(in, result.stored_blocks);
-    response.new_tokens = tokens_in(in, result.new_blocks);
-    return hx_message_send(in->call, &response.base);
+    hx_region *region = NULL;
+    HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("PutLocal"), &region));
+    hx_status status = hx_put_stream_receive(in->call, in->chain, request, in->data, region, in->service->join_ms);
+    hx_region_return(region);
+    return status;
 }
 
 static hx_status get(const exchange *in)
 {
-    size_t sent_blocks;
-    HX_TRY(hx_get_stream_send(in->call, in->chain, &in->service->leases, &sent_blocks));
-    Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
-    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
-    end.matched_tokens = tokens_in(in, sent_blocks);
-    response.end = &end;
+    const Helixkv__V1__GetRequest *request = in->request;
+    hx_region *region = NULL;
+    HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("GetLocal"), &region));
+    hx_status status = hx_get_stream_send(in->call, in->chain, request, region, &in->service->leases);
+    hx_region_return(region);
+    return status;
+}
+
+static hx_status get_local_socket(const exchange *in)
+{
+    if (!in->service->registry)
+        return HX_FAIL(HX_UNSUPPORTED, "this server cannot share buffers; use Get and Put");
+    Helixkv__V1__GetLocalSocketResponse response = hx_registry_describe(in->service->registry);
     return hx_message_send(in->call, &response.base);
 }
 
@@ -234,6 +226,10 @@ static const struct method {
     {HX_STORE_METHOD("Lookup"), &helixkv__v1__lookup_request__descriptor, lookup},
     {HX_STORE_METHOD("Put"), &helixkv__v1__put_request__descriptor, put},
     {HX_STORE_METHOD("Get"), &helixkv__v1__get_request__descriptor, get},
+    {HX_STORE_METHOD("Prefetch"), &helixkv__v1__prefetch_request__descriptor, prefetch},
+    {HX_STORE_METHOD("GetLocalSocket"), &helixkv__v1__get_local_socket_request__descriptor, get_local_socket},
+    {HX_STORE_METHOD("PutLocal"), &helixkv__v1__put_request__descriptor, put},
+    {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get},
     {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks},
     {HX_STORE_METHOD("Stats"), &helixkv__v1__stats_request__descriptor, stats},
 };

@@ -3,12 +3,16 @@
 #define HX_RPC_STORE_SERVICE_H
 
 #include "kvstore/store.h"
+#include "rpc/registry.h"
 #include "rpc/transport.h"
 
 typedef struct hx_store_service {
-    hx_store *store;    /* borrowed */
-    hx_metrics metrics; /* the server's own, which Stats reports after the store's */
-    hx_counter leases;  /* that a Get or the transport still holds */
+    hx_store *store;       /* borrowed */
+    hx_metrics metrics;    /* the server's own, which Stats reports after the store's */
+    hx_counter leases;     /* that a Get or the transport still holds */
+    hx_registry *registry; /* borrowed; NULL where buffers cannot be shared */
+    int64_t join_ms;       /* how long a block waits for its other slices */
+    hx_counter local_calls;
 } hx_store_service;
 
 /* Reads the call's requests and sends its responses. The caller finishes the call with the result. */

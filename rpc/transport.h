@@ -3,8 +3,11 @@
 #ifndef HX_RPC_TRANSPORT_H
 #define HX_RPC_TRANSPORT_H
 
+#include "base/list.h"
 #include "rpc/address.h"
 #include "rpc/span.h"
+
+#include <pthread.h>
 
 typedef struct hx_call hx_call;
 typedef struct hx_channel hx_channel;
@@ -32,9 +35,27 @@ void hx_call_free(hx_call *call);
 hx_status hx_channel_open(const hx_address *address, int64_t stall_ms, hx_channel **channel_out);
 /* After its calls have been freed. */
 void hx_channel_close(hx_channel *channel);
-/* `method` is "/package.Service/Method". A deadline of INT64_MAX is none. */
-hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_call **call_out);
+
+/* Lets any thread end a group of calls, present and future, with HX_CANCELLED. It must outlive them. */
+typedef struct hx_canceller {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    hx_link calls;
+    bool fired;
+} hx_canceller;
+
+void hx_canceller_init(hx_canceller *canceller);
+void hx_canceller_fire(hx_canceller *canceller);
+/* Sleeps, but fails as soon as it has fired. */
+hx_status hx_canceller_pause(hx_canceller *canceller, int64_t ms);
+
+/* `method` is "/package.Service/Method". A deadline of INT64_MAX is none, and `canceller` may be NULL. */
+hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
+                        hx_call **call_out);
+/* Repeating it does nothing. */
 hx_status hx_call_end_sending(hx_call *call);
+/* The same, in one write with the next message. */
+void hx_call_end_with_next_send(hx_call *call);
 
 /* ---- The server's end */
 

@@ -1,6 +1,6 @@
-/* A synchronous client for a helixkv server. Link with -lhelixkv; docs/rpc.md has an example.
+/* A client for a helixkv server. Link with -lhelixkv; docs/client.md has examples.
  *
- * Any number of threads may share a client. No call keeps a pointer that it was given. After a failure,
+ * Any number of threads may share a client. Only hx_client_start keeps pointers that it was given. After a failure,
  * hx_last_error() says why. A client does not survive fork().
  *
  * Structs may gain fields at their end, so each begins with its own size. Set that, and zero what you do not use:
@@ -32,7 +32,7 @@ typedef struct hx_client_options {
 /* `address` is HOST:PORT or unix:PATH, and `options` may be NULL. The connection is made by the first call and again
  * whenever it was lost, so the server may start later; while it is away, calls fail with HX_UNAVAILABLE. */
 HX_PUBLIC hx_status hx_client_connect(const char *address, const hx_client_options *options, hx_client **client_out);
-/* After all calls have returned. Takes NULL. */
+/* After all calls have returned, and all operations and buffers have been freed. Takes NULL. */
 HX_PUBLIC void hx_client_close(hx_client *client);
 
 /* ---- Namespaces. One is a kind of KV: a model and a geometry. */
@@ -80,6 +80,10 @@ typedef struct hx_client_match {
 
 /* The longest cached prefix. It promises nothing about a later get. */
 HX_PUBLIC hx_status hx_client_lookup(hx_client *client, const hx_client_chain *chain, hx_client_match *match_out);
+/* Starts bringing cached blocks from disk into the server's DRAM, and does not wait for them. `blocks` of 0 is all from
+ * the first on. The match is what is in memory or now on its way, by where it was. */
+HX_PUBLIC hx_status hx_client_prefetch(hx_client *client, const hx_client_chain *chain, uint64_t first_block,
+                                       uint64_t blocks, hx_client_match *match_out);
 
 typedef struct hx_client_source {
     size_t struct_size;
@@ -106,8 +110,8 @@ typedef struct hx_client_sink {
     void *user;
 } hx_client_sink;
 
-/* Fetches the longest cached prefix. A miss is HX_OK with 0 tokens. After a failure, what was written is still exact,
- * but may end within a block. */
+/* Fetches the longest cached prefix, and resumes if the connection breaks. A miss is HX_OK with 0 tokens. After a
+ * failure, what was written is still exact, but may end within a block. */
 HX_PUBLIC hx_status hx_client_get(hx_client *client, const hx_client_chain *chain, const hx_client_sink *sink,
                                   uint64_t *matched_tokens_out);
 
@@ -125,27 +129,79 @@ HX_PUBLIC void *hx_client_buffer_bytes(const hx_client_buffer *buffer);
 /* After its calls have ended, and before its client is closed. Takes NULL. */
 HX_PUBLIC void hx_client_buffer_free(hx_client_buffer *buffer);
 
+/* A call that fails may leave the server still copying; until it has confirmed the cancel, or is dead, do not use those
+ * bytes. HX_OK says that every failed call's bytes are yours again, and HX_BUSY that some are not yet. Only a stalled
+ * server keeps them past the call's return, and meanwhile new calls on the buffer are HX_BUSY. Freeing it is safe. */
+HX_PUBLIC hx_status hx_client_buffer_reclaim(hx_client_buffer *buffer, uint32_t timeout_ms);
+
+/* ---- Transfers: gets and puts of any part of a chain */
+
 typedef struct hx_client_transfer {
     size_t struct_size;
+    /* Set one of buffer, source and sink. */
     hx_client_buffer *buffer;
     uint64_t offset, size; /* in the buffer: exactly a put's bytes, or room for all that a get could match */
-    bool durable;          /* a put succeeds only once every block would survive a power cut */
+    const hx_client_source *source;
+    const hx_client_sink *sink;
+
+    /* A count of 0 is all from the first on. A block's bytes keep their order, less the other layers and heads. */
+    uint64_t first_block, blocks; /* a put's must reach the chain's end */
+    uint32_t first_layer, layers;
+    uint32_t first_head, heads;
+
+    /* For a put. */
+    uint64_t write_id; /* not 0 for a put of some layers or heads; those with one id join into whole blocks */
+    bool durable;      /* succeed only once every block would survive a power cut */
+
+    /* For a get. By layer, the bytes run [layer][block], and each layer has room for every block that was asked for. */
+    bool by_layer;
+    /* Spreads it over this many connections, up to 16, unless it takes the local path. Callbacks then run on several
+     * threads: a sink's at once and at any offsets, also past the match, and on_layer one at a time. */
+    uint32_t connections;
+    /* May be NULL. By layer, it is called in order as each is complete for `tokens`. If a block is lost meanwhile,
+     * later layers have fewer. */
+    hx_status (*on_layer)(void *user, uint32_t layer, uint64_t tokens);
+    void *user;
 } hx_client_transfer;
 
 typedef enum hx_client_path { HX_PATH_GRPC = 1, HX_PATH_LOCAL = 2 } hx_client_path;
 
 typedef struct hx_client_result {
     size_t struct_size;
-    uint64_t tokens;     /* that a get matched; after a put, the chain's cached prefix */
+    uint64_t tokens;     /* matched, from first_block on; after a put, the chain's cached prefix */
     uint64_t new_tokens; /* that a put added */
-    uint64_t bytes;      /* of the matched tokens, or that a put sent */
-    hx_client_path path; /* that the bytes took */
+    uint64_t bytes;      /* of the tokens that a get matched, or that a put sent */
+    hx_client_path path; /* that they took */
+    uint64_t device_tokens, dram_tokens, disk_tokens; /* of a lookup or a prefetch, as in hx_client_match */
 } hx_client_result;
 
 HX_PUBLIC hx_status hx_client_put_from(hx_client *client, const hx_client_chain *chain,
                                        const hx_client_transfer *transfer, hx_client_result *result_out);
+/* In a buffer, the room of the blocks that did not match may have been written to. */
 HX_PUBLIC hx_status hx_client_get_into(hx_client *client, const hx_client_chain *chain,
                                        const hx_client_transfer *transfer, hx_client_result *result_out);
+
+/* ---- Operations: the same calls in the background. A client runs 8 at a time, in order, and queues up to 1,024. */
+
+typedef struct hx_client_op hx_client_op;
+typedef enum hx_client_verb { HX_OP_GET = 1, HX_OP_PUT = 2, HX_OP_PREFETCH = 3, HX_OP_LOOKUP = 4 } hx_client_verb;
+
+/* Never waits; a full queue is HX_BUSY. It copies the structs, the name, the tokens and the salt, but the buffer and
+ * `user` pointers must last until the operation has ended. Callbacks run on the client's threads. A prefetch takes only
+ * its blocks from `transfer` and a lookup nothing, so for those it may be NULL. */
+HX_PUBLIC hx_status hx_client_start(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
+                                    const hx_client_transfer *transfer, hx_client_op **op_out);
+/* Whether it has ended, well or not. A timeout of 0 polls. */
+HX_PUBLIC bool hx_client_op_wait(hx_client_op *op, uint32_t timeout_ms);
+/* Whether a get has finished `layer`, or ended. If so, `*tokens_out` is how many have all their layers up to that one
+ * in place, which is 0 after a failure. */
+HX_PUBLIC bool hx_client_op_wait_layer(hx_client_op *op, uint32_t layer, uint32_t timeout_ms, uint64_t *tokens_out);
+/* A descriptor for poll or epoll that is readable once it has ended. It belongs to the operation. */
+HX_PUBLIC hx_status hx_client_op_fd(hx_client_op *op, int *fd_out);
+/* Makes it end soon, with HX_CANCELLED unless it was done. Never waits. */
+HX_PUBLIC void hx_client_op_cancel(hx_client_op *op);
+/* Waits for its end, frees it and returns its status. Call it once for every operation. `result_out` may be NULL. */
+HX_PUBLIC hx_status hx_client_op_finish(hx_client_op *op, hx_client_result *result_out);
 
 /* ---- The server's counters and gauges */
 

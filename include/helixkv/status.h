@@ -21,7 +21,8 @@ typedef enum hx_status {
     HX_IO = 8,           /* a drive, a file or a device failed */
     HX_CORRUPT = 9,      /* stored bytes failed their check */
     HX_UNSUPPORTED = 10, /* valid, but not by this release or machine */
-    HX_UNAVAILABLE = 11  /* the peer cannot be reached or is stopping */
+    HX_UNAVAILABLE = 11, /* the peer cannot be reached or is stopping */
+    HX_CANCELLED = 12    /* by the caller */
 } hx_status;
 
 /* One line on why this thread's last failed call failed. Valid until the thread's next helixkv call. */

@@ -156,6 +156,8 @@ static hx_status server_status(hx_call *call)
     hx_status status = status_of(call->code);
     if (status == HX_OK)
         return HX_OK;
+    if (call->canceller)
+        HX_TRY(hx_canceller_pause(call->canceller, 0));
     char *details = grpc_slice_to_c_string(call->details);
     if (status == HX_UNAVAILABLE) {
         /* gRPC gives a chain of causes, of which the last is the one that a user can act on. */
@@ -172,6 +174,17 @@ static hx_status server_status(hx_call *call)
 static hx_status client_gone(void)
 {
     return HX_FAIL(HX_UNAVAILABLE, "the call was cancelled, or its client has gone");
+}
+
+/* gRPC holds a call's status back until the responses before it have been read. */
+static void discard_responses(hx_call *call)
+{
+    for (bool more = true; more && !call->closed;) {
+        grpc_byte_buffer *response = NULL;
+        grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &response};
+        more = grpc_call_start_batch(call->core, &op, 1, call, NULL) == GRPC_CALL_OK && settle(call, call) && response;
+        grpc_byte_buffer_destroy(response);
+    }
 }
 
 /* A client's batch that fails on a call that ended well is HX_OK. */
@@ -192,15 +205,24 @@ static hx_status run_batch(hx_call *call, const grpc_op *ops, size_t count)
     }
     if (event.tag == call ? event.success : settle(call, call))
         return HX_OK;
-    return call->is_client ? server_status(call) : client_gone();
+    if (!call->is_client)
+        return client_gone();
+    if (ops->op == GRPC_OP_SEND_MESSAGE)
+        discard_responses(call);
+    return server_status(call);
 }
 
 /* Headers go out with the first thing that is sent. */
 static hx_status run_send(hx_call *call, grpc_op op)
 {
-    grpc_op ops[] = {op, {.op = GRPC_OP_SEND_INITIAL_METADATA}};
-    size_t count = call->sent_headers ? 1 : 2;
+    grpc_op ops[3] = {op};
+    size_t count = 1;
+    if (!call->sent_headers)
+        ops[count++].op = GRPC_OP_SEND_INITIAL_METADATA;
+    if (call->next_send_is_last)
+        ops[count++].op = GRPC_OP_SEND_CLOSE_FROM_CLIENT;
     call->sent_headers = true;
+    call->sent_last = call->next_send_is_last || op.op == GRPC_OP_SEND_CLOSE_FROM_CLIENT;
     return run_batch(call, ops, count);
 }
 
@@ -235,7 +257,12 @@ hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t 
 
 hx_status hx_call_end_sending(hx_call *call)
 {
-    return run_send(call, (grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT});
+    return call->sent_last ? HX_OK : run_send(call, (grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT});
+}
+
+void hx_call_end_with_next_send(hx_call *call)
+{
+    call->next_send_is_last = true;
 }
 
 static void forget_received(hx_call *call)
@@ -294,6 +321,8 @@ void hx_call_refuse(hx_call *call, hx_status status)
 
 void hx_call_free(hx_call *call)
 {
+    if (call->canceller)
+        hx_canceller_remove(call);
     if (call->watching && !call->closed) {
         grpc_call_cancel(call->core, NULL);
         settle(call, &call->closed);

@@ -81,7 +81,8 @@ void hx_channel_close(hx_channel *channel)
     destroy(channel);
 }
 
-hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_call **call_out)
+hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
+                        hx_call **call_out)
 {
     hx_call *call = hx_call_create(&channel->address, true, channel->stall_ms);
     if (!call)
@@ -99,6 +100,8 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
     pthread_mutex_unlock(&channel->mutex);
     grpc_slice_unref(path);
     hx_call_watch(call);
+    if (canceller)
+        hx_canceller_add(canceller, call);
     *call_out = call;
     return HX_OK;
 }

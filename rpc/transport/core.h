@@ -21,6 +21,7 @@ struct hx_call {
     int64_t stall_ms;
 
     bool sent_headers;
+    bool next_send_is_last, sent_last;
     bool watching, closed;
     grpc_metadata_array headers;
     grpc_byte_buffer *received;
@@ -33,12 +34,18 @@ struct hx_call {
     grpc_metadata_array trailers;
     grpc_status_code code;
     grpc_slice details;
+    hx_canceller *canceller; /* or NULL */
+    hx_link link;            /* among its calls */
 };
 
 /* NULL when out of memory. `server` must outlive the call. */
 hx_call *hx_call_create(const hx_address *server, bool is_client, int64_t stall_ms);
 /* Once `core` is set: asks to be told when the call ends. */
 void hx_call_watch(hx_call *call);
+
+/* Once `core` is set, and before it is released. */
+void hx_canceller_add(hx_canceller *canceller, hx_call *call);
+void hx_canceller_remove(hx_call *call);
 
 gpr_timespec hx_core_time(int64_t deadline_ns);
 void hx_core_destroy_queue(grpc_completion_queue *queue);

@@ -1,0 +1,128 @@
+#include "client/job.h"
+
+#include "base/copy.h"
+#include "base/error.h"
+#include "client/buffer.h"
+#include "client/sized_struct.h"
+
+#include <inttypes.h>
+
+hx_status hx_chain_message(const hx_client_chain *chain, Helixkv__V1__Chain *message_out)
+{
+    hx_client_chain given;
+    HX_TRY(hx_sized_struct_read(chain, &given, sizeof given));
+    if (!given.namespace_name || (given.token_count && !given.tokens) || (given.salt_bytes && !given.salt))
+        return HX_FAIL(HX_INVALID, "the chain's namespace_name, tokens or salt is NULL");
+    helixkv__v1__chain__init(message_out);
+    message_out->namespace_ = (char *)given.namespace_name;
+    message_out->token_ids = (uint32_t *)given.tokens;
+    message_out->n_token_ids = given.token_count;
+    message_out->salt = (ProtobufCBinaryData){given.salt_bytes, (uint8_t *)given.salt};
+    return HX_OK;
+}
+
+static hx_status read_endpoint(hx_job *job)
+{
+    const hx_client_transfer *given = &job->transfer;
+    bool is_put = job->verb == HX_OP_PUT;
+    if (!!given->buffer + !!given->source + !!given->sink != 1 || (is_put ? !!given->sink : !!given->source))
+        return HX_FAIL(HX_INVALID, "a %s needs either a buffer or a %s", is_put ? "put" : "get",
+                       is_put ? "source" : "sink");
+    if (given->buffer)
+        return hx_buffer_check(given->buffer, job->errand.client, given->offset, given->size);
+    if (is_put) {
+        HX_TRY(hx_sized_struct_read(given->source, &job->source, sizeof job->source));
+        return job->source.read ? HX_OK : HX_FAIL(HX_INVALID, "the source has no read callback");
+    }
+    HX_TRY(hx_sized_struct_read(given->sink, &job->sink, sizeof job->sink));
+    return job->sink.write ? HX_OK : HX_FAIL(HX_INVALID, "the sink has no write callback");
+}
+
+hx_status hx_job_read(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
+                      const hx_client_transfer *transfer, hx_job *job_out)
+{
+    if (verb < HX_OP_GET || verb > HX_OP_LOOKUP)
+        return HX_FAIL(HX_INVALID, "%d is not one of hx_client_verb", (int)verb);
+    *job_out = (hx_job){.verb = verb, .errand = hx_errand_start(client)};
+    const hx_client_transfer *given = &job_out->transfer;
+    HX_TRY(hx_chain_message(chain, &job_out->chain));
+    if (transfer)
+        HX_TRY(hx_sized_struct_read(transfer, &job_out->transfer, sizeof *given));
+    if (given->connections > HX_MAX_CONNECTIONS)
+        return HX_FAIL(HX_INVALID, "a get takes at most %d connections, not %u", HX_MAX_CONNECTIONS,
+                       given->connections);
+    if (verb == HX_OP_PUT && given->by_layer)
+        return HX_FAIL(HX_INVALID,
+                       "a put cannot be by_layer; put each layer with first_layer, layers and one write_id");
+    return verb == HX_OP_GET || verb == HX_OP_PUT ? read_endpoint(job_out) : HX_OK;
+}
+
+hx_status hx_job_run(const hx_job *job, hx_client_result *result_out)
+{
+    if (job->verb == HX_OP_GET)
+        return job->transfer.connections > 1 ? hx_job_spread(job, result_out) : hx_job_get(job, result_out);
+    return job->verb == HX_OP_PUT ? hx_job_put(job, result_out) : hx_job_match(job, result_out);
+}
+
+Helixkv__V1__Part hx_job_part(const hx_job *job)
+{
+    Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
+    part.first_block = job->transfer.first_block;
+    part.blocks = job->transfer.blocks;
+    part.first_layer = job->transfer.first_layer;
+    part.layers = job->transfer.layers;
+    part.first_head = job->transfer.first_head;
+    part.heads = job->transfer.heads;
+    return part;
+}
+
+static hx_status ask_match(const hx_job *job, ProtobufCMessage **response_out)
+{
+    Helixkv__V1__LookupRequest lookup = HELIXKV__V1__LOOKUP_REQUEST__INIT;
+    Helixkv__V1__PrefetchRequest prefetch = HELIXKV__V1__PREFETCH_REQUEST__INIT;
+    lookup.chain = prefetch.chain = (Helixkv__V1__Chain *)&job->chain;
+    prefetch.first_block = job->transfer.first_block;
+    prefetch.blocks = job->transfer.blocks;
+    if (job->verb == HX_OP_LOOKUP)
+        return hx_errand_ask(&job->errand, HX_STORE_METHOD("Lookup"), &lookup.base,
+                             &helixkv__v1__lookup_response__descriptor, response_out);
+    return hx_errand_ask(&job->errand, HX_STORE_METHOD("Prefetch"), &prefetch.base,
+                         &helixkv__v1__prefetch_response__descriptor, response_out);
+}
+
+hx_status hx_job_match(const hx_job *job, hx_client_result *result_out)
+{
+    ProtobufCMessage *message;
+    HX_TRY(ask_match(job, &message));
+    const Helixkv__V1__LookupResponse *match = job->verb == HX_OP_LOOKUP
+                                                   ? (const Helixkv__V1__LookupResponse *)message
+                                                   : ((const Helixkv__V1__PrefetchResponse *)message)->match;
+    *result_out = (hx_client_result){.path = HX_PATH_GRPC};
+    if (match) {
+        result_out->tokens = match->matched_tokens;
+        result_out->device_tokens = match->device_tokens;
+        result_out->dram_tokens = match->dram_tokens;
+        result_out->disk_tokens = match->disk_tokens;
+    }
+    hx_message_free(message);
+    return HX_OK;
+}
+
+hx_status hx_job_check_room(const hx_job *job, uint64_t total_bytes)
+{
+    if (job->transfer.buffer && total_bytes > job->transfer.size)
+        return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
+                       total_bytes, job->transfer.size);
+    return HX_OK;
+}
+
+hx_status hx_job_deliver(const hx_job *job, uint64_t offset, hx_span bytes)
+{
+    const hx_client_transfer *to = &job->transfer;
+    if (to->buffer) {
+        hx_copy_streaming((uint8_t *)hx_client_buffer_bytes(to->buffer) + to->offset + offset, bytes.bytes, bytes.size);
+        return HX_OK;
+    }
+    hx_error_set("the sink's write callback failed"); /* unless the callback has more to say */
+    return job->sink.write(job->sink.user, offset, bytes.bytes, bytes.size);
+}

@@ -1,0 +1,146 @@
+/* A put, from a buffer or a callback, through shared memory or gRPC. */
+#include "base/arith.h"
+#include "base/error.h"
+#include "client/buffer.h"
+#include "client/job.h"
+
+#include <stdlib.h>
+
+typedef struct upload {
+    const hx_job *job;
+    uint64_t total_bytes;
+    hx_call *call;
+    bool accepted; /* the server has answered */
+    uint64_t taken_bytes;
+    hx_client_result result;
+} upload;
+
+static hx_status read_source(const upload *out, uint64_t offset, void *bytes, size_t size)
+{
+    hx_error_set("the source's read callback failed"); /* unless the callback has more to say */
+    return out->job->source.read(out->job->source.user, offset, bytes, size);
+}
+
+/* Reads the server's next response. The last one holds the result. */
+static hx_status hear_server(upload *out, bool *ended_out)
+{
+    ProtobufCMessage *message;
+    hx_cursor data;
+    HX_TRY(hx_message_receive(out->call, &helixkv__v1__put_response__descriptor, &message, &data));
+    *ended_out = !message;
+    if (!message)
+        return out->accepted ? HX_OK : HX_FAIL(HX_IO, "the server ended the call without a PutResponse");
+    const Helixkv__V1__PutResponse *response = (const Helixkv__V1__PutResponse *)message;
+    out->accepted = true;
+    out->taken_bytes = response->moved_bytes;
+    out->result.tokens = response->stored_tokens;
+    out->result.new_tokens = response->new_tokens;
+    hx_message_free(message);
+    return HX_OK;
+}
+
+/* ---- gRPC */
+
+/* One message's data, which the transport frees when it has sent it. */
+typedef struct chunk {
+    hx_loan loan;
+    uint8_t bytes[];
+} chunk;
+
+static void free_chunk(hx_loan *loan)
+{
+    free(loan);
+}
+
+static hx_status send_chunk(const upload *out, uint64_t offset, size_t size)
+{
+    const hx_client_transfer *from = &out->job->transfer;
+    if (from->buffer) {
+        hx_span slice = {(const uint8_t *)hx_client_buffer_bytes(from->buffer) + from->offset + offset, size};
+        return hx_message_send_data(out->call, &slice, 1, hx_buffer_loan(from->buffer));
+    }
+    chunk *next = malloc(sizeof *next + size);
+    if (!next)
+        return HX_OUT_OF_MEMORY();
+    next->loan = (hx_loan){1, free_chunk};
+    hx_status status = read_source(out, offset, next->bytes, size);
+    if (status == HX_OK)
+        status = hx_message_send_data(out->call, &(hx_span){next->bytes, size}, 1, &next->loan);
+    hx_loan_drop(&next->loan);
+    return status;
+}
+
+static hx_status send_data(const upload *out)
+{
+    for (uint64_t offset = 0; offset < out->total_bytes; offset += HX_CHUNK_BYTES)
+        HX_TRY(send_chunk(out, offset, HX_MIN(out->total_bytes - offset, HX_CHUNK_BYTES)));
+    return HX_OK;
+}
+
+/* ---- Shared memory */
+
+static hx_status fill_ring(upload *out, const hx_share *ring)
+{
+    uint64_t ring_bytes = ring->region.size;
+    Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
+    while (request.moved_bytes < out->total_bytes) {
+        uint64_t offset = request.moved_bytes, size = HX_MIN(out->total_bytes - offset, ring_bytes / HX_RING_PIECES);
+        for (bool ended = false; !out->accepted || offset + size > out->taken_bytes + ring_bytes;) {
+            HX_TRY(hear_server(out, &ended));
+            if (ended)
+                return HX_FAIL(HX_IO, "the server ended a put before it had all the bytes");
+        }
+        HX_TRY(read_source(out, offset, (uint8_t *)hx_client_buffer_bytes(ring->buffer) + offset % ring_bytes, size));
+        request.moved_bytes += size;
+        HX_TRY(hx_message_send(out->call, &request.base));
+    }
+    return HX_OK;
+}
+
+/* ---- The call */
+
+static hx_status converse(upload *out, const hx_share *share)
+{
+    if (!share->buffer)
+        HX_TRY(send_data(out));
+    else if (share->region.ring)
+        HX_TRY(fill_ring(out, share));
+    HX_TRY(hx_call_end_sending(out->call));
+    for (bool ended = false; !ended;)
+        HX_TRY(hear_server(out, &ended));
+    return HX_OK;
+}
+
+static hx_status attempt(upload *out, hx_share *share)
+{
+    const hx_job *job = out->job;
+    Helixkv__V1__Part part = hx_job_part(job);
+    Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
+    request.chain = (Helixkv__V1__Chain *)&job->chain;
+    request.total_bytes = out->total_bytes;
+    request.durable = job->transfer.durable || job->source.durable;
+    request.part = &part;
+    request.write_id = job->transfer.write_id;
+    request.region = share->buffer ? &share->region : NULL;
+    out->result.path = share->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
+    HX_TRY(hx_errand_begin(&job->errand, share->buffer ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
+                           &request.base, share->buffer && !share->region.ring, &out->call));
+    hx_status status = converse(out, share);
+    hx_call_free(out->call);
+    return status;
+}
+
+hx_status hx_job_put(const hx_job *job, hx_client_result *result_out)
+{
+    upload out = {.job = job, .total_bytes = job->transfer.buffer ? job->transfer.size : job->source.total_bytes};
+    out.result.bytes = out.total_bytes;
+    hx_share share;
+    HX_TRY(hx_share_begin(&job->errand, &job->transfer, &share));
+    hx_status status = attempt(&out, &share);
+    /* The server that answered may not be the one that has the buffer. */
+    if (hx_share_end(&share, status) && share.buffer && status == HX_UNAVAILABLE && !out.accepted)
+        status = attempt(&out, &(hx_share){0});
+    if (status == HX_OK)
+        *result_out = out.result;
+    return status;
+}

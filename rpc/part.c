@@ -1,0 +1,47 @@
+#include "rpc/part.h"
+
+#include "base/error.h"
+
+_Static_assert((int)HELIXKV__V1__DTYPE__DTYPE_FP16 == HX_FP16 && (int)HELIXKV__V1__DTYPE__DTYPE_BF16 == HX_BF16 &&
+                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32,
+               "dtypes cross the wire as they are");
+
+hx_range hx_part_blocks(const hx_chain *chain, uint64_t first_block, uint64_t blocks)
+{
+    uint64_t first = HX_MIN(first_block, hx_chain_blocks(chain)), rest = hx_chain_blocks(chain) - first;
+    return (hx_range){(uint32_t)first, (uint32_t)(blocks ? HX_MIN(blocks, rest) : rest)};
+}
+
+static hx_status read_range(const char *what, uint32_t first, uint32_t count, uint32_t total, hx_range *range_out)
+{
+    if (first >= total || count > total - first)
+        return HX_FAIL(HX_INVALID, "the part goes past the namespace's %u %s, which count from 0", total, what);
+    *range_out = (hx_range){first, count ? count : total - first};
+    return HX_OK;
+}
+
+hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_part *part_out)
+{
+    static const Helixkv__V1__Part whole = HELIXKV__V1__PART__INIT;
+    given = given ? given : &whole;
+    const hx_namespace_spec *spec = hx_chain_spec(chain);
+    hx_part part = {.blocks = hx_part_blocks(chain, given->first_block, given->blocks)};
+    HX_TRY(read_range("layers", given->first_layer, given->layers, spec->layers, &part.slice.layers));
+    HX_TRY(read_range("KV heads", given->first_head, given->heads, spec->kv_heads, &part.slice.heads));
+    part.row_bytes = part.slice.heads.count * hx_spec_head_bytes(spec);
+    part.block_bytes = part.slice.layers.count * part.row_bytes;
+    *part_out = part;
+    return HX_OK;
+}
+
+Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec)
+{
+    Helixkv__V1__NamespaceSpec message = HELIXKV__V1__NAMESPACE_SPEC__INIT;
+    message.layers = spec->layers;
+    message.kv_heads = spec->kv_heads;
+    message.head_dim = spec->head_dim;
+    message.dtype = (Helixkv__V1__Dtype)spec->dtype;
+    message.block_tokens = spec->block_tokens;
+    message.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)spec->fingerprint.bytes};
+    return message;
+}

@@ -1,0 +1,24 @@
+/* The schema's shapes of KV in the store's terms. Pure functions; any thread. */
+#ifndef HX_RPC_PART_H
+#define HX_RPC_PART_H
+
+#include "helixkv/v1/store.pb-c.h"
+#include "kvstore/store.h"
+
+/* What a Get or a Put moves, with every count filled in. */
+typedef struct hx_part {
+    hx_range blocks;
+    hx_slice slice;
+    size_t row_bytes;   /* the slice's heads in one layer of one block */
+    size_t block_bytes; /* the slice of one block */
+} hx_part;
+
+/* Those of the blocks that the chain has. A count of 0 is all from the first on. */
+hx_range hx_part_blocks(const hx_chain *chain, uint64_t first_block, uint64_t blocks);
+/* NULL is the whole chain. Refuses layers and heads that the namespace lacks. */
+hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_part *part_out);
+
+/* The result borrows from `spec`. */
+Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec);
+
+#endif

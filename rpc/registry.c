@@ -1,0 +1,368 @@
+#include "rpc/registry.h"
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/hex.h"
+#include "base/size.h"
+#include "rpc/local_socket.h"
+
+#include <endian.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+/* docs/same-host.md states these limits. */
+enum { MAX_REGISTRATIONS = 512, HANDSHAKE_MS = 10 * 1000 };
+enum { STACK_BYTES = 256 << 10, ACCEPT_PAUSE_US = 10 * 1000 };
+
+struct hx_registry {
+    char name[sizeof HX_LOCAL_SOCKET_PREFIX + (size_t)2 * HX_SECRET_BYTES];
+    uint8_t ticket[HX_SECRET_BYTES];
+    uint64_t max_bytes;
+    int socket;
+    pthread_t acceptor;
+    atomic_bool stopping;
+
+    pthread_mutex_t mutex; /* guards all below, and the registrations */
+    pthread_cond_t changed;
+    hx_link registrations;
+    hx_counter count, mapped_bytes;
+};
+
+/* Each has a thread, so that mapping a large buffer delays nobody else's cancel. */
+typedef struct hx_registration {
+    hx_link link;
+    hx_registry *registry;
+    int socket;
+    uint8_t *bytes;
+    uint64_t size;
+    bool usable;
+    uint8_t handle[HX_SECRET_BYTES];
+    uint64_t first_transfer; /* earlier ones may not start: a cancel can overtake its call */
+    hx_link regions;
+} registration;
+
+static hx_status make_secret(uint8_t secret_out[HX_SECRET_BYTES])
+{
+    return getrandom(secret_out, HX_SECRET_BYTES, 0) == HX_SECRET_BYTES ? HX_OK : hx_file_fail("get", "random bytes");
+}
+
+/* In constant time. */
+static bool same_secret(const uint8_t *a, const uint8_t *b)
+{
+    uint8_t difference = 0;
+    for (size_t i = 0; i < HX_SECRET_BYTES; i++)
+        difference |= a[i] ^ b[i];
+    return !difference;
+}
+
+/* ---- Regions */
+
+static hx_status lend(hx_registry *registry, const Helixkv__V1__Region *named, hx_region *region)
+{
+    HX_LIST_EACH (link, &registry->registrations) {
+        registration *owner = HX_CONTAINER(link, registration, link);
+        if (!owner->usable || !same_secret(owner->handle, named->handle.data))
+            continue;
+        if (named->offset > owner->size || named->size > owner->size - named->offset)
+            return HX_FAIL(HX_INVALID,
+                           "a region of %" PRIu64 " bytes at offset %" PRIu64 " is outside its buffer of %" PRIu64,
+                           named->size, named->offset, owner->size);
+        if (named->transfer < owner->first_transfer)
+            return HX_FAIL(HX_UNAVAILABLE, "this transfer, or a later one, was cancelled; use a higher number");
+        *region = (hx_region){owner->bytes + named->offset, named->size, named->ring, .owner = owner,
+                              .transfer = named->transfer};
+        hx_list_insert_before(&owner->regions, &region->link);
+        return HX_OK;
+    }
+    return HX_FAIL(HX_UNAVAILABLE, "no buffer has this handle; register it again");
+}
+
+hx_status hx_registry_borrow(hx_registry *registry, const Helixkv__V1__Region *named, hx_region **region_out)
+{
+    if (named->handle.len != HX_SECRET_BYTES)
+        return HX_FAIL(HX_INVALID, "a region's handle has %d bytes, not %zu", HX_SECRET_BYTES, named->handle.len);
+    if (named->ring && !named->size)
+        return HX_FAIL(HX_INVALID, "a ring cannot be empty");
+    if (!registry)
+        return HX_FAIL(HX_UNAVAILABLE, "this server has no buffers; use Get and Put");
+    hx_region *region = malloc(sizeof *region);
+    if (!region)
+        return HX_OUT_OF_MEMORY();
+    pthread_mutex_lock(&registry->mutex);
+    hx_status status = lend(registry, named, region);
+    pthread_mutex_unlock(&registry->mutex);
+    if (status == HX_OK)
+        *region_out = region;
+    else
+        free(region);
+    return status;
+}
+
+hx_status hx_region_check(const hx_region *region)
+{
+    return region->cancelled ? HX_FAIL(HX_UNAVAILABLE, "the client took its buffer back") : HX_OK;
+}
+
+/* Stops the calls of this number, and confirms once the last has returned its region. Under the mutex. */
+static void cancel(registration *owner, uint64_t transfer, unsigned confirmations)
+{
+    HX_LIST_EACH (link, &owner->regions) {
+        hx_region *region = HX_CONTAINER(link, hx_region, link);
+        if (region->transfer == transfer) {
+            region->cancelled = true;
+            region->confirmations += confirmations;
+            confirmations = 0;
+        }
+    }
+    uint64_t packet = htole64(transfer);
+    for (; confirmations > 0; confirmations--)
+        if (!hx_local_send(owner->socket, &packet, sizeof packet, -1))
+            shutdown(owner->socket, SHUT_RD); /* ends the registration, which confirms everything */
+}
+
+void hx_region_return(hx_region *region)
+{
+    if (!region)
+        return;
+    hx_registry *registry = region->owner->registry;
+    pthread_mutex_lock(&registry->mutex);
+    hx_list_remove(&region->link);
+    if (region->cancelled) {
+        cancel(region->owner, region->transfer, region->confirmations);
+        pthread_cond_broadcast(&registry->changed);
+    }
+    pthread_mutex_unlock(&registry->mutex);
+    free(region);
+}
+
+/* ---- A registration's thread */
+
+static hx_status reserve_bytes(registration *own, uint64_t size)
+{
+    hx_registry *registry = own->registry;
+    pthread_mutex_lock(&registry->mutex);
+    own->size = size <= registry->max_bytes - registry->mapped_bytes ? size : 0;
+    registry->mapped_bytes += own->size;
+    pthread_mutex_unlock(&registry->mutex);
+    if (!own->size)
+        return HX_FAIL(HX_BUSY, "the registered buffers would be more than this host's %s; free some",
+                       hx_size_format(registry->max_bytes).text);
+    return HX_OK;
+}
+
+/* Touching a page that a file no longer has raises SIGBUS. So does a hole in a hugetlb file when no page is free. */
+static hx_status map_memfd(registration *own, int fd)
+{
+    struct statfs filesystem;
+    struct stat file;
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(fd, &filesystem) != 0 || filesystem.f_type != TMPFS_MAGIC)
+        return HX_FAIL(HX_INVALID, "a buffer must be a memfd, without MFD_HUGETLB and sealed with F_SEAL_SHRINK");
+    if (fstat(fd, &file) != 0 || file.st_size == 0)
+        return HX_FAIL(HX_INVALID, "the buffer is empty; give it its size before registering it");
+    HX_TRY(reserve_bytes(own, (uint64_t)file.st_size));
+    void *bytes = mmap(NULL, own->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (bytes == MAP_FAILED)
+        return hx_file_fail("map", "the buffer for writing");
+    own->bytes = bytes;
+    madvise(bytes, own->size, MADV_DONTDUMP);
+    /* Takes the page faults now, unless that would allocate the client's memory on the server's account. */
+    if (file.st_blocks * S_BLKSIZE >= file.st_size)
+        madvise(bytes, own->size, MADV_POPULATE_WRITE);
+    return HX_OK;
+}
+
+static hx_status take_buffer(registration *own)
+{
+    hx_local_packet packet;
+    int fd = -1;
+    bool whole = hx_local_wait(own->socket, hx_deadline_in_ms(HANDSHAKE_MS)) &&
+                 hx_local_receive(own->socket, &packet, sizeof packet, &fd) == sizeof packet;
+    hx_status status;
+    if (!whole || packet.kind != HX_LOCAL_MEMFD || fd < 0)
+        status = HX_FAIL(HX_INVALID, "a registration is the byte 1 and the ticket, with one descriptor");
+    else if (!same_secret(packet.secret, own->registry->ticket))
+        status = HX_FAIL(HX_INVALID, "the ticket is not this server's; call GetLocalSocket again");
+    else
+        status = map_memfd(own, fd);
+    if (fd >= 0)
+        close(fd);
+    return status == HX_OK ? make_secret(own->handle) : status;
+}
+
+static void send_refusal(int socket)
+{
+    char packet[1 + HX_ERROR_BYTES];
+    int size = snprintf(packet, sizeof packet, "%c%s", HX_LOCAL_REFUSED, hx_last_error());
+    hx_local_send(socket, packet, (size_t)size, -1);
+}
+
+/* Until the client closes the socket, or sends anything but a transfer's number. */
+static void serve_cancels(registration *own)
+{
+    hx_local_packet answer = {HX_LOCAL_ACCEPTED, {0}};
+    memcpy(answer.secret, own->handle, sizeof answer.secret);
+    pthread_mutex_lock(&own->registry->mutex);
+    own->usable = hx_local_send(own->socket, &answer, sizeof answer, -1);
+    pthread_mutex_unlock(&own->registry->mutex);
+    for (uint64_t packet; own->usable && hx_local_wait(own->socket, INT64_MAX) &&
+                          hx_local_receive(own->socket, &packet, sizeof packet, NULL) == sizeof packet;) {
+        uint64_t transfer = le64toh(packet);
+        pthread_mutex_lock(&own->registry->mutex);
+        if (transfer >= own->first_transfer)
+            own->first_transfer = transfer + (transfer < UINT64_MAX);
+        cancel(own, transfer, 1);
+        pthread_mutex_unlock(&own->registry->mutex);
+    }
+}
+
+/* The socket closes last, which tells the client that the server will not touch the buffer again. */
+static void unregister(registration *own)
+{
+    hx_registry *registry = own->registry;
+    pthread_mutex_lock(&registry->mutex);
+    own->usable = false;
+    HX_LIST_EACH (link, &own->regions)
+        HX_CONTAINER(link, hx_region, link)->cancelled = true;
+    while (!hx_list_empty(&own->regions))
+        pthread_cond_wait(&registry->changed, &registry->mutex);
+    pthread_mutex_unlock(&registry->mutex);
+    if (own->bytes)
+        munmap(own->bytes, own->size);
+    pthread_mutex_lock(&registry->mutex);
+    hx_list_remove(&own->link);
+    registry->mapped_bytes -= own->size;
+    registry->count--;
+    close(own->socket);
+    free(own);
+    pthread_cond_broadcast(&registry->changed);
+    pthread_mutex_unlock(&registry->mutex);
+}
+
+static void *run_registration(void *argument)
+{
+    registration *own = argument;
+    if (take_buffer(own) == HX_OK)
+        serve_cancels(own);
+    else
+        send_refusal(own->socket);
+    unregister(own);
+    return NULL;
+}
+
+/* ---- The acceptor */
+
+static hx_status admit(hx_registry *registry, int socket)
+{
+    if (!hx_local_is_same_user(socket))
+        return HX_FAIL(HX_UNSUPPORTED, "the server runs as another user; use Get and Put");
+    if (registry->count >= MAX_REGISTRATIONS)
+        return HX_FAIL(HX_BUSY, "the server has %d buffers registered already; free some", MAX_REGISTRATIONS);
+    registration *own = malloc(sizeof *own);
+    if (!own)
+        return HX_OUT_OF_MEMORY();
+    *own = (registration){.registry = registry, .socket = socket};
+    hx_list_init(&own->regions);
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    pthread_mutex_lock(&registry->mutex);
+    bool started = pthread_create(&thread, &attributes, run_registration, own) == 0;
+    if (started) {
+        hx_list_insert_before(&registry->registrations, &own->link);
+        registry->count++;
+    } else {
+        free(own);
+    }
+    pthread_mutex_unlock(&registry->mutex);
+    pthread_attr_destroy(&attributes);
+    return started ? HX_OK : HX_FAIL(HX_NO_MEMORY, "the server cannot start a thread for this buffer");
+}
+
+static void *accept_clients(void *argument)
+{
+    hx_registry *registry = argument;
+    while (hx_local_wait(registry->socket, INT64_MAX) && !registry->stopping) {
+        int socket = accept4(registry->socket, NULL, NULL, SOCK_CLOEXEC);
+        if (socket < 0) {
+            usleep(ACCEPT_PAUSE_US); /* out of descriptors */
+        } else if (admit(registry, socket) != HX_OK) {
+            send_refusal(socket);
+            /* An unread packet would turn the close into a reset, which hides the refusal. */
+            shutdown(socket, SHUT_RD);
+            hx_local_receive(socket, NULL, 0, NULL);
+            close(socket);
+        }
+    }
+    return NULL;
+}
+
+static hx_status start(hx_registry *registry)
+{
+    uint8_t id[HX_SECRET_BYTES];
+    HX_TRY(make_secret(id));
+    HX_TRY(make_secret(registry->ticket));
+    hx_hex_format(id, sizeof id, registry->name + strlen(registry->name));
+    HX_TRY(hx_local_listen(registry->name, &registry->socket));
+    if (pthread_create(&registry->acceptor, NULL, accept_clients, registry) == 0)
+        return HX_OK;
+    close(registry->socket);
+    return HX_FAIL(HX_NO_MEMORY, "cannot start the thread that registers buffers");
+}
+
+hx_status hx_registry_open(hx_metrics *metrics, hx_registry **registry_out)
+{
+    hx_registry *registry = malloc(sizeof *registry);
+    if (!registry)
+        return HX_OUT_OF_MEMORY();
+    *registry = (hx_registry){.name = HX_LOCAL_SOCKET_PREFIX,
+                              .max_bytes = hx_host_memory_bytes(),
+                              .mutex = PTHREAD_MUTEX_INITIALIZER,
+                              .changed = PTHREAD_COND_INITIALIZER};
+    hx_list_init(&registry->registrations);
+    hx_status status = start(registry);
+    if (status != HX_OK) {
+        free(registry);
+        return status;
+    }
+    hx_metrics_add(metrics, "rpc", "buffers", &registry->count);
+    hx_metrics_add(metrics, "rpc", "buffer_bytes", &registry->mapped_bytes);
+    *registry_out = registry;
+    return HX_OK;
+}
+
+void hx_registry_close(hx_registry *registry)
+{
+    if (!registry)
+        return;
+    registry->stopping = true;
+    shutdown(registry->socket, SHUT_RDWR);
+    pthread_join(registry->acceptor, NULL);
+    close(registry->socket);
+    pthread_mutex_lock(&registry->mutex);
+    HX_LIST_EACH (link, &registry->registrations)
+        shutdown(HX_CONTAINER(link, registration, link)->socket, SHUT_RD);
+    while (registry->count)
+        pthread_cond_wait(&registry->changed, &registry->mutex);
+    pthread_mutex_unlock(&registry->mutex);
+    free(registry);
+}
+
+Helixkv__V1__GetLocalSocketResponse hx_registry_describe(hx_registry *registry)
+{
+    Helixkv__V1__GetLocalSocketResponse response = HELIXKV__V1__GET_LOCAL_SOCKET_RESPONSE__INIT;
+    response.name = registry->name;
+    response.ticket = (ProtobufCBinaryData){sizeof registry->ticket, registry->ticket};
+    return response;
+}

@@ -1,0 +1,146 @@
+#include "rpc/walk.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+
+#include <stdlib.h>
+
+/* The store cannot see a client leave, so waits are cut into steps with a look at the call between them. */
+enum { STEP_MS = 100, ROOM_PAUSE_MS = 1 };
+
+static void end_window(hx_loan *loan)
+{
+    hx_window *ended = HX_CONTAINER(loan, hx_window, loan);
+    hx_counter *leases = ended->leases;
+    hx_lease_release(ended->lease);
+    free(ended);
+    --*leases;
+}
+
+void hx_walk_start(hx_walk *walk, hx_call *call, const hx_chain *chain, hx_range blocks, hx_range layers,
+                   uint32_t pass_layers, hx_counter *leases)
+{
+    *walk = (hx_walk){.call = call,
+                      .chain = chain,
+                      .leases = leases,
+                      .first_block = blocks.first,
+                      .pass_layers = pass_layers,
+                      .end_layer = layers.first + layers.count,
+                      .next_block = blocks.first,
+                      .next_layer = layers.first,
+                      .cached_end = blocks.first + blocks.count,
+                      .sound_end = blocks.first + blocks.count};
+    hx_list_init(&walk->ahead);
+}
+
+void hx_walk_end(hx_walk *walk)
+{
+    HX_LIST_EACH (link, &walk->ahead)
+        hx_loan_drop(&HX_CONTAINER(link, hx_window, link)->loan);
+}
+
+/* Moves on to the next pass if this one is leased to its end. False once all are. */
+static bool has_more(hx_walk *walk)
+{
+    while (walk->next_block >= walk->cached_end && walk->next_layer < walk->end_layer) {
+        walk->next_block = walk->first_block;
+        walk->next_layer += walk->pass_layers;
+    }
+    return walk->next_layer < walk->end_layer;
+}
+
+/* HX_BUSY: the store had no room before the deadline. */
+static hx_status lease_window(hx_walk *walk, int64_t deadline_ns)
+{
+    hx_lease *lease;
+    hx_status status =
+        hx_lease_start_window(walk->chain, (hx_range){walk->next_block, walk->cached_end - walk->next_block},
+                              (hx_range){walk->next_layer, walk->pass_layers}, deadline_ns, &lease);
+    if (status != HX_OK)
+        return status == HX_TIMEOUT ? HX_BUSY : status;
+    size_t blocks = hx_lease_blocks(lease);
+    hx_window *next = blocks ? malloc(sizeof *next) : NULL;
+    if (!next) {
+        hx_lease_release(lease);
+        walk->cached_end = walk->next_block;
+        return blocks ? HX_OUT_OF_MEMORY() : HX_OK;
+    }
+    *next = (hx_window){.loan = {1, end_window},
+                        .lease = lease,
+                        .leases = walk->leases,
+                        .first_block = walk->next_block,
+                        .first_layer = walk->next_layer};
+    ++*walk->leases;
+    hx_list_insert_before(&walk->ahead, &next->link);
+    walk->ahead_count++;
+    walk->next_block += (uint32_t)blocks;
+    return HX_OK;
+}
+
+static int64_t next_step(int64_t deadline_ns)
+{
+    int64_t step_ns = hx_deadline_in_ms(STEP_MS);
+    return HX_MIN(step_ns, deadline_ns);
+}
+
+/* Only a walk that holds no lease may wait for room, so walks never wait for each other in a circle. */
+static hx_status lease_ahead(hx_walk *walk)
+{
+    int64_t deadline_ns = hx_call_step_deadline(walk->call);
+    while (walk->ahead_count < hx_chain_windows(walk->chain) && has_more(walk)) {
+        hx_status status = lease_window(walk, walk->ahead_count ? hx_now_ns() : next_step(deadline_ns));
+        if (status != HX_BUSY) {
+            HX_TRY(status);
+            continue;
+        }
+        if (walk->ahead_count)
+            break;
+        if (hx_now_ns() >= deadline_ns)
+            return HX_FAIL(HX_BUSY, "busy: other calls hold all of the server's DRAM; try again, or raise its --dram");
+        HX_TRY(hx_call_pause(walk->call, ROOM_PAUSE_MS));
+    }
+    return HX_OK;
+}
+
+hx_status hx_walk_next(hx_walk *walk, uint32_t first_layer, hx_window **window_out)
+{
+    HX_LIST_EACH (link, &walk->ahead) {
+        hx_window *window = HX_CONTAINER(link, hx_window, link);
+        if (window->first_block >= walk->sound_end) {
+            hx_list_remove(link);
+            walk->ahead_count--;
+            hx_loan_drop(&window->loan);
+        }
+    }
+    HX_TRY(lease_ahead(walk));
+    hx_window *first = walk->ahead_count ? HX_CONTAINER(walk->ahead.next, hx_window, link) : NULL;
+    *window_out = first && first->first_layer == first_layer ? first : NULL;
+    if (*window_out) {
+        hx_list_remove(&first->link);
+        walk->ahead_count--;
+    }
+    return HX_OK;
+}
+
+hx_status hx_walk_wait(hx_walk *walk, const hx_window *window, uint32_t layer, size_t *blocks_out)
+{
+    size_t readable = 0;
+    int64_t deadline_ns = hx_call_step_deadline(walk->call);
+    hx_status status;
+    while ((status = hx_lease_wait_layer(window->lease, layer, next_step(deadline_ns), &readable)) == HX_TIMEOUT &&
+           hx_now_ns() < deadline_ns)
+        HX_TRY(hx_call_pause(walk->call, 0));
+    HX_TRY(status);
+    if (readable < hx_lease_blocks(window->lease)) {
+        walk->sound_end = HX_MIN(walk->sound_end, window->first_block + (uint32_t)readable);
+        walk->cached_end = HX_MIN(walk->cached_end, walk->sound_end);
+    }
+    *blocks_out = HX_MIN(readable, walk->sound_end - window->first_block);
+    return HX_OK;
+}
+
+bool hx_window_has(const hx_window *window, uint32_t layer)
+{
+    size_t readable;
+    return hx_lease_wait_layer(window->lease, layer, 0, &readable) == HX_OK;
+}
