@@ -47,22 +47,36 @@ static bool is_null(const yaml_event_t *event)
            (!*text_of(event) || !strcmp(text_of(event), "~") || !strcasecmp(text_of(event), "null"));
 }
 
+static hx_status visit_value(const char *key, const yaml_event_t *value, size_t item, hx_config_visitor *visit,
+                             void *context)
+{
+    if (is_null(value) || value->type == YAML_SEQUENCE_END_EVENT)
+        return HX_FAIL(HX_INVALID, "'%s' has no value; give one or remove the line", key);
+    if (!is_text(value))
+        return HX_FAIL(HX_INVALID, "'%s' must have one plain value, not a map, an alias or a list in a list", key);
+    return visit(context, key, text_of(value), item);
+}
+
 static hx_status read_entry(reader *in, const yaml_event_t *key, hx_config_visitor *visit, void *context)
 {
     if (!is_text(key))
         return HX_FAIL(HX_INVALID, "a key must be an option's name");
-    size_t key_line = in->line;
-    yaml_event_t value;
-    HX_TRY(next_event(in, &value));
-    in->line = key_line;
-    hx_status status;
-    if (is_null(&value))
-        status = HX_FAIL(HX_INVALID, "'%s' has no value; give one or remove the line", text_of(key));
-    else if (!is_text(&value))
-        status = HX_FAIL(HX_INVALID, "'%s' must have one plain value, not a list, a map or an alias", text_of(key));
-    else
-        status = visit(context, text_of(key), text_of(&value));
-    yaml_event_delete(&value);
+    size_t key_line = in->line, item = 0;
+    hx_status status = HX_OK;
+    for (bool more = true; more && status == HX_OK;) {
+        yaml_event_t value;
+        HX_TRY(next_event(in, &value));
+        in->line = key_line;
+        if (!item && value.type == YAML_SEQUENCE_START_EVENT) {
+            item = 1;
+        } else if (item > 1 && value.type == YAML_SEQUENCE_END_EVENT) {
+            more = false;
+        } else {
+            status = visit_value(text_of(key), &value, item, visit, context);
+            more = item++ > 0;
+        }
+        yaml_event_delete(&value);
+    }
     return status;
 }
 

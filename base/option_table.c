@@ -13,14 +13,16 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_JSON] = {"json", HX_TYPE_SWITCH, NULL, NULL, "print one JSON object on standard output"},
     [HX_OPT_LOG_LEVEL] = {"log-level", HX_TYPE_CHOICE, "error|warning|info|debug", "info", "least urgent line to log"},
 
-    [HX_OPT_DATA_DIR] = {"data-dir", HX_TYPE_PATH, "DIR", NULL,
-                         "where the disk tier lives (default: ~/.cache/helixkv/data)"},
+    [HX_OPT_DATA_DIR] = {"data-dir", HX_TYPE_PATHS, "DIR", NULL,
+                         "where the disk tier lives; repeat it to stripe (default: ~/.cache/helixkv/data)"},
     [HX_OPT_DEVICE_MEM] = {"device-mem", HX_TYPE_SIZE, "SIZE", NULL,
                            "KV budget on each device (default: what generate needs; 0 for serve)"},
     [HX_OPT_DRAM] = {"dram", HX_TYPE_SIZE, "SIZE", NULL,
                      "DRAM budget; 0 is off (default: a quarter of the host; 0 for generate)"},
     [HX_OPT_DISK] = {"disk", HX_TYPE_SIZE, "SIZE", NULL,
                      "disk budget; 0 is off (default: as last time, or a share of free space)"},
+    [HX_OPT_WRITE_BUDGET] = {"write-budget", HX_TYPE_SIZE, "SIZE", NULL,
+                             "most to write to disk in any 24 hours; 0 is no limit (the default)"},
     [HX_OPT_IO] = {"io", HX_TYPE_CHOICE, "auto|threads", "auto", "io_uring where it works, or always a thread pool"},
 
     [HX_OPT_MODEL] = {"model", HX_TYPE_PATH, "HUB_ID|DIR", NULL, "Hugging Face model id, or a directory"},

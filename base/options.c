@@ -61,6 +61,7 @@ static hx_status parse_value(const hx_option_spec *spec, const char *text, uint6
     hx_dtype dtype;
     switch (spec->type) {
     case HX_TYPE_PATH:
+    case HX_TYPE_PATHS:
         return *text ? HX_OK : HX_FAIL(HX_INVALID, "the value is empty; give %s", spec->placeholder);
     case HX_TYPE_SWITCH:
         return parse_switch(text, number_out);
@@ -84,10 +85,32 @@ static hx_status parse_value(const hx_option_spec *spec, const char *text, uint6
 static char *copy_text(const hx_option_spec *spec, const char *text)
 {
     const char *home = getenv("HOME");
-    if (spec->type != HX_TYPE_PATH || strncmp(text, "~/", 2) != 0 || !home)
+    if ((spec->type != HX_TYPE_PATH && spec->type != HX_TYPE_PATHS) || strncmp(text, "~/", 2) != 0 || !home)
         return strdup(text);
     char *expanded;
     return asprintf(&expanded, "%s%s", home, text + 1) < 0 ? NULL : expanded;
+}
+
+const char *hx_option_item(const hx_options *options, hx_option option, size_t index)
+{
+    const char *item = options->values[option].text;
+    while (index--)
+        item += strlen(item) + 1;
+    return item;
+}
+
+/* Takes `item` over. */
+static hx_status append_item(hx_options *options, hx_option option, char *item)
+{
+    hx_option_value *value = &options->values[option];
+    size_t used = (size_t)(hx_option_item(options, option, value->number) - value->text), size = strlen(item) + 1;
+    char *longer = realloc(value->text, used + size);
+    if (longer) {
+        memcpy(longer + used, item, size);
+        *value = (hx_option_value){value->source, longer, value->number + 1};
+    }
+    free(item);
+    return longer ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
 /* Checks `text`, and keeps it unless a stronger source has spoken. `origin` names it in an error. */
@@ -95,7 +118,7 @@ static hx_status offer(parser *in, hx_option option, hx_option_source source, co
 {
     const hx_option_spec *spec = &hx_option_table[option];
     hx_option_value *value = &in->options->values[option];
-    uint64_t number = 0;
+    uint64_t number = spec->type == HX_TYPE_PATHS;
     if (parse_value(spec, text, &number) != HX_OK)
         return HX_FAIL(HX_INVALID, "%s: %s", origin, hx_last_error());
     if (source < value->source || (source != HX_FROM_DEFAULT && !in->accepted[option]))
@@ -103,6 +126,8 @@ static hx_status offer(parser *in, hx_option option, hx_option_source source, co
     char *copy = copy_text(spec, text);
     if (!copy)
         return HX_OUT_OF_MEMORY();
+    if (spec->type == HX_TYPE_PATHS && source == value->source)
+        return append_item(in->options, option, copy);
     free(value->text);
     *value = (hx_option_value){source, copy, number};
     return HX_OK;
@@ -179,10 +204,18 @@ static hx_status read_variable(parser *in, hx_option option)
     for (char *c = name; *c; c++)
         *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
     const char *text = getenv(name);
-    return text && *text ? offer(in, option, HX_FROM_VARIABLE, name, text) : HX_OK;
+    hx_status status = HX_OK;
+    while (status == HX_OK && text && *text) {
+        size_t length = strcspn(text, hx_option_table[option].type == HX_TYPE_PATHS ? ":" : "");
+        char *item = strndup(text, length);
+        status = item ? offer(in, option, HX_FROM_VARIABLE, name, item) : HX_OUT_OF_MEMORY();
+        free(item);
+        text += length + (text[length] == ':');
+    }
+    return status;
 }
 
-static hx_status read_key(void *context, const char *key, const char *text)
+static hx_status read_key(void *context, const char *key, const char *text, size_t item)
 {
     parser *in = context;
     hx_option option = find_option(key, strlen(key));
@@ -190,7 +223,9 @@ static hx_status read_key(void *context, const char *key, const char *text)
         return HX_FAIL(HX_INVALID, "unknown key '%s'; keys are the names of flags, like data-dir", key);
     if (option == HX_OPT_CONFIG)
         return HX_FAIL(HX_INVALID, "one config file cannot name another");
-    if (in->in_file[option])
+    if (item && hx_option_table[option].type != HX_TYPE_PATHS)
+        return HX_FAIL(HX_INVALID, "'%s' must have one plain value, not a list", key);
+    if (in->in_file[option] && item <= 1)
         return HX_FAIL(HX_INVALID, "'%s' is set twice; keep one", key);
     in->in_file[option] = true;
     return offer(in, option, HX_FROM_FILE, key, text);

@@ -19,6 +19,7 @@ typedef enum hx_option {
     HX_OPT_DEVICE_MEM,
     HX_OPT_DRAM,
     HX_OPT_DISK,
+    HX_OPT_WRITE_BUDGET,
     HX_OPT_IO,
 
     HX_OPT_MODEL,
@@ -69,7 +70,7 @@ typedef enum hx_option {
 
 /* Groups, for a command's list. */
 #define HX_COMMON_OPTIONS HX_OPT_CONFIG, HX_OPT_JSON, HX_OPT_LOG_LEVEL
-#define HX_STORE_OPTIONS HX_OPT_DATA_DIR, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_IO
+#define HX_STORE_OPTIONS HX_OPT_DATA_DIR, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_WRITE_BUDGET, HX_OPT_IO
 #define HX_ENGINE_OPTIONS                                                                                              \
     HX_OPT_MODEL, HX_OPT_DEVICE, HX_OPT_THREADS, HX_OPT_KVP, HX_OPT_TPA, HX_OPT_EP, HX_OPT_KV_DTYPE,                   \
         HX_OPT_PREFILL_CHUNK, HX_OPT_CPU_KERNELS, HX_OPT_ATTEND_IN_DRAM
@@ -79,6 +80,7 @@ typedef enum hx_option {
 typedef enum hx_option_type {
     HX_TYPE_TEXT,   /* 0 */
     HX_TYPE_PATH,   /* 0; the text is never empty, and has a leading ~/ expanded */
+    HX_TYPE_PATHS,  /* how many: a repeated flag, a YAML list, or a variable with colons between them */
     HX_TYPE_SWITCH, /* 0 or 1 */
     HX_TYPE_COUNT,  /* from `least` to `most` */
     HX_TYPE_SIZE,   /* bytes */
@@ -102,7 +104,7 @@ typedef enum hx_option_source { HX_FROM_DEFAULT, HX_FROM_FILE, HX_FROM_VARIABLE,
 
 typedef struct hx_option_value {
     hx_option_source source;
-    char *text;
+    char *text; /* several follow each other, each with its NUL */
     uint64_t number;
 } hx_option_value;
 
@@ -129,6 +131,9 @@ static inline const char *hx_option_text(const hx_options *options, hx_option op
 {
     return options->values[option].text;
 }
+
+/* One of the hx_option_number values of an HX_TYPE_PATHS option. */
+const char *hx_option_item(const hx_options *options, hx_option option, size_t index);
 
 /* 0 without a value or a default. */
 static inline uint64_t hx_option_number(const hx_options *options, hx_option option)

@@ -191,7 +191,7 @@ static void probe_scale(size_t blocks, const char *dir, bool restart)
     require(contexts, "give at least 100 blocks");
     hx_store_options options = {.dram_bytes = restart ? 0 : blocks * hx_spec_block_bytes(&SMALL) + HX_MIB,
                                 .disk_bytes = dir ? blocks * DISK_BYTES_A_BLOCK + 16 * HX_MIB : 0,
-                                .data_dir = dir};
+                                .data_dirs = {dir}};
     int64_t start_ns = hx_now_ns();
     hx_store *store = open_store(&options, &SMALL);
     double open_ms = hx_ms_since(start_ns), put_ns = restart ? 0 : fill(store, contexts),
@@ -248,8 +248,8 @@ static void read_for_a_spell(hx_store *store, samples *latencies)
 static void probe_latency(const char *dir)
 {
     static samples idle, loaded;
-    hx_store *store =
-        open_store(&(hx_store_options){.dram_bytes = 256 * HX_MIB, .disk_bytes = 4 * HX_GIB, .data_dir = dir}, &LARGE);
+    hx_store *store = open_store(
+        &(hx_store_options){.dram_bytes = 256 * HX_MIB, .disk_bytes = 4 * HX_GIB, .data_dirs = {dir}}, &LARGE);
     load writer = {.store = store, .next_context = READ_SET_BLOCKS};
     uint64_t written_bytes = 0;
     for (int spell = 0; spell < SPELLS; spell++) {

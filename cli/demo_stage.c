@@ -20,7 +20,7 @@ static hx_status open_engine(hx_demo *demo, hx_layout layout, hx_runtime *runtim
                                 .device_bytes = hx_model_device_bytes(&demo->model, layout, tokens),
                                 .dram_bytes = bytes,
                                 .disk_bytes = 2 * bytes + 8 * HX_MIB,
-                                .data_dir = demo->data_dir.text};
+                                .data_dirs = {demo->data_dir.text}};
     HX_TRY(hx_runtime_open(demo->options, &demo->model, &budgets, runtime));
     return hx_runtime_load(demo->options, &demo->model, layout, runtime);
 }

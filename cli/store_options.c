@@ -12,10 +12,17 @@ static hx_status choose_disk(const hx_options *options, hx_path *data_dir_out, h
     bool given = hx_option_given(options, HX_OPT_DISK);
     if (given && hx_option_number(options, HX_OPT_DISK) == 0)
         return HX_OK;
-    const char *data_dir = hx_option_text(options, HX_OPT_DATA_DIR);
-    HX_TRY(data_dir ? hx_path_format(data_dir_out, "%s", data_dir) : hx_path_in_cache("helixkv/data", data_dir_out));
-    store->data_dir = data_dir_out->text;
-    store->disk_bytes = given ? hx_option_number(options, HX_OPT_DISK) : hx_store_default_disk_bytes(store->data_dir);
+    uint64_t count = hx_option_number(options, HX_OPT_DATA_DIR);
+    if (count > HX_MAX_DRIVES)
+        return HX_FAIL(HX_INVALID, "give --data-dir at most %d times", HX_MAX_DRIVES);
+    for (size_t i = 0; i < count; i++)
+        store->data_dirs[i] = hx_option_item(options, HX_OPT_DATA_DIR, i);
+    if (!count) {
+        HX_TRY(hx_path_in_cache("helixkv/data", data_dir_out));
+        store->data_dirs[0] = data_dir_out->text;
+    }
+    store->daily_write_bytes = hx_option_number(options, HX_OPT_WRITE_BUDGET);
+    store->disk_bytes = given ? hx_option_number(options, HX_OPT_DISK) : hx_store_default_disk_bytes(store->data_dirs);
     return HX_OK;
 }
 

@@ -6,7 +6,8 @@
 #include "base/options.h"
 #include "kvstore/store.h"
 
-/* Leaves `gpu` NULL, and `device_bytes` 0 unless it was given. The result points to `data_dir_out`. Any thread. */
+/* Leaves `gpu` NULL, and `device_bytes` 0 unless it was given. The result points into `options` and `data_dir_out`. Any
+ * thread. */
 hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out, hx_store_options *store_options_out);
 
 #endif

@@ -3,10 +3,10 @@ pkg_check_modules(KVSTORE REQUIRED IMPORTED_TARGET libcrypto libxxhash)
 # Not through pkg-config, whose flags for RocksDB are C++ ones.
 find_library(ROCKSDB rocksdb REQUIRED)
 
-add_library(hx_kvstore STATIC chain.c disk.c draft.c eviction.c format.c journal.c key.c lease.c load.c namespace.c
+add_library(hx_kvstore STATIC chain.c compaction.c data_dirs.c disk.c draft.c eviction.c format.c journal.c key.c lease.c load.c namespace.c
                               partial.c policy.c prefix_index.c put.c reader.c recovery.c resident.c run.c run_index.c
-                              sequence.c store.c writer.c)
-target_link_libraries(hx_kvstore PUBLIC hx_tiers PRIVATE PkgConfig::KVSTORE ${ROCKSDB})
+                              placement.c sequence.c store.c write_budget.c writer.c)
+target_link_libraries(hx_kvstore PUBLIC hx_tiers PRIVATE PkgConfig::KVSTORE ${ROCKSDB} m)
 
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::KVSTORE)
 check_symbol_exists(XXH3_64bits_withSeed_dispatch xxh_x86dispatch.h HX_XXHASH_DISPATCH)

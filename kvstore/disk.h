@@ -1,31 +1,50 @@
-/* The data directory: its lock, version and files, and the state of the threads that use them. */
+/* The disk tier as a whole: its drives, how they share the budget, and the state of the threads that use them. */
 #ifndef HX_KVSTORE_DISK_H
 #define HX_KVSTORE_DISK_H
 
 #include "base/file.h"
 #include "kvstore/state.h"
+#include "kvstore/write_budget.h"
 
 typedef struct hx_journal hx_journal;
 typedef struct hx_reader hx_reader;
 typedef struct hx_run_index hx_run_index;
 typedef struct hx_writer hx_writer;
 
-struct hx_disk {
+typedef struct hx_drive {
     int lock_fd;
     hx_tier *tier;
+    hx_reader *reader;
+    uint64_t intact_bytes; /* at the start: runs beyond this are gone */
+} hx_drive;
+
+/* Runs are listed by how many quarters of their slots are live, rounded up. */
+enum { HX_RUN_LISTS = 4 };
+
+struct hx_disk {
+    hx_drive drives[HX_MAX_DRIVES];
+    uint32_t drive_count;
+    uint32_t next_drive;  /* for a new run */
+    uint64_t drive_bytes; /* each one's room for runs */
     hx_run_index *index;
     hx_journal *journal; /* NULL while recovering and closing, when changes need no record */
-    hx_reader *reader;
     hx_writer *writer;
-    hx_link runs;
+    hx_link runs[HX_RUN_LISTS];
     uint64_t last_run_id;
+    uint32_t syncs;      /* that made all runs so far durable */
+    uint64_t dead_bytes; /* in slots that have lost their blocks */
+    hx_write_budget write_budget;
     /* What the catalog and the index may take of the budget, and their worst case for today's runs. */
     uint64_t metadata_budget_bytes;
     uint64_t run_metadata_bytes;
+    uint64_t catalog_slack_bytes; /* beside that, so that the catalog is seldom rewritten */
 };
 
-/* These two are called without the lock, when no other thread uses the store. A failed open still needs the close. */
+/* These are called without the lock; the first two when no other thread uses the store. A failed open still needs the
+ * close. */
 hx_status hx_disk_open(hx_store *store);
 void hx_disk_close(hx_store *store);
+/* Makes the writes that have completed on every drive survive a power cut. */
+hx_status hx_disk_sync(hx_disk *disk);
 
 #endif

@@ -5,10 +5,10 @@
 
 #include "kvstore/format.h"
 #include "kvstore/state.h"
-#include "tiers/completion.h"
 
 typedef struct hx_draft {
     hx_link link;
+    hx_store *store;
     uint64_t ticket; /* drafts are numbered as they start */
     int64_t ripe_ns; /* until then it waits for more blocks */
     hx_namespace *space;
@@ -16,7 +16,12 @@ typedef struct hx_draft {
     uint32_t first_depth;
     uint32_t count, capacity;
     bool released; /* its blocks are no longer pinned or dirty */
+    bool in_place; /* its blocks are in DRAM, aligned as the drive needs */
     hx_run *run;   /* once it has a place */
+    /* The writer's, while it is on its way: */
+    uint64_t staging_offset, staging_bytes;
+    bool landed;
+    hx_status status;
     hx_key keys[HX_MAX_RUN_SLOTS];
     hx_resident *sources[HX_MAX_RUN_SLOTS];
     uint32_t tokens[];
@@ -28,16 +33,17 @@ hx_draft *hx_draft_create(const hx_chain *chain, size_t depth);
 bool hx_draft_leads_to(const hx_draft *draft, const hx_chain *chain, size_t depth);
 void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source);
 
-/* Finds it a place, evicting from the disk as needed. Where the free space is in small pieces, its later blocks go to
- * new drafts, linked after it. HX_BUSY if reads are in the way, HX_NO_SPACE if the run does not
- * fit or would be useless without its parent.
- * With `can_wait`, also HX_BUSY rather than evict a block while a colder one is still to be written. */
+/* What hx_draft_write needs: room for the header alone, where the drive can take the blocks from where they are. */
+size_t hx_draft_staging_bytes(const hx_draft *draft);
+/* Gives it a run, as hx_place_run does; blocks that this has no slot for go to a new draft, linked after it. Also
+ * HX_NO_SPACE if the run would be useless without its parent. */
 hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait);
-/* Without the lock: lays the run out in `staging`, which is in a DRAM tier, and starts writing it. */
-hx_status hx_draft_write(hx_store *store, hx_draft *draft, char *staging, hx_waiter *writes);
+/* Without the lock: lays the run out in `staging`, which is in a DRAM tier, and starts writing it. After success,
+ * `done` is called with the draft as hx_tier's submit does. */
+hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done);
 /* Counts the write as dropped and lets go of its blocks, while the run may still be on its way to the drive. */
 void hx_draft_abandon(hx_store *store, hx_draft *draft);
-/* Unlinks and frees it. If its bytes are `synced`, the run joins the index; otherwise the write counts as dropped. */
-void hx_draft_finish(hx_store *store, hx_draft *draft, bool synced);
+/* Unlinks and frees it. If its bytes are `written`, the run joins the index; otherwise the write counts as dropped. */
+void hx_draft_finish(hx_store *store, hx_draft *draft, bool written);
 
 #endif

@@ -25,7 +25,8 @@ hx_run_layout hx_run_layout_of(const hx_namespace_spec *spec, uint32_t slots)
     layout.header_end = layout.tokens + sizeof(uint32_t) * slots * spec->block_tokens;
     layout.data = hx_round_up(layout.header_end, HX_DISK_ALIGNMENT);
     layout.stripe_bytes = slots * hx_spec_layer_bytes(spec);
-    layout.total_bytes = hx_round_up(layout.data + spec->layers * layout.stripe_bytes, HX_DISK_ALIGNMENT);
+    layout.data_end = layout.data + spec->layers * layout.stripe_bytes;
+    layout.total_bytes = hx_round_up(layout.data_end, HX_DISK_ALIGNMENT);
     return layout;
 }
 

@@ -33,6 +33,7 @@ typedef struct hx_run_layout {
     size_t header_end;
     size_t data;
     size_t stripe_bytes; /* one layer of every slot */
+    size_t data_end;
     size_t total_bytes;
 } hx_run_layout;
 
@@ -54,7 +55,9 @@ static_assert(sizeof(hx_name_record) == 184, "a stored layout");
 typedef struct hx_run_record {
     uint64_t id;
     uint64_t offset;
-    uint64_t slots;
+    uint16_t slots;
+    uint16_t drive;
+    uint32_t first_depth;
     uint64_t live; /* with no bit left, the run is gone */
     uint64_t header_checksum;
     hx_key namespace_digest;

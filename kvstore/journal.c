@@ -2,6 +2,7 @@
 
 #include "kvstore/disk.h"
 #include "kvstore/format.h"
+#include "kvstore/run.h"
 #include "kvstore/run_index.h"
 #include "kvstore/writer.h"
 
@@ -23,6 +24,7 @@ struct hx_journal {
     uint64_t last_sequence;
     /* The flushing thread's own: */
     int fd;
+    bool unsynced;
     uint64_t file_bytes, rewritten_bytes;
 };
 
@@ -38,9 +40,9 @@ static hx_record name_record(const hx_name *name, bool exists)
 
 static hx_record run_record(const hx_run *run)
 {
-    return (hx_record){
-        .type = HX_RECORD_RUN,
-        .run = {run->id, run->extent->offset, run->slots, run->live, run->header_checksum, run->space->digest}};
+    return (hx_record){.type = HX_RECORD_RUN,
+                       .run = {run->id, run->offset, run->slots, run->drive, run->first_depth, run->live,
+                               run->header_checksum, run->space->digest}};
 }
 
 static void queue(hx_store *store, hx_record record)
@@ -90,23 +92,25 @@ static char *encode_state(hx_store *store, size_t *size_out)
 {
     hx_journal *journal = store->disk->journal;
     size_t count = store->name_count + 1, size = 0;
-    HX_LIST_EACH (link, &store->disk->runs)
-        count++;
+    for (size_t i = 0; i < HX_RUN_LISTS; i++)
+        HX_LIST_EACH (link, &store->disk->runs[i])
+            count++;
     char *bytes = malloc(count * HX_MAX_ENCODED_RECORD);
     if (!bytes)
         return NULL;
     HX_LIST_EACH (link, &store->names)
         size += encode(journal, name_record(HX_CONTAINER(link, hx_name, link), true), bytes + size);
-    HX_LIST_EACH (link, &store->disk->runs)
-        if (HX_CONTAINER(link, hx_run, link)->live)
-            size += encode(journal, run_record(HX_CONTAINER(link, hx_run, link)), bytes + size);
+    for (size_t i = 0; i < HX_RUN_LISTS; i++)
+        HX_LIST_EACH (link, &store->disk->runs[i])
+            if (HX_CONTAINER(link, hx_run, link)->live)
+                size += encode(journal, run_record(HX_CONTAINER(link, hx_run, link)), bytes + size);
     *size_out = size;
     return bytes;
 }
 
 static char *encode_changes(hx_journal *journal, const records *changes, size_t *size_out)
 {
-    char *bytes = malloc(changes->count * HX_MAX_ENCODED_RECORD);
+    char *bytes = malloc(changes->count * HX_MAX_ENCODED_RECORD + 1);
     *size_out = 0;
     for (size_t i = 0; bytes && i < changes->count; i++)
         *size_out += encode(journal, changes->items[i], bytes + *size_out);
@@ -121,24 +125,27 @@ static hx_status rewrite(hx_journal *journal, const char *bytes, size_t size)
     HX_TRY(hx_file_replace(journal->path.text, bytes, size));
     journal->fd = open(journal->path.text, O_WRONLY | O_CLOEXEC);
     journal->file_bytes = journal->rewritten_bytes = size;
+    journal->unsynced = false;
     return journal->fd >= 0 ? HX_OK : hx_file_fail("open", journal->path.text);
 }
 
-static hx_status append(hx_journal *journal, const char *bytes, size_t size)
+static hx_status append(hx_journal *journal, const char *bytes, size_t size, bool durably)
 {
     HX_TRY(hx_file_write_at(journal->fd, journal->path.text, bytes, size, journal->file_bytes));
     journal->file_bytes += size;
-    return fdatasync(journal->fd) == 0 ? HX_OK : hx_file_fail("sync", journal->path.text);
+    journal->unsynced = !durably;
+    return !durably || fdatasync(journal->fd) == 0 ? HX_OK : hx_file_fail("sync", journal->path.text);
 }
 
-hx_status hx_journal_flush(hx_store *store)
+hx_status hx_journal_flush(hx_store *store, bool durably)
 {
     hx_journal *journal = store->disk->journal;
     records changes = journal->queued;
-    if (!changes.count && !journal->must_rewrite)
+    if (!changes.count && !journal->must_rewrite && !(durably && journal->unsynced))
         return HX_OK;
-    bool whole = journal->must_rewrite || journal->file_bytes + changes.count * HX_MAX_ENCODED_RECORD >
-                                              2 * journal->rewritten_bytes + SLACK_BYTES;
+    bool whole =
+        journal->must_rewrite || journal->file_bytes + changes.count * HX_MAX_ENCODED_RECORD >
+                                     2 * journal->rewritten_bytes + SLACK_BYTES + store->disk->catalog_slack_bytes;
     size_t size;
     char *bytes = whole ? encode_state(store, &size) : encode_changes(journal, &changes, &size);
     journal->queued = (records){0};
@@ -146,7 +153,8 @@ hx_status hx_journal_flush(hx_store *store)
     hx_store_unlock(store);
     hx_status status = !bytes  ? HX_OUT_OF_MEMORY()
                        : whole ? rewrite(journal, bytes, size)
-                               : append(journal, bytes, size);
+                               : append(journal, bytes, size, durably);
+    store->counters.disk_written_bytes += bytes ? size : 0;
     for (size_t i = 0; i < changes.count; i++)
         if (changes.items[i].type == HX_RECORD_RUN && !changes.items[i].run.live)
             hx_run_index_delete(store->disk->index, changes.items[i].run.id);
@@ -157,6 +165,19 @@ hx_status hx_journal_flush(hx_store *store)
     return status;
 }
 
+hx_status hx_journal_sync_runs(hx_store *store)
+{
+    hx_store_unlock(store);
+    hx_status status = hx_disk_sync(store->disk);
+    hx_store_lock(store);
+    if (status != HX_OK)
+        hx_runs_drop_unsynced(store);
+    HX_TRY(status);
+    HX_TRY(hx_journal_flush(store, true));
+    store->disk->syncs++;
+    return HX_OK;
+}
+
 hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_sequence)
 {
     hx_journal *journal = store->disk->journal = malloc(sizeof *journal);
@@ -165,7 +186,7 @@ hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_seque
     *journal = (hx_journal){.must_rewrite = true, .last_sequence = last_sequence, .fd = -1};
     HX_TRY(hx_path_format(&journal->path, "%s", path));
     hx_store_lock(store);
-    hx_status status = hx_journal_flush(store);
+    hx_status status = hx_journal_flush(store, true);
     hx_store_unlock(store);
     return status;
 }

@@ -1,5 +1,5 @@
 /* Keeps the catalog, the log that says which names and runs exist. Changes queue in memory, in order, and the writer's
- * thread appends and syncs them. When the log has doubled, or an append has failed, it is rewritten from memory. */
+ * thread appends them. When the log has doubled, or an append has failed, it is rewritten from memory. */
 #ifndef HX_KVSTORE_JOURNAL_H
 #define HX_KVSTORE_JOURNAL_H
 
@@ -14,7 +14,12 @@ void hx_journal_name(hx_store *store, const hx_name *name, bool exists);
 void hx_journal_run(hx_store *store, const hx_run *run);
 
 bool hx_journal_has_queued(const hx_store *store);
-/* Makes all that is queued durable, letting go of the lock meanwhile. One thread at a time. */
-hx_status hx_journal_flush(hx_store *store);
+
+/* These two let go of the lock meanwhile, and are for the writer's thread. */
+
+/* Writes all that is queued, so that it survives the process, and with `durably` a power cut. */
+hx_status hx_journal_flush(hx_store *store, bool durably);
+/* Makes the runs that have been written durable: first their bytes, and then their records. */
+hx_status hx_journal_sync_runs(hx_store *store);
 
 #endif

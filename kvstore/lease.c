@@ -1,72 +1,102 @@
 /* Reading blocks through host memory. */
+#include "kvstore/lease.h"
+
+#include "kvstore/chain.h"
+#include "kvstore/disk.h"
 #include "kvstore/load.h"
 #include "kvstore/partial.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/run.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
+/* A window on memory is short, so that a stalled client pins little. One on disk is a whole run where there is room,
+ * since a run is stored layer by layer and any part of it takes smaller reads. */
+#define MEMORY_WINDOW_BYTES (4 * HX_MIB)
+#define DISK_WINDOW_BYTES (32 * HX_MIB)
+enum { MAX_WINDOW_BLOCKS = 1024 };
+
 struct hx_lease {
     hx_store *store;
+    hx_range layers;
+    uint32_t arrived_layers;
     size_t count;
     size_t readable;
     hx_resident *residents[];
 };
 
-hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,
-                         hx_lease **lease_out)
+static hx_status start(const hx_demand *demand, hx_lease **lease_out)
 {
-    first_block = HX_MIN(first_block, hx_chain_blocks(chain));
-    hx_range blocks = {(uint32_t)first_block, (uint32_t)HX_MIN(max_blocks, hx_chain_blocks(chain) - first_block)};
-    hx_lease *lease = calloc(1, sizeof *lease + blocks.count * sizeof(hx_resident *));
+    hx_lease *lease = calloc(1, sizeof *lease + demand->blocks.count * sizeof(hx_resident *));
     if (!lease)
         return HX_OUT_OF_MEMORY();
     hx_match match;
-    hx_store_lock(chain->store);
-    hx_status status = hx_load_prefix(chain, HX_DRAM, blocks, deadline_ns, lease->residents, &match);
-    hx_store_unlock(chain->store);
+    hx_status status = hx_load_prefix(demand, lease->residents, &match);
     if (status != HX_OK) {
         free(lease);
         return status;
     }
-    lease->store = chain->store;
+    lease->store = demand->chain->store;
+    lease->layers = demand->layers.count ? demand->layers : (hx_range){0, demand->chain->space->spec.layers};
     lease->count = match.blocks;
     *lease_out = lease;
     return HX_OK;
 }
 
-hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
-                                hx_lease **lease_out)
+static hx_range clip(const hx_chain *chain, size_t first, size_t count)
 {
-    (void)layers;
-    size_t most = HX_MIN(HX_MAX(4 * HX_MIB / hx_spec_block_bytes(&chain->space->spec), 1), 1024);
-    return hx_lease_start(chain, blocks.first, HX_MIN(blocks.count, most), deadline_ns, lease_out);
+    first = HX_MIN(first, hx_chain_blocks(chain));
+    return (hx_range){(uint32_t)first, (uint32_t)HX_MIN(count, hx_chain_blocks(chain) - first)};
+}
+
+hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,
+                         hx_lease **lease_out)
+{
+    hx_demand demand = {chain, HX_DRAM, clip(chain, first_block, max_blocks), .deadline_ns = deadline_ns};
+    hx_store_lock(chain->store);
+    hx_status status = start(&demand, lease_out);
+    hx_store_unlock(chain->store);
+    return status;
 }
 
 size_t hx_chain_windows(const hx_chain *chain)
 {
-    (void)chain;
-    return 2;
+    return chain->store->disk ? chain->store->disk->drive_count + 1 : 2;
 }
 
-hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_ns, size_t *blocks_out)
+/* The leading blocks that make one window, when it reads that many layers of those on disk. */
+static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layers)
 {
-    (void)layer;
-    return hx_lease_wait(lease, deadline_ns, blocks_out);
+    const hx_store *store = chain->store;
+    const hx_namespace_spec *spec = &chain->space->spec;
+    uint64_t share = (store->dram_bytes - store->pinned_dram_bytes) / (hx_chain_windows(chain) + 1);
+    uint64_t most = HX_MIN(HX_MAX(share, MEMORY_WINDOW_BYTES), DISK_WINDOW_BYTES), held = 0, read = 0;
+    uint32_t count = 0, at_run_start = 0;
+    for (const hx_run *last_run = NULL; count < HX_MIN(blocks.count, MAX_WINDOW_BLOCKS); count++) {
+        const hx_block *block = hx_chain_block(chain, blocks.first + count);
+        if (!block)
+            return (hx_range){blocks.first, HX_MAX(count, 1)};
+        const hx_run *run = hx_block_level(block) == HX_DISK ? block->run : NULL;
+        at_run_start = run && run == last_run ? at_run_start : count;
+        last_run = run;
+        *(run ? &read : &held) += hx_spec_layer_bytes(spec) * (run ? layers : spec->layers);
+        if (count && (held > MEMORY_WINDOW_BYTES || held + read > most))
+            return (hx_range){blocks.first, at_run_start ? at_run_start : count};
+    }
+    return (hx_range){blocks.first, count};
 }
 
-const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer)
+hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                                hx_lease **lease_out)
 {
-    return (const char *)hx_lease_block(lease, index) +
-           layer * hx_spec_layer_bytes(&lease->residents[index]->space->spec);
-}
-
-hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *match_out)
-{
-    hx_lease *lease;
-    HX_TRY(hx_lease_start(chain, blocks.first, blocks.count, 0, &lease));
-    *match_out = (hx_match){lease->count, {[HX_DISK] = lease->count}};
-    hx_lease_release(lease);
-    return HX_OK;
+    const hx_namespace_spec *spec = &chain->space->spec;
+    HX_TRY(hx_slice_check(spec, &(hx_slice){layers, {0, spec->kv_heads}}));
+    hx_store_lock(chain->store);
+    blocks = window_of(chain, clip(chain, blocks.first, blocks.count), layers.count);
+    hx_status status = start(&(hx_demand){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns}, lease_out);
+    hx_store_unlock(chain->store);
+    return status;
 }
 
 size_t hx_lease_blocks(const hx_lease *lease)
@@ -74,22 +104,55 @@ size_t hx_lease_blocks(const hx_lease *lease)
     return lease->count;
 }
 
-hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out)
+/* For its first `layers`. Waiting for the last is waiting for the loads to end. */
+static hx_status await_layers(hx_lease *lease, uint32_t layers, int64_t deadline_ns)
 {
-    hx_store_lock(lease->store);
-    lease->readable = hx_load_await(lease->store, lease->residents, lease->count, deadline_ns);
-    bool late = lease->readable < lease->count && !lease->residents[lease->readable]->failed;
-    hx_store_unlock(lease->store);
-    if (late)
+    size_t count = lease->arrived_layers ? lease->readable : lease->count, ready = count;
+    if (layers == lease->layers.count)
+        ready = hx_load_await(lease->store, lease->residents, count, deadline_ns);
+    for (uint32_t layer = lease->arrived_layers; layers < lease->layers.count && layer < layers; layer++)
+        ready = hx_load_await_layer(lease->store, lease->residents, ready, lease->layers.first + layer, deadline_ns);
+    if (ready < count && !lease->residents[ready]->failed)
         return HX_FAIL(HX_TIMEOUT, "the blocks did not load before the deadline");
+    lease->readable = ready;
+    lease->arrived_layers = lease->layers.count;
+    for (size_t i = 0; i < ready; i++)
+        if (lease->residents[i]->load)
+            lease->arrived_layers = layers;
+    return HX_OK;
+}
+
+hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_ns, size_t *blocks_out)
+{
+    assert(layer - lease->layers.first < lease->layers.count);
+    uint32_t layers = layer - lease->layers.first + 1;
+    if (lease->arrived_layers < layers) {
+        hx_store_lock(lease->store);
+        hx_status status = await_layers(lease, layers, deadline_ns);
+        hx_store_unlock(lease->store);
+        HX_TRY(status);
+    }
     *blocks_out = lease->readable;
     return HX_OK;
 }
 
+hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out)
+{
+    return hx_lease_wait_layer(lease, lease->layers.first + lease->layers.count - 1, deadline_ns, blocks_out);
+}
+
+const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer)
+{
+    assert(index < lease->readable && layer - lease->layers.first < lease->arrived_layers);
+    const hx_resident *resident = lease->residents[index];
+    const hx_namespace_spec *spec = &resident->space->spec;
+    uint32_t first = resident->layers < spec->layers ? lease->layers.first : 0;
+    return hx_resident_address(lease->store, resident, 0) + (layer - first) * hx_spec_layer_bytes(spec);
+}
+
 const void *hx_lease_block(const hx_lease *lease, size_t index)
 {
-    assert(index < lease->readable);
-    return hx_resident_address(lease->store, lease->residents[index], 0);
+    return hx_lease_layer(lease, index, 0);
 }
 
 hx_status hx_lease_read_slice(const hx_lease *lease, size_t index, const hx_slice *slice, void *bytes_out)
@@ -103,13 +166,57 @@ hx_status hx_lease_read_slice(const hx_lease *lease, size_t index, const hx_slic
     return HX_OK;
 }
 
+static void release(hx_lease *lease)
+{
+    for (size_t i = 0; i < lease->count; i++)
+        hx_resident_unpin(lease->store, lease->residents[i]);
+    free(lease);
+}
+
 void hx_lease_release(hx_lease *lease)
 {
     if (!lease)
         return;
-    hx_store_lock(lease->store);
-    for (size_t i = 0; i < lease->count; i++)
-        hx_resident_unpin(lease->store, lease->residents[i]);
-    hx_store_unlock(lease->store);
-    free(lease);
+    hx_store *store = lease->store;
+    hx_store_lock(store);
+    release(lease);
+    hx_store_unlock(store);
+}
+
+hx_status hx_lease_settle_doubt(const hx_chain *chain, size_t depth, int64_t deadline_ns)
+{
+    const hx_block *block = hx_chain_block(chain, depth);
+    if (!block || !hx_block_is_in_doubt(block))
+        return HX_OK;
+    hx_range blocks = window_of(chain, clip(chain, depth, SIZE_MAX), chain->space->spec.layers);
+    hx_lease *lease;
+    HX_TRY(start(&(hx_demand){chain, HX_DRAM, blocks, .deadline_ns = deadline_ns, .purpose = HX_TO_VERIFY}, &lease));
+    hx_status status = await_layers(lease, lease->layers.count, deadline_ns);
+    release(lease);
+    return status;
+}
+
+/* A load for each window, so that a get waits for no more than it needs. */
+hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *match_out)
+{
+    hx_store *store = chain->store;
+    hx_match total = {0};
+    hx_resident *residents[MAX_WINDOW_BLOCKS];
+    blocks = clip(chain, blocks.first, store->options.dram_bytes ? blocks.count : 0);
+    for (bool more = blocks.count > 0; more;) {
+        hx_match match;
+        hx_store_lock(store);
+        hx_range window = window_of(chain, blocks, chain->space->spec.layers);
+        (void)hx_load_prefix(&(hx_demand){chain, HX_DRAM, window, .purpose = HX_TO_PREFETCH}, residents, &match);
+        for (size_t i = 0; i < match.blocks; i++)
+            hx_resident_unpin(store, residents[i]);
+        hx_store_unlock(store);
+        total.blocks += match.blocks;
+        for (size_t level = 0; level < HX_LEVELS; level++)
+            total.blocks_at[level] += match.blocks_at[level];
+        blocks = (hx_range){blocks.first + window.count, blocks.count - window.count};
+        more = blocks.count && match.blocks == window.count;
+    }
+    *match_out = total;
+    return HX_OK;
 }

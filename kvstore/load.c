@@ -9,11 +9,7 @@
 
 #include <stdlib.h>
 
-/* Some layers of a load between memory tiers. */
-typedef struct batch {
-    hx_load *load;
-    hx_range layers;
-} batch;
+#define ALL_LAYERS UINT32_MAX
 
 static hx_status reserve_move(hx_load **load, const hx_room *room)
 {
@@ -23,8 +19,8 @@ static hx_status reserve_move(hx_load **load, const hx_room *room)
         (*load)->store = chain->store;
         (*load)->level = room->level;
         (*load)->layer_bytes = hx_spec_layer_bytes(&chain->space->spec);
-        (*load)->layers = layers;
-        (*load)->open_parts = 1;
+        (*load)->layers = room->layers.count ? room->layers : (hx_range){0, layers};
+        (*load)->holders = 1;
     }
     if (!*load)
         return HX_OUT_OF_MEMORY();
@@ -55,11 +51,11 @@ hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block)
         hx_resident_pin(store, move.from);
     }
     move.to->load = *load;
-    hx_resident_attach(store, move.to, block);
+    if (!room->layers.count)
+        hx_resident_attach(store, move.to, block);
     (*load)->moves[(*load)->count++] = move;
-    (*load)->open_parts += (*load)->layers;
-    for (uint32_t layer = 0; layer < (*load)->layers; layer++)
-        (*load)->progress[layer].unqueued++;
+    for (uint32_t layer = 0; layer < (*load)->layers.count; layer++)
+        (*load)->progress[(*load)->layers.first + layer].unqueued++;
     return HX_OK;
 }
 
@@ -99,13 +95,15 @@ void hx_load_cancel(hx_load *load)
     }
 }
 
-static void close_parts(hx_load *load, size_t parts)
+void hx_load_release(hx_load *load)
 {
     hx_store *store = load->store;
-    load->open_parts -= parts;
-    if (load->open_parts > 0)
+    if (--load->holders > 0)
         return;
     for (hx_move *move = load->moves; move < load->moves + load->count; move++) {
+        const hx_block *block = move->to ? move->to->block : NULL; /* NULL if it failed */
+        if (move->run && block && block->run)
+            block->run->in_doubt &= ~((uint64_t)1 << block->slot);
         let_go(store, move);
         if (move->from)
             hx_resident_unpin(store, move->from);
@@ -134,36 +132,28 @@ void hx_load_queued(hx_load *load, hx_range layers, size_t moves)
     hx_store_unlock(store);
 }
 
-void hx_load_settle(hx_load *load, hx_range layers, size_t moves)
-{
-    close_parts(load, layers.count * moves);
-}
-
 static void batch_done(void *context, hx_status status)
 {
-    batch *part = context;
-    hx_store *store = part->load->store;
+    hx_load *load = context;
+    hx_store *store = load->store;
     hx_store_lock(store);
     if (status != HX_OK)
-        fail_all(part->load);
-    for (size_t i = 0; status != HX_OK && status != HX_NO_MEMORY && i < part->load->count; i++)
-        part->load->moves[i].to->condemned = true;
-    hx_load_settle(part->load, part->layers, part->load->count);
+        fail_all(load);
+    for (size_t i = 0; status != HX_OK && status != HX_NO_MEMORY && i < load->count; i++)
+        load->moves[i].to->condemned = true;
+    hx_load_release(load);
     hx_store_unlock(store);
-    free(part);
 }
 
-/* Without the lock. */
+/* Some layers of a load between memory tiers. Lets go of the lock meanwhile. */
 static hx_status start_batch(hx_load *load, hx_range layers)
 {
     bool to_device = load->level == HX_DEVICE;
-    batch *part = malloc(sizeof *part);
     hx_layer_copy *copies = malloc(load->count * layers.count * sizeof *copies);
-    if (!part || !copies) {
-        free(part);
-        free(copies);
+    if (!copies)
         return HX_OUT_OF_MEMORY();
-    }
+    load->holders++;
+    hx_store_unlock(load->store);
     size_t count = 0;
     for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
         char *host = hx_resident_address(load->store, to_device ? move->from : move->to, 0);
@@ -171,103 +161,126 @@ static hx_status start_batch(hx_load *load, hx_range layers)
             copies[count++] =
                 (hx_layer_copy){to_device ? move->to : move->from, layer, host + layer * load->layer_bytes};
     }
-    *part = (batch){load, layers};
-    hx_resident_transfer(load->store, to_device ? HX_WRITE : HX_READ, copies, count, batch_done, part);
+    hx_resident_transfer(load->store, to_device ? HX_WRITE : HX_READ, copies, count, batch_done, load);
     free(copies);
     hx_load_queued(load, layers, load->count);
+    hx_store_lock(load->store);
     return HX_OK;
 }
 
-/* Returns how many layers it set going. */
-static uint32_t start_from_memory(hx_load *load)
+static hx_status start_from_memory(hx_load *load)
 {
     /* Only compute has a use for the first layers early. */
-    uint32_t step = load->level == HX_DEVICE ? 1 : load->layers, layer = 0;
-    hx_store_unlock(load->store);
-    while (layer < load->layers && start_batch(load, (hx_range){layer, step}) == HX_OK)
-        layer += step;
-    hx_store_lock(load->store);
-    return layer;
+    uint32_t step = load->level == HX_DEVICE ? 1 : load->layers.count;
+    for (uint32_t layer = 0; layer < load->layers.count; layer += step)
+        HX_TRY(start_batch(load, (hx_range){layer, step}));
+    return HX_OK;
 }
 
 void hx_load_start(hx_load *load)
 {
     if (!load)
         return;
-    uint32_t started = load->layers;
     load->store->running_loads++;
-    if (load->count && load->moves->run)
-        started = hx_reader_add(load) == HX_OK ? load->layers : 0;
-    else if (load->count)
-        started = start_from_memory(load);
-    if (started < load->layers)
+    if (load->count && (load->moves->run ? hx_reader_add(load) : start_from_memory(load)) != HX_OK)
         fail_all(load);
-    close_parts(load, 1 + (load->layers - started) * load->count);
+    hx_load_release(load);
 }
 
-/* HX_NOT_FOUND is a miss. */
-static hx_status pin_block(hx_room *room, hx_load *loads[2], hx_resident **resident_out, hx_level *source_out)
+/* `loads` are from memory and from disk: a slow disk must not hold the first up. HX_NOT_FOUND is a miss. */
+static hx_status pin_block(const hx_demand *demand, size_t depth, hx_load *loads[2], hx_resident **resident_out,
+                           hx_level *source_out)
 {
-    hx_store *store = room->chain->store;
-    hx_block *block = hx_chain_block(room->chain, room->depth);
+    hx_store *store = demand->chain->store;
+    const hx_namespace_spec *spec = &demand->chain->space->spec;
+    bool prefetch = demand->purpose == HX_TO_PREFETCH;
+    hx_room room = {demand->chain, depth, demand->level, .passing_through = demand->level == HX_DRAM && !prefetch};
+    hx_block *block = hx_chain_block(demand->chain, depth);
     hx_level source = block ? hx_block_level(block) : HX_LEVELS;
     if (source == HX_LEVELS)
         return HX_NOT_FOUND;
     if (store->options.attend_in_dram && !block->in[HX_DEVICE])
-        room->level = HX_DRAM;
-    if (!block->in[room->level])
-        HX_TRY(hx_load_add(&loads[source == HX_DISK], room, block));
-    else if (!block->in[room->level]->load)
-        source = room->level;
-    hx_resident_pin(store, block->in[room->level]);
+        room.level = HX_DRAM;
+    if (source == HX_DISK && demand->layers.count < spec->layers)
+        room.layers = demand->layers;
+    hx_resident *resident = block->in[room.level];
+    if (!resident) {
+        hx_load **load = &loads[source == HX_DISK];
+        if (prefetch && !hx_background_may_pin(store, store->pinned_dram_bytes, hx_spec_block_bytes(spec)))
+            return HX_BUSY;
+        HX_TRY(hx_load_add(load, &room, block));
+        (*load)->prefetch = prefetch && source == HX_DISK;
+        resident = (*load)->moves[(*load)->count - 1].to;
+    } else if (!resident->load) {
+        source = room.level;
+    } else if (resident->load->prefetch && !prefetch) {
+        hx_reader_hurry(resident->load);
+    }
+    hx_resident_pin(store, resident);
     hx_eviction_touch(store, block);
-    *resident_out = block->in[room->level];
+    *resident_out = resident;
     *source_out = source;
     return HX_OK;
 }
 
-hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks, int64_t deadline_ns,
-                         hx_resident **residents_out, hx_match *match_out)
+/* A get that goes layer by layer counts once. */
+static void count_hits(const hx_demand *demand, const hx_match *match, bool missed)
 {
-    hx_store *store = chain->store;
+    hx_store_counters *counters = &demand->chain->store->counters;
+    if (demand->purpose != HX_TO_READ || demand->layers.first > 0)
+        return;
+    for (size_t level = 0; level < HX_LEVELS; level++)
+        counters->levels[level].hit_blocks += match->blocks_at[level];
+    if (missed && !match->blocks)
+        counters->missed_blocks += hx_chain_blocks(demand->chain) - demand->blocks.first;
+    else if (missed && demand->level == HX_DEVICE)
+        counters->missed_blocks += demand->blocks.count - match->blocks;
+}
+
+hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, hx_match *match_out)
+{
     /* A lease in DRAM is a window on its context and may be short; on devices each block short is a recompute. */
-    bool window = level == HX_DRAM;
-    hx_patience patience = {.deadline_ns = deadline_ns, .for_leases = window};
+    bool window = demand->level == HX_DRAM;
+    hx_patience patience = {.deadline_ns = demand->deadline_ns, .for_leases = window};
     hx_match match = {0};
-    hx_load *loads[2] = {NULL, NULL}; /* from memory and from disk: a slow disk must not hold the first up */
+    hx_load *loads[2] = {NULL, NULL};
     hx_status status = HX_OK;
-    while (match.blocks < blocks.count) {
+    while (match.blocks < demand->blocks.count) {
         hx_level source;
-        status = pin_block(&(hx_room){chain, blocks.first + match.blocks, level, .passing_through = window}, loads,
-                           &residents_out[match.blocks], &source);
+        status = pin_block(demand, demand->blocks.first + match.blocks, loads, &residents_out[match.blocks], &source);
         if (status == HX_OK) {
             match.blocks++;
             match.blocks_at[source]++;
-            store->counters.levels[source].hit_blocks++;
-        } else if (status != HX_BUSY || (window && match.blocks) || !hx_resident_await_room(store, &patience)) {
+        } else if (status != HX_BUSY || (window && match.blocks) || demand->purpose == HX_TO_PREFETCH ||
+                   !hx_resident_await_room(demand->chain->store, &patience)) {
             break;
         }
     }
-    if (status == HX_NOT_FOUND && !match.blocks)
-        store->counters.missed_blocks += hx_chain_blocks(chain) - blocks.first;
-    else if (status == HX_NOT_FOUND && !window)
-        store->counters.missed_blocks += blocks.count - match.blocks;
+    count_hits(demand, &match, status == HX_NOT_FOUND);
     hx_load_start(loads[1]);
     hx_load_start(loads[0]);
     *match_out = match;
     return match.blocks || status == HX_NOT_FOUND ? HX_OK : status;
 }
 
-size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, int64_t deadline_ns)
+size_t hx_load_await_layer(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
+                           int64_t deadline_ns)
 {
     size_t ready = 0;
     while (ready < count && !residents[ready]->failed) {
-        if (!residents[ready]->load)
+        const hx_load *load = residents[ready]->load;
+        /* From disk, a layer is in DRAM once it is queued. From a device it is not. */
+        if (!load || (layer != ALL_LAYERS && load->moves->run && !load->progress[layer].unqueued))
             ready++;
         else if (!hx_store_wait(store, deadline_ns))
             break;
     }
     return ready;
+}
+
+size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, int64_t deadline_ns)
+{
+    return hx_load_await_layer(store, residents, count, ALL_LAYERS, deadline_ns);
 }
 
 bool hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,

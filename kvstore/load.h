@@ -23,9 +23,10 @@ struct hx_load {
     size_t layer_bytes;
     hx_move *moves; /* in order of depth; all from memory, or all from disk */
     size_t count, capacity;
-    uint32_t layers;
-    size_t open_parts; /* (move, layer) pairs not yet settled, and one for the starter */
-    hx_load_layer progress[];
+    hx_range layers;
+    size_t holders;           /* the starter, and whoever is moving its bytes */
+    atomic_bool prefetch;     /* nobody waits for it yet */
+    hx_load_layer progress[]; /* by the layer's number */
 };
 
 /* Gives the block at `room->depth`, which some other tier holds whole, a new resident that `*load` will fill. The load
@@ -34,26 +35,43 @@ hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block);
 /* Sets it going, letting go of the lock meanwhile. It frees itself. NULL is ignored. */
 void hx_load_start(hx_load *load);
 
-/* Gives back the room of the blocks that it has yet to read from disk and that nobody else waits for. The reads land in
- * a staging buffer, so a drive that hangs need not hold that room. */
+/* Gives back the room of the blocks that it has yet to read from disk and that nobody else waits for. Reads for devices
+ * land in a staging buffer, so a drive that hangs need not hold that room. */
 void hx_load_cancel(hx_load *load);
 
 /* For whoever moves the bytes: a block will not arrive, and is no longer offered in the destination tier. */
 void hx_load_fail(hx_load *load, const hx_move *move);
 /* Without the lock: the copies of these layers of that many moves have been submitted, or never will be. */
 void hx_load_queued(hx_load *load, hx_range layers, size_t moves);
-/* After that: they are done with, well or not. The last call frees the load. */
-void hx_load_settle(hx_load *load, hx_range layers, size_t moves);
+/* A holder is done with it, well or not. The last one ends it. */
+void hx_load_release(hx_load *load);
 
-/* Pins the leading cached blocks of `blocks` of a chain in one memory tier, and starts the loads that this takes. It
+typedef enum hx_purpose {
+    HX_TO_READ,     /* a hit */
+    HX_TO_PREFETCH, /* takes only room to spare, never waits for it, and reads behind the others */
+    HX_TO_VERIFY
+} hx_purpose;
+
+typedef struct hx_demand {
+    const hx_chain *chain;
+    hx_level level;
+    hx_range blocks;
+    hx_range layers; /* none for all. With only some, a block on disk gets a private copy of those. */
+    int64_t deadline_ns;
+    hx_purpose purpose;
+} hx_demand;
+
+/* Pins the leading cached blocks of a demand in one memory tier, and starts the loads that this takes. It
  * stops at a miss or when room runs out, and fails only if not even one cached block could be had. `residents_out`
  * gets `match_out->blocks` entries. */
-hx_status hx_load_prefix(const hx_chain *chain, hx_level level, hx_range blocks, int64_t deadline_ns,
-                         hx_resident **residents_out, hx_match *match_out);
+hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, hx_match *match_out);
 
 /* Waits for these residents' loads. Returns how many leading ones are whole; the next one failed, or is still loading
  * at the deadline. */
 size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t count, int64_t deadline_ns);
+/* The same for one layer of residents in DRAM. */
+size_t hx_load_await_layer(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
+                           int64_t deadline_ns);
 /* Waits only until one layer of them all is verified and on its way. A device that waits for the mark, unless that is
  * 0, then sees it. False if one failed or is late. */
 bool hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,

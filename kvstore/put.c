@@ -2,9 +2,11 @@
 #include "base/copy.h"
 #include "kvstore/chain.h"
 #include "kvstore/eviction.h"
+#include "kvstore/lease.h"
 #include "kvstore/load.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/run.h"
 #include "kvstore/writer.h"
 
 #include <stdlib.h>
@@ -47,7 +49,7 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
 static hx_status persist(const hx_put *put)
 {
     hx_store *store = put->chain->store;
-    while (!hx_writer_add(put->chain, put->depth)) {
+    while (!hx_writer_add(put->chain, put->depth, put->options.durable)) {
         hx_writer_hurry(store);
         if (!hx_store_wait(store, put->options.deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
@@ -65,6 +67,7 @@ static bool lost_parent(const hx_put *put)
 static hx_status try_begin_block(hx_put *put)
 {
     const hx_chain *chain = put->chain;
+    HX_TRY(hx_lease_settle_doubt(chain, put->depth, put->options.deadline_ns));
     if (!chain->space->names)
         return HX_FAIL(HX_NOT_FOUND, "the namespace was deleted during the put");
     hx_block *block = hx_chain_block(chain, put->depth);
@@ -164,10 +167,11 @@ static hx_status persist_again(const hx_put *put)
     hx_put again = *put;
     bool lost = false;
     for (again.depth = 0; again.depth < put->depth; again.depth++) {
+        HX_TRY(hx_lease_settle_doubt(put->chain, again.depth, put->options.deadline_ns));
         hx_block *block = hx_chain_block(put->chain, again.depth);
         if (!block)
             break;
-        lost = lost || !block->run;
+        lost = lost || !hx_block_is_durable(put->chain->store, block);
         hx_eviction_touch(put->chain->store, block);
         HX_TRY(persist(&again));
     }
@@ -184,14 +188,16 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
                        blocks);
     /* Of a context larger than DRAM, what is stored is known only once the disk has taken it. */
     bool overflows = blocks * hx_spec_block_bytes(&chain->space->spec) > store->options.dram_bytes;
-    if (put->options.durable || overflows)
+    if (put->options.durable) {
         HX_TRY(hx_writer_sync(store, true, put->options.deadline_ns));
-    if (put->options.durable)
         HX_TRY(persist_again(put));
+    } else if (overflows) {
+        HX_TRY(hx_writer_drain(store, put->options.deadline_ns));
+    }
     hx_chain_touch(chain, blocks);
     size_t stored = 0;
     for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {
-        on_disk += on_disk == stored && block->run;
+        on_disk += on_disk == stored && (put->options.durable ? hx_block_is_durable(store, block) : !!block->run);
         in_memory += in_memory == stored && (block->in[HX_DEVICE] || block->in[HX_DRAM]);
     }
     if (put->options.durable && on_disk < blocks) {

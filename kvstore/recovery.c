@@ -72,9 +72,11 @@ static int by_id(const void *first, const void *second)
     return a->record.id != b->record.id ? compare(a->record.id, b->record.id) : compare(a->sequence, b->sequence);
 }
 
-static int by_offset(const void *first, const void *second)
+static int by_depth(const void *first, const void *second)
 {
-    return compare(((const found_run *)first)->record.offset, ((const found_run *)second)->record.offset);
+    const found_run *a = first, *b = second;
+    return a->record.first_depth != b->record.first_depth ? compare(a->record.first_depth, b->record.first_depth)
+                                                          : by_id(a, b);
 }
 
 static void keep_last_states(recovery *state)
@@ -90,27 +92,29 @@ static void keep_last_states(recovery *state)
     state->count = kept;
 }
 
-static hx_status place_runs(recovery *state, uint64_t intact_bytes)
+/* Newest first: a power cut can lose the record of an eviction whose room was used again. */
+static hx_status place_runs(recovery *state)
 {
     hx_store *store = state->store;
-    qsort(state->runs, state->count, sizeof *state->runs, by_offset);
-    for (found_run *found = state->runs; found < state->runs + state->count; found++) {
+    for (size_t i = state->count; i-- > 0;) {
+        found_run *found = &state->runs[i];
         const hx_run_record *record = &found->record;
         hx_namespace *space = hx_namespace_with_digest(store, &record->namespace_digest);
-        bool sound = space && record->slots >= 1 && record->slots <= HX_MAX_RUN_SLOTS && record->offset < intact_bytes;
-        size_t bytes = sound ? hx_run_layout_of(&space->spec, (uint32_t)record->slots).total_bytes : 0;
-        hx_extent *extent = sound && bytes <= intact_bytes - record->offset
-                                ? hx_extents_take_at(&store->disk->tier->extents, record->offset, bytes)
-                                : NULL;
-        if (!extent) {
+        const hx_drive *drive = record->drive < store->disk->drive_count ? &store->disk->drives[record->drive] : NULL;
+        bool sound = space && drive && record->slots >= 1 && record->slots <= HX_MAX_RUN_SLOTS &&
+                     record->offset < drive->intact_bytes;
+        size_t bytes = sound ? hx_run_layout_of(&space->spec, record->slots).total_bytes : 0;
+        if (!sound || bytes > drive->intact_bytes - record->offset ||
+            !hx_extents_take_at(&drive->tier->extents, record->offset, bytes)) {
             state->lost_runs++;
             continue;
         }
-        HX_TRY(hx_run_create(store, space, (uint32_t)record->slots, extent, &found->run));
+        HX_TRY(hx_run_create(store, space, record->slots, record->drive, record->offset, &found->run));
         found->run->id = record->id;
         found->run->header_checksum = record->header_checksum;
+        found->run->first_depth = record->first_depth;
+        found->run->in_doubt = UINT64_MAX;
     }
-    qsort(state->runs, state->count, sizeof *state->runs, by_id);
     return HX_OK;
 }
 
@@ -119,10 +123,9 @@ static hx_status fetch_header(hx_disk *disk, const found_run *found, const hx_ru
 {
     if (hx_run_index_get(disk->index, &found->record, header))
         return HX_OK;
-    hx_waiter waiter = HX_WAITER_INIT;
-    disk->tier->submit(disk->tier, HX_READ, &(hx_piece){header, found->record.offset, layout->data}, 1, hx_waiter_done,
-                       hx_waiter_add(&waiter));
-    if (hx_waiter_wait(&waiter) != HX_OK || hx_checksum(header, layout->header_end) != found->record.header_checksum)
+    hx_piece piece = {header, found->record.offset, layout->data};
+    if (hx_tier_transfer(disk->drives[found->record.drive].tier, HX_READ, &piece, 1) != HX_OK ||
+        hx_checksum(header, layout->header_end) != found->record.header_checksum)
         return HX_CORRUPT;
     hx_run_index_put(disk->index, header, found->record.header_checksum);
     return HX_OK;
@@ -139,12 +142,14 @@ static hx_status index_run(recovery *state, const found_run *found)
     hx_status status = fetch_header(store->disk, found, &layout, header);
     state->lost_runs += status != HX_OK;
     for (uint32_t slot = 0; status == HX_OK && slot < run->slots; slot++) {
-        hx_block *block;
-        if (!(found->record.live >> slot & 1) || hx_index_find(store, &header->keys[slot]))
+        if (!(found->record.live >> slot & 1))
             continue;
-        status = hx_index_add(store, run->space, &header->keys[slot], slot ? &header->keys[slot - 1] : &header->parent,
-                              header->first_depth + slot, &block);
-        if (status == HX_OK)
+        /* Of two copies the newer is the one to trust: the older was on its way out. */
+        hx_block *block = hx_index_find(store, &header->keys[slot]);
+        if (!block)
+            status = hx_index_add(store, run->space, &header->keys[slot],
+                                  slot ? &header->keys[slot - 1] : &header->parent, header->first_depth + slot, &block);
+        if (status == HX_OK && (!block->run || block->run->id < run->id))
             hx_run_attach(store, run, slot, block);
     }
     free(header);
@@ -163,22 +168,23 @@ static hx_status drop_stale_entries(const recovery *state)
     return HX_OK;
 }
 
-static hx_status restore_runs(recovery *state, uint64_t intact_bytes)
+static hx_status restore_runs(recovery *state)
 {
     keep_last_states(state);
     HX_TRY(drop_stale_entries(state));
-    hx_status status = place_runs(state, intact_bytes);
-    /* Oldest first, which is the best guess left at the order of use. */
-    for (const found_run *found = state->runs; found < state->runs + state->count; found++) {
+    hx_status status = place_runs(state);
+    /* Parents before their children, and then oldest first, which is the best guess left at the order of use. */
+    qsort(state->runs, state->count, sizeof *state->runs, by_depth);
+    for (const found_run *found = state->runs; found < state->runs + state->count; found++)
         if (found->run && status == HX_OK)
             status = index_run(state, found);
-        if (found->run)
-            hx_run_unpin(state->store, found->run);
-    }
+    for (size_t i = 0; i < state->count; i++)
+        if (state->runs[i].run)
+            hx_run_unpin(state->store, state->runs[i].run);
     return status;
 }
 
-hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t intact_bytes, uint64_t *last_sequence_out)
+hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t *last_sequence_out)
 {
     recovery state = {.store = store};
     char *bytes = NULL;
@@ -188,13 +194,14 @@ hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t intact_
         status = replay(&state, bytes, size);
     free(bytes);
     if (status == HX_OK)
-        status = restore_runs(&state, intact_bytes);
+        status = restore_runs(&state);
     free(state.runs);
     HX_TRY(status);
     if (state.lost_records || (size && !state.last_sequence))
         hx_log(HX_LOG_WARNING, "%s is damaged; what its lost records named is now a miss", catalog_path);
     if (state.lost_runs)
-        hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged or lie beyond --disk", state.lost_runs);
+        hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged, beyond --disk or on a drive that is gone",
+               state.lost_runs);
     *last_sequence_out = state.last_sequence;
     return HX_OK;
 }

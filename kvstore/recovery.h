@@ -5,7 +5,7 @@
 
 #include "kvstore/state.h"
 
-/* Before any other thread uses the store. Runs that reach past `intact_bytes` of the block file are dropped. */
-hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t intact_bytes, uint64_t *last_sequence_out);
+/* Before any other thread uses the store. Runs that reach past their drive's `intact_bytes` are dropped. */
+hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t *last_sequence_out);
 
 #endif

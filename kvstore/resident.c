@@ -12,7 +12,7 @@
 #include <assert.h>
 #include <stdlib.h>
 
-enum { LEASE_PATIENCE_MS = 2000 };
+enum { LEASE_PATIENCE_MS = 2000, READERS_SHARE = 4 };
 
 static const char *const budget_flags[] = {[HX_DEVICE] = "--device-mem", [HX_DRAM] = "--dram"};
 
@@ -31,14 +31,22 @@ static hx_tier *shard_tier(const hx_store *store, const hx_resident *resident, u
     return store->memories[resident->first_memory + shard];
 }
 
-static size_t shard_bytes(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard)
+static size_t shard_bytes(const hx_store *store, const hx_resident *resident, uint32_t shard)
 {
-    return hx_spec_head_bytes(spec) * shard_heads(store, spec, level, shard).count * spec->layers;
+    const hx_namespace_spec *spec = &resident->space->spec;
+    size_t bytes = hx_spec_head_bytes(spec) * shard_heads(store, spec, resident->level, shard).count * resident->layers;
+    return hx_round_up(bytes, shard_tier(store, resident, shard)->extents.alignment);
 }
 
 char *hx_resident_address(const hx_store *store, const hx_resident *resident, uint32_t shard)
 {
-    return shard_tier(store, resident, shard)->memory + resident->shards[shard]->offset;
+    return shard_tier(store, resident, shard)->memory + resident->shards[shard];
+}
+
+bool hx_resident_suits_disk(const hx_store *store, const hx_resident *resident)
+{
+    return resident->level == HX_DRAM && hx_spec_layer_bytes(&resident->space->spec) % HX_DISK_ALIGNMENT == 0 &&
+           (uintptr_t)hx_resident_address(store, resident, 0) % HX_DISK_ALIGNMENT == 0;
 }
 
 /* The buffer that stands in for a DRAM tier that is off is not reported as one. */
@@ -47,14 +55,15 @@ static bool is_cache(const hx_store *store, hx_level level)
     return level == HX_DEVICE || store->options.dram_bytes;
 }
 
-static void destroy(hx_store *store, hx_resident *resident)
+/* It has room for its first `shards`. */
+static void destroy(hx_store *store, hx_resident *resident, uint32_t shards)
 {
-    for (uint32_t shard = 0; shard < shard_count(store, resident->level); shard++) {
-        if (!resident->shards[shard] || resident->condemned)
-            continue;
+    for (uint32_t shard = 0; shard < shards && !resident->condemned; shard++) {
+        size_t bytes = shard_bytes(store, resident, shard);
         if (is_cache(store, resident->level))
-            store->counters.levels[resident->level].used_bytes -= resident->shards[shard]->bytes;
-        hx_extents_give_back(&shard_tier(store, resident, shard)->extents, resident->shards[shard]);
+            store->counters.levels[resident->level].used_bytes -= bytes;
+        if (bytes)
+            hx_extents_give_back(&shard_tier(store, resident, shard)->extents, resident->shards[shard], bytes);
     }
     hx_namespace_release(resident->space);
     free(resident);
@@ -75,7 +84,7 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
 {
     hx_store *store = room->chain->store;
     hx_extents *extents = &shard_tier(store, resident, shard)->extents;
-    size_t bytes = shard_bytes(store, &resident->space->spec, room->level, shard);
+    size_t bytes = shard_bytes(store, resident, shard);
     if (!bytes)
         return HX_OK;
     if (bytes > extents->capacity_bytes)
@@ -83,7 +92,7 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
                        hx_size_format(bytes).text, hx_level_name(room->level), budget_flags[room->level]);
     const hx_key *parent = room->holds_ancestors ? NULL : &room->chain->keys[room->depth];
     hx_scan scan = hx_scan_start(store, room->level, parent, room->passing_through);
-    while (!(resident->shards[shard] = hx_extents_take(extents, bytes))) {
+    while (!hx_extents_take(extents, bytes, &resident->shards[shard])) {
         if (hx_partials_expire(store, hx_now_ns()))
             continue;
         hx_block *victim = hx_scan_next(&scan);
@@ -95,7 +104,7 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
     if (scan.needed > room->depth / 2)
         hx_chain_touch(room->chain, HX_MIN(room->depth, hx_chain_blocks(room->chain)));
     if (is_cache(store, room->level))
-        store->counters.levels[room->level].used_bytes += resident->shards[shard]->bytes;
+        store->counters.levels[room->level].used_bytes += bytes;
     return HX_OK;
 }
 
@@ -103,17 +112,18 @@ hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
 {
     hx_store *store = room->chain->store;
     uint32_t shards = shard_count(store, room->level);
-    hx_resident *resident = calloc(1, sizeof *resident + shards * sizeof(hx_extent *));
+    hx_resident *resident = calloc(1, sizeof *resident + shards * sizeof(uint64_t));
     if (!resident)
         return HX_OUT_OF_MEMORY();
     resident->space = hx_namespace_hold(room->chain->space);
     resident->level = room->level;
+    resident->layers = room->layers.count ? room->layers.count : resident->space->spec.layers;
     uint32_t kvp_rank = room->depth % store->options.layout.kvp;
     resident->first_memory = room->level == HX_DEVICE ? kvp_rank * shards : store->dram_of_kvp_rank[kvp_rank];
     for (uint32_t shard = 0; shard < shards; shard++) {
         hx_status status = take_shard(room, resident, shard);
         if (status != HX_OK) {
-            destroy(store, resident);
+            destroy(store, resident, shard);
             return status;
         }
     }
@@ -135,10 +145,17 @@ bool hx_resident_await_room(hx_store *store, hx_patience *patience)
     return hx_store_wait(store, HX_MIN(patience->leases_until_ns, patience->deadline_ns));
 }
 
+bool hx_background_may_pin(const hx_store *store, uint64_t held_bytes, uint64_t bytes)
+{
+    return held_bytes + bytes <= store->dram_bytes - store->dram_bytes / READERS_SHARE;
+}
+
 void hx_resident_pin(hx_store *store, hx_resident *resident)
 {
-    if (resident->pins++ == 0)
-        store->counters.pinned_blocks++;
+    if (resident->pins++ > 0)
+        return;
+    store->counters.pinned_blocks++;
+    store->pinned_dram_bytes += resident->level == HX_DRAM ? shard_bytes(store, resident, 0) : 0;
 }
 
 void hx_resident_unpin(hx_store *store, hx_resident *resident)
@@ -147,9 +164,10 @@ void hx_resident_unpin(hx_store *store, hx_resident *resident)
     if (--resident->pins > 0)
         return;
     store->counters.pinned_blocks--;
+    store->pinned_dram_bytes -= resident->level == HX_DRAM ? shard_bytes(store, resident, 0) : 0;
     if (!resident->block) {
         store->private_residents[resident->level]--;
-        destroy(store, resident);
+        destroy(store, resident, shard_count(store, resident->level));
     } else if (!is_cache(store, resident->level)) {
         hx_resident_detach(store, resident);
     }
@@ -177,7 +195,7 @@ void hx_resident_detach(hx_store *store, hx_resident *resident)
     if (resident->pins)
         store->private_residents[resident->level]++;
     else
-        destroy(store, resident);
+        destroy(store, resident, shard_count(store, resident->level));
 }
 
 hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size_t depth)
@@ -200,12 +218,13 @@ static size_t list_pieces(const hx_store *store, uint32_t memory, const hx_layer
     for (const hx_layer_copy *copy = copies; copy < copies + count; copy++) {
         const hx_resident *resident = copy->resident;
         uint32_t shard = memory - resident->first_memory;
-        if (shard >= shard_count(store, resident->level) || !resident->shards[shard])
+        if (shard >= shard_count(store, resident->level))
             continue;
         hx_range heads = shard_heads(store, &resident->space->spec, resident->level, shard);
         size_t head_bytes = hx_spec_head_bytes(&resident->space->spec), bytes = heads.count * head_bytes;
-        pieces[listed++] = (hx_piece){copy->host + heads.first * head_bytes,
-                                      resident->shards[shard]->offset + copy->layer * bytes, bytes};
+        if (bytes)
+            pieces[listed++] =
+                (hx_piece){copy->host + heads.first * head_bytes, resident->shards[shard] + copy->layer * bytes, bytes};
     }
     return listed;
 }

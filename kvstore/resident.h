@@ -12,6 +12,7 @@ typedef struct hx_room {
     bool passing_through; /* see hx_scan */
     /* The caller pins its own copy of every ancestor, so the index's copies, which may be others, need no sparing. */
     bool holds_ancestors;
+    hx_range layers; /* none for a whole block */
 } hx_room;
 
 /* A private resident with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if
@@ -29,6 +30,8 @@ typedef struct hx_patience {
 /* After HX_BUSY: lets go of the lock until there may be room. False when it gives up. */
 bool hx_resident_await_room(hx_store *store, hx_patience *patience);
 
+/* Writes and prefetches leave a share of DRAM to the reads that somebody is waiting for. */
+bool hx_background_may_pin(const hx_store *store, uint64_t held_bytes, uint64_t bytes);
 void hx_resident_pin(hx_store *store, hx_resident *resident);
 void hx_resident_unpin(hx_store *store, hx_resident *resident);
 /* Makes a pinned, private resident the block's copy in its tier. */
@@ -41,6 +44,9 @@ hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size
 
 /* One shard's [layer][its kv heads][plane][token][dim], on the host or a device. */
 char *hx_resident_address(const hx_store *store, const hx_resident *resident, uint32_t shard);
+
+/* Whether a drive can read and write its layers where they are. */
+bool hx_resident_suits_disk(const hx_store *store, const hx_resident *resident);
 
 /* One layer of a resident, and that layer in interchange order in a DRAM tier. */
 typedef struct hx_layer_copy {

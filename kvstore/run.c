@@ -2,6 +2,7 @@
 
 #include "kvstore/disk.h"
 #include "kvstore/eviction.h"
+#include "kvstore/format.h"
 #include "kvstore/journal.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
@@ -29,21 +30,45 @@ bool hx_name_metadata_fits(const hx_store *store)
     return !store->disk || (store->name_count + 1) * NAME_METADATA_BYTES <= store->disk->metadata_budget_bytes / 2;
 }
 
-hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, hx_extent *extent, hx_run **run_out)
+/* Keeps the run on the list for its share of live slots, and the sums true. `sign` is -1 before a change and 1 after.
+ */
+static void account(hx_store *store, hx_run *run, int sign)
+{
+    uint32_t live = (uint32_t)__builtin_popcountll(run->live);
+    uint64_t block_bytes = hx_spec_block_bytes(&run->space->spec);
+    /* A run with no block is still being written, or about to go: it is not for compaction. */
+    size_t list = live ? hx_div_up((uint64_t)HX_RUN_LISTS * live, run->slots) - 1 : HX_RUN_LISTS - 1;
+    store->counters.disk_live_bytes += (uint64_t)sign * live * block_bytes;
+    store->disk->dead_bytes += live ? (uint64_t)sign * (run->slots - live) * block_bytes : 0;
+    if (sign > 0)
+        hx_list_insert_before(&store->disk->runs[list], &run->link);
+    else
+        hx_list_remove(&run->link);
+}
+
+hx_tier *hx_run_tier(const hx_store *store, const hx_run *run)
+{
+    return store->disk->drives[run->drive].tier;
+}
+
+hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, uint32_t drive, uint64_t offset,
+                        hx_run **run_out)
 {
     hx_disk *disk = store->disk;
+    size_t bytes = hx_run_layout_of(&space->spec, slots).total_bytes;
     hx_run *run = calloc(1, sizeof *run + slots * sizeof(hx_block *));
     if (!run) {
-        hx_extents_give_back(&disk->tier->extents, extent);
+        hx_extents_give_back(&disk->drives[drive].tier->extents, offset, bytes);
         return HX_OUT_OF_MEMORY();
     }
     run->space = hx_namespace_hold(space);
-    run->extent = extent;
-    run->slots = slots;
+    run->drive = (uint16_t)drive;
+    run->offset = offset;
+    run->slots = (uint16_t)slots;
     run->pins = 1;
-    hx_list_insert_before(&disk->runs, &run->link);
+    account(store, run, 1);
     disk->run_metadata_bytes += metadata_bytes(slots);
-    store->counters.levels[HX_DISK].used_bytes += extent->bytes;
+    store->counters.levels[HX_DISK].used_bytes += bytes;
     *run_out = run;
     return HX_OK;
 }
@@ -52,10 +77,11 @@ static void free_if_unused(hx_store *store, hx_run *run)
 {
     if (run->live || run->pins)
         return;
-    store->counters.levels[HX_DISK].used_bytes -= run->extent->bytes;
+    size_t bytes = hx_run_layout_of(&run->space->spec, run->slots).total_bytes;
+    store->counters.levels[HX_DISK].used_bytes -= bytes;
     store->disk->run_metadata_bytes -= metadata_bytes(run->slots);
-    hx_extents_give_back(&store->disk->tier->extents, run->extent);
-    hx_list_remove(&run->link);
+    hx_extents_give_back(&hx_run_tier(store, run)->extents, run->offset, bytes);
+    account(store, run, -1);
     hx_namespace_release(run->space);
     free(run);
 }
@@ -67,40 +93,74 @@ void hx_run_unpin(hx_store *store, hx_run *run)
     free_if_unused(store, run);
 }
 
+/* `block` may be NULL. */
+static void set_slot(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
+{
+    assert(!run->blocks[slot] != !block);
+    account(store, run, -1);
+    run->blocks[slot] = block;
+    run->live ^= (uint64_t)1 << slot;
+    account(store, run, 1);
+    store->counters.levels[HX_DISK].blocks += block ? 1 : UINT64_MAX;
+}
+
 void hx_run_attach(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
 {
-    assert(!block->run && !run->blocks[slot]);
+    bool known = block->run || block->dirty;
+    if (block->run) {
+        assert(block->run->pins > 0);
+        set_slot(store, block->run, block->slot, NULL);
+    }
     block->run = run;
     block->slot = (uint8_t)slot;
-    run->blocks[slot] = block;
-    run->live |= (uint64_t)1 << slot;
-    if (!block->dirty)
+    set_slot(store, run, slot, block);
+    if (!known)
         hx_eviction_admit(store, block, HX_DISK);
     block->dirty = false;
-    store->counters.levels[HX_DISK].blocks++;
 }
 
 void hx_run_detach(hx_store *store, hx_block *block)
 {
     hx_run *run = block->run;
     hx_eviction_remove(store, block, HX_DISK);
-    store->counters.levels[HX_DISK].blocks--;
-    run->blocks[block->slot] = NULL;
-    run->live &= ~((uint64_t)1 << block->slot);
+    set_slot(store, run, block->slot, NULL);
     block->run = NULL;
     hx_index_prune(store, block);
     hx_journal_run(store, run);
     free_if_unused(store, run);
 }
 
+/* Of the runs written since that many syncs. */
+static void drop_runs(hx_store *store, uint32_t syncs)
+{
+    for (size_t i = 0; i < HX_RUN_LISTS; i++) {
+        HX_LIST_EACH (link, &store->disk->runs[i]) {
+            hx_run *run = HX_CONTAINER(link, hx_run, link);
+            run->pins++;
+            for (uint32_t slot = 0; run->syncs >= syncs && slot < run->slots; slot++)
+                if (run->blocks[slot])
+                    hx_run_detach(store, run->blocks[slot]);
+            hx_run_unpin(store, run);
+        }
+    }
+}
+
+void hx_runs_drop_unsynced(hx_store *store)
+{
+    drop_runs(store, store->disk->syncs);
+}
+
 void hx_runs_destroy(hx_store *store)
 {
-    HX_LIST_EACH (link, &store->disk->runs) {
-        hx_run *run = HX_CONTAINER(link, hx_run, link);
-        run->pins++;
-        for (uint32_t slot = 0; slot < run->slots; slot++)
-            if (run->blocks[slot])
-                hx_run_detach(store, run->blocks[slot]);
-        hx_run_unpin(store, run);
-    }
+    drop_runs(store, 0);
+}
+
+bool hx_block_is_in_doubt(const hx_block *block)
+{
+    return block->run && block->run->in_doubt >> block->slot & 1;
+}
+
+bool hx_block_is_durable(const hx_store *store, const hx_block *block)
+{
+    return block->run && block->run->syncs < store->disk->syncs && !hx_block_is_in_doubt(block);
 }

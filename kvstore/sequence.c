@@ -53,7 +53,8 @@ hx_status hx_sequence_open(hx_chain *chain, int64_t deadline_ns, hx_sequence **s
     sequence->chain = chain;
     hx_store_lock(chain->store);
     /* Whatever cannot be loaded is recomputed, and the reservation for that reports a lack of room. */
-    (void)hx_load_prefix(chain, HX_DEVICE, blocks, deadline_ns, sequence->residents, &sequence->match);
+    (void)hx_load_prefix(&(hx_demand){chain, HX_DEVICE, blocks, .deadline_ns = deadline_ns}, sequence->residents,
+                         &sequence->match);
     hx_store_unlock(chain->store);
     sequence->count = sequence->keyed = sequence->match.blocks;
     *sequence_out = sequence;
@@ -176,7 +177,7 @@ static void write_behind(hx_sequence *sequence)
 {
     const hx_chain *chain = sequence->chain;
     size_t *in_dram = &sequence->written[HX_DRAM], *on_disk = &sequence->written[HX_DISK];
-    while (*on_disk < sequence->keyed && hx_writer_add(chain, *on_disk))
+    while (*on_disk < sequence->keyed && hx_writer_add(chain, *on_disk, false))
         ++*on_disk;
     hx_load *load = NULL;
     for (; chain->store->options.dram_bytes && *in_dram < sequence->keyed; ++*in_dram) {

@@ -40,19 +40,24 @@ typedef struct hx_resident {
     bool condemned; /* a device that was given up for hung may yet write here, so it is never reused */
     uint32_t pins;
     uint32_t first_memory; /* its shards lie in consecutive ones */
-    hx_extent *shards[];   /* one in DRAM; one for each TPA rank on devices, NULL where that has no head */
+    uint32_t layers;       /* fewer than a block's only in a lease's private copy of some */
+    uint64_t shards[];     /* offsets: one in DRAM, and one for each TPA rank on devices */
 } hx_resident;
 
 /* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
 typedef struct hx_run {
     hx_link link;
     hx_namespace *space;
-    hx_extent *extent;
+    uint64_t offset;
     uint64_t id;
     uint64_t header_checksum;
-    uint64_t live; /* a bit for each slot that has a block */
-    uint32_t slots;
+    uint64_t live;     /* a bit for each slot that has a block */
+    uint64_t in_doubt; /* and for each that has not been read since a restart */
+    uint32_t syncs;    /* the disk's count when it was written */
     uint32_t pins;
+    uint32_t first_depth;
+    uint16_t slots;
+    uint16_t drive;
     hx_block *blocks[];
 } hx_run;
 
@@ -86,6 +91,7 @@ typedef struct hx_store_counters {
     hx_counter blocks, pinned_blocks, dirty_bytes;
     hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks;
     hx_counter disk_read_bytes, disk_written_bytes, disk_errors;
+    hx_counter disk_admitted_bytes, disk_compacted_bytes, disk_live_bytes, disk_refused_blocks;
 } hx_store_counters;
 
 struct hx_store {
@@ -97,6 +103,7 @@ struct hx_store {
     hx_tier *memories[2 * HX_MAX_DEVICES];
     uint32_t device_count, memory_count;
     uint32_t dram_of_kvp_rank[HX_MAX_DEVICES]; /* in `memories` */
+    uint64_t dram_bytes, pinned_dram_bytes;    /* of the tier, or that buffer */
     _Atomic uint64_t last_mark;                /* see hx_tier_mark */
     hx_disk *disk;                             /* NULL when off */
     hx_index index;

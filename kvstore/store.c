@@ -64,6 +64,10 @@ static void register_metrics(hx_store *store)
     }
     ADD(NULL, counters, disk_read_bytes);
     ADD(NULL, counters, disk_written_bytes);
+    ADD(NULL, counters, disk_admitted_bytes);
+    ADD(NULL, counters, disk_compacted_bytes);
+    ADD(NULL, counters, disk_live_bytes);
+    ADD(NULL, counters, disk_refused_blocks);
     ADD(NULL, counters, disk_errors);
     ADD(NULL, counters, blocks);
     ADD(NULL, counters, pinned_blocks);
@@ -92,9 +96,12 @@ static void describe(hx_store *store)
     int length = snprintf(store->description, sizeof store->description, "device %s%s, dram %s, disk %s",
                           budget_text(options->device_bytes).text, ranks, budget_text(options->dram_bytes).text,
                           budget_text(options->disk_bytes).text);
+    char others[32] = "";
+    if (store->disk && store->disk->drive_count > 1)
+        snprintf(others, sizeof others, " and %u more", store->disk->drive_count - 1);
     if (store->disk)
-        snprintf(store->description + length, sizeof store->description - (size_t)length, " in %.300s (%s)",
-                 options->data_dir, store->disk->tier->method);
+        snprintf(store->description + length, sizeof store->description - (size_t)length, " in %.300s%s (%s)",
+                 options->data_dirs[0], others, store->disk->drives[0].tier->method);
 }
 
 static int node_of_kvp_rank(const hx_store_options *options, uint32_t kvp_rank)
@@ -109,6 +116,7 @@ static hx_status open_dram(hx_store *store)
     const hx_store_options *options = &store->options;
     uint64_t bytes = options->dram_bytes ? options->dram_bytes : PASSAGE_BYTES;
     uint32_t kvp = options->layout.kvp;
+    store->dram_bytes = bytes;
     bool served[HX_MAX_DEVICES] = {false};
     for (uint32_t rank = 0; rank < kvp; rank++) {
         int node = node_of_kvp_rank(options, rank);
@@ -162,7 +170,7 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
         return status;
     }
     describe(store);
-    store->options.data_dir = NULL; /* the caller's */
+    memset(store->options.data_dirs, 0, sizeof store->options.data_dirs); /* the caller's */
     *store_out = store;
     return HX_OK;
 }

@@ -28,26 +28,29 @@ typedef struct hx_layout {
     uint32_t tpa;
 } hx_layout;
 
+enum { HX_MAX_DRIVES = 32 };
+
 /* Zero is off for a budget, and the default for all else. */
 typedef struct hx_store_options {
     hx_gpu *gpu; /* borrowed; needed for a device tier, with kvp * tpa devices */
     hx_layout layout;
     uint64_t device_bytes; /* for each device */
     uint64_t dram_bytes;
-    uint64_t disk_bytes;  /* the whole data directory */
-    const char *data_dir; /* needed for a disk tier; created if missing */
-    bool attend_in_dram;  /* sequences read blocks that are not on a device from DRAM, in place */
-    bool no_io_uring;     /* use the thread pool even where io_uring works */
-    uint64_t max_blocks;  /* in the index: 4 Mi */
-    uint64_t dirty_bytes; /* waiting for the disk: 1 GiB */
+    uint64_t disk_bytes;                  /* all the data directories, which share it equally */
+    const char *data_dirs[HX_MAX_DRIVES]; /* one a drive, up to the first NULL; created if missing */
+    uint64_t daily_write_bytes;           /* to the disk: no limit */
+    bool attend_in_dram;                  /* sequences read blocks that are not on a device from DRAM, in place */
+    bool no_io_uring;                     /* use the thread pool even where io_uring works */
+    uint64_t max_blocks;                  /* in the index: 4 Mi */
+    uint64_t dirty_bytes;                 /* waiting for the disk: 1 GiB */
 } hx_store_options;
 
 /* Locks and recovers the data directory. Refuses budgets that the host cannot hold. */
 hx_status hx_store_open(const hx_store_options *options, hx_store **store_out);
 /* Finishes pending writes first. All chains, puts, leases and sequences must have ended. */
 void hx_store_close(hx_store *store);
-/* A disk budget for a user who gave none: the one that `data_dir` last had, or a share of its free space. */
-uint64_t hx_store_default_disk_bytes(const char *data_dir);
+/* A disk budget for a user who gave none: what each directory last had, or a share of the free space. */
+uint64_t hx_store_default_disk_bytes(const char *const *data_dirs);
 
 /* Waits until every write accepted so far has reached the lower tiers and been synced, or has been dropped. */
 hx_status hx_store_flush(hx_store *store, int64_t deadline_ns);

@@ -1,28 +1,39 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-# hx_test(kvstore/key hx_kvstore) builds tests/kvstore/test_key.c as the test kvstore_key.
+# hx_test(kvstore/key hx_kvstore [SUFFIX text]) builds tests/kvstore/test_key.c as the test kvstore_key.
 function(hx_test path)
+  cmake_parse_arguments(ARG "" SUFFIX "" ${ARGN})
   get_filename_component(folder ${path} DIRECTORY)
   get_filename_component(name ${path} NAME)
-  add_executable(${folder}_${name} ${PROJECT_SOURCE_DIR}/tests/${folder}/test_${name}.c)
-  target_link_libraries(${folder}_${name} PRIVATE ${ARGN} PkgConfig::CMOCKA)
-  add_test(NAME ${folder}_${name} COMMAND ${folder}_${name})
-  set_tests_properties(${folder}_${name} PROPERTIES TIMEOUT 600)
+  set(test ${folder}_${name}${ARG_SUFFIX})
+  add_executable(${test} ${PROJECT_SOURCE_DIR}/tests/${folder}/test_${name}.c)
+  target_link_libraries(${test} PRIVATE ${ARG_UNPARSED_ARGUMENTS} PkgConfig::CMOCKA)
+  add_test(NAME ${test} COMMAND ${test})
+  set_tests_properties(${test} PROPERTIES TIMEOUT 600)
 endfunction()
 
 hx_test(base/dtype hx_base)
 hx_test(base/size hx_base)
 hx_test(base/options hx_options)
 hx_test(tiers/extents hx_tiers)
+hx_test(tiers/io_queue hx_tiers)
 
-add_library(test_store STATIC support/faulty_io.c support/test_store.c)
-target_link_libraries(test_store PUBLIC hx_kvstore PkgConfig::CMOCKA)
-target_link_options(test_store INTERFACE
-                    LINKER:--wrap=pread,--wrap=pwrite,--wrap=fsync,--wrap=fdatasync,--wrap=rename,-u,__wrap_pread)
-target_compile_options(test_store PUBLIC -Wno-missing-field-initializers) # a context is mostly an id and a length
+foreach(library test_store aligned_test_store)
+  add_library(${library} STATIC support/faulty_io.c support/test_store.c)
+  target_link_libraries(${library} PUBLIC hx_kvstore PkgConfig::CMOCKA)
+  target_link_options(${library} INTERFACE LINKER:--wrap=preadv,--wrap=pwritev,--wrap=pwrite,-u,__wrap_preadv
+                                           LINKER:--wrap=fsync,--wrap=fdatasync,--wrap=rename)
+  target_compile_options(${library} PUBLIC -Wno-missing-field-initializers) # a context is mostly an id and a length
+endforeach()
+target_compile_definitions(aligned_test_store PUBLIC ALIGNED_LAYERS)
 hx_test(kvstore/key hx_kvstore)
 hx_test(kvstore/memory test_store)
 hx_test(kvstore/disk test_store)
+hx_test(kvstore/disk aligned_test_store SUFFIX _aligned)
+hx_test(kvstore/power_cut test_store)
+hx_test(kvstore/space test_store)
+hx_test(kvstore/windows test_store)
+hx_test(kvstore/windows aligned_test_store SUFFIX _aligned)
 hx_test(kvstore/sequence test_store)
 
 # Run by pytest, which makes the models.

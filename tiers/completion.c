@@ -68,3 +68,10 @@ hx_status hx_waiter_wait(hx_waiter *waiter)
     pthread_mutex_unlock(&waiter->mutex);
     return hx_error_restore(&waiter->error);
 }
+
+hx_status hx_tier_transfer(hx_tier *tier, hx_operation operation, const hx_piece *pieces, size_t count)
+{
+    hx_waiter waiter = HX_WAITER_INIT;
+    tier->submit(tier, operation, pieces, count, hx_waiter_done, hx_waiter_add(&waiter));
+    return hx_waiter_wait(&waiter);
+}

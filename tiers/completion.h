@@ -3,7 +3,7 @@
 #define HX_TIERS_COMPLETION_H
 
 #include "base/error.h"
-#include "gpu/gpu.h"
+#include "tiers/tier.h"
 
 #include <pthread.h>
 
@@ -36,5 +36,7 @@ hx_done hx_waiter_done;
 /* The first failure so far. There is no deadline, as the buffers are in use until it returns: background threads and
  * start-up only. */
 hx_status hx_waiter_wait(hx_waiter *waiter);
+/* One submit, and that wait. */
+hx_status hx_tier_transfer(hx_tier *tier, hx_operation operation, const hx_piece *pieces, size_t count);
 
 #endif

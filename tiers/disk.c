@@ -1,11 +1,11 @@
 /* The disk tier: one preallocated file, reached with O_DIRECT where the filesystem allows it. Requests wait in one
  * queue, served by a thread that drives an io_uring or, where that is blocked, by a pool of threads. */
 #include "base/arith.h"
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/size.h"
-#include "tiers/completion.h"
-#include "tiers/tier.h"
+#include "tiers/io_queue.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -17,14 +17,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { RING_DEPTH = 64, POOL_THREADS = 8 };
-
-typedef struct request {
-    hx_link link;
-    hx_operation operation;
-    hx_piece left; /* what a short result has not yet moved */
-    void *join;
-} request;
+enum { RING_DEPTH = 128, POOL_THREADS = 8 };
 
 typedef struct disk_tier {
     hx_tier base;
@@ -36,55 +29,58 @@ typedef struct disk_tier {
     uint64_t wake_count; /* where that read lands */
     pthread_mutex_t mutex;
     pthread_cond_t queued;
-    hx_link queue;
+    hx_io_queue queue;
     bool closing;
     size_t thread_count;
     pthread_t threads[POOL_THREADS];
+    hx_io_request requests[RING_DEPTH - 1]; /* the ring's */
 } disk_tier;
 
-/* `result` is a byte count or -errno. Frees the request and returns true, unless it must be issued again. */
-static bool settle(disk_tier *disk, request *item, ssize_t result)
+/* `result` is a byte count or -errno. False if the request must be issued again. */
+static bool settle(disk_tier *disk, hx_io_request *request, ssize_t result)
 {
     static const char *const verbs[] = {[HX_READ] = "read", [HX_WRITE] = "write", [HX_SYNC] = "sync"};
-    if (result == -EINTR || result == -EAGAIN)
+    hx_transfer *transfer = request->transfer;
+    if (result == -EINTR || result == -EAGAIN || (result > 0 && !hx_io_request_advance(request, (size_t)result)))
         return false;
-    if (result > 0 && (size_t)result < item->left.bytes) {
-        item->left = (hx_piece){(char *)item->left.host + result, item->left.offset + (size_t)result,
-                                item->left.bytes - (size_t)result};
-        return false;
-    }
     hx_status status = HX_OK;
     if (result < 0) {
         errno = (int)-result;
-        status = hx_file_fail(verbs[item->operation], disk->path.text);
-    } else if (result == 0 && item->left.bytes) {
-        status = HX_FAIL(HX_IO, "cannot %s %s: it has been truncated", verbs[item->operation], disk->path.text);
+        status = hx_file_fail(verbs[transfer->operation], disk->path.text);
+    } else if (request->count) {
+        status = HX_FAIL(HX_IO, "cannot %s %s: it has been truncated", verbs[transfer->operation], disk->path.text);
     }
-    hx_join_done(item->join, status);
-    free(item);
+    pthread_mutex_lock(&disk->mutex);
+    bool last = hx_io_queue_end(&disk->queue, request, status);
+    pthread_mutex_unlock(&disk->mutex);
+    if (last) {
+        transfer->done(transfer->context, hx_error_restore(&transfer->error));
+        free(transfer);
+    }
     return true;
 }
 
-/* NULL when the queue is empty; with `wait`, only once the tier is closing. */
-static request *pop(disk_tier *disk, bool wait, bool *closing_out)
+/* False when nothing may go; with `wait`, only once the tier is closing. */
+static bool pop(disk_tier *disk, bool wait, hx_io_request *request_out, bool *closing_out)
 {
+    bool found;
     pthread_mutex_lock(&disk->mutex);
-    while (wait && hx_list_empty(&disk->queue) && !disk->closing)
+    while (!(found = hx_io_queue_next(&disk->queue, hx_now_ns(), request_out)) && wait && !disk->closing)
         pthread_cond_wait(&disk->queued, &disk->mutex);
-    request *item = hx_list_empty(&disk->queue) ? NULL : HX_CONTAINER(disk->queue.next, request, link);
-    if (item)
-        hx_list_remove(&item->link);
     *closing_out = disk->closing;
     pthread_mutex_unlock(&disk->mutex);
-    return item;
+    if (found && wait)
+        pthread_cond_signal(&disk->queued); /* there may be more */
+    return found;
 }
 
-static ssize_t perform(int fd, const request *item)
+static ssize_t perform(int fd, const hx_io_request *request)
 {
-    const hx_piece *piece = &item->left;
-    ssize_t result = item->operation == HX_READ    ? pread(fd, piece->host, piece->bytes, (off_t)piece->offset)
-                     : item->operation == HX_WRITE ? pwrite(fd, piece->host, piece->bytes, (off_t)piece->offset)
-                                                   : fdatasync(fd);
+    const struct iovec *vectors = request->vectors + request->first;
+    hx_operation operation = request->transfer->operation;
+    ssize_t result = operation == HX_READ    ? preadv(fd, vectors, (int)request->count, (off_t)request->offset)
+                     : operation == HX_WRITE ? pwritev(fd, vectors, (int)request->count, (off_t)request->offset)
+                                             : fdatasync(fd);
     return result < 0 ? -errno : result;
 }
 
@@ -92,50 +88,53 @@ static void *serve_pool(void *argument)
 {
     disk_tier *disk = argument;
     bool closing;
-    for (request *item; (item = pop(disk, true, &closing));)
-        while (!settle(disk, item, perform(disk->fd, item)))
+    for (hx_io_request request; pop(disk, true, &request, &closing);)
+        while (!settle(disk, &request, perform(disk->fd, &request)))
             continue;
     return NULL;
 }
 
 /* A NULL request is the read of `wake_fd`. */
-static void prepare(disk_tier *disk, request *item)
+static void prepare(disk_tier *disk, hx_io_request *request)
 {
     struct io_uring_sqe *entry = io_uring_get_sqe(&disk->ring);
-    if (!item)
+    if (!request)
         io_uring_prep_read(entry, disk->wake_fd, &disk->wake_count, sizeof disk->wake_count, 0);
-    else if (item->operation == HX_READ)
-        io_uring_prep_read(entry, disk->fd, item->left.host, (unsigned)item->left.bytes, item->left.offset);
-    else if (item->operation == HX_WRITE)
-        io_uring_prep_write(entry, disk->fd, item->left.host, (unsigned)item->left.bytes, item->left.offset);
+    else if (request->transfer->operation == HX_READ)
+        io_uring_prep_readv(entry, disk->fd, request->vectors + request->first, request->count, request->offset);
+    else if (request->transfer->operation == HX_WRITE)
+        io_uring_prep_writev(entry, disk->fd, request->vectors + request->first, request->count, request->offset);
     else
         io_uring_prep_fsync(entry, disk->fd, IORING_FSYNC_DATASYNC);
-    io_uring_sqe_set_data(entry, item);
+    io_uring_sqe_set_data(entry, request);
 }
 
 static void *serve_ring(void *argument)
 {
     disk_tier *disk = argument;
-    bool closing = false, listening = false;
-    for (unsigned in_flight = 0;;) {
-        for (request *item; in_flight < RING_DEPTH - 1 && (item = pop(disk, false, &closing)); in_flight++)
-            prepare(disk, item);
-        if (closing && !listening && !in_flight)
+    hx_io_request *idle[HX_COUNT(disk->requests)];
+    size_t idle_count = 0;
+    for (; idle_count < HX_COUNT(idle); idle_count++)
+        idle[idle_count] = &disk->requests[idle_count];
+    for (bool closing = false, listening = false;;) {
+        while (idle_count && pop(disk, false, idle[idle_count - 1], &closing))
+            prepare(disk, idle[--idle_count]);
+        if (closing && !listening && idle_count == HX_COUNT(idle))
             return NULL;
         if (!listening && !closing)
             prepare(disk, NULL);
         listening = listening || !closing;
         io_uring_submit_and_wait(&disk->ring, 1); /* if interrupted, the next call submits what is left */
         for (struct io_uring_cqe *completion; io_uring_peek_cqe(&disk->ring, &completion) == 0;) {
-            request *item = io_uring_cqe_get_data(completion);
+            hx_io_request *request = io_uring_cqe_get_data(completion);
             int result = completion->res;
             io_uring_cqe_seen(&disk->ring, completion);
-            if (!item)
+            if (!request)
                 listening = false;
-            else if (settle(disk, item, result))
-                in_flight--;
+            else if (settle(disk, request, result))
+                idle[idle_count++] = request;
             else
-                prepare(disk, item);
+                prepare(disk, request);
         }
     }
 }
@@ -152,25 +151,15 @@ static void disk_submit(hx_tier *base, hx_operation operation, const hx_piece *p
                         void *context)
 {
     disk_tier *disk = (disk_tier *)base;
-    hx_join *join = hx_join_create(done, context);
-    if (!join)
+    hx_transfer *transfer = hx_transfer_create(operation, pieces, count, done, context);
+    if (!transfer) {
+        done(context, HX_OUT_OF_MEMORY());
         return;
-    hx_status status = HX_OK;
-    pthread_mutex_lock(&disk->mutex);
-    for (size_t i = 0; i < (operation == HX_SYNC ? 1 : count); i++) {
-        request *item = malloc(sizeof *item);
-        if (!item) {
-            status = HX_OUT_OF_MEMORY();
-            break;
-        }
-        *item = (request){.operation = operation, .join = hx_join_add(join)};
-        if (operation != HX_SYNC)
-            item->left = pieces[i];
-        hx_list_insert_before(&disk->queue, &item->link);
     }
+    pthread_mutex_lock(&disk->mutex);
+    hx_io_queue_add(&disk->queue, transfer);
     pthread_mutex_unlock(&disk->mutex);
     wake(disk);
-    hx_join_done(join, status);
 }
 
 static void disk_close(hx_tier *base)
@@ -262,7 +251,7 @@ hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, 
                         .fd = -1,
                         .mutex = PTHREAD_MUTEX_INITIALIZER,
                         .queued = PTHREAD_COND_INITIALIZER};
-    hx_list_init(&disk->queue);
+    hx_io_queue_init(&disk->queue);
     hx_status status = start(disk, path, bytes, no_io_uring);
     if (status != HX_OK) {
         hx_tier_close(&disk->base);

@@ -4,125 +4,143 @@
 #include "base/error.h"
 
 #include <assert.h>
+#include <search.h>
 #include <stdlib.h>
 
 /* In a class that also holds smaller ranges. The newest come first, and that is where eviction makes room. */
 enum { MAX_PROBES = 32 };
+
+typedef struct hole {
+    uint64_t offset;
+    uint64_t bytes;
+    hx_link by_size;
+} hole;
 
 static unsigned size_class(uint64_t bytes)
 {
     return 63 - (unsigned)__builtin_clzll(bytes);
 }
 
-static void mark_free(hx_extents *extents, hx_extent *extent)
+/* Ranges that overlap are equal, so that one byte finds the hole that holds it. */
+static int by_offset(const void *first, const void *second)
 {
-    hx_list_insert_before(extents->by_size[size_class(extent->bytes)].next, &extent->by_size);
+    const hole *a = first, *b = second;
+    return (a->offset >= b->offset + b->bytes) - (b->offset >= a->offset + a->bytes);
 }
 
-static hx_extent *free_extent_at(hx_extents *extents, hx_link *link)
+static hole *hole_at(const hx_extents *extents, uint64_t offset)
 {
-    if (link == &extents->by_offset)
-        return NULL;
-    hx_extent *extent = HX_CONTAINER(link, hx_extent, by_offset);
-    return hx_list_empty(&extent->by_size) ? NULL : extent;
+    hole **found = tfind(&(hole){.offset = offset, .bytes = 1}, &extents->by_offset, by_offset);
+    return found ? *found : NULL;
 }
 
-static hx_extent *insert(hx_link *before, uint64_t offset, uint64_t bytes)
+/* The new range must overlap no other hole, so that the tree stays in order. */
+static void resize(hx_extents *extents, hole *item, uint64_t offset, uint64_t bytes)
 {
-    hx_extent *extent = malloc(sizeof *extent);
-    if (extent) {
-        *extent = (hx_extent){.offset = offset, .bytes = bytes};
-        hx_list_init(&extent->by_size);
-        hx_list_insert_before(before, &extent->by_offset);
+    hx_list_remove(&item->by_size);
+    if (!bytes) {
+        tdelete(item, &extents->by_offset, by_offset);
+        free(item);
+        return;
     }
-    return extent;
+    item->offset = offset;
+    item->bytes = bytes;
+    hx_list_insert_before(extents->by_size[size_class(bytes)].next, &item->by_size);
+}
+
+static bool add_hole(hx_extents *extents, uint64_t offset, uint64_t bytes)
+{
+    hole *item = malloc(sizeof *item);
+    if (item)
+        *item = (hole){.offset = offset, .bytes = bytes};
+    if (!item || !tsearch(item, &extents->by_offset, by_offset)) {
+        free(item);
+        return false;
+    }
+    hx_list_insert_before(extents->by_size[size_class(bytes)].next, &item->by_size);
+    return true;
 }
 
 hx_status hx_extents_init(hx_extents *extents, uint64_t capacity_bytes, uint64_t alignment)
 {
     *extents = (hx_extents){.capacity_bytes = hx_round_down(capacity_bytes, alignment), .alignment = alignment};
-    hx_list_init(&extents->by_offset);
     for (size_t i = 0; i < HX_COUNT(extents->by_size); i++)
         hx_list_init(&extents->by_size[i]);
-    if (!extents->capacity_bytes)
-        return HX_OK;
-    hx_extent *all = insert(&extents->by_offset, 0, extents->capacity_bytes);
-    if (!all)
-        return HX_OUT_OF_MEMORY();
-    mark_free(extents, all);
-    return HX_OK;
+    return !extents->capacity_bytes || add_hole(extents, 0, extents->capacity_bytes) ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
 void hx_extents_destroy(hx_extents *extents)
 {
-    HX_LIST_EACH (link, &extents->by_offset)
-        free(HX_CONTAINER(link, hx_extent, by_offset));
+    tdestroy(extents->by_offset, free);
 }
 
-/* Takes the front of a free extent, which keeps the rest. */
-static hx_extent *carve(hx_extents *extents, hx_extent *from, uint64_t bytes)
+/* The smallest of a class's first holes that has at least `bytes`, or else the largest. */
+static hole *best_of(const hx_link *class, uint64_t bytes)
 {
-    hx_extent *taken = from->bytes == bytes ? from : insert(&from->by_offset, from->offset, bytes);
-    if (!taken)
-        return NULL;
-    hx_list_remove(&from->by_size);
-    if (taken != from) {
-        from->offset += bytes;
-        from->bytes -= bytes;
-        mark_free(extents, from);
+    hole *best = NULL;
+    unsigned probes = 0;
+    for (hx_link *link = class->next; link != class && probes++ < MAX_PROBES; link = link->next) {
+        hole *item = HX_CONTAINER(link, hole, by_size);
+        if (item->bytes == bytes)
+            return item;
+        if (!best ||
+            (best->bytes < bytes ? item->bytes > best->bytes : item->bytes > bytes && item->bytes < best->bytes))
+            best = item;
     }
-    extents->used_bytes += bytes;
-    return taken;
+    return best;
 }
 
-hx_extent *hx_extents_take(hx_extents *extents, uint64_t bytes)
+bool hx_extents_take(hx_extents *extents, uint64_t bytes, uint64_t *offset_out)
 {
     assert(bytes > 0);
     bytes = hx_round_up(bytes, extents->alignment);
-    for (size_t class = size_class(bytes); class < HX_COUNT(extents->by_size); class ++) {
-        unsigned probes = 0;
-        HX_LIST_EACH (link, &extents->by_size[class]) {
-            hx_extent *extent = HX_CONTAINER(link, hx_extent, by_size);
-            if (extent->bytes >= bytes)
-                return carve(extents, extent, bytes);
-            if (++probes == MAX_PROBES)
-                break;
+    for (size_t i = size_class(bytes); i < HX_COUNT(extents->by_size); i++) {
+        hole *item = best_of(&extents->by_size[i], bytes);
+        if (item && item->bytes >= bytes) {
+            *offset_out = item->offset;
+            extents->used_bytes += bytes;
+            resize(extents, item, item->offset + bytes, item->bytes - bytes);
+            return true;
         }
     }
-    return NULL;
+    return false;
 }
 
-hx_extent *hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
+bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
 {
-    hx_extent *last = free_extent_at(extents, extents->by_offset.prev);
-    if (!last || !bytes || offset % extents->alignment || bytes % extents->alignment || offset < last->offset ||
-        offset > extents->capacity_bytes || bytes > extents->capacity_bytes - offset)
-        return NULL;
-    hx_extent *gap = offset > last->offset ? carve(extents, last, offset - last->offset) : NULL;
-    hx_extent *taken = last->offset == offset ? carve(extents, last, bytes) : NULL;
-    if (gap)
-        hx_extents_give_back(extents, gap);
-    return taken;
+    hole *item = offset < extents->capacity_bytes ? hole_at(extents, offset) : NULL;
+    if (!item || !bytes || offset % extents->alignment || bytes % extents->alignment ||
+        bytes > item->offset + item->bytes - offset)
+        return false;
+    uint64_t after = item->offset + item->bytes - offset - bytes;
+    resize(extents, item, item->offset, offset - item->offset);
+    extents->used_bytes += bytes + after;
+    if (after)
+        hx_extents_give_back(extents, offset + bytes, after);
+    return true;
 }
 
-static void absorb(hx_extent *extent, hx_extent *neighbour)
+void hx_extents_give_back(hx_extents *extents, uint64_t offset, uint64_t bytes)
 {
-    if (!neighbour)
-        return;
-    extent->offset = HX_MIN(extent->offset, neighbour->offset);
-    extent->bytes += neighbour->bytes;
-    hx_list_remove(&neighbour->by_size);
-    hx_list_remove(&neighbour->by_offset);
-    free(neighbour);
+    assert(!hole_at(extents, offset));
+    bytes = hx_round_up(bytes, extents->alignment);
+    hole *before = offset ? hole_at(extents, offset - 1) : NULL, *after = hole_at(extents, offset + bytes);
+    uint64_t start = before ? before->offset : offset, end = offset + bytes + (after ? after->bytes : 0);
+    if (before && after)
+        resize(extents, after, 0, 0);
+    if (before || after)
+        resize(extents, before ? before : after, start, end - start);
+    else if (!add_hole(extents, offset, bytes))
+        return; /* with no memory to note it in, the range stays taken */
+    extents->used_bytes -= bytes;
 }
 
-void hx_extents_give_back(hx_extents *extents, hx_extent *extent)
+uint64_t hx_extents_largest(const hx_extents *extents)
 {
-    assert(hx_list_empty(&extent->by_size));
-    extents->used_bytes -= extent->bytes;
-    hx_extent *before = free_extent_at(extents, extent->by_offset.prev);
-    hx_extent *after = free_extent_at(extents, extent->by_offset.next);
-    absorb(extent, before);
-    absorb(extent, after);
-    mark_free(extents, extent);
+    for (size_t i = HX_COUNT(extents->by_size); i-- > 0;) {
+        const hole *item = best_of(&extents->by_size[i], UINT64_MAX);
+        if (item)
+            return item->bytes;
+    }
+    return 0;
 }

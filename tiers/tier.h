@@ -17,7 +17,7 @@ typedef enum hx_operation {
     HX_SYNC   /* disk only, with no pieces: makes the writes that have completed survive a power cut */
 } hx_operation;
 
-/* For a device tier, `host` lies in a DRAM tier. */
+/* For a device tier, `host` lies in a DRAM tier. A disk merges the pieces of one submit that follow each other. */
 typedef struct hx_piece {
     void *host;
     uint64_t offset;

@@ -127,8 +127,27 @@ TEST(config_files_as_people_save_them)
     assert_ok(parse_config("---\n# nothing yet\n"));
 }
 
+TEST(data_dirs_are_a_list_from_the_strongest_source)
+{
+    assert_ok(parse_config("data-dir:\r\n  - a\r\n  - b:c\r\ndram: 1\r\n"));
+    assert_int_equal(hx_option_number(&options, HX_OPT_DATA_DIR), 2);
+    assert_string_equal(hx_option_item(&options, HX_OPT_DATA_DIR, 1), "b:c");
+    setenv("HELIXKV_DATA_DIR", "x:y:z", 1);
+    assert_ok(parse_config("data-dir: [a, b]\n"));
+    assert_int_equal(hx_option_number(&options, HX_OPT_DATA_DIR), 3);
+    assert_string_equal(hx_option_item(&options, HX_OPT_DATA_DIR, 2), "z");
+    assert_ok(PARSE("--data-dir", "p", "--data-dir=q"));
+    assert_int_equal(hx_option_number(&options, HX_OPT_DATA_DIR), 2);
+    assert_string_equal(hx_option_item(&options, HX_OPT_DATA_DIR, 1), "q");
+    unsetenv("HELIXKV_DATA_DIR");
+}
+
 TEST(bad_config_is_named_with_its_line)
 {
+    assert_fails(parse_config("dram: [1, 2]\n"), HX_INVALID, "line 1: 'dram' must have one plain value");
+    assert_fails(parse_config("data-dir: []\n"), HX_INVALID, "has no value");
+    assert_fails(parse_config("data-dir: [a, [b]]\n"), HX_INVALID, "list in a list");
+    assert_fails(parse_config("data-dir: [a]\ndata-dir: [b]\n"), HX_INVALID, "set twice");
     assert_fails(parse_config("dram: 1GiB\r\n\r\ndarm: 2\r\n"), HX_INVALID, "line 3: unknown key 'darm'");
     assert_fails(parse_config("\ndisk: big\n"), HX_INVALID, "line 2: disk: 'big' is not a size");
     assert_fails(parse_config("data-dir: a\ndata_dir: b\n"), HX_INVALID, "line 2: 'data_dir' is set twice");
@@ -165,6 +184,7 @@ int main(void)
         cmocka_unit_test_setup(flag_beats_variable_beats_file, clear_variables),
         cmocka_unit_test_setup(options_of_other_commands_are_left_alone, clear_variables),
         cmocka_unit_test_setup(config_files_as_people_save_them, clear_variables),
+        cmocka_unit_test_setup(data_dirs_are_a_list_from_the_strongest_source, clear_variables),
         cmocka_unit_test_setup(bad_config_is_named_with_its_line, clear_variables),
         cmocka_unit_test_setup(of_alternatives_the_strongest_source_wins, clear_variables)};
     close(mkstemp(config_path));

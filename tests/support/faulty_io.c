@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 enum { SECTOR = 512, MAX_STEPS = 1 << 16, OTHER_FILE = -2, DIRECTORY = -1, BLOCK_FILE = 0 };
@@ -21,7 +22,7 @@ typedef struct step {
     size_t covers; /* a sync makes durable only the steps that had ended when it began */
 } step;
 
-_Atomic io_fault block_reads, block_writes, catalog_writes;
+_Atomic io_fault block_reads, block_writes, block_syncs, catalog_writes;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static step steps[MAX_STEPS];
@@ -30,10 +31,11 @@ static atomic_bool recording;
 static atomic_int catalog;
 
 /* The linker's names for the real calls and for their stand-ins. */
-ssize_t real_pread(int fd, void *bytes, size_t size, off_t offset) __asm__("__real_pread");
+ssize_t real_preadv(int fd, const struct iovec *vectors, int count, off_t offset) __asm__("__real_preadv");
 ssize_t real_pwrite(int fd, const void *bytes, size_t size, off_t offset) __asm__("__real_pwrite");
 int real_rename(const char *from, const char *to) __asm__("__real_rename");
-ssize_t faulty_pread(int fd, void *bytes, size_t size, off_t offset) __asm__("__wrap_pread");
+ssize_t faulty_preadv(int fd, const struct iovec *vectors, int count, off_t offset) __asm__("__wrap_preadv");
+ssize_t faulty_pwritev(int fd, const struct iovec *vectors, int count, off_t offset) __asm__("__wrap_pwritev");
 ssize_t faulty_pwrite(int fd, const void *bytes, size_t size, off_t offset) __asm__("__wrap_pwrite");
 int faulty_rename(const char *from, const char *to) __asm__("__wrap_rename");
 int faulty_fsync(int fd) __asm__("__wrap_fsync");
@@ -80,11 +82,12 @@ static bool suffer(_Atomic io_fault *fault, int error, size_t *size)
     return *fault != IO_FAILS;
 }
 
-ssize_t faulty_pread(int fd, void *bytes, size_t size, off_t offset)
+ssize_t faulty_preadv(int fd, const struct iovec *vectors, int count, off_t offset)
 {
-    if (block_reads && file_of(fd) == BLOCK_FILE && !suffer(&block_reads, EIO, &size))
-        return -1;
-    return real_pread(fd, bytes, size, offset);
+    if (!block_reads || !count || file_of(fd) != BLOCK_FILE)
+        return real_preadv(fd, vectors, count, offset);
+    struct iovec first = vectors[0];
+    return suffer(&block_reads, EIO, &first.iov_len) ? real_preadv(fd, &first, 1, offset) : -1;
 }
 
 ssize_t faulty_pwrite(int fd, const void *bytes, size_t size, off_t offset)
@@ -98,9 +101,25 @@ ssize_t faulty_pwrite(int fd, const void *bytes, size_t size, off_t offset)
     return written;
 }
 
+ssize_t faulty_pwritev(int fd, const struct iovec *vectors, int count, off_t offset)
+{
+    ssize_t total = 0;
+    for (const struct iovec *next = vectors; next < vectors + count; next++) {
+        ssize_t written = faulty_pwrite(fd, next->iov_base, next->iov_len, offset + total);
+        if (written < 0)
+            return total ? total : written;
+        total += written;
+        if ((size_t)written < next->iov_len)
+            break;
+    }
+    return total;
+}
+
 /* The recording decides what is durable, so the real call would only cost time. */
 int faulty_fsync(int fd)
 {
+    if (file_of(fd) == BLOCK_FILE && !suffer(&block_syncs, EIO, &(size_t){0}))
+        return -1;
     record((step){.kind = SYNCED, .file = file_of(fd), .covers = step_count}, NULL);
     return 0;
 }
@@ -148,6 +167,7 @@ static size_t durable_steps(size_t count, int file)
     return durable;
 }
 
+/* With no `seed`, every write is kept. */
 static void leave_file(size_t count, uint64_t *seed, int file, const char *dir, const char *name, size_t least_bytes)
 {
     size_t size = least_bytes, durable = durable_steps(count, file);
@@ -155,11 +175,11 @@ static void leave_file(size_t count, uint64_t *seed, int file, const char *dir, 
         if (done->kind == WROTE && done->file == file)
             size = HX_MAX(size, done->offset + done->size);
     char *bytes = test_alloc(size);
-    uint64_t kept_in_four = test_random(seed) % 5;
+    uint64_t kept_in_four = seed ? test_random(seed) % 5 : 4;
     for (const step *done = steps; done < steps + count; done++) {
         for (size_t at = 0, length; done->kind == WROTE && done->file == file && at < done->size; at += length) {
             length = HX_MIN(done->size - at, SECTOR - (done->offset + at) % SECTOR);
-            if (done < steps + durable || test_random(seed) % 4 < kept_in_four)
+            if (done < steps + durable || !seed || test_random(seed) % 4 < kept_in_four)
                 memcpy(bytes + done->offset + at, done->bytes + at, length);
         }
     }
@@ -172,9 +192,10 @@ static void leave_file(size_t count, uint64_t *seed, int file, const char *dir, 
 void io_record_cut_power(size_t count, uint64_t seed, const char *dir, size_t block_file_bytes)
 {
     int survivor = 0;
+    uint64_t *chance = seed == IO_KEEP_ALL ? NULL : &seed;
     for (size_t i = 0, durable = durable_steps(count, DIRECTORY); i < count; i++)
-        if (steps[i].kind == RENAMED && (i < durable || test_random(&seed) % 2))
+        if (steps[i].kind == RENAMED && (i < durable || !chance || test_random(chance) % 2))
             survivor = steps[i].file;
-    leave_file(count, &seed, BLOCK_FILE, dir, "blocks.dat", block_file_bytes);
-    leave_file(count, &seed, survivor ? survivor : OTHER_FILE, dir, "catalog.log", 0);
+    leave_file(count, chance, BLOCK_FILE, dir, "blocks.dat", block_file_bytes);
+    leave_file(count, chance, survivor ? survivor : OTHER_FILE, dir, "catalog.log", 0);
 }

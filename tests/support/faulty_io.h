@@ -11,7 +11,7 @@
 typedef enum io_fault { IO_WORKS, IO_FAILS, IO_STALLS, IO_IS_SHORT } io_fault;
 
 /* A stall lasts until its variable changes. */
-extern _Atomic io_fault block_reads, block_writes, catalog_writes;
+extern _Atomic io_fault block_reads, block_writes, block_syncs, catalog_writes;
 
 /* Starts recording every write and sync of the next store that is opened. */
 void io_record_start(void);
@@ -19,7 +19,8 @@ void io_record_stop(void);
 /* How many steps have been recorded so far. */
 size_t io_record_length(void);
 /* Makes `dir` what a power cut after `count` steps could leave: all that was synced, and a random choice of the other
- * sectors and renames. */
+ * sectors and renames. With the seed IO_KEEP_ALL, what a kill would leave. */
+enum { IO_KEEP_ALL = 0 };
 void io_record_cut_power(size_t count, uint64_t seed, const char *dir, size_t block_file_bytes);
 void io_record_free(void);
 

@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-const hx_namespace_spec test_spec = {{{1}}, LAYERS, KV_HEADS, 24, HX_DEFAULT_BLOCK_TOKENS, HX_FP16};
+const hx_namespace_spec test_spec = {{{1}}, LAYERS, KV_HEADS, HEAD_BYTES / 64, HX_DEFAULT_BLOCK_TOKENS, HX_FP16};
 hx_store *store;
 hx_path data_dir;
 static char scratch[32];
@@ -36,7 +36,8 @@ void close_store(void)
 void reopen(hx_store_options options)
 {
     close_store();
-    options.data_dir = data_dir.text;
+    if (!options.data_dirs[0])
+        options.data_dirs[0] = data_dir.text;
     assert_ok(hx_store_open(&options, &store));
     assert_ok(hx_store_create_namespace(store, SPACE, &test_spec, SOON));
 }

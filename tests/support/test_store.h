@@ -10,8 +10,12 @@
 
 #define SPACE "test"
 #define SOON hx_deadline_in_ms(60000)
-enum { LAYERS = 3, KV_HEADS = 3, HEAD_BYTES = 1536, BLOCK_BYTES = LAYERS * KV_HEADS * HEAD_BYTES };
-/* Neither a layer nor a block is a whole number of sectors. */
+#ifdef ALIGNED_LAYERS /* the drive reads and writes such blocks in place */
+enum { LAYERS = 3, KV_HEADS = 1, HEAD_BYTES = 4096 };
+#else /* neither a layer nor a block is a whole number of sectors */
+enum { LAYERS = 3, KV_HEADS = 3, HEAD_BYTES = 1536 };
+#endif
+enum { BLOCK_BYTES = LAYERS * KV_HEADS * HEAD_BYTES };
 extern const hx_namespace_spec test_spec;
 
 /* The current test's. A test with STORE_TEST gets an empty data directory, and its store is closed for it. */

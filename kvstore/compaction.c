@@ -1,0 +1,195 @@
+#include "kvstore/compaction.h"
+
+#include "kvstore/disk.h"
+#include "kvstore/format.h"
+#include "kvstore/journal.h"
+#include "kvstore/placement.h"
+#include "kvstore/run.h"
+#include "kvstore/run_index.h"
+#include "tiers/completion.h"
+
+#include <stdlib.h>
+
+#define ROUND_BYTES (128 * HX_MIB)
+enum { ROUND_COPIES = 320, MAX_DEAD_SHARE = 16, NEARLY_FULL_SHARE = 8 };
+
+/* Consecutive live slots of a run, from `first` on, and the run that they go to. Both runs are pinned. */
+typedef struct copy {
+    hx_run *from, *to;
+    uint32_t first;
+    hx_status status;
+} copy;
+
+static uint64_t dead_limit(const hx_disk *disk)
+{
+    return disk->drive_count * disk->drive_bytes / MAX_DEAD_SHARE;
+}
+
+bool hx_compaction_is_due(const hx_store *store)
+{
+    const hx_disk *disk = store->disk;
+    bool has_sparse = false;
+    for (size_t i = 0; i + 1 < HX_RUN_LISTS; i++)
+        has_sparse = has_sparse || !hx_list_empty(&disk->runs[i]);
+    return has_sparse && disk->dead_bytes > dead_limit(disk) &&
+           hx_disk_free_bytes(store) < disk->drive_count * disk->drive_bytes / NEARLY_FULL_SHARE;
+}
+
+/* Pins sparse runs that hold half of the dead space that is allowed, so that one sync pays for many. */
+static size_t choose(hx_disk *disk, copy *copies)
+{
+    size_t count = 0;
+    uint64_t live_bytes = 0, dead_bytes = 0;
+    for (size_t i = 0; i + 1 < HX_RUN_LISTS; i++) {
+        HX_LIST_EACH (link, &disk->runs[i]) {
+            hx_run *run = HX_CONTAINER(link, hx_run, link);
+            if (count + HX_MAX_RUN_SLOTS > ROUND_COPIES || live_bytes >= ROUND_BYTES ||
+                dead_bytes >= dead_limit(disk) / 2)
+                return count;
+            if (run->pins)
+                continue;
+            uint32_t live = (uint32_t)__builtin_popcountll(run->live);
+            live_bytes += live * hx_spec_block_bytes(&run->space->spec);
+            dead_bytes += (run->slots - live) * hx_spec_block_bytes(&run->space->spec);
+            for (uint64_t starts = run->live & ~(run->live << 1); starts; starts &= starts - 1) {
+                run->pins++;
+                copies[count++] = (copy){.from = run, .first = (uint32_t)__builtin_ctzll(starts)};
+            }
+        }
+    }
+    return count;
+}
+
+/* Reads the header and the moving slots to where they would be if the whole run were read. */
+static hx_status read_slots(hx_store *store, const copy *item, const hx_run_layout *layout, char *bytes)
+{
+    const hx_namespace_spec *spec = &item->from->space->spec;
+    hx_piece *pieces = malloc((spec->layers + 1) * sizeof *pieces);
+    if (!pieces)
+        return HX_OUT_OF_MEMORY();
+    size_t count = 0, done = layout->data, layer_bytes = hx_spec_layer_bytes(spec);
+    pieces[count++] = (hx_piece){bytes, item->from->offset, done};
+    for (uint32_t layer = 0; layer < spec->layers; layer++) {
+        size_t at = layout->data + layer * layout->stripe_bytes + item->first * layer_bytes;
+        size_t start = HX_MAX(hx_round_down(at, HX_DISK_ALIGNMENT), done);
+        done = hx_round_up(at + item->to->slots * layer_bytes, HX_DISK_ALIGNMENT);
+        if (done > start)
+            pieces[count++] = (hx_piece){bytes + start, item->from->offset + start, done - start};
+    }
+    for (size_t i = 0; i < count; i++)
+        store->counters.disk_read_bytes += pieces[i].bytes;
+    hx_status status = hx_tier_transfer(hx_run_tier(store, item->from), HX_READ, pieces, count);
+    free(pieces);
+    if (status == HX_OK && hx_checksum(bytes, layout->header_end) != item->from->header_checksum)
+        return HX_FAIL(HX_CORRUPT, "a run's header fails its checksum");
+    return status;
+}
+
+/* Every part moves towards the start, in order. The checksums move as they are, so damage stays visible. */
+static void shrink(const copy *item, const hx_run_layout *from, const hx_run_layout *to, char *bytes)
+{
+    const hx_namespace_spec *spec = &item->from->space->spec;
+    size_t first = item->first, slots = item->to->slots;
+    hx_run_header *header = (hx_run_header *)bytes;
+    header->id = item->to->id;
+    header->parent = first ? header->keys[first - 1] : header->parent;
+    header->first_depth += item->first;
+    header->slots = item->to->slots;
+    memmove(header->keys, header->keys + first, slots * sizeof(hx_key));
+    memmove(bytes + to->checksums, bytes + from->checksums + first * spec->layers * sizeof(uint64_t),
+            to->tokens - to->checksums);
+    memmove(bytes + to->tokens, bytes + from->tokens + first * spec->block_tokens * sizeof(uint32_t),
+            to->header_end - to->tokens);
+    for (uint32_t layer = 0; layer < spec->layers; layer++)
+        memmove(bytes + to->data + layer * to->stripe_bytes,
+                bytes + from->data + layer * from->stripe_bytes + first * hx_spec_layer_bytes(spec), to->stripe_bytes);
+    memset(bytes + to->header_end, 0, to->data - to->header_end);
+    memset(bytes + to->data_end, 0, to->total_bytes - to->data_end);
+}
+
+/* Without the lock. HX_CORRUPT if the old run cannot be read. */
+static hx_status write_copy(hx_store *store, const copy *item)
+{
+    const hx_namespace_spec *spec = &item->from->space->spec;
+    hx_run_layout from = hx_run_layout_of(spec, item->from->slots), to = hx_run_layout_of(spec, item->to->slots);
+    char *bytes = aligned_alloc(HX_DISK_ALIGNMENT, from.total_bytes);
+    if (!bytes)
+        return HX_OUT_OF_MEMORY();
+    hx_status status = read_slots(store, item, &from, bytes);
+    status = status == HX_IO ? HX_CORRUPT : status;
+    if (status == HX_OK) {
+        shrink(item, &from, &to, bytes);
+        item->to->header_checksum = hx_checksum(bytes, to.header_end);
+        hx_run_index_put(store->disk->index, (const hx_run_header *)bytes, item->to->header_checksum);
+        store->counters.disk_written_bytes += to.total_bytes;
+        store->counters.disk_compacted_bytes += to.total_bytes;
+        status = hx_tier_transfer(hx_run_tier(store, item->to), HX_WRITE,
+                                  &(hx_piece){bytes, item->to->offset, to.total_bytes}, 1);
+    }
+    free(bytes);
+    return status;
+}
+
+static hx_status write_copies(hx_store *store, copy *copies, size_t count)
+{
+    HX_TRY(hx_journal_flush(store, false)); /* the evictions that made room */
+    hx_status status = HX_OK;
+    hx_store_unlock(store);
+    for (copy *item = copies; item < copies + count && status == HX_OK; item++) {
+        item->status = write_copy(store, item);
+        status = item->status == HX_CORRUPT ? HX_OK : item->status;
+    }
+    hx_store_lock(store);
+    return status == HX_OK ? hx_journal_sync_runs(store) : status;
+}
+
+static void move_blocks(hx_store *store, const copy *item)
+{
+    item->to->in_doubt = item->from->in_doubt >> item->first;
+    item->to->first_depth = item->from->first_depth + item->first;
+    item->to->syncs = item->from->syncs;
+    for (uint32_t slot = 0; slot < item->to->slots; slot++) {
+        hx_block *block = item->from->blocks[item->first + slot]; /* NULL if it has gone meanwhile */
+        if (block && item->status == HX_OK) {
+            hx_run_attach(store, item->to, slot, block);
+        } else if (block) {
+            store->counters.corrupt_blocks++;
+            hx_run_detach(store, block);
+        }
+    }
+}
+
+/* The blocks may be durable, so a power cut must find one of their copies at every step: the new bytes are synced,
+ * then the new records, and only then are the old runs given up. */
+static hx_status carry_out(hx_store *store, copy *copies, size_t count)
+{
+    hx_status status = write_copies(store, copies, count);
+    for (size_t i = 0; i < count; i++) {
+        if (status == HX_OK)
+            move_blocks(store, &copies[i]);
+        hx_journal_run(store, copies[i].to);
+    }
+    HX_TRY(status);
+    status = hx_journal_flush(store, true); /* after a failure, the next flush is one atomic rewrite */
+    for (size_t i = 0; i < count; i++)
+        hx_journal_run(store, copies[i].from);
+    return status;
+}
+
+hx_status hx_compact(hx_store *store)
+{
+    copy copies[ROUND_COPIES];
+    size_t chosen = choose(store->disk, copies), placed = 0;
+    for (copy *item = copies; placed < chosen; item++, placed++) {
+        uint32_t slots = (uint32_t)__builtin_ctzll(~(item->from->live >> item->first));
+        if (hx_place_run(store, item->from->space, NULL, slots, false, &item->to) != HX_OK)
+            break;
+    }
+    hx_status status = placed ? carry_out(store, copies, placed) : HX_BUSY;
+    for (size_t i = 0; i < chosen; i++) {
+        hx_run_unpin(store, copies[i].from);
+        if (i < placed)
+            hx_run_unpin(store, copies[i].to);
+    }
+    return status;
+}

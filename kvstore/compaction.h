@@ -1,0 +1,14 @@
+/* Gets back the space of slots that have lost their blocks while others in their run live on, as a shared prefix
+ * outlives the context that brought it. The survivors are copied to new runs, the emptiest run's first. */
+#ifndef HX_KVSTORE_COMPACTION_H
+#define HX_KVSTORE_COMPACTION_H
+
+#include "kvstore/state.h"
+
+/* Whether the disk is nearly full, and enough of it is dead. */
+bool hx_compaction_is_due(const hx_store *store);
+/* One bounded round, on the writer's thread, letting go of the lock meanwhile. HX_BUSY, without a message,
+ * if it could move nothing. */
+hx_status hx_compact(hx_store *store);
+
+#endif

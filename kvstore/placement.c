@@ -1,0 +1,72 @@
+#include "kvstore/placement.h"
+
+#include "kvstore/disk.h"
+#include "kvstore/eviction.h"
+#include "kvstore/format.h"
+#include "kvstore/run.h"
+
+/* With more than this share of the disk free beside what a run needs, it is cut to fit the holes: evicting on until
+ * neighbours happen to be free could empty most of the disk. */
+enum { MAX_IDLE_SHARE = 32 };
+
+uint64_t hx_disk_free_bytes(const hx_store *store)
+{
+    return store->disk->drive_count * store->disk->drive_bytes - store->counters.levels[HX_DISK].used_bytes;
+}
+
+static bool take_room(hx_disk *disk, uint64_t bytes, uint32_t *drive_out, uint64_t *offset_out)
+{
+    for (uint32_t tried = 0; tried < disk->drive_count; tried++) {
+        *drive_out = disk->next_drive;
+        disk->next_drive = (disk->next_drive + 1) % disk->drive_count;
+        if (hx_extents_take(&disk->drives[*drive_out].tier->extents, bytes, offset_out))
+            return true;
+    }
+    return false;
+}
+
+static uint32_t slots_in_largest_hole(const hx_disk *disk, const hx_namespace_spec *spec, uint32_t most)
+{
+    uint64_t largest = 0;
+    for (uint32_t drive = 0; drive < disk->drive_count; drive++) {
+        uint64_t bytes = hx_extents_largest(&disk->drives[drive].tier->extents);
+        largest = HX_MAX(largest, bytes);
+    }
+    uint32_t slots = (uint32_t)HX_MIN(most, largest / hx_spec_block_bytes(spec));
+    while (slots && hx_run_layout_of(spec, slots).total_bytes > largest)
+        slots--;
+    return slots;
+}
+
+hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *parent, uint32_t slots, bool can_wait,
+                       hx_run **run_out)
+{
+    hx_disk *disk = store->disk;
+    uint64_t idle_bytes = disk->drive_count * disk->drive_bytes / MAX_IDLE_SHARE, offset;
+    uint32_t drive;
+    hx_scan scan = hx_scan_start(store, HX_DISK, parent, false);
+    for (;;) {
+        size_t bytes = hx_run_layout_of(&space->spec, slots).total_bytes;
+        if (bytes > disk->drive_bytes)
+            return HX_NO_SPACE;
+        bool listable = hx_run_metadata_fits(store, slots);
+        if (listable && take_room(disk, bytes, &drive, &offset))
+            break;
+        uint32_t fewer = listable && hx_disk_free_bytes(store) > bytes + idle_bytes
+                             ? slots_in_largest_hole(disk, &space->spec, slots - 1)
+                             : 0;
+        if (fewer) {
+            slots = fewer;
+            continue;
+        }
+        hx_block *victim = hx_scan_next(&scan);
+        if (can_wait && scan.needed)
+            return HX_BUSY;
+        if (!victim)
+            return scan.pinned ? HX_BUSY : HX_NO_SPACE;
+        hx_eviction_evict(store, victim, HX_DISK);
+    }
+    HX_TRY(hx_run_create(store, space, slots, drive, offset, run_out));
+    (*run_out)->id = ++disk->last_run_id;
+    return HX_OK;
+}

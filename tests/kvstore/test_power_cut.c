@@ -1,0 +1,154 @@
+/* Replays a store's recorded I/O up to every few steps, as a power cut or a kill would leave it. */
+#include "tests/support/faulty_io.h"
+#include "tests/support/test_store.h"
+
+#include <sys/stat.h>
+
+static const hx_store_options POOLED = {.dram_bytes = HX_MIB, .disk_bytes = 2 * HX_MIB, .no_io_uring = true};
+enum { ROUNDS = 120 };
+
+static size_t acknowledged_at[ROUNDS];
+static size_t block_file_bytes;
+
+static void record_rounds(void (*play)(uint32_t round))
+{
+    struct stat file;
+    io_record_start();
+    reopen(POOLED);
+    for (uint32_t round = 0; round < ROUNDS; round++) {
+        play(round);
+        acknowledged_at[round] = io_record_length();
+    }
+    assert_int_equal(stat(data_file("blocks.dat").text, &file), 0);
+    block_file_bytes = (size_t)file.st_size;
+}
+
+/* `check` gets the store as it restarts, and the number of rounds that had been acknowledged. */
+static void sweep(size_t stride, bool power_too, void (*check)(size_t steps, uint32_t done))
+{
+    close_store();
+    io_record_stop();
+    uint32_t done = 0;
+    for (size_t steps = 0; steps <= io_record_length(); steps += 1 + steps % stride) {
+        while (done < ROUNDS && acknowledged_at[done] <= steps)
+            done++;
+        close_store();
+        io_record_cut_power(steps, power_too ? steps + 1 : IO_KEEP_ALL, data_dir.text, block_file_bytes);
+        reopen(POOLED);
+        check(steps, done);
+    }
+    io_record_free();
+}
+
+static context round_context(uint32_t round)
+{
+    return (context){.id = round + 1, .blocks = 1 + round * 7 % 23};
+}
+
+/* Every third round deletes the end of the context before. The disk fills many times over. */
+static void churn(uint32_t round)
+{
+    put((context){1000 + round, 2});
+    put_durably(round_context(round));
+    if (round % 3 == 2)
+        delete_from(round_context(round - 1), 1);
+}
+
+static void check_churn(size_t steps, uint32_t done)
+{
+    for (uint32_t round = 0; round < ROUNDS; round++) {
+        size_t blocks = get(round_context(round));
+        bool doomed = round % 3 == 1;
+        if (doomed && round + 1 < done)
+            require(blocks <= 1, "step %zu: deleted blocks of round %u are back", steps, round);
+        if (round < done && round + 2 >= done) /* older ones may have been evicted */
+            require(blocks >= (doomed ? 1 : round_context(round).blocks), "step %zu: round %u is lost", steps, round);
+    }
+}
+
+TEST(a_power_cut_at_any_step_keeps_what_was_acknowledged)
+{
+    record_rounds(churn);
+    sweep(23, true, check_churn);
+}
+
+static void check_kill(size_t steps, uint32_t done)
+{
+    check_churn(steps, done);
+    require(!metric("corrupt_blocks"), "step %zu: the catalog names bytes that are not there", steps);
+}
+
+TEST(after_a_kill_at_any_step_the_catalog_is_true)
+{
+    record_rounds(churn);
+    sweep(47, false, check_kill);
+}
+
+static void cache_only(uint32_t round)
+{
+    put(round_context(round));
+}
+
+static size_t false_records;
+
+static void check_put_again(size_t steps, uint32_t done)
+{
+    for (uint32_t round = done - HX_MIN(done, 3); round < done; round++) {
+        assert_int_equal(put_durably(round_context(round)), round_context(round).blocks);
+        hx_store_evict_all(store, HX_DRAM);
+        require(get(round_context(round)) == round_context(round).blocks, "step %zu: a put trusted a record", steps);
+    }
+    false_records += metric("corrupt_blocks");
+}
+
+TEST(a_put_replaces_what_a_power_cut_left_only_the_record_of)
+{
+    record_rounds(cache_only);
+    sweep(47, true, check_put_again);
+    assert_true(false_records > 0);
+}
+
+static void leave_a_stump(uint32_t round)
+{
+    put_durably((context){round + 1, 8});
+    delete_from((context){round + 1, 8}, round % 2);
+}
+
+static void check_stumps(size_t steps, uint32_t done)
+{
+    for (uint32_t round = 0; round < done; round++)
+        require(get((context){round + 1, 8}) == round % 2, "step %zu: round %u has changed", steps, round);
+}
+
+TEST(a_power_cut_during_compaction_loses_and_revives_nothing)
+{
+    record_rounds(leave_a_stump);
+    assert_true(metric("disk_compacted_bytes") > 0);
+    assert_int_equal(metric("disk_evicted_blocks"), 0);
+    sweep(11, true, check_stumps);
+}
+
+TEST(blocks_whose_sync_failed_are_not_taken_for_durable)
+{
+    hx_put_result result;
+    reopen(POOLED);
+    put_durably((context){1, 5});
+    block_syncs = IO_FAILS;
+    assert_fails(try_put((context){2, 5}, (hx_put_options){.durable = true}, &result), HX_IO, "cannot sync");
+    block_syncs = IO_WORKS;
+    assert_int_equal(metric("disk_blocks"), 5);
+    assert_int_equal(put_durably((context){2, 5}), 5);
+    assert_int_equal(metric("disk_admitted_bytes"), 15 * BLOCK_BYTES);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        STORE_TEST(a_power_cut_at_any_step_keeps_what_was_acknowledged),
+        STORE_TEST(after_a_kill_at_any_step_the_catalog_is_true),
+        STORE_TEST(a_put_replaces_what_a_power_cut_left_only_the_record_of),
+        STORE_TEST(a_power_cut_during_compaction_loses_and_revives_nothing),
+        STORE_TEST(blocks_whose_sync_failed_are_not_taken_for_durable),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
