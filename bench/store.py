@@ -63,6 +63,13 @@ def against_best(name: str, ours: list[float], rounds: list[dict[str, float]], *
     return ratio(name, [(a, speeds[best]) for a, speeds in zip(ours, rounds, strict=True)], "GB/s", best, **bound)
 
 
+def against_redis(
+    name: str, ours: list[float], rounds: list[dict[str, dict[str, float]]], least: float
+) -> Iterator[Row]:
+    for client in rounds[0]:
+        yield against_best(f"{name} / Redis GET by {client}", ours, [speeds[client] for speeds in rounds], least=least)
+
+
 @dataclass(frozen=True)
 class Bench:
     build: Path
@@ -94,7 +101,7 @@ def local(bench: Bench) -> Iterator[Row]:
         pairs = [(ours[f"{verb}_gb_per_s"], ours[f"{verb}_limit_gb_per_s"]) for ours, _ in rounds]
         yield ratio(f"same-host {verb} / memcpy", pairs, "GB/s", "", **bound)
     gets = [ours["get_gb_per_s"] for ours, _ in rounds]
-    yield against_best("same-host get / Redis GET", gets, [speeds for _, speeds in rounds], least=3)
+    yield from against_redis("same-host get", gets, [speeds for _, speeds in rounds], least=3)
 
 
 def grpc(bench: Bench) -> Iterator[Row]:
@@ -110,7 +117,7 @@ def grpc(bench: Bench) -> Iterator[Row]:
     )
     yield against_best("gRPC get / bare core", gets, dropped, least=0.85)
     yield against_best("gRPC get / bare core copying into a buffer", gets, copied)
-    yield against_best("gRPC get / Redis GET", gets, values, least=1)
+    yield from against_redis("gRPC get", gets, values, least=1)
 
 
 def disk(bench: Bench) -> Iterator[Row]:

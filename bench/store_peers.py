@@ -16,7 +16,8 @@ from typing import Any
 MIB = 1 << 20
 FIO_DEPTH = 32
 REDIS_PIPELINES = (1, 4, 16)
-REDIS_TIMED_S = 0.4
+REDIS_TIMED_S = 0.3
+REDIS_STOCK_GETS = 384
 REDIS_BUFFER_VALUES = 64  # as many as one of our requests brings
 
 
@@ -59,7 +60,7 @@ class Fio:
 
 
 class Redis:
-    """One client that receives straight into its buffer, and so costs less than redis-benchmark or hiredis would."""
+    """GETs of 1 MiB by one client: Redis's own, or a bare socket that parses nothing and so costs much less."""
 
     HEADER = b"$%d\r\n" % MIB
     REPLY_BYTES = len(HEADER) + MIB + 2
@@ -72,15 +73,16 @@ class Redis:
         self.buffer = memoryview(bytearray(b"\1") * (self.REPLY_BYTES * REDIS_BUFFER_VALUES))
         connection = connections["Unix socket"]
         for key in range(keys):
-            connection.sendall(b"*3\r\n$3\r\nSET\r\n$8\r\n%08d\r\n%s%s\r\n" % (key, self.HEADER, self.value))
+            connection.sendall(b"*3\r\n$3\r\nSET\r\n$12\r\n%012d\r\n%s%s\r\n" % (key, self.HEADER, self.value))
             if connection.recv(5, socket.MSG_WAITALL) != b"+OK\r\n":
                 sys.exit("redis-server refused a value")
 
     def _ask(self, connection: socket.socket) -> None:
-        connection.sendall(b"GET %08d\r\n" % self.next_key)
+        connection.sendall(b"GET %012d\r\n" % self.next_key)
         self.next_key = (self.next_key + 1) % self.keys
 
-    def _gb_per_s(self, connection: socket.socket, pipeline: int) -> float:
+    def _bare_gb_per_s(self, transport: str, pipeline: int) -> float:
+        connection = self.connections[transport]
         start = time.perf_counter()
         asked = received = 0
         while True:
@@ -98,12 +100,22 @@ class Redis:
             sys.exit("redis-server returned another value")
         return received * MIB / elapsed / 1e9
 
-    def get_speeds(self, *transports: str) -> dict[str, float]:
-        """GB/s by configuration."""
+    def _stock_gb_per_s(self, transport: str, pipeline: int) -> float:
+        peer = self.connections[transport].getpeername()
+        address = ["-h", peer[0], "-p", peer[1]] if transport == "TCP" else ["-s", peer]
+        flags = ["--csv", "-c", 1, "-P", pipeline, "-n", REDIS_STOCK_GETS, "-r", self.keys, "GET", "__rand_int__"]
+        row = output_of("redis-benchmark", *address, *flags).splitlines()[-1]
+        return float(row.split(",")[1].strip('"')) * MIB / 1e9
+
+    def get_speeds(self, *transports: str) -> dict[str, dict[str, float]]:
+        """GB/s by client, and then by configuration."""
         return {
-            f"{transport}, {pipeline} in flight": self._gb_per_s(self.connections[transport], pipeline)
-            for transport in transports
-            for pipeline in REDIS_PIPELINES
+            client: {
+                f"{transport}, {pipeline} in flight": measure(transport, pipeline)
+                for transport in transports
+                for pipeline in REDIS_PIPELINES
+            }
+            for client, measure in [("redis-benchmark", self._stock_gb_per_s), ("a bare socket", self._bare_gb_per_s)]
         }
 
 

@@ -4,6 +4,8 @@
 #include "base/size.h"
 #include "cli/remote.h"
 
+#include <assert.h>
+
 #define MIN_BLOCK_BYTES (4 * HX_KIB)
 #define LARGE_TOTAL_BYTES (2 * HX_GIB) /* far above any CPU's cache */
 #define SMALL_TOTAL_BYTES (8 * HX_MIB) /* within most */
@@ -48,6 +50,7 @@ static void shape_case(hx_bench_case *job)
 {
     job->geometry = geometry_of(job->block_bytes);
     job->block_bytes = (uint64_t)UNIT_BYTES * job->geometry.layers * job->geometry.kv_heads * job->geometry.head_dim;
+    assert(job->block_bytes > 0);
     uint64_t each = HX_MAX(job->total_bytes / job->block_bytes / job->clients, 1);
     uint64_t blocks = HX_MIN(each, HX_MAX_CONTEXT_TOKENS / BLOCK_TOKENS);
     if (job->workload == HX_BENCH_CONTEXTS) {
@@ -114,8 +117,9 @@ static hx_status add_case(const planner *in, hx_bench_case job, bool needed)
         job.clients = talks ? SEVERAL_CLIENTS : 1;
     if (!job.block_bytes)
         job.block_bytes = job.total_bytes ? HX_MIN(job.total_bytes / job.clients, HX_MIB) : HX_MIB;
-    if (!job.total_bytes) /* conversations read their bytes many times over */
-        job.total_bytes = HX_MIN(default_total(in, job.path) / (talks ? 4 : 1), MAX_DEFAULT_BLOCKS * job.block_bytes);
+    if (!job.total_bytes) /* less keeps a sweep short, and conversations read their bytes many times over */
+        job.total_bytes =
+            HX_MIN(default_total(in, job.path) / (talks || !needed ? 4 : 1), MAX_DEFAULT_BLOCKS * job.block_bytes);
     if (!needed && (job.block_bytes < MIN_BLOCK_BYTES || job.total_bytes < job.block_bytes * job.clients))
         return HX_OK;
     job.block_bytes = HX_MAX(job.block_bytes, MIN_BLOCK_BYTES);
