@@ -114,11 +114,16 @@ static hx_status check_path(const hx_bench_session *session, const hx_client_res
     return HX_OK;
 }
 
-hx_status hx_bench_put(hx_bench_client *client, uint64_t context, uint64_t size, bool durable, uint64_t *new_bytes_out)
+hx_status hx_bench_put(hx_bench_client *client, uint64_t context, uint64_t from, uint64_t size, bool durable,
+                       uint64_t *new_bytes_out)
 {
     hx_client_chain chain = chain_of(client, context, size);
-    hx_client_transfer transfer = {
-        .struct_size = sizeof transfer, .buffer = client->buffer, .size = size, .durable = durable};
+    hx_client_transfer transfer = {.struct_size = sizeof transfer,
+                                   .buffer = client->buffer,
+                                   .offset = from,
+                                   .size = size - from,
+                                   .first_block = from / client->session->job->block_bytes,
+                                   .durable = durable};
     hx_client_result result = {.struct_size = sizeof result};
     HX_TRY(hx_client_put_from(client->connection, &chain, &transfer, &result));
     *new_bytes_out = bytes_of(client->session->job, result.new_tokens);

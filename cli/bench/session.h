@@ -36,9 +36,10 @@ hx_status hx_bench_session_empty(hx_bench_session *session);
 /* Deletes the namespace from the user's server, or stops ours and discards its data. */
 hx_status hx_bench_session_close(hx_bench_session *session);
 
-/* Puts the buffer as the first `size` bytes of a context. On the local path, bytes that took gRPC are HX_UNSUPPORTED.
- */
-hx_status hx_bench_put(hx_bench_client *client, uint64_t context, uint64_t size, bool durable, uint64_t *new_bytes_out);
+/* The buffer holds the context's first `size` bytes, and a put sends those from `from` on. On the local path, bytes
+ * that took gRPC are HX_UNSUPPORTED. */
+hx_status hx_bench_put(hx_bench_client *client, uint64_t context, uint64_t from, uint64_t size, bool durable,
+                       uint64_t *new_bytes_out);
 hx_status hx_bench_get(hx_bench_client *client, uint64_t context, uint64_t size, uint64_t *matched_bytes_out);
 /* Whether the context's first block is. */
 hx_status hx_bench_is_cached(hx_bench_client *client, uint64_t context, bool *cached_out);

@@ -18,6 +18,7 @@ typedef struct trial {
     uint64_t first_context; /* of the running step, which takes one for each client and round */
     uint64_t next_context;  /* never used yet */
     uint64_t size;          /* of the running step's contexts, in bytes */
+    uint64_t kept;          /* how many of those an earlier step has put */
     bool durable;
     hx_bench_stats mark; /* the server's, when the timing began */
 } trial;
@@ -49,7 +50,7 @@ static hx_status prepare_put(hx_bench_turn *turn)
 static hx_status put(hx_bench_turn *turn)
 {
     const trial *run = turn->user;
-    return hx_bench_put(client_of(turn), context_of(turn), run->size, run->durable, &turn->moved_bytes);
+    return hx_bench_put(client_of(turn), context_of(turn), run->kept, run->size, run->durable, &turn->moved_bytes);
 }
 
 /* Or what an earlier request left there could pass for bytes that this one did not bring. */
@@ -202,7 +203,7 @@ static hx_status disk_contexts(trial *run)
     return read_survivors(run);
 }
 
-/* ---- Conversations. In each turn every client puts its conversation with some more blocks, and gets all of it. */
+/* ---- Conversations. In each turn every client adds some blocks to its conversation, and gets all of it. */
 
 static hx_status converse(trial *run)
 {
@@ -214,6 +215,7 @@ static hx_status converse(trial *run)
         run->size = blocks * turn / turns * job->block_bytes;
         HX_TRY(put_rounds(run, 1, false, &run->puts));
         HX_TRY(get_rounds(run, 1, &run->gets));
+        run->kept = run->size;
     }
     return HX_OK;
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 import pytest
 from support.binary import PATIENCE_S, wait_until
-from support.grpc_client import KIB, MIB, Client, context, pb, services
+from support.grpc_client import KIB, MIB, Client, context, services
 
 SMALL = ("--block-size", "64KiB", "--total", "2MiB")
 
@@ -100,9 +100,12 @@ class Meddler(services.StoreServicer):
             setattr(self, name, lambda request, _, name=name: getattr(self.stub, name)(request))
 
     def Get(self, request, _):
-        *pieces, end = self.stub.Get(request)
-        yield pb.GetResponse(data=self.meddle(b"".join(piece.data for piece in pieces)))
-        yield end
+        responses = list(self.stub.Get(request))
+        data = self.meddle(b"".join(response.data for response in responses))
+        for response in responses:
+            if size := len(response.data):
+                response.data, data = data[:size], data[size:]
+            yield response
 
 
 def flip_a_bit(data):
