@@ -28,6 +28,14 @@ static inline uint64_t hx_round_down(uint64_t value, uint64_t unit)
     return value - value % unit;
 }
 
+/* Scrambles the bits, one to one: SplitMix64's last step. */
+static inline uint64_t hx_mix(uint64_t value)
+{
+    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
+    value = (value ^ value >> 27) * 0x94d049bb133111eb;
+    return value ^ value >> 31;
+}
+
 typedef struct hx_range {
     uint32_t first;
     uint32_t count;

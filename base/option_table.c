@@ -24,6 +24,11 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_WRITE_BUDGET] = {"write-budget", HX_TYPE_SIZE, "SIZE", NULL,
                              "most to write to disk in any 24 hours; 0 is no limit (the default)"},
     [HX_OPT_IO] = {"io", HX_TYPE_CHOICE, "auto|threads", "auto", "io_uring where it works, or always a thread pool"},
+    [HX_OPT_POLICY] = {"policy", HX_TYPE_CHOICE, "learned|lru", "learned", "evict by the chance of reuse, or by age"},
+    [HX_OPT_RECORD_TRACE] = {"record-trace", HX_TYPE_PATH, "FILE", NULL,
+                             "append the requests to a trace for replay; it holds no tokens"},
+    [HX_OPT_CAPACITY_BLOCKS] = {"capacity-blocks", HX_TYPE_COUNT, "N", NULL,
+                                "the cache's size, in blocks of 512 tokens", 0, ANY},
 
     [HX_OPT_MODEL] = {"model", HX_TYPE_PATH, "HUB_ID|DIR", NULL, "Hugging Face model id, or a directory"},
     [HX_OPT_DEVICE] = {"device", HX_TYPE_CHOICE, "auto|cpu|cuda", "auto", "where the model runs"},

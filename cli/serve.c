@@ -115,8 +115,8 @@ const hx_command hx_serve_command = {
     .name = "serve",
     .summary = "Serve the store over gRPC",
     .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
-    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_ALLOW_UNAUTHENTICATED, HX_OPT_STALL_TIMEOUT, HX_STORE_OPTIONS,
-                              HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_ALLOW_UNAUTHENTICATED, HX_OPT_STALL_TIMEOUT, HX_OPT_RECORD_TRACE,
+                              HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
     .check = check,
     .run = run,
 };

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/size.h"
+#include "kvstore/policy.h"
 
 /* The rest of the host is left to model weights, the page cache and an engine beside the store. */
 enum { HOST_SHARES = 4 };
@@ -36,6 +37,8 @@ hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out
                           : hx_round_down(hx_host_memory_bytes() / HOST_SHARES, HX_MIB),
         .attend_in_dram = hx_option_number(options, HX_OPT_ATTEND_IN_DRAM),
         .no_io_uring = hx_option_number(options, HX_OPT_IO) == IO_THREADS,
+        .lru = hx_option_number(options, HX_OPT_POLICY) == HX_POLICY_LRU,
+        .trace_path = hx_option_text(options, HX_OPT_RECORD_TRACE),
     };
     HX_TRY(choose_disk(options, data_dir_out, &store));
     *store_options_out = store;

@@ -1,8 +1,8 @@
 #include "kvstore/chain.h"
 
-#include "kvstore/eviction.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
 #include <stdlib.h>
@@ -72,6 +72,7 @@ void hx_chain_free(hx_chain *chain)
     if (!chain)
         return;
     hx_store_lock(chain->store);
+    hx_turn_leave(chain);
     if (chain->space)
         hx_namespace_release(chain->space);
     hx_store_unlock(chain->store);
@@ -94,13 +95,6 @@ hx_block *hx_chain_block(const hx_chain *chain, size_t depth)
 {
     /* A chain that outlived its namespace must not see the blocks of a new one with the same spec. */
     return chain->space->names ? hx_index_find(chain->store, &chain->keys[depth + 1]) : NULL;
-}
-
-void hx_chain_touch(const hx_chain *chain, size_t blocks)
-{
-    hx_block *block;
-    for (size_t depth = 0; depth < blocks && (block = hx_chain_block(chain, depth)); depth++)
-        hx_eviction_touch(chain->store, block);
 }
 
 hx_match hx_chain_lookup(const hx_chain *chain)

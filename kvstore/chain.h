@@ -8,7 +8,5 @@
 hx_status hx_chain_append(hx_chain *chain, const uint32_t *tokens, size_t count);
 /* NULL on a miss. */
 hx_block *hx_chain_block(const hx_chain *chain, size_t depth);
-/* Marks the chain's first blocks as used. */
-void hx_chain_touch(const hx_chain *chain, size_t blocks);
 
 #endif

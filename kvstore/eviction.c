@@ -3,14 +3,18 @@
 #include "kvstore/prefix_index.h"
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
+#include "kvstore/turn.h"
+
+/* Nothing tells the policy when a pin ends, so each scan looks again at a few of the leaves that were set aside. */
+enum { MEMORY_REVIEWS = 4, DISK_REVIEWS = 64 };
 
 /* NULL unless the tier holds the block. */
-static hx_policy_node *node_of(hx_block *block, hx_level level)
+static hx_policy_node *node_of(const hx_block *block, hx_level level)
 {
     if (!block)
         return NULL;
     if (level == HX_DISK)
-        return block->run || block->dirty ? &block->on_disk : NULL;
+        return block->run || block->dirty ? (hx_policy_node *)&block->on_disk : NULL;
     return block->in[level] ? &block->in[level]->node : NULL;
 }
 
@@ -19,63 +23,183 @@ static hx_block *block_of(hx_policy_node *node, hx_level level)
     return level == HX_DISK ? HX_CONTAINER(node, hx_block, on_disk) : HX_CONTAINER(node, hx_resident, node)->block;
 }
 
+/* As the tiers know it, leaving one out unless that is HX_LEVELS. */
+static hx_use last_use(const hx_block *block, hx_level except)
+{
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        if (level != except && node_of(block, level))
+            return hx_policy_last_use(node_of(block, level));
+    return (hx_use){0, HX_KIND_UNKNOWN};
+}
+
 void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level)
 {
-    hx_policy_node *parent = node_of(hx_index_parent(store, block), level);
-    hx_policy_admit(&store->policies[level], node_of(block, level), parent, !parent && block->depth > 0);
+    hx_kin kin = {node_of(hx_index_parent(store, block), level), block->depth == 0};
+    hx_policy_admit(&store->policies[level], node_of(block, level), kin, last_use(block, level));
 }
 
 void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level)
 {
-    hx_policy_remove(&store->policies[level], node_of(block, level));
+    hx_policy_remove(&store->policies[level], node_of(block, level), node_of(hx_index_parent(store, block), level));
 }
 
-void hx_eviction_touch(hx_store *store, hx_block *block)
+void hx_eviction_touch(hx_store *store, hx_block *block, hx_block *parent, hx_use use)
 {
-    hx_block *parent_block = hx_index_parent(store, block);
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
-        hx_policy_node *node = node_of(block, level), *parent = node_of(parent_block, level);
-        if (node)
-            hx_policy_touch(&store->policies[level], node, parent, !parent && block->depth > 0);
-    }
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        if (node_of(block, level))
+            hx_policy_touch(&store->policies[level], node_of(block, level),
+                            (hx_kin){node_of(parent, level), block->depth == 0}, use);
 }
 
 float hx_eviction_promise(hx_store *store, const hx_block *block)
 {
-    (void)store;
-    return 1 / (1 + (float)block->depth);
+    /* Of blocks that are alike, a context's earlier ones come first, since the later are of no use without them. */
+    float earliness = 1 - 0.01F * (float)block->depth / (float)(block->depth + 1024);
+    return hx_history_odds(store->history)->chance[last_use(block, HX_LEVELS).kind] * earliness;
 }
 
-static void spare(hx_store *store, hx_block *block)
+bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use)
 {
-    if (block)
-        block->spared_in_scan = store->scans;
+    hx_store *store = chain->store;
+    const hx_level_counters *dram = &store->counters.levels[HX_DRAM];
+    uint64_t block_bytes = hx_spec_block_bytes(&chain->space->spec), block_tokens = chain->space->spec.block_tokens;
+    if (store->disk || dram->used_bytes + block_bytes <= dram->capacity_bytes ||
+        !hx_policy_may_decline(&store->policies[HX_DRAM], depth * block_tokens,
+                               dram->capacity_bytes / block_bytes * block_tokens))
+        return false;
+    hx_scan scan = hx_scan_start(store, HX_DRAM, &chain->keys[depth], false);
+    const hx_block *victim = hx_scan_next(&scan);
+    return victim && hx_policy_prefers(&store->policies[HX_DRAM], node_of(victim, HX_DRAM), use);
+}
+
+/* ---- Scans */
+
+typedef enum obstacle { NONE, IN_PROGRESS, NEEDED, PINNED } obstacle;
+
+static bool is_pinned(const hx_block *block, hx_level level)
+{
+    return level == HX_DISK ? block->run && block->run->pins : block->in[level]->pins > 0;
+}
+
+static bool can_pass(const hx_scan *scan, const hx_block *block)
+{
+    return scan->passing_through && (block->run || block->in[HX_DEVICE]);
+}
+
+static obstacle obstacle_to(const hx_scan *scan, hx_policy_node *leaf)
+{
+    const hx_block *block = block_of(leaf, scan->level);
+    uint64_t tick = hx_policy_last_use(leaf).tick;
+    if (is_pinned(block, scan->level))
+        return PINNED;
+    if (scan->level == HX_DISK && !block->run)
+        return NEEDED;
+    if (leaf->orphan && can_pass(scan, block))
+        return NONE;
+    /* Where the tier has a gap in the context, its earlier blocks are known by having been used together. */
+    bool is_ancestor = tick && tick == scan->parent_tick && block->depth < scan->parent_depth;
+    if ((scan->parent && hx_key_equal(&block->key, scan->parent)) || (is_ancestor && !can_pass(scan, block)))
+        return NEEDED;
+    return hx_turn_shields(scan->store, tick, scan->level) ? IN_PROGRESS : NONE;
+}
+
+/* Sets the leaf aside, behind the others, unless it may go. */
+static bool pass_over(hx_scan *scan, hx_policy_node *leaf)
+{
+    obstacle why = obstacle_to(scan, leaf);
+    if (why == NONE)
+        return false;
+    scan->pinned += why == PINNED;
+    if (why == NEEDED)
+        scan->oldest_needed_tick = HX_MIN(scan->oldest_needed_tick, hx_policy_last_use(leaf).tick);
+    hx_policy_set_aside(&scan->store->policies[scan->level], leaf);
+    return true;
+}
+
+static void review(hx_scan *scan, size_t most)
+{
+    hx_policy *policy = &scan->store->policies[scan->level];
+    for (size_t count = HX_MIN(most, policy->aside_count); count > 0; count--) {
+        hx_policy_node *leaf = hx_policy_next_aside(policy, NULL);
+        if (!pass_over(scan, leaf))
+            hx_policy_bring_back(policy, leaf);
+    }
+}
+
+static hx_block *first_choice(hx_scan *scan)
+{
+    hx_policy_node *leaf;
+    while ((leaf = hx_policy_victim(&scan->store->policies[scan->level])) && pass_over(scan, leaf))
+        continue;
+    return leaf ? block_of(leaf, scan->level) : NULL;
+}
+
+/* The nearest block on the way up from a leaf that another tier holds. Those below it become orphans, which go first
+ * once they are free: so a context that is larger than the tier passes through without flushing its own start. */
+static hx_block *cut_above(hx_scan *scan, hx_policy_node *leaf)
+{
+    hx_store *store = scan->store;
+    hx_level level = scan->level;
+    hx_block *below = block_of(leaf, level), *cut = below;
+    while (is_pinned(cut, level) || !can_pass(scan, cut)) {
+        scan->pinned += is_pinned(cut, level);
+        if (node_of(cut, level)->orphan || !node_of(cut = hx_index_parent(store, cut), level))
+            return NULL;
+    }
+    for (hx_block *above; below != cut; below = above) {
+        above = hx_index_parent(store, below);
+        hx_policy_disown(&store->policies[level], node_of(below, level), node_of(above, level));
+    }
+    return cut;
+}
+
+/* Every leaf has been set aside. A request that must give way does so from then on, which keeps this search rare. */
+static hx_block *last_resort(hx_scan *scan)
+{
+    hx_policy *policy = &scan->store->policies[scan->level];
+    hx_block *victim = NULL;
+    for (hx_policy_node *leaf = NULL; scan->passing_through && !victim && (leaf = hx_policy_next_aside(policy, leaf));)
+        victim = cut_above(scan, leaf);
+    for (hx_policy_node *leaf = NULL; !victim && (leaf = hx_policy_next_aside(policy, leaf));)
+        if (obstacle_to(scan, leaf) == IN_PROGRESS)
+            victim = block_of(leaf, scan->level);
+    if (victim)
+        hx_turn_expose(scan->store, last_use(victim, HX_LEVELS).tick, scan->level);
+    return victim;
 }
 
 hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, bool passing_through)
 {
-    store->scans++;
-    if (parent)
-        spare(store, hx_index_find(store, parent));
-    return (hx_scan){.store = store, .level = level, .passing_through = passing_through};
+    return (hx_scan){.store = store,
+                     .level = level,
+                     .parent = parent,
+                     .passing_through = passing_through,
+                     .oldest_needed_tick = UINT64_MAX};
+}
+
+/* Not in hx_scan_start, since most scans find room without evicting. */
+static void begin(hx_scan *scan)
+{
+    const hx_block *parent = scan->parent ? hx_index_find(scan->store, scan->parent) : NULL;
+    scan->begun = true;
+    scan->parent_tick = last_use(parent, HX_LEVELS).tick;
+    scan->parent_depth = parent ? parent->depth : 0;
+    review(scan, scan->level == HX_DISK ? DISK_REVIEWS : MEMORY_REVIEWS);
 }
 
 hx_block *hx_scan_next(hx_scan *scan)
 {
-    hx_store *store = scan->store;
-    hx_level level = scan->level;
-    for (hx_policy_node *node; (node = hx_policy_next_victim(&store->policies[level], scan->last_skipped));) {
-        hx_block *block = block_of(node, level);
-        bool unwritten = level == HX_DISK && !block->run;
-        bool pinned = !unwritten && (level == HX_DISK ? block->run->pins : block->in[level]->pins) > 0;
-        bool may_go = scan->passing_through && (block->run || block->in[HX_DEVICE]);
-        if (!pinned && !unwritten && (block->spared_in_scan != store->scans || may_go))
-            return block;
-        ++*(pinned ? &scan->pinned : &scan->needed);
-        scan->last_skipped = node;
-        spare(store, hx_index_parent(store, block)); /* which the walk has yet to reach */
+    if (!scan->begun)
+        begin(scan);
+    hx_block *victim = first_choice(scan);
+    if (!victim) {
+        review(scan, SIZE_MAX);
+        victim = first_choice(scan);
     }
-    return NULL;
+    if (!victim)
+        victim = last_resort(scan);
+    scan->needed += scan->oldest_needed_tick < (victim ? last_use(victim, HX_LEVELS).tick : UINT64_MAX);
+    return victim;
 }
 
 void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level)

@@ -1,4 +1,5 @@
-/* Applies each tier's policy to blocks: keeps it informed, and passes over victims that are in use. */
+/* Applies each tier's policy to blocks: keeps it informed, and passes over victims that are in use. Whoever reads or
+ * writes a context says so through kvstore/turn.h. */
 #ifndef HX_KVSTORE_EVICTION_H
 #define HX_KVSTORE_EVICTION_H
 
@@ -8,24 +9,32 @@
  * that its children find their place whichever is written first. */
 void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level);
 void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level);
-/* A use, in every tier that holds the block. Touch a context's blocks in order. */
-void hx_eviction_touch(hx_store *store, hx_block *block);
+/* A use, in every tier that holds the block. `parent` is NULL if there is none. Touch a context's blocks in order. */
+void hx_eviction_touch(hx_store *store, hx_block *block, hx_block *parent, hx_use use);
+
 /* From 0 to 1, and higher for a block that is likelier to be used again. Cheap. */
 float hx_eviction_promise(hx_store *store, const hx_block *block);
+/* Whether a put had better end before this block than evict for it. That happens only where DRAM is the last tier. */
+bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use);
 
 /* A search of one tier for room for a child of some block. It lasts while the lock is held, and until the next. */
 typedef struct hx_scan {
     hx_store *store;
     hx_level level;
+    const hx_key *parent;
     bool passing_through; /* ancestors that another tier holds may go */
-    const hx_policy_node *last_skipped;
-    size_t pinned, needed; /* how many it has skipped, and why */
+    bool begun;
+    uint64_t parent_tick, parent_depth;
+    uint64_t oldest_needed_tick;
+    /* Contexts that it has passed over: those that are pinned, and those that are older than the latest victim but
+     * unwritten or being extended. */
+    size_t pinned, needed;
 } hx_scan;
 
-/* `parent` may be NULL. */
+/* `parent` is borrowed, and may be NULL. */
 hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, bool passing_through);
 /* The next block to evict, or NULL. It is not pinned in that tier, nor an ancestor of the child or of a block that is.
- */
+ * Victims come one context's tail at a time, and those of requests in progress last. */
 hx_block *hx_scan_next(hx_scan *scan);
 /* Takes the block's copy out of one tier. */
 void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level);

@@ -2,10 +2,10 @@
 
 #include "base/log.h"
 #include "kvstore/chain.h"
-#include "kvstore/eviction.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/reader.h"
 #include "kvstore/run.h"
+#include "kvstore/turn.h"
 
 #include <stdlib.h>
 
@@ -217,7 +217,6 @@ static hx_status pin_block(const hx_demand *demand, size_t depth, hx_load *loads
         hx_reader_hurry(resident->load);
     }
     hx_resident_pin(store, resident);
-    hx_eviction_touch(store, block);
     *resident_out = resident;
     *source_out = source;
     return HX_OK;
@@ -245,6 +244,8 @@ hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, h
     hx_match match = {0};
     hx_load *loads[2] = {NULL, NULL};
     hx_status status = HX_OK;
+    bool from_start = demand->purpose == HX_TO_READ && !demand->blocks.first && !demand->layers.first;
+    hx_turn_join(demand->chain, from_start ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
     while (match.blocks < demand->blocks.count) {
         hx_level source;
         status = pin_block(demand, demand->blocks.first + match.blocks, loads, &residents_out[match.blocks], &source);

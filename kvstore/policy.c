@@ -1,33 +1,201 @@
 #include "kvstore/policy.h"
 
-void hx_policy_init(hx_policy *policy)
+#include "base/arith.h"
+
+#include <math.h>
+
+/* The lead over LRU is in hits for each block that the tier holds. Its bounds are how long the past counts. */
+#define MOST_LEAD 4.0
+#define MOST_DEBT 1.0
+#define LEAD_TURNOVERS 16 /* a lead fades as new blocks fill the tier this many times over */
+#define HALVING_LEAD 0.15
+#define FIRST_CAUTION 0.5F
+#define ALLOWANCE 0.001 /* of the blocks asked for, which may be lost on trying again what has been learned */
+#define DECLINING_LEAD 0.1
+#define DECLINING_MARGIN 0.25                        /* about a fifth more worth */
+enum { ASSURED_SHARES = 4, ASSURED_TOKENS = 32768 }; /* any context may have a quarter of the tier, or this much */
+
+static_assert(sizeof(hx_policy_node) == 24, "every block pays for a node in each tier");
+static_assert(HX_KIND_UNKNOWN < 1 << 7, "a kind must fit its field");
+
+void hx_policy_init(hx_policy *policy, hx_policy_rule rule, const hx_history *history)
 {
-    hx_list_init(&policy->coldest_first);
+    *policy = (hx_policy){.history = history, .rule = rule};
+    hx_list_init(&policy->orphans);
+    hx_list_init(&policy->aside);
 }
 
-void hx_policy_admit(hx_policy *policy, hx_policy_node *node, hx_policy_node *parent, bool orphan)
+/* Every change to a node lies between withdrawing it and offering it again. */
+static void withdraw(hx_policy *policy, hx_policy_node *node)
 {
-    /* An orphan goes first. That also keeps a context that is larger than the tier from flushing its own start. */
-    hx_link *head = &policy->coldest_first;
-    hx_list_insert_before(orphan ? head->next : parent ? &parent->link : head, &node->link);
-}
-
-void hx_policy_touch(hx_policy *policy, hx_policy_node *node, hx_policy_node *parent, bool orphan)
-{
-    if (orphan)
+    if (node->children)
         return;
-    hx_policy_remove(policy, node);
-    hx_policy_admit(policy, node, parent, false);
+    if (node->aside || node->orphan)
+        hx_list_remove(&node->link);
+    else
+        hx_policy_tree_remove(&policy->leaves[node->kind], node);
+    policy->aside_count -= node->aside;
+    node->aside = false;
+    if (policy->victim == node)
+        policy->victim = NULL;
 }
 
-void hx_policy_remove(hx_policy *policy, hx_policy_node *node)
+static void offer(hx_policy *policy, hx_policy_node *node)
 {
-    (void)policy;
-    hx_list_remove(&node->link);
+    if (node->children)
+        return;
+    if (node->orphan)
+        hx_list_insert_before(policy->orphans.next, &node->link);
+    else
+        hx_policy_tree_insert(&policy->leaves[node->kind], node);
 }
 
-hx_policy_node *hx_policy_next_victim(const hx_policy *policy, const hx_policy_node *after)
+static void add_child(hx_policy *policy, hx_policy_node *parent)
 {
-    hx_link *next = after ? after->link.next : policy->coldest_first.next;
-    return next == &policy->coldest_first ? NULL : HX_CONTAINER(next, hx_policy_node, link);
+    withdraw(policy, parent);
+    parent->children += parent->children < (1 << HX_CHILD_BITS) - 1;
+}
+
+static void drop_child(hx_policy *policy, hx_policy_node *parent)
+{
+    if (!parent || !parent->children)
+        return;
+    parent->children--;
+    offer(policy, parent);
+}
+
+static bool is_cut_off(hx_kin kin)
+{
+    return !kin.first && (!kin.parent || kin.parent->orphan);
+}
+
+static void stamp(hx_policy *policy, hx_policy_node *node, hx_use use)
+{
+    node->tick = use.tick ? use.tick : ++policy->unknown_blocks;
+    node->kind = use.tick ? use.kind : HX_KIND_UNKNOWN;
+}
+
+void hx_policy_admit(hx_policy *policy, hx_policy_node *node, hx_kin kin, hx_use use)
+{
+    *node = (hx_policy_node){.orphan = is_cut_off(kin)};
+    policy->blocks++;
+    stamp(policy, node, use);
+    if (kin.parent && !node->orphan)
+        add_child(policy, kin.parent);
+    offer(policy, node);
+}
+
+void hx_policy_touch(hx_policy *policy, hx_policy_node *node, hx_kin kin, hx_use use)
+{
+    bool orphan = is_cut_off(kin);
+    withdraw(policy, node);
+    if (orphan && !node->orphan)
+        drop_child(policy, kin.parent);
+    else if (!orphan && kin.parent && (node->orphan || !kin.parent->children))
+        add_child(policy, kin.parent);
+    node->orphan = orphan;
+    if (use.tick >= hx_policy_last_use(node).tick)
+        stamp(policy, node, use);
+    offer(policy, node);
+}
+
+void hx_policy_remove(hx_policy *policy, hx_policy_node *node, hx_policy_node *parent)
+{
+    bool was_victim = policy->victim == node;
+    policy->blocks--;
+    withdraw(policy, node);
+    if (node->orphan)
+        return;
+    drop_child(policy, parent);
+    if (was_victim && parent && !parent->children && !parent->aside && parent->kind == node->kind &&
+        (parent->tick == node->tick || node->kind == HX_KIND_UNKNOWN))
+        policy->victim = parent;
+}
+
+void hx_policy_disown(hx_policy *policy, hx_policy_node *node, hx_policy_node *parent)
+{
+    withdraw(policy, node);
+    if (!node->orphan)
+        drop_child(policy, parent);
+    node->orphan = true;
+    offer(policy, node);
+}
+
+void hx_policy_judge(hx_policy *policy, const hx_visit *visit, size_t cached_blocks)
+{
+    double reused = visit->reused.count;
+    double hits = fmin(fmax((double)cached_blocks - visit->reused.first, 0), reused);
+    double lru_hits = fmin(fmax((double)policy->blocks - visit->distance_blocks, 0), reused);
+    double tier = (double)policy->blocks + 1, lead = policy->lead + (hits - lru_hits) / tier;
+    if (lead < 0)
+        lead = fmin(lead + ALLOWANCE * visit->blocks / tier, 0);
+    else
+        lead /= 1 + (visit->blocks - visit->known) / (tier * LEAD_TURNOVERS);
+    policy->lead = fmin(fmax(lead, -MOST_DEBT), MOST_LEAD);
+}
+
+/* Higher for a block that is better kept. The further the tier is behind LRU, the more its age alone decides. */
+static double merit(const hx_policy *policy, hx_use use)
+{
+    uint64_t age = hx_history_now(policy->history) - use.tick;
+    if (policy->rule == HX_POLICY_LRU)
+        return -(double)age;
+    float caution = FIRST_CAUTION * exp2f((float)(-policy->lead / HALVING_LEAD));
+    return log2f(hx_odds_worth(hx_history_odds(policy->history), use.kind, age)) - caution * log2f((float)age + 1);
+}
+
+hx_policy_node *hx_policy_victim(hx_policy *policy)
+{
+    if (!hx_list_empty(&policy->orphans))
+        return HX_CONTAINER(policy->orphans.next, hx_policy_node, link);
+    if (policy->victim && policy->victim_tick == hx_history_now(policy->history))
+        return policy->victim;
+    policy->victim = NULL;
+    policy->victim_tick = hx_history_now(policy->history);
+    double least = INFINITY;
+    for (const hx_policy_tree *tree = policy->leaves; tree < policy->leaves + HX_COUNT(policy->leaves); tree++) {
+        /* Worth rises until a kind's usual time of return and then falls, so the least is at one end. */
+        hx_policy_node *ends[] = {tree->oldest, tree->youngest != tree->oldest ? tree->youngest : NULL};
+        for (size_t end = 0; end < HX_COUNT(ends) && ends[end]; end++) {
+            double value = merit(policy, hx_policy_last_use(ends[end]));
+            if (value < least) {
+                least = value;
+                policy->victim = ends[end];
+            }
+        }
+    }
+    return policy->victim;
+}
+
+bool hx_policy_may_decline(const hx_policy *policy, uint64_t kept_tokens, uint64_t capacity_tokens)
+{
+    return policy->rule != HX_POLICY_LRU && kept_tokens > HX_MAX(capacity_tokens / ASSURED_SHARES, ASSURED_TOKENS) &&
+           policy->lead > DECLINING_LEAD;
+}
+
+bool hx_policy_prefers(const hx_policy *policy, const hx_policy_node *victim, hx_use newcomer)
+{
+    return !victim->orphan && merit(policy, hx_policy_last_use(victim)) > merit(policy, newcomer) + DECLINING_MARGIN;
+}
+
+void hx_policy_set_aside(hx_policy *policy, hx_policy_node *node)
+{
+    assert(!node->children);
+    withdraw(policy, node);
+    node->aside = true;
+    policy->aside_count++;
+    hx_list_insert_before(&policy->aside, &node->link);
+}
+
+hx_policy_node *hx_policy_next_aside(const hx_policy *policy, const hx_policy_node *after)
+{
+    hx_link *next = after ? after->link.next : policy->aside.next;
+    return next == &policy->aside ? NULL : HX_CONTAINER(next, hx_policy_node, link);
+}
+
+void hx_policy_bring_back(hx_policy *policy, hx_policy_node *node)
+{
+    withdraw(policy, node);
+    offer(policy, node);
+    policy->victim = NULL; /* this may be a better one */
 }

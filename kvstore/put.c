@@ -7,6 +7,7 @@
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
+#include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
 #include <stdlib.h>
@@ -23,6 +24,11 @@ struct hx_put {
     size_t new_blocks;
     uint64_t disk_errors; /* the store's count at the start */
 };
+
+static hx_access access_of(const hx_put *put)
+{
+    return put->options.slice || put->options.first_block ? HX_ACCESS_WRITE_PART : HX_ACCESS_WRITE;
+}
 
 hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out)
 {
@@ -41,6 +47,9 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     put->options.slice = options->slice ? &put->slice : NULL;
     put->depth = HX_MIN(options->first_block, hx_chain_blocks(chain));
     put->disk_errors = chain->store->counters.disk_errors;
+    hx_store_lock(chain->store);
+    hx_turn_join(chain, access_of(put));
+    hx_store_unlock(chain->store);
     *put_out = put;
     return HX_OK;
 }
@@ -70,15 +79,16 @@ static hx_status try_begin_block(hx_put *put)
     HX_TRY(hx_lease_settle_doubt(chain, put->depth, put->options.deadline_ns));
     if (!chain->space->names)
         return HX_FAIL(HX_NOT_FOUND, "the namespace was deleted during the put");
-    hx_block *block = hx_chain_block(chain, put->depth);
-    if (block) {
-        hx_eviction_touch(chain->store, block);
+    if (hx_chain_block(chain, put->depth)) {
+        hx_turn_touch(chain, put->depth);
         return persist(put);
     }
     hx_room room = {chain, put->depth, HX_DRAM, .passing_through = true};
     if (put->options.slice)
         return hx_partial_claim(&room, &put->options, &put->target);
-    return lost_parent(put) ? HX_NO_SPACE : hx_resident_create(&room, &put->target);
+    if (lost_parent(put) || hx_eviction_declines(chain, put->depth, hx_turn_use(chain, put->depth)))
+        return HX_NO_SPACE;
+    return hx_resident_create(&room, &put->target);
 }
 
 static hx_status begin_block(hx_put *put)
@@ -116,6 +126,7 @@ static hx_status end_block(hx_put *put)
         status = lost_parent(put) ? HX_NO_SPACE : hx_resident_publish(put->target, put->chain, put->depth);
     if (whole && status == HX_OK) {
         put->new_blocks++;
+        hx_turn_touch(put->chain, put->depth);
         promote(put);
     }
     if (whole && (status == HX_OK || status == HX_EXISTS))
@@ -172,7 +183,7 @@ static hx_status persist_again(const hx_put *put)
         if (!block)
             break;
         lost = lost || !hx_block_is_durable(put->chain->store, block);
-        hx_eviction_touch(put->chain->store, block);
+        hx_turn_touch(put->chain, again.depth);
         HX_TRY(persist(&again));
     }
     return lost ? hx_writer_sync(put->chain->store, true, put->options.deadline_ns) : HX_OK;
@@ -194,7 +205,7 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
     } else if (overflows) {
         HX_TRY(hx_writer_drain(store, put->options.deadline_ns));
     }
-    hx_chain_touch(chain, blocks);
+    hx_turn_join(chain, access_of(put));
     size_t stored = 0;
     for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {
         on_disk += on_disk == stored && (put->options.durable ? hx_block_is_durable(store, block) : !!block->run);

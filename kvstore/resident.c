@@ -100,9 +100,6 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
             return refuse(&scan);
         hx_eviction_evict(store, victim, room->level);
     }
-    /* The context has gone cold while it grows. Warming it costs about what this scan did, and spares the next ones. */
-    if (scan.needed > room->depth / 2)
-        hx_chain_touch(room->chain, HX_MIN(room->depth, hx_chain_blocks(room->chain)));
     if (is_cache(store, room->level))
         store->counters.levels[room->level].used_bytes += bytes;
     return HX_OK;

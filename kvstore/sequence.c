@@ -4,6 +4,7 @@
 #include "kvstore/chain.h"
 #include "kvstore/load.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
 #include <assert.h>
@@ -197,6 +198,7 @@ static void key_block(hx_sequence *sequence, size_t depth)
     hx_resident **own = &sequence->residents[depth];
     hx_block *first =
         hx_resident_publish(*own, sequence->chain, depth) == HX_EXISTS ? hx_chain_block(sequence->chain, depth) : NULL;
+    hx_turn_touch(sequence->chain, depth);
     if (!first || hx_block_level(first) != HX_DEVICE)
         return;
     hx_resident_pin(store, first->in[HX_DEVICE]);
@@ -217,6 +219,8 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
         hx_load_await(chain->store, sequence->residents, sequence->match.blocks,
                       hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
     sequence->loaded = true;
+    if (full > 0) /* a prompt that is shorter than a block has no turn yet */
+        hx_turn_join(chain, HX_ACCESS_READ);
     for (; sequence->keyed < full; sequence->keyed++)
         key_block(sequence, sequence->keyed);
     write_behind(sequence);
@@ -230,7 +234,7 @@ void hx_sequence_close(hx_sequence *sequence)
     hx_chain *chain = sequence->chain;
     hx_store *store = chain->store;
     hx_store_lock(store);
-    hx_chain_touch(chain, sequence->keyed);
+    hx_turn_join(chain, HX_ACCESS_WRITE);
     write_behind(sequence);
     for (size_t depth = sequence->written[HX_DISK]; depth < sequence->keyed; depth++) {
         const hx_block *block = hx_chain_block(chain, depth);

@@ -12,6 +12,10 @@
 typedef struct hx_block hx_block;
 typedef struct hx_load hx_load;
 typedef struct hx_disk hx_disk;
+typedef struct hx_turn hx_turn;
+typedef struct hx_recorder hx_recorder;
+
+enum { HX_OPEN_TURNS = 8192 };
 
 /* One spec. It is listed while it has a name, and freed when its last holder lets go. */
 typedef struct hx_namespace {
@@ -71,7 +75,6 @@ struct hx_block {
     hx_resident *in[HX_DISK];
     hx_run *run;
     hx_policy_node on_disk;
-    uint64_t spared_in_scan; /* the eviction scan that last found it to be a needed parent */
     uint32_t depth;
     uint8_t slot;
     bool dirty; /* queued for the disk, or on its way there */
@@ -89,7 +92,7 @@ typedef struct hx_level_counters {
 typedef struct hx_store_counters {
     hx_level_counters levels[HX_LEVELS];
     hx_counter blocks, pinned_blocks, dirty_bytes;
-    hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks;
+    hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks, unrecorded_requests;
     hx_counter disk_read_bytes, disk_written_bytes, disk_errors;
     hx_counter disk_admitted_bytes, disk_compacted_bytes, disk_live_bytes, disk_refused_blocks;
 } hx_store_counters;
@@ -108,7 +111,9 @@ struct hx_store {
     hx_disk *disk;                             /* NULL when off */
     hx_index index;
     hx_policy policies[HX_LEVELS];
-    uint64_t scans;
+    hx_history *history;
+    hx_turn *turns[HX_OPEN_TURNS]; /* the latest, by tick */
+    hx_recorder *recorder;         /* NULL when off */
     hx_link names;
     size_t name_count;
     hx_link partials; /* blocks that slices are still filling */
@@ -126,7 +131,8 @@ struct hx_chain {
     uint32_t *tokens; /* leftover ones too */
     size_t token_count;
     size_t token_capacity;
-    hx_key *keys; /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
+    hx_key *keys;  /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
+    hx_turn *turn; /* from its first read or write on */
 };
 
 static inline void hx_store_lock(hx_store *store)

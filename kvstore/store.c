@@ -4,6 +4,8 @@
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/recorder.h"
+#include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
 #include <stdio.h>
@@ -76,6 +78,7 @@ static void register_metrics(hx_store *store)
     ADD(NULL, counters, written_blocks);
     ADD(NULL, counters, dropped_writes);
     ADD(NULL, counters, corrupt_blocks);
+    ADD(NULL, counters, unrecorded_requests);
 #undef ADD
     counters->levels[HX_DEVICE].capacity_bytes = store->options.device_bytes * device_count(&store->options);
     counters->levels[HX_DRAM].capacity_bytes = store->options.dram_bytes;
@@ -147,6 +150,19 @@ static hx_status open_tiers(hx_store *store)
     return open_dram(store);
 }
 
+static hx_status start_eviction(hx_store *store)
+{
+    const hx_store_options *options = &store->options;
+    store->history = hx_history_create();
+    if (!store->history)
+        return HX_OUT_OF_MEMORY();
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        hx_policy_init(&store->policies[level], options->lru ? HX_POLICY_LRU : HX_POLICY_LEARNED, store->history);
+    return options->trace_path
+               ? hx_recorder_open(options->trace_path, &store->counters.unrecorded_requests, &store->recorder)
+               : HX_OK;
+}
+
 hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
 {
     hx_store_options full = *options;
@@ -161,10 +177,10 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
     *store = (hx_store){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .options = full};
     hx_list_init(&store->names);
     hx_list_init(&store->partials);
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        hx_policy_init(&store->policies[level]);
     register_metrics(store);
-    hx_status status = open_tiers(store);
+    hx_status status = start_eviction(store);
+    if (status == HX_OK)
+        status = open_tiers(store);
     if (status != HX_OK) {
         hx_store_close(store);
         return status;
@@ -203,6 +219,9 @@ void hx_store_close(hx_store *store)
     hx_disk_close(store);
     hx_index_destroy(store);
     hx_names_destroy(store);
+    hx_turns_destroy(store);
+    hx_recorder_close(store->recorder);
+    free(store->history);
     for (uint32_t i = 0; i < store->memory_count; i++)
         hx_tier_close(store->memories[i]);
     free(store);

@@ -43,6 +43,8 @@ typedef struct hx_store_options {
     bool no_io_uring;                     /* use the thread pool even where io_uring works */
     uint64_t max_blocks;                  /* in the index: 4 Mi */
     uint64_t dirty_bytes;                 /* waiting for the disk: 1 GiB */
+    bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
+    const char *trace_path;               /* where to record requests */
 } hx_store_options;
 
 /* Locks and recovers the data directory. Refuses budgets that the host cannot hold. */
@@ -82,7 +84,8 @@ hx_status hx_store_list_namespaces(hx_store *store, hx_namespace_info **infos_ou
 /* Durable on return. The blocks go with the last name of their spec; puts in progress there then fail. */
 hx_status hx_store_delete_namespace(hx_store *store, const char *name, int64_t deadline_ns);
 
-/* ---- A chain is the keys of a token list's whole blocks. Leftover tokens are ignored. */
+/* ---- A chain is the keys of a token list's whole blocks. Leftover tokens are ignored. It is for one request: to
+ * eviction, all that is done with it is one use, which lasts until it is freed. */
 
 /* Copies the tokens and hashes them, outside the store's lock. */
 hx_status hx_chain_create(hx_store *store, const char *namespace_name, const uint32_t *tokens, size_t token_count,

@@ -9,19 +9,11 @@ enum { PAGE = HX_BENCH_PAGE_BYTES, STAMP = sizeof(uint64_t), NOISE_PAGES = 61 };
 
 static uint64_t noise[NOISE_PAGES][PAGE / STAMP];
 
-/* SplitMix64's finaliser, which is one to one. */
-static uint64_t mix(uint64_t value)
-{
-    value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
-    value = (value ^ value >> 27) * 0x94d049bb133111eb;
-    return value ^ value >> 31;
-}
-
 static void make_noise(void)
 {
     for (size_t page = 0; page < NOISE_PAGES; page++)
         for (size_t word = 0; word < PAGE / STAMP; word++)
-            noise[page][word] = mix(~(page * PAGE + word));
+            noise[page][word] = hx_mix(~(page * PAGE + word));
 }
 
 static const char *noise_at(uint64_t offset)
@@ -33,7 +25,7 @@ static const char *noise_at(uint64_t offset)
 
 static void stamp_page(char *page, uint64_t context, uint64_t offset)
 {
-    uint64_t stamp = mix((context << 32) + offset / PAGE + 1);
+    uint64_t stamp = hx_mix((context << 32) + offset / PAGE + 1);
     memcpy(page, &stamp, STAMP);
 }
 

@@ -1,0 +1,18 @@
+/* Runs the store's eviction policy on a trace, as one tier and without bytes. Calls share nothing, so a sweep may run
+ * on many threads. */
+#ifndef HX_PLAN_REPLAY_H
+#define HX_PLAN_REPLAY_H
+
+#include "kvstore/policy.h"
+#include "plan/trace.h"
+
+typedef struct hx_replay_result {
+    uint64_t hit_tokens;
+    uint64_t evicted_blocks;
+} hx_replay_result;
+
+/* Each request hits its leading cached blocks, and then caches the rest. As in the store, it makes room for them from
+ * other contexts, and keeps only its start if it is larger than the cache or the policy declines the rest. */
+hx_status hx_replay(const hx_trace *trace, hx_policy_rule rule, uint64_t capacity_blocks, hx_replay_result *result_out);
+
+#endif

@@ -1,0 +1,171 @@
+#include "plan/trace.h"
+
+#include "base/arith.h"
+#include "base/file.h"
+#include "kvstore/recorder.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+enum { MAX_BLOCKS = 1 << 30, FIRST_CAPACITY = 1024 };
+
+typedef struct reader {
+    hx_trace trace;
+    size_t path_count, path_capacity, request_capacity;
+    uint64_t *ids;         /* of each block */
+    uint32_t *slots;       /* a hash table of block numbers plus one, at most half full */
+    size_t block_capacity; /* half the slots */
+} reader;
+
+static hx_status resize(void *array_pointer, size_t count, size_t item_bytes)
+{
+    void *array;
+    memcpy(&array, array_pointer, sizeof array);
+    array = reallocarray(array, count, item_bytes);
+    if (!array)
+        return HX_FAIL(HX_NO_MEMORY, "the trace does not fit in memory; replay a part of it");
+    memcpy(array_pointer, &array, sizeof array);
+    return HX_OK;
+}
+
+static uint32_t *slot_of(const reader *in, uint32_t parent, uint64_t id)
+{
+    for (uint64_t at = hx_mix(hx_mix(id) + parent);; at++) {
+        uint32_t *slot = &in->slots[at & (2 * in->block_capacity - 1)];
+        if (!*slot || (in->ids[*slot - 1] == id && in->trace.parents[*slot - 1] == parent))
+            return slot;
+    }
+}
+
+static hx_status grow_blocks(reader *in)
+{
+    size_t capacity = HX_MAX(2 * in->block_capacity, (size_t)FIRST_CAPACITY);
+    if (capacity > MAX_BLOCKS)
+        return HX_FAIL(HX_INVALID, "a trace has at most %d different blocks; replay a part of it", MAX_BLOCKS);
+    HX_TRY(resize(&in->ids, capacity, sizeof *in->ids));
+    HX_TRY(resize(&in->trace.parents, capacity, sizeof *in->trace.parents));
+    HX_TRY(resize(&in->slots, 2 * capacity, sizeof *in->slots));
+    memset(in->slots, 0, 2 * capacity * sizeof *in->slots);
+    in->block_capacity = capacity;
+    for (uint32_t block = 0; block < in->trace.block_count; block++)
+        *slot_of(in, in->trace.parents[block], in->ids[block]) = block + 1;
+    return HX_OK;
+}
+
+static hx_status add_block(reader *in, uint32_t parent, uint64_t id)
+{
+    hx_trace *trace = &in->trace;
+    if (trace->block_count == in->block_capacity)
+        HX_TRY(grow_blocks(in));
+    if (in->path_count == in->path_capacity) {
+        in->path_capacity = 2 * in->path_capacity + FIRST_CAPACITY;
+        HX_TRY(resize(&trace->path, in->path_capacity, sizeof *trace->path));
+    }
+    uint32_t *slot = slot_of(in, parent, id);
+    if (!*slot) {
+        in->ids[trace->block_count] = id;
+        trace->parents[trace->block_count] = parent;
+        *slot = ++trace->block_count;
+    }
+    trace->path[in->path_count++] = *slot - 1;
+    return HX_OK;
+}
+
+/* Some tools write a whole number as 512.0. Beyond 2^53 that form has lost digits. */
+static bool read_integer(const json_t *value, json_int_t *integer_out)
+{
+    double real = json_real_value(value);
+    bool whole = json_is_real(value) && real > -0x1p53 && real < 0x1p53 && real == (double)(json_int_t)real;
+    *integer_out = whole ? (json_int_t)real : json_integer_value(value);
+    return whole || json_is_integer(value);
+}
+
+static hx_status add_request(reader *in, const json_t *line)
+{
+    hx_trace *trace = &in->trace;
+    const json_t *ids = json_object_get(line, "hash_ids");
+    json_int_t tokens, id;
+    if (!json_is_object(line))
+        return HX_FAIL(HX_INVALID, "a request must be a JSON object, one on each line");
+    if (!read_integer(json_object_get(line, "input_length"), &tokens) || tokens < 0 || tokens > UINT32_MAX)
+        return HX_FAIL(HX_INVALID, "input_length must be a whole number of tokens");
+    if (!json_is_array(ids))
+        return HX_FAIL(HX_INVALID, "hash_ids must be an array of integers");
+    hx_trace_request request = {in->path_count, (uint32_t)(tokens / HX_TRACE_BLOCK_TOKENS), (uint32_t)tokens};
+    if (json_array_size(ids) < request.blocks)
+        return HX_FAIL(HX_INVALID, "input_length %lld needs %u hash_ids, one for each %d tokens, but there are %zu",
+                       tokens, request.blocks, HX_TRACE_BLOCK_TOKENS, json_array_size(ids));
+    for (size_t depth = 0; depth < json_array_size(ids); depth++) {
+        if (!read_integer(json_array_get(ids, depth), &id))
+            return HX_FAIL(HX_INVALID, "hash_ids[%zu] must be an integer", depth);
+        if (depth < request.blocks)
+            HX_TRY(add_block(in, depth ? trace->path[in->path_count - 1] : HX_TRACE_NO_PARENT, (uint64_t)id));
+    }
+    if (trace->request_count == in->request_capacity) {
+        in->request_capacity = 2 * in->request_capacity + FIRST_CAPACITY;
+        HX_TRY(resize(&trace->requests, in->request_capacity, sizeof *trace->requests));
+    }
+    trace->requests[trace->request_count++] = request;
+    trace->longest_blocks = HX_MAX(trace->longest_blocks, request.blocks);
+    trace->input_tokens += (uint64_t)tokens;
+    return HX_OK;
+}
+
+static hx_status add_line(reader *in, const char *text, size_t length)
+{
+    /* Files that were joined may have a mark on any line. */
+    size_t start = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
+    if (start + strspn(text + start, " \t\r\n") == length)
+        return HX_OK;
+    json_error_t error;
+    json_t *line = json_loadb(text + start, length - start, JSON_ALLOW_NUL, &error);
+    if (!line)
+        return HX_FAIL(HX_INVALID, "%s; a trace is UTF-8 with one JSON object on each line", error.text);
+    hx_status status = add_request(in, line);
+    json_decref(line);
+    return status;
+}
+
+static hx_status read_lines(reader *in, FILE *file, const char *path)
+{
+    char *text = NULL;
+    size_t capacity = 0, number = 0;
+    hx_status status = HX_OK;
+    for (ssize_t length; status == HX_OK && (length = getline(&text, &capacity, file)) >= 0; number++)
+        status = add_line(in, text, (size_t)length);
+    if (status != HX_OK)
+        hx_error_set("%s, line %zu: %s", path, number, hx_last_error());
+    else if (!feof(file))
+        status = hx_file_fail("read", path);
+    else if (!in->trace.request_count)
+        status = HX_FAIL(HX_INVALID, "%s has no requests; a trace has one JSON object on each line", path);
+    free(text);
+    return status;
+}
+
+hx_status hx_trace_read(const char *path, hx_trace *trace_out)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return hx_file_fail("open", path);
+    reader in = {0};
+    hx_status status = read_lines(&in, file, path);
+    fclose(file);
+    free(in.ids);
+    free(in.slots);
+    if (status == HX_OK)
+        *trace_out = in.trace;
+    else
+        hx_trace_free(&in.trace);
+    return status;
+}
+
+void hx_trace_free(hx_trace *trace)
+{
+    free(trace->requests);
+    free(trace->path);
+    free(trace->parents);
+}
