@@ -10,6 +10,7 @@ add_library(hx_rpc STATIC
   transport/canceller.c
   transport/channel.c
   transport/core.c
+  transport/idler.c
   transport/listener.c
   transport/stuck_socket.c
   wire.c

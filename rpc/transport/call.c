@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/hex.h"
 #include "rpc/transport/core.h"
+#include "rpc/transport/idler.h"
 #include "rpc/transport/stuck_socket.h"
 
 #include <grpc/support/alloc.h>
@@ -98,6 +99,8 @@ int64_t hx_call_step_deadline(const hx_call *call)
 
 static grpc_event next_event(hx_call *call, int64_t deadline_ns)
 {
+    if (call->is_client)
+        hx_idler_step_aside();
     grpc_event event = grpc_completion_queue_next(call->queue, hx_core_time(deadline_ns), NULL);
     call->closed |= event.type == GRPC_OP_COMPLETE && event.tag == &call->closed;
     return event;

@@ -2,6 +2,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "rpc/transport/core.h"
+#include "rpc/transport/idler.h"
 
 #include <grpc/grpc_security.h>
 #include <pthread.h>
@@ -14,8 +15,6 @@ struct hx_channel {
     int64_t stall_ms;
     pthread_mutex_t mutex; /* guards `core` */
     grpc_channel *core;
-    grpc_completion_queue *idle_queue;
-    pthread_t poller;
 };
 
 static grpc_channel *create_core(const hx_address *address)
@@ -38,47 +37,31 @@ static grpc_channel *create_core(const hx_address *address)
     return core;
 }
 
-/* gRPC reads its sockets only while some thread waits on a queue. Without this one, a client between calls would miss
- * that the server has restarted, and would look frozen to a server that is still sending for a cancelled call. */
-static void *poll_sockets(void *idle_queue)
-{
-    grpc_completion_queue_next(idle_queue, hx_core_time(INT64_MAX), NULL);
-    return NULL;
-}
-
-static void destroy(hx_channel *channel)
-{
-    grpc_channel_destroy(channel->core);
-    hx_core_destroy_queue(channel->idle_queue);
-    pthread_mutex_destroy(&channel->mutex);
-    free(channel);
-    grpc_shutdown();
-}
-
 hx_status hx_channel_open(const hx_address *address, int64_t stall_ms, hx_channel **channel_out)
 {
     hx_channel *channel = malloc(sizeof *channel);
     if (!channel)
         return HX_OUT_OF_MEMORY();
-    grpc_init();
-    *channel = (hx_channel){.address = *address,
-                            .stall_ms = stall_ms,
-                            .mutex = PTHREAD_MUTEX_INITIALIZER,
-                            .core = create_core(address),
-                            .idle_queue = grpc_completion_queue_create_for_next(NULL)};
-    if (pthread_create(&channel->poller, NULL, poll_sockets, channel->idle_queue) != 0) {
-        destroy(channel);
-        return HX_FAIL(HX_NO_MEMORY, "cannot start the client's thread");
+    hx_core_init();
+    hx_status status = hx_idler_hold();
+    if (status != HX_OK) {
+        free(channel);
+        grpc_shutdown();
+        return status;
     }
+    *channel = (hx_channel){
+        .address = *address, .stall_ms = stall_ms, .mutex = PTHREAD_MUTEX_INITIALIZER, .core = create_core(address)};
     *channel_out = channel;
     return HX_OK;
 }
 
 void hx_channel_close(hx_channel *channel)
 {
-    grpc_completion_queue_shutdown(channel->idle_queue);
-    pthread_join(channel->poller, NULL);
-    destroy(channel);
+    hx_idler_release();
+    grpc_channel_destroy(channel->core);
+    pthread_mutex_destroy(&channel->mutex);
+    free(channel);
+    grpc_shutdown();
 }
 
 hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
@@ -88,6 +71,8 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
     if (!call)
         return HX_OUT_OF_MEMORY();
     call->deadline_ns = deadline_ns;
+    /* The connection may have closed since anybody last looked. */
+    grpc_completion_queue_next(call->queue, hx_core_time(0), NULL);
     grpc_slice path = grpc_slice_from_copied_string(method);
     pthread_mutex_lock(&channel->mutex);
     /* A channel that is backing off fails calls unseen, even if the server is back. A new one tries at once. */

@@ -12,6 +12,22 @@ void hx_transport_silence(void)
     setenv("GRPC_VERBOSITY", "NONE", 0);
 }
 
+/* gRPC allocates and frees its read buffers all the time. glibc would return them to the kernel, and the page faults
+ * of getting them back would halve a stream's speed. Once it has seen a block this large freed, it keeps up to twice
+ * as much. Unlike mallopt, this overrides no setting of the program's. */
+static void keep_read_buffers(void)
+{
+    enum { LESSON_BYTES = 8 << 20 };
+    void *volatile block = malloc(LESSON_BYTES);
+    free(block);
+}
+
+void hx_core_init(void)
+{
+    keep_read_buffers();
+    grpc_init();
+}
+
 gpr_timespec hx_core_time(int64_t deadline_ns)
 {
     if (deadline_ns == INT64_MAX)

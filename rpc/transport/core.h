@@ -47,6 +47,8 @@ void hx_call_watch(hx_call *call);
 void hx_canceller_add(hx_canceller *canceller, hx_call *call);
 void hx_canceller_remove(hx_call *call);
 
+/* grpc_init, which grpc_shutdown undoes. */
+void hx_core_init(void);
 gpr_timespec hx_core_time(int64_t deadline_ns);
 void hx_core_destroy_queue(grpc_completion_queue *queue);
 

@@ -65,7 +65,7 @@ hx_status hx_listener_open(const hx_listener_options *options, hx_listener **lis
     hx_listener *listener = malloc(sizeof *listener);
     if (!listener)
         return HX_OUT_OF_MEMORY();
-    grpc_init();
+    hx_core_init();
     *listener = (hx_listener){.options = *options,
                               .core = create_core(options),
                               .arrivals = grpc_completion_queue_create_for_next(NULL),
