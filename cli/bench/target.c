@@ -10,8 +10,8 @@
 /* A store in `parent` is never opened or changed. */
 static hx_status add_scratch(hx_bench_target *target, const char *parent)
 {
-    if (target->drives == HX_BENCH_MAX_DRIVES)
-        return HX_FAIL(HX_INVALID, "give --data-dir at most %d times", HX_BENCH_MAX_DRIVES);
+    if (target->drives == HX_MAX_DRIVES)
+        return HX_FAIL(HX_INVALID, "give --data-dir at most %d times", HX_MAX_DRIVES);
     hx_path *dir = &target->scratch[target->drives];
     struct statvfs volume;
     HX_TRY(hx_dir_create(parent, 0700));
@@ -33,9 +33,9 @@ hx_status hx_bench_target_open(const hx_options *options, bool with_scratch, hx_
     snprintf(target->address.text, sizeof target->address.text, "%s", hx_option_text(options, HX_OPT_SERVER));
     if (!with_scratch)
         return HX_OK;
-    if (hx_option_given(options, HX_OPT_DATA_DIR))
-        return add_scratch(target, hx_option_text(options, HX_OPT_DATA_DIR));
-    if (!target->own) /* nothing says which drive that server uses */
+    for (size_t i = 0; i < hx_option_number(options, HX_OPT_DATA_DIR); i++)
+        HX_TRY(add_scratch(target, hx_option_item(options, HX_OPT_DATA_DIR, i)));
+    if (target->drives || !target->own) /* nothing else says which drive the user's server has */
         return HX_OK;
     hx_path cache;
     HX_TRY(hx_path_in_cache("helixkv", &cache));
@@ -57,7 +57,7 @@ hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_b
         return HX_OK;
     hx_child_end(&target->server, SIGTERM);
     char budgets[HX_LEVELS][48];
-    const char *flags[4 + HX_LEVELS + 2 * HX_BENCH_MAX_DRIVES + 1] = {
+    const char *flags[4 + HX_LEVELS + 2 * HX_MAX_DRIVES + 1] = {
         "--io", hx_option_text(target->options, HX_OPT_IO), "--device", hx_option_text(target->options, HX_OPT_DEVICE)};
     size_t count = 4;
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
@@ -92,22 +92,23 @@ hx_status hx_bench_connect(const hx_bench_target *target, bool grpc_only, hx_cli
 static hx_status keep_metric(void *user, const char *name, uint64_t value)
 {
     hx_bench_stats *stats = user;
-#define KEEP(text, field, place)                                                                                       \
-    if (!strcmp(text, #field))                                                                                         \
-    stats->place = value
-    KEEP(name, disk_read_bytes, disk_read_bytes);
-    KEEP(name, disk_written_bytes, disk_written_bytes);
-    KEEP(name, disk_admitted_bytes, disk_admitted_bytes);
-    KEEP(name, dropped_writes, dropped_writes);
+    if (!strcmp(name, "disk_read_bytes"))
+        stats->disk_read_bytes = value;
+    if (!strcmp(name, "disk_written_bytes"))
+        stats->disk_written_bytes = value;
+    if (!strcmp(name, "disk_admitted_bytes"))
+        stats->disk_admitted_bytes = value;
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
         size_t length = strlen(hx_level_name(level));
-        if (strncmp(name, hx_level_name(level), length) != 0 || name[length] != '_')
+        if (strncmp(name, hx_level_name(level), length) != 0)
             continue;
-        KEEP(name + length + 1, capacity_bytes, capacity_bytes[level]);
-        KEEP(name + length + 1, hit_blocks, hit_blocks[level]);
-        KEEP(name + length + 1, evicted_blocks, evicted_blocks[level]);
+        if (!strcmp(name + length, "_capacity_bytes"))
+            stats->capacity_bytes[level] = value;
+        if (!strcmp(name + length, "_hit_blocks"))
+            stats->hit_blocks[level] = value;
+        if (!strcmp(name + length, "_evicted_blocks"))
+            stats->evicted_blocks[level] = value;
     }
-#undef KEEP
     return HX_OK;
 }
 

@@ -8,14 +8,12 @@
 #include "helixkv/client.h"
 #include "kvstore/store.h"
 
-enum { HX_BENCH_MAX_DRIVES = 32 };
-
 typedef struct hx_bench_target {
     const hx_options *options;
     bool own;
     hx_child server;
     hx_address_text address;
-    hx_path scratch[HX_BENCH_MAX_DRIVES]; /* a new directory in each --data-dir */
+    hx_path scratch[HX_MAX_DRIVES]; /* a new directory in each --data-dir */
     uint32_t drives;
     uint64_t free_bytes; /* what can be striped over them */
 } hx_bench_target;
@@ -23,7 +21,7 @@ typedef struct hx_bench_target {
 /* The server's counters that matter here. */
 typedef struct hx_bench_stats {
     uint64_t capacity_bytes[HX_LEVELS], hit_blocks[HX_LEVELS], evicted_blocks[HX_LEVELS];
-    uint64_t disk_read_bytes, disk_written_bytes, disk_admitted_bytes, dropped_writes;
+    uint64_t disk_read_bytes, disk_written_bytes, disk_admitted_bytes;
 } hx_bench_stats;
 
 /* Close the target even if this fails. */

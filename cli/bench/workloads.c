@@ -126,10 +126,10 @@ static hx_status attribute_puts(trial *run)
     hx_bench_stats now;
     HX_TRY(hx_bench_stats_read(run->session.control, &now));
     uint64_t written = now.disk_written_bytes - run->mark.disk_written_bytes;
-    uint64_t dropped = (now.dropped_writes - run->mark.dropped_writes) * run->job->block_bytes;
-    run->puts.bytes = HX_MIN(run->puts.bytes - HX_MIN(dropped, run->puts.bytes), written);
-    if (run->puts.bytes)
-        run->job->result.write_amplification = (double)written / (double)run->puts.bytes;
+    uint64_t admitted = now.disk_admitted_bytes - run->mark.disk_admitted_bytes;
+    run->puts.bytes = HX_MIN(run->puts.bytes, admitted);
+    if (admitted)
+        run->job->result.write_amplification = (double)written / (double)admitted;
     run->job->result.tier_full = now.evicted_blocks[HX_DISK] > run->mark.evicted_blocks[HX_DISK];
     return HX_OK;
 }

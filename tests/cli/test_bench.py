@@ -58,6 +58,13 @@ def test_any_block_size_works(helixkv, size, total, block_bytes):
     assert (report["block_bytes"], report["tier"]) == (block_bytes, "disk")
 
 
+def test_several_drives_are_striped(helixkv):
+    second = helixkv.directory / "second"
+    report = bench(helixkv, "disk", "--block-size", "64KiB", "--total", "16MiB", "--data-dir", second)
+    assert (report["tier"], report["disk"]["drives"]) == ("disk", 2)
+    assert not scratch_of(helixkv) and not list(second.iterdir())
+
+
 def test_a_sweep_varies_what_was_not_given(helixkv):
     text = helixkv.run("bench", "store", "--path", "disk", "--total", "8MiB").stdout
     rows = [line.split("|")[0].split() for line in text.splitlines() if line.startswith("disk ")]
