@@ -22,7 +22,7 @@
 
 #define NAMES_METADATA_BYTES (4 * HX_MIB) /* below this, more slack would cost namespaces */
 #define MAX_SLACK_BYTES (8 * HX_MIB)
-enum { METADATA_SHARE = 32, SLACK_SHARE = 8, DEFAULT_SHARE_OF_FREE = 10 };
+enum { METADATA_SHARE = 32, SLACK_SHARE = 32, DEFAULT_SHARE_OF_FREE = 10 };
 
 static uint32_t count_dirs(const char *const *data_dirs)
 {

@@ -1,6 +1,7 @@
 #include "kvstore/reader.h"
 
 #include "base/log.h"
+#include "base/time_slice.h"
 #include "gpu/pages.h"
 #include "kvstore/format.h"
 #include "kvstore/run.h"
@@ -437,6 +438,7 @@ static void work(hx_reader *reader, disk_read *completed)
 static void *serve(void *argument)
 {
     hx_reader *reader = argument;
+    hx_time_slice_set(HX_SLICE_SHORT_US);
     pthread_mutex_lock(&reader->mutex);
     while (!reader->stopping || !hx_list_empty(&reader->jobs)) {
         if (hx_list_empty(&reader->new_jobs) && hx_list_empty(&reader->completions) && !reader->hurried) {

@@ -1,6 +1,7 @@
 #include "kvstore/writer.h"
 
 #include "base/log.h"
+#include "base/time_slice.h"
 #include "kvstore/chain.h"
 #include "kvstore/compaction.h"
 #include "kvstore/disk.h"
@@ -33,7 +34,7 @@ struct hx_writer {
     int64_t compact_from_ns;  /* after a round that failed */
     int64_t blocked_until_ns; /* reads are in the way of the queue, which is dropped then; or 0 */
     bool hurried, stopping;
-    unsigned compactions; /* rounds since a draft last had its turn */
+    unsigned compactions;   /* rounds since a draft last had its turn */
     bool stalled;           /* the flying drafts have been abandoned */
     bool gathering;         /* the thread is reading a draft's blocks */
     bool staging_condemned; /* a device that was given up for hung may yet write to it */
@@ -419,6 +420,7 @@ static bool advance_queue(hx_writer *writer, int64_t *wake_ns)
 static void *serve(void *argument)
 {
     hx_writer *writer = argument;
+    hx_time_slice_set(HX_SLICE_LONG_US);
     hx_store *store = writer->store;
     hx_store_lock(store);
     for (;;) {

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "base/time_slice.h"
 #include "tiers/io_queue.h"
 
 #include <errno.h>
@@ -88,6 +89,7 @@ static void *serve_pool(void *argument)
 {
     disk_tier *disk = argument;
     bool closing;
+    hx_time_slice_set(HX_SLICE_SHORT_US);
     for (hx_io_request request; pop(disk, true, &request, &closing);)
         while (!settle(disk, &request, perform(disk->fd, &request)))
             continue;
@@ -114,6 +116,7 @@ static void *serve_ring(void *argument)
     disk_tier *disk = argument;
     hx_io_request *idle[HX_COUNT(disk->requests)];
     size_t idle_count = 0;
+    hx_time_slice_set(HX_SLICE_SHORT_US);
     for (; idle_count < HX_COUNT(idle); idle_count++)
         idle[idle_count] = &disk->requests[idle_count];
     for (bool closing = false, listening = false;;) {
