@@ -5,7 +5,7 @@ find_library(ROCKSDB rocksdb REQUIRED)
 
 add_library(hx_kvstore STATIC chain.c compaction.c data_dirs.c disk.c draft.c eviction.c format.c journal.c key.c lease.c load.c namespace.c
                               partial.c policy.c prefix_index.c put.c reader.c recovery.c resident.c run.c run_index.c
-                              placement.c sequence.c store.c write_budget.c writer.c)
+                              placement.c pool.c sequence.c store.c write_budget.c writer.c)
 target_sources(hx_kvstore PRIVATE policy_history.c policy_odds.c policy_tree.c recorder.c turn.c)
 target_link_libraries(hx_kvstore PUBLIC hx_tiers PRIVATE PkgConfig::KVSTORE ${ROCKSDB} m)
 

@@ -93,6 +93,7 @@ const hx_namespace_spec *hx_chain_spec(const hx_chain *chain)
 
 hx_block *hx_chain_block(const hx_chain *chain, size_t depth)
 {
+    hx_index_expect(chain->store, &chain->keys[depth + 1], hx_chain_blocks(chain) - depth);
     /* A chain that outlived its namespace must not see the blocks of a new one with the same spec. */
     return chain->space->names ? hx_index_find(chain->store, &chain->keys[depth + 1]) : NULL;
 }

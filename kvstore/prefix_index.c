@@ -1,16 +1,25 @@
 #include "kvstore/prefix_index.h"
 
+#include "gpu/pages.h"
 #include "kvstore/eviction.h"
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
 
-#include <stdlib.h>
+static size_t table_bytes(const hx_store *store)
+{
+    return (store->options.max_blocks + 1) * sizeof(hx_block *);
+}
 
-enum { FIRST_BUCKETS = 1024 };
+hx_status hx_index_init(hx_store *store)
+{
+    store->index = (hx_index){.bucket_count = 1, .blocks.item_bytes = sizeof(hx_block)};
+    return hx_pages_map(table_bytes(store), (void **)&store->index.buckets);
+}
 
 static hx_block **bucket_of(const hx_index *index, uint64_t key_prefix)
 {
-    return &index->buckets[key_prefix & (index->bucket_count - 1)];
+    uint64_t bucket = key_prefix & index->mask;
+    return &index->buckets[bucket < index->bucket_count ? bucket : bucket & index->mask >> 1];
 }
 
 static void link_block(hx_index *index, hx_block *block)
@@ -20,26 +29,35 @@ static void link_block(hx_index *index, hx_block *block)
     *bucket = block;
 }
 
-static hx_status grow(hx_index *index)
+/* The new bucket takes half of the keys that one older bucket had. */
+static void grow(hx_index *index)
 {
-    hx_index larger = {.bucket_count = HX_MAX(2 * index->bucket_count, (size_t)FIRST_BUCKETS)};
-    larger.buckets = calloc(larger.bucket_count, sizeof *larger.buckets);
-    if (!larger.buckets)
-        return HX_OUT_OF_MEMORY();
-    for (size_t i = 0; i < index->bucket_count; i++) {
-        for (hx_block *block = index->buckets[i], *next; block; block = next) {
-            next = block->next_in_bucket;
-            link_block(&larger, block);
-        }
+    index->mask |= index->bucket_count;
+    hx_block **shared = bucket_of(index, index->bucket_count), *block = *shared;
+    *shared = NULL;
+    index->bucket_count++;
+    for (hx_block *next; block; block = next) {
+        next = block->next_in_bucket;
+        link_block(index, block);
     }
-    free(index->buckets);
-    *index = larger;
-    return HX_OK;
+    __builtin_prefetch(shared[1]); /* the next to be split */
+}
+
+void hx_index_expect(const hx_store *store, const hx_key *keys, size_t count)
+{
+    enum { STEP = 6 };
+    if (count > 3 * (size_t)STEP)
+        __builtin_prefetch(bucket_of(&store->index, hx_key_prefix(keys + 3 * (size_t)STEP)));
+    if (count > 2 * (size_t)STEP)
+        __builtin_prefetch(*bucket_of(&store->index, hx_key_prefix(keys + 2 * (size_t)STEP)));
+    const hx_block *first = count > STEP ? *bucket_of(&store->index, hx_key_prefix(keys + STEP)) : NULL;
+    if (first)
+        __builtin_prefetch(first->next_in_bucket);
 }
 
 hx_block *hx_index_find(const hx_store *store, const hx_key *key)
 {
-    hx_block *block = store->index.buckets ? *bucket_of(&store->index, hx_key_prefix(key)) : NULL;
+    hx_block *block = *bucket_of(&store->index, hx_key_prefix(key));
     while (block && !hx_key_equal(&block->key, key))
         block = block->next_in_bucket;
     return block;
@@ -78,11 +96,11 @@ hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, 
     if (store->counters.blocks >= store->options.max_blocks)
         HX_TRY(make_room(store, parent));
     if (store->counters.blocks >= store->index.bucket_count)
-        HX_TRY(grow(&store->index));
-    hx_block *block = malloc(sizeof *block);
+        grow(&store->index);
+    hx_block *block = hx_pool_take(&store->index.blocks);
     if (!block)
         return HX_OUT_OF_MEMORY();
-    *block = (hx_block){.key = *key, .parent = hx_key_prefix(parent), .space = space, .depth = (uint32_t)depth};
+    *block = (hx_block){.key = *key, .parent = hx_key_prefix(parent), .depth = (uint32_t)depth};
     link_block(&store->index, block);
     store->counters.blocks++;
     space->blocks++;
@@ -90,7 +108,7 @@ hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, 
     return HX_OK;
 }
 
-void hx_index_prune(hx_store *store, hx_block *block)
+void hx_index_prune(hx_store *store, hx_namespace *space, hx_block *block)
 {
     if (block->in[HX_DEVICE] || block->in[HX_DRAM] || block->run)
         return;
@@ -101,8 +119,8 @@ void hx_index_prune(hx_store *store, hx_block *block)
         place = &(*place)->next_in_bucket;
     *place = block->next_in_bucket;
     store->counters.blocks--;
-    block->space->blocks--;
-    free(block);
+    space->blocks--;
+    hx_pool_give_back(&store->index.blocks, block);
 }
 
 void hx_index_delete(hx_store *store, hx_block *block)
@@ -117,13 +135,18 @@ void hx_index_delete(hx_store *store, hx_block *block)
         hx_resident_detach(store, in_dram);
 }
 
+static const hx_namespace *space_of(const hx_block *block)
+{
+    return block->run ? block->run->space : block->in[block->in[HX_DRAM] ? HX_DRAM : HX_DEVICE]->space;
+}
+
 /* NULL is every namespace. */
 static void delete_blocks_of(hx_store *store, const hx_namespace *space)
 {
     for (size_t i = 0; i < store->index.bucket_count; i++) {
         for (hx_block *block = store->index.buckets[i], *next; block; block = next) {
             next = block->next_in_bucket;
-            if (!space || block->space == space)
+            if (!space || space_of(block) == space)
                 hx_index_delete(store, block);
         }
     }
@@ -137,8 +160,11 @@ void hx_index_delete_namespace(hx_store *store, const hx_namespace *space)
 
 void hx_index_destroy(hx_store *store)
 {
+    if (!store->index.buckets)
+        return;
     delete_blocks_of(store, NULL);
-    free(store->index.buckets);
+    hx_pages_unmap(store->index.buckets, table_bytes(store));
+    hx_pool_destroy(&store->index.blocks);
 }
 
 hx_level hx_block_level(const hx_block *block)

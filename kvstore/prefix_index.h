@@ -4,14 +4,17 @@
 
 #include "kvstore/state.h"
 
+hx_status hx_index_init(hx_store *store);
 hx_block *hx_index_find(const hx_store *store, const hx_key *key);
+/* At each step of a walk over `keys`: starts the memory reads that finding the next ones will need. */
+void hx_index_expect(const hx_store *store, const hx_key *keys, size_t count);
 /* NULL for a first block, or if the parent is absent. It goes by a prefix of the key, so it is only for eviction. */
 hx_block *hx_index_parent(const hx_store *store, const hx_block *child);
 /* Adds a key that is absent, evicting if the index is at its cap. The caller gives the block a copy at once. */
 hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, const hx_key *parent, size_t depth,
                        hx_block **block_out);
 /* Frees the block if no tier holds it any more. */
-void hx_index_prune(hx_store *store, hx_block *block);
+void hx_index_prune(hx_store *store, hx_namespace *space, hx_block *block);
 /* Takes the block out of every tier. */
 void hx_index_delete(hx_store *store, hx_block *block);
 void hx_index_delete_namespace(hx_store *store, const hx_namespace *space);

@@ -142,6 +142,7 @@ static hx_status index_run(recovery *state, const found_run *found)
     hx_status status = fetch_header(store->disk, found, &layout, header);
     state->lost_runs += status != HX_OK;
     for (uint32_t slot = 0; status == HX_OK && slot < run->slots; slot++) {
+        hx_index_expect(store, &header->keys[slot], run->slots - slot);
         if (!(found->record.live >> slot & 1))
             continue;
         /* Of two copies the newer is the one to trust: the older was on its way out. */

@@ -66,7 +66,7 @@ static void destroy(hx_store *store, hx_resident *resident, uint32_t shards)
             hx_extents_give_back(&shard_tier(store, resident, shard)->extents, resident->shards[shard], bytes);
     }
     hx_namespace_release(resident->space);
-    free(resident);
+    hx_pool_give_back(&store->residents[resident->level], resident);
 }
 
 /* Memory that is pinned but has no block is invisible to the policy, and will come back. */
@@ -109,7 +109,8 @@ hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
 {
     hx_store *store = room->chain->store;
     uint32_t shards = shard_count(store, room->level);
-    hx_resident *resident = calloc(1, sizeof *resident + shards * sizeof(uint64_t));
+    store->residents[room->level].item_bytes = sizeof(hx_resident) + shards * sizeof(uint64_t);
+    hx_resident *resident = hx_pool_take(&store->residents[room->level]);
     if (!resident)
         return HX_OUT_OF_MEMORY();
     resident->space = hx_namespace_hold(room->chain->space);
@@ -188,7 +189,7 @@ void hx_resident_detach(hx_store *store, hx_resident *resident)
     store->counters.levels[resident->level].blocks--;
     block->in[resident->level] = NULL;
     resident->block = NULL;
-    hx_index_prune(store, block);
+    hx_index_prune(store, resident->space, block);
     if (resident->pins)
         store->private_residents[resident->level]++;
     else

@@ -125,7 +125,7 @@ void hx_run_detach(hx_store *store, hx_block *block)
     hx_eviction_remove(store, block, HX_DISK);
     set_slot(store, run, block->slot, NULL);
     block->run = NULL;
-    hx_index_prune(store, block);
+    hx_index_prune(store, run->space, block);
     hx_journal_run(store, run);
     free_if_unused(store, run);
 }

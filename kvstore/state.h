@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "kvstore/policy.h"
+#include "kvstore/pool.h"
 #include "kvstore/store.h"
 #include "tiers/tier.h"
 
@@ -39,13 +40,13 @@ typedef struct hx_resident {
     hx_block *block;
     hx_namespace *space;
     hx_load *load; /* while that is filling it */
-    hx_level level;
-    bool failed;    /* its load did */
-    bool condemned; /* a device that was given up for hung may yet write here, so it is never reused */
     uint32_t pins;
-    uint32_t first_memory; /* its shards lie in consecutive ones */
-    uint32_t layers;       /* fewer than a block's only in a lease's private copy of some */
-    uint64_t shards[];     /* offsets: one in DRAM, and one for each TPA rank on devices */
+    unsigned layers : 14; /* fewer than a block's only in a lease's private copy of some */
+    hx_level level : 2;
+    uint8_t first_memory; /* its shards lie in consecutive ones */
+    bool failed : 1;      /* its load did */
+    bool condemned : 1;   /* a device that was given up for hung may yet write here, so it is never reused */
+    uint64_t shards[];    /* offsets: one in DRAM, and one for each TPA rank on devices */
 } hx_resident;
 
 /* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
@@ -71,7 +72,6 @@ struct hx_block {
     hx_key key;
     uint64_t parent; /* the prefix of its key */
     hx_block *next_in_bucket;
-    hx_namespace *space;
     hx_resident *in[HX_DISK];
     hx_run *run;
     hx_policy_node on_disk;
@@ -80,9 +80,12 @@ struct hx_block {
     bool dirty; /* queued for the disk, or on its way there */
 };
 
+/* A hash table that grows a bucket at a time, so that it never pauses and has one bucket a block. */
 typedef struct hx_index {
-    hx_block **buckets;
+    hx_block **buckets; /* room for the most that there may be, backed as it is used */
     size_t bucket_count;
+    uint64_t mask; /* the lowest that covers them */
+    hx_pool blocks;
 } hx_index;
 
 typedef struct hx_level_counters {
@@ -118,6 +121,7 @@ struct hx_store {
     size_t name_count;
     hx_link partials; /* blocks that slices are still filling */
     size_t partial_count;
+    hx_pool residents[HX_DISK];
     size_t private_residents[HX_DISK];
     size_t running_loads;
     hx_store_counters counters;

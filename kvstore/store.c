@@ -141,6 +141,7 @@ static hx_status open_dram(hx_store *store)
 static hx_status open_tiers(hx_store *store)
 {
     const hx_store_options *options = &store->options;
+    HX_TRY(hx_index_init(store));
     /* The disk comes first, as a locked directory is the likeliest failure and device memory the slowest to get. */
     if (options->disk_bytes)
         HX_TRY(hx_disk_open(store));
@@ -219,6 +220,8 @@ void hx_store_close(hx_store *store)
     hx_disk_close(store);
     hx_index_destroy(store);
     hx_names_destroy(store);
+    for (size_t level = 0; level < HX_COUNT(store->residents); level++)
+        hx_pool_destroy(&store->residents[level]);
     hx_turns_destroy(store);
     hx_recorder_close(store->recorder);
     free(store->history);
