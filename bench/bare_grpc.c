@@ -8,6 +8,7 @@
 #include <grpc/byte_buffer_reader.h>
 #include <grpc/grpc.h>
 #include <grpc/grpc_security.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -194,6 +195,9 @@ int main(int argc, char **argv)
         fputs("usage: bare_grpc WORKING_SET, of at least 4MiB\n", stderr);
         return 2;
     }
+    /* Or glibc returns gRPC's read buffers to the kernel, and faulting them in again halves the speed. */
+    mallopt(M_MMAP_THRESHOLD, 16 << 20);
+    mallopt(M_TRIM_THRESHOLD, 64 << 20);
     int ends[2], port;
     require(pipe(ends) == 0, "create a pipe");
     pid_t server = fork();

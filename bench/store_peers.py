@@ -24,7 +24,7 @@ REDIS_BUFFER_VALUES = 64  # as many as one of our requests brings
 def output_of(*command: object) -> str:
     result = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
     if result.returncode:
-        sys.exit(f"{Path(str(command[0])).name} failed: {result.stderr or result.stdout}")
+        sys.exit(f"{' '.join(result.args)} failed: {result.stderr or result.stdout}")
     return result.stdout
 
 
@@ -45,7 +45,9 @@ class Fio:
         self.gb_per_s("write")
 
     def _jobs(self, *flags: str) -> Any:
-        text = output_of("fio", "--output-format=json", "--ioengine=libaio", *self.flags, *flags)
+        # Buffers in huge pages, as the store has. With small ones, a drive may take a request only in pieces.
+        fio = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "fio"]
+        text = output_of(*fio, "--output-format=json", "--ioengine=libaio", *self.flags, *flags)
         return json.loads(text[text.index("{") :])["jobs"]
 
     def gb_per_s(self, direction: str) -> float:
