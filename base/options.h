@@ -67,6 +67,13 @@ typedef enum hx_option {
     HX_OPT_DATA,
     HX_OPT_DURABLE,
     HX_OPT_OUT,
+    HX_OPT_BLOCK_RANGE,
+    HX_OPT_LAYER_RANGE,
+    HX_OPT_HEAD_RANGE,
+    HX_OPT_WRITE_ID,
+    HX_OPT_BY_LAYER,
+    HX_OPT_CONNECTIONS,
+    HX_OPT_GRPC_ONLY,
     HX_OPT_FIRST_BLOCK,
     HX_OPTION_COUNT
 } hx_option;

@@ -1,7 +1,7 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 
 add_executable(helixkv delete.c demo.c demo_stage.c generate.c get.c help.c main.c namespace.c output.c output_file.c
-                       prompt.c put.c remote.c runtime.c serve.c stats.c store_options.c token_file.c tokenize.c
+                       prefetch.c prompt.c put.c remote.c runtime.c serve.c stats.c store_options.c token_file.c tokenize.c
                        topology.c topology_json.c topology_text.c)
 target_sources(helixkv PRIVATE bench/crew.c bench/limits.c bench/pattern.c bench/plan.c bench/report.c bench/session.c
                                bench/target.c bench/workloads.c bench_store.c child.c)

@@ -24,6 +24,7 @@ extern const hx_command hx_namespace_show_command;
 extern const hx_command hx_namespace_delete_command;
 extern const hx_command hx_put_command;
 extern const hx_command hx_get_command;
+extern const hx_command hx_prefetch_command;
 extern const hx_command hx_delete_command;
 extern const hx_command hx_stats_command;
 extern const hx_command hx_bench_store_command;
@@ -42,6 +43,7 @@ static const hx_command *const commands[] = {
     &hx_namespace_delete_command,
     &hx_put_command,
     &hx_get_command,
+    &hx_prefetch_command,
     &hx_delete_command,
     &hx_stats_command,
     &hx_bench_store_command,

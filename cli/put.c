@@ -27,37 +27,38 @@ static hx_status read_data(void *user, uint64_t offset, void *bytes, size_t size
     return hx_file_read_at(file->fd, file->path, bytes, size, offset);
 }
 
-/* Gives the tokens in whole blocks, if the file is the size of those blocks. */
+/* Gives the tokens up to the end of the last block, if the file is the size of the blocks. */
 static hx_status check_size(const hx_remote *remote, data_file *file, uint64_t *whole_tokens_out)
 {
     struct stat info;
     if (fstat(file->fd, &info) != 0 || !S_ISREG(info.st_mode))
         return HX_FAIL(HX_INVALID, "--data %s is not a regular file, so its size cannot be checked", file->path);
     file->size_bytes = (uint64_t)info.st_size;
-    hx_client_namespace space = {.struct_size = sizeof space};
-    HX_TRY(hx_client_get_namespace(remote->client, remote->chain.namespace_name, &space));
-    uint64_t blocks = remote->chain.token_count / space.block_tokens;
-    if (file->size_bytes != blocks * space.block_bytes)
+    hx_remote_size part;
+    HX_TRY(hx_remote_measure(remote, &part));
+    if (file->size_bytes != part.blocks * part.block_bytes)
         return HX_FAIL(HX_INVALID,
                        "%s has %" PRIu64 " bytes, but %zu tokens need %" PRIu64 ": %" PRIu64
                        " whole blocks of %u tokens and %" PRIu64 " bytes; check the namespace's geometry",
-                       file->path, file->size_bytes, remote->chain.token_count, blocks * space.block_bytes, blocks,
-                       space.block_tokens, space.block_bytes);
-    *whole_tokens_out = blocks * space.block_tokens;
+                       file->path, file->size_bytes, remote->chain.token_count, part.blocks * part.block_bytes,
+                       part.blocks, part.block_tokens, part.block_bytes);
+    *whole_tokens_out = part.blocks ? (remote->part.first_block + part.blocks) * part.block_tokens : 0;
     return HX_OK;
 }
 
-static hx_status report(const hx_remote *remote, const hx_client_stored *stored, uint64_t whole_tokens)
+static hx_status report(const hx_remote *remote, const hx_client_result *stored, uint64_t whole_tokens)
 {
-    if (stored->stored_tokens < whole_tokens)
+    hx_remote_log_path(stored);
+    /* A slice's blocks appear only with the last slice. */
+    if (stored->tokens < whole_tokens && !hx_option_given(remote->options, HX_OPT_WRITE_ID))
         hx_log(HX_LOG_WARNING,
-               "the server kept only %" PRIu64 " of %" PRIu64 " tokens; raise its --dram or --disk to keep them all",
-               stored->stored_tokens, whole_tokens);
+               "the server kept only %" PRIu64 " of %" PRIu64 " tokens; %sraise its --dram or --disk to keep them all",
+               stored->tokens, whole_tokens,
+               remote->part.first_block ? "put the blocks before --block-range first, or " : "");
     if (hx_option_number(remote->options, HX_OPT_JSON))
         return hx_output_json(json_pack("{sI sI sI}", "tokens", (json_int_t)remote->chain.token_count, "stored_tokens",
-                                        (json_int_t)stored->stored_tokens, "new_tokens",
-                                        (json_int_t)stored->new_tokens));
-    printf("stored %" PRIu64 " of %zu tokens (%" PRIu64 " new)\n", stored->stored_tokens, remote->chain.token_count,
+                                        (json_int_t)stored->tokens, "new_tokens", (json_int_t)stored->new_tokens));
+    printf("stored %" PRIu64 " of %zu tokens (%" PRIu64 " new)\n", stored->tokens, remote->chain.token_count,
            stored->new_tokens);
     return HX_OK;
 }
@@ -66,14 +67,18 @@ static hx_status send_file(const hx_remote *remote, data_file *file)
 {
     uint64_t whole_tokens;
     HX_TRY(check_size(remote, file, &whole_tokens));
-    hx_client_source source = {.struct_size = sizeof source,
-                               .total_bytes = file->size_bytes,
-                               .read = read_data,
-                               .user = file,
-                               .durable = hx_option_number(remote->options, HX_OPT_DURABLE)};
-    hx_client_stored stored = {.struct_size = sizeof stored};
+    hx_client_source source = {
+        .struct_size = sizeof source, .total_bytes = file->size_bytes, .read = read_data, .user = file};
+    hx_client_transfer transfer = remote->part;
+    transfer.source = &source;
+    transfer.durable = hx_option_number(remote->options, HX_OPT_DURABLE);
+    transfer.write_id = hx_option_number(remote->options, HX_OPT_WRITE_ID);
+    hx_client_chain chain = remote->chain;
+    if (transfer.blocks) /* a put runs to its chain's end */
+        chain.token_count = whole_tokens;
+    hx_client_result stored = {.struct_size = sizeof stored};
     file->progress = hx_progress_start("sending", "MiB");
-    hx_status status = hx_client_put(remote->client, &remote->chain, &source, &stored);
+    hx_status status = hx_client_put_from(remote->client, &chain, &transfer, &stored);
     hx_progress_end(&file->progress);
     return status == HX_OK ? report(remote, &stored, whole_tokens) : status;
 }
@@ -98,7 +103,8 @@ const hx_command hx_put_command = {
     .name = "put",
     .summary = "Store the KV blocks of a token list",
     .example = "put --namespace demo --tokens tokens.json --data kv.bin --durable",
-    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_OPT_DURABLE, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_OPT_DURABLE, HX_PART_OPTIONS, HX_OPT_WRITE_ID,
+                              HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .required = HX_OPTION_LIST(HX_OPT_NAMESPACE, HX_OPT_TOKENS, HX_OPT_DATA),
     .check = hx_remote_check,
     .run = run,

@@ -1,11 +1,12 @@
-"""namespace, put, get, delete and stats, against a real server."""
+"""namespace, put, get, prefetch, delete and stats, against a real server."""
 
 import json
 import os
 import resource
 
 import pytest
-from support.grpc_client import KIB, MIB, Client, context
+from support.binary import wait_until
+from support.grpc_client import KIB, MIB, Client, context, part_of
 
 GEOMETRY = ("--layers", "2", "--kv-heads", "4", "--head-dim", "128", "--dtype", "fp16")
 BLOCK_BYTES = 64 * KIB
@@ -50,6 +51,43 @@ def test_put_get_delete(helixkv):
 
     assert helixkv.json("delete", *CHAIN, "--first-block", "10") == {"deleted_blocks": 40}
     assert helixkv.json(*GET)["matched_tokens"] == 160 and out.read_bytes() == DATA[: 10 * BLOCK_BYTES]
+
+
+@pytest.mark.parametrize("path", [(), ("--grpc-only",), ("--grpc-only", "--connections", "3")])
+def test_parts(helixkv, path):
+    server = serve(helixkv)
+    out, shape = helixkv.directory / "out.bin", (50, 2, 4)
+    for blocks, heads in [(range(9), range(4)), (range(9, 45), range(1)), (range(9, 45), range(1, 4))]:
+        (helixkv.directory / "kv.bin").write_bytes(part_of(DATA, blocks, range(2), heads, shape))
+        ranges = f"--block-range={blocks.start}:{blocks.stop}", f"--head-range={heads.start}:{heads.stop}"
+        assert not helixkv.run(*PUT, *ranges, "--write-id=7", *path[:1]).stderr
+    assert Client(server.address).exact_prefix(TOKENS, DATA) == 45
+
+    for flags, blocks, layers, heads in [
+        ("", range(45), range(2), range(4)),
+        ("--by-layer", range(45), range(2), range(4)),
+        ("--block-range 3: --head-range 1: --by-layer", range(3, 45), range(2), range(1, 4)),
+        ("--block-range 3:7 --layer-range 1:2 --head-range :2", range(3, 7), range(1, 2), range(2)),
+        ("--block-range 46: --by-layer", [], [], []),
+    ]:
+        assert helixkv.json(*GET, *path, *flags.split())["matched_tokens"] == 16 * len(blocks)
+        exact = out.read_bytes() == part_of(DATA, blocks, layers, heads, shape, "--by-layer" in flags)
+        assert exact, flags
+    assert (helixkv.json("stats")["rpc_local_calls"] > 0) == (not path)
+    assert "0:2 and 0:4" in helixkv.error(*GET, *path, "--layer-range", "1:3")
+
+
+def test_prefetch(helixkv):
+    server = serve(helixkv, disk="128MiB")
+    helixkv.run(*PUT, "--durable")
+    server.stop()
+    server = serve(helixkv, disk="128MiB")
+    asked = helixkv.json("prefetch", *CHAIN, "--block-range", ":20")
+    assert (asked["matched_tokens"], asked["disk_tokens"]) == (320, 320)
+    client = Client(server.address)
+    wait_until(lambda: client.lookup(TOKENS).dram_tokens == 320)
+    assert helixkv.run("prefetch", *CHAIN).stdout == "matched 800 of 803 tokens; loading 480 from disk\n"
+    assert client.exact_prefix(TOKENS, DATA) == 50
 
 
 def test_put_checks_the_size_first(helixkv):

@@ -145,10 +145,7 @@ def test_a_flipped_bit_gives_a_shorter_exact_prefix(helixkv):
     tokens, data = context(60, 256 * KIB)
     client.put(tokens, data, durable=True)
     server.stop()
-    with (helixkv.data_dir / "blocks.dat").open("r+b") as blocks:
-        damaged = data[21 * 256 * KIB + 100 :][:32]
-        blocks.seek(blocks.read().index(damaged))
-        blocks.write(bytes([damaged[0] ^ 1]))
+    helixkv.flip_bit(data[21 * 256 * KIB + 100 :][:32])
 
     client = Client(helixkv.serve(disk="128MiB").address)
     assert client.exact_prefix(tokens, data) == 21

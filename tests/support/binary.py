@@ -95,6 +95,12 @@ class Binary:
         self._servers.append(Server(process, log_path))
         return self._servers[-1]
 
+    def flip_bit(self, stored: bytes) -> None:
+        """Damages the first place where a stopped server's disk holds these bytes."""
+        with (self.data_dir / "blocks.dat").open("r+b") as blocks:
+            blocks.seek(blocks.read().index(stored))
+            blocks.write(bytes([stored[0] ^ 1]))
+
     def close(self):
         try:
             for server in self._servers:

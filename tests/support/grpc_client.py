@@ -26,6 +26,16 @@ def context(blocks, block_bytes, seed=0):
     return [generator.getrandbits(32) for _ in range(blocks * BLOCK_TOKENS)], data
 
 
+def part_of(data, blocks, layers, heads, shape, by_layer=False):
+    """The bytes of some blocks, layers and heads, given as ranges. `shape` counts all three in `data`."""
+    size = len(data) // (shape[0] * shape[1] * shape[2])
+    rows = [(block, layer) for block in blocks for layer in layers]
+    if by_layer:
+        rows.sort(key=lambda row: row[1])
+    cells = ((block * shape[1] + layer) * shape[2] + head for block, layer in rows for head in heads)
+    return b"".join(data[cell * size : (cell + 1) * size] for cell in cells)
+
+
 class Client:
     def __init__(self, address, options=()):
         self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
