@@ -42,6 +42,9 @@ target_link_libraries(engine_reuse PRIVATE test_store hx_engine)
 
 hx_test(rpc/wire hx_rpc)
 hx_test(client/client hx_client hx_rpc_server)
+hx_test(client/transfers hx_client)
+target_compile_definitions(client_transfers PRIVATE HX_COMMAND="$<TARGET_FILE:helixkv>")
+add_dependencies(client_transfers helixkv)
 
 add_executable(model_probe engine/model_probe.c)
 target_link_libraries(model_probe PRIVATE hx_model_files)
