@@ -137,7 +137,8 @@ void hx_policy_judge(hx_policy *policy, const hx_visit *visit, size_t cached_blo
 /* Higher for a block that is better kept. The further the tier is behind LRU, the more its age alone decides. */
 static double merit(const hx_policy *policy, hx_use use)
 {
-    uint64_t age = hx_history_now(policy->history) - use.tick;
+    /* A block without a history has been idle for longer than anything that is remembered. */
+    uint64_t age = hx_history_now(policy->history) - use.tick + (use.tick ? 0 : HX_HORIZON_TICKS);
     if (policy->rule == HX_POLICY_LRU)
         return -(double)age;
     float caution = FIRST_CAUTION * exp2f((float)(-policy->lead / HALVING_LEAD));

@@ -109,6 +109,9 @@ hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, int64_t dea
 
 /* ---- Reading. Walk a long context with one short lease after another, so that it need not fit in DRAM. */
 
+/* Optional, before the first lease, which shows the store no heads. A get that leaves out the first block, layer or head
+ * is not `from_start`: to eviction it is part of the request that has those. */
+void hx_chain_announce_get(const hx_chain *chain, bool from_start);
 /* Leases up to `max_blocks` cached blocks from `first_block` on, in host memory, and starts loading those that are not
  * there. It takes fewer where room is short, so only an empty lease means a miss. HX_BUSY: all room is leased. */
 hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,

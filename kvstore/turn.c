@@ -6,13 +6,16 @@
 
 #include <stdlib.h>
 
-/* How long after a turn began a call may still be part of it. Ranks that each fetch their own heads start together. */
-enum { TOGETHER_MS = 100, PARTS_MS = 60 * 1000, DECODE_MS = 600 * 1000 };
+/* How long a call may still be part of a turn: after the same read began, after the last write, after another part of
+ * the context was asked for, and from a read to the put that follows it. */
+enum { SAME_READ_MS = 100, NEXT_WRITE_MS = 1000, PARTS_MS = 60 * 1000, DECODE_MS = 600 * 1000 };
 
 struct hx_turn {
     hx_visit visit;
-    uint64_t line;                         /* the recorder's */
-    int64_t began_ns, read_ns, written_ns; /* the first of each, or 0 */
+    uint64_t line; /* the recorder's */
+    int64_t began_ns;
+    int64_t read_ns;    /* the first HX_ACCESS_READ, or 0 */
+    int64_t written_ns; /* the latest write, or 0 */
     uint32_t chains;
     uint8_t exposed_levels; /* a bit for each */
     bool in_parts;
@@ -67,16 +70,18 @@ static hx_turn *find_turn(const hx_chain *chain, hx_access access, int64_t now_n
     if (!turn)
         return NULL;
     bool covered = known == keys.blocks, continues = known == turn->visit.blocks, same = covered && continues;
-    if (turn->written_ns)
-        return same && is_write(access) &&
-                       within(turn->written_ns, now_ns, access == HX_ACCESS_WRITE ? TOGETHER_MS : PARTS_MS)
-                   ? turn
-                   : NULL;
-    if (is_write(access))
-        return (covered || continues) && within(turn->began_ns, now_ns, DECODE_MS) ? turn : NULL;
-    if (access == HX_ACCESS_READ && turn->read_ns)
-        return same && within(turn->read_ns, now_ns, TOGETHER_MS) ? turn : NULL;
-    return covered && within(turn->began_ns, now_ns, PARTS_MS) ? turn : NULL;
+    bool joins;
+    if (turn->written_ns && access == HX_ACCESS_WRITE_PART) /* another slice, or the blocks decoded since */
+        joins = continues && within(turn->written_ns, now_ns, same ? PARTS_MS : NEXT_WRITE_MS);
+    else if (turn->written_ns) /* the first of parallel ranges, or a retry */
+        joins = access == HX_ACCESS_WRITE && same && within(turn->written_ns, now_ns, NEXT_WRITE_MS);
+    else if (is_write(access))
+        joins = (covered || continues) && within(turn->began_ns, now_ns, DECODE_MS);
+    else if (access == HX_ACCESS_READ && turn->read_ns) /* ranks that each need all of it */
+        joins = same && turn->chains && within(turn->read_ns, now_ns, SAME_READ_MS);
+    else
+        joins = covered && within(turn->began_ns, now_ns, PARTS_MS);
+    return joins ? turn : NULL;
 }
 
 hx_use hx_turn_use(const hx_chain *chain, size_t depth)
@@ -160,10 +165,17 @@ void hx_turn_join(const hx_chain *chain, hx_access access)
         return;
     if (access == HX_ACCESS_READ && !turn->read_ns)
         turn->read_ns = now_ns;
-    if (is_write(access) && !turn->written_ns)
+    if (is_write(access))
         turn->written_ns = now_ns;
     turn->in_parts |= access == HX_ACCESS_READ_PART;
     record(chain, is_write(access), &turn->line);
+}
+
+void hx_chain_announce_get(const hx_chain *chain, bool from_start)
+{
+    hx_store_lock(chain->store);
+    hx_turn_join(chain, from_start ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
+    hx_store_unlock(chain->store);
 }
 
 void hx_turn_leave(hx_chain *chain)

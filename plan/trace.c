@@ -4,12 +4,14 @@
 #include "base/file.h"
 #include "kvstore/recorder.h"
 
+#include <inttypes.h>
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+#define DIGITS "0123456789"
 enum { MAX_BLOCKS = 1 << 30, FIRST_CAPACITY = 1024 };
 
 typedef struct reader {
@@ -114,7 +116,24 @@ static hx_status add_request(reader *in, const json_t *line)
     return HX_OK;
 }
 
-static hx_status add_line(reader *in, const char *text, size_t length)
+/* The parser takes only signed integers, but ids are often unsigned hashes. Only their equality matters, so those
+ * above its range are hashed again, to 63 bits. */
+static void make_integers_signed(char *text)
+{
+    for (char *next = text; *(next += strcspn(next, DIGITS));) {
+        size_t length = strspn(next, DIGITS);
+        errno = 0;
+        uint64_t value = strtoull(next, NULL, 10);
+        if (!errno && value > INT64_MAX) {
+            char smaller[24];
+            snprintf(smaller, sizeof smaller, "%*" PRIu64, (int)length, hx_mix(value) >> 1);
+            memcpy(next, smaller, length);
+        }
+        next += length;
+    }
+}
+
+static hx_status add_line(reader *in, char *text, size_t length)
 {
     /* Files that were joined may have a mark on any line. */
     size_t start = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
@@ -122,6 +141,10 @@ static hx_status add_line(reader *in, const char *text, size_t length)
         return HX_OK;
     json_error_t error;
     json_t *line = json_loadb(text + start, length - start, JSON_ALLOW_NUL, &error);
+    if (!line && json_error_code(&error) == json_error_numeric_overflow) {
+        make_integers_signed(text);
+        line = json_loadb(text + start, length - start, JSON_ALLOW_NUL, &error);
+    }
     if (!line)
         return HX_FAIL(HX_INVALID, "%s; a trace is UTF-8 with one JSON object on each line", error.text);
     hx_status status = add_request(in, line);

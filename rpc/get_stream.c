@@ -234,6 +234,7 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     if (request->part)
         HX_TRY(send_start(&out));
     hx_range layers = out.part.slice.layers;
+    hx_chain_announce_get(chain, !out.part.blocks.first && !layers.first && !out.part.slice.heads.first);
     hx_walk_start(&out.walk, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
     hx_status status = run_passes(&out);
     hx_walk_end(&out.walk);

@@ -1,0 +1,140 @@
+"""helixkv replay without a server: the hit rates, and the reading of traces."""
+
+import json
+import math
+from collections import OrderedDict
+
+import pytest
+from plan import traces
+
+CAPACITIES = (1000, 3000, 6000, 10000, 30000)
+# From a separate simulator, on the original files. The last column is an unbounded cache.
+LRU = {
+    "conversation": (0.0459, 0.0686, 0.1469, 0.2193, 0.3371, 0.3734),
+    "synthetic": (0.0868, 0.1986, 0.3266, 0.4430, 0.6388, 0.6504),
+    "coding-agents": (0.1039, 0.4391, 0.7589, 0.8776, 0.9354, 0.9402),
+}
+GAINS = {("conversation", 3000): 1.7, ("coding-agents", 1000): 1.6}
+MOST_LOSS = 0.005
+
+
+def hit_rate(helixkv, trace, capacity, policy="learned"):
+    return helixkv.json("replay", trace, "--capacity-blocks", capacity, "--policy", policy)["hit_rate"]
+
+
+def lru_hit_tokens(requests, capacity):
+    cache, hits = OrderedDict(), 0
+    for _, ids in requests:
+        hits += next((depth for depth, block in enumerate(ids) if block not in cache), len(ids))
+        for block in reversed(ids):
+            cache[block] = None
+            cache.move_to_end(block)
+        while len(cache) > capacity:
+            cache.popitem(last=False)
+    return hits * traces.BLOCK_TOKENS
+
+
+@pytest.mark.parametrize("name", LRU)
+def test_the_real_traces(helixkv, tmp_path, name):
+    trace = traces.write(tmp_path / "trace.jsonl", traces.real(name))
+    for capacity, lru in zip(CAPACITIES, LRU[name], strict=False):
+        assert round(hit_rate(helixkv, trace, capacity, "lru"), 4) == lru
+        assert hit_rate(helixkv, trace, capacity) >= max(lru - MOST_LOSS, lru * GAINS.get((name, capacity), 0))
+    assert round(hit_rate(helixkv, trace, 10**9), 4) == LRU[name][-1]
+
+
+@pytest.mark.parametrize("capacity", [0, 1, 50, 700])
+def test_lru_is_exactly_a_plain_model_of_it(helixkv, tmp_path, capacity):
+    requests = traces.real("synthetic")[2000:] + traces.real("synthetic")[:500]
+    trace = traces.write(tmp_path / "trace.jsonl", requests)
+    report = helixkv.json("replay", trace, "--capacity-blocks", capacity, "--policy", "lru")
+    assert report["hit_tokens"] == lru_hit_tokens(requests, capacity)
+    assert (report["requests"], report["input_tokens"]) == (len(requests), sum(tokens for tokens, _ in requests))
+
+
+@pytest.mark.parametrize(
+    "draw_rank",
+    [
+        lambda chance, _: int(chance.expovariate(1 / 60)),
+        lambda chance, _: int(math.exp(chance.uniform(0, 7))),
+        lambda chance, number: chance.randint(0, (10, 120, 30, 400)[number // 1500]),
+    ],
+    ids=["exponential", "heavy-tailed", "shifting"],
+)
+def test_it_keeps_up_with_lru_where_only_recency_matters(helixkv, tmp_path, draw_rank):
+    requests = traces.by_recency(6000, draw_rank)
+    trace, tokens = traces.write(tmp_path / "trace.jsonl", requests), sum(tokens for tokens, _ in requests)
+    for capacity in (1000, 10000):
+        assert hit_rate(helixkv, trace, capacity) >= lru_hit_tokens(requests, capacity) / tokens - MOST_LOSS
+
+
+def test_it_keeps_part_of_a_loop_that_lru_never_hits(helixkv, tmp_path):
+    requests = traces.of_contexts([list(range(first, first + 20)) for first in range(0, 2000, 20)] * 30)
+    assert lru_hit_tokens(requests, 1000) == 0
+    assert hit_rate(helixkv, traces.write(tmp_path / "trace.jsonl", requests), 1000) > 0.35  # of at most a half
+
+
+def test_it_outlives_its_memory_of_requests(helixkv, tmp_path):
+    """Ten contexts come round amid more one-off requests than the history holds."""
+    contexts = [[number // 10 % 10] if number % 10 == 0 else [100 + number] for number in range(140_000)]
+    assert hit_rate(helixkv, traces.write(tmp_path / "trace.jsonl", traces.of_contexts(contexts)), 30) > 0.098
+
+
+LINES = [
+    {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [7, 8, 9]},
+    {"timestamp": 0, "input_length": 100, "output_length": 5, "hash_ids": [3]},
+    {"timestamp": 9, "input_length": 1600, "output_length": 5, "hash_ids": [7, 8, 9, 10]},
+    {"timestamp": 9, "input_length": 1296, "output_length": 5, "hash_ids": [8, 7, 11]},
+]
+PLAIN = "".join(json.dumps(line) + "\n" for line in LINES)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        PLAIN.rstrip(),
+        PLAIN.replace("\n", "\r\n"),
+        "\ufeff" + PLAIN,
+        "\ufeff\r\n" + PLAIN.replace("\n", "\n \t\r\n\n"),
+        PLAIN.replace("{", '{"model": {"hash_ids": "é"}, "id": 18446744073709551615, '),
+        "\n".join(json.dumps(dict(reversed(line.items()))) for line in LINES),
+        PLAIN.replace('"timestamp": 9, ', "").replace("1100", "1100.0"),
+        PLAIN.replace("7, ", "18446744073709551614, ").replace("8, ", "18446744073709551615, "),
+    ],
+    ids=["plain", "unended", "crlf", "bom", "blank", "extra", "order", "loose", "unsigned"],
+)
+def test_only_whole_leading_blocks_hit_however_the_trace_is_written(helixkv, tmp_path, text):
+    (tmp_path / "trace.jsonl").write_bytes(text.encode())
+    assert hit_rate(helixkv, "trace.jsonl", 10) == 1024 / 4096
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"input_length": 512, "hash_ids": [1', "one JSON object on each line"),
+        ("[1, 2]", "must be a JSON object"),
+        ('{"hash_ids": [1]}', "input_length must be"),
+        ('{"input_length": -1, "hash_ids": [1]}', "input_length must be"),
+        ('{"input_length": 1.5, "hash_ids": [1]}', "input_length must be"),
+        ('{"input_length": 512}', "hash_ids must be an array"),
+        ('{"input_length": 512, "hash_ids": [1, null]}', "hash_ids[1] must be an integer"),
+        ('{"input_length": 2000, "hash_ids": [1, 2]}', "needs 3 hash_ids"),
+    ],
+)
+def test_a_bad_line_is_named(helixkv, tmp_path, line, words):
+    (tmp_path / "trace.jsonl").write_text(f"{PLAIN}\n{line}\n{PLAIN}")
+    message = helixkv.error("replay", "trace.jsonl", "--capacity-blocks", 10)
+    assert "trace.jsonl, line 6: " in message and words in message
+
+
+def test_mistakes_in_the_command(helixkv, tmp_path):
+    (tmp_path / "empty").write_text("\n")
+    assert "no requests" in helixkv.error("replay", "empty", "--capacity-blocks", 1)
+    assert "No such file" in helixkv.error("replay", "missing", "--capacity-blocks", 1)
+    assert "Is a directory" in helixkv.error("replay", ".", "--capacity-blocks", 1)
+    assert "--capacity-blocks" in helixkv.error("replay", "empty", status=2)
+    server = ("--server", "unix:nothing")
+    assert "--server" in helixkv.error("replay", "empty", "--capacity-blocks", 1, *server, status=2)
+    assert "helixkv serve" in helixkv.error("replay", "empty", "--policy", "lru", *server, status=2)
+    assert "multiple of 4KiB" in helixkv.error("replay", "empty", "--block-size", "5000", *server, status=2)

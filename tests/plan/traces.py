@@ -1,0 +1,69 @@
+"""Traces for the tests: three real ones, kept in a compact form, and some made-up loads.
+
+To pack another:  python tests/plan/traces.py TRACE.jsonl tests/plan/data/NAME.txt.xz
+"""
+
+import itertools
+import json
+import lzma
+import random
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+BLOCK_TOKENS = 512
+# Input tokens, and the ids of their whole blocks.
+Request = tuple[int, list[int]]
+
+
+def read(path: Path) -> list[Request]:
+    lines = map(json.loads, path.read_text().splitlines())
+    return [(line["input_length"], line["hash_ids"][: line["input_length"] // BLOCK_TOKENS]) for line in lines]
+
+
+def write(path: Path, requests: Iterable[Request]) -> Path:
+    lines = ({"timestamp": 0, "input_length": tokens, "output_length": 1, "hash_ids": ids} for tokens, ids in requests)
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def pack(requests: list[Request]) -> str:
+    """A line for each request: its tokens, how many blocks it shares with an earlier one, and how far back that is."""
+    last_user: dict[int, int] = {}
+    lines = []
+    for number, (tokens, ids) in enumerate(requests):
+        shared = sum(1 for _ in itertools.takewhile(last_user.__contains__, ids))
+        lines.append(f"{tokens} {shared} {number - last_user[ids[shared - 1]] if shared else 0}\n")
+        last_user.update(dict.fromkeys(ids, number))
+    return "".join(lines)
+
+
+def real(name: str) -> list[Request]:
+    fresh = itertools.count()
+    requests: list[Request] = []
+    with lzma.open(Path(__file__).parent / "data" / f"{name}.txt.xz", "rt") as file:
+        for tokens, shared, back in (map(int, line.split()) for line in file):
+            start = requests[-back][1][:shared] if shared else []
+            requests.append((tokens, start + list(itertools.islice(fresh, tokens // BLOCK_TOKENS - shared))))
+    return requests
+
+
+def of_contexts(contexts: Iterable[list[int]]) -> list[Request]:
+    return [(len(ids) * BLOCK_TOKENS, ids) for ids in contexts]
+
+
+def by_recency(count: int, draw_rank: Callable[[random.Random, int], int]) -> list[Request]:
+    """A quarter of the requests are new. The others repeat the context of a drawn rank, where 0 is the latest."""
+    chance, fresh = random.Random(1), itertools.count()
+    stack: list[list[int]] = []
+    contexts = []
+    for number in range(count):
+        rank = draw_rank(chance, number)
+        repeats = chance.random() > 0.25 and rank < len(stack)
+        stack.append(stack.pop(-1 - rank) if repeats else list(itertools.islice(fresh, chance.randint(2, 40))))
+        contexts.append(stack[-1])
+    return of_contexts(contexts)
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_bytes(lzma.compress(pack(read(Path(sys.argv[1]))).encode()))
