@@ -3,10 +3,11 @@ pkg_check_modules(KVSTORE REQUIRED IMPORTED_TARGET libcrypto libxxhash)
 # Not through pkg-config, whose flags for RocksDB are C++ ones.
 find_library(ROCKSDB rocksdb REQUIRED)
 
-add_library(hx_kvstore STATIC chain.c compaction.c data_dirs.c disk.c draft.c eviction.c format.c journal.c key.c lease.c load.c namespace.c
-                              partial.c policy.c prefix_index.c put.c reader.c recovery.c resident.c run.c run_index.c
-                              placement.c pool.c sequence.c store.c write_budget.c writer.c)
-target_sources(hx_kvstore PRIVATE policy_history.c policy_odds.c policy_tree.c recorder.c turn.c)
+add_library(hx_kvstore STATIC
+  chain.c compaction.c data_dirs.c disk.c disk_read.c draft.c eviction.c format.c journal.c key.c lease.c load.c
+  namespace.c partial.c placement.c policy.c policy_history.c policy_odds.c policy_tree.c pool.c prefix_index.c put.c
+  reader.c recorder.c recovery.c resident.c run.c run_index.c sequence.c store.c turn.c write_budget.c writer.c
+  writer_thread.c)
 target_link_libraries(hx_kvstore PUBLIC hx_tiers PRIVATE PkgConfig::KVSTORE ${ROCKSDB} m)
 
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::KVSTORE)
