@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support.binary import PATIENCE_S
 
 ROOT = Path(__file__).parents[2]
@@ -15,8 +16,8 @@ def output_of(*command, **options):
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, timeout=PATIENCE_S, **options).stdout
 
 
-def example(language):
-    return re.search(f"```{language}\n(.*?)```", (ROOT / "docs/rpc.md").read_text(), re.DOTALL)[1]
+def example(page: str, language: str, index: int = 0) -> str:
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[index]
 
 
 def test_it_exports_the_public_functions_and_nothing_else(build_dir):
@@ -26,20 +27,25 @@ def test_it_exports_the_public_functions_and_nothing_else(build_dir):
     assert "hx_client_get" in declared and set(symbols.split()) == declared
 
 
-def test_the_c_example(helixkv, build_dir, tmp_path):
+@pytest.mark.parametrize(
+    ("index", "printed"),
+    [(0, "matched 32 tokens, same bytes\n"), (1, "first layer of 16 tokens\nsecond layer of 16 tokens\n")],
+)
+def test_the_c_examples(helixkv, build_dir, tmp_path, index, printed):
     sanitizers = re.search(r"^HELIXKV_SANITIZE:\w+=(.*)", (build_dir / "CMakeCache.txt").read_text(), re.MULTILINE)[1]
     flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", *([f"-fsanitize={sanitizers}"] if sanitizers else [])]
     linking = [f"-I{ROOT}/include", f"-L{build_dir}", f"-Wl,-rpath,{build_dir}", "-lhelixkv"]
-    (tmp_path / "example.c").write_text(example("c"))
+    (tmp_path / "example.c").write_text(example("client.md", "c", index))
     output_of(os.environ.get("CC", "cc"), *flags, "example.c", *linking, "-o", "example", cwd=tmp_path)
-    assert output_of(tmp_path / "example", helixkv.serve().address) == "matched 32 tokens, same bytes\n"
+    assert output_of(tmp_path / "example", helixkv.serve().address) == printed
 
 
-def test_the_python_example(helixkv, tmp_path):
+@pytest.mark.parametrize("page", ["rpc.md", "same-host.md"])
+def test_the_python_examples(helixkv, tmp_path, page):
     outputs = ["--python_out=.", "--grpc_python_out=."]
     output_of(
         sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/proto", *outputs, "helixkv/v1/store.proto", cwd=tmp_path
     )
-    (tmp_path / "example.py").write_text(example("python"))
+    (tmp_path / "example.py").write_text(example(page, "python"))
     printed = output_of(sys.executable, "example.py", helixkv.serve().address, cwd=tmp_path)
     assert printed == "stored 32\nmatched 32 True\n"
