@@ -196,7 +196,9 @@ static void probe_scale(size_t blocks, const char *dir, bool restart)
     hx_store *store = open_store(&options, &SMALL);
     double open_ms = hx_ms_since(start_ns), put_ns = restart ? 0 : fill(store, contexts),
            memory = overhead_bytes(store);
-    require(metric(store, dir ? "disk_blocks" : "dram_blocks") == contexts * CONTEXT_BLOCKS, "blocks are missing");
+    size_t held = metric(store, dir ? "disk_blocks" : "dram_blocks"), dropped = metric(store, "dropped_writes");
+    if (held != contexts * CONTEXT_BLOCKS)
+        must(HX_FAIL(HX_NO_SPACE, "the tier holds only %zu blocks, and %zu writes were dropped", held, dropped));
     uint64_t seed = 1;
     start_ns = hx_now_ns();
     for (size_t i = 0; i < TIMED_CONTEXTS; i++)
@@ -209,7 +211,8 @@ static void probe_scale(size_t blocks, const char *dir, bool restart)
         require(get(store, i * contexts / gets, CONTEXT_BLOCKS), "a get missed");
     printf("{\"open_ms\": %f, \"memory_bytes\": %.0f, \"put_ns\": %f, \"lookup_ns\": %f, \"get_ns\": %f}\n", open_ms,
            memory, put_ns, lookup_ns, ns_a_block(start_ns, gets));
-    hx_store_close(store);
+    fflush(stdout);
+    _exit(0); /* so the restart is one after a crash */
 }
 
 /* ---- Latency. Idle and loaded spells alternate, as a shared drive's speed drifts. */
