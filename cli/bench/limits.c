@@ -204,7 +204,7 @@ static hx_status measure_drives(rig *bench, hx_bench_result *result)
         int fd = open(path.text, O_RDWR | O_CREAT | O_DIRECT | O_CLOEXEC, 0600);
         if (fd < 0 && errno == EINVAL) {
             hx_log(HX_LOG_WARNING,
-                   "%s does not take O_DIRECT, so the disk figures are those of memory; give a --data-dir on a drive",
+                   "%s does not take O_DIRECT, so the page cache serves its reads; give another --data-dir",
                    target->scratch[i].text);
             return HX_OK;
         }

@@ -3,9 +3,10 @@
 #include "base/log.h"
 
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/statvfs.h>
+#include <sys/statfs.h>
 
 /* A store in `parent` is never opened or changed. */
 static hx_status add_scratch(hx_bench_target *target, const char *parent)
@@ -13,16 +14,19 @@ static hx_status add_scratch(hx_bench_target *target, const char *parent)
     if (target->drives == HX_MAX_DRIVES)
         return HX_FAIL(HX_INVALID, "give --data-dir at most %d times", HX_MAX_DRIVES);
     hx_path *dir = &target->scratch[target->drives];
-    struct statvfs volume;
+    struct statfs volume;
     HX_TRY(hx_dir_create(parent, 0700));
     HX_TRY(hx_path_format(dir, "%s/bench-XXXXXX", parent));
-    if (statvfs(parent, &volume) != 0 || !mkdtemp(dir->text))
+    if (statfs(parent, &volume) != 0 || !mkdtemp(dir->text))
         return hx_file_fail("create a directory in", parent);
-    uint64_t each = (uint64_t)volume.f_bavail * volume.f_frsize;
+    uint64_t each = (uint64_t)volume.f_bavail * (uint64_t)volume.f_frsize;
     if (target->drives)
         each = HX_MIN(each, target->free_bytes / target->drives);
     target->free_bytes = each * ++target->drives;
     hx_log(HX_LOG_INFO, "scratch files go in %s", dir->text);
+    if (volume.f_type == TMPFS_MAGIC)
+        hx_log(HX_LOG_WARNING, "%s is in memory, so the disk figures are not a drive's; give another --data-dir",
+               parent);
     return HX_OK;
 }
 
