@@ -6,9 +6,9 @@
 #ifdef __SSE2__
 #include <emmintrin.h>
 
-enum { LINE_BYTES = 64, MIN_STREAMED_BYTES = 4096 };
+enum { LINE_BYTES = 64, AHEAD_BYTES = 2048, MIN_STREAMED_BYTES = 4096 };
 
-/* Memory is the limit, so wider vectors gain nothing. */
+/* Memory is the limit, so wider vectors gain little. */
 void hx_copy_streaming(void *to, const void *from, size_t size)
 {
     char *out = to;
@@ -18,6 +18,8 @@ void hx_copy_streaming(void *to, const void *from, size_t size)
     if (done == size)
         return;
     for (; size - done >= LINE_BYTES; done += LINE_BYTES) {
+        if (size - done > AHEAD_BYTES) /* the CPU's own prefetch stops at each page */
+            _mm_prefetch(in + done + AHEAD_BYTES, _MM_HINT_T0);
 #pragma GCC unroll 4
         for (size_t i = 0; i < LINE_BYTES; i += sizeof(__m128i))
             _mm_stream_si128((__m128i *)(out + done + i), _mm_loadu_si128((const __m128i *)(in + done + i)));

@@ -74,9 +74,7 @@ hx_status hx_errand_begin(const hx_errand *errand, const char *method, const Pro
     hx_call *call;
     HX_TRY(find_channel(errand, &channel));
     HX_TRY(hx_call_start(channel, method, errand->deadline_ns, errand->canceller, &call));
-    if (only_request)
-        hx_call_end_with_next_send(call);
-    hx_status status = hx_message_send(call, request);
+    hx_status status = only_request ? hx_message_send_last(call, request) : hx_message_send(call, request);
     if (status == HX_OK)
         *call_out = call;
     else

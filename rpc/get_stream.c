@@ -9,7 +9,7 @@
 
 #include <inttypes.h>
 
-enum { MAX_MESSAGE_SPANS = 256 };
+enum { MAX_MESSAGE_SPANS = 256, SHORT_COPY_BYTES = 16 << 20 };
 
 typedef struct stream {
     hx_call *call;
@@ -17,6 +17,7 @@ typedef struct stream {
     hx_part part;
     bool by_layer;
     hx_walk walk;
+    Helixkv__V1__GetStart *start; /* until it has been sent */
 
     /* The data of the next message. */
     hx_span spans[MAX_MESSAGE_SPANS];
@@ -33,12 +34,19 @@ static hx_status respond(stream *out, Helixkv__V1__GetResponse response)
 {
     response.moved_bytes = out->told_bytes = out->moved_bytes;
     out->told_ns = hx_now_ns();
+    response.start = out->start;
+    out->start = NULL;
     return hx_message_send(out->call, &response.base);
 }
 
 static hx_status report_progress(stream *out)
 {
     return respond(out, (Helixkv__V1__GetResponse)HELIXKV__V1__GET_RESPONSE__INIT);
+}
+
+static bool has_ring(const stream *out)
+{
+    return out->region && out->region->ring;
 }
 
 /* Rows of a block lie side by side, unless the part leaves heads out. */
@@ -202,19 +210,8 @@ static hx_status run_passes(stream *out)
     }
     response.layer_end = NULL;
     response.end = &end;
-    return respond(out, response);
-}
-
-static hx_status send_start(stream *out)
-{
-    Helixkv__V1__NamespaceSpec spec = hx_spec_describe(out->spec);
-    Helixkv__V1__GetStart start = HELIXKV__V1__GET_START__INIT;
-    start.spec = &spec;
-    start.blocks = out->part.blocks.count;
-    start.layers = out->part.slice.layers.count;
-    start.row_bytes = out->part.row_bytes;
-    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
-    response.start = &start;
+    if (!has_ring(out))
+        hx_call_end_with_next_send(out->call);
     return respond(out, response);
 }
 
@@ -231,15 +228,23 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     if (region && !region->ring && region->size < total_bytes)
         return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
                        total_bytes, region->size);
-    if (request->part)
-        HX_TRY(send_start(&out));
+    Helixkv__V1__NamespaceSpec spec = hx_spec_describe(out.spec);
+    Helixkv__V1__GetStart start = HELIXKV__V1__GET_START__INIT;
+    start.spec = &spec;
+    start.blocks = out.part.blocks.count;
+    start.layers = out.part.slice.layers.count;
+    start.row_bytes = out.part.row_bytes;
+    out.start = request->part ? &start : NULL;
+    /* It lets a client resume, which a short copy does not need as much as it needs one message fewer. */
+    if (out.start && (!region || total_bytes > SHORT_COPY_BYTES))
+        HX_TRY(report_progress(&out));
     hx_range layers = out.part.slice.layers;
     hx_chain_announce_get(chain, !out.part.blocks.first && !layers.first && !out.part.slice.heads.first);
     hx_walk_start(&out.walk, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
     hx_status status = run_passes(&out);
     hx_walk_end(&out.walk);
-    /* Ending first would fail the client's last messages. */
-    for (bool ended = !region; status == HX_OK && !ended;)
+    /* Ending first would fail the client's last messages about its ring. */
+    for (bool ended = !has_ring(&out); status == HX_OK && !ended;)
         status = hear_client(&out, &ended);
     return status;
 }

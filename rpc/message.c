@@ -19,6 +19,12 @@ hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message)
     return status;
 }
 
+hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message)
+{
+    hx_call_end_with_next_send(call);
+    return hx_message_send(call, message);
+}
+
 hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, hx_loan *loan)
 {
     size_t size = 0;

@@ -13,6 +13,8 @@ enum { HX_RING_PIECES = 4, HX_PROGRESS_MS = 20 };
 #define HX_STORE_METHOD(name) "/helixkv.v1.Store/" name
 
 hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message);
+/* The same for this end's last message; see hx_call_end_with_next_send. */
+hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message);
 /* Sends a message that holds only data, without copying it; see hx_call_send. */
 hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, hx_loan *loan);
 

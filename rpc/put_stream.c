@@ -116,5 +116,5 @@ hx_status hx_put_stream_receive(hx_call *call, const hx_chain *chain, const Heli
     response.stored_tokens = (uint64_t)result.stored_blocks * hx_chain_spec(chain)->block_tokens;
     response.new_tokens = (uint64_t)result.new_blocks * hx_chain_spec(chain)->block_tokens;
     response.moved_bytes = in.moved_bytes;
-    return hx_message_send(call, &response.base);
+    return hx_message_send_last(call, &response.base);
 }

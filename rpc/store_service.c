@@ -46,7 +46,7 @@ static hx_status send_namespace(const exchange *in, const char *name, const Prot
     namespace_message message;
     HX_TRY(hx_store_get_namespace(in->store, name, &info));
     *slot = describe(&info, &message);
-    hx_status status = hx_message_send(in->call, response);
+    hx_status status = hx_message_send_last(in->call, response);
     *slot = NULL;
     return status;
 }
@@ -96,7 +96,7 @@ static hx_status list_namespaces(const exchange *in)
     for (size_t i = 0; messages && i < response.n_namespaces; i++)
         list[i] = describe(&infos[i], &messages[i]);
     response.namespaces = list;
-    hx_status status = messages ? hx_message_send(in->call, &response.base) : HX_OUT_OF_MEMORY();
+    hx_status status = messages ? hx_message_send_last(in->call, &response.base) : HX_OUT_OF_MEMORY();
     free(messages);
     free(infos);
     return status;
@@ -107,7 +107,7 @@ static hx_status delete_namespace(const exchange *in)
     const Helixkv__V1__DeleteNamespaceRequest *request = in->request;
     HX_TRY(hx_store_delete_namespace(in->store, request->name, hx_call_step_deadline(in->call)));
     Helixkv__V1__DeleteNamespaceResponse response = HELIXKV__V1__DELETE_NAMESPACE_RESPONSE__INIT;
-    return hx_message_send(in->call, &response.base);
+    return hx_message_send_last(in->call, &response.base);
 }
 
 /* ---- Blocks */
@@ -130,7 +130,7 @@ static Helixkv__V1__LookupResponse describe_match(const exchange *in, hx_match m
 static hx_status lookup(const exchange *in)
 {
     Helixkv__V1__LookupResponse response = describe_match(in, hx_chain_lookup(in->chain));
-    return hx_message_send(in->call, &response.base);
+    return hx_message_send_last(in->call, &response.base);
 }
 
 static hx_status prefetch(const exchange *in)
@@ -141,7 +141,7 @@ static hx_status prefetch(const exchange *in)
     Helixkv__V1__LookupResponse described = describe_match(in, match);
     Helixkv__V1__PrefetchResponse response = HELIXKV__V1__PREFETCH_RESPONSE__INIT;
     response.match = &described;
-    return hx_message_send(in->call, &response.base);
+    return hx_message_send_last(in->call, &response.base);
 }
 
 /* Gives the call its region exactly if its method is a local one. */
@@ -180,7 +180,7 @@ static hx_status get_local_socket(const exchange *in)
     if (!in->service->registry)
         return HX_FAIL(HX_UNSUPPORTED, "this server cannot share buffers; use Get and Put");
     Helixkv__V1__GetLocalSocketResponse response = hx_registry_describe(in->service->registry);
-    return hx_message_send(in->call, &response.base);
+    return hx_message_send_last(in->call, &response.base);
 }
 
 static hx_status delete_blocks(const exchange *in)
@@ -191,7 +191,7 @@ static hx_status delete_blocks(const exchange *in)
                            &deleted_blocks));
     Helixkv__V1__DeleteResponse response = HELIXKV__V1__DELETE_RESPONSE__INIT;
     response.deleted_blocks = deleted_blocks;
-    return hx_message_send(in->call, &response.base);
+    return hx_message_send_last(in->call, &response.base);
 }
 
 static hx_status stats(const exchange *in)
@@ -209,7 +209,7 @@ static hx_status stats(const exchange *in)
         }
     }
     response.metrics = list;
-    return hx_message_send(in->call, &response.base);
+    return hx_message_send_last(in->call, &response.base);
 }
 
 /* ---- Dispatch */

@@ -24,6 +24,9 @@ void hx_transport_silence(void);
 /* Sends `head`, which is copied, then `body`, which is not: the transport is a user of `loan` while it needs those
  * bytes, which may be after the call has ended. `loan` may be NULL without a body. */
 hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_loan *loan);
+/* Says that the next message is this end's last, so that it shares one write with the end: a client's comes with it,
+ * and a server's message waits for hx_call_finish. */
+void hx_call_end_with_next_send(hx_call *call);
 /* The next message in pieces, valid until the next receive; `*spans_out` is NULL once the peer has sent its last. */
 hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *count_out);
 /* Cancels the call if it is still open. */
@@ -54,8 +57,6 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
                         hx_call **call_out);
 /* Repeating it does nothing. */
 hx_status hx_call_end_sending(hx_call *call);
-/* The same, in one write with the next message. */
-void hx_call_end_with_next_send(hx_call *call);
 
 /* ---- The server's end */
 

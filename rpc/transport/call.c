@@ -222,7 +222,9 @@ static hx_status run_send(hx_call *call, grpc_op op)
     size_t count = 1;
     if (!call->sent_headers)
         ops[count++].op = GRPC_OP_SEND_INITIAL_METADATA;
-    if (call->next_send_is_last)
+    if (call->last_message)
+        ops[count++] = (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->last_message};
+    else if (call->is_client && call->next_send_is_last)
         ops[count++].op = GRPC_OP_SEND_CLOSE_FROM_CLIENT;
     call->sent_headers = true;
     call->sent_last = call->next_send_is_last || op.op == GRPC_OP_SEND_CLOSE_FROM_CLIENT;
@@ -252,6 +254,10 @@ hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t 
         atomic_fetch_add(&loan->users, 1);
         grpc_slice_buffer_add_indexed(
             slices, grpc_slice_new_with_user_data((void *)body[i].bytes, body[i].size, drop_loan, loan));
+    }
+    if (!call->is_client && call->next_send_is_last) {
+        call->last_message = message;
+        return HX_OK;
     }
     hx_status status = run_send(call, (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = message});
     grpc_byte_buffer_destroy(message);
@@ -331,6 +337,7 @@ void hx_call_free(hx_call *call)
         settle(call, &call->closed);
     }
     forget_received(call);
+    grpc_byte_buffer_destroy(call->last_message);
     grpc_metadata_array_destroy(&call->headers);
     grpc_metadata_array_destroy(&call->trailers);
     grpc_slice_unref(call->details);

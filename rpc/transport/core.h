@@ -30,6 +30,7 @@ struct hx_call {
     /* A server's call. */
     char method[HX_METHOD_BYTES];
     int cancelled;
+    grpc_byte_buffer *last_message; /* held for the status, or NULL */
     /* A client's call. */
     grpc_metadata_array trailers;
     grpc_status_code code;
