@@ -61,15 +61,16 @@ float hx_eviction_promise(hx_store *store, const hx_block *block)
 bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use)
 {
     hx_store *store = chain->store;
-    const hx_level_counters *dram = &store->counters.levels[HX_DRAM];
+    hx_level level = store->options.dram_bytes ? HX_DRAM : HX_DEVICE;
+    const hx_level_counters *tier = &store->counters.levels[level];
     uint64_t block_bytes = hx_spec_block_bytes(&chain->space->spec), block_tokens = chain->space->spec.block_tokens;
-    if (store->disk || dram->used_bytes + block_bytes <= dram->capacity_bytes ||
-        !hx_policy_may_decline(&store->policies[HX_DRAM], depth * block_tokens,
-                               dram->capacity_bytes / block_bytes * block_tokens))
+    if (store->disk || tier->used_bytes + block_bytes <= tier->capacity_bytes ||
+        !hx_policy_may_decline(&store->policies[level], depth * block_tokens,
+                               tier->capacity_bytes / block_bytes * block_tokens))
         return false;
-    hx_scan scan = hx_scan_start(store, HX_DRAM, &chain->keys[depth], false);
+    hx_scan scan = hx_scan_start(store, level, &chain->keys[depth], false);
     const hx_block *victim = hx_scan_next(&scan);
-    return victim && hx_policy_prefers(&store->policies[HX_DRAM], node_of(victim, HX_DRAM), use);
+    return victim && hx_policy_prefers(&store->policies[level], node_of(victim, level), use);
 }
 
 /* ---- Scans */

@@ -14,7 +14,7 @@ void hx_eviction_touch(hx_store *store, hx_block *block, hx_block *parent, hx_us
 
 /* From 0 to 1, and higher for a block that is likelier to be used again. Cheap. */
 float hx_eviction_promise(hx_store *store, const hx_block *block);
-/* Whether a put had better end before this block than evict for it. That happens only where DRAM is the last tier. */
+/* Whether a put had better end before this block than evict for it. That happens only in a store without a disk. */
 bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use);
 
 /* A search of one tier for room for a child of some block. It lasts while the lock is held, and until the next. */

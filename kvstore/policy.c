@@ -4,14 +4,18 @@
 
 #include <math.h>
 
-/* The lead over LRU is in hits for each block that the tier holds. Its bounds are how long the past counts. */
+/* Hits are counted in units of the tier's size, so that these suit any tier. */
+#define EVEN_CAUTION 0.25F /* where LRU would get half of the reuses, and the policy is level with it */
+#define EVEN_ODDS 0.1      /* LRU's hits and misses before any are seen */
+#define REUSE_MEMORY 8     /* the odds fade over this much reuse */
+#define HALVING_LEAD 0.15  /* this lead halves the caution, and this debt doubles it */
 #define MOST_LEAD 4.0
 #define MOST_DEBT 1.0
-#define LEAD_TURNOVERS 16 /* a lead fades as new blocks fill the tier this many times over */
-#define HALVING_LEAD 0.15
-#define FIRST_CAUTION 0.5F
-#define ALLOWANCE 0.001 /* of the blocks asked for, which may be lost on trying again what has been learned */
-#define DECLINING_LEAD 0.1
+#define LEAD_MEMORY 16 /* a lead fades over this many new blocks */
+#define ALLOWANCE                                                                                                      \
+    0.001 /* a debt is forgiven by this share of the blocks asked for, so that learning is tried again                 \
+           */
+#define DECLINING_CAUTION 0.2F
 #define DECLINING_MARGIN 0.25                        /* about a fifth more worth */
 enum { ASSURED_SHARES = 4, ASSURED_TOKENS = 32768 }; /* any context may have a quarter of the tier, or this much */
 
@@ -20,7 +24,7 @@ static_assert(HX_KIND_UNKNOWN < 1 << 7, "a kind must fit its field");
 
 void hx_policy_init(hx_policy *policy, hx_policy_rule rule, const hx_history *history)
 {
-    *policy = (hx_policy){.history = history, .rule = rule};
+    *policy = (hx_policy){.history = history, .rule = rule, .caution = EVEN_CAUTION};
     hx_list_init(&policy->orphans);
     hx_list_init(&policy->aside);
 }
@@ -121,28 +125,36 @@ void hx_policy_disown(hx_policy *policy, hx_policy_node *node, hx_policy_node *p
     offer(policy, node);
 }
 
-void hx_policy_judge(hx_policy *policy, const hx_visit *visit, size_t cached_blocks)
+static double next_lead(double lead, double asked, double added)
 {
-    double reused = visit->reused.count;
-    double hits = fmin(fmax((double)cached_blocks - visit->reused.first, 0), reused);
-    double lru_hits = fmin(fmax((double)policy->blocks - visit->distance_blocks, 0), reused);
-    double tier = (double)policy->blocks + 1, lead = policy->lead + (hits - lru_hits) / tier;
-    if (lead < 0)
-        lead = fmin(lead + ALLOWANCE * visit->blocks / tier, 0);
-    else
-        lead /= 1 + (visit->blocks - visit->known) / (tier * LEAD_TURNOVERS);
-    policy->lead = fmin(fmax(lead, -MOST_DEBT), MOST_LEAD);
+    lead = lead < 0 ? fmin(lead + ALLOWANCE * asked, 0) : lead / (1 + added / LEAD_MEMORY);
+    return fmin(fmax(lead, -MOST_DEBT), MOST_LEAD);
 }
 
-/* Higher for a block that is better kept. The further the tier is behind LRU, the more its age alone decides. */
+/* Leaving LRU's order risks what LRU would hit, and can win only what it would miss. Caution goes by those odds, and by
+ * how it has paid off so far. */
+void hx_policy_judge(hx_policy *policy, const hx_visit *visit, size_t cached_blocks)
+{
+    double unit = (double)policy->blocks + 1, reused = visit->reused.count / unit;
+    double hits = fmin(fmax((double)cached_blocks - visit->reused.first, 0) / unit, reused);
+    double lru_hits = fmin(fmax((double)policy->blocks - visit->distance_blocks, 0) / unit, reused);
+    policy->lead =
+        next_lead(policy->lead + hits - lru_hits, visit->blocks / unit, (visit->blocks - visit->known) / unit);
+    policy->lru_hits = (policy->lru_hits + lru_hits) / (1 + reused / REUSE_MEMORY);
+    policy->lru_misses = (policy->lru_misses + reused - lru_hits) / (1 + reused / REUSE_MEMORY);
+    double odds = (policy->lru_hits + EVEN_ODDS) / (policy->lru_misses + EVEN_ODDS);
+    policy->caution = EVEN_CAUTION * (float)(odds * exp2(-policy->lead / HALVING_LEAD));
+}
+
+/* Higher for a block that is better kept. */
 static double merit(const hx_policy *policy, hx_use use)
 {
     /* A block without a history has been idle for longer than anything that is remembered. */
     uint64_t age = hx_history_now(policy->history) - use.tick + (use.tick ? 0 : HX_HORIZON_TICKS);
     if (policy->rule == HX_POLICY_LRU)
         return -(double)age;
-    float caution = FIRST_CAUTION * exp2f((float)(-policy->lead / HALVING_LEAD));
-    return log2f(hx_odds_worth(hx_history_odds(policy->history), use.kind, age)) - caution * log2f((float)age + 1);
+    return log2f(hx_odds_worth(hx_history_odds(policy->history), use.kind, age)) -
+           policy->caution * log2f((float)age + 1);
 }
 
 hx_policy_node *hx_policy_victim(hx_policy *policy)
@@ -171,7 +183,7 @@ hx_policy_node *hx_policy_victim(hx_policy *policy)
 bool hx_policy_may_decline(const hx_policy *policy, uint64_t kept_tokens, uint64_t capacity_tokens)
 {
     return policy->rule != HX_POLICY_LRU && kept_tokens > HX_MAX(capacity_tokens / ASSURED_SHARES, ASSURED_TOKENS) &&
-           policy->lead > DECLINING_LEAD;
+           policy->caution < DECLINING_CAUTION;
 }
 
 bool hx_policy_prefers(const hx_policy *policy, const hx_policy_node *victim, hx_use newcomer)

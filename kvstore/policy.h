@@ -50,9 +50,11 @@ typedef struct hx_policy {
     hx_link orphans, aside;
     size_t aside_count;
     uint64_t blocks;
-    double lead;             /* recent hits beyond those that LRU would have had */
-    uint64_t unknown_blocks; /* ever admitted; it orders them */
-    hx_policy_node *victim;  /* stands until the clock moves, and passes to a parent that was used with it */
+    uint64_t unknown_blocks;     /* ever admitted without a history; it orders them */
+    double lead;                 /* recent hits beyond those that LRU would have had */
+    double lru_hits, lru_misses; /* of recent reuses */
+    float caution;               /* how much age counts beside what has been learned */
+    hx_policy_node *victim;      /* stands until the clock moves, and passes to a parent that was used with it */
     uint64_t victim_tick;
 } hx_policy;
 
@@ -81,7 +83,7 @@ void hx_policy_judge(hx_policy *policy, const hx_visit *visit, size_t cached_blo
 /* The next node to evict, or NULL. Remove it, or set it aside. */
 hx_policy_node *hx_policy_victim(hx_policy *policy);
 /* Whether a context that is being cached could be ended after `kept_tokens`. Never if that is short, or small beside
- * the tier, nor until the policy has done better than LRU. */
+ * the tier, nor while LRU would do well. */
 bool hx_policy_may_decline(const hx_policy *policy, uint64_t kept_tokens, uint64_t capacity_tokens);
 /* If so: whether the victim is clearly better kept than a new block. */
 bool hx_policy_prefers(const hx_policy *policy, const hx_policy_node *victim, hx_use newcomer);

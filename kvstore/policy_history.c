@@ -161,8 +161,9 @@ static void advance(hx_history *history)
     history->now++;
     for (unsigned band = 1; band <= HX_BANDS && hx_band_start(band) < history->now; band++)
         enter_band(history, request_at(history, history->now - hx_band_start(band)), band);
-    const request *forgotten = request_at(history, history->now);
+    request *forgotten = request_at(history, history->now);
     count_idle(history, history->now, (int64_t)forgotten->taken - forgotten->blocks);
+    *forgotten = (request){0};
     uint64_t ticks = history->now - history->updated;
     if (ticks >= HX_MIN(UPDATE_TICKS, history->now / 16)) {
         hx_odds_update(&history->odds, (uint32_t)ticks);

@@ -18,7 +18,7 @@ struct hx_turn {
     int64_t written_ns; /* the latest write, or 0 */
     uint32_t chains;
     uint8_t exposed_levels; /* a bit for each */
-    bool in_parts;
+    bool out_of_order;
 };
 
 static hx_turn **slot_of(hx_store *store, uint64_t tick)
@@ -126,14 +126,16 @@ static void begin(hx_chain *chain, int64_t now_ns)
         hx_policy_judge(&store->policies[level], &chain->turn->visit, found.blocks_at[level]);
 }
 
-static void renew(const hx_chain *chain)
+/* False if there is no news: the context has not grown, and no other has been used since. */
+static bool renew(const hx_chain *chain)
 {
     hx_history *history = chain->store->history;
     hx_path_keys keys = keys_of(chain);
     const hx_visit *visit = &chain->turn->visit;
-    if (keys.blocks > visit->blocks || (keys.blocks == visit->blocks && visit->tick != hx_history_now(history)))
-        set_visit(chain->store, chain->turn, hx_history_amend(history, visit->tick, &keys));
-    touch_prefix(chain);
+    if (keys.blocks < visit->blocks || (keys.blocks == visit->blocks && visit->tick == hx_history_now(history)))
+        return false;
+    set_visit(chain->store, chain->turn, hx_history_amend(history, visit->tick, &keys));
+    return true;
 }
 
 static void record(const hx_chain *chain, bool last, uint64_t *line)
@@ -158,8 +160,8 @@ void hx_turn_join(const hx_chain *chain, hx_access access)
         chain->turn->chains++;
     if (!chain->turn)
         begin(joining, now_ns);
-    else if (is_write(access))
-        renew(chain);
+    else if (is_write(access) && renew(chain))
+        touch_prefix(chain);
     hx_turn *turn = chain->turn;
     if (!turn)
         return;
@@ -167,7 +169,7 @@ void hx_turn_join(const hx_chain *chain, hx_access access)
         turn->read_ns = now_ns;
     if (is_write(access))
         turn->written_ns = now_ns;
-    turn->in_parts |= access == HX_ACCESS_READ_PART;
+    turn->out_of_order |= access == HX_ACCESS_WRITE_PART || (access == HX_ACCESS_READ_PART && chain->store->disk);
     record(chain, is_write(access), &turn->line);
 }
 
@@ -183,8 +185,8 @@ void hx_turn_leave(hx_chain *chain)
     hx_turn *turn = chain->turn;
     if (!turn || --turn->chains > 0)
         return;
-    /* Ranges that were loaded out of order are orphans until they are used in order. */
-    if (turn->in_parts && chain->store->disk)
+    /* Blocks that reached a tier before their parents are orphans there, until they are touched in order. */
+    if (turn->out_of_order)
         touch_prefix(chain);
     if (turn_at(chain->store, turn->visit.tick) != turn)
         free(turn);

@@ -133,6 +133,19 @@ static void make_integers_signed(char *text)
     }
 }
 
+/* Python writes these for numbers that JSON lacks. As empty arrays they can stand in fields that are not read. */
+static void blank_non_numbers(char *text)
+{
+    static const char *const words[] = {"NaN", "-Infinity", "Infinity"};
+    for (size_t i = 0; i < HX_COUNT(words); i++) {
+        for (char *word = text; (word = strstr(word, words[i]));) {
+            memset(word, ' ', strlen(words[i]));
+            word[0] = '[';
+            word[1] = ']';
+        }
+    }
+}
+
 static hx_status add_line(reader *in, char *text, size_t length)
 {
     /* Files that were joined may have a mark on any line. */
@@ -141,9 +154,10 @@ static hx_status add_line(reader *in, char *text, size_t length)
         return HX_OK;
     json_error_t error;
     json_t *line = json_loadb(text + start, length - start, JSON_ALLOW_NUL, &error);
-    if (!line && json_error_code(&error) == json_error_numeric_overflow) {
+    if (!line) {
+        blank_non_numbers(text);
         make_integers_signed(text);
-        line = json_loadb(text + start, length - start, JSON_ALLOW_NUL, &error);
+        line = json_loadb(text + start, length - start, JSON_ALLOW_NUL, NULL);
     }
     if (!line)
         return HX_FAIL(HX_INVALID, "%s; a trace is UTF-8 with one JSON object on each line", error.text);

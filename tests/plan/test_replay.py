@@ -74,6 +74,12 @@ def test_it_keeps_part_of_a_loop_that_lru_never_hits(helixkv, tmp_path):
     assert hit_rate(helixkv, traces.write(tmp_path / "trace.jsonl", requests), 1000) > 0.35  # of at most a half
 
 
+def test_it_keeps_part_of_conversations_that_outgrow_the_cache_together(helixkv, tmp_path):
+    turns = [list(range(user * 100, user * 100 + 10 + 2 * turn)) for turn in range(40) for user in range(60)]
+    trace = traces.write(tmp_path / "trace.jsonl", traces.of_contexts(turns))
+    assert hit_rate(helixkv, trace, 3000) > 2 * hit_rate(helixkv, trace, 3000, "lru")
+
+
 def test_it_outlives_its_memory_of_requests(helixkv, tmp_path):
     """Ten contexts come round amid more one-off requests than the history holds."""
     contexts = [[number // 10 % 10] if number % 10 == 0 else [100 + number] for number in range(140_000)]
@@ -97,7 +103,7 @@ PLAIN = "".join(json.dumps(line) + "\n" for line in LINES)
         PLAIN.replace("\n", "\r\n"),
         "\ufeff" + PLAIN,
         "\ufeff\r\n" + PLAIN.replace("\n", "\n \t\r\n\n"),
-        PLAIN.replace("{", '{"model": {"hash_ids": "é"}, "id": 18446744073709551615, '),
+        PLAIN.replace("{", '{"model": {"hash_ids": "é"}, "id": 18446744073709551615, "t": [NaN, -Infinity], '),
         "\n".join(json.dumps(dict(reversed(line.items()))) for line in LINES),
         PLAIN.replace('"timestamp": 9, ', "").replace("1100", "1100.0"),
         PLAIN.replace("7, ", "18446744073709551614, ").replace("8, ", "18446744073709551615, "),
@@ -117,6 +123,7 @@ def test_only_whole_leading_blocks_hit_however_the_trace_is_written(helixkv, tmp
         ('{"hash_ids": [1]}', "input_length must be"),
         ('{"input_length": -1, "hash_ids": [1]}', "input_length must be"),
         ('{"input_length": 1.5, "hash_ids": [1]}', "input_length must be"),
+        ('{"input_length": NaN, "hash_ids": [1]}', "input_length must be"),
         ('{"input_length": 512}', "hash_ids must be an array"),
         ('{"input_length": 512, "hash_ids": [1, null]}', "hash_ids[1] must be an integer"),
         ('{"input_length": 2000, "hash_ids": [1, 2]}', "needs 3 hash_ids"),
