@@ -30,3 +30,10 @@ bool hx_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t de
     pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &until);
     return true;
 }
+
+int64_t hx_unix_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}

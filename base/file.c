@@ -120,6 +120,19 @@ static hx_status sync_parent(const char *path)
     return status;
 }
 
+hx_status hx_file_write_zeros(int fd, const char *path, uint64_t offset, uint64_t size)
+{
+    static _Alignas(4096) char zeros[1 << 20]; /* not const, which would put it in the binary */
+    for (uint64_t done = 0; done < size; done += sizeof zeros)
+        HX_TRY(hx_file_write_at(fd, path, zeros, HX_MIN(size - done, sizeof zeros), offset + done));
+    return HX_OK;
+}
+
+hx_status hx_file_remove(const char *path)
+{
+    return unlink(path) == 0 || errno == ENOENT ? sync_parent(path) : hx_file_fail("remove", path);
+}
+
 hx_status hx_file_replace(const char *path, const void *bytes, size_t size)
 {
     hx_path draft;

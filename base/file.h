@@ -33,6 +33,10 @@ hx_status hx_file_read(const char *path, size_t limit_bytes, char **bytes_out, s
 /* An early end of file is HX_CORRUPT. */
 hx_status hx_file_read_at(int fd, const char *path, void *bytes, size_t size, uint64_t offset);
 hx_status hx_file_write_at(int fd, const char *path, const void *bytes, size_t size, uint64_t offset);
+/* Its buffer suits O_DIRECT. */
+hx_status hx_file_write_zeros(int fd, const char *path, uint64_t offset, uint64_t size);
+/* Durably. A missing file is no error. */
+hx_status hx_file_remove(const char *path);
 /* After a crash or power cut the file holds all of the old bytes or all of the new. Private to the user. */
 hx_status hx_file_replace(const char *path, const void *bytes, size_t size);
 

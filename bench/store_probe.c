@@ -85,7 +85,8 @@ static hx_store *open_store(const hx_store_options *options, const hx_namespace_
 static hx_chain *chain_of(hx_store *store, uint64_t context, size_t blocks)
 {
     hx_chain *chain;
-    must(hx_chain_create(store, SPACE, tokens, blocks * BLOCK_TOKENS, &context, sizeof context, &chain));
+    must(hx_chain_create(store, HX_DEFAULT_TENANT, SPACE, tokens, blocks * BLOCK_TOKENS, &context, sizeof context,
+                         &chain));
     return chain;
 }
 

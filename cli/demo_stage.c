@@ -95,7 +95,8 @@ static hx_status copy_context(hx_demo *demo, const hx_runtime *runtime)
 {
     hx_chain *chain;
     hx_lease *lease = NULL;
-    HX_TRY(hx_chain_create(runtime->store, demo->space.name, demo->prompt, demo->prompt_tokens, NULL, 0, &chain));
+    HX_TRY(hx_chain_create(runtime->store, HX_DEFAULT_TENANT, demo->space.name, demo->prompt, demo->prompt_tokens, NULL,
+                           0, &chain));
     size_t blocks = 0, block_bytes = hx_spec_block_bytes(&demo->space.spec);
     int64_t deadline_ns = hx_deadline_in_ms(PATIENCE_MS);
     hx_status status = hx_lease_start(chain, 0, hx_chain_blocks(chain), deadline_ns, &lease);

@@ -58,7 +58,7 @@ static hx_status register_namespace(hx_store *store, const char *model, const hx
         hx_hex_format(digest.bytes, SUFFIX_DIGEST_BYTES, suffix + 1);
         status = hx_store_create_namespace(store, name, spec, hx_deadline_in_ms(CREATE_MS));
     }
-    return status == HX_OK ? hx_store_get_namespace(store, name, info_out) : status;
+    return status == HX_OK ? hx_store_get_namespace(store, HX_DEFAULT_TENANT, name, info_out) : status;
 }
 
 static hx_status place_ranks(const hx_gpu_survey *survey, hx_layout layout, hx_place *places_out)

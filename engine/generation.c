@@ -130,8 +130,8 @@ hx_status hx_generate(hx_forward *forward, hx_store *store, const char *namespac
     size_t kv_tokens;
     hx_chain *chain;
     HX_TRY(hx_request_check(forward->options.config, request, &kv_tokens));
-    HX_TRY(hx_chain_create(store, namespace_name, request->prompt, request->prompt_tokens, request->salt,
-                           request->salt ? strlen(request->salt) : 0, &chain));
+    HX_TRY(hx_chain_create(store, HX_DEFAULT_TENANT, namespace_name, request->prompt, request->prompt_tokens,
+                           request->salt, request->salt ? strlen(request->salt) : 0, &chain));
     HX_TRY(hx_sequence_open(chain, hx_deadline_in_ms(job.timeout_ms), &job.sequence));
     hx_outcome outcome = {0};
     hx_step_item last = {0};

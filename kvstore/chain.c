@@ -1,10 +1,12 @@
 #include "kvstore/chain.h"
 
+#include "kvstore/deletion.h"
 #include "kvstore/namespace.h"
+#include "kvstore/pin.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/turn.h"
-#include "kvstore/writer.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static hx_status reserve(hx_chain *chain, size_t token_count)
@@ -39,17 +41,21 @@ hx_status hx_chain_append(hx_chain *chain, const uint32_t *tokens, size_t count)
     return HX_OK;
 }
 
-hx_status hx_chain_create(hx_store *store, const char *namespace_name, const uint32_t *tokens, size_t token_count,
-                          const void *salt, size_t salt_bytes, hx_chain **chain_out)
+hx_status hx_chain_create(hx_store *store, const char *tenant, const char *namespace_name, const uint32_t *tokens,
+                          size_t token_count, const void *salt, size_t salt_bytes, hx_chain **chain_out)
 {
     if (salt_bytes > HX_MAX_SALT_BYTES)
         return HX_FAIL(HX_INVALID, "a salt has at most %d bytes, not %zu", HX_MAX_SALT_BYTES, salt_bytes);
-    hx_chain *chain = calloc(1, sizeof *chain);
+    hx_chain *chain = calloc(1, sizeof *chain + salt_bytes);
     if (!chain)
         return HX_OUT_OF_MEMORY();
     chain->store = store;
+    chain->salt_bytes = salt_bytes;
+    if (salt_bytes)
+        memcpy(chain->salt, salt, salt_bytes);
+    snprintf(chain->namespace_name, sizeof chain->namespace_name, "%s", namespace_name);
     hx_store_lock(store);
-    hx_status status = hx_namespace_find(store, namespace_name, &chain->space);
+    hx_status status = hx_namespace_find(store, tenant, namespace_name, &chain->space);
     if (status == HX_OK)
         hx_namespace_hold(chain->space);
     hx_store_unlock(store);
@@ -113,20 +119,34 @@ hx_match hx_chain_lookup(const hx_chain *chain)
     return match;
 }
 
-hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, int64_t deadline_ns, size_t *deleted_blocks_out)
+static hx_status delete_from(const hx_chain *chain, size_t first, bool purge, int64_t deadline_ns, size_t *deleted_out)
 {
-    size_t deleted = 0;
+    size_t blocks = chain->space->names ? hx_chain_blocks(chain) : 0;
+    first = HX_MIN(first, blocks);
+    if (first < blocks && hx_pinned_levels(chain->store, &chain->keys[first + 1]))
+        return HX_FAIL(HX_INVALID, "block %zu belongs to a named context; delete that, or start at a later block",
+                       first);
+    hx_doomed doomed = {chain->space, chain->keys + first + 1, {(uint32_t)first, (uint32_t)(blocks - first)}};
+    return hx_delete_blocks(chain->store, &doomed, purge, deadline_ns, deleted_out);
+}
+
+hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge, int64_t deadline_ns,
+                          size_t *deleted_blocks_out)
+{
     hx_store_lock(chain->store);
-    for (size_t depth = hx_chain_blocks(chain); depth-- > first_block;) {
-        hx_block *block = hx_chain_block(chain, depth);
-        if (block) {
-            hx_index_delete(chain->store, block);
-            deleted++;
-        }
-    }
-    hx_status status = hx_writer_sync(chain->store, false, deadline_ns);
+    hx_status status = delete_from(chain, first_block, purge, deadline_ns, deleted_blocks_out);
     hx_store_unlock(chain->store);
-    if (status == HX_OK)
-        *deleted_blocks_out = deleted;
     return status;
+}
+
+const uint32_t *hx_chain_tokens(const hx_chain *chain, size_t *count_out)
+{
+    *count_out = chain->token_count;
+    return chain->tokens;
+}
+
+const void *hx_chain_salt(const hx_chain *chain, size_t *size_out)
+{
+    *size_out = chain->salt_bytes;
+    return chain->salt;
 }

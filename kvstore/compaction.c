@@ -35,31 +35,6 @@ bool hx_compaction_is_due(const hx_store *store)
            hx_disk_free_bytes(store) < disk->drive_count * disk->drive_bytes / NEARLY_FULL_SHARE;
 }
 
-/* Pins sparse runs that hold half of the dead space that is allowed, so that one sync pays for many. */
-static size_t choose(hx_disk *disk, copy *copies)
-{
-    size_t count = 0;
-    uint64_t live_bytes = 0, dead_bytes = 0;
-    for (size_t i = 0; i + 1 < HX_RUN_LISTS; i++) {
-        HX_LIST_EACH (link, &disk->runs[i]) {
-            hx_run *run = HX_CONTAINER(link, hx_run, link);
-            if (count + HX_MAX_RUN_SLOTS > ROUND_COPIES || live_bytes >= ROUND_BYTES ||
-                dead_bytes >= dead_limit(disk) / 2)
-                return count;
-            if (run->pins)
-                continue;
-            uint32_t live = (uint32_t)__builtin_popcountll(run->live);
-            live_bytes += live * hx_spec_block_bytes(&run->space->spec);
-            dead_bytes += (run->slots - live) * hx_spec_block_bytes(&run->space->spec);
-            for (uint64_t starts = run->live & ~(run->live << 1); starts; starts &= starts - 1) {
-                run->pins++;
-                copies[count++] = (copy){.from = run, .first = (uint32_t)__builtin_ctzll(starts)};
-            }
-        }
-    }
-    return count;
-}
-
 /* Reads the header and the moving slots to where they would be if the whole run were read. */
 static hx_status read_slots(hx_store *store, const copy *item, const hx_run_layout *layout, char *bytes)
 {
@@ -147,6 +122,7 @@ static void move_blocks(hx_store *store, const copy *item)
 {
     item->to->in_doubt = item->from->in_doubt >> item->first;
     item->to->first_depth = item->from->first_depth + item->first;
+    item->to->landed = true;
     item->to->syncs = item->from->syncs;
     for (uint32_t slot = 0; slot < item->to->slots; slot++) {
         hx_block *block = item->from->blocks[item->first + slot]; /* NULL if it has gone meanwhile */
@@ -176,20 +152,64 @@ static hx_status carry_out(hx_store *store, copy *copies, size_t count)
     return status;
 }
 
-hx_status hx_compact(hx_store *store)
+/* One copy for each stretch of live slots, as far as there is room. */
+static size_t plan(hx_store *store, hx_run *const *runs, size_t run_count, copy *copies)
+{
+    size_t count = 0;
+    for (hx_run *const *run = runs; run < runs + run_count; run++) {
+        for (uint32_t first = 0, slots; first < (*run)->slots; first += HX_MAX(slots, 1)) {
+            for (slots = 0; first + slots < (*run)->slots && (*run)->blocks[first + slots];)
+                slots++;
+            if (!slots)
+                continue;
+            hx_run *to;
+            if (count == ROUND_COPIES || hx_place_run(store, (*run)->space, NULL, slots, false, &to) != HX_OK)
+                return count;
+            copies[count++] = (copy){.from = *run, .to = to, .first = first};
+            slots = to->slots;
+        }
+    }
+    return count;
+}
+
+hx_status hx_move_runs(hx_store *store, hx_run *const *runs, size_t run_count)
 {
     copy copies[ROUND_COPIES];
-    size_t chosen = choose(store->disk, copies), placed = 0;
-    for (copy *item = copies; placed < chosen; item++, placed++) {
-        uint32_t slots = (uint32_t)__builtin_ctzll(~(item->from->live >> item->first));
-        if (hx_place_run(store, item->from->space, NULL, slots, false, &item->to) != HX_OK)
-            break;
+    size_t count = plan(store, runs, run_count, copies);
+    hx_status status = count ? carry_out(store, copies, count) : HX_BUSY;
+    for (size_t i = 0; i < count; i++)
+        hx_run_unpin(store, copies[i].to);
+    return status;
+}
+
+/* Pins sparse runs that hold half of the dead space that is allowed, so that one sync pays for many. */
+static size_t choose(hx_disk *disk, hx_run **runs_out)
+{
+    size_t count = 0;
+    uint64_t live_bytes = 0, dead_bytes = 0;
+    for (size_t i = 0; i + 1 < HX_RUN_LISTS; i++) {
+        HX_LIST_EACH (link, &disk->runs[i]) {
+            hx_run *run = HX_CONTAINER(link, hx_run, link);
+            if (count == ROUND_COPIES || live_bytes >= ROUND_BYTES || dead_bytes >= dead_limit(disk) / 2)
+                return count;
+            if (run->pins)
+                continue;
+            uint32_t live = (uint32_t)__builtin_popcountll(run->live);
+            live_bytes += live * hx_spec_block_bytes(&run->space->spec);
+            dead_bytes += (run->slots - live) * hx_spec_block_bytes(&run->space->spec);
+            run->pins++;
+            runs_out[count++] = run;
+        }
     }
-    hx_status status = placed ? carry_out(store, copies, placed) : HX_BUSY;
-    for (size_t i = 0; i < chosen; i++) {
-        hx_run_unpin(store, copies[i].from);
-        if (i < placed)
-            hx_run_unpin(store, copies[i].to);
-    }
+    return count;
+}
+
+hx_status hx_compact(hx_store *store)
+{
+    hx_run *runs[ROUND_COPIES];
+    size_t count = choose(store->disk, runs);
+    hx_status status = hx_move_runs(store, runs, count);
+    while (count)
+        hx_run_unpin(store, runs[--count]);
     return status;
 }

@@ -10,5 +10,7 @@ bool hx_compaction_is_due(const hx_store *store);
 /* One bounded round, on the writer's thread, letting go of the lock meanwhile. HX_BUSY, without a message,
  * if it could move nothing. */
 hx_status hx_compact(hx_store *store);
+/* The same for runs that the caller has chosen and pinned. Those that still have blocks need another round. */
+hx_status hx_move_runs(hx_store *store, hx_run *const *runs, size_t run_count);
 
 #endif

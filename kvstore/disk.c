@@ -1,15 +1,19 @@
 #include "kvstore/disk.h"
 
 #include "base/size.h"
+#include "kvstore/context_keeper.h"
 #include "kvstore/data_dirs.h"
 #include "kvstore/journal.h"
+#include "kvstore/pin.h"
 #include "kvstore/reader.h"
 #include "kvstore/recovery.h"
 #include "kvstore/run.h"
 #include "kvstore/run_index.h"
+#include "kvstore/shrink.h"
 #include "kvstore/writer.h"
 #include "tiers/completion.h"
 
+#include <inttypes.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>
@@ -93,13 +97,24 @@ static hx_status open_drives(hx_disk *disk, const hx_data_dir *dirs, bool no_io_
 {
     for (uint32_t i = 0; i < disk->drive_count; i++) {
         hx_path path;
-        /* The file may have lost its end, or be about to. */
+        /* The file may have lost its end. If it is too long, it is cut only once its runs have been moved. */
         uint64_t file_bytes = dirs[i].joined ? 0 : hx_data_file_bytes(dirs[i].path, HX_BLOCK_FILE);
-        disk->drives[i].intact_bytes = HX_MIN(file_bytes, disk->drive_bytes);
+        disk->drives[i].intact_bytes = file_bytes;
         HX_TRY(hx_path_format(&path, "%s/" HX_BLOCK_FILE, dirs[i].path));
-        HX_TRY(hx_tier_open_disk(path.text, disk->drive_bytes, no_io_uring, &disk->drives[i].tier));
+        HX_TRY(hx_tier_open_disk(path.text, HX_MAX(disk->drive_bytes, file_bytes), no_io_uring, &disk->drives[i].tier));
     }
     return hx_disk_sync(disk); /* what a process that was killed left behind */
+}
+
+static hx_status check_pins(const hx_store *store)
+{
+    uint64_t pinned = store->counters.levels[HX_DISK].pinned_bytes, drives = store->disk->drive_count;
+    if (pinned <= hx_pins_limit(store, HX_DISK))
+        return HX_OK;
+    uint64_t each = budget_for(hx_round_up(hx_div_up(pinned * 4, 3 * drives) + 4, HX_DISK_ALIGNMENT));
+    return HX_FAIL(HX_NO_SPACE, "named contexts pin %s, so --disk must be at least %" PRIu64 "MiB, not %s",
+                   hx_size_format(pinned).text, drives * hx_div_up(each, HX_MIB),
+                   hx_size_format(store->options.disk_bytes).text);
 }
 
 static hx_status open_records(hx_store *store, const char *dir)
@@ -111,9 +126,11 @@ static hx_status open_records(hx_store *store, const char *dir)
     HX_TRY(hx_path_format(&path, "%s/index.rocksdb", dir));
     HX_TRY(hx_run_index_open(path.text, disk->metadata_budget_bytes, &disk->index));
     HX_TRY(hx_path_format(&path, "%s/" HX_CATALOG_FILE, dir));
-    HX_TRY(hx_recover(store, path.text, &last_sequence));
+    HX_TRY(hx_recover(store, dir, path.text, &last_sequence));
+    HX_TRY(check_pins(store));
     disk->syncs++;
-    return hx_journal_open(store, path.text, last_sequence);
+    HX_TRY(hx_journal_open(store, path.text, last_sequence));
+    return hx_disk_shrink(store);
 }
 
 hx_status hx_disk_open(hx_store *store)
@@ -136,7 +153,10 @@ hx_status hx_disk_open(hx_store *store)
     for (; disk->drive_count < count; disk->drive_count++)
         disk->drives[disk->drive_count].lock_fd = dirs[disk->drive_count].lock_fd;
     HX_TRY(open_drives(disk, dirs, options->no_io_uring));
-    HX_TRY(open_records(store, dirs[0].path));
+    hx_store_lock(store);
+    hx_status status = open_records(store, dirs[0].path);
+    hx_store_unlock(store);
+    HX_TRY(status);
     for (uint32_t i = 0; i < count; i++)
         HX_TRY(hx_reader_start(store, &disk->drives[i].reader));
     return hx_writer_start(store);
@@ -151,6 +171,7 @@ void hx_disk_close(hx_store *store)
     for (uint32_t i = 0; i < disk->drive_count; i++)
         hx_reader_stop(disk->drives[i].reader);
     hx_journal_close(store);
+    hx_contexts_close(store);
     hx_runs_destroy(store);
     hx_run_index_close(disk->index);
     for (uint32_t i = 0; i < disk->drive_count; i++) {

@@ -30,11 +30,12 @@ struct hx_disk {
     hx_journal *journal; /* NULL while recovering and closing, when changes need no record */
     hx_writer *writer;
     hx_link runs[HX_RUN_LISTS];
+    size_t run_count;
     uint64_t last_run_id;
     uint32_t syncs;      /* that made all runs so far durable */
     uint64_t dead_bytes; /* in slots that have lost their blocks */
     hx_write_budget write_budget;
-    /* What the catalog and the index may take of the budget, and their worst case for today's runs. */
+    /* What the catalog and the index may take of the budget, and their worst case for today's runs and contexts. */
     uint64_t metadata_budget_bytes;
     uint64_t run_metadata_bytes;
     uint64_t catalog_slack_bytes; /* beside that, so that the catalog is seldom rewritten */

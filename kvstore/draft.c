@@ -197,6 +197,7 @@ void hx_draft_finish(hx_store *store, hx_draft *draft, bool written)
     release_blocks(store, draft, written);
     if (draft->run) {
         draft->run->first_depth = draft->first_depth;
+        draft->run->landed = true;
         draft->run->syncs = store->disk->syncs;
         hx_journal_run(store, draft->run);
         hx_run_unpin(store, draft->run);

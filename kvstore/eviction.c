@@ -75,7 +75,7 @@ bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use)
 
 /* ---- Scans */
 
-typedef enum obstacle { NONE, IN_PROGRESS, NEEDED, PINNED } obstacle;
+typedef enum obstacle { NONE, IN_PROGRESS, NEEDED, PINNED, NAMED } obstacle;
 
 static bool is_pinned(const hx_block *block, hx_level level)
 {
@@ -84,13 +84,15 @@ static bool is_pinned(const hx_block *block, hx_level level)
 
 static bool can_pass(const hx_scan *scan, const hx_block *block)
 {
-    return scan->passing_through && (block->run || block->in[HX_DEVICE]);
+    return scan->passing_through && !(block->named >> scan->level & 1) && (block->run || block->in[HX_DEVICE]);
 }
 
 static obstacle obstacle_to(const hx_scan *scan, hx_policy_node *leaf)
 {
     const hx_block *block = block_of(leaf, scan->level);
     uint64_t tick = hx_policy_last_use(leaf).tick;
+    if (block->named >> scan->level & 1)
+        return NAMED;
     if (is_pinned(block, scan->level))
         return PINNED;
     if (scan->level == HX_DISK && !block->run)

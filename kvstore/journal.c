@@ -31,9 +31,10 @@ struct hx_journal {
 static hx_record name_record(const hx_name *name, bool exists)
 {
     const hx_namespace_spec *spec = &name->space->spec;
-    hx_record record = {
-        .type = exists ? HX_RECORD_NAME : HX_RECORD_NAME_DELETED,
-        .name = {spec->fingerprint, spec->layers, spec->kv_heads, spec->head_dim, spec->block_tokens, spec->dtype, ""}};
+    hx_record record = {.type = exists ? HX_RECORD_NAME : HX_RECORD_NAME_DELETED,
+                        .name = {spec->fingerprint, spec->layers, spec->kv_heads, spec->head_dim, spec->block_tokens,
+                                 spec->dtype, "", ""}};
+    memcpy(record.name.tenant, spec->tenant, strlen(spec->tenant));
     memcpy(record.name.name, name->text, strlen(name->text));
     return record;
 }
@@ -91,10 +92,7 @@ static size_t encode(hx_journal *journal, hx_record record, char *bytes_out)
 static char *encode_state(hx_store *store, size_t *size_out)
 {
     hx_journal *journal = store->disk->journal;
-    size_t count = store->name_count + 1, size = 0;
-    for (size_t i = 0; i < HX_RUN_LISTS; i++)
-        HX_LIST_EACH (link, &store->disk->runs[i])
-            count++;
+    size_t count = store->name_count + store->disk->run_count + 1, size = 0;
     char *bytes = malloc(count * HX_MAX_ENCODED_RECORD);
     if (!bytes)
         return NULL;
@@ -185,10 +183,7 @@ hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_seque
         return HX_OUT_OF_MEMORY();
     *journal = (hx_journal){.must_rewrite = true, .last_sequence = last_sequence, .fd = -1};
     HX_TRY(hx_path_format(&journal->path, "%s", path));
-    hx_store_lock(store);
-    hx_status status = hx_journal_flush(store, true);
-    hx_store_unlock(store);
-    return status;
+    return hx_journal_flush(store, true);
 }
 
 void hx_journal_close(hx_store *store)

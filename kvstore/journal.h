@@ -5,7 +5,7 @@
 
 #include "kvstore/state.h"
 
-/* These two are called without the lock. Opening rewrites the catalog, which drops a torn end. */
+/* Opening rewrites the catalog, which drops a torn end. Closing needs no lock. */
 hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_sequence);
 void hx_journal_close(hx_store *store);
 

@@ -71,17 +71,25 @@ size_t hx_spec_block_bytes(const hx_namespace_spec *spec)
 
 hx_key hx_spec_digest(const hx_namespace_spec *spec)
 {
-    const uint32_t tenant_bytes = 0; /* the default tenant has the empty name */
+    const uint32_t tenant_bytes = (uint32_t)strlen(spec->tenant);
     const uint32_t numbers[] = {ENCODING_VERSION, spec->layers,       spec->kv_heads,
                                 spec->head_dim,   spec->block_tokens, (uint32_t)spec->dtype};
-    const field fields[] = {
-        {numbers, sizeof numbers}, {&spec->fingerprint, HX_KEY_BYTES}, {&tenant_bytes, sizeof tenant_bytes}};
+    const field fields[] = {{numbers, sizeof numbers},
+                            {&spec->fingerprint, HX_KEY_BYTES},
+                            {&tenant_bytes, sizeof tenant_bytes},
+                            {spec->tenant, tenant_bytes}};
     return digest("helixkv namespace", fields, HX_COUNT(fields));
 }
 
 hx_key hx_fingerprint_of_name(const char *name)
 {
     return digest("helixkv name", &(field){name, strlen(name)}, 1);
+}
+
+hx_key hx_context_digest(const char *tenant, const char *name)
+{
+    const field fields[] = {{tenant, strlen(tenant) + 1}, {name, strlen(name)}};
+    return digest("helixkv context", fields, HX_COUNT(fields));
 }
 
 hx_key hx_key_root(const hx_key *spec_digest, const void *salt, size_t salt_bytes)

@@ -9,7 +9,8 @@
 #include <stdbool.h>
 #include <string.h>
 
-enum { HX_KEY_BYTES = 32, HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_SALT_BYTES = 1024 };
+enum { HX_KEY_BYTES = 32, HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_SALT_BYTES = 1024, HX_MAX_TENANT_BYTES = 63 };
+#define HX_DEFAULT_TENANT "" /* whose data a server without authentication serves */
 #define HX_MAX_BLOCK_BYTES (64 * HX_MIB)
 #define HX_MAX_CONTEXT_TOKENS ((size_t)1 << 24)
 
@@ -30,7 +31,7 @@ static inline uint64_t hx_key_prefix(const hx_key *key)
     return prefix;
 }
 
-/* One kind of KV. Equal specs share their blocks, whatever names they go by. */
+/* One kind of KV. Equal specs of one tenant share their blocks, whatever names they go by. */
 typedef struct hx_namespace_spec {
     hx_key fingerprint; /* of the model */
     uint32_t layers;
@@ -38,6 +39,7 @@ typedef struct hx_namespace_spec {
     uint32_t head_dim;
     uint32_t block_tokens;
     hx_dtype dtype;
+    char tenant[HX_MAX_TENANT_BYTES + 1];
 } hx_namespace_spec;
 
 /* Refuses a geometry with a zero in it, or past the limits on a block. The sizes below need a checked spec. */
@@ -49,6 +51,9 @@ size_t hx_spec_block_bytes(const hx_namespace_spec *spec);
 hx_key hx_spec_digest(const hx_namespace_spec *spec);
 /* Stands in for the model's fingerprint where none is given, so that such namespaces stay apart. */
 hx_key hx_fingerprint_of_name(const char *name);
+
+/* Names a named context's file. */
+hx_key hx_context_digest(const char *tenant, const char *name);
 
 /* The parent of a context's first block. */
 hx_key hx_key_root(const hx_key *spec_digest, const void *salt, size_t salt_bytes);

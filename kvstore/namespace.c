@@ -1,5 +1,6 @@
 #include "kvstore/namespace.h"
 
+#include "kvstore/context_table.h"
 #include "kvstore/journal.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
@@ -10,38 +11,45 @@
 
 static const char NAME_CHARACTERS[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-:/@";
 
-static hx_status check_name(const char *name)
+hx_status hx_name_check(const char *kind, const char *name)
 {
     size_t length = strspn(name, NAME_CHARACTERS);
     if (length < 1 || length > HX_MAX_NAME_BYTES || name[length])
-        return HX_FAIL(HX_INVALID, "a namespace's name is 1 to %d of the characters A-Z a-z 0-9 . _ - : / @",
+        return HX_FAIL(HX_INVALID, "a %s's name is 1 to %d of the characters A-Z a-z 0-9 . _ - : / @", kind,
                        HX_MAX_NAME_BYTES);
     return HX_OK;
 }
 
+static int compare(hx_link *link, const char *tenant, const char *name)
+{
+    const hx_name *entry = HX_CONTAINER(link, hx_name, link);
+    int order = strcmp(entry->space->spec.tenant, tenant);
+    return order ? order : strcmp(entry->text, name);
+}
+
 /* The list is sorted; this is where `name` is, or would go. */
-static hx_link *place_of(const hx_store *store, const char *name)
+static hx_link *place_of(const hx_store *store, const char *tenant, const char *name)
 {
     hx_link *link = store->names.next;
-    while (link != &store->names && strcmp(HX_CONTAINER(link, hx_name, link)->text, name) < 0)
+    while (link != &store->names && compare(link, tenant, name) < 0)
         link = link->next;
     return link;
 }
 
-static hx_status find_name(const hx_store *store, const char *name, hx_name **entry_out)
+static hx_status find_name(const hx_store *store, const char *tenant, const char *name, hx_name **entry_out)
 {
-    HX_TRY(check_name(name));
-    hx_link *link = place_of(store, name);
-    if (link == &store->names || strcmp(HX_CONTAINER(link, hx_name, link)->text, name) != 0)
+    HX_TRY(hx_name_check("namespace", name));
+    hx_link *link = place_of(store, tenant, name);
+    if (link == &store->names || compare(link, tenant, name) != 0)
         return HX_FAIL(HX_NOT_FOUND, "there is no namespace '%s'; see `helixkv namespace list`", name);
     *entry_out = HX_CONTAINER(link, hx_name, link);
     return HX_OK;
 }
 
-hx_status hx_namespace_find(const hx_store *store, const char *name, hx_namespace **space_out)
+hx_status hx_namespace_find(const hx_store *store, const char *tenant, const char *name, hx_namespace **space_out)
 {
     hx_name *entry;
-    HX_TRY(find_name(store, name, &entry));
+    HX_TRY(find_name(store, tenant, name, &entry));
     *space_out = entry->space;
     return HX_OK;
 }
@@ -70,11 +78,12 @@ void hx_namespace_release(hx_namespace *space)
 
 hx_status hx_name_add(hx_store *store, const char *name, const hx_namespace_spec *spec)
 {
-    HX_TRY(check_name(name));
+    const char *tenant = spec->tenant;
+    HX_TRY(hx_name_check("namespace", name));
     HX_TRY(hx_spec_check(spec));
     hx_key digest = hx_spec_digest(spec);
     hx_namespace *space = hx_namespace_with_digest(store, &digest), *taken;
-    if (hx_namespace_find(store, name, &taken) == HX_OK)
+    if (hx_namespace_find(store, tenant, name, &taken) == HX_OK)
         return taken == space ? HX_OK
                               : HX_FAIL(HX_EXISTS,
                                         "namespace '%s' exists with another geometry or model; delete it "
@@ -91,7 +100,7 @@ hx_status hx_name_add(hx_store *store, const char *name, const hx_namespace_spec
     }
     entry->space = hx_namespace_hold(space);
     snprintf(entry->text, sizeof entry->text, "%s", name);
-    hx_list_insert_before(place_of(store, name), &entry->link);
+    hx_list_insert_before(place_of(store, tenant, name), &entry->link);
     space->names++;
     store->name_count++;
     hx_journal_name(store, entry, true);
@@ -104,10 +113,10 @@ static void free_name(hx_name *entry)
     free(entry);
 }
 
-hx_status hx_name_remove(hx_store *store, const char *name)
+hx_status hx_name_remove(hx_store *store, const char *tenant, const char *name)
 {
     hx_name *entry;
-    HX_TRY(find_name(store, name, &entry));
+    HX_TRY(find_name(store, tenant, name, &entry));
     /* The blocks' records come first, so that a later namespace of this spec cannot inherit them after a crash. */
     if (--entry->space->names == 0)
         hx_index_delete_namespace(store, entry->space);
@@ -132,7 +141,7 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
         full.fingerprint = hx_fingerprint_of_name(name);
     hx_store_lock(store);
     hx_name *entry;
-    bool fits = hx_name_metadata_fits(store) || find_name(store, name, &entry) != HX_NOT_FOUND;
+    bool fits = hx_name_metadata_fits(store) || find_name(store, spec->tenant, name, &entry) != HX_NOT_FOUND;
     hx_status status = fits ? hx_name_add(store, name, &full)
                             : HX_FAIL(HX_NO_SPACE, "--disk has no room for another namespace; raise it or delete one");
     if (status == HX_OK)
@@ -141,10 +150,15 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
     return status;
 }
 
-hx_status hx_store_delete_namespace(hx_store *store, const char *name, int64_t deadline_ns)
+hx_status hx_store_delete_namespace(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns)
 {
     hx_store_lock(store);
-    hx_status status = hx_name_remove(store, name);
+    hx_status status = hx_contexts_begin_change(store, deadline_ns);
+    if (status == HX_OK) {
+        status = hx_contexts_check_unused(store, tenant, name);
+        status = status == HX_OK ? hx_name_remove(store, tenant, name) : status;
+        hx_contexts_end_change(store);
+    }
     if (status == HX_OK)
         status = hx_writer_sync(store, false, deadline_ns);
     hx_store_unlock(store);
@@ -159,25 +173,27 @@ static hx_namespace_info describe(const hx_name *entry)
     return info;
 }
 
-hx_status hx_store_get_namespace(hx_store *store, const char *name, hx_namespace_info *info_out)
+hx_status hx_store_get_namespace(hx_store *store, const char *tenant, const char *name, hx_namespace_info *info_out)
 {
     hx_name *entry;
     hx_store_lock(store);
-    hx_status status = find_name(store, name, &entry);
+    hx_status status = find_name(store, tenant, name, &entry);
     if (status == HX_OK)
         *info_out = describe(entry);
     hx_store_unlock(store);
     return status;
 }
 
-hx_status hx_store_list_namespaces(hx_store *store, hx_namespace_info **infos_out, size_t *count_out)
+hx_status hx_store_list_namespaces(hx_store *store, const char *tenant, hx_namespace_info **infos_out,
+                                   size_t *count_out)
 {
     hx_store_lock(store);
     hx_namespace_info *infos = calloc(store->name_count + 1, sizeof *infos);
     if (infos) {
         size_t count = 0;
         HX_LIST_EACH (link, &store->names)
-            infos[count++] = describe(HX_CONTAINER(link, hx_name, link));
+            if (!strcmp(HX_CONTAINER(link, hx_name, link)->space->spec.tenant, tenant))
+                infos[count++] = describe(HX_CONTAINER(link, hx_name, link));
         *infos_out = infos;
         *count_out = count;
     }

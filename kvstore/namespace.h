@@ -4,7 +4,10 @@
 
 #include "kvstore/state.h"
 
-hx_status hx_namespace_find(const hx_store *store, const char *name, hx_namespace **space_out);
+/* `kind` says whose name it is, for the error. Needs no lock. */
+hx_status hx_name_check(const char *kind, const char *name);
+
+hx_status hx_namespace_find(const hx_store *store, const char *tenant, const char *name, hx_namespace **space_out);
 /* NULL if no name has this spec. */
 hx_namespace *hx_namespace_with_digest(const hx_store *store, const hx_key *digest);
 hx_namespace *hx_namespace_hold(hx_namespace *space);
@@ -12,7 +15,7 @@ void hx_namespace_release(hx_namespace *space);
 
 /* These change memory and queue a catalog record, but do not wait for the disk. */
 hx_status hx_name_add(hx_store *store, const char *name, const hx_namespace_spec *spec);
-hx_status hx_name_remove(hx_store *store, const char *name);
+hx_status hx_name_remove(hx_store *store, const char *tenant, const char *name);
 /* At close. */
 void hx_names_destroy(hx_store *store);
 

@@ -11,7 +11,10 @@ enum { MAX_IDLE_SHARE = 32 };
 
 uint64_t hx_disk_free_bytes(const hx_store *store)
 {
-    return store->disk->drive_count * store->disk->drive_bytes - store->counters.levels[HX_DISK].used_bytes;
+    uint64_t bytes = 0;
+    for (uint32_t drive = 0; drive < store->disk->drive_count; drive++)
+        bytes += store->disk->drive_bytes - store->disk->drives[drive].tier->extents.used_bytes;
+    return bytes;
 }
 
 static bool take_room(hx_disk *disk, uint64_t bytes, uint32_t *drive_out, uint64_t *offset_out)
@@ -47,6 +50,10 @@ hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *paren
     hx_scan scan = hx_scan_start(store, HX_DISK, parent, false);
     for (;;) {
         size_t bytes = hx_run_layout_of(&space->spec, slots).total_bytes;
+        if (bytes > disk->drive_bytes / 2 && slots > 1) { /* it comes from a larger disk */
+            slots /= 2;
+            continue;
+        }
         if (bytes > disk->drive_bytes)
             return HX_NO_SPACE;
         bool listable = hx_run_metadata_fits(store, slots);

@@ -2,6 +2,7 @@
 
 #include "gpu/pages.h"
 #include "kvstore/eviction.h"
+#include "kvstore/pin.h"
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
 
@@ -77,7 +78,7 @@ static hx_status make_room(hx_store *store, const hx_key *parent)
     for (int level = HX_DISK; level >= HX_DEVICE; level--) {
         hx_scan scan = hx_scan_start(store, (hx_level)level, parent, false);
         hx_block *victim = hx_scan_next(&scan);
-        if (victim) {
+        if (victim && !victim->named) {
             store->counters.levels[level].evicted_blocks++;
             hx_index_delete(store, victim);
             return HX_OK;
@@ -100,7 +101,8 @@ hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, 
     hx_block *block = hx_pool_take(&store->index.blocks);
     if (!block)
         return HX_OUT_OF_MEMORY();
-    *block = (hx_block){.key = *key, .parent = hx_key_prefix(parent), .depth = (uint32_t)depth};
+    *block = (hx_block){
+        .key = *key, .parent = hx_key_prefix(parent), .depth = (uint32_t)depth, .named = hx_pinned_levels(store, key)};
     link_block(&store->index, block);
     store->counters.blocks++;
     space->blocks++;

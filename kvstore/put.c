@@ -1,6 +1,7 @@
 /* Writing blocks through host memory. Bytes land in a private resident, which is keyed only when it is whole. */
 #include "base/copy.h"
 #include "kvstore/chain.h"
+#include "kvstore/context_table.h"
 #include "kvstore/eviction.h"
 #include "kvstore/lease.h"
 #include "kvstore/load.h"
@@ -22,6 +23,7 @@ struct hx_put {
     hx_resident *target; /* and where they go: NULL to discard them */
     bool cut_short;      /* the rest of the context cannot be kept */
     size_t new_blocks;
+    hx_pins pins;         /* of a named context, until that takes them */
     uint64_t disk_errors; /* the store's count at the start */
 };
 
@@ -37,7 +39,7 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     HX_TRY(hx_slice_check(spec, &slice));
     if (options->durable && !chain->store->disk)
         return HX_FAIL(HX_INVALID, "a durable put needs a disk tier; start the server with --disk");
-    if (options->durable && options->slice)
+    if ((options->durable || options->context) && options->slice)
         return HX_FAIL(HX_INVALID, "a slice cannot be put durably, as its block is not whole yet");
     hx_put *put = malloc(sizeof *put);
     if (!put)
@@ -45,11 +47,18 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     *put = (hx_put){
         .chain = chain, .options = *options, .slice = slice, .row_bytes = slice.heads.count * hx_spec_head_bytes(spec)};
     put->options.slice = options->slice ? &put->slice : NULL;
+    put->options.durable = options->durable || options->context;
     put->depth = HX_MIN(options->first_block, hx_chain_blocks(chain));
     put->disk_errors = chain->store->counters.disk_errors;
     hx_store_lock(chain->store);
-    hx_turn_join(chain, access_of(put));
+    hx_status status = options->context ? hx_context_reserve(chain, options->context, &put->pins) : HX_OK;
+    if (status == HX_OK)
+        hx_turn_join(chain, access_of(put));
     hx_store_unlock(chain->store);
+    if (status != HX_OK) {
+        free(put);
+        return status;
+    }
     *put_out = put;
     return HX_OK;
 }
@@ -214,6 +223,8 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
     if (put->options.durable && on_disk < blocks) {
         if (put->disk_errors != store->counters.disk_errors)
             return hx_writer_last_error(store);
+        if (stored < HX_MIN(put->options.first_block, blocks))
+            return HX_FAIL(HX_NOT_FOUND, "only %zu of the %zu blocks are cached; put the rest", stored, blocks);
         return HX_FAIL(HX_NO_SPACE, "only %zu of %zu blocks could be kept on disk; raise --disk", on_disk, blocks);
     }
     /* Reading such a context's start from disk would evict an end that only DRAM holds. */
@@ -226,6 +237,8 @@ hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
     size_t stored = 0;
     hx_store_lock(put->chain->store);
     hx_status status = settle(put, &stored);
+    if (status == HX_OK && put->options.context)
+        status = hx_context_commit(put->chain, put->options.context, &put->pins, put->options.deadline_ns);
     hx_store_unlock(put->chain->store);
     if (status == HX_OK)
         *result_out = (hx_put_result){stored, put->new_blocks};
@@ -243,6 +256,7 @@ void hx_put_abort(hx_put *put)
         hx_partial_abandon(store, put->target);
         hx_resident_unpin(store, put->target);
     }
+    hx_pins_release(store, &put->pins);
     hx_writer_end_chain(put->chain);
     hx_store_unlock(store);
     free(put);

@@ -1,6 +1,7 @@
 #include "kvstore/recovery.h"
 
 #include "base/log.h"
+#include "kvstore/context_keeper.h"
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
@@ -33,10 +34,11 @@ static hx_status apply(recovery *state, hx_record *record)
         return HX_OK;
     }
     hx_name_record *name = &record->name;
-    hx_namespace_spec spec = {name->fingerprint, name->layers,       name->kv_heads,
-                              name->head_dim,    name->block_tokens, (hx_dtype)name->dtype};
+    hx_namespace_spec spec = {
+        name->fingerprint, name->layers, name->kv_heads, name->head_dim, name->block_tokens, (hx_dtype)name->dtype, ""};
+    memcpy(spec.tenant, name->tenant, HX_MAX_TENANT_BYTES);
     name->name[HX_MAX_NAME_BYTES] = '\0';
-    (void)hx_name_remove(state->store, name->name); /* the last record wins */
+    (void)hx_name_remove(state->store, spec.tenant, name->name); /* the last record wins */
     hx_status status = record->type == HX_RECORD_NAME ? hx_name_add(state->store, name->name, &spec) : HX_OK;
     return status == HX_NO_MEMORY ? status : HX_OK;
 }
@@ -113,6 +115,7 @@ static hx_status place_runs(recovery *state)
         found->run->id = record->id;
         found->run->header_checksum = record->header_checksum;
         found->run->first_depth = record->first_depth;
+        found->run->landed = true;
         found->run->in_doubt = UINT64_MAX;
     }
     return HX_OK;
@@ -185,7 +188,7 @@ static hx_status restore_runs(recovery *state)
     return status;
 }
 
-hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t *last_sequence_out)
+hx_status hx_recover(hx_store *store, const char *data_dir, const char *catalog_path, uint64_t *last_sequence_out)
 {
     recovery state = {.store = store};
     char *bytes = NULL;
@@ -195,13 +198,15 @@ hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t *last_s
         status = replay(&state, bytes, size);
     free(bytes);
     if (status == HX_OK)
+        status = hx_contexts_load(store, data_dir);
+    if (status == HX_OK)
         status = restore_runs(&state);
     free(state.runs);
     HX_TRY(status);
     if (state.lost_records || (size && !state.last_sequence))
         hx_log(HX_LOG_WARNING, "%s is damaged; what its lost records named is now a miss", catalog_path);
     if (state.lost_runs)
-        hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged, beyond --disk or on a drive that is gone",
+        hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged, or on a drive that is gone",
                state.lost_runs);
     *last_sequence_out = state.last_sequence;
     return HX_OK;

@@ -1,11 +1,11 @@
-/* Rebuilds the names, runs and index in memory from a data directory. A clean start, a start after a crash and a
- * rebuild of a lost index are all this one path. */
+/* Rebuilds the names, named contexts, runs and index in memory from a data directory. A clean start, a start after a
+ * crash and a rebuild of a lost index are all this one path. */
 #ifndef HX_KVSTORE_RECOVERY_H
 #define HX_KVSTORE_RECOVERY_H
 
 #include "kvstore/state.h"
 
 /* Before any other thread uses the store. Runs that reach past their drive's `intact_bytes` are dropped. */
-hx_status hx_recover(hx_store *store, const char *catalog_path, uint64_t *last_sequence_out);
+hx_status hx_recover(hx_store *store, const char *data_dir, const char *catalog_path, uint64_t *last_sequence_out);
 
 #endif

@@ -14,8 +14,6 @@
 
 enum { LEASE_PATIENCE_MS = 2000, READERS_SHARE = 4 };
 
-static const char *const budget_flags[] = {[HX_DEVICE] = "--device-mem", [HX_DRAM] = "--dram"};
-
 static uint32_t shard_count(const hx_store *store, hx_level level)
 {
     return level == HX_DEVICE ? store->options.layout.tpa : 1;
@@ -75,9 +73,9 @@ static hx_status refuse(const hx_scan *scan)
     hx_level level = scan->level;
     if (scan->pinned || scan->store->private_residents[level])
         return HX_FAIL(HX_BUSY, "busy: all of the %s tier is leased; try again, or raise %s", hx_level_name(level),
-                       budget_flags[level]);
+                       hx_level_flag(level));
     return HX_FAIL(HX_NO_SPACE, "the context is larger than the %s tier; raise %s", hx_level_name(level),
-                   budget_flags[level]);
+                   hx_level_flag(level));
 }
 
 static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t shard)
@@ -89,7 +87,7 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
         return HX_OK;
     if (bytes > extents->capacity_bytes)
         return HX_FAIL(HX_INVALID, "one block needs %s, which is more than the whole %s tier; raise %s",
-                       hx_size_format(bytes).text, hx_level_name(room->level), budget_flags[room->level]);
+                       hx_size_format(bytes).text, hx_level_name(room->level), hx_level_flag(room->level));
     const hx_key *parent = room->holds_ancestors ? NULL : &room->chain->keys[room->depth];
     hx_scan scan = hx_scan_start(store, room->level, parent, room->passing_through);
     while (!hx_extents_take(extents, bytes, &resident->shards[shard])) {
@@ -145,7 +143,8 @@ bool hx_resident_await_room(hx_store *store, hx_patience *patience)
 
 bool hx_background_may_pin(const hx_store *store, uint64_t held_bytes, uint64_t bytes)
 {
-    return held_bytes + bytes <= store->dram_bytes - store->dram_bytes / READERS_SHARE;
+    uint64_t room = store->dram_bytes - store->counters.levels[HX_DRAM].pinned_bytes;
+    return held_bytes + bytes <= room - room / READERS_SHARE;
 }
 
 void hx_resident_pin(hx_store *store, hx_resident *resident)

@@ -12,7 +12,7 @@
 
 /* Worst cases on disk: the catalog holds a record up to three times over while it is rewritten, and RocksDB an entry
  * while it compacts. */
-enum { RUN_METADATA_BYTES = 1024, SLOT_METADATA_BYTES = 96, NAME_METADATA_BYTES = 1280 };
+enum { RUN_METADATA_BYTES = 1024, SLOT_METADATA_BYTES = 96, NAME_METADATA_BYTES = 1664 };
 
 static uint64_t metadata_bytes(uint32_t slots)
 {
@@ -62,11 +62,12 @@ hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, ui
         return HX_OUT_OF_MEMORY();
     }
     run->space = hx_namespace_hold(space);
-    run->drive = (uint16_t)drive;
+    run->drive = (uint8_t)drive;
     run->offset = offset;
     run->slots = (uint16_t)slots;
     run->pins = 1;
     account(store, run, 1);
+    disk->run_count++;
     disk->run_metadata_bytes += metadata_bytes(slots);
     store->counters.levels[HX_DISK].used_bytes += bytes;
     *run_out = run;
@@ -81,6 +82,7 @@ static void free_if_unused(hx_store *store, hx_run *run)
     store->counters.levels[HX_DISK].used_bytes -= bytes;
     store->disk->run_metadata_bytes -= metadata_bytes(run->slots);
     hx_extents_give_back(&hx_run_tier(store, run)->extents, run->offset, bytes);
+    store->disk->run_count--;
     account(store, run, -1);
     hx_namespace_release(run->space);
     free(run);

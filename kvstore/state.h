@@ -12,6 +12,7 @@
 
 typedef struct hx_block hx_block;
 typedef struct hx_load hx_load;
+typedef struct hx_contexts hx_contexts;
 typedef struct hx_disk hx_disk;
 typedef struct hx_turn hx_turn;
 typedef struct hx_recorder hx_recorder;
@@ -23,6 +24,7 @@ typedef struct hx_namespace {
     hx_namespace_spec spec;
     hx_key digest;
     uint64_t blocks;
+    uint64_t pinned_blocks; /* by named contexts, whether they have arrived or not */
     uint32_t names;
     size_t holders; /* names, chains, residents and runs */
 } hx_namespace;
@@ -62,7 +64,8 @@ typedef struct hx_run {
     uint32_t pins;
     uint32_t first_depth;
     uint16_t slots;
-    uint16_t drive;
+    uint8_t drive;
+    bool landed; /* its write is over */
     hx_block *blocks[];
 } hx_run;
 
@@ -77,7 +80,8 @@ struct hx_block {
     hx_policy_node on_disk;
     uint32_t depth;
     uint8_t slot;
-    bool dirty; /* queued for the disk, or on its way there */
+    uint8_t named; /* a bit for each tier in which a named context keeps it */
+    bool dirty;    /* queued for the disk, or on its way there */
 };
 
 /* A hash table that grows a bucket at a time, so that it never pauses and has one bucket a block. */
@@ -89,12 +93,12 @@ typedef struct hx_index {
 } hx_index;
 
 typedef struct hx_level_counters {
-    hx_counter capacity_bytes, used_bytes, blocks, hit_blocks, evicted_blocks;
+    hx_counter capacity_bytes, used_bytes, blocks, hit_blocks, evicted_blocks, pinned_bytes;
 } hx_level_counters;
 
 typedef struct hx_store_counters {
     hx_level_counters levels[HX_LEVELS];
-    hx_counter blocks, pinned_blocks, dirty_bytes;
+    hx_counter blocks, pinned_blocks, dirty_bytes, contexts, damaged_contexts;
     hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks, unrecorded_requests;
     hx_counter disk_read_bytes, disk_written_bytes, disk_errors;
     hx_counter disk_admitted_bytes, disk_compacted_bytes, disk_live_bytes, disk_refused_blocks;
@@ -117,6 +121,9 @@ struct hx_store {
     hx_history *history;
     hx_turn *turns[HX_OPEN_TURNS]; /* the latest, by tick */
     hx_recorder *recorder;         /* NULL when off */
+    hx_contexts *contexts;         /* NULL without a disk tier */
+    void *pins;                    /* a tsearch tree of hx_pin */
+    size_t pin_count;
     hx_link names;
     size_t name_count;
     hx_link partials; /* blocks that slices are still filling */
@@ -137,6 +144,9 @@ struct hx_chain {
     size_t token_capacity;
     hx_key *keys;  /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
     hx_turn *turn; /* from its first read or write on */
+    char namespace_name[HX_MAX_NAME_BYTES + 1];
+    size_t salt_bytes;
+    char salt[];
 };
 
 static inline void hx_store_lock(hx_store *store)

@@ -1,5 +1,6 @@
 /* Opening and closing the store. */
 #include "base/size.h"
+#include "kvstore/context_keeper.h"
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
@@ -20,6 +21,12 @@ const char *hx_level_name(hx_level level)
 {
     static const char *const names[] = {"device", "dram", "disk"};
     return names[level];
+}
+
+const char *hx_level_flag(hx_level level)
+{
+    static const char *const flags[] = {"--device-mem", "--dram", "--disk"};
+    return flags[level];
 }
 
 static uint32_t device_count(const hx_store_options *options)
@@ -63,6 +70,7 @@ static void register_metrics(hx_store *store)
         ADD(hx_level_name(level), &counters->levels[level], blocks);
         ADD(hx_level_name(level), &counters->levels[level], hit_blocks);
         ADD(hx_level_name(level), &counters->levels[level], evicted_blocks);
+        ADD(hx_level_name(level), &counters->levels[level], pinned_bytes);
     }
     ADD(NULL, counters, disk_read_bytes);
     ADD(NULL, counters, disk_written_bytes);
@@ -74,6 +82,8 @@ static void register_metrics(hx_store *store)
     ADD(NULL, counters, blocks);
     ADD(NULL, counters, pinned_blocks);
     ADD(NULL, counters, dirty_bytes);
+    ADD(NULL, counters, contexts);
+    ADD(NULL, counters, damaged_contexts);
     ADD(NULL, counters, missed_blocks);
     ADD(NULL, counters, written_blocks);
     ADD(NULL, counters, dropped_writes);
@@ -148,7 +158,8 @@ static hx_status open_tiers(hx_store *store)
     store->device_count = store->memory_count = device_count(options);
     for (uint32_t device = 0; device < store->device_count; device++)
         HX_TRY(hx_tier_open_device(options->gpu, device, options->device_bytes, &store->memories[device]));
-    return open_dram(store);
+    HX_TRY(open_dram(store));
+    return hx_keeper_start(store);
 }
 
 static hx_status start_eviction(hx_store *store)
@@ -213,6 +224,7 @@ void hx_store_close(hx_store *store)
 {
     if (!store)
         return;
+    hx_keeper_stop(store);
     hx_store_lock(store);
     await_loads(store, INT64_MAX); /* their memory cannot be freed any sooner */
     hx_partials_expire(store, INT64_MAX);

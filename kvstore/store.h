@@ -14,12 +14,15 @@
 typedef struct hx_gpu hx_gpu;
 typedef struct hx_store hx_store;
 typedef struct hx_chain hx_chain;
+typedef struct hx_context_options hx_context_options;
 typedef struct hx_lease hx_lease;
 typedef struct hx_put hx_put;
 
 /* The tiers, fastest first. */
 typedef enum hx_level { HX_DEVICE, HX_DRAM, HX_DISK, HX_LEVELS } hx_level;
 const char *hx_level_name(hx_level level);
+/* The option that sets its budget. */
+const char *hx_level_flag(hx_level level);
 
 /* How devices share a context: block i lives on KVP rank i % kvp, whose tpa devices split its KV heads. Device
  * numbers run `kvp_rank * tpa + tpa_rank`. */
@@ -63,7 +66,8 @@ const hx_metrics *hx_store_metrics(const hx_store *store);
 /* One line for the user: budgets, data directory and I/O path. Lives as long as the store. */
 const char *hx_store_describe(const hx_store *store);
 
-/* ---- Namespaces. A name is 1 to 128 of the characters A-Z a-z 0-9 . _ - : / @ and never becomes a path. */
+/* ---- Namespaces. A name is 1 to 128 of the characters A-Z a-z 0-9 . _ - : / @ and never becomes a path.
+ * Each tenant has names of its own; a new namespace's tenant is in its spec. */
 
 enum { HX_MAX_NAME_BYTES = 128, HX_MAX_NAMESPACES = 1024 };
 
@@ -78,22 +82,27 @@ typedef struct hx_namespace_info {
  * stands for hx_fingerprint_of_name(name). */
 hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_namespace_spec *spec,
                                     int64_t deadline_ns);
-hx_status hx_store_get_namespace(hx_store *store, const char *name, hx_namespace_info *info_out);
+hx_status hx_store_get_namespace(hx_store *store, const char *tenant, const char *name, hx_namespace_info *info_out);
 /* Sorted by name. The caller frees the array. */
-hx_status hx_store_list_namespaces(hx_store *store, hx_namespace_info **infos_out, size_t *count_out);
-/* Durable on return. The blocks go with the last name of their spec; puts in progress there then fail. */
-hx_status hx_store_delete_namespace(hx_store *store, const char *name, int64_t deadline_ns);
+hx_status hx_store_list_namespaces(hx_store *store, const char *tenant, hx_namespace_info **infos_out,
+                                   size_t *count_out);
+/* Durable on return. The blocks go with the last name of their spec; puts in progress there then fail.
+ * Refused while a named context is in it. */
+hx_status hx_store_delete_namespace(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns);
 
 /* ---- A chain is the keys of a token list's whole blocks. Leftover tokens are ignored. It is for one request: to
  * eviction, all that is done with it is one use, which lasts until it is freed. */
 
 /* Copies the tokens and hashes them, outside the store's lock. */
-hx_status hx_chain_create(hx_store *store, const char *namespace_name, const uint32_t *tokens, size_t token_count,
-                          const void *salt, size_t salt_bytes, hx_chain **chain_out);
+hx_status hx_chain_create(hx_store *store, const char *tenant, const char *namespace_name, const uint32_t *tokens,
+                          size_t token_count, const void *salt, size_t salt_bytes, hx_chain **chain_out);
 /* After the puts that use it have ended. Leases may outlive it. */
 void hx_chain_free(hx_chain *chain);
 size_t hx_chain_blocks(const hx_chain *chain);
 const hx_namespace_spec *hx_chain_spec(const hx_chain *chain);
+/* Leftover ones too. These two live as long as the chain. */
+const uint32_t *hx_chain_tokens(const hx_chain *chain, size_t *count_out);
+const void *hx_chain_salt(const hx_chain *chain, size_t *size_out);
 
 /* A cached prefix, and the fastest tier that holds each of its blocks. */
 typedef struct hx_match {
@@ -104,13 +113,15 @@ typedef struct hx_match {
 /* The longest cached prefix. It has no side effects, and promises nothing about a later lease. */
 hx_match hx_chain_lookup(const hx_chain *chain);
 
-/* Deletes the chain's blocks from `first_block` on, from every tier, durably. Leases keep the bytes they hold. */
-hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, int64_t deadline_ns, size_t *deleted_blocks_out);
+/* Deletes the chain's blocks from `first_block` on, from every tier, durably. Leases keep the bytes they hold.
+ * Refused if a named context has one of them. With `purge`, their bytes and tokens are erased from the data files. */
+hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge, int64_t deadline_ns,
+                          size_t *deleted_blocks_out);
 
 /* ---- Reading. Walk a long context with one short lease after another, so that it need not fit in DRAM. */
 
-/* Optional, before the first lease, which shows the store no heads. A get that leaves out the first block, layer or head
- * is not `from_start`: to eviction it is part of the request that has those. */
+/* Optional, before the first lease, which shows the store no heads. A get that leaves out the first block, layer or
+ * head is not `from_start`: to eviction it is part of the request that has those. */
 void hx_chain_announce_get(const hx_chain *chain, bool from_start);
 /* Leases up to `max_blocks` cached blocks from `first_block` on, in host memory, and starts loading those that are not
  * there. It takes fewer where room is short, so only an empty lease means a miss. HX_BUSY: all room is leased. */
@@ -160,6 +171,9 @@ typedef struct hx_put_options {
     uint64_t write_id;
     int64_t join_ms;    /* if set, a block waits this long for its other slices, whatever the deadline */
     size_t first_block; /* the bytes start at this block; whole blocks are kept only if the one before is cached */
+    /* Makes the chain a named context (kvstore/context.h), and the put durable. One that cannot fit is refused at the
+     * start. With `first_block` past the end it carries no bytes, and names what is cached. Borrowed until the end. */
+    const hx_context_options *context;
 } hx_put_options;
 
 typedef struct hx_put_result {

@@ -148,6 +148,22 @@ hx_status hx_writer_sync(hx_store *store, bool blocks_too, int64_t deadline_ns)
     return hx_error_restore(&writer->sync_error);
 }
 
+hx_status hx_writer_call(hx_store *store, hx_writer_task *task, void *argument, int64_t deadline_ns)
+{
+    hx_writer *writer = writer_of(store);
+    hx_writer_errand errand = {.task = task, .argument = argument};
+    while (writer->errand)
+        if (!hx_store_wait(store, deadline_ns))
+            return time_out();
+    writer->errand = &errand;
+    hx_writer_wake(store);
+    while (!errand.done && (hx_store_wait(store, errand.started ? INT64_MAX : deadline_ns) || errand.started))
+        continue;
+    writer->errand = NULL;
+    hx_store_wake(store);
+    return errand.done ? hx_error_restore(&errand.result) : time_out();
+}
+
 hx_status hx_writer_last_error(const hx_store *store)
 {
     const hx_error *error = &writer_of(store)->last_error;

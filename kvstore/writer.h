@@ -30,6 +30,9 @@ hx_status hx_writer_drain(hx_store *store, int64_t deadline_ns);
 /* Waits until the records so far are durable, and with `blocks_too` until the blocks queued so far are durable or
  * dropped. */
 hx_status hx_writer_sync(hx_store *store, bool blocks_too, int64_t deadline_ns);
+/* Runs `task` on the writer's thread with the lock held, and returns its result. The deadline is only for its start. */
+typedef hx_status hx_writer_task(hx_store *store, void *argument);
+hx_status hx_writer_call(hx_store *store, hx_writer_task *task, void *argument, int64_t deadline_ns);
 /* Why the last failed write failed. */
 hx_status hx_writer_last_error(const hx_store *store);
 

@@ -7,6 +7,13 @@
 #include "kvstore/draft.h"
 #include "kvstore/writer.h"
 
+typedef struct hx_writer_errand {
+    hx_writer_task *task;
+    void *argument;
+    bool started, done;
+    hx_error result;
+} hx_writer_errand;
+
 struct hx_writer {
     hx_store *store;
     hx_tier *staging;
@@ -15,6 +22,7 @@ struct hx_writer {
     hx_link queued, flying; /* of drafts; the queue in order of ticket */
     size_t flying_count;
     uint64_t flying_bytes;
+    hx_writer_errand *errand; /* or NULL */
     uint64_t last_ticket;
     uint64_t recorded_ticket; /* every draft up to this one is in the catalog, or was dropped */
     uint64_t syncs_asked, syncs_done;

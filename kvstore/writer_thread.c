@@ -218,6 +218,18 @@ static bool advance_queue(hx_writer *writer, int64_t *wake_ns)
     return false;
 }
 
+static bool run_errand(hx_writer *writer)
+{
+    hx_writer_errand *errand = writer->errand;
+    if (!errand || errand->started)
+        return false;
+    errand->started = true;
+    hx_error_save(&errand->result, errand->task(writer->store, errand->argument));
+    errand->done = true;
+    hx_store_wake(writer->store);
+    return true;
+}
+
 static void *serve(void *argument)
 {
     hx_writer *writer = argument;
@@ -229,7 +241,7 @@ static void *serve(void *argument)
         if (writer->syncs_done < writer->syncs_asked || writer->sync_due_ns <= hx_now_ns())
             sync_files(writer);
         int64_t wake_ns = writer->sync_due_ns;
-        if (advance_queue(writer, &wake_ns) || finish_landed(writer))
+        if (run_errand(writer) || advance_queue(writer, &wake_ns) || finish_landed(writer))
             continue;
         if (hx_journal_has_queued(store) || writer->recorded_ticket < finished_ticket(writer))
             flush_records(writer);

@@ -44,7 +44,7 @@ static hx_status send_namespace(const exchange *in, const char *name, const Prot
 {
     hx_namespace_info info;
     namespace_message message;
-    HX_TRY(hx_store_get_namespace(in->store, name, &info));
+    HX_TRY(hx_store_get_namespace(in->store, HX_DEFAULT_TENANT, name, &info));
     *slot = describe(&info, &message);
     hx_status status = hx_message_send_last(in->call, response);
     *slot = NULL;
@@ -90,7 +90,7 @@ static hx_status list_namespaces(const exchange *in)
 {
     hx_namespace_info *infos;
     Helixkv__V1__ListNamespacesResponse response = HELIXKV__V1__LIST_NAMESPACES_RESPONSE__INIT;
-    HX_TRY(hx_store_list_namespaces(in->store, &infos, &response.n_namespaces));
+    HX_TRY(hx_store_list_namespaces(in->store, HX_DEFAULT_TENANT, &infos, &response.n_namespaces));
     namespace_message *messages = calloc(response.n_namespaces + 1, sizeof *messages);
     Helixkv__V1__Namespace *list[HX_MAX_NAMESPACES];
     for (size_t i = 0; messages && i < response.n_namespaces; i++)
@@ -105,7 +105,7 @@ static hx_status list_namespaces(const exchange *in)
 static hx_status delete_namespace(const exchange *in)
 {
     const Helixkv__V1__DeleteNamespaceRequest *request = in->request;
-    HX_TRY(hx_store_delete_namespace(in->store, request->name, hx_call_step_deadline(in->call)));
+    HX_TRY(hx_store_delete_namespace(in->store, HX_DEFAULT_TENANT, request->name, hx_call_step_deadline(in->call)));
     Helixkv__V1__DeleteNamespaceResponse response = HELIXKV__V1__DELETE_NAMESPACE_RESPONSE__INIT;
     return hx_message_send_last(in->call, &response.base);
 }
@@ -187,7 +187,7 @@ static hx_status delete_blocks(const exchange *in)
 {
     const Helixkv__V1__DeleteRequest *request = in->request;
     size_t blocks = hx_chain_blocks(in->chain), deleted_blocks;
-    HX_TRY(hx_chain_delete(in->chain, HX_MIN(request->first_block, blocks), hx_call_step_deadline(in->call),
+    HX_TRY(hx_chain_delete(in->chain, HX_MIN(request->first_block, blocks), false, hx_call_step_deadline(in->call),
                            &deleted_blocks));
     Helixkv__V1__DeleteResponse response = HELIXKV__V1__DELETE_RESPONSE__INIT;
     response.deleted_blocks = deleted_blocks;
@@ -244,8 +244,8 @@ static hx_status open_chain(hx_store *store, const ProtobufCMessage *request, hx
     const Helixkv__V1__Chain *chain = *(Helixkv__V1__Chain *const *)((const char *)request + field->offset);
     if (!chain)
         return HX_FAIL(HX_INVALID, "the %s has no chain", request->descriptor->short_name);
-    return hx_chain_create(store, chain->namespace_, chain->token_ids, chain->n_token_ids, chain->salt.data,
-                           chain->salt.len, chain_out);
+    return hx_chain_create(store, HX_DEFAULT_TENANT, chain->namespace_, chain->token_ids, chain->n_token_ids,
+                           chain->salt.data, chain->salt.len, chain_out);
 }
 
 static hx_status run_method(hx_store_service *service, hx_call *call, const struct method *method)

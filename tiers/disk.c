@@ -205,6 +205,21 @@ static hx_status size_file(disk_tier *disk, uint64_t bytes)
     return HX_OK;
 }
 
+hx_status hx_tier_truncate(hx_tier *tier)
+{
+    return size_file((disk_tier *)tier, tier->extents.capacity_bytes);
+}
+
+hx_status hx_tier_erase(hx_tier *tier, uint64_t offset, uint64_t bytes, bool overwrite)
+{
+    const disk_tier *disk = (disk_tier *)tier;
+    if (!overwrite &&
+        (fallocate(disk->fd, FALLOC_FL_ZERO_RANGE, (off_t)offset, (off_t)bytes) == 0 ||
+         fallocate(disk->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)bytes) == 0))
+        return HX_OK;
+    return hx_file_write_zeros(disk->fd, disk->path.text, offset, bytes);
+}
+
 /* Some filesystems take the flag and then refuse the I/O, so try a read. */
 static bool try_direct(int fd)
 {

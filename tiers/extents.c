@@ -123,7 +123,9 @@ bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
 void hx_extents_give_back(hx_extents *extents, uint64_t offset, uint64_t bytes)
 {
     assert(!hole_at(extents, offset));
-    bytes = hx_round_up(bytes, extents->alignment);
+    if (offset >= extents->capacity_bytes)
+        return;
+    bytes = HX_MIN(hx_round_up(bytes, extents->alignment), extents->capacity_bytes - offset);
     hole *before = offset ? hole_at(extents, offset - 1) : NULL, *after = hole_at(extents, offset + bytes);
     uint64_t start = before ? before->offset : offset, end = offset + bytes + (after ? after->bytes : 0);
     if (before && after)
@@ -143,4 +145,34 @@ uint64_t hx_extents_largest(const hx_extents *extents)
             return item->bytes;
     }
     return 0;
+}
+
+hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < HX_COUNT(extents->by_size); i++)
+        HX_LIST_EACH (link, &extents->by_size[i])
+            count++;
+    hx_hole *holes = malloc((count + 1) * sizeof *holes), *next = holes;
+    for (size_t i = 0; holes && i < HX_COUNT(extents->by_size); i++)
+        HX_LIST_EACH (link, &extents->by_size[i])
+            *next++ = (hx_hole){HX_CONTAINER(link, hole, by_size)->offset, HX_CONTAINER(link, hole, by_size)->bytes};
+    *count_out = count;
+    return holes;
+}
+
+void hx_extents_shrink(hx_extents *extents, uint64_t capacity_bytes)
+{
+    assert(capacity_bytes <= extents->capacity_bytes);
+    extents->capacity_bytes = extents->used_bytes = capacity_bytes;
+    /* Upwards, so that a hole that is cut into a smaller class is not met again. */
+    for (size_t i = 0; i < HX_COUNT(extents->by_size); i++) {
+        HX_LIST_EACH (link, &extents->by_size[i]) {
+            hole *item = HX_CONTAINER(link, hole, by_size);
+            uint64_t kept = item->offset < capacity_bytes ? HX_MIN(item->bytes, capacity_bytes - item->offset) : 0;
+            extents->used_bytes -= kept;
+            if (kept < item->bytes)
+                resize(extents, item, item->offset, kept);
+        }
+    }
 }

@@ -8,6 +8,10 @@
 
 #include <stdint.h>
 
+typedef struct hx_hole {
+    uint64_t offset, bytes;
+} hx_hole;
+
 /* Must not move once initialised. */
 typedef struct hx_extents {
     uint64_t capacity_bytes;
@@ -27,5 +31,10 @@ bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes);
 void hx_extents_give_back(hx_extents *extents, uint64_t offset, uint64_t bytes);
 /* The most that one take can get now, which is over half of the largest free range. */
 uint64_t hx_extents_largest(const hx_extents *extents);
+
+/* The free ranges, in no order. The caller frees them; NULL when out of memory. */
+hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out);
+/* Lowers the capacity. What is held beyond it no longer counts, and does not come back. */
+void hx_extents_shrink(hx_extents *extents, uint64_t capacity_bytes);
 
 #endif

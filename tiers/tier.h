@@ -47,6 +47,11 @@ hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, 
 /* After all that was submitted has completed. NULL is ignored. */
 void hx_tier_close(hx_tier *tier);
 
+/* Disk tiers only; these block, and a sync makes them durable. Erasing makes a range read as zeros: by writing them,
+ * or without `overwrite` by telling the filesystem where it can do that. Truncating cuts the file to its extents. */
+hx_status hx_tier_erase(hx_tier *tier, uint64_t offset, uint64_t bytes, bool overwrite);
+hx_status hx_tier_truncate(hx_tier *tier);
+
 /* Device tiers only. A mark stands for the writes submitted so far, and makes a stream of that device wait for them
  * without the host doing so. The caller numbers its marks upwards; an old one may come to stand for later writes too.
  */

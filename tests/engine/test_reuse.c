@@ -195,8 +195,8 @@ TEST(random_requests_under_pressure_never_fail_or_differ)
         if (test_random(&seed) % 4)
             continue;
         hx_chain *chain; /* leaves a gap */
-        assert_ok(hx_chain_create(store, "model", prompt, (i + 1) * BLOCK, salt, 1, &chain));
-        assert_ok(hx_chain_delete(chain, i, SOON, &deleted));
+        assert_ok(hx_chain_create(store, HX_DEFAULT_TENANT, "model", prompt, (i + 1) * BLOCK, salt, 1, &chain));
+        assert_ok(hx_chain_delete(chain, i, false, SOON, &deleted));
         hx_chain_free(chain);
     }
     for (size_t i = 0; i < LENGTHS; i++)
@@ -212,7 +212,7 @@ TEST(the_rest_of_a_batch_changes_nothing)
     for (size_t i = 0; i < BATCH; i++) {
         hx_chain *chain;
         alone[i] = ask(lengths[i], 2, "alone");
-        assert_ok(hx_chain_create(store, "model", prompt, lengths[i], &i, sizeof i, &chain));
+        assert_ok(hx_chain_create(store, HX_DEFAULT_TENANT, "model", prompt, lengths[i], &i, sizeof i, &chain));
         items[i] = (hx_step_item){.tokens = {0, lengths[i]}, .output = HX_BEST_TOKEN_AND_LOGITS};
         assert_ok(hx_sequence_open(chain, SOON, &items[i].sequence));
         assert_ok(hx_sequence_reserve(items[i].sequence, lengths[i] + 1, SOON));

@@ -101,7 +101,7 @@ TEST(a_lease_keeps_deleted_bytes)
     open_with_room(3);
     put((context){1, 2});
     hx_lease *lease = lease_all((context){1, 2});
-    assert_ok(hx_store_delete_namespace(store, SPACE, SOON));
+    assert_ok(hx_store_delete_namespace(store, HX_DEFAULT_TENANT, SPACE, SOON));
     assert_ok(hx_store_create_namespace(store, SPACE, &test_spec, SOON));
     assert_int_equal(cached((context){1, 2}), 0);
     put((context){2, 1}), put((context){3, 1});
@@ -122,7 +122,7 @@ TEST(space_moves_between_block_sizes)
         put((context){id, 1});
     large.layers *= 30;
     assert_ok(hx_store_create_namespace(store, "large", &large, SOON));
-    assert_ok(hx_chain_create(store, "large", (uint32_t[16]){0}, 16, NULL, 0, &chain));
+    assert_ok(hx_chain_create(store, HX_DEFAULT_TENANT, "large", (uint32_t[16]){0}, 16, NULL, 0, &chain));
     assert_ok(hx_put_start(chain, &(hx_put_options){.deadline_ns = SOON}, &writing));
     for (int i = 0; i < 30; i++)
         assert_ok(hx_put_append(writing, (char[BLOCK_BYTES]){0}, BLOCK_BYTES));
@@ -152,10 +152,10 @@ TEST(names_of_one_spec_share_blocks_until_the_last_goes)
     assert_fails(hx_store_create_namespace(store, SPACE, &other, SOON), HX_EXISTS, "another geometry");
     assert_fails(hx_store_create_namespace(store, "a b", &other, SOON), HX_INVALID, "characters");
     assert_ok(hx_store_create_namespace(store, "alias", &test_spec, SOON));
-    assert_ok(hx_store_delete_namespace(store, SPACE, SOON));
-    assert_ok(hx_store_get_namespace(store, "alias", &info));
+    assert_ok(hx_store_delete_namespace(store, HX_DEFAULT_TENANT, SPACE, SOON));
+    assert_ok(hx_store_get_namespace(store, HX_DEFAULT_TENANT, "alias", &info));
     assert_int_equal(info.blocks, 3);
-    assert_ok(hx_store_delete_namespace(store, "alias", SOON));
+    assert_ok(hx_store_delete_namespace(store, HX_DEFAULT_TENANT, "alias", SOON));
     assert_int_equal(metric("blocks"), 0);
 }
 

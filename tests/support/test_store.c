@@ -66,7 +66,7 @@ hx_chain *chain_of(context which)
     for (size_t i = 0; i < count; i++)
         tokens[i] = owner_of(which, i / HX_DEFAULT_BLOCK_TOKENS);
     hx_chain *chain;
-    assert_ok(hx_chain_create(store, SPACE, tokens, count, NULL, 0, &chain));
+    assert_ok(hx_chain_create(store, HX_DEFAULT_TENANT, SPACE, tokens, count, NULL, 0, &chain));
     free(tokens);
     return chain;
 }
@@ -143,7 +143,7 @@ size_t delete_from(context which, size_t first_block)
 {
     hx_chain *chain = chain_of(which);
     size_t deleted;
-    assert_ok(hx_chain_delete(chain, first_block, SOON, &deleted));
+    assert_ok(hx_chain_delete(chain, first_block, false, SOON, &deleted));
     hx_chain_free(chain);
     return deleted;
 }

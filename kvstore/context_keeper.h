@@ -1,0 +1,16 @@
+/* Finds the named contexts at the start, and has the thread that then fills their memory tiers and deletes those that
+ * expire. */
+#ifndef HX_KVSTORE_CONTEXT_KEEPER_H
+#define HX_KVSTORE_CONTEXT_KEEPER_H
+
+#include "kvstore/state.h"
+
+/* With the lock, once the namespaces are known and before any block is. */
+hx_status hx_contexts_load(hx_store *store, const char *data_dir);
+
+/* These are called without the lock, and do nothing where no contexts were loaded. */
+hx_status hx_keeper_start(hx_store *store);
+void hx_keeper_stop(hx_store *store);
+void hx_contexts_close(hx_store *store);
+
+#endif

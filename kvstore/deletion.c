@@ -1,0 +1,151 @@
+/* A deleted block's bytes and tokens may be in the run that held it, in a dead slot of a run that held it before an
+ * eviction, and in free space. A purge empties and overwrites such runs, and has the filesystem zero the free space. */
+#include "kvstore/deletion.h"
+
+#include "kvstore/compaction.h"
+#include "kvstore/disk.h"
+#include "kvstore/journal.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/run.h"
+#include "kvstore/run_index.h"
+#include "kvstore/writer.h"
+
+#include <stdlib.h>
+
+typedef struct purge {
+    const hx_doomed *doomed;
+    int64_t deadline_ns;
+    hx_run **held; /* the blocks' runs, pinned so that their room is not taken for free space */
+    size_t held_count;
+} purge;
+
+static void unpin_all(hx_store *store, hx_run **runs, size_t *count)
+{
+    while (*count)
+        hx_run_unpin(store, runs[--*count]);
+}
+
+static bool may_hold(const hx_run *run, const hx_doomed *doomed)
+{
+    return run->space == doomed->space && run->landed && __builtin_popcountll(run->live) < run->slots &&
+           run->first_depth < doomed->depths.first + doomed->depths.count &&
+           doomed->depths.first < run->first_depth + run->slots;
+}
+
+/* Pins them. NULL when out of memory. */
+static hx_run **find_suspects(hx_store *store, const hx_doomed *doomed, size_t *count_out)
+{
+    hx_run **runs = malloc((store->disk->run_count + 1) * sizeof *runs);
+    *count_out = 0;
+    for (size_t i = 0; runs && i < HX_RUN_LISTS; i++) {
+        HX_LIST_EACH (link, &store->disk->runs[i]) {
+            hx_run *run = HX_CONTAINER(link, hx_run, link);
+            if (may_hold(run, doomed)) {
+                run->pins++;
+                runs[(*count_out)++] = run;
+            }
+        }
+    }
+    return runs;
+}
+
+/* Where the index has no entry, it may. Lets go of the lock meanwhile. */
+static bool holds(hx_store *store, const hx_run *run, const hx_doomed *doomed)
+{
+    _Alignas(hx_run_header) char bytes[sizeof(hx_run_header) + HX_MAX_RUN_SLOTS * sizeof(hx_key)];
+    hx_run_header *header = (hx_run_header *)bytes;
+    hx_run_record record = {.id = run->id, .slots = run->slots, .header_checksum = run->header_checksum};
+    /* If any slot matches, so does the first that is at a doomed depth. */
+    uint32_t depth = HX_MAX(run->first_depth, doomed->depths.first);
+    hx_store_unlock(store);
+    bool known = hx_run_index_get(store->disk->index, &record, header);
+    hx_store_lock(store);
+    return !known || hx_key_equal(&header->keys[depth - run->first_depth], &doomed->keys[depth - doomed->depths.first]);
+}
+
+static hx_status overwrite_run(hx_store *store, hx_run *run, int64_t deadline_ns)
+{
+    while (run->live) {
+        hx_status status = hx_move_runs(store, &run, 1);
+        if (status != HX_OK)
+            return status == HX_BUSY ? HX_FAIL(status, "busy: the disk has no room to purge now; try again") : status;
+    }
+    while (run->pins > 1) /* reads of the blocks that have moved */
+        if (!hx_store_wait(store, deadline_ns))
+            return HX_FAIL(HX_TIMEOUT, "reads from the disk did not finish before the deadline");
+    HX_TRY(hx_journal_flush(store, false));
+    size_t bytes = hx_run_layout_of(&run->space->spec, run->slots).total_bytes;
+    store->counters.disk_written_bytes += bytes;
+    hx_store_unlock(store);
+    hx_status status = hx_tier_erase(hx_run_tier(store, run), run->offset, bytes, true);
+    hx_store_lock(store);
+    return status;
+}
+
+/* Only this thread takes room, so what is free now stays so. */
+static hx_status zero_free_space(hx_store *store, hx_tier *drive)
+{
+    size_t count;
+    hx_hole *holes = hx_extents_holes(&drive->extents, &count);
+    if (!holes)
+        return HX_OUT_OF_MEMORY();
+    hx_status status = hx_journal_flush(store, false);
+    hx_store_unlock(store);
+    for (size_t i = 0; i < count && status == HX_OK; i++)
+        status = hx_tier_erase(drive, holes[i].offset, holes[i].bytes, false);
+    hx_store_lock(store);
+    free(holes);
+    return status;
+}
+
+/* On the writer's thread. */
+static hx_status erase(hx_store *store, void *argument)
+{
+    purge *job = argument;
+    size_t count;
+    hx_run **suspects = find_suspects(store, job->doomed, &count);
+    if (!suspects)
+        return HX_OUT_OF_MEMORY();
+    unpin_all(store, job->held, &job->held_count);
+    hx_status status = HX_OK;
+    for (size_t i = 0; i < count; i++) {
+        if (status == HX_OK && holds(store, suspects[i], job->doomed))
+            status = overwrite_run(store, suspects[i], job->deadline_ns);
+        if (status == HX_OK && i + 1 == count) /* the zeros must reach the drive before the filesystem forgets them */
+            status = hx_journal_sync_runs(store);
+        hx_run_unpin(store, suspects[i]);
+    }
+    free(suspects);
+    for (uint32_t i = 0; i < store->disk->drive_count && status == HX_OK; i++)
+        status = zero_free_space(store, store->disk->drives[i].tier);
+    return status == HX_OK ? hx_journal_sync_runs(store) : status;
+}
+
+hx_status hx_delete_blocks(hx_store *store, const hx_doomed *doomed, bool purge_too, int64_t deadline_ns,
+                           size_t *deleted_out)
+{
+    purge job = {.doomed = doomed, .deadline_ns = deadline_ns};
+    purge_too = purge_too && store->disk && doomed->depths.count;
+    if (purge_too && !(job.held = malloc(doomed->depths.count * sizeof *job.held)))
+        return HX_OUT_OF_MEMORY();
+    size_t deleted = 0;
+    for (size_t i = doomed->depths.count; i-- > 0;) {
+        hx_block *block = hx_index_find(store, &doomed->keys[i]);
+        if (!block)
+            continue;
+        if (purge_too && block->run)
+            (job.held[job.held_count++] = block->run)->pins++;
+        hx_index_delete(store, block);
+        deleted++;
+    }
+    hx_status status = hx_writer_sync(store, false, deadline_ns);
+    if (purge_too && status == HX_OK)
+        status = hx_writer_drain(store, deadline_ns); /* a write that was on its way still carries them */
+    if (purge_too && status == HX_OK)
+        status = hx_writer_call(store, erase, &job, deadline_ns);
+    unpin_all(store, job.held, &job.held_count);
+    free(job.held);
+    if (status == HX_OK)
+        *deleted_out = deleted;
+    return status;
+}

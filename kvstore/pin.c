@@ -1,0 +1,131 @@
+#include "kvstore/pin.h"
+
+#include "base/size.h"
+#include "kvstore/disk.h"
+#include "kvstore/namespace.h"
+#include "kvstore/prefix_index.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+static int by_key(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(hx_key));
+}
+
+static hx_pin *find(const hx_store *store, const hx_key *key)
+{
+    hx_pin **found = tfind(key, &store->pins, by_key);
+    return found ? *found : NULL;
+}
+
+static uint8_t levels_of(const hx_pin *pin)
+{
+    unsigned levels = 0;
+    for (size_t level = 0; pin && level < HX_LEVELS; level++)
+        levels |= (unsigned)(pin->contexts[level] > 0) << level;
+    return (uint8_t)levels;
+}
+
+uint8_t hx_pinned_levels(const hx_store *store, const hx_key *key)
+{
+    return levels_of(find(store, key));
+}
+
+uint64_t hx_pins_limit(const hx_store *store, hx_level level)
+{
+    if (level == HX_DISK)
+        return store->disk->drive_count * store->disk->drive_bytes / 4 * 3;
+    return store->counters.levels[level].capacity_bytes / 2;
+}
+
+/* Pins cover a prefix of any chain, so these are its last blocks. */
+static size_t unpinned_blocks(const hx_chain *chain, hx_level level)
+{
+    size_t blocks = hx_chain_blocks(chain), pinned = blocks;
+    while (pinned && !(hx_pinned_levels(chain->store, &chain->keys[pinned]) >> level & 1))
+        pinned--;
+    return blocks - pinned;
+}
+
+static hx_status check_tier(const hx_chain *chain, hx_level level)
+{
+    const hx_store *store = chain->store;
+    uint64_t bytes = unpinned_blocks(chain, level) * hx_spec_block_bytes(&chain->space->spec);
+    if (!bytes || store->counters.levels[level].pinned_bytes + bytes <= hx_pins_limit(store, level))
+        return HX_OK;
+    return HX_FAIL(HX_NO_SPACE,
+                   "the context needs %s more pinned in the %s tier, where all pins may take %s; delete a context, or "
+                   "raise %s",
+                   hx_size_format(bytes).text, hx_level_name(level), hx_size_format(hx_pins_limit(store, level)).text,
+                   hx_level_flag(level));
+}
+
+hx_status hx_pins_check(const hx_chain *chain, hx_level level)
+{
+    HX_TRY(check_tier(chain, HX_DISK));
+    if (chain->store->pin_count + unpinned_blocks(chain, HX_DISK) > chain->store->options.max_blocks / 4 * 3)
+        return HX_FAIL(HX_NO_SPACE, "named contexts have three quarters of the index's blocks; delete one");
+    return level == HX_DISK ? HX_OK : check_tier(chain, level);
+}
+
+/* `sign` is 1 or -1. */
+static void count(hx_store *store, const hx_pins *owner, hx_pin *pin, int sign)
+{
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+        if (level != HX_DISK && level != owner->level)
+            continue;
+        pin->contexts[level] += (uint32_t)sign;
+        if (pin->contexts[level] == (sign > 0))
+            store->counters.levels[level].pinned_bytes += (uint64_t)sign * hx_spec_block_bytes(&owner->space->spec);
+    }
+    if (pin->contexts[HX_DISK] == (sign > 0)) {
+        store->pin_count += (size_t)sign;
+        owner->space->pinned_blocks += (uint64_t)sign;
+    }
+    hx_block *block = hx_index_find(store, &pin->key);
+    if (block)
+        block->named = levels_of(pin);
+}
+
+static hx_pin *find_or_add(hx_store *store, const hx_key *key, hx_pin *parent)
+{
+    hx_pin *pin = find(store, key);
+    if (pin || !(pin = malloc(sizeof *pin)))
+        return pin;
+    *pin = (hx_pin){.key = *key, .parent = parent};
+    if (tsearch(pin, &store->pins, by_key))
+        return pin;
+    free(pin);
+    return NULL;
+}
+
+hx_status hx_pins_take(const hx_chain *chain, hx_level level, hx_pins *pins_out)
+{
+    hx_pins pins = {hx_namespace_hold(chain->space), NULL, level};
+    for (size_t depth = 0; depth < hx_chain_blocks(chain); depth++) {
+        hx_pin *pin = find_or_add(chain->store, &chain->keys[depth + 1], pins.last);
+        if (!pin) {
+            hx_pins_release(chain->store, &pins);
+            return HX_OUT_OF_MEMORY();
+        }
+        count(chain->store, &pins, pins.last = pin, 1);
+    }
+    *pins_out = pins;
+    return HX_OK;
+}
+
+void hx_pins_release(hx_store *store, hx_pins *pins)
+{
+    for (hx_pin *pin = pins->last, *parent; pin; pin = parent) {
+        parent = pin->parent;
+        count(store, pins, pin, -1);
+        if (!pin->contexts[HX_DISK]) {
+            tdelete(pin, &store->pins, by_key);
+            free(pin);
+        }
+    }
+    if (pins->space)
+        hx_namespace_release(pins->space);
+    *pins = (hx_pins){0};
+}
