@@ -53,7 +53,7 @@ static hx_status read_slots(hx_store *store, const copy *item, const hx_run_layo
     }
     for (size_t i = 0; i < count; i++)
         store->counters.disk_read_bytes += pieces[i].bytes;
-    hx_status status = hx_tier_transfer(hx_run_tier(store, item->from), HX_READ, pieces, count);
+    hx_status status = hx_tier_transfer(hx_run_tier(store, item->from), HX_READ_FOR_WRITE, pieces, count);
     free(pieces);
     if (status == HX_OK && hx_checksum(bytes, layout->header_end) != item->from->header_checksum)
         return HX_FAIL(HX_CORRUPT, "a run's header fails its checksum");

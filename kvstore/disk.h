@@ -32,7 +32,8 @@ struct hx_disk {
     hx_link runs[HX_RUN_LISTS];
     size_t run_count;
     uint64_t last_run_id;
-    uint32_t syncs;      /* that made all runs so far durable */
+    uint32_t syncs; /* that made all runs so far durable */
+    uint32_t failed_syncs;
     uint64_t dead_bytes; /* in slots that have lost their blocks */
     hx_write_budget write_budget;
     /* What the catalog and the index may take of the budget, and their worst case for today's runs and contexts. */

@@ -20,6 +20,7 @@ typedef struct hx_draft {
     hx_run *run;   /* once it has a place */
     /* The writer's, while it is on its way: */
     uint64_t staging_offset, staging_bytes;
+    uint32_t failed_syncs; /* the disk's count when it started */
     bool landed;
     hx_status status;
     hx_key keys[HX_MAX_RUN_SLOTS];

@@ -168,6 +168,7 @@ hx_status hx_journal_sync_runs(hx_store *store)
     hx_store_unlock(store);
     hx_status status = hx_disk_sync(store->disk);
     hx_store_lock(store);
+    store->disk->failed_syncs += status != HX_OK;
     if (status != HX_OK)
         hx_runs_drop_unsynced(store);
     HX_TRY(status);

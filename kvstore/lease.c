@@ -115,9 +115,10 @@ static hx_status await_layers(hx_lease *lease, uint32_t layers, int64_t deadline
     if (ready < count && !lease->residents[ready]->failed)
         return HX_FAIL(HX_TIMEOUT, "the blocks did not load before the deadline");
     lease->readable = ready;
+    /* A block that this wait had passed may have failed a later layer since, which the next wait must see. */
     lease->arrived_layers = lease->layers.count;
     for (size_t i = 0; i < ready; i++)
-        if (lease->residents[i]->load)
+        if (lease->residents[i]->load || lease->residents[i]->failed)
             lease->arrived_layers = layers;
     return HX_OK;
 }
@@ -183,17 +184,23 @@ void hx_lease_release(hx_lease *lease)
     hx_store_unlock(store);
 }
 
-hx_status hx_lease_settle_doubt(const hx_chain *chain, size_t depth, int64_t deadline_ns)
+static hx_status read_window(const hx_chain *chain, size_t depth, int64_t deadline_ns)
 {
-    const hx_block *block = hx_chain_block(chain, depth);
-    if (!block || !hx_block_is_in_doubt(block))
-        return HX_OK;
     hx_range blocks = window_of(chain, clip(chain, depth, SIZE_MAX), chain->space->spec.layers);
     hx_lease *lease;
     HX_TRY(start(&(hx_demand){chain, HX_DRAM, blocks, .deadline_ns = deadline_ns, .purpose = HX_TO_VERIFY}, &lease));
     hx_status status = await_layers(lease, lease->layers.count, deadline_ns);
     release(lease);
     return status;
+}
+
+hx_status hx_lease_settle_doubt(const hx_chain *chain, size_t depth, int64_t deadline_ns)
+{
+    /* A read that fails condemns only the copy that it read, and compaction may have made another meanwhile. */
+    const hx_block *block;
+    for (int tries = 0; tries < 3 && (block = hx_chain_block(chain, depth)) && hx_block_is_in_doubt(block); tries++)
+        HX_TRY(read_window(chain, depth, deadline_ns));
+    return HX_OK;
 }
 
 /* A load for each window, so that a get waits for no more than it needs. */

@@ -225,7 +225,10 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
             return hx_writer_last_error(store);
         if (stored < HX_MIN(put->options.first_block, blocks))
             return HX_FAIL(HX_NOT_FOUND, "only %zu of the %zu blocks are cached; put the rest", stored, blocks);
-        return HX_FAIL(HX_NO_SPACE, "only %zu of %zu blocks could be kept on disk; raise --disk", on_disk, blocks);
+        return HX_FAIL(HX_NO_SPACE,
+                       "only %zu of %zu blocks could be kept on disk; raise --disk, or try again if one was deleted or "
+                       "damaged meanwhile",
+                       on_disk, blocks);
     }
     /* Reading such a context's start from disk would evict an end that only DRAM holds. */
     *stored_out = overflows ? HX_MAX(on_disk, in_memory) : stored;

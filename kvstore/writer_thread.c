@@ -94,6 +94,8 @@ static bool finish_landed(hx_writer *writer)
         hx_draft *draft = draft_at(link);
         if (!draft->landed)
             continue;
+        if (draft->failed_syncs != writer->store->disk->failed_syncs)
+            draft->status = HX_IO; /* the sync may have been the only word of its loss */
         if (draft->status == HX_OK && writer->sync_due_ns == INT64_MAX)
             writer->sync_due_ns = hx_deadline_in_ms(SYNC_MS);
         writer->store->counters.disk_written_bytes += draft->status == HX_OK ? run_bytes(draft) : 0;
@@ -156,6 +158,7 @@ static bool start(hx_writer *writer, hx_draft *draft)
     } else {
         hx_list_remove(&draft->link);
         hx_list_insert_before(&writer->flying, &draft->link);
+        draft->failed_syncs = writer->store->disk->failed_syncs;
         writer->flying_count++;
         writer->flying_bytes += run_bytes(draft);
         status = launch(writer, draft);

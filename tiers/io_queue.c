@@ -25,7 +25,11 @@ hx_transfer *hx_transfer_create(hx_operation operation, const hx_piece *pieces, 
     hx_transfer *transfer = malloc(sizeof *transfer + count * sizeof *pieces);
     if (!transfer)
         return NULL;
-    *transfer = (hx_transfer){.operation = operation, .done = done, .context = context, .count = count};
+    *transfer = (hx_transfer){.operation = operation == HX_READ_FOR_WRITE ? HX_READ : operation,
+                              .awaited = operation == HX_READ,
+                              .done = done,
+                              .context = context,
+                              .count = count};
     if (count)
         memcpy(transfer->pieces, pieces, count * sizeof *pieces);
     return transfer;
@@ -73,7 +77,8 @@ bool hx_io_queue_next(hx_io_queue *queue, int64_t now_ns, hx_io_request *request
 {
     /* A write that is allowed goes first, as there are few and a long queue of reads would starve them. */
     static const hx_operation order[] = {HX_SYNC, HX_WRITE, HX_READ};
-    if (!hx_list_empty(&queue->waiting[HX_READ]))
+    hx_link *reads = &queue->waiting[HX_READ];
+    if (!hx_list_empty(reads) && HX_CONTAINER(reads->next, hx_transfer, link)->awaited)
         queue->shared_until_ns = now_ns + SHARED_NS;
     for (size_t i = 0; i < HX_COUNT(order); i++) {
         size_t most_bytes = order[i] == HX_WRITE ? write_room(queue, now_ns) : REQUEST_BYTES;

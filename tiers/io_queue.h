@@ -13,7 +13,8 @@ enum { HX_MAX_IO_VECTORS = 128 };
 /* One submit. */
 typedef struct hx_transfer {
     hx_link link;
-    hx_operation operation;
+    hx_operation operation; /* never HX_READ_FOR_WRITE */
+    bool awaited;
     hx_done *done;
     void *context;
     hx_error error;

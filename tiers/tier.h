@@ -12,9 +12,10 @@
 enum { HX_DISK_ALIGNMENT = 4096 };
 
 typedef enum hx_operation {
-    HX_READ,  /* tier to host memory */
-    HX_WRITE, /* host memory to tier */
-    HX_SYNC   /* disk only, with no pieces: makes the writes that have completed survive a power cut */
+    HX_READ,          /* tier to host memory */
+    HX_WRITE,         /* host memory to tier */
+    HX_SYNC,          /* disk only, with no pieces: makes the writes that have completed survive a power cut */
+    HX_READ_FOR_WRITE /* disk only: a read that nobody waits for, and so is no reason to hold writes back */
 } hx_operation;
 
 /* For a device tier, `host` lies in a DRAM tier. A disk merges the pieces of one submit that follow each other. */

@@ -1,8 +1,11 @@
 /* Replays a store's recorded I/O up to every few steps, as a power cut or a kill would leave it. */
+#include "kvstore/journal.h"
+#include "kvstore/writer.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
 
 #include <sys/stat.h>
+#include <unistd.h>
 
 static const hx_store_options POOLED = {.dram_bytes = HX_MIB, .disk_bytes = 2 * HX_MIB, .no_io_uring = true};
 enum { ROUNDS = 120 };
@@ -141,6 +144,29 @@ TEST(blocks_whose_sync_failed_are_not_taken_for_durable)
     assert_int_equal(metric("disk_admitted_bytes"), 15 * BLOCK_BYTES);
 }
 
+static hx_status sync_runs(hx_store *locked, void *argument)
+{
+    (void)argument;
+    return hx_journal_sync_runs(locked);
+}
+
+TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted)
+{
+    reopen(POOLED);
+    block_writes = IO_STALLS;
+    put((context){1, 5});
+    while (!metric("disk_used_bytes"))
+        usleep(1000);
+    block_syncs = IO_FAILS;
+    hx_store_lock(store);
+    hx_status status = hx_writer_call(store, sync_runs, NULL, SOON);
+    hx_store_unlock(store);
+    block_syncs = block_writes = IO_WORKS;
+    assert_fails(status, HX_IO, "cannot sync");
+    assert_ok(hx_store_flush(store, SOON));
+    assert_int_equal(metric("disk_blocks"), 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -148,6 +174,7 @@ int main(void)
         STORE_TEST(after_a_kill_at_any_step_the_catalog_is_true),
         STORE_TEST(a_put_replaces_what_a_power_cut_left_only_the_record_of),
         STORE_TEST(a_power_cut_during_compaction_loses_and_revives_nothing),
+        STORE_TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted),
         STORE_TEST(blocks_whose_sync_failed_are_not_taken_for_durable),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

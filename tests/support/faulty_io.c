@@ -24,6 +24,8 @@ typedef struct step {
 
 _Atomic io_fault block_reads, block_writes, block_syncs, catalog_writes;
 
+atomic_size_t spared_read_bytes;
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static step steps[MAX_STEPS];
 static atomic_size_t step_count;
@@ -84,7 +86,7 @@ static bool suffer(_Atomic io_fault *fault, int error, size_t *size)
 
 ssize_t faulty_preadv(int fd, const struct iovec *vectors, int count, off_t offset)
 {
-    if (!block_reads || !count || file_of(fd) != BLOCK_FILE)
+    if (!block_reads || !count || (size_t)offset + vectors->iov_len <= spared_read_bytes || file_of(fd) != BLOCK_FILE)
         return real_preadv(fd, vectors, count, offset);
     struct iovec first = vectors[0];
     return suffer(&block_reads, EIO, &first.iov_len) ? real_preadv(fd, &first, 1, offset) : -1;

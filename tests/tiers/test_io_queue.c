@@ -47,8 +47,12 @@ TEST(pieces_that_follow_each_other_on_the_drive_are_one_request)
 TEST(writes_give_way_to_reads_and_neither_starves)
 {
     hx_io_queue_init(&queue);
+    add(HX_READ_FOR_WRITE, &(hx_piece){memory, 0, HX_MIB}, 1);
+    issue(0, HX_READ);
+    land_all();
     add(HX_WRITE, &(hx_piece){memory, 0, sizeof memory}, 1);
     size_t alone = issue(0, HX_WRITE);
+    assert_true(alone > 8 * HX_MIB);
     land_all();
     add(HX_READ, &(hx_piece){memory, 0, HX_MIB}, 1);
     assert_in_range(issue(0, HX_WRITE), 1, HX_MIB / 2);
