@@ -144,7 +144,8 @@ static float idle_weight(const request *past, bool added, uint32_t end)
 {
     uint32_t first = added ? past->known : past->first, last = added ? past->blocks : past->known;
     uint32_t from = HX_MAX(first, past->taken), to = HX_MIN(last, end);
-    return from < to ? (float)(to - from) / sqrtf((float)(last - first) * WEIGHT_TOKENS / past->block_tokens) : 0;
+    return from < to ? (float)(to - from) / sqrtf((float)(last - first) * WEIGHT_TOKENS / (float)past->block_tokens)
+                     : 0;
 }
 
 static void enter_band(hx_history *history, const request *past, unsigned band)

@@ -14,7 +14,7 @@ static unsigned band_of(uint64_t age)
     if (age < 2)
         return (unsigned)age;
     unsigned octave = 63 - (unsigned)__builtin_clzll(age);
-    return 2 * octave + (age >> (octave - 1) & 1);
+    return 2 * octave + (unsigned)(age >> (octave - 1) & 1);
 }
 
 static float width_of(unsigned band)

@@ -16,8 +16,8 @@ typedef struct hx_recorder hx_recorder;
 hx_status hx_recorder_open(const char *path, hx_counter *dropped, hx_recorder **recorder_out);
 /* Writes what is still waiting. Takes NULL. */
 void hx_recorder_close(hx_recorder *recorder);
-/* A request, or more of one: `*line` starts at 0 and is kept between calls. The line has the longest context that it
+/* A request, or more of one: `*number` starts at 0 and is kept between calls. The line has the longest context that it
  * was given, and waits a while for a longer one unless this is the `last`. Never waits for the file. */
-void hx_recorder_note(hx_recorder *recorder, const hx_path_keys *keys, size_t token_count, bool last, uint64_t *line);
+void hx_recorder_note(hx_recorder *recorder, const hx_path_keys *keys, size_t token_count, bool last, uint64_t *number);
 
 #endif

@@ -4,8 +4,9 @@ import json
 import resource
 
 import pytest
-from plan import traces
 from support.binary import wait_until
+
+from plan import traces
 
 CAPACITY = 300
 

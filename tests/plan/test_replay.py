@@ -5,6 +5,7 @@ import math
 from collections import OrderedDict
 
 import pytest
+
 from plan import traces
 
 CAPACITIES = (1000, 3000, 6000, 10000, 30000)
