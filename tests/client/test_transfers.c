@@ -154,7 +154,7 @@ static hx_status watch_bytes(void *user, uint64_t offset, const void *next, size
 {
     watcher *seen = user;
     memcpy(bytes + offset, next, size);
-    if ((seen->written_bytes += size) > seen->restart_at && seen->restart_at) {
+    if (atomic_fetch_add(&seen->written_bytes, size) > seen->restart_at && seen->restart_at) {
         seen->restart_at = 0;
         signal_server(SIGKILL);
         start_server();

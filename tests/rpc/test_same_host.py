@@ -1,5 +1,6 @@
 """The same-host protocol, spoken by the standard library and stock grpcio."""
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -29,10 +30,8 @@ def offer(place, fds: list[int], packet: bytes | None = None) -> tuple[socket.so
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     link.connect("\0" + place.name)
     link.settimeout(PATIENCE_S)
-    try:
+    with contextlib.suppress(BrokenPipeError):  # if it is refused at once
         socket.send_fds(link, [packet or b"\1" + place.ticket], fds)
-    except BrokenPipeError:
-        pass  # refused at once
     for fd in fds:
         os.close(fd)
     return link, link.recv(1024)
