@@ -51,6 +51,7 @@ hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block)
         hx_resident_pin(store, move.from);
     }
     move.to->load = *load;
+    (*load)->source = (*load)->count ? (*load)->source : source;
     if (!room->layers.count)
         hx_resident_attach(store, move.to, block);
     (*load)->moves[(*load)->count++] = move;
@@ -110,7 +111,9 @@ void hx_load_release(hx_load *load)
         else
             hx_run_unpin(store, move->run);
     }
-    store->running_loads--;
+    if (load->asked_ns && load->count)
+        hx_histogram_observe(&store->counters.levels[load->source].read_seconds, hx_now_ns() - load->asked_ns);
+    store->counters.running_loads--;
     hx_store_wake(store);
     free(load->moves);
     free(load);
@@ -181,7 +184,7 @@ void hx_load_start(hx_load *load)
 {
     if (!load)
         return;
-    load->store->running_loads++;
+    load->store->counters.running_loads++;
     if (load->count && (load->moves->run ? hx_reader_add(load) : start_from_memory(load)) != HX_OK)
         fail_all(load);
     hx_load_release(load);
@@ -226,7 +229,11 @@ static hx_status pin_block(const hx_demand *demand, size_t depth, hx_load *loads
 static void count_hits(const hx_demand *demand, const hx_match *match, bool missed)
 {
     hx_store_counters *counters = &demand->chain->store->counters;
-    if (demand->purpose != HX_TO_READ || demand->layers.first > 0)
+    const hx_namespace_spec *spec = &demand->chain->space->spec;
+    uint64_t bytes = hx_spec_layer_bytes(spec) * (demand->layers.count ? demand->layers.count : spec->layers);
+    for (size_t level = 0; level < HX_LEVELS; level++)
+        counters->levels[level].hit_bytes += match->blocks_at[level] * bytes;
+    if (demand->layers.first > 0)
         return;
     for (size_t level = 0; level < HX_LEVELS; level++)
         counters->levels[level].hit_blocks += match->blocks_at[level];
@@ -234,6 +241,17 @@ static void count_hits(const hx_demand *demand, const hx_match *match, bool miss
         counters->missed_blocks += hx_chain_blocks(demand->chain) - demand->blocks.first;
     else if (missed && demand->level == HX_DEVICE)
         counters->missed_blocks += demand->blocks.count - match->blocks;
+}
+
+/* Blocks that are in place are readable now, and the others when their load ends. */
+static void time_hits(const hx_demand *demand, const hx_match *match, hx_load *loads[2], int64_t asked_ns)
+{
+    if (match->blocks_at[demand->level])
+        hx_histogram_observe(&demand->chain->store->counters.levels[demand->level].read_seconds,
+                             hx_now_ns() - asked_ns);
+    for (size_t i = 0; i < 2; i++)
+        if (loads[i])
+            loads[i]->asked_ns = asked_ns;
 }
 
 hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, hx_match *match_out)
@@ -244,6 +262,7 @@ hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, h
     hx_match match = {0};
     hx_load *loads[2] = {NULL, NULL};
     hx_status status = HX_OK;
+    int64_t asked_ns = hx_now_ns();
     bool from_start = demand->purpose == HX_TO_READ && !demand->blocks.first && !demand->layers.first;
     hx_turn_join(demand->chain, from_start ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
     while (match.blocks < demand->blocks.count) {
@@ -257,7 +276,10 @@ hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, h
             break;
         }
     }
-    count_hits(demand, &match, status == HX_NOT_FOUND);
+    if (demand->purpose == HX_TO_READ) {
+        count_hits(demand, &match, status == HX_NOT_FOUND);
+        time_hits(demand, &match, loads, asked_ns);
+    }
     hx_load_start(loads[1]);
     hx_load_start(loads[0]);
     *match_out = match;

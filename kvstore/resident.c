@@ -132,7 +132,7 @@ hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
 bool hx_resident_await_room(hx_store *store, hx_patience *patience)
 {
     hx_writer_hurry(store);
-    if (store->running_loads || store->counters.dirty_bytes) {
+    if (store->counters.running_loads || store->counters.dirty_bytes) {
         patience->leases_until_ns = 0;
         return hx_store_wait(store, patience->deadline_ns);
     }

@@ -93,14 +93,15 @@ typedef struct hx_index {
 } hx_index;
 
 typedef struct hx_level_counters {
-    hx_counter capacity_bytes, used_bytes, blocks, hit_blocks, evicted_blocks, pinned_bytes;
+    hx_counter capacity_bytes, used_bytes, blocks, hit_blocks, hit_bytes, evicted_blocks, pinned_bytes, degraded;
+    hx_histogram read_seconds;
 } hx_level_counters;
 
 typedef struct hx_store_counters {
     hx_level_counters levels[HX_LEVELS];
-    hx_counter blocks, pinned_blocks, dirty_bytes, contexts, damaged_contexts;
+    hx_counter blocks, pinned_blocks, dirty_bytes, running_loads, contexts, damaged_contexts;
     hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks, unrecorded_requests;
-    hx_counter disk_read_bytes, disk_written_bytes, disk_errors;
+    hx_counter disk_read_bytes, disk_written_bytes, disk_errors, disk_drives_set_aside;
     hx_counter disk_admitted_bytes, disk_compacted_bytes, disk_live_bytes, disk_refused_blocks;
 } hx_store_counters;
 
@@ -130,7 +131,6 @@ struct hx_store {
     size_t partial_count;
     hx_pool residents[HX_DISK];
     size_t private_residents[HX_DISK];
-    size_t running_loads;
     hx_store_counters counters;
     hx_metrics metrics;
     char description[512];

@@ -1,6 +1,7 @@
 /* Opening and closing the store. */
 #include "base/size.h"
 #include "kvstore/context_keeper.h"
+#include "kvstore/counters.h"
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
@@ -62,34 +63,7 @@ static hx_status check_budgets(const hx_store_options *options)
 static void register_metrics(hx_store *store)
 {
     hx_store_counters *counters = &store->counters;
-    hx_metrics *metrics = &store->metrics;
-#define ADD(group, owner, field) hx_metrics_add(metrics, group, #field, &(owner)->field)
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
-        ADD(hx_level_name(level), &counters->levels[level], capacity_bytes);
-        ADD(hx_level_name(level), &counters->levels[level], used_bytes);
-        ADD(hx_level_name(level), &counters->levels[level], blocks);
-        ADD(hx_level_name(level), &counters->levels[level], hit_blocks);
-        ADD(hx_level_name(level), &counters->levels[level], evicted_blocks);
-        ADD(hx_level_name(level), &counters->levels[level], pinned_bytes);
-    }
-    ADD(NULL, counters, disk_read_bytes);
-    ADD(NULL, counters, disk_written_bytes);
-    ADD(NULL, counters, disk_admitted_bytes);
-    ADD(NULL, counters, disk_compacted_bytes);
-    ADD(NULL, counters, disk_live_bytes);
-    ADD(NULL, counters, disk_refused_blocks);
-    ADD(NULL, counters, disk_errors);
-    ADD(NULL, counters, blocks);
-    ADD(NULL, counters, pinned_blocks);
-    ADD(NULL, counters, dirty_bytes);
-    ADD(NULL, counters, contexts);
-    ADD(NULL, counters, damaged_contexts);
-    ADD(NULL, counters, missed_blocks);
-    ADD(NULL, counters, written_blocks);
-    ADD(NULL, counters, dropped_writes);
-    ADD(NULL, counters, corrupt_blocks);
-    ADD(NULL, counters, unrecorded_requests);
-#undef ADD
+    hx_counters_register(store);
     counters->levels[HX_DEVICE].capacity_bytes = store->options.device_bytes * device_count(&store->options);
     counters->levels[HX_DRAM].capacity_bytes = store->options.dram_bytes;
     counters->levels[HX_DISK].capacity_bytes = store->options.disk_bytes;
@@ -205,9 +179,9 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
 
 static bool await_loads(hx_store *store, int64_t deadline_ns)
 {
-    while (store->running_loads && hx_store_wait(store, deadline_ns))
+    while (store->counters.running_loads && hx_store_wait(store, deadline_ns))
         continue;
-    return !store->running_loads;
+    return !store->counters.running_loads;
 }
 
 hx_status hx_store_flush(hx_store *store, int64_t deadline_ns)

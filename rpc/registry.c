@@ -336,8 +336,9 @@ hx_status hx_registry_open(hx_metrics *metrics, hx_registry **registry_out)
         free(registry);
         return status;
     }
-    hx_metrics_add(metrics, "rpc", "buffers", &registry->count);
-    hx_metrics_add(metrics, "rpc", "buffer_bytes", &registry->mapped_bytes);
+    hx_metric_group rpc = {.name = "rpc"};
+    hx_metrics_add(metrics, rpc, "buffers", HX_GAUGE, &registry->count, "Buffers that clients on this host share.");
+    hx_metrics_add(metrics, rpc, "buffer_bytes", HX_GAUGE, &registry->mapped_bytes, "The size of those buffers.");
     *registry_out = registry;
     return HX_OK;
 }

@@ -23,6 +23,7 @@ struct hx_server {
     hx_call *waiting[MAX_WAITING_CALLS]; /* a ring */
     size_t first_waiting;
     hx_counter calls_waiting, calls_running, calls_started, calls_failed, calls_refused;
+    hx_histogram call_seconds;
     pthread_t workers[MAX_RUNNING_CALLS]; /* started as the load asks for them */
     size_t worker_count;
     bool stopping;
@@ -52,7 +53,9 @@ static void *run_calls(void *argument)
 {
     hx_server *server = argument;
     for (hx_call *call; (call = take_call(server));) {
+        int64_t start_ns = hx_now_ns();
         hx_status status = hx_store_service_run(&server->service, call);
+        hx_histogram_observe(&server->call_seconds, hx_now_ns() - start_ns);
         if (status != HX_OK) {
             server->calls_failed++;
             bool our_fault = status == HX_IO || status == HX_CORRUPT || status == HX_NO_MEMORY;
@@ -102,13 +105,19 @@ static void *accept_calls(void *argument)
 static void add_metrics(hx_server *server)
 {
     hx_metrics *metrics = &server->service.metrics;
-    hx_metrics_add(metrics, "rpc", "calls_started", &server->calls_started);
-    hx_metrics_add(metrics, "rpc", "calls_failed", &server->calls_failed);
-    hx_metrics_add(metrics, "rpc", "calls_refused", &server->calls_refused);
-    hx_metrics_add(metrics, "rpc", "calls_running", &server->calls_running);
-    hx_metrics_add(metrics, "rpc", "calls_waiting", &server->calls_waiting);
-    hx_metrics_add(metrics, "rpc", "leases", &server->service.leases);
-    hx_metrics_add(metrics, "rpc", "local_calls", &server->service.local_calls);
+    hx_metric_group rpc = {.name = "rpc"};
+    hx_metrics_add(metrics, rpc, "calls_started", HX_COUNTER, &server->calls_started,
+                   "Calls that were given a thread.");
+    hx_metrics_add(metrics, rpc, "calls_failed", HX_COUNTER, &server->calls_failed, "Calls that ended with an error.");
+    hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &server->calls_refused,
+                   "Calls that found no room to wait.");
+    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &server->calls_running, "Calls that have a thread.");
+    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &server->calls_waiting, "Calls queued for a thread.");
+    hx_metrics_add(metrics, rpc, "leases", HX_GAUGE, &server->service.leases, "Leases that gets hold.");
+    hx_metrics_add(metrics, rpc, "local_calls", HX_COUNTER, &server->service.local_calls,
+                   "Calls through shared memory.");
+    hx_metrics_add_histogram(metrics, rpc, "call_seconds", &server->call_seconds,
+                             "Time for which a call has a thread.");
 }
 
 hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_server **server_out)

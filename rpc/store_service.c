@@ -201,6 +201,8 @@ static hx_status stats(const exchange *in)
     Helixkv__V1__StatsResponse response = HELIXKV__V1__STATS_RESPONSE__INIT;
     for (size_t r = 0; r < HX_COUNT(registries); r++) {
         for (size_t i = 0; i < registries[r]->count; i++) {
+            if (registries[r]->items[i].type == HX_HISTOGRAM)
+                continue;
             Helixkv__V1__StatsResponse__MetricsEntry *entry = &entries[response.n_metrics];
             helixkv__v1__stats_response__metrics_entry__init(entry);
             entry->key = (char *)registries[r]->items[i].name;
