@@ -7,6 +7,7 @@
  *   store_probe latency DIR         a disk read's latency, idle and under full write load */
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/time_slice.h"
 #include "kvstore/store.h"
 
 #include <stdio.h>
@@ -229,6 +230,7 @@ typedef struct load {
 static void *write_flat_out(void *argument)
 {
     load *writer = argument;
+    hx_time_slice_set(HX_SLICE_LONG_US); /* as the server does for a put */
     while (!writer->stop)
         put(writer->store, writer->next_context++, WRITE_BLOCKS);
     return NULL;
@@ -252,6 +254,7 @@ static void read_for_a_spell(hx_store *store, samples *latencies)
 static void probe_latency(const char *dir)
 {
     static samples idle, loaded;
+    hx_time_slice_set(HX_SLICE_SHORT_US); /* and for a get */
     hx_store *store = open_store(
         &(hx_store_options){.dram_bytes = 256 * HX_MIB, .disk_bytes = 4 * HX_GIB, .data_dirs = {dir}}, &LARGE);
     load writer = {.store = store, .next_context = READ_SET_BLOCKS};

@@ -1,6 +1,7 @@
 #include "rpc/store_service.h"
 
 #include "base/error.h"
+#include "base/time_slice.h"
 #include "helixkv/v1/store.pb-c.h"
 #include "rpc/get_stream.h"
 #include "rpc/message.h"
@@ -253,6 +254,7 @@ static hx_status open_chain(hx_store *store, const ProtobufCMessage *request, hx
 static hx_status run_method(hx_store_service *service, hx_call *call, const struct method *method)
 {
     exchange in = {.service = service, .store = service->store, .call = call};
+    hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
     ProtobufCMessage *request;
     HX_TRY(hx_message_receive(call, method->request, &request, &in.data));
     if (!request)
