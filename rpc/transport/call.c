@@ -255,6 +255,8 @@ hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t 
         grpc_slice_buffer_add_indexed(
             slices, grpc_slice_new_with_user_data((void *)body[i].bytes, body[i].size, drop_loan, loan));
     }
+    if (call->listener)
+        hx_listener_note_message(call->listener, slices->length);
     if (!call->is_client && call->next_send_is_last) {
         call->last_message = message;
         return HX_OK;
@@ -287,6 +289,8 @@ static hx_status list_spans(hx_call *call, size_t *count_out)
     if (call->received->data.raw.compression != GRPC_COMPRESS_NONE)
         return HX_FAIL(HX_UNSUPPORTED, "compressed messages are not supported; turn compression off");
     grpc_slice_buffer *slices = &call->received->data.raw.slice_buffer;
+    if (call->listener)
+        hx_listener_note_message(call->listener, slices->length);
     call->spans = calloc(slices->count + 1, sizeof *call->spans);
     if (!call->spans)
         return HX_OUT_OF_MEMORY();
@@ -336,6 +340,8 @@ void hx_call_free(hx_call *call)
         grpc_call_cancel(call->core, NULL);
         settle(call, &call->closed);
     }
+    if (call->listener)
+        hx_listener_note_end(call->listener);
     forget_received(call);
     grpc_byte_buffer_destroy(call->last_message);
     grpc_metadata_array_destroy(&call->headers);

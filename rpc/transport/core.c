@@ -17,7 +17,7 @@ void hx_transport_silence(void)
  * as much. Unlike mallopt, this overrides no setting of the program's. */
 static void keep_read_buffers(void)
 {
-    enum { LESSON_BYTES = 8 << 20 };
+    enum { LESSON_BYTES = 16 << 20 };
     void *volatile block = malloc(LESSON_BYTES);
     free(block);
 }

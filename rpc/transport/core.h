@@ -29,6 +29,7 @@ struct hx_call {
 
     /* A server's call. */
     char method[HX_METHOD_BYTES];
+    hx_listener *listener; /* NULL until it has arrived */
     int cancelled;
     grpc_byte_buffer *last_message; /* held for the status, or NULL */
     /* A client's call. */
@@ -47,6 +48,10 @@ void hx_call_watch(hx_call *call);
 /* Once `core` is set, and before it is released. */
 void hx_canceller_add(hx_canceller *canceller, hx_call *call);
 void hx_canceller_remove(hx_call *call);
+
+/* A server's call has sent or received a message of this size, or is being freed. */
+void hx_listener_note_message(hx_listener *listener, size_t size);
+void hx_listener_note_end(hx_listener *listener);
 
 /* grpc_init, which grpc_shutdown undoes. */
 void hx_core_init(void);

@@ -13,12 +13,19 @@
 #include <unistd.h>
 
 enum { IDLE_CONNECTION_MS = 10 * 60 * 1000, HANDSHAKE_MS = 10 * 1000, OUT_OF_MEMORY_PAUSE_US = 10 * 1000 };
+/* A call is streaming for STREAMING_MS after a message of BULK_BYTES, and may start again for WATCH_MS. */
+enum { BULK_BYTES = 64 << 10, STREAMING_MS = 2, WATCH_MS = 1000, ASIDE_MS = 1 };
 
 struct hx_listener {
     hx_listener_options options;
     grpc_server *core;
     grpc_completion_queue *arrivals;
     grpc_completion_queue *stopped;
+    _Atomic int64_t bulk_ns; /* when a call last moved a large message */
+
+    pthread_mutex_t mutex; /* guards `open_calls` */
+    pthread_cond_t call_ended;
+    size_t open_calls;
 };
 
 static grpc_server *create_core(const hx_listener_options *options)
@@ -67,6 +74,8 @@ hx_status hx_listener_open(const hx_listener_options *options, hx_listener **lis
         return HX_OUT_OF_MEMORY();
     hx_core_init();
     *listener = (hx_listener){.options = *options,
+                              .mutex = PTHREAD_MUTEX_INITIALIZER,
+                              .call_ended = PTHREAD_COND_INITIALIZER,
                               .core = create_core(options),
                               .arrivals = grpc_completion_queue_create_for_next(NULL),
                               .stopped = grpc_completion_queue_create_for_next(NULL)};
@@ -94,6 +103,49 @@ static int64_t deadline_of(const grpc_call_details *details, int64_t max_call_ms
     return hx_deadline_in_ms(sooner ? HX_MAX(gpr_time_to_millis(asked), 0) : max_call_ms);
 }
 
+void hx_listener_note_message(hx_listener *listener, size_t size)
+{
+    if (size >= BULK_BYTES)
+        listener->bulk_ns = hx_now_ns();
+}
+
+void hx_listener_note_end(hx_listener *listener)
+{
+    pthread_mutex_lock(&listener->mutex);
+    listener->open_calls--;
+    pthread_cond_signal(&listener->call_ended);
+    pthread_mutex_unlock(&listener->mutex);
+}
+
+/* A thread that waits on a queue takes the sockets over from a call's own thread; see idler.h. So while a lone call is
+ * streaming, and thereby serving the sockets, this one only looks in now and then. Returns until when it may wait. */
+static int64_t step_aside(hx_listener *listener, int64_t since_ns)
+{
+    int64_t bulk_ns = listener->bulk_ns, deadline_ns = INT64_MAX;
+    pthread_mutex_lock(&listener->mutex);
+    if (listener->open_calls == 1 && hx_ms_since(bulk_ns) < STREAMING_MS) {
+        hx_wait_until(&listener->call_ended, &listener->mutex, hx_deadline_in_ms(ASIDE_MS));
+        deadline_ns = 0;
+    } else if (listener->open_calls && hx_ms_since(HX_MAX(bulk_ns, since_ns)) < WATCH_MS) {
+        deadline_ns = hx_deadline_in_ms(STREAMING_MS);
+    }
+    pthread_mutex_unlock(&listener->mutex);
+    return deadline_ns;
+}
+
+/* False once the listener has stopped. */
+static bool await_arrival(hx_listener *listener)
+{
+    int64_t since_ns = hx_now_ns();
+    grpc_event event = {.type = GRPC_QUEUE_TIMEOUT};
+    while (event.type == GRPC_QUEUE_TIMEOUT)
+        event = grpc_completion_queue_next(listener->arrivals, hx_core_time(step_aside(listener, since_ns)), NULL);
+    pthread_mutex_lock(&listener->mutex);
+    listener->open_calls += event.success != 0;
+    pthread_mutex_unlock(&listener->mutex);
+    return event.success;
+}
+
 hx_call *hx_listener_accept(hx_listener *listener)
 {
     hx_call *call;
@@ -104,7 +156,8 @@ hx_call *hx_listener_accept(hx_listener *listener)
     grpc_call_error refusal = grpc_server_request_call(listener->core, &call->core, &details, &call->headers,
                                                        call->queue, listener->arrivals, call);
     assert(refusal == GRPC_CALL_OK);
-    if (grpc_completion_queue_next(listener->arrivals, hx_core_time(INT64_MAX), NULL).success) {
+    if (await_arrival(listener)) {
+        call->listener = listener;
         snprintf(call->method, sizeof call->method, "%.*s", (int)GRPC_SLICE_LENGTH(details.method),
                  (const char *)GRPC_SLICE_START_PTR(details.method));
         call->deadline_ns = deadline_of(&details, listener->options.max_call_ms);
