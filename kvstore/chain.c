@@ -1,6 +1,7 @@
 #include "kvstore/chain.h"
 
 #include "kvstore/deletion.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/namespace.h"
 #include "kvstore/pin.h"
 #include "kvstore/prefix_index.h"
@@ -111,7 +112,7 @@ hx_match hx_chain_lookup(const hx_chain *chain)
     for (; match.blocks < hx_chain_blocks(chain); match.blocks++) {
         const hx_block *block = hx_chain_block(chain, match.blocks);
         hx_level level = block ? hx_block_level(block) : HX_LEVELS;
-        if (level == HX_LEVELS)
+        if (level == HX_LEVELS || (level == HX_DISK && hx_block_is_out_of_reach(chain->store, block)))
             break;
         match.blocks_at[level]++;
     }

@@ -1,6 +1,7 @@
 #include "kvstore/compaction.h"
 
 #include "kvstore/disk.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/format.h"
 #include "kvstore/journal.h"
 #include "kvstore/placement.h"
@@ -18,6 +19,7 @@ typedef struct copy {
     hx_run *from, *to;
     uint32_t first;
     hx_status status;
+    bool was_read;
 } copy;
 
 static uint64_t dead_limit(const hx_disk *disk)
@@ -82,8 +84,8 @@ static void shrink(const copy *item, const hx_run_layout *from, const hx_run_lay
     memset(bytes + to->data_end, 0, to->total_bytes - to->data_end);
 }
 
-/* Without the lock. HX_CORRUPT if the old run cannot be read. */
-static hx_status write_copy(hx_store *store, const copy *item)
+/* Without the lock. HX_CORRUPT if the old run's header is damaged. */
+static hx_status write_copy(hx_store *store, copy *item)
 {
     const hx_namespace_spec *spec = &item->from->space->spec;
     hx_run_layout from = hx_run_layout_of(spec, item->from->slots), to = hx_run_layout_of(spec, item->to->slots);
@@ -91,7 +93,7 @@ static hx_status write_copy(hx_store *store, const copy *item)
     if (!bytes)
         return HX_OUT_OF_MEMORY();
     hx_status status = read_slots(store, item, &from, bytes);
-    status = status == HX_IO ? HX_CORRUPT : status;
+    item->was_read = status == HX_OK;
     if (status == HX_OK) {
         shrink(item, &from, &to, bytes);
         item->to->header_checksum = hx_checksum(bytes, to.header_end);
@@ -105,16 +107,28 @@ static hx_status write_copy(hx_store *store, const copy *item)
     return status;
 }
 
+/* A run that cannot be read stays as it is, and is not chosen again. */
+static void note_failure(hx_store *store, const copy *item)
+{
+    hx_drive_note_failure(store, (item->was_read ? item->to : item->from)->drive, item->status);
+    for (uint32_t slot = item->first; !item->was_read && slot < item->first + item->to->slots; slot++)
+        if (item->status == HX_IO && item->from->blocks[slot])
+            hx_block_mark_unreadable(item->from->blocks[slot]);
+}
+
 static hx_status write_copies(hx_store *store, copy *copies, size_t count)
 {
     HX_TRY(hx_journal_flush(store, false)); /* the evictions that made room */
     hx_status status = HX_OK;
-    hx_store_unlock(store);
+    store->disk->copying = true;
     for (copy *item = copies; item < copies + count && status == HX_OK; item++) {
+        hx_store_unlock(store);
         item->status = write_copy(store, item);
+        hx_store_lock(store);
+        note_failure(store, item);
         status = item->status == HX_CORRUPT ? HX_OK : item->status;
     }
-    hx_store_lock(store);
+    store->disk->copying = false;
     return status == HX_OK ? hx_journal_sync_runs(store) : status;
 }
 
@@ -192,7 +206,7 @@ static size_t choose(hx_disk *disk, hx_run **runs_out)
             hx_run *run = HX_CONTAINER(link, hx_run, link);
             if (count == ROUND_COPIES || live_bytes >= ROUND_BYTES || dead_bytes >= dead_limit(disk) / 2)
                 return count;
-            if (run->pins)
+            if (run->pins || run->unreadable & run->live || hx_is_ailing(&disk->drives[run->drive].ailment))
                 continue;
             uint32_t live = (uint32_t)__builtin_popcountll(run->live);
             live_bytes += live * hx_spec_block_bytes(&run->space->spec);

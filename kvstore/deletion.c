@@ -4,6 +4,7 @@
 
 #include "kvstore/compaction.h"
 #include "kvstore/disk.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/journal.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
@@ -98,11 +99,18 @@ static hx_status zero_free_space(hx_store *store, hx_tier *drive)
     return status;
 }
 
+static hx_status check_drives(const hx_store *store)
+{
+    hx_status status = hx_disk_check_all(store->disk);
+    return status == HX_OK ? HX_OK : HX_FAIL(status, "cannot purge while a drive is set aside: %s", hx_last_error());
+}
+
 /* On the writer's thread. */
 static hx_status erase(hx_store *store, void *argument)
 {
     purge *job = argument;
     size_t count;
+    HX_TRY(check_drives(store));
     hx_run **suspects = find_suspects(store, job->doomed, &count);
     if (!suspects)
         return HX_OUT_OF_MEMORY();

@@ -3,15 +3,17 @@
 #include "base/size.h"
 #include "kvstore/context_keeper.h"
 #include "kvstore/data_dirs.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/journal.h"
 #include "kvstore/pin.h"
+#include "kvstore/probe.h"
 #include "kvstore/reader.h"
 #include "kvstore/recovery.h"
 #include "kvstore/run.h"
 #include "kvstore/run_index.h"
 #include "kvstore/shrink.h"
+#include "kvstore/watchdog.h"
 #include "kvstore/writer.h"
-#include "tiers/completion.h"
 
 #include <inttypes.h>
 #include <libgen.h>
@@ -77,14 +79,6 @@ uint64_t hx_store_default_disk_bytes(const char *const *data_dirs)
     return count * HX_MAX(each, MIN_BUDGET_BYTES);
 }
 
-hx_status hx_disk_sync(hx_disk *disk)
-{
-    hx_waiter syncs = HX_WAITER_INIT;
-    for (const hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++)
-        drive->tier->submit(drive->tier, HX_SYNC, NULL, 0, hx_waiter_done, hx_waiter_add(&syncs));
-    return hx_waiter_wait(&syncs);
-}
-
 static void share_budget(hx_disk *disk, uint64_t budget_bytes, uint32_t drives)
 {
     disk->drive_bytes = block_file_bytes(budget_bytes / drives);
@@ -103,7 +97,7 @@ static hx_status open_drives(hx_disk *disk, const hx_data_dir *dirs, bool no_io_
         HX_TRY(hx_path_format(&path, "%s/" HX_BLOCK_FILE, dirs[i].path));
         HX_TRY(hx_tier_open_disk(path.text, HX_MAX(disk->drive_bytes, file_bytes), no_io_uring, &disk->drives[i].tier));
     }
-    return hx_disk_sync(disk); /* what a process that was killed left behind */
+    return HX_OK;
 }
 
 static hx_status check_pins(const hx_store *store)
@@ -122,6 +116,7 @@ static hx_status open_records(hx_store *store, const char *dir)
     hx_disk *disk = store->disk;
     hx_path path;
     uint64_t last_sequence;
+    (void)hx_disk_sync(store); /* what a process that was killed left behind; a drive that fails is set aside */
     HX_TRY(hx_write_budget_open(&disk->write_budget, store->options.daily_write_bytes, dir));
     HX_TRY(hx_path_format(&path, "%s/index.rocksdb", dir));
     HX_TRY(hx_run_index_open(path.text, disk->metadata_budget_bytes, &disk->index));
@@ -130,7 +125,9 @@ static hx_status open_records(hx_store *store, const char *dir)
     HX_TRY(check_pins(store));
     disk->syncs++;
     HX_TRY(hx_journal_open(store, path.text, last_sequence));
-    return hx_disk_shrink(store);
+    HX_TRY(hx_disk_shrink(store));
+    hx_probe_all(store);
+    return HX_OK;
 }
 
 hx_status hx_disk_open(hx_store *store)
@@ -151,8 +148,9 @@ hx_status hx_disk_open(hx_store *store)
     hx_data_dir dirs[HX_MAX_DRIVES];
     HX_TRY(hx_data_dirs_claim(options->data_dirs, count, dirs));
     for (; disk->drive_count < count; disk->drive_count++)
-        disk->drives[disk->drive_count].lock_fd = dirs[disk->drive_count].lock_fd;
+        disk->drives[disk->drive_count] = (hx_drive){.store = store, .lock_fd = dirs[disk->drive_count].lock_fd};
     HX_TRY(open_drives(disk, dirs, options->no_io_uring));
+    HX_TRY(hx_watchdog_start(store));
     hx_store_lock(store);
     hx_status status = open_records(store, dirs[0].path);
     hx_store_unlock(store);
@@ -170,6 +168,10 @@ void hx_disk_close(hx_store *store)
     hx_writer_stop(store);
     for (uint32_t i = 0; i < disk->drive_count; i++)
         hx_reader_stop(disk->drives[i].reader);
+    hx_store_lock(store);
+    hx_probe_finish(store);
+    hx_store_unlock(store);
+    hx_watchdog_stop(store);
     hx_journal_close(store);
     hx_contexts_close(store);
     hx_runs_destroy(store);

@@ -9,13 +9,29 @@
 typedef struct hx_journal hx_journal;
 typedef struct hx_reader hx_reader;
 typedef struct hx_run_index hx_run_index;
+typedef struct hx_watchdog hx_watchdog;
 typedef struct hx_writer hx_writer;
 
+/* What is wrong with a drive or the catalog; see kvstore/drive_health.h. Zeroed is nothing. */
+typedef struct hx_ailment {
+    hx_error cause;
+    bool stalled;
+    int64_t probe_ns, pause_ms; /* the next probe, and the time between them */
+    int64_t trusted_from_ns;    /* a fault before this is a relapse */
+    uint64_t probes_answered;   /* of the disk's `probes_asked` */
+} hx_ailment;
+
 typedef struct hx_drive {
+    hx_store *store;
     int lock_fd;
     hx_tier *tier;
     hx_reader *reader;
     uint64_t intact_bytes; /* at the start: runs beyond this are gone */
+    hx_ailment ailment;
+    unsigned strikes;
+    int64_t strikes_until_ns;
+    bool reads_stalled, probing, syncing;
+    bool sync_failed; /* and no probe has succeeded since */
 } hx_drive;
 
 /* Runs are listed by how many quarters of their slots are live, rounded up. */
@@ -29,6 +45,12 @@ struct hx_disk {
     hx_run_index *index;
     hx_journal *journal; /* NULL while recovering and closing, when changes need no record */
     hx_writer *writer;
+    hx_watchdog *watchdog;
+    hx_ailment catalog;
+    int64_t catalog_busy_ns; /* since when the writer's thread has been writing it, or 0 */
+    bool copying;            /* that thread is waiting for a compaction's I/O */
+    uint64_t probes_asked;   /* by callers who would not wait for the next */
+    hx_error last_error;
     hx_link runs[HX_RUN_LISTS];
     size_t run_count;
     uint64_t last_run_id;
@@ -42,11 +64,8 @@ struct hx_disk {
     uint64_t catalog_slack_bytes; /* beside that, so that the catalog is seldom rewritten */
 };
 
-/* These are called without the lock; the first two when no other thread uses the store. A failed open still needs the
- * close. */
+/* These are called without the lock, when no other thread uses the store. A failed open still needs the close. */
 hx_status hx_disk_open(hx_store *store);
 void hx_disk_close(hx_store *store);
-/* Makes the writes that have completed on every drive survive a power cut. */
-hx_status hx_disk_sync(hx_disk *disk);
 
 #endif

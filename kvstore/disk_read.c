@@ -1,5 +1,6 @@
 /* One read from disk: where its bytes land, their verification, and what becomes of blocks that fail it. */
 #include "base/log.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/reader_state.h"
 #include "kvstore/run.h"
 
@@ -12,20 +13,27 @@ static void transfer_done(void *context, hx_status status)
     post(read->reader, &read->reader->completions, &read->link);
 }
 
-/* Fails moves of a stretch. Where the disk is at fault, their blocks leave it, so that a put can replace them. */
+/* Fails moves of a stretch. Damaged blocks leave the disk. Those that met an I/O error stay, as that may pass. */
 static void fail_moves(hx_store *store, const job *owner, const hx_move *moves, size_t count, hx_status cause)
 {
     hx_store_lock(store);
-    bool is_news = false;
+    bool is_news = false, was_readable = false;
     for (const hx_move *move = moves; move < moves + count; move++) {
         is_news = is_news || (move->to && !move->to->failed);
         hx_load_fail(owner->load, move);
-        if (cause != HX_NO_MEMORY && move->run->blocks[move->slot]) {
-            store->counters.corrupt_blocks += cause == HX_CORRUPT;
-            hx_run_detach(store, move->run->blocks[move->slot]);
+        hx_block *block = cause == HX_NO_MEMORY ? NULL : move->run->blocks[move->slot];
+        was_readable = was_readable || !(move->run->unreadable >> move->slot & 1);
+        if (block && cause == HX_CORRUPT) {
+            store->counters.corrupt_blocks++;
+            hx_run_detach(store, block);
+        } else if (block) {
+            hx_block_mark_unreadable(block);
         }
     }
     store->counters.disk_errors += cause == HX_IO;
+    is_news = is_news && was_readable; /* one bad sector is no reason to set a drive aside */
+    if (is_news)
+        hx_drive_note_failure(store, moves->run->drive, cause);
     hx_store_unlock(store);
     if (is_news)
         hx_log(HX_LOG_WARNING, "%zu block%s on disk became a miss: %s", count, count == 1 ? "" : "s", hx_last_error());

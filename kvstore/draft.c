@@ -50,7 +50,8 @@ void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source)
     draft->sources[draft->count++] = source;
     draft->in_place = draft->in_place && hx_resident_suits_disk(chain->store, source);
     source->block->dirty = true;
-    hx_eviction_admit(chain->store, source->block, HX_DISK);
+    if (!source->block->run)
+        hx_eviction_admit(chain->store, source->block, HX_DISK);
     hx_resident_pin(chain->store, source);
     chain->store->counters.dirty_bytes += hx_spec_block_bytes(&draft->space->spec);
 }
@@ -64,6 +65,7 @@ static hx_status split(hx_draft *draft, uint32_t kept)
         return HX_OUT_OF_MEMORY();
     *rest = (hx_draft){.store = draft->store,
                        .ticket = draft->ticket,
+                       .attempts = draft->attempts,
                        .in_place = draft->in_place,
                        .space = draft->space,
                        .parent = draft->keys[kept - 1],
@@ -92,6 +94,7 @@ hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait)
     hx_run *run;
     HX_TRY(hx_place_run(store, draft->space, &draft->parent, draft->count, can_wait, &run));
     hx_status status = run->slots < draft->count ? split(draft, run->slots) : HX_OK;
+    run->first_depth = draft->first_depth;
     if (status == HX_OK)
         draft->run = run;
     else
@@ -166,6 +169,21 @@ hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done)
     return HX_OK;
 }
 
+/* In place of the copy that could not be read, if it has one. */
+static void attach(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
+{
+    hx_run *old = block->run;
+    if (old)
+        old->pins++;
+    hx_run_attach(store, run, slot, block);
+    block->dirty = false;
+    if (old) {
+        hx_journal_run(store, run);
+        hx_journal_run(store, old);
+        hx_run_unpin(store, old);
+    }
+}
+
 static void release_blocks(hx_store *store, hx_draft *draft, bool written)
 {
     if (draft->released)
@@ -175,10 +193,11 @@ static void release_blocks(hx_store *store, hx_draft *draft, bool written)
     for (uint32_t slot = 0; slot < draft->count; slot++) {
         hx_block *block = draft->sources[slot]->block; /* NULL if it was deleted meanwhile */
         if (block && written) {
-            hx_run_attach(store, draft->run, slot, block);
+            attach(store, draft->run, slot, block);
             store->counters.disk_admitted_bytes += hx_spec_block_bytes(&draft->space->spec);
         } else if (block) {
-            hx_eviction_remove(store, block, HX_DISK);
+            if (!block->run)
+                hx_eviction_remove(store, block, HX_DISK);
             block->dirty = false;
             store->counters.dropped_writes++;
         }
@@ -192,16 +211,21 @@ void hx_draft_abandon(hx_store *store, hx_draft *draft)
     release_blocks(store, draft, false);
 }
 
-void hx_draft_finish(hx_store *store, hx_draft *draft, bool written)
+void hx_draft_leave_run(hx_store *store, hx_draft *draft)
 {
-    release_blocks(store, draft, written);
     if (draft->run) {
-        draft->run->first_depth = draft->first_depth;
         draft->run->landed = true;
         draft->run->syncs = store->disk->syncs;
         hx_journal_run(store, draft->run);
         hx_run_unpin(store, draft->run);
     }
+    draft->run = NULL;
+}
+
+void hx_draft_finish(hx_store *store, hx_draft *draft, bool written)
+{
+    release_blocks(store, draft, written);
+    hx_draft_leave_run(store, draft);
     hx_list_remove(&draft->link);
     free(draft);
 }

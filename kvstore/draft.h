@@ -19,8 +19,10 @@ typedef struct hx_draft {
     bool in_place; /* its blocks are in DRAM, aligned as the drive needs */
     hx_run *run;   /* once it has a place */
     /* The writer's, while it is on its way: */
+    hx_tier *staging;
     uint64_t staging_offset, staging_bytes;
     uint32_t failed_syncs; /* the disk's count when it started */
+    unsigned attempts;
     bool landed;
     hx_status status;
     hx_key keys[HX_MAX_RUN_SLOTS];
@@ -44,6 +46,8 @@ hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait);
 hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done);
 /* Counts the write as dropped and lets go of its blocks, while the run may still be on its way to the drive. */
 void hx_draft_abandon(hx_store *store, hx_draft *draft);
+/* Once its write is over: records its run, if it has one. A draft whose write failed may then be placed again. */
+void hx_draft_leave_run(hx_store *store, hx_draft *draft);
 /* Unlinks and frees it. If its bytes are `written`, the run joins the index; otherwise the write counts as dropped. */
 void hx_draft_finish(hx_store *store, hx_draft *draft, bool written);
 

@@ -1,9 +1,11 @@
 #include "kvstore/journal.h"
 
 #include "kvstore/disk.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/format.h"
 #include "kvstore/run.h"
 #include "kvstore/run_index.h"
+#include "kvstore/watchdog.h"
 #include "kvstore/writer.h"
 
 #include <fcntl.h>
@@ -139,6 +141,7 @@ hx_status hx_journal_flush(hx_store *store, bool durably)
 {
     hx_journal *journal = store->disk->journal;
     records changes = journal->queued;
+    hx_watchdog_wake(store);
     if (!changes.count && !journal->must_rewrite && !(durably && journal->unsynced))
         return HX_OK;
     bool whole =
@@ -148,6 +151,7 @@ hx_status hx_journal_flush(hx_store *store, bool durably)
     char *bytes = whole ? encode_state(store, &size) : encode_changes(journal, &changes, &size);
     journal->queued = (records){0};
     journal->must_rewrite = false;
+    store->disk->catalog_busy_ns = hx_now_ns();
     hx_store_unlock(store);
     hx_status status = !bytes  ? HX_OUT_OF_MEMORY()
                        : whole ? rewrite(journal, bytes, size)
@@ -160,14 +164,13 @@ hx_status hx_journal_flush(hx_store *store, bool durably)
     free(bytes);
     hx_store_lock(store);
     journal->must_rewrite = journal->must_rewrite || status != HX_OK;
+    hx_catalog_note(store, status);
     return status;
 }
 
 hx_status hx_journal_sync_runs(hx_store *store)
 {
-    hx_store_unlock(store);
-    hx_status status = hx_disk_sync(store->disk);
-    hx_store_lock(store);
+    hx_status status = hx_disk_sync(store);
     store->disk->failed_syncs += status != HX_OK;
     if (status != HX_OK)
         hx_runs_drop_unsynced(store);
@@ -184,7 +187,9 @@ hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_seque
         return HX_OUT_OF_MEMORY();
     *journal = (hx_journal){.must_rewrite = true, .last_sequence = last_sequence, .fd = -1};
     HX_TRY(hx_path_format(&journal->path, "%s", path));
-    return hx_journal_flush(store, true);
+    /* If that fails, the old catalog is still true, and stays so: nothing is written over until a flush succeeds. */
+    (void)hx_journal_flush(store, true);
+    return HX_OK;
 }
 
 void hx_journal_close(hx_store *store)

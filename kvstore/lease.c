@@ -3,6 +3,7 @@
 
 #include "kvstore/chain.h"
 #include "kvstore/disk.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/load.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
@@ -197,9 +198,13 @@ static hx_status read_window(const hx_chain *chain, size_t depth, int64_t deadli
 hx_status hx_lease_settle_doubt(const hx_chain *chain, size_t depth, int64_t deadline_ns)
 {
     /* A read that fails condemns only the copy that it read, and compaction may have made another meanwhile. */
-    const hx_block *block;
-    for (int tries = 0; tries < 3 && (block = hx_chain_block(chain, depth)) && hx_block_is_in_doubt(block); tries++)
+    for (int tries = 0; tries < 3; tries++) {
+        const hx_block *block = hx_chain_block(chain, depth);
+        if (!block || !hx_block_is_in_doubt(block) || hx_block_is_out_of_reach(chain->store, block) ||
+            (tries && hx_block_is_stranded(chain->store, block)))
+            break;
         HX_TRY(read_window(chain, depth, deadline_ns));
+    }
     return HX_OK;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "kvstore/chain.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/reader.h"
 #include "kvstore/run.h"
@@ -103,8 +104,10 @@ void hx_load_release(hx_load *load)
         return;
     for (hx_move *move = load->moves; move < load->moves + load->count; move++) {
         const hx_block *block = move->to ? move->to->block : NULL; /* NULL if it failed */
-        if (move->run && block && block->run)
+        if (move->run && block && block->run) {
             block->run->in_doubt &= ~((uint64_t)1 << block->slot);
+            block->run->unreadable &= block->run->in_doubt;
+        }
         let_go(store, move);
         if (move->from)
             hx_resident_unpin(store, move->from);
@@ -142,8 +145,12 @@ static void batch_done(void *context, hx_status status)
     hx_store_lock(store);
     if (status != HX_OK)
         fail_all(load);
-    for (size_t i = 0; status != HX_OK && status != HX_NO_MEMORY && i < load->count; i++)
-        load->moves[i].to->condemned = true;
+    if (status != HX_OK && status != HX_NO_MEMORY) {
+        hx_error_save(&store->device_fault, status);
+        store->counters.levels[HX_DEVICE].degraded = 1;
+        for (size_t i = 0; i < load->count; i++)
+            load->moves[i].to->condemned = true;
+    }
     hx_load_release(load);
     hx_store_unlock(store);
 }
@@ -200,7 +207,7 @@ static hx_status pin_block(const hx_demand *demand, size_t depth, hx_load *loads
     hx_room room = {demand->chain, depth, demand->level, .passing_through = demand->level == HX_DRAM && !prefetch};
     hx_block *block = hx_chain_block(demand->chain, depth);
     hx_level source = block ? hx_block_level(block) : HX_LEVELS;
-    if (source == HX_LEVELS)
+    if (source == HX_LEVELS || (source == HX_DISK && store->disk->drives[block->run->drive].reads_stalled))
         return HX_NOT_FOUND;
     if (store->options.attend_in_dram && !block->in[HX_DEVICE])
         room.level = HX_DRAM;

@@ -1,6 +1,7 @@
 #include "kvstore/placement.h"
 
 #include "kvstore/disk.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
 #include "kvstore/format.h"
 #include "kvstore/run.h"
@@ -13,7 +14,8 @@ uint64_t hx_disk_free_bytes(const hx_store *store)
 {
     uint64_t bytes = 0;
     for (uint32_t drive = 0; drive < store->disk->drive_count; drive++)
-        bytes += store->disk->drive_bytes - store->disk->drives[drive].tier->extents.used_bytes;
+        if (!hx_is_ailing(&store->disk->drives[drive].ailment))
+            bytes += store->disk->drive_bytes - store->disk->drives[drive].tier->extents.used_bytes;
     return bytes;
 }
 
@@ -22,7 +24,8 @@ static bool take_room(hx_disk *disk, uint64_t bytes, uint32_t *drive_out, uint64
     for (uint32_t tried = 0; tried < disk->drive_count; tried++) {
         *drive_out = disk->next_drive;
         disk->next_drive = (disk->next_drive + 1) % disk->drive_count;
-        if (hx_extents_take(&disk->drives[*drive_out].tier->extents, bytes, offset_out))
+        if (!hx_is_ailing(&disk->drives[*drive_out].ailment) &&
+            hx_extents_take(&disk->drives[*drive_out].tier->extents, bytes, offset_out))
             return true;
     }
     return false;
@@ -33,7 +36,7 @@ static uint32_t slots_in_largest_hole(const hx_disk *disk, const hx_namespace_sp
     uint64_t largest = 0;
     for (uint32_t drive = 0; drive < disk->drive_count; drive++) {
         uint64_t bytes = hx_extents_largest(&disk->drives[drive].tier->extents);
-        largest = HX_MAX(largest, bytes);
+        largest = hx_is_ailing(&disk->drives[drive].ailment) ? largest : HX_MAX(largest, bytes);
     }
     uint32_t slots = (uint32_t)HX_MIN(most, largest / hx_spec_block_bytes(spec));
     while (slots && hx_run_layout_of(spec, slots).total_bytes > largest)
@@ -47,6 +50,7 @@ hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *paren
     hx_disk *disk = store->disk;
     uint64_t idle_bytes = disk->drive_count * disk->drive_bytes / MAX_IDLE_SHARE, offset;
     uint32_t drive;
+    HX_TRY(hx_disk_check_writable(disk));
     hx_scan scan = hx_scan_start(store, HX_DISK, parent, false);
     for (;;) {
         size_t bytes = hx_run_layout_of(&space->spec, slots).total_bytes;

@@ -2,11 +2,13 @@
 #include "base/copy.h"
 #include "kvstore/chain.h"
 #include "kvstore/context_table.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
 #include "kvstore/lease.h"
 #include "kvstore/load.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/probe.h"
 #include "kvstore/run.h"
 #include "kvstore/turn.h"
 #include "kvstore/writer.h"
@@ -51,7 +53,11 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     put->depth = HX_MIN(options->first_block, hx_chain_blocks(chain));
     put->disk_errors = chain->store->counters.disk_errors;
     hx_store_lock(chain->store);
-    hx_status status = options->context ? hx_context_reserve(chain, options->context, &put->pins) : HX_OK;
+    hx_status status = put->options.durable && chain->store->disk
+                           ? hx_probe_await_writable(chain->store, options->deadline_ns)
+                           : HX_OK;
+    if (status == HX_OK && options->context)
+        status = hx_context_reserve(chain, options->context, &put->pins);
     if (status == HX_OK)
         hx_turn_join(chain, access_of(put));
     hx_store_unlock(chain->store);
@@ -88,7 +94,8 @@ static hx_status try_begin_block(hx_put *put)
     HX_TRY(hx_lease_settle_doubt(chain, put->depth, put->options.deadline_ns));
     if (!chain->space->names)
         return HX_FAIL(HX_NOT_FOUND, "the namespace was deleted during the put");
-    if (hx_chain_block(chain, put->depth)) {
+    const hx_block *block = hx_chain_block(chain, put->depth);
+    if (block && !hx_block_wants_bytes(chain->store, block)) {
         hx_turn_touch(chain, put->depth);
         return persist(put);
     }
@@ -221,6 +228,7 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
         in_memory += in_memory == stored && (block->in[HX_DEVICE] || block->in[HX_DRAM]);
     }
     if (put->options.durable && on_disk < blocks) {
+        HX_TRY(hx_disk_check_writable(store->disk));
         if (put->disk_errors != store->counters.disk_errors)
             return hx_writer_last_error(store);
         if (stored < HX_MIN(put->options.first_block, blocks))

@@ -1,6 +1,7 @@
 #include "base/time_slice.h"
 #include "gpu/pages.h"
 #include "kvstore/reader_state.h"
+#include "kvstore/watchdog.h"
 
 #include <stdlib.h>
 
@@ -50,6 +51,7 @@ hx_status hx_reader_add(hx_load *load)
         part->in_place = part->in_place && move->to && hx_resident_suits_disk(load->store, move->to);
     }
     load->holders++;
+    hx_watchdog_wake(load->store);
     post(reader_of(load), &reader_of(load)->new_jobs, &added->link);
     return HX_OK;
 }

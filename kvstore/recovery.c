@@ -12,6 +12,7 @@
 #include <stdlib.h>
 
 #define MAX_CATALOG_BYTES (64 * HX_GIB)
+enum { HEADER_TRIES = 3 };
 
 typedef struct found_run {
     hx_run_record record;
@@ -121,15 +122,24 @@ static hx_status place_runs(recovery *state)
     return HX_OK;
 }
 
-/* HX_CORRUPT if the run has no header that can be trusted. */
+/* HX_CORRUPT if the run has no header that can be trusted, and HX_IO if more of the drive than that fails. */
 static hx_status fetch_header(hx_disk *disk, const found_run *found, const hx_run_layout *layout, hx_run_header *header)
 {
     if (hx_run_index_get(disk->index, &found->record, header))
         return HX_OK;
     hx_piece piece = {header, found->record.offset, layout->data};
-    if (hx_tier_transfer(disk->drives[found->record.drive].tier, HX_READ, &piece, 1) != HX_OK ||
-        hx_checksum(header, layout->header_end) != found->record.header_checksum)
-        return HX_CORRUPT;
+    hx_tier *drive = disk->drives[found->record.drive].tier;
+    hx_status status = HX_IO;
+    for (int tries = 0; tries < HEADER_TRIES && status == HX_IO; tries++)
+        status = hx_tier_transfer(drive, HX_READ, &piece, 1);
+    if (status == HX_IO) {
+        piece = (hx_piece){header, found->record.offset + layout->total_bytes - HX_DISK_ALIGNMENT, HX_DISK_ALIGNMENT};
+        if (hx_tier_transfer(drive, HX_READ, &piece, 1) == HX_OK)
+            return HX_FAIL(HX_CORRUPT, "its header is on a bad sector");
+    }
+    HX_TRY(status);
+    if (hx_checksum(header, layout->header_end) != found->record.header_checksum)
+        return HX_FAIL(HX_CORRUPT, "its header fails its checksum");
     hx_run_index_put(disk->index, header, found->record.header_checksum);
     return HX_OK;
 }
@@ -157,6 +167,12 @@ static hx_status index_run(recovery *state, const found_run *found)
             hx_run_attach(store, run, slot, block);
     }
     free(header);
+    /* A run whose keys are unknown cannot be kept for later, since a delete would miss it. */
+    if (status == HX_IO && run->space->pinned_blocks)
+        return HX_FAIL(status,
+                       "%s, and starting now could lose named contexts; repair the drive, or give an empty "
+                       "--data-dir in its place",
+                       hx_last_error());
     return status == HX_NO_MEMORY ? status : HX_OK;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/size.h"
 #include "kvstore/chain.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
@@ -198,10 +199,16 @@ void hx_resident_detach(hx_store *store, hx_resident *resident)
 hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size_t depth)
 {
     hx_store *store = chain->store;
-    hx_block *block;
-    if (hx_index_find(store, &chain->keys[depth + 1]))
+    hx_block *block = hx_index_find(store, &chain->keys[depth + 1]);
+    if (block && !hx_block_wants_bytes(store, block))
         return HX_EXISTS;
-    HX_TRY(hx_index_add(store, chain->space, &chain->keys[depth + 1], &chain->keys[depth], depth, &block));
+    if (block)
+        hx_block_mark_unreadable(block);
+    else
+        HX_TRY(hx_index_add(store, chain->space, &chain->keys[depth + 1], &chain->keys[depth], depth, &block));
+    for (hx_level level = HX_DEVICE; level < HX_DISK; level++)
+        if (block->in[level]) /* waiting for a read that may never end */
+            hx_resident_detach(store, block->in[level]);
     hx_resident_attach(store, resident, block);
     store->counters.written_blocks++;
     return HX_OK;

@@ -118,13 +118,13 @@ void hx_run_attach(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
     set_slot(store, run, slot, block);
     if (!known)
         hx_eviction_admit(store, block, HX_DISK);
-    block->dirty = false;
 }
 
 void hx_run_detach(hx_store *store, hx_block *block)
 {
     hx_run *run = block->run;
-    hx_eviction_remove(store, block, HX_DISK);
+    if (!block->dirty) /* or a new copy is on its way */
+        hx_eviction_remove(store, block, HX_DISK);
     set_slot(store, run, block->slot, NULL);
     block->run = NULL;
     hx_index_prune(store, run->space, block);
@@ -164,5 +164,8 @@ bool hx_block_is_in_doubt(const hx_block *block)
 
 bool hx_block_is_durable(const hx_store *store, const hx_block *block)
 {
-    return block->run && block->run->syncs < store->disk->syncs && !hx_block_is_in_doubt(block);
+    const hx_run *run = block->run;
+    /* What was found at the start counts as synced only if its drive can sync. */
+    return run && run->syncs < store->disk->syncs && !hx_block_is_in_doubt(block) &&
+           (run->syncs || !store->disk->drives[run->drive].sync_failed);
 }

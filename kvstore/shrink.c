@@ -4,6 +4,7 @@
 #include "base/size.h"
 #include "kvstore/compaction.h"
 #include "kvstore/disk.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
 #include "kvstore/format.h"
 #include "kvstore/journal.h"
@@ -54,6 +55,7 @@ static hx_status move_inside(hx_store *store)
         hx_status status = hx_move_runs(store, runs, count);
         while (count)
             hx_run_unpin(store, runs[--count]);
+        HX_TRY(hx_disk_check_all(disk));
         if (status == HX_BUSY)
             status = evict_one(store) ? HX_OK : hx_compact(store);
         if (status == HX_BUSY)

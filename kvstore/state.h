@@ -58,9 +58,10 @@ typedef struct hx_run {
     uint64_t offset;
     uint64_t id;
     uint64_t header_checksum;
-    uint64_t live;     /* a bit for each slot that has a block */
-    uint64_t in_doubt; /* and for each that has not been read since a restart */
-    uint32_t syncs;    /* the disk's count when it was written */
+    uint64_t live;       /* a bit for each slot that has a block */
+    uint64_t in_doubt;   /* and for each that has not been read since a restart */
+    uint64_t unreadable; /* and for each of those whose last read met an I/O error */
+    uint32_t syncs;      /* the disk's count when it was written */
     uint32_t pins;
     uint32_t first_depth;
     uint16_t slots;
@@ -131,6 +132,7 @@ struct hx_store {
     size_t partial_count;
     hx_pool residents[HX_DISK];
     size_t private_residents[HX_DISK];
+    hx_error device_fault; /* the latest */
     hx_store_counters counters;
     hx_metrics metrics;
     char description[512];

@@ -6,6 +6,7 @@
 #ifndef HX_KVSTORE_STORE_H
 #define HX_KVSTORE_STORE_H
 
+#include "base/error.h"
 #include "base/metrics.h"
 #include "kvstore/key.h"
 
@@ -46,6 +47,7 @@ typedef struct hx_store_options {
     bool no_io_uring;                     /* use the thread pool even where io_uring works */
     uint64_t max_blocks;                  /* in the index: 4 Mi */
     uint64_t dirty_bytes;                 /* waiting for the disk: 1 GiB */
+    int64_t stall_ms;                     /* a drive that is silent for this long is set aside: 10 s */
     bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     const char *trace_path;               /* where to record requests */
 } hx_store_options;
@@ -65,6 +67,16 @@ void hx_store_evict_all(hx_store *store, hx_level level);
 const hx_metrics *hx_store_metrics(const hx_store *store);
 /* One line for the user: budgets, data directory and I/O path. Lives as long as the store. */
 const char *hx_store_describe(const hx_store *store);
+
+typedef struct hx_health {
+    bool on;
+    bool degraded; /* a drive is set aside, or a copy to or from a device has failed */
+    bool writable; /* some of it still takes new blocks */
+    char cause[HX_ERROR_BYTES];
+} hx_health;
+
+/* Never waits for I/O. */
+hx_health hx_store_health(hx_store *store, hx_level level);
 
 /* ---- Namespaces. A name is 1 to 128 of the characters A-Z a-z 0-9 . _ - : / @ and never becomes a path.
  * Each tenant has names of its own; a new namespace's tenant is in its spec. */

@@ -1,4 +1,5 @@
 #include "kvstore/chain.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/resident.h"
@@ -33,14 +34,24 @@ static bool within_budget(const hx_chain *chain, const hx_block *block)
     return admitted && (!block->depth || (parent && (parent->run || parent->dirty)));
 }
 
+/* A named context's copy is given up only for one that will be synced at once. */
+static bool needs_copy(const hx_store *store, const hx_block *block, bool durable)
+{
+    return !block->dirty && (!block->run || (hx_block_is_stranded(store, block) && (durable || !block->named)));
+}
+
 bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
 {
     hx_store *store = chain->store;
     hx_writer *writer = writer_of(store);
     hx_block *block = writer ? hx_chain_block(chain, depth) : NULL;
-    hx_level source = block && !block->run && !block->dirty ? hx_block_level(block) : HX_LEVELS;
-    if (source == HX_LEVELS)
+    hx_level source = block && needs_copy(store, block, durable) ? hx_block_level(block) : HX_LEVELS;
+    if (source >= HX_DISK)
         return true;
+    if (hx_disk_check_writable(store->disk) != HX_OK) {
+        store->counters.dropped_writes++;
+        return true;
+    }
     uint64_t dirty_bytes = store->counters.dirty_bytes, bytes = hx_spec_block_bytes(&chain->space->spec);
     bool fits = dirty_bytes + bytes <= store->options.dirty_bytes &&
                 (source == HX_DEVICE || hx_background_may_pin(store, dirty_bytes, bytes));
@@ -127,7 +138,8 @@ hx_status hx_writer_drain(hx_store *store, int64_t deadline_ns)
         return HX_OK;
     ripen_all(writer);
     hx_writer_wake(store);
-    for (uint64_t ticket = writer->last_ticket; writer->recorded_ticket < ticket;)
+    for (uint64_t ticket = writer->last_ticket;
+         writer->recorded_ticket < ticket && hx_disk_check_unblocked(store->disk) == HX_OK;)
         if (!hx_store_wait(store, deadline_ns))
             return time_out();
     return HX_OK;
@@ -142,9 +154,11 @@ hx_status hx_writer_sync(hx_store *store, bool blocks_too, int64_t deadline_ns)
         HX_TRY(hx_writer_drain(store, deadline_ns));
     writer->runs_asked = writer->runs_asked || blocks_too;
     hx_writer_wake(store);
-    for (uint64_t sync = ++writer->syncs_asked; writer->syncs_done < sync;)
+    for (uint64_t sync = ++writer->syncs_asked; writer->syncs_done < sync;) {
+        HX_TRY(hx_disk_check_unblocked(store->disk));
         if (!hx_store_wait(store, deadline_ns))
             return time_out();
+    }
     return hx_error_restore(&writer->sync_error);
 }
 
@@ -166,6 +180,6 @@ hx_status hx_writer_call(hx_store *store, hx_writer_task *task, void *argument, 
 
 hx_status hx_writer_last_error(const hx_store *store)
 {
-    const hx_error *error = &writer_of(store)->last_error;
+    const hx_error *error = &store->disk->last_error;
     return error->status ? hx_error_restore(error) : HX_FAIL(HX_IO, "the disk failed to read some of the blocks");
 }

@@ -20,6 +20,7 @@ struct hx_writer {
     pthread_t thread;
     pthread_cond_t has_work;
     hx_link queued, flying; /* of drafts; the queue in order of ticket */
+    hx_link stuck;          /* abandoned on a drive that has stalled, and no longer counted as flying */
     size_t flying_count;
     uint64_t flying_bytes;
     hx_writer_errand *errand; /* or NULL */
@@ -36,7 +37,6 @@ struct hx_writer {
     bool gathering;         /* the thread is reading a draft's blocks */
     bool staging_condemned; /* a device that was given up for hung may yet write to it */
     hx_error sync_error;    /* of the latest sync */
-    hx_error last_error;
 };
 
 static inline hx_writer *writer_of(const hx_store *store)

@@ -2,7 +2,9 @@
 #include "base/log.h"
 #include "base/time_slice.h"
 #include "kvstore/compaction.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/journal.h"
+#include "kvstore/probe.h"
 #include "kvstore/writer_state.h"
 
 #include <stdlib.h>
@@ -10,16 +12,16 @@
 #define STAGING_BYTES (HX_MAX_BLOCK_BYTES + 2 * HX_MIB) /* one block and its header, at least */
 #define FLYING_BYTES (48 * HX_MIB)                      /* for each drive */
 enum { MAX_FLYING = 64, READ_PATIENCE_MS = 2000, READ_POLL_MS = 2 };
-enum { SYNC_MS = 30000, COMPACTION_PAUSE_MS = 100, MAX_COMPACTIONS = 8 };
+enum { SYNC_MS = 30000, COMPACTION_PAUSE_MS = 100, MAX_COMPACTIONS = 8, MAX_ATTEMPTS = 4 };
 
 /* Passes the status on. */
 static hx_status note_failure(hx_writer *writer, hx_status status)
 {
     if (status == HX_OK)
         return status;
-    if (strcmp(writer->last_error.text, hx_last_error()) != 0)
+    if (strcmp(writer->store->disk->last_error.text, hx_last_error()) != 0)
         hx_log(HX_LOG_WARNING, "blocks are not reaching the disk: %s", hx_last_error());
-    hx_error_save(&writer->last_error, status);
+    hx_error_save(&writer->store->disk->last_error, status);
     writer->store->counters.disk_errors++;
     return status;
 }
@@ -61,6 +63,9 @@ static void sync_files(hx_writer *writer)
     bool runs = writer->sync_due_ns < INT64_MAX && (writer->runs_asked || due);
     writer->runs_asked = false;
     hx_status status = note_failure(writer, runs ? hx_journal_sync_runs(store) : hx_journal_flush(store, true));
+    /* What was at risk has been dropped, and the drives that are left owe their callers an answer. */
+    if (status != HX_OK && runs && hx_disk_check_writable(store->disk) == HX_OK)
+        status = note_failure(writer, hx_journal_sync_runs(store));
     if (runs)
         writer->sync_due_ns = status == HX_OK || writer->stopping ? INT64_MAX : hx_deadline_in_ms(SYNC_MS);
     hx_error_save(&writer->sync_error, status);
@@ -77,6 +82,7 @@ static void write_done(void *context, hx_status status)
     hx_store *store = draft->store;
     hx_store_lock(store);
     draft->status = note_failure(writer_of(store), status);
+    hx_drive_note_failure(store, draft->run->drive, status);
     draft->landed = true;
     hx_writer_wake(store);
     hx_store_unlock(store);
@@ -87,22 +93,83 @@ static size_t run_bytes(const hx_draft *draft)
     return hx_run_layout_of(&draft->space->spec, draft->count).total_bytes;
 }
 
+static hx_status open_staging(hx_writer *writer)
+{
+    const hx_store *store = writer->store;
+    uint64_t bytes = HX_MIN(STAGING_BYTES, store->disk->drive_bytes);
+    return hx_tier_open_dram(store->options.gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &writer->staging);
+}
+
+static void give_back_staging(hx_writer *writer, const hx_draft *draft)
+{
+    hx_extents_give_back(&draft->staging->extents, draft->staging_offset, draft->staging_bytes);
+    if (draft->staging != writer->staging && !draft->staging->extents.used_bytes && !writer->staging_condemned)
+        hx_tier_close(draft->staging);
+}
+
+static void stop_counting(hx_writer *writer, hx_draft *draft)
+{
+    writer->flying_bytes -= run_bytes(draft);
+    writer->flying_count--;
+    hx_list_remove(&draft->link);
+}
+
+/* So that the other drives do not wait for it. It keeps its staging buffer, and they get a new one. */
+static void shelve(hx_writer *writer, hx_draft *draft)
+{
+    stop_counting(writer, draft);
+    hx_list_insert_before(&writer->stuck, &draft->link);
+    writer->store->counters.disk_errors += !draft->released;
+    writer->store->disk->last_error = writer->store->disk->drives[draft->run->drive].ailment.cause;
+    hx_draft_abandon(writer->store, draft);
+    if (draft->staging == writer->staging && !draft->in_place && hx_disk_check_writable(writer->store->disk) == HX_OK)
+        (void)open_staging(writer); /* or they share what is left of the old */
+}
+
+/* A write that failed goes back to its place in the queue, for the next drive. */
+static bool try_again(hx_writer *writer, hx_draft *draft)
+{
+    if (draft->status == HX_OK || draft->released || writer->staging_condemned || ++draft->attempts == MAX_ATTEMPTS ||
+        hx_disk_check_writable(writer->store->disk) != HX_OK)
+        return false;
+    hx_draft_leave_run(writer->store, draft);
+    draft->landed = false;
+    draft->capacity = draft->count;
+    hx_link *next = writer->queued.next;
+    while (next != &writer->queued && draft_at(next)->ticket < draft->ticket)
+        next = next->next;
+    hx_list_insert_before(next, &draft->link);
+    return true;
+}
+
+static void finish(hx_writer *writer, hx_draft *draft)
+{
+    if (draft->failed_syncs != writer->store->disk->failed_syncs)
+        draft->status = HX_IO; /* the sync may have been the only word of its loss */
+    if (draft->status == HX_OK && writer->sync_due_ns == INT64_MAX)
+        writer->sync_due_ns = hx_deadline_in_ms(SYNC_MS);
+    writer->store->counters.disk_written_bytes += draft->status == HX_OK ? run_bytes(draft) : 0;
+    stop_counting(writer, draft);
+    give_back_staging(writer, draft);
+    if (!try_again(writer, draft))
+        hx_draft_finish(writer->store, draft, draft->status == HX_OK);
+}
+
 static bool finish_landed(hx_writer *writer)
 {
     size_t before = writer->flying_count;
     HX_LIST_EACH (link, &writer->flying) {
         hx_draft *draft = draft_at(link);
-        if (!draft->landed)
-            continue;
-        if (draft->failed_syncs != writer->store->disk->failed_syncs)
-            draft->status = HX_IO; /* the sync may have been the only word of its loss */
-        if (draft->status == HX_OK && writer->sync_due_ns == INT64_MAX)
-            writer->sync_due_ns = hx_deadline_in_ms(SYNC_MS);
-        writer->store->counters.disk_written_bytes += draft->status == HX_OK ? run_bytes(draft) : 0;
-        writer->flying_bytes -= run_bytes(draft);
-        writer->flying_count--;
-        hx_extents_give_back(&writer->staging->extents, draft->staging_offset, draft->staging_bytes);
-        hx_draft_finish(writer->store, draft, draft->status == HX_OK);
+        if (draft->landed)
+            finish(writer, draft);
+        else if (writer->store->disk->drives[draft->run->drive].ailment.stalled)
+            shelve(writer, draft);
+    }
+    HX_LIST_EACH (link, &writer->stuck) {
+        if (draft_at(link)->landed) {
+            give_back_staging(writer, draft_at(link));
+            hx_draft_finish(writer->store, draft_at(link), false);
+        }
     }
     writer->stalled = writer->stalled && writer->flying_count;
     return writer->flying_count < before;
@@ -120,7 +187,7 @@ static hx_status launch(hx_writer *writer, hx_draft *draft)
             HX_FAIL(HX_IO, "a device failed while its blocks were being written; restart to use the disk again"));
     writer->gathering = true;
     hx_store_unlock(writer->store);
-    hx_status status = hx_draft_write(draft, writer->staging->memory + draft->staging_offset, write_done);
+    hx_status status = hx_draft_write(draft, draft->staging->memory + draft->staging_offset, write_done);
     hx_store_lock(writer->store);
     writer->gathering = false;
     writer->staging_condemned = status != HX_OK && status != HX_NO_MEMORY;
@@ -129,6 +196,7 @@ static hx_status launch(hx_writer *writer, hx_draft *draft)
 
 static hx_status reserve(hx_writer *writer, hx_draft *draft)
 {
+    draft->staging = writer->staging;
     draft->staging_bytes = hx_draft_staging_bytes(draft);
     if (!hx_extents_take(&writer->staging->extents, draft->staging_bytes, &draft->staging_offset))
         return HX_NO_SPACE;
@@ -244,11 +312,13 @@ static void *serve(void *argument)
         if (writer->syncs_done < writer->syncs_asked || writer->sync_due_ns <= hx_now_ns())
             sync_files(writer);
         int64_t wake_ns = writer->sync_due_ns;
-        if (run_errand(writer) || advance_queue(writer, &wake_ns) || finish_landed(writer))
+        if ((!writer->stopping && hx_probe_ailing(store, &wake_ns)) || run_errand(writer) ||
+            advance_queue(writer, &wake_ns) || finish_landed(writer))
             continue;
         if (hx_journal_has_queued(store) || writer->recorded_ticket < finished_ticket(writer))
             flush_records(writer);
-        else if (writer->stopping && !writer->flying_count && hx_list_empty(&writer->queued))
+        else if (writer->stopping && !writer->flying_count && hx_list_empty(&writer->queued) &&
+                 hx_list_empty(&writer->stuck))
             break;
         else if (writer->syncs_done == writer->syncs_asked)
             hx_wait_until(&writer->has_work, &store->mutex, wake_ns);
@@ -266,8 +336,9 @@ hx_status hx_writer_start(hx_store *store)
     *writer = (hx_writer){.store = store, .has_work = PTHREAD_COND_INITIALIZER, .sync_due_ns = INT64_MAX};
     hx_list_init(&writer->queued);
     hx_list_init(&writer->flying);
-    uint64_t bytes = HX_MIN(STAGING_BYTES, store->disk->drive_bytes);
-    hx_status status = hx_tier_open_dram(store->options.gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &writer->staging);
+    hx_list_init(&writer->stuck);
+    hx_status status = open_staging(writer);
+    hx_store_lock(store);
     store->disk->writer = writer;
     if (status == HX_OK && pthread_create(&writer->thread, NULL, serve, writer) != 0)
         status = HX_FAIL(HX_NO_MEMORY, "cannot start the disk's writing thread");
@@ -276,6 +347,7 @@ hx_status hx_writer_start(hx_store *store)
         free(writer);
         store->disk->writer = NULL;
     }
+    hx_store_unlock(store);
     return status;
 }
 
@@ -289,7 +361,9 @@ void hx_writer_stop(hx_store *store)
     hx_writer_wake(store);
     hx_store_unlock(store);
     pthread_join(writer->thread, NULL);
+    hx_store_lock(store);
+    store->disk->writer = NULL;
+    hx_store_unlock(store);
     hx_tier_close(writer->staging);
     free(writer);
-    store->disk->writer = NULL;
 }

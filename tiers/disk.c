@@ -31,6 +31,8 @@ typedef struct disk_tier {
     pthread_mutex_t mutex;
     pthread_cond_t queued;
     hx_io_queue queue;
+    size_t open_transfers[HX_SYNC + 1];
+    int64_t heard_ns[HX_SYNC + 1]; /* when one last got further, or the first was submitted */
     bool closing;
     size_t thread_count;
     pthread_t threads[POOL_THREADS];
@@ -53,6 +55,8 @@ static bool settle(disk_tier *disk, hx_io_request *request, ssize_t result)
     }
     pthread_mutex_lock(&disk->mutex);
     bool last = hx_io_queue_end(&disk->queue, request, status);
+    disk->heard_ns[transfer->operation] = hx_now_ns();
+    disk->open_transfers[transfer->operation] -= last;
     pthread_mutex_unlock(&disk->mutex);
     if (last) {
         transfer->done(transfer->context, hx_error_restore(&transfer->error));
@@ -160,9 +164,25 @@ static void disk_submit(hx_tier *base, hx_operation operation, const hx_piece *p
         return;
     }
     pthread_mutex_lock(&disk->mutex);
+    if (disk->open_transfers[transfer->operation]++ == 0)
+        disk->heard_ns[transfer->operation] = hx_now_ns();
     hx_io_queue_add(&disk->queue, transfer);
     pthread_mutex_unlock(&disk->mutex);
     wake(disk);
+}
+
+int64_t hx_tier_silence_ns(hx_tier *tier, hx_operation operation)
+{
+    disk_tier *disk = (disk_tier *)tier;
+    pthread_mutex_lock(&disk->mutex);
+    int64_t silence_ns = disk->open_transfers[operation] ? hx_now_ns() - disk->heard_ns[operation] + 1 : 0;
+    pthread_mutex_unlock(&disk->mutex);
+    return silence_ns;
+}
+
+const char *hx_tier_path(const hx_tier *tier)
+{
+    return ((const disk_tier *)tier)->path.text;
 }
 
 static void disk_close(hx_tier *base)

@@ -52,6 +52,9 @@ void hx_tier_close(hx_tier *tier);
  * or without `overwrite` by telling the filesystem where it can do that. Truncating cuts the file to its extents. */
 hx_status hx_tier_erase(hx_tier *tier, uint64_t offset, uint64_t bytes, bool overwrite);
 hx_status hx_tier_truncate(hx_tier *tier);
+/* For how long reads, writes or syncs have been waiting with none of their kind ending; 0 if none is. Any thread. */
+int64_t hx_tier_silence_ns(hx_tier *tier, hx_operation operation);
+const char *hx_tier_path(const hx_tier *tier);
 
 /* Device tiers only. A mark stands for the writes submitted so far, and makes a stream of that device wait for them
  * without the host doing so. The caller numbers its marks upwards; an old one may come to stand for later writes too.

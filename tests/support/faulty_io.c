@@ -25,6 +25,7 @@ typedef struct step {
 _Atomic io_fault block_reads, block_writes, block_syncs, catalog_writes;
 
 atomic_size_t spared_read_bytes;
+const char *_Atomic spared_dir;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static step steps[MAX_STEPS];
@@ -57,7 +58,9 @@ static int file_of(int fd)
 {
     char link[32], path[PATH_MAX] = "";
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    return readlink(link, path, sizeof path - 1) > 0 ? file_named(path) : OTHER_FILE;
+    const char *spared = spared_dir;
+    return readlink(link, path, sizeof path - 1) > 0 && !(spared && strstr(path, spared)) ? file_named(path)
+                                                                                          : OTHER_FILE;
 }
 
 static void record(step done, const void *bytes)

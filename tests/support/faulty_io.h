@@ -13,6 +13,7 @@ typedef enum io_fault { IO_WORKS, IO_FAILS, IO_STALLS, IO_IS_SHORT } io_fault;
 /* A stall lasts until its variable changes. */
 extern _Atomic io_fault block_reads, block_writes, block_syncs, catalog_writes;
 extern atomic_size_t spared_read_bytes; /* reads that end within these first bytes of the file suffer nothing */
+extern const char *_Atomic spared_dir;  /* nor do files with this in their paths, which are not recorded either */
 
 /* Starts recording every write and sync of the next store that is opened. */
 void io_record_start(void);
