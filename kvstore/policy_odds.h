@@ -3,6 +3,7 @@
 #ifndef HX_KVSTORE_POLICY_ODDS_H
 #define HX_KVSTORE_POLICY_ODDS_H
 
+#include <assert.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -19,6 +20,7 @@ enum { HX_BANDS = 32, HX_HORIZON_TICKS = 1 << (HX_BANDS / 2) };
 
 static inline uint32_t hx_band_start(unsigned band)
 {
+    assert(band <= HX_BANDS);
     return band < 2 ? band : (2 + band % 2) << (band / 2 - 1);
 }
 
