@@ -72,7 +72,7 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
     const hx_store *store = chain->store;
     const hx_namespace_spec *spec = &chain->space->spec;
     uint64_t share = (store->dram_bytes - store->pinned_dram_bytes) / (hx_chain_windows(chain) + 1);
-    uint64_t most = HX_MIN(HX_MAX(share, MEMORY_WINDOW_BYTES), DISK_WINDOW_BYTES), held = 0, read = 0;
+    uint64_t most = HX_MIN(HX_MAX(share, MEMORY_WINDOW_BYTES), DISK_WINDOW_BYTES), held = 0, ready = 0;
     uint32_t count = 0, at_run_start = 0;
     for (const hx_run *last_run = NULL; count < HX_MIN(blocks.count, MAX_WINDOW_BLOCKS); count++) {
         const hx_block *block = hx_chain_block(chain, blocks.first + count);
@@ -81,8 +81,9 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
         const hx_run *run = hx_block_level(block) == HX_DISK ? block->run : NULL;
         at_run_start = run && run == last_run ? at_run_start : count;
         last_run = run;
-        *(run ? &read : &held) += hx_spec_layer_bytes(spec) * (run ? layers : spec->layers);
-        if (count && (held > MEMORY_WINDOW_BYTES || held + read > most))
+        held += hx_spec_layer_bytes(spec) * (run ? layers : spec->layers);
+        ready += run ? 0 : hx_spec_layer_bytes(spec) * layers;
+        if (count && (ready > MEMORY_WINDOW_BYTES || held > most))
             return (hx_range){blocks.first, at_run_start ? at_run_start : count};
     }
     return (hx_range){blocks.first, count};

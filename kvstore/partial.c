@@ -1,5 +1,6 @@
 #include "kvstore/partial.h"
 
+#include <search.h>
 #include <stdlib.h>
 
 enum { MAX_PARTIALS = 16384 };
@@ -8,6 +9,7 @@ typedef struct partial {
     hx_link link;
     hx_key key;
     uint64_t write_id;
+    const hx_namespace *space; /* one that was deleted has the keys of its successor */
     int64_t deadline_ns;
     hx_resident *resident;
     size_t missing_cells; /* a cell is one head of one layer */
@@ -37,8 +39,26 @@ size_t hx_slice_row_offset(const hx_namespace_spec *spec, const hx_slice *slice,
     return first_cell(spec, slice, row) * hx_spec_head_bytes(spec);
 }
 
+static int compare(const void *first, const void *second)
+{
+    const partial *a = first, *b = second;
+    if (a->write_id != b->write_id)
+        return a->write_id < b->write_id ? -1 : 1;
+    if (a->space != b->space)
+        return (uintptr_t)a->space < (uintptr_t)b->space ? -1 : 1;
+    return memcmp(&a->key, &b->key, sizeof a->key);
+}
+
+static partial *find(const hx_chain *chain, size_t depth, uint64_t write_id)
+{
+    partial wanted = {.key = chain->keys[depth + 1], .write_id = write_id, .space = chain->space};
+    partial **found = tfind(&wanted, &chain->store->partials_by_key, compare);
+    return found ? *found : NULL;
+}
+
 static void discard(hx_store *store, partial *item)
 {
+    tdelete(item, &store->partials_by_key, compare);
     hx_list_remove(&item->link);
     store->partial_count--;
     hx_resident_unpin(store, item->resident);
@@ -48,30 +68,28 @@ static void discard(hx_store *store, partial *item)
 static hx_status find_or_create(const hx_room *room, const hx_put_options *put, partial **item_out)
 {
     hx_store *store = room->chain->store;
-    const hx_key *key = &room->chain->keys[room->depth + 1];
-    HX_LIST_EACH (link, &store->partials) {
-        *item_out = HX_CONTAINER(link, partial, link);
-        if ((*item_out)->write_id == put->write_id && hx_key_equal(&(*item_out)->key, key) &&
-            (*item_out)->resident->space == room->chain->space)
-            return HX_OK;
-    }
+    if ((*item_out = find(room->chain, room->depth, put->write_id)))
+        return HX_OK;
     if (store->partial_count >= MAX_PARTIALS)
         return HX_FAIL(HX_BUSY, "busy: %d blocks are waiting for their other slices", MAX_PARTIALS);
     size_t cells = (size_t)room->chain->space->spec.layers * room->chain->space->spec.kv_heads;
     hx_resident *resident;
     HX_TRY(hx_resident_create(room, &resident));
     partial *item = calloc(1, sizeof *item + cells);
-    if (!item) {
+    if (item)
+        *item =
+            (partial){.key = room->chain->keys[room->depth + 1], .write_id = put->write_id, .space = resident->space};
+    if (!item || !tsearch(item, &store->partials_by_key, compare)) {
+        free(item);
         hx_resident_unpin(store, resident);
         return HX_OUT_OF_MEMORY();
     }
-    item->key = *key;
-    item->write_id = put->write_id;
     item->deadline_ns = put->join_ms ? hx_deadline_in_ms(put->join_ms) : put->deadline_ns;
     item->resident = resident;
     item->missing_cells = cells;
     hx_list_insert_before(&store->partials, &item->link);
     store->partial_count++;
+    store->partials_due_ns = HX_MIN(store->partials_due_ns, item->deadline_ns);
     *item_out = item;
     return HX_OK;
 }
@@ -95,38 +113,44 @@ hx_status hx_partial_claim(const hx_room *room, const hx_put_options *put, hx_re
 }
 
 /* NULL if it was discarded while the caller wrote. */
-static partial *owner_of(const hx_store *store, const hx_resident *resident)
+static partial *claimed_by(const hx_claim *claim)
 {
-    HX_LIST_EACH (link, &store->partials)
-        if (HX_CONTAINER(link, partial, link)->resident == resident)
-            return HX_CONTAINER(link, partial, link);
-    return NULL;
+    partial *item = find(claim->chain, claim->depth, claim->put->write_id);
+    return item && item->resident == claim->resident ? item : NULL;
 }
 
-bool hx_partial_fill(hx_store *store, const hx_resident *resident, const hx_slice *slice)
+bool hx_partial_fill(const hx_claim *claim)
 {
-    partial *item = owner_of(store, resident);
+    const hx_slice *slice = claim->put->slice;
+    partial *item = claimed_by(claim);
     if (!item)
         return false;
     item->missing_cells -= (size_t)slice->layers.count * slice->heads.count;
     if (item->missing_cells > 0)
         return false;
-    discard(store, item);
+    discard(claim->chain->store, item);
     return true;
 }
 
-void hx_partial_abandon(hx_store *store, const hx_resident *resident)
+void hx_partial_abandon(const hx_claim *claim)
 {
-    partial *item = owner_of(store, resident);
+    partial *item = claimed_by(claim);
     if (item)
-        discard(store, item);
+        discard(claim->chain->store, item);
 }
 
 bool hx_partials_expire(hx_store *store, int64_t now_ns)
 {
     size_t before = store->partial_count;
-    HX_LIST_EACH (link, &store->partials)
-        if (HX_CONTAINER(link, partial, link)->deadline_ns <= now_ns)
-            discard(store, HX_CONTAINER(link, partial, link));
+    if (now_ns < store->partials_due_ns)
+        return false;
+    store->partials_due_ns = INT64_MAX;
+    HX_LIST_EACH (link, &store->partials) {
+        partial *item = HX_CONTAINER(link, partial, link);
+        if (item->deadline_ns <= now_ns)
+            discard(store, item);
+        else
+            store->partials_due_ns = HX_MIN(store->partials_due_ns, item->deadline_ns);
+    }
     return store->partial_count < before;
 }

@@ -12,10 +12,18 @@ size_t hx_slice_row_offset(const hx_namespace_spec *spec, const hx_slice *slice,
 /* Claims the put's slice of a block, and pins the resident to write it to. Fails as hx_resident_create does, or if the
  * write has that part already. */
 hx_status hx_partial_claim(const hx_room *room, const hx_put_options *put, hx_resident **resident_out);
+
+typedef struct hx_claim {
+    const hx_chain *chain;
+    size_t depth;
+    const hx_put_options *put;
+    const hx_resident *resident;
+} hx_claim;
+
 /* The claimed slice has been written. True if that completes the block, which the caller then publishes. */
-bool hx_partial_fill(hx_store *store, const hx_resident *resident, const hx_slice *slice);
+bool hx_partial_fill(const hx_claim *claim);
 /* The claimed slice will not come, so the block cannot complete. */
-void hx_partial_abandon(hx_store *store, const hx_resident *resident);
+void hx_partial_abandon(const hx_claim *claim);
 /* Discards those whose deadline is not after `now_ns`. True if there was one. */
 bool hx_partials_expire(hx_store *store, int64_t now_ns);
 

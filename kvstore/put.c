@@ -136,7 +136,8 @@ static hx_status end_block(hx_put *put)
     hx_store *store = put->chain->store;
     if (!put->target)
         return HX_OK;
-    bool whole = !put->options.slice || hx_partial_fill(store, put->target, &put->slice);
+    bool whole =
+        !put->options.slice || hx_partial_fill(&(hx_claim){put->chain, put->depth, &put->options, put->target});
     hx_status status = HX_OK;
     if (whole)
         status = lost_parent(put) ? HX_NO_SPACE : hx_resident_publish(put->target, put->chain, put->depth);
@@ -264,7 +265,7 @@ void hx_put_abort(hx_put *put)
     hx_store *store = put->chain->store;
     hx_store_lock(store);
     if (put->target) {
-        hx_partial_abandon(store, put->target);
+        hx_partial_abandon(&(hx_claim){put->chain, put->depth, &put->options, put->target});
         hx_resident_unpin(store, put->target);
     }
     hx_pins_release(store, &put->pins);

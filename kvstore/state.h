@@ -128,8 +128,10 @@ struct hx_store {
     size_t pin_count;
     hx_link names;
     size_t name_count;
-    hx_link partials; /* blocks that slices are still filling */
+    hx_link partials;      /* blocks that slices are still filling */
+    void *partials_by_key; /* the same, in a tsearch tree */
     size_t partial_count;
+    int64_t partials_due_ns; /* none expires before this */
     hx_pool residents[HX_DISK];
     size_t private_residents[HX_DISK];
     hx_error device_fault; /* the latest */
