@@ -30,6 +30,12 @@ static size_t walk(hx_range layers)
                         "wrong bytes in layer %u of block %zu", layer, done + i);
             }
         }
+        for (size_t i = 0; i < ready; i++) {
+            char expected[LAYERS][KV_HEADS][HEAD_BYTES], last_head[HEAD_BYTES];
+            fill_block(LONG, done + i, expected);
+            assert_ok(hx_lease_read_slice(lease, i, &(hx_slice){{layers.first, 1}, {KV_HEADS - 1, 1}}, last_head));
+            assert_memory_equal(last_head, expected[layers.first][KV_HEADS - 1], HEAD_BYTES);
+        }
         hx_lease_release(lease);
     }
     hx_chain_free(chain);
