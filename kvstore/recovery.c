@@ -140,6 +140,9 @@ static hx_status fetch_header(hx_disk *disk, const found_run *found, const hx_ru
     HX_TRY(status);
     if (hx_checksum(header, layout->header_end) != found->record.header_checksum)
         return HX_FAIL(HX_CORRUPT, "its header fails its checksum");
+    if (header->id != found->record.id || header->slots != found->record.slots ||
+        header->first_depth != found->record.first_depth)
+        return HX_FAIL(HX_CORRUPT, "its header is another run's");
     hx_run_index_put(disk->index, header, found->record.header_checksum);
     return HX_OK;
 }
