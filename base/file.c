@@ -106,8 +106,7 @@ hx_status hx_file_write_at(int fd, const char *path, const void *bytes, size_t s
     return HX_OK;
 }
 
-/* A new name survives a power cut only once the directory that holds it is synced. */
-static hx_status sync_parent(const char *path)
+hx_status hx_file_sync_name(const char *path)
 {
     hx_path copy;
     HX_TRY(hx_path_format(&copy, "%s", path));
@@ -130,10 +129,10 @@ hx_status hx_file_write_zeros(int fd, const char *path, uint64_t offset, uint64_
 
 hx_status hx_file_remove(const char *path)
 {
-    return unlink(path) == 0 || errno == ENOENT ? sync_parent(path) : hx_file_fail("remove", path);
+    return unlink(path) == 0 || errno == ENOENT ? hx_file_sync_name(path) : hx_file_fail("remove", path);
 }
 
-hx_status hx_file_replace(const char *path, const void *bytes, size_t size)
+hx_status hx_file_swap(const char *path, const void *bytes, size_t size)
 {
     hx_path draft;
     HX_TRY(hx_path_format(&draft, "%s.new", path));
@@ -146,11 +145,15 @@ hx_status hx_file_replace(const char *path, const void *bytes, size_t size)
     close(fd);
     if (status == HX_OK && rename(draft.text, path) != 0)
         status = hx_file_fail("replace", path);
-    if (status != HX_OK) {
+    if (status != HX_OK)
         unlink(draft.text);
-        return status;
-    }
-    return sync_parent(path);
+    return status;
+}
+
+hx_status hx_file_replace(const char *path, const void *bytes, size_t size)
+{
+    HX_TRY(hx_file_swap(path, bytes, size));
+    return hx_file_sync_name(path);
 }
 
 hx_status hx_dir_create(const char *path, unsigned mode)
@@ -161,7 +164,7 @@ hx_status hx_dir_create(const char *path, unsigned mode)
             continue;
         HX_TRY(hx_path_format(&part, "%.*s", (int)end, path));
         if (mkdir(part.text, mode) == 0)
-            HX_TRY(sync_parent(part.text));
+            HX_TRY(hx_file_sync_name(part.text));
         else if (errno != EEXIST)
             return hx_file_fail("create the directory", part.text);
     }

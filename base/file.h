@@ -35,10 +35,14 @@ hx_status hx_file_read_at(int fd, const char *path, void *bytes, size_t size, ui
 hx_status hx_file_write_at(int fd, const char *path, const void *bytes, size_t size, uint64_t offset);
 /* Its buffer suits O_DIRECT. */
 hx_status hx_file_write_zeros(int fd, const char *path, uint64_t offset, uint64_t size);
+/* Syncs the directory that holds it, without which its making, renaming or removal may not survive a power cut. */
+hx_status hx_file_sync_name(const char *path);
 /* Durably. A missing file is no error. */
 hx_status hx_file_remove(const char *path);
 /* After a crash or power cut the file holds all of the old bytes or all of the new. Private to the user. */
 hx_status hx_file_replace(const char *path, const void *bytes, size_t size);
+/* The same, less hx_file_sync_name. After a failure the file is as it was. */
+hx_status hx_file_swap(const char *path, const void *bytes, size_t size);
 
 /* mkdir -p, durably. */
 hx_status hx_dir_create(const char *path, unsigned mode);

@@ -95,7 +95,8 @@ static hx_status save(const hx_chain *chain, const hx_context_record *record, hx
     }
     store->counters.disk_written_bytes += hx_context_file_bytes(record);
     hx_contexts_set(store, entry, record, pins);
-    return HX_OK;
+    store->contexts->unsettled = true;
+    return hx_contexts_settle(store);
 }
 
 hx_status hx_context_commit(const hx_chain *chain, const hx_context_options *options, hx_pins *pins,

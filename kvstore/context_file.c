@@ -37,7 +37,7 @@ hx_status hx_context_file_write(const char *path, const hx_context_record *recor
     memcpy(whole->tokens + record->token_count, salt, record->salt_bytes);
     uint64_t checksum = hx_checksum(whole, covered);
     memcpy((char *)whole + covered, &checksum, sizeof checksum);
-    hx_status status = hx_file_replace(path, whole, size);
+    hx_status status = hx_file_swap(path, whole, size);
     free(whole);
     return status;
 }

@@ -27,7 +27,7 @@ static_assert(sizeof(hx_context_record) == 400, "a stored layout");
 /* `dir` is the directory of all contexts. */
 hx_status hx_context_file_path(const char *dir, const char *tenant, const char *name, hx_path *path_out);
 size_t hx_context_file_bytes(const hx_context_record *record);
-/* Durable on return. `record` is only the fixed part. */
+/* Durable once its directory has been synced. `record` is only the fixed part. */
 hx_status hx_context_file_write(const char *path, const hx_context_record *record, const uint32_t *tokens,
                                 const void *salt);
 /* HX_CORRUPT unless the bytes are one whole record that is within the limits. */

@@ -65,6 +65,8 @@ hx_status hx_contexts_load(hx_store *store, const char *data_dir)
     *table = (hx_contexts){.keeper_wake = PTHREAD_COND_INITIALIZER};
     HX_TRY(hx_path_format(&table->dir, "%s/" HX_CONTEXT_DIR, data_dir));
     HX_TRY(hx_dir_create(table->dir.text, 0700));
+    table->unsettled = true; /* by a process that was killed */
+    HX_TRY(hx_contexts_settle(store));
     DIR *dir = opendir(table->dir.text);
     if (!dir)
         return hx_file_fail("list", table->dir.text);
@@ -164,6 +166,7 @@ void hx_contexts_close(hx_store *store)
         return;
     while (table->count)
         hx_contexts_remove(store, table->sorted[table->count - 1]);
+    hx_pins_release(store, &table->replaced);
     free(table->sorted);
     free(table);
     store->contexts = NULL;

@@ -1,6 +1,7 @@
 #include "kvstore/context_table.h"
 
 #include "kvstore/disk.h"
+#include "kvstore/namespace.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,8 +61,11 @@ void hx_contexts_set(hx_store *store, hx_context *entry, const hx_context_record
 {
     hx_contexts *table = store->contexts;
     hx_context *old = hx_contexts_find(store, record->tenant, record->name);
-    if (old)
+    if (old) {
+        table->replaced = old->pins;
+        old->pins = (hx_pins){.space = hx_namespace_hold(old->pins.space)};
         hx_contexts_remove(store, old);
+    }
     *entry = (hx_context){hx_context_describe(record, &pins->space->spec), *pins,
                           .file_bytes = hx_round_up(hx_context_file_bytes(record), HX_DISK_ALIGNMENT)};
     *pins = (hx_pins){0};
@@ -92,6 +96,22 @@ bool hx_context_has_expired(const hx_context *entry)
     return entry->info.expires_unix_ms && entry->info.expires_unix_ms <= hx_unix_ms();
 }
 
+hx_status hx_contexts_settle(hx_store *store)
+{
+    hx_contexts *table = store->contexts;
+    hx_path inside;
+    if (!table->unsettled)
+        return HX_OK;
+    HX_TRY(hx_path_format(&inside, "%s/.", table->dir.text));
+    hx_store_unlock(store);
+    hx_status status = hx_file_sync_name(inside.text);
+    hx_store_lock(store);
+    HX_TRY(status);
+    table->unsettled = false;
+    hx_pins_release(store, &table->replaced);
+    return HX_OK;
+}
+
 hx_status hx_contexts_begin_change(hx_store *store, int64_t deadline_ns)
 {
     if (!store->contexts)
@@ -100,7 +120,10 @@ hx_status hx_contexts_begin_change(hx_store *store, int64_t deadline_ns)
         if (!hx_store_wait(store, deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "other changes to named contexts did not finish before the deadline");
     store->contexts->changing = true;
-    return HX_OK;
+    hx_status status = hx_contexts_settle(store);
+    if (status != HX_OK)
+        hx_contexts_end_change(store);
+    return status;
 }
 
 void hx_contexts_end_change(hx_store *store)

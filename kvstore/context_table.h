@@ -19,6 +19,9 @@ struct hx_contexts {
     size_t count, capacity;
     uint64_t file_bytes;
     bool changing; /* one change at a time, as each lets go of the lock for its file */
+    /* The directory has a change that is not synced, so a power cut may bring back the context that had these pins. */
+    bool unsettled;
+    hx_pins replaced;
     pthread_t keeper;
     pthread_cond_t keeper_wake;
     bool has_keeper, stopping;
@@ -39,6 +42,8 @@ hx_context_info hx_context_describe(const hx_context_record *record, const hx_na
 /* Waits for the right to change the table, or a namespace that it may name. Does nothing without a disk tier. */
 hx_status hx_contexts_begin_change(hx_store *store, int64_t deadline_ns);
 void hx_contexts_end_change(hx_store *store);
+/* Part of a change, and of each one's start: syncs the directory if it is unsettled. Lets go of the lock meanwhile. */
+hx_status hx_contexts_settle(hx_store *store);
 /* Refuses if a context is in the namespace of this name. */
 hx_status hx_contexts_check_unused(const hx_store *store, const char *tenant, const char *namespace_name);
 

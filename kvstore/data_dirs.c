@@ -34,6 +34,10 @@ static hx_status lock_directory(claim *claims, uint32_t index)
     const char *dir = own->dir.path;
     hx_path path;
     HX_TRY(hx_dir_create(dir, 0700));
+    /* Whoever made it may not have synced it. A parent that may not be read cannot be synced. */
+    HX_TRY(hx_path_format(&path, "%s/..", dir));
+    if (!hx_data_file_bytes(dir, "FORMAT") && access(path.text, R_OK) == 0)
+        HX_TRY(hx_file_sync_name(dir));
     HX_TRY(hx_path_format(&path, "%s/LOCK", dir));
     own->dir.lock_fd = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (own->dir.lock_fd < 0 || fstat(own->dir.lock_fd, &own->lock) != 0)

@@ -272,6 +272,7 @@ static hx_status start(disk_tier *disk, const char *path, uint64_t bytes, bool n
     if (disk->fd < 0)
         return hx_file_fail("open", path);
     HX_TRY(size_file(disk, disk->base.extents.capacity_bytes));
+    HX_TRY(hx_file_sync_name(path));
     disk->has_ring = !no_io_uring && try_ring(disk);
     disk->base.method = methods[disk->has_ring][try_direct(disk->fd)];
     for (; disk->thread_count < (disk->has_ring ? 1 : POOL_THREADS); disk->thread_count++)

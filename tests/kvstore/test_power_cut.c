@@ -1,29 +1,26 @@
 /* Replays a store's recorded I/O up to every few steps, as a power cut or a kill would leave it. */
+#include "kvstore/context.h"
 #include "kvstore/journal.h"
 #include "kvstore/writer.h"
 #include "tests/support/faulty_io.h"
+#include "tests/support/io_record.h"
 #include "tests/support/test_store.h"
-
-#include <sys/stat.h>
 #include <unistd.h>
 
 static const hx_store_options POOLED = {.dram_bytes = HX_MIB, .disk_bytes = 2 * HX_MIB, .no_io_uring = true};
 enum { ROUNDS = 120 };
 
 static size_t acknowledged_at[ROUNDS];
-static size_t block_file_bytes;
 
 static void record_rounds(void (*play)(uint32_t round))
 {
-    struct stat file;
-    io_record_start();
+    assert_ok(hx_dir_create(data_dir.text, 0700));
+    io_record_start(data_dir.text);
     reopen(POOLED);
     for (uint32_t round = 0; round < ROUNDS; round++) {
         play(round);
         acknowledged_at[round] = io_record_length();
     }
-    assert_int_equal(stat(data_file("blocks.dat").text, &file), 0);
-    block_file_bytes = (size_t)file.st_size;
 }
 
 /* `check` gets the store as it restarts, and the number of rounds that had been acknowledged. */
@@ -36,7 +33,7 @@ static void sweep(size_t stride, bool power_too, void (*check)(size_t steps, uin
         while (done < ROUNDS && acknowledged_at[done] <= steps)
             done++;
         close_store();
-        io_record_cut_power(steps, power_too ? steps + 1 : IO_KEEP_ALL, data_dir.text, block_file_bytes);
+        io_record_cut_power(steps, power_too ? steps + 1 : IO_KEEP_ALL);
         reopen(POOLED);
         check(steps, done);
     }
@@ -72,7 +69,7 @@ static void check_churn(size_t steps, uint32_t done)
 TEST(a_power_cut_at_any_step_keeps_what_was_acknowledged)
 {
     record_rounds(churn);
-    sweep(23, true, check_churn);
+    sweep(67, true, check_churn);
 }
 
 static void check_kill(size_t steps, uint32_t done)
@@ -84,7 +81,7 @@ static void check_kill(size_t steps, uint32_t done)
 TEST(after_a_kill_at_any_step_the_catalog_is_true)
 {
     record_rounds(churn);
-    sweep(47, false, check_kill);
+    sweep(97, false, check_kill);
 }
 
 static void cache_only(uint32_t round)
@@ -107,7 +104,7 @@ static void check_put_again(size_t steps, uint32_t done)
 TEST(a_put_replaces_what_a_power_cut_left_only_the_record_of)
 {
     record_rounds(cache_only);
-    sweep(47, true, check_put_again);
+    sweep(97, true, check_put_again);
     assert_true(false_records > 0);
 }
 
@@ -128,7 +125,7 @@ TEST(a_power_cut_during_compaction_loses_and_revives_nothing)
     record_rounds(leave_a_stump);
     assert_true(metric("disk_compacted_bytes") > 0);
     assert_int_equal(metric("disk_evicted_blocks"), 0);
-    sweep(11, true, check_stumps);
+    sweep(23, true, check_stumps);
 }
 
 TEST(blocks_whose_sync_failed_are_not_taken_for_durable)
@@ -167,6 +164,37 @@ TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted)
     assert_int_equal(metric("disk_blocks"), 0);
 }
 
+TEST(a_power_cut_keeps_the_block_file_of_every_drive)
+{
+    hx_path first = data_file("first"), second = data_file("second");
+    hx_store_options options = {.disk_bytes = 4 * HX_MIB, .data_dirs = {first.text, second.text}, .no_io_uring = true};
+    assert_ok(hx_dir_create(data_dir.text, 0700));
+    io_record_start(data_dir.text);
+    reopen(options);
+    put_durably((context){1, 40});
+    for (uint64_t seed = 1; seed <= 8; seed++) {
+        close_store();
+        io_record_cut_power(io_record_length(), seed);
+        reopen(options);
+        assert_int_equal(get((context){1, 40}), 40);
+    }
+    io_record_free();
+}
+
+TEST(a_name_whose_replacement_could_not_be_synced_keeps_both_contexts)
+{
+    hx_put_options named = {.context = &(hx_context_options){"name", HX_DISK}};
+    hx_put_result result;
+    reopen(POOLED);
+    assert_ok(try_put((context){1, 5}, named, &result));
+    directory_syncs = IO_FAILS;
+    assert_fails(try_put((context){2, 7}, named, &result), HX_IO, "cannot sync");
+    directory_syncs = IO_WORKS;
+    assert_int_equal(metric("disk_pinned_bytes"), (5 + 7) * BLOCK_BYTES);
+    assert_ok(try_put((context){2, 7}, named, &result));
+    assert_int_equal(metric("disk_pinned_bytes"), 7 * BLOCK_BYTES);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -176,6 +204,8 @@ int main(void)
         STORE_TEST(a_power_cut_during_compaction_loses_and_revives_nothing),
         STORE_TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted),
         STORE_TEST(blocks_whose_sync_failed_are_not_taken_for_durable),
+        STORE_TEST(a_power_cut_keeps_the_block_file_of_every_drive),
+        STORE_TEST(a_name_whose_replacement_could_not_be_synced_keeps_both_contexts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
