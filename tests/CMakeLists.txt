@@ -19,10 +19,11 @@ hx_test(tiers/extents hx_tiers)
 hx_test(tiers/io_queue hx_tiers)
 
 foreach(library test_store aligned_test_store)
-  add_library(${library} STATIC support/faulty_io.c support/test_store.c)
+  add_library(${library} STATIC support/faulty_io.c support/io_record.c support/test_store.c)
   target_link_libraries(${library} PUBLIC hx_kvstore PkgConfig::CMOCKA)
   target_link_options(${library} INTERFACE LINKER:--wrap=preadv,--wrap=pwritev,--wrap=pwrite,-u,__wrap_preadv
-                                           LINKER:--wrap=fsync,--wrap=fdatasync,--wrap=rename)
+                                           LINKER:--wrap=fsync,--wrap=fdatasync,--wrap=fallocate,--wrap=ftruncate
+                                           LINKER:--wrap=open,--wrap=mkdir,--wrap=rename,--wrap=unlink)
   target_compile_options(${library} PUBLIC -Wno-missing-field-initializers) # a context is mostly an id and a length
 endforeach()
 target_compile_definitions(aligned_test_store PUBLIC ALIGNED_LAYERS)
@@ -42,6 +43,10 @@ hx_test(kvstore/windows test_store)
 hx_test(kvstore/windows aligned_test_store SUFFIX _aligned)
 hx_test(kvstore/sequence test_store)
 
+add_executable(simulator sim/actions.c sim/blocks.c sim/main.c sim/model.c sim/peek.c sim/restart.c)
+target_link_libraries(simulator PRIVATE test_store)
+add_test(NAME simulator COMMAND simulator)
+
 # Run by pytest, which makes the models.
 add_executable(engine_reuse engine/test_reuse.c)
 target_link_libraries(engine_reuse PRIVATE test_store hx_engine)
@@ -54,6 +59,7 @@ add_dependencies(client_transfers helixkv)
 
 add_executable(model_probe engine/model_probe.c)
 target_link_libraries(model_probe PRIVATE hx_model_files)
+add_subdirectory(fuzz)
 add_subdirectory(gpu)
 
 if(TARGET hx_cuda_headers)

@@ -9,6 +9,12 @@ from support.binary import Binary
 
 def pytest_addoption(parser):
     parser.addoption("--build-dir", default=Path(__file__).parent.parent / "build", help="the build to test")
+    parser.addoption("--long", action="store_true", help="run the long versions of the chaos and fuzz tests")
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    return request.config.getoption("--long")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,137 @@
+/* What users and peers supply: model files, configs, traces, token lists and RPC messages. */
+#include "base/arith.h"
+#include "base/options.h"
+#include "cli/token_file.h"
+#include "engine/checkpoint.h"
+#include "engine/model_config.h"
+#include "engine/tokenizer.h"
+#include "engine/weight_files.h"
+#include "helixkv/v1/store.pb-c.h"
+#include "plan/replay.h"
+#include "rpc/wire.h"
+#include "tests/fuzz/target.h"
+
+/* The samples have this tensor. */
+static hx_status read_checkpoint(void)
+{
+    hx_checkpoint *checkpoint;
+    hx_tensor tensor;
+    float values[2 * 3];
+    HX_TRY(hx_checkpoint_open(fuzz_dir.text, &checkpoint));
+    hx_status status = hx_checkpoint_find(checkpoint, "weight", 2, 3, &tensor);
+    if (status == HX_OK)
+        assert_ok(hx_file_read_at(tensor.fd, tensor.path, values, HX_COUNT(values) * hx_dtype_bytes(tensor.dtype),
+                                  tensor.offset));
+    hx_checkpoint_close(checkpoint);
+    return status;
+}
+
+static hx_status parse_safetensors(const uint8_t *bytes, size_t size)
+{
+    write_file(fuzz_dir.text, HX_WEIGHTS_FILE, bytes, size);
+    return read_checkpoint();
+}
+
+static hx_status parse_shard_index(const uint8_t *bytes, size_t size)
+{
+    hx_file_name *names;
+    size_t count;
+    write_file(fuzz_dir.text, HX_WEIGHTS_INDEX, bytes, size);
+    HX_TRY(hx_weight_files(fuzz_dir.text, &names, &count));
+    for (size_t i = 0; i < count; i++)
+        require(!strchr(names[i].text, '/'), "a shard is outside the model's directory");
+    free(names);
+    return HX_OK;
+}
+
+static hx_status parse_model_config(const uint8_t *bytes, size_t size)
+{
+    hx_model_config config;
+    write_file(fuzz_dir.text, "config.json", bytes, size);
+    HX_TRY(hx_model_config_read(fuzz_dir.text, &config));
+    require(config.kv_heads && config.heads % config.kv_heads == 0 && config.head_dim % 2 == 0 &&
+                config.head_dim <= HX_MAX_HEAD_DIM && config.eos_count <= HX_MAX_EOS_TOKENS,
+            "an impossible model was accepted");
+    return HX_OK;
+}
+
+/* A tokenizer.json, a NUL, and a text. */
+static hx_status parse_tokenizer(const uint8_t *bytes, size_t size)
+{
+    size_t json_bytes = strnlen((const char *)bytes, size), start = HX_MIN(json_bytes + 1, size), count;
+    hx_tokenizer *tokenizer;
+    uint32_t *tokens = NULL;
+    char *text = NULL;
+    write_file(fuzz_dir.text, "tokenizer.json", bytes, json_bytes);
+    HX_TRY(hx_tokenizer_open(fuzz_dir.text, &tokenizer));
+    hx_status status = hx_tokenizer_encode(tokenizer, (const char *)bytes + start, size - start, &tokens, &count);
+    if (status == HX_OK)
+        assert_ok(hx_tokenizer_decode(tokenizer, tokens, count, &text, &(size_t){0}));
+    free(text);
+    free(tokens);
+    hx_tokenizer_close(tokenizer);
+    return status;
+}
+
+static hx_status parse_config(const uint8_t *bytes, size_t size)
+{
+    hx_option accepted[HX_OPTION_COUNT] = {HX_OPT_NONE};
+    for (size_t i = 0; i + 1 < HX_OPTION_COUNT; i++)
+        accepted[i] = (hx_option)(i + 1);
+    hx_path path = write_file(fuzz_dir.text, "config.yaml", bytes, size);
+    hx_options options;
+    HX_TRY(hx_options_parse(accepted, (char *[]){"--config", path.text}, 2, &options));
+    hx_options_free(&options);
+    return HX_OK;
+}
+
+static hx_status parse_trace(const uint8_t *bytes, size_t size)
+{
+    hx_path path = write_file(fuzz_dir.text, "trace.jsonl", bytes, size);
+    hx_trace trace;
+    hx_replay_result result;
+    HX_TRY(hx_trace_read(path.text, &trace));
+    assert_ok(hx_replay(&trace, HX_POLICY_LRU, 3, &result));
+    require(result.hit_tokens <= trace.input_tokens, "more tokens hit than there were");
+    hx_trace_free(&trace);
+    return HX_OK;
+}
+
+static hx_status parse_token_file(const uint8_t *bytes, size_t size)
+{
+    hx_path path = write_file(fuzz_dir.text, "tokens.json", bytes, size);
+    uint32_t *tokens;
+    HX_TRY(hx_token_file_read(path.text, &tokens, &(size_t){0}));
+    free(tokens);
+    return HX_OK;
+}
+
+/* A byte picks a method's request or response, and another where the message is cut in two. Whatever is accepted,
+ * protobuf-c must accept too. */
+static hx_status parse_message(const uint8_t *bytes, size_t size)
+{
+    const ProtobufCServiceDescriptor *service = &helixkv__v1__store__descriptor;
+    if (size < 2)
+        return HX_INVALID;
+    const ProtobufCMethodDescriptor *method = &service->methods[bytes[0] / 2 % service->n_methods];
+    const ProtobufCMessageDescriptor *type = bytes[0] % 2 ? method->output : method->input;
+    size_t length = size - 2, cut = HX_MIN(bytes[1], length);
+    hx_span spans[] = {{bytes + 2, cut}, {bytes + 2 + cut, length - cut}};
+    ProtobufCMessage *message;
+    hx_cursor data;
+    HX_TRY(hx_wire_decode(type, spans, HX_COUNT(spans), &message, &data));
+    protobuf_c_message_free_unpacked(message, NULL);
+    while (data.size) {
+        hx_span run = hx_cursor_take(&data, SIZE_MAX);
+        require(run.bytes >= bytes && run.bytes + run.size <= bytes + size, "the data is outside the message");
+    }
+    message = protobuf_c_message_unpack(type, NULL, length, bytes + 2);
+    require(message, "protobuf-c refuses this %s", type->name);
+    protobuf_c_message_free_unpacked(message, NULL);
+    return HX_OK;
+}
+
+const fuzz_target input_targets[] = {
+    {"safetensors", parse_safetensors}, {"shard_index", parse_shard_index}, {"model_config", parse_model_config},
+    {"tokenizer", parse_tokenizer},     {"config", parse_config},           {"trace", parse_trace},
+    {"token_file", parse_token_file},   {"message", parse_message},         {NULL}};

@@ -1,0 +1,123 @@
+"""Every parser on seeded mutations of good input, and with --long under libFuzzer."""
+
+import json
+import os
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+from google.protobuf import message_factory
+from reference.tiny_models import MODELS
+from support.binary import PATIENCE_S
+from support.grpc_client import pb
+
+FUZZ_SECONDS = int(os.environ.get("FUZZ_SECONDS", "60"))
+# The disk targets make their own samples, and start a store for each input.
+DISK_RUNS = {"catalog": 50, "run_header": 50, "context_file": 30, "small_files": 6}
+
+
+def encoded(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def safetensors() -> list[bytes]:
+    header = encoded(
+        {
+            "__metadata__": {"format": "pt"},
+            "weight": {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]},
+            "bias": {"dtype": "F32", "shape": [2], "data_offsets": [12, 20]},
+        }
+    )
+    return [struct.pack("<Q", len(header)) + header + bytes(20)]
+
+
+def tokenizers() -> list[bytes]:
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+    split = {"type": "Split", "pattern": {"Regex": r"\p{L}+|\d{1,3}|\s+"}, "behavior": "Isolated", "invert": False}
+    words = ["a", "b", "c", "1", "Ġ", "Ã", "©", "ab", "abc", "Ġa", "Ã©"]
+    model = {"type": "BPE", "vocab": {word: i for i, word in enumerate(words)}}
+    plain = {
+        "model": model | {"merges": ["a b", "ab c", "Ġ a", "Ã ©"]},
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+    }
+    template = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [11]}},
+    }
+    steps = [{"type": "Digits", "individual_digits": True}, split, byte_level | {"use_regex": False}]
+    rich = plain | {
+        "model": model | {"merges": [["a", "b"], ["ab", "c"]], "ignore_merges": True},
+        "added_tokens": [{"id": 11, "content": "<s>", "special": True, "lstrip": True, "normalized": False}],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "post_processor": template,
+    }
+    return [encoded(each) + "\0abc ab <s>1111 e\u0301é  cab".encode() for each in (plain, rich)]
+
+
+def fill(message):
+    """Gives every field a value, so that new ones are fuzzed too."""
+    for field in message.DESCRIPTOR.fields:
+        place = getattr(message, field.name)
+        value = {field.TYPE_STRING: "name", field.TYPE_BYTES: b"bytes", field.TYPE_BOOL: True}.get(field.type, 1)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            place["name"]
+        elif field.message_type:
+            fill(place.add() if field.is_repeated else place)
+        elif field.is_repeated:
+            place.extend([value] * 3)
+        else:
+            setattr(message, field.name, value)
+    return message
+
+
+def messages() -> list[bytes]:
+    methods = pb.DESCRIPTOR.services_by_name["Store"].methods
+    kinds = [kind for method in methods for kind in (method.input_type, method.output_type)]
+    filled = [fill(message_factory.GetMessageClass(kind)()).SerializeToString() for kind in kinds]
+    return [bytes([number, 5]) + message for number, message in enumerate(filled)]
+
+
+SAMPLES = {
+    "safetensors": safetensors,
+    "shard_index": lambda: [encoded({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})],
+    "model_config": lambda: [encoded(model.config) for model in MODELS.values()],
+    "tokenizer": tokenizers,
+    "config": lambda: [b"\xef\xbb\xbfdram: 10 GB\r\ndisk: '1.5TiB' # c\r\ndata-dir: [/a, b]\r\nkvp: 2\r\njson: true\r\n"],
+    "trace": lambda: [
+        b'{"timestamp": NaN, "input_length": 1030, "hash_ids": [1, 18446744073709551615, 3]}\n\n'
+        b'{"input_length": 2048, "hash_ids": [1, 2, 4, 5]}\r\n'
+    ],
+    "token_file": lambda: [b"[1, 2.0, 4294967295]", b'\xef\xbb\xbf{"token_ids": [7, 8]}'],
+    "message": messages,
+}
+TARGETS = [*DISK_RUNS, *SAMPLES]
+
+
+def fuzz(program: Path, target: str, corpus: Path, *flags: str) -> str:
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, sample in enumerate(SAMPLES.get(target, list)()):
+        (corpus / f"sample-{number}").write_bytes(sample)
+    command = [program, f"--target={target}", *flags, corpus]
+    result = subprocess.run(command, capture_output=True, cwd=corpus.parent, timeout=FUZZ_SECONDS + PATIENCE_S)
+    output = (result.stdout + result.stderr).decode(errors="replace")
+    assert result.returncode == 0, output[-6000:]
+    return output
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_seeded_mutations(build_dir: Path, tmp_path: Path, target: str) -> None:
+    fuzz(build_dir / "tests/fuzz/fuzz", target, tmp_path / "corpus", f"-runs={DISK_RUNS.get(target, 1500)}")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_under_libfuzzer(build_dir: Path, long: bool, target: str) -> None:
+    """The corpus grows from run to run, and an input that fails is left beside it."""
+    if not long:
+        pytest.skip("only with --long")
+    flags = [f"-max_total_time={FUZZ_SECONDS}", "-timeout=30", "-max_len=8192", f"-artifact_prefix={target}-"]
+    output = fuzz(build_dir / "fuzz/tests/fuzz/fuzz", target, build_dir / "fuzz/corpus" / target, *flags)
+    print(target, output.splitlines()[-2])

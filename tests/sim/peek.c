@@ -1,0 +1,21 @@
+#include "tests/sim/peek.h"
+
+#include "kvstore/chain.h"
+#include "kvstore/partial.h"
+#include "kvstore/run.h"
+
+bool peek_is_kept_on_disk(const hx_chain *chain, size_t depth)
+{
+    hx_store_lock(chain->store);
+    const hx_block *block = hx_chain_block(chain, depth);
+    bool kept = block && (hx_block_is_durable(chain->store, block) || hx_block_is_in_doubt(block));
+    hx_store_unlock(chain->store);
+    return kept;
+}
+
+void peek_drop_lone_slices(hx_store *owner)
+{
+    hx_store_lock(owner);
+    hx_partials_expire(owner, INT64_MAX);
+    hx_store_unlock(owner);
+}
