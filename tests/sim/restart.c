@@ -10,16 +10,17 @@
 enum { MAX_DRIVES = 3 };
 
 static hx_path drives[MAX_DRIVES];
+static bool has_bad_header; /* a start takes a header that it repeatedly cannot read for lost */
 
 /* A flipped write stays on the disk, so its count outlasts a restart. */
 static bool may_be_damaged(void)
 {
-    return io_mishaps[IO_READ_ERROR] || io_mishaps[IO_READ_FLIP] || io_mishaps[IO_WRITE_FLIP];
+    return has_bad_header || io_mishaps[IO_READ_FLIP] || io_mishaps[IO_WRITE_FLIP];
 }
 
 bool has_suffered(void)
 {
-    return may_be_damaged() || io_mishaps[IO_WRITE_ERROR] || io_mishaps[IO_SYNC_ERROR];
+    return may_be_damaged() || io_mishaps[IO_READ_ERROR] || io_mishaps[IO_WRITE_ERROR] || io_mishaps[IO_SYNC_ERROR];
 }
 
 void set_weather(unsigned mishaps)
@@ -82,6 +83,7 @@ void start_store(unsigned mishaps)
     set_weather(mishaps);
     hx_status status = try_start();
     set_weather(0);
+    has_bad_header = io_mishaps[IO_READ_ERROR] >= 3;
     bool retried = status != HX_OK; /* the first try may have evicted */
     if (retried && has_suffered()) {
         io_record_resume(io_record_length());
