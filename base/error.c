@@ -37,3 +37,11 @@ hx_status hx_error_restore(const hx_error *error)
         hx_error_set("%s", error->text);
     return error->status;
 }
+
+char *hx_error_text_to_ascii(char *text)
+{
+    for (char *next = text; *next; next++)
+        if ((unsigned char)*next > 0x7f)
+            *next = '?';
+    return text;
+}

@@ -10,6 +10,9 @@ enum { HX_ERROR_BYTES = 512 };
 /* Control characters become spaces, so the text is always one line. Arguments may include hx_last_error(). */
 void hx_error_set(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Turns all but ASCII into '?', for a format that takes only UTF-8, which a path need not be. Returns `text`. */
+char *hx_error_text_to_ascii(char *text);
+
 /* Macros, so that static analysis sees which status comes back. */
 #define HX_FAIL(status, ...) (hx_error_set(__VA_ARGS__), (status))
 #define HX_OUT_OF_MEMORY() HX_FAIL(HX_NO_MEMORY, "out of memory in %s", __func__)

@@ -23,6 +23,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
                      "disk budget; 0 is off (default: as last time, or a share of free space)"},
     [HX_OPT_WRITE_BUDGET] = {"write-budget", HX_TYPE_SIZE, "SIZE", NULL,
                              "most to write to disk in any 24 hours; 0 is no limit (the default)"},
+    [HX_OPT_REBUILD_INDEX] = {"rebuild-index", HX_TYPE_SWITCH, NULL, NULL,
+                              "replace the index with one made from the runs"},
     [HX_OPT_IO] = {"io", HX_TYPE_CHOICE, "auto|threads", "auto", "io_uring where it works, or always a thread pool"},
     [HX_OPT_POLICY] = {"policy", HX_TYPE_CHOICE, "learned|lru", "learned", "evict by the chance of reuse, or by age"},
     [HX_OPT_RECORD_TRACE] = {"record-trace", HX_TYPE_PATH, "FILE", NULL,

@@ -20,6 +20,7 @@ typedef enum hx_option {
     HX_OPT_DRAM,
     HX_OPT_DISK,
     HX_OPT_WRITE_BUDGET,
+    HX_OPT_REBUILD_INDEX,
     HX_OPT_IO,
     HX_OPT_POLICY,
     HX_OPT_RECORD_TRACE,

@@ -27,6 +27,7 @@ extern const hx_command hx_get_command;
 extern const hx_command hx_prefetch_command;
 extern const hx_command hx_delete_command;
 extern const hx_command hx_stats_command;
+extern const hx_command hx_check_command;
 extern const hx_command hx_bench_store_command;
 extern const hx_command hx_replay_command;
 extern const hx_command hx_topology_command;
@@ -46,6 +47,7 @@ static const hx_command *const commands[] = {
     &hx_prefetch_command,
     &hx_delete_command,
     &hx_stats_command,
+    &hx_check_command,
     &hx_bench_store_command,
     &hx_replay_command,
     &hx_topology_command,

@@ -8,17 +8,23 @@
 enum { HOST_SHARES = 4 };
 enum { IO_AUTO, IO_THREADS };
 
+hx_status hx_data_dirs_from(const hx_options *options, const char **data_dirs_out)
+{
+    uint64_t count = hx_option_number(options, HX_OPT_DATA_DIR);
+    if (count > HX_MAX_DRIVES)
+        return HX_FAIL(HX_INVALID, "give --data-dir at most %d times", HX_MAX_DRIVES);
+    for (size_t i = 0; i < count; i++)
+        data_dirs_out[i] = hx_option_item(options, HX_OPT_DATA_DIR, i);
+    return HX_OK;
+}
+
 static hx_status choose_disk(const hx_options *options, hx_path *data_dir_out, hx_store_options *store)
 {
     bool given = hx_option_given(options, HX_OPT_DISK);
     if (given && hx_option_number(options, HX_OPT_DISK) == 0)
         return HX_OK;
-    uint64_t count = hx_option_number(options, HX_OPT_DATA_DIR);
-    if (count > HX_MAX_DRIVES)
-        return HX_FAIL(HX_INVALID, "give --data-dir at most %d times", HX_MAX_DRIVES);
-    for (size_t i = 0; i < count; i++)
-        store->data_dirs[i] = hx_option_item(options, HX_OPT_DATA_DIR, i);
-    if (!count) {
+    HX_TRY(hx_data_dirs_from(options, store->data_dirs));
+    if (!store->data_dirs[0]) {
         HX_TRY(hx_path_in_cache("helixkv/data", data_dir_out));
         store->data_dirs[0] = data_dir_out->text;
     }

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "kvstore/context_table.h"
+#include "kvstore/recovery.h"
 
 #include <dirent.h>
 #include <stdlib.h>
@@ -18,7 +19,7 @@ static void free_chain(hx_store *store, hx_chain *chain)
 
 static hx_status adopt(const hx_chain *chain, const hx_context_record *record)
 {
-    hx_level level = (hx_level)record->pin;
+    hx_level level = chain->store->options.inspector ? HX_DISK : (hx_level)record->pin;
     if (level != HX_DISK && hx_pins_check(chain, level) != HX_OK) {
         hx_log(HX_LOG_WARNING, "the context '%s' is pinned only on disk for now: %s", record->name, hx_last_error());
         level = HX_DISK;
@@ -42,11 +43,11 @@ static hx_status load_file(hx_store *store, const char *file)
     hx_chain *chain;
     HX_TRY(hx_path_format(&path, "%s/%s", store->contexts->dir.text, file));
     if (strstr(file, ".new")) /* a write that was cut short */
-        return hx_context_file_remove(path.text, true);
+        return store->options.inspector ? HX_OK : hx_context_file_remove(path.text, true);
     hx_status status = hx_context_read(store, path.text, &record, &chain);
     if (status != HX_OK) {
         store->counters.damaged_contexts++;
-        hx_log(HX_LOG_WARNING, "skipping %s: %s", path.text, hx_last_error());
+        hx_report_damage(store, "contexts/%s is left out: %s", file, hx_last_error());
         return status == HX_NO_MEMORY ? status : HX_OK;
     }
     status = hx_context_file_path(store->contexts->dir.text, record->tenant, record->name, &own_path);
@@ -64,12 +65,14 @@ hx_status hx_contexts_load(hx_store *store, const char *data_dir)
         return HX_OUT_OF_MEMORY();
     *table = (hx_contexts){.keeper_wake = PTHREAD_COND_INITIALIZER};
     HX_TRY(hx_path_format(&table->dir, "%s/" HX_CONTEXT_DIR, data_dir));
-    HX_TRY(hx_dir_create(table->dir.text, 0700));
-    table->unsettled = true; /* by a process that was killed */
-    HX_TRY(hx_contexts_settle(store));
+    if (!store->options.inspector) {
+        HX_TRY(hx_dir_create(table->dir.text, 0700));
+        table->unsettled = true; /* by a process that was killed */
+        HX_TRY(hx_contexts_settle(store));
+    }
     DIR *dir = opendir(table->dir.text);
     if (!dir)
-        return hx_file_fail("list", table->dir.text);
+        return errno == ENOENT ? HX_OK : hx_file_fail("list", table->dir.text);
     hx_status status = HX_OK;
     for (const struct dirent *file; status == HX_OK && (file = readdir(dir));)
         status = file->d_name[0] == '.' ? HX_OK : load_file(store, file->d_name);
@@ -142,7 +145,7 @@ static void *keep(void *argument)
 
 hx_status hx_keeper_start(hx_store *store)
 {
-    if (!store->contexts)
+    if (!store->contexts || store->options.inspector)
         return HX_OK;
     store->contexts->has_keeper = pthread_create(&store->contexts->keeper, NULL, keep, store) == 0;
     return store->contexts->has_keeper ? HX_OK : HX_FAIL(HX_NO_MEMORY, "cannot start the named contexts' thread");

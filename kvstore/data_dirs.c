@@ -15,6 +15,7 @@ static const char FORMAT_PREFIX[] = "helixkv-data ";
 
 typedef struct claim {
     hx_data_dir dir;
+    bool read_only;
     struct stat lock;
     /* From its STRIPE file. A store on one drive has none, and is drive 0 of 1; an unused directory is of 0. */
     uint64_t stripe_id, drive, drives;
@@ -28,18 +29,28 @@ uint64_t hx_data_file_bytes(const char *dir, const char *name)
                                                                                              : 0;
 }
 
+static hx_status create_directory(const char *dir)
+{
+    hx_path parent;
+    HX_TRY(hx_dir_create(dir, 0700));
+    /* Whoever made it may not have synced it. A parent that may not be read cannot be synced. */
+    HX_TRY(hx_path_format(&parent, "%s/..", dir));
+    return !hx_data_file_bytes(dir, "FORMAT") && access(parent.text, R_OK) == 0 ? hx_file_sync_name(dir) : HX_OK;
+}
+
 static hx_status lock_directory(claim *claims, uint32_t index)
 {
     claim *own = &claims[index];
     const char *dir = own->dir.path;
     hx_path path;
-    HX_TRY(hx_dir_create(dir, 0700));
-    /* Whoever made it may not have synced it. A parent that may not be read cannot be synced. */
-    HX_TRY(hx_path_format(&path, "%s/..", dir));
-    if (!hx_data_file_bytes(dir, "FORMAT") && access(path.text, R_OK) == 0)
-        HX_TRY(hx_file_sync_name(dir));
+    if (!own->read_only)
+        HX_TRY(create_directory(dir));
     HX_TRY(hx_path_format(&path, "%s/LOCK", dir));
-    own->dir.lock_fd = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    own->dir.lock_fd = open(path.text, (own->read_only ? O_RDONLY : O_RDWR | O_CREAT) | O_CLOEXEC, 0600);
+    if (own->dir.lock_fd < 0 && errno == ENOENT && own->read_only) { /* a copy, which no process can be using */
+        HX_TRY(hx_path_format(&path, "%s", dir));
+        own->dir.lock_fd = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    }
     if (own->dir.lock_fd < 0 || fstat(own->dir.lock_fd, &own->lock) != 0)
         return hx_file_fail("open", path.text);
     for (const claim *other = claims; other < own; other++)
@@ -53,7 +64,7 @@ static hx_status lock_directory(claim *claims, uint32_t index)
     return HX_FAIL(HX_BUSY, "%s is locked by another helixkv process; stop that or use another --data-dir", dir);
 }
 
-static hx_status check_format(const char *dir)
+static hx_status check_format(const char *dir, bool read_only)
 {
     hx_path path;
     char *text;
@@ -64,6 +75,8 @@ static hx_status check_format(const char *dir)
         if (hx_data_file_bytes(dir, HX_CATALOG_FILE) || hx_data_file_bytes(dir, HX_BLOCK_FILE))
             return HX_FAIL(HX_CORRUPT, "%s has data files but no FORMAT file; restore that, or use another --data-dir",
                            dir);
+        if (read_only)
+            return HX_FAIL(HX_NOT_FOUND, "%s is not a helixkv data directory: it has no FORMAT file", dir);
         char line[32];
         int length = snprintf(line, sizeof line, "%s%d\n", FORMAT_PREFIX, HX_FORMAT_VERSION);
         return hx_file_replace(path.text, line, (size_t)length);
@@ -104,7 +117,7 @@ static hx_status read_stripe(claim *own)
 
 static hx_status write_stripe(const claim *own, uint64_t stripe_id, uint32_t drive, uint32_t drives)
 {
-    if (drives == 1 || own->drives == drives)
+    if (drives == 1 || own->drives == drives || own->read_only)
         return HX_OK;
     hx_path path;
     char line[64];
@@ -152,7 +165,7 @@ static hx_status claim_all(claim *claims, uint32_t count, hx_data_dir *dirs_out)
     claim *by_drive[HX_MAX_DRIVES] = {0};
     for (uint32_t i = 0; i < count; i++) {
         HX_TRY(lock_directory(claims, i));
-        HX_TRY(check_format(claims[i].dir.path));
+        HX_TRY(check_format(claims[i].dir.path, claims[i].read_only));
         HX_TRY(read_stripe(&claims[i]));
     }
     HX_TRY(arrange(claims, count, by_drive));
@@ -168,11 +181,11 @@ static hx_status claim_all(claim *claims, uint32_t count, hx_data_dir *dirs_out)
     return HX_OK;
 }
 
-hx_status hx_data_dirs_claim(const char *const *paths, uint32_t count, hx_data_dir *dirs_out)
+hx_status hx_data_dirs_claim(const char *const *paths, uint32_t count, bool read_only, hx_data_dir *dirs_out)
 {
     claim claims[HX_MAX_DRIVES];
     for (uint32_t i = 0; i < count; i++)
-        claims[i] = (claim){.dir = {paths[i], .lock_fd = -1}};
+        claims[i] = (claim){.dir = {paths[i], .lock_fd = -1}, .read_only = read_only};
     hx_status status = claim_all(claims, count, dirs_out);
     for (uint32_t i = 0; status != HX_OK && i < count; i++)
         if (claims[i].dir.lock_fd >= 0)

@@ -16,8 +16,8 @@ typedef struct hx_data_dir {
 } hx_data_dir;
 
 /* Locks the directories, which may come in any order and are created if missing, and lists them by drive. After
- * success the caller closes the locks. */
-hx_status hx_data_dirs_claim(const char *const *paths, uint32_t count, hx_data_dir *dirs_out);
+ * success the caller closes the locks. With `read_only` they must be in use already, and nothing is written. */
+hx_status hx_data_dirs_claim(const char *const *paths, uint32_t count, bool read_only, hx_data_dir *dirs_out);
 /* 0 for a file that is missing. */
 uint64_t hx_data_file_bytes(const char *dir, const char *name);
 

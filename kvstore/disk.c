@@ -1,5 +1,6 @@
 #include "kvstore/disk.h"
 
+#include "base/log.h"
 #include "base/size.h"
 #include "kvstore/context_keeper.h"
 #include "kvstore/data_dirs.h"
@@ -87,7 +88,7 @@ static void share_budget(hx_disk *disk, uint64_t budget_bytes, uint32_t drives)
     disk->metadata_budget_bytes = metadata - disk->catalog_slack_bytes;
 }
 
-static hx_status open_drives(hx_disk *disk, const hx_data_dir *dirs, bool no_io_uring)
+static hx_status open_drives(hx_disk *disk, const hx_data_dir *dirs, const hx_store_options *options)
 {
     for (uint32_t i = 0; i < disk->drive_count; i++) {
         hx_path path;
@@ -95,7 +96,9 @@ static hx_status open_drives(hx_disk *disk, const hx_data_dir *dirs, bool no_io_
         uint64_t file_bytes = dirs[i].joined ? 0 : hx_data_file_bytes(dirs[i].path, HX_BLOCK_FILE);
         disk->drives[i].intact_bytes = file_bytes;
         HX_TRY(hx_path_format(&path, "%s/" HX_BLOCK_FILE, dirs[i].path));
-        HX_TRY(hx_tier_open_disk(path.text, HX_MAX(disk->drive_bytes, file_bytes), no_io_uring, &disk->drives[i].tier));
+        uint64_t bytes = HX_MAX(disk->drive_bytes, file_bytes);
+        HX_TRY(options->inspector ? hx_tier_inspect_disk(path.text, bytes, &disk->drives[i].tier)
+                                  : hx_tier_open_disk(path.text, bytes, options->no_io_uring, &disk->drives[i].tier));
     }
     return HX_OK;
 }
@@ -116,11 +119,14 @@ static hx_status open_records(hx_store *store, const char *dir)
     hx_disk *disk = store->disk;
     hx_path path;
     uint64_t last_sequence;
+    HX_TRY(hx_path_format(&disk->index_path, "%s/index.rocksdb", dir));
+    HX_TRY(hx_path_format(&path, "%s/" HX_CATALOG_FILE, dir));
+    if (store->options.inspector)
+        return hx_recover(store, dir, path.text, &last_sequence);
     (void)hx_disk_sync(store); /* what a process that was killed left behind; a drive that fails is set aside */
     HX_TRY(hx_write_budget_open(&disk->write_budget, store->options.daily_write_bytes, dir));
-    HX_TRY(hx_path_format(&path, "%s/index.rocksdb", dir));
-    HX_TRY(hx_run_index_open(path.text, disk->metadata_budget_bytes, &disk->index));
-    HX_TRY(hx_path_format(&path, "%s/" HX_CATALOG_FILE, dir));
+    if (hx_run_index_open(disk->index_path.text, disk->metadata_budget_bytes, &disk->index) != HX_OK)
+        hx_log(HX_LOG_WARNING, "%s; going on without it, which only makes starts slower", hx_last_error());
     HX_TRY(hx_recover(store, dir, path.text, &last_sequence));
     HX_TRY(check_pins(store));
     disk->syncs++;
@@ -146,15 +152,17 @@ hx_status hx_disk_open(hx_store *store)
         hx_list_init(&disk->runs[i]);
     share_budget(disk, options->disk_bytes, count);
     hx_data_dir dirs[HX_MAX_DRIVES];
-    HX_TRY(hx_data_dirs_claim(options->data_dirs, count, dirs));
+    HX_TRY(hx_data_dirs_claim(options->data_dirs, count, options->inspector != NULL, dirs));
     for (; disk->drive_count < count; disk->drive_count++)
         disk->drives[disk->drive_count] = (hx_drive){.store = store, .lock_fd = dirs[disk->drive_count].lock_fd};
-    HX_TRY(open_drives(disk, dirs, options->no_io_uring));
-    HX_TRY(hx_watchdog_start(store));
+    HX_TRY(open_drives(disk, dirs, options));
+    if (!options->inspector)
+        HX_TRY(hx_watchdog_start(store));
     hx_store_lock(store);
     hx_status status = open_records(store, dirs[0].path);
     hx_store_unlock(store);
-    HX_TRY(status);
+    if (status != HX_OK || options->inspector)
+        return status;
     for (uint32_t i = 0; i < count; i++)
         HX_TRY(hx_reader_start(store, &disk->drives[i].reader));
     return hx_writer_start(store);

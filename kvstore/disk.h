@@ -42,7 +42,8 @@ struct hx_disk {
     uint32_t drive_count;
     uint32_t next_drive;  /* for a new run */
     uint64_t drive_bytes; /* each one's room for runs */
-    hx_run_index *index;
+    hx_path index_path;
+    hx_run_index *index; /* NULL if there is none to be had */
     hx_journal *journal; /* NULL while recovering and closing, when changes need no record */
     hx_writer *writer;
     hx_watchdog *watchdog;

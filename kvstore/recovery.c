@@ -1,6 +1,7 @@
 #include "kvstore/recovery.h"
 
 #include "base/log.h"
+#include "kvstore/check.h"
 #include "kvstore/context_keeper.h"
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
@@ -9,6 +10,8 @@
 #include "kvstore/run_index.h"
 #include "tiers/completion.h"
 
+#include <inttypes.h>
+#include <stdarg.h>
 #include <stdlib.h>
 
 #define MAX_CATALOG_BYTES (64 * HX_GIB)
@@ -25,8 +28,35 @@ typedef struct recovery {
     found_run *runs;
     size_t count;
     uint64_t last_sequence;
-    size_t lost_records, lost_runs;
+    size_t lost_records, skipped_bytes, lost_runs;
 } recovery;
+
+void hx_report_damage(const hx_store *store, const char *format, ...)
+{
+    char text[HX_ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    hx_error_set("%s", text); /* which makes it one line */
+    const hx_inspector *inspector = store->options.inspector;
+    if (inspector)
+        inspector->report(inspector->context, hx_last_error());
+    else
+        hx_log(HX_LOG_WARNING, "%s", hx_last_error());
+}
+
+/* A start logs only how many there were. */
+static void lose_run(recovery *state, const hx_run_record *record, const char *cause)
+{
+    const hx_disk *disk = state->store->disk;
+    if (state->store->options.inspector)
+        hx_report_damage(state->store, "%s: run %" PRIu64 " at byte %" PRIu64 " is lost: %s",
+                         hx_tier_path(disk->drives[record->drive < disk->drive_count ? record->drive : 0].tier),
+                         record->id, record->offset, cause);
+    else
+        state->lost_runs++;
+}
 
 static hx_status apply(recovery *state, hx_record *record)
 {
@@ -54,6 +84,7 @@ static hx_status replay(recovery *state, const char *bytes, size_t size)
         hx_record record;
         size_t length = hx_record_decode(bytes + offset, size - offset, &record);
         offset += length ? length : 1;
+        state->skipped_bytes += !length;
         if (!length || record.sequence <= state->last_sequence)
             continue;
         if (state->last_sequence)
@@ -109,7 +140,8 @@ static hx_status place_runs(recovery *state)
         size_t bytes = sound ? hx_run_layout_of(&space->spec, record->slots).total_bytes : 0;
         if (!sound || bytes > drive->intact_bytes - record->offset ||
             !hx_extents_take_at(&drive->tier->extents, record->offset, bytes)) {
-            state->lost_runs++;
+            lose_run(state, record,
+                     space ? "its room is past the end of the file, or was used again" : "its namespace is gone");
             continue;
         }
         HX_TRY(hx_run_create(store, space, record->slots, record->drive, record->offset, &found->run));
@@ -156,7 +188,8 @@ static hx_status index_run(recovery *state, const found_run *found)
     if (!header)
         return HX_OUT_OF_MEMORY();
     hx_status status = fetch_header(store->disk, found, &layout, header);
-    state->lost_runs += status != HX_OK;
+    if (status != HX_OK)
+        lose_run(state, &found->record, hx_last_error());
     for (uint32_t slot = 0; status == HX_OK && slot < run->slots; slot++) {
         hx_index_expect(store, &header->keys[slot], run->slots - slot);
         if (!(found->record.live >> slot & 1))
@@ -171,7 +204,7 @@ static hx_status index_run(recovery *state, const found_run *found)
     }
     free(header);
     /* A run whose keys are unknown cannot be kept for later, since a delete would miss it. */
-    if (status == HX_IO && run->space->pinned_blocks)
+    if (status == HX_IO && run->space->pinned_blocks && !store->options.inspector)
         return HX_FAIL(status,
                        "%s, and starting now could lose named contexts; repair the drive, or give an empty "
                        "--data-dir in its place",
@@ -213,6 +246,8 @@ hx_status hx_recover(hx_store *store, const char *data_dir, const char *catalog_
     char *bytes = NULL;
     size_t size = 0;
     hx_status status = hx_file_read(catalog_path, MAX_CATALOG_BYTES, &bytes, &size);
+    if (status == HX_NOT_FOUND && store->options.inspector)
+        hx_report_damage(store, "%s is missing, so no block can be found", catalog_path);
     if (status == HX_OK || status == HX_NOT_FOUND)
         status = replay(&state, bytes, size);
     free(bytes);
@@ -223,7 +258,10 @@ hx_status hx_recover(hx_store *store, const char *data_dir, const char *catalog_
     free(state.runs);
     HX_TRY(status);
     if (state.lost_records || (size && !state.last_sequence))
-        hx_log(HX_LOG_WARNING, "%s is damaged; what its lost records named is now a miss", catalog_path);
+        hx_report_damage(store, "%s is damaged; what its lost records named is now a miss", catalog_path);
+    else if (state.skipped_bytes && store->options.inspector)
+        hx_report_damage(store, "%s has %zu bytes that fail their checksum; the next start rewrites it", catalog_path,
+                         state.skipped_bytes);
     if (state.lost_runs)
         hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged, or on a drive that is gone",
                state.lost_runs);

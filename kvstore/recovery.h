@@ -8,4 +8,7 @@
 /* Before any other thread uses the store. Runs that reach past their drive's `intact_bytes` are dropped. */
 hx_status hx_recover(hx_store *store, const char *data_dir, const char *catalog_path, uint64_t *last_sequence_out);
 
+/* Tells the store's inspector, or else the log. */
+void hx_report_damage(const hx_store *store, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
 #endif

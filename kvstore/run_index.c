@@ -7,6 +7,7 @@
 #include <endian.h>
 #include <rocksdb/c.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 enum { TABLE_FORMAT = 5, LOG_LEVEL_WARN = 2, LOG_BYTES = 16 * 1024, BUDGET_PER_MEMTABLE = 16 };
 
@@ -31,13 +32,13 @@ static void note_failure(char *error)
 }
 
 /* Small files and buffers throughout, as they count against the budgets. */
-static rocksdb_t *open_database(const char *path, uint64_t budget_bytes, char **error_out)
+static rocksdb_t *open_database(const char *path, uint64_t budget_bytes, bool read_only, char **error_out)
 {
     rocksdb_options_t *options = rocksdb_options_create();
     rocksdb_block_based_table_options_t *table = rocksdb_block_based_options_create();
     rocksdb_block_based_options_set_format_version(table, TABLE_FORMAT);
     rocksdb_options_set_block_based_table_factory(options, table);
-    rocksdb_options_set_create_if_missing(options, 1);
+    rocksdb_options_set_create_if_missing(options, !read_only);
     rocksdb_options_set_compression(options, rocksdb_no_compression);
     rocksdb_options_set_write_buffer_size(options, HX_MIN(budget_bytes / BUDGET_PER_MEMTABLE, 4 * HX_MIB));
     rocksdb_options_set_level0_file_num_compaction_trigger(options, 2);
@@ -50,30 +51,28 @@ static rocksdb_t *open_database(const char *path, uint64_t budget_bytes, char **
     rocksdb_options_set_stats_dump_period_sec(options, 0);
     rocksdb_options_set_stats_persist_period_sec(options, 0);
     rocksdb_options_set_max_file_opening_threads(options, 1);
-    rocksdb_t *db = rocksdb_open(options, path, error_out);
+    rocksdb_t *db =
+        read_only ? rocksdb_open_for_read_only(options, path, 0, error_out) : rocksdb_open(options, path, error_out);
     rocksdb_block_based_options_destroy(table);
     rocksdb_options_destroy(options);
     return db;
 }
 
-hx_status hx_run_index_open(const char *path, uint64_t budget_bytes, hx_run_index **index_out)
+/* Takes RocksDB's error over. */
+static hx_status fail(hx_status status, const char *what, const char *path, char *error)
+{
+    hx_error_set("the index in %s %s: %s", path, what, error);
+    rocksdb_free(error);
+    return status;
+}
+
+/* Reads every entry, since RocksDB finds damage in a table file only then, and never mends it. */
+static hx_status open_whole(const char *path, uint64_t budget_bytes, bool read_only, hx_run_index **index_out)
 {
     char *error = NULL;
-    HX_TRY(hx_dir_create(path, 0700));
-    rocksdb_t *db = open_database(path, budget_bytes, &error);
-    if (!db) {
-        hx_log(HX_LOG_WARNING, "rebuilding the index in %s: %s", path, error);
-        rocksdb_free(error);
-        error = NULL;
-        HX_TRY(hx_dir_remove(path));
-        HX_TRY(hx_dir_create(path, 0700));
-        db = open_database(path, budget_bytes, &error);
-    }
-    if (!db) {
-        hx_error_set("cannot create the index in %s: %s", path, error);
-        rocksdb_free(error);
-        return HX_IO;
-    }
+    rocksdb_t *db = open_database(path, budget_bytes, read_only, &error);
+    if (!db)
+        return fail(HX_CORRUPT, "cannot be opened", path, error);
     hx_run_index *index = malloc(sizeof *index);
     if (!index) {
         rocksdb_close(db);
@@ -81,8 +80,41 @@ hx_status hx_run_index_open(const char *path, uint64_t budget_bytes, hx_run_inde
     }
     *index = (hx_run_index){db, rocksdb_readoptions_create(), rocksdb_writeoptions_create()};
     rocksdb_writeoptions_disable_WAL(index->write_options, 1);
+    rocksdb_iterator_t *entries = rocksdb_create_iterator(db, index->read_options);
+    for (rocksdb_iter_seek_to_first(entries); rocksdb_iter_valid(entries);)
+        rocksdb_iter_next(entries);
+    rocksdb_iter_get_error(entries, &error);
+    rocksdb_iter_destroy(entries);
+    if (error) {
+        hx_run_index_close(index);
+        return fail(HX_CORRUPT, "is damaged", path, error);
+    }
     *index_out = index;
     return HX_OK;
+}
+
+hx_status hx_run_index_open(const char *path, uint64_t budget_bytes, hx_run_index **index_out)
+{
+    if (hx_dir_create(path, 0700) == HX_OK && open_whole(path, budget_bytes, false, index_out) == HX_OK)
+        return HX_OK;
+    hx_log(HX_LOG_WARNING, "%s; rebuilding it", hx_last_error());
+    HX_TRY(hx_dir_remove(path));
+    HX_TRY(hx_dir_create(path, 0700));
+    return open_whole(path, budget_bytes, false, index_out);
+}
+
+hx_status hx_run_index_inspect(const char *path, hx_run_index **index_out)
+{
+    return access(path, F_OK) == 0 ? open_whole(path, HX_GIB, true, index_out) : hx_file_fail("open", path);
+}
+
+hx_status hx_run_index_save(hx_run_index *index)
+{
+    char *error = NULL;
+    rocksdb_flushoptions_t *options = rocksdb_flushoptions_create();
+    rocksdb_flush(index->db, options, &error);
+    rocksdb_flushoptions_destroy(options);
+    return error ? fail(HX_IO, "cannot be written", "the data directory", error) : HX_OK;
 }
 
 void hx_run_index_close(hx_run_index *index)
@@ -97,6 +129,8 @@ void hx_run_index_close(hx_run_index *index)
 
 void hx_run_index_put(hx_run_index *index, const hx_run_header *header, uint64_t header_checksum)
 {
+    if (!index)
+        return;
     char value[sizeof header_checksum + sizeof *header + HX_MAX_RUN_SLOTS * sizeof(hx_key)], *error = NULL;
     uint64_t key = htobe64(header->id);
     memcpy(value, &header_checksum, sizeof header_checksum);
@@ -108,6 +142,8 @@ void hx_run_index_put(hx_run_index *index, const hx_run_header *header, uint64_t
 
 bool hx_run_index_get(hx_run_index *index, const hx_run_record *run, hx_run_header *header_out)
 {
+    if (!index)
+        return false;
     uint64_t key = htobe64(run->id);
     size_t size = 0, checksum_bytes = sizeof run->header_checksum;
     char *error = NULL;
@@ -123,6 +159,8 @@ bool hx_run_index_get(hx_run_index *index, const hx_run_record *run, hx_run_head
 
 void hx_run_index_delete(hx_run_index *index, uint64_t run_id)
 {
+    if (!index)
+        return;
     uint64_t key = htobe64(run_id);
     char *error = NULL;
     rocksdb_delete(index->db, index->write_options, (const char *)&key, sizeof key, &error);
@@ -131,6 +169,8 @@ void hx_run_index_delete(hx_run_index *index, uint64_t run_id)
 
 void hx_run_index_keep(hx_run_index *index, const hx_run_record *runs, size_t count)
 {
+    if (!index)
+        return;
     rocksdb_iterator_t *entries = rocksdb_create_iterator(index->db, index->read_options);
     size_t next = 0;
     for (rocksdb_iter_seek_to_first(entries); rocksdb_iter_valid(entries); rocksdb_iter_next(entries)) {

@@ -16,6 +16,7 @@ typedef struct hx_gpu hx_gpu;
 typedef struct hx_store hx_store;
 typedef struct hx_chain hx_chain;
 typedef struct hx_context_options hx_context_options;
+typedef struct hx_inspector hx_inspector;
 typedef struct hx_lease hx_lease;
 typedef struct hx_put hx_put;
 
@@ -50,6 +51,7 @@ typedef struct hx_store_options {
     int64_t stall_ms;                     /* a drive that is silent for this long is set aside: 10 s */
     bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     const char *trace_path;               /* where to record requests */
+    const hx_inspector *inspector;        /* only for kvstore/check.h: the directories are not changed, nor served */
 } hx_store_options;
 
 /* Locks and recovers the data directory. Refuses budgets that the host cannot hold. */

@@ -24,7 +24,7 @@ typedef struct disk_tier {
     hx_tier base;
     hx_path path;
     int fd;
-    bool has_ring;
+    bool has_ring, read_only;
     struct io_uring ring;
     int wake_fd;         /* the ring's thread always has a read of this in flight */
     uint64_t wake_count; /* where that read lands */
@@ -268,11 +268,13 @@ static hx_status start(disk_tier *disk, const char *path, uint64_t bytes, bool n
                                               {"io_uring, buffered", "io_uring, O_DIRECT"}};
     HX_TRY(hx_extents_init(&disk->base.extents, bytes, HX_DISK_ALIGNMENT));
     HX_TRY(hx_path_format(&disk->path, "%s", path));
-    disk->fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    disk->fd = open(path, (disk->read_only ? O_RDONLY : O_RDWR | O_CREAT) | O_CLOEXEC, 0600);
     if (disk->fd < 0)
         return hx_file_fail("open", path);
-    HX_TRY(size_file(disk, disk->base.extents.capacity_bytes));
-    HX_TRY(hx_file_sync_name(path));
+    if (!disk->read_only) {
+        HX_TRY(size_file(disk, disk->base.extents.capacity_bytes));
+        HX_TRY(hx_file_sync_name(path));
+    }
     disk->has_ring = !no_io_uring && try_ring(disk);
     disk->base.method = methods[disk->has_ring][try_direct(disk->fd)];
     for (; disk->thread_count < (disk->has_ring ? 1 : POOL_THREADS); disk->thread_count++)
@@ -281,13 +283,14 @@ static hx_status start(disk_tier *disk, const char *path, uint64_t bytes, bool n
     return HX_OK;
 }
 
-hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, hx_tier **tier_out)
+static hx_status open_disk(const char *path, uint64_t bytes, bool no_io_uring, bool read_only, hx_tier **tier_out)
 {
     disk_tier *disk = malloc(sizeof *disk);
     if (!disk)
         return HX_OUT_OF_MEMORY();
     *disk = (disk_tier){.base = {.submit = disk_submit, .close = disk_close},
                         .fd = -1,
+                        .read_only = read_only,
                         .mutex = PTHREAD_MUTEX_INITIALIZER,
                         .queued = PTHREAD_COND_INITIALIZER};
     hx_io_queue_init(&disk->queue);
@@ -298,4 +301,14 @@ hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, 
     }
     *tier_out = &disk->base;
     return HX_OK;
+}
+
+hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, hx_tier **tier_out)
+{
+    return open_disk(path, bytes, no_io_uring, false, tier_out);
+}
+
+hx_status hx_tier_inspect_disk(const char *path, uint64_t bytes, hx_tier **tier_out)
+{
+    return open_disk(path, bytes, true, true, tier_out);
 }

@@ -1,8 +1,10 @@
 /* Drives that fail, fill up or stall: they are set aside, cost no durable data, and are taken back. */
+#include "kvstore/check.h"
 #include "kvstore/context.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
 
+#include <stdio.h>
 #include <unistd.h>
 
 static const hx_store_options ONE_DRIVE = {.dram_bytes = HX_MIB, .disk_bytes = 4 * HX_MIB, .no_io_uring = true};
@@ -121,6 +123,26 @@ TEST(a_start_does_not_drop_named_blocks_from_a_drive_that_cannot_be_read)
     assert_int_equal(get((context){1, 10}), 10);
 }
 
+static void keep_last(void *text, const char *damage)
+{
+    snprintf(text, HX_ERROR_BYTES, "%s", damage);
+}
+
+TEST(a_check_names_the_context_that_a_drive_cannot_give_back)
+{
+    char last[HX_ERROR_BYTES] = "";
+    const char *dirs[] = {data_dir.text, NULL};
+    hx_check_totals totals;
+    reopen(ONE_DRIVE);
+    put_named((context){1, 10});
+    close_store();
+    assert_ok(hx_store_check(dirs, false, &(hx_inspector){keep_last, last}, &totals));
+    assert_true(!*last && totals.contexts == 1 && totals.blocks == 10);
+    block_reads = IO_FAILS;
+    assert_ok(hx_store_check(dirs, false, &(hx_inspector){keep_last, last}, &totals));
+    assert_string_equal(last, "the context 'kept' has only the first 0 of its 10 blocks; put it again");
+}
+
 TEST(a_full_drive_serves_what_it_has_from_the_start_and_is_taken_back)
 {
     _Atomic io_fault *const faults[] = {&block_writes, &catalog_writes, &block_syncs};
@@ -224,6 +246,7 @@ int main(void)
         SICK_TEST(dram_takes_over_the_keys_of_a_dead_drive),
         SICK_TEST(a_put_replaces_blocks_that_stay_unreadable),
         SICK_TEST(a_start_does_not_drop_named_blocks_from_a_drive_that_cannot_be_read),
+        SICK_TEST(a_check_names_the_context_that_a_drive_cannot_give_back),
         SICK_TEST(a_full_drive_serves_what_it_has_from_the_start_and_is_taken_back),
         SICK_TEST(other_drives_take_the_writes_of_one_that_is_full),
         SICK_TEST(other_drives_take_the_writes_of_one_that_cannot_sync),
