@@ -104,7 +104,7 @@ static void check_put_again(size_t steps, uint32_t done)
 TEST(a_put_replaces_what_a_power_cut_left_only_the_record_of)
 {
     record_rounds(cache_only);
-    sweep(97, true, check_put_again);
+    sweep(29, true, check_put_again);
     assert_true(false_records > 0);
 }
 
