@@ -58,6 +58,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
 
     [HX_OPT_LISTEN] = {"listen", HX_TYPE_TEXT, "ADDR", DEFAULT_ADDRESS,
                        "HOST:PORT or unix:PATH; port 0 picks a free one"},
+    [HX_OPT_HTTP] = {"http", HX_TYPE_TEXT, "ADDR", NULL, "HOST:PORT for /metrics and /health (default: off)"},
     [HX_OPT_ALLOW_UNAUTHENTICATED] = {"allow-unauthenticated", HX_TYPE_SWITCH, NULL, NULL,
                                       "listen beyond loopback, open to all who can reach the port"},
     [HX_OPT_STALL_TIMEOUT] = {"stall-timeout", HX_TYPE_COUNT, "SECONDS", "30",

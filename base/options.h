@@ -47,6 +47,7 @@ typedef enum hx_option {
     HX_OPT_DOCUMENT,
 
     HX_OPT_LISTEN,
+    HX_OPT_HTTP,
     HX_OPT_ALLOW_UNAUTHENTICATED,
     HX_OPT_STALL_TIMEOUT,
 

@@ -26,9 +26,29 @@ static hx_status resolve_listen(const hx_options *options, hx_address *numeric_o
     return HX_OK;
 }
 
+/* It takes no credentials, whatever gRPC does. */
+static hx_status resolve_http(const hx_options *options, hx_address *numeric_out)
+{
+    hx_address address;
+    hx_status status = hx_address_parse(hx_option_text(options, HX_OPT_HTTP), &address);
+    if (status == HX_OK)
+        status = address.is_unix ? HX_FAIL(HX_INVALID, "give HOST:PORT, not a Unix socket")
+                                 : hx_address_resolve(&address, numeric_out);
+    if (status != HX_OK)
+        return HX_FAIL(status, "--http: %s", hx_last_error());
+    if (!hx_address_is_local(numeric_out) && !hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED))
+        return HX_FAIL(HX_INVALID,
+                       "--http %s would show the server's metrics and paths to anyone who reaches it; listen on "
+                       "127.0.0.1, or add --allow-unauthenticated",
+                       hx_address_format(&address).text);
+    return HX_OK;
+}
+
 static hx_status check(const hx_options *options)
 {
     hx_address address;
+    if (hx_option_given(options, HX_OPT_HTTP))
+        HX_TRY(resolve_http(options, &address));
     return resolve_listen(options, &address);
 }
 
@@ -50,17 +70,23 @@ static hx_status announce(const hx_options *options, const hx_store *store, cons
     hx_log(HX_LOG_INFO, "%s", hx_store_describe(store));
     if (model_namespace)
         hx_log(HX_LOG_INFO, "the model's namespace is %s", model_namespace);
+    const hx_address *http = hx_server_http_address(server);
+    hx_address_text http_text = http ? hx_address_format(http) : (hx_address_text){""};
+    if (http)
+        hx_log(HX_LOG_INFO, "metrics are at http://%s/metrics", http_text.text);
     hx_log(HX_LOG_INFO, "listening on %s", address.text);
     if (!hx_option_number(options, HX_OPT_JSON))
         return HX_OK;
-    return hx_output_json(json_pack("{ss sI sI sI ss*}", "listen", address.text, "device_bytes",
+    return hx_output_json(json_pack("{ss sI sI sI ss* ss*}", "listen", address.text, "device_bytes",
                                     (json_int_t)budgets->device_bytes, "dram_bytes", (json_int_t)budgets->dram_bytes,
-                                    "disk_bytes", (json_int_t)budgets->disk_bytes, "namespace", model_namespace));
+                                    "disk_bytes", (json_int_t)budgets->disk_bytes, "namespace", model_namespace, "http",
+                                    http ? http_text.text : NULL));
 }
 
 typedef struct plan {
     const hx_options *options;
     hx_server_options server;
+    hx_address http;
     hx_store_options store;
     hx_path data_dir;
     const char *model; /* or NULL */
@@ -89,6 +115,10 @@ static hx_status run(const hx_options *options)
                    .server.stall_ms = (int64_t)hx_option_number(options, HX_OPT_STALL_TIMEOUT) * 1000,
                    .model = hx_option_text(options, HX_OPT_MODEL)};
     HX_TRY(resolve_listen(options, &chosen.server.address));
+    if (hx_option_given(options, HX_OPT_HTTP)) {
+        HX_TRY(resolve_http(options, &chosen.http));
+        chosen.server.http = &chosen.http;
+    }
     /* Before a download or a recovery that would be wasted. */
     HX_TRY(hx_address_check_free(&chosen.server.address));
     hx_model model;
@@ -115,8 +145,8 @@ const hx_command hx_serve_command = {
     .name = "serve",
     .summary = "Serve the store over gRPC",
     .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
-    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_ALLOW_UNAUTHENTICATED, HX_OPT_STALL_TIMEOUT, HX_OPT_RECORD_TRACE,
-                              HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_HTTP, HX_OPT_ALLOW_UNAUTHENTICATED, HX_OPT_STALL_TIMEOUT,
+                              HX_OPT_RECORD_TRACE, HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
     .check = check,
     .run = run,
 };

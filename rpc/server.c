@@ -3,6 +3,8 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "rpc/http_status.h"
+#include "rpc/standard_calls.h"
 #include "rpc/store_service.h"
 
 #include <stdlib.h>
@@ -15,6 +17,8 @@ enum { MAX_CALL_MS = 60 * 60 * 1000, STOP_GRACE_MS = 1000, LEASE_POLL_US = 1000 
 
 struct hx_server {
     hx_store_service service;
+    hx_standard_calls standard;
+    hx_http *http; /* or NULL */
     hx_listener *listener;
     pthread_t acceptor;
 
@@ -92,7 +96,7 @@ static void *accept_calls(void *argument)
 {
     hx_server *server = argument;
     for (hx_call *call; (call = hx_listener_accept(server->listener));) {
-        if (queue_call(server, call))
+        if (hx_standard_calls_take(&server->standard, call) || queue_call(server, call))
             continue;
         server->calls_refused++;
         hx_call_refuse(call, HX_FAIL(HX_BUSY, "the server has %d calls waiting already; try again", MAX_WAITING_CALLS));
@@ -120,6 +124,13 @@ static void add_metrics(hx_server *server)
                              "Time for which a call has a thread.");
 }
 
+static hx_status start_http(hx_server *server, const hx_address *address)
+{
+    HX_TRY(hx_http_open(address, &server->http));
+    hx_http_add_status(server->http, &server->service);
+    return hx_http_start(server->http);
+}
+
 hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_server **server_out)
 {
     hx_server *server = malloc(sizeof *server);
@@ -130,6 +141,7 @@ hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_
                           .call_arrived = PTHREAD_COND_INITIALIZER,
                           .call_ended = PTHREAD_COND_INITIALIZER};
     add_metrics(server);
+    hx_standard_calls_init(&server->standard, store, &server->service.metrics);
     if (hx_registry_open(&server->service.metrics, &server->service.registry) != HX_OK)
         hx_log(HX_LOG_WARNING, "%s; clients on this host will use gRPC", hx_last_error());
     hx_listener_options listening = {.address = options->address,
@@ -140,6 +152,8 @@ hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_
     hx_status status = hx_listener_open(&listening, &server->listener);
     if (status != HX_OK)
         goto free_server;
+    if (options->http && (status = start_http(server, options->http)) != HX_OK)
+        goto close_listener;
     if (pthread_create(&server->acceptor, NULL, accept_calls, server) != 0) {
         status = HX_FAIL(HX_NO_MEMORY, "cannot start the server's thread");
         goto close_listener;
@@ -148,6 +162,7 @@ hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_
     return HX_OK;
 
 close_listener:
+    hx_http_close(server->http);
     hx_listener_stop(server->listener);
     hx_listener_cancel_calls(server->listener);
     hx_listener_close(server->listener);
@@ -162,12 +177,19 @@ const hx_address *hx_server_address(const hx_server *server)
     return hx_listener_address(server->listener);
 }
 
+const hx_address *hx_server_http_address(const hx_server *server)
+{
+    return server->http ? hx_http_address(server->http) : NULL;
+}
+
 void hx_server_stop(hx_server *server)
 {
+    hx_http_close(server->http);
     hx_listener_stop(server->listener);
     pthread_join(server->acceptor, NULL);
 
     int64_t deadline_ns = hx_deadline_in_ms(STOP_GRACE_MS);
+    hx_standard_calls_stop(&server->standard, deadline_ns);
     pthread_mutex_lock(&server->mutex);
     server->stopping = true;
     pthread_cond_broadcast(&server->call_arrived);
@@ -177,6 +199,7 @@ void hx_server_stop(hx_server *server)
     pthread_mutex_unlock(&server->mutex);
 
     hx_listener_cancel_calls(server->listener);
+    hx_standard_calls_stop(&server->standard, INT64_MAX);
     for (size_t i = 0; i < server->worker_count; i++)
         pthread_join(server->workers[i], NULL);
     hx_registry_close(server->service.registry);

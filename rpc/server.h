@@ -8,14 +8,17 @@
 typedef struct hx_server hx_server;
 
 typedef struct hx_server_options {
-    hx_address address; /* resolved; whether it is safe to listen there is for the caller to judge */
-    int64_t stall_ms;   /* a call that makes no progress for this long is ended */
+    hx_address address;     /* resolved; whether it is safe to listen there is for the caller to judge */
+    int64_t stall_ms;       /* a call that makes no progress for this long is ended */
+    const hx_address *http; /* likewise resolved, for /metrics and /health; or NULL */
 } hx_server_options;
 
 /* Serves `store`, which it borrows, on threads of its own. */
 hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_server **server_out);
 /* With the real port. Lives as long as the server. */
 const hx_address *hx_server_address(const hx_server *server);
+/* The same for HTTP; NULL if that is off. */
+const hx_address *hx_server_http_address(const hx_server *server);
 /* Gives running calls a moment, cancels the rest and frees the server. The store is then unused. */
 void hx_server_stop(hx_server *server);
 

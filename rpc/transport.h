@@ -85,6 +85,8 @@ const char *hx_call_method(const hx_call *call);
 int64_t hx_call_deadline(const hx_call *call);
 /* The deadline for one step of work that starts now. */
 int64_t hx_call_step_deadline(const hx_call *call);
+/* It will be open and idle for long, so the listener does not count it among the calls that are at work. */
+void hx_call_set_aside(hx_call *call);
 /* Sleeps, but fails as soon as the client has gone. */
 hx_status hx_call_pause(hx_call *call, int64_t ms);
 /* Sends `status`, with this thread's error text if it is a failure, and frees the call. */

@@ -231,6 +231,13 @@ static hx_status run_send(hx_call *call, grpc_op op)
     return run_batch(call, ops, count);
 }
 
+void hx_call_set_aside(hx_call *call)
+{
+    if (call->listener)
+        hx_listener_note_end(call->listener);
+    call->listener = NULL;
+}
+
 hx_status hx_call_pause(hx_call *call, int64_t ms)
 {
     if (!call->closed)
