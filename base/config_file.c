@@ -57,10 +57,8 @@ static hx_status visit_value(const char *key, const yaml_event_t *value, size_t 
     return visit(context, key, text_of(value), item);
 }
 
-static hx_status read_entry(reader *in, const yaml_event_t *key, hx_config_visitor *visit, void *context)
+static hx_status read_values(reader *in, const yaml_event_t *key, hx_config_visitor *visit, void *context)
 {
-    if (!is_text(key))
-        return HX_FAIL(HX_INVALID, "a key must be an option's name");
     size_t key_line = in->line, item = 0;
     hx_status status = HX_OK;
     for (bool more = true; more && status == HX_OK;) {
@@ -80,25 +78,106 @@ static hx_status read_entry(reader *in, const yaml_event_t *key, hx_config_visit
     return status;
 }
 
-static hx_status read_stream(reader *in, hx_config_visitor *visit, void *context)
+/* `seen` has a bit for each of the map's keys. */
+static hx_status check_key(const hx_config_map *map, const char *key, uint64_t *seen)
+{
+    uint64_t bit = 1;
+    for (const char *known = map->keys; *known; bit <<= 1) {
+        size_t length = strcspn(known, ",");
+        if (length == strlen(key) && !strncmp(known, key, length)) {
+            if (*seen & bit)
+                return HX_FAIL(HX_INVALID, "'%s' is set twice; keep one, or start a new entry with a dash", key);
+            *seen |= bit;
+            return HX_OK;
+        }
+        known += length + strspn(known + length, ", ");
+    }
+    return HX_FAIL(HX_INVALID, "unknown key; here the keys are: %s", map->keys);
+}
+
+static hx_status next_type(reader *in, yaml_event_type_t *type_out)
+{
+    yaml_event_t event;
+    HX_TRY(next_event(in, &event));
+    *type_out = event.type;
+    yaml_event_delete(&event);
+    return HX_OK;
+}
+
+static hx_status read_map(reader *in, const hx_config_map *map, void *context);
+
+/* The recursion is as deep as the kinds of map are nested, whatever the file holds. */
+static hx_status read_listed_maps(reader *in, const hx_config_map *map, void *context)
+{
+    yaml_event_type_t type;
+    HX_TRY(next_type(in, &type));
+    for (bool in_list = type == YAML_SEQUENCE_START_EVENT; in_list;) {
+        HX_TRY(next_type(in, &type));
+        if (type == YAML_SEQUENCE_END_EVENT)
+            return HX_OK;
+        if (type != YAML_MAPPING_START_EVENT)
+            break;
+        size_t first_line = in->line;
+        HX_TRY(read_map(in, map->listed, context));
+        in->line = first_line;
+        HX_TRY(map->listed->end(context));
+    }
+    return HX_FAIL(HX_INVALID, "'%s' must be a list of entries like '- KEY: VALUE', whose keys are: %s", map->list_key,
+                   map->listed->keys);
+}
+
+static hx_status read_entry(reader *in, const yaml_event_t *key, const hx_config_map *map, uint64_t *seen,
+                            void *context)
+{
+    if (!is_text(key))
+        return HX_FAIL(HX_INVALID, "a key must be an option's name");
+    if (map->keys)
+        HX_TRY(check_key(map, text_of(key), seen));
+    if (map->list_key && !strcmp(text_of(key), map->list_key))
+        return read_listed_maps(in, map, context);
+    return read_values(in, key, map->visit, context);
+}
+
+/* From just after its start. */
+static hx_status read_map(reader *in, const hx_config_map *map, void *context)
 {
     hx_status status = HX_OK;
-    for (bool in_map = false, ended = false; status == HX_OK && !ended;) {
+    uint64_t seen = 0;
+    for (bool ended = false; status == HX_OK && !ended;) {
+        yaml_event_t key;
+        HX_TRY(next_event(in, &key));
+        ended = key.type == YAML_MAPPING_END_EVENT;
+        if (!ended)
+            status = read_entry(in, &key, map, &seen, context);
+        yaml_event_delete(&key);
+    }
+    return status;
+}
+
+static hx_status read_stream(reader *in, const hx_config_map *map, void *context)
+{
+    hx_status status = HX_OK;
+    for (bool ended = false; status == HX_OK && !ended;) {
         yaml_event_t event;
         HX_TRY(next_event(in, &event));
         ended = event.type == YAML_STREAM_END_EVENT;
-        if (event.type == (in_map ? YAML_MAPPING_END_EVENT : YAML_MAPPING_START_EVENT))
-            in_map = !in_map;
-        else if (in_map)
-            status = read_entry(in, &event, visit, context);
+        if (event.type == YAML_MAPPING_START_EVENT)
+            status = read_map(in, map, context);
         else if (event.type == YAML_SEQUENCE_START_EVENT || (event.type == YAML_SCALAR_EVENT && !is_null(&event)))
-            status = HX_FAIL(HX_INVALID, "expected lines like 'dram: 8GiB', with a space after the colon");
+            status = map->list_key
+                         ? HX_FAIL(HX_INVALID, "expected the line '%s:'", map->list_key)
+                         : HX_FAIL(HX_INVALID, "expected lines like 'dram: 8GiB', with a space after the colon");
         yaml_event_delete(&event);
     }
     return status;
 }
 
 hx_status hx_config_file_read(const char *path, hx_config_visitor *visit, void *context)
+{
+    return hx_config_file_read_map(path, &(hx_config_map){.visit = visit}, context);
+}
+
+hx_status hx_config_file_read_map(const char *path, const hx_config_map *map, void *context)
 {
     char *bytes;
     size_t size;
@@ -109,7 +188,7 @@ hx_status hx_config_file_read(const char *path, hx_config_visitor *visit, void *
         return HX_OUT_OF_MEMORY();
     }
     yaml_parser_set_input_string(&in.parser, (const unsigned char *)bytes, size);
-    hx_status status = read_stream(&in, visit, context);
+    hx_status status = read_stream(&in, map, context);
     yaml_parser_delete(&in.parser);
     free(bytes);
     return status == HX_OK ? HX_OK : HX_FAIL(status, "%s line %zu: %s", path, in.line, hx_last_error());

@@ -1,4 +1,4 @@
-/* Reads a YAML file that is one flat map of keys to values, or to lists of them. Any thread. */
+/* Reads a YAML file that is a map of keys to values, to lists of them, or to lists of maps. Any thread. */
 #ifndef HX_BASE_CONFIG_FILE_H
 #define HX_BASE_CONFIG_FILE_H
 
@@ -11,5 +11,18 @@ typedef hx_status hx_config_visitor(void *context, const char *key, const char *
 
 /* Visits the entries in order. A failure, the visitor's too, is named with the file and line. An empty file is fine. */
 hx_status hx_config_file_read(const char *path, hx_config_visitor *visit, void *context);
+
+/* One kind of map. */
+typedef struct hx_config_map {
+    /* Like "a, b, c", or NULL for any. Each may appear once, and another is refused without being quoted. */
+    const char *keys;
+    hx_config_visitor *visit;
+    hx_status (*end)(void *context); /* of a listed map; a failure is named with its first line */
+    const char *list_key;            /* if set, the key whose value is a list of `listed` maps */
+    const struct hx_config_map *listed;
+} hx_config_map;
+
+/* The same, for a file that is not flat. */
+hx_status hx_config_file_read_map(const char *path, const hx_config_map *map, void *context);
 
 #endif

@@ -48,6 +48,10 @@ typedef enum hx_option {
 
     HX_OPT_LISTEN,
     HX_OPT_HTTP,
+    HX_OPT_TENANTS,
+    HX_OPT_TLS_CERT,
+    HX_OPT_TLS_KEY,
+    HX_OPT_TLS_CLIENT_CA,
     HX_OPT_ALLOW_UNAUTHENTICATED,
     HX_OPT_STALL_TIMEOUT,
 
@@ -58,6 +62,12 @@ typedef enum hx_option {
     HX_OPT_CLIENTS,
 
     HX_OPT_SERVER,
+    HX_OPT_TOKEN,
+    HX_OPT_TOKEN_FILE,
+    HX_OPT_TLS,
+    HX_OPT_TLS_CA,
+    HX_OPT_TLS_CLIENT_CERT,
+    HX_OPT_TLS_CLIENT_KEY,
     HX_OPT_TIMEOUT,
     HX_OPT_NAMESPACE,
     HX_OPT_LAYERS,
@@ -87,7 +97,9 @@ typedef enum hx_option {
 #define HX_ENGINE_OPTIONS                                                                                              \
     HX_OPT_MODEL, HX_OPT_DEVICE, HX_OPT_THREADS, HX_OPT_KVP, HX_OPT_TPA, HX_OPT_EP, HX_OPT_KV_DTYPE,                   \
         HX_OPT_PREFILL_CHUNK, HX_OPT_CPU_KERNELS, HX_OPT_ATTEND_IN_DRAM
-#define HX_CLIENT_OPTIONS HX_OPT_SERVER, HX_OPT_TIMEOUT
+#define HX_CLIENT_OPTIONS                                                                                              \
+    HX_OPT_SERVER, HX_OPT_TOKEN, HX_OPT_TOKEN_FILE, HX_OPT_TLS, HX_OPT_TLS_CA, HX_OPT_TLS_CLIENT_CERT,                 \
+        HX_OPT_TLS_CLIENT_KEY, HX_OPT_TIMEOUT
 
 /* Each comment says what hx_option_number gives. */
 typedef enum hx_option_type {

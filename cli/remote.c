@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/access.h"
 #include "cli/token_file.h"
 #include "rpc/address.h"
 
@@ -98,10 +99,7 @@ hx_status hx_remote_run(const hx_options *options, hx_status (*work)(const hx_re
     if (hx_option_given(options, HX_OPT_TOKENS))
         HX_TRY(hx_token_file_read(hx_option_text(options, HX_OPT_TOKENS), &tokens, &remote.chain.token_count));
     remote.chain.tokens = tokens;
-    hx_client_options connection = {.struct_size = sizeof connection,
-                                    .timeout_ms = (uint32_t)hx_option_number(options, HX_OPT_TIMEOUT) * 1000,
-                                    .grpc_only = hx_option_number(options, HX_OPT_GRPC_ONLY)};
-    hx_status status = hx_client_connect(hx_option_text(options, HX_OPT_SERVER), &connection, &remote.client);
+    hx_status status = hx_access_connect(options, hx_option_number(options, HX_OPT_GRPC_ONLY), &remote.client);
     if (status == HX_OK)
         status = work(&remote);
     hx_client_close(remote.client);

@@ -1,6 +1,7 @@
 /* helixkv serve: opens the store and serves it over gRPC until SIGTERM or SIGINT. */
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/access.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/runtime.h"
@@ -9,6 +10,7 @@
 
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 static hx_status resolve_listen(const hx_options *options, hx_address *numeric_out)
 {
@@ -18,12 +20,7 @@ static hx_status resolve_listen(const hx_options *options, hx_address *numeric_o
         status = hx_address_resolve(&address, numeric_out);
     if (status != HX_OK)
         return HX_FAIL(status, "--listen: %s", hx_last_error());
-    if (!hx_address_is_local(numeric_out) && !hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED))
-        return HX_FAIL(HX_INVALID,
-                       "--listen %s would let anyone who reaches it read and change every context; listen on "
-                       "127.0.0.1, or add --allow-unauthenticated",
-                       hx_address_format(&address).text);
-    return HX_OK;
+    return hx_access_check(options, numeric_out);
 }
 
 /* It takes no credentials, whatever gRPC does. */
@@ -109,7 +106,7 @@ static hx_status serve_store(const plan *chosen, const hx_runtime *runtime)
     return status;
 }
 
-static hx_status run(const hx_options *options)
+static hx_status load_and_serve(const hx_options *options, hx_access_rules *rules)
 {
     plan chosen = {.options = options,
                    .server.stall_ms = (int64_t)hx_option_number(options, HX_OPT_STALL_TIMEOUT) * 1000,
@@ -121,11 +118,16 @@ static hx_status run(const hx_options *options)
     }
     /* Before a download or a recovery that would be wasted. */
     HX_TRY(hx_address_check_free(&chosen.server.address));
+    HX_TRY(hx_access_load(options, &chosen.server.address, rules));
+    chosen.server.tenants = rules->tenants;
+    chosen.server.credentials = &rules->credentials;
     hx_model model;
     if (chosen.model)
         HX_TRY(hx_model_find(options, chosen.model, &model));
     HX_TRY(hx_store_options_from(options, &chosen.data_dir, &chosen.store));
     raise_descriptor_limit();
+    /* For the files of RocksDB and the socket of gRPC, which take no mode. The model cache above is shared. */
+    umask(S_IRWXG | S_IRWXO);
 
     /* Threads inherit the mask, so from here on only sigwait sees these signals. */
     sigemptyset(&chosen.stop_signals);
@@ -141,12 +143,20 @@ static hx_status run(const hx_options *options)
     return status;
 }
 
+static hx_status run(const hx_options *options)
+{
+    hx_access_rules rules = {0};
+    hx_status status = load_and_serve(options, &rules);
+    hx_access_free(&rules);
+    return status;
+}
+
 const hx_command hx_serve_command = {
     .name = "serve",
     .summary = "Serve the store over gRPC",
     .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
-    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_HTTP, HX_OPT_ALLOW_UNAUTHENTICATED, HX_OPT_STALL_TIMEOUT,
-                              HX_OPT_RECORD_TRACE, HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_HTTP, HX_ACCESS_OPTIONS, HX_OPT_STALL_TIMEOUT, HX_OPT_RECORD_TRACE,
+                              HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
     .check = check,
     .run = run,
 };

@@ -24,11 +24,15 @@ hx_status hx_client_connect(const char *address, const hx_client_options *option
     *client = (hx_client){.address = server, .options = chosen, .mutex = PTHREAD_MUTEX_INITIALIZER};
     hx_list_init(&client->idle_rings);
     hx_op_queue_init(&client->ops);
-    hx_status status = hx_channel_open(&server, chosen.timeout_ms, &client->channels[0]);
+    hx_credential_sources sources = {chosen.token, chosen.tls_cert_file, chosen.tls_key_file, chosen.tls_ca_file,
+                                     chosen.tls};
+    hx_status status = hx_credentials_load(&sources, &client->credentials);
+    if (status == HX_OK)
+        status = hx_channel_open(&server, &client->credentials, chosen.timeout_ms, &client->channels[0]);
     if (status == HX_OK)
         *client_out = client;
     else
-        free(client);
+        hx_client_close(client);
     return status;
 }
 
@@ -41,6 +45,7 @@ void hx_client_close(hx_client *client)
     for (size_t i = 0; i < HX_MAX_CONNECTIONS; i++)
         if (client->channels[i])
             hx_channel_close(client->channels[i]);
+    hx_credentials_free(&client->credentials);
     free(client);
 }
 
@@ -61,7 +66,8 @@ static hx_status find_channel(const hx_errand *errand, hx_channel **channel_out)
     hx_client *client = errand->client;
     hx_channel **channel = &client->channels[errand->connection];
     pthread_mutex_lock(&client->mutex);
-    hx_status status = *channel ? HX_OK : hx_channel_open(&client->address, client->options.timeout_ms, channel);
+    hx_status status =
+        *channel ? HX_OK : hx_channel_open(&client->address, &client->credentials, client->options.timeout_ms, channel);
     *channel_out = *channel;
     pthread_mutex_unlock(&client->mutex);
     return status;

@@ -11,7 +11,8 @@ enum { HX_MAX_CONNECTIONS = 16 };
 
 struct hx_client {
     hx_address address;
-    hx_client_options options;
+    hx_client_options options; /* its texts were the caller's; use `credentials` */
+    hx_credentials credentials;
     _Atomic int64_t next_sharing_ns; /* after the server could not take a buffer, when to offer one again */
     hx_op_queue ops;
 

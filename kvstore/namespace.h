@@ -4,9 +4,6 @@
 
 #include "kvstore/state.h"
 
-/* `kind` says whose name it is, for the error. Needs no lock. */
-hx_status hx_name_check(const char *kind, const char *name);
-
 hx_status hx_namespace_find(const hx_store *store, const char *tenant, const char *name, hx_namespace **space_out);
 /* NULL if no name has this spec. */
 hx_namespace *hx_namespace_with_digest(const hx_store *store, const hx_key *digest);

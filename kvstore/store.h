@@ -35,6 +35,15 @@ typedef struct hx_layout {
 
 enum { HX_MAX_DRIVES = 32 };
 
+enum { HX_MAX_TENANTS = 128 };
+
+/* What one tenant may use. Zero is no limit of its own. */
+typedef struct hx_quota {
+    char tenant[HX_MAX_TENANT_BYTES + 1];
+    uint64_t bytes[HX_LEVELS];
+    uint64_t pinned_bytes;
+} hx_quota;
+
 /* Zero is off for a budget, and the default for all else. */
 typedef struct hx_store_options {
     hx_gpu *gpu; /* borrowed; needed for a device tier, with kvp * tpa devices */
@@ -84,6 +93,9 @@ hx_health hx_store_health(hx_store *store, hx_level level);
  * Each tenant has names of its own; a new namespace's tenant is in its spec. */
 
 enum { HX_MAX_NAME_BYTES = 128, HX_MAX_NAMESPACES = 1024 };
+
+/* `kind` says whose name it is, for the error, which does not quote the name. */
+hx_status hx_name_check(const char *kind, const char *name);
 
 typedef struct hx_namespace_info {
     char name[HX_MAX_NAME_BYTES + 1];

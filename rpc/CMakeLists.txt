@@ -1,9 +1,11 @@
 # Through pkg-config, since Debian's CMake package for gRPC names plugins that are not installed.
 pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc)
+pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 
 # What both ends need. It knows nothing of the store, so the client library does not link one.
 add_library(hx_rpc STATIC
   address.c
+  credentials.c
   local_socket.c
   message.c
   transport/call.c
@@ -15,9 +17,10 @@ add_library(hx_rpc STATIC
   transport/stuck_socket.c
   wire.c
 )
-target_link_libraries(hx_rpc PUBLIC hx_base hx_proto PRIVATE PkgConfig::GRPC)
+target_link_libraries(hx_rpc PUBLIC hx_base hx_proto PRIVATE PkgConfig::GRPC PkgConfig::CRYPTO)
 
 add_library(hx_rpc_server STATIC get_stream.c part.c put_stream.c registry.c server.c store_service.c walk.c)
+target_sources(hx_rpc_server PRIVATE tenants.c tenants_file.c)
 target_sources(hx_rpc_server PRIVATE health.c http.c http_status.c reflection.c standard_calls.c)
 pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libevent_extra libevent_core jansson)
 target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_kvstore PRIVATE PkgConfig::HTTP)

@@ -23,10 +23,16 @@
 enum { MAX_REGISTRATIONS = 512, HANDSHAKE_MS = 10 * 1000 };
 enum { STACK_BYTES = 256 << 10, ACCEPT_PAUSE_US = 10 * 1000 };
 
+/* A buffer belongs to the tenant whose ticket came with it. Tenants share the limits equally. */
+typedef struct share {
+    uint8_t ticket[HX_SECRET_BYTES];
+    uint64_t count, mapped_bytes;
+} share;
+
 struct hx_registry {
     char name[sizeof HX_LOCAL_SOCKET_PREFIX + (size_t)2 * HX_SECRET_BYTES];
-    uint8_t ticket[HX_SECRET_BYTES];
-    uint64_t max_bytes;
+    uint32_t tenant_count;
+    uint64_t max_count, max_bytes; /* of a share */
     int socket;
     pthread_t acceptor;
     atomic_bool stopping;
@@ -35,12 +41,14 @@ struct hx_registry {
     pthread_cond_t changed;
     hx_link registrations;
     hx_counter count, mapped_bytes;
+    share shares[]; /* a tenant each */
 };
 
 /* Each has a thread, so that mapping a large buffer delays nobody else's cancel. */
 typedef struct hx_registration {
     hx_link link;
     hx_registry *registry;
+    share *share; /* once it counts there */
     int socket;
     uint8_t *bytes;
     uint64_t size;
@@ -66,11 +74,12 @@ static bool same_secret(const uint8_t *a, const uint8_t *b)
 
 /* ---- Regions */
 
-static hx_status lend(hx_registry *registry, const Helixkv__V1__Region *named, hx_region *region)
+static hx_status lend(hx_registry *registry, uint32_t tenant, const Helixkv__V1__Region *named, hx_region *region)
 {
     HX_LIST_EACH (link, &registry->registrations) {
         registration *owner = HX_CONTAINER(link, registration, link);
-        if (!owner->usable || !same_secret(owner->handle, named->handle.data))
+        if (!owner->usable || owner->share != &registry->shares[tenant] ||
+            !same_secret(owner->handle, named->handle.data))
             continue;
         if (named->offset > owner->size || named->size > owner->size - named->offset)
             return HX_FAIL(HX_INVALID,
@@ -86,7 +95,8 @@ static hx_status lend(hx_registry *registry, const Helixkv__V1__Region *named, h
     return HX_FAIL(HX_UNAVAILABLE, "no buffer has this handle; register it again");
 }
 
-hx_status hx_registry_borrow(hx_registry *registry, const Helixkv__V1__Region *named, hx_region **region_out)
+hx_status hx_registry_borrow(hx_registry *registry, uint32_t tenant, const Helixkv__V1__Region *named,
+                             hx_region **region_out)
 {
     if (named->handle.len != HX_SECRET_BYTES)
         return HX_FAIL(HX_INVALID, "a region's handle has %d bytes, not %zu", HX_SECRET_BYTES, named->handle.len);
@@ -98,7 +108,7 @@ hx_status hx_registry_borrow(hx_registry *registry, const Helixkv__V1__Region *n
     if (!region)
         return HX_OUT_OF_MEMORY();
     pthread_mutex_lock(&registry->mutex);
-    hx_status status = lend(registry, named, region);
+    hx_status status = lend(registry, tenant, named, region);
     pthread_mutex_unlock(&registry->mutex);
     if (status == HX_OK)
         *region_out = region;
@@ -146,21 +156,27 @@ void hx_region_return(hx_region *region)
 
 /* ---- A registration's thread */
 
-static hx_status reserve_bytes(registration *own, uint64_t size)
+static hx_status reserve(registration *own, share *tenant, uint64_t size)
 {
     hx_registry *registry = own->registry;
     pthread_mutex_lock(&registry->mutex);
-    own->size = size <= registry->max_bytes - registry->mapped_bytes ? size : 0;
-    registry->mapped_bytes += own->size;
+    if (tenant->count < registry->max_count && size <= registry->max_bytes - tenant->mapped_bytes) {
+        own->share = tenant;
+        own->size = size;
+        tenant->count++;
+        tenant->mapped_bytes += size;
+        registry->mapped_bytes += size;
+    }
     pthread_mutex_unlock(&registry->mutex);
-    if (!own->size)
-        return HX_FAIL(HX_BUSY, "the registered buffers would be more than this host's %s; free some",
-                       hx_size_format(registry->max_bytes).text);
+    if (!own->share)
+        return HX_FAIL(
+            HX_BUSY, "the registered buffers would be more than this host's %s or %" PRIu64 " for a tenant; free some",
+            hx_size_format(registry->max_bytes).text, registry->max_count);
     return HX_OK;
 }
 
 /* Touching a page that a file no longer has raises SIGBUS. So does a hole in a hugetlb file when no page is free. */
-static hx_status map_memfd(registration *own, int fd)
+static hx_status map_memfd(registration *own, share *tenant, int fd)
 {
     struct statfs filesystem;
     struct stat file;
@@ -169,7 +185,7 @@ static hx_status map_memfd(registration *own, int fd)
         return HX_FAIL(HX_INVALID, "a buffer must be a memfd, without MFD_HUGETLB and sealed with F_SEAL_SHRINK");
     if (fstat(fd, &file) != 0 || file.st_size == 0)
         return HX_FAIL(HX_INVALID, "the buffer is empty; give it its size before registering it");
-    HX_TRY(reserve_bytes(own, (uint64_t)file.st_size));
+    HX_TRY(reserve(own, tenant, (uint64_t)file.st_size));
     void *bytes = mmap(NULL, own->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (bytes == MAP_FAILED)
         return hx_file_fail("map", "the buffer for writing");
@@ -181,19 +197,28 @@ static hx_status map_memfd(registration *own, int fd)
     return HX_OK;
 }
 
+static share *share_with_ticket(hx_registry *registry, const uint8_t *ticket)
+{
+    for (uint32_t i = 0; i < registry->tenant_count; i++)
+        if (same_secret(ticket, registry->shares[i].ticket))
+            return &registry->shares[i];
+    return NULL;
+}
+
 static hx_status take_buffer(registration *own)
 {
     hx_local_packet packet;
     int fd = -1;
     bool whole = hx_local_wait(own->socket, hx_deadline_in_ms(HANDSHAKE_MS)) &&
                  hx_local_receive(own->socket, &packet, sizeof packet, &fd) == sizeof packet;
+    share *tenant = whole ? share_with_ticket(own->registry, packet.secret) : NULL;
     hx_status status;
     if (!whole || packet.kind != HX_LOCAL_MEMFD || fd < 0)
         status = HX_FAIL(HX_INVALID, "a registration is the byte 1 and the ticket, with one descriptor");
-    else if (!same_secret(packet.secret, own->registry->ticket))
+    else if (!tenant)
         status = HX_FAIL(HX_INVALID, "the ticket is not this server's; call GetLocalSocket again");
     else
-        status = map_memfd(own, fd);
+        status = map_memfd(own, tenant, fd);
     if (fd >= 0)
         close(fd);
     return status == HX_OK ? make_secret(own->handle) : status;
@@ -240,6 +265,10 @@ static void unregister(registration *own)
         munmap(own->bytes, own->size);
     pthread_mutex_lock(&registry->mutex);
     hx_list_remove(&own->link);
+    if (own->share) {
+        own->share->count--;
+        own->share->mapped_bytes -= own->size;
+    }
     registry->mapped_bytes -= own->size;
     registry->count--;
     close(own->socket);
@@ -312,7 +341,8 @@ static hx_status start(hx_registry *registry)
 {
     uint8_t id[HX_SECRET_BYTES];
     HX_TRY(make_secret(id));
-    HX_TRY(make_secret(registry->ticket));
+    for (uint32_t i = 0; i < registry->tenant_count; i++)
+        HX_TRY(make_secret(registry->shares[i].ticket));
     hx_hex_format(id, sizeof id, registry->name + strlen(registry->name));
     HX_TRY(hx_local_listen(registry->name, &registry->socket));
     if (pthread_create(&registry->acceptor, NULL, accept_clients, registry) == 0)
@@ -321,13 +351,15 @@ static hx_status start(hx_registry *registry)
     return HX_FAIL(HX_NO_MEMORY, "cannot start the thread that registers buffers");
 }
 
-hx_status hx_registry_open(hx_metrics *metrics, hx_registry **registry_out)
+hx_status hx_registry_open(uint32_t tenant_count, hx_metrics *metrics, hx_registry **registry_out)
 {
-    hx_registry *registry = malloc(sizeof *registry);
+    hx_registry *registry = calloc(1, sizeof *registry + tenant_count * sizeof(share));
     if (!registry)
         return HX_OUT_OF_MEMORY();
     *registry = (hx_registry){.name = HX_LOCAL_SOCKET_PREFIX,
-                              .max_bytes = hx_host_memory_bytes(),
+                              .tenant_count = tenant_count,
+                              .max_count = MAX_REGISTRATIONS / tenant_count,
+                              .max_bytes = hx_host_memory_bytes() / tenant_count,
                               .mutex = PTHREAD_MUTEX_INITIALIZER,
                               .changed = PTHREAD_COND_INITIALIZER};
     hx_list_init(&registry->registrations);
@@ -360,10 +392,10 @@ void hx_registry_close(hx_registry *registry)
     free(registry);
 }
 
-Helixkv__V1__GetLocalSocketResponse hx_registry_describe(hx_registry *registry)
+Helixkv__V1__GetLocalSocketResponse hx_registry_describe(hx_registry *registry, uint32_t tenant)
 {
     Helixkv__V1__GetLocalSocketResponse response = HELIXKV__V1__GET_LOCAL_SOCKET_RESPONSE__INIT;
     response.name = registry->name;
-    response.ticket = (ProtobufCBinaryData){sizeof registry->ticket, registry->ticket};
+    response.ticket = (ProtobufCBinaryData){HX_SECRET_BYTES, registry->shares[tenant].ticket};
     return response;
 }

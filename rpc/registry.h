@@ -23,15 +23,17 @@ typedef struct hx_region {
     unsigned confirmations; /* owed to the client when the region is returned */
 } hx_region;
 
-/* Listens on a thread of its own, and adds its gauges to `metrics`. */
-hx_status hx_registry_open(hx_metrics *metrics, hx_registry **registry_out);
+/* Listens on a thread of its own, and adds its gauges to `metrics`. Tenants are numbered from 0, and each
+ * can name only its own buffers. */
+hx_status hx_registry_open(uint32_t tenant_count, hx_metrics *metrics, hx_registry **registry_out);
 /* After every region has been returned. Takes NULL. */
 void hx_registry_close(hx_registry *registry);
 /* The result borrows from the registry. */
-Helixkv__V1__GetLocalSocketResponse hx_registry_describe(hx_registry *registry);
+Helixkv__V1__GetLocalSocketResponse hx_registry_describe(hx_registry *registry, uint32_t tenant);
 
 /* The bytes stay mapped until the region is returned. A NULL registry knows no handle. */
-hx_status hx_registry_borrow(hx_registry *registry, const Helixkv__V1__Region *named, hx_region **region_out);
+hx_status hx_registry_borrow(hx_registry *registry, uint32_t tenant, const Helixkv__V1__Region *named,
+                             hx_region **region_out);
 /* Fails once the client wants the region back, or has gone. Ask between copies. */
 hx_status hx_region_check(const hx_region *region);
 /* Takes NULL. */

@@ -11,11 +11,29 @@
 #include <unistd.h>
 
 /* docs/rpc.md states these limits. */
-enum { MAX_RUNNING_CALLS = 64, MAX_WAITING_CALLS = 1024, MAX_CALLS_PER_CONNECTION = 128 };
+enum { MAX_CALLS_PER_CONNECTION = 128 };
 enum { MAX_CALL_MS = 60 * 60 * 1000, STOP_GRACE_MS = 1000, LEASE_POLL_US = 1000 };
 #define BUFFER_BYTES HX_GIB
 
+typedef struct admitted_call {
+    hx_call *call;
+    const hx_grant *grant;
+} admitted_call;
+
+/* One tenant's calls. Lanes share no thread and no place to wait, so a flood fills only its own. */
+typedef struct lane {
+    hx_server *server;
+    hx_call_quota quota;
+    pthread_cond_t call_arrived;
+    admitted_call waiting[HX_MAX_WAITING_CALLS]; /* a ring */
+    size_t first_waiting;
+    hx_call_counters *calls;
+    pthread_t workers[HX_MAX_RUNNING_CALLS]; /* started as the load asks for them */
+    size_t worker_count;
+} lane;
+
 struct hx_server {
+    const hx_tenants *tenants;
     hx_store_service service;
     hx_standard_calls standard;
     hx_http *http; /* or NULL */
@@ -23,42 +41,45 @@ struct hx_server {
     pthread_t acceptor;
 
     pthread_mutex_t mutex; /* guards all below */
-    pthread_cond_t call_arrived, call_ended;
-    hx_call *waiting[MAX_WAITING_CALLS]; /* a ring */
-    size_t first_waiting;
-    hx_counter calls_waiting, calls_running, calls_started, calls_failed, calls_refused;
+    pthread_cond_t call_ended;
+    hx_counter calls_waiting, calls_running, calls_started, calls_failed, calls_refused, calls_denied;
     hx_histogram call_seconds;
-    pthread_t workers[MAX_RUNNING_CALLS]; /* started as the load asks for them */
-    size_t worker_count;
     bool stopping;
+    size_t lane_count;
+    lane lanes[]; /* a tenant each */
 };
 
 /* ---- Workers */
 
-/* NULL when the server stops. */
-static hx_call *take_call(hx_server *server)
+/* False when the server stops. */
+static bool take_call(lane *own, admitted_call *call_out)
 {
+    hx_server *server = own->server;
     pthread_mutex_lock(&server->mutex);
-    while (!server->calls_waiting && !server->stopping)
-        pthread_cond_wait(&server->call_arrived, &server->mutex);
-    hx_call *call = NULL;
-    if (server->calls_waiting) {
-        call = server->waiting[server->first_waiting];
-        server->first_waiting = (server->first_waiting + 1) % MAX_WAITING_CALLS;
+    while (!own->calls->waiting && !server->stopping)
+        pthread_cond_wait(&own->call_arrived, &server->mutex);
+    bool found = own->calls->waiting > 0;
+    if (found) {
+        *call_out = own->waiting[own->first_waiting];
+        own->first_waiting = (own->first_waiting + 1) % HX_MAX_WAITING_CALLS;
+        own->calls->waiting--;
+        own->calls->running++;
         server->calls_waiting--;
         server->calls_running++;
         server->calls_started++;
     }
     pthread_mutex_unlock(&server->mutex);
-    return call;
+    return found;
 }
 
 static void *run_calls(void *argument)
 {
-    hx_server *server = argument;
-    for (hx_call *call; (call = take_call(server));) {
+    lane *own = argument;
+    hx_server *server = own->server;
+    for (admitted_call next; take_call(own, &next);) {
+        hx_call *call = next.call;
         int64_t start_ns = hx_now_ns();
-        hx_status status = hx_store_service_run(&server->service, call);
+        hx_status status = hx_store_service_run(&server->service, call, next.grant);
         hx_histogram_observe(&server->call_seconds, hx_now_ns() - start_ns);
         if (status != HX_OK) {
             server->calls_failed++;
@@ -67,6 +88,7 @@ static void *run_calls(void *argument)
         }
         hx_call_finish(call, status);
         pthread_mutex_lock(&server->mutex);
+        own->calls->running--;
         server->calls_running--;
         pthread_cond_signal(&server->call_ended);
         pthread_mutex_unlock(&server->mutex);
@@ -76,30 +98,53 @@ static void *run_calls(void *argument)
 
 /* ---- The acceptor */
 
-static bool queue_call(hx_server *server, hx_call *call)
+static hx_status queue_call(lane *own, admitted_call call)
 {
+    hx_server *server = own->server;
     pthread_mutex_lock(&server->mutex);
-    bool all_taken = server->calls_running + server->calls_waiting >= server->worker_count;
-    if (all_taken && server->worker_count < MAX_RUNNING_CALLS &&
-        pthread_create(&server->workers[server->worker_count], NULL, run_calls, server) == 0)
-        server->worker_count++;
-    bool queued = server->worker_count && server->calls_waiting < MAX_WAITING_CALLS;
+    uint64_t calls = own->calls->running + own->calls->waiting;
+    if (calls >= own->worker_count && own->worker_count < own->quota.running &&
+        pthread_create(&own->workers[own->worker_count], NULL, run_calls, own) == 0)
+        own->worker_count++;
+    /* A call that a thread is about to take does not count as waiting. */
+    bool queued = own->worker_count && calls < own->worker_count + own->quota.waiting &&
+                  own->calls->waiting < HX_MAX_WAITING_CALLS;
     if (queued) {
-        server->waiting[(server->first_waiting + server->calls_waiting++) % MAX_WAITING_CALLS] = call;
-        pthread_cond_signal(&server->call_arrived);
+        own->waiting[(own->first_waiting + own->calls->waiting++) % HX_MAX_WAITING_CALLS] = call;
+        server->calls_waiting++;
+        pthread_cond_signal(&own->call_arrived);
     }
     pthread_mutex_unlock(&server->mutex);
-    return queued;
+    if (queued)
+        return HX_OK;
+    own->calls->refused++;
+    server->calls_refused++;
+    return HX_FAIL(HX_BUSY, "%s has %u calls waiting already; try again",
+                   server->tenants ? "this tenant" : "the server", own->quota.waiting);
+}
+
+/* By its headers alone, so a caller without the right gets no thread, no place to wait and no message read. */
+static hx_status admit(hx_server *server, hx_call *call)
+{
+    hx_span header = hx_call_authorization(call);
+    const hx_grant *grant;
+    hx_status status = hx_tenants_authenticate(server->tenants, (const char *)header.bytes, header.size, &grant);
+    if (status == HX_OK)
+        status = hx_store_service_authorize(hx_call_method(call), grant);
+    if (status == HX_OK)
+        return queue_call(&server->lanes[grant->tenant_index], (admitted_call){call, grant});
+    server->calls_denied++;
+    hx_log(HX_LOG_DEBUG, "a call was denied: %s", hx_last_error());
+    return status;
 }
 
 static void *accept_calls(void *argument)
 {
     hx_server *server = argument;
     for (hx_call *call; (call = hx_listener_accept(server->listener));) {
-        if (hx_standard_calls_take(&server->standard, call) || queue_call(server, call))
-            continue;
-        server->calls_refused++;
-        hx_call_refuse(call, HX_FAIL(HX_BUSY, "the server has %d calls waiting already; try again", MAX_WAITING_CALLS));
+        hx_status status = hx_standard_calls_take(&server->standard, call) ? HX_OK : admit(server, call);
+        if (status != HX_OK)
+            hx_call_refuse(call, status);
     }
     return NULL;
 }
@@ -115,6 +160,8 @@ static void add_metrics(hx_server *server)
     hx_metrics_add(metrics, rpc, "calls_failed", HX_COUNTER, &server->calls_failed, "Calls that ended with an error.");
     hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &server->calls_refused,
                    "Calls that found no room to wait.");
+    hx_metrics_add(metrics, rpc, "calls_denied", HX_COUNTER, &server->calls_denied,
+                   "Calls with no known token, or no right to their method.");
     hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &server->calls_running, "Calls that have a thread.");
     hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &server->calls_waiting, "Calls queued for a thread.");
     hx_metrics_add(metrics, rpc, "leases", HX_GAUGE, &server->service.leases, "Leases that gets hold.");
@@ -131,20 +178,34 @@ static hx_status start_http(hx_server *server, const hx_address *address)
     return hx_http_start(server->http);
 }
 
+static void add_lane(hx_server *server, hx_call_quota quota)
+{
+    lane *own = &server->lanes[server->lane_count];
+    own->server = server;
+    own->quota = quota;
+    own->calls = &server->service.calls[server->lane_count++];
+    pthread_cond_init(&own->call_arrived, NULL);
+}
+
 hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_server **server_out)
 {
-    hx_server *server = malloc(sizeof *server);
+    const hx_tenants *tenants = options->tenants;
+    uint32_t tenant_count = tenants ? tenants->count : 1;
+    hx_server *server = calloc(1, sizeof *server + tenant_count * sizeof(lane));
     if (!server)
         return HX_OUT_OF_MEMORY();
     *server = (hx_server){.service = {.store = store, .join_ms = options->stall_ms},
                           .mutex = PTHREAD_MUTEX_INITIALIZER,
-                          .call_arrived = PTHREAD_COND_INITIALIZER,
+                          .tenants = tenants,
                           .call_ended = PTHREAD_COND_INITIALIZER};
+    for (uint32_t i = 0; i < tenant_count; i++)
+        add_lane(server, tenants ? tenants->calls[i] : (hx_call_quota){HX_MAX_RUNNING_CALLS, HX_MAX_WAITING_CALLS});
     add_metrics(server);
     hx_standard_calls_init(&server->standard, store, &server->service.metrics);
-    if (hx_registry_open(&server->service.metrics, &server->service.registry) != HX_OK)
+    if (hx_registry_open(tenant_count, &server->service.metrics, &server->service.registry) != HX_OK)
         hx_log(HX_LOG_WARNING, "%s; clients on this host will use gRPC", hx_last_error());
     hx_listener_options listening = {.address = options->address,
+                                     .credentials = options->credentials,
                                      .stall_ms = options->stall_ms,
                                      .max_call_ms = MAX_CALL_MS,
                                      .buffer_bytes = BUFFER_BYTES,
@@ -192,7 +253,8 @@ void hx_server_stop(hx_server *server)
     hx_standard_calls_stop(&server->standard, deadline_ns);
     pthread_mutex_lock(&server->mutex);
     server->stopping = true;
-    pthread_cond_broadcast(&server->call_arrived);
+    for (size_t i = 0; i < server->lane_count; i++)
+        pthread_cond_broadcast(&server->lanes[i].call_arrived);
     while (server->calls_running + server->calls_waiting > 0 &&
            hx_wait_until(&server->call_ended, &server->mutex, deadline_ns))
         continue;
@@ -200,8 +262,9 @@ void hx_server_stop(hx_server *server)
 
     hx_listener_cancel_calls(server->listener);
     hx_standard_calls_stop(&server->standard, INT64_MAX);
-    for (size_t i = 0; i < server->worker_count; i++)
-        pthread_join(server->workers[i], NULL);
+    for (const lane *own = server->lanes; own < server->lanes + server->lane_count; own++)
+        for (size_t i = 0; i < own->worker_count; i++)
+            pthread_join(own->workers[i], NULL);
     hx_registry_close(server->service.registry);
     hx_listener_close(server->listener);
     /* With every connection gone, gRPC's own threads are at most a step from returning the last bytes lent to them. */

@@ -4,13 +4,17 @@
 
 #include "kvstore/store.h"
 #include "rpc/address.h"
+#include "rpc/credentials.h"
+#include "rpc/tenants.h"
 
 typedef struct hx_server hx_server;
 
 typedef struct hx_server_options {
-    hx_address address;     /* resolved; whether it is safe to listen there is for the caller to judge */
-    int64_t stall_ms;       /* a call that makes no progress for this long is ended */
-    const hx_address *http; /* likewise resolved, for /metrics and /health; or NULL */
+    hx_address address;                /* resolved; whether it is safe to listen there is for the caller to judge */
+    int64_t stall_ms;                  /* a call that makes no progress for this long is ended */
+    const hx_address *http;            /* likewise resolved, for /metrics and /health; or NULL */
+    const hx_tenants *tenants;         /* borrowed; NULL serves everybody, as the default tenant */
+    const hx_credentials *credentials; /* may be NULL */
 } hx_server_options;
 
 /* Serves `store`, which it borrows, on threads of its own. */

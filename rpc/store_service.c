@@ -16,6 +16,8 @@ typedef struct exchange {
     hx_store_service *service;
     hx_store *store;
     hx_call *call;
+    const char *tenant;
+    const hx_grant *grant;
     const void *request;
     hx_cursor data;  /* of that request */
     hx_chain *chain; /* if the request has one */
@@ -45,7 +47,7 @@ static hx_status send_namespace(const exchange *in, const char *name, const Prot
 {
     hx_namespace_info info;
     namespace_message message;
-    HX_TRY(hx_store_get_namespace(in->store, HX_DEFAULT_TENANT, name, &info));
+    HX_TRY(hx_store_get_namespace(in->store, in->tenant, name, &info));
     *slot = describe(&info, &message);
     hx_status status = hx_message_send_last(in->call, response);
     *slot = NULL;
@@ -75,6 +77,7 @@ static hx_status create_namespace(const exchange *in)
     const Helixkv__V1__CreateNamespaceRequest *request = in->request;
     hx_namespace_spec spec;
     HX_TRY(read_spec(request->spec, &spec));
+    snprintf(spec.tenant, sizeof spec.tenant, "%s", in->tenant);
     HX_TRY(hx_store_create_namespace(in->store, request->name, &spec, hx_call_step_deadline(in->call)));
     Helixkv__V1__CreateNamespaceResponse response = HELIXKV__V1__CREATE_NAMESPACE_RESPONSE__INIT;
     return send_namespace(in, request->name, &response.base, &response.namespace_);
@@ -83,6 +86,7 @@ static hx_status create_namespace(const exchange *in)
 static hx_status get_namespace(const exchange *in)
 {
     const Helixkv__V1__GetNamespaceRequest *request = in->request;
+    HX_TRY(hx_grant_check_namespace(in->grant, request->name));
     Helixkv__V1__GetNamespaceResponse response = HELIXKV__V1__GET_NAMESPACE_RESPONSE__INIT;
     return send_namespace(in, request->name, &response.base, &response.namespace_);
 }
@@ -91,7 +95,11 @@ static hx_status list_namespaces(const exchange *in)
 {
     hx_namespace_info *infos;
     Helixkv__V1__ListNamespacesResponse response = HELIXKV__V1__LIST_NAMESPACES_RESPONSE__INIT;
-    HX_TRY(hx_store_list_namespaces(in->store, HX_DEFAULT_TENANT, &infos, &response.n_namespaces));
+    size_t count;
+    HX_TRY(hx_store_list_namespaces(in->store, in->tenant, &infos, &count));
+    for (size_t i = 0; i < count; i++)
+        if (hx_grant_covers(in->grant, infos[i].name))
+            infos[response.n_namespaces++] = infos[i];
     namespace_message *messages = calloc(response.n_namespaces + 1, sizeof *messages);
     Helixkv__V1__Namespace *list[HX_MAX_NAMESPACES];
     for (size_t i = 0; messages && i < response.n_namespaces; i++)
@@ -106,7 +114,7 @@ static hx_status list_namespaces(const exchange *in)
 static hx_status delete_namespace(const exchange *in)
 {
     const Helixkv__V1__DeleteNamespaceRequest *request = in->request;
-    HX_TRY(hx_store_delete_namespace(in->store, HX_DEFAULT_TENANT, request->name, hx_call_step_deadline(in->call)));
+    HX_TRY(hx_store_delete_namespace(in->store, in->tenant, request->name, hx_call_step_deadline(in->call)));
     Helixkv__V1__DeleteNamespaceResponse response = HELIXKV__V1__DELETE_NAMESPACE_RESPONSE__INIT;
     return hx_message_send_last(in->call, &response.base);
 }
@@ -153,7 +161,7 @@ static hx_status borrow_region(const exchange *in, const Helixkv__V1__Region *na
     if (local != (named != NULL))
         return HX_FAIL(HX_INVALID, "GetLocal and PutLocal need a region, and Get and Put take none");
     in->service->local_calls += local;
-    return local ? hx_registry_borrow(in->service->registry, named, region_out) : HX_OK;
+    return local ? hx_registry_borrow(in->service->registry, in->grant->tenant_index, named, region_out) : HX_OK;
 }
 
 static hx_status put(const exchange *in)
@@ -180,7 +188,7 @@ static hx_status get_local_socket(const exchange *in)
 {
     if (!in->service->registry)
         return HX_FAIL(HX_UNSUPPORTED, "this server cannot share buffers; use Get and Put");
-    Helixkv__V1__GetLocalSocketResponse response = hx_registry_describe(in->service->registry);
+    Helixkv__V1__GetLocalSocketResponse response = hx_registry_describe(in->service->registry, in->grant->tenant_index);
     return hx_message_send_last(in->call, &response.base);
 }
 
@@ -197,6 +205,7 @@ static hx_status delete_blocks(const exchange *in)
 
 static hx_status stats(const exchange *in)
 {
+    HX_TRY(hx_grant_check_rights(in->grant, HX_MAY_OPERATE));
     const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics};
     Helixkv__V1__StatsResponse__MetricsEntry entries[HX_COUNT(registries) * HX_METRICS_MAX], *list[HX_COUNT(entries)];
     Helixkv__V1__StatsResponse response = HELIXKV__V1__STATS_RESPONSE__INIT;
@@ -217,28 +226,42 @@ static hx_status stats(const exchange *in)
 
 /* ---- Dispatch */
 
+/* Rows that ask for every right say nothing. */
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+/* What a method asks of a token, where that is less than the right to write in all of a tenant's namespaces. */
+enum {
+    READS = 1,
+    /* It keeps to a token's namespaces, which is checked here for a request's `chain`. Creating and deleting names
+     * never does: equal specs share their blocks, so a listed name could be pointed at any namespace's. */
+    SCOPED = 2
+};
+
 static const struct method {
     const char *path;
     const ProtobufCMessageDescriptor *request;
     hx_status (*run)(const exchange *in);
+    unsigned access;
 } methods[] = {
     {HX_STORE_METHOD("CreateNamespace"), &helixkv__v1__create_namespace_request__descriptor, create_namespace},
-    {HX_STORE_METHOD("GetNamespace"), &helixkv__v1__get_namespace_request__descriptor, get_namespace},
-    {HX_STORE_METHOD("ListNamespaces"), &helixkv__v1__list_namespaces_request__descriptor, list_namespaces},
+    {HX_STORE_METHOD("GetNamespace"), &helixkv__v1__get_namespace_request__descriptor, get_namespace, READS | SCOPED},
+    {HX_STORE_METHOD("ListNamespaces"), &helixkv__v1__list_namespaces_request__descriptor, list_namespaces,
+     READS | SCOPED},
     {HX_STORE_METHOD("DeleteNamespace"), &helixkv__v1__delete_namespace_request__descriptor, delete_namespace},
-    {HX_STORE_METHOD("Lookup"), &helixkv__v1__lookup_request__descriptor, lookup},
-    {HX_STORE_METHOD("Put"), &helixkv__v1__put_request__descriptor, put},
-    {HX_STORE_METHOD("Get"), &helixkv__v1__get_request__descriptor, get},
-    {HX_STORE_METHOD("Prefetch"), &helixkv__v1__prefetch_request__descriptor, prefetch},
-    {HX_STORE_METHOD("GetLocalSocket"), &helixkv__v1__get_local_socket_request__descriptor, get_local_socket},
-    {HX_STORE_METHOD("PutLocal"), &helixkv__v1__put_request__descriptor, put},
-    {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get},
-    {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks},
-    {HX_STORE_METHOD("Stats"), &helixkv__v1__stats_request__descriptor, stats},
+    {HX_STORE_METHOD("Lookup"), &helixkv__v1__lookup_request__descriptor, lookup, READS | SCOPED},
+    {HX_STORE_METHOD("Put"), &helixkv__v1__put_request__descriptor, put, SCOPED},
+    {HX_STORE_METHOD("Get"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED},
+    {HX_STORE_METHOD("Prefetch"), &helixkv__v1__prefetch_request__descriptor, prefetch, READS | SCOPED},
+    {HX_STORE_METHOD("GetLocalSocket"), &helixkv__v1__get_local_socket_request__descriptor, get_local_socket,
+     READS | SCOPED},
+    {HX_STORE_METHOD("PutLocal"), &helixkv__v1__put_request__descriptor, put, SCOPED},
+    {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED},
+    {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks, SCOPED},
+    {HX_STORE_METHOD("Stats"), &helixkv__v1__stats_request__descriptor, stats, READS | SCOPED},
 };
 
 /* Hashes the request's `chain`, for the kinds of request that have such a field. */
-static hx_status open_chain(hx_store *store, const ProtobufCMessage *request, hx_chain **chain_out)
+static hx_status open_chain(const exchange *in, const ProtobufCMessage *request, hx_chain **chain_out)
 {
     const ProtobufCFieldDescriptor *field =
         protobuf_c_message_descriptor_get_field_by_name(request->descriptor, "chain");
@@ -247,20 +270,22 @@ static hx_status open_chain(hx_store *store, const ProtobufCMessage *request, hx
     const Helixkv__V1__Chain *chain = *(Helixkv__V1__Chain *const *)((const char *)request + field->offset);
     if (!chain)
         return HX_FAIL(HX_INVALID, "the %s has no chain", request->descriptor->short_name);
-    return hx_chain_create(store, HX_DEFAULT_TENANT, chain->namespace_, chain->token_ids, chain->n_token_ids,
+    HX_TRY(hx_grant_check_namespace(in->grant, chain->namespace_));
+    return hx_chain_create(in->store, in->tenant, chain->namespace_, chain->token_ids, chain->n_token_ids,
                            chain->salt.data, chain->salt.len, chain_out);
 }
 
-static hx_status run_method(hx_store_service *service, hx_call *call, const struct method *method)
+static hx_status run_method(hx_store_service *service, hx_call *call, const hx_grant *grant,
+                            const struct method *method)
 {
-    exchange in = {.service = service, .store = service->store, .call = call};
+    exchange in = {.service = service, .tenant = grant->tenant, .grant = grant, .store = service->store, .call = call};
     hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
     ProtobufCMessage *request;
     HX_TRY(hx_message_receive(call, method->request, &request, &in.data));
     if (!request)
         return HX_FAIL(HX_INVALID, "the call ended without a %s", method->request->short_name);
     in.request = request;
-    hx_status status = open_chain(in.store, request, &in.chain);
+    hx_status status = open_chain(&in, request, &in.chain);
     if (status == HX_OK)
         status = method->run(&in);
     if (in.chain)
@@ -269,10 +294,28 @@ static hx_status run_method(hx_store_service *service, hx_call *call, const stru
     return status;
 }
 
-hx_status hx_store_service_run(hx_store_service *service, hx_call *call)
+static const struct method *find_method(const char *path)
 {
     for (size_t i = 0; i < HX_COUNT(methods); i++)
-        if (!strcmp(methods[i].path, hx_call_method(call)))
-            return run_method(service, call, &methods[i]);
-    return HX_FAIL(HX_UNSUPPORTED, "helixkv " HX_VERSION " has no method %s", hx_call_method(call));
+        if (!strcmp(methods[i].path, path))
+            return &methods[i];
+    return NULL;
+}
+
+hx_status hx_store_service_authorize(const char *path, const hx_grant *grant)
+{
+    const struct method *method = find_method(path);
+    unsigned access = method ? method->access : 0;
+    HX_TRY(hx_grant_check_rights(grant, access & READS ? HX_MAY_READ : HX_MAY_WRITE));
+    if (grant->namespace_count && !(access & SCOPED))
+        return HX_FAIL(HX_DENIED, "this token is for some namespaces only; use one that is for all of the tenant's");
+    return HX_OK;
+}
+
+hx_status hx_store_service_run(hx_store_service *service, hx_call *call, const hx_grant *grant)
+{
+    const struct method *method = find_method(hx_call_method(call));
+    if (!method)
+        return HX_FAIL(HX_UNSUPPORTED, "helixkv " HX_VERSION " has no method %s", hx_call_method(call));
+    return run_method(service, call, grant, method);
 }

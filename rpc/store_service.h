@@ -4,7 +4,12 @@
 
 #include "kvstore/store.h"
 #include "rpc/registry.h"
+#include "rpc/tenants.h"
 #include "rpc/transport.h"
+
+typedef struct hx_call_counters {
+    hx_counter running, waiting, refused;
+} hx_call_counters;
 
 typedef struct hx_store_service {
     hx_store *store;       /* borrowed */
@@ -13,9 +18,12 @@ typedef struct hx_store_service {
     hx_registry *registry; /* borrowed; NULL where buffers cannot be shared */
     int64_t join_ms;       /* how long a block waits for its other slices */
     hx_counter local_calls;
+    hx_call_counters calls[HX_MAX_TENANTS];
 } hx_store_service;
 
-/* Reads the call's requests and sends its responses. The caller finishes the call with the result. */
-hx_status hx_store_service_run(hx_store_service *service, hx_call *call);
+/* Whether the grant allows the method at all. */
+hx_status hx_store_service_authorize(const char *path, const hx_grant *grant);
+/* For a call that was authorized: reads its requests and sends its responses. The caller finishes it. */
+hx_status hx_store_service_run(hx_store_service *service, hx_call *call, const hx_grant *grant);
 
 #endif

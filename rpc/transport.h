@@ -5,6 +5,7 @@
 
 #include "base/list.h"
 #include "rpc/address.h"
+#include "rpc/credentials.h"
 #include "rpc/span.h"
 
 #include <pthread.h>
@@ -34,8 +35,9 @@ void hx_call_free(hx_call *call);
 
 /* ---- The client's end. A send or receive fails with the server's status once the server has ended the call. */
 
-/* Connects on first use, and again whenever the connection was lost. */
-hx_status hx_channel_open(const hx_address *address, int64_t stall_ms, hx_channel **channel_out);
+/* Connects on first use, and again whenever the connection was lost. It borrows the credentials. */
+hx_status hx_channel_open(const hx_address *address, const hx_credentials *credentials, int64_t stall_ms,
+                          hx_channel **channel_out);
 /* After its calls have been freed. */
 void hx_channel_close(hx_channel *channel);
 
@@ -61,7 +63,8 @@ hx_status hx_call_end_sending(hx_call *call);
 /* ---- The server's end */
 
 typedef struct hx_listener_options {
-    hx_address address; /* resolved */
+    hx_address address;                /* resolved */
+    const hx_credentials *credentials; /* for opening only; may be NULL */
     int64_t stall_ms;
     int64_t max_call_ms; /* also for clients that set no deadline */
     size_t buffer_bytes; /* for all connections together; beyond it, gRPC drops calls */
@@ -82,6 +85,8 @@ void hx_listener_close(hx_listener *listener);
 
 /* Lives as long as the call. */
 const char *hx_call_method(const hx_call *call);
+/* The value of the authorization header, or empty. Lives as long as the call. */
+hx_span hx_call_authorization(const hx_call *call);
 int64_t hx_call_deadline(const hx_call *call);
 /* The deadline for one step of work that starts now. */
 int64_t hx_call_step_deadline(const hx_call *call);

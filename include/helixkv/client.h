@@ -27,6 +27,11 @@ typedef struct hx_client_options {
     uint32_t timeout_ms;  /* a call fails when the server makes no progress for this long; 0 is a minute */
     uint32_t deadline_ms; /* a call fails when it has taken this long in all; 0 is no limit */
     bool grpc_only;       /* never share memory with a server on this host */
+    const char *token;    /* for a server that has tenants */
+    /* PEM files, read by hx_client_connect. Any of them turns TLS on. */
+    const char *tls_ca_file;                  /* who signs the server's certificate; NULL is the system's authorities */
+    const char *tls_cert_file, *tls_key_file; /* the client's own, for mutual TLS */
+    bool tls;
 } hx_client_options;
 
 /* `address` is HOST:PORT or unix:PATH, and `options` may be NULL. The connection is made by the first call and again

@@ -30,9 +30,13 @@ static const struct {
     {HX_IO, GRPC_STATUS_INTERNAL},
     {HX_CORRUPT, GRPC_STATUS_DATA_LOSS},
     {HX_UNSUPPORTED, GRPC_STATUS_UNIMPLEMENTED},
+    {HX_UNAUTHENTICATED, GRPC_STATUS_UNAUTHENTICATED},
+    {HX_DENIED, GRPC_STATUS_PERMISSION_DENIED},
     {HX_UNAVAILABLE, GRPC_STATUS_UNAVAILABLE},
     {HX_UNAVAILABLE, GRPC_STATUS_CANCELLED},
 };
+
+static const char AUTHORIZATION[] = "authorization";
 
 static grpc_status_code code_of(hx_status status)
 {
@@ -82,6 +86,16 @@ void hx_call_watch(hx_call *call)
 const char *hx_call_method(const hx_call *call)
 {
     return call->method;
+}
+
+hx_span hx_call_authorization(const hx_call *call)
+{
+    for (size_t i = 0; i < call->headers.count; i++) {
+        const grpc_metadata *header = &call->headers.metadata[i];
+        if (grpc_slice_str_cmp(header->key, AUTHORIZATION) == 0)
+            return (hx_span){GRPC_SLICE_START_PTR(header->value), GRPC_SLICE_LENGTH(header->value)};
+    }
+    return (hx_span){0};
 }
 
 int64_t hx_call_deadline(const hx_call *call)
@@ -150,6 +164,20 @@ static hx_status time_out(hx_call *call)
     return HX_TIMEOUT;
 }
 
+/* gRPC says little of a failed handshake, and a peer that refuses one just hangs up. */
+static const char *way_to_reach(const hx_call *call, const char *details)
+{
+    if (strstr(details, "not in peer certificate"))
+        return "use a host name that is in the server's certificate";
+    if (strstr(details, "Ssl handshake failed"))
+        return "check that the server has TLS on, and a valid certificate from an authority in --tls-ca";
+    if (!strstr(details, "failed to connect") || strstr(details, "refused") || strstr(details, "No such file"))
+        return "check that `helixkv serve` runs there";
+    return call->credentials->tls
+               ? "check that `helixkv serve` runs there with TLS, and whether it wants another --tls-client-cert"
+               : "check that `helixkv serve` runs there, and whether it wants TLS (--tls-ca)";
+}
+
 /* The status that the server, or gRPC in its place, ended a client's call with. */
 static hx_status server_status(hx_call *call)
 {
@@ -165,8 +193,8 @@ static hx_status server_status(hx_call *call)
     if (status == HX_UNAVAILABLE) {
         /* gRPC gives a chain of causes, of which the last is the one that a user can act on. */
         const char *cause = strrchr(details, ':');
-        hx_error_set("cannot reach the server at %s:%s%s; check that `helixkv serve` runs there",
-                     hx_address_format(call->server).text, cause ? "" : " ", cause ? cause + 1 : details);
+        hx_error_set("cannot reach the server at %s:%s%s; %s", hx_address_format(call->server).text, cause ? "" : " ",
+                     cause ? cause + 1 : details, way_to_reach(call, details));
     } else {
         hx_error_set("%s", *details ? details : "the server failed the call and gave no reason");
     }
@@ -215,13 +243,25 @@ static hx_status run_batch(hx_call *call, const grpc_op *ops, size_t count)
     return server_status(call);
 }
 
+static grpc_op send_headers(hx_call *call)
+{
+    grpc_op op = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+    if (call->is_client && call->credentials->authorization) {
+        call->authorization = (grpc_metadata){.key = grpc_slice_from_static_string(AUTHORIZATION),
+                                              .value = grpc_slice_from_copied_string(call->credentials->authorization)};
+        op.data.send_initial_metadata.count = 1;
+        op.data.send_initial_metadata.metadata = &call->authorization;
+    }
+    return op;
+}
+
 /* Headers go out with the first thing that is sent. */
 static hx_status run_send(hx_call *call, grpc_op op)
 {
     grpc_op ops[3] = {op};
     size_t count = 1;
     if (!call->sent_headers)
-        ops[count++].op = GRPC_OP_SEND_INITIAL_METADATA;
+        ops[count++] = send_headers(call);
     if (call->last_message)
         ops[count++] = (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->last_message};
     else if (call->is_client && call->next_send_is_last)
@@ -354,6 +394,7 @@ void hx_call_free(hx_call *call)
     grpc_metadata_array_destroy(&call->headers);
     grpc_metadata_array_destroy(&call->trailers);
     grpc_slice_unref(call->details);
+    grpc_slice_unref(call->authorization.value);
     if (call->core)
         grpc_call_unref(call->core);
     hx_core_destroy_queue(call->queue);

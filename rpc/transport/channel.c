@@ -12,12 +12,20 @@ enum { FIRST_BACKOFF_MS = 100, MAX_BACKOFF_MS = 1000 };
 
 struct hx_channel {
     hx_address address;
+    const hx_credentials *credentials;
     int64_t stall_ms;
     pthread_mutex_t mutex; /* guards `core` */
     grpc_channel *core;
 };
 
-static grpc_channel *create_core(const hx_address *address)
+static grpc_channel_credentials *core_credentials(const hx_credentials *own)
+{
+    grpc_ssl_pem_key_cert_pair identity = {own->key, own->certificate};
+    return own->tls ? grpc_ssl_credentials_create_ex(own->authorities, own->key ? &identity : NULL, NULL, NULL)
+                    : grpc_insecure_credentials_create();
+}
+
+static grpc_channel *create_core(const hx_address *address, const hx_credentials *own)
 {
     grpc_arg list[] = {
         hx_core_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, HX_MAX_MESSAGE_BYTES),
@@ -31,13 +39,14 @@ static grpc_channel *create_core(const hx_address *address)
         hx_core_argument(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1),
     };
     grpc_channel_args arguments = {HX_COUNT(list), list};
-    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
+    grpc_channel_credentials *credentials = core_credentials(own);
     grpc_channel *core = grpc_channel_create(hx_core_target_of(address, "dns:///").text, credentials, &arguments);
     grpc_channel_credentials_release(credentials);
     return core;
 }
 
-hx_status hx_channel_open(const hx_address *address, int64_t stall_ms, hx_channel **channel_out)
+hx_status hx_channel_open(const hx_address *address, const hx_credentials *credentials, int64_t stall_ms,
+                          hx_channel **channel_out)
 {
     hx_channel *channel = malloc(sizeof *channel);
     if (!channel)
@@ -49,8 +58,11 @@ hx_status hx_channel_open(const hx_address *address, int64_t stall_ms, hx_channe
         grpc_shutdown();
         return status;
     }
-    *channel = (hx_channel){
-        .address = *address, .stall_ms = stall_ms, .mutex = PTHREAD_MUTEX_INITIALIZER, .core = create_core(address)};
+    *channel = (hx_channel){.address = *address,
+                            .credentials = credentials,
+                            .stall_ms = stall_ms,
+                            .mutex = PTHREAD_MUTEX_INITIALIZER,
+                            .core = create_core(address, credentials)};
     *channel_out = channel;
     return HX_OK;
 }
@@ -71,6 +83,7 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
     if (!call)
         return HX_OUT_OF_MEMORY();
     call->deadline_ns = deadline_ns;
+    call->credentials = channel->credentials;
     /* The connection may have closed since anybody last looked. */
     grpc_completion_queue_next(call->queue, hx_core_time(0), NULL);
     grpc_slice path = grpc_slice_from_copied_string(method);
@@ -78,7 +91,7 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
     /* A channel that is backing off fails calls unseen, even if the server is back. A new one tries at once. */
     if (grpc_channel_check_connectivity_state(channel->core, 0) == GRPC_CHANNEL_TRANSIENT_FAILURE) {
         grpc_channel_destroy(channel->core);
-        channel->core = create_core(&channel->address);
+        channel->core = create_core(&channel->address, channel->credentials);
     }
     call->core = grpc_channel_create_call(channel->core, NULL, GRPC_PROPAGATE_DEFAULTS, call->queue, path, NULL,
                                           hx_core_time(deadline_ns), NULL);

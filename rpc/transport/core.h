@@ -33,6 +33,8 @@ struct hx_call {
     int cancelled;
     grpc_byte_buffer *last_message; /* held for the status, or NULL */
     /* A client's call. */
+    const hx_credentials *credentials;
+    grpc_metadata authorization; /* gRPC reads it until the headers are sent */
     grpc_metadata_array trailers;
     grpc_status_code code;
     grpc_slice details;

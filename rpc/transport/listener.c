@@ -52,11 +52,22 @@ static grpc_server *create_core(const hx_listener_options *options)
     return core;
 }
 
-static hx_status bind_address(grpc_server *core, hx_address *address)
+static grpc_server_credentials *core_credentials(const hx_credentials *own)
 {
-    grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+    if (!own || !own->tls)
+        return grpc_insecure_server_credentials_create();
+    grpc_ssl_pem_key_cert_pair identity = {own->key, own->certificate};
+    return grpc_ssl_server_credentials_create(own->authorities, &identity, 1, own->authorities != NULL, NULL);
+}
+
+static hx_status bind_address(grpc_server *core, const hx_credentials *own, hx_address *address)
+{
+    grpc_server_credentials *credentials = core_credentials(own);
     int port = grpc_server_add_http2_port(core, hx_core_target_of(address, "").text, credentials);
     grpc_server_credentials_release(credentials);
+    if (!port && own && own->tls)
+        return HX_FAIL(HX_IO, "cannot serve TLS on %s; check that the key is strong enough and every certificate whole",
+                       hx_address_format(address).text);
     if (!port)
         return HX_FAIL(HX_IO, "cannot listen on %s; choose another --listen", hx_address_format(address).text);
     if (address->is_unix)
@@ -80,7 +91,7 @@ hx_status hx_listener_open(const hx_listener_options *options, hx_listener **lis
                               .arrivals = grpc_completion_queue_create_for_next(NULL),
                               .stopped = grpc_completion_queue_create_for_next(NULL)};
     grpc_server_register_completion_queue(listener->core, listener->arrivals, NULL);
-    hx_status status = bind_address(listener->core, &listener->options.address);
+    hx_status status = bind_address(listener->core, options->credentials, &listener->options.address);
     grpc_server_start(listener->core);
     if (status != HX_OK) {
         hx_listener_stop(listener);

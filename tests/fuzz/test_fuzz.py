@@ -86,7 +86,9 @@ SAMPLES = {
     "shard_index": lambda: [encoded({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})],
     "model_config": lambda: [encoded(model.config) for model in MODELS.values()],
     "tokenizer": tokenizers,
-    "config": lambda: [b"\xef\xbb\xbfdram: 10 GB\r\ndisk: '1.5TiB' # c\r\ndata-dir: [/a, b]\r\nkvp: 2\r\njson: true\r\n"],
+    "config": lambda: [
+        b"\xef\xbb\xbfdram: 10 GB\r\ndisk: '1.5TiB' # c\r\ndata-dir: [/a, b]\r\nkvp: 2\r\njson: true\r\n"
+    ],
     "trace": lambda: [
         b'{"timestamp": NaN, "input_length": 1030, "hash_ids": [1, 18446744073709551615, 3]}\n\n'
         b'{"input_length": 2048, "hash_ids": [1, 2, 4, 5]}\r\n'

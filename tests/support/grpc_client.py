@@ -1,5 +1,6 @@
 """A client that shares no code with helixkv: stock grpcio, with stubs that grpcio-tools generates from the schema."""
 
+import functools
 import random
 import sys
 from pathlib import Path
@@ -37,9 +38,13 @@ def part_of(data, blocks, layers, heads, shape, by_layer=False):
 
 
 class Client:
-    def __init__(self, address, options=()):
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
+    def __init__(self, address, options=(), token: str | None = None, tls: grpc.ChannelCredentials | None = None):
+        options = [("grpc.enable_http_proxy", 0), *options]
+        self.channel = grpc.secure_channel(address, tls, options) if tls else grpc.insecure_channel(address, options)
         self.stub = services.StoreStub(self.channel)
+        if token is not None:
+            for name, method in list(vars(self.stub).items()):
+                setattr(self.stub, name, functools.partial(method, metadata=[("authorization", f"Bearer {token}")]))
 
     def call(self, method, **fields):
         return getattr(self.stub, method)(getattr(pb, method + "Request")(**fields), timeout=PATIENCE_S)

@@ -1,0 +1,90 @@
+#include "cli/access.h"
+
+#include "base/file.h"
+#include "base/log.h"
+#include "cli/command.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+enum { MAX_TOKEN_FILE_BYTES = 4096 };
+
+static void warn_if_exposed(const char *path)
+{
+    struct stat file;
+    if (path && stat(path, &file) == 0 && S_ISREG(file.st_mode) && (file.st_mode & (S_IRWXG | S_IRWXO)))
+        hx_log(HX_LOG_WARNING, "%s holds secrets and is open to other users; run chmod 600 on it", path);
+}
+
+hx_status hx_access_check(const hx_options *options, const hx_address *address)
+{
+    bool tls = hx_option_given(options, HX_OPT_TLS_CERT), mutual = hx_option_given(options, HX_OPT_TLS_CLIENT_CA);
+    if (tls != hx_option_given(options, HX_OPT_TLS_KEY) || (mutual && !tls))
+        return HX_FAIL(HX_INVALID, "TLS needs both --tls-cert and --tls-key");
+    if (hx_address_is_local(address) || mutual || hx_option_given(options, HX_OPT_TENANTS) ||
+        hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED))
+        return HX_OK;
+    return HX_FAIL(HX_INVALID,
+                   "--listen %s would let anyone who reaches it read and change every context; listen on 127.0.0.1, "
+                   "or add --tenants, --tls-client-ca or --allow-unauthenticated",
+                   hx_option_text(options, HX_OPT_LISTEN));
+}
+
+hx_status hx_access_load(const hx_options *options, const hx_address *address, hx_access_rules *rules)
+{
+    const char *tenants_path = hx_option_text(options, HX_OPT_TENANTS);
+    hx_credential_sources sources = {.certificate_path = hx_option_text(options, HX_OPT_TLS_CERT),
+                                     .key_path = hx_option_text(options, HX_OPT_TLS_KEY),
+                                     .authorities_path = hx_option_text(options, HX_OPT_TLS_CLIENT_CA)};
+    if (tenants_path)
+        HX_TRY(hx_tenants_load(tenants_path, &rules->tenants));
+    HX_TRY(hx_credentials_load(&sources, &rules->credentials));
+    warn_if_exposed(tenants_path);
+    warn_if_exposed(sources.key_path);
+    if (tenants_path && !rules->credentials.tls && !hx_address_is_local(address))
+        hx_log(HX_LOG_WARNING, "tokens and contexts will cross the network in the clear; add --tls-cert and --tls-key");
+    return HX_OK;
+}
+
+void hx_access_free(hx_access_rules *rules)
+{
+    hx_tenants_free(rules->tenants);
+    hx_credentials_free(&rules->credentials);
+}
+
+/* The caller frees the token. It is NULL without one. */
+static hx_status read_token(const hx_options *options, char **token_out)
+{
+    hx_option chosen;
+    *token_out = NULL;
+    if (!hx_option_given(options, HX_OPT_TOKEN) && !hx_option_given(options, HX_OPT_TOKEN_FILE))
+        return HX_OK;
+    HX_TRY(hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_TOKEN, HX_OPT_TOKEN_FILE), &chosen));
+    const char *text = hx_option_text(options, chosen);
+    if (chosen == HX_OPT_TOKEN)
+        return (*token_out = strdup(text)) ? HX_OK : HX_OUT_OF_MEMORY();
+    size_t size;
+    HX_TRY(hx_file_read(text, MAX_TOKEN_FILE_BYTES, token_out, &size));
+    while (size && isspace((unsigned char)(*token_out)[size - 1]))
+        (*token_out)[--size] = '\0';
+    return hx_token_check(*token_out) == HX_OK ? HX_OK : HX_FAIL(HX_INVALID, "%s: %s", text, hx_last_error());
+}
+
+hx_status hx_access_connect(const hx_options *options, bool grpc_only, hx_client **client_out)
+{
+    char *token;
+    hx_status status = read_token(options, &token);
+    hx_client_options connection = {.struct_size = sizeof connection,
+                                    .timeout_ms = (uint32_t)hx_option_number(options, HX_OPT_TIMEOUT) * 1000,
+                                    .grpc_only = grpc_only,
+                                    .token = token,
+                                    .tls_ca_file = hx_option_text(options, HX_OPT_TLS_CA),
+                                    .tls_cert_file = hx_option_text(options, HX_OPT_TLS_CLIENT_CERT),
+                                    .tls_key_file = hx_option_text(options, HX_OPT_TLS_CLIENT_KEY),
+                                    .tls = hx_option_number(options, HX_OPT_TLS)};
+    if (status == HX_OK)
+        status = hx_client_connect(hx_option_text(options, HX_OPT_SERVER), &connection, client_out);
+    free(token);
+    return status;
+}

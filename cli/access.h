@@ -1,0 +1,27 @@
+/* The options that say who may use a server, for both ends. Main thread only. */
+#ifndef HX_CLI_ACCESS_H
+#define HX_CLI_ACCESS_H
+
+#include "base/options.h"
+#include "helixkv/client.h"
+#include "rpc/server.h"
+
+#define HX_ACCESS_OPTIONS                                                                                              \
+    HX_OPT_TENANTS, HX_OPT_TLS_CERT, HX_OPT_TLS_KEY, HX_OPT_TLS_CLIENT_CA, HX_OPT_ALLOW_UNAUTHENTICATED
+
+/* Zeroed is a server that is open to all who reach it. */
+typedef struct hx_access_rules {
+    hx_tenants *tenants;
+    hx_credentials credentials;
+} hx_access_rules;
+
+/* A usage check: the options go together, and make it safe to listen on this resolved address. */
+hx_status hx_access_check(const hx_options *options, const hx_address *address);
+/* Reads the files, and warns of exposed secrets. Free the rules even if this fails. */
+hx_status hx_access_load(const hx_options *options, const hx_address *address, hx_access_rules *rules);
+void hx_access_free(hx_access_rules *rules);
+
+/* A client of --server, with its token and certificates. */
+hx_status hx_access_connect(const hx_options *options, bool grpc_only, hx_client **client_out);
+
+#endif

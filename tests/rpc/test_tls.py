@@ -1,0 +1,107 @@
+"""TLS and mutual TLS, with certificates from openssl, for stock grpcio and for the commands."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import grpc
+import pytest
+from support.binary import Binary
+from support.grpc_client import KIB, Client, context, failure
+from support.tenants import serve_tenants, tenant, token_of
+
+TOKENS, DATA = context(8, 256 * KIB)
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """NAME.pem and NAME.key: `ca` signs `server` and `client`, and `rogue` signs itself."""
+    folder = tmp_path_factory.mktemp("pki")
+
+    def openssl(arguments: str) -> None:
+        subprocess.run(["openssl", *arguments.split()], cwd=folder, check=True, capture_output=True)
+
+    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+    for name, extra in {"ca": "", "rogue": "", "server": signed, "client": signed}.items():
+        key = f"-newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -keyout {name}.key"
+        openssl(f"req -x509 {key} -out {name}.pem -subj /CN={name} -days 2 {extra}")
+    openssl("pkey -in server.key -aes256 -passout pass:word -out locked.key")
+    openssl("x509 -in server.pem -signkey server.key -days -1 -out expired.pem")
+    return folder
+
+
+def serving(pki: Path, certificate: str = "server.pem", key: str = "server.key") -> list[str]:
+    return [f"--tls-cert={pki / certificate}", f"--tls-key={pki / key}"]
+
+
+def credentials(pki: Path, name: str | None = None) -> grpc.ChannelCredentials:
+    identity = [(pki / f"{name}.{kind}").read_bytes() for kind in ["key", "pem"]] if name else []
+    return grpc.ssl_channel_credentials((pki / "ca.pem").read_bytes(), *identity)
+
+
+def test_tls_with_tokens(helixkv: Binary, pki: Path, tmp_path: Path) -> None:
+    server = serve_tenants(helixkv, [tenant("a")], *serving(pki))
+    client = Client(server.address, token=token_of("a"), tls=credentials(pki))
+    client.create(256 * KIB)
+    client.put(TOKENS, DATA)
+    assert failure(Client(server.address, tls=credentials(pki)).stats)[0] == grpc.StatusCode.UNAUTHENTICATED
+    assert failure(Client(server.address, token=token_of("a")).stats)[0] == grpc.StatusCode.UNAVAILABLE
+
+    (tmp_path / "tokens.json").write_text(json.dumps(TOKENS))
+    at, trust = ["--server", server.address, "--token", token_of("a")], f"--tls-ca={pki}/ca.pem"
+    helixkv.run("get", *at, trust, "--namespace=ns", "--tokens=tokens.json", "--out=out", "--grpc-only")
+    assert (tmp_path / "out").read_bytes() == DATA
+    assert "whether it wants TLS" in helixkv.error("stats", *at)
+    for wrong in ["--tls", f"--tls-ca={pki}/rogue.pem"]:
+        assert "from an authority in --tls-ca" in helixkv.error("stats", *at, wrong)
+    assert "holds no certificate" in helixkv.error("stats", *at, f"--tls-ca={pki}/ca.key")
+
+
+def test_a_certificate_for_another_host_is_refused(helixkv: Binary, pki: Path) -> None:
+    server = helixkv.serve(*serving(pki, "rogue.pem", "rogue.key"))
+    error = helixkv.error("stats", "--server", server.address, f"--tls-ca={pki}/rogue.pem")
+    assert "use a host name that is in the server's certificate" in error
+
+
+def test_mutual_tls(helixkv: Binary, pki: Path) -> None:
+    server = helixkv.serve(*serving(pki), f"--tls-client-ca={pki}/ca.pem")
+    assert Client(server.address, tls=credentials(pki, "client")).stats()
+    for name in [None, "rogue"]:
+        assert failure(Client(server.address, tls=credentials(pki, name)).stats)[0] == grpc.StatusCode.UNAVAILABLE
+
+    def identity(name: str) -> list[str]:
+        return [f"--tls-client-cert={pki}/{name}.pem", f"--tls-client-key={pki}/{name}.key"]
+
+    stats = ["stats", "--server", server.address, f"--tls-ca={pki}/ca.pem"]
+    helixkv.run(*stats, *identity("client"))
+    assert "--tls-client-cert" in helixkv.error(*stats)
+    assert "--tls-client-cert" in helixkv.error(*stats, *identity("rogue"))
+    assert "go together" in helixkv.error(*stats, identity("client")[0])
+
+
+def test_bad_files_are_named(helixkv: Binary, pki: Path) -> None:
+    for flags, status, cause in [
+        (serving(pki)[:1], 2, "both --tls-cert and --tls-key"),
+        ([f"--tls-client-ca={pki}/ca.pem"], 2, "both --tls-cert and --tls-key"),
+        ([*serving(pki), "--listen=0.0.0.0:0"], 2, "--allow-unauthenticated"),
+        (serving(pki, certificate="absent"), 1, "absent: No such file"),
+        (serving(pki, certificate="server.key"), 1, "server.key holds no certificate"),
+        (serving(pki, certificate="expired.pem"), 1, "has expired"),
+        (serving(pki, key="locked.key"), 1, "no passphrase"),
+        (serving(pki, key="client.key"), 1, "client.key is not the key"),
+        ([*serving(pki), f"--tls-client-ca={pki}/ca.key"], 1, "ca.key holds no certificate"),
+    ]:
+        assert cause in helixkv.error("serve", "--listen=127.0.0.1:0", *flags, status=status)
+
+
+def test_tokens_or_mutual_tls_allow_listening_beyond_loopback(helixkv: Binary, pki: Path) -> None:
+    """Each run is let through and then fails on its budgets, so nothing ever listens."""
+    path = helixkv.directory / "tenants.yaml"
+    path.write_text(json.dumps({"tenants": [tenant("a")]}))
+    for flags, in_the_clear in [
+        (["--tenants", path], True),
+        (["--tenants", path, *serving(pki)], False),
+        ([*serving(pki), f"--tls-client-ca={pki}/ca.pem"], False),
+    ]:
+        log = helixkv.run("serve", "--listen=0.0.0.0:0", "--dram=0", "--disk=0", *flags, status=1).stderr
+        assert "every tier is off" in log and ("in the clear" in log) == in_the_clear
