@@ -67,8 +67,8 @@ hx_status hx_contexts_load(hx_store *store, const char *data_dir)
     HX_TRY(hx_path_format(&table->dir, "%s/" HX_CONTEXT_DIR, data_dir));
     if (!store->options.inspector) {
         HX_TRY(hx_dir_create(table->dir.text, 0700));
-        table->unsettled = true; /* by a process that was killed */
-        HX_TRY(hx_contexts_settle(store));
+        table->unsettled = true;         /* by a process that was killed */
+        (void)hx_contexts_settle(store); /* or the first change does */
     }
     DIR *dir = opendir(table->dir.text);
     if (!dir)

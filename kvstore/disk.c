@@ -126,7 +126,7 @@ static hx_status open_records(hx_store *store, const char *dir)
     (void)hx_disk_sync(store); /* what a process that was killed left behind; a drive that fails is set aside */
     HX_TRY(hx_write_budget_open(&disk->write_budget, store->options.daily_write_bytes, dir));
     if (hx_run_index_open(disk->index_path.text, disk->metadata_budget_bytes, &disk->index) != HX_OK)
-        hx_log(HX_LOG_WARNING, "%s; going on without it, which only makes starts slower", hx_last_error());
+        hx_log(HX_LOG_WARNING, "%s; going on without the index, which only makes starts slower", hx_last_error());
     HX_TRY(hx_recover(store, dir, path.text, &last_sequence));
     HX_TRY(check_pins(store));
     disk->syncs++;

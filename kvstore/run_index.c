@@ -5,11 +5,12 @@
 #include "base/log.h"
 
 #include <endian.h>
+#include <fcntl.h>
 #include <rocksdb/c.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { TABLE_FORMAT = 5, LOG_LEVEL_WARN = 2, LOG_BYTES = 16 * 1024, BUDGET_PER_MEMTABLE = 16 };
+enum { TABLE_FORMAT = 5, LOG_LEVEL_NONE = 6, LOG_BYTES = 16 * 1024, BUDGET_PER_MEMTABLE = 16 };
 
 struct hx_run_index {
     rocksdb_t *db;
@@ -45,7 +46,7 @@ static rocksdb_t *open_database(const char *path, uint64_t budget_bytes, bool re
     rocksdb_options_set_level_compaction_dynamic_level_bytes(options, 1);
     rocksdb_options_set_manifest_preallocation_size(options, 0);
     rocksdb_options_set_max_manifest_file_size(options, LOG_BYTES);
-    rocksdb_options_set_info_log_level(options, LOG_LEVEL_WARN);
+    rocksdb_options_set_info_log_level(options, LOG_LEVEL_NONE);
     rocksdb_options_set_max_log_file_size(options, LOG_BYTES);
     rocksdb_options_set_keep_log_file_num(options, 1);
     rocksdb_options_set_stats_dump_period_sec(options, 0);
@@ -93,8 +94,24 @@ static hx_status open_whole(const char *path, uint64_t budget_bytes, bool read_o
     return HX_OK;
 }
 
+/* Built with assertions, as Debian's is, RocksDB aborts when it cannot write its own log. With the log's level at none
+ * it writes there only while it opens, so it is enough to know that a little can be written now. */
+static hx_status check_writable(const char *dir)
+{
+    hx_path path;
+    HX_TRY(hx_path_format(&path, "%s.probe", dir));
+    int fd = open(path.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return hx_file_fail("create", path.text);
+    unlink(path.text);
+    hx_status status = hx_file_write_zeros(fd, dir, 0, 4 * (uint64_t)LOG_BYTES);
+    close(fd);
+    return status;
+}
+
 hx_status hx_run_index_open(const char *path, uint64_t budget_bytes, hx_run_index **index_out)
 {
+    HX_TRY(check_writable(path));
     if (hx_dir_create(path, 0700) == HX_OK && open_whole(path, budget_bytes, false, index_out) == HX_OK)
         return HX_OK;
     hx_log(HX_LOG_WARNING, "%s; rebuilding it", hx_last_error());

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import resource
 import shutil
 import socket
 import subprocess
@@ -77,6 +78,20 @@ def test_health_says_why_a_tier_is_degraded(helixkv: Binary) -> None:
         assert 'quo"te?/catalog.log' in disk["cause"] and "File too large" in disk["cause"]
         assert 'helixkv_tier_degraded{tier="disk"} 1\n' in fetch(server, "/metrics")[1]
     wait_until(lambda: json.loads(fetch(server, "/health")[1]) == sound)
+
+
+def test_a_server_that_can_write_nothing_starts_degraded_and_serves(helixkv: Binary) -> None:
+    limit = (0, resource.RLIM_INFINITY)
+    server = helixkv.serve(disk="8MiB")
+    Client(server.address).create(16 * KIB)
+    Client(server.address).put(TOKENS, DATA, durable=True)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limit)
+    server.stop()
+    server = helixkv.serve(HTTP, disk="8MiB", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    assert json.loads(fetch(server, "/health")[1])["status"] == "degraded"
+    assert Client(server.address).exact_prefix(TOKENS, DATA) == 10
+    server.stop()
+    assert helixkv.json("check", "--data-dir=data")["blocks"] == 10
 
 
 def test_bad_requests_and_crowds(helixkv: Binary) -> None:
