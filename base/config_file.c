@@ -172,6 +172,14 @@ static hx_status read_stream(reader *in, const hx_config_map *map, void *context
     return status;
 }
 
+/* Pasted from a web page, it looks like a space, and so makes any message about that line a riddle. */
+static bool has_no_break_space(const char *text, size_t line)
+{
+    for (; line > 1 && strchr(text, '\n'); line--)
+        text = strchr(text, '\n') + 1;
+    return memmem(text, strcspn(text, "\n"), "\xc2\xa0", 2) != NULL;
+}
+
 hx_status hx_config_file_read(const char *path, hx_config_visitor *visit, void *context)
 {
     return hx_config_file_read_map(path, &(hx_config_map){.visit = visit}, context);
@@ -190,6 +198,7 @@ hx_status hx_config_file_read_map(const char *path, const hx_config_map *map, vo
     yaml_parser_set_input_string(&in.parser, (const unsigned char *)bytes, size);
     hx_status status = read_stream(&in, map, context);
     yaml_parser_delete(&in.parser);
+    const char *hint = has_no_break_space(bytes, in.line) ? " (that line has a no-break space; retype it)" : "";
     free(bytes);
-    return status == HX_OK ? HX_OK : HX_FAIL(status, "%s line %zu: %s", path, in.line, hx_last_error());
+    return status == HX_OK ? HX_OK : HX_FAIL(status, "%s line %zu: %s%s", path, in.line, hx_last_error(), hint);
 }

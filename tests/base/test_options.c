@@ -150,6 +150,9 @@ TEST(bad_config_is_named_with_its_line)
     assert_fails(parse_config("data-dir: [a]\ndata-dir: [b]\n"), HX_INVALID, "set twice");
     assert_fails(parse_config("dram: 1GiB\r\n\r\ndarm: 2\r\n"), HX_INVALID, "line 3: unknown key 'darm'");
     assert_fails(parse_config("\ndisk: big\n"), HX_INVALID, "line 2: disk: 'big' is not a size");
+    assert_fails(parse_config("\ndisk: 10\xc2\xa0"
+                              "GB\n"),
+                 HX_INVALID, "that line has a no-break space");
     assert_fails(parse_config("data-dir: a\ndata_dir: b\n"), HX_INVALID, "line 2: 'data_dir' is set twice");
     assert_fails(parse_config("dram:\nkvp: 2\n"), HX_INVALID, "line 1: 'dram' has no value");
     assert_fails(parse_config("store:\n  dram: 1\n"), HX_INVALID, "line 1: 'store' must have one plain value");
