@@ -95,7 +95,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_TOKENS] = {"tokens", HX_TYPE_PATH, "FILE", NULL, "the context, as a JSON array of token ids"},
     [HX_OPT_DATA] = {"data", HX_TYPE_PATH, "FILE", NULL, "the context's whole blocks, back to back"},
     [HX_OPT_DURABLE] = {"durable", HX_TYPE_SWITCH, NULL, NULL, "return only once the blocks would survive a power cut"},
-    [HX_OPT_OUT] = {"out", HX_TYPE_PATH, "FILE", NULL, "where to write the cached blocks"},
+    [HX_OPT_OUT] = {"out", HX_TYPE_PATH, "FILE", NULL, "the file to write"},
     [HX_OPT_BLOCK_RANGE] = {"block-range", HX_TYPE_TEXT, "FIRST:END", NULL,
                             "only these blocks, as in 4:10, 4: or :10; END is left out"},
     [HX_OPT_LAYER_RANGE] = {"layer-range", HX_TYPE_TEXT, "FIRST:END", NULL, "only these layers of each block"},
@@ -106,4 +106,13 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_CONNECTIONS] = {"connections", HX_TYPE_COUNT, "N", "1", "connections to spread a get over", 1, 16},
     [HX_OPT_GRPC_ONLY] = {"grpc-only", HX_TYPE_SWITCH, NULL, NULL, "never share memory with a server on this host"},
     [HX_OPT_FIRST_BLOCK] = {"first-block", HX_TYPE_COUNT, "N", "0", "keep the blocks before this one", 0, ANY},
+    [HX_OPT_PURGE] = {"purge", HX_TYPE_SWITCH, NULL, NULL, "also erase the bytes and tokens from the data files"},
+
+    [HX_OPT_NAME] = {"name", HX_TYPE_TEXT, "CONTEXT", NULL, "the named context"},
+    [HX_OPT_PIN] = {"pin", HX_TYPE_CHOICE, "disk|dram|device", NULL,
+                    "the fastest tier that must keep it; all are kept on disk"},
+    [HX_OPT_TTL] = {"ttl", HX_TYPE_DURATION, "DURATION", NULL,
+                    "delete it after this long, as in 90s, 15m, 2h or 7d; 0 is never"},
+    [HX_OPT_AFTER] = {"after", HX_TYPE_TEXT, "CONTEXT", NULL, "start after this name"},
+    [HX_OPT_LIMIT] = {"limit", HX_TYPE_COUNT, "N", NULL, "most to list (default: all)", 1, ANY},
 };

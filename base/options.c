@@ -42,6 +42,28 @@ static hx_status parse_count(const hx_option_spec *spec, const char *text, uint6
     return HX_OK;
 }
 
+static hx_status parse_duration(const char *text, uint64_t *ms_out)
+{
+    static const struct {
+        const char *name;
+        double ms;
+    } units[] = {{"", 1e3}, {"ms", 1}, {"s", 1e3}, {"m", 60e3}, {"h", 3600e3}, {"d", 86400e3}};
+    const char *number_end = text + strspn(text, "0123456789."), *unit = number_end + strspn(number_end, " ");
+    char *parsed_end;
+    double number = strtod(text, &parsed_end);
+    for (size_t i = 0; number_end != text && parsed_end == number_end && i < HX_COUNT(units); i++) {
+        double ms = number * units[i].ms;
+        /* Case matters, as 6M may be meant as months. Nothing may round to 0, which often means for ever. */
+        if (strcmp(unit, units[i].name) != 0 || (ms > 0 && ms < 1))
+            continue;
+        if (ms >= 0x1p62)
+            return HX_FAIL(HX_INVALID, "'%s' is too long a duration", text);
+        *ms_out = (uint64_t)ms;
+        return HX_OK;
+    }
+    return HX_FAIL(HX_INVALID, "'%s' is not a duration; write it like 90, 90s, 15m, 2h or 7d", text);
+}
+
 static hx_status parse_choice(const char *choices, const char *text, uint64_t *number_out)
 {
     const char *word = choices;
@@ -69,6 +91,8 @@ static hx_status parse_value(const hx_option_spec *spec, const char *text, uint6
         return parse_count(spec, text, number_out);
     case HX_TYPE_SIZE:
         return hx_size_parse(text, number_out);
+    case HX_TYPE_DURATION:
+        return parse_duration(text, number_out);
     case HX_TYPE_CHOICE:
         return parse_choice(spec->placeholder, text, number_out);
     case HX_TYPE_DTYPE:

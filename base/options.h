@@ -87,6 +87,13 @@ typedef enum hx_option {
     HX_OPT_CONNECTIONS,
     HX_OPT_GRPC_ONLY,
     HX_OPT_FIRST_BLOCK,
+    HX_OPT_PURGE,
+
+    HX_OPT_NAME,
+    HX_OPT_PIN,
+    HX_OPT_TTL,
+    HX_OPT_AFTER,
+    HX_OPT_LIMIT,
     HX_OPTION_COUNT
 } hx_option;
 
@@ -103,14 +110,15 @@ typedef enum hx_option {
 
 /* Each comment says what hx_option_number gives. */
 typedef enum hx_option_type {
-    HX_TYPE_TEXT,   /* 0 */
-    HX_TYPE_PATH,   /* 0; the text is never empty, and has a leading ~/ expanded */
-    HX_TYPE_PATHS,  /* how many: a repeated flag, a YAML list, or a variable with colons between them */
-    HX_TYPE_SWITCH, /* 0 or 1 */
-    HX_TYPE_COUNT,  /* from `least` to `most` */
-    HX_TYPE_SIZE,   /* bytes */
-    HX_TYPE_CHOICE, /* the word's place in the placeholder "a|b|c", from 0 */
-    HX_TYPE_DTYPE   /* an hx_dtype */
+    HX_TYPE_TEXT,     /* 0 */
+    HX_TYPE_PATH,     /* 0; the text is never empty, and has a leading ~/ expanded */
+    HX_TYPE_PATHS,    /* how many: a repeated flag, a YAML list, or a variable with colons between them */
+    HX_TYPE_SWITCH,   /* 0 or 1 */
+    HX_TYPE_COUNT,    /* from `least` to `most` */
+    HX_TYPE_SIZE,     /* bytes */
+    HX_TYPE_DURATION, /* milliseconds */
+    HX_TYPE_CHOICE,   /* the word's place in the placeholder "a|b|c", from 0 */
+    HX_TYPE_DTYPE     /* an hx_dtype */
 } hx_option_type;
 
 typedef struct hx_option_spec {

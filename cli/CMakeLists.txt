@@ -1,4 +1,5 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 add_executable(helixkv delete.c demo.c demo_stage.c generate.c get.c help.c main.c namespace.c output.c output_file.c
                        prefetch.c prompt.c put.c remote.c runtime.c serve.c stats.c store_options.c token_file.c tokenize.c
@@ -6,5 +7,7 @@ add_executable(helixkv delete.c demo.c demo_stage.c generate.c get.c help.c main
 target_sources(helixkv PRIVATE bench/crew.c bench/limits.c bench/pattern.c bench/plan.c bench/report.c bench/session.c
                                bench/target.c bench/workloads.c bench_store.c child.c)
 target_sources(helixkv PRIVATE access.c check.c replay.c replay_live.c)
-target_link_libraries(helixkv PRIVATE hx_client hx_engine hx_options hx_plan hx_rpc_server hx_topology PkgConfig::JANSSON)
+target_sources(helixkv PRIVATE context.c context_export.c context_import.c context_report.c kv_file.c kv_file_header.c)
+target_link_libraries(helixkv PRIVATE hx_client hx_engine hx_options hx_plan hx_rpc_server hx_topology PkgConfig::JANSSON
+                                      PkgConfig::XXHASH)
 set_target_properties(helixkv PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

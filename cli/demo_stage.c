@@ -137,7 +137,7 @@ static hx_status fetch(hx_demo *demo, const char *address)
 {
     hx_client *client;
     hx_client_match match = {.struct_size = sizeof match};
-    hx_client_chain chain = {sizeof chain, demo->space.name, demo->prompt, demo->prompt_tokens, NULL, 0};
+    hx_client_chain chain = {sizeof chain, demo->space.name, demo->prompt, .token_count = demo->prompt_tokens};
     hx_client_sink sink = {sizeof sink, compare_bytes, demo};
     hx_log(HX_LOG_INFO, "6. fetching the context over gRPC from helixkv serve on %s", address);
     HX_TRY(hx_client_connect(address, &(hx_client_options){sizeof(hx_client_options), .grpc_only = true}, &client));

@@ -1,15 +1,17 @@
-/* helixkv get: writes the longest cached prefix of a context to a file. */
+/* helixkv get: writes the longest cached prefix of a token list, or a named context, to a file. */
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/size.h"
 #include "cli/command.h"
+#include "cli/context_report.h"
 #include "cli/output.h"
 #include "cli/output_file.h"
 #include "cli/remote.h"
 
 #include <inttypes.h>
 #include <pthread.h>
+#include <string.h>
 #include <unistd.h>
 
 typedef struct download {
@@ -71,7 +73,16 @@ static hx_status fetch(const hx_remote *remote, download *to, hx_client_result *
     return status;
 }
 
-static hx_status get(const hx_remote *remote)
+/* `context` may be NULL. */
+static hx_status print_json(const hx_remote *remote, const hx_client_context *context, const hx_client_result *result)
+{
+    json_t *report =
+        context ? hx_context_json(context) : json_pack("{sI}", "tokens", (json_int_t)remote->chain.token_count);
+    return hx_output_json(hx_json_join(report, json_pack("{sI sI}", "matched_tokens", (json_int_t)result->tokens,
+                                                         "bytes", (json_int_t)result->bytes)));
+}
+
+static hx_status save(const hx_remote *remote, const hx_client_context *context)
 {
     download to = {.mutex = PTHREAD_MUTEX_INITIALIZER, .progress = hx_progress_start("fetching", "MiB")};
     HX_TRY(hx_remote_measure(remote, &to.size));
@@ -83,25 +94,72 @@ static hx_status get(const hx_remote *remote)
 
     hx_remote_log_path(&result);
     if (hx_option_number(remote->options, HX_OPT_JSON))
-        return hx_output_json(json_pack("{sI sI sI}", "tokens", (json_int_t)remote->chain.token_count, "matched_tokens",
-                                        (json_int_t)result.tokens, "bytes", (json_int_t)result.bytes));
+        return print_json(remote, context, &result);
     printf("matched %" PRIu64 " of %zu tokens; wrote %s to %s\n", result.tokens, remote->chain.token_count,
            hx_size_format(result.bytes).text, to.file.name);
     return HX_OK;
 }
 
+static hx_status get_by_tokens(const hx_remote *remote)
+{
+    return save(remote, NULL);
+}
+
+/* The name says it all, but flags that say otherwise are a mistake. */
+static hx_status check_flags(const hx_remote *remote, const hx_client_chain *own)
+{
+    const hx_client_chain *given = &remote->chain;
+    if (remote->options->values[HX_OPT_NAMESPACE].source == HX_FROM_FLAG &&
+        strcmp(given->namespace_name, own->namespace_name) != 0)
+        return HX_FAIL(HX_INVALID, "the context '%s' is in the namespace '%s'; leave --namespace out", own->context,
+                       own->namespace_name);
+    if (remote->options->values[HX_OPT_SALT].source == HX_FROM_FLAG &&
+        (given->salt_bytes != own->salt_bytes ||
+         (own->salt_bytes && memcmp(given->salt, own->salt, own->salt_bytes) != 0)))
+        return HX_FAIL(HX_INVALID, "the context '%s' has another salt; leave --salt out", own->context);
+    return HX_OK;
+}
+
+static hx_status get_by_name(const hx_remote *remote)
+{
+    hx_client_context *context;
+    HX_TRY(hx_client_get_context(remote->client, hx_option_text(remote->options, HX_OPT_NAME), &context));
+    hx_remote resolved = *remote;
+    resolved.chain = *context->chain;
+    hx_status status = check_flags(remote, context->chain);
+    status = status == HX_OK ? save(&resolved, context) : status;
+    hx_client_context_free(context);
+    return status;
+}
+
+static hx_status choose_key(const hx_options *options, hx_option *chosen_out)
+{
+    return hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_TOKENS, HX_OPT_NAME), chosen_out);
+}
+
+static hx_status check(const hx_options *options)
+{
+    hx_option key;
+    HX_TRY(choose_key(options, &key));
+    if (key == HX_OPT_TOKENS && !hx_option_given(options, HX_OPT_NAMESPACE))
+        return HX_FAIL(HX_INVALID, "get needs --namespace NS with --tokens");
+    return hx_remote_check(options);
+}
+
 static hx_status run(const hx_options *options)
 {
-    return hx_remote_run(options, get);
+    hx_option key;
+    HX_TRY(choose_key(options, &key));
+    return hx_remote_run(options, key == HX_OPT_NAME ? get_by_name : get_by_tokens);
 }
 
 const hx_command hx_get_command = {
     .name = "get",
-    .summary = "Fetch the longest cached prefix of a token list",
+    .summary = "Fetch the longest cached prefix of a token list, or a named context",
     .example = "get --namespace demo --tokens tokens.json --out kv.bin",
-    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_OUT, HX_PART_OPTIONS, HX_OPT_BY_LAYER, HX_OPT_CONNECTIONS,
-                              HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
-    .required = HX_OPTION_LIST(HX_OPT_NAMESPACE, HX_OPT_TOKENS, HX_OPT_OUT),
-    .check = hx_remote_check,
+    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_NAME, HX_OPT_OUT, HX_PART_OPTIONS, HX_OPT_BY_LAYER,
+                              HX_OPT_CONNECTIONS, HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .required = HX_OPTION_LIST(HX_OPT_OUT),
+    .check = check,
     .run = run,
 };

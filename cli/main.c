@@ -26,6 +26,13 @@ extern const hx_command hx_put_command;
 extern const hx_command hx_get_command;
 extern const hx_command hx_prefetch_command;
 extern const hx_command hx_delete_command;
+extern const hx_command hx_context_create_command;
+extern const hx_command hx_context_list_command;
+extern const hx_command hx_context_show_command;
+extern const hx_command hx_context_update_command;
+extern const hx_command hx_context_delete_command;
+extern const hx_command hx_context_export_command;
+extern const hx_command hx_context_import_command;
 extern const hx_command hx_stats_command;
 extern const hx_command hx_check_command;
 extern const hx_command hx_bench_store_command;
@@ -46,6 +53,13 @@ static const hx_command *const commands[] = {
     &hx_get_command,
     &hx_prefetch_command,
     &hx_delete_command,
+    &hx_context_create_command,
+    &hx_context_list_command,
+    &hx_context_show_command,
+    &hx_context_update_command,
+    &hx_context_delete_command,
+    &hx_context_export_command,
+    &hx_context_import_command,
     &hx_stats_command,
     &hx_check_command,
     &hx_bench_store_command,

@@ -1,8 +1,8 @@
 /* helixkv namespace create, list, show and delete. */
 #include "base/error.h"
-#include "base/hex.h"
 #include "base/size.h"
 #include "cli/command.h"
+#include "cli/context_report.h"
 #include "cli/output.h"
 #include "cli/remote.h"
 #include "cli/runtime.h"
@@ -16,31 +16,17 @@
 
 static json_t *to_json(const char *name, const hx_client_namespace *info)
 {
-    char fingerprint[2 * sizeof info->fingerprint + 1];
-    hx_hex_format(info->fingerprint, sizeof info->fingerprint, fingerprint);
-    return json_pack("{ss sI sI sI ss sI sI sI ss}", "name", name, "layers", (json_int_t)info->layers, "kv_heads",
-                     (json_int_t)info->kv_heads, "head_dim", (json_int_t)info->head_dim, "dtype", info->dtype,
-                     "block_tokens", (json_int_t)info->block_tokens, "block_bytes", (json_int_t)info->block_bytes,
-                     "blocks", (json_int_t)info->blocks, "fingerprint", fingerprint);
+    json_t *report = hx_json_join(json_pack("{ss}", "name", name), hx_geometry_json(info));
+    return hx_json_join(report, json_pack("{sI}", "blocks", (json_int_t)info->blocks));
 }
 
 static hx_status show(const hx_remote *remote)
 {
-    const char *name = remote->options->operand, *key;
+    const char *name = remote->options->operand;
     hx_client_namespace info = {.struct_size = sizeof info};
     HX_TRY(hx_client_get_namespace(remote->client, name, &info));
-    json_t *report = to_json(name, &info), *value;
-    if (!report || hx_option_number(remote->options, HX_OPT_JSON))
-        return hx_output_json(report);
-    json_object_foreach(report, key, value)
-    {
-        if (json_is_string(value))
-            printf("%-14s%s\n", key, json_string_value(value));
-        else
-            printf("%-14s%" JSON_INTEGER_FORMAT "\n", key, json_integer_value(value));
-    }
-    json_decref(report);
-    return HX_OK;
+    json_t *report = to_json(name, &info);
+    return hx_option_number(remote->options, HX_OPT_JSON) ? hx_output_json(report) : hx_output_fields(report);
 }
 
 static hx_status run_show(const hx_options *options)

@@ -1,15 +1,13 @@
-/* helixkv put: stores a context's blocks from a file. */
+/* helixkv put and context create: store a context's blocks from a file. */
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "cli/command.h"
-#include "cli/output.h"
 #include "cli/remote.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -46,6 +44,11 @@ static hx_status check_size(const hx_remote *remote, data_file *file, uint64_t *
     return HX_OK;
 }
 
+static const char *context_name(const hx_options *options)
+{
+    return options->operand ? options->operand : hx_option_text(options, HX_OPT_NAME);
+}
+
 static hx_status report(const hx_remote *remote, const hx_client_result *stored, uint64_t whole_tokens)
 {
     hx_remote_log_path(stored);
@@ -55,12 +58,7 @@ static hx_status report(const hx_remote *remote, const hx_client_result *stored,
                "the server kept only %" PRIu64 " of %" PRIu64 " tokens; %sraise its --dram or --disk to keep them all",
                stored->tokens, whole_tokens,
                remote->part.first_block ? "put the blocks before --block-range first, or " : "");
-    if (hx_option_number(remote->options, HX_OPT_JSON))
-        return hx_output_json(json_pack("{sI sI sI}", "tokens", (json_int_t)remote->chain.token_count, "stored_tokens",
-                                        (json_int_t)stored->tokens, "new_tokens", (json_int_t)stored->new_tokens));
-    printf("stored %" PRIu64 " of %zu tokens (%" PRIu64 " new)\n", stored->tokens, remote->chain.token_count,
-           stored->new_tokens);
-    return HX_OK;
+    return hx_remote_report_put(remote, context_name(remote->options), remote->chain.token_count, stored);
 }
 
 static hx_status send_file(const hx_remote *remote, data_file *file)
@@ -73,8 +71,9 @@ static hx_status send_file(const hx_remote *remote, data_file *file)
     transfer.source = &source;
     transfer.durable = hx_option_number(remote->options, HX_OPT_DURABLE);
     transfer.write_id = hx_option_number(remote->options, HX_OPT_WRITE_ID);
+    hx_remote_name_put(remote, context_name(remote->options), &transfer);
     hx_client_chain chain = remote->chain;
-    if (transfer.blocks) /* a put runs to its chain's end */
+    if (transfer.blocks && !transfer.context) /* a put runs to its chain's end */
         chain.token_count = whole_tokens;
     hx_client_result stored = {.struct_size = sizeof stored};
     file->progress = hx_progress_start("sending", "MiB");
@@ -83,8 +82,19 @@ static hx_status send_file(const hx_remote *remote, data_file *file)
     return status == HX_OK ? report(remote, &stored, whole_tokens) : status;
 }
 
+static hx_status name_cached_blocks(const hx_remote *remote)
+{
+    hx_client_transfer transfer = remote->part;
+    hx_client_result stored = {.struct_size = sizeof stored};
+    hx_remote_name_put(remote, context_name(remote->options), &transfer);
+    HX_TRY(hx_client_put_from(remote->client, &remote->chain, &transfer, &stored));
+    return report(remote, &stored, 0);
+}
+
 static hx_status put(const hx_remote *remote)
 {
+    if (!hx_option_given(remote->options, HX_OPT_DATA))
+        return name_cached_blocks(remote);
     data_file file = {.path = hx_option_text(remote->options, HX_OPT_DATA)};
     file.fd = open(file.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* or a FIFO would block before it is refused */
     if (file.fd < 0)
@@ -92,6 +102,14 @@ static hx_status put(const hx_remote *remote)
     hx_status status = send_file(remote, &file);
     close(file.fd);
     return status;
+}
+
+static hx_status check_put(const hx_options *options)
+{
+    if (!context_name(options) &&
+        (options->values[HX_OPT_PIN].source == HX_FROM_FLAG || options->values[HX_OPT_TTL].source == HX_FROM_FLAG))
+        return HX_FAIL(HX_INVALID, "--pin and --ttl are for a named context; add --name CONTEXT");
+    return hx_remote_check(options);
 }
 
 static hx_status run(const hx_options *options)
@@ -103,9 +121,21 @@ const hx_command hx_put_command = {
     .name = "put",
     .summary = "Store the KV blocks of a token list",
     .example = "put --namespace demo --tokens tokens.json --data kv.bin --durable",
-    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_OPT_DURABLE, HX_PART_OPTIONS, HX_OPT_WRITE_ID,
-                              HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_OPT_DURABLE, HX_OPT_NAME, HX_KEEP_OPTIONS,
+                              HX_PART_OPTIONS, HX_OPT_WRITE_ID, HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .required = HX_OPTION_LIST(HX_OPT_NAMESPACE, HX_OPT_TOKENS, HX_OPT_DATA),
+    .check = check_put,
+    .run = run,
+};
+
+const hx_command hx_context_create_command = {
+    .name = "context create",
+    .operand = "CONTEXT",
+    .summary = "Name a token list and keep its blocks, from --data or from the cache",
+    .example = "context create manual --namespace demo --tokens tokens.json --data kv.bin --ttl 7d",
+    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_KEEP_OPTIONS, HX_OPT_BLOCK_RANGE, HX_OPT_GRPC_ONLY,
+                              HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .required = HX_OPTION_LIST(HX_OPT_NAMESPACE, HX_OPT_TOKENS),
     .check = hx_remote_check,
     .run = run,
 };

@@ -4,10 +4,12 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/access.h"
+#include "cli/output.h"
 #include "cli/token_file.h"
 #include "rpc/address.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -78,6 +80,23 @@ hx_status hx_remote_measure(const hx_remote *remote, hx_remote_size *size_out)
         .blocks = count_within(part->first_block, part->blocks, remote->chain.token_count / space.block_tokens),
         .block_bytes = space.block_bytes / space.layers / space.kv_heads * layers * heads,
         .block_tokens = space.block_tokens};
+    return HX_OK;
+}
+
+void hx_remote_name_put(const hx_remote *remote, const char *name, hx_client_transfer *transfer)
+{
+    transfer->context = name;
+    transfer->pin = name ? (hx_client_tier)(HX_TIER_DISK + hx_option_number(remote->options, HX_OPT_PIN)) : 0;
+    transfer->ttl_ms = name ? hx_option_number(remote->options, HX_OPT_TTL) : 0;
+}
+
+hx_status hx_remote_report_put(const hx_remote *remote, const char *name, size_t tokens, const hx_client_result *stored)
+{
+    if (hx_option_number(remote->options, HX_OPT_JSON))
+        return hx_output_json(json_pack("{ss* sI sI sI}", "name", name, "tokens", (json_int_t)tokens, "stored_tokens",
+                                        (json_int_t)stored->tokens, "new_tokens", (json_int_t)stored->new_tokens));
+    printf("stored %" PRIu64 " of %zu tokens (%" PRIu64 " new)%s%s\n", stored->tokens, tokens, stored->new_tokens,
+           name ? " as the context " : "", name ? name : "");
     return HX_OK;
 }
 

@@ -7,6 +7,7 @@
 
 #define HX_CHAIN_OPTIONS HX_OPT_NAMESPACE, HX_OPT_TOKENS, HX_OPT_SALT
 #define HX_PART_OPTIONS HX_OPT_BLOCK_RANGE, HX_OPT_LAYER_RANGE, HX_OPT_HEAD_RANGE
+#define HX_KEEP_OPTIONS HX_OPT_PIN, HX_OPT_TTL
 
 typedef struct hx_remote {
     const hx_options *options;
@@ -19,6 +20,11 @@ typedef struct hx_remote {
 hx_status hx_remote_check(const hx_options *options);
 /* Calls `work` with a client of --server. */
 hx_status hx_remote_run(const hx_options *options, hx_status (*work)(const hx_remote *remote));
+
+/* Makes a put name its context, with HX_KEEP_OPTIONS. `name` may be NULL. */
+void hx_remote_name_put(const hx_remote *remote, const char *name, hx_client_transfer *transfer);
+hx_status hx_remote_report_put(const hx_remote *remote, const char *name, size_t tokens,
+                               const hx_client_result *stored);
 
 /* The size of the part, were all of it cached. Refuses layers and heads that the namespace lacks. */
 typedef struct hx_remote_size {

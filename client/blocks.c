@@ -83,18 +83,31 @@ hx_status hx_client_get(hx_client *client, const hx_client_chain *chain, const h
     return HX_OK;
 }
 
-hx_status hx_client_delete(hx_client *client, const hx_client_chain *chain, uint64_t first_block,
-                           uint64_t *deleted_blocks_out)
+static hx_status delete_blocks(hx_client *client, const hx_client_chain *chain, uint64_t first_block, bool purge,
+                               uint64_t *deleted_blocks_out)
 {
     Helixkv__V1__Chain named;
     HX_TRY(hx_chain_message(chain, &named));
     Helixkv__V1__DeleteRequest request = HELIXKV__V1__DELETE_REQUEST__INIT;
     request.chain = &named;
     request.first_block = first_block;
+    request.purge = purge;
     ProtobufCMessage *message;
     HX_TRY(hx_client_ask(client, HX_STORE_METHOD("Delete"), &request.base, &helixkv__v1__delete_response__descriptor,
                          &message));
     *deleted_blocks_out = ((const Helixkv__V1__DeleteResponse *)message)->deleted_blocks;
     hx_message_free(message);
     return HX_OK;
+}
+
+hx_status hx_client_delete(hx_client *client, const hx_client_chain *chain, uint64_t first_block,
+                           uint64_t *deleted_blocks_out)
+{
+    return delete_blocks(client, chain, first_block, false, deleted_blocks_out);
+}
+
+hx_status hx_client_purge(hx_client *client, const hx_client_chain *chain, uint64_t first_block,
+                          uint64_t *deleted_blocks_out)
+{
+    return delete_blocks(client, chain, first_block, true, deleted_blocks_out);
 }

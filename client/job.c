@@ -18,6 +18,8 @@ hx_status hx_chain_message(const hx_client_chain *chain, Helixkv__V1__Chain *mes
     message_out->token_ids = (uint32_t *)given.tokens;
     message_out->n_token_ids = given.token_count;
     message_out->salt = (ProtobufCBinaryData){given.salt_bytes, (uint8_t *)given.salt};
+    if (given.context)
+        message_out->context = (char *)given.context;
     return HX_OK;
 }
 
@@ -25,6 +27,8 @@ static hx_status read_endpoint(hx_job *job)
 {
     const hx_client_transfer *given = &job->transfer;
     bool is_put = job->verb == HX_OP_PUT;
+    if (is_put && given->context && !given->buffer && !given->source && !given->sink)
+        return HX_OK;
     if (!!given->buffer + !!given->source + !!given->sink != 1 || (is_put ? !!given->sink : !!given->source))
         return HX_FAIL(HX_INVALID, "a %s needs either a buffer or a %s", is_put ? "put" : "get",
                        is_put ? "source" : "sink");
@@ -54,6 +58,9 @@ hx_status hx_job_read(hx_client *client, hx_client_verb verb, const hx_client_ch
     if (verb == HX_OP_PUT && given->by_layer)
         return HX_FAIL(HX_INVALID,
                        "a put cannot be by_layer; put each layer with first_layer, layers and one write_id");
+    if (given->context ? verb != HX_OP_PUT : given->pin || given->ttl_ms)
+        return HX_FAIL(HX_INVALID, "a transfer's context is for a put, and pin and ttl_ms need one; to get by name, "
+                                   "pass the chain that hx_client_get_context gives");
     return verb == HX_OP_GET || verb == HX_OP_PUT ? read_endpoint(job_out) : HX_OK;
 }
 

@@ -1,4 +1,5 @@
-/* The client's calls on namespaces. */
+#include "client/namespaces.h"
+
 #include "base/dtype.h"
 #include "base/error.h"
 #include "client/connection.h"
@@ -6,7 +7,7 @@
 
 #include <string.h>
 
-static hx_status read_namespace(const Helixkv__V1__Namespace *message, hx_client_namespace *info_out)
+hx_status hx_namespace_read(const Helixkv__V1__Namespace *message, hx_client_namespace *info_out)
 {
     const Helixkv__V1__NamespaceSpec *spec = message ? message->spec : NULL;
     if (!spec || !spec->block_tokens || spec->fingerprint.len != sizeof info_out->fingerprint)
@@ -52,7 +53,7 @@ hx_status hx_client_get_namespace(hx_client *client, const char *name, hx_client
     HX_TRY(hx_client_ask(client, HX_STORE_METHOD("GetNamespace"), &request.base,
                          &helixkv__v1__get_namespace_response__descriptor, &message));
     hx_client_namespace info;
-    hx_status status = read_namespace(((const Helixkv__V1__GetNamespaceResponse *)message)->namespace_, &info);
+    hx_status status = hx_namespace_read(((const Helixkv__V1__GetNamespaceResponse *)message)->namespace_, &info);
     if (status == HX_OK)
         hx_sized_struct_write(&info, sizeof info, namespace_out);
     hx_message_free(message);
@@ -77,7 +78,7 @@ hx_status hx_client_list_namespaces(hx_client *client, hx_client_namespace_visit
     hx_status status = HX_OK;
     for (size_t i = 0; status == HX_OK && i < response->n_namespaces; i++) {
         hx_client_namespace info;
-        status = read_namespace(response->namespaces[i], &info);
+        status = hx_namespace_read(response->namespaces[i], &info);
         if (status == HX_OK)
             status = visit(user, response->namespaces[i]->name, &info);
     }

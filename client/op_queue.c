@@ -26,7 +26,7 @@ struct hx_client_op {
     hx_client_result result;
     int fd; /* -1 until it is asked for */
 
-    uint32_t tokens[]; /* then the name and the salt */
+    uint32_t tokens[]; /* then the names and the salt */
 };
 
 /* ---- The threads */
@@ -123,12 +123,23 @@ static void *append(char **end, const void *bytes, size_t size)
     return copy;
 }
 
+static size_t text_bytes(const char *text)
+{
+    return text ? strlen(text) + 1 : 0;
+}
+
+static char *append_text(char **end, const char *text)
+{
+    return text ? append(end, text, text_bytes(text)) : NULL;
+}
+
 static hx_status create_op(const hx_job *job, hx_client_op **op_out)
 {
     const Helixkv__V1__Chain *chain = &job->chain;
     if (chain->n_token_ids > HX_MAX_MESSAGE_BYTES / sizeof(uint32_t) || chain->salt.len > HX_MAX_MESSAGE_BYTES)
         return HX_FAIL(HX_INVALID, "the chain is larger than a message's limit of about 4 million tokens");
-    size_t token_bytes = chain->n_token_ids * sizeof(uint32_t), name_bytes = strlen(chain->namespace_) + 1;
+    size_t token_bytes = chain->n_token_ids * sizeof(uint32_t);
+    size_t name_bytes = text_bytes(chain->namespace_) + text_bytes(chain->context) + text_bytes(job->transfer.context);
     hx_client_op *op = malloc(sizeof *op + token_bytes + name_bytes + chain->salt.len);
     if (!op)
         return HX_OUT_OF_MEMORY();
@@ -139,7 +150,9 @@ static hx_status create_op(const hx_job *job, hx_client_op **op_out)
                          .fd = -1};
     char *end = (char *)op->tokens;
     op->job.chain.token_ids = append(&end, chain->token_ids, token_bytes);
-    op->job.chain.namespace_ = append(&end, chain->namespace_, name_bytes);
+    op->job.chain.namespace_ = append_text(&end, chain->namespace_);
+    op->job.chain.context = append_text(&end, chain->context);
+    op->job.transfer.context = append_text(&end, job->transfer.context);
     op->job.chain.salt.data = append(&end, chain->salt.data, chain->salt.len);
     hx_canceller_init(&op->canceller);
     op->job.errand.canceller = &op->canceller;

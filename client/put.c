@@ -121,6 +121,11 @@ static hx_status attempt(upload *out, hx_share *share)
     request.durable = job->transfer.durable || job->source.durable;
     request.part = &part;
     request.write_id = job->transfer.write_id;
+    Helixkv__V1__ContextOptions context = HELIXKV__V1__CONTEXT_OPTIONS__INIT;
+    context.name = (char *)job->transfer.context;
+    context.pin = (Helixkv__V1__Tier)job->transfer.pin;
+    context.ttl_ms = job->transfer.ttl_ms;
+    request.context = context.name ? &context : NULL;
     request.region = share->buffer ? &share->region : NULL;
     out->result.path = share->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
     HX_TRY(hx_errand_begin(&job->errand, share->buffer ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
@@ -134,8 +139,9 @@ hx_status hx_job_put(const hx_job *job, hx_client_result *result_out)
 {
     upload out = {.job = job, .total_bytes = job->transfer.buffer ? job->transfer.size : job->source.total_bytes};
     out.result.bytes = out.total_bytes;
-    hx_share share;
-    HX_TRY(hx_share_begin(&job->errand, &job->transfer, &share));
+    hx_share share = {0};
+    if (job->transfer.buffer || job->transfer.source)
+        HX_TRY(hx_share_begin(&job->errand, &job->transfer, &share));
     hx_status status = attempt(&out, &share);
     /* The server that answered may not be the one that has the buffer. */
     if (hx_share_end(&share, status) && share.buffer && status == HX_UNAVAILABLE && !out.accepted)

@@ -165,6 +165,10 @@ static hx_status count_blocks(spread *whole, uint64_t *blocks_out)
     uint64_t rest = chain_blocks - HX_MIN(transfer->first_block, chain_blocks);
     whole->blocks = transfer->blocks ? HX_MIN(transfer->blocks, rest) : rest;
     HX_TRY(hx_job_check_room(whole->job, whole->blocks * whole->layers * whole->row_bytes));
+    if (*whole->job->chain.context) { /* a block that it lacks must fail the get */
+        *blocks_out = whole->blocks;
+        return HX_OK;
+    }
     hx_job lookup = *whole->job;
     lookup.verb = HX_OP_LOOKUP;
     hx_client_result match;

@@ -21,6 +21,7 @@ enum { LENGTH_BYTES = 8 };
 
 typedef struct shard {
     char *path;
+    const char *remedy;
     int fd;
     uint64_t data_offset, data_bytes;
 } shard;
@@ -30,6 +31,7 @@ typedef struct entry {
     const shard *file;
     char dtype_name[16];
     size_t dimensions;
+    uint64_t shape[HX_SHAPE_DIMENSIONS];
     uint64_t rows, columns; /* the last dimension is the columns */
     uint64_t begin, end;    /* within the file's data */
 } entry;
@@ -39,14 +41,20 @@ struct hx_checkpoint {
     size_t shard_count;
     entry *entries; /* by name */
     size_t entry_count;
+    json_t *metadata; /* may be NULL */
 };
+
+const char *hx_checkpoint_dtype_name(hx_dtype dtype)
+{
+    static const char *const names[] = {[HX_FP16] = "F16", [HX_BF16] = "BF16", [HX_FP32] = "F32"};
+    return names[dtype];
+}
 
 /* 0 for a type that is not loaded. Such tensors are harmless until one is asked for. */
 static hx_dtype dtype_of(const entry *tensor)
 {
-    static const char *const names[] = {[HX_FP16] = "F16", [HX_BF16] = "BF16", [HX_FP32] = "F32"};
     for (hx_dtype dtype = HX_FP16; dtype <= HX_FP32; dtype++) {
-        if (!strcmp(tensor->dtype_name, names[dtype]))
+        if (!strcmp(tensor->dtype_name, hx_checkpoint_dtype_name(dtype)))
             return dtype;
     }
     return 0;
@@ -54,7 +62,7 @@ static hx_dtype dtype_of(const entry *tensor)
 
 static hx_status malformed(const shard *file, const char *name, const char *cause)
 {
-    return HX_FAIL(HX_CORRUPT, "%s is malformed: tensor %.100s %s; download it again", file->path, name, cause);
+    return HX_FAIL(HX_CORRUPT, "%s is malformed: tensor %.100s %s; %s", file->path, name, cause, file->remedy);
 }
 
 static bool parse_shape(const json_t *shape, entry *tensor)
@@ -65,6 +73,8 @@ static bool parse_shape(const json_t *shape, entry *tensor)
         if (__builtin_mul_overflow(tensor->rows, tensor->columns, &tensor->rows) ||
             !hx_json_unsigned(json_array_get(shape, i), INT64_MAX, &tensor->columns))
             return false;
+        if (i < HX_SHAPE_DIMENSIONS)
+            tensor->shape[i] = tensor->columns;
     }
     return json_is_array(shape);
 }
@@ -81,8 +91,8 @@ static hx_status parse_entry(const json_t *fields, entry *tensor)
         !hx_json_unsigned(json_array_get(offsets, 0), tensor->end, &tensor->begin))
         return malformed(file, tensor->name, "has no valid data_offsets");
     if (tensor->end > file->data_bytes)
-        return HX_FAIL(HX_CORRUPT, "%s is truncated: tensor %.100s ends past the end of the file; download it again",
-                       file->path, tensor->name);
+        return HX_FAIL(HX_CORRUPT, "%s is truncated: tensor %.100s ends past the end of the file; %s", file->path,
+                       tensor->name, file->remedy);
     uint64_t bytes = hx_dtype_bytes(dtype_of(tensor));
     if (bytes && (__builtin_mul_overflow(bytes, tensor->rows, &bytes) ||
                   __builtin_mul_overflow(bytes, tensor->columns, &bytes) || bytes != tensor->end - tensor->begin))
@@ -113,13 +123,14 @@ static hx_status check_back_to_back(const shard *file, entry *entries, size_t co
             return malformed(file, entries[i].name, "overlaps another or follows a gap");
     }
     if (end != file->data_bytes)
-        return HX_FAIL(HX_CORRUPT, "%s is malformed: it has bytes after its last tensor; download it again",
-                       file->path);
+        return HX_FAIL(HX_CORRUPT, "%s is malformed: it has bytes after its last tensor; %s", file->path, file->remedy);
     return HX_OK;
 }
 
 static hx_status add_entries(hx_checkpoint *checkpoint, const shard *file, json_t *header)
 {
+    if (file == checkpoint->shards)
+        checkpoint->metadata = json_incref(json_object_get(header, "__metadata__"));
     json_object_del(header, "__metadata__");
     size_t first = checkpoint->entry_count;
     entry *entries = reallocarray(checkpoint->entries, first + json_object_size(header) + 1, sizeof *entries);
@@ -141,16 +152,18 @@ static hx_status locate_data(shard *file)
     struct stat info;
     if (fstat(file->fd, &info) != 0)
         return hx_file_fail("examine", file->path);
+    if (!S_ISREG(info.st_mode))
+        return HX_FAIL(HX_INVALID, "%s is not a regular file", file->path);
     uint64_t length = 0;
     HX_TRY(hx_file_read_at(file->fd, file->path, &length, LENGTH_BYTES, 0));
     if (!memcmp(&length, "version ", LENGTH_BYTES))
         return HX_FAIL(HX_CORRUPT, "%s is a Git LFS pointer, not the weights; run git lfs pull", file->path);
     length = le64toh(length);
     if (length > MAX_HEADER_BYTES)
-        return HX_FAIL(HX_CORRUPT, "%s is not a safetensors file; download it again", file->path);
+        return HX_FAIL(HX_CORRUPT, "%s is not a safetensors file; %s", file->path, file->remedy);
     file->data_offset = LENGTH_BYTES + length;
     if (file->data_offset > (uint64_t)info.st_size)
-        return HX_FAIL(HX_CORRUPT, "%s is truncated within its header; download it again", file->path);
+        return HX_FAIL(HX_CORRUPT, "%s is truncated within its header; %s", file->path, file->remedy);
     file->data_bytes = (uint64_t)info.st_size - file->data_offset;
     return HX_OK;
 }
@@ -166,23 +179,21 @@ static hx_status read_header(hx_checkpoint *checkpoint, const shard *file)
         json_error_t error;
         json_t *header = json_loadb(text, length, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &error);
         status = json_is_object(header) ? add_entries(checkpoint, file, header)
-                                        : HX_FAIL(HX_CORRUPT, "%s has a malformed header (%s); download it again",
-                                                  file->path, header ? "not an object" : error.text);
+                                        : HX_FAIL(HX_CORRUPT, "%s has a malformed header (%s); %s", file->path,
+                                                  header ? "not an object" : error.text, file->remedy);
         json_decref(header);
     }
     free(text);
     return status;
 }
 
-static hx_status open_shard(hx_checkpoint *checkpoint, const char *model_dir, const char *name)
+static hx_status open_shard(hx_checkpoint *checkpoint, const char *path, const char *remedy)
 {
-    hx_path path;
-    HX_TRY(hx_path_format(&path, "%s/%s", model_dir, name));
-    int fd = open(path.text, O_RDONLY | O_CLOEXEC);
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* or a FIFO would block before it is refused */
     if (fd < 0)
-        return hx_file_fail("open", path.text);
+        return hx_file_fail("open", path);
     shard *file = &checkpoint->shards[checkpoint->shard_count++];
-    *file = (shard){.path = strdup(path.text), .fd = fd};
+    *file = (shard){.path = strdup(path), .remedy = remedy, .fd = fd};
     if (!file->path)
         return HX_OUT_OF_MEMORY();
     HX_TRY(locate_data(file));
@@ -194,8 +205,11 @@ static hx_status open_shards(hx_checkpoint *checkpoint, const char *model_dir, c
     checkpoint->shards = calloc(count, sizeof *checkpoint->shards);
     if (!checkpoint->shards)
         return HX_OUT_OF_MEMORY();
-    for (size_t i = 0; i < count; i++)
-        HX_TRY(open_shard(checkpoint, model_dir, names[i].text));
+    for (size_t i = 0; i < count; i++) {
+        hx_path path;
+        HX_TRY(hx_path_format(&path, "%s/%s", model_dir, names[i].text));
+        HX_TRY(open_shard(checkpoint, path.text, "download it again"));
+    }
     entry *entries = checkpoint->entries;
     assert(entries); /* there is at least one shard */
     qsort(entries, checkpoint->entry_count, sizeof *entries, compare_names);
@@ -222,6 +236,22 @@ hx_status hx_checkpoint_open(const char *model_dir, hx_checkpoint **checkpoint_o
     return HX_OK;
 }
 
+hx_status hx_checkpoint_open_file(const char *path, const char *remedy, hx_checkpoint **checkpoint_out)
+{
+    hx_checkpoint *checkpoint = calloc(1, sizeof *checkpoint);
+    if (checkpoint)
+        checkpoint->shards = calloc(1, sizeof *checkpoint->shards);
+    hx_status status = checkpoint && checkpoint->shards ? open_shard(checkpoint, path, remedy) : HX_OUT_OF_MEMORY();
+    if (status != HX_OK) {
+        hx_checkpoint_close(checkpoint);
+        return status;
+    }
+    assert(checkpoint->entries);
+    qsort(checkpoint->entries, checkpoint->entry_count, sizeof *checkpoint->entries, compare_names);
+    *checkpoint_out = checkpoint;
+    return HX_OK;
+}
+
 void hx_checkpoint_close(hx_checkpoint *checkpoint)
 {
     if (!checkpoint)
@@ -232,6 +262,7 @@ void hx_checkpoint_close(hx_checkpoint *checkpoint)
         close(checkpoint->shards[i].fd);
         free(checkpoint->shards[i].path);
     }
+    json_decref(checkpoint->metadata);
     free(checkpoint->entries);
     free(checkpoint->shards);
     free(checkpoint);
@@ -272,4 +303,29 @@ hx_status hx_checkpoint_find(const hx_checkpoint *checkpoint, const char *name, 
                               .path = file->path,
                               .offset = file->data_offset + tensor->begin};
     return HX_OK;
+}
+
+size_t hx_checkpoint_count(const hx_checkpoint *checkpoint)
+{
+    return checkpoint->entry_count;
+}
+
+bool hx_checkpoint_describe(const hx_checkpoint *checkpoint, const char *name, hx_raw_tensor *tensor_out)
+{
+    const entry *tensor = find_entry(checkpoint, name);
+    if (!tensor)
+        return false;
+    *tensor_out = (hx_raw_tensor){.dtype_name = tensor->dtype_name,
+                                  .dtype = dtype_of(tensor),
+                                  .dimensions = tensor->dimensions,
+                                  .fd = tensor->file->fd,
+                                  .offset = tensor->file->data_offset + tensor->begin,
+                                  .bytes = tensor->end - tensor->begin};
+    memcpy(tensor_out->shape, tensor->shape, sizeof tensor->shape);
+    return true;
+}
+
+const char *hx_checkpoint_metadata(const hx_checkpoint *checkpoint, const char *key)
+{
+    return hx_json_text(checkpoint->metadata, key, NULL);
 }

@@ -20,7 +20,7 @@ add_library(hx_rpc STATIC
 target_link_libraries(hx_rpc PUBLIC hx_base hx_proto PRIVATE PkgConfig::GRPC PkgConfig::CRYPTO)
 
 add_library(hx_rpc_server STATIC get_stream.c part.c put_stream.c registry.c server.c store_service.c walk.c)
-target_sources(hx_rpc_server PRIVATE tenants.c tenants_file.c)
+target_sources(hx_rpc_server PRIVATE context_service.c tenants.c tenants_file.c)
 target_sources(hx_rpc_server PRIVATE health.c http.c http_status.c reflection.c standard_calls.c)
 pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libevent_extra libevent_core jansson)
 target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_kvstore PRIVATE PkgConfig::HTTP)

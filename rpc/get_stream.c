@@ -16,6 +16,7 @@ typedef struct stream {
     const hx_namespace_spec *spec;
     hx_part part;
     bool by_layer;
+    bool named; /* so it may not come short */
     hx_walk walk;
     Helixkv__V1__GetStart *start; /* until it has been sent */
 
@@ -201,6 +202,9 @@ static hx_status run_passes(stream *out)
     for (hx_range pass = {all.first, out->walk.pass_layers}; pass.first < all.first + all.count;
          pass.first += pass.count) {
         HX_TRY(run_pass(out, pass, &end.matched_tokens));
+        if (out->named && end.matched_tokens < (uint64_t)out->part.blocks.count * out->spec->block_tokens)
+            return HX_FAIL(HX_CORRUPT, "block %" PRIu64 " is missing",
+                           out->part.blocks.first + end.matched_tokens / out->spec->block_tokens);
         Helixkv__V1__LayerEnd layer_end = HELIXKV__V1__LAYER_END__INIT;
         layer_end.layer = pass.first;
         layer_end.matched_tokens = end.matched_tokens;
@@ -221,6 +225,7 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     stream out = {.call = call,
                   .spec = hx_chain_spec(chain),
                   .by_layer = request->by_layer,
+                  .named = *request->chain->context,
                   .region = region,
                   .told_ns = hx_now_ns()};
     HX_TRY(hx_part_read(chain, request->part, &out.part));

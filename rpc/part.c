@@ -45,3 +45,24 @@ Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec)
     message.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)spec->fingerprint.bytes};
     return message;
 }
+
+Helixkv__V1__Namespace *hx_namespace_describe(hx_namespace_info *info, hx_namespace_message *message)
+{
+    *message = (hx_namespace_message){HELIXKV__V1__NAMESPACE__INIT, hx_spec_describe(&info->spec)};
+    message->whole.name = info->name;
+    message->whole.spec = &message->spec;
+    message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
+    message->whole.blocks = info->blocks;
+    return &message->whole;
+}
+
+Helixkv__V1__LookupResponse hx_match_describe(const hx_chain *chain, hx_match match)
+{
+    uint64_t block_tokens = hx_chain_spec(chain)->block_tokens;
+    Helixkv__V1__LookupResponse message = HELIXKV__V1__LOOKUP_RESPONSE__INIT;
+    message.matched_tokens = match.blocks * block_tokens;
+    message.device_tokens = match.blocks_at[HX_DEVICE] * block_tokens;
+    message.dram_tokens = match.blocks_at[HX_DRAM] * block_tokens;
+    message.disk_tokens = match.blocks_at[HX_DISK] * block_tokens;
+    return message;
+}

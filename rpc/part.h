@@ -21,4 +21,13 @@ hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx
 /* The result borrows from `spec`. */
 Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec);
 
+typedef struct hx_namespace_message {
+    Helixkv__V1__Namespace whole;
+    Helixkv__V1__NamespaceSpec spec;
+} hx_namespace_message;
+
+/* The result borrows from `info` and `message`. */
+Helixkv__V1__Namespace *hx_namespace_describe(hx_namespace_info *info, hx_namespace_message *message);
+Helixkv__V1__LookupResponse hx_match_describe(const hx_chain *chain, hx_match match);
+
 #endif

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "rpc/context_service.h"
 #include "rpc/part.h"
 
 #include <inttypes.h>
@@ -9,8 +10,9 @@
 typedef struct stream {
     hx_call *call;
     hx_put *put;
-    const hx_region *region; /* or NULL */
-    uint64_t moved_bytes;    /* out of it */
+    hx_context_options context; /* which the put borrows */
+    const hx_region *region;    /* or NULL */
+    uint64_t moved_bytes;       /* out of it */
     int64_t told_ns;
 } stream;
 
@@ -63,14 +65,13 @@ static hx_status append_all(stream *in, const Helixkv__V1__PutRequest *first, hx
         if (!message)
             return HX_OK;
         const Helixkv__V1__PutRequest *next = (const Helixkv__V1__PutRequest *)message;
-        bool only_data =
-            !next->chain && !next->total_bytes && !next->durable && !next->part && !next->write_id && !next->region;
+        bool only_data = !next->chain && !next->total_bytes && !next->durable && !next->part && !next->write_id &&
+                         !next->region && !next->context;
         ready_bytes = next->moved_bytes;
         hx_message_free(message);
         if (!only_data)
-            return HX_FAIL(
-                HX_INVALID,
-                "only the first message of a Put may set chain, total_bytes, durable, part, write_id or region");
+            return HX_FAIL(HX_INVALID, "only the first message of a Put may set chain, total_bytes, durable, part, "
+                                       "write_id, region or context");
     }
 }
 
@@ -78,6 +79,10 @@ static hx_status start_put(stream *in, const hx_chain *chain, const Helixkv__V1_
 {
     hx_part part;
     HX_TRY(hx_part_read(chain, first->part, &part));
+    if (first->context)
+        HX_TRY(hx_context_options_read(first->context, &in->context));
+    if (first->context && !first->total_bytes)
+        part.blocks = hx_part_blocks(chain, UINT64_MAX, 0);
     uint64_t total_bytes = (uint64_t)part.blocks.count * part.block_bytes;
     bool sliced = part.block_bytes < hx_spec_block_bytes(hx_chain_spec(chain));
     if (part.blocks.first + part.blocks.count < hx_chain_blocks(chain))
@@ -96,7 +101,8 @@ static hx_status start_put(stream *in, const hx_chain *chain, const Helixkv__V1_
                               .slice = sliced ? &part.slice : NULL,
                               .write_id = first->write_id,
                               .join_ms = join_ms,
-                              .first_block = part.blocks.first};
+                              .first_block = part.blocks.first,
+                              .context = first->context ? &in->context : NULL};
     return hx_put_start(chain, &options, &in->put);
 }
 

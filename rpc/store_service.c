@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/time_slice.h"
 #include "helixkv/v1/store.pb-c.h"
+#include "rpc/context_service.h"
 #include "rpc/get_stream.h"
 #include "rpc/message.h"
 #include "rpc/part.h"
@@ -11,44 +12,24 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A call whose first request has been read. */
-typedef struct exchange {
-    hx_store_service *service;
-    hx_store *store;
-    hx_call *call;
-    const char *tenant;
-    const hx_grant *grant;
-    const void *request;
-    hx_cursor data;  /* of that request */
-    hx_chain *chain; /* if the request has one */
-} exchange;
+
+static hx_status check_unscoped(const hx_grant *grant)
+{
+    if (grant->namespace_count)
+        return HX_FAIL(HX_DENIED, "this token is for some namespaces only; use one that is for all of the tenant's");
+    return HX_OK;
+}
 
 /* ---- Namespaces */
 
-typedef struct namespace_message {
-    Helixkv__V1__Namespace whole;
-    Helixkv__V1__NamespaceSpec spec;
-} namespace_message;
-
-/* The result borrows from `info` and `message`. */
-static Helixkv__V1__Namespace *describe(hx_namespace_info *info, namespace_message *message)
-{
-    *message = (namespace_message){HELIXKV__V1__NAMESPACE__INIT, hx_spec_describe(&info->spec)};
-    message->whole.name = info->name;
-    message->whole.spec = &message->spec;
-    message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
-    message->whole.blocks = info->blocks;
-    return &message->whole;
-}
-
 /* Sends `response` with the namespace `name` in its field `slot`. */
-static hx_status send_namespace(const exchange *in, const char *name, const ProtobufCMessage *response,
+static hx_status send_namespace(const hx_exchange *in, const char *name, const ProtobufCMessage *response,
                                 Helixkv__V1__Namespace **slot)
 {
     hx_namespace_info info;
-    namespace_message message;
+    hx_namespace_message message;
     HX_TRY(hx_store_get_namespace(in->store, in->tenant, name, &info));
-    *slot = describe(&info, &message);
+    *slot = hx_namespace_describe(&info, &message);
     hx_status status = hx_message_send_last(in->call, response);
     *slot = NULL;
     return status;
@@ -72,7 +53,7 @@ static hx_status read_spec(const Helixkv__V1__NamespaceSpec *given, hx_namespace
     return HX_OK;
 }
 
-static hx_status create_namespace(const exchange *in)
+static hx_status create_namespace(const hx_exchange *in)
 {
     const Helixkv__V1__CreateNamespaceRequest *request = in->request;
     hx_namespace_spec spec;
@@ -83,7 +64,7 @@ static hx_status create_namespace(const exchange *in)
     return send_namespace(in, request->name, &response.base, &response.namespace_);
 }
 
-static hx_status get_namespace(const exchange *in)
+static hx_status get_namespace(const hx_exchange *in)
 {
     const Helixkv__V1__GetNamespaceRequest *request = in->request;
     HX_TRY(hx_grant_check_namespace(in->grant, request->name));
@@ -91,7 +72,7 @@ static hx_status get_namespace(const exchange *in)
     return send_namespace(in, request->name, &response.base, &response.namespace_);
 }
 
-static hx_status list_namespaces(const exchange *in)
+static hx_status list_namespaces(const hx_exchange *in)
 {
     hx_namespace_info *infos;
     Helixkv__V1__ListNamespacesResponse response = HELIXKV__V1__LIST_NAMESPACES_RESPONSE__INIT;
@@ -100,10 +81,10 @@ static hx_status list_namespaces(const exchange *in)
     for (size_t i = 0; i < count; i++)
         if (hx_grant_covers(in->grant, infos[i].name))
             infos[response.n_namespaces++] = infos[i];
-    namespace_message *messages = calloc(response.n_namespaces + 1, sizeof *messages);
+    hx_namespace_message *messages = calloc(response.n_namespaces + 1, sizeof *messages);
     Helixkv__V1__Namespace *list[HX_MAX_NAMESPACES];
     for (size_t i = 0; messages && i < response.n_namespaces; i++)
-        list[i] = describe(&infos[i], &messages[i]);
+        list[i] = hx_namespace_describe(&infos[i], &messages[i]);
     response.namespaces = list;
     hx_status status = messages ? hx_message_send_last(in->call, &response.base) : HX_OUT_OF_MEMORY();
     free(messages);
@@ -111,7 +92,7 @@ static hx_status list_namespaces(const exchange *in)
     return status;
 }
 
-static hx_status delete_namespace(const exchange *in)
+static hx_status delete_namespace(const hx_exchange *in)
 {
     const Helixkv__V1__DeleteNamespaceRequest *request = in->request;
     HX_TRY(hx_store_delete_namespace(in->store, in->tenant, request->name, hx_call_step_deadline(in->call)));
@@ -121,40 +102,25 @@ static hx_status delete_namespace(const exchange *in)
 
 /* ---- Blocks */
 
-static uint64_t tokens_in(const exchange *in, size_t blocks)
+static hx_status lookup(const hx_exchange *in)
 {
-    return (uint64_t)blocks * hx_chain_spec(in->chain)->block_tokens;
-}
-
-static Helixkv__V1__LookupResponse describe_match(const exchange *in, hx_match match)
-{
-    Helixkv__V1__LookupResponse message = HELIXKV__V1__LOOKUP_RESPONSE__INIT;
-    message.matched_tokens = tokens_in(in, match.blocks);
-    message.device_tokens = tokens_in(in, match.blocks_at[HX_DEVICE]);
-    message.dram_tokens = tokens_in(in, match.blocks_at[HX_DRAM]);
-    message.disk_tokens = tokens_in(in, match.blocks_at[HX_DISK]);
-    return message;
-}
-
-static hx_status lookup(const exchange *in)
-{
-    Helixkv__V1__LookupResponse response = describe_match(in, hx_chain_lookup(in->chain));
+    Helixkv__V1__LookupResponse response = hx_match_describe(in->chain, hx_chain_lookup(in->chain));
     return hx_message_send_last(in->call, &response.base);
 }
 
-static hx_status prefetch(const exchange *in)
+static hx_status prefetch(const hx_exchange *in)
 {
     const Helixkv__V1__PrefetchRequest *request = in->request;
     hx_match match;
     HX_TRY(hx_chain_prefetch(in->chain, hx_part_blocks(in->chain, request->first_block, request->blocks), &match));
-    Helixkv__V1__LookupResponse described = describe_match(in, match);
+    Helixkv__V1__LookupResponse described = hx_match_describe(in->chain, match);
     Helixkv__V1__PrefetchResponse response = HELIXKV__V1__PREFETCH_RESPONSE__INIT;
     response.match = &described;
     return hx_message_send_last(in->call, &response.base);
 }
 
 /* Gives the call its region exactly if its method is a local one. */
-static hx_status borrow_region(const exchange *in, const Helixkv__V1__Region *named, const char *local_method,
+static hx_status borrow_region(const hx_exchange *in, const Helixkv__V1__Region *named, const char *local_method,
                                hx_region **region_out)
 {
     bool local = !strcmp(hx_call_method(in->call), local_method);
@@ -164,27 +130,29 @@ static hx_status borrow_region(const exchange *in, const Helixkv__V1__Region *na
     return local ? hx_registry_borrow(in->service->registry, in->grant->tenant_index, named, region_out) : HX_OK;
 }
 
-static hx_status put(const exchange *in)
+static hx_status put(const hx_exchange *in)
 {
     const Helixkv__V1__PutRequest *request = in->request;
     hx_region *region = NULL;
+    if (request->context) /* it would replace a context of that name in any namespace */
+        HX_TRY(check_unscoped(in->grant));
     HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("PutLocal"), &region));
     hx_status status = hx_put_stream_receive(in->call, in->chain, request, in->data, region, in->service->join_ms);
     hx_region_return(region);
     return status;
 }
 
-static hx_status get(const exchange *in)
+static hx_status get(const hx_exchange *in)
 {
     const Helixkv__V1__GetRequest *request = in->request;
     hx_region *region = NULL;
     HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("GetLocal"), &region));
     hx_status status = hx_get_stream_send(in->call, in->chain, request, region, &in->service->leases);
     hx_region_return(region);
-    return status;
+    return status == HX_CORRUPT ? hx_context_service_explain_loss(in, request->chain->context) : status;
 }
 
-static hx_status get_local_socket(const exchange *in)
+static hx_status get_local_socket(const hx_exchange *in)
 {
     if (!in->service->registry)
         return HX_FAIL(HX_UNSUPPORTED, "this server cannot share buffers; use Get and Put");
@@ -192,18 +160,18 @@ static hx_status get_local_socket(const exchange *in)
     return hx_message_send_last(in->call, &response.base);
 }
 
-static hx_status delete_blocks(const exchange *in)
+static hx_status delete_blocks(const hx_exchange *in)
 {
     const Helixkv__V1__DeleteRequest *request = in->request;
     size_t blocks = hx_chain_blocks(in->chain), deleted_blocks;
-    HX_TRY(hx_chain_delete(in->chain, HX_MIN(request->first_block, blocks), false, hx_call_step_deadline(in->call),
-                           &deleted_blocks));
+    HX_TRY(hx_chain_delete(in->chain, HX_MIN(request->first_block, blocks), request->purge,
+                           hx_delete_deadline(in->call, request->purge), &deleted_blocks));
     Helixkv__V1__DeleteResponse response = HELIXKV__V1__DELETE_RESPONSE__INIT;
     response.deleted_blocks = deleted_blocks;
     return hx_message_send_last(in->call, &response.base);
 }
 
-static hx_status stats(const exchange *in)
+static hx_status stats(const hx_exchange *in)
 {
     HX_TRY(hx_grant_check_rights(in->grant, HX_MAY_OPERATE));
     const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics};
@@ -240,7 +208,7 @@ enum {
 static const struct method {
     const char *path;
     const ProtobufCMessageDescriptor *request;
-    hx_status (*run)(const exchange *in);
+    hx_status (*run)(const hx_exchange *in);
     unsigned access;
 } methods[] = {
     {HX_STORE_METHOD("CreateNamespace"), &helixkv__v1__create_namespace_request__descriptor, create_namespace},
@@ -257,11 +225,15 @@ static const struct method {
     {HX_STORE_METHOD("PutLocal"), &helixkv__v1__put_request__descriptor, put, SCOPED},
     {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED},
     {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks, SCOPED},
+    {HX_STORE_METHOD("GetContext"), &helixkv__v1__get_context_request__descriptor, hx_context_service_get, READS | SCOPED},
+    {HX_STORE_METHOD("ListContexts"), &helixkv__v1__list_contexts_request__descriptor, hx_context_service_list, READS},
+    {HX_STORE_METHOD("UpdateContext"), &helixkv__v1__update_context_request__descriptor, hx_context_service_update},
+    {HX_STORE_METHOD("DeleteContext"), &helixkv__v1__delete_context_request__descriptor, hx_context_service_delete},
     {HX_STORE_METHOD("Stats"), &helixkv__v1__stats_request__descriptor, stats, READS | SCOPED},
 };
 
 /* Hashes the request's `chain`, for the kinds of request that have such a field. */
-static hx_status open_chain(const exchange *in, const ProtobufCMessage *request, hx_chain **chain_out)
+static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *request, hx_chain **chain_out)
 {
     const ProtobufCFieldDescriptor *field =
         protobuf_c_message_descriptor_get_field_by_name(request->descriptor, "chain");
@@ -270,6 +242,8 @@ static hx_status open_chain(const exchange *in, const ProtobufCMessage *request,
     const Helixkv__V1__Chain *chain = *(Helixkv__V1__Chain *const *)((const char *)request + field->offset);
     if (!chain)
         return HX_FAIL(HX_INVALID, "the %s has no chain", request->descriptor->short_name);
+    if (*chain->context && !*chain->namespace_)
+        return HX_FAIL(HX_INVALID, "a context's name alone is not a chain; pass the chain that GetContext gives");
     HX_TRY(hx_grant_check_namespace(in->grant, chain->namespace_));
     return hx_chain_create(in->store, in->tenant, chain->namespace_, chain->token_ids, chain->n_token_ids,
                            chain->salt.data, chain->salt.len, chain_out);
@@ -278,7 +252,7 @@ static hx_status open_chain(const exchange *in, const ProtobufCMessage *request,
 static hx_status run_method(hx_store_service *service, hx_call *call, const hx_grant *grant,
                             const struct method *method)
 {
-    exchange in = {.service = service, .tenant = grant->tenant, .grant = grant, .store = service->store, .call = call};
+    hx_exchange in = {.service = service, .tenant = grant->tenant, .grant = grant, .store = service->store, .call = call};
     hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
     ProtobufCMessage *request;
     HX_TRY(hx_message_receive(call, method->request, &request, &in.data));
@@ -307,9 +281,7 @@ hx_status hx_store_service_authorize(const char *path, const hx_grant *grant)
     const struct method *method = find_method(path);
     unsigned access = method ? method->access : 0;
     HX_TRY(hx_grant_check_rights(grant, access & READS ? HX_MAY_READ : HX_MAY_WRITE));
-    if (grant->namespace_count && !(access & SCOPED))
-        return HX_FAIL(HX_DENIED, "this token is for some namespaces only; use one that is for all of the tenant's");
-    return HX_OK;
+    return access & SCOPED ? HX_OK : check_unscoped(grant);
 }
 
 hx_status hx_store_service_run(hx_store_service *service, hx_call *call, const hx_grant *grant)

@@ -6,6 +6,7 @@
 #include "rpc/registry.h"
 #include "rpc/tenants.h"
 #include "rpc/transport.h"
+#include "rpc/wire.h"
 
 typedef struct hx_call_counters {
     hx_counter running, waiting, refused;
@@ -20,6 +21,18 @@ typedef struct hx_store_service {
     hx_counter local_calls;
     hx_call_counters calls[HX_MAX_TENANTS];
 } hx_store_service;
+
+/* A call whose first request has been read. */
+typedef struct hx_exchange {
+    hx_store_service *service;
+    hx_store *store;
+    hx_call *call;
+    const char *tenant;
+    const hx_grant *grant;
+    const void *request;
+    hx_cursor data;  /* of that request */
+    hx_chain *chain; /* if the request has one */
+} hx_exchange;
 
 /* Whether the grant allows the method at all. */
 hx_status hx_store_service_authorize(const char *path, const hx_grant *grant);

@@ -75,6 +75,9 @@ typedef struct hx_client_chain {
     size_t token_count;
     const void *salt; /* chains with different salts share no block */
     size_t salt_bytes;
+    /* Set by hx_client_get_context. A get then never comes short: it is HX_NOT_FOUND if the context has been deleted or
+     * replaced, and HX_CORRUPT if it has lost blocks. */
+    const char *context;
 } hx_client_chain;
 
 typedef struct hx_client_match {
@@ -123,6 +126,45 @@ HX_PUBLIC hx_status hx_client_get(hx_client *client, const hx_client_chain *chai
 /* Removes the chain's blocks from `first_block` on, durably. */
 HX_PUBLIC hx_status hx_client_delete(hx_client *client, const hx_client_chain *chain, uint64_t first_block,
                                      uint64_t *deleted_blocks_out);
+/* The same, and erases their bytes and tokens from the server's data files. */
+HX_PUBLIC hx_status hx_client_purge(hx_client *client, const hx_client_chain *chain, uint64_t first_block,
+                                    uint64_t *deleted_blocks_out);
+
+/* ---- Named contexts: chains that are durable and never evicted. hx_client_put_from makes one. */
+
+typedef enum hx_client_tier { HX_TIER_DISK = 1, HX_TIER_DRAM = 2, HX_TIER_DEVICE = 3 } hx_client_tier;
+
+typedef struct hx_client_context {
+    size_t struct_size;
+    const char *name;
+    const char *namespace_name;
+    uint64_t tokens; /* leftover ones too */
+    uint64_t bytes;  /* of its whole blocks, shared or not */
+    hx_client_tier pin;
+    int64_t created_unix_ms;
+    int64_t expires_unix_ms; /* 0 is never */
+
+    /* NULL in a list. */
+    const hx_client_chain *chain;     /* its tokens and salt; pass it to any get */
+    const hx_client_namespace *space; /* its geometry and fingerprint */
+    const hx_client_match *match;     /* where its blocks are now */
+} hx_client_context;
+
+/* The result does not change if the name is given to other tokens later. */
+HX_PUBLIC hx_status hx_client_get_context(hx_client *client, const char *name, hx_client_context **context_out);
+/* Takes NULL. */
+HX_PUBLIC void hx_client_context_free(hx_client_context *context);
+
+typedef hx_status hx_client_context_visitor(void *user, const hx_client_context *context);
+/* In order of name, from the first after `after`, which may be NULL. A `limit` of 0 is none. */
+HX_PUBLIC hx_status hx_client_list_contexts(hx_client *client, const char *after, uint64_t limit,
+                                            hx_client_context_visitor *visit, void *user);
+/* Durably. NULL leaves a setting as it is. A TTL counts from now, and 0 is for ever. */
+HX_PUBLIC hx_status hx_client_update_context(hx_client *client, const char *name, const hx_client_tier *pin,
+                                             const uint64_t *ttl_ms);
+/* Removes it and the blocks that no other named context uses, durably. With `purge`, as hx_client_purge. */
+HX_PUBLIC hx_status hx_client_delete_context(hx_client *client, const char *name, bool purge,
+                                             uint64_t *deleted_blocks_out);
 
 /* ---- Buffers. A server on this host copies straight into and out of one; with any other, the same calls use gRPC. */
 
@@ -167,6 +209,12 @@ typedef struct hx_client_transfer {
      * later layers have fewer. */
     hx_status (*on_layer)(void *user, uint32_t layer, uint64_t tokens);
     void *user;
+
+    /* For a put: makes the chain a named context, durably, and replaces any other of that name. With no buffer and no
+     * source, it names blocks that are cached already. */
+    const char *context;
+    hx_client_tier pin; /* keeps the blocks there as well as on disk; 0 is the disk alone */
+    uint64_t ttl_ms;    /* 0 is for ever */
 } hx_client_transfer;
 
 typedef enum hx_client_path { HX_PATH_GRPC = 1, HX_PATH_LOCAL = 2 } hx_client_path;
@@ -191,7 +239,7 @@ HX_PUBLIC hx_status hx_client_get_into(hx_client *client, const hx_client_chain 
 typedef struct hx_client_op hx_client_op;
 typedef enum hx_client_verb { HX_OP_GET = 1, HX_OP_PUT = 2, HX_OP_PREFETCH = 3, HX_OP_LOOKUP = 4 } hx_client_verb;
 
-/* Never waits; a full queue is HX_BUSY. It copies the structs, the name, the tokens and the salt, but the buffer and
+/* Never waits; a full queue is HX_BUSY. It copies the structs, the names, the tokens and the salt, but the buffer and
  * `user` pointers must last until the operation has ended. Callbacks run on the client's threads. A prefetch takes only
  * its blocks from `transfer` and a lookup nothing, so for those it may be NULL. */
 HX_PUBLIC hx_status hx_client_start(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,

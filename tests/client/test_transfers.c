@@ -18,7 +18,7 @@ enum { BLOCKS = 128, CACHED = 120, TOTAL_BYTES = BLOCKS * BLOCK_BYTES, PATIENCE_
 
 static uint32_t tokens[BLOCKS * 16];
 static uint8_t data[BLOCKS][LAYERS][HEADS][CELL_BYTES];
-static const hx_client_chain chain = {sizeof chain, "ns", tokens, HX_COUNT(tokens), NULL, 0};
+static const hx_client_chain chain = {sizeof chain, "ns", tokens, .token_count = HX_COUNT(tokens)};
 static char directory[] = "transfers-XXXXXX", address[32] = "127.0.0.1:0";
 static pid_t server;
 
@@ -220,7 +220,7 @@ TEST(slices_from_a_buffer_join)
 {
     for (int grpc_only = 0; grpc_only < 2; grpc_only++) {
         hx_client_transfer slice = open_client(grpc_only, 0), all = slice;
-        hx_client_chain own = {sizeof own, "ns", tokens, (size_t)8 * 16, &grpc_only, sizeof grpc_only};
+        hx_client_chain own = {sizeof own, "ns", tokens, (size_t)8 * 16, &grpc_only, .salt_bytes = sizeof grpc_only};
         hx_client_result result = {.struct_size = sizeof result};
         slice.size = 8 * sizeof data[0][0];
         slice.write_id = slice.layers = 1;
@@ -326,8 +326,8 @@ TEST(an_operation_reports_each_layer_and_its_end)
     struct pollfd ended = {.events = POLLIN};
     uint64_t layer_tokens = 0;
     signal_server(SIGSTOP);
-    assert_ok(hx_client_start(client, HX_OP_GET,
-                              &(hx_client_chain){sizeof chain, "ns", copy, HX_COUNT(tokens), NULL, 0}, &all, &op));
+    assert_ok(hx_client_start(
+        client, HX_OP_GET, &(hx_client_chain){sizeof chain, "ns", copy, .token_count = HX_COUNT(tokens)}, &all, &op));
     free(copy);
     assert_ok(hx_client_op_fd(op, &ended.fd));
     assert_false(poll(&ended, 1, 0) || hx_client_op_wait(op, 1) || hx_client_op_wait_layer(op, 0, 1, &layer_tokens));
