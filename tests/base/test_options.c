@@ -6,8 +6,8 @@
 
 #include <unistd.h>
 
-static const hx_option accepted[] = {HX_COMMON_OPTIONS, HX_STORE_OPTIONS,   HX_ENGINE_OPTIONS,
-                                     HX_OPT_PROMPT,     HX_OPT_PROMPT_FILE, HX_OPT_NONE};
+static const hx_option accepted[] = {HX_COMMON_OPTIONS,  HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_OPT_PROMPT,
+                                     HX_OPT_PROMPT_FILE, HX_OPT_TTL,       HX_OPT_NONE};
 static char config_path[] = "/tmp/helixkv-options-XXXXXX";
 static hx_options options;
 
@@ -62,6 +62,22 @@ TEST(flags_of_every_type)
     assert_string_equal(hx_option_text(&options, HX_OPT_PROMPT), "--a=b");
     assert_int_equal(hx_option_number(&options, HX_OPT_JSON), 0);
     assert_string_equal(options.operand, "--help");
+}
+
+TEST(durations)
+{
+    static const struct {
+        char *text;
+        uint64_t ms;
+    } good[] = {{"0", 0},         {"90", 90000},     {"90s", 90000},   {"250ms", 250},
+                {"15 m", 900000}, {"1.5h", 5400000}, {"7d", 604800000}};
+    for (size_t i = 0; i < HX_COUNT(good); i++) {
+        assert_ok(PARSE("--ttl", good[i].text));
+        assert_int_equal(hx_option_number(&options, HX_OPT_TTL), good[i].ms);
+    }
+    char *bad[] = {"", "s", "-1", "1e3", "0x10", "1.2.3", "6M", "1h30m", "0.0001s", "inf", "99999999999999999999d"};
+    for (size_t i = 0; i < HX_COUNT(bad); i++)
+        assert_fails(PARSE("--ttl", bad[i]), HX_INVALID, "a duration");
 }
 
 TEST(not_given_differs_from_zero_and_from_the_default)
@@ -182,6 +198,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_row_is_filled_and_named_once),
         cmocka_unit_test_setup(flags_of_every_type, clear_variables),
+        cmocka_unit_test_setup(durations, clear_variables),
         cmocka_unit_test_setup(not_given_differs_from_zero_and_from_the_default, clear_variables),
         cmocka_unit_test_setup(bad_flags_are_named, clear_variables),
         cmocka_unit_test_setup(flag_beats_variable_beats_file, clear_variables),

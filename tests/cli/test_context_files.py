@@ -77,8 +77,20 @@ def test_other_tools_read_an_export_and_a_resaved_one_comes_back(helixkv: Binary
     path = export(helixkv)
     loaded, metadata = load_file(path), metadata_of(path)
     assert loaded.keys() == tensors.keys() and loaded["token_ids"].dtype == np.int64
-    assert all(np.array_equal(loaded[name], value[:, :96] if value.ndim > 1 else value) for name, value in tensors.items())
-    for key in ["name", "namespace", "layers", "kv_heads", "head_dim", "dtype", "block_tokens", "fingerprint", "salt_hex"]:
+    assert all(
+        np.array_equal(loaded[name], value[:, :96] if value.ndim > 1 else value) for name, value in tensors.items()
+    )
+    for key in [
+        "name",
+        "namespace",
+        "layers",
+        "kv_heads",
+        "head_dim",
+        "dtype",
+        "block_tokens",
+        "fingerprint",
+        "salt_hex",
+    ]:
         assert metadata[key] == str(before[key])
     identity = b"doc\0ns\0" + bytes.fromhex(before["fingerprint"]) + b"pepper"
     covered = identity + tensors["token_ids"].astype("<u4").tobytes() + blocks_of(tensors, 32)

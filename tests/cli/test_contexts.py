@@ -6,12 +6,14 @@ import shutil
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pytest
 from grpc import StatusCode
 from support.binary import PATIENCE_S, Binary, Server, wait_until
 from support.grpc_client import KIB, MIB, Client, context, failure, part_of, pb
+from support.tenants import client_of, serve_tenants, tenant
 
 BLOCK_BYTES = 64 * KIB
 WHOLE, DATA = context(48, BLOCK_BYTES)
@@ -301,3 +303,40 @@ def test_a_disk_below_the_pinned_bytes_is_refused_with_the_minimum(helixkv: Bina
     minimum = re.search(r"at least ([\d.]+ ?\w+)", refusal)
     assert minimum, refusal
     assert holds(serve(helixkv, disk=minimum[1])[1], "doc", tokens, DATA * 10)
+
+
+def test_names_are_a_tenants_own_and_a_scoped_token_only_fetches(helixkv: Binary) -> None:
+    server = serve_tenants(helixkv, [tenant("a"), tenant("b")], disk="32MiB")
+    a, b, scoped = client_of(server, "a"), client_of(server, "b"), client_of(server, "a", "scoped")
+
+    def observe() -> list[Any]:
+        changes = [failure(b.call, method, name="doc") for method in ["UpdateContext", "DeleteContext"]]
+        return [names(b), failure(resolve, b, "doc"), *changes, failure(resolve, scoped, "hidden")]
+
+    before = observe()
+    for name in ["ns", "other"]:
+        a.create(BLOCK_BYTES, name)
+    put(a, "doc", BRANCH, BRANCH_DATA)
+    a.stub.Put(iter([pb.PutRequest(chain=a.chain([1], "other"), context={"name": "hidden"})]), timeout=PATIENCE_S)
+    assert observe() == before and names(a) == ["doc", "hidden"]
+    assert holds(scoped, "doc", BRANCH, BRANCH_DATA)
+    for refused in [
+        failure(put, scoped, "hidden", BRANCH, b""),
+        failure(scoped.call, "DeleteContext", name="hidden"),
+        failure(names, scoped),
+    ]:
+        assert refused[0] == StatusCode.PERMISSION_DENIED
+
+
+def test_the_examples_in_the_docs(helixkv: Binary) -> None:
+    page = (Path(__file__).parents[2] / "docs/contexts.md").read_text()
+    examples = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    _, client = serve(helixkv)
+    client.create(BLOCK_BYTES, "demo")
+    chain(helixkv, BRANCH, BRANCH_DATA)
+    for line in examples["sh"].splitlines():
+        helixkv.run(*line.split()[1:])
+    assert holds(client, "manual", BRANCH, BRANCH_DATA)
+    scope = {"pb": pb, "store": client.stub, "chain": client.chain(BRANCH), "kv": BRANCH_DATA}
+    exec(examples["python"], scope)
+    assert scope["back"] == BRANCH_DATA

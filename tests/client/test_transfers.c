@@ -348,6 +348,39 @@ TEST(an_operation_reports_each_layer_and_its_end)
     assert_fails(hx_client_op_finish(op, &result), HX_NOT_FOUND, "'absent'");
 }
 
+TEST(a_get_by_name_keeps_to_its_context_through_a_replace_and_a_restart)
+{
+    hx_client_transfer all = open_client(true, 0);
+    hx_client_result result = {.struct_size = sizeof result};
+    hx_client_chain named = {sizeof named, "ns", tokens, .token_count = CACHED * 16 + 5};
+    char name[] = "doc";
+    hx_client_transfer naming = {sizeof naming, .context = name};
+    hx_client_op *op;
+    assert_ok(hx_client_start(client, HX_OP_PUT, &named, &naming, &op));
+    name[0] = 'x';
+    assert_ok(hx_client_op_finish(op, NULL));
+    hx_client_context *context;
+    assert_ok(hx_client_get_context(client, "doc", &context));
+    assert_true(context->chain->token_count == named.token_count && context->space->kv_heads == HEADS);
+
+    naming.context = "doc";
+    assert_fails(hx_client_get_into(client, &chain, &naming, &result), HX_INVALID, "hx_client_get_context");
+    named.token_count = 0;
+    assert_ok(hx_client_put_from(client, &named, &naming, &result));
+    watcher seen = {.asked = &all, .restart_at = BLOCK_BYTES};
+    assert_ok(hx_client_get(client, context->chain, &(hx_client_sink){sizeof(hx_client_sink), watch_bytes, &seen},
+                            &result.tokens));
+    assert_true(!seen.restart_at && result.tokens == (uint64_t)CACHED * 16 &&
+                !memcmp(bytes, data, (size_t)CACHED * BLOCK_BYTES));
+
+    /* The last blocks of this one are not cached, as if they had gone since the replace. */
+    hx_client_chain lost = chain;
+    lost.context = context->name;
+    assert_ok(hx_client_start(client, HX_OP_GET, &lost, &all, &op));
+    hx_client_context_free(context);
+    assert_fails(hx_client_op_finish(op, NULL), HX_NOT_FOUND, "replaced");
+}
+
 TEST(the_queue_is_bounded_and_a_cancel_needs_no_server)
 {
     open_client(false, 0);
@@ -396,16 +429,18 @@ TEST(a_cancel_leaves_the_buffers_other_calls_alone)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_part_by_every_path),
-                                       cmocka_unit_test(only_grpc_is_spread_over_connections),
-                                       cmocka_unit_test(slices_from_a_buffer_join),
-                                       cmocka_unit_test(bad_transfers_are_refused),
-                                       cmocka_unit_test(another_user_gets_grpc),
-                                       cmocka_unit_test(a_get_resumes_after_a_restart),
-                                       cmocka_unit_test(a_get_into_a_shared_buffer_resumes_too),
-                                       cmocka_unit_test(a_frozen_server_keeps_the_buffer_until_it_wakes_or_dies),
-                                       cmocka_unit_test(an_operation_reports_each_layer_and_its_end),
-                                       cmocka_unit_test(the_queue_is_bounded_and_a_cancel_needs_no_server),
-                                       cmocka_unit_test(a_cancel_leaves_the_buffers_other_calls_alone)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_part_by_every_path),
+        cmocka_unit_test(only_grpc_is_spread_over_connections),
+        cmocka_unit_test(slices_from_a_buffer_join),
+        cmocka_unit_test(bad_transfers_are_refused),
+        cmocka_unit_test(another_user_gets_grpc),
+        cmocka_unit_test(a_get_resumes_after_a_restart),
+        cmocka_unit_test(a_get_into_a_shared_buffer_resumes_too),
+        cmocka_unit_test(a_frozen_server_keeps_the_buffer_until_it_wakes_or_dies),
+        cmocka_unit_test(an_operation_reports_each_layer_and_its_end),
+        cmocka_unit_test(a_get_by_name_keeps_to_its_context_through_a_replace_and_a_restart),
+        cmocka_unit_test(the_queue_is_bounded_and_a_cancel_needs_no_server),
+        cmocka_unit_test(a_cancel_leaves_the_buffers_other_calls_alone)};
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }
