@@ -125,6 +125,10 @@ static hx_status load_and_serve(const hx_options *options, hx_access_rules *rule
     if (chosen.model)
         HX_TRY(hx_model_find(options, chosen.model, &model));
     HX_TRY(hx_store_options_from(options, &chosen.data_dir, &chosen.store));
+    if (rules->tenants) {
+        chosen.store.quotas = rules->tenants->quotas;
+        chosen.store.quota_count = rules->tenants->count;
+    }
     raise_descriptor_limit();
     /* For the files of RocksDB and the socket of gRPC, which take no mode. The model cache above is shared. */
     umask(S_IRWXG | S_IRWXO);

@@ -1,9 +1,11 @@
 /* Making, reading, changing and deleting one named context. */
+#include "base/size.h"
 #include "kvstore/context_table.h"
 #include "kvstore/deletion.h"
 #include "kvstore/disk.h"
 #include "kvstore/load.h"
 #include "kvstore/namespace.h"
+#include "kvstore/tenant.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,12 +22,29 @@ static int64_t expiry_of(int64_t ttl_ms)
     return ttl_ms ? hx_unix_ms() + ttl_ms : 0;
 }
 
+static hx_status check_tenant_room(const hx_store *store, const hx_tenant *tenant, const hx_context *old,
+                                   uint64_t bytes)
+{
+    uint64_t most = hx_tenant_portion(store, HX_MAX_CONTEXTS), before = old ? old->file_bytes : 0;
+    uint64_t most_bytes = hx_tenant_portion(store, store->disk->metadata_budget_bytes / 2);
+    if (!old && tenant->contexts >= most)
+        return HX_FAIL(HX_NO_SPACE, "this tenant has its limit of %llu named contexts; delete one",
+                       (unsigned long long)most);
+    if (bytes > before && tenant->context_file_bytes - before + bytes > most_bytes)
+        return HX_FAIL(HX_NO_SPACE,
+                       "the tokens of this tenant's named contexts may take %s; raise --disk, or delete a context",
+                       hx_size_format(most_bytes).text);
+    return HX_OK;
+}
+
 static hx_status check_table_room(const hx_chain *chain, const char *name)
 {
     const hx_store *store = chain->store;
     const hx_context *old = hx_contexts_find(store, chain->space->spec.tenant, name);
     hx_context_record sizes = {.token_count = chain->token_count, .salt_bytes = (uint32_t)chain->salt_bytes};
     uint64_t bytes = hx_round_up(hx_context_file_bytes(&sizes), HX_DISK_ALIGNMENT);
+    if (store->options.quota_count)
+        HX_TRY(check_tenant_room(store, chain->space->tenant, old, bytes));
     if (!old && store->contexts->count >= HX_MAX_CONTEXTS)
         return HX_FAIL(HX_NO_SPACE, "the store has its limit of %d named contexts; delete one", HX_MAX_CONTEXTS);
     uint64_t before = old ? old->file_bytes : 0;

@@ -2,6 +2,7 @@
 
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
+#include "kvstore/tenant.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,6 +75,8 @@ void hx_contexts_set(hx_store *store, hx_context *entry, const hx_context_record
     table->sorted[place] = entry;
     store->counters.contexts = ++table->count;
     table->file_bytes += entry->file_bytes;
+    entry->pins.space->tenant->contexts++;
+    entry->pins.space->tenant->context_file_bytes += entry->file_bytes;
     store->disk->run_metadata_bytes += entry->file_bytes;
     if (entry->info.expires_unix_ms)
         pthread_cond_signal(&table->keeper_wake);
@@ -86,6 +89,8 @@ void hx_contexts_remove(hx_store *store, hx_context *entry)
     store->counters.contexts = --table->count;
     memmove(table->sorted + place, table->sorted + place + 1, (table->count - place) * sizeof(hx_context *));
     table->file_bytes -= entry->file_bytes;
+    entry->pins.space->tenant->contexts--;
+    entry->pins.space->tenant->context_file_bytes -= entry->file_bytes;
     store->disk->run_metadata_bytes -= entry->file_bytes;
     hx_pins_release(store, &entry->pins);
     free(entry);

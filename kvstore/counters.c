@@ -1,5 +1,7 @@
 #include "kvstore/counters.h"
 
+#include "kvstore/tenant.h"
+
 #define ADD(field, type, help) hx_metrics_add(metrics, group, #field, type, &counters->field, help)
 
 static void register_tier(hx_metrics *metrics, hx_level level, const hx_level_counters *counters)
@@ -49,4 +51,28 @@ void hx_counters_register(hx_store *store)
     ADD(dropped_writes, HX_COUNTER, "Blocks that were meant for the disk and did not reach it.");
     ADD(corrupt_blocks, HX_COUNTER, "Blocks that failed a checksum and became misses.");
     ADD(unrecorded_requests, HX_COUNTER, "Requests left out of the trace that is being recorded.");
+}
+
+static void register_holding(hx_metrics *metrics, hx_level level, const hx_holding *counters)
+{
+    hx_metric_group group = {hx_level_name(level), "tier"};
+    ADD(capacity_bytes, HX_GAUGE, "The tenant's quota, or the tier's budget.");
+    ADD(used_bytes, HX_GAUGE, "Room that counts against it.");
+    ADD(hit_blocks, HX_COUNTER, "Blocks that the tenant read from the tier.");
+    ADD(hit_bytes, HX_COUNTER, "Bytes that the tenant read from the tier.");
+    ADD(evicted_blocks, HX_COUNTER, "The tenant's blocks that were evicted.");
+    ADD(pinned_bytes, HX_GAUGE, "Room that the tenant's named contexts keep.");
+}
+
+void hx_counters_register_tenant(hx_tenant *tenant)
+{
+    const hx_tenant *counters = tenant;
+    hx_metrics *metrics = &tenant->metrics;
+    hx_metric_group group = {0};
+    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        register_holding(metrics, level, &tenant->in[level]);
+    ADD(blocks, HX_GAUGE, "The tenant's blocks in the index.");
+    ADD(contexts, HX_GAUGE, "The tenant's named contexts.");
+    ADD(missed_blocks, HX_COUNTER, "Blocks that the tenant asked for and did not have.");
+    ADD(written_blocks, HX_COUNTER, "The tenant's new blocks.");
 }

@@ -6,5 +6,6 @@
 
 /* Before any other thread uses the store. */
 void hx_counters_register(hx_store *store);
+void hx_counters_register_tenant(hx_tenant *tenant);
 
 #endif

@@ -8,6 +8,7 @@
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
 #include "kvstore/run_index.h"
+#include "kvstore/tenant.h"
 #include "tiers/completion.h"
 
 #include <stdlib.h>
@@ -20,8 +21,10 @@ enum { MIN_RUNS_IN_DRAM = 4 }; /* so that one fills while others are written, an
 hx_draft *hx_draft_create(const hx_chain *chain, size_t depth)
 {
     const hx_namespace_spec *spec = &chain->space->spec;
-    uint64_t run_bytes = HX_MIN(RUN_BYTES, chain->store->disk->drive_bytes / MIN_RUNS_ON_DISK);
-    run_bytes = HX_MIN(run_bytes, HX_MAX(chain->store->dram_bytes, MIN_DRAM_FOR_RUNS) / MIN_RUNS_IN_DRAM);
+    uint64_t disk_bytes = HX_MIN(chain->store->disk->drive_bytes, chain->space->tenant->in[HX_DISK].quota_bytes);
+    uint64_t run_bytes = HX_MIN(RUN_BYTES, disk_bytes / MIN_RUNS_ON_DISK);
+    run_bytes = HX_MIN(run_bytes,
+                       HX_MAX(hx_tenant_dram_bytes(chain->store, chain->space), MIN_DRAM_FOR_RUNS) / MIN_RUNS_IN_DRAM);
     uint64_t capacity = HX_MIN(HX_MAX(run_bytes / hx_spec_block_bytes(spec), 1), HX_MAX_RUN_SLOTS);
     hx_draft *draft = calloc(1, sizeof *draft + capacity * spec->block_tokens * sizeof(uint32_t));
     if (draft) {
@@ -51,7 +54,7 @@ void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source)
     draft->in_place = draft->in_place && hx_resident_suits_disk(chain->store, source);
     source->block->dirty = true;
     if (!source->block->run)
-        hx_eviction_admit(chain->store, source->block, HX_DISK);
+        hx_eviction_admit(chain->store, chain->space, source->block, HX_DISK);
     hx_resident_pin(chain->store, source);
     chain->store->counters.dirty_bytes += hx_spec_block_bytes(&draft->space->spec);
 }
@@ -92,7 +95,9 @@ hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait)
     if (draft->first_depth > 0 && !(parent && (parent->run || parent->dirty)))
         return HX_NO_SPACE;
     hx_run *run;
-    HX_TRY(hx_place_run(store, draft->space, &draft->parent, draft->count, can_wait, &run));
+    uint32_t slots;
+    HX_TRY(hx_place_within_quota(store, draft->space, &draft->parent, draft->count, can_wait, &slots));
+    HX_TRY(hx_place_run(store, draft->space, &draft->parent, slots, can_wait, &run));
     hx_status status = run->slots < draft->count ? split(draft, run->slots) : HX_OK;
     run->first_depth = draft->first_depth;
     if (status == HX_OK)
@@ -197,7 +202,7 @@ static void release_blocks(hx_store *store, hx_draft *draft, bool written)
             store->counters.disk_admitted_bytes += hx_spec_block_bytes(&draft->space->spec);
         } else if (block) {
             if (!block->run)
-                hx_eviction_remove(store, block, HX_DISK);
+                hx_eviction_remove(store, draft->space, block, HX_DISK);
             block->dirty = false;
             store->counters.dropped_writes++;
         }

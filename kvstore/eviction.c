@@ -3,10 +3,13 @@
 #include "kvstore/prefix_index.h"
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
+#include "kvstore/tenant.h"
 #include "kvstore/turn.h"
 
 /* Nothing tells the policy when a pin ends, so each scan looks again at a few of the leaves that were set aside. */
 enum { MEMORY_REVIEWS = 4, DISK_REVIEWS = 64 };
+/* Below this part of its share a tenant may take from anybody, as when only holes are in its way. */
+#define NEEDY_LOAD 0.5
 
 /* NULL unless the tier holds the block. */
 static hx_policy_node *node_of(const hx_block *block, hx_level level)
@@ -32,22 +35,23 @@ static hx_use last_use(const hx_block *block, hx_level except)
     return (hx_use){0, HX_KIND_UNKNOWN};
 }
 
-void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level)
+void hx_eviction_admit(hx_store *store, const hx_namespace *space, hx_block *block, hx_level level)
 {
     hx_kin kin = {node_of(hx_index_parent(store, block), level), block->depth == 0};
-    hx_policy_admit(&store->policies[level], node_of(block, level), kin, last_use(block, level));
+    hx_policy_admit(&space->tenant->in[level].policy, node_of(block, level), kin, last_use(block, level));
 }
 
-void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level)
+void hx_eviction_remove(hx_store *store, const hx_namespace *space, hx_block *block, hx_level level)
 {
-    hx_policy_remove(&store->policies[level], node_of(block, level), node_of(hx_index_parent(store, block), level));
+    hx_policy_remove(&space->tenant->in[level].policy, node_of(block, level),
+                     node_of(hx_index_parent(store, block), level));
 }
 
-void hx_eviction_touch(hx_store *store, hx_block *block, hx_block *parent, hx_use use)
+void hx_eviction_touch(const hx_namespace *space, hx_block *block, hx_block *parent, hx_use use)
 {
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
         if (node_of(block, level))
-            hx_policy_touch(&store->policies[level], node_of(block, level),
+            hx_policy_touch(&space->tenant->in[level].policy, node_of(block, level),
                             (hx_kin){node_of(parent, level), block->depth == 0}, use);
 }
 
@@ -63,14 +67,15 @@ bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use)
     hx_store *store = chain->store;
     hx_level level = store->options.dram_bytes ? HX_DRAM : HX_DEVICE;
     const hx_level_counters *tier = &store->counters.levels[level];
+    const hx_holding *own = &chain->space->tenant->in[level];
     uint64_t block_bytes = hx_spec_block_bytes(&chain->space->spec), block_tokens = chain->space->spec.block_tokens;
-    if (store->disk || tier->used_bytes + block_bytes <= tier->capacity_bytes ||
-        !hx_policy_may_decline(&store->policies[level], depth * block_tokens,
-                               tier->capacity_bytes / block_bytes * block_tokens))
+    bool at_quota = own->used_bytes + block_bytes > own->quota_bytes;
+    if (store->disk || (!at_quota && tier->used_bytes + block_bytes <= tier->capacity_bytes) ||
+        !hx_policy_may_decline(&own->policy, depth * block_tokens, own->capacity_bytes / block_bytes * block_tokens))
         return false;
-    hx_scan scan = hx_scan_start(store, level, &chain->keys[depth], false);
-    const hx_block *victim = hx_scan_next(&scan);
-    return victim && hx_policy_prefers(&store->policies[level], node_of(victim, level), use);
+    hx_scan scan = hx_scan_start(store, chain->space->tenant, level, &chain->keys[depth], false);
+    const hx_block *victim = at_quota ? hx_scan_next_own(&scan) : hx_scan_next(&scan);
+    return victim && scan.policy == &own->policy && hx_policy_prefers(&own->policy, node_of(victim, level), use);
 }
 
 /* ---- Scans */
@@ -115,13 +120,13 @@ static bool pass_over(hx_scan *scan, hx_policy_node *leaf)
     scan->pinned += why == PINNED;
     if (why == NEEDED)
         scan->oldest_needed_tick = HX_MIN(scan->oldest_needed_tick, hx_policy_last_use(leaf).tick);
-    hx_policy_set_aside(&scan->store->policies[scan->level], leaf);
+    hx_policy_set_aside(scan->policy, leaf);
     return true;
 }
 
 static void review(hx_scan *scan, size_t most)
 {
-    hx_policy *policy = &scan->store->policies[scan->level];
+    hx_policy *policy = scan->policy;
     for (size_t count = HX_MIN(most, policy->aside_count); count > 0; count--) {
         hx_policy_node *leaf = hx_policy_next_aside(policy, NULL);
         if (!pass_over(scan, leaf))
@@ -132,7 +137,7 @@ static void review(hx_scan *scan, size_t most)
 static hx_block *first_choice(hx_scan *scan)
 {
     hx_policy_node *leaf;
-    while ((leaf = hx_policy_victim(&scan->store->policies[scan->level])) && pass_over(scan, leaf))
+    while ((leaf = hx_policy_victim(scan->policy)) && pass_over(scan, leaf))
         continue;
     return leaf ? block_of(leaf, scan->level) : NULL;
 }
@@ -151,7 +156,7 @@ static hx_block *cut_above(hx_scan *scan, hx_policy_node *leaf)
     }
     for (hx_block *above; below != cut; below = above) {
         above = hx_index_parent(store, below);
-        hx_policy_disown(&store->policies[level], node_of(below, level), node_of(above, level));
+        hx_policy_disown(scan->policy, node_of(below, level), node_of(above, level));
     }
     return cut;
 }
@@ -159,7 +164,7 @@ static hx_block *cut_above(hx_scan *scan, hx_policy_node *leaf)
 /* Every leaf has been set aside. A request that must give way does so from then on, which keeps this search rare. */
 static hx_block *last_resort(hx_scan *scan)
 {
-    hx_policy *policy = &scan->store->policies[scan->level];
+    hx_policy *policy = scan->policy;
     hx_block *victim = NULL;
     for (hx_policy_node *leaf = NULL; scan->passing_through && !victim && (leaf = hx_policy_next_aside(policy, leaf));)
         victim = cut_above(scan, leaf);
@@ -171,9 +176,10 @@ static hx_block *last_resort(hx_scan *scan)
     return victim;
 }
 
-hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, bool passing_through)
+hx_scan hx_scan_start(hx_store *store, hx_tenant *asker, hx_level level, const hx_key *parent, bool passing_through)
 {
     return (hx_scan){.store = store,
+                     .asker = asker,
                      .level = level,
                      .parent = parent,
                      .passing_through = passing_through,
@@ -184,16 +190,19 @@ hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, boo
 static void begin(hx_scan *scan)
 {
     const hx_block *parent = scan->parent ? hx_index_find(scan->store, scan->parent) : NULL;
-    scan->begun = true;
     scan->parent_tick = last_use(parent, HX_LEVELS).tick;
     scan->parent_depth = parent ? parent->depth : 0;
-    review(scan, scan->level == HX_DISK ? DISK_REVIEWS : MEMORY_REVIEWS);
 }
 
-hx_block *hx_scan_next(hx_scan *scan)
+static hx_block *next_of(hx_scan *scan, hx_tenant *tenant)
 {
-    if (!scan->begun)
+    hx_holding *holding = &tenant->in[scan->level];
+    if (!scan->policy)
         begin(scan);
+    if (scan->policy != &holding->policy) {
+        scan->policy = &holding->policy;
+        review(scan, scan->level == HX_DISK ? DISK_REVIEWS : MEMORY_REVIEWS);
+    }
     hx_block *victim = first_choice(scan);
     if (!victim) {
         review(scan, SIZE_MAX);
@@ -202,12 +211,63 @@ hx_block *hx_scan_next(hx_scan *scan)
     if (!victim)
         victim = last_resort(scan);
     scan->needed += scan->oldest_needed_tick < (victim ? last_use(victim, HX_LEVELS).tick : UINT64_MAX);
+    scan->lent |= !victim && holding->private_residents;
     return victim;
+}
+
+hx_block *hx_scan_next_own(hx_scan *scan)
+{
+    return next_of(scan, scan->asker);
+}
+
+/* What a tenant has, as a multiple of its share. */
+static double load_of(const hx_scan *scan, const hx_tenant *tenant)
+{
+    if (scan->for_index)
+        return (double)tenant->blocks / (double)hx_tenant_portion(scan->store, scan->store->options.max_blocks);
+    return (double)tenant->in[scan->level].used_bytes / (double)(tenant->in[scan->level].share_bytes + 1);
+}
+
+/* NULL if those that are left have less than the asker, whose context then gives way as it does in a full tier. */
+static hx_tenant *most_loaded(const hx_scan *scan)
+{
+    hx_store *store = scan->store;
+    double most = scan->asker ? load_of(scan, scan->asker) : 0;
+    most = most < NEEDY_LOAD ? 0 : most;
+    hx_tenant *chosen = NULL;
+    for (uint32_t i = 0; i < store->tenant_count; i++) {
+        double load = load_of(scan, &store->tenants[i]);
+        if (load >= most && !(scan->spent[i / 64] >> i % 64 & 1)) {
+            most = load;
+            chosen = &store->tenants[i];
+        }
+    }
+    return chosen;
+}
+
+hx_block *hx_scan_next(hx_scan *scan)
+{
+    hx_tenant *tenants = scan->store->tenants;
+    if (scan->store->tenant_count == 1)
+        return next_of(scan, tenants);
+    for (hx_tenant *tenant; (tenant = most_loaded(scan));) {
+        hx_block *victim = next_of(scan, tenant);
+        if (victim)
+            return victim;
+        scan->spent[(tenant - tenants) / 64] |= (uint64_t)1 << (tenant - tenants) % 64;
+    }
+    return NULL;
+}
+
+void hx_eviction_count(hx_store *store, const hx_block *block, hx_level level)
+{
+    store->counters.levels[level].evicted_blocks++;
+    hx_block_space(block)->tenant->in[level].evicted_blocks++;
 }
 
 void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level)
 {
-    store->counters.levels[level].evicted_blocks++;
+    hx_eviction_count(store, block, level);
     if (level == HX_DISK)
         hx_run_detach(store, block);
     else
@@ -217,7 +277,7 @@ void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level)
 void hx_store_evict_all(hx_store *store, hx_level level)
 {
     hx_store_lock(store);
-    hx_scan scan = hx_scan_start(store, level, NULL, false);
+    hx_scan scan = hx_scan_start(store, NULL, level, NULL, false);
     for (hx_block *victim; (victim = hx_scan_next(&scan));)
         hx_eviction_evict(store, victim, level);
     hx_store_unlock(store);

@@ -7,10 +7,10 @@
 
 /* The block has just gained a copy in this tier, or is about to lose it. For the disk that includes a dirty block, so
  * that its children find their place whichever is written first. */
-void hx_eviction_admit(hx_store *store, hx_block *block, hx_level level);
-void hx_eviction_remove(hx_store *store, hx_block *block, hx_level level);
+void hx_eviction_admit(hx_store *store, const hx_namespace *space, hx_block *block, hx_level level);
+void hx_eviction_remove(hx_store *store, const hx_namespace *space, hx_block *block, hx_level level);
 /* A use, in every tier that holds the block. `parent` is NULL if there is none. Touch a context's blocks in order. */
-void hx_eviction_touch(hx_store *store, hx_block *block, hx_block *parent, hx_use use);
+void hx_eviction_touch(const hx_namespace *space, hx_block *block, hx_block *parent, hx_use use);
 
 /* From 0 to 1, and higher for a block that is likelier to be used again. Cheap. */
 float hx_eviction_promise(hx_store *store, const hx_block *block);
@@ -20,10 +20,14 @@ bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use);
 /* A search of one tier for room for a child of some block. It lasts while the lock is held, and until the next. */
 typedef struct hx_scan {
     hx_store *store;
+    hx_tenant *asker; /* or NULL */
     hx_level level;
     const hx_key *parent;
     bool passing_through; /* ancestors that another tier holds may go */
-    bool begun;
+    bool for_index;       /* it is an entry that is wanted, so tenants' shares are counted in blocks */
+    hx_policy *policy;    /* the tenant's that is being searched */
+    uint64_t spent[HX_MAX_TENANTS / 64 + 1]; /* a bit for each tenant that had nothing to give */
+    bool lent;                               /* one of those has memory that is pinned but has no block */
     uint64_t parent_tick, parent_depth;
     uint64_t oldest_needed_tick;
     /* Contexts that it has passed over: those that are pinned, and those that are older than the latest victim but
@@ -31,12 +35,17 @@ typedef struct hx_scan {
     size_t pinned, needed;
 } hx_scan;
 
-/* `parent` is borrowed, and may be NULL. */
-hx_scan hx_scan_start(hx_store *store, hx_level level, const hx_key *parent, bool passing_through);
+/* `parent` is borrowed. It and `asker` may be NULL. */
+hx_scan hx_scan_start(hx_store *store, hx_tenant *asker, hx_level level, const hx_key *parent, bool passing_through);
 /* The next block to evict, or NULL. It is not pinned in that tier, nor an ancestor of the child or of a block that is.
- * Victims come one context's tail at a time, and those of requests in progress last. */
+ * It comes from the tenant that is furthest over its share. A tenant's victims come one context's tail at a time, and
+ * those of requests in progress last. */
 hx_block *hx_scan_next(hx_scan *scan);
+/* The same, among the asker's blocks. */
+hx_block *hx_scan_next_own(hx_scan *scan);
 /* Takes the block's copy out of one tier. */
 void hx_eviction_evict(hx_store *store, hx_block *block, hx_level level);
+/* For a victim that is removed in another way. */
+void hx_eviction_count(hx_store *store, const hx_block *block, hx_level level);
 
 #endif

@@ -8,6 +8,7 @@
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
+#include "kvstore/tenant.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -71,7 +72,8 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
 {
     const hx_store *store = chain->store;
     const hx_namespace_spec *spec = &chain->space->spec;
-    uint64_t share = (store->dram_bytes - store->pinned_dram_bytes) / (hx_chain_windows(chain) + 1);
+    uint64_t room = HX_MIN(store->dram_bytes - store->pinned_dram_bytes, hx_tenant_dram_bytes(store, chain->space));
+    uint64_t share = room / (hx_chain_windows(chain) + 1);
     uint64_t most = HX_MIN(HX_MAX(share, MEMORY_WINDOW_BYTES), DISK_WINDOW_BYTES), held = 0, ready = 0;
     uint32_t count = 0, at_run_start = 0;
     for (const hx_run *last_run = NULL; count < HX_MIN(blocks.count, MAX_WINDOW_BLOCKS); count++) {

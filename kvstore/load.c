@@ -6,6 +6,7 @@
 #include "kvstore/prefix_index.h"
 #include "kvstore/reader.h"
 #include "kvstore/run.h"
+#include "kvstore/tenant.h"
 #include "kvstore/turn.h"
 
 #include <stdlib.h>
@@ -238,16 +239,21 @@ static void count_hits(const hx_demand *demand, const hx_match *match, bool miss
     hx_store_counters *counters = &demand->chain->store->counters;
     const hx_namespace_spec *spec = &demand->chain->space->spec;
     uint64_t bytes = hx_spec_layer_bytes(spec) * (demand->layers.count ? demand->layers.count : spec->layers);
-    for (size_t level = 0; level < HX_LEVELS; level++)
-        counters->levels[level].hit_bytes += match->blocks_at[level] * bytes;
-    if (demand->layers.first > 0)
+    hx_tenant *tenant = demand->chain->space->tenant;
+    bool counts = demand->layers.first == 0;
+    for (size_t level = 0; level < HX_LEVELS; level++) {
+        uint64_t blocks = match->blocks_at[level];
+        counters->levels[level].hit_bytes += blocks * bytes;
+        tenant->in[level].hit_bytes += blocks * bytes;
+        counters->levels[level].hit_blocks += counts ? blocks : 0;
+        tenant->in[level].hit_blocks += counts ? blocks : 0;
+    }
+    if (!counts || !missed || (match->blocks && demand->level != HX_DEVICE))
         return;
-    for (size_t level = 0; level < HX_LEVELS; level++)
-        counters->levels[level].hit_blocks += match->blocks_at[level];
-    if (missed && !match->blocks)
-        counters->missed_blocks += hx_chain_blocks(demand->chain) - demand->blocks.first;
-    else if (missed && demand->level == HX_DEVICE)
-        counters->missed_blocks += demand->blocks.count - match->blocks;
+    uint64_t misses =
+        match->blocks ? demand->blocks.count - match->blocks : hx_chain_blocks(demand->chain) - demand->blocks.first;
+    counters->missed_blocks += misses;
+    tenant->missed_blocks += misses;
 }
 
 /* Blocks that are in place are readable now, and the others when their load ends. */

@@ -4,6 +4,7 @@
 #include "kvstore/journal.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
+#include "kvstore/tenant.h"
 #include "kvstore/writer.h"
 
 #include <stdio.h>
@@ -93,7 +94,7 @@ hx_status hx_name_add(hx_store *store, const char *name, const hx_namespace_spec
         return HX_FAIL(HX_NO_SPACE, "the store has its limit of %d namespaces; delete one", HX_MAX_NAMESPACES);
     hx_name *entry = calloc(1, sizeof *entry);
     if (entry && !space && (space = malloc(sizeof *space)))
-        *space = (hx_namespace){.spec = *spec, .digest = digest};
+        *space = (hx_namespace){.spec = *spec, .digest = digest, .tenant = hx_tenant_find(store, tenant)};
     if (!entry || !space) {
         free(entry);
         return HX_OUT_OF_MEMORY();
@@ -102,6 +103,7 @@ hx_status hx_name_add(hx_store *store, const char *name, const hx_namespace_spec
     snprintf(entry->text, sizeof entry->text, "%s", name);
     hx_list_insert_before(place_of(store, tenant, name), &entry->link);
     space->names++;
+    space->tenant->name_count++;
     store->name_count++;
     hx_journal_name(store, entry, true);
     return HX_OK;
@@ -122,6 +124,7 @@ hx_status hx_name_remove(hx_store *store, const char *tenant, const char *name)
         hx_index_delete_namespace(store, entry->space);
     hx_journal_name(store, entry, false);
     hx_list_remove(&entry->link);
+    entry->space->tenant->name_count--;
     store->name_count--;
     free_name(entry);
     return HX_OK;
@@ -133,6 +136,17 @@ void hx_names_destroy(hx_store *store)
         free_name(HX_CONTAINER(link, hx_name, link));
 }
 
+static hx_status check_room(const hx_store *store, const char *tenant)
+{
+    uint64_t most = hx_tenant_portion(store, HX_MIN(HX_MAX_NAMESPACES, hx_names_that_fit(store)));
+    if (store->options.quota_count && hx_tenant_find(store, tenant)->name_count >= most)
+        return HX_FAIL(HX_NO_SPACE, "this tenant has its limit of %llu namespaces; delete one",
+                       (unsigned long long)most);
+    if (store->name_count >= hx_names_that_fit(store))
+        return HX_FAIL(HX_NO_SPACE, "--disk has no room for another namespace; raise it or delete one");
+    return HX_OK;
+}
+
 hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_namespace_spec *spec,
                                     int64_t deadline_ns)
 {
@@ -141,9 +155,10 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
         full.fingerprint = hx_fingerprint_of_name(name);
     hx_store_lock(store);
     hx_name *entry;
-    bool fits = hx_name_metadata_fits(store) || find_name(store, spec->tenant, name, &entry) != HX_NOT_FOUND;
-    hx_status status = fits ? hx_name_add(store, name, &full)
-                            : HX_FAIL(HX_NO_SPACE, "--disk has no room for another namespace; raise it or delete one");
+    hx_status status =
+        find_name(store, spec->tenant, name, &entry) == HX_NOT_FOUND ? check_room(store, spec->tenant) : HX_OK;
+    if (status == HX_OK)
+        status = hx_name_add(store, name, &full);
     if (status == HX_OK)
         status = hx_writer_sync(store, false, deadline_ns);
     hx_store_unlock(store);

@@ -1,5 +1,7 @@
 #include "kvstore/partial.h"
 
+#include "kvstore/tenant.h"
+
 #include <search.h>
 #include <stdlib.h>
 
@@ -60,6 +62,7 @@ static void discard(hx_store *store, partial *item)
 {
     tdelete(item, &store->partials_by_key, compare);
     hx_list_remove(&item->link);
+    item->space->tenant->partial_count--;
     store->partial_count--;
     hx_resident_unpin(store, item->resident);
     free(item);
@@ -70,8 +73,9 @@ static hx_status find_or_create(const hx_room *room, const hx_put_options *put, 
     hx_store *store = room->chain->store;
     if ((*item_out = find(room->chain, room->depth, put->write_id)))
         return HX_OK;
-    if (store->partial_count >= MAX_PARTIALS)
-        return HX_FAIL(HX_BUSY, "busy: %d blocks are waiting for their other slices", MAX_PARTIALS);
+    size_t most = hx_tenant_portion(store, MAX_PARTIALS);
+    if (room->chain->space->tenant->partial_count >= most)
+        return HX_FAIL(HX_BUSY, "busy: %zu blocks are waiting for their other slices", most);
     size_t cells = (size_t)room->chain->space->spec.layers * room->chain->space->spec.kv_heads;
     hx_resident *resident;
     HX_TRY(hx_resident_create(room, &resident));
@@ -88,6 +92,7 @@ static hx_status find_or_create(const hx_room *room, const hx_put_options *put, 
     item->resident = resident;
     item->missing_cells = cells;
     hx_list_insert_before(&store->partials, &item->link);
+    item->space->tenant->partial_count++;
     store->partial_count++;
     store->partials_due_ns = HX_MIN(store->partials_due_ns, item->deadline_ns);
     *item_out = item;

@@ -4,6 +4,7 @@
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/tenant.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -48,10 +49,28 @@ static size_t unpinned_blocks(const hx_chain *chain, hx_level level)
     return blocks - pinned;
 }
 
+/* As much of its quota as pins may take of the tier, or without any quota an equal part of that. */
+static uint64_t tenant_limit(const hx_store *store, const hx_tenant *tenant, hx_level level)
+{
+    uint64_t quota = tenant->quota.bytes[level], pinned = tenant->quota.pinned_bytes;
+    uint64_t of_quota = level == HX_DISK ? quota / 4 * 3 : quota / 2;
+    if (level == HX_DISK && pinned)
+        return quota ? HX_MIN(pinned, of_quota) : pinned;
+    return quota ? of_quota : hx_tenant_portion(store, hx_pins_limit(store, level));
+}
+
 static hx_status check_tier(const hx_chain *chain, hx_level level)
 {
     const hx_store *store = chain->store;
     uint64_t bytes = unpinned_blocks(chain, level) * hx_spec_block_bytes(&chain->space->spec);
+    const hx_tenant *tenant = chain->space->tenant;
+    uint64_t own_limit = tenant_limit(store, tenant, level);
+    if (bytes && store->options.quota_count && tenant->in[level].pinned_bytes + bytes > own_limit)
+        return HX_FAIL(
+            HX_NO_SPACE,
+            "the context needs %s more pinned in the %s tier, where this tenant may pin %s; delete a context, or "
+            "raise the quota",
+            hx_size_format(bytes).text, hx_level_name(level), hx_size_format(own_limit).text);
     if (!bytes || store->counters.levels[level].pinned_bytes + bytes <= hx_pins_limit(store, level))
         return HX_OK;
     return HX_FAIL(HX_NO_SPACE,
@@ -64,7 +83,11 @@ static hx_status check_tier(const hx_chain *chain, hx_level level)
 hx_status hx_pins_check(const hx_chain *chain, hx_level level)
 {
     HX_TRY(check_tier(chain, HX_DISK));
-    if (chain->store->pin_count + unpinned_blocks(chain, HX_DISK) > chain->store->options.max_blocks / 4 * 3)
+    uint64_t more = unpinned_blocks(chain, HX_DISK), most = chain->store->options.max_blocks / 4 * 3;
+    if (more && chain->store->options.quota_count &&
+        chain->space->tenant->pin_count + more > hx_tenant_portion(chain->store, most))
+        return HX_FAIL(HX_NO_SPACE, "this tenant's named contexts have its part of the index's blocks; delete one");
+    if (chain->store->pin_count + more > most)
         return HX_FAIL(HX_NO_SPACE, "named contexts have three quarters of the index's blocks; delete one");
     return level == HX_DISK ? HX_OK : check_tier(chain, level);
 }
@@ -76,11 +99,15 @@ static void count(hx_store *store, const hx_pins *owner, hx_pin *pin, int sign)
         if (level != HX_DISK && level != owner->level)
             continue;
         pin->contexts[level] += (uint32_t)sign;
-        if (pin->contexts[level] == (sign > 0))
-            store->counters.levels[level].pinned_bytes += (uint64_t)sign * hx_spec_block_bytes(&owner->space->spec);
+        if (pin->contexts[level] != (sign > 0))
+            continue;
+        uint64_t bytes = (uint64_t)sign * hx_spec_block_bytes(&owner->space->spec);
+        store->counters.levels[level].pinned_bytes += bytes;
+        owner->space->tenant->in[level].pinned_bytes += bytes;
     }
     if (pin->contexts[HX_DISK] == (sign > 0)) {
         store->pin_count += (size_t)sign;
+        owner->space->tenant->pin_count += (size_t)sign;
         owner->space->pinned_blocks += (uint64_t)sign;
     }
     hx_block *block = hx_index_find(store, &pin->key);

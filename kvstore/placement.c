@@ -5,6 +5,7 @@
 #include "kvstore/eviction.h"
 #include "kvstore/format.h"
 #include "kvstore/run.h"
+#include "kvstore/tenant.h"
 
 /* With more than this share of the disk free beside what a run needs, it is cut to fit the holes: evicting on until
  * neighbours happen to be free could empty most of the disk. */
@@ -51,7 +52,7 @@ hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *paren
     uint64_t idle_bytes = disk->drive_count * disk->drive_bytes / MAX_IDLE_SHARE, offset;
     uint32_t drive;
     HX_TRY(hx_disk_check_writable(disk));
-    hx_scan scan = hx_scan_start(store, HX_DISK, parent, false);
+    hx_scan scan = hx_scan_start(store, space->tenant, HX_DISK, parent, false);
     for (;;) {
         size_t bytes = hx_run_layout_of(&space->spec, slots).total_bytes;
         if (bytes > disk->drive_bytes / 2 && slots > 1) { /* it comes from a larger disk */
@@ -79,5 +80,25 @@ hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *paren
     }
     HX_TRY(hx_run_create(store, space, slots, drive, offset, run_out));
     (*run_out)->id = ++disk->last_run_id;
+    return HX_OK;
+}
+
+hx_status hx_place_within_quota(hx_store *store, const hx_namespace *space, const hx_key *parent, uint32_t slots,
+                                bool can_wait, uint32_t *slots_out)
+{
+    const hx_holding *own = &space->tenant->in[HX_DISK];
+    uint64_t block_bytes = hx_spec_block_bytes(&space->spec);
+    hx_scan scan = hx_scan_start(store, space->tenant, HX_DISK, parent, false);
+    while (own->used_bytes + slots * block_bytes > own->quota_bytes) {
+        hx_block *victim = hx_scan_next_own(&scan);
+        if (can_wait && (scan.needed || !victim))
+            return HX_BUSY;
+        /* It does not wait for its readers, since all tenants' writes would wait with it. */
+        if (victim)
+            hx_eviction_evict(store, victim, HX_DISK);
+        else if (!--slots)
+            return HX_NO_SPACE;
+    }
+    *slots_out = slots;
     return HX_OK;
 }

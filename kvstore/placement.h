@@ -10,5 +10,8 @@
 hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *parent, uint32_t slots, bool can_wait,
                        hx_run **run_out);
 uint64_t hx_disk_free_bytes(const hx_store *store);
+/* Before a run of new blocks is placed: evicts the tenant's own until its quota has room for them, or for fewer. */
+hx_status hx_place_within_quota(hx_store *store, const hx_namespace *space, const hx_key *parent, uint32_t slots,
+                                bool can_wait, uint32_t *slots_out);
 
 #endif

@@ -5,6 +5,7 @@
 #include "kvstore/pin.h"
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
+#include "kvstore/tenant.h"
 
 static size_t table_bytes(const hx_store *store)
 {
@@ -72,14 +73,15 @@ hx_block *hx_index_parent(const hx_store *store, const hx_block *child)
     return block;
 }
 
-static hx_status make_room(hx_store *store, const hx_key *parent)
+static hx_status make_room(hx_store *store, const hx_namespace *space, const hx_key *parent)
 {
     hx_status status = HX_NO_SPACE;
     for (int level = HX_DISK; level >= HX_DEVICE; level--) {
-        hx_scan scan = hx_scan_start(store, (hx_level)level, parent, false);
+        hx_scan scan = hx_scan_start(store, space->tenant, (hx_level)level, parent, false);
+        scan.for_index = true;
         hx_block *victim = hx_scan_next(&scan);
         if (victim && !victim->named) {
-            store->counters.levels[level].evicted_blocks++;
+            hx_eviction_count(store, victim, (hx_level)level);
             hx_index_delete(store, victim);
             return HX_OK;
         }
@@ -95,7 +97,7 @@ hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, 
     if (!space->names)
         return HX_FAIL(HX_NOT_FOUND, "the namespace has been deleted");
     if (store->counters.blocks >= store->options.max_blocks)
-        HX_TRY(make_room(store, parent));
+        HX_TRY(make_room(store, space, parent));
     if (store->counters.blocks >= store->index.bucket_count)
         grow(&store->index);
     hx_block *block = hx_pool_take(&store->index.blocks);
@@ -106,6 +108,7 @@ hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, 
     link_block(&store->index, block);
     store->counters.blocks++;
     space->blocks++;
+    space->tenant->blocks++;
     *block_out = block;
     return HX_OK;
 }
@@ -115,13 +118,14 @@ void hx_index_prune(hx_store *store, hx_namespace *space, hx_block *block)
     if (block->in[HX_DEVICE] || block->in[HX_DRAM] || block->run)
         return;
     if (block->dirty)
-        hx_eviction_remove(store, block, HX_DISK);
+        hx_eviction_remove(store, space, block, HX_DISK);
     hx_block **place = bucket_of(&store->index, hx_key_prefix(&block->key));
     while (*place != block)
         place = &(*place)->next_in_bucket;
     *place = block->next_in_bucket;
     store->counters.blocks--;
     space->blocks--;
+    space->tenant->blocks--;
     hx_pool_give_back(&store->index.blocks, block);
 }
 
@@ -137,7 +141,7 @@ void hx_index_delete(hx_store *store, hx_block *block)
         hx_resident_detach(store, in_dram);
 }
 
-static const hx_namespace *space_of(const hx_block *block)
+const hx_namespace *hx_block_space(const hx_block *block)
 {
     return block->run ? block->run->space : block->in[block->in[HX_DRAM] ? HX_DRAM : HX_DEVICE]->space;
 }
@@ -148,7 +152,7 @@ static void delete_blocks_of(hx_store *store, const hx_namespace *space)
     for (size_t i = 0; i < store->index.bucket_count; i++) {
         for (hx_block *block = store->index.buckets[i], *next; block; block = next) {
             next = block->next_in_bucket;
-            if (!space || space_of(block) == space)
+            if (!space || hx_block_space(block) == space)
                 hx_index_delete(store, block);
         }
     }

@@ -23,5 +23,6 @@ void hx_index_destroy(hx_store *store);
 
 /* The fastest tier that has all of the block's bytes now, or HX_LEVELS if they are only on their way. */
 hx_level hx_block_level(const hx_block *block);
+const hx_namespace *hx_block_space(const hx_block *block);
 
 #endif

@@ -10,6 +10,7 @@
 #include "kvstore/prefix_index.h"
 #include "kvstore/probe.h"
 #include "kvstore/run.h"
+#include "kvstore/tenant.h"
 #include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
@@ -215,7 +216,8 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
         return HX_FAIL(HX_INVALID, "the data ends in block %zu, but the tokens make %zu whole blocks", put->depth + 1,
                        blocks);
     /* Of a context larger than DRAM, what is stored is known only once the disk has taken it. */
-    bool overflows = blocks * hx_spec_block_bytes(&chain->space->spec) > store->options.dram_bytes;
+    bool overflows =
+        blocks * hx_spec_block_bytes(&chain->space->spec) > chain->space->tenant->in[HX_DRAM].capacity_bytes;
     if (put->options.durable) {
         HX_TRY(hx_writer_sync(store, true, put->options.deadline_ns));
         HX_TRY(persist_again(put));

@@ -7,6 +7,7 @@
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/tenant.h"
 #include "kvstore/writer.h"
 #include "tiers/completion.h"
 
@@ -54,13 +55,26 @@ static bool is_cache(const hx_store *store, hx_level level)
     return level == HX_DEVICE || store->options.dram_bytes;
 }
 
+static hx_holding *holding_of(const hx_resident *resident)
+{
+    return &resident->space->tenant->in[resident->level];
+}
+
+/* `bytes` may be negated. */
+static void count_use(hx_store *store, const hx_resident *resident, uint64_t bytes)
+{
+    if (!is_cache(store, resident->level))
+        return;
+    store->counters.levels[resident->level].used_bytes += bytes;
+    holding_of(resident)->used_bytes += bytes;
+}
+
 /* It has room for its first `shards`. */
 static void destroy(hx_store *store, hx_resident *resident, uint32_t shards)
 {
     for (uint32_t shard = 0; shard < shards && !resident->condemned; shard++) {
         size_t bytes = shard_bytes(store, resident, shard);
-        if (is_cache(store, resident->level))
-            store->counters.levels[resident->level].used_bytes -= bytes;
+        count_use(store, resident, -(uint64_t)bytes);
         if (bytes)
             hx_extents_give_back(&shard_tier(store, resident, shard)->extents, resident->shards[shard], bytes);
     }
@@ -72,11 +86,30 @@ static void destroy(hx_store *store, hx_resident *resident, uint32_t shards)
 static hx_status refuse(const hx_scan *scan)
 {
     hx_level level = scan->level;
-    if (scan->pinned || scan->store->private_residents[level])
+    if (scan->pinned || scan->lent)
         return HX_FAIL(HX_BUSY, "busy: all of the %s tier is leased; try again, or raise %s", hx_level_name(level),
                        hx_level_flag(level));
     return HX_FAIL(HX_NO_SPACE, "the context is larger than the %s tier; raise %s", hx_level_name(level),
                    hx_level_flag(level));
+}
+
+static hx_status keep_within_quota(hx_scan *scan, const hx_holding *own, size_t bytes)
+{
+    const char *tier = hx_level_name(scan->level);
+    if (bytes > own->quota_bytes)
+        return HX_FAIL(HX_INVALID, "one block needs %s, which is more than this tenant's %s quota; raise it",
+                       hx_size_format(bytes).text, tier);
+    while (own->used_bytes + bytes > own->quota_bytes) {
+        if (hx_partials_expire(scan->store, hx_now_ns()))
+            continue;
+        hx_block *victim = hx_scan_next_own(scan);
+        if (!victim && (scan->pinned || scan->lent))
+            return HX_FAIL(HX_BUSY, "busy: all of this tenant's %s quota is leased; try again, or raise it", tier);
+        if (!victim)
+            return HX_FAIL(HX_NO_SPACE, "the context is larger than this tenant's %s quota; raise it", tier);
+        hx_eviction_evict(scan->store, victim, scan->level);
+    }
+    return HX_OK;
 }
 
 static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t shard)
@@ -90,7 +123,8 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
         return HX_FAIL(HX_INVALID, "one block needs %s, which is more than the whole %s tier; raise %s",
                        hx_size_format(bytes).text, hx_level_name(room->level), hx_level_flag(room->level));
     const hx_key *parent = room->holds_ancestors ? NULL : &room->chain->keys[room->depth];
-    hx_scan scan = hx_scan_start(store, room->level, parent, room->passing_through);
+    hx_scan scan = hx_scan_start(store, resident->space->tenant, room->level, parent, room->passing_through);
+    HX_TRY(keep_within_quota(&scan, holding_of(resident), bytes));
     while (!hx_extents_take(extents, bytes, &resident->shards[shard])) {
         if (hx_partials_expire(store, hx_now_ns()))
             continue;
@@ -99,8 +133,7 @@ static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t
             return refuse(&scan);
         hx_eviction_evict(store, victim, room->level);
     }
-    if (is_cache(store, room->level))
-        store->counters.levels[room->level].used_bytes += bytes;
+    count_use(store, resident, bytes);
     return HX_OK;
 }
 
@@ -124,7 +157,7 @@ hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
             return status;
         }
     }
-    store->private_residents[room->level]++;
+    holding_of(resident)->private_residents++;
     hx_resident_pin(store, resident);
     *resident_out = resident;
     return HX_OK;
@@ -164,7 +197,7 @@ void hx_resident_unpin(hx_store *store, hx_resident *resident)
     store->counters.pinned_blocks--;
     store->pinned_dram_bytes -= resident->level == HX_DRAM ? shard_bytes(store, resident, 0) : 0;
     if (!resident->block) {
-        store->private_residents[resident->level]--;
+        holding_of(resident)->private_residents--;
         destroy(store, resident, shard_count(store, resident->level));
     } else if (!is_cache(store, resident->level)) {
         hx_resident_detach(store, resident);
@@ -177,21 +210,21 @@ void hx_resident_attach(hx_store *store, hx_resident *resident, hx_block *block)
     assert(resident->pins && !resident->block && !block->in[resident->level]);
     resident->block = block;
     block->in[resident->level] = resident;
-    store->private_residents[resident->level]--;
+    holding_of(resident)->private_residents--;
     store->counters.levels[resident->level].blocks++;
-    hx_eviction_admit(store, block, resident->level);
+    hx_eviction_admit(store, resident->space, block, resident->level);
 }
 
 void hx_resident_detach(hx_store *store, hx_resident *resident)
 {
     hx_block *block = resident->block;
-    hx_eviction_remove(store, block, resident->level);
+    hx_eviction_remove(store, resident->space, block, resident->level);
     store->counters.levels[resident->level].blocks--;
     block->in[resident->level] = NULL;
     resident->block = NULL;
     hx_index_prune(store, resident->space, block);
     if (resident->pins)
-        store->private_residents[resident->level]++;
+        holding_of(resident)->private_residents++;
     else
         destroy(store, resident, shard_count(store, resident->level));
 }
@@ -211,6 +244,7 @@ hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size
             hx_resident_detach(store, block->in[level]);
     hx_resident_attach(store, resident, block);
     store->counters.written_blocks++;
+    chain->space->tenant->written_blocks++;
     return HX_OK;
 }
 

@@ -6,6 +6,7 @@
 #include "kvstore/journal.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/tenant.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -25,9 +26,9 @@ bool hx_run_metadata_fits(const hx_store *store, uint32_t slots)
            store->disk->metadata_budget_bytes;
 }
 
-bool hx_name_metadata_fits(const hx_store *store)
+uint64_t hx_names_that_fit(const hx_store *store)
 {
-    return !store->disk || (store->name_count + 1) * NAME_METADATA_BYTES <= store->disk->metadata_budget_bytes / 2;
+    return store->disk ? store->disk->metadata_budget_bytes / 2 / NAME_METADATA_BYTES : UINT64_MAX;
 }
 
 /* Keeps the run on the list for its share of live slots, and the sums true. `sign` is -1 before a change and 1 after.
@@ -39,6 +40,7 @@ static void account(hx_store *store, hx_run *run, int sign)
     /* A run with no block is still being written, or about to go: it is not for compaction. */
     size_t list = live ? hx_div_up((uint64_t)HX_RUN_LISTS * live, run->slots) - 1 : HX_RUN_LISTS - 1;
     store->counters.disk_live_bytes += (uint64_t)sign * live * block_bytes;
+    run->space->tenant->in[HX_DISK].used_bytes += (uint64_t)sign * (live ? live : run->slots) * block_bytes;
     store->disk->dead_bytes += live ? (uint64_t)sign * (run->slots - live) * block_bytes : 0;
     if (sign > 0)
         hx_list_insert_before(&store->disk->runs[list], &run->link);
@@ -117,14 +119,14 @@ void hx_run_attach(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
     block->slot = (uint8_t)slot;
     set_slot(store, run, slot, block);
     if (!known)
-        hx_eviction_admit(store, block, HX_DISK);
+        hx_eviction_admit(store, run->space, block, HX_DISK);
 }
 
 void hx_run_detach(hx_store *store, hx_block *block)
 {
     hx_run *run = block->run;
     if (!block->dirty) /* or a new copy is on its way */
-        hx_eviction_remove(store, block, HX_DISK);
+        hx_eviction_remove(store, run->space, block, HX_DISK);
     set_slot(store, run, block->slot, NULL);
     block->run = NULL;
     hx_index_prune(store, run->space, block);

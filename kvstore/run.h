@@ -9,8 +9,8 @@ hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, ui
                         hx_run **run_out);
 /* Whether the catalog and the index have room in the budget for another run. */
 bool hx_run_metadata_fits(const hx_store *store, uint32_t slots);
-/* The same for another name. Names may take half of that room. */
-bool hx_name_metadata_fits(const hx_store *store);
+/* Names may take half of that room. */
+uint64_t hx_names_that_fit(const hx_store *store);
 void hx_run_unpin(hx_store *store, hx_run *run);
 /* Needs no lock. */
 hx_tier *hx_run_tier(const hx_store *store, const hx_run *run);

@@ -37,7 +37,7 @@ static size_t find_outside(hx_disk *disk, hx_run **runs_out)
 
 static bool evict_one(hx_store *store)
 {
-    hx_scan scan = hx_scan_start(store, HX_DISK, NULL, false);
+    hx_scan scan = hx_scan_start(store, NULL, HX_DISK, NULL, false);
     hx_block *victim = hx_scan_next(&scan);
     if (victim)
         hx_eviction_evict(store, victim, HX_DISK);

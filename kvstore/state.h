@@ -14,6 +14,7 @@ typedef struct hx_block hx_block;
 typedef struct hx_load hx_load;
 typedef struct hx_contexts hx_contexts;
 typedef struct hx_disk hx_disk;
+typedef struct hx_tenant hx_tenant;
 typedef struct hx_turn hx_turn;
 typedef struct hx_recorder hx_recorder;
 
@@ -23,6 +24,7 @@ enum { HX_OPEN_TURNS = 8192 };
 typedef struct hx_namespace {
     hx_namespace_spec spec;
     hx_key digest;
+    hx_tenant *tenant;
     uint64_t blocks;
     uint64_t pinned_blocks; /* by named contexts, whether they have arrived or not */
     uint32_t names;
@@ -119,7 +121,8 @@ struct hx_store {
     _Atomic uint64_t last_mark;                /* see hx_tier_mark */
     hx_disk *disk;                             /* NULL when off */
     hx_index index;
-    hx_policy policies[HX_LEVELS];
+    hx_tenant *tenants;
+    uint32_t tenant_count;
     hx_history *history;
     hx_turn *turns[HX_OPEN_TURNS]; /* the latest, by tick */
     hx_recorder *recorder;         /* NULL when off */
@@ -133,7 +136,6 @@ struct hx_store {
     size_t partial_count;
     int64_t partials_due_ns; /* none expires before this */
     hx_pool residents[HX_DISK];
-    size_t private_residents[HX_DISK];
     hx_error device_fault; /* the latest */
     hx_store_counters counters;
     hx_metrics metrics;

@@ -7,6 +7,7 @@
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/recorder.h"
+#include "kvstore/tenant.h"
 #include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
@@ -142,8 +143,7 @@ static hx_status start_eviction(hx_store *store)
     store->history = hx_history_create();
     if (!store->history)
         return HX_OUT_OF_MEMORY();
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        hx_policy_init(&store->policies[level], options->lru ? HX_POLICY_LRU : HX_POLICY_LEARNED, store->history);
+    HX_TRY(hx_tenants_open(store));
     return options->trace_path
                ? hx_recorder_open(options->trace_path, &store->counters.unrecorded_requests, &store->recorder)
                : HX_OK;
@@ -211,6 +211,7 @@ void hx_store_close(hx_store *store)
         hx_pool_destroy(&store->residents[level]);
     hx_turns_destroy(store);
     hx_recorder_close(store->recorder);
+    free(store->tenants);
     free(store->history);
     for (uint32_t i = 0; i < store->memory_count; i++)
         hx_tier_close(store->memories[i]);

@@ -61,6 +61,8 @@ typedef struct hx_store_options {
     bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     const char *trace_path;               /* where to record requests */
     const hx_inspector *inspector;        /* only for kvstore/check.h: the directories are not changed, nor served */
+    const hx_quota *quotas;               /* one for each tenant that shares the store */
+    uint32_t quota_count;
 } hx_store_options;
 
 /* Locks and recovers the data directory. Refuses budgets that the host cannot hold. */
@@ -76,6 +78,8 @@ hx_status hx_store_flush(hx_store *store, int64_t deadline_ns);
 void hx_store_evict_all(hx_store *store, hx_level level);
 /* Lives as long as the store. */
 const hx_metrics *hx_store_metrics(const hx_store *store);
+/* The figures of one tenant that has a quota, under the store's names for them. They live as long as the store. */
+const hx_metrics *hx_store_tenant_metrics(const hx_store *store, const char *tenant);
 /* One line for the user: budgets, data directory and I/O path. Lives as long as the store. */
 const char *hx_store_describe(const hx_store *store);
 

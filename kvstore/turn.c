@@ -3,6 +3,7 @@
 #include "kvstore/chain.h"
 #include "kvstore/eviction.h"
 #include "kvstore/recorder.h"
+#include "kvstore/tenant.h"
 
 #include <stdlib.h>
 
@@ -96,7 +97,7 @@ static hx_match touch_prefix(const hx_chain *chain)
     size_t blocks = hx_chain_blocks(chain);
     for (hx_block *block, *parent = NULL; found.blocks < blocks && (block = hx_chain_block(chain, found.blocks));
          parent = block, found.blocks++) {
-        hx_eviction_touch(chain->store, block, parent, hx_turn_use(chain, found.blocks));
+        hx_eviction_touch(chain->space, block, parent, hx_turn_use(chain, found.blocks));
         for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
             found.blocks_at[level] += found.blocks_at[level] == found.blocks &&
                                       (level == HX_DISK ? block->run || block->dirty : block->in[level] != NULL);
@@ -108,7 +109,7 @@ void hx_turn_touch(const hx_chain *chain, size_t depth)
 {
     hx_block *block = hx_chain_block(chain, depth);
     if (block)
-        hx_eviction_touch(chain->store, block, depth ? hx_chain_block(chain, depth - 1) : NULL,
+        hx_eviction_touch(chain->space, block, depth ? hx_chain_block(chain, depth - 1) : NULL,
                           hx_turn_use(chain, depth));
 }
 
@@ -123,7 +124,7 @@ static void begin(hx_chain *chain, int64_t now_ns)
     set_visit(store, chain->turn, hx_history_add(store->history, &keys));
     hx_match found = touch_prefix(chain);
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        hx_policy_judge(&store->policies[level], &chain->turn->visit, found.blocks_at[level]);
+        hx_policy_judge(&chain->space->tenant->in[level].policy, &chain->turn->visit, found.blocks_at[level]);
 }
 
 /* False if there is no news: the context has not grown, and no other has been used since. */

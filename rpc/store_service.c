@@ -171,10 +171,25 @@ static hx_status delete_blocks(const hx_exchange *in)
     return hx_message_send_last(in->call, &response.base);
 }
 
+static void add_call_metrics(hx_metrics *metrics, const hx_call_counters *calls)
+{
+    hx_metric_group rpc = {.name = "rpc"};
+    hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &calls->refused,
+                   "The tenant's calls that found no room.");
+    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &calls->running, "The tenant's calls that have a thread.");
+    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &calls->waiting, "The tenant's calls that wait for one.");
+}
+
+/* The server's figures move with every tenant's traffic, so only an operator sees them. */
 static hx_status stats(const hx_exchange *in)
 {
-    HX_TRY(hx_grant_check_rights(in->grant, HX_MAY_OPERATE));
     const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics};
+    hx_metrics own_calls = {0};
+    if (in->grant->rights < HX_MAY_OPERATE) {
+        add_call_metrics(&own_calls, &in->service->calls[in->grant->tenant_index]);
+        registries[0] = hx_store_tenant_metrics(in->store, in->tenant);
+        registries[1] = &own_calls;
+    }
     Helixkv__V1__StatsResponse__MetricsEntry entries[HX_COUNT(registries) * HX_METRICS_MAX], *list[HX_COUNT(entries)];
     Helixkv__V1__StatsResponse response = HELIXKV__V1__STATS_RESPONSE__INIT;
     for (size_t r = 0; r < HX_COUNT(registries); r++) {

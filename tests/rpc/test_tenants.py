@@ -9,7 +9,7 @@ from pathlib import Path
 from grpc import StatusCode
 from support.binary import PATIENCE_S, Binary, wait_until
 from support.grpc_client import KIB, Client, context, failure, pb, spec_of
-from support.tenants import SECRET, client_of, serve_tenants, tenant, token_of, write_tenants
+from support.tenants import SECRET, client_of, put_named, serve_tenants, tenant, token_of, write_tenants
 from test_same_host import Buffer, memfd, offer
 
 BLOCKS, BLOCK_BYTES = 4, 16 * KIB
@@ -100,6 +100,33 @@ def test_a_token_for_some_namespaces(helixkv: Binary) -> None:
     # Or it could give its own name the spec, and so the blocks, of another.
     assert failure(scoped.call, "DeleteNamespace", name="ns")[0] == StatusCode.PERMISSION_DENIED
     assert failure(scoped.call, "CreateNamespace", name="ns", spec=spec_of(4096))[0] == StatusCode.PERMISSION_DENIED
+
+
+def test_named_contexts_keep_to_their_tenant_and_namespace(helixkv: Binary) -> None:
+    server = serve_tenants(helixkv, [tenant("a"), tenant("b")], disk="32MiB")
+    a, b, scoped = client_of(server, "a"), client_of(server, "b"), client_of(server, "a", "scoped")
+
+    def fetch(client: Client, name: str) -> list[int]:
+        return list(next(client.call("GetContext", name=name)).chain.token_ids)
+
+    def observe() -> list:
+        changes = [failure(b.call, method, name="other") for method in ["UpdateContext", "DeleteContext"]]
+        return [*changes, failure(fetch, b, "other"), b.call("ListContexts"), failure(fetch, scoped, "other")]
+
+    before = observe()
+    for name, namespace in {"own": "ns", "other": "ns2"}.items():
+        a.create(BLOCK_BYTES, namespace)
+        put_named(a, name, TOKENS, DATA, namespace=namespace)
+    assert observe() == before
+    assert fetch(scoped, "own") == fetch(client_of(server, "a", "read"), "other") == TOKENS
+    assert failure(put_named, scoped, "other", TOKENS, DATA)[0] == StatusCode.PERMISSION_DENIED
+    for method in ["UpdateContext", "DeleteContext"]:
+        assert failure(scoped.call, method, name="other")[0] == StatusCode.PERMISSION_DENIED
+    assert failure(scoped.call, "ListContexts")[0] == StatusCode.PERMISSION_DENIED
+    b.create(BLOCK_BYTES, "ns2")
+    put_named(b, "other", TOKENS, OTHER_DATA, namespace="ns2")
+    b.call("DeleteContext", name="other", purge=True)
+    assert fetch(a, "other") == TOKENS and a.exact_prefix(TOKENS, DATA, namespace="ns2") == BLOCKS
 
 
 def test_a_buffer_belongs_to_one_tenant_and_each_has_its_share_of_them(helixkv: Binary) -> None:

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from support.binary import Binary, Server
-from support.grpc_client import Client
+from support.binary import PATIENCE_S, Binary, Server
+from support.grpc_client import Client, pb
 
 SECRET = "s3cretS3cret"
 
@@ -34,3 +34,9 @@ def serve_tenants(helixkv: Binary, tenants: list[dict], *arguments: object, **op
 
 def client_of(server: Server, name: str, kind: str = "write") -> Client:
     return Client(server.address, token=token_of(name, kind))
+
+
+def put_named(client: Client, name: str, tokens: list[int], data: bytes, pin: str = "disk", **chain: str) -> None:
+    first, *rest = client.put_requests(tokens, data, **chain)
+    first.context.CopyFrom(pb.ContextOptions(name=name, pin=f"TIER_{pin.upper()}"))
+    client.stub.Put(iter([first, *rest]), timeout=PATIENCE_S)

@@ -1,0 +1,37 @@
+/* What each tenant holds, and how the store's limits are shared among them. A store without quotas has one tenant. */
+#ifndef HX_KVSTORE_TENANT_H
+#define HX_KVSTORE_TENANT_H
+
+#include "kvstore/state.h"
+
+/* A tenant's part of one tier. Its blocks' parents are all its own, so it has an eviction order to itself. */
+typedef struct hx_holding {
+    hx_policy policy;
+    uint64_t quota_bytes; /* UINT64_MAX without one */
+    uint64_t share_bytes; /* its fair part of a full tier */
+    size_t private_residents;
+    /* Memory counts from when it is taken, private residents too. The disk counts blocks, without their headers. */
+    hx_counter used_bytes;
+    hx_counter capacity_bytes, pinned_bytes, hit_blocks, hit_bytes, evicted_blocks;
+} hx_holding;
+
+struct hx_tenant {
+    hx_quota quota;
+    hx_holding in[HX_LEVELS];
+    hx_counter blocks, contexts, missed_blocks, written_blocks;
+    uint64_t context_file_bytes;
+    size_t name_count, pin_count, partial_count;
+    hx_metrics metrics;
+};
+
+/* Once the history exists and the tiers' capacities are set. The caller frees `store->tenants`. */
+hx_status hx_tenants_open(hx_store *store);
+/* Those that have no quota, but may have blocks from an earlier run, are one last tenant. Needs no lock. */
+hx_tenant *hx_tenant_find(const hx_store *store, const char *name);
+
+/* One tenant's part of a limit that nobody may use up for all. At least 1. */
+uint64_t hx_tenant_portion(const hx_store *store, uint64_t limit);
+/* The most DRAM, or of the buffer that stands in for it, that a namespace's blocks can have. */
+uint64_t hx_tenant_dram_bytes(const hx_store *store, const hx_namespace *space);
+
+#endif
