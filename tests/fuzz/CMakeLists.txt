@@ -1,6 +1,6 @@
 add_executable(fuzz disk_targets.c input_targets.c target.c ${PROJECT_SOURCE_DIR}/cli/token_file.c)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
-target_link_libraries(fuzz PRIVATE test_store hx_model_files hx_options hx_plan hx_rpc PkgConfig::JANSSON)
+target_link_libraries(fuzz PRIVATE test_store hx_model_files hx_options hx_plan hx_rpc_server PkgConfig::JANSSON)
 if(HELIXKV_SANITIZE MATCHES fuzzer-no-link)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
 else()

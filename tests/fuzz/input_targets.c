@@ -8,6 +8,7 @@
 #include "engine/weight_files.h"
 #include "helixkv/v1/store.pb-c.h"
 #include "plan/replay.h"
+#include "rpc/tenants.h"
 #include "rpc/wire.h"
 #include "tests/fuzz/target.h"
 
@@ -85,6 +86,19 @@ static hx_status parse_config(const uint8_t *bytes, size_t size)
     return HX_OK;
 }
 
+static hx_status parse_tenants(const uint8_t *bytes, size_t size)
+{
+    hx_path path = write_file(fuzz_dir.text, "tenants.yaml", bytes, size);
+    hx_tenants *tenants;
+    hx_status status = hx_tenants_load(path.text, &tenants);
+    require(status == HX_OK || !strstr(hx_last_error(), "s3cret"), "an error quotes a token");
+    HX_TRY(status);
+    for (size_t i = 0; i < tenants->grant_count; i++)
+        require(tenants->grants[i].tenant_index < tenants->count, "a token has no tenant");
+    hx_tenants_free(tenants);
+    return HX_OK;
+}
+
 static hx_status parse_trace(const uint8_t *bytes, size_t size)
 {
     hx_path path = write_file(fuzz_dir.text, "trace.jsonl", bytes, size);
@@ -131,7 +145,13 @@ static hx_status parse_message(const uint8_t *bytes, size_t size)
     return HX_OK;
 }
 
-const fuzz_target input_targets[] = {
-    {"safetensors", parse_safetensors}, {"shard_index", parse_shard_index}, {"model_config", parse_model_config},
-    {"tokenizer", parse_tokenizer},     {"config", parse_config},           {"trace", parse_trace},
-    {"token_file", parse_token_file},   {"message", parse_message},         {NULL}};
+const fuzz_target input_targets[] = {{"safetensors", parse_safetensors},
+                                     {"shard_index", parse_shard_index},
+                                     {"model_config", parse_model_config},
+                                     {"tokenizer", parse_tokenizer},
+                                     {"config", parse_config},
+                                     {"tenants", parse_tenants},
+                                     {"trace", parse_trace},
+                                     {"token_file", parse_token_file},
+                                     {"message", parse_message},
+                                     {NULL}};

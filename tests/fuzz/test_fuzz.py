@@ -89,6 +89,10 @@ SAMPLES = {
     "config": lambda: [
         b"\xef\xbb\xbfdram: 10 GB\r\ndisk: '1.5TiB' # c\r\ndata-dir: [/a, b]\r\nkvp: 2\r\njson: true\r\n"
     ],
+    "tenants": lambda: [
+        b"tenants:\n- name: a\n  dram: 1GB\n  running-calls: 2\n  tokens:\n  - token: s3crets3crets3cret\n"
+        b"    rights: read\n    namespaces: [x, y]\n- {name: b, tokens: [{rights: write, sha256: %b}]}\n" % (b"ab" * 32)
+    ],
     "trace": lambda: [
         b'{"timestamp": NaN, "input_length": 1030, "hash_ids": [1, 18446744073709551615, 3]}\n\n'
         b'{"input_length": 2048, "hash_ids": [1, 2, 4, 5]}\r\n'

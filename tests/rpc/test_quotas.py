@@ -1,5 +1,6 @@
 """Tenants' quotas, and who gives way when a tier is full."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +19,11 @@ TIERS = {
 }
 
 
+@functools.cache
+def numbered(seed: int, mib: int = 1) -> tuple[list[int], bytes]:
+    return context(mib * MIB_BLOCKS, BLOCK_BYTES, seed)
+
+
 class User:
     """A tenant whose contexts are numbered."""
 
@@ -27,11 +33,11 @@ class User:
 
     def put(self, *seeds: int, mib: int = 1) -> None:
         for seed in seeds:
-            self.client.put(*context(mib * MIB_BLOCKS, BLOCK_BYTES, seed), durable=self.durable and mib == 1)
+            self.client.put(*numbered(seed, mib), durable=self.durable and mib == 1)
 
     def has(self, *seeds: int, mib: int = 1) -> float:
         """How many MiB of these contexts it gets back."""
-        return sum(self.client.exact_prefix(*context(mib * MIB_BLOCKS, BLOCK_BYTES, s)) for s in seeds) / MIB_BLOCKS
+        return sum(self.client.exact_prefix(*numbered(seed, mib)) for seed in seeds) / MIB_BLOCKS
 
 
 def start(helixkv: Binary, tier: str, *tenants: dict) -> list[User]:
@@ -113,7 +119,7 @@ def test_pins_have_quotas(helixkv: Binary) -> None:
     a, b, c = (User(server, name, durable=True) for name in "abc")
 
     def pin(user: User, seed: int, tier: str = "disk") -> None:
-        put_named(user.client, f"c{seed}", *context(MIB_BLOCKS, BLOCK_BYTES, seed), tier)
+        put_named(user.client, f"c{seed}", *numbered(seed), tier)
 
     pin(a, 0, "dram")
     assert "dram tier, where this tenant may pin 1 MiB" in failure(pin, a, 1, "dram")[1]

@@ -193,6 +193,21 @@ def test_the_commands_take_a_token_in_three_ways(helixkv: Binary, tmp_path: Path
     assert "cannot open absent" in helixkv.error("stats", *at, "--token-file=absent")
 
 
+def test_bench_and_replay_work_as_a_tenant(helixkv: Binary, tmp_path: Path) -> None:
+    server = serve_tenants(helixkv, [tenant("a", dram="32MiB")])
+    at = ["--server", server.address, "--token", token_of("a")]
+    assert helixkv.json("bench", "store", *at, "--path=local", "--block-size=64KiB", "--total=1MiB")["get_gb_per_s"]
+    (tmp_path / "trace").write_text('{"timestamp": 0, "input_length": 1024, "hash_ids": [1, 2]}\n' * 2)
+    assert helixkv.json("replay", "trace", *at)["hit_rate"] == 0.5
+
+
+def test_the_manuals_file_loads(helixkv: Binary) -> None:
+    example = (Path(__file__).parents[2] / "docs/security.md").read_text().split("```yaml\n")[1].split("```")[0]
+    server = helixkv.serve("--tenants", write_tenants(helixkv, example))
+    assert "chmod" not in server.log
+    assert "rpc_calls_denied" in Client(server.address, token="replace-me-with-another-one").stats()
+
+
 HEAD = "tenants:\n- name: a\n  tokens:\n"
 LONG = SECRET * 2
 GOOD = f"  - token: {LONG}\n    rights: read\n"
