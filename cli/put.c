@@ -55,7 +55,8 @@ static hx_status report(const hx_remote *remote, const hx_client_result *stored,
     /* A slice's blocks appear only with the last slice. */
     if (stored->tokens < whole_tokens && !hx_option_given(remote->options, HX_OPT_WRITE_ID))
         hx_log(HX_LOG_WARNING,
-               "the server kept only %" PRIu64 " of %" PRIu64 " tokens; %sraise its --dram or --disk to keep them all",
+               "the server kept only %" PRIu64 " of %" PRIu64
+               " tokens; %sraise its --dram, --disk or --write-budget to keep them all",
                stored->tokens, whole_tokens,
                remote->part.first_block ? "put the blocks before --block-range first, or " : "");
     return hx_remote_report_put(remote, context_name(remote->options), remote->chain.token_count, stored);
