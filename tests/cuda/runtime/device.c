@@ -20,6 +20,7 @@ static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static _Thread_local cudaError_t last_error;
 static bool peers[MAX_GPUS][MAX_GPUS];
 static atomic_long skipped_s;
+atomic_bool keeps_real_time;
 
 int lock_emulator(void)
 {
@@ -95,7 +96,7 @@ bool device_reaches(int device, int owner)
 
 void skip_time(void)
 {
-    if (skipped_s < MAX_SKIPPED_S)
+    if (skipped_s < MAX_SKIPPED_S && !keeps_real_time)
         skipped_s++;
 }
 

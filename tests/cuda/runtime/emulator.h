@@ -6,6 +6,7 @@
 #include "tests/cuda/runtime/emulated.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdint.h>
 
 enum { MAX_GPUS = 16, MAX_LANES = 64 };
@@ -75,6 +76,8 @@ cudaError_t reply(cudaError_t error);
 cudaError_t admit_call(void);
 bool device_reaches(int device, int owner);
 void skip_time(void);
+/* Set once a failure has been reported: skipping on would end its grace before the abort's thread has run. */
+extern atomic_bool keeps_real_time;
 
 #define LOCKED() const int held __attribute__((cleanup(unlock_emulator), unused)) = lock_emulator()
 #define RUNTIME_CALL()                                                                                                 \
