@@ -21,7 +21,7 @@ enum { CODE_INVALID_ARGUMENT = 3, CODE_NOT_FOUND = 5 };
 
 typedef struct schemas {
     Helixkv__Internal__FileSet *set;
-    Helixkv__Internal__File *files[MAX_FILES];
+    Helixkv__Internal__File *files[MAX_FILES + 1]; /* up to the first NULL */
 } schemas;
 
 /* ---- Symbols. "" is found in any scope: it is the scope itself. */
@@ -78,7 +78,7 @@ static bool defines(const Helixkv__Internal__File *file, const char *symbol)
 /* By one of `name` and `symbol`. NULL if there is none. */
 static ProtobufCBinaryData *find_file(const schemas *known, const char *name, const char *symbol)
 {
-    for (size_t i = 0; i < known->set->n_file; i++)
+    for (size_t i = 0; known->files[i]; i++)
         if (name ? !strcmp(name, known->files[i]->name) : defines(known->files[i], symbol))
             return &known->set->file[i];
     return NULL;
@@ -125,7 +125,7 @@ static hx_status send_services(hx_call *call, response out, const schemas *known
     char names[MAX_SERVICES][NAME_BYTES];
     Grpc__Reflection__V1__ServiceResponse services[MAX_SERVICES], *pointers[MAX_SERVICES];
     Grpc__Reflection__V1__ListServiceResponse list = GRPC__REFLECTION__V1__LIST_SERVICE_RESPONSE__INIT;
-    for (size_t f = 0; f < known->set->n_file; f++) {
+    for (size_t f = 0; known->files[f]; f++) {
         for (size_t s = 0; s < known->files[f]->n_service; s++) {
             size_t i = list.n_service++;
             assert(i < MAX_SERVICES);

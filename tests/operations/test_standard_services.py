@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from support.binary import PATIENCE_S, Binary, wait_until
 from support.grpc_client import KIB, Client, context, failure, pb
 from support.sick_drive import limit_file_size
+from support.tenants import serve_tenants, tenant
 
 Status = health_pb2.HealthCheckResponse
 SERVICES = {"helixkv.v1.Store", "grpc.health.v1.Health"} | {
@@ -61,6 +62,13 @@ def test_watches_take_no_call_threads_and_are_bounded(helixkv: Binary) -> None:
     for watch in watches:
         watch.cancel()
     wait_until(lambda: clients[0].stats()["rpc_health_watches"] == 0)
+
+
+def test_they_need_no_token(helixkv: Binary) -> None:
+    client = Client(serve_tenants(helixkv, [tenant("a")]).address)
+    assert failure(client.stats)[0] == grpc.StatusCode.UNAUTHENTICATED
+    assert health(client, "Check", "").status == next(health(client, "Watch", "")).status == Status.SERVING
+    assert set(ProtoReflectionDescriptorDatabase(client.channel).get_services()) == SERVICES
 
 
 def test_reflection_is_enough_to_make_a_call(helixkv: Binary) -> None:
