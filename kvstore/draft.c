@@ -165,9 +165,10 @@ hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done)
     run->header_checksum = hx_checksum(staging, layout.header_end);
     hx_run_index_put(store->disk->index, (const hx_run_header *)staging, run->header_checksum);
     pieces[0] = (hx_piece){staging, run->offset, hx_draft_staging_bytes(draft)};
-    for (size_t i = 0, slots = draft->count; slots && i < count; i++)
-        pieces[i + 1] = (hx_piece){layer_of(draft, &layout, staging, i % slots, (uint32_t)(i / slots)),
-                                   run->offset + layout.data + i * layer_bytes, layer_bytes};
+    for (size_t i = 0, layer = 0; i < count; layer++)
+        for (size_t slot = 0; slot < draft->count && i < count; slot++, i++)
+            pieces[i + 1] = (hx_piece){layer_of(draft, &layout, staging, slot, (uint32_t)layer),
+                                       run->offset + layout.data + i * layer_bytes, layer_bytes};
     hx_tier *drive = hx_run_tier(store, run);
     drive->submit(drive, HX_WRITE, pieces, count + 1, done, draft);
     free(pieces);
