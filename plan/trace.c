@@ -12,7 +12,7 @@
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 #define DIGITS "0123456789"
-enum { MAX_BLOCKS = 1 << 30, FIRST_CAPACITY = 1024 };
+enum { MAX_BLOCKS = 1 << 30, MAX_LINE_MIB = 16, FIRST_CAPACITY = 1024 };
 
 typedef struct reader {
     hx_trace trace;
@@ -166,13 +166,30 @@ static hx_status add_line(reader *in, char *text, size_t length)
     return status;
 }
 
+/* As getline, but it gives up past the limit. Empty at the end, or after an error. */
+static hx_status read_line(FILE *file, char *text_out, size_t *length_out)
+{
+    size_t length = 0;
+    for (int next = 0; next != '\n' && (next = getc_unlocked(file)) != EOF; text_out[length++] = (char)next)
+        if (length == MAX_LINE_MIB * HX_MIB)
+            return HX_FAIL(HX_INVALID, "it is longer than %d MiB; a trace has one JSON object on each line",
+                           MAX_LINE_MIB);
+    text_out[length] = '\0';
+    *length_out = length;
+    return HX_OK;
+}
+
 static hx_status read_lines(reader *in, FILE *file, const char *path)
 {
-    char *text = NULL;
-    size_t capacity = 0, number = 0;
+    char *text = malloc(MAX_LINE_MIB * HX_MIB + 1); /* backed only as far as it is used */
+    if (!text)
+        return HX_OUT_OF_MEMORY();
+    size_t number = 0;
     hx_status status = HX_OK;
-    for (ssize_t length; status == HX_OK && (length = getline(&text, &capacity, file)) >= 0; number++)
-        status = add_line(in, text, (size_t)length);
+    for (size_t length = 1; status == HX_OK && length; number++) {
+        status = read_line(file, text, &length);
+        status = status == HX_OK ? add_line(in, text, length) : status;
+    }
     if (status != HX_OK)
         hx_error_set("%s, line %zu: %s", path, number, hx_last_error());
     else if (!feof(file))
