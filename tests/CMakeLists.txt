@@ -57,6 +57,7 @@ hx_test(client/transfers hx_client)
 target_compile_definitions(client_transfers PRIVATE HX_COMMAND="$<TARGET_FILE:helixkv>")
 add_dependencies(client_transfers helixkv)
 
+add_executable(confine chaos/confine.c)
 add_executable(model_probe engine/model_probe.c)
 target_link_libraries(model_probe PRIVATE hx_model_files)
 add_subdirectory(fuzz)

@@ -12,6 +12,11 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long versions of the chaos and fuzz tests")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        items[:] = [item for item in items if not item.get_closest_marker("long_only")]
+
+
 @pytest.fixture(scope="session")
 def long(request):
     return request.config.getoption("--long")

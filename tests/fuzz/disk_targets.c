@@ -1,6 +1,8 @@
 /* The records of a data directory. Each input replaces one part of a genuine directory and is given a true checksum,
- * which no fuzzer could find. The store then starts on it and is used, and must never serve a wrong byte. */
+ * which no fuzzer could find. It is then checked, and the store starts on it and is used, and must never serve a wrong
+ * byte. */
 #include "base/arith.h"
+#include "kvstore/check.h"
 #include "kvstore/context.h"
 #include "kvstore/context_file.h"
 #include "kvstore/format.h"
@@ -43,12 +45,18 @@ static void restore(void)
         write_file(data_dir.text, genuine[i].name.text, genuine[i].bytes, genuine[i].size);
 }
 
+static void ignore_damage(void *unused, const char *damage)
+{
+    (void)unused, (void)damage;
+}
+
 /* HX_OK if nothing is missing. */
 static hx_status use_store(void)
 {
     hx_context_info info;
     hx_chain *named = NULL;
     size_t found = 0;
+    (void)hx_store_check(options.data_dirs, false, &(hx_inspector){ignore_damage}, &(hx_check_totals){0});
     HX_TRY(hx_store_open(&options, &store));
     hx_status status = hx_context_open(store, HX_DEFAULT_TENANT, "named", &info, &named);
     hx_chain_free(named);

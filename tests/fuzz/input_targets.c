@@ -1,6 +1,7 @@
 /* What users and peers supply: model files, configs, traces, token lists and RPC messages. */
 #include "base/arith.h"
 #include "base/options.h"
+#include "cli/kv_file.h"
 #include "cli/token_file.h"
 #include "engine/checkpoint.h"
 #include "engine/model_config.h"
@@ -31,6 +32,31 @@ static hx_status parse_safetensors(const uint8_t *bytes, size_t size)
 {
     write_file(fuzz_dir.text, HX_WEIGHTS_FILE, bytes, size);
     return read_checkpoint();
+}
+
+/* As an import does, up to where it would call the server. */
+static hx_status read_context(hx_kv_file *file)
+{
+    hx_kv_stream *stream;
+    char checksum[HX_CHECKSUM_DIGITS + 1];
+    file->spec.block_tokens = file->spec.block_tokens ? file->spec.block_tokens : HX_DEFAULT_BLOCK_TOKENS;
+    HX_TRY(hx_spec_check(&file->spec));
+    if (file->tensor_tokens < file->token_count - file->token_count % file->spec.block_tokens)
+        return HX_INVALID;
+    HX_TRY(hx_kv_stream_open(file, &stream));
+    assert_ok(hx_kv_stream_checksum(stream, checksum));
+    hx_kv_stream_close(stream);
+    return HX_OK;
+}
+
+static hx_status parse_import(const uint8_t *bytes, size_t size)
+{
+    hx_path path = write_file(fuzz_dir.text, "context.safetensors", bytes, size);
+    hx_kv_file file;
+    hx_status status = hx_kv_file_open(path.text, &file);
+    status = status == HX_OK ? read_context(&file) : status;
+    hx_kv_file_close(&file);
+    return status;
 }
 
 static hx_status parse_shard_index(const uint8_t *bytes, size_t size)
@@ -146,6 +172,7 @@ static hx_status parse_message(const uint8_t *bytes, size_t size)
 }
 
 const fuzz_target input_targets[] = {{"safetensors", parse_safetensors},
+                                     {"import", parse_import},
                                      {"shard_index", parse_shard_index},
                                      {"model_config", parse_model_config},
                                      {"tokenizer", parse_tokenizer},

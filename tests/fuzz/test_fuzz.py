@@ -1,6 +1,7 @@
 """Every parser on seeded mutations of good input, and with --long under libFuzzer."""
 
 import json
+import math
 import os
 import struct
 import subprocess
@@ -14,22 +15,27 @@ from support.grpc_client import pb
 
 FUZZ_SECONDS = int(os.environ.get("FUZZ_SECONDS", "60"))
 # The disk targets make their own samples, and start a store for each input.
-DISK_RUNS = {"catalog": 50, "run_header": 50, "context_file": 30, "small_files": 6}
+DISK_RUNS = {"catalog": 30, "run_header": 40, "context_file": 15, "small_files": 3}
 
 
 def encoded(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
 
 
-def safetensors() -> list[bytes]:
-    header = encoded(
-        {
-            "__metadata__": {"format": "pt"},
-            "weight": {"dtype": "F16", "shape": [2, 3], "data_offsets": [0, 12]},
-            "bias": {"dtype": "F32", "shape": [2], "data_offsets": [12, 20]},
-        }
-    )
-    return [struct.pack("<Q", len(header)) + header + bytes(20)]
+def safetensors(metadata: dict[str, str], tensors: dict[str, tuple[str, list[int]]]) -> bytes:
+    header: dict[str, object] = {"__metadata__": metadata}
+    size = 0
+    for name, (dtype, shape) in tensors.items():
+        start, size = size, size + int(dtype[1:]) // 8 * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
+    return struct.pack("<Q", len(encoded(header))) + encoded(header) + bytes(size)
+
+
+def context_files() -> list[bytes]:
+    planes = {f"layers.{layer}.{plane}": ("F16", [2, 17, 2]) for layer in range(2) for plane in ("keys", "values")}
+    metadata = {"name": "a", "namespace": "b", "layers": "2", "kv_heads": "2", "head_dim": "2", "dtype": "fp16"}
+    metadata |= {"block_tokens": "4", "fingerprint": "ab" * 32, "salt_hex": "00ff"}
+    return [safetensors(about, {"token_ids": (ids, [17]), **planes}) for about, ids in [({}, "I32"), (metadata, "I64")]]
 
 
 def tokenizers() -> list[bytes]:
@@ -82,7 +88,8 @@ def messages() -> list[bytes]:
 
 
 SAMPLES = {
-    "safetensors": safetensors,
+    "safetensors": lambda: [safetensors({"format": "pt"}, {"weight": ("F16", [2, 3]), "bias": ("F32", [2])})],
+    "import": context_files,
     "shard_index": lambda: [encoded({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})],
     "model_config": lambda: [encoded(model.config) for model in MODELS.values()],
     "tokenizer": tokenizers,
@@ -119,11 +126,10 @@ def test_seeded_mutations(build_dir: Path, tmp_path: Path, target: str) -> None:
     fuzz(build_dir / "tests/fuzz/fuzz", target, tmp_path / "corpus", f"-runs={DISK_RUNS.get(target, 1500)}")
 
 
+@pytest.mark.long_only
 @pytest.mark.parametrize("target", TARGETS)
-def test_under_libfuzzer(build_dir: Path, long: bool, target: str) -> None:
+def test_under_libfuzzer(build_dir: Path, target: str) -> None:
     """The corpus grows from run to run, and an input that fails is left beside it."""
-    if not long:
-        pytest.skip("only with --long")
     flags = [f"-max_total_time={FUZZ_SECONDS}", "-timeout=30", "-max_len=8192", f"-artifact_prefix={target}-"]
     output = fuzz(build_dir / "fuzz/tests/fuzz/fuzz", target, build_dir / "fuzz/corpus" / target, *flags)
     print(target, output.splitlines()[-2])

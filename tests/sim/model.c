@@ -21,13 +21,19 @@ void model_reset(void)
 model model_between(const model *before, const model *after)
 {
     model both = {.has_namespaces = before->has_namespaces};
-    for (size_t i = 0; i < BLOCKS; i++) {
+    bool evicted = before->evictions != after->evictions, damaged = before->damages != after->damages;
+    uint32_t interrupted = 0;
+    for (uint32_t i = 0; i < BLOCKS; i++) {
         const block_model *a = &before->blocks[i], *b = &after->blocks[i];
-        both.blocks[i] = (block_model){a->oldest, b->newest, a->purged_below, a->durable && b->durable};
+        bool lost_and_put_again = (evicted || damaged) && a->newest != b->newest; /* or it may have been */
+        both.blocks[i] =
+            (block_model){a->oldest, b->newest, a->purged_below, a->durable && b->durable && !lost_and_put_again};
+        interrupted |= lost_and_put_again && damaged ? contexts_with(i) : 0;
     }
     for (size_t i = 0; i < NAMES; i++) {
         const name_model *a = &before->names[i], *b = &after->names[i];
-        both.names[i] = (name_model){a->may_be | b->may_be, (a->may_be_short & a->may_be) | b->may_be_short};
+        both.names[i] =
+            (name_model){a->may_be | b->may_be, (a->may_be_short & a->may_be) | b->may_be_short | interrupted};
     }
     return both;
 }
@@ -56,6 +62,8 @@ static void excuse_context(int which, excuses given)
 
 void model_excuse(excuses given)
 {
+    promised.evictions += given.eviction;
+    promised.damages += given.damage;
     for (int which = 0; which < CONTEXTS && (given.eviction || given.damage); which++)
         excuse_context(which, given);
 }

@@ -22,6 +22,7 @@ typedef struct name_model {
 typedef struct model {
     block_model blocks[BLOCKS];
     name_model names[NAMES];
+    uint32_t evictions, damages; /* how often each was an excuse */
     bool has_namespaces;
 } model;
 

@@ -50,6 +50,7 @@ class Binary:
 
     def __init__(self, path, directory):
         self.path = path
+        self.launcher = []  # a command that runs it
         self.directory = directory
         self.data_dir = directory / "data"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("HELIXKV_")}
@@ -63,7 +64,7 @@ class Binary:
     def start(self, *arguments, env=None, **options):
         """A child process that ends with the test at the latest."""
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        command = [self.path, *map(str, arguments)]
+        command = [*self.launcher, self.path, *map(str, arguments)]
         process = subprocess.Popen(command, cwd=self.directory, env=self.env | (env or {}), text=True, **options)
         self._processes.append(process)
         return process

@@ -1,0 +1,47 @@
+"""Many more clients at once than the server has threads."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from support.binary import PATIENCE_S, Binary, Server, wait_until
+from support.grpc_client import KIB, MIB, Client, context
+
+CLIENTS, BLOCK_BYTES, DRAM_MIB = 256, 128 * KIB, 64
+
+
+def memory_mib(server: Server, field: str) -> int:
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) // 1024
+
+
+def test_256_clients_are_served_in_bounded_memory(helixkv: Binary, build_dir: Path, long: bool) -> None:
+    """Each has a connection of its own. One in eight walks away from its get."""
+    blocks = 64 if long else 4
+    server = helixkv.serve(dram=f"{DRAM_MIB}MiB", disk="3GiB" if long else "256MiB")
+    observer = Client(server.address)
+    observer.create(BLOCK_BYTES)
+    noise = context(blocks + 1, BLOCK_BYTES)[1]
+    everybody = threading.Barrier(CLIENTS, timeout=PATIENCE_S)
+
+    def visit(number: int) -> int:
+        client = Client(server.address, [("grpc.use_local_subchannel_pool", 1)])
+        tokens, data = context(blocks, 0, number)[0], noise[number : number + blocks * BLOCK_BYTES]
+        with client.channel:
+            client.lookup(tokens)
+            everybody.wait()
+            client.put(tokens, data, chunk=MIB)
+            everybody.wait()
+            if number % 8:
+                return client.exact_prefix(tokens, data)
+            next(client.call("Get", chain=client.chain(tokens)))
+            return blocks
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        assert list(pool.map(visit, range(CLIENTS))) == [blocks] * CLIENTS
+    wait_until(lambda: observer.stats()["rpc_leases"] == 0 and observer.stats()["pinned_blocks"] == 0)
+    peak_mib = memory_mib(server, "VmHWM")
+    print(f"peak memory: {peak_mib} MiB")
+    if "HELIXKV_SANITIZE:STRING=\n" in (build_dir / "CMakeCache.txt").read_text():  # a sanitizer's own dwarfs it
+        assert peak_mib < DRAM_MIB + 2 * 66 + 64 * 4  # the disk's buffers, and a few MiB for each running call
