@@ -42,8 +42,8 @@ typedef struct hx_kv_stream hx_kv_stream;
 uint64_t hx_kv_file_bytes(const hx_kv_file *file);
 hx_status hx_kv_stream_open(const hx_kv_file *file, hx_kv_stream **stream_out);
 /* A source's and a sink's callbacks, whose `user` is the stream. Offsets come in order. */
-hx_status hx_kv_stream_read(void *stream, uint64_t offset, void *bytes, size_t size);
-hx_status hx_kv_stream_write(void *stream, uint64_t offset, const void *bytes, size_t size);
+hx_status hx_kv_stream_read(void *user, uint64_t offset, void *bytes, size_t size);
+hx_status hx_kv_stream_write(void *user, uint64_t offset, const void *bytes, size_t size);
 /* Of the whole context. Reads the blocks that have not passed yet. */
 hx_status hx_kv_stream_checksum(hx_kv_stream *stream, char digits_out[HX_CHECKSUM_DIGITS + 1]);
 /* Takes NULL. */
