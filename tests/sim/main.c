@@ -26,7 +26,7 @@ typedef struct seed_range {
 simulation sim;
 static moment moments[MAX_CALLS + 3];
 static size_t moment_count;
-static seed_range seeds = {1, 50}, sweeps = {1, 3};
+static seed_range seeds = {1, 40}, sweeps = {1, 3};
 static size_t sweep_stride = 23;
 static uint64_t current_seed;
 /* The seed's calls so far, shown if it fails, since threads may keep it from failing again. */

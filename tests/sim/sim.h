@@ -18,6 +18,7 @@ extern simulation sim;
 
 static inline uint32_t choose(size_t below)
 {
+    require(below, "there is nothing to choose from");
     return (uint32_t)(test_random(&sim.random) % below);
 }
 

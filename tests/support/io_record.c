@@ -20,10 +20,10 @@ typedef struct step {
     int file;     /* whose sync makes it durable: for a name, the directory */
     int from, to; /* the names that `named` loses and gains */
     int named;
+    bool forsaken; /* by a sync that failed */
     size_t offset, size;
     char *bytes;
     size_t durable_at; /* the length from which on it is; 0 until then */
-    bool forsaken;     /* by a sync that failed */
 } step;
 
 typedef struct name {
@@ -99,7 +99,7 @@ static void end(step done)
 
 static step naming(int from, int to, int file)
 {
-    return (step){NAMED, names[names[from ? from : to].parent].file, from, to, file};
+    return (step){NAMED, names[names[from ? from : to].parent].file, from, to, .named = file};
 }
 
 void io_note_create(const char *path, bool directory)
