@@ -2,11 +2,12 @@
 
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from support.binary import PATIENCE_S, Binary, Server, wait_until
-from support.grpc_client import KIB, MIB, Client, context
+from support.grpc_client import BLOCK_TOKENS, KIB, Client, context
 
 CLIENTS, BLOCK_BYTES, DRAM_MIB = 256, 128 * KIB, 64
 
@@ -23,23 +24,29 @@ def test_256_clients_are_served_in_bounded_memory(helixkv: Binary, build_dir: Pa
     observer = Client(server.address)
     observer.create(BLOCK_BYTES)
     noise = context(blocks + 1, BLOCK_BYTES)[1]
-    everybody = threading.Barrier(CLIENTS, timeout=PATIENCE_S)
+    clients = [Client(server.address, [("grpc.use_local_subchannel_pool", 1)]) for _ in range(CLIENTS)]
 
-    def visit(number: int) -> int:
-        client = Client(server.address, [("grpc.use_local_subchannel_pool", 1)])
-        tokens, data = context(blocks, 0, number)[0], noise[number : number + blocks * BLOCK_BYTES]
+    def context_of(number: int) -> tuple[list[int], bytes]:
+        return context(blocks, 0, number)[0], noise[number : number + blocks * BLOCK_BYTES]
+
+    def put(number: int) -> int:
+        return clients[number].put(*context_of(number)).stored_tokens // BLOCK_TOKENS
+
+    def get(number: int) -> int:
+        client, (tokens, data) = clients[number], context_of(number)
         with client.channel:
-            client.lookup(tokens)
-            everybody.wait()
-            client.put(tokens, data, chunk=MIB)
-            everybody.wait()
             if number % 8:
                 return client.exact_prefix(tokens, data)
             next(client.call("Get", chain=client.chain(tokens)))
             return blocks
 
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        assert list(pool.map(visit, range(CLIENTS))) == [blocks] * CLIENTS
+    def all_at_once(call: Callable[[int], int]) -> list[int]:
+        everybody = threading.Barrier(CLIENTS, timeout=PATIENCE_S)
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            return list(pool.map(lambda _: call(everybody.wait()), range(CLIENTS)))
+
+    assert all_at_once(put) == [blocks] * CLIENTS
+    assert all_at_once(get) == [blocks] * CLIENTS
     wait_until(lambda: observer.stats()["rpc_leases"] == 0 and observer.stats()["pinned_blocks"] == 0)
     peak_mib = memory_mib(server, "VmHWM")
     print(f"peak memory: {peak_mib} MiB")
