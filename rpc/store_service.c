@@ -12,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-
 static hx_status check_unscoped(const hx_grant *grant)
 {
     if (grant->namespace_count)
@@ -240,7 +239,8 @@ static const struct method {
     {HX_STORE_METHOD("PutLocal"), &helixkv__v1__put_request__descriptor, put, SCOPED},
     {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED},
     {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks, SCOPED},
-    {HX_STORE_METHOD("GetContext"), &helixkv__v1__get_context_request__descriptor, hx_context_service_get, READS | SCOPED},
+    {HX_STORE_METHOD("GetContext"), &helixkv__v1__get_context_request__descriptor, hx_context_service_get,
+     READS | SCOPED},
     {HX_STORE_METHOD("ListContexts"), &helixkv__v1__list_contexts_request__descriptor, hx_context_service_list, READS},
     {HX_STORE_METHOD("UpdateContext"), &helixkv__v1__update_context_request__descriptor, hx_context_service_update},
     {HX_STORE_METHOD("DeleteContext"), &helixkv__v1__delete_context_request__descriptor, hx_context_service_delete},
@@ -267,7 +267,8 @@ static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *reque
 static hx_status run_method(hx_store_service *service, hx_call *call, const hx_grant *grant,
                             const struct method *method)
 {
-    hx_exchange in = {.service = service, .tenant = grant->tenant, .grant = grant, .store = service->store, .call = call};
+    hx_exchange in = {
+        .service = service, .tenant = grant->tenant, .grant = grant, .store = service->store, .call = call};
     hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
     ProtobufCMessage *request;
     HX_TRY(hx_message_receive(call, method->request, &request, &in.data));
