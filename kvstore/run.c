@@ -35,6 +35,7 @@ uint64_t hx_names_that_fit(const hx_store *store)
  */
 static void account(hx_store *store, hx_run *run, int sign)
 {
+    assert(run->slots > 0);
     uint32_t live = (uint32_t)__builtin_popcountll(run->live);
     uint64_t block_bytes = hx_spec_block_bytes(&run->space->spec);
     /* A run with no block is still being written, or about to go: it is not for compaction. */
