@@ -79,6 +79,7 @@ add_test(NAME cuda_attention_no_spills
 
 add_test(NAME cuda_bench_script COMMAND ${PROJECT_SOURCE_DIR}/bench/gpu/run ${CMAKE_CURRENT_BINARY_DIR}/bench)
 set_tests_properties(cuda_bench_script PROPERTIES
+  COST 60 # the longest, so it starts first
   ENVIRONMENT "CUDA_VISIBLE_DEVICES=-1;CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/.."
   PASS_REGULAR_EXPRESSION "\nno GPU[^\n]*\n$"
 )
