@@ -8,5 +8,9 @@ add_library(hx_model_files STATIC
 )
 target_link_libraries(hx_model_files PUBLIC hx_base hx_kvstore PRIVATE PkgConfig::MODEL_FILE_LIBS)
 
-add_library(hx_engine STATIC forward.c generation.c weights.c workspace.c)
+add_library(hx_engine STATIC
+  weights.c
+  attend.c exchange.c feed_forward.c forward.c projection.c workspace.c
+  generation.c
+)
 target_link_libraries(hx_engine PUBLIC hx_model_files hx_kvstore)

@@ -1,0 +1,50 @@
+/* One sequence's attention in one layer, over each rank's own blocks. */
+#include "engine/step.h"
+
+static hx_kv_view view_of(const hx_step *now, const hx_rank *rank, size_t item)
+{
+    const hx_model_config *config = now->config;
+    const hx_share *share = &rank->weights->share;
+    size_t head_bytes = 2 * sizeof(uint16_t) * HX_KERNEL_BLOCK_TOKENS * config->head_dim;
+    return (hx_kv_view){.blocks = rank->tables + item * now->forward->table_blocks,
+                        .positions = rank->inputs.positions + item,
+                        .layer_offset_bytes = head_bytes * share->kv_heads.count * now->layer,
+                        .dtype = now->forward->options.kv_dtype,
+                        .kv_heads = share->kv_heads.count,
+                        .group = config->heads / config->kv_heads,
+                        .head_dim = config->head_dim,
+                        .kvp = now->forward->options.layout.kvp,
+                        .kvp_rank = share->kvp_rank};
+}
+
+static hx_kernel rope_of(const hx_step *now, const hx_rank *rank, size_t item, size_t first_row)
+{
+    const hx_layer_weights *layer = &rank->weights->layers[now->layer];
+    hx_kv_view kv = view_of(now, rank, item);
+    hx_rope rope = {kv,
+                    rank->wide + first_row * hx_kv_qkv_width(&kv),
+                    rank->inputs.angles + first_row * kv.head_dim,
+                    layer->query_norm,
+                    layer->key_norm,
+                    now->config->norm_epsilon};
+    return (hx_kernel){HX_ROPE, now->items[item].tokens.count, .rope = rope};
+}
+
+static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, size_t item, size_t first_row)
+{
+    hx_kv_view kv = view_of(now, rank, item);
+    hx_attention attention = {kv, rank->wide + first_row * hx_kv_qkv_width(&kv),
+                              rank->results + first_row * (kv.head_dim + HX_PARTIAL_EXTRA), now->rows};
+    return (hx_kernel){HX_ATTENTION, now->items[item].tokens.count, .attention = attention};
+}
+
+hx_status hx_attend(const hx_step *now, size_t item, size_t first_row)
+{
+    for (const hx_rank *rank = now->forward->ranks; rank < now->forward->ranks + now->forward->rank_count; rank++) {
+        hx_kernel rope = rope_of(now, rank, item, first_row), attention = attention_of(now, rank, item, first_row);
+        HX_TRY(hx_stream_launch(rank->stream, &rope));
+        if (hx_step_needs_output(now))
+            HX_TRY(hx_stream_launch(rank->stream, &attention));
+    }
+    return HX_OK;
+}

@@ -1,0 +1,61 @@
+/* A step while it is being queued: what forward.c shares with the files that queue the parts of a layer. */
+#ifndef HX_ENGINE_STEP_H
+#define HX_ENGINE_STEP_H
+
+#include "base/error.h"
+#include "engine/workspace.h"
+
+typedef struct hx_step {
+    hx_forward *forward;
+    const hx_model_config *config;
+    hx_step_item *items;
+    size_t count;
+    uint32_t rows;
+    uint32_t output_rows;
+    int64_t load_timeout_ms;
+    uint32_t layer;
+} hx_step;
+
+typedef hx_status hx_rank_work(const hx_step *now, hx_rank *rank);
+
+static inline hx_status hx_on_each_rank(const hx_step *now, hx_rank_work *work)
+{
+    for (uint32_t i = 0; i < now->forward->rank_count; i++)
+        HX_TRY(work(now, &now->forward->ranks[i]));
+    return HX_OK;
+}
+
+/* What follows the last layer's keys and values matters only to logits. */
+static inline bool hx_step_needs_output(const hx_step *now)
+{
+    return now->output_rows > 0 || now->layer + 1 < now->config->layers;
+}
+
+static inline hx_status hx_multiply(hx_rank *rank, uint32_t rows, const hx_linear *linear, const float *in, float *out)
+{
+    return hx_stream_launch(rank->stream,
+                            &(hx_kernel){HX_MATMUL, rows, .matmul = {linear->weights, linear->bias, in, out}});
+}
+
+/* Adds the last sublayer's output, if there was one, to the residual, and normalises that for the next. */
+static inline hx_status hx_normalise(const hx_step *now, hx_rank *rank, const float *weight, bool first)
+{
+    hx_norm args = {rank->residual, first ? NULL : rank->hidden, weight,
+                    rank->hidden,   now->config->hidden,         now->config->norm_epsilon};
+    return hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, now->rows, .norm = args});
+}
+
+/* projection.c: the matrices on either side of attention. */
+hx_rank_work hx_project_qkv;
+hx_rank_work hx_merge_and_project;
+
+/* attend.c: on every rank, appends K and V of one item, whose rows start at `first_row`, and attends. */
+hx_status hx_attend(const hx_step *now, size_t item, size_t first_row);
+
+/* exchange.c: attends for every item, and gives each rank all its KVP group's results for the heads that it merges. */
+hx_status hx_attend_and_exchange(const hx_step *now);
+
+/* feed_forward.c */
+hx_rank_work hx_feed_forward;
+
+#endif
