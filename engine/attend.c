@@ -33,8 +33,10 @@ static hx_kernel rope_of(const hx_step *now, const hx_rank *rank, size_t item, s
 static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, size_t item, size_t first_row)
 {
     hx_kv_view kv = view_of(now, rank, item);
-    hx_attention attention = {kv, rank->wide + first_row * hx_kv_qkv_width(&kv),
-                              rank->results + first_row * (kv.head_dim + HX_PARTIAL_EXTRA), now->rows};
+    hx_attention attention = {.kv = kv,
+                              .qkv = rank->wide + first_row * hx_kv_qkv_width(&kv),
+                              .out = rank->results + first_row * (hx_kv_value_dim(&kv) + HX_PARTIAL_EXTRA),
+                              .out_rows = now->rows};
     return (hx_kernel){HX_ATTENTION, now->items[item].tokens.count, .attention = attention};
 }
 

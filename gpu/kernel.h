@@ -8,13 +8,22 @@
 
 #include "base/dtype.h"
 
+#include <math.h>
+#include <stdbool.h>
+
 #ifdef __CUDACC__
 #define HX_KERNEL_INLINE static __host__ __device__ __forceinline__
 #else
 #define HX_KERNEL_INLINE static inline
 #endif
 
-enum { HX_KERNEL_BLOCK_TOKENS = 16, HX_KERNEL_MAX_HEAD_DIM = 256 };
+enum {
+    HX_KERNEL_BLOCK_TOKENS = 16,
+    HX_KERNEL_SPAN_TOKENS = 256, /* attention's windows are cut at multiples of this */
+    HX_KERNEL_MAX_HEAD_DIM = 256,
+    HX_KERNEL_MAX_LATENT_DIM = 512,      /* also the widest attention result */
+    HX_KERNEL_MAX_LATENT_HEAD_DIM = 576, /* a latent and its rotated key */
+};
 
 /* Weights, in the back end's own arrangement: see hx_gpu_matrix_write. */
 typedef struct hx_matrix {
@@ -31,7 +40,10 @@ typedef struct hx_positions {
     uint32_t first_new; /* K and V before this are cached already, in blocks that others may be reading */
 } hx_positions;
 
-/* One rank's share of one sequence in one layer. A block holds [layer][kv head][K, V][token][dim]. */
+/* One rank's share of one sequence in one layer. A block holds [layer][kv head][plane][token][head_dim].
+ *
+ * The planes are K and V. With `latent_dim` (MLA) there is one plane, of a latent and then a rotated key: all
+ * `head_dim` values of it are the token's key, and the first `latent_dim` are also its value. */
 typedef struct hx_kv_view {
     void *const *blocks; /* this rank's blocks, in order */
     const hx_positions *positions;
@@ -42,10 +54,11 @@ typedef struct hx_kv_view {
     uint32_t head_dim;
     uint32_t kvp;
     uint32_t kvp_rank;
+    uint32_t latent_dim; /* 0 for K and V */
 } hx_kv_view;
 
-/* An attention result is `head_dim` normalised outputs o, then the largest score m, then the sum l of exp(score - m).
- * With no visible token it is o = 0, m = -inf, l = 0. */
+/* An attention result is hx_kv_value_dim normalised outputs o, then the largest score m, then the sum l of
+ * exp(score - m). With no visible token it is o = 0, m = -inf, l = 0. */
 enum { HX_PARTIAL_M, HX_PARTIAL_L, HX_PARTIAL_EXTRA };
 
 /* out[row] = the table's row `tokens[row] - first_token`, or zeros where another rank holds that token. */
@@ -74,23 +87,36 @@ typedef struct hx_matmul {
     float *out;
 } hx_matmul;
 
-/* A row of `qkv` is the query heads, the key heads, then the value heads. Normalises queries and keys where weights
- * are given, rotates them in place, and appends K and V for the new positions that this rank owns. */
+/* A row of `qkv` is the query heads, the key heads, then the value heads, each of `head_dim` values. Normalises queries
+ * and keys where weights are given, rotates them in place, and appends K and V for the new positions that this rank
+ * owns. Of the n = hx_kv_rotated_dim last values of a head, value i pairs with value i + n / 2.
+ *
+ * With a latent, a row has no value heads. A query is `latent_dim` values already multiplied into the latent's space,
+ * which are left as they are, and then its rotated part. `key_norm` covers the latent alone; `query_norm` is NULL. */
 typedef struct hx_rope {
     hx_kv_view kv;
     float *qkv;
-    const float *angles; /* for each row, head_dim / 2 cosines and then as many sines */
+    const float *angles; /* for each row, n / 2 cosines and then as many sines */
     const float *query_norm;
     const float *key_norm;
     float epsilon;
 } hx_rope;
 
-/* Causal attention of the queries in `qkv` over this rank's tokens, as stored. */
+/* Causal attention of the queries in `qkv` over this rank's tokens, as stored.
+ *
+ * The tokens may come in windows, one launch each and in order; `kv.blocks[0]` is then the block of
+ * `first_local_token`. A window may be empty, or hidden from some rows. Between windows `out` holds a running result,
+ * in the back end's own form. On the host, the last window leaves the same bits as one launch over all the tokens. */
 typedef struct hx_attention {
     hx_kv_view kv;
     const float *qkv;
     float *out; /* [query head][out_rows] results, of which this fills the first `rows` of each head */
     uint32_t out_rows;
+    float scale;                /* of scores; 0 for 1 / sqrt(head_dim) */
+    uint32_t first_local_token; /* a multiple of HX_KERNEL_SPAN_TOKENS */
+    uint32_t end_local_token;   /* one too, except in the last window; 0 for all that remain */
+    bool resumes;               /* a window came before this one */
+    bool continues;             /* another follows */
 } hx_attention;
 
 /* Joins `parts` results, [part][head][row], in order, into out[row][head][dim]. */
@@ -163,17 +189,52 @@ HX_KERNEL_INLINE int hx_kv_appends(const hx_kv_view *kv, uint32_t position)
     return position >= kv->positions->first_new && position / HX_KERNEL_BLOCK_TOKENS % kv->kvp == kv->kvp_rank;
 }
 
-/* The K (plane 0) or V (plane 1) of one head of a rank-local token. */
+HX_KERNEL_INLINE uint32_t hx_kv_planes(const hx_kv_view *kv)
+{
+    return kv->latent_dim ? 1 : 2;
+}
+
+HX_KERNEL_INLINE uint32_t hx_kv_value_dim(const hx_kv_view *kv)
+{
+    return kv->latent_dim ? kv->latent_dim : kv->head_dim;
+}
+
+HX_KERNEL_INLINE uint32_t hx_kv_rotated_dim(const hx_kv_view *kv)
+{
+    return kv->head_dim - kv->latent_dim;
+}
+
+/* Of one KV head of one layer of a block. */
+HX_KERNEL_INLINE size_t hx_kv_head_bytes(const hx_kv_view *kv)
+{
+    return sizeof(uint16_t) * hx_kv_planes(kv) * HX_KERNEL_BLOCK_TOKENS * kv->head_dim;
+}
+
+/* The key (plane 0) or value (the last plane) of one head of a token, counted from `blocks[0]`. */
 HX_KERNEL_INLINE uint16_t *hx_kv_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
 {
     char *layer = (char *)kv->blocks[local_token / HX_KERNEL_BLOCK_TOKENS] + kv->layer_offset_bytes;
-    size_t row = ((size_t)head * 2 + plane) * HX_KERNEL_BLOCK_TOKENS + local_token % HX_KERNEL_BLOCK_TOKENS;
-    return (uint16_t *)(void *)layer + row * kv->head_dim;
+    size_t row = (size_t)plane * HX_KERNEL_BLOCK_TOKENS + local_token % HX_KERNEL_BLOCK_TOKENS;
+    return (uint16_t *)(void *)(layer + head * hx_kv_head_bytes(kv)) + row * kv->head_dim;
 }
 
 HX_KERNEL_INLINE size_t hx_kv_qkv_width(const hx_kv_view *kv)
 {
-    return (size_t)kv->kv_heads * (kv->group + 2) * kv->head_dim;
+    return (size_t)kv->kv_heads * (kv->group + hx_kv_planes(kv)) * kv->head_dim;
+}
+
+HX_KERNEL_INLINE float hx_attention_scale(const hx_attention *args)
+{
+    return args->scale != 0 ? args->scale : 1 / sqrtf((float)args->kv.head_dim);
+}
+
+/* How many of the window's tokens a row sees. */
+HX_KERNEL_INLINE uint32_t hx_attention_visible(const hx_attention *args, uint32_t row)
+{
+    uint32_t end = hx_kv_local_tokens(&args->kv, args->kv.positions->first + row + 1);
+    if (args->end_local_token && args->end_local_token < end)
+        end = args->end_local_token;
+    return end > args->first_local_token ? end - args->first_local_token : 0;
 }
 
 #endif

@@ -1,5 +1,6 @@
 /* The reference kernels: each is its definition, written plainly, in double precision and on one thread. They also
  * serve CPUs that have no vector set. */
+#include "base/arith.h"
 #include "gpu/host/kernels.h"
 
 #include <math.h>
@@ -48,58 +49,72 @@ static void matmul(const hx_kernel *kernel, hx_team *team)
     }
 }
 
+static void rotate(float *x, const float *angles, size_t half)
+{
+    for (size_t i = 0; i < half; i++) {
+        float low = x[i], high = x[i + half], cosine = angles[i], sine = angles[i + half];
+        x[i] = low * cosine - high * sine;
+        x[i + half] = high * cosine + low * sine;
+    }
+}
+
+static void append(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token, const float *x)
+{
+    for (size_t i = 0; i < kv->head_dim; i++)
+        hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, local_token), i, x[i]);
+}
+
 static void rope(const hx_kernel *kernel, hx_team *team)
 {
     (void)team;
     const hx_rope *args = &kernel->rope;
     const hx_kv_view *kv = &args->kv;
-    size_t dim = kv->head_dim, half = dim / 2, queries = (size_t)kv->kv_heads * kv->group;
+    size_t dim = kv->head_dim, rotated = hx_kv_rotated_dim(kv), queries = (size_t)kv->kv_heads * kv->group;
     for (uint32_t row = 0; row < kernel->rows; row++) {
         float *qkv = args->qkv + row * hx_kv_qkv_width(kv);
-        const float *cosines = args->angles + row * dim, *sines = cosines + half;
         for (size_t head = 0; head < queries + kv->kv_heads; head++) {
-            float *x = qkv + head * dim;
-            if (args->query_norm)
-                rms_norm(x, head < queries ? args->query_norm : args->key_norm, dim, args->epsilon, x);
-            for (size_t i = 0; i < half; i++) {
-                float low = x[i], high = x[i + half];
-                x[i] = low * cosines[i] - high * sines[i];
-                x[i + half] = high * cosines[i] + low * sines[i];
-            }
+            const float *weight = head < queries ? args->query_norm : args->key_norm;
+            if (weight)
+                rms_norm(qkv + head * dim, weight, hx_kv_value_dim(kv), args->epsilon, qkv + head * dim);
+            rotate(qkv + head * dim + kv->latent_dim, args->angles + row * rotated, rotated / 2);
         }
         uint32_t position = kv->positions->first + row;
         const float *next = qkv + queries * dim;
-        for (uint32_t plane = 0; plane < 2 && hx_kv_appends(kv, position); plane++)
-            for (uint32_t head = 0; head < kv->kv_heads; head++)
-                for (size_t i = 0; i < dim; i++)
-                    hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, hx_kv_local_tokens(kv, position)), i, *next++);
+        for (uint32_t plane = 0; plane < hx_kv_planes(kv) && hx_kv_appends(kv, position); plane++)
+            for (uint32_t head = 0; head < kv->kv_heads; head++, next += dim)
+                append(kv, head, plane, hx_kv_local_tokens(kv, position), next);
     }
 }
 
-static double score(const hx_kv_view *kv, const float *query, uint32_t kv_head, uint32_t local_token)
+static double stored(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t token, size_t i)
 {
-    const uint16_t *key = hx_kv_at(kv, kv_head, 0, local_token);
-    double sum = 0;
-    for (size_t i = 0; i < kv->head_dim; i++)
-        sum += (double)query[i] * hx_dtype_load(kv->dtype, key, i);
-    return sum / sqrt(kv->head_dim);
+    return hx_dtype_load(kv->dtype, hx_kv_at(kv, head, plane, token), i);
 }
 
-static void attend(const hx_kv_view *kv, const float *query, uint32_t kv_head, uint32_t local_tokens, float *out)
+/* Adds tokens `first` to `end` to the result, which is rounded to float32 only here, wherever the windows are cut. */
+static void attend_span(const hx_attention *args, const float *query, uint32_t kv_head, uint32_t first, uint32_t end,
+                        float *result)
 {
-    double largest = -INFINITY, total = 0, sums[HX_KERNEL_MAX_HEAD_DIM] = {0};
-    for (uint32_t token = 0; token < local_tokens; token++)
-        largest = fmax(largest, score(kv, query, kv_head, token));
-    for (uint32_t token = 0; token < local_tokens; token++) {
-        double weight = exp(score(kv, query, kv_head, token) - largest);
-        total += weight;
+    const hx_kv_view *kv = &args->kv;
+    size_t dim = hx_kv_value_dim(kv);
+    double scores[HX_KERNEL_SPAN_TOKENS] = {0}, sums[HX_KERNEL_MAX_LATENT_DIM] = {0};
+    float largest = result[dim + HX_PARTIAL_M];
+    for (uint32_t token = first; token < end; token++) {
         for (size_t i = 0; i < kv->head_dim; i++)
-            sums[i] += weight * hx_dtype_load(kv->dtype, hx_kv_at(kv, kv_head, 1, token), i);
+            scores[token - first] += query[i] * stored(kv, kv_head, 0, token, i) * hx_attention_scale(args);
+        largest = fmaxf(largest, (float)scores[token - first]);
     }
-    for (size_t i = 0; i < kv->head_dim; i++)
-        out[i] = local_tokens ? (float)(sums[i] / total) : 0;
-    out[kv->head_dim + HX_PARTIAL_M] = (float)largest;
-    out[kv->head_dim + HX_PARTIAL_L] = (float)total;
+    double before = result[dim + HX_PARTIAL_L] * exp((double)result[dim + HX_PARTIAL_M] - largest), total = before;
+    for (uint32_t token = first; token < end; token++) {
+        double weight = exp(scores[token - first] - largest);
+        total += weight;
+        for (size_t i = 0; i < dim; i++)
+            sums[i] += weight * stored(kv, kv_head, hx_kv_planes(kv) - 1, token, i);
+    }
+    for (size_t i = 0; i < dim; i++)
+        result[i] = (float)((before * result[i] + sums[i]) / total);
+    result[dim + HX_PARTIAL_M] = largest;
+    result[dim + HX_PARTIAL_L] = (float)total;
 }
 
 static void attention(const hx_kernel *kernel, hx_team *team)
@@ -107,16 +122,24 @@ static void attention(const hx_kernel *kernel, hx_team *team)
     (void)team;
     const hx_attention *args = &kernel->attention;
     const hx_kv_view *kv = &args->kv;
-    for (uint32_t row = 0; row < kernel->rows; row++)
-        for (uint32_t head = 0; head < kv->kv_heads * kv->group; head++)
-            attend(kv, args->qkv + row * hx_kv_qkv_width(kv) + (size_t)head * kv->head_dim, head / kv->group,
-                   hx_kv_local_tokens(kv, kv->positions->first + row + 1),
-                   args->out + ((size_t)head * args->out_rows + row) * (kv->head_dim + HX_PARTIAL_EXTRA));
+    size_t dim = hx_kv_value_dim(kv);
+    for (uint32_t row = 0; row < kernel->rows; row++) {
+        uint32_t tokens = hx_attention_visible(args, row);
+        for (uint32_t head = 0; head < kv->kv_heads * kv->group; head++) {
+            const float *query = args->qkv + row * hx_kv_qkv_width(kv) + (size_t)head * kv->head_dim;
+            float *result = args->out + ((size_t)head * args->out_rows + row) * (dim + HX_PARTIAL_EXTRA);
+            for (size_t i = 0; !args->resumes && i < dim + HX_PARTIAL_EXTRA; i++)
+                result[i] = i == dim + HX_PARTIAL_M ? -INFINITY : 0;
+            for (uint32_t first = 0; first < tokens; first += HX_KERNEL_SPAN_TOKENS)
+                attend_span(args, query, head / kv->group, first, HX_MIN(tokens, first + HX_KERNEL_SPAN_TOKENS),
+                            result);
+        }
+    }
 }
 
 static void merge_one(const float *first, size_t part_floats, size_t parts, size_t dim, float *out)
 {
-    double largest = -INFINITY, total = 0, sums[HX_KERNEL_MAX_HEAD_DIM] = {0};
+    double largest = -INFINITY, total = 0, sums[HX_KERNEL_MAX_LATENT_DIM] = {0};
     for (size_t part = 0; part < parts; part++)
         largest = fmax(largest, first[part * part_floats + dim + HX_PARTIAL_M]);
     for (size_t part = 0; part < parts; part++) {

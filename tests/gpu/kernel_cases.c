@@ -15,7 +15,8 @@ typedef struct shape {
     uint32_t rows, width, depth;
     hx_dtype dtype;
     bool option;
-    uint32_t kv_heads, group, kvp, kvp_rank, first;
+    uint32_t kv_heads, group, kvp, kvp_rank, first, latent;
+    uint32_t window; /* local tokens in each of attention's launches, or 0 for all */
 } shape;
 
 /* Launches take at most `chunk` rows, where a kernel's rows could affect each other. */
@@ -77,9 +78,11 @@ typedef struct paged_kv {
  * hold NaN. */
 static paged_kv make_kv(rig *on, const shape *size, uint32_t filled)
 {
-    size_t layer_values = (size_t)size->kv_heads * 2 * HX_KERNEL_BLOCK_TOKENS * size->width;
-    paged_kv kv = {.view = {NULL, NULL, layer_values * 2, size->dtype, size->kv_heads, size->group, size->width,
-                            size->kvp, size->kvp_rank}};
+    paged_kv kv = {.view = {NULL, NULL, 0, size->dtype, size->kv_heads, size->group, size->width, size->kvp,
+                            size->kvp_rank, size->latent}};
+    kv.view.layer_offset_bytes = size->kv_heads * hx_kv_head_bytes(&kv.view);
+    size_t layer_values = kv.view.layer_offset_bytes / 2;
+    uint32_t planes = hx_kv_planes(&kv.view);
     size_t blocks = hx_div_up(hx_kv_local_tokens(&kv.view, size->first + size->rows), HX_KERNEL_BLOCK_TOKENS);
     kv.values = blocks * 2 * layer_values;
     uint16_t *host = memset(rig_pinned(on, kv.values * 2), 0xff, kv.values * 2);
@@ -88,9 +91,9 @@ static paged_kv make_kv(rig *on, const shape *size, uint32_t filled)
         table[block] = host + (blocks - 1 - block) * 2 * layer_values;
     kv.view.blocks = table;
     for (uint32_t token = 0; token < hx_kv_local_tokens(&kv.view, filled); token++)
-        for (uint32_t row = 0; row < 2 * size->kv_heads; row++)
+        for (uint32_t row = 0; row < planes * size->kv_heads; row++)
             for (size_t i = 0; i < size->width; i++)
-                hx_dtype_store(size->dtype, hx_kv_at(&kv.view, row / 2, row % 2, token), i,
+                hx_dtype_store(size->dtype, hx_kv_at(&kv.view, row / planes, row % planes, token), i,
                                2 * test_uniform(&on->seed));
     kv.memory = rig_put(on, 0, host, kv.values * 2);
     for (size_t block = 0; block < blocks; block++)
@@ -108,7 +111,7 @@ static output rope_case(rig *on, const shape *size, uint32_t chunk)
     size_t count = size->rows * hx_kv_qkv_width(&kv.view);
     hx_rope args = {.kv = kv.view, .qkv = rig_floats(on, count, 1), .epsilon = 1e-2F};
     args.angles = rig_floats(on, (size_t)size->rows * size->width, 1);
-    args.query_norm = size->option ? rig_floats(on, size->width, 1) : NULL;
+    args.query_norm = size->option && !size->latent ? rig_floats(on, size->width, 1) : NULL;
     args.key_norm = size->option ? rig_floats(on, size->width, 1) : NULL;
     rig_launch(on, (hx_kernel){HX_ROPE, size->rows, .rope = args});
     float *all = rig_pinned(on, (count + kv.values) * sizeof(float));
@@ -120,17 +123,34 @@ static output rope_case(rig *on, const shape *size, uint32_t chunk)
     return (output){all, count + kv.values};
 }
 
+/* The last window is empty. */
+static void attend_by_windows(rig *on, hx_attention args, uint32_t rows, const shape *size)
+{
+    uint32_t tokens = hx_kv_local_tokens(&args.kv, size->first + size->rows);
+    void *const *blocks = args.kv.blocks;
+    do {
+        args.continues = size->window && args.first_local_token < tokens;
+        args.end_local_token = args.continues ? args.first_local_token + size->window : 0;
+        args.kv.blocks =
+            args.first_local_token < tokens ? blocks + args.first_local_token / HX_KERNEL_BLOCK_TOKENS : NULL;
+        rig_launch(on, (hx_kernel){HX_ATTENTION, rows, .attention = args});
+        args.first_local_token = args.end_local_token;
+        args.resumes = true;
+    } while (args.continues);
+}
+
 static output attention_case(rig *on, const shape *size, uint32_t chunk)
 {
     paged_kv kv = make_kv(on, size, size->first + size->rows);
-    size_t result_floats = size->width + HX_PARTIAL_EXTRA;
+    size_t result_floats = hx_kv_value_dim(&kv.view) + HX_PARTIAL_EXTRA;
     size_t count = (size_t)size->kv_heads * size->group * size->rows * result_floats;
     const float *qkv = rig_floats(on, size->rows * hx_kv_qkv_width(&kv.view), 3);
     float *out = poisoned_floats(on, count);
     for (uint32_t row = 0; row < size->rows; row += chunk) {
         kv.view.positions = rig_put(on, 0, &(hx_positions){size->first + row, 0}, sizeof(hx_positions));
         hx_attention args = {kv.view, qkv + row * hx_kv_qkv_width(&kv.view), out + row * result_floats, size->rows};
-        rig_launch(on, (hx_kernel){HX_ATTENTION, HX_MIN(chunk, size->rows - row), .attention = args});
+        args.scale = size->latent ? 0.8F / sqrtf((float)size->width) : 0;
+        attend_by_windows(on, args, HX_MIN(chunk, size->rows - row), size);
     }
     return read_floats(on, out, count);
 }
@@ -216,6 +236,13 @@ static void compare(const suite *test, shape size)
     for (uint32_t chunk = 1; chunk < size.rows && chunk < 20; chunk = 2 * chunk + 1)
         rig_check(!memcmp(run_on(test, test->subject, &size, chunk).values, got.values, got.count * sizeof(float)),
                   "%s, %u rows of %u: chunks of %u rows give other bits", test->name, size.rows, size.width, chunk);
+    if (!size.window)
+        return;
+    size.window = 0;
+    rig_check(
+        !memcmp(run_on(test, test->subject, &size, size.rows).values, got.values, got.count * sizeof(float)) &&
+            !memcmp(run_on(test, test->reference, &size, size.rows).values, want.values, got.count * sizeof(float)),
+        "%s, %u rows of %u: windows give other bits", test->name, size.rows, size.width);
 }
 
 static void check_matrices(suite *test, bool on_host)
@@ -253,11 +280,20 @@ static void check_attention(suite *test, bool on_host)
         {13, 250, .kv_heads = 1, .group = 3, .kvp = 2, .first = 90},
         {40, 192, .kv_heads = 3, .group = 2, .kvp = 1, .first = 0},
         {2, 64, .kv_heads = 0, .group = 2, .kvp = 1, .first = 5},
+        {1, 64, .kv_heads = 2, .group = 3, .kvp = 1, .first = 1300, .window = 512},
+        {45, 24, .kv_heads = 2, .group = 3, .kvp = 2, .kvp_rank = 1, .first = 500, .window = 256},
+        {2, 16, .kv_heads = 1, .group = 2, .kvp = 2, .kvp_rank = 1, .first = 3, .window = 256},
+        {1, 576, .kv_heads = 1, .group = 5, .kvp = 1, .first = 300, .latent = 512, .window = 256},
+        {2, 576, .kv_heads = 1, .group = 19, .kvp = 2, .kvp_rank = 1, .first = 15, .latent = 512},
+        {1, 40, .kv_heads = 1, .group = 128, .kvp = 1, .first = 600, .latent = 32},
+        {21, 19, .kv_heads = 1, .group = 5, .kvp = 2, .first = 500, .latent = 13, .window = 256},
     };
     suite attention = {test->subject, test->reference, "attention", attention_case, on_host ? 2e-5F : 2e-2F};
     for (hx_dtype dtype = HX_FP16; dtype <= HX_BF16; dtype++) {
         for (size_t i = 0; i < HX_COUNT(shapes); i++) {
             shape size = shapes[i];
+            if (!on_host && (size.window || size.latent))
+                continue;
             size.dtype = dtype;
             size.option = (i + dtype) % 2;
             compare(&attention, size);

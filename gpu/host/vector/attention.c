@@ -8,17 +8,17 @@
 #include <math.h>
 
 enum {
-    SPAN_TOKENS = 256,
+    SPAN_TOKENS = HX_KERNEL_SPAN_TOKENS,
     STRIP_TOKENS = 64, /* widened to float32 at a time, to stay in the first-level cache */
     TILE_QUERIES = 96,
     SCORE_STRIDE = SPAN_TOKENS + 16, /* so that rows do not share cache sets */
-    MAX_RESULT = HX_KERNEL_MAX_HEAD_DIM + 16,
+    MAX_RESULT = HX_KERNEL_MAX_LATENT_DIM + 16,
     LINE_VALUES = 32
 };
 
 typedef struct workspace {
-    float strip[STRIP_TOKENS * HX_KERNEL_MAX_HEAD_DIM];
-    float queries[TILE_QUERIES * HX_KERNEL_MAX_HEAD_DIM];
+    float strip[STRIP_TOKENS * HX_KERNEL_MAX_LATENT_HEAD_DIM];
+    float queries[TILE_QUERIES * HX_KERNEL_MAX_LATENT_HEAD_DIM];
     float scores[TILE_QUERIES * SCORE_STRIDE];
     float results[TILE_QUERIES * MAX_RESULT];
     float totals[TILE_QUERIES * MAX_RESULT];
@@ -29,6 +29,7 @@ static_assert(sizeof(workspace) <= HX_THREAD_SCRATCH_BYTES, "the workspace fits 
 typedef struct attention_job {
     const hx_attention *args;
     uint32_t queries;     /* for each KV head: query q is head q % group of row q / group */
+    uint32_t tiles;       /* of those queries */
     uint32_t spans;       /* that the last row sees */
     size_t result_floats; /* o, m and l, padded */
     uint32_t parts;       /* when spans are shared out: the tasks, */
@@ -61,7 +62,8 @@ INLINE void widen_keys(const query_tile *tile, hx_dtype dtype, uint32_t first, s
         float *to = tile->work->strip + token / PANEL * PANEL * dim + token % PANEL;
         for (size_t d = 0; d < dim; d += LANES) {
             const uint16_t *values = keys + HX_KERNEL_BLOCK_TOKENS * dim + d * LANES;
-            prefetch_row(values, (size_t)LANES * LANES);
+            if (!tile->kv->latent_dim)
+                prefetch_row(values, (size_t)LANES * LANES);
             vec square[LANES];
             if (dim - d >= LANES) {
                 UNROLLED for (size_t i = 0; i < LANES; i++) square[i] = vec_load_16(dtype, keys + i * dim + d, LANES);
@@ -79,14 +81,14 @@ INLINE void widen_keys(const query_tile *tile, hx_dtype dtype, uint32_t first, s
 /* Values become panels of dimensions, [panel][token][dim], and the next span's keys are fetched meanwhile. */
 INLINE void widen_values(const query_tile *tile, hx_dtype dtype, uint32_t first, size_t count)
 {
-    size_t dim = tile->kv->head_dim;
+    size_t dim = hx_kv_value_dim(tile->kv), pitch = tile->kv->head_dim;
     for (size_t block = 0; block < count; block += HX_KERNEL_BLOCK_TOKENS) {
         uint32_t ahead = first + block + SPAN_TOKENS;
-        const uint16_t *values = hx_kv_at(tile->kv, tile->kv_head, 1, first + block);
+        const uint16_t *values = hx_kv_at(tile->kv, tile->kv_head, hx_kv_planes(tile->kv) - 1, first + block);
         const uint16_t *keys = ahead < tile->local_tokens ? hx_kv_at(tile->kv, tile->kv_head, 0, ahead) : values;
         size_t end = HX_MIN(block + HX_KERNEL_BLOCK_TOKENS, count);
-        for (size_t token = block; token < end; token++, values += dim, keys += dim) {
-            prefetch_row(keys, dim);
+        for (size_t token = block; token < end; token++, values += pitch, keys += pitch) {
+            prefetch_row(keys, pitch);
             float *to = tile->work->strip + token * PANEL;
             for (size_t d = 0; d < dim; d += LANES)
                 vec_store(to + d / PANEL * PANEL * count + d % PANEL, LANES, vec_load_16(dtype, values + d, dim - d));
@@ -118,21 +120,21 @@ static void weigh(float *scores, size_t visible, size_t count, float *extra)
 INLINE void attend_span_as(const query_tile *tile, hx_dtype dtype, uint32_t span, float *results)
 {
     workspace *work = tile->work;
-    size_t dim = tile->kv->head_dim, stride = tile->job->result_floats;
+    size_t dim = hx_kv_value_dim(tile->kv), stride = tile->job->result_floats;
     uint32_t first = span * SPAN_TOKENS, count = HX_MIN(tile->local_tokens - first, (uint32_t)SPAN_TOKENS);
     for (uint32_t token = 0; token < count; token += STRIP_TOKENS) {
         size_t tokens = HX_MIN(count - token, (uint32_t)STRIP_TOKENS);
         widen_keys(tile, dtype, first + token, tokens);
         VECTOR(product)
         (&(hx_product){.in = work->queries,
-                       .in_stride = dim,
+                       .in_stride = tile->kv->head_dim,
                        .panels = work->strip,
                        .dtype = HX_FP32,
                        .out = work->scores + token,
                        .out_stride = SCORE_STRIDE,
                        .rows = tile->count,
                        .columns = hx_round_up(tokens, PANEL),
-                       .depth = dim});
+                       .depth = tile->kv->head_dim});
     }
     for (size_t q = 0; q < tile->count; q++) {
         uint32_t visible = work->visible[q] > first ? HX_MIN(work->visible[q] - first, count) : 0;
@@ -169,28 +171,41 @@ static query_tile open_tile(const attention_job *job, workspace *work, uint32_t 
     const hx_kv_view *kv = &job->args->kv;
     query_tile tile = {job, kv, work, kv_head, first, HX_MIN(job->queries - first, (uint32_t)TILE_QUERIES), 0};
     size_t dim = kv->head_dim;
-    vec scale = vec_splat(1 / sqrtf((float)dim));
+    vec scale = vec_splat(hx_attention_scale(job->args));
     for (uint32_t q = 0; q < tile.count; q++) {
         uint32_t row = (first + q) / kv->group, head = kv_head * kv->group + (first + q) % kv->group;
         const float *query = job->args->qkv + row * hx_kv_qkv_width(kv) + head * dim;
         for (size_t d = 0; d < dim; d += LANES)
             vec_store(work->queries + q * dim + d, dim - d, vec_load(query + d, dim - d) * scale);
-        tile.local_tokens = work->visible[q] = hx_kv_local_tokens(kv, kv->positions->first + row + 1);
+        tile.local_tokens = work->visible[q] = hx_attention_visible(job->args, row);
     }
     return tile;
 }
 
-static void clear_totals(const query_tile *tile)
+static float *out_of(const query_tile *tile, size_t q)
 {
-    size_t stride = tile->job->result_floats;
+    const hx_attention *args = tile->job->args;
+    size_t group = tile->kv->group, row = (tile->first + q) / group,
+           head = tile->kv_head * group + (tile->first + q) % group;
+    return args->out + (head * args->out_rows + row) * (hx_kv_value_dim(tile->kv) + HX_PARTIAL_EXTRA);
+}
+
+static void start_totals(const query_tile *tile)
+{
+    size_t dim = hx_kv_value_dim(tile->kv), stride = tile->job->result_floats;
     memset(tile->work->totals, 0, tile->count * stride * sizeof(float));
-    for (size_t q = 0; q < tile->count; q++)
-        tile->work->totals[q * stride + tile->kv->head_dim + HX_PARTIAL_M] = -INFINITY;
+    for (size_t q = 0; q < tile->count; q++) {
+        float *total = tile->work->totals + q * stride;
+        if (tile->job->args->resumes)
+            memcpy(total, out_of(tile, q), (dim + HX_PARTIAL_EXTRA) * sizeof(float));
+        else
+            total[dim + HX_PARTIAL_M] = -INFINITY;
+    }
 }
 
 static void fold_into_totals(const query_tile *tile, const float *results)
 {
-    size_t dim = tile->kv->head_dim, stride = tile->job->result_floats;
+    size_t dim = hx_kv_value_dim(tile->kv), stride = tile->job->result_floats;
     for (size_t q = 0; q < tile->count; q++) {
         const float *result = results + q * stride;
         float *total = tile->work->totals + q * stride;
@@ -209,33 +224,33 @@ static void fold_into_totals(const query_tile *tile, const float *results)
 
 static void write_totals(const query_tile *tile)
 {
-    const hx_attention *args = tile->job->args;
-    size_t dim = tile->kv->head_dim, group = tile->kv->group;
+    size_t dim = hx_kv_value_dim(tile->kv);
     for (size_t q = 0; q < tile->count; q++) {
-        size_t row = (tile->first + q) / group, head = tile->kv_head * group + (tile->first + q) % group;
         const float *total = tile->work->totals + q * tile->job->result_floats;
-        float *out = args->out + (head * args->out_rows + row) * (dim + HX_PARTIAL_EXTRA);
-        float scale = total[dim + HX_PARTIAL_L] == 0 ? 0 : 1 / total[dim + HX_PARTIAL_L];
+        float *out = out_of(tile, q), sum = total[dim + HX_PARTIAL_L];
+        float scale = tile->job->args->continues || sum == 0 ? 1 : 1 / sum;
         for (size_t d = 0; d < dim; d += LANES)
             vec_store(out + d, dim - d, vec_load(total + d, dim - d) * scale);
         memcpy(out + dim, total + dim, HX_PARTIAL_EXTRA * sizeof(float));
     }
 }
 
-static float *span_results(const attention_job *job, uint32_t kv_head, uint32_t span)
+static float *span_results(const query_tile *tile, uint32_t span)
 {
-    return job->span_results + ((size_t)kv_head * job->spans + span) * job->queries * job->result_floats;
+    const attention_job *job = tile->job;
+    return job->span_results +
+           (((size_t)tile->kv_head * job->spans + span) * job->queries + tile->first) * job->result_floats;
 }
 
 /* One tile from start to end. Later tiles see more tokens, so they start first. */
 static void tile_task(const void *context, uint32_t index, void *scratch)
 {
     const attention_job *job = context;
-    uint32_t kv_heads = job->args->kv.kv_heads, tiles = hx_div_up(job->queries, TILE_QUERIES);
-    query_tile tile = open_tile(job, scratch, index % kv_heads, (tiles - 1 - index / kv_heads) * TILE_QUERIES);
-    clear_totals(&tile);
+    uint32_t kv_heads = job->args->kv.kv_heads;
+    query_tile tile = open_tile(job, scratch, index % kv_heads, (job->tiles - 1 - index / kv_heads) * TILE_QUERIES);
+    start_totals(&tile);
     for (uint32_t span = 0; span * SPAN_TOKENS < tile.local_tokens; span++) {
-        float *results = job->span_results ? span_results(job, tile.kv_head, span) : tile.work->results;
+        float *results = job->span_results ? span_results(&tile, span) : tile.work->results;
         if (!job->span_results)
             attend_span(&tile, span, results);
         fold_into_totals(&tile, results);
@@ -243,31 +258,57 @@ static void tile_task(const void *context, uint32_t index, void *scratch)
     write_totals(&tile);
 }
 
-/* A stretch of the (KV head, span) pairs, for the only tile. */
+/* A stretch of the (KV head, span) pairs. */
 static void spans_task(const void *context, uint32_t index, void *scratch)
 {
     const attention_job *job = context;
     hx_range pairs = hx_split(job->args->kv.kv_heads * job->spans, job->parts, index);
     for (uint32_t pair = pairs.first; pair < pairs.first + pairs.count; pair++) {
-        query_tile tile = open_tile(job, scratch, pair / job->spans, 0);
-        attend_span(&tile, pair % job->spans, span_results(job, tile.kv_head, pair % job->spans));
+        for (uint32_t first = 0, span = pair % job->spans; first < job->queries; first += TILE_QUERIES) {
+            query_tile tile = open_tile(job, scratch, pair / job->spans, first);
+            if (span * SPAN_TOKENS < tile.local_tokens)
+                attend_span(&tile, span, span_results(&tile, span));
+        }
+    }
+}
+
+/* Shares out the spans, in windows of as many as the team's scratch memory has room for. */
+static void attend_by_spans(attention_job job, uint32_t room_spans, hx_team *team)
+{
+    const hx_attention *whole = job.args;
+    hx_attention window = *whole;
+    job.args = &window;
+    job.span_results = hx_team_scratch(team);
+    for (uint32_t left = job.spans; left > 0; left -= job.spans) {
+        job.spans = HX_MIN(left, room_spans);
+        window.continues = whole->continues || job.spans < left;
+        window.end_local_token =
+            job.spans < left ? window.first_local_token + job.spans * SPAN_TOKENS : whole->end_local_token;
+        hx_team_run(team, job.parts, spans_task, &job);
+        hx_team_run(team, window.kv.kv_heads * job.tiles, tile_task, &job);
+        window.resumes = true;
+        window.first_local_token = window.end_local_token;
+        window.kv.blocks += job.spans < left ? job.spans * (SPAN_TOKENS / HX_KERNEL_BLOCK_TOKENS) : 0;
     }
 }
 
 void VECTOR(attention)(const hx_kernel *kernel, hx_team *team)
 {
     const hx_kv_view *kv = &kernel->attention.kv;
+    if (kernel->rows == 0 || kv->kv_heads == 0 || kv->group == 0)
+        return;
     attention_job job = {
         .args = &kernel->attention,
         .queries = kernel->rows * kv->group,
-        .spans = hx_div_up(hx_kv_local_tokens(kv, kv->positions->first + kernel->rows), SPAN_TOKENS),
-        .result_floats = hx_round_up(kv->head_dim + HX_PARTIAL_EXTRA, LANES),
+        .tiles = hx_div_up((size_t)kernel->rows * kv->group, TILE_QUERIES),
+        .spans = hx_div_up(hx_attention_visible(&kernel->attention, kernel->rows - 1), SPAN_TOKENS),
+        .result_floats = hx_round_up(hx_kv_value_dim(kv) + HX_PARTIAL_EXTRA, LANES),
         .parts = hx_team_threads(team),
     };
-    size_t split_bytes = (size_t)kv->kv_heads * job.spans * job.queries * job.result_floats * sizeof(float);
-    if (job.queries <= TILE_QUERIES && job.spans > 1 && job.parts > 1 && split_bytes <= HX_TEAM_SCRATCH_BYTES) {
-        job.span_results = hx_team_scratch(team);
-        hx_team_run(team, job.parts, spans_task, &job);
-    }
-    hx_team_run(team, kv->kv_heads * hx_div_up(job.queries, TILE_QUERIES), tile_task, &job);
+    size_t room_spans = HX_TEAM_SCRATCH_BYTES / (sizeof(float) * kv->kv_heads * job.queries * job.result_floats);
+    bool few_tiles = job.tiles == 1 || kv->kv_heads * job.tiles < 2 * job.parts;
+    if (few_tiles && job.parts > 1 && job.spans > 1 && room_spans > 1)
+        attend_by_spans(job, room_spans, team);
+    else
+        hx_team_run(team, kv->kv_heads * job.tiles, tile_task, &job);
 }

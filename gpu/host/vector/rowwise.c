@@ -50,19 +50,19 @@ static void rope_row(const hx_kernel *kernel, size_t row)
 {
     const hx_rope *args = &kernel->rope;
     const hx_kv_view *kv = &args->kv;
-    size_t dim = kv->head_dim, queries = (size_t)kv->kv_heads * kv->group;
+    size_t dim = kv->head_dim, rotated = hx_kv_rotated_dim(kv), queries = (size_t)kv->kv_heads * kv->group;
     float *x = args->qkv + row * hx_kv_qkv_width(kv);
     for (size_t head = 0; head < queries + kv->kv_heads; head++) {
-        if (args->query_norm)
-            rms_norm(x + head * dim, head < queries ? args->query_norm : args->key_norm, dim, args->epsilon,
-                     x + head * dim);
-        rotate(x + head * dim, args->angles + row * dim, dim / 2);
+        const float *weight = head < queries ? args->query_norm : args->key_norm;
+        if (weight)
+            rms_norm(x + head * dim, weight, hx_kv_value_dim(kv), args->epsilon, x + head * dim);
+        rotate(x + head * dim + kv->latent_dim, args->angles + row * rotated, rotated / 2);
     }
     uint32_t position = kv->positions->first + row;
     if (!hx_kv_appends(kv, position))
         return;
     x += queries * dim;
-    for (uint32_t plane = 0; plane < 2; plane++) {
+    for (uint32_t plane = 0; plane < hx_kv_planes(kv); plane++) {
         for (uint32_t head = 0; head < kv->kv_heads; head++, x += dim) {
             uint16_t *to = hx_kv_at(kv, head, plane, hx_kv_local_tokens(kv, position));
             for (size_t i = 0; i < dim; i += LANES)
