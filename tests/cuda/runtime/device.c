@@ -20,7 +20,8 @@ static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static _Thread_local cudaError_t last_error;
 static bool peers[MAX_GPUS][MAX_GPUS];
 static atomic_long skipped_s;
-atomic_bool keeps_real_time;
+/* Set by a failure that gets reported: skipping on would end its grace before the abort's thread has run. */
+static atomic_bool keeps_real_time;
 
 int lock_emulator(void)
 {
@@ -74,6 +75,7 @@ bool strikes(injection kind)
     if (chances[kind] != chosen[kind])
         return false;
     fputs("emulator: injected\n", stderr);
+    keeps_real_time = keeps_real_time || (kind != HANG_WORK && kind != ABSENT_RANK);
     return true;
 }
 

@@ -76,8 +76,6 @@ cudaError_t reply(cudaError_t error);
 cudaError_t admit_call(void);
 bool device_reaches(int device, int owner);
 void skip_time(void);
-/* Set once a failure has been reported: skipping on would end its grace before the abort's thread has run. */
-extern atomic_bool keeps_real_time;
 
 #define LOCKED() const int held __attribute__((cleanup(unlock_emulator), unused)) = lock_emulator()
 #define RUNTIME_CALL()                                                                                                 \

@@ -98,7 +98,6 @@ static bool meet(const queue *host, step *own)
         guests[guest_count++] = arrival.queue;
     }
     exchange->clique->broken |= strikes(BROKEN_LINK);
-    keeps_real_time = keeps_real_time || exchange->clique->broken;
     if (strikes(ABSENT_RANK) || exchange->clique->broken) {
         exchange->ranks |= 1U << (MAX_GPUS - 1);
         return false;
