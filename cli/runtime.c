@@ -117,6 +117,7 @@ hx_status hx_runtime_load(const hx_options *options, const hx_model *model, hx_l
                                   .weights = runtime->weights,
                                   .layout = layout,
                                   .kv_dtype = model->spec.dtype,
+                                  .no_hop_b = hx_option_number(options, HX_OPT_HOP_B) != 0,
                                   .max_rows = (uint32_t)chunk,
                                   .max_sequences = 1};
     return hx_forward_open(&forward, &runtime->forward);

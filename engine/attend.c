@@ -35,8 +35,8 @@ static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, size_t it
     hx_kv_view kv = view_of(now, rank, item);
     hx_attention attention = {.kv = kv,
                               .qkv = rank->wide + first_row * hx_kv_qkv_width(&kv),
-                              .out = rank->results + first_row * (hx_kv_value_dim(&kv) + HX_PARTIAL_EXTRA),
-                              .out_rows = now->rows};
+                              .out = hx_results_at(now, rank, first_row),
+                              .out_rows = now->run.count};
     return (hx_kernel){HX_ATTENTION, now->items[item].tokens.count, .attention = attention};
 }
 

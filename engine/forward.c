@@ -132,7 +132,7 @@ static hx_status queue_model(hx_step *now)
         HX_TRY(hx_attend_and_exchange(now));
         if (!hx_step_needs_output(now))
             return HX_OK;
-        HX_TRY(hx_on_each_rank(now, hx_merge_and_project));
+        HX_TRY(hx_on_each_rank(now, hx_project_output));
         HX_TRY(sum_over_ranks(now, false));
         HX_TRY(hx_on_each_rank(now, hx_feed_forward));
         HX_TRY(sum_over_ranks(now, false));
@@ -140,7 +140,7 @@ static hx_status queue_model(hx_step *now)
     return hx_on_each_rank(now, score_tokens);
 }
 
-/* Decode steps differ only in what their inputs hold, so one recording serves them all. */
+/* Decode steps differ only in what their inputs hold, so one recording serves all those of one shape. */
 static bool is_plain_decode(const hx_step *now)
 {
     bool plain = now->rows == now->count && now->output_rows == now->count;
@@ -149,22 +149,37 @@ static bool is_plain_decode(const hx_step *now)
     return plain;
 }
 
+/* The step's own recording, or else the one that was used longest ago. */
+static hx_recording *find_recording(hx_forward *forward, size_t items, uint32_t runs)
+{
+    hx_recording *oldest = forward->recordings;
+    for (hx_recording *each = oldest; each < forward->recordings + HX_RECORDINGS; each++) {
+        if (each->items == items && each->runs == runs)
+            return each;
+        oldest = each->last_use < oldest->last_use ? each : oldest;
+    }
+    return oldest;
+}
+
 static hx_status replay_decode(hx_step *now)
 {
     hx_forward *forward = now->forward;
-    if (forward->graph_items != now->count) {
-        hx_graph_close(forward->decode_graph);
-        forward->decode_graph = NULL;
-        forward->graph_items = 0;
-        HX_TRY(hx_graph_begin(forward->streams, forward->rank_count, &forward->decode_graph));
+    uint32_t runs = hx_exchange_runs(now);
+    hx_recording *recording = find_recording(forward, now->count, runs);
+    if (recording->items != now->count || recording->runs != runs) {
+        hx_graph_close(recording->graph);
+        *recording = (hx_recording){0};
+        HX_TRY(hx_graph_begin(forward->streams, forward->rank_count, &recording->graph));
         hx_error recorded;
         hx_error_save(&recorded, queue_model(now));
-        hx_status ended = hx_graph_end(forward->decode_graph);
+        hx_status ended = hx_graph_end(recording->graph);
         HX_TRY(hx_error_restore(&recorded));
         HX_TRY(ended);
-        forward->graph_items = now->count;
+        recording->items = now->count;
+        recording->runs = runs;
     }
-    return hx_graph_launch(forward->decode_graph);
+    recording->last_use = ++forward->replays;
+    return hx_graph_launch(recording->graph);
 }
 
 static hx_status queue_step(hx_step *now)

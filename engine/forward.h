@@ -16,6 +16,8 @@ typedef struct hx_forward_options {
     hx_dtype kv_dtype;
     uint32_t max_rows;      /* tokens in a step */
     uint32_t max_sequences; /* in a step */
+    bool no_hop_b;          /* exchange once in a layer, after all its attention */
+    size_t hop_b_bytes;     /* the least KV that a rank reads between two exchanges; 0 to suit the device */
 } hx_forward_options;
 
 hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out);

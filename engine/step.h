@@ -14,6 +14,7 @@ typedef struct hx_step {
     uint32_t output_rows;
     int64_t load_timeout_ms;
     uint32_t layer;
+    hx_range run; /* during attention: the rows that are exchanged together */
 } hx_step;
 
 typedef hx_status hx_rank_work(const hx_step *now, hx_rank *rank);
@@ -45,15 +46,30 @@ static inline hx_status hx_normalise(const hx_step *now, hx_rank *rank, const fl
     return hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, now->rows, .norm = args});
 }
 
+/* Of one head's attention result for one row, as it is exchanged. */
+static inline size_t hx_result_floats(const hx_step *now)
+{
+    return now->config->head_dim + HX_PARTIAL_EXTRA;
+}
+
+/* Where a row's result for the rank's first head goes. The rows of a run lie together, as [head][row of the run]. */
+static inline float *hx_results_at(const hx_step *now, const hx_rank *rank, size_t row)
+{
+    size_t heads = (size_t)rank->weights->share.kv_heads.count * (now->config->heads / now->config->kv_heads);
+    return rank->results + (now->run.first * heads + row - now->run.first) * hx_result_floats(now);
+}
+
 /* projection.c: the matrices on either side of attention. */
 hx_rank_work hx_project_qkv;
-hx_rank_work hx_merge_and_project;
+hx_rank_work hx_project_output;
 
 /* attend.c: on every rank, appends K and V of one item, whose rows start at `first_row`, and attends. */
 hx_status hx_attend(const hx_step *now, size_t item, size_t first_row);
 
-/* exchange.c: attends for every item, and gives each rank all its KVP group's results for the heads that it merges. */
+/* exchange.c: attends for every item, and leaves each rank's merged heads in `narrow`. */
 hx_status hx_attend_and_exchange(const hx_step *now);
+/* How many runs of items that takes. */
+uint32_t hx_exchange_runs(const hx_step *now);
 
 /* feed_forward.c */
 hx_rank_work hx_feed_forward;

@@ -109,7 +109,8 @@ void hx_forward_close(hx_forward *forward)
     if (!forward)
         return;
     hx_gpu *gpu = forward->options.weights->gpu;
-    hx_graph_close(forward->decode_graph);
+    for (size_t i = 0; i < HX_RECORDINGS; i++)
+        hx_graph_close(forward->recordings[i].graph);
     for (uint32_t i = 0; i < forward->rank_count; i++)
         hx_stream_close(forward->ranks[i].stream);
     for (uint32_t i = 0; i < forward->rank_count; i++) {

@@ -32,6 +32,16 @@ typedef struct hx_rank {
     size_t memory_bytes;
 } hx_rank;
 
+enum { HX_RECORDINGS = 16 };
+
+/* A step of one token for each of `items` sequences, exchanged in `runs` runs. */
+typedef struct hx_recording {
+    hx_graph *graph;
+    size_t items;
+    uint32_t runs;
+    uint64_t last_use; /* in replays */
+} hx_recording;
+
 struct hx_forward {
     hx_forward_options options;
     size_t table_blocks;
@@ -41,8 +51,8 @@ struct hx_forward {
     char *memory;
     size_t memory_bytes;
     hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */
-    hx_graph *decode_graph;             /* a step of one token for each of `graph_items` sequences */
-    size_t graph_items;
+    hx_recording recordings[HX_RECORDINGS];
+    uint64_t replays;
     uint32_t rank_count;
     hx_rank ranks[];
 };

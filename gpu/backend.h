@@ -28,6 +28,7 @@ typedef struct hx_collective {
     const hx_member *members;
     uint32_t count;
     size_t floats; /* all-reduce only */
+    bool overlaps; /* all-to-all only */
 } hx_collective;
 
 typedef struct hx_backend {
@@ -58,6 +59,7 @@ struct hx_gpu {
     uint32_t devices;
     bool uses_host_memory;
     bool coherent;
+    size_t overlap_bytes;
     int numa_nodes[HX_MAX_DEVICES];
     char description[128];
 };

@@ -56,6 +56,11 @@ bool hx_gpu_is_coherent(const hx_gpu *gpu)
     return gpu->coherent;
 }
 
+size_t hx_gpu_overlap_bytes(const hx_gpu *gpu)
+{
+    return gpu->overlap_bytes;
+}
+
 int hx_gpu_numa_node(const hx_gpu *gpu, uint32_t device)
 {
     return gpu->numa_nodes[device];
@@ -176,12 +181,12 @@ hx_status hx_gpu_all_reduce(const hx_member *members, uint32_t count, size_t flo
 {
     if (count < 2)
         return HX_OK;
-    return members->stream->gpu->backend->collective(&(hx_collective){HX_ALL_REDUCE, members, count, floats});
+    return members->stream->gpu->backend->collective(&(hx_collective){HX_ALL_REDUCE, members, count, floats, false});
 }
 
-hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count)
+hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count, bool overlaps)
 {
-    return members->stream->gpu->backend->collective(&(hx_collective){HX_ALL_TO_ALL, members, count, 0});
+    return members->stream->gpu->backend->collective(&(hx_collective){HX_ALL_TO_ALL, members, count, 0, overlaps});
 }
 
 hx_status hx_graph_begin(hx_stream *const *streams, uint32_t count, hx_graph **graph_out)

@@ -52,6 +52,9 @@ typedef struct hx_gpu_options {
     const hx_place *places; /* one for each device; NULL to deal the GPUs out in order */
     uint32_t threads;       /* host back end: shared out among the devices, at least one each; 0 for every core */
     const char *kernels; /* host back end: "avx512", "avx2", "neon" or "scalar"; NULL for the best that this CPU runs */
+    /* Host back end: called as an all-to-all carries this much to each rank. Tests and benchmarks slow the link here.
+     */
+    void (*on_link)(size_t bytes);
 } hx_gpu_options;
 
 hx_status hx_gpu_open(const hx_gpu_options *options, hx_gpu **gpu_out);
@@ -62,6 +65,8 @@ uint32_t hx_gpu_devices(const hx_gpu *gpu);
 bool hx_gpu_uses_host_memory(const hx_gpu *gpu);
 /* Whether kernels read memory from hx_gpu_host_alloc about as well as the link allows, as on Grace. */
 bool hx_gpu_is_coherent(const hx_gpu *gpu);
+/* The memory that a kernel must read to last about as long as a small collective. Less is not worth overlapping. */
+size_t hx_gpu_overlap_bytes(const hx_gpu *gpu);
 /* The NUMA node nearest to a device, or HX_ANY_NODE. */
 int hx_gpu_numa_node(const hx_gpu *gpu, uint32_t device);
 /* For the user: "cpu (avx2, 8 threads)". */
@@ -125,8 +130,10 @@ typedef struct hx_member {
 
 /* Among all the devices. Every buffer becomes the sum of all, added in member order on the host back end. */
 hx_status hx_gpu_all_reduce(const hx_member *members, uint32_t count, size_t floats);
-/* Each buffer holds the members' shares back to back. A member receives its share of every buffer, in member order. */
-hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count);
+/* Each buffer holds the members' shares back to back. A member receives its share of every buffer, in member order.
+ * One that `overlaps` runs beside the streams' later work, which must leave its buffers alone. All-to-alls among the
+ * same members run in order, so the next one that does not overlap ends the series; one must, also within a graph. */
+hx_status hx_gpu_all_to_all(const hx_member *members, uint32_t count, bool overlaps);
 
 /* A graph is kernels and collectives on some compute streams, recorded once and replayed at the cost of one launch.
  * Between begin and end nothing runs, and those streams take no other kind of work. One recording at a time. */

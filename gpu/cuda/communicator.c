@@ -1,16 +1,16 @@
 #include "gpu/cuda/communicator.h"
 
 #include "base/clock.h"
+#include "base/worker.h"
 #include "gpu/cuda/failure.h"
 #include "gpu/cuda/stream.h"
-#include "gpu/cuda/worker.h"
 
 #include <nccl.h>
 #include <stdlib.h>
 
 struct hx_cuda_communicator {
-    hx_cuda_job abort_job;
-    hx_cuda_worker *aborter;
+    hx_job abort_job;
+    hx_worker *aborter;
     atomic_bool aborting;
     hx_cuda *cuda;
     pthread_mutex_t mutex; /* NCCL is not thread-safe, and no call may overlap an abort */
@@ -26,7 +26,7 @@ static hx_status check(const hx_cuda_device *device, ncclResult_t result)
 }
 
 /* Each abort sets its rank's flag. The last also waits until every graph that holds a collective is destroyed. */
-static void abort_ranks(hx_cuda_job *job)
+static void abort_ranks(hx_job *job)
 {
     hx_cuda_communicator *communicator = (hx_cuda_communicator *)job;
     pthread_mutex_lock(&communicator->mutex);
@@ -44,7 +44,7 @@ hx_status hx_cuda_communicator_open(hx_cuda *cuda, hx_cuda_communicator **commun
         return HX_OUT_OF_MEMORY();
     *communicator =
         (hx_cuda_communicator){.abort_job.run = abort_ranks, .cuda = cuda, .mutex = PTHREAD_MUTEX_INITIALIZER};
-    hx_status status = hx_cuda_worker_open(&communicator->aborter);
+    hx_status status = hx_worker_open(&communicator->aborter);
     if (status == HX_OK)
         *communicator_out = communicator;
     else
@@ -163,7 +163,7 @@ void hx_cuda_communicator_poll(hx_cuda_communicator *communicator)
 void hx_cuda_communicator_abort(hx_cuda_communicator *communicator)
 {
     if (communicator && !atomic_exchange(&communicator->aborting, true))
-        hx_cuda_worker_post(communicator->aborter, &communicator->abort_job);
+        hx_worker_post(communicator->aborter, &communicator->abort_job);
 }
 
 /* Every stream has been closed, so an abort loses nothing, and unlike ncclCommDestroy it waits for no peer. */
@@ -173,6 +173,6 @@ void hx_cuda_communicator_close(hx_cuda_communicator *communicator)
         return;
     hx_cuda_communicator_abort(communicator);
     int64_t patience_ms = communicator->cuda->failed ? HX_CUDA_GRACE_MS : HX_CUDA_HANG_MS;
-    if (hx_cuda_worker_close(communicator->aborter, hx_deadline_in_ms(patience_ms)))
+    if (hx_worker_close(communicator->aborter, hx_deadline_in_ms(patience_ms)))
         free(communicator);
 }

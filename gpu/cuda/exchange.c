@@ -82,7 +82,7 @@ hx_status hx_cuda_collective(const hx_collective *all)
         HX_TRY(hx_cuda_follow(agent_of(all, i)->exchange, own, own->handle));
     }
     HX_TRY(queue_exchange(all));
-    for (uint32_t i = 0; i < all->count; i++) {
+    for (uint32_t i = 0; i < all->count && !all->overlaps; i++) {
         const hx_cuda_stream *agent = agent_of(all, i);
         HX_TRY(hx_cuda_follow(stream_of(all, i)->handle, agent, agent->exchange));
     }

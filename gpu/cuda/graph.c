@@ -10,7 +10,7 @@
 #include <stdlib.h>
 
 typedef struct part {
-    hx_cuda_job launch_job;
+    hx_job launch_job;
     hx_cuda_stream *stream;
     bool capturing;
     /* A launch that is stuck may outlive the stream, so it uses only these. */
@@ -60,7 +60,7 @@ static hx_status begin_captures(cuda_graph *graph)
     return fork_branches(graph);
 }
 
-static void launch_root(hx_cuda_job *job)
+static void launch_root(hx_job *job)
 {
     const part *root = (const part *)job;
     if (hx_cuda_enter(root->device) == HX_OK)
@@ -115,13 +115,13 @@ hx_status hx_cuda_graph_end(hx_graph *base)
 static void launch_on_threads(cuda_graph *graph)
 {
     for (part *root = graph->parts; root < graph->parts + graph->roots; root++)
-        hx_cuda_worker_post(root->stream->graph_launcher, &root->launch_job);
+        hx_worker_post(root->stream->graph_launcher, &root->launch_job);
     int64_t deadline_ns = hx_deadline_in_ms(HX_CUDA_HANG_MS);
     for (const part *root = graph->parts; root < graph->parts + graph->roots; root++) {
-        if (hx_cuda_worker_finish(root->stream->graph_launcher, deadline_ns))
+        if (hx_worker_finish(root->stream->graph_launcher, deadline_ns))
             continue;
         hx_cuda_fail(root->device, HX_TIMEOUT, "did not accept a graph in %d s", HX_CUDA_HANG_MS / 1000);
-        if (!hx_cuda_worker_finish(root->stream->graph_launcher, graph->cuda->give_up_ns))
+        if (!hx_worker_finish(root->stream->graph_launcher, graph->cuda->give_up_ns))
             graph->cuda->hung = true;
     }
 }

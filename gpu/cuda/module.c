@@ -12,7 +12,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { OLDEST_CAPABILITY = 8 };
+enum {
+    OLDEST_CAPABILITY = 8,
+    OVERLAP_BYTES = 64 << 20 /* about 20 microseconds of HBM */
+};
 
 static void (*_Atomic program_set_error)(const char *text);
 
@@ -176,7 +179,10 @@ static hx_status open_gpus(const hx_gpu_options *options, const hx_gpu_survey *s
     hx_cuda *cuda = malloc(sizeof *cuda);
     if (!cuda)
         return HX_OUT_OF_MEMORY();
-    *cuda = (hx_cuda){.base = {.backend = &cuda_backend, .devices = options->devices, .coherent = true},
+    *cuda = (hx_cuda){.base = {.backend = &cuda_backend,
+                               .devices = options->devices,
+                               .coherent = true,
+                               .overlap_bytes = OVERLAP_BYTES},
                       .all_reachable = true,
                       .allocations_mutex = PTHREAD_MUTEX_INITIALIZER,
                       .streams_mutex = PTHREAD_MUTEX_INITIALIZER,

@@ -19,7 +19,7 @@ typedef struct cuda_event {
 } cuda_event;
 
 typedef struct notice {
-    hx_cuda_job job;
+    hx_job job;
     const hx_cuda_device *device;
     cudaEvent_t reached; /* NULL if the work before it has ended already */
     hx_done *done;
@@ -49,7 +49,7 @@ static hx_status acquire_for_compute(hx_cuda_stream *stream)
     HX_TRY(create_stream(device, URGENT_PRIORITY, &stream->exchange));
     HX_TRY(create_event(device, &stream->handover));
     if (device->cuda->communicator) {
-        HX_TRY(hx_cuda_worker_open(&stream->graph_launcher));
+        HX_TRY(hx_worker_open(&stream->graph_launcher));
         return hx_cuda_communicator_connect(device->cuda->communicator);
     }
     if (device->cuda->all_reachable)
@@ -67,7 +67,7 @@ static hx_status acquire(hx_cuda_stream *stream, hx_stream_kind kind)
         HX_TRY(create_event(device, &stream->lap_ends[lap]));
     HX_TRY(HX_CUDA(device, cudaHostAlloc((void **)&stream->copy_lists,
                                          sizeof(hx_copy) * HX_CUDA_LAPS * HX_CUDA_LAP_COPIES, cudaHostAllocMapped)));
-    HX_TRY(hx_cuda_worker_open(&stream->notifier));
+    HX_TRY(hx_worker_open(&stream->notifier));
     return kind == HX_COMPUTE_STREAM ? acquire_for_compute(stream) : HX_OK;
 }
 
@@ -113,8 +113,8 @@ void hx_cuda_stream_close(hx_stream *base)
     hx_cuda *cuda = stream->device->cuda;
     if (stream->handle)
         hx_cuda_await_stream(stream->device, stream->handle);
-    hx_cuda_worker_close(stream->notifier, INT64_MAX); /* each of its waits has a deadline */
-    hx_cuda_worker_close(stream->graph_launcher, hx_now_ns());
+    hx_worker_close(stream->notifier, INT64_MAX); /* each of its waits has a deadline */
+    hx_worker_close(stream->graph_launcher, hx_now_ns());
     pthread_mutex_lock(&cuda->streams_mutex);
     hx_list_remove(&stream->link);
     pthread_mutex_unlock(&cuda->streams_mutex);
@@ -158,7 +158,7 @@ hx_status hx_cuda_follow(cudaStream_t follower, const hx_cuda_stream *owner, cud
     return HX_CUDA(owner->device, cudaStreamWaitEvent(follower, owner->handover, cudaEventWaitDefault));
 }
 
-static void deliver(hx_cuda_job *job)
+static void deliver(hx_job *job)
 {
     notice *due = (notice *)job;
     if (due->reached)
@@ -181,7 +181,7 @@ static hx_status notify(hx_cuda_stream *stream, hx_done *done, void *context)
         due->reached = NULL;
         hx_cuda_await_stream(device, stream->handle);
     }
-    hx_cuda_worker_post(stream->notifier, &due->job);
+    hx_worker_post(stream->notifier, &due->job);
     return HX_OK;
 }
 

@@ -5,9 +5,9 @@
 #ifndef HX_GPU_CUDA_STREAM_H
 #define HX_GPU_CUDA_STREAM_H
 
+#include "base/worker.h"
 #include "gpu/cuda/kernels.h"
 #include "gpu/cuda/state.h"
-#include "gpu/cuda/worker.h"
 
 enum { HX_CUDA_LAPS = 16, HX_CUDA_LAP_WORK = 16, HX_CUDA_LAP_COPIES = 8192 };
 
@@ -15,7 +15,7 @@ typedef struct hx_cuda_stream {
     hx_stream base;
     const hx_cuda_device *device;
     cudaStream_t handle;
-    hx_cuda_worker *notifier;
+    hx_worker *notifier;
 
     hx_link link;      /* these three are under the streams mutex */
     bool recording;    /* into a graph */
@@ -29,8 +29,8 @@ typedef struct hx_cuda_stream {
     hx_cuda_launcher *launcher;
     cudaStream_t exchange; /* for collectives */
     cudaEvent_t handover;
-    float *staging;                 /* where ranks exchange by copies and some cannot reach others */
-    hx_cuda_worker *graph_launcher; /* where they exchange through NCCL */
+    float *staging;            /* where ranks exchange by copies and some cannot reach others */
+    hx_worker *graph_launcher; /* where they exchange through NCCL */
 } hx_cuda_stream;
 
 hx_status hx_cuda_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out);

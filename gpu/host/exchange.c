@@ -1,22 +1,50 @@
 #include "gpu/host/exchange.h"
 
 #include "base/arith.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/time_slice.h"
+#include "gpu/host/signal.h"
+#include "gpu/host/stream.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { LINE_FLOATS = 16, PIECE_FLOATS = 256 };
+enum { LINE_FLOATS = 16, PIECE_FLOATS = 256, WAKE_NS = 30000 };
 
-hx_exchange *hx_exchange_create(const hx_collective *collective)
+struct hx_exchange {
+    hx_job job;
+    hx_collective collective;
+    const hx_host *host;
+    hx_port *first;
+    hx_signal arrivals, delivered;
+    atomic_uint absent;  /* members that have not announced themselves */
+    atomic_uint holders; /* members that have not yet finished, and the delivery */
+    hx_member members[];
+};
+
+hx_status hx_exchange_create(const hx_collective *collective, hx_port *first, hx_exchange **exchange_out)
 {
+    if (collective->overlaps && !first->courier)
+        HX_TRY(hx_worker_open(&first->courier));
     hx_exchange *exchange = calloc(1, sizeof *exchange + collective->count * sizeof(hx_member));
     if (!exchange)
-        return NULL;
+        return HX_OUT_OF_MEMORY();
     memcpy(exchange->members, collective->members, collective->count * sizeof(hx_member));
     exchange->collective = *collective;
     exchange->collective.members = exchange->members;
-    exchange->holders = collective->count;
-    return exchange;
+    exchange->host = (const hx_host *)collective->members->stream->gpu;
+    exchange->first = first;
+    exchange->absent = collective->count;
+    exchange->holders = collective->count + collective->overlaps;
+    *exchange_out = exchange;
+    return HX_OK;
+}
+
+static void release(hx_exchange *exchange)
+{
+    if (exchange && --exchange->holders == 0)
+        free(exchange);
 }
 
 static inline void add(float *restrict sums, const float *restrict values, size_t count)
@@ -56,21 +84,83 @@ static void gather(const hx_collective *all, uint32_t rank)
                self->share * sizeof(float));
 }
 
-/* No deadline is needed: the collective is on every member's queue or on none, and the caller's own wait has one. */
+static void cross_link(const hx_exchange *exchange)
+{
+    size_t share = 0;
+    for (uint32_t member = 0; member < exchange->collective.count; member++)
+        share = HX_MAX(share, exchange->members[member].share);
+    if (exchange->host->on_link)
+        exchange->host->on_link(share * (exchange->collective.count - 1) * sizeof(float));
+}
+
+static void deliver(hx_exchange *exchange)
+{
+    int64_t start_ns = hx_now_ns();
+    cross_link(exchange);
+    for (uint32_t rank = 0; rank < exchange->collective.count; rank++)
+        gather(&exchange->collective, rank);
+    exchange->first->slow = hx_now_ns() - start_ns > WAKE_NS;
+    exchange->first->carrying--;
+    hx_signal_raise(&exchange->delivered);
+    release(exchange);
+}
+
+static void deliver_by_courier(hx_job *job)
+{
+    hx_time_slice_set(HX_SLICE_SHORT_US); /* the ranks may have every core */
+    deliver((hx_exchange *)job);
+}
+
+/* The last member to come sends the exchange on its way: by itself while that is quicker than waking a thread. */
+static void announce(hx_exchange *exchange, hx_port *own)
+{
+    release(own->in_flight); /* they are delivered in order, so only the latest need be waited for */
+    own->in_flight = exchange;
+    if (--exchange->absent > 0)
+        return;
+    exchange->job.run = deliver_by_courier;
+    if (exchange->first->carrying++ > 0 || exchange->first->slow)
+        hx_worker_post(exchange->first->courier, &exchange->job);
+    else
+        deliver(exchange);
+}
+
+/* No deadline is needed: a collective is on every member's queue or on none, and the caller's own wait has one. */
+static void await_delivery(hx_port *own)
+{
+    if (!own->in_flight)
+        return;
+    hx_signal_wait(&own->in_flight->delivered, 1, true, INT64_MAX);
+    release(own->in_flight);
+    own->in_flight = NULL;
+}
+
 static void barrier(hx_exchange *exchange, unsigned round)
 {
     hx_signal_raise(&exchange->arrivals);
     hx_signal_wait(&exchange->arrivals, round * exchange->collective.count, true, INT64_MAX);
 }
 
-void hx_exchange_run(hx_exchange *exchange, uint32_t rank)
+void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_port *own)
 {
+    if (exchange->collective.overlaps) {
+        announce(exchange, own);
+        return;
+    }
+    await_delivery(own);
     barrier(exchange, 1);
-    if (exchange->collective.kind == HX_ALL_REDUCE)
+    if (exchange->collective.kind == HX_ALL_REDUCE) {
         reduce(&exchange->collective, rank);
-    else
+    } else {
+        cross_link(exchange);
         gather(&exchange->collective, rank);
+    }
     barrier(exchange, 2);
-    if (--exchange->holders == 0)
-        free(exchange);
+    release(exchange);
+}
+
+void hx_port_close(hx_port *port)
+{
+    await_delivery(port);
+    hx_worker_close(port->courier, INT64_MAX);
 }

@@ -1,21 +1,28 @@
 /* One collective among host streams. Ranks share an address space, so each reads its peers' buffers between two
- * barriers. */
+ * barriers. In an all-to-all that overlaps they only announce themselves, and a courier carries the bytes. */
 #ifndef HX_GPU_HOST_EXCHANGE_H
 #define HX_GPU_HOST_EXCHANGE_H
 
+#include "base/worker.h"
 #include "gpu/backend.h"
-#include "gpu/host/signal.h"
 
-typedef struct hx_exchange {
-    hx_collective collective;
-    hx_signal arrivals;
-    atomic_uint holders; /* members that have not yet finished */
-    hx_member members[];
-} hx_exchange;
+#include <stdatomic.h>
 
-/* NULL when out of memory. */
-hx_exchange *hx_exchange_create(const hx_collective *collective);
-/* Does one member's part, once all have arrived. The last to finish frees the exchange. */
-void hx_exchange_run(hx_exchange *exchange, uint32_t rank);
+typedef struct hx_exchange hx_exchange;
+
+/* A stream's side of its collectives. Zeroed is ready for use. */
+typedef struct hx_port {
+    hx_exchange *in_flight; /* the latest that overlaps */
+    /* For those in which this stream is the first member: */
+    hx_worker *courier; /* sleeps unless it has work */
+    atomic_uint carrying;
+    atomic_bool slow; /* the last crossing took longer than waking the courier does */
+} hx_port;
+
+hx_status hx_exchange_create(const hx_collective *collective, hx_port *first, hx_exchange **exchange_out);
+/* Does one member's part, on its stream's thread. The exchange frees itself. */
+void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_port *own);
+/* After the stream's thread has ended. */
+void hx_port_close(hx_port *port);
 
 #endif

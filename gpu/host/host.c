@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_THREADS = 1024 };
+enum { MAX_THREADS = 1024, OVERLAP_BYTES = 128 << 10 };
 
 static void host_close(hx_gpu *gpu)
 {
@@ -74,11 +74,15 @@ hx_status hx_host_open(const hx_gpu_options *options, hx_gpu **gpu_out)
     if (!host)
         return HX_OUT_OF_MEMORY();
     uint32_t threads = options->threads ? options->threads : hx_host_cores();
-    host->base =
-        (hx_gpu){.backend = &host_backend, .devices = options->devices, .uses_host_memory = true, .coherent = true};
+    host->base = (hx_gpu){.backend = &host_backend,
+                          .devices = options->devices,
+                          .uses_host_memory = true,
+                          .coherent = true,
+                          .overlap_bytes = OVERLAP_BYTES};
     for (uint32_t device = 0; device < options->devices; device++)
         host->base.numa_nodes[device] = options->places ? options->places[device].numa_node : HX_ANY_NODE;
     host->kernels = kernels;
+    host->on_link = options->on_link;
     host->threads = HX_MAX(threads, options->devices);
     snprintf(host->base.description, sizeof host->base.description, "cpu (%s, %u thread%s)", kernels->name,
              host->threads, host->threads == 1 ? "" : "s");

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "gpu/host/exchange.h"
 #include "gpu/host/graph.h"
+#include "gpu/host/signal.h"
 
 #include <assert.h>
 #include <pthread.h>
@@ -32,6 +33,7 @@ typedef struct host_stream {
     hx_stream base;
     hx_team *team; /* compute streams only */
     hx_graph *recording;
+    hx_port port;
     pthread_t thread;
     hx_signal queued, done;
     entry queue[QUEUE_DEPTH];
@@ -87,7 +89,7 @@ static void *serve(void *argument)
         if (item->last)
             return NULL;
         if (item->exchange)
-            hx_exchange_run(item->exchange, item->rank);
+            hx_exchange_run(item->exchange, item->rank, &stream->port);
         else
             run_work(stream, item);
         hx_signal_raise(&stream->done);
@@ -129,6 +131,7 @@ void hx_host_stream_close(hx_stream *base)
     host_stream *stream = (host_stream *)base;
     push(stream, &(entry){.last = true});
     pthread_join(stream->thread, NULL);
+    hx_port_close(&stream->port);
     hx_team_close(stream->team);
     free(stream);
 }
@@ -165,12 +168,11 @@ hx_status hx_host_submit(hx_stream *base, const hx_work *work)
 hx_status hx_host_collective(const hx_collective *collective)
 {
     assert(collective->count > 0);
-    hx_graph *recording = ((host_stream *)collective->members->stream)->recording;
-    if (recording)
-        return hx_host_graph_add(recording, NULL, NULL, collective);
-    hx_exchange *exchange = hx_exchange_create(collective);
-    if (!exchange)
-        return HX_OUT_OF_MEMORY();
+    host_stream *first = (host_stream *)collective->members->stream;
+    if (first->recording)
+        return hx_host_graph_add(first->recording, NULL, NULL, collective);
+    hx_exchange *exchange;
+    HX_TRY(hx_exchange_create(collective, &first->port, &exchange));
     for (uint32_t rank = 0; rank < collective->count; rank++)
         push((host_stream *)collective->members[rank].stream, &(entry){.exchange = exchange, .rank = rank});
     return HX_OK;

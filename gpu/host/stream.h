@@ -11,7 +11,8 @@ typedef struct hx_host {
     hx_gpu base;
     const hx_host_kernels *kernels;
     uint32_t threads;
-    atomic_bool failed; /* a wait timed out */
+    void (*on_link)(size_t bytes); /* or NULL */
+    atomic_bool failed;            /* a wait timed out */
 } hx_host;
 
 /* While `graph` is not NULL, it takes the stream's kernels and collectives. */

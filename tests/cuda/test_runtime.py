@@ -50,7 +50,7 @@ def test_any_kernel_or_copy_may_fault(build_dir, emulate, machine):
 )
 def test_any_exchange_may_stop(build_dir, emulate, injection, words):
     outcomes = list(sweep(build_dir, emulate, MACHINES["nccl"], injection))
-    assert len(outcomes) == 6
+    assert len(outcomes) == 9
     assert [each for each in outcomes if words not in each] == []
 
 

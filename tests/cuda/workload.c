@@ -89,13 +89,17 @@ static hx_status load(rank *own)
     return hx_stream_wait(own->compute, own->loaded);
 }
 
-/* Swaps the values, adds what came to them, and sums them over the ranks. */
+/* Swaps the values in two halves, of which the first overlaps, adds what came to them, and sums them over the ranks. */
 static hx_status mix(const run *now)
 {
     hx_member members[RANKS];
-    for (size_t i = 0; i < RANKS; i++)
-        members[i] = (hx_member){now->ranks[i].compute, now->ranks[i].values, now->ranks[i].received, floats / RANKS};
-    HX_TRY(hx_gpu_all_to_all(members, RANKS));
+    for (size_t half = 2; half-- > 0;) {
+        size_t first = half * floats / 2;
+        for (const rank *own = now->ranks; own < now->ranks + RANKS; own++)
+            members[own - now->ranks] =
+                (hx_member){own->compute, own->values + first, own->received + first, floats / 2 / RANKS};
+        HX_TRY(hx_gpu_all_to_all(members, RANKS, half > 0));
+    }
     for (const rank *own = now->ranks; own < now->ranks + RANKS; own++) {
         hx_norm add = {own->values, own->received, own->received, own->scratch, (uint32_t)floats, 1};
         HX_TRY(hx_stream_launch(own->compute, &(hx_kernel){HX_NORM, 1, .norm = add}));

@@ -48,7 +48,8 @@ static void open_engine(hx_layout layout, uint32_t chunk, uint32_t threads, hx_s
     reopen(options);
     assert_ok(hx_store_create_namespace(store, "model", &spec, SOON));
     assert_ok(hx_weights_load(gpu, model_dir, &config, layout, &weights));
-    assert_ok(hx_forward_open(&(hx_forward_options){&config, weights, layout, spec.dtype, chunk, BATCH}, &forward));
+    assert_ok(hx_forward_open(
+        &(hx_forward_options){&config, weights, layout, spec.dtype, chunk, BATCH, .hop_b_bytes = 1}, &forward));
 }
 
 typedef struct answer {

@@ -158,7 +158,7 @@ static void check_all_to_all(rig *on, uint32_t first, uint32_t stride)
         members[i] = make_member(on, first + i * stride, total, count * shares[i]);
         members[i].share = shares[i];
     }
-    MUST(hx_gpu_all_to_all(members, count));
+    MUST(hx_gpu_all_to_all(members, count, false));
     for (uint32_t i = 0; i < count; i++)
         MUST(hx_stream_copy(members[i].stream, &(hx_copy){members[i].buffer, zeros, total * sizeof(float)}, 1));
     for (size_t i = 0, offset = 0; i < count; offset += shares[i++]) {
@@ -167,6 +167,40 @@ static void check_all_to_all(rig *on, uint32_t first, uint32_t stride)
             wrong += got[j] != value_of(first + j / shares[i] * stride, offset + j % shares[i]);
     }
     rig_check(!wrong, "all-to-all among %u devices: %zu wrong", count, wrong);
+}
+
+/* A series of all-to-alls, of which only the last is waited for, and the first is by far the largest. */
+static void check_overlap(rig *on, bool as_graph)
+{
+    static const size_t shares[] = {50000, 3, 700, 1};
+    rig_reset(on, 6);
+    uint32_t count = hx_gpu_devices(on->gpu);
+    hx_member series[HX_COUNT(shares)][RIG_DEVICES];
+    hx_graph *graph = NULL;
+    for (size_t i = 0; i < HX_COUNT(shares); i++) {
+        for (uint32_t device = 0; device < count; device++) {
+            series[i][device] = make_member(on, device, count * shares[i], count * shares[i]);
+            series[i][device].share = shares[i];
+        }
+    }
+    if (as_graph)
+        MUST(hx_graph_begin(on->compute, count, &graph));
+    for (size_t i = 0; i < HX_COUNT(shares); i++)
+        MUST(hx_gpu_all_to_all(series[i], count, i + 1 < HX_COUNT(shares)));
+    if (as_graph) {
+        MUST(hx_graph_end(graph));
+        MUST(hx_graph_launch(graph));
+    }
+    size_t wrong = 0;
+    for (uint32_t device = count; device-- > 0;) {
+        for (size_t i = 0; i < HX_COUNT(shares); i++) {
+            const float *got = rig_get(on, device, series[i][device].received, count * shares[i] * sizeof(float));
+            for (size_t j = 0; j < count * shares[i]; j++)
+                wrong += got[j] != value_of(j / shares[i], device * shares[i] + j % shares[i]);
+        }
+    }
+    hx_graph_close(graph);
+    rig_check(!wrong, "overlapping all-to-alls%s: %zu wrong", as_graph ? " in a graph" : "", wrong);
 }
 
 /* The norm kernel adds one to its residual each time that it runs. */
@@ -200,6 +234,8 @@ void check_streams(rig *on)
     check_all_reduce(on, 20011, false);
     check_all_reduce(on, 577, true);
     check_all_to_all(on, 0, 1);
+    check_overlap(on, false);
+    check_overlap(on, true);
     for (uint32_t first = 0; first < 2 && hx_gpu_devices(on->gpu) == RIG_DEVICES; first++)
         check_all_to_all(on, first, 2);
 }

@@ -1,11 +1,11 @@
-#include "gpu/cuda/worker.h"
+#include "base/worker.h"
 
 #include "base/clock.h"
 #include "base/error.h"
 
 #include <stdlib.h>
 
-struct hx_cuda_worker {
+struct hx_worker {
     pthread_t thread;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
@@ -16,14 +16,14 @@ struct hx_cuda_worker {
 
 static void *run_jobs(void *argument)
 {
-    hx_cuda_worker *worker = argument;
+    hx_worker *worker = argument;
     pthread_mutex_lock(&worker->mutex);
     while (!worker->closing) {
         if (hx_list_empty(&worker->jobs)) {
             pthread_cond_wait(&worker->changed, &worker->mutex);
             continue;
         }
-        hx_cuda_job *job = HX_CONTAINER(worker->jobs.next, hx_cuda_job, link);
+        hx_job *job = HX_CONTAINER(worker->jobs.next, hx_job, link);
         hx_list_remove(&job->link);
         pthread_mutex_unlock(&worker->mutex);
         job->run(job);
@@ -35,22 +35,22 @@ static void *run_jobs(void *argument)
     return NULL;
 }
 
-hx_status hx_cuda_worker_open(hx_cuda_worker **worker_out)
+hx_status hx_worker_open(hx_worker **worker_out)
 {
-    hx_cuda_worker *worker = malloc(sizeof *worker);
+    hx_worker *worker = malloc(sizeof *worker);
     if (!worker)
         return HX_OUT_OF_MEMORY();
-    *worker = (hx_cuda_worker){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *worker = (hx_worker){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     hx_list_init(&worker->jobs);
     if (pthread_create(&worker->thread, NULL, run_jobs, worker) != 0) {
         free(worker);
-        return HX_FAIL(HX_NO_MEMORY, "cannot start a thread for a GPU");
+        return HX_FAIL(HX_NO_MEMORY, "cannot start a thread");
     }
     *worker_out = worker;
     return HX_OK;
 }
 
-void hx_cuda_worker_post(hx_cuda_worker *worker, hx_cuda_job *job)
+void hx_worker_post(hx_worker *worker, hx_job *job)
 {
     pthread_mutex_lock(&worker->mutex);
     hx_list_insert_before(&worker->jobs, &job->link);
@@ -59,7 +59,7 @@ void hx_cuda_worker_post(hx_cuda_worker *worker, hx_cuda_job *job)
     pthread_mutex_unlock(&worker->mutex);
 }
 
-bool hx_cuda_worker_finish(hx_cuda_worker *worker, int64_t deadline_ns)
+bool hx_worker_finish(hx_worker *worker, int64_t deadline_ns)
 {
     pthread_mutex_lock(&worker->mutex);
     while (worker->unfinished && hx_wait_until(&worker->changed, &worker->mutex, deadline_ns))
@@ -69,11 +69,11 @@ bool hx_cuda_worker_finish(hx_cuda_worker *worker, int64_t deadline_ns)
     return finished;
 }
 
-bool hx_cuda_worker_close(hx_cuda_worker *worker, int64_t deadline_ns)
+bool hx_worker_close(hx_worker *worker, int64_t deadline_ns)
 {
     if (!worker)
         return true;
-    if (!hx_cuda_worker_finish(worker, deadline_ns)) {
+    if (!hx_worker_finish(worker, deadline_ns)) {
         pthread_detach(worker->thread);
         return false;
     }
