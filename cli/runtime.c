@@ -1,18 +1,13 @@
 #include "cli/runtime.h"
 
-#include "base/clock.h"
 #include "base/error.h"
-#include "base/hex.h"
 #include "base/log.h"
 #include "engine/fingerprint.h"
 #include "engine/hub.h"
+#include "engine/registration.h"
 #include "gpu/topology/placement.h"
 
-#include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-enum { SUFFIX_DIGEST_BYTES = 4, SUFFIX_LENGTH = 1 + 2 * SUFFIX_DIGEST_BYTES, CREATE_MS = 60 * 1000 };
 
 hx_status hx_model_find(const hx_options *options, const char *name, hx_model *model_out)
 {
@@ -31,34 +26,6 @@ hx_status hx_model_find(const hx_options *options, const char *name, hx_model *m
 uint64_t hx_model_device_bytes(const hx_model *model, hx_layout layout, size_t global_tokens)
 {
     return hx_round_up(hx_sequence_device_bytes(&model->spec, layout, global_tokens), HX_MIB);
-}
-
-static void name_after(const char *model, char name_out[HX_MAX_NAME_BYTES + 1])
-{
-    hx_path directory;
-    const char *name = realpath(model, directory.text) ? strrchr(directory.text, '/') + 1 : model;
-    snprintf(name_out, HX_MAX_NAME_BYTES + 1, "%.*s", HX_MAX_NAME_BYTES - SUFFIX_LENGTH, *name ? name : "model");
-    for (char *c = name_out; *c; c++)
-        if (!isalnum((unsigned char)*c) && !strchr("._-/", *c))
-            *c = '_';
-}
-
-/* Under the model's hub id or its directory's name. Where other weights or another dtype have that name already, it
- * gains "@" and the start of the spec's digest. */
-static hx_status register_namespace(hx_store *store, const char *model, const hx_namespace_spec *spec,
-                                    hx_namespace_info *info_out)
-{
-    char name[HX_MAX_NAME_BYTES + 1];
-    name_after(model, name);
-    hx_status status = hx_store_create_namespace(store, name, spec, hx_deadline_in_ms(CREATE_MS));
-    if (status == HX_EXISTS) {
-        char *suffix = name + strlen(name);
-        hx_key digest = hx_spec_digest(spec);
-        *suffix = '@';
-        hx_hex_format(digest.bytes, SUFFIX_DIGEST_BYTES, suffix + 1);
-        status = hx_store_create_namespace(store, name, spec, hx_deadline_in_ms(CREATE_MS));
-    }
-    return status == HX_OK ? hx_store_get_namespace(store, HX_DEFAULT_TENANT, name, info_out) : status;
 }
 
 static hx_status place_ranks(const hx_gpu_survey *survey, hx_layout layout, hx_place *places_out)
@@ -106,7 +73,8 @@ hx_status hx_runtime_open(const hx_options *options, const hx_model *model, cons
         HX_TRY(open_devices(options, store.layout, &runtime->gpu));
     store.gpu = runtime->gpu;
     HX_TRY(hx_store_open(&store, &runtime->store));
-    return model ? register_namespace(runtime->store, model->name, &model->spec, &runtime->space) : HX_OK;
+    return model ? hx_model_register(runtime->store, hx_model_name_of(model->name), &model->spec, &runtime->space)
+                 : HX_OK;
 }
 
 hx_status hx_runtime_load(const hx_options *options, const hx_model *model, hx_layout layout, hx_runtime *runtime)

@@ -2,7 +2,7 @@ pkg_check_modules(MODEL_FILE_LIBS REQUIRED IMPORTED_TARGET jansson oniguruma lib
 
 add_library(hx_model_files STATIC
   buffer.c json.c
-  checkpoint.c file_digest.c fingerprint.c model_config.c weight_files.c
+  checkpoint.c file_digest.c fingerprint.c model_config.c registration.c weight_files.c
   hub.c hub_cache.c hub_client.c hub_settings.c
   added_tokens.c bpe.c pretokenizer.c tokenizer.c unicode.c vocabulary.c
 )
