@@ -21,6 +21,7 @@ target_link_libraries(hx_rpc PUBLIC hx_base hx_proto PRIVATE PkgConfig::GRPC Pkg
 
 add_library(hx_rpc_server STATIC get_stream.c part.c put_stream.c registry.c server.c store_service.c walk.c)
 target_sources(hx_rpc_server PRIVATE context_service.c tenants.c tenants_file.c)
-target_sources(hx_rpc_server PRIVATE health.c http.c http_status.c reflection.c standard_calls.c)
-pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libevent_extra libevent_core jansson)
+target_sources(hx_rpc_server PRIVATE health.c http_status.c reflection.c standard_calls.c)
+target_sources(hx_rpc_server PRIVATE http/connection.c http/listener.c http/request.c http/tls.c)
+pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libevent_extra libevent_core libevent_openssl libssl libcrypto jansson)
 target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_kvstore PRIVATE PkgConfig::HTTP)

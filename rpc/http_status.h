@@ -5,7 +5,12 @@
 #include "rpc/http.h"
 #include "rpc/store_service.h"
 
-/* `service` must outlive the listener. */
-void hx_http_add_status(hx_http *http, hx_store_service *service);
+typedef struct hx_http_status {
+    const hx_store_service *service;
+    const hx_tenants *guard; /* if set, /metrics and the details of /health are for these tenants' operators */
+} hx_http_status;
+
+/* `status` must outlive the listener. */
+void hx_http_add_status(hx_http *http, hx_http_status *status);
 
 #endif

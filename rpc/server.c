@@ -37,6 +37,7 @@ struct hx_server {
     hx_store_service service;
     hx_standard_calls standard;
     hx_http *http; /* or NULL */
+    hx_http_status status_pages;
     hx_listener *listener;
     pthread_t acceptor;
 
@@ -173,8 +174,10 @@ static void add_metrics(hx_server *server)
 
 static hx_status start_http(hx_server *server, const hx_address *address)
 {
-    HX_TRY(hx_http_open(address, &server->http));
-    hx_http_add_status(server->http, &server->service);
+    hx_http_options limits = {.address = *address, .max_body_bytes = 8192, .max_connections = 256, .silence_s = 10};
+    HX_TRY(hx_http_open(&limits, &server->http));
+    server->status_pages = (hx_http_status){.service = &server->service};
+    hx_http_add_status(server->http, &server->status_pages);
     return hx_http_start(server->http);
 }
 

@@ -182,16 +182,17 @@ static void add_call_metrics(hx_metrics *metrics, const hx_call_counters *calls)
 /* The server's figures move with every tenant's traffic, so only an operator sees them. */
 static hx_status stats(const hx_exchange *in)
 {
-    const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics};
+    const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics, in->service->engine_metrics};
     hx_metrics own_calls = {0};
     if (in->grant->rights < HX_MAY_OPERATE) {
         add_call_metrics(&own_calls, &in->service->calls[in->grant->tenant_index]);
         registries[0] = hx_store_tenant_metrics(in->store, in->tenant);
         registries[1] = &own_calls;
+        registries[2] = NULL;
     }
     Helixkv__V1__StatsResponse__MetricsEntry entries[HX_COUNT(registries) * HX_METRICS_MAX], *list[HX_COUNT(entries)];
     Helixkv__V1__StatsResponse response = HELIXKV__V1__STATS_RESPONSE__INIT;
-    for (size_t r = 0; r < HX_COUNT(registries); r++) {
+    for (size_t r = 0; r < HX_COUNT(registries) && registries[r]; r++) {
         for (size_t i = 0; i < registries[r]->count; i++) {
             if (registries[r]->items[i].type == HX_HISTOGRAM)
                 continue;

@@ -13,11 +13,12 @@ typedef struct hx_call_counters {
 } hx_call_counters;
 
 typedef struct hx_store_service {
-    hx_store *store;       /* borrowed */
-    hx_metrics metrics;    /* the server's own, which Stats reports after the store's */
-    hx_counter leases;     /* that a Get or the transport still holds */
-    hx_registry *registry; /* borrowed; NULL where buffers cannot be shared */
-    int64_t join_ms;       /* how long a block waits for its other slices */
+    hx_store *store;                  /* borrowed */
+    hx_metrics metrics;               /* the server's own, which Stats reports after the store's */
+    const hx_metrics *engine_metrics; /* borrowed, and reported last; NULL without a model */
+    hx_counter leases;                /* that a Get or the transport still holds */
+    hx_registry *registry;            /* borrowed; NULL where buffers cannot be shared */
+    int64_t join_ms;                  /* how long a block waits for its other slices */
     hx_counter local_calls;
     hx_call_counters calls[HX_MAX_TENANTS];
 } hx_store_service;
