@@ -9,12 +9,14 @@
 static const struct {
     const char *name, *torch_name;
     size_t bytes;
-} dtypes[] = {
-    [HX_FP16] = {"fp16", "float16", 2}, [HX_BF16] = {"bf16", "bfloat16", 2}, [HX_FP32] = {"fp32", "float32", 4}};
+} dtypes[] = {[HX_FP16] = {"fp16", "float16", 2},
+              [HX_BF16] = {"bf16", "bfloat16", 2},
+              [HX_FP32] = {"fp32", "float32", 4},
+              [HX_FP8] = {"fp8", "float8_e4m3fn", 1}};
 
 size_t hx_dtype_bytes(hx_dtype dtype)
 {
-    return dtype >= HX_FP16 && dtype <= HX_FP32 ? dtypes[dtype].bytes : 0;
+    return dtype >= HX_FP16 && dtype <= HX_FP8 ? dtypes[dtype].bytes : 0;
 }
 
 const char *hx_dtype_name(hx_dtype dtype)
@@ -24,13 +26,13 @@ const char *hx_dtype_name(hx_dtype dtype)
 
 hx_status hx_dtype_parse(const char *name, hx_dtype *dtype_out)
 {
-    for (hx_dtype dtype = HX_FP16; dtype <= HX_FP32; dtype++) {
+    for (hx_dtype dtype = HX_FP16; dtype <= HX_FP8; dtype++) {
         if (!strcasecmp(name, dtypes[dtype].name) || !strcasecmp(name, dtypes[dtype].torch_name)) {
             *dtype_out = dtype;
             return HX_OK;
         }
     }
-    return HX_FAIL(HX_UNSUPPORTED, "dtype '%s' is not supported; use fp16, bf16 or fp32", name);
+    return HX_FAIL(HX_UNSUPPORTED, "dtype '%s' is not supported; use fp16, bf16, fp32 or fp8", name);
 }
 
 static float float_of(uint32_t bits)
@@ -77,8 +79,28 @@ static uint16_t float_to_bf16(float value)
     return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+/* Moved to fp16's places, its bits mean 2^-8 of its value. */
+static float fp8_to_float(uint8_t byte)
+{
+    return (byte & 0x7f) == 0x7f ? NAN : 256 * fp16_to_float((uint16_t)((byte & 0x80) << 8 | (byte & 0x7f) << 7));
+}
+
+static uint8_t float_to_fp8(float value)
+{
+    uint8_t sign = (uint8_t)(bits_of(value) >> 24 & 0x80);
+    if (isnan(value))
+        return sign | 0x7f;
+    float magnitude = fminf(fabsf(value), HX_FP8_MAX);
+    if (magnitude < 0x1p-6F) /* floats next to 2^14 are 2^-9 apart, as subnormal fp8 values are */
+        return sign | (uint8_t)(bits_of(magnitude + 0x1p14F) - bits_of(0x1p14F));
+    uint32_t bits = bits_of(magnitude) - ((127U - 7) << 23);
+    return sign | (uint8_t)((bits + 0x7ffff + (bits >> 20 & 1)) >> 20);
+}
+
 float hx_dtype_load(hx_dtype dtype, const void *values, size_t index)
 {
+    if (dtype == HX_FP8)
+        return fp8_to_float(((const uint8_t *)values)[index]);
     if (dtype == HX_FP32) {
         float value;
         memcpy(&value, (const char *)values + index * sizeof value, sizeof value);
@@ -91,6 +113,10 @@ float hx_dtype_load(hx_dtype dtype, const void *values, size_t index)
 
 void hx_dtype_store(hx_dtype dtype, void *values, size_t index, float value)
 {
+    if (dtype == HX_FP8) {
+        ((uint8_t *)values)[index] = float_to_fp8(value);
+        return;
+    }
     if (dtype == HX_FP32) {
         memcpy((char *)values + index * sizeof value, &value, sizeof value);
         return;

@@ -74,6 +74,7 @@ typedef enum hx_option {
     HX_OPT_LAYERS,
     HX_OPT_KV_HEADS,
     HX_OPT_HEAD_DIM,
+    HX_OPT_LATENT_DIM,
     HX_OPT_DTYPE,
     HX_OPT_BLOCK_TOKENS,
     HX_OPT_TOKENS,

@@ -32,6 +32,8 @@ static const char *find_mismatch(const hx_namespace_spec *spec, const hx_client_
         return "number of KV heads";
     if (spec->head_dim != space->head_dim)
         return "head dim";
+    if (spec->latent_dim != space->latent_dim)
+        return "latent dim";
     if (strcmp(hx_dtype_name(spec->dtype), space->dtype) != 0)
         return "dtype";
     if (spec->block_tokens && spec->block_tokens != space->block_tokens)
@@ -90,8 +92,13 @@ static hx_status verify(const hx_kv_file *file)
 static hx_status create_namespace(const import *job)
 {
     const hx_namespace_spec *spec = &job->file.spec;
-    hx_client_namespace wanted = {sizeof wanted,  spec->layers,       spec->kv_heads,
-                                  spec->head_dim, spec->block_tokens, .dtype = hx_dtype_name(spec->dtype)};
+    hx_client_namespace wanted = {sizeof wanted,
+                                  spec->layers,
+                                  spec->kv_heads,
+                                  spec->head_dim,
+                                  spec->block_tokens,
+                                  .dtype = hx_dtype_name(spec->dtype),
+                                  .latent_dim = spec->latent_dim};
     memcpy(wanted.fingerprint, spec->fingerprint.bytes, HX_KEY_BYTES);
     return hx_client_create_namespace(job->remote->client, job->namespace_name, &wanted);
 }

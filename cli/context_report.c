@@ -41,8 +41,9 @@ static json_t *hex_json(const void *bytes, size_t size)
 
 json_t *hx_geometry_json(const hx_client_namespace *space)
 {
-    return json_pack("{sI sI sI ss sI sI so}", "layers", (json_int_t)space->layers, "kv_heads",
-                     (json_int_t)space->kv_heads, "head_dim", (json_int_t)space->head_dim, "dtype", space->dtype,
+    return json_pack("{sI sI sI so* ss sI sI so}", "layers", (json_int_t)space->layers, "kv_heads",
+                     (json_int_t)space->kv_heads, "head_dim", (json_int_t)space->head_dim, "latent_dim",
+                     space->latent_dim ? json_integer((json_int_t)space->latent_dim) : NULL, "dtype", space->dtype,
                      "block_tokens", (json_int_t)space->block_tokens, "block_bytes", (json_int_t)space->block_bytes,
                      "fingerprint", hex_json(space->fingerprint, sizeof space->fingerprint));
 }

@@ -1,5 +1,4 @@
-/* Turns blocks into tensors and back. A *strip* is one plane of one head of one layer: in a block it has that block's
- * tokens, and in the file all of the context's. */
+/* Turns blocks into tensors and back. */
 #include "cli/kv_file.h"
 
 #include "base/file.h"
@@ -15,13 +14,23 @@
 struct hx_kv_stream {
     const hx_kv_file *file;
     uint64_t total_bytes;
-    size_t block_bytes, strip_bytes; /* in one block */
-    uint8_t *window, *strip;         /* whole blocks, and one strip of them */
+    size_t block_bytes;
+    uint8_t *window, *strip; /* whole blocks, and one strip of them */
     size_t capacity_bytes;
     uint64_t start, end; /* of the window, in the context's bytes */
     XXH3_state_t *hash;  /* of all that has passed */
     hx_progress progress;
 };
+
+size_t hx_kv_file_strips(const hx_namespace_spec *spec)
+{
+    return (size_t)hx_spec_planes(spec) * (spec->dtype == HX_FP8 ? 2 : 1);
+}
+
+size_t hx_kv_file_token_bytes(const hx_namespace_spec *spec, size_t strip)
+{
+    return strip < hx_spec_planes(spec) ? hx_dtype_bytes(spec->dtype) * spec->head_dim : sizeof(float);
+}
 
 uint64_t hx_kv_file_bytes(const hx_kv_file *file)
 {
@@ -44,14 +53,14 @@ hx_status hx_kv_stream_open(const hx_kv_file *file, hx_kv_stream **stream_out)
     hx_kv_stream *stream = malloc(sizeof *stream);
     if (!stream)
         return HX_OUT_OF_MEMORY();
-    size_t block_bytes = hx_spec_block_bytes(&file->spec), strip_bytes = hx_spec_head_bytes(&file->spec) / HX_PLANES;
+    size_t block_bytes = hx_spec_block_bytes(&file->spec),
+           most_strip_bytes = hx_spec_head_bytes(&file->spec) / hx_spec_planes(&file->spec);
     size_t blocks = HX_MAX(HX_MIN(hx_kv_file_bytes(file), WINDOW_BYTES) / block_bytes, 1);
     *stream = (hx_kv_stream){.file = file,
                              .total_bytes = hx_kv_file_bytes(file),
                              .block_bytes = block_bytes,
-                             .strip_bytes = strip_bytes,
                              .window = malloc(blocks * block_bytes),
-                             .strip = malloc(blocks * strip_bytes),
+                             .strip = malloc(blocks * most_strip_bytes),
                              .capacity_bytes = blocks * block_bytes,
                              .hash = XXH3_createState(),
                              .progress = hx_progress_start(file->parsed ? "reading" : "writing", "MiB")};
@@ -85,25 +94,32 @@ static hx_status advance(hx_kv_stream *stream)
     return HX_OK;
 }
 
+static size_t strip_bytes(const hx_kv_stream *stream, size_t nth)
+{
+    const hx_namespace_spec *spec = &stream->file->spec;
+    return spec->block_tokens * hx_kv_file_token_bytes(spec, nth % hx_kv_file_strips(spec));
+}
+
 /* Where the window's piece of a block's `nth` strip is in the file. */
 static uint64_t file_offset(const hx_kv_stream *stream, size_t nth)
 {
     const hx_kv_file *file = stream->file;
-    size_t plane = nth % HX_PLANES, head = nth / HX_PLANES % file->spec.kv_heads;
-    size_t layer = nth / HX_PLANES / file->spec.kv_heads, token_bytes = stream->strip_bytes / file->spec.block_tokens;
-    return file->offsets[layer * HX_PLANES + plane] + head * file->tensor_tokens * token_bytes +
-           stream->start / stream->block_bytes * stream->strip_bytes;
+    size_t strips = hx_kv_file_strips(&file->spec), strip = nth % strips, head = nth / strips % file->spec.kv_heads;
+    size_t layer = nth / strips / file->spec.kv_heads;
+    uint64_t token = head * file->tensor_tokens + stream->start / stream->block_bytes * file->spec.block_tokens;
+    return file->offsets[layer * strips + strip] + token * hx_kv_file_token_bytes(&file->spec, strip);
 }
 
 static hx_status load_next_window(hx_kv_stream *stream)
 {
     HX_TRY(advance(stream));
-    size_t blocks = (stream->end - stream->start) / stream->block_bytes, size = stream->strip_bytes;
-    for (size_t nth = 0; nth < stream->block_bytes / size; nth++) {
+    size_t blocks = (stream->end - stream->start) / stream->block_bytes;
+    for (size_t nth = 0, start = 0, size; start < stream->block_bytes; nth++, start += size) {
+        size = strip_bytes(stream, nth);
         HX_TRY(hx_file_read_at(stream->file->fd, stream->file->path, stream->strip, blocks * size,
                                file_offset(stream, nth)));
         for (size_t block = 0; block < blocks; block++)
-            memcpy(stream->window + block * stream->block_bytes + nth * size, stream->strip + block * size, size);
+            memcpy(stream->window + block * stream->block_bytes + start, stream->strip + block * size, size);
     }
     XXH3_128bits_update(stream->hash, stream->window, blocks * stream->block_bytes);
     return HX_OK;
@@ -111,10 +127,11 @@ static hx_status load_next_window(hx_kv_stream *stream)
 
 static hx_status save_window(hx_kv_stream *stream)
 {
-    size_t blocks = (stream->end - stream->start) / stream->block_bytes, size = stream->strip_bytes;
-    for (size_t nth = 0; nth < stream->block_bytes / size; nth++) {
+    size_t blocks = (stream->end - stream->start) / stream->block_bytes;
+    for (size_t nth = 0, start = 0, size; start < stream->block_bytes; nth++, start += size) {
+        size = strip_bytes(stream, nth);
         for (size_t block = 0; block < blocks; block++)
-            memcpy(stream->strip + block * size, stream->window + block * stream->block_bytes + nth * size, size);
+            memcpy(stream->strip + block * size, stream->window + block * stream->block_bytes + start, size);
         HX_TRY(hx_file_write_at(stream->file->fd, stream->file->path, stream->strip, blocks * size,
                                 file_offset(stream, nth)));
     }

@@ -1,4 +1,4 @@
-/* A context as a safetensors file, with a tensor for each layer's keys and values; docs/contexts.md has the format.
+/* A context as a safetensors file, with a tensor for each plane of each layer; docs/contexts.md has the format.
  * Blocks pass through a window of fixed size, so a context of any length can. One thread at a time. */
 #ifndef HX_CLI_KV_FILE_H
 #define HX_CLI_KV_FILE_H
@@ -7,7 +7,7 @@
 #include "helixkv/client.h"
 #include "kvstore/store.h"
 
-enum { HX_PLANES = 2, HX_CHECKSUM_DIGITS = 32 };
+enum { HX_CHECKSUM_DIGITS = 32 };
 
 typedef struct hx_kv_file {
     const char *path; /* the texts and the descriptor are borrowed */
@@ -20,10 +20,15 @@ typedef struct hx_kv_file {
     uint8_t salt[HX_MAX_SALT_BYTES];
     size_t salt_bytes;
     uint64_t tensor_tokens; /* that keys and values are there for */
-    uint64_t *offsets;      /* of the tensors, by layer and then plane */
+    uint64_t *offsets;      /* of the tensors, by layer and then strip */
     const char *checksum;   /* or NULL */
     hx_checkpoint *parsed;  /* of a file that is read */
 } hx_kv_file;
+
+/* A *strip* is one plane of one head of one layer, or in fp8 that plane's scales: in a block it has that block's
+ * tokens, and in the file all of the context's. A layer has a tensor for each of a head's strips. */
+size_t hx_kv_file_strips(const hx_namespace_spec *spec);
+size_t hx_kv_file_token_bytes(const hx_namespace_spec *spec, size_t strip);
 
 /* ---- The header and the tokens, in kv_file_header.c */
 

@@ -16,16 +16,22 @@
 #define CHECKSUM_KEY "xxh3_128"
 enum { TOKENS_AT_ONCE = 4096 };
 
-typedef struct tensor_name {
-    char text[40];
-} tensor_name;
+typedef struct tensor_form {
+    char name[48];
+    const char *dtype_name;
+    uint32_t width;
+} tensor_form;
 
-/* `nth` counts layers and then planes. */
-static tensor_name name_of(size_t nth)
+/* `nth` counts layers and then strips. */
+static tensor_form form_of(const hx_namespace_spec *spec, size_t nth)
 {
-    tensor_name name;
-    snprintf(name.text, sizeof name.text, "layers.%zu.%s", nth / HX_PLANES, nth % HX_PLANES ? "values" : "keys");
-    return name;
+    static const char *const names[2][4] = {{"keys", "values", "key_scales", "value_scales"},
+                                            {"latents", "latent_scales"}};
+    size_t strips = hx_kv_file_strips(spec);
+    bool is_plane = nth % strips < hx_spec_planes(spec);
+    tensor_form form = {"", hx_checkpoint_dtype_name(is_plane ? spec->dtype : HX_FP32), is_plane ? spec->head_dim : 1};
+    snprintf(form.name, sizeof form.name, "layers.%zu.%s", nth / strips, names[spec->latent_dim != 0][nth % strips]);
+    return form;
 }
 
 void hx_kv_file_close(hx_kv_file *file)
@@ -44,9 +50,10 @@ static json_t *metadata_json(const hx_kv_file *file, const char *checksum)
     const hx_namespace_spec *spec = &file->spec;
     hx_hex_format(spec->fingerprint.bytes, HX_KEY_BYTES, fingerprint);
     hx_hex_format(file->salt, file->salt_bytes, salt);
-    return json_pack("{ss ss ss so so so ss so ss ss ss}", VERSION_KEY, VERSION, "name", file->name, "namespace",
+    return json_pack("{ss ss ss so so so so* ss so ss ss ss}", VERSION_KEY, VERSION, "name", file->name, "namespace",
                      file->namespace_name, "layers", json_sprintf("%u", spec->layers), "kv_heads",
-                     json_sprintf("%u", spec->kv_heads), "head_dim", json_sprintf("%u", spec->head_dim), "dtype",
+                     json_sprintf("%u", spec->kv_heads), "head_dim", json_sprintf("%u", spec->head_dim), "latent_dim",
+                     spec->latent_dim ? json_sprintf("%u", spec->latent_dim) : NULL, "dtype",
                      hx_dtype_name(spec->dtype), "block_tokens", json_sprintf("%u", spec->block_tokens), "fingerprint",
                      fingerprint, "salt_hex", salt, CHECKSUM_KEY, checksum);
 }
@@ -59,7 +66,11 @@ static uint64_t id_bytes(const hx_kv_file *file)
 /* Within the data, which starts with the token ids. */
 static uint64_t tensor_start(const hx_kv_file *file, size_t nth)
 {
-    return id_bytes(file) + nth * (hx_kv_file_bytes(file) / file->spec.layers / HX_PLANES);
+    size_t strips = hx_kv_file_strips(&file->spec);
+    uint64_t start = id_bytes(file) + nth / strips * (hx_kv_file_bytes(file) / file->spec.layers);
+    for (size_t strip = 0; strip < nth % strips; strip++)
+        start += file->spec.kv_heads * file->tensor_tokens * hx_kv_file_token_bytes(&file->spec, strip);
+    return start;
 }
 
 /* Padded with spaces, so that the data is aligned. The caller frees it. NULL when out of memory. */
@@ -69,12 +80,14 @@ static char *format_header(const hx_kv_file *file, const char *checksum)
         json_pack("{so s{ss s[I] s[iI]}}", "__metadata__", metadata_json(file, checksum), TOKENS, "dtype", "I64",
                   "shape", (json_int_t)file->token_count, "data_offsets", 0, (json_int_t)id_bytes(file));
     int failures = 0;
-    for (size_t nth = 0; nth < (size_t)file->spec.layers * HX_PLANES; nth++)
+    for (size_t nth = 0; nth < file->spec.layers * hx_kv_file_strips(&file->spec); nth++) {
+        tensor_form form = form_of(&file->spec, nth);
         failures |= json_object_set_new(
-            header, name_of(nth).text,
-            json_pack("{ss s[III] s[II]}", "dtype", hx_checkpoint_dtype_name(file->spec.dtype), "shape",
-                      (json_int_t)file->spec.kv_heads, (json_int_t)file->tensor_tokens, (json_int_t)file->spec.head_dim,
-                      "data_offsets", (json_int_t)tensor_start(file, nth), (json_int_t)tensor_start(file, nth + 1)));
+            header, form.name,
+            json_pack("{ss s[III] s[II]}", "dtype", form.dtype_name, "shape", (json_int_t)file->spec.kv_heads,
+                      (json_int_t)file->tensor_tokens, (json_int_t)form.width, "data_offsets",
+                      (json_int_t)tensor_start(file, nth), (json_int_t)tensor_start(file, nth + 1)));
+    }
     char *text = failures ? NULL : json_dumps(header, JSON_COMPACT), *padded = NULL;
     if (text && asprintf(&padded, "%-*s", (int)hx_round_up(strlen(text), sizeof(int64_t)), text) < 0)
         padded = NULL;
@@ -95,6 +108,7 @@ hx_status hx_kv_file_plan(const char *path, int fd, const hx_client_context *con
                          .spec = {.layers = space->layers,
                                   .kv_heads = space->kv_heads,
                                   .head_dim = space->head_dim,
+                                  .latent_dim = (uint32_t)space->latent_dim,
                                   .block_tokens = space->block_tokens},
                          .tokens = (uint32_t *)chain->tokens,
                          .token_count = chain->token_count,
@@ -108,7 +122,7 @@ hx_status hx_kv_file_plan(const char *path, int fd, const hx_client_context *con
     char blank[HX_CHECKSUM_DIGITS + 1];
     snprintf(blank, sizeof blank, "%0*d", HX_CHECKSUM_DIGITS, 0);
     char *header = format_header(file, blank);
-    size_t tensors = (size_t)space->layers * HX_PLANES;
+    size_t tensors = space->layers * hx_kv_file_strips(&file->spec);
     file->offsets = header ? calloc(tensors, sizeof *file->offsets) : NULL;
     for (size_t nth = 0; file->offsets && nth < tensors; nth++)
         file->offsets[nth] = sizeof(uint64_t) + strlen(header) + tensor_start(file, nth);
@@ -148,7 +162,8 @@ static hx_status find_tensor(const hx_kv_file *file, const char *name, hx_raw_te
     if (!hx_checkpoint_describe(file->parsed, name, tensor_out))
         return HX_FAIL(HX_INVALID,
                        "%s has no tensor %s; a context's file has just " TOKENS
-                       ", and layers.N.keys and layers.N.values for each layer",
+                       ", and layers.N.keys and layers.N.values for each layer, or layers.N.latents with latent_dim in "
+                       "its metadata, and in fp8 their scales",
                        file->path, name);
     return HX_OK;
 }
@@ -188,34 +203,6 @@ static hx_status read_tokens(hx_kv_file *file)
     return file->tokens ? read_ids(file, ids.offset, width, is_signed) : HX_OUT_OF_MEMORY();
 }
 
-/* The geometry is the tensors' own. */
-static hx_status read_shapes(hx_kv_file *file)
-{
-    hx_raw_tensor first, next;
-    HX_TRY(find_tensor(file, name_of(0).text, &first));
-    if (!first.dtype || first.dimensions != 3 || first.shape[0] > UINT32_MAX || first.shape[2] > UINT32_MAX)
-        return HX_FAIL(HX_INVALID, "%s: %s must be F16, BF16 or F32, in the shape [kv heads, tokens, head dim]",
-                       file->path, name_of(0).text);
-    size_t tensors = hx_round_up(hx_checkpoint_count(file->parsed) - 1, HX_PLANES);
-    file->offsets = calloc(tensors, sizeof *file->offsets);
-    if (!file->offsets)
-        return HX_OUT_OF_MEMORY();
-    for (size_t nth = 0; nth < tensors; nth++) {
-        HX_TRY(find_tensor(file, name_of(nth).text, &next));
-        if (next.dtype != first.dtype || next.dimensions != 3 ||
-            memcmp(next.shape, first.shape, sizeof next.shape) != 0)
-            return HX_FAIL(HX_INVALID, "%s: %s must have the dtype and shape of %s", file->path, name_of(nth).text,
-                           name_of(0).text);
-        file->offsets[nth] = next.offset;
-    }
-    file->tensor_tokens = first.shape[1];
-    file->spec = (hx_namespace_spec){.layers = (uint32_t)(tensors / HX_PLANES),
-                                     .kv_heads = (uint32_t)first.shape[0],
-                                     .head_dim = (uint32_t)first.shape[2],
-                                     .dtype = first.dtype};
-    return HX_OK;
-}
-
 static const char *text_of(const hx_kv_file *file, const char *key, const char *fallback)
 {
     const char *text = hx_checkpoint_metadata(file->parsed, key);
@@ -239,6 +226,52 @@ static hx_status read_number(const hx_kv_file *file, const char *key, uint32_t *
     if (*number && *number != value)
         return bad_metadata(file, key, "does not match the tensors");
     *number = (uint32_t)value;
+    return HX_OK;
+}
+
+static hx_status locate_tensor(hx_kv_file *file, size_t nth)
+{
+    const hx_namespace_spec *spec = &file->spec;
+    tensor_form form = form_of(spec, nth);
+    hx_raw_tensor found;
+    HX_TRY(find_tensor(file, form.name, &found));
+    uint64_t bytes = hx_kv_file_token_bytes(spec, nth % hx_kv_file_strips(spec));
+    if (strcmp(found.dtype_name, form.dtype_name) != 0 || found.dimensions != 3 || found.shape[0] != spec->kv_heads ||
+        found.shape[1] != file->tensor_tokens || found.shape[2] != form.width ||
+        __builtin_mul_overflow(bytes, found.shape[0], &bytes) ||
+        __builtin_mul_overflow(bytes, found.shape[1], &bytes) || bytes != found.bytes)
+        return HX_FAIL(HX_INVALID,
+                       "%s: %s must have the dtype and shape of %s, or of its scales: %s, [%u, %" PRIu64 ", %u]",
+                       file->path, form.name, form_of(spec, 0).name, form.dtype_name, spec->kv_heads,
+                       file->tensor_tokens, form.width);
+    file->offsets[nth] = found.offset;
+    return HX_OK;
+}
+
+/* The geometry is the tensors' own, except for where a latent ends. */
+static hx_status read_shapes(hx_kv_file *file)
+{
+    hx_namespace_spec *spec = &file->spec;
+    HX_TRY(read_number(file, "latent_dim", &spec->latent_dim));
+    spec->dtype = HX_FP16;
+    hx_raw_tensor first;
+    HX_TRY(find_tensor(file, form_of(spec, 0).name, &first));
+    hx_dtype dtype = strcmp(first.dtype_name, hx_checkpoint_dtype_name(HX_FP8)) ? first.dtype : HX_FP8;
+    if (!dtype || first.dimensions != 3 || first.shape[0] > UINT32_MAX || first.shape[2] > UINT32_MAX)
+        return HX_FAIL(HX_INVALID,
+                       "%s: %s must be F16, BF16, F32 or F8_E4M3, in the shape [kv heads, tokens, head dim]",
+                       file->path, form_of(spec, 0).name);
+    spec->dtype = dtype;
+    spec->kv_heads = (uint32_t)first.shape[0];
+    file->tensor_tokens = first.shape[1];
+    spec->head_dim = (uint32_t)first.shape[2];
+    spec->layers = (uint32_t)hx_div_up(hx_checkpoint_count(file->parsed) - 1, hx_kv_file_strips(spec));
+    size_t tensors = spec->layers * hx_kv_file_strips(spec);
+    file->offsets = calloc(tensors, sizeof *file->offsets);
+    if (!file->offsets)
+        return HX_OUT_OF_MEMORY();
+    for (size_t nth = 0; nth < tensors; nth++)
+        HX_TRY(locate_tensor(file, nth));
     return HX_OK;
 }
 

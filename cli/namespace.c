@@ -59,6 +59,9 @@ static hx_status choose_source(const hx_options *options, bool *from_model_out)
     for (size_t i = 0; !from_model && i < HX_COUNT(geometry); i++)
         if (!hx_option_given(options, geometry[i]))
             return HX_FAIL(HX_INVALID, "the geometry lacks --%s", hx_option_table[geometry[i]].name);
+    hx_option chosen;
+    if (from_model)
+        HX_TRY(hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_MODEL, HX_OPT_LATENT_DIM), &chosen));
     *from_model_out = from_model;
     return HX_OK;
 }
@@ -76,6 +79,7 @@ static hx_status create(const hx_remote *remote)
     hx_namespace_spec spec = {.layers = (uint32_t)hx_option_number(options, HX_OPT_LAYERS),
                               .kv_heads = (uint32_t)hx_option_number(options, HX_OPT_KV_HEADS),
                               .head_dim = (uint32_t)hx_option_number(options, HX_OPT_HEAD_DIM),
+                              .latent_dim = (uint32_t)hx_option_number(options, HX_OPT_LATENT_DIM),
                               .dtype = (hx_dtype)hx_option_number(options, HX_OPT_DTYPE)};
     bool from_model;
     HX_TRY(choose_source(options, &from_model));
@@ -88,6 +92,7 @@ static hx_status create(const hx_remote *remote)
                                   .layers = spec.layers,
                                   .kv_heads = spec.kv_heads,
                                   .head_dim = spec.head_dim,
+                                  .latent_dim = spec.latent_dim,
                                   .block_tokens = (uint32_t)hx_option_number(options, HX_OPT_BLOCK_TOKENS),
                                   .dtype = hx_dtype_name(spec.dtype)};
     memcpy(wanted.fingerprint, spec.fingerprint.bytes, sizeof wanted.fingerprint);
@@ -105,8 +110,8 @@ const hx_command hx_namespace_create_command = {
     .operand = "NS",
     .summary = "Create a namespace from a geometry, or from a model",
     .example = "namespace create demo --layers 30 --kv-heads 3 --head-dim 64 --dtype fp16",
-    .options = HX_OPTION_LIST(GEOMETRY_OPTIONS, HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_OPT_BLOCK_TOKENS, HX_CLIENT_OPTIONS,
-                              HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM, HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_OPT_BLOCK_TOKENS,
+                              HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .check = check_create,
     .run = run_create,
 };
@@ -116,9 +121,9 @@ const hx_command hx_namespace_create_command = {
 static hx_status print_row(void *user, const char *name, const hx_client_namespace *info)
 {
     (void)user;
-    printf("%s: %u layers, %u KV heads of %u, %s; %" PRIu64 " blocks of %u tokens and %s\n", name, info->layers,
-           info->kv_heads, info->head_dim, info->dtype, info->blocks, info->block_tokens,
-           hx_size_format(info->block_bytes).text);
+    printf("%s: %u layers, %u %s of %u, %s; %" PRIu64 " blocks of %u tokens and %s\n", name, info->layers,
+           info->kv_heads, info->latent_dim ? "latent head" : "KV heads", info->head_dim, info->dtype, info->blocks,
+           info->block_tokens, hx_size_format(info->block_bytes).text);
     return HX_OK;
 }
 

@@ -1,5 +1,6 @@
 #include "client/namespaces.h"
 
+#include "base/arith.h"
 #include "base/dtype.h"
 #include "base/error.h"
 #include "client/connection.h"
@@ -19,7 +20,8 @@ hx_status hx_namespace_read(const Helixkv__V1__Namespace *message, hx_client_nam
                                       .block_tokens = spec->block_tokens,
                                       .dtype = hx_dtype_name((hx_dtype)spec->dtype),
                                       .block_bytes = message->block_bytes,
-                                      .blocks = message->blocks};
+                                      .blocks = message->blocks,
+                                      .latent_dim = spec->latent_dim};
     memcpy(info_out->fingerprint, spec->fingerprint.data, sizeof info_out->fingerprint);
     return HX_OK;
 }
@@ -34,6 +36,7 @@ hx_status hx_client_create_namespace(hx_client *client, const char *name, const 
     wanted.layers = given.layers;
     wanted.kv_heads = given.kv_heads;
     wanted.head_dim = given.head_dim;
+    wanted.latent_dim = HX_MIN(given.latent_dim, UINT32_MAX);
     wanted.block_tokens = given.block_tokens;
     wanted.dtype = (Helixkv__V1__Dtype)dtype;
     wanted.fingerprint = (ProtobufCBinaryData){sizeof given.fingerprint, given.fingerprint};

@@ -46,7 +46,7 @@ struct hx_checkpoint {
 
 const char *hx_checkpoint_dtype_name(hx_dtype dtype)
 {
-    static const char *const names[] = {[HX_FP16] = "F16", [HX_BF16] = "BF16", [HX_FP32] = "F32"};
+    static const char *const names[] = {[HX_FP16] = "F16", [HX_BF16] = "BF16", [HX_FP32] = "F32", [HX_FP8] = "F8_E4M3"};
     return names[dtype];
 }
 

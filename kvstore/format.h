@@ -47,7 +47,8 @@ typedef enum hx_record_type { HX_RECORD_NAME = 1, HX_RECORD_NAME_DELETED = 2, HX
 
 typedef struct hx_name_record {
     hx_key fingerprint;
-    uint32_t layers, kv_heads, head_dim, block_tokens, dtype;
+    uint32_t layers, kv_heads, head_dim, block_tokens;
+    uint16_t dtype, latent_dim;
     char name[HX_MAX_NAME_BYTES + 4]; /* padded with NULs, as is the next */
     char tenant[HX_MAX_TENANT_BYTES + 1];
 } hx_name_record;

@@ -35,7 +35,7 @@ static hx_record name_record(const hx_name *name, bool exists)
     const hx_namespace_spec *spec = &name->space->spec;
     hx_record record = {.type = exists ? HX_RECORD_NAME : HX_RECORD_NAME_DELETED,
                         .name = {spec->fingerprint, spec->layers, spec->kv_heads, spec->head_dim, spec->block_tokens,
-                                 spec->dtype, "", ""}};
+                                 spec->dtype, spec->latent_dim, "", ""}};
     memcpy(record.name.tenant, spec->tenant, strlen(spec->tenant));
     memcpy(record.name.name, name->text, strlen(name->text));
     return record;

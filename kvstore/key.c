@@ -47,16 +47,27 @@ hx_status hx_spec_check(const hx_namespace_spec *spec)
             return HX_FAIL(HX_INVALID, "a namespace has 1 to %u %s, not %u", sizes[i].limit, sizes[i].name,
                            sizes[i].value);
     if (!hx_dtype_bytes(spec->dtype))
-        return HX_FAIL(HX_INVALID, "a namespace's dtype is fp16, bf16 or fp32");
+        return HX_FAIL(HX_INVALID, "a namespace's dtype is fp16, bf16, fp32 or fp8");
+    if (spec->latent_dim && (spec->kv_heads != 1 || spec->latent_dim >= spec->head_dim))
+        return HX_FAIL(HX_INVALID,
+                       "a latent of %u values needs 1 KV head, whose size counts the latent and the rotated key, "
+                       "not %u of size %u",
+                       spec->latent_dim, spec->kv_heads, spec->head_dim);
     if (hx_spec_block_bytes(spec) > HX_MAX_BLOCK_BYTES)
         return HX_FAIL(HX_INVALID, "a block of this geometry is %s, above the limit of %s; lower --block-tokens",
                        hx_size_format(hx_spec_block_bytes(spec)).text, hx_size_format(HX_MAX_BLOCK_BYTES).text);
     return HX_OK;
 }
 
+uint32_t hx_spec_planes(const hx_namespace_spec *spec)
+{
+    return spec->latent_dim ? 1 : 2;
+}
+
 size_t hx_spec_head_bytes(const hx_namespace_spec *spec)
 {
-    return 2 * hx_dtype_bytes(spec->dtype) * spec->block_tokens * spec->head_dim;
+    size_t token_bytes = hx_dtype_bytes(spec->dtype) * spec->head_dim + (spec->dtype == HX_FP8 ? sizeof(float) : 0);
+    return token_bytes * hx_spec_planes(spec) * spec->block_tokens;
 }
 
 size_t hx_spec_layer_bytes(const hx_namespace_spec *spec)
@@ -73,7 +84,7 @@ hx_key hx_spec_digest(const hx_namespace_spec *spec)
 {
     const uint32_t tenant_bytes = (uint32_t)strlen(spec->tenant);
     const uint32_t numbers[] = {ENCODING_VERSION, spec->layers,       spec->kv_heads,
-                                spec->head_dim,   spec->block_tokens, (uint32_t)spec->dtype};
+                                spec->head_dim,   spec->block_tokens, spec->dtype | spec->latent_dim << 16};
     const field fields[] = {{numbers, sizeof numbers},
                             {&spec->fingerprint, HX_KEY_BYTES},
                             {&tenant_bytes, sizeof tenant_bytes},

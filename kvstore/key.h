@@ -40,11 +40,13 @@ typedef struct hx_namespace_spec {
     uint32_t block_tokens;
     hx_dtype dtype;
     char tenant[HX_MAX_TENANT_BYTES + 1];
+    uint32_t latent_dim; /* 0 for planes of K and V; else one plane, of a latent this long and then a rotated key */
 } hx_namespace_spec;
 
 /* Refuses a geometry with a zero in it, or past the limits on a block. The sizes below need a checked spec. */
 hx_status hx_spec_check(const hx_namespace_spec *spec);
-/* K and V of one head in one layer of one block. */
+uint32_t hx_spec_planes(const hx_namespace_spec *spec);
+/* One head in one layer of one block: its planes, and in fp8 then their scales. */
 size_t hx_spec_head_bytes(const hx_namespace_spec *spec);
 size_t hx_spec_layer_bytes(const hx_namespace_spec *spec);
 size_t hx_spec_block_bytes(const hx_namespace_spec *spec);

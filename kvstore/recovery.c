@@ -65,8 +65,8 @@ static hx_status apply(recovery *state, hx_record *record)
         return HX_OK;
     }
     hx_name_record *name = &record->name;
-    hx_namespace_spec spec = {
-        name->fingerprint, name->layers, name->kv_heads, name->head_dim, name->block_tokens, (hx_dtype)name->dtype, ""};
+    hx_namespace_spec spec = {name->fingerprint,     name->layers, name->kv_heads,  name->head_dim, name->block_tokens,
+                              (hx_dtype)name->dtype, "",           name->latent_dim};
     memcpy(spec.tenant, name->tenant, HX_MAX_TENANT_BYTES);
     name->name[HX_MAX_NAME_BYTES] = '\0';
     (void)hx_name_remove(state->store, spec.tenant, name->name); /* the last record wins */

@@ -3,7 +3,7 @@
 #include "base/error.h"
 
 _Static_assert((int)HELIXKV__V1__DTYPE__DTYPE_FP16 == HX_FP16 && (int)HELIXKV__V1__DTYPE__DTYPE_BF16 == HX_BF16 &&
-                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32,
+                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32 && (int)HELIXKV__V1__DTYPE__DTYPE_FP8 == HX_FP8,
                "dtypes cross the wire as they are");
 
 hx_range hx_part_blocks(const hx_chain *chain, uint64_t first_block, uint64_t blocks)
@@ -40,6 +40,7 @@ Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec)
     message.layers = spec->layers;
     message.kv_heads = spec->kv_heads;
     message.head_dim = spec->head_dim;
+    message.latent_dim = spec->latent_dim;
     message.dtype = (Helixkv__V1__Dtype)spec->dtype;
     message.block_tokens = spec->block_tokens;
     message.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)spec->fingerprint.bytes};

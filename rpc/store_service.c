@@ -39,12 +39,13 @@ static hx_status read_spec(const Helixkv__V1__NamespaceSpec *given, hx_namespace
     if (!given)
         return HX_FAIL(HX_INVALID, "the request has no spec");
     if (!hx_dtype_bytes((hx_dtype)given->dtype))
-        return HX_FAIL(HX_INVALID, "the spec's dtype is %d; set it to fp16, bf16 or fp32", (int)given->dtype);
+        return HX_FAIL(HX_INVALID, "the spec's dtype is %d; set it to fp16, bf16, fp32 or fp8", (int)given->dtype);
     if (given->fingerprint.len && given->fingerprint.len != HX_KEY_BYTES)
         return HX_FAIL(HX_INVALID, "a fingerprint has %d bytes or none, not %zu", HX_KEY_BYTES, given->fingerprint.len);
     *spec_out = (hx_namespace_spec){.layers = given->layers,
                                     .kv_heads = given->kv_heads,
                                     .head_dim = given->head_dim,
+                                    .latent_dim = given->latent_dim,
                                     .block_tokens = given->block_tokens ? given->block_tokens : HX_DEFAULT_BLOCK_TOKENS,
                                     .dtype = (hx_dtype)given->dtype};
     if (given->fingerprint.len)

@@ -48,10 +48,11 @@ typedef struct hx_client_namespace {
     uint32_t kv_heads;
     uint32_t head_dim;
     uint32_t block_tokens;   /* 0 asks for 16 */
-    const char *dtype;       /* "fp16", "bf16" or "fp32"; in a result, a constant */
+    const char *dtype;       /* "fp16", "bf16", "fp32" or "fp8"; in a result, a constant */
     uint8_t fingerprint[32]; /* of the model; all zeros asks for one derived from the name */
     uint64_t block_bytes;    /* in results only */
     uint64_t blocks;         /* in results only: how many are cached */
+    uint64_t latent_dim;     /* 0 for K and V. For MLA, how many of `head_dim` are the latent; see docs/formats.md */
 } hx_client_namespace;
 
 /* Repeating it is HX_OK; HX_EXISTS means that the name has another spec. */

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pytest
 import xxhash
-from safetensors import safe_open
+from safetensors import deserialize, safe_open
 from safetensors.numpy import load_file, save_file
 from support.binary import Binary
 
@@ -115,6 +116,39 @@ def test_a_file_with_only_the_tensors_imports(helixkv: Binary) -> None:
         assert load_file(export(helixkv, "mine"))["layers.0.keys"].shape == (HEADS, tokens // 16 * 16, DIM)
     assert "give --name" in helixkv.error("context", "import", "plain")
     assert "give --namespace" in helixkv.error("context", "import", "plain", "--name=mine")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "names"),
+    [
+        ("fp16", ["latents"]),
+        ("fp8", ["latents", "latent_scales"]),
+        ("fp8", ["keys", "values", "key_scales", "value_scales"]),
+    ],
+)
+def test_latents_and_scales_have_tensors_of_their_own(helixkv: Binary, dtype: str, names: list[str]) -> None:
+    serve(helixkv)
+    heads, kind = (1, ["--latent-dim=5"]) if "latents" in names else (HEADS, [])
+    plane = ("F16", 7, 14) if dtype == "fp16" else ("F8_E4M3", 7, 7)
+    forms = [("F32", 1, 4) if "scales" in name else plane for name in names]
+    generator = np.random.default_rng(1)
+    strips = [generator.integers(0, 256, (3, 2, heads, 16 * size), np.uint8) for _, _, size in forms]
+    blocks = np.concatenate(strips, axis=3).tobytes()
+    (helixkv.directory / "tokens.json").write_text(json.dumps(list(range(50))))
+    (helixkv.directory / "kv.bin").write_bytes(blocks)
+    geometry = ["--layers=2", f"--kv-heads={heads}", "--head-dim=7", f"--dtype={dtype}", *kind]
+    before = helixkv.json("namespace", "create", "ns", *geometry)
+    helixkv.run("context", "create", "doc", "--namespace=ns", "--tokens=tokens.json", "--data=kv.bin")
+    tensors = dict(deserialize(export(helixkv).read_bytes()))  # type: ignore[no-untyped-call, unused-ignore]
+    assert len(tensors) == 1 + 2 * len(names)
+    for name, (type_name, width, _), strip in zip(names, forms, strips, strict=True):
+        data = strip[:, 1].transpose(1, 0, 2).tobytes()
+        assert tensors[f"layers.1.{name}"] == {"dtype": type_name, "shape": [heads, 48, width], "data": data}
+    forget(helixkv)
+    helixkv.run("context", "import", "doc.safetensors")
+    assert helixkv.json("namespace", "show", "ns") == before | {"blocks": 3}
+    helixkv.run("get", "--name=doc", "--out=out.bin")
+    assert (helixkv.directory / "out.bin").read_bytes() == blocks
 
 
 def test_bf16_keeps_its_type(helixkv: Binary) -> None:

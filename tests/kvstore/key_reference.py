@@ -3,15 +3,15 @@
 import struct
 from hashlib import sha256
 
-DTYPES = {"fp16": 1, "bf16": 2, "fp32": 3}
+DTYPES = {"fp16": 1, "bf16": 2, "fp32": 3, "fp8": 4}
 
 
 def name_fingerprint(name):
     return sha256(b"helixkv name\0" + name.encode()).digest()
 
 
-def namespace_digest(fingerprint, layers, kv_heads, head_dim, block_tokens, dtype):
-    numbers = struct.pack("<6I", 1, layers, kv_heads, head_dim, block_tokens, DTYPES[dtype])
+def namespace_digest(fingerprint, layers, kv_heads, head_dim, block_tokens, dtype, latent_dim=0):
+    numbers = struct.pack("<5I2H", 1, layers, kv_heads, head_dim, block_tokens, DTYPES[dtype], latent_dim)
     return sha256(b"helixkv namespace\0" + numbers + fingerprint + struct.pack("<I", 0)).digest()
 
 

@@ -42,6 +42,29 @@ def records(catalog):
         catalog = catalog[2 * length :]
 
 
+def test_a_latent_fp8_namespace_is_recorded_as_documented_and_outlives_a_restart(helixkv, tmp_path):
+    data = random.Random(2).randbytes(2 * 16 * (19 + 4))
+    (tmp_path / "tokens.json").write_text(json.dumps(list(range(16))))
+    (tmp_path / "data.bin").write_bytes(data)
+    server = helixkv.serve(disk="8MiB")
+    helixkv.env["HELIXKV_SERVER"] = server.address
+    create = ["namespace", "create", "n", "--layers=2", "--head-dim=19", "--dtype=fp8"]
+    assert "needs 1 KV head" in helixkv.error(*create, "--kv-heads=2", "--latent-dim=13")
+    assert "needs 1 KV head" in helixkv.error(*create, "--kv-heads=1", "--latent-dim=19")
+    made = helixkv.json(*create, "--kv-heads=1", "--latent-dim=13")
+    assert (made["latent_dim"], made["block_bytes"]) == (13, len(data))
+    helixkv.run("put", "--namespace=n", "--tokens=tokens.json", "--data=data.bin", "--durable")
+    server.stop()
+
+    (_, name), (_, run) = records((helixkv.data_dir / "catalog.log").read_bytes())
+    assert name == name_fingerprint("n") + struct.pack("<4I2H132s64s", 2, 1, 19, 16, 4, 13, b"n", b"")
+    assert run[-32:] == namespace_digest(name_fingerprint("n"), 2, 1, 19, 16, "fp8", 13)
+    helixkv.env["HELIXKV_SERVER"] = helixkv.serve(disk="8MiB").address
+    assert helixkv.json("namespace", "show", "n") == made | {"blocks": 1}
+    helixkv.run("get", "--namespace=n", "--tokens=tokens.json", "--out=out.bin")
+    assert (tmp_path / "out.bin").read_bytes() == data
+
+
 def test_a_data_directory_reads_as_documented(helixkv, tmp_path):
     layers, layer_bytes, blocks = 3, 2 * 2 * 16 * 24 * 2, 5
     tokens = list(range(1000, 1000 + 16 * blocks))
