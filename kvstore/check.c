@@ -28,14 +28,8 @@ static hx_status verify_slot(const hx_run *run, const hx_run_layout *layout, con
     hx_key key = hx_key_child(slot ? &header->keys[slot - 1] : &header->parent, tokens, spec->block_tokens, NULL, 0);
     if (!hx_key_equal(&key, &header->keys[slot]))
         return HX_FAIL(HX_CORRUPT, "its key is not that of its tokens");
-    const uint64_t *checksums = (const uint64_t *)(bytes + layout->checksums) + slot * spec->layers;
-    size_t layer_bytes = hx_spec_layer_bytes(spec);
-    for (uint32_t layer = 0; layer < spec->layers; layer++)
-        if (checksums[layer] !=
-            hx_layer_checksum(&key, layer, bytes + layout->data + layer * layout->stripe_bytes + slot * layer_bytes,
-                              layer_bytes))
-            return HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", layer);
-    return HX_OK;
+    uint32_t intact = hx_run_intact_layers(spec, layout, bytes, slot);
+    return intact == spec->layers ? HX_OK : HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", intact);
 }
 
 static void verify_entry(check *job, const hx_run *run, const hx_run_header *header)

@@ -137,6 +137,7 @@ static void move_blocks(hx_store *store, const copy *item)
     item->to->in_doubt = item->from->in_doubt >> item->first;
     item->to->first_depth = item->from->first_depth + item->first;
     item->to->landed = true;
+    item->to->unchecked = item->from->unchecked;
     item->to->syncs = item->from->syncs;
     for (uint32_t slot = 0; slot < item->to->slots; slot++) {
         hx_block *block = item->from->blocks[item->first + slot]; /* NULL if it has gone meanwhile */
@@ -194,6 +195,13 @@ hx_status hx_move_runs(hx_store *store, hx_run *const *runs, size_t run_count)
     for (size_t i = 0; i < count; i++)
         hx_run_unpin(store, copies[i].to);
     return status;
+}
+
+hx_status hx_empty_run(hx_store *store, hx_run *run)
+{
+    while (run->live)
+        HX_TRY(hx_move_runs(store, &run, 1));
+    return HX_OK;
 }
 
 /* Pins sparse runs that hold half of the dead space that is allowed, so that one sync pays for many. */

@@ -12,5 +12,7 @@ bool hx_compaction_is_due(const hx_store *store);
 hx_status hx_compact(hx_store *store);
 /* The same for runs that the caller has chosen and pinned. Those that still have blocks need another round. */
 hx_status hx_move_runs(hx_store *store, hx_run *const *runs, size_t run_count);
+/* As many rounds as it takes to leave a pinned run without a block. HX_BUSY, without a message, if there is no room. */
+hx_status hx_empty_run(hx_store *store, hx_run *run);
 
 #endif

@@ -1,5 +1,6 @@
 /* A deleted block's bytes and tokens may be in the run that held it, in a dead slot of a run that held it before an
- * eviction, and in free space. A purge empties and overwrites such runs, and has the filesystem zero the free space. */
+ * eviction, in free space, and after a crash in any run's room (see kvstore/scrub.h). A purge empties and overwrites
+ * such runs, and has the filesystem zero the free space. */
 #include "kvstore/deletion.h"
 
 #include "kvstore/compaction.h"
@@ -9,6 +10,7 @@
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
 #include "kvstore/run_index.h"
+#include "kvstore/scrub.h"
 #include "kvstore/writer.h"
 
 #include <stdlib.h>
@@ -18,12 +20,23 @@ typedef struct purge {
     int64_t deadline_ns;
     hx_run **held; /* the blocks' runs, pinned so that their room is not taken for free space */
     size_t held_count;
+    bool scrubbed;
 } purge;
 
-static void unpin_all(hx_store *store, hx_run **runs, size_t *count)
+static void hold(purge *job, hx_run *run)
 {
-    while (*count)
-        hx_run_unpin(store, runs[--*count]);
+    run->pins++;
+    run->purge_pins++;
+    job->held[job->held_count++] = run;
+}
+
+static void let_go(hx_store *store, purge *job)
+{
+    while (job->held_count) {
+        hx_run *run = job->held[--job->held_count];
+        run->purge_pins--;
+        hx_run_unpin(store, run);
+    }
 }
 
 static bool may_hold(const hx_run *run, const hx_doomed *doomed)
@@ -41,7 +54,7 @@ static hx_run **find_suspects(hx_store *store, const hx_doomed *doomed, size_t *
     for (size_t i = 0; runs && i < HX_RUN_LISTS; i++) {
         HX_LIST_EACH (link, &store->disk->runs[i]) {
             hx_run *run = HX_CONTAINER(link, hx_run, link);
-            if (may_hold(run, doomed)) {
+            if (run->unchecked || may_hold(run, doomed)) {
                 run->pins++;
                 runs[(*count_out)++] = run;
             }
@@ -66,12 +79,8 @@ static bool holds(hx_store *store, const hx_run *run, const hx_doomed *doomed)
 
 static hx_status overwrite_run(hx_store *store, hx_run *run, int64_t deadline_ns)
 {
-    while (run->live) {
-        hx_status status = hx_move_runs(store, &run, 1);
-        if (status != HX_OK)
-            return status == HX_BUSY ? HX_FAIL(status, "busy: the disk has no room to purge now; try again") : status;
-    }
-    while (run->pins > 1) /* reads of the blocks that have moved */
+    HX_TRY(hx_empty_run(store, run));
+    while (run->pins > 1 + run->purge_pins) /* reads of the blocks that have moved */
         if (!hx_store_wait(store, deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "reads from the disk did not finish before the deadline");
     HX_TRY(hx_journal_flush(store, false));
@@ -105,19 +114,16 @@ static hx_status check_drives(const hx_store *store)
     return status == HX_OK ? HX_OK : HX_FAIL(status, "cannot purge while a drive is set aside: %s", hx_last_error());
 }
 
-/* On the writer's thread. */
-static hx_status erase(hx_store *store, void *argument)
+static hx_status erase(hx_store *store, purge *job)
 {
-    purge *job = argument;
     size_t count;
-    HX_TRY(check_drives(store));
     hx_run **suspects = find_suspects(store, job->doomed, &count);
     if (!suspects)
         return HX_OUT_OF_MEMORY();
-    unpin_all(store, job->held, &job->held_count);
+    let_go(store, job);
     hx_status status = HX_OK;
     for (size_t i = 0; i < count; i++) {
-        if (status == HX_OK && holds(store, suspects[i], job->doomed))
+        if (status == HX_OK && (suspects[i]->unchecked || holds(store, suspects[i], job->doomed)))
             status = overwrite_run(store, suspects[i], job->deadline_ns);
         if (status == HX_OK && i + 1 == count) /* the zeros must reach the drive before the filesystem forgets them */
             status = hx_journal_sync_runs(store);
@@ -127,6 +133,28 @@ static hx_status erase(hx_store *store, void *argument)
     for (uint32_t i = 0; i < store->disk->drive_count && status == HX_OK; i++)
         status = zero_free_space(store, store->disk->drives[i].tier);
     return status == HX_OK ? hx_journal_sync_runs(store) : status;
+}
+
+/* On the writer's thread, which writes what has queued between one round and the next. */
+static hx_status run_round(hx_store *store, void *argument)
+{
+    purge *job = argument;
+    HX_TRY(check_drives(store));
+    HX_TRY(hx_scrub(store, &job->scrubbed));
+    return job->scrubbed ? erase(store, job) : HX_OK;
+}
+
+static hx_status run_rounds(hx_store *store, purge *job)
+{
+    for (;;) {
+        hx_status status = hx_writer_call(store, run_round, job, job->deadline_ns);
+        if (status == HX_BUSY)
+            return HX_FAIL(status, "busy: the disk has no room to purge now; try again");
+        if (status != HX_OK || job->scrubbed)
+            return status;
+        if (hx_now_ns() >= job->deadline_ns)
+            return HX_FAIL(HX_TIMEOUT, "the first purge after a crash reads the whole disk; repeat it to go on");
+    }
 }
 
 hx_status hx_delete_blocks(hx_store *store, const hx_doomed *doomed, bool purge_too, int64_t deadline_ns,
@@ -142,7 +170,7 @@ hx_status hx_delete_blocks(hx_store *store, const hx_doomed *doomed, bool purge_
         if (!block)
             continue;
         if (purge_too && block->run)
-            (job.held[job.held_count++] = block->run)->pins++;
+            hold(&job, block->run);
         hx_index_delete(store, block);
         deleted++;
     }
@@ -150,8 +178,8 @@ hx_status hx_delete_blocks(hx_store *store, const hx_doomed *doomed, bool purge_
     if (purge_too && status == HX_OK)
         status = hx_writer_drain(store, deadline_ns); /* a write that was on its way still carries them */
     if (purge_too && status == HX_OK)
-        status = hx_writer_call(store, erase, &job, deadline_ns);
-    unpin_all(store, job.held, &job.held_count);
+        status = run_rounds(store, &job);
+    let_go(store, &job);
     free(job.held);
     if (status == HX_OK)
         *deleted_out = deleted;

@@ -40,6 +40,20 @@ uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes,
     return XXH3_64bits_withSeed(bytes, size, XXH3_64bits_withSeed(key, sizeof *key, layer));
 }
 
+uint32_t hx_run_intact_layers(const hx_namespace_spec *spec, const hx_run_layout *layout, const char *bytes,
+                              size_t slot)
+{
+    const hx_key *key = &((const hx_run_header *)bytes)->keys[slot];
+    const uint64_t *checksums = (const uint64_t *)(bytes + layout->checksums) + slot * spec->layers;
+    size_t layer_bytes = hx_spec_layer_bytes(spec);
+    const char *first = bytes + layout->data + slot * layer_bytes;
+    uint32_t layer = 0;
+    while (layer < spec->layers &&
+           checksums[layer] == hx_layer_checksum(key, layer, first + layer * layout->stripe_bytes, layer_bytes))
+        layer++;
+    return layer;
+}
+
 static size_t payload_bytes(unsigned type)
 {
     if (type == HX_RECORD_NAME || type == HX_RECORD_NAME_DELETED)

@@ -41,6 +41,9 @@ hx_run_layout hx_run_layout_of(const hx_namespace_spec *spec, uint32_t slots);
 uint64_t hx_checksum(const void *bytes, size_t size);
 /* Tied to key and layer, so that good bytes in the wrong place fail too. */
 uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes, size_t size);
+/* How many of a slot's layers, from the first, pass their checksums. `bytes` is the whole run. */
+uint32_t hx_run_intact_layers(const hx_namespace_spec *spec, const hx_run_layout *layout, const char *bytes,
+                              size_t slot);
 
 /* The catalog is a log of these. A name's or a run's last record is its state. */
 typedef enum hx_record_type { HX_RECORD_NAME = 1, HX_RECORD_NAME_DELETED = 2, HX_RECORD_RUN = 3 } hx_record_type;
@@ -65,6 +68,9 @@ typedef struct hx_run_record {
     hx_key namespace_digest;
 } hx_run_record;
 static_assert(sizeof(hx_run_record) == 72, "a stored layout");
+/* No run has this id. As the last record, it marks a clean stop, and its `offset` is the highest id of a run that is
+ * still unchecked. To a reader that does not know this, it is a run that is gone. */
+enum { HX_CLEAN_STOP_ID = 0 };
 
 typedef struct hx_record {
     hx_record_type type;

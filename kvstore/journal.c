@@ -180,6 +180,22 @@ hx_status hx_journal_sync_runs(hx_store *store)
     return HX_OK;
 }
 
+void hx_journal_mark_clean_stop(hx_store *store)
+{
+    uint64_t last_unchecked_id = 0;
+    for (size_t i = 0; i < HX_RUN_LISTS; i++)
+        HX_LIST_EACH (link, &store->disk->runs[i])
+            if (HX_CONTAINER(link, hx_run, link)->unchecked)
+                last_unchecked_id = HX_MAX(last_unchecked_id, HX_CONTAINER(link, hx_run, link)->id);
+    hx_journal *journal = store->disk->journal;
+    char bytes[HX_MAX_ENCODED_RECORD];
+    hx_record mark = {.type = HX_RECORD_RUN, .run = {.id = HX_CLEAN_STOP_ID, .offset = last_unchecked_id}};
+    size_t size = encode(journal, mark, bytes);
+    hx_store_unlock(store);
+    (void)append(journal, bytes, size, false); /* without it, the next purge only has more to read */
+    hx_store_lock(store);
+}
+
 hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_sequence)
 {
     hx_journal *journal = store->disk->journal = malloc(sizeof *journal);

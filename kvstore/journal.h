@@ -15,11 +15,13 @@ void hx_journal_run(hx_store *store, const hx_run *run);
 
 bool hx_journal_has_queued(const hx_store *store);
 
-/* These two let go of the lock meanwhile, and are for the writer's thread. */
+/* These let go of the lock meanwhile, and are for the writer's thread. */
 
 /* Writes all that is queued, so that it survives the process, and with `durably` a power cut. */
 hx_status hx_journal_flush(hx_store *store, bool durably);
 /* Makes the runs that have been written durable: first their bytes, and then their records. */
 hx_status hx_journal_sync_runs(hx_store *store);
+/* Records that all has been synced, and that nothing more will be written. */
+void hx_journal_mark_clean_stop(hx_store *store);
 
 #endif

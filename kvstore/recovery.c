@@ -28,6 +28,7 @@ typedef struct recovery {
     found_run *runs;
     size_t count;
     uint64_t last_sequence;
+    uint64_t last_unchecked_id; /* of runs */
     size_t lost_records, skipped_bytes, lost_runs;
 } recovery;
 
@@ -60,6 +61,8 @@ static void lose_run(recovery *state, const hx_run_record *record, const char *c
 
 static hx_status apply(recovery *state, hx_record *record)
 {
+    bool stopped = record->type == HX_RECORD_RUN && record->run.id == HX_CLEAN_STOP_ID;
+    state->last_unchecked_id = stopped && !state->lost_records ? record->run.offset : UINT64_MAX;
     if (record->type == HX_RECORD_RUN) {
         state->runs[state->count++] = (found_run){record->run, record->sequence, NULL};
         return HX_OK;
@@ -150,6 +153,7 @@ static hx_status place_runs(recovery *state)
         found->run->first_depth = record->first_depth;
         found->run->landed = true;
         found->run->in_doubt = UINT64_MAX;
+        found->run->unchecked = record->id <= state->last_unchecked_id;
     }
     return HX_OK;
 }

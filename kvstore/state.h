@@ -65,10 +65,12 @@ typedef struct hx_run {
     uint64_t unreadable; /* and for each of those whose last read met an I/O error */
     uint32_t syncs;      /* the disk's count when it was written */
     uint32_t pins;
+    uint32_t purge_pins; /* those of them that read nothing */
     uint32_t first_depth;
     uint16_t slots;
     uint8_t drive;
-    bool landed; /* its write is over */
+    bool landed;    /* its write is over */
+    bool unchecked; /* see kvstore/scrub.h */
     hx_block *blocks[];
 } hx_run;
 

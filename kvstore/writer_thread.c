@@ -324,6 +324,8 @@ static void *serve(void *argument)
             hx_wait_until(&writer->has_work, &store->mutex, wake_ns);
     }
     sync_files(writer);
+    if (writer->sync_error.status == HX_OK && hx_disk_check_all(store->disk) == HX_OK)
+        hx_journal_mark_clean_stop(store);
     hx_store_unlock(store);
     return NULL;
 }

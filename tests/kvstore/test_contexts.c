@@ -1,6 +1,7 @@
 /* Named contexts in the store: pins, forks, replacement, expiry, purges and budgets that change. */
 #include "kvstore/context.h"
 #include "tests/support/test_store.h"
+#include "tiers/tier.h"
 
 #include <glob.h>
 #include <stdio.h>
@@ -165,6 +166,95 @@ TEST(a_purge_erases_every_copy_and_spares_what_is_shared)
     assert_int_equal(metric("corrupt_blocks"), 0);
 }
 
+typedef struct snapshot {
+    hx_path path;
+    char *bytes;
+    size_t size;
+} snapshot;
+
+static snapshot take_snapshot(const char *name)
+{
+    snapshot taken = {data_file(name)};
+    assert_ok(hx_file_read(taken.path.text, HX_GIB, &taken.bytes, &taken.size));
+    return taken;
+}
+
+/* As a power cut that lost the file's later writes. */
+static void revert_to(snapshot taken)
+{
+    close_store();
+    assert_ok(hx_file_replace(taken.path.text, taken.bytes, taken.size));
+    free(taken.bytes);
+}
+
+/* A thread's body: NULL on failure. */
+static void *try_purge(void *which)
+{
+    hx_chain *chain = chain_of(*(context *)which);
+    hx_status status = hx_chain_delete(chain, 0, true, SOON, &(size_t){0});
+    hx_chain_free(chain);
+    return status == HX_OK ? which : NULL;
+}
+
+TEST(a_purge_erases_what_lies_under_a_run_whose_write_a_power_cut_lost)
+{
+    context secret = {0x5EC2E7, 20}, sound = {2, 9};
+    reopen(ROOMY);
+    put_durably(sound), put_durably(secret);
+    snapshot blocks = take_snapshot("blocks.dat");
+    delete_from(secret, 0);
+    put_durably((context){3, 40});
+    revert_to(take_snapshot("catalog.log"));
+    revert_to(blocks);
+    reopen(ROOMY);
+    reopen(ROOMY); /* a clean stop does not make it forget */
+    assert_int_equal(traces_of(secret), 8);
+    assert_non_null(try_purge(&secret));
+    assert_int_equal(traces_of(secret), 0);
+    assert_int_equal(get(sound), 9);
+    reopen(ROOMY);
+    assert_non_null(try_purge(&secret));
+    assert_int_equal(metric("disk_read_bytes"), 0);
+}
+
+TEST(a_purge_erases_what_lies_in_a_run_whose_eviction_a_power_cut_lost)
+{
+    context secret = {0x5EC2E7, 1}, evicted = {2, 30};
+    reopen(ROOMY);
+    put_durably(evicted);
+    snapshot catalog = take_snapshot("catalog.log"), blocks = take_snapshot("blocks.dat");
+    /* Of the later write, one sector has landed, in the old run's last block. */
+    char bytes[BLOCK_BYTES];
+    fill_block(secret, 0, bytes);
+    memcpy(blocks.bytes + metric("disk_used_bytes") - HX_DISK_ALIGNMENT, bytes, 512);
+    revert_to(catalog);
+    revert_to(blocks);
+    reopen(ROOMY);
+    assert_int_equal(traces_of(secret), 1);
+    assert_non_null(try_purge(&secret));
+    assert_int_equal(traces_of(secret), 0);
+    assert_int_equal(metric("corrupt_blocks"), 1);
+    assert_int_equal(get(evicted), 29);
+}
+
+TEST(purges_at_the_same_time_do_not_wait_for_each_other)
+{
+    context secrets[4];
+    pthread_t threads[HX_COUNT(secrets)];
+    void *purged[HX_COUNT(secrets)];
+    reopen(ROOMY);
+    for (uint32_t i = 0; i < HX_COUNT(secrets); i++)
+        put_durably(secrets[i] = (context){0x5EC2E7 + i, 5});
+    for (size_t i = 0; i < HX_COUNT(secrets); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, try_purge, &secrets[i]), 0);
+    for (size_t i = 0; i < HX_COUNT(secrets); i++)
+        pthread_join(threads[i], &purged[i]);
+    for (size_t i = 0; i < HX_COUNT(secrets); i++) {
+        assert_non_null(purged[i]);
+        assert_int_equal(traces_of(secrets[i]), 0);
+    }
+}
+
 TEST(a_lower_disk_budget_keeps_every_named_context_or_names_the_least_that_would)
 {
     hx_store_options options = {.dram_bytes = 4 * HX_MIB, .disk_bytes = 32 * HX_MIB, .data_dirs = {data_dir.text}};
@@ -196,6 +286,9 @@ int main(void)
         STORE_TEST(a_pin_keeps_a_context_in_dram_and_brings_it_back_after_a_restart),
         STORE_TEST(contexts_are_listed_in_pages_for_their_own_tenant_until_they_expire),
         STORE_TEST(a_purge_erases_every_copy_and_spares_what_is_shared),
+        STORE_TEST(a_purge_erases_what_lies_under_a_run_whose_write_a_power_cut_lost),
+        STORE_TEST(a_purge_erases_what_lies_in_a_run_whose_eviction_a_power_cut_lost),
+        STORE_TEST(purges_at_the_same_time_do_not_wait_for_each_other),
         STORE_TEST(a_lower_disk_budget_keeps_every_named_context_or_names_the_least_that_would),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

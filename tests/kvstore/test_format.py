@@ -78,8 +78,9 @@ def test_a_data_directory_reads_as_documented(helixkv, tmp_path):
     server.stop()
 
     assert (helixkv.data_dir / "FORMAT").read_text() == "helixkv-data 1\n"
-    (name_kind, name), (run_kind, run) = records((helixkv.data_dir / "catalog.log").read_bytes())
+    (name_kind, name), (run_kind, run), clean_stop = records((helixkv.data_dir / "catalog.log").read_bytes())
     assert (name_kind, run_kind) == (1, 3)
+    assert clean_stop == (3, bytes(72))
     assert name == name_fingerprint("n") + struct.pack("<5I132s64s", layers, 2, 24, 16, 2, b"n", b"")
     digest = namespace_digest(name_fingerprint("n"), layers, 2, 24, 16, "bf16")
     run_id, offset, slots, drive, depth, live, header_checksum, run_digest = struct.unpack("<2Q2HI2Q32s", run)

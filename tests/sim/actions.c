@@ -220,10 +220,7 @@ static void note_deleted(uint32_t index, bool surely, bool purged)
     block_model *block = &promised.blocks[index];
     block->durable = false;
     block->oldest = surely ? sim.version + 1 : block->oldest;
-    if (surely && purged) {
-        block->purged_from = sim.version_at_cut + 1; /* docs/disk.md has this limit */
-        block->purged_below = sim.version + 1;
-    }
+    block->purged_below = surely && purged ? sim.version + 1 : block->purged_below;
 }
 
 /* The contexts that may have a name, other than that one. */

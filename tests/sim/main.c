@@ -131,7 +131,6 @@ static void end_life(void)
     } else {
         crash(steps, seed);
         io_record_start(sim.root.text);
-        sim.version_at_cut = sim.version;
     }
     if (!choose(3))
         lose_index();

@@ -26,8 +26,8 @@ model model_between(const model *before, const model *after)
     for (uint32_t i = 0; i < BLOCKS; i++) {
         const block_model *a = &before->blocks[i], *b = &after->blocks[i];
         bool lost_and_put_again = (evicted || damaged) && a->newest != b->newest; /* or it may have been */
-        both.blocks[i] = (block_model){a->oldest, b->newest, a->purged_from, a->purged_below,
-                                       a->durable && b->durable && !lost_and_put_again};
+        both.blocks[i] =
+            (block_model){a->oldest, b->newest, a->purged_below, a->durable && b->durable && !lost_and_put_again};
         interrupted |= lost_and_put_again && damaged ? contexts_with(i) : 0;
     }
     for (size_t i = 0; i < NAMES; i++) {
@@ -133,7 +133,6 @@ void check_purged(const char *path)
         stamp found;
         memcpy(&found, bytes + at, sizeof found);
         require(found.magic != STAMP_MAGIC || found.block >= BLOCKS ||
-                    found.version < promised.blocks[found.block].purged_from ||
                     found.version >= promised.blocks[found.block].purged_below,
                 "%s still holds version %u of block %u of context %u at %zu, after its purge", path, found.version,
                 found.block % MAX_DEPTH, found.block / MAX_DEPTH, at);

@@ -8,8 +8,8 @@ enum { NAMES = 4, ABSENT = CONTEXTS };
 extern const char *const context_names[NAMES];
 
 typedef struct block_model {
-    uint32_t oldest, newest;            /* the versions that may be served; a delete raises the first */
-    uint32_t purged_from, purged_below; /* versions that no file may hold */
+    uint32_t oldest, newest; /* the versions that may be served; a delete raises the first */
+    uint32_t purged_below;   /* no file may hold an earlier version */
     bool durable;
 } block_model;
 

@@ -9,9 +9,8 @@ typedef struct simulation {
     uint64_t random; /* for the calls alone, so that they do not depend on the store's answers */
     hx_path root;
     hx_store_options options;
-    uint32_t version;        /* of the latest put */
-    uint32_t version_at_cut; /* and of the latest before a power cut */
-    uint64_t evictions;      /* that the model has been told of */
+    uint32_t version;   /* of the latest put */
+    uint64_t evictions; /* that the model has been told of */
 } simulation;
 
 extern simulation sim;
