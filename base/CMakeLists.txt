@@ -1,4 +1,5 @@
-add_library(hx_base STATIC clock.c copy.c dtype.c error.c file.c hex.c log.c metrics.c size.c time_slice.c worker.c)
+add_library(hx_base STATIC clock.c copy.c dtype.c error.c file.c hex.c log.c metrics.c size.c time_slice.c
+                           timeline.c worker.c)
 target_link_libraries(hx_base PUBLIC Threads::Threads m)
 
 if(HELIXKV_GPU_ONLY)

@@ -41,6 +41,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_EP] = {"ep", HX_TYPE_COUNT, "N", "1", "groups of ranks that split the experts", 1, MAX_RANKS},
     [HX_OPT_HOP_B] = {"hop-b", HX_TYPE_CHOICE, "on|off", "on",
                       "exchange one request's attention during the next one's"},
+    [HX_OPT_TRACE] = {"trace", HX_TYPE_PATH, "FILE", NULL,
+                      "write a timeline of compute, exchanges and loads, for Perfetto"},
     [HX_OPT_KV_DTYPE] = {"kv-dtype", HX_TYPE_DTYPE, "fp16|bf16", "fp16", "format of the model's keys and values"},
     [HX_OPT_PREFILL_CHUNK] = {"prefill-chunk", HX_TYPE_COUNT, "N", "256", "prompt tokens computed in one step", 1,
                               65536},

@@ -33,6 +33,7 @@ typedef enum hx_option {
     HX_OPT_TPA,
     HX_OPT_EP,
     HX_OPT_HOP_B,
+    HX_OPT_TRACE,
     HX_OPT_KV_DTYPE,
     HX_OPT_PREFILL_CHUNK,
     HX_OPT_CPU_KERNELS,
@@ -105,7 +106,7 @@ typedef enum hx_option {
     HX_OPT_DATA_DIR, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_WRITE_BUDGET, HX_OPT_IO, HX_OPT_POLICY
 #define HX_ENGINE_OPTIONS                                                                                              \
     HX_OPT_MODEL, HX_OPT_DEVICE, HX_OPT_THREADS, HX_OPT_KVP, HX_OPT_TPA, HX_OPT_EP, HX_OPT_KV_DTYPE,                   \
-        HX_OPT_PREFILL_CHUNK, HX_OPT_HOP_B, HX_OPT_CPU_KERNELS, HX_OPT_ATTEND_IN_DRAM
+        HX_OPT_PREFILL_CHUNK, HX_OPT_HOP_B, HX_OPT_TRACE, HX_OPT_CPU_KERNELS, HX_OPT_ATTEND_IN_DRAM
 #define HX_CLIENT_OPTIONS                                                                                              \
     HX_OPT_SERVER, HX_OPT_TOKEN, HX_OPT_TOKEN_FILE, HX_OPT_TLS, HX_OPT_TLS_CA, HX_OPT_TLS_CLIENT_CERT,                 \
         HX_OPT_TLS_CLIENT_KEY, HX_OPT_TIMEOUT

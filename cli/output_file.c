@@ -1,6 +1,7 @@
 #include "cli/output_file.h"
 
 #include "base/error.h"
+#include "base/timeline.h"
 
 #include <signal.h>
 #include <stdbool.h>
@@ -10,19 +11,26 @@
 
 static const char *_Atomic open_draft;
 
-static void remove_draft_and_die(int signal_number)
+static void tidy_and_die(int signal_number)
 {
     const char *draft = open_draft;
     if (draft)
         unlink(draft);
+    hx_timeline_finish();
     signal(signal_number, SIG_DFL);
     raise(signal_number);
 }
 
 static void catch_unless_ignored(int signal_number)
 {
-    if (signal(signal_number, remove_draft_and_die) == SIG_IGN)
+    if (signal(signal_number, tidy_and_die) == SIG_IGN)
         signal(signal_number, SIG_IGN);
+}
+
+void hx_output_catch_signals(void)
+{
+    catch_unless_ignored(SIGINT);
+    catch_unless_ignored(SIGTERM);
 }
 
 hx_status hx_output_file_open(const char *path, hx_output_file *file_out)
@@ -40,8 +48,7 @@ hx_status hx_output_file_open(const char *path, hx_output_file *file_out)
     if (!exists)
         HX_TRY(hx_path_format(&file_out->target, "%s", path));
     HX_TRY(hx_path_format(&file_out->draft, "%s.%d.part", file_out->target.text, (int)getpid()));
-    catch_unless_ignored(SIGINT);
-    catch_unless_ignored(SIGTERM);
+    hx_output_catch_signals();
     file_out->stream = fopen(file_out->draft.text, "wxe");
     if (!file_out->stream)
         return hx_file_fail("create", path);

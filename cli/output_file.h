@@ -13,7 +13,10 @@ typedef struct hx_output_file {
     hx_path draft; /* empty for a device or a pipe, which is written in place */
 } hx_output_file;
 
-/* Until the close, SIGINT and SIGTERM remove the draft before they end the process. */
+/* From now on SIGINT and SIGTERM remove an open draft, and finish the timeline, before they end the process. */
+void hx_output_catch_signals(void);
+
+/* Catches those signals. */
 hx_status hx_output_file_open(const char *path, hx_output_file *file_out);
 hx_status hx_output_file_write(hx_output_file *file, const void *bytes, size_t size);
 /* Puts the file in place if `status` is HX_OK, and discards it if not. Returns the first failure. */

@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/timeline.h"
+#include "cli/output_file.h"
 #include "engine/fingerprint.h"
 #include "engine/hub.h"
 #include "engine/registration.h"
@@ -64,11 +66,23 @@ static hx_status open_devices(const hx_options *options, hx_layout layout, hx_gp
     return hx_gpu_open(&devices, gpu_out);
 }
 
+static hx_status open_timeline(const char *path)
+{
+    if (!path)
+        return HX_OK;
+    hx_status status = hx_timeline_open(path, 1024 * HX_MIB);
+    if (status != HX_OK)
+        return HX_FAIL(status, "--trace: %s; name a regular file that you can write", hx_last_error());
+    hx_output_catch_signals();
+    return HX_OK;
+}
+
 hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
                           hx_runtime *runtime)
 {
     *runtime = (hx_runtime){0};
     hx_store_options store = *budgets;
+    HX_TRY(open_timeline(hx_option_text(options, HX_OPT_TRACE)));
     if (store.device_bytes)
         HX_TRY(open_devices(options, store.layout, &runtime->gpu));
     store.gpu = runtime->gpu;
@@ -97,5 +111,6 @@ void hx_runtime_close(hx_runtime *runtime)
     hx_weights_free(runtime->weights);
     hx_store_close(runtime->store);
     hx_gpu_close(runtime->gpu);
+    hx_timeline_close();
     *runtime = (hx_runtime){0};
 }

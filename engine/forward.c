@@ -5,6 +5,7 @@
  *   4. projects them, and then runs its slice of the FFN; an all-reduce follows each.
  * No message grows with the length of the context. */
 #include "base/clock.h"
+#include "base/timeline.h"
 #include "engine/step.h"
 
 #include <assert.h>
@@ -186,7 +187,7 @@ static hx_status queue_step(hx_step *now)
 {
     write_inputs(now);
     HX_TRY(hx_on_each_rank(now, send_inputs));
-    HX_TRY(is_plain_decode(now) ? replay_decode(now) : queue_model(now));
+    HX_TRY(is_plain_decode(now) && !hx_timeline_is_on() ? replay_decode(now) : queue_model(now));
     return hx_on_each_rank(now, send_outputs);
 }
 
@@ -221,10 +222,16 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
         item->lost_prefix = false;
     }
     assert(now.rows <= forward->options.max_rows && count <= forward->options.max_sequences);
+    int64_t start_ns = hx_now_ns();
     hx_error queued;
     hx_error_save(&queued, queue_step(&now));
     /* Also after a failure: what was queued may be writing to the sequences' blocks. */
     HX_TRY(hx_on_each_rank(&now, drain));
+    hx_timeline_add(&(hx_span){HX_STEP_TRACK,
+                               now.rows > count ? "prefill" : "decode",
+                               start_ns,
+                               hx_now_ns(),
+                               {{"sequences", count}, {"tokens", now.rows}}});
     HX_TRY(hx_error_restore(&queued));
     for (size_t i = 0, row = 0; i < count; i++)
         if (items[i].output != HX_NO_OUTPUT)

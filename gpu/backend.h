@@ -2,6 +2,7 @@
 #ifndef HX_GPU_BACKEND_H
 #define HX_GPU_BACKEND_H
 
+#include "base/timeline.h"
 #include "gpu/gpu.h"
 
 typedef enum hx_work_kind { HX_WORK_COPY, HX_WORK_LAUNCH, HX_WORK_NOTIFY, HX_WORK_RECORD, HX_WORK_WAIT } hx_work_kind;
@@ -62,10 +63,12 @@ struct hx_gpu {
     size_t overlap_bytes;
     int numa_nodes[HX_MAX_DEVICES];
     char description[128];
+    void (*add_span)(const hx_span *span); /* NULL unless the timeline is on; a module cannot call it by name */
 };
 
 struct hx_stream {
     hx_gpu *gpu;
+    hx_track track, exchange_track;
 };
 
 struct hx_graph {

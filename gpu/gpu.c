@@ -32,7 +32,9 @@ hx_status hx_gpu_open(const hx_gpu_options *options, hx_gpu **gpu_out)
                        options->devices);
     hx_gpu_survey survey;
     HX_TRY(hx_gpu_find(options->backend, &survey));
-    return survey.card_count ? hx_cuda_open(options, &survey, gpu_out) : hx_host_open(options, gpu_out);
+    HX_TRY(survey.card_count ? hx_cuda_open(options, &survey, gpu_out) : hx_host_open(options, gpu_out));
+    (*gpu_out)->add_span = hx_timeline_is_on() ? hx_timeline_add : NULL;
+    return HX_OK;
 }
 
 void hx_gpu_close(hx_gpu *gpu)
@@ -122,7 +124,11 @@ hx_status hx_gpu_matrix_write(hx_gpu *gpu, uint32_t device, const hx_matrix *mat
 hx_status hx_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out)
 {
     assert(device < gpu->devices);
-    return gpu->backend->stream_open(gpu, device, kind, stream_out);
+    HX_TRY(gpu->backend->stream_open(gpu, device, kind, stream_out));
+    (*stream_out)->track = hx_timeline_track(device, kind == HX_COMPUTE_STREAM ? "compute" : "copies");
+    if (kind == HX_COMPUTE_STREAM)
+        (*stream_out)->exchange_track = hx_timeline_track(device, "exchange");
+    return HX_OK;
 }
 
 void hx_stream_close(hx_stream *stream)

@@ -5,7 +5,9 @@
  * first failure of queued work is sticky: later work is skipped, and every later wait and callback reports it.
  *
  * Any thread may call, and a call may change that thread's current CUDA device. One thread at a time queues on a given
- * stream, and blocks while its queue is full. */
+ * stream, and blocks while its queue is full.
+ *
+ * If the timeline is on when the devices open, it gets all work outside graphs, with the times at which that ran. */
 #ifndef HX_GPU_GPU_H
 #define HX_GPU_GPU_H
 

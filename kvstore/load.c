@@ -1,6 +1,7 @@
 #include "kvstore/load.h"
 
 #include "base/log.h"
+#include "base/timeline.h"
 #include "kvstore/chain.h"
 #include "kvstore/drive_health.h"
 #include "kvstore/prefix_index.h"
@@ -98,6 +99,19 @@ void hx_load_cancel(hx_load *load)
     }
 }
 
+static void add_to_timeline(const hx_load *load)
+{
+    static const char *const names[HX_LEVELS][HX_LEVELS] = {
+        [HX_DEVICE] = {[HX_DRAM] = "device to dram"},
+        [HX_DRAM] = {[HX_DEVICE] = "dram to device"},
+        [HX_DISK] = {[HX_DEVICE] = "disk to device", [HX_DRAM] = "disk to dram"}};
+    const char *name = names[load->source][load->level];
+    uint64_t bytes = load->count * load->layers.count * load->layer_bytes;
+    if (load->count && name && hx_timeline_is_on())
+        hx_timeline_add(&(hx_span){
+            HX_LOAD_TRACK, name, load->started_ns, hx_now_ns(), {{"blocks", load->count}, {"bytes", bytes}}});
+}
+
 void hx_load_release(hx_load *load)
 {
     hx_store *store = load->store;
@@ -117,6 +131,7 @@ void hx_load_release(hx_load *load)
     }
     if (load->asked_ns && load->count)
         hx_histogram_observe(&store->counters.levels[load->source].read_seconds, hx_now_ns() - load->asked_ns);
+    add_to_timeline(load);
     store->counters.running_loads--;
     hx_store_wake(store);
     free(load->moves);
@@ -193,6 +208,7 @@ void hx_load_start(hx_load *load)
     if (!load)
         return;
     load->store->counters.running_loads++;
+    load->started_ns = hx_now_ns();
     if (load->count && (load->moves->run ? hx_reader_add(load) : start_from_memory(load)) != HX_OK)
         fail_all(load);
     hx_load_release(load);

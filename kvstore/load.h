@@ -24,8 +24,9 @@ struct hx_load {
     hx_move *moves; /* in order of depth; all from memory, or all from disk */
     size_t count, capacity;
     hx_range layers;
-    hx_level source;          /* of its first move */
-    int64_t asked_ns;         /* 0 unless it is for a hit */
+    hx_level source;  /* of its first move */
+    int64_t asked_ns; /* 0 unless it is for a hit */
+    int64_t started_ns;
     size_t holders;           /* the starter, and whoever is moving its bytes */
     atomic_bool prefetch;     /* nobody waits for it yet */
     hx_load_layer progress[]; /* by the layer's number */

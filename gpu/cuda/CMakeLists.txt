@@ -9,7 +9,8 @@ function(hx_cuda_module target directory)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME helixkv_cuda LIBRARY_OUTPUT_DIRECTORY ${directory})
 endfunction()
 
-add_library(hx_cuda_runtime OBJECT communicator.c copy.c exchange.c failure.c graph.c memory.c module.c stream.c)
+add_library(hx_cuda_runtime OBJECT communicator.c copy.c exchange.c failure.c graph.c memory.c module.c stopwatch.c
+                                   stream.c)
 target_link_libraries(hx_cuda_runtime PRIVATE hx_cuda_headers)
 
 hx_cuda_module(helixkv_cuda ${PROJECT_BINARY_DIR} $<TARGET_OBJECTS:hx_cuda_runtime>)

@@ -3,7 +3,8 @@
 #include "base/arith.h"
 #include "gpu/cuda/communicator.h"
 #include "gpu/cuda/failure.h"
-#include "gpu/cuda/stream.h"
+#include "gpu/cuda/stopwatch.h"
+#include "gpu/spans.h"
 
 #include <assert.h>
 
@@ -72,6 +73,19 @@ static hx_status queue_exchange(const hx_collective *all)
     return all->kind == HX_ALL_REDUCE ? sum_by_kernel(first, all) : swap_by_copies(first, all);
 }
 
+static hx_status queue_timed_exchange(const hx_collective *all)
+{
+    hx_cuda_stopwatch *watches[HX_MAX_DEVICES] = {0};
+    for (uint32_t i = 0; i < all->count && agent_of(all, i) == stream_of(all, i); i++) {
+        hx_span span = hx_collective_span(all, i);
+        watches[i] = hx_cuda_stopwatch_start(stream_of(all, i), stream_of(all, i)->exchange, &span);
+    }
+    hx_status status = queue_exchange(all);
+    for (uint32_t i = 0; i < all->count; i++)
+        hx_cuda_stopwatch_stop(watches[i]);
+    return status;
+}
+
 hx_status hx_cuda_collective(const hx_collective *all)
 {
     assert(all->count > 0 && (all->kind != HX_ALL_REDUCE || all->count == all->members->stream->gpu->devices));
@@ -81,7 +95,7 @@ hx_status hx_cuda_collective(const hx_collective *all)
         HX_TRY(hx_cuda_stream_admit(own, 0));
         HX_TRY(hx_cuda_follow(agent_of(all, i)->exchange, own, own->handle));
     }
-    HX_TRY(queue_exchange(all));
+    HX_TRY(queue_timed_exchange(all));
     for (uint32_t i = 0; i < all->count && !all->overlaps; i++) {
         const hx_cuda_stream *agent = agent_of(all, i);
         HX_TRY(hx_cuda_follow(stream_of(all, i)->handle, agent, agent->exchange));

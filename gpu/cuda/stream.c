@@ -5,6 +5,8 @@
 #include "gpu/cuda/copy.h"
 #include "gpu/cuda/exchange.h"
 #include "gpu/cuda/failure.h"
+#include "gpu/cuda/stopwatch.h"
+#include "gpu/spans.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -31,7 +33,7 @@ static hx_status create_event(const hx_cuda_device *device, cudaEvent_t *event_o
     return HX_CUDA(device, cudaEventCreateWithFlags(event_out, cudaEventDisableTiming));
 }
 
-static void destroy_event(const hx_cuda_device *device, cudaEvent_t event)
+void hx_cuda_destroy_event(const hx_cuda_device *device, cudaEvent_t event)
 {
     if (event && !device->cuda->failed && hx_cuda_enter(device) == HX_OK)
         HX_CUDA(device, cudaEventDestroy(event));
@@ -78,10 +80,11 @@ static void release(hx_cuda_stream *stream)
         hx_cuda_launcher_close(stream->launcher);
     HX_CUDA(device, cudaFree(stream->staging));
     HX_CUDA(device, cudaFreeHost(stream->copy_lists));
-    destroy_event(device, stream->fence);
-    destroy_event(device, stream->handover);
+    hx_cuda_destroy_event(device, stream->fence);
+    hx_cuda_destroy_event(device, stream->handover);
+    hx_cuda_destroy_event(device, stream->clock.anchor);
     for (size_t lap = 0; lap < HX_CUDA_LAPS; lap++)
-        destroy_event(device, stream->lap_ends[lap]);
+        hx_cuda_destroy_event(device, stream->lap_ends[lap]);
     if (stream->exchange)
         HX_CUDA(device, cudaStreamDestroy(stream->exchange));
     HX_CUDA(device, cudaStreamDestroy(stream->handle));
@@ -164,7 +167,7 @@ static void deliver(hx_job *job)
     if (due->reached)
         hx_cuda_await_event(due->device, due->reached, INT64_MAX);
     due->done(due->context, hx_cuda_outcome(due->device->cuda));
-    destroy_event(due->device, due->reached);
+    hx_cuda_destroy_event(due->device, due->reached);
     free(due);
 }
 
@@ -205,7 +208,10 @@ hx_status hx_cuda_submit(hx_stream *base, const hx_work *work)
 {
     hx_cuda_stream *stream = (hx_cuda_stream *)base;
     assert(work->kind == HX_WORK_LAUNCH ? stream->launcher != NULL : !stream->recording);
+    hx_span span = hx_work_span(base, work);
+    hx_cuda_stopwatch *watch = hx_cuda_stopwatch_start(stream, stream->handle, &span);
     hx_status status = queue_work(stream, work);
+    hx_cuda_stopwatch_stop(watch);
     /* The caller takes a failure to mean that its buffers are free. */
     if (status != HX_OK && !stream->recording)
         hx_cuda_await_stream(stream->device, stream->handle);
@@ -219,7 +225,7 @@ hx_status hx_cuda_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out)
     HX_TRY(create_event(opened.device, &opened.handle));
     cuda_event *event = malloc(sizeof *event);
     if (!event) {
-        destroy_event(opened.device, opened.handle);
+        hx_cuda_destroy_event(opened.device, opened.handle);
         return HX_OUT_OF_MEMORY();
     }
     *event = opened;
@@ -230,7 +236,7 @@ hx_status hx_cuda_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out)
 void hx_cuda_event_close(hx_event *base)
 {
     cuda_event *event = (cuda_event *)base;
-    destroy_event(event->device, event->handle);
+    hx_cuda_destroy_event(event->device, event->handle);
     free(event);
 }
 

@@ -11,11 +11,20 @@
 
 enum { HX_CUDA_LAPS = 16, HX_CUDA_LAP_WORK = 16, HX_CUDA_LAP_COPIES = 8192 };
 
+/* For gpu/cuda/stopwatch.c. All but the count belong to the notifier's thread. */
+typedef struct hx_cuda_clock {
+    atomic_uint unread;
+    cudaEvent_t anchor; /* which the GPU reached at `anchor_ns` */
+    int64_t anchor_ns;
+    int64_t last_end_ns[2]; /* on the stream, and on its exchange */
+} hx_cuda_clock;
+
 typedef struct hx_cuda_stream {
     hx_stream base;
     const hx_cuda_device *device;
     cudaStream_t handle;
     hx_worker *notifier;
+    hx_cuda_clock clock;
 
     hx_link link;      /* these three are under the streams mutex */
     bool recording;    /* into a graph */
@@ -45,6 +54,9 @@ hx_status hx_cuda_follow(cudaStream_t follower, const hx_cuda_stream *owner, cud
 /* Comes before each call that frees or unpins, since those wait for the GPU with no deadline. Waits for every stream,
  * and makes the device current. False after a failure: the memory then stays until the process ends. */
 bool hx_cuda_can_release(const hx_cuda_device *device);
+
+/* Ignores NULL, and does nothing after a failure. */
+void hx_cuda_destroy_event(const hx_cuda_device *device, cudaEvent_t event);
 
 hx_status hx_cuda_event_open(hx_gpu *gpu, uint32_t device, hx_event **event_out);
 void hx_cuda_event_close(hx_event *base);

@@ -6,6 +6,7 @@
 #include "base/time_slice.h"
 #include "gpu/host/signal.h"
 #include "gpu/host/stream.h"
+#include "gpu/spans.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -100,6 +101,11 @@ static void deliver(hx_exchange *exchange)
     for (uint32_t rank = 0; rank < exchange->collective.count; rank++)
         gather(&exchange->collective, rank);
     exchange->first->slow = hx_now_ns() - start_ns > WAKE_NS;
+    for (uint32_t rank = 0; rank < exchange->collective.count; rank++) {
+        hx_span span = hx_collective_span(&exchange->collective, rank);
+        span.start_ns = start_ns;
+        hx_host_end_span(&span);
+    }
     exchange->first->carrying--;
     hx_signal_raise(&exchange->delivered);
     release(exchange);
@@ -148,6 +154,8 @@ void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_port *own)
         return;
     }
     await_delivery(own);
+    hx_span span = hx_collective_span(&exchange->collective, rank);
+    span.start_ns = span.name ? hx_now_ns() : 0;
     barrier(exchange, 1);
     if (exchange->collective.kind == HX_ALL_REDUCE) {
         reduce(&exchange->collective, rank);
@@ -156,6 +164,7 @@ void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_port *own)
         gather(&exchange->collective, rank);
     }
     barrier(exchange, 2);
+    hx_host_end_span(&span);
     release(exchange);
 }
 

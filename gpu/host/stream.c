@@ -1,10 +1,12 @@
 #include "gpu/host/stream.h"
 
 #include "base/arith.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "gpu/host/exchange.h"
 #include "gpu/host/graph.h"
 #include "gpu/host/signal.h"
+#include "gpu/spans.h"
 
 #include <assert.h>
 #include <pthread.h>
@@ -46,6 +48,14 @@ static hx_status check_health(const hx_gpu *gpu)
     return HX_OK;
 }
 
+void hx_host_end_span(hx_span *span)
+{
+    if (!span->name)
+        return;
+    span->end_ns = hx_now_ns();
+    hx_timeline_add(span);
+}
+
 static void release_event(host_event *event)
 {
     if (--event->holders == 0)
@@ -56,6 +66,8 @@ static void run_work(host_stream *stream, const entry *item)
 {
     const hx_host *host = (const hx_host *)stream->base.gpu;
     const hx_work *work = &item->work;
+    hx_span span = hx_work_span(&stream->base, work);
+    span.start_ns = span.name ? hx_now_ns() : 0;
     switch (work->kind) {
     case HX_WORK_COPY:
         for (size_t i = 0; i < work->copies.count && !host->failed; i++)
@@ -78,6 +90,7 @@ static void run_work(host_stream *stream, const entry *item)
         release_event((host_event *)work->event);
         break;
     }
+    hx_host_end_span(&span);
 }
 
 static void *serve(void *argument)

@@ -10,6 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 from engine.test_generate import DISK, generate
+from engine.test_timeline import named, trace_a_hit_from_disk
 from reference import continuation
 from reference.tiny_models import MODELS
 from support.binary import PATIENCE_S, Binary
@@ -106,6 +107,14 @@ def test_a_hang_ends_the_request_after_a_minute(helixkv, tiny_models, emulate, i
     result = helixkv.run(*short_request(tiny_models["qwen2"], CUDA, *HELIX), env=emulate(**injection), status=1)
     assert result.stderr.count("helixkv: error: ") == 1
     assert words in result.stderr
+
+
+def test_the_timeline_has_the_gpus_own_times(helixkv, tiny_models, emulate):
+    """Queueing a kernel takes about as long whatever it is. Emulated, running attention takes far longer."""
+    helixkv.env |= emulate()
+    spans = trace_a_hit_from_disk(helixkv, tiny_models, CUDA)["rank 0: compute"]
+    attention, merge = (min(span.end - span.start for span in named(spans, name)) for name in ("attention", "merge"))
+    assert attention > merge > 0
 
 
 def test_auto_takes_gpus_if_there_are_any(helixkv, tiny_models, emulate):

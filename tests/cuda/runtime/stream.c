@@ -2,6 +2,7 @@
 #include "tests/cuda/runtime/emulator.h"
 
 #include <stdlib.h>
+#include <time.h>
 
 /* A real launch blocks at about this many. */
 enum { QUEUE_DEPTH = 1024 };
@@ -10,6 +11,8 @@ struct CUevent_st {
     int device;
     mark recorded;
     unsigned queries;
+    bool timed;
+    struct timespec reached;
 };
 
 static void push(cudaStream_t stream, step next)
@@ -90,8 +93,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
 {
     RUNTIME_CALL();
-    (void)flags;
     *event = zeroed(sizeof **event);
+    (*event)->timed = !(flags & cudaEventDisableTiming);
     (*event)->device = current_device;
     return cudaSuccess;
 }
@@ -103,11 +106,18 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
     return cudaSuccess;
 }
 
+static void stamp(void *event)
+{
+    clock_gettime(CLOCK_MONOTONIC, &((cudaEvent_t)event)->reached);
+}
+
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
     RUNTIME_CALL();
     if (event->device != stream->live->device)
         misuse("an event of device %d is recorded on a stream of %d", event->device, stream->live->device);
+    if (event->timed)
+        stream_push(stream, task_create(stamp, event, NULL), 0);
     event->recorded = queue_end(stream->queue);
     event->queries = 0;
     return cudaSuccess;
@@ -118,6 +128,21 @@ cudaError_t cudaEventQuery(cudaEvent_t event)
 {
     LOCKED();
     return query(event->device, event->recorded, event->queries++ > 0);
+}
+
+static bool has_time(cudaEvent_t event)
+{
+    return event->timed && event->recorded.queue && event->recorded.queue->done >= event->recorded.count;
+}
+
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
+{
+    RUNTIME_CALL();
+    if (!has_time(start) || !has_time(end) || start->device != end->device)
+        misuse("the time is asked between events that have none yet, or are of two devices");
+    *ms = (float)((double)(end->reached.tv_sec - start->reached.tv_sec) * 1e3 +
+                  (double)(end->reached.tv_nsec - start->reached.tv_nsec) / 1e6);
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags)

@@ -1,0 +1,93 @@
+"""`--trace`: what the file shows, and that it stays whole."""
+
+import itertools
+import json
+import signal
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pytest
+from engine.test_generate import DISK, generate
+from reference import continuation
+from reference.tiny_models import MODELS
+from support.binary import PATIENCE_S, wait_until
+
+MODEL, TOKENS = "qwen2", 4
+LAYERS = MODELS[MODEL].config["num_hidden_layers"]
+TRACE = "--trace=timeline.json"
+
+
+@dataclass
+class Span:
+    name: str
+    start: Decimal
+    end: Decimal
+    counts: dict[str, int]
+
+
+def read_rows(path):
+    """The spans of each row, by names such as "rank 0: compute". Only loads may overlap."""
+    events = json.loads(path.read_text(), parse_float=Decimal)["traceEvents"]
+    groups = {each["pid"]: each["args"]["name"] for each in events if each["name"] == "process_name"}
+    names = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    ends = {each["id"]: each["ts"] for each in events if each["ph"] == "e"}
+    rows, last_ends = defaultdict(list), defaultdict(int)
+    for each in events:
+        if each["ph"] == "b":
+            rows["loads"].append(Span(each["name"], each["ts"], ends[each["id"]], each["args"]))
+        elif each["ph"] == "X":
+            assert each["ts"] >= last_ends[each["tid"]], each
+            last_ends[each["tid"]] = each["ts"] + each["dur"]
+            span = Span(each["name"], each["ts"], last_ends[each["tid"]], each.get("args", {}))
+            rows[f"{groups[each['pid']]}: {names[each['tid']]}"].append(span)
+    return rows
+
+
+def named(spans, *names):
+    return [span for span in spans if span.name in names]
+
+
+def trace_a_hit_from_disk(helixkv, tiny_models, *flags):
+    request = (helixkv, tiny_models[MODEL], continuation(MODEL, 100).prompt_ids, "--kvp=2", *DISK, *flags)
+    untraced = generate(*request, tokens=TOKENS)
+    assert generate(*request, TRACE, tokens=TOKENS)["token_ids"] == untraced["token_ids"]
+    rows = read_rows(helixkv.directory / "timeline.json")
+    steps = [(step.name, step.counts["tokens"]) for step in rows["helixkv: steps"]]
+    assert steps == [("prefill", 4)] + [("decode", 1)] * (TOKENS - 1)
+    assert sum(load.counts["blocks"] for load in named(rows["loads"], "disk to device")) == 6
+    for rank in ("rank 0", "rank 1"):
+        assert len(named(rows[f"{rank}: compute"], "attention")) == TOKENS * LAYERS
+        exchanges = Counter(span.name for span in rows[f"{rank}: exchange"])
+        assert exchanges == {"all-to-all": TOKENS * LAYERS, "all-reduce": TOKENS * (2 * LAYERS + 1)}
+        assert named(rows[f"{rank}: copies"], "copy")
+    return rows
+
+
+def test_it_shows_when_work_ran(helixkv, tiny_models):
+    """A merge is queued long before the other rank has attended, but cannot run until then."""
+    rows = trace_a_hit_from_disk(helixkv, tiny_models)
+    for own, peer in itertools.permutations(("rank 0: compute", "rank 1: compute")):
+        for merge, attention in zip(named(rows[own], "merge"), named(rows[peer], "attention"), strict=True):
+            assert attention.end <= merge.start
+        for span in named(rows[own], "attention", "matmul"):
+            assert any(step.start <= span.start < span.end <= step.end for step in rows["helixkv: steps"])
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_it_is_whole_after_a_signal(helixkv, tiny_models, name):
+    path = helixkv.directory / "timeline.json"
+    process = helixkv.start(
+        *("generate", f"--model={tiny_models[MODEL]}", "--prompt=Once", "--ignore-eos", "--max-tokens=100000", TRACE),
+        *("--device=cpu", "--logits=/dev/stdout"),  # which nobody reads, so that it cannot finish
+    )
+    wait_until(lambda: path.exists() and "decode" in path.read_text())
+    process.send_signal(signal.Signals[name])
+    assert process.wait(PATIENCE_S) == -signal.Signals[name]
+    assert named(read_rows(path)["helixkv: steps"], "decode")
+
+
+def test_a_file_that_cannot_be_written_is_refused(helixkv, tiny_models):
+    request = ("generate", f"--model={tiny_models[MODEL]}", "--prompt=Once")
+    for path in ("missing/timeline.json", ".", "/dev/stdout", "/dev/full"):
+        assert "--trace: cannot " in helixkv.error(*request, f"--trace={path}")
