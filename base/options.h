@@ -36,6 +36,8 @@ typedef enum hx_option {
     HX_OPT_TRACE,
     HX_OPT_KV_DTYPE,
     HX_OPT_PREFILL_CHUNK,
+    HX_OPT_MAX_BATCH,
+    HX_OPT_MAX_QUEUE,
     HX_OPT_CPU_KERNELS,
     HX_OPT_ATTEND_IN_DRAM,
 

@@ -22,26 +22,28 @@ static hx_status open_engine(hx_demo *demo, hx_layout layout, hx_runtime *runtim
                                 .disk_bytes = 2 * bytes + 8 * HX_MIB,
                                 .data_dirs = {demo->data_dir.text}};
     HX_TRY(hx_runtime_open(demo->options, &demo->model, &budgets, runtime));
-    return hx_runtime_load(demo->options, &demo->model, layout, runtime);
+    return hx_runtime_load(demo->options, &demo->model, &budgets, false, runtime);
 }
 
-static hx_status keep_token(void *context, uint32_t token, const float *logits)
+static bool keep_token(void *context, const hx_choice *choice, const float *logits)
 {
     (void)logits;
     hx_demo_run *run = context;
-    run->tokens[run->count++] = token;
-    return HX_OK;
+    run->tokens[run->count++] = choice->chosen.token;
+    return true;
 }
 
 static hx_status continue_document(hx_demo *demo, const hx_runtime *runtime, hx_demo_stage stage)
 {
     hx_demo_run *run = &demo->runs[stage];
-    hx_request request = {.prompt = demo->prompt,
+    hx_request request = {.tenant = HX_DEFAULT_TENANT,
+                          .namespace_name = runtime->space.name,
+                          .prompt = demo->prompt,
                           .prompt_tokens = demo->prompt_tokens,
                           .max_tokens = HX_DEMO_TOKENS,
                           .on_token = keep_token,
                           .context = run};
-    HX_TRY(hx_generate(runtime->forward, runtime->store, runtime->space.name, &request, &run->outcome));
+    HX_TRY(hx_generate(runtime->scheduler, &request, &run->outcome));
     return hx_store_flush(runtime->store, hx_deadline_in_ms(PATIENCE_MS));
 }
 

@@ -24,6 +24,7 @@ typedef struct job {
     uint32_t *tokens;
     size_t count;
     hx_output_file logits;
+    hx_error output_error;
 } job;
 
 static hx_status choose_source(const hx_options *options, hx_option *source_out)
@@ -66,14 +67,11 @@ static hx_status choose_budgets(const job *run, size_t kv_tokens, hx_path *data_
         budgets_out->dram_bytes = 0;
     if (!hx_option_given(options, HX_OPT_DEVICE_MEM))
         budgets_out->device_bytes = hx_model_device_bytes(&run->model, budgets_out->layout, kv_tokens);
-    if (budgets_out->attend_in_dram && budgets_out->device_bytes) /* only what is not cached must fit */
-        return HX_OK;
-    return hx_sequence_check_fit(&run->model.spec, budgets_out->layout, budgets_out->device_bytes, kv_tokens);
+    return hx_sequence_check_fit(&run->model.spec, budgets_out, kv_tokens);
 }
 
-static hx_status on_token(void *context, uint32_t token, const float *logits)
+static hx_status write_token(job *run, uint32_t token, const float *logits)
 {
-    job *run = context;
     run->tokens[run->count++] = token;
     if (run->logits.stream)
         HX_TRY(hx_output_file_write(&run->logits, logits, run->model.config.vocab * sizeof *logits));
@@ -88,6 +86,13 @@ static hx_status on_token(void *context, uint32_t token, const float *logits)
         printf("%u ", token);
     }
     return hx_output_flush();
+}
+
+static bool on_token(void *context, const hx_choice *choice, const float *logits)
+{
+    job *run = context;
+    hx_error_save(&run->output_error, write_token(run, choice->chosen.token, logits));
+    return run->output_error.status == HX_OK;
 }
 
 static double per_second(size_t count, double ms)
@@ -118,7 +123,7 @@ static hx_status report(const job *run, const hx_outcome *outcome)
         "{sI sI s{sI sI sI} so ss% ss sf sf sf ss ss}", "prompt_tokens", (json_int_t)run->prompt_tokens,
         "cached_tokens", (json_int_t)outcome->cached_tokens, "cached_by_tier", "device", (json_int_t)cached[HX_DEVICE],
         "dram", (json_int_t)cached[HX_DRAM], "disk", (json_int_t)cached[HX_DISK], "token_ids", ids, "text",
-        text ? text : "", text_bytes, "finish_reason", outcome->saw_eos ? "stop" : "length", "ttft_ms",
+        text ? text : "", text_bytes, "finish_reason", outcome->finish == HX_FINISH_EOS ? "stop" : "length", "ttft_ms",
         outcome->first_token_ms, "prefill_tokens_per_s", prefill_rate, "decode_tokens_per_s", decode_rate, "namespace",
         run->runtime.space.name, "device", hx_gpu_describe(run->runtime.gpu));
     free(text);
@@ -130,9 +135,13 @@ static hx_status generate(job *run, hx_outcome *outcome_out)
     const hx_options *options = run->options;
     HX_TRY(read_prompt(run));
     HX_TRY(hx_model_find(options, hx_option_text(options, HX_OPT_MODEL), &run->model));
-    hx_request request = {.prompt = run->prompt,
+    const char *salt = hx_option_text(options, HX_OPT_SALT);
+    hx_request request = {.tenant = HX_DEFAULT_TENANT,
+                          .namespace_name = run->runtime.space.name,
+                          .prompt = run->prompt,
                           .prompt_tokens = run->prompt_tokens,
-                          .salt = hx_option_text(options, HX_OPT_SALT),
+                          .salt = salt,
+                          .salt_bytes = salt ? strlen(salt) : 0,
                           .max_tokens = hx_option_number(options, HX_OPT_MAX_TOKENS),
                           .ignore_eos = hx_option_number(options, HX_OPT_IGNORE_EOS),
                           .wants_logits = hx_option_given(options, HX_OPT_LOGITS),
@@ -150,10 +159,11 @@ static hx_status generate(job *run, hx_outcome *outcome_out)
     if (request.wants_logits)
         HX_TRY(hx_output_file_open(hx_option_text(options, HX_OPT_LOGITS), &run->logits));
     HX_TRY(hx_runtime_open(options, &run->model, &budgets, &run->runtime));
-    HX_TRY(hx_runtime_load(options, &run->model, budgets.layout, &run->runtime));
+    HX_TRY(hx_runtime_load(options, &run->model, &budgets, false, &run->runtime));
     hx_log(HX_LOG_DEBUG, "%s; %s", hx_gpu_describe(run->runtime.gpu), hx_store_describe(run->runtime.store));
-    HX_TRY(hx_generate(run->runtime.forward, run->runtime.store, run->runtime.space.name, &request, outcome_out));
-    if (!outcome_out->saw_eos && run->count < request.max_tokens)
+    HX_TRY(hx_generate(run->runtime.scheduler, &request, outcome_out));
+    HX_TRY(hx_error_restore(&run->output_error));
+    if (outcome_out->finish == HX_FINISH_LENGTH && run->count < request.max_tokens)
         hx_log(HX_LOG_WARNING, "stopped after %zu tokens, at the end of the model's context", run->count);
     return HX_OK;
 }

@@ -11,6 +11,9 @@
 
 #include <stdlib.h>
 
+/* A streamed window is this share of --device-mem. */
+enum { WINDOW_SHARE = 32, MAX_WINDOW_BYTES = 16 << 20 };
+
 hx_status hx_model_find(const hx_options *options, const char *name, hx_model *model_out)
 {
     hx_layout layout = {(uint32_t)hx_option_number(options, HX_OPT_KVP),
@@ -91,22 +94,32 @@ hx_status hx_runtime_open(const hx_options *options, const hx_model *model, cons
                  : HX_OK;
 }
 
-hx_status hx_runtime_load(const hx_options *options, const hx_model *model, hx_layout layout, hx_runtime *runtime)
+hx_status hx_runtime_load(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
+                          bool serving, hx_runtime *runtime)
 {
-    HX_TRY(hx_weights_load(runtime->gpu, model->dir.text, &model->config, layout, &runtime->weights));
+    HX_TRY(hx_weights_load(runtime->gpu, model->dir.text, &model->config, budgets->layout, &runtime->weights));
     uint64_t chunk = HX_MIN(hx_option_number(options, HX_OPT_PREFILL_CHUNK), model->config.max_positions);
+    uint32_t batch = serving ? (uint32_t)hx_option_number(options, HX_OPT_MAX_BATCH) : 1;
     hx_forward_options forward = {.config = &model->config,
                                   .weights = runtime->weights,
-                                  .layout = layout,
+                                  .layout = budgets->layout,
                                   .kv_dtype = model->spec.dtype,
                                   .no_hop_b = hx_option_number(options, HX_OPT_HOP_B) != 0,
-                                  .max_rows = (uint32_t)chunk,
-                                  .max_sequences = 1};
-    return hx_forward_open(&forward, &runtime->forward);
+                                  .max_rows = (uint32_t)chunk + batch - 1,
+                                  .max_sequences = batch,
+                                  .window_bytes = HX_MIN(budgets->device_bytes / WINDOW_SHARE, MAX_WINDOW_BYTES)};
+    HX_TRY(hx_forward_open(&forward, &runtime->forward));
+    hx_scheduler_options scheduler = {.forward = runtime->forward,
+                                      .store = runtime->store,
+                                      .max_waiting =
+                                          serving ? (uint32_t)hx_option_number(options, HX_OPT_MAX_QUEUE) : 0,
+                                      .shows_progress = !serving};
+    return hx_scheduler_open(&scheduler, &runtime->scheduler);
 }
 
 void hx_runtime_close(hx_runtime *runtime)
 {
+    hx_scheduler_close(runtime->scheduler);
     hx_forward_close(runtime->forward);
     hx_weights_free(runtime->weights);
     hx_store_close(runtime->store);

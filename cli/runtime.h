@@ -1,10 +1,10 @@
-/* Wires a model, devices, a store and the forward pass together, as the options say. Main thread only. */
+/* Wires a model, devices, a store and the engine together, as the options say. Main thread only. */
 #ifndef HX_CLI_RUNTIME_H
 #define HX_CLI_RUNTIME_H
 
 #include "base/file.h"
 #include "base/options.h"
-#include "engine/forward.h"
+#include "engine/scheduler.h"
 
 /* What is known of a model without loading its weights. */
 typedef struct hx_model {
@@ -25,14 +25,17 @@ typedef struct hx_runtime {
     hx_namespace_info space; /* the model's */
     hx_weights *weights;
     hx_forward *forward;
+    hx_scheduler *scheduler;
 } hx_runtime;
 
 /* Opens the store, and the devices if it has a device tier. With a model, which must outlive the runtime, it also
  * registers the model's namespace. Close the runtime even if this fails. */
 hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
                           hx_runtime *runtime);
-/* Loads the weights and opens the forward pass. */
-hx_status hx_runtime_load(const hx_options *options, const hx_model *model, hx_layout layout, hx_runtime *runtime);
+/* Loads the weights and starts the scheduler: for one request at a time, or if `serving`, as --max-batch and
+ * --max-queue say. */
+hx_status hx_runtime_load(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
+                          bool serving, hx_runtime *runtime);
 /* Flushes the store. */
 void hx_runtime_close(hx_runtime *runtime);
 

@@ -11,6 +11,7 @@ target_link_libraries(hx_model_files PUBLIC hx_base hx_kvstore PRIVATE PkgConfig
 add_library(hx_engine STATIC
   weights.c
   attend.c exchange.c feed_forward.c forward.c projection.c workspace.c
-  generation.c
+  layer_feed.c streamer.c
+  admission.c batch.c generation.c job.c sampling.c scheduler.c
 )
 target_link_libraries(hx_engine PUBLIC hx_model_files hx_kvstore)

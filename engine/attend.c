@@ -1,5 +1,5 @@
 /* One sequence's attention in one layer, over each rank's own blocks. */
-#include "engine/step.h"
+#include "engine/streamer.h"
 
 static hx_kv_view view_of(const hx_step *now, const hx_rank *rank, size_t item)
 {
@@ -42,11 +42,18 @@ static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, size_t it
 
 hx_status hx_attend(const hx_step *now, size_t item, size_t first_row)
 {
-    for (const hx_rank *rank = now->forward->ranks; rank < now->forward->ranks + now->forward->rank_count; rank++) {
-        hx_kernel rope = rope_of(now, rank, item, first_row), attention = attention_of(now, rank, item, first_row);
-        HX_TRY(hx_stream_launch(rank->stream, &rope));
-        if (hx_step_needs_output(now))
-            HX_TRY(hx_stream_launch(rank->stream, &attention));
+    const hx_rank *ranks = now->forward->ranks;
+    hx_kernel attentions[HX_MAX_DEVICES];
+    for (uint32_t i = 0; i < now->forward->rank_count; i++) {
+        hx_kernel rope = rope_of(now, &ranks[i], item, first_row);
+        HX_TRY(hx_stream_launch(ranks[i].stream, &rope));
+        attentions[i] = attention_of(now, &ranks[i], item, first_row);
     }
+    if (!hx_step_needs_output(now))
+        return HX_OK;
+    if (hx_sequence_is_streamed(now->items[item].sequence))
+        return hx_stream_attention(now, &now->items[item], attentions);
+    for (uint32_t i = 0; i < now->forward->rank_count; i++)
+        HX_TRY(hx_stream_launch(ranks[i].stream, &attentions[i]));
     return HX_OK;
 }

@@ -14,8 +14,7 @@
 static_assert((int)HX_DEFAULT_BLOCK_TOKENS == (int)HX_KERNEL_BLOCK_TOKENS, "kernels attend over the store's blocks");
 static_assert((int)HX_MAX_HEAD_DIM <= (int)HX_KERNEL_MAX_HEAD_DIM, "kernels take every model that loads");
 
-/* Only a hung device takes this long: a large model's prefill chunk on a few cores takes minutes. */
-enum { STEP_TIMEOUT_MS = 30 * 60 * 1000 };
+enum { INTERRUPT_MS = 2 };
 
 /* The angles are rounded to float32 before the sine, as transformers does. */
 static void write_inputs(const hx_step *now)
@@ -110,16 +109,23 @@ static hx_status send_outputs(const hx_step *now, hx_rank *rank)
     return HX_OK;
 }
 
+static hx_status order_after_load(const hx_step *now, hx_step_item *item)
+{
+    int64_t deadline_ns = hx_deadline_in_ms(now->load_timeout_ms);
+    hx_status status;
+    do
+        status =
+            hx_sequence_order_layer(item->sequence, now->layer, now->forward->streams, hx_deadline_in_ms(INTERRUPT_MS));
+    while (status == HX_TIMEOUT && hx_now_ns() < deadline_ns && !(item->interrupt && *item->interrupt));
+    item->lacks_blocks = status == HX_CORRUPT || status == HX_TIMEOUT;
+    return status;
+}
+
 static hx_status order_after_loads(const hx_step *now)
 {
-    for (hx_step_item *item = now->items; item < now->items + now->count; item++) {
-        if (!hx_sequence_is_loading(item->sequence))
-            continue;
-        hx_status status = hx_sequence_order_layer(item->sequence, now->layer, now->forward->streams,
-                                                   hx_deadline_in_ms(now->load_timeout_ms));
-        item->lost_prefix = status == HX_CORRUPT;
-        HX_TRY(status);
-    }
+    for (hx_step_item *item = now->items; item < now->items + now->count; item++)
+        if (hx_sequence_is_loading(item->sequence))
+            HX_TRY(order_after_load(now, item));
     return HX_OK;
 }
 
@@ -146,7 +152,8 @@ static bool is_plain_decode(const hx_step *now)
 {
     bool plain = now->rows == now->count && now->output_rows == now->count;
     for (size_t i = 0; i < now->count; i++)
-        plain = plain && !hx_sequence_is_loading(now->items[i].sequence);
+        plain = plain && !hx_sequence_is_loading(now->items[i].sequence) &&
+                !hx_sequence_is_streamed(now->items[i].sequence);
     return plain;
 }
 
@@ -195,7 +202,7 @@ static hx_status drain(const hx_step *now, hx_rank *rank)
 {
     (void)now;
     HX_TRY(hx_stream_record(rank->stream, rank->step_done));
-    return hx_event_wait(rank->step_done, hx_deadline_in_ms(STEP_TIMEOUT_MS));
+    return hx_event_wait(rank->step_done, hx_deadline_in_ms(HX_STEP_TIMEOUT_MS));
 }
 
 static void collect_output(const hx_forward *forward, size_t row, hx_step_item *item)
@@ -219,7 +226,7 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
         assert(item->tokens.count > 0);
         now.rows += item->tokens.count;
         now.output_rows += item->output != HX_NO_OUTPUT;
-        item->lost_prefix = false;
+        item->lacks_blocks = false;
     }
     assert(now.rows <= forward->options.max_rows && count <= forward->options.max_sequences);
     int64_t start_ns = hx_now_ns();

@@ -18,6 +18,7 @@ typedef struct hx_forward_options {
     uint32_t max_sequences; /* in a step */
     bool no_hop_b;          /* exchange once in a layer, after all its attention */
     size_t hop_b_bytes;     /* the least KV that a rank reads between two exchanges; 0 to suit the device */
+    size_t window_bytes;    /* for streamed sequences, twice on each device; at least 256 tokens of a layer are taken */
 } hx_forward_options;
 
 hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out);
@@ -33,7 +34,8 @@ typedef struct hx_step_item {
     hx_step_output output;
     hx_best best;        /* out */
     const float *logits; /* out: in host memory, until the next step */
-    bool lost_prefix;    /* out: a cached block did not load, so the step failed with HX_CORRUPT */
+    bool lacks_blocks;   /* out: the step failed because a cached block of this one was damaged, gone or late */
+    const atomic_bool *interrupt; /* once this is set, a wait for its prefix to load times out; may be NULL */
 } hx_step_item;
 
 /* Returns when the devices are idle. Each layer starts as soon as that layer of the cached prefixes has loaded, and

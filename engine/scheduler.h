@@ -44,10 +44,12 @@ hx_status hx_request_check(const hx_model_config *config, const hx_request *requ
 
 /* The pointers are borrowed. The store has the forward pass's layout. */
 typedef struct hx_scheduler_options {
-    hx_forward *forward; /* its `max_sequences` requests run at once */
+    /* Its `max_sequences` requests run at once. Its rows are one for each of them but one, and a chunk of prefill. */
+    hx_forward *forward;
     hx_store *store;
     uint32_t max_waiting;     /* beyond those */
     int64_t store_timeout_ms; /* how long a load or a reservation may stall; 0 is 30 seconds */
+    bool shows_progress;      /* of prefill, on standard error */
 } hx_scheduler_options;
 
 hx_status hx_scheduler_open(const hx_scheduler_options *options, hx_scheduler **scheduler_out);

@@ -5,6 +5,9 @@
 #include "base/error.h"
 #include "engine/workspace.h"
 
+/* Only a hung device takes this long: a large model's prefill chunk on a few cores takes minutes. */
+enum { HX_STEP_TIMEOUT_MS = 30 * 60 * 1000 };
+
 typedef struct hx_step {
     hx_forward *forward;
     const hx_model_config *config;

@@ -1,6 +1,7 @@
 #include "engine/workspace.h"
 
 #include "base/error.h"
+#include "engine/streamer.h"
 
 #include <stdlib.h>
 
@@ -113,6 +114,7 @@ void hx_forward_close(hx_forward *forward)
         hx_graph_close(forward->recordings[i].graph);
     for (uint32_t i = 0; i < forward->rank_count; i++)
         hx_stream_close(forward->ranks[i].stream);
+    hx_streamer_close(forward->streamer);
     for (uint32_t i = 0; i < forward->rank_count; i++) {
         hx_event_close(forward->ranks[i].step_done);
         hx_gpu_free(gpu, i, forward->ranks[i].memory, forward->ranks[i].memory_bytes);

@@ -4,6 +4,8 @@
 
 #include "engine/forward.h"
 
+typedef struct hx_streamer hx_streamer;
+
 /* Written on the host for each step, and copied to every rank. */
 typedef struct hx_step_inputs {
     uint32_t *tokens;        /* [row] */
@@ -53,6 +55,7 @@ struct hx_forward {
     hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */
     hx_recording recordings[HX_RECORDINGS];
     uint64_t replays;
+    hx_streamer *streamer; /* NULL until a sequence outgrows the devices */
     uint32_t rank_count;
     hx_rank ranks[];
 };

@@ -93,6 +93,16 @@ size_t hx_chain_blocks(const hx_chain *chain)
     return chain->token_count / chain->space->spec.block_tokens;
 }
 
+size_t hx_chain_common_blocks(const hx_chain *chain, const hx_chain *other)
+{
+    size_t same = 0, differ = HX_MIN(hx_chain_blocks(chain), hx_chain_blocks(other)) + 1;
+    while (differ - same > 1) {
+        size_t middle = (same + differ) / 2;
+        *(hx_key_equal(&chain->keys[middle], &other->keys[middle]) ? &same : &differ) = middle;
+    }
+    return same;
+}
+
 const hx_namespace_spec *hx_chain_spec(const hx_chain *chain)
 {
     return &chain->space->spec;

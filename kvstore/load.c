@@ -38,28 +38,39 @@ static hx_status reserve_move(hx_load **load, const hx_room *room)
     return HX_OK;
 }
 
+static void add_move(hx_load *load, hx_move move)
+{
+    if (move.from)
+        hx_resident_pin(load->store, move.from);
+    else
+        move.run->pins++;
+    move.to->load = load;
+    if (!load->count)
+        load->source = move.from ? move.from->level : HX_DISK;
+    load->moves[load->count++] = move;
+    for (uint32_t layer = 0; layer < load->layers.count; layer++)
+        load->progress[load->layers.first + layer].unqueued++;
+}
+
 hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block)
 {
-    hx_store *store = room->chain->store;
-    hx_move move = {0};
+    hx_resident *to;
     HX_TRY(reserve_move(load, room));
-    HX_TRY(hx_resident_create(room, &move.to)); /* evicts only from a tier that `block` is not in */
+    HX_TRY(hx_resident_create(room, &to)); /* evicts only from a tier that `block` is not in */
     hx_level source = hx_block_level(block);
-    if (source == HX_DISK) {
-        move.run = block->run;
-        move.slot = block->slot;
-        move.run->pins++;
-    } else {
-        move.from = block->in[source];
-        hx_resident_pin(store, move.from);
-    }
-    move.to->load = *load;
-    (*load)->source = (*load)->count ? (*load)->source : source;
+    add_move(*load, source == HX_DISK ? (hx_move){to, NULL, block->run, block->slot}
+                                      : (hx_move){to, .from = block->in[source]});
     if (!room->layers.count)
-        hx_resident_attach(store, move.to, block);
-    (*load)->moves[(*load)->count++] = move;
-    for (uint32_t layer = 0; layer < (*load)->layers.count; layer++)
-        (*load)->progress[(*load)->layers.first + layer].unqueued++;
+        hx_resident_attach(room->chain->store, to, block);
+    return HX_OK;
+}
+
+hx_status hx_load_add_private(hx_load **load, const hx_room *room, hx_resident *from)
+{
+    hx_resident *to;
+    HX_TRY(reserve_move(load, room));
+    HX_TRY(hx_resident_create(room, &to));
+    add_move(*load, (hx_move){to, .from = from});
     return HX_OK;
 }
 
@@ -335,18 +346,18 @@ size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t coun
     return hx_load_await_layer(store, residents, count, ALL_LAYERS, deadline_ns);
 }
 
-bool hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
-                          int64_t deadline_ns, uint64_t *mark_out)
+hx_status hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
+                               int64_t deadline_ns, uint64_t *mark_out)
 {
     *mark_out = 0;
     for (hx_resident *const *next = residents; next < residents + count; next++) {
         while (!(*next)->failed && (*next)->load && (*next)->load->progress[layer].unqueued)
             if (!hx_store_wait(store, deadline_ns))
-                return false;
+                return HX_TIMEOUT;
         if ((*next)->failed)
-            return false;
+            return HX_CORRUPT;
         if ((*next)->load)
             *mark_out = HX_MAX(*mark_out, (*next)->load->progress[layer].mark);
     }
-    return true;
+    return HX_OK;
 }

@@ -35,6 +35,8 @@ struct hx_load {
 /* Gives the block at `room->depth`, which some other tier holds whole, a new resident that `*load` will fill. The load
  * is created if NULL, and holds the only pin. Fails as hx_resident_create does. */
 hx_status hx_load_add(hx_load **load, const hx_room *room, hx_block *block);
+/* The same for a private copy of a resident in the other memory tier. */
+hx_status hx_load_add_private(hx_load **load, const hx_room *room, hx_resident *from);
 /* Sets it going, letting go of the lock meanwhile. It frees itself. NULL is ignored. */
 void hx_load_start(hx_load *load);
 
@@ -76,8 +78,8 @@ size_t hx_load_await(hx_store *store, hx_resident *const *residents, size_t coun
 size_t hx_load_await_layer(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
                            int64_t deadline_ns);
 /* Waits only until one layer of them all is verified and on its way. A device that waits for the mark, unless that is
- * 0, then sees it. False if one failed or is late. */
-bool hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
-                          int64_t deadline_ns, uint64_t *mark_out);
+ * 0, then sees it. HX_CORRUPT if one failed and HX_TIMEOUT if one is late, with no error text. */
+hx_status hx_load_await_queued(hx_store *store, hx_resident *const *residents, size_t count, uint32_t layer,
+                               int64_t deadline_ns, uint64_t *mark_out);
 
 #endif

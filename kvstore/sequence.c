@@ -1,9 +1,9 @@
-#include "kvstore/sequence.h"
-
 #include "base/size.h"
 #include "kvstore/chain.h"
+#include "kvstore/drive_health.h"
 #include "kvstore/load.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/sequence_state.h"
 #include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
@@ -11,16 +11,8 @@
 #include <stdlib.h>
 
 enum { CALLBACK_PATIENCE_MS = 1000 };
-
-struct hx_sequence {
-    hx_chain *chain;
-    hx_match match;
-    hx_resident **residents;
-    bool loaded; /* a step has used every layer of the prefix */
-    size_t count, capacity;
-    size_t keyed;              /* leading blocks that are full */
-    size_t written[HX_LEVELS]; /* leading blocks that have been handed to each lower tier */
-};
+/* Of the devices, a prefix that is too long for them leaves this share to the tail. */
+enum { TAIL_SHARE = 4 };
 
 static hx_status grow(hx_sequence *sequence, size_t blocks)
 {
@@ -35,36 +27,104 @@ static hx_status grow(hx_sequence *sequence, size_t blocks)
     return HX_OK;
 }
 
-static void keep_first(hx_sequence *sequence, size_t blocks)
+void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
 {
-    while (sequence->count > blocks)
-        hx_resident_unpin(sequence->chain->store, sequence->residents[--sequence->count]);
+    while (sequence->count > blocks) {
+        hx_resident *last = sequence->residents[--sequence->count];
+        if (!last) {
+            sequence->away--;
+            continue;
+        }
+        const hx_resident *next = sequence->count > blocks ? sequence->residents[sequence->count - 1] : NULL;
+        hx_load *load = last->load;
+        hx_resident_unpin(sequence->chain->store, last);
+        if (load && load->level == HX_DEVICE && (!next || next->load != load))
+            hx_load_cancel(load);
+    }
+    sequence->loading = HX_MIN(sequence->loading, blocks);
+    sequence->keyed = HX_MIN(sequence->keyed, blocks);
+    sequence->known_tokens = HX_MIN(sequence->known_tokens, blocks * sequence->chain->space->spec.block_tokens);
+    for (hx_level level = HX_DRAM; level < HX_LEVELS; level++)
+        sequence->written[level] = HX_MIN(sequence->written[level], blocks);
 }
 
-hx_status hx_sequence_open(hx_chain *chain, int64_t deadline_ns, hx_sequence **sequence_out)
+hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out)
 {
     assert(chain->store->options.device_bytes);
-    hx_range blocks = {0, (uint32_t)hx_chain_blocks(chain)};
     hx_sequence *sequence = calloc(1, sizeof *sequence);
-    if (!sequence || grow(sequence, blocks.count + 1) != HX_OK) {
+    if (!sequence || grow(sequence, hx_chain_blocks(chain) + 1) != HX_OK) {
         free(sequence);
         hx_chain_free(chain);
         return HX_OUT_OF_MEMORY();
     }
     sequence->chain = chain;
-    hx_store_lock(chain->store);
-    /* Whatever cannot be loaded is recomputed, and the reservation for that reports a lack of room. */
-    (void)hx_load_prefix(&(hx_demand){chain, HX_DEVICE, blocks, .deadline_ns = deadline_ns}, sequence->residents,
-                         &sequence->match);
-    hx_store_unlock(chain->store);
-    sequence->count = sequence->keyed = sequence->match.blocks;
+    sequence->first_lost = SIZE_MAX;
     *sequence_out = sequence;
     return HX_OK;
+}
+
+/* The most blocks of one sequence that the devices hold. */
+static size_t device_blocks(const hx_namespace_spec *spec, const hx_store_options *budgets)
+{
+    return budgets->device_bytes / hx_sequence_device_bytes(spec, budgets->layout, 1) * budgets->layout.kvp;
+}
+
+/* The cached blocks after those that it holds stay where they are. */
+static void leave_away(hx_sequence *sequence)
+{
+    const hx_chain *chain = sequence->chain;
+    while (sequence->count < hx_chain_blocks(chain)) {
+        const hx_block *block = hx_chain_block(chain, sequence->count);
+        hx_level level = block ? hx_block_level(block) : HX_LEVELS;
+        if (level == HX_LEVELS || hx_block_is_out_of_reach(chain->store, block))
+            break;
+        sequence->residents[sequence->count++] = NULL;
+        sequence->away++;
+        sequence->match.blocks++;
+        sequence->match.blocks_at[level]++;
+    }
+}
+
+hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
+{
+    const hx_chain *chain = sequence->chain;
+    hx_store *store = chain->store;
+    const hx_namespace_spec *spec = &chain->space->spec;
+    bool in_place = store->options.attend_in_dram;
+    size_t wanted = hx_chain_blocks(chain), room = device_blocks(spec, &store->options);
+    assert(!sequence->count);
+    HX_TRY(grow(sequence, wanted + 1));
+    if (!in_place && wanted > room)
+        wanted = room - hx_div_up(room, TAIL_SHARE);
+    hx_store_lock(store);
+    sequence->used = true;
+    (void)hx_load_prefix(&(hx_demand){chain, HX_DEVICE, {0, (uint32_t)wanted}, .deadline_ns = deadline_ns},
+                         sequence->residents, &sequence->match);
+    sequence->count = sequence->loading = sequence->match.blocks;
+    if (!in_place) /* else DRAM is what is short, and streaming would need it too */
+        leave_away(sequence);
+    sequence->keyed = sequence->count;
+    sequence->known_tokens = sequence->count * spec->block_tokens;
+    hx_status status = sequence->away && sequence->loading < wanted
+                           ? HX_FAIL(HX_BUSY, "busy: other sequences hold the device tier")
+                           : hx_sequence_unpark_tail(sequence, deadline_ns);
+    hx_store_unlock(store);
+    return status;
 }
 
 hx_match hx_sequence_match(const hx_sequence *sequence)
 {
     return sequence->match;
+}
+
+size_t hx_sequence_known_tokens(const hx_sequence *sequence)
+{
+    return sequence->known_tokens;
+}
+
+const hx_chain *hx_sequence_chain(const hx_sequence *sequence)
+{
+    return sequence->chain;
 }
 
 const uint32_t *hx_sequence_tokens(const hx_sequence *sequence, size_t *count_out)
@@ -85,14 +145,27 @@ uint64_t hx_sequence_device_bytes(const hx_namespace_spec *spec, hx_layout layou
     return local_blocks * spec->layers * hx_split(spec->kv_heads, layout.tpa, 0).count * hx_spec_head_bytes(spec);
 }
 
-hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, hx_layout layout, uint64_t device_bytes,
-                                size_t global_tokens)
+hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, const hx_store_options *budgets, size_t global_tokens)
 {
-    uint64_t bytes = hx_sequence_device_bytes(spec, layout, global_tokens);
-    if (bytes > device_bytes)
-        return HX_FAIL(HX_NO_SPACE, "%zu tokens need %s on each device, but --device-mem is %s; raise it or --kvp",
-                       global_tokens, hx_size_format(bytes).text, hx_size_format(device_bytes).text);
-    return HX_OK;
+    size_t blocks = hx_div_up(global_tokens, spec->block_tokens), room = device_blocks(spec, budgets);
+    uint64_t bytes = blocks * hx_spec_block_bytes(spec);
+    if (!room)
+        return HX_FAIL(HX_NO_SPACE, "one block needs %s on a device, but --device-mem is %s; raise it",
+                       hx_size_format(hx_sequence_device_bytes(spec, budgets->layout, 1)).text,
+                       hx_size_format(budgets->device_bytes).text);
+    if (blocks <= room || bytes <= HX_MAX(budgets->dram_bytes, budgets->disk_bytes))
+        return HX_OK;
+    return HX_FAIL(HX_NO_SPACE,
+                   "%zu tokens need %s on each device, but --device-mem is %s; raise it or --kvp, or give --dram or "
+                   "--disk %s to stream them from",
+                   global_tokens, hx_size_format(hx_sequence_device_bytes(spec, budgets->layout, global_tokens)).text,
+                   hx_size_format(budgets->device_bytes).text, hx_size_format(bytes).text);
+}
+
+hx_status hx_sequence_check_own_fit(const hx_sequence *sequence)
+{
+    const hx_chain *chain = sequence->chain;
+    return hx_sequence_check_fit(&chain->space->spec, &chain->store->options, chain->token_count);
 }
 
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns)
@@ -102,9 +175,8 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     size_t before = sequence->count, blocks = hx_div_up(global_tokens, chain->space->spec.block_tokens);
     if (blocks <= before)
         return HX_OK;
-    if (!store->options.attend_in_dram)
-        HX_TRY(hx_sequence_check_fit(&chain->space->spec, store->options.layout, store->options.device_bytes,
-                                     global_tokens));
+    if (!store->options.attend_in_dram && blocks - sequence->away > device_blocks(&chain->space->spec, &store->options))
+        return HX_FAIL(HX_NO_SPACE, "%zu tokens do not fit in --device-mem", global_tokens);
     HX_TRY(grow(sequence, blocks));
     hx_status status = HX_OK;
     hx_patience patience = {.deadline_ns = deadline_ns};
@@ -117,8 +189,9 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
             continue;
         }
         /* A disk that does not keep up loses its writes, rather than hold the engine up. */
-        if (status != HX_BUSY || !(hx_resident_await_room(store, &patience) || hx_writer_give_up(store))) {
-            keep_first(sequence, before);
+        if (status != HX_BUSY ||
+            !(hx_resident_await_room(store, &patience) || (deadline_ns && hx_writer_give_up(store)))) {
+            hx_sequence_keep_first(sequence, before);
             break;
         }
     }
@@ -129,12 +202,34 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
 void *hx_sequence_shard(const hx_sequence *sequence, size_t block, uint32_t tpa_rank)
 {
     assert(block < sequence->count);
-    return hx_resident_address(sequence->chain->store, sequence->residents[block], tpa_rank);
+    const hx_resident *resident = sequence->residents[block];
+    return resident ? hx_resident_address(sequence->chain->store, resident, tpa_rank) : NULL;
+}
+
+bool hx_sequence_is_streamed(const hx_sequence *sequence)
+{
+    return sequence->away > 0;
 }
 
 bool hx_sequence_is_loading(const hx_sequence *sequence)
 {
-    return !sequence->loaded;
+    return sequence->loading > 0;
+}
+
+hx_status hx_sequence_poll(hx_sequence *sequence, uint32_t *layers)
+{
+    hx_store *store = sequence->chain->store;
+    uint64_t mark;
+    hx_store_lock(store);
+    while (*layers < sequence->chain->space->spec.layers &&
+           hx_load_await_queued(store, sequence->residents, sequence->loading, *layers, 0, &mark) == HX_OK)
+        ++*layers;
+    size_t whole = hx_load_await(store, sequence->residents, sequence->loading, 0);
+    hx_status status = whole == sequence->loading ? HX_OK : sequence->residents[whole]->failed ? HX_CORRUPT : HX_BUSY;
+    if (status == HX_OK)
+        sequence->loading = 0;
+    hx_store_unlock(store);
+    return status;
 }
 
 hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stream *const *streams, int64_t deadline_ns)
@@ -142,13 +237,18 @@ hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stre
     hx_store *store = sequence->chain->store;
     uint64_t mark;
     hx_store_lock(store);
-    bool coming = hx_load_await_queued(store, sequence->residents, sequence->match.blocks, layer, deadline_ns, &mark);
+    hx_status status = hx_load_await_queued(store, sequence->residents, sequence->loading, layer, deadline_ns, &mark);
     hx_store_unlock(store);
-    if (!coming)
-        return HX_FAIL(HX_CORRUPT, "a cached block is damaged or late");
+    if (status != HX_OK)
+        return HX_FAIL(status, "a cached block is %s", status == HX_TIMEOUT ? "late" : "damaged");
     for (uint32_t device = 0; mark && device < store->device_count; device++)
         HX_TRY(hx_tier_hold_stream(store->memories[device], mark, streams[device]));
     return HX_OK;
+}
+
+void hx_sequence_lose(hx_sequence *sequence, size_t block)
+{
+    sequence->first_lost = HX_MIN(sequence->first_lost, block);
 }
 
 void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
@@ -156,13 +256,10 @@ void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
     hx_store *store = sequence->chain->store;
     hx_match *match = &sequence->match;
     hx_store_lock(store);
-    size_t good = hx_load_await(store, sequence->residents, match->blocks, deadline_ns);
-    while (sequence->count > good) {
-        hx_load *load = sequence->residents[sequence->count - 1]->load;
-        keep_first(sequence, sequence->count - 1);
-        if (load && (sequence->count == good || sequence->residents[sequence->count - 1]->load != load))
-            hx_load_cancel(load);
-    }
+    size_t whole = hx_load_await(store, sequence->residents, sequence->loading, deadline_ns);
+    size_t good = HX_MIN(whole < sequence->loading ? whole : sequence->count, sequence->first_lost);
+    hx_sequence_keep_first(sequence, good);
+    sequence->first_lost = SIZE_MAX;
     hx_store_unlock(store);
     /* Eviction is leaf first, so the deepest blocks are the ones from the slowest tier. */
     for (int level = HX_DISK; match->blocks > good; level--) {
@@ -170,11 +267,9 @@ void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
         match->blocks_at[level] -= lost;
         match->blocks -= lost;
     }
-    sequence->keyed = good;
 }
 
-/* Each tier takes blocks in order, until it has no room; the next call goes on from there. */
-static void write_behind(hx_sequence *sequence)
+void hx_sequence_write_behind(hx_sequence *sequence)
 {
     const hx_chain *chain = sequence->chain;
     size_t *in_dram = &sequence->written[HX_DRAM], *on_disk = &sequence->written[HX_DISK];
@@ -211,19 +306,19 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
     const hx_chain *chain = sequence->chain;
     size_t full = global_tokens / chain->space->spec.block_tokens;
     assert(global_tokens <= chain->token_count && full <= sequence->count);
-    if (sequence->loaded && full == sequence->keyed)
+    sequence->known_tokens = global_tokens;
+    if (!sequence->loading && !sequence->parked_tail && full == sequence->keyed)
         return;
     hx_store_lock(chain->store);
     /* A step has read the whole prefix, so at most the news of its loads is still on its way. */
-    if (!sequence->loaded)
-        hx_load_await(chain->store, sequence->residents, sequence->match.blocks,
-                      hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
-    sequence->loaded = true;
+    hx_load_await(chain->store, sequence->residents, sequence->loading, hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
+    sequence->loading = 0;
+    hx_sequence_drop_tail(sequence);
     if (full > 0) /* a prompt that is shorter than a block has no turn yet */
         hx_turn_join(chain, HX_ACCESS_READ);
     for (; sequence->keyed < full; sequence->keyed++)
         key_block(sequence, sequence->keyed);
-    write_behind(sequence);
+    hx_sequence_write_behind(sequence);
     hx_store_unlock(chain->store);
 }
 
@@ -234,14 +329,16 @@ void hx_sequence_close(hx_sequence *sequence)
     hx_chain *chain = sequence->chain;
     hx_store *store = chain->store;
     hx_store_lock(store);
-    hx_turn_join(chain, HX_ACCESS_WRITE);
-    write_behind(sequence);
+    if (sequence->used)
+        hx_turn_join(chain, HX_ACCESS_WRITE);
+    hx_sequence_write_behind(sequence);
     for (size_t depth = sequence->written[HX_DISK]; depth < sequence->keyed; depth++) {
         const hx_block *block = hx_chain_block(chain, depth);
         store->counters.dropped_writes += block && !block->run && !block->dirty;
     }
     hx_writer_end_chain(chain);
-    keep_first(sequence, 0);
+    hx_sequence_keep_first(sequence, 0);
+    hx_sequence_drop_tail(sequence);
     hx_store_unlock(store);
     hx_chain_free(chain);
     free(sequence->residents);

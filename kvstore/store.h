@@ -130,6 +130,8 @@ hx_status hx_chain_create(hx_store *store, const char *tenant, const char *names
 void hx_chain_free(hx_chain *chain);
 size_t hx_chain_blocks(const hx_chain *chain);
 const hx_namespace_spec *hx_chain_spec(const hx_chain *chain);
+/* How many leading blocks two chains have in common. */
+size_t hx_chain_common_blocks(const hx_chain *chain, const hx_chain *other);
 /* Leftover ones too. These two live as long as the chain. */
 const uint32_t *hx_chain_tokens(const hx_chain *chain, size_t *count_out);
 const void *hx_chain_salt(const hx_chain *chain, size_t *size_out);

@@ -50,8 +50,12 @@ target_link_libraries(simulator PRIVATE test_store)
 add_test(NAME simulator COMMAND simulator)
 
 # Run by pytest, which makes the models.
-add_executable(engine_reuse engine/test_reuse.c)
-target_link_libraries(engine_reuse PRIVATE test_store hx_engine)
+add_library(engine_rig STATIC engine/rig.c)
+target_link_libraries(engine_rig PUBLIC test_store hx_engine)
+foreach(name reuse scheduler streaming)
+  add_executable(engine_${name} engine/test_${name}.c)
+  target_link_libraries(engine_${name} PRIVATE engine_rig)
+endforeach()
 
 hx_test(rpc/wire hx_rpc)
 hx_test(client/client hx_client hx_rpc_server)

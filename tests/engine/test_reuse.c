@@ -1,113 +1,9 @@
 /* A hit never changes the answer: `engine_reuse cpu|cuda MODEL_DIR`. test_generate.py gives it the tiny models. */
-#include "engine/fingerprint.h"
-#include "engine/generation.h"
-#include "tests/support/faulty_io.h"
-#include "tests/support/test_store.h"
+#include "tests/engine/rig.h"
 
-#include <math.h>
 #include <stdio.h>
 
-enum { BLOCK = HX_DEFAULT_BLOCK_TOKENS, MAX_PROMPT = 600, GENERATED = 3, MAX_GENERATED = 40, BATCH = 3 };
-/* Where the back end does not promise the same bits. */
-static const float CUDA_TOLERANCE = 0.05F;
-
-static const char *backend, *model_dir;
-static hx_model_config config;
-static hx_namespace_spec spec;
-static hx_gpu *gpu;
-static hx_weights *weights;
-static hx_forward *forward;
-static uint32_t prompt[MAX_PROMPT + MAX_GENERATED];
-
-static void close_engine(void)
-{
-    hx_forward_close(forward);
-    hx_weights_free(weights);
-    close_store();
-    hx_gpu_close(gpu);
-    forward = NULL, weights = NULL, gpu = NULL;
-}
-
-static int teardown(void **state)
-{
-    block_reads = IO_WORKS;
-    close_engine();
-    return store_test_teardown(state);
-}
-
-static void open_engine(hx_layout layout, uint32_t chunk, uint32_t threads, hx_store_options options)
-{
-    close_engine();
-    assert_ok(hx_gpu_open(&(hx_gpu_options){.backend = backend, .devices = layout.kvp * layout.tpa, .threads = threads},
-                          &gpu));
-    options.gpu = gpu;
-    options.layout = layout;
-    options.device_bytes = options.device_bytes ? options.device_bytes : 4 * HX_MIB;
-    options.dram_bytes = options.dram_bytes ? options.dram_bytes : 4 * HX_MIB;
-    options.disk_bytes = options.disk_bytes ? options.disk_bytes : 16 * HX_MIB;
-    reopen(options);
-    assert_ok(hx_store_create_namespace(store, "model", &spec, SOON));
-    assert_ok(hx_weights_load(gpu, model_dir, &config, layout, &weights));
-    assert_ok(hx_forward_open(
-        &(hx_forward_options){&config, weights, layout, spec.dtype, chunk, BATCH, .hop_b_bytes = 1}, &forward));
-}
-
-typedef struct answer {
-    hx_outcome outcome;
-    size_t count;
-    uint32_t tokens[MAX_GENERATED];
-    float *logits;
-} answer;
-
-static hx_status keep(void *user, uint32_t token, const float *logits)
-{
-    answer *result = user;
-    memcpy(result->logits + result->count * config.vocab, logits, config.vocab * sizeof *logits);
-    result->tokens[result->count++] = token;
-    return HX_OK;
-}
-
-static answer ask(size_t prompt_tokens, size_t max_tokens, const char *salt)
-{
-    answer result = {.logits = test_alloc(max_tokens * config.vocab * sizeof(float))};
-    hx_request request = {.prompt = prompt,
-                          .prompt_tokens = prompt_tokens,
-                          .salt = salt,
-                          .max_tokens = max_tokens,
-                          .ignore_eos = true,
-                          .wants_logits = true,
-                          .on_token = keep,
-                          .context = &result,
-                          .store_timeout_ms = block_reads == IO_STALLS ? 50 : 0};
-    assert_ok(hx_generate(forward, store, "model", &request, &result.outcome));
-    return result;
-}
-
-static void assert_same_logits(const float *got, const float *want, size_t rows)
-{
-    if (hx_gpu_uses_host_memory(gpu))
-        assert_memory_equal(got, want, rows * config.vocab * sizeof(float));
-    /* Only the first row: a near tie may send the later ones different ways. */
-    for (size_t i = 0; i < config.vocab; i++)
-        require(fabsf(got[i] - want[i]) <= CUDA_TOLERANCE, "logit %zu is %g, not %g", i, got[i], want[i]);
-}
-
-/* Asks again, and expects the same logits, with that many tokens from that tier. */
-static void expect_same(const answer *cold, size_t prompt_tokens, const char *salt, hx_level level, size_t reused)
-{
-    answer warm = ask(prompt_tokens, cold->count, salt);
-    assert_int_equal(warm.outcome.cached_tokens, reused);
-    assert_int_equal(warm.outcome.cached_tokens_at[level], reused);
-    assert_same_logits(warm.logits, cold->logits, cold->count);
-    free(warm.logits);
-}
-
-static void evict_above(hx_level level)
-{
-    assert_ok(hx_store_flush(store, SOON));
-    for (hx_level upper = HX_DEVICE; upper < level; upper++)
-        hx_store_evict_all(store, upper);
-}
+enum { MAX_PROMPT = 600, GENERATED = 3 };
 
 static void check_every_tier(size_t length)
 {
@@ -124,12 +20,11 @@ static void check_every_tier(size_t length)
 
 TEST(every_tier_gives_the_same_logits_at_every_boundary)
 {
-    static const hx_layout on_cpu[] = {{1, 1}, {2, 1}, {1, 2}, {3, 1}, {1, 3}, {2, 2},
-                                       {5, 1}, {2, 3}, {7, 1}, {8, 1}, {4, 2}};
-    static const hx_layout on_gpu[] = {{1, 1}, {2, 2}}; /* which may be emulated, and slow */
-    bool cpu = !strcmp(backend, "cpu");
-    for (size_t i = 0; i < (cpu ? HX_COUNT(on_cpu) : HX_COUNT(on_gpu)); i++) {
-        hx_layout layout = cpu ? on_cpu[i] : on_gpu[i];
+    static const hx_layout cpu_layouts[] = {{1, 1}, {2, 1}, {1, 2}, {3, 1}, {1, 3}, {2, 2},
+                                            {5, 1}, {2, 3}, {7, 1}, {8, 1}, {4, 2}};
+    static const hx_layout gpu_layouts[] = {{1, 1}, {2, 2}}; /* which may be emulated, and slow */
+    for (size_t i = 0; i < (on_cpu ? HX_COUNT(cpu_layouts) : HX_COUNT(gpu_layouts)); i++) {
+        hx_layout layout = on_cpu ? cpu_layouts[i] : gpu_layouts[i];
         if (layout.tpa > config.kv_heads)
             continue;
         close_engine();
@@ -146,7 +41,7 @@ TEST(every_tier_gives_the_same_logits_at_every_boundary)
 TEST(chunks_and_threads_change_nothing)
 {
     static const uint32_t chunks[] = {600, 257, 33, 7, 1};
-    size_t variants = strcmp(backend, "cpu") ? 2 : HX_COUNT(chunks);
+    size_t variants = on_cpu ? HX_COUNT(chunks) : 2;
     for (uint32_t kvp = 1; kvp <= 2; kvp++) {
         answer first = {0};
         for (uint32_t i = 0; i < variants; i++) {
@@ -215,7 +110,7 @@ TEST(the_rest_of_a_batch_changes_nothing)
         alone[i] = ask(lengths[i], 2, "alone");
         assert_ok(hx_chain_create(store, HX_DEFAULT_TENANT, "model", prompt, lengths[i], &i, sizeof i, &chain));
         items[i] = (hx_step_item){.tokens = {0, lengths[i]}, .output = HX_BEST_TOKEN_AND_LOGITS};
-        assert_ok(hx_sequence_open(chain, SOON, &items[i].sequence));
+        assert_ok(hx_sequence_open(chain, &items[i].sequence));
         assert_ok(hx_sequence_reserve(items[i].sequence, lengths[i] + 1, SOON));
     }
     for (size_t step = 0; step < 2; step++) {
@@ -237,6 +132,7 @@ TEST(a_failing_or_stalled_disk_costs_a_recompute)
 {
     hx_layout layout = {2, 1};
     uint64_t no_room_to_spare = hx_sequence_device_bytes(&spec, layout, 100 + GENERATED);
+    store_timeout_ms = 200;
     open_engine(layout, 64, 0, (hx_store_options){.no_io_uring = true, .device_bytes = no_room_to_spare});
     answer cold = ask(100, GENERATED, "");
     for (io_fault fault = IO_FAILS; fault <= IO_STALLS; fault++) {
@@ -267,20 +163,10 @@ TEST(a_coherent_host_attends_over_dram_in_place)
     free(cold.logits);
 }
 
-#define ENGINE_TEST(name) cmocka_unit_test_setup_teardown(name, store_test_setup, teardown)
-
 int main(int argc, char **argv)
 {
-    if (argc != 3 || hx_model_config_read(argv[2], &config) != HX_OK ||
-        hx_model_namespace(argv[2], HX_FP16, &spec) != HX_OK) {
-        fprintf(stderr, "usage: engine_reuse cpu|cuda MODEL_DIR\n%s\n", hx_last_error());
+    if (!read_arguments(argc, argv))
         return 2;
-    }
-    backend = argv[1];
-    model_dir = argv[2];
-    uint64_t seed = 1;
-    for (size_t i = 0; i < HX_COUNT(prompt); i++)
-        prompt[i] = (uint32_t)(test_random(&seed) % config.vocab);
     const struct CMUnitTest tests[] = {
         ENGINE_TEST(every_tier_gives_the_same_logits_at_every_boundary),
         ENGINE_TEST(chunks_and_threads_change_nothing),

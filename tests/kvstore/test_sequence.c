@@ -52,7 +52,8 @@ static void visit_shards(hx_sequence *sequence, context which, size_t depth, boo
 /* Does what the engine would: checks the cached prefix, and "computes" the rest. */
 static hx_status try_run(context which, hx_match *match_out, hx_sequence **sequence_out)
 {
-    assert_ok(hx_sequence_open(chain_of(which), SOON, sequence_out));
+    assert_ok(hx_sequence_open(chain_of(which), sequence_out));
+    HX_TRY(hx_sequence_load(*sequence_out, SOON));
     hx_sequence_rewind(*sequence_out, SOON); /* waits for the loads */
     *match_out = hx_sequence_match(*sequence_out);
     HX_TRY(hx_sequence_reserve(*sequence_out, which.blocks * TOKENS, hx_deadline_in_ms(200)));

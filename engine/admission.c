@@ -1,0 +1,152 @@
+/* Shares device memory among requests, the oldest first. When it runs short, sequences that stream give up more of
+ * their blocks, and then the youngest is parked. Only a request that has the devices to itself waits for the store. */
+#include "base/clock.h"
+#include "engine/batch.h"
+
+enum {
+    RETRY_MS = 250, /* for room that something other than a request held */
+    STARVE_MS = 20  /* room that writes behind hold comes back sooner than this */
+};
+
+static int64_t store_deadline(const hx_batch *batch)
+{
+    return hx_deadline_in_ms(batch->options.store_timeout_ms);
+}
+
+static bool holds_memory(const hx_job *job)
+{
+    return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING;
+}
+
+/* Whether another job is about to compute the next block that this one lacks. */
+static bool follows_another(const hx_batch *batch, const hx_job *job)
+{
+    const hx_chain *chain = hx_sequence_chain(job->sequence);
+    size_t coming = 0;
+    HX_LIST_EACH (link, &batch->jobs) {
+        const hx_job *other = HX_JOB_OF(link);
+        if (!holds_memory(other) || other->done >= other->request.prompt_tokens)
+            continue;
+        size_t common = hx_chain_common_blocks(chain, hx_sequence_chain(other->sequence));
+        if (hx_sequence_known_tokens(other->sequence) < common * HX_KERNEL_BLOCK_TOKENS)
+            coming = HX_MAX(coming, common);
+    }
+    return coming && hx_chain_lookup(chain).blocks < coming;
+}
+
+static bool shed_a_streamed_job(hx_batch *batch)
+{
+    HX_LIST_EACH (link, &batch->jobs) {
+        hx_job *job = HX_JOB_OF(link);
+        if (job->state == HX_JOB_RUNNING && hx_sequence_is_streamed(job->sequence) &&
+            hx_sequence_shed(job->sequence, 1, store_deadline(batch)) == HX_OK)
+            return true;
+    }
+    return false;
+}
+
+/* With all the room that its tokens need, so that it cannot push an older job out; or alone, with what it gets. */
+static hx_status start(hx_batch *batch, hx_job *job)
+{
+    bool alone = !batch->admitted;
+    hx_status status = hx_sequence_load(job->sequence, alone ? store_deadline(batch) : 0);
+    if (status == HX_OK)
+        status = hx_sequence_reserve(job->sequence, job->length, 0);
+    if (status == HX_BUSY || status == HX_NO_SPACE)
+        status = alone ? HX_OK : HX_BUSY;
+    if (status != HX_OK) {
+        hx_sequence_park(job->sequence);
+        return status;
+    }
+    batch->admitted++;
+    job->state = HX_JOB_LOADING;
+    job->load_due_ns = store_deadline(batch);
+    job->loaded_layers = 0;
+    job->may_overlap_load = true;
+    hx_job_resume(job);
+    return HX_OK;
+}
+
+static void check_load(hx_batch *batch, hx_job *job)
+{
+    uint32_t before = job->loaded_layers;
+    hx_status status = hx_sequence_poll(job->sequence, &job->loaded_layers);
+    if (job->loaded_layers > before)
+        job->load_due_ns = store_deadline(batch);
+    if (status == HX_BUSY && hx_now_ns() < job->load_due_ns)
+        return;
+    if (status == HX_OK)
+        job->state = HX_JOB_RUNNING;
+    else if ((status = hx_job_rewind(job)) != HX_OK)
+        hx_job_end(job, status);
+}
+
+void hx_batch_admit(hx_batch *batch)
+{
+    HX_LIST_EACH (link, &batch->jobs) {
+        hx_job *job = HX_JOB_OF(link);
+        bool has_place = batch->admitted < batch->max_running && hx_now_ns() >= batch->retry_ns;
+        if (job->state == HX_JOB_WAITING && has_place && !follows_another(batch, job)) {
+            hx_status status = start(batch, job);
+            /* The younger ones wait too, or a large request would never start. */
+            if (status == HX_BUSY)
+                batch->retry_ns = hx_deadline_in_ms(shed_a_streamed_job(batch) ? 1 : RETRY_MS);
+            else if (status != HX_OK)
+                hx_job_end(job, status);
+        }
+        if (job->state == HX_JOB_LOADING)
+            check_load(batch, job);
+    }
+}
+
+/* It comes after `starved` in the list, so it is in no step yet, or it is that job. */
+static void park_youngest(hx_batch *batch, hx_job *starved)
+{
+    hx_job *job = HX_JOB_OF(batch->jobs.prev);
+    while (job != starved && !holds_memory(job))
+        job = HX_JOB_OF(job->link.prev);
+    hx_sequence_park(job->sequence);
+    job->state = HX_JOB_WAITING;
+    batch->admitted--;
+    batch->retry_ns = hx_deadline_in_ms(RETRY_MS);
+    batch->counters.parked_sequences++;
+}
+
+static hx_status starve(hx_batch *batch, hx_job *job)
+{
+    if (!job->starved_since_ns)
+        job->starved_since_ns = hx_now_ns();
+    if (hx_ms_since(job->starved_since_ns) >= STARVE_MS) {
+        job->starved_since_ns = 0;
+        if (!shed_a_streamed_job(batch))
+            park_youngest(batch, job);
+    }
+    return HX_BUSY;
+}
+
+hx_status hx_batch_make_room(hx_batch *batch, hx_job *job, hx_step_item *item)
+{
+    bool alone = batch->admitted == 1;
+    for (;;) {
+        hx_status status = hx_sequence_reserve(job->sequence, item->tokens.first + item->tokens.count,
+                                               alone ? store_deadline(batch) : 0);
+        if (status != HX_BUSY && status != HX_NO_SPACE) {
+            job->starved_since_ns = 0;
+            return status;
+        }
+        if (job->state == HX_JOB_LOADING) {
+            job->may_overlap_load = false;
+            return HX_BUSY;
+        }
+        if (status == HX_BUSY && !alone && !hx_sequence_is_streamed(job->sequence))
+            return starve(batch, job);
+        status = hx_sequence_shed(job->sequence, hx_div_up(item->tokens.count, HX_KERNEL_BLOCK_TOKENS),
+                                  store_deadline(batch));
+        if (status == HX_BUSY && item->tokens.count > 1)
+            *item = hx_job_next_item(job, item->tokens.count / 2);
+        else if (status == HX_BUSY && !alone)
+            return starve(batch, job);
+        else if (status != HX_OK)
+            return HX_FAIL(HX_NO_SPACE, "%s", hx_last_error());
+    }
+}

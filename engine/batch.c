@@ -1,0 +1,88 @@
+/* One step: a token for every request that decodes, and a chunk of prefill for the oldest of the others. */
+#include "engine/batch.h"
+
+#include "base/clock.h"
+
+/* A step that overlaps a load waits for the disk, so only a request that is alone may try. */
+static bool is_ready(const hx_batch *batch, const hx_job *job)
+{
+    bool alone = batch->jobs.next == batch->jobs.prev;
+    return job->state == HX_JOB_RUNNING || (job->state == HX_JOB_LOADING && alone && job->may_overlap_load);
+}
+
+static size_t choose_items(hx_batch *batch)
+{
+    size_t count = 0, prefill_rows = batch->prefill_chunk;
+    HX_LIST_EACH (link, &batch->jobs) {
+        hx_job *job = HX_JOB_OF(link);
+        bool decodes = job->length - job->done == 1;
+        if (!is_ready(batch, job) || (!decodes && !prefill_rows))
+            continue;
+        hx_step_item item = hx_job_next_item(job, decodes ? 1 : prefill_rows);
+        hx_status status = hx_batch_make_room(batch, job, &item);
+        if (status != HX_OK && status != HX_BUSY)
+            hx_job_end(job, status);
+        if (status != HX_OK)
+            continue;
+        prefill_rows -= decodes ? 0 : item.tokens.count;
+        item.interrupt = &batch->has_news;
+        batch->items[count] = item;
+        batch->item_jobs[count++] = job;
+    }
+    return count;
+}
+
+/* The others lose only the step: it wrote nothing that they will not write again. */
+static void recover(hx_batch *batch, size_t count, hx_status status)
+{
+    size_t culprit = 0;
+    while (culprit < count && !batch->items[culprit].lacks_blocks)
+        culprit++;
+    for (size_t i = 0; culprit == count && i < count; i++)
+        hx_job_end(batch->item_jobs[i], status);
+    if (culprit == count)
+        return;
+    hx_job *job = batch->item_jobs[culprit];
+    if (job->state == HX_JOB_LOADING)
+        job->may_overlap_load = false;
+    else if (status != HX_CORRUPT || (status = hx_job_rewind(job)) != HX_OK)
+        hx_job_end(job, status);
+}
+
+static void advance(hx_batch *batch, hx_job *job, const hx_step_item *item)
+{
+    hx_batch_counters *counters = &batch->counters;
+    size_t end = item->tokens.first + item->tokens.count, generated = job->outcome.generated_tokens;
+    counters->computed_tokens += item->tokens.count;
+    if (!job->most_done)
+        counters->cached_tokens += job->outcome.cached_tokens;
+    else if (job->most_done > item->tokens.first)
+        counters->recomputed_tokens += HX_MIN(job->most_done, end) - item->tokens.first;
+    if (batch->options.shows_progress && !generated) {
+        hx_progress_update(&batch->progress, end, job->length);
+        if (end == job->length)
+            hx_progress_end(&batch->progress);
+    }
+    hx_job_advance(job, item);
+    counters->generated_tokens += job->outcome.generated_tokens - generated;
+    if (job->outcome.generated_tokens && !generated)
+        hx_histogram_observe(&counters->first_token_seconds, hx_now_ns() - job->start_ns);
+}
+
+bool hx_batch_step(hx_batch *batch)
+{
+    size_t count = choose_items(batch);
+    if (!count)
+        return false;
+    int64_t start_ns = hx_now_ns();
+    hx_status status = hx_forward_step(batch->options.forward, batch->items, count, batch->options.store_timeout_ms);
+    if (status != HX_OK) {
+        recover(batch, count, status);
+        return true;
+    }
+    batch->counters.steps++;
+    hx_histogram_observe(&batch->counters.step_seconds, hx_now_ns() - start_ns);
+    for (size_t i = 0; i < count; i++)
+        advance(batch, batch->item_jobs[i], &batch->items[i]);
+    return true;
+}

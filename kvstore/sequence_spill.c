@@ -1,0 +1,147 @@
+/* Moves a live sequence down the tiers: some blocks, so that it can outgrow the devices, or all, to give way. */
+#include "kvstore/chain.h"
+#include "kvstore/load.h"
+#include "kvstore/prefix_index.h"
+#include "kvstore/sequence_state.h"
+#include "kvstore/writer.h"
+
+/* Each shed waits for the disk, so it takes enough to last for many steps. */
+enum { SHED_SHARE = 8 };
+
+static bool is_on_device(const hx_resident *resident)
+{
+    return resident && resident->level == HX_DEVICE;
+}
+
+/* A lower tier may have evicted what it was handed. */
+static void write_again(hx_sequence *sequence, size_t first)
+{
+    for (hx_level level = HX_DRAM; level < HX_LEVELS; level++)
+        sequence->written[level] = HX_MIN(sequence->written[level], first);
+    hx_sequence_write_behind(sequence);
+}
+
+static bool is_on_its_way_down(const hx_block *block)
+{
+    return block->dirty || (block->in[HX_DRAM] && block->in[HX_DRAM]->load);
+}
+
+static bool is_held_below(const hx_store *store, const hx_block *block)
+{
+    return block->run || (store->options.dram_bytes && block->in[HX_DRAM] && !block->in[HX_DRAM]->load);
+}
+
+/* The sequence will depend on these writes, so the daily write budget may not refuse them. */
+static void write_down(hx_sequence *sequence, size_t first, int64_t deadline_ns)
+{
+    const hx_chain *chain = sequence->chain;
+    hx_store *store = chain->store;
+    bool patient = true;
+    for (size_t depth = first; patient && depth < sequence->keyed; depth++)
+        while (patient && sequence->residents[depth] && !hx_writer_add(chain, depth, true)) {
+            hx_writer_hurry(store);
+            patient = hx_store_wait(store, deadline_ns);
+        }
+    write_again(sequence, first);
+    hx_writer_end_chain(chain);
+    hx_writer_hurry(store);
+    for (size_t depth = first; patient && depth < sequence->keyed; depth++)
+        for (const hx_block *block; patient && sequence->residents[depth] && (block = hx_chain_block(chain, depth)) &&
+                                    is_on_its_way_down(block);)
+            patient = hx_store_wait(store, deadline_ns);
+    if (!patient)
+        hx_writer_give_up(store);
+}
+
+static hx_status shed(hx_sequence *sequence, size_t blocks, int64_t deadline_ns)
+{
+    hx_store *store = sequence->chain->store;
+    size_t first = sequence->keyed, chosen = 0, before = sequence->away;
+    blocks = HX_MAX(blocks, (sequence->count - sequence->away) / SHED_SHARE);
+    while (first > 0 && chosen < blocks)
+        chosen += is_on_device(sequence->residents[--first]);
+    if (!chosen)
+        return HX_FAIL(HX_BUSY, "busy: the device tier has no room for a step; try again, or raise --device-mem");
+    write_down(sequence, first, deadline_ns);
+    for (size_t depth = first; depth < sequence->keyed; depth++) {
+        const hx_block *block = hx_chain_block(sequence->chain, depth);
+        if (!is_on_device(sequence->residents[depth]) || !block || !is_held_below(store, block))
+            continue;
+        hx_resident_unpin(store, sequence->residents[depth]);
+        sequence->residents[depth] = NULL;
+        sequence->away++;
+    }
+    if (sequence->away == before)
+        return HX_FAIL(HX_NO_SPACE,
+                       "the context has outgrown --device-mem at %zu tokens, and no lower tier has room for it; raise "
+                       "that, --dram or --disk",
+                       sequence->known_tokens);
+    return HX_OK;
+}
+
+hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks, int64_t deadline_ns)
+{
+    hx_store *store = sequence->chain->store;
+    assert(!sequence->loading);
+    hx_store_lock(store);
+    hx_status status = shed(sequence, blocks, deadline_ns);
+    hx_store_unlock(store);
+    return status;
+}
+
+/* A private copy in the other memory tier, pinned, that a load is filling. */
+static hx_status start_copy(const hx_chain *chain, size_t depth, hx_resident *from, hx_resident **copy_out)
+{
+    hx_load *load = NULL;
+    hx_level level = from->level == HX_DEVICE ? HX_DRAM : HX_DEVICE;
+    hx_room room = {chain, depth, level, .passing_through = level == HX_DRAM, .holds_ancestors = level == HX_DEVICE};
+    hx_status status = hx_load_add_private(&load, &room, from);
+    if (status == HX_OK) {
+        *copy_out = load->moves->to;
+        hx_resident_pin(chain->store, *copy_out);
+    }
+    hx_load_start(load);
+    return status;
+}
+
+void hx_sequence_drop_tail(hx_sequence *sequence)
+{
+    if (sequence->parked_tail)
+        hx_resident_unpin(sequence->chain->store, sequence->parked_tail);
+    sequence->parked_tail = NULL;
+}
+
+void hx_sequence_park(hx_sequence *sequence)
+{
+    const hx_chain *chain = sequence->chain;
+    hx_store_lock(chain->store);
+    /* Without room for it, its few tokens are recomputed. */
+    if (!sequence->parked_tail && sequence->known_tokens % chain->space->spec.block_tokens &&
+        start_copy(chain, sequence->keyed, sequence->residents[sequence->keyed], &sequence->parked_tail) == HX_OK)
+        sequence->parked_tokens = sequence->known_tokens;
+    if (!sequence->loading) {
+        write_again(sequence, 0);
+        hx_writer_end_chain(chain);
+    }
+    hx_sequence_keep_first(sequence, 0);
+    hx_store_unlock(chain->store);
+}
+
+hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns)
+{
+    const hx_chain *chain = sequence->chain;
+    size_t depth = sequence->count;
+    if (!sequence->parked_tail || sequence->away || sequence->parked_tokens / chain->space->spec.block_tokens != depth)
+        return HX_OK;
+    if (!hx_load_await(chain->store, &sequence->parked_tail, 1, deadline_ns))
+        return sequence->parked_tail->failed ? HX_OK : HX_FAIL(HX_BUSY, "busy: the sequence is still moving down");
+    hx_status status;
+    hx_patience patience = {.deadline_ns = deadline_ns};
+    while ((status = start_copy(chain, depth, sequence->parked_tail, &sequence->residents[depth])) == HX_BUSY &&
+           hx_resident_await_room(chain->store, &patience))
+        continue;
+    HX_TRY(status);
+    sequence->loading = ++sequence->count;
+    sequence->known_tokens = sequence->parked_tokens;
+    return HX_OK;
+}

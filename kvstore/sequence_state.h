@@ -1,0 +1,32 @@
+/* What sequence.c and sequence_spill.c share. The functions need the store's lock. */
+#ifndef HX_KVSTORE_SEQUENCE_STATE_H
+#define HX_KVSTORE_SEQUENCE_STATE_H
+
+#include "kvstore/sequence.h"
+#include "kvstore/state.h"
+
+struct hx_sequence {
+    hx_chain *chain;
+    hx_match match;
+    hx_resident **residents; /* NULL for a block that is away */
+    size_t count, capacity;
+    size_t away;
+    size_t loading;            /* leading blocks whose loads a step must follow */
+    size_t keyed;              /* leading blocks that are full */
+    size_t written[HX_LEVELS]; /* leading blocks that have been handed to each lower tier */
+    size_t known_tokens;
+    size_t first_lost;        /* of those away; SIZE_MAX for none */
+    hx_resident *parked_tail; /* in DRAM: the block that `parked_tokens` end in */
+    size_t parked_tokens;
+    bool used; /* to eviction */
+};
+
+/* Lets go of the later blocks, and cancels the reads that only they wanted. */
+void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks);
+/* Each lower tier takes blocks in order, until it has no room; the next call goes on from there. */
+void hx_sequence_write_behind(hx_sequence *sequence);
+/* Once the prefix is on its way: brings a parked tail back, if that is what follows. */
+hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns);
+void hx_sequence_drop_tail(hx_sequence *sequence);
+
+#endif
