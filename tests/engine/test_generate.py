@@ -76,6 +76,12 @@ def test_a_hit_never_changes_the_answer(helixkv, build_dir, tiny_models, name):
     subprocess.run(command, cwd=helixkv.directory, env=helixkv.env, check=True, timeout=5 * PATIENCE_S)
 
 
+@pytest.mark.parametrize("program", ["scheduler", "streaming"])
+def test_sharing_or_outgrowing_the_devices_never_changes_the_answer(helixkv, build_dir, tiny_models, program):
+    command = [build_dir / f"tests/engine_{program}", "cpu", tiny_models["qwen2"]]
+    subprocess.run(command, cwd=helixkv.directory, env=helixkv.env, check=True, timeout=5 * PATIENCE_S)
+
+
 def test_a_client_gets_the_engines_kv_in_transformers_order_and_can_put_it_back(helixkv, tiny_models, tmp_path):
     prompt_ids, expected = first_kv()
     model = tiny_models[KV_MODEL]

@@ -14,9 +14,9 @@ typedef struct ticket {
 static atomic_int endings;
 static atomic_bool gate_is_open, gate_is_reached;
 
-static void note_end(void *context, hx_status status, const hx_outcome *outcome)
+static void note_end(void *user, hx_status status, const hx_outcome *outcome)
 {
-    ticket *own = context;
+    ticket *own = user;
     own->result.outcome = *outcome;
     hx_error_save(&own->error, status);
     own->place = ++endings;
@@ -48,10 +48,10 @@ static void expect_answer(ticket *own, const answer *alone)
     free(own->result.logits);
 }
 
-static void wait_at_gate(void *context, hx_status status, const hx_outcome *outcome)
+static void wait_at_gate(void *user, hx_status status, const hx_outcome *outcome)
 {
     (void)status, (void)outcome;
-    free(((answer *)context)->logits);
+    free(((answer *)user)->logits);
     gate_is_reached = true;
     while (!gate_is_open)
         usleep(200);

@@ -64,9 +64,9 @@ TEST(every_length_around_a_window_and_the_end_of_device_memory)
     }
 }
 
-static bool delete_the_middle(void *context, const hx_choice *choice, const float *logits)
+static bool delete_the_middle(void *user, const hx_choice *choice, const float *logits)
 {
-    answer *result = context;
+    answer *result = user;
     memcpy(result->logits + result->count * config.vocab, logits, config.vocab * sizeof *logits);
     result->tokens[result->count++] = choice->chosen.token;
     hx_chain *chain;
