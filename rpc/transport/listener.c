@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 enum { IDLE_CONNECTION_MS = 10 * 60 * 1000, HANDSHAKE_MS = 10 * 1000, OUT_OF_MEMORY_PAUSE_US = 10 * 1000 };
+enum { FRAME_BYTES = 4 << 20 };
 /* A call is streaming for STREAMING_MS after a message of BULK_BYTES, and may start again for WATCH_MS. */
 enum { BULK_BYTES = 64 << 10, STREAMING_MS = 2, WATCH_MS = 1000, ASIDE_MS = 1 };
 
@@ -40,6 +41,11 @@ static grpc_server *create_core(const hx_listener_options *options)
         hx_core_argument(GRPC_ARG_MAX_CONCURRENT_STREAMS, options->max_calls_per_connection),
         hx_core_argument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, IDLE_CONNECTION_MS),
         hx_core_argument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, HANDSHAKE_MS),
+        /* The probe narrows the window as buffers fill, to below what a waiting call has sent. gRPC then takes the
+         * empty frame that ends that stream for an overflow, and resets it. Without the probe, a call may send 64 KiB
+         * ahead, and the message that is being read. */
+        hx_core_argument(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+        hx_core_argument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, FRAME_BYTES),
         /* Or a second server would silently share the port. */
         hx_core_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
         /* gRPC inflates a message whole before it checks the size, and KV does not compress anyway. */
