@@ -43,7 +43,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
                       "exchange one request's attention during the next one's"},
     [HX_OPT_TRACE] = {"trace", HX_TYPE_PATH, "FILE", NULL,
                       "write a timeline of compute, exchanges and loads, for Perfetto"},
-    [HX_OPT_KV_DTYPE] = {"kv-dtype", HX_TYPE_DTYPE, "fp16|bf16", "fp16", "format of the model's keys and values"},
+    [HX_OPT_KV_DTYPE] = {"kv-dtype", HX_TYPE_DTYPE, "fp16|bf16|fp8", "fp16", "format of the model's keys and values"},
     [HX_OPT_PREFILL_CHUNK] = {"prefill-chunk", HX_TYPE_COUNT, "N", "256", "prompt tokens computed in one step", 1,
                               65536},
     [HX_OPT_MAX_BATCH] = {"max-batch", HX_TYPE_COUNT, "N", "32", "requests that the engine runs at once", 1, 1024},

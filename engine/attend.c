@@ -5,16 +5,16 @@ static hx_kv_view view_of(const hx_step *now, const hx_rank *rank, size_t item)
 {
     const hx_model_config *config = now->config;
     const hx_share *share = &rank->weights->share;
-    size_t head_bytes = 2 * sizeof(uint16_t) * HX_KERNEL_BLOCK_TOKENS * config->head_dim;
-    return (hx_kv_view){.blocks = rank->tables + item * now->forward->table_blocks,
-                        .positions = rank->inputs.positions + item,
-                        .layer_offset_bytes = head_bytes * share->kv_heads.count * now->layer,
-                        .dtype = now->forward->options.kv_dtype,
-                        .kv_heads = share->kv_heads.count,
-                        .group = config->heads / config->kv_heads,
-                        .head_dim = config->head_dim,
-                        .kvp = now->forward->options.layout.kvp,
-                        .kvp_rank = share->kvp_rank};
+    hx_kv_view kv = {.blocks = rank->tables + item * now->forward->table_blocks,
+                     .positions = rank->inputs.positions + item,
+                     .dtype = now->forward->options.kv_dtype,
+                     .kv_heads = share->kv_heads.count,
+                     .group = config->heads / config->kv_heads,
+                     .head_dim = config->head_dim,
+                     .kvp = now->forward->options.layout.kvp,
+                     .kvp_rank = share->kvp_rank};
+    kv.layer_offset_bytes = hx_kv_head_bytes(&kv) * kv.kv_heads * now->layer;
+    return kv;
 }
 
 static hx_kernel rope_of(const hx_step *now, const hx_rank *rank, size_t item, size_t first_row)

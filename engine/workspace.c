@@ -86,8 +86,8 @@ static hx_status acquire(hx_forward *forward)
 
 hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out)
 {
-    if (hx_dtype_bytes(options->kv_dtype) != 2)
-        return HX_FAIL(HX_UNSUPPORTED, "the engine cannot keep KV in %s; use --kv-dtype fp16 or bf16",
+    if (options->kv_dtype == HX_FP32 || !hx_dtype_bytes(options->kv_dtype))
+        return HX_FAIL(HX_UNSUPPORTED, "the engine cannot keep KV in %s; use --kv-dtype fp16, bf16 or fp8",
                        hx_dtype_name(options->kv_dtype));
     hx_forward *forward = calloc(1, sizeof *forward + options->weights->rank_count * sizeof(hx_rank));
     if (!forward)

@@ -43,12 +43,14 @@ typedef struct hx_positions {
 /* One rank's share of one sequence in one layer. A block holds [layer][kv head][plane][token][head_dim].
  *
  * The planes are K and V. With `latent_dim` (MLA) there is one plane, of a latent and then a rotated key: all
- * `head_dim` values of it are the token's key, and the first `latent_dim` are also its value. */
+ * `head_dim` values of it are the token's key, and the first `latent_dim` are also its value.
+ *
+ * In fp8 a head's planes are followed by float32 scales, [plane][token], by which their values are multiplied. */
 typedef struct hx_kv_view {
     void *const *blocks; /* this rank's blocks, in order */
     const hx_positions *positions;
     size_t layer_offset_bytes;
-    hx_dtype dtype; /* 16 bits */
+    hx_dtype dtype; /* 16 bits or fp8 */
     uint32_t kv_heads;
     uint32_t group; /* query heads for each KV head */
     uint32_t head_dim;
@@ -204,18 +206,39 @@ HX_KERNEL_INLINE uint32_t hx_kv_rotated_dim(const hx_kv_view *kv)
     return kv->head_dim - kv->latent_dim;
 }
 
+/* Of one token of one plane. */
+HX_KERNEL_INLINE size_t hx_kv_row_bytes(const hx_kv_view *kv)
+{
+    return (size_t)kv->head_dim * (kv->dtype == HX_FP8 ? 1 : 2);
+}
+
 /* Of one KV head of one layer of a block. */
 HX_KERNEL_INLINE size_t hx_kv_head_bytes(const hx_kv_view *kv)
 {
-    return sizeof(uint16_t) * hx_kv_planes(kv) * HX_KERNEL_BLOCK_TOKENS * kv->head_dim;
+    return (hx_kv_row_bytes(kv) + (kv->dtype == HX_FP8 ? sizeof(float) : 0)) * hx_kv_planes(kv) *
+           HX_KERNEL_BLOCK_TOKENS;
 }
 
 /* The key (plane 0) or value (the last plane) of one head of a token, counted from `blocks[0]`. */
-HX_KERNEL_INLINE uint16_t *hx_kv_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
+HX_KERNEL_INLINE char *hx_kv_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
 {
     char *layer = (char *)kv->blocks[local_token / HX_KERNEL_BLOCK_TOKENS] + kv->layer_offset_bytes;
     size_t row = (size_t)plane * HX_KERNEL_BLOCK_TOKENS + local_token % HX_KERNEL_BLOCK_TOKENS;
-    return (uint16_t *)(void *)(layer + head * hx_kv_head_bytes(kv)) + row * kv->head_dim;
+    return layer + head * hx_kv_head_bytes(kv) + row * hx_kv_row_bytes(kv);
+}
+
+/* Its scale, in fp8. */
+HX_KERNEL_INLINE float *hx_kv_scale_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
+{
+    uint32_t slot = local_token % HX_KERNEL_BLOCK_TOKENS;
+    void *scales = hx_kv_at(kv, head, hx_kv_planes(kv), local_token - slot);
+    return (float *)scales + (size_t)plane * HX_KERNEL_BLOCK_TOKENS + slot;
+}
+
+/* What a token's values are divided by, given the largest of their magnitudes. */
+HX_KERNEL_INLINE float hx_kv_scale_for(float largest)
+{
+    return (largest > 0x1p-64F ? largest : 0x1p-64F) / HX_FP8_MAX;
 }
 
 HX_KERNEL_INLINE size_t hx_kv_qkv_width(const hx_kv_view *kv)

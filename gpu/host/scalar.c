@@ -60,8 +60,13 @@ static void rotate(float *x, const float *angles, size_t half)
 
 static void append(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token, const float *x)
 {
+    float largest = 0, scale = 1;
     for (size_t i = 0; i < kv->head_dim; i++)
-        hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, local_token), i, x[i]);
+        largest = fmaxf(largest, fabsf(x[i]));
+    if (kv->dtype == HX_FP8)
+        scale = *hx_kv_scale_at(kv, head, plane, local_token) = hx_kv_scale_for(largest);
+    for (size_t i = 0; i < kv->head_dim; i++)
+        hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, local_token), i, x[i] / scale);
 }
 
 static void rope(const hx_kernel *kernel, hx_team *team)
@@ -88,7 +93,8 @@ static void rope(const hx_kernel *kernel, hx_team *team)
 
 static double stored(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t token, size_t i)
 {
-    return hx_dtype_load(kv->dtype, hx_kv_at(kv, head, plane, token), i);
+    double scale = kv->dtype == HX_FP8 ? *hx_kv_scale_at(kv, head, plane, token) : 1;
+    return scale * hx_dtype_load(kv->dtype, hx_kv_at(kv, head, plane, token), i);
 }
 
 /* Adds tokens `first` to `end` to the result, which is rounded to float32 only here, wherever the windows are cut. */

@@ -69,58 +69,81 @@ static output matmul_case(rig *on, const shape *size, uint32_t chunk)
 }
 
 typedef struct paged_kv {
-    hx_kv_view view;
-    uint16_t *memory;
-    size_t values;
+    hx_kv_view view, copy; /* in device memory, and as it began in pinned memory */
+    char *memory, *copy_memory;
+    size_t bytes;
 } paged_kv;
+
+/* `x` is a row's keys and then its values. */
+static void store_token(const hx_kv_view *kv, uint32_t local_token, const float *x)
+{
+    for (uint32_t row = 0; row < hx_kv_planes(kv) * kv->kv_heads; row++, x += kv->head_dim) {
+        uint32_t plane = row / kv->kv_heads, head = row % kv->kv_heads;
+        float largest = 0x1p-64F, scale = 1;
+        for (size_t i = 0; kv->dtype == HX_FP8 && i < kv->head_dim; i++)
+            largest = fmaxf(largest, fabsf(x[i]));
+        if (kv->dtype == HX_FP8)
+            scale = *hx_kv_scale_at(kv, head, plane, local_token) = largest / 448;
+        for (size_t i = 0; i < kv->head_dim; i++)
+            hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, local_token), i, x[i] / scale);
+    }
+}
 
 /* Two layers, of which the second is used. The blocks lie in reverse, and all but the first `filled` tokens' slots
  * hold NaN. */
 static paged_kv make_kv(rig *on, const shape *size, uint32_t filled)
 {
-    paged_kv kv = {.view = {NULL, NULL, 0, size->dtype, size->kv_heads, size->group, size->width, size->kvp,
+    paged_kv kv = {.copy = {NULL, NULL, 0, size->dtype, size->kv_heads, size->group, size->width, size->kvp,
                             size->kvp_rank, size->latent}};
-    kv.view.layer_offset_bytes = size->kv_heads * hx_kv_head_bytes(&kv.view);
-    size_t layer_values = kv.view.layer_offset_bytes / 2;
-    uint32_t planes = hx_kv_planes(&kv.view);
-    size_t blocks = hx_div_up(hx_kv_local_tokens(&kv.view, size->first + size->rows), HX_KERNEL_BLOCK_TOKENS);
-    kv.values = blocks * 2 * layer_values;
-    uint16_t *host = memset(rig_pinned(on, kv.values * 2), 0xff, kv.values * 2);
-    void **table = rig_pinned(on, blocks * sizeof *table);
+    kv.copy.layer_offset_bytes = size->kv_heads * hx_kv_head_bytes(&kv.copy);
+    size_t blocks = hx_div_up(hx_kv_local_tokens(&kv.copy, size->first + size->rows), HX_KERNEL_BLOCK_TOKENS);
+    size_t block_bytes = 2 * kv.copy.layer_offset_bytes,
+           values = (size_t)hx_kv_planes(&kv.copy) * size->kv_heads * size->width;
+    kv.bytes = blocks * block_bytes;
+    kv.copy_memory = memset(rig_pinned(on, kv.bytes), 0xff, kv.bytes);
+    void **table = rig_pinned(on, 2 * blocks * sizeof *table);
     for (size_t block = 0; block < blocks; block++)
-        table[block] = host + (blocks - 1 - block) * 2 * layer_values;
-    kv.view.blocks = table;
-    for (uint32_t token = 0; token < hx_kv_local_tokens(&kv.view, filled); token++)
-        for (uint32_t row = 0; row < planes * size->kv_heads; row++)
-            for (size_t i = 0; i < size->width; i++)
-                hx_dtype_store(size->dtype, hx_kv_at(&kv.view, row / planes, row % planes, token), i,
-                               2 * test_uniform(&on->seed));
-    kv.memory = rig_put(on, 0, host, kv.values * 2);
+        table[block] = kv.copy_memory + (blocks - 1 - block) * block_bytes;
+    kv.copy.blocks = table;
+    float *x = rig_pinned(on, values * sizeof *x);
+    for (uint32_t token = 0; token < hx_kv_local_tokens(&kv.copy, filled); token++) {
+        for (size_t i = 0; i < values; i++) /* so that scales differ by token, head and plane */
+            x[i] = 2 * test_uniform(&on->seed) / (float)(1 + (token + i / size->width) % 3);
+        store_token(&kv.copy, token, x);
+    }
+    kv.memory = rig_put(on, 0, kv.copy_memory, kv.bytes);
     for (size_t block = 0; block < blocks; block++)
-        table[block] = kv.memory + ((uint16_t *)table[block] - host);
-    kv.view.blocks = rig_put(on, 0, table, blocks * sizeof *table);
+        table[blocks + block] = kv.memory + (blocks - 1 - block) * block_bytes;
+    kv.view = kv.copy;
+    kv.view.blocks = rig_put(on, 0, table + blocks, blocks * sizeof *table);
     return kv;
 }
 
-/* The first row is cached already, and must not be written. */
+/* What is stored must be exactly the rounding of what is left in `qkv`. The first row is cached already, and must not
+ * be written. The second is zeros, and the third reaches fp8's subnormal values. */
 static output rope_case(rig *on, const shape *size, uint32_t chunk)
 {
     (void)chunk;
     paged_kv kv = make_kv(on, size, size->first + 1);
-    kv.view.positions = rig_put(on, 0, &(hx_positions){size->first, size->first + 1}, sizeof(hx_positions));
-    size_t count = size->rows * hx_kv_qkv_width(&kv.view);
-    hx_rope args = {.kv = kv.view, .qkv = rig_floats(on, count, 1), .epsilon = 1e-2F};
-    args.angles = rig_floats(on, (size_t)size->rows * size->width, 1);
+    kv.copy.positions = &(hx_positions){size->first, size->first + 1};
+    kv.view.positions = rig_put(on, 0, kv.copy.positions, sizeof(hx_positions));
+    size_t width = hx_kv_qkv_width(&kv.view), count = size->rows * width;
+    float *in = rig_pinned(on, count * sizeof *in);
+    for (size_t i = 0; i < count; i++)
+        in[i] = i / width == 1 ? 0 : ldexpf(test_uniform(&on->seed), i / width == 2 ? -(int)(i % 20) : 0);
+    hx_rope args = {.kv = kv.view, .qkv = rig_put(on, 0, in, count * sizeof *in), .epsilon = 1e-2F};
+    args.angles = rig_floats(on, (size_t)size->rows * hx_kv_rotated_dim(&kv.view), 1);
     args.query_norm = size->option && !size->latent ? rig_floats(on, size->width, 1) : NULL;
-    args.key_norm = size->option ? rig_floats(on, size->width, 1) : NULL;
+    args.key_norm = size->option ? rig_floats(on, hx_kv_value_dim(&kv.view), 1) : NULL;
     rig_launch(on, (hx_kernel){HX_ROPE, size->rows, .rope = args});
-    float *all = rig_pinned(on, (count + kv.values) * sizeof(float));
-    memcpy(all, read_floats(on, args.qkv, count).values, count * sizeof(float));
-    const uint16_t *stored = rig_get(on, 0, kv.memory, kv.values * 2);
-    /* Scaled so that one step of 16-bit rounding is within the tolerance, and a wrong value is not. */
-    for (size_t i = 0; i < kv.values; i++)
-        all[count + i] = stored[i] == 0xffff ? 100 : hx_dtype_load(size->dtype, stored, i) / 2048;
-    return (output){all, count + kv.values};
+    output rotated = read_floats(on, args.qkv, count);
+    for (uint32_t row = 0; row < size->rows; row++)
+        if (hx_kv_appends(&kv.copy, size->first + row))
+            store_token(&kv.copy, hx_kv_local_tokens(&kv.copy, size->first + row),
+                        rotated.values + row * width + (size_t)size->kv_heads * size->group * size->width);
+    rig_check(!memcmp(rig_get(on, 0, kv.memory, kv.bytes), kv.copy_memory, kv.bytes),
+              "rope, %u rows of %u in %s: other bytes are stored", size->rows, size->width, hx_dtype_name(size->dtype));
+    return rotated;
 }
 
 /* The last window is empty. */
@@ -289,13 +312,12 @@ static void check_attention(suite *test, bool on_host)
         {21, 19, .kv_heads = 1, .group = 5, .kvp = 2, .first = 500, .latent = 13, .window = 256},
     };
     suite attention = {test->subject, test->reference, "attention", attention_case, on_host ? 2e-5F : 2e-2F};
-    for (hx_dtype dtype = HX_FP16; dtype <= HX_BF16; dtype++) {
+    static const hx_dtype dtypes[] = {HX_FP16, HX_BF16, HX_FP8};
+    for (size_t kind = 0; kind < HX_COUNT(dtypes); kind++) {
         for (size_t i = 0; i < HX_COUNT(shapes); i++) {
             shape size = shapes[i];
-            if (!on_host && (size.window || size.latent))
-                continue;
-            size.dtype = dtype;
-            size.option = (i + dtype) % 2;
+            size.dtype = dtypes[kind];
+            size.option = (i + size.dtype) % 2;
             compare(&attention, size);
             compare(&(suite){test->subject, test->reference, "rope", rope_case, 1e-5F}, size);
         }

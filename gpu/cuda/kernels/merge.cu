@@ -8,10 +8,10 @@ namespace hx
 namespace
 {
 
-constexpr uint32_t MAX_THREADS = 512, PARTS_PER_WARP = 4, LANE_DIMS = HX_KERNEL_MAX_HEAD_DIM / WARP;
+constexpr uint32_t MAX_THREADS = 512, PARTS_PER_WARP = 4, LANE_DIMS = HX_KERNEL_MAX_LATENT_DIM / WARP;
 
 struct weighted_sum {
-    float values[HX_KERNEL_MAX_HEAD_DIM];
+    float values[HX_KERNEL_MAX_LATENT_DIM];
     float weight;
 };
 

@@ -1,4 +1,4 @@
-/* fp16 and bf16 on the device, as raw bits. Rounding is that of base/dtype.h. */
+/* fp16, bf16 and fp8 on the device, as raw bits. Rounding is that of base/dtype.h. */
 #ifndef HX_GPU_CUDA_KERNELS_NARROW_H
 #define HX_GPU_CUDA_KERNELS_NARROW_H
 
@@ -33,6 +33,18 @@ __device__ __forceinline__ float narrowing_error(hx_dtype dtype, float value)
 __device__ __forceinline__ uint32_t narrow_pair(hx_dtype dtype, float first, float second)
 {
     return narrow(dtype, first) | static_cast<uint32_t>(narrow(dtype, second)) << 16;
+}
+
+/* Two of a word's four fp8 values. In bf16's places, their bits mean 2^-120 of them. */
+__device__ __forceinline__ uint32_t fp8_pair_as_bf16(uint32_t four, uint32_t pair)
+{
+    constexpr uint16_t TWO_TO_120 = (127 + 120) << 7;
+    uint32_t high_bytes = __byte_perm(four, 0, pair ? 0x3424 : 0x1404);
+    uint32_t small = (high_bytes & 0x80008000) | (high_bytes & 0x7f007f00) >> 4;
+    __nv_bfloat162_raw exact =
+        __hmul2(__nv_bfloat162(__nv_bfloat162_raw{static_cast<uint16_t>(small), static_cast<uint16_t>(small >> 16)}),
+                __nv_bfloat162(__nv_bfloat162_raw{TWO_TO_120, TWO_TO_120}));
+    return exact.x | static_cast<uint32_t>(exact.y) << 16;
 }
 
 } // namespace hx

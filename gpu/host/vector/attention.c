@@ -13,7 +13,7 @@ enum {
     TILE_QUERIES = 96,
     SCORE_STRIDE = SPAN_TOKENS + 16, /* so that rows do not share cache sets */
     MAX_RESULT = HX_KERNEL_MAX_LATENT_DIM + 16,
-    LINE_VALUES = 32
+    LINE_BYTES = 64
 };
 
 typedef struct workspace {
@@ -46,34 +46,33 @@ typedef struct query_tile {
 } query_tile;
 
 /* Blocks lie far apart, where the hardware cannot guess the next. */
-INLINE void prefetch_row(const uint16_t *row, size_t dim)
+INLINE void prefetch(const char *bytes, size_t size)
 {
-    for (size_t i = 0; i < dim; i += LINE_VALUES)
-        __builtin_prefetch(row + i, 0, 2);
+    for (size_t i = 0; i < size; i += LINE_BYTES)
+        __builtin_prefetch(bytes + i, 0, 2);
 }
 
 /* Keys become panels of tokens, [panel][dim][token], and the same tokens' values are fetched meanwhile. Slots past
  * `count` hold whatever their block does, and their scores are overwritten. */
 INLINE void widen_keys(const query_tile *tile, hx_dtype dtype, uint32_t first, size_t count)
 {
-    size_t dim = tile->kv->head_dim;
+    size_t dim = tile->kv->head_dim, pitch = kv_bytes(dtype, dim);
     for (size_t token = 0; token < count; token += LANES) {
-        const uint16_t *keys = hx_kv_at(tile->kv, tile->kv_head, 0, first + token);
+        const char *keys = hx_kv_at(tile->kv, tile->kv_head, 0, first + token);
         float *to = tile->work->strip + token / PANEL * PANEL * dim + token % PANEL;
+        vec scales = vec_splat(1);
+        if (dtype == HX_FP8)
+            scales = vec_load(hx_kv_scale_at(tile->kv, tile->kv_head, 0, first + token), LANES) * (float)FP8_SHORTFALL;
         for (size_t d = 0; d < dim; d += LANES) {
-            const uint16_t *values = keys + HX_KERNEL_BLOCK_TOKENS * dim + d * LANES;
             if (!tile->kv->latent_dim)
-                prefetch_row(values, (size_t)LANES * LANES);
+                prefetch(keys + HX_KERNEL_BLOCK_TOKENS * pitch + kv_bytes(dtype, d * LANES),
+                         kv_bytes(dtype, LANES * LANES));
             vec square[LANES];
-            if (dim - d >= LANES) {
-                UNROLLED for (size_t i = 0; i < LANES; i++) square[i] = vec_load_16(dtype, keys + i * dim + d, LANES);
-                vec_transpose(square);
-                UNROLLED for (size_t i = 0; i < LANES; i++) vec_store(to + (d + i) * PANEL, LANES, square[i]);
-                continue;
-            }
-            for (size_t i = d; i < dim; i++)
-                for (size_t lane = 0; lane < LANES; lane++)
-                    to[i * PANEL + lane] = hx_dtype_load(dtype, keys, lane * dim + i);
+            UNROLLED for (size_t i = 0; i < LANES; i++) square[i] =
+                vec_load_kv(dtype, keys + i * pitch + kv_bytes(dtype, d), dim - d);
+            vec_transpose(square);
+            UNROLLED for (size_t i = 0; i < LANES; i++) if (d + i < dim)
+                vec_store(to + (d + i) * PANEL, LANES, square[i] * scales);
         }
     }
 }
@@ -81,17 +80,21 @@ INLINE void widen_keys(const query_tile *tile, hx_dtype dtype, uint32_t first, s
 /* Values become panels of dimensions, [panel][token][dim], and the next span's keys are fetched meanwhile. */
 INLINE void widen_values(const query_tile *tile, hx_dtype dtype, uint32_t first, size_t count)
 {
-    size_t dim = hx_kv_value_dim(tile->kv), pitch = tile->kv->head_dim;
+    size_t dim = hx_kv_value_dim(tile->kv), pitch = kv_bytes(dtype, tile->kv->head_dim);
+    uint32_t plane = hx_kv_planes(tile->kv) - 1;
     for (size_t block = 0; block < count; block += HX_KERNEL_BLOCK_TOKENS) {
         uint32_t ahead = first + block + SPAN_TOKENS;
-        const uint16_t *values = hx_kv_at(tile->kv, tile->kv_head, hx_kv_planes(tile->kv) - 1, first + block);
-        const uint16_t *keys = ahead < tile->local_tokens ? hx_kv_at(tile->kv, tile->kv_head, 0, ahead) : values;
+        const char *values = hx_kv_at(tile->kv, tile->kv_head, plane, first + block);
+        const char *keys = ahead < tile->local_tokens ? hx_kv_at(tile->kv, tile->kv_head, 0, ahead) : values;
+        const float *scales = dtype == HX_FP8 ? hx_kv_scale_at(tile->kv, tile->kv_head, plane, first + block) : NULL;
         size_t end = HX_MIN(block + HX_KERNEL_BLOCK_TOKENS, count);
         for (size_t token = block; token < end; token++, values += pitch, keys += pitch) {
-            prefetch_row(keys, pitch);
-            float *to = tile->work->strip + token * PANEL;
+            prefetch(keys, pitch);
+            float *to = tile->work->strip + token * PANEL,
+                  scale = dtype == HX_FP8 ? scales[token - block] * FP8_SHORTFALL : 1;
             for (size_t d = 0; d < dim; d += LANES)
-                vec_store(to + d / PANEL * PANEL * count + d % PANEL, LANES, vec_load_16(dtype, values + d, dim - d));
+                vec_store(to + d / PANEL * PANEL * count + d % PANEL, LANES,
+                          vec_load_kv(dtype, values + kv_bytes(dtype, d), dim - d) * scale);
         }
     }
 }
@@ -162,8 +165,10 @@ static void attend_span(const query_tile *tile, uint32_t span, float *results)
 {
     if (tile->kv->dtype == HX_FP16)
         attend_span_as(tile, HX_FP16, span, results);
-    else
+    else if (tile->kv->dtype == HX_BF16)
         attend_span_as(tile, HX_BF16, span, results);
+    else
+        attend_span_as(tile, HX_FP8, span, results);
 }
 
 static query_tile open_tile(const attention_job *job, workspace *work, uint32_t kv_head, uint32_t first)

@@ -35,6 +35,13 @@ INLINE vec vec_load_bf16(const uint16_t *from)
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)), 16));
 }
 
+/* In fp16's places, the bits of an fp8 value mean 2^-8 of it. */
+INLINE vec vec_load_fp8(const void *from)
+{
+    __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7);
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
+}
+
 INLINE void vec_store_fp16(uint16_t *to, vec values)
 {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -24,6 +24,13 @@ INLINE vec vec_load_bf16(const uint16_t *from)
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)), 16));
 }
 
+/* In fp16's places, the bits of an fp8 value mean 2^-8 of it. */
+INLINE vec vec_load_fp8(const void *from)
+{
+    __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));
+}
+
 INLINE void vec_store_fp16(uint16_t *to, vec values)
 {
     _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

@@ -25,6 +25,15 @@ INLINE vec vec_load_bf16(const uint16_t *from)
     return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
 }
 
+/* In fp16's places, the bits of an fp8 value mean 2^-8 of it. */
+INLINE vec vec_load_fp8(const void *from)
+{
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    int16x4_t shifted = vget_low_s16(vshll_n_s8(vcreate_s8(bytes), 7));
+    return vcvt_f32_f16(vreinterpret_f16_s16(vbic_s16(shifted, vdup_n_s16(0x4000))));
+}
+
 INLINE void vec_store_fp16(uint16_t *to, vec values)
 {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));

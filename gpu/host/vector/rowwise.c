@@ -46,6 +46,21 @@ static void rotate(float *x, const float *angles, size_t half)
     }
 }
 
+static void append(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token, const float *x)
+{
+    size_t dim = kv->head_dim;
+    float scale = 1;
+    if (kv->dtype == HX_FP8) {
+        vec largest = vec_splat(0);
+        for (size_t i = 0; i < dim; i += LANES)
+            largest = vec_max(largest, vec_abs(vec_load(x + i, dim - i)));
+        scale = *hx_kv_scale_at(kv, head, plane, local_token) = hx_kv_scale_for(vec_largest(largest));
+    }
+    char *to = hx_kv_at(kv, head, plane, local_token);
+    for (size_t i = 0; i < dim; i += LANES)
+        vec_store_kv(kv->dtype, to + kv_bytes(kv->dtype, i), dim - i, vec_load(x + i, dim - i) / scale);
+}
+
 static void rope_row(const hx_kernel *kernel, size_t row)
 {
     const hx_rope *args = &kernel->rope;
@@ -62,13 +77,9 @@ static void rope_row(const hx_kernel *kernel, size_t row)
     if (!hx_kv_appends(kv, position))
         return;
     x += queries * dim;
-    for (uint32_t plane = 0; plane < hx_kv_planes(kv); plane++) {
-        for (uint32_t head = 0; head < kv->kv_heads; head++, x += dim) {
-            uint16_t *to = hx_kv_at(kv, head, plane, hx_kv_local_tokens(kv, position));
-            for (size_t i = 0; i < dim; i += LANES)
-                vec_store_16(kv->dtype, to + i, dim - i, vec_load(x + i, dim - i));
-        }
-    }
+    for (uint32_t plane = 0; plane < hx_kv_planes(kv); plane++)
+        for (uint32_t head = 0; head < kv->kv_heads; head++, x += dim)
+            append(kv, head, plane, hx_kv_local_tokens(kv, position), x);
 }
 
 static void merge_row(const hx_kernel *kernel, size_t row)

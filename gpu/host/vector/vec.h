@@ -22,6 +22,7 @@ enum { PANEL = 2 * LANES };
 
 typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
 typedef uint16_t vec_halves __attribute__((vector_size(sizeof(vec) / 2)));
+typedef uint8_t vec_bytes __attribute__((vector_size(sizeof(vec) / 4)));
 typedef float vec_unaligned __attribute__((vector_size(sizeof(vec)), aligned(4), may_alias));
 
 INLINE vec vec_load(const float *from, size_t count)
@@ -44,30 +45,54 @@ INLINE void vec_store(float *to, size_t count, vec values)
     memcpy(to, lanes, count * sizeof(float));
 }
 
-INLINE vec vec_load_16(hx_dtype dtype, const uint16_t *from, size_t count)
+/* Keys or values, as stored. fp8 ones come out FP8_SHORTFALL times too small, which their scale can make up. */
+enum { FP8_SHORTFALL = 256 };
+
+INLINE size_t kv_bytes(hx_dtype dtype, size_t values)
 {
-    if (__builtin_expect(count >= LANES, 1))
-        return dtype == HX_FP16 ? vec_load_fp16(from) : vec_load_bf16(from);
-    uint16_t lanes[LANES] = {0};
-    memcpy(lanes, from, count * sizeof *from);
-    return dtype == HX_FP16 ? vec_load_fp16(lanes) : vec_load_bf16(lanes);
+    return dtype == HX_FP8 ? values : 2 * values;
+}
+
+INLINE vec vec_load_kv(hx_dtype dtype, const void *from, size_t count)
+{
+    uint16_t lanes[LANES];
+    if (__builtin_expect(count < LANES, 0))
+        from = memcpy(memset(lanes, 0, sizeof lanes), from, kv_bytes(dtype, count));
+    return dtype == HX_FP16 ? vec_load_fp16(from) : dtype == HX_BF16 ? vec_load_bf16(from) : vec_load_fp8(from);
+}
+
+INLINE vec vec_abs(vec values)
+{
+    return (vec)((vec_bits)values & 0x7fffffff);
+}
+
+INLINE vec_bits fp8_bits(vec values)
+{
+    vec magnitude = vec_min(vec_splat(HX_FP8_MAX), vec_abs(values));
+    vec_bits rebiased = (vec_bits)magnitude - ((127U - 7) << 23),
+             is_subnormal = (vec_bits)(magnitude < vec_splat(0x1p-6F));
+    vec_bits normal = (rebiased + 0x7ffff + (rebiased >> 20 & 1)) >> 20, subnormal = (vec_bits)(magnitude + 0x1p14F);
+    return (((subnormal & is_subnormal) | (normal & ~is_subnormal)) & 0x7f) | ((vec_bits)values >> 24 & 0x80);
 }
 
 /* Rounds as hx_dtype_store does. */
-INLINE void vec_store_16(hx_dtype dtype, uint16_t *to, size_t count, vec values)
+INLINE void vec_store_kv(hx_dtype dtype, void *to, size_t count, vec values)
 {
     uint16_t lanes[LANES];
     if (dtype == HX_FP16) {
         vec_store_fp16(lanes, vec_min(vec_splat(65504), vec_max(vec_splat(-65504), values)));
-    } else {
+    } else if (dtype == HX_BF16) {
         vec_bits bits = (vec_bits)values;
         vec_halves halves = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, vec_halves);
         memcpy(lanes, &halves, sizeof lanes);
+    } else {
+        vec_bytes bytes = __builtin_convertvector(fp8_bits(values), vec_bytes);
+        memcpy(lanes, &bytes, sizeof bytes);
     }
-    if (count >= LANES)
+    if (count >= LANES && dtype != HX_FP8)
         memcpy(to, lanes, sizeof lanes);
     else
-        memcpy(to, lanes, count * sizeof *to);
+        memcpy(to, lanes, kv_bytes(dtype, count < LANES ? count : LANES));
 }
 
 /* e^x to about 2e-7, as 2^n * e^r with |r| <= ln(2) / 2. It is exactly 0 below -64, which covers masked scores and
