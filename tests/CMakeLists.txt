@@ -52,7 +52,7 @@ add_test(NAME simulator COMMAND simulator)
 # Run by pytest, which makes the models.
 add_library(engine_rig STATIC engine/rig.c)
 target_link_libraries(engine_rig PUBLIC test_store hx_engine)
-foreach(name reuse scheduler streaming)
+foreach(name hop_b reuse scheduler streaming)
   add_executable(engine_${name} engine/test_${name}.c)
   target_link_libraries(engine_${name} PRIVATE engine_rig)
 endforeach()

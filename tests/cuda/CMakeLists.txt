@@ -26,13 +26,15 @@ endfunction()
 
 hx_emulated_module(helixkv_cuda_emulated ${emulated_dir} $<TARGET_OBJECTS:hx_cuda_runtime>)
 
-# Copies of the module with one wait taken out. test_runtime.py shows that the tests catch each.
+# Copies of the module with one wait taken out, or replaced. test_runtime.py shows that the tests catch each.
 function(hx_mutant name file wait)
   set(original ${PROJECT_SOURCE_DIR}/gpu/cuda/${file})
   set(directory ${CMAKE_CURRENT_BINARY_DIR}/without_wait/${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
   file(READ ${original} text)
-  string(REPLACE "${wait}" "HX_OK" mutated "${text}")
+  set(replacement ${ARGN} HX_OK)
+  list(GET replacement 0 replacement)
+  string(REPLACE "${wait}" "${replacement}" mutated "${text}")
   if(mutated STREQUAL text)
     message(FATAL_ERROR "${original} no longer holds ${wait}")
   endif()
@@ -49,6 +51,7 @@ hx_mutant(lap stream.c "hx_cuda_await_event(stream->device, stream->lap_ends[str
 hx_mutant(callback stream.c "hx_cuda_await_event(due->device, due->reached, INT64_MAX)")
 hx_mutant(before_exchange exchange.c "hx_cuda_follow(agent_of(all, i)->exchange, own, own->handle)")
 hx_mutant(after_exchange exchange.c "hx_cuda_follow(stream_of(all, i)->handle, agent, agent->exchange)")
+hx_mutant(overlap exchange.c "all->overlaps" "(all->kind == HX_ALL_TO_ALL)")
 hx_mutant(graph_join graph.c "HX_TRY(join_branches(graph))")
 
 add_executable(cuda_workload workload.c)

@@ -109,6 +109,12 @@ def test_a_hang_ends_the_request_after_a_minute(helixkv, tiny_models, emulate, i
     assert words in result.stderr
 
 
+@pytest.mark.parametrize("gpus", [1, 4])
+def test_hop_b_changes_only_timing(helixkv, build_dir, tiny_models, emulate, gpus):
+    command = [build_dir / "tests/engine_hop_b", "cuda", tiny_models["qwen2"]]
+    subprocess.run(command, cwd=helixkv.directory, env=emulate(gpus=gpus), check=True, timeout=5 * PATIENCE_S)
+
+
 def test_the_timeline_has_the_gpus_own_times(helixkv, tiny_models, emulate):
     """Queueing a kernel takes about as long whatever it is. Emulated, running attention takes far longer."""
     helixkv.env |= emulate()

@@ -62,7 +62,15 @@ def test_a_hang_is_reported_before_a_launch_can_block(build_dir, emulate):
 
 @pytest.mark.parametrize(
     ("wait", "gpus"),
-    [("event", 4), ("lap", 4), ("callback", 4), ("before_exchange", 4), ("after_exchange", 4), ("graph_join", 1)],
+    [
+        ("event", 4),
+        ("lap", 4),
+        ("callback", 4),
+        ("before_exchange", 4),
+        ("after_exchange", 4),
+        ("overlap", 4),
+        ("graph_join", 1),
+    ],
 )
 def test_the_workload_needs_every_wait(build_dir, emulate, wait, gpus):
     env = emulate(gpus=gpus) | {"LD_LIBRARY_PATH": str(build_dir / "tests/cuda/without_wait" / wait)}

@@ -71,6 +71,12 @@ def test_smollm2_matches_transformers(helixkv, smollm2, prompt, flags):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_hop_b_changes_only_timing(helixkv, build_dir, tiny_models, name):
+    command = [build_dir / "tests/engine_hop_b", "cpu", tiny_models[name]]
+    subprocess.run(command, cwd=helixkv.directory, env=helixkv.env, check=True, timeout=PATIENCE_S)
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_a_hit_never_changes_the_answer(helixkv, build_dir, tiny_models, name):
     command = [build_dir / "tests/engine_reuse", "cpu", tiny_models[name]]
     subprocess.run(command, cwd=helixkv.directory, env=helixkv.env, check=True, timeout=5 * PATIENCE_S)
