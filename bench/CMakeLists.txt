@@ -6,3 +6,14 @@ target_link_libraries(bare_grpc PRIVATE hx_base PkgConfig::GRPC)
 
 add_executable(store_probe store_probe.c)
 target_link_libraries(store_probe PRIVATE hx_kvstore)
+
+# What bench/engine.py runs.
+add_executable(hop_b_probe hop_b_probe.c)
+target_link_libraries(hop_b_probe PRIVATE hx_engine)
+
+add_executable(limits_probe limits_probe.c)
+target_link_libraries(limits_probe PRIVATE hx_gpu)
+target_compile_options(limits_probe PRIVATE -O2 -ffp-contract=fast)
+if(NOT CMAKE_CROSSCOMPILING)
+  target_compile_options(limits_probe PRIVATE -march=native)
+endif()
