@@ -8,10 +8,19 @@ add_library(hx_model_files STATIC
 )
 target_link_libraries(hx_model_files PUBLIC hx_base hx_kvstore PRIVATE PkgConfig::MODEL_FILE_LIBS)
 
+add_library(hx_chat STATIC
+  jinja/jinja.c jinja/run.c jinja/lexer.c jinja/parse_expression.c jinja/parse_statement.c jinja/evaluate.c
+  jinja/execute.c jinja/value.c jinja/access.c jinja/operators.c jinja/print.c jinja/format.c jinja/builtin.c
+  jinja/functions.c jinja/sequence_filters.c jinja/strings.c jinja/tests.c jinja/value_filters.c
+  chat.c chat_files.c chat_input.c
+  reply.c reply_call.c reply_parts.c stop_strings.c
+)
+target_link_libraries(hx_chat PUBLIC hx_model_files PRIVATE PkgConfig::MODEL_FILE_LIBS m)
+
 add_library(hx_engine STATIC
   weights.c
   attend.c exchange.c feed_forward.c forward.c projection.c workspace.c
   layer_feed.c streamer.c
   admission.c batch.c generation.c job.c sampling.c scheduler.c
 )
-target_link_libraries(hx_engine PUBLIC hx_model_files hx_kvstore)
+target_link_libraries(hx_engine PUBLIC hx_chat hx_model_files hx_kvstore)

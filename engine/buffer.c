@@ -24,3 +24,10 @@ hx_status hx_buffer_append(hx_buffer *buffer, const void *bytes, size_t size)
     buffer->size += size;
     return HX_OK;
 }
+
+void hx_buffer_drop_front(hx_buffer *buffer, size_t size)
+{
+    buffer->size -= size;
+    if (size && buffer->size)
+        memmove(buffer->bytes, (char *)buffer->bytes + size, buffer->size);
+}

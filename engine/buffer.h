@@ -13,5 +13,6 @@ typedef struct hx_buffer {
 
 /* Adds `size` bytes, or zeros if `bytes` is NULL. After success the buffer's `bytes` is never NULL. */
 hx_status hx_buffer_append(hx_buffer *buffer, const void *bytes, size_t size);
+void hx_buffer_drop_front(hx_buffer *buffer, size_t size);
 
 #endif

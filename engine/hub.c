@@ -1,5 +1,6 @@
 #include "engine/hub.h"
 
+#include "base/arith.h"
 #include "base/error.h"
 #include "engine/hub_cache.h"
 #include "engine/model_config.h"
@@ -92,10 +93,21 @@ static hx_status gather_weights(gathering *pass)
     return status;
 }
 
+/* The one file that every model has comes last, so a cache with it needs no second look for the others. */
+static hx_status gather_chat(gathering *pass)
+{
+    static const char *const OPTIONAL[] = {"chat_template.jinja", "chat_template.json", "special_tokens_map.json"};
+    for (size_t i = 0; i < HX_COUNT(OPTIONAL); i++)
+        HX_TRY(try_file(pass, OPTIONAL[i], &(bool){false}));
+    return need_file(pass, "tokenizer_config.json");
+}
+
 static hx_status gather(gathering *pass, hx_model_files files)
 {
     if (files == HX_TOKENIZER_FILES)
         return need_file(pass, "tokenizer.json");
+    if (files == HX_CHAT_FILES)
+        return gather_chat(pass);
     HX_TRY(need_file(pass, "config.json"));
     /* This optional file comes before the weights, so a cache with weights but without it needs no second look. */
     bool found = false;
@@ -103,6 +115,7 @@ static hx_status gather(gathering *pass, hx_model_files files)
     hx_model_config config; /* a model that cannot run is refused before its weights are fetched */
     HX_TRY(hx_model_config_read(pass->snapshot.text, &config));
     HX_TRY(need_file(pass, "tokenizer.json"));
+    (void)gather_chat(pass); /* whoever needs these asks again, and hears why */
     return gather_weights(pass);
 }
 
@@ -117,7 +130,8 @@ static hx_status gather_from_cache(gathering *pass, hx_model_files files)
 static hx_status gather_from_hub(gathering *pass, const hx_hub_settings *settings, const char *model,
                                  hx_model_files files)
 {
-    pass->commit[0] = '\0';
+    if (files != HX_CHAT_FILES || !pass->snapshot.text[0]) /* a template must match the weights in the cache */
+        pass->commit[0] = '\0';
     HX_TRY(hx_hub_client_open(settings, model, &pass->client));
     hx_status status = gather(pass, files);
     hx_hub_client_close(pass->client);

@@ -48,6 +48,16 @@ bool hx_json_flag(const json_t *object, const char *key, bool fallback)
     return json_is_boolean(value) ? json_is_true(value) : fallback;
 }
 
+hx_text hx_json_string(const json_t *value)
+{
+    return json_is_string(value) ? (hx_text){json_string_value(value), json_string_length(value)} : hx_text_from("");
+}
+
+hx_status hx_json_put(json_t *object, const char *key, json_t *value)
+{
+    return json_object_set_new(object, key, value) == 0 ? HX_OK : HX_OUT_OF_MEMORY();
+}
+
 bool hx_json_unsigned(const json_t *value, uint64_t most, uint64_t *number_out)
 {
     json_int_t number = json_integer_value(value);

@@ -2,7 +2,7 @@
 #ifndef HX_ENGINE_JSON_H
 #define HX_ENGINE_JSON_H
 
-#include "helixkv/status.h"
+#include "engine/unicode.h"
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -17,6 +17,11 @@ json_t *hx_json_get(const json_t *object, const char *key);
 const char *hx_json_text(const json_t *object, const char *key, const char *fallback);
 /* `fallback` unless the key holds true or false. */
 bool hx_json_flag(const json_t *object, const char *key, bool fallback);
+
+/* Empty unless `value` is a string, which may hold NUL. */
+hx_text hx_json_string(const json_t *value);
+/* Takes over `value`, even if it fails. NULL is an allocation that failed. */
+hx_status hx_json_put(json_t *object, const char *key, json_t *value);
 
 /* Whether `value` is an integer from 0 to `most`. */
 bool hx_json_unsigned(const json_t *value, uint64_t most, uint64_t *number_out);

@@ -223,25 +223,24 @@ static hx_status encode_normalized(encoder *job, hx_text text)
     return encode_around(job, &job->tokenizer->normalized_tokens, text, encode_words);
 }
 
-static hx_status encode_in_template(encoder *job, hx_text text)
+static hx_status encode_in_template(encoder *job, hx_text text, bool bare)
 {
     const hx_tokenizer *tokenizer = job->tokenizer;
-    HX_TRY(hx_buffer_append(&job->tokens, tokenizer->leading_tokens.bytes, tokenizer->leading_tokens.size));
+    HX_TRY(hx_buffer_append(&job->tokens, tokenizer->leading_tokens.bytes, bare ? 0 : tokenizer->leading_tokens.size));
     HX_TRY(encode_around(job, &tokenizer->raw_tokens, text, encode_normalized));
-    return hx_buffer_append(&job->tokens, tokenizer->trailing_tokens.bytes, tokenizer->trailing_tokens.size);
+    return hx_buffer_append(&job->tokens, tokenizer->trailing_tokens.bytes, bare ? 0 : tokenizer->trailing_tokens.size);
 }
 
-hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, size_t text_bytes, uint32_t **tokens_out,
-                              size_t *count_out)
+static hx_status encode(const hx_tokenizer *tokenizer, hx_text whole, bool bare, uint32_t **tokens_out,
+                        size_t *count_out)
 {
-    if (text_bytes > MAX_TEXT_BYTES)
+    if (whole.size > MAX_TEXT_BYTES)
         return HX_FAIL(HX_INVALID, "the text is longer than %s; shorten it", hx_size_format(MAX_TEXT_BYTES).text);
-    hx_text whole = {text, text_bytes};
     size_t valid_bytes = hx_utf8_valid_bytes(whole);
-    if (valid_bytes < text_bytes)
+    if (valid_bytes < whole.size)
         return HX_FAIL(HX_INVALID, "the text is not UTF-8 at byte %zu; convert it", valid_bytes);
     encoder job = {.tokenizer = tokenizer};
-    hx_status status = encode_in_template(&job, whole);
+    hx_status status = encode_in_template(&job, whole, bare);
     free(job.normalized.bytes);
     if (status != HX_OK) {
         free(job.tokens.bytes);
@@ -250,6 +249,25 @@ hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, s
     *tokens_out = job.tokens.bytes;
     *count_out = job.tokens.size / sizeof **tokens_out;
     return HX_OK;
+}
+
+hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, size_t text_bytes, uint32_t **tokens_out,
+                              size_t *count_out)
+{
+    return encode(tokenizer, (hx_text){text, text_bytes}, false, tokens_out, count_out);
+}
+
+hx_status hx_tokenizer_encode_bare(const hx_tokenizer *tokenizer, const char *text, size_t text_bytes,
+                                   uint32_t **tokens_out, size_t *count_out)
+{
+    return encode(tokenizer, (hx_text){text, text_bytes}, true, tokens_out, count_out);
+}
+
+const char *hx_tokenizer_special(const hx_tokenizer *tokenizer, uint32_t token, size_t *bytes_out)
+{
+    hx_text spelling = hx_vocabulary_special(&tokenizer->vocabulary, token);
+    *bytes_out = spelling.size;
+    return spelling.bytes;
 }
 
 const char *hx_tokenizer_piece(const hx_tokenizer *tokenizer, uint32_t token, size_t *bytes_out)

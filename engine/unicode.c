@@ -15,11 +15,6 @@ enum {
     MAX_CHARACTER_BYTES = 4
 };
 
-static bool is_continuation(char byte)
-{
-    return ((uint8_t)byte & 0xc0) == 0x80;
-}
-
 static utf8proc_ssize_t decode(hx_text text, size_t offset, int32_t *character_out)
 {
     return utf8proc_iterate((const uint8_t *)text.bytes + offset, (utf8proc_ssize_t)(text.size - offset),
@@ -48,6 +43,17 @@ static size_t broken_bytes(hx_text text)
     return size;
 }
 
+size_t hx_utf8_unfinished_bytes(hx_text text)
+{
+    for (size_t size = 1; size <= HX_MIN(text.size, MAX_CHARACTER_BYTES - 1); size++) {
+        hx_text tail = hx_text_slice(text, text.size - size, text.size);
+        uint8_t lead = (uint8_t)tail.bytes[0];
+        if (!hx_utf8_is_continuation(tail.bytes[0]))
+            return lead >= 0xc2 && lead <= 0xf4 && !hx_utf8_valid_bytes(tail) && broken_bytes(tail) == size ? size : 0;
+    }
+    return 0;
+}
+
 hx_status hx_utf8_repair(hx_text text, hx_buffer *repaired)
 {
     while (text.size) {
@@ -73,7 +79,7 @@ int32_t hx_utf8_previous(hx_text text, size_t *offset)
 {
     do
         --*offset;
-    while (is_continuation(text.bytes[*offset]));
+    while (hx_utf8_is_continuation(text.bytes[*offset]));
     size_t start = *offset;
     return hx_utf8_next(text, &start);
 }

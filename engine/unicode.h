@@ -6,6 +6,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 /* Borrowed bytes, which may hold NUL and need not end with one. */
 typedef struct hx_text {
@@ -23,8 +24,35 @@ static inline hx_text hx_text_of(const hx_buffer *buffer)
     return (hx_text){buffer->bytes, buffer->size};
 }
 
+static inline hx_text hx_text_from(const char *string)
+{
+    return (hx_text){string, strlen(string)};
+}
+
+static inline bool hx_text_starts(hx_text text, hx_text start)
+{
+    return text.size >= start.size && (!start.size || !memcmp(text.bytes, start.bytes, start.size));
+}
+
+static inline bool hx_text_equal(hx_text left, hx_text right)
+{
+    return left.size == right.size && hx_text_starts(left, right);
+}
+
+static inline bool hx_text_is(hx_text text, const char *string)
+{
+    return hx_text_equal(text, hx_text_from(string));
+}
+
+static inline bool hx_utf8_is_continuation(char byte)
+{
+    return ((uint8_t)byte & 0xc0) == 0x80;
+}
+
 /* How many bytes at the start of `text` are valid UTF-8. */
 size_t hx_utf8_valid_bytes(hx_text text);
+/* How many bytes at the end of `text` are the start of a character that lacks its end. */
+size_t hx_utf8_unfinished_bytes(hx_text text);
 /* Appends `text` with one U+FFFD for each broken sequence. */
 hx_status hx_utf8_repair(hx_text text, hx_buffer *repaired);
 

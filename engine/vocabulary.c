@@ -131,6 +131,12 @@ hx_text hx_vocabulary_piece(const hx_vocabulary *vocabulary, uint32_t token)
     return place && !place->special ? text_of(vocabulary, place) : (hx_text){"", 0};
 }
 
+hx_text hx_vocabulary_special(const hx_vocabulary *vocabulary, uint32_t token)
+{
+    const piece *place = piece_of(vocabulary, token);
+    return place && place->special ? text_of(vocabulary, place) : (hx_text){"", 0};
+}
+
 uint32_t hx_token_spelled(const json_t *spellings, const char *spelling)
 {
     const json_t *id = json_object_get(spellings, spelling);

@@ -27,6 +27,8 @@ hx_status hx_vocabulary_add(hx_vocabulary *vocabulary, uint32_t token, hx_text t
 uint32_t hx_vocabulary_find(const hx_vocabulary *vocabulary, hx_text text);
 /* Empty for a special or unknown token. */
 hx_text hx_vocabulary_piece(const hx_vocabulary *vocabulary, uint32_t token);
+/* Empty for any but a special token. */
+hx_text hx_vocabulary_special(const hx_vocabulary *vocabulary, uint32_t token);
 
 /* The id of `spelling` in `spellings`, which hx_vocabulary_load has checked, or HX_NO_TOKEN. */
 uint32_t hx_token_spelled(const json_t *spellings, const char *spelling);
