@@ -64,6 +64,8 @@ target_compile_definitions(client_transfers PRIVATE HX_COMMAND="$<TARGET_FILE:he
 add_dependencies(client_transfers helixkv)
 
 add_executable(confine chaos/confine.c)
+add_executable(chat_probe engine/chat_probe.c)
+target_link_libraries(chat_probe PRIVATE hx_chat)
 add_executable(model_probe engine/model_probe.c)
 target_link_libraries(model_probe PRIVATE hx_model_files)
 add_subdirectory(fuzz)

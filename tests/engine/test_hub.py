@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from engine.chat_tools import QUESTION, chat_probe
 from engine.mock_hub import MODEL, MockHub
 from engine.model_tools import answer, complaint, probe, tokenize
 from reference.tiny_models import fingerprint
@@ -88,6 +89,34 @@ def test_tokenize_fetches_one_file_and_the_rest_follows_from_one_commit(build_di
     assert files_of(resolve()) == hub.files
     assert (cache / FOLDER / "refs/main").read_text() == hub.commit
     assert {request.name for request in hub.requests if request.method == "GET"} == {"config.json", WEIGHTS}
+
+
+CHAT_FILES = {"tokenizer_config.json": b"{}", "chat_template.jinja": b"x"}
+
+
+def chat(build_dir):
+    return chat_probe(build_dir, [{"messages": [QUESTION]}], "chat", MODEL)[0]
+
+
+def test_the_chat_template_comes_with_the_weights(build_dir, resolve, hub):
+    hub.files |= CHAT_FILES
+    assert files_of(resolve()) == hub.files
+    hub.requests.clear()
+    assert chat(build_dir)["tokens"] == [ord("x")]
+    assert not hub.requests
+
+
+def test_a_cache_without_the_chat_template_runs_and_gains_it_from_its_own_commit(build_dir, resolve, hub, cache):
+    answer(resolve())
+    hub.files |= CHAT_FILES
+    hub.requests.clear()
+    answer(resolve())
+    assert not hub.requests
+    cached_commit, hub.commit = hub.commit, "2" * 40
+    assert "chat template cannot be read" in chat(build_dir)["error"]
+    assert (cache / FOLDER / "refs/main").read_text() == cached_commit
+    hub.commit = cached_commit
+    assert chat(build_dir)["tokens"] == [ord("x")]
 
 
 def test_a_deleted_blob_is_fetched_again(resolve, hub):

@@ -1,0 +1,179 @@
+"""The reply decoder: examples, and properties of random texts in random tokens."""
+
+import json
+import random
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from engine.chat_tools import Json, chat_probe, write_byte_tokenizer
+
+PLAIN, TAGGED, BARE = range(3)
+NEVER, MAYBE, OPEN = range(3)
+CONTENT, REASONING, CALL = range(3)
+MARKERS = ["<|python_tag|>", "<tool_call>", "</think>"]  # special here, and spelled out in bytes too
+END = 256
+
+Pieces = list[bytes | int]
+Decode = Callable[[list[tuple[Pieces, Json]]], list[Json]]
+
+
+@pytest.fixture
+def decode(build_dir: Path, tmp_path: Path) -> Decode:
+    """Makes a vocabulary that has every piece, and feeds the pieces as tokens. A number is a token's id."""
+    stand_ins = iter(range(256, 512))
+    letters = [chr(b if 33 <= b <= 126 or (b >= 161 and b != 173) else next(stand_ins)) for b in range(256)]
+
+    def run(cases: list[tuple[Pieces, Json]]) -> list[Json]:
+        write_byte_tokenizer(tmp_path, ["<|end|>", *MARKERS])
+        description = json.loads((tmp_path / "tokenizer.json").read_text())
+        vocabulary = description["model"]["vocab"]
+        vocabulary |= {token["content"]: token["id"] for token in description["added_tokens"]}
+
+        def tokens_of(piece: bytes | int) -> list[int]:
+            if isinstance(piece, int):
+                return [piece]
+            spelling = "".join(letters[byte] for byte in piece)
+            if spelling in MARKERS:
+                return [vocabulary[letter] for letter in spelling]
+            return [vocabulary.setdefault(spelling, len(vocabulary))]
+
+        inputs = [{"tokens": [t for piece in pieces for t in tokens_of(piece)], **options} for pieces, options in cases]
+        (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+        results = chat_probe(build_dir, inputs, "reply", tmp_path)
+        assert not [result for result in results if "error" in result]
+        return results
+
+    return run
+
+
+def parts_of(result: Json) -> tuple[str, str, list[tuple[str, str]]]:
+    events = result["events"]
+    calls = [event for event in events if event[1] == CALL]
+    assert all(event[2] for event in events) and [event[4] for event in calls] == list(range(len(calls)))
+    reasoning, content = ("".join(event[2] for event in events if event[1] == kind) for kind in (REASONING, CONTENT))
+    return reasoning, content, [(event[3], event[2]) for event in calls]
+
+
+def bytewise(data: bytes) -> Pieces:
+    return [bytes([byte]) for byte in data]
+
+
+def cut(data: bytes, rng: random.Random) -> Pieces:
+    places = sorted({0, len(data), *(rng.randint(0, len(data)) for _ in range(len(data) // 3))})
+    return [data[begin:end] for begin, end in pairwise(places)]
+
+
+TRICKY = '{"a": "</tool_call> } \\" \\\\", "b":[1.50, 12345678901234567890123, {"é": null}]}'
+F, G = '{"name": "f", "arguments": {"x": 1}}', '{"name": "g", "parameters": {}}'
+F_CALL, G_CALL = ("f", '{"x": 1}'), ("g", "{}")
+
+
+def tagged(text: str) -> str:
+    return f"<tool_call>\n{text}\n</tool_call>"
+
+
+EXAMPLES = [
+    (PLAIN, NEVER, f"<think>a</think>{tagged(F)}", None),
+    (PLAIN, MAYBE, "\n<think>\na\n\nb\n</think>\n\n c\n", ("a\n\nb", " c\n", [])),
+    (PLAIN, MAYBE, "<think>\n\n</think>\n\nc", ("", "c", [])),
+    (PLAIN, MAYBE, "<think>cut\n</thi", ("cut\n</thi", "", [])),
+    (PLAIN, MAYBE, " a <think>b</think>", None),
+    (PLAIN, MAYBE, " \n<thin", None),
+    (TAGGED, OPEN, f"a {tagged(F)}</think>{tagged(F)}", (f"a {tagged(F)}", "", [F_CALL])),
+    (TAGGED, MAYBE, f"Hi.\n\n{tagged(F)}\n{tagged(G)}\n", ("", "Hi.\n", [F_CALL, G_CALL])),
+    (TAGGED, NEVER, f"<<tool_call>{F}</tool_call> Done", ("", "< Done", [F_CALL])),
+    (TAGGED, NEVER, tagged(f'{{"n": 1,"arguments" :\n{TRICKY}, "name": "\\u00e9"}}'), ("", "", [("é", TRICKY)])),
+    (TAGGED, NEVER, tagged('{"name": "g"}') + tagged('{"name": "g", "arguments": "{}"}'), ("", "", [G_CALL] * 2)),
+    (TAGGED, NEVER, f"<tool_call>\n{F}\n", ("", "", [F_CALL])),
+    (TAGGED, NEVER, tagged('{"name": "x", ') + "\n" + tagged(F), ("", tagged('{"name": "x", '), [F_CALL])),
+    (TAGGED, NEVER, f"a\n<tool_call>\n{F[:-1]}", None),
+    *[
+        (TAGGED, NEVER, f"a\n{tagged(text)} b", None)
+        for text in ["", "f()", "[]", "{]", '{"name": 1}', '{"name": "f", "arguments": [1]}', '{"name": "f",}', F + "x"]
+    ],
+    (BARE, NEVER, f" {G}", ("", "", [G_CALL])),
+    (BARE, MAYBE, f"<|python_tag|>{G}; {F}\n", ("", "", [G_CALL, F_CALL])),
+    (BARE, NEVER, f'So: <|python_tag|>{{"type": "function", {G[1:]}', ("", "So: ", [G_CALL])),
+    (BARE, NEVER, "<|python_tag|>print(1)", ("", "print(1)", [])),
+    *[(BARE, NEVER, text, None) for text in [f"See {G}", '{"name": "Bob"}', ' {"a": 1}', G[:-1], "{}", " \n", "{x"]],
+]
+
+
+def test_examples(decode: Decode) -> None:
+    """None stands for a text that is all content."""
+    rng = random.Random(1)
+    cases, expected = [], []
+    for calls, thinking, text, parts in EXAMPLES:
+        for pieces in ([text.encode()], bytewise(text.encode()), cut(text.encode(), rng)):
+            cases.append(([*pieces, END], {"calls": calls, "thinking": thinking}))
+            expected.append(parts or ("", text, []))
+    assert list(map(parts_of, decode(cases))) == expected
+
+
+def test_a_special_token_counts_only_where_it_is_a_marker(decode: Decode) -> None:
+    python_tag, tool_call, end_of_thought = range(END + 1, END + 4)
+    pieces = [b"a", end_of_thought, b"b", END, 10**6, python_tag, tool_call, G.encode()]
+    options = [{}, {"calls": TAGGED, "thinking": OPEN}, {"calls": BARE}]
+    results = decode([(pieces, each) for each in options])
+    assert list(map(parts_of, results)) == [("", f"ab{G}", []), ("a", "b", [G_CALL]), ("", "ab", [G_CALL])]
+
+
+def test_text_is_held_only_while_it_is_in_doubt(decode: Decode) -> None:
+    pieces = [b"a\xc3", b"\xa9 <t", b"x\n", b"ST", b"S", b"\xff", b"\xe2\x82"]
+    json_answer = [b'{"ans', b'wer"', b": 1"]
+    results = decode([(pieces, {"calls": TAGGED, "stops": ["STOP"]}), (json_answer, {"calls": BARE})])
+    assert [[(event[0], event[2]) for event in result["events"]] for result in results] == [
+        [(1, "a"), (2, "é "), (3, "<tx"), (5, "\nST"), (6, "S\ufffd"), (8, "\ufffd")],
+        [(2, '{"answer"'), (3, ": 1")],
+    ]
+
+
+def before_first_stop(text: str, stops: list[str]) -> tuple[str, bool]:
+    ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
+    return (text[: min(ends)[1]], True) if ends else (text, False)
+
+
+def test_plain_text_is_what_python_decodes_up_to_a_stop(decode: Decode, long: bool) -> None:
+    rng = random.Random(2)
+    fragments = [
+        b"a",
+        b"a",
+        b"b",
+        "é".encode(),
+        "😀".encode(),
+        *bytewise(b"\x00\x80\xa0\x90\xc0\xc3\xe0\xed\xf0\xf4\xff"),
+    ]
+    texts = [b"".join(rng.choices(fragments[: rng.choice([4, 16])], k=20)) for _ in range(20000 if long else 1000)]
+    stops = [["".join(rng.choices("aabé", k=rng.randint(2, 7))) for _ in range(rng.randint(0, 4))] for _ in texts]
+    cases = [(cut(text, rng), {"stops": each}) for text, each in zip(texts, stops, strict=True)]
+    for text, each, (pieces, _), result in zip(texts, stops, cases, decode(cases), strict=True):
+        assert (parts_of(result)[1], bool(result["stopped_at"])) == before_first_stop(
+            text.decode(errors="replace"), each
+        )
+        if result["stopped_at"]:  # and not a token late
+            earlier = b"".join(pieces[: result["stopped_at"] - 1])
+            assert not before_first_stop(earlier.decode(errors="replace"), each)[1]
+
+
+def test_tokens_make_no_difference_and_nothing_is_lost(decode: Decode, long: bool) -> None:
+    rng = random.Random(3)
+    fragments = [*MARKERS, "<think>", "</tool_call>", tagged(F), F, G, F[:9], "<", "<tool", *'{}"\\;é \n\n\n']
+    cases, texts = [], []
+    for _ in range(10000 if long else 500):
+        text = "".join(rng.choices(fragments, k=rng.randint(1, 9)))
+        options = {
+            "calls": rng.randrange(3),
+            "thinking": rng.randrange(3),
+            "stops": rng.choice([[], [], ["\n\n", "é<"]]),
+        }
+        texts.append((before_first_stop(text, options["stops"])[0], options))
+        cases += [(pieces, options) for pieces in ([text.encode()], bytewise(text.encode()), cut(text.encode(), rng))]
+    results = list(map(parts_of, decode(cases)))
+    assert results[0::3] == results[1::3] == results[2::3]
+    assert sum(bool(calls) for _, _, calls in results) > len(results) / 20
+    for (text, options), (reasoning, content, calls) in zip(texts, results[0::3], strict=True):
+        assert content.count('"name"') + reasoning.count('"name"') + len(calls) == text.count('"name"')
+        if not calls and options["thinking"] == NEVER:
+            assert content == (text.replace("<|python_tag|>", "") if options["calls"] == BARE else text)
