@@ -97,7 +97,8 @@ class Bench:
         if report["cached_tokens"] != tokens:
             sys.exit(f"only {report['cached_tokens']} of {tokens} tokens came from the cache")
         step_ms = 1000 / report["decode_tokens_per_s"]
-        row = {"tokens": tokens, "kv_mib": tokens * TOKEN_BYTES // MIB, "device_mib": device_mib, "dram_mib": dram_mib}
+        row: dict[str, float] = {"tokens": tokens, "kv_mib": tokens * TOKEN_BYTES // MIB}
+        row |= {"device_mib": device_mib, "dram_mib": dram_mib}
         row |= {"step_ms": step_ms, "gb_per_s": tokens * TOKEN_BYTES / step_ms / 1e6, "peak_mib": peak_mib}
         return row, (self.scratch / "logits.bin").read_bytes()
 

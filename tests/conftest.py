@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from hatch_build import compile_schema
 from reference import SMOLLM2
 from reference.tiny_models import write_all
 from support.binary import Binary
@@ -10,6 +11,10 @@ from support.binary import Binary
 def pytest_addoption(parser):
     parser.addoption("--build-dir", default=Path(__file__).parent.parent / "build", help="the build to test")
     parser.addoption("--long", action="store_true", help="run the long versions of the chaos and fuzz tests")
+
+
+def pytest_configure():
+    compile_schema()  # for the package in python/, which the tests import in place
 
 
 def pytest_collection_modifyitems(config, items):

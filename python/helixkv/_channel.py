@@ -1,0 +1,139 @@
+"""Calls on one gRPC connection, with deadlines, cancellation and reconnection. Any thread."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+
+from . import _errors as errors
+from ._types import Tls
+from ._wire import Message, pb
+
+T = TypeVar("T")
+
+_ERRORS: dict[Any, type[errors.Error]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidError,
+    grpc.StatusCode.UNIMPLEMENTED: errors.InvalidError,
+    grpc.StatusCode.NOT_FOUND: errors.NotFoundError,
+    grpc.StatusCode.ALREADY_EXISTS: errors.ExistsError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.BusyError,
+    grpc.StatusCode.FAILED_PRECONDITION: errors.NoSpaceError,
+    grpc.StatusCode.UNAUTHENTICATED: errors.DeniedError,
+    grpc.StatusCode.PERMISSION_DENIED: errors.DeniedError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineError,
+    grpc.StatusCode.UNAVAILABLE: errors.UnavailableError,
+    grpc.StatusCode.CANCELLED: errors.UnavailableError,
+}
+_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.max_receive_message_length", 16 << 20),
+    # Or a new channel would inherit the back-off of the one that it replaces.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Canceller:
+    """Lets another thread end the calls that are made while this is `current_canceller`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._call: Any = None
+        self._fired = False
+
+    def watch(self, call: Any) -> None:
+        with self._lock:
+            self._call = call
+            if self._fired:
+                call.cancel()
+
+    def fire(self) -> None:
+        with self._lock:
+            self._fired = True
+            if self._call:
+                self._call.cancel()
+
+
+current_canceller: ContextVar[Canceller | None] = ContextVar("helixkv_canceller", default=None)
+
+
+def _credentials(tls: Tls) -> Any:
+    try:
+        ca, key, cert = (Path(file).read_bytes() if file else None for file in (tls.ca, tls.key, tls.cert))
+    except OSError as error:
+        raise errors.InvalidError(f"cannot read {error.filename}: {error.strerror}") from None
+    if bool(key) != bool(cert):
+        raise errors.InvalidError("mutual TLS needs both a cert and a key")
+    return grpc.ssl_channel_credentials(ca, key, cert)
+
+
+def seconds_left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 1e-6)
+
+
+class Channel:
+    def __init__(self, address: str, token: str | None, tls: Tls | None) -> None:
+        if token and not (token.isascii() and token.isprintable()):
+            raise errors.InvalidError("the token holds a line break or some other character that no token has")
+        self.address = address
+        self._metadata = [("authorization", f"Bearer {token}")] if token else []
+        self._credentials = _credentials(tls) if tls else None
+        self._closed = False
+        self._channel = self._open()
+
+    def _open(self) -> Any:
+        target = self.address if self.address.startswith("unix:") else f"dns:///{self.address}"
+        if self._credentials:
+            return grpc.secure_channel(target, self._credentials, _OPTIONS)
+        return grpc.insecure_channel(target, _OPTIONS)
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        """A connection that was lost is made again at once, so the first call after a restart works."""
+        used = self._channel
+        try:
+            return attempt()
+        except errors.UnavailableError:
+            if self._channel is used and not self._closed:
+                self._channel = self._open()  # the old one ends with the last call that other threads have on it
+        return attempt()
+
+    @contextlib.contextmanager
+    def stream(self, method: str, requests: Message | Iterator[Message], deadline: float) -> Iterator[Any]:
+        """The responses. On the wire, one message is a stream of one, so this serves every kind of method."""
+        if self._closed:
+            raise errors.InvalidError("the client is closed")
+        shape = self._channel.stream_stream if isinstance(requests, Iterator) else self._channel.unary_stream
+        response = getattr(pb, f"{method}Response", None) or getattr(pb, f"{method.removesuffix('Local')}Response")
+        start = shape(f"/helixkv.v1.Store/{method}", lambda message: message.SerializeToString(), response.FromString)
+        call = None
+        try:
+            call = start(requests, timeout=seconds_left(deadline), metadata=self._metadata)
+            if canceller := current_canceller.get():
+                canceller.watch(call)
+            yield call
+        except grpc.RpcError as error:
+            kind = _ERRORS.get(error.code(), errors.Error)
+            where = f"{self.address}: " if kind in (errors.UnavailableError, errors.DeadlineError) else ""
+            raise kind(f"{where}{error.details()}") from None
+        finally:
+            if call:
+                call.cancel()
+
+    def ask(self, method: str, deadline: float, **fields: Any) -> Message:
+        """The response, merged if it comes in pieces."""
+        request = getattr(pb, f"{method}Request")(**fields)
+        with self.stream(method, request, deadline) as responses:
+            first, *rest = responses
+        for piece in rest:
+            first.MergeFrom(piece)
+        return first

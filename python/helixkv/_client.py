@@ -1,0 +1,204 @@
+"""The blocking client."""
+
+import contextlib
+import hashlib
+import math
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _wire as wire
+from ._channel import Channel
+from ._errors import Error, ExistsError, InvalidError
+from ._model import namespace_name
+from ._shared import SharedMemory
+from ._transfer import Get, Put, bytes_of
+from ._types import Chain, Context, Fetched, File, Match, Memory, Namespace, Part, Spec, Stored, Tier, Tls
+from ._wire import Message, pb
+
+_OFFER_S = 1
+
+
+class Client:
+    """A connection to a helixkv server, which any number of threads may share. It does not survive a fork.
+
+    The connection is made by the first call, and again whenever it was lost, so the server may start later. `address`
+    and `token` default to HELIXKV_SERVER and HELIXKV_TOKEN. `timeout` is the seconds that a call may take, unless it
+    gives its own. With `local`, bytes go through shared memory whenever the server is on this host.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float = 60,
+        local: bool = True,
+    ) -> None:
+        address = address or os.environ.get("HELIXKV_SERVER") or "127.0.0.1:7470"
+        if not address.startswith("unix:") and ("/" in address or not address.rpartition(":")[2].isdigit()):
+            raise InvalidError(f"the server's address is {address!r}; give HOST:PORT or unix:PATH")
+        self._timeout = timeout
+        self._deadline(timeout)
+        self._channel = Channel(address, token or os.environ.get("HELIXKV_TOKEN"), tls)
+        self._shared = SharedMemory(self._channel, local)
+
+    def close(self) -> None:
+        """Ends the calls that are running."""
+        self._channel.close()
+        self._shared.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _deadline(self, timeout: float | None) -> float:
+        seconds = self._timeout if timeout is None else timeout
+        if not seconds > 0:
+            raise InvalidError(f"timeout is {seconds}; give more than 0 seconds")
+        return time.monotonic() + min(seconds, 1e7)
+
+    def _ask(self, method: str, timeout: float | None, **fields: Any) -> Message:
+        deadline = self._deadline(timeout)
+        return self._channel.retrying(lambda: self._channel.ask(method, deadline, **fields))
+
+    def _chain(self, chain: Chain, timeout: float | None) -> Message:
+        # A server from before extras would ignore them, and serve one image's KV for another's.
+        if chain.extras and not self._ask("GetNamespace", timeout, name=chain.namespace).namespace.max_extra_bytes:
+            raise InvalidError("this namespace takes no extras; if it is not opaque, upgrade the server")
+        return wire.chain_message(chain)
+
+    def create_namespace(self, name: str, spec: Spec, *, timeout: float | None = None) -> Namespace:
+        """Repeating it does no harm; `ExistsError` means that the name has another spec."""
+        response = self._ask("CreateNamespace", timeout, name=name, spec=wire.spec_message(spec))
+        return wire.read_namespace(response.namespace)
+
+    def find_namespace(self, model: File, spec: Spec, *, timeout: float | None = None) -> Namespace:
+        """Any that has this spec, or else a new one that is named after the model's hub id or directory."""
+        for known in self.list_namespaces(timeout=timeout):
+            if wire.spec_message(known.spec) == wire.spec_message(spec):
+                return known
+        name = namespace_name(model)
+        with contextlib.suppress(ExistsError):
+            return self.create_namespace(name, spec, timeout=timeout)
+        suffix = hashlib.sha256(wire.spec_message(spec).SerializeToString()).hexdigest()[:8]
+        return self.create_namespace(f"{name}@{suffix}", spec, timeout=timeout)
+
+    def get_namespace(self, name: str, *, timeout: float | None = None) -> Namespace:
+        return wire.read_namespace(self._ask("GetNamespace", timeout, name=name).namespace)
+
+    def list_namespaces(self, *, timeout: float | None = None) -> list[Namespace]:
+        return [wire.read_namespace(each) for each in self._ask("ListNamespaces", timeout).namespaces]
+
+    def delete_namespace(self, name: str, *, timeout: float | None = None) -> None:
+        self._ask("DeleteNamespace", timeout, name=name)
+
+    def lookup(self, chain: Chain, *, timeout: float | None = None) -> Match:
+        """The longest cached prefix. It has no side effects, and promises nothing about a later get."""
+        return wire.read_match(self._ask("Lookup", timeout, chain=self._chain(chain, timeout)))
+
+    def prefetch(self, chain: Chain, *, first_block: int = 0, blocks: int = 0, timeout: float | None = None) -> Match:
+        """Starts bringing blocks from the server's disk into its DRAM, and does not wait for them."""
+        fields = {"chain": self._chain(chain, timeout), "first_block": first_block, "blocks": blocks}
+        return wire.read_match(self._ask("Prefetch", timeout, **fields).match)
+
+    def get(
+        self, chain: Chain, out: Memory = None, *, part: Part | None = None, timeout: float | None = None
+    ) -> Fetched:
+        """The longest cached prefix; a miss has 0 tokens. `out` needs room for all that could match."""
+        deadline, target = self._deadline(timeout), None if out is None else bytes_of(out, writable=True)
+        request = pb.GetRequest(chain=self._chain(chain, timeout), part=wire.part_message(part))
+        return self._channel.retrying(Get(self._channel, self._shared, request, target, deadline).run)
+
+    def put(
+        self,
+        chain: Chain,
+        data: Memory,
+        *,
+        part: Part | None = None,
+        write_id: int = 0,
+        durable: bool = False,
+        timeout: float | None = None,
+    ) -> Stored:
+        """Stores whole blocks, back to back. Parts that lack layers or heads join if they have one `write_id`."""
+        return self._put(chain, data, timeout, part=wire.part_message(part), write_id=write_id, durable=durable)
+
+    def _put(self, chain: Chain, data: Memory, timeout: float | None, **fields: Any) -> Stored:
+        deadline, source = self._deadline(timeout), bytes_of(data, writable=False)
+        request = pb.PutRequest(chain=self._chain(chain, timeout), total_bytes=source.size, **fields)
+        return self._channel.retrying(Put(self._channel, self._shared, request, source, deadline).run)
+
+    def delete(self, chain: Chain, *, first_block: int = 0, purge: bool = False, timeout: float | None = None) -> int:
+        """Removes blocks durably, and gives their number. `purge` also erases them from the server's files."""
+        fields = {"chain": self._chain(chain, timeout), "first_block": first_block, "purge": purge}
+        return int(self._ask("Delete", timeout, **fields).deleted_blocks)
+
+    def create_context(
+        self,
+        name: str,
+        chain: Chain,
+        data: Memory = b"",
+        *,
+        pin: Tier = "disk",
+        ttl: float = 0,
+        timeout: float | None = None,
+    ) -> Stored:
+        """Keeps a chain under a name, for `ttl` seconds or for ever. Without `data`, its blocks must be cached."""
+        options = pb.ContextOptions(name=name, pin=wire.tier_message(pin), ttl_ms=wire.ttl_ms(ttl))
+        return self._put(chain, data, timeout, context=options)
+
+    def get_context(self, name: str, *, timeout: float | None = None) -> tuple[Context, Chain]:
+        """The chain has its tokens, and `get` fetches all of it or fails."""
+        response = self._ask("GetContext", timeout, name=name)
+        return wire.read_context(response.context), wire.read_chain(response.chain)
+
+    def list_contexts(self, *, timeout: float | None = None) -> list[Context]:
+        contexts, after = [], ""
+        while True:
+            page = self._ask("ListContexts", timeout, after=after)
+            contexts += [wire.read_context(each) for each in page.contexts]
+            if not (after := page.next_after):
+                return contexts
+
+    def update_context(
+        self, name: str, *, pin: Tier | None = None, ttl: float | None = None, timeout: float | None = None
+    ) -> None:
+        """None leaves a setting as it is. A `ttl` counts from now, and 0 is for ever."""
+        ttl_ms = None if ttl is None else wire.ttl_ms(ttl)
+        self._ask("UpdateContext", timeout, name=name, pin=wire.tier_message(pin), ttl_ms=ttl_ms)
+
+    def delete_context(self, name: str, *, purge: bool = False, timeout: float | None = None) -> int:
+        """Removes it and the blocks that no other named context uses, and gives their number."""
+        return int(self._ask("DeleteContext", timeout, name=name, purge=purge).deleted_blocks)
+
+    def stats(self, *, timeout: float | None = None) -> dict[str, int]:
+        return dict(self._ask("Stats", timeout).metrics)
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+        """An array that a server on this host copies straight into and out of, through any contiguous view or tensor.
+
+        Making one is slow, so keep it. With any other server it is an ordinary array.
+        """
+        size = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize
+        if size <= 0 or not self._shared.enabled:
+            return np.empty(shape, dtype)
+        buffer = self._shared.allocate(size)
+        with contextlib.suppress(Error):  # the first transfer offers it again
+            self._shared.offer(buffer, self._deadline(min(self._timeout, _OFFER_S)))
+        return np.frombuffer(buffer, dtype).reshape(shape)
+
+    def reclaim(self, array: Memory, timeout: float = 0) -> bool:
+        """Whether an array from `empty` is yours again after a call that failed.
+
+        Only a stalled server keeps one past the call's end. It may then still read or write it, and calls that are
+        given it raise `BusyError`. Dropping the array is always safe.
+        """
+        buffer = self._shared.owner_of(bytes_of(array, writable=True))
+        return buffer is None or buffer.reclaim(timeout)

@@ -1,0 +1,194 @@
+"""Memory that a server on this host reads and writes directly; docs/same-host.md has the protocol. Any thread."""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import select
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ._channel import Channel, seconds_left
+from ._errors import BusyError, InvalidError, NoSpaceError
+from ._types import Bytes
+from ._wire import Message, pb
+
+RING_BYTES = 8 << 20
+_MAX_IDLE_RINGS = 4
+_CONFIRM_S, _OTHERS_CONFIRM_S, _OFFER_AGAIN_S = 1, 0.25, 5
+
+
+def address_of(array: Bytes) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _close(held: list[Any]) -> None:
+    for resource in held:
+        resource.close()
+
+
+class Buffer(mmap.mmap):
+    """A sealed memfd. Arrays over it keep it alive, and registered."""
+
+    def __new__(cls, size: int) -> "Buffer":
+        if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+            raise NoSpaceError(f"{size} bytes are more than this host's memory")
+        file = os.fdopen(os.memfd_create("helixkv-buffer", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)
+        file.truncate(size)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        buffer = super().__new__(cls, file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        buffer._held = [file]
+        return buffer
+
+    def __init__(self, size: int) -> None:
+        self.address = address_of(np.frombuffer(self, np.uint8))
+        self._held: list[Any]  # the memfd, and the socket while it is registered
+        self._lock = threading.Lock()
+        self._handle = b""
+        self._transfers = self._unconfirmed = 0
+        weakref.finalize(self, _close, self._held)
+
+    def _hear_server(self) -> None:
+        """A server closes the socket only when it is done with the buffer, or dead."""
+        while self._handle:
+            try:
+                packet = self._held[1].recv(8)
+            except BlockingIOError:
+                return
+            except OSError:
+                packet = b""
+            self._unconfirmed = self._unconfirmed - 1 if packet else 0
+            if not packet:
+                self._handle = b""
+                self._held.pop().close()
+
+    def is_registered(self) -> bool:
+        with self._lock:
+            self._hear_server()
+            return bool(self._handle)
+
+    def register(self, place: Message, deadline: float) -> None:
+        """OSError if the server is elsewhere, belongs to another user, or will not have it."""
+        with contextlib.ExitStack() as undo:
+            link = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            link.settimeout(seconds_left(deadline))
+            if not place.name.startswith("helixkv-"):
+                raise ConnectionError("not a helixkv socket")
+            link.connect("\0" + place.name)
+            if struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid():
+                raise PermissionError("the server runs as another user")
+            socket.send_fds(link, [b"\1" + place.ticket], [self._held[0].fileno()])
+            answer = link.recv(1024)
+            if answer[:1] != b"\0":
+                raise ConnectionRefusedError(answer[1:].decode(errors="replace"))
+            link.setblocking(False)
+            with self._lock:
+                if not self._handle:  # or another thread came first
+                    self._handle = answer[1:]
+                    self._held.append(link)
+                    undo.pop_all()
+
+    def reclaim(self, timeout: float) -> bool:
+        """Whether the server is done with the bytes of every call that failed."""
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._lock:
+                self._hear_server()
+                if not self._unconfirmed or time.monotonic() >= deadline:
+                    return not self._unconfirmed
+                waiter = select.poll()
+                waiter.register(self._held[1], select.POLLIN)
+            waiter.poll(5)  # in steps, since another thread may take the packet
+
+    @contextlib.contextmanager
+    def lend(self, offset: int, size: int, ring: bool = False) -> Iterator[Message]:
+        """A region for one call, which must have been cancelled by the time that a failure passes through here."""
+        if not self.reclaim(_OTHERS_CONFIRM_S):
+            raise BusyError("the server may still be using this array, after a call that failed; see Client.reclaim")
+        with self._lock:
+            region = pb.Region(handle=self._handle, offset=offset, size=size, transfer=self._transfers, ring=ring)
+            self._transfers += 1
+        try:
+            yield region
+        except BaseException:
+            if not ring:  # a ring is thrown away instead
+                self._take_back(region)
+            raise
+
+    def _take_back(self, region: Message) -> None:
+        with self._lock:
+            if not self._handle or self._handle != region.handle:
+                return
+            self._unconfirmed += 1
+            try:
+                self._held[1].send(struct.pack("<Q", region.transfer))
+            except OSError:
+                with contextlib.suppress(OSError):
+                    self._held[1].shutdown(socket.SHUT_WR)
+        self.reclaim(_CONFIRM_S)
+
+
+class SharedMemory:
+    """A client's buffers and rings."""
+
+    def __init__(self, channel: Channel, enabled: bool) -> None:
+        self.enabled = enabled and hasattr(os, "memfd_create")
+        self._channel = channel
+        self._lock = threading.Lock()
+        self._buffers: list[weakref.ref[Buffer]] = []
+        self._idle_rings: list[Buffer] = []
+        self._next_offer = 0.0
+
+    def allocate(self, size: int) -> Buffer:
+        buffer = Buffer(size)
+        with self._lock:
+            self._buffers = [known for known in self._buffers if known() is not None] + [weakref.ref(buffer)]
+        return buffer
+
+    def owner_of(self, array: Bytes) -> Buffer | None:
+        start = address_of(array)
+        for known in self._buffers:
+            buffer = known()
+            if buffer is not None and buffer.address <= start <= buffer.address + len(buffer) - array.size:
+                return buffer
+        return None
+
+    def offer(self, buffer: Buffer, deadline: float) -> bool:
+        """Whether the server has it."""
+        if buffer.is_registered():
+            return True
+        if time.monotonic() < self._next_offer:
+            return False
+        try:
+            place = self._channel.ask("GetLocalSocket", deadline)
+        except InvalidError:
+            place = pb.GetLocalSocketResponse()
+        try:
+            buffer.register(place, deadline)
+        except OSError:
+            self._next_offer = time.monotonic() + _OFFER_AGAIN_S
+        return buffer.is_registered()
+
+    @contextlib.contextmanager
+    def ring(self, deadline: float) -> Iterator[Buffer | None]:
+        """None if the server is elsewhere."""
+        with self._lock:
+            ring = self._idle_rings.pop() if self._idle_rings else None
+        if ring is None and self.enabled and time.monotonic() >= self._next_offer:
+            with contextlib.suppress(OSError):
+                ring = Buffer(RING_BYTES)
+        yield ring if ring is not None and self.offer(ring, deadline) else None
+        with self._lock:
+            if ring is not None and len(self._idle_rings) < _MAX_IDLE_RINGS:
+                self._idle_rings.append(ring)
+
+    def close(self) -> None:
+        with self._lock:
+            self._idle_rings.clear()

@@ -1,0 +1,186 @@
+"""Moves a get's or a put's bytes by the fastest path: directly, through a ring of shared memory, or in messages."""
+
+import contextlib
+import queue
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._channel import Channel
+from ._errors import Error, InvalidError
+from ._shared import Buffer, SharedMemory, address_of
+from ._types import Bytes, Fetched, Memory, Stored
+from ._wire import Message, pb, read_spec
+
+_MESSAGE_BYTES = 1 << 20
+_RING_PIECES = 4
+
+
+def bytes_of(memory: Memory, writable: bool) -> Bytes:
+    """A flat view. Only what is to be read may be copied to get one."""
+    if hasattr(memory, "data_ptr"):
+        import torch
+
+        if writable and not (memory.is_cpu and memory.is_contiguous()):
+            raise InvalidError("out must be contiguous and in host memory; get into Client.empty, and copy from there")
+        memory = memory.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    elif not isinstance(memory, np.ndarray):
+        try:
+            memory = np.asarray(memoryview(memory))
+        except TypeError:
+            raise InvalidError(f"a {type(memory).__name__} holds no bytes; give an array, a tensor or bytes") from None
+    if memory.dtype.hasobject or memory.dtype.byteorder == ">":
+        raise InvalidError(f"an array of {memory.dtype} holds no little-endian values; convert it")
+    if writable and not (memory.flags.c_contiguous and memory.flags.writeable):
+        raise InvalidError("out must be contiguous and writable")
+    return np.ascontiguousarray(memory).reshape(-1).view(np.uint8)
+
+
+@contextlib.contextmanager
+def _dialogue(channel: Channel, method: str, first: Message, deadline: float) -> Iterator[tuple[Message, Message]]:
+    """The responses, and a queue of further requests that None ends."""
+    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    requests.put(first)
+    try:
+        with channel.stream(method, iter(requests.get, None), deadline) as responses:
+            yield responses, requests
+    finally:
+        requests.put(None)
+
+
+def _stretches(ring: Buffer, first: int, end: int) -> Iterator[tuple[slice, Bytes]]:
+    """Those bytes of a transfer, and where they lie in the ring."""
+    memory = np.frombuffer(ring, np.uint8)
+    while first < end:
+        place = first % len(ring)
+        size = min(end - first, len(ring) - place)
+        yield slice(first, first + size), memory[place : place + size]
+        first += size
+
+
+@dataclass
+class Get:
+    channel: Channel
+    shared: SharedMemory
+    request: Message
+    out: Bytes | None
+    deadline: float
+    _start: Message = None
+    _end: Message = None
+
+    def run(self) -> Fetched:
+        self.request.ClearField("region")
+        self._end = None
+        buffer = self.shared.owner_of(self.out) if self.out is not None and self.out.size else None
+        if buffer is not None and self.shared.offer(buffer, self.deadline):
+            self._directly(buffer)
+            return self._result(True)
+        with self.shared.ring(self.deadline) as ring:
+            if ring is None:
+                self._in_messages()
+            else:
+                self._through(ring)
+        return self._result(ring is not None)
+
+    def _note(self, response: Message) -> None:
+        if response.HasField("start"):
+            self._start = start = response.start
+            size = start.blocks * start.layers * start.row_bytes
+            if self.out is None:
+                self.out = np.empty(size, np.uint8)
+            if self.out.size < size:
+                raise InvalidError(f"these blocks need {size} bytes, but out has {self.out.size}")
+        if response.HasField("end"):
+            self._end = response.end
+
+    def _directly(self, buffer: Buffer) -> None:
+        assert self.out is not None
+        with buffer.lend(address_of(self.out) - buffer.address, self.out.size) as region:
+            self.request.region.CopyFrom(region)
+            with self.channel.stream("GetLocal", self.request, self.deadline) as responses:
+                for response in responses:
+                    self._note(response)
+
+    def _through(self, ring: Buffer) -> None:
+        moved = 0
+        with ring.lend(0, len(ring), ring=True) as region:
+            self.request.region.CopyFrom(region)
+            with _dialogue(self.channel, "GetLocal", self.request, self.deadline) as (responses, requests):
+                for response in responses:
+                    self._note(response)
+                    assert self.out is not None
+                    for stretch, memory in _stretches(ring, moved, response.moved_bytes):
+                        self.out[stretch] = memory
+                    if self._end is not None:
+                        requests.put(None)
+                    elif response.moved_bytes > moved:
+                        requests.put(pb.GetRequest(moved_bytes=response.moved_bytes))
+                    moved = response.moved_bytes
+
+    def _in_messages(self) -> None:
+        moved = 0
+        with self.channel.stream("Get", self.request, self.deadline) as responses:
+            for response in responses:
+                self._note(response)
+                assert self.out is not None
+                data = np.frombuffer(response.data, np.uint8)
+                self.out[moved : moved + data.size] = data
+                moved += data.size
+
+    def _result(self, local: bool) -> Fetched:
+        if self._end is None or self.out is None:
+            raise Error("the server ended a get without its result")
+        start, tokens = self._start, self._end.matched_tokens
+        size = tokens // start.spec.block_tokens * start.layers * start.row_bytes
+        return Fetched(tokens=tokens, data=self.out[:size], spec=read_spec(start.spec), local=local)
+
+
+@dataclass
+class Put:
+    channel: Channel
+    shared: SharedMemory
+    request: Message
+    data: Bytes
+    deadline: float
+
+    def run(self) -> Stored:
+        self.request.ClearField("region")
+        buffer = self.shared.owner_of(self.data) if self.data.size else None
+        if buffer is not None and self.shared.offer(buffer, self.deadline):
+            result, local = self._directly(buffer), True
+        else:
+            with self.shared.ring(self.deadline) as ring:
+                result, local = self._in_messages() if ring is None else self._through(ring), ring is not None
+        return Stored(tokens=result.stored_tokens, new_tokens=result.new_tokens, local=local)
+
+    def _directly(self, buffer: Buffer) -> Message:
+        with buffer.lend(address_of(self.data) - buffer.address, self.data.size) as region:
+            self.request.region.CopyFrom(region)
+            with self.channel.stream("PutLocal", self.request, self.deadline) as responses:
+                return list(responses)[-1]
+
+    def _through(self, ring: Buffer) -> Message:
+        moved, total = 0, self.data.size
+        with ring.lend(0, len(ring), ring=True) as region:
+            self.request.region.CopyFrom(region)
+            with _dialogue(self.channel, "PutLocal", self.request, self.deadline) as (responses, requests):
+                for response in responses:
+                    while moved < (room_end := min(total, response.moved_bytes + len(ring))):
+                        end = min(room_end, moved + len(ring) // _RING_PIECES)
+                        for stretch, memory in _stretches(ring, moved, end):
+                            memory[:] = self.data[stretch]
+                        moved = end
+                        requests.put(pb.PutRequest(moved_bytes=moved))
+                    if moved == total:
+                        requests.put(None)
+                return response
+
+    def _in_messages(self) -> Message:
+        def requests() -> Iterator[Message]:
+            yield self.request
+            for first in range(0, self.data.size, _MESSAGE_BYTES):
+                yield pb.PutRequest(data=self.data[first : first + _MESSAGE_BYTES].tobytes())
+
+        with self.channel.stream("Put", requests(), self.deadline) as responses:
+            return list(responses)[-1]

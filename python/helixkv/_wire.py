@@ -1,0 +1,112 @@
+"""The schema's messages, and their translation to and from the package's types."""
+
+import dataclasses
+from importlib import resources
+from types import SimpleNamespace
+from typing import Any, get_args
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from ._errors import InvalidError
+from ._types import Chain, Context, Dtype, Match, Namespace, Part, Spec, Tier
+
+Message = Any
+_DTYPES: tuple[Dtype | None, ...] = (None, *get_args(Dtype))
+_TIERS: tuple[Tier | None, ...] = (None, *get_args(Tier))
+
+
+def _load() -> SimpleNamespace:
+    """Not generated code, which needs a protobuf as new as its generator, and clashes with a program's own stubs."""
+    pool = descriptor_pool.DescriptorPool()
+    compiled = (resources.files(__package__) / "_schema.binpb").read_bytes()
+    schema = pool.AddSerializedFile(descriptor_pb2.FileDescriptorSet.FromString(compiled).file[0].SerializeToString())
+    return SimpleNamespace(**{n: message_factory.GetMessageClass(t) for n, t in schema.message_types_by_name.items()})
+
+
+pb = _load()
+
+
+def _number_of(what: str, value: str | None, choices: tuple[str | None, ...]) -> int:
+    if value not in choices:
+        raise InvalidError(f"{what} is {value!r}; give one of {', '.join(filter(None, choices))}")
+    return choices.index(value)
+
+
+def tier_message(tier: Tier | None) -> int:
+    return _number_of("pin", tier, _TIERS)
+
+
+def ttl_ms(ttl: float) -> int:
+    if not 0 <= ttl < 1e12:
+        raise InvalidError(f"ttl is {ttl}; give seconds, or 0 for ever")
+    return int(-(-ttl * 1000 // 1))
+
+
+def spec_message(spec: Spec) -> Message:
+    fields = dataclasses.asdict(spec) | {"dtype": _number_of("dtype", spec.dtype, _DTYPES)}
+    if spec.opaque_block_bytes and (spec.layers, spec.kv_heads, spec.block_tokens) == (1, 1, 1):  # as it reads back
+        fields |= {"layers": 0, "kv_heads": 0, "block_tokens": 0}
+    return pb.NamespaceSpec(**fields)
+
+
+def read_spec(message: Message) -> Spec:
+    fields = {field.name: getattr(message, field.name) for field in dataclasses.fields(Spec)}
+    fields["dtype"] = _DTYPES[message.dtype] if message.dtype < len(_DTYPES) else None
+    return Spec(**fields)
+
+
+def read_namespace(message: Message) -> Namespace:
+    spec = read_spec(message.spec)
+    return Namespace(name=message.name, spec=spec, block_bytes=message.block_bytes, blocks=message.blocks)
+
+
+def _packed_tokens(tokens: Any) -> bytes:
+    """Field 2 of a Chain, which is many times faster to parse than to fill one id at a time."""
+    ids = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
+    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
+    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= 1 << 32)):
+        raise InvalidError("tokens must be one list of integers from 0 to 4,294,967,295")
+    size, header = 4 * ids.size, bytearray(b"\x12")
+    while size > 127:
+        header.append(size & 127 | 128)
+        size >>= 7
+    return bytes(header) + bytes([size]) + ids.astype("<u4").tobytes()
+
+
+def chain_message(chain: Chain) -> Message:
+    message = pb.Chain(
+        namespace=chain.namespace,
+        salt=chain.salt.encode() if isinstance(chain.salt, str) else chain.salt,
+        context=chain.context,
+        extras=[pb.BlockExtra(block=block, value=value) for block, value in sorted(chain.extras.items())],
+        keys=chain.keys,
+        parent_key=chain.parent_key,
+    )
+    message.MergeFromString(_packed_tokens(chain.tokens))
+    return message
+
+
+def read_chain(message: Message) -> Chain:
+    return Chain(message.namespace, np.array(message.token_ids, np.int64), salt=message.salt, context=message.context)
+
+
+def part_message(part: Part | None) -> Message:
+    return pb.Part(**vars(part or Part()))
+
+
+def read_match(message: Message) -> Match:
+    tiers = {name: getattr(message, name) for name in ("device_tokens", "dram_tokens", "disk_tokens")}
+    return Match(tokens=message.matched_tokens, **tiers)
+
+
+def read_context(message: Message) -> Context:
+    return Context(
+        name=message.name,
+        namespace=message.namespace,
+        tokens=message.tokens,
+        size_bytes=message.size_bytes,
+        pin=_TIERS[message.pin] or "disk",
+        created=message.created_unix_ms / 1000,
+        expires=message.expires_unix_ms / 1000 or None,
+    )
