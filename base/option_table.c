@@ -16,7 +16,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_DATA_DIR] = {"data-dir", HX_TYPE_PATHS, "DIR", NULL,
                          "where the disk tier lives; repeat it to stripe (default: ~/.cache/helixkv/data)"},
     [HX_OPT_DEVICE_MEM] = {"device-mem", HX_TYPE_SIZE, "SIZE", NULL,
-                           "KV budget on each device (default: what generate needs; 0 for serve)"},
+                           "KV budget on each device (default: to suit the model; 0 without one)"},
     [HX_OPT_DRAM] = {"dram", HX_TYPE_SIZE, "SIZE", NULL,
                      "DRAM budget; 0 is off (default: a quarter of the host; 0 for generate)"},
     [HX_OPT_DISK] = {"disk", HX_TYPE_SIZE, "SIZE", NULL,
@@ -65,7 +65,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
 
     [HX_OPT_LISTEN] = {"listen", HX_TYPE_TEXT, "ADDR", DEFAULT_ADDRESS,
                        "HOST:PORT or unix:PATH; port 0 picks a free one"},
-    [HX_OPT_HTTP] = {"http", HX_TYPE_TEXT, "ADDR", NULL, "HOST:PORT for /metrics and /health (default: off)"},
+    [HX_OPT_HTTP] = {"http", HX_TYPE_TEXT, "ADDR", NULL,
+                     "HOST:PORT for the OpenAI API, /metrics and /health (default: off)"},
     [HX_OPT_TENANTS] = {"tenants", HX_TYPE_PATH, "FILE", NULL, "YAML file of tenants, with their tokens and quotas"},
     [HX_OPT_TLS_CERT] = {"tls-cert", HX_TYPE_PATH, "FILE", NULL, "serve TLS with this PEM certificate chain"},
     [HX_OPT_TLS_KEY] = {"tls-key", HX_TYPE_PATH, "FILE", NULL, "the private key of --tls-cert"},
@@ -118,6 +119,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_PURGE] = {"purge", HX_TYPE_SWITCH, NULL, NULL, "also erase the bytes and tokens from the data files"},
 
     [HX_OPT_NAME] = {"name", HX_TYPE_TEXT, "CONTEXT", NULL, "the named context"},
+    [HX_OPT_CHAT] = {"chat", HX_TYPE_SWITCH, NULL, NULL, "keep the prompt as a system message, for chat requests"},
     [HX_OPT_PIN] = {"pin", HX_TYPE_CHOICE, "disk|dram|device", NULL,
                     "the fastest tier that must keep it; all are kept on disk"},
     [HX_OPT_TTL] = {"ttl", HX_TYPE_DURATION, "DURATION", NULL,

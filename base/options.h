@@ -95,6 +95,7 @@ typedef enum hx_option {
     HX_OPT_PURGE,
 
     HX_OPT_NAME,
+    HX_OPT_CHAT,
     HX_OPT_PIN,
     HX_OPT_TTL,
     HX_OPT_AFTER,

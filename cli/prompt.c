@@ -30,11 +30,27 @@ hx_prompt hx_prompt_from(const hx_options *options, hx_option source)
     return source == HX_OPT_PROMPT_FILE ? (hx_prompt){.path = value} : (hx_prompt){.text = value};
 }
 
-static hx_status encode(const char *name, hx_text text, const char *model, hx_tokenizer **tokenizer_out,
-                        uint32_t **tokens_out, size_t *count_out)
+hx_status hx_prompt_read(hx_prompt prompt, char **bytes_out, size_t *size_out)
+{
+    char *bytes = prompt.path ? NULL : strdup(prompt.text);
+    size_t size = bytes ? strlen(bytes) : 0;
+    if (prompt.path)
+        HX_TRY(hx_file_read(prompt.path, MAX_PROMPT_BYTES, &bytes, &size));
+    hx_status status =
+        bytes ? check_text(prompt.path ? prompt.path : "--prompt", (hx_text){bytes, size}) : HX_OUT_OF_MEMORY();
+    if (status != HX_OK) {
+        free(bytes);
+        return status;
+    }
+    *bytes_out = bytes;
+    *size_out = size;
+    return HX_OK;
+}
+
+static hx_status encode(hx_text text, const char *model, hx_tokenizer **tokenizer_out, uint32_t **tokens_out,
+                        size_t *count_out)
 {
     hx_path model_dir;
-    HX_TRY(check_text(name, text));
     HX_TRY(hx_hub_resolve(model, HX_TOKENIZER_FILES, &model_dir));
     HX_TRY(hx_tokenizer_open(model_dir.text, tokenizer_out));
     return hx_tokenizer_encode(*tokenizer_out, text.bytes, text.size, tokens_out, count_out);
@@ -43,13 +59,10 @@ static hx_status encode(const char *name, hx_text text, const char *model, hx_to
 hx_status hx_prompt_encode(hx_prompt prompt, const char *model, hx_tokenizer **tokenizer_out, uint32_t **tokens_out,
                            size_t *count_out)
 {
-    if (!prompt.path)
-        return encode("--prompt", (hx_text){prompt.text, strlen(prompt.text)}, model, tokenizer_out, tokens_out,
-                      count_out);
     char *bytes;
     size_t size;
-    HX_TRY(hx_file_read(prompt.path, MAX_PROMPT_BYTES, &bytes, &size));
-    hx_status status = encode(prompt.path, (hx_text){bytes, size}, model, tokenizer_out, tokens_out, count_out);
+    HX_TRY(hx_prompt_read(prompt, &bytes, &size));
+    hx_status status = encode((hx_text){bytes, size}, model, tokenizer_out, tokens_out, count_out);
     free(bytes);
     return status;
 }

@@ -14,7 +14,9 @@ typedef struct hx_prompt {
 /* `source` is HX_OPT_PROMPT or HX_OPT_PROMPT_FILE. */
 hx_prompt hx_prompt_from(const hx_options *options, hx_option source);
 
-/* Alters no byte. Refuses text that is empty or not UTF-8 before it downloads the model's tokenizer. The caller frees
+/* Alters no byte, and refuses text that is empty or not UTF-8. The caller frees it. */
+hx_status hx_prompt_read(hx_prompt prompt, char **bytes_out, size_t *size_out);
+/* Reads the text before it downloads the model's tokenizer. The caller frees
  * the ids, and closes the tokenizer if it was set, even after a failure. */
 hx_status hx_prompt_encode(hx_prompt prompt, const char *model, hx_tokenizer **tokenizer_out, uint32_t **tokens_out,
                            size_t *count_out);

@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "cli/command.h"
-#include "cli/remote.h"
+#include "cli/context_prefill.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -129,14 +129,54 @@ const hx_command hx_put_command = {
     .run = run,
 };
 
+/* Of a context's tokens. A config file may hold `prompt` for other commands, so only a flag beats --tokens. */
+static hx_status choose_source(const hx_options *options, hx_option *source_out)
+{
+    const hx_option_value *values = options->values;
+    *source_out = HX_OPT_TOKENS;
+    if (hx_option_given(options, HX_OPT_TOKENS) && values[HX_OPT_PROMPT].source < HX_FROM_FLAG &&
+        values[HX_OPT_PROMPT_FILE].source < HX_FROM_FLAG)
+        return HX_OK;
+    return hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_PROMPT_FILE, HX_OPT_PROMPT, HX_OPT_TOKENS), source_out);
+}
+
+static hx_status check_create(const hx_options *options)
+{
+    static const hx_option for_tokens[] = {HX_OPT_NAMESPACE, HX_OPT_DATA, HX_OPT_BLOCK_RANGE};
+    hx_option source;
+    HX_TRY(choose_source(options, &source));
+    if (source == HX_OPT_TOKENS && !hx_option_given(options, HX_OPT_NAMESPACE))
+        return HX_FAIL(HX_INVALID, "context create needs --namespace NS");
+    if (source == HX_OPT_TOKENS && options->values[HX_OPT_CHAT].source == HX_FROM_FLAG)
+        return HX_FAIL(HX_INVALID, "--chat is for a prompt; give --prompt-file instead of --tokens");
+    for (size_t i = 0; source != HX_OPT_TOKENS && i < HX_COUNT(for_tokens); i++)
+        if (options->values[for_tokens[i]].source == HX_FROM_FLAG)
+            return HX_FAIL(HX_INVALID,
+                           "--%s goes with --tokens, and the server's model computes a prompt; leave it out",
+                           hx_option_table[for_tokens[i]].name);
+    return hx_remote_check(options);
+}
+
+static hx_status create(const hx_remote *remote)
+{
+    hx_option source;
+    HX_TRY(choose_source(remote->options, &source));
+    return source == HX_OPT_TOKENS ? put(remote) : hx_context_prefill(remote, source);
+}
+
+static hx_status run_create(const hx_options *options)
+{
+    return hx_remote_run(options, create);
+}
+
 const hx_command hx_context_create_command = {
     .name = "context create",
     .operand = "CONTEXT",
-    .summary = "Name a token list and keep its blocks, from --data or from the cache",
-    .example = "context create manual --namespace demo --tokens tokens.json --data kv.bin --ttl 7d",
-    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_KEEP_OPTIONS, HX_OPT_BLOCK_RANGE, HX_OPT_GRPC_ONLY,
-                              HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
-    .required = HX_OPTION_LIST(HX_OPT_NAMESPACE, HX_OPT_TOKENS),
-    .check = hx_remote_check,
-    .run = run,
+    .summary = "Keep a prompt's KV under a name, or that of a token list from --data or the cache",
+    .example = "context create manual --prompt-file manual.txt --chat --ttl 7d",
+    .options =
+        HX_OPTION_LIST(HX_OPT_PROMPT_FILE, HX_OPT_PROMPT, HX_OPT_CHAT, HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_KEEP_OPTIONS,
+                       HX_OPT_BLOCK_RANGE, HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .check = check_create,
+    .run = run_create,
 };

@@ -52,13 +52,18 @@ static hx_status place_ranks(const hx_gpu_survey *survey, hx_layout layout, hx_p
     return status;
 }
 
-static hx_status open_devices(const hx_options *options, hx_layout layout, hx_gpu **gpu_out)
+hx_status hx_runtime_survey(const hx_options *options, hx_gpu_survey *survey_out)
 {
     static const char *const backends[] = {"auto", "cpu", "cuda"};
+    return hx_gpu_find(backends[hx_option_number(options, HX_OPT_DEVICE)], survey_out);
+}
+
+static hx_status open_devices(const hx_options *options, hx_layout layout, hx_gpu **gpu_out)
+{
     static const char *const kernel_sets[] = {NULL, "avx512", "avx2", "neon", "scalar"};
     hx_gpu_survey survey;
     hx_place places[HX_MAX_DEVICES];
-    HX_TRY(hx_gpu_find(backends[hx_option_number(options, HX_OPT_DEVICE)], &survey));
+    HX_TRY(hx_runtime_survey(options, &survey));
     if (survey.card_count)
         HX_TRY(place_ranks(&survey, layout, places));
     hx_gpu_options devices = {.backend = survey.backend,

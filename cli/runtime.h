@@ -28,6 +28,8 @@ typedef struct hx_runtime {
     hx_scheduler *scheduler;
 } hx_runtime;
 
+/* The back end that --device names, and its GPUs. */
+hx_status hx_runtime_survey(const hx_options *options, hx_gpu_survey *survey_out);
 /* Opens the store, and the devices if it has a device tier. With a model, which must outlive the runtime, it also
  * registers the model's namespace. Close the runtime even if this fails. */
 hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,

@@ -1,10 +1,10 @@
-/* helixkv serve: opens the store and serves it over gRPC until SIGTERM or SIGINT. */
+/* helixkv serve: opens the store and serves it, and any model, until SIGTERM or SIGINT. */
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/access.h"
 #include "cli/command.h"
 #include "cli/output.h"
-#include "cli/runtime.h"
+#include "cli/served_model.h"
 #include "cli/store_options.h"
 #include "rpc/server.h"
 
@@ -23,7 +23,18 @@ static hx_status resolve_listen(const hx_options *options, hx_address *numeric_o
     return hx_access_check(options, numeric_out);
 }
 
-/* It takes no credentials, whatever gRPC does. */
+/* Otherwise the port has only /metrics and /health, and takes no credentials, whatever gRPC does. */
+static bool http_takes_credentials(const hx_options *options)
+{
+    return hx_serves_model(options) &&
+           (hx_option_given(options, HX_OPT_TENANTS) || hx_option_given(options, HX_OPT_TLS_CLIENT_CA));
+}
+
+static bool may_be_open(const hx_options *options, const hx_address *numeric)
+{
+    return hx_address_is_local(numeric) || hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED);
+}
+
 static hx_status resolve_http(const hx_options *options, hx_address *numeric_out)
 {
     hx_address address;
@@ -33,12 +44,17 @@ static hx_status resolve_http(const hx_options *options, hx_address *numeric_out
                                  : hx_address_resolve(&address, numeric_out);
     if (status != HX_OK)
         return HX_FAIL(status, "--http: %s", hx_last_error());
-    if (!hx_address_is_local(numeric_out) && !hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED))
+    if (may_be_open(options, numeric_out) || http_takes_credentials(options))
+        return HX_OK;
+    if (hx_serves_model(options))
         return HX_FAIL(HX_INVALID,
-                       "--http %s would show the server's metrics and paths to anyone who reaches it; listen on "
-                       "127.0.0.1, or add --allow-unauthenticated",
+                       "--http %s would let anyone who reaches it use the model and its contexts; listen on 127.0.0.1, "
+                       "or add --tenants, --tls-client-ca or --allow-unauthenticated",
                        hx_address_format(&address).text);
-    return HX_OK;
+    return HX_FAIL(HX_INVALID,
+                   "--http %s would show the server's metrics and paths to anyone who reaches it; listen on "
+                   "127.0.0.1, or add --allow-unauthenticated",
+                   hx_address_format(&address).text);
 }
 
 static hx_status check(const hx_options *options)
@@ -59,27 +75,6 @@ static void raise_descriptor_limit(void)
     }
 }
 
-/* `model_namespace` may be NULL. */
-static hx_status announce(const hx_options *options, const hx_store *store, const hx_store_options *budgets,
-                          const hx_server *server, const char *model_namespace)
-{
-    hx_address_text address = hx_address_format(hx_server_address(server));
-    hx_log(HX_LOG_INFO, "%s", hx_store_describe(store));
-    if (model_namespace)
-        hx_log(HX_LOG_INFO, "the model's namespace is %s", model_namespace);
-    const hx_address *http = hx_server_http_address(server);
-    hx_address_text http_text = http ? hx_address_format(http) : (hx_address_text){""};
-    if (http)
-        hx_log(HX_LOG_INFO, "metrics are at http://%s/metrics", http_text.text);
-    hx_log(HX_LOG_INFO, "listening on %s", address.text);
-    if (!hx_option_number(options, HX_OPT_JSON))
-        return HX_OK;
-    return hx_output_json(json_pack("{ss sI sI sI ss* ss*}", "listen", address.text, "device_bytes",
-                                    (json_int_t)budgets->device_bytes, "dram_bytes", (json_int_t)budgets->dram_bytes,
-                                    "disk_bytes", (json_int_t)budgets->disk_bytes, "namespace", model_namespace, "http",
-                                    http ? http_text.text : NULL));
-}
-
 typedef struct plan {
     const hx_options *options;
     hx_server_options server;
@@ -90,19 +85,71 @@ typedef struct plan {
     sigset_t stop_signals;
 } plan;
 
-static hx_status serve_store(const plan *chosen, const hx_runtime *runtime)
+static hx_status announce(const plan *chosen, const hx_runtime *runtime, const hx_server *server)
 {
-    hx_store *store = runtime->store;
+    const hx_served_model *served = chosen->server.model;
+    const char *model_namespace = chosen->model ? runtime->space.name : NULL;
+    const char *scheme = served && chosen->server.credentials->tls ? "https" : "http";
+    hx_address_text address = hx_address_format(hx_server_address(server));
+    hx_log(HX_LOG_INFO, "%s", hx_store_describe(runtime->store));
+    if (model_namespace)
+        hx_log(HX_LOG_INFO, "the model's namespace is %s", model_namespace);
+    const hx_address *http = hx_server_http_address(server);
+    hx_address_text http_text = http ? hx_address_format(http) : (hx_address_text){""};
+    if (http)
+        hx_log(HX_LOG_INFO, "metrics are at %s://%s/metrics", scheme, http_text.text);
+    if (http && served)
+        hx_log(HX_LOG_INFO, "the OpenAI API is at %s://%s/v1, with the model %s", scheme, http_text.text,
+               served->name.text);
+    hx_log(HX_LOG_INFO, "listening on %s", address.text);
+    if (!hx_option_number(chosen->options, HX_OPT_JSON))
+        return HX_OK;
+    const hx_store_options *budgets = &chosen->store;
+    return hx_output_json(json_pack("{ss sI sI sI ss* ss* ss*}", "listen", address.text, "device_bytes",
+                                    (json_int_t)budgets->device_bytes, "dram_bytes", (json_int_t)budgets->dram_bytes,
+                                    "disk_bytes", (json_int_t)budgets->disk_bytes, "namespace", model_namespace, "http",
+                                    http ? http_text.text : NULL, "model", served ? served->name.text : NULL));
+}
+
+static hx_status serve_until_stopped(const plan *chosen, const hx_runtime *runtime)
+{
     hx_server *server;
-    HX_TRY(hx_server_start(store, &chosen->server, &server));
-    hx_status status =
-        announce(chosen->options, store, &chosen->store, server, chosen->model ? runtime->space.name : NULL);
+    HX_TRY(hx_server_start(runtime->store, &chosen->server, &server));
+    hx_status status = announce(chosen, runtime, server);
     if (status == HX_OK) {
         int signal_number;
         sigwait(&chosen->stop_signals, &signal_number);
         hx_log(HX_LOG_INFO, "stopping");
     }
     hx_server_stop(server);
+    return status;
+}
+
+/* Without --http, the store may be all that the user wants, so that is served even if the model cannot be. */
+static hx_status open_model(plan *chosen, const hx_model *model, hx_runtime *runtime, hx_served_model *served)
+{
+    static const char WAY_OUT[] = "--device-mem 0 only registers its namespace";
+    hx_status status = hx_served_model_open(chosen->options, model, &chosen->store, runtime, served);
+    if (status != HX_OK && chosen->server.http)
+        return HX_FAIL(status, "cannot run the model (%s): %s", WAY_OUT, hx_last_error());
+    if (status == HX_OK)
+        chosen->server.model = served;
+    else
+        hx_log(HX_LOG_WARNING, "serving the store without the model (%s): %s", WAY_OUT, hx_last_error());
+    return HX_OK;
+}
+
+static hx_status open_and_serve(plan *chosen, const hx_model *model)
+{
+    hx_runtime runtime;
+    hx_served_model served = {0};
+    hx_status status = hx_runtime_open(chosen->options, model, &chosen->store, &runtime);
+    if (status == HX_OK && hx_serves_model(chosen->options))
+        status = open_model(chosen, model, &runtime, &served);
+    if (status == HX_OK)
+        status = serve_until_stopped(chosen, &runtime);
+    hx_served_model_close(&served);
+    hx_runtime_close(&runtime);
     return status;
 }
 
@@ -115,16 +162,20 @@ static hx_status load_and_serve(const hx_options *options, hx_access_rules *rule
     if (hx_option_given(options, HX_OPT_HTTP)) {
         HX_TRY(resolve_http(options, &chosen.http));
         chosen.server.http = &chosen.http;
+        chosen.server.guard_status = !may_be_open(options, &chosen.http);
     }
     /* Before a download or a recovery that would be wasted. */
     HX_TRY(hx_address_check_free(&chosen.server.address));
-    HX_TRY(hx_access_load(options, &chosen.server.address, rules));
+    bool http_exposed = chosen.server.http && hx_serves_model(options) && !hx_address_is_local(&chosen.http);
+    HX_TRY(hx_access_load(options, http_exposed ? &chosen.http : &chosen.server.address, rules));
     chosen.server.tenants = rules->tenants;
     chosen.server.credentials = &rules->credentials;
     hx_model model;
     if (chosen.model)
         HX_TRY(hx_model_find(options, chosen.model, &model));
     HX_TRY(hx_store_options_from(options, &chosen.data_dir, &chosen.store));
+    if (hx_serves_model(options))
+        HX_TRY(hx_served_model_budget(options, &model, &chosen.store));
     if (rules->tenants) {
         chosen.store.quotas = rules->tenants->quotas;
         chosen.store.quota_count = rules->tenants->count;
@@ -138,13 +189,7 @@ static hx_status load_and_serve(const hx_options *options, hx_access_rules *rule
     sigaddset(&chosen.stop_signals, SIGTERM);
     sigaddset(&chosen.stop_signals, SIGINT);
     pthread_sigmask(SIG_BLOCK, &chosen.stop_signals, NULL);
-
-    hx_runtime runtime;
-    hx_status status = hx_runtime_open(options, chosen.model ? &model : NULL, &chosen.store, &runtime);
-    if (status == HX_OK)
-        status = serve_store(&chosen, &runtime);
-    hx_runtime_close(&runtime);
-    return status;
+    return open_and_serve(&chosen, chosen.model ? &model : NULL);
 }
 
 static hx_status run(const hx_options *options)
@@ -157,10 +202,11 @@ static hx_status run(const hx_options *options)
 
 const hx_command hx_serve_command = {
     .name = "serve",
-    .summary = "Serve the store over gRPC",
+    .summary = "Serve the store over gRPC, and with --model an OpenAI-compatible API",
     .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
-    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_HTTP, HX_ACCESS_OPTIONS, HX_OPT_STALL_TIMEOUT, HX_OPT_RECORD_TRACE,
-                              HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_COMMON_OPTIONS),
+    .options =
+        HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_HTTP, HX_ACCESS_OPTIONS, HX_OPT_STALL_TIMEOUT, HX_OPT_RECORD_TRACE,
+                       HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_OPT_MAX_BATCH, HX_OPT_MAX_QUEUE, HX_COMMON_OPTIONS),
     .check = check,
     .run = run,
 };

@@ -1,15 +1,22 @@
 pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c)
 find_program(PROTOC_C protoc-c REQUIRED)
 
-set(served helixkv/v1/store.proto grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
+set(served helixkv/v1/store.proto helixkv/v1/engine.proto grpc/health/v1/health.proto grpc/reflection/v1/reflection.proto)
 set(here ${CMAKE_CURRENT_BINARY_DIR})
+
+# protobuf-c ends a string at its first NUL, which a prompt or a reply may hold. On the wire, bytes are the same.
+set(engine helixkv/v1/engine.proto)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${engine})
+file(READ ${engine} text)
+string(REPLACE "string text" "bytes text" text "${text}")
+file(CONFIGURE OUTPUT for_c/${engine} CONTENT "${text}" @ONLY)
 
 add_library(hx_proto STATIC ${here}/descriptors.c)
 foreach(schema ${served} helixkv/internal/descriptor.proto)
   string(REPLACE .proto .pb-c generated ${here}/${schema})
   add_custom_command(
     OUTPUT ${generated}.c ${generated}.h
-    COMMAND ${PROTOC_C} --proto_path=${CMAKE_CURRENT_SOURCE_DIR} --c_out=${here} ${schema}
+    COMMAND ${PROTOC_C} --proto_path=${here}/for_c --proto_path=${CMAKE_CURRENT_SOURCE_DIR} --c_out=${here} ${schema}
     DEPENDS ${schema}
   )
   target_sources(hx_proto PRIVATE ${generated}.c)

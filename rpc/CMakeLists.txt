@@ -23,5 +23,8 @@ add_library(hx_rpc_server STATIC get_stream.c part.c put_stream.c registry.c ser
 target_sources(hx_rpc_server PRIVATE context_service.c tenants.c tenants_file.c)
 target_sources(hx_rpc_server PRIVATE health.c http_status.c reflection.c standard_calls.c)
 target_sources(hx_rpc_server PRIVATE http/connection.c http/listener.c http/request.c http/tls.c)
+target_sources(hx_rpc_server PRIVATE engine_service.c inference.c inference_prompt.c)
+target_sources(hx_rpc_server PRIVATE openai/api.c openai/completions.c openai/contexts.c openai/fields.c openai/logprobs.c
+                                     openai/reply.c openai/request.c)
 pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libevent_extra libevent_core libevent_openssl libssl libcrypto jansson)
-target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_kvstore PRIVATE PkgConfig::HTTP)
+target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_engine PRIVATE PkgConfig::HTTP)

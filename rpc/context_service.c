@@ -35,8 +35,7 @@ hx_status hx_context_options_read(const Helixkv__V1__ContextOptions *given, hx_c
     return read_tier(given->pin, &options_out->pin);
 }
 
-/* The result borrows from `info`. */
-static Helixkv__V1__Context describe(hx_context_info *info)
+Helixkv__V1__Context hx_context_message(hx_context_info *info)
 {
     Helixkv__V1__Context message = HELIXKV__V1__CONTEXT__INIT;
     message.name = info->name;
@@ -49,15 +48,15 @@ static Helixkv__V1__Context describe(hx_context_info *info)
     return message;
 }
 
-/* To a token for some namespaces, a context in another does not exist. */
-static hx_status open_context(const hx_exchange *in, const char *name, hx_context_info *info_out, hx_chain **chain_out)
+hx_status hx_context_open_granted(hx_store *store, const hx_grant *grant, const char *name, hx_context_info *info_out,
+                                  hx_chain **chain_out)
 {
-    hx_status status = hx_context_open(in->store, in->tenant, name, info_out, chain_out);
-    if (status == HX_OK && !hx_grant_covers(in->grant, info_out->namespace_name)) {
+    hx_status status = hx_context_open(store, grant->tenant, name, info_out, chain_out);
+    if (status == HX_OK && !hx_grant_covers(grant, info_out->namespace_name)) {
         hx_chain_free(*chain_out);
         status = HX_NOT_FOUND;
     }
-    if (status == HX_NOT_FOUND && in->grant->namespace_count)
+    if (status == HX_NOT_FOUND && grant->namespace_count)
         return HX_FAIL(HX_NOT_FOUND, "there is no context '%s' in this token's namespaces", name);
     return status;
 }
@@ -85,7 +84,7 @@ static hx_status send_context(const hx_exchange *in, hx_context_info *info, cons
     hx_namespace_message space_message;
     HX_TRY(hx_store_get_namespace(in->store, in->tenant, info->namespace_name, &space));
     space.spec = *hx_chain_spec(chain); /* the name may have passed to another since */
-    Helixkv__V1__Context context = describe(info);
+    Helixkv__V1__Context context = hx_context_message(info);
     Helixkv__V1__LookupResponse match = hx_match_describe(chain, hx_chain_lookup(chain));
     Helixkv__V1__Chain head = HELIXKV__V1__CHAIN__INIT;
     head.namespace_ = info->namespace_name;
@@ -104,7 +103,7 @@ hx_status hx_context_service_get(const hx_exchange *in)
     const Helixkv__V1__GetContextRequest *request = in->request;
     hx_context_info info;
     hx_chain *chain;
-    HX_TRY(open_context(in, request->name, &info, &chain));
+    HX_TRY(hx_context_open_granted(in->store, in->grant, request->name, &info, &chain));
     hx_status status = send_context(in, &info, chain);
     hx_chain_free(chain);
     return status;
@@ -127,7 +126,7 @@ hx_status hx_context_service_explain_loss(const hx_exchange *in, const char *nam
         return loss.status;
     hx_context_info info;
     hx_chain *present;
-    HX_TRY(open_context(in, name, &info, &present));
+    HX_TRY(hx_context_open_granted(in->store, in->grant, name, &info, &present));
     bool replaced = !same_tokens(present, in->chain);
     hx_chain_free(present);
     if (replaced)
@@ -152,7 +151,7 @@ hx_status hx_context_service_list(const hx_exchange *in)
     response.contexts = page->list;
     response.n_contexts = HX_MIN(found, most);
     for (size_t i = 0; i < response.n_contexts; i++) {
-        page->messages[i] = describe(&page->infos[i]);
+        page->messages[i] = hx_context_message(&page->infos[i]);
         page->list[i] = &page->messages[i];
     }
     if (found > most)

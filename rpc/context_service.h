@@ -1,4 +1,4 @@
-/* The methods of helixkv.v1.Store on named contexts, and what Put, Get and Delete need of them. The call's thread. */
+/* The methods of helixkv.v1.Store on named contexts, and what other calls need of them. The call's thread. */
 #ifndef HX_RPC_CONTEXT_SERVICE_H
 #define HX_RPC_CONTEXT_SERVICE_H
 
@@ -11,6 +11,11 @@ hx_status hx_context_service_list(const hx_exchange *in);
 hx_status hx_context_service_update(const hx_exchange *in);
 hx_status hx_context_service_delete(const hx_exchange *in);
 
+/* hx_context_open, except that to a token for some namespaces, a context in another does not exist. */
+hx_status hx_context_open_granted(hx_store *store, const hx_grant *grant, const char *name, hx_context_info *info_out,
+                                  hx_chain **chain_out);
+/* The result borrows from `info`. */
+Helixkv__V1__Context hx_context_message(hx_context_info *info);
 /* The result borrows the name. */
 hx_status hx_context_options_read(const Helixkv__V1__ContextOptions *given, hx_context_options *options_out);
 /* The failure of a Get whose chain came from the context `name`, and which has just found a block missing. */

@@ -14,7 +14,7 @@ enum { WATCH_MS = 500 };
 /* What a name stands for: a tier's level, or one of these. */
 enum { THE_SERVER = HX_LEVELS, NOTHING };
 
-static hx_status receive_subject(hx_call *call, int *subject_out)
+static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_out)
 {
     ProtobufCMessage *request;
     hx_cursor no_data;
@@ -22,7 +22,8 @@ static hx_status receive_subject(hx_call *call, int *subject_out)
     if (!request)
         return HX_FAIL(HX_INVALID, "the call ended without a HealthCheckRequest");
     const char *name = ((const Grpc__Health__V1__HealthCheckRequest *)request)->service;
-    *subject_out = !*name || !strcmp(name, "helixkv.v1.Store") ? THE_SERVER : NOTHING;
+    bool served = !strcmp(name, "helixkv.v1.Store") || (runs_model && !strcmp(name, HX_ENGINE_SERVICE));
+    *subject_out = !*name || served ? THE_SERVER : NOTHING;
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
         if (!strncmp(name, TIER_PREFIX, strlen(TIER_PREFIX)) &&
             !strcmp(name + strlen(TIER_PREFIX), hx_level_name(level)))
@@ -47,10 +48,10 @@ static hx_status send_status(hx_call *call, serving_status status)
     return hx_message_send(call, &response.base);
 }
 
-hx_status hx_health_check(hx_store *store, hx_call *call)
+hx_status hx_health_check(hx_store *store, bool runs_model, hx_call *call)
 {
     int subject;
-    HX_TRY(receive_subject(call, &subject));
+    HX_TRY(receive_subject(call, runs_model, &subject));
     serving_status status = status_of(store, subject);
     if (status == STATUS(SERVICE_UNKNOWN))
         return HX_FAIL(HX_NOT_FOUND, "no such service; ask for helixkv.v1.Store, or %sNAME for a tier that is on",
@@ -59,10 +60,10 @@ hx_status hx_health_check(hx_store *store, hx_call *call)
     return send_status(call, status);
 }
 
-hx_status hx_health_watch(hx_store *store, hx_call *call, hx_canceller *ending)
+hx_status hx_health_watch(hx_store *store, bool runs_model, hx_call *call, hx_canceller *ending)
 {
     int subject;
-    HX_TRY(receive_subject(call, &subject));
+    HX_TRY(receive_subject(call, runs_model, &subject));
     hx_call_set_aside(call);
     for (serving_status sent = STATUS(UNKNOWN); hx_now_ns() < hx_call_deadline(call);) {
         serving_status status = status_of(store, subject);

@@ -5,8 +5,8 @@
 #include "kvstore/store.h"
 #include "rpc/transport.h"
 
-hx_status hx_health_check(hx_store *store, hx_call *call);
+hx_status hx_health_check(hx_store *store, bool runs_model, hx_call *call);
 /* Until the client goes, the call's time is up, or `ending` fires. */
-hx_status hx_health_watch(hx_store *store, hx_call *call, hx_canceller *ending);
+hx_status hx_health_watch(hx_store *store, bool runs_model, hx_call *call, hx_canceller *ending);
 
 #endif

@@ -25,14 +25,16 @@ typedef struct hx_http_route {
     void *context;
 } hx_http_route;
 
+bool hx_http_path_matches(const char *path, const char *route_path);
+
 hx_status hx_http_open(const hx_http_options *options, hx_http **http_out);
 /* With the real port. */
 const hx_address *hx_http_address(const hx_http *http);
 /* Before the start. The route is copied, and what it points to is borrowed until the close. */
 void hx_http_add(hx_http *http, hx_http_route route);
 hx_status hx_http_start(hx_http *http);
-/* From now on, a stream that would have to wait for its reader fails. */
-void hx_http_end_waits(hx_http *http);
+/* From now on, hx_http_check_client fails, and so does a stream that would have to wait for its reader. */
+void hx_http_cancel_requests(hx_http *http);
 /* Once every request has ended. Gives the last replies a moment, and drops open connections. Takes NULL. */
 void hx_http_close(hx_http *http);
 

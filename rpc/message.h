@@ -11,6 +11,8 @@ enum { HX_CHUNK_BYTES = 1 << 20 };
 enum { HX_RING_PIECES = 4, HX_PROGRESS_MS = 20 };
 
 #define HX_STORE_METHOD(name) "/helixkv.v1.Store/" name
+#define HX_ENGINE_SERVICE "helixkv.v1.Engine"
+#define HX_ENGINE_METHOD(name) "/" HX_ENGINE_SERVICE "/" name
 
 hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message);
 /* The same for this end's last message; see hx_call_end_with_next_send. */

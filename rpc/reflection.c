@@ -20,6 +20,7 @@ enum { MAX_FILES = 8, MAX_SERVICES = 16, NAME_BYTES = 128 };
 enum { CODE_INVALID_ARGUMENT = 3, CODE_NOT_FOUND = 5 };
 
 typedef struct schemas {
+    bool runs_model;
     Helixkv__Internal__FileSet *set;
     Helixkv__Internal__File *files[MAX_FILES + 1]; /* up to the first NULL */
 } schemas;
@@ -127,11 +128,12 @@ static hx_status send_services(hx_call *call, response out, const schemas *known
     Grpc__Reflection__V1__ListServiceResponse list = GRPC__REFLECTION__V1__LIST_SERVICE_RESPONSE__INIT;
     for (size_t f = 0; known->files[f]; f++) {
         for (size_t s = 0; s < known->files[f]->n_service; s++) {
-            size_t i = list.n_service++;
+            size_t i = list.n_service;
             assert(i < MAX_SERVICES);
             snprintf(names[i], NAME_BYTES, "%s.%s", known->files[f]->package, known->files[f]->service[s]->name);
             grpc__reflection__v1__service_response__init(pointers[i] = &services[i]);
             services[i].name = names[i];
+            list.n_service += known->runs_model || strcmp(names[i], HX_ENGINE_SERVICE) != 0;
         }
     }
     list.service = pointers;
@@ -180,9 +182,10 @@ static hx_status answer_all(hx_call *call, schemas *known)
     }
 }
 
-hx_status hx_reflection_serve(hx_call *call)
+hx_status hx_reflection_serve(hx_call *call, bool runs_model)
 {
-    schemas known = {.set = helixkv__internal__file_set__unpack(NULL, hx_descriptor_set_bytes, hx_descriptor_set)};
+    schemas known = {.runs_model = runs_model,
+                     .set = helixkv__internal__file_set__unpack(NULL, hx_descriptor_set_bytes, hx_descriptor_set)};
     if (!known.set)
         return HX_OUT_OF_MEMORY();
     hx_status status = answer_all(call, &known);

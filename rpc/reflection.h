@@ -5,6 +5,6 @@
 #include "rpc/transport.h"
 
 /* On the call's thread. The caller finishes the call with the result. */
-hx_status hx_reflection_serve(hx_call *call);
+hx_status hx_reflection_serve(hx_call *call, bool runs_model);
 
 #endif

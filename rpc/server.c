@@ -3,7 +3,9 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "rpc/engine_service.h"
 #include "rpc/http_status.h"
+#include "rpc/openai/api.h"
 #include "rpc/standard_calls.h"
 #include "rpc/store_service.h"
 
@@ -14,26 +16,34 @@
 enum { MAX_CALLS_PER_CONNECTION = 128 };
 enum { MAX_CALL_MS = 60 * 60 * 1000, STOP_GRACE_MS = 1000, LEASE_POLL_US = 1000 };
 #define BUFFER_BYTES HX_GIB
+/* docs/operations.md and docs/serving.md state these. */
+enum { STATUS_BODY_BYTES = 8192, STATUS_CONNECTIONS = 256, STATUS_SILENCE_S = 10, MODEL_CONNECTIONS = 2048 };
+/* The spare ones prepare requests or send replies, so that it is the scheduler's queue that fills. */
+enum { MAX_MODEL_THREADS = 1024, SPARE_MODEL_THREADS = 16 };
 
 typedef struct admitted_call {
-    hx_call *call;
+    hx_call *call; /* or else `request` */
+    hx_http_request *request;
     const hx_grant *grant;
 } admitted_call;
 
-/* One tenant's calls. Lanes share no thread and no place to wait, so a flood fills only its own. */
+/* One tenant's calls to the store, or to the model, whose calls are long. Lanes share no thread and no place to wait,
+ * so a flood fills only its own. */
 typedef struct lane {
     hx_server *server;
     hx_call_quota quota;
     pthread_cond_t call_arrived;
     admitted_call waiting[HX_MAX_WAITING_CALLS]; /* a ring */
     size_t first_waiting;
-    hx_call_counters *calls;
-    pthread_t workers[HX_MAX_RUNNING_CALLS]; /* started as the load asks for them */
+    size_t waiting_count, running_count;
+    hx_call_counters *calls;              /* the tenant's, over both of its lanes */
+    pthread_t workers[MAX_MODEL_THREADS]; /* started as the load asks for them */
     size_t worker_count;
 } lane;
 
 struct hx_server {
     const hx_tenants *tenants;
+    const hx_served_model *model; /* or NULL */
     hx_store_service service;
     hx_standard_calls standard;
     hx_http *http; /* or NULL */
@@ -47,7 +57,7 @@ struct hx_server {
     hx_histogram call_seconds;
     bool stopping;
     size_t lane_count;
-    lane lanes[]; /* a tenant each */
+    lane lanes[]; /* the store's, a tenant each, and then the model's */
 };
 
 /* ---- Workers */
@@ -57,12 +67,14 @@ static bool take_call(lane *own, admitted_call *call_out)
 {
     hx_server *server = own->server;
     pthread_mutex_lock(&server->mutex);
-    while (!own->calls->waiting && !server->stopping)
+    while (!own->waiting_count && !server->stopping)
         pthread_cond_wait(&own->call_arrived, &server->mutex);
-    bool found = own->calls->waiting > 0;
+    bool found = own->waiting_count > 0;
     if (found) {
         *call_out = own->waiting[own->first_waiting];
         own->first_waiting = (own->first_waiting + 1) % HX_MAX_WAITING_CALLS;
+        own->waiting_count--;
+        own->running_count++;
         own->calls->waiting--;
         own->calls->running++;
         server->calls_waiting--;
@@ -73,22 +85,32 @@ static bool take_call(lane *own, admitted_call *call_out)
     return found;
 }
 
+static hx_status run_call(hx_server *server, admitted_call next)
+{
+    if (next.request)
+        return hx_openai_run(server->model, next.request, next.grant, hx_deadline_in_ms(MAX_CALL_MS));
+    if (hx_engine_service_has(hx_call_method(next.call)))
+        return hx_engine_service_run(server->model, next.call, next.grant);
+    return hx_store_service_run(&server->service, next.call, next.grant);
+}
+
 static void *run_calls(void *argument)
 {
     lane *own = argument;
     hx_server *server = own->server;
     for (admitted_call next; take_call(own, &next);) {
-        hx_call *call = next.call;
         int64_t start_ns = hx_now_ns();
-        hx_status status = hx_store_service_run(&server->service, call, next.grant);
+        hx_status status = run_call(server, next);
         hx_histogram_observe(&server->call_seconds, hx_now_ns() - start_ns);
         if (status != HX_OK) {
             server->calls_failed++;
             bool our_fault = status == HX_IO || status == HX_CORRUPT || status == HX_NO_MEMORY;
             hx_log(our_fault ? HX_LOG_WARNING : HX_LOG_DEBUG, "a call failed: %s", hx_last_error());
         }
-        hx_call_finish(call, status);
+        if (next.call)
+            hx_call_finish(next.call, status);
         pthread_mutex_lock(&server->mutex);
+        own->running_count--;
         own->calls->running--;
         server->calls_running--;
         pthread_cond_signal(&server->call_ended);
@@ -99,19 +121,24 @@ static void *run_calls(void *argument)
 
 /* ---- The acceptor */
 
-static hx_status queue_call(lane *own, admitted_call call)
+static hx_status queue_call(hx_server *server, admitted_call call, bool runs_model)
 {
-    hx_server *server = own->server;
+    lane *own = &server->lanes[call.grant->tenant_index + (runs_model && server->model ? server->lane_count / 2 : 0)];
     pthread_mutex_lock(&server->mutex);
-    uint64_t calls = own->calls->running + own->calls->waiting;
+    if (server->stopping) {
+        pthread_mutex_unlock(&server->mutex);
+        return HX_FAIL(HX_UNAVAILABLE, "the server is stopping");
+    }
+    size_t calls = own->running_count + own->waiting_count;
     if (calls >= own->worker_count && own->worker_count < own->quota.running &&
         pthread_create(&own->workers[own->worker_count], NULL, run_calls, own) == 0)
         own->worker_count++;
     /* A call that a thread is about to take does not count as waiting. */
     bool queued = own->worker_count && calls < own->worker_count + own->quota.waiting &&
-                  own->calls->waiting < HX_MAX_WAITING_CALLS;
+                  own->waiting_count < HX_MAX_WAITING_CALLS;
     if (queued) {
-        own->waiting[(own->first_waiting + own->calls->waiting++) % HX_MAX_WAITING_CALLS] = call;
+        own->waiting[(own->first_waiting + own->waiting_count++) % HX_MAX_WAITING_CALLS] = call;
+        own->calls->waiting++;
         server->calls_waiting++;
         pthread_cond_signal(&own->call_arrived);
     }
@@ -120,23 +147,45 @@ static hx_status queue_call(lane *own, admitted_call call)
         return HX_OK;
     own->calls->refused++;
     server->calls_refused++;
-    return HX_FAIL(HX_BUSY, "%s has %u calls waiting already; try again",
-                   server->tenants ? "this tenant" : "the server", own->quota.waiting);
+    return HX_FAIL(HX_BUSY, "%s has %u calls %s already; try again", server->tenants ? "this tenant" : "the server",
+                   own->quota.waiting ? own->quota.waiting : own->quota.running,
+                   own->quota.waiting ? "waiting" : "running");
+}
+
+static hx_status deny(hx_server *server, hx_status status)
+{
+    server->calls_denied++;
+    hx_log(HX_LOG_DEBUG, "a call was denied: %s", hx_last_error());
+    return status;
 }
 
 /* By its headers alone, so a caller without the right gets no thread, no place to wait and no message read. */
 static hx_status admit(hx_server *server, hx_call *call)
 {
     hx_span header = hx_call_authorization(call);
-    const hx_grant *grant;
-    hx_status status = hx_tenants_authenticate(server->tenants, (const char *)header.bytes, header.size, &grant);
+    bool runs_model = hx_engine_service_has(hx_call_method(call));
+    admitted_call admitted = {.call = call};
+    hx_status status =
+        hx_tenants_authenticate(server->tenants, (const char *)header.bytes, header.size, &admitted.grant);
     if (status == HX_OK)
-        status = hx_store_service_authorize(hx_call_method(call), grant);
+        status = runs_model ? hx_grant_check_rights(admitted.grant, HX_MAY_WRITE)
+                            : hx_store_service_authorize(hx_call_method(call), admitted.grant);
+    return status == HX_OK ? queue_call(server, admitted, runs_model) : deny(server, status);
+}
+
+/* The same on the HTTP listener's thread, where the body has come already. */
+static void admit_request(void *argument, hx_http_request *request)
+{
+    hx_server *server = argument;
+    const char *header = hx_http_input_of(request)->authorization;
+    bool runs_model = false;
+    admitted_call admitted = {.request = request};
+    hx_status status = hx_tenants_authenticate(server->tenants, header, strlen(header), &admitted.grant);
     if (status == HX_OK)
-        return queue_call(&server->lanes[grant->tenant_index], (admitted_call){call, grant});
-    server->calls_denied++;
-    hx_log(HX_LOG_DEBUG, "a call was denied: %s", hx_last_error());
-    return status;
+        status = hx_openai_authorize(request, admitted.grant, &runs_model);
+    status = status == HX_OK ? queue_call(server, admitted, runs_model) : deny(server, status);
+    if (status != HX_OK)
+        hx_openai_refuse(request, status);
 }
 
 static void *accept_calls(void *argument)
@@ -172,39 +221,56 @@ static void add_metrics(hx_server *server)
                              "Time for which a call has a thread.");
 }
 
-static hx_status start_http(hx_server *server, const hx_address *address)
+static hx_status open_http(hx_server *server, const hx_server_options *options)
 {
-    hx_http_options limits = {.address = *address, .max_body_bytes = 8192, .max_connections = 256, .silence_s = 10};
+    hx_http_options limits = {*options->http, NULL, STATUS_BODY_BYTES, STATUS_CONNECTIONS, STATUS_SILENCE_S};
+    if (server->model) /* a body that is somewhat too large still gets an error in OpenAI's shape */
+        limits = (hx_http_options){*options->http, options->credentials, 2 * (size_t)HX_OPENAI_MAX_BODY_BYTES,
+                                   MODEL_CONNECTIONS, (int)(options->stall_ms / 1000)};
     HX_TRY(hx_http_open(&limits, &server->http));
-    server->status_pages = (hx_http_status){.service = &server->service};
+    server->status_pages = (hx_http_status){&server->service, options->guard_status ? server->tenants : NULL};
     hx_http_add_status(server->http, &server->status_pages);
-    return hx_http_start(server->http);
+    if (server->model)
+        hx_http_add(server->http, (hx_http_route){"/v1/", admit_request, server});
+    return HX_OK;
 }
 
-static void add_lane(hx_server *server, hx_call_quota quota)
+static void add_lanes(hx_server *server, uint32_t tenant_count, hx_call_quota without_tenants)
 {
-    lane *own = &server->lanes[server->lane_count];
-    own->server = server;
-    own->quota = quota;
-    own->calls = &server->service.calls[server->lane_count++];
-    pthread_cond_init(&own->call_arrived, NULL);
+    for (uint32_t i = 0; i < tenant_count; i++) {
+        lane *own = &server->lanes[server->lane_count++];
+        own->server = server;
+        own->quota = server->tenants ? server->tenants->calls[i] : without_tenants;
+        own->calls = &server->service.calls[i];
+        pthread_cond_init(&own->call_arrived, NULL);
+    }
+}
+
+static hx_call_quota model_quota(const hx_served_model *model)
+{
+    uint32_t wanted = model->max_requests + SPARE_MODEL_THREADS, threads = HX_MIN(wanted, MAX_MODEL_THREADS);
+    return (hx_call_quota){threads, HX_MIN(wanted - threads, HX_MAX_WAITING_CALLS)};
 }
 
 hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_server **server_out)
 {
     const hx_tenants *tenants = options->tenants;
     uint32_t tenant_count = tenants ? tenants->count : 1;
-    hx_server *server = calloc(1, sizeof *server + tenant_count * sizeof(lane));
+    hx_server *server = calloc(1, sizeof *server + (options->model ? 2 : 1) * sizeof(lane) * tenant_count);
     if (!server)
         return HX_OUT_OF_MEMORY();
     *server = (hx_server){.service = {.store = store, .join_ms = options->stall_ms},
                           .mutex = PTHREAD_MUTEX_INITIALIZER,
                           .tenants = tenants,
+                          .model = options->model,
                           .call_ended = PTHREAD_COND_INITIALIZER};
-    for (uint32_t i = 0; i < tenant_count; i++)
-        add_lane(server, tenants ? tenants->calls[i] : (hx_call_quota){HX_MAX_RUNNING_CALLS, HX_MAX_WAITING_CALLS});
+    add_lanes(server, tenant_count, (hx_call_quota){HX_MAX_RUNNING_CALLS, HX_MAX_WAITING_CALLS});
+    if (server->model) {
+        add_lanes(server, tenant_count, model_quota(server->model));
+        server->service.engine_metrics = hx_scheduler_metrics(server->model->scheduler);
+    }
     add_metrics(server);
-    hx_standard_calls_init(&server->standard, store, &server->service.metrics);
+    hx_standard_calls_init(&server->standard, store, server->model != NULL, &server->service.metrics);
     if (hx_registry_open(tenant_count, &server->service.metrics, &server->service.registry) != HX_OK)
         hx_log(HX_LOG_WARNING, "%s; clients on this host will use gRPC", hx_last_error());
     hx_listener_options listening = {.address = options->address,
@@ -216,14 +282,19 @@ hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_
     hx_status status = hx_listener_open(&listening, &server->listener);
     if (status != HX_OK)
         goto free_server;
-    if (options->http && (status = start_http(server, options->http)) != HX_OK)
+    if (options->http && (status = open_http(server, options)) != HX_OK)
         goto close_listener;
     if (pthread_create(&server->acceptor, NULL, accept_calls, server) != 0) {
         status = HX_FAIL(HX_NO_MEMORY, "cannot start the server's thread");
         goto close_listener;
     }
-    *server_out = server;
-    return HX_OK;
+    /* Last, since its requests start workers, which only a stop ends. */
+    status = server->http ? hx_http_start(server->http) : HX_OK;
+    if (status == HX_OK)
+        *server_out = server;
+    else
+        hx_server_stop(server);
+    return status;
 
 close_listener:
     hx_http_close(server->http);
@@ -248,7 +319,6 @@ const hx_address *hx_server_http_address(const hx_server *server)
 
 void hx_server_stop(hx_server *server)
 {
-    hx_http_close(server->http);
     hx_listener_stop(server->listener);
     pthread_join(server->acceptor, NULL);
 
@@ -264,10 +334,13 @@ void hx_server_stop(hx_server *server)
     pthread_mutex_unlock(&server->mutex);
 
     hx_listener_cancel_calls(server->listener);
+    if (server->http)
+        hx_http_cancel_requests(server->http);
     hx_standard_calls_stop(&server->standard, INT64_MAX);
     for (const lane *own = server->lanes; own < server->lanes + server->lane_count; own++)
         for (size_t i = 0; i < own->worker_count; i++)
             pthread_join(own->workers[i], NULL);
+    hx_http_close(server->http);
     hx_registry_close(server->service.registry);
     hx_listener_close(server->listener);
     /* With every connection gone, gRPC's own threads are at most a step from returning the last bytes lent to them. */

@@ -1,4 +1,4 @@
-/* The gRPC server: accepts calls and runs each on one of a bounded set of threads. */
+/* The server: accepts gRPC calls and HTTP requests, and runs each on one of a bounded set of threads. */
 #ifndef HX_RPC_SERVER_H
 #define HX_RPC_SERVER_H
 
@@ -8,11 +8,14 @@
 #include "rpc/tenants.h"
 
 typedef struct hx_server hx_server;
+typedef struct hx_served_model hx_served_model;
 
 typedef struct hx_server_options {
     hx_address address;                /* resolved; whether it is safe to listen there is for the caller to judge */
     int64_t stall_ms;                  /* a call that makes no progress for this long is ended */
-    const hx_address *http;            /* likewise resolved, for /metrics and /health; or NULL */
+    const hx_address *http;            /* likewise resolved, for /metrics, /health and a model; or NULL */
+    bool guard_status;                 /* only operators may see /metrics, and the details of /health */
+    const hx_served_model *model;      /* borrowed; may be NULL */
     const hx_tenants *tenants;         /* borrowed; NULL serves everybody, as the default tenant */
     const hx_credentials *credentials; /* may be NULL */
 } hx_server_options;

@@ -31,9 +31,10 @@ static void *run(void *argument)
     task own = *(task *)argument;
     hx_standard_calls *calls = own.calls;
     free(argument);
-    hx_call_finish(own.call, own.which == CHECK   ? hx_health_check(calls->store, own.call)
-                             : own.which == WATCH ? hx_health_watch(calls->store, own.call, &calls->ending)
-                                                  : hx_reflection_serve(own.call));
+    hx_call_finish(own.call, own.which == CHECK ? hx_health_check(calls->store, calls->runs_model, own.call)
+                             : own.which == WATCH
+                                 ? hx_health_watch(calls->store, calls->runs_model, own.call, &calls->ending)
+                                 : hx_reflection_serve(own.call, calls->runs_model));
     pthread_mutex_lock(&calls->mutex);
     --*count_of(calls, own.which);
     pthread_cond_signal(&calls->call_ended);
@@ -72,10 +73,12 @@ bool hx_standard_calls_take(hx_standard_calls *calls, hx_call *call)
     return which < METHODS;
 }
 
-void hx_standard_calls_init(hx_standard_calls *calls, hx_store *store, hx_metrics *metrics)
+void hx_standard_calls_init(hx_standard_calls *calls, hx_store *store, bool runs_model, hx_metrics *metrics)
 {
-    *calls =
-        (hx_standard_calls){.store = store, .mutex = PTHREAD_MUTEX_INITIALIZER, .call_ended = PTHREAD_COND_INITIALIZER};
+    *calls = (hx_standard_calls){.store = store,
+                                 .runs_model = runs_model,
+                                 .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                 .call_ended = PTHREAD_COND_INITIALIZER};
     hx_canceller_init(&calls->ending);
     hx_metrics_add(metrics, (hx_metric_group){.name = "rpc"}, "health_watches", HX_GAUGE, &calls->watches,
                    "Open streams of the health service.");

@@ -7,14 +7,15 @@
 #include "rpc/transport.h"
 
 typedef struct hx_standard_calls {
-    hx_store *store;     /* borrowed */
+    hx_store *store; /* borrowed */
+    bool runs_model;
     hx_canceller ending; /* fires when the server stops */
     pthread_mutex_t mutex;
     pthread_cond_t call_ended;
     hx_counter watches, others; /* running */
 } hx_standard_calls;
 
-void hx_standard_calls_init(hx_standard_calls *calls, hx_store *store, hx_metrics *metrics);
+void hx_standard_calls_init(hx_standard_calls *calls, hx_store *store, bool runs_model, hx_metrics *metrics);
 /* Takes the call over if it is for one of these services. Never waits. */
 bool hx_standard_calls_take(hx_standard_calls *calls, hx_call *call);
 /* Tells the watchers that the server is going, and waits for all calls to end, or for the deadline. */

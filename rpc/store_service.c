@@ -12,13 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static hx_status check_unscoped(const hx_grant *grant)
-{
-    if (grant->namespace_count)
-        return HX_FAIL(HX_DENIED, "this token is for some namespaces only; use one that is for all of the tenant's");
-    return HX_OK;
-}
-
 /* ---- Namespaces */
 
 /* Sends `response` with the namespace `name` in its field `slot`. */
@@ -135,7 +128,7 @@ static hx_status put(const hx_exchange *in)
     const Helixkv__V1__PutRequest *request = in->request;
     hx_region *region = NULL;
     if (request->context) /* it would replace a context of that name in any namespace */
-        HX_TRY(check_unscoped(in->grant));
+        HX_TRY(hx_grant_check_unscoped(in->grant));
     HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("PutLocal"), &region));
     hx_status status = hx_put_stream_receive(in->call, in->chain, request, in->data, region, in->service->join_ms);
     hx_region_return(region);
@@ -299,7 +292,7 @@ hx_status hx_store_service_authorize(const char *path, const hx_grant *grant)
     const struct method *method = find_method(path);
     unsigned access = method ? method->access : 0;
     HX_TRY(hx_grant_check_rights(grant, access & READS ? HX_MAY_READ : HX_MAY_WRITE));
-    return access & SCOPED ? HX_OK : check_unscoped(grant);
+    return access & SCOPED ? HX_OK : hx_grant_check_unscoped(grant);
 }
 
 hx_status hx_store_service_run(hx_store_service *service, hx_call *call, const hx_grant *grant)

@@ -55,3 +55,10 @@ hx_status hx_grant_check_namespace(const hx_grant *grant, const char *name)
         return HX_OK;
     return HX_FAIL(HX_DENIED, "this token is for other namespaces; see `helixkv namespace list`");
 }
+
+hx_status hx_grant_check_unscoped(const hx_grant *grant)
+{
+    if (grant->namespace_count)
+        return HX_FAIL(HX_DENIED, "this token is for some namespaces only; use one that is for all of the tenant's");
+    return HX_OK;
+}

@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,23 @@ def tiny_models(tmp_path_factory):
 def smollm2():
     """A hub id. The first command that is given it downloads the model."""
     return SMOLLM2
+
+
+@pytest.fixture(scope="session")
+def pki(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """NAME.pem and NAME.key: `ca` signs `server` and `client`, and `rogue` signs itself."""
+    folder = tmp_path_factory.mktemp("pki")
+
+    def openssl(arguments: str) -> None:
+        subprocess.run(["openssl", *arguments.split()], cwd=folder, check=True, capture_output=True)
+
+    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+    for name, extra in {"ca": "", "rogue": "", "server": signed, "client": signed}.items():
+        key = f"-newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -keyout {name}.key"
+        openssl(f"req -x509 {key} -out {name}.pem -subj /CN={name} -days 2 {extra}")
+    openssl("pkey -in server.key -aes256 -passout pass:word -out locked.key")
+    openssl("x509 -in server.pem -signkey server.key -days -1 -out expired.pem")
+    return folder
 
 
 @pytest.fixture

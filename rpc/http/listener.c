@@ -158,10 +158,10 @@ hx_status hx_http_start(hx_http *http)
     return http->started ? HX_OK : HX_FAIL(HX_NO_MEMORY, "cannot start the HTTP listener's thread");
 }
 
-void hx_http_end_waits(hx_http *http)
+void hx_http_cancel_requests(hx_http *http)
 {
     pthread_mutex_lock(&http->mutex);
-    http->impatient = true;
+    http->cancelling = true;
     pthread_cond_broadcast(&http->drained);
     pthread_mutex_unlock(&http->mutex);
 }

@@ -92,13 +92,17 @@ static hx_http_request *open_request(hx_http_connection *connection, struct evht
     return NULL;
 }
 
+bool hx_http_path_matches(const char *path, const char *route_path)
+{
+    size_t length = strlen(route_path);
+    return !strncmp(path, route_path, length) && (!path[length] || route_path[length - 1] == '/');
+}
+
 static const hx_http_route *find_route(const hx_http *http, const char *path)
 {
-    for (const hx_http_route *route = http->routes; route < http->routes + http->route_count; route++) {
-        size_t length = strlen(route->path);
-        if (!strncmp(path, route->path, length) && (!path[length] || route->path[length - 1] == '/'))
+    for (const hx_http_route *route = http->routes; route < http->routes + http->route_count; route++)
+        if (hx_http_path_matches(path, route->path))
             return route;
-    }
     return NULL;
 }
 
@@ -216,15 +220,17 @@ hx_status hx_http_body(hx_http_request *request, hx_span *body_out)
     return body_out->bytes ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
-static hx_status check_present(const hx_http_request *request)
+static hx_status check_wanted(const hx_http_request *request)
 {
-    return request->gone ? HX_FAIL(HX_CANCELLED, "the client has gone, or has stopped reading") : HX_OK;
+    if (request->gone)
+        return HX_FAIL(HX_CANCELLED, "the client has gone, or has stopped reading");
+    return request->http->cancelling ? HX_FAIL(HX_UNAVAILABLE, "the server is stopping") : HX_OK;
 }
 
 hx_status hx_http_check_client(hx_http_request *request)
 {
     pthread_mutex_lock(&request->http->mutex);
-    hx_status status = check_present(request);
+    hx_status status = check_wanted(request);
     pthread_mutex_unlock(&request->http->mutex);
     return status;
 }
@@ -258,12 +264,11 @@ void hx_http_reply_text(hx_http_request *request, int code, const char *text)
 /* The listener closes a connection that makes no progress, which ends the wait. */
 static hx_status await_room(hx_http_request *request)
 {
-    while (request->unsent_bytes > MAX_UNSENT_BYTES && !request->gone) {
-        if (request->http->impatient)
-            return HX_FAIL(HX_UNAVAILABLE, "the server is stopping");
+    while (request->unsent_bytes > MAX_UNSENT_BYTES) {
+        HX_TRY(check_wanted(request));
         pthread_cond_wait(&request->http->drained, &request->http->mutex);
     }
-    return check_present(request);
+    return request->gone ? check_wanted(request) : HX_OK;
 }
 
 hx_status hx_http_stream(hx_http_request *request, hx_http_head head, const void *bytes, size_t size)

@@ -32,7 +32,7 @@ struct hx_http {
     pthread_mutex_t mutex; /* guards all below, and each request's reply */
     pthread_cond_t drained;
     hx_link ready; /* requests with something to send */
-    bool impatient, closing;
+    bool cancelling, closing;
 };
 
 /* One that has sent something. */

@@ -1,33 +1,14 @@
 """TLS and mutual TLS, with certificates from openssl, for stock grpcio and for the commands."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import grpc
-import pytest
 from support.binary import Binary
 from support.grpc_client import KIB, Client, context, failure
 from support.tenants import serve_tenants, tenant, token_of
 
 TOKENS, DATA = context(8, 256 * KIB)
-
-
-@pytest.fixture(scope="module")
-def pki(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """NAME.pem and NAME.key: `ca` signs `server` and `client`, and `rogue` signs itself."""
-    folder = tmp_path_factory.mktemp("pki")
-
-    def openssl(arguments: str) -> None:
-        subprocess.run(["openssl", *arguments.split()], cwd=folder, check=True, capture_output=True)
-
-    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
-    for name, extra in {"ca": "", "rogue": "", "server": signed, "client": signed}.items():
-        key = f"-newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -keyout {name}.key"
-        openssl(f"req -x509 {key} -out {name}.pem -subj /CN={name} -days 2 {extra}")
-    openssl("pkey -in server.key -aes256 -passout pass:word -out locked.key")
-    openssl("x509 -in server.pem -signkey server.key -days -1 -out expired.pem")
-    return folder
 
 
 def serving(pki: Path, certificate: str = "server.pem", key: str = "server.key") -> list[str]:

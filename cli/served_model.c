@@ -1,0 +1,97 @@
+#include "cli/served_model.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/size.h"
+#include "engine/weight_files.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+/* Of the memory that is left beside the weights, and on the CPU beside --dram. */
+enum { CARD_SHARES = 2, HOST_SHARES = 4 };
+
+bool hx_serves_model(const hx_options *options)
+{
+    return hx_option_given(options, HX_OPT_MODEL) &&
+           (!hx_option_given(options, HX_OPT_DEVICE_MEM) || hx_option_number(options, HX_OPT_DEVICE_MEM));
+}
+
+static hx_status measure_weights(const hx_model *model, uint64_t *bytes_out)
+{
+    hx_file_name *names;
+    size_t count;
+    HX_TRY(hx_weight_files(model->dir.text, &names, &count));
+    *bytes_out = 0;
+    for (size_t i = 0; i < count; i++) {
+        hx_path path;
+        struct stat file;
+        if (hx_path_format(&path, "%s/%s", model->dir.text, names[i].text) == HX_OK && stat(path.text, &file) == 0)
+            *bytes_out += (uint64_t)file.st_size;
+    }
+    free(names);
+    return HX_OK;
+}
+
+/* For all devices together. */
+static uint64_t spare_bytes(const hx_gpu_survey *survey, uint32_t ranks, uint64_t dram_bytes, uint64_t weight_bytes)
+{
+    uint64_t memory = survey->card_count ? UINT64_MAX : hx_host_memory_bytes();
+    for (uint32_t i = 0; i < survey->card_count; i++)
+        memory = HX_MIN(memory, survey->cards[i].memory_bytes * HX_MIN(survey->card_count, ranks));
+    uint64_t taken = weight_bytes + (survey->card_count ? 0 : dram_bytes);
+    return (memory - HX_MIN(taken, memory)) / (survey->card_count ? CARD_SHARES : HOST_SHARES);
+}
+
+hx_status hx_served_model_budget(const hx_options *options, const hx_model *model, hx_store_options *budgets)
+{
+    enum { LEAST_TOKENS = 1024 };
+    if (hx_option_given(options, HX_OPT_DEVICE_MEM))
+        return HX_OK;
+    hx_gpu_survey survey;
+    uint64_t weight_bytes;
+    HX_TRY(hx_runtime_survey(options, &survey));
+    HX_TRY(measure_weights(model, &weight_bytes));
+    uint32_t ranks = budgets->layout.kvp * budgets->layout.tpa;
+    uint64_t share = hx_round_down(spare_bytes(&survey, ranks, budgets->dram_bytes, weight_bytes) / ranks, HX_MIB);
+    uint64_t least = hx_model_device_bytes(model, budgets->layout, LEAST_TOKENS);
+    uint64_t full_batch = hx_option_number(options, HX_OPT_MAX_BATCH) *
+                          hx_model_device_bytes(model, budgets->layout, model->config.max_positions);
+    budgets->device_bytes = HX_MIN(HX_MAX(share, least), full_batch);
+    return HX_OK;
+}
+
+/* A model without a tokenizer or a chat template is still of use. */
+static hx_status open_text(const hx_model *model, hx_served_model *served)
+{
+    if (hx_tokenizer_open(model->dir.text, &served->tokenizer) != HX_OK) {
+        hx_log(HX_LOG_WARNING, "the model will take only token ids, over gRPC: %s", hx_last_error());
+        return HX_OK;
+    }
+    HX_TRY(hx_chat_open(model->name, served->tokenizer, &served->chat));
+    if (hx_chat_check(served->chat) != HX_OK)
+        hx_log(HX_LOG_WARNING, "chat requests will be refused: %s", hx_last_error());
+    return HX_OK;
+}
+
+hx_status hx_served_model_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
+                               hx_runtime *runtime, hx_served_model *served)
+{
+    HX_TRY(hx_runtime_load(options, model, budgets, true, runtime));
+    *served = (hx_served_model){.given_name = model->name,
+                                .name = hx_model_name_of(model->name),
+                                .loaded_unix_ms = hx_unix_ms(),
+                                .config = &model->config,
+                                .spec = &model->spec,
+                                .store = runtime->store,
+                                .scheduler = runtime->scheduler,
+                                .max_requests = (uint32_t)(hx_option_number(options, HX_OPT_MAX_BATCH) +
+                                                           hx_option_number(options, HX_OPT_MAX_QUEUE))};
+    return open_text(model, served);
+}
+
+void hx_served_model_close(hx_served_model *served)
+{
+    hx_chat_close(served->chat);
+    hx_tokenizer_close(served->tokenizer);
+}

@@ -1,0 +1,246 @@
+/* One request's way through the scheduler, as the caller's thread sees it. */
+#include "rpc/inference.h"
+
+#include "base/clock.h"
+#include "base/time_slice.h"
+
+#include <stdlib.h>
+#include <sys/random.h>
+
+enum { CHECK_CALLER_MS = 50 };
+
+/* Where the scheduler's thread leaves what it has made. */
+typedef struct mailbox {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    hx_buffer choices;
+    bool enough; /* the reader wants no more */
+    bool ended;
+    hx_error error;
+    hx_outcome outcome;
+} mailbox;
+
+static bool post_token(void *context, const hx_choice *choice, const float *logits)
+{
+    (void)logits;
+    mailbox *box = context;
+    pthread_mutex_lock(&box->mutex);
+    hx_status status = hx_buffer_append(&box->choices, choice, sizeof *choice);
+    if (status != HX_OK)
+        hx_error_save(&box->error, status);
+    bool more = status == HX_OK && !box->enough;
+    pthread_mutex_unlock(&box->mutex);
+    pthread_cond_signal(&box->changed);
+    return more;
+}
+
+static void post_end(void *context, hx_status status, const hx_outcome *outcome)
+{
+    mailbox *box = context;
+    pthread_mutex_lock(&box->mutex);
+    if (status == HX_OK)
+        box->outcome = *outcome;
+    else
+        hx_error_save(&box->error, status);
+    box->ended = true;
+    pthread_cond_signal(&box->changed); /* under the mutex, as the mailbox goes once the reader has seen this */
+    pthread_mutex_unlock(&box->mutex);
+}
+
+typedef struct reader {
+    const hx_caller *caller;
+    const hx_generation *generation;
+    hx_reply *reply; /* NULL without a tokenizer */
+    mailbox box;
+    hx_buffer choices;
+    size_t tokens;
+    bool stopped, called;
+} reader;
+
+static hx_status pass_event(void *context, const hx_reply_event *event)
+{
+    reader *own = context;
+    if (own->called && own->generation->single_call)
+        return HX_OK;
+    own->called = own->called || event->kind == HX_REPLY_CALL;
+    return own->generation->on_event(own->generation->context, event);
+}
+
+static bool is_eos(const hx_model_config *config, uint32_t token)
+{
+    for (size_t i = 0; i < config->eos_count; i++)
+        if (config->eos_tokens[i] == token)
+            return true;
+    return false;
+}
+
+static hx_status read_choices(reader *own)
+{
+    const hx_generation *generation = own->generation;
+    const hx_choice *choices = own->choices.bytes;
+    for (size_t i = 0; i < own->choices.size / sizeof *choices && !own->stopped; i++) {
+        bool ends_text = !generation->ignore_eos && is_eos(own->caller->model->config, choices[i].chosen.token);
+        if (own->reply && !ends_text)
+            HX_TRY(hx_reply_add(own->reply, choices[i].chosen.token, &own->stopped));
+        own->stopped = own->stopped || (own->called && generation->single_call);
+        own->tokens++;
+        HX_TRY(generation->on_token(generation->context, &choices[i], ends_text));
+    }
+    return HX_OK;
+}
+
+/* Waits a moment for tokens, and takes them. Returns whether the request has ended. */
+static bool collect(reader *own)
+{
+    mailbox *box = &own->box;
+    pthread_mutex_lock(&box->mutex);
+    box->enough = own->stopped;
+    if (!box->choices.size && !box->ended)
+        hx_wait_until(&box->changed, &box->mutex, hx_deadline_in_ms(CHECK_CALLER_MS));
+    hx_buffer emptied = {own->choices.bytes, 0, own->choices.capacity};
+    own->choices = box->choices;
+    box->choices = emptied;
+    bool ended = box->ended;
+    pthread_mutex_unlock(&box->mutex);
+    return ended;
+}
+
+static hx_status check_caller(const hx_caller *caller)
+{
+    if (hx_now_ns() >= caller->deadline_ns)
+        return HX_FAIL(HX_TIMEOUT,
+                       "the request has reached its time limit; send it again, and what it computed is reused");
+    return caller->check(caller->context);
+}
+
+static hx_status follow(reader *own, uint64_t id)
+{
+    hx_status status = HX_OK;
+    bool ended = false;
+    while (status == HX_OK && !ended) {
+        ended = collect(own);
+        status = read_choices(own);
+        if (status == HX_OK && !ended)
+            status = check_caller(own->caller);
+    }
+    if (status == HX_OK)
+        return hx_error_restore(&own->box.error);
+    hx_error failure;
+    hx_error_save(&failure, status);
+    hx_scheduler_cancel(own->caller->model->scheduler, id);
+    while (!collect(own))
+        continue;
+    return hx_error_restore(&failure);
+}
+
+static hx_status run(reader *own, const hx_served_prompt *prompt)
+{
+    const hx_generation *generation = own->generation;
+    hx_request request = {.tenant = own->caller->grant->tenant,
+                          .namespace_name = prompt->space.name,
+                          .prompt = prompt->tokens.bytes,
+                          .prompt_tokens = hx_served_prompt_tokens(prompt),
+                          .salt = prompt->salt,
+                          .salt_bytes = prompt->salt_bytes,
+                          .max_tokens = HX_MIN(generation->max_tokens, own->caller->model->config->max_positions),
+                          .ignore_eos = generation->ignore_eos,
+                          .sampling = generation->sampling,
+                          .on_token = post_token,
+                          .on_end = post_end,
+                          .context = &own->box};
+    uint64_t id;
+    HX_TRY(check_caller(own->caller));
+    HX_TRY(hx_scheduler_submit(own->caller->model->scheduler, &request, &id));
+    HX_TRY(follow(own, id));
+    return own->reply ? hx_reply_end(own->reply) : HX_OK;
+}
+
+static hx_status check_length(const hx_served_model *model, const hx_served_prompt *prompt)
+{
+    if (hx_served_prompt_tokens(prompt) <= model->config->max_positions)
+        return HX_OK;
+    /* Agent frameworks look for these first words. */
+    return HX_FAIL(HX_NO_SPACE,
+                   "This model's maximum context length is %u tokens. However, the prompt has %zu tokens; shorten it",
+                   model->config->max_positions, hx_served_prompt_tokens(prompt));
+}
+
+static hx_status check_stops(const hx_served_model *model, const hx_generation *generation)
+{
+    for (const hx_text *stop = generation->stops; stop < generation->stops + generation->stop_count; stop++)
+        if (stop->size > HX_MAX_STOP_BYTES || hx_utf8_valid_bytes(*stop) < stop->size)
+            return HX_FAIL(HX_INVALID, "stop strings must be UTF-8, of at most %d bytes each", HX_MAX_STOP_BYTES);
+    return generation->stop_count ? hx_served_model_check_text(model) : HX_OK;
+}
+
+hx_status hx_inference_generate(const hx_caller *caller, const hx_served_prompt *prompt,
+                                const hx_generation *generation, hx_outcome *outcome_out)
+{
+    reader own = {.caller = caller,
+                  .generation = generation,
+                  .box = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}};
+    hx_reply_options text = {.tokenizer = caller->model->tokenizer,
+                             .format = prompt->format,
+                             .stops = generation->stops,
+                             .stop_count = generation->stop_count,
+                             .on_event = pass_event,
+                             .context = &own};
+    HX_TRY(check_length(caller->model, prompt));
+    HX_TRY(check_stops(caller->model, generation));
+    if (text.tokenizer)
+        HX_TRY(hx_reply_open(&text, &own.reply));
+    hx_time_slice_set(HX_SLICE_SHORT_US);
+    hx_status status = run(&own, prompt);
+    if (status == HX_OK) {
+        /* The scheduler may have been some tokens past a stop string. */
+        *outcome_out = own.box.outcome;
+        outcome_out->generated_tokens = own.tokens;
+        outcome_out->finish = own.stopped ? HX_FINISH_STOPPED : outcome_out->finish;
+    }
+    hx_reply_close(own.reply);
+    free(own.choices.bytes);
+    free(own.box.choices.bytes);
+    return status;
+}
+
+uint64_t hx_inference_draw(void)
+{
+    uint64_t bits;
+    return getrandom(&bits, sizeof bits, 0) == sizeof bits ? bits : (uint64_t)hx_now_ns();
+}
+
+/* The put comes first: it refuses what cannot fit, and its pins keep the blocks as they appear. */
+static hx_status keep_chain(const hx_caller *caller, const hx_served_prompt *prompt, const hx_chain *chain,
+                            const hx_context_options *options, hx_kept_context *kept_out)
+{
+    hx_put_options naming = {.deadline_ns = caller->deadline_ns, .first_block = SIZE_MAX, .context = options};
+    hx_put *put;
+    HX_TRY(hx_put_start(chain, &naming, &put));
+    hx_outcome outcome;
+    hx_status status = hx_inference_generate(caller, prompt, &(hx_generation){.max_tokens = 0}, &outcome);
+    if (status != HX_OK) {
+        hx_put_abort(put);
+        return status;
+    }
+    hx_put_result result;
+    HX_TRY(hx_put_finish(put, &result));
+    kept_out->cached_tokens = outcome.cached_tokens;
+    kept_out->stored_tokens = result.stored_blocks * prompt->space.spec.block_tokens;
+    hx_chain *named = NULL;
+    status = hx_context_open(caller->model->store, caller->grant->tenant, options->name, &kept_out->info, &named);
+    hx_chain_free(named);
+    return status;
+}
+
+hx_status hx_inference_keep(const hx_caller *caller, const hx_served_prompt *prompt, const hx_context_options *options,
+                            hx_kept_context *kept_out)
+{
+    hx_chain *chain;
+    HX_TRY(hx_grant_check_unscoped(caller->grant)); /* it would replace a context of that name in any namespace */
+    HX_TRY(check_length(caller->model, prompt));
+    HX_TRY(hx_chain_create(caller->model->store, caller->grant->tenant, prompt->space.name, prompt->tokens.bytes,
+                           hx_served_prompt_tokens(prompt), prompt->salt, prompt->salt_bytes, &chain));
+    hx_status status = keep_chain(caller, prompt, chain, options, kept_out);
+    hx_chain_free(chain);
+    return status;
+}

@@ -1,0 +1,111 @@
+/* The paths, who may use each, and the list of models. */
+#include "rpc/openai/call.h"
+
+#include "base/size.h"
+
+#include <assert.h>
+
+static json_t *describe_model(const hx_served_model *model)
+{
+    return json_pack("{ss ss sI ss sI}", "id", model->name.text, "object", "model", "created",
+                     (json_int_t)(model->loaded_unix_ms / 1000), "owned_by", "helixkv", "max_model_len",
+                     (json_int_t)model->config->max_positions);
+}
+
+static hx_status list_models(hx_api_call *call)
+{
+    return hx_api_reply(call, json_pack("{ss s[o]}", "object", "list", "data", describe_model(call->caller.model)));
+}
+
+static hx_status show_model(hx_api_call *call)
+{
+    HX_TRY(hx_api_check_model(call, call->operand));
+    return hx_api_reply(call, describe_model(call->caller.model));
+}
+
+static const struct endpoint {
+    const char *path; /* one that ends with a slash is followed by a name */
+    hx_http_method method;
+    bool whole_tenant; /* not for a token that has only some namespaces */
+    hx_status (*run)(hx_api_call *call);
+} endpoints[] = {
+    {"/v1/chat/completions", HX_HTTP_POST, false, hx_api_chat},
+    {"/v1/completions", HX_HTTP_POST, false, hx_api_complete},
+    {"/v1/models", HX_HTTP_GET, false, list_models},
+    {"/v1/models/", HX_HTTP_GET, false, show_model},
+    {"/v1/contexts", HX_HTTP_POST, true, hx_api_create_context},
+    {"/v1/contexts", HX_HTTP_GET, true, hx_api_list_contexts},
+    {"/v1/contexts/", HX_HTTP_GET, false, hx_api_show_context},
+    {"/v1/contexts/", HX_HTTP_DELETE, true, hx_api_delete_context},
+};
+
+/* One with the request's path: with its method too, if there is one. */
+static const struct endpoint *find_endpoint(const hx_http_input *input)
+{
+    const struct endpoint *found = NULL;
+    for (const struct endpoint *row = endpoints; row < endpoints + HX_COUNT(endpoints); row++)
+        if (hx_http_path_matches(input->path, row->path) && (!found || row->method == input->method))
+            found = row;
+    return found;
+}
+
+hx_status hx_openai_authorize(const hx_http_request *request, const hx_grant *grant, bool *runs_model_out)
+{
+    const hx_http_input *input = hx_http_input_of(request);
+    const struct endpoint *endpoint = find_endpoint(input);
+    bool known = endpoint && endpoint->method == input->method;
+    *runs_model_out = known && input->method == HX_HTTP_POST;
+    if (known && input->method != HX_HTTP_GET)
+        HX_TRY(hx_grant_check_rights(grant, HX_MAY_WRITE));
+    return known && endpoint->whole_tenant ? hx_grant_check_unscoped(grant) : HX_OK;
+}
+
+static hx_status run_endpoint(hx_api_call *call)
+{
+    static const char *const METHODS[] = {[HX_HTTP_GET] = "GET", [HX_HTTP_POST] = "POST", [HX_HTTP_DELETE] = "DELETE"};
+    const hx_http_input *input = hx_http_input_of(call->http);
+    const struct endpoint *endpoint = find_endpoint(input);
+    if (!endpoint) {
+        call->code = "unknown_url";
+        return HX_FAIL(
+            HX_NOT_FOUND,
+            "no such path; this server has /v1/chat/completions, /v1/completions, /v1/models and /v1/contexts");
+    }
+    if (endpoint->method != input->method) {
+        call->http_code = 405;
+        return HX_FAIL(HX_INVALID, "this path does not take that method; try %s", METHODS[endpoint->method]);
+    }
+    if (input->body_bytes > HX_OPENAI_MAX_BODY_BYTES) {
+        call->http_code = 413;
+        call->code = "request_too_large";
+        return HX_FAIL(HX_INVALID, "the body is larger than %s; send less",
+                       hx_size_format(HX_OPENAI_MAX_BODY_BYTES).text);
+    }
+    call->operand = input->path + strlen(endpoint->path);
+    HX_TRY(hx_http_check_client(call->http)); /* it may have waited long for this thread */
+    return endpoint->run(call);
+}
+
+static hx_status check_client(void *call)
+{
+    return hx_http_check_client(((hx_api_call *)call)->http);
+}
+
+hx_status hx_openai_run(const hx_served_model *model, hx_http_request *request, const hx_grant *grant,
+                        int64_t deadline_ns)
+{
+    hx_api_call call = {.http = request, .caller = {model, grant, deadline_ns, check_client, &call}};
+    hx_status status = run_endpoint(&call);
+    hx_error failure;
+    hx_error_save(&failure, status);
+    if (status != HX_OK)
+        hx_api_fail(&call, status);
+    assert(!call.http);
+    json_decref(call.body);
+    return hx_error_restore(&failure);
+}
+
+void hx_openai_refuse(hx_http_request *request, hx_status status)
+{
+    hx_api_fail(&(hx_api_call){.http = request}, status);
+}

@@ -1,0 +1,155 @@
+/* What a body asks for, in the engine's terms. */
+#include "rpc/openai/call.h"
+
+#include <float.h>
+#include <stdlib.h>
+
+enum { DEFAULT_COMPLETION_TOKENS = 16 }; /* OpenAI's */
+
+/* ---- Prompts */
+
+static hx_status read_token_ids(const json_t *list, uint32_t vocab, hx_buffer *ids)
+{
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        uint64_t id;
+        if (!hx_json_unsigned(json_array_get(list, i), vocab - 1, &id))
+            return HX_FAIL(HX_INVALID, "prompt[%zu] must be a token id, from 0 to %u", i, vocab - 1);
+        HX_TRY(hx_buffer_append(ids, &(uint32_t){(uint32_t)id}, sizeof(uint32_t)));
+    }
+    return HX_OK;
+}
+
+static hx_status read_prompt(const hx_api_call *call, hx_prompt_source *source, hx_buffer *ids)
+{
+    const json_t *prompt = hx_json_get(call->body, "prompt"), *first = json_array_get(prompt, 0);
+    if (json_is_string(first) || json_is_array(first)) {
+        if (json_array_size(prompt) > 1)
+            return HX_FAIL(HX_UNSUPPORTED, "prompt holds several prompts; send a request for each, at the same time");
+        prompt = first;
+    }
+    if (!json_is_string(prompt) && !json_is_array(prompt) && (prompt || !source->context))
+        return HX_FAIL(HX_INVALID, "prompt must be a string, or an array of token ids");
+    HX_TRY(read_token_ids(prompt, call->caller.model->config->vocab, ids));
+    source->text = hx_api_text(prompt);
+    source->tokens = ids->bytes;
+    source->token_count = ids->size / sizeof(uint32_t);
+    return HX_OK;
+}
+
+hx_status hx_api_make_prompt(hx_api_call *call, const hx_conversation *conversation, hx_served_prompt *prompt)
+{
+    hx_prompt_source source = {.as_system_message = hx_json_flag(call->body, "chat", false),
+                               .conversation = conversation,
+                               .context = hx_json_text(call->body, "context", NULL),
+                               .salt = hx_api_text(hx_json_get(call->body, "cache_salt"))};
+    hx_buffer ids = {0};
+    hx_status status = conversation ? HX_OK : read_prompt(call, &source, &ids);
+    if (status == HX_OK)
+        status = hx_served_prompt_make(&call->caller, &source, prompt);
+    free(ids.bytes);
+    return status;
+}
+
+hx_status hx_api_read_conversation(const hx_api_call *call, hx_conversation *conversation_out)
+{
+    const json_t *messages = hx_json_get(call->body, "messages"), *tools = hx_json_get(call->body, "tools");
+    if (!json_array_size(messages))
+        return HX_FAIL(HX_INVALID, "messages must be an array of at least one message");
+    /* Nothing forces the model's hand, so the only way to keep it from calling tools is not to show it any. */
+    if (json_is_array(tools) && !strcmp(hx_json_text(call->body, "tool_choice", "auto"), "none"))
+        tools = NULL;
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (hx_json_flag(hx_json_get(json_array_get(tools, i), "function"), "strict", false))
+            return HX_FAIL(HX_UNSUPPORTED,
+                           "tools[%zu].function.strict is not supported, as arguments are not held to the schema; "
+                           "leave it out, or give false",
+                           i);
+    *conversation_out = (hx_conversation){
+        .messages = messages, .tools = tools, .template_kwargs = hx_json_get(call->body, "chat_template_kwargs")};
+    return HX_OK;
+}
+
+/* ---- Generation */
+
+static float read_float(const hx_api_call *call, const char *name, double fallback)
+{
+    double value = hx_api_number(call, name, fallback);
+    return (float)HX_MAX(HX_MIN(value, FLT_MAX), -FLT_MAX);
+}
+
+static hx_status read_logprobs(const hx_api_call *call, hx_api_body kind, hx_sampling *sampling)
+{
+    const json_t *logprobs = hx_json_get(call->body, "logprobs");
+    int64_t top = 0;
+    sampling->logprobs = logprobs && !json_is_false(logprobs);
+    if (kind == HX_API_CHAT || sampling->logprobs)
+        HX_TRY(hx_api_count(call, kind == HX_API_CHAT ? "top_logprobs" : "logprobs", 0, HX_MAX_TOP_LOGPROBS, &top));
+    sampling->top_logprobs = (uint32_t)top;
+    return top && !sampling->logprobs ? HX_FAIL(HX_INVALID, "top_logprobs needs logprobs to be true") : HX_OK;
+}
+
+static hx_status read_sampling(const hx_api_call *call, hx_api_body kind, hx_sampling *sampling)
+{
+    int64_t top_k = 0, seed = (int64_t)(hx_inference_draw() >> 1);
+    HX_TRY(hx_api_count(call, "top_k", -1, INT64_MAX, &top_k));
+    HX_TRY(hx_api_count(call, "seed", INT64_MIN, INT64_MAX, &seed));
+    *sampling = (hx_sampling){.repetition_penalty = read_float(call, "repetition_penalty", 1),
+                              .presence_penalty = read_float(call, "presence_penalty", 0),
+                              .frequency_penalty = read_float(call, "frequency_penalty", 0),
+                              .temperature = read_float(call, "temperature", 1),
+                              .top_k = top_k > 0 && top_k < call->caller.model->config->vocab ? (uint32_t)top_k : 0,
+                              .top_p = read_float(call, "top_p", 1),
+                              .seed = (uint64_t)seed};
+    /* To the sampler, 0 would turn these two off. */
+    if (sampling->top_p == 0)
+        sampling->top_k = 1;
+    if (sampling->repetition_penalty == 0)
+        return HX_FAIL(HX_INVALID, "repetition_penalty must be above 0; 1 turns it off");
+    HX_TRY(read_logprobs(call, kind, sampling));
+    return hx_sampling_check(sampling);
+}
+
+static hx_status read_stops(const json_t *given, hx_generation *generation)
+{
+    bool is_list = json_is_array(given);
+    size_t count = is_list ? json_array_size(given) : given != NULL;
+    for (size_t i = 0; i < count; i++) {
+        const json_t *stop = is_list ? json_array_get(given, i) : given;
+        if (!json_is_string(stop) || i == HX_MAX_STOPS)
+            return HX_FAIL(HX_INVALID, "stop must be a string, or an array of at most %d strings", HX_MAX_STOPS);
+        generation->stops[generation->stop_count++] = hx_api_text(stop);
+    }
+    return HX_OK;
+}
+
+hx_status hx_api_read_generation(const hx_api_call *call, hx_api_body kind, hx_generation *generation)
+{
+    int64_t most = kind == HX_API_CHAT ? INT64_MAX : DEFAULT_COMPLETION_TOKENS;
+    HX_TRY(hx_api_count(call, "max_tokens", kind == HX_API_CHAT, INT64_MAX, &most));
+    HX_TRY(hx_api_count(call, "max_completion_tokens", 1, INT64_MAX, &most));
+    generation->max_tokens = (size_t)most;
+    generation->ignore_eos = hx_json_flag(call->body, "ignore_eos", false);
+    generation->single_call = !hx_json_flag(call->body, "parallel_tool_calls", true);
+    HX_TRY(read_stops(hx_json_get(call->body, "stop"), generation));
+    return read_sampling(call, kind, &generation->sampling);
+}
+
+hx_status hx_api_read_stream_options(const hx_api_call *call, hx_api_stream_options *options_out)
+{
+    json_t *given = hx_json_get(call->body, "stream_options");
+    for (void *at = json_object_iter(given); at; at = json_object_iter_next(given, at)) {
+        const char *name = json_object_iter_key(at);
+        const json_t *value = json_object_iter_value(at);
+        bool known = !strcmp(name, "include_usage") || !strcmp(name, "continuous_usage_stats");
+        if (json_is_null(value) || (json_is_false(value) && !strcmp(name, "include_obfuscation")))
+            continue;
+        if (!known)
+            return HX_FAIL(HX_UNSUPPORTED, "stream_options.%.200s is not supported; leave it out", name);
+        if (!json_is_boolean(value))
+            return HX_FAIL(HX_INVALID, "stream_options.%s must be true or false", name);
+    }
+    *options_out = (hx_api_stream_options){.on = hx_json_flag(call->body, "stream", false),
+                                           .final_usage = hx_json_flag(given, "include_usage", false),
+                                           .continuous_usage = hx_json_flag(given, "continuous_usage_stats", false)};
+    return HX_OK;
+}
