@@ -41,6 +41,12 @@ typedef struct hx_range {
     uint32_t count;
 } hx_range;
 
+static inline hx_range hx_scaled(hx_range range, uint32_t factor)
+{
+    hx_range scaled = {range.first * factor, range.count * factor};
+    return scaled;
+}
+
 /* Part `index` of `total` items cut into `parts`; the first parts take the remainder, and the last may be empty. */
 static inline hx_range hx_split(uint32_t total, uint32_t parts, uint32_t index)
 {

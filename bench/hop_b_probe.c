@@ -126,7 +126,7 @@ int main(int argc, char **argv)
     uint32_t threads = (uint32_t)strtoul(argv[2], NULL, 10);
     must(hx_gpu_open(
         &(hx_gpu_options){.backend = "cpu", .devices = LAYOUT.kvp, .threads = threads, .on_link = cross_link}, &gpu));
-    must(hx_weights_load(gpu, argv[1], &config, LAYOUT, &weights));
+    must(hx_weights_load(gpu, argv[1], &config, LAYOUT, 1, &weights));
     hx_store *store = open_contexts(gpu, &spec);
     hx_forward_options options = {.config = &config,
                                   .weights = weights,

@@ -256,7 +256,7 @@ static hx_status read_shapes(hx_kv_file *file)
     spec->dtype = HX_FP16;
     hx_raw_tensor first;
     HX_TRY(find_tensor(file, form_of(spec, 0).name, &first));
-    hx_dtype dtype = strcmp(first.dtype_name, hx_checkpoint_dtype_name(HX_FP8)) ? first.dtype : HX_FP8;
+    hx_dtype dtype = first.dtype;
     if (!dtype || first.dimensions != 3 || first.shape[0] > UINT32_MAX || first.shape[2] > UINT32_MAX)
         return HX_FAIL(HX_INVALID,
                        "%s: %s must be F16, BF16, F32 or F8_E4M3, in the shape [kv heads, tokens, head dim]",

@@ -21,9 +21,7 @@ hx_status hx_model_find(const hx_options *options, const char *name, hx_model *m
     model_out->name = name;
     HX_TRY(hx_hub_resolve(model_out->name, HX_ALL_MODEL_FILES, &model_out->dir));
     HX_TRY(hx_model_config_read(model_out->dir.text, &model_out->config));
-    HX_TRY(hx_layout_check(&model_out->config, layout));
-    if (hx_option_number(options, HX_OPT_EP) > 1)
-        return HX_FAIL(HX_INVALID, "--ep splits experts, and %s has none; leave it out", model_out->name);
+    HX_TRY(hx_layout_check(&model_out->config, layout, (uint32_t)hx_option_number(options, HX_OPT_EP)));
     return hx_model_namespace(model_out->dir.text, (hx_dtype)hx_option_number(options, HX_OPT_KV_DTYPE),
                               &model_out->spec);
 }
@@ -102,7 +100,8 @@ hx_status hx_runtime_open(const hx_options *options, const hx_model *model, cons
 hx_status hx_runtime_load(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
                           bool serving, hx_runtime *runtime)
 {
-    HX_TRY(hx_weights_load(runtime->gpu, model->dir.text, &model->config, budgets->layout, &runtime->weights));
+    uint32_t ep = (uint32_t)hx_option_number(options, HX_OPT_EP);
+    HX_TRY(hx_weights_load(runtime->gpu, model->dir.text, &model->config, budgets->layout, ep, &runtime->weights));
     uint64_t chunk = HX_MIN(hx_option_number(options, HX_OPT_PREFILL_CHUNK), model->config.max_positions);
     uint32_t batch = serving ? (uint32_t)hx_option_number(options, HX_OPT_MAX_BATCH) : 1;
     hx_forward_options forward = {.config = &model->config,

@@ -2,7 +2,8 @@ pkg_check_modules(MODEL_FILE_LIBS REQUIRED IMPORTED_TARGET jansson oniguruma lib
 
 add_library(hx_model_files STATIC
   buffer.c json.c
-  checkpoint.c file_digest.c fingerprint.c model_config.c registration.c weight_files.c
+  checkpoint.c file_digest.c fingerprint.c registration.c weight_files.c weight_tensor.c
+  config_experts.c config_rope.c config_section.c model_config.c
   hub.c hub_cache.c hub_client.c hub_settings.c
   added_tokens.c bpe.c pretokenizer.c tokenizer.c unicode.c vocabulary.c
 )
@@ -18,8 +19,8 @@ add_library(hx_chat STATIC
 target_link_libraries(hx_chat PUBLIC hx_model_files PRIVATE PkgConfig::MODEL_FILE_LIBS m)
 
 add_library(hx_engine STATIC
-  weights.c
-  attend.c exchange.c feed_forward.c forward.c projection.c workspace.c
+  share.c weight_loader.c weights.c weights_attention.c weights_ffn.c
+  attend.c exchange.c feed_forward.c forward.c latent.c projection.c workspace.c
   layer_feed.c streamer.c
   admission.c batch.c generation.c job.c sampling.c scheduler.c
 )

@@ -12,7 +12,8 @@ static hx_kv_view view_of(const hx_step *now, const hx_rank *rank, size_t item)
                      .group = config->heads / config->kv_heads,
                      .head_dim = config->head_dim,
                      .kvp = now->forward->options.layout.kvp,
-                     .kvp_rank = share->kvp_rank};
+                     .kvp_rank = share->kvp_rank,
+                     .latent_dim = config->latent.dim};
     kv.layer_offset_bytes = hx_kv_head_bytes(&kv) * kv.kv_heads * now->layer;
     return kv;
 }
@@ -23,10 +24,10 @@ static hx_kernel rope_of(const hx_step *now, const hx_rank *rank, size_t item, s
     hx_kv_view kv = view_of(now, rank, item);
     hx_rope rope = {kv,
                     rank->wide + first_row * hx_kv_qkv_width(&kv),
-                    rank->inputs.angles + first_row * kv.head_dim,
+                    rank->inputs.angles + first_row * now->config->rope_dim,
                     layer->query_norm,
                     layer->key_norm,
-                    now->config->norm_epsilon};
+                    kv.latent_dim ? HX_LATENT_NORM_EPSILON : now->config->norm_epsilon};
     return (hx_kernel){HX_ROPE, now->items[item].tokens.count, .rope = rope};
 }
 
@@ -35,8 +36,9 @@ static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, size_t it
     hx_kv_view kv = view_of(now, rank, item);
     hx_attention attention = {.kv = kv,
                               .qkv = rank->wide + first_row * hx_kv_qkv_width(&kv),
-                              .out = hx_results_at(now, rank, first_row),
-                              .out_rows = now->run.count};
+                              .out = hx_attention_out(now, rank, first_row),
+                              .out_rows = now->run.count,
+                              .scale = now->config->score_scale};
     return (hx_kernel){HX_ATTENTION, now->items[item].tokens.count, .attention = attention};
 }
 

@@ -53,7 +53,7 @@ const char *hx_checkpoint_dtype_name(hx_dtype dtype)
 /* 0 for a type that is not loaded. Such tensors are harmless until one is asked for. */
 static hx_dtype dtype_of(const entry *tensor)
 {
-    for (hx_dtype dtype = HX_FP16; dtype <= HX_FP32; dtype++) {
+    for (hx_dtype dtype = HX_FP16; dtype <= HX_FP8; dtype++) {
         if (!strcmp(tensor->dtype_name, hx_checkpoint_dtype_name(dtype)))
             return dtype;
     }
@@ -279,8 +279,22 @@ bool hx_checkpoint_has(const hx_checkpoint *checkpoint, const char *name)
     return find_entry(checkpoint, name) != NULL;
 }
 
-hx_status hx_checkpoint_find(const hx_checkpoint *checkpoint, const char *name, uint32_t rows, uint32_t columns,
-                             hx_tensor *tensor_out)
+static hx_status check_shape(const entry *tensor, hx_tensor_shape shape)
+{
+    const char *path = tensor->file->path, *remedy = "check that config.json belongs to these weights";
+    if (shape.planes && (tensor->dimensions != 3 || tensor->shape[0] != shape.planes ||
+                         tensor->shape[1] != shape.rows || tensor->columns != shape.columns))
+        return HX_FAIL(HX_INVALID, "%s: tensor %s is not %u x %u x %u; %s", path, tensor->name, shape.planes,
+                       shape.rows, shape.columns, remedy);
+    if (!shape.planes && (tensor->dimensions > 2 || tensor->rows != shape.rows || tensor->columns != shape.columns))
+        return HX_FAIL(HX_INVALID, "%s: tensor %s is %" PRIu64 " x %" PRIu64 "%s, not %u x %u; %s", path, tensor->name,
+                       tensor->rows, tensor->columns, tensor->dimensions > 2 ? " in more than two dimensions" : "",
+                       shape.rows, shape.columns, remedy);
+    return HX_OK;
+}
+
+hx_status hx_checkpoint_find_part(const hx_checkpoint *checkpoint, const char *name, hx_tensor_shape shape,
+                                  hx_tensor *tensor_out)
 {
     const entry *tensor = find_entry(checkpoint, name);
     if (!tensor)
@@ -288,21 +302,23 @@ hx_status hx_checkpoint_find(const hx_checkpoint *checkpoint, const char *name, 
                        checkpoint->shards[0].path, checkpoint->shard_count > 1 ? " and the other shards" : "", name);
     const shard *file = tensor->file;
     if (!dtype_of(tensor))
-        return HX_FAIL(HX_UNSUPPORTED, "%s: tensor %s is %s; use the model's bf16, fp16 or fp32 release", file->path,
-                       name, tensor->dtype_name);
-    if (tensor->dimensions > 2 || tensor->rows != rows || tensor->columns != columns)
-        return HX_FAIL(HX_INVALID,
-                       "%s: tensor %s is %" PRIu64 " x %" PRIu64
-                       "%s, not %u x %u; check that config.json belongs to these weights",
-                       file->path, name, tensor->rows, tensor->columns,
-                       tensor->dimensions > 2 ? " in more than two dimensions" : "", rows, columns);
+        return HX_FAIL(HX_UNSUPPORTED, "%s: tensor %s is %s; use the model's bf16, fp16, fp32 or E4M3 fp8 release",
+                       file->path, name, tensor->dtype_name);
+    HX_TRY(check_shape(tensor, shape));
+    uint64_t plane_bytes = hx_dtype_bytes(dtype_of(tensor)) * shape.rows * shape.columns;
     *tensor_out = (hx_tensor){.dtype = dtype_of(tensor),
-                              .rows = rows,
-                              .columns = columns,
+                              .rows = shape.rows,
+                              .columns = shape.columns,
                               .fd = file->fd,
                               .path = file->path,
-                              .offset = file->data_offset + tensor->begin};
+                              .offset = file->data_offset + tensor->begin + shape.plane * plane_bytes};
     return HX_OK;
+}
+
+hx_status hx_checkpoint_find(const hx_checkpoint *checkpoint, const char *name, uint32_t rows, uint32_t columns,
+                             hx_tensor *tensor_out)
+{
+    return hx_checkpoint_find_part(checkpoint, name, (hx_tensor_shape){.rows = rows, .columns = columns}, tensor_out);
 }
 
 size_t hx_checkpoint_count(const hx_checkpoint *checkpoint)

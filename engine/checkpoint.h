@@ -24,9 +24,18 @@ hx_status hx_checkpoint_open(const char *model_dir, hx_checkpoint **checkpoint_o
 void hx_checkpoint_close(hx_checkpoint *checkpoint);
 
 bool hx_checkpoint_has(const hx_checkpoint *checkpoint, const char *name);
-/* Fails if the tensor is missing, has another shape, or is not bf16, fp16 or fp32. */
+/* Fails if the tensor is missing, has another shape, or is not bf16, fp16, fp32 or fp8. */
 hx_status hx_checkpoint_find(const hx_checkpoint *checkpoint, const char *name, uint32_t rows, uint32_t columns,
                              hx_tensor *tensor_out);
+
+/* A matrix that may be one plane of a tensor with three dimensions. */
+typedef struct hx_tensor_shape {
+    uint32_t rows, columns;
+    uint32_t planes, plane; /* zeros for a tensor by itself */
+} hx_tensor_shape;
+
+hx_status hx_checkpoint_find_part(const hx_checkpoint *checkpoint, const char *name, hx_tensor_shape shape,
+                                  hx_tensor *tensor_out);
 
 /* ---- A safetensors file that is no model */
 

@@ -71,7 +71,8 @@ static hx_status attend_run(const hx_step *now, hx_range items)
     for (size_t i = items.first, row = now->run.first; i < items.first + items.count;
          row += now->items[i++].tokens.count)
         HX_TRY(hx_attend(now, i, row));
-    return HX_OK;
+    return now->config->latent.dim && hx_step_needs_output(now) ? hx_on_each_rank(now, hx_expand_latent_results)
+                                                                : HX_OK;
 }
 
 hx_status hx_attend_and_exchange(const hx_step *now)

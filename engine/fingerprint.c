@@ -51,7 +51,8 @@ hx_status hx_model_namespace(const char *model_dir, hx_dtype kv_dtype, hx_namesp
                               .kv_heads = config.kv_heads,
                               .head_dim = config.head_dim,
                               .block_tokens = HX_DEFAULT_BLOCK_TOKENS,
-                              .dtype = kv_dtype};
+                              .dtype = kv_dtype,
+                              .latent_dim = config.latent.dim};
     HX_TRY(hx_spec_check(&spec));
     /* Half-copied weights have a digest too, and would name a namespace that no engine ever uses. */
     hx_checkpoint *checkpoint = NULL;

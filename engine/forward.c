@@ -20,7 +20,7 @@ enum { INTERRUPT_MS = 2 };
 static void write_inputs(const hx_step *now)
 {
     const hx_step_inputs *inputs = &now->forward->inputs;
-    size_t half = now->config->head_dim / 2, row = 0, length;
+    size_t half = now->config->rope_dim / 2, row = 0, length;
     for (size_t i = 0; i < now->count; i++) {
         const hx_step_item *item = &now->items[i];
         const uint32_t *tokens = hx_sequence_tokens(item->sequence, &length);
@@ -33,6 +33,8 @@ static void write_inputs(const hx_step *now)
             inputs->tokens[row] = tokens[position];
             for (size_t pair = 0; pair < half; pair++)
                 sincosf((float)position * now->config->rope_frequencies[pair], &angles[half + pair], &angles[pair]);
+            for (size_t at = 0; at < 2 * half; at++)
+                angles[at] *= now->config->rope_scale;
         }
     }
 }
@@ -43,7 +45,7 @@ static hx_status send_inputs(const hx_step *now, hx_rank *rank)
     const hx_share *share = &rank->weights->share;
     const hx_copy common[] = {
         {rank->inputs.tokens, forward->inputs.tokens, now->rows * sizeof(uint32_t)},
-        {rank->inputs.angles, forward->inputs.angles, now->rows * sizeof(float) * now->config->head_dim},
+        {rank->inputs.angles, forward->inputs.angles, now->rows * sizeof(float) * now->config->rope_dim},
         {rank->inputs.positions, forward->inputs.positions, now->count * sizeof(hx_positions)}};
     HX_TRY(hx_stream_copy(rank->stream, common, HX_COUNT(common)));
     for (size_t i = 0; i < now->count; i++) {

@@ -1,69 +1,32 @@
 #include "engine/model_config.h"
 
 #include "base/arith.h"
-#include "base/error.h"
 #include "base/file.h"
-#include "engine/json.h"
+#include "engine/config_section.h"
 
 #include <math.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
-/* Far past any published model, and low enough that heads * head_dim and tensor sizes cannot overflow. */
-enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_WIDTH = 1 << 20, MAX_VOCAB = 1 << 22, MAX_POSITIONS = 1 << 24 };
+enum { MAX_HEADS = 1024, MAX_VOCAB = 1 << 22, NO_TOKEN = -1 };
 
-typedef enum family_id { LLAMA, QWEN2, QWEN3 } family_id;
+typedef enum family_id { LLAMA, QWEN2, QWEN3, QWEN3_MOE, DEEPSEEK_V3 } family_id;
 
-/* What transformers assumes for an absent key, where the families differ. 0 is "derived from other keys". */
+/* What transformers assumes for an absent key. 0 is "derived from other keys". */
 static const struct family {
     const char *model_type, *architecture;
-    uint32_t ffn, kv_heads, head_dim, vocab, max_positions;
+    uint32_t layers, hidden, ffn, heads, kv_heads, head_dim, vocab, max_positions;
+    int eos_token;
 } families[] = {
-    [LLAMA] = {"llama", "LlamaForCausalLM", 11008, 0, 0, 32000, 2048},
-    [QWEN2] = {"qwen2", "Qwen2ForCausalLM", 22016, 32, 0, 151936, 32768},
-    [QWEN3] = {"qwen3", "Qwen3ForCausalLM", 22016, 32, 128, 151936, 32768},
+    [LLAMA] = {"llama", "LlamaForCausalLM", 32, 4096, 11008, 32, 0, 0, 32000, 2048, 2},
+    [QWEN2] = {"qwen2", "Qwen2ForCausalLM", 32, 4096, 22016, 32, 32, 0, 151936, 32768, NO_TOKEN},
+    [QWEN3] = {"qwen3", "Qwen3ForCausalLM", 32, 4096, 22016, 32, 32, 128, 151936, 32768, NO_TOKEN},
+    [QWEN3_MOE] = {"qwen3_moe", "Qwen3MoeForCausalLM", 24, 2048, 6144, 32, 4, 0, 151936, 32768, NO_TOKEN},
+    [DEEPSEEK_V3] = {"deepseek_v3", "DeepseekV3ForCausalLM", 61, 7168, 18432, 128, 0, 0, 129280, 4096, 1},
 };
-enum { LLAMA_EOS_TOKEN = 2 };
 
-/* An object in a file. The read_ functions leave their output as it is where the key is absent. */
-typedef struct section {
-    const char *path;
-    const json_t *object;
-} section;
-
-static hx_status read_size(section from, const char *key, uint32_t least, uint32_t most, uint32_t *size)
-{
-    const json_t *value = hx_json_get(from.object, key);
-    if (!value)
-        return HX_OK;
-    double number = json_number_value(value);
-    if (!json_is_number(value) || number < least || number > most || number != floor(number))
-        return HX_FAIL(HX_INVALID, "%s: %s must be a whole number from %u to %u", from.path, key, least, most);
-    *size = (uint32_t)number;
-    return HX_OK;
-}
-
-static hx_status read_positive(section from, const char *key, double *number)
-{
-    const json_t *value = hx_json_get(from.object, key);
-    if (value)
-        *number = json_number_value(value);
-    if (*number <= 0 || !isnormal((float)*number))
-        return HX_FAIL(HX_INVALID, "%s: %s must be a positive number", from.path, key);
-    return HX_OK;
-}
-
-static hx_status read_flag(section from, const char *key, bool *flag)
-{
-    const json_t *value = hx_json_get(from.object, key);
-    if (value && !json_is_boolean(value))
-        return HX_FAIL(HX_INVALID, "%s: %s must be true or false", from.path, key);
-    *flag = hx_json_flag(from.object, key, *flag);
-    return HX_OK;
-}
-
-static hx_status find_family(section root, family_id *family_out)
+static hx_status find_family(hx_section root, family_id *family_out)
 {
     const char *type = hx_json_text(root.object, "model_type", NULL);
     const char *architecture = json_string_value(json_array_get(hx_json_get(root.object, "architectures"), 0));
@@ -77,66 +40,117 @@ static hx_status find_family(section root, family_id *family_out)
         }
     }
     return HX_FAIL(HX_UNSUPPORTED,
-                   "%s: architecture %s (model_type %s) is not supported; use a Llama, Qwen2 or Qwen3 causal model",
+                   "%s: architecture %s (model_type %s) is not supported; use a Llama, Qwen2, Qwen3, Qwen3-MoE or "
+                   "DeepSeek-V3 causal model",
                    root.path, architecture ? architecture : type, type);
 }
 
-static hx_status read_heads(section root, const struct family *family, hx_model_config *config)
+static hx_status read_heads(hx_section root, const struct family *family, hx_model_config *config)
 {
     /* In transformers a null here means one KV head a query head, whatever the family's default. */
     bool derived = !family->kv_heads || json_object_get(root.object, "num_key_value_heads");
     config->kv_heads = derived ? config->heads : family->kv_heads;
     config->head_dim = family->head_dim ? family->head_dim : config->hidden / config->heads;
-    HX_TRY(read_size(root, "num_key_value_heads", 1, MAX_HEADS, &config->kv_heads));
-    HX_TRY(read_size(root, "head_dim", 1, MAX_WIDTH, &config->head_dim));
+    HX_TRY(hx_read_size(root, "num_key_value_heads", 1, MAX_HEADS, &config->kv_heads));
+    HX_TRY(hx_read_size(root, "head_dim", 1, HX_MAX_MODEL_WIDTH, &config->head_dim));
     if (config->heads % config->kv_heads)
         return HX_FAIL(HX_INVALID, "%s: num_attention_heads (%u) must be a multiple of num_key_value_heads (%u)",
                        root.path, config->heads, config->kv_heads);
     if (!config->head_dim || config->head_dim % 2 || config->head_dim > HX_MAX_HEAD_DIM)
         return HX_FAIL(HX_UNSUPPORTED, "%s: head_dim %u is not supported; it must be even, from 2 to %d", root.path,
                        config->head_dim, HX_MAX_HEAD_DIM);
+    config->rope_dim = config->value_dim = config->head_dim;
     return HX_OK;
 }
 
-static hx_status read_shape(section root, const struct family *family, hx_model_config *config)
+/* num_key_value_heads and head_dim say nothing about the cache here. */
+static hx_status read_latent_heads(hx_section root, hx_model_config *config)
 {
-    *config = (hx_model_config){.layers = 32,
-                                .hidden = 4096,
-                                .heads = 32,
+    hx_latent_config *latent = &config->latent;
+    *latent = (hx_latent_config){.dim = 512,
+                                 .query_dim = hx_is_null(root, "q_lora_rank") ? 0 : 1536,
+                                 .key_dim = 128,
+                                 .interleaved = !hx_is_null(root, "rope_interleave")};
+    config->rope_dim = 64;
+    config->value_dim = 128;
+    HX_TRY(hx_read_size(root, "kv_lora_rank", 2, HX_KERNEL_MAX_LATENT_DIM, &latent->dim));
+    HX_TRY(hx_read_size(root, "q_lora_rank", 1, HX_MAX_MODEL_WIDTH, &latent->query_dim));
+    HX_TRY(hx_read_size(root, "qk_nope_head_dim", 1, HX_MAX_HEAD_DIM, &latent->key_dim));
+    HX_TRY(hx_read_size(root, "qk_rope_head_dim", 2, HX_MAX_HEAD_DIM, &config->rope_dim));
+    HX_TRY(hx_read_size(root, "v_head_dim", 1, HX_MAX_HEAD_DIM, &config->value_dim));
+    HX_TRY(hx_read_flag(root, "rope_interleave", &latent->interleaved));
+    config->kv_heads = 1;
+    config->head_dim = latent->dim + config->rope_dim;
+    config->score_scale = (float)(1 / sqrt(latent->key_dim + config->rope_dim));
+    if (latent->dim % 2 || config->rope_dim % 2 || config->head_dim > HX_KERNEL_MAX_LATENT_HEAD_DIM)
+        return HX_FAIL(HX_UNSUPPORTED,
+                       "%s: kv_lora_rank %u with qk_rope_head_dim %u is not supported; both must be even, and together "
+                       "at most %d",
+                       root.path, latent->dim, config->rope_dim, HX_KERNEL_MAX_LATENT_HEAD_DIM);
+    return HX_OK;
+}
+
+static hx_status read_shape(hx_section root, const struct family *family, hx_model_config *config)
+{
+    *config = (hx_model_config){.layers = family->layers,
+                                .hidden = family->hidden,
+                                .heads = family->heads,
                                 .ffn = family->ffn,
                                 .vocab = family->vocab,
                                 .max_positions = family->max_positions};
-    HX_TRY(read_size(root, "num_hidden_layers", 1, MAX_LAYERS, &config->layers));
-    HX_TRY(read_size(root, "hidden_size", 1, MAX_WIDTH, &config->hidden));
-    HX_TRY(read_size(root, "intermediate_size", 1, MAX_WIDTH, &config->ffn));
-    HX_TRY(read_size(root, "num_attention_heads", 1, MAX_HEADS, &config->heads));
-    HX_TRY(read_size(root, "vocab_size", 1, MAX_VOCAB, &config->vocab));
-    HX_TRY(read_size(root, "max_position_embeddings", 1, MAX_POSITIONS, &config->max_positions));
-    return read_heads(root, family, config);
+    HX_TRY(hx_read_size(root, "num_hidden_layers", 1, HX_MAX_MODEL_LAYERS, &config->layers));
+    HX_TRY(hx_read_size(root, "hidden_size", 1, HX_MAX_MODEL_WIDTH, &config->hidden));
+    HX_TRY(hx_read_size(root, "intermediate_size", 1, HX_MAX_MODEL_WIDTH, &config->ffn));
+    HX_TRY(hx_read_size(root, "num_attention_heads", 1, MAX_HEADS, &config->heads));
+    HX_TRY(hx_read_size(root, "vocab_size", 1, MAX_VOCAB, &config->vocab));
+    HX_TRY(hx_read_size(root, "max_position_embeddings", 1, HX_MAX_MODEL_POSITIONS, &config->max_positions));
+    return family == &families[DEEPSEEK_V3] ? read_latent_heads(root, config) : read_heads(root, family, config);
 }
 
-static hx_status read_layer_options(section root, family_id family, hx_model_config *config)
+static hx_status read_layer_options(hx_section root, family_id family, hx_model_config *config)
 {
     double epsilon = 1e-6;
-    HX_TRY(read_positive(root, "rms_norm_eps", &epsilon));
+    HX_TRY(hx_read_positive(root, "rms_norm_eps", &epsilon));
     config->norm_epsilon = (float)epsilon;
-    HX_TRY(read_flag(root, "tie_word_embeddings", &config->tied_embeddings));
+    HX_TRY(hx_read_flag(root, "tie_word_embeddings", &config->tied_embeddings));
     if (family != QWEN2)
-        HX_TRY(read_flag(root, "attention_bias", &config->output_bias));
+        HX_TRY(hx_read_flag(root, "attention_bias", &config->output_bias));
     if (family == LLAMA)
-        HX_TRY(read_flag(root, "mlp_bias", &config->ffn_bias));
+        HX_TRY(hx_read_flag(root, "mlp_bias", &config->ffn_bias));
     config->qkv_bias = family == QWEN2 || config->output_bias;
-    config->qk_norm = family == QWEN3;
+    config->qk_norm = family == QWEN3 || family == QWEN3_MOE;
+    if (family == QWEN3_MOE)
+        return hx_read_qwen_experts(root, config);
+    return family == DEEPSEEK_V3 ? hx_read_deepseek_experts(root, config) : HX_OK;
+}
+
+/* modules_to_not_convert is not needed: each tensor's own dtype says whether it was converted. */
+static hx_status read_quantization(hx_section root, hx_model_config *config)
+{
+    hx_section from = {root.path, hx_json_get(root.object, "quantization_config")};
+    if (!from.object)
+        return HX_OK;
+    const char *method = hx_json_text(from.object, "quant_method", "unnamed");
+    if (strcmp(method, "fp8") != 0)
+        return HX_FAIL(HX_UNSUPPORTED,
+                       "%s: quantization_config (%s) is not supported; use the model's bf16, fp16, fp32 or "
+                       "block-scaled fp8 release",
+                       root.path, method);
+    HX_TRY(hx_require_text(from, "fmt", "e4m3"));
+    HX_TRY(hx_require_text(from, "activation_scheme", "dynamic"));
+    HX_TRY(hx_require_text(from, "expert_dtype", "fp8"));
+    const json_t *block = json_object_get(from.object, "weight_block_size");
+    uint64_t rows = 128, columns = 128;
+    if (block && (json_array_size(block) != 2 || !hx_json_unsigned(json_array_get(block, 0), MAX_VOCAB, &rows) ||
+                  !hx_json_unsigned(json_array_get(block, 1), MAX_VOCAB, &columns) || !rows || !columns))
+        return HX_FAIL(HX_UNSUPPORTED, "%s: weight_block_size must be two positive numbers, such as [128, 128]",
+                       root.path);
+    config->fp8_block = (hx_scale_block){(uint32_t)rows, (uint32_t)columns};
     return HX_OK;
 }
 
-static hx_status refuse_variants(section root)
+static hx_status refuse_variants(hx_section root)
 {
-    const json_t *quantization = hx_json_get(root.object, "quantization_config");
-    if (quantization)
-        return HX_FAIL(HX_UNSUPPORTED,
-                       "%s: quantization_config (%s) is not supported; use the model's bf16, fp16 or fp32 release",
-                       root.path, hx_json_text(quantization, "quant_method", "unnamed"));
     const char *activation = hx_json_text(root.object, "hidden_act", "silu");
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return HX_FAIL(HX_UNSUPPORTED, "%s: hidden_act %s is not supported; only silu is", root.path, activation);
@@ -146,22 +160,23 @@ static hx_status refuse_variants(section root)
 }
 
 /* Qwen configs often name a window that no layer uses, or one as long as the whole context. */
-static hx_status refuse_sliding_window(section root, const hx_model_config *config)
+static hx_status refuse_sliding_window(hx_section root, family_id family, const hx_model_config *config)
 {
     bool enabled = false;
-    HX_TRY(read_flag(root, "use_sliding_window", &enabled));
+    HX_TRY(hx_read_flag(root, "use_sliding_window", &enabled));
     const json_t *window_value = json_object_get(root.object, "sliding_window");
     if (!enabled || json_is_null(window_value))
         return HX_OK;
     uint32_t window = 4096, full_layers = 28;
-    HX_TRY(read_size(root, "sliding_window", 1, UINT32_MAX, &window));
-    HX_TRY(read_size(root, "max_window_layers", 0, UINT32_MAX, &full_layers));
+    HX_TRY(hx_read_size(root, "sliding_window", 1, UINT32_MAX, &window));
+    HX_TRY(hx_read_size(root, "max_window_layers", 0, UINT32_MAX, &full_layers));
     const json_t *types = hx_json_get(root.object, "layer_types");
     bool used = !types && full_layers < config->layers;
     for (size_t i = 0; i < json_array_size(types); i++) {
         const char *type = json_string_value(json_array_get(types, i));
         used |= !type || strcmp(type, "full_attention") != 0;
     }
+    used |= family == QWEN3_MOE; /* in all its layers */
     if (used && window < config->max_positions)
         return HX_FAIL(HX_UNSUPPORTED,
                        "%s: a sliding window (%u tokens) is not supported; use a model with full attention", root.path,
@@ -169,71 +184,7 @@ static hx_status refuse_sliding_window(section root, const hx_model_config *conf
     return HX_OK;
 }
 
-/* Slows the waves that are longer than the original context, keeps the short ones, and blends those between. */
-static hx_status scale_like_llama3(section root, section rope, float factor, hx_model_config *config)
-{
-    double low = 0, high = 0, context = config->max_positions;
-    HX_TRY(read_positive(rope, "low_freq_factor", &low));
-    HX_TRY(read_positive(rope, "high_freq_factor", &high));
-    HX_TRY(read_positive(rope, "original_max_position_embeddings", &context));
-    HX_TRY(read_positive(root, "original_max_position_embeddings", &context));
-    if (high < low)
-        return HX_FAIL(HX_INVALID, "%s: high_freq_factor must not be less than low_freq_factor", root.path);
-    for (uint32_t i = 0; i < config->head_dim / 2; i++) {
-        float *frequency = &config->rope_frequencies[i];
-        /* torch divides a number by a tensor through the reciprocal. */
-        float wavelength = 1 / *frequency * (float)(2 * M_PI);
-        if (wavelength > (float)(context / low)) {
-            *frequency /= factor;
-        } else if (wavelength >= (float)(context / high) && high > low) {
-            float kept = (1 / wavelength * (float)context - (float)low) / (float)(high - low);
-            *frequency = (1 - kept) * *frequency / factor + kept * *frequency;
-        }
-    }
-    return HX_OK;
-}
-
-static hx_status scale_rope(section root, section rope, hx_model_config *config)
-{
-    const char *type = hx_json_text(rope.object, "rope_type", hx_json_text(rope.object, "type", "default"));
-    if (!strcmp(type, "default"))
-        return HX_OK;
-    if (strcmp(type, "linear") != 0 && strcmp(type, "llama3") != 0)
-        return HX_FAIL(HX_UNSUPPORTED, "%s: RoPE type %s is not supported; only default, linear and llama3 are",
-                       root.path, type);
-    double factor = 0;
-    HX_TRY(read_positive(rope, "factor", &factor));
-    if (!strcmp(type, "llama3"))
-        return scale_like_llama3(root, rope, (float)factor, config);
-    for (uint32_t i = 0; i < config->head_dim / 2; i++)
-        config->rope_frequencies[i] /= (float)factor;
-    return HX_OK;
-}
-
-/* transformers 4 writes rope_theta beside rope_scaling; transformers 5 writes both into rope_parameters. */
-static hx_status read_rope(section root, hx_model_config *config)
-{
-    const json_t *scaling = hx_json_get(root.object, "rope_scaling");
-    bool old_spelling = scaling && (!json_is_object(scaling) || json_object_size(scaling));
-    const char *key = old_spelling ? "rope_scaling" : "rope_parameters";
-    section rope = {root.path, hx_json_get(root.object, key)};
-    if (rope.object && !json_is_object(rope.object))
-        return HX_FAIL(HX_INVALID, "%s: %s must be an object", root.path, key);
-    if (hx_json_get(rope.object, "full_attention"))
-        return HX_FAIL(HX_UNSUPPORTED, "%s: %s for each layer type is not supported; give one set", root.path, key);
-    double theta = 10000, rotated = 1;
-    HX_TRY(read_positive(root, "rope_theta", &theta));
-    HX_TRY(read_positive(rope, "rope_theta", &theta));
-    HX_TRY(read_positive(root, "partial_rotary_factor", &rotated));
-    HX_TRY(read_positive(rope, "partial_rotary_factor", &rotated));
-    if (rotated != 1)
-        return HX_FAIL(HX_UNSUPPORTED, "%s: partial_rotary_factor %g is not supported; only 1 is", root.path, rotated);
-    for (uint32_t i = 0; i < config->head_dim / 2; i++)
-        config->rope_frequencies[i] = 1 / powf((float)theta, (float)(2 * i) / (float)config->head_dim);
-    return scale_rope(root, rope, config);
-}
-
-static hx_status read_eos_tokens(section from, hx_model_config *config)
+static hx_status read_eos_tokens(hx_section from, hx_model_config *config)
 {
     const json_t *value = hx_json_get(from.object, "eos_token_id");
     if (!value)
@@ -254,26 +205,28 @@ static hx_status read_eos_tokens(section from, hx_model_config *config)
     return HX_OK;
 }
 
-static hx_status read_model(section root, hx_model_config *config)
+static hx_status read_model(hx_section root, hx_model_config *config)
 {
     family_id family = LLAMA;
     HX_TRY(find_family(root, &family));
     HX_TRY(refuse_variants(root));
     HX_TRY(read_shape(root, &families[family], config));
     HX_TRY(read_layer_options(root, family, config));
-    HX_TRY(read_rope(root, config));
-    if (family != LLAMA)
-        HX_TRY(refuse_sliding_window(root, config));
-    else if (!json_object_get(root.object, "eos_token_id"))
-        config->eos_tokens[config->eos_count++] = LLAMA_EOS_TOKEN;
+    HX_TRY(read_quantization(root, config));
+    HX_TRY(hx_read_rope(root, config));
+    if (family != LLAMA && family != DEEPSEEK_V3)
+        HX_TRY(refuse_sliding_window(root, family, config));
+    if (families[family].eos_token != NO_TOKEN && !json_object_get(root.object, "eos_token_id"))
+        config->eos_tokens[config->eos_count++] = (uint32_t)families[family].eos_token;
     return read_eos_tokens(root, config);
 }
 
-static hx_status read_file(const char *path, hx_status (*reader)(section, hx_model_config *), hx_model_config *config)
+static hx_status read_file(const char *path, hx_status (*reader)(hx_section, hx_model_config *),
+                           hx_model_config *config)
 {
     json_t *root = NULL;
     HX_TRY(hx_json_read(path, &root));
-    hx_status status = reader((section){path, root}, config);
+    hx_status status = reader((hx_section){path, root}, config);
     json_decref(root);
     return status;
 }

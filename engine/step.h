@@ -52,7 +52,7 @@ static inline hx_status hx_normalise(const hx_step *now, hx_rank *rank, const fl
 /* Of one head's attention result for one row, as it is exchanged. */
 static inline size_t hx_result_floats(const hx_step *now)
 {
-    return now->config->head_dim + HX_PARTIAL_EXTRA;
+    return now->config->value_dim + HX_PARTIAL_EXTRA;
 }
 
 /* Where a row's result for the rank's first head goes. The rows of a run lie together, as [head][row of the run]. */
@@ -62,9 +62,21 @@ static inline float *hx_results_at(const hx_step *now, const hx_rank *rank, size
     return rank->results + (now->run.first * heads + row - now->run.first) * hx_result_floats(now);
 }
 
+/* Where attention itself puts that result. MLA's is still in the latent's space. */
+static inline float *hx_attention_out(const hx_step *now, const hx_rank *rank, size_t row)
+{
+    size_t latent = now->config->latent.dim;
+    return latent ? rank->latent_heads + (row - now->run.first) * (latent + HX_PARTIAL_EXTRA)
+                  : hx_results_at(now, rank, row);
+}
+
 /* projection.c: the matrices on either side of attention. */
 hx_rank_work hx_project_qkv;
 hx_rank_work hx_project_output;
+
+/* latent.c: MLA's part of hx_project_qkv, and the step from a run's hx_attention_out to its hx_results_at. */
+hx_rank_work hx_project_latent;
+hx_rank_work hx_expand_latent_results;
 
 /* attend.c: on every rank, appends K and V of one item, whose rows start at `first_row`, and attends. */
 hx_status hx_attend(const hx_step *now, size_t item, size_t first_row);

@@ -24,9 +24,30 @@ static hx_step_inputs carve_inputs(carver *from, const hx_forward_options *optio
 {
     hx_step_inputs inputs;
     inputs.tokens = carve(from, options->max_rows, sizeof(uint32_t));
-    inputs.angles = carve(from, options->max_rows, options->config->head_dim * sizeof(float));
+    inputs.angles = carve(from, options->max_rows, options->config->rope_dim * sizeof(float));
     inputs.positions = carve(from, options->max_sequences, sizeof(hx_positions));
     return inputs;
+}
+
+/* The buffers that attention and the FFN take turns with, and those that only some models need. */
+static void carve_activations(carver *from, const hx_forward_options *options, hx_rank *rank)
+{
+    const hx_model_config *config = options->config;
+    const hx_latent_config *latent = &config->latent;
+    const hx_routing *routing = &config->experts.routing;
+    const hx_share *share = &rank->weights->share;
+    size_t rows = options->max_rows, slots = HX_MIN(routing->chosen, share->experts.count);
+    size_t qkv = (size_t)share->kv_heads.count * (config->heads / config->kv_heads + 2) * config->head_dim;
+    size_t ffn = HX_MAX(HX_MAX(share->ffn.count, share->shared_ffn.count), slots * share->expert_ffn.count);
+    size_t merged = (size_t)share->merged_heads.count * config->value_dim;
+    size_t latents = latent->dim ? HX_MAX(latent->query_dim, config->head_dim) : 0;
+    size_t latent_head = latent->dim ? HX_MAX(latent->dim + HX_PARTIAL_EXTRA, latent->key_dim + config->rope_dim) : 0;
+    rank->wide = carve(from, rows, HX_MAX(HX_MAX(qkv, 2 * ffn), routing->experts) * sizeof(float));
+    rank->narrow = carve(from, rows, HX_MAX(HX_MAX(merged, ffn), latents) * sizeof(float));
+    rank->latent_heads = carve(from, rows, config->heads * latent_head * sizeof(float));
+    rank->choices = carve(from, rows, routing->chosen * sizeof(hx_expert_choice));
+    rank->expert_rows = carve(from, rows * slots, config->hidden * sizeof(float));
+    rank->expert_runs = carve(from, share->experts.count, sizeof(hx_row_run));
 }
 
 static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
@@ -34,16 +55,14 @@ static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
     const hx_forward_options *options = &forward->options;
     const hx_model_config *config = options->config;
     const hx_share *share = &rank->weights->share;
-    size_t rows = options->max_rows, dim = config->head_dim, result_bytes = (dim + HX_PARTIAL_EXTRA) * sizeof(float);
+    size_t rows = options->max_rows, result_bytes = (config->value_dim + HX_PARTIAL_EXTRA) * sizeof(float);
     size_t queries = (size_t)share->kv_heads.count * (config->heads / config->kv_heads);
-    size_t qkv_width = (queries + 2 * (size_t)share->kv_heads.count) * dim, ffn = share->ffn.count;
     carver from = {rank->memory, 0};
     rank->inputs = carve_inputs(&from, options);
     rank->tables = carve(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
     rank->residual = carve(&from, rows, config->hidden * sizeof(float));
     rank->hidden = carve(&from, rows, config->hidden * sizeof(float));
-    rank->wide = carve(&from, rows, HX_MAX(qkv_width, 2 * ffn) * sizeof(float));
-    rank->narrow = carve(&from, rows, HX_MAX(share->merged_heads.count * dim, ffn) * sizeof(float));
+    carve_activations(&from, options, rank);
     rank->results = rank->peer_results = carve(&from, rows, queries * result_bytes);
     if (options->layout.kvp > 1)
         rank->peer_results = carve(&from, rows, result_bytes * options->layout.kvp * share->merged_heads.count);

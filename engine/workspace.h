@@ -9,7 +9,7 @@ typedef struct hx_streamer hx_streamer;
 /* Written on the host for each step, and copied to every rank. */
 typedef struct hx_step_inputs {
     uint32_t *tokens;        /* [row] */
-    float *angles;           /* [row][head dim] */
+    float *angles;           /* [row][rope dim] */
     hx_positions *positions; /* [item] */
 } hx_step_inputs;
 
@@ -23,13 +23,17 @@ typedef struct hx_rank {
     hx_step_inputs inputs;
     void **tables;
     float *residual;
-    float *hidden;       /* a sublayer's input, and later its output */
-    float *wide;         /* the QKV projection, or the FFN's gates and values */
-    float *narrow;       /* the merged heads, or the FFN's activations */
-    float *results;      /* of its own attention, for every query head of its TPA group */
-    float *peer_results; /* of every KVP rank's, for its merged heads */
-    float *logits;       /* [item][its share of the vocabulary] */
-    hx_best *best;       /* [item], in that share */
+    float *hidden;             /* a sublayer's input, and later its output */
+    float *wide;               /* the QKV projection, or the FFN's gates and values */
+    float *narrow;             /* the merged heads, or the FFN's activations */
+    float *results;            /* of its own attention, for every query head of its TPA group */
+    float *peer_results;       /* of every KVP rank's, for its merged heads */
+    float *latent_heads;       /* MLA's queries before the key up-projection, or results before the value one */
+    hx_expert_choice *choices; /* [row][chosen expert] */
+    float *expert_rows;        /* the inputs of its experts, sorted by expert, and later their outputs */
+    hx_row_run *expert_runs;
+    float *logits; /* [item][its share of the vocabulary] */
+    hx_best *best; /* [item], in that share */
     char *memory;
     size_t memory_bytes;
 } hx_rank;

@@ -6,16 +6,10 @@
 #ifndef HX_GPU_KERNEL_H
 #define HX_GPU_KERNEL_H
 
-#include "base/dtype.h"
+#include "gpu/kernel_experts.h"
 
 #include <math.h>
 #include <stdbool.h>
-
-#ifdef __CUDACC__
-#define HX_KERNEL_INLINE static __host__ __device__ __forceinline__
-#else
-#define HX_KERNEL_INLINE static inline
-#endif
 
 enum {
     HX_KERNEL_BLOCK_TOKENS = 16,
@@ -24,14 +18,6 @@ enum {
     HX_KERNEL_MAX_LATENT_DIM = 512,      /* also the widest attention result */
     HX_KERNEL_MAX_LATENT_HEAD_DIM = 576, /* a latent and its rotated key */
 };
-
-/* Weights, in the back end's own arrangement: see hx_gpu_matrix_write. */
-typedef struct hx_matrix {
-    void *data;
-    hx_dtype dtype;
-    uint32_t outputs;
-    uint32_t inputs;
-} hx_matrix;
 
 /* Where a step's rows lie in their sequence, in global tokens. It is read from device memory, so that a recorded step
  * can be replayed at another position. */
@@ -157,6 +143,10 @@ typedef enum hx_kernel_kind {
     HX_ATTENTION,
     HX_MERGE,
     HX_SWIGLU,
+    HX_ROUTE,
+    HX_DISPATCH,
+    HX_STACK_MATMUL,
+    HX_COMBINE,
     HX_ARGMAX,
     HX_KERNEL_KINDS
 } hx_kernel_kind;
@@ -172,6 +162,10 @@ typedef struct hx_kernel {
         hx_attention attention;
         hx_merge merge;
         hx_swiglu swiglu;
+        hx_router route;
+        hx_dispatch dispatch;
+        hx_stack_matmul stack_matmul;
+        hx_combine combine;
         hx_argmax argmax;
     };
 } hx_kernel;

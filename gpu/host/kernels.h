@@ -16,6 +16,7 @@ typedef struct hx_host_kernels {
 } hx_host_kernels;
 
 extern const hx_host_kernels hx_scalar_kernels;
+hx_host_kernel hx_scalar_route, hx_scalar_dispatch, hx_scalar_stack_matmul, hx_scalar_combine;
 
 /* The set with this name, or with NULL the fastest that this CPU runs. */
 hx_status hx_host_kernels_find(const char *name, const hx_host_kernels **kernels_out);
@@ -31,6 +32,8 @@ static inline size_t hx_panel_index(const hx_matrix *matrix, uint32_t panel_outp
     return ((size_t)(output / panel_outputs) * matrix->inputs + input) * panel_outputs + slot;
 }
 
+/* With its scale, if it has one. */
+float hx_panel_weight(const hx_matrix *matrix, uint32_t panel_outputs, uint32_t output, uint32_t input);
 void hx_panel_write(const hx_matrix *matrix, uint32_t panel_outputs, uint32_t first_output, uint32_t count,
                     const void *rows, size_t pitch_bytes);
 /* HX_EMBED, which only gathers. */

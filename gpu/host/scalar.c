@@ -42,8 +42,7 @@ static void matmul(const hx_kernel *kernel, hx_team *team)
         for (size_t output = 0; output < weights->outputs; output++) {
             double sum = args->bias ? args->bias[output] : 0;
             for (size_t i = 0; i < weights->inputs; i++)
-                sum += (double)args->in[row * weights->inputs + i] *
-                       hx_dtype_load(weights->dtype, weights->data, output * weights->inputs + i);
+                sum += (double)args->in[row * weights->inputs + i] * hx_panel_weight(weights, 1, output, i);
             args->out[row * weights->outputs + output] = (float)sum;
         }
     }
@@ -203,5 +202,9 @@ const hx_host_kernels hx_scalar_kernels = {
             [HX_ATTENTION] = attention,
             [HX_MERGE] = merge,
             [HX_SWIGLU] = swiglu,
+            [HX_ROUTE] = hx_scalar_route,
+            [HX_DISPATCH] = hx_scalar_dispatch,
+            [HX_STACK_MATMUL] = hx_scalar_stack_matmul,
+            [HX_COMBINE] = hx_scalar_combine,
             [HX_ARGMAX] = argmax},
 };

@@ -6,13 +6,15 @@ import itertools
 import re
 import shutil
 import subprocess
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
 from engine.test_generate import DISK, generate
 from engine.test_timeline import named, trace_a_hit_from_disk
 from reference import continuation
-from reference.tiny_models import MODELS
+from reference.tiny_models import MIXTURES, MODELS
 from support.binary import PATIENCE_S, Binary
 from topology.machines import pcie_box
 
@@ -42,6 +44,14 @@ def test_four_gpus_match_the_cpu_cold_and_from_disk(helixkv, tiny_models, emulat
         assert report["device"] == "cuda (4 x Emulated GPU)"
         assert report["cached_tokens"] == report["cached_by_tier"]["disk"] == reused
         assert_close(report, on_cpu)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_match_the_cpu(helixkv: Binary, tiny_models: dict[str, Path], emulate: Any, name: str) -> None:
+    request = (helixkv, tiny_models[name], continuation(name, 17).prompt_ids)
+    on_cpu = generate(*request, tokens=3)
+    helixkv.env |= emulate()
+    assert_close(generate(*request, CUDA, "--kvp=4", "--ep=2", tokens=3), on_cpu)
 
 
 @pytest.mark.parametrize(

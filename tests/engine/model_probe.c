@@ -18,6 +18,19 @@ static uint32_t number(const char *text)
     return (uint32_t)strtoul(text, NULL, 10);
 }
 
+static void show_experts(const hx_model_config *config)
+{
+    const hx_expert_config *experts = &config->experts;
+    const hx_routing *rule = &experts->routing;
+    printf("\"experts\": [%u, %u, %u, %u], \"groups\": [%u, %u], \"weighting\": [%d, %d, %g], \"sparse\": [",
+           rule->experts, rule->chosen, experts->ffn, experts->shared_ffn, rule->groups, rule->chosen_groups,
+           rule->sigmoid, rule->normalise, rule->scale);
+    for (uint32_t layer = 0, shown = 0; layer < config->layers; layer++)
+        if (experts->in_layer[layer])
+            printf("%s%u", shown++ ? ", " : "", layer);
+    printf("], ");
+}
+
 static hx_status show_config(const char *model_dir)
 {
     hx_model_config c;
@@ -25,12 +38,16 @@ static hx_status show_config(const char *model_dir)
     printf("{\"layers\": %u, \"hidden\": %u, \"ffn\": %u, \"heads\": %u, \"kv_heads\": %u, \"head_dim\": %u, ",
            c.layers, c.hidden, c.ffn, c.heads, c.kv_heads, c.head_dim);
     printf("\"vocab\": %u, \"max_positions\": %u, \"norm_epsilon\": %g, ", c.vocab, c.max_positions, c.norm_epsilon);
+    printf("\"latent\": [%u, %u, %u, %d], \"value_dim\": %u, \"fp8_block\": [%u, %u], \"scales\": [%.9g, %.9g], ",
+           c.latent.dim, c.latent.query_dim, c.latent.key_dim, c.latent.interleaved, c.value_dim, c.fp8_block.rows,
+           c.fp8_block.columns, c.rope_scale, c.score_scale);
+    show_experts(&c);
     printf("\"tied\": %d, \"qkv_bias\": %d, \"output_bias\": %d, \"ffn_bias\": %d, \"qk_norm\": %d, \"eos\": [",
            c.tied_embeddings, c.qkv_bias, c.output_bias, c.ffn_bias, c.qk_norm);
     for (size_t i = 0; i < c.eos_count; i++)
         printf("%s%u", i ? ", " : "", c.eos_tokens[i]);
     printf("], \"rope\": [");
-    for (uint32_t i = 0; i < c.head_dim / 2; i++)
+    for (uint32_t i = 0; i < c.rope_dim / 2; i++)
         printf("%s%.17g", i ? ", " : "", c.rope_frequencies[i]);
     puts("]}");
     return HX_OK;

@@ -70,7 +70,8 @@ void open_engine(hx_layout layout, uint32_t chunk, uint32_t threads, hx_store_op
     options.disk_bytes = budget(options.disk_bytes, 16 * HX_MIB);
     reopen(options);
     assert_ok(hx_store_create_namespace(store, "model", &spec, SOON));
-    assert_ok(hx_weights_load(gpu, model_dir, &config, layout, &weights));
+    uint32_t ep = config.experts.routing.experts ? layout.kvp : 1;
+    assert_ok(hx_weights_load(gpu, model_dir, &config, layout, ep, &weights));
     assert_ok(hx_forward_open(
         &(hx_forward_options){&config, weights, layout, spec.dtype, chunk + BATCH - 1, BATCH, .hop_b_bytes = 1},
         &forward));

@@ -73,7 +73,7 @@ BAD_FILES = {
     "no tensors": (safetensors({}, 0), "no tensor w"),
     "transposed": (safetensors({"w": entry((3, 2))}), "is 3 x 2, not 2 x 3"),
     "three dimensions": (safetensors({"w": entry((1, 2, 3))}), "more than two dimensions"),
-    "quantized": (safetensors({"w": entry(offsets=(0, 6), dtype="F8_E4M3")}, 6), "F8_E4M3"),
+    "quantized": (safetensors({"w": entry(offsets=(0, 6), dtype="F8_E5M2")}, 6), "F8_E5M2"),
 }
 
 

@@ -28,7 +28,7 @@ static void open_passes(hx_layout layout)
     assert_ok(hx_gpu_open(&devices, &gpu));
     reopen((hx_store_options){.gpu = gpu, .layout = layout, .device_bytes = 4 * HX_MIB});
     assert_ok(hx_store_create_namespace(store, "model", &spec, SOON));
-    assert_ok(hx_weights_load(gpu, model_dir, &config, layout, &weights));
+    assert_ok(hx_weights_load(gpu, model_dir, &config, layout, 1, &weights));
     hx_forward_options options = {.config = &config,
                                   .weights = weights,
                                   .layout = layout,

@@ -1,10 +1,11 @@
 import json
+from typing import Any
 
 import numpy as np
 import pytest
 from engine.model_tools import answer, complaint, probe
-from reference import rope_frequencies
-from reference.tiny_models import ROPE_CONFIGS
+from reference import rope_frequencies, yarn
+from reference.tiny_models import ROPE_CONFIGS, YARN_CONFIGS
 
 
 @pytest.fixture
@@ -18,6 +19,9 @@ def read(build_dir, tmp_path):
 
 SHARED = {"layers": 32, "hidden": 4096, "heads": 32, "norm_epsilon": 1e-6, "tied": 0, "output_bias": 0, "ffn_bias": 0}
 QWEN = {"ffn": 22016, "vocab": 151936, "max_positions": 32768, "eos": []}
+MOE, DEEPSEEK = {"model_type": "qwen3_moe"}, {"model_type": "deepseek_v3"}
+YARN = {"type": "yarn", "factor": 4.0}
+FP8 = {"quant_method": "fp8"}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +40,21 @@ QWEN = {"ffn": 22016, "vocab": 151936, "max_positions": 32768, "eos": []}
         ({"model_type": "qwen3", "attention_bias": True}, {"qkv_bias": 1, "output_bias": 1}),
         ({"tie_word_embeddings": True, "rms_norm_eps": 1e-5}, {"tied": 1, "norm_epsilon": 1e-5}),
         ({"eos_token_id": [7, -1, 32000, 9]}, {"eos": [7, 9]}),
+        (MOE, {"kv_heads": 4, "head_dim": 64, "qk_norm": 1, "experts": [128, 8, 768, 0], "weighting": [0, 0, 1]}),
+        (MOE | {"decoder_sparse_step": 5, "mlp_only_layers": [9, -1, 99]}, {"sparse": [4, 14, 19]}),
+        (MOE | {"num_experts": 0}, {"sparse": []}),
+        (DEEPSEEK, {"kv_heads": 1, "head_dim": 576, "value_dim": 128, "latent": [512, 1536, 128, 1], "eos": [1]}),
+        (
+            DEEPSEEK,
+            {"experts": [256, 8, 2048, 2048], "groups": [8, 4], "weighting": [1, 1, 2.5], "sparse": [*range(3, 61)]},
+        ),
+        (DEEPSEEK | {"q_lora_rank": None, "rope_interleave": None}, {"latent": [512, 0, 128, 0]}),
+        (DEEPSEEK | {"num_hidden_layers": 3, "n_routed_experts": 2}, {"experts": [0, 0, 0, 0]}),
+        ({"quantization_config": FP8}, {"fp8_block": [128, 128]}),
+        (YARN_CONFIGS["qwen3"], {"max_positions": 131072}),
+        ({"model_type": "qwen2", "rope_scaling": YARN}, {"max_positions": 131072}),
+        ({"rope_scaling": YARN | {"original_max_position_embeddings": 16}}, {"max_positions": 2048}),
+        ({"rope_scaling": YARN | {"factor": 1e30}}, {"max_positions": 2**24}),
     ],
 )
 def test_each_family_has_its_own_defaults(read, config, expected):
@@ -47,6 +66,14 @@ def test_each_family_has_its_own_defaults(read, config, expected):
 def test_rope_frequencies_are_those_of_transformers(read, name):
     found = np.array(answer(read(**ROPE_CONFIGS[name]))["rope"], np.float32)
     np.testing.assert_array_max_ulp(found, rope_frequencies(name), maxulp=1)
+
+
+@pytest.mark.parametrize("name", YARN_CONFIGS)
+def test_yarn_is_that_of_transformers(read: Any, name: str) -> None:
+    found, (frequencies, scales) = answer(read(**YARN_CONFIGS[name])), yarn(name)
+    np.testing.assert_array_max_ulp(np.array(found["rope"], np.float32), frequencies, maxulp=2)
+    rotation, scores = found["scales"]
+    assert [rotation, scores or found["head_dim"] ** -0.5] == pytest.approx(scales, rel=1e-6)
 
 
 def test_generation_config_overrides_eos_only_if_it_has_one(read, tmp_path):
@@ -77,13 +104,33 @@ def test_a_window_with_no_effect_is_accepted(read, change):
     ("config", "words"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "deepseek_v2"}, "deepseek_v2"),
+        (MOE | {"num_experts": 4}, "num_experts_per_tok (8) is more than the 4"),
+        (MOE | {"num_experts": 1025}, "num_experts"),
+        (MOE | {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        (MOE | {"mlp_only_layers": ["first"]}, "mlp_only_layers"),
+        (MOE | {"use_sliding_window": True}, "sliding window"),
+        (DEEPSEEK | {"n_group": 7}, "n_group (7) must divide"),
+        (DEEPSEEK | {"n_group": 256}, "two experts in a group"),
+        (DEEPSEEK | {"topk_group": 9}, "topk_group (9)"),
+        (DEEPSEEK | {"n_group": 128, "topk_group": 3}, "more than the 6"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func softmax"),
+        (DEEPSEEK | {"topk_method": "greedy"}, "topk_method greedy"),
+        (DEEPSEEK | {"moe_layer_freq": 2}, "moe_layer_freq 2"),
+        (DEEPSEEK | {"kv_lora_rank": 1024}, "kv_lora_rank"),
+        (DEEPSEEK | {"qk_rope_head_dim": 128}, "together at most 576"),
+        ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt e5m2"),
+        ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme static"),
+        ({"quantization_config": FP8 | {"weight_block_size": [128, 0]}}, "weight_block_size"),
+        ({"quantization_config": FP8 | {"weight_block_size": None}}, "weight_block_size"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": None}, "no model_type"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config (awq)"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"is_causal": False}, "is_causal"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "RoPE type yarn"),
+        ({"rope_scaling": {"type": "yarn"}}, "factor must be"),
+        ({"rope_scaling": YARN | {"beta_fast": "32"}}, "beta_fast"),
+        ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type dynamic"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "each layer type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),

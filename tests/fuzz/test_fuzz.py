@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from google.protobuf import message_factory
-from reference.tiny_models import MODELS
+from reference.tiny_models import MIXTURES, MODELS
 from support.binary import PATIENCE_S
 from support.grpc_client import pb
 
@@ -91,7 +91,7 @@ SAMPLES = {
     "safetensors": lambda: [safetensors({"format": "pt"}, {"weight": ("F16", [2, 3]), "bias": ("F32", [2])})],
     "import": context_files,
     "shard_index": lambda: [encoded({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})],
-    "model_config": lambda: [encoded(model.config) for model in MODELS.values()],
+    "model_config": lambda: [encoded(model.config) for model in (MODELS | MIXTURES).values()],
     "tokenizer": tokenizers,
     "config": lambda: [
         b"\xef\xbb\xbfdram: 10 GB\r\ndisk: '1.5TiB' # c\r\ndata-dir: [/a, b]\r\nkvp: 2\r\njson: true\r\n"

@@ -5,10 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-typedef struct output {
-    const float *values;
-    size_t count;
-} output;
+typedef rig_output output;
 
 /* What each field means is up to the kernel. */
 typedef struct shape {
@@ -246,11 +243,7 @@ static void compare(const suite *test, shape size)
     rig_reset(test->subject, 0);
     rig_reset(test->reference, 0);
     output want = run_on(test, test->reference, &size, size.rows), got = run_on(test, test->subject, &size, size.rows);
-    size_t i = 0;
-    while (i < want.count && (got.values[i] == want.values[i] ||
-                              (isfinite(want.values[i]) && fabsf(got.values[i] - want.values[i]) <=
-                                                               test->tolerance * fmaxf(1, fabsf(want.values[i])))))
-        i++;
+    size_t i = rig_first_difference(got, want, test->tolerance);
     rig_check(i == want.count, "%s, %u rows of %u x %u in %s from %u on rank %u of %u: value %zu is %g, not %g",
               test->name, size.rows, size.width, size.depth, hx_dtype_name(size.dtype), size.first, size.kvp_rank,
               size.kvp, i, i < want.count ? got.values[i] : 0, i < want.count ? want.values[i] : 0);
@@ -272,7 +265,7 @@ static void check_matrices(suite *test, bool on_host)
 {
     static const shape shapes[] = {{1, 300, 64},  {2, 130, 37}, {3, 77, 200}, {7, 5, 1}, {13, 33, 576},
                                    {110, 97, 50}, {4, 20, 0},   {4, 0, 20},   {1, 1, 1}, {2, 3, 4200}};
-    for (hx_dtype dtype = HX_FP16; dtype <= HX_FP32; dtype++) {
+    for (hx_dtype dtype = HX_FP16; dtype <= HX_FP8; dtype++) {
         for (size_t i = 0; i < HX_COUNT(shapes); i++) {
             shape size = shapes[i];
             size.dtype = dtype;

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -108,7 +109,7 @@ float *rig_floats(rig *on, size_t count, float scale)
 /* Written in two parts from wider rows, as a rank's share of a tensor is. */
 hx_matrix rig_matrix(rig *on, hx_dtype dtype, uint32_t outputs, uint32_t inputs)
 {
-    hx_matrix matrix = {NULL, dtype, outputs, inputs};
+    hx_matrix matrix = {.dtype = dtype, .outputs = outputs, .inputs = inputs};
     size_t columns = inputs + 3, pitch = columns * hx_dtype_bytes(dtype);
     char *rows = rig_pinned(on, outputs * pitch);
     for (size_t i = 0; i < outputs * columns; i++)
@@ -117,10 +118,25 @@ hx_matrix rig_matrix(rig *on, hx_dtype dtype, uint32_t outputs, uint32_t inputs)
     uint32_t first = outputs / 3;
     MUST(hx_gpu_matrix_write(on->gpu, 0, &matrix, first, outputs - first, rows + first * pitch, pitch));
     MUST(hx_gpu_matrix_write(on->gpu, 0, &matrix, 0, first, rows, pitch));
+    if (dtype == HX_FP8) { /* blocks of any size, and a share that starts inside one */
+        uint32_t block_inputs = inputs < 100 ? 7 : 128;
+        matrix.scales = (hx_scales){NULL, block_inputs, outputs % block_inputs};
+        matrix.scales.data = rig_matrix(on, HX_FP32, outputs, hx_scales_of(&matrix).inputs).data;
+    }
     return matrix;
 }
 
 void rig_launch(rig *on, hx_kernel kernel)
 {
     MUST(hx_stream_launch(on->compute[0], &kernel));
+}
+
+size_t rig_first_difference(rig_output got, rig_output want, float tolerance)
+{
+    size_t i = 0;
+    while (i < want.count && (got.values[i] == want.values[i] ||
+                              (isfinite(want.values[i]) &&
+                               fabsf(got.values[i] - want.values[i]) <= tolerance * fmaxf(1, fabsf(want.values[i])))))
+        i++;
+    return i;
 }

@@ -43,8 +43,17 @@ float *rig_floats(rig *on, size_t count, float scale);
 hx_matrix rig_matrix(rig *on, hx_dtype dtype, uint32_t outputs, uint32_t inputs);
 void rig_launch(rig *on, hx_kernel kernel);
 
+typedef struct rig_output {
+    const float *values;
+    size_t count;
+} rig_output;
+
+/* The first value whose |difference| / max(1, |wanted|) is not within the tolerance, or else the count. */
+size_t rig_first_difference(rig_output got, rig_output want, float tolerance);
+
 /* The suite's parts. `reference` is the host's scalar kernels. */
 void check_kernels(rig *subject, rig *reference);
+void check_experts(rig *subject, rig *reference);
 void check_streams(rig *on);
 
 #endif

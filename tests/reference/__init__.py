@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 DATA = Path(__file__).parent / "data"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KV_MODEL = "llama3"
+LATENT_MODEL = "deepseek"
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ def continuation(model: str, prompt: int | str) -> Continuation:
         )
 
 
-def first_kv() -> tuple[list[int], NDArray[np.float32]]:
-    """32 token ids, and KV_MODEL's cache for them as [layer][kv head][K, V][token][dim]."""
-    with np.load(DATA / "kv.npz") as arrays:
+def first_kv(model: str = KV_MODEL) -> tuple[list[int], NDArray[np.float32]]:
+    """32 token ids, and KV_MODEL's or LATENT_MODEL's cache for them as [layer][kv head][plane][token][dim]."""
+    with np.load(DATA / {KV_MODEL: "kv.npz", LATENT_MODEL: "latents.npz"}[model]) as arrays:
         return arrays["prompt_ids"].tolist(), arrays["kv"]
 
 
@@ -42,3 +43,9 @@ def rope_frequencies(name: str) -> NDArray[np.float32]:
     """For one of tiny_models.ROPE_CONFIGS."""
     with np.load(DATA / "rope.npz") as arrays:
         return np.asarray(arrays[name], np.float32)
+
+
+def yarn(name: str) -> tuple[NDArray[np.float32], list[float]]:
+    """For one of tiny_models.YARN_CONFIGS: the frequencies, and the scales of the rotation and of the scores."""
+    with np.load(DATA / "yarn.npz") as arrays:
+        return np.asarray(arrays[name], np.float32), arrays[f"{name}.scales"].tolist()

@@ -1,4 +1,5 @@
-add_library(hx_cuda_kernels STATIC attention.cu copy.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu sum.cu)
+add_library(hx_cuda_kernels STATIC attention.cu copy.cu experts.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu
+                                   stack_matmul.cu sum.cu)
 target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)
 target_link_libraries(hx_cuda_kernels PRIVATE CUDA::cublas)
 set_target_properties(hx_cuda_kernels PROPERTIES

@@ -70,6 +70,14 @@ const char *hx_cuda_launch(hx_cuda_launcher *launcher, const hx_kernel *kernel)
         return hx::merge(*launcher, kernel->merge, kernel->rows);
     case HX_SWIGLU:
         return hx::swiglu(*launcher, kernel->swiglu, kernel->rows);
+    case HX_ROUTE:
+        return hx::route(*launcher, kernel->route, kernel->rows);
+    case HX_DISPATCH:
+        return hx::dispatch(*launcher, kernel->dispatch, kernel->rows);
+    case HX_STACK_MATMUL:
+        return hx::stack_matmul(*launcher, kernel->stack_matmul, kernel->rows);
+    case HX_COMBINE:
+        return hx::combine(*launcher, kernel->combine, kernel->rows);
     case HX_ARGMAX:
         return hx::argmax(*launcher, kernel->argmax, kernel->rows);
     case HX_KERNEL_KINDS:

@@ -49,6 +49,10 @@ const char *matmul(const hx_cuda_launcher &launcher, const hx_matmul &args, uint
 const char *rope(const hx_cuda_launcher &launcher, const hx_rope &args, uint32_t rows);
 const char *attention(const hx_cuda_launcher &launcher, const hx_attention &args, uint32_t rows);
 const char *swiglu(const hx_cuda_launcher &launcher, const hx_swiglu &args, uint32_t rows);
+const char *route(const hx_cuda_launcher &launcher, const hx_router &args, uint32_t rows);
+const char *dispatch(const hx_cuda_launcher &launcher, const hx_dispatch &args, uint32_t rows);
+const char *stack_matmul(const hx_cuda_launcher &launcher, const hx_stack_matmul &args, uint32_t rows);
+const char *combine(const hx_cuda_launcher &launcher, const hx_combine &args, uint32_t rows);
 const char *argmax(const hx_cuda_launcher &launcher, const hx_argmax &args, uint32_t rows);
 /* With `out_rows`, the output is results again, laid out as hx_attention's. */
 const char *merge(const hx_cuda_launcher &launcher, const hx_merge &args, uint32_t rows, uint32_t out_rows = 0);

@@ -128,9 +128,13 @@ const char *matmul(const hx_cuda_launcher &launcher, const hx_matmul &args, uint
         return nullptr;
     if (args.weights.inputs == 0)
         return finish(launcher, args, rows, nullptr, 0, nullptr);
-    if (args.weights.dtype != HX_FP32)
+    if (args.weights.dtype == HX_FP16 || args.weights.dtype == HX_BF16)
         return multiply_in_terms(launcher, args, rows);
-    const char *why = gemm(launcher, args.weights, args.in, rows, args.out);
+    /* cuBLAS takes fp8 weights only with fp8 activations, which would change the answer. */
+    hx_stack_matmul alone = {{args.weights, 1, 0},      nullptr, args.in, args.out, {0, args.weights.inputs},
+                             {0, args.weights.outputs}, 0};
+    const char *why = args.weights.dtype == HX_FP8 ? stack_matmul(launcher, alone, rows)
+                                                   : gemm(launcher, args.weights, args.in, rows, args.out);
     return why || !args.bias ? why : finish(launcher, args, rows, args.out, 1, nullptr);
 }
 

@@ -15,6 +15,20 @@ __device__ __forceinline__ float widen(hx_dtype dtype, uint16_t bits)
     return dtype == HX_FP16 ? __half2float(__half_raw{bits}) : __bfloat162float(__nv_bfloat16_raw{bits});
 }
 
+__device__ __forceinline__ float weight_at(const hx_matrix &matrix, uint32_t output, uint32_t input)
+{
+    size_t at = static_cast<size_t>(output) * matrix.inputs + input;
+    if (matrix.dtype == HX_FP8) { /* in fp16's places, its bits mean 2^-8 of it */
+        uint32_t bits = static_cast<const uint8_t *>(matrix.data)[at];
+        size_t block =
+            static_cast<size_t>(output) * hx_scales_of(&matrix).inputs + hx_scale_block_of(&matrix.scales, input);
+        return 256 * widen(HX_FP16, (bits & 0x80) << 8 | (bits & 0x7f) << 7) *
+               static_cast<const float *>(matrix.scales.data)[block];
+    }
+    return matrix.dtype == HX_FP32 ? static_cast<const float *>(matrix.data)[at]
+                                   : widen(matrix.dtype, static_cast<const uint16_t *>(matrix.data)[at]);
+}
+
 __device__ __forceinline__ uint16_t narrow(hx_dtype dtype, float value)
 {
     constexpr float FP16_MAX = 65504;

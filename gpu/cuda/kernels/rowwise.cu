@@ -15,12 +15,7 @@ __global__ void embed_kernel(hx_embed args)
     if (column >= table.inputs)
         return;
     uint32_t entry = args.tokens[row] - args.first_token; /* earlier tokens wrap to beyond the table */
-    size_t at = static_cast<size_t>(entry) * table.inputs + column;
-    float value = 0;
-    if (entry < table.outputs)
-        value = table.dtype == HX_FP32 ? static_cast<const float *>(table.data)[at]
-                                       : widen(table.dtype, static_cast<const uint16_t *>(table.data)[at]);
-    args.out[row * table.inputs + column] = value;
+    args.out[row * table.inputs + column] = entry < table.outputs ? weight_at(table, entry, column) : 0;
 }
 
 __global__ void __launch_bounds__(MAX_ROW_THREADS) norm_kernel(hx_norm args)

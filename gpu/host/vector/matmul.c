@@ -143,19 +143,16 @@ static void matmul_task(const void *context, uint32_t index, void *scratch)
     hx_range tiles = hx_split(hx_div_up(job->kernel->rows, TILE_ROWS), job->row_parts, index / job->column_parts);
     hx_range panels = hx_split(hx_div_up(weights->outputs, PANEL), job->column_parts, index % job->column_parts);
     size_t row = (size_t)tiles.first * TILE_ROWS, column = (size_t)panels.first * PANEL;
-    VECTOR(product)
-    (&(hx_product){
+    hx_product part = {
         .in = args->in + row * weights->inputs,
         .in_stride = weights->inputs,
-        .panels = (const char *)weights->data + column * weights->inputs * hx_dtype_bytes(weights->dtype),
-        .dtype = weights->dtype,
         .start = args->bias ? args->bias + column : NULL,
         .out = args->out + row * weights->outputs + column,
         .out_stride = weights->outputs,
         .rows = HX_MIN((size_t)tiles.count * TILE_ROWS, job->kernel->rows - row),
         .columns = HX_MIN((size_t)panels.count * PANEL, weights->outputs - column),
-        .depth = weights->inputs,
-    });
+    };
+    VECTOR(multiply)(weights, column, part);
 }
 
 void VECTOR(matmul)(const hx_kernel *kernel, hx_team *team)

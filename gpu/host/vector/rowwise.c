@@ -146,8 +146,17 @@ static void each_row(const hx_kernel *kernel, hx_team *team)
                                                              [HX_ROPE] = rope_row,
                                                              [HX_MERGE] = merge_row,
                                                              [HX_SWIGLU] = swiglu_row,
+                                                             [HX_ROUTE] = VECTOR(route_row),
+                                                             [HX_DISPATCH] = VECTOR(dispatch_row),
+                                                             [HX_COMBINE] = VECTOR(combine_row),
                                                              [HX_ARGMAX] = argmax_row};
     hx_team_run(team, hx_div_up(kernel->rows, TASK_ROWS), rows_task, &(row_job){kernel, functions[kernel->kind]});
+}
+
+static void dispatch(const hx_kernel *kernel, hx_team *team)
+{
+    VECTOR(assign_slots)(kernel);
+    each_row(kernel, team);
 }
 
 static void embed(const hx_kernel *kernel, hx_team *team)
@@ -166,5 +175,9 @@ const hx_host_kernels VECTOR(kernels) = {
             [HX_ATTENTION] = VECTOR(attention),
             [HX_MERGE] = each_row,
             [HX_SWIGLU] = each_row,
+            [HX_ROUTE] = each_row,
+            [HX_DISPATCH] = dispatch,
+            [HX_STACK_MATMUL] = VECTOR(stack_matmul),
+            [HX_COMBINE] = each_row,
             [HX_ARGMAX] = each_row},
 };

@@ -125,6 +125,16 @@ typedef struct hx_product {
 } hx_product;
 
 void VECTOR(product)(const hx_product *product);
+/* The same with a matrix's outputs from `first_column`, a multiple of PANEL, in place of `panels`, `dtype` and `depth`.
+ */
+void VECTOR(multiply)(const hx_matrix *weights, size_t first_column, hx_product product);
 hx_host_kernel VECTOR(matmul), VECTOR(attention);
+
+/* experts.c. Slots are assigned before any row is dispatched. */
+hx_host_kernel VECTOR(stack_matmul);
+void VECTOR(route_row)(const hx_kernel *kernel, size_t row);
+void VECTOR(assign_slots)(const hx_kernel *kernel);
+void VECTOR(dispatch_row)(const hx_kernel *kernel, size_t row);
+void VECTOR(combine_row)(const hx_kernel *kernel, size_t row);
 
 #endif
