@@ -28,14 +28,16 @@ static bool has(hx_text source, const char *part)
     return memmem(source.bytes, source.size, part, strlen(part));
 }
 
-/* From the words in which the template asks for calls. Qwen3-Coder and GLM put XML inside the same tag. */
+/* From the words in which the template asks for calls. Qwen3-Coder, GLM and MiniMax put XML inside Qwen's tag. */
 static hx_call_syntax syntax_of(hx_text source)
 {
+    if (has(source, "<function=") || has(source, "arg_key>") || has(source, "<invoke"))
+        return HX_CALLS_NONE;
     if (has(source, "<tool_call>"))
-        return has(source, "<function=") || has(source, "arg_key>") ? HX_CALLS_NONE : HX_CALLS_TAGGED;
+        return HX_CALLS_TAGGED;
     bool llama = has(source, "<|start_header_id|>") || has(source, "<|python_tag|>") || has(source, "ipython");
     bool json = has(source, "\"parameters\":") || has(source, "\\\"parameters\\\":");
-    return llama && json && !has(source, "<function=") ? HX_CALLS_BARE : HX_CALLS_NONE;
+    return llama && json ? HX_CALLS_BARE : HX_CALLS_NONE;
 }
 
 static bool is_one_token(const hx_tokenizer *tokenizer, const char *text)

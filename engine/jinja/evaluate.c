@@ -19,12 +19,25 @@ static jj_value look_up(jj_run *run, const jj_scope *scope, hx_text name)
     return function ? (jj_value){.kind = JJ_BUILTIN, .builtin = function} : jj_undefined(name);
 }
 
+static void unpack(jj_run *run, jj_value value, jj_pile *positional, jj_pile *keywords)
+{
+    jj_items items = positional ? jj_iterate(run, value) : jj_entries(run, value);
+    for (size_t i = 0; i < items.count; i++) {
+        if (positional)
+            jj_push(run, positional, items.at[i]);
+        else
+            jj_put(run, keywords, items.at[i].items.at[0], items.at[i].items.at[1]);
+    }
+}
+
 static jj_arguments evaluate_list(jj_run *run, jj_scope *scope, const jj_node *list)
 {
     jj_pile positional = {0}, keywords = {0};
     for (; list; list = list->next) {
         if (list->kind == JJ_NODE_KEYWORD)
             jj_put(run, &keywords, jj_string(list->name), jj_evaluate(run, scope, list->a));
+        else if (list->kind == JJ_NODE_UNPACK)
+            unpack(run, jj_evaluate(run, scope, list->a), list->value.kind == JJ_LIST ? &positional : NULL, &keywords);
         else
             jj_push(run, &positional, jj_evaluate(run, scope, list));
     }

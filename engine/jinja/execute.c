@@ -63,12 +63,10 @@ jj_value jj_loop_attribute(jj_run *run, jj_loop *loop, hx_text name)
         return jj_bool(!index);
     if (hx_text_is(name, "last"))
         return jj_bool(!has_item(run, loop, index + 1));
-    if (hx_text_is(name, "previtem") || hx_text_is(name, "nextitem")) {
-        bool next = hx_text_is(name, "nextitem");
-        return (next || index) && has_item(run, loop, next ? index + 1 : index - 1)
-                   ? loop->items.at[next ? index + 1 : index - 1]
-                   : (jj_value){0};
-    }
+    if (hx_text_is(name, "previtem"))
+        return index ? loop->items.at[index - 1] : (jj_value){0};
+    if (hx_text_is(name, "nextitem"))
+        return has_item(run, loop, index + 1) ? loop->items.at[index + 1] : (jj_value){0};
     has_item(run, loop, SIZE_MAX);
     if (hx_text_is(name, "revindex0") || hx_text_is(name, "revindex"))
         return jj_int((int64_t)(loop->items.count - index) - hx_text_is(name, "revindex0"));

@@ -116,8 +116,12 @@ static jj_node *parse_entry(jj_parser *p)
 
 static jj_node *parse_argument(jj_parser *p)
 {
-    if (jj_accept(p, "*") || jj_accept(p, "**"))
-        JJ_LACKS(p->run, "unpacking arguments with *");
+    jj_kind unpacked = jj_accept(p, "*") ? JJ_LIST : jj_accept(p, "**") ? JJ_DICT : JJ_ABSENT;
+    if (unpacked) {
+        jj_node *node = jj_new_node(p, JJ_NODE_UNPACK, jj_parse_expression(p));
+        node->value.kind = unpacked;
+        return node;
+    }
     if (p->token->kind != JJ_TOKEN_NAME || !hx_text_is(p->token[1].text, "="))
         return jj_parse_expression(p);
     jj_node *node = jj_new_node(p, JJ_NODE_KEYWORD, NULL);

@@ -14,6 +14,7 @@ typedef enum jj_node_kind {
     JJ_NODE_SLICE,      /* a[the three of `list`] */
     JJ_NODE_CALL,       /* a(list) */
     JJ_NODE_KEYWORD,    /* name=a, as an argument or a parameter */
+    JJ_NODE_UNPACK,     /* *a if `value` is a list, or **a, as an argument */
     JJ_NODE_FILTER,     /* a|name(list) or a is name(list), through `builtin` */
     JJ_NODE_NOT,        /* not a */
     JJ_NODE_NEGATE,     /* -a */

@@ -12,7 +12,10 @@
 
 enum { MAX_DEPTH = 512, BYTES_PER_STEP = 16 };
 
-#ifdef __SANITIZE_ADDRESS__
+#ifndef __has_feature
+#define __has_feature(name) 0 /* NOLINT(bugprone-reserved-identifier) */
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
 enum { CHUNK_BYTES = 0 }; /* each allocation is then guarded */
 #else
 enum { CHUNK_BYTES = 32 << 10 };

@@ -55,6 +55,7 @@ d|items|list; missing|items|list; d.items()|list; d.keys()|list
 d.values()|length; d.get('z'); d.get('y'); d.get('y', 2)
 range(3)|list; range(5, 0, -2)|list; range(2, 1)|list; range(1, 9, 3)[1]; dict(d, z=2); dict([(1, 2)]); namespace(d).z
 6 is divisibleby 3; 6 is divisibleby(4); 2 is even; n is sameas none; 0 is sameas false; 1 is not in xs; 1 is eq 1 and 2
+range(1, *[7, 2])|list; dict(y=1, **d); '{}{a}'.format(*'x', **{'a': 1})
 strftime_now('%%|%z|') ~ strftime_now('%Y-%m-%d %f')|length; strftime_now is defined
 """
 

@@ -78,7 +78,6 @@ def test_published_templates(build_dir: Path, long: bool) -> None:
         ("{{ lipsum() }}", "the function 'lipsum'"),
         ("{{ 2 ** 64 }}", "an integer beyond 64 bits"),
         ("{{ '%5d' % 1 }}", "a format other than"),
-        ("{{ range(*[1]) }}", "unpacking arguments"),
         ("{{ [1]|select }}", "printing a generator"),
     ],
 )
