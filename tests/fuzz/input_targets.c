@@ -3,8 +3,11 @@
 #include "base/options.h"
 #include "cli/kv_file.h"
 #include "cli/token_file.h"
+#include "engine/chat_input.h"
 #include "engine/checkpoint.h"
+#include "engine/jinja/jinja.h"
 #include "engine/model_config.h"
+#include "engine/reply_parts.h"
 #include "engine/tokenizer.h"
 #include "engine/weight_files.h"
 #include "helixkv/v1/store.pb-c.h"
@@ -100,6 +103,62 @@ static hx_status parse_tokenizer(const uint8_t *bytes, size_t size)
     return status;
 }
 
+static hx_status render(hx_text source, const json_t *variables)
+{
+    hx_jinja *template;
+    hx_buffer text = {0};
+    HX_TRY(hx_jinja_compile(source, &template));
+    hx_status status = hx_jinja_render(template, variables, &(hx_jinja_limits){100000, HX_MIB, 10000}, &text);
+    require(hx_utf8_valid_bytes(hx_text_of(&text)) == text.size, "a template wrote what is not UTF-8");
+    free(text.bytes);
+    hx_jinja_free(template);
+    return status;
+}
+
+/* A template, a NUL, and a chat request. */
+static hx_status parse_chat_template(const uint8_t *bytes, size_t size)
+{
+    hx_text source = {(const char *)bytes, strnlen((const char *)bytes, size)};
+    size_t start = HX_MIN(source.size + 1, size);
+    json_t *request = json_loadb(source.bytes + start, size - start, JSON_ALLOW_NUL, NULL), *variables = json_object();
+    hx_conversation conversation = {hx_json_get(request, "messages"), hx_json_get(request, "tools"),
+                                    hx_json_get(request, "kwargs"), false};
+    hx_status checked = hx_chat_input_add(&conversation, false, variables), rendered = render(source, variables);
+    json_decref(variables);
+    json_decref(request);
+    return checked == HX_OK ? rendered : checked;
+}
+
+static hx_status check_event(void *context, const hx_reply_event *event)
+{
+    size_t *room_bytes = context;
+    require(event->text.size && event->text.size <= *room_bytes, "a reply has more text than its model wrote");
+    require(hx_utf8_valid_bytes(event->text) == event->text.size, "a reply splits a character");
+    *room_bytes -= event->text.size;
+    json_t *arguments = json_loadb(event->text.bytes, event->text.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
+    require(event->kind != HX_REPLY_CALL || json_is_object(arguments), "a call's arguments are not an object");
+    json_decref(arguments);
+    return HX_OK;
+}
+
+/* A model's words, read in every format. */
+static hx_status parse_reply(const uint8_t *bytes, size_t size)
+{
+    hx_text text = {(const char *)bytes, hx_utf8_valid_bytes((hx_text){(const char *)bytes, size})};
+    for (hx_call_syntax calls = HX_CALLS_NONE; calls <= HX_CALLS_BARE; calls++) {
+        for (hx_thinking thinking = HX_THINKING_NEVER; thinking <= HX_THINKING_OPEN; thinking++) {
+            hx_reply_parts parts;
+            size_t room_bytes = size;
+            hx_reply_parts_init(
+                &parts,
+                &(hx_reply_options){.format = {calls, thinking}, .on_event = check_event, .context = &room_bytes});
+            assert_ok(hx_reply_parts_add(&parts, text, true));
+            hx_reply_parts_free(&parts);
+        }
+    }
+    return HX_OK;
+}
+
 static hx_status parse_config(const uint8_t *bytes, size_t size)
 {
     hx_option accepted[HX_OPTION_COUNT] = {HX_OPT_NONE};
@@ -176,6 +235,8 @@ const fuzz_target input_targets[] = {{"safetensors", parse_safetensors},
                                      {"shard_index", parse_shard_index},
                                      {"model_config", parse_model_config},
                                      {"tokenizer", parse_tokenizer},
+                                     {"chat_template", parse_chat_template},
+                                     {"reply", parse_reply},
                                      {"config", parse_config},
                                      {"tenants", parse_tenants},
                                      {"trace", parse_trace},

@@ -8,10 +8,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from engine.chat_tools import QUESTION, call, say
+from engine.test_reply import EXAMPLES
 from google.protobuf import message_factory
 from reference.tiny_models import MIXTURES, MODELS
 from support.binary import PATIENCE_S
 from support.grpc_client import pb
+
+from engine import jinja_cases
 
 FUZZ_SECONDS = int(os.environ.get("FUZZ_SECONDS", "60"))
 # The disk targets make their own samples, and start a store for each input.
@@ -64,6 +68,13 @@ def tokenizers() -> list[bytes]:
     return [encoded(each) + "\0abc ab <s>1111 e\u0301é  cab".encode() for each in (plain, rich)]
 
 
+def chat_templates() -> list[bytes]:
+    messages = [QUESTION, say("assistant", [{"type": "text", "text": "a"}], tool_calls=[call("f", '{"a": 1.5}')])]
+    request = encoded({"messages": messages, "tools": [{"function": {"name": "f"}}], "kwargs": jinja_cases.VARIABLES})
+    sources = ["".join(jinja_cases.GOOD[start : start + 8]) for start in range(0, len(jinja_cases.GOOD), 8)]
+    return [source.encode() + b"\0" + request for source in sources]
+
+
 def fill(message):
     """Gives every field a value, so that new ones are fuzzed too."""
     for field in message.DESCRIPTOR.fields:
@@ -93,6 +104,8 @@ SAMPLES = {
     "shard_index": lambda: [encoded({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})],
     "model_config": lambda: [encoded(model.config) for model in (MODELS | MIXTURES).values()],
     "tokenizer": tokenizers,
+    "chat_template": chat_templates,
+    "reply": lambda: [example[2].encode() for example in EXAMPLES],
     "config": lambda: [
         b"\xef\xbb\xbfdram: 10 GB\r\ndisk: '1.5TiB' # c\r\ndata-dir: [/a, b]\r\nkvp: 2\r\njson: true\r\n"
     ],
