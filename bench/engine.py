@@ -188,8 +188,7 @@ def hop_b(bench: Bench) -> list[Figures]:
     probes = [bench.probe("hop_b_probe", bench.model.dir) for _ in range(bench.rounds)]
 
     def row(probe: Figures, link: Figures) -> Figures:
-        batch, c = probe["batch"], probe["compute_ms"]
-        x = c * link["slowness"]
+        batch, c, x = probe["batch"], link["compute_ms"], link["exchange_ms"]
         on, off = ((link[name] - link["rest_ms"]) / probe["layers"] for name in ("on_ms", "off_ms"))
         formula_on, formula_off = c + x + (batch - 1) * max(c, x), batch * (c + x)
         formula = {
@@ -198,7 +197,7 @@ def hop_b(bench: Bench) -> list[Figures]:
             "formula_ratio": formula_off / formula_on,
         }
         measured = {"on_ms": on, "off_ms": off, "ratio": off / on, "step_ratio": link["off_ms"] / link["on_ms"]}
-        return {"slowness": link["slowness"], "compute_ms": c} | formula | measured
+        return {"compute_ms": c, "exchange_ms": x} | formula | measured
 
     by_link = zip(*([row(probe, link) for link in probe["links"]] for probe in probes), strict=True)
     return [{key: statistics.median(each[key] for each in rows) for key in rows[0]} for rows in by_link]

@@ -42,12 +42,12 @@ def kvp(figures: Figures) -> Iterator[str]:
 
 
 def hop_b(rows: list[Figures]) -> Iterator[str]:
-    yield f"HOP-B, 8 requests at depth 8,000, c = {rows[0]['compute_ms']:.3f} ms: ms a layer, and (by the formula)"
-    yield f"  {'x / c':9}{'off':16}{'on':16}{'gain':18}gain of a whole step"
+    yield "HOP-B, 8 requests at depth 8,000: milliseconds a layer, and (by the formula)"
+    yield f"  {'c':8}{'x':8}{'off':16}{'on':16}{'gain':18}gain of a whole step"
     for row in rows:
         off, on = (f"{row[key]:.2f} ({row['formula_' + key]:.2f})" for key in ("off_ms", "on_ms"))
         gain = f"{row['ratio']:.2f}x ({row['formula_ratio']:.2f}x)"
-        yield f"  {row['slowness']:<9g}{off:16}{on:16}{gain:18}{row['step_ratio']:.2f}x"
+        yield f"  {row['compute_ms']:<8.3f}{row['exchange_ms']:<8.3f}{off:16}{on:16}{gain:18}{row['step_ratio']:.2f}x"
 
 
 def reuse(figures: Figures) -> Iterator[str]:

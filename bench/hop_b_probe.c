@@ -12,7 +12,7 @@
 #include <sys/prctl.h>
 #include <time.h>
 
-enum { BATCH = 8, DEPTH = 8000, STEPS = 9, PATIENCE_MS = 60000, NS_PER_MS = 1000000, NS_PER_S = 1000000000 };
+enum { BATCH = 8, DEPTH = 8000, STEPS = 5, PATIENCE_MS = 60000, NS_PER_MS = 1000000, NS_PER_S = 1000000000 };
 static const hx_layout LAYOUT = {2, 1};
 /* A request's exchange as a multiple of its attention. 0.6 is the Helix paper's example. */
 static const double SLOWNESS[] = {0, 0.6, 1, 2};
@@ -60,36 +60,37 @@ static double median(double *values)
     return values[STEPS / 2];
 }
 
-/* A step's time with HOP-B on and off, and with no context and a fast link, which leaves all but attention. */
+/* A step's time with HOP-B on and off; then off over a fast link, and with no context, which leaves all but attention.
+ */
 typedef struct timings {
-    double on_ms, off_ms, rest_ms;
+    double on_ms, off_ms, fast_ms, rest_ms;
 } timings;
 
 static timings take_turns(double link_ns_per_byte)
 {
-    double on[STEPS], off[STEPS], rest[STEPS];
+    double on[STEPS], off[STEPS], fast[STEPS], rest[STEPS];
     for (size_t i = 0; i < STEPS; i++) {
         ns_per_byte = link_ns_per_byte;
         on[i] = step_ms(passes[0], DEPTH);
         off[i] = step_ms(passes[1], DEPTH);
         ns_per_byte = 0;
+        fast[i] = step_ms(passes[1], DEPTH);
         rest[i] = step_ms(passes[1], 0);
     }
-    return (timings){median(on), median(off), median(rest)};
+    return (timings){median(on), median(off), median(fast), median(rest)};
 }
 
+/* The machine's speed drifts, so attention is timed anew for each link, and sets the speed of the next. */
 static void measure(void)
 {
-    double requests = (double)BATCH * config.layers;
-    timings fast = take_turns(0);
-    double compute_ms = (fast.off_ms - fast.rest_ms) / requests, request_bytes = (double)largest_bytes / BATCH;
-    printf("{\"batch\": %d, \"depth\": %d, \"layers\": %u, \"compute_ms\": %f, \"links\": [", BATCH, DEPTH,
-           config.layers, compute_ms);
+    double compute_ms = 0;
+    printf("{\"batch\": %d, \"layers\": %u, \"links\": [", BATCH, config.layers);
     for (size_t i = 0; i < HX_COUNT(SLOWNESS); i++) {
         double exchange_ms = SLOWNESS[i] * compute_ms;
-        timings step = i ? take_turns(exchange_ms * NS_PER_MS / request_bytes) : fast;
-        printf("%s{\"slowness\": %g, \"on_ms\": %f, \"off_ms\": %f, \"rest_ms\": %f}", i ? ", " : "", SLOWNESS[i],
-               step.on_ms, step.off_ms, step.rest_ms);
+        timings step = take_turns(i ? exchange_ms * NS_PER_MS * BATCH / (double)largest_bytes : 0);
+        compute_ms = (step.fast_ms - step.rest_ms) / BATCH / config.layers;
+        printf("%s{\"compute_ms\": %f, \"exchange_ms\": %f, \"on_ms\": %f, \"off_ms\": %f, \"rest_ms\": %f}",
+               i ? ", " : "", compute_ms, exchange_ms, step.on_ms, step.off_ms, step.rest_ms);
     }
     puts("]}");
 }

@@ -8,7 +8,6 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #if defined(__AVX512F__)
 enum { VECTOR_BYTES = 64, SUMS = 24 };
@@ -85,7 +84,8 @@ int main(int argc, char **argv)
         fputs("usage: limits_probe THREADS, with 1 GiB of memory to spare\n", stderr);
         return 2;
     }
-    memset(memory, 0, TOTAL_BYTES);
+    for (size_t i = 0; i < TOTAL_BYTES / sizeof(float); i++) /* no two pages alike, as a hypervisor may share those */
+        ((float *)memory)[i] = 1 / (float)(i + 4);
     double gb_per_s = 0;
     for (size_t streams = 1; streams <= MAX_STREAMS; streams *= 2) {
         double rate = (double)TOTAL_BYTES / best_ns(read_memory, memory, threads, streams);

@@ -200,10 +200,15 @@ static hx_status queue_step(hx_step *now)
     return hx_on_each_rank(now, send_outputs);
 }
 
-static hx_status drain(const hx_step *now, hx_rank *rank)
+static hx_status mark_end(const hx_step *now, hx_rank *rank)
 {
     (void)now;
-    HX_TRY(hx_stream_record(rank->stream, rank->step_done));
+    return hx_stream_record(rank->stream, rank->step_done);
+}
+
+static hx_status await_end(const hx_step *now, hx_rank *rank)
+{
+    (void)now;
     return hx_event_wait(rank->step_done, hx_deadline_in_ms(HX_STEP_TIMEOUT_MS));
 }
 
@@ -235,7 +240,8 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
     hx_error queued;
     hx_error_save(&queued, queue_step(&now));
     /* Also after a failure: what was queued may be writing to the sequences' blocks. */
-    HX_TRY(hx_on_each_rank(&now, drain));
+    HX_TRY(hx_on_each_rank(&now, mark_end));
+    HX_TRY(hx_on_each_rank(&now, await_end));
     hx_timeline_add(&(hx_span){HX_STEP_TRACK,
                                now.rows > count ? "prefill" : "decode",
                                start_ns,

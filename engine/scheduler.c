@@ -1,5 +1,6 @@
 /* The scheduler's thread, and the hand-over of requests to it. */
 #include "base/clock.h"
+#include "base/time_slice.h"
 #include "engine/batch.h"
 #include "engine/workspace.h"
 
@@ -93,6 +94,7 @@ static void retire(hx_scheduler *scheduler, bool all)
 static void *serve(void *argument)
 {
     hx_scheduler *scheduler = argument;
+    hx_time_slice_set(HX_SLICE_SHORT_US); /* CPU ranks spin on every core while they wait for the next step */
     for (bool idle = false; take_news(scheduler, idle);) {
         retire(scheduler, false);
         hx_batch_admit(&scheduler->batch);
