@@ -55,9 +55,11 @@ hx_status hx_served_model_budget(const hx_options *options, const hx_model *mode
     uint32_t ranks = budgets->layout.kvp * budgets->layout.tpa;
     uint64_t share = hx_round_down(spare_bytes(&survey, ranks, budgets->dram_bytes, weight_bytes) / ranks, HX_MIB);
     uint64_t least = hx_model_device_bytes(model, budgets->layout, LEAST_TOKENS);
-    uint64_t full_batch = hx_option_number(options, HX_OPT_MAX_BATCH) *
-                          hx_model_device_bytes(model, budgets->layout, model->config.max_positions);
-    budgets->device_bytes = HX_MIN(HX_MAX(share, least), full_batch);
+    uint64_t one_context = hx_model_device_bytes(model, budgets->layout, model->config.max_positions);
+    uint64_t enough = hx_option_number(options, HX_OPT_MAX_BATCH) * one_context;
+    if (!survey.card_count) /* there it is all touched at the start, and DRAM is as near */
+        enough = HX_MIN(enough, HX_MAX(one_context, hx_round_up(HX_GIB / ranks, HX_MIB)));
+    budgets->device_bytes = HX_MIN(HX_MAX(share, least), enough);
     return HX_OK;
 }
 
