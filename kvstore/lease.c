@@ -160,18 +160,6 @@ const void *hx_lease_block(const hx_lease *lease, size_t index)
     return hx_lease_layer(lease, index, 0);
 }
 
-hx_status hx_lease_read_slice(const hx_lease *lease, size_t index, const hx_slice *slice, void *bytes_out)
-{
-    const hx_namespace_spec *spec = &lease->residents[index]->space->spec;
-    HX_TRY(hx_slice_check(spec, slice));
-    size_t head_bytes = hx_spec_head_bytes(spec), row_bytes = slice->heads.count * head_bytes;
-    for (uint32_t row = 0; row < slice->layers.count; row++) {
-        const char *layer = hx_lease_layer(lease, index, slice->layers.first + row);
-        memcpy((char *)bytes_out + row * row_bytes, layer + slice->heads.first * head_bytes, row_bytes);
-    }
-    return HX_OK;
-}
-
 static void release(hx_lease *lease)
 {
     for (size_t i = 0; i < lease->count; i++)

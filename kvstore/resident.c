@@ -21,6 +21,12 @@ static uint32_t shard_count(const hx_store *store, hx_level level)
     return level == HX_DEVICE ? store->options.layout.tpa : 1;
 }
 
+void hx_residents_init(hx_store *store)
+{
+    for (hx_level level = 0; level < HX_COUNT(store->residents); level++)
+        store->residents[level].item_bytes = sizeof(hx_resident) + shard_count(store, level) * sizeof(uint64_t);
+}
+
 static hx_range shard_heads(const hx_store *store, const hx_namespace_spec *spec, hx_level level, uint32_t shard)
 {
     return hx_split(spec->kv_heads, shard_count(store, level), shard);
@@ -141,7 +147,6 @@ hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out)
 {
     hx_store *store = room->chain->store;
     uint32_t shards = shard_count(store, room->level);
-    store->residents[room->level].item_bytes = sizeof(hx_resident) + shards * sizeof(uint64_t);
     hx_resident *resident = hx_pool_take(&store->residents[room->level]);
     if (!resident)
         return HX_OUT_OF_MEMORY();

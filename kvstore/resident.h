@@ -15,6 +15,9 @@ typedef struct hx_room {
     hx_range layers; /* none for a whole block */
 } hx_room;
 
+/* When the store opens. */
+void hx_residents_init(hx_store *store);
+
 /* A private resident with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if
  * the block or its context is larger than the tier. */
 hx_status hx_resident_create(const hx_room *room, hx_resident **resident_out);

@@ -7,6 +7,7 @@
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/recorder.h"
+#include "kvstore/resident.h"
 #include "kvstore/tenant.h"
 #include "kvstore/turn.h"
 #include "kvstore/writer.h"
@@ -127,6 +128,7 @@ static hx_status open_tiers(hx_store *store)
 {
     const hx_store_options *options = &store->options;
     HX_TRY(hx_index_init(store));
+    hx_residents_init(store);
     /* The disk comes first, as a locked directory is the likeliest failure and device memory the slowest to get. */
     if (options->disk_bytes)
         HX_TRY(hx_disk_open(store));

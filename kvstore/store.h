@@ -190,9 +190,6 @@ typedef struct hx_slice {
     hx_range heads;
 } hx_slice;
 
-/* Of layers that the lease has, and that have arrived. */
-hx_status hx_lease_read_slice(const hx_lease *lease, size_t index, const hx_slice *slice, void *bytes_out);
-
 /* ---- Writing. The first complete write of a key wins; later ones change nothing. */
 
 typedef struct hx_put_options {

@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
+#include <openssl/crypto.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -63,15 +64,6 @@ static hx_status make_secret(uint8_t secret_out[HX_SECRET_BYTES])
     return getrandom(secret_out, HX_SECRET_BYTES, 0) == HX_SECRET_BYTES ? HX_OK : hx_file_fail("get", "random bytes");
 }
 
-/* In constant time. */
-static bool same_secret(const uint8_t *a, const uint8_t *b)
-{
-    uint8_t difference = 0;
-    for (size_t i = 0; i < HX_SECRET_BYTES; i++)
-        difference |= a[i] ^ b[i];
-    return !difference;
-}
-
 /* ---- Regions */
 
 static hx_status lend(hx_registry *registry, uint32_t tenant, const Helixkv__V1__Region *named, hx_region *region)
@@ -79,7 +71,7 @@ static hx_status lend(hx_registry *registry, uint32_t tenant, const Helixkv__V1_
     HX_LIST_EACH (link, &registry->registrations) {
         registration *owner = HX_CONTAINER(link, registration, link);
         if (!owner->usable || owner->share != &registry->shares[tenant] ||
-            !same_secret(owner->handle, named->handle.data))
+            CRYPTO_memcmp(owner->handle, named->handle.data, HX_SECRET_BYTES) != 0)
             continue;
         if (named->offset > owner->size || named->size > owner->size - named->offset)
             return HX_FAIL(HX_INVALID,
@@ -200,7 +192,7 @@ static hx_status map_memfd(registration *own, share *tenant, int fd)
 static share *share_with_ticket(hx_registry *registry, const uint8_t *ticket)
 {
     for (uint32_t i = 0; i < registry->tenant_count; i++)
-        if (same_secret(ticket, registry->shares[i].ticket))
+        if (CRYPTO_memcmp(ticket, registry->shares[i].ticket, HX_SECRET_BYTES) == 0)
             return &registry->shares[i];
     return NULL;
 }

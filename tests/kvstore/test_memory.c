@@ -206,7 +206,7 @@ TEST(slices_of_one_write_join_and_those_of_two_never_mix)
     hx_lease *lease = lease_all(mine);
     fill_block(mine, 2, block);
     cut_slice(block, middle, expected);
-    assert_ok(hx_lease_read_slice(lease, 2, &middle, got));
+    read_slice(lease, 2, &test_spec, middle, got);
     assert_memory_equal(got, expected, BLOCK_BYTES);
     hx_lease_release(lease);
     assert_int_equal(put((context){2, 10}), 10); /* the other write's parts give their room back */

@@ -33,7 +33,7 @@ static size_t walk(hx_range layers)
         for (size_t i = 0; i < ready; i++) {
             char expected[LAYERS][KV_HEADS][HEAD_BYTES], last_head[HEAD_BYTES];
             fill_block(LONG, done + i, expected);
-            assert_ok(hx_lease_read_slice(lease, i, &(hx_slice){{layers.first, 1}, {KV_HEADS - 1, 1}}, last_head));
+            read_slice(lease, i, &test_spec, (hx_slice){{layers.first, 1}, {KV_HEADS - 1, 1}}, last_head);
             assert_memory_equal(last_head, expected[layers.first][KV_HEADS - 1], HEAD_BYTES);
         }
         hx_lease_release(lease);

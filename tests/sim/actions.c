@@ -170,7 +170,7 @@ static void get_layers(call *now)
     assert_ok(hx_lease_wait(lease, SOON, &ready));
     for (size_t i = 0; i < ready; i++) {
         char bytes[MAX_BLOCK_BYTES];
-        assert_ok(hx_lease_read_slice(lease, i, &part, bytes));
+        read_slice(lease, i, spec_of(now->which), part, bytes);
         check_served(now->which, blocks.first + i, &part, bytes);
     }
     hx_lease_release(lease);

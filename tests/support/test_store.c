@@ -177,3 +177,12 @@ size_t get(context which)
     assert_ok(try_get(which, &blocks));
     return blocks;
 }
+
+void read_slice(const hx_lease *lease, size_t index, const hx_namespace_spec *spec, hx_slice slice, char *bytes_out)
+{
+    size_t head_bytes = hx_spec_head_bytes(spec);
+    for (uint32_t row = 0; row < slice.layers.count; row++) {
+        const char *layer = hx_lease_layer(lease, index, slice.layers.first + row);
+        bytes_out = mempcpy(bytes_out, layer + slice.heads.first * head_bytes, slice.heads.count * head_bytes);
+    }
+}
