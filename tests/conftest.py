@@ -18,9 +18,21 @@ def pytest_configure():
     compile_schema()  # for the package in python/, which the tests import in place
 
 
+def is_sanitized(config: pytest.Config) -> bool:
+    cache = Path(config.getoption("--build-dir")) / "CMakeCache.txt"
+    return cache.exists() and "HELIXKV_SANITIZE:STRING=\n" not in cache.read_text()
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         items[:] = [item for item in items if not item.get_closest_marker("long_only")]
+    if is_sanitized(config):
+        items[:] = [item for item in items if not item.get_closest_marker("plain_only")]
+
+
+@pytest.fixture(scope="session")
+def sanitized(request: pytest.FixtureRequest) -> bool:
+    return is_sanitized(request.config)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ CUDA kernels are checked as the emulated build compiles them, since clang-tidy 1
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +14,14 @@ from pathlib import Path
 
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
-    commands = [
-        entry
+    # A source that is built twice is checked twice only if that is for other instruction sets.
+    commands = {
+        (entry["file"], *re.findall(r" -m\S+", entry["command"])): entry
         for entry in json.loads((build / "compile_commands.json").read_text())
         if "nvcc" not in entry["command"].split()[0] and not Path(entry["file"]).is_relative_to(build)
-    ]
+    }.values()
     (build / "tidy").mkdir(exist_ok=True)
-    (build / "tidy/compile_commands.json").write_text(json.dumps(commands))
+    (build / "tidy/compile_commands.json").write_text(json.dumps(list(commands)))
 
     def passes(source: str) -> bool:
         command = ["clang-tidy", "-p", str(build / "tidy"), "--quiet", source]

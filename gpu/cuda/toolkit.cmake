@@ -49,7 +49,7 @@ if(NOT cuda_obstacle)
 endif()
 
 if(NOT cuda_obstacle)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     # The last also leaves PTX, which the driver compiles for later cards.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
   endif()

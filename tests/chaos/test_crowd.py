@@ -17,7 +17,7 @@ def memory_mib(server: Server, field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) // 1024
 
 
-def test_256_clients_are_served_in_bounded_memory(helixkv: Binary, build_dir: Path, long: bool) -> None:
+def test_256_clients_are_served_in_bounded_memory(helixkv: Binary, sanitized: bool, long: bool) -> None:
     """Each has a connection of its own. One in eight walks away from its get."""
     blocks = 64 if long else 4
     server = helixkv.serve(dram=f"{DRAM_MIB}MiB", disk="3GiB" if long else "256MiB")
@@ -50,5 +50,5 @@ def test_256_clients_are_served_in_bounded_memory(helixkv: Binary, build_dir: Pa
     wait_until(lambda: observer.stats()["rpc_leases"] == 0 and observer.stats()["pinned_blocks"] == 0)
     peak_mib = memory_mib(server, "VmHWM")
     print(f"peak memory: {peak_mib} MiB")
-    if "HELIXKV_SANITIZE:STRING=\n" in (build_dir / "CMakeCache.txt").read_text():  # a sanitizer's own dwarfs it
+    if not sanitized:  # a sanitizer's own dwarfs it
         assert peak_mib < DRAM_MIB + 2 * 66 + 64 * 4  # the disk's buffers, and a few MiB for each running call

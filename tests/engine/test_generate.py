@@ -58,7 +58,9 @@ def test_every_layout_matches_cold_and_from_another_layouts_cache(helixkv, tiny_
             assert report["cached_tokens"] == report["cached_by_tier"]["disk"] == reused
 
 
-@pytest.mark.parametrize(("prompt", "flags"), [("short", ["--kvp=2", "--tpa=2"]), ("long", [])])
+@pytest.mark.parametrize(
+    ("prompt", "flags"), [("short", ["--kvp=2", "--tpa=2"]), pytest.param("long", [], marks=pytest.mark.plain_only)]
+)
 def test_smollm2_matches_transformers(helixkv, smollm2, prompt, flags):
     helixkv.run("generate", f"--model={smollm2}", "--prompt=Hi", "--max-tokens=1", timeout=1800)  # may download
     reference = continuation("smollm2", prompt)

@@ -11,7 +11,9 @@ from plan import traces
 CAPACITY = 300
 
 
-@pytest.mark.parametrize(("policy", "name"), [("learned", "coding-agents"), ("lru", "synthetic")])
+@pytest.mark.parametrize(
+    ("policy", "name"), [("learned", "coding-agents"), pytest.param("lru", "synthetic", marks=pytest.mark.plain_only)]
+)
 def test_a_server_its_recording_and_the_offline_replay_agree(helixkv, tmp_path, policy, name):
     requests = [(min(tokens, 200 * 512), ids[:200]) for tokens, ids in traces.real(name)[-500:]]
     trace = traces.write(tmp_path / "trace.jsonl", requests)

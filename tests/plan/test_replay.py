@@ -35,6 +35,7 @@ def lru_hit_tokens(requests, capacity):
     return hits * traces.BLOCK_TOKENS
 
 
+@pytest.mark.plain_only
 @pytest.mark.parametrize("name", LRU)
 def test_the_real_traces(helixkv, tmp_path, name):
     trace = traces.write(tmp_path / "trace.jsonl", traces.real(name))
@@ -52,6 +53,7 @@ def test_lru_is_exactly_a_plain_model_of_it(helixkv, tmp_path, capacity):
     assert (report["requests"], report["input_tokens"]) == (len(requests), sum(tokens for tokens, _ in requests))
 
 
+@pytest.mark.plain_only
 @pytest.mark.parametrize(
     "draw_rank",
     [

@@ -77,9 +77,10 @@ add_test(NAME cuda_attention_no_spills
          COMMAND ${CMAKE_COMMAND} -DNVCC=${CMAKE_CUDA_COMPILER} -DROOT=${PROJECT_SOURCE_DIR}
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/no_spills.cmake)
 
+# For one architecture, as the main build has compiled all three.
 add_test(NAME cuda_bench_script COMMAND ${PROJECT_SOURCE_DIR}/bench/gpu/run ${CMAKE_CURRENT_BINARY_DIR}/bench)
 set_tests_properties(cuda_bench_script PROPERTIES
   COST 60 # the longest, so it starts first
-  ENVIRONMENT "CUDA_VISIBLE_DEVICES=-1;CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/.."
+  ENVIRONMENT "CUDA_VISIBLE_DEVICES=-1;CUDAARCHS=90-real;CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/.."
   PASS_REGULAR_EXPRESSION "\nno GPU[^\n]*\n$"
 )
