@@ -38,7 +38,7 @@ void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
         const hx_resident *next = sequence->count > blocks ? sequence->residents[sequence->count - 1] : NULL;
         hx_load *load = last->load;
         hx_resident_unpin(sequence->chain->store, last);
-        if (load && load->level == HX_DEVICE && (!next || next->load != load))
+        if (load && (!next || next->load != load))
             hx_load_cancel(load);
     }
     sequence->loading = HX_MIN(sequence->loading, blocks);

@@ -74,6 +74,11 @@ def test_each_back_end_reads_what_the_other_wrote(helixkv, tiny_models, emulate,
         assert_close(report, on_cpu)
 
 
+def test_a_context_larger_than_device_memory(helixkv, build_dir, tiny_models, emulate):
+    command = [build_dir / "tests/engine_streaming", "cuda", tiny_models["qwen2"]]
+    subprocess.run(command, cwd=helixkv.directory, env=emulate(), check=True, timeout=5 * PATIENCE_S)
+
+
 def test_every_tier_in_one_process(helixkv, build_dir, tiny_models, emulate):
     command = [build_dir / "tests/engine_reuse", "cuda", tiny_models["qwen2"]]
     subprocess.run(command, cwd=helixkv.directory, env=emulate(coherent=1), check=True, timeout=5 * PATIENCE_S)
