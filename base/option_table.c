@@ -81,7 +81,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
                      "what to measure (default: the first three)"},
     [HX_OPT_WORKLOAD] = {"workload", HX_TYPE_CHOICE, "contexts|conversations", NULL,
                          "whole contexts, or conversations that grow each turn"},
-    [HX_OPT_BLOCK_SIZE] = {"block-size", HX_TYPE_SIZE, "SIZE", NULL, "from 4KiB to 64MiB (default: several)"},
+    [HX_OPT_BLOCK_SIZE] = {"block-size", HX_TYPE_SIZE, "SIZE", NULL,
+                           "up to 64MiB: an opaque namespace's, or a benchmark's (default there: several)"},
     [HX_OPT_TOTAL] = {"total", HX_TYPE_SIZE, "SIZE", NULL, "the working set (default: several, to suit the host)"},
     [HX_OPT_CLIENTS] = {"clients", HX_TYPE_COUNT, "N", NULL, "clients at once (default: 1, and 4 in a sweep)", 1, 64},
 

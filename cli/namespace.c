@@ -14,9 +14,17 @@
 
 /* ---- show */
 
+static bool is_opaque(const hx_client_namespace *info)
+{
+    return !strcmp(info->dtype, HX_CLIENT_OPAQUE);
+}
+
 static json_t *to_json(const char *name, const hx_client_namespace *info)
 {
     json_t *report = hx_json_join(json_pack("{ss}", "name", name), hx_geometry_json(info));
+    static const char *const geometry[] = {"layers", "kv_heads", "head_dim", "block_tokens"};
+    for (size_t i = 0; is_opaque(info) && i < HX_COUNT(geometry); i++)
+        json_object_del(report, geometry[i]);
     return hx_json_join(report, json_pack("{sI}", "blocks", (json_int_t)info->blocks));
 }
 
@@ -66,10 +74,26 @@ static hx_status choose_source(const hx_options *options, bool *from_model_out)
     return HX_OK;
 }
 
+/* --block-size wins or loses against the others in the same way. */
+static hx_status choose_opaque(const hx_options *options, bool *opaque_out)
+{
+    static const hx_option others[] = {HX_OPT_MODEL, GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM, HX_OPT_BLOCK_TOKENS};
+    bool opaque = hx_option_given(options, HX_OPT_BLOCK_SIZE);
+    for (size_t i = 0; opaque && i < HX_COUNT(others); i++) {
+        hx_option chosen;
+        HX_TRY(hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_BLOCK_SIZE, others[i]), &chosen));
+        opaque = chosen == HX_OPT_BLOCK_SIZE;
+    }
+    *opaque_out = opaque;
+    return HX_OK;
+}
+
 static hx_status check_create(const hx_options *options)
 {
-    bool from_model;
-    HX_TRY(choose_source(options, &from_model));
+    bool opaque, from_model;
+    HX_TRY(choose_opaque(options, &opaque));
+    HX_TRY(opaque ? hx_spec_opaque(hx_option_number(options, HX_OPT_BLOCK_SIZE), &(hx_namespace_spec){0})
+                  : choose_source(options, &from_model));
     return hx_remote_check(options);
 }
 
@@ -100,18 +124,29 @@ static hx_status create(const hx_remote *remote)
     return show(remote);
 }
 
+static hx_status create_opaque(const hx_remote *remote)
+{
+    hx_client_namespace wanted = {.struct_size = sizeof wanted,
+                                  .dtype = HX_CLIENT_OPAQUE,
+                                  .block_bytes = hx_option_number(remote->options, HX_OPT_BLOCK_SIZE)};
+    HX_TRY(hx_client_create_namespace(remote->client, remote->options->operand, &wanted));
+    return show(remote);
+}
+
 static hx_status run_create(const hx_options *options)
 {
-    return hx_remote_run(options, create);
+    bool opaque;
+    HX_TRY(choose_opaque(options, &opaque));
+    return hx_remote_run(options, opaque ? create_opaque : create);
 }
 
 const hx_command hx_namespace_create_command = {
     .name = "namespace create",
     .operand = "NS",
-    .summary = "Create a namespace from a geometry, or from a model",
+    .summary = "Create a namespace from a geometry or a model, or an opaque one from a block size",
     .example = "namespace create demo --layers 30 --kv-heads 3 --head-dim 64 --dtype fp16",
     .options = HX_OPTION_LIST(GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM, HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_OPT_BLOCK_TOKENS,
-                              HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+                              HX_OPT_BLOCK_SIZE, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .check = check_create,
     .run = run_create,
 };
@@ -121,6 +156,10 @@ const hx_command hx_namespace_create_command = {
 static hx_status print_row(void *user, const char *name, const hx_client_namespace *info)
 {
     (void)user;
+    if (is_opaque(info)) {
+        printf("%s: opaque; %" PRIu64 " blocks of %s\n", name, info->blocks, hx_size_format(info->block_bytes).text);
+        return HX_OK;
+    }
     printf("%s: %u layers, %u %s of %u, %s; %" PRIu64 " blocks of %u tokens and %s\n", name, info->layers,
            info->kv_heads, info->latent_dim ? "latent head" : "KV heads", info->head_dim, info->dtype, info->blocks,
            info->block_tokens, hx_size_format(info->block_bytes).text);

@@ -18,7 +18,8 @@ hx_status hx_namespace_read(const Helixkv__V1__Namespace *message, hx_client_nam
                                       .kv_heads = spec->kv_heads,
                                       .head_dim = spec->head_dim,
                                       .block_tokens = spec->block_tokens,
-                                      .dtype = hx_dtype_name((hx_dtype)spec->dtype),
+                                      .dtype = spec->opaque_block_bytes ? HX_CLIENT_OPAQUE
+                                                                        : hx_dtype_name((hx_dtype)spec->dtype),
                                       .block_bytes = message->block_bytes,
                                       .blocks = message->blocks,
                                       .latent_dim = spec->latent_dim};
@@ -29,16 +30,22 @@ hx_status hx_namespace_read(const Helixkv__V1__Namespace *message, hx_client_nam
 hx_status hx_client_create_namespace(hx_client *client, const char *name, const hx_client_namespace *spec)
 {
     hx_client_namespace given;
-    hx_dtype dtype;
+    hx_dtype dtype = HX_OPAQUE;
     HX_TRY(hx_sized_struct_read(spec, &given, sizeof given));
-    HX_TRY(hx_dtype_parse(given.dtype ? given.dtype : "", &dtype));
+    if (!given.dtype || strcmp(given.dtype, HX_CLIENT_OPAQUE) != 0)
+        HX_TRY(hx_dtype_parse(given.dtype ? given.dtype : "", &dtype));
+    else if (!given.block_bytes)
+        return HX_FAIL(HX_INVALID, "an opaque namespace needs a block size above 0");
     Helixkv__V1__NamespaceSpec wanted = HELIXKV__V1__NAMESPACE_SPEC__INIT;
     wanted.layers = given.layers;
     wanted.kv_heads = given.kv_heads;
     wanted.head_dim = given.head_dim;
     wanted.latent_dim = HX_MIN(given.latent_dim, UINT32_MAX);
     wanted.block_tokens = given.block_tokens;
-    wanted.dtype = (Helixkv__V1__Dtype)dtype;
+    if (dtype == HX_OPAQUE)
+        wanted.opaque_block_bytes = given.block_bytes;
+    else
+        wanted.dtype = (Helixkv__V1__Dtype)dtype;
     wanted.fingerprint = (ProtobufCBinaryData){sizeof given.fingerprint, given.fingerprint};
     Helixkv__V1__CreateNamespaceRequest request = HELIXKV__V1__CREATE_NAMESPACE_REQUEST__INIT;
     request.name = (char *)name;

@@ -27,33 +27,85 @@ static hx_status reserve(hx_chain *chain, size_t token_count)
     return HX_OK;
 }
 
-hx_status hx_chain_append(hx_chain *chain, const uint32_t *tokens, size_t count)
+static hx_status append(hx_chain *chain, const hx_chain_source *source)
 {
+    size_t count = source->token_count;
     if (count > HX_MAX_CONTEXT_TOKENS - chain->token_count)
         return HX_FAIL(HX_INVALID, "a context has at most %zu tokens", HX_MAX_CONTEXT_TOKENS);
     HX_TRY(reserve(chain, chain->token_count + count));
     size_t block_tokens = chain->space->spec.block_tokens, depth = hx_chain_blocks(chain);
     if (count)
-        memcpy(chain->tokens + chain->token_count, tokens, count * sizeof *tokens);
+        memcpy(chain->tokens + chain->token_count, source->tokens, count * sizeof *source->tokens);
     chain->token_count += count;
-    for (; depth < hx_chain_blocks(chain); depth++)
-        chain->keys[depth + 1] =
-            hx_key_child(&chain->keys[depth], chain->tokens + depth * block_tokens, block_tokens, NULL, 0);
+    for (size_t next = 0; depth < hx_chain_blocks(chain); depth++) {
+        hx_block_bytes extra = {0};
+        if (next < source->extra_count && source->extras[next].block == depth) {
+            extra = source->extras[next++];
+            chain->plain_blocks = HX_MIN(chain->plain_blocks, depth);
+        }
+        chain->keys[depth + 1] = hx_key_child(&chain->keys[depth], chain->tokens + depth * block_tokens, block_tokens,
+                                              extra.bytes, extra.size);
+    }
     return HX_OK;
 }
 
-hx_status hx_chain_create(hx_store *store, const char *tenant, const char *namespace_name, const uint32_t *tokens,
-                          size_t token_count, const void *salt, size_t salt_bytes, hx_chain **chain_out)
+hx_status hx_chain_append(hx_chain *chain, const uint32_t *tokens, size_t count)
 {
+    return append(chain, &(hx_chain_source){.tokens = tokens, .token_count = count});
+}
+
+static hx_status key_by_tokens(hx_chain *chain, const hx_chain_source *source)
+{
+    if (source->key_count || source->parent_key.size)
+        return HX_FAIL(HX_INVALID, "the namespace '%s' takes tokens; keys are for an opaque one",
+                       chain->namespace_name);
+    for (size_t i = 0; i < source->extra_count; i++) {
+        const hx_block_bytes *extra = &source->extras[i];
+        if (extra->size < 1 || extra->size > HX_MAX_EXTRA_BYTES)
+            return HX_FAIL(HX_INVALID, "a block has 1 to %d extra bytes, not %zu; pass a digest", HX_MAX_EXTRA_BYTES,
+                           extra->size);
+        if (i && extra->block <= extra[-1].block)
+            return HX_FAIL(HX_INVALID, "a chain's extras must be in rising order of block, with one at most for each");
+    }
+    return append(chain, source);
+}
+
+static hx_status key_by_callers_keys(hx_chain *chain, const hx_chain_source *source)
+{
+    if (source->token_count || source->extra_count)
+        return HX_FAIL(HX_INVALID, "the namespace '%s' is opaque: it takes keys, and no tokens or extras",
+                       chain->namespace_name);
+    if (source->key_count > HX_MAX_OPAQUE_KEYS)
+        return HX_FAIL(HX_INVALID, "a chain has at most %d keys, not %zu; split it", HX_MAX_OPAQUE_KEYS,
+                       source->key_count);
+    HX_TRY(reserve(chain, source->key_count));
+    const hx_key root = chain->keys[0];
+    for (size_t i = source->parent_key.size ? 0 : 1; i <= source->key_count; i++) {
+        const hx_block_bytes *key = i ? &source->keys[i - 1] : &source->parent_key;
+        if (key->size < 1 || key->size > HX_MAX_OPAQUE_KEY_BYTES)
+            return HX_FAIL(HX_INVALID, "a key has 1 to %d bytes, not %zu", HX_MAX_OPAQUE_KEY_BYTES, key->size);
+        chain->keys[i] = hx_key_opaque(&root, key->bytes, key->size);
+    }
+    memset(chain->tokens, 0, source->key_count * sizeof *chain->tokens);
+    chain->token_count = source->key_count;
+    chain->plain_blocks = 0;
+    return HX_OK;
+}
+
+hx_status hx_chain_create_from(hx_store *store, const char *tenant, const char *namespace_name,
+                               const hx_chain_source *source, hx_chain **chain_out)
+{
+    size_t salt_bytes = source->salt_bytes;
     if (salt_bytes > HX_MAX_SALT_BYTES)
         return HX_FAIL(HX_INVALID, "a salt has at most %d bytes, not %zu", HX_MAX_SALT_BYTES, salt_bytes);
     hx_chain *chain = calloc(1, sizeof *chain + salt_bytes);
     if (!chain)
         return HX_OUT_OF_MEMORY();
     chain->store = store;
+    chain->plain_blocks = SIZE_MAX;
     chain->salt_bytes = salt_bytes;
     if (salt_bytes)
-        memcpy(chain->salt, salt, salt_bytes);
+        memcpy(chain->salt, source->salt, salt_bytes);
     snprintf(chain->namespace_name, sizeof chain->namespace_name, "%s", namespace_name);
     hx_store_lock(store);
     hx_status status = hx_namespace_find(store, tenant, namespace_name, &chain->space);
@@ -63,8 +115,8 @@ hx_status hx_chain_create(hx_store *store, const char *tenant, const char *names
     if (status == HX_OK)
         status = reserve(chain, 0);
     if (status == HX_OK) {
-        chain->keys[0] = hx_key_root(&chain->space->digest, salt, salt_bytes);
-        status = hx_chain_append(chain, tokens, token_count);
+        chain->keys[0] = hx_key_root(&chain->space->digest, source->salt, salt_bytes);
+        status = (hx_spec_is_opaque(&chain->space->spec) ? key_by_callers_keys : key_by_tokens)(chain, source);
     }
     if (status != HX_OK) {
         hx_chain_free(chain);
@@ -72,6 +124,13 @@ hx_status hx_chain_create(hx_store *store, const char *tenant, const char *names
     }
     *chain_out = chain;
     return HX_OK;
+}
+
+hx_status hx_chain_create(hx_store *store, const char *tenant, const char *namespace_name, const uint32_t *tokens,
+                          size_t token_count, const void *salt, size_t salt_bytes, hx_chain **chain_out)
+{
+    hx_chain_source source = {.tokens = tokens, .token_count = token_count, .salt = salt, .salt_bytes = salt_bytes};
+    return hx_chain_create_from(store, tenant, namespace_name, &source, chain_out);
 }
 
 void hx_chain_free(hx_chain *chain)

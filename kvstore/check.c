@@ -24,10 +24,12 @@ static hx_status verify_slot(const hx_run *run, const hx_run_layout *layout, con
 {
     const hx_namespace_spec *spec = &run->space->spec;
     const hx_run_header *header = (const hx_run_header *)bytes;
-    const uint32_t *tokens = (const uint32_t *)(bytes + layout->tokens) + slot * spec->block_tokens;
-    hx_key key = hx_key_child(slot ? &header->keys[slot - 1] : &header->parent, tokens, spec->block_tokens, NULL, 0);
-    if (!hx_key_equal(&key, &header->keys[slot]))
+    if (header->magic[sizeof header->magic - 1] == HX_RUN_OTHER_KEYS) {
+        if (hx_checksum(bytes, layout->header_end) != run->header_checksum)
+            return HX_FAIL(HX_CORRUPT, "its header fails its checksum");
+    } else if (!hx_run_key_is_of_tokens(spec, layout, header, slot)) {
         return HX_FAIL(HX_CORRUPT, "its key is not that of its tokens");
+    }
     uint32_t intact = hx_run_intact_layers(spec, layout, bytes, slot);
     return intact == spec->layers ? HX_OK : HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", intact);
 }

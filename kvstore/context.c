@@ -70,6 +70,10 @@ hx_status hx_context_reserve(const hx_chain *chain, const hx_context_options *op
 {
     HX_TRY(hx_name_check("context", options->name));
     HX_TRY(check_ttl(options->ttl_ms));
+    if (chain->plain_blocks != SIZE_MAX)
+        return HX_FAIL(HX_INVALID,
+                       "a named context keeps only tokens and a salt, so it cannot have %s; put it without a name",
+                       hx_spec_is_opaque(&chain->space->spec) ? "an opaque namespace's keys" : "extras");
     if (!chain->store->contexts)
         return HX_FAIL(HX_INVALID, "a named context needs a disk tier; start the server with --disk");
     HX_TRY(check_table_room(chain, options->name));

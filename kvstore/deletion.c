@@ -21,6 +21,7 @@ typedef struct purge {
     hx_run **held; /* the blocks' runs, pinned so that their room is not taken for free space */
     size_t held_count;
     bool scrubbed;
+    hx_key *sorted; /* the doomed keys, in an opaque namespace, where they may be at any depth */
 } purge;
 
 static void hold(purge *job, hx_run *run)
@@ -41,9 +42,10 @@ static void let_go(hx_store *store, purge *job)
 
 static bool may_hold(const hx_run *run, const hx_doomed *doomed)
 {
+    bool overlaps = run->first_depth < doomed->depths.first + doomed->depths.count &&
+                    doomed->depths.first < run->first_depth + run->slots;
     return run->space == doomed->space && run->landed && __builtin_popcountll(run->live) < run->slots &&
-           run->first_depth < doomed->depths.first + doomed->depths.count &&
-           doomed->depths.first < run->first_depth + run->slots;
+           (overlaps || hx_spec_is_opaque(&run->space->spec));
 }
 
 /* Pins them. NULL when out of memory. */
@@ -63,18 +65,35 @@ static hx_run **find_suspects(hx_store *store, const hx_doomed *doomed, size_t *
     return runs;
 }
 
+static int by_bytes(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(hx_key));
+}
+
+static bool lists_doomed(const hx_run *run, const hx_run_header *header, const purge *job)
+{
+    const hx_doomed *doomed = job->doomed;
+    if (job->sorted) {
+        for (uint32_t slot = 0; slot < run->slots; slot++)
+            if (bsearch(&header->keys[slot], job->sorted, doomed->depths.count, sizeof(hx_key), by_bytes))
+                return true;
+        return false;
+    }
+    /* If any slot matches, so does the first that is at a doomed depth. */
+    uint32_t depth = HX_MAX(run->first_depth, doomed->depths.first);
+    return hx_key_equal(&header->keys[depth - run->first_depth], &doomed->keys[depth - doomed->depths.first]);
+}
+
 /* Where the index has no entry, it may. Lets go of the lock meanwhile. */
-static bool holds(hx_store *store, const hx_run *run, const hx_doomed *doomed)
+static bool holds(hx_store *store, const hx_run *run, const purge *job)
 {
     _Alignas(hx_run_header) char bytes[sizeof(hx_run_header) + HX_MAX_RUN_SLOTS * sizeof(hx_key)];
     hx_run_header *header = (hx_run_header *)bytes;
     hx_run_record record = {.id = run->id, .slots = run->slots, .header_checksum = run->header_checksum};
-    /* If any slot matches, so does the first that is at a doomed depth. */
-    uint32_t depth = HX_MAX(run->first_depth, doomed->depths.first);
     hx_store_unlock(store);
-    bool known = hx_run_index_get(store->disk->index, &record, header);
+    bool may = !hx_run_index_get(store->disk->index, &record, header) || lists_doomed(run, header, job);
     hx_store_lock(store);
-    return !known || hx_key_equal(&header->keys[depth - run->first_depth], &doomed->keys[depth - doomed->depths.first]);
+    return may;
 }
 
 static hx_status overwrite_run(hx_store *store, hx_run *run, int64_t deadline_ns)
@@ -123,7 +142,7 @@ static hx_status erase(hx_store *store, purge *job)
     let_go(store, job);
     hx_status status = HX_OK;
     for (size_t i = 0; i < count; i++) {
-        if (status == HX_OK && (suspects[i]->unchecked || holds(store, suspects[i], job->doomed)))
+        if (status == HX_OK && (suspects[i]->unchecked || holds(store, suspects[i], job)))
             status = overwrite_run(store, suspects[i], job->deadline_ns);
         if (status == HX_OK && i + 1 == count) /* the zeros must reach the drive before the filesystem forgets them */
             status = hx_journal_sync_runs(store);
@@ -144,8 +163,22 @@ static hx_status run_round(hx_store *store, void *argument)
     return job->scrubbed ? erase(store, job) : HX_OK;
 }
 
+/* Lets go of the lock meanwhile. */
+static hx_status sort_keys(hx_store *store, purge *job)
+{
+    size_t count = job->doomed->depths.count;
+    if (!(job->sorted = malloc(count * sizeof(hx_key))))
+        return HX_OUT_OF_MEMORY();
+    hx_store_unlock(store);
+    qsort(memcpy(job->sorted, job->doomed->keys, count * sizeof(hx_key)), count, sizeof(hx_key), by_bytes);
+    hx_store_lock(store);
+    return HX_OK;
+}
+
 static hx_status run_rounds(hx_store *store, purge *job)
 {
+    if (hx_spec_is_opaque(&job->doomed->space->spec))
+        HX_TRY(sort_keys(store, job));
     for (;;) {
         hx_status status = hx_writer_call(store, run_round, job, job->deadline_ns);
         if (status == HX_BUSY)
@@ -181,6 +214,7 @@ hx_status hx_delete_blocks(hx_store *store, const hx_doomed *doomed, bool purge_
         status = run_rounds(store, &job);
     let_go(store, &job);
     free(job.held);
+    free(job.sorted);
     if (status == HX_OK)
         *deleted_out = deleted;
     return status;

@@ -4,7 +4,7 @@
 
 #include "kvstore/state.h"
 
-/* Consecutive blocks of one context. */
+/* Consecutive blocks of one context. In an opaque namespace only the count of `depths` means anything. */
 typedef struct hx_doomed {
     const hx_namespace *space;
     const hx_key *keys;

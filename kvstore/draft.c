@@ -1,5 +1,6 @@
 #include "kvstore/draft.h"
 
+#include "kvstore/chain.h"
 #include "kvstore/disk.h"
 #include "kvstore/eviction.h"
 #include "kvstore/journal.h"
@@ -31,8 +32,10 @@ hx_draft *hx_draft_create(const hx_chain *chain, size_t depth)
         draft->store = chain->store;
         draft->in_place = true;
         draft->space = chain->space; /* held by its sources */
-        draft->parent = chain->keys[depth];
-        draft->first_depth = (uint32_t)depth;
+        const hx_block *first = hx_chain_block(chain, depth);
+        const hx_block *parent = hx_spec_is_opaque(spec) ? hx_index_parent(chain->store, first) : NULL;
+        draft->parent = parent ? parent->key : chain->keys[depth];
+        draft->first_depth = first->depth;
         draft->capacity = (uint32_t)capacity;
     }
     return draft;
@@ -40,18 +43,18 @@ hx_draft *hx_draft_create(const hx_chain *chain, size_t depth)
 
 bool hx_draft_leads_to(const hx_draft *draft, const hx_chain *chain, size_t depth)
 {
-    return draft->space == chain->space && draft->first_depth + draft->count == depth &&
-           hx_key_equal(&draft->keys[draft->count - 1], &chain->keys[depth]);
+    return draft->space == chain->space && hx_key_equal(&draft->keys[draft->count - 1], &chain->keys[depth]);
 }
 
-void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source)
+void hx_draft_add(hx_draft *draft, const hx_chain *chain, size_t depth, hx_resident *source)
 {
     size_t block_tokens = draft->space->spec.block_tokens;
-    memcpy(draft->tokens + draft->count * block_tokens, chain->tokens + source->block->depth * block_tokens,
+    memcpy(draft->tokens + draft->count * block_tokens, chain->tokens + depth * block_tokens,
            block_tokens * sizeof(uint32_t));
     draft->keys[draft->count] = source->block->key;
     draft->sources[draft->count++] = source;
     draft->in_place = draft->in_place && hx_resident_suits_disk(chain->store, source);
+    draft->other_keys = draft->other_keys || depth >= chain->plain_blocks;
     source->block->dirty = true;
     if (!source->block->run)
         hx_eviction_admit(chain->store, chain->space, source->block, HX_DISK);
@@ -70,6 +73,7 @@ static hx_status split(hx_draft *draft, uint32_t kept)
                        .ticket = draft->ticket,
                        .attempts = draft->attempts,
                        .in_place = draft->in_place,
+                       .other_keys = draft->other_keys,
                        .space = draft->space,
                        .parent = draft->keys[kept - 1],
                        .first_depth = draft->first_depth + kept,
@@ -92,7 +96,8 @@ size_t hx_draft_staging_bytes(const hx_draft *draft)
 hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait)
 {
     const hx_block *parent = hx_index_find(store, &draft->parent);
-    if (draft->first_depth > 0 && !(parent && (parent->run || parent->dirty)))
+    if (draft->first_depth > 0 && !hx_spec_is_opaque(&draft->space->spec) &&
+        !(parent && (parent->run || parent->dirty)))
         return HX_NO_SPACE;
     hx_run *run;
     uint32_t slots;
@@ -136,6 +141,8 @@ static void write_header(const hx_draft *draft, const hx_run_layout *layout, cha
     hx_run_header *header = (hx_run_header *)staging;
     *header = (hx_run_header){HX_RUN_MAGIC,  draft->run->id,     draft->space->digest,
                               draft->parent, draft->first_depth, draft->count};
+    if (draft->other_keys)
+        header->magic[sizeof header->magic - 1] = HX_RUN_OTHER_KEYS;
     memcpy(header->keys, draft->keys, draft->count * sizeof(hx_key));
     uint64_t *checksums = (uint64_t *)(staging + layout->checksums);
     for (size_t slot = 0; slot < draft->count; slot++)

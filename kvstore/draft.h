@@ -15,9 +15,10 @@ typedef struct hx_draft {
     hx_key parent;
     uint32_t first_depth;
     uint32_t count, capacity;
-    bool released; /* its blocks are no longer pinned or dirty */
-    bool in_place; /* its blocks are in DRAM, aligned as the drive needs */
-    hx_run *run;   /* once it has a place */
+    bool released;   /* its blocks are no longer pinned or dirty */
+    bool in_place;   /* its blocks are in DRAM, aligned as the drive needs */
+    bool other_keys; /* see HX_RUN_OTHER_KEYS */
+    hx_run *run;     /* once it has a place */
     /* The writer's, while it is on its way: */
     hx_tier *staging;
     uint64_t staging_offset, staging_bytes;
@@ -30,11 +31,11 @@ typedef struct hx_draft {
     uint32_t tokens[];
 } hx_draft;
 
-/* An empty draft that starts at this block. NULL when out of memory. */
+/* An empty draft that starts at this block of the chain, which is cached. NULL when out of memory. */
 hx_draft *hx_draft_create(const hx_chain *chain, size_t depth);
 /* Whether it ends just before this block of the chain. */
 bool hx_draft_leads_to(const hx_draft *draft, const hx_chain *chain, size_t depth);
-void hx_draft_add(hx_draft *draft, const hx_chain *chain, hx_resident *source);
+void hx_draft_add(hx_draft *draft, const hx_chain *chain, size_t depth, hx_resident *source);
 
 /* What hx_draft_write needs: room for the header alone, where the drive can take the blocks from where they are. */
 size_t hx_draft_staging_bytes(const hx_draft *draft);

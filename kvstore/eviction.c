@@ -35,9 +35,16 @@ static hx_use last_use(const hx_block *block, hx_level except)
     return (hx_use){0, HX_KIND_UNKNOWN};
 }
 
+/* An opaque block is of use without its parent, so it is never an orphan. */
+static hx_kin kin_of(const hx_namespace *space, const hx_block *block, const hx_block *parent, hx_level level)
+{
+    hx_policy_node *above = node_of(parent, level);
+    return (hx_kin){above, block->depth == 0 || (!above && hx_spec_is_opaque(&space->spec))};
+}
+
 void hx_eviction_admit(hx_store *store, const hx_namespace *space, hx_block *block, hx_level level)
 {
-    hx_kin kin = {node_of(hx_index_parent(store, block), level), block->depth == 0};
+    hx_kin kin = kin_of(space, block, hx_index_parent(store, block), level);
     hx_policy_admit(&space->tenant->in[level].policy, node_of(block, level), kin, last_use(block, level));
 }
 
@@ -52,7 +59,7 @@ void hx_eviction_touch(const hx_namespace *space, hx_block *block, hx_block *par
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
         if (node_of(block, level))
             hx_policy_touch(&space->tenant->in[level].policy, node_of(block, level),
-                            (hx_kin){node_of(parent, level), block->depth == 0}, use);
+                            kin_of(space, block, parent, level), use);
 }
 
 float hx_eviction_promise(hx_store *store, const hx_block *block)

@@ -26,6 +26,9 @@ static_assert(sizeof(hx_run_header) == 88, "a stored layout");
         'H', 'X', 'K', 'V', 'R', 'U', 'N', '1'                                                                         \
     }
 
+/* In place of the magic's last byte: some key takes more than its tokens, and that more is not stored. */
+enum { HX_RUN_OTHER_KEYS = 'K' };
+
 /* Offsets from the start of a run. */
 typedef struct hx_run_layout {
     size_t checksums;
@@ -41,6 +44,9 @@ hx_run_layout hx_run_layout_of(const hx_namespace_spec *spec, uint32_t slots);
 uint64_t hx_checksum(const void *bytes, size_t size);
 /* Tied to key and layer, so that good bytes in the wrong place fail too. */
 uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes, size_t size);
+/* Whether a slot's key comes from its parent's and its tokens alone. The header is whole. */
+bool hx_run_key_is_of_tokens(const hx_namespace_spec *spec, const hx_run_layout *layout, const hx_run_header *header,
+                             size_t slot);
 /* How many of a slot's layers, from the first, pass their checksums. `bytes` is the whole run. */
 uint32_t hx_run_intact_layers(const hx_namespace_spec *spec, const hx_run_layout *layout, const char *bytes,
                               size_t slot);

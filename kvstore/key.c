@@ -33,8 +33,21 @@ static hx_key digest(const char *label, const field *fields, size_t count)
     return key;
 }
 
+hx_status hx_spec_opaque(uint64_t block_bytes, hx_namespace_spec *spec_out)
+{
+    if (block_bytes < 1 || block_bytes > HX_MAX_BLOCK_BYTES)
+        return HX_FAIL(HX_INVALID, "an opaque namespace's block is 1 byte to %s, not %s",
+                       hx_size_format(HX_MAX_BLOCK_BYTES).text, hx_size_format(block_bytes).text);
+    *spec_out = (hx_namespace_spec){
+        .layers = 1, .kv_heads = 1, .head_dim = (uint32_t)block_bytes, .block_tokens = 1, .dtype = HX_OPAQUE};
+    return HX_OK;
+}
+
 hx_status hx_spec_check(const hx_namespace_spec *spec)
 {
+    if (hx_spec_is_opaque(spec) && spec->layers == 1 && spec->kv_heads == 1 && spec->block_tokens == 1 &&
+        !spec->latent_dim)
+        return hx_spec_opaque(spec->head_dim, &(hx_namespace_spec){0});
     const struct {
         const char *name;
         uint32_t value, limit;
@@ -66,6 +79,8 @@ uint32_t hx_spec_planes(const hx_namespace_spec *spec)
 
 size_t hx_spec_head_bytes(const hx_namespace_spec *spec)
 {
+    if (hx_spec_is_opaque(spec))
+        return spec->head_dim;
     size_t token_bytes = hx_dtype_bytes(spec->dtype) * spec->head_dim + (spec->dtype == HX_FP8 ? sizeof(float) : 0);
     return token_bytes * hx_spec_planes(spec) * spec->block_tokens;
 }
@@ -114,4 +129,10 @@ hx_key hx_key_child(const hx_key *parent, const uint32_t *tokens, size_t token_c
 {
     const field fields[] = {{parent, HX_KEY_BYTES}, {tokens, token_count * sizeof *tokens}, {extra, extra_bytes}};
     return digest(NULL, fields, HX_COUNT(fields));
+}
+
+hx_key hx_key_opaque(const hx_key *root, const void *callers_key, size_t key_bytes)
+{
+    const field fields[] = {{root, HX_KEY_BYTES}, {callers_key, key_bytes}};
+    return digest("helixkv opaque", fields, HX_COUNT(fields));
 }

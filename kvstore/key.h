@@ -10,6 +10,7 @@
 #include <string.h>
 
 enum { HX_KEY_BYTES = 32, HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_SALT_BYTES = 1024, HX_MAX_TENANT_BYTES = 63 };
+enum { HX_MAX_EXTRA_BYTES = 4096, HX_MAX_OPAQUE_KEY_BYTES = 256, HX_MAX_OPAQUE_KEYS = 65536 };
 #define HX_DEFAULT_TENANT "" /* whose data a server without authentication serves */
 #define HX_MAX_BLOCK_BYTES (64 * HX_MIB)
 #define HX_MAX_CONTEXT_TOKENS ((size_t)1 << 24)
@@ -43,6 +44,14 @@ typedef struct hx_namespace_spec {
     uint32_t latent_dim; /* 0 for planes of K and V; else one plane, of a latent this long and then a rotated key */
 } hx_namespace_spec;
 
+/* An opaque namespace takes its callers' keys and knows nothing of their bytes. To the rest of the store its block is
+ * one token of one head of one layer, and `head_dim` is its size. */
+static inline bool hx_spec_is_opaque(const hx_namespace_spec *spec)
+{
+    return spec->dtype == HX_OPAQUE;
+}
+
+hx_status hx_spec_opaque(uint64_t block_bytes, hx_namespace_spec *spec_out);
 /* Refuses a geometry with a zero in it, or past the limits on a block. The sizes below need a checked spec. */
 hx_status hx_spec_check(const hx_namespace_spec *spec);
 uint32_t hx_spec_planes(const hx_namespace_spec *spec);
@@ -61,5 +70,6 @@ hx_key hx_context_digest(const char *tenant, const char *name);
 hx_key hx_key_root(const hx_key *spec_digest, const void *salt, size_t salt_bytes);
 hx_key hx_key_child(const hx_key *parent, const uint32_t *tokens, size_t token_count, const void *extra,
                     size_t extra_bytes);
+hx_key hx_key_opaque(const hx_key *root, const void *callers_key, size_t key_bytes);
 
 #endif

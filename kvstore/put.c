@@ -86,7 +86,8 @@ static hx_status persist(const hx_put *put)
  * successive blocks may complete in any order. */
 static bool lost_parent(const hx_put *put)
 {
-    return !put->options.slice && put->depth > 0 && !hx_chain_block(put->chain, put->depth - 1);
+    size_t first = hx_spec_is_opaque(&put->chain->space->spec) ? put->options.first_block : 0;
+    return !put->options.slice && put->depth > first && !hx_chain_block(put->chain, put->depth - 1);
 }
 
 static hx_status try_begin_block(hx_put *put)

@@ -234,6 +234,15 @@ void hx_resident_detach(hx_store *store, hx_resident *resident)
         destroy(store, resident, shard_count(store, resident->level));
 }
 
+/* An opaque chain may start anywhere in a context, so only the parent knows how deep a block is. */
+static size_t true_depth(const hx_chain *chain, size_t depth)
+{
+    if (!hx_spec_is_opaque(&chain->space->spec))
+        return depth;
+    const hx_block *parent = hx_index_find(chain->store, &chain->keys[depth]);
+    return parent ? parent->depth + 1 : 0;
+}
+
 hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size_t depth)
 {
     hx_store *store = chain->store;
@@ -243,7 +252,8 @@ hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size
     if (block)
         hx_block_mark_unreadable(block);
     else
-        HX_TRY(hx_index_add(store, chain->space, &chain->keys[depth + 1], &chain->keys[depth], depth, &block));
+        HX_TRY(hx_index_add(store, chain->space, &chain->keys[depth + 1], &chain->keys[depth], true_depth(chain, depth),
+                            &block));
     for (hx_level level = HX_DEVICE; level < HX_DISK; level++)
         if (block->in[level]) /* waiting for a read that may never end */
             hx_resident_detach(store, block->in[level]);

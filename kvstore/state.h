@@ -144,14 +144,17 @@ struct hx_store {
     char description[512];
 };
 
+/* In an opaque namespace it has one token, 0, for each key, and its root is the caller's parent key if there is one. A
+ * block there keeps the parent and depth that it was first stored with, which need not be those in a later chain. */
 struct hx_chain {
     hx_store *store;
     hx_namespace *space;
     uint32_t *tokens; /* leftover ones too */
     size_t token_count;
     size_t token_capacity;
-    hx_key *keys;  /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
-    hx_turn *turn; /* from its first read or write on */
+    hx_key *keys;        /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
+    hx_turn *turn;       /* from its first read or write on */
+    size_t plain_blocks; /* the keys of blocks from this one on take more than tokens; SIZE_MAX if none do */
     char namespace_name[HX_MAX_NAME_BYTES + 1];
     size_t salt_bytes;
     char salt[];

@@ -126,6 +126,31 @@ hx_status hx_store_delete_namespace(hx_store *store, const char *tenant, const c
 /* Copies the tokens and hashes them, outside the store's lock. */
 hx_status hx_chain_create(hx_store *store, const char *tenant, const char *namespace_name, const uint32_t *tokens,
                           size_t token_count, const void *salt, size_t salt_bytes, hx_chain **chain_out);
+
+/* Bytes that belong to one block of a chain. */
+typedef struct hx_block_bytes {
+    uint64_t block;
+    const void *bytes;
+    size_t size;
+} hx_block_bytes;
+
+/* All that a chain's keys can be made from. */
+typedef struct hx_chain_source {
+    const uint32_t *tokens;
+    size_t token_count;
+    const void *salt;
+    size_t salt_bytes;
+    const hx_block_bytes *extras; /* in rising order of block */
+    size_t extra_count;
+    /* For an opaque namespace, in place of tokens and extras. Their `block` is not read. */
+    const hx_block_bytes *keys;
+    size_t key_count;
+    hx_block_bytes parent_key; /* may be empty */
+} hx_chain_source;
+
+/* hx_chain_create in full. It keeps no pointer into the source. */
+hx_status hx_chain_create_from(hx_store *store, const char *tenant, const char *namespace_name,
+                               const hx_chain_source *source, hx_chain **chain_out);
 /* After the puts that use it have ended. Leases may outlive it. */
 void hx_chain_free(hx_chain *chain);
 size_t hx_chain_blocks(const hx_chain *chain);

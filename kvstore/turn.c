@@ -2,6 +2,7 @@
 
 #include "kvstore/chain.h"
 #include "kvstore/eviction.h"
+#include "kvstore/prefix_index.h"
 #include "kvstore/recorder.h"
 #include "kvstore/tenant.h"
 
@@ -90,6 +91,13 @@ hx_use hx_turn_use(const hx_chain *chain, size_t depth)
     return chain->turn ? hx_visit_use(&chain->turn->visit, depth) : (hx_use){0, HX_KIND_UNKNOWN};
 }
 
+/* `before` is the chain's previous block, which in an opaque namespace need not be the parent. */
+static void touch(const hx_chain *chain, size_t depth, hx_block *block, hx_block *before)
+{
+    hx_block *parent = hx_spec_is_opaque(&chain->space->spec) ? hx_index_parent(chain->store, block) : before;
+    hx_eviction_touch(chain->space, block, parent, hx_turn_use(chain, depth));
+}
+
 /* Returns how much of the prefix each tier has. */
 static hx_match touch_prefix(const hx_chain *chain)
 {
@@ -97,7 +105,7 @@ static hx_match touch_prefix(const hx_chain *chain)
     size_t blocks = hx_chain_blocks(chain);
     for (hx_block *block, *parent = NULL; found.blocks < blocks && (block = hx_chain_block(chain, found.blocks));
          parent = block, found.blocks++) {
-        hx_eviction_touch(chain->space, block, parent, hx_turn_use(chain, found.blocks));
+        touch(chain, found.blocks, block, parent);
         for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
             found.blocks_at[level] += found.blocks_at[level] == found.blocks &&
                                       (level == HX_DISK ? block->run || block->dirty : block->in[level] != NULL);
@@ -109,8 +117,7 @@ void hx_turn_touch(const hx_chain *chain, size_t depth)
 {
     hx_block *block = hx_chain_block(chain, depth);
     if (block)
-        hx_eviction_touch(chain->space, block, depth ? hx_chain_block(chain, depth - 1) : NULL,
-                          hx_turn_use(chain, depth));
+        touch(chain, depth, block, depth ? hx_chain_block(chain, depth - 1) : NULL);
 }
 
 static void begin(hx_chain *chain, int64_t now_ns)

@@ -14,11 +14,12 @@ void hx_writer_wake(hx_store *store)
 }
 
 /* The queued draft that this block would continue. */
-static hx_draft *draft_before(const hx_writer *writer, const hx_chain *chain, size_t depth)
+static hx_draft *draft_before(const hx_writer *writer, const hx_chain *chain, size_t depth, const hx_block *block)
 {
     hx_link *link = writer->queued.prev;
     for (size_t i = 0; i < MAX_OPEN_DRAFTS && link != &writer->queued; i++, link = link->prev)
-        if (hx_draft_leads_to(draft_at(link), chain, depth))
+        if (draft_at(link)->first_depth + draft_at(link)->count == block->depth &&
+            hx_draft_leads_to(draft_at(link), chain, depth))
             return draft_at(link);
     return NULL;
 }
@@ -28,10 +29,11 @@ static bool within_budget(const hx_chain *chain, const hx_block *block)
     hx_store *store = chain->store;
     if (!store->options.daily_write_bytes)
         return true;
-    const hx_block *parent = block->depth ? hx_chain_block(chain, block->depth - 1) : NULL;
+    const hx_block *parent = hx_index_parent(store, block);
+    bool stands_alone = !block->depth || hx_spec_is_opaque(&chain->space->spec);
     bool admitted = hx_write_budget_admits(&store->disk->write_budget, hx_now_ns(), spent_bytes(store),
                                            hx_spec_block_bytes(&chain->space->spec), hx_eviction_promise(store, block));
-    return admitted && (!block->depth || (parent && (parent->run || parent->dirty)));
+    return admitted && (stands_alone || (parent && (parent->run || parent->dirty)));
 }
 
 /* A named context's copy is given up only for one that will be synced at once. */
@@ -61,7 +63,7 @@ bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
         store->counters.disk_refused_blocks++;
         return true;
     }
-    hx_draft *draft = draft_before(writer, chain, depth);
+    hx_draft *draft = draft_before(writer, chain, depth, block);
     if (!draft || draft->count == draft->capacity) {
         draft = hx_draft_create(chain, depth);
         if (!draft) {
@@ -72,7 +74,7 @@ bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
         draft->ripe_ns = hx_deadline_in_ms(LINGER_MS);
         hx_list_insert_before(&writer->queued, &draft->link);
     }
-    hx_draft_add(draft, chain, block->in[source]);
+    hx_draft_add(draft, chain, depth, block->in[source]);
     if (draft->count == draft->capacity)
         draft->ripe_ns = 0;
     if (draft->count == 1 || draft->count == draft->capacity)

@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 
+#include <stdlib.h>
+
 _Static_assert((int)HELIXKV__V1__DTYPE__DTYPE_FP16 == HX_FP16 && (int)HELIXKV__V1__DTYPE__DTYPE_BF16 == HX_BF16 &&
                    (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32 && (int)HELIXKV__V1__DTYPE__DTYPE_FP8 == HX_FP8,
                "dtypes cross the wire as they are");
@@ -34,14 +36,46 @@ hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx
     return HX_OK;
 }
 
+hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__Chain *given, hx_chain **chain_out)
+{
+    size_t count = given->n_extras + given->n_keys;
+    if (count && *given->context)
+        return HX_FAIL(HX_INVALID, "a named context has no extras or keys; pass the chain that GetContext gives");
+    hx_block_bytes *extras = malloc((count + 1) * sizeof *extras);
+    if (!extras)
+        return HX_OUT_OF_MEMORY();
+    hx_block_bytes *keys = extras + given->n_extras;
+    for (size_t i = 0; i < given->n_extras; i++)
+        extras[i] =
+            (hx_block_bytes){given->extras[i]->block, given->extras[i]->value.data, given->extras[i]->value.len};
+    for (size_t i = 0; i < given->n_keys; i++)
+        keys[i] = (hx_block_bytes){i, given->keys[i].data, given->keys[i].len};
+    hx_chain_source source = {.tokens = given->token_ids,
+                              .token_count = given->n_token_ids,
+                              .salt = given->salt.data,
+                              .salt_bytes = given->salt.len,
+                              .extras = extras,
+                              .extra_count = given->n_extras,
+                              .keys = keys,
+                              .key_count = given->n_keys,
+                              .parent_key = {.bytes = given->parent_key.data, .size = given->parent_key.len}};
+    hx_status status = hx_chain_create_from(store, tenant, given->namespace_, &source, chain_out);
+    free(extras);
+    return status;
+}
+
 Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec)
 {
     Helixkv__V1__NamespaceSpec message = HELIXKV__V1__NAMESPACE_SPEC__INIT;
     message.layers = spec->layers;
     message.kv_heads = spec->kv_heads;
-    message.head_dim = spec->head_dim;
-    message.latent_dim = spec->latent_dim;
-    message.dtype = (Helixkv__V1__Dtype)spec->dtype;
+    if (hx_spec_is_opaque(spec)) {
+        message.opaque_block_bytes = hx_spec_block_bytes(spec);
+    } else {
+        message.head_dim = spec->head_dim;
+        message.latent_dim = spec->latent_dim;
+        message.dtype = (Helixkv__V1__Dtype)spec->dtype;
+    }
     message.block_tokens = spec->block_tokens;
     message.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)spec->fingerprint.bytes};
     return message;
@@ -54,6 +88,7 @@ Helixkv__V1__Namespace *hx_namespace_describe(hx_namespace_info *info, hx_namesp
     message->whole.spec = &message->spec;
     message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
     message->whole.blocks = info->blocks;
+    message->whole.max_extra_bytes = hx_spec_is_opaque(&info->spec) ? 0 : HX_MAX_EXTRA_BYTES;
     return &message->whole;
 }
 

@@ -1,4 +1,4 @@
-/* The schema's shapes of KV in the store's terms. Pure functions; any thread. */
+/* The schema's shapes of KV in the store's terms. Any thread. */
 #ifndef HX_RPC_PART_H
 #define HX_RPC_PART_H
 
@@ -17,6 +17,9 @@ typedef struct hx_part {
 hx_range hx_part_blocks(const hx_chain *chain, uint64_t first_block, uint64_t blocks);
 /* NULL is the whole chain. Refuses layers and heads that the namespace lacks. */
 hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_part *part_out);
+
+/* Hashes the chain's blocks. */
+hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__Chain *given, hx_chain **chain_out);
 
 /* The result borrows from `spec`. */
 Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec);

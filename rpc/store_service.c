@@ -27,20 +27,33 @@ static hx_status send_namespace(const hx_exchange *in, const char *name, const P
     return status;
 }
 
-static hx_status read_spec(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
+static hx_status read_geometry(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
 {
-    if (!given)
-        return HX_FAIL(HX_INVALID, "the request has no spec");
+    if (given->opaque_block_bytes) {
+        /* The ones are what GetNamespace reports. */
+        if (given->head_dim || given->dtype || given->latent_dim || given->layers > 1 || given->kv_heads > 1 ||
+            given->block_tokens > 1)
+            return HX_FAIL(HX_INVALID, "an opaque namespace has a block size and no geometry; set only one of them");
+        return hx_spec_opaque(given->opaque_block_bytes, spec_out);
+    }
     if (!hx_dtype_bytes((hx_dtype)given->dtype))
         return HX_FAIL(HX_INVALID, "the spec's dtype is %d; set it to fp16, bf16, fp32 or fp8", (int)given->dtype);
-    if (given->fingerprint.len && given->fingerprint.len != HX_KEY_BYTES)
-        return HX_FAIL(HX_INVALID, "a fingerprint has %d bytes or none, not %zu", HX_KEY_BYTES, given->fingerprint.len);
     *spec_out = (hx_namespace_spec){.layers = given->layers,
                                     .kv_heads = given->kv_heads,
                                     .head_dim = given->head_dim,
                                     .latent_dim = given->latent_dim,
                                     .block_tokens = given->block_tokens ? given->block_tokens : HX_DEFAULT_BLOCK_TOKENS,
                                     .dtype = (hx_dtype)given->dtype};
+    return HX_OK;
+}
+
+static hx_status read_spec(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
+{
+    if (!given)
+        return HX_FAIL(HX_INVALID, "the request has no spec");
+    if (given->fingerprint.len && given->fingerprint.len != HX_KEY_BYTES)
+        return HX_FAIL(HX_INVALID, "a fingerprint has %d bytes or none, not %zu", HX_KEY_BYTES, given->fingerprint.len);
+    HX_TRY(read_geometry(given, spec_out));
     if (given->fingerprint.len)
         memcpy(spec_out->fingerprint.bytes, given->fingerprint.data, HX_KEY_BYTES);
     return HX_OK;
@@ -255,8 +268,7 @@ static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *reque
     if (*chain->context && !*chain->namespace_)
         return HX_FAIL(HX_INVALID, "a context's name alone is not a chain; pass the chain that GetContext gives");
     HX_TRY(hx_grant_check_namespace(in->grant, chain->namespace_));
-    return hx_chain_create(in->store, in->tenant, chain->namespace_, chain->token_ids, chain->n_token_ids,
-                           chain->salt.data, chain->salt.len, chain_out);
+    return hx_chain_read(in->store, in->tenant, chain, chain_out);
 }
 
 static hx_status run_method(hx_store_service *service, hx_call *call, const hx_grant *grant,

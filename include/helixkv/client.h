@@ -42,6 +42,10 @@ HX_PUBLIC void hx_client_close(hx_client *client);
 
 /* ---- Namespaces. One is a kind of KV: a model and a geometry. */
 
+/* The dtype of a namespace that has only `block_bytes`, for engines that key their blocks themselves. This client can
+ * manage one; its blocks are reached over gRPC. */
+#define HX_CLIENT_OPAQUE "opaque"
+
 typedef struct hx_client_namespace {
     size_t struct_size;
     uint32_t layers;
@@ -50,7 +54,7 @@ typedef struct hx_client_namespace {
     uint32_t block_tokens;   /* 0 asks for 16 */
     const char *dtype;       /* "fp16", "bf16", "fp32" or "fp8"; in a result, a constant */
     uint8_t fingerprint[32]; /* of the model; all zeros asks for one derived from the name */
-    uint64_t block_bytes;    /* in results only */
+    uint64_t block_bytes;    /* in results, and to create an opaque namespace */
     uint64_t blocks;         /* in results only: how many are cached */
     uint64_t latent_dim;     /* 0 for K and V. For MLA, how many of `head_dim` are the latent; see docs/formats.md */
 } hx_client_namespace;

@@ -3,7 +3,7 @@
 import struct
 from hashlib import sha256
 
-DTYPES = {"fp16": 1, "bf16": 2, "fp32": 3, "fp8": 4}
+DTYPES = {"fp16": 1, "bf16": 2, "fp32": 3, "fp8": 4, "opaque": 255}
 
 
 def name_fingerprint(name):
@@ -21,3 +21,7 @@ def root(digest, salt=b""):
 
 def child(parent, tokens, extra=b""):
     return sha256(parent + struct.pack(f"<{len(tokens)}I", *tokens) + extra).digest()
+
+
+def opaque_key(root_key: bytes, key: bytes) -> bytes:
+    return sha256(b"helixkv opaque\0" + root_key + key).digest()

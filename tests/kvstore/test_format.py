@@ -5,7 +5,7 @@ import random
 import struct
 from pathlib import Path
 
-from key_reference import child, name_fingerprint, namespace_digest, root
+from key_reference import child, name_fingerprint, namespace_digest, opaque_key, root
 from xxhash import xxh3_64_intdigest as xxh3
 
 HERE = Path(__file__).parent
@@ -16,7 +16,10 @@ def vectors():
     digest = namespace_digest(fingerprint, 30, 3, 64, 16, "fp16")
     first = child(root(digest), range(16))
     salted = child(root(digest, b"pepper"), range(16))
+    opaque = namespace_digest(fingerprint, 1, 1, 4096, 1, "opaque")
     return [
+        opaque,
+        opaque_key(root(opaque), b"page-1"),
         fingerprint,
         digest,
         root(digest),

@@ -30,6 +30,12 @@ TEST(keys_match_the_published_vectors)
            "f652da00b0298c800b0ce4341a751313269c632e1b7d70fe8d0e7cafe74897bb");
     expect(hx_key_child(&first, tokens, 16, "x", 1),
            "f5d9a294ddd66747ec1d85b4a8d8434f5c453d7e2a29fc39a1bdcfc07762f9ee");
+
+    assert_ok(hx_spec_opaque(4096, &spec));
+    spec.fingerprint = hx_fingerprint_of_name("demo");
+    digest = expect(hx_spec_digest(&spec), "669f1120f2c1209f83f5edefcb8127e5cbb161e93b275f5e323e9289e5b9cf8e");
+    root = hx_key_root(&digest, NULL, 0);
+    expect(hx_key_opaque(&root, "page-1", 6), "4c8ef892fbb6ce20fa63309a271cec04b50e23dc52ffa54343b7de04df0a1cbb");
 }
 
 TEST(impossible_geometries_are_refused)
