@@ -59,7 +59,7 @@ def test_a_latent_fp8_namespace_is_recorded_as_documented_and_outlives_a_restart
     helixkv.run("put", "--namespace=n", "--tokens=tokens.json", "--data=data.bin", "--durable")
     server.stop()
 
-    (_, name), (_, run) = records((helixkv.data_dir / "catalog.log").read_bytes())
+    (_, name), (_, run), _clean_stop = records((helixkv.data_dir / "catalog.log").read_bytes())
     assert name == name_fingerprint("n") + struct.pack("<4I2H132s64s", 2, 1, 19, 16, 4, 13, b"n", b"")
     assert run[-32:] == namespace_digest(name_fingerprint("n"), 2, 1, 19, 16, "fp8", 13)
     helixkv.env["HELIXKV_SERVER"] = helixkv.serve(disk="8MiB").address
