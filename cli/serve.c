@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "cli/access.h"
 #include "cli/command.h"
+#include "cli/events.h"
 #include "cli/output.h"
 #include "cli/served_model.h"
 #include "cli/store_options.h"
@@ -62,6 +63,8 @@ static hx_status check(const hx_options *options)
     hx_address address;
     if (hx_option_given(options, HX_OPT_HTTP))
         HX_TRY(resolve_http(options, &address));
+    hx_events events;
+    HX_TRY(hx_events_from(options, &events));
     return resolve_listen(options, &address);
 }
 
@@ -81,6 +84,7 @@ typedef struct plan {
     hx_address http;
     hx_store_options store;
     hx_path data_dir;
+    hx_events events;
     const char *model; /* or NULL */
     sigset_t stop_signals;
 } plan;
@@ -105,10 +109,11 @@ static hx_status announce(const plan *chosen, const hx_runtime *runtime, const h
     if (!hx_option_number(chosen->options, HX_OPT_JSON))
         return HX_OK;
     const hx_store_options *budgets = &chosen->store;
-    return hx_output_json(json_pack("{ss sI sI sI ss* ss* ss*}", "listen", address.text, "device_bytes",
+    return hx_output_json(json_pack("{ss sI sI sI ss* ss* ss* so*}", "listen", address.text, "device_bytes",
                                     (json_int_t)budgets->device_bytes, "dram_bytes", (json_int_t)budgets->dram_bytes,
                                     "disk_bytes", (json_int_t)budgets->disk_bytes, "namespace", model_namespace, "http",
-                                    http ? http_text.text : NULL, "model", served ? served->name.text : NULL));
+                                    http ? http_text.text : NULL, "model", served ? served->name.text : NULL, "events",
+                                    hx_events_json(&chosen->events)));
 }
 
 static hx_status serve_until_stopped(const plan *chosen, const hx_runtime *runtime)
@@ -144,10 +149,13 @@ static hx_status open_and_serve(plan *chosen, const hx_model *model)
     hx_runtime runtime;
     hx_served_model served = {0};
     hx_status status = hx_runtime_open(chosen->options, model, &chosen->store, &runtime);
+    if (status == HX_OK)
+        status = hx_events_start(&chosen->events, runtime.store);
     if (status == HX_OK && hx_serves_model(chosen->options))
         status = open_model(chosen, model, &runtime, &served);
     if (status == HX_OK)
         status = serve_until_stopped(chosen, &runtime);
+    hx_events_stop(&chosen->events);
     hx_served_model_close(&served);
     hx_runtime_close(&runtime);
     return status;
@@ -170,6 +178,8 @@ static hx_status load_and_serve(const hx_options *options, hx_access_rules *rule
     HX_TRY(hx_access_load(options, http_exposed ? &chosen.http : &chosen.server.address, rules));
     chosen.server.tenants = rules->tenants;
     chosen.server.credentials = &rules->credentials;
+    HX_TRY(hx_events_from(options, &chosen.events));
+    HX_TRY(hx_events_check_tenants(&chosen.events, rules->tenants));
     hx_model model;
     if (chosen.model)
         HX_TRY(hx_model_find(options, chosen.model, &model));
@@ -180,6 +190,8 @@ static hx_status load_and_serve(const hx_options *options, hx_access_rules *rule
         chosen.store.quotas = rules->tenants->quotas;
         chosen.store.quota_count = rules->tenants->count;
     }
+    chosen.store.feeds = chosen.events.feeds;
+    chosen.store.feed_count = chosen.events.count;
     raise_descriptor_limit();
     /* For the files of RocksDB and the socket of gRPC, which take no mode. The model cache above is shared. */
     umask(S_IRWXG | S_IRWXO);
@@ -204,9 +216,9 @@ const hx_command hx_serve_command = {
     .name = "serve",
     .summary = "Serve the store over gRPC, and with --model an OpenAI-compatible API",
     .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
-    .options =
-        HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_HTTP, HX_ACCESS_OPTIONS, HX_OPT_STALL_TIMEOUT, HX_OPT_RECORD_TRACE,
-                       HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_OPT_MAX_BATCH, HX_OPT_MAX_QUEUE, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_LISTEN, HX_OPT_HTTP, HX_ACCESS_OPTIONS, HX_OPT_STALL_TIMEOUT, HX_OPT_RECORD_TRACE,
+                              HX_EVENT_OPTIONS, HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_OPT_MAX_BATCH, HX_OPT_MAX_QUEUE,
+                              HX_COMMON_OPTIONS),
     .check = check,
     .run = run,
 };

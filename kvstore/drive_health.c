@@ -1,6 +1,7 @@
 #include "kvstore/drive_health.h"
 
 #include "base/log.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/watchdog.h"
 #include "kvstore/writer.h"
@@ -147,6 +148,7 @@ void hx_block_mark_unreadable(hx_block *block)
 {
     block->run->unreadable |= (uint64_t)1 << block->slot;
     block->run->in_doubt |= (uint64_t)1 << block->slot;
+    hx_feeds_note(block->run->space, block);
 }
 
 bool hx_block_is_stranded(const hx_store *store, const hx_block *block)

@@ -40,10 +40,16 @@ uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes,
     return XXH3_64bits_withSeed(bytes, size, XXH3_64bits_withSeed(key, sizeof *key, layer));
 }
 
+const uint32_t *hx_run_tokens(const hx_namespace_spec *spec, const hx_run_layout *layout, const hx_run_header *header,
+                              size_t slot)
+{
+    return (const uint32_t *)((const char *)header + layout->tokens) + slot * spec->block_tokens;
+}
+
 bool hx_run_key_is_of_tokens(const hx_namespace_spec *spec, const hx_run_layout *layout, const hx_run_header *header,
                              size_t slot)
 {
-    const uint32_t *tokens = (const uint32_t *)((const char *)header + layout->tokens) + slot * spec->block_tokens;
+    const uint32_t *tokens = hx_run_tokens(spec, layout, header, slot);
     hx_key key = hx_key_child(slot ? &header->keys[slot - 1] : &header->parent, tokens, spec->block_tokens, NULL, 0);
     return hx_key_equal(&key, &header->keys[slot]);
 }

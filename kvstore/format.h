@@ -44,7 +44,10 @@ hx_run_layout hx_run_layout_of(const hx_namespace_spec *spec, uint32_t slots);
 uint64_t hx_checksum(const void *bytes, size_t size);
 /* Tied to key and layer, so that good bytes in the wrong place fail too. */
 uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes, size_t size);
-/* Whether a slot's key comes from its parent's and its tokens alone. The header is whole. */
+/* Of a header that is whole. */
+const uint32_t *hx_run_tokens(const hx_namespace_spec *spec, const hx_run_layout *layout, const hx_run_header *header,
+                              size_t slot);
+/* Whether a slot's key comes from its parent's and its tokens alone. */
 bool hx_run_key_is_of_tokens(const hx_namespace_spec *spec, const hx_run_layout *layout, const hx_run_header *header,
                              size_t slot);
 /* How many of a slot's layers, from the first, pass their checksums. `bytes` is the whole run. */

@@ -4,6 +4,7 @@
 #include "base/timeline.h"
 #include "kvstore/chain.h"
 #include "kvstore/drive_health.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/reader.h"
 #include "kvstore/run.h"
@@ -96,6 +97,8 @@ static void let_go(hx_store *store, hx_move *move)
     if (!move->to)
         return;
     move->to->load = NULL;
+    if (move->to->block)
+        hx_feeds_note(move->to->space, move->to->block);
     hx_resident_unpin(store, move->to);
     move->to = NULL;
 }

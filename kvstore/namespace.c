@@ -1,6 +1,7 @@
 #include "kvstore/namespace.h"
 
 #include "kvstore/context_table.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/journal.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
@@ -106,6 +107,7 @@ hx_status hx_name_add(hx_store *store, const char *name, const hx_namespace_spec
     space->tenant->name_count++;
     store->name_count++;
     hx_journal_name(store, entry, true);
+    hx_feeds_attach(store, entry);
     return HX_OK;
 }
 
@@ -119,6 +121,7 @@ hx_status hx_name_remove(hx_store *store, const char *tenant, const char *name)
 {
     hx_name *entry;
     HX_TRY(find_name(store, tenant, name, &entry));
+    hx_feeds_detach(store, entry);
     /* The blocks' records come first, so that a later namespace of this spec cannot inherit them after a crash. */
     if (--entry->space->names == 0)
         hx_index_delete_namespace(store, entry->space);

@@ -2,6 +2,7 @@
 
 #include "gpu/pages.h"
 #include "kvstore/eviction.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/pin.h"
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
@@ -115,8 +116,11 @@ hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, 
 
 void hx_index_prune(hx_store *store, hx_namespace *space, hx_block *block)
 {
-    if (block->in[HX_DEVICE] || block->in[HX_DRAM] || block->run)
+    if (block->in[HX_DEVICE] || block->in[HX_DRAM] || block->run) {
+        hx_feeds_note(space, block);
         return;
+    }
+    hx_feeds_forget(space, block);
     if (block->dirty)
         hx_eviction_remove(store, space, block, HX_DISK);
     hx_block **place = bucket_of(&store->index, hx_key_prefix(&block->key));

@@ -13,7 +13,7 @@ hx_block *hx_index_parent(const hx_store *store, const hx_block *child);
 /* Adds a key that is absent, evicting if the index is at its cap. The caller gives the block a copy at once. */
 hx_status hx_index_add(hx_store *store, hx_namespace *space, const hx_key *key, const hx_key *parent, size_t depth,
                        hx_block **block_out);
-/* Frees the block if no tier holds it any more. */
+/* After it has lost a copy: frees the block if no tier holds it any more. */
 void hx_index_prune(hx_store *store, hx_namespace *space, hx_block *block);
 /* Takes the block out of every tier. */
 void hx_index_delete(hx_store *store, hx_block *block);

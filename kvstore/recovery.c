@@ -4,6 +4,7 @@
 #include "kvstore/check.h"
 #include "kvstore/context_keeper.h"
 #include "kvstore/disk.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
@@ -159,10 +160,8 @@ static hx_status place_runs(recovery *state)
 }
 
 /* HX_CORRUPT if the run has no header that can be trusted, and HX_IO if more of the drive than that fails. */
-static hx_status fetch_header(hx_disk *disk, const found_run *found, const hx_run_layout *layout, hx_run_header *header)
+static hx_status read_header(hx_disk *disk, const found_run *found, const hx_run_layout *layout, hx_run_header *header)
 {
-    if (hx_run_index_get(disk->index, &found->record, header))
-        return HX_OK;
     hx_piece piece = {header, found->record.offset, layout->data};
     hx_tier *drive = disk->drives[found->record.drive].tier;
     hx_status status = HX_IO;
@@ -179,8 +178,30 @@ static hx_status fetch_header(hx_disk *disk, const found_run *found, const hx_ru
     if (header->id != found->record.id || header->slots != found->record.slots ||
         header->first_depth != found->record.first_depth)
         return HX_FAIL(HX_CORRUPT, "its header is another run's");
-    hx_run_index_put(disk->index, header, found->record.header_checksum);
     return HX_OK;
+}
+
+/* The index has only the keys, so a run that a feed needs the tokens of is read in any case. */
+static hx_status fetch_header(hx_disk *disk, const found_run *found, const hx_run_layout *layout, hx_run_header *header,
+                              bool *has_tokens_out)
+{
+    bool indexed = hx_run_index_get(disk->index, &found->record, header);
+    if (indexed && !found->run->space->feeds)
+        return HX_OK;
+    hx_status status = read_header(disk, found, layout, header);
+    *has_tokens_out = status == HX_OK;
+    if (status == HX_OK && !indexed)
+        hx_run_index_put(disk->index, header, found->record.header_checksum);
+    return status != HX_OK && hx_run_index_get(disk->index, &found->record, header) ? HX_OK : status;
+}
+
+static void offer_tokens(const hx_run *run, const hx_run_layout *layout, const hx_run_header *header)
+{
+    const hx_namespace_spec *spec = &run->space->spec;
+    for (uint32_t slot = 0; slot < run->slots; slot++)
+        if (run->blocks[slot] && hx_run_key_is_of_tokens(spec, layout, header, slot))
+            hx_feeds_add(run->space, run->blocks[slot], slot ? &header->keys[slot - 1] : &header->parent,
+                         hx_run_tokens(spec, layout, header, slot));
 }
 
 static hx_status index_run(recovery *state, const found_run *found)
@@ -191,7 +212,8 @@ static hx_status index_run(recovery *state, const found_run *found)
     hx_run_header *header = aligned_alloc(HX_DISK_ALIGNMENT, layout.data);
     if (!header)
         return HX_OUT_OF_MEMORY();
-    hx_status status = fetch_header(store->disk, found, &layout, header);
+    bool has_tokens = false;
+    hx_status status = fetch_header(store->disk, found, &layout, header, &has_tokens);
     if (status != HX_OK)
         lose_run(state, &found->record, hx_last_error());
     for (uint32_t slot = 0; status == HX_OK && slot < run->slots; slot++) {
@@ -206,6 +228,8 @@ static hx_status index_run(recovery *state, const found_run *found)
         if (status == HX_OK && (!block->run || block->run->id < run->id))
             hx_run_attach(store, run, slot, block);
     }
+    if (has_tokens && run->space->feeds)
+        offer_tokens(run, &layout, header);
     free(header);
     /* A run whose keys are unknown cannot be kept for later, since a delete would miss it. */
     if (status == HX_IO && run->space->pinned_blocks && !store->options.inspector)

@@ -4,6 +4,7 @@
 #include "kvstore/chain.h"
 #include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
@@ -218,6 +219,7 @@ void hx_resident_attach(hx_store *store, hx_resident *resident, hx_block *block)
     holding_of(resident)->private_residents--;
     store->counters.levels[resident->level].blocks++;
     hx_eviction_admit(store, resident->space, block, resident->level);
+    hx_feeds_note(resident->space, block);
 }
 
 void hx_resident_detach(hx_store *store, hx_resident *resident)
@@ -258,6 +260,7 @@ hx_status hx_resident_publish(hx_resident *resident, const hx_chain *chain, size
         if (block->in[level]) /* waiting for a read that may never end */
             hx_resident_detach(store, block->in[level]);
     hx_resident_attach(store, resident, block);
+    hx_feeds_add_from(chain, depth, block);
     store->counters.written_blocks++;
     chain->space->tenant->written_blocks++;
     return HX_OK;

@@ -2,6 +2,7 @@
 
 #include "kvstore/disk.h"
 #include "kvstore/eviction.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/format.h"
 #include "kvstore/journal.h"
 #include "kvstore/namespace.h"
@@ -119,6 +120,7 @@ void hx_run_attach(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
     block->run = run;
     block->slot = (uint8_t)slot;
     set_slot(store, run, slot, block);
+    hx_feeds_note(run->space, block);
     if (!known)
         hx_eviction_admit(store, run->space, block, HX_DISK);
 }

@@ -14,6 +14,7 @@ typedef struct hx_block hx_block;
 typedef struct hx_load hx_load;
 typedef struct hx_contexts hx_contexts;
 typedef struct hx_disk hx_disk;
+typedef struct hx_feed hx_feed;
 typedef struct hx_tenant hx_tenant;
 typedef struct hx_turn hx_turn;
 typedef struct hx_recorder hx_recorder;
@@ -25,6 +26,7 @@ typedef struct hx_namespace {
     hx_namespace_spec spec;
     hx_key digest;
     hx_tenant *tenant;
+    hx_feed *feeds; /* a list; mostly empty */
     uint64_t blocks;
     uint64_t pinned_blocks; /* by named contexts, whether they have arrived or not */
     uint32_t names;
@@ -128,6 +130,7 @@ struct hx_store {
     hx_history *history;
     hx_turn *turns[HX_OPEN_TURNS]; /* the latest, by tick */
     hx_recorder *recorder;         /* NULL when off */
+    hx_feed *feeds;                /* the options' */
     hx_contexts *contexts;         /* NULL without a disk tier */
     void *pins;                    /* a tsearch tree of hx_pin */
     size_t pin_count;

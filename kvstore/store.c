@@ -3,6 +3,7 @@
 #include "kvstore/context_keeper.h"
 #include "kvstore/counters.h"
 #include "kvstore/disk.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
@@ -169,6 +170,8 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
     register_metrics(store);
     hx_status status = start_eviction(store);
     if (status == HX_OK)
+        status = hx_feeds_open(store);
+    if (status == HX_OK)
         status = open_tiers(store);
     if (status != HX_OK) {
         hx_store_close(store);
@@ -207,6 +210,7 @@ void hx_store_close(hx_store *store)
     hx_partials_expire(store, INT64_MAX);
     hx_store_unlock(store);
     hx_disk_close(store);
+    hx_feeds_close(store);
     hx_index_destroy(store);
     hx_names_destroy(store);
     for (size_t level = 0; level < HX_COUNT(store->residents); level++)

@@ -35,7 +35,7 @@ typedef struct hx_layout {
 
 enum { HX_MAX_DRIVES = 32 };
 
-enum { HX_MAX_TENANTS = 128 };
+enum { HX_MAX_TENANTS = 128, HX_MAX_NAME_BYTES = 128 };
 
 /* What one tenant may use. Zero is no limit of its own. */
 typedef struct hx_quota {
@@ -43,6 +43,12 @@ typedef struct hx_quota {
     uint64_t bytes[HX_LEVELS];
     uint64_t pinned_bytes;
 } hx_quota;
+
+/* A namespace whose changes can be followed; see kvstore/feed.h. */
+typedef struct hx_feed_name {
+    char tenant[HX_MAX_TENANT_BYTES + 1];
+    char name[HX_MAX_NAME_BYTES + 1];
+} hx_feed_name;
 
 /* Zero is off for a budget, and the default for all else. */
 typedef struct hx_store_options {
@@ -63,6 +69,8 @@ typedef struct hx_store_options {
     const hx_inspector *inspector;        /* only for kvstore/check.h: the directories are not changed, nor served */
     const hx_quota *quotas;               /* one for each tenant that shares the store */
     uint32_t quota_count;
+    uint32_t feed_count;
+    const hx_feed_name *feeds;
 } hx_store_options;
 
 /* Locks and recovers the data directory. Refuses budgets that the host cannot hold. */
@@ -96,7 +104,7 @@ hx_health hx_store_health(hx_store *store, hx_level level);
 /* ---- Namespaces. A name is 1 to 128 of the characters A-Z a-z 0-9 . _ - : / @ and never becomes a path.
  * Each tenant has names of its own; a new namespace's tenant is in its spec. */
 
-enum { HX_MAX_NAME_BYTES = 128, HX_MAX_NAMESPACES = 1024 };
+enum { HX_MAX_NAMESPACES = 1024 };
 
 /* `kind` says whose name it is, for the error, which does not quote the name. */
 hx_status hx_name_check(const char *kind, const char *name);

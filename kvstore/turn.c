@@ -2,6 +2,7 @@
 
 #include "kvstore/chain.h"
 #include "kvstore/eviction.h"
+#include "kvstore/feed_source.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/recorder.h"
 #include "kvstore/tenant.h"
@@ -96,6 +97,7 @@ static void touch(const hx_chain *chain, size_t depth, hx_block *block, hx_block
 {
     hx_block *parent = hx_spec_is_opaque(&chain->space->spec) ? hx_index_parent(chain->store, block) : before;
     hx_eviction_touch(chain->space, block, parent, hx_turn_use(chain, depth));
+    hx_feeds_add_from(chain, depth, block); /* in case it is older than the feed */
 }
 
 /* Returns how much of the prefix each tier has. */

@@ -26,5 +26,7 @@ target_sources(hx_rpc_server PRIVATE http/connection.c http/listener.c http/requ
 target_sources(hx_rpc_server PRIVATE engine_service.c inference.c inference_prompt.c)
 target_sources(hx_rpc_server PRIVATE openai/api.c openai/completions.c openai/contexts.c openai/fields.c openai/logprobs.c
                                      openai/reply.c openai/request.c)
+target_sources(hx_rpc_server PRIVATE events/batch.c events/history.c events/publisher.c)
+pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq)
 pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libevent_extra libevent_core libevent_openssl libssl libcrypto jansson)
-target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_engine PRIVATE PkgConfig::HTTP)
+target_link_libraries(hx_rpc_server PUBLIC hx_rpc hx_engine PRIVATE PkgConfig::HTTP PkgConfig::ZMQ)

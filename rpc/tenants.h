@@ -4,6 +4,9 @@
 
 #include "kvstore/store.h"
 
+/* The tenants file's name for HX_DEFAULT_TENANT. */
+#define HX_DEFAULT_TENANT_NAME "default"
+
 /* Least privileged first. */
 typedef enum hx_rights { HX_MAY_READ, HX_MAY_WRITE, HX_MAY_OPERATE } hx_rights;
 

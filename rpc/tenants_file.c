@@ -14,7 +14,6 @@
 /* docs/security.md states these. */
 enum { MAX_TOKENS = 1024, MIN_TOKEN_BYTES = 16 };
 static const hx_call_quota DEFAULT_CALLS = {.running = 16, .waiting = 256};
-static const char DEFAULT_TENANT_NAME[] = "default";
 
 typedef struct loader {
     hx_tenants *tenants; /* the entries being read lie just past its counts */
@@ -110,7 +109,7 @@ static hx_status read_name(loader *in, const char *value)
     if (strlen(value) > HX_MAX_TENANT_BYTES || hx_name_check("tenant", value) != HX_OK)
         return HX_FAIL(HX_INVALID, "a tenant's name is 1 to %d of the characters A-Z a-z 0-9 . _ - : / @",
                        HX_MAX_TENANT_BYTES);
-    const char *name = strcmp(value, DEFAULT_TENANT_NAME) != 0 ? value : HX_DEFAULT_TENANT;
+    const char *name = strcmp(value, HX_DEFAULT_TENANT_NAME) != 0 ? value : HX_DEFAULT_TENANT;
     for (uint32_t i = 0; i < tenants->count; i++)
         if (!strcmp(tenants->quotas[i].tenant, name))
             return HX_FAIL(HX_INVALID, "an earlier tenant has this name; join their entries");

@@ -1,0 +1,28 @@
+/* A publisher's latest batches, numbered, kept for sending and for replay. Its thread only. */
+#ifndef HX_RPC_EVENTS_HISTORY_H
+#define HX_RPC_EVENTS_HISTORY_H
+
+#include "rpc/span.h"
+
+#include <stdbool.h>
+#include <zmq.h>
+
+enum { HX_HISTORY_BATCHES = 8192, HX_HISTORY_BYTES = 32 << 20 };
+
+typedef struct hx_event_history {
+    uint64_t first, end; /* sequence numbers; start both at the same one */
+    size_t bytes;
+    zmq_msg_t batches[HX_HISTORY_BATCHES];
+} hx_event_history;
+
+/* Copies it, and forgets the oldest as needed. False when out of memory. */
+bool hx_event_history_add(hx_event_history *history, hx_span batch);
+void hx_event_history_clear(hx_event_history *history);
+
+/* Sends the frames `head`, the sequence number and that batch, without waiting. False if the socket took nothing. */
+bool hx_event_history_send(hx_event_history *history, void *socket, const hx_span *head, size_t head_count,
+                           uint64_t sequence);
+/* Answers one request on a ROUTER socket, if there is one. True if it asked for batches that are gone. */
+bool hx_event_history_replay(hx_event_history *history, void *router);
+
+#endif
