@@ -5,7 +5,8 @@ target_link_libraries(hx_gpu PUBLIC hx_base)
 # The same kernel sources, once for each instruction set; the CPU picks one at run time.
 function(hx_vector_kernels isa)
   add_library(hx_${isa} OBJECT host/vector/attention.c host/vector/experts.c host/vector/matmul.c
-                               host/vector/matmul_fp8.c host/vector/rowwise.c)
+                               host/vector/matmul_fp8.c host/vector/rowwise.c
+                               host/vector/span.c)
   target_compile_options(hx_${isa} PRIVATE ${ARGN} -fno-math-errno)
   target_sources(hx_gpu PRIVATE $<TARGET_OBJECTS:hx_${isa}>)
 endfunction()

@@ -263,8 +263,8 @@ static void compare(const suite *test, shape size)
 
 static void check_matrices(suite *test, bool on_host)
 {
-    static const shape shapes[] = {{1, 300, 64},  {2, 130, 37}, {3, 77, 200}, {7, 5, 1}, {13, 33, 576},
-                                   {110, 97, 50}, {4, 20, 0},   {4, 0, 20},   {1, 1, 1}, {2, 3, 4200}};
+    static const shape shapes[] = {{1, 300, 64}, {2, 130, 37}, {3, 77, 200}, {7, 5, 1},    {13, 33, 576}, {110, 97, 50},
+                                   {4, 20, 0},   {4, 0, 20},   {1, 1, 1},    {2, 3, 4200}, {8, 70, 9},    {21, 70, 6}};
     for (hx_dtype dtype = HX_FP16; dtype <= HX_FP8; dtype++) {
         for (size_t i = 0; i < HX_COUNT(shapes); i++) {
             shape size = shapes[i];

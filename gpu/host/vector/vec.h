@@ -9,6 +9,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+/* Makes the compiler load through a pointer again, rather than keep more values than there are registers. */
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
 
 #if defined(__aarch64__)
 #include "gpu/host/vector/isa_neon.h"
