@@ -17,3 +17,6 @@ target_compile_options(limits_probe PRIVATE -O2 -ffp-contract=fast)
 if(NOT CMAKE_CROSSCOMPILING)
   target_compile_options(limits_probe PRIVATE -march=native)
 endif()
+
+add_executable(perplexity perplexity.c)
+target_link_libraries(perplexity PRIVATE hx_engine)
