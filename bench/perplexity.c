@@ -114,7 +114,7 @@ static hx_status measure(const char *model_dir, const uint32_t *tokens, uint32_t
     hx_gpu *gpu;
     hx_weights *weights = NULL;
     HX_TRY(hx_gpu_open(&(hx_gpu_options){.backend = "cpu", .devices = 1}, &gpu));
-    hx_status status = hx_weights_load(gpu, model_dir, &config, LAYOUT, &weights);
+    hx_status status = hx_weights_load(gpu, model_dir, &config, LAYOUT, 1, &weights);
     if (status == HX_OK)
         status = compare(model_dir, weights, tokens, count, runs, HX_COUNT(runs));
     for (run *own = runs; own < runs + HX_COUNT(runs); own++) {

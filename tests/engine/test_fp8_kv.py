@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from reference import KV_MODEL, continuation, first_kv
+import pytest
+from reference import KV_MODEL, first_kv
 from support.binary import Binary
 from test_generate import DISK, generate
 
@@ -30,14 +31,18 @@ def test_stored_bytes_are_transformers_kv_quantised(helixkv: Binary, tiny_models
     assert np.abs(codes - nearest).max() <= 1 and (codes == nearest).mean() > 0.99  # a near tie may go either way
 
 
-def test_no_tier_chunking_or_thread_count_changes_a_logit(helixkv: Binary, tiny_models: dict[str, Path]) -> None:
+@pytest.mark.parametrize(("name", "layout"), [("llama3", ["--kvp=3", "--tpa=2"]), ("deepseek", ["--kvp=2"])])
+def test_no_tier_chunking_or_streaming_changes_a_logit(
+    helixkv: Binary, tiny_models: dict[str, Path], name: str, layout: list[str]
+) -> None:
     def run(*flags: str) -> Any:
-        return generate(helixkv, tiny_models["llama3"], continuation("llama3", 600).prompt_ids, FP8, *flags, tokens=3)
+        return generate(helixkv, tiny_models[name], [i * i % 199 for i in range(600)], FP8, *flags, tokens=3)
 
     cold, warm = run(*DISK), run(*DISK)
     assert (cold["cached_tokens"], warm["cached_by_tier"]["disk"]) == (0, 592)
-    for other in [warm, run("--prefill-chunk=7", "--threads=3"), run("--prefill-chunk=1", "--threads=1")]:
+    streamed = run(*DISK, "--device-mem=32KiB", "--prefill-chunk=16")
+    for other in [warm, streamed, run("--prefill-chunk=7", "--threads=3"), run("--prefill-chunk=1", "--threads=1")]:
         assert other["logits"].tobytes() == cold["logits"].tobytes()
-    resharded = run(*DISK, "--kvp=3", "--tpa=2")
+    resharded = run(*DISK, *layout)
     assert resharded["cached_tokens"] == 592
     assert np.abs(resharded["logits"][0] - cold["logits"][0]).max() <= 0.25  # one key may round the other way
