@@ -16,7 +16,9 @@ uint32_t hx_exchange_runs(const hx_step *now)
     uint64_t scores = 0; /* for each query head */
     for (const hx_step_item *item = now->items; item < now->items + now->count; item++)
         scores += (uint64_t)item->tokens.count * (item->tokens.first + item->tokens.count);
-    uint64_t token_bytes = 2 * sizeof(uint16_t) * now->config->kv_heads * now->config->head_dim;
+    const hx_model_config *config = now->config;
+    uint64_t token_bytes =
+        hx_dtype_bytes(options->kv_dtype) * (config->latent.dim ? 1 : 2) * config->kv_heads * config->head_dim;
     uint64_t least_bytes = options->hop_b_bytes ? options->hop_b_bytes : hx_gpu_overlap_bytes(options->weights->gpu);
     uint64_t worthwhile = scores * token_bytes / now->forward->rank_count / least_bytes;
     uint32_t runs = 1;

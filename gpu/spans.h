@@ -7,8 +7,12 @@
 static inline const char *hx_kernel_name(hx_kernel_kind kind)
 {
     static const char *const names[HX_KERNEL_KINDS] = {
-        [HX_EMBED] = "embed",         [HX_NORM] = "norm",   [HX_MATMUL] = "matmul", [HX_ROPE] = "rope",
-        [HX_ATTENTION] = "attention", [HX_MERGE] = "merge", [HX_SWIGLU] = "swiglu", [HX_ARGMAX] = "argmax"};
+        [HX_EMBED] = "embed",         [HX_NORM] = "norm",
+        [HX_MATMUL] = "matmul",       [HX_ROPE] = "rope",
+        [HX_ATTENTION] = "attention", [HX_MERGE] = "merge",
+        [HX_SWIGLU] = "swiglu",       [HX_ROUTE] = "route",
+        [HX_DISPATCH] = "dispatch",   [HX_STACK_MATMUL] = "stacked matmul",
+        [HX_COMBINE] = "combine",     [HX_ARGMAX] = "argmax"};
     return names[kind] ? names[kind] : "kernel";
 }
 

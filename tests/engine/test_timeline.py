@@ -2,10 +2,13 @@
 
 import itertools
 import json
+import re
 import signal
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
+from urllib.request import Request, urlopen
 
 import pytest
 from engine.test_generate import DISK, generate
@@ -72,6 +75,25 @@ def test_it_shows_when_work_ran(helixkv, tiny_models):
             assert attention.end <= merge.start
         for span in named(rows[own], "attention", "matmul"):
             assert any(step.start <= span.start < span.end <= step.end for step in rows["helixkv: steps"])
+
+
+@pytest.mark.parametrize("flags", [(), ("--hop-b=off",)])
+def test_a_server_shows_hop_b_unless_it_is_off(helixkv, tiny_models, flags):
+    path = helixkv.directory / "timeline.json"
+    engine = (f"--model={tiny_models[MODEL]}", "--device=cpu", "--device-mem=16MiB", "--kvp=2")
+    server = helixkv.serve(*engine, "--http=127.0.0.1:0", TRACE, *flags)
+    url = f"http://{server.ready['http']}/v1"
+    with urlopen(f"{url}/models", timeout=PATIENCE_S) as reply:
+        model = json.load(reply)["data"][0]["id"]
+
+    def complete(token):
+        body = json.dumps({"model": model, "prompt": [token] * 1200, "max_tokens": 20, "ignore_eos": True}).encode()
+        urlopen(Request(f"{url}/completions", body, {"Content-Type": "application/json"}), timeout=PATIENCE_S).close()
+
+    with ThreadPoolExecutor(3) as pool:
+        wait_until(lambda: list(pool.map(complete, range(3))) and re.search('"sequences":[23]', path.read_text()))
+    server.stop()
+    assert bool(named(read_rows(path)["rank 1: exchange"], "all-to-all (HOP-B)")) == (not flags)
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
