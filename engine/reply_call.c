@@ -31,7 +31,7 @@ hx_call_progress hx_call_scan_byte(hx_call_scan *scan, hx_call_syntax syntax, hx
         scan->depth++;
     else if (byte == '}' || byte == ']')
         return --scan->depth ? HX_CALL_UNFINISHED : HX_CALL_FINISHED;
-    else if (!isalnum(byte) && !isspace(byte) && !memchr("\":,.+-", byte, 6))
+    else if (!isalnum(byte) && !isspace(byte) && (!byte || !strchr("\":,.+-", byte)))
         return HX_CALL_BROKEN;
     return HX_CALL_UNFINISHED;
 }

@@ -88,7 +88,7 @@ static int digit_value(char c)
 static const char *unescape(lexer *l, const char *place, jj_pile *text)
 {
     static const char NAMES[] = "ntrabfv\\'\"", NAMED[] = "\n\t\r\a\b\f\v\\'\"";
-    const char *name = memchr(NAMES, *place, strlen(NAMES));
+    const char *name = *place ? strchr(NAMES, *place) : NULL;
     int digits = *place == 'x' ? 2 : *place == 'u' ? 4 : *place == 'U' ? 8 : 0, base = digits ? 16 : 8, count = 0;
     if (name || *place == '\n') {
         jj_append(l->run, text, name ? &NAMED[name - NAMES] : "", name != NULL);

@@ -84,7 +84,7 @@ static bool is_cased(int32_t character)
 static bool wants_capital(casing style, int32_t previous, bool first)
 {
     if (style == TITLE_FILTER)
-        return first || jj_is_space(previous) || (previous < 0x7f && memchr("-({[<", previous, 5));
+        return first || jj_is_space(previous) || (previous && previous < 0x7f && strchr("-({[<", previous));
     return style == UPPER || (style == CAPITALIZED && first) || (style == TITLE_METHOD && !is_cased(previous));
 }
 
