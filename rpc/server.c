@@ -230,8 +230,8 @@ static hx_status open_http(hx_server *server, const hx_server_options *options)
     HX_TRY(hx_http_open(&limits, &server->http));
     server->status_pages = (hx_http_status){&server->service, options->guard_status ? server->tenants : NULL};
     hx_http_add_status(server->http, &server->status_pages);
-    if (server->model)
-        hx_http_add(server->http, (hx_http_route){"/v1/", admit_request, server});
+    if (server->model) /* all other paths, so that a base URL without /v1 is told of it */
+        hx_http_add(server->http, (hx_http_route){"/", admit_request, server});
     return HX_OK;
 }
 

@@ -110,8 +110,8 @@ void hx_http_connection_watch(hx_http_connection *connection, struct evhttp_requ
     bufferevent_event_cb on_event;
     bufferevent_getcb(connection->socket, NULL, &on_written, &on_event, NULL);
     bufferevent_setcb(connection->socket, NULL, on_written, on_event, connection->core);
+    bufferevent_enable(connection->socket, EV_READ); /* first, or the next byte would bring the old timeout back */
     bufferevent_set_timeouts(connection->socket, NULL,
                              &(struct timeval){.tv_sec = connection->http->options.silence_s});
-    bufferevent_enable(connection->socket, EV_READ);
     evhttp_request_set_on_complete_cb(core, expect_next_request, connection);
 }

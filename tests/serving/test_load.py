@@ -62,13 +62,15 @@ def test_only_a_client_that_does_not_read_stalls(helixkv: Binary, scripted_model
         await_requests(served, 1, 0, 0)
         # It is silent for longer than the timeout, as the first is, but has nothing to read.
         with served.post_and_hold({"prompt": "<|say|>"}) as patient:
+            await_requests(served, 1, 1, 0)
+            patient.sendall(b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n")
             patient.settimeout(1.3)
             with pytest.raises(TimeoutError):
                 patient.recv(1)
             first.close()
             patient.settimeout(PATIENCE_S)
-            reply = b"".join(iter(lambda: patient.recv(4096), b""))  # until the idle connection is closed
-            assert SAYING.encode() in reply
+            reply = b"".join(iter(lambda: patient.recv(4096), b""))
+            assert reply.index(SAYING.encode()) < reply.index(b"tiers")
 
 
 @pytest.mark.long_only

@@ -77,7 +77,7 @@ def test_bodies_paths_and_methods(scripted: Served) -> None:
         assert error_of(scripted, CHAT, body) == (400, None, None)
     assert error_of(scripted, CHAT, b" " * ((16 << 20) + 1)) == (413, None, "request_too_large")
     assert error_of(scripted, CHAT, None, "GET")[0] == 405
-    assert error_of(scripted, "/v1/embeddings", {}) == (404, None, "unknown_url")
+    assert error_of(scripted, "/chat/completions", {}) == (404, None, "unknown_url")
     assert error_of(scripted, "/v1/models/%ff", None, "GET") == (404, "model", "model_not_found")
     padded = json.dumps({"messages": HELLO}).encode() + b" " * (1 << 20)
     assert scripted.http("POST", CHAT + "?api-version=1", padded)[0] == 200
