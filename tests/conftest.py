@@ -14,8 +14,8 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long versions of the chaos and fuzz tests")
 
 
-def pytest_configure():
-    compile_schema()  # for the package in python/, which the tests import in place
+# For the package in python/, which the tests import in place. No hook runs before a folder's own conftest.py does so.
+compile_schema()
 
 
 def is_sanitized(config: pytest.Config) -> bool:
