@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 import torch
-from transformers import AutoConfig, DynamicCache
+from transformers import AutoConfig, Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from ._client import Client
@@ -63,7 +63,8 @@ class PrefixCache:
         # Only a real cache shows what this model keeps, and on which devices.
         with torch.no_grad():
             token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
-            self._sample = self._layers_of(model(token, use_cache=True).get("past_key_values"))
+            outputs = model(token, use_cache=True, return_dict=True).values()
+        self._sample = self._layers_of(next((each for each in outputs if isinstance(each, Cache)), None))
 
     def _layers_of(self, cache: Any) -> list[Any]:
         spec, layers = self.spec, list(getattr(cache, "layers", []))
@@ -121,7 +122,7 @@ class PrefixCache:
         return blocks
 
     def restore(self, input_ids: Any, *, salt: bytes | str = b"") -> DynamicCache:
-        """For `generate(input_ids, past_key_values=...)`. Empty on a miss; it never has the last token."""
+        """For `generate(input_ids, cache=...)`. Empty on a miss; it never has the last token."""
         tokens = _one_sequence(input_ids)
         try:
             found = self._client.get(self._chain(tokens, salt))

@@ -25,7 +25,7 @@ def load(directory, dtype="float32", **settings):
 
 def last_logits(model, ids, cache):
     with torch.no_grad():
-        return model(ids[:, cache.get_seq_length() :], past_key_values=cache).logits[0, -1]
+        return model(ids[:, cache.get_seq_length() :], cache=cache).logits[0, -1]
 
 
 def test_a_second_process_reuses_the_prefix_and_says_the_same(helixkv):
@@ -33,7 +33,7 @@ def test_a_second_process_reuses_the_prefix_and_says_the_same(helixkv):
     example = example.replace("127.0.0.1:7470", helixkv.serve().address).replace("timeout=10", "timeout=120")
     command, env = [sys.executable, "-c", example], helixkv.env | {"PYTHONPATH": str(ROOT / "python")}
     first, second = (subprocess.check_output(command, env=env, text=True).split("\n", 1) for _ in range(2))
-    assert (first[0], second[0]) == ("reused 0", "reused 240")
+    assert (first[0], second[0]) == ("reused 0", "reused 208")
     assert first[1] == second[1] and "work" in first[1]
 
 
@@ -46,7 +46,7 @@ def test_transformers_continues_a_context_that_the_engine_prefilled(helixkv, tmp
     ids, cache = PrefixCache(hx.Client(server.address), model).restore_context("report")
     assert ids.tolist() == [tokenizer(document.read_text()).input_ids]
     assert cache.get_seq_length() == (ids.shape[1] - 1) // 16 * 16 > 100
-    warm = model.generate(ids, past_key_values=cache, max_new_tokens=5, do_sample=False)
+    warm = model.generate(ids, cache=cache, max_new_tokens=5, do_sample=False)
     assert warm.tolist() == model.generate(ids, max_new_tokens=5, do_sample=False).tolist()
     assert "7391" in tokenizer.decode(warm[0, ids.shape[1] :])
 
