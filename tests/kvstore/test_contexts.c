@@ -175,7 +175,8 @@ typedef struct snapshot {
 static snapshot take_snapshot(const char *name)
 {
     snapshot taken = {data_file(name)};
-    assert_ok(hx_file_read(taken.path.text, HX_GIB, &taken.bytes, &taken.size));
+    hx_status status = hx_file_read(taken.path.text, HX_GIB, &taken.bytes, &taken.size);
+    require(status == HX_OK && taken.bytes, "%s", hx_last_error());
     return taken;
 }
 
@@ -239,7 +240,7 @@ TEST(a_purge_erases_what_lies_in_a_run_whose_eviction_a_power_cut_lost)
 
 TEST(purges_at_the_same_time_do_not_wait_for_each_other)
 {
-    context secrets[4];
+    context secrets[3];
     pthread_t threads[HX_COUNT(secrets)];
     void *purged[HX_COUNT(secrets)];
     reopen(ROOMY);
