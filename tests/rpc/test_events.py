@@ -9,8 +9,9 @@ from typing import Any
 import grpc
 import pytest
 from support.binary import PATIENCE_S, Binary, wait_until
-from support.grpc_client import KIB, MIB, Client, context, pb
+from support.grpc_client import KIB, MIB, Client, context, failure, pb
 from support.router import Router, View, replay
+from support.sick_drive import limit_file_size
 from support.tenants import client_of, serve_tenants, tenant, write_tenants
 
 ANY_PORT = "--events-listen=127.0.0.1:0"
@@ -119,6 +120,25 @@ def test_what_tokens_alone_cannot_find_is_never_published(helixkv: Binary) -> No
         of_a.follow(client_of(server, "a").lookup, [tokens])
         of_b.read_until(lambda of_b=of_b: of_b.clears)
         assert (len(of_a.blocks), len(of_b.blocks)) == (2, 0)
+
+
+def test_a_second_name_and_a_failing_drive(helixkv: Binary) -> None:
+    server = helixkv.serve("--events=alias", ANY_PORT, disk="8MiB")
+    client, router = Client(server.address), Router(server.ready["events"][0])
+    client.create(BLOCK_BYTES)
+    old, new = (context(5, 0, seed)[0] for seed in range(2))
+    put(client, old, durable=True)
+    client.call("CreateNamespace", name="alias", spec=client.call("GetNamespace", name="ns").namespace.spec)
+    client.get(old)
+    router.follow(client.lookup, [old])
+    clears = router.clears
+    with limit_file_size(server, 64 * KIB):  # which spares the catalog
+        wait_until(lambda: failure(put, client, new, durable=True) and "setting a drive aside" in server.log)
+        router.read_until(lambda: router.clears > clears)
+        router.follow(client.lookup, [old, new])
+    client.call("DeleteNamespace", name="alias")
+    router.read_until(lambda: not router.blocks)
+    assert client.lookup(old).matched_tokens == len(old)
 
 
 class Flood:

@@ -8,10 +8,10 @@ from support.binary import Server
 
 
 @contextlib.contextmanager
-def limit_file_size(server: Server) -> Iterator[None]:
-    """Meanwhile the kernel refuses every write to a file."""
+def limit_file_size(server: Server, most_bytes: int = 0) -> Iterator[None]:
+    """Meanwhile the kernel refuses every write past that much of a file."""
     before = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
-    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, before[1]))
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (most_bytes, before[1]))
     try:
         yield
     finally:
