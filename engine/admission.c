@@ -3,10 +3,9 @@
 #include "base/clock.h"
 #include "engine/batch.h"
 
-enum {
-    RETRY_MS = 250, /* for room that something other than a request held */
-    STARVE_MS = 20  /* room that writes behind hold comes back sooner than this */
-};
+#include <string.h>
+
+enum { STARVE_MS = 20 }; /* room that writes behind hold comes back sooner than this */
 
 static int64_t store_deadline(const hx_batch *batch)
 {
@@ -16,6 +15,21 @@ static int64_t store_deadline(const hx_batch *batch)
 static bool holds_memory(const hx_job *job)
 {
     return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING;
+}
+
+/* Whether they want the same room, after `short_job` found none. */
+static bool competes(const hx_job *short_job, const hx_job *other)
+{
+    return !short_job->at_quota || !strcmp(hx_chain_spec(hx_sequence_chain(short_job->sequence))->tenant,
+                                           hx_chain_spec(hx_sequence_chain(other->sequence))->tenant);
+}
+
+static bool has_rival(const hx_batch *batch, const hx_job *job)
+{
+    HX_LIST_EACH (link, &batch->jobs)
+        if (HX_JOB_OF(link) != job && holds_memory(HX_JOB_OF(link)) && competes(job, HX_JOB_OF(link)))
+            return true;
+    return false;
 }
 
 /* Whether another job is about to compute the next block that this one lacks. */
@@ -34,26 +48,27 @@ static bool follows_another(const hx_batch *batch, const hx_job *job)
     return coming && hx_chain_lookup(chain).blocks < coming;
 }
 
-static bool shed_a_streamed_job(hx_batch *batch)
+static bool shed_a_streamed_job(hx_batch *batch, const hx_job *short_job)
 {
     HX_LIST_EACH (link, &batch->jobs) {
         hx_job *job = HX_JOB_OF(link);
-        if (job->state == HX_JOB_RUNNING && hx_sequence_is_streamed(job->sequence) &&
+        if (job->state == HX_JOB_RUNNING && competes(short_job, job) && hx_sequence_is_streamed(job->sequence) &&
             hx_sequence_shed(job->sequence, 1, store_deadline(batch)) == HX_OK)
             return true;
     }
     return false;
 }
 
-/* With all the room that its tokens need, so that it cannot push an older job out; or alone, with what it gets. */
+/* With all the room that its tokens need, so that it cannot push an older job out; or if it has no rival, with
+ * what it gets. */
 static hx_status start(hx_batch *batch, hx_job *job)
 {
-    bool alone = !batch->admitted;
-    hx_status status = hx_sequence_load(job->sequence, alone ? store_deadline(batch) : 0);
+    hx_status status = hx_sequence_load(job->sequence, batch->admitted ? 0 : store_deadline(batch));
     if (status == HX_OK)
         status = hx_sequence_reserve(job->sequence, job->length, 0);
-    if (status == HX_BUSY || status == HX_NO_SPACE)
-        status = alone ? HX_OK : HX_BUSY;
+    job->at_quota = hx_sequence_is_at_quota(job->sequence);
+    if ((status == HX_BUSY || status == HX_NO_SPACE) && !has_rival(batch, job))
+        status = HX_OK;
     if (status != HX_OK) {
         hx_sequence_park(job->sequence);
         return status;
@@ -61,7 +76,7 @@ static hx_status start(hx_batch *batch, hx_job *job)
     batch->admitted++;
     job->state = HX_JOB_LOADING;
     job->load_due_ns = store_deadline(batch);
-    job->loaded_layers = 0;
+    job->retry_ns = job->loaded_layers = 0;
     job->may_overlap_load = true;
     hx_job_resume(job);
     return HX_OK;
@@ -81,34 +96,58 @@ static void check_load(hx_batch *batch, hx_job *job)
         hx_job_end(job, status);
 }
 
+static void try_start(hx_batch *batch, hx_job *job)
+{
+    hx_status status = start(batch, job);
+    if (status == HX_BUSY && shed_a_streamed_job(batch, job))
+        job->retry_ns = hx_now_ns();
+    else if (status == HX_BUSY || status == HX_NO_SPACE) /* the latter starts once its rivals have left */
+        job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
+    else if (status != HX_OK)
+        hx_job_end(job, status);
+}
+
+static bool is_behind(const hx_job *job, const hx_job *const *stuck, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (competes(stuck[i], job))
+            return true;
+    return false;
+}
+
 void hx_batch_admit(hx_batch *batch)
 {
+    /* Jobs that found no room, at most one a tenant. Their younger rivals wait too, or a large one would never start.
+     */
+    const hx_job *stuck[HX_MAX_TENANTS + 1];
+    size_t count = 0;
     HX_LIST_EACH (link, &batch->jobs) {
         hx_job *job = HX_JOB_OF(link);
-        bool has_place = batch->admitted < batch->max_running && hx_now_ns() >= batch->retry_ns;
-        if (job->state == HX_JOB_WAITING && has_place && !follows_another(batch, job)) {
-            hx_status status = start(batch, job);
-            /* The younger ones wait too, or a large request would never start. */
-            if (status == HX_BUSY)
-                batch->retry_ns = hx_deadline_in_ms(shed_a_streamed_job(batch) ? 1 : RETRY_MS);
-            else if (status != HX_OK)
-                hx_job_end(job, status);
+        if (job->state == HX_JOB_WAITING && batch->admitted < batch->max_running && !is_behind(job, stuck, count)) {
+            if (batch->has_new_room || hx_now_ns() >= job->retry_ns)
+                job->retry_ns = 0;
+            if (!job->retry_ns && !follows_another(batch, job))
+                try_start(batch, job);
+            if (job->retry_ns && count < HX_COUNT(stuck))
+                stuck[count++] = job;
         }
         if (job->state == HX_JOB_LOADING)
             check_load(batch, job);
     }
+    batch->has_new_room = false;
 }
 
 /* It comes after `starved` in the list, so it is in no step yet, or it is that job. */
 static void park_youngest(hx_batch *batch, hx_job *starved)
 {
     hx_job *job = HX_JOB_OF(batch->jobs.prev);
-    while (job != starved && !holds_memory(job))
+    while (job != starved && !(holds_memory(job) && competes(starved, job)))
         job = HX_JOB_OF(job->link.prev);
     hx_sequence_park(job->sequence);
     job->state = HX_JOB_WAITING;
     batch->admitted--;
-    batch->retry_ns = hx_deadline_in_ms(RETRY_MS);
+    job->at_quota = starved->at_quota;
+    job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
     batch->counters.parked_sequences++;
 }
 
@@ -118,7 +157,8 @@ static hx_status starve(hx_batch *batch, hx_job *job)
         job->starved_since_ns = hx_now_ns();
     if (hx_ms_since(job->starved_since_ns) >= STARVE_MS) {
         job->starved_since_ns = 0;
-        if (!shed_a_streamed_job(batch))
+        job->at_quota = hx_sequence_is_at_quota(job->sequence);
+        if (!shed_a_streamed_job(batch, job))
             park_youngest(batch, job);
     }
     return HX_BUSY;

@@ -7,7 +7,9 @@
 static bool is_ready(const hx_batch *batch, const hx_job *job)
 {
     bool alone = batch->jobs.next == batch->jobs.prev;
-    return job->state == HX_JOB_RUNNING || (job->state == HX_JOB_LOADING && alone && job->may_overlap_load);
+    if (job->state == HX_JOB_RUNNING)
+        return !job->dram_due_ns || hx_now_ns() >= job->retry_ns;
+    return job->state == HX_JOB_LOADING && alone && job->may_overlap_load;
 }
 
 static size_t choose_items(hx_batch *batch)
@@ -43,8 +45,12 @@ static void recover(hx_batch *batch, size_t count, hx_status status)
     if (culprit == count)
         return;
     hx_job *job = batch->item_jobs[culprit];
+    if (status == HX_BUSY && !job->dram_due_ns)
+        job->dram_due_ns = hx_deadline_in_ms(batch->options.store_timeout_ms);
     if (job->state == HX_JOB_LOADING)
         job->may_overlap_load = false;
+    else if (status == HX_BUSY && hx_now_ns() < job->dram_due_ns)
+        job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
     else if (status != HX_CORRUPT || (status = hx_job_rewind(job)) != HX_OK)
         hx_job_end(job, status);
 }
@@ -63,6 +69,7 @@ static void advance(hx_batch *batch, hx_job *job, const hx_step_item *item)
         if (end == job->length)
             hx_progress_end(&batch->progress);
     }
+    job->dram_due_ns = 0;
     hx_job_advance(job, item);
     counters->generated_tokens += job->outcome.generated_tokens - generated;
     if (job->outcome.generated_tokens && !generated)

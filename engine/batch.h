@@ -5,6 +5,8 @@
 #include "base/log.h"
 #include "engine/job.h"
 
+enum { HX_RETRY_MS = 250 }; /* for room that something other than a request held */
+
 typedef struct hx_batch_counters {
     hx_counter running_requests, waiting_requests, refused_requests, cancelled_requests;
     hx_counter steps, cached_tokens, computed_tokens, recomputed_tokens, generated_tokens, parked_sequences;
@@ -16,7 +18,7 @@ typedef struct hx_batch {
     uint32_t max_running, prefill_chunk;
     hx_link jobs;         /* the oldest first */
     size_t admitted;      /* of them, that hold device memory */
-    int64_t retry_ns;     /* admission found no room; it tries again then, or when a job leaves */
+    bool has_new_room;    /* a job has left since the last admission */
     atomic_bool has_news; /* a request has come or been cancelled */
     hx_step_item *items;  /* [max_running], and their jobs: */
     hx_job **item_jobs;

@@ -32,6 +32,9 @@ typedef struct hx_job {
     uint32_t loaded_layers;   /* how far that is */
     bool may_overlap_load;    /* with its first step */
     int64_t starved_since_ns; /* 0 while it gets the room that it needs */
+    int64_t retry_ns;         /* after finding no room, it is passed over until then */
+    bool at_quota;            /* that room was its tenant's, so only that tenant's jobs are in its way */
+    int64_t dram_due_ns;      /* when a streamed job that finds DRAM all leased fails; 0 while it does not */
     uint32_t losses;          /* of cached blocks, since it last got further */
     size_t last_loss;
     hx_outcome outcome;

@@ -82,7 +82,7 @@ static void retire(hx_scheduler *scheduler, bool all)
         hx_list_remove(link);
         hx_list_insert_before(&ended, link);
         scheduler->requests--;
-        batch->retry_ns = 0;
+        batch->has_new_room = true;
     }
     batch->counters.running_requests = batch->admitted = admitted;
     batch->counters.waiting_requests = scheduler->requests - admitted;

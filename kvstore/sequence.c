@@ -4,6 +4,7 @@
 #include "kvstore/load.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/sequence_state.h"
+#include "kvstore/tenant.h"
 #include "kvstore/turn.h"
 #include "kvstore/writer.h"
 
@@ -11,7 +12,7 @@
 #include <stdlib.h>
 
 enum { CALLBACK_PATIENCE_MS = 1000 };
-/* Of the devices, a prefix that is too long for them leaves this share to the tail. */
+/* A prefix that is too long for its tier leaves this share of it to the tail, or to streaming. */
 enum { TAIL_SHARE = 4 };
 
 static hx_status grow(hx_sequence *sequence, size_t blocks)
@@ -48,6 +49,12 @@ void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
         sequence->written[level] = HX_MIN(sequence->written[level], blocks);
 }
 
+/* The most blocks of one sequence that the devices hold. */
+static size_t device_blocks(const hx_namespace_spec *spec, const hx_store_options *budgets)
+{
+    return budgets->device_bytes / hx_sequence_device_bytes(spec, budgets->layout, 1) * budgets->layout.kvp;
+}
+
 hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out)
 {
     assert(chain->store->options.device_bytes);
@@ -59,14 +66,36 @@ hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out)
     }
     sequence->chain = chain;
     sequence->first_lost = SIZE_MAX;
+    sequence->room = device_blocks(&chain->space->spec, &chain->store->options);
     *sequence_out = sequence;
     return HX_OK;
 }
 
-/* The most blocks of one sequence that the devices hold. */
-static size_t device_blocks(const hx_namespace_spec *spec, const hx_store_options *budgets)
+static size_t quota_blocks(const hx_chain *chain)
 {
-    return budgets->device_bytes / hx_sequence_device_bytes(spec, budgets->layout, 1) * budgets->layout.kvp;
+    return chain->space->tenant->in[HX_DEVICE].quota_bytes / hx_spec_block_bytes(&chain->space->spec);
+}
+
+/* What named contexts keep on the devices is no room for it, unless it shares those blocks. */
+static size_t room_for(const hx_chain *chain)
+{
+    const hx_namespace_spec *spec = &chain->space->spec;
+    size_t named = hx_div_up(chain->store->counters.levels[HX_DEVICE].pinned_bytes, hx_spec_block_bytes(spec));
+    for (size_t depth = 0; named && depth < hx_chain_blocks(chain); depth++, named--) {
+        const hx_block *block = hx_chain_block(chain, depth);
+        if (!block || !(block->named >> HX_DEVICE & 1))
+            break;
+    }
+    size_t all = device_blocks(spec, &chain->store->options);
+    return HX_MIN(all - HX_MIN(named, all), quota_blocks(chain));
+}
+
+/* Before it gives back what it took. */
+static void note_shortage(hx_sequence *sequence)
+{
+    const hx_namespace *space = sequence->chain->space;
+    const hx_holding *own = &space->tenant->in[HX_DEVICE];
+    sequence->at_quota = own->used_bytes + hx_spec_block_bytes(&space->spec) > own->quota_bytes;
 }
 
 /* The cached blocks after those that it holds stay where they are. */
@@ -90,24 +119,26 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     const hx_chain *chain = sequence->chain;
     hx_store *store = chain->store;
     const hx_namespace_spec *spec = &chain->space->spec;
-    bool in_place = store->options.attend_in_dram;
-    size_t wanted = hx_chain_blocks(chain), room = device_blocks(spec, &store->options);
+    size_t wanted = hx_chain_blocks(chain);
     assert(!sequence->count);
     HX_TRY(grow(sequence, wanted + 1));
-    if (!in_place && wanted > room)
-        wanted = room - hx_div_up(room, TAIL_SHARE);
     hx_store_lock(store);
     sequence->used = true;
+    sequence->room = room_for(chain);
+    size_t room = store->options.attend_in_dram ? hx_tenant_dram_bytes(store, chain->space) / hx_spec_block_bytes(spec)
+                                                : sequence->room;
+    if (wanted > room)
+        wanted = room - hx_div_up(room, TAIL_SHARE);
     (void)hx_load_prefix(&(hx_demand){chain, HX_DEVICE, {0, (uint32_t)wanted}, .deadline_ns = deadline_ns},
                          sequence->residents, &sequence->match);
     sequence->count = sequence->loading = sequence->match.blocks;
-    if (!in_place) /* else DRAM is what is short, and streaming would need it too */
-        leave_away(sequence);
+    leave_away(sequence);
     sequence->keyed = sequence->count;
     sequence->known_tokens = sequence->count * spec->block_tokens;
     hx_status status = sequence->away && sequence->loading < wanted
                            ? HX_FAIL(HX_BUSY, "busy: other sequences hold the device tier")
                            : hx_sequence_unpark_tail(sequence, deadline_ns);
+    note_shortage(sequence);
     hx_store_unlock(store);
     return status;
 }
@@ -165,7 +196,22 @@ hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, const hx_store_op
 hx_status hx_sequence_check_own_fit(const hx_sequence *sequence)
 {
     const hx_chain *chain = sequence->chain;
-    return hx_sequence_check_fit(&chain->space->spec, &chain->store->options, chain->token_count);
+    const hx_namespace_spec *spec = &chain->space->spec;
+    const hx_store_options *budgets = &chain->store->options;
+    const hx_holding *own = chain->space->tenant->in;
+    HX_TRY(hx_sequence_check_fit(spec, budgets, chain->token_count));
+    uint64_t bytes = hx_div_up(chain->token_count, spec->block_tokens) * hx_spec_block_bytes(spec);
+    uint64_t most = HX_MAX(HX_MIN(own[HX_DRAM].quota_bytes, budgets->dram_bytes),
+                           HX_MIN(own[HX_DISK].quota_bytes, budgets->disk_bytes));
+    if (bytes > most && bytes > own[HX_DEVICE].quota_bytes)
+        return HX_FAIL(HX_NO_SPACE, "%zu tokens need %s, which is more than this tenant's quota of any tier; raise one",
+                       chain->token_count, hx_size_format(bytes).text);
+    return HX_OK;
+}
+
+bool hx_sequence_is_at_quota(const hx_sequence *sequence)
+{
+    return sequence->at_quota;
 }
 
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns)
@@ -175,8 +221,10 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     size_t before = sequence->count, blocks = hx_div_up(global_tokens, chain->space->spec.block_tokens);
     if (blocks <= before)
         return HX_OK;
-    if (!store->options.attend_in_dram && blocks - sequence->away > device_blocks(&chain->space->spec, &store->options))
+    if (!store->options.attend_in_dram && blocks - sequence->away > sequence->room) {
+        sequence->at_quota = sequence->room == quota_blocks(chain);
         return HX_FAIL(HX_NO_SPACE, "%zu tokens do not fit in --device-mem", global_tokens);
+    }
     HX_TRY(grow(sequence, blocks));
     hx_status status = HX_OK;
     hx_patience patience = {.deadline_ns = deadline_ns};
@@ -191,6 +239,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
         /* A disk that does not keep up loses its writes, rather than hold the engine up. */
         if (status != HX_BUSY ||
             !(hx_resident_await_room(store, &patience) || (deadline_ns && hx_writer_give_up(store)))) {
+            note_shortage(sequence);
             hx_sequence_keep_first(sequence, before);
             break;
         }

@@ -34,12 +34,14 @@ hx_status hx_sequence_append(hx_sequence *sequence, uint32_t token);
 uint64_t hx_sequence_device_bytes(const hx_namespace_spec *spec, hx_layout layout, size_t global_tokens);
 /* Whether these budgets can hold it at all: on the devices, or else in a lower tier. */
 hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, const hx_store_options *budgets, size_t global_tokens);
-/* The same, for its tokens so far in its own store. */
+/* The same, for its tokens so far, in its own store and within its tenant's quotas. */
 hx_status hx_sequence_check_own_fit(const hx_sequence *sequence);
 
 /* Makes sure of blocks for this many tokens: on all ranks, or on none. HX_BUSY if others hold the room, and
  * HX_NO_SPACE if its own blocks do. */
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns);
+/* Whether its tenant's quota was why a load or a reservation last came short. */
+bool hx_sequence_is_at_quota(const hx_sequence *sequence);
 /* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim].
  * With `attend_in_dram` it may be in host memory that the device can read. NULL if it is away. */
 void *hx_sequence_shard(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);

@@ -18,6 +18,8 @@ struct hx_sequence {
     size_t first_lost;        /* of those away; SIZE_MAX for none */
     hx_resident *parked_tail; /* in DRAM: the block that `parked_tokens` end in */
     size_t parked_tokens;
+    size_t room; /* the most blocks that it could have on the devices, were it the only sequence */
+    bool at_quota;
     bool used; /* to eviction */
 };
 

@@ -31,9 +31,10 @@ def _awaitable(
             return await asyncio.shield(result)
         except asyncio.CancelledError:
             canceller.fire()
-            if not work.cancel():
-                with contextlib.suppress(Exception):  # until its thread ends, it may write to the caller's memory
-                    await result
+            work.cancel()
+            while not result.done():  # until its thread ends, it may use the caller's memory
+                with contextlib.suppress(Exception, asyncio.CancelledError):
+                    await asyncio.shield(result)
             raise
 
     return call

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -45,17 +46,17 @@ class Canceller:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._call: Any = None
-        self._fired = False
+        self.fired = False
 
     def watch(self, call: Any) -> None:
         with self._lock:
             self._call = call
-            if self._fired:
+            if self.fired:
                 call.cancel()
 
     def fire(self) -> None:
         with self._lock:
-            self._fired = True
+            self.fired = True
             if self._call:
                 self._call.cancel()
 
@@ -86,6 +87,7 @@ class Channel:
         self._credentials = _credentials(tls) if tls else None
         self._closed = False
         self._channel = self._open()
+        self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def _open(self) -> Any:
         target = self.address if self.address.startswith("unix:") else f"dns:///{self.address}"
@@ -95,7 +97,8 @@ class Channel:
 
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        for channel in [self._channel, *self._replaced]:
+            channel.close()
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """A connection that was lost is made again at once, so the first call after a restart works."""
@@ -103,8 +106,11 @@ class Channel:
         try:
             return attempt()
         except errors.UnavailableError:
-            if self._channel is used and not self._closed:
-                self._channel = self._open()  # the old one ends with the last call that other threads have on it
+            if self._closed or ((canceller := current_canceller.get()) and canceller.fired):
+                raise
+            if self._channel is used:
+                self._replaced.add(used)  # it ends with the last call that other threads have on it
+                self._channel = self._open()
         return attempt()
 
     @contextlib.contextmanager

@@ -183,6 +183,7 @@ static uint64_t crowd_the_devices(hx_layout layout, hx_store_options options)
     options.device_bytes = hx_sequence_device_bytes(&spec, layout, (size_t)BATCH * 64);
     open_engine(layout, 64, 0, options);
     answer alone = ask(59, MAX_GENERATED, "alone");
+    expect_nothing_held();
     close_gate();
     for (size_t i = 0; i < BATCH; i++)
         assert_ok(try_submit(59, MAX_GENERATED, (char[]){(char)('a' + i), '\0'}, &tickets[i]));
@@ -201,6 +202,37 @@ TEST(under_pressure_a_sequence_moves_down_and_resumes)
     assert_int_equal(crowd_the_devices(one, (hx_store_options){.disk_bytes = TIER_OFF}), 0);
     assert_int_equal(crowd_the_devices(many, (hx_store_options){.dram_bytes = TIER_OFF}), 0);
     assert_true(crowd_the_devices(one, (hx_store_options){.dram_bytes = TIER_OFF, .disk_bytes = TIER_OFF}) > 0);
+}
+
+/* One of its requests is larger than its quota, and two more fill that. */
+TEST(a_tenant_at_its_quota_holds_up_only_its_own)
+{
+    static const size_t lengths[] = {300, 59, 59};
+    hx_quota quotas[] = {{"small", .bytes[HX_DEVICE] = 9 * hx_spec_block_bytes(&spec)}, {HX_DEFAULT_TENANT}};
+    ticket small[HX_COUNT(lengths)], other;
+    open_engine((hx_layout){1, 1}, 32, 0, (hx_store_options){.quotas = quotas, .quota_count = 2});
+    hx_namespace_spec own = spec;
+    snprintf(own.tenant, sizeof own.tenant, "small");
+    assert_ok(hx_store_create_namespace(store, "model", &own, SOON));
+    answer alone[] = {ask(300, MAX_GENERATED, ""), ask(59, MAX_GENERATED, ""), ask(20, 3, "")};
+    close_gate();
+    for (size_t i = 0; i < HX_COUNT(lengths); i++) {
+        char salt[] = {(char)('a' + i), '\0'};
+        hx_request request = request_for(lengths[i], MAX_GENERATED, salt, &small[i].result);
+        request.tenant = "small";
+        request.on_end = note_end;
+        small[i].place = 0;
+        assert_ok(hx_scheduler_submit(scheduler, &request, NULL));
+    }
+    assert_ok(try_submit(20, 3, "other", &other));
+    gate_is_open = true;
+    expect_answer(&other, &alone[2]);
+    for (size_t i = 0; i < HX_COUNT(lengths); i++) {
+        expect_answer(&small[i], &alone[i > 0]);
+        assert_true(other.place < small[i].place);
+    }
+    for (size_t i = 0; i < HX_COUNT(alone); i++)
+        free(alone[i].logits);
 }
 
 TEST(a_full_queue_refuses_and_a_close_cancels)
@@ -265,6 +297,7 @@ int main(int argc, char **argv)
         ENGINE_TEST(the_followers_of_a_cancelled_request_go_on),
         ENGINE_TEST(a_request_that_waits_for_the_disk_holds_nobody_up),
         ENGINE_TEST(under_pressure_a_sequence_moves_down_and_resumes),
+        ENGINE_TEST(a_tenant_at_its_quota_holds_up_only_its_own),
         ENGINE_TEST(a_full_queue_refuses_and_a_close_cancels),
         ENGINE_TEST(random_crowds_never_fail_or_differ),
     };

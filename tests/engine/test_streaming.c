@@ -64,6 +64,18 @@ TEST(every_length_around_a_window_and_the_end_of_device_memory)
     }
 }
 
+TEST(what_dram_cannot_hold_in_place_streams)
+{
+    hx_layout layout = {2, 1};
+    answer resident = ask_resident(layout, 600, GENERATED);
+    hx_store_options options = {.dram_bytes = 16 * hx_spec_block_bytes(&spec), .attend_in_dram = true};
+    open_engine(layout, 64, 0, with_room_for(layout, 96, options));
+    expect_streamed(&resident, 600, "", 0);
+    evict_above(HX_DISK);
+    expect_streamed(&resident, 600, "", 592);
+    free(resident.logits);
+}
+
 static bool delete_the_middle(void *user, const hx_choice *choice, const float *logits)
 {
     answer *result = user;
@@ -127,6 +139,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         ENGINE_TEST(a_quarter_of_the_kv_on_the_devices_changes_nothing),
         ENGINE_TEST(every_length_around_a_window_and_the_end_of_device_memory),
+        ENGINE_TEST(what_dram_cannot_hold_in_place_streams),
         ENGINE_TEST(blocks_that_vanish_in_mid_answer_are_recomputed),
         ENGINE_TEST(a_context_that_no_tier_can_hold_gets_an_error),
         ENGINE_TEST(a_disk_that_cannot_be_read_gets_an_error_and_no_wrong_answer),

@@ -115,6 +115,7 @@ TEST(the_devices_alone_serve_puts_and_gets)
     open_layout((hx_layout){2, 3}, 10, (hx_store_options){0});
     assert_int_equal(put((context){1, 14}), 10);
     assert_int_equal(get((context){1, 14}), 10);
+    assert_ok(hx_store_flush(store, SOON)); /* the last copies may still be on their way to the devices */
     assert_int_equal(run((context){1, 10}).blocks_at[HX_DEVICE], 10);
 }
 
