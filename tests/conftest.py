@@ -8,6 +8,8 @@ from reference import SMOLLM2
 from reference.tiny_models import write_all
 from support.binary import Binary
 
+collect_ignore = ["interop"]  # `./run test --interop` names its folders, and has the engines that they import
+
 
 def pytest_addoption(parser):
     parser.addoption("--build-dir", default=Path(__file__).parent.parent / "build", help="the build to test")

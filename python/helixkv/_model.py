@@ -46,14 +46,14 @@ def file_digest(path: Path) -> bytes:
     return digest.digest()
 
 
-def model_directory(model: File, revision: str | None = None) -> Path:
+def model_directory(model: File, revision: str | None = None, config_name: str = "config.json") -> Path:
     """A directory as it is; for a hub id, its files in the Hugging Face cache. It downloads nothing."""
     if Path(model).is_dir():
         return Path(model)
     try:
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(str(model), "config.json", revision=revision)
+        config = try_to_load_from_cache(str(model), config_name, revision=revision)
     except (ImportError, ValueError):
         config = None
     if not isinstance(config, str):

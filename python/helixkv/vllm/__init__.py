@@ -1,0 +1,5 @@
+"""An out-of-tree KV connector for vLLM; docs/vllm.md has the recipe."""
+
+from ._connector import HelixKVConnector
+
+__all__ = ["HelixKVConnector"]

@@ -1,0 +1,107 @@
+"""The class that vLLM loads, once in its scheduler and once in each worker. It passes each call to that half."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+from .._connector import Options
+from .._errors import InvalidError
+from ._messages import Format, Plan, SavesDone
+from ._model import check_supported, namespace
+from ._pages import Pages
+from ._scheduler import Scheduler
+from ._worker import Worker
+
+
+class HelixKVConnector(KVConnectorBase_V1):
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = Options.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        check_supported(vllm_config, kv_cache_config)
+        self._half: Scheduler | Worker | None = None
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    def shutdown(self) -> None:
+        if self._half:
+            self._half.close()
+
+    # In a worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self.shutdown()
+        self._half = self._worker = Worker(Pages(self._vllm_config, self._kv_cache_config, kv_caches), self._options)
+
+    def get_handshake_metadata(self) -> Format:
+        return self._worker.pages.format
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads(self._get_connector_metadata())
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after its load has ended."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """All layers are saved together, which leaves vLLM free to capture the forward pass as one graph."""
+
+    def wait_for_save(self) -> None:
+        if self.has_connector_metadata():
+            self._worker.start_saves(self._get_connector_metadata())
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        return None, self._worker.take_ended_loads()
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_failed_pages()
+
+    def build_connector_worker_meta(self) -> SavesDone | None:
+        return self._worker.take_ended_saves()
+
+    # In the scheduler.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._block_pool = gpu_block_pool
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Format]) -> None:
+        form, *others = metadata.values()
+        if any(other != form for other in others):
+            raise InvalidError("vLLM's workers lay out their KV in different ways; choose one --attention-backend")
+        config, page_tokens = self._vllm_config, self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
+        space = namespace(config, self._options, form)
+        self._half = self._scheduler = Scheduler(config, self._options, space, page_tokens, self._block_pool)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.track(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.loadable_tokens(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Plan:
+        return self._scheduler.take_plan(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.kv_connector_worker_meta:
+            self._scheduler.saves_done(connector_output.kv_connector_worker_meta)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
+        self._scheduler.finished(request, block_ids)
+        return False, None
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.is_saving
+
+    def has_pending_push_work(self) -> bool:
+        return self._scheduler.is_saving
+
+    def reset_cache(self) -> bool:
+        self._scheduler.forget_store()
+        return True

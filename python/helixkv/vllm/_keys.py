@@ -1,0 +1,57 @@
+"""Turns a request into a chain whose keys hold all that its KV depends on: tokens, salt, adapter and media."""
+
+import hashlib
+import os
+from typing import Any
+
+import numpy as np
+
+from .._connector import Space, adapter_digest, adapter_files, digest
+from .._errors import InvalidError
+from .._types import Chain
+
+_MAX_SALT_BYTES = 1024
+
+
+class Adapters:
+    """Digests of LoRA adapters' files. One thread at a time."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[object, bytes]] = {}
+        self._replaced: set[int] = set()
+
+    def digest(self, lora: Any) -> bytes:
+        number, path = lora.lora_int_id, os.path.expanduser(lora.lora_path)
+        known = self._known.get(number)
+        files = adapter_files(path)
+        version = [(file, (info := file.stat()).st_ino, info.st_size, info.st_ctime_ns) for file in files]
+        if known and known[0] == version and number not in self._replaced:
+            return known[1]
+        if known:  # vLLM keeps what it loaded under that number, and may or may not read the files again
+            self._replaced.add(number)
+            raise InvalidError(f"{path} changed after vLLM loaded it; load it under a new name")
+        value = digest(adapter_digest(path), lora.is_3d_lora_weight)
+        self._known[number] = version, value
+        return value
+
+
+def _salt(text: str | None) -> bytes:
+    salt = (text or "").encode(errors="surrogatepass")
+    # No text starts with that byte, so no other salt can pass for the digest.
+    return salt if len(salt) <= _MAX_SALT_BYTES else b"\xff" + hashlib.sha256(salt).digest()
+
+
+def chain_of(request: Any, tokens: int, space: Space, weights: bytes) -> Chain:
+    """Of the request's first tokens. `weights` says how those in use differ from the model's, if they do."""
+    facts: dict[int, list[object]] = {0: [weights]} if weights and tokens else {}
+    for media in request.mm_features or ():
+        place = media.mm_position
+        if place.offset < tokens:  # later blocks depend on it through their parents
+            fact = (media.modality, media.identifier, place.offset, place.length)
+            facts.setdefault(place.offset // space.spec.block_tokens, []).append(fact)
+    return Chain(
+        space.name,
+        np.array(request.all_token_ids[:tokens], np.uint32),
+        salt=_salt(request.cache_salt),
+        extras={block: digest(*each) for block, each in facts.items()},
+    )

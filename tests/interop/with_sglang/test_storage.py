@@ -1,0 +1,200 @@
+"""The back end as SGLang's own factory makes it, over SGLang's own host pools."""
+
+import json
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+from helixkv import InvalidError, _connector
+from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo, MLABufferInfo
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, HiCacheStorageExtraInfo, PoolName
+from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost, MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
+from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.runtime_context import get_context
+from support.binary import wait_until
+
+PAGE, LAYERS, TOKENS = 16, 3, 128
+KEYS = [f"{number:064x}" for number in range(4)]
+CPU = torch.device("cpu")
+SIZES = {"host_to_device_ratio": 2, "host_size": 0, "page_size": PAGE, "pin_memory": False}
+SIZES |= {"device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS}
+
+
+def device_buffers(*shape, dtype):
+    buffers = tuple(torch.zeros(TOKENS, *shape, dtype=dtype) for _ in range(LAYERS))
+    return buffers, torch.tensor([buffer.data_ptr() for buffer in buffers], dtype=torch.uint64)
+
+
+def mha_pool(layout="page_first", dtype=torch.bfloat16, kind=MHATokenToKVPoolHost, v_dim=32):
+    (k, k_places), (v, v_places) = (device_buffers(2, dim, dtype=dtype) for dim in (32, v_dim))
+    buffers = KVBuffers(k=k, v=v, k_data_ptrs=k_places, v_data_ptrs=v_places, layout=KVBufferLayout.NHD)
+    shape = {"page_size": PAGE, "head_num": 2, "head_dim": 32, "v_head_dim": v_dim}
+    return kind(MHABufferInfo(buffers=buffers, dtype=dtype, device=CPU, **shape), layout=layout, **SIZES)
+
+
+def mla_pool(layout="page_first", dtype=torch.bfloat16):
+    buffers, places = device_buffers(1, 80, dtype=dtype)
+    shape = {"page_size": PAGE, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "kv_cache_dim": 80}
+    layers = {"layer_indices": tuple(range(LAYERS)), "device_layer_num": LAYERS}
+    info = MLABufferInfo(buffers=buffers, data_ptrs=places, dtype=dtype, device=CPU, **shape, **layers)
+    return MLATokenToKVPoolHost(info, layout=layout, target_layer_num=LAYERS, **SIZES)
+
+
+def randomised(pool):
+    pool.kv_buffer.view(torch.uint8).random_(0, 256)
+    return pool
+
+
+def slots(*pages):
+    return torch.cat([torch.arange(PAGE) + page * PAGE for page in pages])
+
+
+def bytes_at(pool, *pages):
+    return [pool.get_data_page(page * PAGE).view(torch.uint8).tolist() for page in pages]
+
+
+@pytest.fixture
+def attach(tiny_models):
+    """Does what SGLang's cache controller does at start-up."""
+    backends = []
+
+    def run(address, pool, launch=None, options=None, **ranks):
+        extra = {"backend_name": "helixkv", "module_path": "helixkv.sglang", "class_name": "HelixKVStorage"}
+        extra["helixkv"] = {"server": address, "timeout": 60, **(options or {})}
+        fields = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1}
+        fields |= {"is_mla_model": isinstance(pool, MLATokenToKVPoolHost), "model_name": "served", **ranks}
+        config = HiCacheStorageConfig(
+            **fields, enable_storage_metrics=False, is_page_first_layout=pool.layout == "page_first", extra_config=extra
+        )
+        with get_context().override_server_args(**{"model_path": str(tiny_models["qwen3"]), **(launch or {})}):
+            backends.append(backend := StorageBackendFactory.create_backend("dynamic", config, pool))
+            backend.register_mem_pool_host(pool)
+            backend.register_mem_host_pool_v2(pool, PoolName.KV)
+            backend.on_host_pools_registered()
+        return backend
+
+    yield run
+    for backend in backends:
+        backend.close()
+
+
+POOLS = [(mha_pool, layout) for layout in ("layer_first", "page_first", "page_first_direct", "page_head")]
+POOLS += [(mla_pool, layout) for layout in ("layer_first", "page_first", "page_first_direct")]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize(("make", "layout"), POOLS)
+def test_pages_come_back_by_both_interfaces(helixkv, attach, monkeypatch, make, layout, dtype):
+    server, source, target = helixkv.serve(), randomised(make(layout, dtype)), randomised(make(layout, dtype))
+    monkeypatch.setattr(_connector, "_STAGING_BYTES", 2 * len(bytes_at(source, 0)[0]))
+    writer, reader = attach(server.address, source), attach(server.address, target)
+    assert reader.batch_exists(KEYS) == 0
+    assert writer.batch_set_v1(KEYS[:3], slots(5, 1, 3)) == [True] * 3
+    assert (reader.batch_exists(KEYS), reader.batch_exists(KEYS[1:]), reader.exists(KEYS[3])) == (3, 2, False)
+    untouched = bytes_at(target, 0, 1, 6)
+    assert reader.batch_get_v1(KEYS, slots(2, 7, 4, 6)) == [True, True, True, False]
+    assert bytes_at(target, 2, 7, 4, 0, 1, 6) == bytes_at(source, 5, 1, 3) + untouched
+
+    assert reader.get(KEYS[3], target.get_dummy_flat_data_page()) is None
+    assert writer.set(KEYS[3], source.get_data_page(8 * PAGE))
+    pages = reader.batch_get(KEYS[2:], [target.get_dummy_flat_data_page() for _ in range(2)])
+    assert [page.view(torch.uint8).tolist() for page in pages] == bytes_at(source, 3, 8)
+
+
+def test_pages_outlive_the_server_until_they_are_cleared(helixkv, attach):
+    address, pool = f"unix:{helixkv.directory}/socket", randomised(mha_pool())
+    server, backend = helixkv.serve(listen=address, disk="64MiB"), attach(address, pool)
+    assert all(backend.batch_set_v1(KEYS[:2], slots(0, 1)))
+    assert all(backend.batch_set_v1(KEYS[2:], slots(2, 3), HiCacheStorageExtraInfo(prefix_keys=KEYS[:2])))
+    server.stop()
+    helixkv.serve(listen=address, disk="64MiB")
+    assert all(backend.batch_get_v1(KEYS, slots(4, 5, 6, 7)))
+    assert bytes_at(pool, 4, 5, 6, 7) == bytes_at(pool, 0, 1, 2, 3)
+    backend.clear()
+    backend.clear()
+    assert backend.batch_exists(KEYS) == 0
+
+
+def test_models_ranks_and_layouts_are_kept_apart(helixkv, attach, tiny_models, tmp_path):
+    address, pool = helixkv.serve().address, mha_pool()
+    assert all(attach(address, pool, tp_size=2).batch_set_v1(KEYS, slots(0, 1, 2, 3)))
+    copy = shutil.copytree(tiny_models["qwen3"], tmp_path / "copy")
+    assert attach(address, pool, {"model_path": str(copy)}, tp_size=2).batch_exists(KEYS) == 4
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-2] + b"\1\1")
+    others = [
+        attach(address, pool, {"model_path": str(copy)}, tp_size=2),
+        attach(address, pool, {"json_model_override_args": '{"rope_theta": 5}'}, tp_size=2),
+        attach(address, pool, tp_size=2, tp_rank=1),
+        attach(address, pool, tp_size=4),
+        attach(address, pool, tp_size=2, pp_size=2),
+        attach(address, pool, tp_size=2, model_name="served-dtype_float8_e5m2"),
+        attach(address, mha_pool("layer_first"), tp_size=2),
+        attach(address, mha_pool(dtype=torch.float16), tp_size=2),
+    ]
+    assert [other.batch_exists(KEYS) for other in others] == [0] * len(others)
+
+
+def test_an_adapter_whose_files_change_misses(helixkv, attach, tmp_path):
+    from sglang.srt.lora.lora_registry import LoRARef
+
+    address, pool, file = helixkv.serve().address, mha_pool(), tmp_path / "adapter_model.safetensors"
+    launch = {"lora_paths": [LoRARef(lora_name="tuned", lora_path=str(tmp_path))]}
+    file.write_bytes(b"one")
+    assert all(attach(address, pool, launch).batch_set_v1(KEYS, slots(0, 1, 2, 3)))
+    assert attach(address, pool, launch).batch_exists(KEYS) == 4
+    file.write_bytes(b"two")
+    assert attach(address, pool, launch).batch_exists(KEYS) == 0
+
+
+def test_mla_ranks_read_what_the_first_wrote(helixkv, attach):
+    address, pool = helixkv.serve().address, mla_pool()
+    assert all(attach(address, pool, tp_size=2).batch_set_v1(KEYS, slots(0, 1, 2, 3)))
+    assert attach(address, pool, tp_size=8, tp_rank=5).batch_exists(KEYS) == 4
+
+
+def test_an_absent_or_frozen_store_is_a_miss(helixkv, attach, caplog):
+    address, pool = f"unix:{helixkv.directory}/socket", randomised(mha_pool())
+    backend = attach(address, pool, options={"timeout": 2})
+
+    def assert_misses():
+        caplog.clear()
+        for _ in range(50):
+            assert backend.batch_exists(KEYS) == 0
+            assert backend.batch_get_v1(KEYS, slots(4, 5, 6, 7)) == [False] * 4
+            assert backend.batch_get(KEYS) == [None] * 4
+        assert not any(backend.batch_set_v1(KEYS, slots(0, 1, 2, 3)))
+        assert 2 <= caplog.text.count("helixkv: skipping") < 10  # calls that waited for the store, of 151
+
+    def works():
+        time.sleep(0.2)
+        return all(backend.batch_set_v1(KEYS, slots(0, 1, 2, 3))) and all(backend.batch_get_v1(KEYS, slots(4, 5, 6, 7)))
+
+    assert_misses()
+    server = helixkv.serve(listen=address)
+    wait_until(works)
+    server.process.send_signal(signal.SIGSTOP)
+    assert_misses()
+    server.kill()
+    helixkv.serve(listen=address)
+    wait_until(works)
+    assert bytes_at(pool, 4, 5, 6, 7) == bytes_at(pool, 0, 1, 2, 3)
+
+
+def test_refusals_at_start_up(attach, tmp_path):
+    address, pool = f"unix:{tmp_path}/absent", mha_pool()
+    windowed = json.dumps({"use_sliding_window": True, "sliding_window": 64})
+    with pytest.raises(InvalidError, match="sliding_attention"):
+        attach(address, pool, {"json_model_override_args": windowed})
+    with pytest.raises(InvalidError, match="also keeps a mamba pool"):
+        attach(address, pool).register_mem_host_pool_v2(pool, PoolName.MAMBA)
+    with pytest.raises(InvalidError, match="cannot store the pages"):
+        attach(address, mha_pool(kind=AsymmetricMHATokenToKVPoolHost, v_dim=16))
+    with pytest.raises(InvalidError, match="timeout is '1'"):
+        attach(address, pool, options={"timeout": "1"})
+    with pytest.raises(Exception, match="set helixkv's model_id"):
+        attach(address, pool, {"model_path": str(tmp_path)})
+    attach(address, pool, {"model_path": str(tmp_path)}, {"model_id": "mine-v1"})

@@ -1,0 +1,93 @@
+"""A whole vLLM engine on the CPU back end, watched at its scheduler."""
+
+import os
+import time
+from dataclasses import dataclass
+
+PAGE = 32
+
+
+def transfer_config(address, policy="recompute", **options):
+    return {
+        "kv_connector": "HelixKVConnector",
+        "kv_connector_module_path": "helixkv.vllm",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": policy,
+        "kv_connector_extra_config": {"server": address, "timeout": 60, **options},
+    }
+
+
+@dataclass
+class Answer:
+    replies: list[list[int]]
+    prompt_tokens_computed: int  # what the model ran on, less one for each token of a reply after its first
+    preemptions: int
+
+
+class Engine:
+    def __init__(self, model, transfer, pages=64, **arguments):
+        from vllm import LLM
+        from vllm.config import KVTransferConfig
+
+        arguments = {"dtype": "float32", "block_size": PAGE, "max_model_len": 512, **arguments}
+        self._llm = LLM(
+            str(model),
+            kv_transfer_config=KVTransferConfig(**transfer),
+            enforce_eager=True,
+            skip_tokenizer_init=True,
+            kv_cache_memory_bytes=128 << 20,
+            gpu_memory_utilization=0.05,
+            num_gpu_blocks_override=pages,
+            max_num_batched_tokens=128,
+            max_num_seqs=4,
+            **arguments,
+        )
+        self._core = self._llm.llm_engine.engine_core.engine_core
+        self._scheduler = self._core.scheduler
+        self._schedule, self._scheduler.schedule = self._scheduler.schedule, self._watch_step
+        self._signal = None
+
+    def _watch_step(self, *arguments):
+        output = self._schedule(*arguments)
+        self._computed += output.total_num_scheduled_tokens
+        self._preemptions += len(output.preempted_req_ids or ())
+        if self._signal and getattr(output.kv_connector_metadata, self._signal[0]):
+            os.kill(*self._signal[1:])
+            self._signal = None
+        return output
+
+    def signal_at_next(self, kind, pid, number):
+        """Once "loads" or "saves" are planned, and before a worker starts them."""
+        self._signal = kind, pid, number
+
+    def has_signalled(self):
+        return self._signal is None
+
+    def delay_reads(self, seconds):
+        """So that other requests want a page before its save has read it."""
+        from helixkv.vllm._pages import Pages
+
+        read = Pages.read
+        Pages.read = lambda *arguments: (time.sleep(seconds), read(*arguments))
+
+    def generate(self, *prompts, tokens=8, salt=None, adapter=None, forget=True):
+        """With `forget`, vLLM's own prefix cache is emptied afterwards, so that the next hit can only be helixkv's."""
+        from vllm import SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        self._computed = self._preemptions = 0
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {}) for prompt in prompts],
+            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False),
+            lora_request=adapter and LoRARequest(*adapter),
+            use_tqdm=False,
+        )
+        while self._scheduler.has_requests():  # as vLLM's own loop does when it has a process to itself
+            self._core.step_fn()
+            time.sleep(0.001)
+        assert not forget or self._llm.reset_prefix_cache(), "some page is still held"
+        replies = [list(output.outputs[0].token_ids) for output in outputs]
+        return Answer(replies, self._computed - len(prompts) * (tokens - 1), self._preemptions)
+
+    def reset_connector(self):
+        assert self._llm.reset_prefix_cache(reset_connector=True)
