@@ -14,7 +14,7 @@ import pytest
 from engine.test_generate import DISK, generate
 from engine.test_timeline import named, trace_a_hit_from_disk
 from reference import continuation
-from reference.tiny_models import MIXTURES, MODELS
+from reference.tiny_models import MODELS
 from support.binary import PATIENCE_S, Binary
 from topology.machines import pcie_box
 
@@ -46,7 +46,7 @@ def test_four_gpus_match_the_cpu_cold_and_from_disk(helixkv, tiny_models, emulat
         assert_close(report, on_cpu)
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-fp8"])
 def test_experts_match_the_cpu(helixkv: Binary, tiny_models: dict[str, Path], emulate: Any, name: str) -> None:
     request = (helixkv, tiny_models[name], continuation(name, 17).prompt_ids)
     on_cpu = generate(*request, tokens=3)

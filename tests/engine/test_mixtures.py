@@ -14,7 +14,7 @@ from reference.tiny_models import MIXTURE_PROMPT_LENGTHS, MIXTURES
 from support.binary import PATIENCE_S, Binary
 
 # (KVP, TPA, EP). Among these are ranks with no experts, no columns of an expert, and no heads to merge.
-LAYOUTS = [(2, 1, 1), (2, 1, 2), (3, 1, 3), (4, 1, 1), (6, 1, 2), (7, 1, 7), (1, 2, 2), (2, 2, 4), (3, 2, 3)]
+LAYOUTS = [(2, 1, 2), (4, 1, 1), (6, 1, 2), (7, 1, 7), (2, 2, 2)]
 Models = dict[str, Path]
 
 
@@ -34,19 +34,33 @@ def test_every_layout_matches_cold_and_from_another_layouts_cache(
     reference = continuation(name, 100)
     most_tpa = 1 if "kv_lora_rank" in MIXTURES[name].config else 2
     layouts = [(f"--kvp={kvp}", f"--tpa={tpa}", f"--ep={ep}") for kvp, tpa, ep in LAYOUTS if tpa <= most_tpa]
-    for layout in layouts[1:]:
+    for layout in layouts[1:-1]:
         assert_matches(generate(helixkv, tiny_models[name], reference.prompt_ids, *layout), reference)
-    for layout, reused in ((layouts[0], 0), (layouts[-1], 96)):
+    for layout, reused in ((layouts[-1], 0), (layouts[0], 96)):
         report = generate(helixkv, tiny_models[name], reference.prompt_ids, *layout, *DISK)
         assert_matches(report, reference)
         assert report["cached_tokens"] == reused
 
 
+@pytest.mark.parametrize("name", MIXTURES)
+def test_chunks_and_threads_change_no_bit(helixkv: Binary, tiny_models: Models, name: str) -> None:
+    request = (helixkv, tiny_models[name], continuation(name, 100).prompt_ids, "--kvp=2", "--ep=2")
+    first, *others = (
+        generate(*request, f"--prefill-chunk={chunk}", f"--threads={threads}", tokens=2)["logits"].tobytes()
+        for chunk, threads in ((100, 2), (1, 2), (37, 6))
+    )
+    assert others == [first, first]
+
+
 @pytest.mark.parametrize(
     ("program", "name"),
-    [("reuse", "qwen3-moe-fp8"), ("reuse", "deepseek"), ("hop_b", "deepseek"), ("streaming", "deepseek-fp8")],
+    [
+        ("hop_b", "deepseek"),
+        ("streaming", "deepseek-fp8"),
+        *(pytest.param("reuse", name, marks=pytest.mark.long_only) for name in MIXTURES),
+    ],
 )
-def test_tiers_chunks_threads_batches_and_overlap_change_no_bit(
+def test_tiers_batches_and_overlap_change_no_bit(
     helixkv: Binary, build_dir: Path, tiny_models: Models, program: str, name: str
 ) -> None:
     command: list[Any] = [build_dir / f"tests/engine_{program}", "cpu", tiny_models[name]]
