@@ -156,6 +156,7 @@ static hx_status open_and_serve(plan *chosen, const hx_model *model)
     if (status == HX_OK)
         status = serve_until_stopped(chosen, &runtime);
     hx_events_stop(&chosen->events);
+    chosen->server.model = NULL;
     hx_served_model_close(&served);
     hx_runtime_close(&runtime);
     return status;
