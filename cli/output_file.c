@@ -16,7 +16,7 @@ static void tidy_and_die(int signal_number)
     const char *draft = open_draft;
     if (draft)
         unlink(draft);
-    hx_timeline_finish();
+    hx_timeline_finish(); /* NOLINT(bugprone-signal-handler): it only posts a semaphore and sleeps */
     signal(signal_number, SIG_DFL);
     raise(signal_number);
 }

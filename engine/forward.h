@@ -33,8 +33,8 @@ typedef struct hx_step_item {
     hx_range tokens; /* global positions */
     hx_step_output output;
     hx_best best;        /* out */
-    const float *logits; /* out: in host memory, until the next step */
     bool lacks_blocks;   /* out: the step failed because a cached block of this one was damaged, gone or late */
+    const float *logits; /* out: in host memory, until the next step */
     const atomic_bool *interrupt; /* once this is set, a wait for its prefix to load times out; may be NULL */
 } hx_step_item;
 
