@@ -21,9 +21,11 @@ static void drop_groups(const hx_routing *rule, float *keys)
     size_t size = rule->experts / rule->groups;
     for (uint32_t group = 0; group < rule->groups; group++)
         group_keys[group] = hx_router_group_key(keys + group * size, size);
-    for (uint32_t i = 0; i < rule->experts; i++)
-        if (hx_router_place(group_keys, rule->groups, i / size) >= rule->chosen_groups)
-            keys[i] = -INFINITY;
+    for (uint32_t group = 0; group < rule->groups; group++) {
+        bool dropped = hx_router_place(group_keys, rule->groups, group) >= rule->chosen_groups;
+        for (size_t i = 0; dropped && i < size; i++)
+            keys[group * size + i] = -INFINITY;
+    }
 }
 
 static void route_row(const hx_router *args, const float *logits, hx_expert_choice *choices)

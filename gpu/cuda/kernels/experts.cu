@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(HX_KERNEL_MAX_EXPERTS) route_kernel(hx_router 
     float *keys = shared_memory<float>(), *group_keys = keys + rule.experts, *scores = group_keys + rule.experts;
     float *places = scores + rule.experts;
     uint32_t expert = threadIdx.x;
-    size_t size = rule.experts / rule.groups;
+    size_t size = HX_MAX(rule.experts / rule.groups, 1);
     bool real = expert < rule.experts;
     if (real) {
         scores[expert] = score_of(rule, logits, expert);
