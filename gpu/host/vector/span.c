@@ -313,7 +313,7 @@ static void pass(const span *part, float *results)
 
 void VECTOR(attend_span)(const query_tile *tile, uint32_t index, float *results)
 {
-    span part;
+    span part = {0};
     open_span(tile, index * SPAN_TOKENS, &part);
     pass(&part, NULL);
     weigh_all(&part, index * SPAN_TOKENS, results);
