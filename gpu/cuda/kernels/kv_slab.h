@@ -93,9 +93,10 @@ template <hx_dtype DTYPE, uint32_t DIM> struct kv_slab : kv_scales<DTYPE> {
             planes[plane].template fetch<THREADS>(head + static_cast<size_t>(plane) * value_row * pitch, pitch, tokens);
         if constexpr (DTYPE == HX_FP8) {
             uint32_t plane = lane / SLAB_TOKENS, token = lane % SLAB_TOKENS;
-            uint32_t offset = (value_row + SLAB_TOKENS) * pitch + (plane * value_row + token) * sizeof(float);
+            constexpr uint32_t SCALE_BYTES = sizeof(float);
+            uint32_t offset = (value_row + SLAB_TOKENS) * pitch + (plane * value_row + token) * SCALE_BYTES;
             if (plane < 2)
-                copy_async<sizeof(float)>(&this->scales[plane][token], head + offset, token < tokens);
+                copy_async<SCALE_BYTES>(&this->scales[plane][token], head + offset, token < tokens);
         }
     }
 };
