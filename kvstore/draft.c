@@ -182,19 +182,12 @@ hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done)
     return HX_OK;
 }
 
-/* In place of the copy that could not be read, if it has one. */
-static void attach(hx_store *store, hx_run *run, uint32_t slot, hx_block *block)
+bool hx_draft_replaces(const hx_draft *draft)
 {
-    hx_run *old = block->run;
-    if (old)
-        old->pins++;
-    hx_run_attach(store, run, slot, block);
-    block->dirty = false;
-    if (old) {
-        hx_journal_run(store, run);
-        hx_journal_run(store, old);
-        hx_run_unpin(store, old);
-    }
+    for (uint32_t slot = 0; !draft->released && slot < draft->count; slot++)
+        if (draft->sources[slot]->block && draft->sources[slot]->block->run)
+            return true;
+    return false;
 }
 
 static void release_blocks(hx_store *store, hx_draft *draft, bool written)
@@ -206,7 +199,8 @@ static void release_blocks(hx_store *store, hx_draft *draft, bool written)
     for (uint32_t slot = 0; slot < draft->count; slot++) {
         hx_block *block = draft->sources[slot]->block; /* NULL if it was deleted meanwhile */
         if (block && written) {
-            attach(store, draft->run, slot, block);
+            hx_run_attach(store, draft->run, slot, block);
+            block->dirty = false;
             store->counters.disk_admitted_bytes += hx_spec_block_bytes(&draft->space->spec);
         } else if (block) {
             if (!block->run)
@@ -235,10 +229,33 @@ void hx_draft_leave_run(hx_store *store, hx_draft *draft)
     draft->run = NULL;
 }
 
+/* As in compaction, a power cut must find one copy at every step: the old runs are given up only once the new record is
+ * durable. After a failure, the next flush is one atomic rewrite. */
+static void replace_copies(hx_store *store, hx_draft *draft)
+{
+    hx_run *olds[HX_MAX_RUN_SLOTS], *run = draft->run;
+    size_t count = 0;
+    for (uint32_t slot = 0; slot < draft->count; slot++)
+        if (draft->sources[slot]->block && (olds[count] = draft->sources[slot]->block->run))
+            olds[count++]->pins++;
+    run->pins++;
+    release_blocks(store, draft, true);
+    hx_draft_leave_run(store, draft);
+    (void)hx_journal_flush(store, true);
+    run->syncs = store->disk->syncs - 1;
+    hx_run_unpin(store, run);
+    for (size_t i = 0; i < count; i++) {
+        hx_journal_run(store, olds[i]);
+        hx_run_unpin(store, olds[i]);
+    }
+}
+
 void hx_draft_finish(hx_store *store, hx_draft *draft, bool written)
 {
+    hx_list_remove(&draft->link);
+    if (written && hx_draft_replaces(draft))
+        replace_copies(store, draft);
     release_blocks(store, draft, written);
     hx_draft_leave_run(store, draft);
-    hx_list_remove(&draft->link);
     free(draft);
 }

@@ -49,7 +49,11 @@ hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done);
 void hx_draft_abandon(hx_store *store, hx_draft *draft);
 /* Once its write is over: records its run, if it has one. A draft whose write failed may then be placed again. */
 void hx_draft_leave_run(hx_store *store, hx_draft *draft);
-/* Unlinks and frees it. If its bytes are `written`, the run joins the index; otherwise the write counts as dropped. */
+/* Whether it has a block whose copy on disk could not be read. That copy may be durable, so this one must be synced
+ * before it is finished. */
+bool hx_draft_replaces(const hx_draft *draft);
+/* Unlinks and frees it. If its bytes are `written`, the run joins the index; otherwise the write counts as dropped. For
+ * one that replaces, it lets go of the lock meanwhile. */
 void hx_draft_finish(hx_store *store, hx_draft *draft, bool written);
 
 #endif

@@ -43,7 +43,7 @@ static void add_move(hx_load *load, hx_move move)
 {
     if (move.from)
         hx_resident_pin(load->store, move.from);
-    else
+    if (move.run)
         move.run->pins++;
     move.to->load = load;
     if (!load->count)

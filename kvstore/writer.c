@@ -36,7 +36,7 @@ static bool within_budget(const hx_chain *chain, const hx_block *block)
     return admitted && (stands_alone || (parent && (parent->run || parent->dirty)));
 }
 
-/* A named context's copy is given up only for one that will be synced at once. */
+/* A named context's copy is given up only for a durable put. */
 static bool needs_copy(const hx_store *store, const hx_block *block, bool durable)
 {
     return !block->dirty && (!block->run || (hx_block_is_stranded(store, block) && (durable || !block->named)));

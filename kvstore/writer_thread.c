@@ -144,6 +144,8 @@ static bool try_again(hx_writer *writer, hx_draft *draft)
 
 static void finish(hx_writer *writer, hx_draft *draft)
 {
+    if (draft->status == HX_OK && hx_draft_replaces(draft))
+        draft->status = note_failure(writer, hx_journal_sync_runs(writer->store));
     if (draft->failed_syncs != writer->store->disk->failed_syncs)
         draft->status = HX_IO; /* the sync may have been the only word of its loss */
     if (draft->status == HX_OK && writer->sync_due_ns == INT64_MAX)

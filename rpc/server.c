@@ -21,10 +21,14 @@ enum { STATUS_BODY_BYTES = 8192, STATUS_CONNECTIONS = 256, STATUS_SILENCE_S = 10
 /* The spare ones prepare requests or send replies, so that it is the scheduler's queue that fills. */
 enum { MAX_MODEL_THREADS = 1024, SPARE_MODEL_THREADS = 16 };
 
+/* Shared out among the tenants, and less than the listener holds, so that one tenant's queue drops no connection. */
+enum { QUEUED_BODY_BYTES = 384 << 20 };
+
 typedef struct admitted_call {
     hx_call *call; /* or else `request` */
     hx_http_request *request;
     const hx_grant *grant;
+    size_t body_bytes;
 } admitted_call;
 
 /* One tenant's calls to the store, or to the model, whose calls are long. Lanes share no thread and no place to wait,
@@ -36,6 +40,7 @@ typedef struct lane {
     admitted_call waiting[HX_MAX_WAITING_CALLS]; /* a ring */
     size_t first_waiting;
     size_t waiting_count, running_count;
+    size_t body_bytes;                    /* of those calls */
     hx_call_counters *calls;              /* the tenant's, over both of its lanes */
     pthread_t workers[MAX_MODEL_THREADS]; /* started as the load asks for them */
     size_t worker_count;
@@ -111,6 +116,7 @@ static void *run_calls(void *argument)
             hx_call_finish(next.call, status);
         pthread_mutex_lock(&server->mutex);
         own->running_count--;
+        own->body_bytes -= next.body_bytes;
         own->calls->running--;
         server->calls_running--;
         pthread_cond_signal(&server->call_ended);
@@ -129,6 +135,13 @@ static hx_status queue_call(hx_server *server, admitted_call call, bool runs_mod
         pthread_mutex_unlock(&server->mutex);
         return HX_FAIL(HX_UNAVAILABLE, "the server is stopping");
     }
+    size_t tenant_count = server->tenants ? server->tenants->count : 1;
+    if (call.body_bytes && own->body_bytes && own->body_bytes + call.body_bytes > QUEUED_BODY_BYTES / tenant_count) {
+        pthread_mutex_unlock(&server->mutex);
+        own->calls->refused++;
+        server->calls_refused++;
+        return HX_FAIL(HX_BUSY, "the bodies of open requests fill their share of memory; try again");
+    }
     size_t calls = own->running_count + own->waiting_count;
     if (calls >= own->worker_count && own->worker_count < own->quota.running &&
         pthread_create(&own->workers[own->worker_count], NULL, run_calls, own) == 0)
@@ -138,6 +151,7 @@ static hx_status queue_call(hx_server *server, admitted_call call, bool runs_mod
                   own->waiting_count < HX_MAX_WAITING_CALLS;
     if (queued) {
         own->waiting[(own->first_waiting + own->waiting_count++) % HX_MAX_WAITING_CALLS] = call;
+        own->body_bytes += call.body_bytes;
         own->calls->waiting++;
         server->calls_waiting++;
         pthread_cond_signal(&own->call_arrived);
@@ -179,7 +193,7 @@ static void admit_request(void *argument, hx_http_request *request)
     hx_server *server = argument;
     const char *header = hx_http_input_of(request)->authorization;
     bool runs_model = false;
-    admitted_call admitted = {.request = request};
+    admitted_call admitted = {.request = request, .body_bytes = hx_http_input_of(request)->body_bytes};
     hx_status status = hx_tenants_authenticate(server->tenants, header, strlen(header), &admitted.grant);
     if (status == HX_OK)
         status = hx_openai_authorize(request, admitted.grant, &runs_model);

@@ -158,11 +158,24 @@ hx_status hx_api_check_model(hx_api_call *call, const char *name)
     return HX_FAIL(HX_NOT_FOUND, "model '%.200s' is not served here; ask for '%s'", name, model->name.text);
 }
 
+/* Parsed, an empty object takes eighty times its text. Those in strings count too, as a tool's arguments are parsed. */
+static hx_status check_containers(hx_span text)
+{
+    enum { MAX_CONTAINERS = 1 << 19 };
+    size_t count = 0;
+    for (size_t i = 0; i < text.size; i++)
+        count += text.bytes[i] == '{' || text.bytes[i] == '[';
+    if (count > MAX_CONTAINERS)
+        return HX_FAIL(HX_INVALID, "the body has more than %d opening braces and brackets; send less", MAX_CONTAINERS);
+    return HX_OK;
+}
+
 hx_status hx_api_read_body(hx_api_call *call, hx_api_body kind)
 {
     hx_span text;
     json_error_t error;
     HX_TRY(hx_http_body(call->http, &text));
+    HX_TRY(check_containers(text));
     call->body = json_loadb((const char *)text.bytes, text.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
     if (!call->body)
         return HX_FAIL(HX_INVALID, "the body is not JSON in UTF-8: %s, at byte %d", error.text, error.position);

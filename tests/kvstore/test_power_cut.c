@@ -87,6 +87,10 @@ TEST(after_a_kill_at_any_step_the_catalog_is_true)
 static void cache_only(uint32_t round)
 {
     put(round_context(round));
+    hx_store_lock(store);
+    hx_status status = hx_writer_drain(store, SOON); /* recorded, but not synced */
+    hx_store_unlock(store);
+    assert_ok(status);
 }
 
 static size_t false_records;
@@ -126,6 +130,32 @@ TEST(a_power_cut_during_compaction_loses_and_revives_nothing)
     assert_true(metric("disk_compacted_bytes") > 0);
     assert_int_equal(metric("disk_evicted_blocks"), 0);
     sweep(23, true, check_stumps);
+}
+
+TEST(a_power_cut_while_an_unreadable_block_is_replaced_keeps_one_copy)
+{
+    context which = {1, 2};
+    assert_ok(hx_dir_create(data_dir.text, 0700));
+    io_record_start(data_dir.text);
+    reopen(POOLED);
+    put_durably(which);
+    size_t acknowledged = io_record_length();
+    hx_store_evict_all(store, HX_DRAM);
+    block_reads = IO_FAILS;
+    assert_int_equal(get(which), 0);
+    put(which);
+    assert_ok(hx_store_flush(store, SOON));
+    block_reads = IO_WORKS;
+    assert_int_equal(metric("disk_admitted_bytes"), 4 * BLOCK_BYTES);
+    close_store();
+    io_record_stop();
+    for (size_t trial = 4 * acknowledged; trial < 4 * io_record_length(); trial++) {
+        close_store();
+        io_record_cut_power(trial / 4, trial);
+        reopen(POOLED);
+        require(get(which) == 2, "step %zu: both copies are lost", trial / 4);
+    }
+    io_record_free();
 }
 
 TEST(blocks_whose_sync_failed_are_not_taken_for_durable)
@@ -203,6 +233,7 @@ int main(void)
         STORE_TEST(a_put_replaces_what_a_power_cut_left_only_the_record_of),
         STORE_TEST(a_power_cut_during_compaction_loses_and_revives_nothing),
         STORE_TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted),
+        STORE_TEST(a_power_cut_while_an_unreadable_block_is_replaced_keeps_one_copy),
         STORE_TEST(blocks_whose_sync_failed_are_not_taken_for_durable),
         STORE_TEST(a_power_cut_keeps_the_block_file_of_every_drive),
         STORE_TEST(a_name_whose_replacement_could_not_be_synced_keeps_both_contexts),

@@ -46,6 +46,15 @@ def test_tenants_share_no_cache_and_keep_their_rights(helixkv: Binary, scripted_
     assert Served(server).http("GET", "/health")[1]["tiers"]
 
 
+def test_a_tenants_bodies_fill_only_its_own_share(helixkv: Binary, scripted_model: Path) -> None:
+    server = serve_tenants(helixkv, [tenant(f"t{i}") for i in range(96)], *model_flags(scripted_model))  # 4 MiB each
+    a, b = Served(server, token_of("t0")), Served(server, token_of("t1", "operator"))
+    large = {"prompt": "a", "max_tokens": 1, "user": "u" * (3 << 20)}
+    with a.post_and_hold(large | ENDLESS):
+        wait_until(lambda: b.engine_stats("running_requests") == (1,))
+        assert [served.http("POST", "/v1/completions", large)[0] for served in [a, b]] == [429, 200]
+
+
 def test_a_tenants_flood_fills_only_its_own_queue(helixkv: Binary, scripted_model: Path) -> None:
     tenants = [tenant("a", running_calls=1, waiting_calls=1), tenant("b")]
     server = serve_tenants(helixkv, tenants, *model_flags(scripted_model))

@@ -75,6 +75,7 @@ def test_neutral_values_are_accepted(scripted: Served) -> None:
 def test_bodies_paths_and_methods(scripted: Served) -> None:
     for body in [b"", b"[]", b'{"messages": [', b'{"\xff": 1}', b"[" * 100000]:
         assert error_of(scripted, CHAT, body) == (400, None, None)
+    assert error_of(scripted, CHAT, {"messages": HELLO, "metadata": {"a": [{}] * (1 << 19)}}) == (400, None, None)
     assert error_of(scripted, CHAT, b" " * ((16 << 20) + 1)) == (413, None, "request_too_large")
     assert error_of(scripted, CHAT, None, "GET")[0] == 405
     assert error_of(scripted, "/chat/completions", {}) == (404, None, "unknown_url")
