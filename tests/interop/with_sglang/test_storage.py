@@ -1,6 +1,7 @@
 """The back end as SGLang's own factory makes it, over SGLang's own host pools."""
 
 import json
+import os
 import shutil
 import signal
 import time
@@ -177,6 +178,7 @@ def test_an_absent_or_frozen_store_is_a_miss(helixkv, attach, caplog):
     server = helixkv.serve(listen=address)
     wait_until(works)
     server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)  # its threads stop one by one
     assert_misses()
     server.kill()
     helixkv.serve(listen=address)

@@ -3,6 +3,9 @@
 import os
 import time
 from dataclasses import dataclass
+from pathlib import Path
+
+from support.binary import wait_until
 
 PAGE = 32
 
@@ -15,6 +18,16 @@ def transfer_config(address, policy="recompute", **options):
         "kv_load_failure_policy": policy,
         "kv_connector_extra_config": {"server": address, "timeout": 60, **options},
     }
+
+
+def has_halted(pid):
+    """Whether every thread is stopped or dead, which a signal brings about one by one."""
+    try:
+        return all(
+            file.read_text().rpartition(") ")[2][0] in "TZX" for file in Path(f"/proc/{pid}/task").glob("*/stat")
+        )
+    except OSError:
+        return False
 
 
 @dataclass
@@ -53,6 +66,7 @@ class Engine:
         self._preemptions += len(output.preempted_req_ids or ())
         if self._signal and getattr(output.kv_connector_metadata, self._signal[0]):
             os.kill(*self._signal[1:])
+            wait_until(lambda: has_halted(self._signal[1]))
             self._signal = None
         return output
 
