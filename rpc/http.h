@@ -30,7 +30,8 @@ bool hx_http_path_matches(const char *path, const char *route_path);
 hx_status hx_http_open(const hx_http_options *options, hx_http **http_out);
 /* With the real port. */
 const hx_address *hx_http_address(const hx_http *http);
-/* Before the start; the first that matches wins. The route is copied, and what it points to is borrowed until the close. */
+/* Before the start; the first that matches wins. The route is copied, and what it points to is borrowed until the
+ * close. */
 void hx_http_add(hx_http *http, hx_http_route route);
 hx_status hx_http_start(hx_http *http);
 /* From now on, hx_http_check_client fails, and so does a stream that would have to wait for its reader. */

@@ -1,4 +1,5 @@
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,8 @@ def pytest_addoption(parser):
 
 # For the package in python/, which the tests import in place. No hook runs before a folder's own conftest.py does so.
 compile_schema()
+# A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def is_sanitized(config: pytest.Config) -> bool:
