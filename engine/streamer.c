@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "engine/layer_feed.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 enum { SPAN_BLOCKS = HX_KERNEL_SPAN_TOKENS / HX_KERNEL_BLOCK_TOKENS, ALIGNMENT = 256 };
@@ -65,7 +66,7 @@ static hx_status acquire(const hx_forward *forward, size_t head_bytes, hx_stream
         hx_range heads = forward->ranks[rank].weights->share.kv_heads;
         streamer->lanes[rank] = (lane){.first_byte = heads.first * head_bytes, .block_bytes = heads.count * head_bytes};
     }
-    /* The first rank has the most heads. */
+    assert(streamer->lanes->block_bytes > 0); /* the first rank has the most heads */
     size_t spans = forward->options.window_bytes / (SPAN_BLOCKS * streamer->lanes->block_bytes);
     streamer->local_blocks = HX_MAX(spans, 1) * SPAN_BLOCKS;
     streamer->copies = malloc(streamer->local_blocks * sizeof(hx_copy));

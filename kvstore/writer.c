@@ -91,7 +91,11 @@ void hx_writer_end_chain(const hx_chain *chain)
     for (size_t i = 0; i < MAX_OPEN_DRAFTS && link != &writer->queued; i++, link = link->prev) {
         hx_draft *draft = draft_at(link);
         size_t end = draft->first_depth + draft->count;
-        if (draft->ripe_ns && end <= hx_chain_blocks(chain) && hx_draft_leads_to(draft, chain, end)) {
+        /* Depths say nothing of places in an opaque chain. A draft left waiting would keep its ancestors on disk. */
+        bool ends = hx_spec_is_opaque(&chain->space->spec)
+                        ? draft->space == chain->space
+                        : end <= hx_chain_blocks(chain) && hx_draft_leads_to(draft, chain, end);
+        if (draft->ripe_ns && ends) {
             draft->ripe_ns = 0;
             hx_writer_wake(chain->store);
         }
