@@ -79,8 +79,10 @@ static hx_status parse_model_config(const uint8_t *bytes, size_t size)
     hx_model_config config;
     write_file(fuzz_dir.text, "config.json", bytes, size);
     HX_TRY(hx_model_config_read(fuzz_dir.text, &config));
+    uint32_t widest = config.latent.dim ? HX_KERNEL_MAX_LATENT_HEAD_DIM : (uint32_t)HX_MAX_HEAD_DIM;
     require(config.kv_heads && config.heads % config.kv_heads == 0 && config.head_dim % 2 == 0 &&
-                config.head_dim <= HX_MAX_HEAD_DIM && config.eos_count <= HX_MAX_EOS_TOKENS,
+                config.head_dim <= widest && config.rope_dim <= HX_MAX_HEAD_DIM &&
+                config.eos_count <= HX_MAX_EOS_TOKENS,
             "an impossible model was accepted");
     return HX_OK;
 }
