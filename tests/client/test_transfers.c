@@ -34,8 +34,12 @@ static void start_server(void)
     if (server == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         dup2(ends[1], STDOUT_FILENO);
+        char *env[2] = {NULL}; /* none of the user's HELIXKV_* options */
+        for (char **entry = environ; *entry; entry++)
+            if (!strncmp(*entry, "TSAN_OPTIONS=", strlen("TSAN_OPTIONS=")))
+                *env = *entry;
         execle(HX_COMMAND, "helixkv", "serve", "--json", "--log-level=error", "--dram=24MiB", "--disk=256MiB",
-               "--data-dir", directory, "--listen", address, NULL, (char *[]){NULL});
+               "--data-dir", directory, "--listen", address, NULL, env);
         _exit(1);
     }
     close(ends[1]);

@@ -20,7 +20,8 @@ IDS = torch.randint(290, (1, 70), generator=torch.Generator().manual_seed(1))
 
 
 def load(directory, dtype="float32", **settings):
-    return AutoModelForCausalLM.from_pretrained(directory, dtype=dtype, **settings)
+    # The default kernel for experts refuses the tiny models' odd widths.
+    return AutoModelForCausalLM.from_pretrained(directory, dtype=dtype, experts_implementation="eager", **settings)
 
 
 def last_logits(model, ids, cache):
