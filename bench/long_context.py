@@ -6,12 +6,10 @@ process, streaming from disk, and the longest again with all of it in device mem
 
 import argparse
 import json
-import mmap
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -51,15 +49,6 @@ def write_kv(path: Path, tokens: int, rng: np.random.Generator) -> None:
             first = int(rng.integers(len(pool) - MIB // 2))
             file.write(pool[first : first + min(MIB, tokens * TOKEN_BYTES - done) // 2].tobytes())
         os.fsync(file.fileno())
-
-
-def drive_gb_per_s(path: Path) -> float:
-    """One reader, in pieces of 16 MiB, past the page cache."""
-    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file, mmap.mmap(-1, 16 * MIB) as buffer:
-        start = time.perf_counter()
-        while file.readinto(buffer):
-            pass
-        return path.stat().st_size / (time.perf_counter() - start) / 1e9
 
 
 class Bench:
@@ -119,17 +108,16 @@ def main() -> None:
         write_kv(scratch / "kv.bin", options.tokens, rng)
         bench.put()
         runs = [bench.decode(options.tokens // 8 * n, options.device_mib, options.dram_mib) for n in (1, 2, 4, 6, 8)]
-        drive = drive_gb_per_s(scratch / "kv.bin")
         runs.append(bench.decode(options.tokens, options.tokens * TOKEN_BYTES // MIB + 1, 0))
     rows, same = [row for row, _ in runs], runs[-1][1] == runs[-2][1]
     fit = np.corrcoef([row["tokens"] for row in rows[:-1]], [row["step_ms"] for row in rows[:-1]])[0, 1] ** 2
     if options.json:
-        print(json.dumps({"runs": rows, "linear_r2": fit, "drive_gb_per_s": drive, "same_logits": same}))
+        print(json.dumps({"runs": rows, "linear_r2": fit, "same_logits": same}))
     else:
         print("".join(f"{column:>12}" for column in rows[0]))
         for row in rows:
             print("".join(f"{value:12,.{2 if column == 'gb_per_s' else 0}f}" for column, value in row.items()))
-        print(f"A line fits the streamed steps with R^2 = {fit:.3f}. The drive reads {drive:.2f} GB/s.")
+        print(f"A line fits the streamed steps with R^2 = {fit:.3f}.")
         print(f"Streamed and resident logits are {'bit-identical' if same else 'DIFFERENT'}.")
     sys.exit(not same and "--device=cuda" not in flags)
 

@@ -35,6 +35,8 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.max_receive_message_length", 16 << 20),
+    # Reads responses on the caller's thread, which saves starting and waking another.
+    ("SingleThreadedUnaryStream", 1),
     # Or a new channel would inherit the back-off of the one that it replaces.
     ("grpc.use_local_subchannel_pool", 1),
 ]
