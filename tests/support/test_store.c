@@ -1,6 +1,7 @@
 #include "tests/support/test_store.h"
 
 #include <stdio.h>
+#include <unistd.h>
 
 const hx_namespace_spec test_spec = {{{1}}, LAYERS, KV_HEADS, HEAD_BYTES / 64, HX_DEFAULT_BLOCK_TOKENS, HX_FP16};
 hx_store *store;
@@ -27,7 +28,10 @@ void close_store(void)
     if (!store)
         return;
     assert_ok(hx_store_flush(store, SOON));
-    uint64_t leaked = metric("pinned_blocks");
+    uint64_t leaked;
+    /* The thread that warms named contexts lets go of their blocks a moment after they arrive. */
+    for (int64_t deadline_ns = SOON; (leaked = metric("pinned_blocks")) && hx_now_ns() < deadline_ns;)
+        usleep(1000);
     hx_store_close(store);
     store = NULL;
     assert_int_equal(leaked, 0);
