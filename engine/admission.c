@@ -12,11 +12,6 @@ static int64_t store_deadline(const hx_batch *batch)
     return hx_deadline_in_ms(batch->options.store_timeout_ms);
 }
 
-static bool holds_memory(const hx_job *job)
-{
-    return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING;
-}
-
 /* Whether they want the same room, after `short_job` found none. */
 static bool competes(const hx_job *short_job, const hx_job *other)
 {
@@ -27,7 +22,7 @@ static bool competes(const hx_job *short_job, const hx_job *other)
 static bool has_rival(const hx_batch *batch, const hx_job *job)
 {
     HX_LIST_EACH (link, &batch->jobs)
-        if (HX_JOB_OF(link) != job && holds_memory(HX_JOB_OF(link)) && competes(job, HX_JOB_OF(link)))
+        if (HX_JOB_OF(link) != job && hx_job_holds_memory(HX_JOB_OF(link)) && competes(job, HX_JOB_OF(link)))
             return true;
     return false;
 }
@@ -39,7 +34,7 @@ static bool follows_another(const hx_batch *batch, const hx_job *job)
     size_t coming = 0;
     HX_LIST_EACH (link, &batch->jobs) {
         const hx_job *other = HX_JOB_OF(link);
-        if (!holds_memory(other) || other->done >= other->request.prompt_tokens)
+        if (!hx_job_holds_memory(other) || other->done >= other->request.prompt_tokens)
             continue;
         size_t common = hx_chain_common_blocks(chain, hx_sequence_chain(other->sequence));
         if (hx_sequence_known_tokens(other->sequence) < common * HX_KERNEL_BLOCK_TOKENS)
@@ -141,7 +136,7 @@ void hx_batch_admit(hx_batch *batch)
 static void park_youngest(hx_batch *batch, hx_job *starved)
 {
     hx_job *job = HX_JOB_OF(batch->jobs.prev);
-    while (job != starved && !(holds_memory(job) && competes(starved, job)))
+    while (job != starved && !(hx_job_holds_memory(job) && competes(starved, job)))
         job = HX_JOB_OF(job->link.prev);
     hx_sequence_park(job->sequence);
     job->state = HX_JOB_WAITING;

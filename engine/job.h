@@ -41,6 +41,11 @@ typedef struct hx_job {
     hx_error result;
 } hx_job;
 
+static inline bool hx_job_holds_memory(const hx_job *job)
+{
+    return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING;
+}
+
 /* Any thread. */
 hx_status hx_job_create(hx_store *store, const hx_model_config *config, const hx_request *request, hx_job **job_out);
 void hx_job_free(hx_job *job);

@@ -76,7 +76,7 @@ static void retire(hx_scheduler *scheduler, bool all)
             hx_job_end(job, HX_FAIL(HX_CANCELLED, all ? "the engine is stopping" : "the request was cancelled"));
             batch->counters.cancelled_requests++;
         }
-        admitted += job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING;
+        admitted += hx_job_holds_memory(job);
         if (job->state != HX_JOB_ENDED)
             continue;
         hx_list_remove(link);
