@@ -7,7 +7,8 @@
 #include "rpc/server.h"
 
 #define HX_ACCESS_OPTIONS                                                                                              \
-    HX_OPT_TENANTS, HX_OPT_TLS_CERT, HX_OPT_TLS_KEY, HX_OPT_TLS_CLIENT_CA, HX_OPT_ALLOW_UNAUTHENTICATED
+    HX_OPT_TENANTS, HX_OPT_TLS_CERT, HX_OPT_TLS_KEY, HX_OPT_TLS_CLIENT_CA, HX_OPT_ALLOW_UNAUTHENTICATED,               \
+        HX_OPT_ALLOW_PLAINTEXT
 
 /* Zeroed is a server that is open to all who reach it. */
 typedef struct hx_access_rules {
