@@ -253,7 +253,7 @@ static void add_header(hx_call *call, const char *name, grpc_slice value)
 
 void hx_call_set_header(hx_call *call, const char *name, const char *value)
 {
-    add_header(call, name, grpc_slice_from_static_string(value));
+    add_header(call, name, grpc_slice_from_copied_string(value));
 }
 
 static grpc_op send_headers(hx_call *call)
