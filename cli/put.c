@@ -66,8 +66,11 @@ static hx_status send_file(const hx_remote *remote, data_file *file)
 {
     uint64_t whole_tokens;
     HX_TRY(check_size(remote, file, &whole_tokens));
-    hx_client_source source = {
-        .struct_size = sizeof source, .total_bytes = file->size_bytes, .read = read_data, .user = file};
+    hx_client_source source = {.struct_size = sizeof source,
+                               .total_bytes = file->size_bytes,
+                               .read = read_data,
+                               .user = file,
+                               .rereadable = true};
     hx_client_transfer transfer = remote->part;
     transfer.source = &source;
     transfer.durable = hx_option_number(remote->options, HX_OPT_DURABLE);

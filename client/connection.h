@@ -8,6 +8,8 @@
 #include "rpc/message.h"
 
 enum { HX_MAX_CONNECTIONS = 16 };
+/* How often bytes are sent before damage by the network becomes an error. docs/client.md states this. */
+enum { HX_DAMAGE_TRIES = 3 };
 
 /* A server that the client calls: the one that it connected to, or an owner in that one's pool. */
 typedef struct hx_contact {

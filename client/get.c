@@ -16,7 +16,7 @@ enum { RESUME_MS = 10 * 1000, RESUME_PAUSE_MS = 50 };
 typedef struct download {
     const hx_job *job;
     const hx_route *route; /* or NULL */
-    bool checked, shaped;
+    bool shaped;
     hx_get_shape shape;
     uint64_t delivered;      /* what lies before this is never delivered again */
     uint64_t layers_done;    /* by layer */
@@ -30,6 +30,7 @@ typedef struct download {
     hx_call *call;
     hx_share *share;
     bool started;
+    bool damaged; /* by the network, so that another call may do better */
     uint64_t first_offset, offset, moved_bytes;
 } download;
 
@@ -168,7 +169,9 @@ static hx_status take_response(download *in, const Helixkv__V1__GetResponse *res
         return broken_promise();
     if (!in->started)
         HX_TRY(take_start(in, response->start));
-    HX_TRY(hx_cursor_verify(data, response->checksum));
+    in->damaged = (data.size && !response->checksum) || hx_cursor_verify(data, response->checksum) != HX_OK;
+    if (in->damaged)
+        return HX_FAIL(HX_CORRUPT, "the network damaged the blocks: they do not match their checksum");
     while (data.size)
         HX_TRY(take_bytes(in, hx_cursor_take(&data, SIZE_MAX)));
     if (in->share->buffer)
@@ -242,7 +245,7 @@ static hx_status attempt(download *in, hx_share *share)
     in->share = share;
     if (!in->route)
         in->path = share->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
-    in->started = false;
+    in->started = in->damaged = false;
     in->offset = in->first_offset;
     in->moved_bytes = 0;
     if (share->buffer && !share->region.ring) {
@@ -257,7 +260,7 @@ static hx_status attempt(download *in, hx_share *share)
     }
     Helixkv__V1__GetRequest request = HELIXKV__V1__GET_REQUEST__INIT;
     request.chain = &chain;
-    request.checked = in->checked;
+    request.checked = true;
     request.part = &part;
     request.by_layer = job->transfer.by_layer;
     request.region = share->buffer ? &share->region : NULL;
@@ -281,12 +284,24 @@ static hx_status attempt_best_path(download *in)
     return status;
 }
 
+/* Only damage in a row counts, as a long get over a poor link may meet any amount of it. */
+static hx_status attempt_until_intact(download *in)
+{
+    for (int tries = 1;; tries++) {
+        uint64_t before = in->delivered;
+        hx_status status = attempt_best_path(in);
+        tries = in->delivered > before ? 1 : tries;
+        if (!in->damaged || in->final || tries == HX_DAMAGE_TRIES)
+            return status;
+    }
+}
+
 static hx_status ask_server(download *in)
 {
     const hx_errand *errand = &in->job->errand;
     int64_t give_up_ns = 0;
     hx_status status;
-    for (uint64_t before = 0; (status = attempt_best_path(in)) == HX_UNAVAILABLE && in->shaped && !in->final;
+    for (uint64_t before = 0; (status = attempt_until_intact(in)) == HX_UNAVAILABLE && in->shaped && !in->final;
          before = in->delivered) {
         if (!give_up_ns || in->delivered > before)
             give_up_ns = hx_errand_deadline_in(errand, RESUME_MS);
@@ -334,11 +349,7 @@ static hx_status follow_route(download *in)
 
 hx_status hx_job_get(const hx_job *job, const hx_route *route, hx_client_result *result_out)
 {
-    download in = {.job = job,
-                   .route = route,
-                   .checked = job->errand.client->options.relay_only || job->errand.client->in_pool ||
-                              (route && route->checked),
-                   .path = HX_PATH_GRPC};
+    download in = {.job = job, .route = route, .path = HX_PATH_GRPC};
     if (route)
         set_shape(&in, &route->shape);
     HX_TRY(route ? follow_route(&in) : ask_server(&in));

@@ -41,7 +41,6 @@ typedef struct hx_get_shape {
 /* For a get that is a piece of another. It takes gRPC, and asks the owners before the server. */
 typedef struct hx_route {
     hx_get_shape shape;
-    bool checked;
     Helixkv__V1__Run run;
     hx_range run_blocks;                     /* in the chain */
     hx_contact *owners[HX_MAX_OWNERS_TRIED]; /* the best first; each may be NULL */

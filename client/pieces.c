@@ -179,7 +179,7 @@ void hx_pieces_free(hx_pieces *pieces)
 hx_route hx_piece_route(const hx_pieces *pieces, const hx_piece *piece)
 {
     const Helixkv__V1__LocateResponse *places = pieces->places;
-    hx_route route = {.shape = pieces->shape, .checked = places != NULL, .run = HELIXKV__V1__RUN__INIT};
+    hx_route route = {.shape = pieces->shape, .run = HELIXKV__V1__RUN__INIT};
     if (!places || !piece->is_run)
         return route;
     uint64_t index = (pieces->job->transfer.first_block + piece->blocks.first) / places->run_blocks;

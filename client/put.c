@@ -140,6 +140,14 @@ static hx_status attempt(upload *out, hx_share *share)
     return status;
 }
 
+/* Slices with one write id must not overlap. */
+static bool can_send_again(const upload *out)
+{
+    const hx_job *job = out->job;
+    return out->result.path == HX_PATH_GRPC && !job->transfer.write_id &&
+           (job->transfer.buffer || job->source.rereadable);
+}
+
 hx_status hx_job_put(const hx_job *job, hx_client_result *result_out)
 {
     upload out = {.job = job, .total_bytes = job->transfer.buffer ? job->transfer.size : job->source.total_bytes};
@@ -150,6 +158,8 @@ hx_status hx_job_put(const hx_job *job, hx_client_result *result_out)
     hx_status status = attempt(&out, &share);
     /* The server that answered may not be the one that has the buffer. */
     if (hx_share_end(&share, status) && share.buffer && status == HX_UNAVAILABLE && !out.accepted)
+        status = attempt(&out, &(hx_share){0});
+    for (int tries = 1; status == HX_CORRUPT && can_send_again(&out) && tries < HX_DAMAGE_TRIES; tries++)
         status = attempt(&out, &(hx_share){0});
     if (status == HX_OK)
         *result_out = out.result;

@@ -11,14 +11,18 @@
 
 hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message)
 {
-    size_t size = protobuf_c_message_get_packed_size(message);
+    size_t lead = hx_call_is_checked(call) ? HX_MESSAGE_CHECKSUM_BYTES : 0;
+    size_t size = lead + protobuf_c_message_get_packed_size(message);
     if (size > HX_MAX_MESSAGE_BYTES)
         return HX_FAIL(HX_INVALID, "this %s is larger than a message's limit of %s, or about 4 million tokens",
                        message->descriptor->short_name, hx_size_format(HX_MAX_MESSAGE_BYTES).text);
     uint8_t *bytes = malloc(size + 1);
     if (!bytes)
         return HX_OUT_OF_MEMORY();
-    hx_status status = hx_call_send(call, (hx_span){bytes, protobuf_c_message_pack(message, bytes)}, NULL, 0, NULL);
+    protobuf_c_message_pack(message, bytes + lead);
+    if (lead)
+        hx_wire_write_message_checksum(XXH3_64bits(bytes + lead, size - lead), bytes);
+    hx_status status = hx_call_send(call, (hx_span){bytes, size}, NULL, 0, NULL);
     free(bytes);
     return status;
 }
@@ -27,11 +31,6 @@ hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message)
 {
     hx_call_end_with_next_send(call);
     return hx_message_send(call, message);
-}
-
-hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, hx_loan *loan)
-{
-    return hx_message_send_checked_data(call, data, span_count, 0, loan);
 }
 
 hx_status hx_message_send_checked_data(hx_call *call, const hx_span *data, size_t span_count, uint64_t checksum,
@@ -72,7 +71,8 @@ hx_status hx_cursor_verify(hx_cursor data, uint64_t checksum)
         HX_TRY(hash(data, &found));
     return found == checksum
                ? HX_OK
-               : HX_FAIL(HX_CORRUPT, "a message's %zu bytes of data do not match its checksum", data.size);
+               : HX_FAIL(HX_CORRUPT, "the network damaged a message: its %zu bytes do not match its checksum",
+                         data.size);
 }
 
 hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
@@ -81,11 +81,19 @@ hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *ty
     const hx_span *spans;
     size_t span_count;
     HX_TRY(hx_call_receive(call, &spans, &span_count));
-    if (spans)
-        return hx_wire_decode(type, spans, span_count, message_out, data_out);
-    *message_out = NULL;
-    *data_out = (hx_cursor){0};
-    return HX_OK;
+    if (!spans) {
+        *message_out = NULL;
+        *data_out = (hx_cursor){0};
+        return HX_OK;
+    }
+    hx_cursor rest = hx_cursor_over(spans, span_count);
+    uint64_t checksum;
+    if (hx_wire_take_message_checksum(&rest, &checksum)) {
+        hx_call_set_checked(call);
+        if (hx_cursor_verify(rest, checksum) != HX_OK)
+            return HX_FAIL(HX_CORRUPT, "the network damaged a %s: it does not match its checksum", type->short_name);
+    }
+    return hx_wire_decode(type, spans, span_count, message_out, data_out);
 }
 
 void hx_message_free(ProtobufCMessage *message)

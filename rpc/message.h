@@ -15,12 +15,11 @@ enum { HX_RING_PIECES = 4, HX_PROGRESS_MS = 20 };
 #define HX_ENGINE_SERVICE "helixkv.v1.Engine"
 #define HX_ENGINE_METHOD(name) "/" HX_ENGINE_SERVICE "/" name
 
+/* On a checked call it starts with its own checksum, since a flipped token id or count means wrong bytes too. */
 hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message);
 /* The same for this end's last message; see hx_call_end_with_next_send. */
 hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message);
-/* Sends a message that holds only data, without copying it; see hx_call_send. */
-hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, hx_loan *loan);
-/* The same, with a checksum unless that is 0. */
+/* Sends a message that holds only data, and its checksum unless that is 0, without copying it; see hx_call_send. */
 hx_status hx_message_send_checked_data(hx_call *call, const hx_span *data, size_t span_count, uint64_t checksum,
                                        hx_loan *loan);
 

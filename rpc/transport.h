@@ -30,6 +30,9 @@ hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t 
 void hx_call_end_with_next_send(hx_call *call);
 /* The next message in pieces, valid until the next receive; `*spans_out` is NULL once the peer has sent its last. */
 hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *count_out);
+/* Whether messages carry their own checksums. A client's calls to helixkv's services do, and a server's follow suit. */
+bool hx_call_is_checked(const hx_call *call);
+void hx_call_set_checked(hx_call *call);
 /* Cancels the call if it is still open. */
 void hx_call_free(hx_call *call);
 

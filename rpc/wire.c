@@ -3,7 +3,6 @@
 #include "base/arith.h"
 #include "base/error.h"
 
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -39,19 +38,37 @@ hx_span hx_cursor_take(hx_cursor *cursor, size_t limit)
     return run;
 }
 
+/* Both return how many bytes they wrote. */
+static size_t write_varint(uint64_t value, uint8_t *out)
+{
+    size_t size = 0;
+    for (; value >= 0x80; value >>= 7)
+        out[size++] = (uint8_t)(value | 0x80);
+    out[size++] = (uint8_t)value;
+    return size;
+}
+
+static size_t write_fixed64(uint32_t number, uint64_t value, uint8_t *out)
+{
+    size_t size = write_varint(number << 3 | PROTOBUF_C_WIRE_TYPE_64BIT, out);
+    for (unsigned shift = 0; shift < 64; shift += 8)
+        out[size++] = (uint8_t)(value >> shift);
+    return size;
+}
+
 hx_data_head hx_wire_data_head(size_t size, uint64_t checksum)
 {
     hx_data_head head = {0};
-    if (checksum) {
-        head.bytes[head.size++] = HX_CHECKSUM_FIELD << 3 | PROTOBUF_C_WIRE_TYPE_64BIT;
-        for (unsigned shift = 0; shift < 64; shift += 8)
-            head.bytes[head.size++] = (uint8_t)(checksum >> shift);
-    }
+    if (checksum)
+        head.size = write_fixed64(HX_CHECKSUM_FIELD, checksum, head.bytes);
     head.bytes[head.size++] = HX_DATA_FIELD << 3 | PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED;
-    for (; size >= 0x80; size >>= 7)
-        head.bytes[head.size++] = (uint8_t)(size | 0x80);
-    head.bytes[head.size++] = (uint8_t)size;
+    head.size += write_varint(size, head.bytes + head.size);
     return head;
+}
+
+void hx_wire_write_message_checksum(uint64_t checksum, uint8_t field_out[HX_MESSAGE_CHECKSUM_BYTES])
+{
+    write_fixed64(HX_MESSAGE_CHECKSUM_FIELD, checksum, field_out);
 }
 
 static bool read_varint(hx_cursor *in, uint64_t *value_out)
@@ -66,6 +83,20 @@ static bool read_varint(hx_cursor *in, uint64_t *value_out)
         }
     }
     return false;
+}
+
+bool hx_wire_take_message_checksum(hx_cursor *message, uint64_t *checksum_out)
+{
+    hx_cursor rest = *message;
+    uint64_t tag, checksum = 0;
+    if (!read_varint(&rest, &tag) || tag != (HX_MESSAGE_CHECKSUM_FIELD << 3 | PROTOBUF_C_WIRE_TYPE_64BIT) ||
+        rest.size < sizeof checksum)
+        return false;
+    for (unsigned shift = 0; shift < 64; shift += 8)
+        checksum |= (uint64_t)*hx_cursor_take(&rest, 1).bytes << shift;
+    *message = rest;
+    *checksum_out = checksum;
+    return true;
 }
 
 static hx_status read_field(hx_cursor *in, field *field_out)
@@ -150,6 +181,7 @@ static hx_status decode(const ProtobufCMessageDescriptor *type, hx_cursor in, Pr
                         hx_cursor *data_out)
 {
     size_t fields_seen = 0, rest_size = 0;
+    hx_wire_take_message_checksum(&in, &(uint64_t){0}); /* or protobuf-c would keep it, and send it on */
     HX_TRY(check_message(type, in, &fields_seen));
     uint8_t *rest = malloc(in.size + 1);
     if (!rest)

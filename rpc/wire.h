@@ -7,9 +7,12 @@
 #include "rpc/span.h"
 
 #include <protobuf-c/protobuf-c.h>
+#include <stdbool.h>
 
 /* The data and its checksum are the fields of these numbers, in any message that declares them. */
 enum { HX_DATA_FIELD = 15, HX_CHECKSUM_FIELD = 14 };
+/* In no schema. A message that starts with this field holds there the checksum of all its other bytes. */
+enum { HX_MESSAGE_CHECKSUM_FIELD = 2047, HX_MESSAGE_CHECKSUM_BYTES = 10 };
 /* With the size of a message, this bounds the memory that decoding it takes. A packed list counts as one field. */
 enum { HX_MAX_WIRE_FIELDS = 1 << 20 };
 
@@ -32,6 +35,10 @@ typedef struct hx_data_head {
 
 /* A checksum of 0 is left out. */
 hx_data_head hx_wire_data_head(size_t size, uint64_t checksum);
+
+void hx_wire_write_message_checksum(uint64_t checksum, uint8_t field_out[HX_MESSAGE_CHECKSUM_BYTES]);
+/* Takes that field off the front of a message, if it is there. */
+bool hx_wire_take_message_checksum(hx_cursor *message, uint64_t *checksum_out);
 
 /* Decodes all but the data, which `*data_out` then points to within `spans`. Bytes that are no such message are
  * HX_INVALID. Free the message with protobuf_c_message_free_unpacked. */

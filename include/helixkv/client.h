@@ -108,6 +108,8 @@ typedef struct hx_client_source {
     hx_status (*read)(void *user, uint64_t offset, void *bytes, size_t size);
     void *user;
     bool durable; /* succeed only once every block would survive a power cut */
+    /* Unless 0, offsets may start again from 0, so that a put which the network has damaged can be sent again. */
+    uint64_t rereadable;
 } hx_client_source;
 
 typedef struct hx_client_stored {

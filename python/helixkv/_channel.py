@@ -13,7 +13,7 @@ import grpc
 
 from . import _errors as errors
 from ._types import Tls
-from ._wire import Message, pb
+from ._wire import Message, decode, encode, pb
 
 T = TypeVar("T")
 
@@ -30,6 +30,7 @@ _ERRORS: dict[Any, type[errors.Error]] = {
     grpc.StatusCode.UNAVAILABLE: errors.UnavailableError,
     grpc.StatusCode.CANCELLED: errors.UnavailableError,
 }
+_DAMAGE_TRIES = 3
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
@@ -102,7 +103,14 @@ class Channel:
         for channel in [self._channel, *self._replaced]:
             channel.close()
 
-    def retrying(self, attempt: Callable[[], T]) -> T:
+    def retrying(self, attempt: Callable[[], T], resend: bool = True) -> T:
+        """With `resend`, a call that the network damages is made again."""
+        for _ in range(_DAMAGE_TRIES - 1 if resend else 0):
+            with contextlib.suppress(errors.DamagedError):
+                return self._reconnecting(attempt)
+        return self._reconnecting(attempt)
+
+    def _reconnecting(self, attempt: Callable[[], T]) -> T:
         """A connection that was lost is made again at once, so the first call after a restart works."""
         used = self._channel
         try:
@@ -122,15 +130,17 @@ class Channel:
             raise errors.InvalidError("the client is closed")
         shape = self._channel.stream_stream if isinstance(requests, Iterator) else self._channel.unary_stream
         response = getattr(pb, f"{method}Response", None) or getattr(pb, f"{method.removesuffix('Local')}Response")
-        start = shape(f"/helixkv.v1.Store/{method}", lambda message: message.SerializeToString(), response.FromString)
+        start = shape(f"/helixkv.v1.Store/{method}", encode)
         call = None
         try:
             call = start(requests, timeout=seconds_left(deadline), metadata=self._metadata)
             if canceller := current_canceller.get():
                 canceller.watch(call)
-            yield call
+            yield (decode(response, received) for received in call)
         except grpc.RpcError as error:
             kind = _ERRORS.get(error.code(), errors.Error)
+            if error.code() == grpc.StatusCode.DATA_LOSS and error.details().startswith("the network damaged"):
+                kind = errors.DamagedError
             where = f"{self.address}: " if kind in (errors.UnavailableError, errors.DeadlineError) else ""
             raise kind(f"{where}{error.details()}") from None
         finally:

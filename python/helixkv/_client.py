@@ -114,7 +114,7 @@ class Client:
     ) -> Fetched:
         """The longest cached prefix; a miss has 0 tokens. `out` needs room for all that could match."""
         deadline, target = self._deadline(timeout), None if out is None else bytes_of(out, writable=True)
-        request = pb.GetRequest(chain=self._chain(chain, timeout), part=wire.part_message(part))
+        request = pb.GetRequest(chain=self._chain(chain, timeout), part=wire.part_message(part), checked=True)
         return self._channel.retrying(Get(self._channel, self._shared, request, target, deadline).run)
 
     def put(
@@ -133,7 +133,8 @@ class Client:
     def _put(self, chain: Chain, data: Memory, timeout: float | None, **fields: Any) -> Stored:
         deadline, source = self._deadline(timeout), bytes_of(data, writable=False)
         request = pb.PutRequest(chain=self._chain(chain, timeout), total_bytes=source.size, **fields)
-        return self._channel.retrying(Put(self._channel, self._shared, request, source, deadline).run)
+        put = Put(self._channel, self._shared, request, source, deadline)
+        return self._channel.retrying(put.run, resend=not request.write_id)  # slices must not overlap
 
     def delete(self, chain: Chain, *, first_block: int = 0, purge: bool = False, timeout: float | None = None) -> int:
         """Removes blocks durably, and gives their number. `purge` also erases them from the server's files."""

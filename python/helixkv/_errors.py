@@ -5,6 +5,10 @@ class Error(Exception):
     """Raised as it is when the server's drive fails, or a named context has lost blocks."""
 
 
+class DamagedError(Error):
+    """A message did not match its checksum. Sending it again may do better, so the client does that first."""
+
+
 class InvalidError(Error, ValueError):
     """Bad input, or something that this release cannot do."""
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from ._channel import Channel
-from ._errors import Error, InvalidError
+from ._errors import DamagedError, Error, InvalidError
 from ._shared import Buffer, SharedMemory, address_of
 from ._types import Bytes, Fetched, Memory, Stored
 from ._wire import Message, pb, read_spec
@@ -125,6 +126,8 @@ class Get:
                 self._note(response)
                 assert self.out is not None
                 data = np.frombuffer(response.data, np.uint8)
+                if (data.size or response.checksum) and xxh3_64_intdigest(data.data) != response.checksum:
+                    raise DamagedError("the network damaged the blocks: they do not match their checksum")
                 self.out[moved : moved + data.size] = data
                 moved += data.size
 
@@ -180,7 +183,8 @@ class Put:
         def requests() -> Iterator[Message]:
             yield self.request
             for first in range(0, self.data.size, _MESSAGE_BYTES):
-                yield pb.PutRequest(data=self.data[first : first + _MESSAGE_BYTES].tobytes())
+                data = self.data[first : first + _MESSAGE_BYTES].tobytes()
+                yield pb.PutRequest(data=data, checksum=xxh3_64_intdigest(data))
 
         with self.channel.stream("Put", requests(), self.deadline) as responses:
             return list(responses)[-1]

@@ -7,8 +7,10 @@ from typing import Any, get_args
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+from xxhash import xxh3_64_intdigest
 
-from ._errors import InvalidError
+from ._errors import DamagedError, InvalidError
 from ._types import Chain, Context, Dtype, Match, Namespace, Part, Spec, Tier
 
 Message = Any
@@ -25,6 +27,26 @@ def _load() -> SimpleNamespace:
 
 
 pb = _load()
+_CHECKSUM_TAG = b"\xf9\x7f"  # of a fixed64 in field 2047, which at a message's start covers the rest of it
+
+
+def encode(message: Message) -> bytes:
+    """With a checksum: of the block bytes if it has any, and otherwise of all of it."""
+    body: bytes = message.SerializeToString()
+    if isinstance(message, pb.PutRequest) and message.checksum:
+        return body
+    return _CHECKSUM_TAG + xxh3_64_intdigest(body).to_bytes(8, "little") + body
+
+
+def decode(kind: Any, received: bytes) -> Message:
+    if received.startswith(_CHECKSUM_TAG):
+        checksum, received = int.from_bytes(received[2:10], "little"), received[10:]
+        if checksum != xxh3_64_intdigest(received):
+            raise DamagedError(f"the network damaged a {kind.__name__}: it does not match its checksum")
+    try:
+        return kind.FromString(received)
+    except DecodeError:
+        raise DamagedError(f"the network damaged a {kind.__name__}: it cannot be read") from None
 
 
 def _number_of(what: str, value: str | None, choices: tuple[str | None, ...]) -> int:

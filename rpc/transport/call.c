@@ -99,6 +99,16 @@ hx_span hx_call_authorization(const hx_call *call)
     return (hx_span){0};
 }
 
+bool hx_call_is_checked(const hx_call *call)
+{
+    return call->checked;
+}
+
+void hx_call_set_checked(hx_call *call)
+{
+    call->checked = true;
+}
+
 int64_t hx_call_deadline(const hx_call *call)
 {
     return call->deadline_ns;

@@ -7,8 +7,10 @@
 #include <grpc/grpc_security.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { FIRST_BACKOFF_MS = 100, MAX_BACKOFF_MS = 1000 };
+static const char OWN_METHODS[] = "/helixkv.";
 
 struct hx_channel {
     hx_address address;
@@ -90,6 +92,7 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
         return HX_OUT_OF_MEMORY();
     call->deadline_ns = deadline_ns;
     call->credentials = channel->credentials;
+    call->checked = !strncmp(method, OWN_METHODS, strlen(OWN_METHODS));
     /* The connection may have closed since anybody last looked. */
     grpc_completion_queue_next(call->queue, hx_core_time(0), NULL);
     grpc_slice path = grpc_slice_from_copied_string(method);

@@ -20,6 +20,7 @@ struct hx_call {
     int64_t deadline_ns;
     int64_t stall_ms;
 
+    bool checked;
     bool sent_headers;
     bool next_send_is_last, sent_last;
     bool watching, closed;

@@ -42,3 +42,21 @@ def test_a_put_verifies_each_message(client, damaged):
     requests[damaged].data = sound
     client.stub.Put(iter(requests), timeout=PATIENCE_S)
     assert client.exact_prefix(tokens, data) == BLOCKS
+
+
+def test_a_request_with_its_own_checksum_is_verified_and_answered_in_kind(client):
+    tokens, data = context(BLOCKS, BLOCK_BYTES)
+    client.put(tokens, data)
+    lookup = client.channel.unary_unary("/helixkv.v1.Store/Lookup")
+    request = pb.LookupRequest(chain=client.chain(tokens)).SerializeToString()
+
+    def checksum_field(rest):
+        return b"\xf9\x7f" + xxh3(rest).to_bytes(8, "little")
+
+    plain = lookup(request, timeout=PATIENCE_S)
+    assert pb.LookupResponse.FromString(plain).matched_tokens == len(tokens)
+    assert lookup(checksum_field(request) + request, timeout=PATIENCE_S) == checksum_field(plain) + plain
+    for place in range(0, len(request), 37):
+        damaged = bytearray(request)
+        damaged[place] ^= 1 << place % 8
+        assert failure(lookup, checksum_field(request) + damaged, timeout=PATIENCE_S)[0] == StatusCode.DATA_LOSS

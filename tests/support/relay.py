@@ -1,6 +1,7 @@
 """A TCP relay on loopback, which stands in for a network that fails."""
 
 import contextlib
+import math
 import socket
 import threading
 
@@ -12,6 +13,7 @@ class Relay:
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.accepted = self.relayed_bytes = self.flips = 0
         self.marker: bytes | None = None  # wherever these bytes pass, in either direction, one bit of them is flipped
+        self.max_flips = math.inf
         self.last_words: bytes | None = None  # a connection is closed in place of carrying these
         self._is_cut = False
         self._lost: set[socket.socket] = set()
@@ -74,7 +76,7 @@ class Relay:
                     continue
                 if self.last_words and self.last_words in data:
                     break
-                if (marker := self.marker) and marker in data:
+                if (marker := self.marker) and marker in data and self.flips < self.max_flips:
                     data = data.replace(marker, bytes([marker[0] ^ 1]) + marker[1:])
                     self.flips += 1
                 self.relayed_bytes += len(data)
