@@ -178,7 +178,9 @@ bool hx_resident_await_room(hx_store *store, hx_patience *patience)
     }
     if (!patience->leases_until_ns)
         patience->leases_until_ns = hx_deadline_in_ms(patience->for_leases ? LEASE_PATIENCE_MS : 0);
-    return hx_store_wait(store, HX_MIN(patience->leases_until_ns, patience->deadline_ns));
+    int64_t until_ns = HX_MIN(patience->leases_until_ns, patience->deadline_ns);
+    store->counters.room_waits += until_ns > hx_now_ns();
+    return hx_store_wait(store, until_ns);
 }
 
 bool hx_background_may_pin(const hx_store *store, uint64_t held_bytes, uint64_t bytes)

@@ -108,6 +108,7 @@ typedef struct hx_level_counters {
 typedef struct hx_store_counters {
     hx_level_counters levels[HX_LEVELS];
     hx_counter blocks, pinned_blocks, dirty_bytes, running_loads, contexts, damaged_contexts;
+    hx_counter room_waits;
     hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks, unrecorded_requests;
     hx_counter disk_read_bytes, disk_written_bytes, disk_errors, disk_drives_set_aside;
     hx_counter disk_admitted_bytes, disk_compacted_bytes, disk_live_bytes, disk_refused_blocks;

@@ -93,6 +93,14 @@ const hx_metrics *hx_store_tenant_metrics(const hx_store *store, const char *ten
 /* One line for the user: budgets, data directory and I/O path. Lives as long as the store. */
 const char *hx_store_describe(const hx_store *store);
 
+typedef struct hx_dram_demand {
+    uint64_t unpinned_bytes; /* what the tenant may use of host memory, less what its named contexts keep there */
+    uint64_t room_waits;     /* how often any call has waited for room that only other calls were holding */
+} hx_dram_demand;
+
+/* Takes no lock. */
+hx_dram_demand hx_store_dram_demand(const hx_store *store, const char *tenant);
+
 typedef struct hx_health {
     bool on;
     bool degraded; /* a drive is set aside, or a copy to or from a device has failed */

@@ -63,3 +63,10 @@ const hx_metrics *hx_store_tenant_metrics(const hx_store *store, const char *ten
 {
     return &hx_tenant_find(store, tenant)->metrics;
 }
+
+hx_dram_demand hx_store_dram_demand(const hx_store *store, const char *tenant)
+{
+    const hx_holding *own = &hx_tenant_find(store, tenant)->in[HX_DRAM];
+    uint64_t bytes = HX_MIN(store->dram_bytes, own->quota_bytes), pinned_bytes = own->pinned_bytes;
+    return (hx_dram_demand){bytes - HX_MIN(pinned_bytes, bytes), store->counters.room_waits};
+}

@@ -29,7 +29,7 @@ if(HX_XXHASH_DISPATCH) # found by kvstore/
   target_compile_definitions(hx_rpc PRIVATE HX_XXHASH_DISPATCH)
 endif()
 
-add_library(hx_rpc_server STATIC get_stream.c part.c put_stream.c registry.c server.c store_service.c walk.c)
+add_library(hx_rpc_server STATIC call_queue.c get_stream.c part.c put_stream.c registry.c server.c store_service.c walk.c)
 target_sources(hx_rpc_server PRIVATE context_service.c device_buffer.c tenants.c tenants_file.c)
 target_sources(hx_rpc_server PRIVATE health.c http_status.c reflection.c standard_calls.c)
 target_sources(hx_rpc_server PRIVATE http/connection.c http/listener.c http/request.c http/tls.c)

@@ -108,6 +108,7 @@ static hx_status start_put(stream *in, const hx_chain *chain, const Helixkv__V1_
                               .join_ms = join_ms,
                               .first_block = part.blocks.first,
                               .context = first->context ? &in->context : NULL};
+    hx_call_note_dram(in->call, hx_spec_block_bytes(hx_chain_spec(chain))); /* the block that it is filling */
     return hx_put_start(chain, &options, &in->put);
 }
 

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "rpc/call_queue.h"
 #include "rpc/engine_service.h"
 #include "rpc/http_status.h"
 #include "rpc/message.h"
@@ -23,35 +24,10 @@ enum { STATUS_BODY_BYTES = 8192, STATUS_CONNECTIONS = 256, STATUS_SILENCE_S = 10
 /* The spare ones prepare requests or send replies, so that it is the scheduler's queue that fills. */
 enum { MAX_MODEL_THREADS = 1024, SPARE_MODEL_THREADS = 16 };
 
-/* Shared out among the tenants, and less than the listener holds, so that one tenant's queue drops no connection. */
-enum { QUEUED_BODY_BYTES = 384 << 20 };
-
 /* A member's calls on runs, and its others, which may wait for calls on runs and so must not crowd them out. */
 enum { RUN_LANE, PEER_LANE, MEMBER_LANES, MEMBER_THREADS = 256 };
 #define PEER_METHODS "/helixkv.internal.Peer/"
 static const hx_grant MEMBER = {.tenant = HX_DEFAULT_TENANT, .rights = HX_MAY_WRITE, .is_member = true};
-
-typedef struct admitted_call {
-    hx_call *call; /* or else `request` */
-    hx_http_request *request;
-    const hx_grant *grant;
-    size_t body_bytes;
-} admitted_call;
-
-/* One tenant's calls to the store, or to the model, whose calls are long. Lanes share no thread and no place to wait,
- * so a flood fills only its own. */
-typedef struct lane {
-    hx_server *server;
-    hx_call_quota quota;
-    pthread_cond_t call_arrived;
-    admitted_call waiting[HX_MAX_WAITING_CALLS]; /* a ring */
-    size_t first_waiting;
-    size_t waiting_count, running_count;
-    size_t body_bytes;                    /* of those calls */
-    hx_call_counters *calls;              /* the tenant's, over both of its lanes */
-    pthread_t workers[MAX_MODEL_THREADS]; /* started as the load asks for them */
-    size_t worker_count;
-} lane;
 
 struct hx_server {
     const hx_tenants *tenants;
@@ -64,47 +40,20 @@ struct hx_server {
     hx_http_status status_pages;
     hx_listener *listener;
     pthread_t acceptor;
-
-    pthread_mutex_t mutex; /* guards all below */
-    pthread_cond_t call_ended;
-    hx_counter calls_waiting, calls_running, calls_started, calls_failed, calls_refused, calls_denied;
-    hx_histogram call_seconds;
-    bool stopping;
+    hx_call_queue *queue; /* its lanes are the store's, a tenant each, then the model's, and then the members' */
     size_t lane_count;
-    lane lanes[]; /* the store's, a tenant each, then the model's, and then the members' */
+    hx_counter calls_failed, calls_denied;
+    hx_histogram call_seconds;
 };
 
 /* ---- Workers */
-
-/* False when the server stops. */
-static bool take_call(lane *own, admitted_call *call_out)
-{
-    hx_server *server = own->server;
-    pthread_mutex_lock(&server->mutex);
-    while (!own->waiting_count && !server->stopping)
-        pthread_cond_wait(&own->call_arrived, &server->mutex);
-    bool found = own->waiting_count > 0;
-    if (found) {
-        *call_out = own->waiting[own->first_waiting];
-        own->first_waiting = (own->first_waiting + 1) % HX_MAX_WAITING_CALLS;
-        own->waiting_count--;
-        own->running_count++;
-        own->calls->waiting--;
-        own->calls->running++;
-        server->calls_waiting--;
-        server->calls_running++;
-        server->calls_started++;
-    }
-    pthread_mutex_unlock(&server->mutex);
-    return found;
-}
 
 static bool calls_one_of(const hx_call *call, const char *prefix)
 {
     return !strncmp(hx_call_method(call), prefix, strlen(prefix));
 }
 
-static hx_status run_call(hx_server *server, admitted_call next)
+static hx_status dispatch(hx_server *server, hx_admitted_call next)
 {
     if (next.request)
         return hx_openai_run(server->model, next.request, next.grant, hx_deadline_in_ms(MAX_CALL_MS));
@@ -115,80 +64,30 @@ static hx_status run_call(hx_server *server, admitted_call next)
     return hx_store_service_run(&server->service, next.call, next.grant);
 }
 
-static void *run_calls(void *argument)
+static void run_call(void *argument, hx_admitted_call next)
 {
-    lane *own = argument;
-    hx_server *server = own->server;
-    for (admitted_call next; take_call(own, &next);) {
-        int64_t start_ns = hx_now_ns();
-        hx_status status = run_call(server, next);
-        hx_histogram_observe(&server->call_seconds, hx_now_ns() - start_ns);
-        if (status != HX_OK) {
-            server->calls_failed++;
-            bool our_fault = status == HX_IO || status == HX_CORRUPT || status == HX_NO_MEMORY;
-            hx_log(our_fault ? HX_LOG_WARNING : HX_LOG_DEBUG, "a call failed: %s", hx_last_error());
-        }
-        if (next.call)
-            hx_call_finish(next.call, status);
-        pthread_mutex_lock(&server->mutex);
-        own->running_count--;
-        own->body_bytes -= next.body_bytes;
-        own->calls->running--;
-        server->calls_running--;
-        pthread_cond_signal(&server->call_ended);
-        pthread_mutex_unlock(&server->mutex);
+    hx_server *server = argument;
+    int64_t start_ns = hx_now_ns();
+    hx_status status = dispatch(server, next);
+    hx_histogram_observe(&server->call_seconds, hx_now_ns() - start_ns);
+    if (status != HX_OK) {
+        server->calls_failed++;
+        bool our_fault = status == HX_IO || status == HX_CORRUPT || status == HX_NO_MEMORY;
+        hx_log(our_fault ? HX_LOG_WARNING : HX_LOG_DEBUG, "a call failed: %s", hx_last_error());
     }
-    return NULL;
+    if (next.call)
+        hx_call_finish(next.call, status);
 }
 
 /* ---- The acceptor */
 
-static lane *lane_for(hx_server *server, admitted_call call, bool runs_model)
+static hx_status queue_call(hx_server *server, hx_admitted_call call, bool runs_model)
 {
+    size_t tenant_count = server->tenants ? server->tenants->count : 1;
+    size_t lane = call.grant->tenant_index + (runs_model && server->model ? tenant_count : 0);
     if (call.grant->is_member)
-        return &server->lanes[server->lane_count - MEMBER_LANES +
-                              (calls_one_of(call.call, PEER_METHODS) ? PEER_LANE : RUN_LANE)];
-    size_t tenant_count = server->tenants ? server->tenants->count : 1;
-    return &server->lanes[call.grant->tenant_index + (runs_model && server->model ? tenant_count : 0)];
-}
-
-static hx_status queue_call(hx_server *server, admitted_call call, bool runs_model)
-{
-    lane *own = lane_for(server, call, runs_model);
-    pthread_mutex_lock(&server->mutex);
-    if (server->stopping) {
-        pthread_mutex_unlock(&server->mutex);
-        return HX_FAIL(HX_UNAVAILABLE, "the server is stopping");
-    }
-    size_t tenant_count = server->tenants ? server->tenants->count : 1;
-    if (call.body_bytes && own->body_bytes && own->body_bytes + call.body_bytes > QUEUED_BODY_BYTES / tenant_count) {
-        pthread_mutex_unlock(&server->mutex);
-        own->calls->refused++;
-        server->calls_refused++;
-        return HX_FAIL(HX_BUSY, "the bodies of open requests fill their share of memory; try again");
-    }
-    size_t calls = own->running_count + own->waiting_count;
-    if (calls >= own->worker_count && own->worker_count < own->quota.running &&
-        pthread_create(&own->workers[own->worker_count], NULL, run_calls, own) == 0)
-        own->worker_count++;
-    /* A call that a thread is about to take does not count as waiting. */
-    bool queued = own->worker_count && calls < own->worker_count + own->quota.waiting &&
-                  own->waiting_count < HX_MAX_WAITING_CALLS;
-    if (queued) {
-        own->waiting[(own->first_waiting + own->waiting_count++) % HX_MAX_WAITING_CALLS] = call;
-        own->body_bytes += call.body_bytes;
-        own->calls->waiting++;
-        server->calls_waiting++;
-        pthread_cond_signal(&own->call_arrived);
-    }
-    pthread_mutex_unlock(&server->mutex);
-    if (queued)
-        return HX_OK;
-    own->calls->refused++;
-    server->calls_refused++;
-    return HX_FAIL(HX_BUSY, "%s has %u calls %s already; try again", server->tenants ? "this tenant" : "the server",
-                   own->quota.waiting ? own->quota.waiting : own->quota.running,
-                   own->quota.waiting ? "waiting" : "running");
+        lane = server->lane_count - MEMBER_LANES + (calls_one_of(call.call, PEER_METHODS) ? PEER_LANE : RUN_LANE);
+    return hx_call_queue_add(server->queue, lane, call);
 }
 
 static hx_status deny(hx_server *server, hx_status status)
@@ -221,7 +120,7 @@ static hx_status authorize(const hx_server *server, const hx_call *call, const h
 /* By its headers alone, so a caller without the right gets no thread, no place to wait and no message read. */
 static hx_status admit(hx_server *server, hx_call *call)
 {
-    admitted_call admitted = {.call = call};
+    hx_admitted_call admitted = {.call = call};
     hx_status status = authenticate(server, hx_call_authorization(call), &admitted.grant);
     if (status == HX_OK)
         status = authorize(server, call, admitted.grant);
@@ -236,7 +135,7 @@ static void admit_request(void *argument, hx_http_request *request)
     hx_server *server = argument;
     const char *header = hx_http_input_of(request)->authorization;
     bool runs_model = false;
-    admitted_call admitted = {.request = request, .body_bytes = hx_http_input_of(request)->body_bytes};
+    hx_admitted_call admitted = {.request = request, .body_bytes = hx_http_input_of(request)->body_bytes};
     hx_status status = hx_tenants_authenticate(server->tenants, header, strlen(header), &admitted.grant);
     if (status == HX_OK)
         status = hx_openai_authorize(request, admitted.grant, &runs_model);
@@ -262,15 +161,9 @@ static void add_metrics(hx_server *server)
 {
     hx_metrics *metrics = &server->service.metrics;
     hx_metric_group rpc = {.name = "rpc"};
-    hx_metrics_add(metrics, rpc, "calls_started", HX_COUNTER, &server->calls_started,
-                   "Calls that were given a thread.");
     hx_metrics_add(metrics, rpc, "calls_failed", HX_COUNTER, &server->calls_failed, "Calls that ended with an error.");
-    hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &server->calls_refused,
-                   "Calls that found no room to wait.");
     hx_metrics_add(metrics, rpc, "calls_denied", HX_COUNTER, &server->calls_denied,
                    "Calls with no known token, or no right to their method.");
-    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &server->calls_running, "Calls that have a thread.");
-    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &server->calls_waiting, "Calls queued for a thread.");
     hx_metrics_add(metrics, rpc, "leases", HX_GAUGE, &server->service.leases, "Leases that gets hold.");
     hx_metrics_add(metrics, rpc, "local_calls", HX_COUNTER, &server->service.local_calls,
                    "Calls through shared memory.");
@@ -292,27 +185,10 @@ static hx_status open_http(hx_server *server, const hx_server_options *options)
     return HX_OK;
 }
 
-static void add_lane(hx_server *server, hx_call_quota quota, hx_call_counters *calls)
-{
-    lane *own = &server->lanes[server->lane_count++];
-    own->server = server;
-    own->quota = quota;
-    own->calls = calls;
-    pthread_cond_init(&own->call_arrived, NULL);
-}
-
-static void add_lanes(hx_server *server, uint32_t tenant_count, hx_call_quota without_tenants)
-{
-    for (uint32_t i = 0; i < tenant_count; i++)
-        add_lane(server, server->tenants ? server->tenants->calls[i] : without_tenants, &server->service.calls[i]);
-}
-
 static void add_pool(hx_server *server, const hx_pool_service *pool)
 {
     server->pool = pool;
     server->service.in_pool = true;
-    for (int i = 0; i < MEMBER_LANES; i++)
-        add_lane(server, (hx_call_quota){MEMBER_THREADS, HX_MAX_WAITING_CALLS}, &server->member_calls);
     pool->add_metrics(pool->cluster, &server->service.metrics);
 }
 
@@ -322,24 +198,39 @@ static hx_call_quota model_quota(const hx_served_model *model)
     return (hx_call_quota){threads, HX_MIN(wanted - threads, HX_MAX_WAITING_CALLS)};
 }
 
+static hx_status open_queue(hx_server *server)
+{
+    const hx_tenants *tenants = server->tenants;
+    hx_lane_options lanes[2 * HX_MAX_TENANTS + MEMBER_LANES];
+    hx_call_quota without_tenants[] = {{HX_MAX_RUNNING_CALLS, HX_MAX_WAITING_CALLS},
+                                       server->model ? model_quota(server->model) : (hx_call_quota){0}};
+    for (size_t kind = 0; kind < (server->model ? 2 : 1); kind++)
+        for (uint32_t i = 0; i < (tenants ? tenants->count : 1); i++)
+            lanes[server->lane_count++] =
+                (hx_lane_options){tenants ? tenants->calls[i] : without_tenants[kind], &server->service.calls[i]};
+    for (int i = 0; server->pool && i < MEMBER_LANES; i++)
+        lanes[server->lane_count++] = (hx_lane_options){{MEMBER_THREADS, HX_MAX_WAITING_CALLS}, &server->member_calls};
+    hx_call_queue_options queue = {.store = server->service.store,
+                                   .metrics = &server->service.metrics,
+                                   .tenant_count = tenants ? tenants->count : 0,
+                                   .lanes = lanes,
+                                   .lane_count = server->lane_count,
+                                   .run = run_call,
+                                   .context = server};
+    return hx_call_queue_open(&queue, &server->queue);
+}
+
 hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_server **server_out)
 {
-    const hx_tenants *tenants = options->tenants;
-    uint32_t tenant_count = tenants ? tenants->count : 1;
-    size_t lanes = (options->model ? 2 : 1) * tenant_count + (options->pool ? MEMBER_LANES : 0);
-    hx_server *server = calloc(1, sizeof *server + lanes * sizeof(lane));
+    uint32_t tenant_count = options->tenants ? options->tenants->count : 1;
+    hx_server *server = malloc(sizeof *server);
     if (!server)
         return HX_OUT_OF_MEMORY();
     *server = (hx_server){.service = {.store = store, .join_ms = options->stall_ms},
-                          .mutex = PTHREAD_MUTEX_INITIALIZER,
-                          .tenants = tenants,
-                          .model = options->model,
-                          .call_ended = PTHREAD_COND_INITIALIZER};
-    add_lanes(server, tenant_count, (hx_call_quota){HX_MAX_RUNNING_CALLS, HX_MAX_WAITING_CALLS});
-    if (server->model) {
-        add_lanes(server, tenant_count, model_quota(server->model));
+                          .tenants = options->tenants,
+                          .model = options->model};
+    if (server->model)
         server->service.engine_metrics = hx_scheduler_metrics(server->model->scheduler);
-    }
     if (options->pool)
         add_pool(server, options->pool);
     add_metrics(server);
@@ -352,7 +243,9 @@ hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_
                                      .max_call_ms = MAX_CALL_MS,
                                      .buffer_bytes = BUFFER_BYTES,
                                      .max_calls_per_connection = MAX_CALLS_PER_CONNECTION};
-    hx_status status = hx_listener_open(&listening, &server->listener);
+    hx_status status = open_queue(server);
+    if (status == HX_OK)
+        status = hx_listener_open(&listening, &server->listener);
     if (status != HX_OK)
         goto free_server;
     if (options->http && (status = open_http(server, options)) != HX_OK)
@@ -375,6 +268,7 @@ close_listener:
     hx_listener_cancel_calls(server->listener);
     hx_listener_close(server->listener);
 free_server:
+    hx_call_queue_close(server->queue);
     hx_registry_close(server->service.registry);
     free(server);
     return status;
@@ -397,23 +291,15 @@ void hx_server_stop(hx_server *server)
 
     int64_t deadline_ns = hx_deadline_in_ms(STOP_GRACE_MS);
     hx_standard_calls_stop(&server->standard, deadline_ns);
-    pthread_mutex_lock(&server->mutex);
-    server->stopping = true;
-    for (size_t i = 0; i < server->lane_count; i++)
-        pthread_cond_broadcast(&server->lanes[i].call_arrived);
-    while (server->calls_running + server->calls_waiting > 0 &&
-           hx_wait_until(&server->call_ended, &server->mutex, deadline_ns))
-        continue;
-    pthread_mutex_unlock(&server->mutex);
+    hx_call_queue_stop(server->queue, deadline_ns);
 
     hx_listener_cancel_calls(server->listener);
     if (server->http)
         hx_http_cancel_requests(server->http);
     hx_standard_calls_stop(&server->standard, INT64_MAX);
-    for (const lane *own = server->lanes; own < server->lanes + server->lane_count; own++)
-        for (size_t i = 0; i < own->worker_count; i++)
-            pthread_join(own->workers[i], NULL);
-    hx_http_close(server->http);
+    hx_call_queue_stop(server->queue, INT64_MAX);
+    hx_http_close(server->http); /* which until now could add to the queue, and read its metrics */
+    hx_call_queue_close(server->queue);
     hx_registry_close(server->service.registry);
     hx_listener_close(server->listener);
     /* With every connection gone, gRPC's own threads are at most a step from returning the last bytes lent to them. */

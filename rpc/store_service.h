@@ -8,10 +8,6 @@
 #include "rpc/transport.h"
 #include "rpc/wire.h"
 
-typedef struct hx_call_counters {
-    hx_counter running, waiting, refused;
-} hx_call_counters;
-
 typedef struct hx_store_service {
     hx_store *store;                  /* borrowed */
     hx_metrics metrics;               /* the server's own, which Stats reports after the store's */

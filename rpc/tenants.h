@@ -28,6 +28,10 @@ typedef struct hx_call_quota {
     uint32_t running, waiting;
 } hx_call_quota;
 
+typedef struct hx_call_counters {
+    hx_counter running, waiting, refused;
+} hx_call_counters;
+
 typedef struct hx_tenants {
     uint32_t count;
     hx_quota quotas[HX_MAX_TENANTS];

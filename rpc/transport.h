@@ -97,6 +97,24 @@ hx_span hx_call_authorization(const hx_call *call);
 int64_t hx_call_deadline(const hx_call *call);
 /* The deadline for one step of work that starts now. */
 int64_t hx_call_step_deadline(const hx_call *call);
+/* NULL for a client of a Unix socket, which cannot be told from the others. Lives as long as the call. */
+const hx_address *hx_call_client_address(hx_call *call);
+
+/* Called on the call's thread: with `stalled` for every HX_STALL_CHECK_MS that one send or receive waits for the
+ * client, and without it after such a wait and at each pause. A failure ends the wait or the pause, and so the call. */
+enum { HX_STALL_CHECK_MS = 50 };
+typedef hx_status hx_stall_observer(void *context, bool stalled);
+void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context);
+
+/* What a call keeps from others while it waits. */
+typedef struct hx_call_memory {
+    uint64_t dram_bytes;    /* of the store's, as its method last said */
+    uint64_t request_bytes; /* of its first message */
+} hx_call_memory;
+
+void hx_call_note_dram(hx_call *call, uint64_t bytes);
+hx_call_memory hx_call_memory_of(const hx_call *call);
+
 /* It will be open and idle for long, so the listener does not count it among the calls that are at work. */
 void hx_call_set_aside(hx_call *call);
 /* Sleeps, but fails as soon as the client has gone. */

@@ -113,6 +113,10 @@ hx_status hx_walk_next(hx_walk *walk, uint32_t first_layer, hx_window **window_o
         }
     }
     HX_TRY(lease_ahead(walk));
+    size_t leased_blocks = 0;
+    HX_LIST_EACH (link, &walk->ahead)
+        leased_blocks += hx_lease_blocks(HX_CONTAINER(link, hx_window, link)->lease);
+    hx_call_note_dram(walk->call, leased_blocks * hx_spec_block_bytes(hx_chain_spec(walk->chain)));
     hx_window *first = walk->ahead_count ? HX_CONTAINER(walk->ahead.next, hx_window, link) : NULL;
     *window_out = first && first->first_layer == first_layer ? first : NULL;
     if (*window_out) {

@@ -1,4 +1,5 @@
 /* The listening socket and the thread that runs libevent. */
+#include "base/arith.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "rpc/http/state.h"
@@ -10,20 +11,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
-enum { ACCEPT_PAUSE_US = 100000, LAST_REPLIES_US = 100000, BACKLOG = 1024 };
-enum { EVENTS_A_CONNECTION = 2 /* its socket and its timeout */ };
+enum { ACCEPT_PAUSE_US = 10000, LAST_REPLIES_US = 100000, BACKLOG = 4096 };
 
 /* ---- Connections. libevent 2.1 has no limit on them, and gRPC needs descriptors too. */
 
 static _Thread_local hx_http *current; /* libevent keeps the listener's own argument for itself */
-
-static bool is_crowded(const hx_http *http)
-{
-    return event_base_get_num_events(http->base, EVENT_BASE_COUNT_ADDED) >
-           http->options.max_connections * EVENTS_A_CONNECTION;
-}
 
 static void pause_accepting(struct evconnlistener *listener, void *unused)
 {
@@ -35,8 +30,8 @@ static void pause_accepting(struct evconnlistener *listener, void *unused)
 static void resume_accepting(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd, (void)what;
-    const hx_http *http = argument;
-    if (is_crowded(http))
+    hx_http *http = argument;
+    if (!hx_http_connections_make_place(http))
         pause_accepting(http->listener, NULL);
     else
         evconnlistener_enable(http->listener);
@@ -46,9 +41,10 @@ static struct bufferevent *open_connection(struct event_base *base, void *argume
 {
     (void)base;
     hx_http *http = argument;
-    if (is_crowded(http))
+    struct bufferevent *socket = hx_http_connection_open(http);
+    if (!hx_http_connections_make_place(http))
         pause_accepting(http->listener, NULL);
-    return hx_http_connection_open(http);
+    return socket;
 }
 
 /* ---- Start and stop */
@@ -124,6 +120,9 @@ hx_status hx_http_open(const hx_http_options *options, hx_http **http_out)
                       .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                       .mutex = PTHREAD_MUTEX_INITIALIZER,
                       .drained = PTHREAD_COND_INITIALIZER};
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+        http->options.max_connections = (int)HX_MIN((rlim_t)options->max_connections, files.rlim_cur / 2);
     hx_list_init(&http->connections);
     hx_list_init(&http->ready);
     hx_status status = set_up(http);

@@ -26,7 +26,8 @@ struct hx_http {
     bool started;
     hx_http_route routes[HX_HTTP_MAX_ROUTES];
     size_t route_count;
-    hx_link connections;
+    hx_link connections; /* the one that has been silent for longest first */
+    int connection_count;
     size_t held_bytes; /* that were received, of requests that have not ended */
 
     pthread_mutex_t mutex; /* guards all below, and each request's reply */
@@ -35,19 +36,21 @@ struct hx_http {
     bool cancelling, closing;
 };
 
-/* One that has sent something. */
 typedef struct hx_http_connection {
     hx_link link;
     hx_http *http;
     struct evhttp_connection *core;
     struct bufferevent *socket;
     struct evbuffer_cb_entry *counter;
+    int64_t ready_ns;         /* since when it may send its next request */
     size_t held_bytes;        /* that no request has taken over yet */
     hx_http_request *request; /* the one that is being answered, or NULL */
 } hx_http_connection;
 
 /* connection.c */
 struct bufferevent *hx_http_connection_open(hx_http *http);
+/* Whether one more may be accepted, if need be in place of one that is idle or slow to send its request. */
+bool hx_http_connections_make_place(hx_http *http);
 /* NULL if there was no memory for it. */
 hx_http_connection *hx_http_connection_find(hx_http *http, const struct evhttp_connection *core);
 /* Until the reply has been written, the client may be silent, and its leaving is noticed. */

@@ -12,8 +12,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* How long the operations of an ended call get before a frozen peer is suspected. */
-enum { SETTLE_MS = 200 };
+/* How long the operations of an ended call get before a frozen peer is suspected, and how long its socket is then
+ * watched. Others are waiting for a call that its observer has ended, whose client is known to be frozen. */
+enum { SETTLE_MS = 200, WATCH_MS = 1000, FROZEN_SETTLE_MS = 10, FROZEN_WATCH_MS = 200 };
 
 /* Read from either side; the first row that matches wins. */
 static const struct {
@@ -149,16 +150,38 @@ static void remember_peer(hx_call *call)
     gpr_free(uri);
 }
 
+const hx_address *hx_call_client_address(hx_call *call)
+{
+    remember_peer(call);
+    return call->knows_peer && !call->peer.is_unix ? &call->peer : NULL;
+}
+
+void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context)
+{
+    call->stall_observer = observer;
+    call->stall_context = context;
+}
+
+void hx_call_note_dram(hx_call *call, uint64_t bytes)
+{
+    call->memory.dram_bytes = bytes;
+}
+
+hx_call_memory hx_call_memory_of(const hx_call *call)
+{
+    return call->memory;
+}
+
 /* Collects the batch with `tag` from a call that has ended or been cancelled. Returns whether it succeeded. */
 static bool settle(hx_call *call, const void *tag)
 {
     for (;;) {
-        grpc_event event = next_event(call, hx_deadline_in_ms(SETTLE_MS));
+        grpc_event event = next_event(call, hx_deadline_in_ms(call->peer_frozen ? FROZEN_SETTLE_MS : SETTLE_MS));
         if (event.type == GRPC_OP_COMPLETE && event.tag == tag)
             return event.success;
         remember_peer(call);
         if (event.type == GRPC_QUEUE_TIMEOUT && call->knows_peer)
-            hx_stuck_sockets_sever(&call->peer);
+            hx_stuck_sockets_sever(&call->peer, call->peer_frozen ? FROZEN_WATCH_MS : WATCH_MS);
     }
 }
 
@@ -229,23 +252,45 @@ static void discard_responses(hx_call *call)
     }
 }
 
+static hx_status report_stall(hx_call *call)
+{
+    hx_status status = call->stall_observer(call->stall_context, true);
+    call->peer_frozen = status != HX_OK;
+    if (status != HX_OK)
+        grpc_call_cancel_with_status(call->core, code_of(status), hx_last_error(), NULL);
+    return status;
+}
+
+/* Waits until the batch or the call has ended. A failure has cancelled the call. */
+static hx_status await_batch(hx_call *call, bool *succeeded_out)
+{
+    int64_t deadline_ns = hx_call_step_deadline(call);
+    grpc_event event = {.tag = NULL};
+    hx_status status = HX_OK;
+    bool stalled = false;
+    while (status == HX_OK && event.tag != call && !call->closed) {
+        int64_t check_ns = call->stall_observer ? hx_deadline_in_ms(HX_STALL_CHECK_MS) : INT64_MAX;
+        event = next_event(call, HX_MIN(check_ns, deadline_ns));
+        if (event.type != GRPC_QUEUE_TIMEOUT)
+            continue;
+        event.tag = NULL;
+        stalled |= check_ns < deadline_ns;
+        status = check_ns < deadline_ns ? report_stall(call) : time_out(call);
+    }
+    *succeeded_out = event.tag == call ? event.success : settle(call, call);
+    hx_status verdict = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
+    return status != HX_OK ? status : verdict;
+}
+
 /* A client's batch that fails on a call that ended well is HX_OK. */
 static hx_status run_batch(hx_call *call, const grpc_op *ops, size_t count)
 {
     remember_peer(call);
     if (grpc_call_start_batch(call->core, ops, count, call, NULL) != GRPC_CALL_OK)
         return HX_FAIL(HX_IO, "gRPC refused an operation on this call");
-    int64_t deadline_ns = hx_call_step_deadline(call);
-    grpc_event event = {.tag = NULL};
-    while (event.tag != call && !call->closed) {
-        event = next_event(call, deadline_ns);
-        if (event.type == GRPC_QUEUE_TIMEOUT) {
-            hx_status status = time_out(call);
-            settle(call, call);
-            return status;
-        }
-    }
-    if (event.tag == call ? event.success : settle(call, call))
+    bool succeeded;
+    HX_TRY(await_batch(call, &succeeded));
+    if (succeeded)
         return HX_OK;
     if (!call->is_client)
         return client_gone();
@@ -301,7 +346,9 @@ hx_status hx_call_pause(hx_call *call, int64_t ms)
 {
     if (!call->closed)
         next_event(call, hx_deadline_in_ms(ms));
-    return call->closed ? client_gone() : HX_OK;
+    if (call->closed)
+        return client_gone();
+    return call->stall_observer ? call->stall_observer(call->stall_context, false) : HX_OK;
 }
 
 /* ---- Messages */
@@ -357,6 +404,8 @@ static hx_status list_spans(hx_call *call, size_t *count_out)
     grpc_slice_buffer *slices = &call->received->data.raw.slice_buffer;
     if (call->listener)
         hx_listener_note_message(call->listener, slices->length);
+    if (!call->memory.request_bytes)
+        call->memory.request_bytes = slices->length;
     call->spans = calloc(slices->count + 1, sizeof *call->spans);
     if (!call->spans)
         return HX_OUT_OF_MEMORY();

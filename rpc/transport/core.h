@@ -15,7 +15,7 @@ struct hx_call {
     grpc_completion_queue *queue;
     const hx_address *server;
     hx_address peer; /* as hx_stuck_sockets_sever takes it */
-    bool knows_peer;
+    bool knows_peer, peer_frozen;
     bool is_client;
     int64_t deadline_ns;
     int64_t stall_ms;
@@ -32,6 +32,9 @@ struct hx_call {
     char method[HX_METHOD_BYTES];
     hx_listener *listener; /* NULL until it has arrived */
     int cancelled;
+    hx_stall_observer *stall_observer; /* or NULL */
+    void *stall_context;
+    hx_call_memory memory;
     grpc_byte_buffer *last_message; /* held for the status, or NULL */
     /* A client's call. */
     const hx_credentials *credentials;

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { WATCH_MS = 1000, MAX_WATCHED = 64 };
+enum { MAX_WATCHED = 64 };
 
 static bool address_of(int fd, bool of_peer, hx_address *address_out)
 {
@@ -51,12 +51,12 @@ static size_t find_full_sockets(const hx_address *peer, struct pollfd found[MAX_
     return count;
 }
 
-void hx_stuck_sockets_sever(const hx_address *peer)
+void hx_stuck_sockets_sever(const hx_address *peer, int watch_ms)
 {
     struct pollfd sockets[MAX_WATCHED];
     size_t count = find_full_sockets(peer, sockets);
     int64_t start_ns = hx_now_ns();
-    for (int left_ms = WATCH_MS; count && left_ms > 0; left_ms = WATCH_MS - (int)hx_ms_since(start_ns)) {
+    for (int left_ms = watch_ms; count && left_ms > 0; left_ms = watch_ms - (int)hx_ms_since(start_ns)) {
         poll(sockets, count, left_ms);
         for (size_t i = count; i-- > 0;) {
             if (sockets[i].revents) {

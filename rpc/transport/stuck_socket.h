@@ -6,8 +6,8 @@
 
 #include "rpc/address.h"
 
-/* Watches the connections to `peer` for up to a second, and shuts down those that could take no byte in all that time.
- * Clients of a Unix socket have no address, so there `peer` is the server's path, for both ends. */
-void hx_stuck_sockets_sever(const hx_address *peer);
+/* Watches the connections to `peer` for up to `watch_ms`, and shuts down those that could take no byte in all that
+ * time. Clients of a Unix socket have no address, so there `peer` is the server's path, for both ends. */
+void hx_stuck_sockets_sever(const hx_address *peer, int watch_ms);
 
 #endif

@@ -119,6 +119,27 @@ def test_bad_requests_and_crowds(helixkv: Binary) -> None:
     assert fetch(server, "/health")[0] == 200
 
 
+@pytest.mark.parametrize("sent", [b"", b"GET /hea", b"POST /metrics HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf"])
+def test_unfinished_requests_give_way_to_new_ones(helixkv: Binary, sent: bytes) -> None:
+    server = helixkv.serve(HTTP)
+    with contextlib.ExitStack() as stack:
+        crowd = [stack.enter_context(connect(server)) for _ in range(600)]
+        for connection in crowd:
+            with contextlib.suppress(OSError):
+                connection.sendall(sent)
+        assert fetch(server, "/health")[0] == 200
+        # So the answer did not have to wait until all of them had timed out.
+        assert 200 <= sum(map(is_open, crowd)) <= 256
+
+
+def is_open(connection: socket.socket) -> bool:
+    connection.setblocking(False)
+    try:
+        return bool(connection.recv(1))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
 def test_the_address_is_checked(helixkv: Binary) -> None:
     serve = ("serve", "--listen=127.0.0.1:0", "--dram=8MiB", "--disk=0")
     assert "--allow-unauthenticated" in helixkv.error(*serve, "--http=0.0.0.0:0", status=2)
