@@ -17,13 +17,32 @@ static void warn_if_exposed(const char *path)
         hx_log(HX_LOG_WARNING, "%s holds secrets and is open to other users; run chmod 600 on it", path);
 }
 
+bool hx_access_allows_plaintext(const hx_options *options)
+{
+    bool guarded = hx_option_given(options, HX_OPT_TENANTS) || hx_option_given(options, HX_OPT_TLS_CLIENT_CA);
+    return hx_option_number(options, HX_OPT_ALLOW_PLAINTEXT) ||
+           (!guarded && hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED));
+}
+
+hx_status hx_access_check_tokens(const hx_options *options, hx_option option, const hx_address *address)
+{
+    if (hx_address_is_local(address) || hx_option_given(options, HX_OPT_TLS_CERT) ||
+        hx_access_allows_plaintext(options))
+        return HX_OK;
+    return HX_FAIL(HX_INVALID,
+                   "--%s %s would have tenants' tokens and prompts cross the network in the clear; add --tls-cert and "
+                   "--tls-key, or on a network that you trust --allow-plaintext",
+                   hx_option_table[option].name, hx_option_text(options, option));
+}
+
 hx_status hx_access_check(const hx_options *options, const hx_address *address)
 {
     bool tls = hx_option_given(options, HX_OPT_TLS_CERT), mutual = hx_option_given(options, HX_OPT_TLS_CLIENT_CA);
     if (tls != hx_option_given(options, HX_OPT_TLS_KEY) || (mutual && !tls))
         return HX_FAIL(HX_INVALID, "TLS needs both --tls-cert and --tls-key");
-    if (hx_address_is_local(address) || mutual || hx_option_given(options, HX_OPT_TENANTS) ||
-        hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED))
+    if (hx_option_given(options, HX_OPT_TENANTS))
+        return hx_access_check_tokens(options, HX_OPT_LISTEN, address);
+    if (hx_address_is_local(address) || mutual || hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED))
         return HX_OK;
     return HX_FAIL(HX_INVALID,
                    "--listen %s would let anyone who reaches it read and change every context; listen on 127.0.0.1, "
@@ -31,7 +50,7 @@ hx_status hx_access_check(const hx_options *options, const hx_address *address)
                    hx_option_text(options, HX_OPT_LISTEN));
 }
 
-hx_status hx_access_load(const hx_options *options, const hx_address *address, hx_access_rules *rules)
+hx_status hx_access_load(const hx_options *options, hx_access_rules *rules)
 {
     const char *tenants_path = hx_option_text(options, HX_OPT_TENANTS);
     hx_credential_sources sources = {.certificate_path = hx_option_text(options, HX_OPT_TLS_CERT),
@@ -42,8 +61,6 @@ hx_status hx_access_load(const hx_options *options, const hx_address *address, h
     HX_TRY(hx_credentials_load(&sources, &rules->credentials));
     warn_if_exposed(tenants_path);
     warn_if_exposed(sources.key_path);
-    if (tenants_path && !rules->credentials.tls && !hx_address_is_local(address))
-        hx_log(HX_LOG_WARNING, "tokens and contexts will cross the network in the clear; add --tls-cert and --tls-key");
     return HX_OK;
 }
 

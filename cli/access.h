@@ -16,10 +16,14 @@ typedef struct hx_access_rules {
     hx_credentials credentials;
 } hx_access_rules;
 
+/* Whether the operator lets secrets and prompts leave this host without TLS, or has opened the server to all anyway. */
+bool hx_access_allows_plaintext(const hx_options *options);
+/* A usage check: tokens may be sent to this resolved address, which `option` gave. */
+hx_status hx_access_check_tokens(const hx_options *options, hx_option option, const hx_address *address);
 /* A usage check: the options go together, and make it safe to listen on this resolved address. */
 hx_status hx_access_check(const hx_options *options, const hx_address *address);
 /* Reads the files, and warns of exposed secrets. Free the rules even if this fails. */
-hx_status hx_access_load(const hx_options *options, const hx_address *address, hx_access_rules *rules);
+hx_status hx_access_load(const hx_options *options, hx_access_rules *rules);
 void hx_access_free(hx_access_rules *rules);
 /* One line, like a token. The caller frees it, even if this fails. */
 hx_status hx_access_read_secret(const char *path, char **secret_out);

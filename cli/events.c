@@ -1,6 +1,7 @@
 #include "cli/events.h"
 
 #include "base/log.h"
+#include "cli/access.h"
 
 #include <limits.h>
 #include <unistd.h>
@@ -50,7 +51,14 @@ static hx_status read_address(const hx_options *options, hx_option option, hx_ad
         status = hx_address_resolve(&address, address_out);
     else if (status == HX_OK)
         *address_out = address;
-    return status == HX_OK ? HX_OK : HX_FAIL(status, "--%s: %s", hx_option_table[option].name, hx_last_error());
+    if (status != HX_OK)
+        return HX_FAIL(status, "--%s: %s", hx_option_table[option].name, hx_last_error());
+    if (hx_address_is_local(address_out) || hx_access_allows_plaintext(options))
+        return HX_OK;
+    return HX_FAIL(HX_INVALID,
+                   "--%s %s would send prompts beyond loopback in the clear, as KV events have no TLS; use 127.0.0.1, "
+                   "or on a network that you trust add --allow-plaintext",
+                   hx_option_table[option].name, hx_option_text(options, option));
 }
 
 /* llm-d splits a topic at each @, so those of a name become underscores. */

@@ -47,7 +47,9 @@ static hx_status resolve_http(const hx_options *options, hx_address *numeric_out
                                  : hx_address_resolve(&address, numeric_out);
     if (status != HX_OK)
         return HX_FAIL(status, "--http: %s", hx_last_error());
-    if (may_be_open(options, numeric_out) || http_takes_credentials(options))
+    if (http_takes_credentials(options))
+        return hx_access_check_tokens(options, HX_OPT_HTTP, numeric_out);
+    if (may_be_open(options, numeric_out))
         return HX_OK;
     if (hx_serves_model(options))
         return HX_FAIL(HX_INVALID,
@@ -196,8 +198,7 @@ static hx_status load_and_serve(const hx_options *options, hx_access_rules *rule
     }
     /* Before a download or a recovery that would be wasted. */
     HX_TRY(hx_address_check_free(&chosen.server.address));
-    bool http_exposed = chosen.server.http && hx_serves_model(options) && !hx_address_is_local(&chosen.http);
-    HX_TRY(hx_access_load(options, http_exposed ? &chosen.http : &chosen.server.address, rules));
+    HX_TRY(hx_access_load(options, rules));
     chosen.server.tenants = rules->tenants;
     chosen.server.credentials = &rules->credentials;
     HX_TRY(hx_events_from(options, &chosen.events));

@@ -48,17 +48,12 @@ static hx_contact *find_or_add(hx_client *client, const hx_address *address)
     return found;
 }
 
-static bool names_this_host(const hx_address *address)
-{
-    return hx_address_is_local(address) || !strcmp(address->host, "localhost");
-}
-
 hx_contact *hx_owner_hold(hx_client *client, const char *address)
 {
     hx_address parsed;
     /* A server elsewhere must not send the client, with its token, to a socket of this host. */
     if (hx_address_parse(address, &parsed) != HX_OK || (parsed.is_unix && !client->server.address.is_unix) ||
-        (names_this_host(&parsed) && !names_this_host(&client->server.address)))
+        (hx_address_is_local(&parsed) && !hx_address_is_local(&client->server.address)))
         return NULL;
     pthread_mutex_lock(&client->mutex);
     hx_contact *owner = find_or_add(client, &parsed);

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 
+#include <arpa/inet.h>
 #include <ctype.h>
 #include <errno.h>
 #include <netdb.h>
@@ -109,9 +110,12 @@ hx_status hx_address_resolve(const hx_address *address, hx_address *numeric_out)
     return known ? HX_OK : HX_FAIL(HX_NOT_FOUND, "the host '%s' has no IP address", address->host);
 }
 
-bool hx_address_is_local(const hx_address *numeric)
+bool hx_address_is_local(const hx_address *address)
 {
-    return numeric->is_unix || !strncmp(numeric->host, "127.", 4) || !strcmp(numeric->host, "::1");
+    struct in_addr ipv4;
+    if (inet_pton(AF_INET, address->host, &ipv4) == 1 && ntohl(ipv4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET)
+        return true;
+    return address->is_unix || !strcmp(address->host, "::1") || !strcmp(address->host, "localhost");
 }
 
 /* These return an errno, or 0. */

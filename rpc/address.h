@@ -28,8 +28,8 @@ bool hx_address_of_socket(const struct sockaddr *socket_address, socklen_t size,
 
 /* Turns a host name into one numeric address, IPv4 if it has one, so that "listening" is all or nothing. */
 hx_status hx_address_resolve(const hx_address *address, hx_address *numeric_out);
-/* Whether only this host can reach a resolved address. */
-bool hx_address_is_local(const hx_address *numeric);
+/* Whether only this host can reach it. No name but "localhost" counts, so resolve one first where that can be done. */
+bool hx_address_is_local(const hx_address *address);
 /* Fails, with the cause, if a server could not listen on a resolved address now. */
 hx_status hx_address_check_free(const hx_address *numeric);
 

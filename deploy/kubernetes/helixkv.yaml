@@ -1,4 +1,5 @@
-# One store. It needs the image of deploy/docker, and: kubectl create secret generic helixkv --from-file=tenants.yaml
+# One store. It needs the image of deploy/docker, and its tenants and certificate:
+#     kubectl create secret generic helixkv --from-file=tenants.yaml --from-file=server.pem --from-file=server.key
 apiVersion: v1
 kind: Service
 metadata:
@@ -51,6 +52,8 @@ spec:
             - serve
             - --listen=0.0.0.0:7470
             - --tenants=/etc/helixkv/tenants.yaml
+            - --tls-cert=/etc/helixkv/server.pem
+            - --tls-key=/etc/helixkv/server.key
             # The flag opens /metrics and /health alone; gRPC still needs a tenant's token.
             - --http=0.0.0.0:7471
             - --allow-unauthenticated
@@ -61,15 +64,17 @@ spec:
               containerPort: 7470
             - name: http
               containerPort: 7471
-          # The ports open once the disk has been recovered.
+          # The ports open once the disk has been recovered. Kubernetes's gRPC probes cannot do TLS.
           startupProbe:
-            grpc:
-              port: 7470
+            httpGet:
+              path: /health
+              port: http
             periodSeconds: 2
             failureThreshold: 300
           readinessProbe:
-            grpc:
-              port: 7470
+            httpGet:
+              path: /health
+              port: http
             timeoutSeconds: 5
           # A degraded tier still answers 200, since a restart would not mend a drive.
           livenessProbe:
@@ -92,11 +97,11 @@ spec:
           volumeMounts:
             - name: data
               mountPath: /var/lib/helixkv
-            - name: tenants
+            - name: secrets
               mountPath: /etc/helixkv
               readOnly: true
       volumes:
-        - name: tenants
+        - name: secrets
           secret:
             secretName: helixkv
             defaultMode: 0440

@@ -10,7 +10,6 @@ from pathlib import Path
 import grpc
 import pytest
 import yaml
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 from support.binary import PATIENCE_S
 from support.grpc_client import Client, failure
@@ -39,16 +38,22 @@ def test_composes_command_and_health_check(helixkv):
     helixkv.run(*service["healthcheck"]["test"][2:], f"--timeout={PATIENCE_S}", f"--server={server.address}")
 
 
-def test_the_pods_probes_pass_without_a_token_and_its_store_needs_one(helixkv):
+def test_the_pods_probes_pass_without_a_token_and_its_store_needs_one(helixkv, pki):
     _, pods = yaml.safe_load_all((DEPLOY / "kubernetes/helixkv.yaml").read_text())
     [container] = pods["spec"]["template"]["spec"]["containers"]
-    assert f"--listen=0.0.0.0:{container['readinessProbe']['grpc']['port']}" in container["args"]
-    tenants = write_tenants(helixkv, json.dumps({"tenants": [tenant("a")]}))
-    server = serve_as(helixkv, [each.replace("/etc/helixkv", str(tenants.parent)) for each in container["args"]])
-    client = Client(server.address)
-    health = health_pb2_grpc.HealthStub(client.channel).Check(health_pb2.HealthCheckRequest(), timeout=PATIENCE_S)
-    assert health.status == health_pb2.HealthCheckResponse.SERVING
-    assert json.loads(fetch(server, container["livenessProbe"]["httpGet"]["path"]))["status"] == "ok"
+    assert (
+        container["ports"][1] == {"name": "http", "containerPort": 7471} and "--http=0.0.0.0:7471" in container["args"]
+    )
+    secrets = write_tenants(helixkv, json.dumps({"tenants": [tenant("a")]})).parent
+    for name in ["server.pem", "server.key"]:
+        shutil.copy(pki / name, secrets)
+    arguments = [each.replace("/etc/helixkv", str(secrets)) for each in container["args"]]
+    assert "every tier is off" in helixkv.run(*arguments, "--dram=0", "--disk=0", status=1).stderr  # past its checks
+    server = serve_as(helixkv, arguments)
+    for probe in ["startupProbe", "readinessProbe", "livenessProbe"]:
+        assert container[probe]["httpGet"]["port"] == "http"
+        assert json.loads(fetch(server, container[probe]["httpGet"]["path"]))["status"] == "ok"
+    client = Client(server.address, tls=grpc.ssl_channel_credentials((pki / "ca.pem").read_bytes()))
     assert failure(client.stats)[0] == grpc.StatusCode.UNAUTHENTICATED
 
 

@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 
 import grpc
+import helixkv as hx
+import pytest
 from support.binary import Binary
 from support.grpc_client import KIB, Client, context, failure
-from support.tenants import serve_tenants, tenant, token_of
+from support.relay import Relay
+from support.tenants import serve_tenants, tenant, token_of, write_tenants
 
 TOKENS, DATA = context(8, 256 * KIB)
 
@@ -75,14 +78,44 @@ def test_bad_files_are_named(helixkv: Binary, pki: Path) -> None:
         assert cause in helixkv.error("serve", "--listen=127.0.0.1:0", *flags, status=status)
 
 
-def test_tokens_or_mutual_tls_allow_listening_beyond_loopback(helixkv: Binary, pki: Path) -> None:
-    """Each run is let through and then fails on its budgets, so nothing ever listens."""
-    path = helixkv.directory / "tenants.yaml"
-    path.write_text(json.dumps({"tenants": [tenant("a")]}))
-    for flags, in_the_clear in [
-        (["--tenants", path], True),
-        (["--tenants", path, *serving(pki)], False),
-        ([*serving(pki), f"--tls-client-ca={pki}/ca.pem"], False),
+def test_nothing_private_goes_beyond_loopback_in_the_clear_unless_allowed(helixkv: Binary, pki: Path) -> None:
+    """A run that is let through then fails on its budgets, so nothing ever listens or connects."""
+    tenants = ["--tenants", write_tenants(helixkv, json.dumps({"tenants": [tenant("default")]}))]
+    mutual, open_to_all = [*serving(pki), f"--tls-client-ca={pki}/ca.pem"], ["--allow-unauthenticated"]
+    listen = ["--listen=0.0.0.0:0"]
+    events = ["--events=ns", "--events-listen=0.0.0.0:0"]
+    router = ["--events=ns", "--events-connect=127.router.invalid:5557"]
+
+    def start(flags: list, status: int) -> str:
+        return helixkv.run("serve", "--listen=127.0.0.1:0", "--dram=0", "--disk=0", *flags, status=status).stderr
+
+    for flags in [
+        listen + tenants,
+        listen + tenants + open_to_all,
+        events,
+        router,
+        events + tenants + serving(pki),
+        router + tenants + open_to_all,
+        events + mutual + open_to_all,
     ]:
-        log = helixkv.run("serve", "--listen=0.0.0.0:0", "--dram=0", "--disk=0", *flags, status=1).stderr
-        assert "every tier is off" in log and ("in the clear" in log) == in_the_clear
+        assert "in the clear" in (refusal := start(flags, 2)) and "--allow-plaintext" in refusal
+        assert "every tier is off" in start([*flags, "--allow-plaintext"], 1)
+    for flags in [
+        listen + tenants + serving(pki),
+        listen + mutual,
+        listen + events + router + open_to_all,
+        ["--events=ns", "--events-connect=localhost:5557", *tenants],
+    ]:
+        assert "every tier is off" in start(flags, 1)
+    assert "--allow-unauthenticated" in start([*listen, "--allow-plaintext"], 2)
+
+
+def test_a_client_that_forgets_tls_does_not_give_its_token_away(helixkv: Binary, pki: Path) -> None:
+    server = serve_tenants(helixkv, [tenant("a")], *serving(pki))
+    relay = Relay(int(server.address.rpartition(":")[2]))
+    relay.marker = token_of("a").encode()
+    helixkv.error("stats", "--server", relay.address, "--token", token_of("a"))
+    with pytest.raises(hx.UnavailableError), hx.Client(relay.address, token=token_of("a")) as client:
+        client.stats()
+    relay.close()
+    assert relay.relayed_bytes and not relay.flips

@@ -110,12 +110,13 @@ def test_mutual_tls(helixkv: Binary, scripted_model: Path, pki: Path) -> None:
 
 def test_beyond_loopback_the_model_needs_credentials(helixkv: Binary, scripted_model: Path) -> None:
     assert "--tenants" in helixkv.error("serve", f"--model={scripted_model}", "--http=0.0.0.0:0", status=2)
+    exposed = ["serve", f"--model={scripted_model}", "--http=0.0.0.0:0", "--tenants=tenants.yaml"]
+    assert "--allow-plaintext" in helixkv.error(*exposed, status=2)
 
 
 @pytest.mark.long_only  # it opens a port to the network
 def test_beyond_loopback_the_figures_are_for_operators(helixkv: Binary, scripted_model: Path) -> None:
     flags = [flag for flag in model_flags(scripted_model) if "--http" not in flag] + ["--http=0.0.0.0:0"]
-    server = serve_tenants(helixkv, [tenant("a")], *flags)
-    assert "in the clear" in server.log
+    server = serve_tenants(helixkv, [tenant("a")], *flags, "--allow-plaintext")
     assert [fetch(server, "/metrics", None, token_of("a", kind))[0] for kind in ["write", "operator"]] == [403, 200]
     assert json.loads(fetch(server, "/health", None)[1]) == {"status": "ok"}
