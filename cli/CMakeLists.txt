@@ -8,7 +8,7 @@ target_sources(helixkv PRIVATE bench/crew.c bench/limits.c bench/pattern.c bench
                                bench/target.c bench/workloads.c bench_store.c child.c)
 target_sources(helixkv PRIVATE access.c check.c cluster.c context_prefill.c events.c replay.c replay_live.c served_model.c)
 target_sources(helixkv PRIVATE context.c context_export.c context_import.c context_report.c kv_file.c kv_file_header.c)
-target_sources(helixkv PRIVATE hosts.c)
+target_sources(helixkv PRIVATE drive_drop.c hosts.c)
 if(TARGET helixkv_mpi)
   add_dependencies(helixkv helixkv_mpi)
 endif()

@@ -64,7 +64,8 @@ static hx_status run(const hx_options *options)
     if (status != HX_OK || !found.count)
         return status;
     return HX_FAIL(HX_CORRUPT,
-                   "found %" PRIu64 " problem%s; a server can still start, and treats what is damaged as a miss",
+                   "found %" PRIu64 " problem%s; a server treats what is damaged as a miss, but does not start without "
+                   "a file that named contexts need",
                    found.count, found.count == 1 ? "" : "s");
 }
 

@@ -4,6 +4,8 @@
 #include "base/size.h"
 #include "cli/hosts.h"
 #include "cli/pool.h"
+#include "cluster/cluster.h"
+#include "kvstore/data_dirs.h"
 #include "kvstore/policy.h"
 
 /* The rest of the host is left to model weights, the page cache and an engine beside the store. */
@@ -20,6 +22,27 @@ hx_status hx_data_dirs_from(const hx_options *options, const char **data_dirs_ou
     return HX_OK;
 }
 
+bool hx_data_dirs_have_pool_contexts(const char *const *data_dirs)
+{
+    for (size_t i = 0; i < HX_MAX_DRIVES && data_dirs[i]; i++)
+        if (hx_cluster_has_portions(data_dirs[i]))
+            return true;
+    return false;
+}
+
+/* A member keeps its records in the first directory, and they may be given in any order. */
+static void put_pool_records_first(const char **data_dirs)
+{
+    for (size_t i = 0; i < HX_MAX_DRIVES && data_dirs[i]; i++) {
+        const char *dir = data_dirs[i];
+        if (hx_data_file_bytes(dir, "pool/node")) {
+            data_dirs[i] = data_dirs[0];
+            data_dirs[0] = dir;
+            return;
+        }
+    }
+}
+
 static hx_status choose_disk(const hx_options *options, hx_path *data_dir_out, hx_store_options *store)
 {
     bool given = hx_option_given(options, HX_OPT_DISK);
@@ -31,6 +54,8 @@ static hx_status choose_disk(const hx_options *options, hx_path *data_dir_out, h
         store->data_dirs[0] = data_dir_out->text;
     }
     HX_TRY(hx_hosts_divide(store));
+    put_pool_records_first(store->data_dirs);
+    store->has_pool_contexts = hx_data_dirs_have_pool_contexts(store->data_dirs);
     store->daily_write_bytes = hx_option_number(options, HX_OPT_WRITE_BUDGET);
     store->disk_bytes = given ? hx_option_number(options, HX_OPT_DISK) : hx_store_default_disk_bytes(store->data_dirs);
     return HX_OK;

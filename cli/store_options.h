@@ -11,5 +11,7 @@
 hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out, hx_store_options *store_options_out);
 /* Fills in as many of HX_MAX_DRIVES paths as were given. They point into `options`. */
 hx_status hx_data_dirs_from(const hx_options *options, const char **data_dirs_out);
+/* Whether one of them has parts of a pool's named contexts. */
+bool hx_data_dirs_have_pool_contexts(const char *const *data_dirs);
 
 #endif

@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "kvstore/context_table.h"
 #include "kvstore/disk.h"
-#include "kvstore/prefix_index.h"
 #include "kvstore/recovery.h"
 #include "kvstore/run.h"
 #include "kvstore/run_index.h"
@@ -102,9 +101,7 @@ static hx_status verify_runs(check *job)
 static void verify_context(hx_store *store, const hx_context *entry)
 {
     const hx_namespace_spec *spec = &entry->pins.space->spec;
-    size_t blocks = entry->info.tokens / spec->block_tokens, depth = blocks, intact = blocks;
-    for (const hx_pin *pin = entry->pins.last; pin; pin = pin->parent, depth--)
-        intact = hx_index_find(store, &pin->key) ? intact : depth - 1;
+    size_t blocks = entry->info.tokens / spec->block_tokens, intact = hx_context_intact_blocks(store, entry);
     if (intact < blocks && !hx_context_has_expired(entry))
         hx_report_damage(store, "the context '%s'%s%s has only the first %zu of its %zu blocks; put it again",
                          entry->info.name, *spec->tenant ? " of tenant " : "", spec->tenant, intact, blocks);

@@ -1,6 +1,7 @@
 #include "kvstore/context_keeper.h"
 
 #include "base/log.h"
+#include "kvstore/check.h"
 #include "kvstore/context_table.h"
 #include "kvstore/recovery.h"
 
@@ -9,6 +10,11 @@
 
 /* The wall clock may be set, so a long sleep looks at it again now and then. */
 enum { MAX_SLEEP_MS = 60000, RETRY_MS = 5000, PATIENCE_MS = 30000 };
+
+static bool is_served(const hx_store *store)
+{
+    return !store->options.inspector && !store->options.drops_missing;
+}
 
 static void free_chain(hx_store *store, hx_chain *chain)
 {
@@ -19,7 +25,7 @@ static void free_chain(hx_store *store, hx_chain *chain)
 
 static hx_status adopt(const hx_chain *chain, const hx_context_record *record)
 {
-    hx_level level = chain->store->options.inspector ? HX_DISK : (hx_level)record->pin;
+    hx_level level = is_served(chain->store) ? (hx_level)record->pin : HX_DISK;
     if (level != HX_DISK && hx_pins_check(chain, level) != HX_OK) {
         hx_log(HX_LOG_WARNING, "the context '%s' is pinned only on disk for now: %s", record->name, hx_last_error());
         level = HX_DISK;
@@ -36,6 +42,26 @@ static hx_status adopt(const hx_chain *chain, const hx_context_record *record)
     return HX_OK;
 }
 
+hx_status hx_context_give_up(hx_store *store, const char *path, const char *tenant, const char *name)
+{
+    store->contexts->given_up++;
+    if (!store->options.inspector)
+        return hx_context_file_remove(path, false);
+    hx_report_damage(store, "the context '%s'%s%s", name, *tenant ? " of tenant " : "", tenant);
+    return HX_OK;
+}
+
+/* One that cannot be opened. If its file cannot be read either, its path must do for its name. */
+static hx_status give_up_file(hx_store *store, const char *path)
+{
+    hx_context_record *record;
+    if (hx_context_file_read(path, &record) != HX_OK)
+        return hx_context_give_up(store, path, "", path);
+    hx_status status = hx_context_give_up(store, path, record->tenant, record->name);
+    free(record);
+    return status;
+}
+
 static hx_status load_file(hx_store *store, const char *file)
 {
     hx_path path, own_path;
@@ -45,6 +71,10 @@ static hx_status load_file(hx_store *store, const char *file)
     if (strstr(file, ".new")) /* a write that was cut short */
         return store->options.inspector ? HX_OK : hx_context_file_remove(path.text, true);
     hx_status status = hx_context_read(store, path.text, &record, &chain);
+    if (status != HX_OK && status != HX_NO_MEMORY && store->options.drops_missing)
+        return give_up_file(store, path.text);
+    if (status == HX_IO && is_served(store)) /* without its pins, its blocks would be evicted */
+        return hx_refuse_loss(status);
     if (status != HX_OK) {
         store->counters.damaged_contexts++;
         hx_report_damage(store, "contexts/%s is left out: %s", file, hx_last_error());
@@ -56,6 +86,28 @@ static hx_status load_file(hx_store *store, const char *file)
     free_chain(store, chain);
     free(record);
     return status;
+}
+
+/* NULL at the end, where errno is 0 unless the listing failed. */
+static const char *next_file(DIR *dir)
+{
+    const struct dirent *file;
+    do {
+        errno = 0;
+        file = readdir(dir);
+    } while (file && file->d_name[0] == '.');
+    return file ? file->d_name : NULL;
+}
+
+bool hx_contexts_exist(const char *data_dir)
+{
+    hx_path path;
+    DIR *dir = hx_path_format(&path, "%s/" HX_CONTEXT_DIR, data_dir) == HX_OK ? opendir(path.text) : NULL;
+    if (!dir)
+        return false;
+    bool found = next_file(dir) != NULL;
+    closedir(dir);
+    return found;
 }
 
 hx_status hx_contexts_load(hx_store *store, const char *data_dir)
@@ -74,8 +126,10 @@ hx_status hx_contexts_load(hx_store *store, const char *data_dir)
     if (!dir)
         return errno == ENOENT ? HX_OK : hx_file_fail("list", table->dir.text);
     hx_status status = HX_OK;
-    for (const struct dirent *file; status == HX_OK && (file = readdir(dir));)
-        status = file->d_name[0] == '.' ? HX_OK : load_file(store, file->d_name);
+    for (const char *file; status == HX_OK && (file = next_file(dir));)
+        status = load_file(store, file);
+    if (status == HX_OK && errno)
+        status = hx_file_fail("list", table->dir.text);
     closedir(dir);
     return status;
 }
@@ -96,15 +150,30 @@ static void warm(hx_store *store, hx_context *entry)
     free(record);
 }
 
-/* The one that is cold, or else the next to expire. NULL if there is neither. */
+typedef struct clocks {
+    int64_t unix_ms, monotonic_ns;
+} clocks;
+
+static clocks read_clocks(void)
+{
+    return (clocks){hx_unix_ms(), hx_now_ns()};
+}
+
+static int64_t ms_until_deletion(const hx_context *entry, clocks now)
+{
+    return HX_MAX(entry->info.expires_unix_ms - now.unix_ms, (entry->kept_until_ns - now.monotonic_ns) / 1000000);
+}
+
+/* The one that is cold, or else the next to be deleted. NULL if there is neither. */
 static hx_context *next_chore(const hx_contexts *table, bool cold_too)
 {
+    clocks now = read_clocks();
     hx_context *next = NULL;
     for (size_t i = 0; i < table->count; i++) {
         hx_context *entry = table->sorted[i];
         if (cold_too && entry->cold)
             return entry;
-        if (entry->info.expires_unix_ms && (!next || entry->info.expires_unix_ms < next->info.expires_unix_ms))
+        if (entry->info.expires_unix_ms && (!next || ms_until_deletion(entry, now) < ms_until_deletion(next, now)))
             next = entry;
     }
     return next;
@@ -116,8 +185,9 @@ static hx_status expire_one(hx_store *store)
     int64_t deadline_ns = hx_deadline_in_ms(PATIENCE_MS);
     HX_TRY(hx_contexts_begin_change(store, deadline_ns));
     hx_context *entry = next_chore(store->contexts, false);
-    hx_status status =
-        entry && hx_context_has_expired(entry) ? hx_context_destroy(store, entry, false, deadline_ns, &deleted) : HX_OK;
+    hx_status status = entry && ms_until_deletion(entry, read_clocks()) <= 0
+                           ? hx_context_destroy(store, entry, false, deadline_ns, &deleted)
+                           : HX_OK;
     hx_contexts_end_change(store);
     return status;
 }
@@ -129,7 +199,7 @@ static void *keep(void *argument)
     hx_store_lock(store);
     while (!table->stopping) {
         hx_context *entry = next_chore(table, true);
-        int64_t sleep_ms = entry ? HX_MIN(entry->info.expires_unix_ms - hx_unix_ms(), MAX_SLEEP_MS) : 0;
+        int64_t sleep_ms = entry ? HX_MIN(ms_until_deletion(entry, read_clocks()), MAX_SLEEP_MS) : 0;
         if (entry && entry->cold) {
             warm(store, entry);
         } else if (!entry || sleep_ms > 0) {
@@ -145,7 +215,7 @@ static void *keep(void *argument)
 
 hx_status hx_keeper_start(hx_store *store)
 {
-    if (!store->contexts || store->options.inspector)
+    if (!store->contexts || !is_served(store))
         return HX_OK;
     store->contexts->has_keeper = pthread_create(&store->contexts->keeper, NULL, keep, store) == 0;
     return store->contexts->has_keeper ? HX_OK : HX_FAIL(HX_NO_MEMORY, "cannot start the named contexts' thread");

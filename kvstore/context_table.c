@@ -2,11 +2,15 @@
 
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
+#include "kvstore/prefix_index.h"
 #include "kvstore/remote_source.h"
 #include "kvstore/tenant.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+
+/* How long a context outlives what may be a wrong clock. */
+enum { CLOCK_GRACE_MS = 15 * 60 * 1000 };
 
 static int compare(const hx_context *entry, const char *tenant, const char *name)
 {
@@ -59,6 +63,13 @@ hx_context_info hx_context_describe(const hx_context_record *record, const hx_na
     return info;
 }
 
+/* What is left of its TTL by now. If nothing is, the clock may be ahead, and gets time to be set right. */
+static int64_t keeping_ms(const hx_context_info *info)
+{
+    int64_t left_ms = info->expires_unix_ms - hx_unix_ms(), span_ms = info->expires_unix_ms - info->created_unix_ms;
+    return HX_MAX(HX_MIN(left_ms > 0 ? left_ms : CLOCK_GRACE_MS, HX_MIN(span_ms, HX_MAX_TTL_MS)), 0);
+}
+
 void hx_contexts_set(hx_store *store, hx_context *entry, const hx_context_record *record, hx_pins *pins)
 {
     hx_contexts *table = store->contexts;
@@ -70,6 +81,7 @@ void hx_contexts_set(hx_store *store, hx_context *entry, const hx_context_record
     }
     *entry = (hx_context){hx_context_describe(record, &pins->space->spec), *pins,
                           .file_bytes = hx_round_up(hx_context_file_bytes(record), HX_DISK_ALIGNMENT)};
+    entry->kept_until_ns = hx_deadline_in_ms(keeping_ms(&entry->info));
     *pins = (hx_pins){0};
     size_t place = hx_contexts_place(table, record->tenant, record->name);
     memmove(table->sorted + place + 1, table->sorted + place, (table->count - place) * sizeof(hx_context *));
@@ -100,6 +112,14 @@ void hx_contexts_remove(hx_store *store, hx_context *entry)
 bool hx_context_has_expired(const hx_context *entry)
 {
     return entry->info.expires_unix_ms && entry->info.expires_unix_ms <= hx_unix_ms();
+}
+
+size_t hx_context_intact_blocks(const hx_store *store, const hx_context *entry)
+{
+    size_t depth = entry->info.tokens / entry->pins.space->spec.block_tokens, intact = depth;
+    for (const hx_pin *pin = entry->pins.last; pin; pin = pin->parent, depth--)
+        intact = hx_index_find(store, &pin->key) ? intact : depth - 1;
+    return intact;
 }
 
 hx_status hx_contexts_settle(hx_store *store)
@@ -139,11 +159,16 @@ void hx_contexts_end_change(hx_store *store)
     hx_store_wake(store);
 }
 
-hx_status hx_contexts_check_unused(const hx_store *store, const char *tenant, const char *namespace_name)
+hx_status hx_contexts_vacate(hx_store *store, const char *tenant, const char *namespace_name, int64_t deadline_ns)
 {
-    for (size_t i = 0; store->contexts && i < store->contexts->count; i++) {
-        const hx_context *entry = store->contexts->sorted[i];
-        if (!strcmp(entry->pins.space->spec.tenant, tenant) && !strcmp(entry->info.namespace_name, namespace_name))
+    for (size_t i = 0; store->contexts && i < store->contexts->count;) {
+        hx_context *entry = store->contexts->sorted[i];
+        if (strcmp(entry->pins.space->spec.tenant, tenant) != 0 ||
+            strcmp(entry->info.namespace_name, namespace_name) != 0)
+            i++;
+        else if (hx_context_has_expired(entry))
+            HX_TRY(hx_context_destroy(store, entry, false, deadline_ns, &(size_t){0}));
+        else
             return HX_FAIL(HX_INVALID, "namespace '%s' has named contexts, such as '%s'; delete them first",
                            namespace_name, entry->info.name);
     }

@@ -10,7 +10,8 @@ typedef struct hx_context {
     hx_context_info info;
     hx_pins pins; /* their namespace has the tenant */
     uint64_t file_bytes;
-    bool cold; /* its memory tier has yet to be filled, after a restart */
+    int64_t kept_until_ns; /* whatever the wall clock says, since that may be wrong */
+    bool cold;             /* its memory tier has yet to be filled, after a restart */
 } hx_context;
 
 struct hx_contexts {
@@ -18,7 +19,8 @@ struct hx_contexts {
     hx_context **sorted; /* by tenant and then name */
     size_t count, capacity;
     uint64_t file_bytes;
-    bool changing; /* one change at a time, as each lets go of the lock for its file */
+    size_t given_up; /* see hx_context_give_up */
+    bool changing;   /* one change at a time, as each lets go of the lock for its file */
     /* The directory has a change that is not synced, so a power cut may bring back the context that had these pins. */
     bool unsettled;
     hx_pins replaced;
@@ -37,6 +39,8 @@ hx_context *hx_contexts_prepare(hx_store *store);
 void hx_contexts_set(hx_store *store, hx_context *entry, const hx_context_record *record, hx_pins *pins);
 void hx_contexts_remove(hx_store *store, hx_context *entry);
 bool hx_context_has_expired(const hx_context *entry);
+/* How many of its leading blocks the store has. */
+size_t hx_context_intact_blocks(const hx_store *store, const hx_context *entry);
 hx_context_info hx_context_describe(const hx_context_record *record, const hx_namespace_spec *spec);
 
 /* Waits for the right to change the table, or a namespace that it may name. Does nothing without a disk tier. */
@@ -44,8 +48,9 @@ hx_status hx_contexts_begin_change(hx_store *store, int64_t deadline_ns);
 void hx_contexts_end_change(hx_store *store);
 /* Part of a change, and of each one's start: syncs the directory if it is unsettled. Lets go of the lock meanwhile. */
 hx_status hx_contexts_settle(hx_store *store);
-/* Refuses if a context is in the namespace of this name. */
-hx_status hx_contexts_check_unused(const hx_store *store, const char *tenant, const char *namespace_name);
+/* Part of a change: deletes the expired contexts in the namespace of this name, and refuses if it has another. Lets go
+ * of the lock meanwhile. */
+hx_status hx_contexts_vacate(hx_store *store, const char *tenant, const char *namespace_name, int64_t deadline_ns);
 
 /* ---- For a put, in context.c */
 

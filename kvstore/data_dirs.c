@@ -1,9 +1,10 @@
 #include "kvstore/data_dirs.h"
 
+#include "base/clock.h"
+#include "kvstore/context_file.h"
 #include "kvstore/format.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
@@ -12,14 +13,6 @@
 #include <unistd.h>
 
 static const char FORMAT_PREFIX[] = "helixkv-data ";
-
-typedef struct claim {
-    hx_data_dir dir;
-    bool read_only;
-    struct stat lock;
-    /* From its STRIPE file. A store on one drive has none, and is drive 0 of 1; an unused directory is of 0. */
-    uint64_t stripe_id, drive, drives;
-} claim;
 
 uint64_t hx_data_file_bytes(const char *dir, const char *name)
 {
@@ -38,26 +31,37 @@ static hx_status create_directory(const char *dir)
     return !hx_data_file_bytes(dir, "FORMAT") && access(parent.text, R_OK) == 0 ? hx_file_sync_name(dir) : HX_OK;
 }
 
-static hx_status lock_directory(claim *claims, uint32_t index)
+bool hx_data_file_exists(const char *dir, const char *name)
 {
-    claim *own = &claims[index];
-    const char *dir = own->dir.path;
     hx_path path;
-    if (!own->read_only)
-        HX_TRY(create_directory(dir));
+    return hx_path_format(&path, "%s/%s", dir, name) != HX_OK || access(path.text, F_OK) == 0 ||
+           (errno != ENOENT && errno != ENOTDIR);
+}
+
+static bool is_same_file(int fd, int other_fd)
+{
+    struct stat file, other;
+    return fstat(fd, &file) == 0 && fstat(other_fd, &other) == 0 && file.st_dev == other.st_dev &&
+           file.st_ino == other.st_ino;
+}
+
+static hx_status lock_directory(const hx_data_dirs *dirs, hx_data_dir *own, bool read_only)
+{
+    const char *dir = own->path.text;
+    hx_path path;
     HX_TRY(hx_path_format(&path, "%s/LOCK", dir));
-    own->dir.lock_fd = open(path.text, (own->read_only ? O_RDONLY : O_RDWR | O_CREAT) | O_CLOEXEC, 0600);
-    if (own->dir.lock_fd < 0 && errno == ENOENT && own->read_only) { /* a copy, which no process can be using */
+    own->lock_fd = open(path.text, (read_only ? O_RDONLY : O_RDWR | O_CREAT) | O_CLOEXEC, 0600);
+    if (own->lock_fd < 0 && errno == ENOENT && read_only) { /* a copy, which no process can be using */
         HX_TRY(hx_path_format(&path, "%s", dir));
-        own->dir.lock_fd = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        own->lock_fd = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     }
-    if (own->dir.lock_fd < 0 || fstat(own->dir.lock_fd, &own->lock) != 0)
+    if (own->lock_fd < 0)
         return hx_file_fail("open", path.text);
-    for (const claim *other = claims; other < own; other++)
-        if (other->lock.st_dev == own->lock.st_dev && other->lock.st_ino == own->lock.st_ino)
-            return HX_FAIL(HX_INVALID, "--data-dir %s and %s are one directory; give it once", other->dir.path, dir);
+    for (const hx_data_dir *other = dirs->items; other < dirs->items + dirs->count; other++)
+        if (other != own && other->lock_fd >= 0 && is_same_file(own->lock_fd, other->lock_fd))
+            return HX_FAIL(HX_INVALID, "--data-dir %s and %s are one directory; give it once", other->path.text, dir);
     /* The kernel lets go of it when the process dies, however that happens. */
-    if (flock(own->dir.lock_fd, LOCK_EX | LOCK_NB) == 0)
+    if (flock(own->lock_fd, LOCK_EX | LOCK_NB) == 0)
         return HX_OK;
     if (errno != EWOULDBLOCK)
         return hx_file_fail("lock", path.text);
@@ -94,101 +98,227 @@ static hx_status check_format(const char *dir, bool read_only)
     return HX_OK;
 }
 
-static hx_status read_stripe(claim *own)
+/* `drives` is 0 for a directory that no store uses. */
+static hx_status identify(const char *dir, hx_stripe_record *record_out)
 {
-    hx_path path;
-    char *text, *next;
-    size_t size;
-    HX_TRY(hx_path_format(&path, "%s/STRIPE", own->dir.path));
-    hx_status status = hx_file_read(path.text, HX_KIB, &text, &size);
-    if (status == HX_NOT_FOUND) {
-        own->drives = hx_data_file_bytes(own->dir.path, HX_CATALOG_FILE) > 0;
+    hx_status status = hx_stripe_record_read(dir, record_out);
+    if (status != HX_NOT_FOUND)
+        return status;
+    *record_out = (hx_stripe_record){.drives = hx_data_file_bytes(dir, HX_CATALOG_FILE) ||
+                                               hx_data_file_exists(dir, HX_CONTEXT_DIR),
+                                     .generation = HX_FIRST_GENERATION,
+                                     .reached = {HX_FIRST_GENERATION}};
+    return HX_OK;
+}
+
+/* A path with nothing of ours in it may be a slip, or a drive that is not mounted, so it is left alone for now. */
+static hx_status add_directory(const hx_store_options *options, const char *path, hx_data_dirs *dirs,
+                               hx_stripe_record *record_out)
+{
+    hx_data_dir *own = &dirs->items[dirs->count++];
+    *own = (hx_data_dir){.lock_fd = -1, .joined = true};
+    *record_out = (hx_stripe_record){0};
+    HX_TRY(hx_path_format(&own->path, "%s", path));
+    bool must_exist = options->inspector && !options->drops_missing;
+    if (!must_exist && !hx_data_file_exists(path, "FORMAT") && !hx_data_file_bytes(path, HX_CATALOG_FILE) &&
+        !hx_data_file_bytes(path, HX_BLOCK_FILE))
         return HX_OK;
-    }
-    HX_TRY(status);
-    own->stripe_id = strtoull(text, &next, 16);
-    own->drive = strtoull(next, &next, 10);
-    own->drives = strtoull(next, &next, 10);
-    free(text);
-    if (!own->stripe_id || own->drive >= own->drives || own->drives > HX_MAX_DRIVES)
-        return HX_FAIL(HX_CORRUPT, "%s is damaged; restore it, or empty the directory", path.text);
+    HX_TRY(lock_directory(dirs, own, options->inspector));
+    HX_TRY(check_format(path, options->inspector));
+    HX_TRY(identify(path, record_out));
+    own->joined = !record_out->drives;
+    own->number = record_out->drive;
+    own->generation = record_out->generation;
     return HX_OK;
 }
 
-static hx_status write_stripe(const claim *own, uint64_t stripe_id, uint32_t drive, uint32_t drives)
+static const hx_data_dir *find_drive(const hx_data_dirs *dirs, uint32_t number)
 {
-    if (drives == 1 || own->drives == drives || own->read_only)
+    for (const hx_data_dir *own = dirs->items; own < dirs->items + dirs->count; own++)
+        if (!own->joined && own->number == number)
+            return own;
+    return NULL;
+}
+
+/* Takes drive 0's record, or without that drive any other's. */
+static hx_status add_directories(const hx_store_options *options, hx_data_dirs *dirs)
+{
+    const hx_data_dir *used = NULL;
+    for (size_t i = 0; i < HX_MAX_DRIVES && options->data_dirs[i]; i++) {
+        hx_stripe_record record;
+        HX_TRY(add_directory(options, options->data_dirs[i], dirs, &record));
+        const hx_data_dir *own = &dirs->items[i], *first = find_drive(dirs, own->number);
+        if (own->joined)
+            continue;
+        if (used && (record.store_id != dirs->stripe.store_id || !record.store_id))
+            return HX_FAIL(
+                HX_INVALID,
+                "%s and %s belong to different stores, or one has lost its STRIPE file; leave one out, or empty it",
+                used->path.text, own->path.text);
+        if (first != own)
+            return HX_FAIL(HX_INVALID, "%s and %s are copies of one drive; leave one out", first->path.text,
+                           own->path.text);
+        if (!used || !record.drive)
+            dirs->stripe = record;
+        used = own;
+    }
+    return HX_OK;
+}
+
+static hx_status refuse_old_copy(const hx_data_dir *older, const hx_data_dir *newer)
+{
+    return HX_FAIL(HX_INVALID,
+                   "%s is an older copy of a drive than %s was last used with; give the current one, or if that is "
+                   "lost, run `helixkv drive drop` on the other directories",
+                   older->path.text, newer->path.text);
+}
+
+static hx_status check_generations(hx_data_dirs *dirs, const hx_data_dir *first)
+{
+    const hx_stripe_record *stripe = &dirs->stripe;
+    for (hx_data_dir *own = dirs->items; own < dirs->items + dirs->count; own++) {
+        if (own->joined)
+            continue;
+        if (own->generation > stripe->generation || own->number >= stripe->drives)
+            return refuse_old_copy(first, own);
+        if (own->generation < stripe->reached[own->number])
+            return refuse_old_copy(own, first);
+        own->joined = stripe->reached[own->number] == HX_VACANT; /* it was dropped, or its joining was cut short */
+    }
+    return HX_OK;
+}
+
+static hx_status refuse_missing(const hx_data_dirs *dirs, uint32_t present)
+{
+    const hx_data_dir *used = NULL, *unused = NULL;
+    for (const hx_data_dir *own = dirs->items + dirs->count; own-- > dirs->items;)
+        *(own->joined ? &unused : &used) = own;
+    return HX_FAIL(HX_INVALID,
+                   "%.120s is one of %u striped directories, and %s is missing%s%.120s%s; mount it and give its "
+                   "--data-dir, or if it is lost for good, run `helixkv drive drop` on the others",
+                   used->path.text, present + dirs->missing,
+                   !find_drive(dirs, 0) ? "the one that holds the catalog"
+                   : dirs->missing == 1 ? "another"
+                                        : "more than one",
+                   unused ? " (" : "", unused ? unused->path.text : "", unused ? " has no STRIPE file of it)" : "");
+}
+
+static int by_number(const void *first, const void *second)
+{
+    return (int)((const hx_data_dir *)first)->number - (int)((const hx_data_dir *)second)->number;
+}
+
+/* Used directories keep their numbers, and the others take the lowest that are free, or are left out. */
+static void arrange(hx_data_dirs *dirs, bool without_unused)
+{
+    uint32_t next = 0, used = 0;
+    for (hx_data_dir *own = dirs->items; own < dirs->items + dirs->count; own++) {
+        used += !own->joined;
+        while (own->joined && find_drive(dirs, next))
+            next++;
+        if (own->joined)
+            own->number = without_unused ? HX_MAX_DRIVES : next++;
+    }
+    qsort(dirs->items, dirs->count, sizeof *dirs->items, by_number);
+    while (without_unused && dirs->count > used)
+        if (dirs->items[--dirs->count].lock_fd >= 0)
+            close(dirs->items[dirs->count].lock_fd);
+}
+
+hx_status hx_data_dirs_claim(const hx_store_options *options, hx_data_dirs *dirs)
+{
+    HX_TRY(add_directories(options, dirs));
+    const hx_data_dir *first = find_drive(dirs, 0);
+    if (first)
+        HX_TRY(check_generations(dirs, first));
+    uint32_t present = 0;
+    for (uint32_t number = 0; number < HX_MAX_DRIVES; number++) {
+        bool expected = number < dirs->stripe.drives && (!first || dirs->stripe.reached[number] != HX_VACANT);
+        present += find_drive(dirs, number) != NULL;
+        dirs->missing += expected && !find_drive(dirs, number);
+    }
+    if (dirs->missing && !options->drops_missing)
+        return refuse_missing(dirs, present);
+    if (!present && options->drops_missing)
+        return HX_FAIL(HX_NOT_FOUND, "no --data-dir holds a drive of a store, so there is nothing to drop");
+    arrange(dirs, options->drops_missing);
+    return HX_OK;
+}
+
+hx_status hx_data_dirs_create(hx_data_dirs *dirs)
+{
+    for (hx_data_dir *own = dirs->items; own < dirs->items + dirs->count; own++) {
+        if (own->lock_fd >= 0)
+            continue;
+        hx_stripe_record record;
+        HX_TRY(create_directory(own->path.text));
+        HX_TRY(lock_directory(dirs, own, false));
+        HX_TRY(check_format(own->path.text, false));
+        HX_TRY(identify(own->path.text, &record));
+        if (record.drives)
+            return HX_FAIL(HX_BUSY, "%s came into use during the start; start again", own->path.text);
+    }
+    return HX_OK;
+}
+
+/* Drive 0 announces the generation, the others take it, and only then does drive 0 ask for it. So after a crash at any
+ * point each drive is between the two, and a drive that joins counts only once it is ready. */
+static hx_status write_generation(hx_data_dirs *dirs, bool all_or_fail)
+{
+    hx_stripe_record *stripe = &dirs->stripe, next = *stripe;
+    HX_TRY(hx_stripe_record_write(dirs->items[0].path.text, stripe));
+    memset(next.reached, 0, sizeof next.reached);
+    next.reached[0] = stripe->generation;
+    for (const hx_data_dir *own = dirs->items + 1; own < dirs->items + dirs->count; own++) {
+        hx_stripe_record record = {.store_id = stripe->store_id,
+                                   .drive = own->number,
+                                   .drives = stripe->drives,
+                                   .generation = stripe->generation};
+        hx_status status = hx_stripe_record_write(own->path.text, &record);
+        if (all_or_fail)
+            HX_TRY(status);
+        next.reached[own->number] = status == HX_OK ? stripe->generation : stripe->reached[own->number];
+    }
+    HX_TRY(hx_stripe_record_write(dirs->items[0].path.text, &next));
+    *stripe = next;
+    return HX_OK;
+}
+
+hx_status hx_data_dirs_stamp(hx_data_dirs *dirs)
+{
+    hx_stripe_record *stripe = &dirs->stripe;
+    if (dirs->count == 1 && !dirs->missing)
         return HX_OK;
-    hx_path path;
-    char line[64];
-    HX_TRY(hx_path_format(&path, "%s/STRIPE", own->dir.path));
-    int length = snprintf(line, sizeof line, "%016" PRIx64 " %u %u\n", stripe_id, drive, drives);
-    return hx_file_replace(path.text, line, (size_t)length);
+    if (!stripe->store_id && getrandom(&stripe->store_id, sizeof stripe->store_id, 0) < 0)
+        return hx_file_fail("make an id for", dirs->items[0].path.text);
+    bool changes = dirs->missing > 0;
+    for (uint32_t i = 1; i < dirs->count; i++)
+        changes = changes || stripe->reached[dirs->items[i].number] == HX_VACANT;
+    stripe->drives = HX_MAX(stripe->drives, dirs->items[dirs->count - 1].number + 1);
+    /* By the clock where it can, so that the drives of two clones of a store do not pass for each other's. */
+    stripe->generation = HX_MAX(stripe->generation + 1, (uint64_t)HX_MAX(hx_unix_ms(), 0));
+    stripe->reached[0] = stripe->generation;
+    hx_status status = write_generation(dirs, changes);
+    dirs->missing = status == HX_OK ? 0 : dirs->missing;
+    return changes ? status : HX_OK;
 }
 
-/* Used directories keep their places, and unused ones fill the others. */
-static hx_status arrange(claim *claims, uint32_t count, claim **by_drive)
+hx_status hx_data_dirs_erase(const hx_data_dirs *dirs)
 {
-    const claim *used = NULL;
-    for (claim *own = claims; own < claims + count; own++) {
-        if (!own->drives)
-            continue;
-        if (used && (own->stripe_id != used->stripe_id || by_drive[own->drive]))
-            return HX_FAIL(HX_INVALID, "%s and %s belong to different stores; empty one of them, or leave it out",
-                           (by_drive[own->drive] ? by_drive[own->drive] : used)->dir.path, own->dir.path);
-        if (own->drives > count)
-            return HX_FAIL(HX_INVALID,
-                           "%s is one of %u striped directories; give a --data-dir for each, with an empty directory "
-                           "in place of one that is lost",
-                           own->dir.path, (unsigned)own->drives);
-        used = by_drive[own->drive] = own;
-    }
-    if (used && !by_drive[0])
-        return HX_FAIL(HX_INVALID,
-                       "%s is striped with a directory that holds the catalog, and no --data-dir is that one; give it, "
-                       "or empty them all to start again",
-                       used->dir.path);
-    uint32_t drive = 0;
-    for (claim *own = claims; own < claims + count; own++) {
-        if (own->drives)
-            continue;
-        while (by_drive[drive])
-            drive++;
-        own->dir.joined = true;
-        by_drive[drive] = own;
+    static const char *const names[] = {HX_BLOCK_FILE, HX_STRIPE_FILE};
+    for (const hx_data_dir *own = dirs->items; own < dirs->items + dirs->count; own++) {
+        for (size_t i = 0; i < HX_COUNT(names); i++) {
+            hx_path path;
+            HX_TRY(hx_path_format(&path, "%s/%s", own->path.text, names[i]));
+            HX_TRY(hx_file_remove(path.text));
+        }
     }
     return HX_OK;
 }
 
-static hx_status claim_all(claim *claims, uint32_t count, hx_data_dir *dirs_out)
+void hx_data_dirs_release(hx_data_dirs *dirs)
 {
-    claim *by_drive[HX_MAX_DRIVES] = {0};
-    for (uint32_t i = 0; i < count; i++) {
-        HX_TRY(lock_directory(claims, i));
-        HX_TRY(check_format(claims[i].dir.path, claims[i].read_only));
-        HX_TRY(read_stripe(&claims[i]));
-    }
-    HX_TRY(arrange(claims, count, by_drive));
-    uint64_t stripe_id = 0;
-    /* The first drive first, so that a crash leaves at worst directories that are still unused. */
-    for (uint32_t drive = 0; drive < count && by_drive[drive]; drive++) {
-        stripe_id = stripe_id ? stripe_id : by_drive[drive]->stripe_id;
-        if (!stripe_id && getrandom(&stripe_id, sizeof stripe_id, 0) < 0)
-            return hx_file_fail("make an id for", by_drive[drive]->dir.path);
-        HX_TRY(write_stripe(by_drive[drive], stripe_id, drive, count));
-        dirs_out[drive] = by_drive[drive]->dir;
-    }
-    return HX_OK;
-}
-
-hx_status hx_data_dirs_claim(const char *const *paths, uint32_t count, bool read_only, hx_data_dir *dirs_out)
-{
-    claim claims[HX_MAX_DRIVES];
-    for (uint32_t i = 0; i < count; i++)
-        claims[i] = (claim){.dir = {paths[i], .lock_fd = -1}, .read_only = read_only};
-    hx_status status = claim_all(claims, count, dirs_out);
-    for (uint32_t i = 0; status != HX_OK && i < count; i++)
-        if (claims[i].dir.lock_fd >= 0)
-            close(claims[i].dir.lock_fd);
-    return status;
+    for (; dirs->count; dirs->count--)
+        if (dirs->items[dirs->count - 1].lock_fd >= 0)
+            close(dirs->items[dirs->count - 1].lock_fd);
 }

@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "base/size.h"
 #include "kvstore/context_keeper.h"
-#include "kvstore/data_dirs.h"
 #include "kvstore/drive_health.h"
 #include "kvstore/journal.h"
 #include "kvstore/pin.h"
@@ -20,7 +19,6 @@
 #include <libgen.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>
-#include <unistd.h>
 
 /* These are for each drive. */
 #define MIN_BUDGET_BYTES HX_MIB
@@ -88,15 +86,13 @@ static void share_budget(hx_disk *disk, uint64_t budget_bytes, uint32_t drives)
     disk->metadata_budget_bytes = metadata - disk->catalog_slack_bytes;
 }
 
-static hx_status open_drives(hx_disk *disk, const hx_data_dir *dirs, const hx_store_options *options)
+static hx_status open_drives(hx_disk *disk, const hx_store_options *options)
 {
     for (uint32_t i = 0; i < disk->drive_count; i++) {
         hx_path path;
-        /* The file may have lost its end. If it is too long, it is cut only once its runs have been moved. */
-        uint64_t file_bytes = dirs[i].joined ? 0 : hx_data_file_bytes(dirs[i].path, HX_BLOCK_FILE);
-        disk->drives[i].intact_bytes = file_bytes;
-        HX_TRY(hx_path_format(&path, "%s/" HX_BLOCK_FILE, dirs[i].path));
-        uint64_t bytes = HX_MAX(disk->drive_bytes, file_bytes);
+        HX_TRY(hx_path_format(&path, "%s/" HX_BLOCK_FILE, disk->dirs.items[i].path.text));
+        /* A file that is too long is cut only once its runs have been moved. */
+        uint64_t bytes = HX_MAX(disk->drive_bytes, disk->drives[i].intact_bytes);
         HX_TRY(options->inspector ? hx_tier_inspect_disk(path.text, bytes, &disk->drives[i].tier)
                                   : hx_tier_open_disk(path.text, bytes, options->no_io_uring, &disk->drives[i].tier));
     }
@@ -114,23 +110,43 @@ static hx_status check_pins(const hx_store *store)
                    hx_size_format(store->options.disk_bytes).text);
 }
 
-static hx_status open_records(hx_store *store, const char *dir)
+/* Nothing changes on any drive until the catalog has shown that all is there. */
+static hx_status recover(hx_store *store, hx_recovery *recovery)
 {
     hx_disk *disk = store->disk;
-    hx_path path;
-    uint64_t last_sequence;
-    HX_TRY(hx_path_format(&disk->index_path, "%s/index.rocksdb", dir));
-    HX_TRY(hx_path_format(&path, "%s/" HX_CATALOG_FILE, dir));
-    if (store->options.inspector)
-        return hx_recover(store, dir, path.text, &last_sequence);
+    const hx_store_options *options = &store->options;
+    if (!options->inspector && !options->drops_missing)
+        HX_TRY(check_pins(store));
+    HX_TRY(hx_data_dirs_create(&disk->dirs));
+    HX_TRY(open_drives(disk, options));
+    if (options->inspector)
+        return hx_recovery_restore(recovery);
+    HX_TRY(hx_watchdog_start(store));
     (void)hx_disk_sync(store); /* what a process that was killed left behind; a drive that fails is set aside */
-    HX_TRY(hx_write_budget_open(&disk->write_budget, store->options.daily_write_bytes, dir));
+    HX_TRY(hx_write_budget_open(&disk->write_budget, options->daily_write_bytes, disk->dirs.items[0].path.text));
     if (hx_run_index_open(disk->index_path.text, disk->metadata_budget_bytes, &disk->index) != HX_OK)
         hx_log(HX_LOG_WARNING, "%s; going on without the index, which only makes starts slower", hx_last_error());
-    HX_TRY(hx_recover(store, dir, path.text, &last_sequence));
-    HX_TRY(check_pins(store));
+    return hx_recovery_restore(recovery);
+}
+
+static hx_status open_records(hx_store *store)
+{
+    hx_disk *disk = store->disk;
+    const char *dir = disk->dirs.items[0].path.text;
+    hx_recovery *recovery;
+    uint64_t last_sequence;
+    HX_TRY(hx_path_format(&disk->index_path, "%s/index.rocksdb", dir));
+    HX_TRY(hx_recovery_read(store, &recovery, &last_sequence));
+    hx_status status = recover(store, recovery);
+    hx_recovery_free(recovery);
+    if (status != HX_OK || store->options.inspector)
+        return status;
     disk->syncs++;
-    HX_TRY(hx_journal_open(store, path.text, last_sequence));
+    HX_TRY(hx_journal_open(store, dir, last_sequence));
+    /* The catalog must have lost a drive's runs before its number is free for another. */
+    if (store->options.drops_missing)
+        HX_TRY(hx_error_restore(&disk->catalog.cause));
+    HX_TRY(hx_data_dirs_stamp(&disk->dirs));
     HX_TRY(hx_disk_shrink(store));
     hx_probe_all(store);
     return HX_OK;
@@ -151,15 +167,16 @@ hx_status hx_disk_open(hx_store *store)
     for (size_t i = 0; i < HX_RUN_LISTS; i++)
         hx_list_init(&disk->runs[i]);
     share_budget(disk, options->disk_bytes, count);
-    hx_data_dir dirs[HX_MAX_DRIVES];
-    HX_TRY(hx_data_dirs_claim(options->data_dirs, count, options->inspector != NULL, dirs));
-    for (; disk->drive_count < count; disk->drive_count++)
-        disk->drives[disk->drive_count] = (hx_drive){.store = store, .lock_fd = dirs[disk->drive_count].lock_fd};
-    HX_TRY(open_drives(disk, dirs, options));
-    if (!options->inspector)
-        HX_TRY(hx_watchdog_start(store));
+    HX_TRY(hx_data_dirs_claim(options, &disk->dirs));
+    if (disk->dirs.count != count || disk->dirs.items[0].number)
+        return HX_FAIL(HX_BUSY, "the data directories changed meanwhile; try again");
+    if (disk->dirs.items[0].joined) /* a new store */
+        HX_TRY(hx_data_dirs_create(&disk->dirs));
+    for (const hx_data_dir *dir = disk->dirs.items; disk->drive_count < count; dir++)
+        disk->drives[disk->drive_count++] = (hx_drive){
+            .store = store, .intact_bytes = dir->joined ? 0 : hx_data_file_bytes(dir->path.text, HX_BLOCK_FILE)};
     hx_store_lock(store);
-    hx_status status = open_records(store, dirs[0].path);
+    hx_status status = open_records(store);
     hx_store_unlock(store);
     if (status != HX_OK || options->inspector)
         return status;
@@ -173,6 +190,7 @@ void hx_disk_close(hx_store *store)
     hx_disk *disk = store->disk;
     if (!disk)
         return;
+    bool served = disk->writer != NULL;
     hx_writer_stop(store);
     for (uint32_t i = 0; i < disk->drive_count; i++)
         hx_reader_stop(disk->drives[i].reader);
@@ -184,10 +202,11 @@ void hx_disk_close(hx_store *store)
     hx_contexts_close(store);
     hx_runs_destroy(store);
     hx_run_index_close(disk->index);
-    for (uint32_t i = 0; i < disk->drive_count; i++) {
+    for (uint32_t i = 0; i < disk->drive_count; i++)
         hx_tier_close(disk->drives[i].tier);
-        close(disk->drives[i].lock_fd);
-    }
+    if (served) /* so that a copy that was made meanwhile is an old one */
+        (void)hx_data_dirs_stamp(&disk->dirs);
+    hx_data_dirs_release(&disk->dirs);
     free(disk);
     store->disk = NULL;
 }

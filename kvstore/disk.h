@@ -2,7 +2,7 @@
 #ifndef HX_KVSTORE_DISK_H
 #define HX_KVSTORE_DISK_H
 
-#include "base/file.h"
+#include "kvstore/data_dirs.h"
 #include "kvstore/state.h"
 #include "kvstore/write_budget.h"
 
@@ -23,7 +23,6 @@ typedef struct hx_ailment {
 
 typedef struct hx_drive {
     hx_store *store;
-    int lock_fd;
     hx_tier *tier;
     hx_reader *reader;
     uint64_t intact_bytes; /* at the start: runs beyond this are gone */
@@ -38,7 +37,8 @@ typedef struct hx_drive {
 enum { HX_RUN_LISTS = 4 };
 
 struct hx_disk {
-    hx_drive drives[HX_MAX_DRIVES];
+    hx_data_dirs dirs;
+    hx_drive drives[HX_MAX_DRIVES]; /* in the same order */
     uint32_t drive_count;
     uint32_t next_drive;  /* for a new run */
     uint64_t drive_bytes; /* each one's room for runs */
@@ -57,7 +57,8 @@ struct hx_disk {
     uint64_t last_run_id;
     uint32_t syncs; /* that made all runs so far durable */
     uint32_t failed_syncs;
-    uint64_t dead_bytes; /* in slots that have lost their blocks */
+    uint64_t dead_bytes;              /* in slots that have lost their blocks */
+    uint64_t lost_blocks, lost_bytes; /* that the catalog listed, and the start did not find */
     hx_write_budget write_budget;
     /* What the catalog and the index may take of the budget, and their worst case for today's runs and contexts. */
     uint64_t metadata_budget_bytes;

@@ -12,7 +12,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#define SYNCED_FILE "SYNCED"
 enum { MAX_QUEUED = 65536, SLACK_BYTES = 32 * 1024 };
+
+typedef struct synced_note {
+    uint64_t sequence, checksum;
+} synced_note;
 
 typedef struct records {
     hx_record *items;
@@ -25,7 +30,7 @@ struct hx_journal {
     bool must_rewrite; /* the file and the queue do not add up to the state in memory */
     uint64_t last_sequence;
     /* The flushing thread's own: */
-    int fd;
+    int fd, synced_fd;
     bool unsynced;
     uint64_t file_bytes, rewritten_bytes;
 };
@@ -41,10 +46,11 @@ static hx_record name_record(const hx_name *name, bool exists)
     return record;
 }
 
-static hx_record run_record(const hx_run *run)
+static hx_record run_record(const hx_store *store, const hx_run *run)
 {
+    uint16_t drive = (uint16_t)store->disk->dirs.items[run->drive].number;
     return (hx_record){.type = HX_RECORD_RUN,
-                       .run = {run->id, run->offset, run->slots, run->drive, run->first_depth, run->live,
+                       .run = {run->id, run->offset, run->slots, drive, run->first_depth, run->live,
                                run->header_checksum, run->space->digest}};
 }
 
@@ -76,7 +82,7 @@ void hx_journal_name(hx_store *store, const hx_name *name, bool exists)
 
 void hx_journal_run(hx_store *store, const hx_run *run)
 {
-    queue(store, run_record(run));
+    queue(store, run_record(store, run));
 }
 
 bool hx_journal_has_queued(const hx_store *store)
@@ -103,7 +109,7 @@ static char *encode_state(hx_store *store, size_t *size_out)
     for (size_t i = 0; i < HX_RUN_LISTS; i++)
         HX_LIST_EACH (link, &store->disk->runs[i])
             if (HX_CONTAINER(link, hx_run, link)->live)
-                size += encode(journal, run_record(HX_CONTAINER(link, hx_run, link)), bytes + size);
+                size += encode(journal, run_record(store, HX_CONTAINER(link, hx_run, link)), bytes + size);
     *size_out = size;
     return bytes;
 }
@@ -137,6 +143,28 @@ static hx_status append(hx_journal *journal, const char *bytes, size_t size, boo
     return !durably || fdatasync(journal->fd) == 0 ? HX_OK : hx_file_fail("sync", journal->path.text);
 }
 
+/* It need not be synced, nor even succeed: an older number is still true. */
+static void note_synced(const hx_journal *journal)
+{
+    synced_note note = {journal->last_sequence, hx_checksum(&journal->last_sequence, sizeof note.sequence)};
+    if (journal->synced_fd >= 0)
+        (void)hx_file_write_at(journal->synced_fd, SYNCED_FILE, &note, sizeof note, 0);
+}
+
+uint64_t hx_journal_synced_sequence(const char *dir)
+{
+    hx_path path;
+    char *bytes;
+    size_t size;
+    synced_note note = {0};
+    if (hx_path_format(&path, "%s/" SYNCED_FILE, dir) != HX_OK ||
+        hx_file_read(path.text, sizeof note, &bytes, &size) != HX_OK)
+        return 0;
+    memcpy(&note, bytes, size);
+    free(bytes);
+    return note.checksum == hx_checksum(&note.sequence, sizeof note.sequence) ? note.sequence : 0;
+}
+
 hx_status hx_journal_flush(hx_store *store, bool durably)
 {
     hx_journal *journal = store->disk->journal;
@@ -156,6 +184,8 @@ hx_status hx_journal_flush(hx_store *store, bool durably)
     hx_status status = !bytes  ? HX_OUT_OF_MEMORY()
                        : whole ? rewrite(journal, bytes, size)
                                : append(journal, bytes, size, durably);
+    if (status == HX_OK && !journal->unsynced)
+        note_synced(journal);
     store->counters.disk_written_bytes += bytes ? size : 0;
     for (size_t i = 0; i < changes.count; i++)
         if (changes.items[i].type == HX_RECORD_RUN && !changes.items[i].run.live)
@@ -196,13 +226,16 @@ void hx_journal_mark_clean_stop(hx_store *store)
     hx_store_lock(store);
 }
 
-hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_sequence)
+hx_status hx_journal_open(hx_store *store, const char *dir, uint64_t last_sequence)
 {
     hx_journal *journal = store->disk->journal = malloc(sizeof *journal);
     if (!journal)
         return HX_OUT_OF_MEMORY();
-    *journal = (hx_journal){.must_rewrite = true, .last_sequence = last_sequence, .fd = -1};
-    HX_TRY(hx_path_format(&journal->path, "%s", path));
+    *journal = (hx_journal){.must_rewrite = true, .last_sequence = last_sequence, .fd = -1, .synced_fd = -1};
+    hx_path synced;
+    HX_TRY(hx_path_format(&journal->path, "%s/" HX_CATALOG_FILE, dir));
+    HX_TRY(hx_path_format(&synced, "%s/" SYNCED_FILE, dir));
+    journal->synced_fd = open(synced.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     /* If that fails, the old catalog is still true, and stays so: nothing is written over until a flush succeeds. */
     (void)hx_journal_flush(store, true);
     return HX_OK;
@@ -215,6 +248,8 @@ void hx_journal_close(hx_store *store)
         return;
     if (journal->fd >= 0)
         close(journal->fd);
+    if (journal->synced_fd >= 0)
+        close(journal->synced_fd);
     free(journal->queued.items);
     free(journal);
     store->disk->journal = NULL;

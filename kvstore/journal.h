@@ -6,8 +6,11 @@
 #include "kvstore/state.h"
 
 /* Opening rewrites the catalog, which drops a torn end. Closing needs no lock. */
-hx_status hx_journal_open(hx_store *store, const char *path, uint64_t last_sequence);
+hx_status hx_journal_open(hx_store *store, const char *dir, uint64_t last_sequence);
 void hx_journal_close(hx_store *store);
+/* A sequence number that the catalog in `dir` is known to have reached durably, or 0. One that ends before it has been
+ * cut short, and not by a crash. Needs no lock. */
+uint64_t hx_journal_synced_sequence(const char *dir);
 
 /* Queue a name's or a run's present state. They do nothing where there is no journal. */
 void hx_journal_name(hx_store *store, const hx_name *name, bool exists);

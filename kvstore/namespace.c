@@ -244,19 +244,14 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
                          : hx_store_create_own_namespace(store, name, &full, deadline_ns);
 }
 
-static hx_status check_removal(hx_store *store, const char *tenant, const char *name, hx_namespace **space_out)
-{
-    HX_TRY(hx_contexts_check_unused(store, tenant, name));
-    return hx_namespace_find(store, tenant, name, space_out);
-}
-
 /* A witness hears of it before, so that a failure leaves the name, and after, for the copies made meanwhile. */
 static hx_status remove_with_twin(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns)
 {
     hx_namespace *space;
-    HX_TRY(check_removal(store, tenant, name, &space));
+    HX_TRY(hx_contexts_vacate(store, tenant, name, deadline_ns));
+    HX_TRY(hx_namespace_find(store, tenant, name, &space));
     HX_TRY(hx_deletion_tell(store, &(hx_deletion){space->spec, .everything = space->names == 1}, deadline_ns));
-    HX_TRY(check_removal(store, tenant, name, &space)); /* the lock was let go of */
+    HX_TRY(hx_namespace_find(store, tenant, name, &space)); /* the lock was let go of */
     hx_deletion told = {space->spec, .everything = space->names == 1};
     if (space->names == 1 && hx_namespace_of_runs(store, space))
         HX_TRY(hx_name_remove(store, tenant, name_of_runs(&space->digest).text));

@@ -2,9 +2,11 @@
 
 #include "base/log.h"
 #include "kvstore/check.h"
+#include "kvstore/context_file.h"
 #include "kvstore/context_keeper.h"
 #include "kvstore/disk.h"
 #include "kvstore/feed_source.h"
+#include "kvstore/journal.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
@@ -24,14 +26,14 @@ typedef struct found_run {
     hx_run *run; /* once it has its place in the file */
 } found_run;
 
-typedef struct recovery {
+struct hx_recovery {
     hx_store *store;
     found_run *runs;
     size_t count;
-    uint64_t last_sequence;
+    uint64_t last_sequence, synced_sequence;
     uint64_t last_unchecked_id; /* of runs */
     size_t lost_records, skipped_bytes, lost_runs;
-} recovery;
+};
 
 void hx_report_damage(const hx_store *store, const char *format, ...)
 {
@@ -48,19 +50,63 @@ void hx_report_damage(const hx_store *store, const char *format, ...)
         hx_log(HX_LOG_WARNING, "%s", hx_last_error());
 }
 
-/* A start logs only how many there were. */
-static void lose_run(recovery *state, const hx_run_record *record, const char *cause)
+hx_status hx_refuse_loss(hx_status status)
 {
-    const hx_disk *disk = state->store->disk;
-    if (state->store->options.inspector)
-        hx_report_damage(state->store, "%s: run %" PRIu64 " at byte %" PRIu64 " is lost: %s",
-                         hx_tier_path(disk->drives[record->drive < disk->drive_count ? record->drive : 0].tier),
-                         record->id, record->offset, cause);
+    return HX_FAIL(status,
+                   "%s, and starting now could lose named contexts; restore it, or if it is lost for good, run "
+                   "`helixkv drive drop`",
+                   hx_last_error());
+}
+
+/* Whether the start must stop, rather than lose a run of this namespace. */
+static bool is_precious(const hx_store *store, const hx_namespace *space)
+{
+    const hx_store_options *options = &store->options;
+    return space && (space->pinned_blocks || options->has_pool_contexts) && !options->inspector &&
+           !options->drops_missing;
+}
+
+/* NULL if its drive is not among the store's, or is new. */
+static hx_drive *drive_of(hx_disk *disk, const hx_run_record *record)
+{
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        if (disk->dirs.items[i].number == record->drive && !disk->dirs.items[i].joined)
+            return &disk->drives[i];
+    return NULL;
+}
+
+/* 0 if the record cannot be a run's. */
+static size_t run_bytes(const hx_namespace *space, const hx_run_record *record)
+{
+    bool sound = space && record->slots >= 1 && record->slots <= HX_MAX_RUN_SLOTS;
+    return sound ? hx_run_layout_of(&space->spec, record->slots).total_bytes : 0;
+}
+
+static bool is_within(const hx_drive *drive, uint64_t offset, size_t bytes)
+{
+    return drive && offset < drive->intact_bytes && bytes <= drive->intact_bytes - offset;
+}
+
+/* A start logs only how many there were. */
+static void lose_run(hx_recovery *state, const hx_run_record *record, const char *cause)
+{
+    hx_store *store = state->store;
+    const hx_namespace *space = hx_namespace_with_digest(store, &record->namespace_digest);
+    const hx_drive *drive = drive_of(store->disk, record);
+    uint64_t blocks = (uint64_t)__builtin_popcountll(record->live);
+    store->disk->lost_blocks += blocks;
+    store->disk->lost_bytes += space ? blocks * hx_spec_block_bytes(&space->spec) : 0;
+    if (store->options.drops_missing)
+        return;
+    if (store->options.inspector)
+        hx_report_damage(store, "%s: run %" PRIu64 " at byte %" PRIu64 " is lost: %s",
+                         drive ? hx_tier_path(drive->tier) : "a drive that is missing", record->id, record->offset,
+                         cause);
     else
         state->lost_runs++;
 }
 
-static hx_status apply(recovery *state, hx_record *record)
+static hx_status apply(hx_recovery *state, hx_record *record)
 {
     bool stopped = record->type == HX_RECORD_RUN && record->run.id == HX_CLEAN_STOP_ID;
     state->last_unchecked_id = stopped && !state->lost_records ? record->run.offset : UINT64_MAX;
@@ -79,7 +125,7 @@ static hx_status apply(recovery *state, hx_record *record)
 }
 
 /* Skips what fails its checksum: a torn end, or damage that the record's other copy makes good. */
-static hx_status replay(recovery *state, const char *bytes, size_t size)
+static hx_status replay(hx_recovery *state, const char *bytes, size_t size)
 {
     state->runs = malloc((size / sizeof(hx_run_record) + 1) * sizeof *state->runs);
     if (!state->runs)
@@ -117,7 +163,7 @@ static int by_depth(const void *first, const void *second)
                                                           : by_id(a, b);
 }
 
-static void keep_last_states(recovery *state)
+static void keep_last_states(hx_recovery *state)
 {
     size_t kept = 0;
     qsort(state->runs, state->count, sizeof *state->runs, by_id);
@@ -131,24 +177,23 @@ static void keep_last_states(recovery *state)
 }
 
 /* Newest first: a power cut can lose the record of an eviction whose room was used again. */
-static hx_status place_runs(recovery *state)
+static hx_status place_runs(hx_recovery *state)
 {
     hx_store *store = state->store;
     for (size_t i = state->count; i-- > 0;) {
         found_run *found = &state->runs[i];
         const hx_run_record *record = &found->record;
         hx_namespace *space = hx_namespace_with_digest(store, &record->namespace_digest);
-        const hx_drive *drive = record->drive < store->disk->drive_count ? &store->disk->drives[record->drive] : NULL;
-        bool sound = space && drive && record->slots >= 1 && record->slots <= HX_MAX_RUN_SLOTS &&
-                     record->offset < drive->intact_bytes;
-        size_t bytes = sound ? hx_run_layout_of(&space->spec, record->slots).total_bytes : 0;
-        if (!sound || bytes > drive->intact_bytes - record->offset ||
+        const hx_drive *drive = drive_of(store->disk, record);
+        size_t bytes = run_bytes(space, record);
+        if (!is_within(drive, record->offset, bytes) ||
             !hx_extents_take_at(&drive->tier->extents, record->offset, bytes)) {
             lose_run(state, record,
                      space ? "its room is past the end of the file, or was used again" : "its namespace is gone");
             continue;
         }
-        HX_TRY(hx_run_create(store, space, record->slots, record->drive, record->offset, &found->run));
+        HX_TRY(hx_run_create(store, space, record->slots, (uint32_t)(drive - store->disk->drives), record->offset,
+                             &found->run));
         found->run->id = record->id;
         found->run->header_checksum = record->header_checksum;
         found->run->first_depth = record->first_depth;
@@ -159,19 +204,14 @@ static hx_status place_runs(recovery *state)
     return HX_OK;
 }
 
-/* HX_CORRUPT if the run has no header that can be trusted, and HX_IO if more of the drive than that fails. */
+/* HX_CORRUPT if the run has no header that can be trusted, and HX_IO if it cannot be read. */
 static hx_status read_header(hx_disk *disk, const found_run *found, const hx_run_layout *layout, hx_run_header *header)
 {
     hx_piece piece = {header, found->record.offset, layout->data};
-    hx_tier *drive = disk->drives[found->record.drive].tier;
+    hx_tier *drive = disk->drives[found->run->drive].tier;
     hx_status status = HX_IO;
     for (int tries = 0; tries < HEADER_TRIES && status == HX_IO; tries++)
         status = hx_tier_transfer(drive, HX_READ, &piece, 1);
-    if (status == HX_IO) {
-        piece = (hx_piece){header, found->record.offset + layout->total_bytes - HX_DISK_ALIGNMENT, HX_DISK_ALIGNMENT};
-        if (hx_tier_transfer(drive, HX_READ, &piece, 1) == HX_OK)
-            return HX_FAIL(HX_CORRUPT, "its header is on a bad sector");
-    }
     HX_TRY(status);
     if (hx_checksum(header, layout->header_end) != found->record.header_checksum)
         return HX_FAIL(HX_CORRUPT, "its header fails its checksum");
@@ -204,7 +244,7 @@ static void offer_tokens(const hx_run *run, const hx_run_layout *layout, const h
                          hx_run_tokens(spec, layout, header, slot));
 }
 
-static hx_status index_run(recovery *state, const found_run *found)
+static hx_status index_run(hx_recovery *state, const found_run *found)
 {
     hx_store *store = state->store;
     hx_run *run = found->run;
@@ -232,15 +272,12 @@ static hx_status index_run(recovery *state, const found_run *found)
         offer_tokens(run, &layout, header);
     free(header);
     /* A run whose keys are unknown cannot be kept for later, since a delete would miss it. */
-    if (status == HX_IO && run->space->pinned_blocks && !store->options.inspector)
-        return HX_FAIL(status,
-                       "%s, and starting now could lose named contexts; repair the drive, or give an empty "
-                       "--data-dir in its place",
-                       hx_last_error());
+    if (status == HX_IO && is_precious(store, run->space))
+        return hx_refuse_loss(status);
     return status == HX_NO_MEMORY ? status : HX_OK;
 }
 
-static hx_status drop_stale_entries(const recovery *state)
+static hx_status drop_stale_entries(const hx_recovery *state)
 {
     hx_run_record *records = malloc((state->count + 1) * sizeof *records);
     if (!records)
@@ -252,9 +289,8 @@ static hx_status drop_stale_entries(const recovery *state)
     return HX_OK;
 }
 
-static hx_status restore_runs(recovery *state)
+static hx_status restore_runs(hx_recovery *state)
 {
-    keep_last_states(state);
     HX_TRY(drop_stale_entries(state));
     hx_status status = place_runs(state);
     /* Parents before their children, and then oldest first, which is the best guess left at the order of use. */
@@ -268,31 +304,97 @@ static hx_status restore_runs(recovery *state)
     return status;
 }
 
-hx_status hx_recover(hx_store *store, const char *data_dir, const char *catalog_path, uint64_t *last_sequence_out)
+static hx_status read_catalog(hx_recovery *state, const char *path)
 {
-    recovery state = {.store = store};
+    hx_store *store = state->store;
     char *bytes = NULL;
     size_t size = 0;
-    hx_status status = hx_file_read(catalog_path, MAX_CATALOG_BYTES, &bytes, &size);
-    if (status == HX_NOT_FOUND && store->options.inspector)
-        hx_report_damage(store, "%s is missing, so no block can be found", catalog_path);
-    if (status == HX_OK || status == HX_NOT_FOUND)
-        status = replay(&state, bytes, size);
+    hx_status status = hx_file_read(path, MAX_CATALOG_BYTES, &bytes, &size);
+    bool missing = status == HX_NOT_FOUND;
+    if (status == HX_OK || missing)
+        status = replay(state, bytes, size);
     free(bytes);
-    if (status == HX_OK)
-        status = hx_contexts_load(store, data_dir);
-    if (status == HX_OK)
-        status = restore_runs(&state);
-    free(state.runs);
     HX_TRY(status);
-    if (state.lost_records || (size && !state.last_sequence))
-        hx_report_damage(store, "%s is damaged; what its lost records named is now a miss", catalog_path);
-    else if (state.skipped_bytes && store->options.inspector)
-        hx_report_damage(store, "%s has %zu bytes that fail their checksum; the next start rewrites it", catalog_path,
-                         state.skipped_bytes);
-    if (state.lost_runs)
-        hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged, or on a drive that is gone",
-               state.lost_runs);
-    *last_sequence_out = state.last_sequence;
+    keep_last_states(state);
+    if (store->options.drops_missing)
+        return HX_OK;
+
+    const char *dir = store->disk->dirs.items[0].path.text;
+    bool has_contexts = hx_contexts_exist(dir);
+    bool cut = state->last_sequence < state->synced_sequence || (has_contexts && !state->last_sequence);
+    if (!store->options.inspector && (missing || cut) && (has_contexts || store->options.has_pool_contexts))
+        return hx_refuse_loss(HX_FAIL(HX_CORRUPT, "%s %s", path, missing ? "is missing" : "has lost its end"));
+    if (!store->options.inspector && size && !hx_data_file_exists(dir, HX_CONTEXT_DIR))
+        return hx_refuse_loss(HX_FAIL(HX_CORRUPT, "%s/" HX_CONTEXT_DIR " is missing", dir));
+    if (missing && store->options.inspector)
+        hx_report_damage(store, "%s is missing, so no block can be found", path);
+    else if (state->lost_records || (size && (cut || !state->last_sequence)))
+        hx_report_damage(store, "%s is damaged; what its lost records named is now a miss", path);
+    else if (state->skipped_bytes && store->options.inspector)
+        hx_report_damage(store, "%s has %zu bytes that fail their checksum; the next start rewrites it", path,
+                         state->skipped_bytes);
     return HX_OK;
+}
+
+/* Before a file that is missing or short is made anew, and so hides that it was. */
+static hx_status check_block_files(const hx_recovery *state)
+{
+    hx_store *store = state->store;
+    hx_disk *disk = store->disk;
+    for (const found_run *found = state->runs; found < state->runs + state->count; found++) {
+        const hx_namespace *space = hx_namespace_with_digest(store, &found->record.namespace_digest);
+        const hx_drive *drive = drive_of(disk, &found->record);
+        /* Without its STRIPE file, drive 0 passes for a store of one drive. */
+        bool matters = drive ? is_precious(store, space) : !store->options.inspector && !store->options.drops_missing;
+        if (!matters || is_within(drive, found->record.offset, run_bytes(space, &found->record)))
+            continue;
+        if (!drive)
+            return hx_refuse_loss(HX_FAIL(HX_CORRUPT, "the catalog in %s lists blocks on drive %u, which is missing",
+                                          disk->dirs.items[0].path.text, found->record.drive));
+        return hx_refuse_loss(HX_FAIL(HX_CORRUPT, "%s/" HX_BLOCK_FILE " %s",
+                                      disk->dirs.items[drive - disk->drives].path.text,
+                                      drive->intact_bytes ? "has lost its end" : "is missing or empty"));
+    }
+    return HX_OK;
+}
+
+static hx_status read_records(hx_recovery *state)
+{
+    const char *dir = state->store->disk->dirs.items[0].path.text;
+    hx_path path;
+    HX_TRY(hx_path_format(&path, "%s/" HX_CATALOG_FILE, dir));
+    state->synced_sequence = hx_journal_synced_sequence(dir);
+    HX_TRY(read_catalog(state, path.text));
+    HX_TRY(hx_contexts_load(state->store, dir));
+    return check_block_files(state);
+}
+
+hx_status hx_recovery_read(hx_store *store, hx_recovery **recovery_out, uint64_t *last_sequence_out)
+{
+    hx_recovery *state = calloc(1, sizeof *state);
+    if (!state)
+        return HX_OUT_OF_MEMORY();
+    state->store = store;
+    hx_status status = read_records(state);
+    if (status != HX_OK) {
+        hx_recovery_free(state);
+        return status;
+    }
+    *last_sequence_out = HX_MAX(state->last_sequence, state->synced_sequence);
+    *recovery_out = state;
+    return HX_OK;
+}
+
+hx_status hx_recovery_restore(hx_recovery *recovery)
+{
+    HX_TRY(restore_runs(recovery));
+    if (recovery->lost_runs)
+        hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged or missing", recovery->lost_runs);
+    return HX_OK;
+}
+
+void hx_recovery_free(hx_recovery *recovery)
+{
+    free(recovery->runs);
+    free(recovery);
 }

@@ -68,6 +68,8 @@ typedef struct hx_store_options {
     bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     const char *trace_path;               /* where to record requests */
     const hx_inspector *inspector;        /* only for kvstore/check.h: the directories are not changed, nor served */
+    bool drops_missing;                   /* only for kvstore/drive_drop.h: what is missing is given up */
+    bool has_pool_contexts;               /* it holds parts of a pool's named contexts, which are pinned only later */
     hx_witness *witness;                  /* borrowed; see kvstore/witness.h */
     const hx_quota *quotas;               /* one for each tenant that shares the store */
     uint32_t quota_count;
@@ -75,7 +77,8 @@ typedef struct hx_store_options {
     const hx_feed_name *feeds;
 } hx_store_options;
 
-/* Locks and recovers the data directory. Refuses budgets that the host cannot hold. */
+/* Locks and recovers the data directories. Refuses budgets that the host cannot hold, and a start without a drive, or
+ * without a file that named contexts need. */
 hx_status hx_store_open(const hx_store_options *options, hx_store **store_out);
 /* Finishes pending writes first. All chains, puts, leases and sequences must have ended. */
 void hx_store_close(hx_store *store);

@@ -269,7 +269,7 @@ static hx_status start(disk_tier *disk, const char *path, uint64_t bytes, bool n
     HX_TRY(hx_extents_init(&disk->base.extents, bytes, HX_DISK_ALIGNMENT));
     HX_TRY(hx_path_format(&disk->path, "%s", path));
     disk->fd = open(path, (disk->read_only ? O_RDONLY : O_RDWR | O_CREAT) | O_CLOEXEC, 0600);
-    if (disk->fd < 0)
+    if (disk->fd < 0 && !(disk->read_only && errno == ENOENT))
         return hx_file_fail("open", path);
     if (!disk->read_only) {
         HX_TRY(size_file(disk, disk->base.extents.capacity_bytes));

@@ -45,7 +45,7 @@ hx_status hx_tier_open_dram(hx_gpu *gpu, int numa_node, uint64_t bytes, uint64_t
 hx_status hx_tier_open_device(hx_gpu *gpu, uint32_t device, uint64_t bytes, hx_tier **tier_out);
 /* Creates or resizes the file, and preallocates it. */
 hx_status hx_tier_open_disk(const char *path, uint64_t bytes, bool no_io_uring, hx_tier **tier_out);
-/* The same for a file that is only read, and left as it is. */
+/* The same for a file that is only read, and left as it is. If it is missing, its reads fail. */
 hx_status hx_tier_inspect_disk(const char *path, uint64_t bytes, hx_tier **tier_out);
 /* After all that was submitted has completed. NULL is ignored. */
 void hx_tier_close(hx_tier *tier);

@@ -41,6 +41,7 @@ static void make_directory(void)
 static void restore(void)
 {
     assert_ok(hx_dir_remove(data_file("index.rocksdb").text));
+    assert_ok(hx_file_remove(data_file("SYNCED").text));
     for (size_t i = 0; i < FILES; i++)
         write_file(data_dir.text, genuine[i].name.text, genuine[i].bytes, genuine[i].size);
 }

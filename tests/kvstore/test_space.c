@@ -1,4 +1,5 @@
 /* How the disk's room and endurance are spent: holes, compaction, stripes and the write budget. */
+#include "kvstore/drive_drop.h"
 #include "kvstore/write_budget.h"
 #include "tests/support/test_store.h"
 
@@ -91,6 +92,8 @@ TEST(a_drive_may_be_added_or_replaced_but_stores_never_mix)
     reopen(striped("10"));
     assert_int_equal(get((context){1, 100}), 100);
     put((context){2, 300});
+    assert_refused("02", "drive drop");
+    assert_ok(hx_store_drop_lost(striped("0").data_dirs));
     reopen(striped("02"));
     assert_int_equal(get((context){1, 100}), 100);
     assert_in_range(cached((context){2, 300}), 0, 40); /* its runs took turns */

@@ -10,7 +10,7 @@
 enum { MAX_DRIVES = 3 };
 
 static hx_path drives[MAX_DRIVES];
-static bool has_bad_header; /* a start takes a header that it repeatedly cannot read for lost */
+static bool has_bad_header; /* without named contexts, a start takes a header that it cannot read for lost */
 
 /* A flipped write stays on the disk, so its count outlasts a restart. */
 static bool may_be_damaged(void)
