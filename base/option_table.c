@@ -32,6 +32,9 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
                              "append the requests to a trace for replay; it holds no tokens"},
     [HX_OPT_CAPACITY_BLOCKS] = {"capacity-blocks", HX_TYPE_COUNT, "N", NULL,
                                 "the cache's size, in blocks of 512 tokens", 0, ANY},
+    [HX_OPT_TRACE_BLOCK_TOKENS] = {"trace-block-tokens", HX_TYPE_COUNT, "N", "512",
+                                   "tokens that one of the trace's hash_ids stands for", 1, 1 << 20},
+    [HX_OPT_TRACE_TIME_UNIT] = {"trace-time-unit", HX_TYPE_CHOICE, "s|ms|us|ns", "ms", "of the trace's timestamps"},
     [HX_OPT_REPLICAS] = {"replicas", HX_TYPE_COUNT, "N", "2", "copies of each context in a pool", 1, 8},
     [HX_OPT_REPORT] = {"report", HX_TYPE_PATH, "FILE", NULL, "also write the answer as an HTML page, with plots"},
 

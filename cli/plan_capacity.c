@@ -1,6 +1,7 @@
 /* helixkv plan capacity: how much HBM, DRAM and flash a trace's traffic needs, and what it gains from them. */
 #include "cli/command.h"
 #include "cli/plan.h"
+#include "kvstore/recorder.h"
 #include "plan/capacity/answer.h"
 #include "plan/capacity/drive_speeds.h"
 #include "plan/quantity.h"
@@ -62,10 +63,11 @@ static hx_status describe_site(const hx_options *options, const fractions *given
                       .model_gpus = (uint32_t)hx_option_number(options, HX_OPT_GPUS),
                       .requests_per_s = given->requests_per_s};
     HX_TRY(hx_hardware_read(hx_option_text(options, HX_OPT_HARDWARE), &site->hardware));
-    HX_TRY(hx_model_shape_read(hx_option_text(options, HX_OPT_MODEL), &site->model));
-    uint64_t precision = hx_option_number(options, HX_OPT_PRECISION);
-    site->weights = precision < HX_PRECISIONS ? (hx_precision)precision : site->model.released;
-    if (precision < HX_PLAN_BF16 && !hx_option_given(options, HX_OPT_KV_DTYPE))
+    hx_precision chosen = (hx_precision)hx_option_number(options, HX_OPT_PRECISION);
+    HX_TRY(hx_model_shape_read(hx_option_text(options, HX_OPT_MODEL), chosen, &site->model));
+    site->weights = chosen < HX_PRECISIONS ? chosen : site->model.released;
+    bool narrow_kv = chosen < HX_PRECISIONS ? chosen < HX_PLAN_BF16 : site->model.released_with_quantized_kv;
+    if (narrow_kv && !hx_option_given(options, HX_OPT_KV_DTYPE))
         site->kv_dtype = HX_FP8; /* the store has nothing smaller */
     const char *benchmark = hx_option_text(options, HX_OPT_BENCH);
     return benchmark ? use_benchmark(benchmark, site, warnings) : HX_OK;
@@ -103,6 +105,20 @@ static hx_status answer(const hx_options *options, const hx_site *site, double h
     return hx_plan_output(options, report, hx_capacity_json(&all));
 }
 
+/* Without the option, a trace whose timestamps may well be in another unit is refused. */
+static hx_status check_time_unit(const hx_options *options, const hx_trace *trace)
+{
+    double first = trace->first_timestamp;
+    bool is_unix_time = (first > 1e9 && first < 4e9) || (first > 1e15 && first < 4e18); /* but not in milliseconds */
+    bool is_other_format = hx_option_number(options, HX_OPT_TRACE_BLOCK_TOKENS) != HX_TRACE_BLOCK_TOKENS;
+    if (hx_option_given(options, HX_OPT_TRACE_TIME_UNIT) || trace->untimed_requests ||
+        !(is_unix_time || is_other_format))
+        return HX_OK;
+    return HX_FAIL(HX_INVALID,
+                   "%s: its timestamps, which start at %.0f, may not be in milliseconds; give --trace-time-unit",
+                   hx_option_text(options, HX_OPT_TRACE), first);
+}
+
 static hx_status run(const hx_options *options)
 {
     const char *prices_path = hx_option_text(options, HX_OPT_PRICES);
@@ -115,9 +131,14 @@ static hx_status run(const hx_options *options)
     HX_TRY(describe_site(options, &given, &site, &warnings));
     if (prices_path)
         HX_TRY(hx_prices_read(prices_path, &prices));
-    HX_TRY(hx_trace_read(hx_option_text(options, HX_OPT_TRACE), &trace));
+    static const double TICK_MS[] = {1e3, 1, 1e-3, 1e-6};
+    hx_trace_units units = {(uint32_t)hx_option_number(options, HX_OPT_TRACE_BLOCK_TOKENS),
+                            TICK_MS[hx_option_number(options, HX_OPT_TRACE_TIME_UNIT)]};
+    HX_TRY(hx_trace_read(hx_option_text(options, HX_OPT_TRACE), units, &trace));
     site.trace = &trace;
-    hx_status status = hx_site_open(&site);
+    hx_status status = check_time_unit(options, &trace);
+    if (status == HX_OK)
+        status = hx_site_open(&site);
     if (status == HX_OK) {
         status = answer(options, &site, given.hit_rate, prices_path ? &prices : NULL, &warnings);
         hx_site_close(&site);
@@ -133,13 +154,13 @@ const hx_command hx_plan_capacity_command = {
         "Here --device-mem defaults to the HBM that the weights leave free, and --dram to a quarter of a node's.\n"
         "Without --disk or --pool, the plan chooses the flash: NVMe on one node, and a pool on several.\n"
         "--gpus is for one copy of the model, and defaults to the fewest that also hold the longest context.\n"
-        "--precision any is the weights as published, and with fp4 the KV is fp8.",
+        "--precision any is the weights and the KV as published, and with fp4 the KV is fp8.",
     .example = "plan capacity --trace trace.jsonl --model Qwen/Qwen3-32B --hardware h200 --nodes 4 --report plan.html",
-    .options =
-        HX_OPTION_LIST(HX_OPT_TRACE, HX_OPT_MODEL, HX_OPT_HARDWARE, HX_OPT_HIT_RATE, HX_OPT_REQUEST_RATE, HX_OPT_NODES,
-                       HX_OPT_GPUS, HX_OPT_ROUTING, HX_OPT_REPLICAS, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK,
-                       HX_OPT_POOL, HX_OPT_PRECISION, HX_OPT_KV_DTYPE, HX_OPT_BLOCK_TOKENS, HX_OPT_PREFILL_EFFICIENCY,
-                       HX_OPT_BENCH, HX_OPT_PRICES, HX_PLAN_OUTPUT_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_TRACE, HX_OPT_TRACE_BLOCK_TOKENS, HX_OPT_TRACE_TIME_UNIT, HX_OPT_MODEL,
+                              HX_OPT_HARDWARE, HX_OPT_HIT_RATE, HX_OPT_REQUEST_RATE, HX_OPT_NODES, HX_OPT_GPUS,
+                              HX_OPT_ROUTING, HX_OPT_REPLICAS, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_POOL,
+                              HX_OPT_PRECISION, HX_OPT_KV_DTYPE, HX_OPT_BLOCK_TOKENS, HX_OPT_PREFILL_EFFICIENCY,
+                              HX_OPT_BENCH, HX_OPT_PRICES, HX_PLAN_OUTPUT_OPTIONS),
     .required = HX_OPTION_LIST(HX_OPT_TRACE, HX_OPT_MODEL, HX_OPT_HARDWARE),
     .check = check,
     .run = run,

@@ -95,7 +95,7 @@ static hx_status run(const hx_options *options)
     HX_TRY(hx_hardware_read(hx_option_text(options, HX_OPT_HARDWARE), &hardware));
     if (network_of(options))
         HX_TRY(hx_hardware_use_network(&hardware, network_of(options)));
-    HX_TRY(hx_model_shape_read(hx_option_text(options, HX_OPT_MODEL), &model));
+    HX_TRY(hx_model_shape_read(hx_option_text(options, HX_OPT_MODEL), search.weights, &model));
     search.load.hardware = &hardware;
     search.load.model = &model;
     hx_search_result result;

@@ -98,11 +98,17 @@ static hx_status report_live(const hx_options *options, const hx_trace *trace, c
     return HX_OK;
 }
 
+static hx_status read_trace(const hx_options *options, hx_trace *trace_out)
+{
+    hx_trace_units units = {.id_tokens = (uint32_t)hx_option_number(options, HX_OPT_TRACE_BLOCK_TOKENS)};
+    return hx_trace_read(options->operand, units, trace_out);
+}
+
 static hx_status replay_live(const hx_remote *remote)
 {
     hx_trace trace;
     hx_live_result result;
-    HX_TRY(hx_trace_read(remote->options->operand, &trace));
+    HX_TRY(read_trace(remote->options, &trace));
     hx_status status = hx_replay_live(remote->client, &trace, block_bytes(remote->options), &result);
     if (status == HX_OK)
         status = report_live(remote->options, &trace, &result);
@@ -115,7 +121,7 @@ static hx_status run(const hx_options *options)
     if (is_live(options))
         return hx_remote_run(options, replay_live);
     hx_trace trace;
-    HX_TRY(hx_trace_read(options->operand, &trace));
+    HX_TRY(read_trace(options, &trace));
     hx_status status = replay_offline(options, &trace);
     hx_trace_free(&trace);
     return status;
@@ -126,8 +132,8 @@ const hx_command hx_replay_command = {
     .operand = "TRACE",
     .summary = "Measure the hit rate of a trace, offline or on a server",
     .example = "replay trace.jsonl --capacity-blocks 3000",
-    .options =
-        HX_OPTION_LIST(HX_OPT_CAPACITY_BLOCKS, HX_OPT_POLICY, HX_CLIENT_OPTIONS, HX_OPT_BLOCK_SIZE, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_CAPACITY_BLOCKS, HX_OPT_POLICY, HX_OPT_TRACE_BLOCK_TOKENS, HX_CLIENT_OPTIONS,
+                              HX_OPT_BLOCK_SIZE, HX_COMMON_OPTIONS),
     .check = check,
     .run = run,
 };

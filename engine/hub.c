@@ -16,6 +16,8 @@
 
 enum { MAX_ID_PART = 96 };
 
+const char *const hx_quantization_files[] = {"hf_quant_config.json", "quantize_config.json", "quant_config.json", NULL};
+
 /* The length of the owner or name at the start of `text`, or 0 if the hub would not allow it. */
 static size_t id_part_length(const char *text)
 {
@@ -38,6 +40,7 @@ typedef struct gathering {
     hx_hub_client *client;             /* NULL to look only in the cache */
     char commit[HX_COMMIT_DIGITS + 1]; /* empty until the hub has said where main is */
     hx_path snapshot;
+    bool offline;
 } gathering;
 
 static hx_status try_file(gathering *pass, const char *name, bool *found_out)
@@ -102,6 +105,22 @@ static hx_status gather_chat(gathering *pass)
     return need_file(pass, "tokenizer_config.json");
 }
 
+/* Others fill the cache too, so a file that it lacks may yet exist, unless it has a note that the hub had none. */
+static hx_status gather_quantization(gathering *pass)
+{
+    for (const char *const *name = hx_quantization_files; *name; name++) {
+        bool found = false;
+        if (hx_hub_cache_knows_absent(pass->cache, pass->commit, *name))
+            continue;
+        HX_TRY(try_file(pass, *name, &found));
+        if (!found && pass->client)
+            hx_hub_cache_note_absent(pass->cache, pass->commit, *name);
+        else if (!found && !pass->offline)
+            return HX_FAIL(HX_NOT_FOUND, "the cache may lack its %s", *name);
+    }
+    return HX_OK;
+}
+
 static hx_status gather(gathering *pass, hx_model_files files)
 {
     if (files == HX_TOKENIZER_FILES)
@@ -109,8 +128,8 @@ static hx_status gather(gathering *pass, hx_model_files files)
     if (files == HX_CHAT_FILES)
         return gather_chat(pass);
     HX_TRY(need_file(pass, "config.json"));
-    if (files == HX_CONFIG_FILE)
-        return HX_OK;
+    if (files == HX_CONFIG_FILE || files == HX_PLANNING_FILES)
+        return files == HX_CONFIG_FILE ? HX_OK : gather_quantization(pass);
     /* This optional file comes before the weights, so a cache with weights but without it needs no second look. */
     bool found = false;
     HX_TRY(try_file(pass, "generation_config.json", &found));
@@ -133,7 +152,7 @@ static hx_status gather_from_hub(gathering *pass, const hx_hub_settings *setting
                                  hx_model_files files)
 {
     /* A template or a config must match the weights in the cache. */
-    if ((files != HX_CHAT_FILES && files != HX_CONFIG_FILE) || !pass->snapshot.text[0])
+    if (files == HX_TOKENIZER_FILES || files == HX_ALL_MODEL_FILES || !pass->snapshot.text[0])
         pass->commit[0] = '\0';
     HX_TRY(hx_hub_client_open(settings, model, &pass->client));
     hx_status status = gather(pass, files);
@@ -148,7 +167,7 @@ static hx_status resolve_id(const char *model, hx_model_files files, hx_path *mo
     hx_hub_cache cache;
     HX_TRY(hx_hub_settings_read(&settings));
     HX_TRY(hx_hub_cache_locate(settings.cache.text, model, &cache));
-    gathering pass = {.cache = &cache};
+    gathering pass = {.cache = &cache, .offline = settings.offline};
     hx_status status = gather_from_cache(&pass, files);
     if (status == HX_NOT_FOUND)
         status = settings.offline ? HX_FAIL(status, "%s (looked in %s); unset HF_HUB_OFFLINE to download it",

@@ -5,7 +5,16 @@
 #include "base/file.h"
 
 /* All files include those for chat only where they are at hand: a cache without them still runs raw prompts. */
-typedef enum hx_model_files { HX_CONFIG_FILE, HX_TOKENIZER_FILES, HX_CHAT_FILES, HX_ALL_MODEL_FILES } hx_model_files;
+typedef enum hx_model_files {
+    HX_CONFIG_FILE,
+    HX_PLANNING_FILES, /* that, and the quantisation files that the model has */
+    HX_TOKENIZER_FILES,
+    HX_CHAT_FILES,
+    HX_ALL_MODEL_FILES
+} hx_model_files;
+
+/* Where ModelOpt, AutoGPTQ and AutoAWQ describe a release that config.json may be silent about. Ends with NULL. */
+extern const char *const hx_quantization_files[];
 
 /* Downloads what the cache lacks, with progress. Honours HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT and
  * HF_HUB_OFFLINE. Leaves no thread running. */

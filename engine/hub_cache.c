@@ -43,6 +43,21 @@ static hx_status prepare(const hx_path *parent, const char *folder, const char *
     return hx_path_format(path_out, "%s/%s", directory.text, name);
 }
 
+bool hx_hub_cache_knows_absent(const hx_hub_cache *cache, const char *commit, const char *name)
+{
+    hx_path path;
+    return hx_path_format(&path, "%s/.no_exist/%s/%s", cache->folder.text, commit, name) == HX_OK &&
+           access(path.text, F_OK) == 0;
+}
+
+void hx_hub_cache_note_absent(const hx_hub_cache *cache, const char *commit, const char *name)
+{
+    hx_path folder, path;
+    if (hx_path_format(&folder, ".no_exist/%s", commit) == HX_OK &&
+        prepare(&cache->folder, folder.text, name, &path) == HX_OK)
+        (void)hx_file_swap(path.text, "", 0);
+}
+
 /* Closing the descriptor releases the lock, and so does the death of the process. */
 static hx_status lock(const hx_hub_cache *cache, const char *key, const char *what, int *fd_out)
 {

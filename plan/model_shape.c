@@ -1,7 +1,7 @@
 #include "plan/model_shape.h"
 
 #include "engine/hub.h"
-#include "engine/json.h"
+#include "plan/quantization.h"
 
 #include <math.h>
 #include <sys/stat.h>
@@ -40,22 +40,6 @@ static void count(hx_model_shape *shape)
     shape->kv_values = (config->latent.dim ? 1.0 : 2.0) * config->layers * config->kv_heads * config->head_dim;
 }
 
-/* Quantisers agree on no key, so this knows the common ones: fp8, AWQ, GPTQ, ModelOpt and compressed-tensors. */
-static hx_status read_released_format(const char *path, hx_precision *format_out)
-{
-    json_t *root = NULL;
-    HX_TRY(hx_json_read(path, &root));
-    const json_t *method = hx_json_get(root, "quantization_config");
-    const json_t *group = hx_json_get(hx_json_get(hx_json_get(method, "config_groups"), "group_0"), "weights");
-    bool four_bits = json_integer_value(hx_json_get(method, "bits")) == 4 ||
-                     json_integer_value(hx_json_get(group, "num_bits")) == 4 ||
-                     hx_json_flag(method, "load_in_4bit", false) ||
-                     strcasestr(hx_json_text(method, "quant_algo", hx_json_text(method, "quant_method", "")), "fp4");
-    *format_out = !method ? HX_PLAN_BF16 : four_bits ? HX_PLAN_FP4 : HX_PLAN_FP8;
-    json_decref(root);
-    return HX_OK;
-}
-
 static hx_status find_config(const char *model, hx_path *path_out)
 {
     struct stat info;
@@ -63,17 +47,22 @@ static hx_status find_config(const char *model, hx_path *path_out)
     if (stat(model, &info) == 0 ? !S_ISDIR(info.st_mode) : ending && !strcmp(ending, ".json"))
         return hx_path_format(path_out, "%s", model);
     hx_path dir;
-    HX_TRY(hx_hub_resolve(model, HX_CONFIG_FILE, &dir));
+    HX_TRY(hx_hub_resolve(model, HX_PLANNING_FILES, &dir));
     return hx_path_format(path_out, "%s/config.json", dir.text);
 }
 
-hx_status hx_model_shape_read(const char *model, hx_model_shape *shape_out)
+hx_status hx_model_shape_read(const char *model, hx_precision chosen, hx_model_shape *shape_out)
 {
     hx_path path;
     hx_model_shape shape = {0};
     HX_TRY(find_config(model, &path));
     HX_TRY(hx_model_config_read_shape(path.text, &shape.config));
-    HX_TRY(read_released_format(path.text, &shape.released));
+    hx_quantization published = {.weights = chosen};
+    hx_status status = hx_quantization_read(path.text, &published);
+    if (status != HX_OK && (status != HX_UNSUPPORTED || chosen == HX_PRECISIONS))
+        return status;
+    shape.released = published.weights;
+    shape.released_with_quantized_kv = published.quantized_kv;
     count(&shape);
     *shape_out = shape;
     return HX_OK;

@@ -1,4 +1,4 @@
-/* What a plan needs to know of a model, from its config.json alone. Plain values, for any thread. */
+/* What a plan needs to know of a model, from its config files alone. Plain values, for any thread. */
 #ifndef HX_PLAN_MODEL_SHAPE_H
 #define HX_PLAN_MODEL_SHAPE_H
 
@@ -12,6 +12,7 @@
 typedef struct hx_model_shape {
     hx_model_config config; /* without RoPE */
     hx_precision released;  /* the format of the published weights; BF16 stands for any unquantised one */
+    bool released_with_quantized_kv;
     uint32_t expert_layers;
     double attention_parameters; /* of one layer */
     double parameters;
@@ -19,8 +20,9 @@ typedef struct hx_model_shape {
     double kv_values;         /* cached for one token, over all layers */
 } hx_model_shape;
 
-/* `model` is a config file, a directory with config.json, or a hub id, of which only the config is fetched. */
-hx_status hx_model_shape_read(const char *model, hx_model_shape *shape_out);
+/* `model` is a config file, a directory with config.json, or a hub id, of which no weights are fetched. `chosen` is
+ * the format that the user gave, or HX_PRECISIONS; it stands in for a published one that cannot be told. */
+hx_status hx_model_shape_read(const char *model, hx_precision chosen, hx_model_shape *shape_out);
 
 /* Without the scales that the store keeps beside fp8. */
 static inline double hx_model_kv_bytes_per_token(const hx_model_shape *shape, hx_precision precision)

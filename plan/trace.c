@@ -18,6 +18,7 @@ enum { MAX_BLOCKS = 1 << 30, MAX_LINE_MIB = 16, FIRST_CAPACITY = 1024 };
 
 typedef struct reader {
     hx_trace trace;
+    hx_trace_units units;
     size_t path_count, path_capacity, request_capacity;
     uint64_t *ids;         /* of each block */
     uint32_t *slots;       /* a hash table of block numbers plus one, at most half full */
@@ -93,11 +94,12 @@ static bool read_integer(const json_t *value, json_int_t *integer_out)
  * far is only a request that was logged late. */
 static double read_time(reader *in, const json_t *timestamp)
 {
-    double ms = json_number_value(timestamp);
-    if (!json_is_number(timestamp) || fabs(ms) > MAX_TIMESTAMP) {
+    double ticks = json_number_value(timestamp), ms = ticks * in->units.tick_ms;
+    if (!json_is_number(timestamp) || fabs(ticks) > MAX_TIMESTAMP) {
         in->trace.untimed_requests++;
     } else {
         bool is_first = in->trace.request_count == in->trace.untimed_requests;
+        in->trace.first_timestamp = is_first ? ticks : in->trace.first_timestamp;
         in->trace.backward_requests += !is_first && ms < in->previous_ms;
         if (is_first || ms < (in->first_ms + in->latest_ms) / 2) {
             in->before_ms += in->latest_ms - in->first_ms;
@@ -122,28 +124,60 @@ static hx_status keep_request(reader *in, hx_trace_request request)
     return HX_OK;
 }
 
+static bool covers(size_t ids, uint64_t tokens, uint32_t id_tokens)
+{
+    return ids == tokens / id_tokens || ids == tokens / id_tokens + 1;
+}
+
+/* Traces with the same fields differ in the tokens that an id stands for, and only their number shows it. The last,
+ * partial block may have one, and so may the reply's blocks. */
+static hx_status check_id_count(const reader *in, const json_t *line, uint64_t tokens, size_t ids)
+{
+    json_int_t reply = 0;
+    uint32_t id_tokens = in->units.id_tokens, likely = 1;
+    bool has_reply = read_integer(json_object_get(line, "output_length"), &reply) && reply > 0 && reply <= UINT32_MAX;
+    if (covers(ids, tokens, id_tokens) || (has_reply && covers(ids, tokens + (uint64_t)reply, id_tokens)))
+        return HX_OK;
+    while (likely < MAX_BLOCKS && hx_div_up(tokens, likely) > ids)
+        likely *= 2;
+    char guess[16] = "N";
+    if (covers(ids, tokens, likely))
+        snprintf(guess, sizeof guess, "%u", likely);
+    return HX_FAIL(HX_INVALID,
+                   "input_length %" PRIu64 " needs %" PRIu64 " hash_ids, one for each %u tokens, but there are %zu; if "
+                   "the trace has other units, give --trace-block-tokens %s, and for a plan check --trace-time-unit",
+                   tokens, tokens / id_tokens, id_tokens, ids, guess);
+}
+
+/* A block is told apart by all ids up to the one in which it ends. */
+static hx_status add_blocks(reader *in, const json_t *ids, hx_trace_request *request)
+{
+    uint64_t mixed = 0;
+    for (size_t at = 0; at < json_array_size(ids); at++) {
+        json_int_t id;
+        if (!read_integer(json_array_get(ids, at), &id))
+            return HX_FAIL(HX_INVALID, "hash_ids[%zu] must be an integer", at);
+        mixed = hx_mix(mixed + hx_mix((uint64_t)id) + 1);
+        uint64_t end = HX_MIN((at + 1) * (uint64_t)in->units.id_tokens, request->tokens);
+        for (; request->blocks < end / HX_TRACE_BLOCK_TOKENS; request->blocks++)
+            HX_TRY(add_block(in, request->blocks ? in->trace.path[in->path_count - 1] : HX_TRACE_NO_PARENT, mixed));
+    }
+    return HX_OK;
+}
+
 static hx_status add_request(reader *in, const json_t *line)
 {
-    hx_trace *trace = &in->trace;
     const json_t *ids = json_object_get(line, "hash_ids");
-    json_int_t tokens, id;
+    json_int_t tokens;
     if (!json_is_object(line))
         return HX_FAIL(HX_INVALID, "a request must be a JSON object, one on each line");
     if (!read_integer(json_object_get(line, "input_length"), &tokens) || tokens < 0 || tokens > UINT32_MAX)
         return HX_FAIL(HX_INVALID, "input_length must be a whole number of tokens");
     if (!json_is_array(ids))
         return HX_FAIL(HX_INVALID, "hash_ids must be an array of integers");
-    hx_trace_request request = {in->path_count, (uint32_t)(tokens / HX_TRACE_BLOCK_TOKENS), (uint32_t)tokens,
-                                read_time(in, json_object_get(line, "timestamp"))};
-    if (json_array_size(ids) < request.blocks)
-        return HX_FAIL(HX_INVALID, "input_length %lld needs %u hash_ids, one for each %d tokens, but there are %zu",
-                       tokens, request.blocks, HX_TRACE_BLOCK_TOKENS, json_array_size(ids));
-    for (size_t depth = 0; depth < json_array_size(ids); depth++) {
-        if (!read_integer(json_array_get(ids, depth), &id))
-            return HX_FAIL(HX_INVALID, "hash_ids[%zu] must be an integer", depth);
-        if (depth < request.blocks)
-            HX_TRY(add_block(in, depth ? trace->path[in->path_count - 1] : HX_TRACE_NO_PARENT, (uint64_t)id));
-    }
+    HX_TRY(check_id_count(in, line, (uint64_t)tokens, json_array_size(ids)));
+    hx_trace_request request = {in->path_count, 0, (uint32_t)tokens, read_time(in, json_object_get(line, "timestamp"))};
+    HX_TRY(add_blocks(in, ids, &request));
     return keep_request(in, request);
 }
 
@@ -242,12 +276,13 @@ static hx_status finish(reader *in, hx_status status, hx_trace *trace_out)
     return status;
 }
 
-hx_status hx_trace_read(const char *path, hx_trace *trace_out)
+hx_status hx_trace_read(const char *path, hx_trace_units units, hx_trace *trace_out)
 {
     FILE *file = fopen(path, "re");
     if (!file)
         return hx_file_fail("open", path);
-    reader in = {0};
+    reader in = {
+        .units = {units.id_tokens ? units.id_tokens : HX_TRACE_BLOCK_TOKENS, units.tick_ms > 0 ? units.tick_ms : 1}};
     hx_status status = read_lines(&in, file, path);
     fclose(file);
     return finish(&in, status, trace_out);

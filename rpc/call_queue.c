@@ -115,6 +115,7 @@ static entry *next_call(const lane *own)
     size_t most = own->options.quota.running;
     entry *best = NULL;
     for (hx_link *link = own->waiting.next; own->active_count < most && link != &own->waiting; link = link->next) {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that a call which ended has left the list */
         const client *from = ENTRY_OF(link)->client;
         if (from->running < most && (!best || from->running < best->client->running))
             best = ENTRY_OF(link);

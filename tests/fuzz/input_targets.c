@@ -238,7 +238,7 @@ static hx_status parse_trace(const uint8_t *bytes, size_t size)
     hx_trace trace;
     hx_replay_result result;
     uint64_t best_tokens;
-    HX_TRY(hx_trace_read(path.text, &trace));
+    HX_TRY(hx_trace_read(path.text, (hx_trace_units){0}, &trace));
     assert_ok(hx_replay(&trace, (hx_replay_tier){.rule = HX_POLICY_LRU, .capacity_blocks = 3}, NULL, &result));
     assert_ok(hx_optimum(&trace, 3, &best_tokens));
     require(result.hit_tokens <= best_tokens, "LRU beats the optimum");
