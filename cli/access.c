@@ -10,7 +10,7 @@
 
 enum { MAX_TOKEN_FILE_BYTES = 4096 };
 
-static void warn_if_exposed(const char *path)
+void hx_access_warn_if_exposed(const char *path)
 {
     struct stat file;
     if (path && stat(path, &file) == 0 && S_ISREG(file.st_mode) && (file.st_mode & (S_IRWXG | S_IRWXO)))
@@ -59,8 +59,8 @@ hx_status hx_access_load(const hx_options *options, hx_access_rules *rules)
     if (tenants_path)
         HX_TRY(hx_tenants_load(tenants_path, &rules->tenants));
     HX_TRY(hx_credentials_load(&sources, &rules->credentials));
-    warn_if_exposed(tenants_path);
-    warn_if_exposed(sources.key_path);
+    hx_access_warn_if_exposed(tenants_path);
+    hx_access_warn_if_exposed(sources.key_path);
     return HX_OK;
 }
 
@@ -81,7 +81,7 @@ static hx_status read_line(const char *path, char **text_out)
 
 hx_status hx_access_read_secret(const char *path, char **secret_out)
 {
-    warn_if_exposed(path);
+    hx_access_warn_if_exposed(path);
     return read_line(path, secret_out);
 }
 

@@ -25,6 +25,8 @@ hx_status hx_access_check(const hx_options *options, const hx_address *address);
 /* Reads the files, and warns of exposed secrets. Free the rules even if this fails. */
 hx_status hx_access_load(const hx_options *options, hx_access_rules *rules);
 void hx_access_free(hx_access_rules *rules);
+/* Warns if other users can read this file of secrets. Takes NULL. */
+void hx_access_warn_if_exposed(const char *path);
 /* One line, like a token. The caller frees it, even if this fails. */
 hx_status hx_access_read_secret(const char *path, char **secret_out);
 
