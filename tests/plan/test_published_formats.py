@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 from engine.mock_hub import MODEL as HUB_ID
 from engine.mock_hub import MockHub
+from plan.test_capacity import MODEL, Planner
 
 from plan import traces
-from plan.test_capacity import MODEL, Planner
 
 FOUR_BITS = {"config_groups": {"experts": {"weights": {"num_bits": 4}}, "rest": {"weights": {"num_bits": 8}}}}
 MIXED = {
