@@ -11,12 +11,9 @@ from plan import traces
 CAPACITY = 300
 
 
-@pytest.mark.parametrize(
-    ("policy", "name"), [("learned", "coding-agents"), pytest.param("lru", "synthetic", marks=pytest.mark.plain_only)]
-)
-def test_a_server_its_recording_and_the_offline_replay_agree(helixkv, tmp_path, policy, name, sanitized):
-    count = 120 if sanitized else 500
-    requests = [(min(tokens, 200 * 512), ids[:200]) for tokens, ids in traces.real(name)[-count:]]
+@pytest.mark.parametrize("policy", ["learned", pytest.param("lru", marks=pytest.mark.plain_only)])
+def test_a_server_its_recording_and_the_offline_replay_agree(helixkv, tmp_path, policy, sanitized):
+    requests = traces.conversations(120 if sanitized else 500, 200)
     trace = traces.write(tmp_path / "trace.jsonl", requests)
     server = helixkv.serve("--policy", policy, "--record-trace", "own.jsonl", dram=f"{CAPACITY * 4}KiB")
     live = helixkv.json("replay", trace, "--server", server.address)

@@ -7,13 +7,13 @@ import shlex
 import signal
 from html import unescape
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from support.binary import PATIENCE_S
 from support.mpirun import pid_of, processes
 
-CONFIGS = Path(__file__).parent / "data/model-configs"
+from plan import shapes
+
 # From the models' cards: billions of parameters, in all and for one token. Then KV bytes a token in 16 bits.
 PUBLISHED = {
     "DeepSeek-R1": (671, 37, 70272),
@@ -36,7 +36,7 @@ def command(tmp_path):
         if ":" in hardware:
             (tmp_path / "ours.yaml").write_text(hardware)
             hardware = "ours.yaml"
-        model = CONFIGS / f"{model}.json" if model in PUBLISHED else model
+        model = shapes.write(model, tmp_path) if model in PUBLISHED else model
         return ["plan", "helix", "--model", model, "--hardware", hardware, "--context", context, "--gpus", gpus, *flags]
 
     return arguments
@@ -105,7 +105,7 @@ def test_a_model_that_does_not_fit_is_told_how_many_gpus_it_needs(helixkv, comma
 
 
 def test_predictions_say_how_they_lie_beyond_what_was_measured(helixkv, command, plan, tmp_path):
-    config = json.loads((CONFIGS / f"{SMALL}.json").read_text()) | {"vocab_size": 32000}
+    config = shapes.CONFIGS[SMALL] | {"vocab_size": 32000}
     (tmp_path / "config.json").write_text(json.dumps(config))
 
     def reasons(hardware, context, gpus, *flags):
@@ -182,7 +182,7 @@ def test_layouts_that_the_engine_lacks_get_no_flags(plan):
 def test_names_stay_plain_text_in_the_page(helixkv, command, tmp_path):
     model = tmp_path / "<img src=x>;$(x)"
     model.mkdir()
-    (model / "config.json").write_bytes((CONFIGS / f"{SMALL}.json").read_bytes())
+    (model / "config.json").write_text(json.dumps(shapes.CONFIGS[SMALL]))
     hardware = 'preset: h100\nname: "<script>\\e[2J"\nhbm: [94GB, "<a href=x>sheet</a>"]'
     text = helixkv.run(*command(model, hardware, "8k", 2, "--report=plan.html")).stdout
     page = (tmp_path / "plan.html").read_text()

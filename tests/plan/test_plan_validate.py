@@ -2,11 +2,11 @@
 
 import importlib.util
 import re
-import tarfile
 from html import unescape
 from pathlib import Path
 
 import pytest
+from support.public_data import public_data
 
 ROOT = Path(__file__).parents[2]
 ROWS = {"attention": 9973, "mla": 4440, "gemm": 2989, "collective": 711}
@@ -19,12 +19,8 @@ ROOFLINE = (
 
 
 @pytest.fixture(scope="module")
-def timings(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("timings")
-    with tarfile.open(ROOT / "tests/plan/data/gpu-timings.tar.xz") as archive:
-        for name in ROWS:
-            (folder / f"{name}.csv").write_bytes(archive.extractfile(f"gpu-timings/{name}.csv").read())
-    return folder
+def timings():
+    return public_data("gpu-timings")
 
 
 @pytest.fixture(scope="module")

@@ -46,7 +46,7 @@ def test_the_real_traces(helixkv, tmp_path, name):
 
 @pytest.mark.parametrize("capacity", [0, 1, 50, 700])
 def test_lru_is_exactly_a_plain_model_of_it(helixkv, tmp_path, capacity):
-    requests = traces.real("synthetic")[2000:] + traces.real("synthetic")[:500]
+    requests = traces.conversations(2500, 120)
     trace = traces.write(tmp_path / "trace.jsonl", requests)
     report = helixkv.json("replay", trace, "--capacity-blocks", capacity, "--policy", "lru")
     assert report["hit_tokens"] == lru_hit_tokens(requests, capacity)

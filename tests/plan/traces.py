@@ -1,15 +1,12 @@
-"""Traces for the tests: three real ones, kept in a compact form, and some made-up loads.
-
-To pack another:  python tests/plan/traces.py TRACE.jsonl tests/plan/data/NAME.txt.xz
-"""
+"""Traces for the tests: three public ones, where they are at hand, and some made-up loads."""
 
 import itertools
 import json
-import lzma
 import random
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+
+from support.public_data import public_data
 
 BLOCK_TOKENS = 512
 # Input tokens, and the ids of their whole blocks.
@@ -40,12 +37,20 @@ def pack(requests: list[Request]) -> str:
 
 
 def real(name: str) -> list[Request]:
-    fresh = itertools.count()
+    return read(public_data(f"traces/{name}.jsonl"))
+
+
+def conversations(count: int, most_blocks: int) -> list[Request]:
+    """Each request opens a conversation under one of a few system prompts, or extends or forks a recent one."""
+    chance, fresh = random.Random(2), itertools.count()
+    systems = [list(itertools.islice(fresh, blocks)) for blocks in (0, 1, 3, 8)]
     requests: list[Request] = []
-    with lzma.open(Path(__file__).parent / "data" / f"{name}.txt.xz", "rt") as file:
-        for tokens, shared, back in (map(int, line.split()) for line in file):
-            start = requests[-back][1][:shared] if shared else []
-            requests.append((tokens, start + list(itertools.islice(fresh, tokens // BLOCK_TOKENS - shared))))
+    for _ in range(count):
+        rank = int(chance.expovariate(1 / 25))
+        start = requests[-1 - rank][1] if rank < len(requests) and chance.random() < 0.7 else chance.choice(systems)
+        start = start[: chance.randint(0, len(start))] if chance.random() < 0.1 else start
+        ids = [*start, *itertools.islice(fresh, int(chance.expovariate(1 / 6)))][:most_blocks]
+        requests.append((len(ids) * BLOCK_TOKENS + chance.randrange(1, BLOCK_TOKENS), ids))
     return requests
 
 
@@ -64,7 +69,3 @@ def by_recency(count: int, draw_rank: Callable[[random.Random, int], int]) -> li
         stack.append(stack.pop(-1 - rank) if repeats else list(itertools.islice(fresh, chance.randint(2, 40))))
         contexts.append(stack[-1])
     return of_contexts(contexts)
-
-
-if __name__ == "__main__":
-    Path(sys.argv[2]).write_bytes(lzma.compress(pack(read(Path(sys.argv[1]))).encode()))
