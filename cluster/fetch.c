@@ -41,7 +41,7 @@ static void count(hx_fetch *fetch, uint64_t blocks)
 
 static hx_status copy_own(hx_fetch *fetch, const hx_chain *run)
 {
-    hx_chain_announce_get(run, !fetch->blocks.first && !fetch->layers.first && !fetch->heads.first);
+    hx_chain_begin_get(run, fetch->blocks, &(hx_slice){fetch->layers, fetch->heads});
     for (bool more = true; more && rest_of(fetch).count;) {
         int64_t deadline_ns = hx_deadline_in_ms(fetch->cluster->options.timeout_ms);
         hx_lease *lease;

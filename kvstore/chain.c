@@ -120,6 +120,7 @@ hx_status hx_chain_create_from(hx_store *store, const char *tenant, const char *
         return HX_OUT_OF_MEMORY();
     chain->store = store;
     chain->plain_blocks = SIZE_MAX;
+    chain->is_run = source->run_parent != NULL;
     chain->salt_bytes = salt_bytes;
     if (salt_bytes)
         memcpy(chain->salt, source->salt, salt_bytes);
@@ -195,10 +196,9 @@ hx_block *hx_chain_block(const hx_chain *chain, size_t depth)
     return chain->space->names ? hx_index_find(chain->store, &chain->keys[depth + 1]) : NULL;
 }
 
-hx_match hx_chain_lookup(const hx_chain *chain)
+hx_match hx_chain_match(const hx_chain *chain)
 {
     hx_match match = {0};
-    hx_store_lock(chain->store);
     for (; !chain->remote_only && match.blocks < hx_chain_blocks(chain); match.blocks++) {
         const hx_block *block = hx_chain_block(chain, match.blocks);
         hx_level level = block ? hx_block_level(block) : HX_LEVELS;
@@ -206,6 +206,13 @@ hx_match hx_chain_lookup(const hx_chain *chain)
             break;
         match.blocks_at[level]++;
     }
+    return match;
+}
+
+hx_match hx_chain_lookup(const hx_chain *chain)
+{
+    hx_store_lock(chain->store);
+    hx_match match = hx_chain_match(chain);
     hx_store_unlock(chain->store);
     hx_chain_match_remote(chain, (hx_range){0, (uint32_t)hx_chain_blocks(chain)}, false, &match);
     return match;

@@ -6,6 +6,8 @@
 
 /* Adds tokens and keys the blocks that they complete. Needs no lock. */
 hx_status hx_chain_append(hx_chain *chain, const uint32_t *tokens, size_t count);
+/* The longest prefix that the store itself has. */
+hx_match hx_chain_match(const hx_chain *chain);
 /* Extends a match of `blocks` by what a pool has of the rest. Without the lock. */
 void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match);
 /* Adds one token. `mark` alone decides the key of the block that it completes. */

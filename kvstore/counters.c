@@ -10,7 +10,7 @@ static void register_tier(hx_metrics *metrics, hx_level level, const hx_level_co
     ADD(capacity_bytes, HX_GAUGE, "The tier's budget.");
     ADD(used_bytes, HX_GAUGE, "Room that is taken.");
     ADD(blocks, HX_GAUGE, "Blocks that the tier holds.");
-    ADD(hit_blocks, HX_COUNTER, "Blocks that were read, by the fastest tier that had them.");
+    ADD(hit_blocks, HX_COUNTER, "Blocks that requests read, by the fastest tier that had them.");
     ADD(hit_bytes, HX_COUNTER, "Bytes of the layers that were read, by the fastest tier that had them.");
     ADD(evicted_blocks, HX_COUNTER, "Blocks that were evicted.");
     ADD(pinned_bytes, HX_GAUGE, "Room that named contexts keep.");
@@ -46,7 +46,7 @@ void hx_counters_register(hx_store *store)
     ADD(running_loads, HX_GAUGE, "Copies between tiers that are queued or under way.");
     ADD(contexts, HX_GAUGE, "Named contexts.");
     ADD(damaged_contexts, HX_GAUGE, "Named contexts whose files could not be read at the start.");
-    ADD(missed_blocks, HX_COUNTER, "Blocks that were asked for and not cached.");
+    ADD(missed_blocks, HX_COUNTER, "Blocks that requests looked up or asked for, and did not find.");
     ADD(written_blocks, HX_COUNTER, "New blocks.");
     ADD(dropped_writes, HX_COUNTER, "Blocks that were meant for the disk and did not reach it.");
     ADD(corrupt_blocks, HX_COUNTER, "Blocks that failed a checksum and became misses.");

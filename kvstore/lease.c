@@ -4,6 +4,7 @@
 #include "kvstore/chain.h"
 #include "kvstore/disk.h"
 #include "kvstore/drive_health.h"
+#include "kvstore/hit_rate.h"
 #include "kvstore/load.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
@@ -106,6 +107,8 @@ static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range la
         (hx_lease){.store = chain->store, .layers = layers, .layer_bytes = hx_spec_layer_bytes(&chain->space->spec)};
     hx_status status =
         chain->remote->blocks.fetch(chain->remote->cluster, chain, blocks, layers, &lease->fetch, &lease->count);
+    if (status == HX_OK && !chain->landing)
+        hx_note_pulled(chain, (hx_range){blocks.first, (uint32_t)lease->count});
     if (status == HX_OK)
         *lease_out = lease;
     else

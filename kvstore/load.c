@@ -5,6 +5,7 @@
 #include "kvstore/chain.h"
 #include "kvstore/drive_health.h"
 #include "kvstore/feed_source.h"
+#include "kvstore/hit_rate.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/reader.h"
 #include "kvstore/run.h"
@@ -263,27 +264,18 @@ static hx_status pin_block(const hx_demand *demand, size_t depth, hx_load *loads
     return HX_OK;
 }
 
-/* A get that goes layer by layer counts once. */
-static void count_hits(const hx_demand *demand, const hx_match *match, bool missed)
+/* Bytes count whoever reads them, and a get that goes layer by layer counts its blocks once. */
+static void count_hits(const hx_demand *demand, const hx_match *match)
 {
-    hx_store_counters *counters = &demand->chain->store->counters;
-    const hx_namespace_spec *spec = &demand->chain->space->spec;
+    const hx_chain *chain = demand->chain;
+    const hx_namespace_spec *spec = &chain->space->spec;
     uint64_t bytes = hx_spec_layer_bytes(spec) * (demand->layers.count ? demand->layers.count : spec->layers);
-    hx_tenant *tenant = demand->chain->space->tenant;
-    bool counts = demand->layers.first == 0;
     for (size_t level = 0; level < HX_LEVELS; level++) {
-        uint64_t blocks = match->blocks_at[level];
-        counters->levels[level].hit_bytes += blocks * bytes;
-        tenant->in[level].hit_bytes += blocks * bytes;
-        counters->levels[level].hit_blocks += counts ? blocks : 0;
-        tenant->in[level].hit_blocks += counts ? blocks : 0;
+        chain->store->counters.levels[level].hit_bytes += match->blocks_at[level] * bytes;
+        chain->space->tenant->in[level].hit_bytes += match->blocks_at[level] * bytes;
     }
-    if (!counts || !missed || (match->blocks && demand->level != HX_DEVICE))
-        return;
-    uint64_t misses =
-        match->blocks ? demand->blocks.count - match->blocks : hx_chain_blocks(demand->chain) - demand->blocks.first;
-    counters->missed_blocks += misses;
-    tenant->missed_blocks += misses;
+    if (chain->counts && !demand->layers.first)
+        hx_count_hits(chain, match);
 }
 
 /* Blocks that are in place are readable now, and the others when their load ends. */
@@ -308,6 +300,8 @@ hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, h
     int64_t asked_ns = hx_now_ns();
     bool from_start = demand->purpose == HX_TO_READ && !demand->blocks.first && !demand->layers.first;
     hx_turn_join(demand->chain, from_start ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
+    if (demand->level == HX_DEVICE && demand->purpose == HX_TO_READ)
+        hx_count_sequence(demand->chain);
     while (match.blocks < demand->blocks.count) {
         hx_level source;
         status = pin_block(demand, demand->blocks.first + match.blocks, loads, &residents_out[match.blocks], &source);
@@ -320,7 +314,7 @@ hx_status hx_load_prefix(const hx_demand *demand, hx_resident **residents_out, h
         }
     }
     if (demand->purpose == HX_TO_READ) {
-        count_hits(demand, &match, status == HX_NOT_FOUND);
+        count_hits(demand, &match);
         time_hits(demand, &match, loads, asked_ns);
     }
     hx_load_start(loads[1]);

@@ -4,6 +4,7 @@
 #include "kvstore/context_table.h"
 #include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
+#include "kvstore/hit_rate.h"
 #include "kvstore/lease.h"
 #include "kvstore/load.h"
 #include "kvstore/partial.h"
@@ -283,6 +284,10 @@ hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
 {
     hx_status status =
         put->scatter ? put->chain->remote->blocks.put_finish(put->scatter, result_out) : finish_here(put, result_out);
+    size_t blocks = hx_chain_blocks(put->chain);
+    if (status == HX_OK) /* other ranks may have yet to ask about the blocks that lack their slices */
+        hx_note_put(put->chain, HX_MIN(put->options.first_block, blocks),
+                    put->options.slice ? result_out->stored_blocks : blocks);
     hx_put_abort(put);
     return status;
 }

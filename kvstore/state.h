@@ -17,6 +17,7 @@ typedef struct hx_disk hx_disk;
 typedef struct hx_feed hx_feed;
 typedef struct hx_tenant hx_tenant;
 typedef struct hx_turn hx_turn;
+typedef struct hx_recent_keys hx_recent_keys;
 typedef struct hx_recorder hx_recorder;
 typedef struct hx_remote_source hx_remote_source;
 
@@ -131,6 +132,7 @@ struct hx_store {
     uint32_t tenant_count;
     hx_history *history;
     hx_turn *turns[HX_OPEN_TURNS];  /* the latest, by tick */
+    hx_recent_keys *recent_keys;    /* with a lock of its own; see kvstore/hit_rate.h */
     hx_recorder *recorder;          /* NULL when off */
     hx_feed *feeds;                 /* the options' */
     hx_contexts *contexts;          /* NULL without a disk tier */
@@ -164,6 +166,10 @@ struct hx_chain {
     const hx_remote_source *remote; /* NULL unless it reaches out */
     bool remote_only;               /* it passes over the store's own copies */
     bool named;
+    bool is_run;         /* of a pool, so not a request: the member that the client asked counts its misses */
+    bool counts;         /* its leases are hits */
+    bool follows_lookup; /* as a get */
+    bool was_counted;    /* as a sequence */
     const struct hx_landing *landing; /* or NULL */
     char namespace_name[HX_MAX_NAME_BYTES + 1];
     size_t salt_bytes;

@@ -4,6 +4,7 @@
 #include "kvstore/counters.h"
 #include "kvstore/disk.h"
 #include "kvstore/feed_source.h"
+#include "kvstore/hit_rate.h"
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
@@ -143,7 +144,8 @@ static hx_status start_eviction(hx_store *store)
 {
     const hx_store_options *options = &store->options;
     store->history = hx_history_create();
-    if (!store->history)
+    store->recent_keys = hx_recent_keys_create();
+    if (!store->history || !store->recent_keys)
         return HX_OUT_OF_MEMORY();
     HX_TRY(hx_tenants_open(store));
     return options->trace_path
@@ -218,6 +220,7 @@ void hx_store_close(hx_store *store)
     hx_recorder_close(store->recorder);
     free(store->tenants);
     free(store->history);
+    free(store->recent_keys);
     for (uint32_t i = 0; i < store->memory_count; i++)
         hx_tier_close(store->memories[i]);
     free(store);

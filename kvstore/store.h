@@ -193,6 +193,8 @@ typedef struct hx_match {
 
 /* The longest cached prefix. It has no side effects, and promises nothing about a later lease. */
 hx_match hx_chain_lookup(const hx_chain *chain);
+/* For a client's lookup that matched this many blocks: counts the rest as missed, once for each request. */
+void hx_chain_count_lookup(const hx_chain *chain, size_t matched_blocks);
 
 /* Deletes the chain's blocks from `first_block` on, from every tier, durably. Leases keep the bytes they hold.
  * Refused if a named context has one of them. With `purge`, their bytes and tokens are erased from the data files. */
@@ -201,9 +203,17 @@ hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge,
 
 /* ---- Reading. Walk a long context with one short lease after another, so that it need not fit in DRAM. */
 
-/* Optional, before the first lease, which shows the store no heads. A get that leaves out the first block, layer or
- * head is not `from_start`: to eviction it is part of the request that has those. */
-void hx_chain_announce_get(const hx_chain *chain, bool from_start);
+/* Part of a block. Its bytes are the block's, less the other layers and heads. */
+typedef struct hx_slice {
+    hx_range layers;
+    hx_range heads;
+} hx_slice;
+
+/* Around the leases of a client's get; no others count as hits or misses. One that leaves out the first block, layer or
+ * head is to eviction part of the request that has those, and of slices only the first counts. A get that fails has no
+ * end. */
+void hx_chain_begin_get(const hx_chain *chain, hx_range blocks, const hx_slice *slice);
+void hx_chain_end_get(const hx_chain *chain, hx_range blocks, size_t found_blocks);
 /* Leases up to `max_blocks` cached blocks from `first_block` on, in host memory, and starts loading those that are not
  * there. It takes fewer where room is short, so only an empty lease means a miss. HX_BUSY: all room is leased. */
 hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,
@@ -232,12 +242,6 @@ void hx_lease_release(hx_lease *lease);
 /* Starts bringing the cached prefix of `blocks` from disk into DRAM, behind other reads, and never waits. The match
  * covers what is in memory or now on its way, by where it was: it stops at a miss, and where room is short. */
 hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *match_out);
-
-/* Part of a block. Its bytes are the block's, less the other layers and heads. */
-typedef struct hx_slice {
-    hx_range layers;
-    hx_range heads;
-} hx_slice;
 
 /* ---- Writing. The first complete write of a key wins; later ones change nothing. */
 

@@ -183,15 +183,6 @@ void hx_turn_join(const hx_chain *chain, hx_access access)
     record(chain, is_write(access), &turn->line);
 }
 
-void hx_chain_announce_get(const hx_chain *chain, bool from_start)
-{
-    if (chain->remote_only)
-        return;
-    hx_store_lock(chain->store);
-    hx_turn_join(chain, from_start ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
-    hx_store_unlock(chain->store);
-}
-
 void hx_turn_leave(hx_chain *chain)
 {
     hx_turn *turn = chain->turn;

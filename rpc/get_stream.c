@@ -227,6 +227,7 @@ static hx_status run_passes(stream *out)
         if (out->by_layer)
             HX_TRY(respond(out, response));
     }
+    hx_chain_end_get(out->walk.chain, out->part.blocks, end.matched_tokens / out->spec->block_tokens);
     if (out->region)
         HX_TRY(hx_region_flush(out->region));
     response.layer_end = NULL;
@@ -265,7 +266,7 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     hx_range layers = out.part.slice.layers;
     hx_landing landing = landing_of(&out);
     hx_chain_land(chain, &landing);
-    hx_chain_announce_get(chain, !out.part.blocks.first && !layers.first && !out.part.slice.heads.first);
+    hx_chain_begin_get(chain, out.part.blocks, &out.part.slice);
     hx_walk_start(&out.walk, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
     hx_status status = run_passes(&out);
     hx_walk_end(&out.walk);

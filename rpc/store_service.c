@@ -79,7 +79,9 @@ static hx_status delete_namespace(const hx_exchange *in)
 
 static hx_status lookup(const hx_exchange *in)
 {
-    Helixkv__V1__LookupResponse response = hx_match_describe(in->chain, hx_chain_lookup(in->chain));
+    hx_match match = hx_chain_lookup(in->chain);
+    hx_chain_count_lookup(in->chain, match.blocks);
+    Helixkv__V1__LookupResponse response = hx_match_describe(in->chain, match);
     return hx_message_send_last(in->call, &response.base);
 }
 

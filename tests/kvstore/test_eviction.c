@@ -15,7 +15,7 @@ static void read_part(context which, hx_range blocks, hx_range layers, bool late
     hx_chain *chain = chain_of(which);
     hx_lease *lease;
     if (later_heads)
-        hx_chain_announce_get(chain, false);
+        hx_chain_begin_get(chain, blocks, &(hx_slice){layers, {1, 1}});
     assert_ok(hx_lease_start_window(chain, blocks, layers, SOON, &lease));
     hx_lease_release(lease);
     hx_chain_free(chain);

@@ -45,7 +45,7 @@ def files(directory):
 def original(build_dir, tmp_path_factory):
     """Three drives, and `old-*`: copies of them from before the contexts, made while the server ran."""
     binary = Binary(build_dir / "helixkv", tmp_path_factory.mktemp("drives"))
-    server, client = serve(binary)
+    _, client = serve(binary)
     client.create(BLOCK_BYTES)
     for name in DRIVES:
         shutil.copytree(binary.directory / name, binary.directory / f"old-{name}", ignore=lambda *_: ["index.rocksdb"])
