@@ -131,7 +131,9 @@ hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range
     hx_store_lock(chain->store);
     if (chain->remote && blocks.count && !is_here(chain, blocks.first)) {
         hx_store_unlock(chain->store);
-        return start_fetch(chain, blocks, layers, lease_out);
+        hx_status status = start_fetch(chain, blocks, layers, lease_out);
+        chain->store->counters.room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
+        return status;
     }
     blocks = window_of(chain, blocks, layers.count);
     hx_status status = start(&(hx_demand){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns}, lease_out);

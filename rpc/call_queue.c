@@ -9,6 +9,8 @@ enum { FROZEN_MS = 500 };
 /* Both are shared out among the tenants. Bodies get less than the HTTP listener holds, so that one tenant's queue drops
  * no connection. */
 enum { QUEUED_BODY_BYTES = 384 << 20, STALLED_REQUEST_BYTES = 256 << 20 };
+/* Half of what a pool's member has for the runs on their way to its readers. */
+#define STALLED_DRAM_BYTES (256 * HX_MIB)
 
 typedef struct lane lane;
 
@@ -260,7 +262,7 @@ static hx_status judge_stall(const entry *call, hx_dram_demand dram)
     if (!call->yields && own->active_count >= own->options.quota.running && !hx_list_empty(&own->waiting))
         return displaced();
     if (!call->memory.dram_bytes || dram.room_waits == call->room_waits ||
-        own->stalled_memory.dram_bytes < dram.unpinned_bytes / 2)
+        own->stalled_memory.dram_bytes < HX_MIN(dram.unpinned_bytes / 2, STALLED_DRAM_BYTES))
         return HX_OK;
     call->client->hoards = call->client->admitted_ns < call->stalled_ns; /* or else it only neglects this call */
     return hoarding();

@@ -110,3 +110,13 @@ def test_a_frozen_client_gives_up_places_in_a_full_queue(helixkv, connections):
         wait_until(lambda: any(call.done() for call in calls))
     codes = [call.code() for call in calls]
     assert (codes.count(StatusCode.RESOURCE_EXHAUSTED), codes.count(StatusCode.OK)) == (1, 5)
+
+
+@pytest.mark.plain_only
+def test_frozen_gets_lose_the_buffers_of_a_pool(pool):
+    (node,) = pool.start(1, "--replicas=1", NEVER)
+    node.client.create(BLOCK_BYTES)
+    node.client.put(tokens_of(0), DATA)
+    with frozen(node.server, 64 * KIB, 2, 100, 1):
+        wait_until(lambda: node.client.stats()["rpc_calls_stalled"] or not node.client.stats()["rpc_leases"])
+        assert node.client.exact_prefix(tokens_of(0), DATA) == BLOCKS
