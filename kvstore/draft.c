@@ -93,11 +93,16 @@ size_t hx_draft_staging_bytes(const hx_draft *draft)
     return draft->in_place ? layout.data : layout.total_bytes;
 }
 
+bool hx_draft_lacks_parent(const hx_draft *draft)
+{
+    const hx_block *parent = hx_index_find(draft->store, &draft->parent);
+    return draft->first_depth > 0 && !hx_spec_is_opaque(&draft->space->spec) &&
+           !(parent && (parent->run || parent->dirty));
+}
+
 hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait)
 {
-    const hx_block *parent = hx_index_find(store, &draft->parent);
-    if (draft->first_depth > 0 && !hx_spec_is_opaque(&draft->space->spec) &&
-        !(parent && (parent->run || parent->dirty)))
+    if (hx_draft_lacks_parent(draft))
         return HX_NO_SPACE;
     hx_run *run;
     uint32_t slots;
@@ -200,12 +205,12 @@ static void release_blocks(hx_store *store, hx_draft *draft, bool written)
         hx_block *block = draft->sources[slot]->block; /* NULL if it was deleted meanwhile */
         if (block && written) {
             hx_run_attach(store, draft->run, slot, block);
-            block->dirty = false;
+            block->dirty = block->awaited = false;
             store->counters.disk_admitted_bytes += hx_spec_block_bytes(&draft->space->spec);
         } else if (block) {
             if (!block->run)
                 hx_eviction_remove(store, draft->space, block, HX_DISK);
-            block->dirty = false;
+            block->dirty = block->awaited = false;
             store->counters.dropped_writes++;
         }
         hx_resident_unpin(store, draft->sources[slot]);
@@ -216,6 +221,18 @@ static void release_blocks(hx_store *store, hx_draft *draft, bool written)
 void hx_draft_abandon(hx_store *store, hx_draft *draft)
 {
     release_blocks(store, draft, false);
+}
+
+hx_draft *hx_draft_hand_over(hx_draft *draft)
+{
+    size_t size = sizeof *draft + (size_t)draft->count * draft->space->spec.block_tokens * sizeof(uint32_t);
+    hx_draft *copy = malloc(size);
+    if (!copy)
+        return NULL;
+    memcpy(copy, draft, size);
+    copy->run = NULL;
+    draft->released = true;
+    return copy;
 }
 
 void hx_draft_leave_run(hx_store *store, hx_draft *draft)

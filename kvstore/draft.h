@@ -39,14 +39,18 @@ void hx_draft_add(hx_draft *draft, const hx_chain *chain, size_t depth, hx_resid
 
 /* What hx_draft_write needs: room for the header alone, where the drive can take the blocks from where they are. */
 size_t hx_draft_staging_bytes(const hx_draft *draft);
+/* Whether its run would be useless, as the block before it is not on disk or on its way there. */
+bool hx_draft_lacks_parent(const hx_draft *draft);
 /* Gives it a run, as hx_place_run does; blocks that this has no slot for go to a new draft, linked after it. Also
- * HX_NO_SPACE if the run would be useless without its parent. */
+ * HX_NO_SPACE if it lacks its parent. */
 hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait);
 /* Without the lock: lays the run out in `staging`, which is in a DRAM tier, and starts writing it. After success,
  * `done` is called with the draft as hx_tier's submit does. */
 hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done);
 /* Counts the write as dropped and lets go of its blocks, while the run may still be on its way to the drive. */
 void hx_draft_abandon(hx_store *store, hx_draft *draft);
+/* The same, but the blocks go to a new draft, which is in no list. NULL when out of memory. */
+hx_draft *hx_draft_hand_over(hx_draft *draft);
 /* Once its write is over: records its run, if it has one. A draft whose write failed may then be placed again. */
 void hx_draft_leave_run(hx_store *store, hx_draft *draft);
 /* Whether it has a block whose copy on disk could not be read. That copy may be durable, so this one must be synced

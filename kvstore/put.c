@@ -38,6 +38,28 @@ static hx_access access_of(const hx_put *put)
     return put->options.slice || put->options.first_block ? HX_ACCESS_WRITE_PART : HX_ACCESS_WRITE;
 }
 
+/* Back-pressure: unlike the engine, a put waits for the disk. */
+static hx_status persist(const hx_put *put, size_t depth)
+{
+    hx_store *store = put->chain->store;
+    while (!hx_writer_add(put->chain, depth, put->options.durable)) {
+        hx_writer_hurry(store);
+        if (!hx_store_wait(store, put->options.deadline_ns))
+            return HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
+    }
+    if (put->options.durable)
+        hx_writer_await(put->chain, depth);
+    return HX_OK;
+}
+
+/* Lets go of what start_here took. */
+static void end_here(hx_put *put)
+{
+    hx_pins_release(put->chain->store, &put->pins);
+    hx_writer_count_durable_put(put->chain->store, -put->options.durable);
+    hx_writer_end_chain(put->chain);
+}
+
 static hx_status start_here(hx_put *put)
 {
     const hx_chain *chain = put->chain;
@@ -49,6 +71,13 @@ static hx_status start_here(hx_put *put)
         status = hx_context_reserve(chain, put->options.context, &put->pins);
     if (status == HX_OK)
         hx_turn_join(chain, access_of(put));
+    hx_writer_count_durable_put(chain->store, put->options.durable);
+    /* The blocks before its first may be cache writes that are queued, or were left off the disk. */
+    for (size_t depth = 0;
+         status == HX_OK && put->options.durable && depth < put->depth && hx_chain_block(chain, depth); depth++)
+        status = persist(put, depth);
+    if (status != HX_OK)
+        end_here(put);
     hx_store_unlock(chain->store);
     return status;
 }
@@ -88,18 +117,6 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     return HX_OK;
 }
 
-/* Back-pressure: unlike the engine, a put waits for the disk. */
-static hx_status persist(const hx_put *put)
-{
-    hx_store *store = put->chain->store;
-    while (!hx_writer_add(put->chain, put->depth, put->options.durable)) {
-        hx_writer_hurry(store);
-        if (!hx_store_wait(store, put->options.deadline_ns))
-            return HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
-    }
-    return HX_OK;
-}
-
 /* A block whose parent has been evicted would be of no use, and would not protect its context's start. Slices of
  * successive blocks may complete in any order. */
 static bool lost_parent(const hx_put *put)
@@ -117,7 +134,7 @@ static hx_status try_begin_block(hx_put *put)
     const hx_block *block = hx_chain_block(chain, put->depth);
     if (block && !hx_block_wants_bytes(chain->store, block)) {
         hx_turn_touch(chain, put->depth);
-        return persist(put);
+        return persist(put, put->depth);
     }
     hx_room room = {chain, put->depth, HX_DRAM, .passing_through = true};
     if (put->options.slice)
@@ -167,7 +184,7 @@ static hx_status end_block(hx_put *put)
         promote(put);
     }
     if (whole && (status == HX_OK || status == HX_EXISTS))
-        status = persist(put);
+        status = persist(put, put->depth);
     hx_resident_unpin(store, put->target);
     put->target = NULL;
     return status;
@@ -214,16 +231,15 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
 /* A block that was on disk when the put passed it, or on its way there, may have made room for another write since. */
 static hx_status persist_again(const hx_put *put)
 {
-    hx_put again = *put;
     bool lost = false;
-    for (again.depth = 0; again.depth < put->depth; again.depth++) {
-        HX_TRY(hx_lease_settle_doubt(put->chain, again.depth, put->options.deadline_ns));
-        hx_block *block = hx_chain_block(put->chain, again.depth);
+    for (size_t depth = 0; depth < put->depth; depth++) {
+        HX_TRY(hx_lease_settle_doubt(put->chain, depth, put->options.deadline_ns));
+        hx_block *block = hx_chain_block(put->chain, depth);
         if (!block)
             break;
         lost = lost || !hx_block_is_durable(put->chain->store, block);
-        hx_turn_touch(put->chain, again.depth);
-        HX_TRY(persist(&again));
+        hx_turn_touch(put->chain, depth);
+        HX_TRY(persist(put, depth));
     }
     return lost ? hx_writer_sync(put->chain->store, true, put->options.deadline_ns) : HX_OK;
 }
@@ -307,8 +323,7 @@ void hx_put_abort(hx_put *put)
         hx_partial_abandon(&(hx_claim){put->chain, put->depth, &put->options, put->target});
         hx_resident_unpin(store, put->target);
     }
-    hx_pins_release(store, &put->pins);
-    hx_writer_end_chain(put->chain);
+    end_here(put);
     hx_store_unlock(store);
     free(put);
 }

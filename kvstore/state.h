@@ -91,6 +91,7 @@ struct hx_block {
     uint8_t slot;
     uint8_t named; /* a bit for each tier in which a named context keeps it */
     bool dirty;    /* queued for the disk, or on its way there */
+    bool awaited;  /* and a durable put has asked for that */
 };
 
 /* A hash table that grows a bucket at a time, so that it never pauses and has one bucket a block. */

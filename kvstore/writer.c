@@ -82,6 +82,34 @@ bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
     return true;
 }
 
+void hx_writer_count_durable_put(hx_store *store, int change)
+{
+    if (writer_of(store))
+        writer_of(store)->durable_puts += (size_t)change;
+}
+
+void hx_writer_await(const hx_chain *chain, size_t depth)
+{
+    hx_block *block = hx_chain_block(chain, depth);
+    if (block)
+        block->awaited = block->dirty;
+}
+
+bool hx_writer_is_awaited(const hx_writer *writer, const hx_draft *draft)
+{
+    for (uint32_t slot = 0; writer->durable_puts && !draft->released && slot < draft->count; slot++)
+        if (draft->sources[slot]->block && draft->sources[slot]->block->awaited)
+            return true;
+    return false;
+}
+
+void hx_writer_drop_cache_writes(hx_writer *writer)
+{
+    HX_LIST_EACH (link, &writer->queued)
+        if (!hx_writer_is_awaited(writer, draft_at(link)))
+            hx_draft_finish(writer->store, draft_at(link), false);
+}
+
 void hx_writer_end_chain(const hx_chain *chain)
 {
     hx_writer *writer = writer_of(chain->store);
@@ -115,10 +143,14 @@ bool hx_writer_give_up(hx_store *store)
     uint64_t dirty_bytes = store->counters.dirty_bytes;
     if (!writer)
         return false;
-    drop_queued(writer);
+    bool hopeless = hx_disk_check_unblocked(store->disk) != HX_OK;
+    HX_LIST_EACH (link, &writer->queued)
+        if (hopeless || !hx_writer_is_awaited(writer, draft_at(link)))
+            hx_draft_finish(store, draft_at(link), false);
     if (!writer->gathering) {
         HX_LIST_EACH (link, &writer->flying) {
-            hx_draft_abandon(store, draft_at(link));
+            if (hopeless || !hx_writer_is_awaited(writer, draft_at(link)))
+                hx_draft_abandon(store, draft_at(link));
             writer->stalled = true;
         }
     }

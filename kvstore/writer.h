@@ -15,14 +15,17 @@ void hx_writer_stop(hx_store *store);
 /* Queues a block of the chain, unless it is absent, on disk or queued, or the write budget refuses one that need not be
  * `durable`. False if the disk is too far behind. */
 bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable);
+/* While a durable put is open, the writes that it awaits are dropped only if they cannot succeed. */
+void hx_writer_count_durable_put(hx_store *store, int change);
+void hx_writer_await(const hx_chain *chain, size_t depth);
 /* No more blocks will follow the chain's, so they need not wait for company. */
 void hx_writer_end_chain(const hx_chain *chain);
 /* Someone waits for the memory that dirty blocks hold. */
 void hx_writer_hurry(hx_store *store);
 /* The journal has news. */
 void hx_writer_wake(hx_store *store);
-/* The disk has stalled: drops the writes that wait for it, and takes no more until those on their way end. True if that
- * let go of any block. */
+/* The disk is too slow: drops the writes that wait for it, and takes no more until those on their way end. Those that
+ * are awaited stay, unless the writer's thread is caught in a stall. True if that let go of any block. */
 bool hx_writer_give_up(hx_store *store);
 
 /* Waits until the blocks queued so far are on disk or dropped. */

@@ -24,13 +24,14 @@ struct hx_writer {
     size_t flying_count;
     uint64_t flying_bytes;
     hx_writer_errand *errand; /* or NULL */
+    size_t durable_puts;      /* that are open */
     uint64_t last_ticket;
     uint64_t recorded_ticket; /* every draft up to this one is in the catalog, or was dropped */
     uint64_t syncs_asked, syncs_done;
     bool runs_asked;          /* the next sync is for blocks too */
     int64_t sync_due_ns;      /* INT64_MAX while every run is synced */
     int64_t compact_from_ns;  /* after a round that failed */
-    int64_t blocked_until_ns; /* reads are in the way of the queue, which is dropped then; or 0 */
+    int64_t blocked_until_ns; /* reads are in the way of the queue, whose cache writes are dropped then; or 0 */
     bool hurried, stopping;
     unsigned compactions;   /* rounds since a draft last had its turn */
     bool stalled;           /* the flying drafts have been abandoned */
@@ -54,10 +55,8 @@ static inline uint64_t spent_bytes(const hx_store *store)
     return store->counters.disk_written_bytes + store->counters.dirty_bytes;
 }
 
-static inline void drop_queued(hx_writer *writer)
-{
-    HX_LIST_EACH (link, &writer->queued)
-        hx_draft_finish(writer->store, draft_at(link), false);
-}
+bool hx_writer_is_awaited(const hx_writer *writer, const hx_draft *draft);
+/* Drops the queued drafts that nobody awaits. */
+void hx_writer_drop_cache_writes(hx_writer *writer);
 
 #endif

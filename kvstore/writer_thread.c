@@ -114,6 +114,17 @@ static void stop_counting(hx_writer *writer, hx_draft *draft)
     hx_list_remove(&draft->link);
 }
 
+/* To its old place. */
+static void requeue(hx_writer *writer, hx_draft *draft)
+{
+    draft->landed = false;
+    draft->capacity = draft->count;
+    hx_link *next = writer->queued.next;
+    while (next != &writer->queued && draft_at(next)->ticket < draft->ticket)
+        next = next->next;
+    hx_list_insert_before(next, &draft->link);
+}
+
 /* So that the other drives do not wait for it. It keeps its staging buffer, and they get a new one. */
 static void shelve(hx_writer *writer, hx_draft *draft)
 {
@@ -121,8 +132,12 @@ static void shelve(hx_writer *writer, hx_draft *draft)
     hx_list_insert_before(&writer->stuck, &draft->link);
     writer->store->counters.disk_errors += !draft->released;
     writer->store->disk->last_error = writer->store->disk->drives[draft->run->drive].ailment.cause;
+    bool has_other_drive = hx_disk_check_writable(writer->store->disk) == HX_OK;
+    hx_draft *again = has_other_drive && hx_writer_is_awaited(writer, draft) ? hx_draft_hand_over(draft) : NULL;
+    if (again)
+        requeue(writer, again);
     hx_draft_abandon(writer->store, draft);
-    if (draft->staging == writer->staging && !draft->in_place && hx_disk_check_writable(writer->store->disk) == HX_OK)
+    if (draft->staging == writer->staging && !draft->in_place && has_other_drive)
         (void)open_staging(writer); /* or they share what is left of the old */
 }
 
@@ -133,12 +148,7 @@ static bool try_again(hx_writer *writer, hx_draft *draft)
         hx_disk_check_writable(writer->store->disk) != HX_OK)
         return false;
     hx_draft_leave_run(writer->store, draft);
-    draft->landed = false;
-    draft->capacity = draft->count;
-    hx_link *next = writer->queued.next;
-    while (next != &writer->queued && draft_at(next)->ticket < draft->ticket)
-        next = next->next;
-    hx_list_insert_before(next, &draft->link);
+    requeue(writer, draft);
     return true;
 }
 
@@ -208,6 +218,16 @@ static hx_status reserve(hx_writer *writer, hx_draft *draft)
     return status;
 }
 
+/* A block that is unwritten keeps all before it on disk, so a long put can leave nothing to evict. Drops the queued
+ * drafts that have less claim to the room than this one. True if there was one. */
+static bool drop_lesser_writes(hx_writer *writer, const hx_draft *draft)
+{
+    uint64_t dirty_bytes = writer->store->counters.dirty_bytes;
+    if (hx_writer_is_awaited(writer, draft) && !hx_draft_lacks_parent(draft))
+        hx_writer_drop_cache_writes(writer);
+    return writer->store->counters.dirty_bytes < dirty_bytes;
+}
+
 /* False if it must wait: for a flying draft, whose room may be what it lacks, or for reads. */
 static bool start(hx_writer *writer, hx_draft *draft)
 {
@@ -222,9 +242,10 @@ static bool start(hx_writer *writer, hx_draft *draft)
         return false;
     writer->blocked_until_ns = 0;
     if (status == HX_BUSY) {
-        drop_queued(writer);
+        hx_writer_drop_cache_writes(writer);
     } else if (status != HX_OK) {
-        hx_draft_finish(writer->store, draft, false);
+        if (status != HX_NO_SPACE || !drop_lesser_writes(writer, draft))
+            hx_draft_finish(writer->store, draft, false);
     } else {
         hx_list_remove(&draft->link);
         hx_list_insert_before(&writer->flying, &draft->link);
