@@ -11,7 +11,7 @@ add_library(hx_kvstore STATIC
   sequence.c sequence_spill.c
   feed.c feed_source.c
   owned.c remote_source.c witness.c
-  check.c drive_drop.c hit_rate.c drive_health.c stripe_file.c probe.c scrub.c watchdog.c writer_thread.c)
+  check.c defragment.c drive_drop.c hit_rate.c reservation.c drive_health.c stripe_file.c probe.c scrub.c watchdog.c writer_thread.c)
 target_link_libraries(hx_kvstore PUBLIC hx_tiers PRIVATE PkgConfig::KVSTORE ${ROCKSDB} m)
 
 set(CMAKE_REQUIRED_LIBRARIES PkgConfig::KVSTORE)

@@ -178,7 +178,8 @@ static size_t plan(hx_store *store, hx_run *const *runs, size_t run_count, copy 
             if (!slots)
                 continue;
             hx_run *to;
-            if (count == ROUND_COPIES || hx_place_run(store, (*run)->space, NULL, slots, false, &to) != HX_OK)
+            if (count == ROUND_COPIES ||
+                hx_place_run(store, &(hx_placing){.space = (*run)->space, .slots = slots}, &to) != HX_OK)
                 return count;
             copies[count++] = (copy){.from = *run, .to = to, .first = first};
             slots = to->slots;

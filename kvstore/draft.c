@@ -17,6 +17,7 @@
 #define RUN_BYTES (32 * HX_MIB)
 enum { MIN_RUNS_ON_DISK = 16 }; /* space comes back a run at a time */
 #define MIN_DRAM_FOR_RUNS (4 * HX_MIB)
+enum { MAX_CLEARINGS = 4 };
 enum { MIN_RUNS_IN_DRAM = 4 }; /* so that one fills while others are written, and a read holds two */
 
 hx_draft *hx_draft_create(const hx_chain *chain, size_t depth)
@@ -60,6 +61,7 @@ void hx_draft_add(hx_draft *draft, const hx_chain *chain, size_t depth, hx_resid
         hx_eviction_admit(chain->store, chain->space, source->block, HX_DISK);
     hx_resident_pin(chain->store, source);
     chain->store->counters.dirty_bytes += hx_spec_block_bytes(&draft->space->spec);
+    draft->space->tenant->dirty_bytes += hx_spec_block_bytes(&draft->space->spec);
 }
 
 static hx_status split(hx_draft *draft, uint32_t kept)
@@ -100,14 +102,16 @@ bool hx_draft_lacks_parent(const hx_draft *draft)
            !(parent && (parent->run || parent->dirty));
 }
 
-hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait)
+hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait, uint64_t *hole_bytes_out)
 {
     if (hx_draft_lacks_parent(draft))
         return HX_NO_SPACE;
     hx_run *run;
     uint32_t slots;
     HX_TRY(hx_place_within_quota(store, draft->space, &draft->parent, draft->count, can_wait, &slots));
-    HX_TRY(hx_place_run(store, draft->space, &draft->parent, slots, can_wait, &run));
+    hx_placing placing = {draft->space, &draft->parent, slots, can_wait,
+                          draft->clearings < MAX_CLEARINGS ? hole_bytes_out : NULL};
+    HX_TRY(hx_place_run(store, &placing, &run));
     hx_status status = run->slots < draft->count ? split(draft, run->slots) : HX_OK;
     run->first_depth = draft->first_depth;
     if (status == HX_OK)
@@ -201,6 +205,7 @@ static void release_blocks(hx_store *store, hx_draft *draft, bool written)
         return;
     draft->released = true;
     store->counters.dirty_bytes -= draft->count * hx_spec_block_bytes(&draft->space->spec);
+    draft->space->tenant->dirty_bytes -= draft->count * hx_spec_block_bytes(&draft->space->spec);
     for (uint32_t slot = 0; slot < draft->count; slot++) {
         hx_block *block = draft->sources[slot]->block; /* NULL if it was deleted meanwhile */
         if (block && written) {

@@ -23,7 +23,7 @@ typedef struct hx_draft {
     hx_tier *staging;
     uint64_t staging_offset, staging_bytes;
     uint32_t failed_syncs; /* the disk's count when it started */
-    unsigned attempts;
+    unsigned attempts, clearings;
     bool landed;
     hx_status status;
     hx_key keys[HX_MAX_RUN_SLOTS];
@@ -43,7 +43,7 @@ size_t hx_draft_staging_bytes(const hx_draft *draft);
 bool hx_draft_lacks_parent(const hx_draft *draft);
 /* Gives it a run, as hx_place_run does; blocks that this has no slot for go to a new draft, linked after it. Also
  * HX_NO_SPACE if it lacks its parent. */
-hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait);
+hx_status hx_draft_place(hx_store *store, hx_draft *draft, bool can_wait, uint64_t *hole_bytes_out);
 /* Without the lock: lays the run out in `staging`, which is in a DRAM tier, and starts writing it. After success,
  * `done` is called with the draft as hx_tier's submit does. */
 hx_status hx_draft_write(hx_draft *draft, char *staging, hx_done *done);

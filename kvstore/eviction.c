@@ -1,5 +1,6 @@
 #include "kvstore/eviction.h"
 
+#include "kvstore/disk.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/resident.h"
 #include "kvstore/run.h"
@@ -230,26 +231,54 @@ hx_block *hx_scan_next_own(hx_scan *scan)
 /* What a tenant has, as a multiple of its share. */
 static double load_of(const hx_scan *scan, const hx_tenant *tenant)
 {
-    if (scan->for_index)
+    if (scan->shortage == HX_LACKS_METADATA)
+        return (double)tenant->run_metadata_bytes /
+               (double)hx_tenant_portion(scan->store, scan->store->disk->metadata_budget_bytes);
+    if (scan->shortage == HX_LACKS_ENTRIES)
         return (double)tenant->blocks / (double)hx_tenant_portion(scan->store, scan->store->options.max_blocks);
     return (double)tenant->in[scan->level].used_bytes / (double)(tenant->in[scan->level].share_bytes + 1);
 }
 
-/* NULL if those that are left have less than the asker, whose context then gives way as it does in a full tier. */
-static hx_tenant *most_loaded(const hx_scan *scan)
+/* Whether the asker could use room that the tenant gives up, as far as that is memory. */
+static bool shares_memory(const hx_scan *scan, const hx_tenant *tenant)
+{
+    if (!scan->asker || tenant == scan->asker || scan->level == HX_DISK || scan->shortage != HX_LACKS_BYTES)
+        return true;
+    return !scan->asker->in[scan->level].confined && tenant->in[scan->level].common_bytes;
+}
+
+static bool is_within_reservation(const hx_scan *scan, const hx_tenant *tenant)
+{
+    return scan->level == HX_DISK && scan->shortage == HX_LACKS_BYTES && hx_tenant_is_within_disk_reservation(tenant);
+}
+
+/* Of the tenants that are within their reservations on disk, or of the others. NULL if none has `least`. */
+static hx_tenant *most_loaded(const hx_scan *scan, bool within, double least)
 {
     hx_store *store = scan->store;
-    double most = scan->asker ? load_of(scan, scan->asker) : 0;
-    most = most < NEEDY_LOAD ? 0 : most;
     hx_tenant *chosen = NULL;
     for (uint32_t i = 0; i < store->tenant_count; i++) {
-        double load = load_of(scan, &store->tenants[i]);
-        if (load >= most && !(scan->spent[i / 64] >> i % 64 & 1)) {
-            most = load;
-            chosen = &store->tenants[i];
+        hx_tenant *tenant = &store->tenants[i];
+        double load = load_of(scan, tenant);
+        if (load >= least && !(scan->spent[i / 64] >> i % 64 & 1) && shares_memory(scan, tenant) &&
+            is_within_reservation(scan, tenant) == within) {
+            least = load;
+            chosen = tenant;
         }
     }
     return chosen;
+}
+
+/* NULL if those that are left have less than the asker, whose context then gives way as it does in a full tier.
+ * Reservations on disk are lent while they are idle, and are taken from only where they do not all fit. */
+static hx_tenant *next_to_give(const hx_scan *scan)
+{
+    double own = scan->asker ? load_of(scan, scan->asker) : 0;
+    own = own < NEEDY_LOAD ? 0 : own;
+    if (scan->asker && !is_within_reservation(scan, scan->asker))
+        return most_loaded(scan, false, own);
+    hx_tenant *chosen = most_loaded(scan, false, 0);
+    return chosen ? chosen : most_loaded(scan, true, own);
 }
 
 hx_block *hx_scan_next(hx_scan *scan)
@@ -257,7 +286,7 @@ hx_block *hx_scan_next(hx_scan *scan)
     hx_tenant *tenants = scan->store->tenants;
     if (scan->store->tenant_count == 1)
         return next_of(scan, tenants);
-    for (hx_tenant *tenant; (tenant = most_loaded(scan));) {
+    for (hx_tenant *tenant; (tenant = next_to_give(scan));) {
         hx_block *victim = next_of(scan, tenant);
         if (victim)
             return victim;

@@ -17,15 +17,17 @@ float hx_eviction_promise(hx_store *store, const hx_block *block);
 /* Whether a put had better end before this block than evict for it. That happens only in a store without a disk. */
 bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use);
 
+typedef enum hx_shortage { HX_LACKS_BYTES, HX_LACKS_ENTRIES, HX_LACKS_METADATA } hx_shortage;
+
 /* A search of one tier for room for a child of some block. It lasts while the lock is held, and until the next. */
 typedef struct hx_scan {
     hx_store *store;
     hx_tenant *asker; /* or NULL */
     hx_level level;
     const hx_key *parent;
-    bool passing_through; /* ancestors that another tier holds may go */
-    bool for_index;       /* it is an entry that is wanted, so tenants' shares are counted in blocks */
-    hx_policy *policy;    /* the tenant's that is being searched */
+    bool passing_through;                    /* ancestors that another tier holds may go */
+    hx_shortage shortage;                    /* what tenants' shares are counted in */
+    hx_policy *policy;                       /* the tenant's that is being searched */
     uint64_t spent[HX_MAX_TENANTS / 64 + 1]; /* a bit for each tenant that had nothing to give */
     bool lent;                               /* one of those has memory that is pinned but has no block */
     uint64_t parent_tick, parent_depth;
@@ -38,8 +40,8 @@ typedef struct hx_scan {
 /* `parent` is borrowed. It and `asker` may be NULL. */
 hx_scan hx_scan_start(hx_store *store, hx_tenant *asker, hx_level level, const hx_key *parent, bool passing_through);
 /* The next block to evict, or NULL. It is not pinned in that tier, nor an ancestor of the child or of a block that is.
- * It comes from the tenant that is furthest over its share. A tenant's victims come one context's tail at a time, and
- * those of requests in progress last. */
+ * It comes from the tenant that is furthest over its share, of those whose room the asker may have. A tenant's victims
+ * come one context's tail at a time, and those of requests in progress last. */
 hx_block *hx_scan_next(hx_scan *scan);
 /* The same, among the asker's blocks. */
 hx_block *hx_scan_next_own(hx_scan *scan);

@@ -4,6 +4,7 @@
 #include "kvstore/disk.h"
 #include "kvstore/namespace.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/run.h"
 #include "kvstore/tenant.h"
 
 #include <search.h>
@@ -59,6 +60,19 @@ static uint64_t tenant_limit(const hx_store *store, const hx_tenant *tenant, hx_
     return quota ? of_quota : hx_tenant_portion(store, hx_pins_limit(store, level));
 }
 
+/* What other tenants may yet pin within their reservations. */
+static uint64_t kept_for_others(const hx_store *store, const hx_tenant *asker, hx_level level)
+{
+    double pinnable = (double)hx_pins_limit(store, level) / (double)(store->counters.levels[level].capacity_bytes + 1);
+    uint64_t bytes = 0;
+    for (const hx_tenant *tenant = store->tenants; tenant < store->tenants + store->tenant_count; tenant++) {
+        const hx_holding *own = &tenant->in[level];
+        uint64_t kept = HX_MIN((uint64_t)(pinnable * (double)own->reserved_bytes), tenant_limit(store, tenant, level));
+        bytes += tenant != asker && kept > own->pinned_bytes ? kept - own->pinned_bytes : 0;
+    }
+    return bytes;
+}
+
 static hx_status check_tier(const hx_chain *chain, hx_level level)
 {
     const hx_store *store = chain->store;
@@ -71,13 +85,13 @@ static hx_status check_tier(const hx_chain *chain, hx_level level)
             "the context needs %s more pinned in the %s tier, where this tenant may pin %s; delete a context, or "
             "raise the quota",
             hx_size_format(bytes).text, hx_level_name(level), hx_size_format(own_limit).text);
-    if (!bytes || store->counters.levels[level].pinned_bytes + bytes <= hx_pins_limit(store, level))
+    uint64_t limit = hx_pins_limit(store, level) - kept_for_others(store, tenant, level);
+    if (!bytes || store->counters.levels[level].pinned_bytes + bytes <= limit)
         return HX_OK;
     return HX_FAIL(HX_NO_SPACE,
                    "the context needs %s more pinned in the %s tier, where all pins may take %s; delete a context, or "
                    "raise %s",
-                   hx_size_format(bytes).text, hx_level_name(level), hx_size_format(hx_pins_limit(store, level)).text,
-                   hx_level_flag(level));
+                   hx_size_format(bytes).text, hx_level_name(level), hx_size_format(limit).text, hx_level_flag(level));
 }
 
 hx_status hx_pins_check(const hx_chain *chain, hx_level level)
@@ -85,7 +99,8 @@ hx_status hx_pins_check(const hx_chain *chain, hx_level level)
     HX_TRY(check_tier(chain, HX_DISK));
     uint64_t more = unpinned_blocks(chain, HX_DISK), most = chain->store->options.max_blocks / 4 * 3;
     if (more && chain->store->options.quota_count &&
-        chain->space->tenant->pin_count + more > hx_tenant_portion(chain->store, most))
+        chain->space->tenant->pin_count + more >
+            hx_tenant_portion(chain->store, HX_MIN(most, hx_pins_that_fit(chain->store))))
         return HX_FAIL(HX_NO_SPACE, "this tenant's named contexts have its part of the index's blocks; delete one");
     if (chain->store->pin_count + more > most)
         return HX_FAIL(HX_NO_SPACE, "named contexts have three quarters of the index's blocks; delete one");

@@ -4,12 +4,15 @@
 #include "kvstore/drive_health.h"
 #include "kvstore/eviction.h"
 #include "kvstore/format.h"
+#include "kvstore/prefix_index.h"
 #include "kvstore/run.h"
 #include "kvstore/tenant.h"
 
 /* With more than this share of the disk free beside what a run needs, it is cut to fit the holes: evicting on until
  * neighbours happen to be free could empty most of the disk. */
 enum { MAX_IDLE_SHARE = 32 };
+/* With this share free and no hole for one block, what lies between the holes is moved. */
+enum { MAX_FENCED_SHARE = 8 };
 
 uint64_t hx_disk_free_bytes(const hx_store *store)
 {
@@ -45,14 +48,28 @@ static uint32_t slots_in_largest_hole(const hx_disk *disk, const hx_namespace_sp
     return slots;
 }
 
-hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *parent, uint32_t slots, bool can_wait,
-                       hx_run **run_out)
+/* The size of a hole that had better be cleared than evict the victim, which may be NULL; or 0. */
+static uint64_t hole_to_clear(const hx_store *store, const hx_namespace_spec *spec, uint32_t slots,
+                              const hx_block *victim)
+{
+    const hx_disk *disk = store->disk;
+    uint64_t free_bytes = hx_disk_free_bytes(store), least = hx_run_layout_of(spec, 1).total_bytes;
+    bool pays = !victim || hx_tenant_is_within_disk_reservation(hx_block_space(victim)->tenant) ||
+                free_bytes > disk->drive_count * disk->drive_bytes / MAX_FENCED_SHARE;
+    if (!pays || free_bytes < 2 * least || slots_in_largest_hole(disk, spec, 1))
+        return 0;
+    return HX_MIN(hx_run_layout_of(spec, slots).total_bytes, hx_round_down(free_bytes / 2, HX_DISK_ALIGNMENT));
+}
+
+hx_status hx_place_run(hx_store *store, const hx_placing *placing, hx_run **run_out)
 {
     hx_disk *disk = store->disk;
+    hx_namespace *space = placing->space;
+    uint32_t slots = placing->slots;
     uint64_t idle_bytes = disk->drive_count * disk->drive_bytes / MAX_IDLE_SHARE, offset;
     uint32_t drive;
     HX_TRY(hx_disk_check_writable(disk));
-    hx_scan scan = hx_scan_start(store, space->tenant, HX_DISK, parent, false);
+    hx_scan scan = hx_scan_start(store, space->tenant, HX_DISK, placing->parent, false);
     for (;;) {
         size_t bytes = hx_run_layout_of(&space->spec, slots).total_bytes;
         if (bytes > disk->drive_bytes / 2 && slots > 1) { /* it comes from a larger disk */
@@ -71,8 +88,12 @@ hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *paren
             slots = fewer;
             continue;
         }
+        scan.shortage = listable ? HX_LACKS_BYTES : HX_LACKS_METADATA;
         hx_block *victim = hx_scan_next(&scan);
-        if (can_wait && scan.needed)
+        if (placing->can_wait && scan.needed)
+            return HX_BUSY;
+        if (listable && placing->hole_bytes_out &&
+            (*placing->hole_bytes_out = hole_to_clear(store, &space->spec, slots, victim)))
             return HX_BUSY;
         if (!victim)
             return scan.pinned ? HX_BUSY : HX_NO_SPACE;

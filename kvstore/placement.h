@@ -4,11 +4,18 @@
 
 #include "kvstore/state.h"
 
+typedef struct hx_placing {
+    hx_namespace *space;
+    const hx_key *parent; /* or NULL */
+    uint32_t slots;
+    bool can_wait; /* HX_BUSY, rather than evict a block while a colder one is still to be written */
+    /* Unless NULL: where plenty is free but no hole takes a block, HX_BUSY and the size of a hole to clear. */
+    uint64_t *hole_bytes_out;
+} hx_placing;
+
 /* Makes an empty run for the leading blocks of `slots` that follow `parent`, evicting as needed. It has fewer slots
- * where the free space is in small pieces. HX_BUSY if reads are in the way, HX_NO_SPACE if nothing fits. With
- * `can_wait`, also HX_BUSY rather than evict a block while a colder one is still to be written. */
-hx_status hx_place_run(hx_store *store, hx_namespace *space, const hx_key *parent, uint32_t slots, bool can_wait,
-                       hx_run **run_out);
+ * where the free space is in small pieces. HX_BUSY if reads are in the way, HX_NO_SPACE if nothing fits. */
+hx_status hx_place_run(hx_store *store, const hx_placing *placing, hx_run **run_out);
 uint64_t hx_disk_free_bytes(const hx_store *store);
 /* Before a run of new blocks is placed: evicts the tenant's own until its quota has room for them, or for fewer. */
 hx_status hx_place_within_quota(hx_store *store, const hx_namespace *space, const hx_key *parent, uint32_t slots,

@@ -79,7 +79,7 @@ static hx_status make_room(hx_store *store, const hx_namespace *space, const hx_
     hx_status status = HX_NO_SPACE;
     for (int level = HX_DISK; level >= HX_DEVICE; level--) {
         hx_scan scan = hx_scan_start(store, space->tenant, (hx_level)level, parent, false);
-        scan.for_index = true;
+        scan.shortage = HX_LACKS_ENTRIES;
         hx_block *victim = hx_scan_next(&scan);
         if (victim && !victim->named) {
             hx_eviction_count(store, victim, (hx_level)level);

@@ -8,6 +8,7 @@
 #include "kvstore/namespace.h"
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/reservation.h"
 #include "kvstore/tenant.h"
 #include "kvstore/writer.h"
 #include "tiers/completion.h"
@@ -83,7 +84,8 @@ static void destroy(hx_store *store, hx_resident *resident, uint32_t shards)
         size_t bytes = shard_bytes(store, resident, shard);
         count_use(store, resident, -(uint64_t)bytes);
         if (bytes)
-            hx_extents_give_back(&shard_tier(store, resident, shard)->extents, resident->shards[shard], bytes);
+            hx_memory_give_back(store, resident->space->tenant, resident->first_memory + shard, resident->shards[shard],
+                                bytes);
     }
     hx_namespace_release(resident->space);
     hx_pool_give_back(&store->residents[resident->level], resident);
@@ -122,17 +124,23 @@ static hx_status keep_within_quota(hx_scan *scan, const hx_holding *own, size_t 
 static hx_status take_shard(const hx_room *room, hx_resident *resident, uint32_t shard)
 {
     hx_store *store = room->chain->store;
-    hx_extents *extents = &shard_tier(store, resident, shard)->extents;
+    hx_tenant *tenant = resident->space->tenant;
+    uint32_t memory = resident->first_memory + shard;
     size_t bytes = shard_bytes(store, resident, shard);
     if (!bytes)
         return HX_OK;
-    if (bytes > extents->capacity_bytes)
+    if (bytes > store->memories[memory]->extents.capacity_bytes)
         return HX_FAIL(HX_INVALID, "one block needs %s, which is more than the whole %s tier; raise %s",
                        hx_size_format(bytes).text, hx_level_name(room->level), hx_level_flag(room->level));
+    if (bytes > hx_memory_largest(store, tenant, memory))
+        return HX_FAIL(HX_INVALID,
+                       "one block needs %s, which is more than this tenant's %s quota, or than others' quotas leave "
+                       "it; raise that or %s",
+                       hx_size_format(bytes).text, hx_level_name(room->level), hx_level_flag(room->level));
     const hx_key *parent = room->holds_ancestors ? NULL : &room->chain->keys[room->depth];
-    hx_scan scan = hx_scan_start(store, resident->space->tenant, room->level, parent, room->passing_through);
+    hx_scan scan = hx_scan_start(store, tenant, room->level, parent, room->passing_through);
     HX_TRY(keep_within_quota(&scan, holding_of(resident), bytes));
-    while (!hx_extents_take(extents, bytes, &resident->shards[shard])) {
+    while (!hx_memory_take(store, tenant, memory, bytes, &resident->shards[shard])) {
         if (hx_partials_expire(store, hx_now_ns()))
             continue;
         hx_block *victim = hx_scan_next(&scan);

@@ -27,6 +27,11 @@ bool hx_run_metadata_fits(const hx_store *store, uint32_t slots)
            store->disk->metadata_budget_bytes;
 }
 
+uint64_t hx_pins_that_fit(const hx_store *store)
+{
+    return store->disk->metadata_budget_bytes / 2 / SLOT_METADATA_BYTES;
+}
+
 uint64_t hx_names_that_fit(const hx_store *store)
 {
     return store->disk ? store->disk->metadata_budget_bytes / 2 / NAME_METADATA_BYTES : UINT64_MAX;
@@ -73,6 +78,7 @@ hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, ui
     account(store, run, 1);
     disk->run_count++;
     disk->run_metadata_bytes += metadata_bytes(slots);
+    space->tenant->run_metadata_bytes += metadata_bytes(slots);
     store->counters.levels[HX_DISK].used_bytes += bytes;
     *run_out = run;
     return HX_OK;
@@ -85,6 +91,7 @@ static void free_if_unused(hx_store *store, hx_run *run)
     size_t bytes = hx_run_layout_of(&run->space->spec, run->slots).total_bytes;
     store->counters.levels[HX_DISK].used_bytes -= bytes;
     store->disk->run_metadata_bytes -= metadata_bytes(run->slots);
+    run->space->tenant->run_metadata_bytes -= metadata_bytes(run->slots);
     hx_extents_give_back(&hx_run_tier(store, run)->extents, run->offset, bytes);
     store->disk->run_count--;
     account(store, run, -1);

@@ -9,7 +9,8 @@ hx_status hx_run_create(hx_store *store, hx_namespace *space, uint32_t slots, ui
                         hx_run **run_out);
 /* Whether the catalog and the index have room in the budget for another run. */
 bool hx_run_metadata_fits(const hx_store *store, uint32_t slots);
-/* Names may take half of that room. */
+/* Names may take half of that room, and so may the blocks that tenants pin. */
+uint64_t hx_pins_that_fit(const hx_store *store);
 uint64_t hx_names_that_fit(const hx_store *store);
 void hx_run_unpin(hx_store *store, hx_run *run);
 /* Needs no lock. */

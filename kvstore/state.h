@@ -123,6 +123,7 @@ struct hx_store {
     /* The devices' tiers, and then DRAM's: one for each NUMA node that is nearest to some KVP rank. With the DRAM tier
      * off there is one small buffer, which holds blocks only while they are pinned. */
     hx_tier *memories[2 * HX_MAX_DEVICES];
+    uint64_t reserved_bytes[2 * HX_MAX_DEVICES]; /* of each, for tenants */
     uint32_t device_count, memory_count;
     uint32_t dram_of_kvp_rank[HX_MAX_DEVICES]; /* in `memories` */
     uint64_t dram_bytes, pinned_dram_bytes;    /* of the tier, or that buffer */

@@ -9,6 +9,7 @@
 #include "kvstore/partial.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/recorder.h"
+#include "kvstore/reservation.h"
 #include "kvstore/resident.h"
 #include "kvstore/tenant.h"
 #include "kvstore/turn.h"
@@ -104,9 +105,8 @@ static int node_of_kvp_rank(const hx_store_options *options, uint32_t kvp_rank)
 static hx_status open_dram(hx_store *store)
 {
     const hx_store_options *options = &store->options;
-    uint64_t bytes = options->dram_bytes ? options->dram_bytes : PASSAGE_BYTES;
+    uint64_t bytes = store->dram_bytes;
     uint32_t kvp = options->layout.kvp;
-    store->dram_bytes = bytes;
     bool served[HX_MAX_DEVICES] = {false};
     for (uint32_t rank = 0; rank < kvp; rank++) {
         int node = node_of_kvp_rank(options, rank);
@@ -137,6 +137,7 @@ static hx_status open_tiers(hx_store *store)
     for (uint32_t device = 0; device < store->device_count; device++)
         HX_TRY(hx_tier_open_device(options->gpu, device, options->device_bytes, &store->memories[device]));
     HX_TRY(open_dram(store));
+    HX_TRY(hx_reservations_open(store));
     return hx_keeper_start(store);
 }
 
@@ -166,6 +167,7 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
     if (!store)
         return HX_OUT_OF_MEMORY();
     *store = (hx_store){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .options = full};
+    store->dram_bytes = full.dram_bytes ? full.dram_bytes : PASSAGE_BYTES;
     hx_list_init(&store->names);
     hx_list_init(&store->partials);
     register_metrics(store);
@@ -218,6 +220,7 @@ void hx_store_close(hx_store *store)
         hx_pool_destroy(&store->residents[level]);
     hx_turns_destroy(store);
     hx_recorder_close(store->recorder);
+    hx_reservations_close(store);
     free(store->tenants);
     free(store->history);
     free(store->recent_keys);

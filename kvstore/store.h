@@ -178,6 +178,8 @@ hx_status hx_chain_create_from(hx_store *store, const char *tenant, const char *
 void hx_chain_free(hx_chain *chain);
 size_t hx_chain_blocks(const hx_chain *chain);
 const hx_namespace_spec *hx_chain_spec(const hx_chain *chain);
+/* Whether its tenant has device memory to itself, so that it takes none from others nor they from it. */
+bool hx_chain_has_own_devices(const hx_chain *chain);
 /* How many leading blocks two chains have in common. */
 size_t hx_chain_common_blocks(const hx_chain *chain, const hx_chain *other);
 /* Leftover ones too. These two live as long as the chain. */

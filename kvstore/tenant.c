@@ -4,6 +4,8 @@
 
 #include <stdlib.h>
 
+enum { LEAST_COMMON_SHARE = 16 };
+
 uint64_t hx_tenant_portion(const hx_store *store, uint64_t limit)
 {
     return HX_MAX(limit / HX_MAX(store->options.quota_count, 1), 1);
@@ -14,23 +16,86 @@ uint64_t hx_tenant_dram_bytes(const hx_store *store, const hx_namespace *space)
     return HX_MIN(store->dram_bytes, space->tenant->in[HX_DRAM].quota_bytes);
 }
 
-/* Shares are in proportion to quotas. A tenant without one counts as having an equal part of the tier. */
-static void divide(hx_store *store, hx_level level)
+bool hx_tenant_is_within_disk_reservation(const hx_tenant *tenant)
+{
+    const hx_holding *own = &tenant->in[HX_DISK];
+    return own->reserved_bytes && own->used_bytes <= own->reserved_bytes;
+}
+
+bool hx_chain_has_own_devices(const hx_chain *chain)
+{
+    return chain->space->tenant->in[HX_DEVICE].confined;
+}
+
+/* Its quota, as far as the tier goes. Pins may take three quarters of a quota on disk. */
+static uint64_t claim_of(const hx_tenant *tenant, hx_level level, uint64_t capacity)
+{
+    uint64_t quota = tenant->quota.bytes[level];
+    if (!quota && level == HX_DISK)
+        quota = HX_MIN(tenant->quota.pinned_bytes, capacity) / 3 * 4;
+    return HX_MIN(quota, capacity);
+}
+
+static uint64_t scale(uint64_t bytes, uint64_t numerator, uint64_t denominator)
+{
+    return denominator ? (uint64_t)((unsigned __int128)bytes * numerator / denominator) : 0;
+}
+
+/* Quotas that fit the tier are reserved whole, but for a little that tenants without one need. Those that do not fit
+ * share half of it, and the other half is common. Returns what is not reserved. */
+static uint64_t divide(hx_store *store, hx_level level)
+{
+    hx_tenant *end = store->tenants + store->options.quota_count;
+    uint64_t capacity = store->counters.levels[level].capacity_bytes, claimed = 0, without = 0;
+    for (const hx_tenant *tenant = store->tenants; tenant < end; tenant++) {
+        claimed += claim_of(tenant, level, capacity);
+        without += !claim_of(tenant, level, capacity);
+    }
+    bool fits = claimed <= capacity;
+    uint64_t reserved = fits ? HX_MIN(claimed, capacity - (without ? capacity / LEAST_COMMON_SHARE : 0)) : capacity / 2;
+    uint64_t equal_part = hx_tenant_portion(store, capacity);
+    for (hx_tenant *tenant = store->tenants; tenant < end; tenant++) {
+        hx_holding *own = &tenant->in[level];
+        uint64_t claim = claim_of(tenant, level, capacity);
+        own->reserved_bytes = scale(claim, reserved, claimed);
+        own->confined = fits && claim && level != HX_DISK;
+        if (fits)
+            own->share_bytes = claim ? own->reserved_bytes : scale(capacity - reserved, 1, without);
+        else
+            own->share_bytes = scale(claim ? claim : equal_part, capacity, claimed + without * equal_part);
+    }
+    return capacity - reserved;
+}
+
+/* Blocks reach the disk and the devices through DRAM, so a quota there needs some. Returns what is still common. */
+static uint64_t reserve_for_transfers(hx_store *store, uint64_t common_bytes)
+{
+    hx_tenant *end = store->tenants + store->options.quota_count;
+    uint64_t without = 0;
+    for (const hx_tenant *tenant = store->tenants; tenant < end; tenant++)
+        without += !tenant->in[HX_DRAM].reserved_bytes;
+    uint64_t bytes = without > 1 ? HX_MIN(common_bytes / without / 2, HX_MAX_BLOCK_BYTES) : 0;
+    for (hx_tenant *tenant = store->tenants; tenant < end; tenant++) {
+        hx_holding *own = tenant->in;
+        if (!own[HX_DRAM].reserved_bytes && (own[HX_DEVICE].reserved_bytes || own[HX_DISK].reserved_bytes)) {
+            own[HX_DRAM].reserved_bytes = bytes;
+            common_bytes -= bytes;
+        }
+    }
+    return common_bytes;
+}
+
+static void set_limits(hx_store *store, hx_level level, uint64_t common_bytes)
 {
     uint64_t capacity = store->counters.levels[level].capacity_bytes;
-    double total = 1;
     for (hx_tenant *tenant = store->tenants; tenant < store->tenants + store->tenant_count; tenant++) {
         hx_holding *own = &tenant->in[level];
-        uint64_t quota = capacity ? tenant->quota.bytes[level] : 0;
         hx_policy_init(&own->policy, store->options.lru ? HX_POLICY_LRU : HX_POLICY_LEARNED, store->history);
-        own->quota_bytes = quota && quota < capacity ? quota : UINT64_MAX;
-        own->capacity_bytes = HX_MIN(own->quota_bytes, capacity);
-        if (tenant < store->tenants + store->options.quota_count)
-            own->share_bytes = quota ? own->capacity_bytes : hx_tenant_portion(store, capacity);
-        total += (double)own->share_bytes;
+        uint64_t most = level == HX_DISK ? capacity : own->reserved_bytes + (own->confined ? 0 : common_bytes);
+        own->capacity_bytes =
+            HX_MIN(HX_MIN(most, capacity), tenant->quota.bytes[level] ? tenant->quota.bytes[level] : most);
+        own->quota_bytes = own->capacity_bytes < capacity ? own->capacity_bytes : UINT64_MAX;
     }
-    for (hx_tenant *tenant = store->tenants; tenant < store->tenants + store->tenant_count; tenant++)
-        tenant->in[level].share_bytes = (uint64_t)((double)tenant->in[level].share_bytes / total * (double)capacity);
 }
 
 hx_status hx_tenants_open(hx_store *store)
@@ -46,8 +111,10 @@ hx_status hx_tenants_open(hx_store *store)
         hx_counters_register_tenant(&store->tenants[i]);
     }
     store->options.quotas = NULL; /* the caller's */
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        divide(store, level);
+    set_limits(store, HX_DEVICE, divide(store, HX_DEVICE));
+    set_limits(store, HX_DISK, divide(store, HX_DISK));
+    uint64_t common_bytes = store->options.dram_bytes ? divide(store, HX_DRAM) : store->dram_bytes;
+    set_limits(store, HX_DRAM, reserve_for_transfers(store, common_bytes));
     return HX_OK;
 }
 

@@ -3,6 +3,7 @@
 #include "kvstore/eviction.h"
 #include "kvstore/prefix_index.h"
 #include "kvstore/resident.h"
+#include "kvstore/tenant.h"
 #include "kvstore/writer_state.h"
 
 enum { LINGER_MS = 500, MAX_OPEN_DRAFTS = 256 };
@@ -42,6 +43,14 @@ static bool needs_copy(const hx_store *store, const hx_block *block, bool durabl
     return !block->dirty && (!block->run || (hx_block_is_stranded(store, block) && (durable || !block->named)));
 }
 
+/* However much others have waiting, a tenant may queue its part, which lies in its own memory. */
+static bool has_own_place(const hx_store *store, const hx_tenant *tenant, uint64_t bytes)
+{
+    uint64_t part =
+        HX_MIN(hx_tenant_portion(store, store->options.dirty_bytes), tenant->in[HX_DRAM].reserved_bytes / 2);
+    return !tenant->dirty_bytes || tenant->dirty_bytes + bytes <= part;
+}
+
 bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
 {
     hx_store *store = chain->store;
@@ -57,7 +66,7 @@ bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
     uint64_t dirty_bytes = store->counters.dirty_bytes, bytes = hx_spec_block_bytes(&chain->space->spec);
     bool fits = dirty_bytes + bytes <= store->options.dirty_bytes &&
                 (source == HX_DEVICE || hx_background_may_pin(store, dirty_bytes, bytes));
-    if (writer->stalled || (dirty_bytes && !fits))
+    if (writer->stalled || !(fits || has_own_place(store, chain->space->tenant, bytes)))
         return false;
     if (!durable && !within_budget(chain, block)) {
         store->counters.disk_refused_blocks++;
@@ -103,10 +112,10 @@ bool hx_writer_is_awaited(const hx_writer *writer, const hx_draft *draft)
     return false;
 }
 
-void hx_writer_drop_cache_writes(hx_writer *writer)
+void hx_writer_drop_queued(hx_writer *writer, bool all)
 {
     HX_LIST_EACH (link, &writer->queued)
-        if (!hx_writer_is_awaited(writer, draft_at(link)))
+        if (all || !hx_writer_is_awaited(writer, draft_at(link)))
             hx_draft_finish(writer->store, draft_at(link), false);
 }
 
@@ -144,9 +153,7 @@ bool hx_writer_give_up(hx_store *store)
     if (!writer)
         return false;
     bool hopeless = hx_disk_check_unblocked(store->disk) != HX_OK;
-    HX_LIST_EACH (link, &writer->queued)
-        if (hopeless || !hx_writer_is_awaited(writer, draft_at(link)))
-            hx_draft_finish(store, draft_at(link), false);
+    hx_writer_drop_queued(writer, hopeless);
     if (!writer->gathering) {
         HX_LIST_EACH (link, &writer->flying) {
             if (hopeless || !hx_writer_is_awaited(writer, draft_at(link)))

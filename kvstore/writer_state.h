@@ -56,7 +56,7 @@ static inline uint64_t spent_bytes(const hx_store *store)
 }
 
 bool hx_writer_is_awaited(const hx_writer *writer, const hx_draft *draft);
-/* Drops the queued drafts that nobody awaits. */
-void hx_writer_drop_cache_writes(hx_writer *writer);
+/* Drops the queued drafts that nobody awaits, or all. */
+void hx_writer_drop_queued(hx_writer *writer, bool all);
 
 #endif

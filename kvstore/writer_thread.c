@@ -2,9 +2,11 @@
 #include "base/log.h"
 #include "base/time_slice.h"
 #include "kvstore/compaction.h"
+#include "kvstore/defragment.h"
 #include "kvstore/drive_health.h"
 #include "kvstore/journal.h"
 #include "kvstore/probe.h"
+#include "kvstore/tenant.h"
 #include "kvstore/writer_state.h"
 
 #include <stdlib.h>
@@ -206,13 +208,13 @@ static hx_status launch(hx_writer *writer, hx_draft *draft)
     return note_failure(writer, status);
 }
 
-static hx_status reserve(hx_writer *writer, hx_draft *draft)
+static hx_status reserve(hx_writer *writer, hx_draft *draft, uint64_t *hole_bytes_out)
 {
     draft->staging = writer->staging;
     draft->staging_bytes = hx_draft_staging_bytes(draft);
     if (!hx_extents_take(&writer->staging->extents, draft->staging_bytes, &draft->staging_offset))
         return HX_NO_SPACE;
-    hx_status status = hx_draft_place(writer->store, draft, writer->flying_count > 0);
+    hx_status status = hx_draft_place(writer->store, draft, writer->flying_count > 0, hole_bytes_out);
     if (status != HX_OK)
         hx_extents_give_back(&writer->staging->extents, draft->staging_offset, draft->staging_bytes);
     return status;
@@ -223,8 +225,16 @@ static hx_status reserve(hx_writer *writer, hx_draft *draft)
 static bool drop_lesser_writes(hx_writer *writer, const hx_draft *draft)
 {
     uint64_t dirty_bytes = writer->store->counters.dirty_bytes;
-    if (hx_writer_is_awaited(writer, draft) && !hx_draft_lacks_parent(draft))
-        hx_writer_drop_cache_writes(writer);
+    if (hx_draft_lacks_parent(draft))
+        return false;
+    bool awaited = hx_writer_is_awaited(writer, draft),
+         entitled = hx_tenant_is_within_disk_reservation(draft->space->tenant);
+    HX_LIST_EACH (link, &writer->queued) {
+        hx_draft *other = draft_at(link);
+        bool other_entitled = hx_tenant_is_within_disk_reservation(other->space->tenant);
+        if (entitled == other_entitled ? awaited && !hx_writer_is_awaited(writer, other) : entitled)
+            hx_draft_finish(writer->store, other, false);
+    }
     return writer->store->counters.dirty_bytes < dirty_bytes;
 }
 
@@ -233,7 +243,14 @@ static bool start(hx_writer *writer, hx_draft *draft)
 {
     if (writer->flying_count == MAX_FLYING || writer->flying_bytes >= FLYING_BYTES * writer->store->disk->drive_count)
         return false;
-    hx_status status = reserve(writer, draft);
+    uint64_t hole_bytes = 0;
+    hx_status status = reserve(writer, draft, &hole_bytes);
+    if (hole_bytes) {
+        draft->clearings++;
+        status = hx_clear_hole(writer->store, hole_bytes);
+        note_failure(writer, status == HX_BUSY ? HX_OK : status);
+        return true;
+    }
     if (status != HX_OK && writer->flying_count)
         return false;
     if (status == HX_BUSY && !writer->blocked_until_ns)
@@ -242,7 +259,7 @@ static bool start(hx_writer *writer, hx_draft *draft)
         return false;
     writer->blocked_until_ns = 0;
     if (status == HX_BUSY) {
-        hx_writer_drop_cache_writes(writer);
+        hx_writer_drop_queued(writer, false);
     } else if (status != HX_OK) {
         if (status != HX_NO_SPACE || !drop_lesser_writes(writer, draft))
             hx_draft_finish(writer->store, draft, false);

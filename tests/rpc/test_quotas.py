@@ -2,9 +2,10 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
-from grpc import StatusCode
+from grpc import RpcError, StatusCode
 from support.binary import PATIENCE_S, Binary, Server
 from support.grpc_client import KIB, MIB, Client, context, failure, part_of, pb
 from support.tenants import client_of, put_named, serve_tenants, tenant
@@ -160,3 +161,55 @@ def test_slices_and_namespaces_are_each_tenants_own(helixkv: Binary) -> None:
     assert code == StatusCode.FAILED_PRECONDITION and "limit of 8 namespaces" in text
     a.create(BLOCK_BYTES)
     b.create(BLOCK_BYTES, "last")
+
+
+def leave_slices(client: Client, pin: str) -> None:
+    with suppress(RpcError):
+        put_layers(client, *numbered(100, mib=18), range(1))
+
+
+def scatter_pins(client: Client, pin: str) -> None:
+    """One small block in every 640 KiB, all over the tier."""
+    for seed in range(30):
+        with suppress(RpcError):
+            put_named(client, f"small{seed}", *context(1, BLOCK_BYTES, 1000 + seed), pin)
+        client.put(*context(9, BLOCK_BYTES, 2000 + seed), durable=True)
+
+
+def pin_the_most(client: Client, pin: str) -> None:
+    with suppress(RpcError):
+        for seed in range(16):
+            put_named(client, f"large{seed}", *numbered(seed), pin)
+
+
+@pytest.mark.parametrize("other_quota", [None, "6MiB"])
+@pytest.mark.parametrize("crowd", [leave_slices, scatter_pins, pin_the_most])
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_tenant_gets_all_of_its_quota(helixkv: Binary, tier: str, crowd, other_quota: str | None) -> None:
+    key, flags = tier.replace("device", "device_mem"), TIERS[tier][0]
+    tenants = [tenant("a", **{key: other_quota} if other_quota else {}), tenant("b", **{key: "8MiB"})]
+    budgets = {"dram": "16MiB", "disk": "16MiB" if tier == "disk" else "64MiB"} | ({"dram": "0"} if flags else {})
+    server = serve_tenants(helixkv, tenants, *flags, "--stall-timeout=3600", **budgets)
+    a, b = (client_of(server, name) for name in "ab")
+    a.create(BLOCK_BYTES)
+    b.create(MIB)
+    crowd(a, tier)
+    pinned, cached = context(4, MIB, seed=200), context(4, MIB, seed=201)
+    put_named(b, "pinned", *pinned, tier)
+    b.put(*cached, durable=True)
+    with suppress(RpcError):
+        a.put(*numbered(100, mib=18))
+    assert b.exact_prefix(*pinned) == b.exact_prefix(*cached) == 4
+    stats = b.stats()
+    assert (stats[f"{tier}_used_bytes"], stats[f"{tier}_evicted_blocks"]) == (8 * MIB, 0)
+    if crowd is scatter_pins:
+        assert a.exact_prefix(*context(1, BLOCK_BYTES, 1000)) == 1
+
+
+def test_quotas_that_exceed_the_tier_reserve_half_of_it(helixkv: Binary) -> None:
+    a, b = start(helixkv, "dram", tenant("a", dram="16MiB"), tenant("b", dram="16MiB"))
+    a.put(*range(16))
+    assert a.has(*range(16)) == 12
+    leave_slices(a.client, "dram")
+    b.put(*range(4))
+    assert b.has(*range(4)) == 4
