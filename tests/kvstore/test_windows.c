@@ -18,6 +18,7 @@ static size_t walk(hx_range layers)
 {
     hx_chain *chain = chain_of(LONG);
     uint32_t done = 0;
+    hx_chain_begin_get(chain, (hx_range){0, (uint32_t)LONG.blocks}, &(hx_slice){layers, {0, KV_HEADS}});
     for (size_t ready = 1; ready; done += (uint32_t)ready) {
         hx_lease *lease;
         assert_ok(hx_lease_start_window(chain, (hx_range){done, UINT32_MAX}, layers, SOON, &lease));
