@@ -21,8 +21,9 @@ static const hx_chain *chain_of(const hx_job *job)
 /* Whether they want the same room, after `short_job` found none. */
 static bool competes(const hx_job *short_job, const hx_job *other)
 {
-    return !short_job->at_quota ||
-           !strcmp(hx_chain_spec(chain_of(short_job))->tenant, hx_chain_spec(chain_of(other))->tenant);
+    const hx_chain *own = chain_of(short_job), *others = chain_of(other);
+    return (!short_job->at_quota && !hx_chain_has_own_devices(own) && !hx_chain_has_own_devices(others)) ||
+           !strcmp(hx_chain_spec(own)->tenant, hx_chain_spec(others)->tenant);
 }
 
 static bool has_rival(const hx_batch *batch, const hx_job *job)
