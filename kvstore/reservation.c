@@ -24,11 +24,13 @@ static hx_status reserve(hx_store *store, hx_tenant *tenant, uint32_t memory)
     uint64_t tier_bytes = level == HX_DRAM ? store->dram_bytes : store->counters.levels[level].capacity_bytes;
     uint64_t bytes =
         (uint64_t)((unsigned __int128)tenant->in[level].reserved_bytes * whole->capacity_bytes / tier_bytes);
-    bytes = hx_round_down(bytes, HX_DISK_ALIGNMENT); /* so that a drive can read into the next one too */
-    if (!bytes || !hx_extents_take(whole, bytes, &own->offset))
+    /* Whole sectors, so that a drive can read into the next one too. The last may come up short for that. */
+    uint64_t taken =
+        HX_MIN(hx_round_up(bytes, level == HX_DRAM ? HX_DISK_ALIGNMENT : whole->alignment), hx_extents_largest(whole));
+    if (!taken || !hx_extents_take(whole, taken, &own->offset))
         return HX_OK;
-    store->reserved_bytes[memory] += bytes;
-    return hx_extents_init(&own->extents, bytes, whole->alignment);
+    store->reserved_bytes[memory] += taken;
+    return hx_extents_init(&own->extents, taken, whole->alignment);
 }
 
 hx_status hx_reservations_open(hx_store *store)

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from pool.samples import check_contexts, put_contexts, start
 from support.binary import Binary
 from support.grpc_client import KIB, Client, context
-from support.tenants import put_named
+from support.tenants import client_of, put_named, serve_tenants, tenant
 
 BLOCKS, BLOCK_BYTES = 4, 16 * KIB
 # Each is one run, and they take the three drives in turn.
@@ -129,10 +130,12 @@ def test_a_catalog_that_is_cut_after_a_kill(helixkv, root):
     assert whole(helixkv) == list(CONTEXTS)
 
 
-def test_other_budgets_lose_nothing(helixkv, root):
+def test_other_budgets_and_tenants_lose_nothing(helixkv, root):
     helixkv.serve(*flags(["typo"]), disk="0").stop()
-    server = helixkv.serve(*flags(DRIVES[1:]), disk="3MiB")
-    Client(server.address).put(*context(400, BLOCK_BYTES, seed=100))
+    server = serve_tenants(helixkv, [tenant("other", disk="3MiB", dram="64MiB")], *flags(DRIVES[1:]), disk="3MiB")
+    client = client_of(server, "other")
+    client.create(BLOCK_BYTES)
+    client.put(*context(400, BLOCK_BYTES, seed=100))
     server.stop()
     assert whole(helixkv) == list(CONTEXTS)
 
@@ -165,3 +168,22 @@ def test_a_drop_of_the_drive_with_the_catalog_starts_again(helixkv, root):
     assert "holds the catalog" in refusal(helixkv)
     helixkv.run("drive", "drop", "--yes", *flags(DRIVES))
     assert whole(helixkv) == []
+
+
+def test_a_member_of_a_pool(pool):
+    node, other = start(pool, 2, "--data-dir=second")
+    put_contexts(node.client, range(3))
+    member_id, directory = node.member().id, node.binary.directory
+    node.stop()
+    (directory / "second").rename(directory / "away")
+    assert "another is missing" in node.refusal()
+    (directory / "away").rename(directory / "second")
+    (directory / "second/blocks.dat").rename(directory / "blocks.dat")
+    assert "blocks.dat is missing" in node.refusal()
+    assert "member of a pool" in node.binary.run("drive", "drop", "--data-dir=data", "--yes").stdout
+    remove(directory / "second")
+    node.flags[-1], node.binary.data_dir = "--data-dir=data", directory / "second"  # the replacement comes first
+    assert node.start().member().id == member_id
+    pool.await_replicated()
+    other.stop()
+    check_contexts([node], range(3))
