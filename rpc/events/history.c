@@ -36,20 +36,34 @@ void hx_event_history_clear(hx_event_history *history)
 {
     while (history->first < history->end)
         forget_oldest(history);
+    history->first = history->end = 0;
 }
 
-bool hx_event_history_send(hx_event_history *history, void *socket, const hx_span *head, size_t head_count,
-                           uint64_t sequence)
+/* The frames before a batch. */
+static bool send_head(void *socket, const hx_span *head, size_t head_count, uint64_t sequence)
 {
     /* ZeroMQ takes all of a message's frames once it has taken the first. */
     for (size_t i = 0; i < head_count; i++)
         if (zmq_send(socket, head[i].bytes, head[i].size, ZMQ_SNDMORE | ZMQ_DONTWAIT) < 0)
             return false;
     zmq_send(socket, &(uint64_t){htobe64(sequence)}, sizeof sequence, ZMQ_SNDMORE | ZMQ_DONTWAIT);
+    return true;
+}
+
+static bool send_bytes(void *socket, const hx_span *head, size_t head_count, uint64_t sequence, hx_span batch)
+{
+    return send_head(socket, head, head_count, sequence) &&
+           zmq_send(socket, batch.bytes, batch.size, ZMQ_DONTWAIT) >= 0;
+}
+
+bool hx_event_history_send(hx_event_history *history, void *socket, const hx_span *head, size_t head_count,
+                           uint64_t sequence)
+{
+    if (!send_head(socket, head, head_count, sequence))
+        return false;
     zmq_msg_t batch;
     zmq_msg_init(&batch);
-    if (sequence != END_OF_REPLAY)
-        zmq_msg_copy(&batch, batch_at(history, sequence)); /* which shares the bytes */
+    zmq_msg_copy(&batch, batch_at(history, sequence)); /* which shares the bytes */
     zmq_msg_send(&batch, socket, ZMQ_DONTWAIT);
     zmq_msg_close(&batch);
     return true;
@@ -61,7 +75,7 @@ static bool has_more(void *socket)
     return zmq_getsockopt(socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more}) == 0 && more;
 }
 
-bool hx_event_history_replay(hx_event_history *history, void *router)
+hx_replay_result hx_event_history_replay(hx_event_history *history, void *router, hx_span topic, hx_span padding)
 {
     uint8_t identity[MAX_IDENTITY_BYTES];
     uint64_t wanted = 0;
@@ -69,12 +83,15 @@ bool hx_event_history_replay(hx_event_history *history, void *router)
     for (; identity_bytes >= 0 && last_bytes >= 0 && has_more(router); frames++)
         last_bytes = zmq_recv(router, &wanted, sizeof wanted, ZMQ_DONTWAIT);
     if (frames != 2 || last_bytes != sizeof wanted)
-        return false;
+        return HX_REPLAY_COMPLETE;
     wanted = be64toh(wanted);
-    const hx_span head[] = {{identity, HX_MIN((size_t)identity_bytes, sizeof identity)}, {identity, 0}};
-    uint64_t next = HX_MAX(wanted, history->first);
-    while (next < history->end && hx_event_history_send(history, router, head, HX_COUNT(head), next))
-        next++;
-    hx_event_history_send(history, router, head, HX_COUNT(head), END_OF_REPLAY);
-    return wanted < history->first;
+    const hx_span sender = {identity, HX_MIN((size_t)identity_bytes, sizeof identity)}, empty = {identity, 0};
+    const hx_span head[] = {sender, empty, topic}, last_head[] = {sender, empty, empty};
+    uint64_t gone = history->first - HX_MIN(wanted, history->first);
+    bool sending = gone <= HX_MAX_PADDING_BATCHES;
+    for (uint64_t next = wanted; sending && next < history->end; next++)
+        sending = next < history->first ? send_bytes(router, head, HX_COUNT(head), next, padding)
+                                        : hx_event_history_send(history, router, head, HX_COUNT(head), next);
+    send_bytes(router, last_head, HX_COUNT(last_head), END_OF_REPLAY, empty);
+    return gone > HX_MAX_PADDING_BATCHES ? HX_REPLAY_TOO_OLD : gone ? HX_REPLAY_PADDED : HX_REPLAY_COMPLETE;
 }

@@ -87,24 +87,54 @@ static void take_subscription(hx_publisher *publisher)
         publisher->owes_snapshot |= !memcmp(message + 1, publisher->options.topic, (size_t)size - 1);
 }
 
+static hx_span topic_of(const hx_publisher *publisher)
+{
+    return (hx_span){(const uint8_t *)publisher->options.topic, strlen(publisher->options.topic)};
+}
+
+/* Valid until the next call. */
+static hx_span encode_changes(hx_publisher *publisher)
+{
+    size_t size = hx_batch_encode(&publisher->changes, (double)hx_unix_ms() / 1000, publisher->encoded);
+    return (hx_span){publisher->encoded, size};
+}
+
+static void set_changes_to_clear(hx_publisher *publisher)
+{
+    publisher->changes.cleared = true;
+    publisher->changes.count = 0;
+}
+
+static void replay(hx_publisher *publisher)
+{
+    set_changes_to_clear(publisher);
+    hx_replay_result result =
+        hx_event_history_replay(&publisher->history, publisher->router, topic_of(publisher), encode_changes(publisher));
+    if (result == HX_REPLAY_PADDED)
+        publisher->owes_snapshot |= publisher->last_clear < publisher->history.first;
+    if (result == HX_REPLAY_TOO_OLD) { /* routers take a number that falls for a restart, and begin afresh */
+        hx_event_history_clear(&publisher->history);
+        publisher->unsent = publisher->last_clear = 0;
+        hx_feed_restart(publisher->feed);
+    }
+}
+
 static void serve_peers(hx_publisher *publisher, long wait_ms)
 {
     zmq_pollitem_t items[] = {{publisher->router, 0, ZMQ_POLLIN, 0}, {publisher->live, 0, ZMQ_POLLIN, 0}};
     if (zmq_poll(items, publisher->live ? 2 : 1, wait_ms) <= 0)
         return;
-    if (items[0].revents && hx_event_history_replay(&publisher->history, publisher->router))
-        publisher->owes_snapshot |= publisher->last_clear < publisher->history.first;
+    if (items[0].revents)
+        replay(publisher);
     if (items[1].revents)
         take_subscription(publisher);
 }
 
 static void add_batch(hx_publisher *publisher)
 {
-    const hx_changes *changes = &publisher->changes;
-    size_t size = hx_batch_encode(changes, (double)hx_unix_ms() / 1000, publisher->encoded);
-    if (!hx_event_history_add(&publisher->history, (hx_span){publisher->encoded, size}))
+    if (!hx_event_history_add(&publisher->history, encode_changes(publisher)))
         publisher->owes_snapshot = true;
-    else if (changes->cleared)
+    else if (publisher->changes.cleared)
         publisher->last_clear = publisher->history.end - 1;
     publisher->give_up_ns = hx_deadline_in_ms(publisher->options.stall_ms);
 }
@@ -112,7 +142,7 @@ static void add_batch(hx_publisher *publisher)
 /* False while a subscriber has no room. */
 static bool send_batch(hx_publisher *publisher)
 {
-    hx_span topic = {(const uint8_t *)publisher->options.topic, strlen(publisher->options.topic)};
+    hx_span topic = topic_of(publisher);
     if (publisher->live && publisher->unsent < publisher->history.end &&
         !hx_event_history_send(&publisher->history, publisher->live, &topic, 1, publisher->unsent)) {
         if (hx_now_ns() < publisher->give_up_ns)
@@ -150,8 +180,7 @@ static void *publish(void *argument)
     hx_publisher *publisher = argument;
     while (!publisher->stopping)
         serve_peers(publisher, run_round(publisher));
-    publisher->changes.cleared = true;
-    publisher->changes.count = 0;
+    set_changes_to_clear(publisher);
     if (send_batch(publisher)) {
         add_batch(publisher);
         send_batch(publisher);
@@ -188,8 +217,6 @@ hx_status hx_publisher_start(hx_feed *feed, hx_publisher_options *options, hx_pu
         return HX_OUT_OF_MEMORY();
     publisher->feed = feed;
     publisher->options = *options;
-    /* Numbers rise across restarts, since Dynamo's indexer ignores those that it has seen. */
-    publisher->unsent = publisher->history.first = publisher->history.end = (uint64_t)hx_unix_ms() * 1000;
     hx_status status = start(publisher);
     *options = publisher->options;
     if (status == HX_OK && pthread_create(&publisher->thread, NULL, publish, publisher) != 0)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import msgpack
 import pytest
 from support.binary import PATIENCE_S, Binary, wait_until
 from support.grpc_client import KIB, MIB, Client, context, failure, pb
@@ -89,13 +90,14 @@ def test_late_joiners_replay_and_restarts(helixkv: Binary) -> None:
     wait_until(replayed_all)
     server.kill()
 
-    server = serve()  # the listener's view also checks that the numbers go on rising
+    server = serve()
     client = Client(server.address)
     listener.follow(client.lookup, contexts)
     before = len(listener.blocks)
     put(client, contexts[0][:16])  # which makes its descendants on disk reachable again
     listener.follow(client.lookup, contexts)
     assert len(listener.blocks) > before + 1 > 1
+    assert replay(server.ready["events"][0], 0)  # the numbers began at 0 again
     server.stop()
 
 
@@ -173,13 +175,29 @@ def test_a_stuck_subscriber_does_not_hold_the_store_up_and_is_put_right(helixkv:
 def test_asking_for_batches_that_are_gone_brings_a_snapshot(helixkv: Binary) -> None:
     flood = Flood(helixkv)
     router = Router(flood.place)
-    for _ in range(10):
-        flood.put()
-        router.follow(flood.client.lookup, flood.contexts, 4096)
+
+    def publish(puts: int) -> None:
+        for _ in range(puts):
+            flood.put()
+            router.follow(flood.client.lookup, flood.contexts, 4096)
+
+    publish(10)
     clears, batches = router.clears, replay(flood.place, 0)
-    assert 31 * MIB < sum(len(payload) for _, payload in batches) <= 32 * MIB
+    assert 31 * MIB < sum(len(payload) for _, payload in batches) <= 33 * MIB
+    assert msgpack.unpackb(batches[0][1])[1] == [["AllBlocksCleared"]]
     router.read_until(lambda: router.clears > clears)
     router.follow(flood.client.lookup, flood.contexts, 4096)
+
+    while router.sequence < 2 * len(batches) + 2048:  # too many to stand in for
+        publish(1)
+    highest = router.sequence
+    assert replay(flood.place, 0) == []
+    router.read_until(lambda: router.sequence < highest)
+    router.follow(flood.client.lookup, flood.contexts, 4096)
+    late = View()
+    for batch in replay(flood.place, 0):
+        late.apply(*batch)
+    assert late.agrees(flood.client.lookup, flood.contexts, 4096)
 
 
 def test_the_engines_blocks_are_published(helixkv: Binary, tiny_models: dict[str, Path]) -> None:

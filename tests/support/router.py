@@ -23,8 +23,8 @@ class View:
 
     def apply(self, sequence_frame: bytes, payload: bytes) -> None:
         sequence = int.from_bytes(sequence_frame, "big")
-        assert len(sequence_frame) == 8 and sequence > self.sequence
         when, events, rank = msgpack.unpackb(payload)
+        assert len(sequence_frame) == 8 and (sequence > self.sequence or events[0] == ["AllBlocksCleared"])
         assert isinstance(when, float) and abs(when - time.time()) < 3600 and rank is None
         follows, self.sequence = sequence == self.sequence + 1, sequence
         for kind, *fields in events:
@@ -114,4 +114,8 @@ def replay(place: dict[str, str], start: int, first: Iterable[list[bytes]] = ())
         dealer.connect("tcp://" + place["replay"])
         for request in [*first, [b"", start.to_bytes(8, "big")]]:
             dealer.send_multipart(request)
-        return [frames[1:] for frames in iter(dealer.recv_multipart, [b"", b"\xff" * 8, b""])]
+        answers = list(iter(dealer.recv_multipart, [b"", b"", b"\xff" * 8, b""]))
+    # llm-d discards a replay that lacks the topic or skips a number.
+    heads = [[b"", place["topic"].encode(), (start + i).to_bytes(8, "big")] for i in range(len(answers))]
+    assert [frames[:3] for frames in answers] == heads
+    return [frames[2:] for frames in answers]
