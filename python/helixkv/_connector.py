@@ -1,6 +1,7 @@
 """What the engine connectors share: their options, their namespace, and a store whose every failure is a miss."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 from ._client import Client
 from ._errors import BusyError, Error, InvalidError, NoSpaceError, NotFoundError
-from ._model import file_digest, fingerprint, model_directory, namespace_name
+from ._model import file_digest, model_directory, namespace_name
 from ._types import Bytes, File, Spec, Tls
 
 T = TypeVar("T")
@@ -24,6 +25,20 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 30
 
 def digest(*facts: object) -> bytes:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
+
+
+def after_each_call(owner: Any, name: str, action: Callable[[], object]) -> None:
+    """Wraps a method, for what an engine tells no connector of. A call that fails may have done part of its work."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def watched(*arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        finally:
+            action()
+
+    setattr(owner, name, watched)
 
 
 def rows_at_a_time(row_bytes: int) -> int:
@@ -68,14 +83,6 @@ class Options:
             if name not in ("timeout", "cuda_ipc") and not isinstance(value, str):
                 raise InvalidError(f"helixkv's {name} is {value!r}; give a string")
         return cls(**given)
-
-    def fingerprint(self, model: str, revision: str | None) -> bytes:
-        if self.model_id:
-            return digest("helixkv model id", self.model_id)
-        try:
-            return fingerprint(model_directory(model, revision))
-        except NotFoundError as error:
-            raise NotFoundError(f"{error}, or set helixkv's model_id to a name for exactly these weights") from None
 
 
 @dataclass(frozen=True)

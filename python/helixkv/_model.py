@@ -71,14 +71,21 @@ def _read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def fingerprint(directory: Path) -> bytes:
-    names, index = ["model.safetensors"], directory / "model.safetensors.index.json"
-    if not (directory / names[0]).exists() and index.exists():
-        names = sorted(set(_read_json(index).get("weight_map", {}).values()), key=os.fsencode)
-    if not names:
+def indexed_files(index: Path) -> list[str]:
+    if not (names := set(_read_json(index).get("weight_map", {}).values())):
         raise InvalidError(f"{index} has no weight_map; download the model again")
+    return sorted(names, key=os.fsencode)
+
+
+def weight_files(directory: Path) -> list[str]:
+    """Those that transformers and the helixkv command load."""
+    single, index = directory / "model.safetensors", directory / "model.safetensors.index.json"
+    return indexed_files(index) if index.exists() and not single.exists() else [single.name]
+
+
+def fingerprint(directory: Path) -> bytes:
     try:
-        digests = [file_digest(directory / name) for name in ["config.json", *names]]
+        digests = [file_digest(directory / name) for name in ["config.json", *weight_files(directory)]]
     except OSError as error:
         raise NotFoundError(f"cannot read {error.filename}: {error.strerror}; helixkv needs safetensors") from None
     return hashlib.sha256(b"".join([b"helixkv model 1\0", *digests])).digest()
@@ -91,6 +98,8 @@ def check_storable(config: dict[str, Any]) -> None:
         kinds.add("sliding_attention")
     kinds |= {"state-space" for key in config if re.search("mamba|ssm|state_size|hybrid_|linear_attn", key)}
     kinds |= {"cross-attention" for key in ("is_encoder_decoder", "cross_attention_layers") if config.get(key)}
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
+        kinds.add("non-causal")
     if kinds:
         raise InvalidError(f"helixkv cannot store the cache of this model's {' and '.join(sorted(kinds))} layers")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}

@@ -2,26 +2,34 @@
 
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-
 from .._connector import Options
 from .._errors import InvalidError
+from ._compat import KVConnectorBase_V1, cache_access, calling_runner, naming_the_release, only_group
 from ._messages import Format, Plan, Report
 from ._model import check_supported, namespace
 from ._pages import Pages
 from ._scheduler import Scheduler
+from ._weights import WeightWatcher
 from ._worker import Worker
 
 
 class HelixKVConnector(KVConnectorBase_V1):
     _scheduler: Scheduler
     _worker: Worker
+    _format: Format
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = Options.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        check_supported(vllm_config, kv_cache_config)
+        with naming_the_release():
+            check_supported(vllm_config, kv_cache_config)
         self._half: Scheduler | Worker | None = None
+        self._weights: WeightWatcher | None = None
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """By default vLLM may allocate the cache in a way that CUDA IPC cannot export."""
+        return cache_access(is_exported=Options.read(kv_transfer_config.kv_connector_extra_config).cuda_ipc)
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -35,7 +43,15 @@ class HelixKVConnector(KVConnectorBase_V1):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
-        self._half = self._worker = Worker(Pages(self._vllm_config, self._kv_cache_config, kv_caches), self._options)
+        with naming_the_release():
+            self._weights = self._weights or WeightWatcher(calling_runner())
+            pages = Pages(self._vllm_config, self._kv_cache_config, kv_caches)
+        self._half = self._worker = Worker(pages, self._options, self._weights)
+
+    def bind_connector_metadata(self, connector_metadata: Plan) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._weights:
+            self._weights.check(connector_metadata)
 
     def get_handshake_metadata(self) -> Format:
         return self._worker.pages.format
@@ -71,9 +87,15 @@ class HelixKVConnector(KVConnectorBase_V1):
         form, *others = metadata.values()
         if any(other != form for other in others):
             raise InvalidError("vLLM's workers lay out their KV in different ways; choose one --attention-backend")
-        config, page_tokens = self._vllm_config, self._kv_cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-        space = namespace(config, self._options, form)
-        self._half = self._scheduler = Scheduler(config, self._options, space, page_tokens, self._block_pool)
+        # vLLM does this again when it wakes. The files may be others by then, and the epoch must go on.
+        if self._half:
+            if form != self._format:
+                raise InvalidError("vLLM's workers have changed the layout of their KV; restart it")
+            return
+        with naming_the_release():
+            config, page_tokens = self._vllm_config, only_group(self._kv_cache_config).spec.block_size
+            self._format, space = form, namespace(config, self._options, form)
+            self._half = self._scheduler = Scheduler(config, self._options, space, page_tokens, self._block_pool)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.track(request)
@@ -103,5 +125,5 @@ class HelixKVConnector(KVConnectorBase_V1):
         return self._scheduler.is_saving
 
     def reset_cache(self) -> bool:
-        self._scheduler.forget_store()
+        self._scheduler.start_epoch()
         return True

@@ -30,7 +30,7 @@ class Adapters:
         if known:  # vLLM keeps what it loaded under that number, and may or may not read the files again
             self._replaced.add(number)
             raise InvalidError(f"{path} changed after vLLM loaded it; load it under a new name")
-        value = digest(adapter_digest(path), lora.is_3d_lora_weight)
+        value = adapter_digest(path)
         self._known[number] = version, value
         return value
 
@@ -41,6 +41,16 @@ def _salt(text: str | None) -> bytes:
     return salt if len(salt) <= _MAX_SALT_BYTES else b"\xff" + hashlib.sha256(salt).digest()
 
 
+def has_keys(request: Any, config: Any) -> bool:
+    """Whether what its KV depends on can be named."""
+    if request.prompt_embeds is not None:
+        return False
+    media = config.model_config.multimodal_config
+    # With both of its own caches off, vLLM numbers media and does not hash them, and every process has those numbers.
+    is_hashed = not media or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+    return bool(is_hashed or not request.mm_features)
+
+
 def chain_of(request: Any, tokens: int, space: Space, weights: bytes) -> Chain:
     """Of the request's first tokens. `weights` says how those in use differ from the model's, if they do."""
     facts: dict[int, list[object]] = {0: [weights]} if weights and tokens else {}
@@ -48,7 +58,8 @@ def chain_of(request: Any, tokens: int, space: Space, weights: bytes) -> Chain:
         place = media.mm_position
         if place.offset < tokens:  # later blocks depend on it through their parents
             fact = (media.modality, media.identifier, place.offset, place.length)
-            facts.setdefault(place.offset // space.spec.block_tokens, []).append(fact)
+            mask = () if place.is_embed is None else (hashlib.sha256(place.is_embed.numpy().tobytes()).digest(),)
+            facts.setdefault(place.offset // space.spec.block_tokens, []).append(fact + mask)
     return Chain(
         space.name,
         np.array(request.all_token_ids[:tokens], np.uint32),

@@ -3,14 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
-
 from .._connector import Space
 from .._types import Chain, Spec
+from ._compat import KVConnectorHandshakeMetadata, KVConnectorMetadata, KVConnectorWorkerMetadata
 
 
 @dataclass
@@ -29,21 +24,29 @@ class Transfer:
     chain: Chain
     first_page: int
     page_ids: list[int]
+    epoch: int = 0  # in which its keys were made
+    adapter: tuple[int, bytes] | None = None  # vLLM's number for it, and the digest of the files that the keys name
 
 
 @dataclass
 class Plan(KVConnectorMetadata):
     loads: dict[str, Transfer] = field(default_factory=dict)  # by request id
     saves: dict[int, Transfer] = field(default_factory=dict)  # by write id
+    step: int = 0
+    epoch: int = 0  # counts the times that the weights may have changed
+    follows_reset: bool = False  # vLLM's own prefix cache has just been emptied, as it must be after any such change
 
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
-    """Which pages the workers still need."""
+    """Which pages the workers still need, and whether their weights have changed."""
 
     saves_done: Counter[int]  # by write id: how many are done with its pages, whether or not they stored them
     lent: Counter[int]  # by page: how many have just found that a stalled server may yet touch it
     returned: Counter[int]  # and how many no longer fear that
+    changed_at: int | None = None  # the step that was the first with new weights
 
     def aggregate(self, other: "Report") -> "Report":
-        return Report(self.saves_done + other.saves_done, self.lent + other.lent, self.returned + other.returned)
+        steps = [step for step in (self.changed_at, other.changed_at) if step is not None]
+        counts = self.saves_done + other.saves_done, self.lent + other.lent, self.returned + other.returned
+        return Report(*counts, max(steps, default=None))

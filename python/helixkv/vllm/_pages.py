@@ -4,14 +4,11 @@ import platform
 from typing import Any
 
 import torch
-import vllm
-from vllm.model_executor.models.utils import extract_layer_index
-from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from .._device import Tensors
 from .._errors import InvalidError
 from .._types import Dtype, Part, Spec
+from ._compat import VERSION, Group, current_platform, extract_layer_index, only_group
 from ._messages import Format
 
 _BLOCK_TOKENS = 16
@@ -53,8 +50,8 @@ def _head_shards(config: Any, own_heads: int) -> int:
 
 class Pages:
     def __init__(self, config: Any, kv_cache_config: Any, caches: dict[str, Any]) -> None:
-        (group,) = kv_cache_config.kv_cache_groups
-        model, parallel, spec = config.model_config, config.parallel_config, group.kv_cache_spec
+        group = only_group(kv_cache_config)
+        model, parallel, spec = config.model_config, config.parallel_config, group.spec
         names = sorted(group.layer_names, key=extract_layer_index)
         layers = range(*model.get_layers_start_end_indices(parallel))
         if [extract_layer_index(name) for name in names] != list(layers):
@@ -76,18 +73,18 @@ class Pages:
 
         attention = [config.compilation_config.static_forward_context[name] for name in names]
         geometry = {"layers": model.get_total_num_hidden_layers(), "kv_heads": shards * heads}
-        if shards * heads == model.get_total_num_kv_heads() and self._learn_order(attention, spec):
+        if shards * heads == model.get_total_num_kv_heads() and self._learn_order(attention, group):
             dtype = _DTYPES[spec.dtype]
             self.format = Format(Spec(**geometry, head_dim=spec.head_size, dtype=dtype, block_tokens=_BLOCK_TOKENS), "")
         else:
             self._caches = [cache.view(torch.uint8) for cache in self._caches]
             self.format = self._raw_format(config, attention, geometry)
 
-    def _learn_order(self, attention: list[Any], spec: Any) -> bool:
+    def _learn_order(self, attention: list[Any], group: Group) -> bool:
         """Whether the values can be put in helixkv's order."""
-        tokens, width = self._caches[0].shape[3:]
+        spec, (tokens, width) = group.spec, self._caches[0].shape[3:]
         backends = {layer.get_attn_backend().get_name() for layer in attention}
-        if type(spec) is not FullAttentionSpec or spec.dtype not in _DTYPES or self.tokens % _BLOCK_TOKENS:
+        if group.is_latent or spec.dtype not in _DTYPES or self.tokens % _BLOCK_TOKENS:
             return False
         if spec.head_size_v != spec.head_size or width != 2 * spec.head_size:
             return False
@@ -103,7 +100,7 @@ class Pages:
         if shape[4] % 4:
             raise InvalidError(f"helixkv cannot store {shape[4]} bytes a token and head; use another --kv-cache-dtype")
         facts = (
-            vllm.__version__,
+            VERSION,
             platform.machine(),
             sorted({f"{layer.get_attn_backend().get_name()} {getattr(layer, 'isa', '')}" for layer in attention}),
             [config.model_config.dtype, config.cache_config.cache_dtype],

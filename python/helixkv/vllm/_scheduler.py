@@ -8,15 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm.v1.request import RequestStatus
-
-from .._connector import BestEffort, Options, Space
-from ._keys import Adapters, chain_of
+from .._connector import BestEffort, Options, Space, after_each_call, digest
+from ._compat import COMPLETED, skips_external_kv
+from ._keys import Adapters, chain_of, has_keys
 from ._messages import Plan, Report, Transfer
+from ._settings import changed_settings
 
 log = logging.getLogger("vllm.helixkv")
-
-_COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 
 
 @dataclass
@@ -27,6 +25,7 @@ class _Tracked:
     deadline: float
     lookup: Future[int] = field(init=False)  # the pages that the store has
     weights: bytes | None = None  # for its keys; None until the lookup's thread knows, and if nobody can
+    adapter: tuple[int, bytes] | None = None
     may_load: bool = True  # only once, or a load that keeps failing would keep the request waiting
     saved_pages: int | None = None  # None until it first runs
 
@@ -40,29 +39,35 @@ class _Save:
 class Scheduler:
     def __init__(self, config: Any, options: Options, space: Space, page_tokens: int, block_pool: Any) -> None:
         self._space, self._page_tokens, self._pool = space, page_tokens, block_pool
-        self._timeout = options.timeout
+        self._config, self._timeout = config, options.timeout
         self._role = config.kv_transfer_config
         self._workers = config.parallel_config.world_size
         self._store = BestEffort(options, log, "lookups")
         self._thread = ThreadPoolExecutor(1, "helixkv-lookup")
         self._adapters = Adapters()
-        self._epoch = b""
+        self._adapter_settings = config.lora_config and changed_settings(config.lora_config, "lora_config")
+        self._epoch, self._epoch_key = 0, b""
+        self._step = 0  # of the next plan that computes or loads
+        self._reset_at = self._changed_at = -1  # the first steps after the last reset, and with the last new weights
         self._tracked: dict[str, _Tracked] = {}
         self._saves: dict[int, _Save] = {}
         self._held_pages = 0
         self._plan = Plan()
+        after_each_call(block_pool, "reset_prefix_cache", self._note_reset)
         log.info("helixkv: the namespace is %s", space.name)
 
     def track(self, request: Any) -> None:
-        if request.prompt_embeds is not None:  # its token ids do not say what it holds
+        if not has_keys(request, self._config):
             return
         tracked = self._tracked[request.request_id] = _Tracked(request, time.monotonic() + self._timeout)
-        tracked.lookup = self._thread.submit(self._look_up, tracked, request.num_tokens, self._epoch)
+        tracked.lookup = self._thread.submit(self._look_up, tracked, request.num_tokens, self._epoch_key)
 
-    def _look_up(self, tracked: _Tracked, tokens: int, epoch: bytes) -> int:
+    def _look_up(self, tracked: _Tracked, tokens: int, weights: bytes) -> int:
         request, store = tracked.request, self._store
         try:
-            weights = epoch + (self._adapters.digest(request.lora_request) if request.lora_request else b"")
+            if lora := request.lora_request:
+                tracked.adapter = lora.lora_int_id, self._adapters.digest(lora)
+                weights += digest(tracked.adapter[1], lora.is_3d_lora_weight, self._adapter_settings)
             chain = chain_of(request, tokens - tokens % self._page_tokens, self._space, weights)
         except Exception as error:
             log.warning("helixkv: not caching request %s: %s", request.request_id, error)
@@ -75,7 +80,7 @@ class Scheduler:
     def loadable_tokens(self, request: Any, computed_tokens: int) -> int | None:
         """None while the lookup is still running. It changes nothing."""
         tracked = self._tracked.get(request.request_id)
-        if not tracked or not tracked.may_load or not self._role.is_kv_consumer or request.skip_reading_prefix_cache:
+        if not tracked or not tracked.may_load or not self._role.is_kv_consumer or skips_external_kv(request):
             return 0
         if not tracked.lookup.done():
             return None if time.monotonic() < tracked.deadline else 0
@@ -95,7 +100,7 @@ class Scheduler:
     def _transfer(self, tracked: _Tracked, first: int, page_ids: list[int]) -> Transfer:
         assert tracked.weights is not None
         chain = chain_of(tracked.request, (first + len(page_ids)) * self._page_tokens, self._space, tracked.weights)
-        return Transfer(self._space, chain, first, page_ids)
+        return Transfer(self._space, chain, first, page_ids, self._epoch, tracked.adapter)
 
     def take_plan(self, output: Any) -> Plan:
         """Prompts are saved as they are computed, and replies when they are complete."""
@@ -113,11 +118,15 @@ class Scheduler:
             if end > tracked.saved_pages:
                 self._save(tracked, output.kv_connector_block_state.get_block_ids(request_id)[0][:end])
         plan, self._plan = self._plan, Plan()
+        plan.step, plan.epoch = self._step, self._epoch
+        if output.num_scheduled_tokens or plan.loads:  # in any other step the weights may be asleep
+            plan.follows_reset = self._reset_at == self._step
+            self._step += 1
         return plan
 
     def finished(self, request: Any, page_ids: list[int]) -> None:
         tracked = self._tracked.pop(request.request_id, None)
-        if tracked and request.status in _COMPLETED:  # the pages of any other may be half loaded
+        if tracked and request.status in COMPLETED:  # the pages of any other may be half loaded
             self._save(tracked, page_ids[: (request.num_tokens - 1) // self._page_tokens])
 
     def _save(self, tracked: _Tracked, page_ids: list[int]) -> None:
@@ -149,14 +158,26 @@ class Scheduler:
                 self._pool.free_blocks(reversed(save.pages))  # so that the tail is evicted first
                 self._held_pages -= len(save.pages)
                 del self._saves[write_id]
+        if report.changed_at is not None:
+            log.warning("helixkv: the weights have changed, so this process shares no more blocks with others")
+            self._changed_at = report.changed_at
+            self.start_epoch()
+
+    def _note_reset(self) -> None:
+        if self._pool.get_usage():  # so vLLM refused
+            return
+        # Until now vLLM's own cache may have lent the old weights' KV to requests, which were then saved.
+        if self._reset_at < self._changed_at:
+            self.start_epoch()
+        self._reset_at = self._step
 
     @property
     def is_saving(self) -> bool:
         return bool(self._saves)
 
-    def forget_store(self) -> None:
+    def start_epoch(self) -> None:
         """The weights may have changed, so from now on this process shares blocks with no other."""
-        self._epoch = os.urandom(16)
+        self._epoch, self._epoch_key = self._epoch + 1, os.urandom(16)
         for tracked in list(self._tracked.values()):
             if tracked.saved_pages is None and tracked.may_load:
                 self.track(tracked.request)

@@ -9,6 +9,7 @@ from .._connector import BestEffort, Options
 from ._messages import Plan, Report
 from ._pages import Pages
 from ._transport import Transport
+from ._weights import WeightWatcher
 
 log = logging.getLogger("vllm.helixkv")
 
@@ -22,10 +23,10 @@ class _Lane:
 
 
 class Worker:
-    def __init__(self, pages: Pages, options: Options) -> None:
-        self.pages = pages
+    def __init__(self, pages: Pages, options: Options, weights: WeightWatcher) -> None:
+        self.pages, self._weights = pages, weights
         self._loader, self._saver = _Lane(pages, options, "loads"), _Lane(pages, options, "saves")
-        self._loads: dict[str, tuple[Future[None], set[int]]] = {}
+        self._loads: dict[str, tuple[Future[None] | None, set[int]]] = {}
         self._saves: dict[int, Future[None] | None] = {}
         self._failed_pages: set[int] = set()
         self._lent: Counter[int] = Counter()
@@ -34,6 +35,9 @@ class Worker:
         lane = self._loader
         for request_id, transfer in plan.loads.items():
             missing = set(transfer.page_ids)
+            if not self._weights.is_current(transfer):
+                self._loads[request_id] = None, missing
+                continue
             # Work already launched may yet zero these pages, or write to them for their last owner.
             load = partial(lane.transport.load, transfer, self.pages.mark(), missing)
             self._loads[request_id] = lane.thread.submit(lane.store.attempt, transfer.space, load, None), missing
@@ -43,12 +47,12 @@ class Worker:
         lane = self._saver
         for write_id, transfer in plan.saves.items():
             self._saves[write_id] = None
-            if self.pages.is_writer:
+            if self.pages.is_writer and self._weights.is_current(transfer):
                 save = partial(lane.transport.save, transfer, self.pages.mark(), write_id)
                 self._saves[write_id] = lane.thread.submit(lane.store.attempt, transfer.space, save, None)
 
     def take_ended_loads(self) -> set[str]:
-        ended = {request_id for request_id, (load, _) in self._loads.items() if load.done()}
+        ended = {request_id for request_id, (load, _) in self._loads.items() if load is None or load.done()}
         for request_id in ended:
             self._failed_pages |= self._loads.pop(request_id)[1]
         return ended
@@ -64,7 +68,10 @@ class Worker:
             del self._saves[write_id]
         lent = Counter(self._loader.transport.lent_pages() + self._saver.transport.lent_pages())
         told, self._lent = self._lent, lent
-        return Report(Counter(ended), lent - told, told - lent) if ended or lent != told else None
+        changed_at = self._weights.take_change()
+        if ended or lent != told or changed_at is not None:
+            return Report(Counter(ended), lent - told, told - lent, changed_at)
+        return None
 
     def close(self) -> None:
         """Saves that were started are completed, so that a restart finds them."""

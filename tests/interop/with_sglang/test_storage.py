@@ -5,15 +5,19 @@ import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
+import sglang
 import torch
 from helixkv import InvalidError, _connector
+from helixkv.sglang import _weights
 from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo, MLABufferInfo
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, HiCacheStorageExtraInfo, PoolName
 from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost, MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.runtime_context import get_context
 from support.binary import wait_until
 
@@ -200,3 +204,80 @@ def test_refusals_at_start_up(attach, tmp_path):
     with pytest.raises(Exception, match="set helixkv's model_id"):
         attach(address, pool, {"model_path": str(tmp_path)})
     attach(address, pool, {"model_path": str(tmp_path)}, {"model_id": "mine-v1"})
+
+
+def test_settings_that_change_kv_are_kept_apart_and_others_share(helixkv, attach, tiny_models, tmp_path, monkeypatch):
+    address, pool = helixkv.serve().address, mla_pool()
+    assert all(attach(address, pool).batch_set_v1(KEYS, slots(0, 1, 2, 3)))
+    harmless = {"port": 1, "attention_backend": "triton", "mem_fraction_static": 0.5, "context_length": 99}
+    harmless |= {"enable_lora": True, "max_lora_rank": 64, "random_seed": 3, "enable_torch_compile": True}
+    assert attach(address, pool, harmless | {"dtype": "bfloat16", "load_format": "safetensors"}).batch_exists(KEYS) == 4
+
+    def copy_with(name, content=b"{}"):
+        copy = shutil.copytree(tiny_models["qwen3"], tmp_path / name)
+        (copy / name).write_bytes(content)
+        return {"model_path": str(copy)}
+
+    assert attach(address, pool, copy_with("README.md")).batch_exists(KEYS) == 4
+    for launch in (
+        {"lora_target_modules": {"v_proj"}},
+        {"mm_process_config": {"image": {"max_pixels": 100}}},
+        {"kv_cache_dtype": "fp8_e5m2"},
+        {"modelopt_quant": "fp8"},
+        {"model_impl": "transformers"},
+        {"enable_quant_communications": True},
+        {"kt_weight_path": "/experts"},
+        {"weight_version": "step 9"},
+        {"load_format": "dummy"},
+        copy_with("preprocessor_config.json"),
+        copy_with("hf_quant_config.json"),
+        copy_with("more.safetensors"),
+        copy_with("modeling.py") | {"trust_remote_code": True},
+    ):
+        assert attach(address, pool, launch).batch_exists(KEYS) == 0, launch
+    with pytest.raises(InvalidError, match="--load-format remote reads; set helixkv's model_id"):
+        attach(address, pool, {"load_format": "remote"})
+    monkeypatch.setenv("SGLANG_SIMULATE_UNIFORM_EXPERTS", "1")
+    assert attach(address, pool).batch_exists(KEYS) == 0
+
+
+def test_context_parallel_mla_ranks_have_different_pages(helixkv, attach):
+    address, pool, sizes = helixkv.serve().address, mla_pool(), {"tp_size": 4, "dcp_size": 2, "logical_page_size": 32}
+    assert all(attach(address, pool, **sizes).batch_set_v1(KEYS, slots(0, 1, 2, 3)))
+    assert attach(address, pool, tp_rank=2, **sizes).batch_exists(KEYS) == 4
+    assert attach(address, pool, tp_rank=1, dcp_rank=1, **sizes).batch_exists(KEYS) == 0
+    assert attach(address, pool, tp_size=4).batch_exists(KEYS) == 0
+
+
+def test_nothing_is_shared_once_the_weights_are_updated(helixkv, attach, monkeypatch):
+    monkeypatch.setattr(_weights, "_has_updated", False)
+    address, pool, model = helixkv.serve().address, mha_pool(), torch.nn.Linear(2, 2)
+    backend = attach(address, pool)
+    assert all(backend.batch_set_v1(KEYS[:2], slots(0, 1)))
+
+    model.load_weights = lambda weights: model.load_state_dict(dict(weights), strict=False)
+    unused = dict.fromkeys(("model_config", "update_model_fields", "recapture_cuda_graph", "get_model_runner"))
+    updater = WeightUpdater(
+        tp_rank=0, device="cpu", gpu_id=0, custom_weight_loaders={}, get_model=lambda: model, **unused
+    )
+    with get_context().override_server_args():
+        assert updater.load_weights_from_distributed([("bias", torch.ones(2))])[0] and model.bias.tolist() == [1, 1]
+    for stale in (backend, attach(address, pool)):
+        assert stale.batch_exists(KEYS) == 0
+        assert not any(stale.batch_get_v1(KEYS, slots(4, 5, 6, 7)) + stale.batch_set_v1(KEYS, slots(0, 1, 2, 3)))
+
+    monkeypatch.setattr(_weights, "_has_updated", False)  # as in another process
+    assert attach(address, pool).batch_exists(KEYS) == 2
+
+
+def test_attaching_to_a_running_sglang_needs_a_model_id(attach, tmp_path, monkeypatch):
+    monkeypatch.setattr(_weights, "_is_watching", False)
+    handler = "attach_hicache_storage_wrapped"
+    assert f"def {handler}(" in Path(sglang.__file__).with_name("srt").joinpath("managers/scheduler.py").read_text()
+
+    def attach_hicache_storage_wrapped(**options):
+        return attach(f"unix:{tmp_path}/absent", mha_pool(), options=options)
+
+    with pytest.raises(InvalidError, match="attach the back end at launch"):
+        attach_hicache_storage_wrapped()
+    attach_hicache_storage_wrapped(model_id="step 9")

@@ -116,7 +116,7 @@ def test_an_absent_server_is_a_miss(tiny_models, tmp_path, caplog):
         prefixes.restore(IDS.view(2, -1))
 
 
-def test_what_cannot_be_stored_or_identified_is_refused_at_once(tiny_models, tmp_path):
+def test_what_cannot_be_stored_is_refused_at_once(tmp_path):
     client = hx.Client(f"unix:{tmp_path}/absent")
     sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 32}
     sliding = transformers.MistralForCausalLM(transformers.MistralConfig(**sizes, num_attention_heads=8))
@@ -124,7 +124,3 @@ def test_what_cannot_be_stored_or_identified_is_refused_at_once(tiny_models, tmp
         PrefixCache(client, sliding)
     with pytest.raises(hx.InvalidError, match="state-space"):
         PrefixCache(client, transformers.MambaForCausalLM(transformers.MambaConfig(**sizes)))
-    changed = load(tiny_models["qwen3"], rms_norm_eps=0.5)
-    with pytest.raises(hx.InvalidError, match="another rms_norm_eps"):
-        PrefixCache(client, changed)
-    assert PrefixCache(client, changed, fingerprint=b"f" * 32).spec.fingerprint == b"f" * 32

@@ -12,6 +12,8 @@ from helixkv import Chain, Client
 from processes import RemoteError
 from reference import continuation
 from safetensors.numpy import save_file
+from safetensors.torch import load_file
+from safetensors.torch import save_file as save_tensors
 from support.binary import wait_until
 from whole_engine import PAGE, Engine, transfer_config
 
@@ -134,8 +136,31 @@ def test_salts_and_adapters_share_nothing(helixkv, spawn, tiny, tmp_path):
     vllm = spawn(Engine, tiny, transfer_config(server.address), **arguments)
     assert [vllm.generate(prompt, adapter=("tuned", 1, path)).prompt_tokens_computed for _ in range(2)] == [100, 4]
 
+    vllm.load_adapter("early", 2, write_adapter(tmp_path / "early", seed=3))  # as --lora-modules does
+    early = write_adapter(tmp_path / "early", seed=2)  # what the store has KV of, before any request for it
+    assert vllm.generate(prompt, adapter=("early", 2, early)).prompt_tokens_computed == 100
+
     vllm.reset_connector()
     assert [vllm.generate(prompt).prompt_tokens_computed for _ in range(2)] == [100, 4]
+
+
+@pytest.mark.parametrize("way", ["reload_weights", "load_weights", "a write in place"])
+def test_new_weights_get_none_of_the_old_ones_kv(helixkv, spawn, tiny, tmp_path, way):
+    server, prompt, later = helixkv.serve(), prompt_of(100), prompt_of(100, seed=1)
+    other = shutil.copytree(tiny, tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"].roll(1, 0)
+    save_tensors(weights, other / "model.safetensors")
+    vllm = spawn(Engine, tiny, transfer_config(server.address))
+    old = vllm.generate(prompt)
+    assert vllm.generate(prompt).prompt_tokens_computed == 4
+    vllm.change_weights(way, other)
+    new = vllm.generate(prompt)
+    assert new.prompt_tokens_computed == 100 and new.replies != old.replies
+    assert [vllm.generate(later).prompt_tokens_computed for _ in range(2)] == [100, 4]
+    with Client(server.address) as client:
+        (space,) = client.list_namespaces()
+        assert client.lookup(Chain(space.name, later)).tokens == 0
 
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}

@@ -101,3 +101,22 @@ class Engine:
 
     def reset_connector(self):
         assert self._llm.reset_prefix_cache(reset_connector=True)
+
+    def change_weights(self, way, directory):
+        """To those in the directory, which differ in their embeddings. vLLM's own prefix cache is then emptied."""
+        from safetensors.torch import load_file
+
+        name = "model.embed_tokens.weight"
+        table = load_file(directory / "model.safetensors")[name]
+        if way == "reload_weights":
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(directory)})
+        elif way == "load_weights":
+            self._llm.apply_model(lambda model: model.load_weights([(name, table)]))
+        else:
+            self._llm.apply_model(lambda model: model.get_parameter(name).data[: len(table)].copy_(table))
+        assert self._llm.reset_prefix_cache()
+
+    def load_adapter(self, *adapter):
+        from vllm.lora.request import LoRARequest
+
+        self._llm.llm_engine.add_lora(LoRARequest(*adapter))

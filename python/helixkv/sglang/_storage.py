@@ -1,47 +1,31 @@
-"""A HiCache storage back end for SGLang; docs/sglang.md has the recipe. Its threads may call it at once."""
+"""The class that SGLang loads. Its threads may call it at once."""
 
 import contextlib
-import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
-from sglang.srt.runtime_context import get_lora, get_model
+from sglang.srt.runtime_context import get_model
 
-from ._connector import BestEffort, Options, Space, adapter_digest, digest
-from ._errors import InvalidError, NotFoundError
-from ._model import check_storable, model_directory
-from ._types import Chain, Spec
+from .._connector import BestEffort, Options, Space, digest
+from .._errors import InvalidError, NotFoundError
+from .._types import Chain, Spec
+from ._model import identity
+from ._weights import WeightWatcher
 
-__all__ = ["HelixKVStorage"]
+T = TypeVar("T")
 
-log = logging.getLogger(__name__)
-
-
-def _weights(options: Options) -> list[object]:
-    """SGLang's keys say nothing of the model, and the name that it gives is only the one that it serves under."""
-    model = get_model()
-    overrides = json.loads(model.json_model_override_args or "{}")
-    try:
-        config = json.loads((model_directory(model.model_path, model.revision) / "config.json").read_bytes())
-    except (NotFoundError, OSError):
-        config = {}  # such a model needs a model_id, and is judged by its host pools alone
-    config |= overrides
-    check_storable(config.get("text_config") or config)
-    scales = model.quantization_param_path and Path(model.quantization_param_path).read_text()
-    # It keys these adapters by name and path, which stay when the files change. Those loaded later get random ids.
-    adapters = [adapter_digest(each.lora_path) for each in get_lora().lora_paths or ()]
-    settings = [overrides, model.quantization, scales, model.load_format == "dummy", adapters]
-    return [options.fingerprint(model.model_path, model.revision), settings]
+log = logging.getLogger("helixkv.sglang")
 
 
 def _rank(config: Any) -> bytes:
-    """With MLA every tensor-parallel rank has the same pages, and only one writes them."""
+    """With MLA every tensor-parallel rank has the same pages, unless context parallelism deals the tokens out."""
     tensor = None if config.is_rank_replicated else (config.tp_rank, config.tp_size)
-    return digest(tensor, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size)
+    shard = [config.dcp_rank, config.dcp_size, config.logical_page_size] * (config.dcp_size > 1)
+    shard += ["sharded"] * config.kv_sharded_store
+    return digest(tensor, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size, *shard)
 
 
 class HelixKVStorage(HiCacheStorage):
@@ -49,7 +33,8 @@ class HelixKVStorage(HiCacheStorage):
 
     def __init__(self, storage_config: Any, *_: object) -> None:
         options = Options.read(storage_config.extra_config.get("helixkv", {}))
-        self._model = [_weights(options), storage_config.model_name]
+        self._weights = WeightWatcher(has_model_id=bool(options.model_id))
+        self._model = [identity(options), storage_config.model_name]
         self._salt = _rank(storage_config)
         # Apart, so that a store which is too full for writes still serves reads.
         self._reads, self._writes = BestEffort(options, log, "reads"), BestEffort(options, log, "writes")
@@ -83,6 +68,9 @@ class HelixKVStorage(HiCacheStorage):
         with contextlib.suppress(NotFoundError):  # another rank came first
             self._writes.client.delete_namespace(self._space.name)
 
+    def _attempt(self, store: BestEffort, action: Callable[[], T], miss: T) -> T:
+        return miss if self._weights.have_changed() else store.attempt(self._space, action, miss)
+
     def _chain(self, keys: Sequence[str], parent: str = "") -> Chain:
         encoded = [key.encode() for key in keys]
         return Chain(self._space.name, keys=encoded, parent_key=parent.encode(), salt=self._salt)
@@ -109,7 +97,7 @@ class HelixKVStorage(HiCacheStorage):
                 if count < len(pages):
                     return
 
-        self._reads.attempt(self._space, read, None)
+        self._attempt(self._reads, read, None)
         return found
 
     def _write(self, keys: Sequence[str], page_at: Callable[[int], Any], extra_info: Any = None) -> list[bool]:
@@ -125,12 +113,12 @@ class HelixKVStorage(HiCacheStorage):
                 if count < len(pages):
                     return
 
-        self._writes.attempt(self._space, write, None)
+        self._attempt(self._writes, write, None)
         return stored
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         """How many of the first keys are cached."""
-        return self._reads.attempt(self._space, lambda: self._reads.client.lookup(self._chain(keys)).tokens, 0)
+        return self._attempt(self._reads, lambda: self._reads.client.lookup(self._chain(keys)).tokens, 0)
 
     def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
         pool = self.mem_pool_host

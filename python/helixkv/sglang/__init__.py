@@ -1,0 +1,5 @@
+"""A HiCache storage back end for SGLang; docs/sglang.md has the recipe."""
+
+from ._storage import HelixKVStorage
+
+__all__ = ["HelixKVStorage"]
