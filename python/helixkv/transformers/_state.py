@@ -54,7 +54,7 @@ def _settings(module: Any) -> dict[str, Any]:
 def _obstacle(module: Any) -> str:
     """What keeps its output from following from its state, if anything does."""
     hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-    if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
+    if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
         return "has a forward hook"
     if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
         return "has a forward method of its own"

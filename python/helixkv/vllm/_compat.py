@@ -98,13 +98,13 @@ def start_time_ns(config: Any) -> int | None:
     return int(found[0]) if found else None
 
 
-def calling_runner() -> Any:
-    """The model runner that is registering its caches. vLLM gives a connector no other way to the model."""
+def calling_worker() -> Any:
+    """The worker that is registering its caches. vLLM gives a connector no other way to the model."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        for value in frame.f_locals.values():
-            if hasattr(type(value), "reload_weights") and hasattr(type(value), "get_model"):
-                return getattr(value, "model_runner", value)
+        caller = frame.f_locals.get("self")
+        if hasattr(type(caller), "apply_model") and hasattr(caller, "model_runner"):
+            return caller
     return None
 
 

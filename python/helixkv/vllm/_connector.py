@@ -4,7 +4,7 @@ from typing import Any
 
 from .._connector import Options
 from .._errors import InvalidError
-from ._compat import KVConnectorBase_V1, cache_access, calling_runner, naming_the_release, only_group
+from ._compat import KVConnectorBase_V1, cache_access, calling_worker, naming_the_release, only_group
 from ._messages import Format, Plan, Report
 from ._model import check_supported, namespace
 from ._pages import Pages
@@ -44,7 +44,7 @@ class HelixKVConnector(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
         with naming_the_release():
-            self._weights = self._weights or WeightWatcher(calling_runner())
+            self._weights = self._weights or WeightWatcher(calling_worker())
             pages = Pages(self._vllm_config, self._kv_cache_config, kv_caches)
         self._half = self._worker = Worker(pages, self._options, self._weights)
 

@@ -32,7 +32,8 @@ class Transfer:
 class Plan(KVConnectorMetadata):
     loads: dict[str, Transfer] = field(default_factory=dict)  # by request id
     saves: dict[int, Transfer] = field(default_factory=dict)  # by write id
-    step: int = 0
+    has_work: bool = False  # it computes or loads; in any other step the weights may be asleep
+    step: int = 0  # counts those that have work
     epoch: int = 0  # counts the times that the weights may have changed
     follows_reset: bool = False  # vLLM's own prefix cache has just been emptied, as it must be after any such change
 

@@ -118,10 +118,9 @@ class Scheduler:
             if end > tracked.saved_pages:
                 self._save(tracked, output.kv_connector_block_state.get_block_ids(request_id)[0][:end])
         plan, self._plan = self._plan, Plan()
-        plan.step, plan.epoch = self._step, self._epoch
-        if output.num_scheduled_tokens or plan.loads:  # in any other step the weights may be asleep
-            plan.follows_reset = self._reset_at == self._step
-            self._step += 1
+        plan.has_work = bool(output.num_scheduled_tokens or plan.loads)
+        plan.step, plan.epoch, plan.follows_reset = self._step, self._epoch, self._reset_at == self._step
+        self._step += plan.has_work
         return plan
 
     def finished(self, request: Any, page_ids: list[int]) -> None:

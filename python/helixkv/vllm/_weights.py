@@ -12,16 +12,17 @@ from ._messages import Plan, Transfer
 
 
 class WeightWatcher:
-    """On the model's thread. Without a runner there is no model to watch."""
+    """On the model's thread. Without a worker there is no model to watch."""
 
-    def __init__(self, runner: Any) -> None:
-        self._runner = runner
+    def __init__(self, worker: Any) -> None:
+        self._runner = runner = worker and worker.model_runner
         self._adapters: dict[int, bytes] = {}  # of the files, when each was loaded
-        self._was_reloaded = False
+        self._was_reloaded = self._may_have_changed = False
         self._first_epoch = 0  # that can be of the weights as they are
         self._changed_at: int | None = None
         self._checksums = self._read()
         if runner:
+            after_each_call(worker, "apply_model", self._note_access)
             after_each_call(runner, "reload_weights", self._note_reload)
             if hasattr(runner.get_model(), "load_weights"):  # which trainers call directly
                 after_each_call(runner.get_model(), "load_weights", self._note_reload)
@@ -38,6 +39,9 @@ class WeightWatcher:
     def _note_reload(self) -> None:
         self._was_reloaded = True
 
+    def _note_access(self) -> None:
+        self._may_have_changed = True
+
     def _watch_adapters(self, owner: Any, name: str) -> None:
         load = getattr(owner, name)
 
@@ -52,7 +56,8 @@ class WeightWatcher:
 
     def check(self, plan: Plan) -> None:
         """Before any of the plan's transfers."""
-        if self._was_reloaded or plan.follows_reset:
+        if plan.has_work and (self._was_reloaded or self._may_have_changed or plan.follows_reset):
+            self._may_have_changed = False
             before, self._checksums = self._checksums, self._read()
             if self._was_reloaded or before != self._checksums:
                 self._was_reloaded, self._first_epoch, self._changed_at = False, plan.epoch + 1, plan.step

@@ -54,16 +54,19 @@ def make_group(names, window=None, **shape):
     return spec, kv.KVCacheGroup.from_layers(dict.fromkeys(names, layer))
 
 
-class Runner:
-    """As much of a model runner as the connector sees."""
+class Worker:
+    """As much of a worker and its model runner as the connector sees."""
 
     def __init__(self, config, cache_config, caches):
-        self._model = torch.nn.Embedding.from_pretrained(torch.ones(1, 1))
+        self.model_runner, self._model = self, torch.nn.Embedding.from_pretrained(torch.ones(1, 1))
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
         self.connector.register_kv_caches(caches)
 
     def get_model(self):
         return self._model
+
+    def apply_model(self, function):
+        return function(self._model)
 
     def reload_weights(self, value):
         self._model.weight.data.fill_(value)
@@ -85,7 +88,7 @@ class Engine:
         config.cache_config.num_gpu_blocks = pages
         cache_config = kv.KVCacheConfig(pages, [place], [group])
         cache_config.hash_block_size = cache_config.cache_hit_alignment_tokens = PAGE
-        self.runner = Runner(config, cache_config, dict(zip(names, self._caches, strict=True)))
+        self.worker = Worker(config, cache_config, dict(zip(names, self._caches, strict=True)))
         self.scheduler = Scheduler(config, cache_config, StructuredOutputManager(config), PAGE)
         self.handshake()
         init_none_hash(sha256)
@@ -95,17 +98,17 @@ class Engine:
 
     def handshake(self):
         """vLLM's engine does this when it starts, and when it wakes."""
-        metadata = {(0, 0): self.runner.connector.get_handshake_metadata()}
+        metadata = {(0, 0): self.worker.connector.get_handshake_metadata()}
         self.scheduler.get_kv_connector().set_xfer_handshake_metadata_pp_aware(metadata)
 
     def close(self):
-        self.runner.connector.shutdown()
+        self.worker.connector.shutdown()
         self.scheduler.get_kv_connector().shutdown()
 
     def _true_kv(self, request, end):
         """[token][layer][head][K and V]"""
         lora = request.lora_request and request.lora_request.lora_path
-        state, states = zlib.crc32(repr((self.runner.get_model().weight.item(), lora)).encode()), []
+        state, states = zlib.crc32(repr((self.worker.get_model().weight.item(), lora)).encode()), []
         for token in request.all_token_ids[:end]:
             states.append((state := zlib.crc32(b"%d" % token, state)) % 2**20)
         _, heads, _, width = self._caches[0].shape
@@ -125,7 +128,7 @@ class Engine:
         return [end % 200] if end == request.num_tokens else []
 
     def _step(self):
-        output, connector = self.scheduler.schedule(), self.runner.connector
+        output, connector = self.scheduler.schedule(), self.worker.connector
         self.preemptions += len(output.preempted_req_ids or ())
         if self.before_loads and output.kv_connector_metadata.loads:
             self.before_loads()

@@ -100,19 +100,28 @@ def test_new_weights_neither_load_nor_save_under_the_old_keys(start, is_reloaded
     engine, other = start(), range(1, 101)
     engine.computed(PROMPT, forget=False)
     if is_reloaded:
-        engine.runner.reload_weights(2)
+        engine.worker.reload_weights(2)
     else:
-        engine.runner.get_model().weight.data.fill_(2)
+        engine.worker.get_model().weight.data.fill_(2)
     assert engine.scheduler.reset_prefix_cache()
     assert engine.computed(PROMPT, other) == 200
     assert twice(engine, range(2, 102)) == [100, 4]
     assert start().computed(PROMPT, other) == 4 + 100
 
 
+def test_a_function_that_is_applied_to_the_model_counts_only_if_it_writes(start):
+    engine = start(enable_prefix_caching=False)
+    engine.computed(PROMPT, forget=False)
+    engine.worker.apply_model(repr)
+    assert engine.computed(PROMPT, forget=False) == 4
+    engine.worker.apply_model(lambda model: model.weight.data.fill_(2))
+    assert engine.computed(PROMPT, forget=False) == 100
+
+
 def test_old_kv_in_vllms_own_cache_is_not_loaded_after_that_is_reset(start):
     engine = start()
     engine.computed(PROMPT, forget=False)
-    engine.runner.reload_weights(2)
+    engine.worker.reload_weights(2)
     engine.checks_kv = False
     assert twice(engine, forget=False) == [4, 4]
     engine.checks_kv = True
