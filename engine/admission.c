@@ -1,11 +1,13 @@
 /* Shares device memory among requests, the oldest first. When it runs short, sequences that stream give up more of
- * their blocks, and then the youngest is parked. Only a request that has the devices to itself waits for the store. */
+ * their blocks, and then the youngest is parked. Nothing here waits for the store's room: a request that lacks some
+ * sits out, and asks again. */
 #include "base/clock.h"
 #include "engine/batch.h"
 
 #include <string.h>
 
-enum { STARVE_MS = 20 }; /* room that writes behind hold comes back sooner than this */
+enum { STARVE_MS = 20 };                       /* room that writes behind hold comes back sooner than this */
+enum { SPILL_MS = HX_WRITE_STALL_MS * 3 / 2 }; /* and than this even from a disk that has stalled */
 
 static int64_t store_timeout(const hx_batch *batch)
 {
@@ -50,24 +52,42 @@ static bool follows_another(const hx_batch *batch, const hx_job *job)
     return coming && hx_chain_lookup(chain).blocks < coming;
 }
 
-static bool shed_a_streamed_job(hx_batch *batch, const hx_job *short_job)
+/* Starts the clock if it is not running. */
+static bool has_waited(int64_t *since_ns, int64_t ms)
+{
+    if (!*since_ns)
+        *since_ns = hx_now_ns();
+    return hx_ms_since(*since_ns) >= (double)ms;
+}
+
+static bool awaits_room(hx_job *job, int64_t most_ms)
+{
+    return job->sequence.expects_room && !has_waited(&job->room_since_ns, most_ms);
+}
+
+/* HX_TIMEOUT if blocks are on their way down, and HX_BUSY if none can go. */
+static hx_status shed_a_streamed_job(hx_batch *batch, const hx_job *short_job)
 {
     HX_LIST_EACH (link, &batch->jobs) {
         hx_job *job = HX_JOB_OF(link);
-        if (job->state == HX_JOB_RUNNING && competes(short_job, job) && job->sequence.streaming &&
-            hx_joint_shed(&job->sequence, 1, store_timeout(batch)) == HX_OK)
-            return true;
+        if (!hx_job_holds_memory(job) || !competes(short_job, job) || !job->sequence.streaming)
+            continue;
+        hx_status status = hx_joint_shed(&job->sequence, 1);
+        if (status == HX_OK || status == HX_TIMEOUT)
+            return status;
     }
-    return false;
+    return HX_BUSY;
 }
 
 /* With all the room that its tokens need, so that it cannot push an older job out; or if it has no rival, with
  * what it gets. */
 static hx_status start(hx_batch *batch, hx_job *job)
 {
-    hx_status status = hx_joint_load(&job->sequence, batch->admitted ? 0 : store_timeout(batch));
+    hx_status status = hx_joint_load(&job->sequence);
+    if (status == HX_BUSY && !has_rival(batch, job) && awaits_room(job, SPILL_MS))
+        status = HX_TIMEOUT; /* rather than stream a prefix that is about to fit */
     if (status == HX_OK)
-        status = hx_joint_reserve(&job->sequence, job->length, 0);
+        status = hx_joint_reserve(&job->sequence, job->length);
     job->at_quota = job->sequence.at_quota;
     if ((status == HX_BUSY || status == HX_NO_SPACE) && !has_rival(batch, job))
         status = HX_OK;
@@ -78,7 +98,7 @@ static hx_status start(hx_batch *batch, hx_job *job)
     batch->admitted++;
     job->state = HX_JOB_LOADING;
     job->load_due_ns = hx_deadline_in_ms(store_timeout(batch));
-    job->retry_ns = 0;
+    job->retry_ns = job->room_since_ns = job->shed_since_ns = 0;
     job->may_overlap_load = !batch->relay.world; /* one late process would hold up the others' step */
     hx_job_resume(job);
     return HX_OK;
@@ -98,19 +118,43 @@ static void check_load(hx_batch *batch, hx_job *job)
         hx_job_end(job, status);
 }
 
+/* Moves a few blocks between the whole context and the stripes, so that the others get a step in between. After a wait
+ * that came to nothing they get most of the time. True once the transfer is over. */
+static bool advance_transfer(hx_batch *batch, hx_job *job)
+{
+    enum { REST_PER_WAIT = 4 };
+    if (!job->sequence.transfer.whole)
+        return true;
+    hx_status status = hx_joint_move_some(&job->sequence, job->read_wait_ms);
+    if (status != HX_TIMEOUT)
+        job->load_due_ns = 0;
+    else if (!job->load_due_ns)
+        job->load_due_ns = hx_deadline_in_ms(store_timeout(batch));
+    else if (hx_now_ns() >= job->load_due_ns)
+        hx_joint_end_transfer(&job->sequence);
+    job->rest_until_ns = status == HX_TIMEOUT ? hx_deadline_in_ms(REST_PER_WAIT * job->read_wait_ms) : 0;
+    return !job->sequence.transfer.whole;
+}
+
 static void try_start(hx_batch *batch, hx_job *job)
 {
-    hx_status status = hx_joint_announce(&job->sequence, store_timeout(batch));
+    hx_status status = hx_joint_announce(&job->sequence);
     if (status != HX_OK) {
         hx_job_end(job, status);
         return;
     }
+    if (!advance_transfer(batch, job))
+        return;
     status = start(batch, job);
-    if (status == HX_BUSY && shed_a_streamed_job(batch, job))
-        job->retry_ns = hx_now_ns();
+    if (status == HX_BUSY)
+        status = shed_a_streamed_job(batch, job);
+    if (job->state != HX_JOB_WAITING)
+        return;
+    if (status == HX_OK || status == HX_TIMEOUT)
+        job->retry_ns = hx_deadline_in_ms(status == HX_OK ? 0 : STARVE_MS);
     else if (status == HX_BUSY || status == HX_NO_SPACE) /* the latter starts once its rivals have left */
         job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
-    else if (status != HX_OK)
+    else
         hx_job_end(job, status);
 }
 
@@ -130,6 +174,10 @@ void hx_batch_admit(hx_batch *batch)
     size_t count = 0;
     HX_LIST_EACH (link, &batch->jobs) {
         hx_job *job = HX_JOB_OF(link);
+        if (hx_now_ns() < job->rest_until_ns)
+            continue;
+        if (job->state == HX_JOB_GATHERING && advance_transfer(batch, job))
+            hx_job_end(job, HX_OK);
         if (job->state == HX_JOB_WAITING && batch->admitted < batch->max_running && !is_behind(job, stuck, count)) {
             if (batch->has_new_room || hx_now_ns() >= job->retry_ns)
                 job->retry_ns = 0;
@@ -148,7 +196,7 @@ void hx_batch_admit(hx_batch *batch)
 static void park_youngest(hx_batch *batch, hx_job *starved)
 {
     hx_job *job = HX_JOB_OF(batch->jobs.prev);
-    while (job != starved && !(hx_job_holds_memory(job) && competes(starved, job)))
+    while (job != starved && !(hx_job_holds_memory(job) && job->state != HX_JOB_GATHERING && competes(starved, job)))
         job = HX_JOB_OF(job->link.prev);
     hx_joint_park(&job->sequence);
     job->state = HX_JOB_WAITING;
@@ -160,14 +208,25 @@ static void park_youngest(hx_batch *batch, hx_job *starved)
 
 static hx_status starve(hx_batch *batch, hx_job *job)
 {
-    if (!job->starved_since_ns)
-        job->starved_since_ns = hx_now_ns();
-    if (hx_ms_since(job->starved_since_ns) >= STARVE_MS) {
-        job->starved_since_ns = 0;
-        job->at_quota = job->sequence.at_quota;
-        if (!shed_a_streamed_job(batch, job))
-            park_youngest(batch, job);
-    }
+    if (!has_waited(&job->starved_since_ns, STARVE_MS))
+        return HX_BUSY;
+    job->at_quota = job->sequence.at_quota;
+    hx_status status = shed_a_streamed_job(batch, job);
+    if (status == HX_TIMEOUT && !has_waited(&job->starved_since_ns, SPILL_MS))
+        return HX_BUSY;
+    job->starved_since_ns = 0;
+    if (status != HX_OK)
+        park_youngest(batch, job);
+    return HX_BUSY;
+}
+
+/* Its blocks have not moved down yet. It fails in the end, but as a request that may be sent again. */
+static hx_status await_shed(const hx_batch *batch, hx_job *job, hx_status status)
+{
+    if (has_waited(&job->shed_since_ns, status == HX_TIMEOUT ? store_timeout(batch) : SPILL_MS))
+        hx_job_end(job, HX_BUSY);
+    else if (status == HX_UNAVAILABLE)
+        job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
     return HX_BUSY;
 }
 
@@ -175,10 +234,9 @@ hx_status hx_batch_make_room(hx_batch *batch, hx_job *job, hx_step_item *item)
 {
     bool alone = batch->admitted == 1;
     for (;;) {
-        hx_status status =
-            hx_joint_reserve(&job->sequence, item->tokens.first + item->tokens.count, alone ? store_timeout(batch) : 0);
+        hx_status status = hx_joint_reserve(&job->sequence, item->tokens.first + item->tokens.count);
         if (status != HX_BUSY && status != HX_NO_SPACE) {
-            job->starved_since_ns = 0;
+            job->starved_since_ns = job->room_since_ns = job->shed_since_ns = 0;
             return status;
         }
         if (job->state == HX_JOB_LOADING) {
@@ -187,13 +245,19 @@ hx_status hx_batch_make_room(hx_batch *batch, hx_job *job, hx_step_item *item)
         }
         if (status == HX_BUSY && !alone && !job->sequence.streaming)
             return starve(batch, job);
-        status =
-            hx_joint_shed(&job->sequence, hx_div_up(item->tokens.count, HX_KERNEL_BLOCK_TOKENS), store_timeout(batch));
-        if (status == HX_BUSY && item->tokens.count > 1)
+        if (status == HX_BUSY && alone && !job->shed_since_ns && awaits_room(job, store_timeout(batch)))
+            return HX_BUSY;
+        status = hx_joint_shed(&job->sequence, hx_div_up(item->tokens.count, HX_KERNEL_BLOCK_TOKENS));
+        if (status == HX_TIMEOUT || status == HX_UNAVAILABLE)
+            return await_shed(batch, job, status);
+        job->shed_since_ns = 0;
+        if (status == HX_BUSY && item->tokens.count > 1) {
             *item = hx_job_next_item(job, item->tokens.count / 2);
-        else if (status == HX_BUSY && !alone)
+        } else if (status == HX_BUSY && !alone) {
             return starve(batch, job);
-        else if (status != HX_OK)
-            return HX_FAIL(HX_NO_SPACE, "%s", hx_last_error());
+        } else if (status != HX_OK) {
+            hx_job_end(job, status);
+            return status;
+        }
     }
 }

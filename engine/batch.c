@@ -8,8 +8,8 @@ static bool is_ready(const hx_batch *batch, const hx_job *job)
 {
     bool alone = batch->jobs.next == batch->jobs.prev;
     if (job->state == HX_JOB_RUNNING)
-        return !job->dram_due_ns || hx_now_ns() >= job->retry_ns;
-    return job->state == HX_JOB_LOADING && alone && job->may_overlap_load;
+        return hx_now_ns() >= job->retry_ns;
+    return job->state == HX_JOB_LOADING && alone && job->may_overlap_load && !job->sequence.streaming;
 }
 
 static size_t choose_items(hx_batch *batch)
@@ -33,6 +33,26 @@ static size_t choose_items(hx_batch *batch)
     return count;
 }
 
+/* A streamed step has to wait for its reads. One that overlaps a load stops waiting when another request comes. */
+static int64_t step_timeout_ms(const hx_batch *batch, size_t count)
+{
+    int64_t most = 0;
+    for (size_t i = 0; i < count; i++) {
+        const hx_job *job = batch->item_jobs[i];
+        most = HX_MAX(most, job->state == HX_JOB_LOADING ? batch->options.store_timeout_ms : job->read_wait_ms);
+    }
+    return HX_MIN(most, batch->options.store_timeout_ms);
+}
+
+/* It sits out until the read has ended. A disk that ends it is slow rather than hung, so the next step waits longer. */
+static void await_late_read(const hx_batch *batch, hx_job *job)
+{
+    job->state = HX_JOB_LOADING;
+    job->may_overlap_load = false;
+    job->load_due_ns = hx_deadline_in_ms(batch->options.store_timeout_ms);
+    job->read_wait_ms *= 2;
+}
+
 /* The others lose only the step: it wrote nothing that they will not write again. */
 static void recover(hx_batch *batch, size_t count, hx_status status)
 {
@@ -48,9 +68,11 @@ static void recover(hx_batch *batch, size_t count, hx_status status)
         job->dram_due_ns = hx_deadline_in_ms(batch->options.store_timeout_ms);
     if (job->state == HX_JOB_LOADING)
         job->may_overlap_load = false;
+    else if (status == HX_TIMEOUT && job->read_wait_ms < batch->options.store_timeout_ms)
+        await_late_read(batch, job);
     else if (status == HX_BUSY && hx_now_ns() < job->dram_due_ns)
         job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
-    else if (status != HX_CORRUPT || (status = hx_job_rewind(job)) != HX_OK)
+    else if ((status != HX_CORRUPT && status != HX_TIMEOUT) || (status = hx_job_rewind(job)) != HX_OK)
         hx_job_end(job, status);
 }
 
@@ -71,7 +93,11 @@ static void advance(hx_batch *batch, hx_job *job, const hx_step_item *item)
     job->dram_due_ns = 0;
     hx_job_advance(job, item);
     if (job->state == HX_JOB_ENDED && job->result.status == HX_OK && job->request.keeps_whole)
-        hx_joint_gather(&job->sequence, batch->options.store_timeout_ms);
+        hx_joint_start_gather(&job->sequence);
+    if (job->sequence.transfer.whole) {
+        job->state = HX_JOB_GATHERING;
+        job->load_due_ns = 0;
+    }
     counters->generated_tokens += job->outcome.generated_tokens - generated;
     if (job->outcome.generated_tokens && !generated)
         hx_histogram_observe(&counters->first_token_seconds, hx_now_ns() - job->start_ns);
@@ -87,7 +113,7 @@ bool hx_batch_step(hx_batch *batch)
         hx_joint_enlist(&batch->item_jobs[i]->sequence, &batch->items[i]);
         batch->items[i].interrupt = &batch->has_news;
     }
-    hx_status status = hx_relay_step(&batch->relay, batch->items, count, batch->options.store_timeout_ms);
+    hx_status status = hx_relay_step(&batch->relay, batch->items, count, step_timeout_ms(batch, count));
     if (status != HX_OK) {
         recover(batch, count, status);
         return true;

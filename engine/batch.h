@@ -31,7 +31,7 @@ typedef struct hx_batch {
 
 /* Starts the waiting jobs that fit, in order, and sees which loads are over. */
 void hx_batch_admit(hx_batch *batch);
-/* Reserves the blocks for a job's item, which it may shorten. HX_BUSY: the job sits this step out. */
+/* Reserves the blocks for a job's item, which it may shorten. HX_BUSY: the job sits this step out, or has ended. */
 hx_status hx_batch_make_room(hx_batch *batch, hx_job *job, hx_step_item *item);
 
 /* batch.c. False if no job was ready. Jobs that end stay in the list. */

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_LOSSES = 4 };
+enum { MAX_LOSSES = 4, FIRST_READ_WAIT_MS = 500 };
 
 hx_status hx_request_check(const hx_model_config *config, const hx_request *request, size_t *kv_tokens_out)
 {
@@ -38,6 +38,7 @@ hx_status hx_job_create(hx_relay *relay, hx_store *store, const hx_request *requ
     job->request.tenant = job->request.namespace_name = job->request.salt = job->request.prompt = NULL;
     job->length = request->prompt_tokens;
     job->start_ns = hx_now_ns();
+    job->read_wait_ms = FIRST_READ_WAIT_MS;
     hx_status status = hx_request_check(job->config, request, &job->kv_tokens);
     if (status == HX_OK)
         status = hx_joint_open(relay, store, request, &job->sequence);
@@ -95,9 +96,9 @@ hx_status hx_job_rewind(hx_job *job)
     job->losses = job->done > job->last_loss ? 1 : job->losses + 1;
     job->last_loss = HX_MAX(job->last_loss, job->done);
     if (job->losses > MAX_LOSSES)
-        return HX_FAIL(HX_NO_SPACE,
+        return HX_FAIL(HX_BUSY,
                        "the context is larger than --device-mem, and the lower tiers keep losing it from token %zu "
-                       "on; raise that, --dram or --disk",
+                       "on; try again, or raise that, --dram or --disk",
                        job->done);
     hx_log(HX_LOG_WARNING, "cached blocks did not load; recomputing from token %zu", job->done);
     return HX_OK;

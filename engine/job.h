@@ -11,6 +11,7 @@ typedef enum hx_job_state {
     HX_JOB_WAITING, /* new or parked: it holds no device memory */
     HX_JOB_LOADING,
     HX_JOB_RUNNING,
+    HX_JOB_GATHERING, /* it has finished, and its stripes are being copied into the whole context */
     HX_JOB_ENDED
 } hx_job_state;
 
@@ -31,6 +32,10 @@ typedef struct hx_job {
     int64_t load_due_ns;      /* when a load that gets no further is given up */
     bool may_overlap_load;    /* with its first step */
     int64_t starved_since_ns; /* 0 while it gets the room that it needs */
+    int64_t room_since_ns;    /* when it began to wait for room that the store's loads and writes hold, or 0 */
+    int64_t shed_since_ns;    /* when it began to wait for its own blocks to move down, or 0 */
+    int64_t read_wait_ms;     /* how long the scheduler's thread waits for one of its reads */
+    int64_t rest_until_ns;    /* after such a wait for its transfer came to nothing */
     int64_t retry_ns;         /* after finding no room, it is passed over until then */
     bool at_quota;            /* that room was its tenant's, so only that tenant's jobs are in its way */
     int64_t dram_due_ns;      /* when a streamed job that finds DRAM all leased fails; 0 while it does not */
@@ -42,7 +47,7 @@ typedef struct hx_job {
 
 static inline bool hx_job_holds_memory(const hx_job *job)
 {
-    return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING;
+    return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING || job->state == HX_JOB_GATHERING;
 }
 
 /* Any thread. */

@@ -1,5 +1,6 @@
 #include "engine/joint.h"
 
+#include "base/clock.h"
 #include "engine/ferry.h"
 #include "engine/workspace.h"
 
@@ -58,7 +59,7 @@ static void take_answers(hx_joint *joint)
 {
     joint->known_tokens = SIZE_MAX;
     joint->match = (hx_match){0};
-    joint->streaming = joint->loaded_layers = joint->at_quota = 0;
+    joint->streaming = joint->loaded_layers = joint->at_quota = joint->expects_room = 0;
     for (uint32_t process = 0; process < hx_world_count(joint->relay->world); process++) {
         const hx_answer *answer = &joint->relay->answers[process];
         joint->known_tokens = HX_MIN(joint->known_tokens, answer->known_tokens);
@@ -67,6 +68,7 @@ static void take_answers(hx_joint *joint)
             joint->match.blocks_at[level] += answer->match.blocks_at[level];
         joint->loaded_layers += answer->loaded_layers;
         joint->at_quota |= answer->at_quota;
+        joint->expects_room |= answer->expects_room && answer->result.status == HX_BUSY;
         joint->streaming |= (uint64_t)answer->is_streamed << process;
     }
 }
@@ -126,33 +128,44 @@ static size_t ferry(hx_joint *joint, const hx_chain *whole, bool to_whole, size_
     return tokens / HX_KERNEL_BLOCK_TOKENS;
 }
 
-static void deal(hx_joint *joint, int64_t timeout_ms)
+void hx_joint_end_transfer(hx_joint *joint)
+{
+    hx_chain_free(joint->transfer.whole);
+    joint->transfer.whole = NULL;
+}
+
+static void start_deal(hx_joint *joint)
 {
     hx_chain *whole;
     if (open_whole(joint, &whole) != HX_OK)
         return;
-    size_t end = hx_chain_lookup(whole).blocks, had = end ? ferry(joint, whole, false, 0, 0, timeout_ms) : 0;
-    for (size_t now; had < end && (now = ferry(joint, whole, false, had, end, timeout_ms)) > had;)
-        had = now;
-    hx_chain_free(whole);
+    size_t end = hx_chain_lookup(whole).blocks;
+    joint->transfer = (hx_joint_transfer){whole, false, end ? ferry(joint, whole, false, 0, 0, 0) : 0, end};
 }
 
-void hx_joint_gather(hx_joint *joint, int64_t timeout_ms)
+void hx_joint_start_gather(hx_joint *joint)
 {
     hx_chain *whole;
-    if (!joint->is_announced || open_whole(joint, &whole) != HX_OK)
-        return;
-    size_t end = hx_chain_blocks(whole), had = hx_chain_lookup(whole).blocks;
-    for (bool gains = true; gains && had < end;) {
-        ferry(joint, whole, true, had, end, timeout_ms);
-        size_t now = hx_chain_lookup(whole).blocks;
-        gains = now > had;
-        had = now;
-    }
-    hx_chain_free(whole);
+    if (joint->is_announced && open_whole(joint, &whole) == HX_OK)
+        joint->transfer = (hx_joint_transfer){whole, true, hx_chain_lookup(whole).blocks, hx_chain_blocks(whole)};
 }
 
-hx_status hx_joint_announce(hx_joint *joint, int64_t timeout_ms)
+hx_status hx_joint_move_some(hx_joint *joint, int64_t timeout_ms)
+{
+    hx_joint_transfer *own = &joint->transfer;
+    size_t had = own->had;
+    int64_t due_ns = hx_deadline_in_ms(timeout_ms);
+    if (had < own->end) {
+        size_t dealt = ferry(joint, own->whole, own->to_whole, had, own->end, timeout_ms);
+        own->had = own->to_whole ? hx_chain_lookup(own->whole).blocks : dealt;
+    }
+    if (own->had < own->end && (own->had > had || hx_now_ns() >= due_ns))
+        return own->had > had ? HX_BUSY : HX_TIMEOUT;
+    hx_joint_end_transfer(joint);
+    return HX_OK;
+}
+
+hx_status hx_joint_announce(hx_joint *joint)
 {
     hx_relay *relay = joint->relay;
     if (joint->is_announced || !relay->world)
@@ -167,13 +180,14 @@ hx_status hx_joint_announce(hx_joint *joint, int64_t timeout_ms)
     HX_TRY(hx_relay_answer(relay, &(hx_answer){0}));
     hx_status status = gravest(relay, HX_ORDER_OPEN);
     if (status == HX_OK)
-        deal(joint, timeout_ms);
+        start_deal(joint);
     return status;
 }
 
 /* It waits for the followers, or a delete after the request could overtake their last commit. */
 void hx_joint_close(hx_joint *joint)
 {
+    hx_joint_end_transfer(joint);
     if (!joint->is_announced) {
         hx_portion_close(&joint->own);
         return;
@@ -189,14 +203,16 @@ static hx_status ask_and_agree(hx_joint *joint, hx_order order)
     HX_TRY(ask(joint, order));
     hx_error result;
     hx_error_save(&result, gravest(joint->relay, order.kind));
+    bool expects_room = joint->expects_room;
     if (joint->relay->world)
         HX_TRY(ask(joint, (hx_order){HX_ORDER_TRIM, .amount = joint->known_tokens}));
+    joint->expects_room = expects_room;
     return hx_error_restore(&result);
 }
 
-hx_status hx_joint_load(hx_joint *joint, int64_t timeout_ms)
+hx_status hx_joint_load(hx_joint *joint)
 {
-    return ask_and_agree(joint, (hx_order){HX_ORDER_LOAD, .timeout_ms = timeout_ms});
+    return ask_and_agree(joint, (hx_order){.kind = HX_ORDER_LOAD});
 }
 
 hx_status hx_joint_rewind(hx_joint *joint)
@@ -210,22 +226,22 @@ hx_status hx_joint_poll(hx_joint *joint)
     return gravest(joint->relay, HX_ORDER_POLL);
 }
 
-hx_status hx_joint_reserve(hx_joint *joint, size_t global_tokens, int64_t timeout_ms)
+hx_status hx_joint_reserve(hx_joint *joint, size_t global_tokens)
 {
     if (global_tokens <= joint->reserved_tokens)
         return HX_OK;
-    HX_TRY(ask(joint, (hx_order){HX_ORDER_RESERVE, .amount = global_tokens, .timeout_ms = timeout_ms}));
+    HX_TRY(ask(joint, (hx_order){HX_ORDER_RESERVE, .amount = global_tokens}));
     joint->short_of_room = who_failed(joint->relay);
     if (!joint->short_of_room)
         joint->reserved_tokens = hx_round_up(global_tokens, HX_KERNEL_BLOCK_TOKENS);
     return gravest(joint->relay, HX_ORDER_RESERVE);
 }
 
-hx_status hx_joint_shed(hx_joint *joint, size_t blocks, int64_t timeout_ms)
+hx_status hx_joint_shed(hx_joint *joint, size_t blocks)
 {
     uint64_t chosen = joint->short_of_room ? joint->short_of_room : joint->streaming;
     size_t own_blocks = hx_div_up(blocks, hx_world_count(joint->relay->world));
-    HX_TRY(ask(joint, (hx_order){HX_ORDER_SHED, .amount = own_blocks, .chosen = chosen, .timeout_ms = timeout_ms}));
+    HX_TRY(ask(joint, (hx_order){HX_ORDER_SHED, .amount = own_blocks, .chosen = chosen}));
     return who_failed(joint->relay) == chosen ? gravest(joint->relay, HX_ORDER_SHED) : HX_OK;
 }
 

@@ -48,7 +48,7 @@ static void drop_first(hx_layer_feed *feed)
 static hx_status lose(const hx_layer_feed *feed, size_t block)
 {
     hx_sequence_lose(feed->sequence, block);
-    return HX_FAIL(HX_CORRUPT, "a cached block is gone, damaged or late");
+    return HX_FAIL(HX_CORRUPT, "a cached block is gone or damaged");
 }
 
 hx_status hx_feed_get(hx_layer_feed *feed, size_t block, hx_feed_piece **piece_out)
@@ -64,7 +64,13 @@ hx_status hx_feed_get(hx_layer_feed *feed, size_t block, hx_feed_piece **piece_o
     while (feed->count < depth && start_piece(feed, 0) == HX_OK)
         continue;
     hx_feed_piece *piece = feed->pieces[0];
-    if (hx_lease_wait(piece->lease, deadline_ns, &readable) != HX_OK || readable < piece->blocks.count)
+    status = hx_lease_wait(piece->lease, deadline_ns, &readable);
+    if (status == HX_TIMEOUT) {
+        hx_sequence_await_late(feed->sequence, piece->lease, piece->blocks.first);
+        piece->lease = NULL;
+        return HX_FAIL(HX_TIMEOUT, "a cached block is late");
+    }
+    if (status != HX_OK || readable < piece->blocks.count)
         return lose(feed, piece->blocks.first + readable);
     *piece_out = piece;
     return HX_OK;

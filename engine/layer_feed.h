@@ -26,7 +26,8 @@ typedef struct hx_layer_feed {
 } hx_layer_feed;
 
 /* The verified piece that has this away block; blocks are asked for in order. It lasts until the next call, unless the
- * caller adds itself to the holders. HX_CORRUPT if a block is lost, which the sequence is told. */
+ * caller adds itself to the holders. HX_CORRUPT if a block is lost, and HX_TIMEOUT if one is late; the sequence is told
+ * of both. */
 hx_status hx_feed_get(hx_layer_feed *feed, size_t block, hx_feed_piece **piece_out);
 void hx_feed_release(hx_feed_piece *piece);
 void hx_feed_end(hx_layer_feed *feed);

@@ -1,6 +1,5 @@
 #include "engine/portion.h"
 
-#include "base/clock.h"
 #include "engine/registration.h"
 
 #include <assert.h>
@@ -80,25 +79,24 @@ void hx_portion_close(hx_portion *portion)
 hx_status hx_portion_obey(hx_portion *portion, const hx_order *order, uint32_t process)
 {
     hx_sequence *sequence = portion->sequence;
-    int64_t deadline_ns = order->timeout_ms ? hx_deadline_in_ms(order->timeout_ms) : 0;
     size_t own_tokens = sequence ? hx_stripe_own_tokens(portion->stripe, order->amount) : 0;
     switch (order->kind) {
     case HX_ORDER_LOAD:
         portion->loaded_layers = 0;
-        return hx_sequence_load(sequence, deadline_ns);
+        return hx_sequence_load(sequence, 0);
     case HX_ORDER_POLL:
         return hx_sequence_poll(sequence, &portion->loaded_layers);
     case HX_ORDER_REWIND:
-        hx_sequence_rewind(sequence, deadline_ns);
+        hx_sequence_rewind(sequence, 0);
         return HX_OK;
     case HX_ORDER_TRIM:
         if (hx_sequence_known_tokens(sequence) > own_tokens)
             hx_sequence_trim(sequence, own_tokens / HX_KERNEL_BLOCK_TOKENS);
         return HX_OK;
     case HX_ORDER_RESERVE:
-        return hx_sequence_reserve(sequence, own_tokens, deadline_ns);
+        return hx_sequence_reserve(sequence, own_tokens, 0);
     case HX_ORDER_SHED:
-        return order->chosen >> process & 1 ? hx_sequence_shed(sequence, order->amount, deadline_ns) : HX_OK;
+        return order->chosen >> process & 1 ? hx_sequence_shed(sequence, order->amount) : HX_OK;
     case HX_ORDER_APPEND:
         return append(portion, (uint32_t)order->amount);
     case HX_ORDER_COMMIT:
@@ -123,6 +121,7 @@ hx_answer hx_portion_answer(const hx_portion *portion, hx_status status)
     answer.known_tokens = hx_stripe_position(portion->stripe, hx_sequence_known_tokens(portion->sequence));
     answer.match = hx_sequence_match(portion->sequence);
     answer.at_quota = hx_sequence_is_at_quota(portion->sequence);
+    answer.expects_room = hx_sequence_expects_room(portion->sequence);
     answer.is_streamed = hx_sequence_is_streamed(portion->sequence);
     return answer;
 }

@@ -58,7 +58,7 @@ typedef struct hx_order {
     uint32_t slot; /* names the sequence */
     uint64_t amount;
     uint64_t chosen;    /* a bit for each process */
-    int64_t timeout_ms; /* 0 never waits */
+    int64_t timeout_ms; /* of a step or a ferry; no other order waits for the store */
     uint64_t payload_bytes;
 } hx_order;
 
@@ -74,7 +74,7 @@ typedef struct hx_answer {
     uint32_t loaded_layers;
     size_t known_tokens; /* up to the first that it lacks */
     hx_match match;      /* of its own blocks */
-    bool at_quota, is_streamed;
+    bool at_quota, expects_room, is_streamed;
 } hx_answer;
 
 /* For the orders that concern only an open portion. */

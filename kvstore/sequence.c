@@ -44,6 +44,8 @@ void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
     }
     sequence->loading = HX_MIN(sequence->loading, blocks);
     sequence->keyed = HX_MIN(sequence->keyed, blocks);
+    if (sequence->shedding.end > blocks)
+        sequence->shedding.end = 0;
     sequence->known_tokens = HX_MIN(sequence->known_tokens, blocks * sequence->chain->space->spec.block_tokens);
     for (hx_level level = HX_DRAM; level < HX_LEVELS; level++)
         sequence->written[level] = HX_MIN(sequence->written[level], blocks);
@@ -98,6 +100,16 @@ static void note_shortage(hx_sequence *sequence)
     sequence->at_quota = own->used_bytes + hx_spec_block_bytes(&space->spec) > own->quota_bytes;
 }
 
+/* After it came short. `others_load` leaves out the loads that it has just started. */
+static void expect_room(hx_sequence *sequence, bool others_load)
+{
+    hx_store *store = sequence->chain->store;
+    bool writes = store->counters.dirty_bytes;
+    if (writes && hx_sequence_finds_disk_stalled(sequence))
+        writes = hx_writer_give_up(store);
+    sequence->room_is_coming = others_load || writes;
+}
+
 /* The cached blocks after those that it holds stay where they are. */
 static void leave_away(hx_sequence *sequence)
 {
@@ -123,6 +135,7 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     assert(!sequence->count);
     HX_TRY(grow(sequence, wanted + 1));
     hx_store_lock(store);
+    bool others_load = store->counters.running_loads;
     sequence->used = true;
     sequence->room = room_for(chain);
     size_t room = store->options.attend_in_dram ? hx_tenant_dram_bytes(store, chain->space) / hx_spec_block_bytes(spec)
@@ -139,6 +152,8 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
                            ? HX_FAIL(HX_BUSY, "busy: other sequences hold the device tier")
                            : hx_sequence_unpark_tail(sequence, deadline_ns);
     note_shortage(sequence);
+    if (status == HX_BUSY)
+        expect_room(sequence, others_load);
     hx_store_unlock(store);
     return status;
 }
@@ -219,6 +234,11 @@ bool hx_sequence_is_at_quota(const hx_sequence *sequence)
     return sequence->at_quota;
 }
 
+bool hx_sequence_expects_room(const hx_sequence *sequence)
+{
+    return sequence->room_is_coming;
+}
+
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns)
 {
     const hx_chain *chain = sequence->chain;
@@ -245,6 +265,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
         if (status != HX_BUSY ||
             !(hx_resident_await_room(store, &patience) || (deadline_ns && hx_writer_give_up(store)))) {
             note_shortage(sequence);
+            expect_room(sequence, store->counters.running_loads);
             hx_sequence_keep_first(sequence, before);
             break;
         }
@@ -274,6 +295,9 @@ hx_status hx_sequence_poll(hx_sequence *sequence, uint32_t *layers)
 {
     hx_store *store = sequence->chain->store;
     uint64_t mark;
+    if (sequence->late && hx_lease_wait(sequence->late, 0, &(size_t){0}) == HX_TIMEOUT)
+        return HX_BUSY;
+    hx_sequence_drop_late(sequence);
     hx_store_lock(store);
     while (*layers < sequence->chain->space->spec.layers &&
            hx_load_await_queued(store, sequence->residents, sequence->loading, *layers, 0, &mark) == HX_OK)
@@ -305,9 +329,26 @@ void hx_sequence_lose(hx_sequence *sequence, size_t block)
     sequence->first_lost = HX_MIN(sequence->first_lost, block);
 }
 
+void hx_sequence_await_late(hx_sequence *sequence, hx_lease *lease, size_t block)
+{
+    hx_sequence_drop_late(sequence);
+    sequence->late = lease;
+    sequence->late_block = block;
+}
+
+void hx_sequence_drop_late(hx_sequence *sequence)
+{
+    if (sequence->late)
+        hx_lease_release(sequence->late);
+    sequence->late = NULL;
+}
+
 void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
 {
     hx_store *store = sequence->chain->store;
+    if (sequence->late)
+        hx_sequence_lose(sequence, sequence->late_block);
+    hx_sequence_drop_late(sequence);
     hx_store_lock(store);
     size_t whole = hx_load_await(store, sequence->residents, sequence->loading, deadline_ns);
     size_t good = HX_MIN(whole < sequence->loading ? whole : sequence->count, sequence->first_lost);
@@ -389,6 +430,7 @@ void hx_sequence_close(hx_sequence *sequence)
         return;
     hx_chain *chain = sequence->chain;
     hx_store *store = chain->store;
+    hx_sequence_drop_late(sequence);
     hx_store_lock(store);
     if (sequence->used)
         hx_turn_join(chain, HX_ACCESS_WRITE);

@@ -12,6 +12,9 @@
 
 typedef struct hx_sequence hx_sequence;
 
+/* A disk that ends no write for this long loses the writes that a sequence is waiting for. */
+enum { HX_WRITE_STALL_MS = 2000 };
+
 /* Takes over the chain, even on failure. It holds no block yet. */
 hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out);
 /* Its full blocks stay cached. */
@@ -45,6 +48,8 @@ hx_status hx_sequence_check_own_fit(const hx_sequence *sequence);
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns);
 /* Whether its tenant's quota was why a load or a reservation last came short. */
 bool hx_sequence_is_at_quota(const hx_sequence *sequence);
+/* Whether loads or writes held room then, which they will let go of by themselves. */
+bool hx_sequence_expects_room(const hx_sequence *sequence);
 /* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim].
  * With `attend_in_dram` it may be in host memory that the device can read. NULL if it is away. */
 void *hx_sequence_shard(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);
@@ -62,6 +67,8 @@ hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stre
                                   int64_t deadline_ns);
 /* A block that is away could not be read. */
 void hx_sequence_lose(hx_sequence *sequence, size_t block);
+/* Takes over a lease on away blocks, from `block` on, that is slow to load. A poll waits for it, as for the prefix. */
+void hx_sequence_await_late(hx_sequence *sequence, hx_lease *lease, size_t block);
 /* Keeps only the blocks before the first that is lost, damaged, or still loading at the deadline. */
 void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns);
 /* Keeps at most this many blocks, loaded or not. Never waits. */
@@ -71,10 +78,11 @@ void hx_sequence_trim(hx_sequence *sequence, size_t blocks);
  * waiting for a tier. */
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens);
 
-/* For one that is not loading. Sends away its deepest full blocks: a share of those on the devices, and at least
- * `blocks` if it has them. It waits until a lower tier holds each. HX_BUSY if none is left to go; HX_NO_SPACE if no
- * tier takes them. */
-hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks, int64_t deadline_ns);
+/* Sends away its deepest full blocks: a share of those on the devices, and at least
+ * `blocks` if it has them. It never waits: HX_TIMEOUT while they are on their way down, and the next call goes on from
+ * there. HX_BUSY if none is left to go, or its prefix is loading. If no tier takes them, HX_UNAVAILABLE, or HX_NO_SPACE
+ * if none ever could. */
+hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks);
 /* Lets go of all its device memory, never waiting. Its blocks move down as far as the tiers have room, the partial
  * last one too, for the next load to find. */
 void hx_sequence_park(hx_sequence *sequence);

@@ -31,39 +31,87 @@ static bool is_held_below(const hx_store *store, const hx_block *block)
     return block->run || (store->options.dram_bytes && block->in[HX_DRAM] && !block->in[HX_DRAM]->load);
 }
 
-/* The sequence will depend on these writes, so the daily write budget may not refuse them. */
-static void write_down(hx_sequence *sequence, size_t first, int64_t deadline_ns)
+bool hx_sequence_finds_disk_stalled(hx_sequence *sequence)
 {
-    const hx_chain *chain = sequence->chain;
-    hx_store *store = chain->store;
-    bool patient = true;
-    for (size_t depth = first; patient && depth < sequence->keyed; depth++)
-        while (patient && sequence->residents[depth] && !hx_writer_add(chain, depth, true)) {
-            hx_writer_hurry(store);
-            patient = hx_store_wait(store, deadline_ns);
-        }
-    write_again(sequence, first);
-    hx_writer_end_chain(chain);
-    hx_writer_hurry(store);
-    for (size_t depth = first; patient && depth < sequence->keyed; depth++)
-        for (const hx_block *block; patient && sequence->residents[depth] && (block = hx_chain_block(chain, depth)) &&
-                                    is_on_its_way_down(block);)
-            patient = hx_store_wait(store, deadline_ns);
-    if (!patient)
-        hx_writer_give_up(store);
+    uint64_t bytes = sequence->chain->store->counters.disk_written_bytes;
+    if (!sequence->stall_due_ns || bytes != sequence->disk_bytes)
+        sequence->stall_due_ns = hx_deadline_in_ms(HX_WRITE_STALL_MS);
+    sequence->disk_bytes = bytes;
+    return hx_now_ns() >= sequence->stall_due_ns;
 }
 
-static hx_status shed(hx_sequence *sequence, size_t blocks, int64_t deadline_ns)
+static hx_status choose_blocks(hx_sequence *sequence, size_t blocks)
 {
-    hx_store *store = sequence->chain->store;
-    size_t first = sequence->keyed, chosen = 0, before = sequence->away;
+    size_t first = sequence->keyed, chosen = 0;
     blocks = HX_MAX(blocks, (sequence->count - sequence->away) / SHED_SHARE);
     while (first > 0 && chosen < blocks)
         chosen += is_on_device(sequence->residents[--first]);
     if (!chosen)
         return HX_FAIL(HX_BUSY, "busy: the device tier has no room for a step; try again, or raise --device-mem");
-    write_down(sequence, first, deadline_ns);
-    for (size_t depth = first; depth < sequence->keyed; depth++) {
+    sequence->shedding.first = sequence->shedding.queued = first;
+    sequence->shedding.end = sequence->keyed;
+    return HX_OK;
+}
+
+/* The sequence will depend on these writes, so the daily write budget may not refuse them. False while the disk is too
+ * far behind to take them all. */
+static bool queue_writes(hx_sequence *sequence)
+{
+    size_t *next = &sequence->shedding.queued;
+    if (*next == sequence->shedding.end)
+        return true;
+    for (; *next < sequence->shedding.end; ++*next)
+        if (sequence->residents[*next] && !hx_writer_add(sequence->chain, *next, true))
+            return false;
+    write_again(sequence, sequence->shedding.first);
+    hx_writer_end_chain(sequence->chain);
+    return true;
+}
+
+/* Of the blocks that it is shedding. */
+typedef struct descent {
+    bool is_moving, is_held_below;
+} descent;
+
+static descent observe(const hx_sequence *sequence)
+{
+    descent all = {.is_held_below = true};
+    for (size_t depth = sequence->shedding.first; depth < sequence->shedding.end; depth++) {
+        const hx_block *block = sequence->residents[depth] ? hx_chain_block(sequence->chain, depth) : NULL;
+        all.is_moving |= block && is_on_its_way_down(block);
+        all.is_held_below &= !block || is_held_below(sequence->chain->store, block);
+    }
+    return all;
+}
+
+/* Whether the chosen blocks are as far down as they will get. With a stalled disk, DRAM is far enough. */
+static bool write_down(hx_sequence *sequence)
+{
+    hx_store *store = sequence->chain->store;
+    bool queued = queue_writes(sequence);
+    hx_writer_hurry(store);
+    if (queued && !observe(sequence).is_moving)
+        return true;
+    if ((queued && !store->counters.dirty_bytes) || !hx_sequence_finds_disk_stalled(sequence))
+        return false;
+    if (!observe(sequence).is_held_below) {
+        write_again(sequence, sequence->shedding.first);
+        return false;
+    }
+    hx_writer_give_up(store);
+    return true;
+}
+
+static hx_status shed(hx_sequence *sequence, size_t blocks)
+{
+    hx_store *store = sequence->chain->store;
+    size_t before = sequence->away;
+    if (!sequence->shedding.end)
+        HX_TRY(choose_blocks(sequence, blocks));
+    if (!write_down(sequence))
+        return HX_FAIL(HX_TIMEOUT, "busy: the context has outgrown --device-mem, and the disk is too slow to take the "
+                                   "rest; try again, or raise that or --dram");
+    for (size_t depth = sequence->shedding.first; depth < sequence->shedding.end; depth++) {
         const hx_block *block = hx_chain_block(sequence->chain, depth);
         if (!is_on_device(sequence->residents[depth]) || !block || !is_held_below(store, block))
             continue;
@@ -71,20 +119,23 @@ static hx_status shed(hx_sequence *sequence, size_t blocks, int64_t deadline_ns)
         sequence->residents[depth] = NULL;
         sequence->away++;
     }
-    if (sequence->away == before)
-        return HX_FAIL(HX_NO_SPACE,
-                       "the context has outgrown --device-mem at %zu tokens, and no lower tier has room for it; raise "
-                       "that, --dram or --disk",
-                       sequence->known_tokens);
-    return HX_OK;
+    sequence->shedding.end = 0;
+    if (sequence->away > before)
+        return HX_OK;
+    bool could_fit = hx_sequence_check_own_fit(sequence) == HX_OK;
+    return HX_FAIL(could_fit ? HX_UNAVAILABLE : HX_NO_SPACE,
+                   "the context has outgrown --device-mem at %zu tokens, and no lower tier has room for it%s raise "
+                   "that, --dram or --disk",
+                   sequence->known_tokens, could_fit ? " now; try again, or" : ";");
 }
 
-hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks, int64_t deadline_ns)
+hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks)
 {
     hx_store *store = sequence->chain->store;
-    assert(!sequence->loading);
+    if (sequence->loading)
+        return HX_FAIL(HX_BUSY, "busy: the sequence is still loading");
     hx_store_lock(store);
-    hx_status status = shed(sequence, blocks, deadline_ns);
+    hx_status status = shed(sequence, blocks);
     hx_store_unlock(store);
     return status;
 }
@@ -114,6 +165,7 @@ void hx_sequence_drop_tail(hx_sequence *sequence)
 void hx_sequence_park(hx_sequence *sequence)
 {
     const hx_chain *chain = sequence->chain;
+    hx_sequence_drop_late(sequence);
     hx_store_lock(chain->store);
     /* Without room for it, its few tokens are recomputed. */
     if (!sequence->parked_tail && sequence->known_tokens % chain->space->spec.block_tokens &&

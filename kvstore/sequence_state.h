@@ -19,7 +19,14 @@ struct hx_sequence {
     hx_resident *parked_tail; /* in DRAM: the block that `parked_tokens` end in */
     size_t parked_tokens;
     size_t room; /* the most blocks that it could have on the devices, were it the only sequence */
-    bool at_quota;
+    bool at_quota, room_is_coming;
+    struct {
+        size_t first, queued, end; /* of its blocks; `end` is 0 while none are on their way down */
+    } shedding;
+    int64_t stall_due_ns; /* when the disk counts as stalled, unless it has written more than: */
+    uint64_t disk_bytes;
+    hx_lease *late; /* of away blocks that a step gave up waiting for, from: */
+    size_t late_block;
     bool used; /* to eviction */
 };
 
@@ -30,5 +37,9 @@ void hx_sequence_write_behind(hx_sequence *sequence);
 /* Once the prefix is on its way: brings a parked tail back, if that is what follows. */
 hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns);
 void hx_sequence_drop_tail(hx_sequence *sequence);
+/* For one that waits for the disk's writes: whether none has ended for HX_WRITE_STALL_MS. */
+bool hx_sequence_finds_disk_stalled(hx_sequence *sequence);
+/* Without the lock. */
+void hx_sequence_drop_late(hx_sequence *sequence);
 
 #endif

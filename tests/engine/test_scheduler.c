@@ -176,6 +176,75 @@ TEST(a_request_that_waits_for_the_disk_holds_nobody_up)
     free(other.logits);
 }
 
+static void open_hung_engine(size_t device_tokens, uint64_t dram_bytes, int64_t timeout_ms)
+{
+    hx_layout layout = {1, 1};
+    store_timeout_ms = timeout_ms;
+    open_engine(layout, 64, 0,
+                (hx_store_options){.device_bytes = hx_sequence_device_bytes(&spec, layout, device_tokens),
+                                   .dram_bytes = dram_bytes,
+                                   .no_io_uring = true,
+                                   .stall_ms = 600000});
+}
+
+TEST(a_disk_that_takes_no_writes_stops_nobody_while_dram_has_room)
+{
+    ticket spilling, other;
+    open_hung_engine(128, 0, 600000);
+    answer long_alone = ask(300, 3, "alone"), short_alone = ask(20, MAX_GENERATED, "alone");
+    expect_nothing_held();
+    block_writes = IO_STALLS;
+    assert_ok(try_submit(300, 3, "long", &spilling));
+    assert_ok(try_submit(20, MAX_GENERATED, "short", &other));
+    expect_answer(&other, &short_alone);
+    expect_answer(&spilling, &long_alone);
+    free(long_alone.logits);
+    free(short_alone.logits);
+}
+
+TEST(a_spill_that_waits_for_the_disk_can_be_cancelled)
+{
+    ticket spilling;
+    open_hung_engine(128, TIER_OFF, 600000);
+    block_writes = IO_STALLS;
+    assert_ok(try_submit(300, 3, "", &spilling));
+    AWAIT(engine_metric("computed_tokens") == 128);
+    usleep(20000);
+    hx_scheduler_cancel(scheduler, spilling.id);
+    assert_fails(await_end(&spilling), HX_CANCELLED, "cancelled");
+    free(spilling.result.logits);
+    free(ask(100, 3, "next").logits);
+}
+
+TEST(a_spill_that_the_store_is_too_busy_for_may_be_tried_again)
+{
+    ticket spilling;
+    open_hung_engine(128, TIER_OFF, 100);
+    block_writes = IO_STALLS;
+    assert_ok(try_submit(300, 3, "", &spilling));
+    assert_fails(await_end(&spilling), HX_BUSY, "try again");
+    free(spilling.result.logits);
+}
+
+TEST(a_streamed_request_whose_read_hangs_sits_out)
+{
+    ticket streamed, other;
+    open_hung_engine(256, TIER_OFF, 600000);
+    answer long_alone = ask(400, MAX_GENERATED, ""), short_alone = ask(10, 3, "alone");
+    expect_nothing_held();
+    block_reads = IO_STALLS;
+    assert_ok(try_submit(400, MAX_GENERATED, "again", &streamed));
+    AWAIT(metric("running_loads") > 0);
+    assert_ok(try_submit(10, 3, "other", &other));
+    expect_answer(&other, &short_alone);
+    assert_int_equal(streamed.place, 0);
+    block_reads = IO_WORKS;
+    expect_answer(&streamed, &long_alone);
+    assert_int_equal(engine_metric("recomputed_tokens"), 0);
+    free(long_alone.logits);
+    free(short_alone.logits);
+}
+
 /* Their prompts fit together, and their outputs do not. Gives the tokens that were computed twice. */
 static uint64_t crowd_the_devices(hx_layout layout, hx_store_options options)
 {
@@ -296,6 +365,10 @@ int main(int argc, char **argv)
         ENGINE_TEST(a_common_prefix_is_computed_once),
         ENGINE_TEST(the_followers_of_a_cancelled_request_go_on),
         ENGINE_TEST(a_request_that_waits_for_the_disk_holds_nobody_up),
+        ENGINE_TEST(a_disk_that_takes_no_writes_stops_nobody_while_dram_has_room),
+        ENGINE_TEST(a_spill_that_waits_for_the_disk_can_be_cancelled),
+        ENGINE_TEST(a_spill_that_the_store_is_too_busy_for_may_be_tried_again),
+        ENGINE_TEST(a_streamed_request_whose_read_hangs_sits_out),
         ENGINE_TEST(under_pressure_a_sequence_moves_down_and_resumes),
         ENGINE_TEST(a_tenant_at_its_quota_holds_up_only_its_own),
         ENGINE_TEST(a_full_queue_refuses_and_a_close_cancels),

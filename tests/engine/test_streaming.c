@@ -127,7 +127,7 @@ TEST(a_disk_that_cannot_be_read_gets_an_error_and_no_wrong_answer)
                 with_room_for(layout, 64, (hx_store_options){.dram_bytes = TIER_OFF, .no_io_uring = true}));
     block_reads = IO_FAILS;
     hx_request request = request_for(300, 1, "", &result);
-    assert_fails(hx_generate(scheduler, &request, &result.outcome), HX_NO_SPACE, "--device-mem");
+    assert_fails(hx_generate(scheduler, &request, &result.outcome), HX_BUSY, "--device-mem");
     assert_int_equal(result.count, 0);
     free(result.logits);
 }
