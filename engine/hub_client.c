@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 enum { MAX_REDIRECTS = 8, MAX_ATTEMPTS = 4, FIRST_PAUSE_MS = 250, URL_BYTES = 8192 };
+enum { MAX_RETRY_AFTER_S = 300 }; /* the hub counts requests in windows of five minutes */
 
 /* Those before ETAG are the hub's own, and outlast a redirect to where the bytes are kept. */
 typedef enum header { COMMIT, LINKED_ETAG, LINKED_SIZE, ETAG, LENGTH, RANGE, ERROR_CODE, HEADER_COUNT } header;
@@ -46,6 +47,7 @@ typedef struct exchange {
     bool body_started;
     hx_status body_status;
     bool worth_retrying;
+    curl_off_t retry_after_s; /* that the hub asked for, or 0 */
 } exchange;
 
 static size_t on_header(char *line, size_t one, size_t size, void *context)
@@ -179,6 +181,13 @@ static hx_status refusal(exchange *request)
         return HX_FAIL(HX_NOT_FOUND, "%s offers no such model (HTTP %ld); check the name, or for a private model %s",
                        settings->endpoint.text, request->code, token_advice);
     request->worth_retrying = request->code == 408 || request->code == 429 || request->code >= 500;
+    if (request->worth_retrying)
+        curl_easy_getinfo(request->client->curl, CURLINFO_RETRY_AFTER, &request->retry_after_s);
+    if (request->retry_after_s > 0) {
+        request->worth_retrying = request->retry_after_s <= MAX_RETRY_AFTER_S;
+        return HX_FAIL(HX_UNAVAILABLE, "%s answered HTTP %ld for %s; try again in %lld s", settings->endpoint.text,
+                       request->code, request->name, (long long)request->retry_after_s);
+    }
     return HX_FAIL(HX_UNAVAILABLE, "%s answered HTTP %ld for %s; try again later", settings->endpoint.text,
                    request->code, request->name);
 }
@@ -188,6 +197,11 @@ static bool pause_to_retry(const exchange *failed, int failures)
 {
     if (!failed->worth_retrying || failures >= MAX_ATTEMPTS)
         return false;
+    if (failed->retry_after_s > 0) {
+        hx_log(HX_LOG_INFO, "waiting %lld s, as %s asks with HTTP %ld", (long long)failed->retry_after_s,
+               failed->client->settings->endpoint.text, failed->code);
+        sleep((unsigned)failed->retry_after_s);
+    }
     hx_log(HX_LOG_DEBUG, "retrying: %s", hx_last_error());
     usleep((useconds_t)FIRST_PAUSE_MS * 500 << failures);
     return true;

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Request(NamedTuple):
     name: str
     range: str | None
     authorization: str | None
+    at_s: float
 
 
 class MockHub:
@@ -74,7 +76,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, name = self.server.hub, unquote(self.path.rpartition("/")[2])
         hub.requests.append(
-            Request(self.server.name, self.command, name, self.headers["Range"], self.headers["Authorization"])
+            Request(
+                self.server.name, self.command, name, self.headers["Range"], self.headers["Authorization"], time.time()
+            )
         )
         commit = {"X-Repo-Commit": hub.commit}
         if hub.refusal == "silence":
@@ -95,8 +99,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, hub, name, headers):
         fault = hub.faults.pop(0) if self.server.name == "storage" and hub.faults else None
-        if isinstance(fault, int):
-            self.reply(fault, {}, b"an error page")
+        if isinstance(fault, int) or callable(fault):
+            self.reply(*(fault() if callable(fault) else (fault, {})), b"an error page")
             return
         content, status = hub.files[name], 200
         if self.headers["Range"] and fault != "ignore range":
