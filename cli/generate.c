@@ -152,6 +152,8 @@ static hx_status generate(job *run, hx_outcome *outcome_out)
                           .wants_logits = hx_option_given(options, HX_OPT_LOGITS),
                           .on_token = on_token,
                           .context = run};
+    if (run->tokenizer && !request.ignore_eos)
+        request.stop_tokens.count = hx_tokenizer_eos(run->tokenizer, request.stop_tokens.ids);
     size_t kv_tokens;
     HX_TRY(hx_request_check(&run->model.config, &request, &kv_tokens));
     size_t most_tokens = kv_tokens - run->prompt_tokens + 1;

@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "cli/hosts.h"
 #include "cli/store_options.h"
+#include "engine/hub.h"
 #include "engine/weight_files.h"
 
 #include <stdlib.h>
@@ -69,6 +70,7 @@ hx_status hx_served_model_budget(const hx_options *options, const hx_model *mode
 /* A model without a tokenizer or a chat template is still of use. */
 static hx_status open_text(const hx_model *model, hx_served_model *served)
 {
+    (void)hx_hub_resolve(model->name, HX_CHAT_FILES, &(hx_path){0}); /* a cache may have only the weights */
     if (hx_tokenizer_open(model->dir.text, &served->tokenizer) != HX_OK) {
         hx_log(HX_LOG_WARNING, "the model will take only token ids, over gRPC: %s", hx_last_error());
         return HX_OK;
@@ -92,6 +94,7 @@ hx_status hx_served_model_open(const hx_options *options, const hx_model *model,
                                 .scheduler = runtime->scheduler,
                                 .max_requests = (uint32_t)(hx_option_number(options, HX_OPT_MAX_BATCH) +
                                                            hx_option_number(options, HX_OPT_MAX_QUEUE))};
+    HX_TRY(hx_generation_config_read(model->dir.text, &served->defaults));
     return open_text(model, served);
 }
 

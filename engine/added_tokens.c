@@ -48,16 +48,18 @@ void hx_added_tokens_free(hx_added_tokens *tokens)
     free(tokens->nodes.bytes);
 }
 
-/* The longest token that starts at `begin`, or NULL. */
-static const hx_added_token *longest_at(const node *nodes, hx_text text, size_t begin, size_t *end_out)
+/* The longest token that starts at `begin` and that the writers of its bytes may spell, or NULL. */
+static const hx_added_token *longest_at(const node *nodes, const hx_added_scan *scan, size_t begin, size_t *end_out)
 {
     const hx_added_token *token = NULL;
     uint32_t place = 0;
-    for (size_t end = begin; end < text.size; end++) {
-        place = child_of(nodes, place, text.bytes[end]);
+    uint8_t origin = 0;
+    for (size_t end = begin; end < scan->text.size; end++) {
+        place = child_of(nodes, place, scan->text.bytes[end]);
         if (!place)
             break;
-        if (nodes[place].ends_token) {
+        origin = scan->origins ? HX_MAX(origin, scan->origins[end]) : 0;
+        if (nodes[place].ends_token && (!origin || origin <= scan->allowed[nodes[place].token.id])) {
             token = &nodes[place].token;
             *end_out = end + 1;
         }
@@ -90,7 +92,7 @@ bool hx_added_tokens_next(const hx_added_tokens *tokens, hx_added_scan *scan, hx
     hx_text text = scan->text;
     while (tokens->nodes.size && scan->searched < text.size) {
         size_t begin = scan->searched, end = begin + 1;
-        const hx_added_token *token = longest_at(tokens->nodes.bytes, text, begin, &end);
+        const hx_added_token *token = longest_at(tokens->nodes.bytes, scan, begin, &end);
         /* Hugging Face searches on from here, and so also finds tokens within space that was swallowed. */
         scan->searched = end;
         if (!token || (token->single_word && touches_word(text, begin, end)))

@@ -19,12 +19,14 @@ typedef struct hx_added_tokens {
 hx_status hx_added_tokens_insert(hx_added_tokens *tokens, hx_text content, hx_added_token token);
 void hx_added_tokens_free(hx_added_tokens *tokens);
 
-/* A pass over valid UTF-8. Set `text` and zero the rest. */
+/* A pass over valid UTF-8. Set `text`, and for a chat's prompt the next two fields. Zero the rest. */
 typedef struct hx_added_scan {
     hx_text text;
-    size_t searched; /* where the search goes on */
-    size_t consumed; /* the end of the last token, with the space it swallowed */
-    size_t stripped; /* the end of the last run of space that was swallowed */
+    const uint8_t *origins; /* of its bytes */
+    const uint8_t *allowed; /* for each token id, the last origin that may spell it */
+    size_t searched;        /* where the search goes on */
+    size_t consumed;        /* the end of the last token, with the space it swallowed */
+    size_t stripped;        /* the end of the last run of space that was swallowed */
 } hx_added_scan;
 
 /* Finds the leftmost, and there the longest, token. `plain_out` is the text before it, or with false all the rest. */

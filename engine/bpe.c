@@ -126,6 +126,7 @@ typedef struct candidate {
 
 typedef struct merger {
     const hx_bpe *bpe;
+    hx_cancel *cancel;
     symbol *symbols;
     candidate *heap; /* each merge takes one and adds at most two, so two for each byte are enough */
     size_t queued;
@@ -167,11 +168,14 @@ static candidate take_first(merger *word)
     return first;
 }
 
-static void apply_merges(merger *word, int32_t count)
+static hx_status apply_merges(merger *word, int32_t count)
 {
-    for (int32_t index = 0; index < count; index++)
+    for (int32_t index = 0; index < count; index++) {
+        HX_TRY(hx_cancel_poll(word->cancel, 1));
         queue_merge(word, index);
+    }
     while (word->queued) {
+        HX_TRY(hx_cancel_poll(word->cancel, 1));
         candidate first = take_first(word);
         int32_t index = (int32_t)(uint32_t)first.order;
         const hx_merge *merge = merge_at(word, index);
@@ -186,6 +190,7 @@ static void apply_merges(merger *word, int32_t count)
         queue_merge(word, left->previous);
         queue_merge(word, index);
     }
+    return HX_OK;
 }
 
 static hx_status merge_word(merger *word, hx_text text, hx_buffer *tokens)
@@ -207,26 +212,27 @@ static hx_status merge_word(merger *word, hx_text text, hx_buffer *tokens)
     if (!count)
         return HX_OK;
     word->symbols[count - 1].next = -1;
-    apply_merges(word, count);
+    HX_TRY(apply_merges(word, count));
     for (int32_t index = 0; index >= 0; index = word->symbols[index].next)
         HX_TRY(hx_buffer_append(tokens, &word->symbols[index].token, sizeof(uint32_t)));
     return HX_OK;
 }
 
-hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, hx_buffer *tokens)
+hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, hx_cancel *cancel, hx_buffer *tokens)
 {
+    HX_TRY(hx_cancel_poll(cancel, 1));
     uint32_t whole = bpe->whole_words ? hx_vocabulary_find(bpe->vocabulary, word) : HX_NO_TOKEN;
     if (whole != HX_NO_TOKEN)
         return hx_buffer_append(tokens, &whole, sizeof whole);
     if (word.size <= SHORT_WORD_BYTES) {
         symbol symbols[SHORT_WORD_BYTES];
         candidate heap[2 * SHORT_WORD_BYTES];
-        return merge_word(&(merger){bpe, symbols, heap, 0}, word, tokens);
+        return merge_word(&(merger){bpe, cancel, symbols, heap, 0}, word, tokens);
     }
     symbol *symbols = calloc(word.size, sizeof *symbols);
     candidate *heap = calloc(2 * word.size, sizeof *heap);
     hx_status status =
-        symbols && heap ? merge_word(&(merger){bpe, symbols, heap, 0}, word, tokens) : HX_OUT_OF_MEMORY();
+        symbols && heap ? merge_word(&(merger){bpe, cancel, symbols, heap, 0}, word, tokens) : HX_OUT_OF_MEMORY();
     free(heap);
     free(symbols);
     return status;

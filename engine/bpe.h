@@ -2,6 +2,7 @@
 #ifndef HX_ENGINE_BPE_H
 #define HX_ENGINE_BPE_H
 
+#include "engine/cancel.h"
 #include "engine/vocabulary.h"
 
 /* Zeroed is empty. */
@@ -22,6 +23,6 @@ hx_status hx_bpe_load(hx_bpe *bpe, const json_t *model, const hx_vocabulary *voc
 void hx_bpe_free(hx_bpe *bpe);
 
 /* Appends uint32_t ids to `tokens`, in O(n log n). The word is shorter than 2 GiB. */
-hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, hx_buffer *tokens);
+hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, hx_cancel *cancel, hx_buffer *tokens);
 
 #endif

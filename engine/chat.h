@@ -1,4 +1,5 @@
-/* Turns a conversation in OpenAI's shape into a prompt, through the model's own chat template. Any thread. */
+/* Turns a conversation in OpenAI's shape into a prompt, through the model's own chat template. Only the template's
+ * text gives control tokens; what a caller typed stays text. Any thread. */
 #ifndef HX_ENGINE_CHAT_H
 #define HX_ENGINE_CHAT_H
 
@@ -18,7 +19,9 @@ hx_status hx_chat_check(const hx_chat *chat);
 /* The values are as the client sent them, and are only read. Each may be NULL or null. */
 typedef struct hx_conversation {
     const json_t *messages, *tools, *template_kwargs;
-    bool prefix_only; /* leaves out the opening of the assistant's turn */
+    bool prefix_only;  /* leaves out the opening of the assistant's turn */
+    size_t max_tokens; /* this and the next are as in hx_encoding */
+    hx_cancel cancel;
 } hx_conversation;
 
 typedef struct hx_chat_prompt {
@@ -27,8 +30,8 @@ typedef struct hx_chat_prompt {
     hx_reply_format format; /* how to read the reply; `calls` is HX_CALLS_NONE unless there were tools */
 } hx_chat_prompt;
 
-/* Besides HX_NO_MEMORY, fails with HX_INVALID or HX_UNSUPPORTED. An error that one field caused starts with its path,
- * as in "messages[2].content must be ...". */
+/* A bad conversation is HX_INVALID or HX_UNSUPPORTED. An error that one field caused starts with its path, as in
+ * "messages[2].content must be ...". */
 hx_status hx_chat_encode(const hx_chat *chat, const hx_conversation *conversation, hx_chat_prompt *prompt_out);
 
 #endif

@@ -2,17 +2,10 @@
 
 #include "base/file.h"
 #include "engine/jinja/jinja.h"
+#include "engine/tokenizer_config.h"
 
 #include <stdlib.h>
 #include <unistd.h>
-
-/* Leaves `object_out` alone if there is no such file. */
-static hx_status read_if_present(const char *model_dir, const char *name, json_t **object_out)
-{
-    hx_path path;
-    HX_TRY(hx_path_format(&path, "%s/%s", model_dir, name));
-    return access(path.text, F_OK) == 0 ? hx_json_read(path.text, object_out) : HX_OK;
-}
 
 static hx_status add_template_file(const char *model_dir, const char *file, const char *name, json_t *templates)
 {
@@ -44,36 +37,20 @@ static hx_status add_templates_in(const json_t *config, json_t *templates)
     return valid ? HX_OK : HX_FAIL(HX_INVALID, "chat_template must be a string, or a list of names and templates");
 }
 
-static hx_status add_special_tokens(json_t *config, json_t *special_tokens)
-{
-    for (void *item = json_object_iter(config); item; item = json_object_iter_next(config, item)) {
-        const char *key = json_object_iter_key(item), *ending = strrchr(key, '_');
-        json_t *token = json_object_iter_value(item);
-        token = json_is_object(token) ? hx_json_get(token, "content") : token;
-        if (ending && !strcmp(ending, "_token") && json_is_string(token))
-            HX_TRY(hx_json_put(special_tokens, key, json_incref(token)));
-    }
-    return HX_OK;
-}
-
 typedef struct files {
-    json_t *config, *token_map, *processor;
+    json_t *config, *processor;
 } files;
 
 static hx_status read_all(const char *model_dir, files *read, json_t *templates, json_t *special_tokens)
 {
-    HX_TRY(read_if_present(model_dir, "tokenizer_config.json", &read->config));
-    if (!hx_json_get(read->config, "added_tokens_decoder")) /* which marks a config that needs no other file */
-        HX_TRY(read_if_present(model_dir, "special_tokens_map.json", &read->token_map));
-    HX_TRY(add_special_tokens(read->config, special_tokens));
-    HX_TRY(add_special_tokens(hx_json_get(read->config, "extra_special_tokens"), special_tokens));
-    HX_TRY(add_special_tokens(read->token_map, special_tokens));
+    HX_TRY(hx_tokenizer_config_read(model_dir, &read->config));
+    HX_TRY(hx_tokenizer_config_named_tokens(read->config, special_tokens));
     HX_TRY(add_template_file(model_dir, "chat_template.jinja", "default", templates));
     HX_TRY(add_template_file(model_dir, "additional_chat_templates/tool_use.jinja", "tool_use", templates));
     if (!json_object_size(templates))
         HX_TRY(add_templates_in(read->config, templates));
     if (!json_object_size(templates))
-        HX_TRY(read_if_present(model_dir, "chat_template.json", &read->processor));
+        HX_TRY(hx_json_read_optional(model_dir, "chat_template.json", &read->processor));
     return add_templates_in(read->processor, templates);
 }
 
@@ -82,7 +59,6 @@ hx_status hx_chat_files_read(const char *model_dir, json_t *templates, json_t *s
     files read = {0};
     hx_status status = read_all(model_dir, &read, templates, special_tokens);
     json_decref(read.processor);
-    json_decref(read.token_map);
     json_decref(read.config);
     return status;
 }

@@ -96,13 +96,14 @@ static hx_status gather_weights(gathering *pass)
     return status;
 }
 
-/* The one file that every model has comes last, so a cache with it needs no second look for the others. */
-static hx_status gather_chat(gathering *pass)
+/* The one file that nearly every model has comes last, so a cache with it needs no second look for the others. */
+static hx_status gather_beside_tokenizer(gathering *pass)
 {
-    static const char *const OPTIONAL[] = {"chat_template.jinja", "chat_template.json", "special_tokens_map.json"};
+    static const char *const OPTIONAL[] = {"chat_template.jinja", "chat_template.json", "special_tokens_map.json",
+                                           "added_tokens.json", "tokenizer_config.json"};
     for (size_t i = 0; i < HX_COUNT(OPTIONAL); i++)
         HX_TRY(try_file(pass, OPTIONAL[i], &(bool){false}));
-    return need_file(pass, "tokenizer_config.json");
+    return HX_OK;
 }
 
 /* Others fill the cache too, so a file that it lacks may yet exist, unless it has a note that the hub had none. */
@@ -123,10 +124,10 @@ static hx_status gather_quantization(gathering *pass)
 
 static hx_status gather(gathering *pass, hx_model_files files)
 {
-    if (files == HX_TOKENIZER_FILES)
-        return need_file(pass, "tokenizer.json");
-    if (files == HX_CHAT_FILES)
-        return gather_chat(pass);
+    if (files == HX_TOKENIZER_FILES || files == HX_CHAT_FILES) {
+        HX_TRY(gather_beside_tokenizer(pass));
+        return need_file(pass, files == HX_CHAT_FILES ? "tokenizer_config.json" : "tokenizer.json");
+    }
     HX_TRY(need_file(pass, "config.json"));
     if (files == HX_CONFIG_FILE || files == HX_PLANNING_FILES)
         return files == HX_CONFIG_FILE ? HX_OK : gather_quantization(pass);
@@ -136,7 +137,7 @@ static hx_status gather(gathering *pass, hx_model_files files)
     hx_model_config config; /* a model that cannot run is refused before its weights are fetched */
     HX_TRY(hx_model_config_read(pass->snapshot.text, &config));
     HX_TRY(need_file(pass, "tokenizer.json"));
-    (void)gather_chat(pass); /* whoever needs these asks again, and hears why */
+    (void)gather_beside_tokenizer(pass); /* whoever needs these asks again, and hears why */
     return gather_weights(pass);
 }
 

@@ -115,12 +115,14 @@ hx_step_item hx_job_next_item(const hx_job *job, size_t rows)
     return item;
 }
 
-static bool is_eos(const hx_model_config *config, uint32_t token)
+bool hx_request_ends_at(const hx_model_config *config, const hx_request *request, uint32_t token)
 {
-    for (size_t i = 0; i < config->eos_count; i++)
-        if (config->eos_tokens[i] == token)
-            return true;
-    return false;
+    bool ends = false;
+    for (size_t i = 0; i < config->eos_count && !request->ignore_eos; i++)
+        ends |= config->eos_tokens[i] == token;
+    for (size_t i = 0; i < request->stop_tokens.count; i++)
+        ends |= request->stop_tokens.ids[i] == token;
+    return ends;
 }
 
 static hx_status choose(hx_job *job, const hx_step_item *item, hx_choice *choice_out)
@@ -151,7 +153,7 @@ static hx_status emit_token(hx_job *job, const hx_step_item *item)
         outcome->decode_ms = hx_ms_since(job->start_ns) - outcome->first_token_ms;
     if (!request->on_token(request->context, &choice, request->wants_logits ? item->logits : NULL))
         outcome->finish = HX_FINISH_STOPPED;
-    else if (!request->ignore_eos && is_eos(job->config, choice.chosen.token))
+    else if (hx_request_ends_at(job->config, request, choice.chosen.token))
         outcome->finish = HX_FINISH_EOS;
     if (outcome->finish != HX_FINISH_LENGTH || job->length == job->kv_tokens) {
         hx_job_end(job, HX_OK);

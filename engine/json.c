@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* The largest published tokenizer.json files are about 35 MiB. */
 #define MAX_FILE_BYTES (128 * HX_MIB)
@@ -28,6 +29,13 @@ hx_status hx_json_read(const char *path, json_t **object_out)
     }
     *object_out = object;
     return HX_OK;
+}
+
+hx_status hx_json_read_optional(const char *model_dir, const char *name, json_t **object_out)
+{
+    hx_path path;
+    HX_TRY(hx_path_format(&path, "%s/%s", model_dir, name));
+    return access(path.text, F_OK) == 0 ? hx_json_read(path.text, object_out) : HX_OK;
 }
 
 json_t *hx_json_get(const json_t *object, const char *key)

@@ -10,6 +10,8 @@
 
 /* Reads a file that holds one object. The caller releases it with json_decref. */
 hx_status hx_json_read(const char *path, json_t **object_out);
+/* Leaves `*object_out` alone if the model has no such file. */
+hx_status hx_json_read_optional(const char *model_dir, const char *name, json_t **object_out);
 
 /* These take any `object`, NULL included, and return what it owns. */
 json_t *hx_json_get(const json_t *object, const char *key);

@@ -6,6 +6,14 @@
 #include "engine/tokenizer.h"
 #include "engine/unicode.h"
 
+#define HX_THINK "<think>"
+#define HX_THINK_END "</think>"
+#define HX_CALL "<tool_call>"
+#define HX_CALL_END "</tool_call>"
+
+/* Whether the text is one of those four. */
+bool hx_reply_is_tag(hx_text text);
+
 typedef struct hx_reply hx_reply;
 
 typedef enum hx_call_syntax {
@@ -26,7 +34,12 @@ typedef struct hx_reply_format {
     hx_thinking thinking;
 } hx_reply_format;
 
-typedef enum hx_reply_kind { HX_REPLY_CONTENT, HX_REPLY_REASONING, HX_REPLY_CALL } hx_reply_kind;
+typedef enum hx_reply_kind {
+    HX_REPLY_CONTENT,
+    HX_REPLY_REASONING,
+    HX_REPLY_CALL,
+    HX_REPLY_WAS_REASONING /* without text: a </think> that nothing opened shows that the content so far was that */
+} hx_reply_kind;
 
 /* Texts are whole UTF-8 characters, with U+FFFD for broken ones, and last until the callback returns. A call comes
  * once, when it is complete; one that is malformed or cut short comes as content. */
@@ -40,21 +53,24 @@ typedef struct hx_reply_event {
 typedef struct hx_reply_options {
     const hx_tokenizer *tokenizer; /* borrowed */
     hx_reply_format format;
-    const hx_text *stops; /* UTF-8, copied; empty ones are skipped. They match in reasoning and calls too. */
+    /* UTF-8, copied; empty ones are skipped. They match in the content alone, except that one with a tag of the format
+     * matches anywhere, and so does one that spells a special token. */
+    const hx_text *stops;
     size_t stop_count;
     /* Runs inside the calls below, any number of times. Its failure is theirs. */
     hx_status (*on_event)(void *context, const hx_reply_event *event);
     void *context;
+    bool shows_special_tokens;
 } hx_reply_options;
 
 hx_status hx_reply_open(const hx_reply_options *options, hx_reply **reply_out);
 /* Takes NULL. */
 void hx_reply_close(hx_reply *reply);
 
-/* Takes any token; a special one that is no marker adds nothing. `stopped_out` says whether a stop string has been
- * met: it and all after it are left out. */
+/* Takes any token; a special one that is neither a marker nor shown adds nothing. `stopped_out` says whether a stop
+ * string has been met: it and all after it are left out. */
 hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out);
-/* Gives up what was held back. Call it once, however the reply ended. */
-hx_status hx_reply_end(hx_reply *reply);
+/* Gives up what was held back. Call it once, however the reply ended; `cut_short` if the model had more to say. */
+hx_status hx_reply_end(hx_reply *reply, bool cut_short);
 
 #endif

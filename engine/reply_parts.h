@@ -25,15 +25,21 @@ typedef struct hx_reply_parts {
     hx_call_scan scan;
     size_t object_begin, object_end; /* in `held` */
     size_t call_count;
+    bool may_be_reasoning; /* the content so far, since no tag or call has come yet */
+    bool is_reasoning;     /* also inside a call that is written there */
+    /* The reasoning from its first whole call on. Only what follows shows whether its calls were meant or quoted. */
+    hx_buffer undecided;
+    size_t last_calls_begin; /* in that, of the calls that only white space has followed; else SIZE_MAX */
 } hx_reply_parts;
 
 /* Uses the format and the callback. */
 void hx_reply_parts_init(hx_reply_parts *parts, const hx_reply_options *options);
 void hx_reply_parts_free(hx_reply_parts *parts);
 
-/* Whether this text would mark something, and so counts even as a special token. */
-bool hx_reply_parts_is_marker(const hx_reply_parts *parts, hx_text text);
+/* Whether this text holds something that marks a part. */
+bool hx_reply_parts_has_marker(const hx_reply_parts *parts, hx_text text);
 /* `text` is valid UTF-8. */
-hx_status hx_reply_parts_add(hx_reply_parts *parts, hx_text text, bool last);
+hx_status hx_reply_parts_add(hx_reply_parts *parts, hx_text text);
+hx_status hx_reply_parts_end(hx_reply_parts *parts, bool cut_short);
 
 #endif

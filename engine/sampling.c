@@ -41,6 +41,7 @@ hx_status hx_sampling_check(const hx_sampling *sampling)
 {
     HX_TRY(check_range("temperature", sampling->temperature, 0, 2));
     HX_TRY(check_range("top_p", sampling->top_p, 0, 1));
+    HX_TRY(check_range("min_p", sampling->min_p, 0, 1));
     HX_TRY(check_range("presence_penalty", sampling->presence_penalty, -2, 2));
     HX_TRY(check_range("frequency_penalty", sampling->frequency_penalty, -2, 2));
     if (sampling->repetition_penalty != 0)
@@ -158,9 +159,10 @@ static uint32_t draw(hx_sampler *sampler, weighted best)
 {
     const hx_sampling *settings = &sampler->settings;
     weighted *end = sampler->tokens;
+    float least = settings->min_p > 0 ? HX_MAX(logf(settings->min_p), NEGLIGIBLE_SCORE) : NEGLIGIBLE_SCORE;
     for (uint32_t token = 0; token < sampler->vocab; token++) {
         float scaled = (sampler->tokens[token].weight - best.weight) / settings->temperature;
-        if (scaled > NEGLIGIBLE_SCORE)
+        if (scaled >= least)
             *end++ = (weighted){expf(scaled), token};
     }
     size_t count = end - sampler->tokens;

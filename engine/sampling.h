@@ -10,12 +10,13 @@
 
 enum { HX_MAX_TOP_LOGPROBS = 20 };
 
-/* All zero is greedy. They apply in this order: penalties, temperature, top-k, top-p. */
+/* All zero is greedy. They apply in this order: penalties, temperature, min-p, top-k, top-p. */
 typedef struct hx_sampling {
     float repetition_penalty; /* transformers': on tokens of the prompt too; 0 is off, as 1 is */
     float presence_penalty;   /* OpenAI's, on generated tokens alone */
     float frequency_penalty;
     float temperature;
+    float min_p;    /* drops the tokens that are less likely than this share of the best */
     uint32_t top_k; /* 0 is off */
     float top_p;    /* 0 is off, as 1 is */
     uint64_t seed;  /* the same one gives the same tokens, whatever else is running; the caller draws one if need be */

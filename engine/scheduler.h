@@ -19,6 +19,14 @@ typedef struct hx_outcome {
     double decode_ms;      /* from then to the last token */
 } hx_outcome;
 
+enum { HX_MAX_STOP_TOKENS = 16 };
+
+/* Tokens that end a reply, as those of the model's config do. */
+typedef struct hx_stop_tokens {
+    uint32_t ids[HX_MAX_STOP_TOKENS + 1]; /* a caller's, and the tokenizer's eos_token */
+    size_t count;
+} hx_stop_tokens;
+
 /* Only `context` must outlive the submission. */
 typedef struct hx_request {
     const char *tenant;
@@ -28,7 +36,8 @@ typedef struct hx_request {
     const void *salt;
     size_t salt_bytes;
     size_t max_tokens; /* 0 only prefills; generation also stops at the end of the model's context */
-    bool ignore_eos;
+    bool ignore_eos;   /* of the model's config */
+    hx_stop_tokens stop_tokens;
     bool wants_logits;
     bool keeps_whole; /* across processes, the leader's store also gets all its blocks, under `namespace_name` */
     hx_sampling sampling;
@@ -42,6 +51,7 @@ typedef struct hx_request {
 
 /* Needs no weights, so it can come first. Gives the most tokens whose K and V the request will hold. */
 hx_status hx_request_check(const hx_model_config *config, const hx_request *request, size_t *kv_tokens_out);
+bool hx_request_ends_at(const hx_model_config *config, const hx_request *request, uint32_t token);
 
 /* The pointers are borrowed. The store has the forward pass's ranks. In a world only the leader has a scheduler. */
 typedef struct hx_scheduler_options {

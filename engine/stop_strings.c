@@ -44,6 +44,15 @@ void hx_stop_strings_free(hx_stop_strings *stops)
     free(stops->text.bytes);
 }
 
+bool hx_stop_strings_has(const hx_stop_strings *stops, hx_text stop)
+{
+    const matcher *matchers = stops->matchers.bytes;
+    for (size_t i = 0; i < stops->matchers.size / sizeof *matchers; i++)
+        if (hx_text_equal(matchers[i].stop, stop))
+            return true;
+    return false;
+}
+
 /* The length of the longest stop string that this byte ends, or else of the longest start of one. */
 static size_t match_byte(hx_stop_strings *stops, char byte)
 {
@@ -72,5 +81,7 @@ hx_status hx_stop_strings_pass(hx_stop_strings *stops, hx_text piece, bool last,
     HX_TRY(hx_buffer_append(&stops->text, piece.bytes, taken));
     stops->released_bytes = stops->text.size - (last && !stops->met ? 0 : held_bytes);
     *released_out = (hx_text){stops->text.bytes, stops->released_bytes};
+    for (size_t i = 0; last && i < stops->matchers.size / sizeof(matcher); i++)
+        ((matcher *)stops->matchers.bytes)[i].matched_bytes = 0;
     return HX_OK;
 }

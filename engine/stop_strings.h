@@ -15,9 +15,10 @@ typedef struct hx_stop_strings {
 /* `stop` is copied, and is not empty. */
 hx_status hx_stop_strings_add(hx_stop_strings *stops, hx_text stop);
 void hx_stop_strings_free(hx_stop_strings *stops);
+bool hx_stop_strings_has(const hx_stop_strings *stops, hx_text stop);
 
-/* Takes the next piece, and releases what can no longer be part of a stop string; with `last`, all that is not one.
- * The released text lasts until the next call. */
+/* Takes the next piece, and releases what can no longer be part of a stop string; with `last`, all that is not one, and
+ * the next piece starts a new text. The released text lasts until the next call. */
 hx_status hx_stop_strings_pass(hx_stop_strings *stops, hx_text piece, bool last, hx_text *released_out);
 
 #endif

@@ -1,32 +1,14 @@
-/* Text passes through: added tokens, the normalizer, added tokens that match normalized text, the pre-tokenizer and
- * BPE. The post-processor then puts its tokens around the result. */
-#include "engine/tokenizer.h"
-
-#include "base/arith.h"
+/* Loads a tokenizer, and turns its tokens back into text. */
 #include "base/error.h"
 #include "base/file.h"
-#include "base/size.h"
-#include "engine/added_tokens.h"
-#include "engine/bpe.h"
-#include "engine/pretokenizer.h"
+#include "base/log.h"
+#include "engine/tokenizer_config.h"
+#include "engine/tokenizer_state.h"
 
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-/* NFC can triple a text, and Oniguruma counts bytes in an int. */
-#define MAX_TEXT_BYTES (512 * HX_MIB)
-
-struct hx_tokenizer {
-    hx_vocabulary vocabulary;
-    hx_bpe bpe;
-    hx_added_tokens raw_tokens, normalized_tokens;
-    bool nfc;
-    hx_pretokenizer *pretokenizer;
-    bool has_template;
-    hx_buffer leading_tokens, trailing_tokens;
-};
 
 static hx_status load_normalizer(hx_tokenizer *tokenizer, const json_t *description)
 {
@@ -39,17 +21,6 @@ static hx_status load_normalizer(hx_tokenizer *tokenizer, const json_t *descript
             HX_TRY(load_normalizer(tokenizer, json_array_get(parts, i)));
     } else if (description) {
         return HX_FAIL(HX_UNSUPPORTED, "normalizer %s is not supported", type);
-    }
-    return HX_OK;
-}
-
-/* The result borrows from `text` or from `scratch`. */
-static hx_status normalize(const hx_tokenizer *tokenizer, hx_text *text, hx_buffer *scratch)
-{
-    if (tokenizer->nfc) {
-        scratch->size = 0;
-        HX_TRY(hx_unicode_nfc(*text, scratch));
-        *text = hx_text_of(scratch);
     }
     return HX_OK;
 }
@@ -123,15 +94,34 @@ static hx_status load_added_token(hx_tokenizer *tokenizer, const json_t *descrip
     hx_text text = {content, strlen(content)};
     bool special = hx_json_flag(description, "special", false);
     HX_TRY(hx_vocabulary_add(&tokenizer->vocabulary, token.id, text, special));
+    HX_TRY(hx_buffer_append(&tokenizer->added_ids, &token.id, sizeof token.id));
     if (!hx_json_flag(description, "normalized", !special))
         return hx_added_tokens_insert(&tokenizer->raw_tokens, text, token);
-    HX_TRY(normalize(tokenizer, &text, scratch));
-    return hx_added_tokens_insert(&tokenizer->normalized_tokens, text, token);
+    scratch->size = 0;
+    HX_TRY(tokenizer->nfc ? hx_unicode_nfc(text, scratch) : hx_buffer_append(scratch, text.bytes, text.size));
+    return hx_added_tokens_insert(&tokenizer->normalized_tokens, hx_text_of(scratch), token);
 }
 
-static hx_status load(hx_tokenizer *tokenizer, const json_t *root)
+static hx_status load_added_tokens(hx_tokenizer *tokenizer, json_t *root, json_t *config, json_t *spellings)
 {
-    const json_t *model = hx_json_get(root, "model"), *added = hx_json_get(root, "added_tokens");
+    if (!json_is_array(hx_json_get(root, "added_tokens")))
+        HX_TRY(hx_json_put(root, "added_tokens", json_array()));
+    json_t *added = hx_json_get(root, "added_tokens"), *named = json_object();
+    hx_buffer scratch = {0};
+    hx_status status = hx_tokenizer_config_add_tokens(config, added);
+    for (size_t i = 0; i < json_array_size(added) && status == HX_OK; i++)
+        status = load_added_token(tokenizer, json_array_get(added, i), spellings, &scratch);
+    if (status == HX_OK)
+        status = hx_tokenizer_config_named_tokens(config, named);
+    tokenizer->eos_token = hx_token_spelled(spellings, hx_json_text(named, "eos_token", ""));
+    json_decref(named);
+    free(scratch.bytes);
+    return status;
+}
+
+static hx_status load(hx_tokenizer *tokenizer, json_t *root, json_t *config)
+{
+    const json_t *model = hx_json_get(root, "model");
     HX_TRY(hx_bpe_check(model));
     HX_TRY(load_normalizer(tokenizer, hx_json_get(root, "normalizer")));
     HX_TRY(hx_pretokenizer_open(hx_json_get(root, "pre_tokenizer"), &tokenizer->pretokenizer));
@@ -142,12 +132,7 @@ static hx_status load(hx_tokenizer *tokenizer, const json_t *root)
     json_t *spellings = hx_json_get(model, "vocab");
     HX_TRY(hx_vocabulary_load(&tokenizer->vocabulary, spellings));
     HX_TRY(hx_bpe_load(&tokenizer->bpe, model, &tokenizer->vocabulary));
-    hx_buffer scratch = {0};
-    hx_status status = HX_OK;
-    for (size_t i = 0; i < json_array_size(added) && status == HX_OK; i++)
-        status = load_added_token(tokenizer, json_array_get(added, i), spellings, &scratch);
-    free(scratch.bytes);
-    return status;
+    return load_added_tokens(tokenizer, root, config, spellings);
 }
 
 hx_status hx_tokenizer_open(const char *model_dir, hx_tokenizer **tokenizer_out)
@@ -157,10 +142,13 @@ hx_status hx_tokenizer_open(const char *model_dir, hx_tokenizer **tokenizer_out)
     if (access(path.text, F_OK) != 0)
         return HX_FAIL(HX_NOT_FOUND, "%s has no tokenizer.json; tokenizer.model and vocab.json alone are not supported",
                        model_dir);
-    json_t *root = NULL;
+    json_t *root = NULL, *config = NULL;
     HX_TRY(hx_json_read(path.text, &root));
+    if (hx_tokenizer_config_read(model_dir, &config) != HX_OK)
+        hx_log(HX_LOG_WARNING, "the tokenizer goes by tokenizer.json alone: %s", hx_last_error());
     hx_tokenizer *tokenizer = calloc(1, sizeof *tokenizer);
-    hx_status status = tokenizer ? load(tokenizer, root) : HX_OUT_OF_MEMORY();
+    hx_status status = tokenizer ? load(tokenizer, root, config) : HX_OUT_OF_MEMORY();
+    json_decref(config);
     json_decref(root);
 #ifdef __GLIBC__
     malloc_trim(0); /* the tree was up to 100 MiB of small blocks, which glibc would keep */
@@ -178,6 +166,7 @@ void hx_tokenizer_close(hx_tokenizer *tokenizer)
 {
     if (!tokenizer)
         return;
+    free(tokenizer->added_ids.bytes);
     free(tokenizer->leading_tokens.bytes);
     free(tokenizer->trailing_tokens.bytes);
     hx_pretokenizer_close(tokenizer->pretokenizer);
@@ -188,79 +177,21 @@ void hx_tokenizer_close(hx_tokenizer *tokenizer)
     free(tokenizer);
 }
 
-typedef struct encoder {
-    const hx_tokenizer *tokenizer;
-    hx_buffer tokens, normalized;
-} encoder;
-
-static hx_status encode_word(void *context, hx_text word)
+size_t hx_tokenizer_size(const hx_tokenizer *tokenizer)
 {
-    encoder *job = context;
-    return hx_bpe_encode(&job->tokenizer->bpe, word, &job->tokens);
+    return hx_vocabulary_size(&tokenizer->vocabulary);
 }
 
-static hx_status encode_words(encoder *job, hx_text text)
+const uint32_t *hx_tokenizer_added(const hx_tokenizer *tokenizer, size_t *count_out)
 {
-    return hx_pretokenizer_split(job->tokenizer->pretokenizer, text, &(hx_word_sink){encode_word, job});
+    *count_out = tokenizer->added_ids.size / sizeof(uint32_t);
+    return tokenizer->added_ids.bytes;
 }
 
-static hx_status encode_around(encoder *job, const hx_added_tokens *added, hx_text text,
-                               hx_status (*encode_plain)(encoder *, hx_text))
+bool hx_tokenizer_eos(const hx_tokenizer *tokenizer, uint32_t *token_out)
 {
-    hx_added_scan scan = {.text = text};
-    hx_text plain;
-    uint32_t token = 0;
-    while (hx_added_tokens_next(added, &scan, &plain, &token)) {
-        HX_TRY(encode_plain(job, plain));
-        HX_TRY(hx_buffer_append(&job->tokens, &token, sizeof token));
-    }
-    return encode_plain(job, plain);
-}
-
-static hx_status encode_normalized(encoder *job, hx_text text)
-{
-    HX_TRY(normalize(job->tokenizer, &text, &job->normalized));
-    return encode_around(job, &job->tokenizer->normalized_tokens, text, encode_words);
-}
-
-static hx_status encode_in_template(encoder *job, hx_text text, bool bare)
-{
-    const hx_tokenizer *tokenizer = job->tokenizer;
-    HX_TRY(hx_buffer_append(&job->tokens, tokenizer->leading_tokens.bytes, bare ? 0 : tokenizer->leading_tokens.size));
-    HX_TRY(encode_around(job, &tokenizer->raw_tokens, text, encode_normalized));
-    return hx_buffer_append(&job->tokens, tokenizer->trailing_tokens.bytes, bare ? 0 : tokenizer->trailing_tokens.size);
-}
-
-static hx_status encode(const hx_tokenizer *tokenizer, hx_text whole, bool bare, uint32_t **tokens_out,
-                        size_t *count_out)
-{
-    if (whole.size > MAX_TEXT_BYTES)
-        return HX_FAIL(HX_INVALID, "the text is longer than %s; shorten it", hx_size_format(MAX_TEXT_BYTES).text);
-    size_t valid_bytes = hx_utf8_valid_bytes(whole);
-    if (valid_bytes < whole.size)
-        return HX_FAIL(HX_INVALID, "the text is not UTF-8 at byte %zu; convert it", valid_bytes);
-    encoder job = {.tokenizer = tokenizer};
-    hx_status status = encode_in_template(&job, whole, bare);
-    free(job.normalized.bytes);
-    if (status != HX_OK) {
-        free(job.tokens.bytes);
-        return status;
-    }
-    *tokens_out = job.tokens.bytes;
-    *count_out = job.tokens.size / sizeof **tokens_out;
-    return HX_OK;
-}
-
-hx_status hx_tokenizer_encode(const hx_tokenizer *tokenizer, const char *text, size_t text_bytes, uint32_t **tokens_out,
-                              size_t *count_out)
-{
-    return encode(tokenizer, (hx_text){text, text_bytes}, false, tokens_out, count_out);
-}
-
-hx_status hx_tokenizer_encode_bare(const hx_tokenizer *tokenizer, const char *text, size_t text_bytes,
-                                   uint32_t **tokens_out, size_t *count_out)
-{
-    return encode(tokenizer, (hx_text){text, text_bytes}, true, tokens_out, count_out);
+    *token_out = tokenizer->eos_token;
+    return tokenizer->eos_token != HX_NO_TOKEN;
 }
 
 const char *hx_tokenizer_special(const hx_tokenizer *tokenizer, uint32_t token, size_t *bytes_out)

@@ -159,6 +159,11 @@ static hx_status normalize_runs(hx_text text, hx_buffer *decomposed, hx_buffer *
 
 hx_status hx_unicode_nfc(hx_text text, hx_buffer *normalized)
 {
+    size_t plain = 0;
+    while (plain < text.size && (uint8_t)text.bytes[plain] < 0x80)
+        plain++;
+    if (plain == text.size)
+        return hx_buffer_append(normalized, text.bytes, text.size);
     hx_buffer decomposed = {0};
     hx_status status = normalize_runs(text, &decomposed, normalized);
     free(decomposed.bytes);

@@ -69,4 +69,10 @@ bool hx_unicode_is_word(int32_t character);
 /* Appends the NFC form of `text`, in linear time. */
 hx_status hx_unicode_nfc(hx_text text, hx_buffer *normalized);
 
+/* Whether this byte starts a character below U+0300, which NFC never joins to what precedes it. */
+static inline bool hx_unicode_nfc_can_cut_before(char byte)
+{
+    return (uint8_t)byte < 0xcc && !hx_utf8_is_continuation(byte);
+}
+
 #endif

@@ -1,5 +1,6 @@
 #include "engine/vocabulary.h"
 
+#include "base/arith.h"
 #include "base/error.h"
 
 #include <assert.h>
@@ -38,9 +39,19 @@ static hx_status unspell(hx_text spelling, hx_buffer *bytes)
     return HX_OK;
 }
 
+static size_t pair_at(const char *bytes)
+{
+    return (size_t)(uint8_t)bytes[0] << 8 | (uint8_t)bytes[1];
+}
+
+size_t hx_vocabulary_size(const hx_vocabulary *vocabulary)
+{
+    return vocabulary->pieces.size / sizeof(piece);
+}
+
 static piece *piece_of(const hx_vocabulary *vocabulary, uint32_t token)
 {
-    return token < vocabulary->pieces.size / sizeof(piece) ? (piece *)vocabulary->pieces.bytes + token : NULL;
+    return token < hx_vocabulary_size(vocabulary) ? (piece *)vocabulary->pieces.bytes + token : NULL;
 }
 
 static hx_text text_of(const hx_vocabulary *vocabulary, const piece *place)
@@ -73,6 +84,9 @@ hx_status hx_vocabulary_add(hx_vocabulary *vocabulary, uint32_t token, hx_text t
     if (place->defined)
         return HX_OK;
     *place = (piece){(uint32_t)vocabulary->bytes.size, (uint32_t)text.size, true, special};
+    vocabulary->longest_bytes = HX_MAX(vocabulary->longest_bytes, text.size);
+    if (text.size > 1 && vocabulary->longest_after[pair_at(text.bytes)] < text.size)
+        vocabulary->longest_after[pair_at(text.bytes)] = (uint32_t)text.size;
     return hx_buffer_append(&vocabulary->bytes, text.bytes, text.size);
 }
 
@@ -103,7 +117,8 @@ hx_status hx_vocabulary_load(hx_vocabulary *vocabulary, json_t *spellings)
     while (slot_count < 2 * json_object_size(spellings))
         slot_count *= 2;
     vocabulary->slots = malloc(slot_count * sizeof *vocabulary->slots);
-    if (!vocabulary->slots)
+    vocabulary->longest_after = calloc(1 << 16, sizeof *vocabulary->longest_after);
+    if (!vocabulary->slots || !vocabulary->longest_after)
         return HX_OUT_OF_MEMORY();
     memset(vocabulary->slots, 0xff, slot_count * sizeof *vocabulary->slots); /* HX_NO_TOKEN */
     vocabulary->slot_mask = slot_count - 1;
@@ -118,6 +133,7 @@ void hx_vocabulary_free(hx_vocabulary *vocabulary)
     free(vocabulary->pieces.bytes);
     free(vocabulary->bytes.bytes);
     free(vocabulary->slots);
+    free(vocabulary->longest_after);
 }
 
 uint32_t hx_vocabulary_find(const hx_vocabulary *vocabulary, hx_text text)
@@ -135,6 +151,18 @@ hx_text hx_vocabulary_special(const hx_vocabulary *vocabulary, uint32_t token)
 {
     const piece *place = piece_of(vocabulary, token);
     return place && place->special ? text_of(vocabulary, place) : (hx_text){"", 0};
+}
+
+bool hx_vocabulary_could_cover(const hx_vocabulary *vocabulary, hx_text text, size_t tokens)
+{
+    size_t reached = 0; /* by the tokens so far, at best; the next may start anywhere up to there */
+    for (size_t start = 0; tokens && reached < text.size && text.size - reached > tokens; tokens--) {
+        size_t farthest = reached + 1;
+        for (; start <= reached && start + 1 < text.size; start++)
+            farthest = HX_MAX(farthest, start + vocabulary->longest_after[pair_at(text.bytes + start)]);
+        reached = farthest;
+    }
+    return reached >= text.size || text.size - reached <= tokens;
 }
 
 uint32_t hx_token_spelled(const json_t *spellings, const char *spelling)

@@ -14,6 +14,8 @@ typedef struct hx_vocabulary {
     hx_buffer bytes;
     uint32_t *slots; /* a hash table of ids */
     size_t slot_mask;
+    uint32_t *longest_after; /* for each two bytes, the size of the longest token that starts with them */
+    size_t longest_bytes;    /* of any token */
 } hx_vocabulary;
 
 /* `spellings` is tokenizer.json's model.vocab. Call hx_vocabulary_free after a failure too. */
@@ -29,6 +31,10 @@ uint32_t hx_vocabulary_find(const hx_vocabulary *vocabulary, hx_text text);
 hx_text hx_vocabulary_piece(const hx_vocabulary *vocabulary, uint32_t token);
 /* Empty for any but a special token. */
 hx_text hx_vocabulary_special(const hx_vocabulary *vocabulary, uint32_t token);
+/* One more than the highest id. */
+size_t hx_vocabulary_size(const hx_vocabulary *vocabulary);
+/* False if `text` cannot be `tokens` tokens or fewer, however it is cut. It reads only what that many could cover. */
+bool hx_vocabulary_could_cover(const hx_vocabulary *vocabulary, hx_text text, size_t tokens);
 
 /* The id of `spelling` in `spellings`, which hx_vocabulary_load has checked, or HX_NO_TOKEN. */
 uint32_t hx_token_spelled(const json_t *spellings, const char *spelling);

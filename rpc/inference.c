@@ -51,6 +51,7 @@ static void post_end(void *context, hx_status status, const hx_outcome *outcome)
 typedef struct reader {
     const hx_caller *caller;
     const hx_generation *generation;
+    hx_request request;
     hx_reply *reply; /* NULL without a tokenizer */
     mailbox box;
     hx_buffer choices;
@@ -68,20 +69,12 @@ static hx_status pass_event(void *context, const hx_reply_event *event)
     return own->generation->on_event(own->generation->context, event);
 }
 
-static bool is_eos(const hx_model_config *config, uint32_t token)
-{
-    for (size_t i = 0; i < config->eos_count; i++)
-        if (config->eos_tokens[i] == token)
-            return true;
-    return false;
-}
-
 static hx_status read_choices(reader *own)
 {
     const hx_generation *generation = own->generation;
     const hx_choice *choices = own->choices.bytes;
     for (size_t i = 0; i < own->choices.size / sizeof *choices && !own->stopped; i++) {
-        bool ends_text = !generation->ignore_eos && is_eos(own->caller->model->config, choices[i].chosen.token);
+        bool ends_text = hx_request_ends_at(own->caller->model->config, &own->request, choices[i].chosen.token);
         if (own->reply && !ends_text)
             HX_TRY(hx_reply_add(own->reply, choices[i].chosen.token, &own->stopped));
         own->stopped = own->stopped || (own->called && generation->single_call);
@@ -108,7 +101,7 @@ static bool collect(reader *own)
     return ended;
 }
 
-static hx_status check_caller(const hx_caller *caller)
+hx_status hx_caller_check(const hx_caller *caller)
 {
     if (hx_now_ns() >= caller->deadline_ns)
         return HX_FAIL(HX_TIMEOUT,
@@ -124,7 +117,7 @@ static hx_status follow(reader *own, uint64_t id)
         ended = collect(own);
         status = read_choices(own);
         if (status == HX_OK && !ended)
-            status = check_caller(own->caller);
+            status = hx_caller_check(own->caller);
     }
     if (status == HX_OK)
         return hx_error_restore(&own->box.error);
@@ -147,39 +140,33 @@ static void exchange(const reader *own, const hx_served_prompt *prompt, __typeof
 static hx_status run(reader *own, const hx_served_prompt *prompt)
 {
     const hx_generation *generation = own->generation;
-    hx_request request = {.tenant = own->caller->grant->tenant,
-                          .namespace_name = prompt->space.name,
-                          .prompt = prompt->tokens.bytes,
-                          .prompt_tokens = hx_served_prompt_tokens(prompt),
-                          .salt = prompt->salt,
-                          .salt_bytes = prompt->salt_bytes,
-                          .max_tokens = HX_MIN(generation->max_tokens, own->caller->model->config->max_positions),
-                          .ignore_eos = generation->ignore_eos,
-                          .keeps_whole = generation->is_named || hx_store_has_source(own->caller->model->store),
-                          .sampling = generation->sampling,
-                          .on_token = post_token,
-                          .on_end = post_end,
-                          .context = &own->box};
+    own->request = (hx_request){.tenant = own->caller->grant->tenant,
+                                .namespace_name = prompt->space.name,
+                                .prompt = prompt->tokens.bytes,
+                                .prompt_tokens = hx_served_prompt_tokens(prompt),
+                                .salt = prompt->salt,
+                                .salt_bytes = prompt->salt_bytes,
+                                .max_tokens = HX_MIN(generation->max_tokens, own->caller->model->config->max_positions),
+                                .ignore_eos = generation->ignore_eos,
+                                .stop_tokens = generation->stop_tokens,
+                                .keeps_whole = generation->is_named || hx_store_has_source(own->caller->model->store),
+                                .sampling = generation->sampling,
+                                .on_token = post_token,
+                                .on_end = post_end,
+                                .context = &own->box};
+    hx_stop_tokens *stops = &own->request.stop_tokens;
+    if (own->caller->model->tokenizer && !generation->ignore_eos)
+        stops->count += hx_tokenizer_eos(own->caller->model->tokenizer, &stops->ids[stops->count]);
     uint64_t id;
-    HX_TRY(check_caller(own->caller));
+    HX_TRY(hx_caller_check(own->caller));
     if (prompt->tokens.size)
         HX_TRY(hx_buffer_append(&own->said, prompt->tokens.bytes, prompt->tokens.size));
     exchange(own, prompt, hx_store_pull);
-    HX_TRY(hx_scheduler_submit(own->caller->model->scheduler, &request, &id));
+    HX_TRY(hx_scheduler_submit(own->caller->model->scheduler, &own->request, &id));
     HX_TRY(follow(own, id));
-    HX_TRY(own->reply ? hx_reply_end(own->reply) : HX_OK);
+    HX_TRY(own->reply ? hx_reply_end(own->reply, own->stopped || own->box.outcome.finish != HX_FINISH_EOS) : HX_OK);
     exchange(own, prompt, hx_store_push); /* before the reply ends, since the next request may go to another server */
     return HX_OK;
-}
-
-static hx_status check_length(const hx_served_model *model, const hx_served_prompt *prompt)
-{
-    if (hx_served_prompt_tokens(prompt) <= model->config->max_positions)
-        return HX_OK;
-    /* Agent frameworks look for these first words. */
-    return HX_FAIL(HX_NO_SPACE,
-                   "This model's maximum context length is %u tokens. However, the prompt has %zu tokens; shorten it",
-                   model->config->max_positions, hx_served_prompt_tokens(prompt));
 }
 
 static hx_status check_stops(const hx_served_model *model, const hx_generation *generation)
@@ -190,8 +177,8 @@ static hx_status check_stops(const hx_served_model *model, const hx_generation *
     return generation->stop_count ? hx_served_model_check_text(model) : HX_OK;
 }
 
-hx_status hx_inference_generate(const hx_caller *caller, const hx_served_prompt *prompt,
-                                const hx_generation *generation, hx_outcome *outcome_out)
+hx_status hx_inference_generate(const hx_caller *caller, hx_served_prompt *prompt, const hx_generation *generation,
+                                hx_outcome *outcome_out)
 {
     reader own = {.caller = caller,
                   .generation = generation,
@@ -201,13 +188,14 @@ hx_status hx_inference_generate(const hx_caller *caller, const hx_served_prompt 
                              .stops = generation->stops,
                              .stop_count = generation->stop_count,
                              .on_event = pass_event,
-                             .context = &own};
-    HX_TRY(check_length(caller->model, prompt));
+                             .context = &own,
+                             .shows_special_tokens = generation->shows_special_tokens};
     HX_TRY(check_stops(caller->model, generation));
     if (text.tokenizer)
         HX_TRY(hx_reply_open(&text, &own.reply));
     hx_time_slice_set(HX_SLICE_SHORT_US);
     hx_status status = run(&own, prompt);
+    prompt->is_too_long = status == HX_NO_SPACE && !own.tokens;
     if (status == HX_OK) {
         /* The scheduler may have been some tokens past a stop string. */
         *outcome_out = own.box.outcome;
@@ -228,7 +216,7 @@ uint64_t hx_inference_draw(void)
 }
 
 /* The put comes first: it refuses what cannot fit, and its pins keep the blocks as they appear. */
-static hx_status keep_chain(const hx_caller *caller, const hx_served_prompt *prompt, const hx_chain *chain,
+static hx_status keep_chain(const hx_caller *caller, hx_served_prompt *prompt, const hx_chain *chain,
                             const hx_context_options *options, hx_kept_context *kept_out)
 {
     hx_put_options naming = {.deadline_ns = caller->deadline_ns, .first_block = SIZE_MAX, .context = options};
@@ -250,12 +238,11 @@ static hx_status keep_chain(const hx_caller *caller, const hx_served_prompt *pro
     return status;
 }
 
-hx_status hx_inference_keep(const hx_caller *caller, const hx_served_prompt *prompt, const hx_context_options *options,
+hx_status hx_inference_keep(const hx_caller *caller, hx_served_prompt *prompt, const hx_context_options *options,
                             hx_kept_context *kept_out)
 {
     hx_chain *chain;
     HX_TRY(hx_grant_check_unscoped(caller->grant)); /* it would replace a context of that name in any namespace */
-    HX_TRY(check_length(caller->model, prompt));
     HX_TRY(hx_chain_create(caller->model->store, caller->grant->tenant, prompt->space.name, prompt->tokens.bytes,
                            hx_served_prompt_tokens(prompt), prompt->salt, prompt->salt_bytes, &chain));
     hx_chain_reach_out(chain, true);

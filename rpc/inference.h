@@ -5,6 +5,7 @@
 #define HX_RPC_INFERENCE_H
 
 #include "engine/chat.h"
+#include "engine/generation_config.h"
 #include "engine/registration.h"
 #include "engine/scheduler.h"
 #include "kvstore/context.h"
@@ -20,6 +21,7 @@ typedef struct hx_served_model {
     int64_t loaded_unix_ms;
     const hx_model_config *config;
     const hx_namespace_spec *spec;
+    hx_generation_config defaults;
     hx_tokenizer *tokenizer; /* this and `chat` are NULL for a model that takes only token ids */
     hx_chat *chat;
     hx_store *store;
@@ -34,6 +36,9 @@ typedef struct hx_caller {
     hx_status (*check)(void *context); /* asked now and then during a wait; its failure cancels the work */
     void *context;
 } hx_caller;
+
+/* Fails once the caller has gone, or its deadline has passed. */
+hx_status hx_caller_check(const hx_caller *caller);
 
 /* ---- Prompts */
 
@@ -54,6 +59,7 @@ typedef struct hx_served_prompt {
     char salt[HX_MAX_SALT_BYTES];
     size_t salt_bytes;
     hx_reply_format format;
+    bool is_too_long; /* is why a call failed: for the model's context, or for the budgets even when they are idle */
 } hx_served_prompt;
 
 static inline size_t hx_served_prompt_tokens(const hx_served_prompt *prompt)
@@ -63,14 +69,19 @@ static inline size_t hx_served_prompt_tokens(const hx_served_prompt *prompt)
 
 /* HX_UNSUPPORTED for a model without a tokenizer. */
 hx_status hx_served_model_check_text(const hx_served_model *model);
+/* The most text that a prompt may be made from. More cannot fit the model's context, so it is refused unread. */
+size_t hx_served_model_max_text_bytes(const hx_served_model *model);
+/* The failure for a prompt that is too long. `tokens` is 0 if they were not counted. */
+hx_status hx_served_model_refuse_length(const hx_served_model *model, size_t tokens);
 /* `prompt` starts zeroed. Free its `tokens.bytes` even if this fails. */
 hx_status hx_served_prompt_make(const hx_caller *caller, const hx_prompt_source *source, hx_served_prompt *prompt);
 
-/* ---- Running the model. HX_NO_SPACE: the prompt is too long. HX_BUSY: too many requests wait. */
+/* ---- Running the model. HX_BUSY: too many requests wait, or the store has no room for now. */
 
 typedef struct hx_generation {
     size_t max_tokens;
-    bool ignore_eos;
+    bool ignore_eos, shows_special_tokens;
+    hx_stop_tokens stop_tokens; /* at most HX_MAX_STOP_TOKENS */
     hx_sampling sampling;
     hx_text stops[HX_MAX_STOPS];
     size_t stop_count;
@@ -84,8 +95,8 @@ typedef struct hx_generation {
 } hx_generation;
 
 /* When this returns, the request holds nothing any more. */
-hx_status hx_inference_generate(const hx_caller *caller, const hx_served_prompt *prompt,
-                                const hx_generation *generation, hx_outcome *outcome_out);
+hx_status hx_inference_generate(const hx_caller *caller, hx_served_prompt *prompt, const hx_generation *generation,
+                                hx_outcome *outcome_out);
 /* Random bits, for a seed or an id. */
 uint64_t hx_inference_draw(void);
 
@@ -96,7 +107,7 @@ typedef struct hx_kept_context {
 } hx_kept_context;
 
 /* Computes what is not cached of the prompt, and keeps it as a named context. */
-hx_status hx_inference_keep(const hx_caller *caller, const hx_served_prompt *prompt, const hx_context_options *options,
+hx_status hx_inference_keep(const hx_caller *caller, hx_served_prompt *prompt, const hx_context_options *options,
                             hx_kept_context *kept_out);
 
 #endif

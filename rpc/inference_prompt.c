@@ -12,6 +12,41 @@ hx_status hx_served_model_check_text(const hx_served_model *model)
                    model->name.text);
 }
 
+size_t hx_served_model_max_text_bytes(const hx_served_model *model)
+{
+    enum { LEAST_BYTES = 64 << 10 }; /* for what a template leaves out, however short the context */
+    size_t bytes = model->tokenizer ? hx_tokenizer_max_text_bytes(model->tokenizer, model->config->max_positions) : 0;
+    return HX_MAX(bytes, LEAST_BYTES);
+}
+
+/* Agent frameworks look for the first words. */
+hx_status hx_served_model_refuse_length(const hx_served_model *model, size_t tokens)
+{
+    uint32_t context = model->config->max_positions;
+    return HX_FAIL(HX_NO_SPACE,
+                   "This model's maximum context length is %u tokens. However, the prompt has %s%zu tokens; shorten it",
+                   context, tokens ? "" : "more than ", tokens ? tokens : context);
+}
+
+static hx_status check_caller(const void *caller)
+{
+    return hx_caller_check(caller);
+}
+
+/* Tokens are counted some way past the context, so that a client which is not far over learns how much to cut. */
+static hx_encoding encoding_for(const hx_caller *caller)
+{
+    return (hx_encoding){.max_tokens = 2 * (size_t)caller->model->config->max_positions,
+                         .cancel = {.check = check_caller, .context = caller}};
+}
+
+static hx_conversation bounded(const hx_caller *caller, hx_conversation conversation)
+{
+    conversation.max_tokens = encoding_for(caller).max_tokens;
+    conversation.cancel = encoding_for(caller).cancel;
+    return conversation;
+}
+
 static hx_status append(hx_served_prompt *prompt, const uint32_t *tokens, size_t count)
 {
     return count ? hx_buffer_append(&prompt->tokens, tokens, count * sizeof *tokens) : HX_OK;
@@ -67,12 +102,13 @@ static hx_status add_encoded(const hx_served_model *model, hx_served_prompt *pro
     return status;
 }
 
-static hx_status add_text(const hx_served_model *model, hx_text text, hx_served_prompt *prompt)
+static hx_status add_text(const hx_caller *caller, hx_text text, hx_served_prompt *prompt)
 {
     uint32_t *tokens;
     size_t count;
-    HX_TRY(hx_tokenizer_encode(model->tokenizer, text.bytes, text.size, &tokens, &count));
-    return add_encoded(model, prompt, tokens, count);
+    hx_encoding how = encoding_for(caller);
+    HX_TRY(hx_tokenizer_encode_with(caller->model->tokenizer, text, &how, &tokens, &count));
+    return add_encoded(caller->model, prompt, tokens, count);
 }
 
 /* ---- Conversations. A context holds only tokens, so what the template puts around a system message is found by
@@ -175,28 +211,36 @@ static hx_status add_conversation(const hx_served_model *model, const hx_convers
     return continue_system_message(model->chat, conversation, closing, prompt);
 }
 
-static hx_status add_system_message(const hx_served_model *model, hx_text text, hx_served_prompt *prompt)
+static hx_status add_system_message(const hx_caller *caller, hx_text text, hx_served_prompt *prompt)
 {
     hx_chat_prompt own;
-    HX_TRY(encode_under(model->chat, text, (hx_conversation){.prefix_only = true}, &own));
-    return add_encoded(model, prompt, own.tokens, own.token_count);
+    HX_TRY(encode_under(caller->model->chat, text, bounded(caller, (hx_conversation){.prefix_only = true}), &own));
+    return add_encoded(caller->model, prompt, own.tokens, own.token_count);
 }
 
 /* ---- All sources */
 
-static hx_status add_source(const hx_served_model *model, const hx_prompt_source *source, hx_served_prompt *prompt)
+/* HX_NO_SPACE for one that is too long to count. */
+static hx_status add_source(const hx_caller *caller, const hx_prompt_source *source, hx_served_prompt *prompt)
 {
+    const hx_served_model *model = caller->model;
     if (source->as_system_message && !source->text.size)
         return HX_FAIL(HX_INVALID, "prompt must be a text, to be a system message");
     if (!source->conversation && !source->text.size)
-        return append(prompt, source->tokens, source->token_count);
+        return source->token_count > encoding_for(caller).max_tokens
+                   ? HX_NO_SPACE
+                   : append(prompt, source->tokens, source->token_count);
     HX_TRY(hx_served_model_check_text(model));
-    if (source->conversation)
-        return add_conversation(model, source->conversation, prompt);
+    if (source->conversation) {
+        hx_conversation conversation = bounded(caller, *source->conversation);
+        return add_conversation(model, &conversation, prompt);
+    }
+    if (source->text.size > hx_served_model_max_text_bytes(model))
+        return HX_NO_SPACE;
     size_t valid_bytes = hx_utf8_valid_bytes(source->text);
     if (valid_bytes < source->text.size)
         return HX_FAIL(HX_INVALID, "prompt is not UTF-8, from byte %zu on; convert it", valid_bytes);
-    return (source->as_system_message ? add_system_message : add_text)(model, source->text, prompt);
+    return (source->as_system_message ? add_system_message : add_text)(caller, source->text, prompt);
 }
 
 hx_status hx_served_prompt_make(const hx_caller *caller, const hx_prompt_source *source, hx_served_prompt *prompt)
@@ -212,6 +256,9 @@ hx_status hx_served_prompt_make(const hx_caller *caller, const hx_prompt_source 
         memcpy(prompt->salt, source->salt.bytes, prompt->salt_bytes = source->salt.size);
     if (source->context)
         HX_TRY(add_context(caller, source->context, prompt));
-    HX_TRY(add_source(model, source, prompt));
+    hx_status status = add_source(caller, source, prompt);
+    size_t tokens = status == HX_OK ? hx_served_prompt_tokens(prompt) : 0;
+    prompt->is_too_long = status == HX_NO_SPACE || tokens > model->config->max_positions;
+    HX_TRY(prompt->is_too_long ? hx_served_model_refuse_length(model, tokens) : status);
     return prompt->tokens.size ? HX_OK : HX_FAIL(HX_INVALID, "prompt is empty; give some text or token ids");
 }

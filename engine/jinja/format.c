@@ -10,7 +10,7 @@ static bool copy_to_mark(jj_run *run, hx_text *rest, const char marks[2], jj_pil
         bool mark = memchr(marks, rest->bytes[0], 2);
         if (mark && (rest->size < 2 || rest->bytes[1] != rest->bytes[0]))
             return true;
-        jj_append(run, out, rest->bytes, 1);
+        jj_write(run, out, hx_text_slice(*rest, 0, 1));
         *rest = hx_text_slice(*rest, mark ? 2 : 1, rest->size);
     }
     return false;

@@ -80,6 +80,8 @@ static jj_value strftime_now(const jj_call *call)
 #pragma GCC diagnostic pop
     if (hx_utf8_valid_bytes(date) < date.size || (!date.size && format.size > 1))
         JJ_LACKS(call->run, "this format of a date");
+    if (format.origins)
+        jj_set_origin(call->run, date, HX_FROM_CALLER);
     return jj_string(date);
 }
 

@@ -19,7 +19,8 @@ typedef struct job {
     hx_jinja *compiled;
     const hx_jinja *template;
     const json_t *variables;
-    hx_text text; /* the source, or the result */
+    const hx_jinja_trace *trace; /* may be NULL */
+    hx_text text;                /* the source, or the result */
 } job;
 
 static void compile(jj_run *run, void *context)
@@ -68,20 +69,41 @@ bool hx_jinja_mentions(const hx_jinja *template, const char *name)
 static void render(jj_run *run, void *context)
 {
     job *work = context;
+    for (hx_origin origin = HX_FROM_TEMPLATE; work->trace && origin < HX_FROM_CALLER; origin++)
+        for (size_t i = 0; i < json_array_size(work->trace->strings[origin]); i++)
+            jj_set_origin(run, hx_json_string(json_array_get(work->trace->strings[origin], i)), origin);
     jj_scope *scope = jj_new_scope(run, NULL);
     jj_items variables = jj_from_json(run, work->variables).items;
     jj_append(run, &scope->variables, variables.at, variables.count * sizeof *variables.at);
     work->text = jj_capture(run, scope, work->template->body);
 }
 
+static hx_status deliver(jj_run *run, job *work, hx_buffer *output)
+{
+    HX_TRY(jj_attempt(run, render, work));
+    HX_TRY(hx_buffer_append(output, work->text.bytes, work->text.size));
+    if (!work->trace)
+        return HX_OK;
+    hx_buffer *origins = work->trace->origins;
+    HX_TRY(hx_buffer_append(origins, NULL, work->text.size));
+    jj_copy_origins(run, work->text, (uint8_t *)origins->bytes + origins->size - work->text.size);
+    return HX_OK;
+}
+
 hx_status hx_jinja_render(const hx_jinja *template, const json_t *variables, const hx_jinja_limits *limits,
                           hx_buffer *output)
 {
     jj_run run = {.limits = limits ? *limits : USUAL_LIMITS};
-    job work = {.template = template, .variables = variables};
-    hx_status status = jj_attempt(&run, render, &work);
-    if (status == HX_OK)
-        status = hx_buffer_append(output, work.text.bytes, work.text.size);
+    hx_status status = deliver(&run, &(job){.template = template, .variables = variables}, output);
+    jj_run_free(&run);
+    return status;
+}
+
+hx_status hx_jinja_render_traced(const hx_jinja *template, const json_t *variables, const hx_jinja_trace *trace,
+                                 hx_buffer *output)
+{
+    jj_run run = {.limits = USUAL_LIMITS, .cancel = trace->cancel, .traces = true};
+    hx_status status = deliver(&run, &(job){.template = template, .variables = variables, .trace = trace}, output);
     jj_run_free(&run);
     return status;
 }

@@ -3,7 +3,9 @@
 #ifndef HX_ENGINE_JINJA_JINJA_H
 #define HX_ENGINE_JINJA_JINJA_H
 
+#include "engine/cancel.h"
 #include "engine/json.h"
+#include "engine/origin.h"
 #include "engine/unicode.h"
 
 enum { HX_JINJA_MAX_SOURCE_BYTES = 1 << 20 };
@@ -27,5 +29,18 @@ bool hx_jinja_mentions(const hx_jinja *template, const char *name);
  * limit and raise_exception() are HX_INVALID. */
 hx_status hx_jinja_render(const hx_jinja *template, const json_t *variables, const hx_jinja_limits *limits,
                           hx_buffer *output);
+
+/* Follows each byte through the template's filters and operators, back to the string that it was made from. */
+typedef struct hx_jinja_trace {
+    /* For each origin but the last, an array of the very strings in `variables` that have it. The other strings, and
+     * all keys, are the caller's. */
+    const json_t *strings[HX_FROM_CALLER];
+    hx_buffer *origins; /* gets one for each byte of the output */
+    hx_cancel cancel;
+} hx_jinja_trace;
+
+/* The same, with the usual limits. */
+hx_status hx_jinja_render_traced(const hx_jinja *template, const json_t *variables, const hx_jinja_trace *trace,
+                                 hx_buffer *output);
 
 #endif

@@ -35,6 +35,7 @@ hx_status jj_attempt(jj_run *run, void (*work)(jj_run *run, void *context), void
 
 void jj_run_free(jj_run *run)
 {
+    jj_free_origins(run);
     while (run->chunks) {
         jj_chunk *chunk = run->chunks;
         run->chunks = chunk->next;
@@ -59,6 +60,9 @@ void jj_spend(jj_run *run, size_t steps)
     if (steps > run->limits.steps - run->steps)
         JJ_FAIL(run, "it takes more than the limit of %zu steps", run->limits.steps);
     run->steps += steps;
+    run->status = hx_cancel_poll(&run->cancel, steps);
+    if (run->status != HX_OK)
+        longjmp(run->way_out, 1);
 }
 
 void jj_spend_bytes(jj_run *run, size_t bytes)
@@ -114,6 +118,7 @@ void jj_append(jj_run *run, jj_pile *pile, const void *bytes, size_t size)
         pile->capacity = needed + needed / 2 + 32;
         void *grown = jj_allocate(run, pile->capacity);
         pile->bytes = pile->size ? memcpy(grown, pile->bytes, pile->size) : grown;
+        jj_move_origins(run, pile);
     }
     memcpy((char *)pile->bytes + pile->size, bytes, size);
     pile->size += size;
@@ -122,6 +127,7 @@ void jj_append(jj_run *run, jj_pile *pile, const void *bytes, size_t size)
 void jj_write(jj_run *run, jj_pile *pile, hx_text text)
 {
     jj_append(run, pile, text.bytes, text.size);
+    jj_inherit_origins(run, pile, text);
 }
 
 void jj_write_character(jj_run *run, jj_pile *pile, int32_t character)

@@ -10,9 +10,12 @@
 
 typedef struct jj_chunk jj_chunk;
 
-/* Set `limits` and zero the rest. */
+/* Set the first three fields, and zero the rest. */
 typedef struct jj_run {
     hx_jinja_limits limits;
+    hx_cancel cancel;
+    bool traces;
+    void *regions; /* origins.c's search tree */
     size_t steps, memory_bytes;
     unsigned depth, line;
     jj_chunk *chunks;
@@ -44,8 +47,10 @@ void *jj_allocate(jj_run *run, size_t bytes) __attribute__((returns_nonnull));
 typedef struct jj_pile {
     void *bytes;
     size_t size, capacity;
+    uint8_t *origins; /* of its bytes; NULL while all are the template's */
 } jj_pile;
 
+/* For values. Text goes through jj_write, which keeps its origins. */
 void jj_append(jj_run *run, jj_pile *pile, const void *bytes, size_t size);
 void jj_write(jj_run *run, jj_pile *pile, hx_text text);
 void jj_write_character(jj_run *run, jj_pile *pile, int32_t character);
@@ -56,5 +61,19 @@ static inline hx_text jj_pile_text(const jj_pile *pile)
 {
     return (hx_text){pile->bytes ? pile->bytes : "", pile->size};
 }
+
+/* origins.c. A text that was given no origin is the template's own. */
+
+/* For a whole string that comes from outside. The first call for it counts. */
+void jj_set_origin(jj_run *run, hx_text text, hx_origin origin);
+hx_origin jj_origin_of(const jj_run *run, const char *byte);
+void jj_copy_origins(const jj_run *run, hx_text text, uint8_t *origins_out);
+/* The pile's last bytes are a copy of `text`. */
+void jj_inherit_origins(jj_run *run, jj_pile *pile, hx_text text);
+/* The pile's bytes from `first` on were made from a byte with this origin. */
+void jj_mark_origin(jj_run *run, jj_pile *pile, size_t first, hx_origin origin);
+/* After the pile's bytes have moved. */
+void jj_move_origins(jj_run *run, jj_pile *pile);
+void jj_free_origins(jj_run *run);
 
 #endif

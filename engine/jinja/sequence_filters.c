@@ -63,7 +63,8 @@ static jj_value join(const jj_call *call)
     hx_text separator = call->given[0].kind ? jj_str(call->run, call->given[0]) : hx_text_from("");
     jj_pile out = {0};
     for (size_t i = 0; i < items.count; i++) {
-        jj_append(call->run, &out, separator.bytes, i ? separator.size : 0);
+        if (i)
+            jj_write(call->run, &out, separator);
         jj_write(call->run, &out, jj_str(call->run, follow(call->run, items.at[i], call->given[1])));
     }
     return jj_string(jj_pile_text(&out));

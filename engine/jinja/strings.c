@@ -94,6 +94,8 @@ static hx_text change_case(jj_run *run, hx_text text, casing style)
     int32_t previous = 0;
     for (size_t end = 0; end < text.size;) {
         bool capital = wants_capital(style, previous, !end), whole = style == UPPER || style == TITLE_FILTER;
+        hx_origin origin = jj_origin_of(run, text.bytes + end);
+        size_t written = out.size;
         int32_t character = hx_utf8_next(text, &end);
         if (capital && character == SHARP_S)
             jj_write(run, &out, hx_text_from(whole ? "SS" : "Ss"));
@@ -106,6 +108,7 @@ static hx_text change_case(jj_run *run, hx_text text, casing style)
             jj_write_character(run, &out, FINAL_SIGMA);
         else
             jj_write_character(run, &out, utf8proc_tolower(character));
+        jj_mark_origin(run, &out, written, origin);
         previous = character;
     }
     return jj_pile_text(&out);
@@ -251,7 +254,7 @@ static jj_value replace(const jj_call *call)
             break;
         if (!old.size && done) /* the empty string lies between all characters */
             hx_utf8_next(rest, &place);
-        jj_append(run, &out, rest.bytes, place);
+        jj_write(run, &out, hx_text_slice(rest, 0, place));
         jj_write(run, &out, with);
         rest = hx_text_slice(rest, place + old.size, rest.size);
     }
@@ -264,7 +267,8 @@ static jj_value join(const jj_call *call)
     jj_items items = jj_iterate(call->run, call->given[0]);
     jj_pile out = {0};
     for (size_t i = 0; i < items.count; i++) {
-        jj_append(call->run, &out, call->subject.text.bytes, i ? call->subject.text.size : 0);
+        if (i)
+            jj_write(call->run, &out, call->subject.text);
         jj_write(call->run, &out, jj_need_text(call->run, items.at[i]));
     }
     return jj_string(jj_pile_text(&out));

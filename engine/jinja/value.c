@@ -11,6 +11,12 @@ jj_value jj_collection(jj_run *run, jj_kind kind, jj_items items)
     return (jj_value){.kind = kind, .unread = unread};
 }
 
+static jj_value outside_string(jj_run *run, hx_text text)
+{
+    jj_set_origin(run, text, HX_FROM_CALLER);
+    return jj_string(text);
+}
+
 static jj_value from_json_container(jj_run *run, const json_t *json)
 {
     size_t count = json_array_size(json) + 2 * json_object_size(json), i = 0;
@@ -20,7 +26,7 @@ static jj_value from_json_container(jj_run *run, const json_t *json)
         items[i] = jj_from_json(run, json_array_get(json, i));
     json_t *object = (json_t *)json; /* Jansson's iterators only read */
     for (void *entry = json_object_iter(object); entry; entry = json_object_iter_next(object, entry)) {
-        items[i++] = jj_string((hx_text){json_object_iter_key(entry), json_object_iter_key_len(entry)});
+        items[i++] = outside_string(run, (hx_text){json_object_iter_key(entry), json_object_iter_key_len(entry)});
         items[i++] = jj_from_json(run, json_object_iter_value(entry));
     }
     jj_leave(run);
@@ -31,7 +37,7 @@ jj_value jj_from_json(jj_run *run, const json_t *json)
 {
     switch (json_typeof(json)) {
     case JSON_STRING:
-        return jj_string(hx_json_string(json));
+        return outside_string(run, hx_json_string(json));
     case JSON_INTEGER:
         return jj_int(json_integer_value(json));
     case JSON_REAL:

@@ -31,6 +31,13 @@ hx_status hx_api_send_event(hx_api_call *call, json_t *object);
 hx_status hx_api_end_events(hx_api_call *call);
 /* Answers with this thread's error text, or ends the stream with it. */
 void hx_api_fail(hx_api_call *call, hx_status status);
+/* Makes the failure that follows one of a prompt that is too long. */
+void hx_api_blame_length(hx_api_call *call, const char *param);
+
+/* ---- body_size.c */
+
+/* Refuses a body that would cost more to parse than a prompt which fits the model's context. */
+hx_status hx_api_check_body_size(hx_api_call *call, hx_span body, const char *prompt_field);
 
 /* ---- fields.c */
 

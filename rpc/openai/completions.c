@@ -112,11 +112,22 @@ static hx_status add_call(answer *own, const hx_reply_event *event)
     return json_array_append_new(own->calls, call) == 0 ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
+/* A stream cannot take back what it has sent. */
+static hx_status move_content_to_reasoning(answer *own)
+{
+    hx_text text = hx_text_of(&own->content);
+    text.size -= text.size && text.bytes[text.size - 1] == '\n';
+    own->content.size = 0;
+    return hx_buffer_append(&own->reasoning, text.bytes, text.size);
+}
+
 static hx_status on_event(void *context, const hx_reply_event *event)
 {
     answer *own = context;
     if (event->kind == HX_REPLY_CALL)
         return add_call(own, event);
+    if (event->kind == HX_REPLY_WAS_REASONING)
+        return move_content_to_reasoning(own);
     return hx_buffer_append(event->kind == HX_REPLY_CONTENT ? &own->content : &own->reasoning, event->text.bytes,
                             event->text.size);
 }
@@ -158,12 +169,8 @@ static hx_status generate(answer *own, hx_api_body kind)
         HX_TRY(hx_api_read_conversation(call, &conversation));
     HX_TRY(hx_api_make_prompt(call, own->chat ? &conversation : NULL, &own->prompt));
     hx_outcome outcome;
-    hx_status status = hx_inference_generate(&call->caller, &own->prompt, &own->generation, &outcome);
-    if (status == HX_NO_SPACE) {
-        call->code = "context_length_exceeded";
-        call->param = own->chat ? "messages" : "prompt";
-    }
-    return status == HX_OK ? conclude(own, &outcome) : status;
+    HX_TRY(hx_inference_generate(&call->caller, &own->prompt, &own->generation, &outcome));
+    return conclude(own, &outcome);
 }
 
 static hx_status run(hx_api_call *call, hx_api_body kind)
@@ -174,6 +181,8 @@ static hx_status run(hx_api_call *call, hx_api_body kind)
                   .created_s = hx_unix_ms() / 1000};
     snprintf(own.id, sizeof own.id, "%s-%016" PRIx64, own.chat ? "chatcmpl" : "cmpl", hx_inference_draw());
     hx_status status = generate(&own, kind);
+    if (own.prompt.is_too_long)
+        hx_api_blame_length(call, own.chat ? "messages" : "prompt");
     free(own.prompt.tokens.bytes);
     free(own.content.bytes);
     free(own.reasoning.bytes);

@@ -36,8 +36,8 @@ hx_status hx_api_create_context(hx_api_call *call)
     hx_status status = hx_api_make_prompt(call, NULL, &prompt);
     if (status == HX_OK)
         status = hx_inference_keep(&call->caller, &prompt, &options, &kept);
-    if (status == HX_NO_SPACE && hx_served_prompt_tokens(&prompt) > call->caller.model->config->max_positions)
-        call->code = "context_length_exceeded";
+    if (prompt.is_too_long)
+        hx_api_blame_length(call, "prompt");
     free(prompt.tokens.bytes);
     HX_TRY(status);
     json_t *context = describe(&kept.info);

@@ -34,11 +34,14 @@ static const struct field {
     {"temperature", BOTH, NUMBER},
     {"top_p", BOTH, NUMBER},
     {"top_k", BOTH, INTEGER},
+    {"min_p", BOTH, NUMBER},
     {"seed", BOTH, INTEGER},
     {"presence_penalty", BOTH, NUMBER},
     {"frequency_penalty", BOTH, NUMBER},
     {"repetition_penalty", BOTH, NUMBER},
     {"stop", BOTH, ANY},
+    {"stop_token_ids", BOTH, ANY},
+    {"skip_special_tokens", BOTH, FLAG},
     {"ignore_eos", BOTH, FLAG},
     {"logprobs", CHAT, FLAG},
     {"logprobs", TEXT, ANY},
@@ -70,10 +73,7 @@ static const struct field {
     {"service_tier", BOTH, ONLY, "[\"auto\", \"default\"]"},
     {"verbosity", CHAT, ONLY, "[\"medium\"]"},
     /* vLLM's and llama.cpp's. */
-    {"min_p", BOTH, ONLY, "[0]"},
     {"min_tokens", BOTH, ONLY, "[0]"},
-    {"stop_token_ids", BOTH, ONLY, "[[]]"},
-    {"skip_special_tokens", BOTH, ONLY, "[true]"},
     {"include_stop_str_in_output", BOTH, ONLY, "[false]"},
     {"add_generation_prompt", CHAT, ONLY, "[true]"},
     {"cache_prompt", BOTH, ONLY, "[true]"},
@@ -158,24 +158,12 @@ hx_status hx_api_check_model(hx_api_call *call, const char *name)
     return HX_FAIL(HX_NOT_FOUND, "model '%.200s' is not served here; ask for '%s'", name, model->name.text);
 }
 
-/* Parsed, an empty object takes eighty times its text. Those in strings count too, as a tool's arguments are parsed. */
-static hx_status check_containers(hx_span text)
-{
-    enum { MAX_CONTAINERS = 1 << 19 };
-    size_t count = 0;
-    for (size_t i = 0; i < text.size; i++)
-        count += text.bytes[i] == '{' || text.bytes[i] == '[';
-    if (count > MAX_CONTAINERS)
-        return HX_FAIL(HX_INVALID, "the body has more than %d opening braces and brackets; send less", MAX_CONTAINERS);
-    return HX_OK;
-}
-
 hx_status hx_api_read_body(hx_api_call *call, hx_api_body kind)
 {
     hx_span text;
     json_error_t error;
     HX_TRY(hx_http_body(call->http, &text));
-    HX_TRY(check_containers(text));
+    HX_TRY(hx_api_check_body_size(call, text, kind == HX_API_CHAT ? "messages" : "prompt"));
     call->body = json_loadb((const char *)text.bytes, text.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
     if (!call->body)
         return HX_FAIL(HX_INVALID, "the body is not JSON in UTF-8: %s, at byte %d", error.text, error.position);
@@ -209,4 +197,63 @@ hx_status hx_api_count(const hx_api_call *call, const char *name, int64_t least,
 hx_text hx_api_text(const json_t *string)
 {
     return (hx_text){json_string_value(string), json_string_length(string)};
+}
+
+/* A message of a few tokens may have this many values: its role, its parts, its calls and their fields. */
+enum { VALUES_PER_TOKEN = 4, SPARE_VALUES = 1 << 16, MAX_CONTAINERS = 1 << 19 };
+
+typedef struct measure {
+    size_t text_bytes, values;
+} measure;
+
+/* Moves `*at` from a string's opening quote to its closing one, and gives the least size that it has once parsed. */
+static size_t skip_string(hx_text body, size_t *at, size_t *containers)
+{
+    size_t size = 0;
+    for (++*at; *at < body.size && body.bytes[*at] != '"'; ++*at, size++) {
+        *containers += body.bytes[*at] == '{' || body.bytes[*at] == '['; /* a call's arguments are parsed too */
+        if (body.bytes[*at] == '\\')
+            *at += *at + 1 < body.size && body.bytes[*at + 1] == 'u' ? strlen("u0000") : 1;
+    }
+    return size;
+}
+
+static bool makes_the_prompt(hx_text key)
+{
+    return hx_text_is(key, "prompt") || hx_text_is(key, "messages") || hx_text_is(key, "tools");
+}
+
+hx_status hx_api_check_body_size(hx_api_call *call, hx_span span, const char *prompt_field)
+{
+    const hx_served_model *model = call->caller.model;
+    hx_text body = {(const char *)span.bytes, span.size}, key = {0};
+    measure most = {hx_served_model_max_text_bytes(model),
+                    (size_t)model->config->max_positions * VALUES_PER_TOKEN + SPARE_VALUES};
+    measure prompt = {0}, others = {0}, *field = &others;
+    size_t depth = 0, containers = 0;
+    for (size_t at = 0; at < body.size && field->values <= most.values && prompt.text_bytes <= most.text_bytes; at++) {
+        char byte = body.bytes[at];
+        if (byte == '"') {
+            size_t begin = at + 1;
+            field->text_bytes += skip_string(body, &at, &containers);
+            key = hx_text_slice(body, begin, HX_MIN(at, body.size));
+        } else if (byte == '{' || byte == '[') {
+            containers++;
+            depth++;
+        } else if (byte == '}' || byte == ']') {
+            depth--;
+        } else if (depth == 1 && (byte == ':' || byte == ',')) {
+            field = byte == ':' && makes_the_prompt(key) ? &prompt : &others;
+        }
+        field->values += byte == ',' || byte == '{' || byte == '[';
+    }
+    if (prompt.values > most.values || prompt.text_bytes > most.text_bytes) {
+        hx_api_blame_length(call, prompt_field);
+        return hx_served_model_refuse_length(model, 0);
+    }
+    if (containers > MAX_CONTAINERS)
+        return HX_FAIL(HX_INVALID, "the body has more than %d opening braces and brackets; send less", MAX_CONTAINERS);
+    if (others.values > most.values)
+        return HX_FAIL(HX_INVALID, "the body has more than %zu values beside its prompt; send less", most.values);
+    return HX_OK;
 }

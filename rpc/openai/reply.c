@@ -101,6 +101,12 @@ static json_t *param_of(const hx_api_call *call, const char *message)
     return hx_api_is_field(message, strcspn(message, " :.[")) ? repaired(message, strcspn(message, " :")) : NULL;
 }
 
+void hx_api_blame_length(hx_api_call *call, const char *param)
+{
+    call->code = "context_length_exceeded";
+    call->param = param;
+}
+
 void hx_api_fail(hx_api_call *call, hx_status status)
 {
     const struct failure *kind = failures;

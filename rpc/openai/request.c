@@ -84,15 +84,17 @@ static hx_status read_logprobs(const hx_api_call *call, hx_api_body kind, hx_sam
 
 static hx_status read_sampling(const hx_api_call *call, hx_api_body kind, hx_sampling *sampling)
 {
-    int64_t top_k = 0, seed = (int64_t)(hx_inference_draw() >> 1);
+    const hx_sampling *usual = &call->caller.model->defaults.sampling;
+    int64_t top_k = usual->top_k, seed = (int64_t)(hx_inference_draw() >> 1);
     HX_TRY(hx_api_count(call, "top_k", -1, INT64_MAX, &top_k));
     HX_TRY(hx_api_count(call, "seed", INT64_MIN, INT64_MAX, &seed));
-    *sampling = (hx_sampling){.repetition_penalty = read_float(call, "repetition_penalty", 1),
-                              .presence_penalty = read_float(call, "presence_penalty", 0),
-                              .frequency_penalty = read_float(call, "frequency_penalty", 0),
-                              .temperature = read_float(call, "temperature", 1),
+    *sampling = (hx_sampling){.repetition_penalty = read_float(call, "repetition_penalty", usual->repetition_penalty),
+                              .presence_penalty = read_float(call, "presence_penalty", usual->presence_penalty),
+                              .frequency_penalty = read_float(call, "frequency_penalty", usual->frequency_penalty),
+                              .temperature = read_float(call, "temperature", usual->temperature),
+                              .min_p = read_float(call, "min_p", usual->min_p),
                               .top_k = top_k > 0 && top_k < call->caller.model->config->vocab ? (uint32_t)top_k : 0,
-                              .top_p = read_float(call, "top_p", 1),
+                              .top_p = read_float(call, "top_p", usual->top_p),
                               .seed = (uint64_t)seed};
     /* To the sampler, 0 would turn these two off. */
     if (sampling->top_p == 0)
@@ -116,14 +118,29 @@ static hx_status read_stops(const json_t *given, hx_generation *generation)
     return HX_OK;
 }
 
+static hx_status read_stop_tokens(const json_t *given, uint32_t vocab, hx_stop_tokens *stops)
+{
+    bool valid = !given || (json_is_array(given) && json_array_size(given) <= HX_MAX_STOP_TOKENS);
+    for (uint64_t id = 0; valid && stops->count < json_array_size(given); stops->ids[stops->count++] = (uint32_t)id)
+        valid = hx_json_unsigned(json_array_get(given, stops->count), vocab - 1, &id);
+    return valid ? HX_OK
+                 : HX_FAIL(HX_INVALID, "stop_token_ids must be an array of at most %d token ids, from 0 to %u",
+                           HX_MAX_STOP_TOKENS, vocab - 1);
+}
+
 hx_status hx_api_read_generation(const hx_api_call *call, hx_api_body kind, hx_generation *generation)
 {
-    int64_t most = kind == HX_API_CHAT ? INT64_MAX : DEFAULT_COMPLETION_TOKENS;
+    const hx_served_model *model = call->caller.model;
+    int64_t chat_tokens = model->defaults.max_tokens ? model->defaults.max_tokens : INT64_MAX;
+    int64_t most = kind == HX_API_CHAT ? chat_tokens : DEFAULT_COMPLETION_TOKENS;
     HX_TRY(hx_api_count(call, "max_tokens", kind == HX_API_CHAT, INT64_MAX, &most));
     HX_TRY(hx_api_count(call, "max_completion_tokens", 1, INT64_MAX, &most));
     generation->max_tokens = (size_t)most;
     generation->ignore_eos = hx_json_flag(call->body, "ignore_eos", false);
     generation->single_call = !hx_json_flag(call->body, "parallel_tool_calls", true);
+    generation->shows_special_tokens =
+        !hx_json_flag(call->body, "skip_special_tokens", model->defaults.skips_special_tokens);
+    HX_TRY(read_stop_tokens(hx_json_get(call->body, "stop_token_ids"), model->config->vocab, &generation->stop_tokens));
     HX_TRY(read_stops(hx_json_get(call->body, "stop"), generation));
     return read_sampling(call, kind, &generation->sampling);
 }

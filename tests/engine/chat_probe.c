@@ -42,8 +42,10 @@ static hx_status render(const json_t *input, json_t *result)
 
 static hx_status chat(const model *loaded, const json_t *input, json_t *result)
 {
-    hx_conversation conversation = {json_object_get(input, "messages"), json_object_get(input, "tools"),
-                                    json_object_get(input, "kwargs"), hx_json_flag(input, "prefix_only", false)};
+    hx_conversation conversation = {.messages = json_object_get(input, "messages"),
+                                    .tools = json_object_get(input, "tools"),
+                                    .template_kwargs = json_object_get(input, "kwargs"),
+                                    .prefix_only = hx_json_flag(input, "prefix_only", false)};
     hx_chat_prompt prompt;
     HX_TRY(hx_chat_encode(loaded->chat, &conversation, &prompt));
     json_t *tokens = json_array();
@@ -78,7 +80,8 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
     HX_TRY(hx_json_put(result, "events", tape.events));
     hx_reply_format format = {(hx_call_syntax)number_in(input, "calls"), (hx_thinking)number_in(input, "thinking")};
     hx_reply *decoder = NULL;
-    HX_TRY(hx_reply_open(&(hx_reply_options){loaded->tokenizer, format, stops, MAX_STOPS, record, &tape}, &decoder));
+    HX_TRY(hx_reply_open(&(hx_reply_options){loaded->tokenizer, format, stops, MAX_STOPS, record, &tape, false},
+                         &decoder));
     hx_status status = HX_OK;
     bool stopped = false;
     while (status == HX_OK && !stopped && tape.tokens_taken < json_array_size(tokens))
@@ -86,7 +89,7 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
             hx_reply_add(decoder, (uint32_t)json_integer_value(json_array_get(tokens, tape.tokens_taken++)), &stopped);
     json_object_set_new(result, "stopped_at", stopped ? json_integer((json_int_t)tape.tokens_taken) : json_null());
     tape.tokens_taken++;
-    status = status == HX_OK ? hx_reply_end(decoder) : status;
+    status = status == HX_OK ? hx_reply_end(decoder, stopped || hx_json_flag(input, "cut", false)) : status;
     hx_reply_close(decoder);
     return status;
 }

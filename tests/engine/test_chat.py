@@ -24,6 +24,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 ECHO = "{{ messages|tojson }}"
+PATTERN = '<tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>'
 SPECIAL = {"bos_token": "<|begin_of_text|>", "eos_token": "<|im_end|>"}
 
 
@@ -120,21 +121,44 @@ def test_how_a_reply_is_read_follows_the_prompt(model: Model) -> None:
         assert words in model.encode(tools=TOOLS)["error"]
 
 
+def test_the_call_syntax_is_that_which_the_template_renders(model: Model) -> None:
+    def syntax(words: str, rendered: str) -> int:
+        loop = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}" + rendered + "{% endfor %}"
+        model.use("{{ tools|tojson }}" + words + loop + "<|im_end|>{% endfor %}")
+        result = model.encode(tools=TOOLS)
+        assert "format" in result or "unknown syntax" in result["error"]
+        return result.get("format", [PLAIN])[0]
+
+    whole, name, arguments = "{{ c.function|tojson }}", "{{ c.function.name }}", "{{ c.function.arguments|tojson }}"
+    assert syntax("Never <function=f> or <invoke>.", "{{ '<tool' ~ '_call>' }}" + whole + "</tool_call>") == TAGGED
+    assert syntax("", whole) == BARE
+    assert syntax(PATTERN, "") == TAGGED
+    assert syntax('Not <tool_call></tool_call> but <calls>[{"name": N, "arguments": A}]</calls>', "") == PLAIN
+    for rendered in [
+        f"<tool_calls>[{whole}]</tool_calls>",
+        f"<tool_call>[{whole}]</tool_call>",
+        f"<tool_call>{name}\n{arguments}</tool_call>",
+        f'<tool_call>{{"name": "{name}", "input": {arguments} }}</tool_call>',
+        f"[CALL]{whole}",
+    ]:
+        assert syntax(PATTERN + ' ipython "parameters":', rendered) == PLAIN, rendered
+
+
 def test_each_file_takes_its_turn(model: Model) -> None:
     assert "has no chat template" in model.text()
     model.write("chat_template.json", {"chat_template": "processor {{ bos_token }}"})
     assert model.text() == "processor "
     named = {
         "default": "usual {{ bos_token }} {{ eos_token }}",
-        "tool_use": "<tool_call>{{ tools|length }}",
+        "tool_use": PATTERN + "{{ tools|length }}",
         "rag": "{{",
     }
     config = {"chat_template": [{"name": name, "template": source} for name, source in named.items()]}
     config |= {"bos_token": {"content": "B"}, "eos_token": "E", "pad_token": None, "add_bos_token": True}
     model.write("tokenizer_config.json", config)
-    assert (model.text(), model.text(tools=TOOLS)) == ("usual B E", "<tool_call>2")
-    model.write("special_tokens_map.json", {"eos_token": {"content": "mapped"}})
-    assert model.text(kwargs={"bos_token": "given"}) == "usual given mapped"
+    assert (model.text(), model.text(tools=TOOLS)) == ("usual B E", PATTERN + "2")
+    model.write("special_tokens_map.json", {"eos_token": {"content": "<|eot_id|>"}})
+    assert model.text(kwargs={"bos_token": "given"}) == "usual given <|eot_id|>"
     model.write("tokenizer_config.json", config | {"added_tokens_decoder": {}})
     model.write("chat_template.jinja", "file {{ eos_token }} {{ tools }} {{ documents }}\n")
     assert model.text() == "file E None None"

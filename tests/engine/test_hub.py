@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -88,9 +89,10 @@ def test_a_sharded_model_has_the_fingerprint_of_its_directory(build_dir, resolve
     assert answer(probe(build_dir, "namespace", MODEL))["fingerprint"] == fingerprint(tiny_models["llama3"])
 
 
-def test_tokenize_fetches_one_file_and_the_rest_follows_from_one_commit(build_dir, resolve, hub, cache):
+def test_tokenize_fetches_the_tokenizer_and_the_rest_follows_from_one_commit(build_dir, resolve, hub, cache):
     assert answer(tokenize(build_dir, MODEL, "x"))["token_ids"] == [ord("x")]
-    assert {request.name for request in hub.requests} == {"tokenizer.json"}
+    assert {request.name for request in hub.requests if request.name in hub.files} == {"tokenizer.json"}
+    assert "tokenizer_config.json" in {request.name for request in hub.requests}
     hub.commit = "2" * 40
     hub.requests.clear()
     assert files_of(resolve()) == hub.files
@@ -211,6 +213,14 @@ def test_processes_wait_for_the_lock_and_share_one_download(resolve, hub, cache)
     assert hub.weight_downloads() == [None]
 
 
+@pytest.mark.parametrize("form", ["seconds", "date"])
+def test_a_download_waits_as_long_as_the_hub_asks(resolve, hub, form):
+    hub.faults = [lambda: (429, {"Retry-After": 2 if form == "seconds" else formatdate(time.time() + 3, usegmt=True)})]
+    result = resolve()
+    refused, again = (request.at_s for request in hub.requests if request[:2] == ("storage", "GET"))
+    assert files_of(result) == hub.files and again - refused >= 2 and b"waiting" in result.stderr
+
+
 def test_a_slow_download_shows_progress(resolve, hub):
     hub.faults = [503, 503]
     assert b"downloading model.safetensors: 0 of 1 MiB" in resolve().stderr
@@ -234,6 +244,7 @@ def test_a_missing_file_is_named(resolve, hub, name, words):
         ((401, {"X-Error-Code": "GatedRepo"}), "gated; accept its terms"),
         ((404, {"X-Error-Code": "RepoNotFound"}), "no such model"),
         ((429, {}), "HTTP 429"),
+        ((503, {"Retry-After": 3600}), "try again in 3600 s"),
         ((200, {}, b"<html>Sign in to the wifi</html>"), "no valid commit"),
         ((200, {"X-Repo-Commit": "1" * 40, "ETag": '"a/../../b"'}), "no valid commit, etag"),
         ((200, {"X-Repo-Commit": "../b", "ETag": '"a"'}), "no valid commit"),

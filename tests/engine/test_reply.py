@@ -11,7 +11,7 @@ from engine.chat_tools import Json, chat_probe, write_byte_tokenizer
 
 PLAIN, TAGGED, BARE = range(3)
 NEVER, MAYBE, OPEN = range(3)
-CONTENT, REASONING, CALL = range(3)
+CONTENT, REASONING, CALL, WAS_REASONING = range(4)
 MARKERS = ["<|python_tag|>", "<tool_call>", "</think>"]  # special here, and spelled out in bytes too
 END = 256
 
@@ -50,6 +50,8 @@ def decode(build_dir: Path, tmp_path: Path) -> Decode:
 
 def parts_of(result: Json) -> tuple[str, str, list[tuple[str, str]]]:
     events = result["events"]
+    for place in [i for i, event in enumerate(events) if event[1] == WAS_REASONING]:
+        events = [[event[0], REASONING, *event[2:]] for event in events[:place]] + events[place + 1 :]
     calls = [event for event in events if event[1] == CALL]
     assert all(event[2] for event in events) and [event[4] for event in calls] == list(range(len(calls)))
     reasoning, content = ("".join(event[2] for event in events if event[1] == kind) for kind in (REASONING, CONTENT))
@@ -82,6 +84,22 @@ EXAMPLES = [
     (PLAIN, MAYBE, " a <think>b</think>", None),
     (PLAIN, MAYBE, " \n<thin", None),
     (TAGGED, OPEN, f"a {tagged(F)}</think>{tagged(F)}", (f"a {tagged(F)}", "", [F_CALL])),
+    (PLAIN, OPEN, "<think>\na</think>\n</think>\n\nb</think>", ("a", "b</think>", [])),
+    (PLAIN, MAYBE, "a</think>\n\nb", ("a", "b", [])),
+    (TAGGED, MAYBE, f"a</think>{tagged(F)}", ("a", "", [F_CALL])),
+    # Calls in the reasoning: meant if no answer follows it, and otherwise quoted.
+    (TAGGED, MAYBE, f"<think>a\n{tagged(F)}\n{tagged(G)}\n", ("a", "", [F_CALL, G_CALL])),
+    (TAGGED, OPEN, f"<tool_call>{F}", ("", "", [F_CALL])),
+    (TAGGED, OPEN, f"a{tagged(F)}Done.", ("a", "Done.", [F_CALL])),
+    (TAGGED, OPEN, f"a{tagged(F)}\n</think>\n\n", ("a", "", [F_CALL])),
+    (TAGGED, OPEN, f"{tagged(G)} No: {tagged(F)}</think>", (f"{tagged(G)} No: ", "", [F_CALL])),
+    (TAGGED, OPEN, f"a {tagged(F)}</think>No need.", (f"a {tagged(F)}", "No need.", [])),
+    (TAGGED, OPEN, f"{tagged(F)}? No.</think>", (f"{tagged(F)}? No.", "", [])),
+    (TAGGED, OPEN, 'Use <tool_call>{"a</think>b', ('Use <tool_call>{"a', "b", [])),
+    (TAGGED, OPEN, f"Use <tool_call>{F}</think>b", (f"Use <tool_call>{F}", "b", [])),
+    (TAGGED, OPEN, tagged('{"name": "f", "arguments": {"x": "</think>"}}'), ("", "", [("f", '{"x": "</think>"}')])),
+    (PLAIN, OPEN, f"a{tagged(F)}", (f"a{tagged(F)}", "", [])),
+    (TAGGED, NEVER, f"<tool_call>{F}\n{tagged(G)}", ("", "", [F_CALL, G_CALL])),
     (TAGGED, MAYBE, f"Hi.\n\n{tagged(F)}\n{tagged(G)}\n", ("", "Hi.\n", [F_CALL, G_CALL])),
     (TAGGED, NEVER, f"<<tool_call>{F}</tool_call> Done", ("", "< Done", [F_CALL])),
     (TAGGED, NEVER, tagged(f'{{"n": 1,"arguments" :\n{TRICKY}, "name": "\\u00e9"}}'), ("", "", [("é", TRICKY)])),
@@ -112,6 +130,30 @@ def test_examples(decode: Decode) -> None:
     assert list(map(parts_of, decode(cases))) == expected
 
 
+def test_reasoning_that_is_cut_short_gives_only_the_calls_that_it_ends_with(decode: Decode) -> None:
+    texts = [f"a{tagged(F)} or", f"a{tagged(F)}", f"a<tool_call>{F[:-1]}"]
+    results = decode([([text.encode()], {"calls": TAGGED, "thinking": OPEN, "cut": True}) for text in texts])
+    assert list(map(parts_of, results)) == [(texts[0], "", []), ("a", "", [F_CALL]), (texts[2], "", [])]
+
+
+def test_stop_strings_match_in_the_answer_alone_unless_they_name_a_tag(decode: Decode) -> None:
+    text = f"<think>\nx: a\n\nb\n</think>\n\nSo\n{tagged(F)}\n{tagged(G)} Then x: more"
+    thought, calls = "x: a\n\nb", [F_CALL, G_CALL]
+    examples = [
+        (["\n", '"name"', "So Then"], (thought, "So Then x: more", calls)),
+        (["x"], (thought, "So Then ", calls)),
+        (["o"], (thought, "S", [])),
+        (["</think>"], (thought + "\n", "", [])),
+        (["</tool_call>"], (thought, "So", calls[:1])),
+    ]
+    for pieces in ([text.encode()], bytewise(text.encode())):
+        results = decode([(pieces, {"calls": TAGGED, "thinking": MAYBE, "stops": stops}) for stops, _ in examples])
+        assert list(map(parts_of, results)) == [parts for _, parts in examples]
+        assert [bool(result["stopped_at"]) for result in results] == [False, True, True, True, True]
+    (result,) = decode([([b"a", END, b"b"], {"stops": ["<|end|>"]})])
+    assert (parts_of(result), result["stopped_at"]) == (("", "a", []), 2)
+
+
 def test_a_special_token_counts_only_where_it_is_a_marker(decode: Decode) -> None:
     python_tag, tool_call, end_of_thought = range(END + 1, END + 4)
     pieces = [b"a", end_of_thought, b"b", END, 10**6, python_tag, tool_call, G.encode()]
@@ -125,7 +167,7 @@ def test_text_is_held_only_while_it_is_in_doubt(decode: Decode) -> None:
     json_answer = [b'{"ans', b'wer"', b": 1"]
     results = decode([(pieces, {"calls": TAGGED, "stops": ["STOP"]}), (json_answer, {"calls": BARE})])
     assert [[(event[0], event[2]) for event in result["events"]] for result in results] == [
-        [(1, "a"), (2, "é "), (3, "<tx"), (5, "\nST"), (6, "S\ufffd"), (8, "\ufffd")],
+        [(1, "a"), (2, "é "), (3, "<tx"), (4, "\n"), (5, "ST"), (6, "S\ufffd"), (8, "\ufffd")],
         [(2, '{"answer"'), (3, ": 1")],
     ]
 
@@ -168,12 +210,15 @@ def test_tokens_make_no_difference_and_nothing_is_lost(decode: Decode, long: boo
             "thinking": rng.randrange(3),
             "stops": rng.choice([[], [], ["\n\n", "é<"]]),
         }
-        texts.append((before_first_stop(text, options["stops"])[0], options))
+        texts.append((text, options))
         cases += [(pieces, options) for pieces in ([text.encode()], bytewise(text.encode()), cut(text.encode(), rng))]
     results = list(map(parts_of, decode(cases)))
     assert results[0::3] == results[1::3] == results[2::3]
     assert sum(bool(calls) for _, _, calls in results) > len(results) / 20
     for (text, options), (reasoning, content, calls) in zip(texts, results[0::3], strict=True):
+        if options["stops"]:
+            assert not before_first_stop(content, options["stops"])[1] or calls
+            continue
         assert content.count('"name"') + reasoning.count('"name"') + len(calls) == text.count('"name"')
         if not calls and options["thinking"] == NEVER:
             assert content == (text.replace("<|python_tag|>", "") if options["calls"] == BARE else text)

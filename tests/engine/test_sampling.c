@@ -51,6 +51,10 @@ TEST(draws_follow_temperature_top_k_and_top_p)
     expect_weights((hx_sampling){.temperature = 0.5F}, (double[]){0.01, 0.16, 0.0025, 0.09, 0, 0.0225});
     expect_weights((hx_sampling){.temperature = 1, .top_k = 3}, (double[]){0, 0.4, 0, 0.3, 0, 0.15});
     expect_weights((hx_sampling){.temperature = 1, .top_p = 0.9F}, (double[]){0.1, 0.4, 0, 0.3, 0, 0.15});
+    /* Min-p is a share of the best chance after temperature: 0.0225 is less than 0.16 / 5. */
+    expect_weights((hx_sampling){.temperature = 1, .min_p = 0.3F}, (double[]){0, 0.4, 0, 0.3, 0, 0.15});
+    expect_weights((hx_sampling){.temperature = 0.5F, .min_p = 0.2F}, (double[]){0, 0.16, 0, 0.09, 0, 0});
+    expect_weights((hx_sampling){.temperature = 1, .min_p = 1}, (double[]){0, 1, 0, 0, 0, 0});
     /* Top-p is of what top-k leaves: 0.7 of 0.85 is past 0.8. */
     expect_weights((hx_sampling){.temperature = 1, .top_k = 3, .top_p = 0.8F}, (double[]){0, 0.4, 0, 0.3, 0, 0});
     expect_weights((hx_sampling){.temperature = 1, .top_p = 1e-9F}, (double[]){0, 1, 0, 0, 0, 0});

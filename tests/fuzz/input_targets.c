@@ -143,6 +143,8 @@ static hx_status parse_chat_template(const uint8_t *bytes, size_t size)
 static hx_status check_event(void *context, const hx_reply_event *event)
 {
     size_t *room_bytes = context;
+    if (event->kind == HX_REPLY_WAS_REASONING)
+        return HX_OK;
     require(event->text.size && event->text.size <= *room_bytes, "a reply has more text than its model wrote");
     require(hx_utf8_valid_bytes(event->text) == event->text.size, "a reply splits a character");
     *room_bytes -= event->text.size;
@@ -163,7 +165,8 @@ static hx_status parse_reply(const uint8_t *bytes, size_t size)
             hx_reply_parts_init(
                 &parts,
                 &(hx_reply_options){.format = {calls, thinking}, .on_event = check_event, .context = &room_bytes});
-            assert_ok(hx_reply_parts_add(&parts, text, true));
+            assert_ok(hx_reply_parts_add(&parts, text));
+            assert_ok(hx_reply_parts_end(&parts, false));
             hx_reply_parts_free(&parts);
         }
     }

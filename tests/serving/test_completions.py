@@ -76,6 +76,17 @@ def test_company_does_not_change_a_reply(random_server: Served) -> None:
         assert list(pool.map(reply, range(24), ["together"] * 24)) == alone
 
 
+def test_a_reply_that_ends_on_a_stop_string_stays_cached(random_server: Served) -> None:
+    request = {"prompt": {"token_ids": [3] * 5}, "max_tokens": 200, "ignore_eos": True}
+    text = "".join(response.text for response in random_server.generate(**request))
+    stop = max((c for c in text if c.isascii() and c.isprintable()), key=text.index)
+    request["prompt"]["salt"] = b"stopped"
+    *responses, last = random_server.generate(**request, stop=[stop])
+    assert last.end.finish == engine_pb.FINISH_STOP_STRING and len(responses) > 16
+    request["prompt"]["token_ids"] += [response.token.id for response in responses]
+    assert list(random_server.generate(**request))[-1].end.cached_tokens == (5 + len(responses) - 1) // 16 * 16
+
+
 def test_the_end_of_the_context(random_server: Served) -> None:
     reply = random_server.complete([7] * 4090, ON, max_tokens=1 << 40)
     assert reply.choices[0].finish_reason == "length" and 4096 <= reply.usage.total_tokens <= 4097

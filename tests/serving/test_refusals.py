@@ -18,7 +18,7 @@ UNSUPPORTED: dict[str, Any] = {
     "tool_choice": "required",
     "reasoning_effort": "low",
     "store": True,
-    "min_p": 0.1,
+    "min_tokens": 1,
     "prompt": "a",
     "made up é": 1,
 }
@@ -28,7 +28,9 @@ INVALID: list[tuple[str, Any]] = [
     *[("max_tokens", value) for value in [0, 1.5, True]],
     *[("stop", value) for value in [5, [5], ["x"] * 17, "x" * 1025]],
     *[("top_logprobs", value) for value in [2, 21]],
+    *[("stop_token_ids", value) for value in [1, [-1], [10**6], [1] * 17]],
     ("top_p", 1.1),
+    ("min_p", 1.1),
     ("top_k", -2),
     ("presence_penalty", 3),
     ("repetition_penalty", 0),

@@ -59,18 +59,18 @@ def write_random(source: Path, directory: Path) -> Path:
     return directory
 
 
-def write_scripted(source: Path, directory: Path) -> Path:
+def write_scripted(source: Path, directory: Path, scripts: list[list[str | int]] = SCRIPTS) -> Path:
     """Its one layer adds nothing to a one-hot embedding, so the output matrix is a table of which token follows which.
     Whatever is in no script is followed by the end of the text."""
     directory.mkdir()
     tokenizer = json.loads((source / "tokenizer.json").read_text())
-    texts = [step for script in SCRIPTS for step in script if isinstance(step, str)]
+    texts = [step for script in scripts for step in script if isinstance(step, str)]
     ids = {text: END_TOKEN + 1 + i for i, text in enumerate(texts)}
     plain = tokenizer["added_tokens"][0] | {"special": False}
     tokenizer["added_tokens"] += [plain | {"id": token, "content": text} for text, token in ids.items()]
     size, width = END_TOKEN + 1 + len(ids), 16
     following = np.full(size, END_TOKEN)
-    for script in SCRIPTS:
+    for script in scripts:
         tokens = [ids[step] if isinstance(step, str) else step for step in script]
         following[tokens[:-1]] = tokens[1:]
     hidden = -(-size // 16) * 16
