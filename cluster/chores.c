@@ -6,6 +6,8 @@
 #include "cluster/garbage.h"
 #include "cluster/namespaces.h"
 #include "cluster/repair.h"
+#include "cluster/retention.h"
+#include "cluster/roster.h"
 
 enum { PERIOD_MS = 500, COMPLAINT_MS = 60 * 1000, EXPIRY_MS = 60 * 1000, REVIEW_MS = 60 * 60 * 1000 };
 
@@ -15,6 +17,7 @@ typedef struct chore {
     bool follows_changes; /* or else only the period */
     uint64_t seen;        /* whatever tells it that there is nothing new */
     int64_t reviewed_ns;
+    hx_retention retention;
     pthread_t thread;
 } chore;
 
@@ -33,14 +36,40 @@ static hx_status probe_suspects(chore *own)
     return HX_OK;
 }
 
+static hx_status keep_in_touch(chore *own)
+{
+    hx_members_keep_in_touch(own->cluster);
+    return HX_OK;
+}
+
 static hx_status catch_up_deletes(chore *own)
 {
-    return hx_etcd_is_up(own->cluster->etcd) ? hx_forget_missed(own->cluster, false, false) : HX_OK;
+    return hx_forget_missed(own->cluster, false, false);
 }
 
 static hx_status catch_up_purges(chore *own)
 {
-    return hx_etcd_is_up(own->cluster->etcd) ? hx_forget_missed(own->cluster, true, false) : HX_OK;
+    return hx_forget_missed(own->cluster, true, false);
+}
+
+static hx_status follow_roster(chore *own)
+{
+    hx_cluster *cluster = own->cluster;
+    hx_roster_entry *dead = NULL;
+    size_t count = 0;
+    hx_view *view = hx_view_take(cluster);
+    hx_status status = hx_roster_list(cluster, view, &dead, &count);
+    bool is_member = view->self < view->count;
+    hx_view_release(view);
+    free(dead);
+    HX_TRY(status);
+    cluster->dead_members = count;
+    return is_member && hx_etcd_is_up(cluster->etcd) ? hx_roster_enter(cluster, false) : HX_OK;
+}
+
+static hx_status limit_etcd(chore *own)
+{
+    return hx_retention_run(own->cluster, &own->retention);
 }
 
 static hx_status tidy(chore *own)
@@ -70,6 +99,7 @@ static hx_status expire(chore *own)
     int64_t now_unix_ms = hx_unix_ms();
     if (!hx_portions_count(own->cluster, has_expired, &now_unix_ms) || !hx_etcd_is_up(own->cluster->etcd))
         return HX_OK;
+    now_unix_ms = hx_members_agreed_unix_ms(own->cluster); /* one clock that is ahead deletes nothing */
     HX_TRY(hx_portions_list(own->cluster, has_expired, &now_unix_ms, &states, &count));
     for (size_t i = 0; i < count && hx_canceller_pause(&own->cluster->leaving, 0) == HX_OK; i++)
         (void)hx_pool_context_expire(own->cluster, states[i].tenant, states[i].info.name, hx_deadline_in_ms(EXPIRY_MS));
@@ -94,6 +124,9 @@ static const chore CHORES[] = {{.run = follow_etcd, .follows_changes = true},
                                {.run = catch_up_purges},
                                {.run = tidy},
                                {.run = probe_suspects},
+                               {.run = keep_in_touch},
+                               {.run = follow_roster},
+                               {.run = limit_etcd},
                                {.run = expire},
                                {.run = repair}};
 

@@ -10,18 +10,28 @@
 #include "cluster/ledger.h"
 #include "cluster/members.h"
 #include "cluster/namespaces.h"
-#include "cluster/recent.h"
+#include "cluster/pool_record.h"
+#include "cluster/rebuild.h"
 #include "cluster/records.h"
+#include "cluster/roster.h"
 #include "cluster/scatter.h"
 #include "cluster/service.h"
 
-enum { TIMEOUTS_PER_LEASE = 2 };
+static hx_pool_health report_health(hx_cluster *cluster)
+{
+    return (hx_pool_health){.on = true,
+                            .draining = cluster->draining,
+                            .drained = cluster->draining && !hx_portions_count(cluster, NULL, NULL),
+                            .has_etcd = hx_etcd_is_up(cluster->etcd),
+                            .isolated = hx_ledger_is_isolated(cluster)};
+}
 
 static const hx_remote_source SOURCE = {
     .blocks = {hx_fetcher_match, hx_fetcher_start, hx_fetcher_await, hx_fetcher_release, hx_scatter_start,
                hx_scatter_append, hx_scatter_finish, hx_scatter_free, hx_deletes_remove, hx_ledger_await},
     .names = {hx_namespaces_create, hx_namespaces_delete, hx_namespaces_learn, hx_pool_context_open,
-              hx_pool_context_check, hx_pool_context_list, hx_pool_context_update, hx_pool_context_delete}};
+              hx_pool_context_check, hx_pool_context_list, hx_pool_context_update, hx_pool_context_delete},
+    .health = report_health};
 
 static void add_metrics(hx_cluster *cluster, hx_metrics *metrics)
 {
@@ -32,6 +42,7 @@ static void add_metrics(hx_cluster *cluster, hx_metrics *metrics)
         const char *help;
     } rows[] = {
         {"members", HX_GAUGE, &cluster->members, "Members of the pool, as last known."},
+        {"dead_members", HX_GAUGE, &cluster->dead_members, "Members that are gone, and neither drained nor retired."},
         {"etcd_up", HX_GAUGE, &cluster->etcd_up, "1 while etcd answers."},
         {"hit_blocks", HX_COUNTER, &cluster->hit_blocks, "Blocks read from other members."},
         {"hit_bytes", HX_COUNTER, &cluster->hit_bytes, "Bytes read from other members."},
@@ -40,7 +51,8 @@ static void add_metrics(hx_cluster *cluster, hx_metrics *metrics)
         {"peer_failures", HX_COUNTER, &cluster->peer_failures, "Calls to members that broke or stalled."},
         {"checksum_failures", HX_COUNTER, &cluster->checksum_failures, "Messages from members that came damaged."},
         {"unsettled_contexts", HX_GAUGE, &cluster->unsettled_contexts, "Named contexts here that may lack replicas."},
-        {"missed_deletes", HX_COUNTER, &cluster->missed_deletes, "Times that a missed delete cost a tenant's cache."},
+        {"missed_deletes", HX_COUNTER, &cluster->missed_deletes,
+         "Times that it dropped a tenant's cache for deletes that were no longer in the log."},
     };
     for (size_t i = 0; i < HX_COUNT(rows); i++)
         hx_metrics_add(metrics, (hx_metric_group){.name = "pool"}, rows[i].name, rows[i].type, rows[i].value,
@@ -57,62 +69,33 @@ static void take_change(void *context)
     hx_chores_wake(cluster);
 }
 
-/* ---- The pool's own record */
-
-static hx_status found_pool(hx_cluster *cluster)
-{
-    Helixkv__Internal__PoolRecord record = HELIXKV__INTERNAL__POOL_RECORD__INIT;
-    record.id = hx_record_draw_id();
-    record.replicas = cluster->options.replicas;
-    hx_key proof = hx_record_sign(cluster, HX_POOL_KEY, (hx_span){(uint8_t *)&record.id, sizeof record.id});
-    record.proof = (ProtobufCBinaryData){sizeof proof, proof.bytes};
-    hx_etcd_change change = {.key = HX_POOL_KEY};
-    HX_TRY(hx_record_pack(&record.base, &change.value));
-    hx_status status = hx_record_commit(cluster, "start a pool", &(hx_etcd_condition){HX_POOL_KEY, 0}, 1, &change, 1);
-    free((void *)change.value.bytes);
-    return status == HX_EXISTS ? HX_OK : status;
-}
-
-static hx_status accept_pool(hx_cluster *cluster, const Helixkv__Internal__PoolRecord *record)
-{
-    hx_cluster_options *options = &cluster->options;
-    if (!record || (cluster->pool_id && record->id != cluster->pool_id) || record->replicas - 1 >= HX_MAX_REPLICAS)
-        return HX_FAIL(
-            HX_INVALID,
-            "%s is a member of a pool that etcd at %s does not hold; give that pool's --etcd, or another --data-dir",
-            options->data_dir ? options->data_dir : "this server", options->etcd);
-    if (!hx_record_is_signed(cluster, HX_POOL_KEY, (hx_span){(const uint8_t *)&record->id, sizeof record->id},
-                             (hx_span){record->proof.data, record->proof.len}))
-        return HX_FAIL(HX_UNAUTHENTICATED, "the pool was started with another secret; give its --pool-secret-file");
-    if (options->insists_on_replicas && options->replicas != record->replicas)
-        return HX_FAIL(HX_INVALID, "--replicas is %u, but the pool keeps %u; give that, or leave it out",
-                       options->replicas, record->replicas);
-    options->replicas = record->replicas;
-    cluster->pool_id = record->id;
-    return HX_OK;
-}
+/* ---- Start and stop */
 
 static hx_status enter_pool(hx_cluster *cluster)
 {
+    const hx_cluster_options *options = &cluster->options;
     bool is_new = !cluster->pool_id;
-    hx_etcd_list found;
-    if (is_new)
-        HX_TRY(found_pool(cluster));
-    HX_TRY(hx_record_read(cluster, "join the pool", HX_POOL_KEY, &found));
-    Helixkv__Internal__PoolRecord *record =
-        found.count ? hx_record_unpack(&helixkv__internal__pool_record__descriptor, found.entries->value) : NULL;
-    hx_status status = accept_pool(cluster, record);
-    hx_message_free((ProtobufCMessage *)record);
-    hx_etcd_list_free(&found);
-    HX_TRY(status);
+    hx_etcd_options etcd = {options->etcd,
+                            options->etcd_credentials,
+                            "/helixkv/",
+                            options->timeout_ms,
+                            hx_cluster_lease_ms(cluster) / 1000,
+                            take_change,
+                            cluster,
+                            options->etcd_user,
+                            options->etcd_password,
+                            options->data_dir ? cluster->copy_path.text : NULL,
+                            hx_rebuild_check,
+                            HX_POOL_KEY};
+    HX_TRY(hx_etcd_open(&etcd, &cluster->etcd));
+    HX_TRY(hx_pool_record_adopt(cluster));
+    HX_TRY(hx_members_refresh(cluster, HX_FRESH));
+    HX_TRY(hx_members_claim_id(cluster));
     if (is_new)
         HX_TRY(hx_namespaces_publish(cluster));
     hx_ledger_refresh(cluster);
-    hx_ledger_rewind(cluster);
     return hx_ledger_save(cluster);
 }
-
-/* ---- Start and stop */
 
 static hx_status start(hx_cluster *cluster)
 {
@@ -124,23 +107,14 @@ static hx_status start(hx_cluster *cluster)
             options->data_dir);
     if (options->data_dir) {
         HX_TRY(hx_path_format(&cluster->dir, "%s/pool", options->data_dir));
+        HX_TRY(hx_path_format(&cluster->copy_path, "%s/etcd", cluster->dir.text));
         HX_TRY(hx_dir_create(cluster->dir.text, 0700));
     }
     HX_TRY(hx_ledger_open(cluster));
-    HX_TRY(hx_recent_open(cluster));
     HX_TRY(hx_fetcher_open(cluster));
-    hx_etcd_options etcd = {options->etcd,
-                            options->etcd_credentials,
-                            "/helixkv/",
-                            options->timeout_ms,
-                            TIMEOUTS_PER_LEASE * options->timeout_ms / 1000,
-                            take_change,
-                            cluster};
-    HX_TRY(hx_etcd_open(&etcd, &cluster->etcd));
-    HX_TRY(enter_pool(cluster));
-    HX_TRY(hx_members_refresh(cluster, HX_FRESH));
-    HX_TRY(hx_namespaces_sync(cluster));
     HX_TRY(hx_portions_open(cluster));
+    HX_TRY(enter_pool(cluster));
+    HX_TRY(hx_namespaces_sync(cluster));
     HX_TRY(hx_forget_missed(cluster, false, true));
     HX_TRY(hx_forget_missed(cluster, true, true));
     hx_store_attach(cluster->store, &cluster->source);
@@ -160,6 +134,7 @@ hx_status hx_cluster_open(hx_store *store, const hx_cluster_options *options, hx
                             .authorization = "Bearer ",
                             .source = SOURCE,
                             .service = {cluster, cluster->authorization, hx_service_run, add_metrics},
+                            .delete_log_mutex = PTHREAD_MUTEX_INITIALIZER,
                             .namespaces_mutex = PTHREAD_MUTEX_INITIALIZER,
                             .members_mutex = PTHREAD_MUTEX_INITIALIZER,
                             .view_mutex = PTHREAD_MUTEX_INITIALIZER};
@@ -195,7 +170,7 @@ hx_status hx_cluster_join(hx_cluster *cluster, const hx_address *address)
     hx_view_release(view);
     return fails ? HX_FAIL(HX_INVALID, "members cannot reach this server; check --advertise and --tls-ca: %s",
                            hx_last_error())
-                 : HX_OK;
+                 : hx_roster_enter(cluster, true);
 }
 
 void hx_cluster_leave(hx_cluster *cluster)
@@ -212,12 +187,12 @@ void hx_cluster_close(hx_cluster *cluster)
         return;
     hx_cluster_leave(cluster);
     hx_fetcher_close(cluster);
+    hx_roster_leave(cluster);
     hx_etcd_close(cluster->etcd);
     hx_store_attach(cluster->store, NULL);
     hx_garbage_retry(cluster, false);
     hx_portions_close(cluster);
     hx_view_release(cluster->view);
-    hx_recent_close(cluster);
     hx_ledger_close(cluster);
     free(cluster->chores);
     free(cluster);

@@ -9,8 +9,11 @@
 typedef struct hx_cluster_options {
     const char *etcd;
     const hx_credentials *etcd_credentials;
+    const char *etcd_user, *etcd_password;  /* or NULL */
     const hx_credentials *peer_credentials; /* for TLS alone */
     const char *secret;                     /* may be empty */
+    bool stays_local;   /* no member beyond loopback is dialled, as the secret would go there in the clear */
+    hx_address address; /* that it will join with, if that has a port yet */
     uint32_t replicas;
     bool insists_on_replicas; /* or else a pool that exists keeps its own number */
     int64_t timeout_ms;       /* for a silent peer */

@@ -1,6 +1,7 @@
 #include "cluster/contexts.h"
 
 #include "cluster/deletes.h"
+#include "cluster/ledger.h"
 #include "cluster/members.h"
 #include "cluster/naming.h"
 #include "cluster/portions.h"
@@ -59,6 +60,16 @@ static hx_status no_such(const char *name)
     return HX_FAIL(HX_NOT_FOUND, "there is no context '%s'; see `helixkv context list`", name);
 }
 
+/* Without etcd, from the mirror, unless the name may have been deleted since. */
+static hx_status read_name(hx_cluster *cluster, const char *tenant, const hx_etcd_key *key, hx_etcd_list *names_out)
+{
+    if (hx_etcd_is_up(cluster->etcd) &&
+        hx_etcd_read(cluster->etcd, &(hx_etcd_query){key->text, .freshness = HX_FRESH}, names_out) == HX_OK)
+        return HX_OK;
+    HX_TRY(hx_ledger_check_mirror(cluster, tenant));
+    return hx_etcd_read(cluster->etcd, &(hx_etcd_query){key->text, .freshness = HX_MIRRORED}, names_out);
+}
+
 typedef struct found_context {
     hx_etcd_key key;
     int64_t revision;
@@ -89,8 +100,7 @@ static hx_status find(hx_cluster *cluster, const char *tenant, const char *name,
         int64_t tried = found->revision;
         found->revision = 0;
         HX_TRY(change ? hx_record_read(cluster, change, found->key.text, &names)
-                      : hx_etcd_read(cluster->etcd,
-                                     &(hx_etcd_query){found->key.text, .freshness = HX_FRESH_OR_MIRRORED}, &names));
+                      : read_name(cluster, tenant, &found->key, &names));
         found->revision = names.count ? names.entries->revision : 0;
         if (!names.count || found->revision != tried)
             hx_error_save(&failure, names.count ? open_entry(cluster, names.entries, found) : no_such(name));
@@ -126,7 +136,7 @@ hx_status hx_pool_context_check(hx_cluster *cluster, const char *tenant, const c
     hx_etcd_list names;
     hx_etcd_key key = hx_etcd_key_of(HX_CONTEXT_KEYS, tenant, name);
     HX_TRY(hx_name_check("context", name));
-    HX_TRY(hx_etcd_read(cluster->etcd, &(hx_etcd_query){key.text, .freshness = HX_FRESH_OR_MIRRORED}, &names));
+    HX_TRY(read_name(cluster, tenant, &key, &names));
     bool exists = names.count > 0;
     hx_etcd_list_free(&names);
     return exists ? HX_OK : no_such(name);
@@ -150,7 +160,7 @@ hx_status hx_pool_context_page(hx_cluster *cluster, const char *tenant, const ch
     *count_out = 0;
     for (bool more = true; more && *count_out < most;) {
         hx_etcd_list names;
-        hx_etcd_query query = {all.text, freshness, true, last.text, most - *count_out};
+        hx_etcd_query query = {all.text, freshness, true, last.text, .most = most - *count_out};
         HX_TRY(hx_etcd_read(cluster->etcd, &query, &names));
         for (size_t i = 0; i < names.count; i++) {
             hx_context_info *info = &infos_out[*count_out];
@@ -194,7 +204,8 @@ hx_status hx_pool_context_update(hx_cluster *cluster, const char *tenant, const 
     return give_up(name);
 }
 
-/* A context whose manifest is lost can be deleted too, though no member can then be told which blocks were its. */
+/* A context whose manifest is lost can be deleted too, and each member that has the manifest then finds the blocks
+ * for itself. */
 static hx_status remove_once(hx_cluster *cluster, hx_delete what, bool expired, size_t *deleted_out)
 {
     found_context found;

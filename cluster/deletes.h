@@ -1,5 +1,5 @@
-/* Deleting from the whole pool. Each delete is counted in etcd, and then sent to every member with its number; see
- * cluster/ledger.h for those that do not get it. Any thread. */
+/* Deleting from the whole pool. Each delete is logged in etcd, and then sent to every member with its number. Those
+ * that do not get it read it from the log. Any thread. */
 #ifndef HX_CLUSTER_DELETES_H
 #define HX_CLUSTER_DELETES_H
 
@@ -8,8 +8,9 @@
 typedef struct hx_delete {
     const char *change; /* for an error */
     const char *tenant;
-    const char *context;   /* or NULL */
-    const hx_chain *chain; /* NULL for a namespace, or a context whose tokens are lost */
+    const char *context;            /* or NULL */
+    const hx_chain *chain;          /* NULL for a namespace, or a context whose tokens are lost */
+    const hx_key *namespace_digest; /* of one that loses its last name, or NULL */
     size_t first_block;
     bool purge;
     const hx_etcd_condition *conditions; /* the first one's key is removed */

@@ -5,6 +5,8 @@
 /* docs/pool.md states the first two. */
 #define MAX_HELD_BYTES (512 * HX_MIB)
 enum { MAX_THREADS = 64, MAX_SPARE_BUFFERS = 8, MAX_LOOKUPS = 16, TENANT_BUCKETS = 1024 };
+/* For the count of one run: enough to pass over a silent owner, and to hear the next. */
+enum { LOOKUP_TIMEOUTS = 3 };
 
 struct hx_fetcher {
     pthread_mutex_t mutex; /* guards all, and each fetch's last fields */
@@ -227,7 +229,8 @@ size_t hx_fetcher_match(hx_cluster *cluster, const hx_chain *chain, hx_range blo
             break;
         hx_fetch *first = asked[oldest++ % MAX_LOOKUPS];
         size_t found = 0;
-        (void)hx_fetcher_await(first, INT64_MAX, &(const char *){NULL}, &found);
+        (void)hx_fetcher_await(first, hx_deadline_in_ms(LOOKUP_TIMEOUTS * cluster->options.timeout_ms),
+                               &(const char *){NULL}, &found);
         matched += found;
         hit = found == first->blocks.count;
         hx_fetcher_release(first);

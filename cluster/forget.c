@@ -1,15 +1,15 @@
 #include "cluster/forget.h"
 
 #include "base/log.h"
+#include "cluster/delete_log.h"
 #include "cluster/garbage.h"
 #include "cluster/ledger.h"
 #include "cluster/namespaces.h"
-#include "cluster/recent.h"
 
 /* The first purge after a crash reads the whole disk. It goes on where it stopped, so a server can stop meanwhile. */
 enum { PATIENCE_MS = 60 * 60 * 1000, SLICE_MS = 10 * 1000 };
-/* etcd tells of a delete a moment before its sender does. */
-enum { RECALL_MS = 200 };
+/* etcd tells of a delete a moment before its sender does, who wants to know which blocks there were. */
+enum { SENDER_MS = 400 };
 
 /* A NULL list is all of the tenant's blocks. */
 static hx_status delete_patiently(hx_cluster *cluster, const char *tenant, const hx_key_list *list, bool purge,
@@ -42,9 +42,17 @@ static hx_status delete_keys(hx_cluster *cluster, const Helixkv__Internal__Forge
 /* A failure to reach etcd is this member's own, so the sender takes it as that member's absence. */
 static hx_status delete_now(hx_cluster *cluster, const Helixkv__Internal__ForgetRequest *request, uint8_t *deleted_bits)
 {
+    if (hx_ledger_has_applied(cluster, request->tenant, request->deletion))
+        return HX_OK;
     if (*request->context)
-        HX_TRY(hx_garbage_collect_deleted(cluster, request->tenant, request->context, request->purge));
-    return *request->namespace_ ? delete_keys(cluster, request, false, deleted_bits) : hx_namespaces_sync(cluster);
+        HX_TRY(hx_garbage_collect_deleted(cluster, request->tenant, request->context, request->purge,
+                                          !*request->namespace_));
+    if (*request->namespace_)
+        return delete_keys(cluster, request, false, deleted_bits);
+    if (request->namespace_digest.len != HX_KEY_BYTES)
+        return hx_namespaces_sync(cluster);
+    HX_TRY(hx_garbage_collect_missed(cluster, request->tenant, false));
+    return hx_namespaces_empty(cluster, request->tenant, (const hx_key *)request->namespace_digest.data);
 }
 
 static hx_status check_held(hx_cluster *cluster, const Helixkv__Internal__ForgetRequest *request,
@@ -69,13 +77,12 @@ hx_status hx_forget_serve(hx_cluster *cluster, const Helixkv__Internal__ForgetRe
     response->deleted_bits.len = request->keys.len / sizeof(hx_key) / 8 + 1;
     if (!(response->deleted_bits.data = calloc(response->deleted_bits.len, 1)))
         return HX_OUT_OF_MEMORY();
-    if (request->whole)
-        hx_recent_keep(cluster, request);
     hx_tally *deletes = hx_ledger_begin(cluster, request->tenant, false, request->deletion);
     hx_tally *purges = hx_ledger_begin(cluster, request->tenant, true, request->purging);
     hx_status status =
         hx_ledger_end(cluster, deletes, request->deletion, delete_now(cluster, request, response->deleted_bits.data));
-    if (status == HX_OK && request->purge)
+    /* From the log, a purge comes twice: under its number as a delete, and under its own. */
+    if (status == HX_OK && request->purge && (request->purging || !request->deletion))
         status = delete_keys(cluster, request, true, NULL);
     return hx_ledger_end(cluster, purges, request->purging, status);
 }
@@ -83,14 +90,15 @@ hx_status hx_forget_serve(hx_cluster *cluster, const Helixkv__Internal__ForgetRe
 /* The mirror has the number, so it also lacks the names that those deletes removed. */
 static hx_status drop_cache(hx_cluster *cluster, const hx_overdue *missed)
 {
-    HX_TRY(hx_garbage_collect_deleted(cluster, missed->tenant, NULL, missed->purges));
+    HX_TRY(hx_garbage_collect_deleted(cluster, missed->tenant, NULL, missed->purges, false));
     HX_TRY(hx_namespaces_sync(cluster));
     const hx_metrics *metrics = hx_store_metrics(cluster->store);
     uint64_t before = hx_metrics_get(metrics, "blocks");
     HX_TRY(delete_patiently(cluster, missed->tenant, NULL, missed->purges, NULL));
     if (hx_metrics_get(metrics, "blocks") < before) {
         cluster->missed_deletes++;
-        hx_log(HX_LOG_WARNING, "this member missed a delete, so it has dropped that tenant's blocks that have no name");
+        hx_log(HX_LOG_WARNING, "this member missed deletes that are no longer in the log, so it has dropped its own "
+                               "copies of that tenant's blocks that have no name");
     }
     return hx_ledger_skip(cluster, missed);
 }
@@ -104,23 +112,52 @@ static hx_status replay(hx_cluster *cluster, Helixkv__Internal__ForgetRequest *r
     return status;
 }
 
+/* HX_NOT_FOUND if it has to wait. */
+static hx_status make_up_for(hx_cluster *cluster, const hx_overdue *missed, bool at_once)
+{
+    hx_delete_id id = {missed->tenant, missed->purges, missed->next};
+    Helixkv__Internal__ForgetRequest *request;
+    bool is_counted = missed->counted >= missed->next, all_answered = false;
+    if (at_once && is_counted && !hx_metrics_get(hx_store_metrics(cluster->store), "blocks"))
+        return drop_cache(cluster, missed); /* a new member has nothing to lose */
+    HX_TRY(hx_delete_log_read(cluster, id, HX_MIRRORED, &request));
+    if (!request)
+        request = hx_delete_log_recall(cluster, id, &all_answered);
+    if (request)
+        return replay(cluster, request);
+    HX_TRY(hx_canceller_pause(&cluster->leaving, 0)); /* a server that is stopping has asked nobody */
+    if (!is_counted || !all_answered || !hx_etcd_is_up(cluster->etcd) ||
+        (!at_once && hx_ms_since(missed->waiting_ns) < (double)cluster->options.timeout_ms))
+        return HX_NOT_FOUND;
+    HX_TRY(hx_delete_log_read(cluster, id, HX_FRESH, &request));
+    return request ? replay(cluster, request) : drop_cache(cluster, missed);
+}
+
+/* The holds of contexts that have been replaced meanwhile would keep blocks from the deletes. */
+static hx_status release_holds(hx_cluster *cluster, const char *tenant)
+{
+    hx_overdue purge;
+    bool purges = false;
+    for (size_t place = 0; !purges && hx_ledger_find_overdue(cluster, true, &place, &purge); place++)
+        purges = !strcmp(purge.tenant, tenant);
+    return hx_etcd_is_up(cluster->etcd) ? hx_garbage_collect_missed(cluster, tenant, purges) : HX_OK;
+}
+
+/* One tenant's failure holds up no other. */
 hx_status hx_forget_missed(hx_cluster *cluster, bool purges, bool at_once)
 {
+    hx_error failure = {0};
     size_t place = 0, replayed = SIZE_MAX;
     for (hx_overdue missed; hx_ledger_find_overdue(cluster, purges, &place, &missed);) {
-        double waited_ms = at_once ? (double)cluster->options.timeout_ms : hx_ms_since(missed.waiting_ns);
-        Helixkv__Internal__ForgetRequest *request = waited_ms >= RECALL_MS || place == replayed
-                                                        ? hx_recent_recall(cluster, missed.tenant, purges, missed.next)
-                                                        : NULL;
+        HX_TRY(hx_canceller_pause(&cluster->leaving, 0));
+        bool is_due = at_once || place == replayed || hx_ms_since(missed.waiting_ns) >= SENDER_MS;
+        hx_status status = !is_due ? HX_NOT_FOUND : place == replayed ? HX_OK : release_holds(cluster, missed.tenant);
+        if (status == HX_OK)
+            status = make_up_for(cluster, &missed, at_once);
+        if (status != HX_OK && status != HX_NOT_FOUND)
+            hx_error_save(&failure, status);
         replayed = place;
-        if (!request) /* a server that is stopping has asked nobody */
-            HX_TRY(hx_canceller_pause(&cluster->leaving, 0));
-        if (request)
-            HX_TRY(replay(cluster, request));
-        else if (waited_ms >= (double)cluster->options.timeout_ms)
-            HX_TRY(drop_cache(cluster, &missed));
-        else /* it may still be on its way */
-            place++;
+        place += status != HX_OK;
     }
-    return HX_OK;
+    return hx_error_restore(&failure);
 }

@@ -7,8 +7,9 @@
 /* The caller frees the response's `deleted_bits`, also after a failure. */
 hx_status hx_forget_serve(hx_cluster *cluster, const Helixkv__Internal__ForgetRequest *request,
                           Helixkv__Internal__ForgetResponse *response);
-/* Gets each missed delete, or purge, from another member. Where none remembers it, it drops all of the tenant's that no
- * named context holds: `at_once`, or else when its sender has had time enough. */
+/* Applies each missed delete, or purge: `at_once`, or else when its sender has had time enough. One that it cannot get
+ * yet stays missing. Only for one that can never be got does it drop all of the tenant's that no named context holds.
+ */
 hx_status hx_forget_missed(hx_cluster *cluster, bool purges, bool at_once);
 
 #endif

@@ -1,7 +1,11 @@
 #include "cluster/garbage.h"
 
 #include "base/hex.h"
+#include "cluster/epoch.h"
+#include "cluster/ledger.h"
+#include "cluster/pool_record.h"
 #include "cluster/records.h"
+#include "cluster/roster.h"
 #include "cluster/runs.h"
 
 enum { DISK_MS = 60 * 1000 };
@@ -57,10 +61,7 @@ hx_status hx_garbage_check_pool(hx_cluster *cluster)
 {
     hx_etcd_list found;
     HX_TRY(hx_record_read(cluster, "check the pool", HX_POOL_KEY, &found));
-    Helixkv__Internal__PoolRecord *record =
-        found.count ? hx_record_unpack(&helixkv__internal__pool_record__descriptor, found.entries->value) : NULL;
-    bool same = record && record->id == cluster->pool_id;
-    hx_message_free((ProtobufCMessage *)record);
+    bool same = hx_pool_record_id(&found) == cluster->pool_id;
     hx_etcd_list_free(&found);
     return same ? HX_OK : HX_FAIL(HX_IO, HX_POOL_LOST);
 }
@@ -81,7 +82,7 @@ static hx_status judge(hx_cluster *cluster, const hx_portion_state *state, hx_fr
     return HX_OK;
 }
 
-static hx_status drop_with_blocks(hx_cluster *cluster, const hx_portion_state *state)
+static hx_status drop_with_blocks(hx_cluster *cluster, const hx_portion_state *state, hx_debt debt)
 {
     hx_manifest manifest = {0};
     hx_chain *chain = NULL;
@@ -92,7 +93,7 @@ static hx_status drop_with_blocks(hx_cluster *cluster, const hx_portion_state *s
     hx_status status = hx_portion_drop(cluster, &state->key);
     if (status == HX_OK && listed) {
         hx_key_list list = {state->tenant, state->info.namespace_name, true, keys, hx_chain_blocks(chain)};
-        status = hx_owned_delete(cluster->store, &list, state->debt == HX_OWES_PURGE, hx_deadline_in_ms(DISK_MS), NULL);
+        status = hx_owned_delete(cluster->store, &list, debt == HX_OWES_PURGE, hx_deadline_in_ms(DISK_MS), NULL);
     }
     free(keys);
     hx_chain_free(chain);
@@ -103,6 +104,8 @@ static hx_status drop_with_blocks(hx_cluster *cluster, const hx_portion_state *s
 typedef struct scope {
     const char *tenant, *name; /* may be NULL */
     hx_debt debt;
+    bool with_blocks;
+    hx_debt missed; /* what is due to the blocks of a context whose delete has not been applied */
 } scope;
 
 static bool is_doubted(const hx_portion_state *state, const scope *sweep)
@@ -117,6 +120,26 @@ static bool concerns(const hx_portion_state *state, const void *context)
            (!strcmp(state->tenant, sweep->tenant) && (!sweep->name || !state->seen_named || is_doubted(state, sweep)));
 }
 
+/* After a rebuild, a member that is still away may know that this put was committed. */
+static bool may_yet_be_named(hx_cluster *cluster, const hx_portion_state *state)
+{
+    hx_epoch epoch = hx_epoch_now(cluster);
+    return epoch.is_open && !state->seen_named && state->info.created_unix_ms < (int64_t)epoch.id &&
+           !cluster->draining && hx_roster_awaits_member(cluster);
+}
+
+/* Whether its name has gone, by a delete that this member may have yet to apply. */
+static bool awaits_delete(hx_cluster *cluster, const hx_portion_state *state)
+{
+    hx_etcd_list found = {0};
+    hx_etcd_key name = hx_etcd_key_of(HX_CONTEXT_KEYS, state->tenant, state->info.name);
+    (void)hx_etcd_read(cluster->etcd, &(hx_etcd_query){name.text, .freshness = HX_MIRRORED}, &found);
+    bool is_gone = !found.count;
+    hx_etcd_list_free(&found);
+    hx_ledger_refresh(cluster);
+    return is_gone && hx_ledger_await(cluster, state->tenant, 0, 0) != HX_OK;
+}
+
 static hx_status collect(hx_cluster *cluster, const hx_portion_state *state, const scope *sweep)
 {
     verdict found = UNWANTED;
@@ -129,7 +152,21 @@ static hx_status collect(hx_cluster *cluster, const hx_portion_state *state, con
         return HX_OK;
     }
     HX_TRY(hx_garbage_check_pool(cluster));
-    return state->debt && !state->seen_named ? drop_with_blocks(cluster, state) : hx_portion_drop(cluster, &state->key);
+    bool is_deleted = sweep->debt && is_doubted(state, sweep);
+    if (is_deleted && sweep->with_blocks)
+        return drop_with_blocks(cluster, state, sweep->debt);
+    if (state->debt && !state->seen_named)
+        return drop_with_blocks(cluster, state, state->debt);
+    if (!is_deleted && may_yet_be_named(cluster, state)) {
+        hx_portion_note_orphan(cluster, &state->key);
+        return HX_OK;
+    }
+    if (sweep->debt || !awaits_delete(cluster, state))
+        return hx_portion_drop(cluster, &state->key);
+    if (sweep->missed && !strcmp(state->tenant, sweep->tenant))
+        return drop_with_blocks(cluster, state, sweep->missed);
+    cluster->changes++; /* the delete may need the manifest, so it is looked at again later */
+    return HX_OK;
 }
 
 static hx_status collect_all(hx_cluster *cluster, scope sweep)
@@ -146,10 +183,17 @@ static hx_status collect_all(hx_cluster *cluster, scope sweep)
 
 hx_status hx_garbage_collect(hx_cluster *cluster, const char *tenant, const char *name)
 {
-    return collect_all(cluster, (scope){tenant, name, HX_OWES_NOTHING});
+    return collect_all(cluster, (scope){tenant, name, .debt = HX_OWES_NOTHING});
 }
 
-hx_status hx_garbage_collect_deleted(hx_cluster *cluster, const char *tenant, const char *name, bool purge)
+hx_status hx_garbage_collect_missed(hx_cluster *cluster, const char *tenant, bool purge)
 {
-    return collect_all(cluster, (scope){tenant, name, purge ? HX_OWES_PURGE : HX_OWES_DELETE});
+    return collect_all(cluster, (scope){tenant, .missed = purge ? HX_OWES_PURGE : HX_OWES_DELETE});
+}
+
+hx_status hx_garbage_collect_deleted(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
+                                     bool with_blocks)
+{
+    return collect_all(cluster,
+                       (scope){tenant, name, purge ? HX_OWES_PURGE : HX_OWES_DELETE, .with_blocks = with_blocks});
 }

@@ -5,7 +5,7 @@
 
 #include "cluster/portions.h"
 
-#define HX_POOL_LOST "etcd no longer holds this pool; restore it from a snapshot"
+#define HX_POOL_LOST "etcd has lost the pool's keys; try again when the members have rebuilt them"
 
 hx_etcd_key hx_pending_key(const hx_key *manifest_key);
 /* Removes a pending key: now, or else in the first hx_garbage_retry that reaches etcd. */
@@ -18,8 +18,12 @@ hx_status hx_garbage_is_named(hx_cluster *cluster, const hx_portion_state *state
 /* Drops the portions that are not wanted. The mirror is not believed for the name that is given, if one is. */
 hx_status hx_garbage_collect(hx_cluster *cluster, const char *tenant, const char *name);
 /* The same before a delete of that context, or of any of the tenant's if the name is NULL. A put in progress may hold
- * some of its blocks, which then go if that put fails. */
-hx_status hx_garbage_collect_deleted(hx_cluster *cluster, const char *tenant, const char *name, bool purge);
+ * some of its blocks, which then go if that put fails. `with_blocks` is for a delete whose sender had no manifest. */
+hx_status hx_garbage_collect_deleted(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
+                                     bool with_blocks);
+/* The same before missed deletes are applied. A context that has been deleted loses its blocks here, as its entry in
+ * the log may list none. */
+hx_status hx_garbage_collect_missed(hx_cluster *cluster, const char *tenant, bool purge);
 /* Fails unless etcd still holds this node's pool. One that was emptied would make all data look deleted. */
 hx_status hx_garbage_check_pool(hx_cluster *cluster);
 

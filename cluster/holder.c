@@ -47,8 +47,12 @@ static hx_status fill(task *job, uint32_t index, const hx_chain *run)
 {
     int64_t deadline_ns = hx_deadline_in_ms(RUN_MS);
     bool whole = hx_chain_lookup(run).blocks == hx_chain_blocks(run);
-    if (!hx_owned_is_durable(run, !job->request->verify) && !(whole && make_durable(run, deadline_ns) == HX_OK))
+    uint32_t missing_before = job->missing_runs;
+    if (!hx_owned_is_durable(run, !job->request->verify) && !(whole && make_durable(run, deadline_ns) == HX_OK)) {
+        job->portion->is_whole[index] = false;
         HX_TRY(restore(job, index, run, deadline_ns));
+    }
+    job->portion->is_whole[index] = job->missing_runs == missing_before;
     hx_owned_warm(run, job->portion->state.info.pin, deadline_ns);
     return HX_OK;
 }

@@ -1,5 +1,6 @@
 /* This node's record on its disk: its id, its pool's, and how many of each tenant's deletes and purges it has applied.
- * etcd counts those and no more, so a node that finds a gap must ask others what was deleted. Any thread. */
+ * A node serves no blocks that a delete may have removed: not while it knows of one that it has yet to apply, nor when
+ * it has heard from nobody who would tell it. Any thread. */
 #ifndef HX_CLUSTER_LEDGER_H
 #define HX_CLUSTER_LEDGER_H
 
@@ -13,10 +14,32 @@ hx_status hx_ledger_open(hx_cluster *cluster);
 void hx_ledger_close(hx_cluster *cluster);
 hx_status hx_ledger_save(hx_cluster *cluster);
 
+/* A NodeRecord. The caller frees the bytes, which have room for a key after them. */
+hx_status hx_ledger_pack(hx_cluster *cluster, hx_span *bytes_out);
+
+enum { HX_MAX_TALLIES = 8 * HX_MAX_TENANTS };
+
+/* It points into itself, and borrows the ledger's texts. */
+typedef struct hx_tally_list {
+    Helixkv__Internal__Tally tallies[HX_MAX_TALLIES], *pointers[HX_MAX_TALLIES];
+    size_t count;
+} hx_tally_list;
+
+/* The numbers that it knows of, or else those that it has applied. */
+void hx_ledger_list(hx_cluster *cluster, bool known, hx_tally_list *list_out);
+
 /* Takes etcd's counts from the mirror. */
 void hx_ledger_refresh(hx_cluster *cluster);
-/* At the start, after a refresh: an etcd that was restored from a snapshot counts on from there. */
-void hx_ledger_rewind(hx_cluster *cluster);
+/* Takes those of another member, which was asked at that time. */
+void hx_ledger_hear(hx_cluster *cluster, const Helixkv__Internal__DescribeResponse *response, int64_t asked_ns);
+/* Whether it has heard from neither etcd nor a member for a lease. */
+bool hx_ledger_is_isolated(hx_cluster *cluster);
+/* HX_UNAVAILABLE if the mirror may have names of this tenant's that have been deleted. */
+hx_status hx_ledger_check_mirror(hx_cluster *cluster, const char *tenant);
+/* Durably forgets the numbers beyond a limit for each count's key, as etcd now gives those to other deletes. */
+hx_status hx_ledger_rewind(hx_cluster *cluster, uint64_t (*limit)(const void *context, const char *count_key),
+                           const void *context);
+bool hx_ledger_has_applied(hx_cluster *cluster, const char *tenant, uint64_t deletion);
 uint64_t hx_ledger_known(hx_cluster *cluster, const char *tenant);
 /* An operation of hx_remote_blocks. */
 hx_status hx_ledger_await(hx_cluster *cluster, const char *tenant, uint64_t number, int64_t deadline_ns);
@@ -30,13 +53,13 @@ typedef struct hx_overdue {
     hx_tally *tally;
     const char *tenant;
     bool purges;
-    uint64_t next, known; /* the first number that is missing, and the last */
-    int64_t waiting_ns;   /* since then */
+    uint64_t next, counted; /* the first number that is missing, and the last that the mirror has */
+    int64_t waiting_ns;     /* since then */
 } hx_overdue;
 
 /* The first tally from `*place` on that has a number missing; `*place` is then its own. */
 bool hx_ledger_find_overdue(hx_cluster *cluster, bool purges, size_t *place, hx_overdue *overdue_out);
-/* Durably notes all its numbers as applied. */
+/* Durably notes all up to `counted` as applied. */
 hx_status hx_ledger_skip(hx_cluster *cluster, const hx_overdue *overdue);
 
 #endif

@@ -3,10 +3,8 @@
 #include "base/log.h"
 #include "cluster/records.h"
 
-#include <inttypes.h>
-
 /* How far past its owners a key is sought, which covers that many joins or suspects. */
-enum { SPARE_CANDIDATES = 2 };
+enum { SPARE_CANDIDATES = 2, MAX_CONTACTS = 4 };
 
 hx_view *hx_view_take(hx_cluster *cluster)
 {
@@ -30,15 +28,15 @@ void hx_view_release(hx_view *view)
 
 hx_status hx_members_announce(hx_cluster *cluster, const hx_address *address, bool draining)
 {
-    char key[sizeof HX_MEMBER_KEYS + 16];
-    snprintf(key, sizeof key, HX_MEMBER_KEYS "%016" PRIx64, cluster->id);
+    hx_etcd_key own = hx_etcd_key_of_member(HX_MEMBER_KEYS, cluster->id);
+    const char *key = own.text;
     pthread_mutex_lock(&cluster->members_mutex);
     if (address)
         cluster->address = hx_address_format(address);
     Helixkv__Internal__MemberRecord record = HELIXKV__INTERNAL__MEMBER_RECORD__INIT;
     record.address = cluster->address.text;
     record.weight = cluster->options.disk_bytes;
-    record.draining = draining;
+    record.draining = cluster->draining = draining;
     hx_span bytes;
     hx_status status = hx_record_pack(&record.base, &bytes);
     if (status == HX_OK) {
@@ -84,19 +82,56 @@ static hx_status find_peer(hx_cluster *cluster, uint64_t id, const char *address
     return hx_peer_open(cluster, id, address, peer_out);
 }
 
-static void add_member(hx_cluster *cluster, hx_view *view, const hx_etcd_entry *entry)
+static hx_status add_member(hx_cluster *cluster, hx_view *view, const hx_etcd_entry *entry)
 {
     uint64_t id = strtoull(entry->key + strlen(HX_MEMBER_KEYS), NULL, 16);
     Helixkv__Internal__MemberRecord *record = read_record(cluster, entry);
     hx_member *member = &view->members[view->count];
-    if (record && find_peer(cluster, id, record->address, &member->peer) == HX_OK) {
+    hx_error failure;
+    hx_error_save(&failure, record ? find_peer(cluster, id, record->address, &member->peer)
+                                   : HX_FAIL(HX_UNAUTHENTICATED, "its record is not signed with this secret"));
+    if (record && failure.status == HX_OK) {
         member->draining = record->draining;
         view->seats[view->count++] = (hx_seat){id, record->weight};
         view->taking += record->weight && !record->draining;
-    } else {
-        hx_log(HX_LOG_WARNING, "ignoring the member %016" PRIx64 ", whose record is not signed with this secret", id);
     }
     hx_message_free((ProtobufCMessage *)record);
+    if (failure.status == HX_DENIED && !cluster->view && id != cluster->id) /* at the start, the operator can be told */
+        return hx_error_restore(&failure);
+    if (failure.status != HX_OK)
+        hx_log(HX_LOG_WARNING, "ignoring the member %016" PRIx64 ": %s", id, failure.text);
+    return HX_OK;
+}
+
+/* The record of a process that was killed lasts as long as its lease, so the record alone proves nothing. */
+static hx_status succeed(hx_cluster *cluster, int64_t lease, const char *address)
+{
+    hx_peer *peer;
+    if (hx_peer_open(cluster, cluster->id, address, &peer) == HX_OK) {
+        peer->suspect = true; /* its silence is no news */
+        Helixkv__Internal__DescribeResponse *response = hx_peer_describe(peer);
+        bool answers = response != NULL;
+        hx_message_free((ProtobufCMessage *)response);
+        hx_peer_release(peer);
+        if (answers)
+            return HX_EXISTS;
+    }
+    return hx_etcd_succeed(cluster->etcd, lease, !strcmp(address, hx_address_format(&cluster->options.address).text));
+}
+
+hx_status hx_members_claim_id(hx_cluster *cluster)
+{
+    hx_etcd_list found;
+    HX_TRY(hx_record_read(cluster, "join the pool", hx_etcd_key_of_member(HX_MEMBER_KEYS, cluster->id).text, &found));
+    Helixkv__Internal__MemberRecord *record = found.count ? read_record(cluster, found.entries) : NULL;
+    hx_status status = record ? succeed(cluster, found.entries->lease, record->address) : HX_OK;
+    if (record && status == HX_EXISTS)
+        hx_error_set("%s is a copy of the data directory of the member %016" PRIx64 ", which runs at %s; start this "
+                     "server with an empty --data-dir, and the pool will give it its share",
+                     cluster->options.data_dir, cluster->id, record->address);
+    hx_message_free((ProtobufCMessage *)record);
+    hx_etcd_list_free(&found);
+    return status;
 }
 
 static hx_status replace_view(hx_cluster *cluster, const hx_etcd_list *records)
@@ -110,8 +145,13 @@ static hx_status replace_view(hx_cluster *cluster, const hx_etcd_list *records)
                       .made_ns = hx_now_ns(),
                       .replicas = cluster->options.replicas,
                       .seats = (hx_seat *)(view->members + records->count)};
-    for (size_t i = 0; i < records->count; i++)
-        add_member(cluster, view, &records->entries[i]);
+    for (size_t i = 0; i < records->count; i++) {
+        hx_status status = add_member(cluster, view, &records->entries[i]);
+        if (status != HX_OK) {
+            hx_view_release(view);
+            return status;
+        }
+    }
     while (view->self < view->count && view->seats[view->self].id != cluster->id)
         view->self++;
     if (old && old->count != view->count)
@@ -168,6 +208,44 @@ void hx_members_probe(hx_cluster *cluster)
             suspects[count++] = view->members[i].peer;
     hx_for_each_peer(count, probe, (void *)suspects);
     hx_view_release(view);
+}
+
+/* The next few after this node that are no suspects. */
+static size_t list_contacts(const hx_cluster *cluster, const hx_view *view, hx_peer *contacts[MAX_CONTACTS])
+{
+    size_t count = 0;
+    for (uint32_t step = 1; step <= view->count && count < MAX_CONTACTS; step++) {
+        hx_peer *peer = view->members[(view->self + step) % view->count].peer;
+        if (peer->id != cluster->id && !peer->suspect)
+            contacts[count++] = peer;
+    }
+    return count;
+}
+
+void hx_members_keep_in_touch(hx_cluster *cluster)
+{
+    if (hx_etcd_is_up(cluster->etcd) &&
+        hx_ms_since(hx_etcd_heard_ns(cluster->etcd)) < (double)cluster->options.timeout_ms)
+        return;
+    hx_view *view = hx_view_take(cluster);
+    hx_peer *contacts[MAX_CONTACTS];
+    hx_for_each_peer(list_contacts(cluster, view, contacts), probe, (void *)contacts);
+    hx_view_release(view);
+}
+
+int64_t hx_members_agreed_unix_ms(hx_cluster *cluster)
+{
+    hx_view *view = hx_view_take(cluster);
+    hx_peer *contacts[MAX_CONTACTS];
+    int64_t own_ms = hx_unix_ms(), agreed_ms = view->count > 1 ? 0 : own_ms;
+    for (size_t i = 0, count = list_contacts(cluster, view, contacts); i < count && !agreed_ms; i++) {
+        Helixkv__Internal__DescribeResponse *response = hx_peer_describe(contacts[i]);
+        if (response)
+            agreed_ms = response->unix_ms ? HX_MIN(response->unix_ms, own_ms) : own_ms;
+        hx_message_free((ProtobufCMessage *)response);
+    }
+    hx_view_release(view);
+    return agreed_ms;
 }
 
 /* ---- Ranks */

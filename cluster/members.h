@@ -29,12 +29,18 @@ hx_view *hx_view_take(hx_cluster *cluster);
 void hx_view_release(hx_view *view);
 /* Replaces the view if etcd's members differ. */
 hx_status hx_members_refresh(hx_cluster *cluster, hx_freshness freshness);
+/* At the start: fails if a server that runs has this node's id. */
+hx_status hx_members_claim_id(hx_cluster *cluster);
 /* Writes this node's record. A NULL address leaves that as it is. */
 hx_status hx_members_announce(hx_cluster *cluster, const hx_address *address, bool draining);
 /* Refused unless enough members would be left. */
 hx_status hx_members_drain(hx_cluster *cluster);
 /* Asks each suspect whether it is back. */
 void hx_members_probe(hx_cluster *cluster);
+/* While etcd is silent, asks a few members which deletes they know of. */
+void hx_members_keep_in_touch(hx_cluster *cluster);
+/* The wall clock by this node and by another member, whichever is earlier. 0 if there are others and none answers. */
+int64_t hx_members_agreed_unix_ms(hx_cluster *cluster);
 
 typedef struct hx_owners {
     uint32_t count; /* fewer than the replicas where members are short */

@@ -84,12 +84,34 @@ static hx_status copy_list(hx_cluster *cluster, hx_freshness freshness)
 static hx_status publish(hx_cluster *cluster, const char *name, const hx_namespace_spec *spec)
 {
     hx_etcd_key key = hx_etcd_key_of(HX_NAMESPACE_KEYS, spec->tenant, name);
+    hx_etcd_key namings = hx_etcd_key_of(HX_NAMING_KEYS, spec->tenant, "");
     Helixkv__V1__NamespaceSpec message = hx_spec_describe(spec);
-    hx_etcd_change change = {.key = key.text};
-    HX_TRY(hx_record_pack(&message.base, &change.value));
-    hx_status status =
-        hx_record_commit(cluster, "create a namespace", &(hx_etcd_condition){key.text, 0}, 1, &change, 1);
-    free((void *)change.value.bytes);
+    hx_etcd_change changes[] = {{.key = key.text}, {.key = namings.text}};
+    HX_TRY(hx_record_pack(&message.base, &changes->value));
+    hx_status status = hx_record_commit(cluster, "create a namespace", &(hx_etcd_condition){key.text, 0}, 1, changes,
+                                        HX_COUNT(changes));
+    free((void *)changes->value.bytes);
+    return status;
+}
+
+static bool is_in_namespace(const hx_portion_state *state, const void *context)
+{
+    const hx_namespace_info *info = context;
+    return !state->is_orphan && !strcmp(state->tenant, info->spec.tenant) &&
+           !strcmp(state->info.namespace_name, info->name);
+}
+
+/* One with named contexts stays: they came after the delete, which a rebuild has put in the log again. */
+static hx_status remove_own(hx_cluster *cluster, const char *tenant, const hx_key *digest)
+{
+    hx_namespace_info *infos;
+    size_t count;
+    HX_TRY(hx_store_list_own_namespaces(cluster->store, tenant, &infos, &count));
+    hx_status status = HX_OK;
+    for (const hx_namespace_info *own = infos; status == HX_OK && own < infos + count; own++)
+        if (hx_key_equal(&own->digest, digest) && !hx_portions_count(cluster, is_in_namespace, own))
+            status = hx_store_delete_own_namespace(cluster->store, tenant, own->name, hx_deadline_in_ms(DISK_MS));
+    free(infos);
     return status;
 }
 
@@ -144,6 +166,18 @@ hx_status hx_namespaces_sync(hx_cluster *cluster)
     return status;
 }
 
+hx_status hx_namespaces_empty(hx_cluster *cluster, const char *tenant, const hx_key *digest)
+{
+    pthread_mutex_lock(&cluster->namespaces_mutex);
+    hx_status status = hx_garbage_check_pool(cluster);
+    if (status == HX_OK)
+        status = remove_own(cluster, tenant, digest);
+    if (status == HX_OK)
+        status = copy_list(cluster, HX_FRESH);
+    pthread_mutex_unlock(&cluster->namespaces_mutex);
+    return status;
+}
+
 void hx_namespaces_learn(hx_cluster *cluster)
 {
     pthread_mutex_lock(&cluster->namespaces_mutex);
@@ -174,6 +208,41 @@ hx_status hx_namespaces_publish(hx_cluster *cluster)
         status = publish(cluster, infos[i].name, &infos[i].spec);
     free(infos);
     return status == HX_EXISTS ? HX_OK : status;
+}
+
+hx_status hx_namespaces_list_own(hx_cluster *cluster, hx_etcd_list *keys)
+{
+    hx_namespace_info *infos;
+    size_t count;
+    HX_TRY(hx_store_list_own_namespaces(cluster->store, NULL, &infos, &count));
+    hx_status status = HX_OK;
+    for (const hx_namespace_info *own = infos; status == HX_OK && own < infos + count; own++) {
+        Helixkv__V1__NamespaceSpec message = hx_spec_describe(&own->spec);
+        hx_span value = {0};
+        if ((status = hx_record_pack(&message.base, &value)) == HX_OK)
+            status = hx_etcd_list_put(keys, hx_etcd_key_of(HX_NAMESPACE_KEYS, own->spec.tenant, own->name).text, value);
+        free((void *)value.bytes);
+    }
+    free(infos);
+    return status;
+}
+
+/* Blocks go with the last name of their spec. `*is_last_out` says whether this is that, and if so the digest is set. */
+static hx_status find_digest(hx_cluster *cluster, const char *tenant, const char *key, bool *is_last_out,
+                             hx_key *digest_out)
+{
+    hx_etcd_list names;
+    hx_etcd_key all = hx_etcd_key_of(HX_NAMESPACE_KEYS, tenant, "");
+    HX_TRY(hx_etcd_read(cluster->etcd, &(hx_etcd_query){all.text, HX_FRESH, .is_prefix = true}, &names));
+    const hx_etcd_entry *own = hx_etcd_list_find(&names, key);
+    hx_namespace_spec spec;
+    if ((*is_last_out = own && read_entry(own, &spec) == HX_OK))
+        *digest_out = hx_spec_digest(&spec);
+    for (size_t i = 0; *is_last_out && i < names.count; i++)
+        if (&names.entries[i] != own && read_entry(&names.entries[i], &spec) == HX_OK)
+            *is_last_out = memcmp(hx_spec_digest(&spec).bytes, digest_out->bytes, HX_KEY_BYTES) != 0;
+    hx_etcd_list_free(&names);
+    return HX_OK;
 }
 
 static hx_status check_unused(hx_cluster *cluster, const char *tenant, const char *name)
@@ -209,6 +278,11 @@ hx_status hx_namespaces_delete(hx_cluster *cluster, const char *tenant, const ch
     if (!conditions->revision)
         return HX_FAIL(HX_NOT_FOUND, "there is no namespace '%s'; see `helixkv namespace list`", name);
     HX_TRY(check_unused(cluster, tenant, name));
+    hx_key digest;
+    bool is_last;
+    HX_TRY(find_digest(cluster, tenant, keys->text, &is_last, &digest));
+    what.namespace_digest = is_last ? &digest : NULL;
     hx_status status = hx_deletes_commit(cluster, &what, &(size_t){0});
-    return status == HX_EXISTS ? HX_FAIL(HX_BUSY, "busy: a context was named meanwhile; try again") : status;
+    return status == HX_EXISTS ? HX_FAIL(HX_BUSY, "busy: a context or namespace was named meanwhile; try again")
+                               : status;
 }

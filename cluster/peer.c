@@ -1,6 +1,7 @@
 #include "cluster/peer.h"
 
 #include "base/log.h"
+#include "cluster/ledger.h"
 
 enum { PATIENCE = 3, MAX_THREADS = 32 };
 
@@ -8,6 +9,13 @@ hx_status hx_peer_open(hx_cluster *cluster, uint64_t id, const char *address, hx
 {
     hx_address parsed;
     HX_TRY(hx_address_parse(address, &parsed));
+    hx_address numeric;
+    if (cluster->options.stays_local &&
+        (hx_address_resolve(&parsed, &numeric) != HX_OK || !hx_address_is_local(&numeric)))
+        return HX_FAIL(HX_DENIED,
+                       "the pool's secret would go to the member at %s in the clear; add --tls-cert and --tls-key, or "
+                       "--allow-plaintext",
+                       address);
     hx_peer *peer = malloc(sizeof *peer);
     if (!peer)
         return HX_OUT_OF_MEMORY();
@@ -87,8 +95,11 @@ Helixkv__Internal__DescribeResponse *hx_peer_describe(hx_peer *peer)
     Helixkv__Internal__DescribeRequest request = HELIXKV__INTERNAL__DESCRIBE_REQUEST__INIT;
     request.member = peer->id;
     Helixkv__Internal__DescribeResponse *response = NULL;
+    int64_t asked_ns = hx_now_ns();
     (void)hx_peer_ask(peer, HX_PEER_METHOD("Describe"), &request.base,
                       &helixkv__internal__describe_response__descriptor, INT64_MAX, (void *)&response);
+    if (response && peer->id != peer->cluster->id)
+        hx_ledger_hear(peer->cluster, response, asked_ns);
     return response;
 }
 

@@ -26,7 +26,7 @@ hx_status hx_peer_conclude(hx_call *call, const ProtobufCMessageDescriptor *type
 hx_status hx_peer_ask(hx_peer *peer, const char *method, const ProtobufCMessage *request,
                       const ProtobufCMessageDescriptor *type, int64_t deadline_ns, void *response_out);
 
-/* NULL, with an error text, if it does not answer. */
+/* NULL, with an error text, if it does not answer. The ledger hears of the deletes that it knows. */
 Helixkv__Internal__DescribeResponse *hx_peer_describe(hx_peer *peer);
 
 /* Runs `step` for each index on a few threads, so that slow peers are waited for side by side. */

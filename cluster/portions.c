@@ -80,13 +80,14 @@ static hx_status add(hx_portions *table, const hx_manifest *manifest, uint32_t r
 {
     if (table->count == HX_MAX_CONTEXTS)
         return HX_FAIL(HX_NO_SPACE, "it has a part of %d named contexts, which is its limit", HX_MAX_CONTEXTS);
-    hx_portion *portion = calloc(1, sizeof *portion + run_count * sizeof(hx_hold *));
+    hx_portion *portion = calloc(1, sizeof *portion + run_count * (sizeof(hx_hold *) + sizeof(atomic_bool)));
     if (!portion)
         return HX_OUT_OF_MEMORY();
     *portion = (hx_portion){{manifest->key, .info = manifest->info},
                             manifest->bytes.size,
                             run_count,
                             (hx_hold **)(portion + 1),
+                            (atomic_bool *)((hx_hold **)(portion + 1) + run_count),
                             .claimed = true};
     memcpy(portion->state.tenant, manifest->tenant, sizeof manifest->tenant);
     size_t place = place_of(table, &manifest->key);
@@ -192,8 +193,18 @@ void hx_portion_note(hx_cluster *cluster, const hx_key *key, bool seen_named, hx
     hx_portion *portion = find(cluster->portions, key);
     if (portion) {
         portion->state.seen_named = portion->state.seen_named || seen_named;
+        portion->state.is_orphan = false;
         portion->state.debt = HX_MAX(portion->state.debt, debt);
     }
+    pthread_mutex_unlock(&cluster->portions->mutex);
+}
+
+void hx_portion_note_orphan(hx_cluster *cluster, const hx_key *key)
+{
+    pthread_mutex_lock(&cluster->portions->mutex);
+    hx_portion *portion = find(cluster->portions, key);
+    if (portion)
+        portion->state.is_orphan = true;
     pthread_mutex_unlock(&cluster->portions->mutex);
 }
 
@@ -263,6 +274,17 @@ hx_status hx_portions_list(hx_cluster *cluster, hx_portion_filter *filter, const
     return states ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
+void hx_portions_visit(hx_cluster *cluster, const hx_key *after,
+                       bool (*visit)(const hx_portion *portion, void *context), void *context)
+{
+    hx_portions *table = cluster->portions;
+    pthread_mutex_lock(&table->mutex);
+    size_t place = after ? place_of(table, after) + (find(table, after) != NULL) : 0;
+    while (place < table->count && visit(table->sorted[place], context))
+        place++;
+    pthread_mutex_unlock(&table->mutex);
+}
+
 void hx_portions_unsettle(hx_cluster *cluster)
 {
     pthread_mutex_lock(&cluster->portions->mutex);
@@ -278,9 +300,9 @@ static hx_status hold_present_runs(hx_cluster *cluster, hx_portion *portion, con
     for (uint32_t index = 0; index < portion->run_count; index++) {
         hx_chain *run;
         HX_TRY(hx_run_open(cluster, chain, index, &run));
-        hx_status status = hx_chain_lookup(run).blocks
-                               ? hx_hold_take(run, portion->state.info.pin, true, &portion->holds[index])
-                               : HX_OK;
+        size_t blocks = hx_chain_lookup(run).blocks;
+        hx_status status = blocks ? hx_hold_take(run, portion->state.info.pin, true, &portion->holds[index]) : HX_OK;
+        portion->is_whole[index] = blocks == hx_chain_blocks(run);
         hx_chain_free(run);
         HX_TRY(status);
     }

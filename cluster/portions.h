@@ -16,14 +16,16 @@ typedef struct hx_portion_state {
     uint64_t settled_generation; /* the view in which its runs were last seen on all of their owners, or 0 */
     int64_t tried_ns;            /* when that was last attempted */
     bool seen_named;
-    hx_debt debt; /* if it never gets its name */
+    bool is_orphan; /* it has no name, and is kept in case a rebuild gives it one */
+    hx_debt debt;   /* if it never gets its name */
 } hx_portion_state;
 
 typedef struct hx_portion {
     hx_portion_state state;
     size_t file_bytes;
     uint32_t run_count;
-    hx_hold **holds; /* NULL for a run that is not held */
+    hx_hold **holds;       /* NULL for a run that is not held */
+    atomic_bool *is_whole; /* for each run: it is held, and had all its blocks when last looked at */
     bool claimed;
     atomic_bool doomed; /* whoever has claimed it should give up */
 } hx_portion;
@@ -47,6 +49,7 @@ hx_status hx_portion_drop(hx_cluster *cluster, const hx_key *key);
 
 /* Needs no claim. Neither value ever falls. */
 void hx_portion_note(hx_cluster *cluster, const hx_key *key, bool seen_named, hx_debt debt);
+void hx_portion_note_orphan(hx_cluster *cluster, const hx_key *key);
 
 /* HX_NOT_FOUND unless this node has it. */
 hx_status hx_portion_manifest(hx_cluster *cluster, const hx_key *key, bool brief, hx_manifest *manifest_out);
@@ -57,6 +60,9 @@ size_t hx_portions_count(hx_cluster *cluster, hx_portion_filter *filter, const v
 /* Copies them. The caller frees the array. */
 hx_status hx_portions_list(hx_cluster *cluster, hx_portion_filter *filter, const void *context,
                            hx_portion_state **states_out, size_t *count_out);
+/* Shows each that comes after a key, or all, to `visit` until that returns false. It runs under a lock. */
+void hx_portions_visit(hx_cluster *cluster, const hx_key *after,
+                       bool (*visit)(const hx_portion *portion, void *context), void *context);
 /* Has each one's replicas looked at again. */
 void hx_portions_unsettle(hx_cluster *cluster);
 

@@ -47,6 +47,7 @@ static hx_status let_go(repair *job, hx_portion *portion, uint32_t index)
     HX_TRY(hx_run_open(job->cluster, job->chain, index, &run));
     hx_hold_release(portion->holds[index]);
     portion->holds[index] = NULL;
+    portion->is_whole[index] = false;
     hx_key_list list = {job->manifest.tenant, job->manifest.info.namespace_name, true, hx_chain_keys(run) + 1,
                         hx_chain_blocks(run)};
     hx_status status = hx_owned_delete(job->cluster->store, &list, false, hx_deadline_in_ms(DISK_MS), NULL);
@@ -111,7 +112,7 @@ static hx_status repair_portion(hx_cluster *cluster, const hx_view *view, const 
 
 static bool is_unsettled(const hx_portion_state *state, const void *view)
 {
-    return state->settled_generation != ((const hx_view *)view)->generation;
+    return !state->is_orphan && state->settled_generation != ((const hx_view *)view)->generation;
 }
 
 size_t hx_repair_count_unsettled(hx_cluster *cluster, const hx_view *view)

@@ -1,10 +1,12 @@
 #include "cluster/service.h"
 
+#include "cluster/copies.h"
+#include "cluster/delete_log.h"
 #include "cluster/forget.h"
 #include "cluster/holder.h"
 #include "cluster/locate.h"
 #include "cluster/portions.h"
-#include "cluster/recent.h"
+#include "cluster/roster.h"
 #include "cluster/status.h"
 
 enum { BEATS_PER_TIMEOUT = 4 };
@@ -109,13 +111,19 @@ static hx_status get_manifest(const pool_call *in)
 
 static hx_status recall(const pool_call *in)
 {
-    return hx_recent_serve(in->cluster, in->call, in->request);
+    return hx_delete_log_serve(in->cluster, in->call, in->request);
 }
 
 static hx_status describe(const pool_call *in)
 {
     HX_TRY(check_addressee(in, ((const Helixkv__Internal__DescribeRequest *)in->request)->member));
     return hx_status_describe(in->cluster, in->call);
+}
+
+static hx_status list_portions(const pool_call *in)
+{
+    HX_TRY(check_addressee(in, ((const Helixkv__Internal__ListPortionsRequest *)in->request)->member));
+    return hx_copies_serve(in->cluster, in->call, in->request);
 }
 
 static hx_status locate(const pool_call *in)
@@ -137,6 +145,14 @@ static hx_status drain(const pool_call *in)
     return hx_message_send_last(in->call, &response.base);
 }
 
+static hx_status retire(const pool_call *in)
+{
+    HX_TRY(hx_grant_check_rights(in->grant, HX_MAY_OPERATE));
+    HX_TRY(hx_roster_retire(in->cluster, ((const Helixkv__V1__RetireRequest *)in->request)->id));
+    Helixkv__V1__RetireResponse response = HELIXKV__V1__RETIRE_RESPONSE__INIT;
+    return hx_message_send_last(in->call, &response.base);
+}
+
 static const struct method {
     const char *path;
     const ProtobufCMessageDescriptor *request;
@@ -145,6 +161,8 @@ static const struct method {
     {HX_POOL_METHOD("Locate"), &helixkv__v1__locate_request__descriptor, locate},
     {HX_POOL_METHOD("GetStatus"), &helixkv__v1__get_status_request__descriptor, get_status},
     {HX_POOL_METHOD("Drain"), &helixkv__v1__drain_request__descriptor, drain},
+    {HX_POOL_METHOD("Retire"), &helixkv__v1__retire_request__descriptor, retire},
+    {HX_PEER_METHOD("ListPortions"), &helixkv__internal__list_portions_request__descriptor, list_portions},
     {HX_PEER_METHOD("Describe"), &helixkv__internal__describe_request__descriptor, describe},
     {HX_PEER_METHOD("GetManifest"), &helixkv__internal__get_manifest_request__descriptor, get_manifest},
     {HX_PEER_METHOD("Hold"), &helixkv__internal__hold_request__descriptor, hold},

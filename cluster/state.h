@@ -10,6 +10,7 @@
 #include "helixkv/internal/peer.pb-c.h"
 #include "rpc/message.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -18,15 +19,17 @@
 typedef struct hx_view hx_view;
 typedef struct hx_fetcher hx_fetcher;
 typedef struct hx_ledger hx_ledger;
-typedef struct hx_recent hx_recent;
 typedef struct hx_portions hx_portions;
 typedef struct hx_chores hx_chores;
 
 struct hx_cluster {
     hx_store *store;
     hx_cluster_options options;
-    hx_path dir; /* empty without a disk tier */
-    uint64_t id, pool_id;
+    hx_path dir, copy_path; /* empty without a disk tier */
+    uint64_t id;
+    _Atomic uint64_t pool_id;
+    uint64_t merged_epoch; /* into which this node has merged its manifests; only the listing's check uses it */
+    atomic_bool draining;
     hx_credentials credentials; /* borrows all but its header */
     char authorization[sizeof "Bearer " + 2 * (size_t)HX_KEY_BYTES];
     hx_etcd *etcd;
@@ -38,12 +41,12 @@ struct hx_cluster {
 
     hx_fetcher *fetcher;
     hx_ledger *ledger;
-    hx_recent *recent;
     hx_portions *portions;
     _Atomic(hx_chores *) chores; /* set last */
 
     _Atomic(struct hx_abandoned *) abandoned; /* pending keys that could not be removed yet */
 
+    pthread_mutex_t delete_log_mutex; /* held while a delete is numbered, so that this node's own do not compete */
     pthread_mutex_t namespaces_mutex; /* held while they are changed to match etcd's */
     pthread_mutex_t members_mutex;    /* held while a view is made or this node's record written; guards the next */
     hx_address_text address;          /* empty until it has joined */
@@ -51,7 +54,7 @@ struct hx_cluster {
     hx_view *view;
 
     hx_counter members, hit_blocks, hit_bytes, sent_bytes, restored_bytes, peer_failures, checksum_failures;
-    hx_counter etcd_up, unsettled_contexts, missed_deletes;
+    hx_counter etcd_up, unsettled_contexts, missed_deletes, dead_members;
 };
 
 #define HX_POOL_KEY "pool"
@@ -59,14 +62,20 @@ struct hx_cluster {
 #define HX_PENDING_KEYS "pending/"
 #define HX_NAMESPACE_KEYS "namespaces/"
 #define HX_CONTEXT_KEYS "contexts/"
-#define HX_NAMING_KEYS "namings/" /* a tenant's key changes whenever a context gets a name */
+#define HX_NAMING_KEYS "namings/" /* a tenant's key changes whenever a context or namespace gets a name */
 #define HX_DELETE_KEYS "deletes/"
 #define HX_PURGE_KEYS "purges/"
+#define HX_LOG_KEYS "log/"
+#define HX_ROSTER_KEYS "roster/"
+#define HX_APPLIED_KEYS "applied/"
+#define HX_EPOCH_KEY "epoch"
+#define HX_CHANGED_KEYS "changed/"
+#define HX_REBUILDER_KEY "rebuilder"
 /* Between a tenant and a name, neither of which can hold it. */
 enum { HX_NAME_SEPARATOR = '|' };
 
 typedef struct hx_etcd_key {
-    char text[32 + HX_MAX_TENANT_BYTES + HX_MAX_NAME_BYTES];
+    char text[64 + HX_MAX_TENANT_BYTES + HX_MAX_NAME_BYTES];
 } hx_etcd_key;
 
 static inline hx_etcd_key hx_etcd_key_of(const char *kind, const char *tenant, const char *name)
@@ -77,6 +86,18 @@ static inline hx_etcd_key hx_etcd_key_of(const char *kind, const char *tenant, c
     return key;
 }
 
+static inline hx_etcd_key hx_etcd_key_of_member(const char *kind, uint64_t id)
+{
+    hx_etcd_key key;
+    snprintf(key.text, sizeof key.text, "%.16s%016" PRIx64, kind, id);
+    return key;
+}
+
+static inline bool hx_etcd_key_is(const char *kind, const char *key)
+{
+    return !strncmp(key, kind, strlen(kind));
+}
+
 /* The tenant in a key of that kind. */
 static inline hx_etcd_key hx_etcd_tenant_of(const char *kind, const char *key)
 {
@@ -85,6 +106,11 @@ static inline hx_etcd_key hx_etcd_tenant_of(const char *kind, const char *key)
     size_t length = (size_t)(strchrnul(start, HX_NAME_SEPARATOR) - start);
     memcpy(tenant.text, start, HX_MIN(length, HX_MAX_TENANT_BYTES));
     return tenant;
+}
+
+static inline int64_t hx_cluster_lease_ms(const hx_cluster *cluster)
+{
+    return 2 * cluster->options.timeout_ms;
 }
 
 #endif

@@ -1,9 +1,14 @@
 #include "cluster/status.h"
 
+#include "cluster/copies.h"
+#include "cluster/epoch.h"
+#include "cluster/ledger.h"
 #include "cluster/portions.h"
 #include "cluster/repair.h"
+#include "cluster/roster.h"
 
-#include <inttypes.h>
+/* pool.proto states it. */
+enum { MAX_LISTED = 1000 };
 
 hx_status hx_status_describe(hx_cluster *cluster, hx_call *call)
 {
@@ -19,6 +24,12 @@ hx_status hx_status_describe(hx_cluster *cluster, hx_call *call)
     member.contexts = hx_portions_count(cluster, NULL, NULL);
     member.restored_bytes = cluster->restored_bytes;
     response.member = &member;
+    response.unix_ms = hx_unix_ms();
+    hx_tally_list known;
+    response.epoch = hx_epoch_now(cluster).id;
+    hx_ledger_list(cluster, true, &known);
+    response.known = known.pointers;
+    response.n_known = known.count;
     return hx_message_send_last(call, &response.base);
 }
 
@@ -28,9 +39,21 @@ typedef struct row {
     bool settled;
 } row;
 
+typedef struct context_list {
+    Helixkv__V1__ContextCopies messages[MAX_LISTED], *pointers[MAX_LISTED];
+    hx_etcd_key tenants[MAX_LISTED];
+    size_t count; /* also of those that it had no room for */
+} context_list;
+
+/* All that a response borrows. */
 typedef struct census {
-    const hx_view *view;
-    row *rows;
+    hx_view *view;
+    hx_etcd_list names;
+    hx_roster_entry *dead;
+    size_t dead_count;
+    row *rows; /* the view's members, and then the dead */
+    Helixkv__V1__Member **pointers;
+    context_list lost, short_of_copies;
 } census;
 
 static void fill_row(void *context, size_t index)
@@ -52,43 +75,118 @@ static void fill_row(void *context, size_t index)
     own->member.reachable = reachable;
 }
 
-static hx_status send_census(hx_cluster *cluster, hx_call *call, census *all)
+static void fill_dead_row(row *own, hx_roster_entry *dead)
+{
+    helixkv__v1__member__init(&own->member);
+    snprintf(own->id, sizeof own->id, "%016" PRIx64, dead->id);
+    own->member.id = own->id;
+    own->member.address = dead->address.text;
+    own->member.capacity_bytes = dead->weight;
+}
+
+static hx_status list_members(hx_cluster *cluster, census *all)
+{
+    HX_TRY(hx_roster_list(cluster, all->view, &all->dead, &all->dead_count));
+    size_t count = all->view->count + all->dead_count;
+    all->rows = calloc(count + 1, sizeof *all->rows);
+    all->pointers = (Helixkv__V1__Member **)calloc(count + 1, sizeof(void *));
+    if (!all->rows || !all->pointers)
+        return HX_OUT_OF_MEMORY();
+    hx_for_each_peer(all->view->count, fill_row, all);
+    for (size_t i = 0; i < all->dead_count; i++)
+        fill_dead_row(&all->rows[all->view->count + i], &all->dead[i]);
+    for (size_t i = 0; i < count; i++)
+        all->pointers[i] = &all->rows[i].member;
+    return HX_OK;
+}
+
+static void add_context(context_list *list, const hx_etcd_entry *name, uint32_t copies)
+{
+    size_t place = list->count++;
+    if (place >= MAX_LISTED)
+        return;
+    const char *separator = strchr(name->key, HX_NAME_SEPARATOR);
+    Helixkv__V1__ContextCopies *message = list->pointers[place] = &list->messages[place];
+    helixkv__v1__context_copies__init(message);
+    list->tenants[place] = hx_etcd_tenant_of(HX_CONTEXT_KEYS, name->key);
+    message->tenant = list->tenants[place].text;
+    message->name = separator ? (char *)separator + 1 : "";
+    message->copies = copies;
+}
+
+/* The names are read twice, since one that changes while the members are asked would look lost. */
+static hx_status list_contexts(hx_cluster *cluster, census *all)
+{
+    hx_etcd_query query = {HX_CONTEXT_KEYS, HX_FRESH_OR_MIRRORED, .is_prefix = true};
+    hx_etcd_list later = {0};
+    HX_TRY(hx_etcd_read(cluster->etcd, &query, &all->names));
+    uint32_t *copies = calloc(all->names.count + 1, sizeof *copies);
+    if (!copies)
+        return HX_OUT_OF_MEMORY();
+    hx_status status = hx_copies_count(all->view, &all->names, copies);
+    if (status == HX_OK)
+        status = hx_etcd_read(cluster->etcd, &query, &later);
+    for (size_t i = 0; status == HX_OK && i < all->names.count; i++) {
+        const hx_etcd_entry *name = &all->names.entries[i], *now = hx_etcd_list_find(&later, name->key);
+        if (now && now->revision == name->revision && copies[i] < all->view->replicas)
+            add_context(copies[i] ? &all->short_of_copies : &all->lost, name, copies[i]);
+    }
+    hx_etcd_list_free(&later);
+    free(copies);
+    return status == HX_UNSUPPORTED ? HX_OK : status; /* during a rolling upgrade */
+}
+
+static bool is_replicated(const census *all)
 {
     const hx_view *view = all->view;
-    hx_etcd_list names;
-    HX_TRY(hx_etcd_read(cluster->etcd, &(hx_etcd_query){HX_CONTEXT_KEYS, HX_FRESH_OR_MIRRORED, .is_prefix = true},
-                        &names));
-    Helixkv__V1__Member *list[HX_MAX_MEMBERS];
+    uint64_t portions = 0;
+    for (uint32_t i = 0; i < view->count; i++) {
+        if (!all->rows[i].settled)
+            return false;
+        portions += all->rows[i].member.contexts;
+    }
+    return !all->lost.count && !all->short_of_copies.count && portions >= all->names.count * view->replicas &&
+           (!all->names.count || view->taking >= view->replicas);
+}
+
+static hx_status send_census(hx_cluster *cluster, hx_call *call, census *all)
+{
+    HX_TRY(list_members(cluster, all));
+    HX_TRY(list_contexts(cluster, all));
     char self[17];
     snprintf(self, sizeof self, "%016" PRIx64, cluster->id);
     Helixkv__V1__GetStatusResponse response = HELIXKV__V1__GET_STATUS_RESPONSE__INIT;
-    response.contexts = names.count;
-    hx_etcd_list_free(&names);
-    response.replicas = view->replicas;
+    response.contexts = all->names.count;
+    response.replicas = all->view->replicas;
     response.etcd_reachable = hx_etcd_is_up(cluster->etcd);
     response.self = self;
-    response.members = list;
-    hx_for_each_peer(view->count, fill_row, all);
-    uint64_t portions = 0;
-    response.replicated = true;
-    for (uint32_t i = 0; i < view->count; i++) {
-        list[response.n_members++] = &all->rows[i].member;
-        response.replicated = response.replicated && all->rows[i].settled;
-        portions += all->rows[i].member.contexts;
-    }
-    /* No member reports a context that none of them has. */
-    response.replicated = response.replicated && portions >= response.contexts * view->replicas &&
-                          (!response.contexts || view->taking >= view->replicas);
+    response.replicated = is_replicated(all);
+    response.members = all->pointers;
+    response.n_members = all->view->count;
+    response.dead_members = all->pointers + all->view->count;
+    response.n_dead_members = all->dead_count;
+    response.lost_contexts = all->lost.pointers;
+    response.n_lost_contexts = HX_MIN(all->lost.count, MAX_LISTED);
+    response.lost_context_count = all->lost.count;
+    response.short_contexts = all->short_of_copies.pointers;
+    response.n_short_contexts = HX_MIN(all->short_of_copies.count, MAX_LISTED);
+    response.short_context_count = all->short_of_copies.count;
     return hx_message_send_last(call, &response.base);
 }
 
 hx_status hx_status_serve(hx_cluster *cluster, hx_call *call)
 {
     (void)hx_members_refresh(cluster, HX_FRESH);
-    hx_view *view = hx_view_take(cluster);
-    census all = {view, calloc(view->count + 1, sizeof(row))};
-    hx_status status = all.rows ? send_census(cluster, call, &all) : HX_OUT_OF_MEMORY();
-    free(all.rows);
-    hx_view_release(view);
+    census *all = calloc(1, sizeof *all);
+    if (!all)
+        return HX_OUT_OF_MEMORY();
+    all->view = hx_view_take(cluster);
+    hx_status status = send_census(cluster, call, all);
+    free((void *)all->pointers);
+    free(all->rows);
+    free(all->dead);
+    hx_etcd_list_free(&all->names);
+    hx_view_release(all->view);
+    free(all);
     return status;
 }

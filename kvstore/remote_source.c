@@ -6,6 +6,8 @@
 
 /* A delete is on its way to every member for about this long at most. */
 enum { DELETES_PATIENCE_MS = 1000, ROOM_PAUSE_US = 1000 };
+/* What an engine's request gives the pool to move its blocks. docs/pool.md states both. */
+enum { EXCHANGE_MS = 10 * 1000, EXCHANGE_BYTES_PER_MS = 20 * 1000 };
 
 void hx_store_attach(hx_store *store, const hx_remote_source *source)
 {
@@ -23,6 +25,17 @@ hx_status hx_store_await_deletes(hx_store *store, const char *tenant, uint64_t n
 bool hx_store_has_source(const hx_store *store)
 {
     return store->remote != NULL;
+}
+
+hx_pool_health hx_store_pool_health(const hx_store *store)
+{
+    return store->remote ? store->remote->health(store->remote->cluster) : (hx_pool_health){0};
+}
+
+bool hx_chain_may_be_deleted(const hx_chain *chain)
+{
+    const hx_remote_source *remote = chain->store->remote;
+    return remote && remote->blocks.await_deletes(remote->cluster, chain->space->spec.tenant, 0, 0) != HX_OK;
 }
 
 void hx_chain_reach_out(hx_chain *chain, bool named)
@@ -149,8 +162,12 @@ static void extend(hx_chain *to, const hx_chain *from, size_t had, size_t end, i
     hx_put *put;
     size_t copied;
     to->token_count = end * to->space->spec.block_tokens;
-    if (end <= had ||
-        hx_put_start(to, &(hx_put_options){.deadline_ns = deadline_ns, .first_block = had}, &put) != HX_OK)
+    if (end <= had)
+        return;
+    uint64_t bytes = (end - had) * hx_spec_block_bytes(&to->space->spec);
+    int64_t limit_ns = hx_deadline_in_ms(EXCHANGE_MS + (int64_t)(bytes / EXCHANGE_BYTES_PER_MS));
+    deadline_ns = HX_MIN(deadline_ns, limit_ns);
+    if (hx_put_start(to, &(hx_put_options){.deadline_ns = deadline_ns, .first_block = had}, &put) != HX_OK)
         return;
     if (hx_chain_copy(from, (hx_range){(uint32_t)had, (uint32_t)(end - had)}, hx_put_sink(put), deadline_ns, &copied) ==
             HX_OK &&
@@ -165,7 +182,7 @@ static void exchange(hx_store *store, const char *tenant, const char *namespace_
 {
     const hx_remote_source *remote = store->remote;
     hx_chain *here = NULL, *there = NULL;
-    if (remote && remote->blocks.await_deletes(remote->cluster, tenant, 0, deadline_ns) == HX_OK &&
+    if (remote && hx_store_await_deletes(store, tenant, 0) == HX_OK &&
         hx_chain_create_from(store, tenant, namespace_name, tokens, &here) == HX_OK &&
         hx_chain_create_from(store, tenant, namespace_name, tokens, &there) == HX_OK) {
         there->remote = remote;

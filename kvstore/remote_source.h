@@ -30,7 +30,8 @@ typedef struct hx_remote_blocks {
 
     hx_status (*remove)(hx_cluster *cluster, const hx_chain *chain, size_t first_block, bool purge, int64_t deadline_ns,
                         size_t *deleted_out);
-    /* Until this store has applied all the tenant's deletes that it knows of, and at least `number` of them. */
+    /* Until this store has applied all the tenant's deletes that it knows of, and at least `number` of them.
+     * HX_BUSY at the deadline, or at once if there may be some that it cannot know of. */
     hx_status (*await_deletes)(hx_cluster *cluster, const char *tenant, uint64_t number, int64_t deadline_ns);
 } hx_remote_blocks;
 
@@ -52,15 +53,25 @@ typedef struct hx_remote_names {
                                 int64_t deadline_ns, size_t *deleted_out);
 } hx_remote_names;
 
+/* Zeroed is a store that is in no pool. */
+typedef struct hx_pool_health {
+    bool on;
+    bool draining, drained; /* the second: and it holds no named context any more */
+    bool has_etcd;
+    bool isolated; /* it has heard from nobody for its lease, so it serves nothing that it has stored */
+} hx_pool_health;
+
 typedef struct hx_remote_source {
     hx_cluster *cluster;
     hx_remote_blocks blocks;
     hx_remote_names names;
+    hx_pool_health (*health)(hx_cluster *cluster); /* never waits */
 } hx_remote_source;
 
 /* Borrows the source; NULL detaches it. While nothing else calls the store. */
 void hx_store_attach(hx_store *store, const hx_remote_source *source);
 bool hx_store_has_source(const hx_store *store);
+hx_pool_health hx_store_pool_health(const hx_store *store);
 
 /* Before its first use: lookups, windows, prefetches, puts and deletes of the chain go to the source too, if there is
  * one. A `named` chain's blocks are known to be there, so they are sought on every member. */
@@ -89,9 +100,13 @@ bool hx_lease_has_landed(const hx_lease *lease);
 /* For a request about one run: HX_BUSY unless this store applies the tenant's deletes, up to `number`, soon. */
 hx_status hx_store_await_deletes(hx_store *store, const char *tenant, uint64_t number);
 
+/* Whether the store's own blocks of this chain may have been deleted in the pool, and so must not be used. Never waits.
+ */
+bool hx_chain_may_be_deleted(const hx_chain *chain);
+
 /* For an engine, which reads and writes only the store's own tiers. Both do nothing without a source, and a failure
- * costs only a recompute. The first copies what follows the store's own prefix from the source, and the second what
- * follows the source's to it. */
+ * costs only a recompute, so both give up long before the deadline if the pool is slow. The first copies what follows
+ * the store's own prefix from the source, and the second what follows the source's to it. */
 void hx_store_pull(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
                    int64_t deadline_ns);
 void hx_store_push(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,

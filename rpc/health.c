@@ -8,11 +8,11 @@
 #define STATUS(name) GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__SERVING_STATUS__##name
 typedef Grpc__Health__V1__HealthCheckResponse__ServingStatus serving_status;
 
-static const char TIER_PREFIX[] = "helixkv.tier.";
+static const char TIER_PREFIX[] = "helixkv.tier.", POOL_SERVICE[] = "helixkv.v1.Pool";
 enum { WATCH_MS = 500 };
 
 /* What a name stands for: a tier's level, or one of these. */
-enum { THE_SERVER = HX_LEVELS, NOTHING };
+enum { THE_SERVER = HX_LEVELS, THE_POOL, NOTHING };
 
 static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_out)
 {
@@ -23,7 +23,7 @@ static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_ou
         return HX_FAIL(HX_INVALID, "the call ended without a HealthCheckRequest");
     const char *name = ((const Grpc__Health__V1__HealthCheckRequest *)request)->service;
     bool served = !strcmp(name, "helixkv.v1.Store") || (runs_model && !strcmp(name, HX_ENGINE_SERVICE));
-    *subject_out = !*name || served ? THE_SERVER : NOTHING;
+    *subject_out = !*name || served ? THE_SERVER : !strcmp(name, POOL_SERVICE) ? THE_POOL : NOTHING;
     for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
         if (!strncmp(name, TIER_PREFIX, strlen(TIER_PREFIX)) &&
             !strcmp(name + strlen(TIER_PREFIX), hx_level_name(level)))
@@ -32,11 +32,16 @@ static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_ou
     return HX_OK;
 }
 
-/* A sick tier costs only misses, which is no reason to take the server out of service. */
+/* A sick tier or a lost etcd costs only misses, which is no reason to take the server out of service. A drain is. */
 static serving_status status_of(hx_store *store, int subject)
 {
-    if (subject >= THE_SERVER)
-        return subject == THE_SERVER ? STATUS(SERVING) : STATUS(SERVICE_UNKNOWN);
+    hx_pool_health pool = hx_store_pool_health(store);
+    if (subject == THE_SERVER)
+        return pool.draining ? STATUS(NOT_SERVING) : STATUS(SERVING);
+    if (subject == THE_POOL && pool.on)
+        return pool.has_etcd && !pool.isolated && !pool.draining ? STATUS(SERVING) : STATUS(NOT_SERVING);
+    if (subject > THE_SERVER)
+        return STATUS(SERVICE_UNKNOWN);
     hx_health health = hx_store_health(store, (hx_level)subject);
     return !health.on ? STATUS(SERVICE_UNKNOWN) : health.degraded ? STATUS(NOT_SERVING) : STATUS(SERVING);
 }

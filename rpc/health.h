@@ -2,7 +2,7 @@
 #ifndef HX_RPC_HEALTH_H
 #define HX_RPC_HEALTH_H
 
-#include "kvstore/store.h"
+#include "kvstore/remote_source.h"
 #include "rpc/transport.h"
 
 hx_status hx_health_check(hx_store *store, bool runs_model, hx_call *call);

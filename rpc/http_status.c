@@ -1,5 +1,7 @@
 #include "rpc/http_status.h"
 
+#include "kvstore/remote_source.h"
+
 #include <jansson.h>
 #include <stdlib.h>
 
@@ -25,6 +27,24 @@ static json_t *describe(hx_health *health)
                      cause ? cause : json_string(hx_error_text_to_ascii(health->cause)));
 }
 
+static const char *state_of(hx_pool_health pool, bool degraded)
+{
+    if (pool.draining)
+        return pool.drained ? "drained" : "draining";
+    return degraded || (pool.on && (!pool.has_etcd || pool.isolated)) ? "degraded" : "ok";
+}
+
+static json_t *describe_pool(hx_pool_health pool)
+{
+    const char *cause = pool.isolated
+                            ? "neither etcd nor another member answers, so it serves nothing that it has stored"
+                        : !pool.has_etcd ? "etcd is out of reach, so nothing can be named or deleted"
+                                         : NULL;
+    return json_pack("{ss sb sb ss*}", "status", state_of(pool, false), "etcd_reachable", pool.has_etcd, "isolated",
+                     pool.isolated, "cause", cause);
+}
+
+/* Always with the code 200: it is a liveness probe, and a restart would mend none of this and undo a drain. */
 static hx_status write_health(const hx_store_service *service, bool in_full, FILE *body)
 {
     json_t *tiers = json_object();
@@ -34,7 +54,10 @@ static hx_status write_health(const hx_store_service *service, bool in_full, FIL
         degraded = degraded || health.degraded;
         whole = json_object_set_new(tiers, hx_level_name(level), describe(&health)) == 0 && whole;
     }
-    json_t *report = json_pack("{ss so}", "status", degraded ? "degraded" : "ok", "tiers", tiers);
+    hx_pool_health pool = hx_store_pool_health(service->store);
+    json_t *report = json_pack("{ss so}", "status", state_of(pool, degraded), "tiers", tiers);
+    if (in_full && pool.on)
+        whole = json_object_set_new(report, "pool", describe_pool(pool)) == 0 && whole;
     if (!in_full)
         json_object_del(report, "tiers");
     whole = whole && json_dumpf(report, body, 0) == 0 && fputc('\n', body) != EOF;

@@ -23,24 +23,21 @@ void hx_etcd_notify(hx_etcd *etcd)
         hx_worker_post(etcd->notifier, &etcd->notice);
 }
 
-static hx_status make_contact(hx_etcd *etcd)
+static hx_status persist(hx_etcd *etcd, hx_status (*step)(hx_etcd *etcd))
 {
     for (int tries = 1;; tries++) {
-        hx_status status = hx_etcd_list_all(etcd);
-        if (status == HX_OK)
-            status = hx_etcd_grant(etcd);
+        hx_status status = step(etcd);
         if (status != HX_UNAVAILABLE || tries == OPEN_TRIES)
             return status;
         hx_endpoints_pause(etcd->endpoints, OPEN_FIRST_PAUSE_MS << (tries - 1));
     }
 }
 
-static hx_status start_threads(hx_etcd *etcd)
+static hx_status start_thread(hx_etcd *etcd, void *(*job)(void *))
 {
-    void *(*const jobs[])(void *) = {hx_etcd_keep_mirror, hx_etcd_keep_lease};
-    for (; etcd->thread_count < HX_COUNT(jobs); etcd->thread_count++)
-        if (pthread_create(&etcd->threads[etcd->thread_count], NULL, jobs[etcd->thread_count], etcd) != 0)
-            return HX_FAIL(HX_NO_MEMORY, "cannot start a thread");
+    if (pthread_create(&etcd->threads[etcd->thread_count], NULL, job, etcd) != 0)
+        return HX_FAIL(HX_NO_MEMORY, "cannot start a thread");
+    etcd->thread_count++;
     return HX_OK;
 }
 
@@ -50,9 +47,12 @@ static hx_status start(hx_etcd *etcd, const hx_etcd_options *options)
         return HX_OUT_OF_MEMORY();
     HX_TRY(hx_endpoints_open(options, &etcd->endpoints));
     HX_TRY(hx_worker_open(&etcd->notifier));
-    HX_TRY(make_contact(etcd));
+    HX_TRY(hx_etcd_copy_load(&etcd->copy, etcd->root, &etcd->mirror));
+    HX_TRY(persist(etcd, hx_etcd_grant));
     etcd->is_up = true;
-    return start_threads(etcd);
+    HX_TRY(start_thread(etcd, hx_etcd_keep_lease)); /* the listing's check may outlast a lease */
+    HX_TRY(persist(etcd, hx_etcd_list_all));
+    return start_thread(etcd, hx_etcd_keep_mirror);
 }
 
 hx_status hx_etcd_open(const hx_etcd_options *options, hx_etcd **etcd_out)
@@ -63,6 +63,7 @@ hx_status hx_etcd_open(const hx_etcd_options *options, hx_etcd **etcd_out)
     *etcd = (hx_etcd){.notice.run = tell_owner,
                       .options = *options,
                       .root = strdup(options->root),
+                      .copy.path = options->copy_path,
                       .announcing = PTHREAD_MUTEX_INITIALIZER,
                       .mutex = PTHREAD_MUTEX_INITIALIZER,
                       .mirror_moved = PTHREAD_COND_INITIALIZER,
@@ -102,5 +103,10 @@ void hx_etcd_close(hx_etcd *etcd)
 
 bool hx_etcd_is_up(hx_etcd *etcd)
 {
-    return etcd->is_up;
+    return etcd->is_up && !etcd->is_refused && !etcd->is_displaced;
+}
+
+int64_t hx_etcd_heard_ns(hx_etcd *etcd)
+{
+    return etcd->heard_ns;
 }

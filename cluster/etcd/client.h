@@ -3,10 +3,10 @@
 #define HX_CLUSTER_ETCD_CLIENT_H
 
 #include "base/worker.h"
+#include "cluster/etcd/copy.h"
 #include "cluster/etcd/endpoints.h"
-#include "cluster/etcd/mirror.h"
 
-enum { HX_ETCD_KEY_BYTES = 2048, HX_ETCD_FIRST_PAUSE_MS = 50, HX_ETCD_LONGEST_PAUSE_MS = 500 };
+enum { HX_ETCD_FIRST_PAUSE_MS = 50, HX_ETCD_LONGEST_PAUSE_MS = 500 };
 
 struct hx_etcd {
     hx_job notice; /* calls `on_change` on the notifier's thread, so that a slow caller holds up no renewal */
@@ -20,14 +20,20 @@ struct hx_etcd {
     atomic_bool is_up, notice_is_posted;
     atomic_bool must_list; /* the mirror may not lead up to what etcd has now */
     atomic_bool must_announce;
-    _Atomic int64_t lease;
+    atomic_bool is_refused;   /* by `check_listing` */
+    atomic_bool is_displaced; /* another node has the announced key */
+    _Atomic int64_t lease, dead_lease;
+    _Atomic int64_t heard_ns, listings;
+    hx_etcd_copy copy; /* the watch's thread's */
 
     pthread_mutex_t announcing; /* guards the next, and is held while it is put, so that the last value stays */
     hx_etcd_change announcement;
 
     pthread_mutex_t mutex; /* guards all below */
     pthread_cond_t mirror_moved, keeper_called;
-    hx_mirror mirror; /* only the watch's thread changes it */
+    hx_mirror mirror;       /* only the watch's thread changes it */
+    int64_t saved_revision; /* up to which the copy has been seen to */
+    bool is_checked;        /* etcd still has the data that the mirror came from */
     bool renewal_is_due, closing;
 };
 
@@ -52,6 +58,8 @@ static inline ProtobufCBinaryData hx_whole_key_data(hx_whole_key *key)
 /* watch.c */
 hx_status hx_etcd_list_all(hx_etcd *etcd);
 void *hx_etcd_keep_mirror(void *argument);
+/* Waits a little, if etcd may have lost its data, for the check of that. */
+hx_status hx_etcd_await_check(hx_etcd *etcd);
 /* Waits a little for the mirror to have this revision. */
 void hx_etcd_await_mirror(hx_etcd *etcd, int64_t revision);
 

@@ -3,12 +3,13 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "etcd/etcd.pb-c.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_ENDPOINTS = 16, STREAM_QUIET_MS = 3600 * 1000 };
+enum { MAX_ENDPOINTS = 16, MAX_LOGINS = 2, STREAM_QUIET_MS = 3600 * 1000 };
 
 typedef struct endpoint {
     hx_address address;
@@ -30,10 +31,13 @@ struct hx_endpoints {
     char *text;
     int64_t timeout_ms;
     hx_canceller exchanges;
+    const char *user, *password;
+    atomic_bool has_logged_in; /* until then, etcd may take a certificate's name for the user */
 
     pthread_mutex_t mutex; /* guards all below */
     hx_connection *current;
     bool stopped;
+    char *token; /* NULL before the first login */
 };
 
 /* ---- The list */
@@ -82,6 +86,20 @@ hx_status hx_etcd_check_endpoints(const char *endpoints)
     endpoint list[MAX_ENDPOINTS];
     size_t count;
     return parse_list(endpoints, list, &count);
+}
+
+bool hx_etcd_is_exposed(const char *endpoints)
+{
+    endpoint list[MAX_ENDPOINTS];
+    size_t count = 0;
+    (void)parse_list(endpoints, list, &count);
+    for (size_t i = 0; i < count; i++) {
+        hx_address numeric;
+        if (!list[i].says_https &&
+            (hx_address_resolve(&list[i].address, &numeric) != HX_OK || !hx_address_is_local(&numeric)))
+            return true;
+    }
+    return false;
 }
 
 static hx_status lend_credentials(endpoint *to, const hx_credentials *credentials)
@@ -155,8 +173,11 @@ hx_status hx_endpoints_open(const hx_etcd_options *options, hx_endpoints **endpo
     hx_endpoints *endpoints = malloc(sizeof *endpoints);
     if (!endpoints)
         return HX_OUT_OF_MEMORY();
-    *endpoints = (hx_endpoints){
-        .text = strdup(options->endpoints), .timeout_ms = options->timeout_ms, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *endpoints = (hx_endpoints){.text = strdup(options->endpoints),
+                                .timeout_ms = options->timeout_ms,
+                                .user = options->user,
+                                .password = options->password,
+                                .mutex = PTHREAD_MUTEX_INITIALIZER};
     hx_canceller_init(&endpoints->exchanges);
     hx_status status =
         endpoints->text ? parse_list(endpoints->text, endpoints->list, &endpoints->count) : HX_OUT_OF_MEMORY();
@@ -190,6 +211,7 @@ void hx_endpoints_close(hx_endpoints *endpoints)
     if (!endpoints)
         return;
     release(endpoints->current);
+    free(endpoints->token);
     free(endpoints->text);
     free(endpoints);
 }
@@ -219,14 +241,71 @@ static hx_status converse(hx_call *call, const hx_exchange *exchange, ProtobufCM
     return HX_OK;
 }
 
-static hx_status ask_one(hx_endpoints *endpoints, hx_connection *connection, const hx_exchange *exchange,
-                         int64_t deadline_ns, ProtobufCMessage **reply_out)
+void hx_endpoints_add_token(hx_endpoints *endpoints, hx_call *call)
+{
+    pthread_mutex_lock(&endpoints->mutex);
+    if (endpoints->token)
+        hx_call_set_header(call, "token", endpoints->token);
+    pthread_mutex_unlock(&endpoints->mutex);
+}
+
+static hx_status call_once(hx_endpoints *endpoints, hx_connection *connection, const hx_exchange *exchange,
+                           int64_t deadline_ns, ProtobufCMessage **reply_out)
 {
     hx_call *call;
     HX_TRY(start_call(connection, exchange->method, deadline_ns, exchange->is_final ? NULL : &endpoints->exchanges,
                       &call));
+    if (exchange->reply_type != &etcd__login_reply__descriptor) /* etcd refuses a login with an expired one */
+        hx_endpoints_add_token(endpoints, call);
     hx_status status = converse(call, exchange, reply_out);
     hx_call_free(call);
+    return status;
+}
+
+static hx_status log_in(hx_endpoints *endpoints, hx_connection *connection, bool is_final, int64_t deadline_ns)
+{
+    if (!endpoints->user)
+        return HX_FAIL(HX_UNAUTHENTICATED, "it needs a user; give --etcd-user and --etcd-password-file");
+    Etcd__Login request = ETCD__LOGIN__INIT;
+    request.user = (char *)endpoints->user;
+    request.password = (char *)endpoints->password;
+    hx_exchange exchange = {HX_ETCD_METHOD("Auth/Authenticate"), &request.base, &etcd__login_reply__descriptor,
+                            .is_final = is_final};
+    ProtobufCMessage *reply;
+    hx_status status = call_once(endpoints, connection, &exchange, deadline_ns, &reply);
+    if (status == HX_INVALID)
+        return HX_FAIL(HX_UNAUTHENTICATED, "check --etcd-user and --etcd-password-file: %s", hx_last_error());
+    char *token = status == HX_OK ? strdup(((Etcd__LoginReply *)reply)->token) : NULL;
+    if (status == HX_OK)
+        hx_message_free(reply);
+    else if (!strstr(hx_last_error(), "authentication is not enabled"))
+        return status;
+    pthread_mutex_lock(&endpoints->mutex);
+    free(endpoints->token);
+    endpoints->token = token;
+    pthread_mutex_unlock(&endpoints->mutex);
+    return HX_OK;
+}
+
+/* etcd's status codes for these differ from release to release, and its words do not. */
+static bool wants_login(const hx_endpoints *endpoints, hx_status status)
+{
+    const char *error = hx_last_error();
+    return status != HX_OK && (strstr(error, "invalid auth token") || strstr(error, "user name is empty") ||
+                               (strstr(error, "revision") && strstr(error, "is old")) ||
+                               (endpoints->user && status == HX_DENIED && !endpoints->has_logged_in));
+}
+
+/* A request that was refused for its token was not carried out, so even a transaction may be sent again. */
+static hx_status ask_one(hx_endpoints *endpoints, hx_connection *connection, const hx_exchange *exchange,
+                         int64_t deadline_ns, ProtobufCMessage **reply_out)
+{
+    hx_status status = call_once(endpoints, connection, exchange, deadline_ns, reply_out);
+    for (int logins = 0; logins < MAX_LOGINS && wants_login(endpoints, status); logins++) {
+        HX_TRY(log_in(endpoints, connection, exchange->is_final, deadline_ns));
+        endpoints->has_logged_in = true;
+        status = call_once(endpoints, connection, exchange, deadline_ns, reply_out);
+    }
     return status;
 }
 
@@ -255,6 +334,8 @@ hx_status hx_endpoints_ask(hx_endpoints *endpoints, const hx_exchange *exchange,
         hx_connection *connection = hold(endpoints);
         hx_status status = ask_one(endpoints, connection, exchange, HX_MIN(deadline_ns, limit_ns), reply_out);
         hx_error_save(&failure, status);
+        if (status != HX_OK && strstr(failure.text, "etcdserver: mvcc:")) /* a code that the transport does not know */
+            status = strstr(failure.text, "space exceeded") ? HX_BUSY : HX_INVALID;
         if (!is_answer(status))
             leave(endpoints, connection, 1);
         release(connection);

@@ -19,6 +19,9 @@ bool hx_endpoints_pause(hx_endpoints *endpoints, int64_t ms);
 /* Takes NULL. */
 void hx_endpoints_close(hx_endpoints *endpoints);
 
+/* Before a stream's first send. Exchanges get a token, and renew it, by themselves. */
+void hx_endpoints_add_token(hx_endpoints *endpoints, hx_call *call);
+
 typedef struct hx_exchange {
     const char *method;
     const ProtobufCMessage *request;

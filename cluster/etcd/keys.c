@@ -5,6 +5,7 @@
 
 #include <assert.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { PAGE_KEYS = 1024 };
@@ -55,8 +56,8 @@ static hx_status take_page(const hx_etcd *etcd, const Etcd__RangeReply *page, si
 {
     for (size_t i = 0; i < page->n_pairs && found->list.count < most; i++)
         HX_TRY(hx_mirror_apply(found, etcd->root, page->pairs[i], false));
-    if (!found->revision) {
-        found->revision = page->header->revision;
+    if (!found->list.revision) {
+        found->list.revision = page->header->revision;
         found->cluster_id = page->header->cluster_id;
     }
     if (!page->more)
@@ -89,7 +90,7 @@ hx_status hx_etcd_fetch(hx_etcd *etcd, const hx_etcd_query *query, int64_t limit
     for (bool more = true; status == HX_OK && more && found.list.count < most;) {
         Etcd__RangeReply *page;
         range.key = hx_whole_key_data(&first);
-        range.revision = found.revision;
+        range.revision = found.list.revision;
         status = fetch_page(etcd, &range, limit_ms, &page);
         if (status != HX_OK)
             break;
@@ -104,13 +105,29 @@ hx_status hx_etcd_fetch(hx_etcd *etcd, const hx_etcd_query *query, int64_t limit
     return status;
 }
 
+/* Checked on both sides, as keys that a restored etcd lacks would pass for deleted. */
+static hx_status read_fresh(hx_etcd *etcd, const hx_etcd_query *query, hx_etcd_list *list_out)
+{
+    hx_mirror found;
+    HX_TRY(hx_etcd_await_check(etcd));
+    int64_t listings = etcd->listings;
+    HX_TRY(hx_etcd_fetch(etcd, query, patience_ms(etcd), &found));
+    hx_status status = hx_etcd_await_check(etcd);
+    if (status == HX_OK && listings == etcd->listings) {
+        *list_out = found.list;
+        return HX_OK;
+    }
+    hx_etcd_list_free(&found.list);
+    HX_TRY(status);
+    HX_TRY(hx_etcd_fetch(etcd, query, patience_ms(etcd), &found));
+    *list_out = found.list;
+    return HX_OK;
+}
+
 hx_status hx_etcd_read(hx_etcd *etcd, const hx_etcd_query *query, hx_etcd_list *list_out)
 {
-    if (query->freshness == HX_FRESH || (query->freshness == HX_FRESH_OR_MIRRORED && etcd->is_up)) {
-        hx_mirror found;
-        hx_status status = hx_etcd_fetch(etcd, query, patience_ms(etcd), &found);
-        if (status == HX_OK)
-            *list_out = found.list;
+    if (query->freshness == HX_FRESH || (query->freshness == HX_FRESH_OR_MIRRORED && hx_etcd_is_up(etcd))) {
+        hx_status status = read_fresh(etcd, query, list_out);
         if (status == HX_OK || query->freshness == HX_FRESH)
             return status;
     }
@@ -208,21 +225,31 @@ static hx_status take_outcome(hx_etcd *etcd, const Etcd__TxnReply *reply, hx_etc
     return HX_OK;
 }
 
+static hx_status transact(hx_etcd *etcd, transaction *txn, const hx_etcd_condition *conditions, size_t condition_count,
+                          hx_etcd_change *changes, size_t change_count)
+{
+    etcd__txn__init(&txn->message);
+    txn->message.compares = txn->compare_list;
+    txn->message.steps = txn->step_list;
+    for (size_t i = 0; i < condition_count; i++)
+        HX_TRY(add_condition(etcd, txn, &conditions[i]));
+    for (size_t i = 0; i < change_count; i++)
+        HX_TRY(add_change(etcd, txn, &changes[i]));
+    Etcd__TxnReply *reply;
+    HX_TRY(send_once(etcd, &txn->message, &reply));
+    hx_status status = take_outcome(etcd, reply, changes, change_count);
+    hx_message_free(&reply->base);
+    return status;
+}
+
 hx_status hx_etcd_commit(hx_etcd *etcd, const hx_etcd_condition *conditions, size_t condition_count,
                          hx_etcd_change *changes, size_t change_count)
 {
     assert(condition_count <= HX_ETCD_MAX_STEPS && change_count <= HX_ETCD_MAX_STEPS);
-    transaction txn;
-    etcd__txn__init(&txn.message);
-    txn.message.compares = txn.compare_list;
-    txn.message.steps = txn.step_list;
-    for (size_t i = 0; i < condition_count; i++)
-        HX_TRY(add_condition(etcd, &txn, &conditions[i]));
-    for (size_t i = 0; i < change_count; i++)
-        HX_TRY(add_change(etcd, &txn, &changes[i]));
-    Etcd__TxnReply *reply;
-    HX_TRY(send_once(etcd, &txn.message, &reply));
-    hx_status status = take_outcome(etcd, reply, changes, change_count);
-    hx_message_free(&reply->base);
+    transaction *txn = malloc(sizeof *txn);
+    if (!txn)
+        return HX_OUT_OF_MEMORY();
+    hx_status status = transact(etcd, txn, conditions, condition_count, changes, change_count);
+    free(txn);
     return status;
 }

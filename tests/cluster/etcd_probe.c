@@ -42,7 +42,7 @@ static hx_status read_keys(const json_t *command, json_t *result)
 {
     hx_etcd_query query = {text_of(command, "key"), (hx_freshness)number_of(command, "freshness"),
                            number_of(command, "is_prefix"), text_of(command, "after"),
-                           (size_t)number_of(command, "most")};
+                           .most = (size_t)number_of(command, "most")};
     hx_etcd_list list;
     HX_TRY(hx_etcd_read(etcd, &query, &list));
     for (size_t i = 0; i < list.count; i++) {

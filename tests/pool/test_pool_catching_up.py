@@ -37,10 +37,16 @@ def present(node: Node) -> list[int]:
     return [seed for seed, chain in enumerate(chains) if node.client.call("Lookup", chain=chain).matched_tokens]
 
 
-def test_deletes_that_another_member_remembers_cost_nothing_else(pool: Pool) -> None:
+@pytest.mark.parametrize("sender", ["running", "restarted", "dead"])
+def test_missed_deletes_cost_nothing_else_whatever_became_of_their_sender(pool: Pool, sender: str) -> None:
     away, other = fill_and_miss_deletes(pool)
+    if sender != "running":
+        other.stop()
+    if sender == "restarted":
+        other.start()
     away.start()
-    other.stop()
+    if other.is_running:
+        other.stop()
     assert present(away) == [3, 4]
     assert away.stat("pool_missed_deletes") == 0
     stored = (away.binary.data_dir / "blocks.dat").read_bytes()
@@ -48,10 +54,12 @@ def test_deletes_that_another_member_remembers_cost_nothing_else(pool: Pool) -> 
     assert sample(2)[1][:64] not in stored
 
 
-def test_deletes_that_nobody_remembers_cost_all_but_named_contexts(pool: Pool) -> None:
+def test_deletes_that_have_left_the_log_cost_that_members_unnamed_blocks(pool: Pool) -> None:
     away, other = fill_and_miss_deletes(pool)
-    other.stop()
+    pool.etcd.put(dict.fromkeys(pool.etcd.records("/helixkv/log/")))
     away.start()
+    assert present(away) == [3, 4]
+    other.stop()
     assert present(away) == [4]
     assert away.stat("pool_missed_deletes") == 1
     assert sample(2)[1][:64] not in (away.binary.data_dir / "blocks.dat").read_bytes()
@@ -118,7 +126,7 @@ def test_a_member_that_is_behind_on_one_tenants_deletes_is_not_taken_for_dead(po
     [gateway] = pool.start(1, disk="0")
     owner.client.create(4 * KIB)
     owner.client.put(*sample(0))
-    pool.etcd.put({"/helixkv/deletes/|": b""})  # as if its sender had died at once
+    pool.etcd.put({"/helixkv/deletes/|": b""})  # a delete that is in no log
     wait_until(lambda: not gateway.client.call("Lookup", chain=gateway.client.chain(sample(0)[0])).matched_tokens)
     assert gateway.stat("pool_peer_failures") == 0
 

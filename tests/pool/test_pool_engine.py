@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from reference import continuation
+from support.binary import wait_until
 from support.served import Served, engine_pb, model_flags
 
 
@@ -39,3 +40,19 @@ def test_a_prefill_is_decoded_elsewhere(pool, tiny_models, model, length, prefil
     assert check_reply(second, reference, context="manual", token_ids=reference.prompt_ids[whole:]) == whole
     assert second.engine_stats("computed_tokens")[0] < whole
     assert check_reply(second, reference, token_ids=reference.prompt_ids, salt=b"salt") == 0
+
+
+@pytest.mark.parametrize("cause", ["isolated", "behind"])
+def test_a_server_that_may_have_missed_a_delete_neither_waits_nor_uses_its_cache(pool, tiny_models, cause):
+    reference = continuation("qwen2", 600)
+    pool.peer_timeout_s = 2 if cause == "isolated" else 3600
+    node = pool.prepare(*model_flags(tiny_models["qwen2"]), "--http=127.0.0.1:0").start()
+    served = Served(node.server)
+    assert [check_reply(served, reference, token_ids=reference.prompt_ids) for _ in range(2)] == [0, 592]
+    if cause == "isolated":
+        pool.etcd.kill()
+        wait_until(lambda: node.health()["pool"]["isolated"])
+    else:
+        pool.etcd.put({"/helixkv/deletes/|": b""})  # a delete that is in no log, which it waits an hour for
+        node.client.create(4096, "so-that-it-has-heard")
+    assert check_reply(served, reference, token_ids=reference.prompt_ids) == 0

@@ -1,7 +1,6 @@
 """Three nodes and two replicas, while nodes and etcd fail."""
 
 import itertools
-import shutil
 
 import pytest
 from pool.load import Load, patiently
@@ -9,7 +8,6 @@ from pool.samples import BLOCK_BYTES, BLOCKS, Code, check_contexts, names, put_c
 from support.binary import wait_until
 from support.grpc_client import failure
 from support.pool import put_context
-from support.relay import Relay
 
 
 def without(pool, node):
@@ -102,28 +100,26 @@ def test_reads_go_on_while_etcd_is_down_and_changes_are_refused(pool):
     check_contexts(nodes[:2], range(3))
 
 
-def behind_relay(pool, request):
+def behind_relay(pool):
     """A node that has all blocks, one that has none, and the relay between them."""
     pool.replicas = 1
     owner = pool.prepare()
-    relay = Relay(owner.port)
-    request.addfinalizer(relay.close)
-    owner.flags.append(f"--advertise={relay.address}")
+    relay = pool.relay_members(owner)
     return owner.start(), start(pool, 1, disk="0")[0], relay
 
 
 @pytest.mark.plain_only
-def test_connections_that_a_network_has_forgotten_are_replaced(pool, request):
+def test_connections_that_a_network_has_forgotten_are_replaced(pool):
     pool.peer_timeout_s = 1
-    _, front, relay = behind_relay(pool, request)
+    _, front, relay = behind_relay(pool)
     patiently(put_contexts, front.client, range(1))
     relay.lose_connections()
     patiently(check_contexts, [front], range(1))
     patiently(put_contexts, front.client, range(1, 2))
 
 
-def test_a_bit_flipped_between_nodes_is_caught(pool, request):
-    owner, front, relay = behind_relay(pool, request)
+def test_a_bit_flipped_between_nodes_is_caught(pool):
+    owner, front, relay = behind_relay(pool)
 
     def mark(seed):
         """Unless a frame happens to end within them."""
@@ -154,38 +150,3 @@ def test_damage_on_one_disk_is_mended_from_the_other_replica(pool):
     pool.await_replicated()
     other.kill()
     check_contexts([damaged], range(1))
-
-
-@pytest.mark.long_only
-def test_the_pool_goes_on_from_a_backup_of_etcd(pool, tmp_path):
-    nodes = start(pool)
-    client = nodes[0].client
-
-    def put_and_delete(seed):
-        client.put(*sample(seed), durable=True)
-        assert [node.client.exact_prefix(*sample(seed)) for node in nodes] == [BLOCKS] * 3
-        client.call("Delete", chain=client.chain(sample(seed)[0]))
-        assert [node.client.exact_prefix(*sample(seed)) for node in nodes] == [0] * 3
-
-    put_contexts(client, range(2))
-    put_and_delete(10)
-    pool.etcd.kill()
-    shutil.copytree(pool.etcd.data_dir, tmp_path / "backup")
-    pool.etcd.start()
-    for seed in range(11, 15):
-        patiently(put_and_delete, seed)
-    pool.etcd.erase()
-    (tmp_path / "backup").rename(pool.etcd.data_dir)
-    pool.etcd.start()
-    wait_until(lambda: "stop all members" in nodes[0].server.log)
-    for node in nodes:
-        node.stop()
-    for node in nodes:
-        node.start()
-    pool.await_members()
-    client = nodes[0].client
-    put_and_delete(15)
-    put_contexts(client, range(2, 3))
-    check_contexts(nodes, range(3))
-    nodes[1].kill()
-    check_contexts(nodes[:1], range(3))

@@ -43,6 +43,17 @@ def set_cut(host: Host, others: list[Host], is_cut: bool) -> None:
             source.run(f"ip neigh {change} dev eth")
 
 
+def check_plaintext(pool):
+    """A server on loopback would still send the secret to the members that it dials."""
+    flags, pool.flags = pool.flags, [pool.secret_flag()]
+    local = pool.prepare(disk="0")
+    pool.flags, pool.nodes = flags, pool.nodes[:-1]
+    assert "secret would go to the member at 10.0.0." in local.refusal()
+    local.flags.append("--allow-plaintext")
+    local.start().stop()
+    pool.await_members()
+
+
 def cut_off(pool, long):
     hosts = [Host(number) for number in range(2, 6)]
     pool.etcds = [Etcd(pool.directory, host=hosts[3].ip)]
@@ -54,6 +65,7 @@ def cut_off(pool, long):
         node.start()
     pool.await_members()
     pool.nodes[0].client.create(BLOCK_BYTES)
+    check_plaintext(pool)
     with Load(pool.nodes, pause_s=0.001 if long else 0.1) as load:
         for number in range(9 if long else 1):
             lonely, host, seed = pool.nodes[number % 3], hosts[number % 3], 100 + number

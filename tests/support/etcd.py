@@ -10,6 +10,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,10 @@ def _encoded(data: str | bytes) -> str:
     return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
 
 
+def _end_of(prefix: str) -> str:
+    return prefix[:-1] + chr(ord(prefix[-1]) + 1)
+
+
 class Etcd:
     """One member. With `pki` it speaks TLS and wants a client's certificate."""
 
@@ -44,6 +49,8 @@ class Etcd:
         self.data_dir, self.pki = directory / self.name, pki
         self.group = [self]
         self.launcher: list[str] = []  # a command that runs it
+        self.flags: dict[str, Any] = {}
+        self.token = ""  # of its user root, once it asks for passwords
         self.process: subprocess.Popen | None = None
 
     def launch(self) -> None:
@@ -53,6 +60,7 @@ class Etcd:
         flags |= {"listen-peer-urls": self.peer_url, "initial-advertise-peer-urls": self.peer_url}
         flags |= {"initial-cluster": ",".join(f"{member.name}={member.peer_url}" for member in self.group)}
         flags |= {"election-timeout": election_ms, "heartbeat-interval": election_ms // 5}
+        flags |= self.flags
         if self.pki:
             flags |= {"cert-file": self.pki / "server.pem", "key-file": self.pki / "server.key"}
             flags |= {"trusted-ca-file": self.pki / "ca.pem", "client-cert-auth": "true"}
@@ -86,6 +94,43 @@ class Etcd:
         self.kill()
         shutil.rmtree(self.data_dir, ignore_errors=True)
 
+    def snapshot(self) -> Path:
+        """Its data as they are now."""
+        self.freeze()
+        try:
+            return shutil.copytree(self.data_dir, Path(tempfile.mkdtemp(dir=self.data_dir.parent)) / "snapshot")
+        finally:
+            self.thaw()
+
+    def restore(self, snapshot: Path | None) -> None:
+        """With None it starts empty."""
+        self.erase()
+        if snapshot:
+            shutil.copytree(snapshot, self.data_dir)
+        self.start()
+
+    def require_password(self, user: str, password: str, prefix: str) -> None:
+        """The user may read and write only keys with this prefix."""
+        for name, secret in [("root", "root"), (user, password)]:
+            self.call("auth/user/add", name=name, password=secret)
+            self.call("auth/role/add", name=name)
+            self.call("auth/user/grant", user=name, role=name)
+        keys = {"permType": "READWRITE", "key": _encoded(prefix), "range_end": _encoded(_end_of(prefix))}
+        self.call("auth/role/grant", name=user, perm=keys)
+        self.call("auth/enable")
+        self.log_in()
+
+    def log_in(self) -> None:
+        self.token = ""
+        self.token = self.call("auth/authenticate", name="root", password="root")["token"]
+
+    def has_revision(self, revision: int) -> bool:
+        try:
+            return bool(self.call("kv/range", key=_encoded("-"), revision=revision))
+        except http.client.HTTPException as error:
+            assert "compacted" in str(error)
+            return False
+
     def call(self, path: str, **fields: Any) -> dict[str, Any]:
         if self.pki:
             tls = ssl.create_default_context(cafile=self.pki / "ca.pem")
@@ -94,7 +139,7 @@ class Etcd:
         else:
             link = http.client.HTTPConnection(self.address, timeout=PATIENCE_S)
         with contextlib.closing(link):
-            link.request("POST", f"/v3/{path}", json.dumps(fields))
+            link.request("POST", f"/v3/{path}", json.dumps(fields), {"Authorization": self.token} if self.token else {})
             response = link.getresponse()
             if response.status != 200:
                 raise http.client.HTTPException(response.read())
@@ -112,8 +157,7 @@ class Etcd:
 
     def records(self, prefix: str) -> dict[str, dict[str, Any]]:
         """By key, with the value as bytes."""
-        end = prefix[:-1] + chr(ord(prefix[-1]) + 1)
-        found = self.call("kv/range", key=_encoded(prefix), range_end=_encoded(end)).get("kvs", [])
+        found = self.call("kv/range", key=_encoded(prefix), range_end=_encoded(_end_of(prefix))).get("kvs", [])
         return {
             base64.b64decode(pair["key"]).decode(): pair | {"value": base64.b64decode(pair.get("value", ""))}
             for pair in found

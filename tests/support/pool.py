@@ -1,8 +1,10 @@
 """A pool of real servers around a real etcd. Tests get one from the fixture `pool`."""
 
 import contextlib
+import json
 import shutil
 import signal
+import urllib.request
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ import grpc
 from support.binary import PATIENCE_S, Binary, wait_until
 from support.etcd import Etcd, free_port
 from support.grpc_client import Client, pb
+from support.relay import Relay
 
 pool_pb, pool_services = grpc.protos_and_services("helixkv/v1/pool.proto")
 
@@ -70,6 +73,12 @@ class Node:
         status = self.status()
         return next(member for member in status.members if member.id == status.self)
 
+    def health(self) -> dict[str, Any]:
+        """For one that has --http."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self.server.ready['http']}/health", timeout=PATIENCE_S) as response:
+            return json.load(response)
+
     def stat(self, name: str) -> int:
         return self.client.stats()[name]
 
@@ -90,6 +99,7 @@ class Pool:
         self.flags: list[Any] = []  # for every node
         self.access: dict[str, Any] = {}
         self.nodes: list[Node] = []
+        self.relays: list[Relay] = []
 
     @property
     def etcd(self) -> Etcd:
@@ -113,6 +123,18 @@ class Pool:
         node.access = self.access
         self.nodes.append(node)
         return node
+
+    def relay_etcd(self, node: Node) -> Relay:
+        """Before it starts: the node reaches etcd through this."""
+        self.relays.append(Relay(self.etcd.port))
+        node.flags[0] = f"--etcd={self.relays[-1].address}"
+        return self.relays[-1]
+
+    def relay_members(self, node: Node) -> Relay:
+        """Before it starts: the members reach the node through this."""
+        self.relays.append(Relay(node.port))
+        node.flags.append(f"--advertise={self.relays[-1].address}")
+        return self.relays[-1]
 
     def start(self, count: int, *flags: Any, **budgets: str) -> list[Node]:
         """Adds nodes, and waits until all know of each other."""
@@ -140,6 +162,8 @@ class Pool:
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
+            for relay in self.relays:
+                stack.callback(relay.close)
             for etcd in self.etcds:
                 stack.callback(etcd.erase)
             for node in self.nodes:

@@ -1,0 +1,170 @@
+"""etcd goes back to a snapshot, or loses everything, and the members rebuild its keys."""
+
+import base64
+import queue
+
+import pytest
+from pool.load import patiently
+from pool.samples import BLOCK_BYTES, names, sample, start
+from support.binary import wait_until
+from support.etcd import Etcd
+from support.grpc_client import pb
+from support.pool import get_context, put_context
+
+
+def small(seed):
+    return sample(seed, 2)
+
+
+def put(node, **seeds):
+    for name, seed in seeds.items():
+        patiently(put_context, node.client, name, *small(seed))
+
+
+def call(node, method, **fields):
+    return patiently(lambda: node.client.call(method, **fields))
+
+
+def check(nodes, **seeds):
+    """These are all the contexts."""
+    for node in nodes:
+        wait_until(lambda node=node: node.status().etcd_reachable and names(node.client) == sorted(seeds))
+        for name, seed in seeds.items():
+            assert patiently(get_context, node.client, name) == small(seed), name
+
+
+def cached(node, seeds):
+    return [seed for seed in seeds if node.client.exact_prefix(*small(seed))]
+
+
+def lose(pool, how, snapshot):
+    if how == "keys removed":
+        bounds = [base64.b64encode(key).decode() for key in (b"/helixkv/", b"/helixkv0")]
+        pool.etcd.call("kv/deleterange", key=bounds[0], range_end=bounds[1])
+    else:
+        pool.etcd.restore(None if how == "empty" else snapshot)
+    for _ in range(100 * (how == "overtaken")):
+        pool.etcd.put({"/of/others": ""})
+
+
+@pytest.mark.parametrize(
+    ("how", "killed"),
+    [
+        ("snapshot", True),
+        ("snapshot", False),
+        ("empty", True),
+        ("empty", False),
+        ("overtaken", True),
+        ("keys removed", False),
+    ],
+)
+def test_every_change_since_the_snapshot_holds(pool, how, killed):
+    nodes = a, b = start(pool, 2)
+    put(a, same=0, updated=1, replaced=2, deleted=3)
+    for seed in (10, 11):
+        a.client.put(*small(seed), durable=True)
+    a.client.create(BLOCK_BYTES, "old")
+    snapshot = pool.etcd.snapshot()
+    call(a, "UpdateContext", name="updated", pin=pb.TIER_DRAM)
+    call(b, "DeleteContext", name="deleted")
+    call(b, "DeleteNamespace", name="old")
+    b.client.create(BLOCK_BYTES, "new")
+    put(b, replaced=4, added=5)
+    for node in nodes * killed:
+        node.kill()
+    lose(pool, how, snapshot)
+    for node in nodes * killed:
+        node.start()
+    check(nodes, same=0, updated=1, replaced=4, added=5)
+    assert call(b, "ListContexts").contexts[-1].pin == pb.TIER_DRAM
+    assert sorted(space.name for space in call(a, "ListNamespaces").namespaces) == ["new", "ns"]
+    assert "/helixkv/contexts/|added" in pool.etcd.records("/helixkv/contexts/")
+    wait_until(lambda: len(a.status().members) == 2)
+    call(a, "Delete", chain=a.client.chain(small(10)[0]))
+    put(a, later=6)
+    assert [cached(node, [3, 10, 11]) for node in nodes] == [[11], [11]]
+    assert pool.total("pool_missed_deletes") == 0
+
+
+@pytest.mark.parametrize("first", ["stale", "current"])
+@pytest.mark.parametrize("snapshot_at", ["never", "before", "after"])
+def test_a_member_that_missed_changes_brings_nothing_back(pool, first, snapshot_at):
+    """The snapshot is from before or after that member stopped. Whichever starts first makes more changes."""
+    stale, *current = start(pool)
+    snapshot = pool.etcd.snapshot() if snapshot_at == "before" else None
+    # Seeds whose blocks the member has, so that it could serve them.
+    seeds = [seed for seed in range(60) if stale.address in stale.owners(small(seed)[0])[0]]
+    put(stale, replaced=seeds[0], deleted=seeds[1], dropped_later=70, same=71)
+    for seed in seeds[2:5]:
+        stale.client.put(*small(seed), durable=True)
+    stale.stop()
+    pool.await_members()
+    if snapshot_at == "after":
+        put(current[0], same=71)
+        snapshot = pool.etcd.snapshot()
+    put(current[0], replaced=72, added=73)
+    call(current[0], "DeleteContext", name="deleted")
+    call(current[0], "Delete", chain=stale.client.chain(small(seeds[2])[0]))
+    for node in current:
+        node.stop()
+    pool.etcd.restore(snapshot)
+    early, *late = [stale, *current] if first == "stale" else [*current, stale]
+    early.start()
+    early.client.create(BLOCK_BYTES, "meanwhile")
+    call(early, "DeleteContext", name="dropped_later")
+    call(early, "Delete", chain=early.client.chain(small(seeds[3])[0]))
+    for node in late:
+        node.start()
+    pool.await_members()
+    check(pool.nodes, replaced=72, added=73, same=71)
+    for node in pool.nodes:
+        wait_until(lambda node=node: cached(node, [70, *seeds[1:5]]) == [seeds[4]])
+        assert len(call(node, "ListNamespaces").namespaces) == 2
+    assert pool.total("pool_missed_deletes") == 0
+
+
+def test_a_put_that_never_ended_replaces_nothing(pool):
+    nodes = a, _ = start(pool, 2)
+    put(a, name=0)
+    requests = queue.Queue()
+    first = pb.PutRequest(chain=a.client.chain(small(1)[0]), total_bytes=len(small(1)[1]))
+    first.context.name = "name"
+    requests.put(first)
+    unfinished = a.client.stub.Put.future(iter(requests.get, None))
+    wait_until(lambda: all(member.contexts == 2 for member in a.status().members))
+    for node in nodes:
+        node.kill()
+    unfinished.cancel()
+    requests.put(None)
+    pool.etcd.restore(None)
+    check([node.start() for node in nodes], name=0)
+    wait_until(lambda: all(member.contexts == 1 for member in a.status().members))
+
+
+def test_a_start_with_the_wrong_etcd_undoes_nothing_in_the_right_one(pool):
+    stray, *others = start(pool)
+    put(stray, deleted=0, same=1)
+    stray.stop()
+    pool.etcds.append(Etcd(pool.directory))
+    pool.etcds[1].start()
+    right, stray.flags[0] = stray.flags[0], f"--etcd={pool.etcds[1].url}"
+    stray.start().stop()
+    put(others[0], added=2)
+    call(others[0], "DeleteContext", name="deleted")
+    stray.flags[0] = right
+    check([stray.start(), *others], added=2, same=1)
+
+
+def test_a_copy_that_is_cut_short_or_damaged_costs_no_name(pool):
+    nodes = a, b = start(pool, 2)
+    put(a, first=0, second=1)
+    for node in nodes:
+        node.kill()
+    cut, damaged = (node.binary.data_dir / "pool/etcd" for node in nodes)
+    cut.write_bytes(cut.read_bytes()[:-5])
+    damaged.write_bytes(b"\xff" * 40 + damaged.read_bytes()[40:])
+    check([a.start(), b.start()], first=0, second=1)
+    for node in nodes:
+        node.stop()
+    pool.etcd.restore(None)
+    check([b.start(), a.start()], first=0, second=1)
