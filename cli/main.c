@@ -36,6 +36,7 @@ extern const hx_command hx_context_import_command;
 extern const hx_command hx_stats_command;
 extern const hx_command hx_cluster_status_command;
 extern const hx_command hx_cluster_drain_command;
+extern const hx_command hx_cluster_retire_command;
 extern const hx_command hx_check_command;
 extern const hx_command hx_drive_drop_command;
 extern const hx_command hx_bench_store_command;
@@ -69,6 +70,7 @@ static const hx_command *const commands[] = {
     &hx_stats_command,
     &hx_cluster_status_command,
     &hx_cluster_drain_command,
+    &hx_cluster_retire_command,
     &hx_check_command,
     &hx_drive_drop_command,
     &hx_bench_store_command,

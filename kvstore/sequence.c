@@ -3,6 +3,7 @@
 #include "kvstore/drive_health.h"
 #include "kvstore/load.h"
 #include "kvstore/prefix_index.h"
+#include "kvstore/remote_source.h"
 #include "kvstore/sequence_state.h"
 #include "kvstore/tenant.h"
 #include "kvstore/turn.h"
@@ -134,6 +135,8 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     size_t wanted = hx_chain_blocks(chain);
     assert(!sequence->count);
     HX_TRY(grow(sequence, wanted + 1));
+    sequence->recomputes = (!sequence->used || sequence->recomputes) && hx_chain_may_be_deleted(chain);
+    wanted = sequence->recomputes ? 0 : wanted;
     hx_store_lock(store);
     bool others_load = store->counters.running_loads;
     sequence->used = true;
@@ -145,7 +148,8 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     (void)hx_load_prefix(&(hx_demand){chain, HX_DEVICE, {0, (uint32_t)wanted}, .deadline_ns = deadline_ns},
                          sequence->residents, &sequence->match);
     sequence->count = sequence->loading = sequence->match.blocks;
-    leave_away(sequence);
+    if (!sequence->recomputes)
+        leave_away(sequence);
     sequence->keyed = sequence->count;
     sequence->known_tokens = sequence->count * spec->block_tokens;
     hx_status status = sequence->away && sequence->loading < wanted
