@@ -17,7 +17,7 @@ typedef struct template
     hx_error trouble; /* why there is none */
     uint8_t *allowed; /* hx_encoding's */
     hx_call_syntax calls;
-    bool shows_tools, thinks, knows_developer;
+    bool shows_tools, thinks, has_thinking_switch, knows_developer;
 }
 template;
 
@@ -55,6 +55,7 @@ static hx_status compile(const hx_chat *chat, const json_t *text, template *made
     made->shows_tools = hx_jinja_mentions(made->compiled, "tools");
     made->calls = hx_chat_call_syntax(made->compiled, chat->special_tokens);
     made->thinks = has(source, "think>") || is_one_token(chat->tokenizer, HX_THINK);
+    made->has_thinking_switch = hx_jinja_mentions(made->compiled, "enable_thinking");
     made->knows_developer = has(source, "'developer'") || has(source, "\"developer\"");
     return HX_OK;
 }
@@ -177,7 +178,10 @@ static hx_status encode(const hx_chat *chat, const hx_conversation *conversation
     HX_TRY(hx_error_restore(&chosen->trouble));
     HX_TRY(prepare(chat, chosen, conversation, made));
     HX_TRY(render(chosen, conversation, made));
-    hx_chat_prompt prompt = {.format = {has_tools ? chosen->calls : HX_CALLS_NONE, thinking_after(chosen, made)}};
+    hx_chat_prompt prompt = {
+        .format = {.calls = has_tools ? chosen->calls : HX_CALLS_NONE, .thinking = thinking_after(chosen, made)}};
+    prompt.format.expects_reasoning =
+        chosen->has_thinking_switch && hx_json_flag(made->variables, "enable_thinking", true);
     hx_encoding how = {true, conversation->max_tokens, conversation->cancel, made->origins.bytes, chosen->allowed};
     HX_TRY(
         hx_tokenizer_encode_with(chat->tokenizer, hx_text_of(&made->text), &how, &prompt.tokens, &prompt.token_count));

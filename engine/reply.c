@@ -18,7 +18,8 @@ struct hx_reply {
 
 static hx_status send_content(hx_reply *reply, hx_text text, bool last)
 {
-    hx_reply_event event = {.kind = HX_REPLY_CONTENT};
+    hx_reply_event event = {.kind = HX_REPLY_CONTENT,
+                            .is_tentative = reply->options.format.expects_reasoning && reply->parts.may_be_reasoning};
     HX_TRY(hx_stop_strings_pass(&reply->content_stops, text, last, &event.text));
     return event.text.size ? reply->options.on_event(reply->options.context, &event) : HX_OK;
 }

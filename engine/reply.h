@@ -32,6 +32,7 @@ typedef enum hx_thinking {
 typedef struct hx_reply_format {
     hx_call_syntax calls;
     hx_thinking thinking;
+    bool expects_reasoning; /* with HX_THINKING_MAYBE: the template has a switch for it, which is on */
 } hx_reply_format;
 
 typedef enum hx_reply_kind {
@@ -48,6 +49,7 @@ typedef struct hx_reply_event {
     hx_text text;      /* never empty; for a call its arguments, a JSON object as the model wrote it */
     hx_text name;      /* of a call's function */
     size_t call_index; /* from 0 */
+    bool is_tentative; /* content where reasoning was expected, which HX_REPLY_WAS_REASONING may well follow */
 } hx_reply_event;
 
 typedef struct hx_reply_options {

@@ -78,7 +78,8 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
         stops[i] = hx_json_string(json_array_get(hx_json_get(input, "stops"), i));
     recording tape = {.events = json_array()};
     HX_TRY(hx_json_put(result, "events", tape.events));
-    hx_reply_format format = {(hx_call_syntax)number_in(input, "calls"), (hx_thinking)number_in(input, "thinking")};
+    hx_reply_format format = {.calls = (hx_call_syntax)number_in(input, "calls"),
+                              .thinking = (hx_thinking)number_in(input, "thinking")};
     hx_reply *decoder = NULL;
     HX_TRY(hx_reply_open(&(hx_reply_options){loaded->tokenizer, format, stops, MAX_STOPS, record, &tape, false},
                          &decoder));

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 from support.binary import Binary
-from support.served import SAYING, Served, serve_model, write_scripted
+from support.served import SAYING, TEMPLATE, Served, serve_model, write_scripted
 
 
 def copy_with(source: Path, helixkv: Binary, **files: Any) -> Path:
@@ -66,9 +66,22 @@ def test_sampling_defaults_come_from_the_model(helixkv: Binary, random_model: Pa
     assert first == second
 
 
-def test_reasoning_that_was_never_opened(helixkv: Binary, tiny_models: dict[str, Path]) -> None:
-    scripts: list[list[str | int]] = [["<|say|>", "Hm.\n", "</think>", "\n\nYes."], ["<think>"]]
-    served = serve_model(helixkv, write_scripted(tiny_models["qwen3"], helixkv.directory / "model", scripts))
+@pytest.mark.parametrize("has_switch", [False, True])
+def test_reasoning_that_was_never_opened(helixkv: Binary, tiny_models: dict[str, Path], has_switch: bool) -> None:
+    scripts: list[list[str | int]] = [
+        ["<|say|>", "Hm.\n", "</think>", "\n\nYes."],
+        ["<|ponder|>", "No", " way."],
+        ["<think>"],
+    ]
+    model = write_scripted(tiny_models["qwen3"], helixkv.directory / "model", scripts)
+    (model / "chat_template.jinja").write_text(TEMPLATE + "{{ '</think>' if enable_thinking is false }}" * has_switch)
+    served = serve_model(helixkv, model)
+
+    def streamed(**variables: Any) -> list[str]:
+        deltas = [each.choices[0].delta for each in served.chat(stream=True, extra={"chat_template_kwargs": variables})]
+        return ["".join(getattr(each, key, None) or "" for each in deltas) for key in ("reasoning_content", "content")]
+
     message = served.chat().choices[0].message
     assert (message.reasoning_content, message.content) == ("Hm.", "Yes.")
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in served.chat(stream=True)) == "Hm.\nYes."
+    assert streamed() == (["Hm.", "Yes."] if has_switch else ["", "Hm.\nYes."])
+    assert streamed(ponder=True) == ["", "No way."]
