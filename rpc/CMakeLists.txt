@@ -35,7 +35,7 @@ target_sources(hx_rpc_server PRIVATE health.c http_status.c reflection.c standar
 target_sources(hx_rpc_server PRIVATE http/connection.c http/listener.c http/request.c http/tls.c)
 target_sources(hx_rpc_server PRIVATE engine_service.c inference.c inference_prompt.c)
 target_sources(hx_rpc_server PRIVATE openai/api.c openai/completions.c openai/contexts.c openai/fields.c openai/logprobs.c
-                                     openai/reply.c openai/request.c)
+                                     openai/body_size.c openai/reply.c openai/request.c)
 target_sources(hx_rpc_server PRIVATE events/batch.c events/history.c events/publisher.c)
 pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq)
 pkg_check_modules(HTTP REQUIRED IMPORTED_TARGET libevent_extra libevent_core libevent_openssl libssl libcrypto jansson)
