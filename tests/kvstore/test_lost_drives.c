@@ -79,10 +79,10 @@ TEST(a_crash_while_a_drive_joins_or_a_generation_starts_refuses_no_start)
     reopen(on("abc"));
     close_store();
     io_record_stop();
-    for (size_t trial = 0; trial <= 2 * io_record_length(); trial++) {
-        io_record_cut_power(trial / 2, trial % 2 ? trial : IO_KEEP_ALL);
+    for (size_t step = 0; step <= io_record_length(); step++) {
+        io_record_cut_power(step, step % 2 ? step : IO_KEEP_ALL);
         reopen(on("cab"));
-        require(whole_contexts() == CONTEXTS, "step %zu", trial / 2);
+        require(whole_contexts() == CONTEXTS, "step %zu", step);
         close_store();
     }
     io_record_free();

@@ -171,6 +171,7 @@ def test_a_drop_of_the_drive_with_the_catalog_starts_again(helixkv, root):
 
 
 def test_a_member_of_a_pool(pool):
+    pool.peer_timeout_s = 3
     node, other = start(pool, 2, "--data-dir=second")
     put_contexts(node.client, range(3))
     member_id, directory = node.member().id, node.binary.directory
