@@ -220,12 +220,24 @@ static hx_status starve(hx_batch *batch, hx_job *job)
     return HX_BUSY;
 }
 
-/* Its blocks have not moved down yet. It fails in the end, but as a request that may be sent again. */
+static bool holds_another_up(const hx_batch *batch, const hx_job *job)
+{
+    HX_LIST_EACH (link, &batch->jobs) {
+        const hx_job *other = HX_JOB_OF(link);
+        if (other != job && (other->state == HX_JOB_WAITING || other->starved_since_ns) && competes(other, job))
+            return true;
+    }
+    return false;
+}
+
+/* Its blocks have not moved down yet. It fails in the end, but as a request that may be sent again. A stalled disk may
+ * recover, so it waits for that while nobody else needs its room. */
 static hx_status await_shed(const hx_batch *batch, hx_job *job, hx_status status)
 {
-    if (has_waited(&job->shed_since_ns, status == HX_TIMEOUT ? store_timeout(batch) : SPILL_MS))
+    bool is_patient = status == HX_TIMEOUT || (status == HX_IO && !holds_another_up(batch, job));
+    if (has_waited(&job->shed_since_ns, is_patient ? store_timeout(batch) : SPILL_MS))
         hx_job_end(job, HX_BUSY);
-    else if (status == HX_UNAVAILABLE)
+    else if (status != HX_TIMEOUT)
         job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
     return HX_BUSY;
 }
@@ -248,7 +260,7 @@ hx_status hx_batch_make_room(hx_batch *batch, hx_job *job, hx_step_item *item)
         if (status == HX_BUSY && alone && !job->shed_since_ns && awaits_room(job, store_timeout(batch)))
             return HX_BUSY;
         status = hx_joint_shed(&job->sequence, hx_div_up(item->tokens.count, HX_KERNEL_BLOCK_TOKENS));
-        if (status == HX_TIMEOUT || status == HX_UNAVAILABLE)
+        if (status == HX_TIMEOUT || status == HX_IO || status == HX_UNAVAILABLE)
             return await_shed(batch, job, status);
         job->shed_since_ns = 0;
         if (status == HX_BUSY && item->tokens.count > 1) {

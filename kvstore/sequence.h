@@ -78,10 +78,10 @@ void hx_sequence_trim(hx_sequence *sequence, size_t blocks);
  * waiting for a tier. */
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens);
 
-/* Sends away its deepest full blocks: a share of those on the devices, and at least
- * `blocks` if it has them. It never waits: HX_TIMEOUT while they are on their way down, and the next call goes on from
- * there. HX_BUSY if none is left to go, or its prefix is loading. If no tier takes them, HX_UNAVAILABLE, or HX_NO_SPACE
- * if none ever could. */
+/* Sends away its deepest full blocks: a share of those on the devices, and at least `blocks` if it has them. It never
+ * waits: the result is HX_TIMEOUT while they are on their way down, or HX_IO while the disk has stalled, and the next
+ * call goes on from there. HX_BUSY if none is left to go, or its prefix is loading. If no tier takes them,
+ * HX_UNAVAILABLE, or HX_NO_SPACE if none ever could. */
 hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks);
 /* Lets go of all its device memory, never waiting. Its blocks move down as far as the tiers have room, the partial
  * last one too, for the next load to find. */

@@ -84,22 +84,28 @@ static descent observe(const hx_sequence *sequence)
     return all;
 }
 
-/* Whether the chosen blocks are as far down as they will get. With a stalled disk, DRAM is far enough. */
-static bool write_down(hx_sequence *sequence)
+static hx_status fail_for_the_disk(hx_status status)
+{
+    return HX_FAIL(status, "busy: the context has outgrown --device-mem, and the disk is too slow to take the rest; "
+                           "try again, or raise that or --dram");
+}
+
+/* HX_OK once the chosen blocks are as far down as they will get. With a stalled disk, DRAM is far enough. */
+static hx_status write_down(hx_sequence *sequence)
 {
     hx_store *store = sequence->chain->store;
     bool queued = queue_writes(sequence);
     hx_writer_hurry(store);
     if (queued && !observe(sequence).is_moving)
-        return true;
+        return HX_OK;
     if ((queued && !store->counters.dirty_bytes) || !hx_sequence_finds_disk_stalled(sequence))
-        return false;
+        return fail_for_the_disk(HX_TIMEOUT);
     if (!observe(sequence).is_held_below) {
         write_again(sequence, sequence->shedding.first);
-        return false;
+        return fail_for_the_disk(HX_IO);
     }
     hx_writer_give_up(store);
-    return true;
+    return HX_OK;
 }
 
 static hx_status shed(hx_sequence *sequence, size_t blocks)
@@ -108,9 +114,7 @@ static hx_status shed(hx_sequence *sequence, size_t blocks)
     size_t before = sequence->away;
     if (!sequence->shedding.end)
         HX_TRY(choose_blocks(sequence, blocks));
-    if (!write_down(sequence))
-        return HX_FAIL(HX_TIMEOUT, "busy: the context has outgrown --device-mem, and the disk is too slow to take the "
-                                   "rest; try again, or raise that or --dram");
+    HX_TRY(write_down(sequence));
     for (size_t depth = sequence->shedding.first; depth < sequence->shedding.end; depth++) {
         const hx_block *block = hx_chain_block(sequence->chain, depth);
         if (!is_on_device(sequence->residents[depth]) || !block || !is_held_below(store, block))

@@ -37,7 +37,7 @@ void hx_api_blame_length(hx_api_call *call, const char *param);
 /* ---- body_size.c */
 
 /* Refuses a body that would cost more to parse than a prompt which fits the model's context. */
-hx_status hx_api_check_body_size(hx_api_call *call, hx_span body, const char *prompt_field);
+hx_status hx_api_check_body_size(hx_api_call *call, hx_span span, const char *prompt_field);
 
 /* ---- fields.c */
 

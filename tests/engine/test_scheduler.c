@@ -202,6 +202,35 @@ TEST(a_disk_that_takes_no_writes_stops_nobody_while_dram_has_room)
     free(short_alone.logits);
 }
 
+static bool (*keep_token)(void *, const hx_choice *, const float *);
+
+static bool stall_the_disk(void *user, const hx_choice *choice, const float *logits)
+{
+    block_writes = IO_STALLS;
+    return keep_token(user, choice, logits);
+}
+
+TEST(a_spill_that_is_stuck_gives_way_to_a_request_that_decodes)
+{
+    ticket spilling, other = {0};
+    open_hung_engine(224, TIER_OFF, 600000); /* whole chunks leave too little for the short one to finish */
+    answer short_alone = ask(10, MAX_GENERATED, "alone");
+    close_gate();
+    assert_ok(try_submit(RIG_TOKENS, 1, "long", &spilling));
+    hx_request request = request_for(10, MAX_GENERATED, "short", &other.result);
+    keep_token = request.on_token;
+    request.on_token = stall_the_disk;
+    request.on_end = note_end;
+    assert_ok(hx_scheduler_submit(scheduler, &request, NULL));
+    gate_is_open = true;
+    expect_answer(&other, &short_alone);
+    block_writes = IO_WORKS;
+    hx_status status = await_end(&spilling);
+    assert_true(status == HX_BUSY || status == HX_OK); /* if the short one happened to find its room */
+    free(spilling.result.logits);
+    free(short_alone.logits);
+}
+
 TEST(a_spill_that_waits_for_the_disk_can_be_cancelled)
 {
     ticket spilling;
@@ -366,6 +395,7 @@ int main(int argc, char **argv)
         ENGINE_TEST(the_followers_of_a_cancelled_request_go_on),
         ENGINE_TEST(a_request_that_waits_for_the_disk_holds_nobody_up),
         ENGINE_TEST(a_disk_that_takes_no_writes_stops_nobody_while_dram_has_room),
+        ENGINE_TEST(a_spill_that_is_stuck_gives_way_to_a_request_that_decodes),
         ENGINE_TEST(a_spill_that_waits_for_the_disk_can_be_cancelled),
         ENGINE_TEST(a_spill_that_the_store_is_too_busy_for_may_be_tried_again),
         ENGINE_TEST(a_streamed_request_whose_read_hangs_sits_out),
