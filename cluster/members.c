@@ -36,7 +36,8 @@ hx_status hx_members_announce(hx_cluster *cluster, const hx_address *address, bo
     Helixkv__Internal__MemberRecord record = HELIXKV__INTERNAL__MEMBER_RECORD__INIT;
     record.address = cluster->address.text;
     record.weight = cluster->options.disk_bytes;
-    record.draining = cluster->draining = draining;
+    record.draining = draining;
+    cluster->draining = draining;
     hx_span bytes;
     hx_status status = hx_record_pack(&record.base, &bytes);
     if (status == HX_OK) {

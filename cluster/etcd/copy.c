@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #define MAX_FILE_BYTES (4096 * HX_MIB)
+enum { ENCODING_BYTES = 32 }; /* about what a listing adds to each key and value */
 
 /* A WatchReply follows. In the first, keys lack the root. */
 typedef struct frame {
@@ -118,7 +119,6 @@ static hx_status write_listing(hx_etcd_copy *copy, const hx_etcd_list *list)
             listing.events[listing.n_events++] = describe(&list->entries[i], &keys[i]);
     copy->size_bytes = 0;
     hx_status status = keys && listing.events ? write_frame(copy, &listing) : HX_OUT_OF_MEMORY();
-    copy->listed_bytes = copy->size_bytes;
     free((void *)listing.events);
     free(keys);
     return status;
@@ -128,7 +128,8 @@ void hx_etcd_copy_save(hx_etcd_copy *copy, const hx_mirror *mirror, const Etcd__
 {
     if (!copy->path)
         return;
-    bool appends = changes && copy->size_bytes && copy->size_bytes < 2 * copy->listed_bytes + HX_MIB;
+    uint64_t listing_bytes = mirror->bytes + mirror->list.count * ENCODING_BYTES;
+    bool appends = changes && copy->size_bytes && copy->size_bytes < 2 * listing_bytes + HX_MIB;
     bool fails = (appends ? write_frame(copy, changes) : write_listing(copy, &mirror->list)) != HX_OK;
     if (fails && !copy->has_failed)
         hx_log(HX_LOG_WARNING, "this node's copy of etcd's keys is falling behind: %s", hx_last_error());

@@ -6,8 +6,8 @@
 #include "cluster/etcd/mirror.h"
 
 typedef struct hx_etcd_copy {
-    const char *path;                  /* borrowed; with NULL, nothing is kept */
-    uint64_t listed_bytes, size_bytes; /* the second is 0 unless the file can be added to */
+    const char *path;    /* borrowed; with NULL, nothing is kept */
+    uint64_t size_bytes; /* 0 unless the file can be added to */
     bool has_failed;
 } hx_etcd_copy;
 

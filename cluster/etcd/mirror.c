@@ -70,6 +70,11 @@ const hx_etcd_entry *hx_mirror_find(const hx_mirror *mirror, const char *root, c
     return hx_etcd_list_find(&mirror->list, whole + strlen(root));
 }
 
+static uint64_t size_of(const hx_etcd_entry *entry)
+{
+    return strlen(entry->key) + entry->value.size;
+}
+
 static hx_status make_room(hx_mirror *mirror)
 {
     if (mirror->list.count < mirror->capacity)
@@ -95,6 +100,7 @@ hx_status hx_mirror_apply(hx_mirror *mirror, const char *root, const Etcd__Pair 
     hx_etcd_list *list = &mirror->list;
     size_t place = place_of(list, entry.key), old = is_at(list, place, entry.key), new = !removes;
     hx_etcd_entry *at = &list->entries[place];
+    mirror->bytes += (new ? size_of(&entry) : 0) - (old ? size_of(at) : 0);
     if (old)
         free(at->key);
     if (old != new)

@@ -11,6 +11,7 @@ enum { HX_ETCD_KEY_BYTES = 2048 };
 typedef struct hx_mirror {
     hx_etcd_list list;
     size_t capacity;
+    uint64_t bytes; /* of its keys and values */
     uint64_t cluster_id;
 } hx_mirror;
 

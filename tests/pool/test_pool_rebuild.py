@@ -155,6 +155,16 @@ def test_a_start_with_the_wrong_etcd_undoes_nothing_in_the_right_one(pool):
     check([stray.start(), *others], added=2, same=1)
 
 
+def test_a_copy_does_not_grow_with_etcds_history(pool):
+    [node] = start(pool, 1)
+    for _ in range(10):
+        pool.etcd.put({"/helixkv/large": "x" * 500_000})
+    pool.etcd.put({"/helixkv/large": None})
+    node.client.create(BLOCK_BYTES, "last")
+    wait_until(lambda: b"last" in (node.binary.data_dir / "pool/etcd").read_bytes())
+    assert (node.binary.data_dir / "pool/etcd").stat().st_size < 1_100_000
+
+
 def test_a_copy_that_is_cut_short_or_damaged_costs_no_name(pool):
     nodes = a, b = start(pool, 2)
     put(a, first=0, second=1)
