@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PAGE_KEYS = 1024 };
+enum { PAGE_KEYS = 1024, MAX_READS = 4 };
 
 /* A NUL follows the key, and counting it in gives the next key that there can be. */
 static hx_status whole_key(const hx_etcd *etcd, const char *key, hx_whole_key *whole_out)
@@ -105,23 +105,23 @@ hx_status hx_etcd_fetch(hx_etcd *etcd, const hx_etcd_query *query, int64_t limit
     return status;
 }
 
-/* Checked on both sides, as keys that a restored etcd lacks would pass for deleted. */
+/* An answer counts only if etcd had been checked before it, as keys that a restored etcd lacks would pass for deleted.
+ */
 static hx_status read_fresh(hx_etcd *etcd, const hx_etcd_query *query, hx_etcd_list *list_out)
 {
-    hx_mirror found;
-    HX_TRY(hx_etcd_await_check(etcd));
-    int64_t listings = etcd->listings;
-    HX_TRY(hx_etcd_fetch(etcd, query, patience_ms(etcd), &found));
-    hx_status status = hx_etcd_await_check(etcd);
-    if (status == HX_OK && listings == etcd->listings) {
-        *list_out = found.list;
-        return HX_OK;
+    for (int attempt = 0; attempt < MAX_READS; attempt++) {
+        hx_mirror found;
+        int64_t listings = etcd->listings;
+        HX_TRY(hx_etcd_fetch(etcd, query, patience_ms(etcd), &found));
+        hx_status status = hx_etcd_await_check(etcd);
+        if (status == HX_OK && listings == etcd->listings) {
+            *list_out = found.list;
+            return HX_OK;
+        }
+        hx_etcd_list_free(&found.list);
+        HX_TRY(status);
     }
-    hx_etcd_list_free(&found.list);
-    HX_TRY(status);
-    HX_TRY(hx_etcd_fetch(etcd, query, patience_ms(etcd), &found));
-    *list_out = found.list;
-    return HX_OK;
+    return HX_FAIL(HX_UNAVAILABLE, "the connection to etcd keeps breaking");
 }
 
 hx_status hx_etcd_read(hx_etcd *etcd, const hx_etcd_query *query, hx_etcd_list *list_out)

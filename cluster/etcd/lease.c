@@ -202,9 +202,6 @@ static void set_up(hx_etcd *etcd, bool is_up)
 {
     if (atomic_exchange(&etcd->is_up, is_up) == is_up)
         return;
-    pthread_mutex_lock(&etcd->mutex);
-    pthread_cond_broadcast(&etcd->mirror_moved); /* nobody waits for the check of an etcd that is down */
-    pthread_mutex_unlock(&etcd->mutex);
     if (is_up) {
         hx_log(HX_LOG_INFO, "etcd is back");
         hx_etcd_notify(etcd);

@@ -73,12 +73,11 @@ hx_status hx_etcd_await_check(hx_etcd *etcd)
         return HX_OK;
     int64_t deadline_ns = hx_deadline_in_ms(etcd->options.timeout_ms);
     pthread_mutex_lock(&etcd->mutex);
-    while (!etcd->is_checked && !etcd->closing && etcd->is_up &&
-           hx_wait_until(&etcd->mirror_moved, &etcd->mutex, deadline_ns))
+    while (!etcd->is_checked && !etcd->closing && hx_wait_until(&etcd->mirror_moved, &etcd->mutex, deadline_ns))
         continue;
     bool is_checked = etcd->is_checked;
     pthread_mutex_unlock(&etcd->mutex);
-    return is_checked ? HX_OK : HX_FAIL(HX_UNAVAILABLE, "etcd does not answer, or its keys are being restored");
+    return is_checked ? HX_OK : HX_FAIL(HX_UNAVAILABLE, "etcd's keys are being restored, or are another pool's");
 }
 
 void hx_etcd_await_mirror(hx_etcd *etcd, int64_t revision)
