@@ -11,6 +11,7 @@ import grpc
 import pytest
 from support.binary import PATIENCE_S, wait_until
 from support.grpc_client import KIB, MIB, Client, context, services
+from xxhash import xxh3_64_intdigest
 
 SMALL = ("--block-size", "64KiB", "--total", "2MiB")
 
@@ -98,7 +99,7 @@ def test_a_users_server_and_store_are_left_as_they_were(helixkv):
 
 
 class Meddler(services.StoreServicer):
-    """Passes calls on to a real server, but changes what gets return, and shares no memory."""
+    """Passes calls on to a real server, but changes what gets return, checksums included, and shares no memory."""
 
     def __init__(self, address, meddle):
         self.stub = Client(address).stub
@@ -112,6 +113,7 @@ class Meddler(services.StoreServicer):
         for response in responses:
             if size := len(response.data):
                 response.data, data = data[:size], data[size:]
+                response.checksum = xxh3_64_intdigest(response.data)
             yield response
 
 

@@ -44,7 +44,8 @@ with naming_the_release():
 __all__ = ["KVConnectorBase_V1", "KVConnectorHandshakeMetadata", "KVConnectorMetadata", "KVConnectorWorkerMetadata"]
 __all__ += ["current_platform", "extract_layer_index"]
 
-COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+# vLLM's front end finds stop strings, and ends their requests by aborting them.
+ENDED_WELL = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ABORTED)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._connector import BestEffort, Options, Space, after_each_call, digest
-from ._compat import COMPLETED, skips_external_kv
+from .._connector import BestEffort, Options, Space, digest
+from ._compat import ENDED_WELL, skips_external_kv
 from ._keys import Adapters, chain_of, has_keys
 from ._messages import Plan, Report, Transfer
 from ._settings import changed_settings
@@ -53,7 +53,7 @@ class Scheduler:
         self._saves: dict[int, _Save] = {}
         self._held_pages = 0
         self._plan = Plan()
-        after_each_call(block_pool, "reset_prefix_cache", self._note_reset)
+        self._reset_pool, block_pool.reset_prefix_cache = block_pool.reset_prefix_cache, self._reset
         log.info("helixkv: the namespace is %s", space.name)
 
     def track(self, request: Any) -> None:
@@ -125,8 +125,10 @@ class Scheduler:
 
     def finished(self, request: Any, page_ids: list[int]) -> None:
         tracked = self._tracked.pop(request.request_id, None)
-        if tracked and request.status in COMPLETED:  # the pages of any other may be half loaded
-            self._save(tracked, page_ids[: (request.num_tokens - 1) // self._page_tokens])
+        if tracked and request.status in ENDED_WELL:
+            # An abort may come in a prefill. The last token has no KV yet, and drafts beyond it are unverified.
+            tokens = min(request.num_computed_tokens, request.num_tokens - 1)
+            self._save(tracked, page_ids[: tokens // self._page_tokens])
 
     def _save(self, tracked: _Tracked, page_ids: list[int]) -> None:
         """Holds a reference to each page until every worker has read it, so no preemption can have it overwritten."""
@@ -151,20 +153,30 @@ class Scheduler:
         self._pool.touch([self._pool.blocks[page_id] for page_id in report.lent.elements()])
         self._pool.free_blocks([self._pool.blocks[page_id] for page_id in report.returned.elements()])
         for write_id, workers in report.saves_done.items():
-            save = self._saves[write_id]
-            save.workers_left -= workers
-            if not save.workers_left:
-                self._pool.free_blocks(reversed(save.pages))  # so that the tail is evicted first
-                self._held_pages -= len(save.pages)
-                del self._saves[write_id]
+            self._saves[write_id].workers_left -= workers
+            if not self._saves[write_id].workers_left:
+                self._end_save(write_id)
         if report.changed_at is not None:
             log.warning("helixkv: the weights have changed, so this process shares no more blocks with others")
             self._changed_at = report.changed_at
             self.start_epoch()
 
+    def _end_save(self, write_id: int) -> None:
+        pages = self._saves.pop(write_id).pages
+        self._pool.free_blocks(reversed(pages))  # so that the tail is evicted first
+        self._held_pages -= len(pages)
+
+    def _reset(self, *arguments: Any, **options: Any) -> Any:
+        """In place of the pool's reset_prefix_cache, of which vLLM tells no connector."""
+        # vLLM may go to sleep with no further step, and these would then read pages that it has discarded.
+        while self._plan.saves:
+            self._end_save(self._plan.saves.popitem()[0])
+        result = self._reset_pool(*arguments, **options)
+        if not self._pool.get_usage():  # or else vLLM refused
+            self._note_reset()
+        return result
+
     def _note_reset(self) -> None:
-        if self._pool.get_usage():  # so vLLM refused
-            return
         # Until now vLLM's own cache may have lent the old weights' KV to requests, which were then saved.
         if self._reset_at < self._changed_at:
             self.start_epoch()

@@ -21,7 +21,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 PAGE = 32
@@ -149,14 +149,29 @@ class Engine:
         self.scheduler.update_from_output(output, ModelRunnerOutput(**outputs))
         return output.total_num_scheduled_tokens
 
-    def computed(self, *prompts, tokens=1, forget=True, sampling=None, **inputs):
-        """How many of the prompts' tokens were computed. With `forget`, vLLM's own prefix cache is then emptied."""
+    def _add(self, prompt, tokens, sampling, inputs):
+        self._requests += 1
         parameters = SamplingParams(max_tokens=tokens, ignore_eos=True, **(sampling or {}))
         hasher = get_request_block_hasher(PAGE, sha256)
+        request = Request(str(self._requests), list(prompt), parameters, None, block_hasher=hasher, **inputs)
+        self.scheduler.add_request(request)
+        return request
+
+    def abort_after(self, prompt, computed_tokens):
+        """As vLLM's front end does at a stop string. No step follows. Returns the request's tokens."""
+        request, deadline = self._add(prompt, 100, None, {}), time.monotonic() + PATIENCE_S
+        while request.num_computed_tokens < computed_tokens:
+            assert time.monotonic() < deadline, "the request never got so far"
+            time.sleep(0 if self._step() else 0.002)
+        while self.scheduler.get_kv_connector().has_pending_push_work() and request.num_output_tokens:
+            self._step()
+        self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        return list(request.all_token_ids)
+
+    def computed(self, *prompts, tokens=1, forget=True, sampling=None, **inputs):
+        """How many of the prompts' tokens were computed. With `forget`, vLLM's own prefix cache is then emptied."""
         for prompt in prompts:
-            self._requests += 1
-            request = Request(str(self._requests), list(prompt), parameters, None, block_hasher=hasher, **inputs)
-            self.scheduler.add_request(request)
+            self._add(prompt, tokens, sampling, inputs)
         total, deadline = 0, time.monotonic() + PATIENCE_S
         while self.scheduler.has_requests():
             assert time.monotonic() < deadline, "the requests never ended"

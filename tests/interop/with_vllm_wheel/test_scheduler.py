@@ -61,6 +61,28 @@ def test_a_miss_is_saved_and_then_hits(start, server, tiny):
         assert [space.spec for space in client.list_namespaces()] == [model_spec(tiny, "fp32")]
 
 
+def test_a_reply_that_ends_on_a_stop_string_is_saved(start):
+    engine = start()
+    said = engine.abort_after(PROMPT, 140)
+    engine.computed()
+    assert start().computed(said) == (len(said) - 1) % PAGE + 1
+
+
+def test_an_abort_in_a_prefill_saves_only_what_was_computed(start):
+    engine = start(max_num_batched_tokens=40, max_num_seqs=4)
+    engine.abort_after(PROMPT, 40)
+    engine.computed()
+    assert start().computed(PROMPT) == 100 - 32
+
+
+def test_a_save_that_no_step_has_begun_does_not_outlast_a_sleep(start):
+    engine = start()
+    said = engine.abort_after(PROMPT, 140)
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    engine.computed()
+    assert start().computed(said) == len(said) - 96
+
+
 def test_what_a_load_does_not_get_is_computed(start, server):
     engine = start()
     engine.computed(PROMPT)
