@@ -39,6 +39,7 @@ endif()
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 find_package(Threads REQUIRED)
+include(parts.cmake)
 include(gpu/cuda/toolkit.cmake)
 
 if(HELIXKV_GPU_ONLY)

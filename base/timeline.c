@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "base/thread.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -150,17 +151,11 @@ static void *write_batches(void *argument)
     return NULL;
 }
 
-/* It takes no signals, since a handler may wait for it. */
 static hx_status start_writer(timeline *line)
 {
     print(line, "%s", HEAD);
     HX_TRY(write_text(line));
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
-    int error = pthread_create(&line->writer, NULL, write_batches, line);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error ? HX_FAIL(HX_NO_MEMORY, "cannot start a thread for the timeline") : HX_OK;
+    return hx_thread_start("timeline", write_batches, line, &line->writer);
 }
 
 static void release(timeline *line)

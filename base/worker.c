@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/thread.h"
 
 #include <stdlib.h>
 
@@ -42,7 +43,7 @@ hx_status hx_worker_open(hx_worker **worker_out)
         return HX_OUT_OF_MEMORY();
     *worker = (hx_worker){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     hx_list_init(&worker->jobs);
-    if (pthread_create(&worker->thread, NULL, run_jobs, worker) != 0) {
+    if (hx_thread_start("worker", run_jobs, worker, &worker->thread) != HX_OK) {
         free(worker);
         return HX_FAIL(HX_NO_MEMORY, "cannot start a thread");
     }

@@ -12,7 +12,7 @@ target_sources(helixkv PRIVATE drive_drop.c hosts.c)
 if(TARGET helixkv_mpi)
   add_dependencies(helixkv helixkv_mpi)
 endif()
-target_link_libraries(helixkv PRIVATE hx_client hx_engine hx_options hx_plan hx_rpc_server hx_topology PkgConfig::JANSSON
+target_link_libraries(helixkv PRIVATE hx_client hx_engine hx_base_options hx_plan hx_rpc_server hx_topology PkgConfig::JANSSON
                                       PkgConfig::XXHASH)
 target_sources(helixkv PRIVATE plan.c plan_capacity.c)
 target_link_libraries(helixkv PRIVATE hx_capacity hx_report)

@@ -2,7 +2,7 @@
 #ifndef HX_CLI_ACCESS_H
 #define HX_CLI_ACCESS_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 #include "helixkv/client.h"
 #include "rpc/server.h"
 

@@ -3,7 +3,7 @@
 #ifndef HX_CLI_COMMAND_H
 #define HX_CLI_COMMAND_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 
 #define HX_OPTION_LIST(...) ((const hx_option[]){__VA_ARGS__, HX_OPT_NONE})
 

@@ -2,7 +2,7 @@
 #ifndef HX_CLI_EVENTS_H
 #define HX_CLI_EVENTS_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 #include "rpc/events.h"
 #include "rpc/tenants.h"
 

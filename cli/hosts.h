@@ -3,7 +3,7 @@
 #ifndef HX_CLI_HOSTS_H
 #define HX_CLI_HOSTS_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 #include "gpu/gpu.h"
 #include "kvstore/store.h"
 

@@ -2,7 +2,7 @@
 #ifndef HX_CLI_PLAN_H
 #define HX_CLI_PLAN_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 #include "plan/quantity.h"
 #include "plan/report/report.h"
 

@@ -2,7 +2,7 @@
 #ifndef HX_CLI_POOL_H
 #define HX_CLI_POOL_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 #include "cluster/cluster.h"
 
 #define HX_POOL_OPTIONS                                                                                                \

@@ -2,7 +2,7 @@
 #ifndef HX_CLI_PROMPT_H
 #define HX_CLI_PROMPT_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 #include "engine/tokenizer.h"
 
 /* One of the two. */

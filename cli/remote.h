@@ -2,7 +2,7 @@
 #ifndef HX_CLI_REMOTE_H
 #define HX_CLI_REMOTE_H
 
-#include "base/options.h"
+#include "base/options/options.h"
 #include "helixkv/client.h"
 
 #define HX_CHAIN_OPTIONS HX_OPT_NAMESPACE, HX_OPT_TOKENS, HX_OPT_SALT

@@ -3,7 +3,7 @@
 #define HX_CLI_RUNTIME_H
 
 #include "base/file.h"
-#include "base/options.h"
+#include "base/options/options.h"
 #include "engine/eraser.h"
 #include "engine/scheduler.h"
 

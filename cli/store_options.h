@@ -3,7 +3,7 @@
 #define HX_CLI_STORE_OPTIONS_H
 
 #include "base/file.h"
-#include "base/options.h"
+#include "base/options/options.h"
 #include "kvstore/store.h"
 
 /* Leaves `gpu` NULL, and `device_bytes` 0 unless it was given. The result points into `options` and `data_dir_out`. Any

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/thread.h"
 #include "client/job.h"
 #include "client/sized_struct.h"
 
@@ -102,7 +103,7 @@ static hx_status enqueue(hx_op_queue *queue, hx_client_op *op)
         return HX_FAIL(HX_BUSY, "the client has %d operations waiting already; finish some first", HX_MAX_WAITING_OPS);
     bool all_taken = queue->running_count + queue->waiting_count >= queue->thread_count;
     if (all_taken && queue->thread_count < HX_MAX_RUNNING_OPS &&
-        pthread_create(&queue->threads[queue->thread_count], NULL, run_ops, queue) == 0)
+        hx_thread_start("hx client op", run_ops, queue, &queue->threads[queue->thread_count]) == HX_OK)
         queue->thread_count++;
     if (!queue->thread_count)
         return HX_FAIL(HX_NO_MEMORY, "cannot start a thread for the operation");

@@ -3,6 +3,7 @@
 #include "base/copy.h"
 #include "base/error.h"
 #include "base/size.h"
+#include "base/thread.h"
 #include "client/buffer.h"
 #include "client/owners.h"
 #include "client/pieces.h"
@@ -238,7 +239,7 @@ static hx_status run_strands(spread *whole, uint32_t count)
     uint32_t started = 0, end_block = whole->end_block;
     for (; started < count; started++) {
         strands[started] = (strand){.whole = whole, .connection = started, .stages = whole->in_order};
-        if (pthread_create(&strands[started].thread, NULL, run_strand, &strands[started]) != 0)
+        if (hx_thread_start("hx client get", run_strand, &strands[started], &strands[started].thread) != HX_OK)
             break;
     }
     hx_status status = started == count ? follow(whole) : HX_FAIL(HX_NO_MEMORY, "cannot start the get's threads");

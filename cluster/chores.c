@@ -1,6 +1,7 @@
 #include "cluster/chores.h"
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "cluster/contexts.h"
 #include "cluster/forget.h"
 #include "cluster/garbage.h"
@@ -180,8 +181,7 @@ hx_status hx_chores_start(hx_cluster *cluster)
         *own = CHORES[chores->started];
         own->cluster = cluster;
         own->reviewed_ns = hx_now_ns();
-        if (pthread_create(&own->thread, NULL, keep_at, own) != 0)
-            return HX_FAIL(HX_NO_MEMORY, "cannot start the pool's threads");
+        HX_TRY(hx_thread_start("pool task", keep_at, own, &own->thread));
     }
     return HX_OK;
 }

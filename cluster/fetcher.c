@@ -1,4 +1,5 @@
 #include "cluster/fetcher.h"
+#include "base/thread.h"
 
 #include "kvstore/format.h"
 
@@ -104,7 +105,7 @@ static hx_status queue(hx_fetcher *fetcher, hx_fetch *fetch)
     if (bytes && *tenant_bytes(fetcher, fetch) && fetcher->held_bytes + bytes > MAX_HELD_BYTES)
         return HX_FAIL(HX_BUSY, "busy: too many bytes are on their way from other members; try again");
     if (fetcher->open_count >= fetcher->thread_count && fetcher->thread_count < MAX_THREADS &&
-        pthread_create(&fetcher->threads[fetcher->thread_count], NULL, run_fetches, fetcher) == 0)
+        hx_thread_start("pool fetch", run_fetches, fetcher, &fetcher->threads[fetcher->thread_count]) == HX_OK)
         fetcher->thread_count++;
     if (!fetcher->thread_count)
         return HX_FAIL(HX_NO_MEMORY, "cannot start a thread to fetch from the pool");

@@ -1,6 +1,7 @@
 #include "cluster/peer.h"
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "cluster/ledger.h"
 
 enum { PATIENCE = 3, MAX_THREADS = 32 };
@@ -123,7 +124,8 @@ void hx_for_each_peer(size_t count, void (*step)(void *context, size_t index), v
     sweep all = {0, count, step, context};
     pthread_t threads[MAX_THREADS];
     size_t started = 0;
-    while (started + 1 < HX_MIN(count, MAX_THREADS) && pthread_create(&threads[started], NULL, take_steps, &all) == 0)
+    while (started + 1 < HX_MIN(count, MAX_THREADS) &&
+           hx_thread_start("pool fan-out", take_steps, &all, &threads[started]) == HX_OK)
         started++;
     take_steps(&all);
     while (started)

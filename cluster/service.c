@@ -1,4 +1,5 @@
 #include "cluster/service.h"
+#include "base/thread.h"
 
 #include "cluster/copies.h"
 #include "cluster/delete_log.h"
@@ -44,8 +45,7 @@ static hx_status respond_slowly(const pool_call *in, hx_status (*run)(const pool
     slow_work job = {.run = run, .in = in, .response = response};
     hx_canceller_init(&job.ended);
     pthread_t thread;
-    if (pthread_create(&thread, NULL, work, &job) != 0)
-        return HX_FAIL(HX_NO_MEMORY, "cannot start a thread for the call");
+    HX_TRY(hx_thread_start("pool call", work, &job, &thread));
     while (hx_canceller_pause(&job.ended, in->cluster->options.timeout_ms / BEATS_PER_TIMEOUT) == HX_OK &&
            hx_call_send(in->call, (hx_span){(const uint8_t *)"", 0}, NULL, 0, NULL) == HX_OK)
         continue;

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/list.h"
+#include "base/thread.h"
 #include "engine/portion.h"
 #include "kvstore/remote_source.h"
 
@@ -130,10 +131,10 @@ hx_status hx_eraser_start(hx_eraser *eraser, hx_store *store)
     if (hx_world_index(eraser->world) == 0)
         return HX_OK;
     eraser->store = store;
-    if (pthread_create(&eraser->thread, NULL, follow, eraser) == 0)
-        return HX_OK;
-    eraser->store = NULL;
-    return HX_FAIL(HX_NO_MEMORY, "cannot start a thread for deletes");
+    hx_status started = hx_thread_start("deletes", follow, eraser, &eraser->thread);
+    if (started != HX_OK)
+        eraser->store = NULL;
+    return started;
 }
 
 void hx_eraser_stop(hx_eraser *eraser)

@@ -1,5 +1,6 @@
 /* The scheduler's thread, and the hand-over of requests to it. */
 #include "base/clock.h"
+#include "base/thread.h"
 #include "base/time_slice.h"
 #include "engine/batch.h"
 #include "engine/workspace.h"
@@ -136,7 +137,8 @@ hx_status hx_scheduler_open(const hx_scheduler_options *options, hx_scheduler **
     pthread_mutex_init(&scheduler->mutex, NULL);
     pthread_cond_init(&scheduler->news, NULL);
     register_metrics(&scheduler->metrics, &batch->counters);
-    if (!batch->items || !batch->item_jobs || pthread_create(&scheduler->thread, NULL, serve, scheduler) != 0) {
+    if (!batch->items || !batch->item_jobs ||
+        hx_thread_start("scheduler", serve, scheduler, &scheduler->thread) != HX_OK) {
         destroy(scheduler);
         return HX_FAIL(HX_NO_MEMORY, "cannot start the scheduler's thread");
     }

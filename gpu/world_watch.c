@@ -1,6 +1,7 @@
 /* The world's start, heartbeats and end. One thread of its own does all three, so that nobody else is stuck if MPI's
  * start or finish never returns. The module is never unloaded: MPI keeps threads. */
 #include "base/clock.h"
+#include "base/thread.h"
 #include "gpu/world_state.h"
 
 #include <dlfcn.h>
@@ -197,12 +198,7 @@ static hx_status load_module(const hx_mpi_module **module_out)
 /* MPI's own threads inherit its mask, so none of them takes a signal that the program waits for. */
 static hx_status start_watcher(hx_world *world)
 {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&world->watcher, NULL, watch, world);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error ? HX_FAIL(HX_NO_MEMORY, "cannot start a thread for MPI") : HX_OK;
+    return hx_thread_start("mpi watch", watch, world, &world->watcher);
 }
 
 static bool await_stage(hx_world *world, hx_world_stage stage, int64_t patience_ms)

@@ -1,6 +1,7 @@
 #include "kvstore/context_keeper.h"
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "kvstore/check.h"
 #include "kvstore/context_table.h"
 #include "kvstore/recovery.h"
@@ -217,7 +218,7 @@ hx_status hx_keeper_start(hx_store *store)
 {
     if (!store->contexts || !is_served(store))
         return HX_OK;
-    store->contexts->has_keeper = pthread_create(&store->contexts->keeper, NULL, keep, store) == 0;
+    store->contexts->has_keeper = hx_thread_start("contexts", keep, store, &store->contexts->keeper) == HX_OK;
     return store->contexts->has_keeper ? HX_OK : HX_FAIL(HX_NO_MEMORY, "cannot start the named contexts' thread");
 }
 

@@ -1,3 +1,4 @@
+#include "base/thread.h"
 #include "base/time_slice.h"
 #include "gpu/pages.h"
 #include "kvstore/reader_state.h"
@@ -215,8 +216,7 @@ hx_status hx_reader_start(hx_store *store, hx_reader **reader_out)
     hx_status status = hx_tier_open_dram(store->options.gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &reader->staging);
     if (status == HX_OK) {
         hx_pages_touch(reader->staging->memory, HX_MIN(bytes, STAGED_WINDOW_BYTES));
-        if (pthread_create(&reader->thread, NULL, serve, reader) != 0)
-            status = HX_FAIL(HX_NO_MEMORY, "cannot start the disk's reading thread");
+        status = hx_thread_start("disk reader", serve, reader, &reader->thread);
     }
     if (status != HX_OK) {
         hx_tier_close(reader->staging);

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "kvstore/key.h"
 
 #include <fcntl.h>
@@ -184,10 +185,10 @@ static hx_status start(hx_recorder *recorder, const char *path)
     recorder->fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     if (recorder->fd < 0)
         return hx_file_fail("record a trace in", path);
-    if (pthread_create(&recorder->thread, NULL, write_lines, recorder) == 0)
-        return HX_OK;
-    close(recorder->fd);
-    return HX_FAIL(HX_NO_MEMORY, "cannot start the thread that records the trace");
+    hx_status started = hx_thread_start("trace recorder", write_lines, recorder, &recorder->thread);
+    if (started != HX_OK)
+        close(recorder->fd);
+    return started;
 }
 
 hx_status hx_recorder_open(const char *path, hx_counter *dropped, hx_recorder **recorder_out)

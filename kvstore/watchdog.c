@@ -1,4 +1,5 @@
 #include "kvstore/watchdog.h"
+#include "base/thread.h"
 
 #include "kvstore/drive_health.h"
 #include "kvstore/writer.h"
@@ -82,11 +83,12 @@ hx_status hx_watchdog_start(hx_store *store)
     if (!own)
         return HX_OUT_OF_MEMORY();
     *own = (hx_watchdog){.wake = PTHREAD_COND_INITIALIZER};
-    if (pthread_create(&own->thread, NULL, watch, store) == 0)
-        return HX_OK;
-    free(own);
-    store->disk->watchdog = NULL;
-    return HX_FAIL(HX_NO_MEMORY, "cannot start the thread that watches the drives");
+    hx_status started = hx_thread_start("disk watchdog", watch, store, &own->thread);
+    if (started != HX_OK) {
+        free(own);
+        store->disk->watchdog = NULL;
+    }
+    return started;
 }
 
 void hx_watchdog_stop(hx_store *store)

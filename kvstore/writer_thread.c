@@ -1,5 +1,6 @@
 /* The thread that keeps several drafts on their way to the drives, and records, syncs and compacts between them. */
 #include "base/log.h"
+#include "base/thread.h"
 #include "base/time_slice.h"
 #include "kvstore/compaction.h"
 #include "kvstore/defragment.h"
@@ -382,8 +383,8 @@ hx_status hx_writer_start(hx_store *store)
     hx_status status = open_staging(writer);
     hx_store_lock(store);
     store->disk->writer = writer;
-    if (status == HX_OK && pthread_create(&writer->thread, NULL, serve, writer) != 0)
-        status = HX_FAIL(HX_NO_MEMORY, "cannot start the disk's writing thread");
+    if (status == HX_OK)
+        status = hx_thread_start("disk writer", serve, writer, &writer->thread);
     if (status != HX_OK) {
         hx_tier_close(writer->staging);
         free(writer);

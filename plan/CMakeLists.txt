@@ -9,7 +9,7 @@ target_link_libraries(hx_plan PUBLIC hx_kvstore PRIVATE PkgConfig::JANSSON)
 
 include(presets/embed.cmake)
 target_sources(hx_plan PRIVATE hardware.c model_shape.c quantity.c quantization.c ${CMAKE_CURRENT_BINARY_DIR}/presets.c)
-target_link_libraries(hx_plan PUBLIC hx_model_files hx_options)
+target_link_libraries(hx_plan PUBLIC hx_model_files hx_base_options)
 target_sources(hx_plan PRIVATE cost/collective.c cost/csv.c cost/family.c cost/fitted.c cost/kernels.c cost/range.c
                                cost/timings.c)
 target_sources(hx_plan PRIVATE hardware_report.c)

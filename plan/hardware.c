@@ -1,8 +1,8 @@
 #include "plan/hardware.h"
 
 #include "base/arith.h"
-#include "base/config_file.h"
 #include "base/error.h"
+#include "base/options/config_file.h"
 #include "plan/cost/family.h"
 #include "plan/presets/presets.h"
 #include "plan/quantity.h"

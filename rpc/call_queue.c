@@ -1,6 +1,7 @@
 #include "rpc/call_queue.h"
 
 #include "base/clock.h"
+#include "base/thread.h"
 
 #include <stdlib.h>
 
@@ -132,13 +133,11 @@ static void *run_calls(void *argument);
 /* The thread that takes the call does the same for the next. */
 static void wake_thread(lane *own)
 {
-    pthread_t thread;
     if (!next_call(own))
         return;
     if (own->idle_count) {
         pthread_cond_signal(&own->call_ready);
-    } else if (pthread_create(&thread, NULL, run_calls, own) == 0) {
-        pthread_detach(thread);
+    } else if (hx_thread_start_detached("call", run_calls, own, 0) == HX_OK) {
         own->idle_count++;
         own->thread_count++;
         own->queue->thread_count++;

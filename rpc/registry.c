@@ -6,6 +6,7 @@
 #include "base/hex.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "base/thread.h"
 #include "rpc/device_buffer.h"
 #include "rpc/local_socket.h"
 
@@ -390,22 +391,16 @@ static hx_status admit(hx_registry *registry, int socket)
         return HX_OUT_OF_MEMORY();
     *own = (registration){.registry = registry, .socket = socket, .turn = PTHREAD_MUTEX_INITIALIZER};
     hx_list_init(&own->regions);
-    pthread_t thread;
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     pthread_mutex_lock(&registry->mutex);
-    bool started = pthread_create(&thread, &attributes, run_registration, own) == 0;
-    if (started) {
+    hx_status status = hx_thread_start_detached("local buffer", run_registration, own, STACK_BYTES);
+    if (status == HX_OK) {
         hx_list_insert_before(&registry->registrations, &own->link);
         registry->count++;
     } else {
         free(own);
     }
     pthread_mutex_unlock(&registry->mutex);
-    pthread_attr_destroy(&attributes);
-    return started ? HX_OK : HX_FAIL(HX_NO_MEMORY, "the server cannot start a thread for this buffer");
+    return status;
 }
 
 static void *accept_clients(void *argument)
@@ -434,10 +429,10 @@ static hx_status start(hx_registry *registry)
         HX_TRY(make_secret(registry->shares[i].ticket));
     hx_hex_format(id, sizeof id, registry->name + strlen(registry->name));
     HX_TRY(hx_local_listen(registry->name, &registry->socket));
-    if (pthread_create(&registry->acceptor, NULL, accept_clients, registry) == 0)
-        return HX_OK;
-    close(registry->socket);
-    return HX_FAIL(HX_NO_MEMORY, "cannot start the thread that registers buffers");
+    hx_status started = hx_thread_start("local acceptor", accept_clients, registry, &registry->acceptor);
+    if (started != HX_OK)
+        close(registry->socket);
+    return started;
 }
 
 hx_status hx_registry_open(uint32_t tenant_count, hx_metrics *metrics, hx_registry **registry_out)

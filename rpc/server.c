@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "rpc/call_queue.h"
 #include "rpc/engine_service.h"
 #include "rpc/http_status.h"
@@ -250,7 +251,7 @@ hx_status hx_server_start(hx_store *store, const hx_server_options *options, hx_
         goto free_server;
     if (options->http && (status = open_http(server, options)) != HX_OK)
         goto close_listener;
-    if (pthread_create(&server->acceptor, NULL, accept_calls, server) != 0) {
+    if (hx_thread_start("acceptor", accept_calls, server, &server->acceptor) != HX_OK) {
         status = HX_FAIL(HX_NO_MEMORY, "cannot start the server's thread");
         goto close_listener;
     }

@@ -1,6 +1,7 @@
 #include "rpc/standard_calls.h"
 
 #include "base/clock.h"
+#include "base/thread.h"
 #include "rpc/health.h"
 #include "rpc/reflection.h"
 
@@ -52,14 +53,12 @@ static hx_status start(hx_standard_calls *calls, hx_call *call, method which)
         return HX_OUT_OF_MEMORY();
     *own = (task){calls, call, which};
     ++*count_of(calls, which);
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, run, own) == 0) {
-        pthread_detach(thread);
-        return HX_OK;
+    hx_status status = hx_thread_start_detached("health", run, own, 0);
+    if (status != HX_OK) {
+        --*count_of(calls, which);
+        free(own);
     }
-    --*count_of(calls, which);
-    free(own);
-    return HX_FAIL(HX_NO_MEMORY, "cannot start a thread for the call");
+    return status;
 }
 
 bool hx_standard_calls_take(hx_standard_calls *calls, hx_call *call)

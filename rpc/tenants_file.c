@@ -1,7 +1,7 @@
 /* Reads the tenants file. A slip can put a token anywhere in it, so no error quotes a key or a value. */
-#include "base/config_file.h"
 #include "base/file.h"
 #include "base/hex.h"
+#include "base/options/config_file.h"
 #include "base/size.h"
 #include "rpc/credentials.h"
 #include "rpc/tenants.h"

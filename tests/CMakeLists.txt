@@ -14,7 +14,7 @@ endfunction()
 
 hx_test(base/dtype hx_base)
 hx_test(base/size hx_base)
-hx_test(base/options hx_options)
+hx_test(base/options hx_base_options)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 hx_test(base/timeline hx_base PkgConfig::JANSSON)
 hx_test(tiers/extents hx_tiers)

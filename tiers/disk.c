@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "base/thread.h"
 #include "base/time_slice.h"
 #include "tiers/io_queue.h"
 
@@ -278,8 +279,8 @@ static hx_status start(disk_tier *disk, const char *path, uint64_t bytes, bool n
     disk->has_ring = !no_io_uring && try_ring(disk);
     disk->base.method = methods[disk->has_ring][try_direct(disk->fd)];
     for (; disk->thread_count < (disk->has_ring ? 1 : POOL_THREADS); disk->thread_count++)
-        if (pthread_create(&disk->threads[disk->thread_count], NULL, disk->has_ring ? serve_ring : serve_pool, disk))
-            return HX_FAIL(HX_NO_MEMORY, "cannot start an I/O thread for %s", path);
+        HX_TRY(hx_thread_start("disk io", disk->has_ring ? serve_ring : serve_pool, disk,
+                               &disk->threads[disk->thread_count]));
     return HX_OK;
 }
 

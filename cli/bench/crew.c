@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/thread.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -130,7 +131,7 @@ static hx_status run_threads(crew *all)
     for (; started < count; started++) {
         worker *one = &all->workers[started];
         *one = (worker){.all = all, .turn = {.user = all->step->user, .worker = started}};
-        if (pthread_create(&one->thread, NULL, work, one) != 0)
+        if (hx_thread_start("bench", work, one, &one->thread) != HX_OK)
             break;
     }
     all->stopped = started < count;

@@ -3,7 +3,7 @@
 #define HX_CLI_BENCH_TARGET_H
 
 #include "base/file.h"
-#include "base/options.h"
+#include "base/options/options.h"
 #include "cli/child.h"
 #include "helixkv/client.h"
 #include "kvstore/store.h"

@@ -3,6 +3,7 @@
 
 #include "base/arith.h"
 #include "base/error.h"
+#include "base/thread.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -35,8 +36,7 @@ static hx_status persist(hx_etcd *etcd, hx_status (*step)(hx_etcd *etcd))
 
 static hx_status start_thread(hx_etcd *etcd, void *(*job)(void *))
 {
-    if (pthread_create(&etcd->threads[etcd->thread_count], NULL, job, etcd) != 0)
-        return HX_FAIL(HX_NO_MEMORY, "cannot start a thread");
+    HX_TRY(hx_thread_start("etcd", job, etcd, &etcd->threads[etcd->thread_count]));
     etcd->thread_count++;
     return HX_OK;
 }

@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/thread.h"
 #include "gpu/host/exchange.h"
 #include "gpu/host/graph.h"
 #include "gpu/host/signal.h"
@@ -130,8 +131,8 @@ hx_status hx_host_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind,
     hx_status status = HX_OK;
     if (kind == HX_COMPUTE_STREAM)
         status = hx_team_open(hx_split(((hx_host *)gpu)->threads, gpu->devices, device).count, &stream->team);
-    if (status == HX_OK && pthread_create(&stream->thread, NULL, serve, stream) != 0)
-        status = HX_FAIL(HX_NO_MEMORY, "cannot start a thread for rank %u", device);
+    if (status == HX_OK)
+        status = hx_thread_start("stream", serve, stream, &stream->thread);
     if (status != HX_OK) {
         hx_team_close(stream->team);
         free(stream);

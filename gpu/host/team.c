@@ -1,6 +1,7 @@
 #include "gpu/host/team.h"
 
 #include "base/error.h"
+#include "base/thread.h"
 #include "gpu/host/signal.h"
 #include "gpu/pages.h"
 
@@ -63,7 +64,7 @@ hx_status hx_team_open(uint32_t threads, hx_team **team_out)
     while (status == HX_OK && team->threads < threads) {
         worker *next = &team->workers[team->threads];
         *next = (worker){.team = team, .scratch = team->scratch + (size_t)team->threads * HX_THREAD_SCRATCH_BYTES};
-        if (team->threads > 0 && pthread_create(&next->thread, NULL, work, next) != 0)
+        if (team->threads > 0 && hx_thread_start("compute", work, next, &next->thread) != HX_OK)
             status = HX_FAIL(HX_NO_MEMORY, "cannot start %u threads; lower --threads", threads);
         else
             team->threads++;

@@ -1,6 +1,6 @@
 #include "plan/capacity/prices.h"
 
-#include "base/config_file.h"
+#include "base/options/config_file.h"
 #include "plan/quantity.h"
 
 #include <math.h>

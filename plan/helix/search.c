@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/error.h"
-#include "base/options.h"
+#include "base/options/options.h"
 #include "plan/quantity.h"
 
 #include <math.h>

@@ -1,7 +1,7 @@
 #include "plan/helix/shardings.h"
 
 #include "base/arith.h"
-#include "base/options.h"
+#include "base/options/options.h"
 
 #include <assert.h>
 #include <math.h>

@@ -2,6 +2,7 @@
  * slows the feed down, and one that is stuck has all connections closed, after which each starts afresh. */
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "rpc/events.h"
 #include "rpc/events/batch.h"
 #include "rpc/events/history.h"
@@ -219,8 +220,8 @@ hx_status hx_publisher_start(hx_feed *feed, hx_publisher_options *options, hx_pu
     publisher->options = *options;
     hx_status status = start(publisher);
     *options = publisher->options;
-    if (status == HX_OK && pthread_create(&publisher->thread, NULL, publish, publisher) != 0)
-        status = HX_FAIL(HX_NO_MEMORY, "cannot start the thread that publishes events");
+    if (status == HX_OK)
+        status = hx_thread_start("events", publish, publisher, &publisher->thread);
     if (status == HX_OK)
         *publisher_out = publisher;
     else

@@ -2,6 +2,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/thread.h"
 #include "rpc/http/state.h"
 
 #include <errno.h>
@@ -153,7 +154,7 @@ static void *serve(void *argument)
 
 hx_status hx_http_start(hx_http *http)
 {
-    http->started = pthread_create(&http->thread, NULL, serve, http) == 0;
+    http->started = hx_thread_start("http", serve, http, &http->thread) == HX_OK;
     return http->started ? HX_OK : HX_FAIL(HX_NO_MEMORY, "cannot start the HTTP listener's thread");
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/thread.h"
 #include "rpc/transport/core.h"
 
 enum { QUIET_MS = 20 };
@@ -57,7 +58,7 @@ void hx_idler_step_aside(void)
 hx_status hx_idler_hold(void)
 {
     pthread_mutex_lock(&idler.lifetime);
-    bool running = idler.holders || pthread_create(&idler.thread, NULL, poll_sockets, NULL) == 0;
+    bool running = idler.holders || hx_thread_start("hx poller", poll_sockets, NULL, &idler.thread) == HX_OK;
     idler.holders += running;
     pthread_mutex_unlock(&idler.lifetime);
     return running ? HX_OK : HX_FAIL(HX_NO_MEMORY, "cannot start the client's thread");

@@ -1,7 +1,7 @@
 #include "base/arith.h"
 #include "base/dtype.h"
 #include "base/file.h"
-#include "base/options.h"
+#include "base/options/options.h"
 #include "tests/support/check.h"
 
 #include <unistd.h>

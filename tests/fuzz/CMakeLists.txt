@@ -1,7 +1,7 @@
 add_executable(fuzz disk_targets.c input_targets.c target.c)
 target_sources(fuzz PRIVATE ../../cli/kv_file.c ../../cli/kv_file_header.c ../../cli/token_file.c)
 pkg_check_modules(PARSERS REQUIRED IMPORTED_TARGET jansson libxxhash)
-target_link_libraries(fuzz PRIVATE test_store hx_chat hx_etcd hx_model_files hx_options hx_plan hx_rpc_server PkgConfig::PARSERS)
+target_link_libraries(fuzz PRIVATE test_store hx_chat hx_etcd hx_model_files hx_base_options hx_plan hx_rpc_server PkgConfig::PARSERS)
 target_link_libraries(fuzz PRIVATE hx_capacity)
 target_link_libraries(fuzz PRIVATE hx_helix_plan)
 if(HELIXKV_SANITIZE MATCHES fuzzer-no-link)

@@ -1,6 +1,6 @@
 /* What users and peers supply: model files, configs, traces, token lists and RPC messages. */
 #include "base/arith.h"
-#include "base/options.h"
+#include "base/options/options.h"
 #include "cli/kv_file.h"
 #include "cli/token_file.h"
 #include "cluster/etcd/mirror.h"

@@ -1,5 +1,5 @@
 /* The name, type, default and help of every option. */
-#include "base/options.h"
+#include "base/options/options.h"
 
 #define ANY UINT32_MAX
 #define DEFAULT_ADDRESS "127.0.0.1:7470"

@@ -1,7 +1,7 @@
 /* Every option of the helixkv command, from one table. `--data-dir` is also the variable HELIXKV_DATA_DIR and the key
  * `data-dir` (or `data_dir`) of the YAML file that --config names. Parse on one thread; then any thread may read. */
-#ifndef HX_BASE_OPTIONS_H
-#define HX_BASE_OPTIONS_H
+#ifndef HX_BASE_OPTIONS_OPTIONS_H
+#define HX_BASE_OPTIONS_OPTIONS_H
 
 #include "helixkv/status.h"
 

@@ -1,4 +1,4 @@
-#include "base/config_file.h"
+#include "base/options/config_file.h"
 
 #include "base/arith.h"
 #include "base/error.h"

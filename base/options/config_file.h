@@ -1,6 +1,6 @@
 /* Reads a YAML file that is a map of keys to values, to lists of them, or to lists of maps. Any thread. */
-#ifndef HX_BASE_CONFIG_FILE_H
-#define HX_BASE_CONFIG_FILE_H
+#ifndef HX_BASE_OPTIONS_CONFIG_FILE_H
+#define HX_BASE_OPTIONS_CONFIG_FILE_H
 
 #include "helixkv/status.h"
 

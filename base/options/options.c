@@ -1,9 +1,9 @@
-#include "base/options.h"
+#include "base/options/options.h"
 
 #include "base/arith.h"
-#include "base/config_file.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/options/config_file.h"
 #include "base/size.h"
 
 #include <ctype.h>
