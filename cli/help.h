@@ -2,7 +2,7 @@
 #ifndef HX_CLI_HELP_H
 #define HX_CLI_HELP_H
 
-#include "cli/command.h"
+#include "cli/common/command.h"
 
 /* Lists the commands whose names start with `prefix`. `commands` ends with NULL. */
 void hx_help_list(const hx_command *const *commands, const char *prefix);

@@ -1,10 +1,10 @@
 /* The helixkv command: finds the subcommand, parses its options, and turns its result into an exit status. */
 #include "base/error.h"
 #include "base/log.h"
-#include "cli/command.h"
+#include "cli/common/command.h"
+#include "cli/common/output.h"
 #include "cli/help.h"
-#include "cli/output.h"
-#include "rpc/transport.h"
+#include "rpc/transport/transport.h"
 
 #include <fcntl.h>
 #include <signal.h>

@@ -1,12 +1,8 @@
-set(sources blocks.c buffer.c connection.c contexts.c get.c job.c namespaces.c op_queue.c owners.c pieces.c put.c
-            sized_struct.c spread.c stats.c)
-
-add_library(hx_client STATIC ${sources})
-target_link_libraries(hx_client PUBLIC hx_rpc)
+hx_part(USES rpc/transport)
 
 # libhelixkv.so exports what include/helixkv marks HX_PUBLIC, and nothing else.
-add_library(hx_client_shared SHARED ${sources})
-target_link_libraries(hx_client_shared PRIVATE hx_rpc)
+add_library(hx_client_shared SHARED $<TARGET_OBJECTS:hx_client>)
+target_link_libraries(hx_client_shared PRIVATE hx_rpc_transport)
 target_link_options(hx_client_shared PRIVATE LINKER:--as-needed)
 set_target_properties(hx_client_shared PROPERTIES
   OUTPUT_NAME helixkv

@@ -20,8 +20,8 @@ enum { RING_BYTES = 4 << 20, MAX_IDLE_RINGS = 8 };
 enum { CONFIRM_MS = 1000, CONFIRM_STEP_MS = 5, OFFER_AGAIN_MS = 5000 };
 
 struct hx_client_buffer {
-    hx_loan loan; /* first, as its end frees the buffer */
-    hx_link link; /* among the idle rings */
+    hx_refcount loan; /* first, as its end frees the buffer */
+    hx_link link;     /* among the idle rings */
     hx_client *client;
     uint8_t *bytes;
     uint64_t size;
@@ -137,7 +137,7 @@ static int create_memfd(uint64_t size)
     return fd;
 }
 
-static void destroy(hx_loan *loan)
+static void destroy(hx_refcount *loan)
 {
     hx_client_buffer *buffer = (hx_client_buffer *)loan;
     if (buffer->bytes != MAP_FAILED)
@@ -192,7 +192,7 @@ void *hx_client_buffer_bytes(const hx_client_buffer *buffer)
 void hx_client_buffer_free(hx_client_buffer *buffer)
 {
     if (buffer)
-        hx_loan_drop(&buffer->loan);
+        hx_refcount_drop(&buffer->loan);
 }
 
 hx_status hx_client_buffer_reclaim(hx_client_buffer *buffer, uint32_t timeout_ms)
@@ -213,7 +213,7 @@ hx_status hx_buffer_check(const hx_client_buffer *buffer, const hx_client *clien
     return HX_OK;
 }
 
-hx_loan *hx_buffer_loan(hx_client_buffer *buffer)
+hx_refcount *hx_buffer_loan(hx_client_buffer *buffer)
 {
     return &buffer->loan;
 }

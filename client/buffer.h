@@ -4,12 +4,12 @@
 #define HX_CLIENT_BUFFER_H
 
 #include "client/connection.h"
-#include "rpc/local_socket.h"
+#include "rpc/transport/local_socket.h"
 
 /* Refuses a range outside the buffer, and another client's buffer. */
 hx_status hx_buffer_check(const hx_client_buffer *buffer, const hx_client *client, uint64_t offset, uint64_t size);
 /* Keeps the bytes mapped while the transport sends them. */
-hx_loan *hx_buffer_loan(hx_client_buffer *buffer);
+hx_refcount *hx_buffer_loan(hx_client_buffer *buffer);
 
 /* A region that is the server's for one call. It points into itself, so it must not move. */
 typedef struct hx_share {

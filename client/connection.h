@@ -5,7 +5,7 @@
 #include "client/op_queue.h"
 #include "helixkv/client.h"
 #include "helixkv/v1/store.pb-c.h"
-#include "rpc/message.h"
+#include "rpc/transport/message.h"
 
 enum { HX_MAX_CONNECTIONS = 16 };
 /* How often bytes are sent before damage by the network becomes an error. docs/client.md states this. */

@@ -43,18 +43,18 @@ static hx_status hear_server(upload *out, bool *ended_out)
 
 /* One message's data, which the transport frees when it has sent it. */
 typedef struct chunk {
-    hx_loan loan;
+    hx_refcount loan;
     uint8_t bytes[];
 } chunk;
 
-static void free_chunk(hx_loan *loan)
+static void free_chunk(hx_refcount *loan)
 {
     free(loan);
 }
 
-static hx_status send_bytes(const upload *out, hx_span bytes, hx_loan *loan)
+static hx_status send_bytes(const upload *out, hx_span bytes, hx_refcount *loan)
 {
-    return hx_message_send_checked_data(out->call, &bytes, 1, hx_spans_checksum(&bytes, 1), loan);
+    return hx_message_send_data(out->call, &bytes, 1, hx_spans_checksum(&bytes, 1), loan);
 }
 
 static hx_status send_chunk(const upload *out, uint64_t offset, size_t size)
@@ -67,11 +67,11 @@ static hx_status send_chunk(const upload *out, uint64_t offset, size_t size)
     chunk *next = malloc(sizeof *next + size);
     if (!next)
         return HX_OUT_OF_MEMORY();
-    next->loan = (hx_loan){1, free_chunk};
+    next->loan = (hx_refcount){1, free_chunk};
     hx_status status = read_source(out, offset, next->bytes, size);
     if (status == HX_OK)
         status = send_bytes(out, (hx_span){next->bytes, size}, &next->loan);
-    hx_loan_drop(&next->loan);
+    hx_refcount_drop(&next->loan);
     return status;
 }
 

@@ -1,6 +1,6 @@
 add_library(hx_etcd STATIC etcd/client.c etcd/copy.c etcd/endpoints.c etcd/history.c etcd/keys.c etcd/lease.c
   etcd/mirror.c etcd/watch.c placement.c)
-target_link_libraries(hx_etcd PUBLIC hx_rpc)
+target_link_libraries(hx_etcd PUBLIC hx_rpc_transport)
 
 pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 add_library(hx_cluster STATIC
@@ -10,4 +10,4 @@ add_library(hx_cluster STATIC
   delete_log.c deletes.c forget.c namespaces.c
   epoch.c merge.c pool_record.c rebuild.c retention.c roster.c
   copies.c locate.c service.c status.c)
-target_link_libraries(hx_cluster PUBLIC hx_etcd hx_rpc_server PRIVATE PkgConfig::CRYPTO)
+target_link_libraries(hx_cluster PUBLIC hx_etcd hx_rpc_store PRIVATE PkgConfig::CRYPTO)

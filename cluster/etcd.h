@@ -3,8 +3,8 @@
 #ifndef HX_CLUSTER_ETCD_H
 #define HX_CLUSTER_ETCD_H
 
-#include "rpc/credentials.h"
-#include "rpc/span.h"
+#include "rpc/transport/credentials.h"
+#include "rpc/transport/span.h"
 
 typedef struct hx_etcd hx_etcd;
 

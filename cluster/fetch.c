@@ -2,7 +2,7 @@
 
 #include "base/copy.h"
 #include "cluster/members.h"
-#include "rpc/part.h"
+#include "rpc/dataplane/convert.h"
 
 static hx_range rest_of(const hx_fetch *fetch)
 {

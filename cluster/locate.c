@@ -3,7 +3,7 @@
 #include "cluster/ledger.h"
 #include "cluster/members.h"
 #include "cluster/runs.h"
-#include "rpc/part.h"
+#include "rpc/dataplane/convert.h"
 
 typedef struct place {
     Helixkv__V1__RunPlace message;

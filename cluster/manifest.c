@@ -1,7 +1,7 @@
 #include "cluster/manifest.h"
 
 #include "cluster/records.h"
-#include "rpc/context_service.h"
+#include "rpc/store/context_service.h"
 
 /* It must fit a message, beside a list of runs. */
 enum { MAX_MANIFEST_BYTES = HX_MAX_MESSAGE_BYTES - (1 << 20) };

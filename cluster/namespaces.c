@@ -5,7 +5,7 @@
 #include "cluster/deletes.h"
 #include "cluster/garbage.h"
 #include "cluster/records.h"
-#include "rpc/part.h"
+#include "rpc/dataplane/convert.h"
 
 enum { DISK_MS = 30 * 1000, PAGE = 64 };
 

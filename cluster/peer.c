@@ -54,8 +54,8 @@ hx_status hx_peer_judge(hx_peer *peer, hx_status status)
         return status;
     peer->cluster->peer_failures++;
     /* After a partition, TCP may take minutes to resend on an old connection, or to learn that it is gone. */
-    hx_channel_distrust(peer->channel);
-    hx_channel_distrust(peer->patient_channel);
+    hx_channel_reconnect(peer->channel);
+    hx_channel_reconnect(peer->patient_channel);
     if (!atomic_exchange(&peer->suspect, true))
         hx_log(HX_LOG_WARNING, "passing over %s", hx_last_error());
     return HX_UNAVAILABLE;

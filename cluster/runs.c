@@ -1,7 +1,7 @@
 #include "cluster/runs.h"
 
 #include "cluster/ledger.h"
-#include "rpc/part.h"
+#include "rpc/dataplane/convert.h"
 
 /* A chain of opaque keys may start anywhere, so no cut of it would be the same for all who read it. */
 uint32_t hx_run_length(const hx_chain *chain)

@@ -18,7 +18,7 @@ typedef struct flight {
 
 /* One message's data, which all the owners' calls borrow. */
 typedef struct chunk {
-    hx_loan loan;
+    hx_refcount loan;
     size_t size, capacity;
     uint8_t bytes[];
 } chunk;
@@ -157,7 +157,7 @@ static hx_status land(hx_scatter *put, flight *run)
     return hx_error_restore(&put->failure);
 }
 
-static void free_chunk(hx_loan *loan)
+static void free_chunk(hx_refcount *loan)
 {
     free(HX_CONTAINER(loan, chunk, loan));
 }
@@ -172,10 +172,10 @@ static hx_status send_chunk(hx_scatter *put)
             continue;
         if (!put->missing_bytes)
             hx_call_end_with_next_send(run->calls[i]);
-        check(put, run, i, hx_message_send_checked_data(run->calls[i], &data, 1, checksum, &put->chunk->loan));
+        check(put, run, i, hx_message_send_data(run->calls[i], &data, 1, checksum, &put->chunk->loan));
         put->cluster->sent_bytes += data.size;
     }
-    hx_loan_drop(&put->chunk->loan);
+    hx_refcount_drop(&put->chunk->loan);
     put->chunk = NULL;
     put->sent_ns = hx_now_ns();
     if (put->missing_bytes)

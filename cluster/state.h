@@ -8,7 +8,7 @@
 #include "cluster/cluster.h"
 #include "cluster/etcd.h"
 #include "helixkv/internal/peer.pb-c.h"
-#include "rpc/message.h"
+#include "rpc/transport/message.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -11,6 +11,7 @@ file(READ ${engine} text)
 string(REPLACE "string text" "bytes text" text "${text}")
 file(CONFIGURE OUTPUT for_c/${engine} CONTENT "${text}" @ONLY)
 
+hx_folder_uses()
 add_library(hx_proto STATIC ${here}/descriptors.c)
 foreach(schema ${served} helixkv/internal/descriptor.proto helixkv/internal/peer.proto etcd/etcd.proto)
   string(REPLACE .proto .pb-c generated ${here}/${schema})

@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "cli/bench/crew.h"
 #include "cli/bench/pattern.h"
+#include "cli/bench/workers.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>

@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/size.h"
-#include "cli/remote.h"
+#include "cli/common/remote.h"
 
 #include <assert.h>
 

@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/size.h"
-#include "cli/output.h"
+#include "cli/common/output.h"
 
 #define PURE_SHARE 0.99 /* of the bytes, for a figure to be one tier's */
 

@@ -1,7 +1,7 @@
 #include "cli/bench/target.h"
 
 #include "base/log.h"
-#include "cli/access.h"
+#include "server/access.h"
 
 #include <inttypes.h>
 #include <linux/magic.h>

@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "base/options/options.h"
-#include "cli/child.h"
+#include "cli/common/child.h"
 #include "helixkv/client.h"
 #include "kvstore/store.h"
 

@@ -2,10 +2,10 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "cli/bench/crew.h"
 #include "cli/bench/pattern.h"
 #include "cli/bench/plan.h"
 #include "cli/bench/session.h"
+#include "cli/bench/workers.h"
 
 #include <inttypes.h>
 

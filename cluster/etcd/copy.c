@@ -3,7 +3,7 @@
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/log.h"
-#include "rpc/message.h"
+#include "rpc/transport/message.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

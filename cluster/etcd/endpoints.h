@@ -4,7 +4,7 @@
 #define HX_CLUSTER_ETCD_ENDPOINTS_H
 
 #include "cluster/etcd.h"
-#include "rpc/message.h"
+#include "rpc/transport/message.h"
 
 #define HX_ETCD_METHOD(name) "/etcdserverpb." name
 

@@ -2,7 +2,7 @@
 #ifndef HX_RPC_EVENTS_HISTORY_H
 #define HX_RPC_EVENTS_HISTORY_H
 
-#include "rpc/span.h"
+#include "rpc/transport/span.h"
 
 #include <stdbool.h>
 #include <zmq.h>

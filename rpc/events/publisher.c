@@ -1,9 +1,9 @@
 /* A subscriber never misses a batch while it stays connected, and each one that connects gets a snapshot. So a slow one
  * slows the feed down, and one that is stuck has all connections closed, after which each starts afresh. */
+#include "rpc/events/publisher.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/thread.h"
-#include "rpc/events.h"
 #include "rpc/events/batch.h"
 #include "rpc/events/history.h"
 

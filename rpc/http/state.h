@@ -3,7 +3,7 @@
 #define HX_RPC_HTTP_STATE_H
 
 #include "base/list.h"
-#include "rpc/http.h"
+#include "rpc/http/http.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>

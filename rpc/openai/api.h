@@ -2,8 +2,8 @@
 #ifndef HX_RPC_OPENAI_API_H
 #define HX_RPC_OPENAI_API_H
 
-#include "rpc/http.h"
-#include "rpc/inference.h"
+#include "rpc/api/inference.h"
+#include "rpc/http/http.h"
 
 enum { HX_OPENAI_MAX_BODY_BYTES = 16 << 20 };
 

@@ -1,6 +1,6 @@
 /* /v1/contexts. */
-#include "rpc/context_service.h"
 #include "rpc/openai/call.h"
+#include "rpc/store/context_service.h"
 
 #include <event2/http.h>
 #include <stdlib.h>

@@ -3,8 +3,8 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/hex.h"
+#include "rpc/transport/background_poller.h"
 #include "rpc/transport/core.h"
-#include "rpc/transport/idler.h"
 #include "rpc/transport/stuck_socket.h"
 
 #include <assert.h>
@@ -126,7 +126,7 @@ int64_t hx_call_step_deadline(const hx_call *call)
 static grpc_event next_event(hx_call *call, int64_t deadline_ns)
 {
     if (call->is_client)
-        hx_idler_step_aside();
+        hx_background_poller_yield();
     grpc_event event = grpc_completion_queue_next(call->queue, hx_core_time(deadline_ns), NULL);
     call->closed |= event.type == GRPC_OP_COMPLETE && event.tag == &call->closed;
     return event;
@@ -181,7 +181,7 @@ static bool settle(hx_call *call, const void *tag)
             return event.success;
         remember_peer(call);
         if (event.type == GRPC_QUEUE_TIMEOUT && call->knows_peer)
-            hx_stuck_sockets_sever(&call->peer, call->peer_frozen ? FROZEN_WATCH_MS : WATCH_MS);
+            hx_stuck_sockets_shut_down(&call->peer, call->peer_frozen ? FROZEN_WATCH_MS : WATCH_MS);
     }
 }
 
@@ -335,7 +335,7 @@ static hx_status run_send(hx_call *call, grpc_op op)
     return run_batch(call, ops, count);
 }
 
-void hx_call_set_aside(hx_call *call)
+void hx_call_mark_idle(hx_call *call)
 {
     if (call->listener)
         hx_listener_note_end(call->listener);
@@ -355,10 +355,10 @@ hx_status hx_call_pause(hx_call *call, int64_t ms)
 
 static void drop_loan(void *loan)
 {
-    hx_loan_drop(loan);
+    hx_refcount_drop(loan);
 }
 
-hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_loan *loan)
+hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_refcount *loan)
 {
     grpc_byte_buffer *message = grpc_raw_byte_buffer_create(NULL, 0);
     grpc_slice_buffer *slices = &message->data.raw.slice_buffer;

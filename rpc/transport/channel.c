@@ -1,8 +1,8 @@
 /* The client's connection to one server. */
 #include "base/arith.h"
 #include "base/error.h"
+#include "rpc/transport/background_poller.h"
 #include "rpc/transport/core.h"
-#include "rpc/transport/idler.h"
 
 #include <grpc/grpc_security.h>
 #include <pthread.h>
@@ -55,7 +55,7 @@ hx_status hx_channel_open(const hx_address *address, const hx_credentials *crede
     if (!channel)
         return HX_OUT_OF_MEMORY();
     hx_core_init();
-    hx_status status = hx_idler_hold();
+    hx_status status = hx_background_poller_hold();
     if (status != HX_OK) {
         free(channel);
         grpc_shutdown();
@@ -70,14 +70,14 @@ hx_status hx_channel_open(const hx_address *address, const hx_credentials *crede
     return HX_OK;
 }
 
-void hx_channel_distrust(hx_channel *channel)
+void hx_channel_reconnect(hx_channel *channel)
 {
     channel->distrusted = true;
 }
 
 void hx_channel_close(hx_channel *channel)
 {
-    hx_idler_release();
+    hx_background_poller_release();
     grpc_channel_destroy(channel->core);
     pthread_mutex_destroy(&channel->mutex);
     free(channel);

@@ -2,7 +2,7 @@
 #ifndef HX_RPC_TRANSPORT_CORE_H
 #define HX_RPC_TRANSPORT_CORE_H
 
-#include "rpc/transport.h"
+#include "rpc/transport/transport.h"
 
 #include <grpc/grpc.h>
 
@@ -14,7 +14,7 @@ struct hx_call {
     grpc_call *core; /* NULL until the call has started or arrived */
     grpc_completion_queue *queue;
     const hx_address *server;
-    hx_address peer; /* as hx_stuck_sockets_sever takes it */
+    hx_address peer; /* as hx_stuck_sockets_shut_down takes it */
     bool knows_peer, peer_frozen;
     bool is_client;
     int64_t deadline_ns;

@@ -51,7 +51,7 @@ static size_t find_full_sockets(const hx_address *peer, struct pollfd found[MAX_
     return count;
 }
 
-void hx_stuck_sockets_sever(const hx_address *peer, int watch_ms)
+void hx_stuck_sockets_shut_down(const hx_address *peer, int watch_ms)
 {
     struct pollfd sockets[MAX_WATCHED];
     size_t count = find_full_sockets(peer, sockets);

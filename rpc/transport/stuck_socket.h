@@ -4,10 +4,10 @@
 #ifndef HX_RPC_TRANSPORT_STUCK_SOCKET_H
 #define HX_RPC_TRANSPORT_STUCK_SOCKET_H
 
-#include "rpc/address.h"
+#include "rpc/transport/address.h"
 
 /* Watches the connections to `peer` for up to `watch_ms`, and shuts down those that could take no byte in all that
  * time. Clients of a Unix socket have no address, so there `peer` is the server's path, for both ends. */
-void hx_stuck_sockets_sever(const hx_address *peer, int watch_ms);
+void hx_stuck_sockets_shut_down(const hx_address *peer, int watch_ms);
 
 #endif

@@ -2,7 +2,7 @@
  * Usage: etcd_probe ENDPOINTS TIMEOUT_MS LEASE_S [CA [CERTIFICATE KEY]] */
 #include "base/error.h"
 #include "cluster/etcd.h"
-#include "rpc/transport.h"
+#include "rpc/transport/transport.h"
 
 #include <jansson.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* What users and peers supply: model files, configs, traces, token lists and RPC messages. */
 #include "base/arith.h"
 #include "base/options/options.h"
-#include "cli/kv_file.h"
-#include "cli/token_file.h"
+#include "cli/common/token_file.h"
+#include "cli/store/kv_file.h"
 #include "cluster/etcd/mirror.h"
 #include "engine/chat_input.h"
 #include "engine/checkpoint.h"
@@ -18,9 +18,9 @@
 #include "plan/helix/search.h"
 #include "plan/optimum.h"
 #include "plan/replay.h"
-#include "rpc/device_buffer.h"
-#include "rpc/tenants.h"
-#include "rpc/wire.h"
+#include "rpc/access/tenants.h"
+#include "rpc/dataplane/device_buffer.h"
+#include "rpc/transport/wire.h"
 #include "tests/fuzz/target.h"
 
 #include <math.h>

@@ -1,6 +1,6 @@
 #include "base/arith.h"
 #include "helixkv/v1/store.pb-c.h"
-#include "rpc/wire.h"
+#include "rpc/transport/wire.h"
 #include "tests/support/check.h"
 
 #define PUT_REQUEST (&helixkv__v1__put_request__descriptor)

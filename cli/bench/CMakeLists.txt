@@ -1,0 +1,1 @@
+hx_part(USES cli/common LIBRARIES hx_plan PkgConfig::JANSSON)

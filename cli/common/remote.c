@@ -1,0 +1,129 @@
+#include "cli/common/remote.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/common/output.h"
+#include "cli/common/token_file.h"
+#include "rpc/transport/address.h"
+#include "server/access.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Reads digits, if there are any. False past 32 bits. */
+static bool read_bound(const char **text, uint64_t *bound)
+{
+    char *end = (char *)*text;
+    if (isdigit((unsigned char)**text))
+        *bound = strtoull(*text, &end, 10);
+    *text = end;
+    return *bound <= UINT32_MAX;
+}
+
+/* A count of 0 is all from the first on. */
+static hx_status read_range(const hx_options *options, hx_option option, hx_range *range_out)
+{
+    const char *text = hx_option_given(options, option) ? hx_option_text(options, option) : ":", *next = text;
+    uint64_t first = 0, end = UINT32_MAX;
+    if (!read_bound(&next, &first) || *next++ != ':' || !read_bound(&next, &end) || *next || end <= first)
+        return HX_FAIL(HX_INVALID,
+                       "--%s: '%s' is not a range; write FIRST:END, where 2:4 is 2 and 3, and 2: is all from 2 on",
+                       hx_option_table[option].name, text);
+    *range_out = (hx_range){(uint32_t)first, end == UINT32_MAX ? 0 : (uint32_t)(end - first)};
+    return HX_OK;
+}
+
+static hx_status read_part(const hx_options *options, hx_client_transfer *part_out)
+{
+    hx_range blocks, layers, heads;
+    HX_TRY(read_range(options, HX_OPT_BLOCK_RANGE, &blocks));
+    HX_TRY(read_range(options, HX_OPT_LAYER_RANGE, &layers));
+    HX_TRY(read_range(options, HX_OPT_HEAD_RANGE, &heads));
+    *part_out = (hx_client_transfer){.struct_size = sizeof *part_out,
+                                     .first_block = blocks.first,
+                                     .blocks = blocks.count,
+                                     .first_layer = layers.first,
+                                     .layers = layers.count,
+                                     .first_head = heads.first,
+                                     .heads = heads.count};
+    return HX_OK;
+}
+
+hx_status hx_remote_check(const hx_options *options)
+{
+    hx_address address;
+    hx_client_transfer part;
+    hx_status status = hx_address_parse(hx_option_text(options, HX_OPT_SERVER), &address);
+    return status == HX_OK ? read_part(options, &part) : HX_FAIL(status, "--server: %s", hx_last_error());
+}
+
+static uint64_t count_within(uint64_t first, uint64_t count, uint64_t total)
+{
+    uint64_t rest = total - HX_MIN(first, total);
+    return count ? HX_MIN(count, rest) : rest;
+}
+
+hx_status hx_remote_measure(const hx_remote *remote, hx_remote_size *size_out)
+{
+    const hx_client_transfer *part = &remote->part;
+    hx_client_namespace space = {.struct_size = sizeof space};
+    HX_TRY(hx_client_get_namespace(remote->client, remote->chain.namespace_name, &space));
+    uint64_t layers = count_within(part->first_layer, part->layers, space.layers);
+    uint64_t heads = count_within(part->first_head, part->heads, space.kv_heads);
+    if (layers < HX_MAX(part->layers, 1) || heads < HX_MAX(part->heads, 1))
+        return HX_FAIL(HX_INVALID, "--layer-range and --head-range must lie within the namespace's 0:%u and 0:%u",
+                       space.layers, space.kv_heads);
+    *size_out = (hx_remote_size){
+        .blocks = count_within(part->first_block, part->blocks, remote->chain.token_count / space.block_tokens),
+        .block_bytes = space.block_bytes / space.layers / space.kv_heads * layers * heads,
+        .block_tokens = space.block_tokens};
+    return HX_OK;
+}
+
+void hx_remote_name_put(const hx_remote *remote, const char *name, hx_client_transfer *transfer)
+{
+    transfer->context = name;
+    transfer->pin = name ? (hx_client_tier)(HX_TIER_DISK + hx_option_number(remote->options, HX_OPT_PIN)) : 0;
+    transfer->ttl_ms = name ? hx_option_number(remote->options, HX_OPT_TTL) : 0;
+}
+
+hx_status hx_remote_report_put(const hx_remote *remote, const char *name, size_t tokens, const hx_client_result *stored)
+{
+    if (hx_option_number(remote->options, HX_OPT_JSON))
+        return hx_output_json(json_pack("{ss* sI sI sI}", "name", name, "tokens", (json_int_t)tokens, "stored_tokens",
+                                        (json_int_t)stored->tokens, "new_tokens", (json_int_t)stored->new_tokens));
+    printf("stored %" PRIu64 " of %zu tokens (%" PRIu64 " new)%s%s\n", stored->tokens, tokens, stored->new_tokens,
+           name ? " as the context " : "", name ? name : "");
+    return HX_OK;
+}
+
+void hx_remote_log_path(const hx_client_result *result)
+{
+    static const char *const names[] = {
+        [HX_PATH_GRPC] = "gRPC", [HX_PATH_LOCAL] = "shared memory", [HX_PATH_DIRECT] = "gRPC, from their owners"};
+    hx_log(HX_LOG_DEBUG, "the bytes went through %s", names[result->path]);
+}
+
+hx_status hx_remote_run(const hx_options *options, hx_status (*work)(const hx_remote *remote))
+{
+    const char *salt = hx_option_text(options, HX_OPT_SALT);
+    hx_remote remote = {.options = options,
+                        .chain = {.struct_size = sizeof remote.chain,
+                                  .namespace_name = hx_option_text(options, HX_OPT_NAMESPACE),
+                                  .salt = salt,
+                                  .salt_bytes = salt ? strlen(salt) : 0}};
+    HX_TRY(read_part(options, &remote.part));
+    uint32_t *tokens = NULL;
+    if (hx_option_given(options, HX_OPT_TOKENS))
+        HX_TRY(hx_token_file_read(hx_option_text(options, HX_OPT_TOKENS), &tokens, &remote.chain.token_count));
+    remote.chain.tokens = tokens;
+    hx_status status = hx_access_connect(options, hx_option_number(options, HX_OPT_GRPC_ONLY), &remote.client);
+    if (status == HX_OK)
+        status = work(&remote);
+    hx_client_close(remote.client);
+    free(tokens);
+    return status;
+}

@@ -1,0 +1,1 @@
+hx_part(USES cli/common LIBRARIES hx_capacity hx_helix_plan hx_report PkgConfig::JANSSON)

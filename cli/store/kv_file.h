@@ -1,0 +1,57 @@
+/* A context as a safetensors file, with a tensor for each plane of each layer; docs/contexts.md has the format.
+ * Blocks pass through a window of fixed size, so a context of any length can. One thread at a time. */
+#ifndef HX_CLI_STORE_KV_FILE_H
+#define HX_CLI_STORE_KV_FILE_H
+
+#include "engine/checkpoint.h"
+#include "helixkv/client.h"
+#include "kvstore/store.h"
+
+enum { HX_CHECKSUM_DIGITS = 32 };
+
+typedef struct hx_kv_file {
+    const char *path; /* the texts and the descriptor are borrowed */
+    int fd;
+    const char *name, *namespace_name; /* empty where a file has none */
+
+    hx_namespace_spec spec; /* a fingerprint or block_tokens that a file lacks is zero */
+    uint32_t *tokens;
+    size_t token_count;
+    uint8_t salt[HX_MAX_SALT_BYTES];
+    size_t salt_bytes;
+    uint64_t tensor_tokens; /* that keys and values are there for */
+    uint64_t *offsets;      /* of the tensors, by layer and then strip */
+    const char *checksum;   /* or NULL */
+    hx_checkpoint *parsed;  /* of a file that is read */
+} hx_kv_file;
+
+/* A *strip* is one plane of one head of one layer, or in fp8 that plane's scales: in a block it has that block's
+ * tokens, and in the file all of the context's. A layer has a tensor for each of a head's strips. */
+size_t hx_kv_file_strips(const hx_namespace_spec *spec);
+size_t hx_kv_file_token_bytes(const hx_namespace_spec *spec, size_t strip);
+
+/* ---- The header and the tokens, in kv_file_header.c */
+
+/* Refuses a file whose parts are missing or disagree. It does not read the keys and values. Close it in any case. */
+hx_status hx_kv_file_open(const char *path, hx_kv_file *file_out);
+/* The same for a file that is to be written to `fd`, from a context that outlives it. */
+hx_status hx_kv_file_plan(const char *path, int fd, const hx_client_context *context, hx_kv_file *file_out);
+/* Last, as it holds the checksum. */
+hx_status hx_kv_file_write_header(hx_kv_file *file, const char *checksum);
+void hx_kv_file_close(hx_kv_file *file);
+
+/* ---- The blocks, in interchange order. These need `spec.block_tokens`. */
+
+typedef struct hx_kv_stream hx_kv_stream;
+
+uint64_t hx_kv_file_bytes(const hx_kv_file *file);
+hx_status hx_kv_stream_open(const hx_kv_file *file, hx_kv_stream **stream_out);
+/* A source's and a sink's callbacks, whose `user` is the stream. Offsets come in order. */
+hx_status hx_kv_stream_read(void *user, uint64_t offset, void *bytes, size_t size);
+hx_status hx_kv_stream_write(void *user, uint64_t offset, const void *bytes, size_t size);
+/* Of the whole context. Reads the blocks that have not passed yet. */
+hx_status hx_kv_stream_checksum(hx_kv_stream *stream, char digits_out[HX_CHECKSUM_DIGITS + 1]);
+/* Takes NULL. */
+void hx_kv_stream_close(hx_kv_stream *stream);
+
+#endif

@@ -1,0 +1,140 @@
+#include "rpc/dataplane/convert.h"
+
+#include "base/error.h"
+
+#include <stdlib.h>
+
+_Static_assert((int)HELIXKV__V1__DTYPE__DTYPE_FP16 == HX_FP16 && (int)HELIXKV__V1__DTYPE__DTYPE_BF16 == HX_BF16 &&
+                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32 && (int)HELIXKV__V1__DTYPE__DTYPE_FP8 == HX_FP8,
+               "dtypes cross the wire as they are");
+
+hx_range hx_part_blocks(const hx_chain *chain, uint64_t first_block, uint64_t blocks)
+{
+    uint64_t first = HX_MIN(first_block, hx_chain_blocks(chain)), rest = hx_chain_blocks(chain) - first;
+    return (hx_range){(uint32_t)first, (uint32_t)(blocks ? HX_MIN(blocks, rest) : rest)};
+}
+
+static hx_status read_range(const char *what, uint32_t first, uint32_t count, uint32_t total, hx_range *range_out)
+{
+    if (first >= total || count > total - first)
+        return HX_FAIL(HX_INVALID, "the part goes past the namespace's %u %s, which count from 0", total, what);
+    *range_out = (hx_range){first, count ? count : total - first};
+    return HX_OK;
+}
+
+hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_part *part_out)
+{
+    static const Helixkv__V1__Part whole = HELIXKV__V1__PART__INIT;
+    given = given ? given : &whole;
+    const hx_namespace_spec *spec = hx_chain_spec(chain);
+    hx_part part = {.blocks = hx_part_blocks(chain, given->first_block, given->blocks)};
+    HX_TRY(read_range("layers", given->first_layer, given->layers, spec->layers, &part.slice.layers));
+    HX_TRY(read_range("KV heads", given->first_head, given->heads, spec->kv_heads, &part.slice.heads));
+    part.row_bytes = part.slice.heads.count * hx_spec_head_bytes(spec);
+    part.block_bytes = part.slice.layers.count * part.row_bytes;
+    *part_out = part;
+    return HX_OK;
+}
+
+hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__Chain *given, hx_chain **chain_out)
+{
+    size_t count = given->n_extras + given->n_keys;
+    if (count && *given->context)
+        return HX_FAIL(HX_INVALID, "a named context has no extras or keys; pass the chain that GetContext gives");
+    if (given->run && (given->run->parent.len != HX_KEY_BYTES || given->salt.len))
+        return HX_FAIL(HX_INVALID, "a run has the %d bytes of its parent's key, and no salt", HX_KEY_BYTES);
+    hx_block_bytes *extras = malloc((count + 1) * sizeof *extras);
+    if (!extras)
+        return HX_OUT_OF_MEMORY();
+    hx_block_bytes *keys = extras + given->n_extras;
+    for (size_t i = 0; i < given->n_extras; i++)
+        extras[i] =
+            (hx_block_bytes){given->extras[i]->block, given->extras[i]->value.data, given->extras[i]->value.len};
+    for (size_t i = 0; i < given->n_keys; i++)
+        keys[i] = (hx_block_bytes){i, given->keys[i].data, given->keys[i].len};
+    hx_chain_source source = {.tokens = given->token_ids,
+                              .token_count = given->n_token_ids,
+                              .salt = given->salt.data,
+                              .salt_bytes = given->salt.len,
+                              .extras = extras,
+                              .extra_count = given->n_extras,
+                              .keys = keys,
+                              .key_count = given->n_keys,
+                              .parent_key = {.bytes = given->parent_key.data, .size = given->parent_key.len},
+                              .run_parent = given->run ? (const hx_key *)given->run->parent.data : NULL};
+    hx_status status = hx_chain_create_from(store, tenant, given->namespace_, &source, chain_out);
+    free(extras);
+    return status;
+}
+
+static hx_status read_geometry(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
+{
+    if (given->opaque_block_bytes) {
+        /* The ones are what GetNamespace reports. */
+        if (given->head_dim || given->dtype || given->latent_dim || given->layers > 1 || given->kv_heads > 1 ||
+            given->block_tokens > 1)
+            return HX_FAIL(HX_INVALID, "an opaque namespace has a block size and no geometry; set only one of them");
+        return hx_spec_opaque(given->opaque_block_bytes, spec_out);
+    }
+    if (!hx_dtype_bytes((hx_dtype)given->dtype))
+        return HX_FAIL(HX_INVALID, "the spec's dtype is %d; set it to fp16, bf16, fp32 or fp8", (int)given->dtype);
+    *spec_out = (hx_namespace_spec){.layers = given->layers,
+                                    .kv_heads = given->kv_heads,
+                                    .head_dim = given->head_dim,
+                                    .latent_dim = given->latent_dim,
+                                    .block_tokens = given->block_tokens ? given->block_tokens : HX_DEFAULT_BLOCK_TOKENS,
+                                    .dtype = (hx_dtype)given->dtype};
+    return HX_OK;
+}
+
+hx_status hx_spec_read(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
+{
+    if (!given)
+        return HX_FAIL(HX_INVALID, "the request has no spec");
+    if (given->fingerprint.len && given->fingerprint.len != HX_KEY_BYTES)
+        return HX_FAIL(HX_INVALID, "a fingerprint has %d bytes or none, not %zu", HX_KEY_BYTES, given->fingerprint.len);
+    HX_TRY(read_geometry(given, spec_out));
+    if (given->fingerprint.len)
+        memcpy(spec_out->fingerprint.bytes, given->fingerprint.data, HX_KEY_BYTES);
+    return HX_OK;
+}
+
+Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec)
+{
+    Helixkv__V1__NamespaceSpec message = HELIXKV__V1__NAMESPACE_SPEC__INIT;
+    message.layers = spec->layers;
+    message.kv_heads = spec->kv_heads;
+    if (hx_spec_is_opaque(spec)) {
+        message.opaque_block_bytes = hx_spec_block_bytes(spec);
+    } else {
+        message.head_dim = spec->head_dim;
+        message.latent_dim = spec->latent_dim;
+        message.dtype = (Helixkv__V1__Dtype)spec->dtype;
+    }
+    message.block_tokens = spec->block_tokens;
+    message.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)spec->fingerprint.bytes};
+    return message;
+}
+
+Helixkv__V1__Namespace *hx_namespace_describe(hx_namespace_info *info, hx_namespace_message *message)
+{
+    *message = (hx_namespace_message){HELIXKV__V1__NAMESPACE__INIT, hx_spec_describe(&info->spec)};
+    message->whole.name = info->name;
+    message->whole.spec = &message->spec;
+    message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
+    message->whole.blocks = info->blocks;
+    message->whole.max_extra_bytes = hx_spec_is_opaque(&info->spec) ? 0 : HX_MAX_EXTRA_BYTES;
+    return &message->whole;
+}
+
+Helixkv__V1__LookupResponse hx_match_describe(const hx_chain *chain, hx_match match)
+{
+    uint64_t block_tokens = hx_chain_spec(chain)->block_tokens;
+    Helixkv__V1__LookupResponse message = HELIXKV__V1__LOOKUP_RESPONSE__INIT;
+    message.matched_tokens = match.blocks * block_tokens;
+    message.device_tokens = match.blocks_at[HX_DEVICE] * block_tokens;
+    message.dram_tokens = match.blocks_at[HX_DRAM] * block_tokens;
+    message.pool_tokens = match.remote_blocks * block_tokens;
+    message.disk_tokens = match.blocks_at[HX_DISK] * block_tokens;
+    return message;
+}

@@ -1,0 +1,20 @@
+/* Reads a client's description of its KV tensors on a GPU. docs/cuda-ipc.md has the protocol. Any thread. */
+#ifndef HX_RPC_DATAPLANE_DEVICE_BUFFER_H
+#define HX_RPC_DATAPLANE_DEVICE_BUFFER_H
+
+#include "gpu/imported.h"
+
+/* docs/cuda-ipc.md states these. */
+enum { HX_MAX_DEVICE_TENSORS = 1024, HX_MAX_DEVICE_BUFFER_BYTES = 96 << 10, HX_DEVICE_STAGING_BYTES = 32 << 20 };
+
+/* The options point into the rest. */
+typedef struct hx_device_buffer {
+    hx_imported_options options;
+    char pci_bus_id[32];
+    hx_exported_tensor tensors[HX_MAX_DEVICE_TENSORS];
+} hx_device_buffer;
+
+/* From an encoded DeviceBuffer. Release the result with free. */
+hx_status hx_device_buffer_read(const uint8_t *bytes, size_t size, hx_device_buffer **buffer_out);
+
+#endif

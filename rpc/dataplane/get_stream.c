@@ -1,0 +1,278 @@
+#include "rpc/dataplane/get_stream.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "kvstore/remote_source.h"
+#include "rpc/dataplane/convert.h"
+#include "rpc/dataplane/get_cursor.h"
+#include "rpc/transport/message.h"
+
+#include <inttypes.h>
+
+enum { MAX_MESSAGE_SPANS = 256, SHORT_COPY_BYTES = 16 << 20 };
+
+typedef struct stream {
+    hx_call *call;
+    const hx_namespace_spec *spec;
+    hx_part part;
+    bool by_layer, checked;
+    bool named; /* so it may not come short */
+    hx_get_cursor cursor;
+    Helixkv__V1__GetStart *start; /* until it has been sent */
+
+    /* The data of the next message. */
+    hx_span spans[MAX_MESSAGE_SPANS];
+    size_t span_count, span_bytes;
+
+    const hx_region *region; /* or NULL */
+    uint64_t moved_bytes;    /* into it, */
+    uint64_t told_bytes;     /* as the client last heard, */
+    uint64_t taken_bytes;    /* and out of it again, if it is a ring */
+    int64_t told_ns;
+} stream;
+
+static hx_status respond(stream *out, Helixkv__V1__GetResponse response)
+{
+    response.moved_bytes = out->told_bytes = out->moved_bytes;
+    out->told_ns = hx_now_ns();
+    response.start = out->start;
+    out->start = NULL;
+    return hx_message_send(out->call, &response.base);
+}
+
+static hx_status report_progress(stream *out)
+{
+    return respond(out, (Helixkv__V1__GetResponse)HELIXKV__V1__GET_RESPONSE__INIT);
+}
+
+static bool has_ring(const stream *out)
+{
+    return out->region && out->region->ring;
+}
+
+/* Rows of a block lie side by side, unless the part leaves heads out. */
+static uint32_t adjacent_rows(const stream *out, uint32_t layers)
+{
+    return out->part.slice.heads.count == out->spec->kv_heads ? layers : 1;
+}
+
+static const uint8_t *row_of(const stream *out, const hx_window *from, size_t index, uint32_t layer)
+{
+    return (const uint8_t *)hx_lease_layer(from->lease, index, layer) +
+           out->part.slice.heads.first * hx_spec_head_bytes(out->spec);
+}
+
+/* ---- In order: as messages, or through a ring */
+
+static hx_status send_spans(stream *out, hx_window *from)
+{
+    size_t count = out->span_count;
+    out->span_count = out->span_bytes = 0;
+    if (!count)
+        return HX_OK;
+    uint64_t checksum = out->checked ? hx_spans_checksum(out->spans, count) : 0;
+    return hx_message_send_data(out->call, out->spans, count, checksum, &from->refs);
+}
+
+/* Small rows share a message and large ones are cut, so that each message holds about a chunk. */
+static hx_status add_to_message(stream *out, hx_window *from, hx_span rows)
+{
+    while (rows.size) {
+        size_t size = HX_MIN(rows.size, HX_CHUNK_BYTES - out->span_bytes);
+        hx_span *last = out->span_count ? &out->spans[out->span_count - 1] : NULL;
+        if (last && last->bytes + last->size == rows.bytes)
+            last->size += size;
+        else
+            out->spans[out->span_count++] = (hx_span){rows.bytes, size};
+        out->span_bytes += size;
+        rows = (hx_span){rows.bytes + size, rows.size - size};
+        if (out->span_bytes == HX_CHUNK_BYTES || out->span_count == MAX_MESSAGE_SPANS)
+            HX_TRY(send_spans(out, from));
+    }
+    return HX_OK;
+}
+
+/* Reads the client's next message, if it has one. */
+static hx_status hear_client(stream *out, bool *ended_out)
+{
+    ProtobufCMessage *message;
+    hx_cursor data;
+    HX_TRY(hx_message_receive(out->call, &helixkv__v1__get_request__descriptor, &message, &data));
+    *ended_out = !message;
+    if (!message)
+        return HX_OK;
+    const Helixkv__V1__GetRequest *next = (const Helixkv__V1__GetRequest *)message;
+    bool valid = !next->chain && !next->part && !next->by_layer && !next->region &&
+                 next->moved_bytes > out->taken_bytes && next->moved_bytes <= out->told_bytes;
+    out->taken_bytes = next->moved_bytes;
+    hx_message_free(message);
+    return valid ? HX_OK
+                 : HX_FAIL(HX_INVALID, "a later message of a GetLocal may only raise moved_bytes, up to the server's");
+}
+
+static hx_status add_to_ring(stream *out, hx_span rows)
+{
+    const hx_region *ring = out->region;
+    uint64_t piece_bytes = hx_div_up(ring->size, HX_RING_PIECES);
+    while (rows.size) {
+        bool ended = false;
+        if (out->moved_bytes - out->taken_bytes == ring->size)
+            HX_TRY(hear_client(out, &ended));
+        if (ended)
+            return HX_FAIL(HX_INVALID, "the ring is full, and the client has ended its requests");
+        uint64_t place = out->moved_bytes % ring->size, room = ring->size - (out->moved_bytes - out->taken_bytes);
+        uint64_t size = HX_MIN(HX_MIN(rows.size, piece_bytes), HX_MIN(room, ring->size - place));
+        HX_TRY(hx_region_check(ring));
+        memcpy(ring->bytes + place, rows.bytes, size); /* through the cache, where the client will look next */
+        out->moved_bytes += size;
+        rows = (hx_span){rows.bytes + size, rows.size - size};
+        if (size == room || out->moved_bytes - out->told_bytes >= piece_bytes)
+            HX_TRY(report_progress(out));
+    }
+    return HX_OK;
+}
+
+static hx_status send_window(stream *out, hx_window *from, hx_range layers, size_t *blocks_out)
+{
+    uint32_t end = layers.first + layers.count, step = adjacent_rows(out, layers.count);
+    HX_TRY(hx_get_cursor_wait(&out->cursor, from, end - 1, blocks_out));
+    for (size_t index = 0; index < *blocks_out; index++) {
+        for (uint32_t layer = layers.first; layer < end; layer += step) {
+            hx_span rows = {row_of(out, from, index, layer), step * out->part.row_bytes};
+            HX_TRY(out->region ? add_to_ring(out, rows) : add_to_message(out, from, rows));
+        }
+    }
+    return send_spans(out, from);
+}
+
+/* ---- In any order: to its place in a region that holds the whole part */
+
+static hx_status place_rows(const stream *out, const hx_window *from, size_t index, hx_range layers)
+{
+    const hx_part *part = &out->part;
+    uint64_t block = from->first_block + index - part->blocks.first;
+    uint32_t step = adjacent_rows(out, layers.count);
+    HX_TRY(hx_region_check(out->region));
+    for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer += step) {
+        uint64_t nth = layer - part->slice.layers.first;
+        uint64_t row = out->by_layer ? nth * part->blocks.count + block : block * part->slice.layers.count + nth;
+        HX_TRY(hx_region_write(out->region, row * part->row_bytes, row_of(out, from, index, layer),
+                               step * part->row_bytes));
+    }
+    return HX_OK;
+}
+
+/* What comes from a pool goes to the same places. */
+static hx_landing landing_of(const stream *out)
+{
+    const hx_part *part = &out->part;
+    return (hx_landing){.heads = part->slice.heads,
+                        .bytes = out->region && !out->region->ring ? (char *)out->region->bytes : NULL,
+                        .first_block = part->blocks.first,
+                        .first_layer = part->slice.layers.first,
+                        .block_stride = out->by_layer ? part->row_bytes : part->block_bytes,
+                        .layer_stride = part->row_bytes * (out->by_layer ? part->blocks.count : 1)};
+}
+
+/* Copies each layer as it arrives from disk, while the CPU's cache still has it. */
+static hx_status place_window(stream *out, const hx_window *from, hx_range layers, size_t *blocks_out)
+{
+    uint32_t end = layers.first + layers.count;
+    for (hx_range next = {layers.first, 0}; next.first < end; next.first += next.count) {
+        next.count = hx_window_has(from, end - 1) ? end - next.first : 1;
+        HX_TRY(hx_get_cursor_wait(&out->cursor, from, next.first + next.count - 1, blocks_out));
+        for (size_t index = 0; index < *blocks_out && !hx_lease_has_landed(from->lease); index++)
+            HX_TRY(place_rows(out, from, index, next));
+    }
+    out->moved_bytes += (uint64_t)*blocks_out * layers.count * out->part.row_bytes;
+    return hx_region_check(out->region);
+}
+
+/* ---- The call */
+
+static hx_status run_pass(stream *out, hx_range layers, uint64_t *matched_tokens_out)
+{
+    *matched_tokens_out = 0;
+    for (;;) {
+        hx_window *window;
+        HX_TRY(hx_get_cursor_next(&out->cursor, layers.first, &window));
+        if (!window)
+            return HX_OK;
+        size_t blocks = 0;
+        hx_status status = out->region && !out->region->ring ? place_window(out, window, layers, &blocks)
+                                                             : send_window(out, window, layers, &blocks);
+        hx_refcount_drop(&window->refs);
+        HX_TRY(status);
+        *matched_tokens_out += (uint64_t)blocks * out->spec->block_tokens;
+        if (out->region && hx_ms_since(out->told_ns) >= HX_PROGRESS_MS)
+            HX_TRY(report_progress(out));
+    }
+}
+
+static hx_status run_passes(stream *out)
+{
+    hx_range all = out->part.slice.layers;
+    Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
+    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
+    for (hx_range pass = {all.first, out->cursor.pass_layers}; pass.first < all.first + all.count;
+         pass.first += pass.count) {
+        HX_TRY(run_pass(out, pass, &end.matched_tokens));
+        if (out->named && end.matched_tokens < (uint64_t)out->part.blocks.count * out->spec->block_tokens)
+            return HX_FAIL(HX_CORRUPT, "block %" PRIu64 " is missing",
+                           out->part.blocks.first + end.matched_tokens / out->spec->block_tokens);
+        Helixkv__V1__LayerEnd layer_end = HELIXKV__V1__LAYER_END__INIT;
+        layer_end.layer = pass.first;
+        layer_end.matched_tokens = end.matched_tokens;
+        response.layer_end = &layer_end;
+        if (out->by_layer)
+            HX_TRY(respond(out, response));
+    }
+    hx_chain_end_get(out->cursor.chain, out->part.blocks, end.matched_tokens / out->spec->block_tokens);
+    if (out->region)
+        HX_TRY(hx_region_flush(out->region));
+    response.layer_end = NULL;
+    response.end = &end;
+    if (!has_ring(out))
+        hx_call_end_with_next_send(out->call);
+    return respond(out, response);
+}
+
+hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv__V1__GetRequest *request,
+                             const hx_region *region, hx_counter *leases)
+{
+    stream out = {.call = call,
+                  .spec = hx_chain_spec(chain),
+                  .by_layer = request->by_layer,
+                  .checked = request->checked,
+                  .named = *request->chain->context,
+                  .region = region,
+                  .told_ns = hx_now_ns()};
+    HX_TRY(hx_part_read(chain, request->part, &out.part));
+    HX_TRY(hx_region_check_part(region, &out.part, out.by_layer));
+    uint64_t total_bytes = (uint64_t)out.part.blocks.count * out.part.block_bytes;
+    if (region && !region->ring && region->size < total_bytes)
+        return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
+                       total_bytes, region->size);
+    Helixkv__V1__NamespaceSpec spec = hx_spec_describe(out.spec);
+    Helixkv__V1__GetStart start = HELIXKV__V1__GET_START__INIT;
+    start.spec = &spec;
+    start.blocks = out.part.blocks.count;
+    start.layers = out.part.slice.layers.count;
+    start.row_bytes = out.part.row_bytes;
+    out.start = request->part ? &start : NULL;
+    /* It lets a client resume, which a short copy does not need as much as it needs one message fewer. */
+    if (out.start && (!region || total_bytes > SHORT_COPY_BYTES))
+        HX_TRY(report_progress(&out));
+    hx_range layers = out.part.slice.layers;
+    hx_landing landing = landing_of(&out);
+    hx_chain_land(chain, &landing);
+    hx_chain_begin_get(chain, out.part.blocks, &out.part.slice);
+    hx_get_cursor_start(&out.cursor, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
+    hx_status status = run_passes(&out);
+    hx_get_cursor_end(&out.cursor);
+    hx_chain_land(chain, NULL);
+    /* Ending first would fail the client's last messages about its ring. */
+    for (bool ended = !has_ring(&out); status == HX_OK && !ended;)
+        status = hear_client(&out, &ended);
+    return status;
+}

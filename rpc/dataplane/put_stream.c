@@ -1,0 +1,132 @@
+#include "rpc/dataplane/put_stream.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "rpc/dataplane/convert.h"
+#include "rpc/store/context_service.h"
+
+#include <inttypes.h>
+
+typedef struct stream {
+    hx_call *call;
+    hx_put *put;
+    hx_context_options context; /* which the put borrows */
+    const hx_region *region;    /* or NULL */
+    uint64_t moved_bytes;       /* out of it */
+    int64_t told_ns;
+} stream;
+
+static hx_status report_progress(stream *in)
+{
+    Helixkv__V1__PutResponse response = HELIXKV__V1__PUT_RESPONSE__INIT;
+    response.moved_bytes = in->moved_bytes;
+    in->told_ns = hx_now_ns();
+    return hx_message_send(in->call, &response.base);
+}
+
+/* Takes the region's bytes until `ready_bytes` have moved in all. */
+static hx_status append_region(stream *in, uint64_t ready_bytes)
+{
+    const hx_region *region = in->region;
+    if (ready_bytes < in->moved_bytes || ready_bytes - in->moved_bytes > region->size)
+        return HX_FAIL(HX_INVALID, "moved_bytes must not fall, nor lead the server's by more than the ring's size");
+    while (in->moved_bytes < ready_bytes) {
+        uint64_t place = in->moved_bytes % region->size;
+        size_t size = HX_MIN(HX_MIN(ready_bytes - in->moved_bytes, region->size - place), HX_CHUNK_BYTES);
+        HX_TRY(hx_region_check(region));
+        const void *bytes;
+        HX_TRY(hx_region_read(region, place, &size, &bytes));
+        HX_TRY(hx_put_append(in->put, bytes, size));
+        in->moved_bytes += size;
+        if ((region->ring && in->moved_bytes == ready_bytes) || hx_ms_since(in->told_ns) >= HX_PROGRESS_MS)
+            HX_TRY(report_progress(in));
+    }
+    return HX_OK;
+}
+
+static hx_status append_message(stream *in, hx_cursor data, uint64_t checksum, uint64_t ready_bytes)
+{
+    if ((data.size && in->region) || (ready_bytes && !(in->region && in->region->ring)))
+        return HX_FAIL(HX_INVALID, "only a Put may carry data, and only a PutLocal with a ring moved_bytes");
+    HX_TRY(hx_cursor_verify(data, checksum));
+    while (data.size) {
+        hx_span run = hx_cursor_take(&data, SIZE_MAX);
+        HX_TRY(hx_put_append(in->put, run.bytes, run.size));
+    }
+    return ready_bytes ? append_region(in, ready_bytes) : HX_OK;
+}
+
+static hx_status append_all(stream *in, const Helixkv__V1__PutRequest *first, hx_cursor data)
+{
+    /* A ring's first response tells the client that it was taken, before the client reads its source. */
+    if (in->region)
+        HX_TRY(in->region->ring ? report_progress(in) : append_region(in, first->total_bytes));
+    for (uint64_t ready_bytes = first->moved_bytes, checksum = first->checksum;;) {
+        HX_TRY(append_message(in, data, checksum, ready_bytes));
+        ProtobufCMessage *message;
+        HX_TRY(hx_message_receive(in->call, &helixkv__v1__put_request__descriptor, &message, &data));
+        if (!message)
+            return HX_OK;
+        const Helixkv__V1__PutRequest *next = (const Helixkv__V1__PutRequest *)message;
+        bool only_data = !next->chain && !next->total_bytes && !next->durable && !next->part && !next->write_id &&
+                         !next->region && !next->context;
+        ready_bytes = next->moved_bytes;
+        checksum = next->checksum;
+        hx_message_free(message);
+        if (!only_data)
+            return HX_FAIL(HX_INVALID, "only the first message of a Put may set chain, total_bytes, durable, part, "
+                                       "write_id, region or context");
+    }
+}
+
+static hx_status start_put(stream *in, const hx_chain *chain, const Helixkv__V1__PutRequest *first, int64_t join_ms)
+{
+    hx_part part;
+    HX_TRY(hx_part_read(chain, first->part, &part));
+    if (first->context)
+        HX_TRY(hx_context_options_read(first->context, &in->context));
+    if (first->context && !first->total_bytes)
+        part.blocks = hx_part_blocks(chain, UINT64_MAX, 0);
+    uint64_t total_bytes = (uint64_t)part.blocks.count * part.block_bytes;
+    bool sliced = part.block_bytes < hx_spec_block_bytes(hx_chain_spec(chain));
+    if (part.blocks.first + part.blocks.count < hx_chain_blocks(chain))
+        return HX_FAIL(HX_INVALID, "a put's blocks must reach the end of its tokens; send fewer tokens");
+    if (first->total_bytes != total_bytes)
+        return HX_FAIL(HX_INVALID,
+                       "total_bytes is %" PRIu64 ", but the tokens make %u blocks of %zu bytes, which is %" PRIu64,
+                       first->total_bytes, part.blocks.count, part.block_bytes, total_bytes);
+    HX_TRY(hx_region_check_part(in->region, &part, false));
+    if (in->region && !in->region->ring && in->region->size < total_bytes)
+        return HX_FAIL(HX_INVALID, "total_bytes is %" PRIu64 ", but the region has only %" PRIu64, total_bytes,
+                       in->region->size);
+    if (sliced && !first->write_id)
+        return HX_FAIL(HX_INVALID, "a put of some layers or heads needs a write id, which its other slices share");
+    hx_put_options options = {.durable = first->durable,
+                              .deadline_ns = hx_call_deadline(in->call),
+                              .slice = sliced ? &part.slice : NULL,
+                              .write_id = first->write_id,
+                              .join_ms = join_ms,
+                              .first_block = part.blocks.first,
+                              .context = first->context ? &in->context : NULL};
+    hx_call_note_dram(in->call, hx_spec_block_bytes(hx_chain_spec(chain))); /* the block that it is filling */
+    return hx_put_start(chain, &options, &in->put);
+}
+
+hx_status hx_put_stream_receive(hx_call *call, const hx_chain *chain, const Helixkv__V1__PutRequest *first,
+                                hx_cursor data, const hx_region *region, int64_t join_ms)
+{
+    stream in = {.call = call, .region = region, .told_ns = hx_now_ns()};
+    HX_TRY(start_put(&in, chain, first, join_ms));
+    hx_status status = append_all(&in, first, data);
+    if (status != HX_OK) {
+        hx_put_abort(in.put);
+        return status;
+    }
+    hx_put_result result;
+    HX_TRY(hx_put_finish(in.put, &result));
+    Helixkv__V1__PutResponse response = HELIXKV__V1__PUT_RESPONSE__INIT;
+    response.stored_tokens = (uint64_t)result.stored_blocks * hx_chain_spec(chain)->block_tokens;
+    response.new_tokens = (uint64_t)result.new_blocks * hx_chain_spec(chain)->block_tokens;
+    response.moved_bytes = in.moved_bytes;
+    return hx_message_send_last(call, &response.base);
+}

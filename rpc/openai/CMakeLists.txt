@@ -1,0 +1,2 @@
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+hx_part(USES rpc/api LIBRARIES PkgConfig::JANSSON)

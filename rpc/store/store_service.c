@@ -1,0 +1,311 @@
+#include "rpc/store/store_service.h"
+
+#include "base/error.h"
+#include "base/time_slice.h"
+#include "helixkv/v1/store.pb-c.h"
+#include "kvstore/remote_source.h"
+#include "rpc/dataplane/convert.h"
+#include "rpc/dataplane/get_stream.h"
+#include "rpc/dataplane/put_stream.h"
+#include "rpc/store/context_service.h"
+#include "rpc/transport/message.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Namespaces */
+
+/* Sends `response` with the namespace `name` in its field `slot`. */
+static hx_status send_namespace(const hx_exchange *in, const char *name, const ProtobufCMessage *response,
+                                Helixkv__V1__Namespace **slot)
+{
+    hx_namespace_info info;
+    hx_namespace_message message;
+    HX_TRY(hx_store_get_namespace(in->store, in->tenant, name, &info));
+    *slot = hx_namespace_describe(&info, &message);
+    hx_status status = hx_message_send_last(in->call, response);
+    *slot = NULL;
+    return status;
+}
+
+static hx_status create_namespace(const hx_exchange *in)
+{
+    const Helixkv__V1__CreateNamespaceRequest *request = in->request;
+    hx_namespace_spec spec;
+    HX_TRY(hx_spec_read(request->spec, &spec));
+    snprintf(spec.tenant, sizeof spec.tenant, "%s", in->tenant);
+    HX_TRY(hx_store_create_namespace(in->store, request->name, &spec, hx_call_step_deadline(in->call)));
+    Helixkv__V1__CreateNamespaceResponse response = HELIXKV__V1__CREATE_NAMESPACE_RESPONSE__INIT;
+    return send_namespace(in, request->name, &response.base, &response.namespace_);
+}
+
+static hx_status get_namespace(const hx_exchange *in)
+{
+    const Helixkv__V1__GetNamespaceRequest *request = in->request;
+    HX_TRY(hx_grant_check_namespace(in->grant, request->name));
+    Helixkv__V1__GetNamespaceResponse response = HELIXKV__V1__GET_NAMESPACE_RESPONSE__INIT;
+    return send_namespace(in, request->name, &response.base, &response.namespace_);
+}
+
+static hx_status list_namespaces(const hx_exchange *in)
+{
+    hx_namespace_info *infos;
+    Helixkv__V1__ListNamespacesResponse response = HELIXKV__V1__LIST_NAMESPACES_RESPONSE__INIT;
+    size_t count;
+    HX_TRY(hx_store_list_namespaces(in->store, in->tenant, &infos, &count));
+    for (size_t i = 0; i < count; i++)
+        if (hx_grant_covers(in->grant, infos[i].name))
+            infos[response.n_namespaces++] = infos[i];
+    hx_namespace_message *messages = calloc(response.n_namespaces + 1, sizeof *messages);
+    Helixkv__V1__Namespace *list[HX_MAX_NAMESPACES];
+    for (size_t i = 0; messages && i < response.n_namespaces; i++)
+        list[i] = hx_namespace_describe(&infos[i], &messages[i]);
+    response.namespaces = list;
+    hx_status status = messages ? hx_message_send_last(in->call, &response.base) : HX_OUT_OF_MEMORY();
+    free(messages);
+    free(infos);
+    return status;
+}
+
+static hx_status delete_namespace(const hx_exchange *in)
+{
+    const Helixkv__V1__DeleteNamespaceRequest *request = in->request;
+    HX_TRY(hx_store_delete_namespace(in->store, in->tenant, request->name, hx_call_step_deadline(in->call)));
+    Helixkv__V1__DeleteNamespaceResponse response = HELIXKV__V1__DELETE_NAMESPACE_RESPONSE__INIT;
+    return hx_message_send_last(in->call, &response.base);
+}
+
+/* ---- Blocks */
+
+static hx_status lookup(const hx_exchange *in)
+{
+    hx_match match = hx_chain_lookup(in->chain);
+    hx_chain_count_lookup(in->chain, match.blocks);
+    Helixkv__V1__LookupResponse response = hx_match_describe(in->chain, match);
+    return hx_message_send_last(in->call, &response.base);
+}
+
+static hx_status prefetch(const hx_exchange *in)
+{
+    const Helixkv__V1__PrefetchRequest *request = in->request;
+    hx_match match;
+    HX_TRY(hx_chain_prefetch(in->chain, hx_part_blocks(in->chain, request->first_block, request->blocks), &match));
+    Helixkv__V1__LookupResponse described = hx_match_describe(in->chain, match);
+    Helixkv__V1__PrefetchResponse response = HELIXKV__V1__PREFETCH_RESPONSE__INIT;
+    response.match = &described;
+    return hx_message_send_last(in->call, &response.base);
+}
+
+/* Gives the call its region exactly if its method is a local one. */
+static hx_status borrow_region(const hx_exchange *in, const Helixkv__V1__Region *named, const char *local_method,
+                               hx_region **region_out)
+{
+    bool local = !strcmp(hx_call_method(in->call), local_method);
+    if (local != (named != NULL))
+        return HX_FAIL(HX_INVALID, "GetLocal and PutLocal need a region, and Get and Put take none");
+    in->service->local_calls += local;
+    return local ? hx_memory_regions_borrow(in->service->registry, in->grant->tenant_index, named, region_out) : HX_OK;
+}
+
+static hx_status put(const hx_exchange *in)
+{
+    const Helixkv__V1__PutRequest *request = in->request;
+    hx_region *region = NULL;
+    if (request->chain->run && (!in->grant->is_member || request->context))
+        return HX_FAIL(HX_DENIED, "only members of the pool put runs; put the whole chain");
+    if (request->context) /* it would replace a context of that name in any namespace */
+        HX_TRY(hx_grant_check_unscoped(in->grant));
+    HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("PutLocal"), &region));
+    hx_status status = hx_put_stream_receive(in->call, in->chain, request, in->data, region, in->service->join_ms);
+    hx_region_return(region);
+    return status;
+}
+
+static hx_status get(const hx_exchange *in)
+{
+    const Helixkv__V1__GetRequest *request = in->request;
+    hx_region *region = NULL;
+    HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("GetLocal"), &region));
+    hx_status status = hx_get_stream_send(in->call, in->chain, request, region, &in->service->leases);
+    hx_region_return(region);
+    return status == HX_CORRUPT && !request->chain->run ? hx_context_service_explain_loss(in, request->chain->context)
+                                                        : status;
+}
+
+static hx_status get_local_socket(const hx_exchange *in)
+{
+    if (!in->service->registry)
+        return HX_FAIL(HX_UNSUPPORTED, "this server cannot share buffers; use Get and Put");
+    Helixkv__V1__GetLocalSocketResponse response =
+        hx_memory_regions_describe(in->service->registry, in->grant->tenant_index);
+    return hx_message_send_last(in->call, &response.base);
+}
+
+static hx_status delete_blocks(const hx_exchange *in)
+{
+    const Helixkv__V1__DeleteRequest *request = in->request;
+    size_t blocks = hx_chain_blocks(in->chain), deleted_blocks;
+    HX_TRY(hx_chain_delete(in->chain, HX_MIN(request->first_block, blocks), request->purge,
+                           hx_delete_deadline(in->call, request->purge), &deleted_blocks));
+    Helixkv__V1__DeleteResponse response = HELIXKV__V1__DELETE_RESPONSE__INIT;
+    response.deleted_blocks = deleted_blocks;
+    return hx_message_send_last(in->call, &response.base);
+}
+
+static void add_call_metrics(hx_metrics *metrics, const hx_call_counters *calls)
+{
+    hx_metric_group rpc = {.name = "rpc"};
+    hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &calls->refused,
+                   "The tenant's calls that found no room.");
+    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &calls->running, "The tenant's calls that have a thread.");
+    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &calls->waiting, "The tenant's calls that wait for one.");
+}
+
+/* The server's figures move with every tenant's traffic, so only an operator sees them. */
+static hx_status stats(const hx_exchange *in)
+{
+    const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics, in->service->engine_metrics};
+    hx_metrics own_calls = {0};
+    if (in->grant->rights < HX_MAY_OPERATE) {
+        add_call_metrics(&own_calls, &in->service->calls[in->grant->tenant_index]);
+        registries[0] = hx_store_tenant_metrics(in->store, in->tenant);
+        registries[1] = &own_calls;
+        registries[2] = NULL;
+    }
+    Helixkv__V1__StatsResponse__MetricsEntry entries[HX_COUNT(registries) * HX_METRICS_MAX], *list[HX_COUNT(entries)];
+    Helixkv__V1__StatsResponse response = HELIXKV__V1__STATS_RESPONSE__INIT;
+    for (size_t r = 0; r < HX_COUNT(registries) && registries[r]; r++) {
+        for (size_t i = 0; i < registries[r]->count; i++) {
+            if (registries[r]->items[i].type == HX_HISTOGRAM)
+                continue;
+            Helixkv__V1__StatsResponse__MetricsEntry *entry = &entries[response.n_metrics];
+            helixkv__v1__stats_response__metrics_entry__init(entry);
+            entry->key = (char *)registries[r]->items[i].name;
+            entry->value = *registries[r]->items[i].value;
+            list[response.n_metrics++] = entry;
+        }
+    }
+    response.metrics = list;
+    return hx_message_send_last(in->call, &response.base);
+}
+
+/* ---- Dispatch */
+
+/* Rows that ask for every right say nothing. */
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+/* What a method asks of a token, where that is less than the right to write in all of a tenant's namespaces. */
+enum {
+    READS = 1,
+    /* It keeps to a token's namespaces, which is checked here for a request's `chain`. Creating and deleting names
+     * never does: equal specs share their blocks, so a listed name could be pointed at any namespace's. */
+    SCOPED = 2,
+    ON_RUNS = 4 /* its chain may be a run of a pool, and then other members may call it */
+};
+
+static const struct method {
+    const char *path;
+    const ProtobufCMessageDescriptor *request;
+    hx_status (*run)(const hx_exchange *in);
+    unsigned access;
+} methods[] = {
+    {HX_STORE_METHOD("CreateNamespace"), &helixkv__v1__create_namespace_request__descriptor, create_namespace},
+    {HX_STORE_METHOD("GetNamespace"), &helixkv__v1__get_namespace_request__descriptor, get_namespace, READS | SCOPED},
+    {HX_STORE_METHOD("ListNamespaces"), &helixkv__v1__list_namespaces_request__descriptor, list_namespaces,
+     READS | SCOPED},
+    {HX_STORE_METHOD("DeleteNamespace"), &helixkv__v1__delete_namespace_request__descriptor, delete_namespace},
+    {HX_STORE_METHOD("Lookup"), &helixkv__v1__lookup_request__descriptor, lookup, READS | SCOPED | ON_RUNS},
+    {HX_STORE_METHOD("Put"), &helixkv__v1__put_request__descriptor, put, SCOPED | ON_RUNS},
+    {HX_STORE_METHOD("Get"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED | ON_RUNS},
+    {HX_STORE_METHOD("Prefetch"), &helixkv__v1__prefetch_request__descriptor, prefetch, READS | SCOPED | ON_RUNS},
+    {HX_STORE_METHOD("GetLocalSocket"), &helixkv__v1__get_local_socket_request__descriptor, get_local_socket,
+     READS | SCOPED},
+    {HX_STORE_METHOD("PutLocal"), &helixkv__v1__put_request__descriptor, put, SCOPED},
+    {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED | ON_RUNS},
+    {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks, SCOPED},
+    {HX_STORE_METHOD("GetContext"), &helixkv__v1__get_context_request__descriptor, hx_context_service_get,
+     READS | SCOPED},
+    {HX_STORE_METHOD("ListContexts"), &helixkv__v1__list_contexts_request__descriptor, hx_context_service_list, READS},
+    {HX_STORE_METHOD("UpdateContext"), &helixkv__v1__update_context_request__descriptor, hx_context_service_update},
+    {HX_STORE_METHOD("DeleteContext"), &helixkv__v1__delete_context_request__descriptor, hx_context_service_delete},
+    {HX_STORE_METHOD("Stats"), &helixkv__v1__stats_request__descriptor, stats, READS | SCOPED},
+};
+
+/* The holds of a named context keep it from deletes, so its runs need not wait for them. */
+static hx_status open_run(const hx_exchange *in, const Helixkv__V1__Chain *chain, hx_chain **chain_out)
+{
+    const char *tenant = in->grant->is_member ? chain->run->tenant : in->tenant;
+    if (!*chain->context || !in->service->in_pool)
+        HX_TRY(hx_store_await_deletes(in->store, tenant, chain->run->deletions));
+    return hx_chain_read(in->store, tenant, chain, chain_out);
+}
+
+/* Hashes the request's `chain`, for the kinds of request that have such a field. */
+static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *request, bool on_runs, hx_chain **chain_out)
+{
+    const ProtobufCFieldDescriptor *field =
+        protobuf_c_message_descriptor_get_field_by_name(request->descriptor, "chain");
+    if (!field)
+        return HX_OK;
+    const Helixkv__V1__Chain *chain = *(Helixkv__V1__Chain *const *)((const char *)request + field->offset);
+    if (!chain)
+        return HX_FAIL(HX_INVALID, "the %s has no chain", request->descriptor->short_name);
+    if (*chain->context && !*chain->namespace_)
+        return HX_FAIL(HX_INVALID, "a context's name alone is not a chain; pass the chain that GetContext gives");
+    HX_TRY(hx_grant_check_namespace(in->grant, chain->namespace_));
+    if (chain->run ? !on_runs : in->grant->is_member)
+        return HX_FAIL(HX_INVALID, "this call cannot be made %s a run", chain->run ? "on" : "without");
+    if (chain->run)
+        return open_run(in, chain, chain_out);
+    HX_TRY(hx_chain_read(in->store, in->tenant, chain, chain_out));
+    /* Only a Get reads a chain's `context`. */
+    bool named = *chain->context && request->descriptor == &helixkv__v1__get_request__descriptor;
+    hx_chain_reach_out(*chain_out, named);
+    return named ? hx_store_check_context(in->store, in->tenant, chain->context) : HX_OK;
+}
+
+static hx_status run_method(hx_store_service *service, hx_call *call, const hx_grant *grant,
+                            const struct method *method)
+{
+    hx_exchange in = {
+        .service = service, .tenant = grant->tenant, .grant = grant, .store = service->store, .call = call};
+    hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
+    ProtobufCMessage *request;
+    HX_TRY(hx_message_receive(call, method->request, &request, &in.data));
+    if (!request)
+        return HX_FAIL(HX_INVALID, "the call ended without a %s", method->request->short_name);
+    in.request = request;
+    hx_status status = open_chain(&in, request, method->access & ON_RUNS, &in.chain);
+    if (status == HX_OK)
+        status = method->run(&in);
+    if (in.chain)
+        hx_chain_free(in.chain);
+    hx_message_free(request);
+    return status;
+}
+
+static const struct method *find_method(const char *path)
+{
+    for (size_t i = 0; i < HX_COUNT(methods); i++)
+        if (!strcmp(methods[i].path, path))
+            return &methods[i];
+    return NULL;
+}
+
+hx_status hx_store_service_authorize(const char *path, const hx_grant *grant)
+{
+    const struct method *method = find_method(path);
+    unsigned access = method ? method->access : 0;
+    if (grant->is_member && !(access & ON_RUNS))
+        return HX_FAIL(HX_DENIED, "a member of the pool may only read and write runs");
+    HX_TRY(hx_grant_check_rights(grant, access & READS ? HX_MAY_READ : HX_MAY_WRITE));
+    return access & SCOPED ? HX_OK : hx_grant_check_unscoped(grant);
+}
+
+hx_status hx_store_service_run(hx_store_service *service, hx_call *call, const hx_grant *grant)
+{
+    const struct method *method = find_method(hx_call_method(call));
+    if (!method)
+        return HX_FAIL(HX_UNSUPPORTED, "helixkv " HX_VERSION " has no method %s", hx_call_method(call));
+    return run_method(service, call, grant, method);
+}

@@ -1,0 +1,102 @@
+#include "rpc/transport/message.h"
+
+#include "base/error.h"
+#include "base/size.h"
+
+#include <stdlib.h>
+#include <xxhash.h>
+#ifdef HX_XXHASH_DISPATCH
+#include <xxh_x86dispatch.h> /* the same function, in the widest vectors that the CPU has */
+#endif
+
+hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message)
+{
+    size_t lead = hx_call_is_checked(call) ? HX_MESSAGE_CHECKSUM_BYTES : 0;
+    size_t size = lead + protobuf_c_message_get_packed_size(message);
+    if (size > HX_MAX_MESSAGE_BYTES)
+        return HX_FAIL(HX_INVALID, "this %s is larger than a message's limit of %s, or about 4 million tokens",
+                       message->descriptor->short_name, hx_size_format(HX_MAX_MESSAGE_BYTES).text);
+    uint8_t *bytes = malloc(size + 1);
+    if (!bytes)
+        return HX_OUT_OF_MEMORY();
+    protobuf_c_message_pack(message, bytes + lead);
+    if (lead)
+        hx_wire_write_message_checksum(XXH3_64bits(bytes + lead, size - lead), bytes);
+    hx_status status = hx_call_send(call, (hx_span){bytes, size}, NULL, 0, NULL);
+    free(bytes);
+    return status;
+}
+
+hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message)
+{
+    hx_call_end_with_next_send(call);
+    return hx_message_send(call, message);
+}
+
+hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, uint64_t checksum,
+                               hx_refcount *loan)
+{
+    hx_data_head head = hx_wire_data_head(hx_cursor_over(data, span_count).size, checksum);
+    return hx_call_send(call, (hx_span){head.bytes, head.size}, data, span_count, loan);
+}
+
+static hx_status hash(hx_cursor data, uint64_t *hash_out)
+{
+    hx_span run = hx_cursor_take(&data, SIZE_MAX);
+    if (!data.size) {
+        *hash_out = XXH3_64bits(run.bytes, run.size);
+        return HX_OK;
+    }
+    XXH3_state_t *state = XXH3_createState();
+    if (!state)
+        return HX_OUT_OF_MEMORY();
+    for (XXH3_64bits_reset(state); run.size; run = hx_cursor_take(&data, SIZE_MAX))
+        XXH3_64bits_update(state, run.bytes, run.size);
+    *hash_out = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    return HX_OK;
+}
+
+uint64_t hx_spans_checksum(const hx_span *spans, size_t count)
+{
+    uint64_t checksum = 0;
+    hash(hx_cursor_over(spans, count), &checksum);
+    return checksum;
+}
+
+hx_status hx_cursor_verify(hx_cursor data, uint64_t checksum)
+{
+    uint64_t found = 0;
+    if (checksum)
+        HX_TRY(hash(data, &found));
+    return found == checksum
+               ? HX_OK
+               : HX_FAIL(HX_CORRUPT, "the network damaged a message: its %zu bytes do not match its checksum",
+                         data.size);
+}
+
+hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
+                             hx_cursor *data_out)
+{
+    const hx_span *spans;
+    size_t span_count;
+    HX_TRY(hx_call_receive(call, &spans, &span_count));
+    if (!spans) {
+        *message_out = NULL;
+        *data_out = (hx_cursor){0};
+        return HX_OK;
+    }
+    hx_cursor rest = hx_cursor_over(spans, span_count);
+    uint64_t checksum;
+    if (hx_wire_take_message_checksum(&rest, &checksum)) {
+        hx_call_set_checked(call);
+        if (hx_cursor_verify(rest, checksum) != HX_OK)
+            return HX_FAIL(HX_CORRUPT, "the network damaged a %s: it does not match its checksum", type->short_name);
+    }
+    return hx_wire_decode(type, spans, span_count, message_out, data_out);
+}
+
+void hx_message_free(ProtobufCMessage *message)
+{
+    protobuf_c_message_free_unpacked(message, NULL);
+}

@@ -1,0 +1,127 @@
+/* gRPC calls as blocking exchanges of raw messages. gRPC's C core is not a stable API, so only rpc/transport/ includes
+ * it. A call belongs to one thread at a time; on a listener or a channel, any thread may call. */
+#ifndef HX_RPC_TRANSPORT_TRANSPORT_H
+#define HX_RPC_TRANSPORT_TRANSPORT_H
+
+#include "base/list.h"
+#include "rpc/transport/address.h"
+#include "rpc/transport/credentials.h"
+#include "rpc/transport/span.h"
+
+#include <pthread.h>
+
+typedef struct hx_call hx_call;
+typedef struct hx_channel hx_channel;
+typedef struct hx_listener hx_listener;
+
+/* The largest message that either end takes. */
+enum { HX_MAX_MESSAGE_BYTES = 16 << 20 };
+
+/* Keeps gRPC's own log off standard error, unless GRPC_VERBOSITY is set. For programs, before they start threads. */
+void hx_transport_silence(void);
+
+/* ---- Both ends. Each wait ends with HX_TIMEOUT at the call's deadline, or after `stall_ms` without progress. */
+
+/* Sends `head`, which is copied, then `body`, which is not: the transport is a user of `loan` while it needs those
+ * bytes, which may be after the call has ended. `loan` may be NULL without a body. */
+hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_refcount *loan);
+/* Says that the next message is this end's last, so that it shares one write with the end: a client's comes with it,
+ * and a server's message waits for hx_call_finish. */
+void hx_call_end_with_next_send(hx_call *call);
+/* The next message in pieces, valid until the next receive; `*spans_out` is NULL once the peer has sent its last. */
+hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *count_out);
+/* Whether messages carry their own checksums. A client's calls to helixkv's services do, and a server's follow suit. */
+bool hx_call_is_checked(const hx_call *call);
+void hx_call_set_checked(hx_call *call);
+/* Cancels the call if it is still open. */
+void hx_call_free(hx_call *call);
+
+/* ---- The client's end. A send or receive fails with the server's status once the server has ended the call. */
+
+/* Connects on first use, and again whenever the connection was lost. It borrows the credentials. */
+hx_status hx_channel_open(const hx_address *address, const hx_credentials *credentials, int64_t stall_ms,
+                          hx_channel **channel_out);
+/* The next call gets a new connection, as the present one may lead nowhere. Open calls keep theirs. */
+void hx_channel_reconnect(hx_channel *channel);
+/* After its calls have been freed. */
+void hx_channel_close(hx_channel *channel);
+
+/* Lets any thread end a group of calls, present and future, with HX_CANCELLED. It must outlive them. */
+typedef struct hx_canceller {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    hx_link calls;
+    bool fired;
+} hx_canceller;
+
+void hx_canceller_init(hx_canceller *canceller);
+void hx_canceller_fire(hx_canceller *canceller);
+/* Sleeps, but fails as soon as it has fired. */
+hx_status hx_canceller_pause(hx_canceller *canceller, int64_t ms);
+
+/* `method` is "/package.Service/Method". A deadline of INT64_MAX is none, and `canceller` may be NULL. */
+hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
+                        hx_call **call_out);
+/* One more header, before the first send. The name is static, and the value is copied. */
+void hx_call_set_header(hx_call *call, const char *name, const char *value);
+/* Repeating it does nothing. */
+hx_status hx_call_end_sending(hx_call *call);
+
+/* ---- The server's end */
+
+typedef struct hx_listener_options {
+    hx_address address;                /* resolved */
+    const hx_credentials *credentials; /* for opening only; may be NULL */
+    int64_t stall_ms;
+    int64_t max_call_ms; /* also for clients that set no deadline */
+    size_t buffer_bytes; /* for all connections together; beyond it, gRPC drops calls */
+    int max_calls_per_connection;
+} hx_listener_options;
+
+hx_status hx_listener_open(const hx_listener_options *options, hx_listener **listener_out);
+/* With the real port. */
+const hx_address *hx_listener_address(const hx_listener *listener);
+/* Waits for a call; NULL after hx_listener_stop. One thread, which also keeps connections served while it waits. */
+hx_call *hx_listener_accept(hx_listener *listener);
+/* Takes no more calls. */
+void hx_listener_stop(hx_listener *listener);
+/* After a stop: makes every open call fail. */
+void hx_listener_cancel_calls(hx_listener *listener);
+/* After hx_listener_accept has returned NULL and every call has been freed. */
+void hx_listener_close(hx_listener *listener);
+
+/* Lives as long as the call. */
+const char *hx_call_method(const hx_call *call);
+/* The value of the authorization header, or empty. Lives as long as the call. */
+hx_span hx_call_authorization(const hx_call *call);
+int64_t hx_call_deadline(const hx_call *call);
+/* The deadline for one step of work that starts now. */
+int64_t hx_call_step_deadline(const hx_call *call);
+/* NULL for a client of a Unix socket, which cannot be told from the others. Lives as long as the call. */
+const hx_address *hx_call_client_address(hx_call *call);
+
+/* Called on the call's thread: with `stalled` for every HX_STALL_CHECK_MS that one send or receive waits for the
+ * client, and without it after such a wait and at each pause. A failure ends the wait or the pause, and so the call. */
+enum { HX_STALL_CHECK_MS = 50 };
+typedef hx_status hx_stall_observer(void *context, bool stalled);
+void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context);
+
+/* What a call keeps from others while it waits. */
+typedef struct hx_call_memory {
+    uint64_t dram_bytes;    /* of the store's, as its method last said */
+    uint64_t request_bytes; /* of its first message */
+} hx_call_memory;
+
+void hx_call_note_dram(hx_call *call, uint64_t bytes);
+hx_call_memory hx_call_memory_of(const hx_call *call);
+
+/* It will be open and idle for long, so the listener does not count it among the calls that are at work. */
+void hx_call_mark_idle(hx_call *call);
+/* Sleeps, but fails as soon as the client has gone. */
+hx_status hx_call_pause(hx_call *call, int64_t ms);
+/* Sends `status`, with this thread's error text if it is a failure, and frees the call. */
+void hx_call_finish(hx_call *call, hx_status status);
+/* The same for a failure, without waiting. */
+void hx_call_refuse(hx_call *call, hx_status status);
+
+#endif

@@ -1,0 +1,31 @@
+/* serve's --events options: which namespaces are published, and where. Main thread only. */
+#ifndef HX_SERVER_EVENTS_H
+#define HX_SERVER_EVENTS_H
+
+#include "base/options/options.h"
+#include "rpc/access/tenants.h"
+#include "rpc/events/publisher.h"
+
+#include <jansson.h>
+
+#define HX_EVENT_OPTIONS HX_OPT_EVENTS, HX_OPT_EVENTS_LISTEN, HX_OPT_EVENTS_CONNECT, HX_OPT_EVENTS_TOPIC
+
+enum { HX_MAX_FEEDS = 64 };
+
+typedef struct hx_events {
+    uint32_t count;
+    hx_feed_name feeds[HX_MAX_FEEDS]; /* for the store's options */
+    hx_publisher_options places[HX_MAX_FEEDS];
+    hx_publisher *publishers[HX_MAX_FEEDS];
+} hx_events;
+
+hx_status hx_events_from(const hx_options *options, hx_events *events_out);
+/* NULL is a server without tenants. */
+hx_status hx_events_check_tenants(const hx_events *events, const hx_tenants *tenants);
+/* The store was opened with `feeds`. Stop them even if this fails. */
+hx_status hx_events_start(hx_events *events, hx_store *store);
+void hx_events_stop(hx_events *events);
+/* Where each is published; NULL without any. */
+json_t *hx_events_json(const hx_events *events);
+
+#endif
