@@ -1,34 +1,35 @@
 #include "cluster/cluster.h"
 
 #include "base/hex.h"
-#include "cluster/chores.h"
-#include "cluster/contexts.h"
-#include "cluster/deletes.h"
-#include "cluster/fetcher.h"
-#include "cluster/forget.h"
-#include "cluster/garbage.h"
-#include "cluster/ledger.h"
-#include "cluster/members.h"
-#include "cluster/namespaces.h"
-#include "cluster/pool_record.h"
-#include "cluster/rebuild.h"
-#include "cluster/records.h"
-#include "cluster/roster.h"
-#include "cluster/scatter.h"
+#include "cluster/background_tasks.h"
+#include "cluster/contexts/contexts.h"
+#include "cluster/contexts/manifest_gc.h"
+#include "cluster/contexts/namespaces.h"
+#include "cluster/data/fetcher.h"
+#include "cluster/data/replicated_put.h"
+#include "cluster/deletes/delete_apply.h"
+#include "cluster/deletes/delete_broadcast.h"
+#include "cluster/membership/delete_tracker.h"
+#include "cluster/membership/members.h"
+#include "cluster/membership/roster.h"
+#include "cluster/rebuild/rebuild.h"
+#include "cluster/records/pool_record.h"
+#include "cluster/records/records.h"
 #include "cluster/service.h"
 
 static hx_pool_health report_health(hx_cluster *cluster)
 {
     return (hx_pool_health){.on = true,
                             .draining = cluster->draining,
-                            .drained = cluster->draining && !hx_portions_count(cluster, NULL, NULL),
+                            .drained = cluster->draining && !hx_local_replicas_count(cluster, NULL, NULL),
                             .has_etcd = hx_etcd_is_up(cluster->etcd),
-                            .isolated = hx_ledger_is_isolated(cluster)};
+                            .isolated = hx_delete_tracker_is_isolated(cluster)};
 }
 
 static const hx_remote_source SOURCE = {
-    .blocks = {hx_fetcher_match, hx_fetcher_start, hx_fetcher_await, hx_fetcher_release, hx_scatter_start,
-               hx_scatter_append, hx_scatter_finish, hx_scatter_free, hx_deletes_remove, hx_ledger_await},
+    .blocks = {hx_fetcher_match, hx_fetcher_start, hx_fetcher_await, hx_fetcher_release, hx_replicated_put_start,
+               hx_replicated_put_append, hx_replicated_put_finish, hx_replicated_put_free, hx_pool_blocks_delete,
+               hx_delete_tracker_await},
     .names = {hx_namespaces_create, hx_namespaces_delete, hx_namespaces_learn, hx_pool_context_open,
               hx_pool_context_check, hx_pool_context_list, hx_pool_context_update, hx_pool_context_delete},
     .health = report_health};
@@ -65,8 +66,8 @@ static void take_change(void *context)
     cluster->changes++;
     if (!cluster->chores) /* it is still opening */
         return;
-    hx_ledger_refresh(cluster);
-    hx_chores_wake(cluster);
+    hx_delete_tracker_refresh(cluster);
+    hx_background_tasks_wake(cluster);
 }
 
 /* ---- Start and stop */
@@ -93,8 +94,8 @@ static hx_status enter_pool(hx_cluster *cluster)
     HX_TRY(hx_members_claim_id(cluster));
     if (is_new)
         HX_TRY(hx_namespaces_publish(cluster));
-    hx_ledger_refresh(cluster);
-    return hx_ledger_save(cluster);
+    hx_delete_tracker_refresh(cluster);
+    return hx_delete_tracker_save(cluster);
 }
 
 static hx_status start(hx_cluster *cluster)
@@ -110,15 +111,15 @@ static hx_status start(hx_cluster *cluster)
         HX_TRY(hx_path_format(&cluster->copy_path, "%s/etcd", cluster->dir.text));
         HX_TRY(hx_dir_create(cluster->dir.text, 0700));
     }
-    HX_TRY(hx_ledger_open(cluster));
+    HX_TRY(hx_delete_tracker_open(cluster));
     HX_TRY(hx_fetcher_open(cluster));
-    HX_TRY(hx_portions_open(cluster));
+    HX_TRY(hx_local_replicas_open(cluster));
     HX_TRY(enter_pool(cluster));
     HX_TRY(hx_namespaces_sync(cluster));
-    HX_TRY(hx_forget_missed(cluster, false, true));
-    HX_TRY(hx_forget_missed(cluster, true, true));
+    HX_TRY(hx_delete_apply_missed(cluster, false, true));
+    HX_TRY(hx_delete_apply_missed(cluster, true, true));
     hx_store_attach(cluster->store, &cluster->source);
-    HX_TRY(hx_chores_start(cluster));
+    HX_TRY(hx_background_tasks_start(cluster));
     take_change(cluster);
     return HX_OK;
 }
@@ -178,7 +179,7 @@ void hx_cluster_leave(hx_cluster *cluster)
     if (!cluster)
         return;
     hx_canceller_fire(&cluster->leaving);
-    hx_chores_stop(cluster);
+    hx_background_tasks_stop(cluster);
 }
 
 void hx_cluster_close(hx_cluster *cluster)
@@ -190,10 +191,10 @@ void hx_cluster_close(hx_cluster *cluster)
     hx_roster_leave(cluster);
     hx_etcd_close(cluster->etcd);
     hx_store_attach(cluster->store, NULL);
-    hx_garbage_retry(cluster, false);
-    hx_portions_close(cluster);
+    hx_manifest_gc_retry(cluster, false);
+    hx_local_replicas_close(cluster);
     hx_view_release(cluster->view);
-    hx_ledger_close(cluster);
+    hx_delete_tracker_close(cluster);
     free(cluster->chores);
     free(cluster);
 }

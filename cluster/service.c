@@ -1,13 +1,13 @@
 #include "cluster/service.h"
 #include "base/thread.h"
 
-#include "cluster/copies.h"
-#include "cluster/delete_log.h"
-#include "cluster/forget.h"
-#include "cluster/holder.h"
-#include "cluster/locate.h"
-#include "cluster/portions.h"
-#include "cluster/roster.h"
+#include "cluster/contexts/hold_handler.h"
+#include "cluster/contexts/local_replicas.h"
+#include "cluster/contexts/replica_count.h"
+#include "cluster/data/locate.h"
+#include "cluster/deletes/delete_apply.h"
+#include "cluster/deletes/delete_log.h"
+#include "cluster/membership/roster.h"
 #include "cluster/status.h"
 
 enum { BEATS_PER_TIMEOUT = 4 };
@@ -65,7 +65,7 @@ static hx_status check_addressee(const pool_call *in, uint64_t member)
 
 static hx_status run_hold(const pool_call *in, void *response)
 {
-    return hx_holder_serve(in->cluster, in->request, response);
+    return hx_hold_serve(in->cluster, in->request, response);
 }
 
 static hx_status hold(const pool_call *in)
@@ -83,7 +83,7 @@ static hx_status hold(const pool_call *in)
 
 static hx_status run_forget(const pool_call *in, void *response)
 {
-    return hx_forget_serve(in->cluster, in->request, response);
+    return hx_delete_apply(in->cluster, in->request, response);
 }
 
 static hx_status forget(const pool_call *in)
@@ -102,7 +102,7 @@ static hx_status get_manifest(const pool_call *in)
     Helixkv__Internal__GetManifestResponse response = HELIXKV__INTERNAL__GET_MANIFEST_RESPONSE__INIT;
     hx_manifest manifest = {0};
     if (request->key.len == HX_KEY_BYTES &&
-        hx_portion_manifest(in->cluster, (const hx_key *)request->key.data, request->without_chain, &manifest) == HX_OK)
+        hx_replica_manifest(in->cluster, (const hx_key *)request->key.data, request->without_chain, &manifest) == HX_OK)
         response.manifest = (ProtobufCBinaryData){manifest.bytes.size, (uint8_t *)manifest.bytes.bytes};
     hx_status status = hx_message_send_last(in->call, &response.base);
     hx_manifest_free(&manifest);
@@ -123,7 +123,7 @@ static hx_status describe(const pool_call *in)
 static hx_status list_portions(const pool_call *in)
 {
     HX_TRY(check_addressee(in, ((const Helixkv__Internal__ListPortionsRequest *)in->request)->member));
-    return hx_copies_serve(in->cluster, in->call, in->request);
+    return hx_replica_count_serve(in->cluster, in->call, in->request);
 }
 
 static hx_status locate(const pool_call *in)

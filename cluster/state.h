@@ -18,9 +18,9 @@
 
 typedef struct hx_view hx_view;
 typedef struct hx_fetcher hx_fetcher;
-typedef struct hx_ledger hx_ledger;
-typedef struct hx_portions hx_portions;
-typedef struct hx_chores hx_chores;
+typedef struct hx_delete_tracker hx_delete_tracker;
+typedef struct hx_local_replicas hx_local_replicas;
+typedef struct hx_background_tasks hx_background_tasks;
 
 struct hx_cluster {
     hx_store *store;
@@ -40,9 +40,9 @@ struct hx_cluster {
     hx_counter changes; /* in etcd, or to the portions: background work may be due */
 
     hx_fetcher *fetcher;
-    hx_ledger *ledger;
-    hx_portions *portions;
-    _Atomic(hx_chores *) chores; /* set last */
+    hx_delete_tracker *tracker;
+    hx_local_replicas *portions;
+    _Atomic(hx_background_tasks *) chores; /* set last */
 
     _Atomic(struct hx_abandoned *) abandoned; /* pending keys that could not be removed yet */
 

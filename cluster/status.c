@@ -1,11 +1,11 @@
 #include "cluster/status.h"
 
-#include "cluster/copies.h"
-#include "cluster/epoch.h"
-#include "cluster/ledger.h"
-#include "cluster/portions.h"
-#include "cluster/repair.h"
-#include "cluster/roster.h"
+#include "cluster/contexts/local_replicas.h"
+#include "cluster/contexts/repair.h"
+#include "cluster/contexts/replica_count.h"
+#include "cluster/membership/delete_tracker.h"
+#include "cluster/membership/roster.h"
+#include "cluster/records/epoch.h"
 
 /* pool.proto states it. */
 enum { MAX_LISTED = 1000 };
@@ -21,23 +21,23 @@ hx_status hx_status_describe(hx_cluster *cluster, hx_call *call)
     hx_view_release(view);
     member.used_bytes = hx_metrics_get(metrics, "disk_used_bytes");
     member.named_bytes = hx_metrics_get(metrics, "disk_pinned_bytes");
-    member.contexts = hx_portions_count(cluster, NULL, NULL);
+    member.contexts = hx_local_replicas_count(cluster, NULL, NULL);
     member.restored_bytes = cluster->restored_bytes;
     response.member = &member;
     response.unix_ms = hx_unix_ms();
     hx_tally_list known;
     response.epoch = hx_epoch_now(cluster).id;
-    hx_ledger_list(cluster, true, &known);
+    hx_delete_tracker_list(cluster, true, &known);
     response.known = known.pointers;
     response.n_known = known.count;
     return hx_message_send_last(call, &response.base);
 }
 
-typedef struct row {
+typedef struct member_row {
     Helixkv__V1__Member member;
     char id[17];
     bool settled;
-} row;
+} member_row;
 
 typedef struct context_list {
     Helixkv__V1__ContextCopies messages[MAX_LISTED], *pointers[MAX_LISTED];
@@ -46,20 +46,20 @@ typedef struct context_list {
 } context_list;
 
 /* All that a response borrows. */
-typedef struct census {
+typedef struct pool_status {
     hx_view *view;
     hx_etcd_list names;
     hx_roster_entry *dead;
     size_t dead_count;
-    row *rows; /* the view's members, and then the dead */
+    member_row *rows; /* the view's members, and then the dead */
     Helixkv__V1__Member **pointers;
     context_list lost, short_of_copies;
-} census;
+} pool_status;
 
 static void fill_row(void *context, size_t index)
 {
-    const hx_view *view = ((census *)context)->view;
-    row *own = &((census *)context)->rows[index];
+    const hx_view *view = ((pool_status *)context)->view;
+    member_row *own = &((pool_status *)context)->rows[index];
     hx_peer *peer = view->members[index].peer;
     Helixkv__Internal__DescribeResponse *response = hx_peer_describe(peer);
     bool reachable = response && response->member;
@@ -67,15 +67,15 @@ static void fill_row(void *context, size_t index)
     own->member.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&helixkv__v1__member__descriptor);
     own->settled = reachable && response->view == view->digest && !own->member.unsettled_contexts;
     hx_message_free((ProtobufCMessage *)response);
-    snprintf(own->id, sizeof own->id, "%016" PRIx64, view->seats[index].id);
+    snprintf(own->id, sizeof own->id, "%016" PRIx64, view->targets[index].id);
     own->member.id = own->id;
     own->member.address = peer->address.text;
     own->member.draining = view->members[index].draining;
-    own->member.capacity_bytes = view->seats[index].weight;
+    own->member.capacity_bytes = view->targets[index].weight;
     own->member.reachable = reachable;
 }
 
-static void fill_dead_row(row *own, hx_roster_entry *dead)
+static void fill_dead_row(member_row *own, hx_roster_entry *dead)
 {
     helixkv__v1__member__init(&own->member);
     snprintf(own->id, sizeof own->id, "%016" PRIx64, dead->id);
@@ -84,7 +84,7 @@ static void fill_dead_row(row *own, hx_roster_entry *dead)
     own->member.capacity_bytes = dead->weight;
 }
 
-static hx_status list_members(hx_cluster *cluster, census *all)
+static hx_status list_members(hx_cluster *cluster, pool_status *all)
 {
     HX_TRY(hx_roster_list(cluster, all->view, &all->dead, &all->dead_count));
     size_t count = all->view->count + all->dead_count;
@@ -115,7 +115,7 @@ static void add_context(context_list *list, const hx_etcd_entry *name, uint32_t 
 }
 
 /* The names are read twice, since one that changes while the members are asked would look lost. */
-static hx_status list_contexts(hx_cluster *cluster, census *all)
+static hx_status list_contexts(hx_cluster *cluster, pool_status *all)
 {
     hx_etcd_query query = {HX_CONTEXT_KEYS, HX_FRESH_OR_MIRRORED, .is_prefix = true};
     hx_etcd_list later = {0};
@@ -123,7 +123,7 @@ static hx_status list_contexts(hx_cluster *cluster, census *all)
     uint32_t *copies = calloc(all->names.count + 1, sizeof *copies);
     if (!copies)
         return HX_OUT_OF_MEMORY();
-    hx_status status = hx_copies_count(all->view, &all->names, copies);
+    hx_status status = hx_replica_count(all->view, &all->names, copies);
     if (status == HX_OK)
         status = hx_etcd_read(cluster->etcd, &query, &later);
     for (size_t i = 0; status == HX_OK && i < all->names.count; i++) {
@@ -136,20 +136,20 @@ static hx_status list_contexts(hx_cluster *cluster, census *all)
     return status == HX_UNSUPPORTED ? HX_OK : status; /* during a rolling upgrade */
 }
 
-static bool is_replicated(const census *all)
+static bool is_replicated(const pool_status *all)
 {
     const hx_view *view = all->view;
-    uint64_t portions = 0;
+    uint64_t replicas = 0;
     for (uint32_t i = 0; i < view->count; i++) {
         if (!all->rows[i].settled)
             return false;
-        portions += all->rows[i].member.contexts;
+        replicas += all->rows[i].member.contexts;
     }
-    return !all->lost.count && !all->short_of_copies.count && portions >= all->names.count * view->replicas &&
+    return !all->lost.count && !all->short_of_copies.count && replicas >= all->names.count * view->replicas &&
            (!all->names.count || view->taking >= view->replicas);
 }
 
-static hx_status send_census(hx_cluster *cluster, hx_call *call, census *all)
+static hx_status send_status(hx_cluster *cluster, hx_call *call, pool_status *all)
 {
     HX_TRY(list_members(cluster, all));
     HX_TRY(list_contexts(cluster, all));
@@ -177,11 +177,11 @@ static hx_status send_census(hx_cluster *cluster, hx_call *call, census *all)
 hx_status hx_status_serve(hx_cluster *cluster, hx_call *call)
 {
     (void)hx_members_refresh(cluster, HX_FRESH);
-    census *all = calloc(1, sizeof *all);
+    pool_status *all = calloc(1, sizeof *all);
     if (!all)
         return HX_OUT_OF_MEMORY();
     all->view = hx_view_take(cluster);
-    hx_status status = send_census(cluster, call, all);
+    hx_status status = send_status(cluster, call, all);
     free((void *)all->pointers);
     free(all->rows);
     free(all->dead);

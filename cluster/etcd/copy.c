@@ -13,14 +13,14 @@
 enum { ENCODING_BYTES = 32 }; /* about what a listing adds to each key and value */
 
 /* A WatchReply follows. In the first, keys lack the root. */
-typedef struct frame {
+typedef struct copy_frame {
     uint64_t size, checksum;
-} frame;
+} copy_frame;
 
 /* HX_CORRUPT at the end of what is sound. */
 static hx_status replay(hx_span *rest, const char *root, hx_mirror *mirror)
 {
-    frame head;
+    copy_frame head;
     if (rest->size < sizeof head)
         return HX_CORRUPT;
     memcpy(&head, rest->bytes, sizeof head);
@@ -74,7 +74,7 @@ static hx_status append(const hx_etcd_copy *copy, const void *bytes, size_t size
 /* It starts the file anew if that has no size. */
 static hx_status write_frame(hx_etcd_copy *copy, const Etcd__WatchReply *changes)
 {
-    frame head = {etcd__watch_reply__get_packed_size(changes), 0};
+    copy_frame head = {etcd__watch_reply__get_packed_size(changes), 0};
     size_t size = sizeof head + head.size;
     uint8_t *bytes = malloc(size);
     if (!bytes)

@@ -11,11 +11,11 @@
 
 enum { MAX_ENDPOINTS = 16, MAX_LOGINS = 2, STREAM_QUIET_MS = 3600 * 1000 };
 
-typedef struct endpoint {
+typedef struct etcd_endpoint {
     hx_address address;
     bool says_http, says_https;
     hx_credentials credentials; /* its texts are borrowed */
-} endpoint;
+} etcd_endpoint;
 
 /* A new channel for each try knows nothing of gRPC's backoff, nor of a socket that has gone silent. */
 struct hx_connection {
@@ -26,7 +26,7 @@ struct hx_connection {
 };
 
 struct hx_endpoints {
-    endpoint list[MAX_ENDPOINTS];
+    etcd_endpoint list[MAX_ENDPOINTS];
     size_t count;
     char *text;
     int64_t timeout_ms;
@@ -49,7 +49,7 @@ static bool skip(const char **text, const char *start)
     return found;
 }
 
-static hx_status parse_endpoint(const char *text, size_t length, endpoint *endpoint_out)
+static hx_status parse_endpoint(const char *text, size_t length, etcd_endpoint *endpoint_out)
 {
     for (; length && *text == ' '; length--)
         text++;
@@ -58,7 +58,7 @@ static hx_status parse_endpoint(const char *text, size_t length, endpoint *endpo
     char whole[HX_HOST_BYTES + 16];
     snprintf(whole, sizeof whole, "%.*s", (int)HX_MIN(length, sizeof whole), text);
     const char *rest = whole;
-    endpoint found = {.says_http = skip(&rest, "http://")};
+    etcd_endpoint found = {.says_http = skip(&rest, "http://")};
     found.says_https = !found.says_http && skip(&rest, "https://");
     if (length >= sizeof whole || hx_address_parse(rest, &found.address) != HX_OK || !found.address.port)
         return HX_FAIL(HX_INVALID, "'%s' is not an endpoint of etcd; write it like 127.0.0.1:2379 or https://etcd:2379",
@@ -67,7 +67,7 @@ static hx_status parse_endpoint(const char *text, size_t length, endpoint *endpo
     return HX_OK;
 }
 
-static hx_status parse_list(const char *text, endpoint list[MAX_ENDPOINTS], size_t *count_out)
+static hx_status parse_list(const char *text, etcd_endpoint list[MAX_ENDPOINTS], size_t *count_out)
 {
     for (size_t count = 0; count < MAX_ENDPOINTS; text++) {
         size_t length = strcspn(text, ",");
@@ -83,14 +83,14 @@ static hx_status parse_list(const char *text, endpoint list[MAX_ENDPOINTS], size
 
 hx_status hx_etcd_check_endpoints(const char *endpoints)
 {
-    endpoint list[MAX_ENDPOINTS];
+    etcd_endpoint list[MAX_ENDPOINTS];
     size_t count;
     return parse_list(endpoints, list, &count);
 }
 
 bool hx_etcd_is_exposed(const char *endpoints)
 {
-    endpoint list[MAX_ENDPOINTS];
+    etcd_endpoint list[MAX_ENDPOINTS];
     size_t count = 0;
     (void)parse_list(endpoints, list, &count);
     for (size_t i = 0; i < count; i++) {
@@ -102,7 +102,7 @@ bool hx_etcd_is_exposed(const char *endpoints)
     return false;
 }
 
-static hx_status lend_credentials(endpoint *to, const hx_credentials *credentials)
+static hx_status lend_credentials(etcd_endpoint *to, const hx_credentials *credentials)
 {
     if (credentials)
         to->credentials = *credentials;
@@ -123,7 +123,7 @@ static hx_status connect_to(hx_endpoints *endpoints, size_t index, hx_connection
         return HX_OUT_OF_MEMORY();
     *connection = (hx_connection){.users = 1, .index = index};
     hx_canceller_init(&connection->streams);
-    const endpoint *to = &endpoints->list[index];
+    const etcd_endpoint *to = &endpoints->list[index];
     hx_status status = hx_channel_open(&to->address, &to->credentials, STREAM_QUIET_MS, &connection->channel);
     if (status == HX_OK)
         *connection_out = connection;

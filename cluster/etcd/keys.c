@@ -31,7 +31,7 @@ hx_status hx_etcd_prefix_range(const hx_etcd *etcd, const char *prefix, hx_whole
 }
 
 /* While etcd is down, nobody waits for every endpoint in turn. */
-static int64_t patience_ms(hx_etcd *etcd)
+static int64_t read_limit_ms(hx_etcd *etcd)
 {
     return etcd->is_up ? 0 : etcd->options.timeout_ms;
 }
@@ -112,7 +112,7 @@ static hx_status read_fresh(hx_etcd *etcd, const hx_etcd_query *query, hx_etcd_l
     for (int attempt = 0; attempt < MAX_READS; attempt++) {
         hx_mirror found;
         int64_t listings = etcd->listings;
-        HX_TRY(hx_etcd_fetch(etcd, query, patience_ms(etcd), &found));
+        HX_TRY(hx_etcd_fetch(etcd, query, read_limit_ms(etcd), &found));
         hx_status status = hx_etcd_await_check(etcd);
         if (status == HX_OK && listings == etcd->listings) {
             *list_out = found.list;
@@ -139,7 +139,7 @@ hx_status hx_etcd_read(hx_etcd *etcd, const hx_etcd_query *query, hx_etcd_list *
 
 /* ---- Changing */
 
-typedef struct transaction {
+typedef struct etcd_transaction {
     Etcd__Txn message;
     Etcd__Compare *compare_list[HX_ETCD_MAX_STEPS];
     Etcd__Step *step_list[HX_ETCD_MAX_STEPS];
@@ -153,9 +153,9 @@ typedef struct transaction {
         Etcd__Range removal;
         hx_whole_key key;
     } steps[HX_ETCD_MAX_STEPS];
-} transaction;
+} etcd_transaction;
 
-static hx_status add_condition(const hx_etcd *etcd, transaction *txn, const hx_etcd_condition *condition)
+static hx_status add_condition(const hx_etcd *etcd, etcd_transaction *txn, const hx_etcd_condition *condition)
 {
     size_t i = txn->message.n_compares++;
     HX_TRY(whole_key(etcd, condition->key, &txn->compares[i].key));
@@ -169,7 +169,7 @@ static hx_status add_condition(const hx_etcd *etcd, transaction *txn, const hx_e
     return HX_OK;
 }
 
-static hx_status add_change(const hx_etcd *etcd, transaction *txn, const hx_etcd_change *change)
+static hx_status add_change(const hx_etcd *etcd, etcd_transaction *txn, const hx_etcd_change *change)
 {
     size_t i = txn->message.n_steps++;
     HX_TRY(whole_key(etcd, change->key, &txn->steps[i].key));
@@ -225,8 +225,8 @@ static hx_status take_outcome(hx_etcd *etcd, const Etcd__TxnReply *reply, hx_etc
     return HX_OK;
 }
 
-static hx_status transact(hx_etcd *etcd, transaction *txn, const hx_etcd_condition *conditions, size_t condition_count,
-                          hx_etcd_change *changes, size_t change_count)
+static hx_status transact(hx_etcd *etcd, etcd_transaction *txn, const hx_etcd_condition *conditions,
+                          size_t condition_count, hx_etcd_change *changes, size_t change_count)
 {
     etcd__txn__init(&txn->message);
     txn->message.compares = txn->compare_list;
@@ -246,7 +246,7 @@ hx_status hx_etcd_commit(hx_etcd *etcd, const hx_etcd_condition *conditions, siz
                          hx_etcd_change *changes, size_t change_count)
 {
     assert(condition_count <= HX_ETCD_MAX_STEPS && change_count <= HX_ETCD_MAX_STEPS);
-    transaction *txn = malloc(sizeof *txn);
+    etcd_transaction *txn = malloc(sizeof *txn);
     if (!txn)
         return HX_OUT_OF_MEMORY();
     hx_status status = transact(etcd, txn, conditions, condition_count, changes, change_count);

@@ -1,5 +1,5 @@
 /* Placement against its definition, and a simulated pool of 1,000 nodes. PLACEMENT_SCALE multiplies its keys. */
-#include "cluster/placement.h"
+#include "cluster/membership/placement.h"
 #include "tests/support/check.h"
 
 #include <math.h>
@@ -21,20 +21,21 @@ static hx_key random_key(uint64_t *seed)
 /* The one in docs/formats.md. */
 TEST(the_test_vector)
 {
-    const hx_seat seats[] = {{1, 1000}, {2, 1000}, {3, 2000}, {4, 0}, {5, 4000}, {6, 500}};
+    const hx_placement_target targets[] = {{1, 1000}, {2, 1000}, {3, 2000}, {4, 0}, {5, 4000}, {6, 500}};
     const hx_key key = {{0x16, 0x80, 0xbd, 0xdb, 0x98, 0x98, 0xbf, 0x98}};
     const uint64_t expected[] = {5, 3, 1, 6, 2};
-    uint32_t ranked[HX_COUNT(seats)];
-    assert_int_equal(hx_placement_rank(seats, HX_COUNT(seats), &key, HX_COUNT(seats), ranked), HX_COUNT(expected));
+    uint32_t ranked[HX_COUNT(targets)];
+    assert_int_equal(hx_placement_rank(targets, HX_COUNT(targets), &key, HX_COUNT(targets), ranked),
+                     HX_COUNT(expected));
     for (size_t i = 0; i < HX_COUNT(expected); i++)
-        assert_int_equal(seats[ranked[i]].id, expected[i]);
-    assert_int_equal(hx_placement_rank(seats, HX_COUNT(seats), &key, 0, NULL), 0);
+        assert_int_equal(targets[ranked[i]].id, expected[i]);
+    assert_int_equal(hx_placement_rank(targets, HX_COUNT(targets), &key, 0, NULL), 0);
     assert_int_equal(hx_placement_rank(NULL, 0, &key, 2, ranked), 0);
 }
 
-static double textbook_score(const hx_seat *seat, const hx_key *key)
+static double textbook_score(const hx_placement_target *target, const hx_key *key)
 {
-    return (double)seat->weight / -log(0x1p-64 * (double)hx_mix(hx_key_prefix(key) ^ hx_mix(seat->id)));
+    return (double)target->weight / -log(0x1p-64 * (double)hx_mix(hx_key_prefix(key) ^ hx_mix(target->id)));
 }
 
 TEST(it_ranks_as_the_textbook_formula_does_in_any_order_of_seats)
@@ -42,40 +43,41 @@ TEST(it_ranks_as_the_textbook_formula_does_in_any_order_of_seats)
     enum { SEATS = 100 };
     uint64_t seed = 1;
     for (int round = 0; round < 2000; round++) {
-        hx_seat seats[SEATS], reversed[SEATS];
+        hx_placement_target targets[SEATS], reversed[SEATS];
         for (size_t i = 0; i < SEATS; i++) {
             uint64_t id = test_random(&seed);
-            seats[i] = reversed[SEATS - 1 - i] = (hx_seat){id, test_random(&seed) >> (round % 60) | 1};
+            targets[i] = reversed[SEATS - 1 - i] = (hx_placement_target){id, test_random(&seed) >> (round % 60) | 1};
         }
         hx_key key = random_key(&seed);
         uint32_t all[SEATS], few[HX_MAX_REPLICAS];
         size_t most = 1 + (size_t)round % HX_MAX_REPLICAS;
-        assert_int_equal(hx_placement_rank(seats, SEATS, &key, SEATS, all), SEATS);
+        assert_int_equal(hx_placement_rank(targets, SEATS, &key, SEATS, all), SEATS);
         assert_int_equal(hx_placement_rank(reversed, SEATS, &key, most, few), most);
         for (size_t i = 1; i < SEATS; i++)
-            assert_true(textbook_score(&seats[all[i]], &key) <= textbook_score(&seats[all[i - 1]], &key) * (1 + 1e-5));
+            assert_true(textbook_score(&targets[all[i]], &key) <=
+                        textbook_score(&targets[all[i - 1]], &key) * (1 + 1e-5));
         for (size_t i = 0; i < most; i++)
-            assert_int_equal(reversed[few[i]].id, seats[all[i]].id);
+            assert_int_equal(reversed[few[i]].id, targets[all[i]].id);
     }
 }
 
-static void check_load(const char *title, const hx_seat *seats, size_t keys)
+static void check_load(const char *title, const hx_placement_target *targets, size_t keys)
 {
     size_t load[NODES] = {0};
     uint64_t seed = 2;
     for (size_t i = 0; i < keys; i++) {
         hx_key key = random_key(&seed);
         uint32_t owners[REPLICAS];
-        require(hx_placement_rank(seats, NODES, &key, REPLICAS, owners) == REPLICAS && owners[0] != owners[1],
+        require(hx_placement_rank(targets, NODES, &key, REPLICAS, owners) == REPLICAS && owners[0] != owners[1],
                 "too few owners");
         for (size_t r = 0; r < REPLICAS; r++)
             load[owners[r]]++;
     }
     double weight = 0, least = INFINITY, most = 0;
     for (size_t i = 0; i < NODES; i++)
-        weight += (double)seats[i].weight;
+        weight += (double)targets[i].weight;
     for (size_t i = 0; i < NODES; i++) {
-        double share = (double)load[i] / ((double)keys * REPLICAS * (double)seats[i].weight / weight);
+        double share = (double)load[i] / ((double)keys * REPLICAS * (double)targets[i].weight / weight);
         least = fmin(least, share);
         most = fmax(most, share);
     }
@@ -85,33 +87,33 @@ static void check_load(const char *title, const hx_seat *seats, size_t keys)
 
 TEST(equal_nodes_get_even_loads)
 {
-    hx_seat seats[NODES];
+    hx_placement_target targets[NODES];
     for (size_t i = 0; i < NODES; i++)
-        seats[i] = (hx_seat){i, 1024 * HX_GIB}; /* ids in a row are the hardest on a hash */
-    check_load("1,000 equal nodes", seats, scale * KEYS);
+        targets[i] = (hx_placement_target){i, 1024 * HX_GIB}; /* ids in a row are the hardest on a hash */
+    check_load("1,000 equal nodes", targets, scale * KEYS);
 }
 
 TEST(loads_follow_the_weights)
 {
-    hx_seat seats[NODES];
+    hx_placement_target targets[NODES];
     uint64_t seed = 3;
     for (size_t i = 0; i < NODES; i++)
-        seats[i] = (hx_seat){test_random(&seed), (i % 10 ? 1024 * HX_GIB : 4096 * HX_GIB)};
-    check_load("900 nodes of 1 TiB and 100 of 4 TiB", seats, scale * KEYS * 13 / 10);
+        targets[i] = (hx_placement_target){test_random(&seed), (i % 10 ? 1024 * HX_GIB : 4096 * HX_GIB)};
+    check_load("900 nodes of 1 TiB and 100 of 4 TiB", targets, scale * KEYS * 13 / 10);
 }
 
 TEST(a_join_moves_its_share_and_only_to_the_new_node)
 {
-    hx_seat seats[NODES + 1];
+    hx_placement_target targets[NODES + 1];
     uint64_t seed = 4;
     for (size_t i = 0; i <= NODES; i++)
-        seats[i] = (hx_seat){test_random(&seed), 1024 * HX_GIB};
+        targets[i] = (hx_placement_target){test_random(&seed), 1024 * HX_GIB};
     size_t keys = scale * JOIN_KEYS, moved = 0;
     for (size_t i = 0; i < keys; i++) {
         hx_key key = random_key(&seed);
         uint32_t before[REPLICAS], after[REPLICAS];
-        hx_placement_rank(seats, NODES, &key, REPLICAS, before);
-        hx_placement_rank(seats, NODES + 1, &key, REPLICAS, after);
+        hx_placement_rank(targets, NODES, &key, REPLICAS, before);
+        hx_placement_rank(targets, NODES + 1, &key, REPLICAS, after);
         for (size_t r = 0, kept = 0; r < REPLICAS; r++) {
             moved += after[r] == NODES;
             require(after[r] == NODES || after[r] == before[kept++], "a copy moved between old nodes");

@@ -1,0 +1,128 @@
+#include "cluster/contexts/context_commit.h"
+
+#include "cluster/contexts/manifest_gc.h"
+#include "cluster/contexts/replicate.h"
+#include "cluster/records/records.h"
+
+enum { MAX_ATTEMPTS = 4 };
+static const char CHANGE[] = "change a named context";
+
+struct hx_pending_context {
+    hx_cluster *cluster;
+    const hx_chain *chain;
+    hx_manifest manifest;
+    int64_t deadline_ns;
+    bool pending;
+};
+
+/* Each failure makes a suspect, so the next attempt goes to others. */
+static hx_status replicate(hx_pending_context *commit, bool fill)
+{
+    hx_status status = HX_UNAVAILABLE;
+    for (int attempt = 0; attempt < MAX_ATTEMPTS && status == HX_UNAVAILABLE; attempt++) {
+        if (attempt && hx_now_ns() >= commit->deadline_ns)
+            break;
+        if (attempt == 1) /* a member may just have joined */
+            (void)hx_members_refresh(commit->cluster, HX_FRESH);
+        if (attempt == 2) /* or come back */
+            hx_members_probe(commit->cluster);
+        hx_view *view = hx_view_take(commit->cluster);
+        status = hx_replicate(&(hx_replication){&commit->manifest, commit->chain, view, .fill = fill, .verify = true,
+                                                .deadline_ns = commit->deadline_ns});
+        hx_view_release(view);
+    }
+    return status;
+}
+
+static hx_status begin(hx_pending_context *commit, const hx_context_info *info)
+{
+    if (info->pin == HX_DEVICE)
+        return HX_FAIL(HX_INVALID, "in a pool a context is pinned on its owners, to the disk or dram tier");
+    HX_TRY(hx_manifest_make(commit->chain, *info, &commit->manifest));
+    hx_etcd_key key = hx_pending_key(&commit->manifest.key);
+    hx_etcd_change pending = {key.text, .leased = true};
+    HX_TRY(
+        hx_record_commit(commit->cluster, CHANGE, &(hx_etcd_condition){HX_POOL_KEY, HX_ETCD_PRESENT}, 1, &pending, 1));
+    commit->pending = true;
+    return replicate(commit, false);
+}
+
+static hx_status commit_name(hx_pending_context *commit, int64_t revision)
+{
+    const hx_manifest *manifest = &commit->manifest;
+    HX_TRY(replicate(commit, true));
+    hx_etcd_key pending = hx_pending_key(&manifest->key);
+    hx_etcd_key name = hx_etcd_key_of(HX_CONTEXT_KEYS, manifest->tenant, manifest->info.name);
+    hx_etcd_key space = hx_etcd_key_of(HX_NAMESPACE_KEYS, manifest->tenant, manifest->info.namespace_name);
+    hx_etcd_key namings = hx_etcd_key_of(HX_NAMING_KEYS, manifest->tenant, "");
+    hx_etcd_condition conditions[] = {
+        {pending.text, HX_ETCD_PRESENT}, {space.text, HX_ETCD_PRESENT}, {name.text, revision}};
+    hx_etcd_change changes[] = {{name.text, .value = {manifest->key.bytes, HX_KEY_BYTES}},
+                                {pending.text, .removes = true},
+                                {.key = namings.text}};
+    HX_TRY(hx_record_commit(commit->cluster, CHANGE, conditions, revision ? 3 : 2, changes, HX_COUNT(changes)));
+    commit->pending = false;
+    return HX_OK;
+}
+
+static void end(hx_pending_context *commit)
+{
+    hx_error failure;
+    hx_error_save(&failure, HX_IO);
+    hx_etcd_key key = hx_pending_key(&commit->manifest.key);
+    if (commit->pending)
+        hx_manifest_gc_give_up(commit->cluster, &key);
+    hx_manifest_free(&commit->manifest);
+    (void)hx_error_restore(&failure);
+}
+
+hx_status hx_context_commit_start(hx_cluster *cluster, const hx_chain *chain, const hx_context_options *options,
+                                  int64_t deadline_ns, hx_pending_context **commit_out)
+{
+    hx_context_info info = {.bytes = hx_chain_blocks(chain) * hx_spec_block_bytes(hx_chain_spec(chain)),
+                            .pin = options->pin,
+                            .created_unix_ms = hx_unix_ms()};
+    size_t tokens;
+    hx_chain_tokens(chain, &tokens);
+    info.tokens = tokens;
+    info.expires_unix_ms = options->ttl_ms ? info.created_unix_ms + options->ttl_ms : 0;
+    snprintf(info.name, sizeof info.name, "%s", options->name);
+    snprintf(info.namespace_name, sizeof info.namespace_name, "%s", hx_chain_namespace(chain));
+    hx_pending_context *commit = malloc(sizeof *commit);
+    if (!commit)
+        return HX_OUT_OF_MEMORY();
+    *commit = (hx_pending_context){cluster, chain, .deadline_ns = deadline_ns};
+    hx_status status = begin(commit, &info);
+    if (status == HX_OK)
+        *commit_out = commit;
+    else
+        hx_context_commit_free(commit);
+    return status == HX_EXISTS ? HX_FAIL(HX_IO, HX_POOL_LOST) : status;
+}
+
+hx_status hx_context_commit_finish(hx_pending_context *commit)
+{
+    hx_status status = commit_name(commit, 0);
+    if (status == HX_EXISTS)
+        return HX_FAIL(HX_UNAVAILABLE,
+                       "this server lost touch with etcd, or the namespace was deleted, during the put; try again");
+    return status;
+}
+
+void hx_context_commit_free(hx_pending_context *commit)
+{
+    if (commit)
+        end(commit);
+    free(commit);
+}
+
+hx_status hx_context_commit_redo(hx_cluster *cluster, const hx_chain *chain, const hx_context_info *info,
+                                 int64_t revision, int64_t deadline_ns)
+{
+    hx_pending_context commit = {cluster, chain, .deadline_ns = deadline_ns};
+    hx_status status = begin(&commit, info);
+    if (status == HX_OK)
+        status = commit_name(&commit, revision);
+    end(&commit);
+    return status;
+}

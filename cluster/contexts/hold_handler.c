@@ -1,0 +1,151 @@
+#include "cluster/contexts/hold_handler.h"
+
+#include "cluster/contexts/manifest_gc.h"
+#include "cluster/data/shards.h"
+#include "cluster/membership/delete_tracker.h"
+#include "cluster/membership/members.h"
+
+/* For one shard, which may wait for several members and then for the disk. */
+enum { SHARD_MS = 2 * 60 * 1000 };
+/* A missed delete is made up for after one. */
+enum { DELETE_TIMEOUTS = 3 };
+
+typedef struct hold_job {
+    hx_cluster *cluster;
+    const Helixkv__Internal__HoldRequest *request;
+    const hx_chain *chain;
+    hx_replica *replica;
+    uint32_t missing_shards;
+    bool lacks_file;
+} hold_job;
+
+/* A put that carries no bytes makes durable what is here. HX_NOT_FOUND: some of it is not. */
+static hx_status make_durable(const hx_chain *shard, int64_t deadline_ns)
+{
+    hx_put *put;
+    HX_TRY(hx_put_start(shard, &(hx_put_options){.durable = true, .deadline_ns = deadline_ns, .first_block = SIZE_MAX},
+                        &put));
+    return hx_put_finish(put, &(hx_put_result){0});
+}
+
+static hx_status restore(hold_job *job, uint32_t index, const hx_chain *shard, int64_t deadline_ns)
+{
+    hx_range blocks = hx_shard_blocks(job->chain, index);
+    hx_put *put;
+    size_t copied;
+    HX_TRY(hx_put_start(shard, &(hx_put_options){.durable = true, .deadline_ns = deadline_ns}, &put));
+    hx_status status = hx_chain_copy(job->chain, blocks, hx_put_sink(put), deadline_ns, &copied);
+    job->cluster->restored_bytes += copied * hx_spec_block_bytes(hx_chain_spec(shard));
+    if (status == HX_OK && copied == blocks.count)
+        return hx_put_finish(put, &(hx_put_result){0});
+    hx_put_abort(put);
+    job->missing_shards++;
+    return status == HX_UNAVAILABLE ? HX_OK : status; /* another member's silence is not this one's */
+}
+
+static hx_status fill(hold_job *job, uint32_t index, const hx_chain *shard)
+{
+    int64_t deadline_ns = hx_deadline_in_ms(SHARD_MS);
+    bool whole = hx_chain_lookup(shard).blocks == hx_chain_blocks(shard);
+    uint32_t missing_before = job->missing_shards;
+    if (!hx_owned_is_durable(shard, !job->request->verify) && !(whole && make_durable(shard, deadline_ns) == HX_OK)) {
+        job->replica->is_whole[index] = false;
+        HX_TRY(restore(job, index, shard, deadline_ns));
+    }
+    job->replica->is_whole[index] = job->missing_shards == missing_before;
+    hx_owned_warm(shard, job->replica->state.info.pin, deadline_ns);
+    return HX_OK;
+}
+
+static hx_status hold_shard(hold_job *job, uint32_t index)
+{
+    hx_replica *replica = job->replica;
+    if (index >= replica->shard_count)
+        return HX_FAIL(HX_INVALID, "the context has no run %u", index);
+    if (replica->is_being_dropped)
+        return HX_FAIL(HX_NOT_FOUND, "the context has been deleted or replaced");
+    HX_TRY(hx_canceller_pause(&job->cluster->leaving, 0));
+    hx_chain *shard;
+    HX_TRY(hx_shard_open(job->cluster, job->chain, index, &shard));
+    hx_status status =
+        replica->holds[index] ? HX_OK : hx_hold_take(shard, replica->state.info.pin, false, &replica->holds[index]);
+    if (status == HX_OK && job->request->fill)
+        status = fill(job, index, shard);
+    hx_chain_free(shard);
+    return status;
+}
+
+/* The sender may let go of its copy on the answer, so this node must not be about to do the same; nor may it bring
+ * back what a delete has just removed. Both are checked under the claim, which a delete and a hand-over need too. */
+static hx_status check_repair(const hold_job *job, const hx_view *view)
+{
+    bool named;
+    if (job->request->view != view->digest)
+        return HX_FAIL(HX_BUSY, "it sees other members");
+    if (hx_manifest_gc_is_named(job->cluster, &job->replica->state, HX_FRESH, &named) != HX_OK)
+        return HX_BUSY;
+    return named ? HX_OK : HX_FAIL(HX_NOT_FOUND, "the context has been deleted or replaced");
+}
+
+static hx_status hold_shards(hold_job *job, const hx_view *view)
+{
+    const Helixkv__Internal__HoldRequest *request = job->request;
+    if (request->repair)
+        HX_TRY(check_repair(job, view));
+    for (size_t i = 0; i < request->n_runs; i++)
+        HX_TRY(hold_shard(job, request->runs[i]));
+    size_t held = 0;
+    for (uint32_t shard = 0; shard < job->replica->shard_count; shard++)
+        held += job->replica->holds[shard] != NULL;
+    bool settled = request->fill && request->view == view->digest && held == request->n_runs && !job->missing_shards;
+    if (!request->repair)
+        hx_replica_mark(job->cluster, job->replica, settled ? view->generation : 0);
+    return HX_OK;
+}
+
+static hx_status lock_and_hold(hold_job *job, const hx_manifest *manifest)
+{
+    job->missing_shards = 0;
+    HX_TRY(hx_replica_lock_or_add(job->cluster, manifest, hx_shard_count(job->chain), job->lacks_file, &job->replica));
+    hx_view *view = hx_view_take(job->cluster);
+    hx_status status = hold_shards(job, view);
+    hx_view_release(view);
+    hx_replica_unlock(job->cluster, job->replica);
+    return status;
+}
+
+static hx_status hold(hold_job *job, const hx_manifest *manifest)
+{
+    hx_chain *chain;
+    HX_TRY(hx_delete_tracker_await(job->cluster, manifest->tenant, job->request->deletions,
+                                   hx_deadline_in_ms(DELETE_TIMEOUTS * job->cluster->options.timeout_ms)));
+    HX_TRY(hx_manifest_open(job->cluster, manifest, &chain));
+    job->chain = chain;
+    hx_status status = lock_and_hold(job, manifest);
+    if (status == HX_NO_SPACE) { /* a context that has just gone may still have its holds */
+        (void)hx_manifest_gc_collect(job->cluster, manifest->tenant, manifest->info.name);
+        status = lock_and_hold(job, manifest);
+    }
+    hx_chain_free(chain);
+    return status;
+}
+
+hx_status hx_hold_serve(hx_cluster *cluster, const Helixkv__Internal__HoldRequest *request,
+                        Helixkv__Internal__HoldResponse *response)
+{
+    hx_key key;
+    hx_manifest manifest;
+    if (request->key.len != sizeof key || !cluster->options.disk_bytes)
+        return HX_FAIL(HX_INVALID, "a hold needs a manifest's key, and a member that has a disk tier");
+    memcpy(&key, request->key.data, sizeof key);
+    hold_job job = {cluster, request, .lacks_file = hx_replica_manifest(cluster, &key, false, &manifest) != HX_OK};
+    response->wants_manifest = job.lacks_file && !request->manifest.len;
+    if (response->wants_manifest)
+        return HX_OK;
+    if (job.lacks_file)
+        HX_TRY(hx_manifest_read((hx_span){request->manifest.data, request->manifest.len}, &key, &manifest));
+    hx_status status = hold(&job, &manifest);
+    response->missing_runs = job.missing_shards;
+    hx_manifest_free(&manifest);
+    return status;
+}

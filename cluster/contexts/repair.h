@@ -1,0 +1,12 @@
+/* Bringing this node's named shards to their owners, whoever those are now. One thread. */
+#ifndef HX_CLUSTER_CONTEXTS_REPAIR_H
+#define HX_CLUSTER_CONTEXTS_REPAIR_H
+
+#include "cluster/membership/members.h"
+
+/* Tries each replica that has not been settled among the present members, once they have stood still for a while. */
+hx_status hx_repair_run(hx_cluster *cluster);
+/* Any thread. */
+size_t hx_repair_count_unsettled(hx_cluster *cluster, const hx_view *view);
+
+#endif

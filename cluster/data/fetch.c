@@ -1,0 +1,187 @@
+#include "cluster/data/fetch.h"
+
+#include "base/copy.h"
+#include "cluster/membership/members.h"
+#include "rpc/dataplane/convert.h"
+
+static hx_range rest_of(const hx_fetch *fetch)
+{
+    return (hx_range){fetch->blocks.first + (uint32_t)fetch->found, fetch->blocks.count - (uint32_t)fetch->found};
+}
+
+static size_t row_bytes(const hx_fetch *fetch)
+{
+    return fetch->heads.count * fetch->head_bytes;
+}
+
+/* Takes the bytes that follow the first `filled` of all rows. */
+static void place(const hx_fetch *fetch, size_t filled, hx_span rows)
+{
+    size_t row = row_bytes(fetch);
+    while (rows.size) {
+        size_t nth = filled / row, block = nth / fetch->layers.count, layer = nth % fetch->layers.count;
+        size_t adjacent = fetch->layer_stride == row ? fetch->layers.count - layer : 1;
+        size_t size = HX_MIN(rows.size, adjacent * row - filled % row);
+        hx_copy_streaming(fetch->first_row + block * fetch->block_stride + layer * fetch->layer_stride + filled % row,
+                          rows.bytes, size);
+        rows = (hx_span){rows.bytes + size, rows.size - size};
+        filled += size;
+    }
+}
+
+/* A lookup counts from the shard's first block, and a prefetch from the first that was asked for. */
+static void count(hx_fetch *fetch, uint64_t blocks)
+{
+    hx_range rest = rest_of(fetch);
+    blocks -= fetch->kind == HX_FETCH_LOOKUP ? HX_MIN(blocks, rest.first) : 0;
+    fetch->found += HX_MIN(blocks, rest.count);
+}
+
+/* ---- This node's share. Its bytes are copied, since a reader may hold them while it waits for room in DRAM. */
+
+static hx_status copy_own(hx_fetch *fetch, const hx_chain *shard)
+{
+    hx_chain_begin_get(shard, fetch->blocks, &(hx_slice){fetch->layers, fetch->heads});
+    for (bool more = true; more && rest_of(fetch).count;) {
+        int64_t deadline_ns = hx_deadline_in_ms(fetch->cluster->options.timeout_ms);
+        hx_lease *lease;
+        size_t blocks = 0;
+        HX_TRY(hx_lease_start_window(shard, rest_of(fetch), fetch->layers, deadline_ns, &lease));
+        hx_status status = hx_lease_wait(lease, deadline_ns, &blocks);
+        for (size_t i = 0; i < blocks; i++, fetch->found++) {
+            for (uint32_t nth = 0; nth < fetch->layers.count; nth++) {
+                const uint8_t *layer = hx_lease_layer(lease, i, fetch->layers.first + nth);
+                place(fetch, (fetch->found * fetch->layers.count + nth) * row_bytes(fetch),
+                      (hx_span){layer + fetch->heads.first * fetch->head_bytes, row_bytes(fetch)});
+            }
+        }
+        more = blocks && blocks == hx_lease_blocks(lease);
+        hx_lease_release(lease);
+        HX_TRY(status);
+    }
+    return HX_OK;
+}
+
+static hx_status ask_own(hx_fetch *fetch)
+{
+    hx_store *store = fetch->cluster->store;
+    hx_chain *shard;
+    if (!*fetch->shard->chain.context)
+        HX_TRY(hx_store_await_deletes(store, fetch->shard->tenant, 0));
+    HX_TRY(hx_chain_read(store, fetch->shard->tenant, &fetch->shard->chain, &shard));
+    hx_match match = hx_chain_lookup(shard);
+    hx_status status = HX_OK;
+    if (fetch->kind == HX_FETCH_PREFETCH)
+        status = hx_chain_prefetch(shard, fetch->blocks, &match);
+    if (fetch->kind != HX_FETCH_BYTES)
+        count(fetch, match.blocks);
+    else if (match.blocks > fetch->blocks.first)
+        status = copy_own(fetch, shard);
+    hx_chain_free(shard);
+    return status;
+}
+
+/* ---- Other members */
+
+static hx_status receive_count(hx_fetch *fetch, hx_call *call)
+{
+    Helixkv__V1__LookupRequest lookup = HELIXKV__V1__LOOKUP_REQUEST__INIT;
+    Helixkv__V1__PrefetchRequest prefetch = HELIXKV__V1__PREFETCH_REQUEST__INIT;
+    lookup.chain = prefetch.chain = &fetch->shard->chain;
+    prefetch.first_block = rest_of(fetch).first;
+    prefetch.blocks = rest_of(fetch).count;
+    bool ahead = fetch->kind == HX_FETCH_PREFETCH;
+    ProtobufCMessage *response;
+    HX_TRY(hx_message_send_last(call, ahead ? &prefetch.base : &lookup.base));
+    HX_TRY(hx_peer_conclude(
+        call, ahead ? &helixkv__v1__prefetch_response__descriptor : &helixkv__v1__lookup_response__descriptor,
+        (void *)&response));
+    const Helixkv__V1__LookupResponse *match =
+        ahead ? ((Helixkv__V1__PrefetchResponse *)response)->match : (Helixkv__V1__LookupResponse *)response;
+    count(fetch, match ? match->matched_tokens / fetch->block_tokens : 0);
+    hx_message_free(response);
+    return HX_OK;
+}
+
+static hx_status take_data(hx_fetch *fetch, const Helixkv__V1__GetResponse *response, hx_cursor data, size_t *filled)
+{
+    const Helixkv__V1__GetStart *start = response->start;
+    if ((start && (start->layers != fetch->layers.count || start->row_bytes != row_bytes(fetch))) ||
+        data.size > row_bytes(fetch) * fetch->layers.count * fetch->blocks.count - *filled)
+        return HX_FAIL(HX_IO, "its blocks have another size");
+    if (hx_cursor_verify(data, response->checksum) != HX_OK) {
+        fetch->cluster->checksum_failures++;
+        return HX_FAIL(HX_UNAVAILABLE, "bytes were damaged on their way from there");
+    }
+    while (data.size) {
+        hx_span piece = hx_cursor_take(&data, SIZE_MAX);
+        place(fetch, *filled, piece);
+        *filled += piece.size;
+    }
+    return HX_OK;
+}
+
+/* Every message is verified on its own, so the whole blocks of a call that breaks are good. */
+static hx_status receive_bytes(hx_fetch *fetch, hx_call *call)
+{
+    Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
+    part.first_block = rest_of(fetch).first;
+    part.blocks = rest_of(fetch).count;
+    part.first_layer = fetch->layers.first;
+    part.layers = fetch->layers.count;
+    part.first_head = fetch->heads.first;
+    part.heads = fetch->heads.count;
+    Helixkv__V1__GetRequest request = HELIXKV__V1__GET_REQUEST__INIT;
+    request.chain = &fetch->shard->chain;
+    request.part = &part;
+    request.checked = true;
+    size_t slice_bytes = row_bytes(fetch) * fetch->layers.count, filled = fetch->found * slice_bytes;
+    hx_status status = hx_message_send_last(call, &request.base);
+    for (bool more = true; status == HX_OK && more;) {
+        ProtobufCMessage *message = NULL;
+        hx_cursor data;
+        status = hx_message_receive(call, &helixkv__v1__get_response__descriptor, &message, &data);
+        if ((more = message != NULL))
+            status = take_data(fetch, (const Helixkv__V1__GetResponse *)message, data, &filled);
+        hx_message_free(message);
+    }
+    size_t blocks = filled / slice_bytes - fetch->found;
+    fetch->found += blocks;
+    fetch->cluster->hit_blocks += blocks;
+    fetch->cluster->hit_bytes += blocks * slice_bytes;
+    return status == HX_CORRUPT ? HX_OK : status; /* it lacks some of a named shard */
+}
+
+static hx_status ask_peer(hx_fetch *fetch, hx_peer *peer)
+{
+    static const char *const methods[] = {[HX_FETCH_BYTES] = HX_STORE_METHOD("Get"),
+                                          [HX_FETCH_LOOKUP] = HX_STORE_METHOD("Lookup"),
+                                          [HX_FETCH_PREFETCH] = HX_STORE_METHOD("Prefetch")};
+    hx_call *call;
+    HX_TRY(hx_call_start(peer->channel, methods[fetch->kind], INT64_MAX, &fetch->canceller, &call));
+    hx_status status = fetch->kind == HX_FETCH_BYTES ? receive_bytes(fetch, call) : receive_count(fetch, call);
+    hx_call_free(call);
+    return hx_peer_judge(peer, status);
+}
+
+static void note(hx_fetch *fetch, hx_status status)
+{
+    if (status != HX_OK)
+        hx_error_save(&fetch->failure, status);
+}
+
+void hx_fetch_run(hx_fetch *fetch)
+{
+    hx_cluster *cluster = fetch->cluster;
+    if (cluster->options.disk_bytes)
+        note(fetch, ask_own(fetch));
+    if (!rest_of(fetch).count)
+        return;
+    hx_view *view = hx_view_take(cluster);
+    uint32_t candidates[HX_MAX_MEMBERS];
+    size_t candidate_count = hx_view_candidates(view, &fetch->key, *fetch->shard->chain.context, candidates);
+    for (size_t i = 0; i < candidate_count && rest_of(fetch).count && fetch->failure.status != HX_CANCELLED; i++)
+        if (candidates[i] != view->self)
+            note(fetch, ask_peer(fetch, view->members[candidates[i]].peer));
+    hx_view_release(view);
+}

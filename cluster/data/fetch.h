@@ -1,0 +1,35 @@
+/* Finding one shard: in this node's share, and then on one member after another, each taking up where the last ended.
+ */
+#ifndef HX_CLUSTER_DATA_FETCH_H
+#define HX_CLUSTER_DATA_FETCH_H
+
+#include "cluster/data/shards.h"
+
+typedef enum hx_fetch_kind { HX_FETCH_BYTES, HX_FETCH_LOOKUP, HX_FETCH_PREFETCH } hx_fetch_kind;
+
+struct hx_fetch {
+    hx_cluster *cluster;
+    hx_fetch_kind kind;
+    hx_shard_message *shard;
+    hx_key key;
+    hx_range blocks; /* counted from the shard's first */
+    hx_range layers, heads;
+    size_t block_tokens, head_bytes;
+    hx_canceller canceller;
+
+    char *buffer; /* NULL if the rows go to the reader's memory */
+    size_t buffer_bytes;
+    char *first_row;
+    size_t block_stride, layer_stride;
+    size_t found;
+    hx_error failure; /* of a member that may have had more */
+
+    hx_link link;
+    uint32_t users;
+    bool running, done;
+};
+
+/* Sets `found`. On a thread that may wait. */
+void hx_fetch_run(hx_fetch *fetch);
+
+#endif

@@ -1,0 +1,242 @@
+#include "cluster/data/fetcher.h"
+#include "base/thread.h"
+
+#include "kvstore/format.h"
+
+/* docs/pool.md states the first two. */
+#define MAX_HELD_BYTES (512 * HX_MIB)
+enum { MAX_THREADS = 64, MAX_SPARE_BUFFERS = 8, MAX_LOOKUPS = 16, TENANT_BUCKETS = 1024 };
+/* For the count of one shard: enough to pass over a silent owner, and to hear the next. */
+enum { LOOKUP_TIMEOUTS = 3 };
+
+struct hx_fetcher {
+    pthread_mutex_t mutex; /* guards all, and each fetch's last fields */
+    pthread_cond_t queued, finished;
+    hx_link queue;
+    size_t open_count; /* queued or running */
+    uint64_t held_bytes, tenant_bytes[TENANT_BUCKETS];
+    /* Of a whole shard each. New memory would cost a page fault for every 4 KiB that arrives. */
+    char *spare[MAX_SPARE_BUFFERS];
+    size_t spare_count;
+    pthread_t threads[MAX_THREADS];
+    size_t thread_count;
+    bool stopping;
+};
+
+static uint64_t *tenant_bytes(hx_fetcher *fetcher, const hx_fetch *fetch)
+{
+    return &fetcher->tenant_bytes[hx_checksum(fetch->shard->tenant, strlen(fetch->shard->tenant)) % TENANT_BUCKETS];
+}
+
+/* With the lock. */
+static void drop(hx_fetcher *fetcher, hx_fetch *fetch)
+{
+    if (--fetch->users)
+        return;
+    fetcher->held_bytes -= fetch->buffer_bytes;
+    *tenant_bytes(fetcher, fetch) -= fetch->buffer_bytes;
+    if (fetch->buffer && fetch->buffer_bytes == HX_SHARD_BYTES && fetcher->spare_count < MAX_SPARE_BUFFERS)
+        fetcher->spare[fetcher->spare_count++] = fetch->buffer;
+    else
+        free(fetch->buffer);
+    free(fetch->shard);
+    free(fetch);
+}
+
+static void *run_fetches(void *argument)
+{
+    hx_fetcher *fetcher = argument;
+    pthread_mutex_lock(&fetcher->mutex);
+    while (!fetcher->stopping || !hx_list_empty(&fetcher->queue)) {
+        if (hx_list_empty(&fetcher->queue)) {
+            pthread_cond_wait(&fetcher->queued, &fetcher->mutex);
+            continue;
+        }
+        hx_fetch *fetch = HX_CONTAINER(fetcher->queue.next, hx_fetch, link);
+        hx_list_remove(&fetch->link);
+        fetch->running = fetch->users > 1;
+        if (fetch->running) {
+            pthread_mutex_unlock(&fetcher->mutex);
+            hx_fetch_run(fetch);
+            pthread_mutex_lock(&fetcher->mutex);
+        }
+        fetch->running = false;
+        fetch->done = true;
+        fetcher->open_count--;
+        drop(fetcher, fetch);
+        pthread_cond_broadcast(&fetcher->finished);
+    }
+    pthread_mutex_unlock(&fetcher->mutex);
+    return NULL;
+}
+
+hx_status hx_fetcher_open(hx_cluster *cluster)
+{
+    hx_fetcher *fetcher = cluster->fetcher = malloc(sizeof *fetcher);
+    if (!fetcher)
+        return HX_OUT_OF_MEMORY();
+    *fetcher = (hx_fetcher){
+        .mutex = PTHREAD_MUTEX_INITIALIZER, .queued = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
+    hx_list_init(&fetcher->queue);
+    return HX_OK;
+}
+
+void hx_fetcher_close(hx_cluster *cluster)
+{
+    hx_fetcher *fetcher = cluster->fetcher;
+    if (!fetcher)
+        return;
+    pthread_mutex_lock(&fetcher->mutex);
+    fetcher->stopping = true;
+    pthread_cond_broadcast(&fetcher->queued);
+    pthread_mutex_unlock(&fetcher->mutex);
+    while (fetcher->thread_count)
+        pthread_join(fetcher->threads[--fetcher->thread_count], NULL);
+    while (fetcher->spare_count)
+        free(fetcher->spare[--fetcher->spare_count]);
+    free(fetcher);
+}
+
+/* With the lock. */
+static hx_status queue(hx_fetcher *fetcher, hx_fetch *fetch)
+{
+    size_t bytes = fetch->buffer_bytes;
+    /* One shard is always allowed, so that a tenant whose readers stall cannot stop the others. */
+    if (bytes && *tenant_bytes(fetcher, fetch) && fetcher->held_bytes + bytes > MAX_HELD_BYTES)
+        return HX_FAIL(HX_BUSY, "busy: too many bytes are on their way from other members; try again");
+    if (fetcher->open_count >= fetcher->thread_count && fetcher->thread_count < MAX_THREADS &&
+        hx_thread_start("pool fetch", run_fetches, fetcher, &fetcher->threads[fetcher->thread_count]) == HX_OK)
+        fetcher->thread_count++;
+    if (!fetcher->thread_count)
+        return HX_FAIL(HX_NO_MEMORY, "cannot start a thread to fetch from the pool");
+    if (bytes == HX_SHARD_BYTES && fetcher->spare_count)
+        fetch->buffer = fetcher->spare[--fetcher->spare_count];
+    else if (bytes && !(fetch->buffer = malloc(bytes)))
+        return HX_OUT_OF_MEMORY();
+    fetch->first_row = bytes ? fetch->buffer + fetch->heads.first * fetch->head_bytes : fetch->first_row;
+    fetcher->held_bytes += bytes;
+    *tenant_bytes(fetcher, fetch) += bytes;
+    fetcher->open_count++;
+    hx_list_insert_before(&fetcher->queue, &fetch->link);
+    pthread_cond_signal(&fetcher->queued);
+    return HX_OK;
+}
+
+/* Says where the rows go, or how large a buffer they need. */
+static void set_destination(hx_fetch *fetch, const hx_chain *chain, uint32_t first_block)
+{
+    hx_landing landing = hx_chain_landing(chain);
+    fetch->heads = landing.heads;
+    fetch->layer_stride = landing.bytes ? landing.layer_stride : hx_spec_layer_bytes(hx_chain_spec(chain));
+    fetch->block_stride = landing.bytes ? landing.block_stride : fetch->layers.count * fetch->layer_stride;
+    size_t bytes = fetch->blocks.count * fetch->block_stride;
+    if (landing.bytes)
+        fetch->first_row = landing.bytes + (first_block - landing.first_block) * landing.block_stride +
+                           (fetch->layers.first - landing.first_layer) * landing.layer_stride;
+    else
+        fetch->buffer_bytes = bytes > HX_SHARD_BYTES / 2 ? HX_MAX(bytes, HX_SHARD_BYTES) : bytes;
+}
+
+/* Of those of `blocks` that are in the first one's shard. */
+static hx_status start(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers, hx_fetch_kind kind,
+                       hx_fetch **fetch_out)
+{
+    uint32_t index = blocks.first / hx_shard_length(chain);
+    hx_range shard = hx_shard_blocks(chain, index);
+    hx_fetch *fetch = malloc(sizeof *fetch);
+    if (!fetch)
+        return HX_OUT_OF_MEMORY();
+    *fetch = (hx_fetch){
+        .cluster = cluster,
+        .kind = kind,
+        .key = *hx_shard_key(chain, index),
+        .blocks = {blocks.first - shard.first, HX_MIN(blocks.count, shard.first + shard.count - blocks.first)},
+        .layers = layers,
+
+        .head_bytes = hx_spec_head_bytes(hx_chain_spec(chain)),
+
+        .block_tokens = hx_chain_spec(chain)->block_tokens,
+
+        .users = 2};
+    if (kind == HX_FETCH_BYTES)
+        set_destination(fetch, chain, blocks.first);
+    hx_canceller_init(&fetch->canceller);
+    hx_status status = hx_shard_describe(cluster, chain, index, hx_chain_is_named(chain), &fetch->shard);
+    if (status == HX_OK) {
+        pthread_mutex_lock(&cluster->fetcher->mutex);
+        status = queue(cluster->fetcher, fetch);
+        pthread_mutex_unlock(&cluster->fetcher->mutex);
+    }
+    if (status != HX_OK) {
+        free(fetch->shard);
+        free(fetch);
+        return status;
+    }
+    *fetch_out = fetch;
+    return HX_OK;
+}
+
+hx_status hx_fetcher_start(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
+                           hx_fetch **fetch_out, size_t *taken_out)
+{
+    HX_TRY(start(cluster, chain, blocks, layers, HX_FETCH_BYTES, fetch_out));
+    *taken_out = (*fetch_out)->blocks.count;
+    return HX_OK;
+}
+
+hx_status hx_fetcher_await(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out)
+{
+    hx_fetcher *fetcher = fetch->cluster->fetcher;
+    pthread_mutex_lock(&fetcher->mutex);
+    while (!fetch->done && hx_wait_until(&fetcher->finished, &fetcher->mutex, deadline_ns))
+        continue;
+    bool done = fetch->done;
+    pthread_mutex_unlock(&fetcher->mutex);
+    if (!done)
+        return HX_FAIL(HX_TIMEOUT, "the blocks did not come from the pool before the deadline");
+    /* That is not the loss that a named context's short result would mean. */
+    if (*fetch->shard->chain.context && fetch->found < fetch->blocks.count && fetch->failure.status != HX_OK)
+        return HX_FAIL(HX_UNAVAILABLE, "no member that answers has all of the context; try again: %s",
+                       fetch->failure.text);
+    *bytes_out = fetch->buffer;
+    *blocks_out = fetch->found;
+    return HX_OK;
+}
+
+void hx_fetcher_release(hx_fetch *fetch)
+{
+    hx_fetcher *fetcher = fetch->cluster->fetcher;
+    hx_canceller_fire(&fetch->canceller);
+    pthread_mutex_lock(&fetcher->mutex);
+    while (fetch->running && fetch->first_row && !fetch->buffer)
+        pthread_cond_wait(&fetcher->finished, &fetcher->mutex);
+    drop(fetcher, fetch);
+    pthread_mutex_unlock(&fetcher->mutex);
+}
+
+/* Each hit lets two more shards be asked about, so a miss at the start costs little and a long hit few round trips. */
+size_t hx_fetcher_match(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, bool prefetch)
+{
+    hx_fetch *asked[MAX_LOOKUPS];
+    size_t oldest = 0, next = 0, matched = 0;
+    for (bool hit = true; hit;) {
+        while (blocks.count && next - oldest < HX_MIN(oldest + 1, MAX_LOOKUPS) &&
+               start(cluster, chain, blocks, (hx_range){0}, prefetch ? HX_FETCH_PREFETCH : HX_FETCH_LOOKUP,
+                     &asked[next % MAX_LOOKUPS]) == HX_OK) {
+            uint32_t taken = asked[next++ % MAX_LOOKUPS]->blocks.count;
+            blocks = (hx_range){blocks.first + taken, blocks.count - taken};
+        }
+        if (oldest == next)
+            break;
+        hx_fetch *first = asked[oldest++ % MAX_LOOKUPS];
+        size_t found = 0;
+        (void)hx_fetcher_await(first, hx_deadline_in_ms(LOOKUP_TIMEOUTS * cluster->options.timeout_ms),
+                               &(const char *){NULL}, &found);
+        matched += found;
+        hit = found == first->blocks.count;
+        hx_fetcher_release(first);
+    }
+    while (oldest < next)
+        hx_fetcher_release(asked[oldest++ % MAX_LOOKUPS]);
+    return matched;
+}

@@ -1,0 +1,270 @@
+#include "cluster/data/replicated_put.h"
+
+#include "cluster/contexts/context_commit.h"
+#include "cluster/data/fetcher.h"
+#include "cluster/membership/members.h"
+
+/* Or the owners would give up on a slow client that this server still waits for. */
+enum { MAX_LINGER_MS = 250 };
+
+/* One shard on its way to its owners. */
+typedef struct shard_put {
+    uint32_t index;
+    uint32_t count;
+    hx_peer *peers[HX_MAX_REPLICAS];
+    hx_call *calls[HX_MAX_REPLICAS]; /* NULL once it has failed */
+    bool open;
+} shard_put;
+
+/* One message's data, which all the owners' calls borrow. */
+typedef struct chunk {
+    hx_refcount loan;
+    size_t size, capacity;
+    uint8_t bytes[];
+} chunk;
+
+struct hx_scatter {
+    hx_cluster *cluster;
+    const hx_chain *chain;
+    hx_put_options options;
+    hx_view *view;
+    hx_pending_context *commit; /* of a named context, or NULL */
+    size_t block_bytes;         /* of the slice */
+    uint32_t next_block;        /* after the present shard */
+    uint64_t missing_bytes;     /* of that shard */
+    chunk *chunk;
+    int64_t sent_ns; /* when the owners last heard of it */
+                     /* The shard before is concluded only after this one is sent, so that its owners sync meanwhile. */
+    shard_put present, previous;
+    size_t new_blocks;
+    uint32_t first_weak_shard; /* that is not known to be on all the owners it should be; UINT32_MAX if none is */
+    hx_error failure;          /* the latest of an owner */
+};
+
+hx_status hx_replicated_put_start(hx_cluster *cluster, const hx_chain *chain, const hx_put_options *options,
+                                  hx_scatter **put_out)
+{
+    const hx_namespace_spec *spec = hx_chain_spec(chain);
+    hx_scatter *put = malloc(sizeof *put);
+    if (!put)
+        return HX_OUT_OF_MEMORY();
+    hx_slice slice = options->slice ? *options->slice : (hx_slice){{0, spec->layers}, {0, spec->kv_heads}};
+    *put = (hx_scatter){.cluster = cluster,
+                        .chain = chain,
+                        .options = *options,
+                        .block_bytes = hx_spec_head_bytes(spec) * slice.layers.count * slice.heads.count,
+                        .next_block = (uint32_t)HX_MIN(options->first_block, hx_chain_blocks(chain)),
+                        .first_weak_shard = options->first_block ? 0 : UINT32_MAX};
+    hx_status status =
+        options->context ? hx_context_commit_start(cluster, chain, options->context, options->deadline_ns, &put->commit)
+                         : HX_OK;
+    put->view = hx_view_take(cluster);
+    if (status == HX_OK && options->durable && !put->view->taking)
+        status = HX_FAIL(HX_UNAVAILABLE, "no member of the pool has a disk tier that takes blocks");
+    if (status == HX_OK)
+        *put_out = put;
+    else
+        hx_replicated_put_free(put);
+    return status;
+}
+
+/* Ends the owner's part if its call has failed. */
+static void check(hx_scatter *put, shard_put *shard, uint32_t owner, hx_status status)
+{
+    if (status == HX_OK)
+        return;
+    /* The caller's own deadline says nothing of the owner. */
+    bool late = hx_now_ns() >= put->options.deadline_ns;
+    hx_error_save(&put->failure, late ? status : hx_peer_judge(shard->peers[owner], status));
+    if (shard->calls[owner])
+        hx_call_free(shard->calls[owner]);
+    shard->calls[owner] = NULL;
+}
+
+static hx_status start_shard(hx_scatter *put)
+{
+    if (put->next_block == hx_chain_blocks(put->chain))
+        return HX_FAIL(HX_INVALID, "the data is longer than the %u whole blocks that the tokens make", put->next_block);
+    shard_put *shard = &put->present;
+    uint32_t index = put->next_block / hx_shard_length(put->chain);
+    hx_range blocks = hx_shard_blocks(put->chain, index);
+    hx_shard_message *message;
+    HX_TRY(hx_shard_describe(put->cluster, put->chain, index, false, &message));
+    const hx_slice *slice = put->options.slice;
+    Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
+    if (slice)
+        part = (Helixkv__V1__Part){
+            part.base, 0, 0, slice->layers.first, slice->layers.count, slice->heads.first, slice->heads.count};
+    part.first_block = put->next_block - blocks.first;
+    put->next_block = blocks.first + blocks.count;
+    Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
+    request.chain = &message->chain;
+    request.part = &part;
+    request.total_bytes = put->missing_bytes = (blocks.count - part.first_block) * put->block_bytes;
+    request.durable = put->options.durable;
+    request.write_id = put->options.write_id;
+    hx_owners owners = hx_view_owners(put->view, hx_shard_key(put->chain, index), true);
+    *shard = (shard_put){.index = index, .count = owners.count, .open = true};
+    for (uint32_t i = 0; i < shard->count; i++) {
+        shard->peers[i] = put->view->members[owners.members[i]].peer;
+        hx_status status = hx_call_start(shard->peers[i]->put_channel, HX_STORE_METHOD("Put"), put->options.deadline_ns,
+                                         &put->cluster->leaving, &shard->calls[i]);
+        check(put, shard, i, status == HX_OK ? hx_message_send(shard->calls[i], &request.base) : status);
+    }
+    free(message);
+    put->sent_ns = hx_now_ns();
+    return HX_OK;
+}
+
+/* Returns how many owners have all of the shard. */
+static uint32_t count_copies(hx_scatter *put, shard_put *shard)
+{
+    uint64_t block_tokens = hx_chain_spec(put->chain)->block_tokens, fewest_new = UINT64_MAX;
+    uint32_t copies = 0;
+    for (uint32_t i = 0; i < shard->count; i++) {
+        Helixkv__V1__PutResponse *response = NULL;
+        if (shard->calls[i] && shard->peers[i]->suspect) /* it has had its wait in a later shard */
+            check(put, shard, i, HX_FAIL(HX_CANCELLED, "the member at %s is silent", shard->peers[i]->address.text));
+        if (shard->calls[i])
+            check(put, shard, i,
+                  hx_peer_conclude(shard->calls[i], &helixkv__v1__put_response__descriptor, (void *)&response));
+        if (!response)
+            continue;
+        fewest_new = HX_MIN(fewest_new, response->new_tokens / block_tokens);
+        copies += put->options.slice ||
+                  response->stored_tokens / block_tokens == hx_shard_blocks(put->chain, shard->index).count;
+        hx_message_free(&response->base);
+        hx_call_free(shard->calls[i]);
+        shard->calls[i] = NULL;
+    }
+    put->new_blocks += fewest_new == UINT64_MAX ? 0 : fewest_new;
+    return copies;
+}
+
+/* Losing a shard of cache is no failure, but the caller must hear of bad input. */
+static hx_status finish_shard(hx_scatter *put, shard_put *shard)
+{
+    if (!shard->open)
+        return HX_OK;
+    shard->open = false;
+    uint32_t copies = count_copies(put, shard);
+    if (copies < HX_MIN(put->view->replicas, put->view->taking))
+        put->first_weak_shard = HX_MIN(put->first_weak_shard, shard->index);
+    if (copies || (!put->options.durable && put->failure.status != HX_INVALID && put->failure.status != HX_TIMEOUT))
+        return HX_OK;
+    if (put->failure.status == HX_OK || put->failure.status == HX_CANCELLED)
+        return HX_FAIL(HX_UNAVAILABLE, "no member of the pool could take the blocks; try again");
+    return hx_error_restore(&put->failure);
+}
+
+static void free_chunk(hx_refcount *loan)
+{
+    free(HX_CONTAINER(loan, chunk, loan));
+}
+
+static hx_status send_chunk(hx_scatter *put)
+{
+    shard_put *shard = &put->present;
+    hx_span data = {put->chunk->bytes, put->chunk->size};
+    uint64_t checksum = hx_spans_checksum(&data, 1);
+    for (uint32_t i = 0; i < shard->count; i++) {
+        if (!shard->calls[i])
+            continue;
+        if (!put->missing_bytes)
+            hx_call_end_with_next_send(shard->calls[i]);
+        check(put, shard, i, hx_message_send_data(shard->calls[i], &data, 1, checksum, &put->chunk->loan));
+        put->cluster->sent_bytes += data.size;
+    }
+    hx_refcount_drop(&put->chunk->loan);
+    put->chunk = NULL;
+    put->sent_ns = hx_now_ns();
+    if (put->missing_bytes)
+        return HX_OK;
+    HX_TRY(finish_shard(put, &put->previous));
+    put->previous = *shard;
+    *shard = (shard_put){0};
+    return HX_OK;
+}
+
+hx_status hx_replicated_put_append(hx_scatter *put, const void *bytes, size_t size)
+{
+    for (const uint8_t *next = bytes; size;) {
+        if (!put->missing_bytes)
+            HX_TRY(start_shard(put));
+        if (!put->chunk) {
+            size_t capacity = HX_MIN(put->missing_bytes, HX_CHUNK_BYTES);
+            if (!(put->chunk = malloc(sizeof(chunk) + capacity)))
+                return HX_OUT_OF_MEMORY();
+            *put->chunk = (chunk){{1, free_chunk}, 0, capacity};
+        }
+        size_t count = HX_MIN(size, put->chunk->capacity - put->chunk->size);
+        memcpy(put->chunk->bytes + put->chunk->size, next, count);
+        put->chunk->size += count;
+        put->missing_bytes -= count;
+        next += count;
+        size -= count;
+        if (put->chunk->size == put->chunk->capacity || hx_ms_since(put->sent_ns) >= MAX_LINGER_MS)
+            HX_TRY(send_chunk(put));
+    }
+    return HX_OK;
+}
+
+static hx_status append_block(void *put, const void *bytes, size_t size)
+{
+    return hx_replicated_put_append(put, bytes, size);
+}
+
+/* Reads the blocks back from the pool and sends them again, now that others stand in for the owners that failed. */
+static hx_status rewrite_weak_shards(hx_scatter *put)
+{
+    uint32_t first = put->first_weak_shard * hx_shard_length(put->chain),
+             blocks = (uint32_t)hx_chain_blocks(put->chain);
+    hx_put_options options = {.durable = true, .deadline_ns = put->options.deadline_ns, .first_block = first};
+    hx_scatter *again;
+    size_t copied;
+    HX_TRY(hx_replicated_put_start(put->cluster, put->chain, &options, &again));
+    again->first_weak_shard = UINT32_MAX;
+    hx_status status = hx_chain_copy(put->chain, (hx_range){first, blocks - first},
+                                     (hx_block_sink){append_block, again}, options.deadline_ns, &copied);
+    if (status == HX_OK && first + copied < blocks)
+        status = HX_FAIL(HX_NOT_FOUND, "only %zu of the %u blocks are cached; put the rest", first + copied, blocks);
+    if (status == HX_OK)
+        status = finish_shard(again, &again->previous);
+    if (status == HX_OK && again->first_weak_shard != UINT32_MAX)
+        status = HX_FAIL(HX_UNAVAILABLE, "the blocks are durable on too few members; try again: %s",
+                         (again->failure.status ? again : put)->failure.text);
+    hx_replicated_put_free(again);
+    return status;
+}
+
+hx_status hx_replicated_put_finish(hx_scatter *put, hx_put_result *result_out)
+{
+    uint32_t blocks = (uint32_t)hx_chain_blocks(put->chain);
+    if (put->missing_bytes || put->next_block < blocks)
+        return HX_FAIL(HX_INVALID, "the data ends in block %zu, but the tokens make %u whole blocks",
+                       (size_t)(put->next_block - hx_div_up(put->missing_bytes, put->block_bytes) + 1), blocks);
+    HX_TRY(finish_shard(put, &put->previous));
+    bool whole = put->first_weak_shard == UINT32_MAX;
+    if (put->commit)
+        HX_TRY(hx_context_commit_finish(put->commit));
+    else if (put->options.durable && !whole)
+        HX_TRY(rewrite_weak_shards(put));
+    bool known = put->options.durable || (whole && !put->options.slice);
+    *result_out = (hx_put_result){
+        known ? blocks : hx_fetcher_match(put->cluster, put->chain, (hx_range){0, blocks}, false), put->new_blocks};
+    return HX_OK;
+}
+
+void hx_replicated_put_free(hx_scatter *put)
+{
+    for (uint32_t i = 0; i < HX_MAX_REPLICAS; i++) {
+        if (put->present.calls[i])
+            hx_call_free(put->present.calls[i]);
+        if (put->previous.calls[i])
+            hx_call_free(put->previous.calls[i]);
+    }
+    free(put->chunk);
+    hx_context_commit_free(put->commit);
+    hx_view_release(put->view);
+    free(put);
+}
