@@ -1,6 +1,6 @@
 """Fits the planner's kernel constants to tables of measured times, and finds their error on rows left out of a fit.
 
-    build/venv/bin/python bench/fit_kernels.py DIR --out plan/cost/fitted.c
+    build/venv/bin/python bench/fit_kernels.py DIR --out plan/hardware/fitted.c
     build/venv/bin/python bench/fit_kernels.py DIR --held-out
 
 The formulas are those of plan/cost/, run through build/bench/kernel_probe.
@@ -52,7 +52,7 @@ SHAPE_COLUMNS = {
 HEADER = """\
 /* Written by bench/fit_kernels.py, from kernel times that NVIDIA measured and published in ai-dynamo/aiconfigurator
  * (Apache-2.0). A constant that no row decides, such as FP4's on Hopper, is the script's first guess. */
-#include "plan/cost/family.h"
+#include "plan/hardware/family.h"
 """
 
 

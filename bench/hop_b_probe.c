@@ -3,8 +3,9 @@
  * real one it needs no CPU. The contexts' K and V are zeros, which take as long as any others. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "engine/fingerprint.h"
-#include "engine/forward.h"
+#include "engine/exec/forward.h"
+#include "engine/model/fingerprint.h"
+#include "gpu/gpu.h"
 
 #include <stdatomic.h>
 #include <stdio.h>

@@ -2,8 +2,8 @@
  * It writes the size of an hx_kernel_fit, how many rows the family has, and their line numbers. Then for each
  * hx_kernel_fit that it reads, it writes their predicted over their measured times. All numbers are doubles. */
 #include "base/error.h"
-#include "plan/cost/family.h"
 #include "plan/cost/timings.h"
+#include "plan/hardware/family.h"
 
 #include <stdio.h>
 #include <string.h>

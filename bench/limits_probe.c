@@ -3,7 +3,7 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "gpu/pages.h"
+#include "gpu/device/pages.h"
 
 #include <pthread.h>
 #include <stdio.h>

@@ -2,10 +2,11 @@
  * through the forward pass as one context, once for each dtype, and each is scored given the true tokens before it. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "engine/fingerprint.h"
-#include "engine/forward.h"
-#include "engine/hub.h"
-#include "engine/tokenizer.h"
+#include "engine/exec/forward.h"
+#include "engine/hub/hub.h"
+#include "engine/model/fingerprint.h"
+#include "engine/text/tokenizer/tokenizer.h"
+#include "gpu/gpu.h"
 
 #include <stdio.h>
 #include <stdlib.h>

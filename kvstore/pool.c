@@ -1,7 +1,7 @@
 #include "kvstore/pool.h"
 
 #include "base/arith.h"
-#include "gpu/pages.h"
+#include "gpu/device/pages.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "kvstore/prefix_index.h"
 
-#include "gpu/pages.h"
+#include "gpu/device/pages.h"
 #include "kvstore/eviction.h"
 #include "kvstore/feed_source.h"
 #include "kvstore/pin.h"

@@ -1,6 +1,6 @@
 #include "base/thread.h"
 #include "base/time_slice.h"
-#include "gpu/pages.h"
+#include "gpu/device/pages.h"
 #include "kvstore/reader_state.h"
 #include "kvstore/watchdog.h"
 

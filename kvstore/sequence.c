@@ -278,7 +278,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     return status;
 }
 
-void *hx_sequence_shard(const hx_sequence *sequence, size_t block, uint32_t tpa_rank)
+void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32_t tpa_rank)
 {
     assert(block < sequence->count);
     const hx_resident *resident = sequence->residents[block];

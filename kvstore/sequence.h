@@ -52,7 +52,7 @@ bool hx_sequence_is_at_quota(const hx_sequence *sequence);
 bool hx_sequence_expects_room(const hx_sequence *sequence);
 /* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim].
  * With `attend_in_dram` it may be in host memory that the device can read. NULL if it is away. */
-void *hx_sequence_shard(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);
+void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);
 bool hx_sequence_is_streamed(const hx_sequence *sequence);
 
 /* Whether a step must still order itself after the prefix's loads. That ends with a commit, or a poll that finds them

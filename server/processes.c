@@ -51,7 +51,7 @@ static hx_status take_place(const hx_options *options)
     if (hx_world_index(world) && hx_option_number(options, HX_OPT_LOG_LEVEL) == HX_LOG_INFO)
         hx_log_set_level(HX_LOG_WARNING);
     hx_range here;
-    HX_TRY(hx_world_find_alike(world, NULL, 0, &here));
+    HX_TRY(hx_world_count_on_host(world, NULL, 0, &here));
     neighbours = here.count;
     return HX_OK;
 }

@@ -5,10 +5,11 @@
 #include "base/size.h"
 #include "base/timeline.h"
 #include "cli/common/output_file.h"
-#include "engine/fingerprint.h"
-#include "engine/follower.h"
-#include "engine/hub.h"
-#include "engine/registration.h"
+#include "engine/dist/follower.h"
+#include "engine/hub/hub.h"
+#include "engine/model/fingerprint.h"
+#include "engine/model/registration.h"
+#include "gpu/gpu.h"
 #include "gpu/topology/placement.h"
 #include "server/processes.h"
 
@@ -72,11 +73,11 @@ static hx_status find_sharers(const hx_gpu_survey *survey, hx_range *sharers_out
     if (!hx_processes_world())
         return HX_OK;
     if (survey->card_count)
-        return hx_world_find_alike(hx_processes_world(), survey->cards->pci_bus_id, strlen(survey->cards->pci_bus_id),
-                                   sharers_out);
+        return hx_world_count_on_host(hx_processes_world(), survey->cards->pci_bus_id,
+                                      strlen(survey->cards->pci_bus_id), sharers_out);
     cpu_set_t cores = {0};
     sched_getaffinity(0, sizeof cores, &cores);
-    return hx_world_find_alike(hx_processes_world(), &cores, sizeof cores, sharers_out);
+    return hx_world_count_on_host(hx_processes_world(), &cores, sizeof cores, sharers_out);
 }
 
 static hx_status open_devices(const hx_options *options, hx_layout layout, hx_gpu **gpu_out)
@@ -130,9 +131,9 @@ hx_status hx_runtime_open(const hx_options *options, const hx_model *model, cons
     if (store.device_bytes)
         HX_TRY(open_devices(options, store.layout, &runtime->gpu));
     store.gpu = runtime->gpu;
-    store.witness = hx_eraser_open(hx_processes_world(), &runtime->eraser);
+    store.witness = hx_delete_broadcast_open(hx_processes_world(), &runtime->delete_broadcast);
     HX_TRY(hx_store_open(&store, &runtime->store));
-    HX_TRY(hx_eraser_start(&runtime->eraser, runtime->store));
+    HX_TRY(hx_delete_broadcast_start(&runtime->delete_broadcast, runtime->store));
     return model ? hx_model_register(runtime->store, hx_model_name_of(model->name), &model->spec, &runtime->space)
                  : HX_OK;
 }
@@ -187,7 +188,7 @@ void hx_runtime_close(hx_runtime *runtime)
     hx_scheduler_close(runtime->scheduler);
     hx_forward_close(runtime->forward);
     hx_weights_free(runtime->weights);
-    hx_eraser_stop(&runtime->eraser);
+    hx_delete_broadcast_stop(&runtime->delete_broadcast);
     hx_store_close(runtime->store);
     hx_gpu_close(runtime->gpu);
     hx_timeline_close();

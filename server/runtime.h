@@ -4,8 +4,8 @@
 
 #include "base/file.h"
 #include "base/options/options.h"
-#include "engine/eraser.h"
-#include "engine/scheduler.h"
+#include "engine/dist/delete_broadcast.h"
+#include "engine/sched/scheduler.h"
 
 /* What is known of a model without loading its weights. */
 typedef struct hx_model {
@@ -23,7 +23,7 @@ uint64_t hx_model_device_bytes(const hx_model *model, hx_layout layout, size_t g
 typedef struct hx_runtime {
     hx_gpu *gpu;
     hx_store *store;
-    hx_eraser eraser;
+    hx_delete_broadcast delete_broadcast;
     hx_namespace_info space; /* the model's */
     hx_weights *weights;
     hx_forward *forward;

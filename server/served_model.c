@@ -3,8 +3,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/size.h"
-#include "engine/hub.h"
-#include "engine/weight_files.h"
+#include "engine/hub/hub.h"
+#include "engine/model/checkpoint/weight_files.h"
 #include "server/processes.h"
 #include "server/store_options.h"
 

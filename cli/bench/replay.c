@@ -1,5 +1,5 @@
 /* helixkv replay: the hit rate of a trace, under the store's eviction policy or on a running server. */
-#include "plan/replay.h"
+#include "plan/replay/replay.h"
 #include "cli/bench/replay_live.h"
 #include "cli/common/command.h"
 #include "cli/common/output.h"

@@ -5,7 +5,7 @@
 #include "cli/bench/case.h"
 #include "helixkv/client.h"
 #include "kvstore/store.h"
-#include "plan/trace.h"
+#include "plan/replay/trace.h"
 
 /* One block of the trace is one block of the store, in multiples of this size. */
 enum { HX_LIVE_BLOCK_BYTES = 4096 };

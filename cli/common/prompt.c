@@ -3,8 +3,8 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "engine/hub.h"
-#include "engine/unicode.h"
+#include "base/text/unicode.h"
+#include "engine/hub/hub.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #define HX_CLI_COMMON_PROMPT_H
 
 #include "base/options/options.h"
-#include "engine/tokenizer.h"
+#include "engine/text/tokenizer/tokenizer.h"
 
 /* One of the two. */
 typedef struct hx_prompt {

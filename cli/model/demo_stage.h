@@ -2,7 +2,7 @@
 #ifndef HX_CLI_MODEL_DEMO_STAGE_H
 #define HX_CLI_MODEL_DEMO_STAGE_H
 
-#include "engine/generation.h"
+#include "engine/sched/generation.h"
 #include "server/runtime.h"
 
 enum { HX_DEMO_TOKENS = 48 };

@@ -6,9 +6,9 @@
 #include "cli/common/output_file.h"
 #include "cli/common/prompt.h"
 #include "cli/common/token_file.h"
-#include "engine/generation.h"
-#include "engine/hub.h"
-#include "engine/tokenizer.h"
+#include "engine/hub/hub.h"
+#include "engine/sched/generation.h"
+#include "engine/text/tokenizer/tokenizer.h"
 #include "server/processes.h"
 #include "server/runtime.h"
 #include "server/store_options.h"
@@ -71,8 +71,8 @@ static hx_status choose_budgets(const job *run, uint64_t kv_tokens, hx_path *dat
         budgets_out->dram_bytes = 0;
     if (!hx_option_given(options, HX_OPT_DEVICE_MEM))
         budgets_out->device_bytes = hx_model_device_bytes(&run->model, budgets_out->layout, kv_tokens);
-    hx_stripe stripe = hx_stripe_of((uint32_t)hx_option_number(options, HX_OPT_KVP), hx_processes_world());
-    return hx_sequence_check_fit(&run->model.spec, budgets_out, hx_stripe_own_tokens(stripe, kv_tokens));
+    hx_shard_map shard_map = hx_shard_map_of((uint32_t)hx_option_number(options, HX_OPT_KVP), hx_processes_world());
+    return hx_sequence_check_fit(&run->model.spec, budgets_out, hx_shard_map_own_tokens(shard_map, kv_tokens));
 }
 
 static hx_status write_token(job *run, uint32_t token, const float *logits)

@@ -4,7 +4,7 @@
 #include "kvstore/recorder.h"
 #include "plan/capacity/answer.h"
 #include "plan/capacity/drive_speeds.h"
-#include "plan/quantity.h"
+#include "plan/hardware/quantity.h"
 
 #include <math.h>
 

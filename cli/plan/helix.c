@@ -2,9 +2,9 @@
 #include "cli/common/command.h"
 #include "cli/plan/plan.h"
 #include "plan/cost/range.h"
+#include "plan/hardware/quantity.h"
 #include "plan/helix/answer.h"
 #include "plan/presets/presets.h"
-#include "plan/quantity.h"
 
 #include <math.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #define HX_CLI_PLAN_PLAN_H
 
 #include "base/options/options.h"
-#include "plan/quantity.h"
+#include "plan/hardware/quantity.h"
 #include "plan/report/report.h"
 
 #include <jansson.h>

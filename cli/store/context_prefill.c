@@ -2,9 +2,9 @@
 
 #include "base/arith.h"
 #include "base/error.h"
+#include "base/text/unicode.h"
 #include "cli/common/prompt.h"
 #include "client/connection.h"
-#include "engine/unicode.h"
 #include "helixkv/v1/engine.pb-c.h"
 
 #include <stdlib.h>

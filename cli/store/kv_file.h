@@ -3,7 +3,7 @@
 #ifndef HX_CLI_STORE_KV_FILE_H
 #define HX_CLI_STORE_KV_FILE_H
 
-#include "engine/checkpoint.h"
+#include "engine/model/checkpoint/checkpoint.h"
 #include "helixkv/client.h"
 #include "kvstore/store.h"
 

@@ -1,4 +1,12 @@
 add_subdirectory(kernels)
+hx_folder_uses(gpu/comm gpu/device gpu/cuda/kernels)
+
+# Programs link only the loader, which needs no toolkit. The other sources are the module that it loads.
+add_library(hx_gpu_cuda STATIC loader.c)
+target_link_libraries(hx_gpu_cuda PUBLIC hx_gpu_device PRIVATE ${CMAKE_DL_LIBS})
+if(NOT TARGET hx_cuda_headers)
+  return()
+endif()
 
 # A module in `directory` from the back end's objects or sources; the caller adds the kernels and the CUDA libraries.
 function(hx_cuda_module target directory)

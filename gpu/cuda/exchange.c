@@ -4,7 +4,7 @@
 #include "gpu/cuda/communicator.h"
 #include "gpu/cuda/failure.h"
 #include "gpu/cuda/stopwatch.h"
-#include "gpu/spans.h"
+#include "gpu/device/spans.h"
 
 #include <assert.h>
 

@@ -2,7 +2,7 @@
 #ifndef HX_GPU_CUDA_EXCHANGE_H
 #define HX_GPU_CUDA_EXCHANGE_H
 
-#include "gpu/backend.h"
+#include "gpu/device/backend.h"
 
 enum { HX_CUDA_STAGING_FLOATS = 1 << 18 };
 

@@ -24,7 +24,7 @@ hx_status hx_cuda_outcome(const hx_cuda *cuda);
 
 hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const char *call);
 #define HX_CUDA(device, call) hx_cuda_check(device, call, #call)
-/* For what gpu/cuda/kernels.h returns. */
+/* For what gpu/cuda/kernels/kernels.h returns. */
 hx_status hx_cuda_check_kernel(const hx_cuda_device *device, const char *problem);
 
 /* Checks health, and makes the device current on this thread. */

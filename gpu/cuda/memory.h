@@ -1,4 +1,4 @@
-/* Device memory, other processes' too, pinned host memory and weights. gpu/gpu.h has the contracts. */
+/* Device memory, other processes' too, pinned host memory and weights. gpu/device/device.h has the contracts. */
 #ifndef HX_GPU_CUDA_MEMORY_H
 #define HX_GPU_CUDA_MEMORY_H
 

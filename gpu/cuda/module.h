@@ -2,14 +2,14 @@
 #ifndef HX_GPU_CUDA_MODULE_H
 #define HX_GPU_CUDA_MODULE_H
 
-#include "gpu/backend.h"
+#include "gpu/device/backend.h"
 
 #define HX_CUDA_MODULE_FILE "libhelixkv_cuda.so"
 #define HX_CUDA_MODULE_SYMBOL "hx_cuda_exports"
 /* Catches most changes to the interface between two releases. */
 #define HX_CUDA_INTERFACE_BYTES (sizeof(hx_backend) + sizeof(hx_gpu) + sizeof(hx_work) + sizeof(hx_gpu_options))
 
-/* The program's side of gpu/world.h, which a module cannot call by name. */
+/* The program's side of gpu/comm/world.h, which a module cannot call by name. */
 typedef struct hx_cuda_world {
     hx_world *handle; /* or NULL */
     uint32_t index, count;

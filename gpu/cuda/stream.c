@@ -6,7 +6,7 @@
 #include "gpu/cuda/exchange.h"
 #include "gpu/cuda/failure.h"
 #include "gpu/cuda/stopwatch.h"
-#include "gpu/spans.h"
+#include "gpu/device/spans.h"
 
 #include <assert.h>
 #include <stdlib.h>

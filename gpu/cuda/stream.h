@@ -1,4 +1,4 @@
-/* Streams and events. gpu/gpu.h has the contracts.
+/* Streams and events. gpu/device/device.h has the contracts.
  *
  * A stream's work is counted in laps, and a lap starts only when the one that last had its slot has ended. That bounds
  * the pinned copy lists. It also keeps the driver's queue from filling, where a launch would block with no deadline. */
@@ -6,7 +6,7 @@
 #define HX_GPU_CUDA_STREAM_H
 
 #include "base/worker.h"
-#include "gpu/cuda/kernels.h"
+#include "gpu/cuda/kernels/kernels.h"
 #include "gpu/cuda/state.h"
 
 enum { HX_CUDA_LAPS = 16, HX_CUDA_LAP_WORK = 16, HX_CUDA_LAP_COPIES = 8192 };

@@ -4,10 +4,10 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/time_slice.h"
-#include "gpu/host/signal.h"
+#include "gpu/device/spans.h"
 #include "gpu/host/stream.h"
 #include "gpu/host/sum.h"
-#include "gpu/spans.h"
+#include "gpu/host/threads/signal.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -63,7 +63,8 @@ static void cross_processes(const hx_exchange *exchange)
 {
     const hx_collective *all = &exchange->collective;
     hx_world *world = exchange->host->base.world;
-    if (world && (all->kind == HX_ALL_REDUCE ? hx_remote_reduce : hx_remote_swap)(world, all, &exchange->first->remote))
+    if (world && (all->kind == HX_ALL_REDUCE ? hx_cross_process_all_reduce
+                                             : hx_cross_process_all_to_all)(world, all, &exchange->first->remote))
         exchange->host->cut_off = true;
 }
 

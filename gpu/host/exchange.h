@@ -1,11 +1,11 @@
 /* One collective among host streams. Ranks share an address space, so each reads its peers' buffers between two
  * barriers. In an all-to-all that overlaps they only announce themselves, and a courier carries the bytes.
- * Members in other processes are left to gpu/host/remote.h. */
+ * Members in other processes are left to gpu/host/cross_process.h. */
 #ifndef HX_GPU_HOST_EXCHANGE_H
 #define HX_GPU_HOST_EXCHANGE_H
 
 #include "base/worker.h"
-#include "gpu/host/remote.h"
+#include "gpu/host/cross_process.h"
 
 #include <stdatomic.h>
 
@@ -15,7 +15,7 @@ typedef struct hx_exchange hx_exchange;
 typedef struct hx_port {
     hx_exchange *in_flight; /* the latest that overlaps */
     /* For those in which this stream is this process's first member: */
-    hx_remote remote;
+    hx_cross_process remote;
     hx_worker *courier; /* sleeps unless it has work */
     atomic_uint carrying;
     atomic_bool slow; /* the last crossing took longer than waking the courier does */

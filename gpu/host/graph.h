@@ -2,7 +2,7 @@
 #ifndef HX_GPU_HOST_GRAPH_H
 #define HX_GPU_HOST_GRAPH_H
 
-#include "gpu/backend.h"
+#include "gpu/device/backend.h"
 
 hx_status hx_host_graph_begin(hx_stream *const *streams, uint32_t count, hx_graph **graph_out);
 /* Either a stream and its work, or a collective. */

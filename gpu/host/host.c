@@ -3,12 +3,14 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/size.h"
+#include "gpu/device/pages.h"
 #include "gpu/host/graph.h"
 #include "gpu/host/stream.h"
-#include "gpu/pages.h"
+#include "gpu/host/vector/vector.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_THREADS = 1024, OVERLAP_BYTES = 128 << 10 };
 
@@ -64,12 +66,37 @@ static const hx_backend host_backend = {
     .graph_close = hx_host_graph_close,
 };
 
+/* The set with this name, or with NULL the fastest that this CPU runs. */
+static hx_status find_kernels(const char *name, const hx_host_kernels **kernels_out)
+{
+    const hx_host_kernels *usable[3];
+    size_t count = 0;
+#if defined(__x86_64__)
+    /* Every CPU with AVX2 and FMA has F16C. */
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512f"))
+        usable[count++] = &hx_avx512_kernels;
+    if (avx2)
+        usable[count++] = &hx_avx2_kernels;
+#elif defined(__aarch64__)
+    usable[count++] = &hx_neon_kernels;
+#endif
+    usable[count++] = &hx_scalar_kernels;
+    for (size_t i = 0; i < count; i++) {
+        if (!name || !strcmp(name, usable[i]->name)) {
+            *kernels_out = usable[i];
+            return HX_OK;
+        }
+    }
+    return HX_FAIL(HX_UNSUPPORTED, "this CPU cannot run %s kernels; the best it has is %s", name, usable[0]->name);
+}
+
 hx_status hx_host_open(const hx_gpu_options *options, hx_gpu **gpu_out)
 {
     if (options->threads > MAX_THREADS)
         return HX_FAIL(HX_INVALID, "--threads %u is more than the limit of %d", options->threads, MAX_THREADS);
     const hx_host_kernels *kernels;
-    HX_TRY(hx_host_kernels_find(options->kernels, &kernels));
+    HX_TRY(find_kernels(options->kernels, &kernels));
     hx_host *host = calloc(1, sizeof *host);
     if (!host)
         return HX_OUT_OF_MEMORY();

@@ -2,7 +2,7 @@
 #ifndef HX_GPU_HOST_HOST_H
 #define HX_GPU_HOST_HOST_H
 
-#include "gpu/gpu.h"
+#include "gpu/device/device.h"
 
 hx_status hx_host_open(const hx_gpu_options *options, hx_gpu **gpu_out);
 

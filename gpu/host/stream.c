@@ -4,10 +4,10 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "gpu/device/spans.h"
 #include "gpu/host/exchange.h"
 #include "gpu/host/graph.h"
-#include "gpu/host/signal.h"
-#include "gpu/spans.h"
+#include "gpu/host/threads/signal.h"
 
 #include <assert.h>
 #include <pthread.h>

@@ -2,8 +2,8 @@
 #ifndef HX_GPU_HOST_STREAM_H
 #define HX_GPU_HOST_STREAM_H
 
-#include "gpu/backend.h"
-#include "gpu/host/kernels.h"
+#include "gpu/device/backend.h"
+#include "gpu/host/kernels/kernels.h"
 
 #include <stdatomic.h>
 

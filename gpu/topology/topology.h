@@ -3,7 +3,7 @@
 #ifndef HX_GPU_TOPOLOGY_TOPOLOGY_H
 #define HX_GPU_TOPOLOGY_TOPOLOGY_H
 
-#include "gpu/gpu.h"
+#include "gpu/device/device.h"
 #include "gpu/topology/bus_id.h"
 
 enum {

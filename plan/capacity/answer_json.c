@@ -68,7 +68,7 @@ static json_t *prefill_json(const hx_prefill *prefill)
 static json_t *sweep_json(const hx_sweep *sweep, hx_site_tier tier)
 {
     json_t *rows = json_array();
-    for (const hx_outcome *outcome = sweep->outcomes; outcome < sweep->outcomes + sweep->count; outcome++) {
+    for (const hx_capacity_outcome *outcome = sweep->outcomes; outcome < sweep->outcomes + sweep->count; outcome++) {
         json_t *row = with(tier_json(&outcome->tiers[tier]), "total_hit_rate", number(outcome->hit_rate));
         row = with(row, "drives", drives_json(&outcome->drives));
         rows = append(rows, with(row, "prefill", prefill_json(&outcome->prefill)));

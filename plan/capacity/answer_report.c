@@ -1,8 +1,8 @@
 #include "plan/capacity/answer.h"
 
 #include "kvstore/recorder.h"
-#include "plan/hardware_report.h"
-#include "plan/quantity.h"
+#include "plan/hardware/hardware_report.h"
+#include "plan/hardware/quantity.h"
 
 #include <math.h>
 
@@ -19,7 +19,7 @@ static void add_summary(hx_report *report, const hx_capacity_answer *answer)
 {
     const hx_capacity_plan *plan = answer->plan;
     const hx_site *site = plan->site;
-    const hx_outcome *chosen = &plan->chosen;
+    const hx_capacity_outcome *chosen = &plan->chosen;
     hx_report_text(report,
                    "%s: %s requests, at %s a second to %u node%s of %.0f GPUs. A copy of the model takes %u GPU%s "
                    "with %s weights, and a token's KV is %s in %s.",
@@ -219,7 +219,7 @@ static void plot_sweep(hx_report *report, const hx_capacity_plan *plan, hx_site_
                                       HX_COUNT(rules)});
 }
 
-static void add_sweep_row(hx_report *report, const hx_outcome *outcome, hx_site_tier tier)
+static void add_sweep_row(hx_report *report, const hx_capacity_outcome *outcome, hx_site_tier tier)
 {
     const hx_tier_load *load = &outcome->tiers[tier];
     hx_report_cell(report, "%s", AMOUNT(load->size_bytes, BYTES));
@@ -249,7 +249,8 @@ static void add_sweeps(hx_report *report, const hx_capacity_plan *plan)
                  "%s %s|<|hit rate|alone|LRU|optimum|all tiers|peak reads|peak writes|first token%s",
                  hx_site_tiers[tier].name, hx_site_tiers[tier].scope, tier >= HX_SITE_NVME ? "|<drives" : "");
         hx_report_table(report, columns);
-        for (const hx_outcome *outcome = sweep->outcomes; outcome < sweep->outcomes + sweep->count; outcome++) {
+        for (const hx_capacity_outcome *outcome = sweep->outcomes; outcome < sweep->outcomes + sweep->count;
+             outcome++) {
             add_sweep_row(report, outcome, tier);
             if (outcome->tiers[tier].size_bytes == plan->chosen.tiers[tier].size_bytes)
                 hx_report_mark_row(report);

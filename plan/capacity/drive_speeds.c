@@ -1,7 +1,7 @@
 #include "plan/capacity/drive_speeds.h"
 
 #include "base/error.h"
-#include "engine/json.h"
+#include "base/text/json.h"
 
 #include <math.h>
 

@@ -30,7 +30,7 @@ static double share_out(const tally *in, size_t request, double tokens_out[HX_SI
     return (double)found * HX_TRACE_BLOCK_TOKENS;
 }
 
-static void count_hits(const tally *in, hx_outcome *outcome)
+static void count_hits(const tally *in, hx_capacity_outcome *outcome)
 {
     const hx_trace *trace = in->site->trace;
     double supplied[HX_SITE_TIERS] = {0}, written[HX_SITE_TIERS] = {0}, hits = 0, late_hits = 0, late_tokens = 0;
@@ -83,7 +83,7 @@ static double write_factor(const hx_site *site, hx_site_tier tier)
     return tier < HX_SITE_NVME ? 1 : site->write_amplification * (tier == HX_SITE_POOL ? site->replicas : 1);
 }
 
-static void count_drives(const tally *in, hx_outcome *outcome)
+static void count_drives(const tally *in, hx_capacity_outcome *outcome)
 {
     const hx_site *site = in->site;
     const hx_hardware *drive = &site->hardware;
@@ -104,7 +104,7 @@ static void count_drives(const tally *in, hx_outcome *outcome)
     drives->writes_per_day = drives->daily_bytes / (fmax(drives->count, 1) * drive->nvme_bytes);
 }
 
-static void count_traffic(const tally *in, hx_outcome *outcome)
+static void count_traffic(const tally *in, hx_capacity_outcome *outcome)
 {
     const hx_site *site = in->site;
     hx_tier_load *tiers = outcome->tiers;
@@ -148,9 +148,9 @@ static hx_prefill time_prefills(const tally *in, double drives)
                         compute_s / (double)count * site->model_gpus * site->requests_per_s};
 }
 
-hx_status hx_outcome_predict(hx_replays *replays, const double sizes[HX_SITE_TIERS], hx_outcome *outcome_out)
+hx_status hx_outcome_predict(hx_replays *replays, const double sizes[HX_SITE_TIERS], hx_capacity_outcome *outcome_out)
 {
-    hx_outcome outcome = {0};
+    hx_capacity_outcome outcome = {0};
     for (hx_site_tier tier = 0; tier < HX_SITE_TIERS; tier++) {
         HX_TRY(hx_replays_step(replays, sizes, tier));
         outcome.tiers[tier].size_bytes = sizes[tier];
@@ -166,7 +166,7 @@ hx_status hx_outcome_predict(hx_replays *replays, const double sizes[HX_SITE_TIE
     return HX_OK;
 }
 
-hx_status hx_outcome_compare(hx_replays *replays, hx_outcome *outcome, hx_site_tier tier)
+hx_status hx_outcome_compare(hx_replays *replays, hx_capacity_outcome *outcome, hx_site_tier tier)
 {
     double sizes[HX_SITE_TIERS], blocks = hx_site_blocks(replays->site, tier, outcome->tiers[tier].size_bytes);
     hx_outcome_sizes(outcome, sizes);
@@ -176,7 +176,7 @@ hx_status hx_outcome_compare(hx_replays *replays, hx_outcome *outcome, hx_site_t
     return HX_OK;
 }
 
-void hx_outcome_sizes(const hx_outcome *outcome, double sizes_out[HX_SITE_TIERS])
+void hx_outcome_sizes(const hx_capacity_outcome *outcome, double sizes_out[HX_SITE_TIERS])
 {
     for (size_t tier = 0; tier < HX_SITE_TIERS; tier++)
         sizes_out[tier] = outcome->tiers[tier].size_bytes;

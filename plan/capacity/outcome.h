@@ -36,19 +36,19 @@ typedef struct hx_prefill {
     double busy_gpus;            /* of all nodes, on average */
 } hx_prefill;
 
-typedef struct hx_outcome {
+typedef struct hx_capacity_outcome {
     hx_tier_load tiers[HX_SITE_TIERS];
     double hit_rate;
     double late_hit_rate; /* in the trace's second half */
     hx_drives drives;
     hx_prefill prefill;
-} hx_outcome;
+} hx_capacity_outcome;
 
-hx_status hx_outcome_predict(hx_replays *replays, const double sizes[HX_SITE_TIERS], hx_outcome *outcome_out);
+hx_status hx_outcome_predict(hx_replays *replays, const double sizes[HX_SITE_TIERS], hx_capacity_outcome *outcome_out);
 /* Fills in one tier's `alone`. */
-hx_status hx_outcome_compare(hx_replays *replays, hx_outcome *outcome, hx_site_tier tier);
+hx_status hx_outcome_compare(hx_replays *replays, hx_capacity_outcome *outcome, hx_site_tier tier);
 
-void hx_outcome_sizes(const hx_outcome *outcome, double sizes_out[HX_SITE_TIERS]);
+void hx_outcome_sizes(const hx_capacity_outcome *outcome, double sizes_out[HX_SITE_TIERS]);
 hx_bound hx_drives_binding(const hx_drives *drives);
 const char *hx_bound_name(hx_bound bound);
 

@@ -1,7 +1,7 @@
 #include "plan/capacity/prices.h"
 
 #include "base/options/config_file.h"
-#include "plan/quantity.h"
+#include "plan/hardware/quantity.h"
 
 #include <math.h>
 
@@ -69,7 +69,8 @@ static hx_cost cost_of(const hx_prices *prices, hx_good good, double count)
     return (hx_cost){count, price, watts, add_known(price / prices->years, watts / 1e3 * HOURS_A_YEAR * prices->kwh)};
 }
 
-hx_bill hx_bill_of(const hx_prices *prices, const hx_site *site, const hx_outcome *cached, const hx_outcome *uncached)
+hx_bill hx_bill_of(const hx_prices *prices, const hx_site *site, const hx_capacity_outcome *cached,
+                   const hx_capacity_outcome *uncached)
 {
     hx_cost dram = cost_of(prices, HX_GOOD_DRAM_GB, cached->tiers[HX_SITE_DRAM].size_bytes / 1e9 * site->nodes);
     hx_cost drives = cost_of(prices, HX_GOOD_DRIVE, cached->drives.count * site->nodes);

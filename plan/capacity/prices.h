@@ -27,6 +27,7 @@ typedef struct hx_bill {
     hx_cost spared_gpus;     /* that would be busy recomputing what hits */
 } hx_bill;
 
-hx_bill hx_bill_of(const hx_prices *prices, const hx_site *site, const hx_outcome *cached, const hx_outcome *uncached);
+hx_bill hx_bill_of(const hx_prices *prices, const hx_site *site, const hx_capacity_outcome *cached,
+                   const hx_capacity_outcome *uncached);
 
 #endif

@@ -1,6 +1,6 @@
 #include "plan/capacity/replays.h"
 
-#include "plan/optimum.h"
+#include "plan/replay/optimum.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -5,7 +5,7 @@
 #define HX_PLAN_CAPACITY_REPLAYS_H
 
 #include "plan/capacity/site.h"
-#include "plan/replay.h"
+#include "plan/replay/replay.h"
 
 /* The store's own policy, and those that it is compared with. */
 typedef enum hx_rival { HX_RIVAL_STORE, HX_RIVAL_LRU, HX_RIVAL_OPTIMUM, HX_RIVALS } hx_rival;

@@ -15,7 +15,7 @@ typedef struct search {
 } search;
 
 /* A flash tier that the plan lacks is tried in place of the other, since there is seldom a use for both. */
-static hx_status predict_with(search *in, hx_site_tier tier, double size_bytes, hx_outcome *outcome_out)
+static hx_status predict_with(search *in, hx_site_tier tier, double size_bytes, hx_capacity_outcome *outcome_out)
 {
     double sizes[HX_SITE_TIERS];
     memcpy(sizes, in->sizes, sizeof sizes);
@@ -50,7 +50,7 @@ static hx_status size_flash(search *in, hx_site_tier tier, double *capacity_driv
 {
     const hx_site *site = in->plan->site;
     double drive_bytes = site->hardware.nvme_bytes * (tier == HX_SITE_POOL ? site->nodes : 1), least_bytes;
-    hx_outcome outcome;
+    hx_capacity_outcome outcome;
     HX_TRY(predict_with(in, tier, 0, &outcome));
     if (outcome.hit_rate >= fmin(in->plan->target, in->plan->unbounded_hit_rate))
         return HX_OK;

@@ -16,7 +16,7 @@ enum { HX_SWEEP_SIZES = 7 };
 /* One tier's size changes, from small to large, and the others stay as in the plan. NVMe or a pool that the plan
  * lacks takes the other's place. */
 typedef struct hx_sweep {
-    hx_outcome outcomes[HX_SWEEP_SIZES + 1]; /* with the plan's own size */
+    hx_capacity_outcome outcomes[HX_SWEEP_SIZES + 1]; /* with the plan's own size */
     size_t count;
 } hx_sweep;
 
@@ -24,8 +24,8 @@ typedef struct hx_capacity_plan {
     const hx_site *site;
     double target, unbounded_hit_rate;
     hx_site_tier sized; /* the flash whose size the plan chose, or HX_SITE_TIERS */
-    hx_outcome chosen;
-    hx_outcome uncached;
+    hx_capacity_outcome chosen;
+    hx_capacity_outcome uncached;
     hx_sweep sweeps[HX_SITE_TIERS];
     double smallest[HX_SITE_TIERS][HX_RIVALS]; /* that reach the target alone; NAN where none does */
 } hx_capacity_plan;

@@ -4,8 +4,8 @@
 #define HX_PLAN_CAPACITY_SITE_H
 
 #include "base/dtype.h"
-#include "plan/model_shape.h"
-#include "plan/trace.h"
+#include "plan/model/model_shape.h"
+#include "plan/replay/trace.h"
 
 /* Fastest first. The sizes of these are for each GPU, each node, each node, and all nodes with all replicas. */
 typedef enum hx_site_tier { HX_SITE_HBM, HX_SITE_DRAM, HX_SITE_NVME, HX_SITE_POOL, HX_SITE_TIERS } hx_site_tier;

@@ -1,5 +1,5 @@
-#include "plan/cost/family.h"
 #include "plan/cost/kernels.h"
+#include "plan/hardware/family.h"
 
 #include <math.h>
 
@@ -25,7 +25,8 @@ static double fabric_s(const hx_kernel_fit *fit, const hx_fabric *fabric, double
 }
 
 /* Among `ranks` that one fabric joins. */
-static double tier_s(const hx_kernel_fit *fit, const hx_fabric *fabric, hx_collective kind, double ranks, double bytes)
+static double tier_s(const hx_kernel_fit *fit, const hx_fabric *fabric, hx_collective_kind kind, double ranks,
+                     double bytes)
 {
     if (ranks <= 1)
         return 0;

@@ -1,6 +1,6 @@
 #include "plan/cost/kernels.h"
 
-#include "plan/cost/family.h"
+#include "plan/hardware/family.h"
 
 #include <math.h>
 

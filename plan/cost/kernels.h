@@ -4,7 +4,7 @@
 #ifndef HX_PLAN_COST_KERNELS_H
 #define HX_PLAN_COST_KERNELS_H
 
-#include "plan/hardware.h"
+#include "plan/hardware/hardware.h"
 
 /* One layer's decode step on one GPU. */
 typedef struct hx_attention_shape {
@@ -21,10 +21,10 @@ typedef struct hx_gemm_shape {
     hx_precision weights;
 } hx_gemm_shape;
 
-typedef enum hx_collective { HX_ALL_REDUCE, HX_ALL_GATHER, HX_REDUCE_SCATTER, HX_ALL_TO_ALL } hx_collective;
+typedef enum hx_collective_kind { HX_ALL_REDUCE, HX_ALL_GATHER, HX_REDUCE_SCATTER, HX_ALL_TO_ALL } hx_collective_kind;
 
 typedef struct hx_collective_shape {
-    hx_collective kind;
+    hx_collective_kind kind;
     double ranks;
     double stride; /* from one rank to the next, in GPUs */
     double bytes;  /* of a rank's larger buffer, as nccl-tests counts */

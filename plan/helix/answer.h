@@ -11,7 +11,7 @@ enum { HX_MAX_NETWORKS = 4 };
 
 typedef struct hx_network_result {
     const char *name;
-    hx_candidate best, fastest; /* none if nothing fits */
+    hx_frontier_point best, fastest; /* none if nothing fits */
 } hx_network_result;
 
 typedef struct hx_helix_answer {
@@ -25,11 +25,11 @@ typedef struct hx_helix_answer {
     size_t network_count;
 } hx_helix_answer;
 
-typedef struct hx_name {
+typedef struct hx_key_and_label {
     const char *key, *label; /* for JSON, and for people */
-} hx_name;
+} hx_key_and_label;
 
-extern const hx_name hx_strategy_names[HX_STRATEGIES], hx_step_part_names[HX_STEP_PARTS];
+extern const hx_key_and_label hx_strategy_names[HX_STRATEGIES], hx_step_part_names[HX_STEP_PARTS];
 
 hx_status hx_helix_report(const hx_helix_answer *answer, hx_report **report_out);
 /* Parts of that report. */

@@ -4,9 +4,9 @@
 
 typedef char tip_text[192];
 
-static void describe(const hx_candidate *candidate, tip_text tip, hx_point *point_out)
+static void describe(const hx_frontier_point *candidate, tip_text tip, hx_point *point_out)
 {
-    const hx_step *step = &candidate->step;
+    const hx_step_estimate *step = &candidate->step;
     snprintf(tip, sizeof(tip_text), "%s, batch %u, %s weights, %s KV", hx_sharding_format(&step->sharding).text,
              step->batch, hx_precision_name(step->sharding.weights), hx_precision_name(step->sharding.kv));
     *point_out = (hx_point){1 / step->seconds, candidate->tokens_per_gpu_s, tip};
@@ -51,7 +51,7 @@ void hx_helix_plot_time(const hx_helix_answer *answer, hx_report *report)
     for (hx_step_part part = 0; part < HX_STEP_PARTS; part++)
         parts[part] = hx_step_part_names[part].label;
     for (hx_strategy each = 0; each < HX_STRATEGIES; each++) {
-        const hx_candidate *best = &answer->result->strategy_bests[each];
+        const hx_frontier_point *best = &answer->result->strategy_bests[each];
         if (!best->replicas)
             continue;
         for (hx_step_part part = 0; part < HX_STEP_PARTS; part++)

@@ -1,5 +1,5 @@
-#include "plan/cost/family.h"
 #include "plan/cost/range.h"
+#include "plan/hardware/family.h"
 #include "plan/helix/answer.h"
 
 #include <stdio.h>
@@ -38,7 +38,7 @@ static json_t *beyond_json(unsigned beyond)
     return reasons;
 }
 
-static json_t *flags_json(const hx_workload *load, const hx_step *step)
+static json_t *flags_json(const hx_workload *load, const hx_step_estimate *step)
 {
     if (hx_engine_lacks(load, step))
         return json_null();
@@ -56,9 +56,9 @@ static json_t *layout_json(const hx_sharding *sharding)
                      sharding->ffn_ways / sharding->ep, "ep", sharding->ep, "hop_b_runs", sharding->runs);
 }
 
-static json_t *candidate_json(const hx_helix_answer *answer, const hx_candidate *candidate)
+static json_t *candidate_json(const hx_helix_answer *answer, const hx_frontier_point *candidate)
 {
-    const hx_step *step = &candidate->step;
+    const hx_step_estimate *step = &candidate->step;
     const hx_workload *load = &answer->search->load;
     if (!candidate->replicas)
         return json_null();

@@ -1,7 +1,7 @@
 #include "base/arith.h"
-#include "plan/cost/family.h"
 #include "plan/cost/range.h"
-#include "plan/hardware_report.h"
+#include "plan/hardware/family.h"
+#include "plan/hardware/hardware_report.h"
 #include "plan/helix/answer.h"
 
 #include <limits.h>
@@ -14,15 +14,15 @@
 
 enum { FRONTIER_ROWS = 10 };
 
-const hx_name hx_strategy_names[HX_STRATEGIES] = {
+const hx_key_and_label hx_strategy_names[HX_STRATEGIES] = {
     {"tensor", "tensor"},       {"pipeline", "pipeline"}, {"data_parallel", "DP attention"},
     {"plain_kvp", "plain KVP"}, {"helix", "Helix"},       {"helix_hop_b", "Helix + HOP-B"}};
-const hx_name hx_step_part_names[HX_STEP_PARTS] = {
+const hx_key_and_label hx_step_part_names[HX_STEP_PARTS] = {
     {"attention", "attention"}, {"projections", "projections"}, {"ffn", "FFN"},
     {"exchange", "exchange"},   {"collectives", "collectives"}, {"other", "other"},
     {"offload", "offload"}};
 
-static const char *strategy_label(const hx_candidate *candidate)
+static const char *strategy_label(const hx_frontier_point *candidate)
 {
     return hx_strategy_names[hx_sharding_strategy(&candidate->step.sharding)].label;
 }
@@ -58,9 +58,9 @@ static reasons list_reasons(unsigned beyond)
     return out;
 }
 
-static void add_candidate(const hx_helix_answer *answer, const hx_candidate *candidate, hx_report *report)
+static void add_candidate(const hx_helix_answer *answer, const hx_frontier_point *candidate, hx_report *report)
 {
-    const hx_step *step = &candidate->step;
+    const hx_step_estimate *step = &candidate->step;
     bool late = step->seconds > answer->search->limit_s, offloads = step->offloaded_bytes > 0;
     hx_report_cell(report, "%s", hx_sharding_format(&step->sharding).text);
     hx_report_cell(report, "%u", candidate->replicas);
@@ -72,7 +72,7 @@ static void add_candidate(const hx_helix_answer *answer, const hx_candidate *can
     hx_report_cell(report, "%s%s%s", late ? "too slow" : "", late && offloads ? ", " : "", offloads ? "offloads" : "");
 }
 
-static bool is_same(const hx_candidate *a, const hx_candidate *b)
+static bool is_same(const hx_frontier_point *a, const hx_frontier_point *b)
 {
     return a->replicas == b->replicas && a->step.seconds == b->step.seconds &&
            a->tokens_per_gpu_s == b->tokens_per_gpu_s;
@@ -99,8 +99,8 @@ static void add_question(const hx_helix_answer *answer, hx_report *report)
 
 static void add_best(const hx_helix_answer *answer, hx_report *report)
 {
-    const hx_candidate *best = &answer->result->best;
-    const hx_step *step = &best->step;
+    const hx_frontier_point *best = &answer->result->best;
+    const hx_step_estimate *step = &best->step;
     uint32_t size = step->sharding.pp * hx_stage_gpus(&step->sharding),
              idle = answer->search->gpus - best->replicas * size;
     bool within = step->seconds <= answer->search->limit_s;
@@ -141,7 +141,7 @@ static void add_beyond(const hx_helix_answer *answer, hx_report *report)
 static void add_command(const hx_helix_answer *answer, hx_report *report)
 {
     const hx_workload *load = &answer->search->load;
-    const hx_candidate *found = &answer->result->best_runnable;
+    const hx_frontier_point *found = &answer->result->best_runnable;
     const char *lacks = hx_engine_lacks(load, &answer->result->best.step), *model = answer->model_argument;
     hx_report_heading(report, "With helixkv serve");
     if (!found->replicas) {
@@ -176,7 +176,7 @@ static hx_status add_frontier(const hx_helix_answer *answer, hx_report *report)
     hx_helix_plot_time(answer, report);
     hx_report_table(report, "<strategy|" CANDIDATE_COLUMNS);
     for (size_t i = 0; i < frontier->count; i++) {
-        const hx_candidate *point = &frontier->points[i];
+        const hx_frontier_point *point = &frontier->points[i];
         bool is_best = is_same(point, &answer->result->best);
         if (point->step.seconds < next_s && !is_best && i + 1 < frontier->count)
             continue;
@@ -193,10 +193,10 @@ static hx_status add_frontier(const hx_helix_answer *answer, hx_report *report)
 
 static void add_strategies(const hx_helix_answer *answer, hx_report *report)
 {
-    const hx_candidate *bests = answer->result->strategy_bests;
+    const hx_frontier_point *bests = answer->result->strategy_bests;
     hx_report_heading(report, "Best of each strategy");
     hx_report_table(report, "<strategy|" CANDIDATE_COLUMNS);
-    for (const hx_candidate *best = bests; best < bests + HX_STRATEGIES; best++) {
+    for (const hx_frontier_point *best = bests; best < bests + HX_STRATEGIES; best++) {
         if (!best->replicas)
             continue;
         hx_report_cell(report, "%s", strategy_label(best));
@@ -208,7 +208,7 @@ static void add_strategies(const hx_helix_answer *answer, hx_report *report)
                  part + 1 == HX_STEP_PARTS ? "|step" : "");
     hx_report_heading(report, "Where their time goes, in ms");
     hx_report_table(report, columns);
-    for (const hx_candidate *best = bests; best < bests + HX_STRATEGIES; best++) {
+    for (const hx_frontier_point *best = bests; best < bests + HX_STRATEGIES; best++) {
         if (!best->replicas)
             continue;
         hx_report_cell(report, "%s", strategy_label(best));

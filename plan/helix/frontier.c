@@ -18,7 +18,7 @@ static size_t count_no_slower(const hx_frontier *frontier, double seconds)
     return low;
 }
 
-hx_status hx_frontier_add(hx_frontier *frontier, const hx_candidate *candidate)
+hx_status hx_frontier_add(hx_frontier *frontier, const hx_frontier_point *candidate)
 {
     size_t place = count_no_slower(frontier, candidate->step.seconds), end = place;
     if (place && frontier->points[place - 1].tokens_per_gpu_s >= candidate->tokens_per_gpu_s)
@@ -27,7 +27,7 @@ hx_status hx_frontier_add(hx_frontier *frontier, const hx_candidate *candidate)
     while (end < frontier->count && frontier->points[end].tokens_per_gpu_s <= candidate->tokens_per_gpu_s)
         end++;
     if (frontier->count == frontier->room) {
-        hx_candidate *points = reallocarray(frontier->points, 2 * frontier->room + 64, sizeof *points);
+        hx_frontier_point *points = reallocarray(frontier->points, 2 * frontier->room + 64, sizeof *points);
         if (!points)
             return HX_OUT_OF_MEMORY();
         frontier->points = points;

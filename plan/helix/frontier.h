@@ -5,19 +5,19 @@
 #include "plan/helix/step.h"
 
 /* A step, on as many replicas as the GPUs hold. */
-typedef struct hx_candidate {
-    hx_step step;
+typedef struct hx_frontier_point {
+    hx_step_estimate step;
     uint32_t replicas;       /* 0 for no candidate */
     double tokens_per_gpu_s; /* idle GPUs count */
-} hx_candidate;
+} hx_frontier_point;
 
 /* All zero is empty. Free `points`. */
 typedef struct hx_frontier {
-    hx_candidate *points; /* from the fastest for a user to the best for a GPU */
+    hx_frontier_point *points; /* from the fastest for a user to the best for a GPU */
     size_t count, room;
 } hx_frontier;
 
 /* Of equals, the first stays. */
-hx_status hx_frontier_add(hx_frontier *frontier, const hx_candidate *candidate);
+hx_status hx_frontier_add(hx_frontier *frontier, const hx_frontier_point *candidate);
 
 #endif

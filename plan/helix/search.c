@@ -3,7 +3,7 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/options/options.h"
-#include "plan/quantity.h"
+#include "plan/hardware/quantity.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -23,7 +23,7 @@ typedef struct searcher {
     hx_status status;
 } searcher;
 
-static void keep_better(const hx_search *search, hx_candidate *best, const hx_candidate *other)
+static void keep_better(const hx_search *search, hx_frontier_point *best, const hx_frontier_point *other)
 {
     bool both_within = best->step.seconds <= search->limit_s && other->step.seconds <= search->limit_s;
     if (!best->replicas || (both_within && other->tokens_per_gpu_s != best->tokens_per_gpu_s
@@ -32,12 +32,12 @@ static void keep_better(const hx_search *search, hx_candidate *best, const hx_ca
         *best = *other;
 }
 
-static hx_step try_batch(searcher *in, const hx_sharding *sharding, uint32_t batch)
+static hx_step_estimate try_batch(searcher *in, const hx_sharding *sharding, uint32_t batch)
 {
     const hx_search *search = in->search;
     hx_search_result *result = in->result;
-    hx_candidate found = {.step = hx_step_cost(&search->load, sharding, batch),
-                          .replicas = search->gpus / (sharding->pp * hx_stage_gpus(sharding))};
+    hx_frontier_point found = {.step = hx_step_cost(&search->load, sharding, batch),
+                               .replicas = search->gpus / (sharding->pp * hx_stage_gpus(sharding))};
     result->tried++;
     in->joined += isfinite(found.step.seconds) != 0;
     found.step.fits &= isfinite(found.step.seconds) != 0;
@@ -63,7 +63,7 @@ static void close_in_on_limit(searcher *in, const hx_sharding *sharding, uint32_
 {
     while (past - within > 1 + within / 128) {
         uint32_t middle = (within + past) / 2;
-        hx_step step = try_batch(in, sharding, middle * unit);
+        hx_step_estimate step = try_batch(in, sharding, middle * unit);
         *(step.fits && step.seconds <= in->search->limit_s ? &within : &past) = middle;
     }
 }
@@ -74,7 +74,7 @@ static void try_sharding(void *context, const hx_sharding *sharding)
     searcher *in = context;
     const hx_search *search = in->search;
     in->shardings++;
-    hx_step step = try_batch(in, sharding, search->batch ? search->batch : 1);
+    hx_step_estimate step = try_batch(in, sharding, search->batch ? search->batch : 1);
     if (search->batch || !step.fits)
         return;
     uint32_t unit = sharding->pp * sharding->dp * sharding->runs, last = 0;
@@ -126,7 +126,7 @@ static void try_fit(void *context, const hx_sharding *sharding)
     fitting *in = context;
     if (in->found || sharding->runs > 1)
         return;
-    hx_step step = hx_step_cost(&in->search->load, sharding, HX_MAX(in->search->batch, 1U));
+    hx_step_estimate step = hx_step_cost(&in->search->load, sharding, HX_MAX(in->search->batch, 1U));
     in->found = step.fits && step.offloaded_bytes == 0;
 }
 

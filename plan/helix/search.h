@@ -18,7 +18,7 @@ typedef struct hx_search {
 /* A best candidate has the most tokens/s a GPU within the limit or, if none is within it, is the fastest. */
 typedef struct hx_format_result {
     hx_precision weights, kv;
-    hx_candidate best;
+    hx_frontier_point best;
     /* Where HBM holds no request of this format: the fewest GPUs whose HBM does, or 0 if no replica is so large. */
     bool outgrows_hbm;
     uint32_t gpus_needed;
@@ -26,7 +26,7 @@ typedef struct hx_format_result {
 
 typedef struct hx_search_result {
     hx_frontier frontier, strategy_frontiers[HX_STRATEGIES];
-    hx_candidate best, best_runnable, strategy_bests[HX_STRATEGIES];
+    hx_frontier_point best, best_runnable, strategy_bests[HX_STRATEGIES];
     hx_format_result formats[HX_MAX_FORMATS]; /* the narrowest first */
     size_t format_count, tried;
 } hx_search_result;

@@ -92,13 +92,13 @@ void hx_shardings_visit(const hx_model_shape *model, uint32_t gpus, const hx_sha
 }
 
 /* The engine's tiers are inclusive, so DRAM holds the whole of a context that it streams. */
-static double streamed_dram_bytes(const hx_workload *load, const hx_step *step)
+static double streamed_dram_bytes(const hx_workload *load, const hx_step_estimate *step)
 {
     double scales = step->sharding.kv == HX_PLAN_FP8 ? 1 + 4.0 / load->model->config.head_dim : 1;
     return 1.05 * scales * step->kv_bytes * fmin(hx_stage_gpus(&step->sharding), load->hardware->node_gpus);
 }
 
-const char *hx_engine_lacks(const hx_workload *load, const hx_step *step)
+const char *hx_engine_lacks(const hx_workload *load, const hx_step_estimate *step)
 {
     const hx_sharding *sharding = &step->sharding;
     const hx_hardware *gpu = load->hardware;
@@ -126,7 +126,7 @@ const char *hx_engine_lacks(const hx_workload *load, const hx_step *step)
     return step->kv_room_bytes < (double)HX_MIB ? "room for KV" : NULL;
 }
 
-hx_serve_flags hx_serve_flags_format(const hx_workload *load, const hx_step *step)
+hx_serve_flags hx_serve_flags_format(const hx_workload *load, const hx_step_estimate *step)
 {
     const hx_sharding *sharding = &step->sharding;
     bool in_gib = step->kv_room_bytes - fmod(step->kv_room_bytes, HX_GIB) > step->kv_bytes;

@@ -33,13 +33,13 @@ void hx_shardings_visit(const hx_model_shape *model, uint32_t gpus, const hx_sha
                         hx_sharding_visitor *visit, void *context);
 
 /* NULL if `helixkv serve` can run this step; otherwise what it lacks, such as "pipeline stages". */
-const char *hx_engine_lacks(const hx_workload *load, const hx_step *step);
+const char *hx_engine_lacks(const hx_workload *load, const hx_step_estimate *step);
 
 typedef struct hx_serve_flags {
     char text[192];
 } hx_serve_flags;
 
 /* For a step that it can run. Without --model. */
-hx_serve_flags hx_serve_flags_format(const hx_workload *load, const hx_step *step);
+hx_serve_flags hx_serve_flags_format(const hx_workload *load, const hx_step_estimate *step);
 
 #endif

@@ -1,7 +1,7 @@
 #include "plan/helix/step.h"
 
-#include "plan/cost/family.h"
 #include "plan/cost/range.h"
+#include "plan/hardware/family.h"
 
 #include <math.h>
 
@@ -14,7 +14,7 @@ typedef struct tally {
     const hx_hardware *gpu;
     const hx_model_config *config;
     const hx_sharding *sharding;
-    hx_work work;
+    hx_step_work work;
 } tally;
 
 static void read_weights(tally *sum, hx_step_part part, hx_gemm_shape shape)
@@ -36,7 +36,7 @@ static void touch(tally *sum, double values)
     sum->work.part_s[HX_PART_OTHER] += hx_elementwise_s(sum->gpu, 2 * values * ACTIVATION_BYTES);
 }
 
-static double collective_s(tally *sum, hx_collective kind, double ranks, double stride, double bytes)
+static double collective_s(tally *sum, hx_collective_kind kind, double ranks, double stride, double bytes)
 {
     hx_collective_shape shape = {kind, ranks, stride, bytes};
     sum->work.beyond |= hx_collective_beyond(sum->gpu, &shape);
@@ -44,7 +44,7 @@ static double collective_s(tally *sum, hx_collective kind, double ranks, double 
 }
 
 /* Of the hidden states of `rows`, among neighbours. */
-static double states_s(tally *sum, hx_collective kind, double ranks, double rows)
+static double states_s(tally *sum, hx_collective_kind kind, double ranks, double rows)
 {
     return collective_s(sum, kind, ranks, 1, rows * sum->config->hidden * ACTIVATION_BYTES);
 }
@@ -164,7 +164,7 @@ static double ffn_traffic_s(tally *sum, double rows, bool with_experts)
     return fmin(gathered_s, 2 * states_s(sum, HX_ALL_TO_ALL, ways, sent));
 }
 
-hx_work hx_layer_work(const hx_workload *load, const hx_sharding *sharding, double batch, bool with_experts)
+hx_step_work hx_layer_work(const hx_workload *load, const hx_sharding *sharding, double batch, bool with_experts)
 {
     tally sum = {.gpu = load->hardware, .config = &load->model->config, .sharding = sharding};
     add_attention(&sum, batch, load->context);
@@ -178,7 +178,7 @@ hx_work hx_layer_work(const hx_workload *load, const hx_sharding *sharding, doub
 }
 
 /* The last norm, each GPU's share of the vocabulary, and the choice among their best tokens. */
-static hx_work logits_work(const hx_workload *load, const hx_sharding *sharding, double rows)
+static hx_step_work logits_work(const hx_workload *load, const hx_sharding *sharding, double rows)
 {
     tally sum = {.gpu = load->hardware, .config = &load->model->config, .sharding = sharding};
     double words = ceil((double)sum.config->vocab / sharding->ffn_ways);
@@ -190,7 +190,7 @@ static hx_work logits_work(const hx_workload *load, const hx_sharding *sharding,
     return sum.work;
 }
 
-static void add_work(hx_work *total, hx_work work, double times)
+static void add_work(hx_step_work *total, hx_step_work work, double times)
 {
     for (hx_step_part part = 0; part < HX_STEP_PARTS; part++)
         total->part_s[part] += times * work.part_s[part];
@@ -209,7 +209,7 @@ static double total_s(const double *part_s)
 }
 
 /* From each stage to the next, and the token back to the first. */
-static void add_sends(const hx_workload *load, const hx_sharding *sharding, double rows, hx_work *total)
+static void add_sends(const hx_workload *load, const hx_sharding *sharding, double rows, hx_step_work *total)
 {
     const hx_hardware *gpu = load->hardware;
     double bytes = ceil(rows / sharding->dp) * load->model->config.hidden * ACTIVATION_BYTES;
@@ -226,7 +226,7 @@ double hx_offload_room_bytes(const hx_hardware *hardware)
 }
 
 /* What HBM cannot hold crosses the host link once a step, behind the rest of the step's work. */
-static void offload(const hx_hardware *gpu, hx_step *step)
+static void offload(const hx_hardware *gpu, hx_step_estimate *step)
 {
     step->kv_room_bytes = HX_USABLE_HBM * gpu->hbm_bytes - step->weight_bytes;
     step->offloaded_bytes = fmax(0, step->kv_bytes - step->kv_room_bytes);
@@ -239,12 +239,12 @@ static void offload(const hx_hardware *gpu, hx_step *step)
     step->beyond |= HX_BEYOND_OFFLOAD;
 }
 
-hx_step hx_step_cost(const hx_workload *load, const hx_sharding *sharding, uint32_t batch)
+hx_step_estimate hx_step_cost(const hx_workload *load, const hx_sharding *sharding, uint32_t batch)
 {
     const hx_model_config *config = &load->model->config;
     double in_flight = fmin(sharding->pp, batch), rows = ceil(batch / in_flight);
     uint32_t sparse = load->model->expert_layers, dense = config->layers - sparse;
-    hx_work all = {0}, logits = logits_work(load, sharding, rows);
+    hx_step_work all = {0}, logits = logits_work(load, sharding, rows);
     if (dense)
         add_work(&all, hx_layer_work(load, sharding, rows, false), dense);
     if (sparse)
@@ -253,11 +253,11 @@ hx_step hx_step_cost(const hx_workload *load, const hx_sharding *sharding, uint3
     double share = ceil((double)config->layers / sharding->pp) / config->layers;
     double busiest_s = in_flight * (share * total_s(all.part_s) + total_s(logits.part_s));
     double tables = sharding->pp > 1 || config->tied_embeddings ? 1 : 2;
-    hx_step step = {.sharding = *sharding,
-                    .batch = batch,
-                    .weight_bytes =
-                        (share * all.weights_held + tables * logits.weights_held) * hx_weight_bytes(sharding->weights),
-                    .kv_bytes = share * all.kv_bytes / ceil(rows / sharding->dp) * ceil((double)batch / sharding->dp)};
+    hx_step_estimate step = {
+        .sharding = *sharding,
+        .batch = batch,
+        .weight_bytes = (share * all.weights_held + tables * logits.weights_held) * hx_weight_bytes(sharding->weights),
+        .kv_bytes = share * all.kv_bytes / ceil(rows / sharding->dp) * ceil((double)batch / sharding->dp)};
     add_work(&all, logits, 1);
     if (sharding->pp > 1) {
         add_sends(load, sharding, rows, &all);

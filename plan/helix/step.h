@@ -3,7 +3,7 @@
 #ifndef HX_PLAN_HELIX_STEP_H
 #define HX_PLAN_HELIX_STEP_H
 
-#include "plan/model_shape.h"
+#include "plan/model/model_shape.h"
 
 /* One replica: `pp` stages, each of dp x kvp x tpa GPUs. */
 typedef struct hx_sharding {
@@ -33,11 +33,11 @@ typedef enum hx_step_part {
 } hx_step_part;
 
 /* On the busiest GPU. */
-typedef struct hx_work {
+typedef struct hx_step_work {
     double part_s[HX_STEP_PARTS];
     double kv_bytes, weights_read, weights_held; /* weights are counted in values */
     unsigned beyond;                             /* HX_BEYOND bits, without the hardware's */
-} hx_work;
+} hx_step_work;
 
 typedef struct hx_workload {
     const hx_model_shape *model;
@@ -46,10 +46,10 @@ typedef struct hx_workload {
 } hx_workload;
 
 /* One layer, for `batch` requests. */
-hx_work hx_layer_work(const hx_workload *load, const hx_sharding *sharding, double batch, bool with_experts);
+hx_step_work hx_layer_work(const hx_workload *load, const hx_sharding *sharding, double batch, bool with_experts);
 
 /* Bytes are those of the fullest GPU. */
-typedef struct hx_step {
+typedef struct hx_step_estimate {
     hx_sharding sharding;
     uint32_t batch; /* in the replica, over all stages */
     double seconds; /* from a request's token to its next; infinite if a fabric is missing */
@@ -59,9 +59,9 @@ typedef struct hx_step {
     double offloaded_bytes; /* of the KV */
     bool fits;              /* the weights in HBM, and the KV in HBM and host DRAM */
     unsigned beyond;
-} hx_step;
+} hx_step_estimate;
 
-hx_step hx_step_cost(const hx_workload *load, const hx_sharding *sharding, uint32_t batch);
+hx_step_estimate hx_step_cost(const hx_workload *load, const hx_sharding *sharding, uint32_t batch);
 
 /* A GPU's share of its node's DRAM that may hold KV; 0 without a host link. */
 double hx_offload_room_bytes(const hx_hardware *hardware);

@@ -1,4 +1,4 @@
-/* The YAML files of this folder, which embed.cmake builds into the program. */
+/* The YAML files of this folder, which its CMakeLists.txt builds into the program. */
 #ifndef HX_PLAN_PRESETS_PRESETS_H
 #define HX_PLAN_PRESETS_PRESETS_H
 

@@ -6,7 +6,7 @@
 #define LOG_MARGIN 0.03
 enum { LINEAR_STEPS = 6, LOG_STEPS = 7 };
 
-hx_scale hx_scale_start(hx_axis axis)
+hx_scale hx_scale_start(hx_chart_axis axis)
 {
     return (hx_scale){.axis = axis, .least = axis.log ? INFINITY : 0};
 }

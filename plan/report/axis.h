@@ -6,23 +6,23 @@
 
 #include <stdbool.h>
 
-typedef struct hx_axis {
+typedef struct hx_chart_axis {
     const char *label;
     hx_unit unit;
     bool log; /* if not, it includes 0 */
-} hx_axis;
+} hx_chart_axis;
 
 enum { HX_MAX_TICKS = 12 };
 
 typedef struct hx_scale {
-    hx_axis axis;
+    hx_chart_axis axis;
     double least, most;
     double ticks[HX_MAX_TICKS];
     size_t tick_count;
 } hx_scale;
 
 /* Start a scale, include every value, and then fit it. */
-hx_scale hx_scale_start(hx_axis axis);
+hx_scale hx_scale_start(hx_chart_axis axis);
 bool hx_scale_shows(const hx_scale *scale, double value);
 /* Ignores a value that it cannot show. */
 void hx_scale_include(hx_scale *scale, double value);

@@ -177,7 +177,7 @@ static void draw_bar(const frame *in, const hx_bars *bars, size_t bar)
 
 void hx_chart_bars(FILE *page, const hx_bars *bars)
 {
-    frame in = {.page = page, .x = hx_scale_start((hx_axis){bars->axis.label, bars->axis.unit, false})};
+    frame in = {.page = page, .x = hx_scale_start((hx_chart_axis){bars->axis.label, bars->axis.unit, false})};
     for (size_t bar = 0; bar < bars->count; bar++) {
         double sum = 0;
         for (size_t part = 0; part < bars->part_count; part++)

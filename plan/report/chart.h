@@ -28,7 +28,7 @@ typedef struct hx_rule {
 
 typedef struct hx_plot {
     const char *title;
-    hx_axis x, y;
+    hx_chart_axis x, y;
     const hx_series *series; /* a series' colour goes by its place */
     size_t series_count;
     const hx_rule *rules;
@@ -38,7 +38,7 @@ typedef struct hx_plot {
 /* A horizontal bar for each name, made of the same parts. */
 typedef struct hx_bars {
     const char *title;
-    hx_axis axis; /* never logarithmic */
+    hx_chart_axis axis; /* never logarithmic */
     const char *const *names;
     size_t count;
     const char *const *parts;

@@ -4,10 +4,10 @@
 #ifndef HX_RPC_API_INFERENCE_H
 #define HX_RPC_API_INFERENCE_H
 
-#include "engine/chat.h"
-#include "engine/generation_config.h"
-#include "engine/registration.h"
-#include "engine/scheduler.h"
+#include "engine/model/registration.h"
+#include "engine/sample/generation_config.h"
+#include "engine/sched/scheduler.h"
+#include "engine/text/chat/chat.h"
 #include "kvstore/context.h"
 #include "rpc/access/tenants.h"
 

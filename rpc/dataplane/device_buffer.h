@@ -2,7 +2,7 @@
 #ifndef HX_RPC_DATAPLANE_DEVICE_BUFFER_H
 #define HX_RPC_DATAPLANE_DEVICE_BUFFER_H
 
-#include "gpu/imported.h"
+#include "gpu/ipc/imported.h"
 
 /* docs/cuda-ipc.md states these. */
 enum { HX_MAX_DEVICE_TENSORS = 1024, HX_MAX_DEVICE_BUFFER_BYTES = 96 << 10, HX_DEVICE_STAGING_BYTES = 32 << 20 };

@@ -5,7 +5,7 @@
 
 #include "base/list.h"
 #include "base/metrics.h"
-#include "gpu/imported.h"
+#include "gpu/ipc/imported.h"
 #include "rpc/dataplane/convert.h"
 
 typedef struct hx_memory_regions hx_memory_regions;

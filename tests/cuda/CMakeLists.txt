@@ -69,7 +69,7 @@ target_link_libraries(cuda_module PRIVATE hx_gpu PkgConfig::CMOCKA)
 hx_emulated_test(cuda_module "" cuda_module)
 
 add_executable(cuda_ipc ipc_check.c)
-target_link_libraries(cuda_ipc PRIVATE hx_gpu hx_cuda_emulator)
+target_link_libraries(cuda_ipc PRIVATE hx_gpu hx_gpu_ipc hx_cuda_emulator)
 hx_emulated_test(cuda_ipc "" cuda_ipc)
 
 hx_emulated_test(cuda_conformance_1_gpu EMULATED_GPUS=1 conformance cuda 1)

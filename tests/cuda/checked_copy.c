@@ -1,6 +1,6 @@
 /* The emulated module is linked with this around hx_cuda_copy_batch. Page protection cannot tell pinned memory from
  * any other, so each list and piece is checked here, when the kernel is about to read them. */
-#include "gpu/cuda/kernels.h"
+#include "gpu/cuda/kernels/kernels.h"
 #include "tests/cuda/runtime/emulated.h"
 
 #include <stdlib.h>

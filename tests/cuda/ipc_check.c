@@ -1,7 +1,8 @@
 /* Two processes share KV tensors by CUDA IPC, as an engine and the server do. The status is 77 if there is no GPU. */
 #include "base/arith.h"
 #include "base/error.h"
-#include "gpu/imported.h"
+#include "gpu/gpu.h"
+#include "gpu/ipc/imported.h"
 
 #include <cuda_runtime_api.h>
 #include <stdio.h>

@@ -1,9 +1,9 @@
 /* Gives the Python tests the template interpreter, chat prompts and the reply decoder.
  * Usage: chat_probe render | chat MODEL | reply MODEL. Reads a JSON list of cases, and prints a list of results. */
 #include "base/error.h"
-#include "engine/chat.h"
-#include "engine/hub.h"
-#include "engine/jinja/jinja.h"
+#include "engine/hub/hub.h"
+#include "engine/text/chat/chat.h"
+#include "engine/text/jinja/jinja.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,11 +2,11 @@
  * Usage: model_probe ACTION MODEL [ARGUMENT...]. Prints JSON, or for `decode` the text itself. */
 #include "base/error.h"
 #include "base/hex.h"
-#include "engine/checkpoint.h"
-#include "engine/fingerprint.h"
-#include "engine/hub.h"
-#include "engine/model_config.h"
-#include "engine/tokenizer.h"
+#include "engine/hub/hub.h"
+#include "engine/model/checkpoint/checkpoint.h"
+#include "engine/model/config/model_config.h"
+#include "engine/model/fingerprint.h"
+#include "engine/text/tokenizer/tokenizer.h"
 
 #include <inttypes.h>
 #include <stdio.h>

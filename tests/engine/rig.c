@@ -1,6 +1,7 @@
 #include "tests/engine/rig.h"
+#include "gpu/gpu.h"
 
-#include "engine/fingerprint.h"
+#include "engine/model/fingerprint.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -2,7 +2,7 @@
 #ifndef HX_TESTS_ENGINE_RIG_H
 #define HX_TESTS_ENGINE_RIG_H
 
-#include "engine/generation.h"
+#include "engine/sched/generation.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
 

@@ -1,4 +1,5 @@
 /* HOP-B changes only timing: `engine_hop_b cpu|cuda MODEL_DIR`. test_generate.py gives it the tiny models. */
+#include "gpu/gpu.h"
 #include "tests/engine/rig.h"
 
 #include <stdatomic.h>

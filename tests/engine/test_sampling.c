@@ -1,6 +1,6 @@
 /* Frequencies of drawn tokens against probabilities worked out by hand. */
 #include "base/arith.h"
-#include "engine/sampling.h"
+#include "engine/sample/sampling.h"
 #include "tests/support/check.h"
 
 #include <math.h>

@@ -1,4 +1,5 @@
 #include "tests/gpu/rig.h"
+#include "gpu/gpu.h"
 
 #include "base/clock.h"
 #include "base/error.h"

@@ -1,4 +1,5 @@
 /* The device tier, as the engine uses it, and every way into the store at once. */
+#include "gpu/gpu.h"
 #include "kvstore/sequence.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
@@ -40,7 +41,7 @@ static void visit_shards(hx_sequence *sequence, context which, size_t depth, boo
         hx_range heads = hx_split(KV_HEADS, layout.tpa, rank);
         size_t bytes = (size_t)heads.count * HEAD_BYTES;
         for (size_t layer = 0; layer < LAYERS; layer++) {
-            char *shard = (char *)hx_sequence_shard(sequence, depth, rank) + layer * bytes;
+            char *shard = (char *)hx_sequence_block_memory(sequence, depth, rank) + layer * bytes;
             const char *expected = block + (layer * KV_HEADS + heads.first) * HEAD_BYTES;
             if (write)
                 memcpy(shard, expected, bytes);

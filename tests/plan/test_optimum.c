@@ -1,7 +1,7 @@
 /* The optimum, against a search of every way to manage the cache. */
 #include "kvstore/recorder.h"
-#include "plan/optimum.h"
-#include "plan/replay.h"
+#include "plan/replay/optimum.h"
+#include "plan/replay/replay.h"
 #include "tests/support/check.h"
 
 enum { BLOCKS = 8, SETS = 1 << BLOCKS, REQUESTS = 14, TRACES = 150 };

@@ -46,7 +46,7 @@ def test_the_script_gives_the_committed_constants(fitting, build_dir, timings):
     def constants(source):
         return [(name, float(value)) for name, value in re.findall(r"^    (\S+) = (\S+),$", source, re.MULTILINE)]
 
-    committed = constants((ROOT / "plan/cost/fitted.c").read_text())
+    committed = constants((ROOT / "plan/hardware/fitted.c").read_text())
     assert len(committed) == 2 * len(fitting.NAMES)
     assert constants(fitting.fitted_source(build_dir, timings)) == [
         (n, pytest.approx(v, rel=0.1)) for n, v in committed

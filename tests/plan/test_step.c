@@ -1,7 +1,7 @@
 /* The cost of a decode step against the Helix paper's formulas, and the search against trying everything. */
 #include "base/arith.h"
-#include "plan/cost/family.h"
 #include "plan/cost/kernels.h"
+#include "plan/hardware/family.h"
 #include "plan/helix/search.h"
 #include "tests/support/check.h"
 
@@ -45,7 +45,7 @@ TEST(a_layer_reads_what_the_papers_roofline_table_says)
         hx_sharding sharding = helix(rows[i].tpa, rows[i].kvp);
         sharding.ffn_ways = rows[i].tpf;
         sharding.output_ways = rows[i].tpa; /* as in the paper's formula */
-        hx_work work = hx_layer_work(&(hx_workload){&paper_model, &gpu, 1e6}, &sharding, 8, false);
+        hx_step_work work = hx_layer_work(&(hx_workload){&paper_model, &gpu, 1e6}, &sharding, 8, false);
         assert_near(work.part_s[HX_PART_ATTENTION] * 1e6, rows[i].kv_us, 0.005);
         assert_near(work.weights_read * 0.5 / 8e12 * 1e6, rows[i].weights_us, 0.005);
         /* The planner's time also counts FP4's scales, an eighth more, and the activations. */
@@ -58,7 +58,7 @@ TEST(helix_splits_the_output_projection_over_all_ranks)
 {
     hx_hardware gpu = gpu_with("gb200", "ideal");
     hx_sharding sharding = helix(8, 8);
-    hx_work work = hx_layer_work(&(hx_workload){&paper_model, &gpu, 1e6}, &sharding, 8, false);
+    hx_step_work work = hx_layer_work(&(hx_workload){&paper_model, &gpu, 1e6}, &sharding, 8, false);
     assert_near(work.weights_read, 16384.0 * ((16 + 2) * 128 + 2 * 128 + 3 * 1024), 0);
 }
 
@@ -71,7 +71,7 @@ TEST(hop_b_hides_the_shorter_of_attention_and_exchange)
         gpu.scale_up.bytes_per_s = 16 * (128 * 2 + 8) * 7.0 / 8 / (cases[i][0] * 1e-6);
         hx_sharding sharding = helix(8, 8);
         for (sharding.runs = 1; sharding.runs <= 8; sharding.runs *= 8) {
-            hx_work work = hx_layer_work(&(hx_workload){&paper_model, &gpu, 1e6}, &sharding, 8, false);
+            hx_step_work work = hx_layer_work(&(hx_workload){&paper_model, &gpu, 1e6}, &sharding, 8, false);
             double us = (work.part_s[HX_PART_ATTENTION] + work.part_s[HX_PART_EXCHANGE]) * 1e6;
             assert_near(us, cases[i][sharding.runs > 1 ? 2 : 1], 1e-6);
         }
@@ -103,7 +103,7 @@ TEST(a_pipeline_keeps_a_requests_latency_and_shares_out_memory)
     hx_workload load = {&paper_model, &gpu, 1e5};
     hx_sharding one = helix(1, 1), four = one;
     four.pp = 4;
-    hx_step whole = hx_step_cost(&load, &one, 2), staged = hx_step_cost(&load, &four, 8);
+    hx_step_estimate whole = hx_step_cost(&load, &one, 2), staged = hx_step_cost(&load, &four, 8);
     assert_near(staged.seconds, whole.seconds, 0.01 * whole.seconds);
     assert_near(staged.kv_bytes, whole.kv_bytes, 1);
     assert_near(staged.weight_bytes, whole.weight_bytes / 4, 0.01 * staged.weight_bytes);
@@ -119,7 +119,7 @@ static void try_every_batch(void *context, const hx_sharding *sharding)
     exhaustive *all = context;
     uint32_t gpus = sharding->pp * hx_stage_gpus(sharding);
     for (uint32_t batch = sharding->runs; batch <= 400; batch++) {
-        hx_step step = hx_step_cost(&all->search->load, sharding, batch);
+        hx_step_estimate step = hx_step_cost(&all->search->load, sharding, batch);
         if (step.fits && step.seconds <= all->search->limit_s)
             all->most = fmax(all->most, batch / step.seconds / gpus);
     }
@@ -145,7 +145,7 @@ TEST(the_search_finds_the_best_of_every_batch_size)
 
 TEST(a_frontier_holds_just_the_points_that_none_beats)
 {
-    hx_candidate all[300] = {0};
+    hx_frontier_point all[300] = {0};
     hx_frontier frontier = {0};
     uint64_t seed = 1;
     for (size_t i = 0; i < HX_COUNT(all); i++) {

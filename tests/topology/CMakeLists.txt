@@ -1,4 +1,4 @@
-hx_test(topology/placement hx_topology)
+hx_test(topology/placement hx_gpu_topology)
 
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
 add_library(stand_in_nvml SHARED stand_in_nvml.c)

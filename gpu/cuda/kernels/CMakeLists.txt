@@ -1,3 +1,8 @@
+hx_folder_uses(gpu/device)
+if(NOT TARGET hx_cuda_headers)
+  return()
+endif()
+
 add_library(hx_cuda_kernels STATIC attention.cu copy.cu experts.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu
                                    stack_matmul.cu sum.cu)
 target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)

@@ -3,7 +3,7 @@
 #ifndef HX_GPU_CUDA_KERNELS_HARDWARE_H
 #define HX_GPU_CUDA_KERNELS_HARDWARE_H
 
-#include "gpu/cuda/kernels.h"
+#include "gpu/cuda/kernels/kernels.h"
 
 namespace hx
 {

@@ -1,5 +1,5 @@
-/* What the kernels' files share on the host. Each function queues work and fails as those of gpu/cuda/kernels.h do.
- * `rows` is never zero. */
+/* What the kernels' files share on the host. Each function queues work and fails as those of gpu/cuda/kernels/kernels.h
+ * do. `rows` is never zero. */
 #ifndef HX_GPU_CUDA_KERNELS_LAUNCHER_H
 #define HX_GPU_CUDA_KERNELS_LAUNCHER_H
 

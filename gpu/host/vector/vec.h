@@ -3,7 +3,7 @@
 #ifndef HX_GPU_HOST_VECTOR_VEC_H
 #define HX_GPU_HOST_VECTOR_VEC_H
 
-#include "gpu/host/kernels.h"
+#include "gpu/host/kernels/kernels.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #ifndef HX_TESTS_CUDA_SIMT_WIDENING_H
 #define HX_TESTS_CUDA_SIMT_WIDENING_H
 
-#include "gpu/cuda/kernels.h"
+#include "gpu/cuda/kernels/kernels.h"
 
 namespace simt
 {

@@ -1,0 +1,264 @@
+/* Queues a step on every rank's stream. Within a layer, each rank
+ *   1. projects the queries, keys and values of its TPA group, and appends those of the positions that it owns;
+ *   2. attends over its own blocks of each sequence;
+ *   3. swaps results with its KVP group, so that it has every rank's for a few heads, and merges those exactly;
+ *   4. projects them, and then runs its slice of the FFN; an all-reduce follows each.
+ * No message grows with the length of the context. */
+#include "base/clock.h"
+#include "base/timeline.h"
+#include "engine/exec/step.h"
+
+#include <assert.h>
+#include <math.h>
+
+static_assert((int)HX_DEFAULT_BLOCK_TOKENS == (int)HX_KERNEL_BLOCK_TOKENS, "kernels attend over the store's blocks");
+static_assert((int)HX_MAX_HEAD_DIM <= (int)HX_KERNEL_MAX_HEAD_DIM, "kernels take every model that loads");
+
+enum { INTERRUPT_MS = 2 };
+
+/* The angles are rounded to float32 before the sine, as transformers does. */
+static void write_inputs(const hx_step *now)
+{
+    const hx_step_inputs *inputs = &now->forward->inputs;
+    hx_shard_map stripe = now->forward->stripe;
+    size_t half = now->config->rope_dim / 2, row = 0, length;
+    for (size_t i = 0; i < now->count; i++) {
+        const hx_step_item *item = &now->items[i];
+        const uint32_t *tokens = hx_sequence_tokens(item->sequence, &length);
+        uint32_t end = item->tokens.first + item->tokens.count;
+        tokens = item->all_tokens ? item->all_tokens : tokens;
+        assert(hx_shard_map_own_tokens(stripe, end) <= length && end <= now->config->max_positions);
+        size_t cached_tokens = hx_sequence_match(item->sequence).blocks * HX_KERNEL_BLOCK_TOKENS;
+        inputs->positions[i] =
+            (hx_positions){item->tokens.first, (uint32_t)hx_shard_map_position(stripe, cached_tokens)};
+        for (uint32_t position = item->tokens.first; position < end; position++, row++) {
+            float *angles = inputs->angles + row * 2 * half;
+            inputs->tokens[row] = tokens[position];
+            for (size_t pair = 0; pair < half; pair++)
+                sincosf((float)position * now->config->rope_frequencies[pair], &angles[half + pair], &angles[pair]);
+            for (size_t at = 0; at < 2 * half; at++)
+                angles[at] *= now->config->rope_scale;
+        }
+    }
+}
+
+static hx_status send_inputs(const hx_step *now, hx_rank *rank)
+{
+    const hx_forward *forward = now->forward;
+    const hx_share *share = &rank->weights->share;
+    hx_range kvp_ranks = forward->stripe.ranks;
+    const hx_copy common[] = {
+        {rank->inputs.tokens, forward->inputs.tokens, now->rows * sizeof(uint32_t)},
+        {rank->inputs.angles, forward->inputs.angles, now->rows * sizeof(float) * now->config->rope_dim},
+        {rank->inputs.positions, forward->inputs.positions, now->count * sizeof(hx_positions)}};
+    HX_TRY(hx_stream_copy(rank->stream, common, HX_COUNT(common)));
+    for (size_t i = 0; i < now->count; i++) {
+        const hx_step_item *item = &now->items[i];
+        size_t blocks = hx_shard_map_own_blocks(forward->stripe, item->tokens.first + item->tokens.count),
+               local_blocks = 0;
+        void **table = rank->host_tables + i * forward->table_blocks;
+        for (size_t block = share->kvp_rank - kvp_ranks.first; block < blocks; block += kvp_ranks.count)
+            table[local_blocks++] = hx_sequence_block_memory(item->sequence, block, share->tpa_rank);
+        hx_copy copy = {rank->tables + i * forward->table_blocks, table, local_blocks * sizeof *table};
+        HX_TRY(hx_stream_copy(rank->stream, &copy, local_blocks > 0));
+    }
+    return HX_OK;
+}
+
+static hx_status embed(const hx_step *now, hx_rank *rank)
+{
+    hx_embed args = {rank->weights->embedding, rank->weights->share.vocab.first, rank->inputs.tokens, rank->residual};
+    return hx_stream_launch(rank->stream, &(hx_kernel){HX_EMBED, now->rows, .embed = args});
+}
+
+static hx_status sum_over_ranks(const hx_step *now, bool residuals)
+{
+    hx_layout layout = now->forward->options.layout;
+    hx_member members[HX_MAX_DEVICES] = {0}, *own = &members[(size_t)now->forward->stripe.ranks.first * layout.tpa];
+    for (uint32_t i = 0; i < now->forward->rank_count; i++) {
+        const hx_rank *rank = &now->forward->ranks[i];
+        own[i] = (hx_member){.stream = rank->stream, .buffer = residuals ? rank->residual : rank->hidden};
+    }
+    return hx_gpu_all_reduce(members, layout.kvp * layout.tpa, (size_t)now->rows * now->config->hidden);
+}
+
+/* Gathers the last row of each item that has an output, so that the output matrix is read once for all. */
+static hx_status score_tokens(const hx_step *now, hx_rank *rank)
+{
+    const hx_model_config *config = now->config;
+    size_t end = 0, gathered = 0;
+    for (size_t i = 0; i < now->count; i++) {
+        end += now->items[i].tokens.count;
+        if (now->items[i].output == HX_NO_OUTPUT)
+            continue;
+        hx_norm args = {rank->residual + (end - 1) * config->hidden,
+                        rank->hidden + (end - 1) * config->hidden,
+                        rank->weights->final_norm,
+                        rank->hidden + gathered++ * config->hidden,
+                        config->hidden,
+                        config->norm_epsilon};
+        HX_TRY(hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, 1, .norm = args}));
+    }
+    HX_TRY(hx_multiply(rank, now->output_rows, &rank->weights->head, rank->hidden, rank->logits));
+    hx_argmax args = {rank->logits, rank->best, rank->weights->share.vocab.count};
+    return hx_stream_launch(rank->stream, &(hx_kernel){HX_ARGMAX, now->output_rows, .argmax = args});
+}
+
+static hx_status send_outputs(const hx_step *now, hx_rank *rank)
+{
+    hx_range vocab = rank->weights->share.vocab;
+    hx_copy copy = {rank->host_best, rank->best, now->output_rows * sizeof(hx_best)};
+    HX_TRY(hx_stream_copy(rank->stream, &copy, now->output_rows > 0));
+    for (size_t i = 0, row = 0; i < now->count; row += now->items[i++].output != HX_NO_OUTPUT) {
+        copy = (hx_copy){now->forward->logits + row * now->config->vocab + vocab.first,
+                         rank->logits + row * vocab.count, vocab.count * sizeof(float)};
+        HX_TRY(hx_stream_copy(rank->stream, &copy, now->items[i].output == HX_BEST_TOKEN_AND_LOGITS));
+    }
+    return HX_OK;
+}
+
+static hx_status order_after_load(const hx_step *now, hx_step_item *item)
+{
+    int64_t deadline_ns = hx_deadline_in_ms(now->load_timeout_ms);
+    hx_status status;
+    do
+        status =
+            hx_sequence_order_layer(item->sequence, now->layer, now->forward->streams, hx_deadline_in_ms(INTERRUPT_MS));
+    while (status == HX_TIMEOUT && hx_now_ns() < deadline_ns && !(item->interrupt && *item->interrupt));
+    item->lacks_blocks = status == HX_CORRUPT || status == HX_TIMEOUT;
+    return status;
+}
+
+static hx_status order_after_loads(const hx_step *now)
+{
+    for (hx_step_item *item = now->items; item < now->items + now->count; item++)
+        if (hx_sequence_is_loading(item->sequence))
+            HX_TRY(order_after_load(now, item));
+    return HX_OK;
+}
+
+static hx_status queue_model(hx_step *now)
+{
+    HX_TRY(hx_on_each_rank(now, embed));
+    HX_TRY(sum_over_ranks(now, true));
+    for (now->layer = 0; now->layer < now->config->layers; now->layer++) {
+        HX_TRY(hx_on_each_rank(now, hx_project_qkv));
+        HX_TRY(order_after_loads(now));
+        HX_TRY(hx_attend_and_exchange(now));
+        if (!hx_step_needs_output(now))
+            return HX_OK;
+        HX_TRY(hx_on_each_rank(now, hx_project_output));
+        HX_TRY(sum_over_ranks(now, false));
+        HX_TRY(hx_on_each_rank(now, hx_feed_forward));
+        HX_TRY(sum_over_ranks(now, false));
+    }
+    return hx_on_each_rank(now, score_tokens);
+}
+
+/* Decode steps differ only in what their inputs hold, so one recording serves all those of one shape. NCCL needs
+ * every process to replay, or none. */
+static bool is_plain_decode(const hx_step *now)
+{
+    bool plain = now->rows == now->count && now->output_rows == now->count;
+    for (size_t i = 0; i < now->count; i++)
+        plain = plain && !hx_sequence_is_loading(now->items[i].sequence) &&
+                !hx_sequence_is_streamed(now->items[i].sequence) && !now->items[i].is_streamed;
+    return plain;
+}
+
+/* The step's own recording, or else the one that was used longest ago. */
+static hx_recording *find_recording(hx_forward *forward, size_t items, uint32_t runs)
+{
+    hx_recording *oldest = forward->recordings;
+    for (hx_recording *each = oldest; each < forward->recordings + HX_RECORDINGS; each++) {
+        if (each->items == items && each->runs == runs)
+            return each;
+        oldest = each->last_use < oldest->last_use ? each : oldest;
+    }
+    return oldest;
+}
+
+static hx_status replay_decode(hx_step *now)
+{
+    hx_forward *forward = now->forward;
+    uint32_t runs = hx_exchange_runs(now);
+    hx_recording *recording = find_recording(forward, now->count, runs);
+    if (recording->items != now->count || recording->runs != runs) {
+        hx_graph_close(recording->graph);
+        *recording = (hx_recording){0};
+        HX_TRY(hx_graph_begin(forward->streams, forward->rank_count, &recording->graph));
+        hx_error recorded;
+        hx_error_save(&recorded, queue_model(now));
+        hx_status ended = hx_graph_end(recording->graph);
+        HX_TRY(hx_error_restore(&recorded));
+        HX_TRY(ended);
+        recording->items = now->count;
+        recording->runs = runs;
+    }
+    recording->last_use = ++forward->replays;
+    return hx_graph_launch(recording->graph);
+}
+
+static hx_status queue_step(hx_step *now)
+{
+    write_inputs(now);
+    HX_TRY(hx_on_each_rank(now, send_inputs));
+    HX_TRY(is_plain_decode(now) && !hx_timeline_is_on() ? replay_decode(now) : queue_model(now));
+    return hx_on_each_rank(now, send_outputs);
+}
+
+static hx_status mark_end(const hx_step *now, hx_rank *rank)
+{
+    (void)now;
+    return hx_stream_record(rank->stream, rank->step_done);
+}
+
+static hx_status await_end(const hx_step *now, hx_rank *rank)
+{
+    (void)now;
+    return hx_event_wait(rank->step_done, hx_deadline_in_ms(HX_STEP_TIMEOUT_MS));
+}
+
+static void collect_output(const hx_forward *forward, size_t row, hx_step_item *item)
+{
+    item->best = (hx_best){-INFINITY, 0};
+    for (const hx_rank *rank = forward->ranks; rank < forward->ranks + forward->rank_count; rank++)
+        if (rank->host_best[row].value > item->best.value)
+            item->best =
+                (hx_best){rank->host_best[row].value, rank->weights->share.vocab.first + rank->host_best[row].index};
+    item->logits = item->output == HX_BEST_TOKEN ? NULL : forward->logits + row * forward->options.config->vocab;
+}
+
+hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count, int64_t load_timeout_ms)
+{
+    hx_step now = {.forward = forward,
+                   .config = forward->options.config,
+                   .items = items,
+                   .count = count,
+                   .load_timeout_ms = load_timeout_ms};
+    for (hx_step_item *item = items; item < items + count; item++) {
+        assert(item->tokens.count > 0);
+        now.rows += item->tokens.count;
+        now.output_rows += item->output != HX_NO_OUTPUT;
+        item->lacks_blocks = false;
+    }
+    assert(now.rows <= forward->options.max_rows && count <= forward->options.max_sequences);
+    int64_t start_ns = hx_now_ns();
+    forward->setback.status = HX_OK;
+    hx_error queued;
+    hx_error_save(&queued, queue_step(&now));
+    /* Also after a failure: what was queued may be writing to the sequences' blocks. */
+    HX_TRY(hx_on_each_rank(&now, mark_end));
+    HX_TRY(hx_on_each_rank(&now, await_end));
+    hx_timeline_add(&(hx_span){HX_STEP_TRACK,
+                               now.rows > count ? "prefill" : "decode",
+                               start_ns,
+                               hx_now_ns(),
+                               {{"sequences", count}, {"tokens", now.rows}}});
+    HX_TRY(hx_error_restore(&queued));
+    HX_TRY(hx_error_restore(&forward->setback));
+    for (size_t i = 0, row = 0; i < count; i++)
+        if (items[i].output != HX_NO_OUTPUT)
+            collect_output(forward, row++, &items[i]);
+    return HX_OK;
+}

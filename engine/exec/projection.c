@@ -1,0 +1,16 @@
+/* The matrices on either side of attention. */
+#include "engine/exec/step.h"
+
+hx_status hx_project_qkv(const hx_step *now, hx_rank *rank)
+{
+    const hx_layer_weights *layer = &rank->weights->layers[now->layer];
+    HX_TRY(hx_normalise(now, rank, layer->attention_norm, now->layer == 0));
+    if (now->config->latent.dim)
+        return hx_project_latent(now, rank);
+    return hx_multiply(rank, now->rows, &layer->qkv, rank->hidden, rank->wide);
+}
+
+hx_status hx_project_output(const hx_step *now, hx_rank *rank)
+{
+    return hx_multiply(rank, now->rows, &rank->weights->layers[now->layer].output, rank->narrow, rank->hidden);
+}

@@ -1,0 +1,70 @@
+/* What a forward pass needs on each rank besides weights and KV: a stream, activations, and a step's inputs. */
+#ifndef HX_ENGINE_EXEC_WORKSPACE_H
+#define HX_ENGINE_EXEC_WORKSPACE_H
+
+#include "engine/exec/forward.h"
+
+typedef struct hx_streamer hx_streamer;
+
+/* Written on the host for each step, and copied to every rank. */
+typedef struct hx_step_inputs {
+    uint32_t *tokens;        /* [row] */
+    float *angles;           /* [row][rope dim] */
+    hx_positions *positions; /* [item] */
+} hx_step_inputs;
+
+typedef struct hx_rank {
+    const hx_rank_weights *weights;
+    hx_stream *stream;
+    hx_event *step_done;
+    void **host_tables; /* [item][table_blocks]: the addresses of its blocks of each sequence */
+    hx_best *host_best; /* [item] */
+    /* In its device's memory: */
+    hx_step_inputs inputs;
+    void **tables;
+    float *residual;
+    float *hidden;             /* a sublayer's input, and later its output */
+    float *wide;               /* the QKV projection, or the FFN's gates and values */
+    float *narrow;             /* the merged heads, or the FFN's activations */
+    float *results;            /* of its own attention, for every query head of its TPA group */
+    float *peer_results;       /* of every KVP rank's, for its merged heads */
+    float *latent_heads;       /* MLA's queries before the key up-projection, or results before the value one */
+    hx_expert_choice *choices; /* [row][chosen expert] */
+    float *expert_rows;        /* the inputs of its experts, sorted by expert, and later their outputs */
+    hx_row_run *expert_runs;
+    float *logits; /* [item][its share of the vocabulary] */
+    hx_best *best; /* [item], in that share */
+    char *memory;
+    size_t memory_bytes;
+} hx_rank;
+
+enum { HX_RECORDINGS = 16 };
+
+/* A step of one token for each of `items` sequences, exchanged in `runs` runs. */
+typedef struct hx_recording {
+    hx_graph *graph;
+    size_t items;
+    uint32_t runs;
+    uint64_t last_use; /* in replays */
+} hx_recording;
+
+struct hx_forward {
+    hx_forward_options options;
+    hx_world *world; /* or NULL */
+    hx_shard_map stripe;
+    hx_error setback; /* in a world: why this step lacks blocks. It goes on without attention, as the others wait. */
+    size_t table_blocks;
+    /* In host memory that devices can reach: */
+    hx_step_inputs inputs;
+    float *logits; /* [item][vocabulary] */
+    char *memory;
+    size_t memory_bytes;
+    hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */
+    hx_recording recordings[HX_RECORDINGS];
+    uint64_t replays;
+    hx_streamer *streamer; /* NULL until a sequence outgrows the devices */
+    uint32_t rank_count;   /* in this process */
+    hx_rank ranks[];
+};
+
+#endif

@@ -1,0 +1,1 @@
+hx_part(USES base/text gpu/device LIBRARIES PkgConfig::JANSSON)

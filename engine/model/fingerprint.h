@@ -1,0 +1,13 @@
+/* The digest that ties cached KV to the model that computed it. docs/models.md gives the bytes. */
+#ifndef HX_ENGINE_MODEL_FINGERPRINT_H
+#define HX_ENGINE_MODEL_FINGERPRINT_H
+
+#include "kvstore/key.h"
+
+/* Covers config.json and every weight. Digests of unchanged files are remembered between runs. */
+hx_status hx_model_fingerprint(const char *model_dir, hx_key *fingerprint_out);
+
+/* The namespace of this model's KV. The engine and `namespace create --model` both get it here. */
+hx_status hx_model_namespace(const char *model_dir, hx_dtype kv_dtype, hx_namespace_spec *spec_out);
+
+#endif

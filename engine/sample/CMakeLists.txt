@@ -1,0 +1,1 @@
+hx_part(USES engine/model/config LIBRARIES PkgConfig::JANSSON)

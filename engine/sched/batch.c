@@ -1,0 +1,126 @@
+/* One step: a token for every request that decodes, and a chunk of prefill for the oldest of the others. */
+#include "engine/sched/batch.h"
+
+#include "base/clock.h"
+
+/* A step that overlaps a load waits for the disk, so only a request that is alone may try. */
+static bool is_ready(const hx_batch *batch, const hx_job *job)
+{
+    bool alone = batch->jobs.next == batch->jobs.prev;
+    if (job->state == HX_JOB_RUNNING)
+        return hx_now_ns() >= job->retry_ns;
+    return job->state == HX_JOB_LOADING && alone && job->may_overlap_load && !job->sequence.streaming;
+}
+
+static size_t choose_items(hx_batch *batch)
+{
+    size_t count = 0, prefill_rows = batch->prefill_chunk;
+    HX_LIST_EACH (link, &batch->jobs) {
+        hx_job *job = HX_JOB_OF(link);
+        bool decodes = job->length - job->done == 1;
+        if (!is_ready(batch, job) || (!decodes && !prefill_rows))
+            continue;
+        hx_step_item item = hx_job_next_item(job, decodes ? 1 : prefill_rows);
+        hx_status status = hx_batch_make_room(batch, job, &item);
+        if (status != HX_OK && status != HX_BUSY)
+            hx_job_end(job, status);
+        if (status != HX_OK)
+            continue;
+        prefill_rows -= decodes ? 0 : item.tokens.count;
+        batch->items[count] = item;
+        batch->item_jobs[count++] = job;
+    }
+    return count;
+}
+
+/* A streamed step has to wait for its reads. One that overlaps a load stops waiting when another request comes. */
+static int64_t step_timeout_ms(const hx_batch *batch, size_t count)
+{
+    int64_t most = 0;
+    for (size_t i = 0; i < count; i++) {
+        const hx_job *job = batch->item_jobs[i];
+        most = HX_MAX(most, job->state == HX_JOB_LOADING ? batch->options.store_timeout_ms : job->read_wait_ms);
+    }
+    return HX_MIN(most, batch->options.store_timeout_ms);
+}
+
+/* It sits out until the read has ended. A disk that ends it is slow rather than hung, so the next step waits longer. */
+static void await_late_read(const hx_batch *batch, hx_job *job)
+{
+    job->state = HX_JOB_LOADING;
+    job->may_overlap_load = false;
+    job->load_due_ns = hx_deadline_in_ms(batch->options.store_timeout_ms);
+    job->read_wait_ms *= 2;
+}
+
+/* The others lose only the step: it wrote nothing that they will not write again. */
+static void recover(hx_batch *batch, size_t count, hx_status status)
+{
+    size_t culprit = 0;
+    while (culprit < count && !batch->items[culprit].lacks_blocks)
+        culprit++;
+    for (size_t i = 0; culprit == count && i < count; i++)
+        hx_job_end(batch->item_jobs[i], status);
+    if (culprit == count)
+        return;
+    hx_job *job = batch->item_jobs[culprit];
+    if (status == HX_BUSY && !job->dram_due_ns)
+        job->dram_due_ns = hx_deadline_in_ms(batch->options.store_timeout_ms);
+    if (job->state == HX_JOB_LOADING)
+        job->may_overlap_load = false;
+    else if (status == HX_TIMEOUT && job->read_wait_ms < batch->options.store_timeout_ms)
+        await_late_read(batch, job);
+    else if (status == HX_BUSY && hx_now_ns() < job->dram_due_ns)
+        job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
+    else if ((status != HX_CORRUPT && status != HX_TIMEOUT) || (status = hx_job_rewind(job)) != HX_OK)
+        hx_job_end(job, status);
+}
+
+static void advance(hx_batch *batch, hx_job *job, const hx_step_item *item)
+{
+    hx_batch_counters *counters = &batch->counters;
+    size_t end = item->tokens.first + item->tokens.count, generated = job->outcome.generated_tokens;
+    counters->computed_tokens += item->tokens.count;
+    if (!job->most_done)
+        counters->cached_tokens += job->outcome.cached_tokens;
+    else if (job->most_done > item->tokens.first)
+        counters->recomputed_tokens += HX_MIN(job->most_done, end) - item->tokens.first;
+    if (batch->options.shows_progress && !generated) {
+        hx_progress_update(&batch->progress, end, job->length);
+        if (end == job->length)
+            hx_progress_end(&batch->progress);
+    }
+    job->dram_due_ns = 0;
+    hx_job_advance(job, item);
+    if (job->state == HX_JOB_ENDED && job->result.status == HX_OK && job->request.keeps_whole)
+        hx_joint_start_gather(&job->sequence);
+    if (job->sequence.transfer.whole) {
+        job->state = HX_JOB_GATHERING;
+        job->load_due_ns = 0;
+    }
+    counters->generated_tokens += job->outcome.generated_tokens - generated;
+    if (job->outcome.generated_tokens && !generated)
+        hx_histogram_observe(&counters->first_token_seconds, hx_now_ns() - job->start_ns);
+}
+
+bool hx_batch_step(hx_batch *batch)
+{
+    size_t count = choose_items(batch);
+    if (!count)
+        return false;
+    int64_t start_ns = hx_now_ns();
+    for (size_t i = 0; i < count; i++) {
+        hx_joint_enlist(&batch->item_jobs[i]->sequence, &batch->items[i]);
+        batch->items[i].interrupt = &batch->has_news;
+    }
+    hx_status status = hx_relay_step(&batch->relay, batch->items, count, step_timeout_ms(batch, count));
+    if (status != HX_OK) {
+        recover(batch, count, status);
+        return true;
+    }
+    batch->counters.steps++;
+    hx_histogram_observe(&batch->counters.step_seconds, hx_now_ns() - start_ns);
+    for (size_t i = 0; i < count; i++)
+        advance(batch, batch->item_jobs[i], &batch->items[i]);
+    return true;
+}

@@ -1,0 +1,70 @@
+/* One request's progress through the scheduler. All but its creation is for the scheduler's thread. */
+#ifndef HX_ENGINE_SCHED_JOB_H
+#define HX_ENGINE_SCHED_JOB_H
+
+#include "base/list.h"
+#include "engine/dist/dist_sequence.h"
+
+#include <stdatomic.h>
+
+typedef enum hx_job_state {
+    HX_JOB_WAITING, /* new or parked: it holds no device memory */
+    HX_JOB_LOADING,
+    HX_JOB_RUNNING,
+    HX_JOB_GATHERING, /* it has finished, and its stripes are being copied into the whole context */
+    HX_JOB_ENDED
+} hx_job_state;
+
+typedef struct hx_job {
+    hx_link link;
+    uint64_t id;
+    atomic_bool cancelled;
+    hx_job_state state;
+    const hx_model_config *config;
+    hx_request request; /* without its borrowed pointers */
+    size_t kv_tokens;   /* the most that it will hold */
+    hx_joint sequence;
+    hx_sampler *sampler;
+    size_t length;    /* its tokens so far */
+    size_t done;      /* of those, with K and V */
+    size_t most_done; /* ever: what it computes before this is computed again */
+    int64_t start_ns;
+    int64_t load_due_ns;      /* when a load that gets no further is given up */
+    bool may_overlap_load;    /* with its first step */
+    int64_t starved_since_ns; /* 0 while it gets the room that it needs */
+    int64_t room_since_ns;    /* when it began to wait for room that the store's loads and writes hold, or 0 */
+    int64_t shed_since_ns;    /* when it began to wait for its own blocks to move down, or 0 */
+    int64_t read_wait_ms;     /* how long the scheduler's thread waits for one of its reads */
+    int64_t rest_until_ns;    /* after such a wait for its transfer came to nothing */
+    int64_t retry_ns;         /* after finding no room, it is passed over until then */
+    bool at_quota;            /* that room was its tenant's, so only that tenant's jobs are in its way */
+    int64_t dram_due_ns;      /* when a streamed job that finds DRAM all leased fails; 0 while it does not */
+    uint32_t losses;          /* of cached blocks, since it last got further */
+    size_t last_loss;
+    hx_outcome outcome;
+    hx_error result;
+} hx_job;
+
+static inline bool hx_job_holds_memory(const hx_job *job)
+{
+    return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING || job->state == HX_JOB_GATHERING;
+}
+
+/* Any thread. */
+hx_status hx_job_create(hx_relay *relay, hx_store *store, const hx_request *request, hx_job **job_out);
+void hx_job_free(hx_job *job);
+/* Keeps this thread's error text. The first call counts. */
+void hx_job_end(hx_job *job, hx_status status);
+/* Frees an ended job, and then tells its owner. */
+void hx_job_report(hx_job *job);
+
+/* After a load or a rewind: goes on from what the sequence has. */
+void hx_job_resume(hx_job *job);
+/* Gives up the blocks that did not load. Fails if that keeps happening at the same place. */
+hx_status hx_job_rewind(hx_job *job);
+/* Its next tokens, at most `rows`, to be enlisted. */
+hx_step_item hx_job_next_item(const hx_job *job, size_t rows);
+/* After a step that had that item: chooses and hands out its token, if it has one. It may end. */
+void hx_job_advance(hx_job *job, const hx_step_item *item);
+
+#endif

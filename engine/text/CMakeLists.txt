@@ -1,0 +1,4 @@
+add_subdirectory(tokenizer)
+add_subdirectory(jinja)
+add_subdirectory(reply)
+add_subdirectory(chat)

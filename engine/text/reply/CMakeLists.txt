@@ -1,0 +1,1 @@
+hx_part(USES base/text engine/text/tokenizer LIBRARIES PkgConfig::JANSSON)

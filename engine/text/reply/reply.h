@@ -1,0 +1,78 @@
+/* Turns a model's tokens, one at a time, into content, reasoning and tool calls. The result depends on the text alone,
+ * not on how it was cut into tokens, and takes time linear in its length. One thread at a time. */
+#ifndef HX_ENGINE_TEXT_REPLY_REPLY_H
+#define HX_ENGINE_TEXT_REPLY_REPLY_H
+
+#include "base/text/unicode.h"
+#include "engine/text/tokenizer/tokenizer.h"
+
+#define HX_THINK "<think>"
+#define HX_THINK_END "</think>"
+#define HX_CALL "<tool_call>"
+#define HX_CALL_END "</tool_call>"
+
+/* Whether the text is one of those four. */
+bool hx_reply_is_tag(hx_text text);
+
+typedef struct hx_reply hx_reply;
+
+typedef enum hx_call_syntax {
+    HX_CALLS_NONE,
+    HX_CALLS_TAGGED, /* Qwen and Hermes: <tool_call>{"name": ..., "arguments": {...}}</tool_call> */
+    HX_CALLS_BARE    /* Llama 3: {"name": ..., "parameters": {...}}, at the start or after <|python_tag|> */
+} hx_call_syntax;
+
+typedef enum hx_thinking {
+    HX_THINKING_NEVER,
+    HX_THINKING_MAYBE, /* the reply may open with <think> */
+    HX_THINKING_OPEN   /* the prompt ended inside one */
+} hx_thinking;
+
+/* Zeroed is plain: all text is content. */
+typedef struct hx_reply_format {
+    hx_call_syntax calls;
+    hx_thinking thinking;
+    bool expects_reasoning; /* with HX_THINKING_MAYBE: the template has a switch for it, which is on */
+} hx_reply_format;
+
+typedef enum hx_reply_kind {
+    HX_REPLY_CONTENT,
+    HX_REPLY_REASONING,
+    HX_REPLY_CALL,
+    HX_REPLY_WAS_REASONING /* without text: a </think> that nothing opened shows that the content so far was that */
+} hx_reply_kind;
+
+/* Texts are whole UTF-8 characters, with U+FFFD for broken ones, and last until the callback returns. A call comes
+ * once, when it is complete; one that is malformed or cut short comes as content. */
+typedef struct hx_reply_event {
+    hx_reply_kind kind;
+    hx_text text;      /* never empty; for a call its arguments, a JSON object as the model wrote it */
+    hx_text name;      /* of a call's function */
+    size_t call_index; /* from 0 */
+    bool is_tentative; /* content where reasoning was expected, which HX_REPLY_WAS_REASONING may well follow */
+} hx_reply_event;
+
+typedef struct hx_reply_options {
+    const hx_tokenizer *tokenizer; /* borrowed */
+    hx_reply_format format;
+    /* UTF-8, copied; empty ones are skipped. They match in the content alone, except that one with a tag of the format
+     * matches anywhere, and so does one that spells a special token. */
+    const hx_text *stops;
+    size_t stop_count;
+    /* Runs inside the calls below, any number of times. Its failure is theirs. */
+    hx_status (*on_event)(void *context, const hx_reply_event *event);
+    void *context;
+    bool shows_special_tokens;
+} hx_reply_options;
+
+hx_status hx_reply_open(const hx_reply_options *options, hx_reply **reply_out);
+/* Takes NULL. */
+void hx_reply_close(hx_reply *reply);
+
+/* Takes any token; a special one that is neither a marker nor shown adds nothing. `stopped_out` says whether a stop
+ * string has been met: it and all after it are left out. */
+hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out);
+/* Gives up what was held back. Call it once, however the reply ended; `cut_short` if the model had more to say. */
+hx_status hx_reply_end(hx_reply *reply, bool cut_short);
+
+#endif

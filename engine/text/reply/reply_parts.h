@@ -1,0 +1,45 @@
+/* Sorts a reply's text into reasoning, content and tool calls, a byte at a time. It leaves out exactly the white space
+ * that a template puts back around them, so that the next turn's prompt repeats the tokens that were generated. */
+#ifndef HX_ENGINE_TEXT_REPLY_REPLY_PARTS_H
+#define HX_ENGINE_TEXT_REPLY_REPLY_PARTS_H
+
+#include "engine/text/reply/reply_call.h"
+
+typedef enum hx_reply_place {
+    HX_AT_OPENING, /* where <think> may come */
+    HX_AT_REASONING_START,
+    HX_IN_REASONING,
+    HX_AFTER_REASONING,
+    HX_AT_GAP, /* where a call may come, after nothing but separators */
+    HX_IN_CONTENT,
+    HX_IN_CALL,
+    HX_AFTER_CALL /* before its closing tag */
+} hx_reply_place;
+
+typedef struct hx_reply_parts {
+    hx_reply_options options;
+    hx_reply_place place;
+    hx_buffer ready;      /* text of the current kind that has not been sent */
+    hx_buffer held;       /* text whose kind is not yet known */
+    size_t settled_bytes; /* of `held`, before the marker or object that is being matched */
+    hx_call_scan scan;
+    size_t object_begin, object_end; /* in `held` */
+    size_t call_count;
+    bool may_be_reasoning; /* the content so far, since no tag or call has come yet */
+    bool is_reasoning;     /* also inside a call that is written there */
+    /* The reasoning from its first whole call on. Only what follows shows whether its calls were meant or quoted. */
+    hx_buffer undecided;
+    size_t last_calls_begin; /* in that, of the calls that only white space has followed; else SIZE_MAX */
+} hx_reply_parts;
+
+/* Uses the format and the callback. */
+void hx_reply_parts_init(hx_reply_parts *parts, const hx_reply_options *options);
+void hx_reply_parts_free(hx_reply_parts *parts);
+
+/* Whether this text holds something that marks a part. */
+bool hx_reply_parts_has_marker(const hx_reply_parts *parts, hx_text text);
+/* `text` is valid UTF-8. */
+hx_status hx_reply_parts_add(hx_reply_parts *parts, hx_text text);
+hx_status hx_reply_parts_end(hx_reply_parts *parts, bool cut_short);
+
+#endif

@@ -1,0 +1,28 @@
+/* Byte-pair encoding: turns one word into tokens by the model's ranked merges. Once loaded, any thread. */
+#ifndef HX_ENGINE_TEXT_TOKENIZER_BPE_H
+#define HX_ENGINE_TEXT_TOKENIZER_BPE_H
+
+#include "base/cancel.h"
+#include "engine/text/tokenizer/vocabulary.h"
+
+/* Zeroed is empty. */
+typedef struct hx_bpe {
+    const hx_vocabulary *vocabulary; /* borrowed */
+    struct hx_merge *merges;         /* a hash table by pair */
+    size_t merge_mask;
+    uint32_t byte_tokens[256];
+    uint32_t unknown_token; /* for a byte with no token; with HX_NO_TOKEN the byte is dropped */
+    bool fuse_unknown;
+    bool whole_words; /* a word that is a token skips the merges */
+} hx_bpe;
+
+/* Refuses, by name, a tokenizer.json `model` that is not plain BPE. */
+hx_status hx_bpe_check(const json_t *model);
+/* `vocabulary` holds the model's vocab. Call hx_bpe_free after a failure too. */
+hx_status hx_bpe_load(hx_bpe *bpe, const json_t *model, const hx_vocabulary *vocabulary);
+void hx_bpe_free(hx_bpe *bpe);
+
+/* Appends uint32_t ids to `tokens`, in O(n log n). The word is shorter than 2 GiB. */
+hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, hx_cancel *cancel, hx_buffer *tokens);
+
+#endif

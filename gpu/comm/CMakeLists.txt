@@ -1,0 +1,2 @@
+add_subdirectory(mpi)
+hx_part(USES base LIBRARIES ${CMAKE_DL_LIBS})

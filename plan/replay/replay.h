@@ -1,0 +1,31 @@
+/* Runs the store's eviction policy on a trace, as one tier and without bytes. Calls share nothing, so a sweep may run
+ * on many threads. */
+#ifndef HX_PLAN_REPLAY_REPLAY_H
+#define HX_PLAN_REPLAY_REPLAY_H
+
+#include "kvstore/policy.h"
+#include "plan/replay/trace.h"
+
+typedef struct hx_replay_tier {
+    hx_policy_rule rule;
+    uint64_t capacity_blocks;
+    bool takes_all; /* as every tier of a store with a disk does: the policy may not decline a context's end */
+} hx_replay_tier;
+
+/* What one request did. */
+typedef struct hx_replay_step {
+    uint32_t hit_blocks, written_blocks;
+} hx_replay_step;
+
+typedef struct hx_replay_result {
+    uint64_t hit_tokens;
+    uint64_t evicted_blocks;
+} hx_replay_result;
+
+/* Each request hits its leading cached blocks, and then caches the rest. As in the store, it makes room for them from
+ * other contexts, and keeps only its start if it is larger than the cache or the policy declines the rest.
+ * `steps_out` is NULL, or has room for each request. */
+hx_status hx_replay(const hx_trace *trace, hx_replay_tier tier, hx_replay_step *steps_out,
+                    hx_replay_result *result_out);
+
+#endif
