@@ -12,9 +12,9 @@ struct hx_inspector {
 };
 
 typedef struct hx_check_totals {
-    uint64_t namespaces, contexts, runs, blocks, bytes;
+    uint64_t namespaces, contexts, segments, blocks, bytes;
     uint64_t damaged_blocks;
-    uint64_t unindexed_runs; /* no damage: a crash leaves some, and the next start adds them */
+    uint64_t unindexed_segments; /* no damage: a crash leaves some, and the next start adds them */
 } hx_check_totals;
 
 /* `data_dirs` is as in hx_store_options. Damage is not a failure, unless it keeps the store from opening. It changes

@@ -11,14 +11,14 @@ enum { HX_MAX_CONTEXTS = 65536 };
 
 struct hx_context_options {
     const char *name; /* a context that has it is replaced, atomically; its blocks stay as ordinary cache */
-    hx_level pin;     /* HX_DISK, or a tier that keeps the blocks as well */
+    hx_tier pin;      /* HX_DISK, or a tier that keeps the blocks as well */
     int64_t ttl_ms;   /* from now; 0 is for ever */
 };
 
 typedef struct hx_context_info {
     char name[HX_MAX_NAME_BYTES + 1];
     char namespace_name[HX_MAX_NAME_BYTES + 1];
-    hx_level pin;
+    hx_tier pin;
     uint64_t tokens; /* leftover ones too */
     uint64_t bytes;  /* of its whole blocks, shared or not */
     int64_t created_unix_ms;
@@ -32,7 +32,7 @@ hx_status hx_context_open(hx_store *store, const char *tenant, const char *name,
 /* Up to `most` in order of name, from the first that comes after `after`, which may be empty. Returns how many. */
 size_t hx_context_list(hx_store *store, const char *tenant, const char *after, size_t most, hx_context_info *infos_out);
 /* Durable on return. NULL leaves a setting as it is. */
-hx_status hx_context_update(hx_store *store, const char *tenant, const char *name, const hx_level *pin,
+hx_status hx_context_update(hx_store *store, const char *tenant, const char *name, const hx_tier *pin,
                             const int64_t *ttl_ms, int64_t deadline_ns);
 /* Removes it and the blocks that no other named context uses, durably. With `purge`, as hx_chain_delete. */
 hx_status hx_context_delete(hx_store *store, const char *tenant, const char *name, bool purge, int64_t deadline_ns,

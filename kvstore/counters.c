@@ -1,12 +1,12 @@
 #include "kvstore/counters.h"
 
-#include "kvstore/tenant.h"
+#include "kvstore/schema/tenant.h"
 
 #define ADD(field, type, help) hx_metrics_add(metrics, group, #field, type, &counters->field, help)
 
-static void register_tier(hx_metrics *metrics, hx_level level, const hx_level_counters *counters)
+static void register_tier(hx_metrics *metrics, hx_tier tier, const hx_tier_counters *counters)
 {
-    hx_metric_group group = {hx_level_name(level), "tier"};
+    hx_metric_group group = {hx_tier_name(tier), "tier"};
     ADD(capacity_bytes, HX_GAUGE, "The tier's budget.");
     ADD(used_bytes, HX_GAUGE, "Room that is taken.");
     ADD(blocks, HX_GAUGE, "Blocks that the tier holds.");
@@ -29,7 +29,8 @@ static void register_disk(hx_metrics *metrics, const hx_store_counters *counters
     ADD(disk_live_bytes, HX_GAUGE, "Bytes of the blocks on disk.");
     ADD(disk_refused_blocks, HX_COUNTER, "Blocks that the write budget left off the disk.");
     ADD(disk_errors, HX_COUNTER, "Reads, writes and syncs that failed.");
-    ADD(disk_drives_set_aside, HX_GAUGE, "Drives that take no new blocks because they fail, stall or are full.");
+    hx_metrics_add(metrics, group, "disk_drives_set_aside", HX_GAUGE, &counters->quarantined_drives,
+                   "Drives that take no new blocks because they fail, stall or are full.");
 }
 
 void hx_counters_register(hx_store *store)
@@ -37,8 +38,8 @@ void hx_counters_register(hx_store *store)
     const hx_store_counters *counters = &store->counters;
     hx_metrics *metrics = &store->metrics;
     hx_metric_group group = {0};
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        register_tier(metrics, level, &counters->levels[level]);
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        register_tier(metrics, tier, &counters->tiers[tier]);
     register_disk(metrics, counters);
     ADD(blocks, HX_GAUGE, "Blocks in the index.");
     ADD(pinned_blocks, HX_GAUGE, "Blocks in memory that calls, loads or writes are using.");
@@ -53,9 +54,9 @@ void hx_counters_register(hx_store *store)
     ADD(unrecorded_requests, HX_COUNTER, "Requests left out of the trace that is being recorded.");
 }
 
-static void register_holding(hx_metrics *metrics, hx_level level, const hx_holding *counters)
+static void register_usage(hx_metrics *metrics, hx_tier tier, const hx_tenant_usage *counters)
 {
-    hx_metric_group group = {hx_level_name(level), "tier"};
+    hx_metric_group group = {hx_tier_name(tier), "tier"};
     ADD(capacity_bytes, HX_GAUGE, "The tenant's quota, or the tier's budget.");
     ADD(used_bytes, HX_GAUGE, "Room that counts against it.");
     ADD(hit_blocks, HX_COUNTER, "Blocks that the tenant read from the tier.");
@@ -69,8 +70,8 @@ void hx_counters_register_tenant(hx_tenant *tenant)
     const hx_tenant *counters = tenant;
     hx_metrics *metrics = &tenant->metrics;
     hx_metric_group group = {0};
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        register_holding(metrics, level, &tenant->in[level]);
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        register_usage(metrics, tier, &tenant->in[tier]);
     ADD(blocks, HX_GAUGE, "The tenant's blocks in the index.");
     ADD(contexts, HX_GAUGE, "The tenant's named contexts.");
     ADD(missed_blocks, HX_COUNTER, "Blocks that the tenant asked for and did not have.");

@@ -1,8 +1,8 @@
 #include "kvstore/drive_drop.h"
 
-#include "kvstore/context_keeper.h"
-#include "kvstore/context_table.h"
-#include "kvstore/disk.h"
+#include "kvstore/context/context_table.h"
+#include "kvstore/context/context_thread.h"
+#include "kvstore/segment/disk.h"
 
 #include <stdlib.h>
 

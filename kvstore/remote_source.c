@@ -38,7 +38,7 @@ bool hx_chain_may_be_deleted(const hx_chain *chain)
     return remote && remote->blocks.await_deletes(remote->cluster, chain->space->spec.tenant, 0, 0) != HX_OK;
 }
 
-void hx_chain_reach_out(hx_chain *chain, bool named)
+void hx_chain_use_remote(hx_chain *chain, bool named)
 {
     chain->remote = chain->store->remote;
     chain->named = named;
@@ -57,14 +57,14 @@ bool hx_chain_is_named(const hx_chain *chain)
     return chain->named;
 }
 
-void hx_chain_land(const hx_chain *chain, const hx_landing *landing)
+void hx_chain_set_target(const hx_chain *chain, const hx_read_target *target)
 {
-    ((hx_chain *)chain)->landing = landing;
+    ((hx_chain *)chain)->target = target;
 }
 
-hx_landing hx_chain_landing(const hx_chain *chain)
+hx_read_target hx_chain_target(const hx_chain *chain)
 {
-    return chain->landing ? *chain->landing : (hx_landing){.heads = {0, chain->space->spec.kv_heads}};
+    return chain->target ? *chain->target : (hx_read_target){.heads = {0, chain->space->spec.kv_heads}};
 }
 
 const hx_key *hx_chain_keys(const hx_chain *chain)

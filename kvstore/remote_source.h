@@ -19,7 +19,7 @@ typedef struct hx_remote_blocks {
     /* The layers of `*blocks_out` leading blocks, back to back and verified, valid until the release. The bytes are
      * NULL if they have landed. */
     hx_status (*await)(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out);
-    void (*release)(hx_fetch *fetch); /* never waits, but see hx_landing */
+    void (*release)(hx_fetch *fetch); /* never waits, but see hx_read_target */
 
     /* These are as hx_put's, with options that have been checked. */
     hx_status (*put_start)(hx_cluster *cluster, const hx_chain *chain, const hx_put_options *options,
@@ -47,7 +47,7 @@ typedef struct hx_remote_names {
     hx_status (*check_context)(hx_cluster *cluster, const char *tenant, const char *name);
     size_t (*list_contexts)(hx_cluster *cluster, const char *tenant, const char *after, size_t most,
                             hx_context_info *infos_out);
-    hx_status (*update_context)(hx_cluster *cluster, const char *tenant, const char *name, const hx_level *pin,
+    hx_status (*update_context)(hx_cluster *cluster, const char *tenant, const char *name, const hx_tier *pin,
                                 const int64_t *ttl_ms, int64_t deadline_ns);
     hx_status (*delete_context)(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
                                 int64_t deadline_ns, size_t *deleted_out);
@@ -75,29 +75,30 @@ hx_pool_health hx_store_pool_health(const hx_store *store);
 
 /* Before its first use: lookups, windows, prefetches, puts and deletes of the chain go to the source too, if there is
  * one. A `named` chain's blocks are known to be there, so they are sought on every member. */
-void hx_chain_reach_out(hx_chain *chain, bool named);
-/* Before a `named` chain is read, since its runs do not wait for deletes: HX_NOT_FOUND if the source has lost the name.
+void hx_chain_use_remote(hx_chain *chain, bool named);
+/* Before a `named` chain is read, since its shards do not wait for deletes: HX_NOT_FOUND if the source has lost the
+ * name.
  */
 hx_status hx_store_check_context(hx_store *store, const char *tenant, const char *name);
 bool hx_chain_is_named(const hx_chain *chain);
 
 /* What a reader wants of the blocks that are fetched. */
-typedef struct hx_landing {
+typedef struct hx_read_target {
     hx_range heads; /* the others are left undefined */
     /* Unless NULL, each row goes straight to its place here, which saves a copy. Such a lease has no bytes of its own,
      * and its release waits until nothing more is written. */
     char *bytes;
     uint32_t first_block, first_layer;
     size_t block_stride, layer_stride;
-} hx_landing;
+} hx_read_target;
 
 /* Borrows it, while leases are started. NULL is whole blocks again. */
-void hx_chain_land(const hx_chain *chain, const hx_landing *landing);
-hx_landing hx_chain_landing(const hx_chain *chain);
+void hx_chain_set_target(const hx_chain *chain, const hx_read_target *target);
+hx_read_target hx_chain_target(const hx_chain *chain);
 /* After a wait: whether its rows are in their places. */
-bool hx_lease_has_landed(const hx_lease *lease);
+bool hx_lease_is_in_target(const hx_lease *lease);
 
-/* For a request about one run: HX_BUSY unless this store applies the tenant's deletes, up to `number`, soon. */
+/* For a request about one shard: HX_BUSY unless this store applies the tenant's deletes, up to `number`, soon. */
 hx_status hx_store_await_deletes(hx_store *store, const char *tenant, uint64_t number);
 
 /* Whether the store's own blocks of this chain may have been deleted in the pool, and so must not be used. Never waits.

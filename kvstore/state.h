@@ -5,34 +5,34 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "kvstore/policy.h"
-#include "kvstore/pool.h"
+#include "kvstore/index/slab.h"
+#include "kvstore/policy/policy.h"
 #include "kvstore/store.h"
-#include "tiers/tier.h"
+#include "tiers/common/arena.h"
 
 typedef struct hx_block hx_block;
 typedef struct hx_load hx_load;
 typedef struct hx_contexts hx_contexts;
 typedef struct hx_disk hx_disk;
-typedef struct hx_feed hx_feed;
+typedef struct hx_event_log hx_event_log;
 typedef struct hx_tenant hx_tenant;
-typedef struct hx_turn hx_turn;
+typedef struct hx_tracked_request hx_tracked_request;
 typedef struct hx_recent_keys hx_recent_keys;
 typedef struct hx_recorder hx_recorder;
 typedef struct hx_remote_source hx_remote_source;
 
-enum { HX_OPEN_TURNS = 8192, HX_REMOTE_WINDOWS = 4 };
+enum { TRACKED_REQUESTS = 8192, HX_REMOTE_WINDOWS = 4 };
 
 /* One spec. It is listed while it has a name, and freed when its last holder lets go. */
 typedef struct hx_namespace {
     hx_namespace_spec spec;
     hx_key digest;
     hx_tenant *tenant;
-    hx_feed *feeds; /* a list; mostly empty */
+    hx_event_log *event_logs; /* a list; mostly empty */
     uint64_t blocks;
     uint64_t pinned_blocks; /* by named contexts, whether they have arrived or not */
     uint32_t names;
-    size_t holders; /* names, chains, residents and runs */
+    size_t holders; /* names, chains, copies and segments */
 } hx_namespace;
 
 typedef struct hx_name {
@@ -43,29 +43,29 @@ typedef struct hx_name {
 
 /* One block's bytes in device memory or DRAM. Without a block it is private: a sequence's tail, a put in progress, or
  * what a reader still holds of a deleted block. Its memory is reused only once it has neither block nor pins. */
-typedef struct hx_resident {
+typedef struct hx_block_copy {
     hx_policy_node node;
     hx_block *block;
     hx_namespace *space;
     hx_load *load; /* while that is filling it */
     uint32_t pins;
     unsigned layers : 14; /* fewer than a block's only in a lease's private copy of some */
-    hx_level level : 2;
-    uint8_t first_memory; /* its shards lie in consecutive ones */
+    hx_tier tier : 2;
+    uint8_t first_memory; /* its parts lie in consecutive ones */
     bool failed : 1;      /* its load did */
     bool condemned : 1;   /* a device that was given up for hung may yet write here, so it is never reused */
-    uint64_t shards[];    /* offsets: one in DRAM, and one for each TPA rank on devices */
-} hx_resident;
+    uint64_t parts[];     /* offsets: one in DRAM, and one for each TPA rank on devices */
+} hx_block_copy;
 
 /* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
-typedef struct hx_run {
+typedef struct hx_segment {
     hx_link link;
     hx_namespace *space;
     uint64_t offset;
     uint64_t id;
     uint64_t header_checksum;
     uint64_t live;       /* a bit for each slot that has a block */
-    uint64_t in_doubt;   /* and for each that has not been read since a restart */
+    uint64_t unverified; /* and for each that has not been read since a restart */
     uint64_t unreadable; /* and for each of those whose last read met an I/O error */
     uint32_t syncs;      /* the disk's count when it was written */
     uint32_t pins;
@@ -73,10 +73,10 @@ typedef struct hx_run {
     uint32_t first_depth;
     uint16_t slots;
     uint8_t drive;
-    bool landed;    /* its write is over */
-    bool unchecked; /* see kvstore/scrub.h */
+    bool completed; /* its write is over */
+    bool unchecked; /* see kvstore/segment/scrub.h */
     hx_block *blocks[];
-} hx_run;
+} hx_segment;
 
 /* An entry of the index. It exists while some tier holds its bytes, so a pointer to one is good only until the next
  * eviction or unlock. */
@@ -84,8 +84,8 @@ struct hx_block {
     hx_key key;
     uint64_t parent; /* the prefix of its key */
     hx_block *next_in_bucket;
-    hx_resident *in[HX_DISK];
-    hx_run *run;
+    hx_block_copy *in[HX_DISK];
+    hx_segment *segment;
     hx_policy_node on_disk;
     uint32_t depth;
     uint8_t slot;
@@ -99,20 +99,20 @@ typedef struct hx_index {
     hx_block **buckets; /* room for the most that there may be, backed as it is used */
     size_t bucket_count;
     uint64_t mask; /* the lowest that covers them */
-    hx_pool blocks;
+    hx_slab blocks;
 } hx_index;
 
-typedef struct hx_level_counters {
+typedef struct hx_tier_counters {
     hx_counter capacity_bytes, used_bytes, blocks, hit_blocks, hit_bytes, evicted_blocks, pinned_bytes, degraded;
     hx_histogram read_seconds;
-} hx_level_counters;
+} hx_tier_counters;
 
 typedef struct hx_store_counters {
-    hx_level_counters levels[HX_LEVELS];
+    hx_tier_counters tiers[HX_TIERS];
     hx_counter blocks, pinned_blocks, dirty_bytes, running_loads, contexts, damaged_contexts;
     hx_counter room_waits;
     hx_counter missed_blocks, written_blocks, dropped_writes, corrupt_blocks, unrecorded_requests;
-    hx_counter disk_read_bytes, disk_written_bytes, disk_errors, disk_drives_set_aside;
+    hx_counter disk_read_bytes, disk_written_bytes, disk_errors, quarantined_drives;
     hx_counter disk_admitted_bytes, disk_compacted_bytes, disk_live_bytes, disk_refused_blocks;
 } hx_store_counters;
 
@@ -122,24 +122,24 @@ struct hx_store {
     hx_store_options options;
     /* The devices' tiers, and then DRAM's: one for each NUMA node that is nearest to some KVP rank. With the DRAM tier
      * off there is one small buffer, which holds blocks only while they are pinned. */
-    hx_tier *memories[2 * HX_MAX_DEVICES];
+    hx_arena *memories[2 * HX_MAX_DEVICES];
     uint64_t reserved_bytes[2 * HX_MAX_DEVICES]; /* of each, for tenants */
     uint32_t device_count, memory_count;
     uint32_t dram_of_kvp_rank[HX_MAX_DEVICES]; /* in `memories` */
     uint64_t dram_bytes, pinned_dram_bytes;    /* of the tier, or that buffer */
-    _Atomic uint64_t last_mark;                /* see hx_tier_mark */
+    _Atomic uint64_t last_mark;                /* see hx_arena_mark */
     hx_disk *disk;                             /* NULL when off */
     hx_index index;
     hx_tenant *tenants;
     uint32_t tenant_count;
     hx_history *history;
-    hx_turn *turns[HX_OPEN_TURNS];  /* the latest, by tick */
-    hx_recent_keys *recent_keys;    /* with a lock of its own; see kvstore/hit_rate.h */
-    hx_recorder *recorder;          /* NULL when off */
-    hx_feed *feeds;                 /* the options' */
-    hx_contexts *contexts;          /* NULL without a disk tier */
-    const hx_remote_source *remote; /* NULL outside a pool; read without the lock */
-    void *pins;                     /* a tsearch tree of hx_pin */
+    hx_tracked_request *requests[TRACKED_REQUESTS]; /* the latest, by tick */
+    hx_recent_keys *recent_keys;                    /* with a lock of its own; see kvstore/index/hit_rate.h */
+    hx_recorder *recorder;                          /* NULL when off */
+    hx_event_log *event_logs;                       /* the options' */
+    hx_contexts *contexts;                          /* NULL without a disk tier */
+    const hx_remote_source *remote;                 /* NULL outside a pool; read without the lock */
+    void *pins;                                     /* a tsearch tree of hx_pin */
     size_t pin_count;
     hx_link names;
     size_t name_count;
@@ -147,7 +147,7 @@ struct hx_store {
     void *partials_by_key; /* the same, in a tsearch tree */
     size_t partial_count;
     int64_t partials_due_ns; /* none expires before this */
-    hx_pool residents[HX_DISK];
+    hx_slab copies[HX_DISK];
     hx_error device_fault; /* the latest */
     hx_store_counters counters;
     hx_metrics metrics;
@@ -162,17 +162,17 @@ struct hx_chain {
     uint32_t *tokens; /* leftover ones too */
     size_t token_count;
     size_t token_capacity;
-    hx_key *keys;        /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
-    hx_turn *turn;       /* from its first read or write on */
-    size_t plain_blocks; /* the keys of blocks from this one on take more than tokens; SIZE_MAX if none do */
-    const hx_remote_source *remote; /* NULL unless it reaches out */
+    hx_key *keys; /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
+    hx_tracked_request *request;    /* from its first read or write on */
+    size_t plain_blocks;            /* the keys of blocks from this one on take more than tokens; SIZE_MAX if none do */
+    const hx_remote_source *remote; /* NULL unless it uses the remote source */
     bool remote_only;               /* it passes over the store's own copies */
     bool named;
-    bool is_run;         /* of a pool, so not a request: the member that the client asked counts its misses */
+    bool is_shard;       /* of a pool, so not a request: the member that the client asked counts its misses */
     bool counts;         /* its leases are hits */
     bool follows_lookup; /* as a get */
     bool was_counted;    /* as a sequence */
-    const struct hx_landing *landing; /* or NULL */
+    const struct hx_read_target *target; /* or NULL */
     char namespace_name[HX_MAX_NAME_BYTES + 1];
     size_t salt_bytes;
     char salt[];

@@ -1,37 +1,37 @@
 /* Opening and closing the store. */
 #include "base/size.h"
-#include "kvstore/context_keeper.h"
+#include "kvstore/context/context_thread.h"
 #include "kvstore/counters.h"
-#include "kvstore/disk.h"
-#include "kvstore/feed_source.h"
-#include "kvstore/hit_rate.h"
-#include "kvstore/namespace.h"
-#include "kvstore/partial.h"
-#include "kvstore/prefix_index.h"
-#include "kvstore/recorder.h"
-#include "kvstore/reservation.h"
-#include "kvstore/resident.h"
-#include "kvstore/tenant.h"
-#include "kvstore/turn.h"
-#include "kvstore/writer.h"
+#include "kvstore/events/block_tree.h"
+#include "kvstore/events/trace_recorder.h"
+#include "kvstore/index/block_copy.h"
+#include "kvstore/index/block_table.h"
+#include "kvstore/index/hit_rate.h"
+#include "kvstore/index/partial.h"
+#include "kvstore/index/request_tracker.h"
+#include "kvstore/index/reservation.h"
+#include "kvstore/namespaces.h"
+#include "kvstore/schema/tenant.h"
+#include "kvstore/segment/disk.h"
+#include "kvstore/transfer/writer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 #define DEFAULT_DIRTY_BYTES HX_GIB
-#define PASSAGE_BYTES (2 * HX_MAX_BLOCK_BYTES) /* stands in for a DRAM tier that is off */
+#define BOUNCE_BUFFER_BYTES (2 * HX_MAX_BLOCK_BYTES) /* stands in for a DRAM tier that is off */
 enum { DRAM_ALIGNMENT = 64, DEFAULT_STALL_MS = 10000 };
 
-const char *hx_level_name(hx_level level)
+const char *hx_tier_name(hx_tier tier)
 {
     static const char *const names[] = {"device", "dram", "disk"};
-    return names[level];
+    return names[tier];
 }
 
-const char *hx_level_flag(hx_level level)
+const char *hx_tier_flag(hx_tier tier)
 {
     static const char *const flags[] = {"--device-mem", "--dram", "--disk"};
-    return flags[level];
+    return flags[tier];
 }
 
 static uint32_t device_count(const hx_store_options *options)
@@ -68,9 +68,9 @@ static void register_metrics(hx_store *store)
 {
     hx_store_counters *counters = &store->counters;
     hx_counters_register(store);
-    counters->levels[HX_DEVICE].capacity_bytes = store->options.device_bytes * device_count(&store->options);
-    counters->levels[HX_DRAM].capacity_bytes = store->options.dram_bytes;
-    counters->levels[HX_DISK].capacity_bytes = store->options.disk_bytes;
+    counters->tiers[HX_DEVICE].capacity_bytes = store->options.device_bytes * device_count(&store->options);
+    counters->tiers[HX_DRAM].capacity_bytes = store->options.dram_bytes;
+    counters->tiers[HX_DISK].capacity_bytes = store->options.disk_bytes;
 }
 
 static hx_size_text budget_text(uint64_t bytes)
@@ -92,7 +92,7 @@ static void describe(hx_store *store)
         snprintf(others, sizeof others, " and %u more", store->disk->drive_count - 1);
     if (store->disk)
         snprintf(store->description + length, sizeof store->description - (size_t)length, " in %.300s%s (%s)",
-                 options->data_dirs[0], others, store->disk->drives[0].tier->method);
+                 options->data_dirs[0], others, store->disk->drives[0].arena->method);
 }
 
 static int node_of_kvp_rank(const hx_store_options *options, uint32_t kvp_rank)
@@ -119,8 +119,8 @@ static hx_status open_dram(hx_store *store)
             }
         }
         if (ranks)
-            HX_TRY(hx_tier_open_dram(options->gpu, node, HX_MAX(bytes * ranks / kvp, 1), DRAM_ALIGNMENT,
-                                     &store->memories[store->memory_count++]));
+            HX_TRY(hx_arena_open_dram(options->gpu, node, HX_MAX(bytes * ranks / kvp, 1), DRAM_ALIGNMENT,
+                                      &store->memories[store->memory_count++]));
     }
     return HX_OK;
 }
@@ -129,16 +129,16 @@ static hx_status open_tiers(hx_store *store)
 {
     const hx_store_options *options = &store->options;
     HX_TRY(hx_index_init(store));
-    hx_residents_init(store);
+    hx_block_copies_init(store);
     /* The disk comes first, as a locked directory is the likeliest failure and device memory the slowest to get. */
     if (options->disk_bytes)
         HX_TRY(hx_disk_open(store));
     store->device_count = store->memory_count = device_count(options);
     for (uint32_t device = 0; device < store->device_count; device++)
-        HX_TRY(hx_tier_open_device(options->gpu, device, options->device_bytes, &store->memories[device]));
+        HX_TRY(hx_arena_open_device(options->gpu, device, options->device_bytes, &store->memories[device]));
     HX_TRY(open_dram(store));
     HX_TRY(hx_reservations_open(store));
-    return hx_keeper_start(store);
+    return hx_context_thread_start(store);
 }
 
 static hx_status start_eviction(hx_store *store)
@@ -167,13 +167,13 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
     if (!store)
         return HX_OUT_OF_MEMORY();
     *store = (hx_store){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER, .options = full};
-    store->dram_bytes = full.dram_bytes ? full.dram_bytes : PASSAGE_BYTES;
+    store->dram_bytes = full.dram_bytes ? full.dram_bytes : BOUNCE_BUFFER_BYTES;
     hx_list_init(&store->names);
     hx_list_init(&store->partials);
     register_metrics(store);
     hx_status status = start_eviction(store);
     if (status == HX_OK)
-        status = hx_feeds_open(store);
+        status = hx_event_logs_open(store);
     if (status == HX_OK)
         status = open_tiers(store);
     if (status != HX_OK) {
@@ -207,25 +207,25 @@ void hx_store_close(hx_store *store)
 {
     if (!store)
         return;
-    hx_keeper_stop(store);
+    hx_context_thread_stop(store);
     hx_store_lock(store);
     await_loads(store, INT64_MAX); /* their memory cannot be freed any sooner */
     hx_partials_expire(store, INT64_MAX);
     hx_store_unlock(store);
     hx_disk_close(store);
-    hx_feeds_close(store);
+    hx_event_logs_close(store);
     hx_index_destroy(store);
     hx_names_destroy(store);
-    for (size_t level = 0; level < HX_COUNT(store->residents); level++)
-        hx_pool_destroy(&store->residents[level]);
-    hx_turns_destroy(store);
+    for (size_t tier = 0; tier < HX_COUNT(store->copies); tier++)
+        hx_slab_destroy(&store->copies[tier]);
+    hx_tracker_destroy(store);
     hx_recorder_close(store->recorder);
     hx_reservations_close(store);
     free(store->tenants);
     free(store->history);
     free(store->recent_keys);
     for (uint32_t i = 0; i < store->memory_count; i++)
-        hx_tier_close(store->memories[i]);
+        hx_arena_close(store->memories[i]);
     free(store);
 }
 

@@ -1,5 +1,5 @@
 /* The store: KV blocks of many namespaces in device memory, DRAM and on disk, behind one index. This header opens it
- * and serves callers that move blocks through host memory; kvstore/sequence.h serves the engine.
+ * and serves callers that move blocks through host memory; kvstore/transfer/sequence.h serves the engine.
  *
  * Any thread may call, but a put or a lease belongs to one thread at a time. A call that takes a deadline may block
  * until then. */
@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/metrics.h"
-#include "kvstore/key.h"
+#include "kvstore/schema/spec.h"
 
 #include <stdbool.h>
 
@@ -19,13 +19,13 @@ typedef struct hx_context_options hx_context_options;
 typedef struct hx_inspector hx_inspector;
 typedef struct hx_lease hx_lease;
 typedef struct hx_put hx_put;
-typedef struct hx_witness hx_witness;
+typedef struct hx_delete_listener hx_delete_listener;
 
 /* The tiers, fastest first. */
-typedef enum hx_level { HX_DEVICE, HX_DRAM, HX_DISK, HX_LEVELS } hx_level;
-const char *hx_level_name(hx_level level);
+typedef enum hx_tier { HX_DEVICE, HX_DRAM, HX_DISK, HX_TIERS } hx_tier;
+const char *hx_tier_name(hx_tier tier);
 /* The option that sets its budget. */
-const char *hx_level_flag(hx_level level);
+const char *hx_tier_flag(hx_tier tier);
 
 /* How devices share a context: block i lives on KVP rank i % kvp, whose tpa devices split its KV heads. Device
  * numbers run `kvp_rank * tpa + tpa_rank`. */
@@ -41,15 +41,15 @@ enum { HX_MAX_TENANTS = 128, HX_MAX_NAME_BYTES = 128 };
 /* What one tenant may use. Zero is no limit of its own. */
 typedef struct hx_quota {
     char tenant[HX_MAX_TENANT_BYTES + 1];
-    uint64_t bytes[HX_LEVELS];
+    uint64_t bytes[HX_TIERS];
     uint64_t pinned_bytes;
 } hx_quota;
 
-/* A namespace whose changes can be followed; see kvstore/feed.h. */
-typedef struct hx_feed_name {
+/* A namespace whose changes can be followed; see kvstore/events/event_log.h. */
+typedef struct hx_event_log_name {
     char tenant[HX_MAX_TENANT_BYTES + 1];
     char name[HX_MAX_NAME_BYTES + 1];
-} hx_feed_name;
+} hx_event_log_name;
 
 /* Zero is off for a budget, and the default for all else. */
 typedef struct hx_store_options {
@@ -64,17 +64,17 @@ typedef struct hx_store_options {
     bool no_io_uring;                     /* use the thread pool even where io_uring works */
     uint64_t max_blocks;                  /* in the index: 4 Mi */
     uint64_t dirty_bytes;                 /* waiting for the disk: 1 GiB */
-    int64_t stall_ms;                     /* a drive that is silent for this long is set aside: 10 s */
+    int64_t stall_ms;                     /* a drive that is silent for this long is quarantined: 10 s */
     bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     const char *trace_path;               /* where to record requests */
     const hx_inspector *inspector;        /* only for kvstore/check.h: the directories are not changed, nor served */
     bool drops_missing;                   /* only for kvstore/drive_drop.h: what is missing is given up */
     bool has_pool_contexts;               /* it holds parts of a pool's named contexts, which are pinned only later */
-    hx_witness *witness;                  /* borrowed; see kvstore/witness.h */
+    hx_delete_listener *delete_listener;  /* borrowed; see kvstore/delete_listener.h */
     const hx_quota *quotas;               /* one for each tenant that shares the store */
     uint32_t quota_count;
-    uint32_t feed_count;
-    const hx_feed_name *feeds;
+    uint32_t event_log_count;
+    const hx_event_log_name *event_logs;
 } hx_store_options;
 
 /* Locks and recovers the data directories. Refuses budgets that the host cannot hold, and a start without a drive, or
@@ -88,7 +88,7 @@ uint64_t hx_store_default_disk_bytes(const char *const *data_dirs);
 /* Waits until every write accepted so far has reached the lower tiers and been synced, or has been dropped. */
 hx_status hx_store_flush(hx_store *store, int64_t deadline_ns);
 /* Evicts all that can be evicted from device memory or DRAM, as pressure would. */
-void hx_store_evict_all(hx_store *store, hx_level level);
+void hx_store_evict_all(hx_store *store, hx_tier tier);
 /* Lives as long as the store. */
 const hx_metrics *hx_store_metrics(const hx_store *store);
 /* The figures of one tenant that has a quota, under the store's names for them. They live as long as the store. */
@@ -106,13 +106,13 @@ hx_dram_demand hx_store_dram_demand(const hx_store *store, const char *tenant);
 
 typedef struct hx_health {
     bool on;
-    bool degraded; /* a drive is set aside, or a copy to or from a device has failed */
+    bool degraded; /* a drive is quarantined, or a copy to or from a device has failed */
     bool writable; /* some of it still takes new blocks */
     char cause[HX_ERROR_BYTES];
 } hx_health;
 
 /* Never waits for I/O. */
-hx_health hx_store_health(hx_store *store, hx_level level);
+hx_health hx_store_health(hx_store *store, hx_tier tier);
 
 /* ---- Namespaces. A name is 1 to 128 of the characters A-Z a-z 0-9 . _ - : / @ and never becomes a path.
  * Each tenant has names of its own; a new namespace's tenant is in its spec. */
@@ -167,8 +167,8 @@ typedef struct hx_chain_source {
     const hx_block_bytes *keys;
     size_t key_count;
     hx_block_bytes parent_key; /* may be empty */
-    /* If set, in place of a salt: the chain is the run that follows this key, in the store's share of a pool. */
-    const hx_key *run_parent;
+    /* If set, in place of a salt: the chain is the shard that follows this key, in the store's share of a pool. */
+    const hx_key *shard_parent;
 } hx_chain_source;
 
 /* hx_chain_create in full. It keeps no pointer into the source. */
@@ -189,7 +189,7 @@ const void *hx_chain_salt(const hx_chain *chain, size_t *size_out);
 /* A cached prefix, and the fastest tier that holds each of its blocks. */
 typedef struct hx_match {
     size_t blocks;
-    size_t blocks_at[HX_LEVELS];
+    size_t blocks_at[HX_TIERS];
     size_t remote_blocks; /* the rest; see kvstore/remote_source.h */
 } hx_match;
 

@@ -18,12 +18,12 @@ static hx_status add_name(hx_events *events, const char *text, size_t size)
     size_t tenant_bytes = equals ? (size_t)(equals - text) : 0, name_bytes = size - (size_t)(name - text);
     if (tenant_bytes > HX_MAX_TENANT_BYTES || name_bytes > HX_MAX_NAME_BYTES)
         return HX_FAIL(HX_INVALID, "'%.*s' is too long for NS or TENANT=NS", (int)size, text);
-    hx_feed_name *feed = &events->feeds[events->count++];
+    hx_event_log_name *feed = &events->feeds[events->count++];
     memcpy(feed->tenant, text, tenant_bytes);
     if (!strcmp(feed->tenant, HX_DEFAULT_TENANT_NAME))
         memset(feed->tenant, 0, sizeof feed->tenant);
     memcpy(feed->name, name, name_bytes);
-    for (const hx_feed_name *other = events->feeds; other < feed; other++)
+    for (const hx_event_log_name *other = events->feeds; other < feed; other++)
         if (!memcmp(other, feed, sizeof *feed))
             return HX_FAIL(HX_INVALID, "'%.*s' is listed twice", (int)size, text);
     return hx_name_check("namespace", feed->name);
@@ -108,7 +108,7 @@ hx_status hx_events_from(const hx_options *options, hx_events *events_out)
 
 hx_status hx_events_check_tenants(const hx_events *events, const hx_tenants *tenants)
 {
-    for (const hx_feed_name *feed = events->feeds; feed < events->feeds + events->count; feed++) {
+    for (const hx_event_log_name *feed = events->feeds; feed < events->feeds + events->count; feed++) {
         bool known = !tenants && !*feed->tenant;
         for (uint32_t i = 0; tenants && i < tenants->count; i++)
             known = known || !strcmp(tenants->quotas[i].tenant, feed->tenant);
@@ -124,8 +124,8 @@ hx_status hx_events_start(hx_events *events, hx_store *store)
 {
     for (uint32_t i = 0; i < events->count; i++) {
         hx_publisher_options *place = &events->places[i];
-        const hx_feed_name *feed = &events->feeds[i];
-        HX_TRY(hx_publisher_start(hx_store_feed(store, i), place, &events->publishers[i]));
+        const hx_event_log_name *feed = &events->feeds[i];
+        HX_TRY(hx_publisher_start(hx_store_event_log(store, i), place, &events->publishers[i]));
         bool exists = hx_store_get_namespace(store, feed->tenant, feed->name, &(hx_namespace_info){0}) == HX_OK;
         hx_log(HX_LOG_INFO, "events of %s%s are at tcp://%s, with replay at port %u and the topic %s", feed->name,
                exists ? "" : ", which does not exist yet,", hx_address_format(&place->listen).text, place->replay.port,
@@ -147,7 +147,7 @@ json_t *hx_events_json(const hx_events *events)
     json_t *list = events->count ? json_array() : NULL;
     for (uint32_t i = 0; i < events->count; i++) {
         const hx_publisher_options *place = &events->places[i];
-        const hx_feed_name *feed = &events->feeds[i];
+        const hx_event_log_name *feed = &events->feeds[i];
         json_array_append_new(list, json_pack("{ss ss* ss ss ss}", "namespace", feed->name, "tenant",
                                               *feed->tenant ? feed->tenant : NULL, "listen",
                                               hx_address_format(&place->listen).text, "replay",

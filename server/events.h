@@ -14,7 +14,7 @@ enum { HX_MAX_FEEDS = 64 };
 
 typedef struct hx_events {
     uint32_t count;
-    hx_feed_name feeds[HX_MAX_FEEDS]; /* for the store's options */
+    hx_event_log_name feeds[HX_MAX_FEEDS]; /* for the store's options */
     hx_publisher_options places[HX_MAX_FEEDS];
     hx_publisher *publishers[HX_MAX_FEEDS];
 } hx_events;

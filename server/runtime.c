@@ -131,7 +131,7 @@ hx_status hx_runtime_open(const hx_options *options, const hx_model *model, cons
     if (store.device_bytes)
         HX_TRY(open_devices(options, store.layout, &runtime->gpu));
     store.gpu = runtime->gpu;
-    store.witness = hx_delete_broadcast_open(hx_processes_world(), &runtime->delete_broadcast);
+    store.delete_listener = hx_delete_broadcast_open(hx_processes_world(), &runtime->delete_broadcast);
     HX_TRY(hx_store_open(&store, &runtime->store));
     HX_TRY(hx_delete_broadcast_start(&runtime->delete_broadcast, runtime->store));
     return model ? hx_model_register(runtime->store, hx_model_name_of(model->name), &model->spec, &runtime->space)

@@ -3,8 +3,8 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "cluster/cluster.h"
-#include "kvstore/data_dirs.h"
-#include "kvstore/policy.h"
+#include "kvstore/policy/policy.h"
+#include "kvstore/segment/data_dirs.h"
 #include "server/pool.h"
 #include "server/processes.h"
 

@@ -213,8 +213,8 @@ static hx_status load_and_serve(const hx_options *options, hx_access_rules *rule
         chosen.store.quotas = rules->tenants->quotas;
         chosen.store.quota_count = rules->tenants->count;
     }
-    chosen.store.feeds = chosen.events.feeds;
-    chosen.store.feed_count = chosen.events.count;
+    chosen.store.event_logs = chosen.events.feeds;
+    chosen.store.event_log_count = chosen.events.count;
     raise_descriptor_limit();
     /* For the files of RocksDB and the socket of gRPC, which take no mode. The model cache above is shared. */
     umask(S_IRWXG | S_IRWXO);

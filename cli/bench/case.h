@@ -19,7 +19,7 @@ typedef struct hx_bench_result {
     hx_bench_speed get, put;
     hx_bench_speed get_limit, put_limit; /* the machine's own */
     const char *limit;                   /* what that is, or NULL */
-    double served_by[HX_LEVELS];         /* shares of the timed gets' bytes */
+    double served_by[HX_TIERS];          /* shares of the timed gets' bytes */
     double write_amplification;          /* 0 if nothing was written to disk */
     bool tier_full;                      /* the disk evicted during the timed puts */
 } hx_bench_result;
@@ -42,7 +42,7 @@ static inline const char *hx_bench_path_name(hx_bench_path path)
 }
 
 /* The tier that a path is meant to measure. */
-static inline hx_level hx_bench_level(hx_bench_path path)
+static inline hx_tier hx_bench_level(hx_bench_path path)
 {
     return path == HX_BENCH_DISK ? HX_DISK : path == HX_BENCH_DEVICE ? HX_DEVICE : HX_DRAM;
 }

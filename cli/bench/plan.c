@@ -61,7 +61,7 @@ static void shape_case(hx_bench_case *job)
     job->total_bytes = (job->workload == HX_BENCH_CONTEXTS ? each / blocks : 1) * job->context_bytes * job->clients;
 }
 
-void hx_bench_budgets(const hx_bench_case *job, uint64_t bytes_out[HX_LEVELS])
+void hx_bench_budgets(const hx_bench_case *job, uint64_t bytes_out[HX_TIERS])
 {
     uint64_t total = job->total_bytes, in_flight = job->clients * job->context_bytes;
     uint64_t roomy = total + total / 16 + 2 * job->block_bytes + SLACK_BYTES;
@@ -86,7 +86,7 @@ static uint64_t default_total(const planner *in, hx_bench_path path)
 
 static hx_status check_room(const planner *in, const hx_bench_case *job)
 {
-    uint64_t budgets[HX_LEVELS];
+    uint64_t budgets[HX_TIERS];
     hx_bench_budgets(job, budgets);
     /* The clients' buffers, and the server's DRAM or the limit's working set. */
     uint64_t memory = job->clients * job->context_bytes + (job->path == HX_BENCH_DEVICE ? 0 : budgets[HX_DRAM]);
@@ -163,7 +163,7 @@ static hx_status check_server(const planner *in, hx_bench_path path, bool asked)
         return HX_OK;
     if (!capacity[hx_bench_level(path)] && (path >= HX_BENCH_DISK || !asked))
         return HX_FAIL(HX_UNSUPPORTED, "the server at %s has no %s tier; leave out --server to measure one",
-                       in->target->address.text, hx_level_name(hx_bench_level(path)));
+                       in->target->address.text, hx_tier_name(hx_bench_level(path)));
     if (!asked && path == HX_BENCH_DISK && default_total(in, path) < 2 * (capacity[HX_DEVICE] + capacity[HX_DRAM]))
         return HX_FAIL(HX_UNSUPPORTED,
                        "the server's memory would serve the reads; give --path disk and a larger --total");

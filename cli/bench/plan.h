@@ -20,6 +20,6 @@ hx_status hx_bench_plan_make(const hx_bench_target *target, hx_bench_plan *plan)
 /* Leaves out this case and the rest of its path, for the reason in hx_last_error(). False if none would remain. */
 bool hx_bench_plan_drop_path(hx_bench_plan *plan, size_t index);
 /* What a server of our own needs for the case. */
-void hx_bench_budgets(const hx_bench_case *job, uint64_t bytes_out[HX_LEVELS]);
+void hx_bench_budgets(const hx_bench_case *job, uint64_t bytes_out[HX_TIERS]);
 
 #endif

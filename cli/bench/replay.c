@@ -69,7 +69,7 @@ static hx_status replay_offline(const hx_options *options, const hx_trace *trace
                             (json_int_t)result.evicted_blocks));
 }
 
-static json_t *tier_json(const hx_trace *trace, const hx_live_result *result, hx_level level)
+static json_t *tier_json(const hx_trace *trace, const hx_live_result *result, hx_tier level)
 {
     const hx_bench_speed *gets = &result->gets[level];
     return json_pack("{sf sI sI so so}", "hit_rate", share(trace, result->hit_tokens[level]), "hit_tokens",
@@ -88,9 +88,9 @@ static hx_status report_live(const hx_options *options, const hx_trace *trace, c
     if (hx_option_number(options, HX_OPT_JSON))
         return HX_OK;
     printf("%-8s %9s %9s %9s %9s\n", "tier", "hit rate", "gets", "p50 ms", "p99 ms");
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
         const hx_bench_speed *gets = &result->gets[level];
-        printf("%-8s %9.4f %9zu", hx_level_name(level), share(trace, hits[level]), gets->requests);
+        printf("%-8s %9.4f %9zu", hx_tier_name(level), share(trace, hits[level]), gets->requests);
         if (gets->requests)
             printf(" %9.3f %9.3f", gets->p50_ms, gets->p99_ms);
         putchar('\n');

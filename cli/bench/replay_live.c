@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "cli/bench/pattern.h"
 #include "cli/bench/workers.h"
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -23,7 +23,7 @@ typedef struct player {
     hx_client_chain chain;
     char *block;           /* the bytes of */
     uint32_t block_number; /* this block of the trace */
-    hx_bench_timing timings[HX_LEVELS];
+    hx_bench_timing timings[HX_TIERS];
     hx_live_result result;
 } player;
 
@@ -70,10 +70,10 @@ static hx_status verify(void *user, uint64_t offset, const void *bytes, size_t s
 /* A get does not say where its blocks were, so they are shared out as the lookup just before it found them. */
 static void count_hit(player *live, const hx_client_match *found, uint64_t tokens, int64_t elapsed_ns)
 {
-    uint64_t found_at[HX_LEVELS] = {found->device_tokens, found->dram_tokens, found->disk_tokens};
+    uint64_t found_at[HX_TIERS] = {found->device_tokens, found->dram_tokens, found->disk_tokens};
     hx_bench_timing *slowest = NULL;
     uint64_t bytes = tokens / HX_TRACE_BLOCK_TOKENS * live->block_bytes;
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS && tokens; level++) {
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS && tokens; level++) {
         uint64_t share = level == HX_DISK ? tokens : HX_MIN(tokens, found_at[level]);
         live->result.hit_tokens[level] += share;
         tokens -= share;
@@ -155,10 +155,10 @@ hx_status hx_replay_live(hx_client *client, const hx_trace *trace, uint64_t bloc
                    .tokens = calloc((size_t)trace->longest_blocks + 1, HX_TRACE_BLOCK_TOKENS * sizeof *live.tokens),
                    .block = malloc(block_bytes)};
     bool allocated = live.tokens && live.block;
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
         allocated = (live.timings[level].latencies_ns = calloc(trace->request_count, sizeof(int64_t))) && allocated;
     hx_status status = allocated ? play_in_namespace(&live, trace) : HX_OUT_OF_MEMORY();
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
         live.result.gets[level] = hx_bench_finish(&live.timings[level]);
     if (status == HX_OK)
         *result_out = live.result;

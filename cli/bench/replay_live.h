@@ -11,8 +11,8 @@
 enum { HX_LIVE_BLOCK_BYTES = 4096 };
 
 typedef struct hx_live_result {
-    uint64_t hit_tokens[HX_LEVELS];
-    hx_bench_speed gets[HX_LEVELS]; /* of the gets whose slowest tier this was */
+    uint64_t hit_tokens[HX_TIERS];
+    hx_bench_speed gets[HX_TIERS]; /* of the gets whose slowest tier this was */
 } hx_live_result;
 
 /* Works in a namespace of its own, which it deletes. A wrong byte is HX_CORRUPT. */

@@ -10,9 +10,9 @@ static const char *const workload_names[] = {"contexts", "conversations"};
 
 static const char *tier_of(const hx_bench_result *result)
 {
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
         if (result->served_by[level] >= PURE_SHARE)
-            return hx_level_name(level);
+            return hx_tier_name(level);
     return "mixed";
 }
 
@@ -26,10 +26,10 @@ void hx_bench_announce(const hx_bench_plan *plan, size_t index)
 
 void hx_bench_warn(const hx_bench_case *job)
 {
-    hx_level level = hx_bench_level(job->path);
+    hx_tier level = hx_bench_level(job->path);
     if (job->result.served_by[level] < PURE_SHARE)
         hx_log(HX_LOG_WARNING, "only %.0f%% of the bytes read came from the %s tier, so this get is not its figure%s",
-               100 * job->result.served_by[level], hx_level_name(level),
+               100 * job->result.served_by[level], hx_tier_name(level),
                level == HX_DISK ? "; raise --total well above the server's memory" : "");
 }
 

@@ -46,7 +46,7 @@ static void disconnect(hx_bench_session *session)
     session->control = NULL;
 }
 
-hx_status hx_bench_session_restart(hx_bench_session *session, const uint64_t budget_bytes[HX_LEVELS])
+hx_status hx_bench_session_restart(hx_bench_session *session, const uint64_t budget_bytes[HX_TIERS])
 {
     disconnect(session);
     HX_TRY(hx_bench_target_serve(session->target, budget_bytes));
@@ -67,7 +67,7 @@ static hx_status create_namespace(hx_bench_session *session)
 }
 
 hx_status hx_bench_session_open(hx_bench_target *target, const hx_bench_case *job,
-                                const uint64_t budget_bytes[HX_LEVELS], hx_bench_session *session)
+                                const uint64_t budget_bytes[HX_TIERS], hx_bench_session *session)
 {
     *session = (hx_bench_session){.target = target, .job = job};
     snprintf(session->name, sizeof session->name, "helixkv-bench-%d-%" PRIx64, (int)getpid(), (uint64_t)hx_now_ns());

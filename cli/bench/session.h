@@ -28,9 +28,9 @@ struct hx_bench_session {
 
 /* Starts the server, if it is ours, with these budgets. Close the session even if this fails. */
 hx_status hx_bench_session_open(hx_bench_target *target, const hx_bench_case *job,
-                                const uint64_t budget_bytes[HX_LEVELS], hx_bench_session *session);
+                                const uint64_t budget_bytes[HX_TIERS], hx_bench_session *session);
 /* Restarts our own server, which keeps only what is on disk. */
-hx_status hx_bench_session_restart(hx_bench_session *session, const uint64_t budget_bytes[HX_LEVELS]);
+hx_status hx_bench_session_restart(hx_bench_session *session, const uint64_t budget_bytes[HX_TIERS]);
 /* Removes every block of the session. */
 hx_status hx_bench_session_empty(hx_bench_session *session);
 /* Deletes the namespace from the user's server, or stops ours and discards its data. */

@@ -55,17 +55,17 @@ void hx_bench_target_close(hx_bench_target *target)
             hx_log(HX_LOG_WARNING, "%s", hx_last_error());
 }
 
-hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_bytes[HX_LEVELS])
+hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_bytes[HX_TIERS])
 {
-    static const char *const names[HX_LEVELS] = {"device-mem", "dram", "disk"};
+    static const char *const names[HX_TIERS] = {"device-mem", "dram", "disk"};
     if (!target->own)
         return HX_OK;
     hx_child_end(&target->server, SIGTERM);
-    char budgets[HX_LEVELS][48];
-    const char *flags[4 + HX_LEVELS + 2 * HX_MAX_DRIVES + 1] = {
+    char budgets[HX_TIERS][48];
+    const char *flags[4 + HX_TIERS + 2 * HX_MAX_DRIVES + 1] = {
         "--io", hx_option_text(target->options, HX_OPT_IO), "--device", hx_option_text(target->options, HX_OPT_DEVICE)};
     size_t count = 4;
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
         snprintf(budgets[level], sizeof budgets[level], "--%s=%" PRIu64, names[level], budget_bytes[level]);
         flags[count++] = budgets[level];
     }
@@ -105,9 +105,9 @@ static hx_status keep_metric(void *user, const char *name, uint64_t value)
         stats->disk_written_bytes = value;
     if (!strcmp(name, "disk_admitted_bytes"))
         stats->disk_admitted_bytes = value;
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
-        size_t length = strlen(hx_level_name(level));
-        if (strncmp(name, hx_level_name(level), length) != 0)
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
+        size_t length = strlen(hx_tier_name(level));
+        if (strncmp(name, hx_tier_name(level), length) != 0)
             continue;
         if (!strcmp(name + length, "_capacity_bytes"))
             stats->capacity_bytes[level] = value;

@@ -20,7 +20,7 @@ typedef struct hx_bench_target {
 
 /* The server's counters that matter here. */
 typedef struct hx_bench_stats {
-    uint64_t capacity_bytes[HX_LEVELS], hit_blocks[HX_LEVELS], evicted_blocks[HX_LEVELS];
+    uint64_t capacity_bytes[HX_TIERS], hit_blocks[HX_TIERS], evicted_blocks[HX_TIERS];
     uint64_t disk_read_bytes, disk_written_bytes, disk_admitted_bytes;
 } hx_bench_stats;
 
@@ -30,7 +30,7 @@ hx_status hx_bench_target_open(const hx_options *options, bool with_scratch, hx_
 void hx_bench_target_close(hx_bench_target *target);
 
 /* Starts its own server with these budgets, or restarts it with the same data. It leaves the user's as it is. */
-hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_bytes[HX_LEVELS]);
+hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_bytes[HX_TIERS]);
 /* Stops its own server and discards the data. */
 hx_status hx_bench_target_reset(hx_bench_target *target);
 

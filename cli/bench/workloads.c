@@ -110,12 +110,12 @@ static hx_status attribute_gets(trial *run)
     HX_TRY(hx_bench_stats_read(run->session.control, &now));
     if (!run->gets.bytes)
         return HX_FAIL(HX_NO_SPACE, "the server kept none of the blocks; lower --block-size or raise its budgets");
-    double hits[HX_LEVELS], all = 0, block_bytes = (double)run->job->block_bytes;
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+    double hits[HX_TIERS], all = 0, block_bytes = (double)run->job->block_bytes;
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
         all += hits[level] = (double)(now.hit_blocks[level] - run->mark.hit_blocks[level]);
     /* A hit is the disk's only if the drive was read for it. */
     hits[HX_DISK] = HX_MIN(hits[HX_DISK], (double)(now.disk_read_bytes - run->mark.disk_read_bytes) / block_bytes);
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
         run->job->result.served_by[level] = hits[level] / HX_MAX(all, (double)run->gets.bytes / block_bytes);
     return HX_OK;
 }
@@ -189,7 +189,7 @@ static hx_status read_survivors(trial *run)
 static hx_status disk_contexts(trial *run)
 {
     const hx_bench_case *job = run->job;
-    uint64_t budgets[HX_LEVELS];
+    uint64_t budgets[HX_TIERS];
     hx_bench_budgets(job, budgets);
     bool own = run->session.target->own;
     if (own) /* filling the user's tier would evict all that it holds */
@@ -238,7 +238,7 @@ static hx_status conversations(trial *run)
 hx_status hx_bench_measure_store(hx_bench_target *target, hx_bench_case *job)
 {
     trial run = {.job = job, .size = job->context_bytes};
-    uint64_t budgets[HX_LEVELS];
+    uint64_t budgets[HX_TIERS];
     hx_bench_budgets(job, budgets);
     hx_status status = hx_bench_session_open(target, job, budgets, &run.session);
     if (status == HX_OK)

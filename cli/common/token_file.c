@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "kvstore/key.h"
+#include "kvstore/schema/spec.h"
 
 #include <jansson.h>
 #include <math.h>

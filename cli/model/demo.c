@@ -22,10 +22,10 @@ static const char *const stage_names[HX_STAGES] = {"cold", "repeated", "evicted 
 
 static const char *tier_of(const hx_outcome *outcome)
 {
-    hx_level most = HX_DEVICE;
-    for (hx_level level = HX_DRAM; level < HX_LEVELS; level++)
+    hx_tier most = HX_DEVICE;
+    for (hx_tier level = HX_DRAM; level < HX_TIERS; level++)
         most = outcome->cached_tokens_at[level] > outcome->cached_tokens_at[most] ? level : most;
-    return outcome->cached_tokens ? hx_level_name(most) : "none";
+    return outcome->cached_tokens ? hx_tier_name(most) : "none";
 }
 
 static bool same_text(const hx_demo *demo, hx_demo_stage stage)

@@ -1,7 +1,7 @@
 /* helixkv plan capacity: how much HBM, DRAM and flash a trace's traffic needs, and what it gains from them. */
 #include "cli/common/command.h"
 #include "cli/plan/plan.h"
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 #include "plan/capacity/answer.h"
 #include "plan/capacity/drive_speeds.h"
 #include "plan/hardware/quantity.h"

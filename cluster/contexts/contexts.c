@@ -187,7 +187,7 @@ static hx_status give_up(const char *name)
     return HX_FAIL(HX_BUSY, "busy: other calls keep changing the context '%s'; try again", name);
 }
 
-hx_status hx_pool_context_update(hx_cluster *cluster, const char *tenant, const char *name, const hx_level *pin,
+hx_status hx_pool_context_update(hx_cluster *cluster, const char *tenant, const char *name, const hx_tier *pin,
                                  const int64_t *ttl_ms, int64_t deadline_ns)
 {
     for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {

@@ -16,7 +16,7 @@ size_t hx_pool_context_list(hx_cluster *cluster, const char *tenant, const char 
 /* The same, for one who must know of a failure. The count is set in any case. */
 hx_status hx_pool_context_page(hx_cluster *cluster, const char *tenant, const char *after, hx_freshness freshness,
                                size_t most, hx_context_info *infos_out, size_t *count_out);
-hx_status hx_pool_context_update(hx_cluster *cluster, const char *tenant, const char *name, const hx_level *pin,
+hx_status hx_pool_context_update(hx_cluster *cluster, const char *tenant, const char *name, const hx_tier *pin,
                                  const int64_t *ttl_ms, int64_t deadline_ns);
 hx_status hx_pool_context_delete(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
                                  int64_t deadline_ns, size_t *deleted_out);

@@ -48,12 +48,13 @@ static hx_status fill(hold_job *job, uint32_t index, const hx_chain *shard)
     int64_t deadline_ns = hx_deadline_in_ms(SHARD_MS);
     bool whole = hx_chain_lookup(shard).blocks == hx_chain_blocks(shard);
     uint32_t missing_before = job->missing_shards;
-    if (!hx_owned_is_durable(shard, !job->request->verify) && !(whole && make_durable(shard, deadline_ns) == HX_OK)) {
+    if (!hx_local_shard_is_durable(shard, !job->request->verify) &&
+        !(whole && make_durable(shard, deadline_ns) == HX_OK)) {
         job->replica->is_whole[index] = false;
         HX_TRY(restore(job, index, shard, deadline_ns));
     }
     job->replica->is_whole[index] = job->missing_shards == missing_before;
-    hx_owned_warm(shard, job->replica->state.info.pin, deadline_ns);
+    hx_local_shard_warm(shard, job->replica->state.info.pin, deadline_ns);
     return HX_OK;
 }
 
@@ -67,8 +68,9 @@ static hx_status hold_shard(hold_job *job, uint32_t index)
     HX_TRY(hx_canceller_pause(&job->cluster->leaving, 0));
     hx_chain *shard;
     HX_TRY(hx_shard_open(job->cluster, job->chain, index, &shard));
-    hx_status status =
-        replica->holds[index] ? HX_OK : hx_hold_take(shard, replica->state.info.pin, false, &replica->holds[index]);
+    hx_status status = replica->holds[index]
+                           ? HX_OK
+                           : hx_shard_pin_take(shard, replica->state.info.pin, false, &replica->holds[index]);
     if (status == HX_OK && job->request->fill)
         status = fill(job, index, shard);
     hx_chain_free(shard);

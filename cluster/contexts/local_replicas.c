@@ -3,7 +3,7 @@
 #include "base/hex.h"
 #include "base/log.h"
 #include "cluster/data/shards.h"
-#include "kvstore/context_file.h"
+#include "kvstore/context/context_file.h"
 
 #include <dirent.h>
 
@@ -81,14 +81,14 @@ static hx_status add(hx_local_replicas *table, const hx_manifest *manifest, uint
 {
     if (table->count == HX_MAX_CONTEXTS)
         return HX_FAIL(HX_NO_SPACE, "it has a part of %d named contexts, which is its limit", HX_MAX_CONTEXTS);
-    hx_replica *replica = calloc(1, sizeof *replica + shard_count * (sizeof(hx_hold *) + sizeof(atomic_bool)));
+    hx_replica *replica = calloc(1, sizeof *replica + shard_count * (sizeof(hx_shard_pin *) + sizeof(atomic_bool)));
     if (!replica)
         return HX_OUT_OF_MEMORY();
     *replica = (hx_replica){{manifest->key, .info = manifest->info},
                             manifest->bytes.size,
                             shard_count,
-                            (hx_hold **)(replica + 1),
-                            (atomic_bool *)((hx_hold **)(replica + 1) + shard_count),
+                            (hx_shard_pin **)(replica + 1),
+                            (atomic_bool *)((hx_shard_pin **)(replica + 1) + shard_count),
                             .is_locked = true};
     memcpy(replica->state.tenant, manifest->tenant, sizeof manifest->tenant);
     size_t place = place_of(table, &manifest->key);
@@ -103,7 +103,7 @@ static hx_status add(hx_local_replicas *table, const hx_manifest *manifest, uint
 static void remove_from_table(hx_local_replicas *table, hx_replica *replica)
 {
     for (uint32_t shard = 0; shard < replica->shard_count; shard++)
-        hx_hold_release(replica->holds[shard]);
+        hx_shard_pin_release(replica->holds[shard]);
     pthread_mutex_lock(&table->mutex);
     size_t place = place_of(table, &replica->state.key);
     memmove((void *)(table->sorted + place), (void *)(table->sorted + place + 1),
@@ -302,7 +302,8 @@ static hx_status hold_present_shards(hx_cluster *cluster, hx_replica *replica, c
         hx_chain *shard;
         HX_TRY(hx_shard_open(cluster, chain, index, &shard));
         size_t blocks = hx_chain_lookup(shard).blocks;
-        hx_status status = blocks ? hx_hold_take(shard, replica->state.info.pin, true, &replica->holds[index]) : HX_OK;
+        hx_status status =
+            blocks ? hx_shard_pin_take(shard, replica->state.info.pin, true, &replica->holds[index]) : HX_OK;
         replica->is_whole[index] = blocks == hx_chain_blocks(shard);
         hx_chain_free(shard);
         HX_TRY(status);

@@ -4,7 +4,7 @@
 #define HX_CLUSTER_CONTEXTS_LOCAL_REPLICAS_H
 
 #include "cluster/contexts/manifest.h"
-#include "kvstore/owned.h"
+#include "kvstore/local_shard.h"
 
 /* What is owed to a delete that had to leave blocks to a put in progress. */
 typedef enum hx_deferred_delete { HX_DEFERRED_NONE, HX_DEFERRED_DELETE, HX_DEFERRED_PURGE } hx_deferred_delete;
@@ -24,7 +24,7 @@ typedef struct hx_replica {
     hx_replica_state state;
     size_t file_bytes;
     uint32_t shard_count;
-    hx_hold **holds;       /* NULL for a shard that is not held */
+    hx_shard_pin **holds;  /* NULL for a shard that is not held */
     atomic_bool *is_whole; /* for each shard: it is held, and had all its blocks when last looked at */
     bool is_locked;
     atomic_bool is_being_dropped; /* whoever has is_locked it should give up */

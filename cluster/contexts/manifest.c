@@ -91,7 +91,7 @@ hx_status hx_manifest_open(hx_cluster *cluster, const hx_manifest *manifest, hx_
         hx_chain_free(chain);
         return HX_FAIL(HX_NOT_FOUND, "the namespace of the context '%s' has changed", manifest->info.name);
     }
-    hx_chain_reach_out(chain, true);
+    hx_chain_use_remote(chain, true);
     *chain_out = chain;
     return HX_OK;
 }

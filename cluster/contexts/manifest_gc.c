@@ -94,8 +94,8 @@ static hx_status drop_with_blocks(hx_cluster *cluster, const hx_replica_state *s
     hx_status status = hx_replica_drop(cluster, &state->key);
     if (status == HX_OK && listed) {
         hx_key_list list = {state->tenant, state->info.namespace_name, true, keys, hx_chain_blocks(chain)};
-        status =
-            hx_owned_delete(cluster->store, &list, deferred == HX_DEFERRED_PURGE, hx_deadline_in_ms(DISK_MS), NULL);
+        status = hx_store_delete_keys(cluster->store, &list, deferred == HX_DEFERRED_PURGE, hx_deadline_in_ms(DISK_MS),
+                                      NULL);
     }
     free(keys);
     hx_chain_free(chain);

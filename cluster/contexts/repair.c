@@ -45,12 +45,12 @@ static hx_status release_shard(repair_job *job, hx_replica *replica, uint32_t in
 {
     hx_chain *shard;
     HX_TRY(hx_shard_open(job->cluster, job->chain, index, &shard));
-    hx_hold_release(replica->holds[index]);
+    hx_shard_pin_release(replica->holds[index]);
     replica->holds[index] = NULL;
     replica->is_whole[index] = false;
     hx_key_list list = {job->manifest.tenant, job->manifest.info.namespace_name, true, hx_chain_keys(shard) + 1,
                         hx_chain_blocks(shard)};
-    hx_status status = hx_owned_delete(job->cluster->store, &list, false, hx_deadline_in_ms(DISK_MS), NULL);
+    hx_status status = hx_store_delete_keys(job->cluster->store, &list, false, hx_deadline_in_ms(DISK_MS), NULL);
     hx_chain_free(shard);
     return status;
 }

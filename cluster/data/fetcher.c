@@ -1,7 +1,7 @@
 #include "cluster/data/fetcher.h"
 #include "base/thread.h"
 
-#include "kvstore/format.h"
+#include "kvstore/segment/format.h"
 
 /* docs/pool.md states the first two. */
 #define MAX_HELD_BYTES (512 * HX_MIB)
@@ -125,7 +125,7 @@ static hx_status queue(hx_fetcher *fetcher, hx_fetch *fetch)
 /* Says where the rows go, or how large a buffer they need. */
 static void set_destination(hx_fetch *fetch, const hx_chain *chain, uint32_t first_block)
 {
-    hx_landing landing = hx_chain_landing(chain);
+    hx_read_target landing = hx_chain_target(chain);
     fetch->heads = landing.heads;
     fetch->layer_stride = landing.bytes ? landing.layer_stride : hx_spec_layer_bytes(hx_chain_spec(chain));
     fetch->block_stride = landing.bytes ? landing.block_stride : fetch->layers.count * fetch->layer_stride;

@@ -18,8 +18,8 @@ static hx_status delete_in_slices(hx_cluster *cluster, const char *tenant, const
     int64_t end_ns = hx_deadline_in_ms(PURGE_MS);
     for (;;) {
         int64_t deadline_ns = hx_deadline_in_ms(SLICE_MS);
-        hx_status status = list ? hx_owned_delete(cluster->store, list, purge, deadline_ns, deleted_bits)
-                                : hx_owned_delete_all(cluster->store, tenant, purge, deadline_ns);
+        hx_status status = list ? hx_store_delete_keys(cluster->store, list, purge, deadline_ns, deleted_bits)
+                                : hx_store_delete_unpinned(cluster->store, tenant, purge, deadline_ns);
         if (status != HX_TIMEOUT)
             return status;
         if (!purge || hx_now_ns() >= end_ns)
@@ -34,7 +34,7 @@ static hx_status delete_keys(hx_cluster *cluster, const Helixkv__Internal__Forge
     hx_key_list list = {request->tenant, request->namespace_, false, (const hx_key *)request->keys.data,
                         request->keys.len / sizeof(hx_key)};
     HX_TRY(delete_in_slices(cluster, NULL, &list, purge, deleted_bits));
-    list.of_runs = true;
+    list.of_shards = true;
     list.keys = (const hx_key *)request->run_keys.data;
     return delete_in_slices(cluster, NULL, &list, purge, deleted_bits);
 }
@@ -59,9 +59,9 @@ static hx_status check_held(hx_cluster *cluster, const Helixkv__Internal__Forget
                             Helixkv__Internal__ForgetResponse *response)
 {
     const hx_key *key = (const hx_key *)request->run_keys.data;
-    if (request->run_keys.len && hx_owned_is_held(cluster->store, key)) {
+    if (request->run_keys.len && hx_local_shard_is_pinned(cluster->store, key)) {
         (void)hx_manifest_gc_collect(cluster, NULL, NULL); /* its context may just have been replaced */
-        response->held = hx_owned_is_held(cluster->store, key);
+        response->held = hx_local_shard_is_pinned(cluster->store, key);
     }
     return HX_OK;
 }

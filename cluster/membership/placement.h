@@ -3,7 +3,7 @@
 #ifndef HX_CLUSTER_MEMBERSHIP_PLACEMENT_H
 #define HX_CLUSTER_MEMBERSHIP_PLACEMENT_H
 
-#include "kvstore/key.h"
+#include "kvstore/schema/spec.h"
 
 enum { HX_MAX_MEMBERS = 4096, HX_MAX_REPLICAS = 8 };
 

@@ -79,7 +79,7 @@ static void leave_channel(hx_delete_broadcast *eraser)
     pthread_mutex_unlock(&eraser->mutex);
 }
 
-static hx_status tell(hx_witness *self, hx_store *store, const hx_deletion *deletion, int64_t deadline_ns)
+static hx_status tell(hx_delete_listener *self, hx_store *store, const hx_deletion *deletion, int64_t deadline_ns)
 {
     hx_delete_broadcast *eraser = HX_CONTAINER(self, hx_delete_broadcast, witness);
     HX_TRY(take_channel(eraser, deadline_ns));
@@ -121,7 +121,7 @@ static void *follow(void *argument)
 
 /* ---- Both */
 
-hx_witness *hx_delete_broadcast_open(hx_world *world, hx_delete_broadcast *eraser)
+hx_delete_listener *hx_delete_broadcast_open(hx_world *world, hx_delete_broadcast *eraser)
 {
     *eraser =
         (hx_delete_broadcast){{tell}, world, .mutex = PTHREAD_MUTEX_INITIALIZER, .vacant = PTHREAD_COND_INITIALIZER};

@@ -5,13 +5,13 @@
 #define HX_ENGINE_DIST_DELETE_BROADCAST_H
 
 #include "gpu/comm/world.h"
-#include "kvstore/witness.h"
+#include "kvstore/delete_listener.h"
 
 #include <pthread.h>
 
 /* Zeroed is closed. It must not move, and must outlive the store. */
 typedef struct hx_delete_broadcast {
-    hx_witness witness;
+    hx_delete_listener witness;
     hx_world *world;
     /* In the leader: */
     pthread_mutex_t mutex;
@@ -24,7 +24,7 @@ typedef struct hx_delete_broadcast {
 } hx_delete_broadcast;
 
 /* Gives the witness for the store's options, which is NULL except in the leader of a world. */
-hx_witness *hx_delete_broadcast_open(hx_world *world, hx_delete_broadcast *eraser);
+hx_delete_listener *hx_delete_broadcast_open(hx_world *world, hx_delete_broadcast *eraser);
 /* Once the store is open. */
 hx_status hx_delete_broadcast_start(hx_delete_broadcast *eraser, hx_store *store);
 /* Before the store closes. The leader's later deletes fail. A follower waits for the leader's call, or for the world to

@@ -64,7 +64,7 @@ static void take_answers(hx_joint *joint)
         const hx_answer *answer = &joint->relay->answers[process];
         joint->known_tokens = HX_MIN(joint->known_tokens, answer->known_tokens);
         joint->match.blocks += answer->match.blocks;
-        for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
             joint->match.blocks_at[level] += answer->match.blocks_at[level];
         joint->loaded_layers += answer->loaded_layers;
         joint->at_quota |= answer->at_quota;

@@ -1,6 +1,6 @@
 /* A sequence as the scheduler sees it: the portions of all processes, moved together. Each call does in every process
- * what its namesake in kvstore/sequence.h does, and only those with a timeout wait for a store. For the scheduler's
- * thread, except that any may open one, and close one that was never announced. */
+ * what its namesake in kvstore/transfer/sequence.h does, and only those with a timeout wait for a store. For the
+ * scheduler's thread, except that any may open one, and close one that was never announced. */
 #ifndef HX_ENGINE_DIST_DIST_SEQUENCE_H
 #define HX_ENGINE_DIST_DIST_SEQUENCE_H
 

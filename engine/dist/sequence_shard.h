@@ -34,7 +34,7 @@ void hx_portion_close(hx_portion *portion);
 bool hx_portion_is_stripe_of(const hx_namespace_info *space, const hx_namespace_spec *whole);
 
 typedef enum hx_order_kind {
-    /* As in kvstore/sequence.h. Followers answer these: */
+    /* As in kvstore/transfer/sequence.h. Followers answer these: */
     HX_ORDER_LOAD,
     HX_ORDER_POLL,
     HX_ORDER_REWIND,

@@ -8,7 +8,7 @@
 
 #include "engine/exec/shard_map.h"
 #include "engine/model/weights/weights.h"
-#include "kvstore/sequence.h"
+#include "kvstore/transfer/sequence.h"
 
 typedef struct hx_forward hx_forward;
 

@@ -3,7 +3,7 @@
 #ifndef HX_ENGINE_EXEC_LAYER_PREFETCH_H
 #define HX_ENGINE_EXEC_LAYER_PREFETCH_H
 
-#include "kvstore/sequence.h"
+#include "kvstore/transfer/sequence.h"
 
 enum { HX_PREFETCH_DEPTH = HX_MAX_DRIVES + 2 };
 

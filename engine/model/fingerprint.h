@@ -2,7 +2,7 @@
 #ifndef HX_ENGINE_MODEL_FINGERPRINT_H
 #define HX_ENGINE_MODEL_FINGERPRINT_H
 
-#include "kvstore/key.h"
+#include "kvstore/schema/spec.h"
 
 /* Covers config.json and every weight. Digests of unchanged files are remembered between runs. */
 hx_status hx_model_fingerprint(const char *model_dir, hx_key *fingerprint_out);

@@ -81,11 +81,11 @@ void hx_job_resume(hx_job *job)
         job->outcome.cached_tokens = HX_MIN(job->outcome.cached_tokens, job->done);
     } else {
         job->outcome.cached_tokens = job->done;
-        for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
             job->outcome.cached_tokens_at[level] = job->sequence.match.blocks_at[level] * HX_KERNEL_BLOCK_TOKENS;
     }
     size_t left = job->outcome.cached_tokens;
-    for (size_t *at = job->outcome.cached_tokens_at; at < job->outcome.cached_tokens_at + HX_LEVELS; left -= *at++)
+    for (size_t *at = job->outcome.cached_tokens_at; at < job->outcome.cached_tokens_at + HX_TIERS; left -= *at++)
         *at = HX_MIN(*at, left);
 }
 

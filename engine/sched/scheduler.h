@@ -12,7 +12,7 @@ typedef enum hx_finish { HX_FINISH_LENGTH, HX_FINISH_EOS, HX_FINISH_STOPPED } hx
 
 typedef struct hx_outcome {
     size_t cached_tokens; /* of the prompt, that were not computed */
-    size_t cached_tokens_at[HX_LEVELS];
+    size_t cached_tokens_at[HX_TIERS];
     size_t generated_tokens;
     hx_finish finish;
     double first_token_ms; /* hashing, queueing, loads and prefill */

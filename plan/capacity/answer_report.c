@@ -1,6 +1,6 @@
 #include "plan/capacity/answer.h"
 
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 #include "plan/hardware/hardware_report.h"
 #include "plan/hardware/quantity.h"
 

@@ -1,6 +1,6 @@
 #include "plan/capacity/outcome.h"
 
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "plan/capacity/site.h"
 
-#include "kvstore/format.h"
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
+#include "kvstore/segment/format.h"
 #include "kvstore/store.h"
 #include "plan/report/text.h"
 
@@ -97,7 +97,7 @@ hx_status hx_site_open(hx_site *site)
                               .dtype = site->kv_dtype};
     HX_TRY(hx_spec_check(&spec));
     site->token_bytes = (double)hx_spec_block_bytes(&spec) / spec.block_tokens;
-    size_t header_bytes = hx_run_layout_of(&spec, 2).header_end - hx_run_layout_of(&spec, 1).header_end;
+    size_t header_bytes = hx_segment_layout_of(&spec, 2).header_end - hx_segment_layout_of(&spec, 1).header_end;
     site->disk_share = LIVE_DISK_SHARE / (1 + (double)header_bytes / (double)hx_spec_block_bytes(&spec));
     HX_TRY(place_model(site));
     HX_TRY(check_hardware(site));

@@ -2,7 +2,7 @@
  * a block's next use always comes after its parent's. So the rule takes leaves first, and all that it keeps can hit. */
 #include "plan/replay/optimum.h"
 
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 
 #include <stdbool.h>
 #include <stdlib.h>

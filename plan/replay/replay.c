@@ -1,7 +1,7 @@
 #include "plan/replay/replay.h"
 
 #include "base/arith.h"
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 
 #include <stdlib.h>
 
@@ -17,10 +17,11 @@ typedef struct cache {
     hx_replay_result result;
 } cache;
 
-static hx_kin kin_of(const cache *tier, size_t block)
+static hx_policy_parent kin_of(const cache *tier, size_t block)
 {
     uint32_t parent = tier->trace->parents[block];
-    return parent == HX_TRACE_NO_PARENT ? (hx_kin){.first = true} : (hx_kin){.parent = &tier->nodes[parent]};
+    return parent == HX_TRACE_NO_PARENT ? (hx_policy_parent){.first = true}
+                                        : (hx_policy_parent){.parent = &tier->nodes[parent]};
 }
 
 static bool make_room(cache *tier, const hx_policy_node *parent, uint32_t depth, hx_use use)

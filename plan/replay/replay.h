@@ -3,7 +3,7 @@
 #ifndef HX_PLAN_REPLAY_REPLAY_H
 #define HX_PLAN_REPLAY_REPLAY_H
 
-#include "kvstore/policy.h"
+#include "kvstore/policy/policy.h"
 #include "plan/replay/trace.h"
 
 typedef struct hx_replay_tier {

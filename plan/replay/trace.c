@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 
 #include <inttypes.h>
 #include <jansson.h>

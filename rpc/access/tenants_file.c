@@ -155,8 +155,8 @@ static hx_status read_tenant_key(void *context, const char *key, const char *val
         return read_count(key, value, HX_MAX_RUNNING_CALLS, &calls->running);
     if (!strcmp(key, "waiting-calls"))
         return read_count(key, value, HX_MAX_WAITING_CALLS, &calls->waiting);
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        if (!strcmp(key, hx_level_flag(level) + strlen("--")))
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
+        if (!strcmp(key, hx_tier_flag(level) + strlen("--")))
             return read_size(key, value, &quota->bytes[level]);
     return read_size(key, value, &quota->pinned_bytes);
 }

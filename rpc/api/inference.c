@@ -245,7 +245,7 @@ hx_status hx_inference_keep(const hx_caller *caller, hx_served_prompt *prompt, c
     HX_TRY(hx_grant_check_unscoped(caller->grant)); /* it would replace a context of that name in any namespace */
     HX_TRY(hx_chain_create(caller->model->store, caller->grant->tenant, prompt->space.name, prompt->tokens.bytes,
                            hx_served_prompt_tokens(prompt), prompt->salt, prompt->salt_bytes, &chain));
-    hx_chain_reach_out(chain, true);
+    hx_chain_use_remote(chain, true);
     hx_status status = keep_chain(caller, prompt, chain, options, kept_out);
     hx_chain_free(chain);
     return status;

@@ -61,7 +61,7 @@ hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__
                               .keys = keys,
                               .key_count = given->n_keys,
                               .parent_key = {.bytes = given->parent_key.data, .size = given->parent_key.len},
-                              .run_parent = given->run ? (const hx_key *)given->run->parent.data : NULL};
+                              .shard_parent = given->run ? (const hx_key *)given->run->parent.data : NULL};
     hx_status status = hx_chain_create_from(store, tenant, given->namespace_, &source, chain_out);
     free(extras);
     return status;

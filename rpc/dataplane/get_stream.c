@@ -163,15 +163,15 @@ static hx_status place_rows(const stream *out, const hx_window *from, size_t ind
 }
 
 /* What comes from a pool goes to the same places. */
-static hx_landing landing_of(const stream *out)
+static hx_read_target landing_of(const stream *out)
 {
     const hx_part *part = &out->part;
-    return (hx_landing){.heads = part->slice.heads,
-                        .bytes = out->region && !out->region->ring ? (char *)out->region->bytes : NULL,
-                        .first_block = part->blocks.first,
-                        .first_layer = part->slice.layers.first,
-                        .block_stride = out->by_layer ? part->row_bytes : part->block_bytes,
-                        .layer_stride = part->row_bytes * (out->by_layer ? part->blocks.count : 1)};
+    return (hx_read_target){.heads = part->slice.heads,
+                            .bytes = out->region && !out->region->ring ? (char *)out->region->bytes : NULL,
+                            .first_block = part->blocks.first,
+                            .first_layer = part->slice.layers.first,
+                            .block_stride = out->by_layer ? part->row_bytes : part->block_bytes,
+                            .layer_stride = part->row_bytes * (out->by_layer ? part->blocks.count : 1)};
 }
 
 /* Copies each layer as it arrives from disk, while the CPU's cache still has it. */
@@ -181,7 +181,7 @@ static hx_status place_window(stream *out, const hx_window *from, hx_range layer
     for (hx_range next = {layers.first, 0}; next.first < end; next.first += next.count) {
         next.count = hx_window_has(from, end - 1) ? end - next.first : 1;
         HX_TRY(hx_get_cursor_wait(&out->cursor, from, next.first + next.count - 1, blocks_out));
-        for (size_t index = 0; index < *blocks_out && !hx_lease_has_landed(from->lease); index++)
+        for (size_t index = 0; index < *blocks_out && !hx_lease_is_in_target(from->lease); index++)
             HX_TRY(place_rows(out, from, index, next));
     }
     out->moved_bytes += (uint64_t)*blocks_out * layers.count * out->part.row_bytes;
@@ -264,13 +264,13 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     if (out.start && (!region || total_bytes > SHORT_COPY_BYTES))
         HX_TRY(report_progress(&out));
     hx_range layers = out.part.slice.layers;
-    hx_landing landing = landing_of(&out);
-    hx_chain_land(chain, &landing);
+    hx_read_target landing = landing_of(&out);
+    hx_chain_set_target(chain, &landing);
     hx_chain_begin_get(chain, out.part.blocks, &out.part.slice);
     hx_get_cursor_start(&out.cursor, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
     hx_status status = run_passes(&out);
     hx_get_cursor_end(&out.cursor);
-    hx_chain_land(chain, NULL);
+    hx_chain_set_target(chain, NULL);
     /* Ending first would fail the client's last messages about its ring. */
     for (bool ended = !has_ring(&out); status == HX_OK && !ended;)
         status = hear_client(&out, &ended);

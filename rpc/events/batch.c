@@ -2,9 +2,9 @@
 
 enum { FIXARRAY = 0x90, FIXSTR = 0xa0, NIL = 0xc0, FLOAT64 = 0xcb, UINT16 = 0xcd, UINT32 = 0xce, UINT64 = 0xcf };
 enum { ARRAY16 = 0xdc, MAX_FIXINT = 0x7f, MAX_FIXARRAY = 15 };
-_Static_assert(HX_MAX_CHANGE_TOKENS <= UINT16_MAX && 1 + HX_LEVELS * HX_MAX_CHANGES <= UINT16_MAX, "16-bit arrays");
+_Static_assert(HX_MAX_CHANGE_TOKENS <= UINT16_MAX && 1 + HX_TIERS * HX_MAX_CHANGES <= UINT16_MAX, "16-bit arrays");
 
-static const char *const MEDIUMS[HX_LEVELS] = {[HX_DEVICE] = "GPU", [HX_DRAM] = "CPU", [HX_DISK] = "DISK"};
+static const char *const MEDIUMS[HX_TIERS] = {[HX_DEVICE] = "GPU", [HX_DRAM] = "CPU", [HX_DISK] = "DISK"};
 
 /* ---- msgpack. Each returns the end of what it wrote. */
 
@@ -58,7 +58,7 @@ static uint8_t *put_hashes(uint8_t *out, const hx_changes *changes, hx_range gro
     return out;
 }
 
-static uint8_t *put_stored(uint8_t *out, const hx_changes *changes, hx_range group, hx_level level)
+static uint8_t *put_stored(uint8_t *out, const hx_changes *changes, hx_range group, hx_tier level)
 {
     const hx_change *first = &changes->items[group.first];
     size_t block_tokens = changes->block_tokens;
@@ -71,7 +71,7 @@ static uint8_t *put_stored(uint8_t *out, const hx_changes *changes, hx_range gro
     return put_word(out, MEDIUMS[level]);
 }
 
-static uint8_t *put_removed(uint8_t *out, const hx_changes *changes, hx_range group, hx_level level)
+static uint8_t *put_removed(uint8_t *out, const hx_changes *changes, hx_range group, hx_tier level)
 {
     return put_word(put_hashes(put_word(put_array(out, 3), "BlockRemoved"), changes, group), MEDIUMS[level]);
 }
@@ -101,9 +101,9 @@ size_t hx_batch_encode(const hx_changes *changes, double unix_seconds, uint8_t b
         hx_range group = group_at(changes, next);
         const hx_change *like = &changes->items[next];
         /* Gains first: a router forgets a hash that no medium has. */
-        for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
             out = like->gained >> level & 1 ? put_stored(out, changes, group, level) : out;
-        for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+        for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
             out = like->lost >> level & 1 ? put_removed(out, changes, group, level) : out;
         events += (size_t)__builtin_popcount(like->gained | like->lost);
         next += group.count;

@@ -14,7 +14,7 @@ enum { IDLE_MS = 20, BLOCKED_MS = 2, SNAPSHOT_GAP_MS = 1000, LINGER_MS = 200 };
 enum { QUEUED_BATCHES = 256, MAX_INCOMING_BYTES = 4096 };
 
 struct hx_publisher {
-    hx_feed *feed;
+    hx_event_log *feed;
     hx_publisher_options options;
     pthread_t thread;
     atomic_bool stopping;
@@ -116,7 +116,7 @@ static void replay(hx_publisher *publisher)
     if (result == HX_REPLAY_TOO_OLD) { /* routers take a number that falls for a restart, and begin afresh */
         hx_event_history_clear(&publisher->history);
         publisher->unsent = publisher->last_clear = 0;
-        hx_feed_restart(publisher->feed);
+        hx_event_log_restart(publisher->feed);
     }
 }
 
@@ -165,12 +165,12 @@ static long run_round(hx_publisher *publisher)
     if (!send_batch(publisher))
         return BLOCKED_MS;
     if (publisher->owes_snapshot && hx_now_ns() >= publisher->next_snapshot_ns) {
-        hx_feed_restart(publisher->feed);
+        hx_event_log_restart(publisher->feed);
         publisher->owes_snapshot = false;
         publisher->next_snapshot_ns = hx_deadline_in_ms(SNAPSHOT_GAP_MS);
     }
     /* A mutex is not fair, so the store's other users get their turn while this batch is encoded. */
-    bool more = hx_feed_take(publisher->feed, &publisher->changes);
+    bool more = hx_event_log_take(publisher->feed, &publisher->changes);
     if (publisher->changes.cleared || publisher->changes.count)
         add_batch(publisher);
     return !send_batch(publisher) ? BLOCKED_MS : more ? 0 : IDLE_MS;
@@ -211,7 +211,7 @@ static hx_status start(hx_publisher *publisher)
     return open_socket(publisher, ZMQ_ROUTER, &publisher->router);
 }
 
-hx_status hx_publisher_start(hx_feed *feed, hx_publisher_options *options, hx_publisher **publisher_out)
+hx_status hx_publisher_start(hx_event_log *feed, hx_publisher_options *options, hx_publisher **publisher_out)
 {
     hx_publisher *publisher = calloc(1, sizeof *publisher);
     if (!publisher)

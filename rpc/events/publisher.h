@@ -2,7 +2,7 @@
 #ifndef HX_RPC_EVENTS_PUBLISHER_H
 #define HX_RPC_EVENTS_PUBLISHER_H
 
-#include "kvstore/feed.h"
+#include "kvstore/events/event_log.h"
 #include "rpc/transport/address.h"
 
 typedef struct hx_publisher hx_publisher;
@@ -17,7 +17,7 @@ typedef struct hx_publisher_options {
 } hx_publisher_options;
 
 /* It becomes the feed's one reader. Fills in the ports that were 0. */
-hx_status hx_publisher_start(hx_feed *feed, hx_publisher_options *options, hx_publisher **publisher_out);
+hx_status hx_publisher_start(hx_event_log *feed, hx_publisher_options *options, hx_publisher **publisher_out);
 /* Tells the subscribers that all blocks are gone. Call it before the store closes. Takes NULL. */
 void hx_publisher_stop(hx_publisher *publisher);
 

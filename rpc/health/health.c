@@ -12,7 +12,7 @@ static const char TIER_PREFIX[] = "helixkv.tier.", POOL_SERVICE[] = "helixkv.v1.
 enum { WATCH_MS = 500 };
 
 /* What a name stands for: a tier's level, or one of these. */
-enum { THE_SERVER = HX_LEVELS, THE_POOL, NOTHING };
+enum { THE_SERVER = HX_TIERS, THE_POOL, NOTHING };
 
 static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_out)
 {
@@ -24,9 +24,9 @@ static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_ou
     const char *name = ((const Grpc__Health__V1__HealthCheckRequest *)request)->service;
     bool served = !strcmp(name, "helixkv.v1.Store") || (runs_model && !strcmp(name, HX_ENGINE_SERVICE));
     *subject_out = !*name || served ? THE_SERVER : !strcmp(name, POOL_SERVICE) ? THE_POOL : NOTHING;
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
         if (!strncmp(name, TIER_PREFIX, strlen(TIER_PREFIX)) &&
-            !strcmp(name + strlen(TIER_PREFIX), hx_level_name(level)))
+            !strcmp(name + strlen(TIER_PREFIX), hx_tier_name(level)))
             *subject_out = (int)level;
     hx_message_free(request);
     return HX_OK;
@@ -42,7 +42,7 @@ static serving_status status_of(hx_store *store, int subject)
         return pool.has_etcd && !pool.isolated && !pool.draining ? STATUS(SERVING) : STATUS(NOT_SERVING);
     if (subject > THE_SERVER)
         return STATUS(SERVICE_UNKNOWN);
-    hx_health health = hx_store_health(store, (hx_level)subject);
+    hx_health health = hx_store_health(store, (hx_tier)subject);
     return !health.on ? STATUS(SERVICE_UNKNOWN) : health.degraded ? STATUS(NOT_SERVING) : STATUS(SERVING);
 }
 

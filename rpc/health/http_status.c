@@ -49,10 +49,10 @@ static hx_status write_health(const hx_store_service *service, bool in_full, FIL
 {
     json_t *tiers = json_object();
     bool degraded = false, whole = true;
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
         hx_health health = hx_store_health(service->store, level);
         degraded = degraded || health.degraded;
-        whole = json_object_set_new(tiers, hx_level_name(level), describe(&health)) == 0 && whole;
+        whole = json_object_set_new(tiers, hx_tier_name(level), describe(&health)) == 0 && whole;
     }
     hx_pool_health pool = hx_store_pool_health(service->store);
     json_t *report = json_pack("{ss so}", "status", state_of(pool, degraded), "tiers", tiers);

@@ -11,7 +11,7 @@ static json_t *describe(const hx_context_info *info)
 {
     return json_pack("{ss ss ss sI sI ss sI so}", "name", info->name, "object", "context", "namespace",
                      info->namespace_name, "tokens", (json_int_t)info->tokens, "bytes", (json_int_t)info->bytes, "pin",
-                     hx_level_name(info->pin), "created_at", (json_int_t)(info->created_unix_ms / 1000), "expires_at",
+                     hx_tier_name(info->pin), "created_at", (json_int_t)(info->created_unix_ms / 1000), "expires_at",
                      info->expires_unix_ms ? json_integer(info->expires_unix_ms / 1000) : json_null());
 }
 
@@ -20,8 +20,8 @@ static hx_status read_options(const hx_api_call *call, hx_context_options *optio
     int64_t ttl_s = 0;
     HX_TRY(hx_api_count(call, "ttl_seconds", 0, HX_MAX_TTL_MS / 1000, &ttl_s));
     *options = (hx_context_options){hx_json_text(call->body, "name", ""), HX_DISK, ttl_s * 1000};
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++)
-        if (!strcmp(hx_json_text(call->body, "pin", ""), hx_level_name(level)))
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
+        if (!strcmp(hx_json_text(call->body, "pin", ""), hx_tier_name(level)))
             options->pin = level;
     return hx_name_check("context", options->name) == HX_OK ? HX_OK : HX_FAIL(HX_INVALID, "name: %s", hx_last_error());
 }

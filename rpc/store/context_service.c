@@ -8,13 +8,13 @@
 
 enum { MAX_PAGE = 100, MESSAGE_TOKENS = HX_CHUNK_BYTES / sizeof(uint32_t) };
 
-static const Helixkv__V1__Tier tiers[HX_LEVELS] = {[HX_DEVICE] = HELIXKV__V1__TIER__TIER_DEVICE,
-                                                   [HX_DRAM] = HELIXKV__V1__TIER__TIER_DRAM,
-                                                   [HX_DISK] = HELIXKV__V1__TIER__TIER_DISK};
+static const Helixkv__V1__Tier tiers[HX_TIERS] = {[HX_DEVICE] = HELIXKV__V1__TIER__TIER_DEVICE,
+                                                  [HX_DRAM] = HELIXKV__V1__TIER__TIER_DRAM,
+                                                  [HX_DISK] = HELIXKV__V1__TIER__TIER_DISK};
 
-static hx_status read_tier(Helixkv__V1__Tier tier, hx_level *level_out)
+static hx_status read_tier(Helixkv__V1__Tier tier, hx_tier *level_out)
 {
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
         if (tiers[level] == (tier ? tier : tiers[HX_DISK])) {
             *level_out = level;
             return HX_OK;
@@ -164,7 +164,7 @@ hx_status hx_context_service_list(const hx_exchange *in)
 hx_status hx_context_service_update(const hx_exchange *in)
 {
     const Helixkv__V1__UpdateContextRequest *request = in->request;
-    hx_level pin;
+    hx_tier pin;
     HX_TRY(read_tier(request->pin, &pin));
     int64_t ttl_ms = read_ttl(request->ttl_ms);
     /* A new pin loads the blocks, which may take more than one step's time. */

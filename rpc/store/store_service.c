@@ -260,7 +260,7 @@ static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *reque
     HX_TRY(hx_chain_read(in->store, in->tenant, chain, chain_out));
     /* Only a Get reads a chain's `context`. */
     bool named = *chain->context && request->descriptor == &helixkv__v1__get_request__descriptor;
-    hx_chain_reach_out(*chain_out, named);
+    hx_chain_use_remote(*chain_out, named);
     return named ? hx_store_check_context(in->store, in->tenant, chain->context) : HX_OK;
 }
 

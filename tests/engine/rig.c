@@ -120,7 +120,7 @@ void assert_same_logits(const float *got, const float *want, size_t rows)
         require(fabsf(got[i] - want[i]) <= CUDA_TOLERANCE, "logit %zu is %g, not %g", i, got[i], want[i]);
 }
 
-void expect_same(const answer *cold, size_t prompt_tokens, const char *salt, hx_level level, size_t reused)
+void expect_same(const answer *cold, size_t prompt_tokens, const char *salt, hx_tier level, size_t reused)
 {
     answer warm = ask(prompt_tokens, cold->count, salt);
     assert_int_equal(warm.outcome.cached_tokens, reused);
@@ -129,9 +129,9 @@ void expect_same(const answer *cold, size_t prompt_tokens, const char *salt, hx_
     free(warm.logits);
 }
 
-void evict_above(hx_level level)
+void evict_above(hx_tier level)
 {
     assert_ok(hx_store_flush(store, SOON));
-    for (hx_level upper = HX_DEVICE; upper < level; upper++)
+    for (hx_tier upper = HX_DEVICE; upper < level; upper++)
         hx_store_evict_all(store, upper);
 }

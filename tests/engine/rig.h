@@ -26,7 +26,7 @@ int engine_teardown(void **state);
 #define TIER_OFF UINT64_MAX
 void open_engine(hx_layout layout, uint32_t chunk, uint32_t threads, hx_store_options options);
 void close_engine(void);
-void evict_above(hx_level level);
+void evict_above(hx_tier level);
 
 typedef struct answer {
     hx_outcome outcome;
@@ -40,6 +40,6 @@ hx_request request_for(size_t prompt_tokens, size_t max_tokens, const char *salt
 answer ask(size_t prompt_tokens, size_t max_tokens, const char *salt);
 void assert_same_logits(const float *got, const float *want, size_t rows);
 /* Asks again, and expects the same logits, with that many tokens from that tier. */
-void expect_same(const answer *cold, size_t prompt_tokens, const char *salt, hx_level level, size_t reused);
+void expect_same(const answer *cold, size_t prompt_tokens, const char *salt, hx_tier level, size_t reused);
 
 #endif

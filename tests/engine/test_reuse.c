@@ -11,7 +11,7 @@ static void check_every_tier(size_t length)
     snprintf(salt, sizeof salt, "%zu", length);
     answer cold = ask(length, GENERATED, salt);
     assert_int_equal(cold.outcome.cached_tokens, 0);
-    for (hx_level level = HX_DEVICE; level < HX_LEVELS; level++) {
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
         evict_above(level);
         expect_same(&cold, length, salt, level, HX_MIN(length / BLOCK * BLOCK, length - 1));
     }

@@ -4,8 +4,8 @@
 #include "base/arith.h"
 #include "kvstore/check.h"
 #include "kvstore/context.h"
-#include "kvstore/context_file.h"
-#include "kvstore/format.h"
+#include "kvstore/context/context_file.h"
+#include "kvstore/segment/format.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/test_store.h"
 
@@ -105,7 +105,7 @@ static hx_status parse_catalog(const uint8_t *bytes, size_t size)
 /* Of the first run, which has the first context. */
 static size_t header_bytes(void)
 {
-    return hx_run_layout_of(&test_spec, CONTEXTS[0].blocks).header_end;
+    return hx_segment_layout_of(&test_spec, CONTEXTS[0].blocks).header_end;
 }
 
 static hx_status parse_run_header(const uint8_t *bytes, size_t size)

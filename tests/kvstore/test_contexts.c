@@ -1,7 +1,7 @@
 /* Named contexts in the store: pins, forks, replacement, expiry, purges and budgets that change. */
 #include "kvstore/context.h"
 #include "tests/support/test_store.h"
-#include "tiers/tier.h"
+#include "tiers/common/arena.h"
 
 #include <glob.h>
 #include <stdio.h>
@@ -89,7 +89,7 @@ TEST(a_pin_keeps_a_context_in_dram_and_brings_it_back_after_a_restart)
     reopen(ROOMY);
     name_it((context){1, 60}, "hot");
     churn();
-    assert_ok(hx_context_update(store, HX_DEFAULT_TENANT, "hot", &(hx_level){HX_DRAM}, NULL, SOON));
+    assert_ok(hx_context_update(store, HX_DEFAULT_TENANT, "hot", &(hx_tier){HX_DRAM}, NULL, SOON));
     churn();
     assert_int_equal(match_of("hot").blocks_at[HX_DRAM], 60);
     reopen(ROOMY);

@@ -1,6 +1,6 @@
 /* Where the writer must drop writes, it keeps those that a durable put waits for. */
 #include "kvstore/context.h"
-#include "kvstore/writer.h"
+#include "kvstore/transfer/writer.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
 

@@ -1,6 +1,6 @@
 /* The default policy in the store: what counts as one request, and what it keeps once it has learned. */
-#include "kvstore/chain.h"
-#include "kvstore/eviction.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/index/eviction.h"
 #include "tests/support/test_store.h"
 
 enum { ROOM = 60, REGULARS = 10, LENGTH = 4 };
@@ -68,7 +68,7 @@ static float promise_of(context which)
 {
     hx_chain *chain = chain_of(which);
     hx_store_lock(store);
-    float promise = hx_eviction_promise(store, hx_chain_block(chain, 0));
+    float promise = hx_eviction_reuse_chance(store, hx_chain_block(chain, 0));
     hx_store_unlock(store);
     hx_chain_free(chain);
     return promise;

@@ -1,6 +1,6 @@
 /* The vectors of docs/formats.md. test_format.py derives them independently. */
 #include "base/hex.h"
-#include "kvstore/key.h"
+#include "kvstore/schema/spec.h"
 #include "tests/support/check.h"
 
 static hx_key expect(hx_key key, const char *hex)

@@ -1,5 +1,5 @@
 /* One tier's order, against a plain model of a tree of blocks. */
-#include "kvstore/policy.h"
+#include "kvstore/policy/policy.h"
 #include "tests/support/check.h"
 
 enum { BLOCKS = 400, ROOTS = 20, MAX_DEPTH = BLOCKS, NONE = -1 };
@@ -24,10 +24,10 @@ static model *make_model(hx_policy_rule rule)
     return tier;
 }
 
-static hx_kin kin_of(model *tier, int block)
+static hx_policy_parent kin_of(model *tier, int block)
 {
     int parent = tier->parents[block];
-    return (hx_kin){parent != NONE && tier->cached[parent] ? &tier->nodes[parent] : NULL, parent == NONE};
+    return (hx_policy_parent){parent != NONE && tier->cached[parent] ? &tier->nodes[parent] : NULL, parent == NONE};
 }
 
 static void request_any(model *tier)

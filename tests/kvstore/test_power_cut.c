@@ -1,7 +1,7 @@
 /* Replays a store's recorded I/O up to every few steps, as a power cut or a kill would leave it. */
 #include "kvstore/context.h"
-#include "kvstore/journal.h"
-#include "kvstore/writer.h"
+#include "kvstore/segment/catalog.h"
+#include "kvstore/transfer/writer.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/io_record.h"
 #include "tests/support/test_store.h"
@@ -179,7 +179,7 @@ TEST(blocks_whose_sync_failed_are_not_taken_for_durable)
 static hx_status sync_runs(hx_store *locked, void *argument)
 {
     (void)argument;
-    return hx_journal_sync_runs(locked);
+    return hx_disk_sync_segments(locked);
 }
 
 TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted)

@@ -1,6 +1,6 @@
 /* The device tier, as the engine uses it, and every way into the store at once. */
 #include "gpu/gpu.h"
-#include "kvstore/sequence.h"
+#include "kvstore/transfer/sequence.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
 

@@ -1,6 +1,6 @@
 /* How the disk's room and endurance are spent: holes, compaction, stripes and the write budget. */
 #include "kvstore/drive_drop.h"
-#include "kvstore/write_budget.h"
+#include "kvstore/segment/write_budget.h"
 #include "tests/support/test_store.h"
 
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* The optimum, against a search of every way to manage the cache. */
-#include "kvstore/recorder.h"
+#include "kvstore/events/trace_recorder.h"
 #include "plan/replay/optimum.h"
 #include "plan/replay/replay.h"
 #include "tests/support/check.h"

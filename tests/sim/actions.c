@@ -267,7 +267,7 @@ static void delete_named(call *now)
 
 static void repin(call *now)
 {
-    hx_level level = pick(now, 2) || !sim.options.dram_bytes ? HX_DISK : HX_DRAM;
+    hx_tier level = pick(now, 2) || !sim.options.dram_bytes ? HX_DISK : HX_DRAM;
     hx_status status = hx_context_update(store, HX_DEFAULT_TENANT, context_names[now->name], &level, NULL, SOON);
     if (status != HX_NOT_FOUND || !(promised.names[now->name].may_be >> ABSENT & 1))
         worked(status, HX_NO_SPACE);

@@ -1,14 +1,14 @@
 #include "tests/sim/peek.h"
 
-#include "kvstore/chain.h"
-#include "kvstore/partial.h"
-#include "kvstore/run.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/index/partial.h"
+#include "kvstore/segment/segment.h"
 
 bool peek_is_kept_on_disk(const hx_chain *chain, size_t depth)
 {
     hx_store_lock(chain->store);
     const hx_block *block = hx_chain_block(chain, depth);
-    bool kept = block && (hx_block_is_durable(chain->store, block) || hx_block_is_in_doubt(block));
+    bool kept = block && (hx_block_is_durable(chain->store, block) || hx_block_is_unverified(block));
     hx_store_unlock(chain->store);
     return kept;
 }

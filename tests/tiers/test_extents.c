@@ -1,5 +1,5 @@
 #include "tests/support/check.h"
-#include "tiers/extents.h"
+#include "tiers/common/extents.h"
 
 enum { UNIT = 64, UNITS = 1000, SLOTS = 60 };
 

@@ -1,6 +1,6 @@
 #include "base/arith.h"
 #include "tests/support/check.h"
-#include "tiers/io_queue.h"
+#include "tiers/file/io_queue.h"
 
 static hx_io_queue queue;
 static hx_io_request requests[64];
@@ -9,7 +9,7 @@ static char memory[64 * HX_MIB];
 
 static void add(hx_operation operation, const hx_piece *pieces, size_t count)
 {
-    hx_io_queue_add(&queue, hx_transfer_create(operation, pieces, count, NULL, NULL));
+    hx_io_queue_add(&queue, hx_io_transfer_create(operation, pieces, count, NULL, NULL));
 }
 
 /* Issues all that may go, and returns the bytes in flight of one kind. */

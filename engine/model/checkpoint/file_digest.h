@@ -2,7 +2,7 @@
 #ifndef HX_ENGINE_MODEL_CHECKPOINT_FILE_DIGEST_H
 #define HX_ENGINE_MODEL_CHECKPOINT_FILE_DIGEST_H
 
-#include "kvstore/key.h"
+#include "kvstore/schema/spec.h"
 
 /* Reads the first `size` bytes of `fd`. `name` is for errors and progress. */
 hx_status hx_file_digest(int fd, const char *name, uint64_t size, hx_key *digest_out);

@@ -1,0 +1,30 @@
+#include "kvstore/delete_listener.h"
+
+#include "kvstore/index/chain.h"
+#include "kvstore/namespaces.h"
+#include "kvstore/transfer/deletion.h"
+
+#include <stdlib.h>
+
+hx_status hx_store_delete_marked(hx_store *store, const hx_key *digest, const hx_deletion *deletion,
+                                 int64_t deadline_ns)
+{
+    hx_key *keys = malloc((deletion->count + 1) * sizeof *keys);
+    if (!keys)
+        return HX_OUT_OF_MEMORY();
+    for (size_t i = 0; i < deletion->count; i++)
+        keys[i] = hx_key_of_mark(digest, &deletion->keys[i]);
+    hx_status status = HX_OK;
+    hx_store_lock(store);
+    hx_namespace *space = hx_namespace_with_digest(store, digest);
+    if (space) {
+        hx_delete_set targets = {
+            hx_namespace_hold(space), keys, {0, (uint32_t)deletion->count}, .scattered = true, .silent = true};
+        status = deletion->everything ? hx_delete_unpinned(store, space, deletion->purge, true, deadline_ns)
+                                      : hx_delete_blocks(store, &targets, deletion->purge, deadline_ns, &(size_t){0});
+        hx_namespace_release(space);
+    }
+    hx_store_unlock(store);
+    free(keys);
+    return status;
+}

@@ -1,0 +1,22 @@
+/* Counts hit and missed blocks as clients see them. A block is a hit when it is read, and a miss when a lookup or a get
+ * first finds it absent. One request reaches the store as many calls, which no id joins: lookups that are repeated,
+ * gets by several ranks, and a lookup before each put. So recent calls leave notes by key, and those tell which is
+ * which. docs/operations.md gives the rules. The calls for clients are in kvstore/store.h. */
+#ifndef HX_KVSTORE_INDEX_HIT_RATE_H
+#define HX_KVSTORE_INDEX_HIT_RATE_H
+
+#include "kvstore/state.h"
+
+/* NULL when out of memory. The caller frees it. */
+hx_recent_keys *hx_recent_keys_create(void);
+
+/* With the store's lock: counts the chain as an engine's request, unless it has been. */
+void hx_count_sequence(const hx_chain *chain);
+/* With the store's lock or without. */
+void hx_count_hits(const hx_chain *chain, const hx_match *match);
+/* A put has had these blocks, so the next request that lacks them is a new one. */
+void hx_note_put(const hx_chain *chain, size_t first_block, size_t end_block);
+/* These come from a pool for the engine, and their owners count them. */
+void hx_note_pulled(const hx_chain *chain, hx_range blocks);
+
+#endif

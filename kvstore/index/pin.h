@@ -1,0 +1,31 @@
+/* Which blocks the named contexts keep, and in which tiers. Pins form a tree of keys apart from the index, so they can
+ * be taken before the blocks arrive and they outlast damage. They are not the short pins of readers and writers. */
+#ifndef HX_KVSTORE_INDEX_PIN_H
+#define HX_KVSTORE_INDEX_PIN_H
+
+#include "kvstore/state.h"
+
+typedef struct hx_pin {
+    hx_key key;
+    struct hx_pin *parent;
+    uint32_t contexts[HX_TIERS]; /* that keep it there; all of them keep it on disk */
+} hx_pin;
+
+/* One context's pins. Zeroed is none. */
+typedef struct hx_pins {
+    hx_namespace *space;
+    hx_pin *last;
+    hx_tier tier;
+} hx_pins;
+
+/* The most that pins may take of a tier: three quarters of the disk's room for segments, and half of a memory tier. */
+uint64_t hx_pins_limit(const hx_store *store, hx_tier tier);
+/* HX_NO_SPACE, naming the budget to raise, unless the chain's blocks could be pinned in that tier. */
+hx_status hx_pins_check(const hx_chain *chain, hx_tier tier);
+/* Pins the chain's blocks on disk and at `tier`, whatever the limits. */
+hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out);
+void hx_pins_release(hx_store *store, hx_pins *pins);
+/* A bit for each tier that must keep this key. */
+uint8_t hx_pinned_tiers(const hx_store *store, const hx_key *key);
+
+#endif

@@ -1,0 +1,22 @@
+/* Items of one size, for the structs that there are millions of: no header on each, and on large pages. Its memory goes
+ * back to the system only when it is destroyed. Not thread-safe. */
+#ifndef HX_KVSTORE_INDEX_SLAB_H
+#define HX_KVSTORE_INDEX_SLAB_H
+
+#include <stddef.h>
+
+/* Set `item_bytes`, a multiple of 8, and zero the rest. */
+typedef struct hx_slab {
+    size_t item_bytes;
+    void *spare;         /* items that came back; each starts with the next */
+    void *chunks;        /* likewise */
+    size_t unused_bytes; /* at the end of the first chunk */
+} hx_slab;
+
+/* Zeroed, or NULL when out of memory. */
+void *hx_slab_take(hx_slab *slab);
+void hx_slab_give_back(hx_slab *slab, void *item);
+/* After every item has come back. */
+void hx_slab_destroy(hx_slab *slab);
+
+#endif

@@ -1,0 +1,162 @@
+#include "kvstore/segment/probe.h"
+
+#include "kvstore/segment/catalog.h"
+#include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/watchdog.h"
+#include "kvstore/transfer/writer.h"
+
+#include <stdlib.h>
+
+enum { PATIENCE_MS = 1000 };
+
+static const hx_operation STEPS[] = {HX_WRITE, HX_SYNC, HX_READ_FOR_WRITE};
+
+typedef struct probe {
+    _Alignas(HX_DISK_ALIGNMENT) char sector[HX_DISK_ALIGNMENT];
+    hx_drive *drive;
+    uint64_t offset;
+    bool has_room; /* on a drive with no free sector it only syncs and reads */
+    size_t step;
+    uint64_t asked; /* the disk's count when it began */
+} probe;
+
+static void conclude(hx_store *store, probe *ended, hx_status status)
+{
+    hx_drive *drive = ended->drive;
+    if (ended->has_room)
+        hx_extents_give_back(&drive->arena->extents, ended->offset, HX_DISK_ALIGNMENT);
+    drive->probing = false;
+    drive->fault.probes_answered = ended->asked;
+    free(ended);
+    if (status == HX_OK && !drive->fault.stalled && !drive->syncing) {
+        drive->sync_failed = false;
+        drive->failures = 0;
+        hx_quarantine_end(store, &drive->fault);
+    }
+    hx_writer_wake(store);
+    hx_store_wake(store);
+}
+
+/* Without the lock. */
+static void take_step(void *context, hx_status status)
+{
+    probe *own = context;
+    hx_drive *drive = own->drive;
+    if (status == HX_OK && own->step < HX_COUNT(STEPS)) {
+        hx_operation operation = STEPS[own->step++];
+        hx_piece piece = {own->sector, own->offset, sizeof own->sector};
+        drive->arena->submit(drive->arena, operation, &piece, operation != HX_SYNC, take_step, own);
+        return;
+    }
+    hx_store_lock(drive->store);
+    if (status != HX_OK)
+        hx_quarantine_begin(drive->store, &drive->fault, status);
+    conclude(drive->store, own, status);
+    hx_store_unlock(drive->store);
+}
+
+/* The system reports a lost write to only one sync, which must not be the probe's. */
+static hx_status prepare(hx_store *store, const hx_drive *drive)
+{
+    if (hx_arena_silence_ns(drive->arena, HX_WRITE))
+        return HX_BUSY;
+    if (hx_is_quarantined(&drive->fault) && !drive->sync_failed)
+        (void)hx_disk_sync_segments(store); /* which deals with its own failure */
+    return hx_catalog_flush(store, false);  /* the eviction that freed the sector */
+}
+
+static void start(hx_store *store, hx_drive *drive)
+{
+    probe *own = aligned_alloc(HX_DISK_ALIGNMENT, sizeof *own);
+    if (!own)
+        return;
+    *own = (probe){.drive = drive, .asked = store->disk->probes_asked};
+    drive->probing = true;
+    own->has_room = hx_extents_take(&drive->arena->extents, HX_DISK_ALIGNMENT, &own->offset);
+    own->step = !own->has_room;
+    hx_status status = prepare(store, drive);
+    if (status != HX_OK) {
+        conclude(store, own, status);
+        return;
+    }
+    hx_watchdog_wake(store);
+    hx_store_unlock(store);
+    take_step(own, HX_OK);
+    hx_store_lock(store);
+}
+
+void hx_probe_all(hx_store *store)
+{
+    hx_disk *disk = store->disk;
+    for (hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
+        if (!hx_is_quarantined(&drive->fault) && !hx_is_quarantined(&disk->catalog_fault))
+            start(store, drive);
+        while (drive->probing && !drive->fault.stalled)
+            hx_store_wait(store, INT64_MAX);
+    }
+}
+
+static bool is_due(const hx_disk *disk, hx_drive_fault *fault, int64_t *wake_ns)
+{
+    if (!hx_is_quarantined(fault) || fault->stalled)
+        return false;
+    bool due = fault->probes_answered < disk->probes_asked || fault->probe_ns <= hx_now_ns();
+    if (due)
+        fault->probe_ns = hx_deadline_in_ms(fault->pause_ms);
+    *wake_ns = HX_MIN(*wake_ns, fault->probe_ns);
+    return due;
+}
+
+bool hx_probe_quarantined(hx_store *store, int64_t *wake_ns)
+{
+    hx_disk *disk = store->disk;
+    uint64_t asked = disk->probes_asked;
+    bool probed = is_due(disk, &disk->catalog_fault, wake_ns);
+    if (probed) {
+        (void)hx_catalog_flush(store, true); /* which notes its result */
+        disk->catalog_fault.probes_answered = asked;
+        hx_store_wake(store);
+    }
+    for (hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
+        if (!drive->probing && is_due(disk, &drive->fault, wake_ns)) {
+            start(store, drive);
+            probed = true;
+        }
+    }
+    return probed;
+}
+
+static bool owes_answer(const hx_drive_fault *fault, uint64_t asked)
+{
+    return hx_is_quarantined(fault) && !fault->stalled && fault->probes_answered < asked;
+}
+
+static bool has_answered(const hx_disk *disk, uint64_t asked)
+{
+    bool owed = owes_answer(&disk->catalog_fault, asked);
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        owed = owed || owes_answer(&disk->drives[i].fault, asked);
+    return !owed || hx_disk_check_unblocked(disk) != HX_OK;
+}
+
+hx_status hx_probe_await_writable(hx_store *store, int64_t deadline_ns)
+{
+    hx_disk *disk = store->disk;
+    if (hx_disk_check_writable(disk) == HX_OK)
+        return HX_OK;
+    int64_t wait_ns = hx_deadline_in_ms(PATIENCE_MS);
+    uint64_t asked = ++disk->probes_asked;
+    hx_writer_wake(store);
+    while (hx_disk_check_writable(disk) != HX_OK && !has_answered(disk, asked) &&
+           hx_store_wait(store, HX_MIN(deadline_ns, wait_ns)))
+        continue;
+    hx_status status = hx_disk_check_writable(disk);
+    return status == HX_OK ? HX_OK : HX_FAIL(status, "the disk takes no writes for now: %s", hx_last_error());
+}
+
+void hx_probe_finish(hx_store *store)
+{
+    for (uint32_t i = 0; i < store->disk->drive_count; i++)
+        while (store->disk->drives[i].probing || store->disk->drives[i].syncing)
+            hx_store_wait(store, INT64_MAX);
+}

@@ -1,0 +1,102 @@
+#include "kvstore/segment/scrub.h"
+
+#include "kvstore/segment/compaction.h"
+#include "kvstore/segment/disk.h"
+#include "kvstore/segment/format.h"
+#include "kvstore/segment/segment.h"
+#include "kvstore/segment/watchdog.h"
+#include "tiers/common/completion.h"
+
+#include <stdlib.h>
+
+#define ROUND_BYTES (64 * HX_MIB)
+
+typedef struct findings {
+    uint64_t damaged_slots;
+    bool damaged_padding;
+} findings;
+
+static bool is_zero(const char *bytes, size_t size)
+{
+    return !size || (!bytes[0] && !memcmp(bytes, bytes + 1, size - 1));
+}
+
+static findings examine(const hx_segment *segment, const hx_segment_layout *layout, const char *bytes)
+{
+    const hx_namespace_spec *spec = &segment->space->spec;
+    if (hx_checksum(bytes, layout->header_end) != segment->header_checksum)
+        return (findings){.damaged_slots = UINT64_MAX};
+    findings found = {.damaged_padding = !is_zero(bytes + layout->header_end, layout->data - layout->header_end) ||
+                                         !is_zero(bytes + layout->data_end, layout->total_bytes - layout->data_end)};
+    for (uint32_t slot = 0; slot < segment->slots; slot++)
+        if (hx_segment_intact_layers(spec, layout, bytes, slot) < spec->layers)
+            found.damaged_slots |= (uint64_t)1 << slot;
+    return found;
+}
+
+static hx_status read_and_examine(hx_store *store, const hx_segment *segment, findings *found_out)
+{
+    hx_segment_layout layout = hx_segment_layout_of(&segment->space->spec, segment->slots);
+    char *bytes = aligned_alloc(HX_DISK_ALIGNMENT, layout.total_bytes);
+    if (!bytes)
+        return HX_OUT_OF_MEMORY();
+    store->counters.disk_read_bytes += layout.total_bytes;
+    store->disk->copying = true;
+    hx_watchdog_wake(store);
+    hx_store_unlock(store);
+    hx_status status = hx_arena_transfer(hx_segment_arena(store, segment), HX_READ_FOR_WRITE,
+                                         &(hx_piece){bytes, segment->offset, layout.total_bytes}, 1);
+    if (status == HX_OK)
+        *found_out = examine(segment, &layout, bytes);
+    free(bytes);
+    hx_store_lock(store);
+    store->disk->copying = false;
+    store->counters.disk_errors += status == HX_IO;
+    return status;
+}
+
+static hx_status scrub_segment(hx_store *store, hx_segment *segment)
+{
+    findings found = {0};
+    HX_TRY(read_and_examine(store, segment, &found));
+    for (uint32_t slot = 0; slot < segment->slots; slot++) {
+        if (segment->blocks[slot] && found.damaged_slots >> slot & 1) {
+            store->counters.corrupt_blocks++;
+            hx_segment_detach(store, segment->blocks[slot]);
+        }
+    }
+    segment->unchecked = false; /* nor are the copies of what is left */
+    if (!found.damaged_slots && !found.damaged_padding)
+        return HX_OK;
+    hx_status status = hx_empty_segment(store, segment);
+    segment->unchecked = true;
+    return status;
+}
+
+static hx_segment *first_unchecked(const hx_link *segments)
+{
+    HX_LIST_EACH (link, segments) {
+        hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
+        if (segment->unchecked && segment->live)
+            return segment;
+    }
+    return NULL;
+}
+
+hx_status hx_scrub(hx_store *store, bool *done_out)
+{
+    uint64_t bytes = 0;
+    for (hx_link *segments = store->disk->segments; segments < store->disk->segments + HX_SEGMENT_LISTS; segments++) {
+        for (hx_segment *segment; bytes < ROUND_BYTES && (segment = first_unchecked(segments));) {
+            bytes += hx_segment_layout_of(&segment->space->spec, segment->slots).total_bytes;
+            hx_list_remove(&segment->link); /* so that the next search is short */
+            hx_list_insert_before(segments, &segment->link);
+            segment->pins++;
+            hx_status status = scrub_segment(store, segment);
+            hx_segment_unpin(store, segment);
+            HX_TRY(status);
+        }
+    }
+    *done_out = !bytes; /* while the lock was let go, a segment may have moved to a list that was behind */
+    return HX_OK;
+}

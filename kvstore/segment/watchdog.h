@@ -1,0 +1,13 @@
+/* A thread that notices stalls, which the threads that are caught in them cannot. It sleeps while the disk is idle. */
+#ifndef HX_KVSTORE_SEGMENT_WATCHDOG_H
+#define HX_KVSTORE_SEGMENT_WATCHDOG_H
+
+#include "kvstore/state.h"
+
+/* These two are called without the lock. */
+hx_status hx_watchdog_start(hx_store *store);
+void hx_watchdog_stop(hx_store *store);
+/* I/O is about to begin. */
+void hx_watchdog_wake(hx_store *store);
+
+#endif

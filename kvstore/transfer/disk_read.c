@@ -1,0 +1,205 @@
+/* One read from disk: where its bytes land, their verification, and what becomes of blocks that fail it. */
+#include "kvstore/transfer/disk_read.h"
+#include "base/log.h"
+#include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/segment.h"
+
+#include <stdlib.h>
+
+static void transfer_done(void *context, hx_status status)
+{
+    disk_read *read = context;
+    hx_error_save(&read->result, status);
+    post(read->reader, &read->reader->completions, &read->link);
+}
+
+/* Fails moves of a range. Damaged blocks leave the disk. Those that met an I/O error stay, as that may pass. */
+static void fail_moves(hx_store *store, const job *owner, const hx_move *moves, size_t count, hx_status cause)
+{
+    hx_store_lock(store);
+    bool is_news = false, was_readable = false;
+    for (const hx_move *move = moves; move < moves + count; move++) {
+        is_news = is_news || (move->to && !move->to->failed);
+        hx_load_fail(owner->load, move);
+        hx_block *block = cause == HX_NO_MEMORY ? NULL : move->segment->blocks[move->slot];
+        was_readable = was_readable || !(move->segment->unreadable >> move->slot & 1);
+        if (block && cause == HX_CORRUPT) {
+            store->counters.corrupt_blocks++;
+            hx_segment_detach(store, block);
+        } else if (block) {
+            hx_block_mark_unreadable(block);
+        }
+    }
+    store->counters.disk_errors += cause == HX_IO;
+    is_news = is_news && was_readable; /* one bad sector is no reason to quarantine a drive */
+    if (is_news)
+        hx_drive_note_failure(store, moves->segment->drive, cause);
+    hx_store_unlock(store);
+    if (is_news)
+        hx_log(HX_LOG_WARNING, "%zu block%s on disk became a miss: %s", count, count == 1 ? "" : "s", hx_last_error());
+}
+
+void hx_slot_range_give_up(hx_store *store, const job *owner, slot_range *part, hx_status cause)
+{
+    hx_range rest = {part->next_layer, owner->end_layer - part->next_layer};
+    part->next_layer = owner->end_layer;
+    fail_moves(store, owner, part->moves, part->count, cause);
+    hx_load_queued(owner->load, rest, part->count);
+}
+
+static void pin_targets(disk_read *read)
+{
+    hx_store *store = read->reader->store;
+    hx_store_lock(store);
+    for (uint32_t i = 0; i < read->part->count; i++)
+        if ((read->targets[i] = read->part->moves[i].to))
+            hx_block_copy_pin(store, read->targets[i]);
+    hx_store_unlock(store);
+}
+
+static void unpin_targets(const disk_read *read)
+{
+    hx_store *store = read->reader->store;
+    hx_store_lock(store);
+    for (uint32_t i = 0; i < read->part->count; i++)
+        if (read->targets[i])
+            hx_block_copy_unpin(store, read->targets[i]);
+    hx_store_unlock(store);
+}
+
+/* Where the drive puts one layer of one move. */
+static char *destination_of(const disk_read *read, uint32_t layer, uint32_t move)
+{
+    if (read->staged)
+        return read->reader->staging->memory + read->buffer +
+               (offset_in_segment(read->owner, read->part, layer, move) - read->start);
+    return hx_block_copy_address(read->reader->store, read->targets[move], 0) +
+           (layer - read->owner->load->layers.first) * read->owner->layer_bytes;
+}
+
+void hx_read_submit(disk_read *read)
+{
+    const slot_range *part = read->part;
+    const hx_segment *segment = part->moves->segment;
+    hx_arena *drive = hx_segment_arena(read->reader->store, segment);
+    if (read->staged) {
+        hx_piece piece = {read->reader->staging->memory + read->buffer, segment->offset + read->start, read->bytes};
+        drive->submit(drive, HX_READ, &piece, 1, transfer_done, read);
+        return;
+    }
+    hx_piece *pieces = malloc(sizeof *pieces * part->count * read->layers.count);
+    if (!pieces) {
+        transfer_done(read, HX_OUT_OF_MEMORY());
+        return;
+    }
+    pin_targets(read);
+    size_t count = 0;
+    for (uint32_t layer = read->layers.first; layer < read->layers.first + read->layers.count; layer++)
+        for (uint32_t i = 0; i < part->count; i++)
+            if (read->targets[i])
+                pieces[count++] = (hx_piece){destination_of(read, layer, i),
+                                             segment->offset + offset_in_segment(read->owner, part, layer, i),
+                                             read->owner->layer_bytes};
+    drive->submit(drive, HX_READ, pieces, count, transfer_done, read);
+    free(pieces);
+}
+
+static void end_read(hx_reader *reader, disk_read *read)
+{
+    if (read->staged)
+        hx_extents_give_back(&reader->staging->extents, read->buffer, read->bytes);
+    reader->inflight_bytes -= read->bytes;
+    read->owner->open_reads--;
+    free(read);
+}
+
+static hx_status accept_header(const disk_read *read)
+{
+    slot_range *part = read->part;
+    const char *bytes = read->reader->staging->memory + read->buffer;
+    if (hx_checksum(bytes, part->layout.header_end) != part->moves->segment->header_checksum)
+        return HX_FAIL(HX_CORRUPT, "their header fails its checksum");
+    part->header = malloc(part->layout.tokens);
+    if (!part->header)
+        return HX_OUT_OF_MEMORY();
+    memcpy(part->header, bytes, part->layout.tokens);
+    return HX_OK;
+}
+
+static bool verify(const disk_read *read, uint32_t layer, uint32_t index)
+{
+    const hx_move *move = &read->part->moves[index];
+    const hx_segment_header *header = read->part->header;
+    const uint64_t *checksums = (const uint64_t *)((const char *)header + read->part->layout.checksums);
+    if (hx_layer_checksum(&header->keys[move->slot], layer, destination_of(read, layer, index),
+                          read->owner->layer_bytes) ==
+        checksums[(size_t)move->slot * move->segment->space->spec.layers + layer])
+        return true;
+    fail_moves(read->reader->store, read->owner, move, 1, HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", layer));
+    return false;
+}
+
+/* Starts the copies of a staged read. */
+static hx_status verify_and_copy(disk_read *read)
+{
+    const slot_range *part = read->part;
+    hx_layer_copy *copies = NULL;
+    if (read->staged) {
+        copies = malloc(sizeof *copies * part->count * read->layers.count);
+        if (!copies)
+            return HX_OUT_OF_MEMORY();
+        pin_targets(read);
+    }
+    size_t count = 0;
+    for (uint32_t layer = read->layers.first; layer < read->layers.first + read->layers.count; layer++)
+        for (uint32_t i = 0; i < part->count; i++)
+            if (read->targets[i] && verify(read, layer, i) && copies)
+                copies[count++] = (hx_layer_copy){read->targets[i], layer - read->owner->load->layers.first,
+                                                  destination_of(read, layer, i)};
+    read->copying = read->staged;
+    if (read->staged)
+        hx_copy_layers(read->reader->store, HX_WRITE, copies, count, transfer_done, read);
+    free(copies);
+    return HX_OK;
+}
+
+static void complete_layers(hx_reader *reader, disk_read *read)
+{
+    const job *owner = read->owner;
+    const slot_range *part = read->part;
+    hx_status status = hx_error_restore(&read->result);
+    bool copied = read->copying;
+    if (status == HX_OK && !copied && part->header) /* without one, its moves have failed */
+        status = verify_and_copy(read);
+    /* A device that fails says nothing against the disk's copy. */
+    if (status != HX_OK)
+        fail_moves(reader->store, owner, part->moves, part->count, copied ? HX_NO_MEMORY : status);
+    if (!copied)
+        hx_load_queued(owner->load, read->layers, part->count);
+    if (!copied && read->copying)
+        return; /* until the copy completes */
+    unpin_targets(read);
+    end_read(reader, read);
+}
+
+void hx_read_complete(hx_reader *reader, disk_read *read)
+{
+    slot_range *part = read->part;
+    if (read->layers.count) {
+        if (part->header_known)
+            complete_layers(reader, read);
+        else
+            hx_list_insert_before(&part->early, &read->link);
+        return;
+    }
+    hx_status status = hx_error_restore(&read->result);
+    status = status == HX_OK ? accept_header(read) : status;
+    part->header_known = true;
+    if (status != HX_OK)
+        hx_slot_range_give_up(reader->store, read->owner, part, status);
+    HX_LIST_EACH (link, &part->early) {
+        hx_list_remove(link);
+        complete_layers(reader, HX_CONTAINER(link, disk_read, link));
+    }
+    end_read(reader, read);
+}

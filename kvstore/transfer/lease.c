@@ -1,0 +1,282 @@
+/* Reading blocks through host memory. */
+#include "kvstore/transfer/lease.h"
+
+#include "kvstore/index/block_table.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/index/hit_rate.h"
+#include "kvstore/index/partial.h"
+#include "kvstore/remote_source.h"
+#include "kvstore/schema/tenant.h"
+#include "kvstore/segment/disk.h"
+#include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/segment.h"
+#include "kvstore/transfer/load.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+/* A window on memory is short, so that a stalled client pins little. One on disk is a whole segment where there is
+ * room, since a segment is stored layer by layer and any part of it takes smaller reads. */
+#define MEMORY_WINDOW_BYTES (4 * HX_MIB)
+#define DISK_WINDOW_BYTES (32 * HX_MIB)
+enum { MAX_WINDOW_BLOCKS = 1024 };
+
+struct hx_lease {
+    hx_store *store;
+    hx_range layers;
+    uint32_t arrived_layers;
+    size_t count;
+    size_t readable;
+    hx_fetch *fetch; /* if the blocks come from a pool, into the bytes below and no copy */
+    const char *fetched;
+    size_t layer_bytes;
+    hx_block_copy *copies[];
+};
+
+static hx_status start(const hx_load_request *request, hx_lease **lease_out)
+{
+    hx_lease *lease = calloc(1, sizeof *lease + request->blocks.count * sizeof(hx_block_copy *));
+    if (!lease)
+        return HX_OUT_OF_MEMORY();
+    hx_match match;
+    hx_status status = hx_load_prefix(request, lease->copies, &match);
+    if (status != HX_OK) {
+        free(lease);
+        return status;
+    }
+    lease->store = request->chain->store;
+    lease->layers = request->layers.count ? request->layers : (hx_range){0, request->chain->space->spec.layers};
+    lease->count = match.blocks;
+    *lease_out = lease;
+    return HX_OK;
+}
+
+static hx_range clip(const hx_chain *chain, size_t first, size_t count)
+{
+    first = HX_MIN(first, hx_chain_blocks(chain));
+    return (hx_range){(uint32_t)first, (uint32_t)HX_MIN(count, hx_chain_blocks(chain) - first)};
+}
+
+hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,
+                         hx_lease **lease_out)
+{
+    hx_load_request request = {chain, HX_DRAM, clip(chain, first_block, max_blocks), .deadline_ns = deadline_ns};
+    hx_store_lock(chain->store);
+    hx_status status = start(&request, lease_out);
+    hx_store_unlock(chain->store);
+    return status;
+}
+
+size_t hx_chain_windows(const hx_chain *chain)
+{
+    if (chain->remote)
+        return HX_REMOTE_WINDOWS;
+    return chain->store->disk ? chain->store->disk->drive_count + 1 : 2;
+}
+
+/* The leading blocks that make one window, when it reads that many layers of those on disk. */
+static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layers)
+{
+    const hx_store *store = chain->store;
+    const hx_namespace_spec *spec = &chain->space->spec;
+    uint64_t room = HX_MIN(store->dram_bytes - store->pinned_dram_bytes, hx_tenant_dram_bytes(store, chain->space));
+    uint64_t share = room / (hx_chain_windows(chain) + 1);
+    uint64_t most = HX_MIN(HX_MAX(share, MEMORY_WINDOW_BYTES), DISK_WINDOW_BYTES), held = 0, ready = 0;
+    uint32_t count = 0, at_segment_start = 0;
+    for (const hx_segment *last_segment = NULL; count < HX_MIN(blocks.count, MAX_WINDOW_BLOCKS); count++) {
+        const hx_block *block = hx_chain_block(chain, blocks.first + count);
+        if (!block)
+            return (hx_range){blocks.first, HX_MAX(count, 1)};
+        const hx_segment *segment = hx_block_tier(block) == HX_DISK ? block->segment : NULL;
+        at_segment_start = segment && segment == last_segment ? at_segment_start : count;
+        last_segment = segment;
+        held += hx_spec_layer_bytes(spec) * (segment ? layers : spec->layers);
+        ready += segment ? 0 : hx_spec_layer_bytes(spec) * layers;
+        if (count && (ready > MEMORY_WINDOW_BYTES || held > most))
+            return (hx_range){blocks.first, at_segment_start ? at_segment_start : count};
+    }
+    return (hx_range){blocks.first, count};
+}
+
+static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range layers, hx_lease **lease_out)
+{
+    hx_lease *lease = malloc(sizeof *lease);
+    if (!lease)
+        return HX_OUT_OF_MEMORY();
+    *lease =
+        (hx_lease){.store = chain->store, .layers = layers, .layer_bytes = hx_spec_layer_bytes(&chain->space->spec)};
+    hx_status status =
+        chain->remote->blocks.fetch(chain->remote->cluster, chain, blocks, layers, &lease->fetch, &lease->count);
+    if (status == HX_OK && !chain->target)
+        hx_note_pulled(chain, (hx_range){blocks.first, (uint32_t)lease->count});
+    if (status == HX_OK)
+        *lease_out = lease;
+    else
+        free(lease);
+    return status;
+}
+
+static bool is_here(const hx_chain *chain, size_t depth)
+{
+    const hx_block *block = chain->remote_only ? NULL : hx_chain_block(chain, depth);
+    return block && (hx_block_tier(block) != HX_DISK || !hx_block_is_offline(chain->store, block));
+}
+
+hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                                hx_lease **lease_out)
+{
+    const hx_namespace_spec *spec = &chain->space->spec;
+    HX_TRY(hx_slice_check(spec, &(hx_slice){layers, {0, spec->kv_heads}}));
+    blocks = clip(chain, blocks.first, blocks.count);
+    hx_store_lock(chain->store);
+    if (chain->remote && blocks.count && !is_here(chain, blocks.first)) {
+        hx_store_unlock(chain->store);
+        hx_status status = start_fetch(chain, blocks, layers, lease_out);
+        chain->store->counters.room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
+        return status;
+    }
+    blocks = window_of(chain, blocks, layers.count);
+    hx_status status = start(&(hx_load_request){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns}, lease_out);
+    hx_store_unlock(chain->store);
+    return status;
+}
+
+size_t hx_lease_blocks(const hx_lease *lease)
+{
+    return lease->count;
+}
+
+/* For its first `layers`. Waiting for the last is waiting for the loads to end. */
+static hx_status await_layers(hx_lease *lease, uint32_t layers, int64_t deadline_ns)
+{
+    size_t count = lease->arrived_layers ? lease->readable : lease->count, ready = count;
+    if (layers == lease->layers.count)
+        ready = hx_load_await(lease->store, lease->copies, count, deadline_ns);
+    for (uint32_t layer = lease->arrived_layers; layers < lease->layers.count && layer < layers; layer++)
+        ready = hx_load_await_layer(lease->store, lease->copies, ready, lease->layers.first + layer, deadline_ns);
+    if (ready < count && !lease->copies[ready]->failed)
+        return HX_FAIL(HX_TIMEOUT, "the blocks did not load before the deadline");
+    lease->readable = ready;
+    /* A block that this wait had passed may have failed a later layer since, which the next wait must see. */
+    lease->arrived_layers = lease->layers.count;
+    for (size_t i = 0; i < ready; i++)
+        if (lease->copies[i]->load || lease->copies[i]->failed)
+            lease->arrived_layers = layers;
+    return HX_OK;
+}
+
+hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_ns, size_t *blocks_out)
+{
+    assert(layer - lease->layers.first < lease->layers.count);
+    uint32_t layers = layer - lease->layers.first + 1;
+    if (lease->arrived_layers < layers && lease->fetch) {
+        HX_TRY(lease->store->remote->blocks.await(lease->fetch, deadline_ns, &lease->fetched, &lease->readable));
+        lease->arrived_layers = lease->layers.count;
+    } else if (lease->arrived_layers < layers) {
+        hx_store_lock(lease->store);
+        hx_status status = await_layers(lease, layers, deadline_ns);
+        hx_store_unlock(lease->store);
+        HX_TRY(status);
+    }
+    *blocks_out = lease->readable;
+    return HX_OK;
+}
+
+hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out)
+{
+    return hx_lease_wait_layer(lease, lease->layers.first + lease->layers.count - 1, deadline_ns, blocks_out);
+}
+
+bool hx_lease_is_in_target(const hx_lease *lease)
+{
+    return lease->fetch && !lease->fetched;
+}
+
+const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer)
+{
+    assert(index < lease->readable && layer - lease->layers.first < lease->arrived_layers);
+    if (lease->fetch)
+        return lease->fetched + (index * lease->layers.count + layer - lease->layers.first) * lease->layer_bytes;
+    const hx_block_copy *copy = lease->copies[index];
+    const hx_namespace_spec *spec = &copy->space->spec;
+    uint32_t first = copy->layers < spec->layers ? lease->layers.first : 0;
+    return hx_block_copy_address(lease->store, copy, 0) + (layer - first) * hx_spec_layer_bytes(spec);
+}
+
+const void *hx_lease_block(const hx_lease *lease, size_t index)
+{
+    return hx_lease_layer(lease, index, 0);
+}
+
+static void release(hx_lease *lease)
+{
+    for (size_t i = 0; i < lease->count; i++)
+        hx_block_copy_unpin(lease->store, lease->copies[i]);
+    free(lease);
+}
+
+void hx_lease_release(hx_lease *lease)
+{
+    if (!lease)
+        return;
+    hx_store *store = lease->store;
+    if (lease->fetch) {
+        store->remote->blocks.release(lease->fetch);
+        free(lease);
+        return;
+    }
+    hx_store_lock(store);
+    release(lease);
+    hx_store_unlock(store);
+}
+
+static hx_status read_window(const hx_chain *chain, size_t depth, int64_t deadline_ns)
+{
+    hx_range blocks = window_of(chain, clip(chain, depth, SIZE_MAX), chain->space->spec.layers);
+    hx_lease *lease;
+    HX_TRY(
+        start(&(hx_load_request){chain, HX_DRAM, blocks, .deadline_ns = deadline_ns, .purpose = HX_TO_VERIFY}, &lease));
+    hx_status status = await_layers(lease, lease->layers.count, deadline_ns);
+    release(lease);
+    return status;
+}
+
+hx_status hx_verify_block(const hx_chain *chain, size_t depth, int64_t deadline_ns)
+{
+    /* A read that fails condemns only the copy that it read, and compaction may have made another meanwhile. */
+    for (int tries = 0; tries < 3; tries++) {
+        const hx_block *block = hx_chain_block(chain, depth);
+        if (!block || !hx_block_is_unverified(block) || hx_block_is_offline(chain->store, block) ||
+            (tries && hx_block_is_unreadable(chain->store, block)))
+            break;
+        HX_TRY(read_window(chain, depth, deadline_ns));
+    }
+    return HX_OK;
+}
+
+/* A load for each window, so that a get waits for no more than it needs. */
+hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *match_out)
+{
+    hx_store *store = chain->store;
+    hx_match total = {0};
+    hx_block_copy *copies[MAX_WINDOW_BLOCKS];
+    hx_range all = clip(chain, blocks.first, blocks.count);
+    blocks = (hx_range){all.first, store->options.dram_bytes && !chain->remote_only ? all.count : 0};
+    for (bool more = blocks.count > 0; more;) {
+        hx_match match;
+        hx_store_lock(store);
+        hx_range window = window_of(chain, blocks, chain->space->spec.layers);
+        (void)hx_load_prefix(&(hx_load_request){chain, HX_DRAM, window, .purpose = HX_TO_PREFETCH}, copies, &match);
+        for (size_t i = 0; i < match.blocks; i++)
+            hx_block_copy_unpin(store, copies[i]);
+        hx_store_unlock(store);
+        total.blocks += match.blocks;
+        for (size_t tier = 0; tier < HX_TIERS; tier++)
+            total.blocks_at[tier] += match.blocks_at[tier];
+        blocks = (hx_range){blocks.first + window.count, blocks.count - window.count};
+        more = blocks.count && match.blocks == window.count;
+    }
+    hx_chain_match_remote(chain, all, true, &total);
+    *match_out = total;
+    return HX_OK;
+}

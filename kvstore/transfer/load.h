@@ -1,0 +1,85 @@
+/* Brings blocks from the tier that has them into another in memory. A load finishes layer by layer, pins its sources
+ * and destinations until it ends, and belongs to nobody: whoever needs a block that is loading waits for that load. */
+#ifndef HX_KVSTORE_TRANSFER_LOAD_H
+#define HX_KVSTORE_TRANSFER_LOAD_H
+
+#include "kvstore/index/block_copy.h"
+
+typedef struct hx_move {
+    hx_block_copy *to;   /* NULL once cancelled, so for a move from disk read it under the lock */
+    hx_block_copy *from; /* or else: */
+    hx_segment *segment;
+    uint32_t slot;
+} hx_move;
+
+typedef struct hx_load_layer {
+    size_t unqueued; /* moves whose copy has yet to be submitted */
+    uint64_t mark;   /* that the submitted copies to devices come before; 0 for none */
+} hx_load_layer;
+
+struct hx_load {
+    hx_store *store;
+    hx_tier tier;
+    size_t layer_bytes;
+    hx_move *moves; /* in order of depth; all from memory, or all from disk */
+    size_t count, capacity;
+    hx_range layers;
+    hx_tier source;   /* of its first move */
+    int64_t asked_ns; /* 0 unless it is for a hit */
+    int64_t started_ns;
+    size_t holders;           /* the starter, and whoever is moving its bytes */
+    atomic_bool prefetch;     /* nobody waits for it yet */
+    hx_load_layer progress[]; /* by the layer's number */
+};
+
+/* Gives the block at `room->depth`, which some other tier holds whole, a new copy that `*load` will fill. The load
+ * is created if NULL, and holds the only pin. Fails as hx_block_copy_alloc does. */
+hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_block *block);
+/* The same for a private copy of a copy in the other memory tier. */
+hx_status hx_load_add_private(hx_load **load, const hx_alloc_request *alloc, hx_block_copy *from);
+/* Sets it going, letting go of the lock meanwhile. It frees itself. NULL is ignored. */
+void hx_load_start(hx_load *load);
+
+/* Gives back the room of the blocks that it has yet to read from disk and that nobody else waits for. Reads for devices
+ * land in a staging buffer, so a drive that hangs need not hold that room. */
+void hx_load_cancel(hx_load *load);
+
+/* For whoever moves the bytes: a block will not arrive, and is no longer offered in the destination tier. */
+void hx_load_fail(hx_load *load, const hx_move *move);
+/* Without the lock: the copies of these layers of that many moves have been submitted, or never will be. */
+void hx_load_queued(hx_load *load, hx_range layers, size_t moves);
+/* A holder is done with it, well or not. The last one ends it. */
+void hx_load_release(hx_load *load);
+
+typedef enum hx_purpose {
+    HX_TO_READ,     /* a hit */
+    HX_TO_PREFETCH, /* takes only room to spare, never waits for it, and reads behind the others */
+    HX_TO_VERIFY
+} hx_purpose;
+
+typedef struct hx_load_request {
+    const hx_chain *chain;
+    hx_tier tier;
+    hx_range blocks;
+    hx_range layers; /* none for all. With only some, a block on disk gets a private copy of those. */
+    int64_t deadline_ns;
+    hx_purpose purpose;
+} hx_load_request;
+
+/* Pins the leading cached blocks of a demand in one memory tier, and starts the loads that this takes. It
+ * stops at a miss or when room runs out, and fails only if not even one cached block could be had. `copies_out`
+ * gets `match_out->blocks` entries. */
+hx_status hx_load_prefix(const hx_load_request *request, hx_block_copy **copies_out, hx_match *match_out);
+
+/* Waits for these copies' loads. Returns how many leading ones are whole; the next one failed, or is still loading
+ * at the deadline. */
+size_t hx_load_await(hx_store *store, hx_block_copy *const *copies, size_t count, int64_t deadline_ns);
+/* The same for one layer of copies in DRAM. */
+size_t hx_load_await_layer(hx_store *store, hx_block_copy *const *copies, size_t count, uint32_t layer,
+                           int64_t deadline_ns);
+/* Waits only until one layer of them all is verified and on its way. A device that waits for the mark, unless that is
+ * 0, then sees it. HX_CORRUPT if one failed and HX_TIMEOUT if one is late, with no error text. */
+hx_status hx_load_await_queued(hx_store *store, hx_block_copy *const *copies, size_t count, uint32_t layer,
+                               int64_t deadline_ns, uint64_t *mark_out);
+
+#endif

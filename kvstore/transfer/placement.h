@@ -1,0 +1,24 @@
+/* Where new segments go: on the drives in turn, and on a full disk into the holes that eviction leaves. */
+#ifndef HX_KVSTORE_TRANSFER_PLACEMENT_H
+#define HX_KVSTORE_TRANSFER_PLACEMENT_H
+
+#include "kvstore/state.h"
+
+typedef struct hx_placing {
+    hx_namespace *space;
+    const hx_key *parent; /* or NULL */
+    uint32_t slots;
+    bool can_wait; /* HX_BUSY, rather than evict a block while a colder one is still to be written */
+    /* Unless NULL: where plenty is free but no hole takes a block, HX_BUSY and the size of a hole to clear. */
+    uint64_t *hole_bytes_out;
+} hx_placing;
+
+/* Makes an empty segment for the leading blocks of `slots` that follow `parent`, evicting as needed. It has fewer slots
+ * where the free space is in small pieces. HX_BUSY if reads are in the way, HX_NO_SPACE if nothing fits. */
+hx_status hx_place_segment(hx_store *store, const hx_placing *placing, hx_segment **segment_out);
+uint64_t hx_disk_free_bytes(const hx_store *store);
+/* Before a segment of new blocks is placed: evicts the tenant's own until its quota has room for them, or for fewer. */
+hx_status hx_place_within_quota(hx_store *store, const hx_namespace *space, const hx_key *parent, uint32_t slots,
+                                bool can_wait, uint32_t *slots_out);
+
+#endif

@@ -1,0 +1,19 @@
+/* The threads that carry out loads from disk, one for each drive, though any may read from all. Each keeps large reads
+ * in flight, first layers first, and verifies every (block, layer) before anybody can use it. Reads land in their place
+ * in DRAM where the drive can do that, and otherwise in a staging buffer. */
+#ifndef HX_KVSTORE_TRANSFER_READER_H
+#define HX_KVSTORE_TRANSFER_READER_H
+
+#include "kvstore/segment/disk.h"
+#include "kvstore/transfer/load.h"
+
+/* These two are called without the lock; the stop, once no load is running. It takes NULL. */
+hx_status hx_reader_start(hx_store *store, hx_reader **reader_out);
+void hx_reader_stop(hx_reader *reader);
+
+/* Takes on a load from disk, and holds it until every move has arrived or failed. */
+hx_status hx_reader_add(hx_load *load);
+/* Somebody has come to wait for a load that was a prefetch. */
+void hx_reader_hurry(hx_load *load);
+
+#endif

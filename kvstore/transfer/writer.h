@@ -1,0 +1,43 @@
+/* Write-behind: the queue of dirty blocks, and the thread that keeps several segments of them on their way to the
+ * drives. Evictions are recorded before their room is written over, and a segment after its bytes have landed, so the
+ * catalog is true whenever the process dies. A sync stalls a drive, so they are synced only on request and now and
+ * then.
+ *
+ * With no disk tier, all of this does nothing and succeeds. */
+#ifndef HX_KVSTORE_TRANSFER_WRITER_H
+#define HX_KVSTORE_TRANSFER_WRITER_H
+
+#include "kvstore/state.h"
+
+/* These two are called without the lock. The stop writes all that is queued first. */
+hx_status hx_writer_start(hx_store *store);
+void hx_writer_stop(hx_store *store);
+
+/* Queues a block of the chain, unless it is absent, on disk or queued, or the write budget refuses one that need not be
+ * `durable`. False if the disk is too far behind. */
+bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable);
+/* While a durable put is open, the writes that it awaits are dropped only if they cannot succeed. */
+void hx_writer_count_durable_put(hx_store *store, int change);
+void hx_writer_await(const hx_chain *chain, size_t depth);
+/* No more blocks will follow the chain's, so they need not wait for company. */
+void hx_writer_end_chain(const hx_chain *chain);
+/* Someone waits for the memory that dirty blocks hold. */
+void hx_writer_hurry(hx_store *store);
+/* The catalog has news. */
+void hx_writer_wake(hx_store *store);
+/* The disk is too slow: drops the writes that wait for it, and takes no more until those on their way end. Those that
+ * are awaited stay, unless the writer's thread is caught in a stall. True if that let go of any block. */
+bool hx_writer_give_up(hx_store *store);
+
+/* Waits until the blocks queued so far are on disk or dropped. */
+hx_status hx_writer_drain(hx_store *store, int64_t deadline_ns);
+/* Waits until the records so far are durable, and with `blocks_too` until the blocks queued so far are durable or
+ * dropped. */
+hx_status hx_writer_sync(hx_store *store, bool blocks_too, int64_t deadline_ns);
+/* Calls `run` on the writer's thread with the lock held, and returns its result. The deadline is only for its start. */
+typedef hx_status hx_task_function(hx_store *store, void *argument);
+hx_status hx_writer_call(hx_store *store, hx_task_function *run, void *argument, int64_t deadline_ns);
+/* Why the last failed write failed. */
+hx_status hx_writer_last_error(const hx_store *store);
+
+#endif

@@ -1,0 +1,178 @@
+#include "tiers/common/extents.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+
+#include <assert.h>
+#include <search.h>
+#include <stdlib.h>
+
+/* In a class that also holds smaller ranges. The newest come first, and that is where eviction makes room. */
+enum { MAX_PROBES = 32 };
+
+typedef struct hole {
+    uint64_t offset;
+    uint64_t bytes;
+    hx_link by_size;
+} hole;
+
+static unsigned size_class(uint64_t bytes)
+{
+    return 63 - (unsigned)__builtin_clzll(bytes);
+}
+
+/* Ranges that overlap are equal, so that one byte finds the hole that holds it. */
+static int by_offset(const void *first, const void *second)
+{
+    const hole *a = first, *b = second;
+    return (a->offset >= b->offset + b->bytes) - (b->offset >= a->offset + a->bytes);
+}
+
+static hole *hole_at(const hx_extents *extents, uint64_t offset)
+{
+    hole **found = tfind(&(hole){.offset = offset, .bytes = 1}, &extents->by_offset, by_offset);
+    return found ? *found : NULL;
+}
+
+/* The new range must overlap no other hole, so that the tree stays in order. */
+static void resize(hx_extents *extents, hole *item, uint64_t offset, uint64_t bytes)
+{
+    hx_list_remove(&item->by_size);
+    if (!bytes) {
+        tdelete(item, &extents->by_offset, by_offset);
+        free(item);
+        return;
+    }
+    item->offset = offset;
+    item->bytes = bytes;
+    hx_list_insert_before(extents->by_size[size_class(bytes)].next, &item->by_size);
+}
+
+static bool add_hole(hx_extents *extents, uint64_t offset, uint64_t bytes)
+{
+    hole *item = malloc(sizeof *item);
+    if (item)
+        *item = (hole){.offset = offset, .bytes = bytes};
+    if (!item || !tsearch(item, &extents->by_offset, by_offset)) {
+        free(item);
+        return false;
+    }
+    hx_list_insert_before(extents->by_size[size_class(bytes)].next, &item->by_size);
+    return true;
+}
+
+hx_status hx_extents_init(hx_extents *extents, uint64_t capacity_bytes, uint64_t alignment)
+{
+    *extents = (hx_extents){.capacity_bytes = hx_round_down(capacity_bytes, alignment), .alignment = alignment};
+    for (size_t i = 0; i < HX_COUNT(extents->by_size); i++)
+        hx_list_init(&extents->by_size[i]);
+    return !extents->capacity_bytes || add_hole(extents, 0, extents->capacity_bytes) ? HX_OK : HX_OUT_OF_MEMORY();
+}
+
+void hx_extents_destroy(hx_extents *extents)
+{
+    tdestroy(extents->by_offset, free);
+}
+
+/* The smallest of a class's first holes that has at least `bytes`, or else the largest. */
+static hole *best_of(const hx_link *class, uint64_t bytes)
+{
+    hole *best = NULL;
+    unsigned probes = 0;
+    for (hx_link *link = class->next; link != class && probes++ < MAX_PROBES; link = link->next) {
+        hole *item = HX_CONTAINER(link, hole, by_size);
+        if (item->bytes == bytes)
+            return item;
+        if (!best ||
+            (best->bytes < bytes ? item->bytes > best->bytes : item->bytes > bytes && item->bytes < best->bytes))
+            best = item;
+    }
+    return best;
+}
+
+bool hx_extents_take(hx_extents *extents, uint64_t bytes, uint64_t *offset_out)
+{
+    assert(bytes > 0);
+    bytes = hx_round_up(bytes, extents->alignment);
+    for (size_t i = size_class(bytes); i < HX_COUNT(extents->by_size); i++) {
+        hole *item = best_of(&extents->by_size[i], bytes);
+        if (item && item->bytes >= bytes) {
+            *offset_out = item->offset;
+            extents->used_bytes += bytes;
+            resize(extents, item, item->offset + bytes, item->bytes - bytes);
+            return true;
+        }
+    }
+    return false;
+}
+
+bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
+{
+    hole *item = offset < extents->capacity_bytes ? hole_at(extents, offset) : NULL;
+    if (!item || !bytes || offset % extents->alignment || bytes % extents->alignment ||
+        bytes > item->offset + item->bytes - offset)
+        return false;
+    uint64_t after = item->offset + item->bytes - offset - bytes;
+    resize(extents, item, item->offset, offset - item->offset);
+    extents->used_bytes += bytes + after;
+    if (after)
+        hx_extents_give_back(extents, offset + bytes, after);
+    return true;
+}
+
+void hx_extents_give_back(hx_extents *extents, uint64_t offset, uint64_t bytes)
+{
+    assert(!hole_at(extents, offset));
+    if (offset >= extents->capacity_bytes)
+        return;
+    bytes = HX_MIN(hx_round_up(bytes, extents->alignment), extents->capacity_bytes - offset);
+    hole *before = offset ? hole_at(extents, offset - 1) : NULL, *after = hole_at(extents, offset + bytes);
+    uint64_t start = before ? before->offset : offset, end = offset + bytes + (after ? after->bytes : 0);
+    if (before && after)
+        resize(extents, after, 0, 0);
+    if (before || after)
+        resize(extents, before ? before : after, start, end - start);
+    else if (!add_hole(extents, offset, bytes))
+        return; /* with no memory to note it in, the range stays taken */
+    extents->used_bytes -= bytes;
+}
+
+uint64_t hx_extents_largest(const hx_extents *extents)
+{
+    for (size_t i = HX_COUNT(extents->by_size); i-- > 0;) {
+        const hole *item = best_of(&extents->by_size[i], UINT64_MAX);
+        if (item)
+            return item->bytes;
+    }
+    return 0;
+}
+
+hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < HX_COUNT(extents->by_size); i++)
+        HX_LIST_EACH (link, &extents->by_size[i])
+            count++;
+    hx_hole *holes = malloc((count + 1) * sizeof *holes), *next = holes;
+    for (size_t i = 0; holes && i < HX_COUNT(extents->by_size); i++)
+        HX_LIST_EACH (link, &extents->by_size[i])
+            *next++ = (hx_hole){HX_CONTAINER(link, hole, by_size)->offset, HX_CONTAINER(link, hole, by_size)->bytes};
+    *count_out = count;
+    return holes;
+}
+
+void hx_extents_shrink(hx_extents *extents, uint64_t capacity_bytes)
+{
+    assert(capacity_bytes <= extents->capacity_bytes);
+    extents->capacity_bytes = extents->used_bytes = capacity_bytes;
+    /* Upwards, so that a hole that is cut into a smaller class is not met again. */
+    for (size_t i = 0; i < HX_COUNT(extents->by_size); i++) {
+        HX_LIST_EACH (link, &extents->by_size[i]) {
+            hole *item = HX_CONTAINER(link, hole, by_size);
+            uint64_t kept = item->offset < capacity_bytes ? HX_MIN(item->bytes, capacity_bytes - item->offset) : 0;
+            extents->used_bytes -= kept;
+            if (kept < item->bytes)
+                resize(extents, item, item->offset, kept);
+        }
+    }
+}

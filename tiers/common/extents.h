@@ -1,0 +1,40 @@
+/* Hands out ranges of a fixed span of bytes. Free neighbours join, so space moves between sizes. Only free ranges take
+ * memory, so whoever holds a range remembers its size. Not thread-safe. */
+#ifndef HX_TIERS_COMMON_EXTENTS_H
+#define HX_TIERS_COMMON_EXTENTS_H
+
+#include "base/list.h"
+#include "helixkv/status.h"
+
+#include <stdint.h>
+
+typedef struct hx_hole {
+    uint64_t offset, bytes;
+} hx_hole;
+
+/* Must not move once initialised. */
+typedef struct hx_extents {
+    uint64_t capacity_bytes;
+    uint64_t used_bytes;
+    uint64_t alignment;  /* sizes are rounded up to this */
+    void *by_offset;     /* a tsearch tree */
+    hx_link by_size[64]; /* by the highest bit of the size */
+} hx_extents;
+
+hx_status hx_extents_init(hx_extents *extents, uint64_t capacity_bytes, uint64_t alignment);
+void hx_extents_destroy(hx_extents *extents);
+
+/* False if no free range is large enough. */
+bool hx_extents_take(hx_extents *extents, uint64_t bytes, uint64_t *offset_out);
+/* False unless the range is aligned and free. */
+bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes);
+void hx_extents_give_back(hx_extents *extents, uint64_t offset, uint64_t bytes);
+/* The most that one take can get now, which is over half of the largest free range. */
+uint64_t hx_extents_largest(const hx_extents *extents);
+
+/* The free ranges, in no order. The caller frees them; NULL when out of memory. */
+hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out);
+/* Lowers the capacity. What is held beyond it no longer counts, and does not come back. */
+void hx_extents_shrink(hx_extents *extents, uint64_t capacity_bytes);
+
+#endif
