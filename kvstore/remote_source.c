@@ -1,11 +1,12 @@
 #include "kvstore/remote_source.h"
 
 #include "kvstore/state.h"
+#include "kvstore/transfer/read_cursor.h"
 
 #include <unistd.h>
 
 /* A delete is on its way to every member for about this long at most. */
-enum { DELETES_PATIENCE_MS = 1000, ROOM_PAUSE_US = 1000 };
+enum { DELETES_PATIENCE_MS = 1000 };
 /* What an engine's request gives the pool to move its blocks. docs/pool.md states both. */
 enum { EXCHANGE_MS = 10 * 1000, EXCHANGE_BYTES_PER_MS = 20 * 1000 };
 
@@ -84,55 +85,31 @@ const char *hx_chain_namespace(const hx_chain *chain)
 
 /* ---- Copying */
 
-typedef struct copy {
-    const hx_chain *chain;
-    hx_range rest; /* not leased yet */
-    hx_lease *ahead[HX_REMOTE_WINDOWS];
-    size_t ahead_count;
-    int64_t deadline_ns;
-} copy;
-
-/* A lease on the store's own memory is short and alone, since the put may need room there. */
-static hx_status lease_ahead(copy *job)
+static hx_status copy_windows(hx_read_cursor *cursor, hx_block_sink sink, int64_t deadline_ns, size_t *copied)
 {
-    const hx_namespace_spec *spec = &job->chain->space->spec;
-    bool remote = job->chain->remote_only;
-    while (job->rest.count && job->ahead_count < (remote ? HX_REMOTE_WINDOWS : 1)) {
-        hx_range blocks = job->rest;
-        blocks.count = remote ? blocks.count : HX_MIN(blocks.count, hx_div_up(HX_MIB, hx_spec_block_bytes(spec)));
-        hx_lease *lease;
-        hx_status status =
-            hx_lease_start_window(job->chain, blocks, (hx_range){0, spec->layers}, job->deadline_ns, &lease);
-        if (status == HX_BUSY && job->ahead_count)
-            break;
-        if (status == HX_BUSY && hx_now_ns() < job->deadline_ns) {
-            usleep(ROOM_PAUSE_US);
-            continue;
+    const hx_namespace_spec *spec = hx_chain_spec(cursor->options.chain);
+    for (;;) {
+        hx_read_window window;
+        size_t blocks = 0;
+        HX_TRY(hx_read_cursor_next(cursor, 0, deadline_ns, &window));
+        if (!window.lease)
+            return HX_OK;
+        hx_status status = hx_read_cursor_wait(cursor, &window, spec->layers - 1, deadline_ns, &blocks);
+        for (size_t i = 0; i < blocks && status == HX_OK; i++) {
+            status = sink.take(sink.context, hx_lease_block(window.lease, i), hx_spec_block_bytes(spec));
+            *copied += status == HX_OK;
         }
+        hx_lease_release(window.lease);
         HX_TRY(status);
-        uint32_t taken = (uint32_t)hx_lease_blocks(lease);
-        job->rest = (hx_range){job->rest.first + taken, taken ? job->rest.count - taken : 0};
-        job->ahead[job->ahead_count++] = lease;
     }
-    return HX_OK;
 }
 
-static hx_status copy_windows(copy *job, hx_block_sink sink, size_t *copied)
+static hx_status sleep_ms(void *context, int64_t ms)
 {
-    for (;;) {
-        HX_TRY(lease_ahead(job));
-        if (!job->ahead_count)
-            return HX_OK;
-        hx_lease *lease = job->ahead[0];
-        size_t blocks;
-        HX_TRY(hx_lease_wait(lease, job->deadline_ns, &blocks));
-        for (size_t i = 0; i < blocks; i++, ++*copied)
-            HX_TRY(sink.take(sink.context, hx_lease_block(lease, i), hx_spec_block_bytes(&job->chain->space->spec)));
-        if (blocks < hx_lease_blocks(lease))
-            return HX_OK;
-        hx_lease_release(lease);
-        memmove(job->ahead, job->ahead + 1, --job->ahead_count * sizeof(hx_lease *));
-    }
+    (void)context;
+    if (ms)
+        usleep((useconds_t)ms * 1000);
+    return HX_OK;
 }
 
 static hx_status append(void *put, const void *bytes, size_t size)
@@ -148,11 +125,18 @@ hx_block_sink hx_put_sink(hx_put *put)
 hx_status hx_chain_copy(const hx_chain *chain, hx_range blocks, hx_block_sink sink, int64_t deadline_ns,
                         size_t *copied_out)
 {
-    copy job = {.chain = chain, .rest = blocks, .deadline_ns = deadline_ns};
+    const hx_namespace_spec *spec = hx_chain_spec(chain);
+    hx_read_options options = {chain, blocks, {0, spec->layers}, .pause = sleep_ms};
+    /* A lease on the store's own memory is short and alone, since the put may need room there. */
+    if (!chain->remote_only) {
+        options.windows = 1;
+        options.max_window_blocks = (uint32_t)hx_div_up(HX_MIB, hx_spec_block_bytes(spec));
+    }
+    hx_read_cursor cursor;
+    hx_read_cursor_start(&cursor, &options);
     *copied_out = 0;
-    hx_status status = copy_windows(&job, sink, copied_out);
-    while (job.ahead_count)
-        hx_lease_release(job.ahead[--job.ahead_count]);
+    hx_status status = copy_windows(&cursor, sink, deadline_ns, copied_out);
+    hx_read_cursor_end(&cursor);
     return status;
 }
 

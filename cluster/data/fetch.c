@@ -2,6 +2,7 @@
 
 #include "base/copy.h"
 #include "cluster/membership/members.h"
+#include "kvstore/transfer/read_cursor.h"
 #include "rpc/dataplane/convert.h"
 
 static hx_range rest_of(const hx_fetch *fetch)
@@ -39,27 +40,37 @@ static void count(hx_fetch *fetch, uint64_t blocks)
 
 /* ---- This node's share. Its bytes are copied, since a reader may hold them while it waits for room in DRAM. */
 
-static hx_status copy_own(hx_fetch *fetch, const hx_chain *shard)
+static hx_status copy_windows(hx_fetch *fetch, hx_read_cursor *cursor)
 {
-    hx_chain_begin_get(shard, fetch->blocks, &(hx_slice){fetch->layers, fetch->heads});
-    for (bool more = true; more && rest_of(fetch).count;) {
+    for (;;) {
         int64_t deadline_ns = hx_deadline_in_ms(fetch->cluster->options.timeout_ms);
-        hx_lease *lease;
+        hx_read_window window;
         size_t blocks = 0;
-        HX_TRY(hx_lease_start_window(shard, rest_of(fetch), fetch->layers, deadline_ns, &lease));
-        hx_status status = hx_lease_wait(lease, deadline_ns, &blocks);
+        HX_TRY(hx_read_cursor_next(cursor, fetch->layers.first, deadline_ns, &window));
+        if (!window.lease)
+            return HX_OK;
+        hx_status status =
+            hx_read_cursor_wait(cursor, &window, fetch->layers.first + fetch->layers.count - 1, deadline_ns, &blocks);
         for (size_t i = 0; i < blocks; i++, fetch->found++) {
             for (uint32_t nth = 0; nth < fetch->layers.count; nth++) {
-                const uint8_t *layer = hx_lease_layer(lease, i, fetch->layers.first + nth);
+                const uint8_t *layer = hx_lease_layer(window.lease, i, fetch->layers.first + nth);
                 place(fetch, (fetch->found * fetch->layers.count + nth) * row_bytes(fetch),
                       (hx_span){layer + fetch->heads.first * fetch->head_bytes, row_bytes(fetch)});
             }
         }
-        more = blocks && blocks == hx_lease_blocks(lease);
-        hx_lease_release(lease);
+        hx_lease_release(window.lease);
         HX_TRY(status);
     }
-    return HX_OK;
+}
+
+static hx_status copy_own(hx_fetch *fetch, const hx_chain *shard)
+{
+    hx_read_cursor cursor;
+    hx_chain_begin_get(shard, fetch->blocks, &(hx_slice){fetch->layers, fetch->heads});
+    hx_read_cursor_start(&cursor, &(hx_read_options){shard, rest_of(fetch), fetch->layers, .windows = 1});
+    hx_status status = copy_windows(fetch, &cursor);
+    hx_read_cursor_end(&cursor);
+    return status;
 }
 
 static hx_status ask_own(hx_fetch *fetch)

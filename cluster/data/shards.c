@@ -3,11 +3,11 @@
 #include "cluster/membership/delete_tracker.h"
 #include "rpc/dataplane/convert.h"
 
-/* A chain of opaque keys may start anywhere, so no cut of it would be the same for all who read it. */
+/* Without fixed depths a chain may start anywhere, so no cut of it would be the same for all who read it. */
 uint32_t hx_shard_length(const hx_chain *chain)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
-    uint64_t fit = hx_spec_is_opaque(spec) ? 1 : HX_SHARD_BYTES / hx_spec_block_bytes(spec);
+    uint64_t fit = !hx_spec_has_fixed_depths(spec) ? 1 : HX_SHARD_BYTES / hx_spec_block_bytes(spec);
     return (uint32_t)HX_MIN(HX_MAX(fit, 1), HX_SHARD_BLOCKS);
 }
 
@@ -65,7 +65,7 @@ hx_status hx_shard_describe(hx_cluster *cluster, const hx_chain *chain, uint32_t
     message->run.tenant = memcpy(message->tenant, spec->tenant, sizeof message->tenant);
     message->run.parent = (ProtobufCBinaryData){HX_KEY_BYTES, message->keys[0].bytes};
     message->run.deletions = hx_delete_tracker_known(cluster, spec->tenant);
-    if (hx_spec_is_opaque(spec)) {
+    if (!hx_spec_has_tokens(spec)) {
         message->keys[0] = (hx_key){{0}};
         message->opaque_key = (ProtobufCBinaryData){HX_KEY_BYTES, message->keys[1].bytes};
         message->chain.keys = &message->opaque_key;

@@ -3,47 +3,8 @@
 #include "base/clock.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { MAX_PIECE_BLOCKS = 1024 };
-
-static bool is_away(const hx_layer_prefetch *feed, size_t block)
-{
-    return !hx_sequence_block_memory(feed->sequence, block, 0);
-}
-
-/* HX_NOT_FOUND at the end, and where no tier has the next block. */
-static hx_status start_piece(hx_layer_prefetch *feed, int64_t deadline_ns)
-{
-    while (feed->next_block < feed->end_block && !is_away(feed, feed->next_block))
-        feed->next_block++;
-    hx_range blocks = {(uint32_t)feed->next_block, 0};
-    while (blocks.count < HX_MIN(feed->end_block - blocks.first, MAX_PIECE_BLOCKS) &&
-           is_away(feed, blocks.first + blocks.count))
-        blocks.count++;
-    if (!blocks.count)
-        return HX_NOT_FOUND;
-    hx_prefetched_blocks *piece = calloc(1, sizeof *piece);
-    if (!piece)
-        return HX_OUT_OF_MEMORY();
-    piece->holders = 1;
-    hx_status status = hx_lease_start_window(hx_sequence_chain(feed->sequence), blocks, (hx_range){feed->layer, 1},
-                                             deadline_ns, &piece->lease);
-    if (status != HX_OK || !hx_lease_blocks(piece->lease)) {
-        hx_prefetch_release(piece);
-        return status == HX_OK ? HX_NOT_FOUND : status;
-    }
-    piece->blocks = (hx_range){blocks.first, (uint32_t)hx_lease_blocks(piece->lease)};
-    feed->next_block += piece->blocks.count;
-    feed->pieces[feed->count++] = piece;
-    return HX_OK;
-}
-
-static void drop_first(hx_layer_prefetch *feed)
-{
-    hx_prefetch_release(feed->pieces[0]);
-    memmove(feed->pieces, feed->pieces + 1, --feed->count * sizeof(hx_prefetched_blocks *));
-}
 
 static hx_status lose(const hx_layer_prefetch *feed, size_t block)
 {
@@ -51,28 +12,65 @@ static hx_status lose(const hx_layer_prefetch *feed, size_t block)
     return HX_FAIL(HX_CORRUPT, "a cached block is gone or damaged");
 }
 
-hx_status hx_prefetch_get(hx_layer_prefetch *feed, size_t block, hx_prefetched_blocks **piece_out)
+static bool is_on_devices(void *sequence, size_t block)
+{
+    return hx_sequence_block_memory(sequence, block, 0) != NULL;
+}
+
+static void start_cursor(hx_layer_prefetch *feed)
+{
+    const hx_chain *chain = hx_sequence_chain(feed->sequence);
+    hx_read_options options = {chain,
+                               {0, (uint32_t)feed->end_block},
+                               {feed->layer, 1},
+                               .windows = hx_chain_windows(chain) + 1,
+                               .max_window_blocks = MAX_PIECE_BLOCKS,
+                               .skips = is_on_devices,
+                               .context = feed->sequence};
+    hx_read_cursor_start(&feed->cursor, &options);
+}
+
+static void drop_piece(hx_layer_prefetch *feed)
+{
+    if (feed->piece)
+        hx_prefetch_release(feed->piece);
+    feed->piece = NULL;
+}
+
+/* The piece that starts at `block`. */
+static hx_status next_piece(hx_layer_prefetch *feed, size_t block)
 {
     int64_t deadline_ns = hx_deadline_in_ms(feed->timeout_ms);
-    if (feed->count && block >= feed->pieces[0]->blocks.first + feed->pieces[0]->blocks.count)
-        drop_first(feed);
-    hx_status status = feed->count ? HX_OK : start_piece(feed, deadline_ns);
-    if (status != HX_OK)
-        return status == HX_NOT_FOUND ? lose(feed, block) : status;
-    /* Those ahead take only room that is free now, since the feed's own pieces may be what holds the rest. */
-    size_t depth = hx_chain_windows(hx_sequence_chain(feed->sequence)) + 1, readable = 0;
-    while (feed->count < depth && start_piece(feed, 0) == HX_OK)
-        continue;
-    hx_prefetched_blocks *piece = feed->pieces[0];
-    status = hx_lease_wait(piece->lease, deadline_ns, &readable);
+    hx_read_window window;
+    size_t readable = 0;
+    HX_TRY(hx_read_cursor_next(&feed->cursor, feed->layer, deadline_ns, &window));
+    if (!window.lease)
+        return lose(feed, block);
+    hx_status status = hx_read_cursor_wait(&feed->cursor, &window, feed->layer, deadline_ns, &readable);
     if (status == HX_TIMEOUT) {
-        hx_sequence_await_late(feed->sequence, piece->lease, piece->blocks.first);
-        piece->lease = NULL;
+        hx_sequence_await_late(feed->sequence, window.lease, window.blocks.first);
         return HX_FAIL(HX_TIMEOUT, "a cached block is late");
     }
-    if (status != HX_OK || readable < piece->blocks.count)
-        return lose(feed, piece->blocks.first + readable);
-    *piece_out = piece;
+    bool whole = status == HX_OK && readable == window.blocks.count;
+    if (!whole || !(feed->piece = malloc(sizeof *feed->piece))) {
+        hx_lease_release(window.lease);
+        return whole ? HX_OUT_OF_MEMORY() : lose(feed, window.blocks.first + readable);
+    }
+    *feed->piece = (hx_prefetched_blocks){window.lease, window.blocks, 1};
+    return HX_OK;
+}
+
+hx_status hx_prefetch_get(hx_layer_prefetch *feed, size_t block, hx_prefetched_blocks **piece_out)
+{
+    if (!feed->cursor.options.chain)
+        start_cursor(feed);
+    if (feed->piece && block >= feed->piece->blocks.first + feed->piece->blocks.count)
+        drop_piece(feed);
+    if (feed->piece)
+        hx_read_cursor_refill(&feed->cursor);
+    else
+        HX_TRY(next_piece(feed, block));
+    *piece_out = feed->piece;
     return HX_OK;
 }
 
@@ -86,6 +84,6 @@ void hx_prefetch_release(hx_prefetched_blocks *piece)
 
 void hx_prefetch_end(hx_layer_prefetch *feed)
 {
-    while (feed->count)
-        drop_first(feed);
+    drop_piece(feed);
+    hx_read_cursor_end(&feed->cursor);
 }

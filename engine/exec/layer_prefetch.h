@@ -3,9 +3,8 @@
 #ifndef HX_ENGINE_EXEC_LAYER_PREFETCH_H
 #define HX_ENGINE_EXEC_LAYER_PREFETCH_H
 
+#include "kvstore/transfer/read_cursor.h"
 #include "kvstore/transfer/sequence.h"
-
-enum { HX_PREFETCH_DEPTH = HX_MAX_DRIVES + 2 };
 
 /* Consecutive blocks, in host memory. It is freed when its last holder lets go. */
 typedef struct hx_prefetched_blocks {
@@ -20,9 +19,8 @@ typedef struct hx_layer_prefetch {
     size_t end_block;
     uint32_t layer;
     int64_t timeout_ms;
-    size_t next_block; /* that no piece has reached */
-    size_t count;
-    hx_prefetched_blocks *pieces[HX_PREFETCH_DEPTH];
+    hx_read_cursor cursor;       /* from the first get on */
+    hx_prefetched_blocks *piece; /* the latest, or NULL */
 } hx_layer_prefetch;
 
 /* The verified piece that has this away block; blocks are asked for in order. It lasts until the next call, unless the

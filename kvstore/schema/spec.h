@@ -44,11 +44,37 @@ typedef struct hx_namespace_spec {
     uint32_t latent_dim; /* 0 for planes of K and V; else one plane, of a latent this long and then a rotated key */
 } hx_namespace_spec;
 
-/* An opaque namespace takes its callers' keys and knows nothing of their bytes. To the rest of the store its block is
- * one token of one head of one layer, and `head_dim` is its size. */
+/* An opaque namespace takes its callers' keys and knows nothing of their bytes. Its block is one token of one head of
+ * one layer, and `head_dim` is its size. Only what reads or prints a spec asks this; the rest asks for the properties
+ * below. */
 static inline bool hx_spec_is_opaque(const hx_namespace_spec *spec)
 {
     return spec->dtype == HX_OPAQUE;
+}
+
+/* Whether keys are made from tokens and extras. If not, callers give the keys. */
+static inline bool hx_spec_has_tokens(const hx_namespace_spec *spec)
+{
+    return !hx_spec_is_opaque(spec);
+}
+
+/* Whether every chain starts at its context's first block, so that a block has one depth and one parent in all of them.
+ * If not, a block keeps those that it was first stored with. */
+static inline bool hx_spec_has_fixed_depths(const hx_namespace_spec *spec)
+{
+    return !hx_spec_is_opaque(spec);
+}
+
+/* Whether a block is of no use without the one before it. */
+static inline bool hx_spec_needs_parent(const hx_namespace_spec *spec)
+{
+    return !hx_spec_is_opaque(spec);
+}
+
+/* Whether its heads are a model's, so that several ranks may read the same one. */
+static inline bool hx_spec_has_heads(const hx_namespace_spec *spec)
+{
+    return !hx_spec_is_opaque(spec);
 }
 
 hx_status hx_spec_opaque(uint64_t block_bytes, hx_namespace_spec *spec_out);

@@ -123,7 +123,7 @@ Helixkv__V1__Namespace *hx_namespace_describe(hx_namespace_info *info, hx_namesp
     message->whole.spec = &message->spec;
     message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
     message->whole.blocks = info->blocks;
-    message->whole.max_extra_bytes = hx_spec_is_opaque(&info->spec) ? 0 : HX_MAX_EXTRA_BYTES;
+    message->whole.max_extra_bytes = hx_spec_has_tokens(&info->spec) ? HX_MAX_EXTRA_BYTES : 0;
     return &message->whole;
 }
 

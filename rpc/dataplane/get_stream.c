@@ -58,7 +58,7 @@ static uint32_t adjacent_rows(const stream *out, uint32_t layers)
 
 static const uint8_t *row_of(const stream *out, const hx_window *from, size_t index, uint32_t layer)
 {
-    return (const uint8_t *)hx_lease_layer(from->lease, index, layer) +
+    return (const uint8_t *)hx_lease_layer(from->read.lease, index, layer) +
            out->part.slice.heads.first * hx_spec_head_bytes(out->spec);
 }
 
@@ -150,7 +150,7 @@ static hx_status send_window(stream *out, hx_window *from, hx_range layers, size
 static hx_status place_rows(const stream *out, const hx_window *from, size_t index, hx_range layers)
 {
     const hx_part *part = &out->part;
-    uint64_t block = from->first_block + index - part->blocks.first;
+    uint64_t block = from->read.blocks.first + index - part->blocks.first;
     uint32_t step = adjacent_rows(out, layers.count);
     HX_TRY(hx_region_check(out->region));
     for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer += step) {
@@ -181,7 +181,7 @@ static hx_status place_window(stream *out, const hx_window *from, hx_range layer
     for (hx_range next = {layers.first, 0}; next.first < end; next.first += next.count) {
         next.count = hx_window_has(from, end - 1) ? end - next.first : 1;
         HX_TRY(hx_get_cursor_wait(&out->cursor, from, next.first + next.count - 1, blocks_out));
-        for (size_t index = 0; index < *blocks_out && !hx_lease_is_in_target(from->lease); index++)
+        for (size_t index = 0; index < *blocks_out && !hx_lease_is_in_target(from->read.lease); index++)
             HX_TRY(place_rows(out, from, index, next));
     }
     out->moved_bytes += (uint64_t)*blocks_out * layers.count * out->part.row_bytes;
@@ -214,7 +214,7 @@ static hx_status run_passes(stream *out)
     hx_range all = out->part.slice.layers;
     Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
     Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
-    for (hx_range pass = {all.first, out->cursor.pass_layers}; pass.first < all.first + all.count;
+    for (hx_range pass = {all.first, out->cursor.read.options.pass_layers}; pass.first < all.first + all.count;
          pass.first += pass.count) {
         HX_TRY(run_pass(out, pass, &end.matched_tokens));
         if (out->named && end.matched_tokens < (uint64_t)out->part.blocks.count * out->spec->block_tokens)
@@ -227,7 +227,7 @@ static hx_status run_passes(stream *out)
         if (out->by_layer)
             HX_TRY(respond(out, response));
     }
-    hx_chain_end_get(out->cursor.chain, out->part.blocks, end.matched_tokens / out->spec->block_tokens);
+    hx_chain_end_get(out->cursor.read.options.chain, out->part.blocks, end.matched_tokens / out->spec->block_tokens);
     if (out->region)
         HX_TRY(hx_region_flush(out->region));
     response.layer_end = NULL;
