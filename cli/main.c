@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "cli/common/command.h"
 #include "cli/common/output.h"
+#include "cli/common/output_file.h"
 #include "cli/help.h"
 #include "rpc/transport/transport.h"
 
@@ -123,6 +124,8 @@ static int run_command(const hx_command *command, char *const *arguments, size_t
         exit_status = bad_usage(command->name);
     } else {
         hx_log_set_level((hx_log_level)hx_option_number(&options, HX_OPT_LOG_LEVEL));
+        if (hx_option_given(&options, HX_OPT_TRACE)) /* a timeline must be finished to be read */
+            hx_output_catch_signals();
         exit_status = finish(command->run(&options));
     }
     hx_options_free(&options);

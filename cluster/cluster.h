@@ -3,7 +3,7 @@
 #define HX_CLUSTER_CLUSTER_H
 
 #include "kvstore/remote_source.h"
-#include "rpc/server/server.h"
+#include "rpc/store/pool_service.h"
 
 /* All is borrowed until the close. */
 typedef struct hx_cluster_options {

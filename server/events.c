@@ -141,17 +141,3 @@ void hx_events_stop(hx_events *events)
     for (uint32_t i = 0; i < events->count; i++)
         hx_publisher_stop(events->publishers[i]);
 }
-
-json_t *hx_events_json(const hx_events *events)
-{
-    json_t *list = events->count ? json_array() : NULL;
-    for (uint32_t i = 0; i < events->count; i++) {
-        const hx_publisher_options *place = &events->places[i];
-        const hx_event_log_name *feed = &events->feeds[i];
-        json_array_append_new(list, json_pack("{ss ss* ss ss ss}", "namespace", feed->name, "tenant",
-                                              *feed->tenant ? feed->tenant : NULL, "listen",
-                                              hx_address_format(&place->listen).text, "replay",
-                                              hx_address_format(&place->replay).text, "topic", place->topic));
-    }
-    return list;
-}

@@ -6,8 +6,6 @@
 #include "rpc/access/tenants.h"
 #include "rpc/events/publisher.h"
 
-#include <jansson.h>
-
 #define HX_EVENT_OPTIONS HX_OPT_EVENTS, HX_OPT_EVENTS_LISTEN, HX_OPT_EVENTS_CONNECT, HX_OPT_EVENTS_TOPIC
 
 enum { HX_MAX_FEEDS = 64 };
@@ -25,7 +23,5 @@ hx_status hx_events_check_tenants(const hx_events *events, const hx_tenants *ten
 /* The store was opened with `feeds`. Stop them even if this fails. */
 hx_status hx_events_start(hx_events *events, hx_store *store);
 void hx_events_stop(hx_events *events);
-/* Where each is published; NULL without any. */
-json_t *hx_events_json(const hx_events *events);
 
 #endif

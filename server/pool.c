@@ -2,7 +2,6 @@
 
 #include "base/file.h"
 #include "base/size.h"
-#include "cli/common/command.h"
 #include "cluster/etcd.h"
 #include "server/access.h"
 
@@ -119,8 +118,9 @@ static hx_status read_password(const char *path, char **password_out)
 static hx_status load_secrets(const hx_options *options, hx_membership *membership)
 {
     const char *path = hx_option_text(options, HX_OPT_POOL_SECRET_FILE);
+    hx_access_warn_if_exposed(path);
     if (path)
-        HX_TRY(hx_access_read_secret(path, &membership->secret));
+        HX_TRY(hx_token_read(path, &membership->secret));
     if (path && strlen(membership->secret) < MIN_SECRET_BYTES)
         return HX_FAIL(HX_INVALID, "%s: a pool's secret has at least %d characters", path, MIN_SECRET_BYTES);
     if (hx_option_given(options, HX_OPT_ETCD_USER))

@@ -27,13 +27,12 @@ static void stop_serving(void)
     kill(getpid(), SIGTERM);
 }
 
-static void block_stop_signals(void)
+void hx_processes_block_stop_signals(sigset_t *signals_out)
 {
-    sigset_t signals;
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGTERM);
-    sigaddset(&signals, SIGINT);
-    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    sigemptyset(signals_out);
+    sigaddset(signals_out, SIGTERM);
+    sigaddset(signals_out, SIGINT);
+    pthread_sigmask(SIG_BLOCK, signals_out, NULL);
 }
 
 static hx_status take_place(const hx_options *options)
@@ -56,19 +55,26 @@ static hx_status take_place(const hx_options *options)
     return HX_OK;
 }
 
-hx_status hx_processes_run(const hx_options *options, bool serving, hx_process_work *lead, hx_process_work *follow)
+hx_status hx_processes_join(const hx_options *options, bool serving)
 {
     if (hx_world_launched() == 1)
-        return lead(options);
+        return HX_OK;
     if (serving)
-        block_stop_signals();
+        hx_processes_block_stop_signals(&(sigset_t){0});
     hx_world_options rules = {(int64_t)hx_option_number(options, HX_OPT_PROCESS_TIMEOUT) * 1000,
                               serving ? stop_serving : NULL};
     HX_TRY(hx_world_open(&rules, &world));
-    hx_status status = take_place(options);
-    if (status == HX_OK)
-        status = (hx_world_index(world) ? follow : lead)(options);
-    return hx_world_close(world, status);
+    return take_place(options);
+}
+
+bool hx_processes_is_follower(void)
+{
+    return hx_world_index(world) != 0;
+}
+
+hx_status hx_processes_leave(hx_status status)
+{
+    return world ? hx_world_close(world, status) : status;
 }
 
 hx_status hx_processes_divide(hx_store_options *store)

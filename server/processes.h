@@ -1,5 +1,5 @@
 /* This process's place among those that mpirun started for one engine. There is one in a program, and it is alone
- * until hx_processes_run says otherwise. Main thread only. */
+ * until hx_processes_join says otherwise. Main thread only. */
 #ifndef HX_SERVER_PROCESSES_H
 #define HX_SERVER_PROCESSES_H
 
@@ -7,11 +7,17 @@
 #include "gpu/gpu.h"
 #include "kvstore/store.h"
 
-typedef hx_status hx_process_work(const hx_options *options);
+#include <signal.h>
 
-/* Runs `lead`, or in all but the first process of mpirun, `follow`. If `serving`, a failure elsewhere arrives as
- * SIGTERM, and followers leave that signal and SIGINT to the leader. */
-hx_status hx_processes_run(const hx_options *options, bool serving, hx_process_work *lead, hx_process_work *follow);
+/* Finds the others, if there are any. If `serving`, a failure elsewhere arrives as SIGTERM, and followers leave that
+ * signal and SIGINT to the leader. Leave even if this fails. */
+hx_status hx_processes_join(const hx_options *options, bool serving);
+/* All but the first process follow it. */
+bool hx_processes_is_follower(void);
+/* Takes this process's result, and returns that of all. */
+hx_status hx_processes_leave(hx_status status);
+/* SIGTERM and SIGINT. Threads inherit the mask, so from now on only sigwait sees them. */
+void hx_processes_block_stop_signals(sigset_t *signals_out);
 /* NULL while it is alone. */
 hx_world *hx_processes_world(void);
 /* The processes on this host, which share its memory and drives. */

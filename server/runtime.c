@@ -4,7 +4,6 @@
 #include "base/log.h"
 #include "base/size.h"
 #include "base/timeline.h"
-#include "cli/common/output_file.h"
 #include "engine/dist/follower.h"
 #include "engine/hub/hub.h"
 #include "engine/model/fingerprint.h"
@@ -118,7 +117,7 @@ static hx_status open_timeline(const char *path)
     hx_status status = hx_timeline_open(path, 1024 * HX_MIB);
     if (status != HX_OK)
         return HX_FAIL(status, "--trace: %s; name a regular file that you can write", hx_last_error());
-    hx_output_catch_signals();
+
     return HX_OK;
 }
 

@@ -66,7 +66,7 @@ endforeach()
 hx_test(plan/optimum hx_plan)
 
 hx_test(rpc/wire hx_rpc_transport)
-hx_test(client/client hx_client hx_rpc_store)
+hx_test(client/client hx_client hx_server)
 hx_test(client/transfers hx_client)
 target_compile_definitions(client_transfers PRIVATE HX_COMMAND="$<TARGET_FILE:helixkv>")
 add_dependencies(client_transfers helixkv)

@@ -1,1 +1,1 @@
-hx_part(USES cli/common server LIBRARIES hx_report PkgConfig::JANSSON)
+hx_part(USES gpu/topology plan/report server cli/common LIBRARIES PkgConfig::JANSSON)

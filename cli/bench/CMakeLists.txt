@@ -1,1 +1,1 @@
-hx_part(USES cli/common LIBRARIES hx_plan PkgConfig::JANSSON)
+hx_part(USES plan/replay cli/common LIBRARIES PkgConfig::JANSSON)

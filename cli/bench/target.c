@@ -1,7 +1,7 @@
 #include "cli/bench/target.h"
 
 #include "base/log.h"
-#include "server/access.h"
+#include "cli/common/remote.h"
 
 #include <inttypes.h>
 #include <linux/magic.h>
@@ -89,7 +89,7 @@ hx_status hx_bench_target_reset(hx_bench_target *target)
 hx_status hx_bench_connect(const hx_bench_target *target, bool grpc_only, hx_client **client_out)
 {
     if (!target->own)
-        return hx_access_connect(target->options, grpc_only, client_out);
+        return hx_remote_connect(target->options, grpc_only, client_out);
     hx_client_options options = {.struct_size = sizeof options,
                                  .timeout_ms = (uint32_t)hx_option_number(target->options, HX_OPT_TIMEOUT) * 1000,
                                  .grpc_only = grpc_only};

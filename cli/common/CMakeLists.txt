@@ -1,1 +1,1 @@
-hx_part(USES base/options client server LIBRARIES PkgConfig::JANSSON)
+hx_part(USES base/options base/text kvstore engine/hub engine/text/tokenizer client LIBRARIES PkgConfig::JANSSON)

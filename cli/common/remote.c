@@ -3,10 +3,11 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/common/command.h"
 #include "cli/common/output.h"
 #include "cli/common/token_file.h"
 #include "rpc/transport/address.h"
-#include "server/access.h"
+#include "rpc/transport/credentials.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -107,6 +108,39 @@ void hx_remote_log_path(const hx_client_result *result)
     hx_log(HX_LOG_DEBUG, "the bytes went through %s", names[result->path]);
 }
 
+/* The caller frees the token. It is NULL without one. */
+static hx_status read_token(const hx_options *options, char **token_out)
+{
+    hx_option chosen;
+    *token_out = NULL;
+    if (!hx_option_given(options, HX_OPT_TOKEN) && !hx_option_given(options, HX_OPT_TOKEN_FILE))
+        return HX_OK;
+    HX_TRY(hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_TOKEN, HX_OPT_TOKEN_FILE), &chosen));
+    const char *text = hx_option_text(options, chosen);
+    if (chosen == HX_OPT_TOKEN)
+        return (*token_out = strdup(text)) ? HX_OK : HX_OUT_OF_MEMORY();
+    return hx_token_read(text, token_out);
+}
+
+hx_status hx_remote_connect(const hx_options *options, bool grpc_only, hx_client **client_out)
+{
+    char *token;
+    hx_status status = read_token(options, &token);
+    hx_client_options connection = {.struct_size = sizeof connection,
+                                    .timeout_ms = (uint32_t)hx_option_number(options, HX_OPT_TIMEOUT) * 1000,
+                                    .grpc_only = grpc_only,
+                                    .token = token,
+                                    .tls_ca_file = hx_option_text(options, HX_OPT_TLS_CA),
+                                    .tls_cert_file = hx_option_text(options, HX_OPT_TLS_CLIENT_CERT),
+                                    .tls_key_file = hx_option_text(options, HX_OPT_TLS_CLIENT_KEY),
+                                    .tls = hx_option_number(options, HX_OPT_TLS),
+                                    .relay_only = hx_option_number(options, HX_OPT_RELAY_ONLY)};
+    if (status == HX_OK)
+        status = hx_client_connect(hx_option_text(options, HX_OPT_SERVER), &connection, client_out);
+    free(token);
+    return status;
+}
+
 hx_status hx_remote_run(const hx_options *options, hx_status (*work)(const hx_remote *remote))
 {
     const char *salt = hx_option_text(options, HX_OPT_SALT);
@@ -120,7 +154,7 @@ hx_status hx_remote_run(const hx_options *options, hx_status (*work)(const hx_re
     if (hx_option_given(options, HX_OPT_TOKENS))
         HX_TRY(hx_token_file_read(hx_option_text(options, HX_OPT_TOKENS), &tokens, &remote.chain.token_count));
     remote.chain.tokens = tokens;
-    hx_status status = hx_access_connect(options, hx_option_number(options, HX_OPT_GRPC_ONLY), &remote.client);
+    hx_status status = hx_remote_connect(options, hx_option_number(options, HX_OPT_GRPC_ONLY), &remote.client);
     if (status == HX_OK)
         status = work(&remote);
     hx_client_close(remote.client);

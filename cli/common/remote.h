@@ -18,6 +18,8 @@ typedef struct hx_remote {
 
 /* A command's usage check: --server is an address, and the ranges are ranges. */
 hx_status hx_remote_check(const hx_options *options);
+/* A client of --server, with its token and certificates. */
+hx_status hx_remote_connect(const hx_options *options, bool grpc_only, hx_client **client_out);
 /* Calls `work` with a client of --server. */
 hx_status hx_remote_run(const hx_options *options, hx_status (*work)(const hx_remote *remote));
 

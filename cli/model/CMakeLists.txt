@@ -1,1 +1,1 @@
-hx_part(USES cli/common server LIBRARIES PkgConfig::JANSSON)
+hx_part(USES engine/sched server cli/common LIBRARIES PkgConfig::JANSSON)

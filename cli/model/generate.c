@@ -205,7 +205,10 @@ static hx_status follow(const hx_options *options)
 
 static hx_status run(const hx_options *options)
 {
-    return hx_processes_run(options, false, lead, follow);
+    hx_status status = hx_processes_join(options, false);
+    if (status == HX_OK)
+        status = hx_processes_is_follower() ? follow(options) : lead(options);
+    return hx_processes_leave(status);
 }
 
 const hx_command hx_generate_command = {

@@ -1,1 +1,1 @@
-hx_part(USES cli/common LIBRARIES hx_capacity hx_helix_plan hx_report PkgConfig::JANSSON)
+hx_part(USES plan/capacity plan/helix cli/common LIBRARIES PkgConfig::JANSSON)

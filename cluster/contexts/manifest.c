@@ -1,7 +1,7 @@
 #include "cluster/contexts/manifest.h"
 
 #include "cluster/records/records.h"
-#include "rpc/store/context_service.h"
+#include "rpc/dataplane/convert.h"
 
 /* It must fit a message, beside a list of shards. */
 enum { MAX_MANIFEST_BYTES = HX_MAX_MESSAGE_BYTES - (1 << 20) };

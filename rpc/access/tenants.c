@@ -62,3 +62,8 @@ hx_status hx_grant_check_unscoped(const hx_grant *grant)
         return HX_FAIL(HX_DENIED, "this token is for some namespaces only; use one that is for all of the tenant's");
     return HX_OK;
 }
+
+hx_status hx_grant_check_not_member(const hx_grant *grant)
+{
+    return grant->is_member ? HX_FAIL(HX_DENIED, "a member of the pool may only read and write runs") : HX_OK;
+}

@@ -49,10 +49,11 @@ void hx_tenants_free(hx_tenants *tenants);
  * The grant lives as long as they do. */
 hx_status hx_tenants_authenticate(const hx_tenants *tenants, const char *authorization, size_t size,
                                   const hx_grant **grant_out);
-/* The three below fail with HX_DENIED. */
+/* The four below fail with HX_DENIED. */
 hx_status hx_grant_check_rights(const hx_grant *grant, hx_rights needed);
 hx_status hx_grant_check_namespace(const hx_grant *grant, const char *name);
 hx_status hx_grant_check_unscoped(const hx_grant *grant);
+hx_status hx_grant_check_not_member(const hx_grant *grant);
 bool hx_grant_covers(const hx_grant *grant, const char *namespace_name);
 
 #endif

@@ -1,2 +1,2 @@
-hx_part(USES rpc/store)
-target_link_libraries(hx_rpc_api PUBLIC hx_engine)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+hx_part(USES engine/sched engine/text/chat rpc/store LIBRARIES PkgConfig::JANSSON)

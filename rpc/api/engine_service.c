@@ -2,27 +2,27 @@
 
 #include "base/clock.h"
 #include "helixkv/v1/engine.pb-c.h"
-#include "rpc/store/context_service.h"
+#include "rpc/dataplane/convert.h"
 #include "rpc/transport/message.h"
 
 #include <stdlib.h>
 
 enum { HEARTBEAT_MS = 500 }; /* half of the shortest --timeout */
 
-typedef struct exchange {
+typedef struct engine_call {
     hx_call *call;
     hx_caller caller;
     hx_served_prompt prompt;
     hx_buffer text; /* for the next response */
     int64_t heartbeat_ns;
-} exchange;
+} engine_call;
 
 static hx_text text_of(const char *string)
 {
     return (hx_text){string, strlen(string)};
 }
 
-static hx_status make_prompt(exchange *own, const Helixkv__V1__Prompt *given, bool as_system_message)
+static hx_status make_prompt(engine_call *own, const Helixkv__V1__Prompt *given, bool as_system_message)
 {
     if (!given)
         return HX_FAIL(HX_INVALID, "the request has no prompt");
@@ -41,15 +41,15 @@ static hx_status make_prompt(exchange *own, const Helixkv__V1__Prompt *given, bo
 
 static hx_status check_client(void *context)
 {
-    return hx_call_pause(((exchange *)context)->call, 0);
+    return hx_call_pause(((engine_call *)context)->call, 0);
 }
 
 static hx_status keep_text(void *context, const hx_reply_event *event)
 {
-    return hx_buffer_append(&((exchange *)context)->text, event->text.bytes, event->text.size);
+    return hx_buffer_append(&((engine_call *)context)->text, event->text.bytes, event->text.size);
 }
 
-static hx_status send_with_text(exchange *own, Helixkv__V1__GenerateResponse *response)
+static hx_status send_with_text(engine_call *own, Helixkv__V1__GenerateResponse *response)
 {
     response->text = (ProtobufCBinaryData){own->text.size, own->text.bytes};
     own->text.size = 0;
@@ -79,7 +79,7 @@ static hx_status send_token(void *context, const hx_choice *choice, bool ends_te
     return send_with_text(context, &response);
 }
 
-static hx_status send_end(exchange *own, const hx_outcome *outcome)
+static hx_status send_end(engine_call *own, const hx_outcome *outcome)
 {
     static const Helixkv__V1__Finish finishes[] = {[HX_FINISH_LENGTH] = HELIXKV__V1__FINISH__FINISH_LENGTH,
                                                    [HX_FINISH_EOS] = HELIXKV__V1__FINISH__FINISH_END_OF_TEXT,
@@ -110,7 +110,7 @@ static hx_sampling read_sampling(const Helixkv__V1__GenerateRequest *request)
                          .top_logprobs = request->top_logprobs};
 }
 
-static hx_status generate(exchange *own, const void *message)
+static hx_status generate(engine_call *own, const void *message)
 {
     const Helixkv__V1__GenerateRequest *request = message;
     hx_generation generation = {.max_tokens = request->max_tokens ? request->max_tokens : SIZE_MAX,
@@ -136,7 +136,7 @@ static hx_status generate(exchange *own, const void *message)
 /* A client gives up on a server that is silent, and a long prefill is. */
 static hx_status send_heartbeat(void *context)
 {
-    exchange *own = context;
+    engine_call *own = context;
     if (hx_now_ns() < own->heartbeat_ns)
         return check_client(own);
     own->heartbeat_ns = hx_deadline_in_ms(HEARTBEAT_MS);
@@ -144,7 +144,7 @@ static hx_status send_heartbeat(void *context)
     return hx_message_send(own->call, &response.base);
 }
 
-static hx_status create_context(exchange *own, const void *message)
+static hx_status create_context(engine_call *own, const void *message)
 {
     const Helixkv__V1__CreateContextRequest *request = message;
     if (!request->context)
@@ -169,7 +169,7 @@ static hx_status create_context(exchange *own, const void *message)
 static const struct method {
     const char *path;
     const ProtobufCMessageDescriptor *request;
-    hx_status (*run)(exchange *own, const void *request);
+    hx_status (*run)(engine_call *own, const void *request);
 } methods[] = {
     {HX_ENGINE_METHOD("Generate"), &helixkv__v1__generate_request__descriptor, generate},
     {HX_ENGINE_METHOD("CreateContext"), &helixkv__v1__create_context_request__descriptor, create_context},
@@ -183,27 +183,38 @@ static const struct method *find_method(const char *path)
     return NULL;
 }
 
-bool hx_engine_service_has(const char *path)
+static bool has_method(const char *path)
 {
     return find_method(path) != NULL;
 }
 
-hx_status hx_engine_service_run(const hx_served_model *model, hx_call *call, const hx_grant *grant)
+static hx_status authorize(void *model, const char *path, const hx_grant *grant)
+{
+    (void)model, (void)path;
+    HX_TRY(hx_grant_check_not_member(grant));
+    return hx_grant_check_rights(grant, HX_MAY_WRITE);
+}
+
+static hx_status run_call(void *model, hx_call *call, const hx_grant *grant)
 {
     if (!model)
         return HX_FAIL(HX_UNSUPPORTED, "this server runs no model; start it with --model, and a --device-mem above 0");
     const struct method *method = find_method(hx_call_method(call));
     ProtobufCMessage *request;
     hx_cursor no_data;
-    HX_TRY(hx_message_receive(call, method->request, &request, &no_data));
-    if (!request)
-        return HX_FAIL(HX_INVALID, "the call ended without a %s", method->request->short_name);
+    HX_TRY(hx_message_receive_request(call, method->request, &request, &no_data));
     hx_call_mark_idle(call);
-    exchange own = {.call = call,
-                    .caller = {.model = model, .grant = grant, .deadline_ns = hx_call_deadline(call), .context = &own}};
+    engine_call own = {
+        .call = call,
+        .caller = {.model = model, .grant = grant, .deadline_ns = hx_call_deadline(call), .context = &own}};
     hx_status status = method->run(&own, request);
     free(own.prompt.tokens.bytes);
     free(own.text.bytes);
     hx_message_free(request);
     return status;
+}
+
+hx_rpc_service hx_engine_service_methods(const hx_served_model *model)
+{
+    return (hx_rpc_service){has_method, authorize, run_call, HX_CALL_LONG, (void *)model};
 }

@@ -138,3 +138,44 @@ Helixkv__V1__LookupResponse hx_match_describe(const hx_chain *chain, hx_match ma
     message.disk_tokens = match.blocks_at[HX_DISK] * block_tokens;
     return message;
 }
+
+/* ---- Named contexts */
+
+static const Helixkv__V1__Tier tiers[HX_TIERS] = {[HX_DEVICE] = HELIXKV__V1__TIER__TIER_DEVICE,
+                                                  [HX_DRAM] = HELIXKV__V1__TIER__TIER_DRAM,
+                                                  [HX_DISK] = HELIXKV__V1__TIER__TIER_DISK};
+
+hx_status hx_pin_read(Helixkv__V1__Tier tier, hx_tier *level_out)
+{
+    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
+        if (tiers[level] == (tier ? tier : tiers[HX_DISK])) {
+            *level_out = level;
+            return HX_OK;
+        }
+    }
+    return HX_FAIL(HX_INVALID, "the pin is %d; set it to the disk, dram or device tier", (int)tier);
+}
+
+int64_t hx_ttl_read(uint64_t ttl_ms)
+{
+    return (int64_t)HX_MIN(ttl_ms, (uint64_t)INT64_MAX);
+}
+
+hx_status hx_context_options_read(const Helixkv__V1__ContextOptions *given, hx_context_options *options_out)
+{
+    *options_out = (hx_context_options){.name = given->name, .ttl_ms = hx_ttl_read(given->ttl_ms)};
+    return hx_pin_read(given->pin, &options_out->pin);
+}
+
+Helixkv__V1__Context hx_context_message(hx_context_info *info)
+{
+    Helixkv__V1__Context message = HELIXKV__V1__CONTEXT__INIT;
+    message.name = info->name;
+    message.namespace_ = info->namespace_name;
+    message.tokens = info->tokens;
+    message.size_bytes = info->bytes;
+    message.pin = tiers[info->pin];
+    message.created_unix_ms = info->created_unix_ms;
+    message.expires_unix_ms = info->expires_unix_ms;
+    return message;
+}

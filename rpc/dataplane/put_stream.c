@@ -3,7 +3,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "rpc/dataplane/convert.h"
-#include "rpc/store/context_service.h"
 
 #include <inttypes.h>
 

@@ -1,2 +1,2 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
-hx_part(USES rpc/store LIBRARIES PkgConfig::JANSSON)
+hx_part(USES kvstore rpc/server LIBRARIES PkgConfig::JANSSON)

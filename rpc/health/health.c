@@ -18,9 +18,7 @@ static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_ou
 {
     ProtobufCMessage *request;
     hx_cursor no_data;
-    HX_TRY(hx_message_receive(call, &grpc__health__v1__health_check_request__descriptor, &request, &no_data));
-    if (!request)
-        return HX_FAIL(HX_INVALID, "the call ended without a HealthCheckRequest");
+    HX_TRY(hx_message_receive_request(call, &grpc__health__v1__health_check_request__descriptor, &request, &no_data));
     const char *name = ((const Grpc__Health__V1__HealthCheckRequest *)request)->service;
     bool served = !strcmp(name, "helixkv.v1.Store") || (runs_model && !strcmp(name, HX_ENGINE_SERVICE));
     *subject_out = !*name || served ? THE_SERVER : !strcmp(name, POOL_SERVICE) ? THE_POOL : NOTHING;

@@ -5,16 +5,16 @@
 #include <jansson.h>
 #include <stdlib.h>
 
-typedef hx_status page_writer(const hx_store_service *service, bool in_full, FILE *body);
+typedef hx_status page_writer(const hx_http_status *pages, bool in_full, FILE *body);
 
-static hx_status write_metrics(const hx_store_service *service, bool in_full, FILE *body)
+static hx_status write_metrics(const hx_http_status *pages, bool in_full, FILE *body)
 {
     if (!in_full)
         return HX_DENIED;
-    hx_metrics_print(hx_store_metrics(service->store), body);
-    hx_metrics_print(&service->metrics, body);
-    if (service->engine_metrics)
-        hx_metrics_print(service->engine_metrics, body);
+    hx_metrics_print(hx_store_metrics(pages->store), body);
+    hx_metrics_print(&pages->metrics->own, body);
+    if (pages->metrics->engine)
+        hx_metrics_print(pages->metrics->engine, body);
     return HX_OK;
 }
 
@@ -45,16 +45,16 @@ static json_t *describe_pool(hx_pool_health pool)
 }
 
 /* Always with the code 200: it is a liveness probe, and a restart would mend none of this and undo a drain. */
-static hx_status write_health(const hx_store_service *service, bool in_full, FILE *body)
+static hx_status write_health(const hx_http_status *pages, bool in_full, FILE *body)
 {
     json_t *tiers = json_object();
     bool degraded = false, whole = true;
     for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
-        hx_health health = hx_store_health(service->store, level);
+        hx_health health = hx_store_health(pages->store, level);
         degraded = degraded || health.degraded;
         whole = json_object_set_new(tiers, hx_tier_name(level), describe(&health)) == 0 && whole;
     }
-    hx_pool_health pool = hx_store_pool_health(service->store);
+    hx_pool_health pool = hx_store_pool_health(pages->store);
     json_t *report = json_pack("{ss so}", "status", state_of(pool, degraded), "tiers", tiers);
     if (in_full && pool.on)
         whole = json_object_set_new(report, "pool", describe_pool(pool)) == 0 && whole;
@@ -72,7 +72,8 @@ static bool is_operator(const hx_tenants *tenants, const char *authorization)
            grant->rights >= HX_MAY_OPERATE;
 }
 
-static void send_page(const hx_http_status *own, hx_http_request *request, const char *content_type, page_writer *write)
+static void send_page(const hx_http_status *pages, hx_http_request *request, const char *content_type,
+                      page_writer *write)
 {
     static const char WRONG_METHOD[] = "this path takes only GET and HEAD\n";
     const hx_http_input *input = hx_http_input_of(request);
@@ -84,7 +85,7 @@ static void send_page(const hx_http_status *own, hx_http_request *request, const
     char *bytes = NULL;
     size_t size = 0;
     FILE *body = open_memstream(&bytes, &size);
-    hx_status status = body ? write(own->service, is_operator(own->guard, input->authorization), body) : HX_NO_MEMORY;
+    hx_status status = body ? write(pages, is_operator(pages->guard, input->authorization), body) : HX_NO_MEMORY;
     bool written = status == HX_OK && !ferror(body);
     if (body && fclose(body) == 0 && written)
         hx_http_reply(request, (hx_http_head){.code = 200, .content_type = content_type}, bytes, size);
@@ -105,8 +106,8 @@ static void take_health(void *status, hx_http_request *request)
     send_page(status, request, "application/json", write_health);
 }
 
-void hx_http_add_status(hx_http *http, hx_http_status *status)
+void hx_http_status_routes(hx_http_status *pages, hx_http_route routes_out[HX_STATUS_ROUTES])
 {
-    hx_http_add(http, (hx_http_route){"/metrics", take_metrics, status});
-    hx_http_add(http, (hx_http_route){"/health", take_health, status});
+    routes_out[0] = (hx_http_route){"/metrics", take_metrics, pages};
+    routes_out[1] = (hx_http_route){"/health", take_health, pages};
 }

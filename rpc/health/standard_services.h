@@ -4,21 +4,19 @@
 #define HX_RPC_HEALTH_STANDARD_SERVICES_H
 
 #include "kvstore/store.h"
-#include "rpc/transport/transport.h"
+#include "rpc/server/service.h"
 
-typedef struct hx_standard_calls {
+typedef struct hx_standard_services {
     hx_store *store; /* borrowed */
     bool runs_model;
     hx_canceller ending; /* fires when the server stops */
     pthread_mutex_t mutex;
     pthread_cond_t call_ended;
     hx_counter watches, others; /* running */
-} hx_standard_calls;
+} hx_standard_services;
 
-void hx_standard_calls_init(hx_standard_calls *calls, hx_store *store, bool runs_model, hx_metrics *metrics);
-/* Takes the call over if it is for one of these services. Never waits. */
-bool hx_standard_calls_take(hx_standard_calls *calls, hx_call *call);
-/* Tells the watchers that the server is going, and waits for all calls to end, or for the deadline. */
-void hx_standard_calls_stop(hx_standard_calls *calls, int64_t deadline_ns);
+/* `services` must outlive the server that is given the result. */
+hx_open_service hx_standard_services_init(hx_standard_services *services, hx_store *store, bool runs_model,
+                                          hx_metrics *metrics);
 
 #endif

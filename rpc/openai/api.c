@@ -49,12 +49,13 @@ static const struct endpoint *find_endpoint(const hx_http_input *input)
     return found;
 }
 
-hx_status hx_openai_authorize(const hx_http_request *request, const hx_grant *grant, bool *runs_model_out)
+/* By its method and path alone. Every POST runs the model. */
+static hx_status authorize(const hx_http_request *request, const hx_grant *grant, hx_call_class *class_out)
 {
     const hx_http_input *input = hx_http_input_of(request);
     const struct endpoint *endpoint = find_endpoint(input);
     bool known = endpoint && endpoint->method == input->method;
-    *runs_model_out = known && input->method == HX_HTTP_POST;
+    *class_out = known && input->method == HX_HTTP_POST ? HX_CALL_LONG : HX_CALL_SHORT;
     if (known && input->method != HX_HTTP_GET)
         HX_TRY(hx_grant_check_rights(grant, HX_MAY_WRITE));
     return known && endpoint->whole_tenant ? hx_grant_check_unscoped(grant) : HX_OK;
@@ -91,8 +92,7 @@ static hx_status check_client(void *call)
     return hx_http_check_client(((hx_api_call *)call)->http);
 }
 
-hx_status hx_openai_run(const hx_served_model *model, hx_http_request *request, const hx_grant *grant,
-                        int64_t deadline_ns)
+static hx_status run_request(void *model, hx_http_request *request, const hx_grant *grant, int64_t deadline_ns)
 {
     hx_api_call call = {.http = request, .caller = {model, grant, deadline_ns, check_client, &call}};
     hx_status status = run_endpoint(&call);
@@ -105,7 +105,12 @@ hx_status hx_openai_run(const hx_served_model *model, hx_http_request *request, 
     return hx_error_restore(&failure);
 }
 
-void hx_openai_refuse(hx_http_request *request, hx_status status)
+static void refuse(hx_http_request *request, hx_status status)
 {
     hx_api_fail(&(hx_api_call){.http = request}, status);
+}
+
+hx_http_service hx_openai_service(const hx_served_model *model)
+{
+    return (hx_http_service){authorize, refuse, run_request, (void *)model};
 }

@@ -3,16 +3,11 @@
 #define HX_RPC_OPENAI_API_H
 
 #include "rpc/api/inference.h"
-#include "rpc/http/http.h"
+#include "rpc/server/service.h"
 
 enum { HX_OPENAI_MAX_BODY_BYTES = 16 << 20 };
 
-/* By its method and path alone: whether the grant allows the request, and whether it will run the model. */
-hx_status hx_openai_authorize(const hx_http_request *request, const hx_grant *grant, bool *runs_model_out);
-/* Answers a request that was authorized. Returns the failure that the client was told of, if any. */
-hx_status hx_openai_run(const hx_served_model *model, hx_http_request *request, const hx_grant *grant,
-                        int64_t deadline_ns);
-/* Answers with `status` and this thread's error text, without waiting. */
-void hx_openai_refuse(hx_http_request *request, hx_status status);
+/* Borrows `model`. It answers any path, so that a client whose base URL lacks /v1 is told so. */
+hx_http_service hx_openai_service(const hx_served_model *model);
 
 #endif

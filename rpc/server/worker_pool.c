@@ -10,25 +10,25 @@ enum { FROZEN_MS = 500 };
 /* Both are shared out among the tenants. Bodies get less than the HTTP listener holds, so that one tenant's queue drops
  * no connection. */
 enum { QUEUED_BODY_BYTES = 384 << 20, STALLED_REQUEST_BYTES = 256 << 20 };
-/* Half of what a pool's member has for the runs on their way to its readers. */
+/* Half of what a pool's member has for the shards on their way to its readers. */
 #define STALLED_DRAM_BYTES (256 * HX_MIB)
 
-typedef struct lane lane;
+typedef struct worker_pool worker_pool;
 
-/* One connection's calls in a lane. A call whose connection cannot be told has one to itself. */
+/* One connection's calls in a worker pool. A call whose connection cannot be told has one to itself. */
 typedef struct client {
     hx_link link;
     hx_address address;
     size_t calls, running, stalled;
-    int64_t admitted_ns; /* its latest call */
-    int64_t active_ns;   /* when one of them last started, stalled, went on or ended */
-    bool hoards;         /* DRAM, so all its calls end: the next would only take what the last let go */
+    int64_t admitted_ns;    /* its latest call */
+    int64_t active_ns;      /* when one of them last started, stalled, went on or ended */
+    bool holds_needed_dram; /* so all its calls end: the next would only take what the last let go */
 } client;
 
-typedef struct entry {
+typedef struct queued_call {
     hx_link link;
     hx_admitted_call admitted;
-    lane *lane;
+    worker_pool *workers;
     client *client;
     /* While it waits for its client: */
     bool stalled;
@@ -37,11 +37,11 @@ typedef struct entry {
     hx_call_memory memory;
     uint64_t room_waits; /* the store's, when it last looked */
     bool displaced;      /* by another client's call */
-} entry;
+} queued_call;
 
-struct lane {
-    hx_call_queue *queue;
-    hx_lane_options options;
+struct worker_pool {
+    hx_worker_pools *all;
+    hx_worker_pool_limits limits;
     pthread_cond_t call_ready;
     hx_link clients, waiting, running;
     size_t call_count;   /* in both lists, less those that were displaced */
@@ -51,21 +51,21 @@ struct lane {
     hx_call_memory stalled_memory;
 };
 
-struct hx_call_queue {
-    hx_call_queue_options options;
+struct hx_worker_pools {
+    hx_worker_pools_options options;
     pthread_mutex_t mutex; /* guards all below */
     pthread_cond_t thread_ended;
     hx_counter calls_started, calls_refused, calls_running, calls_waiting, calls_stalled;
     bool stopping;
     size_t thread_count;
-    lane lanes[];
+    worker_pool pools[];
 };
 
-#define ENTRY_OF(node) HX_CONTAINER(node, entry, link)
+#define CALL_OF(node) HX_CONTAINER(node, queued_call, link)
 
-static size_t tenant_share(const hx_call_queue *queue, size_t bytes)
+static size_t tenant_share(const hx_worker_pools *all, size_t bytes)
 {
-    return bytes / HX_MAX(queue->options.tenant_count, 1);
+    return bytes / HX_MAX(all->options.tenant_count, 1);
 }
 
 /* ---- Clients */
@@ -75,7 +75,7 @@ static bool is_frozen(const client *own)
     return own->stalled && hx_ms_since(own->active_ns) >= FROZEN_MS;
 }
 
-static client *join_client(lane *own, const hx_address *address)
+static client *join_client(worker_pool *own, const hx_address *address)
 {
     client *found = NULL;
     for (hx_link *link = own->clients.next; address && !found && link != &own->clients; link = link->next) {
@@ -90,7 +90,7 @@ static client *join_client(lane *own, const hx_address *address)
         return NULL;
     found->calls++;
     found->admitted_ns = hx_now_ns();
-    found->hoards = false;
+    found->holds_needed_dram = false;
     return found;
 }
 
@@ -102,9 +102,9 @@ static void leave_client(client *own)
     free(own);
 }
 
-static void free_entry(entry *call)
+static void free_call(queued_call *call)
 {
-    call->lane->body_bytes -= call->admitted.body_bytes;
+    call->workers->body_bytes -= call->admitted.body_bytes;
     leave_client(call->client);
     hx_list_remove(&call->link);
     free(call);
@@ -113,15 +113,15 @@ static void free_entry(entry *call)
 /* ---- Threads */
 
 /* The oldest call of the client that has the fewest running. */
-static entry *next_call(const lane *own)
+static queued_call *next_call(const worker_pool *own)
 {
-    size_t most = own->options.quota.running;
-    entry *best = NULL;
+    size_t most = own->limits.quota.running;
+    queued_call *best = NULL;
     for (hx_link *link = own->waiting.next; own->active_count < most && link != &own->waiting; link = link->next) {
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that a call which ended has left the list */
-        const client *from = ENTRY_OF(link)->client;
+        const client *from = CALL_OF(link)->client;
         if (from->running < most && (!best || from->running < best->client->running))
-            best = ENTRY_OF(link);
+            best = CALL_OF(link);
         if (!from->running)
             break;
     }
@@ -131,7 +131,7 @@ static entry *next_call(const lane *own)
 static void *run_calls(void *argument);
 
 /* The thread that takes the call does the same for the next. */
-static void wake_thread(lane *own)
+static void wake_thread(worker_pool *own)
 {
     if (!next_call(own))
         return;
@@ -140,101 +140,101 @@ static void wake_thread(lane *own)
     } else if (hx_thread_start_detached("call", run_calls, own, 0) == HX_OK) {
         own->idle_count++;
         own->thread_count++;
-        own->queue->thread_count++;
+        own->all->thread_count++;
     }
 }
 
-static void stop_waiting(entry *call)
+static void stop_waiting(queued_call *call)
 {
     hx_list_remove(&call->link);
-    call->lane->options.counters->waiting--;
-    call->lane->queue->calls_waiting--;
+    call->workers->limits.counters->waiting--;
+    call->workers->all->calls_waiting--;
 }
 
-static void start_call(entry *call)
+static void start_call(queued_call *call)
 {
-    lane *own = call->lane;
+    worker_pool *own = call->workers;
     stop_waiting(call);
     hx_list_insert_before(&own->running, &call->link);
     call->client->running++;
     call->client->active_ns = hx_now_ns();
     own->active_count++;
-    own->options.counters->running++;
-    own->queue->calls_running++;
-    own->queue->calls_started++;
+    own->limits.counters->running++;
+    own->all->calls_running++;
+    own->all->calls_started++;
 }
 
-static void end_call(entry *call)
+static void end_call(queued_call *call)
 {
-    lane *own = call->lane;
+    worker_pool *own = call->workers;
     call->client->running--;
     call->client->active_ns = hx_now_ns();
     own->call_count -= !call->displaced;
     own->active_count--;
-    own->options.counters->running--;
-    own->queue->calls_running--;
-    free_entry(call);
+    own->limits.counters->running--;
+    own->all->calls_running--;
+    free_call(call);
 }
 
 static hx_stall_observer observe_stall;
 
 static void *run_calls(void *argument)
 {
-    lane *own = argument;
-    hx_call_queue *queue = own->queue;
-    pthread_mutex_lock(&queue->mutex);
+    worker_pool *own = argument;
+    hx_worker_pools *all = own->all;
+    pthread_mutex_lock(&all->mutex);
     for (;;) {
-        entry *call = next_call(own);
-        if (!call && (queue->stopping || own->idle_count > own->options.quota.running))
+        queued_call *call = next_call(own);
+        if (!call && (all->stopping || own->idle_count > own->limits.quota.running))
             break;
         if (!call) {
-            pthread_cond_wait(&own->call_ready, &queue->mutex);
+            pthread_cond_wait(&own->call_ready, &all->mutex);
             continue;
         }
         own->idle_count--;
         start_call(call);
         wake_thread(own);
-        pthread_mutex_unlock(&queue->mutex);
+        pthread_mutex_unlock(&all->mutex);
         if (call->admitted.call)
             hx_call_observe_stalls(call->admitted.call, observe_stall, call);
-        queue->options.run(queue->options.context, call->admitted);
-        pthread_mutex_lock(&queue->mutex);
+        all->options.run(all->options.context, call->admitted);
+        pthread_mutex_lock(&all->mutex);
         end_call(call);
         own->idle_count++;
     }
     own->idle_count--;
     own->thread_count--;
-    queue->thread_count--;
-    pthread_cond_broadcast(&queue->thread_ended);
-    pthread_mutex_unlock(&queue->mutex);
+    all->thread_count--;
+    pthread_cond_broadcast(&all->thread_ended);
+    pthread_mutex_unlock(&all->mutex);
     return NULL;
 }
 
 /* ---- Calls that wait for their client */
 
-static void begin_stall(entry *call)
+static void begin_stall(queued_call *call)
 {
-    lane *own = call->lane;
+    worker_pool *own = call->workers;
     call->stalled = true;
     call->stalled_ns = call->client->active_ns = hx_now_ns();
     call->memory = hx_call_memory_of(call->admitted.call);
     call->client->stalled++;
-    own->queue->calls_stalled++;
+    own->all->calls_stalled++;
     own->stalled_memory.dram_bytes += call->memory.dram_bytes;
     own->stalled_memory.request_bytes += call->memory.request_bytes;
-    call->yields = own->stalled_memory.request_bytes <= tenant_share(own->queue, STALLED_REQUEST_BYTES);
+    call->yields = own->stalled_memory.request_bytes <= tenant_share(own->all, STALLED_REQUEST_BYTES);
     own->active_count -= call->yields;
     wake_thread(own);
 }
 
 /* It does not wait for a place again, as it may hold what the calls that took its place are waiting for. */
-static void end_stall(entry *call)
+static void end_stall(queued_call *call)
 {
-    lane *own = call->lane;
+    worker_pool *own = call->workers;
     call->stalled = false;
     call->client->stalled--;
     call->client->active_ns = hx_now_ns();
-    own->queue->calls_stalled--;
+    own->all->calls_stalled--;
     own->stalled_memory.dram_bytes -= call->memory.dram_bytes;
     own->stalled_memory.request_bytes -= call->memory.request_bytes;
     own->active_count += call->yields;
@@ -245,55 +245,56 @@ static hx_status displaced(void)
     return HX_FAIL(HX_BUSY, "this client had stopped, and another needed its call's place; try again");
 }
 
-static hx_status hoarding(void)
+static hx_status dram_needed(void)
 {
     return HX_FAIL(HX_UNAVAILABLE, "this client had stopped, and others needed the DRAM that its calls held");
 }
 
 /* A frozen client keeps its calls until the stall timeout, unless others need what they hold. */
-static hx_status judge_stall(const entry *call, hx_dram_demand dram)
+static hx_status check_stall(const queued_call *call, hx_dram_demand dram)
 {
-    const lane *own = call->lane;
-    if (call->displaced || call->client->hoards)
-        return call->displaced ? displaced() : hoarding();
+    const worker_pool *own = call->workers;
+    if (call->displaced || call->client->holds_needed_dram)
+        return call->displaced ? displaced() : dram_needed();
     if (!call->stalled || !is_frozen(call->client))
         return HX_OK;
-    if (!call->yields && own->active_count >= own->options.quota.running && !hx_list_empty(&own->waiting))
+    if (!call->yields && own->active_count >= own->limits.quota.running && !hx_list_empty(&own->waiting))
         return displaced();
     if (!call->memory.dram_bytes || dram.room_waits == call->room_waits ||
         own->stalled_memory.dram_bytes < HX_MIN(dram.unpinned_bytes / 2, STALLED_DRAM_BYTES))
         return HX_OK;
-    call->client->hoards = call->client->admitted_ns < call->stalled_ns; /* or else it only neglects this call */
-    return hoarding();
+    call->client->holds_needed_dram =
+        call->client->admitted_ns < call->stalled_ns; /* or else it only neglects this call */
+    return dram_needed();
 }
 
 static hx_status observe_stall(void *context, bool stalled)
 {
-    entry *call = context;
-    hx_call_queue *queue = call->lane->queue;
-    hx_dram_demand dram = hx_store_dram_demand(queue->options.store, call->admitted.grant->tenant);
-    pthread_mutex_lock(&queue->mutex);
+    queued_call *call = context;
+    hx_worker_pools *all = call->workers->all;
+    hx_dram_demand dram = hx_store_dram_demand(all->options.store, call->admitted.grant->tenant);
+    pthread_mutex_lock(&all->mutex);
     if (stalled != call->stalled)
         (stalled ? begin_stall : end_stall)(call);
-    hx_status status = judge_stall(call, dram);
+    hx_status status = check_stall(call, dram);
     call->room_waits = dram.room_waits;
-    pthread_mutex_unlock(&queue->mutex);
+    pthread_mutex_unlock(&all->mutex);
     return status;
 }
 
 /* ---- Admission */
 
-static void count_refusal(lane *own)
+static void count_refusal(worker_pool *own)
 {
-    own->options.counters->refused++;
-    own->queue->calls_refused++;
+    own->limits.counters->refused++;
+    own->all->calls_refused++;
 }
 
 /* The newest call of a frozen client that has at least as many as the newcomer's. */
-static entry *find_victim(const hx_link *calls, const client *newcomer)
+static queued_call *find_displaceable(const hx_link *calls, const client *newcomer)
 {
     for (hx_link *link = calls->prev; link != calls; link = link->prev) {
-        entry *call = ENTRY_OF(link);
+        queued_call *call = CALL_OF(link);
         if (!call->displaced && call->client != newcomer && call->client->calls >= newcomer->calls &&
             is_frozen(call->client))
             return call;
@@ -302,41 +303,41 @@ static entry *find_victim(const hx_link *calls, const client *newcomer)
 }
 
 /* A running call ends by itself. One that was waiting is left in `*refused_out`. */
-static hx_status make_place(lane *own, const client *newcomer, hx_call **refused_out)
+static hx_status make_room(worker_pool *own, const client *newcomer, hx_call **refused_out)
 {
-    hx_call_quota quota = own->options.quota;
+    hx_call_quota quota = own->limits.quota;
     if (own->call_count < quota.running + quota.waiting)
         return HX_OK;
     count_refusal(own);
-    entry *victim = find_victim(&own->waiting, newcomer);
+    queued_call *victim = find_displaceable(&own->waiting, newcomer);
     if (victim) {
         *refused_out = victim->admitted.call;
         stop_waiting(victim);
-        free_entry(victim);
-    } else if ((victim = find_victim(&own->running, newcomer))) {
+        free_call(victim);
+    } else if ((victim = find_displaceable(&own->running, newcomer))) {
         victim->displaced = true;
     } else {
         return HX_FAIL(HX_BUSY, "%s has %u calls %s already; try again",
-                       own->queue->options.tenant_count ? "this tenant" : "the server",
+                       own->all->options.tenant_count ? "this tenant" : "the server",
                        quota.waiting ? quota.waiting : quota.running, quota.waiting ? "waiting" : "running");
     }
     own->call_count--;
     return HX_OK;
 }
 
-static hx_status enqueue(entry *call, const hx_address *address, hx_call **refused_out)
+static hx_status enqueue(queued_call *call, const hx_address *address, hx_call **refused_out)
 {
-    lane *own = call->lane;
+    worker_pool *own = call->workers;
     size_t body_bytes = call->admitted.body_bytes;
-    if (own->queue->stopping)
+    if (own->all->stopping)
         return HX_FAIL(HX_UNAVAILABLE, "the server is stopping");
-    if (body_bytes && own->body_bytes && own->body_bytes + body_bytes > tenant_share(own->queue, QUEUED_BODY_BYTES)) {
+    if (body_bytes && own->body_bytes && own->body_bytes + body_bytes > tenant_share(own->all, QUEUED_BODY_BYTES)) {
         count_refusal(own);
         return HX_FAIL(HX_BUSY, "the bodies of open requests fill their share of memory; try again");
     }
     if (!(call->client = join_client(own, address)))
         return HX_OUT_OF_MEMORY();
-    hx_status status = make_place(own, call->client, refused_out);
+    hx_status status = make_room(own, call->client, refused_out);
     if (status == HX_OK) {
         hx_list_insert_before(&own->waiting, &call->link);
         wake_thread(own);
@@ -351,22 +352,22 @@ static hx_status enqueue(entry *call, const hx_address *address, hx_call **refus
     }
     own->call_count++;
     own->body_bytes += body_bytes;
-    own->options.counters->waiting++;
-    own->queue->calls_waiting++;
+    own->limits.counters->waiting++;
+    own->all->calls_waiting++;
     return HX_OK;
 }
 
-hx_status hx_call_queue_add(hx_call_queue *queue, size_t lane_index, hx_admitted_call call)
+hx_status hx_worker_pools_add(hx_worker_pools *all, size_t index, hx_admitted_call call)
 {
     const hx_address *address = call.call ? hx_call_client_address(call.call) : NULL;
-    entry *added = malloc(sizeof *added);
+    queued_call *added = malloc(sizeof *added);
     if (!added)
         return HX_OUT_OF_MEMORY();
-    *added = (entry){.admitted = call, .lane = &queue->lanes[lane_index]};
+    *added = (queued_call){.admitted = call, .workers = &all->pools[index]};
     hx_call *refused = NULL;
-    pthread_mutex_lock(&queue->mutex);
+    pthread_mutex_lock(&all->mutex);
     hx_status status = enqueue(added, address, &refused);
-    pthread_mutex_unlock(&queue->mutex);
+    pthread_mutex_unlock(&all->mutex);
     if (status != HX_OK)
         free(added);
     if (refused)
@@ -376,52 +377,51 @@ hx_status hx_call_queue_add(hx_call_queue *queue, size_t lane_index, hx_admitted
 
 /* ---- Start and stop */
 
-static void add_metrics(const hx_call_queue *queue, hx_metrics *metrics)
+static void add_metrics(const hx_worker_pools *all, hx_metrics *metrics)
 {
     hx_metric_group rpc = {.name = "rpc"};
-    hx_metrics_add(metrics, rpc, "calls_started", HX_COUNTER, &queue->calls_started, "Calls that were given a thread.");
-    hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &queue->calls_refused,
-                   "Calls that found no room to wait.");
-    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &queue->calls_running, "Calls that have a thread.");
-    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &queue->calls_waiting, "Calls queued for a thread.");
-    hx_metrics_add(metrics, rpc, "calls_stalled", HX_GAUGE, &queue->calls_stalled,
+    hx_metrics_add(metrics, rpc, "calls_started", HX_COUNTER, &all->calls_started, "Calls that were given a thread.");
+    hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &all->calls_refused, "Calls that found no room to wait.");
+    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &all->calls_running, "Calls that have a thread.");
+    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &all->calls_waiting, "Calls queued for a thread.");
+    hx_metrics_add(metrics, rpc, "calls_stalled", HX_GAUGE, &all->calls_stalled,
                    "Running calls that are waiting for their client.");
 }
 
-hx_status hx_call_queue_open(const hx_call_queue_options *options, hx_call_queue **queue_out)
+hx_status hx_worker_pools_open(const hx_worker_pools_options *options, hx_worker_pools **pools_out)
 {
-    hx_call_queue *queue = calloc(1, sizeof *queue + options->lane_count * sizeof(lane));
-    if (!queue)
+    hx_worker_pools *all = calloc(1, sizeof *all + options->count * sizeof(worker_pool));
+    if (!all)
         return HX_OUT_OF_MEMORY();
-    *queue = (hx_call_queue){
+    *all = (hx_worker_pools){
         .options = *options, .mutex = PTHREAD_MUTEX_INITIALIZER, .thread_ended = PTHREAD_COND_INITIALIZER};
-    queue->options.lanes = NULL; /* the caller's */
-    for (size_t i = 0; i < options->lane_count; i++) {
-        lane *own = &queue->lanes[i];
-        *own = (lane){.queue = queue, .options = options->lanes[i], .call_ready = PTHREAD_COND_INITIALIZER};
+    all->options.limits = NULL; /* the caller's */
+    for (size_t i = 0; i < options->count; i++) {
+        worker_pool *own = &all->pools[i];
+        *own = (worker_pool){.all = all, .limits = options->limits[i], .call_ready = PTHREAD_COND_INITIALIZER};
         hx_list_init(&own->clients);
         hx_list_init(&own->waiting);
         hx_list_init(&own->running);
     }
-    add_metrics(queue, options->metrics);
-    *queue_out = queue;
+    add_metrics(all, options->metrics);
+    *pools_out = all;
     return HX_OK;
 }
 
-void hx_call_queue_stop(hx_call_queue *queue, int64_t deadline_ns)
+void hx_worker_pools_stop(hx_worker_pools *all, int64_t deadline_ns)
 {
-    pthread_mutex_lock(&queue->mutex);
-    queue->stopping = true;
-    for (size_t i = 0; i < queue->options.lane_count; i++)
-        pthread_cond_broadcast(&queue->lanes[i].call_ready);
-    while (queue->thread_count && hx_wait_until(&queue->thread_ended, &queue->mutex, deadline_ns))
+    pthread_mutex_lock(&all->mutex);
+    all->stopping = true;
+    for (size_t i = 0; i < all->options.count; i++)
+        pthread_cond_broadcast(&all->pools[i].call_ready);
+    while (all->thread_count && hx_wait_until(&all->thread_ended, &all->mutex, deadline_ns))
         continue;
-    pthread_mutex_unlock(&queue->mutex);
+    pthread_mutex_unlock(&all->mutex);
 }
 
-void hx_call_queue_close(hx_call_queue *queue)
+void hx_worker_pools_close(hx_worker_pools *all)
 {
-    if (queue)
-        hx_call_queue_stop(queue, INT64_MAX);
-    free(queue);
+    if (all)
+        hx_worker_pools_stop(all, INT64_MAX);
+    free(all);
 }

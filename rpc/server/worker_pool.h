@@ -1,44 +1,43 @@
-/* Gives admitted calls their threads. Lanes share no thread and no place to wait, so a flood fills only its own. Within
- * a lane, a call that is waiting for its client counts against that client's connection alone, so a frozen client holds
- * up nobody else. Any thread. */
+/* Gives admitted calls their threads. Worker pools share no thread and no place to wait, so a flood fills only its own.
+ * Within one, a call that is waiting for its client counts against that client's connection alone, so a frozen client
+ * holds up nobody else. Any thread. */
 #ifndef HX_RPC_SERVER_WORKER_POOL_H
 #define HX_RPC_SERVER_WORKER_POOL_H
 
-#include "rpc/access/tenants.h"
-#include "rpc/http/http.h"
-#include "rpc/transport/transport.h"
+#include "rpc/server/service.h"
 
-typedef struct hx_call_queue hx_call_queue;
+typedef struct hx_worker_pools hx_worker_pools;
 
 typedef struct hx_admitted_call {
     hx_call *call; /* or else `request` */
     hx_http_request *request;
     const hx_grant *grant;
+    const hx_rpc_service *service; /* of `call` */
     size_t body_bytes;
 } hx_admitted_call;
 
-typedef struct hx_lane_options {
+typedef struct hx_worker_pool_limits {
     hx_call_quota quota;
-    hx_call_counters *counters; /* borrowed; lanes may share them */
-} hx_lane_options;
+    hx_call_counters *counters; /* borrowed; worker pools may share them */
+} hx_worker_pool_limits;
 
-typedef struct hx_call_queue_options {
-    hx_store *store; /* borrowed */
+typedef struct hx_worker_pools_options {
+    hx_store *store; /* borrowed; asked only whether its DRAM is short */
     hx_metrics *metrics;
-    uint32_t tenant_count; /* 0 for a server that has none */
-    const hx_lane_options *lanes;
-    size_t lane_count;
-    /* Runs a call to its end, on one of the lane's threads. */
+    uint32_t tenant_count;               /* 0 for a server that has none */
+    const hx_worker_pool_limits *limits; /* of each worker pool; for opening only */
+    size_t count;
+    /* Runs a call to its end, on one of a worker pool's threads. */
     void (*run)(void *context, hx_admitted_call call);
     void *context;
-} hx_call_queue_options;
+} hx_worker_pools_options;
 
-hx_status hx_call_queue_open(const hx_call_queue_options *options, hx_call_queue **queue_out);
+hx_status hx_worker_pools_open(const hx_worker_pools_options *options, hx_worker_pools **pools_out);
 /* Never waits. After a failure the call is still the caller's. */
-hx_status hx_call_queue_add(hx_call_queue *queue, size_t lane, hx_admitted_call call);
+hx_status hx_worker_pools_add(hx_worker_pools *all, size_t index, hx_admitted_call call);
 /* Takes no more calls, and waits for those that it has until the deadline. */
-void hx_call_queue_stop(hx_call_queue *queue, int64_t deadline_ns);
+void hx_worker_pools_stop(hx_worker_pools *all, int64_t deadline_ns);
 /* Waits for all its calls and threads. Takes NULL. */
-void hx_call_queue_close(hx_call_queue *queue);
+void hx_worker_pools_close(hx_worker_pools *all);
 
 #endif

@@ -8,46 +8,6 @@
 
 enum { MAX_PAGE = 100, MESSAGE_TOKENS = HX_CHUNK_BYTES / sizeof(uint32_t) };
 
-static const Helixkv__V1__Tier tiers[HX_TIERS] = {[HX_DEVICE] = HELIXKV__V1__TIER__TIER_DEVICE,
-                                                  [HX_DRAM] = HELIXKV__V1__TIER__TIER_DRAM,
-                                                  [HX_DISK] = HELIXKV__V1__TIER__TIER_DISK};
-
-static hx_status read_tier(Helixkv__V1__Tier tier, hx_tier *level_out)
-{
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
-        if (tiers[level] == (tier ? tier : tiers[HX_DISK])) {
-            *level_out = level;
-            return HX_OK;
-        }
-    }
-    return HX_FAIL(HX_INVALID, "the pin is %d; set it to the disk, dram or device tier", (int)tier);
-}
-
-/* The store refuses one that is too long. */
-static int64_t read_ttl(uint64_t ttl_ms)
-{
-    return (int64_t)HX_MIN(ttl_ms, (uint64_t)INT64_MAX);
-}
-
-hx_status hx_context_options_read(const Helixkv__V1__ContextOptions *given, hx_context_options *options_out)
-{
-    *options_out = (hx_context_options){.name = given->name, .ttl_ms = read_ttl(given->ttl_ms)};
-    return read_tier(given->pin, &options_out->pin);
-}
-
-Helixkv__V1__Context hx_context_message(hx_context_info *info)
-{
-    Helixkv__V1__Context message = HELIXKV__V1__CONTEXT__INIT;
-    message.name = info->name;
-    message.namespace_ = info->namespace_name;
-    message.tokens = info->tokens;
-    message.size_bytes = info->bytes;
-    message.pin = tiers[info->pin];
-    message.created_unix_ms = info->created_unix_ms;
-    message.expires_unix_ms = info->expires_unix_ms;
-    return message;
-}
-
 hx_status hx_context_open_granted(hx_store *store, const hx_grant *grant, const char *name, hx_context_info *info_out,
                                   hx_chain **chain_out)
 {
@@ -78,7 +38,7 @@ static hx_status send_in_pieces(hx_call *call, Helixkv__V1__GetContextResponse r
     }
 }
 
-static hx_status send_context(const hx_exchange *in, hx_context_info *info, const hx_chain *chain)
+static hx_status send_context(const hx_store_call *in, hx_context_info *info, const hx_chain *chain)
 {
     hx_namespace_info space;
     hx_namespace_message space_message;
@@ -98,7 +58,7 @@ static hx_status send_context(const hx_exchange *in, hx_context_info *info, cons
     return send_in_pieces(in->call, response, chain);
 }
 
-hx_status hx_context_service_get(const hx_exchange *in)
+hx_status hx_context_service_get(const hx_store_call *in)
 {
     const Helixkv__V1__GetContextRequest *request = in->request;
     hx_context_info info;
@@ -118,7 +78,7 @@ static bool same_tokens(const hx_chain *a, const hx_chain *b)
            !memcmp(a_tokens, b_tokens, a_count * sizeof *a_tokens) && !memcmp(a_salt, b_salt, a_salt_bytes);
 }
 
-hx_status hx_context_service_explain_loss(const hx_exchange *in, const char *name)
+hx_status hx_context_service_explain_loss(const hx_store_call *in, const char *name)
 {
     hx_error loss;
     hx_error_save(&loss, HX_CORRUPT);
@@ -136,7 +96,7 @@ hx_status hx_context_service_explain_loss(const hx_exchange *in, const char *nam
                    loss.text);
 }
 
-hx_status hx_context_service_list(const hx_exchange *in)
+hx_status hx_context_service_list(const hx_store_call *in)
 {
     const Helixkv__V1__ListContextsRequest *request = in->request;
     size_t most = request->page_size ? HX_MIN(request->page_size, MAX_PAGE) : MAX_PAGE;
@@ -161,12 +121,12 @@ hx_status hx_context_service_list(const hx_exchange *in)
     return status;
 }
 
-hx_status hx_context_service_update(const hx_exchange *in)
+hx_status hx_context_service_update(const hx_store_call *in)
 {
     const Helixkv__V1__UpdateContextRequest *request = in->request;
     hx_tier pin;
-    HX_TRY(read_tier(request->pin, &pin));
-    int64_t ttl_ms = read_ttl(request->ttl_ms);
+    HX_TRY(hx_pin_read(request->pin, &pin));
+    int64_t ttl_ms = hx_ttl_read(request->ttl_ms);
     /* A new pin loads the blocks, which may take more than one step's time. */
     int64_t deadline_ns = request->pin ? hx_call_deadline(in->call) : hx_call_step_deadline(in->call);
     HX_TRY(hx_context_update(in->store, in->tenant, request->name, request->pin ? &pin : NULL,
@@ -180,7 +140,7 @@ int64_t hx_delete_deadline(const hx_call *call, bool purge)
     return purge ? hx_call_deadline(call) : hx_call_step_deadline(call);
 }
 
-hx_status hx_context_service_delete(const hx_exchange *in)
+hx_status hx_context_service_delete(const hx_store_call *in)
 {
     const Helixkv__V1__DeleteContextRequest *request = in->request;
     size_t deleted_blocks;

@@ -1,6 +1,7 @@
 #include "rpc/store/store_service.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/time_slice.h"
 #include "helixkv/v1/store.pb-c.h"
 #include "kvstore/remote_source.h"
@@ -12,11 +13,21 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+enum { LEASE_POLL_US = 1000 };
+
+struct hx_store_service {
+    hx_store_service_options options;
+    hx_memory_regions *regions; /* NULL where buffers cannot be shared */
+    hx_counter leases;          /* that a Get or the transport still holds */
+    hx_counter local_calls;
+};
 
 /* ---- Namespaces */
 
 /* Sends `response` with the namespace `name` in its field `slot`. */
-static hx_status send_namespace(const hx_exchange *in, const char *name, const ProtobufCMessage *response,
+static hx_status send_namespace(const hx_store_call *in, const char *name, const ProtobufCMessage *response,
                                 Helixkv__V1__Namespace **slot)
 {
     hx_namespace_info info;
@@ -28,7 +39,7 @@ static hx_status send_namespace(const hx_exchange *in, const char *name, const P
     return status;
 }
 
-static hx_status create_namespace(const hx_exchange *in)
+static hx_status create_namespace(const hx_store_call *in)
 {
     const Helixkv__V1__CreateNamespaceRequest *request = in->request;
     hx_namespace_spec spec;
@@ -39,7 +50,7 @@ static hx_status create_namespace(const hx_exchange *in)
     return send_namespace(in, request->name, &response.base, &response.namespace_);
 }
 
-static hx_status get_namespace(const hx_exchange *in)
+static hx_status get_namespace(const hx_store_call *in)
 {
     const Helixkv__V1__GetNamespaceRequest *request = in->request;
     HX_TRY(hx_grant_check_namespace(in->grant, request->name));
@@ -47,7 +58,7 @@ static hx_status get_namespace(const hx_exchange *in)
     return send_namespace(in, request->name, &response.base, &response.namespace_);
 }
 
-static hx_status list_namespaces(const hx_exchange *in)
+static hx_status list_namespaces(const hx_store_call *in)
 {
     hx_namespace_info *infos;
     Helixkv__V1__ListNamespacesResponse response = HELIXKV__V1__LIST_NAMESPACES_RESPONSE__INIT;
@@ -67,7 +78,7 @@ static hx_status list_namespaces(const hx_exchange *in)
     return status;
 }
 
-static hx_status delete_namespace(const hx_exchange *in)
+static hx_status delete_namespace(const hx_store_call *in)
 {
     const Helixkv__V1__DeleteNamespaceRequest *request = in->request;
     HX_TRY(hx_store_delete_namespace(in->store, in->tenant, request->name, hx_call_step_deadline(in->call)));
@@ -77,7 +88,7 @@ static hx_status delete_namespace(const hx_exchange *in)
 
 /* ---- Blocks */
 
-static hx_status lookup(const hx_exchange *in)
+static hx_status lookup(const hx_store_call *in)
 {
     hx_match match = hx_chain_lookup(in->chain);
     hx_chain_count_lookup(in->chain, match.blocks);
@@ -85,7 +96,7 @@ static hx_status lookup(const hx_exchange *in)
     return hx_message_send_last(in->call, &response.base);
 }
 
-static hx_status prefetch(const hx_exchange *in)
+static hx_status prefetch(const hx_store_call *in)
 {
     const Helixkv__V1__PrefetchRequest *request = in->request;
     hx_match match;
@@ -97,17 +108,17 @@ static hx_status prefetch(const hx_exchange *in)
 }
 
 /* Gives the call its region exactly if its method is a local one. */
-static hx_status borrow_region(const hx_exchange *in, const Helixkv__V1__Region *named, const char *local_method,
+static hx_status borrow_region(const hx_store_call *in, const Helixkv__V1__Region *named, const char *local_method,
                                hx_region **region_out)
 {
     bool local = !strcmp(hx_call_method(in->call), local_method);
     if (local != (named != NULL))
         return HX_FAIL(HX_INVALID, "GetLocal and PutLocal need a region, and Get and Put take none");
     in->service->local_calls += local;
-    return local ? hx_memory_regions_borrow(in->service->registry, in->grant->tenant_index, named, region_out) : HX_OK;
+    return local ? hx_memory_regions_borrow(in->service->regions, in->grant->tenant_index, named, region_out) : HX_OK;
 }
 
-static hx_status put(const hx_exchange *in)
+static hx_status put(const hx_store_call *in)
 {
     const Helixkv__V1__PutRequest *request = in->request;
     hx_region *region = NULL;
@@ -116,12 +127,13 @@ static hx_status put(const hx_exchange *in)
     if (request->context) /* it would replace a context of that name in any namespace */
         HX_TRY(hx_grant_check_unscoped(in->grant));
     HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("PutLocal"), &region));
-    hx_status status = hx_put_stream_receive(in->call, in->chain, request, in->data, region, in->service->join_ms);
+    hx_status status =
+        hx_put_stream_receive(in->call, in->chain, request, in->data, region, in->service->options.join_ms);
     hx_region_return(region);
     return status;
 }
 
-static hx_status get(const hx_exchange *in)
+static hx_status get(const hx_store_call *in)
 {
     const Helixkv__V1__GetRequest *request = in->request;
     hx_region *region = NULL;
@@ -132,16 +144,16 @@ static hx_status get(const hx_exchange *in)
                                                         : status;
 }
 
-static hx_status get_local_socket(const hx_exchange *in)
+static hx_status get_local_socket(const hx_store_call *in)
 {
-    if (!in->service->registry)
+    if (!in->service->regions)
         return HX_FAIL(HX_UNSUPPORTED, "this server cannot share buffers; use Get and Put");
     Helixkv__V1__GetLocalSocketResponse response =
-        hx_memory_regions_describe(in->service->registry, in->grant->tenant_index);
+        hx_memory_regions_describe(in->service->regions, in->grant->tenant_index);
     return hx_message_send_last(in->call, &response.base);
 }
 
-static hx_status delete_blocks(const hx_exchange *in)
+static hx_status delete_blocks(const hx_store_call *in)
 {
     const Helixkv__V1__DeleteRequest *request = in->request;
     size_t blocks = hx_chain_blocks(in->chain), deleted_blocks;
@@ -162,12 +174,13 @@ static void add_call_metrics(hx_metrics *metrics, const hx_call_counters *calls)
 }
 
 /* The server's figures move with every tenant's traffic, so only an operator sees them. */
-static hx_status stats(const hx_exchange *in)
+static hx_status stats(const hx_store_call *in)
 {
-    const hx_metrics *registries[] = {hx_store_metrics(in->store), &in->service->metrics, in->service->engine_metrics};
+    const hx_rpc_metrics *server = in->service->options.metrics;
+    const hx_metrics *registries[] = {hx_store_metrics(in->store), &server->own, server->engine};
     hx_metrics own_calls = {0};
     if (in->grant->rights < HX_MAY_OPERATE) {
-        add_call_metrics(&own_calls, &in->service->calls[in->grant->tenant_index]);
+        add_call_metrics(&own_calls, &server->tenant_calls[in->grant->tenant_index]);
         registries[0] = hx_store_tenant_metrics(in->store, in->tenant);
         registries[1] = &own_calls;
         registries[2] = NULL;
@@ -200,13 +213,13 @@ enum {
     /* It keeps to a token's namespaces, which is checked here for a request's `chain`. Creating and deleting names
      * never does: equal specs share their blocks, so a listed name could be pointed at any namespace's. */
     SCOPED = 2,
-    ON_RUNS = 4 /* its chain may be a run of a pool, and then other members may call it */
+    ON_SHARDS = 4 /* its chain may be a shard of a pool, and then other members may call it */
 };
 
 static const struct method {
     const char *path;
     const ProtobufCMessageDescriptor *request;
-    hx_status (*run)(const hx_exchange *in);
+    hx_status (*run)(const hx_store_call *in);
     unsigned access;
 } methods[] = {
     {HX_STORE_METHOD("CreateNamespace"), &helixkv__v1__create_namespace_request__descriptor, create_namespace},
@@ -214,14 +227,14 @@ static const struct method {
     {HX_STORE_METHOD("ListNamespaces"), &helixkv__v1__list_namespaces_request__descriptor, list_namespaces,
      READS | SCOPED},
     {HX_STORE_METHOD("DeleteNamespace"), &helixkv__v1__delete_namespace_request__descriptor, delete_namespace},
-    {HX_STORE_METHOD("Lookup"), &helixkv__v1__lookup_request__descriptor, lookup, READS | SCOPED | ON_RUNS},
-    {HX_STORE_METHOD("Put"), &helixkv__v1__put_request__descriptor, put, SCOPED | ON_RUNS},
-    {HX_STORE_METHOD("Get"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED | ON_RUNS},
-    {HX_STORE_METHOD("Prefetch"), &helixkv__v1__prefetch_request__descriptor, prefetch, READS | SCOPED | ON_RUNS},
+    {HX_STORE_METHOD("Lookup"), &helixkv__v1__lookup_request__descriptor, lookup, READS | SCOPED | ON_SHARDS},
+    {HX_STORE_METHOD("Put"), &helixkv__v1__put_request__descriptor, put, SCOPED | ON_SHARDS},
+    {HX_STORE_METHOD("Get"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED | ON_SHARDS},
+    {HX_STORE_METHOD("Prefetch"), &helixkv__v1__prefetch_request__descriptor, prefetch, READS | SCOPED | ON_SHARDS},
     {HX_STORE_METHOD("GetLocalSocket"), &helixkv__v1__get_local_socket_request__descriptor, get_local_socket,
      READS | SCOPED},
     {HX_STORE_METHOD("PutLocal"), &helixkv__v1__put_request__descriptor, put, SCOPED},
-    {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED | ON_RUNS},
+    {HX_STORE_METHOD("GetLocal"), &helixkv__v1__get_request__descriptor, get, READS | SCOPED | ON_SHARDS},
     {HX_STORE_METHOD("Delete"), &helixkv__v1__delete_request__descriptor, delete_blocks, SCOPED},
     {HX_STORE_METHOD("GetContext"), &helixkv__v1__get_context_request__descriptor, hx_context_service_get,
      READS | SCOPED},
@@ -231,17 +244,18 @@ static const struct method {
     {HX_STORE_METHOD("Stats"), &helixkv__v1__stats_request__descriptor, stats, READS | SCOPED},
 };
 
-/* The holds of a named context keep it from deletes, so its runs need not wait for them. */
-static hx_status open_run(const hx_exchange *in, const Helixkv__V1__Chain *chain, hx_chain **chain_out)
+/* The holds of a named context keep it from deletes, so its shards need not wait for them. */
+static hx_status open_shard(const hx_store_call *in, const Helixkv__V1__Chain *chain, hx_chain **chain_out)
 {
     const char *tenant = in->grant->is_member ? chain->run->tenant : in->tenant;
-    if (!*chain->context || !in->service->in_pool)
+    if (!*chain->context || !hx_store_has_source(in->store))
         HX_TRY(hx_store_await_deletes(in->store, tenant, chain->run->deletions));
     return hx_chain_read(in->store, tenant, chain, chain_out);
 }
 
 /* Hashes the request's `chain`, for the kinds of request that have such a field. */
-static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *request, bool on_runs, hx_chain **chain_out)
+static hx_status open_chain(const hx_store_call *in, const ProtobufCMessage *request, bool on_shards,
+                            hx_chain **chain_out)
 {
     const ProtobufCFieldDescriptor *field =
         protobuf_c_message_descriptor_get_field_by_name(request->descriptor, "chain");
@@ -253,10 +267,10 @@ static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *reque
     if (*chain->context && !*chain->namespace_)
         return HX_FAIL(HX_INVALID, "a context's name alone is not a chain; pass the chain that GetContext gives");
     HX_TRY(hx_grant_check_namespace(in->grant, chain->namespace_));
-    if (chain->run ? !on_runs : in->grant->is_member)
+    if (chain->run ? !on_shards : in->grant->is_member)
         return HX_FAIL(HX_INVALID, "this call cannot be made %s a run", chain->run ? "on" : "without");
     if (chain->run)
-        return open_run(in, chain, chain_out);
+        return open_shard(in, chain, chain_out);
     HX_TRY(hx_chain_read(in->store, in->tenant, chain, chain_out));
     /* Only a Get reads a chain's `context`. */
     bool named = *chain->context && request->descriptor == &helixkv__v1__get_request__descriptor;
@@ -267,15 +281,13 @@ static hx_status open_chain(const hx_exchange *in, const ProtobufCMessage *reque
 static hx_status run_method(hx_store_service *service, hx_call *call, const hx_grant *grant,
                             const struct method *method)
 {
-    hx_exchange in = {
-        .service = service, .tenant = grant->tenant, .grant = grant, .store = service->store, .call = call};
+    hx_store_call in = {
+        .service = service, .tenant = grant->tenant, .grant = grant, .store = service->options.store, .call = call};
     hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
     ProtobufCMessage *request;
-    HX_TRY(hx_message_receive(call, method->request, &request, &in.data));
-    if (!request)
-        return HX_FAIL(HX_INVALID, "the call ended without a %s", method->request->short_name);
+    HX_TRY(hx_message_receive_request(call, method->request, &request, &in.data));
     in.request = request;
-    hx_status status = open_chain(&in, request, method->access & ON_RUNS, &in.chain);
+    hx_status status = open_chain(&in, request, method->access & ON_SHARDS, &in.chain);
     if (status == HX_OK)
         status = method->run(&in);
     if (in.chain)
@@ -292,20 +304,53 @@ static const struct method *find_method(const char *path)
     return NULL;
 }
 
-hx_status hx_store_service_authorize(const char *path, const hx_grant *grant)
+static hx_status authorize(void *service, const char *path, const hx_grant *grant)
 {
+    (void)service;
     const struct method *method = find_method(path);
     unsigned access = method ? method->access : 0;
-    if (grant->is_member && !(access & ON_RUNS))
-        return HX_FAIL(HX_DENIED, "a member of the pool may only read and write runs");
+    if (!(access & ON_SHARDS))
+        HX_TRY(hx_grant_check_not_member(grant));
     HX_TRY(hx_grant_check_rights(grant, access & READS ? HX_MAY_READ : HX_MAY_WRITE));
     return access & SCOPED ? HX_OK : hx_grant_check_unscoped(grant);
 }
 
-hx_status hx_store_service_run(hx_store_service *service, hx_call *call, const hx_grant *grant)
+static hx_status run_call(void *service, hx_call *call, const hx_grant *grant)
 {
     const struct method *method = find_method(hx_call_method(call));
     if (!method)
         return HX_FAIL(HX_UNSUPPORTED, "helixkv " HX_VERSION " has no method %s", hx_call_method(call));
     return run_method(service, call, grant, method);
+}
+
+hx_rpc_service hx_store_service_methods(hx_store_service *service)
+{
+    return (hx_rpc_service){.authorize = authorize, .run = run_call, .call_class = HX_CALL_SHORT, .context = service};
+}
+
+/* ---- Open and close */
+
+hx_status hx_store_service_open(const hx_store_service_options *options, hx_store_service **service_out)
+{
+    hx_store_service *service = malloc(sizeof *service);
+    if (!service)
+        return HX_OUT_OF_MEMORY();
+    *service = (hx_store_service){.options = *options};
+    hx_metrics *metrics = &options->metrics->own;
+    hx_metric_group rpc = {.name = "rpc"};
+    hx_metrics_add(metrics, rpc, "leases", HX_GAUGE, &service->leases, "Leases that gets hold.");
+    hx_metrics_add(metrics, rpc, "local_calls", HX_COUNTER, &service->local_calls, "Calls through shared memory.");
+    if (hx_memory_regions_open(options->tenant_count, metrics, &service->regions) != HX_OK)
+        hx_log(HX_LOG_WARNING, "%s; clients on this host will use gRPC", hx_last_error());
+    *service_out = service;
+    return HX_OK;
+}
+
+void hx_store_service_close(hx_store_service *service)
+{
+    hx_memory_regions_close(service->regions);
+    /* With every connection gone, gRPC's own threads are at most a step from dropping their last references. */
+    while (service->leases)
+        usleep(LEASE_POLL_US);
+    free(service);
 }

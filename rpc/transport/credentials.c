@@ -3,12 +3,14 @@
 #include "base/arith.h"
 #include "base/file.h"
 
+#include <ctype.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define MAX_PEM_BYTES (4 * HX_MIB)
+enum { MAX_TOKEN_FILE_BYTES = 4096 };
 
 hx_status hx_token_check(const char *token)
 {
@@ -18,6 +20,15 @@ hx_status hx_token_check(const char *token)
     if (!length || length > HX_MAX_TOKEN_BYTES || token[length])
         return HX_FAIL(HX_INVALID, "a token is one word of printable ASCII, at most %d long", HX_MAX_TOKEN_BYTES);
     return HX_OK;
+}
+
+hx_status hx_token_read(const char *path, char **token_out)
+{
+    size_t size;
+    HX_TRY(hx_file_read(path, MAX_TOKEN_FILE_BYTES, token_out, &size));
+    while (size && isspace((unsigned char)(*token_out)[size - 1]))
+        (*token_out)[--size] = '\0';
+    return hx_token_check(*token_out) == HX_OK ? HX_OK : HX_FAIL(HX_INVALID, "%s: %s", path, hx_last_error());
 }
 
 /* The first in the text, or NULL. */

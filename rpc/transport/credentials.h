@@ -29,5 +29,7 @@ void hx_credentials_free(hx_credentials *credentials);
 
 /* Whether a header can carry it. The error does not quote it. */
 hx_status hx_token_check(const char *token);
+/* From a file of one line. The caller frees it, even if this fails. */
+hx_status hx_token_read(const char *path, char **token_out);
 
 #endif

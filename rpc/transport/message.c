@@ -96,6 +96,13 @@ hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *ty
     return hx_wire_decode(type, spans, span_count, message_out, data_out);
 }
 
+hx_status hx_message_receive_request(hx_call *call, const ProtobufCMessageDescriptor *type,
+                                     ProtobufCMessage **request_out, hx_cursor *data_out)
+{
+    HX_TRY(hx_message_receive(call, type, request_out, data_out));
+    return *request_out ? HX_OK : HX_FAIL(HX_INVALID, "the call ended without a %s", type->short_name);
+}
+
 void hx_message_free(ProtobufCMessage *message)
 {
     protobuf_c_message_free_unpacked(message, NULL);

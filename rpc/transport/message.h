@@ -31,6 +31,9 @@ hx_status hx_cursor_verify(hx_cursor data, uint64_t checksum);
 /* `*message_out` is NULL once the peer has sent its last. `*data_out` is valid until the next receive. */
 hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
                              hx_cursor *data_out);
+/* The same for a call's first request, without which it is HX_INVALID. */
+hx_status hx_message_receive_request(hx_call *call, const ProtobufCMessageDescriptor *type,
+                                     ProtobufCMessage **request_out, hx_cursor *data_out);
 /* Takes NULL. */
 void hx_message_free(ProtobufCMessage *message);
 

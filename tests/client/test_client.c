@@ -1,7 +1,7 @@
 /* The public client against a real server and store in this process. */
 #include "base/arith.h"
 #include "helixkv/client.h"
-#include "rpc/server/server.h"
+#include "server/services.h"
 #include "tests/support/check.h"
 
 #include <netinet/in.h>
@@ -13,7 +13,7 @@ static const hx_client_namespace spec = {
     .struct_size = sizeof spec, .layers = 3, .kv_heads = 4, .head_dim = 128, .dtype = "bf16"};
 
 static hx_store *store;
-static hx_rpc_server *server;
+static hx_services *server;
 static hx_client *client;
 static uint32_t tokens[TOKENS];
 static uint8_t data[TOTAL_BYTES];
@@ -22,15 +22,15 @@ static const hx_client_chain chain = {
 
 static void start_server(uint16_t port)
 {
-    hx_rpc_server_options options = {.address = {.host = "127.0.0.1", .port = port}, .stall_ms = 60000};
-    assert_ok(hx_rpc_server_start(store, &options, &server));
+    hx_services_options options = {.address = {.host = "127.0.0.1", .port = port}, .stall_ms = 60000};
+    assert_ok(hx_services_start(store, &options, &server));
 }
 
 static int set_up(void **state __attribute__((unused)))
 {
     assert_ok(hx_store_open(&(hx_store_options){.dram_bytes = 64 * HX_MIB}, &store));
     start_server(0);
-    assert_ok(hx_client_connect(hx_address_format(hx_rpc_server_address(server)).text, NULL, &client));
+    assert_ok(hx_client_connect(hx_address_format(hx_services_address(server)).text, NULL, &client));
     assert_ok(hx_client_create_namespace(client, "ns", &spec));
     return 0;
 }
@@ -38,7 +38,7 @@ static int set_up(void **state __attribute__((unused)))
 static int tear_down(void **state __attribute__((unused)))
 {
     hx_client_close(client);
-    hx_rpc_server_stop(server);
+    hx_services_stop(server);
     hx_store_close(store);
     return 0;
 }
@@ -220,8 +220,8 @@ TEST(threads_share_a_client)
 
 TEST(the_first_call_after_a_restart_works)
 {
-    uint16_t port = hx_rpc_server_address(server)->port;
-    hx_rpc_server_stop(server);
+    uint16_t port = hx_services_address(server)->port;
+    hx_services_stop(server);
     for (int i = 0; i < 3; i++)
         assert_fails(hx_client_create_namespace(client, "ns", &spec), HX_UNAVAILABLE, "cannot reach the server at");
     start_server(port);

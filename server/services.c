@@ -1,0 +1,106 @@
+#include "server/services.h"
+
+#include "rpc/api/engine_service.h"
+#include "rpc/health/http_status.h"
+#include "rpc/health/standard_services.h"
+#include "rpc/openai/api.h"
+#include "rpc/server/server.h"
+#include "rpc/store/store_service.h"
+
+#include <stdlib.h>
+
+/* docs/operations.md and docs/serving.md state these. */
+enum { STATUS_BODY_BYTES = 8192, STATUS_CONNECTIONS = 256, STATUS_SILENCE_S = 10, MODEL_CONNECTIONS = 2048 };
+/* The spare ones prepare requests or send replies, so that it is the scheduler's queue that fills. */
+enum { MAX_MODEL_THREADS = 1024, SPARE_MODEL_THREADS = 16 };
+
+struct hx_services {
+    hx_rpc_metrics metrics;
+    hx_store_service *store;
+    hx_standard_services standard;
+    hx_http_status status_pages;
+    hx_rpc_server *server;
+};
+
+static hx_call_quota model_quota(const hx_served_model *model)
+{
+    uint32_t wanted = model->max_requests + SPARE_MODEL_THREADS, threads = HX_MIN(wanted, MAX_MODEL_THREADS);
+    return (hx_call_quota){threads, HX_MIN(wanted - threads, HX_MAX_WAITING_CALLS)};
+}
+
+static hx_http_options http_options(const hx_services_options *options)
+{
+    if (!options->model)
+        return (hx_http_options){*options->http, NULL, STATUS_BODY_BYTES, STATUS_CONNECTIONS, STATUS_SILENCE_S};
+    /* A body that is somewhat too large still gets an error in OpenAI's shape. */
+    return (hx_http_options){*options->http, options->credentials, 2 * (size_t)HX_OPENAI_MAX_BODY_BYTES,
+                             MODEL_CONNECTIONS, (int)(options->stall_ms / 1000)};
+}
+
+static hx_status start_server(hx_services *own, hx_store *store, const hx_services_options *options)
+{
+    const hx_served_model *model = options->model;
+    hx_http_options http = options->http ? http_options(options) : (hx_http_options){0};
+    hx_http_route routes[HX_STATUS_ROUTES];
+    own->status_pages = (hx_http_status){store, &own->metrics, options->guard_status ? options->tenants : NULL};
+    hx_http_status_routes(&own->status_pages, routes);
+    hx_rpc_server_options server = {
+        .address = options->address,
+        .stall_ms = options->stall_ms,
+        .credentials = options->credentials,
+        .tenants = options->tenants,
+        .member_authorization = options->pool ? options->pool->authorization : NULL,
+        .store = store,
+        .metrics = &own->metrics,
+        .open_service = hx_standard_services_init(&own->standard, store, model != NULL, &own->metrics.own),
+        .services = {hx_engine_service_methods(model), hx_pool_service_methods(options->pool),
+                     hx_pool_service_peer_methods(options->pool), hx_store_service_methods(own->store)},
+        .http = options->http ? &http : NULL,
+        .http_routes = routes,
+        .http_route_count = HX_STATUS_ROUTES,
+    };
+    if (model) {
+        own->metrics.engine = hx_scheduler_metrics(model->scheduler);
+        server.long_calls = model_quota(model);
+        server.http_service = hx_openai_service(model);
+    }
+    return hx_rpc_server_start(&server, &own->server);
+}
+
+hx_status hx_services_start(hx_store *store, const hx_services_options *options, hx_services **services_out)
+{
+    hx_services *own = calloc(1, sizeof *own);
+    if (!own)
+        return HX_OUT_OF_MEMORY();
+    if (options->pool)
+        options->pool->add_metrics(options->pool->cluster, &own->metrics.own);
+    hx_store_service_options store_options = {.store = store,
+                                              .metrics = &own->metrics,
+                                              .tenant_count = options->tenants ? options->tenants->count : 1,
+                                              .join_ms = options->stall_ms};
+    hx_status status = hx_store_service_open(&store_options, &own->store);
+    if (status == HX_OK && (status = start_server(own, store, options)) != HX_OK)
+        hx_store_service_close(own->store);
+    if (status == HX_OK)
+        *services_out = own;
+    else
+        free(own);
+    return status;
+}
+
+const hx_address *hx_services_address(const hx_services *services)
+{
+    return hx_rpc_server_address(services->server);
+}
+
+const hx_address *hx_services_http_address(const hx_services *services)
+{
+    return hx_rpc_server_http_address(services->server);
+}
+
+void hx_services_stop(hx_services *services)
+{
+    hx_rpc_server_stop(services->server);
+    hx_store_service_close(services->store);
+    free(services);
+}
