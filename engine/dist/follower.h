@@ -4,7 +4,7 @@
 
 #include "engine/exec/forward.h"
 
-/* Does what the leader's scheduler orders, on this thread, until that closes or the world fails. */
+/* Does what the leader's scheduler commands, on this thread, until that closes or the world fails. */
 hx_status hx_follow(hx_forward *forward, hx_store *store);
 
 #endif

@@ -37,17 +37,17 @@ static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, size_t it
     hx_attention attention = {.kv = kv,
                               .qkv = rank->wide + first_row * hx_kv_qkv_width(&kv),
                               .out = hx_attention_out(now, rank, first_row),
-                              .out_rows = now->run.count,
+                              .out_rows = now->micro_batch.count,
                               .scale = now->config->score_scale};
     return (hx_kernel){HX_ATTENTION, now->items[item].tokens.count, .attention = attention};
 }
 
 static hx_status attend_streamed(const hx_step *now, hx_step_item *item, const hx_kernel *attentions)
 {
-    hx_status status = hx_stream_attention(now, item, attentions);
+    hx_status status = hx_offload_attention_queue(now, item, attentions);
     if (!now->forward->world || !item->lacks_blocks)
         return status;
-    hx_error_save(&now->forward->setback, status);
+    hx_error_save(&now->forward->missing_blocks, status);
     return HX_OK;
 }
 
@@ -60,7 +60,7 @@ hx_status hx_attend(const hx_step *now, size_t item, size_t first_row)
         HX_TRY(hx_stream_launch(ranks[i].stream, &rope));
         attentions[i] = attention_of(now, &ranks[i], item, first_row);
     }
-    if (!hx_step_needs_output(now) || now->forward->setback.status != HX_OK)
+    if (!hx_step_needs_output(now) || now->forward->missing_blocks.status != HX_OK)
         return HX_OK;
     if (hx_sequence_is_streamed(now->items[item].sequence))
         return attend_streamed(now, &now->items[item], attentions);

@@ -1,14 +1,15 @@
 /* Attention for a step's items, and the exchange of its results within each KVP group.
  *
- * HOP-B cuts the items into runs, and sends the results of one run while the ranks attend for the next. Each run has
- * its own part of the buffers, laid out as a whole step's would be, so no sum changes. */
+ * HOP-B cuts the items into micro-batches, and sends the results of one micro-batch while the ranks attend for the
+ * next. Each micro-batch has its own part of the buffers, laid out as a whole step's would be, so no sum changes. */
 #include "engine/exec/step.h"
 
-/* With n runs, all but 1/n of the exchange is hidden. */
-enum { MAX_RUNS = 8 };
+/* With n micro-batches, all but 1/n of the exchange is hidden. */
+enum { MAX_MICRO_BATCHES = 8 };
 
-/* A run must last long enough to pay for its exchange. Powers of two keep the number of recorded graphs small. */
-uint32_t hx_exchange_runs(const hx_step *now)
+/* A micro-batch must last long enough to pay for its exchange. Powers of two keep the number of recorded graphs small.
+ */
+uint32_t hx_micro_batch_count(const hx_step *now)
 {
     const hx_forward_options *options = &now->forward->options;
     if (options->no_hop_b || options->layout.kvp == 1)
@@ -21,24 +22,24 @@ uint32_t hx_exchange_runs(const hx_step *now)
     uint64_t token_bytes = hx_kv_head_bytes(&kv) * config->kv_heads / HX_KERNEL_BLOCK_TOKENS;
     uint64_t least_bytes = options->hop_b_bytes ? options->hop_b_bytes : hx_gpu_overlap_bytes(options->weights->gpu);
     uint64_t worthwhile = scores * token_bytes / options->layout.kvp / options->layout.tpa / least_bytes;
-    uint32_t runs = 1;
-    while (runs < MAX_RUNS && 2ULL * runs <= worthwhile)
-        runs *= 2;
-    return (uint32_t)HX_MIN(runs, now->count);
+    uint32_t micro_batches = 1;
+    while (micro_batches < MAX_MICRO_BATCHES && 2ULL * micro_batches <= worthwhile)
+        micro_batches *= 2;
+    return (uint32_t)HX_MIN(micro_batches, now->count);
 }
 
 static float *peer_results_of(const hx_step *now, const hx_rank *rank)
 {
     size_t heads = (size_t)now->forward->options.layout.kvp * rank->weights->share.merged_heads.count;
-    return rank->peer_results + now->run.first * heads * hx_result_floats(now);
+    return rank->peer_results + now->micro_batch.first * heads * hx_result_floats(now);
 }
 
 /* One all-to-all in each KVP group, with o, m and l in the same message. */
 static hx_status exchange_results(const hx_step *now, bool overlaps)
 {
     hx_layout layout = now->forward->options.layout;
-    hx_range own = now->forward->stripe.ranks;
-    size_t head_floats = now->run.count * hx_result_floats(now);
+    hx_range own = now->forward->shard_map.ranks;
+    size_t head_floats = now->micro_batch.count * hx_result_floats(now);
     for (uint32_t tpa_rank = 0; layout.kvp > 1 && tpa_rank < layout.tpa; tpa_rank++) {
         hx_member members[HX_MAX_DEVICES];
         for (uint32_t i = 0; i < layout.kvp; i++) {
@@ -48,8 +49,8 @@ static hx_status exchange_results(const hx_step *now, bool overlaps)
         for (uint32_t i = 0; i < own.count; i++) {
             const hx_rank *rank = &now->forward->ranks[i * layout.tpa + tpa_rank];
             hx_member *member = &members[own.first + i];
-            *member = (hx_member){rank->stream, hx_results_at(now, rank, now->run.first), peer_results_of(now, rank),
-                                  member->share};
+            *member = (hx_member){rank->stream, hx_results_at(now, rank, now->micro_batch.first),
+                                  peer_results_of(now, rank), member->share};
         }
         HX_TRY(hx_gpu_all_to_all(members, layout.kvp, overlaps));
     }
@@ -59,24 +60,24 @@ static hx_status exchange_results(const hx_step *now, bool overlaps)
 static hx_status merge_results(const hx_step *now, hx_rank *rank)
 {
     uint32_t heads = rank->weights->share.merged_heads.count, dim = hx_result_floats(now) - HX_PARTIAL_EXTRA;
-    hx_merge args = {peer_results_of(now, rank), rank->narrow + (size_t)now->run.first * heads * dim,
+    hx_merge args = {peer_results_of(now, rank), rank->narrow + (size_t)now->micro_batch.first * heads * dim,
                      now->forward->options.layout.kvp, heads, dim};
-    return hx_stream_launch(rank->stream, &(hx_kernel){HX_MERGE, now->run.count, .merge = args});
+    return hx_stream_launch(rank->stream, &(hx_kernel){HX_MERGE, now->micro_batch.count, .merge = args});
 }
 
-/* Moves on to the rows of a run, from those of the one before, and gives its items. */
-static hx_range enter_run(hx_step *now, uint32_t runs, uint32_t index)
+/* Moves on to the rows of a micro-batch, from those of the one before, and gives its items. */
+static hx_range enter_micro_batch(hx_step *now, uint32_t micro_batches, uint32_t index)
 {
-    hx_range items = hx_split(now->count, runs, index);
-    now->run = (hx_range){index ? now->run.first + now->run.count : 0, 0};
+    hx_range items = hx_split(now->count, micro_batches, index);
+    now->micro_batch = (hx_range){index ? now->micro_batch.first + now->micro_batch.count : 0, 0};
     for (size_t i = items.first; i < items.first + items.count; i++)
-        now->run.count += now->items[i].tokens.count;
+        now->micro_batch.count += now->items[i].tokens.count;
     return items;
 }
 
-static hx_status attend_run(const hx_step *now, hx_range items)
+static hx_status attend_micro_batch(const hx_step *now, hx_range items)
 {
-    for (size_t i = items.first, row = now->run.first; i < items.first + items.count;
+    for (size_t i = items.first, row = now->micro_batch.first; i < items.first + items.count;
          row += now->items[i++].tokens.count)
         HX_TRY(hx_attend(now, i, row));
     return now->config->latent.dim && hx_step_needs_output(now) ? hx_on_each_rank(now, hx_expand_latent_results)
@@ -87,16 +88,16 @@ hx_status hx_attend_and_exchange(const hx_step *now)
 {
     hx_step part = *now;
     if (!hx_step_needs_output(now))
-        return attend_run(&part, enter_run(&part, 1, 0));
-    uint32_t runs = hx_exchange_runs(now);
-    for (uint32_t i = 0; i < runs; i++) {
-        hx_status status = attend_run(&part, enter_run(&part, runs, i));
+        return attend_micro_batch(&part, enter_micro_batch(&part, 1, 0));
+    uint32_t micro_batches = hx_micro_batch_count(now);
+    for (uint32_t i = 0; i < micro_batches; i++) {
+        hx_status status = attend_micro_batch(&part, enter_micro_batch(&part, micro_batches, i));
         /* Also after a failure, so that no exchange outlives the step. */
-        HX_TRY(exchange_results(&part, status == HX_OK && i + 1 < runs));
+        HX_TRY(exchange_results(&part, status == HX_OK && i + 1 < micro_batches));
         HX_TRY(status);
     }
-    for (uint32_t i = 0; i < runs; i++) {
-        enter_run(&part, runs, i);
+    for (uint32_t i = 0; i < micro_batches; i++) {
+        enter_micro_batch(&part, micro_batches, i);
         HX_TRY(hx_on_each_rank(&part, merge_results));
     }
     return HX_OK;

@@ -20,17 +20,17 @@ enum { INTERRUPT_MS = 2 };
 static void write_inputs(const hx_step *now)
 {
     const hx_step_inputs *inputs = &now->forward->inputs;
-    hx_shard_map stripe = now->forward->stripe;
+    hx_shard_map shard_map = now->forward->shard_map;
     size_t half = now->config->rope_dim / 2, row = 0, length;
     for (size_t i = 0; i < now->count; i++) {
         const hx_step_item *item = &now->items[i];
         const uint32_t *tokens = hx_sequence_tokens(item->sequence, &length);
         uint32_t end = item->tokens.first + item->tokens.count;
         tokens = item->all_tokens ? item->all_tokens : tokens;
-        assert(hx_shard_map_own_tokens(stripe, end) <= length && end <= now->config->max_positions);
+        assert(hx_shard_map_own_tokens(shard_map, end) <= length && end <= now->config->max_positions);
         size_t cached_tokens = hx_sequence_match(item->sequence).blocks * HX_KERNEL_BLOCK_TOKENS;
         inputs->positions[i] =
-            (hx_positions){item->tokens.first, (uint32_t)hx_shard_map_position(stripe, cached_tokens)};
+            (hx_positions){item->tokens.first, (uint32_t)hx_shard_map_position(shard_map, cached_tokens)};
         for (uint32_t position = item->tokens.first; position < end; position++, row++) {
             float *angles = inputs->angles + row * 2 * half;
             inputs->tokens[row] = tokens[position];
@@ -46,7 +46,7 @@ static hx_status send_inputs(const hx_step *now, hx_rank *rank)
 {
     const hx_forward *forward = now->forward;
     const hx_share *share = &rank->weights->share;
-    hx_range kvp_ranks = forward->stripe.ranks;
+    hx_range kvp_ranks = forward->shard_map.ranks;
     const hx_copy common[] = {
         {rank->inputs.tokens, forward->inputs.tokens, now->rows * sizeof(uint32_t)},
         {rank->inputs.angles, forward->inputs.angles, now->rows * sizeof(float) * now->config->rope_dim},
@@ -54,7 +54,7 @@ static hx_status send_inputs(const hx_step *now, hx_rank *rank)
     HX_TRY(hx_stream_copy(rank->stream, common, HX_COUNT(common)));
     for (size_t i = 0; i < now->count; i++) {
         const hx_step_item *item = &now->items[i];
-        size_t blocks = hx_shard_map_own_blocks(forward->stripe, item->tokens.first + item->tokens.count),
+        size_t blocks = hx_shard_map_own_blocks(forward->shard_map, item->tokens.first + item->tokens.count),
                local_blocks = 0;
         void **table = rank->host_tables + i * forward->table_blocks;
         for (size_t block = share->kvp_rank - kvp_ranks.first; block < blocks; block += kvp_ranks.count)
@@ -74,7 +74,7 @@ static hx_status embed(const hx_step *now, hx_rank *rank)
 static hx_status sum_over_ranks(const hx_step *now, bool residuals)
 {
     hx_layout layout = now->forward->options.layout;
-    hx_member members[HX_MAX_DEVICES] = {0}, *own = &members[(size_t)now->forward->stripe.ranks.first * layout.tpa];
+    hx_member members[HX_MAX_DEVICES] = {0}, *own = &members[(size_t)now->forward->shard_map.ranks.first * layout.tpa];
     for (uint32_t i = 0; i < now->forward->rank_count; i++) {
         const hx_rank *rank = &now->forward->ranks[i];
         own[i] = (hx_member){.stream = rank->stream, .buffer = residuals ? rank->residual : rank->hidden};
@@ -167,11 +167,11 @@ static bool is_plain_decode(const hx_step *now)
 }
 
 /* The step's own recording, or else the one that was used longest ago. */
-static hx_recording *find_recording(hx_forward *forward, size_t items, uint32_t runs)
+static hx_recording *find_recording(hx_forward *forward, size_t items, uint32_t micro_batches)
 {
     hx_recording *oldest = forward->recordings;
     for (hx_recording *each = oldest; each < forward->recordings + HX_RECORDINGS; each++) {
-        if (each->items == items && each->runs == runs)
+        if (each->items == items && each->micro_batches == micro_batches)
             return each;
         oldest = each->last_use < oldest->last_use ? each : oldest;
     }
@@ -181,9 +181,9 @@ static hx_recording *find_recording(hx_forward *forward, size_t items, uint32_t 
 static hx_status replay_decode(hx_step *now)
 {
     hx_forward *forward = now->forward;
-    uint32_t runs = hx_exchange_runs(now);
-    hx_recording *recording = find_recording(forward, now->count, runs);
-    if (recording->items != now->count || recording->runs != runs) {
+    uint32_t micro_batches = hx_micro_batch_count(now);
+    hx_recording *recording = find_recording(forward, now->count, micro_batches);
+    if (recording->items != now->count || recording->micro_batches != micro_batches) {
         hx_graph_close(recording->graph);
         *recording = (hx_recording){0};
         HX_TRY(hx_graph_begin(forward->streams, forward->rank_count, &recording->graph));
@@ -193,7 +193,7 @@ static hx_status replay_decode(hx_step *now)
         HX_TRY(hx_error_restore(&recorded));
         HX_TRY(ended);
         recording->items = now->count;
-        recording->runs = runs;
+        recording->micro_batches = micro_batches;
     }
     recording->last_use = ++forward->replays;
     return hx_graph_launch(recording->graph);
@@ -244,7 +244,7 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
     }
     assert(now.rows <= forward->options.max_rows && count <= forward->options.max_sequences);
     int64_t start_ns = hx_now_ns();
-    forward->setback.status = HX_OK;
+    forward->missing_blocks.status = HX_OK;
     hx_error queued;
     hx_error_save(&queued, queue_step(&now));
     /* Also after a failure: what was queued may be writing to the sequences' blocks. */
@@ -256,9 +256,19 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
                                hx_now_ns(),
                                {{"sequences", count}, {"tokens", now.rows}}});
     HX_TRY(hx_error_restore(&queued));
-    HX_TRY(hx_error_restore(&forward->setback));
+    HX_TRY(hx_error_restore(&forward->missing_blocks));
     for (size_t i = 0, row = 0; i < count; i++)
         if (items[i].output != HX_NO_OUTPUT)
             collect_output(forward, row++, &items[i]);
     return HX_OK;
+}
+
+float *hx_forward_logits(const hx_forward *forward)
+{
+    return forward->logits;
+}
+
+hx_status hx_forward_missing_blocks(const hx_forward *forward)
+{
+    return forward->missing_blocks.status;
 }

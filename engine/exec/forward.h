@@ -2,7 +2,7 @@
  * of each of a few sequences, so it is both a prefill chunk and a decode step. One thread at a time.
  *
  * Where the devices have a world, every process takes the same steps for its own ranks. Its sequences then hold only
- * its stripe, and have loaded; its outputs cover only its share of the vocabulary. */
+ * its shard, and have loaded; its outputs cover only its share of the vocabulary. */
 #ifndef HX_ENGINE_EXEC_FORWARD_H
 #define HX_ENGINE_EXEC_FORWARD_H
 
@@ -28,6 +28,12 @@ typedef struct hx_forward_options {
 hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out);
 void hx_forward_close(hx_forward *forward);
 
+/* These never change, so any thread may ask. */
+const hx_forward_options *hx_forward_get_options(const hx_forward *forward);
+/* NULL for a process on its own. */
+hx_world *hx_forward_world(const hx_forward *forward);
+hx_shard_map hx_forward_shard_map(const hx_forward *forward);
+
 /* What a step gives for an item's last token. */
 typedef enum hx_step_output { HX_NO_OUTPUT, HX_BEST_TOKEN, HX_BEST_TOKEN_AND_LOGITS } hx_step_output;
 
@@ -41,11 +47,15 @@ typedef struct hx_step_item {
     bool is_streamed;    /* in some process of the world */
     const float *logits; /* out: in host memory, until the next step */
     const atomic_bool *interrupt; /* once this is set, a wait for its prefix to load times out; may be NULL */
-    const uint32_t *all_tokens;   /* the context's, if the sequence has only a stripe of them */
+    const uint32_t *all_tokens;   /* the context's, if the sequence has only a shard of them */
 } hx_step_item;
 
 /* Returns when the devices are idle. Each layer starts as soon as that layer of the cached prefixes has loaded, and
  * waits at most `load_timeout_ms` for that. */
 hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count, int64_t load_timeout_ms);
+/* [item with an output][vocabulary], in host memory. In a world the leader puts the other processes' shares here. */
+float *hx_forward_logits(const hx_forward *forward);
+/* In a world: how the last step lacked blocks, or HX_OK. That is the one failure that keeps the processes in step. */
+hx_status hx_forward_missing_blocks(const hx_forward *forward);
 
 #endif

@@ -50,9 +50,9 @@ hx_status hx_expand_latent_results(const hx_step *now, hx_rank *rank)
     size_t in_floats = now->config->latent.dim + HX_PARTIAL_EXTRA, out_floats = hx_result_floats(now);
     hx_stack_matmul expand = {.weights = rank->weights->layers[now->layer].latent.value_up,
                               .in = rank->latent_heads,
-                              .out = hx_results_at(now, rank, now->run.first),
-                              .in_strides = {now->run.count * in_floats, in_floats},
-                              .out_strides = {now->run.count * out_floats, out_floats},
+                              .out = hx_results_at(now, rank, now->micro_batch.first),
+                              .in_strides = {now->micro_batch.count * in_floats, in_floats},
+                              .out_strides = {now->micro_batch.count * out_floats, out_floats},
                               .carried = HX_PARTIAL_EXTRA};
-    return multiply_by_heads(rank, now->run.count, &expand);
+    return multiply_by_heads(rank, now->micro_batch.count, &expand);
 }

@@ -1,4 +1,4 @@
-/* Leases one layer of the blocks that a sequence has away, in order, and a little ahead of their use. One thread,
+/* Leases one layer of the blocks that a sequence has offloaded, in order, and a little ahead of their use. One thread,
  * except that any may release a piece. */
 #ifndef HX_ENGINE_EXEC_LAYER_PREFETCH_H
 #define HX_ENGINE_EXEC_LAYER_PREFETCH_H
@@ -23,11 +23,11 @@ typedef struct hx_layer_prefetch {
     hx_prefetched_blocks *piece; /* the latest, or NULL */
 } hx_layer_prefetch;
 
-/* The verified piece that has this away block; blocks are asked for in order. It lasts until the next call, unless the
- * caller adds itself to the holders. HX_CORRUPT if a block is lost, and HX_TIMEOUT if one is late; the sequence is told
- * of both. */
-hx_status hx_prefetch_get(hx_layer_prefetch *feed, size_t block, hx_prefetched_blocks **piece_out);
+/* The verified piece that has this offloaded block; blocks are asked for in order. It lasts until the next call, unless
+ * the caller adds itself to the holders. HX_CORRUPT if a block is lost, and HX_TIMEOUT if one is late; the sequence is
+ * told of both. */
+hx_status hx_prefetch_get(hx_layer_prefetch *prefetch, size_t block, hx_prefetched_blocks **piece_out);
 void hx_prefetch_release(hx_prefetched_blocks *piece);
-void hx_prefetch_end(hx_layer_prefetch *feed);
+void hx_prefetch_end(hx_layer_prefetch *prefetch);
 
 #endif

@@ -8,8 +8,8 @@
 
 /* Queues `kernels[rank]`, which is the item's attention as if all its blocks were in its table, window by window. The
  * first call takes the windows' memory. */
-hx_status hx_stream_attention(const hx_step *now, hx_step_item *item, const hx_kernel *kernels);
+hx_status hx_offload_attention_queue(const hx_step *now, hx_step_item *item, const hx_kernel *kernels);
 /* Once the ranks' own streams are closed. Takes NULL. */
-void hx_streamer_close(hx_streamer *streamer);
+void hx_offload_attention_close(hx_offload_attention *offload);
 
 #endif

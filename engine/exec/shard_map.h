@@ -15,29 +15,29 @@ static inline hx_shard_map hx_shard_map_of(uint32_t kvp, const hx_world *world)
     return (hx_shard_map){kvp, hx_split(kvp, hx_world_count(world), hx_world_index(world))};
 }
 
-static inline bool hx_shard_map_is_whole(hx_shard_map stripe)
+static inline bool hx_shard_map_is_whole(hx_shard_map shard_map)
 {
-    return stripe.ranks.count == stripe.kvp;
+    return shard_map.ranks.count == shard_map.kvp;
 }
 
 /* How many of a context's first tokens it holds. */
-static inline size_t hx_shard_map_own_tokens(hx_shard_map stripe, size_t global_tokens)
+static inline size_t hx_shard_map_own_tokens(hx_shard_map shard_map, size_t global_tokens)
 {
-    size_t lap = (size_t)stripe.kvp * HX_KERNEL_BLOCK_TOKENS, rest = global_tokens % lap;
-    hx_range own = hx_scaled(stripe.ranks, HX_KERNEL_BLOCK_TOKENS);
-    return global_tokens / lap * own.count + HX_MIN(rest - HX_MIN(rest, own.first), own.count);
+    size_t round_tokens = (size_t)shard_map.kvp * HX_KERNEL_BLOCK_TOKENS, rest = global_tokens % round_tokens;
+    hx_range own = hx_scaled(shard_map.ranks, HX_KERNEL_BLOCK_TOKENS);
+    return global_tokens / round_tokens * own.count + HX_MIN(rest - HX_MIN(rest, own.first), own.count);
 }
 
-static inline size_t hx_shard_map_own_blocks(hx_shard_map stripe, size_t global_tokens)
+static inline size_t hx_shard_map_own_blocks(hx_shard_map shard_map, size_t global_tokens)
 {
-    return hx_div_up(hx_shard_map_own_tokens(stripe, global_tokens), HX_KERNEL_BLOCK_TOKENS);
+    return hx_div_up(hx_shard_map_own_tokens(shard_map, global_tokens), HX_KERNEL_BLOCK_TOKENS);
 }
 
 /* The global position of one of its own tokens. */
-static inline size_t hx_shard_map_position(hx_shard_map stripe, size_t own_token)
+static inline size_t hx_shard_map_position(hx_shard_map shard_map, size_t own_token)
 {
-    hx_range own = hx_scaled(stripe.ranks, HX_KERNEL_BLOCK_TOKENS);
-    return own_token / own.count * stripe.kvp * HX_KERNEL_BLOCK_TOKENS + own.first + own_token % own.count;
+    hx_range own = hx_scaled(shard_map.ranks, HX_KERNEL_BLOCK_TOKENS);
+    return own_token / own.count * shard_map.kvp * HX_KERNEL_BLOCK_TOKENS + own.first + own_token % own.count;
 }
 
 #endif

@@ -17,7 +17,7 @@ typedef struct hx_step {
     uint32_t output_rows;
     int64_t load_timeout_ms;
     uint32_t layer;
-    hx_range run; /* during attention: the rows that are exchanged together */
+    hx_range micro_batch; /* during attention: the rows that are exchanged together */
 } hx_step;
 
 typedef hx_status hx_rank_work(const hx_step *now, hx_rank *rank);
@@ -55,18 +55,19 @@ static inline size_t hx_result_floats(const hx_step *now)
     return now->config->value_dim + HX_PARTIAL_EXTRA;
 }
 
-/* Where a row's result for the rank's first head goes. The rows of a run lie together, as [head][row of the run]. */
+/* Where a row's result for the rank's first head goes. The rows of a micro-batch lie together, as [head][row of the
+ * micro-batch]. */
 static inline float *hx_results_at(const hx_step *now, const hx_rank *rank, size_t row)
 {
     size_t heads = (size_t)rank->weights->share.kv_heads.count * (now->config->heads / now->config->kv_heads);
-    return rank->results + (now->run.first * heads + row - now->run.first) * hx_result_floats(now);
+    return rank->results + (now->micro_batch.first * heads + row - now->micro_batch.first) * hx_result_floats(now);
 }
 
 /* Where attention itself puts that result. MLA's is still in the latent's space. */
 static inline float *hx_attention_out(const hx_step *now, const hx_rank *rank, size_t row)
 {
     size_t latent = now->config->latent.dim;
-    return latent ? rank->latent_heads + (row - now->run.first) * (latent + HX_PARTIAL_EXTRA)
+    return latent ? rank->latent_heads + (row - now->micro_batch.first) * (latent + HX_PARTIAL_EXTRA)
                   : hx_results_at(now, rank, row);
 }
 
@@ -74,7 +75,7 @@ static inline float *hx_attention_out(const hx_step *now, const hx_rank *rank, s
 hx_rank_work hx_project_qkv;
 hx_rank_work hx_project_output;
 
-/* latent.c: MLA's part of hx_project_qkv, and the step from a run's hx_attention_out to its hx_results_at. */
+/* latent.c: MLA's part of hx_project_qkv, and the step from a micro-batch's hx_attention_out to its hx_results_at. */
 hx_rank_work hx_project_latent;
 hx_rank_work hx_expand_latent_results;
 
@@ -83,8 +84,8 @@ hx_status hx_attend(const hx_step *now, size_t item, size_t first_row);
 
 /* exchange.c: attends for every item, and leaves each rank's merged heads in `narrow`. */
 hx_status hx_attend_and_exchange(const hx_step *now);
-/* How many runs of items that takes. */
-uint32_t hx_exchange_runs(const hx_step *now);
+/* How many micro-batches of items that takes. */
+uint32_t hx_micro_batch_count(const hx_step *now);
 
 /* feed_forward.c */
 hx_rank_work hx_feed_forward;

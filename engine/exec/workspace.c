@@ -8,29 +8,29 @@
 enum { ALIGNMENT = 256 };
 
 /* Cuts buffers from one allocation. With no memory yet, it only measures. */
-typedef struct carver {
+typedef struct allocator {
     char *memory;
     size_t bytes;
-} carver;
+} allocator;
 
-static void *carve(carver *from, size_t rows, size_t row_bytes)
+static void *take(allocator *from, size_t rows, size_t row_bytes)
 {
     void *buffer = from->memory ? from->memory + from->bytes : NULL;
     from->bytes += hx_round_up(rows * row_bytes, ALIGNMENT);
     return buffer;
 }
 
-static hx_step_inputs carve_inputs(carver *from, const hx_forward_options *options)
+static hx_step_inputs take_inputs(allocator *from, const hx_forward_options *options)
 {
     hx_step_inputs inputs;
-    inputs.tokens = carve(from, options->max_rows, sizeof(uint32_t));
-    inputs.angles = carve(from, options->max_rows, options->config->rope_dim * sizeof(float));
-    inputs.positions = carve(from, options->max_sequences, sizeof(hx_positions));
+    inputs.tokens = take(from, options->max_rows, sizeof(uint32_t));
+    inputs.angles = take(from, options->max_rows, options->config->rope_dim * sizeof(float));
+    inputs.positions = take(from, options->max_sequences, sizeof(hx_positions));
     return inputs;
 }
 
 /* The buffers that attention and the FFN take turns with, and those that only some models need. */
-static void carve_activations(carver *from, const hx_forward_options *options, hx_rank *rank)
+static void take_activations(allocator *from, const hx_forward_options *options, hx_rank *rank)
 {
     const hx_model_config *config = options->config;
     const hx_latent_config *latent = &config->latent;
@@ -42,12 +42,12 @@ static void carve_activations(carver *from, const hx_forward_options *options, h
     size_t merged = (size_t)share->merged_heads.count * config->value_dim;
     size_t latents = latent->dim ? HX_MAX(latent->query_dim, config->head_dim) : 0;
     size_t latent_head = latent->dim ? HX_MAX(latent->dim + HX_PARTIAL_EXTRA, latent->key_dim + config->rope_dim) : 0;
-    rank->wide = carve(from, rows, HX_MAX(HX_MAX(qkv, 2 * ffn), routing->experts) * sizeof(float));
-    rank->narrow = carve(from, rows, HX_MAX(HX_MAX(merged, ffn), latents) * sizeof(float));
-    rank->latent_heads = carve(from, rows, config->heads * latent_head * sizeof(float));
-    rank->choices = carve(from, rows, routing->chosen * sizeof(hx_expert_choice));
-    rank->expert_rows = carve(from, rows * slots, config->hidden * sizeof(float));
-    rank->expert_runs = carve(from, share->experts.count, sizeof(hx_row_run));
+    rank->wide = take(from, rows, HX_MAX(HX_MAX(qkv, 2 * ffn), routing->experts) * sizeof(float));
+    rank->narrow = take(from, rows, HX_MAX(HX_MAX(merged, ffn), latents) * sizeof(float));
+    rank->latent_heads = take(from, rows, config->heads * latent_head * sizeof(float));
+    rank->choices = take(from, rows, routing->chosen * sizeof(hx_expert_choice));
+    rank->expert_rows = take(from, rows * slots, config->hidden * sizeof(float));
+    rank->expert_runs = take(from, share->experts.count, sizeof(hx_row_run));
 }
 
 static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
@@ -57,29 +57,29 @@ static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
     const hx_share *share = &rank->weights->share;
     size_t rows = options->max_rows, result_bytes = (config->value_dim + HX_PARTIAL_EXTRA) * sizeof(float);
     size_t queries = (size_t)share->kv_heads.count * (config->heads / config->kv_heads);
-    carver from = {rank->memory, 0};
-    rank->inputs = carve_inputs(&from, options);
-    rank->tables = carve(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
-    rank->residual = carve(&from, rows, config->hidden * sizeof(float));
-    rank->hidden = carve(&from, rows, config->hidden * sizeof(float));
-    carve_activations(&from, options, rank);
-    rank->results = rank->peer_results = carve(&from, rows, queries * result_bytes);
+    allocator from = {rank->memory, 0};
+    rank->inputs = take_inputs(&from, options);
+    rank->tables = take(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
+    rank->residual = take(&from, rows, config->hidden * sizeof(float));
+    rank->hidden = take(&from, rows, config->hidden * sizeof(float));
+    take_activations(&from, options, rank);
+    rank->results = rank->peer_results = take(&from, rows, queries * result_bytes);
     if (options->layout.kvp > 1)
-        rank->peer_results = carve(&from, rows, result_bytes * options->layout.kvp * share->merged_heads.count);
-    rank->logits = carve(&from, options->max_sequences, share->vocab.count * sizeof(float));
-    rank->best = carve(&from, options->max_sequences, sizeof(hx_best));
+        rank->peer_results = take(&from, rows, result_bytes * options->layout.kvp * share->merged_heads.count);
+    rank->logits = take(&from, options->max_sequences, share->vocab.count * sizeof(float));
+    rank->best = take(&from, options->max_sequences, sizeof(hx_best));
     return from.bytes;
 }
 
 static size_t lay_out_host(hx_forward *forward)
 {
     const hx_forward_options *options = &forward->options;
-    carver from = {forward->memory, 0};
-    forward->inputs = carve_inputs(&from, options);
-    forward->logits = carve(&from, options->max_sequences, options->config->vocab * sizeof(float));
+    allocator from = {forward->memory, 0};
+    forward->inputs = take_inputs(&from, options);
+    forward->logits = take(&from, options->max_sequences, options->config->vocab * sizeof(float));
     for (uint32_t i = 0; i < forward->rank_count; i++) {
-        forward->ranks[i].host_tables = carve(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
-        forward->ranks[i].host_best = carve(&from, options->max_sequences, sizeof(hx_best));
+        forward->ranks[i].host_tables = take(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
+        forward->ranks[i].host_best = take(&from, options->max_sequences, sizeof(hx_best));
     }
     return from.bytes;
 }
@@ -114,7 +114,7 @@ hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forwar
     size_t max_tokens = HX_MIN(options->config->max_positions, HX_MAX_CONTEXT_TOKENS);
     forward->options = *options;
     forward->world = hx_gpu_world(options->weights->gpu);
-    forward->stripe = hx_shard_map_of(options->layout.kvp, forward->world);
+    forward->shard_map = hx_shard_map_of(options->layout.kvp, forward->world);
     forward->rank_count = options->weights->rank_count;
     forward->table_blocks = hx_div_up(hx_div_up(max_tokens, HX_KERNEL_BLOCK_TOKENS), options->layout.kvp);
     hx_status status = acquire(forward);
@@ -135,11 +135,26 @@ void hx_forward_close(hx_forward *forward)
         hx_graph_close(forward->recordings[i].graph);
     for (uint32_t i = 0; i < forward->rank_count; i++)
         hx_stream_close(forward->ranks[i].stream);
-    hx_streamer_close(forward->streamer);
+    hx_offload_attention_close(forward->offload);
     for (uint32_t i = 0; i < forward->rank_count; i++) {
         hx_event_close(forward->ranks[i].step_done);
         hx_gpu_free(gpu, i, forward->ranks[i].memory, forward->ranks[i].memory_bytes);
     }
     hx_gpu_host_free(gpu, forward->memory, forward->memory_bytes);
     free(forward);
+}
+
+const hx_forward_options *hx_forward_get_options(const hx_forward *forward)
+{
+    return &forward->options;
+}
+
+hx_world *hx_forward_world(const hx_forward *forward)
+{
+    return forward->world;
+}
+
+hx_shard_map hx_forward_shard_map(const hx_forward *forward)
+{
+    return forward->shard_map;
 }

@@ -1,10 +1,11 @@
-/* What a forward pass needs on each rank besides weights and KV: a stream, activations, and a step's inputs. */
+/* What a forward pass needs on each rank besides weights and KV: a stream, activations, and a step's inputs. Private to
+ * this folder. The forward pass owns it all, and the thread that takes a step uses it. */
 #ifndef HX_ENGINE_EXEC_WORKSPACE_H
 #define HX_ENGINE_EXEC_WORKSPACE_H
 
 #include "engine/exec/forward.h"
 
-typedef struct hx_streamer hx_streamer;
+typedef struct hx_offload_attention hx_offload_attention;
 
 /* Written on the host for each step, and copied to every rank. */
 typedef struct hx_step_inputs {
@@ -44,15 +45,16 @@ enum { HX_RECORDINGS = 16 };
 typedef struct hx_recording {
     hx_graph *graph;
     size_t items;
-    uint32_t runs;
+    uint32_t micro_batches;
     uint64_t last_use; /* in replays */
 } hx_recording;
 
 struct hx_forward {
     hx_forward_options options;
     hx_world *world; /* or NULL */
-    hx_shard_map stripe;
-    hx_error setback; /* in a world: why this step lacks blocks. It goes on without attention, as the others wait. */
+    hx_shard_map shard_map;
+    hx_error
+        missing_blocks; /* in a world: why this step lacks blocks. It goes on without attention, as the others wait. */
     size_t table_blocks;
     /* In host memory that devices can reach: */
     hx_step_inputs inputs;
@@ -62,8 +64,8 @@ struct hx_forward {
     hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */
     hx_recording recordings[HX_RECORDINGS];
     uint64_t replays;
-    hx_streamer *streamer; /* NULL until a sequence outgrows the devices */
-    uint32_t rank_count;   /* in this process */
+    hx_offload_attention *offload; /* NULL until a sequence outgrows the devices */
+    uint32_t rank_count;           /* in this process */
     hx_rank ranks[];
 };
 

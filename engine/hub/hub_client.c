@@ -37,7 +37,7 @@ typedef struct download {
 } download;
 
 /* One request, with its redirects. */
-typedef struct exchange {
+typedef struct http_call {
     hx_hub_client *client;
     const char *name;
     download *body; /* NULL for metadata alone */
@@ -48,11 +48,11 @@ typedef struct exchange {
     hx_status body_status;
     bool worth_retrying;
     curl_off_t retry_after_s; /* that the hub asked for, or 0 */
-} exchange;
+} http_call;
 
 static size_t on_header(char *line, size_t one, size_t size, void *context)
 {
-    exchange *request = context;
+    http_call *request = context;
     for (header kind = 0; kind < HEADER_COUNT; kind++) {
         size_t begin = strlen(header_names[kind]), end = size;
         if (size < begin || strncasecmp(line, header_names[kind], begin) != 0)
@@ -66,7 +66,7 @@ static size_t on_header(char *line, size_t one, size_t size, void *context)
     return one * size;
 }
 
-static hx_status store_body(exchange *request, const char *bytes, size_t size)
+static hx_status store_body(http_call *request, const char *bytes, size_t size)
 {
     download *body = request->body;
     if (!request->body_started) {
@@ -89,7 +89,7 @@ static hx_status store_body(exchange *request, const char *bytes, size_t size)
 
 static size_t on_body(char *bytes, size_t one, size_t size, void *context)
 {
-    exchange *request = context;
+    http_call *request = context;
     curl_easy_getinfo(request->client->curl, CURLINFO_RESPONSE_CODE, &request->code);
     if (request->body && (request->code == 200 || request->code == 206))
         request->body_status = store_body(request, bytes, size);
@@ -99,10 +99,10 @@ static size_t on_body(char *bytes, size_t one, size_t size, void *context)
 static int is_overdue(void *context, curl_off_t to_get, curl_off_t got, curl_off_t to_send, curl_off_t sent)
 {
     (void)to_get, (void)got, (void)to_send, (void)sent;
-    return hx_now_ns() > ((exchange *)context)->deadline_ns;
+    return hx_now_ns() > ((http_call *)context)->deadline_ns;
 }
 
-static hx_status transport_failure(exchange *request, CURLcode result)
+static hx_status transport_failure(http_call *request, CURLcode result)
 {
     const hx_hub_client *client = request->client;
     bool silent = result == CURLE_ABORTED_BY_CALLBACK;
@@ -121,7 +121,7 @@ static hx_status transport_failure(exchange *request, CURLcode result)
                                    : "check the name, the network and HF_ENDPOINT");
 }
 
-static hx_status send_once(exchange *request, const char *url)
+static hx_status send_once(http_call *request, const char *url)
 {
     hx_hub_client *client = request->client;
     CURL *curl = client->curl;
@@ -147,7 +147,7 @@ static hx_status send_once(exchange *request, const char *url)
 }
 
 /* Redirects are followed here, not by libcurl, so that the token goes to the endpoint alone in every version. */
-static hx_status send_following(exchange *request, const char *revision)
+static hx_status send_following(http_call *request, const char *revision)
 {
     hx_hub_client *client = request->client;
     char url[URL_BYTES], *name = curl_easy_escape(client->curl, request->name, 0);
@@ -169,7 +169,7 @@ static hx_status send_following(exchange *request, const char *revision)
     return HX_FAIL(HX_UNAVAILABLE, "the hub redirects %s in a loop; check HF_ENDPOINT", request->name);
 }
 
-static hx_status refusal(exchange *request)
+static hx_status refusal(http_call *request)
 {
     const hx_hub_settings *settings = request->client->settings;
     const char *error = request->headers[ERROR_CODE];
@@ -193,7 +193,7 @@ static hx_status refusal(exchange *request)
 }
 
 /* Pauses before another attempt, or returns false if there should be none. */
-static bool pause_to_retry(const exchange *failed, int failures)
+static bool pause_to_retry(const http_call *failed, int failures)
 {
     if (!failed->worth_retrying || failures >= MAX_ATTEMPTS)
         return false;
@@ -217,7 +217,7 @@ static bool parse_etag(const char *text, char *etag_out)
     return length && (!text[length] || !strcmp(text + length, "\""));
 }
 
-static hx_status describe_once(exchange *request, const char *revision, hx_hub_file *file_out)
+static hx_status describe_once(http_call *request, const char *revision, hx_hub_file *file_out)
 {
     HX_TRY(send_following(request, revision));
     hx_hub_file file = {.exists = request->code < 400};
@@ -241,14 +241,14 @@ static hx_status describe_once(exchange *request, const char *revision, hx_hub_f
 hx_status hx_hub_client_describe(hx_hub_client *client, const char *revision, const char *name, hx_hub_file *file_out)
 {
     for (int failures = 1;; failures++) {
-        exchange request = {.client = client, .name = name, .timeout_ms = client->settings->answer_timeout_ms};
+        http_call request = {.client = client, .name = name, .timeout_ms = client->settings->answer_timeout_ms};
         hx_status status = describe_once(&request, revision, file_out);
         if (status == HX_OK || !pause_to_retry(&request, failures))
             return status;
     }
 }
 
-static hx_status download_once(exchange *request, const char *commit)
+static hx_status download_once(http_call *request, const char *commit)
 {
     HX_TRY(send_following(request, commit));
     if (request->code != 200 && request->code != 206)
@@ -267,7 +267,7 @@ hx_status hx_hub_client_download(hx_hub_client *client, const char *name, const 
     download body = {fd, path, held_bytes, file->size, hx_progress_start(what, "MiB")};
     hx_status status = HX_OK;
     for (int failures = 1; body.held_bytes < body.size; failures++) {
-        exchange request = {client, name, &body, .timeout_ms = client->settings->stall_timeout_ms};
+        http_call request = {client, name, &body, .timeout_ms = client->settings->stall_timeout_ms};
         status = download_once(&request, file->commit);
         if (body.held_bytes > held_bytes) { /* only attempts that get no further count against the limit */
             held_bytes = body.held_bytes;

@@ -4,7 +4,7 @@
 #include "base/clock.h"
 
 /* A step that overlaps a load waits for the disk, so only a request that is alone may try. */
-static bool is_ready(const hx_batch *batch, const hx_job *job)
+static bool is_ready(const hx_batch *batch, const hx_sched_job *job)
 {
     bool alone = batch->jobs.next == batch->jobs.prev;
     if (job->state == HX_JOB_RUNNING)
@@ -16,14 +16,14 @@ static size_t choose_items(hx_batch *batch)
 {
     size_t count = 0, prefill_rows = batch->prefill_chunk;
     HX_LIST_EACH (link, &batch->jobs) {
-        hx_job *job = HX_JOB_OF(link);
+        hx_sched_job *job = HX_JOB_OF(link);
         bool decodes = job->length - job->done == 1;
         if (!is_ready(batch, job) || (!decodes && !prefill_rows))
             continue;
-        hx_step_item item = hx_job_next_item(job, decodes ? 1 : prefill_rows);
+        hx_step_item item = hx_sched_job_next_item(job, decodes ? 1 : prefill_rows);
         hx_status status = hx_batch_make_room(batch, job, &item);
         if (status != HX_OK && status != HX_BUSY)
-            hx_job_end(job, status);
+            hx_sched_job_end(job, status);
         if (status != HX_OK)
             continue;
         prefill_rows -= decodes ? 0 : item.tokens.count;
@@ -38,14 +38,14 @@ static int64_t step_timeout_ms(const hx_batch *batch, size_t count)
 {
     int64_t most = 0;
     for (size_t i = 0; i < count; i++) {
-        const hx_job *job = batch->item_jobs[i];
+        const hx_sched_job *job = batch->item_jobs[i];
         most = HX_MAX(most, job->state == HX_JOB_LOADING ? batch->options.store_timeout_ms : job->read_wait_ms);
     }
     return HX_MIN(most, batch->options.store_timeout_ms);
 }
 
 /* It sits out until the read has ended. A disk that ends it is slow rather than hung, so the next step waits longer. */
-static void await_late_read(const hx_batch *batch, hx_job *job)
+static void await_late_read(const hx_batch *batch, hx_sched_job *job)
 {
     job->state = HX_JOB_LOADING;
     job->may_overlap_load = false;
@@ -56,14 +56,14 @@ static void await_late_read(const hx_batch *batch, hx_job *job)
 /* The others lose only the step: it wrote nothing that they will not write again. */
 static void recover(hx_batch *batch, size_t count, hx_status status)
 {
-    size_t culprit = 0;
-    while (culprit < count && !batch->items[culprit].lacks_blocks)
-        culprit++;
-    for (size_t i = 0; culprit == count && i < count; i++)
-        hx_job_end(batch->item_jobs[i], status);
-    if (culprit == count)
+    size_t failed = 0;
+    while (failed < count && !batch->items[failed].lacks_blocks)
+        failed++;
+    for (size_t i = 0; failed == count && i < count; i++)
+        hx_sched_job_end(batch->item_jobs[i], status);
+    if (failed == count)
         return;
-    hx_job *job = batch->item_jobs[culprit];
+    hx_sched_job *job = batch->item_jobs[failed];
     if (status == HX_BUSY && !job->dram_due_ns)
         job->dram_due_ns = hx_deadline_in_ms(batch->options.store_timeout_ms);
     if (job->state == HX_JOB_LOADING)
@@ -72,11 +72,11 @@ static void recover(hx_batch *batch, size_t count, hx_status status)
         await_late_read(batch, job);
     else if (status == HX_BUSY && hx_now_ns() < job->dram_due_ns)
         job->retry_ns = hx_deadline_in_ms(HX_RETRY_MS);
-    else if ((status != HX_CORRUPT && status != HX_TIMEOUT) || (status = hx_job_rewind(job)) != HX_OK)
-        hx_job_end(job, status);
+    else if ((status != HX_CORRUPT && status != HX_TIMEOUT) || (status = hx_sched_job_rewind(job)) != HX_OK)
+        hx_sched_job_end(job, status);
 }
 
-static void advance(hx_batch *batch, hx_job *job, const hx_step_item *item)
+static void advance(hx_batch *batch, hx_sched_job *job, const hx_step_item *item)
 {
     hx_batch_counters *counters = &batch->counters;
     size_t end = item->tokens.first + item->tokens.count, generated = job->outcome.generated_tokens;
@@ -91,10 +91,10 @@ static void advance(hx_batch *batch, hx_job *job, const hx_step_item *item)
             hx_progress_end(&batch->progress);
     }
     job->dram_due_ns = 0;
-    hx_job_advance(job, item);
+    hx_sched_job_advance(job, item);
     if (job->state == HX_JOB_ENDED && job->result.status == HX_OK && job->request.keeps_whole)
-        hx_joint_start_gather(&job->sequence);
-    if (job->sequence.transfer.whole) {
+        hx_dist_sequence_start_gather(&job->sequence);
+    if (job->sequence.resharding.whole) {
         job->state = HX_JOB_GATHERING;
         job->load_due_ns = 0;
     }
@@ -110,10 +110,10 @@ bool hx_batch_step(hx_batch *batch)
         return false;
     int64_t start_ns = hx_now_ns();
     for (size_t i = 0; i < count; i++) {
-        hx_joint_enlist(&batch->item_jobs[i]->sequence, &batch->items[i]);
-        batch->items[i].interrupt = &batch->has_news;
+        hx_dist_sequence_add_to_step(&batch->item_jobs[i]->sequence, &batch->items[i]);
+        batch->items[i].interrupt = &batch->has_wakeup;
     }
-    hx_status status = hx_relay_step(&batch->relay, batch->items, count, step_timeout_ms(batch, count));
+    hx_status status = hx_control_channel_step(&batch->channel, batch->items, count, step_timeout_ms(batch, count));
     if (status != HX_OK) {
         recover(batch, count, status);
         return true;

@@ -2,78 +2,61 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "engine/exec/workspace.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 enum { MAX_LOSSES = 4, FIRST_READ_WAIT_MS = 500 };
 
-hx_status hx_request_check(const hx_model_config *config, const hx_request *request, size_t *kv_tokens_out)
+hx_status hx_sched_job_create(hx_control_channel *channel, hx_store *store, const hx_request *request,
+                              hx_sched_job **job_out)
 {
-    size_t limit = HX_MIN(config->max_positions, HX_MAX_CONTEXT_TOKENS - 1);
-    if (!request->prompt_tokens)
-        return HX_FAIL(HX_INVALID, "the prompt is empty");
-    if (request->prompt_tokens > limit)
-        return HX_FAIL(HX_INVALID, "the prompt is too long: %zu tokens, where this model's context is %zu; shorten it",
-                       request->prompt_tokens, limit);
-    for (size_t i = 0; i < request->prompt_tokens; i++)
-        if (request->prompt[i] >= config->vocab)
-            return HX_FAIL(HX_INVALID, "token %zu of the prompt is %u, but this model's ids end at %u", i + 1,
-                           request->prompt[i], config->vocab - 1);
-    HX_TRY(hx_sampling_check(&request->sampling));
-    /* The last token is chosen but never fed back. */
-    size_t fed_back = request->max_tokens ? request->max_tokens - 1 : 0;
-    *kv_tokens_out = request->prompt_tokens + HX_MIN(fed_back, limit - request->prompt_tokens);
-    return HX_OK;
-}
-
-hx_status hx_job_create(hx_relay *relay, hx_store *store, const hx_request *request, hx_job **job_out)
-{
-    hx_job *job = calloc(1, sizeof *job);
+    hx_sched_job *job = calloc(1, sizeof *job);
     if (!job)
         return HX_OUT_OF_MEMORY();
-    job->config = relay->forward->options.config;
+    job->config = hx_forward_get_options(channel->forward)->config;
     job->request = *request;
     job->request.tenant = job->request.namespace_name = job->request.salt = job->request.prompt = NULL;
     job->length = request->prompt_tokens;
     job->start_ns = hx_now_ns();
     job->read_wait_ms = FIRST_READ_WAIT_MS;
+    hx_dist_prompt prompt = {request->tenant,        request->namespace_name, request->prompt,
+                             request->prompt_tokens, request->salt,           request->salt_bytes};
     hx_status status = hx_request_check(job->config, request, &job->kv_tokens);
     if (status == HX_OK)
-        status = hx_joint_open(relay, store, request, &job->sequence);
+        status = hx_dist_sequence_open(channel, store, &prompt, &job->sequence);
     if (status != HX_OK) {
-        hx_job_free(job);
+        hx_sched_job_free(job);
         return status;
     }
     *job_out = job;
     return HX_OK;
 }
 
-void hx_job_free(hx_job *job)
+void hx_sched_job_free(hx_sched_job *job)
 {
-    hx_joint_close(&job->sequence);
+    hx_dist_sequence_close(&job->sequence);
     hx_sampler_close(job->sampler);
     free(job);
 }
 
-void hx_job_end(hx_job *job, hx_status status)
+void hx_sched_job_end(hx_sched_job *job, hx_status status)
 {
     if (job->state != HX_JOB_ENDED)
         hx_error_save(&job->result, status);
     job->state = HX_JOB_ENDED;
 }
 
-void hx_job_report(hx_job *job)
+void hx_sched_job_report(hx_sched_job *job)
 {
     hx_request request = job->request;
     hx_outcome outcome = job->outcome;
     hx_error result = job->result;
-    hx_job_free(job);
+    hx_sched_job_free(job);
     request.on_end(request.context, hx_error_restore(&result), &outcome);
 }
 
-void hx_job_resume(hx_job *job)
+void hx_sched_job_resume(hx_sched_job *job)
 {
     /* Even a full hit computes the last token, for its logits. */
     job->done = HX_MIN(job->sequence.known_tokens, job->length - 1);
@@ -89,10 +72,10 @@ void hx_job_resume(hx_job *job)
         *at = HX_MIN(*at, left);
 }
 
-hx_status hx_job_rewind(hx_job *job)
+hx_status hx_sched_job_rewind(hx_sched_job *job)
 {
-    HX_TRY(hx_joint_rewind(&job->sequence));
-    hx_job_resume(job);
+    HX_TRY(hx_dist_sequence_rewind(&job->sequence));
+    hx_sched_job_resume(job);
     job->losses = job->done > job->last_loss ? 1 : job->losses + 1;
     job->last_loss = HX_MAX(job->last_loss, job->done);
     if (job->losses > MAX_LOSSES)
@@ -104,7 +87,7 @@ hx_status hx_job_rewind(hx_job *job)
     return HX_OK;
 }
 
-hx_step_item hx_job_next_item(const hx_job *job, size_t rows)
+hx_step_item hx_sched_job_next_item(const hx_sched_job *job, size_t rows)
 {
     const hx_request *request = &job->request;
     size_t count = HX_MIN(job->length - job->done, rows);
@@ -115,17 +98,7 @@ hx_step_item hx_job_next_item(const hx_job *job, size_t rows)
     return item;
 }
 
-bool hx_request_ends_at(const hx_model_config *config, const hx_request *request, uint32_t token)
-{
-    bool ends = false;
-    for (size_t i = 0; i < config->eos_count && !request->ignore_eos; i++)
-        ends |= config->eos_tokens[i] == token;
-    for (size_t i = 0; i < request->stop_tokens.count; i++)
-        ends |= request->stop_tokens.ids[i] == token;
-    return ends;
-}
-
-static hx_status choose(hx_job *job, const hx_step_item *item, hx_choice *choice_out)
+static hx_status choose(hx_sched_job *job, const hx_step_item *item, hx_choice *choice_out)
 {
     const hx_sampling *sampling = &job->request.sampling;
     if (!isfinite(item->best.value))
@@ -133,7 +106,7 @@ static hx_status choose(hx_job *job, const hx_step_item *item, hx_choice *choice
     /* Only now, so that a request in the queue holds no memory the size of the vocabulary. */
     if (!job->sampler && hx_sampling_needs_logits(sampling)) {
         size_t count;
-        const uint32_t *prompt = hx_joint_tokens(&job->sequence, &count);
+        const uint32_t *prompt = hx_dist_sequence_tokens(&job->sequence, &count);
         HX_TRY(hx_sampler_open(sampling, job->config->vocab, prompt, count, &job->sampler));
     }
     *choice_out =
@@ -141,7 +114,7 @@ static hx_status choose(hx_job *job, const hx_step_item *item, hx_choice *choice
     return HX_OK;
 }
 
-static hx_status emit_token(hx_job *job, const hx_step_item *item)
+static hx_status emit_token(hx_sched_job *job, const hx_step_item *item)
 {
     const hx_request *request = &job->request;
     hx_outcome *outcome = &job->outcome;
@@ -156,14 +129,14 @@ static hx_status emit_token(hx_job *job, const hx_step_item *item)
     else if (hx_request_ends_at(job->config, request, choice.chosen.token))
         outcome->finish = HX_FINISH_EOS;
     if (outcome->finish != HX_FINISH_LENGTH || job->length == job->kv_tokens) {
-        hx_job_end(job, HX_OK);
+        hx_sched_job_end(job, HX_OK);
         return HX_OK;
     }
     job->length++;
-    return hx_joint_append(&job->sequence, choice.chosen.token);
+    return hx_dist_sequence_append(&job->sequence, choice.chosen.token);
 }
 
-void hx_job_advance(hx_job *job, const hx_step_item *item)
+void hx_sched_job_advance(hx_sched_job *job, const hx_step_item *item)
 {
     job->state = HX_JOB_RUNNING;
     job->done += item->tokens.count;
@@ -171,12 +144,12 @@ void hx_job_advance(hx_job *job, const hx_step_item *item)
     /* The token goes out first: a commit may have a whole prompt to write behind. */
     hx_status status = item->output == HX_NO_OUTPUT ? HX_OK : emit_token(job, item);
     if (status != HX_OK) {
-        hx_job_end(job, status);
+        hx_sched_job_end(job, status);
         return;
     }
-    hx_joint_commit(&job->sequence, job->done);
+    hx_dist_sequence_commit(&job->sequence, job->done);
     if (job->done == job->length && !job->request.max_tokens) {
         job->outcome.first_token_ms = hx_ms_since(job->start_ns);
-        hx_job_end(job, HX_OK);
+        hx_sched_job_end(job, HX_OK);
     }
 }

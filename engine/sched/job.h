@@ -4,26 +4,27 @@
 
 #include "base/list.h"
 #include "engine/dist/dist_sequence.h"
+#include "engine/sched/request.h"
 
 #include <stdatomic.h>
 
-typedef enum hx_job_state {
-    HX_JOB_WAITING, /* new or parked: it holds no device memory */
+typedef enum hx_sched_job_state {
+    HX_JOB_WAITING, /* new or preempted: it holds no device memory */
     HX_JOB_LOADING,
     HX_JOB_RUNNING,
-    HX_JOB_GATHERING, /* it has finished, and its stripes are being copied into the whole context */
+    HX_JOB_GATHERING, /* it has finished, and its shards are being copied into the whole context */
     HX_JOB_ENDED
-} hx_job_state;
+} hx_sched_job_state;
 
-typedef struct hx_job {
+typedef struct hx_sched_job {
     hx_link link;
     uint64_t id;
     atomic_bool cancelled;
-    hx_job_state state;
+    hx_sched_job_state state;
     const hx_model_config *config;
     hx_request request; /* without its borrowed pointers */
     size_t kv_tokens;   /* the most that it will hold */
-    hx_joint sequence;
+    hx_dist_sequence sequence;
     hx_sampler *sampler;
     size_t length;    /* its tokens so far */
     size_t done;      /* of those, with K and V */
@@ -33,9 +34,9 @@ typedef struct hx_job {
     bool may_overlap_load;    /* with its first step */
     int64_t starved_since_ns; /* 0 while it gets the room that it needs */
     int64_t room_since_ns;    /* when it began to wait for room that the store's loads and writes hold, or 0 */
-    int64_t shed_since_ns;    /* when it began to wait for its own blocks to move down, or 0 */
+    int64_t offload_since_ns; /* when it began to wait for its own blocks to move down, or 0 */
     int64_t read_wait_ms;     /* how long the scheduler's thread waits for one of its reads */
-    int64_t rest_until_ns;    /* after such a wait for its transfer came to nothing */
+    int64_t backoff_until_ns; /* after such a wait for its reshard came to nothing */
     int64_t retry_ns;         /* after finding no room, it is passed over until then */
     bool at_quota;            /* that room was its tenant's, so only that tenant's jobs are in its way */
     int64_t dram_due_ns;      /* when a streamed job that finds DRAM all leased fails; 0 while it does not */
@@ -43,28 +44,29 @@ typedef struct hx_job {
     size_t last_loss;
     hx_outcome outcome;
     hx_error result;
-} hx_job;
+} hx_sched_job;
 
-static inline bool hx_job_holds_memory(const hx_job *job)
+static inline bool hx_sched_job_holds_memory(const hx_sched_job *job)
 {
     return job->state == HX_JOB_LOADING || job->state == HX_JOB_RUNNING || job->state == HX_JOB_GATHERING;
 }
 
 /* Any thread. */
-hx_status hx_job_create(hx_relay *relay, hx_store *store, const hx_request *request, hx_job **job_out);
-void hx_job_free(hx_job *job);
+hx_status hx_sched_job_create(hx_control_channel *channel, hx_store *store, const hx_request *request,
+                              hx_sched_job **job_out);
+void hx_sched_job_free(hx_sched_job *job);
 /* Keeps this thread's error text. The first call counts. */
-void hx_job_end(hx_job *job, hx_status status);
+void hx_sched_job_end(hx_sched_job *job, hx_status status);
 /* Frees an ended job, and then tells its owner. */
-void hx_job_report(hx_job *job);
+void hx_sched_job_report(hx_sched_job *job);
 
 /* After a load or a rewind: goes on from what the sequence has. */
-void hx_job_resume(hx_job *job);
+void hx_sched_job_resume(hx_sched_job *job);
 /* Gives up the blocks that did not load. Fails if that keeps happening at the same place. */
-hx_status hx_job_rewind(hx_job *job);
-/* Its next tokens, at most `rows`, to be enlisted. */
-hx_step_item hx_job_next_item(const hx_job *job, size_t rows);
+hx_status hx_sched_job_rewind(hx_sched_job *job);
+/* Its next tokens, at most `rows`, for a step. */
+hx_step_item hx_sched_job_next_item(const hx_sched_job *job, size_t rows);
 /* After a step that had that item: chooses and hands out its token, if it has one. It may end. */
-void hx_job_advance(hx_job *job, const hx_step_item *item);
+void hx_sched_job_advance(hx_sched_job *job, const hx_step_item *item);
 
 #endif

@@ -2,7 +2,6 @@
 #include "base/clock.h"
 #include "base/thread.h"
 #include "base/time_slice.h"
-#include "engine/exec/workspace.h"
 #include "engine/sched/batch.h"
 
 #include <stdlib.h>
@@ -15,7 +14,7 @@ struct hx_scheduler {
     pthread_t thread;
     /* Guards what follows, and the links of the batch's list, which only the thread changes. */
     pthread_mutex_t mutex;
-    pthread_cond_t news;
+    pthread_cond_t wakeup;
     hx_link arrivals;
     size_t requests; /* that have not ended */
     uint64_t last_id;
@@ -36,23 +35,24 @@ static void register_metrics(hx_metrics *metrics, const hx_batch_counters *count
     ADD(computed_tokens, HX_COUNTER, "Tokens that went through the model.");
     ADD(recomputed_tokens, HX_COUNTER, "Tokens that a request computed again, because no tier had kept them.");
     ADD(generated_tokens, HX_COUNTER, "Tokens that were generated.");
-    ADD(parked_sequences, HX_COUNTER, "Times that a running request was moved down the tiers to make room.");
+    hx_metrics_add(metrics, group, "parked_sequences", HX_COUNTER, &counters->preemptions,
+                   "Times that a running request was moved down the tiers to make room.");
     hx_metrics_add_histogram(metrics, group, "first_token_seconds", &counters->first_token_seconds,
                              "Time from a request to its first token.");
     hx_metrics_add_histogram(metrics, group, "step_seconds", &counters->step_seconds, "Time of one step.");
 }
 
-/* Waits for news if there is nothing to do, and takes it in. False once the scheduler is closing. */
-static bool take_news(hx_scheduler *scheduler, bool idle)
+/* Sleeps if there is nothing to do, and takes in new requests. False once the scheduler is closing. */
+static bool take_arrivals(hx_scheduler *scheduler, bool idle)
 {
     hx_batch *batch = &scheduler->batch;
     pthread_mutex_lock(&scheduler->mutex);
-    /* Loads and freed room send no news. */
-    if (idle && !batch->has_news && !hx_list_empty(&batch->jobs))
-        hx_wait_until(&scheduler->news, &scheduler->mutex, hx_deadline_in_ms(POLL_MS));
-    while (!batch->has_news && hx_list_empty(&batch->jobs))
-        pthread_cond_wait(&scheduler->news, &scheduler->mutex);
-    batch->has_news = false;
+    /* Loads and freed room wake nobody. */
+    if (idle && !batch->has_wakeup && !hx_list_empty(&batch->jobs))
+        hx_wait_until(&scheduler->wakeup, &scheduler->mutex, hx_deadline_in_ms(POLL_MS));
+    while (!batch->has_wakeup && hx_list_empty(&batch->jobs))
+        pthread_cond_wait(&scheduler->wakeup, &scheduler->mutex);
+    batch->has_wakeup = false;
     if (hx_list_empty(&batch->jobs))
         batch->progress = hx_progress_start("prefill", "tokens");
     HX_LIST_EACH (link, &scheduler->arrivals) {
@@ -72,12 +72,12 @@ static void retire(hx_scheduler *scheduler, bool all)
     size_t admitted = 0;
     pthread_mutex_lock(&scheduler->mutex);
     HX_LIST_EACH (link, &batch->jobs) {
-        hx_job *job = HX_JOB_OF(link);
+        hx_sched_job *job = HX_JOB_OF(link);
         if (job->state != HX_JOB_ENDED && (all || job->cancelled)) {
-            hx_job_end(job, HX_FAIL(HX_CANCELLED, all ? "the engine is stopping" : "the request was cancelled"));
+            hx_sched_job_end(job, HX_FAIL(HX_CANCELLED, all ? "the engine is stopping" : "the request was cancelled"));
             batch->counters.cancelled_requests++;
         }
-        admitted += hx_job_holds_memory(job);
+        admitted += hx_sched_job_holds_memory(job);
         if (job->state != HX_JOB_ENDED)
             continue;
         hx_list_remove(link);
@@ -89,14 +89,14 @@ static void retire(hx_scheduler *scheduler, bool all)
     batch->counters.waiting_requests = scheduler->requests - admitted;
     pthread_mutex_unlock(&scheduler->mutex);
     HX_LIST_EACH (link, &ended)
-        hx_job_report(HX_JOB_OF(link));
+        hx_sched_job_report(HX_JOB_OF(link));
 }
 
 static void *serve(void *argument)
 {
     hx_scheduler *scheduler = argument;
     hx_time_slice_set(HX_SLICE_SHORT_US); /* CPU ranks spin on every core while they wait for the next step */
-    for (bool idle = false; take_news(scheduler, idle);) {
+    for (bool idle = false; take_arrivals(scheduler, idle);) {
         retire(scheduler, false);
         hx_batch_admit(&scheduler->batch);
         idle = !hx_batch_step(&scheduler->batch);
@@ -108,9 +108,9 @@ static void *serve(void *argument)
 
 static void destroy(hx_scheduler *scheduler)
 {
-    pthread_cond_destroy(&scheduler->news);
+    pthread_cond_destroy(&scheduler->wakeup);
     pthread_mutex_destroy(&scheduler->mutex);
-    hx_relay_close(&scheduler->batch.relay);
+    hx_control_channel_close(&scheduler->batch.channel);
     free(scheduler->batch.items);
     free(scheduler->batch.item_jobs);
     free(scheduler);
@@ -118,24 +118,24 @@ static void destroy(hx_scheduler *scheduler)
 
 hx_status hx_scheduler_open(const hx_scheduler_options *options, hx_scheduler **scheduler_out)
 {
-    const hx_forward_options *forward = &options->forward->options;
+    const hx_forward_options *forward = hx_forward_get_options(options->forward);
     assert(forward->max_rows >= forward->max_sequences);
     hx_scheduler *scheduler = calloc(1, sizeof *scheduler);
     if (!scheduler)
         return HX_OUT_OF_MEMORY();
     hx_batch *batch = &scheduler->batch;
     batch->options = *options;
-    hx_relay_open(options->forward, &batch->relay);
+    hx_control_channel_open(options->forward, &batch->channel);
     batch->max_running = forward->max_sequences;
     batch->prefill_chunk = forward->max_rows - (forward->max_sequences - 1);
     if (!options->store_timeout_ms)
         batch->options.store_timeout_ms = DEFAULT_STORE_TIMEOUT_MS;
     batch->items = calloc(forward->max_sequences, sizeof(hx_step_item));
-    batch->item_jobs = calloc(forward->max_sequences, sizeof(hx_job *));
+    batch->item_jobs = calloc(forward->max_sequences, sizeof(hx_sched_job *));
     hx_list_init(&batch->jobs);
     hx_list_init(&scheduler->arrivals);
     pthread_mutex_init(&scheduler->mutex, NULL);
-    pthread_cond_init(&scheduler->news, NULL);
+    pthread_cond_init(&scheduler->wakeup, NULL);
     register_metrics(&scheduler->metrics, &batch->counters);
     if (!batch->items || !batch->item_jobs ||
         hx_thread_start("scheduler", serve, scheduler, &scheduler->thread) != HX_OK) {
@@ -147,10 +147,10 @@ hx_status hx_scheduler_open(const hx_scheduler_options *options, hx_scheduler **
 }
 
 /* With the mutex, which it unlocks. */
-static void send_news(hx_scheduler *scheduler)
+static void wake_scheduler(hx_scheduler *scheduler)
 {
-    scheduler->batch.has_news = true;
-    pthread_cond_signal(&scheduler->news);
+    scheduler->batch.has_wakeup = true;
+    pthread_cond_signal(&scheduler->wakeup);
     pthread_mutex_unlock(&scheduler->mutex);
 }
 
@@ -160,7 +160,7 @@ void hx_scheduler_close(hx_scheduler *scheduler)
         return;
     pthread_mutex_lock(&scheduler->mutex);
     scheduler->stopping = true;
-    send_news(scheduler);
+    wake_scheduler(scheduler);
     pthread_join(scheduler->thread, NULL);
     destroy(scheduler);
 }
@@ -185,13 +185,13 @@ static hx_status check_place(hx_scheduler *scheduler)
 hx_status hx_scheduler_submit(hx_scheduler *scheduler, const hx_request *request, uint64_t *id_out)
 {
     hx_batch *batch = &scheduler->batch;
-    hx_job *job;
-    HX_TRY(hx_job_create(&batch->relay, batch->options.store, request, &job));
+    hx_sched_job *job;
+    HX_TRY(hx_sched_job_create(&batch->channel, batch->options.store, request, &job));
     pthread_mutex_lock(&scheduler->mutex);
     hx_status status = check_place(scheduler);
     if (status != HX_OK) {
         pthread_mutex_unlock(&scheduler->mutex);
-        hx_job_free(job);
+        hx_sched_job_free(job);
         return status;
     }
     job->id = ++scheduler->last_id;
@@ -200,7 +200,7 @@ hx_status hx_scheduler_submit(hx_scheduler *scheduler, const hx_request *request
     scheduler->requests++;
     batch->counters.waiting_requests++;
     hx_list_insert_before(&scheduler->arrivals, &job->link);
-    send_news(scheduler);
+    wake_scheduler(scheduler);
     return HX_OK;
 }
 
@@ -215,5 +215,5 @@ void hx_scheduler_cancel(hx_scheduler *scheduler, uint64_t id)
     pthread_mutex_lock(&scheduler->mutex);
     mark_cancelled(&scheduler->arrivals, id);
     mark_cancelled(&scheduler->batch.jobs, id);
-    send_news(scheduler);
+    wake_scheduler(scheduler);
 }

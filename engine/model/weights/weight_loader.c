@@ -9,11 +9,11 @@
 #define READ_BYTES HX_MIB
 
 /* One part of one repeat. */
-typedef struct piece {
+typedef struct recipe_piece {
     hx_weight_tensor tensor;
     hx_range rows;
     uint32_t step; /* from one wanted row to the next */
-} piece;
+} recipe_piece;
 
 hx_recipe hx_whole_tensor(const char *name, uint32_t rows, uint32_t columns)
 {
@@ -40,10 +40,10 @@ static size_t piece_count(const hx_recipe *recipe)
     return repeat_count(recipe) * part_count(recipe);
 }
 
-static hx_status find_piece(const hx_loader *loader, const hx_recipe *recipe, size_t index, piece *piece_out)
+static hx_status find_piece(const hx_loader *loader, const hx_recipe *recipe, size_t index, recipe_piece *piece_out)
 {
     size_t parts = HX_MAX(part_count(recipe), 1);
-    const hx_part *part = &recipe->parts[index % parts];
+    const hx_tensor_rows *part = &recipe->parts[index % parts];
     uint32_t repeat = recipe->repeats.first + (uint32_t)(index / parts);
     hx_tensor_shape shape = {.rows = part->rows, .columns = recipe->columns};
     char name[160];
@@ -65,8 +65,8 @@ static hx_status load_vector(hx_loader *loader, const hx_recipe *recipe, const c
 {
     loader->vector_floats = hx_round_up(loader->vector_floats, HX_WEIGHT_ALIGNMENT / sizeof(float));
     *vector_out = loader->vectors ? loader->vectors + loader->vector_floats : NULL;
-    const hx_part *end = recipe->parts + part_count(recipe);
-    for (const hx_part *part = recipe->parts; part < end; loader->vector_floats += part++->wanted.count) {
+    const hx_tensor_rows *end = recipe->parts + part_count(recipe);
+    for (const hx_tensor_rows *part = recipe->parts; part < end; loader->vector_floats += part++->wanted.count) {
         char name[160];
         hx_weight_tensor tensor;
         void *values = NULL;
@@ -96,7 +96,7 @@ static hx_status measure(const hx_loader *loader, const hx_recipe *recipe, hx_ma
 {
     hx_matrix matrix = {.dtype = HX_FP32, .inputs = recipe->inputs.count};
     for (size_t i = 0; i < piece_count(recipe); i++) {
-        piece each;
+        recipe_piece each;
         HX_TRY(find_piece(loader, recipe, i, &each));
         matrix.dtype = i == 0 || each.tensor.values.dtype == matrix.dtype ? each.tensor.values.dtype : HX_FP32;
     }
@@ -136,7 +136,7 @@ static hx_status write_rows(hx_loader *loader, const hx_matrix *matrix, hx_range
     return status;
 }
 
-static hx_status copy_piece(hx_loader *loader, const piece *from, uint32_t first_column, const hx_matrix *matrix,
+static hx_status copy_piece(hx_loader *loader, const recipe_piece *from, uint32_t first_column, const hx_matrix *matrix,
                             uint32_t first_output)
 {
     const hx_weight_tensor *tensor = &from->tensor;
@@ -164,7 +164,7 @@ static hx_status copy_pieces(hx_loader *loader, const hx_recipe *recipe, const h
 {
     for (uint32_t i = 0, index = 0, output = 0; loader->matrices && stack->first.outputs && i < piece_count(recipe);
          i++) {
-        piece each;
+        recipe_piece each;
         HX_TRY(find_piece(loader, recipe, i, &each));
         hx_matrix matrix = hx_stack_at(stack, index);
         HX_TRY(copy_piece(loader, &each, recipe->inputs.first, &matrix, output));
@@ -193,7 +193,7 @@ hx_status hx_load_stack(hx_loader *loader, const hx_recipe *recipe, hx_stack *st
     return copy_pieces(loader, recipe, stack_out);
 }
 
-static hx_status copy_transposed(hx_loader *loader, const piece *from, const hx_matrix *matrix)
+static hx_status copy_transposed(hx_loader *loader, const recipe_piece *from, const hx_matrix *matrix)
 {
     size_t size = hx_dtype_bytes(matrix->dtype), outputs = matrix->outputs, inputs = matrix->inputs;
     void *rows = NULL;
@@ -215,7 +215,7 @@ hx_status hx_load_transposed_stack(hx_loader *loader, const hx_recipe *recipe, h
         .dtype = plain.dtype == HX_FP8 ? HX_FP32 : plain.dtype, .outputs = recipe->columns, .inputs = plain.outputs};
     *stack_out = place(loader, matrix, repeat_count(recipe));
     for (uint32_t i = 0; loader->matrices && i < stack_out->count; i++) {
-        piece each;
+        recipe_piece each;
         HX_TRY(find_piece(loader, recipe, i, &each));
         matrix = hx_stack_at(stack_out, i);
         HX_TRY(copy_transposed(loader, &each, &matrix));

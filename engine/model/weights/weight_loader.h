@@ -31,12 +31,12 @@ static inline bool hx_loader_is_first(const hx_loader *loader)
 }
 
 /* Some rows of a tensor that has `rows` in all. */
-typedef struct hx_part {
+typedef struct hx_tensor_rows {
     const char *name; /* without ".weight" or ".bias"; NULL for no part */
     uint32_t rows;
     hx_range wanted;
     bool alternate; /* the wanted rows are two apart */
-} hx_part;
+} hx_tensor_rows;
 
 /* Where the parts of repeat n are. */
 typedef enum hx_repetition {
@@ -48,7 +48,7 @@ typedef enum hx_repetition {
 
 /* A matrix: its parts' wanted rows one under another, keeping `inputs` of their `columns`. */
 typedef struct hx_recipe {
-    hx_part parts[HX_MAX_PARTS];
+    hx_tensor_rows parts[HX_MAX_PARTS];
     uint32_t columns;
     hx_range inputs;
     bool has_bias;
@@ -69,9 +69,9 @@ hx_status hx_load_stack(hx_loader *loader, const hx_recipe *recipe, hx_stack *st
 /* The same for one part, with its rows as the inputs and all its columns as the outputs. fp8 becomes fp32. */
 hx_status hx_load_transposed_stack(hx_loader *loader, const hx_recipe *recipe, hx_stack *stack_out);
 
-/* weights_attention.c. `twin` is the same layer of a rank that has loaded what Helix repeats, in
+/* weights_attention.c. `replica` is the same layer of a rank that has loaded what Helix repeats, in
  * memory that this one can read, or NULL. */
-hx_status hx_load_attention(hx_loader *loader, const hx_share *share, const hx_layer_weights *twin,
+hx_status hx_load_attention(hx_loader *loader, const hx_share *share, const hx_layer_weights *replica,
                             hx_layer_weights *layer);
 /* weights_ffn.c */
 hx_status hx_load_ffn(hx_loader *loader, const hx_share *share, bool has_experts, hx_layer_weights *layer);

@@ -20,13 +20,13 @@ static hx_status walk_rank(hx_loader *state, hx_weights *weights)
     const hx_model_config *config = state->config;
     hx_rank_weights *rank = &weights->ranks[state->rank];
     /* CPU ranks share one memory, so there the repeated projections are held once. */
-    const hx_rank_weights *twin = state->rank > rank->share.tpa_rank && hx_gpu_uses_host_memory(state->gpu)
-                                      ? &weights->ranks[rank->share.tpa_rank]
-                                      : NULL;
+    const hx_rank_weights *replica = state->rank > rank->share.tpa_rank && hx_gpu_uses_host_memory(state->gpu)
+                                         ? &weights->ranks[rank->share.tpa_rank]
+                                         : NULL;
     state->matrix_bytes = state->vector_floats = 0;
     for (uint32_t i = 0; i < config->layers; i++) {
         snprintf(state->prefix, sizeof state->prefix, "model.layers.%u.", i);
-        HX_TRY(hx_load_attention(state, &rank->share, twin ? &twin->layers[i] : NULL, &rank->layers[i]));
+        HX_TRY(hx_load_attention(state, &rank->share, replica ? &replica->layers[i] : NULL, &rank->layers[i]));
         HX_TRY(hx_load_ffn(state, &rank->share, config->experts.in_layer[i], &rank->layers[i]));
     }
     state->prefix[0] = '\0';

@@ -71,15 +71,15 @@ static hx_status load_latent(hx_loader *loader, hx_layer_weights *layer)
     return load_latent_queries(loader, &layer->latent);
 }
 
-hx_status hx_load_attention(hx_loader *loader, const hx_share *share, const hx_layer_weights *twin,
+hx_status hx_load_attention(hx_loader *loader, const hx_share *share, const hx_layer_weights *replica,
                             hx_layer_weights *layer)
 {
     const hx_model_config *config = loader->config;
-    if (twin) {
-        layer->query_norm = twin->query_norm;
-        layer->key_norm = twin->key_norm;
-        layer->qkv = twin->qkv;
-        layer->latent = twin->latent;
+    if (replica) {
+        layer->query_norm = replica->query_norm;
+        layer->key_norm = replica->key_norm;
+        layer->qkv = replica->qkv;
+        layer->latent = replica->latent;
     } else {
         HX_TRY(config->latent.dim ? load_latent(loader, layer) : load_qkv(loader, share, layer));
     }

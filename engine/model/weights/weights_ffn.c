@@ -17,7 +17,7 @@ static ffn_recipes recipes_for(const hx_model_config *config, ffn_names names, u
     ffn_recipes recipes = {hx_whole_tensor(names.gate, width, config->hidden),
                            hx_whole_tensor(names.down, config->hidden, width)};
     recipes.gate_up.parts[0].wanted = recipes.down.inputs = share;
-    recipes.gate_up.parts[1] = (hx_part){names.up, width, share, false};
+    recipes.gate_up.parts[1] = (hx_tensor_rows){names.up, width, share, false};
     return recipes;
 }
 

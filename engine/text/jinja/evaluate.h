@@ -8,14 +8,14 @@
 /* The template has one, and so has each turn of a loop, call of a macro and captured block. An `if` has none. */
 typedef struct jj_scope {
     struct jj_scope *outer;
-    jj_pile variables; /* names and values */
+    jj_buffer variables; /* names and values */
 } jj_scope;
 
-jj_scope *jj_new_scope(jj_run *run, jj_scope *outer);
-jj_value jj_evaluate(jj_run *run, jj_scope *scope, const jj_node *node);
+jj_scope *jj_new_scope(jj_render *render, jj_scope *outer);
+jj_value jj_evaluate(jj_render *render, jj_scope *scope, const jj_node *node);
 /* Runs statements, and returns what they write. */
-hx_text jj_capture(jj_run *run, jj_scope *scope, const jj_node *body);
+hx_text jj_capture(jj_render *render, jj_scope *scope, const jj_node *body);
 /* Absent if a loop has no such attribute. */
-jj_value jj_loop_attribute(jj_run *run, struct jj_loop *loop, hx_text name);
+jj_value jj_loop_attribute(jj_render *render, struct jj_loop *loop, hx_text name);
 
 #endif

@@ -7,81 +7,81 @@ enum { MAX_RANGE = 100000, MAX_DATE_BYTES = 1024 }; /* the first is that of Jinj
 
 static jj_value range(const jj_call *call)
 {
-    jj_run *run = call->run;
+    jj_render *render = call->render;
     bool has_start = call->given[1].kind;
-    int64_t next = has_start ? jj_need_integer(run, call->given[0]) : 0,
-            stop = jj_need_integer(run, call->given[has_start]);
-    int64_t step = call->given[2].kind ? jj_need_integer(run, call->given[2]) : 1;
+    int64_t next = has_start ? jj_need_integer(render, call->given[0]) : 0,
+            stop = jj_need_integer(render, call->given[has_start]);
+    int64_t step = call->given[2].kind ? jj_need_integer(render, call->given[2]) : 1;
     if (!step)
-        JJ_FAIL(run, "the step of a range cannot be zero");
+        JJ_FAIL(render, "the step of a range cannot be zero");
     size_t count = 0;
     if (step > 0 ? next < stop : next > stop) { /* unsigned, since the distance may not fit */
         uint64_t distance = (uint64_t)stop - (uint64_t)next;
         count = (step > 0 ? (distance - 1) / (uint64_t)step : (-distance - 1) / -(uint64_t)step) + 1;
     }
     if (count > MAX_RANGE)
-        JJ_FAIL(run, "a range is longer than the limit of %d", MAX_RANGE);
-    jj_spend(run, count);
-    jj_value *items = jj_allocate(run, count * sizeof *items);
+        JJ_FAIL(render, "a range is longer than the limit of %d", MAX_RANGE);
+    jj_spend(render, count);
+    jj_value *items = jj_allocate(render, count * sizeof *items);
     for (size_t i = 0; i < count; i++)
         items[i] = jj_int(i ? items[i - 1].integer + step : next);
-    return jj_collection(run, JJ_VIEW, (jj_items){items, count});
+    return jj_collection(render, JJ_VIEW, (jj_items){items, count});
 }
 
 static jj_value make_mapping(const jj_call *call)
 {
-    jj_run *run = call->run;
-    jj_pile *pairs = jj_allocate(run, sizeof *pairs);
+    jj_render *render = call->render;
+    jj_buffer *pairs = jj_allocate(render, sizeof *pairs);
     jj_items positional = call->arguments.positional, keywords = call->arguments.keywords, entries = {0};
     if (positional.count > 1)
-        JJ_FAIL(run, "a dict or a namespace takes at most one argument without a name");
+        JJ_FAIL(render, "a dict or a namespace takes at most one argument without a name");
     if (positional.count)
-        entries =
-            positional.at[0].kind == JJ_DICT ? jj_entries(run, positional.at[0]) : jj_iterate(run, positional.at[0]);
+        entries = positional.at[0].kind == JJ_DICT ? jj_entries(render, positional.at[0])
+                                                   : jj_iterate(render, positional.at[0]);
     for (size_t i = 0; i < entries.count; i++) {
-        jj_items entry = jj_iterate(run, entries.at[i]);
+        jj_items entry = jj_iterate(render, entries.at[i]);
         if (entry.count != 2)
-            jj_wrong_type(run, "a pair", entries.at[i]);
-        jj_put(run, pairs, entry.at[0], entry.at[1]);
+            jj_wrong_type(render, "a pair", entries.at[i]);
+        jj_put(render, pairs, entry.at[0], entry.at[1]);
     }
     for (size_t i = 0; i < keywords.count; i += 2)
-        jj_put(run, pairs, keywords.at[i], keywords.at[i + 1]);
-    return call->variant == JJ_DICT ? jj_collection(run, JJ_DICT, jj_pile_items(pairs))
-                                    : (jj_value){.kind = JJ_NAMESPACE, .pile = pairs};
+        jj_put(render, pairs, keywords.at[i], keywords.at[i + 1]);
+    return call->variant == JJ_DICT ? jj_collection(render, JJ_DICT, jj_pile_items(pairs))
+                                    : (jj_value){.kind = JJ_NAMESPACE, .buffer = pairs};
 }
 
 static jj_value raise_exception(const jj_call *call)
 {
-    hx_text message = jj_str(call->run, call->given[0]);
-    JJ_FAIL(call->run, "%.*s", JJ_SHOW(message));
+    hx_text message = jj_str(call->render, call->given[0]);
+    JJ_FAIL(call->render, "%.*s", JJ_SHOW(message));
 }
 
 static jj_value strftime_now(const jj_call *call)
 {
-    hx_text given = jj_need_text(call->run, call->given[0]);
+    hx_text given = jj_need_text(call->render, call->given[0]);
     struct timespec now;
     struct tm local;
     clock_gettime(CLOCK_REALTIME, &now);
     localtime_r(&now.tv_sec, &local);
-    jj_pile format = {0};
+    jj_buffer format = {0};
     for (size_t i = 0; i < given.size; i++) { /* Python adds %f, and its now() has no zone */
         bool directive = given.bytes[i] == '%' && i + 1 < given.size;
         i += directive;
         if (directive && given.bytes[i] == 'f')
-            jj_write_format(call->run, &format, "%06ld", now.tv_nsec / 1000);
+            jj_write_format(call->render, &format, "%06ld", now.tv_nsec / 1000);
         else if (!directive || (given.bytes[i] != 'z' && given.bytes[i] != 'Z'))
-            jj_write(call->run, &format, hx_text_slice(given, i - directive, i + 1));
+            jj_write(call->render, &format, hx_text_slice(given, i - directive, i + 1));
     }
-    jj_append(call->run, &format, "", 1);
-    char *text = jj_allocate(call->run, MAX_DATE_BYTES);
+    jj_append(call->render, &format, "", 1);
+    char *text = jj_allocate(call->render, MAX_DATE_BYTES);
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wformat-nonliteral"
-    hx_text date = {text, strftime(text, MAX_DATE_BYTES, jj_pile_text(&format).bytes, &local)};
+    hx_text date = {text, strftime(text, MAX_DATE_BYTES, jj_buffer_text(&format).bytes, &local)};
 #pragma GCC diagnostic pop
     if (hx_utf8_valid_bytes(date) < date.size || (!date.size && format.size > 1))
-        JJ_LACKS(call->run, "this format of a date");
+        JJ_LACKS(call->render, "this format of a date");
     if (format.origins)
-        jj_set_origin(call->run, date, HX_FROM_CALLER);
+        jj_set_origin(call->render, date, HX_FROM_CALLER);
     return jj_string(date);
 }
 
@@ -93,21 +93,21 @@ const jj_builtin jj_functions[] = {
 
 static jj_value get(const jj_call *call)
 {
-    jj_value found = jj_find(call->run, call->subject.items, call->given[0]);
+    jj_value found = jj_find(call->render, call->subject.items, call->given[0]);
     return found.kind ? found : call->given[1].kind ? call->given[1] : JJ_NONE_VALUE;
 }
 
 static jj_value entries(const jj_call *call)
 {
-    return jj_collection(call->run, JJ_VIEW, jj_entries(call->run, call->subject));
+    return jj_collection(call->render, JJ_VIEW, jj_entries(call->render, call->subject));
 }
 
 static jj_value keys_or_values(const jj_call *call)
 {
-    jj_pile items = {0};
+    jj_buffer items = {0};
     for (size_t i = (size_t)call->variant; i < call->subject.items.count; i += 2)
-        jj_push(call->run, &items, call->subject.items.at[i]);
-    return jj_collection(call->run, JJ_VIEW, jj_pile_items(&items));
+        jj_push(call->render, &items, call->subject.items.at[i]);
+    return jj_collection(call->render, JJ_VIEW, jj_pile_items(&items));
 }
 
 static jj_value copy(const jj_call *call)
@@ -124,8 +124,9 @@ static jj_value cycle(const jj_call *call)
 {
     jj_items choices = call->arguments.positional;
     if (!choices.count)
-        JJ_FAIL(call->run, "'cycle' needs values");
-    return choices.at[(size_t)jj_attribute(call->run, call->subject, hx_text_from("index0")).integer % choices.count];
+        JJ_FAIL(call->render, "'cycle' needs values");
+    return choices
+        .at[(size_t)jj_attribute(call->render, call->subject, hx_text_from("index0")).integer % choices.count];
 }
 
 const jj_builtin jj_loop_methods[] = {{"cycle", cycle, NULL, 0}, {0}};

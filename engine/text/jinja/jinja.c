@@ -10,23 +10,23 @@ static const hx_jinja_limits USUAL_LIMITS = {
     .steps = 100000000, .memory_bytes = 512 * HX_MIB, .output_bytes = 64 * HX_MIB};
 
 struct hx_jinja {
-    jj_run compilation; /* owns the rest */
+    jj_render compilation; /* owns the rest */
     const jj_node *body;
-    jj_pile variables;
+    jj_buffer variables;
 };
 
-typedef struct job {
+typedef struct template_call {
     hx_jinja *compiled;
     const hx_jinja *template;
     const json_t *variables;
     const hx_jinja_trace *trace; /* may be NULL */
     hx_text text;                /* the source, or the result */
-} job;
+} template_call;
 
-static void compile(jj_run *run, void *context)
+static void compile(jj_render *render, void *context)
 {
-    job *work = context;
-    jj_parser parser = {.run = run, .token = jj_lex(run, work->text)};
+    template_call *work = context;
+    jj_parser parser = {.render = render, .token = jj_lex(render, work->text)};
     work->compiled->body = jj_parse(&parser);
     work->compiled->variables = parser.variables;
 }
@@ -41,7 +41,8 @@ hx_status hx_jinja_compile(hx_text source, hx_jinja **template_out)
     if (!template)
         return HX_OUT_OF_MEMORY();
     template->compilation.limits = USUAL_LIMITS;
-    hx_status status = jj_attempt(&template->compilation, compile, &(job){.compiled = template, .text = source});
+    hx_status status =
+        jj_attempt(&template->compilation, compile, &(template_call){.compiled = template, .text = source});
     if (status == HX_OK)
         *template_out = template;
     else
@@ -52,7 +53,7 @@ hx_status hx_jinja_compile(hx_text source, hx_jinja **template_out)
 void hx_jinja_free(hx_jinja *template)
 {
     if (template)
-        jj_run_free(&template->compilation);
+        jj_render_free(&template->compilation);
     free(template);
 }
 
@@ -66,44 +67,45 @@ bool hx_jinja_mentions(const hx_jinja *template, const char *name)
     return false;
 }
 
-static void render(jj_run *run, void *context)
+static void render_body(jj_render *render, void *context)
 {
-    job *work = context;
+    template_call *work = context;
     for (hx_origin origin = HX_FROM_TEMPLATE; work->trace && origin < HX_FROM_CALLER; origin++)
         for (size_t i = 0; i < json_array_size(work->trace->strings[origin]); i++)
-            jj_set_origin(run, hx_json_string(json_array_get(work->trace->strings[origin], i)), origin);
-    jj_scope *scope = jj_new_scope(run, NULL);
-    jj_items variables = jj_from_json(run, work->variables).items;
-    jj_append(run, &scope->variables, variables.at, variables.count * sizeof *variables.at);
-    work->text = jj_capture(run, scope, work->template->body);
+            jj_set_origin(render, hx_json_string(json_array_get(work->trace->strings[origin], i)), origin);
+    jj_scope *scope = jj_new_scope(render, NULL);
+    jj_items variables = jj_from_json(render, work->variables).items;
+    jj_append(render, &scope->variables, variables.at, variables.count * sizeof *variables.at);
+    work->text = jj_capture(render, scope, work->template->body);
 }
 
-static hx_status deliver(jj_run *run, job *work, hx_buffer *output)
+static hx_status deliver(jj_render *render, template_call *work, hx_buffer *output)
 {
-    HX_TRY(jj_attempt(run, render, work));
+    HX_TRY(jj_attempt(render, render_body, work));
     HX_TRY(hx_buffer_append(output, work->text.bytes, work->text.size));
     if (!work->trace)
         return HX_OK;
     hx_buffer *origins = work->trace->origins;
     HX_TRY(hx_buffer_append(origins, NULL, work->text.size));
-    jj_copy_origins(run, work->text, (uint8_t *)origins->bytes + origins->size - work->text.size);
+    jj_copy_origins(render, work->text, (uint8_t *)origins->bytes + origins->size - work->text.size);
     return HX_OK;
 }
 
 hx_status hx_jinja_render(const hx_jinja *template, const json_t *variables, const hx_jinja_limits *limits,
                           hx_buffer *output)
 {
-    jj_run run = {.limits = limits ? *limits : USUAL_LIMITS};
-    hx_status status = deliver(&run, &(job){.template = template, .variables = variables}, output);
-    jj_run_free(&run);
+    jj_render render = {.limits = limits ? *limits : USUAL_LIMITS};
+    hx_status status = deliver(&render, &(template_call){.template = template, .variables = variables}, output);
+    jj_render_free(&render);
     return status;
 }
 
 hx_status hx_jinja_render_traced(const hx_jinja *template, const json_t *variables, const hx_jinja_trace *trace,
                                  hx_buffer *output)
 {
-    jj_run run = {.limits = USUAL_LIMITS, .cancel = trace->cancel, .traces = true};
-    hx_status status = deliver(&run, &(job){.template = template, .variables = variables, .trace = trace}, output);
-    jj_run_free(&run);
+    jj_render render = {.limits = USUAL_LIMITS, .cancel = trace->cancel, .traces = true};
+    hx_status status =
+        deliver(&render, &(template_call){.template = template, .variables = variables, .trace = trace}, output);
+    jj_render_free(&render);
     return status;
 }

@@ -5,20 +5,20 @@
 #include <stdlib.h>
 
 typedef struct lexer {
-    jj_run *run;
+    jj_render *render;
     const char *start, *at, *end; /* a NUL lies at `end` */
-    jj_pile tokens;
+    jj_buffer tokens;
 } lexer;
 
 static void move_to(lexer *l, const char *place)
 {
     for (; l->at < place; l->at++)
-        l->run->line += *l->at == '\n';
+        l->render->line += *l->at == '\n';
 }
 
 static void emit(lexer *l, jj_token_kind kind, hx_text text, jj_value literal)
 {
-    jj_append(l->run, &l->tokens, &(jj_token){kind, l->run->line, text, literal}, sizeof(jj_token));
+    jj_append(l->render, &l->tokens, &(jj_token){kind, l->render->line, text, literal}, sizeof(jj_token));
 }
 
 static hx_text between(const char *begin, const char *end)
@@ -34,7 +34,7 @@ static void take(lexer *l, jj_token_kind kind, const char *end, jj_value literal
 
 static const char *after_space(const lexer *l, const char *place)
 {
-    return jj_strip_space(l->run, between(place, l->end), JJ_LEFT).bytes;
+    return jj_strip_space(l->render, between(place, l->end), JJ_LEFT).bytes;
 }
 
 /* Where the text goes on if a tag ends at `place` with `closer`; otherwise NULL. */
@@ -66,7 +66,7 @@ static void take_text(lexer *l, const char *tag)
 {
     hx_text text = between(l->at, tag);
     if (tag < l->end && tag[2] == '-') {
-        text = jj_strip_space(l->run, text, JJ_RIGHT);
+        text = jj_strip_space(l->render, text, JJ_RIGHT);
     } else if (tag < l->end && tag[2] != '+' && tag[1] != '{') {
         const char *line = tag;
         while (line > l->at && line[-1] != '\n')
@@ -85,46 +85,46 @@ static int digit_value(char c)
 }
 
 /* `place` is just past a backslash. Returns the end of the escape. */
-static const char *unescape(lexer *l, const char *place, jj_pile *text)
+static const char *unescape(lexer *l, const char *place, jj_buffer *text)
 {
     static const char NAMES[] = "ntrabfv\\'\"", NAMED[] = "\n\t\r\a\b\f\v\\'\"";
     const char *name = *place ? strchr(NAMES, *place) : NULL;
     int digits = *place == 'x' ? 2 : *place == 'u' ? 4 : *place == 'U' ? 8 : 0, base = digits ? 16 : 8, count = 0;
     if (name || *place == '\n') {
-        jj_append(l->run, text, name ? &NAMED[name - NAMES] : "", name != NULL);
+        jj_append(l->render, text, name ? &NAMED[name - NAMES] : "", name != NULL);
         return place + 1;
     }
     if (*place == 'N' || (unsigned char)*place > 0x7f)
-        JJ_LACKS(l->run, "a backslash before N or before a character outside ASCII");
+        JJ_LACKS(l->render, "a backslash before N or before a character outside ASCII");
     uint32_t character = 0;
     for (place += digits > 0; count < (digits ? digits : 3) && digit_value(*place) < base; count++)
         character = character * (uint32_t)base + (uint32_t)digit_value(*place++);
     if (count < digits)
-        JJ_FAIL(l->run, "an escape lacks some of its %d digits", digits);
-    jj_write_character(l->run, text, count ? (int32_t)character : '\\');
+        JJ_FAIL(l->render, "an escape lacks some of its %d digits", digits);
+    jj_write_character(l->render, text, count ? (int32_t)character : '\\');
     return place;
 }
 
 static void take_string(lexer *l)
 {
-    jj_pile text = {0};
+    jj_buffer text = {0};
     const char *place = l->at + 1;
     while (*place != *l->at) {
         if (place == l->end)
-            JJ_FAIL(l->run, "a string is not closed");
+            JJ_FAIL(l->render, "a string is not closed");
         if (*place == '\\')
             place = unescape(l, place + 1, &text);
         else
-            jj_append(l->run, &text, place++, 1);
+            jj_append(l->render, &text, place++, 1);
     }
-    take(l, JJ_TOKEN_LITERAL, place + 1, jj_string(jj_pile_text(&text)));
+    take(l, JJ_TOKEN_LITERAL, place + 1, jj_string(jj_buffer_text(&text)));
 }
 
-static const char *copy_digits(lexer *l, const char *place, int base, jj_pile *digits)
+static const char *copy_digits(lexer *l, const char *place, int base, jj_buffer *digits)
 {
     for (; digit_value(place[*place == '_']) < base; place++) {
         place += *place == '_';
-        jj_append(l->run, digits, place, 1);
+        jj_append(l->render, digits, place, 1);
     }
     return place;
 }
@@ -133,25 +133,25 @@ static void take_number(lexer *l)
 {
     int mark = l->at[0] == '0' ? tolower((unsigned char)l->at[1]) : 0;
     int base = mark == 'x' ? 16 : mark == 'o' ? 8 : mark == 'b' ? 2 : 10;
-    jj_pile digits = {0};
+    jj_buffer digits = {0};
     const char *whole_end = copy_digits(l, l->at + (base == 10 ? 0 : 2), base, &digits), *end = whole_end;
     if (base == 10 && l->at[-1] != '.') { /* x.0.1 is two lookups */
         if (*end == '.' && digit_value(end[1]) < 10) {
-            jj_append(l->run, &digits, ".", 1);
+            jj_append(l->render, &digits, ".", 1);
             end = copy_digits(l, end + 1, 10, &digits);
         }
         size_t lead = *end != 'e' && *end != 'E' ? 0 : end[1] == '-' || end[1] == '+' ? 2 : 1;
         if (lead && digit_value(end[lead]) < 10) {
-            jj_append(l->run, &digits, end, lead);
+            jj_append(l->render, &digits, end, lead);
             end = copy_digits(l, end + lead, 10, &digits);
         }
     }
-    jj_append(l->run, &digits, "", 1);
-    const char *text = jj_pile_text(&digits).bytes;
+    jj_append(l->render, &digits, "", 1);
+    const char *text = jj_buffer_text(&digits).bytes;
     errno = 0;
     jj_value number = end == whole_end ? jj_int(strtoll(text, NULL, base)) : jj_float(strtod(text, NULL));
     if (errno && number.kind == JJ_INT)
-        JJ_LACKS(l->run, "an integer beyond 64 bits");
+        JJ_LACKS(l->render, "an integer beyond 64 bits");
     take(l, JJ_TOKEN_LITERAL, end, number);
 }
 
@@ -165,7 +165,7 @@ static void take_name_or_symbol(lexer *l)
         return;
     }
     if (!*end || !strchr("+-*/%~[](){}=!<>.:|,", *end))
-        JJ_FAIL(l->run, "unexpected character '%c'", *end ? *end : ' ');
+        JJ_FAIL(l->render, "unexpected character '%c'", *end ? *end : ' ');
     bool doubled = strchr("*/", *end) ? end[1] == *end : strchr("=!<>", *end) && end[1] == '=';
     take(l, JJ_TOKEN_SYMBOL, end + 1 + doubled, JJ_NONE_VALUE);
 }
@@ -174,7 +174,7 @@ static void take_code(lexer *l)
 {
     bool block = l->at[1] == '%';
     const char *closer = block ? "%}" : "}}", *after = NULL;
-    unsigned first_line = l->run->line;
+    unsigned first_line = l->render->line;
     emit(l, JJ_TOKEN_SYMBOL, (hx_text){l->at, 2}, JJ_NONE_VALUE);
     move_to(l, inside_of(l->at));
     for (int braces = 0;;) {
@@ -183,8 +183,8 @@ static void take_code(lexer *l)
         if (after)
             break;
         if (l->at == l->end) {
-            l->run->line = first_line;
-            JJ_FAIL(l->run, "a tag lacks its %s", closer);
+            l->render->line = first_line;
+            JJ_FAIL(l->render, "a tag lacks its %s", closer);
         }
         braces += (*l->at == '{') - (*l->at == '}');
         if (*l->at == '"' || *l->at == '\'')
@@ -211,13 +211,13 @@ static void take_inert(lexer *l, const char *place, bool raw)
             return;
         }
     }
-    JJ_FAIL(l->run, "%s is not closed", raw ? "a raw block" : "a comment");
+    JJ_FAIL(l->render, "%s is not closed", raw ? "a raw block" : "a comment");
 }
 
 /* Jinja reads every kind of line end as \n, and drops one at the very end. */
-static hx_text normalize_lines(jj_run *run, hx_text source)
+static hx_text normalize_lines(jj_render *render, hx_text source)
 {
-    char *copy = jj_allocate(run, source.size + 1);
+    char *copy = jj_allocate(render, source.size + 1);
     size_t size = 0;
     for (size_t i = 0; i < source.size; i++) {
         if (source.bytes[i] == '\r')
@@ -230,11 +230,11 @@ static hx_text normalize_lines(jj_run *run, hx_text source)
     return (hx_text){copy, size};
 }
 
-const jj_token *jj_lex(jj_run *run, hx_text source)
+const jj_token *jj_lex(jj_render *render, hx_text source)
 {
-    source = normalize_lines(run, source);
-    lexer l = {.run = run, .start = source.bytes, .at = source.bytes, .end = source.bytes + source.size};
-    run->line = 1;
+    source = normalize_lines(render, source);
+    lexer l = {.render = render, .start = source.bytes, .at = source.bytes, .end = source.bytes + source.size};
+    render->line = 1;
     while (l.at < l.end) {
         const char *tag = l.at;
         while (tag < l.end && !(tag[0] == '{' && (tag[1] == '{' || tag[1] == '%' || tag[1] == '#')))

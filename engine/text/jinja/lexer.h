@@ -20,6 +20,6 @@ typedef struct jj_token {
 } jj_token;
 
 /* The last is JJ_TOKEN_END. They do not borrow from `source`. */
-const jj_token *jj_lex(jj_run *run, hx_text source);
+const jj_token *jj_lex(jj_render *render, hx_text source);
 
 #endif

@@ -10,41 +10,41 @@ static hx_text bytes_of(jj_value value)
     return (hx_text){(const char *)value.items.at, value.items.count * sizeof(jj_value)};
 }
 
-/* The string or sequence of the same kind as `like` that fills the pile. */
-static jj_value filling(jj_value like, jj_pile *pile)
+/* The string or sequence of the same kind as `like` that fills the buffer. */
+static jj_value filling(jj_value like, jj_buffer *buffer)
 {
-    like.pile = pile;
+    like.buffer = buffer;
     if (like.kind == JJ_STRING)
-        like.text = jj_pile_text(pile);
+        like.text = jj_buffer_text(buffer);
     else
-        like.items = jj_pile_items(pile);
+        like.items = jj_pile_items(buffer);
     return like;
 }
 
 /* Templates build long texts by adding to a variable. If nothing else has extended `left`, it grows where it is. */
-static jj_value concatenate(jj_run *run, jj_value left, jj_value right)
+static jj_value concatenate(jj_render *render, jj_value left, jj_value right)
 {
-    jj_pile *pile = left.pile;
-    if (!pile || pile->size != bytes_of(left).size) {
-        pile = jj_allocate(run, sizeof *pile);
-        jj_write(run, pile, bytes_of(left));
+    jj_buffer *buffer = left.buffer;
+    if (!buffer || buffer->size != bytes_of(left).size) {
+        buffer = jj_allocate(render, sizeof *buffer);
+        jj_write(render, buffer, bytes_of(left));
     }
-    jj_write(run, pile, bytes_of(right));
-    return filling(left, pile);
+    jj_write(render, buffer, bytes_of(right));
+    return filling(left, buffer);
 }
 
-static jj_value repeat(jj_run *run, jj_value value, int64_t times)
+static jj_value repeat(jj_render *render, jj_value value, int64_t times)
 {
-    jj_pile *pile = jj_allocate(run, sizeof *pile);
+    jj_buffer *buffer = jj_allocate(render, sizeof *buffer);
     for (; times > 0 && bytes_of(value).size; times--)
-        jj_write(run, pile, bytes_of(value));
-    return filling(value, pile);
+        jj_write(render, buffer, bytes_of(value));
+    return filling(value, buffer);
 }
 
-static jj_value as_plain_string(jj_run *run, jj_value value)
+static jj_value as_plain_string(jj_render *render, jj_value value)
 {
     value.markup = false;
-    return value.kind == JJ_STRING ? value : jj_string(jj_str(run, value));
+    return value.kind == JJ_STRING ? value : jj_string(jj_str(render, value));
 }
 
 static bool power_overflows(int64_t base, int64_t exponent, int64_t *result_out)
@@ -57,7 +57,7 @@ static bool power_overflows(int64_t base, int64_t exponent, int64_t *result_out)
     return false;
 }
 
-static jj_value integer_arithmetic(jj_run *run, jj_operator operation, int64_t left, int64_t right)
+static jj_value integer_arithmetic(jj_render *render, jj_operator operation, int64_t left, int64_t right)
 {
     int64_t result = 0;
     bool overflows = false;
@@ -74,7 +74,7 @@ static jj_value integer_arithmetic(jj_run *run, jj_operator operation, int64_t l
         result = operation == JJ_MODULO ? left % right + (inexact ? right : 0) : left / right - inexact;
     }
     if (overflows)
-        JJ_LACKS(run, "an integer beyond 64 bits");
+        JJ_LACKS(render, "an integer beyond 64 bits");
     return jj_int(result);
 }
 
@@ -104,66 +104,66 @@ static bool is_joinable(jj_value value)
     return value.kind == JJ_STRING || value.kind == JJ_LIST || value.kind == JJ_TUPLE;
 }
 
-static jj_value arithmetic(jj_run *run, jj_operator operation, jj_value left, jj_value right)
+static jj_value arithmetic(jj_render *render, jj_operator operation, jj_value left, jj_value right)
 {
     if (operation == JJ_ADD && is_joinable(left)) {
         if (right.kind != left.kind)
-            jj_wrong_type(run, jj_type_name(left), right);
-        return left.markup || right.markup ? concatenate(run, jj_escape(run, left), jj_escape(run, right))
-                                           : concatenate(run, left, right);
+            jj_wrong_type(render, jj_type_name(left), right);
+        return left.markup || right.markup ? concatenate(render, jj_escape(render, left), jj_escape(render, right))
+                                           : concatenate(render, left, right);
     }
     if (operation == JJ_MULTIPLY && is_joinable(left))
-        return repeat(run, left, jj_need_integer(run, right));
+        return repeat(render, left, jj_need_integer(render, right));
     if (operation == JJ_MULTIPLY && is_joinable(right))
-        return repeat(run, right, jj_need_integer(run, left));
+        return repeat(render, right, jj_need_integer(render, left));
     if (operation == JJ_MODULO && left.kind == JJ_STRING)
-        return jj_percent_format(run, left.text, right);
-    double first = jj_need_real(run, left), second = jj_need_real(run, right);
+        return jj_percent_format(render, left.text, right);
+    double first = jj_need_real(render, left), second = jj_need_real(render, right);
     bool inverts = operation == JJ_POWER && second < 0;
     if (inverts ? first == 0 : operation >= JJ_DIVIDE && operation <= JJ_MODULO && second == 0)
-        JJ_FAIL(run, "division by zero");
+        JJ_FAIL(render, "division by zero");
     if (jj_is_integer(left) && jj_is_integer(right) && operation != JJ_DIVIDE && !inverts)
-        return integer_arithmetic(run, operation, left.integer, right.integer);
+        return integer_arithmetic(render, operation, left.integer, right.integer);
     return jj_float(real_arithmetic(operation, first, second));
 }
 
-static bool contains(jj_run *run, jj_value whole, jj_value part)
+static bool contains(jj_render *render, jj_value whole, jj_value part)
 {
     if (whole.kind == JJ_STRING)
-        return jj_search(run, whole.text, jj_need_text(run, part)) != SIZE_MAX;
+        return jj_search(render, whole.text, jj_need_text(render, part)) != SIZE_MAX;
     if (whole.kind == JJ_DICT)
-        return jj_find(run, whole.items, part).kind != JJ_ABSENT;
-    jj_items items = jj_iterate(run, whole);
+        return jj_find(render, whole.items, part).kind != JJ_ABSENT;
+    jj_items items = jj_iterate(render, whole);
     for (size_t i = 0; i < items.count; i++) {
-        if (jj_equal(run, items.at[i], part))
+        if (jj_equal(render, items.at[i], part))
             return true;
     }
     return false;
 }
 
-jj_value jj_operate(jj_run *run, jj_operator operation, jj_value left, jj_value right)
+jj_value jj_operate(jj_render *render, jj_operator operation, jj_value left, jj_value right)
 {
     switch (operation) {
     case JJ_JOIN:
-        return concatenate(run, as_plain_string(run, left), as_plain_string(run, right));
+        return concatenate(render, as_plain_string(render, left), as_plain_string(render, right));
     case JJ_EQUAL:
     case JJ_UNEQUAL:
-        return jj_bool(jj_equal(run, left, right) == (operation == JJ_EQUAL));
+        return jj_bool(jj_equal(render, left, right) == (operation == JJ_EQUAL));
     case JJ_LESS:
     case JJ_AT_MOST:
-        return jj_bool(jj_less(run, left, right) || (operation == JJ_AT_MOST && jj_equal(run, left, right)));
+        return jj_bool(jj_less(render, left, right) || (operation == JJ_AT_MOST && jj_equal(render, left, right)));
     case JJ_GREATER:
     case JJ_AT_LEAST:
-        return jj_operate(run, operation == JJ_GREATER ? JJ_LESS : JJ_AT_MOST, right, left);
+        return jj_operate(render, operation == JJ_GREATER ? JJ_LESS : JJ_AT_MOST, right, left);
     case JJ_IN:
     case JJ_NOT_IN:
-        return jj_bool(contains(run, right, left) == (operation == JJ_IN));
+        return jj_bool(contains(render, right, left) == (operation == JJ_IN));
     default:
-        return arithmetic(run, operation, left, right);
+        return arithmetic(render, operation, left, right);
     }
 }
 
-jj_value jj_negate(jj_run *run, jj_value value)
+jj_value jj_negate(jj_render *render, jj_value value)
 {
-    return value.kind == JJ_FLOAT ? jj_float(-value.real) : arithmetic(run, JJ_SUBTRACT, jj_int(0), value);
+    return value.kind == JJ_FLOAT ? jj_float(-value.real) : arithmetic(render, JJ_SUBTRACT, jj_int(0), value);
 }

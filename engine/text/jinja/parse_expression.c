@@ -28,21 +28,21 @@ static const struct {
 
 jj_node *jj_new_node(jj_parser *p, jj_node_kind kind, jj_node *a)
 {
-    jj_node *node = jj_allocate(p->run, sizeof *node);
-    *node = (jj_node){.kind = kind, .line = p->run->line, .a = a};
+    jj_node *node = jj_allocate(p->render, sizeof *node);
+    *node = (jj_node){.kind = kind, .line = p->render->line, .a = a};
     return node;
 }
 
 static const jj_token *advance(jj_parser *p)
 {
-    p->run->line = p->token->line;
+    p->render->line = p->token->line;
     return p->token++;
 }
 
 static _Noreturn void unexpected(jj_parser *p, const char *wanted)
 {
-    p->run->line = p->token->line;
-    JJ_FAIL(p->run, "expected %s, not %.*s", wanted, JJ_SHOW(p->token->text));
+    p->render->line = p->token->line;
+    JJ_FAIL(p->render, "expected %s, not %.*s", wanted, JJ_SHOW(p->token->text));
 }
 
 bool jj_next_is(const jj_parser *p, const char *text)
@@ -135,8 +135,8 @@ static jj_node *parse_literal(jj_parser *p)
 {
     jj_value value = advance(p)->literal;
     while (value.kind == JJ_STRING && p->token->kind == JJ_TOKEN_LITERAL && p->token->literal.kind == JJ_STRING)
-        value = jj_operate(p->run, JJ_ADD, value, advance(p)->literal);
-    value.pile = NULL; /* renderings share the template, so none may extend it */
+        value = jj_operate(p->render, JJ_ADD, value, advance(p)->literal);
+    value.buffer = NULL; /* renderings share the template, so none may extend it */
     return constant(p, value);
 }
 
@@ -162,7 +162,7 @@ static jj_node *parse_primary(jj_parser *p)
     if (p->token->kind != JJ_TOKEN_NAME)
         unexpected(p, "an expression");
     hx_text name = jj_expect_name(p);
-    jj_append(p->run, &p->variables, &name, sizeof name);
+    jj_append(p->render, &p->variables, &name, sizeof name);
     jj_node *node = jj_new_node(p, JJ_NODE_VARIABLE, NULL);
     node->name = name;
     return node;
@@ -209,11 +209,11 @@ static jj_node *parse_postfix(jj_parser *p)
     }
 }
 
-static jj_node *parse_application(jj_parser *p, jj_node *subject, const jj_builtin *(*find)(jj_run *, hx_text))
+static jj_node *parse_application(jj_parser *p, jj_node *subject, const jj_builtin *(*find)(jj_render *, hx_text))
 {
     jj_node *node = jj_new_node(p, JJ_NODE_FILTER, subject);
     node->name = jj_expect_name(p);
-    node->builtin = find(p->run, node->name);
+    node->builtin = find(p->render, node->name);
     if (jj_accept(p, "("))
         node->list = jj_parse_list(p, parse_argument, ")");
     return node;
@@ -238,7 +238,7 @@ static jj_node *parse_test(jj_parser *p, jj_node *subject)
 
 static jj_node *parse_signed(jj_parser *p)
 {
-    jj_enter(p->run);
+    jj_enter(p->render);
     jj_node *node = NULL;
     if (jj_accept(p, "-"))
         node = jj_new_node(p, JJ_NODE_NEGATE, parse_signed(p));
@@ -246,7 +246,7 @@ static jj_node *parse_signed(jj_parser *p)
         node = jj_new_node(p, JJ_NODE_NEGATE, jj_new_node(p, JJ_NODE_NEGATE, parse_signed(p)));
     else
         node = parse_postfix(p);
-    jj_leave(p->run);
+    jj_leave(p->render);
     return node;
 }
 
@@ -304,9 +304,9 @@ static jj_node *parse_comparison(jj_parser *p)
 
 static jj_node *parse_not(jj_parser *p)
 {
-    jj_enter(p->run);
+    jj_enter(p->render);
     jj_node *node = jj_accept(p, "not") ? jj_new_node(p, JJ_NODE_NOT, parse_not(p)) : parse_comparison(p);
-    jj_leave(p->run);
+    jj_leave(p->render);
     return node;
 }
 
@@ -332,13 +332,13 @@ jj_node *jj_parse_condition(jj_parser *p)
 
 jj_node *jj_parse_expression(jj_parser *p)
 {
-    jj_enter(p->run);
+    jj_enter(p->render);
     jj_node *node = jj_parse_condition(p);
     while (jj_accept(p, "if")) {
         node = jj_new_node(p, JJ_NODE_CHOICE, node);
         node->b = jj_parse_condition(p);
         node->c = jj_accept(p, "else") ? jj_parse_expression(p) : constant(p, jj_undefined(hx_text_from("else")));
     }
-    jj_leave(p->run);
+    jj_leave(p->render);
     return node;
 }

@@ -10,13 +10,13 @@ static jj_node *parse_body(jj_parser *p, const char *closer)
 {
     jj_accept(p, ":");
     jj_expect(p, "%}");
-    unsigned line = p->run->line;
-    jj_enter(p->run);
+    unsigned line = p->render->line;
+    jj_enter(p->render);
     jj_node *body = parse_statements(p);
-    jj_leave(p->run);
+    jj_leave(p->render);
     if (p->token->kind == JJ_TOKEN_END) {
-        p->run->line = line;
-        JJ_FAIL(p->run, "this block lacks its %s", closer);
+        p->render->line = line;
+        JJ_FAIL(p->render, "this block lacks its %s", closer);
     }
     return body;
 }
@@ -50,9 +50,9 @@ static jj_node *parse_target(jj_parser *p)
 {
     jj_node *node = jj_new_node(p, JJ_NODE_VARIABLE, NULL);
     if (jj_accept(p, "(")) {
-        jj_enter(p->run);
+        jj_enter(p->render);
         node = jj_parse_tuple(p, parse_target);
-        jj_leave(p->run);
+        jj_leave(p->render);
         jj_expect(p, ")");
         return node;
     }
@@ -71,7 +71,7 @@ static jj_node *parse_for(jj_parser *p)
     node->b = jj_parse_tuple(p, jj_parse_condition);
     node->c = jj_accept(p, "if") ? jj_parse_expression(p) : NULL;
     if (jj_accept(p, "recursive"))
-        JJ_LACKS(p->run, "a recursive loop");
+        JJ_LACKS(p->render, "a recursive loop");
     bool in_loop = p->in_loop;
     p->in_loop = true;
     node->body = parse_body(p, "endfor");
@@ -130,7 +130,7 @@ static jj_node *parse_jump(jj_parser *p)
 {
     hx_text word = p->token[-1].text;
     if (!p->in_loop)
-        JJ_FAIL(p->run, "%.*s must be directly inside a loop", JJ_SHOW(word));
+        JJ_FAIL(p->render, "%.*s must be directly inside a loop", JJ_SHOW(word));
     return jj_new_node(p, hx_text_is(word, "break") ? JJ_NODE_BREAK : JJ_NODE_CONTINUE, NULL);
 }
 
@@ -158,13 +158,13 @@ static jj_node *parse_tag(jj_parser *p)
     if (jj_next_is(p, "else") || jj_next_is(p, "elif") || hx_text_starts(p->token->text, hx_text_from("end")))
         return NULL;
     hx_text name = jj_expect_name(p);
-    JJ_LACKS(p->run, "the tag '%.*s'", JJ_SHOW(name));
+    JJ_LACKS(p->render, "the tag '%.*s'", JJ_SHOW(name));
 }
 
 static jj_node *parse_statement(jj_parser *p)
 {
     if (p->token->kind == JJ_TOKEN_TEXT) {
-        p->run->line = p->token->line;
+        p->render->line = p->token->line;
         jj_node *text = jj_new_node(p, JJ_NODE_CONSTANT, NULL);
         text->value = p->token++->literal;
         return jj_new_node(p, JJ_NODE_PRINT, text);
@@ -188,6 +188,6 @@ jj_node *jj_parse(jj_parser *p)
 {
     jj_node *body = parse_statements(p);
     if (p->token->kind != JJ_TOKEN_END)
-        JJ_FAIL(p->run, "'%.*s' belongs to no block", JJ_SHOW(p->token->text));
+        JJ_FAIL(p->render, "'%.*s' belongs to no block", JJ_SHOW(p->token->text));
     return body;
 }

@@ -45,10 +45,10 @@ typedef struct jj_node {
 } jj_node;
 
 typedef struct jj_parser {
-    jj_run *run;
+    jj_render *render;
     const jj_token *token;
     bool in_loop;
-    jj_pile variables; /* an hx_text for each mention */
+    jj_buffer variables; /* an hx_text for each mention */
 } jj_parser;
 
 /* parse_statement.c: the whole template. */

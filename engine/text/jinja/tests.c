@@ -16,13 +16,14 @@ static jj_value is_boolean(const jj_call *call)
 
 static jj_value is_related(const jj_call *call)
 {
-    return jj_operate(call->run, (jj_operator)call->variant, call->subject, call->given[0]);
+    return jj_operate(call->render, (jj_operator)call->variant, call->subject, call->given[0]);
 }
 
 static jj_value leaves_remainder(const jj_call *call)
 {
-    jj_value rest = jj_operate(call->run, JJ_MODULO, call->subject, call->given[0].kind ? call->given[0] : jj_int(2));
-    return jj_bool(jj_equal(call->run, rest, jj_int(call->variant)));
+    jj_value rest =
+        jj_operate(call->render, JJ_MODULO, call->subject, call->given[0].kind ? call->given[0] : jj_int(2));
+    return jj_bool(jj_equal(call->render, rest, jj_int(call->variant)));
 }
 
 static jj_value is_same(const jj_call *call)
@@ -32,14 +33,14 @@ static jj_value is_same(const jj_call *call)
         return jj_bool(false);
     if (jj_is_sequence(left) || left.kind == JJ_DICT)
         return jj_bool(left.items.at == right.items.at && left.items.count == right.items.count);
-    return jj_bool(jj_equal(call->run, left, right));
+    return jj_bool(jj_equal(call->render, left, right));
 }
 
 static jj_value passes_method(const jj_call *call)
 {
     const jj_builtin *method =
-        jj_find_method(call->run, JJ_STRING, hx_text_from(call->variant ? "isupper" : "islower"));
-    return jj_apply(call->run, method, jj_string(jj_str(call->run, call->subject)), call->arguments);
+        jj_find_method(call->render, JJ_STRING, hx_text_from(call->variant ? "isupper" : "islower"));
+    return jj_apply(call->render, method, jj_string(jj_str(call->render, call->subject)), call->arguments);
 }
 
 const jj_builtin jj_tests[] = {

@@ -51,7 +51,7 @@ struct jj_value {
         };
     };
     /* A namespace's keys and values. For a sum, where it lies, so that adding to it again need not copy it. */
-    jj_pile *pile;
+    jj_buffer *buffer;
 };
 
 #define JJ_NONE_VALUE ((jj_value){.kind = JJ_NONE})
@@ -81,9 +81,9 @@ static inline jj_value jj_string(hx_text text)
     return (jj_value){.kind = JJ_STRING, .text = text};
 }
 
-static inline jj_items jj_pile_items(const jj_pile *pile)
+static inline jj_items jj_pile_items(const jj_buffer *buffer)
 {
-    return (jj_items){pile->bytes, pile->size / sizeof(jj_value)};
+    return (jj_items){buffer->bytes, buffer->size / sizeof(jj_value)};
 }
 
 static inline bool jj_is_integer(jj_value value)
@@ -109,30 +109,30 @@ static inline bool jj_is_given(jj_value value)
 
 /* value.c */
 
-jj_value jj_collection(jj_run *run, jj_kind kind, jj_items items);
-jj_value jj_from_json(jj_run *run, const json_t *json);
-void jj_push(jj_run *run, jj_pile *pile, jj_value value);
+jj_value jj_collection(jj_render *render, jj_kind kind, jj_items items);
+jj_value jj_from_json(jj_render *render, const json_t *json);
+void jj_push(jj_render *render, jj_buffer *buffer, jj_value value);
 /* These two take alternating keys and values. The first gives an absent value if there is no such key. */
-jj_value jj_find(jj_run *run, jj_items pairs, jj_value key);
-void jj_put(jj_run *run, jj_pile *pairs, jj_value key, jj_value value);
+jj_value jj_find(jj_render *render, jj_items pairs, jj_value key);
+void jj_put(jj_render *render, jj_buffer *pairs, jj_value key, jj_value value);
 
 const char *jj_type_name(jj_value value);
 /* Fails with "`wanted` is needed, not ...", or with the name of what is undefined. */
-_Noreturn void jj_wrong_type(jj_run *run, const char *wanted, jj_value value);
-hx_text jj_need_text(jj_run *run, jj_value value);
-int64_t jj_need_integer(jj_run *run, jj_value value);
-double jj_need_real(jj_run *run, jj_value value);
+_Noreturn void jj_wrong_type(jj_render *render, const char *wanted, jj_value value);
+hx_text jj_need_text(jj_render *render, jj_value value);
+int64_t jj_need_integer(jj_render *render, jj_value value);
+double jj_need_real(jj_render *render, jj_value value);
 
 bool jj_truth(jj_value value);
-bool jj_equal(jj_run *run, jj_value left, jj_value right);
-bool jj_less(jj_run *run, jj_value left, jj_value right);
-size_t jj_length(jj_run *run, jj_value value);
+bool jj_equal(jj_render *render, jj_value left, jj_value right);
+bool jj_less(jj_render *render, jj_value left, jj_value right);
+size_t jj_length(jj_render *render, jj_value value);
 /* What a loop over the value sees. */
-jj_items jj_iterate(jj_run *run, jj_value value);
+jj_items jj_iterate(jj_render *render, jj_value value);
 /* A dict's (key, value) tuples. */
-jj_items jj_entries(jj_run *run, jj_value dict);
+jj_items jj_entries(jj_render *render, jj_value dict);
 /* Stable. `keys` has one for each item. */
-jj_items jj_sort(jj_run *run, jj_items items, const jj_value *keys, bool reverse);
+jj_items jj_sort(jj_render *render, jj_items items, const jj_value *keys, bool reverse);
 
 /* operators.c */
 
@@ -155,32 +155,32 @@ typedef enum jj_operator {
     JJ_NOT_IN
 } jj_operator;
 
-jj_value jj_operate(jj_run *run, jj_operator operation, jj_value left, jj_value right);
-jj_value jj_negate(jj_run *run, jj_value value);
+jj_value jj_operate(jj_render *render, jj_operator operation, jj_value left, jj_value right);
+jj_value jj_negate(jj_render *render, jj_value value);
 
 /* access.c. As in Jinja, x.name tries a method before a key, and x[key] a key before a method. */
 
-jj_value jj_attribute(jj_run *run, jj_value value, hx_text name);
-jj_value jj_item(jj_run *run, jj_value value, jj_value key);
-jj_value jj_slice(jj_run *run, jj_value value, jj_value start, jj_value stop, jj_value step);
+jj_value jj_attribute(jj_render *render, jj_value value, hx_text name);
+jj_value jj_item(jj_render *render, jj_value value, jj_value key);
+jj_value jj_slice(jj_render *render, jj_value value, jj_value start, jj_value stop, jj_value step);
 
 /* print.c */
 
-hx_text jj_str(jj_run *run, jj_value value);
-hx_text jj_repr(jj_run *run, jj_value value);
+hx_text jj_str(jj_render *render, jj_value value);
+hx_text jj_repr(jj_render *render, jj_value value);
 /* For HTML, unless it is markup already. */
-jj_value jj_escape(jj_run *run, jj_value value);
+jj_value jj_escape(jj_render *render, jj_value value);
 
 typedef struct jj_json_style {
     bool indents, ascii, sorted;
     hx_text indent, comma, colon;
 } jj_json_style;
 
-hx_text jj_json(jj_run *run, jj_value value, const jj_json_style *style);
+hx_text jj_json(jj_render *render, jj_value value, const jj_json_style *style);
 
 /* format.c: Python's `format % values`. */
 
-jj_value jj_percent_format(jj_run *run, hx_text format, jj_value values);
+jj_value jj_percent_format(jj_render *render, hx_text format, jj_value values);
 
 /* strings.c */
 
@@ -188,9 +188,9 @@ typedef enum jj_sides { JJ_LEFT = 1, JJ_RIGHT = 2, JJ_BOTH = 3 } jj_sides;
 
 /* Python's white space. */
 bool jj_is_space(int32_t character);
-hx_text jj_strip_space(jj_run *run, hx_text text, jj_sides sides);
-hx_text jj_lower(jj_run *run, hx_text text);
+hx_text jj_strip_space(jj_render *render, hx_text text, jj_sides sides);
+hx_text jj_lower(jj_render *render, hx_text text);
 /* The byte where `part` first starts, or SIZE_MAX. */
-size_t jj_search(jj_run *run, hx_text text, hx_text part);
+size_t jj_search(jj_render *render, hx_text text, hx_text part);
 
 #endif

@@ -6,14 +6,14 @@
 #include <stdlib.h>
 
 /* Node 0 is the root, so 0 in a link is "none". */
-typedef struct node {
+typedef struct trie_node {
     uint32_t first_child, next_sibling;
     char byte;
     bool ends_token;
     hx_added_token token;
-} node;
+} trie_node;
 
-static uint32_t child_of(const node *nodes, uint32_t parent, char byte)
+static uint32_t child_of(const trie_node *nodes, uint32_t parent, char byte)
 {
     uint32_t child = nodes[parent].first_child;
     while (child && nodes[child].byte != byte)
@@ -24,14 +24,14 @@ static uint32_t child_of(const node *nodes, uint32_t parent, char byte)
 hx_status hx_added_tokens_insert(hx_added_tokens *tokens, hx_text content, hx_added_token token)
 {
     if (!tokens->nodes.size)
-        HX_TRY(hx_buffer_append(&tokens->nodes, NULL, sizeof(node)));
-    node *nodes = tokens->nodes.bytes;
+        HX_TRY(hx_buffer_append(&tokens->nodes, NULL, sizeof(trie_node)));
+    trie_node *nodes = tokens->nodes.bytes;
     uint32_t place = 0;
     for (size_t i = 0; i < content.size; i++) {
         uint32_t child = child_of(nodes, place, content.bytes[i]);
         if (!child) {
-            child = (uint32_t)(tokens->nodes.size / sizeof(node));
-            node added = {.next_sibling = nodes[place].first_child, .byte = content.bytes[i]};
+            child = (uint32_t)(tokens->nodes.size / sizeof(trie_node));
+            trie_node added = {.next_sibling = nodes[place].first_child, .byte = content.bytes[i]};
             HX_TRY(hx_buffer_append(&tokens->nodes, &added, sizeof added));
             nodes = tokens->nodes.bytes;
             nodes[place].first_child = child;
@@ -49,7 +49,8 @@ void hx_added_tokens_free(hx_added_tokens *tokens)
 }
 
 /* The longest token that starts at `begin` and that the writers of its bytes may spell, or NULL. */
-static const hx_added_token *longest_at(const node *nodes, const hx_added_scan *scan, size_t begin, size_t *end_out)
+static const hx_added_token *longest_at(const trie_node *nodes, const hx_added_scan *scan, size_t begin,
+                                        size_t *end_out)
 {
     const hx_added_token *token = NULL;
     uint32_t place = 0;

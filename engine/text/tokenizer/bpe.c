@@ -7,17 +7,17 @@
 
 enum { SHORT_WORD_BYTES = 128 };
 
-typedef struct hx_merge {
+typedef struct hx_bpe_merge {
     uint32_t left, right;
     uint32_t rank; /* from 1; 0 in a free slot */
     uint32_t merged;
-} hx_merge;
+} hx_bpe_merge;
 
 /* The slot that holds this pair's merge, or the free one where it belongs. */
-static hx_merge *merge_for(const hx_bpe *bpe, uint32_t left, uint32_t right)
+static hx_bpe_merge *merge_for(const hx_bpe *bpe, uint32_t left, uint32_t right)
 {
     for (uint64_t hash = ((uint64_t)left << 22 ^ right) * 0x9e3779b97f4a7c15 >> 36;; hash++) {
-        hx_merge *slot = &bpe->merges[hash & bpe->merge_mask];
+        hx_bpe_merge *slot = &bpe->merges[hash & bpe->merge_mask];
         if (!slot->rank || (slot->left == left && slot->right == right))
             return slot;
     }
@@ -60,7 +60,7 @@ static hx_status add_merge(hx_bpe *bpe, const json_t *spellings, const json_t *e
     HX_TRY(hx_buffer_append(joined, left.bytes, left.size));
     HX_TRY(hx_buffer_append(joined, right, strlen(right) + 1));
     char *spelling = joined->bytes;
-    hx_merge merge = {.right = hx_token_spelled(spellings, right), .rank = rank};
+    hx_bpe_merge merge = {.right = hx_token_spelled(spellings, right), .rank = rank};
     merge.merged = hx_token_spelled(spellings, spelling);
     spelling[left.size] = '\0';
     merge.left = hx_token_spelled(spellings, spelling);
@@ -133,18 +133,18 @@ typedef struct merger {
 } merger;
 
 /* NULL unless the symbol at `index` and the next can merge. */
-static const hx_merge *merge_at(const merger *word, int32_t index)
+static const hx_bpe_merge *merge_at(const merger *word, int32_t index)
 {
     if (index < 0 || word->symbols[index].token == HX_NO_TOKEN || word->symbols[index].next < 0)
         return NULL;
     const symbol *left = &word->symbols[index];
-    const hx_merge *merge = merge_for(word->bpe, left->token, word->symbols[left->next].token);
+    const hx_bpe_merge *merge = merge_for(word->bpe, left->token, word->symbols[left->next].token);
     return merge->rank ? merge : NULL;
 }
 
 static void queue_merge(merger *word, int32_t index)
 {
-    const hx_merge *merge = merge_at(word, index);
+    const hx_bpe_merge *merge = merge_at(word, index);
     if (!merge)
         return;
     candidate added = {(uint64_t)merge->rank << 32 | (uint32_t)index, merge->merged};
@@ -178,7 +178,7 @@ static hx_status apply_merges(merger *word, int32_t count)
         HX_TRY(hx_cancel_poll(word->cancel, 1));
         candidate first = take_first(word);
         int32_t index = (int32_t)(uint32_t)first.order;
-        const hx_merge *merge = merge_at(word, index);
+        const hx_bpe_merge *merge = merge_at(word, index);
         if (!merge || merge->merged != first.merged)
             continue;
         symbol *left = &word->symbols[index], *right = &word->symbols[left->next];

@@ -8,7 +8,7 @@
 /* Zeroed is empty. */
 typedef struct hx_bpe {
     const hx_vocabulary *vocabulary; /* borrowed */
-    struct hx_merge *merges;         /* a hash table by pair */
+    struct hx_bpe_merge *merges;     /* a hash table by pair */
     size_t merge_mask;
     uint32_t byte_tokens[256];
     uint32_t unknown_token; /* for a byte with no token; with HX_NO_TOKEN the byte is dropped */
