@@ -17,7 +17,7 @@ static hx_status multiply_by_experts(hx_rank *rank, uint32_t slots, const hx_sta
                                      float *out)
 {
     hx_stack_matmul args = {
-        *weights, rank->expert_runs, in, out, {0, weights->first.inputs}, {0, weights->first.outputs}, 0};
+        *weights, rank->expert_ranges, in, out, {0, weights->first.inputs}, {0, weights->first.outputs}, 0};
     return hx_stream_launch(rank->stream, &(hx_kernel){HX_STACK_MATMUL, slots, .stack_matmul = args});
 }
 
@@ -30,7 +30,7 @@ static hx_status run_experts(const hx_step *now, hx_rank *rank, const hx_layer_w
     uint32_t chosen = config->routing.chosen, width = now->config->hidden;
     hx_router route = {config->routing, rank->wide, layer->experts.choice_bias, rank->choices};
     hx_dispatch dispatch = {rank->choices, chosen,       share->experts.first, share->experts.count,
-                            width,         rank->hidden, rank->expert_rows,    rank->expert_runs};
+                            width,         rank->hidden, rank->expert_rows,    rank->expert_ranges};
     hx_combine combine = {rank->choices, chosen, width, rank->expert_rows, config->shared_ffn ? rank->hidden : NULL,
                           rank->hidden};
     uint32_t slots = hx_dispatch_slots(&dispatch, now->rows);

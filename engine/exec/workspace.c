@@ -47,7 +47,7 @@ static void take_activations(allocator *from, const hx_forward_options *options,
     rank->latent_heads = take(from, rows, config->heads * latent_head * sizeof(float));
     rank->choices = take(from, rows, routing->chosen * sizeof(hx_expert_choice));
     rank->expert_rows = take(from, rows * slots, config->hidden * sizeof(float));
-    rank->expert_runs = take(from, share->experts.count, sizeof(hx_row_run));
+    rank->expert_ranges = take(from, share->experts.count, sizeof(hx_row_range));
 }
 
 static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)

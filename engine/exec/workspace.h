@@ -32,7 +32,7 @@ typedef struct hx_rank {
     float *latent_heads;       /* MLA's queries before the key up-projection, or results before the value one */
     hx_expert_choice *choices; /* [row][chosen expert] */
     float *expert_rows;        /* the inputs of its experts, sorted by expert, and later their outputs */
-    hx_row_run *expert_runs;
+    hx_row_range *expert_ranges;
     float *logits; /* [item][its share of the vocabulary] */
     hx_best *best; /* [item], in that share */
     char *memory;

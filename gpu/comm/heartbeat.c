@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { NOTICE_TAG = HX_CHANNELS };
+enum { HEARTBEAT_TAG = HX_CHANNELS };
 enum {
     TICK_MS = 20,
     LEAVING_TICK_MS = 2,
@@ -30,24 +30,24 @@ uint32_t hx_world_launched(void)
 
 /* ---- Failure */
 
-static void tell(hx_world *world)
+static void send_heartbeats(hx_world *world)
 {
     for (uint32_t i = 0; i < world->count && !world->abandoned; i++) {
-        hx_neighbour *other = &world->neighbours[i];
+        hx_world_peer *other = &world->peers[i];
         world->mpi->test(&other->sending); /* one that cannot be told finds this process silent */
         if (i == world->own.index || !other->is_due || other->sending.pending || other->sent.left)
             continue;
         other->sent = world->own;
         other->is_due = false;
-        world->mpi->send((int)i, NOTICE_TAG, &other->sent, sizeof other->sent, &other->sending);
+        world->mpi->send((int)i, HEARTBEAT_TAG, &other->sent, sizeof other->sent, &other->sending);
     }
 }
 
-static void tell_all(hx_world *world)
+static void send_heartbeats_now(hx_world *world)
 {
     for (uint32_t i = 0; i < world->count; i++)
-        world->neighbours[i].is_due = true;
-    tell(world);
+        world->peers[i].is_due = true;
+    send_heartbeats(world);
 }
 
 static void keep_failure(hx_world *world, const hx_error *failure)
@@ -56,14 +56,14 @@ static void keep_failure(hx_world *world, const hx_error *failure)
         return;
     world->own.failure = *failure;
     world->failed = true;
-    tell_all(world);
+    send_heartbeats_now(world);
     if (world->options.on_failure)
         world->options.on_failure();
 }
 
 hx_status hx_world_blame(hx_world *world, uint32_t culprit, const char *cause)
 {
-    const char *host = culprit == world->own.index ? world->own.host : world->neighbours[culprit].heard.host;
+    const char *host = culprit == world->own.index ? world->own.host : world->peers[culprit].heard.host;
     hx_error failure = {.status = HX_UNAVAILABLE};
     snprintf(failure.text, sizeof failure.text, "process %u%s%s %.400s", culprit, *host ? " on " : "", host, cause);
     keep_failure(world, &failure);
@@ -93,39 +93,39 @@ hx_status hx_world_fail(hx_world *world, hx_status status)
 
 /* ---- Heartbeats */
 
-static void listen_again(hx_world *world)
+static void post_receive(hx_world *world)
 {
-    hx_world_check_call(world, world->mpi->receive(HX_MPI_ANYONE, NOTICE_TAG, &world->arriving, sizeof world->arriving,
-                                                   &world->listening));
+    hx_world_check_call(world, world->mpi->receive(HX_MPI_ANYONE, HEARTBEAT_TAG, &world->arriving,
+                                                   sizeof world->arriving, &world->listening));
 }
 
-static void hear(hx_world *world)
+static void receive_heartbeats(hx_world *world)
 {
     while (world->listening.pending && hx_world_check_call(world, world->mpi->test(&world->listening)) == HX_OK &&
            !world->listening.pending) {
-        hx_neighbour *other = &world->neighbours[world->arriving.index % world->count];
+        hx_world_peer *other = &world->peers[world->arriving.index % world->count];
         other->heard = world->arriving;
         other->silent_ms = 0;
         if (other->heard.failure.status != HX_OK)
             keep_failure(world, &other->heard.failure);
-        listen_again(world);
+        post_receive(world);
     }
 }
 
 static bool is_lost(const hx_world *world, uint32_t process)
 {
-    return world->neighbours[process].silent_ms >= world->options.silence_ms;
+    return world->peers[process].silent_ms >= world->options.silence_ms;
 }
 
 /* Silence is counted in beats, not by the clock, so that a pause of this process or of the whole job blames nobody. */
 static void beat(hx_world *world)
 {
     char cause[128];
-    tell_all(world);
+    send_heartbeats_now(world);
     for (uint32_t i = 0; i < world->count; i++) {
-        if (i == world->own.index || world->neighbours[i].heard.left)
+        if (i == world->own.index || world->peers[i].heard.left)
             continue;
-        world->neighbours[i].silent_ms += BEAT_MS;
+        world->peers[i].silent_ms += BEAT_MS;
         if (!is_lost(world, i))
             continue;
         snprintf(cause, sizeof cause, "has been silent for %lld s (--process-timeout): it is dead, stuck or cut off",
@@ -140,12 +140,12 @@ static void enter(hx_world *world, hx_world_stage stage)
     pthread_cond_broadcast(&world->changed);
 }
 
-static void keep_watch(hx_world *world)
+static void run_heartbeats(hx_world *world)
 {
-    listen_again(world);
+    post_receive(world);
     for (int64_t beat_ns = 0; world->stage == HX_WORLD_RUNNING && !world->abandoned;) {
-        hear(world);
-        tell(world);
+        receive_heartbeats(world);
+        send_heartbeats(world);
         if (hx_now_ns() >= beat_ns) {
             beat(world);
             beat_ns = hx_deadline_in_ms(BEAT_MS);
@@ -167,7 +167,7 @@ static void *watch(void *argument)
         hx_world_blame(world, index, "did not find the others: " HX_MPI_MODULE_FILE " is for another MPI than mpirun");
     enter(world, HX_WORLD_RUNNING);
     if (!world->abandoned)
-        keep_watch(world);
+        run_heartbeats(world);
     if (!world->abandoned) {
         world->mpi->cancel(&world->listening);
         pthread_mutex_unlock(&world->mutex);
@@ -201,9 +201,9 @@ static hx_status start_watcher(hx_world *world)
     return hx_thread_start("mpi watch", watch, world, &world->watcher);
 }
 
-static bool await_stage(hx_world *world, hx_world_stage stage, int64_t patience_ms)
+static bool await_stage(hx_world *world, hx_world_stage stage, int64_t timeout_ms)
 {
-    int64_t deadline_ns = hx_deadline_in_ms(patience_ms);
+    int64_t deadline_ns = hx_deadline_in_ms(timeout_ms);
     while (world->stage != stage && hx_wait_until(&world->changed, &world->mutex, deadline_ns))
         continue;
     return world->stage == stage;
@@ -221,14 +221,14 @@ hx_status hx_world_open(const hx_world_options *options, hx_world **world_out)
     gethostname(world->own.host, sizeof world->own.host - 1);
     HX_TRY(load_module(&world->mpi));
     HX_TRY(start_watcher(world));
-    int64_t patience_ms = START_MS + options->silence_ms;
+    int64_t timeout_ms = START_MS + options->silence_ms;
     pthread_mutex_lock(&world->mutex);
-    bool started = await_stage(world, HX_WORLD_RUNNING, patience_ms);
+    bool started = await_stage(world, HX_WORLD_RUNNING, timeout_ms);
     world->abandoned = world->abandoned || !started;
     pthread_mutex_unlock(&world->mutex);
     if (!started)
         return HX_FAIL(HX_TIMEOUT, "the %u processes of mpirun did not all start within %lld s (--process-timeout)",
-                       world->count, (long long)patience_ms / 1000);
+                       world->count, (long long)timeout_ms / 1000);
     HX_TRY(hx_world_check(world));
     *world_out = world;
     return HX_OK;
@@ -237,7 +237,7 @@ hx_status hx_world_open(const hx_world_options *options, hx_world **world_out)
 static bool have_all_left(const hx_world *world)
 {
     for (uint32_t i = 0; i < world->count; i++) {
-        const hx_neighbour *other = &world->neighbours[i];
+        const hx_world_peer *other = &world->peers[i];
         if (i != world->own.index && (!other->heard.left || !other->sent.left || other->sending.pending))
             return false;
     }
@@ -245,7 +245,7 @@ static bool have_all_left(const hx_world *world)
 }
 
 /* A follower holds on through the grace even then, so that mpirun does not end the leader before it has said why. */
-static bool is_hopeless(const hx_world *world)
+static bool cannot_finish_together(const hx_world *world)
 {
     bool lost = world->abandoned;
     for (uint32_t i = 0; i < world->count; i++)
@@ -256,12 +256,12 @@ static bool is_hopeless(const hx_world *world)
 static bool leave(hx_world *world)
 {
     world->own.left = true;
-    tell_all(world);
+    send_heartbeats_now(world);
     pthread_cond_broadcast(&world->changed);
     for (int64_t give_up_ns = INT64_MAX; !have_all_left(world);) {
         if (world->failed)
             give_up_ns = HX_MIN(give_up_ns, hx_deadline_in_ms((world->own.index ? 2LL : 1LL) * GRACE_MS));
-        if (is_hopeless(world) || hx_now_ns() >= give_up_ns) {
+        if (cannot_finish_together(world) || hx_now_ns() >= give_up_ns) {
             world->abandoned = true;
             return false;
         }

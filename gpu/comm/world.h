@@ -49,12 +49,12 @@ typedef struct hx_world_message {
 } hx_world_message;
 
 /* Returns when all have gone or come. It gives a process that is alive but does not answer half an hour. */
-hx_status hx_world_sendrecv(hx_world *world, uint32_t channel, const hx_world_message *parcels, size_t count);
+hx_status hx_world_sendrecv(hx_world *world, uint32_t channel, const hx_world_message *messages, size_t count);
 /* Receives from the leader, and waits for as long as that is alive. */
 hx_status hx_world_await_leader(hx_world *world, uint32_t channel, void *to, size_t bytes);
 /* On the control channel: every process gets the `bytes` of each, in order. */
 hx_status hx_world_gather(hx_world *world, const void *own, size_t bytes, void *all_out);
 /* A gather that counts the processes on this host that give the same bytes. `first` is this one's place among them. */
-hx_status hx_world_count_on_host(hx_world *world, const void *own, size_t bytes, hx_range *alike_out);
+hx_status hx_world_count_on_host(hx_world *world, const void *own, size_t bytes, hx_range *same_out);
 
 #endif

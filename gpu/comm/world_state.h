@@ -1,4 +1,4 @@
-/* What world.c and world_watch.c share. */
+/* What world.c and heartbeat.c share. */
 #ifndef HX_GPU_COMM_WORLD_STATE_H
 #define HX_GPU_COMM_WORLD_STATE_H
 
@@ -10,19 +10,19 @@
 #include <stdatomic.h>
 
 /* All that a process says of itself. It is sent as a heartbeat, and at once when it changes. */
-typedef struct hx_notice {
+typedef struct hx_world_heartbeat {
     uint32_t index;
     bool left;
     char host[64];
     hx_error failure; /* the world's, with the process that it came from named */
-} hx_notice;
+} hx_world_heartbeat;
 
-typedef struct hx_neighbour {
-    hx_notice heard, sent;
+typedef struct hx_world_peer {
+    hx_world_heartbeat heard, sent;
     hx_mpi_request sending;
-    bool is_due; /* a notice */
+    bool is_due; /* a heartbeat */
     int64_t silent_ms;
-} hx_neighbour;
+} hx_world_peer;
 
 typedef enum hx_world_stage { HX_WORLD_STARTING, HX_WORLD_RUNNING, HX_WORLD_FINISHING, HX_WORLD_OVER } hx_world_stage;
 
@@ -37,9 +37,9 @@ struct hx_world {
     hx_world_stage stage;
     /* A message was left half done, so MPI is never called again: it would touch bytes that their owner has freed. */
     bool abandoned;
-    hx_notice own, arriving;
+    hx_world_heartbeat own, arriving;
     hx_mpi_request listening;
-    hx_neighbour neighbours[HX_MAX_PROCESSES];
+    hx_world_peer peers[HX_MAX_PROCESSES];
 };
 
 /* These need the mutex. The first failure is kept, and is what they return. */

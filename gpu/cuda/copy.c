@@ -34,7 +34,7 @@ static bool kernel_reaches(const hx_cuda_stream *stream, const hx_copy *copy)
 static hx_status copy_by_kernel(hx_cuda_stream *stream, const hx_copy *copies, size_t count)
 {
     HX_TRY(hx_cuda_stream_admit(stream, count));
-    hx_copy *list = stream->copy_lists + stream->lap * HX_CUDA_LAP_COPIES + stream->lap_copies;
+    hx_copy *list = stream->copy_lists + stream->slot * HX_CUDA_SLOT_COPIES + stream->slot_copies;
     size_t listed = 0, largest_bytes = 0;
     for (const hx_copy *copy = copies; copy < copies + count; copy++) {
         if (copy->bytes && kernel_reaches(stream, copy)) {
@@ -42,7 +42,7 @@ static hx_status copy_by_kernel(hx_cuda_stream *stream, const hx_copy *copies, s
             largest_bytes = HX_MAX(largest_bytes, copy->bytes);
         }
     }
-    stream->lap_copies += listed;
+    stream->slot_copies += listed;
     if (listed)
         HX_TRY(hx_cuda_check_kernel(stream->device, hx_cuda_copy_batch(stream->handle, list, listed, largest_bytes)));
     for (const hx_copy *copy = copies; listed < count && copy < copies + count; copy++)
@@ -58,7 +58,7 @@ hx_status hx_cuda_copy(hx_cuda_stream *stream, const hx_copy *copies, size_t cou
             HX_TRY(copy_by_engine(stream, &copies[i]));
         return HX_OK;
     }
-    for (size_t first = 0; first < count; first += HX_CUDA_LAP_COPIES)
-        HX_TRY(copy_by_kernel(stream, copies + first, HX_MIN(count - first, (size_t)HX_CUDA_LAP_COPIES)));
+    for (size_t first = 0; first < count; first += HX_CUDA_SLOT_COPIES)
+        HX_TRY(copy_by_kernel(stream, copies + first, HX_MIN(count - first, (size_t)HX_CUDA_SLOT_COPIES)));
     return HX_OK;
 }

@@ -20,13 +20,13 @@ typedef struct cuda_event {
     cudaEvent_t handle;
 } cuda_event;
 
-typedef struct notice {
+typedef struct callback {
     hx_job job;
     const hx_cuda_device *device;
     cudaEvent_t reached; /* NULL if the work before it has ended already */
     hx_done *done;
     void *context;
-} notice;
+} callback;
 
 static hx_status create_event(const hx_cuda_device *device, cudaEvent_t *event_out)
 {
@@ -65,10 +65,10 @@ static hx_status acquire(hx_cuda_stream *stream, hx_stream_kind kind)
     HX_TRY(hx_cuda_enter(device));
     HX_TRY(create_stream(device, kind == HX_COMPUTE_STREAM ? COMPUTE_PRIORITY : URGENT_PRIORITY, &stream->handle));
     HX_TRY(create_event(device, &stream->fence));
-    for (size_t lap = 0; lap < HX_CUDA_LAPS; lap++)
-        HX_TRY(create_event(device, &stream->lap_ends[lap]));
+    for (size_t slot = 0; slot < HX_CUDA_SLOTS; slot++)
+        HX_TRY(create_event(device, &stream->slot_ends[slot]));
     HX_TRY(HX_CUDA(device, cudaHostAlloc((void **)&stream->copy_lists,
-                                         sizeof(hx_copy) * HX_CUDA_LAPS * HX_CUDA_LAP_COPIES, cudaHostAllocMapped)));
+                                         sizeof(hx_copy) * HX_CUDA_SLOTS * HX_CUDA_SLOT_COPIES, cudaHostAllocMapped)));
     HX_TRY(hx_worker_open(&stream->notifier));
     return kind == HX_COMPUTE_STREAM ? acquire_for_compute(stream) : HX_OK;
 }
@@ -83,8 +83,8 @@ static void release(hx_cuda_stream *stream)
     hx_cuda_destroy_event(device, stream->fence);
     hx_cuda_destroy_event(device, stream->handover);
     hx_cuda_destroy_event(device, stream->clock.anchor);
-    for (size_t lap = 0; lap < HX_CUDA_LAPS; lap++)
-        hx_cuda_destroy_event(device, stream->lap_ends[lap]);
+    for (size_t slot = 0; slot < HX_CUDA_SLOTS; slot++)
+        hx_cuda_destroy_event(device, stream->slot_ends[slot]);
     if (stream->exchange)
         HX_CUDA(device, cudaStreamDestroy(stream->exchange));
     HX_CUDA(device, cudaStreamDestroy(stream->handle));
@@ -145,13 +145,13 @@ hx_status hx_cuda_stream_admit(hx_cuda_stream *stream, size_t copies)
     HX_TRY(hx_cuda_enter(stream->device));
     if (stream->recording)
         return HX_OK;
-    if (stream->lap_work == HX_CUDA_LAP_WORK || stream->lap_copies + copies > HX_CUDA_LAP_COPIES) {
-        HX_TRY(HX_CUDA(stream->device, cudaEventRecord(stream->lap_ends[stream->lap], stream->handle)));
-        stream->lap = (stream->lap + 1) % HX_CUDA_LAPS;
-        stream->lap_work = stream->lap_copies = 0;
-        hx_cuda_await_event(stream->device, stream->lap_ends[stream->lap], INT64_MAX);
+    if (stream->slot_work == HX_CUDA_SLOT_WORK || stream->slot_copies + copies > HX_CUDA_SLOT_COPIES) {
+        HX_TRY(HX_CUDA(stream->device, cudaEventRecord(stream->slot_ends[stream->slot], stream->handle)));
+        stream->slot = (stream->slot + 1) % HX_CUDA_SLOTS;
+        stream->slot_work = stream->slot_copies = 0;
+        hx_cuda_await_event(stream->device, stream->slot_ends[stream->slot], INT64_MAX);
     }
-    stream->lap_work++;
+    stream->slot_work++;
     return hx_cuda_health(stream->device->cuda);
 }
 
@@ -163,7 +163,7 @@ hx_status hx_cuda_follow(cudaStream_t follower, const hx_cuda_stream *owner, cud
 
 static void deliver(hx_job *job)
 {
-    notice *due = (notice *)job;
+    callback *due = (callback *)job;
     if (due->reached)
         hx_cuda_await_event(due->device, due->reached, INT64_MAX);
     due->done(due->context, hx_cuda_outcome(due->device->cuda));
@@ -175,10 +175,10 @@ static void deliver(hx_job *job)
 static hx_status notify(hx_cuda_stream *stream, hx_done *done, void *context)
 {
     const hx_cuda_device *device = stream->device;
-    notice *due = malloc(sizeof *due);
+    callback *due = malloc(sizeof *due);
     if (!due)
         return HX_OUT_OF_MEMORY();
-    *due = (notice){.job.run = deliver, .device = device, .done = done, .context = context};
+    *due = (callback){.job.run = deliver, .device = device, .done = done, .context = context};
     if (hx_cuda_stream_admit(stream, 0) != HX_OK || create_event(device, &due->reached) != HX_OK ||
         HX_CUDA(device, cudaEventRecord(due->reached, stream->handle)) != HX_OK) {
         due->reached = NULL;

@@ -1,6 +1,6 @@
 /* Streams and events. gpu/device/device.h has the contracts.
  *
- * A stream's work is counted in laps, and a lap starts only when the one that last had its slot has ended. That bounds
+ * A stream's work fills a ring of slots, and a slot is used again only when its earlier work has ended. That bounds
  * the pinned copy lists. It also keeps the driver's queue from filling, where a launch would block with no deadline. */
 #ifndef HX_GPU_CUDA_STREAM_H
 #define HX_GPU_CUDA_STREAM_H
@@ -9,7 +9,7 @@
 #include "gpu/cuda/kernels/kernels.h"
 #include "gpu/cuda/state.h"
 
-enum { HX_CUDA_LAPS = 16, HX_CUDA_LAP_WORK = 16, HX_CUDA_LAP_COPIES = 8192 };
+enum { HX_CUDA_SLOTS = 16, HX_CUDA_SLOT_WORK = 16, HX_CUDA_SLOT_COPIES = 8192 };
 
 /* For gpu/cuda/stopwatch.c. All but the count belong to the notifier's thread. */
 typedef struct hx_cuda_clock {
@@ -30,9 +30,9 @@ typedef struct hx_cuda_stream {
     bool recording;    /* into a graph */
     cudaEvent_t fence; /* for hx_cuda_can_release */
 
-    size_t lap, lap_work, lap_copies;
-    cudaEvent_t lap_ends[HX_CUDA_LAPS];
-    hx_copy *copy_lists; /* pinned; HX_CUDA_LAP_COPIES for each lap */
+    size_t slot, slot_work, slot_copies;
+    cudaEvent_t slot_ends[HX_CUDA_SLOTS];
+    hx_copy *copy_lists; /* pinned; HX_CUDA_SLOT_COPIES for each slot */
 
     /* Compute streams only. */
     hx_cuda_launcher *launcher;

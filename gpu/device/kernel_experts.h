@@ -14,7 +14,8 @@ enum { HX_KERNEL_MAX_EXPERTS = 1024 };
 
 typedef struct hx_routing {
     uint32_t experts, chosen;
-    /* Equal runs of experts, ranked by the sum of their two best. The chosen groups hold at least `chosen` experts. */
+    /* Equal groups of adjacent experts, ranked by the sum of their two best. The chosen groups hold at least `chosen`
+     * experts. */
     uint32_t groups, chosen_groups;
     bool sigmoid;   /* a score is its logit's sigmoid, or else the softmax */
     bool normalise; /* the chosen scores, to a sum of 1 */
@@ -36,9 +37,9 @@ typedef struct hx_router {
 } hx_router;
 
 /* Rows that go through one matrix of a stack. */
-typedef struct hx_row_run {
+typedef struct hx_row_range {
     uint32_t matrix, first, count;
-} hx_row_run;
+} hx_row_range;
 
 /* Copies each row once for each of this rank's experts that it chose, sorted by expert and then by row. */
 typedef struct hx_dispatch {
@@ -47,8 +48,8 @@ typedef struct hx_dispatch {
     uint32_t first_expert, experts; /* this rank's */
     uint32_t width;
     const float *in;
-    float *out;       /* room for hx_dispatch_slots rows */
-    hx_row_run *runs; /* hx_dispatch_runs of them: one for each expert with rows, and then empty ones */
+    float *out;           /* room for hx_dispatch_slots rows */
+    hx_row_range *ranges; /* hx_dispatch_ranges of them: one for each expert with rows, and then empty ones */
 } hx_dispatch;
 
 /* out[row] = addend[row] + the sum, in order, of weight * in[slot] over its choices. `out` may be `addend`. */
@@ -69,7 +70,8 @@ typedef struct hx_strides {
 /* out[matrix][row] = in[matrix][row] * weights[matrix]^T. Other floats of `out` are left as they are. */
 typedef struct hx_stack_matmul {
     hx_stack weights;
-    const hx_row_run *runs; /* from hx_dispatch, whose slots are this kernel's rows; NULL for all rows in each matrix */
+    const hx_row_range
+        *ranges; /* from hx_dispatch, whose slots are this kernel's rows; NULL for all rows in each matrix */
     const float *in;
     float *out;
     hx_strides in_strides, out_strides;
@@ -108,21 +110,21 @@ HX_KERNEL_INLINE uint32_t hx_dispatch_slots(const hx_dispatch *args, uint32_t ro
     return rows * (args->chosen < args->experts ? args->chosen : args->experts);
 }
 
-HX_KERNEL_INLINE uint32_t hx_dispatch_runs(const hx_dispatch *args, uint32_t rows)
+HX_KERNEL_INLINE uint32_t hx_dispatch_ranges(const hx_dispatch *args, uint32_t rows)
 {
     uint32_t slots = hx_dispatch_slots(args, rows);
     return slots < args->experts ? slots : args->experts;
 }
 
-HX_KERNEL_INLINE uint32_t hx_stack_runs(const hx_stack_matmul *args, uint32_t rows)
+HX_KERNEL_INLINE uint32_t hx_stack_ranges(const hx_stack_matmul *args, uint32_t rows)
 {
-    return args->runs && rows < args->weights.count ? rows : args->weights.count;
+    return args->ranges && rows < args->weights.count ? rows : args->weights.count;
 }
 
-HX_KERNEL_INLINE hx_row_run hx_stack_run(const hx_stack_matmul *args, uint32_t rows, uint32_t index)
+HX_KERNEL_INLINE hx_row_range hx_stack_range(const hx_stack_matmul *args, uint32_t rows, uint32_t index)
 {
-    hx_row_run all = {index, 0, rows};
-    return args->runs ? args->runs[index] : all;
+    hx_row_range all = {index, 0, rows};
+    return args->ranges ? args->ranges[index] : all;
 }
 
 HX_KERNEL_INLINE size_t hx_stride_offset(hx_strides strides, size_t matrix, size_t row)

@@ -19,10 +19,11 @@ static hx_status ensure(hx_world *world, void **array, size_t *capacity_bytes, s
     return *array ? HX_OK : hx_world_fail(world, HX_OUT_OF_MEMORY());
 }
 
-static hx_status ensure_parcels(hx_world *world, const hx_collective *all, hx_cross_process *remote)
+static hx_status ensure_messages(hx_world *world, const hx_collective *all, hx_cross_process *cross_process)
 {
     size_t most = 2 * (size_t)all->own.count * all->count;
-    return ensure(world, (void **)&remote->parcels, &remote->parcels_bytes, most * sizeof(hx_world_message));
+    return ensure(world, (void **)&cross_process->messages, &cross_process->messages_bytes,
+                  most * sizeof(hx_world_message));
 }
 
 static bool takes_one_round(const hx_collective *all)
@@ -37,30 +38,30 @@ static hx_range part_of(const hx_collective *all, uint32_t process)
     return takes_one_round(all) ? (hx_range){0, floats} : hx_split(floats, all->count / all->own.count, process);
 }
 
-static hx_status sum_own_part(hx_world *world, const hx_collective *all, hx_cross_process *remote)
+static hx_status sum_own_part(hx_world *world, const hx_collective *all, hx_cross_process *cross_process)
 {
     hx_range own = part_of(all, hx_world_index(world));
     size_t own_bytes = own.count * sizeof(float), count = 0;
-    HX_TRY(ensure(world, (void **)&remote->addends, &remote->addends_bytes, all->count * own_bytes));
+    HX_TRY(ensure(world, (void **)&cross_process->addends, &cross_process->addends_bytes, all->count * own_bytes));
     float *addends[HX_MAX_DEVICES];
     for (uint32_t i = 0; i < all->count; i++) {
-        addends[i] =
-            all->members[i].stream ? all->members[i].buffer + own.first : remote->addends + (size_t)i * own.count;
+        addends[i] = all->members[i].stream ? all->members[i].buffer + own.first
+                                            : cross_process->addends + (size_t)i * own.count;
         if (all->members[i].stream)
             continue;
         uint32_t process = i / all->own.count;
         hx_range theirs = part_of(all, process);
         const float *counterpart = all->members[all->own.first + i % all->own.count].buffer;
-        remote->parcels[count++] = (hx_world_message){process, .to = addends[i], .bytes = own_bytes};
-        remote->parcels[count++] =
+        cross_process->messages[count++] = (hx_world_message){process, .to = addends[i], .bytes = own_bytes};
+        cross_process->messages[count++] =
             (hx_world_message){process, .from = counterpart + theirs.first, .bytes = theirs.count * sizeof(float)};
     }
-    HX_TRY(hx_world_sendrecv(world, remote->channel, remote->parcels, count));
+    HX_TRY(hx_world_sendrecv(world, cross_process->channel, cross_process->messages, count));
     hx_sum_in_order(addends, all->count, all->own, 0, own.count);
     return HX_OK;
 }
 
-static hx_status share_sums(hx_world *world, const hx_collective *all, hx_cross_process *remote)
+static hx_status share_sums(hx_world *world, const hx_collective *all, hx_cross_process *cross_process)
 {
     float *sums = all->members[all->own.first].buffer;
     hx_range own = part_of(all, hx_world_index(world));
@@ -69,41 +70,41 @@ static hx_status share_sums(hx_world *world, const hx_collective *all, hx_cross_
         hx_range theirs = part_of(all, process);
         if (process == hx_world_index(world))
             continue;
-        remote->parcels[count++] =
+        cross_process->messages[count++] =
             (hx_world_message){process, .to = sums + theirs.first, .bytes = theirs.count * sizeof *sums};
-        remote->parcels[count++] =
+        cross_process->messages[count++] =
             (hx_world_message){process, .from = sums + own.first, .bytes = own.count * sizeof *sums};
     }
-    HX_TRY(hx_world_sendrecv(world, remote->channel, remote->parcels, count));
+    HX_TRY(hx_world_sendrecv(world, cross_process->channel, cross_process->messages, count));
     for (uint32_t i = 1; i < all->own.count; i++)
         memcpy(all->members[all->own.first + i].buffer, sums, all->floats * sizeof *sums);
     return HX_OK;
 }
 
-hx_status hx_cross_process_all_reduce(hx_world *world, const hx_collective *all, hx_cross_process *remote)
+hx_status hx_cross_process_all_reduce(hx_world *world, const hx_collective *all, hx_cross_process *cross_process)
 {
-    HX_TRY(ensure_parcels(world, all, remote));
-    HX_TRY(sum_own_part(world, all, remote));
-    return takes_one_round(all) ? HX_OK : share_sums(world, all, remote);
+    HX_TRY(ensure_messages(world, all, cross_process));
+    HX_TRY(sum_own_part(world, all, cross_process));
+    return takes_one_round(all) ? HX_OK : share_sums(world, all, cross_process);
 }
 
-hx_status hx_cross_process_all_to_all(hx_world *world, const hx_collective *all, hx_cross_process *remote)
+hx_status hx_cross_process_all_to_all(hx_world *world, const hx_collective *all, hx_cross_process *cross_process)
 {
-    HX_TRY(ensure_parcels(world, all, remote));
+    HX_TRY(ensure_messages(world, all, cross_process));
     size_t count = 0;
     /* Every process lists the pairs of members in this order, so each message meets its own receive. */
     for (size_t to = 0, offset = 0; to < all->count; offset += all->members[to++].share) {
-        const hx_member *taker = &all->members[to];
-        size_t bytes = taker->share * sizeof(float);
+        const hx_member *receiver = &all->members[to];
+        size_t bytes = receiver->share * sizeof(float);
         for (size_t from = 0; from < all->count; from++) {
-            const hx_member *giver = &all->members[from];
-            if (giver->stream && !taker->stream)
-                remote->parcels[count++] =
-                    (hx_world_message){(uint32_t)to / all->own.count, .from = giver->buffer + offset, .bytes = bytes};
-            else if (taker->stream && !giver->stream)
-                remote->parcels[count++] = (hx_world_message){
-                    (uint32_t)from / all->own.count, .to = taker->received + from * taker->share, .bytes = bytes};
+            const hx_member *sender = &all->members[from];
+            if (sender->stream && !receiver->stream)
+                cross_process->messages[count++] =
+                    (hx_world_message){(uint32_t)to / all->own.count, .from = sender->buffer + offset, .bytes = bytes};
+            else if (receiver->stream && !sender->stream)
+                cross_process->messages[count++] = (hx_world_message){
+                    (uint32_t)from / all->own.count, .to = receiver->received + from * receiver->share, .bytes = bytes};
         }
     }
-    return hx_world_sendrecv(world, remote->channel, remote->parcels, count);
+    return hx_world_sendrecv(world, cross_process->channel, cross_process->messages, count);
 }

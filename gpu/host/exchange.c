@@ -18,17 +18,17 @@ struct hx_exchange {
     hx_job job;
     hx_collective collective;
     hx_host *host;
-    hx_port *first;
+    hx_exchange_port *first;
     hx_signal arrivals, delivered;
     atomic_uint absent;  /* members that have not announced themselves */
     atomic_uint holders; /* members that have not yet finished, and the delivery */
     hx_member members[];
 };
 
-hx_status hx_exchange_create(const hx_collective *collective, hx_port *first, hx_exchange **exchange_out)
+hx_status hx_exchange_create(const hx_collective *collective, hx_exchange_port *first, hx_exchange **exchange_out)
 {
-    if (collective->overlaps && !first->courier)
-        HX_TRY(hx_worker_open(&first->courier));
+    if (collective->overlaps && !first->delivery_thread)
+        HX_TRY(hx_worker_open(&first->delivery_thread));
     hx_exchange *exchange = calloc(1, sizeof *exchange + collective->count * sizeof(hx_member));
     if (!exchange)
         return HX_OUT_OF_MEMORY();
@@ -63,8 +63,8 @@ static void cross_processes(const hx_exchange *exchange)
 {
     const hx_collective *all = &exchange->collective;
     hx_world *world = exchange->host->base.world;
-    if (world && (all->kind == HX_ALL_REDUCE ? hx_cross_process_all_reduce
-                                             : hx_cross_process_all_to_all)(world, all, &exchange->first->remote))
+    if (world && (all->kind == HX_ALL_REDUCE ? hx_cross_process_all_reduce : hx_cross_process_all_to_all)(
+                     world, all, &exchange->first->cross_process))
         exchange->host->cut_off = true;
 }
 
@@ -102,33 +102,33 @@ static void deliver(hx_exchange *exchange)
         span.start_ns = start_ns;
         hx_host_end_span(&span);
     }
-    exchange->first->carrying--;
+    exchange->first->undelivered--;
     hx_signal_raise(&exchange->delivered);
     release(exchange);
 }
 
-static void deliver_by_courier(hx_job *job)
+static void deliver_in_background(hx_job *job)
 {
     hx_time_slice_set(HX_SLICE_SHORT_US); /* the ranks may have every core */
     deliver((hx_exchange *)job);
 }
 
 /* The last member to come sends the exchange on its way: by itself while that is quicker than waking a thread. */
-static void announce(hx_exchange *exchange, hx_port *own)
+static void announce(hx_exchange *exchange, hx_exchange_port *own)
 {
     release(own->in_flight); /* they are delivered in order, so only the latest need be waited for */
     own->in_flight = exchange;
     if (--exchange->absent > 0)
         return;
-    exchange->job.run = deliver_by_courier;
-    if (exchange->first->carrying++ > 0 || exchange->first->slow || exchange->host->base.world)
-        hx_worker_post(exchange->first->courier, &exchange->job);
+    exchange->job.run = deliver_in_background;
+    if (exchange->first->undelivered++ > 0 || exchange->first->slow || exchange->host->base.world)
+        hx_worker_post(exchange->first->delivery_thread, &exchange->job);
     else
         deliver(exchange);
 }
 
 /* No deadline is needed: a collective is on every member's queue or on none, and the caller's own wait has one. */
-static void await_delivery(hx_port *own)
+static void await_delivery(hx_exchange_port *own)
 {
     if (!own->in_flight)
         return;
@@ -143,7 +143,7 @@ static void barrier(hx_exchange *exchange, unsigned round)
     hx_signal_wait(&exchange->arrivals, round * exchange->collective.own.count, true, INT64_MAX);
 }
 
-void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_port *own)
+void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_exchange_port *own)
 {
     if (exchange->collective.overlaps) {
         announce(exchange, own);
@@ -166,10 +166,10 @@ void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_port *own)
     release(exchange);
 }
 
-void hx_port_close(hx_port *port)
+void hx_exchange_port_close(hx_exchange_port *port)
 {
     await_delivery(port);
-    hx_worker_close(port->courier, INT64_MAX);
-    free(port->remote.parcels);
-    free(port->remote.addends);
+    hx_worker_close(port->delivery_thread, INT64_MAX);
+    free(port->cross_process.messages);
+    free(port->cross_process.addends);
 }

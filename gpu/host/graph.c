@@ -8,13 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct node {
+typedef struct graph_node {
     hx_link link;
     hx_stream *stream; /* NULL for a collective */
     hx_work work;
     hx_collective collective;
     hx_member members[];
-} node;
+} graph_node;
 
 typedef struct host_graph {
     hx_graph base;
@@ -40,7 +40,7 @@ hx_status hx_host_graph_add(hx_graph *base, hx_stream *stream, const hx_work *wo
 {
     assert(collective || work->kind == HX_WORK_LAUNCH);
     size_t member_bytes = collective ? collective->count * sizeof(hx_member) : 0;
-    node *added = malloc(sizeof *added + member_bytes);
+    graph_node *added = malloc(sizeof *added + member_bytes);
     if (!added)
         return HX_OUT_OF_MEMORY();
     added->stream = stream;
@@ -65,7 +65,7 @@ hx_status hx_host_graph_end(hx_graph *base)
 hx_status hx_host_graph_launch(hx_graph *base)
 {
     HX_LIST_EACH (link, &((host_graph *)base)->nodes) {
-        const node *next = HX_CONTAINER(link, node, link);
+        const graph_node *next = HX_CONTAINER(link, graph_node, link);
         HX_TRY(next->stream ? hx_host_submit(next->stream, &next->work) : hx_host_collective(&next->collective));
     }
     return HX_OK;
@@ -74,6 +74,6 @@ hx_status hx_host_graph_launch(hx_graph *base)
 void hx_host_graph_close(hx_graph *base)
 {
     HX_LIST_EACH (link, &((host_graph *)base)->nodes)
-        free(HX_CONTAINER(link, node, link));
+        free(HX_CONTAINER(link, graph_node, link));
     free(base);
 }

@@ -24,23 +24,23 @@ typedef struct host_event {
     atomic_uint holders; /* the owner, and queued work */
 } host_event;
 
-typedef struct entry {
+typedef struct queue_entry {
     hx_work work;
     unsigned event_target;
     hx_exchange *exchange; /* in place of the work */
     uint32_t rank;
     bool last; /* in place of the work: the stream is closing */
-} entry;
+} queue_entry;
 
 /* A ring with one writer and one reader. */
 typedef struct host_stream {
     hx_stream base;
     hx_team *team; /* compute streams only */
     hx_graph *recording;
-    hx_port port;
+    hx_exchange_port port;
     pthread_t thread;
     hx_signal queued, done;
-    entry queue[QUEUE_DEPTH];
+    queue_entry queue[QUEUE_DEPTH];
 } host_stream;
 
 static hx_status check_health(const hx_gpu *gpu)
@@ -64,7 +64,7 @@ static void release_event(host_event *event)
         free(event);
 }
 
-static void run_work(host_stream *stream, const entry *item)
+static void run_work(host_stream *stream, const queue_entry *item)
 {
     const hx_host *host = (const hx_host *)stream->base.gpu;
     const hx_work *work = &item->work;
@@ -100,7 +100,7 @@ static void *serve(void *argument)
     host_stream *stream = argument;
     for (unsigned next = 0;; next++) {
         hx_signal_wait(&stream->queued, next + 1, stream->team != NULL, INT64_MAX);
-        const entry *item = &stream->queue[next % QUEUE_DEPTH];
+        const queue_entry *item = &stream->queue[next % QUEUE_DEPTH];
         if (item->last)
             return NULL;
         if (item->exchange)
@@ -113,7 +113,7 @@ static void *serve(void *argument)
 
 /* Blocks while the queue is full, as a GPU's launch does. All that queued work waits for was queued before it, so the
  * queue always drains. */
-static void push(host_stream *stream, const entry *item)
+static void push(host_stream *stream, const queue_entry *item)
 {
     unsigned index = stream->queued.count;
     hx_signal_wait(&stream->done, index + 1 - QUEUE_DEPTH, false, INT64_MAX);
@@ -127,7 +127,7 @@ hx_status hx_host_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind,
     if (!stream)
         return HX_OUT_OF_MEMORY();
     stream->base.gpu = gpu;
-    stream->port.remote.channel = device;
+    stream->port.cross_process.channel = device;
     hx_status status = HX_OK;
     if (kind == HX_COMPUTE_STREAM)
         status = hx_team_open(hx_split(((hx_host *)gpu)->threads, gpu->devices, device).count, &stream->team);
@@ -145,9 +145,9 @@ hx_status hx_host_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind,
 void hx_host_stream_close(hx_stream *base)
 {
     host_stream *stream = (host_stream *)base;
-    push(stream, &(entry){.last = true});
+    push(stream, &(queue_entry){.last = true});
     pthread_join(stream->thread, NULL);
-    hx_port_close(&stream->port);
+    hx_exchange_port_close(&stream->port);
     hx_team_close(stream->team);
     free(stream);
 }
@@ -160,7 +160,7 @@ void hx_host_stream_divert(hx_stream *base, hx_graph *graph)
 hx_status hx_host_submit(hx_stream *base, const hx_work *work)
 {
     host_stream *stream = (host_stream *)base;
-    entry item = {.work = *work};
+    queue_entry item = {.work = *work};
     assert(stream->team || work->kind != HX_WORK_LAUNCH);
     if (stream->recording)
         return hx_host_graph_add(stream->recording, base, work, NULL);
@@ -190,7 +190,7 @@ hx_status hx_host_collective(const hx_collective *collective)
     hx_exchange *exchange;
     HX_TRY(hx_exchange_create(collective, &first->port, &exchange));
     for (uint32_t rank = own.first; rank < own.first + own.count; rank++)
-        push((host_stream *)collective->members[rank].stream, &(entry){.exchange = exchange, .rank = rank});
+        push((host_stream *)collective->members[rank].stream, &(queue_entry){.exchange = exchange, .rank = rank});
     return HX_OK;
 }
 

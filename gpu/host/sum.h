@@ -12,8 +12,8 @@ static inline void hx_sum_add(float *restrict sums, const float *restrict values
         sums[i] += values[i];
 }
 
-/* Adds the buffers' floats from `first` to `end` in the buffers' order, and writes the sums to those in `takers`. */
-static inline void hx_sum_in_order(float *const *buffers, uint32_t count, hx_range takers, size_t first, size_t end)
+/* Adds the buffers' floats from `first` to `end` in the buffers' order, and writes the sums to those in `receivers`. */
+static inline void hx_sum_in_order(float *const *buffers, uint32_t count, hx_range receivers, size_t first, size_t end)
 {
     enum { PIECE_FLOATS = 256 };
     for (; first < end; first += PIECE_FLOATS) {
@@ -26,7 +26,7 @@ static inline void hx_sum_in_order(float *const *buffers, uint32_t count, hx_ran
             else
                 hx_sum_add(sums, buffers[i] + first, floats);
         }
-        for (uint32_t i = takers.first; i < takers.first + takers.count; i++)
+        for (uint32_t i = receivers.first; i < receivers.first + receivers.count; i++)
             memcpy(buffers[i] + first, sums, floats * sizeof(float));
     }
 }

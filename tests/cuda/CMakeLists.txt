@@ -48,7 +48,7 @@ function(hx_mutant name file wait)
 endfunction()
 
 hx_mutant(event stream.c "HX_CUDA(device, cudaStreamWaitEvent(stream->handle, event, cudaEventWaitDefault))")
-hx_mutant(lap stream.c "hx_cuda_await_event(stream->device, stream->lap_ends[stream->lap], INT64_MAX)")
+hx_mutant(lap stream.c "hx_cuda_await_event(stream->device, stream->slot_ends[stream->slot], INT64_MAX)")
 hx_mutant(callback stream.c "hx_cuda_await_event(due->device, due->reached, INT64_MAX)")
 hx_mutant(before_exchange exchange.c "hx_cuda_follow(agent_of(all, i)->exchange, own, own->handle)")
 hx_mutant(after_exchange exchange.c "hx_cuda_follow(stream_of(all, i)->handle, agent, agent->exchange)")

@@ -48,9 +48,9 @@ static rig_output mix(rig *on, const mixture *size, hx_dtype dtype, uint32_t chu
     float *out = rig_floats(on, sums, 1), *sorted = rig_put(on, 0, NULL, choices * size->width * sizeof(float));
     float *products = rig_put(on, 0, NULL, choices * size->outputs * sizeof(float));
     hx_expert_choice *chosen = rig_put(on, 0, NULL, choices * sizeof *chosen);
-    hx_row_run *runs = rig_put(on, 0, NULL, size->experts.count * sizeof *runs);
+    hx_row_range *ranges = rig_put(on, 0, NULL, size->experts.count * sizeof *ranges);
     hx_stack_matmul product = {make_stack(on, dtype, size->experts.count, size->outputs, size->width),
-                               runs,
+                               ranges,
                                sorted,
                                products,
                                {0, size->width},
@@ -65,7 +65,7 @@ static rig_output mix(rig *on, const mixture *size, hx_dtype dtype, uint32_t chu
                                 size->width,
                                 in + row * size->width,
                                 sorted,
-                                runs};
+                                ranges};
         float *sum = out + row * size->outputs;
         hx_combine combine = {route.choices, size->rule.chosen, size->outputs, products, extras ? sum : NULL, sum};
         rig_launch(on, (hx_kernel){HX_ROUTE, rows, .route = route});

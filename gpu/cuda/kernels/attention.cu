@@ -1,6 +1,6 @@
 /* Paged causal attention, for decode and prefill alike.
  *
- * The queries of a KV head are its whole group in each row, row after row. A thread block takes a run of them, and
+ * The queries of a KV head are its whole group in each row, row after row. A thread block takes a tile of them, and
  * streams that head's K and V through shared memory once for all, a tile of a few slabs at a time. In prefill its warps
  * take different queries and each reads the whole tile. In decode there are too few queries for that, so they take the
  * same queries and different slabs.
@@ -24,7 +24,7 @@ template <uint32_t DIM> constexpr uint32_t TILE_SLABS = IS_WIDE<DIM> ? 1 : DIM >
 template <hx_dtype DTYPE, uint32_t DIM>
 constexpr uint32_t TILES_BYTES = sizeof(kv_slab<DTYPE, DIM>) * STAGES *TILE_SLABS<DIM>;
 
-struct job {
+struct attention_job {
     hx_attention args;
     float *parts; /* [part][head][part_rows] results, with a part for each split and each warp's share of slabs */
     uint32_t part_rows;
@@ -33,7 +33,7 @@ struct job {
 };
 
 /* How many of the window's tokens the last of `count` queries from `first` sees. Queries past the end see none. */
-__device__ __forceinline__ uint32_t visible_tokens(const job &work, uint32_t first, uint32_t count)
+__device__ __forceinline__ uint32_t visible_tokens(const attention_job &work, uint32_t first, uint32_t count)
 {
     if (first >= work.queries)
         return 0;
@@ -68,9 +68,9 @@ __device__ __forceinline__ void stream_tiles(const hx_kv_view &kv, uint32_t toke
     }
 }
 
-/* The grid is (runs of queries, splits, KV heads). Late queries see most, so they start first. */
+/* The grid is (tiles of queries, splits, KV heads). Late queries see most, so they start first. */
 template <hx_dtype DTYPE, uint32_t DIM>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) attention_kernel(job work)
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) attention_kernel(attention_job work)
 {
     constexpr uint32_t SETS = QUERY_SETS<DIM>, WARP_QUERIES = SETS * SET_QUERIES;
     const hx_kv_view &kv = work.args.kv;
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) attention_
 struct variant {
     hx_dtype dtype;
     uint32_t dim, warps, warp_queries, tile_slabs, shared_bytes;
-    void (*kernel)(job);
+    void (*kernel)(attention_job);
 };
 
 template <hx_dtype DTYPE, uint32_t DIM> constexpr variant variant_for()
@@ -144,21 +144,22 @@ const char *run_variant(const hx_cuda_launcher &launcher, const variant &chosen,
     const hx_kv_view &kv = args.kv;
     uint32_t heads = kv.kv_heads * kv.group, dim = hx_kv_value_dim(&kv);
     size_t max_parts = launcher.scratch_bytes / (sizeof(float) * (dim + HX_PARTIAL_EXTRA) * heads * rows);
-    job work = {args, args.out, args.out_rows, rows * kv.group, chosen.warps / chosen.tile_slabs};
+    attention_job work = {args, args.out, args.out_rows, rows * kv.group, chosen.warps / chosen.tile_slabs};
     while (work.query_warps < chosen.warps &&
            (work.query_warps * chosen.warp_queries < work.queries || chosen.warps / work.query_warps > max_parts))
         work.query_warps *= 2;
     uint32_t shares = chosen.warps / work.query_warps, block_queries = work.query_warps * chosen.warp_queries;
-    uint32_t runs = hx_div_up(work.queries, block_queries);
+    uint32_t query_tiles = hx_div_up(work.queries, block_queries);
     /* Rounded down, since a few blocks in a second wave would take as long as the first. */
-    uint32_t room = BLOCKS_PER_MULTIPROCESSOR * launcher.multiprocessors / runs / kv.kv_heads;
+    uint32_t room = BLOCKS_PER_MULTIPROCESSOR * launcher.multiprocessors / query_tiles / kv.kv_heads;
     uint32_t splits = HX_MAX(HX_MIN(room, max_parts / shares), 1), parts = splits * shares;
     if (parts > 1) {
         work.parts = static_cast<float *>(launcher.scratch);
         work.part_rows = rows;
     }
-    const char *why = HX_LAUNCH(
-        geometry(launcher.stream, dim3(runs, splits, kv.kv_heads), THREADS, chosen.shared_bytes), chosen.kernel, work);
+    const char *why =
+        HX_LAUNCH(geometry(launcher.stream, dim3(query_tiles, splits, kv.kv_heads), THREADS, chosen.shared_bytes),
+                  chosen.kernel, work);
     if (why || parts == 1)
         return why;
     return merge(launcher, {work.parts, args.out, parts, heads, dim}, rows, args.out_rows);

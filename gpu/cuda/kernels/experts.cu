@@ -60,20 +60,20 @@ __global__ void __launch_bounds__(HX_KERNEL_MAX_EXPERTS) assign_slots_kernel(hx_
     uint32_t *counts = shared_memory<uint32_t>(), expert = threadIdx.x, choices = rows * args.chosen, count = 0;
     for (uint32_t i = threadIdx.x; i < choices; i += blockDim.x)
         args.choices[i].slot = HX_NO_SLOT;
-    if (expert < hx_dispatch_runs(&args, rows))
-        args.runs[expert] = {0, 0, 0};
+    if (expert < hx_dispatch_ranges(&args, rows))
+        args.ranges[expert] = {0, 0, 0};
     for (uint32_t i = 0; expert < args.experts && i < choices; i++)
         count += args.choices[i].expert == args.first_expert + expert;
     counts[expert] = count;
     __syncthreads();
     if (count == 0)
         return;
-    uint32_t slot = 0, run = 0;
+    uint32_t slot = 0, range = 0;
     for (uint32_t earlier = 0; earlier < expert; earlier++) {
         slot += counts[earlier];
-        run += counts[earlier] > 0;
+        range += counts[earlier] > 0;
     }
-    args.runs[run] = {expert, slot, count};
+    args.ranges[range] = {expert, slot, count};
     for (uint32_t i = 0; i < choices; i++)
         if (args.choices[i].expert == args.first_expert + expert)
             args.choices[i].slot = slot++;

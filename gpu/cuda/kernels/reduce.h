@@ -31,7 +31,7 @@ __device__ __forceinline__ hx_best swap_lanes(hx_best best, int distance)
     return {swap_lanes(best.value, distance), __shfl_xor_sync(ALL_LANES, best.index, distance)};
 }
 
-/* Over each run of `LANES` lanes of a warp. */
+/* Over each group of `LANES` lanes of a warp. */
 template <int LANES = WARP, typename T, typename Join> __device__ __forceinline__ T reduce_lanes(T value, Join join)
 {
 #pragma unroll

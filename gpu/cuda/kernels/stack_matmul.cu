@@ -51,22 +51,22 @@ __device__ __forceinline__ float multiply_tile(const hx_matrix &weights, uint32_
 
 __global__ void __launch_bounds__(WARPS *WARP) stack_matmul_kernel(hx_stack_matmul args, uint32_t rows)
 {
-    hx_row_run run = hx_stack_run(&args, rows, blockIdx.y);
-    hx_matrix weights = hx_stack_at(&args.weights, run.matrix);
-    const float *in = args.in + hx_stride_offset(args.in_strides, run.matrix, run.first);
-    float *out = args.out + hx_stride_offset(args.out_strides, run.matrix, run.first);
-    size_t carried = static_cast<size_t>(run.count) * args.carried,
+    hx_row_range range = hx_stack_range(&args, rows, blockIdx.y);
+    hx_matrix weights = hx_stack_at(&args.weights, range.matrix);
+    const float *in = args.in + hx_stride_offset(args.in_strides, range.matrix, range.first);
+    float *out = args.out + hx_stride_offset(args.out_strides, range.matrix, range.first);
+    size_t carried = static_cast<size_t>(range.count) * args.carried,
            threads = static_cast<size_t>(gridDim.x) * blockDim.x;
     for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < carried; i += threads) {
         size_t row = i / args.carried, at = i % args.carried;
         out[row * args.out_strides.row + weights.outputs + at] = in[row * args.in_strides.row + weights.inputs + at];
     }
     uint32_t first_output = (blockIdx.x * WARPS + threadIdx.x / WARP) * OUTPUTS, lane = threadIdx.x % WARP;
-    for (uint32_t first = 0; first_output < weights.outputs && first < run.count; first += ROWS) {
+    for (uint32_t first = 0; first_output < weights.outputs && first < range.count; first += ROWS) {
         float sum = multiply_tile(weights, first_output, in + first * args.in_strides.row, args.in_strides.row,
-                                  run.count - first);
+                                  range.count - first);
         uint32_t row = first + lane / OUTPUTS, output = first_output + lane % OUTPUTS;
-        if (row < run.count && output < weights.outputs)
+        if (row < range.count && output < weights.outputs)
             out[row * args.out_strides.row + output] = sum;
     }
 }
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(WARPS *WARP) stack_matmul_kernel(hx_stack_matm
 const char *stack_matmul(const hx_cuda_launcher &launcher, const hx_stack_matmul &args, uint32_t rows)
 {
     uint32_t tiles = hx_div_up(hx_div_up(args.weights.first.outputs, OUTPUTS), WARPS);
-    dim3 grid(HX_MAX(tiles, hx_div_up(args.carried + 1, WARP)), hx_stack_runs(&args, rows));
+    dim3 grid(HX_MAX(tiles, hx_div_up(args.carried + 1, WARP)), hx_stack_ranges(&args, rows));
     return grid.y ? HX_LAUNCH(geometry(launcher.stream, grid, WARPS * WARP), stack_matmul_kernel, args, rows) : nullptr;
 }
 

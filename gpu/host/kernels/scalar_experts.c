@@ -61,7 +61,7 @@ void hx_scalar_dispatch(const hx_kernel *kernel, hx_team *team)
     (void)team;
     const hx_dispatch *args = &kernel->dispatch;
     size_t choices = (size_t)kernel->rows * args->chosen;
-    uint32_t slot = 0, runs = 0;
+    uint32_t slot = 0, ranges = 0;
     for (size_t i = 0; i < choices; i++)
         args->choices[i].slot = HX_NO_SLOT;
     for (uint32_t expert = 0; expert < args->experts; expert++) {
@@ -74,21 +74,21 @@ void hx_scalar_dispatch(const hx_kernel *kernel, hx_team *team)
             args->choices[i].slot = slot++;
         }
         if (slot > first)
-            args->runs[runs++] = (hx_row_run){expert, first, slot - first};
+            args->ranges[ranges++] = (hx_row_range){expert, first, slot - first};
     }
-    while (runs < hx_dispatch_runs(args, kernel->rows))
-        args->runs[runs++] = (hx_row_run){0};
+    while (ranges < hx_dispatch_ranges(args, kernel->rows))
+        args->ranges[ranges++] = (hx_row_range){0};
 }
 
 void hx_scalar_stack_matmul(const hx_kernel *kernel, hx_team *team)
 {
     const hx_stack_matmul *args = &kernel->stack_matmul;
-    for (uint32_t i = 0; i < hx_stack_runs(args, kernel->rows); i++) {
-        hx_row_run run = hx_stack_run(args, kernel->rows, i);
-        hx_matrix weights = hx_stack_at(&args->weights, run.matrix);
-        for (size_t row = run.first; row < run.first + run.count; row++) {
-            const float *in = args->in + hx_stride_offset(args->in_strides, run.matrix, row);
-            float *out = args->out + hx_stride_offset(args->out_strides, run.matrix, row);
+    for (uint32_t i = 0; i < hx_stack_ranges(args, kernel->rows); i++) {
+        hx_row_range range = hx_stack_range(args, kernel->rows, i);
+        hx_matrix weights = hx_stack_at(&args->weights, range.matrix);
+        for (size_t row = range.first; row < range.first + range.count; row++) {
+            const float *in = args->in + hx_stride_offset(args->in_strides, range.matrix, row);
+            float *out = args->out + hx_stride_offset(args->out_strides, range.matrix, row);
             hx_scalar_kernels.run[HX_MATMUL](&(hx_kernel){HX_MATMUL, 1, .matmul = {weights, NULL, in, out}}, team);
             memcpy(out + weights.outputs, in + weights.inputs, args->carried * sizeof(float));
         }

@@ -8,11 +8,11 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-typedef struct worker {
+typedef struct team_thread {
     hx_team *team;
     void *scratch;
     pthread_t thread;
-} worker;
+} team_thread;
 
 struct hx_team {
     /* The job. A thread reads it only after claiming a task, and the job cannot end before that task does. */
@@ -26,10 +26,10 @@ struct hx_team {
     char *scratch;
     size_t scratch_bytes;
     uint32_t threads;
-    worker workers[]; /* the first stands for the caller */
+    team_thread workers[]; /* the first stands for the caller */
 };
 
-static void run_tasks(const worker *self)
+static void run_tasks(const team_thread *self)
 {
     hx_team *team = self->team;
     for (unsigned left = team->unclaimed; left > 0;) {
@@ -44,7 +44,7 @@ static void run_tasks(const worker *self)
 
 static void *work(void *argument)
 {
-    const worker *self = argument;
+    const team_thread *self = argument;
     for (hx_team *team = self->team;;) {
         unsigned seen = team->started.count;
         if (team->closing)
@@ -56,14 +56,14 @@ static void *work(void *argument)
 
 hx_status hx_team_open(uint32_t threads, hx_team **team_out)
 {
-    hx_team *team = calloc(1, sizeof *team + threads * sizeof(worker));
+    hx_team *team = calloc(1, sizeof *team + threads * sizeof(team_thread));
     if (!team)
         return HX_OUT_OF_MEMORY();
     team->scratch_bytes = (size_t)threads * HX_THREAD_SCRATCH_BYTES + HX_TEAM_SCRATCH_BYTES;
     hx_status status = hx_pages_map(team->scratch_bytes, (void **)&team->scratch);
     while (status == HX_OK && team->threads < threads) {
-        worker *next = &team->workers[team->threads];
-        *next = (worker){.team = team, .scratch = team->scratch + (size_t)team->threads * HX_THREAD_SCRATCH_BYTES};
+        team_thread *next = &team->workers[team->threads];
+        *next = (team_thread){.team = team, .scratch = team->scratch + (size_t)team->threads * HX_THREAD_SCRATCH_BYTES};
         if (team->threads > 0 && hx_thread_start("compute", work, next, &next->thread) != HX_OK)
             status = HX_FAIL(HX_NO_MEMORY, "cannot start %u threads; lower --threads", threads);
         else

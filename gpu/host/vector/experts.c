@@ -82,19 +82,19 @@ void VECTOR(assign_slots)(const hx_kernel *kernel)
 {
     const hx_dispatch *args = &kernel->dispatch;
     hx_expert_choice *end = args->choices + (size_t)kernel->rows * args->chosen;
-    uint32_t next[HX_KERNEL_MAX_EXPERTS] = {0}, runs = 0;
+    uint32_t next[HX_KERNEL_MAX_EXPERTS] = {0}, ranges = 0;
     for (const hx_expert_choice *choice = args->choices; choice < end; choice++)
         if (choice->expert - args->first_expert < args->experts)
             next[choice->expert - args->first_expert]++;
     for (uint32_t expert = 0, slot = 0; expert < args->experts; expert++) {
         uint32_t count = next[expert];
         if (count)
-            args->runs[runs++] = (hx_row_run){expert, slot, count};
+            args->ranges[ranges++] = (hx_row_range){expert, slot, count};
         next[expert] = slot;
         slot += count;
     }
-    while (runs < hx_dispatch_runs(args, kernel->rows))
-        args->runs[runs++] = (hx_row_run){0};
+    while (ranges < hx_dispatch_ranges(args, kernel->rows))
+        args->ranges[ranges++] = (hx_row_range){0};
     for (hx_expert_choice *choice = args->choices; choice < end; choice++) {
         uint32_t expert = choice->expert - args->first_expert;
         choice->slot = expert < args->experts ? next[expert]++ : HX_NO_SLOT;
@@ -136,14 +136,14 @@ static void stack_task(const void *context, uint32_t index, void *scratch)
     (void)scratch;
     const stack_job *job = context;
     const hx_stack_matmul *args = &job->kernel->stack_matmul;
-    hx_row_run run = hx_stack_run(args, job->kernel->rows, index / job->column_parts);
-    hx_matrix weights = hx_stack_at(&args->weights, run.matrix);
+    hx_row_range range = hx_stack_range(args, job->kernel->rows, index / job->column_parts);
+    hx_matrix weights = hx_stack_at(&args->weights, range.matrix);
     hx_range panels = hx_split(hx_div_up(weights.outputs, PANEL), job->column_parts, index % job->column_parts);
     size_t first = (size_t)panels.first * PANEL, end = HX_MIN(first + (size_t)panels.count * PANEL, weights.outputs);
-    const float *in = args->in + hx_stride_offset(args->in_strides, run.matrix, run.first);
-    float *out = args->out + hx_stride_offset(args->out_strides, run.matrix, run.first);
+    const float *in = args->in + hx_stride_offset(args->in_strides, range.matrix, range.first);
+    float *out = args->out + hx_stride_offset(args->out_strides, range.matrix, range.first);
     for (size_t column = first; column < end; column += (size_t)TASK_PANELS * PANEL) {
-        for (size_t row = 0; row < run.count; row += TASK_ROWS) {
+        for (size_t row = 0; row < range.count; row += TASK_ROWS) {
             hx_product part = {.in = in + row * args->in_strides.row,
                                .in_stride = args->in_strides.row,
                                .panels =
@@ -151,12 +151,12 @@ static void stack_task(const void *context, uint32_t index, void *scratch)
                                .dtype = weights.dtype,
                                .out = out + row * args->out_strides.row + column,
                                .out_stride = args->out_strides.row,
-                               .rows = HX_MIN(run.count - row, TASK_ROWS),
+                               .rows = HX_MIN(range.count - row, TASK_ROWS),
                                .columns = HX_MIN(end - column, (size_t)TASK_PANELS * PANEL)};
             VECTOR(multiply)(&weights, column, part);
         }
     }
-    for (size_t row = 0; first == 0 && args->carried && row < run.count; row++)
+    for (size_t row = 0; first == 0 && args->carried && row < range.count; row++)
         memcpy(out + row * args->out_strides.row + weights.outputs, in + row * args->in_strides.row + weights.inputs,
                args->carried * sizeof(float));
 }
@@ -164,14 +164,14 @@ static void stack_task(const void *context, uint32_t index, void *scratch)
 void VECTOR(stack_matmul)(const hx_kernel *kernel, hx_team *team)
 {
     const hx_stack_matmul *args = &kernel->stack_matmul;
-    uint32_t runs = hx_stack_runs(args, kernel->rows), panels = hx_div_up(args->weights.first.outputs, PANEL);
-    while (runs && !hx_stack_run(args, kernel->rows, runs - 1).count)
-        runs--;
-    if (!runs)
+    uint32_t ranges = hx_stack_ranges(args, kernel->rows), panels = hx_div_up(args->weights.first.outputs, PANEL);
+    while (ranges && !hx_stack_range(args, kernel->rows, ranges - 1).count)
+        ranges--;
+    if (!ranges)
         return;
     /* Experts' rows differ in number, so each matrix is cut at least once for each thread. */
-    uint32_t threads = hx_team_threads(team), parts = hx_div_up((uint64_t)threads * TASKS_A_THREAD, runs);
-    parts = args->runs ? HX_MAX(parts, threads) : parts;
+    uint32_t threads = hx_team_threads(team), parts = hx_div_up((uint64_t)threads * TASKS_A_THREAD, ranges);
+    parts = args->ranges ? HX_MAX(parts, threads) : parts;
     stack_job job = {kernel, HX_MAX(1, HX_MIN(parts, hx_div_up(panels, TASK_PANELS)))};
-    hx_team_run(team, runs * job.column_parts, stack_task, &job);
+    hx_team_run(team, ranges * job.column_parts, stack_task, &job);
 }
