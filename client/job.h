@@ -4,6 +4,7 @@
 
 #include "base/arith.h"
 #include "client/connection.h"
+#include "rpc/dataplane/client/get_reader.h"
 
 typedef struct hx_job {
     hx_client_verb verb;
@@ -30,13 +31,7 @@ Helixkv__V1__Part hx_job_part(const hx_job *job);
 hx_status hx_job_match(const hx_job *job, hx_client_result *result_out);
 hx_status hx_job_put(const hx_job *job, hx_client_result *result_out);
 
-enum { HX_MAX_SPEC_BYTES = 128, HX_MAX_OWNERS_TRIED = 4 };
-
-/* A get's result, if all of it is cached. */
-typedef struct hx_get_shape {
-    uint64_t blocks, layers, row_bytes, block_tokens;
-    uint8_t spec[HX_MAX_SPEC_BYTES]; /* packed */
-} hx_get_shape;
+enum { HX_MAX_OWNERS_TRIED = 4 };
 
 /* For a get that is a piece of another. It takes gRPC, and asks the owners before the server. */
 typedef struct hx_route {
@@ -49,8 +44,6 @@ typedef struct hx_route {
     hx_status (*before_miss)(void *user);
 } hx_route;
 
-/* Takes NULL, which fails. */
-hx_status hx_get_shape_read(const Helixkv__V1__GetStart *start, hx_get_shape *shape_out);
 /* A get over one connection at a time. `route` may be NULL. */
 hx_status hx_job_get(const hx_job *job, const hx_route *route, hx_client_result *result_out);
 /* Any get: over several connections, or from a pool's owners, where that can help. */

@@ -3,8 +3,7 @@
 #include "base/error.h"
 #include "client/buffer.h"
 #include "client/job.h"
-
-#include <stdlib.h>
+#include "rpc/dataplane/client/send_buffer.h"
 
 typedef struct upload {
     const hx_job *job;
@@ -41,17 +40,6 @@ static hx_status hear_server(upload *out, bool *ended_out)
 
 /* ---- gRPC */
 
-/* One message's data, which the transport frees when it has sent it. */
-typedef struct chunk {
-    hx_refcount loan;
-    uint8_t bytes[];
-} chunk;
-
-static void free_chunk(hx_refcount *loan)
-{
-    free(loan);
-}
-
 static hx_status send_bytes(const upload *out, hx_span bytes, hx_refcount *loan)
 {
     return hx_message_send_data(out->call, &bytes, 1, hx_spans_checksum(&bytes, 1), loan);
@@ -64,14 +52,13 @@ static hx_status send_chunk(const upload *out, uint64_t offset, size_t size)
         hx_span slice = {(const uint8_t *)hx_client_buffer_bytes(from->buffer) + from->offset + offset, size};
         return send_bytes(out, slice, hx_buffer_loan(from->buffer));
     }
-    chunk *next = malloc(sizeof *next + size);
+    hx_send_buffer *next = hx_send_buffer_create(size);
     if (!next)
         return HX_OUT_OF_MEMORY();
-    next->loan = (hx_refcount){1, free_chunk};
     hx_status status = read_source(out, offset, next->bytes, size);
     if (status == HX_OK)
-        status = send_bytes(out, (hx_span){next->bytes, size}, &next->loan);
-    hx_refcount_drop(&next->loan);
+        status = send_bytes(out, (hx_span){next->bytes, size}, &next->refs);
+    hx_refcount_drop(&next->refs);
     return status;
 }
 

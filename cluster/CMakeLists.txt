@@ -6,4 +6,4 @@ file(GLOB sources *.c records/*.c membership/*.c data/*.c contexts/*.c deletes/*
 list(FILTER sources EXCLUDE REGEX placement.c)
 add_library(hx_cluster STATIC ${sources})
 target_link_libraries(hx_etcd PUBLIC hx_rpc_transport)
-target_link_libraries(hx_cluster PUBLIC hx_etcd hx_rpc_store PRIVATE PkgConfig::CRYPTO)
+target_link_libraries(hx_cluster PUBLIC hx_etcd hx_rpc_store hx_rpc_dataplane_client PRIVATE PkgConfig::CRYPTO)

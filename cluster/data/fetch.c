@@ -3,6 +3,7 @@
 #include "base/copy.h"
 #include "cluster/membership/members.h"
 #include "kvstore/transfer/read_cursor.h"
+#include "rpc/dataplane/client/get_reader.h"
 #include "rpc/dataplane/convert.h"
 
 static hx_range rest_of(const hx_fetch *fetch)
@@ -114,25 +115,22 @@ static hx_status receive_count(hx_fetch *fetch, hx_call *call)
     return HX_OK;
 }
 
-static hx_status take_data(hx_fetch *fetch, const Helixkv__V1__GetResponse *response, hx_cursor data, size_t *filled)
+static hx_status check_shape(void *context, const hx_get_shape *announced)
 {
-    const Helixkv__V1__GetStart *start = response->start;
-    if ((start && (start->layers != fetch->layers.count || start->row_bytes != row_bytes(fetch))) ||
-        data.size > row_bytes(fetch) * fetch->layers.count * fetch->blocks.count - *filled)
-        return HX_FAIL(HX_IO, "its blocks have another size");
-    if (hx_cursor_verify(data, response->checksum) != HX_OK) {
-        fetch->cluster->checksum_failures++;
-        return HX_FAIL(HX_UNAVAILABLE, "bytes were damaged on their way from there");
-    }
-    while (data.size) {
-        hx_span piece = hx_cursor_take(&data, SIZE_MAX);
-        place(fetch, *filled, piece);
-        *filled += piece.size;
-    }
+    const hx_fetch *fetch = context;
+    bool same = announced->layers == fetch->layers.count && announced->row_bytes == row_bytes(fetch);
+    return same ? HX_OK : HX_FAIL(HX_IO, "its blocks have another size");
+}
+
+/* `offset` counts from the blocks that earlier members gave. */
+static hx_status write_rows(void *context, uint64_t offset, hx_span rows)
+{
+    const hx_fetch *fetch = context;
+    place(fetch, fetch->found * fetch->layers.count * row_bytes(fetch) + offset, rows);
     return HX_OK;
 }
 
-/* Every message is verified on its own, so the whole blocks of a call that breaks are good. */
+/* The whole blocks of a call that breaks are kept. */
 static hx_status receive_bytes(hx_fetch *fetch, hx_call *call)
 {
     Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
@@ -146,17 +144,17 @@ static hx_status receive_bytes(hx_fetch *fetch, hx_call *call)
     request.chain = &fetch->shard->chain;
     request.part = &part;
     request.checked = true;
-    size_t slice_bytes = row_bytes(fetch) * fetch->layers.count, filled = fetch->found * slice_bytes;
+    hx_get_reader reader = {.part = part, .target = {check_shape, write_rows, .context = fetch}};
+    hx_get_reader_set_shape(&reader,
+                            &(hx_get_shape){part.blocks, part.layers, row_bytes(fetch), fetch->block_tokens, {0}});
     hx_status status = hx_message_send_last(call, &request.base);
-    for (bool more = true; status == HX_OK && more;) {
-        ProtobufCMessage *message = NULL;
-        hx_cursor data;
-        status = hx_message_receive(call, &helixkv__v1__get_response__descriptor, &message, &data);
-        if ((more = message != NULL))
-            status = take_data(fetch, (const Helixkv__V1__GetResponse *)message, data, &filled);
-        hx_message_free(message);
+    if (status == HX_OK)
+        status = hx_get_reader_read(&reader, &(hx_get_source){.call = call});
+    if (reader.damaged) {
+        fetch->cluster->checksum_failures++;
+        status = HX_FAIL(HX_UNAVAILABLE, "bytes were damaged on their way from there");
     }
-    size_t blocks = filled / slice_bytes - fetch->found;
+    size_t slice_bytes = row_bytes(fetch) * fetch->layers.count, blocks = reader.delivered / slice_bytes;
     fetch->found += blocks;
     fetch->cluster->hit_blocks += blocks;
     fetch->cluster->hit_bytes += blocks * slice_bytes;

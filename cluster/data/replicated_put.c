@@ -3,6 +3,7 @@
 #include "cluster/contexts/context_commit.h"
 #include "cluster/data/fetcher.h"
 #include "cluster/membership/members.h"
+#include "rpc/dataplane/client/send_buffer.h"
 
 /* Or the owners would give up on a slow client that this server still waits for. */
 enum { MAX_LINGER_MS = 250 };
@@ -16,13 +17,6 @@ typedef struct shard_put {
     bool open;
 } shard_put;
 
-/* One message's data, which all the owners' calls borrow. */
-typedef struct chunk {
-    hx_refcount loan;
-    size_t size, capacity;
-    uint8_t bytes[];
-} chunk;
-
 struct hx_scatter {
     hx_cluster *cluster;
     const hx_chain *chain;
@@ -32,9 +26,9 @@ struct hx_scatter {
     size_t block_bytes;         /* of the slice */
     uint32_t next_block;        /* after the present shard */
     uint64_t missing_bytes;     /* of that shard */
-    chunk *chunk;
-    int64_t sent_ns; /* when the owners last heard of it */
-                     /* The shard before is concluded only after this one is sent, so that its owners sync meanwhile. */
+    hx_send_buffer *chunk;      /* one message's data, which all the owners' calls share */
+    int64_t sent_ns;            /* when the owners last heard of it */
+    /* The shard before is concluded only after this one is sent, so that its owners sync meanwhile. */
     shard_put present, previous;
     size_t new_blocks;
     uint32_t first_weak_shard; /* that is not known to be on all the owners it should be; UINT32_MAX if none is */
@@ -157,11 +151,6 @@ static hx_status finish_shard(hx_scatter *put, shard_put *shard)
     return hx_error_restore(&put->failure);
 }
 
-static void free_chunk(hx_refcount *loan)
-{
-    free(HX_CONTAINER(loan, chunk, loan));
-}
-
 static hx_status send_chunk(hx_scatter *put)
 {
     shard_put *shard = &put->present;
@@ -172,10 +161,10 @@ static hx_status send_chunk(hx_scatter *put)
             continue;
         if (!put->missing_bytes)
             hx_call_end_with_next_send(shard->calls[i]);
-        check(put, shard, i, hx_message_send_data(shard->calls[i], &data, 1, checksum, &put->chunk->loan));
+        check(put, shard, i, hx_message_send_data(shard->calls[i], &data, 1, checksum, &put->chunk->refs));
         put->cluster->sent_bytes += data.size;
     }
-    hx_refcount_drop(&put->chunk->loan);
+    hx_refcount_drop(&put->chunk->refs);
     put->chunk = NULL;
     put->sent_ns = hx_now_ns();
     if (put->missing_bytes)
@@ -193,9 +182,8 @@ hx_status hx_replicated_put_append(hx_scatter *put, const void *bytes, size_t si
             HX_TRY(start_shard(put));
         if (!put->chunk) {
             size_t capacity = HX_MIN(put->missing_bytes, HX_CHUNK_BYTES);
-            if (!(put->chunk = malloc(sizeof(chunk) + capacity)))
+            if (!(put->chunk = hx_send_buffer_create(capacity)))
                 return HX_OUT_OF_MEMORY();
-            *put->chunk = (chunk){{1, free_chunk}, 0, capacity};
         }
         size_t count = HX_MIN(size, put->chunk->capacity - put->chunk->size);
         memcpy(put->chunk->bytes + put->chunk->size, next, count);
@@ -263,7 +251,8 @@ void hx_replicated_put_free(hx_scatter *put)
         if (put->previous.calls[i])
             hx_call_free(put->previous.calls[i]);
     }
-    free(put->chunk);
+    if (put->chunk)
+        hx_refcount_drop(&put->chunk->refs);
     hx_context_commit_free(put->commit);
     hx_view_release(put->view);
     free(put);

@@ -1,2 +1,4 @@
+add_subdirectory(client)
+
 pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
 hx_part(USES gpu/ipc kvstore rpc/transport LIBRARIES PkgConfig::CRYPTO)

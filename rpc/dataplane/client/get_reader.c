@@ -1,0 +1,193 @@
+#include "rpc/dataplane/client/get_reader.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+
+static uint64_t block_bytes(const hx_get_reader *reader)
+{
+    return reader->shape.layers * reader->shape.row_bytes;
+}
+
+static uint64_t layer_offset(const hx_get_reader *reader, uint64_t nth)
+{
+    return nth * reader->shape.blocks * reader->shape.row_bytes;
+}
+
+static uint64_t total_bytes(const hx_get_reader *reader)
+{
+    return layer_offset(reader, reader->shape.layers);
+}
+
+static hx_status protocol_error(void)
+{
+    return HX_FAIL(HX_IO, "the server's answer does not fit the get; check that it is helixkv " HX_VERSION " or later");
+}
+
+static hx_status lacks_blocks(void)
+{
+    return HX_FAIL(HX_NOT_FOUND, "it does not have all the blocks");
+}
+
+hx_status hx_get_shape_read(const Helixkv__V1__GetStart *start, hx_get_shape *shape_out)
+{
+    if (!start || !start->spec || protobuf_c_message_get_packed_size(&start->spec->base) > HX_MAX_SPEC_BYTES ||
+        !start->layers || !start->row_bytes || !start->spec->block_tokens ||
+        start->row_bytes > UINT64_MAX / start->layers / HX_MAX(start->blocks, 1))
+        return protocol_error();
+    *shape_out = (hx_get_shape){start->blocks, start->layers, start->row_bytes, start->spec->block_tokens, {0}};
+    protobuf_c_message_pack(&start->spec->base, shape_out->spec);
+    return HX_OK;
+}
+
+void hx_get_reader_set_shape(hx_get_reader *reader, const hx_get_shape *shape)
+{
+    reader->shape = *shape;
+    reader->shaped = true;
+    reader->matched_blocks = shape->blocks;
+}
+
+bool hx_get_reader_resume(hx_get_reader *reader, Helixkv__V1__Part *part_out)
+{
+    Helixkv__V1__Part part = reader->part;
+    bool missing = true;
+    if (reader->shaped && reader->by_layer) {
+        part.first_layer += (uint32_t)reader->layers_done;
+        part.layers = (uint32_t)(reader->shape.layers - reader->layers_done);
+        reader->first_offset = layer_offset(reader, reader->layers_done);
+        missing = part.layers > 0;
+    } else if (reader->shaped) {
+        uint64_t blocks_done = reader->delivered / block_bytes(reader);
+        part.first_block += blocks_done;
+        part.blocks = reader->shape.blocks - blocks_done;
+        reader->first_offset = blocks_done * block_bytes(reader);
+        missing = part.blocks > 0;
+    }
+    reader->started = reader->ended = reader->refused = reader->damaged = false;
+    reader->offset = reader->first_offset;
+    reader->moved_bytes = 0;
+    *part_out = part;
+    return missing;
+}
+
+/* ---- Responses */
+
+static hx_status take_start(hx_get_reader *reader, const Helixkv__V1__GetStart *start)
+{
+    hx_get_shape announced;
+    HX_TRY(hx_get_shape_read(start, &announced));
+    reader->started = true;
+    HX_TRY(reader->target.check_shape(reader->target.context, &announced));
+    if (!reader->shaped)
+        hx_get_reader_set_shape(reader, &announced);
+    return HX_OK;
+}
+
+/* Bytes that the server put in place have a size and no address. */
+static hx_status take_bytes(hx_get_reader *reader, hx_span bytes)
+{
+    uint64_t layers = reader->by_layer ? HX_MIN(reader->layers_done + 1, reader->shape.layers) : reader->shape.layers;
+    if (bytes.size > layer_offset(reader, layers) - reader->offset)
+        return protocol_error();
+    uint64_t repeated = HX_MIN(reader->delivered - reader->offset, bytes.size);
+    if (bytes.bytes && repeated < bytes.size) {
+        hx_status status = reader->target.write(reader->target.context, reader->delivered,
+                                                (hx_span){bytes.bytes + repeated, bytes.size - repeated});
+        reader->refused = status != HX_OK;
+        HX_TRY(status);
+    }
+    reader->offset += bytes.size;
+    reader->delivered = HX_MAX(reader->delivered, reader->offset);
+    return HX_OK;
+}
+
+static hx_status take_shared(hx_get_reader *reader, const hx_get_source *source, uint64_t moved_bytes)
+{
+    const Helixkv__V1__Region *region = source->region;
+    if (moved_bytes < reader->moved_bytes || moved_bytes - reader->moved_bytes > region->size)
+        return protocol_error();
+    if (moved_bytes == reader->moved_bytes)
+        return HX_OK;
+    while (reader->moved_bytes < moved_bytes) {
+        uint64_t place = reader->moved_bytes % region->size;
+        hx_span bytes = {region->ring ? source->ring + place : NULL,
+                         HX_MIN(moved_bytes - reader->moved_bytes, region->size - place)};
+        HX_TRY(take_bytes(reader, bytes));
+        reader->moved_bytes += bytes.size;
+    }
+    Helixkv__V1__GetRequest taken = HELIXKV__V1__GET_REQUEST__INIT;
+    taken.moved_bytes = moved_bytes;
+    /* No message is needed for bytes whose room in the ring the server will never want. */
+    bool wanted = region->ring && reader->first_offset + region->size < total_bytes(reader);
+    return wanted ? hx_message_send(source->call, &taken.base) : HX_OK;
+}
+
+static hx_status take_layer_end(hx_get_reader *reader, const hx_get_source *source, const Helixkv__V1__LayerEnd *end)
+{
+    const hx_get_shape *shape = &reader->shape;
+    uint64_t blocks = end->matched_tokens / shape->block_tokens;
+    if (!reader->by_layer || reader->layers_done == shape->layers ||
+        end->layer != reader->part.first_layer + reader->layers_done ||
+        reader->offset != layer_offset(reader, reader->layers_done) + blocks * shape->row_bytes)
+        return protocol_error();
+    if (source->must_have_all && blocks < shape->blocks)
+        return lacks_blocks();
+    reader->matched_blocks = HX_MIN(reader->matched_blocks, blocks);
+    reader->delivered = reader->offset = layer_offset(reader, ++reader->layers_done);
+    hx_status status =
+        reader->target.end_layer(reader->target.context, end->layer, reader->matched_blocks * shape->block_tokens);
+    reader->refused = status != HX_OK;
+    return status;
+}
+
+static hx_status take_end(hx_get_reader *reader, const hx_get_source *source, const Helixkv__V1__GetEnd *end)
+{
+    reader->ended = true;
+    if (reader->by_layer)
+        return reader->layers_done == reader->shape.layers ? HX_OK : protocol_error();
+    if (reader->offset != reader->first_offset + end->matched_tokens / reader->shape.block_tokens * block_bytes(reader))
+        return protocol_error();
+    if (source->must_have_all && reader->offset < total_bytes(reader))
+        return lacks_blocks();
+    reader->matched_blocks = reader->offset / block_bytes(reader);
+    return HX_OK;
+}
+
+static hx_status take_response(hx_get_reader *reader, const hx_get_source *source,
+                               const Helixkv__V1__GetResponse *response, hx_cursor data)
+{
+    if (reader->ended)
+        return protocol_error();
+    if (!reader->started)
+        HX_TRY(take_start(reader, response->start));
+    reader->damaged = (data.size && !response->checksum) || hx_cursor_verify(data, response->checksum) != HX_OK;
+    if (reader->damaged)
+        return HX_FAIL(HX_CORRUPT, "the network damaged the blocks: they do not match their checksum");
+    while (data.size)
+        HX_TRY(take_bytes(reader, hx_cursor_take(&data, SIZE_MAX)));
+    if (source->region)
+        HX_TRY(take_shared(reader, source, response->moved_bytes));
+    if (response->layer_end)
+        HX_TRY(take_layer_end(reader, source, response->layer_end));
+    if (!response->end)
+        return HX_OK;
+    HX_TRY(take_end(reader, source, response->end));
+    return hx_call_end_sending(source->call);
+}
+
+hx_status hx_get_reader_read(hx_get_reader *reader, const hx_get_source *source)
+{
+    for (;;) {
+        ProtobufCMessage *message;
+        hx_cursor data;
+        hx_status status = hx_message_receive(source->call, &helixkv__v1__get_response__descriptor, &message, &data);
+        if (status == HX_UNAVAILABLE && reader->ended) /* only the status was lost */
+            return HX_OK;
+        HX_TRY(status);
+        if (!message)
+            return reader->ended ? HX_OK
+                                 : HX_FAIL(HX_IO, "the server ended a Get without saying how many tokens matched");
+        status = take_response(reader, source, (const Helixkv__V1__GetResponse *)message, data);
+        hx_message_free(message);
+        HX_TRY(status);
+    }
+}
