@@ -37,7 +37,7 @@ static hx_status report(const hx_check_totals *totals, const findings *found, bo
             "{sb sI sI sI sI sI sI sI sb sI sO}", "ok", !found->count, "namespaces", (json_int_t)totals->namespaces,
             "contexts", (json_int_t)totals->contexts, "runs", (json_int_t)totals->segments, "blocks",
             (json_int_t)totals->blocks, "bytes", (json_int_t)totals->bytes, "damaged_blocks",
-            (json_int_t)totals->damaged_blocks, "unindexed_segments", (json_int_t)totals->unindexed_segments,
+            (json_int_t)totals->damaged_blocks, "unindexed_runs", (json_int_t)totals->unindexed_segments,
             "rebuilt_index", rebuilt, "problems", (json_int_t)found->count, "damage", found->listed));
     printf("checked %s: namespaces %" PRIu64 ", named contexts %" PRIu64 ", runs %" PRIu64 ", blocks %" PRIu64 "\n",
            hx_size_format(totals->bytes).text, totals->namespaces, totals->contexts, totals->segments, totals->blocks);

@@ -67,7 +67,7 @@ def test_a_sound_directory_passes_untouched(helixkv: Binary, data: Path) -> None
     (data / "contexts" / "cut-short.new").write_text("left by a crash")
     before = snapshot(data)
     report = helixkv.json("check", "--data-dir=data")
-    assert (report["ok"], report["namespaces"], report["blocks"], report["unindexed_segments"]) == (True, 1, BLOCKS + 3, 0)
+    assert (report["ok"], report["namespaces"], report["blocks"], report["unindexed_runs"]) == (True, 1, BLOCKS + 3, 0)
     assert helixkv.run("check", "--data-dir=data").stdout.endswith("no damage\n")
     assert snapshot(data) == before
 
@@ -116,15 +116,15 @@ def test_a_damaged_index_is_named_and_harmless(helixkv: Binary, data: Path, patt
     flip(next((data / "index.rocksdb").glob(pattern)), offset)
     assert "--rebuild-index" in damage(helixkv)
     assert served_blocks(helixkv) == BLOCKS
-    assert helixkv.json("check", "--data-dir=data")["unindexed_segments"] == 0
+    assert helixkv.json("check", "--data-dir=data")["unindexed_runs"] == 0
 
 
 def test_rebuilding_changes_only_the_index(helixkv: Binary, data: Path) -> None:
     shutil.rmtree(data / "index.rocksdb")
     before = snapshot(data)
-    assert helixkv.json("check", "--data-dir=data")["unindexed_segments"] == 2 and snapshot(data) == before
+    assert helixkv.json("check", "--data-dir=data")["unindexed_runs"] == 2 and snapshot(data) == before
     assert helixkv.json("check", "--data-dir=data", "--rebuild-index")["rebuilt_index"]
-    assert helixkv.json("check", "--data-dir=data")["unindexed_segments"] == 0
+    assert helixkv.json("check", "--data-dir=data")["unindexed_runs"] == 0
     after = snapshot(data)
     assert [path for path in before if before[path] != after[path]] == [data]
 
