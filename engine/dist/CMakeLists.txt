@@ -1,1 +1,1 @@
-hx_part(USES gpu/comm engine/model engine/exec LIBRARIES hx_kvstore)
+hx_part(USES gpu/comm kvstore engine/model engine/exec)

@@ -1,1 +1,1 @@
-hx_part(USES gpu/device engine/model/weights LIBRARIES hx_kvstore)
+hx_part(USES gpu/device kvstore engine/model/weights)

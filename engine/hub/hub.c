@@ -35,15 +35,15 @@ static bool is_hub_id(const char *model)
 }
 
 /* One pass over a model's files, all from one commit. */
-typedef struct gathering {
+typedef struct fetch_pass {
     const hx_hub_cache *cache;
     hx_hub_client *client;             /* NULL to look only in the cache */
     char commit[HX_COMMIT_DIGITS + 1]; /* empty until the hub has said where main is */
     hx_path snapshot;
     bool offline;
-} gathering;
+} fetch_pass;
 
-static hx_status try_file(gathering *pass, const char *name, bool *found_out)
+static hx_status try_file(fetch_pass *pass, const char *name, bool *found_out)
 {
     *found_out = false;
     if (pass->commit[0]) {
@@ -67,7 +67,7 @@ static hx_status try_file(gathering *pass, const char *name, bool *found_out)
     return hx_hub_cache_add(pass->cache, pass->client, name, &file);
 }
 
-static hx_status need_file(gathering *pass, const char *name)
+static hx_status need_file(fetch_pass *pass, const char *name)
 {
     bool found = false;
     HX_TRY(try_file(pass, name, &found));
@@ -78,7 +78,7 @@ static hx_status need_file(gathering *pass, const char *name)
     return HX_FAIL(HX_NOT_FOUND, "the hub has no %s for it; check the name, and use a release for transformers", name);
 }
 
-static hx_status gather_weights(gathering *pass)
+static hx_status gather_weights(fetch_pass *pass)
 {
     bool found = false;
     HX_TRY(try_file(pass, HX_WEIGHTS_FILE, &found));
@@ -97,7 +97,7 @@ static hx_status gather_weights(gathering *pass)
 }
 
 /* The one file that nearly every model has comes last, so a cache with it needs no second look for the others. */
-static hx_status gather_beside_tokenizer(gathering *pass)
+static hx_status gather_beside_tokenizer(fetch_pass *pass)
 {
     static const char *const OPTIONAL[] = {"chat_template.jinja", "chat_template.json", "special_tokens_map.json",
                                            "added_tokens.json", "tokenizer_config.json"};
@@ -107,7 +107,7 @@ static hx_status gather_beside_tokenizer(gathering *pass)
 }
 
 /* Others fill the cache too, so a file that it lacks may yet exist, unless it has a note that the hub had none. */
-static hx_status gather_quantization(gathering *pass)
+static hx_status gather_quantization(fetch_pass *pass)
 {
     for (const char *const *name = hx_quantization_files; *name; name++) {
         bool found = false;
@@ -122,7 +122,7 @@ static hx_status gather_quantization(gathering *pass)
     return HX_OK;
 }
 
-static hx_status gather(gathering *pass, hx_model_files files)
+static hx_status gather(fetch_pass *pass, hx_model_files files)
 {
     if (files == HX_TOKENIZER_FILES || files == HX_CHAT_FILES) {
         HX_TRY(gather_beside_tokenizer(pass));
@@ -141,7 +141,7 @@ static hx_status gather(gathering *pass, hx_model_files files)
     return gather_weights(pass);
 }
 
-static hx_status gather_from_cache(gathering *pass, hx_model_files files)
+static hx_status gather_from_cache(fetch_pass *pass, hx_model_files files)
 {
     if (!hx_hub_cache_get_main(pass->cache, pass->commit))
         return HX_FAIL(HX_NOT_FOUND, "the cache lacks it");
@@ -149,7 +149,7 @@ static hx_status gather_from_cache(gathering *pass, hx_model_files files)
     return gather(pass, files);
 }
 
-static hx_status gather_from_hub(gathering *pass, const hx_hub_settings *settings, const char *model,
+static hx_status gather_from_hub(fetch_pass *pass, const hx_hub_settings *settings, const char *model,
                                  hx_model_files files)
 {
     /* A template or a config must match the weights in the cache. */
@@ -168,7 +168,7 @@ static hx_status resolve_id(const char *model, hx_model_files files, hx_path *mo
     hx_hub_cache cache;
     HX_TRY(hx_hub_settings_read(&settings));
     HX_TRY(hx_hub_cache_locate(settings.cache.text, model, &cache));
-    gathering pass = {.cache = &cache, .offline = settings.offline};
+    fetch_pass pass = {.cache = &cache, .offline = settings.offline};
     hx_status status = gather_from_cache(&pass, files);
     if (status == HX_NOT_FOUND)
         status = settings.offline ? HX_FAIL(status, "%s (looked in %s); unset HF_HUB_OFFLINE to download it",

@@ -29,18 +29,18 @@ struct hx_hub_client {
     char cause[CURL_ERROR_SIZE];
 };
 
-typedef struct download {
+typedef struct hub_download {
     int fd;
     const char *path;
     uint64_t held_bytes, size;
     hx_progress progress;
-} download;
+} hub_download;
 
 /* One request, with its redirects. */
 typedef struct http_call {
     hx_hub_client *client;
     const char *name;
-    download *body; /* NULL for metadata alone */
+    hub_download *body; /* NULL for metadata alone */
     int64_t timeout_ms, deadline_ns;
     long code;
     char headers[HEADER_COUNT][HX_ETAG_BYTES];
@@ -68,7 +68,7 @@ static size_t on_header(char *line, size_t one, size_t size, void *context)
 
 static hx_status store_body(http_call *request, const char *bytes, size_t size)
 {
-    download *body = request->body;
+    hub_download *body = request->body;
     if (!request->body_started) {
         request->body_started = true;
         char expected[48];
@@ -264,7 +264,7 @@ hx_status hx_hub_client_download(hx_hub_client *client, const char *name, const 
 {
     char what[NAME_MAX + sizeof "downloading "];
     snprintf(what, sizeof what, "downloading %s", name);
-    download body = {fd, path, held_bytes, file->size, hx_progress_start(what, "MiB")};
+    hub_download body = {fd, path, held_bytes, file->size, hx_progress_start(what, "MiB")};
     hx_status status = HX_OK;
     for (int failures = 1; body.held_bytes < body.size; failures++) {
         http_call request = {client, name, &body, .timeout_ms = client->settings->stall_timeout_ms};

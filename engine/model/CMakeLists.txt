@@ -1,4 +1,4 @@
 add_subdirectory(config)
 add_subdirectory(checkpoint)
 add_subdirectory(weights)
-hx_part(USES engine/model/config engine/model/checkpoint LIBRARIES PkgConfig::CRYPTO hx_kvstore)
+hx_part(USES kvstore engine/model/config engine/model/checkpoint LIBRARIES PkgConfig::CRYPTO)

@@ -1,1 +1,1 @@
-hx_part(USES engine/exec engine/dist engine/sample LIBRARIES hx_kvstore)
+hx_part(USES kvstore engine/exec engine/dist engine/sample)

@@ -12,27 +12,27 @@
 enum { MAX_GPUS = HX_TOPOLOGY_MAX_GPUS, SCRAMBLES = 256 };
 
 /* A placement, whole or not. Its sums price any change in constant time. */
-typedef struct trial {
+typedef struct placement_trial {
     uint32_t gpu_of[HX_MAX_DEVICES], ranks_on[MAX_GPUS];
     int64_t to_all[MAX_GPUS];                   /* the cost from each GPU to all placed ranks, */
     int64_t to_group[HX_MAX_DEVICES][MAX_GPUS]; /* and to those of each tpa_rank */
     int64_t total;
-} trial;
+} placement_trial;
 
-typedef struct search {
+typedef struct placement_search {
     uint32_t gpus, ranks, tpa;
     int64_t cost[MAX_GPUS][MAX_GPUS];
-    trial now;
-} search;
+    placement_trial now;
+} placement_search;
 
 /* What `rank` pays on `gpu` to reach the placed ranks. */
-static int64_t price(const search *s, uint32_t rank, uint32_t gpu)
+static int64_t price(const placement_search *s, uint32_t rank, uint32_t gpu)
 {
     return s->now.to_all[gpu] + s->now.to_group[rank % s->tpa][gpu];
 }
 
 /* Places a rank with a `sign` of 1, and takes it off again with -1. */
-static void account(search *s, uint32_t rank, uint32_t gpu, int sign)
+static void account(placement_search *s, uint32_t rank, uint32_t gpu, int sign)
 {
     s->now.total += sign * price(s, rank, gpu);
     s->now.gpu_of[rank] = gpu;
@@ -43,14 +43,14 @@ static void account(search *s, uint32_t rank, uint32_t gpu, int sign)
     }
 }
 
-static void move(search *s, uint32_t rank, uint32_t gpu)
+static void move(placement_search *s, uint32_t rank, uint32_t gpu)
 {
     account(s, rank, s->now.gpu_of[rank], -1);
     account(s, rank, gpu, 1);
 }
 
 /* Moves a rank to a GPU that has fewer, if that is cheaper. */
-static bool try_move(search *s, uint32_t rank, uint32_t to)
+static bool try_move(placement_search *s, uint32_t rank, uint32_t to)
 {
     uint32_t from = s->now.gpu_of[rank];
     /* The price at `to` counts the rank's own old place, in both sums. */
@@ -62,7 +62,7 @@ static bool try_move(search *s, uint32_t rank, uint32_t to)
 }
 
 /* Exchanges the GPUs of two ranks, if that is cheaper. The all-reduce costs the same either way. */
-static bool try_swap(search *s, uint32_t one, uint32_t other)
+static bool try_swap(placement_search *s, uint32_t one, uint32_t other)
 {
     uint32_t here = s->now.gpu_of[one], there = s->now.gpu_of[other];
     const int64_t *ours = s->now.to_group[one % s->tpa], *theirs = s->now.to_group[other % s->tpa];
@@ -73,7 +73,7 @@ static bool try_swap(search *s, uint32_t one, uint32_t other)
     return true;
 }
 
-static void improve(search *s)
+static void improve(placement_search *s)
 {
     for (bool changed = true; changed;) {
         changed = false;
@@ -87,7 +87,7 @@ static void improve(search *s)
 }
 
 /* Places one group after another, each rank on the cheapest GPU that has room. Ties go to the first from `start`. */
-static void grow_from(search *s, uint32_t start)
+static void grow_from(placement_search *s, uint32_t start)
 {
     uint32_t kvp = s->ranks / s->tpa, share = s->ranks / s->gpus, extras = s->ranks % s->gpus;
     for (uint32_t i = 0; i < s->ranks; i++) {
@@ -113,7 +113,7 @@ static void shuffle(uint32_t *order_out, uint32_t count, unsigned *seed)
 }
 
 /* An even placement that depends only on `*seed`, which it advances. */
-static void scramble(search *s, unsigned *seed)
+static void scramble(placement_search *s, unsigned *seed)
 {
     uint32_t gpus[MAX_GPUS] = {0}, ranks[HX_MAX_DEVICES] = {0};
     shuffle(gpus, s->gpus, seed);
@@ -122,7 +122,7 @@ static void scramble(search *s, unsigned *seed)
         account(s, ranks[i], gpus[i % s->gpus], 1);
 }
 
-static void keep_if_cheapest(search *s, int64_t *least, hx_place *places)
+static void keep_if_cheapest(placement_search *s, int64_t *least, hx_place *places)
 {
     if (s->now.total < *least) {
         *least = s->now.total;
@@ -132,7 +132,7 @@ static void keep_if_cheapest(search *s, int64_t *least, hx_place *places)
     memset(&s->now, 0, sizeof s->now);
 }
 
-static void choose_gpus(search *s, hx_place *places_out)
+static void choose_gpus(placement_search *s, hx_place *places_out)
 {
     int64_t least = INT64_MAX;
     for (uint32_t rank = 0; rank < s->ranks; rank++)
@@ -163,7 +163,7 @@ hx_status hx_place_ranks(const hx_topology *topology, const hx_bus_id *bus_ids, 
     if (!gpu_count || gpu_count > MAX_GPUS)
         return HX_FAIL(HX_INVALID, "cannot place ranks on %u GPUs; name 1 to %d in CUDA_VISIBLE_DEVICES", gpu_count,
                        MAX_GPUS);
-    search *s = calloc(1, sizeof *s);
+    placement_search *s = calloc(1, sizeof *s);
     if (!s)
         return HX_OUT_OF_MEMORY();
     s->gpus = gpu_count;

@@ -1,2 +1,2 @@
-hx_part(USES base/options base/text plan/report plan/hardware plan/model plan/replay
-        LIBRARIES PkgConfig::JANSSON hx_kvstore)
+hx_part(USES base/options base/text kvstore plan/report plan/hardware plan/model plan/replay
+        LIBRARIES PkgConfig::JANSSON)

@@ -29,10 +29,10 @@ static json_t *append(json_t *array, json_t *value)
     return NULL;
 }
 
-static json_t *rivals_json(const double values[HX_RIVALS], json_t *(*form)(double))
+static json_t *rivals_json(const double values[HX_COMPARED_POLICIES], json_t *(*form)(double))
 {
-    return json_pack("{so so so}", "learned", form(values[HX_RIVAL_STORE]), "lru", form(values[HX_RIVAL_LRU]),
-                     "optimum", form(values[HX_RIVAL_OPTIMUM]));
+    return json_pack("{so so so}", "learned", form(values[HX_COMPARED_STORE]), "lru", form(values[HX_COMPARED_LRU]),
+                     "optimum", form(values[HX_COMPARED_OPTIMUM]));
 }
 
 static json_t *flow_json(hx_flow flow)

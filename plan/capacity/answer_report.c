@@ -13,7 +13,7 @@
 
 enum { NEW_TOKENS = 512, SHORTEST_CONTEXT = 2048, CONTEXTS = 6 };
 
-static const char *const rival_names[HX_RIVALS] = {"learned", "LRU", "optimum"};
+static const char *const rival_names[HX_COMPARED_POLICIES] = {"learned", "LRU", "optimum"};
 
 static void add_summary(hx_report *report, const hx_capacity_answer *answer)
 {
@@ -57,8 +57,8 @@ static void add_tiers(hx_report *report, const hx_capacity_plan *plan)
         CELL(load->size_bytes, BYTES);
         hx_report_cell(report, "%s", hx_site_tiers[tier].scope);
         CELL(load->hit_rate, SHARE);
-        for (size_t rival = 0; rival < HX_RIVALS; rival++)
-            CELL(load->alone[rival], SHARE);
+        for (size_t policy = 0; policy < HX_COMPARED_POLICIES; policy++)
+            CELL(load->alone[policy], SHARE);
         CELL(load->read.mean, BYTES_A_SECOND);
         CELL(load->read.peak, BYTES_A_SECOND);
         CELL(load->written.mean, BYTES_A_SECOND);
@@ -79,10 +79,10 @@ static void add_smallest(hx_report *report, const hx_capacity_plan *plan)
     hx_report_table(report, "<tier|learned|LRU|optimum|<|<");
     for (hx_site_tier tier = 0; tier < HX_SITE_TIERS; tier++) {
         double room = hx_site_room(plan->site, tier);
-        bool fits = !(plan->smallest[tier][HX_RIVAL_STORE] > room);
+        bool fits = !(plan->smallest[tier][HX_COMPARED_STORE] > room);
         hx_report_cell(report, "%s", hx_site_tiers[tier].name);
-        for (size_t rival = 0; rival < HX_RIVALS; rival++) {
-            double size_bytes = plan->smallest[tier][rival];
+        for (size_t policy = 0; policy < HX_COMPARED_POLICIES; policy++) {
+            double size_bytes = plan->smallest[tier][policy];
             hx_report_cell(report, "%s", isnan(size_bytes) ? "none" : AMOUNT(size_bytes, BYTES));
         }
         hx_report_cell(report, "%s", hx_site_tiers[tier].scope);
@@ -118,7 +118,7 @@ static void add_drives(hx_report *report, const hx_capacity_plan *plan)
                        DECIMAL(drives->daily_bytes), AMOUNT(drives->writes_per_day, NONE), drives->count);
     if (plan->chosen.tiers[HX_SITE_POOL].size_bytes > 0 && site->replicas > 1)
         hx_report_note(report, "The pool writes and holds each block %u times (--replicas).", site->replicas);
-    double dram_bytes = plan->smallest[HX_SITE_DRAM][HX_RIVAL_STORE];
+    double dram_bytes = plan->smallest[HX_SITE_DRAM][HX_COMPARED_STORE];
     if (plan->sized != HX_SITE_TIERS && dram_bytes <= hx_site_room(site, HX_SITE_DRAM))
         hx_report_text(report, "With %s of DRAM a node, the target needs no drives.", AMOUNT(dram_bytes, BYTES));
 }
@@ -194,15 +194,15 @@ static void add_bill(hx_report *report, const hx_bill *bill)
 static void plot_sweep(hx_report *report, const hx_capacity_plan *plan, hx_site_tier tier)
 {
     const hx_sweep *sweep = &plan->sweeps[tier];
-    hx_point points[HX_RIVALS + 1][HX_COUNT(sweep->outcomes)];
-    hx_series series[HX_RIVALS + 1];
-    for (size_t line = 0; line <= HX_RIVALS; line++) {
+    hx_point points[HX_COMPARED_POLICIES + 1][HX_COUNT(sweep->outcomes)];
+    hx_series series[HX_COMPARED_POLICIES + 1];
+    for (size_t line = 0; line <= HX_COMPARED_POLICIES; line++) {
         for (size_t i = 0; i < sweep->count; i++) {
             const hx_tier_load *load = &sweep->outcomes[i].tiers[tier];
-            points[line][i] =
-                (hx_point){load->size_bytes, line < HX_RIVALS ? load->alone[line] : sweep->outcomes[i].hit_rate, NULL};
+            points[line][i] = (hx_point){
+                load->size_bytes, line < HX_COMPARED_POLICIES ? load->alone[line] : sweep->outcomes[i].hit_rate, NULL};
         }
-        series[line] = line < HX_RIVALS
+        series[line] = line < HX_COMPARED_POLICIES
                            ? (hx_series){rival_names[line], points[line], sweep->count, HX_STROKE_LINE}
                            : (hx_series){"with the other tiers", points[line], sweep->count, HX_STROKE_DASHED};
     }
@@ -225,8 +225,8 @@ static void add_sweep_row(hx_report *report, const hx_capacity_outcome *outcome,
     hx_report_cell(report, "%s", AMOUNT(load->size_bytes, BYTES));
     hx_report_cell(report, "%s", hx_tier_is_underused(load) ? "?" : "");
     CELL(load->hit_rate, SHARE);
-    for (size_t rival = 0; rival < HX_RIVALS; rival++)
-        CELL(load->alone[rival], SHARE);
+    for (size_t policy = 0; policy < HX_COMPARED_POLICIES; policy++)
+        CELL(load->alone[policy], SHARE);
     CELL(outcome->hit_rate, SHARE);
     CELL(load->read.peak, BYTES_A_SECOND);
     CELL(load->written.peak, BYTES_A_SECOND);

@@ -8,18 +8,18 @@
 #define DAY_S 86400.0
 
 /* How much of something is taken by each byte that each tier supplies, and by each that is written to it. */
-typedef struct toll {
+typedef struct byte_costs {
     double read[HX_SITE_TIERS], written[HX_SITE_TIERS];
-} toll;
+} byte_costs;
 
-typedef struct tally {
+typedef struct replayed_tiers {
     const hx_site *site;
     hx_replay_step *const *steps;
     double *values; /* room for one for each request */
-} tally;
+} replayed_tiers;
 
 /* A block comes from the fastest tier that has it. Returns the tokens of all tiers. */
-static double share_out(const tally *in, size_t request, double tokens_out[HX_SITE_TIERS])
+static double share_out(const replayed_tiers *in, size_t request, double tokens_out[HX_SITE_TIERS])
 {
     uint32_t found = 0;
     for (size_t tier = 0; tier < HX_SITE_TIERS; tier++) {
@@ -30,7 +30,7 @@ static double share_out(const tally *in, size_t request, double tokens_out[HX_SI
     return (double)found * HX_TRACE_BLOCK_TOKENS;
 }
 
-static void count_hits(const tally *in, hx_capacity_outcome *outcome)
+static void count_hits(const replayed_tiers *in, hx_capacity_outcome *outcome)
 {
     const hx_trace *trace = in->site->trace;
     double supplied[HX_SITE_TIERS] = {0}, written[HX_SITE_TIERS] = {0}, hits = 0, late_hits = 0, late_tokens = 0;
@@ -54,7 +54,7 @@ static void count_hits(const tally *in, hx_capacity_outcome *outcome)
     outcome->late_hit_rate = late_hits / fmax(late_tokens, 1);
 }
 
-static hx_flow flow_of(const tally *in, const toll *price)
+static hx_flow flow_of(const replayed_tiers *in, const byte_costs *costs)
 {
     const hx_site *site = in->site;
     double duration_s = hx_site_duration_s(site), window_s = fmin(duration_s, HX_PEAK_WINDOW_S);
@@ -65,8 +65,8 @@ static hx_flow flow_of(const tally *in, const toll *price)
         double tokens[HX_SITE_TIERS], value = 0;
         share_out(in, i, tokens);
         for (size_t tier = 0; tier < HX_SITE_TIERS; tier++)
-            value += tokens[tier] * price->read[tier] +
-                     price->written[tier] * in->steps[tier][i].written_blocks * HX_TRACE_BLOCK_TOKENS;
+            value += tokens[tier] * costs->read[tier] +
+                     costs->written[tier] * in->steps[tier][i].written_blocks * HX_TRACE_BLOCK_TOKENS;
         in->values[i] = value;
         total += value;
         recent += value;
@@ -83,13 +83,13 @@ static double write_factor(const hx_site *site, hx_site_tier tier)
     return tier < HX_SITE_NVME ? 1 : site->write_amplification * (tier == HX_SITE_POOL ? site->replicas : 1);
 }
 
-static void count_drives(const tally *in, hx_capacity_outcome *outcome)
+static void count_drives(const replayed_tiers *in, hx_capacity_outcome *outcome)
 {
     const hx_site *site = in->site;
     const hx_hardware *drive = &site->hardware;
     const hx_tier_load *nvme = &outcome->tiers[HX_SITE_NVME], *pool = &outcome->tiers[HX_SITE_POOL];
     /* A drive divides its time between reads and writes. */
-    toll seconds = {0};
+    byte_costs seconds = {0};
     for (hx_site_tier tier = HX_SITE_NVME; tier <= HX_SITE_POOL; tier++) {
         seconds.read[tier] = 1 / drive->nvme_read_bytes_per_s;
         seconds.written[tier] = write_factor(site, tier) / drive->nvme_write_bytes_per_s;
@@ -104,12 +104,12 @@ static void count_drives(const tally *in, hx_capacity_outcome *outcome)
     drives->writes_per_day = drives->daily_bytes / (fmax(drives->count, 1) * drive->nvme_bytes);
 }
 
-static void count_traffic(const tally *in, hx_capacity_outcome *outcome)
+static void count_traffic(const replayed_tiers *in, hx_capacity_outcome *outcome)
 {
     const hx_site *site = in->site;
     hx_tier_load *tiers = outcome->tiers;
     for (hx_site_tier tier = 0; tier < HX_SITE_TIERS; tier++) {
-        toll reads = {0}, writes = {0};
+        byte_costs reads = {0}, writes = {0};
         reads.read[tier] = 1;
         writes.written[tier] = write_factor(site, tier);
         tiers[tier].read = flow_of(in, &reads);
@@ -119,8 +119,8 @@ static void count_traffic(const tally *in, hx_capacity_outcome *outcome)
     double drive_time = outcome->drives.needed[HX_BY_BANDWIDTH] / fmax(outcome->drives.count, 1);
     double network = fmax(tiers[HX_SITE_POOL].read.peak, tiers[HX_SITE_POOL].written.peak) / hx_site_network(site);
     /* What the slower tiers supply reaches the GPUs through DRAM. */
-    double loads = flow_of(in, &(toll){.read = {0, 1, 1, 1}}).peak;
-    tiers[HX_SITE_HBM].busy = flow_of(in, &(toll){.read = {1}, .written = {1}}).peak /
+    double loads = flow_of(in, &(byte_costs){.read = {0, 1, 1, 1}}).peak;
+    tiers[HX_SITE_HBM].busy = flow_of(in, &(byte_costs){.read = {1}, .written = {1}}).peak /
                               (site->hardware.node_gpus * site->hardware.hbm_bytes_per_s);
     tiers[HX_SITE_DRAM].busy = fmax(loads, tiers[HX_SITE_DRAM].written.peak) / hx_site_host_link(site);
     tiers[HX_SITE_NVME].busy = tiers[HX_SITE_NVME].size_bytes > 0 ? drive_time : 0;
@@ -132,7 +132,7 @@ static int compare(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static hx_prefill time_prefills(const tally *in, double drives)
+static hx_prefill time_prefills(const replayed_tiers *in, double drives)
 {
     const hx_site *site = in->site;
     size_t count = site->trace->request_count;
@@ -155,7 +155,7 @@ hx_status hx_outcome_predict(hx_replays *replays, const double sizes[HX_SITE_TIE
         HX_TRY(hx_replays_step(replays, sizes, tier));
         outcome.tiers[tier].size_bytes = sizes[tier];
     }
-    tally in = {replays->site, replays->steps, calloc(replays->site->trace->request_count, sizeof(double))};
+    replayed_tiers in = {replays->site, replays->steps, calloc(replays->site->trace->request_count, sizeof(double))};
     if (!in.values)
         return HX_OUT_OF_MEMORY();
     count_hits(&in, &outcome);
@@ -170,9 +170,9 @@ hx_status hx_outcome_compare(hx_replays *replays, hx_capacity_outcome *outcome, 
 {
     double sizes[HX_SITE_TIERS], blocks = hx_site_blocks(replays->site, tier, outcome->tiers[tier].size_bytes);
     hx_outcome_sizes(outcome, sizes);
-    for (hx_rival rival = 0; rival < HX_RIVALS; rival++)
-        HX_TRY(hx_replays_hit_rate(replays, hx_replays_case(replays->site, sizes, tier, rival, blocks),
-                                   &outcome->tiers[tier].alone[rival]));
+    for (hx_compared_policy policy = 0; policy < HX_COMPARED_POLICIES; policy++)
+        HX_TRY(hx_replays_hit_rate(replays, hx_replays_case(replays->site, sizes, tier, policy, blocks),
+                                   &outcome->tiers[tier].alone[policy]));
     return HX_OK;
 }
 

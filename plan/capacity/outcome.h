@@ -13,11 +13,11 @@ typedef struct hx_flow {
 
 typedef struct hx_tier_load {
     double size_bytes;
-    double hit_rate;         /* of the tokens that it supplies, since no faster tier has them */
-    double alone[HX_RIVALS]; /* of the tokens that it has; see hx_outcome_compare */
-    hx_flow read, written;   /* bytes; those to drives count replicas and the store's write amplification */
-    double busy;             /* the share of its speed that the peak takes */
-    double fills;            /* how often the trace writes as much as it holds; NAN if it is off */
+    double hit_rate;                    /* of the tokens that it supplies, since no faster tier has them */
+    double alone[HX_COMPARED_POLICIES]; /* of the tokens that it has; see hx_outcome_compare */
+    hx_flow read, written;              /* bytes; those to drives count replicas and the store's write amplification */
+    double busy;                        /* the share of its speed that the peak takes */
+    double fills;                       /* how often the trace writes as much as it holds; NAN if it is off */
 } hx_tier_load;
 
 typedef enum hx_bound { HX_BY_CAPACITY, HX_BY_BANDWIDTH, HX_BY_ENDURANCE, HX_BOUNDS } hx_bound;

@@ -11,12 +11,12 @@
 /* NULL unless `key` is one of KEYS. */
 static double *figure_of(hx_prices *prices, const char *key)
 {
-    double *figures[] = {&prices->price[HX_GOOD_DRAM_GB],
-                         &prices->price[HX_GOOD_DRIVE],
-                         &prices->price[HX_GOOD_GPU],
-                         &prices->watts[HX_GOOD_DRAM_GB],
-                         &prices->watts[HX_GOOD_DRIVE],
-                         &prices->watts[HX_GOOD_GPU],
+    double *figures[] = {&prices->price[HX_PRICED_DRAM_GB],
+                         &prices->price[HX_PRICED_DRIVE],
+                         &prices->price[HX_PRICED_GPU],
+                         &prices->watts[HX_PRICED_DRAM_GB],
+                         &prices->watts[HX_PRICED_DRIVE],
+                         &prices->watts[HX_PRICED_GPU],
                          &prices->kwh,
                          &prices->years};
     const char *name = KEYS;
@@ -46,7 +46,7 @@ hx_status hx_prices_read(const char *path, hx_prices *prices_out)
     hx_prices prices = {{NAN, NAN, NAN}, {NAN, NAN, NAN}, NAN, NAN};
     HX_TRY(hx_config_file_read(path, read_entry, &prices));
     bool has_price = false, has_watts = false;
-    for (size_t good = 0; good < HX_GOODS; good++) {
+    for (size_t good = 0; good < HX_PRICED_ITEMS; good++) {
         has_price |= !isnan(prices.price[good]);
         has_watts |= !isnan(prices.watts[good]);
     }
@@ -63,7 +63,7 @@ static double add_known(double a, double b)
     return isnan(a) ? b : isnan(b) ? a : a + b;
 }
 
-static hx_cost cost_of(const hx_prices *prices, hx_good good, double count)
+static hx_cost cost_of(const hx_prices *prices, hx_priced_item good, double count)
 {
     double price = count * prices->price[good], watts = count * prices->watts[good];
     return (hx_cost){count, price, watts, add_known(price / prices->years, watts / 1e3 * HOURS_A_YEAR * prices->kwh)};
@@ -72,10 +72,10 @@ static hx_cost cost_of(const hx_prices *prices, hx_good good, double count)
 hx_bill hx_bill_of(const hx_prices *prices, const hx_site *site, const hx_capacity_outcome *cached,
                    const hx_capacity_outcome *uncached)
 {
-    hx_cost dram = cost_of(prices, HX_GOOD_DRAM_GB, cached->tiers[HX_SITE_DRAM].size_bytes / 1e9 * site->nodes);
-    hx_cost drives = cost_of(prices, HX_GOOD_DRIVE, cached->drives.count * site->nodes);
+    hx_cost dram = cost_of(prices, HX_PRICED_DRAM_GB, cached->tiers[HX_SITE_DRAM].size_bytes / 1e9 * site->nodes);
+    hx_cost drives = cost_of(prices, HX_PRICED_DRIVE, cached->drives.count * site->nodes);
     hx_cost both = {NAN, add_known(dram.price, drives.price), add_known(dram.watts, drives.watts),
                     add_known(dram.yearly, drives.yearly)};
     return (hx_bill){dram, drives, both,
-                     cost_of(prices, HX_GOOD_GPU, uncached->prefill.busy_gpus - cached->prefill.busy_gpus)};
+                     cost_of(prices, HX_PRICED_GPU, uncached->prefill.busy_gpus - cached->prefill.busy_gpus)};
 }

@@ -4,11 +4,11 @@
 
 #include "plan/capacity/outcome.h"
 
-typedef enum hx_good { HX_GOOD_DRAM_GB, HX_GOOD_DRIVE, HX_GOOD_GPU, HX_GOODS } hx_good;
+typedef enum hx_priced_item { HX_PRICED_DRAM_GB, HX_PRICED_DRIVE, HX_PRICED_GPU, HX_PRICED_ITEMS } hx_priced_item;
 
 /* NAN where the file has none. Money is in any one currency. */
 typedef struct hx_prices {
-    double price[HX_GOODS], watts[HX_GOODS]; /* of one */
+    double price[HX_PRICED_ITEMS], watts[HX_PRICED_ITEMS]; /* of one */
     double kwh;
     double years; /* that a purchase is spread over; always there if a price is */
 } hx_prices;

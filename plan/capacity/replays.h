@@ -8,11 +8,16 @@
 #include "plan/replay/replay.h"
 
 /* The store's own policy, and those that it is compared with. */
-typedef enum hx_rival { HX_RIVAL_STORE, HX_RIVAL_LRU, HX_RIVAL_OPTIMUM, HX_RIVALS } hx_rival;
+typedef enum hx_compared_policy {
+    HX_COMPARED_STORE,
+    HX_COMPARED_LRU,
+    HX_COMPARED_OPTIMUM,
+    HX_COMPARED_POLICIES
+} hx_compared_policy;
 
 typedef struct hx_replay_case {
     const hx_trace *trace;
-    hx_rival rival;
+    hx_compared_policy policy;
     uint64_t blocks;
     bool takes_all;
 } hx_replay_case;
@@ -37,7 +42,7 @@ void hx_replays_free(hx_replays *replays);
 
 /* A tier of so many blocks, or as many as the index allows, beside tiers of these sizes. */
 hx_replay_case hx_replays_case(const hx_site *site, const double sizes[HX_SITE_TIERS], hx_site_tier tier,
-                               hx_rival rival, double blocks);
+                               hx_compared_policy policy, double blocks);
 hx_status hx_replays_hit_rate(hx_replays *replays, hx_replay_case what, double *hit_rate_out);
 /* Fills `steps[tier]`, under the store's policy. */
 hx_status hx_replays_step(hx_replays *replays, const double sizes[HX_SITE_TIERS], hx_site_tier tier);

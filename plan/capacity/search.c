@@ -8,14 +8,15 @@
 #define PRECISION 0.01      /* of the smallest sizes */
 enum { DRAM_SHARES = 4 };   /* as serve takes */
 
-typedef struct search {
+typedef struct capacity_search {
     hx_replays replays;
     hx_capacity_plan *plan;
     double sizes[HX_SITE_TIERS];
-} search;
+} capacity_search;
 
 /* A flash tier that the plan lacks is tried in place of the other, since there is seldom a use for both. */
-static hx_status predict_with(search *in, hx_site_tier tier, double size_bytes, hx_capacity_outcome *outcome_out)
+static hx_status predict_with(capacity_search *in, hx_site_tier tier, double size_bytes,
+                              hx_capacity_outcome *outcome_out)
 {
     double sizes[HX_SITE_TIERS];
     memcpy(sizes, in->sizes, sizeof sizes);
@@ -27,18 +28,18 @@ static hx_status predict_with(search *in, hx_site_tier tier, double size_bytes, 
 
 /* By bisection of the ratio. Under the store's policy the hit rate can dip as the size grows, so this finds a size that
  * reaches the target just above one that does not. */
-static hx_status find_smallest(search *in, hx_site_tier tier, hx_rival rival, double *size_out)
+static hx_status find_smallest(capacity_search *in, hx_site_tier tier, hx_compared_policy policy, double *size_out)
 {
     const hx_site *site = in->plan->site;
     double enough = hx_site_trace(site, tier)->block_count, too_few = 0, hit_rate;
-    HX_TRY(hx_replays_hit_rate(&in->replays, hx_replays_case(site, in->sizes, tier, rival, enough), &hit_rate));
+    HX_TRY(hx_replays_hit_rate(&in->replays, hx_replays_case(site, in->sizes, tier, policy, enough), &hit_rate));
     if (hit_rate < in->plan->target || in->plan->target == 0) {
         *size_out = in->plan->target == 0 ? 0 : NAN;
         return HX_OK;
     }
     while (enough - too_few > fmax(1, PRECISION * enough)) {
         double blocks = fmax(too_few + 1, floor(too_few > 0 ? sqrt(too_few * enough) : enough / 8));
-        HX_TRY(hx_replays_hit_rate(&in->replays, hx_replays_case(site, in->sizes, tier, rival, blocks), &hit_rate));
+        HX_TRY(hx_replays_hit_rate(&in->replays, hx_replays_case(site, in->sizes, tier, policy, blocks), &hit_rate));
         *(hit_rate >= in->plan->target ? &enough : &too_few) = blocks;
     }
     *size_out = hx_site_size(site, tier, fmin(enough, hx_site_index_blocks(site, tier)));
@@ -46,7 +47,7 @@ static hx_status find_smallest(search *in, hx_site_tier tier, hx_rival rival, do
 }
 
 /* The fewest drives that reach the target and bear their own traffic. More of them miss less, and so write less. */
-static hx_status size_flash(search *in, hx_site_tier tier, double *capacity_drives_out)
+static hx_status size_flash(capacity_search *in, hx_site_tier tier, double *capacity_drives_out)
 {
     const hx_site *site = in->plan->site;
     double drive_bytes = site->hardware.nvme_bytes * (tier == HX_SITE_POOL ? site->nodes : 1), least_bytes;
@@ -54,10 +55,10 @@ static hx_status size_flash(search *in, hx_site_tier tier, double *capacity_driv
     HX_TRY(predict_with(in, tier, 0, &outcome));
     if (outcome.hit_rate >= fmin(in->plan->target, in->plan->unbounded_hit_rate))
         return HX_OK;
-    HX_TRY(find_smallest(in, tier, HX_RIVAL_STORE, &least_bytes));
+    HX_TRY(find_smallest(in, tier, HX_COMPARED_STORE, &least_bytes));
     if (isnan(least_bytes)) /* then come as near as any size does */
-        least_bytes =
-            hx_site_size(site, tier, (double)hx_replays_case(site, in->sizes, tier, HX_RIVAL_STORE, INFINITY).blocks);
+        least_bytes = hx_site_size(site, tier,
+                                   (double)hx_replays_case(site, in->sizes, tier, HX_COMPARED_STORE, INFINITY).blocks);
     *capacity_drives_out = least_bytes / drive_bytes;
     double too_few = fmax(ceil(*capacity_drives_out), 1) - 1;
     HX_TRY(predict_with(in, tier, (too_few + 1) * drive_bytes, &outcome));
@@ -72,7 +73,7 @@ static hx_status size_flash(search *in, hx_site_tier tier, double *capacity_driv
     }
 }
 
-static hx_status choose(search *in, const hx_capacity_wish *wish)
+static hx_status choose(capacity_search *in, const hx_capacity_wish *wish)
 {
     hx_capacity_plan *plan = in->plan;
     const hx_site *site = plan->site;
@@ -96,10 +97,10 @@ static hx_status choose(search *in, const hx_capacity_wish *wish)
 }
 
 /* Powers of two, up to one that holds all that it can, or the last that the machine has room for. */
-static hx_status sweep(search *in, hx_site_tier tier)
+static hx_status sweep(capacity_search *in, hx_site_tier tier)
 {
     const hx_site *site = in->plan->site;
-    double all_blocks = (double)hx_replays_case(site, in->sizes, tier, HX_RIVAL_STORE, INFINITY).blocks;
+    double all_blocks = (double)hx_replays_case(site, in->sizes, tier, HX_COMPARED_STORE, INFINITY).blocks;
     double top =
         fmin(ceil(log2(hx_site_size(site, tier, fmax(all_blocks, 1)))), floor(log2(fmax(hx_site_room(site, tier), 1))));
     hx_sweep *rows = &in->plan->sweeps[tier];
@@ -120,7 +121,7 @@ static hx_status sweep(search *in, hx_site_tier tier)
     return HX_OK;
 }
 
-static hx_status run(search *in, const hx_capacity_wish *wish, hx_progress *progress)
+static hx_status fill_plan(capacity_search *in, const hx_capacity_wish *wish, hx_progress *progress)
 {
     hx_capacity_plan *plan = in->plan;
     const hx_trace *trace = plan->site->trace;
@@ -132,8 +133,8 @@ static hx_status run(search *in, const hx_capacity_wish *wish, hx_progress *prog
     for (hx_site_tier tier = 0; tier < HX_SITE_TIERS; tier++) {
         hx_progress_update(progress, tier, HX_SITE_TIERS);
         HX_TRY(sweep(in, tier));
-        for (hx_rival rival = 0; rival < HX_RIVALS; rival++)
-            HX_TRY(find_smallest(in, tier, rival, &plan->smallest[tier][rival]));
+        for (hx_compared_policy policy = 0; policy < HX_COMPARED_POLICIES; policy++)
+            HX_TRY(find_smallest(in, tier, policy, &plan->smallest[tier][policy]));
     }
     return HX_OK;
 }
@@ -141,9 +142,9 @@ static hx_status run(search *in, const hx_capacity_wish *wish, hx_progress *prog
 hx_status hx_capacity_search(const hx_site *site, const hx_capacity_wish *wish, hx_capacity_plan *plan_out)
 {
     hx_capacity_plan plan = {.site = site};
-    search in = {.replays = {.site = site}, .plan = &plan};
+    capacity_search in = {.replays = {.site = site}, .plan = &plan};
     hx_progress progress = hx_progress_start("sweeping", "tiers");
-    hx_status status = run(&in, wish, &progress);
+    hx_status status = fill_plan(&in, wish, &progress);
     hx_progress_end(&progress);
     hx_replays_free(&in.replays);
     if (status == HX_OK)

@@ -27,7 +27,7 @@ typedef struct hx_capacity_plan {
     hx_capacity_outcome chosen;
     hx_capacity_outcome uncached;
     hx_sweep sweeps[HX_SITE_TIERS];
-    double smallest[HX_SITE_TIERS][HX_RIVALS]; /* that reach the target alone; NAN where none does */
+    double smallest[HX_SITE_TIERS][HX_COMPARED_POLICIES]; /* that reach the target alone; NAN where none does */
 } hx_capacity_plan;
 
 /* It borrows the site. */

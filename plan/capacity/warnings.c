@@ -73,7 +73,7 @@ static void check_length(hx_warnings *out, const hx_capacity_plan *plan)
                         "The trace is too short to hide its cold start: its second half hits %s, and the whole %s. A "
                         "longer one would likely hit more and write less.",
                         AMOUNT(plan->chosen.late_hit_rate, SHARE), AMOUNT(plan->chosen.hit_rate, SHARE));
-    double smallest = hx_site_blocks(site, HX_SITE_POOL, plan->smallest[HX_SITE_POOL][HX_RIVAL_STORE]);
+    double smallest = hx_site_blocks(site, HX_SITE_POOL, plan->smallest[HX_SITE_POOL][HX_COMPARED_STORE]);
     if (2 * smallest > site->trace->block_count)
         hx_warnings_add(out, "target_too_high",
                         "The trace is too short for the smallest sizes: they hold %s of all that it has, so a longer "

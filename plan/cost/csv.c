@@ -18,12 +18,12 @@ typedef struct split_line {
     size_t count; /* up to the last that is not empty */
 } split_line;
 
-typedef struct reader {
+typedef struct csv_reader {
     hx_csv_row row; /* its separator is 0 until the header is found */
     size_t places[HX_CSV_MAX_FIELDS], width;
     size_t most_found;
     const char *lacking; /* in the line that was most like a header */
-} reader;
+} csv_reader;
 
 static char *trim(char *text)
 {
@@ -72,7 +72,7 @@ static bool is_name(const char *text, const char *name)
     return *text == *name;
 }
 
-static hx_status match_header(reader *in, const split_line *line, char separator)
+static hx_status match_header(csv_reader *in, const split_line *line, char separator)
 {
     size_t found = 0;
     const char *lacking = NULL, *twice = NULL;
@@ -99,7 +99,7 @@ static hx_status match_header(reader *in, const split_line *line, char separator
     return twice ? HX_FAIL(HX_INVALID, "two columns are named '%s'", twice) : HX_OK;
 }
 
-static hx_status seek_header(reader *in, const char *text)
+static hx_status seek_header(csv_reader *in, const char *text)
 {
     for (const char *separator = ",;\t|"; *separator && !in->row.separator; separator++) {
         char copy[MAX_HEADER_BYTES];
@@ -110,7 +110,7 @@ static hx_status seek_header(reader *in, const char *text)
     return HX_OK;
 }
 
-static hx_status read_row(reader *in, char *text, hx_csv_visitor *visit, void *context)
+static hx_status read_row(csv_reader *in, char *text, hx_csv_visitor *visit, void *context)
 {
     split_line line;
     HX_TRY(split(text, in->row.separator, &line));
@@ -129,7 +129,7 @@ static hx_status read_row(reader *in, char *text, hx_csv_visitor *visit, void *c
     return is_header ? HX_OK : visit(context, &in->row);
 }
 
-static hx_status read_lines(reader *in, char *text, hx_csv_visitor *visit, void *context)
+static hx_status read_lines(csv_reader *in, char *text, hx_csv_visitor *visit, void *context)
 {
     while (*text) {
         char *end = text + strcspn(text, "\r\n"), *next = end + (!strncmp(end, "\r\n", 2) ? 2 : *end != '\0');
@@ -147,7 +147,7 @@ hx_status hx_csv_read(const char *path, const char *const *names, hx_csv_visitor
 {
     char *text;
     size_t size;
-    reader in = {.row.names = names, .lacking = names[0]};
+    csv_reader in = {.row.names = names, .lacking = names[0]};
     HX_TRY(hx_file_read(path, HX_CSV_MAX_BYTES, &text, &size));
     hx_status status = HX_OK;
     if (strlen(text) != size)

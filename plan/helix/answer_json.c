@@ -53,7 +53,7 @@ static json_t *layout_json(const hx_sharding *sharding)
 {
     return json_pack("{si si si si si si si si}", "gpus", sharding->pp * hx_stage_gpus(sharding), "pp", sharding->pp,
                      "dp", sharding->dp, "kvp", sharding->kvp, "tpa", sharding->tpa, "tpf",
-                     sharding->ffn_ways / sharding->ep, "ep", sharding->ep, "hop_b_runs", sharding->runs);
+                     sharding->ffn_ways / sharding->ep, "ep", sharding->ep, "hop_b_runs", sharding->micro_batches);
 }
 
 static json_t *candidate_json(const hx_helix_answer *answer, const hx_frontier_point *candidate)

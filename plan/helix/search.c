@@ -41,8 +41,8 @@ static hx_step_estimate try_batch(searcher *in, const hx_sharding *sharding, uin
     result->tried++;
     in->joined += isfinite(found.step.seconds) != 0;
     found.step.fits &= isfinite(found.step.seconds) != 0;
-    /* HOP-B needs a request for each run. */
-    if (!found.step.fits || hx_div_up(batch, sharding->pp) < sharding->runs)
+    /* HOP-B needs a request for each micro-batch. */
+    if (!found.step.fits || hx_div_up(batch, sharding->pp) < sharding->micro_batches)
         return found.step;
     found.tokens_per_gpu_s = (double)found.replicas * batch / found.step.seconds / search->gpus;
     hx_strategy strategy = hx_sharding_strategy(sharding);
@@ -77,8 +77,8 @@ static void try_sharding(void *context, const hx_sharding *sharding)
     hx_step_estimate step = try_batch(in, sharding, search->batch ? search->batch : 1);
     if (search->batch || !step.fits)
         return;
-    uint32_t unit = sharding->pp * sharding->dp * sharding->runs, last = 0;
-    double filling = floor(step.kv_room_bytes / step.kv_bytes / (sharding->pp * sharding->runs));
+    uint32_t unit = sharding->pp * sharding->dp * sharding->micro_batches, last = 0;
+    double filling = floor(step.kv_room_bytes / step.kv_bytes / (sharding->pp * sharding->micro_batches));
     bool was_within = false;
     for (uint32_t grid = 1; step.fits && (!last || step.seconds <= fmax(SLOWEST_STEP_S, search->limit_s));) {
         uint32_t count = filling > last && filling < grid ? (uint32_t)filling : grid;
@@ -124,7 +124,7 @@ typedef struct fitting {
 static void try_fit(void *context, const hx_sharding *sharding)
 {
     fitting *in = context;
-    if (in->found || sharding->runs > 1)
+    if (in->found || sharding->micro_batches > 1)
         return;
     hx_step_estimate step = hx_step_cost(&in->search->load, sharding, HX_MAX(in->search->batch, 1U));
     in->found = step.fits && step.offloaded_bytes == 0;

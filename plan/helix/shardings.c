@@ -20,7 +20,7 @@ hx_strategy hx_sharding_strategy(const hx_sharding *sharding)
     if (sharding->kvp > 1 && sharding->ffn_ways == sharding->tpa)
         return HX_STRATEGY_PLAIN_KVP;
     if (sharding->kvp > 1)
-        return sharding->runs > 1 ? HX_STRATEGY_HOP_B : HX_STRATEGY_HELIX;
+        return sharding->micro_batches > 1 ? HX_STRATEGY_HOP_B : HX_STRATEGY_HELIX;
     return sharding->dp > 1 ? HX_STRATEGY_DATA : sharding->pp > 1 ? HX_STRATEGY_PIPELINE : HX_STRATEGY_TENSOR;
 }
 
@@ -31,7 +31,7 @@ hx_sharding_text hx_sharding_format(const hx_sharding *sharding)
         uint32_t ways;
     } splits[] = {{"PP", sharding->pp},   {"DP", sharding->dp},
                   {"KVP", sharding->kvp}, {sharding->dp * sharding->kvp > 1 ? "TPA" : "TP", sharding->tpa},
-                  {"EP", sharding->ep},   {"runs", sharding->runs}};
+                  {"EP", sharding->ep},   {"runs", sharding->micro_batches}};
     hx_sharding_text out = {"one GPU"};
     size_t used = 0;
     for (size_t i = 0; i < HX_COUNT(splits); i++)
@@ -58,7 +58,7 @@ static void visit_experts(const walk *in, hx_sharding sharding)
 static void visit_attention(const walk *in, hx_sharding sharding, uint32_t rest)
 {
     sharding.dp = rest;
-    sharding.kvp = sharding.runs = 1;
+    sharding.kvp = sharding.micro_batches = 1;
     sharding.output_ways = sharding.tpa;
     sharding.ffn_ways = rest * sharding.tpa;
     if (allows(in->pattern->kvp, 1))
@@ -70,7 +70,8 @@ static void visit_attention(const walk *in, hx_sharding sharding, uint32_t rest)
     sharding.ffn_ways = sharding.tpa;
     visit_experts(in, sharding);
     sharding.output_ways = sharding.ffn_ways = rest * sharding.tpa;
-    for (; sharding.tpa <= in->model->config.kv_heads && sharding.runs <= HX_MAX_HOP_B_RUNS; sharding.runs *= 2)
+    for (; sharding.tpa <= in->model->config.kv_heads && sharding.micro_batches <= HX_MAX_MICRO_BATCHES;
+         sharding.micro_batches *= 2)
         visit_experts(in, sharding);
 }
 
@@ -138,9 +139,9 @@ hx_serve_flags hx_serve_flags_format(const hx_workload *load, const hx_step_esti
     hx_serve_flags out;
     snprintf(out.text, sizeof out.text, "--kvp %u --tpa %u%s%s --kv-dtype %s --max-batch %u --device-mem %.0f%s%s",
              sharding->kvp, sharding->tpa, ep,
-             sharding->kvp == 1   ? ""
-             : sharding->runs > 1 ? " --hop-b on"
-                                  : " --hop-b off",
+             sharding->kvp == 1            ? ""
+             : sharding->micro_batches > 1 ? " --hop-b on"
+                                           : " --hop-b off",
              hx_precision_name(sharding->kv), step->batch,
              floor(step->kv_room_bytes / (double)(in_gib ? HX_GIB : HX_MIB)), in_gib ? "GiB" : "MiB", dram);
     return out;

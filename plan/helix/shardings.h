@@ -15,7 +15,7 @@ typedef enum hx_strategy {
     HX_STRATEGIES
 } hx_strategy;
 
-enum { HX_MAX_STAGES = 16, HX_MAX_HOP_B_RUNS = 8 };
+enum { HX_MAX_STAGES = 16, HX_MAX_MICRO_BATCHES = 8 };
 
 hx_strategy hx_sharding_strategy(const hx_sharding *sharding);
 

@@ -10,33 +10,33 @@ enum { ACTIVATION_BYTES = 2, STATISTICS_BYTES = 8, EXPERT_TILE_COLUMNS = 128 };
 
 #define USABLE_DRAM 0.9
 
-typedef struct tally {
+typedef struct work_sum {
     const hx_hardware *gpu;
     const hx_model_config *config;
     const hx_sharding *sharding;
     hx_step_work work;
-} tally;
+} work_sum;
 
-static void read_weights(tally *sum, hx_step_part part, hx_gemm_shape shape)
+static void read_weights(work_sum *sum, hx_step_part part, hx_gemm_shape shape)
 {
     sum->work.part_s[part] += hx_gemm_s(sum->gpu, &shape);
     sum->work.weights_read += shape.n * shape.k;
     sum->work.beyond |= hx_gemm_beyond(sum->gpu, &shape);
 }
 
-static void multiply(tally *sum, hx_step_part part, double rows, double outputs, double inputs)
+static void multiply(work_sum *sum, hx_step_part part, double rows, double outputs, double inputs)
 {
     read_weights(sum, part, (hx_gemm_shape){rows, outputs, inputs, sum->sharding->weights});
     sum->work.weights_held += outputs * inputs;
 }
 
 /* A small kernel that reads and writes that many activations. */
-static void touch(tally *sum, double values)
+static void touch(work_sum *sum, double values)
 {
     sum->work.part_s[HX_PART_OTHER] += hx_elementwise_s(sum->gpu, 2 * values * ACTIVATION_BYTES);
 }
 
-static double collective_s(tally *sum, hx_collective_kind kind, double ranks, double stride, double bytes)
+static double collective_s(work_sum *sum, hx_collective_kind kind, double ranks, double stride, double bytes)
 {
     hx_collective_shape shape = {kind, ranks, stride, bytes};
     sum->work.beyond |= hx_collective_beyond(sum->gpu, &shape);
@@ -44,13 +44,13 @@ static double collective_s(tally *sum, hx_collective_kind kind, double ranks, do
 }
 
 /* Of the hidden states of `rows`, among neighbours. */
-static double states_s(tally *sum, hx_collective_kind kind, double ranks, double rows)
+static double states_s(work_sum *sum, hx_collective_kind kind, double ranks, double rows)
 {
     return collective_s(sum, kind, ranks, 1, rows * sum->config->hidden * ACTIVATION_BYTES);
 }
 
 /* Every KVP rank repeats these for its TPA group. */
-static void project(tally *sum, const hx_attention_shape *shape)
+static void project(work_sum *sum, const hx_attention_shape *shape)
 {
     const hx_model_config *config = sum->config;
     const hx_latent_config *latent = &config->latent;
@@ -71,7 +71,7 @@ static void project(tally *sum, const hx_attention_shape *shape)
 }
 
 /* Helix hands each rank a few heads to merge. Plain KVP gathers every rank's results for all of the group's heads. */
-static double exchange_s(tally *sum, const hx_attention_shape *shape)
+static double exchange_s(work_sum *sum, const hx_attention_shape *shape)
 {
     const hx_sharding *sharding = sum->sharding;
     bool helix = sharding->output_ways > sharding->tpa;
@@ -81,19 +81,20 @@ static double exchange_s(tally *sum, const hx_attention_shape *shape)
     return collective_s(sum, helix ? HX_ALL_TO_ALL : HX_ALL_GATHER, sharding->kvp, sharding->tpa, bytes);
 }
 
-static void attend(tally *sum, hx_attention_shape shape)
+static void attend(work_sum *sum, hx_attention_shape shape)
 {
     sum->work.kv_bytes = hx_attention_bytes(&shape);
-    double runs = fmin(sum->sharding->runs, shape.batch);
-    shape.batch = ceil(shape.batch / runs);
-    double compute_s = hx_attention_s(sum->gpu, &shape), crossing_s = exchange_s(sum, &shape);
-    /* c + x + (runs - 1) max(c, x), where each run pays its own launches. */
-    sum->work.part_s[HX_PART_ATTENTION] += runs * compute_s;
-    sum->work.part_s[HX_PART_EXCHANGE] += crossing_s + (runs > 1 ? (runs - 1) * fmax(0, crossing_s - compute_s) : 0);
+    double micro_batches = fmin(sum->sharding->micro_batches, shape.batch);
+    shape.batch = ceil(shape.batch / micro_batches);
+    double compute_s = hx_attention_s(sum->gpu, &shape), all_to_all_s = exchange_s(sum, &shape);
+    /* c + x + (n - 1) max(c, x), where each of n micro-batches pays its own launches. */
+    sum->work.part_s[HX_PART_ATTENTION] += micro_batches * compute_s;
+    sum->work.part_s[HX_PART_EXCHANGE] +=
+        all_to_all_s + (micro_batches > 1 ? (micro_batches - 1) * fmax(0, all_to_all_s - compute_s) : 0);
     sum->work.beyond |= hx_attention_beyond(&shape);
 }
 
-static void add_attention(tally *sum, double batch, double context)
+static void add_attention(work_sum *sum, double batch, double context)
 {
     const hx_model_config *config = sum->config;
     const hx_sharding *sharding = sum->sharding;
@@ -118,7 +119,7 @@ static void add_attention(tally *sum, double batch, double context)
     sum->work.part_s[HX_PART_COLLECTIVES] += states_s(sum, HX_ALL_REDUCE, sharding->output_ways, shape.batch);
 }
 
-static void add_dense(tally *sum, double rows, double width)
+static void add_dense(work_sum *sum, double rows, double width)
 {
     double columns = ceil(width / sum->sharding->ffn_ways);
     multiply(sum, HX_PART_FFN, rows, 2 * columns, sum->config->hidden);
@@ -127,7 +128,7 @@ static void add_dense(tally *sum, double rows, double width)
 }
 
 /* Tokens choose experts at random. The step waits for the group with the most that some token chose. */
-static void add_experts(tally *sum, double rows)
+static void add_experts(work_sum *sum, double rows)
 {
     const hx_expert_config *experts = &sum->config->experts;
     const hx_sharding *sharding = sum->sharding;
@@ -151,7 +152,7 @@ static void add_experts(tally *sum, double rows)
 }
 
 /* Under data-parallel attention the rows are gathered first, or sent only to their experts where that is quicker. */
-static double ffn_traffic_s(tally *sum, double rows, bool with_experts)
+static double ffn_traffic_s(work_sum *sum, double rows, bool with_experts)
 {
     const hx_sharding *sharding = sum->sharding;
     double ways = sharding->ffn_ways;
@@ -166,7 +167,7 @@ static double ffn_traffic_s(tally *sum, double rows, bool with_experts)
 
 hx_step_work hx_layer_work(const hx_workload *load, const hx_sharding *sharding, double batch, bool with_experts)
 {
-    tally sum = {.gpu = load->hardware, .config = &load->model->config, .sharding = sharding};
+    work_sum sum = {.gpu = load->hardware, .config = &load->model->config, .sharding = sharding};
     add_attention(&sum, batch, load->context);
     touch(&sum, ceil(batch / sharding->dp) * sum.config->hidden);
     if (with_experts)
@@ -180,7 +181,7 @@ hx_step_work hx_layer_work(const hx_workload *load, const hx_sharding *sharding,
 /* The last norm, each GPU's share of the vocabulary, and the choice among their best tokens. */
 static hx_step_work logits_work(const hx_workload *load, const hx_sharding *sharding, double rows)
 {
-    tally sum = {.gpu = load->hardware, .config = &load->model->config, .sharding = sharding};
+    work_sum sum = {.gpu = load->hardware, .config = &load->model->config, .sharding = sharding};
     double words = ceil((double)sum.config->vocab / sharding->ffn_ways);
     touch(&sum, rows * sum.config->hidden);
     multiply(&sum, HX_PART_OTHER, rows, words, sum.config->hidden);

@@ -12,7 +12,7 @@ typedef struct hx_sharding {
     uint32_t output_ways;  /* of the output projection: tpa, or kvp x tpa under Helix */
     uint32_t ffn_ways;     /* the whole stage, or only tpa under plain KVP; TPF x EP */
     uint32_t ep;
-    uint32_t runs; /* that HOP-B cuts the batch into; 1 without it */
+    uint32_t micro_batches; /* that HOP-B cuts the batch into; 1 without it */
     hx_precision weights, kv;
 } hx_sharding;
 

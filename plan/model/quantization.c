@@ -71,13 +71,13 @@ static bool quantizes_kv(const json_t *settings)
            json_object_size(hx_json_get(settings, "kv_cache_quant_config"));
 }
 
-typedef struct findings {
+typedef struct declared_formats {
     unsigned bits;
     bool quantized_kv;
     char unknown_method[64]; /* or empty */
-} findings;
+} declared_formats;
 
-static void examine(const json_t *settings, findings *found)
+static void examine(const json_t *settings, declared_formats *found)
 {
     if (hx_json_get(settings, "quantization")) /* ModelOpt's file */
         settings = hx_json_get(settings, "quantization");
@@ -93,7 +93,7 @@ static void examine(const json_t *settings, findings *found)
         snprintf(found->unknown_method, sizeof found->unknown_method, "%s", method);
 }
 
-static hx_status examine_config(const char *path, findings *found)
+static hx_status examine_config(const char *path, declared_formats *found)
 {
     static const char *const KEYS[] = {"quantization_config", "compression_config", "quantization"};
     json_t *root;
@@ -107,7 +107,7 @@ static hx_status examine_config(const char *path, findings *found)
 }
 
 /* A config under another name may share its folder with other models'. */
-static hx_status examine_siblings(const char *config_path, findings *found)
+static hx_status examine_siblings(const char *config_path, declared_formats *found)
 {
     const char *slash = strrchr(config_path, '/'), *name = slash ? slash + 1 : config_path;
     for (const char *const *sibling = hx_quantization_files; *sibling && !strcmp(name, "config.json"); sibling++) {
@@ -125,7 +125,7 @@ static hx_status examine_siblings(const char *config_path, findings *found)
 
 hx_status hx_quantization_read(const char *config_path, hx_quantization *quantization_out)
 {
-    findings found = {0};
+    declared_formats found = {0};
     HX_TRY(examine_config(config_path, &found));
     HX_TRY(examine_siblings(config_path, &found));
     if (!found.bits && *found.unknown_method)

@@ -1,1 +1,1 @@
-hx_part(USES base LIBRARIES PkgConfig::JANSSON hx_kvstore)
+hx_part(USES base kvstore LIBRARIES PkgConfig::JANSSON)

@@ -17,7 +17,7 @@ typedef struct cache {
     hx_replay_result result;
 } cache;
 
-static hx_policy_parent kin_of(const cache *tier, size_t block)
+static hx_policy_parent parent_of(const cache *tier, size_t block)
 {
     uint32_t parent = tier->trace->parents[block];
     return parent == HX_TRACE_NO_PARENT ? (hx_policy_parent){.first = true}
@@ -40,7 +40,7 @@ static bool make_room(cache *tier, const hx_policy_node *parent, uint32_t depth,
             hx_policy_prefers(&tier->policy, victim, use))
             return false;
         size_t block = (size_t)(victim - tier->nodes);
-        hx_policy_remove(&tier->policy, victim, kin_of(tier, block).parent);
+        hx_policy_remove(&tier->policy, victim, parent_of(tier, block).parent);
         tier->cached[block] = false;
         tier->free_blocks++;
         tier->result.evicted_blocks++;
@@ -56,14 +56,14 @@ static hx_replay_step serve(cache *tier, const uint32_t *path, uint32_t blocks)
     hx_visit visit = hx_history_add(tier->history, &keys);
     uint32_t depth = 0;
     for (; depth < blocks && tier->cached[path[depth]]; depth++)
-        hx_policy_touch(&tier->policy, &tier->nodes[path[depth]], kin_of(tier, path[depth]),
+        hx_policy_touch(&tier->policy, &tier->nodes[path[depth]], parent_of(tier, path[depth]),
                         hx_visit_use(&visit, depth));
     hx_policy_judge(&tier->policy, &visit, depth);
     uint32_t hit_blocks = depth;
     tier->result.hit_tokens += (uint64_t)depth * HX_TRACE_BLOCK_TOKENS;
-    for (; depth < blocks && make_room(tier, kin_of(tier, path[depth]).parent, depth, hx_visit_use(&visit, depth));
+    for (; depth < blocks && make_room(tier, parent_of(tier, path[depth]).parent, depth, hx_visit_use(&visit, depth));
          depth++) {
-        hx_policy_admit(&tier->policy, &tier->nodes[path[depth]], kin_of(tier, path[depth]),
+        hx_policy_admit(&tier->policy, &tier->nodes[path[depth]], parent_of(tier, path[depth]),
                         hx_visit_use(&visit, depth));
         tier->cached[path[depth]] = true;
         tier->free_blocks--;
@@ -75,28 +75,29 @@ static hx_replay_step serve(cache *tier, const uint32_t *path, uint32_t blocks)
 
 hx_status hx_replay(const hx_trace *trace, hx_replay_tier tier, hx_replay_step *steps_out, hx_replay_result *result_out)
 {
-    cache run = {.trace = trace,
-                 .history = hx_history_create(),
-                 .nodes = calloc(trace->block_count + 1, sizeof *run.nodes),
-                 .cached = calloc(trace->block_count + 1, sizeof *run.cached),
-                 .hashes = calloc(trace->longest_blocks + 1, sizeof *run.hashes),
-                 .free_blocks = tier.capacity_blocks,
-                 .takes_all = tier.takes_all};
-    hx_status status = run.history && run.nodes && run.cached && run.hashes ? HX_OK : HX_OUT_OF_MEMORY();
+    cache replayed = {.trace = trace,
+                      .history = hx_history_create(),
+                      .nodes = calloc(trace->block_count + 1, sizeof *replayed.nodes),
+                      .cached = calloc(trace->block_count + 1, sizeof *replayed.cached),
+                      .hashes = calloc(trace->longest_blocks + 1, sizeof *replayed.hashes),
+                      .free_blocks = tier.capacity_blocks,
+                      .takes_all = tier.takes_all};
+    hx_status status =
+        replayed.history && replayed.nodes && replayed.cached && replayed.hashes ? HX_OK : HX_OUT_OF_MEMORY();
     if (status == HX_OK) {
-        hx_policy_init(&run.policy, tier.rule, run.history);
+        hx_policy_init(&replayed.policy, tier.rule, replayed.history);
         for (size_t i = 0; i < trace->request_count; i++) {
             const hx_trace_request *next = &trace->requests[i];
             hx_replay_step step =
-                next->blocks ? serve(&run, trace->path + next->first, next->blocks) : (hx_replay_step){0};
+                next->blocks ? serve(&replayed, trace->path + next->first, next->blocks) : (hx_replay_step){0};
             if (steps_out)
                 steps_out[i] = step;
         }
-        *result_out = run.result;
+        *result_out = replayed.result;
     }
-    free(run.history);
-    free(run.nodes);
-    free(run.cached);
-    free(run.hashes);
+    free(replayed.history);
+    free(replayed.nodes);
+    free(replayed.cached);
+    free(replayed.hashes);
     return status;
 }

@@ -16,7 +16,7 @@
 #define MAX_TIMESTAMP 2e19
 enum { MAX_BLOCKS = 1 << 30, MAX_LINE_MIB = 16, FIRST_CAPACITY = 1024 };
 
-typedef struct reader {
+typedef struct trace_reader {
     hx_trace trace;
     hx_trace_units units;
     size_t path_count, path_capacity, request_capacity;
@@ -25,7 +25,7 @@ typedef struct reader {
     size_t block_capacity; /* half the slots */
     /* The timestamps since the trace's clock last started again, and how long the trace was before that. */
     double first_ms, latest_ms, previous_ms, before_ms;
-} reader;
+} trace_reader;
 
 static hx_status resize(void *array_pointer, size_t count, size_t item_bytes)
 {
@@ -38,7 +38,7 @@ static hx_status resize(void *array_pointer, size_t count, size_t item_bytes)
     return HX_OK;
 }
 
-static uint32_t *slot_of(const reader *in, uint32_t parent, uint64_t id)
+static uint32_t *slot_of(const trace_reader *in, uint32_t parent, uint64_t id)
 {
     for (uint64_t at = hx_mix(hx_mix(id) + parent);; at++) {
         uint32_t *slot = &in->slots[at & (2 * in->block_capacity - 1)];
@@ -47,7 +47,7 @@ static uint32_t *slot_of(const reader *in, uint32_t parent, uint64_t id)
     }
 }
 
-static hx_status grow_blocks(reader *in)
+static hx_status grow_blocks(trace_reader *in)
 {
     size_t capacity = HX_MAX(2 * in->block_capacity, (size_t)FIRST_CAPACITY);
     if (capacity > MAX_BLOCKS)
@@ -62,7 +62,7 @@ static hx_status grow_blocks(reader *in)
     return HX_OK;
 }
 
-static hx_status add_block(reader *in, uint32_t parent, uint64_t id)
+static hx_status add_block(trace_reader *in, uint32_t parent, uint64_t id)
 {
     hx_trace *trace = &in->trace;
     if (trace->block_count == in->block_capacity)
@@ -92,7 +92,7 @@ static bool read_integer(const json_t *value, json_int_t *integer_out)
 
 /* A recording's clock starts again at each restart, and joined files' too. A step back that is small beside the time so
  * far is only a request that was logged late. */
-static double read_time(reader *in, const json_t *timestamp)
+static double read_time(trace_reader *in, const json_t *timestamp)
 {
     double ticks = json_number_value(timestamp), ms = ticks * in->units.tick_ms;
     if (!json_is_number(timestamp) || fabs(ticks) > MAX_TIMESTAMP) {
@@ -111,7 +111,7 @@ static double read_time(reader *in, const json_t *timestamp)
     return (in->before_ms + (in->latest_ms - in->first_ms)) / 1e3;
 }
 
-static hx_status keep_request(reader *in, hx_trace_request request)
+static hx_status keep_request(trace_reader *in, hx_trace_request request)
 {
     hx_trace *trace = &in->trace;
     if (trace->request_count == in->request_capacity) {
@@ -131,7 +131,7 @@ static bool covers(size_t ids, uint64_t tokens, uint32_t id_tokens)
 
 /* Traces with the same fields differ in the tokens that an id stands for, and only their number shows it. The last,
  * partial block may have one, and so may the reply's blocks. */
-static hx_status check_id_count(const reader *in, const json_t *line, uint64_t tokens, size_t ids)
+static hx_status check_id_count(const trace_reader *in, const json_t *line, uint64_t tokens, size_t ids)
 {
     json_int_t reply = 0;
     uint32_t id_tokens = in->units.id_tokens, likely = 1;
@@ -150,7 +150,7 @@ static hx_status check_id_count(const reader *in, const json_t *line, uint64_t t
 }
 
 /* A block is told apart by all ids up to the one in which it ends. */
-static hx_status add_blocks(reader *in, const json_t *ids, hx_trace_request *request)
+static hx_status add_blocks(trace_reader *in, const json_t *ids, hx_trace_request *request)
 {
     uint64_t mixed = 0;
     for (size_t at = 0; at < json_array_size(ids); at++) {
@@ -165,7 +165,7 @@ static hx_status add_blocks(reader *in, const json_t *ids, hx_trace_request *req
     return HX_OK;
 }
 
-static hx_status add_request(reader *in, const json_t *line)
+static hx_status add_request(trace_reader *in, const json_t *line)
 {
     const json_t *ids = json_object_get(line, "hash_ids");
     json_int_t tokens;
@@ -211,7 +211,7 @@ static void blank_non_numbers(char *text)
     }
 }
 
-static hx_status add_line(reader *in, char *text, size_t length)
+static hx_status add_line(trace_reader *in, char *text, size_t length)
 {
     /* Files that were joined may have a mark on any line. */
     size_t start = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) ? 0 : strlen(BYTE_ORDER_MARK);
@@ -244,7 +244,7 @@ static hx_status read_line(FILE *file, char *text_out, size_t *length_out)
     return HX_OK;
 }
 
-static hx_status read_lines(reader *in, FILE *file, const char *path)
+static hx_status read_lines(trace_reader *in, FILE *file, const char *path)
 {
     char *text = malloc(MAX_LINE_MIB * HX_MIB + 1); /* backed only as far as it is used */
     if (!text)
@@ -265,7 +265,7 @@ static hx_status read_lines(reader *in, FILE *file, const char *path)
     return status;
 }
 
-static hx_status finish(reader *in, hx_status status, hx_trace *trace_out)
+static hx_status finish(trace_reader *in, hx_status status, hx_trace *trace_out)
 {
     free(in->ids);
     free(in->slots);
@@ -281,14 +281,14 @@ hx_status hx_trace_read(const char *path, hx_trace_units units, hx_trace *trace_
     FILE *file = fopen(path, "re");
     if (!file)
         return hx_file_fail("open", path);
-    reader in = {
+    trace_reader in = {
         .units = {units.id_tokens ? units.id_tokens : HX_TRACE_BLOCK_TOKENS, units.tick_ms > 0 ? units.tick_ms : 1}};
     hx_status status = read_lines(&in, file, path);
     fclose(file);
     return finish(&in, status, trace_out);
 }
 
-static hx_status spread_requests(reader *in, const hx_trace *trace, uint32_t servers)
+static hx_status spread_requests(trace_reader *in, const hx_trace *trace, uint32_t servers)
 {
     for (size_t i = 0; i < trace->request_count; i++) {
         hx_trace_request request = trace->requests[i];
@@ -303,7 +303,7 @@ static hx_status spread_requests(reader *in, const hx_trace *trace, uint32_t ser
 
 hx_status hx_trace_spread(const hx_trace *trace, uint32_t servers, hx_trace *spread_out)
 {
-    reader in = {0};
+    trace_reader in = {0};
     return finish(&in, spread_requests(&in, trace, servers), spread_out);
 }
 

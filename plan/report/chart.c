@@ -8,30 +8,30 @@ enum { WIDTH = 520, PLOT_HEIGHT = 320, LEFT = 76, RIGHT = 26, TOP = 12, BOTTOM =
 enum { BAR_PITCH = 28, BAR_HEIGHT = 19, CHARACTER_WIDTH = 7 };
 enum { COLOURS = 10 }; /* c0 to c9 in the style sheet */
 
-typedef struct frame {
+typedef struct chart_frame {
     FILE *page;
     hx_scale x, y;
     double left, right, bottom;
-} frame;
+} chart_frame;
 
-static double x_at(const frame *in, double value)
+static double x_at(const chart_frame *in, double value)
 {
     return in->left + hx_scale_place(&in->x, value) * (in->right - in->left);
 }
 
-static double y_at(const frame *in, double value)
+static double y_at(const chart_frame *in, double value)
 {
     return in->bottom - hx_scale_place(&in->y, value) * (in->bottom - TOP);
 }
 
-static void draw_text(const frame *in, const char *style, double x, double y, const char *text)
+static void draw_text(const chart_frame *in, const char *style, double x, double y, const char *text)
 {
     fprintf(in->page, "<text class=\"%s\" x=\"%.1f\" y=\"%.1f\">", style, x, y);
     hx_text_write_html(in->page, text ? text : "");
     fputs("</text>\n", in->page);
 }
 
-static void draw_across(const frame *in, const char *style, bool vertical, double value)
+static void draw_across(const chart_frame *in, const char *style, bool vertical, double value)
 {
     if (vertical)
         fprintf(in->page, "<path class=\"%s\" d=\"M%.1f %dV%.1f\"/>\n", style, x_at(in, value), TOP, in->bottom);
@@ -39,7 +39,7 @@ static void draw_across(const frame *in, const char *style, bool vertical, doubl
         fprintf(in->page, "<path class=\"%s\" d=\"M%.1f %.1fH%.1f\"/>\n", style, in->left, y_at(in, value), in->right);
 }
 
-static void open_figure(const frame *in, const char *title)
+static void open_figure(const chart_frame *in, const char *title)
 {
     fputs("<figure><figcaption>", in->page);
     hx_text_write_html(in->page, title);
@@ -64,12 +64,12 @@ static void add_to_legend(FILE *page, size_t place, const char *shape, const cha
 static const char *const stroke_styles[] = {
     [HX_STROKE_LINE] = "line", [HX_STROKE_DASHED] = "dashed", [HX_STROKE_DOTS] = "dots"};
 
-static bool is_shown(const frame *in, const hx_point *point)
+static bool is_shown(const chart_frame *in, const hx_point *point)
 {
     return hx_scale_shows(&in->x, point->x) && hx_scale_shows(&in->y, point->y);
 }
 
-static void fit(frame *in, const hx_plot *plot)
+static void fit(chart_frame *in, const hx_plot *plot)
 {
     for (const hx_series *series = plot->series; series < plot->series + plot->series_count; series++) {
         for (size_t i = 0; i < series->count; i++) {
@@ -85,7 +85,7 @@ static void fit(frame *in, const hx_plot *plot)
     hx_scale_fit(&in->y);
 }
 
-static void draw_dot(const frame *in, const hx_point *point, double radius)
+static void draw_dot(const chart_frame *in, const hx_point *point, double radius)
 {
     fprintf(in->page, "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"%.1f\"><title>", x_at(in, point->x), y_at(in, point->y),
             radius);
@@ -97,7 +97,7 @@ static void draw_dot(const frame *in, const hx_point *point, double radius)
     fputs("</title></circle>\n", in->page);
 }
 
-static void draw_series(const frame *in, const hx_series *series, size_t place)
+static void draw_series(const chart_frame *in, const hx_series *series, size_t place)
 {
     fprintf(in->page, "<g class=\"c%zu\">", place % COLOURS);
     if (series->stroke != HX_STROKE_DOTS) {
@@ -114,7 +114,7 @@ static void draw_series(const frame *in, const hx_series *series, size_t place)
 }
 
 /* Upright rules have their labels at different heights, and towards the middle. */
-static void draw_rule(const frame *in, const hx_rule *rule, size_t upright_before)
+static void draw_rule(const chart_frame *in, const hx_rule *rule, size_t upright_before)
 {
     if (!hx_scale_shows(rule->vertical ? &in->x : &in->y, rule->value))
         return;
@@ -130,7 +130,8 @@ static void draw_rule(const frame *in, const hx_rule *rule, size_t upright_befor
 
 void hx_chart_plot(FILE *page, const hx_plot *plot)
 {
-    frame in = {page, hx_scale_start(plot->x), hx_scale_start(plot->y), LEFT, WIDTH - RIGHT, PLOT_HEIGHT - BOTTOM};
+    chart_frame in = {page, hx_scale_start(plot->x), hx_scale_start(plot->y),
+                      LEFT, WIDTH - RIGHT,           PLOT_HEIGHT - BOTTOM};
     fit(&in, plot);
     open_figure(&in, plot->title);
     for (const double *tick = in.y.ticks; tick < in.y.ticks + in.y.tick_count; tick++) {
@@ -158,7 +159,7 @@ static double part_of(const hx_bars *bars, size_t bar, size_t part)
     return isfinite(value) && value > 0 ? value : 0;
 }
 
-static void draw_bar(const frame *in, const hx_bars *bars, size_t bar)
+static void draw_bar(const chart_frame *in, const hx_bars *bars, size_t bar)
 {
     double top = TOP + (double)bar * BAR_PITCH + (BAR_PITCH - BAR_HEIGHT) / 2.0, sum = 0;
     draw_text(in, "end", in->left - 7, top + 14, bars->names[bar]);
@@ -177,7 +178,7 @@ static void draw_bar(const frame *in, const hx_bars *bars, size_t bar)
 
 void hx_chart_bars(FILE *page, const hx_bars *bars)
 {
-    frame in = {.page = page, .x = hx_scale_start((hx_chart_axis){bars->axis.label, bars->axis.unit, false})};
+    chart_frame in = {.page = page, .x = hx_scale_start((hx_chart_axis){bars->axis.label, bars->axis.unit, false})};
     for (size_t bar = 0; bar < bars->count; bar++) {
         double sum = 0;
         for (size_t part = 0; part < bars->part_count; part++)

@@ -13,14 +13,14 @@ enum { TERMINAL_COLUMNS = 110, LABEL_COLUMNS = 22 };
 /* Items of one kind that follow each other share a box on the page, and have no blank line between them. */
 typedef enum group { PROSE, FIGURES, TABLE, CHARTS } group;
 
-typedef struct rendering {
+typedef struct report_output {
     FILE *stream;
     char *text;
     size_t size;
-} rendering;
+} report_output;
 
 struct hx_report {
-    rendering terminal, page;
+    report_output terminal, page;
     group open;
     hx_table table;
     bool page_only, after_heading, failed;

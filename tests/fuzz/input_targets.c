@@ -257,8 +257,8 @@ static hx_status parse_prices(const uint8_t *bytes, size_t size)
     hx_path path = write_file(fuzz_dir.text, "prices.yaml", bytes, size);
     hx_prices prices;
     HX_TRY(hx_prices_read(path.text, &prices));
-    for (size_t good = 0; good < HX_GOODS; good++)
-        require(!(prices.price[good] < 0) && !(prices.price[good] > 0 && !(prices.years > 0)), "a price is unusable");
+    for (size_t item = 0; item < HX_PRICED_ITEMS; item++)
+        require(!(prices.price[item] < 0) && !(prices.price[item] > 0 && !(prices.years > 0)), "a price is unusable");
     return HX_OK;
 }
 

@@ -70,10 +70,10 @@ TEST(hop_b_hides_the_shorter_of_attention_and_exchange)
         hx_hardware gpu = gpu_with("gb200", "ideal");
         gpu.scale_up.bytes_per_s = 16 * (128 * 2 + 8) * 7.0 / 8 / (cases[i][0] * 1e-6);
         hx_sharding sharding = helix(8, 8);
-        for (sharding.runs = 1; sharding.runs <= 8; sharding.runs *= 8) {
+        for (sharding.micro_batches = 1; sharding.micro_batches <= 8; sharding.micro_batches *= 8) {
             hx_step_work work = hx_layer_work(&(hx_workload){&paper_model, &gpu, 1e6}, &sharding, 8, false);
             double us = (work.part_s[HX_PART_ATTENTION] + work.part_s[HX_PART_EXCHANGE]) * 1e6;
-            assert_near(us, cases[i][sharding.runs > 1 ? 2 : 1], 1e-6);
+            assert_near(us, cases[i][sharding.micro_batches > 1 ? 2 : 1], 1e-6);
         }
     }
 }
@@ -118,7 +118,7 @@ static void try_every_batch(void *context, const hx_sharding *sharding)
 {
     exhaustive *all = context;
     uint32_t gpus = sharding->pp * hx_stage_gpus(sharding);
-    for (uint32_t batch = sharding->runs; batch <= 400; batch++) {
+    for (uint32_t batch = sharding->micro_batches; batch <= 400; batch++) {
         hx_step_estimate step = hx_step_cost(&all->search->load, sharding, batch);
         if (step.fits && step.seconds <= all->search->limit_s)
             all->most = fmax(all->most, batch / step.seconds / gpus);

@@ -1,1 +1,1 @@
-hx_part(USES base/text LIBRARIES PkgConfig::JANSSON PkgConfig::CRYPTO hx_kvstore)
+hx_part(USES base/text kvstore LIBRARIES PkgConfig::JANSSON PkgConfig::CRYPTO)

@@ -1,1 +1,1 @@
-hx_part(USES gpu/device engine/model/config engine/model/checkpoint LIBRARIES hx_kvstore)
+hx_part(USES gpu/device kvstore engine/model/config engine/model/checkpoint)

@@ -24,7 +24,7 @@ template <uint32_t DIM> constexpr uint32_t TILE_SLABS = IS_WIDE<DIM> ? 1 : DIM >
 template <hx_dtype DTYPE, uint32_t DIM>
 constexpr uint32_t TILES_BYTES = sizeof(kv_slab<DTYPE, DIM>) * STAGES *TILE_SLABS<DIM>;
 
-struct attention_job {
+struct attention_launch {
     hx_attention args;
     float *parts; /* [part][head][part_rows] results, with a part for each split and each warp's share of slabs */
     uint32_t part_rows;
@@ -33,7 +33,7 @@ struct attention_job {
 };
 
 /* How many of the window's tokens the last of `count` queries from `first` sees. Queries past the end see none. */
-__device__ __forceinline__ uint32_t visible_tokens(const attention_job &work, uint32_t first, uint32_t count)
+__device__ __forceinline__ uint32_t visible_tokens(const attention_launch &work, uint32_t first, uint32_t count)
 {
     if (first >= work.queries)
         return 0;
@@ -70,7 +70,7 @@ __device__ __forceinline__ void stream_tiles(const hx_kv_view &kv, uint32_t toke
 
 /* The grid is (tiles of queries, splits, KV heads). Late queries see most, so they start first. */
 template <hx_dtype DTYPE, uint32_t DIM>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) attention_kernel(attention_job work)
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) attention_kernel(attention_launch work)
 {
     constexpr uint32_t SETS = QUERY_SETS<DIM>, WARP_QUERIES = SETS * SET_QUERIES;
     const hx_kv_view &kv = work.args.kv;
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) attention_
 struct variant {
     hx_dtype dtype;
     uint32_t dim, warps, warp_queries, tile_slabs, shared_bytes;
-    void (*kernel)(attention_job);
+    void (*kernel)(attention_launch);
 };
 
 template <hx_dtype DTYPE, uint32_t DIM> constexpr variant variant_for()
@@ -144,7 +144,7 @@ const char *run_variant(const hx_cuda_launcher &launcher, const variant &chosen,
     const hx_kv_view &kv = args.kv;
     uint32_t heads = kv.kv_heads * kv.group, dim = hx_kv_value_dim(&kv);
     size_t max_parts = launcher.scratch_bytes / (sizeof(float) * (dim + HX_PARTIAL_EXTRA) * heads * rows);
-    attention_job work = {args, args.out, args.out_rows, rows * kv.group, chosen.warps / chosen.tile_slabs};
+    attention_launch work = {args, args.out, args.out_rows, rows * kv.group, chosen.warps / chosen.tile_slabs};
     while (work.query_warps < chosen.warps &&
            (work.query_warps * chosen.warp_queries < work.queries || chosen.warps / work.query_warps > max_parts))
         work.query_warps *= 2;
