@@ -3,7 +3,7 @@
 #ifndef HX_CLI_STORE_KV_FILE_H
 #define HX_CLI_STORE_KV_FILE_H
 
-#include "engine/model/checkpoint/checkpoint.h"
+#include "engine/model/checkpoint/safetensors.h"
 #include "helixkv/client.h"
 #include "kvstore/store.h"
 
@@ -22,7 +22,7 @@ typedef struct hx_kv_file {
     uint64_t tensor_tokens; /* that keys and values are there for */
     uint64_t *offsets;      /* of the tensors, by layer and then strip */
     const char *checksum;   /* or NULL */
-    hx_checkpoint *parsed;  /* of a file that is read */
+    hx_safetensors *parsed; /* of a file that is read */
 } hx_kv_file;
 
 /* A *strip* is one plane of one head of one layer, or in fp8 that plane's scales: in a block it has that block's

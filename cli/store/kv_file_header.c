@@ -29,7 +29,7 @@ static tensor_form form_of(const hx_namespace_spec *spec, size_t nth)
                                             {"latents", "latent_scales"}};
     size_t strips = hx_kv_file_strips(spec);
     bool is_plane = nth % strips < hx_spec_planes(spec);
-    tensor_form form = {"", hx_checkpoint_dtype_name(is_plane ? spec->dtype : HX_FP32), is_plane ? spec->head_dim : 1};
+    tensor_form form = {"", hx_safetensors_dtype_name(is_plane ? spec->dtype : HX_FP32), is_plane ? spec->head_dim : 1};
     snprintf(form.name, sizeof form.name, "layers.%zu.%s", nth / strips, names[spec->latent_dim != 0][nth % strips]);
     return form;
 }
@@ -39,7 +39,7 @@ void hx_kv_file_close(hx_kv_file *file)
     if (file->parsed)
         free(file->tokens);
     free(file->offsets);
-    hx_checkpoint_close(file->parsed);
+    hx_safetensors_close(file->parsed);
 }
 
 /* ---- Writing */
@@ -159,12 +159,14 @@ hx_status hx_kv_file_write_header(hx_kv_file *file, const char *checksum)
 
 static hx_status find_tensor(const hx_kv_file *file, const char *name, hx_raw_tensor *tensor_out)
 {
-    if (!hx_checkpoint_describe(file->parsed, name, tensor_out))
+    const hx_raw_tensor *found = hx_safetensors_find(file->parsed, name);
+    if (!found)
         return HX_FAIL(HX_INVALID,
                        "%s has no tensor %s; a context's file has just " TOKENS
                        ", and layers.N.keys and layers.N.values for each layer, or layers.N.latents with latent_dim in "
                        "its metadata, and in fp8 their scales",
                        file->path, name);
+    *tensor_out = *found;
     return HX_OK;
 }
 
@@ -205,7 +207,7 @@ static hx_status read_tokens(hx_kv_file *file)
 
 static const char *text_of(const hx_kv_file *file, const char *key, const char *fallback)
 {
-    const char *text = hx_checkpoint_metadata(file->parsed, key);
+    const char *text = hx_safetensors_metadata(file->parsed, key);
     return text ? text : fallback;
 }
 
@@ -265,7 +267,7 @@ static hx_status read_shapes(hx_kv_file *file)
     spec->kv_heads = (uint32_t)first.shape[0];
     file->tensor_tokens = first.shape[1];
     spec->head_dim = (uint32_t)first.shape[2];
-    spec->layers = (uint32_t)hx_div_up(hx_checkpoint_count(file->parsed) - 1, hx_kv_file_strips(spec));
+    spec->layers = (uint32_t)hx_div_up(hx_safetensors_count(file->parsed) - 1, hx_kv_file_strips(spec));
     size_t tensors = spec->layers * hx_kv_file_strips(spec);
     file->offsets = calloc(tensors, sizeof *file->offsets);
     if (!file->offsets)
@@ -300,7 +302,7 @@ static hx_status read_metadata(hx_kv_file *file)
 hx_status hx_kv_file_open(const char *path, hx_kv_file *file_out)
 {
     *file_out = (hx_kv_file){.path = path};
-    HX_TRY(hx_checkpoint_open_file(path, "copy or export it again", &file_out->parsed));
+    HX_TRY(hx_safetensors_open(path, "copy or export it again", &file_out->parsed));
     if (strcmp(text_of(file_out, VERSION_KEY, VERSION), VERSION) != 0)
         return bad_metadata(file_out, VERSION_KEY, "is a version that this release cannot read; upgrade helixkv");
     HX_TRY(read_tokens(file_out));

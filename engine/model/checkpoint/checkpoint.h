@@ -37,27 +37,4 @@ typedef struct hx_tensor_shape {
 hx_status hx_checkpoint_find_part(const hx_checkpoint *checkpoint, const char *name, hx_tensor_shape shape,
                                   hx_tensor *tensor_out);
 
-/* ---- A safetensors file that is no model */
-
-enum { HX_SHAPE_DIMENSIONS = 3 };
-
-typedef struct hx_raw_tensor {
-    const char *dtype_name; /* as in the file */
-    hx_dtype dtype;         /* 0 for any other, whose `bytes` have not been checked against its shape */
-    size_t dimensions;
-    uint64_t shape[HX_SHAPE_DIMENSIONS]; /* the first ones */
-    int fd;
-    uint64_t offset, bytes;
-} hx_raw_tensor;
-
-/* `remedy` ends an error about damage, and is borrowed. */
-hx_status hx_checkpoint_open_file(const char *path, const char *remedy, hx_checkpoint **checkpoint_out);
-size_t hx_checkpoint_count(const hx_checkpoint *checkpoint);
-/* False if there is none. */
-bool hx_checkpoint_describe(const hx_checkpoint *checkpoint, const char *name, hx_raw_tensor *tensor_out);
-/* NULL if the first file has no such key. */
-const char *hx_checkpoint_metadata(const hx_checkpoint *checkpoint, const char *key);
-/* As the format spells it. */
-const char *hx_checkpoint_dtype_name(hx_dtype dtype);
-
 #endif
