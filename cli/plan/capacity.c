@@ -90,12 +90,12 @@ static void check_replicas(const hx_options *options, const hx_capacity_plan *pl
 static hx_status answer(const hx_options *options, const hx_site *site, double hit_rate, const hx_prices *prices,
                         hx_warnings *warnings)
 {
-    hx_capacity_wish wish = {.hit_rate = hit_rate};
+    hx_capacity_goal goal = {.hit_rate = hit_rate};
     for (size_t tier = 0; tier < HX_SITE_TIERS; tier++)
-        wish.sizes[tier] =
+        goal.sizes[tier] =
             hx_option_given(options, size_options[tier]) ? (double)hx_option_number(options, size_options[tier]) : NAN;
     hx_capacity_plan plan;
-    HX_TRY(hx_capacity_search(site, &wish, &plan));
+    HX_TRY(hx_capacity_search(site, &goal, &plan));
     check_replicas(options, &plan, warnings);
     hx_warnings_check_plan(warnings, &plan);
     hx_bill bill = prices ? hx_bill_of(prices, site, &plan.chosen, &plan.uncached) : (hx_bill){0};

@@ -73,15 +73,15 @@ static hx_status size_flash(capacity_search *in, hx_site_tier tier, double *capa
     }
 }
 
-static hx_status choose(capacity_search *in, const hx_capacity_wish *wish)
+static hx_status choose(capacity_search *in, const hx_capacity_goal *goal)
 {
     hx_capacity_plan *plan = in->plan;
     const hx_site *site = plan->site;
     const double defaults[HX_SITE_TIERS] = {site->free_hbm_bytes, floor(site->hardware.dram_bytes / DRAM_SHARES)};
     for (size_t tier = 0; tier < HX_SITE_TIERS; tier++)
-        in->sizes[tier] = isnan(wish->sizes[tier]) ? defaults[tier] : wish->sizes[tier];
-    plan->sized = !isnan(wish->sizes[HX_SITE_NVME]) || in->sizes[HX_SITE_POOL] > 0 ? HX_SITE_TIERS
-                  : site->nodes > 1 && isnan(wish->sizes[HX_SITE_POOL])            ? HX_SITE_POOL
+        in->sizes[tier] = isnan(goal->sizes[tier]) ? defaults[tier] : goal->sizes[tier];
+    plan->sized = !isnan(goal->sizes[HX_SITE_NVME]) || in->sizes[HX_SITE_POOL] > 0 ? HX_SITE_TIERS
+                  : site->nodes > 1 && isnan(goal->sizes[HX_SITE_POOL])            ? HX_SITE_POOL
                                                                                    : HX_SITE_NVME;
     double capacity_drives = 0;
     if (plan->sized != HX_SITE_TIERS)
@@ -121,15 +121,15 @@ static hx_status sweep(capacity_search *in, hx_site_tier tier)
     return HX_OK;
 }
 
-static hx_status fill_plan(capacity_search *in, const hx_capacity_wish *wish, hx_progress *progress)
+static hx_status fill_plan(capacity_search *in, const hx_capacity_goal *goal, hx_progress *progress)
 {
     hx_capacity_plan *plan = in->plan;
     const hx_trace *trace = plan->site->trace;
     HX_TRY(hx_outcome_predict(&in->replays, (double[HX_SITE_TIERS]){0}, &plan->uncached));
     HX_TRY(hx_replays_hit_rate(&in->replays, (hx_replay_case){.trace = trace, .blocks = trace->block_count},
                                &plan->unbounded_hit_rate));
-    plan->target = isnan(wish->hit_rate) ? DEFAULT_TARGET * plan->unbounded_hit_rate : wish->hit_rate;
-    HX_TRY(choose(in, wish));
+    plan->target = isnan(goal->hit_rate) ? DEFAULT_TARGET * plan->unbounded_hit_rate : goal->hit_rate;
+    HX_TRY(choose(in, goal));
     for (hx_site_tier tier = 0; tier < HX_SITE_TIERS; tier++) {
         hx_progress_update(progress, tier, HX_SITE_TIERS);
         HX_TRY(sweep(in, tier));
@@ -139,12 +139,12 @@ static hx_status fill_plan(capacity_search *in, const hx_capacity_wish *wish, hx
     return HX_OK;
 }
 
-hx_status hx_capacity_search(const hx_site *site, const hx_capacity_wish *wish, hx_capacity_plan *plan_out)
+hx_status hx_capacity_search(const hx_site *site, const hx_capacity_goal *goal, hx_capacity_plan *plan_out)
 {
     hx_capacity_plan plan = {.site = site};
     capacity_search in = {.replays = {.site = site}, .plan = &plan};
     hx_progress progress = hx_progress_start("sweeping", "tiers");
-    hx_status status = fill_plan(&in, wish, &progress);
+    hx_status status = fill_plan(&in, goal, &progress);
     hx_progress_end(&progress);
     hx_replays_free(&in.replays);
     if (status == HX_OK)

@@ -6,10 +6,10 @@
 #include "plan/capacity/outcome.h"
 
 /* NAN leaves a figure to the plan. */
-typedef struct hx_capacity_wish {
+typedef struct hx_capacity_goal {
     double sizes[HX_SITE_TIERS];
     double hit_rate;
-} hx_capacity_wish;
+} hx_capacity_goal;
 
 enum { HX_SWEEP_SIZES = 7 };
 
@@ -31,6 +31,6 @@ typedef struct hx_capacity_plan {
 } hx_capacity_plan;
 
 /* It borrows the site. */
-hx_status hx_capacity_search(const hx_site *site, const hx_capacity_wish *wish, hx_capacity_plan *plan_out);
+hx_status hx_capacity_search(const hx_site *site, const hx_capacity_goal *goal, hx_capacity_plan *plan_out);
 
 #endif
