@@ -11,7 +11,7 @@ target_link_libraries(pool_probe PRIVATE hx_client)
 
 # What bench/engine.py runs.
 add_executable(hop_b_probe hop_b_probe.c)
-target_link_libraries(hop_b_probe PRIVATE hx_engine)
+target_link_libraries(hop_b_probe PRIVATE hx_engine_exec hx_engine_model hx_gpu)
 
 add_executable(limits_probe limits_probe.c)
 target_link_libraries(limits_probe PRIVATE hx_gpu)
@@ -21,8 +21,8 @@ if(NOT CMAKE_CROSSCOMPILING)
 endif()
 
 add_executable(perplexity perplexity.c)
-target_link_libraries(perplexity PRIVATE hx_engine)
+target_link_libraries(perplexity PRIVATE hx_engine_exec hx_engine_hub hx_engine_model hx_engine_text_tokenizer hx_gpu)
 
 # What bench/fit_kernels.py runs.
 add_executable(kernel_probe kernel_probe.c)
-target_link_libraries(kernel_probe PRIVATE hx_plan)
+target_link_libraries(kernel_probe PRIVATE hx_plan_cost)

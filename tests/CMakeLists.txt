@@ -52,18 +52,18 @@ add_executable(simulator sim/actions.c sim/blocks.c sim/main.c sim/model.c sim/p
 target_link_libraries(simulator PRIVATE test_store)
 add_test(NAME simulator COMMAND simulator)
 
-hx_test(plan/step hx_helix_plan m)
-hx_test(engine/sampling hx_engine)
+hx_test(plan/step hx_plan_helix m)
+hx_test(engine/sampling hx_engine_sample)
 
 # Run by pytest, which makes the models.
 add_library(engine_rig STATIC engine/rig.c)
-target_link_libraries(engine_rig PUBLIC test_store hx_engine)
+target_link_libraries(engine_rig PUBLIC test_store hx_engine_sched hx_gpu)
 foreach(name hop_b reuse scheduler streaming)
   add_executable(engine_${name} engine/test_${name}.c)
   target_link_libraries(engine_${name} PRIVATE engine_rig)
 endforeach()
 
-hx_test(plan/optimum hx_plan)
+hx_test(plan/optimum hx_plan_replay)
 
 hx_test(rpc/wire hx_rpc_transport)
 hx_test(client/client hx_client hx_server)
@@ -82,9 +82,9 @@ target_link_libraries(etcd_probe PRIVATE hx_etcd PkgConfig::JANSSON)
 
 add_executable(confine chaos/confine.c)
 add_executable(chat_probe engine/chat_probe.c)
-target_link_libraries(chat_probe PRIVATE hx_chat)
+target_link_libraries(chat_probe PRIVATE hx_engine_text_chat)
 add_executable(model_probe engine/model_probe.c)
-target_link_libraries(model_probe PRIVATE hx_model_files)
+target_link_libraries(model_probe PRIVATE hx_engine_hub hx_engine_model hx_engine_text_tokenizer)
 add_subdirectory(fuzz)
 add_subdirectory(gpu)
 
