@@ -61,7 +61,7 @@ static hx_status replay_offline(const hx_options *options, const hx_trace *trace
 {
     uint64_t capacity = hx_option_number(options, HX_OPT_CAPACITY_BLOCKS);
     hx_policy_rule rule = (hx_policy_rule)hx_option_number(options, HX_OPT_POLICY);
-    hx_replay_result result;
+    hx_replay_totals result;
     HX_TRY(hx_replay(trace, (hx_replay_tier){.rule = rule, .capacity_blocks = capacity}, NULL, &result));
     return report(options, trace, result.hit_tokens,
                   json_pack("{ss sI sI sI}", "policy", rule == HX_POLICY_LRU ? "lru" : "learned", "capacity_blocks",

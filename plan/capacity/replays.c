@@ -29,7 +29,7 @@ static bool is_same(hx_replay_case a, hx_replay_case b)
 
 static hx_status replay(hx_replays *replays, hx_replay_case what, hx_replay_step *steps_out, double *hit_rate_out)
 {
-    hx_replay_result result;
+    hx_replay_totals result;
     hx_replay_tier tier = {what.policy == HX_COMPARED_LRU ? HX_POLICY_LRU : HX_POLICY_LEARNED, what.blocks,
                            what.takes_all};
     HX_TRY(what.policy == HX_COMPARED_OPTIMUM ? hx_optimum(what.trace, what.blocks, &result.hit_tokens)

@@ -14,7 +14,7 @@ typedef struct cache {
     uint64_t *hashes; /* of the current request's blocks */
     uint64_t free_blocks;
     bool takes_all;
-    hx_replay_result result;
+    hx_replay_totals result;
 } cache;
 
 static hx_policy_parent parent_of(const cache *tier, size_t block)
@@ -73,7 +73,7 @@ static hx_replay_step serve(cache *tier, const uint32_t *path, uint32_t blocks)
     return (hx_replay_step){hit_blocks, depth - hit_blocks};
 }
 
-hx_status hx_replay(const hx_trace *trace, hx_replay_tier tier, hx_replay_step *steps_out, hx_replay_result *result_out)
+hx_status hx_replay(const hx_trace *trace, hx_replay_tier tier, hx_replay_step *steps_out, hx_replay_totals *result_out)
 {
     cache replayed = {.trace = trace,
                       .history = hx_history_create(),

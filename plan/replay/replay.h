@@ -17,15 +17,15 @@ typedef struct hx_replay_step {
     uint32_t hit_blocks, written_blocks;
 } hx_replay_step;
 
-typedef struct hx_replay_result {
+typedef struct hx_replay_totals {
     uint64_t hit_tokens;
     uint64_t evicted_blocks;
-} hx_replay_result;
+} hx_replay_totals;
 
 /* Each request hits its leading cached blocks, and then caches the rest. As in the store, it makes room for them from
  * other contexts, and keeps only its start if it is larger than the cache or the policy declines the rest.
  * `steps_out` is NULL, or has room for each request. */
 hx_status hx_replay(const hx_trace *trace, hx_replay_tier tier, hx_replay_step *steps_out,
-                    hx_replay_result *result_out);
+                    hx_replay_totals *result_out);
 
 #endif

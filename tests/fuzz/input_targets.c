@@ -239,7 +239,7 @@ static hx_status parse_trace(const uint8_t *bytes, size_t size)
 {
     hx_path path = write_file(fuzz_dir.text, "trace.jsonl", bytes, size);
     hx_trace trace;
-    hx_replay_result result;
+    hx_replay_totals result;
     uint64_t best_tokens;
     HX_TRY(hx_trace_read(path.text, (hx_trace_units){0}, &trace));
     assert_ok(hx_replay(&trace, (hx_replay_tier){.rule = HX_POLICY_LRU, .capacity_blocks = 3}, NULL, &result));

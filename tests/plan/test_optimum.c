@@ -66,7 +66,7 @@ static void it_hits_as_much_as_the_best_of_all_choices(void **state)
         sample drawn;
         draw(seed, &drawn);
         uint64_t capacity = seed % 6, hit_tokens;
-        hx_replay_result lru;
+        hx_replay_totals lru;
         assert_ok(hx_optimum(&drawn.trace, capacity, &hit_tokens));
         assert_ok(hx_replay(&drawn.trace, (hx_replay_tier){HX_POLICY_LRU, capacity, true}, NULL, &lru));
         assert_int_equal(hit_tokens, (uint64_t)most_hits(&drawn.trace, (int)capacity) * HX_TRACE_BLOCK_TOKENS);
