@@ -10,7 +10,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/helixkv DESTINATION include)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/proto/helixkv/v1 DESTINATION share/helixkv/proto/helixkv
         FILES_MATCHING PATTERN *.proto)
 install(FILES grafana/helixkv.json systemd/helixkv.yaml DESTINATION share/helixkv)
-install(FILES ${PROJECT_SOURCE_DIR}/README.md DESTINATION share/doc/helixkv)
+install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/CONTRIBUTING.md DESTINATION share/doc/helixkv)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs DESTINATION share/doc/helixkv)
 install(FILES systemd/helixkv.service DESTINATION lib/systemd/system)
 install(FILES systemd/sysusers.conf DESTINATION lib/sysusers.d RENAME helixkv.conf)

@@ -329,7 +329,7 @@ def test_names_are_a_tenants_own_and_a_scoped_token_only_fetches(helixkv: Binary
 
 
 def test_the_examples_in_the_docs(helixkv: Binary) -> None:
-    page = (Path(__file__).parents[2] / "docs/contexts.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/contexts.md").read_text()
     examples = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
     _, client = serve(helixkv)
     client.create(BLOCK_BYTES, "demo")

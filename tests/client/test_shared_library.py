@@ -35,17 +35,17 @@ def test_the_c_examples(helixkv, build_dir, tmp_path, index, printed):
     sanitizers = re.search(r"^HELIXKV_SANITIZE:\w+=(.*)", (build_dir / "CMakeCache.txt").read_text(), re.MULTILINE)[1]
     flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", *([f"-fsanitize={sanitizers}"] if sanitizers else [])]
     linking = [f"-I{ROOT}/include", f"-L{build_dir}", f"-Wl,-rpath,{build_dir}", "-lhelixkv"]
-    (tmp_path / "example.c").write_text(example("client.md", "c", index))
+    (tmp_path / "example.c").write_text(example("guides/clients.md", "c", index))
     output_of(os.environ.get("CC", "cc"), *flags, "example.c", *linking, "-o", "example", cwd=tmp_path)
     assert output_of(tmp_path / "example", helixkv.serve().address) == printed
 
 
-@pytest.mark.parametrize("page", ["rpc.md", "same-host.md"])
-def test_the_python_examples(helixkv, tmp_path, page):
+@pytest.mark.parametrize("index", [0, 1], ids=["grpc", "shared_memory"])
+def test_the_python_examples(helixkv, tmp_path, index):
     outputs = ["--python_out=.", "--grpc_python_out=."]
     output_of(
         sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/proto", *outputs, "helixkv/v1/store.proto", cwd=tmp_path
     )
-    (tmp_path / "example.py").write_text(example(page, "python"))
+    (tmp_path / "example.py").write_text(example("reference/protocols.md", "python", index))
     printed = output_of(sys.executable, "example.py", helixkv.serve().address, cwd=tmp_path)
     assert printed == "stored 32\nmatched 32 True\n"

@@ -42,7 +42,7 @@ def test_the_package_generates_serves_and_links(helixkv, installed, tiny_models,
     assert [helixkv.json(*request)["cached_tokens"] for _ in range(2)] == [0, 32]
 
     server = helixkv.serve(f"--config={installed}/etc/helixkv/helixkv.yaml", "--http=127.0.0.1:0")
-    example = re.search("```c\n(.*?)```", (ROOT / "docs/client.md").read_text(), re.DOTALL)[1]
+    example = re.search("```c\n(.*?)```", (ROOT / "docs/guides/clients.md").read_text(), re.DOTALL)[1]
     (tmp_path / "example.c").write_text(example)
     env = os.environ | {"PKG_CONFIG_PATH": f"{installed}/usr/lib/pkgconfig", "LD_LIBRARY_PATH": f"{installed}/usr/lib"}
     flags = output_of("pkg-config", "--cflags", "--libs", "helixkv", env=env).split()

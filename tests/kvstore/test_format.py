@@ -31,7 +31,7 @@ def vectors():
 
 
 def test_the_docs_and_the_c_test_hold_the_true_vectors():
-    for path in (HERE / "test_key.c", HERE.parent.parent / "docs/formats.md"):
+    for path in (HERE / "test_key.c", HERE.parent.parent / "docs/reference/formats.md"):
         assert [vector.hex() for vector in vectors() if vector.hex() not in path.read_text()] == []
 
 

@@ -38,7 +38,7 @@ def test_the_documented_example_runs_from_an_install(helixkv, tmp_path, source):
         shutil.copytree(ROOT / folder, checkout / folder, ignore=shutil.ignore_patterns("*.binpb", "__pycache__"))
     run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, source(checkout, pip))
     assert (site / "helixkv/py.typed").exists()
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/clients.md").read_text(), re.DOTALL)[1]
     example = example.replace("127.0.0.1:7470", helixkv.serve().address)
     example += "import sys; assert 'torch' not in sys.modules"
     assert run(sys.executable, "-c", example, cwd=tmp_path, env={"PYTHONPATH": str(site)}) == "matched 32 True\n"

@@ -202,7 +202,7 @@ def test_bench_and_replay_work_as_a_tenant(helixkv: Binary, tmp_path: Path) -> N
 
 
 def test_the_manuals_file_loads(helixkv: Binary) -> None:
-    example = (Path(__file__).parents[2] / "docs/security.md").read_text().split("```yaml\n")[1].split("```")[0]
+    example = (Path(__file__).parents[2] / "docs/guides/security.md").read_text().split("```yaml\n")[1].split("```")[0]
     server = helixkv.serve("--tenants", write_tenants(helixkv, example))
     assert "chmod" not in server.log
     assert "rpc_calls_denied" in Client(server.address, token="replace-me-with-another-one").stats()

@@ -30,7 +30,7 @@ def last_logits(model, ids, cache):
 
 
 def test_a_second_process_reuses_the_prefix_and_says_the_same(helixkv):
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/clients.md").read_text(), re.DOTALL)[1]
     example = example.replace("127.0.0.1:7470", helixkv.serve().address).replace("timeout=10", "timeout=120")
     command, env = [sys.executable, "-c", example], helixkv.env | {"PYTHONPATH": str(ROOT / "python")}
     first, second = (subprocess.check_output(command, env=env, text=True).split("\n", 1) for _ in range(2))

@@ -63,7 +63,8 @@ def vllm_serve(model, transfer, path):
 
 def test_two_ranks_continue_one_and_one_continues_two(helixkv, spawn, tiny_models, tmp_path):
     server, model, reference = helixkv.serve(), tiny_models["qwen3"], continuation("qwen3", 600)
-    transfer = json.loads(re.search("--kv-transfer-config '(.*?)'", (ROOT / "docs/vllm.md").read_text(), re.S)[1])
+    page = (ROOT / "docs/guides/vllm.md").read_text()
+    transfer = json.loads(re.search("--kv-transfer-config '(.*?)'", page, re.S)[1])
     transfer["kv_connector_extra_config"] |= {"server": server.address, "timeout": 60}
     single, tokens = spawn(Engine, model, transfer, max_model_len=1024), len(reference.token_ids)
     single.generate(reference.prompt_ids[:330], tokens=1)
