@@ -2,7 +2,7 @@
 #ifndef HX_CLUSTER_ETCD_RETENTION_H
 #define HX_CLUSTER_ETCD_RETENTION_H
 
-#include "cluster/state.h"
+#include "cluster/parts.h"
 
 /* Zeroed at the start. */
 typedef struct hx_retention {

@@ -1,16 +1,15 @@
 #include "cluster/service.h"
-#include "base/thread.h"
 
+#include "base/thread.h"
 #include "cluster/contexts/hold_handler.h"
-#include "cluster/contexts/local_replicas.h"
 #include "cluster/contexts/replica_count.h"
-#include "cluster/data/locate.h"
 #include "cluster/deletes/delete_apply.h"
 #include "cluster/deletes/delete_log.h"
+#include "cluster/locate.h"
 #include "cluster/membership/roster.h"
 #include "cluster/status.h"
 
-enum { BEATS_PER_TIMEOUT = 4 };
+enum { HEARTBEATS_PER_TIMEOUT = 4 };
 /* After a join, all other members turn to the new one at once. */
 enum { MAX_REPAIRS = 16 };
 
@@ -46,7 +45,7 @@ static hx_status respond_slowly(const pool_call *in, hx_status (*run)(const pool
     hx_canceller_init(&job.ended);
     pthread_t thread;
     HX_TRY(hx_thread_start("pool call", work, &job, &thread));
-    while (hx_canceller_pause(&job.ended, in->cluster->options.timeout_ms / BEATS_PER_TIMEOUT) == HX_OK &&
+    while (hx_canceller_pause(&job.ended, in->cluster->node.timeout_ms / HEARTBEATS_PER_TIMEOUT) == HX_OK &&
            hx_call_send(in->call, (hx_span){(const uint8_t *)"", 0}, NULL, 0, NULL) == HX_OK)
         continue;
     pthread_join(thread, NULL);
@@ -58,14 +57,14 @@ static hx_status respond_slowly(const pool_call *in, hx_status (*run)(const pool
 
 static hx_status check_addressee(const pool_call *in, uint64_t member)
 {
-    if (member != in->cluster->id)
+    if (member != in->cluster->node.id)
         return HX_FAIL(HX_UNAVAILABLE, "another member has that address now");
     return HX_OK;
 }
 
 static hx_status run_hold(const pool_call *in, void *response)
 {
-    return hx_hold_serve(in->cluster, in->request, response);
+    return hx_hold_serve(in->cluster->contexts, in->request, response);
 }
 
 static hx_status hold(const pool_call *in)
@@ -75,21 +74,22 @@ static hx_status hold(const pool_call *in)
     HX_TRY(check_addressee(in, request->member));
     if (!request->repair)
         return respond_slowly(in, run_hold, &response.base);
-    hx_status status = ++in->cluster->repairs <= MAX_REPAIRS ? respond_slowly(in, run_hold, &response.base)
-                                                             : HX_FAIL(HX_BUSY, "busy: it is restoring other contexts");
-    in->cluster->repairs--;
+    hx_status status = ++in->cluster->repair_calls <= MAX_REPAIRS
+                           ? respond_slowly(in, run_hold, &response.base)
+                           : HX_FAIL(HX_BUSY, "busy: it is restoring other contexts");
+    in->cluster->repair_calls--;
     return status;
 }
 
-static hx_status run_forget(const pool_call *in, void *response)
+static hx_status run_delete(const pool_call *in, void *response)
 {
-    return hx_delete_apply(in->cluster, in->request, response);
+    return hx_delete_apply(in->cluster->deletes, in->request, response);
 }
 
-static hx_status forget(const pool_call *in)
+static hx_status apply_delete(const pool_call *in)
 {
     Helixkv__Internal__ForgetResponse response = HELIXKV__INTERNAL__FORGET_RESPONSE__INIT;
-    hx_status status = respond_slowly(in, run_forget, &response.base);
+    hx_status status = respond_slowly(in, run_delete, &response.base);
     free(response.deleted_bits.data);
     return status;
 }
@@ -102,16 +102,17 @@ static hx_status get_manifest(const pool_call *in)
     Helixkv__Internal__GetManifestResponse response = HELIXKV__INTERNAL__GET_MANIFEST_RESPONSE__INIT;
     hx_manifest manifest = {0};
     if (request->key.len == HX_KEY_BYTES &&
-        hx_replica_manifest(in->cluster, (const hx_key *)request->key.data, request->without_chain, &manifest) == HX_OK)
+        hx_replica_manifest(in->cluster->replicas, (const hx_key *)request->key.data, request->without_chain,
+                            &manifest) == HX_OK)
         response.manifest = (ProtobufCBinaryData){manifest.bytes.size, (uint8_t *)manifest.bytes.bytes};
     hx_status status = hx_message_send_last(in->call, &response.base);
     hx_manifest_free(&manifest);
     return status;
 }
 
-static hx_status recall(const pool_call *in)
+static hx_status recall_delete(const pool_call *in)
 {
-    return hx_delete_log_serve(in->cluster, in->call, in->request);
+    return hx_delete_log_serve(in->cluster->deletes, in->call, in->request);
 }
 
 static hx_status describe(const pool_call *in)
@@ -120,10 +121,10 @@ static hx_status describe(const pool_call *in)
     return hx_status_describe(in->cluster, in->call);
 }
 
-static hx_status list_portions(const pool_call *in)
+static hx_status list_replicas(const pool_call *in)
 {
     HX_TRY(check_addressee(in, ((const Helixkv__Internal__ListPortionsRequest *)in->request)->member));
-    return hx_replica_count_serve(in->cluster, in->call, in->request);
+    return hx_replica_count_serve(in->cluster->replicas, in->call, in->request);
 }
 
 static hx_status locate(const pool_call *in)
@@ -140,7 +141,7 @@ static hx_status get_status(const pool_call *in)
 static hx_status drain(const pool_call *in)
 {
     HX_TRY(hx_grant_check_rights(in->grant, HX_MAY_OPERATE));
-    HX_TRY(hx_members_drain(in->cluster));
+    HX_TRY(hx_members_drain(in->cluster->members));
     Helixkv__V1__DrainResponse response = HELIXKV__V1__DRAIN_RESPONSE__INIT;
     return hx_message_send_last(in->call, &response.base);
 }
@@ -148,34 +149,34 @@ static hx_status drain(const pool_call *in)
 static hx_status retire(const pool_call *in)
 {
     HX_TRY(hx_grant_check_rights(in->grant, HX_MAY_OPERATE));
-    HX_TRY(hx_roster_retire(in->cluster, ((const Helixkv__V1__RetireRequest *)in->request)->id));
+    HX_TRY(hx_roster_retire(&in->cluster->node, ((const Helixkv__V1__RetireRequest *)in->request)->id));
     Helixkv__V1__RetireResponse response = HELIXKV__V1__RETIRE_RESPONSE__INIT;
     return hx_message_send_last(in->call, &response.base);
 }
 
-static const struct method {
+static const struct pool_method {
     const char *path;
     const ProtobufCMessageDescriptor *request;
     hx_status (*run)(const pool_call *in);
-} methods[] = {
+} METHODS[] = {
     {HX_POOL_METHOD("Locate"), &helixkv__v1__locate_request__descriptor, locate},
     {HX_POOL_METHOD("GetStatus"), &helixkv__v1__get_status_request__descriptor, get_status},
     {HX_POOL_METHOD("Drain"), &helixkv__v1__drain_request__descriptor, drain},
     {HX_POOL_METHOD("Retire"), &helixkv__v1__retire_request__descriptor, retire},
-    {HX_PEER_METHOD("ListPortions"), &helixkv__internal__list_portions_request__descriptor, list_portions},
+    {HX_PEER_METHOD("ListPortions"), &helixkv__internal__list_portions_request__descriptor, list_replicas},
     {HX_PEER_METHOD("Describe"), &helixkv__internal__describe_request__descriptor, describe},
     {HX_PEER_METHOD("GetManifest"), &helixkv__internal__get_manifest_request__descriptor, get_manifest},
     {HX_PEER_METHOD("Hold"), &helixkv__internal__hold_request__descriptor, hold},
-    {HX_PEER_METHOD("Forget"), &helixkv__internal__forget_request__descriptor, forget},
-    {HX_PEER_METHOD("Recall"), &helixkv__internal__recall_request__descriptor, recall},
+    {HX_PEER_METHOD("Forget"), &helixkv__internal__forget_request__descriptor, apply_delete},
+    {HX_PEER_METHOD("Recall"), &helixkv__internal__recall_request__descriptor, recall_delete},
 };
 
 hx_status hx_service_run(hx_cluster *cluster, hx_call *call, const hx_grant *grant)
 {
-    const struct method *method = methods;
-    while (method < methods + HX_COUNT(methods) && strcmp(method->path, hx_call_method(call)) != 0)
+    const struct pool_method *method = METHODS;
+    while (method < METHODS + HX_COUNT(METHODS) && strcmp(method->path, hx_call_method(call)) != 0)
         method++;
-    if (method == methods + HX_COUNT(methods))
+    if (method == METHODS + HX_COUNT(METHODS))
         return HX_FAIL(HX_UNSUPPORTED, "helixkv " HX_VERSION " has no method %s", hx_call_method(call));
     ProtobufCMessage *request;
     HX_TRY(hx_message_receive(call, method->request, &request, &(hx_cursor){0}));

@@ -2,7 +2,7 @@
 #ifndef HX_CLUSTER_SERVICE_H
 #define HX_CLUSTER_SERVICE_H
 
-#include "cluster/state.h"
+#include "cluster/parts.h"
 
 /* An operation of hx_pool_service. */
 hx_status hx_service_run(hx_cluster *cluster, hx_call *call, const hx_grant *grant);

@@ -1,33 +1,33 @@
 #include "cluster/status.h"
 
-#include "cluster/contexts/local_replicas.h"
 #include "cluster/contexts/repair.h"
 #include "cluster/contexts/replica_count.h"
-#include "cluster/membership/delete_tracker.h"
 #include "cluster/membership/roster.h"
 #include "cluster/records/epoch.h"
+
+#include <inttypes.h>
 
 /* pool.proto states it. */
 enum { MAX_LISTED = 1000 };
 
 hx_status hx_status_describe(hx_cluster *cluster, hx_call *call)
 {
-    const hx_metrics *metrics = hx_store_metrics(cluster->store);
+    const hx_metrics *metrics = hx_store_metrics(cluster->node.store);
     Helixkv__V1__Member member = HELIXKV__V1__MEMBER__INIT;
     Helixkv__Internal__DescribeResponse response = HELIXKV__INTERNAL__DESCRIBE_RESPONSE__INIT;
-    hx_view *view = hx_view_take(cluster);
+    hx_view *view = hx_view_take(cluster->members);
     response.view = view->digest;
-    member.unsettled_contexts = hx_repair_count_unsettled(cluster, view);
+    member.unsettled_contexts = hx_repair_count_unsettled(cluster->contexts, view);
     hx_view_release(view);
     member.used_bytes = hx_metrics_get(metrics, "disk_used_bytes");
     member.named_bytes = hx_metrics_get(metrics, "disk_pinned_bytes");
-    member.contexts = hx_local_replicas_count(cluster, NULL, NULL);
-    member.restored_bytes = cluster->restored_bytes;
+    member.contexts = hx_local_replicas_count(cluster->replicas, NULL, NULL);
+    member.restored_bytes = hx_pool_contexts_restored_bytes(cluster->contexts);
     response.member = &member;
     response.unix_ms = hx_unix_ms();
     hx_tally_list known;
-    response.epoch = hx_epoch_now(cluster).id;
-    hx_delete_tracker_list(cluster, true, &known);
+    response.epoch = hx_epoch_now(&cluster->node).id;
+    hx_delete_tracker_list(cluster->tracker, true, &known);
     response.known = known.pointers;
     response.n_known = known.count;
     return hx_message_send_last(call, &response.base);
@@ -86,7 +86,7 @@ static void fill_dead_row(member_row *own, hx_roster_entry *dead)
 
 static hx_status list_members(hx_cluster *cluster, pool_status *all)
 {
-    HX_TRY(hx_roster_list(cluster, all->view, &all->dead, &all->dead_count));
+    HX_TRY(hx_roster_list(&cluster->node, all->view, &all->dead, &all->dead_count));
     size_t count = all->view->count + all->dead_count;
     all->rows = calloc(count + 1, sizeof *all->rows);
     all->pointers = (Helixkv__V1__Member **)calloc(count + 1, sizeof(void *));
@@ -119,13 +119,13 @@ static hx_status list_contexts(hx_cluster *cluster, pool_status *all)
 {
     hx_etcd_query query = {HX_CONTEXT_KEYS, HX_FRESH_OR_MIRRORED, .is_prefix = true};
     hx_etcd_list later = {0};
-    HX_TRY(hx_etcd_read(cluster->etcd, &query, &all->names));
+    HX_TRY(hx_etcd_read(cluster->node.etcd, &query, &all->names));
     uint32_t *copies = calloc(all->names.count + 1, sizeof *copies);
     if (!copies)
         return HX_OUT_OF_MEMORY();
     hx_status status = hx_replica_count(all->view, &all->names, copies);
     if (status == HX_OK)
-        status = hx_etcd_read(cluster->etcd, &query, &later);
+        status = hx_etcd_read(cluster->node.etcd, &query, &later);
     for (size_t i = 0; status == HX_OK && i < all->names.count; i++) {
         const hx_etcd_entry *name = &all->names.entries[i], *now = hx_etcd_list_find(&later, name->key);
         if (now && now->revision == name->revision && copies[i] < all->view->replicas)
@@ -154,11 +154,11 @@ static hx_status send_status(hx_cluster *cluster, hx_call *call, pool_status *al
     HX_TRY(list_members(cluster, all));
     HX_TRY(list_contexts(cluster, all));
     char self[17];
-    snprintf(self, sizeof self, "%016" PRIx64, cluster->id);
+    snprintf(self, sizeof self, "%016" PRIx64, cluster->node.id);
     Helixkv__V1__GetStatusResponse response = HELIXKV__V1__GET_STATUS_RESPONSE__INIT;
     response.contexts = all->names.count;
     response.replicas = all->view->replicas;
-    response.etcd_reachable = hx_etcd_is_up(cluster->etcd);
+    response.etcd_reachable = hx_etcd_is_up(cluster->node.etcd);
     response.self = self;
     response.replicated = is_replicated(all);
     response.members = all->pointers;
@@ -176,11 +176,11 @@ static hx_status send_status(hx_cluster *cluster, hx_call *call, pool_status *al
 
 hx_status hx_status_serve(hx_cluster *cluster, hx_call *call)
 {
-    (void)hx_members_refresh(cluster, HX_FRESH);
+    (void)hx_members_refresh(cluster->members, HX_FRESH);
     pool_status *all = calloc(1, sizeof *all);
     if (!all)
         return HX_OUT_OF_MEMORY();
-    all->view = hx_view_take(cluster);
+    all->view = hx_view_take(cluster->members);
     hx_status status = send_status(cluster, call, all);
     free((void *)all->pointers);
     free(all->rows);

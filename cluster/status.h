@@ -2,7 +2,7 @@
 #ifndef HX_CLUSTER_STATUS_H
 #define HX_CLUSTER_STATUS_H
 
-#include "cluster/membership/members.h"
+#include "cluster/parts.h"
 
 /* Sends this member's DescribeResponse. */
 hx_status hx_status_describe(hx_cluster *cluster, hx_call *call);

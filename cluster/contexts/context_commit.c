@@ -1,14 +1,15 @@
 #include "cluster/contexts/context_commit.h"
 
-#include "cluster/contexts/manifest_gc.h"
+#include "cluster/contexts/context_lookup.h"
+#include "cluster/contexts/private.h"
 #include "cluster/contexts/replicate.h"
-#include "cluster/records/records.h"
+#include "cluster/records/transaction.h"
 
 enum { MAX_ATTEMPTS = 4 };
 static const char CHANGE[] = "change a named context";
 
 struct hx_pending_context {
-    hx_cluster *cluster;
+    hx_pool_contexts *contexts;
     const hx_chain *chain;
     hx_manifest manifest;
     int64_t deadline_ns;
@@ -23,11 +24,12 @@ static hx_status replicate(hx_pending_context *commit, bool fill)
         if (attempt && hx_now_ns() >= commit->deadline_ns)
             break;
         if (attempt == 1) /* a member may just have joined */
-            (void)hx_members_refresh(commit->cluster, HX_FRESH);
+            (void)hx_members_refresh(commit->contexts->members, HX_FRESH);
         if (attempt == 2) /* or come back */
-            hx_members_probe(commit->cluster);
-        hx_view *view = hx_view_take(commit->cluster);
-        status = hx_replicate(&(hx_replication){&commit->manifest, commit->chain, view, .fill = fill, .verify = true,
+            hx_members_probe(commit->contexts->members);
+        hx_view *view = hx_view_take(commit->contexts->members);
+        status = hx_replicate(commit->contexts->tracker,
+                              &(hx_replication){&commit->manifest, commit->chain, view, .fill = fill, .verify = true,
                                                 .deadline_ns = commit->deadline_ns});
         hx_view_release(view);
     }
@@ -41,8 +43,8 @@ static hx_status begin(hx_pending_context *commit, const hx_context_info *info)
     HX_TRY(hx_manifest_make(commit->chain, *info, &commit->manifest));
     hx_etcd_key key = hx_pending_key(&commit->manifest.key);
     hx_etcd_change pending = {key.text, .leased = true};
-    HX_TRY(
-        hx_record_commit(commit->cluster, CHANGE, &(hx_etcd_condition){HX_POOL_KEY, HX_ETCD_PRESENT}, 1, &pending, 1));
+    HX_TRY(hx_keys_commit(commit->contexts->node, CHANGE, &(hx_etcd_condition){HX_POOL_KEY, HX_ETCD_PRESENT}, 1,
+                          &pending, 1));
     commit->pending = true;
     return replicate(commit, false);
 }
@@ -60,7 +62,7 @@ static hx_status commit_name(hx_pending_context *commit, int64_t revision)
     hx_etcd_change changes[] = {{name.text, .value = {manifest->key.bytes, HX_KEY_BYTES}},
                                 {pending.text, .removes = true},
                                 {.key = namings.text}};
-    HX_TRY(hx_record_commit(commit->cluster, CHANGE, conditions, revision ? 3 : 2, changes, HX_COUNT(changes)));
+    HX_TRY(hx_keys_commit(commit->contexts->node, CHANGE, conditions, revision ? 3 : 2, changes, HX_COUNT(changes)));
     commit->pending = false;
     return HX_OK;
 }
@@ -71,12 +73,12 @@ static void end(hx_pending_context *commit)
     hx_error_save(&failure, HX_IO);
     hx_etcd_key key = hx_pending_key(&commit->manifest.key);
     if (commit->pending)
-        hx_manifest_gc_give_up(commit->cluster, &key);
+        hx_manifest_gc_abandon(commit->contexts->gc, &key);
     hx_manifest_free(&commit->manifest);
     (void)hx_error_restore(&failure);
 }
 
-hx_status hx_context_commit_start(hx_cluster *cluster, const hx_chain *chain, const hx_context_options *options,
+hx_status hx_context_commit_start(hx_pool_contexts *contexts, const hx_chain *chain, const hx_context_options *options,
                                   int64_t deadline_ns, hx_pending_context **commit_out)
 {
     hx_context_info info = {.bytes = hx_chain_blocks(chain) * hx_spec_block_bytes(hx_chain_spec(chain)),
@@ -91,7 +93,7 @@ hx_status hx_context_commit_start(hx_cluster *cluster, const hx_chain *chain, co
     hx_pending_context *commit = malloc(sizeof *commit);
     if (!commit)
         return HX_OUT_OF_MEMORY();
-    *commit = (hx_pending_context){cluster, chain, .deadline_ns = deadline_ns};
+    *commit = (hx_pending_context){contexts, chain, .deadline_ns = deadline_ns};
     hx_status status = begin(commit, &info);
     if (status == HX_OK)
         *commit_out = commit;
@@ -116,13 +118,31 @@ void hx_context_commit_free(hx_pending_context *commit)
     free(commit);
 }
 
-hx_status hx_context_commit_redo(hx_cluster *cluster, const hx_chain *chain, const hx_context_info *info,
-                                 int64_t revision, int64_t deadline_ns)
+/* HX_EXISTS unless the name is still at `revision`. */
+static hx_status recommit(hx_pool_contexts *contexts, const hx_chain *chain, const hx_context_info *info,
+                          int64_t revision, int64_t deadline_ns)
 {
-    hx_pending_context commit = {cluster, chain, .deadline_ns = deadline_ns};
+    hx_pending_context commit = {contexts, chain, .deadline_ns = deadline_ns};
     hx_status status = begin(&commit, info);
     if (status == HX_OK)
         status = commit_name(&commit, revision);
     end(&commit);
     return status;
+}
+
+hx_status hx_pool_context_update(hx_pool_contexts *contexts, const char *tenant, const char *name, const hx_tier *pin,
+                                 const int64_t *ttl_ms, int64_t deadline_ns)
+{
+    for (int attempt = 0; attempt < HX_CONTEXT_ATTEMPTS; attempt++) {
+        hx_found_context found;
+        HX_TRY(hx_pool_context_find_unexpired(contexts, tenant, name, CHANGE, &found));
+        found.info.pin = pin ? *pin : found.info.pin;
+        if (ttl_ms)
+            found.info.expires_unix_ms = *ttl_ms ? hx_unix_ms() + *ttl_ms : 0;
+        hx_status status = recommit(contexts, found.chain, &found.info, found.revision, deadline_ns);
+        hx_chain_free(found.chain);
+        if (status != HX_EXISTS)
+            return status;
+    }
+    return hx_pool_context_fail_contended(name);
 }

@@ -1,26 +1,19 @@
-/* Finding, listing, changing and deleting the pool's named contexts. Most are operations of hx_remote_names. */
+/* The pool's named contexts. Lookups, commits, holds and repair each have a header in this folder, and take this
+ * handle. */
 #ifndef HX_CLUSTER_CONTEXTS_CONTEXTS_H
 #define HX_CLUSTER_CONTEXTS_CONTEXTS_H
 
-#include "cluster/contexts/manifest.h"
+#include "cluster/contexts/manifest_gc.h"
 
-/* From this node, or else any other. */
-hx_status hx_pool_manifest_find(hx_cluster *cluster, const hx_key *key, bool brief, hx_manifest *manifest_out);
+typedef struct hx_pool_contexts hx_pool_contexts;
 
-hx_status hx_pool_context_open(hx_cluster *cluster, const char *tenant, const char *name, hx_context_info *info_out,
-                               hx_chain **chain_out);
-hx_status hx_pool_context_check(hx_cluster *cluster, const char *tenant, const char *name);
-/* A context whose manifest is out of reach has only its name. */
-size_t hx_pool_context_list(hx_cluster *cluster, const char *tenant, const char *after, size_t most,
-                            hx_context_info *infos_out);
-/* The same, for one who must know of a failure. The count is set in any case. */
-hx_status hx_pool_context_page(hx_cluster *cluster, const char *tenant, const char *after, hx_freshness freshness,
-                               size_t most, hx_context_info *infos_out, size_t *count_out);
-hx_status hx_pool_context_update(hx_cluster *cluster, const char *tenant, const char *name, const hx_tier *pin,
-                                 const int64_t *ttl_ms, int64_t deadline_ns);
-hx_status hx_pool_context_delete(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
-                                 int64_t deadline_ns, size_t *deleted_out);
-/* Deletes it if its time is up. */
-hx_status hx_pool_context_expire(hx_cluster *cluster, const char *tenant, const char *name, int64_t deadline_ns);
+/* Borrows its arguments. */
+hx_status hx_pool_contexts_open(const hx_node *node, hx_members *members, hx_delete_tracker *tracker,
+                                hx_local_replicas *replicas, hx_manifest_gc *gc, hx_pool_contexts **contexts_out);
+/* Once no other thread uses it. Takes NULL. */
+void hx_pool_contexts_close(hx_pool_contexts *contexts);
+void hx_pool_contexts_add_metrics(const hx_pool_contexts *contexts, hx_metrics *metrics);
+/* That this node has fetched to restore or move replicas. Any thread. */
+uint64_t hx_pool_contexts_restored_bytes(const hx_pool_contexts *contexts);
 
 #endif

@@ -1,9 +1,7 @@
 #include "cluster/contexts/hold_handler.h"
 
-#include "cluster/contexts/manifest_gc.h"
+#include "cluster/contexts/private.h"
 #include "cluster/data/shards.h"
-#include "cluster/membership/delete_tracker.h"
-#include "cluster/membership/members.h"
 
 /* For one shard, which may wait for several members and then for the disk. */
 enum { SHARD_MS = 2 * 60 * 1000 };
@@ -11,7 +9,7 @@ enum { SHARD_MS = 2 * 60 * 1000 };
 enum { DELETE_TIMEOUTS = 3 };
 
 typedef struct hold_job {
-    hx_cluster *cluster;
+    hx_pool_contexts *contexts;
     const Helixkv__Internal__HoldRequest *request;
     const hx_chain *chain;
     hx_replica *replica;
@@ -35,7 +33,7 @@ static hx_status restore(hold_job *job, uint32_t index, const hx_chain *shard, i
     size_t copied;
     HX_TRY(hx_put_start(shard, &(hx_put_options){.durable = true, .deadline_ns = deadline_ns}, &put));
     hx_status status = hx_chain_copy(job->chain, blocks, hx_put_sink(put), deadline_ns, &copied);
-    job->cluster->restored_bytes += copied * hx_spec_block_bytes(hx_chain_spec(shard));
+    job->contexts->restored_bytes += copied * hx_spec_block_bytes(hx_chain_spec(shard));
     if (status == HX_OK && copied == blocks.count)
         return hx_put_finish(put, &(hx_put_result){0});
     hx_put_abort(put);
@@ -65,9 +63,9 @@ static hx_status hold_shard(hold_job *job, uint32_t index)
         return HX_FAIL(HX_INVALID, "the context has no run %u", index);
     if (replica->is_being_dropped)
         return HX_FAIL(HX_NOT_FOUND, "the context has been deleted or replaced");
-    HX_TRY(hx_canceller_pause(&job->cluster->leaving, 0));
+    HX_TRY(hx_node_check_running(job->contexts->node));
     hx_chain *shard;
-    HX_TRY(hx_shard_open(job->cluster, job->chain, index, &shard));
+    HX_TRY(hx_shard_open(job->contexts->node->store, job->chain, index, &shard));
     hx_status status = replica->holds[index]
                            ? HX_OK
                            : hx_shard_pin_take(shard, replica->state.info.pin, false, &replica->holds[index]);
@@ -78,13 +76,14 @@ static hx_status hold_shard(hold_job *job, uint32_t index)
 }
 
 /* The sender may let go of its copy on the answer, so this node must not be about to do the same; nor may it bring
- * back what a delete has just removed. Both are checked under the claim, which a delete and a hand-over need too. */
+ * back what a delete has just removed. Both are checked under the replica's lock, which a delete and a hand-over need
+ * too. */
 static hx_status check_repair(const hold_job *job, const hx_view *view)
 {
     bool named;
     if (job->request->view != view->digest)
         return HX_FAIL(HX_BUSY, "it sees other members");
-    if (hx_manifest_gc_is_named(job->cluster, &job->replica->state, HX_FRESH, &named) != HX_OK)
+    if (hx_replica_is_named(job->contexts->node, &job->replica->state, HX_FRESH, &named) != HX_OK)
         return HX_BUSY;
     return named ? HX_OK : HX_FAIL(HX_NOT_FOUND, "the context has been deleted or replaced");
 }
@@ -101,46 +100,48 @@ static hx_status hold_shards(hold_job *job, const hx_view *view)
         held += job->replica->holds[shard] != NULL;
     bool settled = request->fill && request->view == view->digest && held == request->n_runs && !job->missing_shards;
     if (!request->repair)
-        hx_replica_mark(job->cluster, job->replica, settled ? view->generation : 0);
+        hx_replica_mark(job->contexts->replicas, job->replica, settled ? view->generation : 0);
     return HX_OK;
 }
 
 static hx_status lock_and_hold(hold_job *job, const hx_manifest *manifest)
 {
     job->missing_shards = 0;
-    HX_TRY(hx_replica_lock_or_add(job->cluster, manifest, hx_shard_count(job->chain), job->lacks_file, &job->replica));
-    hx_view *view = hx_view_take(job->cluster);
+    HX_TRY(hx_replica_lock_or_add(job->contexts->replicas, manifest, hx_shard_count(job->chain), job->lacks_file,
+                                  &job->replica));
+    hx_view *view = hx_view_take(job->contexts->members);
     hx_status status = hold_shards(job, view);
     hx_view_release(view);
-    hx_replica_unlock(job->cluster, job->replica);
+    hx_replica_unlock(job->contexts->replicas, job->replica);
     return status;
 }
 
 static hx_status hold(hold_job *job, const hx_manifest *manifest)
 {
     hx_chain *chain;
-    HX_TRY(hx_delete_tracker_await(job->cluster, manifest->tenant, job->request->deletions,
-                                   hx_deadline_in_ms(DELETE_TIMEOUTS * job->cluster->options.timeout_ms)));
-    HX_TRY(hx_manifest_open(job->cluster, manifest, &chain));
+    HX_TRY(hx_delete_tracker_await(job->contexts->tracker, manifest->tenant, job->request->deletions,
+                                   hx_deadline_in_ms(DELETE_TIMEOUTS * job->contexts->node->timeout_ms)));
+    HX_TRY(hx_manifest_open(job->contexts->node->store, manifest, &chain));
     job->chain = chain;
     hx_status status = lock_and_hold(job, manifest);
     if (status == HX_NO_SPACE) { /* a context that has just gone may still have its holds */
-        (void)hx_manifest_gc_collect(job->cluster, manifest->tenant, manifest->info.name);
+        (void)hx_manifest_gc_collect(job->contexts->gc, manifest->tenant, manifest->info.name);
         status = lock_and_hold(job, manifest);
     }
     hx_chain_free(chain);
     return status;
 }
 
-hx_status hx_hold_serve(hx_cluster *cluster, const Helixkv__Internal__HoldRequest *request,
+hx_status hx_hold_serve(hx_pool_contexts *contexts, const Helixkv__Internal__HoldRequest *request,
                         Helixkv__Internal__HoldResponse *response)
 {
     hx_key key;
     hx_manifest manifest;
-    if (request->key.len != sizeof key || !cluster->options.disk_bytes)
+    if (request->key.len != sizeof key || !contexts->node->disk_bytes)
         return HX_FAIL(HX_INVALID, "a hold needs a manifest's key, and a member that has a disk tier");
     memcpy(&key, request->key.data, sizeof key);
-    hold_job job = {cluster, request, .lacks_file = hx_replica_manifest(cluster, &key, false, &manifest) != HX_OK};
+    hold_job job = {contexts, request,
+                    .lacks_file = hx_replica_manifest(contexts->replicas, &key, false, &manifest) != HX_OK};
     response->wants_manifest = job.lacks_file && !request->manifest.len;
     if (response->wants_manifest)
         return HX_OK;

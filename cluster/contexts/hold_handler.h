@@ -1,10 +1,10 @@
-/* What a member does when it is asked to hold shards of a named context. Any thread. */
+/* The Hold call: a member keeps a manifest and pins some of its shards, fetching those that it lacks. Any thread. */
 #ifndef HX_CLUSTER_CONTEXTS_HOLD_HANDLER_H
 #define HX_CLUSTER_CONTEXTS_HOLD_HANDLER_H
 
-#include "cluster/state.h"
+#include "cluster/contexts/contexts.h"
 
-hx_status hx_hold_serve(hx_cluster *cluster, const Helixkv__Internal__HoldRequest *request,
+hx_status hx_hold_serve(hx_pool_contexts *contexts, const Helixkv__Internal__HoldRequest *request,
                         Helixkv__Internal__HoldResponse *response);
 
 #endif

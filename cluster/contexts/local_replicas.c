@@ -11,6 +11,9 @@
 enum { MANIFEST_SHARES = 64, SECTOR_BYTES = 4096 };
 
 struct hx_local_replicas {
+    const hx_node *node;
+    uint32_t tenant_count;
+    hx_counter additions;
     hx_path dir;
     pthread_mutex_t mutex; /* guards all below, and each replica's `state` and `is_locked` */
     pthread_cond_t unlocked;
@@ -25,7 +28,7 @@ static hx_status path_of(const hx_local_replicas *table, const hx_key *key, hx_p
     return hx_path_format(path_out, "%s/%s", table->dir.text, digits);
 }
 
-/* ---- With the lock */
+/* ---- With the table's mutex */
 
 static size_t place_of(const hx_local_replicas *table, const hx_key *key)
 {
@@ -58,11 +61,9 @@ static hx_replica *take(hx_local_replicas *table, const hx_key *key, bool drops)
     return replica;
 }
 
-static hx_status check_room(const hx_cluster *cluster, const hx_manifest *manifest)
+static hx_status check_room(const hx_local_replicas *table, const hx_manifest *manifest)
 {
-    const hx_local_replicas *table = cluster->portions;
-    uint64_t count = 1, bytes = hx_round_up(manifest->bytes.size, SECTOR_BYTES),
-             tenants = cluster->options.tenant_count;
+    uint64_t count = 1, bytes = hx_round_up(manifest->bytes.size, SECTOR_BYTES), tenants = table->tenant_count;
     for (size_t i = 0; i < table->count; i++) {
         bool own = !strcmp(table->sorted[i]->state.tenant, manifest->tenant);
         count += own;
@@ -70,12 +71,12 @@ static hx_status check_room(const hx_cluster *cluster, const hx_manifest *manife
     }
     if (count > HX_MAX_CONTEXTS / tenants)
         return HX_FAIL(HX_NO_SPACE, "it has a part of as many named contexts as it may; delete one");
-    if (bytes > cluster->options.disk_bytes / MANIFEST_SHARES / tenants)
+    if (bytes > table->node->disk_bytes / MANIFEST_SHARES / tenants)
         return HX_FAIL(HX_NO_SPACE, "named contexts' tokens may take 1/64 of --disk; raise it, or delete a context");
     return HX_OK;
 }
 
-/* It is is_locked. */
+/* It starts out locked. */
 static hx_status add(hx_local_replicas *table, const hx_manifest *manifest, uint32_t shard_count,
                      hx_replica **replica_out)
 {
@@ -98,7 +99,7 @@ static hx_status add(hx_local_replicas *table, const hx_manifest *manifest, uint
     return HX_OK;
 }
 
-/* ---- Claims */
+/* ---- A replica's own lock, which may be held across I/O */
 
 static void remove_from_table(hx_local_replicas *table, hx_replica *replica)
 {
@@ -121,21 +122,20 @@ static hx_replica *lock_replica(hx_local_replicas *table, const hx_key *key, boo
     return replica;
 }
 
-hx_replica *hx_replica_lock(hx_cluster *cluster, const hx_key *key)
+hx_replica *hx_replica_lock(hx_local_replicas *table, const hx_key *key)
 {
-    return lock_replica(cluster->portions, key, false);
+    return lock_replica(table, key, false);
 }
 
-hx_status hx_replica_lock_or_add(hx_cluster *cluster, const hx_manifest *manifest, uint32_t shard_count, bool rewrites,
-                                 hx_replica **replica_out)
+hx_status hx_replica_lock_or_add(hx_local_replicas *table, const hx_manifest *manifest, uint32_t shard_count,
+                                 bool rewrites, hx_replica **replica_out)
 {
-    hx_local_replicas *table = cluster->portions;
     hx_path path;
     HX_TRY(path_of(table, &manifest->key, &path));
     pthread_mutex_lock(&table->mutex);
     hx_replica *replica = take(table, &manifest->key, false);
     bool is_new = !replica;
-    hx_status status = is_new ? check_room(cluster, manifest) : HX_OK;
+    hx_status status = is_new ? check_room(table, manifest) : HX_OK;
     if (is_new && status == HX_OK)
         status = add(table, manifest, shard_count, &replica);
     pthread_mutex_unlock(&table->mutex);
@@ -145,68 +145,68 @@ hx_status hx_replica_lock_or_add(hx_cluster *cluster, const hx_manifest *manifes
         if (is_new)
             remove_from_table(table, replica);
         else
-            hx_replica_unlock(cluster, replica);
+            hx_replica_unlock(table, replica);
         return status;
     }
-    cluster->changes += is_new; /* its put may have been given up already */
+    table->additions += is_new; /* its put may have been given up already */
     *replica_out = replica;
     return HX_OK;
 }
 
-void hx_replica_unlock(hx_cluster *cluster, hx_replica *replica)
+void hx_replica_unlock(hx_local_replicas *table, hx_replica *replica)
 {
-    pthread_mutex_lock(&cluster->portions->mutex);
+    pthread_mutex_lock(&table->mutex);
     replica->is_locked = false;
-    pthread_cond_broadcast(&cluster->portions->unlocked);
-    pthread_mutex_unlock(&cluster->portions->mutex);
+    pthread_cond_broadcast(&table->unlocked);
+    pthread_mutex_unlock(&table->mutex);
 }
 
-void hx_replica_mark(hx_cluster *cluster, hx_replica *is_locked, uint64_t settled_generation)
+void hx_replica_mark(hx_local_replicas *table, hx_replica *replica, uint64_t settled_generation)
 {
-    pthread_mutex_lock(&cluster->portions->mutex);
-    is_locked->state.settled_generation = settled_generation;
-    is_locked->state.tried_ns = hx_now_ns();
-    pthread_mutex_unlock(&cluster->portions->mutex);
+    pthread_mutex_lock(&table->mutex);
+    replica->state.settled_generation = settled_generation;
+    replica->state.tried_ns = hx_now_ns();
+    pthread_mutex_unlock(&table->mutex);
 }
 
-hx_status hx_replica_remove(hx_cluster *cluster, hx_replica *replica)
+hx_status hx_replica_remove(hx_local_replicas *table, hx_replica *replica)
 {
     hx_path path;
-    hx_status status = path_of(cluster->portions, &replica->state.key, &path);
+    hx_status status = path_of(table, &replica->state.key, &path);
     if (status == HX_OK)
         status = hx_context_file_remove(path.text, true);
     if (status == HX_OK)
-        remove_from_table(cluster->portions, replica);
+        remove_from_table(table, replica);
     else
-        hx_replica_unlock(cluster, replica);
+        hx_replica_unlock(table, replica);
     return status;
 }
 
-hx_status hx_replica_drop(hx_cluster *cluster, const hx_key *key)
+hx_status hx_replica_drop(hx_local_replicas *table, const hx_key *key)
 {
-    hx_replica *replica = lock_replica(cluster->portions, key, true);
-    return replica ? hx_replica_remove(cluster, replica) : HX_OK;
+    hx_replica *replica = lock_replica(table, key, true);
+    return replica ? hx_replica_remove(table, replica) : HX_OK;
 }
 
-void hx_replica_note(hx_cluster *cluster, const hx_key *key, bool seen_named, hx_deferred_delete deferred)
+void hx_replica_note(hx_local_replicas *table, const hx_key *key, bool seen_named, hx_deferred_delete deferred)
 {
-    pthread_mutex_lock(&cluster->portions->mutex);
-    hx_replica *replica = find(cluster->portions, key);
+    pthread_mutex_lock(&table->mutex);
+    hx_replica *replica = find(table, key);
     if (replica) {
         replica->state.seen_named = replica->state.seen_named || seen_named;
         replica->state.is_orphan = false;
         replica->state.deferred = HX_MAX(replica->state.deferred, deferred);
     }
-    pthread_mutex_unlock(&cluster->portions->mutex);
+    pthread_mutex_unlock(&table->mutex);
 }
 
-void hx_replica_note_orphan(hx_cluster *cluster, const hx_key *key)
+void hx_replica_note_orphan(hx_local_replicas *table, const hx_key *key)
 {
-    pthread_mutex_lock(&cluster->portions->mutex);
-    hx_replica *replica = find(cluster->portions, key);
+    pthread_mutex_lock(&table->mutex);
+    hx_replica *replica = find(table, key);
     if (replica)
         replica->state.is_orphan = true;
-    pthread_mutex_unlock(&cluster->portions->mutex);
+    pthread_mutex_unlock(&table->mutex);
 }
 
 /* ---- Reading */
@@ -223,9 +223,8 @@ static hx_status read_file(const hx_local_replicas *table, const hx_key *key, hx
     return status;
 }
 
-hx_status hx_replica_manifest(hx_cluster *cluster, const hx_key *key, bool brief, hx_manifest *manifest_out)
+hx_status hx_replica_manifest(hx_local_replicas *table, const hx_key *key, bool brief, hx_manifest *manifest_out)
 {
-    hx_local_replicas *table = cluster->portions;
     hx_span bytes = {0};
     pthread_mutex_lock(&table->mutex);
     const hx_replica *replica = find(table, key);
@@ -254,31 +253,30 @@ static size_t select_states(const hx_local_replicas *table, hx_replica_filter *f
     return count;
 }
 
-size_t hx_local_replicas_count(hx_cluster *cluster, hx_replica_filter *filter, const void *context)
+size_t hx_local_replicas_count(hx_local_replicas *table, hx_replica_filter *filter, const void *context)
 {
-    pthread_mutex_lock(&cluster->portions->mutex);
-    size_t count = select_states(cluster->portions, filter, context, NULL);
-    pthread_mutex_unlock(&cluster->portions->mutex);
+    pthread_mutex_lock(&table->mutex);
+    size_t count = select_states(table, filter, context, NULL);
+    pthread_mutex_unlock(&table->mutex);
     return count;
 }
 
-hx_status hx_local_replicas_list(hx_cluster *cluster, hx_replica_filter *filter, const void *context,
+hx_status hx_local_replicas_list(hx_local_replicas *table, hx_replica_filter *filter, const void *context,
                                  hx_replica_state **states_out, size_t *count_out)
 {
-    pthread_mutex_lock(&cluster->portions->mutex);
-    hx_replica_state *states = malloc((cluster->portions->count + 1) * sizeof *states);
+    pthread_mutex_lock(&table->mutex);
+    hx_replica_state *states = malloc((table->count + 1) * sizeof *states);
     if (states) {
-        *count_out = select_states(cluster->portions, filter, context, states);
+        *count_out = select_states(table, filter, context, states);
         *states_out = states;
     }
-    pthread_mutex_unlock(&cluster->portions->mutex);
+    pthread_mutex_unlock(&table->mutex);
     return states ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
-void hx_local_replicas_visit(hx_cluster *cluster, const hx_key *after,
+void hx_local_replicas_visit(hx_local_replicas *table, const hx_key *after,
                              bool (*visit)(const hx_replica *replica, void *context), void *context)
 {
-    hx_local_replicas *table = cluster->portions;
     pthread_mutex_lock(&table->mutex);
     size_t place = after ? place_of(table, after) + (find(table, after) != NULL) : 0;
     while (place < table->count && visit(table->sorted[place], context))
@@ -286,21 +284,26 @@ void hx_local_replicas_visit(hx_cluster *cluster, const hx_key *after,
     pthread_mutex_unlock(&table->mutex);
 }
 
-void hx_local_replicas_unsettle(hx_cluster *cluster)
+uint64_t hx_local_replicas_additions(const hx_local_replicas *table)
 {
-    pthread_mutex_lock(&cluster->portions->mutex);
-    for (size_t i = 0; i < cluster->portions->count; i++)
-        cluster->portions->sorted[i]->state.settled_generation = 0;
-    pthread_mutex_unlock(&cluster->portions->mutex);
+    return table->additions;
+}
+
+void hx_local_replicas_unsettle(hx_local_replicas *table)
+{
+    pthread_mutex_lock(&table->mutex);
+    for (size_t i = 0; i < table->count; i++)
+        table->sorted[i]->state.settled_generation = 0;
+    pthread_mutex_unlock(&table->mutex);
 }
 
 /* ---- Start and stop */
 
-static hx_status hold_present_shards(hx_cluster *cluster, hx_replica *replica, const hx_chain *chain)
+static hx_status hold_present_shards(hx_local_replicas *table, hx_replica *replica, const hx_chain *chain)
 {
     for (uint32_t index = 0; index < replica->shard_count; index++) {
         hx_chain *shard;
-        HX_TRY(hx_shard_open(cluster, chain, index, &shard));
+        HX_TRY(hx_shard_open(table->node->store, chain, index, &shard));
         size_t blocks = hx_chain_lookup(shard).blocks;
         hx_status status =
             blocks ? hx_shard_pin_take(shard, replica->state.info.pin, true, &replica->holds[index]) : HX_OK;
@@ -312,9 +315,8 @@ static hx_status hold_present_shards(hx_cluster *cluster, hx_replica *replica, c
 }
 
 /* A file that is of no use is erased. If its context still exists, another member will send it again. */
-static hx_status load(hx_cluster *cluster, const char *file)
+static hx_status load(hx_local_replicas *table, const char *file)
 {
-    hx_local_replicas *table = cluster->portions;
     hx_key key;
     hx_manifest manifest = {0};
     hx_chain *chain = NULL;
@@ -322,9 +324,9 @@ static hx_status load(hx_cluster *cluster, const char *file)
     hx_status status = hx_hex_parse(file, HX_KEY_BYTES, key.bytes) ? read_file(table, &key, &manifest)
                                                                    : HX_FAIL(HX_CORRUPT, "its write was cut short");
     if (status == HX_OK)
-        status = hx_manifest_open(cluster, &manifest, &chain);
+        status = hx_manifest_open(table->node->store, &manifest, &chain);
     if (status == HX_OK && (status = add(table, &manifest, hx_shard_count(chain), &replica)) == HX_OK) {
-        status = hold_present_shards(cluster, replica, chain);
+        status = hold_present_shards(table, replica, chain);
         replica->is_locked = false;
     }
     hx_chain_free(chain);
@@ -337,7 +339,7 @@ static hx_status load(hx_cluster *cluster, const char *file)
     return hx_context_file_remove(path.text, true);
 }
 
-bool hx_cluster_has_portions(const char *data_dir)
+bool hx_local_replicas_exist(const char *data_dir)
 {
     hx_path path;
     DIR *dir = hx_path_format(&path, "%s/pool/manifests", data_dir) == HX_OK ? opendir(path.text) : NULL;
@@ -349,30 +351,39 @@ bool hx_cluster_has_portions(const char *data_dir)
     return file != NULL;
 }
 
-hx_status hx_local_replicas_open(hx_cluster *cluster)
+static hx_status load_all(hx_local_replicas *table)
 {
-    hx_local_replicas *table = cluster->portions = calloc(1, sizeof *table);
-    if (!table)
-        return HX_OUT_OF_MEMORY();
-    pthread_mutex_init(&table->mutex, NULL);
-    pthread_cond_init(&table->unlocked, NULL);
-    if (!*cluster->dir.text)
-        return HX_OK;
-    HX_TRY(hx_path_format(&table->dir, "%s/manifests", cluster->dir.text));
+    HX_TRY(hx_path_format(&table->dir, "%s/manifests", table->node->dir.text));
     HX_TRY(hx_dir_create(table->dir.text, 0700));
     DIR *dir = opendir(table->dir.text);
     if (!dir)
         return hx_file_fail("list", table->dir.text);
     hx_status status = HX_OK;
     for (const struct dirent *file; status == HX_OK && (file = readdir(dir));)
-        status = file->d_name[0] == '.' ? HX_OK : load(cluster, file->d_name);
+        status = file->d_name[0] == '.' ? HX_OK : load(table, file->d_name);
     closedir(dir);
     return status;
 }
 
-void hx_local_replicas_close(hx_cluster *cluster)
+hx_status hx_local_replicas_open(const hx_node *node, uint32_t tenant_count, hx_local_replicas **table_out)
 {
-    hx_local_replicas *table = cluster->portions;
+    hx_local_replicas *table = calloc(1, sizeof *table);
+    if (!table)
+        return HX_OUT_OF_MEMORY();
+    table->node = node;
+    table->tenant_count = tenant_count;
+    pthread_mutex_init(&table->mutex, NULL);
+    pthread_cond_init(&table->unlocked, NULL);
+    hx_status status = node->data_dir ? load_all(table) : HX_OK;
+    if (status == HX_OK)
+        *table_out = table;
+    else
+        hx_local_replicas_close(table);
+    return status;
+}
+
+void hx_local_replicas_close(hx_local_replicas *table)
+{
     while (table && table->count)
         remove_from_table(table, table->sorted[table->count - 1]);
     free(table);

@@ -1,7 +1,8 @@
 #include "cluster/contexts/manifest.h"
 
-#include "cluster/records/records.h"
 #include "rpc/dataplane/convert.h"
+
+#include <stdlib.h>
 
 /* It must fit a message, beside a list of shards. */
 enum { MAX_MANIFEST_BYTES = HX_MAX_MESSAGE_BYTES - (1 << 20) };
@@ -80,11 +81,11 @@ void hx_manifest_free(hx_manifest *manifest)
     *manifest = (hx_manifest){0};
 }
 
-hx_status hx_manifest_open(hx_cluster *cluster, const hx_manifest *manifest, hx_chain **chain_out)
+hx_status hx_manifest_open(hx_store *store, const hx_manifest *manifest, hx_chain **chain_out)
 {
     const Helixkv__V1__Chain *tokens = manifest->message->chain;
     hx_chain *chain;
-    HX_TRY(hx_chain_create(cluster->store, manifest->tenant, manifest->info.namespace_name, tokens->token_ids,
+    HX_TRY(hx_chain_create(store, manifest->tenant, manifest->info.namespace_name, tokens->token_ids,
                            tokens->n_token_ids, tokens->salt.data, tokens->salt.len, &chain));
     if (memcmp(hx_spec_digest(hx_chain_spec(chain)).bytes, manifest->message->namespace_digest.data, HX_KEY_BYTES) !=
         0) {

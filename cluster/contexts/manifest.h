@@ -2,7 +2,8 @@
 #ifndef HX_CLUSTER_CONTEXTS_MANIFEST_H
 #define HX_CLUSTER_CONTEXTS_MANIFEST_H
 
-#include "cluster/state.h"
+#include "cluster/records/records.h"
+#include "kvstore/remote_source.h"
 
 /* Zeroed is none. */
 typedef struct hx_manifest {
@@ -21,6 +22,6 @@ hx_status hx_manifest_read(hx_span bytes, const hx_key *key, hx_manifest *manife
 void hx_manifest_free(hx_manifest *manifest);
 
 /* The chain reaches out to the pool, as a named one. */
-hx_status hx_manifest_open(hx_cluster *cluster, const hx_manifest *manifest, hx_chain **chain_out);
+hx_status hx_manifest_open(hx_store *store, const hx_manifest *manifest, hx_chain **chain_out);
 
 #endif

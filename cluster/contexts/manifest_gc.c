@@ -1,100 +1,109 @@
 #include "cluster/contexts/manifest_gc.h"
 
-#include "base/hex.h"
 #include "cluster/data/shards.h"
-#include "cluster/membership/delete_tracker.h"
 #include "cluster/membership/roster.h"
 #include "cluster/records/epoch.h"
-#include "cluster/records/pool_record.h"
-#include "cluster/records/records.h"
 
 enum { DISK_MS = 60 * 1000 };
 
-hx_etcd_key hx_pending_key(const hx_key *manifest_key)
-{
-    hx_etcd_key key = {HX_PENDING_KEYS};
-    hx_hex_format(manifest_key->bytes, HX_KEY_BYTES, key.text + strlen(HX_PENDING_KEYS));
-    return key;
-}
-
-typedef struct hx_abandoned {
-    struct hx_abandoned *next;
+typedef struct abandoned_key {
+    struct abandoned_key *next;
     hx_etcd_key key;
 } abandoned_key;
 
-void hx_manifest_gc_give_up(hx_cluster *cluster, const hx_etcd_key *pending)
+struct hx_manifest_gc {
+    const hx_node *node;
+    hx_members *members;
+    hx_delete_tracker *tracker;
+    hx_local_replicas *replicas;
+    _Atomic(abandoned_key *) abandoned; /* pending keys that could not be removed yet */
+    hx_counter postponed;               /* times that a replica was left for a later run */
+    uint64_t seen_events;               /* the background thread's */
+};
+
+hx_status hx_manifest_gc_open(const hx_node *node, hx_members *members, hx_delete_tracker *tracker,
+                              hx_local_replicas *replicas, hx_manifest_gc **gc_out)
+{
+    hx_manifest_gc *gc = malloc(sizeof *gc);
+    if (!gc)
+        return HX_OUT_OF_MEMORY();
+    *gc = (hx_manifest_gc){.node = node, .members = members, .tracker = tracker, .replicas = replicas};
+    *gc_out = gc;
+    return HX_OK;
+}
+
+void hx_manifest_gc_close(hx_manifest_gc *gc)
+{
+    for (abandoned_key *entry = gc ? gc->abandoned : NULL, *next; entry; entry = next) {
+        next = entry->next;
+        free(entry);
+    }
+    free(gc);
+}
+
+void hx_manifest_gc_abandon(hx_manifest_gc *gc, const hx_etcd_key *pending)
 {
     hx_etcd_change removal = {pending->text, .removes = true};
-    if (hx_etcd_is_up(cluster->etcd) && hx_etcd_commit(cluster->etcd, NULL, 0, &removal, 1) == HX_OK)
+    if (hx_etcd_is_up(gc->node->etcd) && hx_etcd_commit(gc->node->etcd, NULL, 0, &removal, 1) == HX_OK)
         return;
     abandoned_key *entry = malloc(sizeof *entry);
     if (!entry)
         return;
-    *entry = (abandoned_key){cluster->abandoned, *pending};
-    while (!atomic_compare_exchange_weak(&cluster->abandoned, &entry->next, entry))
+    *entry = (abandoned_key){gc->abandoned, *pending};
+    while (!atomic_compare_exchange_weak(&gc->abandoned, &entry->next, entry))
         continue;
 }
 
-void hx_manifest_gc_retry(hx_cluster *cluster, bool tries)
+static void retry_abandoned(hx_manifest_gc *gc)
 {
-    for (abandoned_key *entry = atomic_exchange(&cluster->abandoned, NULL), *next; entry; entry = next) {
+    for (abandoned_key *entry = atomic_exchange(&gc->abandoned, NULL), *next; entry; entry = next) {
         next = entry->next;
-        if (tries)
-            hx_manifest_gc_give_up(cluster, &entry->key);
+        hx_manifest_gc_abandon(gc, &entry->key);
         free(entry);
     }
 }
 
-hx_status hx_manifest_gc_is_named(hx_cluster *cluster, const hx_replica_state *state, hx_freshness freshness,
-                                  bool *named_out)
+hx_status hx_replica_is_named(const hx_node *node, const hx_replica_state *state, hx_freshness freshness,
+                              bool *named_out)
 {
     hx_etcd_list found;
     hx_etcd_key name = hx_etcd_key_of(HX_CONTEXT_KEYS, state->tenant, state->info.name);
-    HX_TRY(hx_etcd_read(cluster->etcd, &(hx_etcd_query){name.text, .freshness = freshness}, &found));
+    HX_TRY(hx_etcd_read(node->etcd, &(hx_etcd_query){name.text, .freshness = freshness}, &found));
     *named_out = found.count && found.entries->value.size == HX_KEY_BYTES &&
                  !memcmp(found.entries->value.bytes, state->key.bytes, HX_KEY_BYTES);
     hx_etcd_list_free(&found);
     return HX_OK;
 }
 
-hx_status hx_manifest_gc_check_pool(hx_cluster *cluster)
-{
-    hx_etcd_list found;
-    HX_TRY(hx_record_read(cluster, "check the pool", HX_POOL_KEY, &found));
-    bool same = hx_pool_record_id(&found) == cluster->pool_id;
-    hx_etcd_list_free(&found);
-    return same ? HX_OK : HX_FAIL(HX_IO, HX_POOL_LOST);
-}
-
 typedef enum manifest_use { UNWANTED, PENDING, NAMED } manifest_use;
 
 /* Pending first: one transaction turns that into a name. */
-static hx_status find_use(hx_cluster *cluster, const hx_replica_state *state, hx_freshness freshness,
+static hx_status find_use(hx_manifest_gc *gc, const hx_replica_state *state, hx_freshness freshness,
                           manifest_use *use_out)
 {
     hx_etcd_list found;
     hx_etcd_key pending = hx_pending_key(&state->key);
-    HX_TRY(hx_etcd_read(cluster->etcd, &(hx_etcd_query){pending.text, .freshness = freshness}, &found));
+    HX_TRY(hx_etcd_read(gc->node->etcd, &(hx_etcd_query){pending.text, .freshness = freshness}, &found));
     bool is_pending = found.count > 0, named = false;
     hx_etcd_list_free(&found);
     if (!is_pending)
-        HX_TRY(hx_manifest_gc_is_named(cluster, state, freshness, &named));
+        HX_TRY(hx_replica_is_named(gc->node, state, freshness, &named));
     *use_out = is_pending ? PENDING : named ? NAMED : UNWANTED;
     return HX_OK;
 }
 
-static hx_status drop_with_blocks(hx_cluster *cluster, const hx_replica_state *state, hx_deferred_delete deferred)
+static hx_status drop_with_blocks(hx_manifest_gc *gc, const hx_replica_state *state, hx_deferred_delete deferred)
 {
     hx_manifest manifest = {0};
     hx_chain *chain = NULL;
     hx_key *keys = NULL;
-    bool listed = hx_replica_manifest(cluster, &state->key, false, &manifest) == HX_OK &&
-                  hx_manifest_open(cluster, &manifest, &chain) == HX_OK &&
-                  hx_shard_list_keys(cluster, chain, 0, &keys) == HX_OK;
-    hx_status status = hx_replica_drop(cluster, &state->key);
+    bool listed = hx_replica_manifest(gc->replicas, &state->key, false, &manifest) == HX_OK &&
+                  hx_manifest_open(gc->node->store, &manifest, &chain) == HX_OK &&
+                  hx_shard_list_keys(gc->node->store, chain, 0, &keys) == HX_OK;
+    hx_status status = hx_replica_drop(gc->replicas, &state->key);
     if (status == HX_OK && listed) {
         hx_key_list list = {state->tenant, state->info.namespace_name, true, keys, hx_chain_blocks(chain)};
-        status = hx_store_delete_keys(cluster->store, &list, deferred == HX_DEFERRED_PURGE, hx_deadline_in_ms(DISK_MS),
+        status = hx_store_delete_keys(gc->node->store, &list, deferred == HX_DEFERRED_PURGE, hx_deadline_in_ms(DISK_MS),
                                       NULL);
     }
     free(keys);
@@ -123,79 +132,92 @@ static bool concerns(const hx_replica_state *state, const void *context)
 }
 
 /* After a rebuild, a member that is still away may know that this put was committed. */
-static bool may_yet_be_named(hx_cluster *cluster, const hx_replica_state *state)
+static bool may_yet_be_named(hx_manifest_gc *gc, const hx_replica_state *state)
 {
-    hx_epoch epoch = hx_epoch_now(cluster);
+    hx_epoch epoch = hx_epoch_now(gc->node);
     return epoch.is_open && !state->seen_named && state->info.created_unix_ms < (int64_t)epoch.id &&
-           !cluster->draining && hx_roster_awaits_member(cluster);
+           !hx_members_is_draining(gc->members) && hx_roster_awaits_member(gc->node);
 }
 
 /* Whether its name has gone, by a delete that this member may have yet to apply. */
-static bool awaits_delete(hx_cluster *cluster, const hx_replica_state *state)
+static bool awaits_delete(hx_manifest_gc *gc, const hx_replica_state *state)
 {
     hx_etcd_list found = {0};
     hx_etcd_key name = hx_etcd_key_of(HX_CONTEXT_KEYS, state->tenant, state->info.name);
-    (void)hx_etcd_read(cluster->etcd, &(hx_etcd_query){name.text, .freshness = HX_MIRRORED}, &found);
+    (void)hx_etcd_read(gc->node->etcd, &(hx_etcd_query){name.text, .freshness = HX_MIRRORED}, &found);
     bool is_gone = !found.count;
     hx_etcd_list_free(&found);
-    hx_delete_tracker_refresh(cluster);
-    return is_gone && hx_delete_tracker_await(cluster, state->tenant, 0, 0) != HX_OK;
+    hx_delete_tracker_refresh(gc->tracker);
+    return is_gone && hx_delete_tracker_await(gc->tracker, state->tenant, 0, 0) != HX_OK;
 }
 
-static hx_status collect(hx_cluster *cluster, const hx_replica_state *state, const gc_scope *scope)
+static hx_status collect(hx_manifest_gc *gc, const hx_replica_state *state, const gc_scope *scope)
 {
     manifest_use found = UNWANTED;
     if (!is_named_in(state, scope))
-        HX_TRY(find_use(cluster, state, HX_MIRRORED, &found));
+        HX_TRY(find_use(gc, state, HX_MIRRORED, &found));
     if (found == UNWANTED)
-        HX_TRY(find_use(cluster, state, HX_FRESH, &found));
+        HX_TRY(find_use(gc, state, HX_FRESH, &found));
     if (found != UNWANTED) {
-        hx_replica_note(cluster, &state->key, found == NAMED, found == PENDING ? scope->deferred : HX_DEFERRED_NONE);
+        hx_replica_note(gc->replicas, &state->key, found == NAMED,
+                        found == PENDING ? scope->deferred : HX_DEFERRED_NONE);
         return HX_OK;
     }
-    HX_TRY(hx_manifest_gc_check_pool(cluster));
+    HX_TRY(hx_pool_record_check_present(gc->node));
     bool is_deleted = scope->deferred && is_named_in(state, scope);
     if (is_deleted && scope->with_blocks)
-        return drop_with_blocks(cluster, state, scope->deferred);
+        return drop_with_blocks(gc, state, scope->deferred);
     if (state->deferred && !state->seen_named)
-        return drop_with_blocks(cluster, state, state->deferred);
-    if (!is_deleted && may_yet_be_named(cluster, state)) {
-        hx_replica_note_orphan(cluster, &state->key);
+        return drop_with_blocks(gc, state, state->deferred);
+    if (!is_deleted && may_yet_be_named(gc, state)) {
+        hx_replica_note_orphan(gc->replicas, &state->key);
         return HX_OK;
     }
-    if (scope->deferred || !awaits_delete(cluster, state))
-        return hx_replica_drop(cluster, &state->key);
+    if (scope->deferred || !awaits_delete(gc, state))
+        return hx_replica_drop(gc->replicas, &state->key);
     if (scope->missed && !strcmp(state->tenant, scope->tenant))
-        return drop_with_blocks(cluster, state, scope->missed);
-    cluster->changes++; /* the delete may need the manifest, so it is looked at again later */
+        return drop_with_blocks(gc, state, scope->missed);
+    gc->postponed++; /* the delete may need the manifest, so it is looked at again later */
     return HX_OK;
 }
 
-static hx_status collect_all(hx_cluster *cluster, gc_scope scope)
+static hx_status collect_all(hx_manifest_gc *gc, gc_scope scope)
 {
     hx_replica_state *states;
     size_t count;
-    HX_TRY(hx_local_replicas_list(cluster, concerns, &scope, &states, &count));
+    HX_TRY(hx_local_replicas_list(gc->replicas, concerns, &scope, &states, &count));
     hx_status status = HX_OK;
     for (size_t i = 0; status == HX_OK && i < count; i++)
-        status = collect(cluster, &states[i], &scope);
+        status = collect(gc, &states[i], &scope);
     free(states);
     return status;
 }
 
-hx_status hx_manifest_gc_collect(hx_cluster *cluster, const char *tenant, const char *name)
+hx_status hx_manifest_gc_collect(hx_manifest_gc *gc, const char *tenant, const char *name)
 {
-    return collect_all(cluster, (gc_scope){tenant, name, .deferred = HX_DEFERRED_NONE});
+    return collect_all(gc, (gc_scope){tenant, name, .deferred = HX_DEFERRED_NONE});
 }
 
-hx_status hx_manifest_gc_collect_missed(hx_cluster *cluster, const char *tenant, bool purge)
+hx_status hx_manifest_gc_collect_missed(hx_manifest_gc *gc, const char *tenant, bool purge)
 {
-    return collect_all(cluster, (gc_scope){tenant, .missed = purge ? HX_DEFERRED_PURGE : HX_DEFERRED_DELETE});
+    return collect_all(gc, (gc_scope){tenant, .missed = purge ? HX_DEFERRED_PURGE : HX_DEFERRED_DELETE});
 }
 
-hx_status hx_manifest_gc_collect_deleted(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
+hx_status hx_manifest_gc_collect_deleted(hx_manifest_gc *gc, const char *tenant, const char *name, bool purge,
                                          bool with_blocks)
 {
     return collect_all(
-        cluster, (gc_scope){tenant, name, purge ? HX_DEFERRED_PURGE : HX_DEFERRED_DELETE, .with_blocks = with_blocks});
+        gc, (gc_scope){tenant, name, purge ? HX_DEFERRED_PURGE : HX_DEFERRED_DELETE, .with_blocks = with_blocks});
+}
+
+hx_status hx_manifest_gc_run(hx_manifest_gc *gc, uint64_t etcd_changes)
+{
+    uint64_t events = etcd_changes + hx_local_replicas_additions(gc->replicas) + gc->postponed;
+    if (!hx_etcd_is_up(gc->node->etcd))
+        return HX_OK;
+    retry_abandoned(gc);
+    if (events != gc->seen_events)
+        HX_TRY(hx_manifest_gc_collect(gc, NULL, NULL));
+    gc->seen_events = events;
+    return HX_OK;
 }

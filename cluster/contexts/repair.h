@@ -2,11 +2,12 @@
 #ifndef HX_CLUSTER_CONTEXTS_REPAIR_H
 #define HX_CLUSTER_CONTEXTS_REPAIR_H
 
-#include "cluster/membership/members.h"
+#include "cluster/contexts/contexts.h"
 
-/* Tries each replica that has not been settled among the present members, once they have stood still for a while. */
-hx_status hx_repair_run(hx_cluster *cluster);
+/* Tries each replica that has not been settled among the present members, once they have stood still for a while.
+ * After the store has found damage, and once an hour, none counts as settled. */
+hx_status hx_repair_run(hx_pool_contexts *contexts);
 /* Any thread. */
-size_t hx_repair_count_unsettled(hx_cluster *cluster, const hx_view *view);
+size_t hx_repair_count_unsettled(hx_pool_contexts *contexts, const hx_view *view);
 
 #endif

@@ -1,7 +1,5 @@
 #include "cluster/contexts/replica_count.h"
 
-#include "cluster/contexts/local_replicas.h"
-
 /* A page ends after either, well within a message's limit. */
 enum { PAGE_REPLICAS = 4096, PAGE_SHARDS = 1 << 20 };
 
@@ -39,13 +37,13 @@ static bool add_row(const hx_replica *replica, void *context)
     return true;
 }
 
-hx_status hx_replica_count_serve(hx_cluster *cluster, hx_call *call,
+hx_status hx_replica_count_serve(hx_local_replicas *replicas, hx_call *call,
                                  const Helixkv__Internal__ListPortionsRequest *request)
 {
     Helixkv__Internal__Portion *rows[PAGE_REPLICAS];
     replica_page own = {.response = HELIXKV__INTERNAL__LIST_PORTIONS_RESPONSE__INIT};
     own.response.portions = rows;
-    hx_local_replicas_visit(cluster, request->after.len == HX_KEY_BYTES ? (const hx_key *)request->after.data : NULL,
+    hx_local_replicas_visit(replicas, request->after.len == HX_KEY_BYTES ? (const hx_key *)request->after.data : NULL,
                             add_row, &own);
     hx_status status = own.lacks_memory ? HX_OUT_OF_MEMORY() : hx_message_send_last(call, &own.response.base);
     for (size_t i = 0; i < own.response.n_portions; i++)

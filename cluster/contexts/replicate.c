@@ -1,7 +1,6 @@
 #include "cluster/contexts/replicate.h"
 
 #include "cluster/data/shards.h"
-#include "cluster/membership/delete_tracker.h"
 
 typedef struct hold_call {
     hx_peer *peer;
@@ -12,6 +11,7 @@ typedef struct hold_call {
 } hold_call;
 
 typedef struct hold_plan {
+    hx_delete_tracker *tracker;
     const hx_replication *wanted;
     uint64_t view; /* for the requests */
     hold_call *calls;
@@ -60,7 +60,7 @@ static hx_status ask(const hold_plan *all, hold_call *own)
     request.repair = wanted->repair;
     request.view = all->view;
     request.member = own->peer->id;
-    request.deletions = hx_delete_tracker_known(own->peer->cluster, wanted->manifest->tenant);
+    request.deletions = hx_delete_tracker_known(all->tracker, wanted->manifest->tenant);
     for (bool sends_manifest = !wanted->fill;; sends_manifest = true) {
         if (sends_manifest)
             request.manifest =
@@ -100,9 +100,10 @@ static hx_status carry_out(hold_plan *all)
     return HX_OK;
 }
 
-hx_status hx_replicate(const hx_replication *wanted)
+hx_status hx_replicate(hx_delete_tracker *tracker, const hx_replication *wanted)
 {
-    hold_plan all = {wanted, wanted->view->digest, .calls = calloc(wanted->view->count + 1, sizeof(hold_call))};
+    hold_plan all = {tracker, wanted, wanted->view->digest,
+                     .calls = calloc(wanted->view->count + 1, sizeof(hold_call))};
     if (!all.calls)
         return HX_OUT_OF_MEMORY();
     hx_status status = carry_out(&all);

@@ -3,7 +3,7 @@
 #define HX_CLUSTER_CONTEXTS_REPLICATE_H
 
 #include "cluster/contexts/manifest.h"
-#include "cluster/membership/members.h"
+#include "cluster/membership/view.h"
 
 typedef struct hx_replication {
     const hx_manifest *manifest;
@@ -17,6 +17,6 @@ typedef struct hx_replication {
 } hx_replication;
 
 /* HX_NOT_FOUND: no member has some shard. HX_UNAVAILABLE: some member is a suspect now, or too few are left. */
-hx_status hx_replicate(const hx_replication *wanted);
+hx_status hx_replicate(hx_delete_tracker *tracker, const hx_replication *wanted);
 
 #endif

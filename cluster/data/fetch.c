@@ -1,7 +1,6 @@
 #include "cluster/data/fetch.h"
 
 #include "base/copy.h"
-#include "cluster/membership/members.h"
 #include "kvstore/transfer/read_cursor.h"
 #include "rpc/dataplane/client/get_reader.h"
 #include "rpc/dataplane/convert.h"
@@ -44,7 +43,7 @@ static void count(hx_fetch *fetch, uint64_t blocks)
 static hx_status copy_windows(hx_fetch *fetch, hx_read_cursor *cursor)
 {
     for (;;) {
-        int64_t deadline_ns = hx_deadline_in_ms(fetch->cluster->options.timeout_ms);
+        int64_t deadline_ns = hx_deadline_in_ms(fetch->source->node->timeout_ms);
         hx_read_window window;
         size_t blocks = 0;
         HX_TRY(hx_read_cursor_next(cursor, fetch->layers.first, deadline_ns, &window));
@@ -76,7 +75,7 @@ static hx_status copy_own(hx_fetch *fetch, const hx_chain *shard)
 
 static hx_status ask_own(hx_fetch *fetch)
 {
-    hx_store *store = fetch->cluster->store;
+    hx_store *store = fetch->source->node->store;
     hx_chain *shard;
     if (!*fetch->shard->chain.context)
         HX_TRY(hx_store_await_deletes(store, fetch->shard->tenant, 0));
@@ -105,7 +104,7 @@ static hx_status receive_count(hx_fetch *fetch, hx_call *call)
     bool ahead = fetch->kind == HX_FETCH_PREFETCH;
     ProtobufCMessage *response;
     HX_TRY(hx_message_send_last(call, ahead ? &prefetch.base : &lookup.base));
-    HX_TRY(hx_peer_conclude(
+    HX_TRY(hx_peer_receive_result(
         call, ahead ? &helixkv__v1__prefetch_response__descriptor : &helixkv__v1__lookup_response__descriptor,
         (void *)&response));
     const Helixkv__V1__LookupResponse *match =
@@ -151,13 +150,13 @@ static hx_status receive_bytes(hx_fetch *fetch, hx_call *call)
     if (status == HX_OK)
         status = hx_get_reader_read(&reader, &(hx_get_source){.call = call});
     if (reader.damaged) {
-        fetch->cluster->checksum_failures++;
+        fetch->source->checksum_failures++;
         status = HX_FAIL(HX_UNAVAILABLE, "bytes were damaged on their way from there");
     }
     size_t slice_bytes = row_bytes(fetch) * fetch->layers.count, blocks = reader.delivered / slice_bytes;
     fetch->found += blocks;
-    fetch->cluster->hit_blocks += blocks;
-    fetch->cluster->hit_bytes += blocks * slice_bytes;
+    fetch->source->hit_blocks += blocks;
+    fetch->source->hit_bytes += blocks * slice_bytes;
     return status == HX_CORRUPT ? HX_OK : status; /* it lacks some of a named shard */
 }
 
@@ -170,7 +169,7 @@ static hx_status ask_peer(hx_fetch *fetch, hx_peer *peer)
     HX_TRY(hx_call_start(peer->channel, methods[fetch->kind], INT64_MAX, &fetch->canceller, &call));
     hx_status status = fetch->kind == HX_FETCH_BYTES ? receive_bytes(fetch, call) : receive_count(fetch, call);
     hx_call_free(call);
-    return hx_peer_judge(peer, status);
+    return hx_peer_note_result(peer, status, INT64_MAX);
 }
 
 static void note(hx_fetch *fetch, hx_status status)
@@ -181,12 +180,11 @@ static void note(hx_fetch *fetch, hx_status status)
 
 void hx_fetch_run(hx_fetch *fetch)
 {
-    hx_cluster *cluster = fetch->cluster;
-    if (cluster->options.disk_bytes)
+    if (fetch->source->node->disk_bytes)
         note(fetch, ask_own(fetch));
     if (!rest_of(fetch).count)
         return;
-    hx_view *view = hx_view_take(cluster);
+    hx_view *view = hx_view_take(fetch->source->members);
     uint32_t candidates[HX_MAX_MEMBERS];
     size_t candidate_count = hx_view_candidates(view, &fetch->key, *fetch->shard->chain.context, candidates);
     for (size_t i = 0; i < candidate_count && rest_of(fetch).count && fetch->failure.status != HX_CANCELLED; i++)

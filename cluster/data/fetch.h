@@ -4,11 +4,19 @@
 #define HX_CLUSTER_DATA_FETCH_H
 
 #include "cluster/data/shards.h"
+#include "cluster/membership/members.h"
 
 typedef enum hx_fetch_kind { HX_FETCH_BYTES, HX_FETCH_LOOKUP, HX_FETCH_PREFETCH } hx_fetch_kind;
 
+/* What all of a node's fetches share. */
+typedef struct hx_fetch_source {
+    const hx_node *node;
+    hx_members *members;
+    hx_counter hit_blocks, hit_bytes, checksum_failures;
+} hx_fetch_source;
+
 struct hx_fetch {
-    hx_cluster *cluster;
+    hx_fetch_source *source;
     hx_fetch_kind kind;
     hx_shard_message *shard;
     hx_key key;
@@ -24,6 +32,7 @@ struct hx_fetch {
     size_t found;
     hx_error failure; /* of a member that may have had more */
 
+    /* The fetcher's, under its lock */
     hx_link link;
     uint32_t users;
     bool running, done;

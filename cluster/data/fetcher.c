@@ -1,6 +1,7 @@
 #include "cluster/data/fetcher.h"
-#include "base/thread.h"
 
+#include "base/thread.h"
+#include "cluster/data/fetch.h"
 #include "kvstore/segment/format.h"
 
 /* docs/pool.md states the first two. */
@@ -10,7 +11,10 @@ enum { MAX_THREADS = 64, MAX_SPARE_BUFFERS = 8, MAX_LOOKUPS = 16, TENANT_BUCKETS
 enum { LOOKUP_TIMEOUTS = 3 };
 
 struct hx_fetcher {
-    pthread_mutex_t mutex; /* guards all, and each fetch's last fields */
+    hx_fetch_source source;
+    hx_delete_tracker *tracker;
+
+    pthread_mutex_t mutex; /* guards all below, and each fetch's last fields */
     pthread_cond_t queued, finished;
     hx_link queue;
     size_t open_count; /* queued or running */
@@ -70,20 +74,35 @@ static void *run_fetches(void *argument)
     return NULL;
 }
 
-hx_status hx_fetcher_open(hx_cluster *cluster)
+hx_status hx_fetcher_open(const hx_node *node, hx_members *members, hx_delete_tracker *tracker,
+                          hx_fetcher **fetcher_out)
 {
-    hx_fetcher *fetcher = cluster->fetcher = malloc(sizeof *fetcher);
+    hx_fetcher *fetcher = malloc(sizeof *fetcher);
     if (!fetcher)
         return HX_OUT_OF_MEMORY();
-    *fetcher = (hx_fetcher){
-        .mutex = PTHREAD_MUTEX_INITIALIZER, .queued = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
+    *fetcher = (hx_fetcher){.source = {node, members},
+                            .tracker = tracker,
+                            .mutex = PTHREAD_MUTEX_INITIALIZER,
+                            .queued = PTHREAD_COND_INITIALIZER,
+                            .finished = PTHREAD_COND_INITIALIZER};
     hx_list_init(&fetcher->queue);
+    *fetcher_out = fetcher;
     return HX_OK;
 }
 
-void hx_fetcher_close(hx_cluster *cluster)
+void hx_fetcher_add_metrics(const hx_fetcher *fetcher, hx_metrics *metrics)
 {
-    hx_fetcher *fetcher = cluster->fetcher;
+    const hx_fetch_source *source = &fetcher->source;
+    hx_metrics_add(metrics, HX_POOL_METRICS, "hit_blocks", HX_COUNTER, &source->hit_blocks,
+                   "Blocks read from other members.");
+    hx_metrics_add(metrics, HX_POOL_METRICS, "hit_bytes", HX_COUNTER, &source->hit_bytes,
+                   "Bytes read from other members.");
+    hx_metrics_add(metrics, HX_POOL_METRICS, "checksum_failures", HX_COUNTER, &source->checksum_failures,
+                   "Messages from members that came damaged.");
+}
+
+void hx_fetcher_close(hx_fetcher *fetcher)
+{
     if (!fetcher)
         return;
     pthread_mutex_lock(&fetcher->mutex);
@@ -138,7 +157,7 @@ static void set_destination(hx_fetch *fetch, const hx_chain *chain, uint32_t fir
 }
 
 /* Of those of `blocks` that are in the first one's shard. */
-static hx_status start(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers, hx_fetch_kind kind,
+static hx_status start(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks, hx_range layers, hx_fetch_kind kind,
                        hx_fetch **fetch_out)
 {
     uint32_t index = blocks.first / hx_shard_length(chain);
@@ -147,25 +166,23 @@ static hx_status start(hx_cluster *cluster, const hx_chain *chain, hx_range bloc
     if (!fetch)
         return HX_OUT_OF_MEMORY();
     *fetch = (hx_fetch){
-        .cluster = cluster,
+        .source = &fetcher->source,
         .kind = kind,
         .key = *hx_shard_key(chain, index),
         .blocks = {blocks.first - shard.first, HX_MIN(blocks.count, shard.first + shard.count - blocks.first)},
         .layers = layers,
-
         .head_bytes = hx_spec_head_bytes(hx_chain_spec(chain)),
-
         .block_tokens = hx_chain_spec(chain)->block_tokens,
-
         .users = 2};
     if (kind == HX_FETCH_BYTES)
         set_destination(fetch, chain, blocks.first);
     hx_canceller_init(&fetch->canceller);
-    hx_status status = hx_shard_describe(cluster, chain, index, hx_chain_is_named(chain), &fetch->shard);
+    uint64_t deletions = hx_delete_tracker_known(fetcher->tracker, hx_chain_spec(chain)->tenant);
+    hx_status status = hx_shard_describe(chain, index, hx_chain_is_named(chain), deletions, &fetch->shard);
     if (status == HX_OK) {
-        pthread_mutex_lock(&cluster->fetcher->mutex);
-        status = queue(cluster->fetcher, fetch);
-        pthread_mutex_unlock(&cluster->fetcher->mutex);
+        pthread_mutex_lock(&fetcher->mutex);
+        status = queue(fetcher, fetch);
+        pthread_mutex_unlock(&fetcher->mutex);
     }
     if (status != HX_OK) {
         free(fetch->shard);
@@ -176,17 +193,17 @@ static hx_status start(hx_cluster *cluster, const hx_chain *chain, hx_range bloc
     return HX_OK;
 }
 
-hx_status hx_fetcher_start(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
+hx_status hx_fetcher_start(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks, hx_range layers,
                            hx_fetch **fetch_out, size_t *taken_out)
 {
-    HX_TRY(start(cluster, chain, blocks, layers, HX_FETCH_BYTES, fetch_out));
+    HX_TRY(start(fetcher, chain, blocks, layers, HX_FETCH_BYTES, fetch_out));
     *taken_out = (*fetch_out)->blocks.count;
     return HX_OK;
 }
 
 hx_status hx_fetcher_await(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out)
 {
-    hx_fetcher *fetcher = fetch->cluster->fetcher;
+    hx_fetcher *fetcher = HX_CONTAINER(fetch->source, hx_fetcher, source);
     pthread_mutex_lock(&fetcher->mutex);
     while (!fetch->done && hx_wait_until(&fetcher->finished, &fetcher->mutex, deadline_ns))
         continue;
@@ -205,7 +222,7 @@ hx_status hx_fetcher_await(hx_fetch *fetch, int64_t deadline_ns, const char **by
 
 void hx_fetcher_release(hx_fetch *fetch)
 {
-    hx_fetcher *fetcher = fetch->cluster->fetcher;
+    hx_fetcher *fetcher = HX_CONTAINER(fetch->source, hx_fetcher, source);
     hx_canceller_fire(&fetch->canceller);
     pthread_mutex_lock(&fetcher->mutex);
     while (fetch->running && fetch->first_row && !fetch->buffer)
@@ -215,13 +232,13 @@ void hx_fetcher_release(hx_fetch *fetch)
 }
 
 /* Each hit lets two more shards be asked about, so a miss at the start costs little and a long hit few round trips. */
-size_t hx_fetcher_match(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, bool prefetch)
+size_t hx_fetcher_match(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks, bool prefetch)
 {
     hx_fetch *asked[MAX_LOOKUPS];
     size_t oldest = 0, next = 0, matched = 0;
     for (bool hit = true; hit;) {
         while (blocks.count && next - oldest < HX_MIN(oldest + 1, MAX_LOOKUPS) &&
-               start(cluster, chain, blocks, (hx_range){0}, prefetch ? HX_FETCH_PREFETCH : HX_FETCH_LOOKUP,
+               start(fetcher, chain, blocks, (hx_range){0}, prefetch ? HX_FETCH_PREFETCH : HX_FETCH_LOOKUP,
                      &asked[next % MAX_LOOKUPS]) == HX_OK) {
             uint32_t taken = asked[next++ % MAX_LOOKUPS]->blocks.count;
             blocks = (hx_range){blocks.first + taken, blocks.count - taken};
@@ -230,7 +247,7 @@ size_t hx_fetcher_match(hx_cluster *cluster, const hx_chain *chain, hx_range blo
             break;
         hx_fetch *first = asked[oldest++ % MAX_LOOKUPS];
         size_t found = 0;
-        (void)hx_fetcher_await(first, hx_deadline_in_ms(LOOKUP_TIMEOUTS * cluster->options.timeout_ms),
+        (void)hx_fetcher_await(first, hx_deadline_in_ms(LOOKUP_TIMEOUTS * fetcher->source.node->timeout_ms),
                                &(const char *){NULL}, &found);
         matched += found;
         hit = found == first->blocks.count;

@@ -2,15 +2,21 @@
 #ifndef HX_CLUSTER_DATA_FETCHER_H
 #define HX_CLUSTER_DATA_FETCHER_H
 
-#include "cluster/data/fetch.h"
+#include "cluster/membership/members.h"
+#include "kvstore/remote_source.h"
 
-hx_status hx_fetcher_open(hx_cluster *cluster);
-/* After every fetch has been released. */
-void hx_fetcher_close(hx_cluster *cluster);
+typedef struct hx_fetcher hx_fetcher;
 
-/* These are operations of hx_remote_blocks. */
-size_t hx_fetcher_match(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, bool prefetch);
-hx_status hx_fetcher_start(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
+/* Borrows its arguments. */
+hx_status hx_fetcher_open(const hx_node *node, hx_members *members, hx_delete_tracker *tracker,
+                          hx_fetcher **fetcher_out);
+/* After every fetch has been released. Takes NULL. */
+void hx_fetcher_close(hx_fetcher *fetcher);
+void hx_fetcher_add_metrics(const hx_fetcher *fetcher, hx_metrics *metrics);
+
+/* These are as the operations of hx_remote_blocks. */
+size_t hx_fetcher_match(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks, bool prefetch);
+hx_status hx_fetcher_start(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks, hx_range layers,
                            hx_fetch **fetch_out, size_t *taken_out);
 hx_status hx_fetcher_await(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out);
 void hx_fetcher_release(hx_fetch *fetch);

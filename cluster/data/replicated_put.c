@@ -1,8 +1,6 @@
 #include "cluster/data/replicated_put.h"
 
-#include "cluster/contexts/context_commit.h"
-#include "cluster/data/fetcher.h"
-#include "cluster/membership/members.h"
+#include "cluster/data/shards.h"
 #include "rpc/dataplane/client/send_buffer.h"
 
 /* Or the owners would give up on a slow client that this server still waits for. */
@@ -17,17 +15,25 @@ typedef struct shard_put {
     bool open;
 } shard_put;
 
-struct hx_scatter {
-    hx_cluster *cluster;
+struct hx_replicator {
+    const hx_node *node;
+    hx_members *members;
+    hx_delete_tracker *tracker;
+    hx_fetcher *fetcher;
+    hx_counter sent_bytes;
+};
+
+struct hx_replicated_put {
+    hx_replicator *replicator;
     const hx_chain *chain;
     hx_put_options options;
     hx_view *view;
-    hx_pending_context *commit; /* of a named context, or NULL */
-    size_t block_bytes;         /* of the slice */
-    uint32_t next_block;        /* after the present shard */
-    uint64_t missing_bytes;     /* of that shard */
-    hx_send_buffer *chunk;      /* one message's data, which all the owners' calls share */
-    int64_t sent_ns;            /* when the owners last heard of it */
+    size_t block_bytes;     /* of the slice */
+    uint32_t next_block;    /* after the present shard */
+    uint64_t missing_bytes; /* of that shard */
+    hx_send_buffer *chunk;  /* one message's data, which all the owners' calls share */
+    int64_t sent_ns;        /* when the owners last heard of it */
+
     /* The shard before is concluded only after this one is sent, so that its owners sync meanwhile. */
     shard_put present, previous;
     size_t new_blocks;
@@ -35,47 +41,63 @@ struct hx_scatter {
     hx_error failure;          /* the latest of an owner */
 };
 
-hx_status hx_replicated_put_start(hx_cluster *cluster, const hx_chain *chain, const hx_put_options *options,
-                                  hx_scatter **put_out)
+hx_status hx_replicator_open(const hx_node *node, hx_members *members, hx_delete_tracker *tracker, hx_fetcher *fetcher,
+                             hx_replicator **replicator_out)
+{
+    hx_replicator *replicator = malloc(sizeof *replicator);
+    if (!replicator)
+        return HX_OUT_OF_MEMORY();
+    *replicator = (hx_replicator){.node = node, .members = members, .tracker = tracker, .fetcher = fetcher};
+    *replicator_out = replicator;
+    return HX_OK;
+}
+
+void hx_replicator_close(hx_replicator *replicator)
+{
+    free(replicator);
+}
+
+void hx_replicator_add_metrics(const hx_replicator *replicator, hx_metrics *metrics)
+{
+    hx_metrics_add(metrics, HX_POOL_METRICS, "sent_bytes", HX_COUNTER, &replicator->sent_bytes,
+                   "Bytes that puts passed on, once for each owner.");
+}
+
+hx_status hx_replicated_put_start(hx_replicator *replicator, const hx_chain *chain, const hx_put_options *options,
+                                  hx_replicated_put **put_out)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
-    hx_scatter *put = malloc(sizeof *put);
+    hx_replicated_put *put = malloc(sizeof *put);
     if (!put)
         return HX_OUT_OF_MEMORY();
     hx_slice slice = options->slice ? *options->slice : (hx_slice){{0, spec->layers}, {0, spec->kv_heads}};
-    *put = (hx_scatter){.cluster = cluster,
-                        .chain = chain,
-                        .options = *options,
-                        .block_bytes = hx_spec_head_bytes(spec) * slice.layers.count * slice.heads.count,
-                        .next_block = (uint32_t)HX_MIN(options->first_block, hx_chain_blocks(chain)),
-                        .first_weak_shard = options->first_block ? 0 : UINT32_MAX};
-    hx_status status =
-        options->context ? hx_context_commit_start(cluster, chain, options->context, options->deadline_ns, &put->commit)
-                         : HX_OK;
-    put->view = hx_view_take(cluster);
-    if (status == HX_OK && options->durable && !put->view->taking)
-        status = HX_FAIL(HX_UNAVAILABLE, "no member of the pool has a disk tier that takes blocks");
-    if (status == HX_OK)
-        *put_out = put;
-    else
+    *put = (hx_replicated_put){.replicator = replicator,
+                               .chain = chain,
+                               .options = *options,
+                               .block_bytes = hx_spec_head_bytes(spec) * slice.layers.count * slice.heads.count,
+                               .next_block = (uint32_t)HX_MIN(options->first_block, hx_chain_blocks(chain)),
+                               .first_weak_shard = options->first_block ? 0 : UINT32_MAX};
+    put->view = hx_view_take(replicator->members);
+    if (options->durable && !put->view->taking) {
         hx_replicated_put_free(put);
-    return status;
+        return HX_FAIL(HX_UNAVAILABLE, "no member of the pool has a disk tier that takes blocks");
+    }
+    *put_out = put;
+    return HX_OK;
 }
 
 /* Ends the owner's part if its call has failed. */
-static void check(hx_scatter *put, shard_put *shard, uint32_t owner, hx_status status)
+static void check(hx_replicated_put *put, shard_put *shard, uint32_t owner, hx_status status)
 {
     if (status == HX_OK)
         return;
-    /* The caller's own deadline says nothing of the owner. */
-    bool late = hx_now_ns() >= put->options.deadline_ns;
-    hx_error_save(&put->failure, late ? status : hx_peer_judge(shard->peers[owner], status));
+    hx_error_save(&put->failure, hx_peer_note_result(shard->peers[owner], status, put->options.deadline_ns));
     if (shard->calls[owner])
         hx_call_free(shard->calls[owner]);
     shard->calls[owner] = NULL;
 }
 
-static hx_status start_shard(hx_scatter *put)
+static hx_status start_shard(hx_replicated_put *put)
 {
     if (put->next_block == hx_chain_blocks(put->chain))
         return HX_FAIL(HX_INVALID, "the data is longer than the %u whole blocks that the tokens make", put->next_block);
@@ -83,7 +105,8 @@ static hx_status start_shard(hx_scatter *put)
     uint32_t index = put->next_block / hx_shard_length(put->chain);
     hx_range blocks = hx_shard_blocks(put->chain, index);
     hx_shard_message *message;
-    HX_TRY(hx_shard_describe(put->cluster, put->chain, index, false, &message));
+    uint64_t deletions = hx_delete_tracker_known(put->replicator->tracker, hx_chain_spec(put->chain)->tenant);
+    HX_TRY(hx_shard_describe(put->chain, index, false, deletions, &message));
     const hx_slice *slice = put->options.slice;
     Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
     if (slice)
@@ -102,7 +125,7 @@ static hx_status start_shard(hx_scatter *put)
     for (uint32_t i = 0; i < shard->count; i++) {
         shard->peers[i] = put->view->members[owners.members[i]].peer;
         hx_status status = hx_call_start(shard->peers[i]->put_channel, HX_STORE_METHOD("Put"), put->options.deadline_ns,
-                                         &put->cluster->leaving, &shard->calls[i]);
+                                         put->replicator->node->stopping, &shard->calls[i]);
         check(put, shard, i, status == HX_OK ? hx_message_send(shard->calls[i], &request.base) : status);
     }
     free(message);
@@ -111,7 +134,7 @@ static hx_status start_shard(hx_scatter *put)
 }
 
 /* Returns how many owners have all of the shard. */
-static uint32_t count_copies(hx_scatter *put, shard_put *shard)
+static uint32_t count_copies(hx_replicated_put *put, shard_put *shard)
 {
     uint64_t block_tokens = hx_chain_spec(put->chain)->block_tokens, fewest_new = UINT64_MAX;
     uint32_t copies = 0;
@@ -121,7 +144,7 @@ static uint32_t count_copies(hx_scatter *put, shard_put *shard)
             check(put, shard, i, HX_FAIL(HX_CANCELLED, "the member at %s is silent", shard->peers[i]->address.text));
         if (shard->calls[i])
             check(put, shard, i,
-                  hx_peer_conclude(shard->calls[i], &helixkv__v1__put_response__descriptor, (void *)&response));
+                  hx_peer_receive_result(shard->calls[i], &helixkv__v1__put_response__descriptor, (void *)&response));
         if (!response)
             continue;
         fewest_new = HX_MIN(fewest_new, response->new_tokens / block_tokens);
@@ -136,7 +159,7 @@ static uint32_t count_copies(hx_scatter *put, shard_put *shard)
 }
 
 /* Losing a shard of cache is no failure, but the caller must hear of bad input. */
-static hx_status finish_shard(hx_scatter *put, shard_put *shard)
+static hx_status finish_shard(hx_replicated_put *put, shard_put *shard)
 {
     if (!shard->open)
         return HX_OK;
@@ -151,7 +174,7 @@ static hx_status finish_shard(hx_scatter *put, shard_put *shard)
     return hx_error_restore(&put->failure);
 }
 
-static hx_status send_chunk(hx_scatter *put)
+static hx_status send_chunk(hx_replicated_put *put)
 {
     shard_put *shard = &put->present;
     hx_span data = {put->chunk->bytes, put->chunk->size};
@@ -162,7 +185,7 @@ static hx_status send_chunk(hx_scatter *put)
         if (!put->missing_bytes)
             hx_call_end_with_next_send(shard->calls[i]);
         check(put, shard, i, hx_message_send_data(shard->calls[i], &data, 1, checksum, &put->chunk->refs));
-        put->cluster->sent_bytes += data.size;
+        put->replicator->sent_bytes += data.size;
     }
     hx_refcount_drop(&put->chunk->refs);
     put->chunk = NULL;
@@ -175,7 +198,7 @@ static hx_status send_chunk(hx_scatter *put)
     return HX_OK;
 }
 
-hx_status hx_replicated_put_append(hx_scatter *put, const void *bytes, size_t size)
+hx_status hx_replicated_put_append(hx_replicated_put *put, const void *bytes, size_t size)
 {
     for (const uint8_t *next = bytes; size;) {
         if (!put->missing_bytes)
@@ -203,14 +226,14 @@ static hx_status append_block(void *put, const void *bytes, size_t size)
 }
 
 /* Reads the blocks back from the pool and sends them again, now that others stand in for the owners that failed. */
-static hx_status rewrite_weak_shards(hx_scatter *put)
+static hx_status rewrite_weak_shards(hx_replicated_put *put)
 {
     uint32_t first = put->first_weak_shard * hx_shard_length(put->chain),
              blocks = (uint32_t)hx_chain_blocks(put->chain);
     hx_put_options options = {.durable = true, .deadline_ns = put->options.deadline_ns, .first_block = first};
-    hx_scatter *again;
+    hx_replicated_put *again;
     size_t copied;
-    HX_TRY(hx_replicated_put_start(put->cluster, put->chain, &options, &again));
+    HX_TRY(hx_replicated_put_start(put->replicator, put->chain, &options, &again));
     again->first_weak_shard = UINT32_MAX;
     hx_status status = hx_chain_copy(put->chain, (hx_range){first, blocks - first},
                                      (hx_block_sink){append_block, again}, options.deadline_ns, &copied);
@@ -225,7 +248,7 @@ static hx_status rewrite_weak_shards(hx_scatter *put)
     return status;
 }
 
-hx_status hx_replicated_put_finish(hx_scatter *put, hx_put_result *result_out)
+hx_status hx_replicated_put_finish(hx_replicated_put *put, hx_put_result *result_out)
 {
     uint32_t blocks = (uint32_t)hx_chain_blocks(put->chain);
     if (put->missing_bytes || put->next_block < blocks)
@@ -233,17 +256,16 @@ hx_status hx_replicated_put_finish(hx_scatter *put, hx_put_result *result_out)
                        (size_t)(put->next_block - hx_div_up(put->missing_bytes, put->block_bytes) + 1), blocks);
     HX_TRY(finish_shard(put, &put->previous));
     bool whole = put->first_weak_shard == UINT32_MAX;
-    if (put->commit)
-        HX_TRY(hx_context_commit_finish(put->commit));
-    else if (put->options.durable && !whole)
+    if (put->options.durable && !put->options.context && !whole)
         HX_TRY(rewrite_weak_shards(put));
     bool known = put->options.durable || (whole && !put->options.slice);
     *result_out = (hx_put_result){
-        known ? blocks : hx_fetcher_match(put->cluster, put->chain, (hx_range){0, blocks}, false), put->new_blocks};
+        known ? blocks : hx_fetcher_match(put->replicator->fetcher, put->chain, (hx_range){0, blocks}, false),
+        put->new_blocks};
     return HX_OK;
 }
 
-void hx_replicated_put_free(hx_scatter *put)
+void hx_replicated_put_free(hx_replicated_put *put)
 {
     for (uint32_t i = 0; i < HX_MAX_REPLICAS; i++) {
         if (put->present.calls[i])
@@ -251,9 +273,7 @@ void hx_replicated_put_free(hx_scatter *put)
         if (put->previous.calls[i])
             hx_call_free(put->previous.calls[i]);
     }
-    if (put->chunk)
-        hx_refcount_drop(&put->chunk->refs);
-    hx_context_commit_free(put->commit);
+    free(put->chunk);
     hx_view_release(put->view);
     free(put);
 }

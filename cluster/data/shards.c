@@ -1,7 +1,8 @@
 #include "cluster/data/shards.h"
 
-#include "cluster/membership/delete_tracker.h"
 #include "rpc/dataplane/convert.h"
+
+#include <stdlib.h>
 
 /* Without fixed depths a chain may start anywhere, so no cut of it would be the same for all who read it. */
 uint32_t hx_shard_length(const hx_chain *chain)
@@ -49,7 +50,7 @@ static void describe_tokens(hx_shard_message *message, const hx_chain *chain, hx
     }
 }
 
-hx_status hx_shard_describe(hx_cluster *cluster, const hx_chain *chain, uint32_t index, bool named,
+hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, uint64_t deletions,
                             hx_shard_message **message_out)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
@@ -64,7 +65,7 @@ hx_status hx_shard_describe(hx_cluster *cluster, const hx_chain *chain, uint32_t
     message->chain.namespace_ = memcpy(message->namespace_name, hx_chain_namespace(chain), HX_MAX_NAME_BYTES + 1);
     message->run.tenant = memcpy(message->tenant, spec->tenant, sizeof message->tenant);
     message->run.parent = (ProtobufCBinaryData){HX_KEY_BYTES, message->keys[0].bytes};
-    message->run.deletions = hx_delete_tracker_known(cluster, spec->tenant);
+    message->run.deletions = deletions;
     if (!hx_spec_has_tokens(spec)) {
         message->keys[0] = (hx_key){{0}};
         message->opaque_key = (ProtobufCBinaryData){HX_KEY_BYTES, message->keys[1].bytes};
@@ -79,23 +80,23 @@ hx_status hx_shard_describe(hx_cluster *cluster, const hx_chain *chain, uint32_t
     return HX_OK;
 }
 
-hx_status hx_shard_open(hx_cluster *cluster, const hx_chain *chain, uint32_t index, hx_chain **shard_out)
+hx_status hx_shard_open(hx_store *store, const hx_chain *chain, uint32_t index, hx_chain **shard_out)
 {
     hx_shard_message *message;
-    HX_TRY(hx_shard_describe(cluster, chain, index, false, &message));
-    hx_status status = hx_chain_read(cluster->store, message->tenant, &message->chain, shard_out);
+    HX_TRY(hx_shard_describe(chain, index, false, 0, &message));
+    hx_status status = hx_chain_read(store, message->tenant, &message->chain, shard_out);
     free(message);
     return status;
 }
 
-hx_status hx_shard_list_keys(hx_cluster *cluster, const hx_chain *chain, size_t first_block, hx_key **keys_out)
+hx_status hx_shard_list_keys(hx_store *store, const hx_chain *chain, size_t first_block, hx_key **keys_out)
 {
     hx_key *keys = malloc((hx_chain_blocks(chain) - first_block + 1) * sizeof *keys);
     if (!keys)
         return HX_OUT_OF_MEMORY();
     for (size_t block = first_block; block < hx_chain_blocks(chain);) {
         hx_chain *shard;
-        hx_status status = hx_shard_open(cluster, chain, (uint32_t)(block / hx_shard_length(chain)), &shard);
+        hx_status status = hx_shard_open(store, chain, (uint32_t)(block / hx_shard_length(chain)), &shard);
         if (status != HX_OK) {
             free(keys);
             return status;

@@ -1,8 +1,9 @@
-/* A chain cut into shards, which are what the pool places. Any thread. */
+/* A chain cut into shards, which are what the pool places. The protos call a shard a run. Any thread. */
 #ifndef HX_CLUSTER_DATA_SHARDS_H
 #define HX_CLUSTER_DATA_SHARDS_H
 
-#include "cluster/state.h"
+#include "helixkv/v1/store.pb-c.h"
+#include "kvstore/remote_source.h"
 
 /* Stored data depends on both. */
 #define HX_SHARD_BYTES (16 * HX_MIB)
@@ -26,12 +27,12 @@ typedef struct hx_shard_message {
     uint32_t tokens[];
 } hx_shard_message;
 
-/* The caller frees it. */
-hx_status hx_shard_describe(hx_cluster *cluster, const hx_chain *chain, uint32_t index, bool named,
+/* `deletions` is how many of the tenant's deletes the member must have applied. The caller frees the message. */
+hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, uint64_t deletions,
                             hx_shard_message **message_out);
 /* The shard as a chain in this node's own share. */
-hx_status hx_shard_open(hx_cluster *cluster, const hx_chain *chain, uint32_t index, hx_chain **shard_out);
+hx_status hx_shard_open(hx_store *store, const hx_chain *chain, uint32_t index, hx_chain **shard_out);
 /* The keys that the blocks from `first_block` on have in a share. The caller frees them. */
-hx_status hx_shard_list_keys(hx_cluster *cluster, const hx_chain *chain, size_t first_block, hx_key **keys_out);
+hx_status hx_shard_list_keys(hx_store *store, const hx_chain *chain, size_t first_block, hx_key **keys_out);
 
 #endif

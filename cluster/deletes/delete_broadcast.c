@@ -2,7 +2,7 @@
 
 #include "cluster/data/shards.h"
 #include "cluster/deletes/delete_log.h"
-#include "cluster/membership/members.h"
+#include "cluster/deletes/private.h"
 
 typedef struct broadcast_job {
     const hx_delete *what;
@@ -19,7 +19,7 @@ typedef struct broadcast_job {
     hx_error failure;
 } broadcast_job;
 
-static hx_status list_keys(hx_cluster *cluster, broadcast_job *all)
+static hx_status list_keys(hx_pool_deletes *deletes, broadcast_job *all)
 {
     const hx_chain *chain = all->what->chain;
     size_t first = all->what->first_block;
@@ -27,7 +27,7 @@ static hx_status list_keys(hx_cluster *cluster, broadcast_job *all)
     if (!(all->deleted_bits = calloc(all->count / 8 + 1, 1)))
         return HX_OUT_OF_MEMORY();
     all->keys = chain ? hx_chain_keys(chain) + 1 + first : NULL;
-    return chain ? hx_shard_list_keys(cluster, chain, first, &all->shard_keys) : HX_OK;
+    return chain ? hx_shard_list_keys(deletes->node->store, chain, first, &all->shard_keys) : HX_OK;
 }
 
 static Helixkv__Internal__ForgetRequest describe(const broadcast_job *all, size_t first, size_t most)
@@ -93,7 +93,7 @@ static void tell_member(void *context, size_t index)
     note(all, status);
 }
 
-static hx_status log_batches(hx_cluster *cluster, broadcast_job *all)
+static hx_status log_batches(hx_pool_deletes *deletes, broadcast_job *all)
 {
     const hx_delete *what = all->what;
     all->batch_count = HX_MAX(hx_div_up(all->count, HX_DELETE_LOG_BLOCKS), 1);
@@ -101,35 +101,35 @@ static hx_status log_batches(hx_cluster *cluster, broadcast_job *all)
         return HX_OUT_OF_MEMORY();
     for (size_t i = 0; i < all->batch_count; i++) {
         all->batches[i] = describe(all, i * HX_DELETE_LOG_BLOCKS, HX_DELETE_LOG_BLOCKS);
-        HX_TRY(hx_delete_log_append(cluster, what->change, what->conditions, i ? 0 : what->condition_count,
+        HX_TRY(hx_delete_log_append(deletes, what->change, what->conditions, i ? 0 : what->condition_count,
                                     i ? INT64_MAX : what->deadline_ns, &all->batches[i]));
     }
     return HX_OK;
 }
 
-static hx_status carry_out(hx_cluster *cluster, broadcast_job *all)
+static hx_status carry_out(hx_pool_deletes *deletes, broadcast_job *all)
 {
     const hx_delete *what = all->what;
-    HX_TRY(list_keys(cluster, all));
+    HX_TRY(list_keys(deletes, all));
     if (what->chain && !what->context)
         hx_for_each_peer(all->view->count, ask_if_held, all);
     HX_TRY(hx_error_restore(&all->failure));
     if (all->held)
         return HX_FAIL(HX_INVALID, "block %zu belongs to a named context; delete that, or start at a later block",
                        what->first_block);
-    HX_TRY(log_batches(cluster, all));
+    HX_TRY(log_batches(deletes, all));
     hx_for_each_peer(all->view->count, tell_member, all);
     HX_TRY(hx_error_restore(&all->failure));
-    if (hx_canceller_pause(&cluster->leaving, 0) != HX_OK)
+    if (hx_node_check_running(deletes->node) != HX_OK)
         return HX_FAIL(HX_UNAVAILABLE, "the server is stopping; the other members will finish the delete");
     return HX_OK;
 }
 
-hx_status hx_delete_broadcast(hx_cluster *cluster, const hx_delete *what, size_t *deleted_out)
+hx_status hx_delete_broadcast(hx_pool_deletes *deletes, const hx_delete *what, size_t *deleted_out)
 {
-    (void)hx_members_refresh(cluster, HX_FRESH); /* one may just have joined */
-    broadcast_job all = {what, hx_view_take(cluster), .mutex = PTHREAD_MUTEX_INITIALIZER};
-    hx_status status = carry_out(cluster, &all);
+    (void)hx_members_refresh(deletes->members, HX_FRESH); /* one may just have joined */
+    broadcast_job all = {what, hx_view_take(deletes->members), .mutex = PTHREAD_MUTEX_INITIALIZER};
+    hx_status status = carry_out(deletes, &all);
     if (status == HX_OK) {
         *deleted_out = 0;
         for (size_t i = 0; i <= all.count / 8; i++)
@@ -142,11 +142,11 @@ hx_status hx_delete_broadcast(hx_cluster *cluster, const hx_delete *what, size_t
     return status;
 }
 
-hx_status hx_pool_blocks_delete(hx_cluster *cluster, const hx_chain *chain, size_t first_block, bool purge,
+hx_status hx_pool_blocks_delete(hx_pool_deletes *deletes, const hx_chain *chain, size_t first_block, bool purge,
                                 int64_t deadline_ns, size_t *deleted_out)
 {
     *deleted_out = 0;
     hx_delete what = {"delete blocks", hx_chain_spec(chain)->tenant, .chain = chain, .first_block = first_block,
                       .purge = purge,  .deadline_ns = deadline_ns};
-    return first_block < hx_chain_blocks(chain) ? hx_delete_broadcast(cluster, &what, deleted_out) : HX_OK;
+    return first_block < hx_chain_blocks(chain) ? hx_delete_broadcast(deletes, &what, deleted_out) : HX_OK;
 }

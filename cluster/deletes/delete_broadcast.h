@@ -3,7 +3,7 @@
 #ifndef HX_CLUSTER_DELETES_DELETE_BROADCAST_H
 #define HX_CLUSTER_DELETES_DELETE_BROADCAST_H
 
-#include "cluster/state.h"
+#include "cluster/deletes/deletes.h"
 
 typedef struct hx_delete {
     const char *change; /* for an error */
@@ -19,9 +19,9 @@ typedef struct hx_delete {
 } hx_delete;
 
 /* HX_EXISTS if a condition does not hold. */
-hx_status hx_delete_broadcast(hx_cluster *cluster, const hx_delete *what, size_t *deleted_out);
-/* An operation of hx_remote_blocks. */
-hx_status hx_pool_blocks_delete(hx_cluster *cluster, const hx_chain *chain, size_t first_block, bool purge,
+hx_status hx_delete_broadcast(hx_pool_deletes *deletes, const hx_delete *what, size_t *deleted_out);
+/* As `remove` of hx_remote_blocks. */
+hx_status hx_pool_blocks_delete(hx_pool_deletes *deletes, const hx_chain *chain, size_t first_block, bool purge,
                                 int64_t deadline_ns, size_t *deleted_out);
 
 #endif

@@ -1,27 +1,13 @@
 #include "cluster/deletes/delete_log.h"
 
-#include "cluster/membership/members.h"
+#include "cluster/deletes/private.h"
 #include "cluster/records/epoch.h"
-#include "cluster/records/records.h"
+#include "cluster/records/secret.h"
+#include "cluster/records/transaction.h"
 
 #include <assert.h>
 
-enum { MAX_ASKED = 8, NUMBER_DIGITS = 16 };
-
-hx_etcd_key hx_delete_log_key(const char *count_key, uint64_t number)
-{
-    hx_etcd_key key;
-    int length = snprintf(key.text, sizeof key.text, HX_LOG_KEYS "%.*s", 32 + HX_MAX_TENANT_BYTES, count_key);
-    if (number)
-        snprintf(key.text + length, NUMBER_DIGITS + 1, "%0*" PRIx64, NUMBER_DIGITS, number);
-    return key;
-}
-
-uint64_t hx_delete_log_number(const hx_etcd_entry *entry)
-{
-    const char *separator = strrchr(entry->key, HX_NAME_SEPARATOR);
-    return separator ? strtoull(separator + 1, NULL, 16) : 0;
-}
+enum { MAX_ASKED = 8 };
 
 /* ---- Appending */
 
@@ -33,21 +19,21 @@ typedef struct log_counter {
     bool needs_mark;
 } log_counter;
 
-static hx_status read_counter(hx_cluster *cluster, const char *change, log_counter *own)
+static hx_status read_counter(hx_pool_deletes *deletes, const char *change, log_counter *own)
 {
     hx_etcd_list found;
-    HX_TRY(hx_record_read(cluster, change, own->key.text, &found));
+    HX_TRY(hx_keys_read(deletes->node, change, own->key.text, &found));
     const hx_etcd_entry *entry = hx_etcd_list_find(&found, own->key.text);
     own->revision = entry ? entry->revision : 0;
     own->count = hx_record_count(entry);
     own->added = hx_record_number(entry);
     own->entry_key = hx_delete_log_key(own->key.text, own->count + 1);
     hx_etcd_list_free(&found);
-    hx_epoch epoch = hx_epoch_now(cluster);
+    hx_epoch epoch = hx_epoch_now(deletes->node);
     if (!epoch.is_open)
         return HX_OK;
     own->mark = hx_epoch_mark_of(epoch, own->key.text);
-    HX_TRY(hx_record_read(cluster, change, own->mark.text, &found));
+    HX_TRY(hx_keys_read(deletes->node, change, own->mark.text, &found));
     own->needs_mark = !found.count;
     hx_etcd_list_free(&found);
     return HX_OK;
@@ -62,7 +48,7 @@ typedef struct log_append {
     size_t counter_count;
 } log_append;
 
-static hx_status commit(hx_cluster *cluster, const log_append *job)
+static hx_status commit(hx_pool_deletes *deletes, const log_append *job)
 {
     hx_etcd_condition conditions[4];
     hx_etcd_change changes[7];
@@ -80,43 +66,44 @@ static hx_status commit(hx_cluster *cluster, const log_append *job)
             changes[change_count++] =
                 (hx_etcd_change){own->mark.text, .value = {(const uint8_t *)&own->count, sizeof own->count}};
     }
-    return hx_record_commit(cluster, job->change, conditions, condition_count, changes, change_count);
+    return hx_keys_commit(deletes->node, job->change, conditions, condition_count, changes, change_count);
 }
 
 /* A refusal is for the caller's conditions unless another member has taken the number meanwhile. */
-static hx_status commit_next(hx_cluster *cluster, log_append *job, int64_t deadline_ns)
+static hx_status commit_next(hx_pool_deletes *deletes, log_append *job, int64_t deadline_ns)
 {
     for (bool was_refused = false;; was_refused = true) {
         bool has_moved = false;
         for (log_counter *own = job->counters; own < job->counters + job->counter_count; own++) {
             int64_t before = own->revision;
-            HX_TRY(read_counter(cluster, job->change, own));
+            HX_TRY(read_counter(deletes, job->change, own));
             has_moved = has_moved || own->revision != before;
         }
         if (was_refused && !has_moved)
             return HX_FAIL(HX_EXISTS, "a key in etcd is not as it was expected to be");
         if (was_refused && hx_now_ns() >= deadline_ns)
             return HX_FAIL(HX_BUSY, "busy: other members keep deleting; try again");
-        hx_status status = commit(cluster, job);
+        hx_status status = commit(deletes, job);
         if (status != HX_EXISTS)
             return status;
     }
 }
 
-hx_status hx_delete_log_append(hx_cluster *cluster, const char *change, const hx_etcd_condition *conditions,
+hx_status hx_delete_log_append(hx_pool_deletes *deletes, const char *change, const hx_etcd_condition *conditions,
                                size_t condition_count, int64_t deadline_ns, Helixkv__Internal__ForgetRequest *request)
 {
     assert(condition_count <= 2);
     log_append job = {change, conditions, condition_count, .counter_count = request->purge ? 2 : 1};
-    job.counters[0].key = hx_etcd_key_of(HX_DELETE_KEYS, request->tenant, "");
-    job.counters[1].key = hx_etcd_key_of(HX_PURGE_KEYS, request->tenant, "");
-    HX_TRY(hx_record_seal(cluster, &request->base, &job.entry));
-    int64_t lease_end_ns = hx_deadline_in_ms(hx_cluster_lease_ms(cluster)), end_ns = HX_MIN(deadline_ns, lease_end_ns);
+    job.counters[0].key = hx_delete_count_key(request->tenant, false);
+    job.counters[1].key = hx_delete_count_key(request->tenant, true);
+    HX_TRY(hx_secret_encrypt(deletes->node, &request->base, &job.entry));
+    int64_t lease_end_ns = hx_deadline_in_ms(hx_node_lease_ms(deletes->node)),
+            end_ns = HX_MIN(deadline_ns, lease_end_ns);
     struct timespec end = {end_ns / 1000000000, end_ns % 1000000000};
     hx_status status;
-    if (pthread_mutex_clocklock(&cluster->delete_log_mutex, CLOCK_MONOTONIC, &end) == 0) {
-        status = commit_next(cluster, &job, end_ns);
-        pthread_mutex_unlock(&cluster->delete_log_mutex);
+    if (pthread_mutex_clocklock(&deletes->delete_log_mutex, CLOCK_MONOTONIC, &end) == 0) {
+        status = commit_next(deletes, &job, end_ns);
+        pthread_mutex_unlock(&deletes->delete_log_mutex);
     } else {
         status = HX_FAIL(HX_UNAVAILABLE, "cannot %s while other deletes wait for etcd; try again", change);
     }
@@ -129,16 +116,17 @@ hx_status hx_delete_log_append(hx_cluster *cluster, const char *change, const hx
 
 /* ---- Reading */
 
-hx_status hx_delete_log_read(hx_cluster *cluster, hx_delete_id id, hx_freshness freshness,
+hx_status hx_delete_log_read(hx_pool_deletes *deletes, hx_delete_id id, hx_freshness freshness,
                              Helixkv__Internal__ForgetRequest **request_out)
 {
-    hx_etcd_key count_key = hx_etcd_key_of(id.purges ? HX_PURGE_KEYS : HX_DELETE_KEYS, id.tenant, ""),
+    hx_etcd_key count_key = hx_delete_count_key(id.tenant, id.purges),
                 key = hx_delete_log_key(count_key.text, id.number);
     hx_etcd_list found;
-    HX_TRY(hx_etcd_read(cluster->etcd, &(hx_etcd_query){key.text, .freshness = freshness}, &found));
+    HX_TRY(hx_etcd_read(deletes->node->etcd, &(hx_etcd_query){key.text, .freshness = freshness}, &found));
     Helixkv__Internal__ForgetRequest *request =
-        found.count ? hx_record_unseal(cluster, &helixkv__internal__forget_request__descriptor, found.entries->value)
-                    : NULL;
+        found.count
+            ? hx_secret_decrypt(deletes->node, &helixkv__internal__forget_request__descriptor, found.entries->value)
+            : NULL;
     hx_etcd_list_free(&found);
     if (request && strcmp(request->tenant, id.tenant) != 0) {
         hx_message_free(&request->base);
@@ -150,31 +138,32 @@ hx_status hx_delete_log_read(hx_cluster *cluster, hx_delete_id id, hx_freshness 
     return HX_OK;
 }
 
-hx_status hx_delete_log_serve(hx_cluster *cluster, hx_call *call, const Helixkv__Internal__RecallRequest *request)
+hx_status hx_delete_log_serve(hx_pool_deletes *deletes, hx_call *call, const Helixkv__Internal__RecallRequest *request)
 {
     Helixkv__Internal__RecallResponse response = HELIXKV__INTERNAL__RECALL_RESPONSE__INIT;
     hx_delete_id id = {request->tenant, request->purges, request->number};
-    if (request->epoch == hx_epoch_now(cluster).id)
-        HX_TRY(hx_delete_log_read(cluster, id, HX_MIRRORED, &response.request));
+    if (request->epoch == hx_epoch_now(deletes->node).id)
+        HX_TRY(hx_delete_log_read(deletes, id, HX_MIRRORED, &response.request));
     hx_status status = hx_message_send_last(call, &response.base);
     hx_message_free((ProtobufCMessage *)response.request);
     return status;
 }
 
-Helixkv__Internal__ForgetRequest *hx_delete_log_recall(hx_cluster *cluster, hx_delete_id id, bool *all_answered_out)
+Helixkv__Internal__ForgetRequest *hx_delete_log_recall(hx_pool_deletes *deletes, hx_delete_id id,
+                                                       bool *all_answered_out)
 {
     Helixkv__Internal__RecallRequest request = HELIXKV__INTERNAL__RECALL_REQUEST__INIT;
     request.tenant = (char *)id.tenant;
     request.purges = id.purges;
     request.number = id.number;
-    request.epoch = hx_epoch_now(cluster).id;
+    request.epoch = hx_epoch_now(deletes->node).id;
     Helixkv__Internal__ForgetRequest *found = NULL;
-    hx_view *view = hx_view_take(cluster);
+    hx_view *view = hx_view_take(deletes->members);
     *all_answered_out = true;
     for (uint32_t step = 1, asked = 0; step <= view->count && asked < MAX_ASKED && !found; step++) {
         hx_peer *peer = view->members[(view->self + step) % view->count].peer;
         Helixkv__Internal__RecallResponse *response;
-        if (peer->id == cluster->id)
+        if (peer->id == deletes->node->id)
             continue;
         asked += !peer->suspect;
         if (peer->suspect ||

@@ -3,17 +3,13 @@
 #ifndef HX_CLUSTER_DELETES_DELETE_LOG_H
 #define HX_CLUSTER_DELETES_DELETE_LOG_H
 
-#include "cluster/state.h"
+#include "cluster/deletes/deletes.h"
 
 /* The most that an entry may list, for a purge's two to fit a transaction. */
 enum { HX_DELETE_LOG_BLOCKS = 8192 };
 
-/* The key of an entry, from that of its count. With 0, what all of that count's entries start with. */
-hx_etcd_key hx_delete_log_key(const char *count_key, uint64_t number);
-uint64_t hx_delete_log_number(const hx_etcd_entry *entry);
-
 /* Numbers the request, and removes the key of the first of at most two conditions. HX_EXISTS if one does not hold. */
-hx_status hx_delete_log_append(hx_cluster *cluster, const char *change, const hx_etcd_condition *conditions,
+hx_status hx_delete_log_append(hx_pool_deletes *deletes, const char *change, const hx_etcd_condition *conditions,
                                size_t condition_count, int64_t deadline_ns, Helixkv__Internal__ForgetRequest *request);
 
 typedef struct hx_delete_id {
@@ -23,11 +19,12 @@ typedef struct hx_delete_id {
 } hx_delete_id;
 
 /* `*request_out` is NULL if the log lacks it. The caller frees the message. */
-hx_status hx_delete_log_read(hx_cluster *cluster, hx_delete_id id, hx_freshness freshness,
+hx_status hx_delete_log_read(hx_pool_deletes *deletes, hx_delete_id id, hx_freshness freshness,
                              Helixkv__Internal__ForgetRequest **request_out);
 /* Asks a few other members, as one must that cannot reach etcd. NULL if none has it. */
-Helixkv__Internal__ForgetRequest *hx_delete_log_recall(hx_cluster *cluster, hx_delete_id id, bool *all_answered_out);
+Helixkv__Internal__ForgetRequest *hx_delete_log_recall(hx_pool_deletes *deletes, hx_delete_id id,
+                                                       bool *all_answered_out);
 /* Sends a RecallResponse. */
-hx_status hx_delete_log_serve(hx_cluster *cluster, hx_call *call, const Helixkv__Internal__RecallRequest *request);
+hx_status hx_delete_log_serve(hx_pool_deletes *deletes, hx_call *call, const Helixkv__Internal__RecallRequest *request);
 
 #endif

@@ -1,7 +1,6 @@
 #include "cluster/membership/delete_tracker.h"
 
 #include "cluster/records/epoch.h"
-#include "cluster/records/records.h"
 
 enum { MAX_COUNTERS = HX_MAX_TALLIES, MAX_FILE_BYTES = 1 << 20, MAX_EARLY = 1024, SAVE_EVERY = 256 };
 
@@ -17,6 +16,7 @@ struct hx_delete_counter {
 };
 
 struct hx_delete_tracker {
+    const hx_node *node;
     hx_path path;
     pthread_mutex_t file_mutex;
     pthread_mutex_t mutex; /* guards all below, and the counters */
@@ -48,7 +48,7 @@ static hx_delete_counter *find(hx_delete_tracker *tracker, const char *tenant, b
 
 /* ---- The file: a record, then its SHA-256 */
 
-static hx_status decode(hx_cluster *cluster, hx_span file)
+static hx_status decode(hx_delete_tracker *tracker, hx_node *node, hx_span file)
 {
     hx_span body = {file.bytes, file.size - HX_MIN(file.size, HX_KEY_BYTES)};
     Helixkv__Internal__NodeRecord *record = NULL;
@@ -56,12 +56,11 @@ static hx_status decode(hx_cluster *cluster, hx_span file)
         record = hx_record_unpack(&helixkv__internal__node_record__descriptor, body);
     if (!record)
         return HX_FAIL(HX_CORRUPT, "%s is damaged; empty the data directory, and the pool will fill it again",
-                       cluster->tracker->path.text);
-    cluster->id = record->id;
-    cluster->pool_id = record->pool_id;
+                       tracker->path.text);
+    node->id = record->id;
+    node->pool_id = record->pool_id;
     for (size_t i = 0; i < record->n_applied; i++) {
-        hx_delete_counter *counter =
-            find(cluster->tracker, record->applied[i]->tenant, record->applied[i]->purges, true);
+        hx_delete_counter *counter = find(tracker, record->applied[i]->tenant, record->applied[i]->purges, true);
         if (counter)
             counter->applied = record->applied[i]->count;
     }
@@ -69,38 +68,46 @@ static hx_status decode(hx_cluster *cluster, hx_span file)
     return HX_OK;
 }
 
-hx_status hx_delete_tracker_open(hx_cluster *cluster)
+static hx_status load(hx_delete_tracker *tracker, hx_node *node)
 {
-    hx_delete_tracker *tracker = cluster->tracker = malloc(sizeof *tracker);
-    if (!tracker)
-        return HX_OUT_OF_MEMORY();
-    *tracker = (hx_delete_tracker){.file_mutex = PTHREAD_MUTEX_INITIALIZER,
-                                   .mutex = PTHREAD_MUTEX_INITIALIZER,
-                                   .applied = PTHREAD_COND_INITIALIZER};
-    cluster->id = hx_record_draw_id();
-    if (!*cluster->dir.text)
-        return HX_OK;
     char *bytes;
     size_t size;
-    HX_TRY(hx_path_format(&tracker->path, "%s/node", cluster->dir.text));
+    HX_TRY(hx_path_format(&tracker->path, "%s/node", node->dir.text));
     hx_status status = hx_file_read(tracker->path.text, MAX_FILE_BYTES, &bytes, &size);
     if (status != HX_OK)
         return status == HX_NOT_FOUND ? HX_OK : status;
-    status = decode(cluster, (hx_span){(uint8_t *)bytes, size});
+    status = decode(tracker, node, (hx_span){(uint8_t *)bytes, size});
     free(bytes);
     return status;
 }
 
-void hx_delete_tracker_close(hx_cluster *cluster)
+hx_status hx_delete_tracker_open(hx_node *node, hx_delete_tracker **tracker_out)
 {
-    for (size_t i = 0; cluster->tracker && i < cluster->tracker->count; i++)
-        free(cluster->tracker->counters[i]);
-    free(cluster->tracker);
+    hx_delete_tracker *tracker = malloc(sizeof *tracker);
+    if (!tracker)
+        return HX_OUT_OF_MEMORY();
+    *tracker = (hx_delete_tracker){.node = node,
+                                   .file_mutex = PTHREAD_MUTEX_INITIALIZER,
+                                   .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                   .applied = PTHREAD_COND_INITIALIZER};
+    node->id = hx_record_draw_id();
+    hx_status status = node->data_dir ? load(tracker, node) : HX_OK;
+    if (status == HX_OK)
+        *tracker_out = tracker;
+    else
+        hx_delete_tracker_close(tracker);
+    return status;
 }
 
-void hx_delete_tracker_list(hx_cluster *cluster, bool known, hx_tally_list *list_out)
+void hx_delete_tracker_close(hx_delete_tracker *tracker)
 {
-    hx_delete_tracker *tracker = cluster->tracker;
+    for (size_t i = 0; tracker && i < tracker->count; i++)
+        free(tracker->counters[i]);
+    free(tracker);
+}
+
+void hx_delete_tracker_list(hx_delete_tracker *tracker, bool known, hx_tally_list *list_out)
+{
     pthread_mutex_lock(&tracker->mutex);
     list_out->count = tracker->count;
     for (size_t i = 0; i < tracker->count; i++) {
@@ -113,26 +120,25 @@ void hx_delete_tracker_list(hx_cluster *cluster, bool known, hx_tally_list *list
     pthread_mutex_unlock(&tracker->mutex);
 }
 
-hx_status hx_delete_tracker_pack(hx_cluster *cluster, hx_span *bytes_out)
+hx_status hx_delete_tracker_pack(hx_delete_tracker *tracker, hx_span *bytes_out)
 {
     hx_tally_list applied;
-    hx_delete_tracker_list(cluster, false, &applied);
+    hx_delete_tracker_list(tracker, false, &applied);
     Helixkv__Internal__NodeRecord record = HELIXKV__INTERNAL__NODE_RECORD__INIT;
-    record.id = cluster->id;
-    record.pool_id = cluster->pool_id;
+    record.id = tracker->node->id;
+    record.pool_id = tracker->node->pool_id;
     record.applied = applied.pointers;
     record.n_applied = applied.count;
     return hx_record_pack(&record.base, bytes_out);
 }
 
-hx_status hx_delete_tracker_save(hx_cluster *cluster)
+hx_status hx_delete_tracker_save(hx_delete_tracker *tracker)
 {
-    hx_delete_tracker *tracker = cluster->tracker;
     if (!*tracker->path.text)
         return HX_OK;
     hx_span body;
     pthread_mutex_lock(&tracker->file_mutex);
-    hx_status status = hx_delete_tracker_pack(cluster, &body);
+    hx_status status = hx_delete_tracker_pack(tracker, &body);
     if (status == HX_OK) {
         memcpy((uint8_t *)body.bytes + body.size, hx_record_digest(body).bytes, HX_KEY_BYTES);
         status = hx_file_replace(tracker->path.text, body.bytes, body.size + HX_KEY_BYTES);
@@ -151,14 +157,13 @@ static void start_waiting(hx_delete_counter *counter)
         counter->waiting_ns = hx_now_ns();
 }
 
-static bool refresh(hx_cluster *cluster, const char *keys, bool purges)
+static bool refresh(hx_delete_tracker *tracker, const char *keys, bool purges)
 {
     hx_etcd_list counts;
-    if (hx_etcd_read(cluster->etcd, &(hx_etcd_query){keys, HX_MIRRORED, .is_prefix = true}, &counts) != HX_OK)
+    if (hx_etcd_read(tracker->node->etcd, &(hx_etcd_query){keys, HX_MIRRORED, .is_prefix = true}, &counts) != HX_OK)
         return false;
     for (size_t i = 0; i < counts.count; i++) {
-        hx_delete_counter *counter =
-            find(cluster->tracker, hx_etcd_tenant_of(keys, counts.entries[i].key).text, purges, true);
+        hx_delete_counter *counter = find(tracker, hx_etcd_tenant_of(keys, counts.entries[i].key).text, purges, true);
         if (!counter)
             continue;
         start_waiting(counter);
@@ -168,20 +173,20 @@ static bool refresh(hx_cluster *cluster, const char *keys, bool purges)
     return true;
 }
 
-static void refresh_all(hx_cluster *cluster)
+static void refresh_all(hx_delete_tracker *tracker)
 {
-    int64_t heard_ns = hx_etcd_heard_ns(cluster->etcd);
-    if (refresh(cluster, HX_DELETE_KEYS, false) && refresh(cluster, HX_PURGE_KEYS, true))
-        cluster->tracker->heard_ns = HX_MAX(cluster->tracker->heard_ns, heard_ns);
+    int64_t heard_ns = hx_etcd_heard_ns(tracker->node->etcd);
+    if (refresh(tracker, HX_DELETE_KEYS, false) && refresh(tracker, HX_PURGE_KEYS, true))
+        tracker->heard_ns = HX_MAX(tracker->heard_ns, heard_ns);
 }
 
 /* With the lock. */
-static bool is_isolated(hx_cluster *cluster)
+static bool is_isolated(hx_delete_tracker *tracker)
 {
-    int64_t since_ns = hx_deadline_in_ms(-hx_cluster_lease_ms(cluster));
-    if (cluster->tracker->heard_ns < since_ns && hx_etcd_heard_ns(cluster->etcd) >= since_ns)
-        refresh_all(cluster);
-    return cluster->tracker->heard_ns < since_ns;
+    int64_t since_ns = hx_deadline_in_ms(-hx_node_lease_ms(tracker->node));
+    if (tracker->heard_ns < since_ns && hx_etcd_heard_ns(tracker->node->etcd) >= since_ns)
+        refresh_all(tracker);
+    return tracker->heard_ns < since_ns;
 }
 
 static hx_status fail_isolated(hx_status status)
@@ -190,20 +195,20 @@ static hx_status fail_isolated(hx_status status)
                            "been deleted; try another");
 }
 
-void hx_delete_tracker_refresh(hx_cluster *cluster)
+void hx_delete_tracker_refresh(hx_delete_tracker *tracker)
 {
-    pthread_mutex_lock(&cluster->tracker->mutex);
-    refresh_all(cluster);
-    pthread_mutex_unlock(&cluster->tracker->mutex);
+    pthread_mutex_lock(&tracker->mutex);
+    refresh_all(tracker);
+    pthread_mutex_unlock(&tracker->mutex);
 }
 
-void hx_delete_tracker_hear(hx_cluster *cluster, const Helixkv__Internal__DescribeResponse *response, int64_t asked_ns)
+void hx_delete_tracker_learn(hx_delete_tracker *tracker, const Helixkv__Internal__DescribeResponse *response,
+                             int64_t asked_ns)
 {
-    hx_delete_tracker *tracker = cluster->tracker;
-    if (response->epoch != hx_epoch_now(cluster).id) /* its numbers are of other deletes */
+    if (response->epoch != hx_epoch_now(tracker->node).id) /* its numbers are of other deletes */
         return;
     pthread_mutex_lock(&tracker->mutex);
-    refresh_all(cluster);
+    refresh_all(tracker);
     for (size_t i = 0; i < response->n_known; i++) {
         hx_delete_counter *counter = find(tracker, response->known[i]->tenant, response->known[i]->purges, true);
         if (!counter)
@@ -215,36 +220,34 @@ void hx_delete_tracker_hear(hx_cluster *cluster, const Helixkv__Internal__Descri
     pthread_mutex_unlock(&tracker->mutex);
 }
 
-bool hx_delete_tracker_is_isolated(hx_cluster *cluster)
+bool hx_delete_tracker_is_isolated(hx_delete_tracker *tracker)
 {
-    pthread_mutex_lock(&cluster->tracker->mutex);
-    bool isolated = is_isolated(cluster);
-    pthread_mutex_unlock(&cluster->tracker->mutex);
+    pthread_mutex_lock(&tracker->mutex);
+    bool isolated = is_isolated(tracker);
+    pthread_mutex_unlock(&tracker->mutex);
     return isolated;
 }
 
-hx_status hx_delete_tracker_check_mirror(hx_cluster *cluster, const char *tenant)
+hx_status hx_delete_tracker_check_mirror(hx_delete_tracker *tracker, const char *tenant)
 {
-    pthread_mutex_lock(&cluster->tracker->mutex);
-    bool isolated = is_isolated(cluster);
-    const hx_delete_counter *counter = find(cluster->tracker, tenant, false, false);
+    pthread_mutex_lock(&tracker->mutex);
+    bool isolated = is_isolated(tracker);
+    const hx_delete_counter *counter = find(tracker, tenant, false, false);
     bool behind = counter && counter->told > counter->counted;
-    pthread_mutex_unlock(&cluster->tracker->mutex);
+    pthread_mutex_unlock(&tracker->mutex);
     if (isolated)
         return fail_isolated(HX_UNAVAILABLE);
     return behind ? HX_FAIL(HX_UNAVAILABLE, "this member has lost etcd and missed a delete; try another") : HX_OK;
 }
 
-hx_status hx_delete_tracker_rewind(hx_cluster *cluster, uint64_t (*limit)(const void *context, const char *count_key),
-                                   const void *context)
+hx_status hx_delete_tracker_rewind(hx_delete_tracker *tracker,
+                                   uint64_t (*limit)(const void *context, const char *count_key), const void *context)
 {
-    hx_delete_tracker *tracker = cluster->tracker;
     bool moved = false;
     pthread_mutex_lock(&tracker->mutex);
     for (size_t i = 0; i < tracker->count; i++) {
         hx_delete_counter *counter = tracker->counters[i];
-        uint64_t last =
-            limit(context, hx_etcd_key_of(counter->purges ? HX_PURGE_KEYS : HX_DELETE_KEYS, counter->tenant, "").text);
+        uint64_t last = limit(context, hx_delete_count_key(counter->tenant, counter->purges).text);
         if (known_of(counter) <= last && counter->applied <= last)
             continue;
         moved = true;
@@ -254,31 +257,30 @@ hx_status hx_delete_tracker_rewind(hx_cluster *cluster, uint64_t (*limit)(const 
         memset(counter->later, MISSING, sizeof counter->later);
     }
     pthread_mutex_unlock(&tracker->mutex);
-    return moved ? hx_delete_tracker_save(cluster) : HX_OK;
+    return moved ? hx_delete_tracker_save(tracker) : HX_OK;
 }
 
-bool hx_delete_tracker_has_applied(hx_cluster *cluster, const char *tenant, uint64_t deletion)
+bool hx_delete_tracker_has_applied(hx_delete_tracker *tracker, const char *tenant, uint64_t deletion)
 {
-    pthread_mutex_lock(&cluster->tracker->mutex);
-    const hx_delete_counter *counter = find(cluster->tracker, tenant, false, false);
+    pthread_mutex_lock(&tracker->mutex);
+    const hx_delete_counter *counter = find(tracker, tenant, false, false);
     bool applied = counter && deletion && deletion <= counter->applied;
-    pthread_mutex_unlock(&cluster->tracker->mutex);
+    pthread_mutex_unlock(&tracker->mutex);
     return applied;
 }
 
-uint64_t hx_delete_tracker_known(hx_cluster *cluster, const char *tenant)
+uint64_t hx_delete_tracker_known(hx_delete_tracker *tracker, const char *tenant)
 {
-    pthread_mutex_lock(&cluster->tracker->mutex);
-    uint64_t known = known_of(find(cluster->tracker, tenant, false, false));
-    pthread_mutex_unlock(&cluster->tracker->mutex);
+    pthread_mutex_lock(&tracker->mutex);
+    uint64_t known = known_of(find(tracker, tenant, false, false));
+    pthread_mutex_unlock(&tracker->mutex);
     return known;
 }
 
-hx_status hx_delete_tracker_await(hx_cluster *cluster, const char *tenant, uint64_t number, int64_t deadline_ns)
+hx_status hx_delete_tracker_await(hx_delete_tracker *tracker, const char *tenant, uint64_t number, int64_t deadline_ns)
 {
-    hx_delete_tracker *tracker = cluster->tracker;
     pthread_mutex_lock(&tracker->mutex);
-    bool isolated = is_isolated(cluster), behind = false;
+    bool isolated = is_isolated(tracker), behind = false;
     const hx_delete_counter *counter = find(tracker, tenant, false, false);
     number = HX_MAX(number, known_of(counter));
     while (!isolated && (behind = number > (counter ? counter->applied : 0)) &&
@@ -298,23 +300,23 @@ static void set_stage(hx_delete_counter *counter, uint64_t number, delete_stage 
         counter->later[number % MAX_EARLY] = next;
 }
 
-hx_delete_counter *hx_delete_tracker_begin(hx_cluster *cluster, const char *tenant, bool purges, uint64_t number)
+hx_delete_counter *hx_delete_tracker_begin(hx_delete_tracker *tracker, const char *tenant, bool purges, uint64_t number)
 {
-    pthread_mutex_lock(&cluster->tracker->mutex);
-    hx_delete_counter *counter = find(cluster->tracker, tenant, purges, true);
+    pthread_mutex_lock(&tracker->mutex);
+    hx_delete_counter *counter = find(tracker, tenant, purges, true);
     if (counter) {
         start_waiting(counter);
         counter->told = HX_MAX(counter->told, number);
         set_stage(counter, number, RUNNING);
     }
-    pthread_mutex_unlock(&cluster->tracker->mutex);
+    pthread_mutex_unlock(&tracker->mutex);
     return counter;
 }
 
 /* Up to `at_least` in any case. */
-static hx_status advance(hx_cluster *cluster, hx_delete_counter *counter, uint64_t at_least)
+static hx_status advance(hx_delete_tracker *tracker, hx_delete_counter *counter, uint64_t at_least)
 {
-    pthread_mutex_lock(&cluster->tracker->mutex);
+    pthread_mutex_lock(&tracker->mutex);
     uint64_t before = counter->applied;
     while (counter->applied < at_least || counter->later[(counter->applied + 1) % MAX_EARLY] == DONE)
         counter->later[++counter->applied % MAX_EARLY] = MISSING;
@@ -324,29 +326,29 @@ static hx_status advance(hx_cluster *cluster, hx_delete_counter *counter, uint64
     /* While it is behind it takes no blocks, so applying some deletes again after a crash would cost nothing. */
     bool saves =
         moved && (counter->applied >= known_of(counter) || counter->applied / SAVE_EVERY > before / SAVE_EVERY);
-    pthread_cond_broadcast(&cluster->tracker->applied);
-    pthread_mutex_unlock(&cluster->tracker->mutex);
-    return saves ? hx_delete_tracker_save(cluster) : HX_OK;
+    pthread_cond_broadcast(&tracker->applied);
+    pthread_mutex_unlock(&tracker->mutex);
+    return saves ? hx_delete_tracker_save(tracker) : HX_OK;
 }
 
-hx_status hx_delete_tracker_end(hx_cluster *cluster, hx_delete_counter *counter, uint64_t number, hx_status result)
+hx_status hx_delete_tracker_end(hx_delete_tracker *tracker, hx_delete_counter *counter, uint64_t number,
+                                hx_status result)
 {
     if (!counter)
         return result == HX_OK ? HX_OUT_OF_MEMORY() : result;
-    pthread_mutex_lock(&cluster->tracker->mutex);
+    pthread_mutex_lock(&tracker->mutex);
     set_stage(counter, number, result == HX_OK ? DONE : MISSING);
-    pthread_mutex_unlock(&cluster->tracker->mutex);
-    return result == HX_OK ? advance(cluster, counter, 0) : result;
+    pthread_mutex_unlock(&tracker->mutex);
+    return result == HX_OK ? advance(tracker, counter, 0) : result;
 }
 
-hx_status hx_delete_tracker_skip(hx_cluster *cluster, const hx_missed_delete *missed)
+hx_status hx_delete_tracker_skip(hx_delete_tracker *tracker, const hx_missed_delete *missed)
 {
-    return advance(cluster, missed->counter, missed->counted);
+    return advance(tracker, missed->counter, missed->counted);
 }
 
-bool hx_delete_tracker_find_missed(hx_cluster *cluster, bool purges, size_t *place, hx_missed_delete *missed_out)
+bool hx_delete_tracker_find_missed(hx_delete_tracker *tracker, bool purges, size_t *place, hx_missed_delete *missed_out)
 {
-    hx_delete_tracker *tracker = cluster->tracker;
     bool found = false;
     pthread_mutex_lock(&tracker->mutex);
     for (; *place < tracker->count; ++*place) {

@@ -1,21 +1,24 @@
-/* This node's record on its disk: its id, its pool's, and how many of each tenant's deletes and purges it has applied.
- * A node serves no blocks that a delete may have removed: not while it knows of one that it has yet to apply, nor when
- * it has heard from nobody who would tell it. Any thread. */
+/* How many of each tenant's deletes and purges this node knows of, and how many it has applied. The file pool/node
+ * keeps the latter, with the node's id and its pool's. A node serves no blocks that a delete may have removed: not
+ * while it knows of one that it has yet to apply, nor when it has heard from nobody who would tell it. Any thread. */
 #ifndef HX_CLUSTER_MEMBERSHIP_DELETE_TRACKER_H
 #define HX_CLUSTER_MEMBERSHIP_DELETE_TRACKER_H
 
-#include "cluster/state.h"
+#include "cluster/records/node.h"
+#include "cluster/records/records.h"
 
+typedef struct hx_delete_tracker hx_delete_tracker;
 /* One tenant's deletes, or its purges. It lives as long as the tracker. */
 typedef struct hx_delete_counter hx_delete_counter;
 
-/* Sets the node's ids. The pool's is 0 if it has never been in one. */
-hx_status hx_delete_tracker_open(hx_cluster *cluster);
-void hx_delete_tracker_close(hx_cluster *cluster);
-hx_status hx_delete_tracker_save(hx_cluster *cluster);
+/* Borrows the node, and sets its ids from the file. */
+hx_status hx_delete_tracker_open(hx_node *node, hx_delete_tracker **tracker_out);
+/* Takes NULL. */
+void hx_delete_tracker_close(hx_delete_tracker *tracker);
+hx_status hx_delete_tracker_save(hx_delete_tracker *tracker);
 
 /* A NodeRecord. The caller frees the bytes, which have room for a key after them. */
-hx_status hx_delete_tracker_pack(hx_cluster *cluster, hx_span *bytes_out);
+hx_status hx_delete_tracker_pack(hx_delete_tracker *tracker, hx_span *bytes_out);
 
 enum { HX_MAX_TALLIES = 8 * HX_MAX_TENANTS };
 
@@ -26,28 +29,31 @@ typedef struct hx_tally_list {
 } hx_tally_list;
 
 /* The numbers that it knows of, or else those that it has applied. */
-void hx_delete_tracker_list(hx_cluster *cluster, bool known, hx_tally_list *list_out);
+void hx_delete_tracker_list(hx_delete_tracker *tracker, bool known, hx_tally_list *list_out);
 
 /* Takes etcd's counts from the mirror. */
-void hx_delete_tracker_refresh(hx_cluster *cluster);
+void hx_delete_tracker_refresh(hx_delete_tracker *tracker);
 /* Takes those of another member, which was asked at that time. */
-void hx_delete_tracker_hear(hx_cluster *cluster, const Helixkv__Internal__DescribeResponse *response, int64_t asked_ns);
+void hx_delete_tracker_learn(hx_delete_tracker *tracker, const Helixkv__Internal__DescribeResponse *response,
+                             int64_t asked_ns);
 /* Whether it has heard from neither etcd nor a member for a lease. */
-bool hx_delete_tracker_is_isolated(hx_cluster *cluster);
+bool hx_delete_tracker_is_isolated(hx_delete_tracker *tracker);
 /* HX_UNAVAILABLE if the mirror may have names of this tenant's that have been deleted. */
-hx_status hx_delete_tracker_check_mirror(hx_cluster *cluster, const char *tenant);
+hx_status hx_delete_tracker_check_mirror(hx_delete_tracker *tracker, const char *tenant);
 /* Durably forgets the numbers beyond a limit for each count's key, as etcd now gives those to other deletes. */
-hx_status hx_delete_tracker_rewind(hx_cluster *cluster, uint64_t (*limit)(const void *context, const char *count_key),
-                                   const void *context);
-bool hx_delete_tracker_has_applied(hx_cluster *cluster, const char *tenant, uint64_t deletion);
-uint64_t hx_delete_tracker_known(hx_cluster *cluster, const char *tenant);
-/* An operation of hx_remote_blocks. */
-hx_status hx_delete_tracker_await(hx_cluster *cluster, const char *tenant, uint64_t number, int64_t deadline_ns);
+hx_status hx_delete_tracker_rewind(hx_delete_tracker *tracker,
+                                   uint64_t (*limit)(const void *context, const char *count_key), const void *context);
+bool hx_delete_tracker_has_applied(hx_delete_tracker *tracker, const char *tenant, uint64_t deletion);
+uint64_t hx_delete_tracker_known(hx_delete_tracker *tracker, const char *tenant);
+/* As `await_deletes` of hx_remote_blocks. */
+hx_status hx_delete_tracker_await(hx_delete_tracker *tracker, const char *tenant, uint64_t number, int64_t deadline_ns);
 
 /* Between these two, the number is not missing. It may be 0, for none. The second notes a success durably, and returns
  * any failure; it takes the NULL that the first gives when out of memory. */
-hx_delete_counter *hx_delete_tracker_begin(hx_cluster *cluster, const char *tenant, bool purges, uint64_t number);
-hx_status hx_delete_tracker_end(hx_cluster *cluster, hx_delete_counter *counter, uint64_t number, hx_status result);
+hx_delete_counter *hx_delete_tracker_begin(hx_delete_tracker *tracker, const char *tenant, bool purges,
+                                           uint64_t number);
+hx_status hx_delete_tracker_end(hx_delete_tracker *tracker, hx_delete_counter *counter, uint64_t number,
+                                hx_status result);
 
 typedef struct hx_missed_delete {
     hx_delete_counter *counter;
@@ -58,8 +64,9 @@ typedef struct hx_missed_delete {
 } hx_missed_delete;
 
 /* The first counter from `*place` on that has a number missing; `*place` is then its own. */
-bool hx_delete_tracker_find_missed(hx_cluster *cluster, bool purges, size_t *place, hx_missed_delete *missed_out);
+bool hx_delete_tracker_find_missed(hx_delete_tracker *tracker, bool purges, size_t *place,
+                                   hx_missed_delete *missed_out);
 /* Durably notes all up to `counted` as applied. */
-hx_status hx_delete_tracker_skip(hx_cluster *cluster, const hx_missed_delete *missed);
+hx_status hx_delete_tracker_skip(hx_delete_tracker *tracker, const hx_missed_delete *missed);
 
 #endif

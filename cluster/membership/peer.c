@@ -2,17 +2,15 @@
 
 #include "base/log.h"
 #include "base/thread.h"
-#include "cluster/membership/delete_tracker.h"
 
 enum { PUT_TIMEOUTS = 3, MAX_THREADS = 32 };
 
-hx_status hx_peer_open(hx_cluster *cluster, uint64_t id, const char *address, hx_peer **peer_out)
+hx_status hx_peer_open(hx_peer_settings *settings, uint64_t id, const char *address, hx_peer **peer_out)
 {
     hx_address parsed;
     HX_TRY(hx_address_parse(address, &parsed));
     hx_address numeric;
-    if (cluster->options.stays_local &&
-        (hx_address_resolve(&parsed, &numeric) != HX_OK || !hx_address_is_local(&numeric)))
+    if (settings->stays_local && (hx_address_resolve(&parsed, &numeric) != HX_OK || !hx_address_is_local(&numeric)))
         return HX_FAIL(HX_DENIED,
                        "the pool's secret would go to the member at %s in the clear; add --tls-cert and --tls-key, or "
                        "--allow-plaintext",
@@ -20,11 +18,11 @@ hx_status hx_peer_open(hx_cluster *cluster, uint64_t id, const char *address, hx
     hx_peer *peer = malloc(sizeof *peer);
     if (!peer)
         return HX_OUT_OF_MEMORY();
-    *peer = (hx_peer){.users = 1, .cluster = cluster, .id = id, .address = hx_address_format(&parsed)};
-    int64_t timeout_ms = cluster->options.timeout_ms;
-    hx_status status = hx_channel_open(&parsed, &cluster->credentials, timeout_ms, &peer->channel);
+    *peer = (hx_peer){.users = 1, .settings = settings, .id = id, .address = hx_address_format(&parsed)};
+    int64_t timeout_ms = settings->node->timeout_ms;
+    hx_status status = hx_channel_open(&parsed, &settings->credentials, timeout_ms, &peer->channel);
     if (status == HX_OK)
-        status = hx_channel_open(&parsed, &cluster->credentials, PUT_TIMEOUTS * timeout_ms, &peer->put_channel);
+        status = hx_channel_open(&parsed, &settings->credentials, PUT_TIMEOUTS * timeout_ms, &peer->put_channel);
     if (status == HX_OK)
         *peer_out = peer;
     else
@@ -43,16 +41,16 @@ void hx_peer_release(hx_peer *peer)
     free(peer);
 }
 
-hx_status hx_peer_judge(hx_peer *peer, hx_status status)
+hx_status hx_peer_note_result(hx_peer *peer, hx_status status, int64_t deadline_ns)
 {
     if (status == HX_OK && atomic_exchange(&peer->suspect, false))
         hx_log(HX_LOG_INFO, "the member at %s answers again", peer->address.text);
-    if (status == HX_OK || status == HX_CANCELLED)
+    if (status == HX_OK || status == HX_CANCELLED || hx_now_ns() >= deadline_ns)
         return status;
     hx_error_set("the member at %s: %s", peer->address.text, hx_last_error());
     if (status != HX_UNAVAILABLE && status != HX_TIMEOUT && status != HX_UNAUTHENTICATED && status != HX_DENIED)
         return status;
-    peer->cluster->peer_failures++;
+    peer->settings->failures++;
     /* After a partition, TCP may take minutes to resend on an old connection, or to learn that it is gone. */
     hx_channel_reconnect(peer->channel);
     hx_channel_reconnect(peer->put_channel);
@@ -61,7 +59,7 @@ hx_status hx_peer_judge(hx_peer *peer, hx_status status)
     return HX_UNAVAILABLE;
 }
 
-hx_status hx_peer_conclude(hx_call *call, const ProtobufCMessageDescriptor *type, void *response_out)
+hx_status hx_peer_receive_result(hx_call *call, const ProtobufCMessageDescriptor *type, void *response_out)
 {
     ProtobufCMessage *last = NULL, *next;
     hx_status status;
@@ -81,13 +79,12 @@ hx_status hx_peer_ask(hx_peer *peer, const char *method, const ProtobufCMessage 
                       const ProtobufCMessageDescriptor *type, int64_t deadline_ns, void *response_out)
 {
     hx_call *call;
-    HX_TRY(hx_call_start(peer->channel, method, deadline_ns, &peer->cluster->leaving, &call));
+    HX_TRY(hx_call_start(peer->channel, method, deadline_ns, peer->settings->node->stopping, &call));
     hx_status status = hx_message_send_last(call, request);
     if (status == HX_OK)
-        status = hx_peer_conclude(call, type, response_out);
+        status = hx_peer_receive_result(call, type, response_out);
     hx_call_free(call);
-    if (status == HX_OK || hx_now_ns() < deadline_ns) /* the caller's own deadline says nothing of the member */
-        status = hx_peer_judge(peer, status);
+    status = hx_peer_note_result(peer, status, deadline_ns);
     return status == HX_CANCELLED ? HX_FAIL(HX_UNAVAILABLE, "the server is stopping") : status;
 }
 
@@ -99,8 +96,8 @@ Helixkv__Internal__DescribeResponse *hx_peer_describe(hx_peer *peer)
     int64_t asked_ns = hx_now_ns();
     (void)hx_peer_ask(peer, HX_PEER_METHOD("Describe"), &request.base,
                       &helixkv__internal__describe_response__descriptor, INT64_MAX, (void *)&response);
-    if (response && peer->id != peer->cluster->id)
-        hx_delete_tracker_hear(peer->cluster, response, asked_ns);
+    if (response && peer->id != peer->settings->node->id)
+        hx_delete_tracker_learn(peer->settings->tracker, response, asked_ns);
     return response;
 }
 

@@ -5,7 +5,7 @@
 
 #include "kvstore/schema/spec.h"
 
-enum { HX_MAX_MEMBERS = 4096, HX_MAX_REPLICAS = 8 };
+enum { HX_MAX_MEMBERS = 4096 };
 
 typedef struct hx_placement_target {
     uint64_t id;

@@ -1,8 +1,7 @@
 #include "cluster/membership/roster.h"
 
-#include "cluster/contexts/local_replicas.h"
 #include "cluster/records/epoch.h"
-#include "cluster/records/records.h"
+#include "cluster/records/transaction.h"
 
 static const char CHANGE[] = "change the list of members";
 
@@ -27,10 +26,10 @@ static bool has_member(const hx_view *view, uint64_t id)
     return false;
 }
 
-hx_status hx_roster_list(hx_cluster *cluster, const hx_view *except, hx_roster_entry **entries_out, size_t *count_out)
+hx_status hx_roster_list(const hx_node *node, const hx_view *except, hx_roster_entry **entries_out, size_t *count_out)
 {
     hx_etcd_list found;
-    HX_TRY(hx_etcd_read(cluster->etcd, &(hx_etcd_query){HX_ROSTER_KEYS, HX_MIRRORED, .is_prefix = true}, &found));
+    HX_TRY(hx_etcd_read(node->etcd, &(hx_etcd_query){HX_ROSTER_KEYS, HX_MIRRORED, .is_prefix = true}, &found));
     hx_roster_entry *entries = calloc(found.count + 1, sizeof *entries);
     size_t count = 0;
     for (size_t i = 0; entries && i < found.count; i++) {
@@ -45,12 +44,12 @@ hx_status hx_roster_list(hx_cluster *cluster, const hx_view *except, hx_roster_e
     return HX_OK;
 }
 
-bool hx_roster_awaits_member(hx_cluster *cluster)
+bool hx_roster_awaits_member(const hx_node *node)
 {
     hx_roster_entry *entries;
     size_t count, place = 0;
-    uint64_t epoch = hx_epoch_now(cluster).id;
-    if (hx_roster_list(cluster, NULL, &entries, &count) != HX_OK)
+    uint64_t epoch = hx_epoch_now(node).id;
+    if (hx_roster_list(node, NULL, &entries, &count) != HX_OK)
         return true;
     while (place < count && entries[place].epoch == epoch)
         place++;
@@ -58,13 +57,13 @@ bool hx_roster_awaits_member(hx_cluster *cluster)
     return place < count;
 }
 
-static hx_status find(hx_cluster *cluster, uint64_t id, hx_freshness freshness, hx_roster_entry *entry_out)
+static hx_status find(const hx_node *node, uint64_t id, hx_freshness freshness, hx_roster_entry *entry_out)
 {
     hx_etcd_list found;
     hx_etcd_key key = hx_etcd_key_of_member(HX_ROSTER_KEYS, id);
     HX_TRY(freshness == HX_FRESH
-               ? hx_record_read(cluster, CHANGE, key.text, &found)
-               : hx_etcd_read(cluster->etcd, &(hx_etcd_query){key.text, .freshness = freshness}, &found));
+               ? hx_keys_read(node, CHANGE, key.text, &found)
+               : hx_etcd_read(node->etcd, &(hx_etcd_query){key.text, .freshness = freshness}, &found));
     *entry_out = hx_roster_read(hx_etcd_list_find(&found, key.text));
     entry_out->id = id;
     hx_etcd_list_free(&found);
@@ -73,7 +72,7 @@ static hx_status find(hx_cluster *cluster, uint64_t id, hx_freshness freshness, 
 
 /* A retired member keeps its entry, so that a rebuild can tell it from one that is new. With `if_absent`, HX_EXISTS
  * for a member that runs. */
-static hx_status save(hx_cluster *cluster, hx_roster_entry entry, bool if_absent)
+static hx_status save(const hx_node *node, hx_roster_entry entry, bool if_absent)
 {
     Helixkv__Internal__RosterRecord record = HELIXKV__INTERNAL__ROSTER_RECORD__INIT;
     record.address = entry.address.text;
@@ -86,48 +85,42 @@ static hx_status save(hx_cluster *cluster, hx_roster_entry entry, bool if_absent
                 member = hx_etcd_key_of_member(HX_MEMBER_KEYS, entry.id);
     hx_etcd_change changes[] = {{.key = key.text}, {applied.text, .removes = true}};
     HX_TRY(hx_record_pack(&record.base, &changes->value));
-    hx_status status = hx_record_commit(cluster, CHANGE, &(hx_etcd_condition){member.text, 0}, if_absent, changes,
-                                        entry.is_retired ? 2 : 1);
+    hx_status status = hx_keys_commit(node, CHANGE, &(hx_etcd_condition){member.text, 0}, if_absent, changes,
+                                      entry.is_retired ? 2 : 1);
     free((void *)changes->value.bytes);
     return status;
 }
 
-hx_status hx_roster_enter(hx_cluster *cluster, bool is_starting)
+hx_status hx_roster_enter(const hx_node *node, hx_address_text address, bool is_starting)
 {
     hx_roster_entry own;
-    uint64_t epoch = hx_epoch_now(cluster).id;
-    pthread_mutex_lock(&cluster->members_mutex);
-    hx_address_text address = cluster->address;
-    pthread_mutex_unlock(&cluster->members_mutex);
-    if (!*cluster->dir.text || !*address.text)
+    uint64_t epoch = hx_epoch_now(node).id;
+    if (!*node->dir.text || !*address.text)
         return HX_OK;
-    HX_TRY(find(cluster, cluster->id, HX_MIRRORED, &own));
+    HX_TRY(find(node, node->id, HX_MIRRORED, &own));
     if (!is_starting && !own.is_retired && own.epoch == epoch)
         return HX_OK;
-    return save(cluster,
-                (hx_roster_entry){own.id, cluster->options.disk_bytes, own.generation, epoch, .address = address},
-                false);
+    return save(node, (hx_roster_entry){own.id, node->disk_bytes, own.generation, epoch, .address = address}, false);
 }
 
-void hx_roster_leave(hx_cluster *cluster)
+void hx_roster_leave(const hx_node *node)
 {
     hx_roster_entry own;
-    if (!cluster->draining || hx_local_replicas_count(cluster, NULL, NULL) || !hx_etcd_is_up(cluster->etcd) ||
-        find(cluster, cluster->id, HX_MIRRORED, &own) != HX_OK || own.is_retired)
+    if (!hx_etcd_is_up(node->etcd) || find(node, node->id, HX_MIRRORED, &own) != HX_OK || own.is_retired)
         return;
     own.is_retired = true;
-    (void)save(cluster, own, false);
+    (void)save(node, own, false);
 }
 
-hx_status hx_roster_retire(hx_cluster *cluster, const char *id)
+hx_status hx_roster_retire(const hx_node *node, const char *id)
 {
     hx_roster_entry entry = {.is_retired = true};
     if (strlen(id) == 16 && strspn(id, "0123456789abcdef") == 16)
-        HX_TRY(find(cluster, strtoull(id, NULL, 16), HX_FRESH, &entry));
+        HX_TRY(find(node, strtoull(id, NULL, 16), HX_FRESH, &entry));
     if (entry.is_retired)
         return HX_FAIL(HX_NOT_FOUND, "no dead member has the id '%.40s'; see `helixkv cluster status`", id);
     entry.is_retired = true;
-    hx_status status = save(cluster, entry, true);
+    hx_status status = save(node, entry, true);
     if (status == HX_EXISTS)
         return HX_FAIL(HX_INVALID, "the member %s at %s still has its lease; drain and stop it, or wait if it has died",
                        id, entry.address.text);

@@ -1,8 +1,7 @@
 #include "cluster/rebuild/merge.h"
 
-#include "cluster/deletes/delete_log.h"
 #include "cluster/membership/roster.h"
-#include "cluster/records/records.h"
+#include "cluster/records/secret.h"
 
 /* With one more entry of the log, it is still within etcd's default limit on a request. */
 enum { FULL_BYTES = 512 << 10 };
@@ -24,7 +23,7 @@ static hx_status flush(merge_batch *all)
     all->conditions[all->condition_count] = (hx_etcd_condition){HX_REBUILDER_KEY, lock->revision};
     size_t condition_count = all->condition_count + 1, change_count = all->change_count;
     all->condition_count = all->change_count = all->bytes = 0;
-    return hx_etcd_commit(all->merge->cluster->etcd, all->conditions, condition_count, all->changes, change_count);
+    return hx_etcd_commit(all->merge->node->etcd, all->conditions, condition_count, all->changes, change_count);
 }
 
 /* A NULL value removes the key. Unless NULL, `guard` is a key that must be as the listing has it. */
@@ -76,11 +75,6 @@ static hx_status write_and_finish(const hx_merge *merge, hx_status (*write)(merg
     return status;
 }
 
-static bool is_count(const char *key)
-{
-    return hx_etcd_key_is(HX_DELETE_KEYS, key) || hx_etcd_key_is(HX_PURGE_KEYS, key);
-}
-
 /* ---- The start of an epoch */
 
 /* Members whose copies were older than the snapshot saw nothing amiss, and may have made changes. Those came after the
@@ -110,7 +104,7 @@ static uint64_t count_before(const hx_etcd_list *listing, const hx_etcd_entry *c
 static hx_status mark_deleted_context(merge_batch *all, const hx_etcd_entry *entry)
 {
     Helixkv__Internal__ForgetRequest *request =
-        hx_record_unseal(all->merge->cluster, &helixkv__internal__forget_request__descriptor, entry->value);
+        hx_secret_decrypt(all->merge->node, &helixkv__internal__forget_request__descriptor, entry->value);
     if (!request)
         return HX_OK;
     hx_etcd_key name = hx_etcd_key_of(HX_CONTEXT_KEYS, request->tenant, request->context);
@@ -140,7 +134,7 @@ static hx_status begin(merge_batch *all)
             HX_TRY(add(all, entry->key, NULL, entry->key));
         else if (entry->revision >= restart && hx_epoch_merges(entry->key))
             HX_TRY(add(all, mark.text, &(hx_span){0}, NULL));
-        else if (entry->revision >= restart && is_count(entry->key))
+        else if (entry->revision >= restart && hx_is_delete_count_key(entry->key))
             HX_TRY(add_number(all, mark.text, count_before(merge->listing, entry, restart), NULL));
         else if (entry->revision >= restart && hx_etcd_key_is(HX_LOG_KEYS, entry->key))
             HX_TRY(mark_deleted_context(all, entry));
@@ -214,7 +208,7 @@ static hx_status write_keys(merge_batch *all)
     HX_TRY(remove_deleted(all, HX_CONTEXT_KEYS));
     HX_TRY(remove_deleted(all, HX_NAMESPACE_KEYS));
     for (size_t i = 0; i < copy->count; i++)
-        if (is_count(copy->entries[i].key))
+        if (hx_is_delete_count_key(copy->entries[i].key))
             HX_TRY(append_deletes(all, &copy->entries[i]));
     if (hx_etcd_list_find(all->merge->listing, HX_POOL_KEY))
         return HX_OK;

@@ -7,7 +7,7 @@
 #include "cluster/records/epoch.h"
 
 typedef struct hx_merge {
-    hx_cluster *cluster;
+    const hx_node *node;
     const hx_etcd_list *copy, *listing;
     hx_epoch epoch; /* as it is to be written */
     bool only_adds; /* what the copy lacks may exist all the same */

@@ -1,18 +1,39 @@
 #include "cluster/rebuild/rebuild.h"
 
 #include "base/log.h"
-#include "cluster/contexts/local_replicas.h"
 #include "cluster/contexts/namespaces.h"
-#include "cluster/membership/delete_tracker.h"
 #include "cluster/rebuild/merge.h"
 #include "cluster/records/pool_record.h"
-#include "cluster/records/records.h"
 
 typedef enum rebuild_step { ACCEPT, BEGIN, MERGE, REFUSE } rebuild_step;
 
+struct hx_rebuilder {
+    const hx_node *node;
+    hx_delete_tracker *tracker;
+    hx_local_replicas *replicas;
+    const char *copy_path;
+    uint64_t merged_epoch; /* into which this node has merged its manifests */
+};
+
+hx_status hx_rebuilder_open(const hx_node *node, hx_delete_tracker *tracker, hx_local_replicas *replicas,
+                            const char *copy_path, hx_rebuilder **rebuilder_out)
+{
+    hx_rebuilder *rebuilder = malloc(sizeof *rebuilder);
+    if (!rebuilder)
+        return HX_OUT_OF_MEMORY();
+    *rebuilder = (hx_rebuilder){.node = node, .tracker = tracker, .replicas = replicas, .copy_path = copy_path};
+    *rebuilder_out = rebuilder;
+    return HX_OK;
+}
+
+void hx_rebuilder_close(hx_rebuilder *rebuilder)
+{
+    free(rebuilder);
+}
+
 /* ---- Which is ahead */
 
-static bool is_count(const char *key)
+static bool counts_progress(const char *key)
 {
     return hx_etcd_key_is(HX_NAMING_KEYS, key) || hx_etcd_key_is(HX_DELETE_KEYS, key);
 }
@@ -22,7 +43,7 @@ static uint64_t progress_of(const hx_etcd_list *keys)
 {
     uint64_t progress = 1;
     for (size_t i = 0; i < keys->count; i++)
-        progress += is_count(keys->entries[i].key) ? hx_record_count(&keys->entries[i]) : 0;
+        progress += counts_progress(keys->entries[i].key) ? hx_record_count(&keys->entries[i]) : 0;
     return progress;
 }
 
@@ -32,7 +53,8 @@ static bool has_gone_back(const hx_etcd_list *copy, const hx_etcd_list *listing)
     bool differs = listing->revision < copy->revision;
     for (size_t i = 0; !differs && i < copy->count; i++) {
         const hx_etcd_entry *own = &copy->entries[i];
-        differs = is_count(own->key) && hx_record_count(hx_etcd_list_find(listing, own->key)) < hx_record_count(own);
+        differs =
+            counts_progress(own->key) && hx_record_count(hx_etcd_list_find(listing, own->key)) < hx_record_count(own);
     }
     for (size_t i = 0; !differs && i < listing->count; i++) {
         const hx_etcd_entry *found = &listing->entries[i], *own = hx_etcd_list_find(copy, found->key);
@@ -61,14 +83,14 @@ static rebuild_step choose_with_copy(const hx_etcd_list *copy, const hx_etcd_lis
 }
 
 /* Manifests alone say nothing of what was deleted, so they count only where no copy has been found. */
-static rebuild_step choose_without_copy(const hx_cluster *cluster, const hx_etcd_list *listing)
+static rebuild_step choose_without_copy(const hx_rebuilder *rebuilder, const hx_etcd_list *listing)
 {
     hx_epoch found = hx_epoch_of(listing);
     if (found.id && !found.is_rebuilt)
         return MERGE;
     if (!hx_etcd_list_find(listing, HX_POOL_KEY))
         return BEGIN;
-    return found.is_open && !found.source_progress && cluster->merged_epoch != found.id ? MERGE : ACCEPT;
+    return found.is_open && !found.source_progress && rebuilder->merged_epoch != found.id ? MERGE : ACCEPT;
 }
 
 /* ---- A member that has no copy makes one up from what it holds */
@@ -81,11 +103,11 @@ static int by_newest(const void *a, const void *b)
 }
 
 /* Of two manifests for one name the older stays, as the put of the newer may not have ended. */
-static hx_status list_contexts(hx_cluster *cluster, hx_etcd_list *keys)
+static hx_status list_contexts(hx_rebuilder *rebuilder, hx_etcd_list *keys)
 {
     hx_replica_state *states;
     size_t count;
-    HX_TRY(hx_local_replicas_list(cluster, NULL, NULL, &states, &count));
+    HX_TRY(hx_local_replicas_list(rebuilder->replicas, NULL, NULL, &states, &count));
     qsort(states, count, sizeof *states, by_newest);
     hx_status status = HX_OK;
     for (size_t i = 0; status == HX_OK && i < count; i++)
@@ -95,57 +117,60 @@ static hx_status list_contexts(hx_cluster *cluster, hx_etcd_list *keys)
     return status;
 }
 
-static hx_status list_holdings(hx_cluster *cluster, hx_etcd_list *keys)
+static hx_status list_holdings(hx_rebuilder *rebuilder, hx_etcd_list *keys)
 {
     hx_span pool;
-    HX_TRY(hx_pool_record_pack(cluster, cluster->pool_id, &pool));
+    HX_TRY(hx_pool_record_pack(rebuilder->node, rebuilder->node->pool_id, &pool));
     hx_status status = hx_etcd_list_put(keys, HX_POOL_KEY, pool);
     free((void *)pool.bytes);
     HX_TRY(status);
     hx_tally_list applied;
-    hx_delete_tracker_list(cluster, false, &applied);
+    hx_delete_tracker_list(rebuilder->tracker, false, &applied);
     for (const Helixkv__Internal__Tally *tally = applied.tallies; tally < applied.tallies + applied.count; tally++) {
-        hx_etcd_key key = hx_etcd_key_of(tally->purges ? HX_PURGE_KEYS : HX_DELETE_KEYS, tally->tenant, "");
+        hx_etcd_key key = hx_delete_count_key(tally->tenant, tally->purges);
         HX_TRY(hx_etcd_list_put(keys, key.text, (hx_span){(const uint8_t *)&tally->count, sizeof tally->count}));
     }
-    HX_TRY(hx_namespaces_list_own(cluster, keys));
-    return list_contexts(cluster, keys);
+    HX_TRY(hx_namespaces_list_own(rebuilder->node->store, keys));
+    return list_contexts(rebuilder, keys);
 }
 
 /* ---- The steps. After each, etcd is listed again. */
 
-static bool holds_lock(const hx_cluster *cluster, const hx_etcd_list *listing)
+static bool holds_lock(const hx_rebuilder *rebuilder, const hx_etcd_list *listing)
 {
-    return hx_record_number(hx_etcd_list_find(listing, HX_REBUILDER_KEY)) == cluster->id;
+    return hx_record_number(hx_etcd_list_find(listing, HX_REBUILDER_KEY)) == rebuilder->node->id;
 }
 
-static hx_status take_lock(hx_cluster *cluster)
+static hx_status take_lock(hx_rebuilder *rebuilder)
 {
-    hx_etcd_change lock = {HX_REBUILDER_KEY, {(const uint8_t *)&cluster->id, sizeof cluster->id}, .leased = true};
-    return hx_etcd_commit(cluster->etcd, &(hx_etcd_condition){HX_REBUILDER_KEY, 0}, 1, &lock, 1);
+    hx_etcd_change lock = {
+        HX_REBUILDER_KEY, {(const uint8_t *)&rebuilder->node->id, sizeof rebuilder->node->id}, .leased = true};
+    return hx_etcd_commit(rebuilder->node->etcd, &(hx_etcd_condition){HX_REBUILDER_KEY, 0}, 1, &lock, 1);
 }
 
-static hx_status begin(hx_cluster *cluster, const hx_etcd_list *copy, const hx_etcd_list *listing)
+static hx_status begin(hx_rebuilder *rebuilder, const hx_etcd_list *copy, const hx_etcd_list *listing)
 {
     uint64_t own = hx_epoch_of(copy).id, found = hx_epoch_of(listing).id, now = (uint64_t)hx_unix_ms();
     uint64_t last = HX_MAX(own, found);
     hx_log(HX_LOG_WARNING, "etcd at %s has lost some or all of the pool's keys; rebuilding them",
-           cluster->options.etcd);
-    return hx_merge_begin(&(hx_merge){cluster, copy, listing, .epoch = {HX_MAX(now, last + 1), .is_open = true}});
+           rebuilder->node->etcd_endpoints);
+    return hx_merge_begin(
+        &(hx_merge){rebuilder->node, copy, listing, .epoch = {HX_MAX(now, last + 1), .is_open = true}});
 }
 
 /* `copy` is NULL if this member has none. */
-static hx_status merge(hx_cluster *cluster, const hx_etcd_list *copy, const hx_etcd_list *listing)
+static hx_status merge(hx_rebuilder *rebuilder, const hx_etcd_list *copy, const hx_etcd_list *listing)
 {
     hx_etcd_list holdings = {0};
     hx_epoch epoch = {hx_epoch_of(listing).id, copy ? hx_epoch_of(copy).id : 0, copy ? progress_of(copy) : 0,
                       .is_rebuilt = true, .is_open = true};
-    hx_status status = copy ? HX_OK : list_holdings(cluster, &holdings);
+    hx_status status = copy ? HX_OK : list_holdings(rebuilder, &holdings);
     if (status == HX_OK)
-        status = hx_merge_keys(&(hx_merge){cluster, copy ? copy : &holdings, listing, epoch, .only_adds = !copy});
+        status =
+            hx_merge_keys(&(hx_merge){rebuilder->node, copy ? copy : &holdings, listing, epoch, .only_adds = !copy});
     hx_etcd_list_free(&holdings);
     HX_TRY(status);
-    cluster->merged_epoch = epoch.id;
+    rebuilder->merged_epoch = epoch.id;
     hx_log(HX_LOG_INFO, "etcd now has the pool's keys as this member last knew them");
     return HX_OK;
 }
@@ -167,15 +192,15 @@ static uint64_t last_common_number(const void *context, const char *count_key)
     return !later.is_open ? 0 : mark ? HX_MIN(hx_record_number(mark), count) : count;
 }
 
-static hx_status accept_listing(hx_cluster *cluster, const hx_etcd_list *copy, const hx_etcd_list *listing)
+static hx_status accept_listing(hx_rebuilder *rebuilder, const hx_etcd_list *copy, const hx_etcd_list *listing)
 {
-    if (holds_lock(cluster, listing)) {
+    if (holds_lock(rebuilder, listing)) {
         hx_etcd_condition held = {HX_REBUILDER_KEY, hx_etcd_list_find(listing, HX_REBUILDER_KEY)->revision};
         hx_status status =
-            hx_etcd_commit(cluster->etcd, &held, 1, &(hx_etcd_change){HX_REBUILDER_KEY, .removes = true}, 1);
+            hx_etcd_commit(rebuilder->node->etcd, &held, 1, &(hx_etcd_change){HX_REBUILDER_KEY, .removes = true}, 1);
         HX_TRY(status == HX_EXISTS ? HX_OK : status);
     }
-    return hx_delete_tracker_rewind(cluster, last_common_number, &(histories){copy, listing});
+    return hx_delete_tracker_rewind(rebuilder->tracker, last_common_number, &(histories){copy, listing});
 }
 
 /* A server that is new to the pool has nothing to add, and must not take a half-built etcd for the pool's state. */
@@ -189,26 +214,25 @@ static hx_status check_as_newcomer(const hx_etcd_list *listing)
     return HX_OK;
 }
 
-hx_status hx_rebuild_check(void *context, const hx_etcd_list *copy, const hx_etcd_list *listing)
+hx_status hx_rebuild_check(hx_rebuilder *rebuilder, const hx_etcd_list *copy, const hx_etcd_list *listing)
 {
-    hx_cluster *cluster = context;
-    if (!cluster->pool_id)
+    if (!rebuilder->node->pool_id)
         return check_as_newcomer(listing);
     if (hx_etcd_list_find(listing, HX_POOL_KEY))
-        HX_TRY(hx_pool_record_check(cluster, listing));
-    bool has_copy = hx_pool_record_id(copy) == cluster->pool_id;
-    rebuild_step next = has_copy ? choose_with_copy(copy, listing) : choose_without_copy(cluster, listing);
+        HX_TRY(hx_pool_record_check(rebuilder->node, listing));
+    bool has_copy = hx_pool_record_id(copy) == rebuilder->node->pool_id;
+    rebuild_step next = has_copy ? choose_with_copy(copy, listing) : choose_without_copy(rebuilder, listing);
     if (next == ACCEPT)
-        return accept_listing(cluster, copy, listing);
+        return accept_listing(rebuilder, copy, listing);
     if (next == REFUSE)
         return HX_FAIL(HX_INVALID,
                        "the pool was rebuilt without changes that only this member knows, and has gone on too long to "
                        "take them; remove %s to join without them",
-                       cluster->copy_path.text);
+                       rebuilder->copy_path);
     hx_status status = HX_OK;
     if (!hx_etcd_list_find(listing, HX_REBUILDER_KEY))
-        status = take_lock(cluster);
-    else if (holds_lock(cluster, listing))
-        status = next == BEGIN ? begin(cluster, copy, listing) : merge(cluster, has_copy ? copy : NULL, listing);
+        status = take_lock(rebuilder);
+    else if (holds_lock(rebuilder, listing))
+        status = next == BEGIN ? begin(rebuilder, copy, listing) : merge(rebuilder, has_copy ? copy : NULL, listing);
     return status == HX_OK || status == HX_EXISTS ? HX_FAIL(HX_EXISTS, "etcd's keys are being rebuilt") : status;
 }

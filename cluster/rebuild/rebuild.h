@@ -4,9 +4,18 @@
 #ifndef HX_CLUSTER_REBUILD_REBUILD_H
 #define HX_CLUSTER_REBUILD_REBUILD_H
 
-#include "cluster/state.h"
+#include "cluster/contexts/local_replicas.h"
+#include "cluster/membership/delete_tracker.h"
 
-/* The `check_listing` of hx_etcd_options, for a cluster. */
-hx_status hx_rebuild_check(void *context, const hx_etcd_list *copy, const hx_etcd_list *listing);
+typedef struct hx_rebuilder hx_rebuilder;
+
+/* Borrows its arguments. `copy_path` is the file with this node's copy, for an error. */
+hx_status hx_rebuilder_open(const hx_node *node, hx_delete_tracker *tracker, hx_local_replicas *replicas,
+                            const char *copy_path, hx_rebuilder **rebuilder_out);
+/* Takes NULL. */
+void hx_rebuilder_close(hx_rebuilder *rebuilder);
+
+/* As `check_listing` of hx_etcd_options, and on its thread. */
+hx_status hx_rebuild_check(hx_rebuilder *rebuilder, const hx_etcd_list *copy, const hx_etcd_list *listing);
 
 #endif

@@ -3,7 +3,8 @@
 #ifndef HX_CLUSTER_RECORDS_EPOCH_H
 #define HX_CLUSTER_RECORDS_EPOCH_H
 
-#include "cluster/state.h"
+#include "cluster/records/keys.h"
+#include "cluster/records/node.h"
 
 /* As an EpochRecord. Zeroed is a pool that was never rebuilt. */
 typedef struct hx_epoch {
@@ -13,14 +14,11 @@ typedef struct hx_epoch {
 
 hx_epoch hx_epoch_of(const hx_etcd_list *keys);
 /* By the mirror. */
-hx_epoch hx_epoch_now(hx_cluster *cluster);
+hx_epoch hx_epoch_now(const hx_node *node);
 /* The caller frees the bytes. */
 hx_status hx_epoch_pack(hx_epoch epoch, hx_span *bytes_out);
 /* Whether a rebuild makes this key as a copy has it, unless it is marked. */
 bool hx_epoch_merges(const char *key);
 /* The mark of a count of deletes holds the count from before the epoch's first. */
 hx_etcd_key hx_epoch_mark_of(hx_epoch epoch, const char *key);
-/* Closes the epoch once no more copies are to be expected, and removes the marks that no open epoch needs. */
-hx_status hx_epoch_tidy(hx_cluster *cluster);
-
 #endif

@@ -1,5 +1,6 @@
 /* Placement against its definition, and a simulated pool of 1,000 nodes. PLACEMENT_SCALE multiplies its keys. */
 #include "cluster/membership/placement.h"
+#include "cluster/records/pool_record.h"
 #include "tests/support/check.h"
 
 #include <math.h>
@@ -40,20 +41,20 @@ static double textbook_score(const hx_placement_target *target, const hx_key *ke
 
 TEST(it_ranks_as_the_textbook_formula_does_in_any_order_of_seats)
 {
-    enum { SEATS = 100 };
+    enum { TARGETS = 100 };
     uint64_t seed = 1;
     for (int round = 0; round < 2000; round++) {
-        hx_placement_target targets[SEATS], reversed[SEATS];
-        for (size_t i = 0; i < SEATS; i++) {
+        hx_placement_target targets[TARGETS], reversed[TARGETS];
+        for (size_t i = 0; i < TARGETS; i++) {
             uint64_t id = test_random(&seed);
-            targets[i] = reversed[SEATS - 1 - i] = (hx_placement_target){id, test_random(&seed) >> (round % 60) | 1};
+            targets[i] = reversed[TARGETS - 1 - i] = (hx_placement_target){id, test_random(&seed) >> (round % 60) | 1};
         }
         hx_key key = random_key(&seed);
-        uint32_t all[SEATS], few[HX_MAX_REPLICAS];
+        uint32_t all[TARGETS], few[HX_MAX_REPLICAS];
         size_t most = 1 + (size_t)round % HX_MAX_REPLICAS;
-        assert_int_equal(hx_placement_rank(targets, SEATS, &key, SEATS, all), SEATS);
-        assert_int_equal(hx_placement_rank(reversed, SEATS, &key, most, few), most);
-        for (size_t i = 1; i < SEATS; i++)
+        assert_int_equal(hx_placement_rank(targets, TARGETS, &key, TARGETS, all), TARGETS);
+        assert_int_equal(hx_placement_rank(reversed, TARGETS, &key, most, few), most);
+        for (size_t i = 1; i < TARGETS; i++)
             assert_true(textbook_score(&targets[all[i]], &key) <=
                         textbook_score(&targets[all[i - 1]], &key) * (1 + 1e-5));
         for (size_t i = 0; i < most; i++)

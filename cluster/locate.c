@@ -1,8 +1,6 @@
-#include "cluster/data/locate.h"
+#include "cluster/locate.h"
 
 #include "cluster/data/shards.h"
-#include "cluster/membership/delete_tracker.h"
-#include "cluster/membership/members.h"
 #include "rpc/dataplane/convert.h"
 
 typedef struct shard_place {
@@ -46,17 +44,17 @@ hx_status hx_locate_serve(hx_cluster *cluster, hx_call *call, const hx_grant *gr
     if (!given || given->n_extras || given->n_keys || given->run)
         return HX_FAIL(HX_INVALID, "only a chain of tokens, without extras, can be located");
     HX_TRY(hx_grant_check_namespace(grant, given->namespace_));
-    HX_TRY(hx_store_check_context(cluster->store, grant->tenant, given->context));
+    HX_TRY(hx_store_check_context(cluster->node.store, grant->tenant, given->context));
     hx_chain *chain;
-    HX_TRY(hx_chain_read(cluster->store, grant->tenant, given, &chain));
+    HX_TRY(hx_chain_read(cluster->node.store, grant->tenant, given, &chain));
     Helixkv__V1__NamespaceSpec spec = hx_spec_describe(hx_chain_spec(chain));
     Helixkv__V1__LocateResponse response = HELIXKV__V1__LOCATE_RESPONSE__INIT;
     response.spec = &spec;
     response.block_bytes = hx_spec_block_bytes(hx_chain_spec(chain));
     response.run_blocks = hx_shard_length(chain);
-    response.deletions = hx_delete_tracker_known(cluster, grant->tenant);
+    response.deletions = hx_delete_tracker_known(cluster->tracker, grant->tenant);
     response.local_blocks = *given->context ? 0 : hx_chain_lookup(chain).blocks;
-    hx_view *view = hx_view_take(cluster);
+    hx_view *view = hx_view_take(cluster->members);
     hx_status status = send_places(call, chain, view, response);
     hx_view_release(view);
     hx_chain_free(chain);

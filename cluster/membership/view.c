@@ -1,0 +1,52 @@
+#include "cluster/membership/view.h"
+
+/* How far past its owners a key is sought, which covers that many joins or suspects. */
+enum { SPARE_CANDIDATES = 2 };
+
+void hx_view_release(hx_view *view)
+{
+    if (!view || --view->users)
+        return;
+    for (uint32_t i = 0; i < view->count; i++)
+        hx_peer_release(view->members[i].peer);
+    free(view);
+}
+
+hx_owners hx_view_owners(const hx_view *view, const hx_key *key, bool skips_suspects)
+{
+    uint32_t ranked[HX_MAX_MEMBERS], passed = view->count - view->taking;
+    for (uint32_t i = 0; skips_suspects && i < view->count; i++)
+        passed += view->members[i].peer->suspect;
+    size_t count = hx_placement_rank(view->targets, view->count, key, view->replicas + passed, ranked);
+    hx_owners owners = {0};
+    for (size_t i = 0; i < count && owners.count < view->replicas; i++)
+        if (!view->members[ranked[i]].draining && !(skips_suspects && view->members[ranked[i]].peer->suspect))
+            owners.members[owners.count++] = ranked[i];
+    return owners;
+}
+
+bool hx_owners_include(const hx_owners *owners, uint32_t member)
+{
+    for (uint32_t i = 0; i < owners->count; i++)
+        if (owners->members[i] == member)
+            return true;
+    return false;
+}
+
+size_t hx_view_candidates(const hx_view *view, const hx_key *key, bool everywhere, uint32_t *members_out)
+{
+    uint32_t ranked[HX_MAX_MEMBERS], wanted = everywhere ? view->count : view->replicas + SPARE_CANDIDATES;
+    size_t most = HX_MIN(wanted + view->count - view->taking, view->count);
+    size_t count = hx_placement_rank(view->targets, view->count, key, most, ranked), listed = 0, suspects = 0;
+    for (size_t i = 0, passed = 0; i < count && passed < wanted; i++) {
+        const hx_member *member = &view->members[ranked[i]];
+        if (!member->peer->suspect)
+            members_out[listed++] = ranked[i];
+        else if (passed < view->replicas + SPARE_CANDIDATES) /* each may cost a wait */
+            ranked[suspects++] = ranked[i];
+        passed += !member->draining;
+    }
+    for (size_t i = 0; everywhere && i < suspects; i++)
+        members_out[listed++] = ranked[i];
+    return listed;
+}

@@ -1,0 +1,44 @@
+/* The pool's members at one time, and which of them own a key. A view never changes, and lives until its last user
+ * releases it. Any thread. */
+#ifndef HX_CLUSTER_MEMBERSHIP_VIEW_H
+#define HX_CLUSTER_MEMBERSHIP_VIEW_H
+
+#include "cluster/membership/peer.h"
+#include "cluster/membership/placement.h"
+#include "cluster/records/pool_record.h"
+
+typedef struct hx_member {
+    hx_peer *peer;
+    bool draining;
+} hx_member;
+
+typedef struct hx_view {
+    atomic_size_t users;
+    uint64_t digest;     /* equal on nodes that see the same members, each since the same start */
+    uint64_t generation; /* counts this node's views from 1 */
+    int64_t made_ns;
+    uint32_t replicas;
+    uint32_t count;
+    uint32_t taking; /* those that have a share and are not draining */
+    uint32_t self;   /* `count` if this node is none of them */
+    hx_placement_target *targets;
+    hx_member members[]; /* sorted by id, as are the targets */
+} hx_view;
+
+/* Takes NULL. */
+void hx_view_release(hx_view *view);
+
+typedef struct hx_owners {
+    uint32_t count; /* fewer than the replicas where members are short */
+    uint32_t members[HX_MAX_REPLICAS];
+} hx_owners;
+
+/* With `skips_suspects`, the next in rank stand in for suspects. */
+hx_owners hx_view_owners(const hx_view *view, const hx_key *key, bool skips_suspects);
+bool hx_owners_include(const hx_owners *owners, uint32_t member);
+/* Where to look for a key, best first: its owners, and those that were or may stand in for them. With `everywhere`, all
+ * others follow, and last the suspects among those first; without, suspects are left out. `members_out` has room for
+ * HX_MAX_MEMBERS. */
+size_t hx_view_candidates(const hx_view *view, const hx_key *key, bool everywhere, uint32_t *members_out);
+
+#endif

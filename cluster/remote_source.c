@@ -1,0 +1,147 @@
+#include "cluster/remote_source.h"
+
+#include "cluster/contexts/context_commit.h"
+#include "cluster/contexts/context_lookup.h"
+#include "cluster/deletes/delete_broadcast.h"
+#include "cluster/deletes/delete_names.h"
+
+/* ---- Gets */
+
+static size_t match(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, bool prefetch)
+{
+    return hx_fetcher_match(cluster->fetcher, chain, blocks, prefetch);
+}
+
+static hx_status fetch(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
+                       hx_fetch **fetch_out, size_t *taken_out)
+{
+    return hx_fetcher_start(cluster->fetcher, chain, blocks, layers, fetch_out, taken_out);
+}
+
+/* ---- Puts. That of a named context lies between the start and the finish of its commit. */
+
+struct hx_scatter {
+    hx_pending_context *context; /* or NULL */
+    hx_replicated_put *blocks;
+};
+
+static void put_free(hx_scatter *put)
+{
+    if (put->blocks)
+        hx_replicated_put_free(put->blocks);
+    hx_context_commit_free(put->context);
+    free(put);
+}
+
+static hx_status put_start(hx_cluster *cluster, const hx_chain *chain, const hx_put_options *options,
+                           hx_scatter **put_out)
+{
+    hx_scatter *put = calloc(1, sizeof *put);
+    if (!put)
+        return HX_OUT_OF_MEMORY();
+    hx_status status = HX_OK;
+    if (options->context)
+        status =
+            hx_context_commit_start(cluster->contexts, chain, options->context, options->deadline_ns, &put->context);
+    if (status == HX_OK)
+        status = hx_replicated_put_start(cluster->replicator, chain, options, &put->blocks);
+    if (status == HX_OK)
+        *put_out = put;
+    else
+        put_free(put);
+    return status;
+}
+
+static hx_status put_append(hx_scatter *put, const void *bytes, size_t size)
+{
+    return hx_replicated_put_append(put->blocks, bytes, size);
+}
+
+static hx_status put_finish(hx_scatter *put, hx_put_result *result_out)
+{
+    hx_put_result result;
+    HX_TRY(hx_replicated_put_finish(put->blocks, &result));
+    if (put->context)
+        HX_TRY(hx_context_commit_finish(put->context));
+    *result_out = result;
+    return HX_OK;
+}
+
+/* ---- Deletes */
+
+static hx_status delete_blocks(hx_cluster *cluster, const hx_chain *chain, size_t first_block, bool purge,
+                               int64_t deadline_ns, size_t *deleted_out)
+{
+    return hx_pool_blocks_delete(cluster->deletes, chain, first_block, purge, deadline_ns, deleted_out);
+}
+
+static hx_status await_deletes(hx_cluster *cluster, const char *tenant, uint64_t number, int64_t deadline_ns)
+{
+    return hx_delete_tracker_await(cluster->tracker, tenant, number, deadline_ns);
+}
+
+/* ---- Names */
+
+static hx_status create_namespace(hx_cluster *cluster, const char *name, const hx_namespace_spec *spec,
+                                  int64_t deadline_ns)
+{
+    return hx_namespaces_create(cluster->namespaces, name, spec, deadline_ns);
+}
+
+static hx_status delete_namespace(hx_cluster *cluster, const char *tenant, const char *name, int64_t deadline_ns)
+{
+    return hx_pool_namespace_delete(cluster->deletes, tenant, name, deadline_ns);
+}
+
+static void learn_namespaces(hx_cluster *cluster)
+{
+    hx_namespaces_learn(cluster->namespaces);
+}
+
+static hx_status open_context(hx_cluster *cluster, const char *tenant, const char *name, hx_context_info *info_out,
+                              hx_chain **chain_out)
+{
+    return hx_pool_context_open(cluster->contexts, tenant, name, info_out, chain_out);
+}
+
+static hx_status check_context(hx_cluster *cluster, const char *tenant, const char *name)
+{
+    return hx_pool_context_check(cluster->contexts, tenant, name);
+}
+
+static size_t list_contexts(hx_cluster *cluster, const char *tenant, const char *after, size_t most,
+                            hx_context_info *infos_out)
+{
+    return hx_pool_context_list(cluster->contexts, tenant, after, most, infos_out);
+}
+
+static hx_status update_context(hx_cluster *cluster, const char *tenant, const char *name, const hx_tier *pin,
+                                const int64_t *ttl_ms, int64_t deadline_ns)
+{
+    return hx_pool_context_update(cluster->contexts, tenant, name, pin, ttl_ms, deadline_ns);
+}
+
+static hx_status delete_context(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
+                                int64_t deadline_ns, size_t *deleted_out)
+{
+    return hx_pool_context_delete(cluster->deletes, tenant, name, purge, deadline_ns, deleted_out);
+}
+
+static hx_pool_health report_health(hx_cluster *cluster)
+{
+    return (hx_pool_health){.on = true,
+                            .draining = hx_members_is_draining(cluster->members),
+                            .drained = hx_cluster_is_drained(cluster),
+                            .has_etcd = hx_etcd_is_up(cluster->node.etcd),
+                            .isolated = hx_delete_tracker_is_isolated(cluster->tracker)};
+}
+
+hx_remote_source hx_cluster_source(hx_cluster *cluster)
+{
+    return (hx_remote_source){.cluster = cluster,
+                              .blocks = {match, fetch, hx_fetcher_await, hx_fetcher_release, put_start, put_append,
+                                         put_finish, put_free, delete_blocks, await_deletes},
+                              .names = {create_namespace, delete_namespace, learn_namespaces, open_context,
+                                        check_context, list_contexts, update_context, delete_context},
+                              .health = report_health};
+}
