@@ -7,12 +7,12 @@
 static hx_status run(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
                      const hx_client_transfer *transfer, const void *theirs, hx_client_result *result_out)
 {
-    hx_job job;
+    hx_client_job job;
     HX_TRY(hx_job_read(client, verb, chain, transfer, &job));
     HX_TRY(hx_sized_struct_check(theirs));
     hx_canceller canceller;
     hx_canceller_init(&canceller);
-    job.errand.canceller = &canceller;
+    job.task.canceller = &canceller;
     return hx_job_run(&job, result_out);
 }
 
@@ -96,8 +96,8 @@ static hx_status delete_blocks(hx_client *client, const hx_client_chain *chain, 
     request.first_block = first_block;
     request.purge = purge;
     ProtobufCMessage *message;
-    HX_TRY(hx_client_ask(client, HX_STORE_METHOD("Delete"), &request.base, &helixkv__v1__delete_response__descriptor,
-                         &message));
+    HX_TRY(hx_client_call(client, HX_STORE_METHOD("Delete"), &request.base, &helixkv__v1__delete_response__descriptor,
+                          &message));
     *deleted_blocks_out = ((const Helixkv__V1__DeleteResponse *)message)->deleted_blocks;
     hx_message_free(message);
     return HX_OK;

@@ -20,7 +20,7 @@ enum { RING_BYTES = 4 << 20, MAX_IDLE_RINGS = 8 };
 enum { CONFIRM_MS = 1000, CONFIRM_STEP_MS = 5, OFFER_AGAIN_MS = 5000 };
 
 struct hx_client_buffer {
-    hx_refcount loan; /* first, as its end frees the buffer */
+    hx_refcount refs; /* first, as its end frees the buffer */
     hx_link link;     /* among the idle rings */
     hx_client *client;
     uint8_t *bytes;
@@ -37,7 +37,7 @@ struct hx_client_buffer {
 /* ---- Registration. Under the buffer's mutex. */
 
 /* A server closes the socket only when it is done with the buffer, or dead. */
-static void hear_server(hx_client_buffer *buffer)
+static void receive_confirmations(hx_client_buffer *buffer)
 {
     uint64_t transfer;
     for (ssize_t size;
@@ -50,12 +50,13 @@ static void hear_server(hx_client_buffer *buffer)
     }
 }
 
-static hx_status hand_over(const hx_errand *errand, hx_client_buffer *buffer, int socket, const uint8_t *ticket)
+static hx_status send_registration(const hx_client_task *task, hx_client_buffer *buffer, int socket,
+                                   const uint8_t *ticket)
 {
     hx_local_packet offer = {HX_LOCAL_MEMFD, {0}};
     memcpy(offer.secret, ticket, sizeof offer.secret);
     hx_local_send(socket, &offer, sizeof offer, buffer->memfd); /* a server that refuses at once still says why */
-    if (!hx_local_wait(socket, hx_errand_deadline_in(errand, INT64_MAX)))
+    if (!hx_local_wait(socket, hx_client_task_deadline_in(task, INT64_MAX)))
         return HX_FAIL(HX_TIMEOUT, "the server did not answer");
     char answer[HX_ERROR_BYTES] = {HX_LOCAL_REFUSED};
     if (hx_local_receive(socket, answer, sizeof answer - 1, NULL) != sizeof offer || *answer != HX_LOCAL_ACCEPTED)
@@ -65,14 +66,14 @@ static hx_status hand_over(const hx_errand *errand, hx_client_buffer *buffer, in
     return HX_OK;
 }
 
-static hx_status offer_to(const hx_errand *errand, hx_client_buffer *buffer,
-                          const Helixkv__V1__GetLocalSocketResponse *place)
+static hx_status register_at(const hx_client_task *task, hx_client_buffer *buffer,
+                             const Helixkv__V1__GetLocalSocketResponse *place)
 {
     if (place->ticket.len != HX_SECRET_BYTES)
         return HX_FAIL(HX_UNSUPPORTED, "the server's ticket has another size");
     int socket;
     HX_TRY(hx_local_connect(place->name, &socket));
-    hx_status status = hand_over(errand, buffer, socket, place->ticket.data);
+    hx_status status = send_registration(task, buffer, socket, place->ticket.data);
     if (status != HX_OK)
         close(socket);
     return status;
@@ -84,16 +85,16 @@ static bool may_offer(const hx_client *client)
 }
 
 /* A server that is elsewhere, or will not take the buffer, is HX_OK and leaves it unregistered. */
-static hx_status offer(const hx_errand *errand, hx_client_buffer *buffer)
+static hx_status offer(const hx_client_task *task, hx_client_buffer *buffer)
 {
     if (buffer->socket >= 0 || buffer->memfd < 0 || !may_offer(buffer->client))
         return HX_OK;
     Helixkv__V1__GetLocalSocketRequest request = HELIXKV__V1__GET_LOCAL_SOCKET_REQUEST__INIT;
     ProtobufCMessage *message;
-    hx_status status = hx_errand_ask(errand, HX_STORE_METHOD("GetLocalSocket"), &request.base,
-                                     &helixkv__v1__get_local_socket_response__descriptor, &message);
+    hx_status status = hx_client_task_call(task, HX_STORE_METHOD("GetLocalSocket"), &request.base,
+                                           &helixkv__v1__get_local_socket_response__descriptor, &message);
     if (status == HX_OK) {
-        status = offer_to(errand, buffer, (const Helixkv__V1__GetLocalSocketResponse *)message);
+        status = register_at(task, buffer, (const Helixkv__V1__GetLocalSocketResponse *)message);
         hx_message_free(message);
     } else if (status != HX_UNSUPPORTED) {
         return status;
@@ -108,7 +109,7 @@ static hx_status offer(const hx_errand *errand, hx_client_buffer *buffer)
 /* Waits in steps, since another thread may take the packet that this one is waiting for. */
 static hx_status await_confirmations(hx_client_buffer *buffer, int64_t deadline_ns)
 {
-    for (hear_server(buffer); buffer->unconfirmed_cancels; hear_server(buffer)) {
+    for (receive_confirmations(buffer); buffer->unconfirmed_cancels; receive_confirmations(buffer)) {
         if (hx_now_ns() >= deadline_ns)
             return HX_FAIL(HX_BUSY, "the server has not confirmed that it is done with this buffer; wait with "
                                     "hx_client_buffer_reclaim, or use another");
@@ -137,9 +138,9 @@ static int create_memfd(uint64_t size)
     return fd;
 }
 
-static void destroy(hx_refcount *loan)
+static void destroy(hx_refcount *refs)
 {
-    hx_client_buffer *buffer = (hx_client_buffer *)loan;
+    hx_client_buffer *buffer = (hx_client_buffer *)refs;
     if (buffer->bytes != MAP_FAILED)
         munmap(buffer->bytes, buffer->size);
     if (buffer->socket >= 0)
@@ -156,7 +157,7 @@ static hx_status create(hx_client *client, uint64_t size, hx_client_buffer **buf
         return HX_OUT_OF_MEMORY();
     int memfd = client->options.grpc_only ? -1 : create_memfd(size);
     int flags = MAP_POPULATE | (memfd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
-    *buffer = (hx_client_buffer){.loan = {1, destroy},
+    *buffer = (hx_client_buffer){.refs = {1, destroy},
                                  .client = client,
                                  .bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, memfd, 0),
                                  .size = size,
@@ -164,7 +165,7 @@ static hx_status create(hx_client *client, uint64_t size, hx_client_buffer **buf
                                  .mutex = PTHREAD_MUTEX_INITIALIZER,
                                  .socket = -1};
     if (buffer->bytes == MAP_FAILED) {
-        destroy(&buffer->loan);
+        destroy(&buffer->refs);
         return HX_FAIL(HX_NO_MEMORY, "the host refused a buffer of %s", hx_size_format(size).text);
     }
     *buffer_out = buffer;
@@ -179,8 +180,8 @@ hx_status hx_client_buffer_create(hx_client *client, uint64_t size, hx_client_bu
                        hx_size_format(host_bytes).text, hx_size_format(size).text);
     HX_TRY(create(client, size, buffer_out));
     /* So that the first transfer is as fast as the rest. If the server is away, that transfer offers it. */
-    hx_errand errand = hx_errand_start(client);
-    offer(&errand, *buffer_out);
+    hx_client_task task = hx_client_task_start(client);
+    offer(&task, *buffer_out);
     return HX_OK;
 }
 
@@ -192,7 +193,7 @@ void *hx_client_buffer_bytes(const hx_client_buffer *buffer)
 void hx_client_buffer_free(hx_client_buffer *buffer)
 {
     if (buffer)
-        hx_refcount_drop(&buffer->loan);
+        hx_refcount_drop(&buffer->refs);
 }
 
 hx_status hx_client_buffer_reclaim(hx_client_buffer *buffer, uint32_t timeout_ms)
@@ -203,7 +204,8 @@ hx_status hx_client_buffer_reclaim(hx_client_buffer *buffer, uint32_t timeout_ms
     return status;
 }
 
-hx_status hx_buffer_check(const hx_client_buffer *buffer, const hx_client *client, uint64_t offset, uint64_t size)
+hx_status hx_client_buffer_check(const hx_client_buffer *buffer, const hx_client *client, uint64_t offset,
+                                 uint64_t size)
 {
     if (buffer->client != client)
         return HX_FAIL(HX_INVALID, "the buffer belongs to another client");
@@ -213,9 +215,9 @@ hx_status hx_buffer_check(const hx_client_buffer *buffer, const hx_client *clien
     return HX_OK;
 }
 
-hx_refcount *hx_buffer_loan(hx_client_buffer *buffer)
+hx_refcount *hx_client_buffer_refs(hx_client_buffer *buffer)
 {
-    return &buffer->loan;
+    return &buffer->refs;
 }
 
 /* ---- Rings */
@@ -256,43 +258,44 @@ void hx_rings_free(hx_client *client)
         hx_client_buffer_free(HX_CONTAINER(link, hx_client_buffer, link));
 }
 
-/* ---- Shares */
+/* ---- Shared regions */
 
-hx_status hx_share_begin(const hx_errand *errand, const hx_client_transfer *transfer, hx_share *share_out)
+hx_status hx_shared_region_begin(const hx_client_task *task, const hx_client_transfer *transfer,
+                                 hx_shared_region *shared_out)
 {
-    *share_out = (hx_share){.region = HELIXKV__V1__REGION__INIT};
+    *shared_out = (hx_shared_region){.region = HELIXKV__V1__REGION__INIT};
     bool ring = !transfer->buffer;
-    hx_client_buffer *buffer = ring ? take_ring(errand->client) : transfer->buffer;
+    hx_client_buffer *buffer = ring ? take_ring(task->client) : transfer->buffer;
     if (!buffer)
         return HX_OK;
     pthread_mutex_lock(&buffer->mutex);
-    hx_status status = await_confirmations(buffer, hx_errand_deadline_in(errand, CONFIRM_MS));
+    hx_status status = await_confirmations(buffer, hx_client_task_deadline_in(task, CONFIRM_MS));
     if (status == HX_OK)
-        status = offer(errand, buffer);
+        status = offer(task, buffer);
     if (status == HX_OK && buffer->socket >= 0) {
-        share_out->buffer = buffer;
-        memcpy(share_out->handle, buffer->handle, sizeof buffer->handle);
-        share_out->region.handle = (ProtobufCBinaryData){sizeof share_out->handle, share_out->handle};
-        share_out->region.offset = ring ? 0 : transfer->offset;
-        share_out->region.size = ring ? buffer->size : transfer->size;
-        share_out->region.transfer = buffer->next_transfer++;
-        share_out->region.ring = ring;
+        shared_out->buffer = buffer;
+        memcpy(shared_out->handle, buffer->handle, sizeof buffer->handle);
+        shared_out->region.handle = (ProtobufCBinaryData){sizeof shared_out->handle, shared_out->handle};
+        shared_out->region.offset = ring ? 0 : transfer->offset;
+        shared_out->region.size = ring ? buffer->size : transfer->size;
+        shared_out->region.transfer = buffer->next_transfer++;
+        shared_out->region.ring = ring;
     }
     pthread_mutex_unlock(&buffer->mutex);
-    if (ring && !share_out->buffer)
+    if (ring && !shared_out->buffer)
         keep_ring(buffer);
     return status;
 }
 
-static bool take_back(const hx_share *share)
+static bool cancel_transfer(const hx_shared_region *shared)
 {
-    hx_client_buffer *buffer = share->buffer;
+    hx_client_buffer *buffer = shared->buffer;
     hx_error cause;
     hx_error_save(&cause, HX_UNAVAILABLE);
     pthread_mutex_lock(&buffer->mutex);
     /* Or the registration has ended since, which confirms it. */
-    if (buffer->socket >= 0 && !memcmp(buffer->handle, share->handle, sizeof buffer->handle)) {
-        uint64_t packet = htole64(share->region.transfer);
+    if (buffer->socket >= 0 && !memcmp(buffer->handle, shared->handle, sizeof buffer->handle)) {
+        uint64_t packet = htole64(shared->region.transfer);
         buffer->unconfirmed_cancels++;
         if (!hx_local_send(buffer->socket, &packet, sizeof packet, -1))
             shutdown(buffer->socket, SHUT_WR); /* cancels every call on it */
@@ -304,14 +307,14 @@ static bool take_back(const hx_share *share)
     return status == HX_OK;
 }
 
-bool hx_share_end(hx_share *share, hx_status status)
+bool hx_shared_region_end(hx_shared_region *shared, hx_status status)
 {
-    if (share->buffer && !share->region.ring)
-        return status == HX_OK || take_back(share);
+    if (shared->buffer && !shared->region.ring)
+        return status == HX_OK || cancel_transfer(shared);
     /* Nobody else sees a ring, so one that the server may still have is simply dropped. */
-    if (share->buffer && status == HX_OK)
-        keep_ring(share->buffer);
+    if (shared->buffer && status == HX_OK)
+        keep_ring(shared->buffer);
     else
-        hx_client_buffer_free(share->buffer);
+        hx_client_buffer_free(shared->buffer);
     return true;
 }

@@ -40,7 +40,7 @@ hx_status hx_client_connect(const char *address, const hx_client_options *option
     return status;
 }
 
-void hx_contact_disconnect(hx_contact *peer)
+void hx_endpoint_disconnect(hx_endpoint *peer)
 {
     for (size_t i = 0; i < HX_MAX_CONNECTIONS; i++)
         if (peer->channels[i])
@@ -54,30 +54,30 @@ void hx_client_close(hx_client *client)
     hx_op_queue_stop(&client->ops);
     hx_rings_free(client);
     hx_owners_free(client);
-    hx_contact_disconnect(&client->server);
+    hx_endpoint_disconnect(&client->server);
     hx_credentials_free(&client->credentials);
     free(client);
 }
 
-hx_errand hx_errand_start(hx_client *client)
+hx_client_task hx_client_task_start(hx_client *client)
 {
     uint32_t deadline_ms = client->options.deadline_ms;
-    return (hx_errand){.client = client,
-                       .peer = &client->server,
-                       .deadline_ns = deadline_ms ? hx_deadline_in_ms(deadline_ms) : INT64_MAX};
+    return (hx_client_task){.client = client,
+                            .peer = &client->server,
+                            .deadline_ns = deadline_ms ? hx_deadline_in_ms(deadline_ms) : INT64_MAX};
 }
 
-int64_t hx_errand_deadline_in(const hx_errand *errand, int64_t ms)
+int64_t hx_client_task_deadline_in(const hx_client_task *task, int64_t ms)
 {
-    int64_t deadline_ns = hx_deadline_in_ms(HX_MIN(ms, errand->client->options.timeout_ms));
-    return HX_MIN(deadline_ns, errand->deadline_ns);
+    int64_t deadline_ns = hx_deadline_in_ms(HX_MIN(ms, task->client->options.timeout_ms));
+    return HX_MIN(deadline_ns, task->deadline_ns);
 }
 
-static hx_status find_channel(const hx_errand *errand, hx_channel **channel_out)
+static hx_status find_channel(const hx_client_task *task, hx_channel **channel_out)
 {
-    hx_client *client = errand->client;
-    hx_contact *peer = errand->peer;
-    hx_channel **channel = &peer->channels[errand->connection];
+    hx_client *client = task->client;
+    hx_endpoint *peer = task->peer;
+    hx_channel **channel = &peer->channels[task->connection];
     pthread_mutex_lock(&client->mutex);
     hx_status status =
         *channel ? HX_OK : hx_channel_open(&peer->address, &client->credentials, peer->stall_ms, channel);
@@ -86,13 +86,13 @@ static hx_status find_channel(const hx_errand *errand, hx_channel **channel_out)
     return status;
 }
 
-hx_status hx_errand_begin(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
-                          bool only_request, hx_call **call_out)
+hx_status hx_client_task_begin(const hx_client_task *task, const char *method, const ProtobufCMessage *request,
+                               bool only_request, hx_call **call_out)
 {
     hx_channel *channel;
     hx_call *call;
-    HX_TRY(find_channel(errand, &channel));
-    HX_TRY(hx_call_start(channel, method, errand->deadline_ns, errand->canceller, &call));
+    HX_TRY(find_channel(task, &channel));
+    HX_TRY(hx_call_start(channel, method, task->deadline_ns, task->canceller, &call));
     hx_status status = only_request ? hx_message_send_last(call, request) : hx_message_send(call, request);
     if (status == HX_OK)
         *call_out = call;
@@ -101,7 +101,8 @@ hx_status hx_errand_begin(const hx_errand *errand, const char *method, const Pro
     return status;
 }
 
-hx_status hx_client_conclude(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
+hx_status hx_client_read_response(hx_call *call, const ProtobufCMessageDescriptor *type,
+                                  ProtobufCMessage **response_out)
 {
     ProtobufCMessage *response, *extra = NULL;
     hx_cursor data;
@@ -120,19 +121,19 @@ hx_status hx_client_conclude(hx_call *call, const ProtobufCMessageDescriptor *ty
     return status;
 }
 
-hx_status hx_errand_ask(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
-                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
+hx_status hx_client_task_call(const hx_client_task *task, const char *method, const ProtobufCMessage *request,
+                              const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
 {
     hx_call *call;
-    HX_TRY(hx_errand_begin(errand, method, request, true, &call));
-    hx_status status = hx_client_conclude(call, type, response_out);
+    HX_TRY(hx_client_task_begin(task, method, request, true, &call));
+    hx_status status = hx_client_read_response(call, type, response_out);
     hx_call_free(call);
     return status;
 }
 
-hx_status hx_client_ask(hx_client *client, const char *method, const ProtobufCMessage *request,
-                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
+hx_status hx_client_call(hx_client *client, const char *method, const ProtobufCMessage *request,
+                         const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
 {
-    hx_errand errand = hx_errand_start(client);
-    return hx_errand_ask(&errand, method, request, type, response_out);
+    hx_client_task task = hx_client_task_start(client);
+    return hx_client_task_call(&task, method, request, type, response_out);
 }

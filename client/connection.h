@@ -12,27 +12,27 @@ enum { HX_MAX_CONNECTIONS = 16 };
 enum { HX_DAMAGE_TRIES = 3 };
 
 /* A server that the client calls: the one that it connected to, or an owner in that one's pool. */
-typedef struct hx_contact {
+typedef struct hx_endpoint {
     hx_address address;
     int64_t stall_ms;
-    _Atomic int64_t shunned_until_ns;
+    _Atomic int64_t retry_after_ns;
 
     /* Under the client's mutex. */
     hx_channel *channels[HX_MAX_CONNECTIONS]; /* opened on first use */
     hx_link link;                             /* among the owners */
     size_t users;
     int64_t released_ns;
-} hx_contact;
+} hx_endpoint;
 
 /* After its calls have ended. */
-void hx_contact_disconnect(hx_contact *peer);
+void hx_endpoint_disconnect(hx_endpoint *peer);
 
 struct hx_client {
-    hx_contact server;
+    hx_endpoint server;
     hx_client_options options; /* its texts were the caller's; use `credentials` */
     hx_credentials credentials;
     _Atomic int64_t next_sharing_ns;  /* after the server could not take a buffer, when to offer one again */
-    atomic_bool in_pool;              /* the server has once said where runs are */
+    atomic_bool in_pool;              /* the server has once said where shards are */
     _Atomic int64_t next_locating_ns; /* when to ask again who owns a get's blocks */
     hx_op_queue ops;
 
@@ -43,28 +43,29 @@ struct hx_client {
 };
 
 /* One public call, which may take several of gRPC's. */
-typedef struct hx_errand {
+typedef struct hx_client_task {
     hx_client *client;
     int64_t deadline_ns;
     hx_canceller *canceller; /* may be NULL */
-    hx_contact *peer;
+    hx_endpoint *peer;
     uint32_t connection;
-} hx_errand;
+} hx_client_task;
 
-hx_errand hx_errand_start(hx_client *client);
-/* In `ms`, or sooner if the client's timeout or the errand's deadline says so. */
-int64_t hx_errand_deadline_in(const hx_errand *errand, int64_t ms);
+hx_client_task hx_client_task_start(hx_client *client);
+/* In `ms`, or sooner if the client's timeout or the task's deadline says so. */
+int64_t hx_client_task_deadline_in(const hx_client_task *task, int64_t ms);
 
 /* Starts a call and sends its first request. The caller frees the call. */
-hx_status hx_errand_begin(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
-                          bool only_request, hx_call **call_out);
+hx_status hx_client_task_begin(const hx_client_task *task, const char *method, const ProtobufCMessage *request,
+                               bool only_request, hx_call **call_out);
 /* Ends the requests and reads the call's one response and its status. The caller frees the response. */
-hx_status hx_client_conclude(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
+hx_status hx_client_read_response(hx_call *call, const ProtobufCMessageDescriptor *type,
+                                  ProtobufCMessage **response_out);
 /* Both, for a call with one request. `response_out` may be NULL. */
-hx_status hx_errand_ask(const hx_errand *errand, const char *method, const ProtobufCMessage *request,
-                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
-/* The same, as an errand of its own. */
-hx_status hx_client_ask(hx_client *client, const char *method, const ProtobufCMessage *request,
-                        const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
+hx_status hx_client_task_call(const hx_client_task *task, const char *method, const ProtobufCMessage *request,
+                              const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
+/* The same, as a task of its own. */
+hx_status hx_client_call(hx_client *client, const char *method, const ProtobufCMessage *request,
+                         const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out);
 
 #endif

@@ -15,14 +15,14 @@ _Static_assert((int)HELIXKV__V1__TIER__TIER_DISK == HX_TIER_DISK && (int)HELIXKV
 enum { MAX_TOKENS = 1 << 24 };
 
 /* What a caller's hx_client_context points into. */
-typedef struct resolved {
+typedef struct owned_context {
     hx_client_context context;
     hx_client_chain chain;
     hx_client_namespace space;
     hx_client_match match;
     Helixkv__V1__GetContextResponse *first; /* has the names and the salt */
     uint32_t *tokens;
-} resolved;
+} owned_context;
 
 static hx_status incomplete(void)
 {
@@ -42,7 +42,7 @@ static hx_client_context read_context(const Helixkv__V1__Context *message)
                                .expires_unix_ms = message->expires_unix_ms};
 }
 
-static hx_status take_first(resolved *own)
+static hx_status take_first(owned_context *own)
 {
     const Helixkv__V1__GetContextResponse *first = own->first;
     if (!first || !first->context || !first->chain || !first->match || first->context->tokens > MAX_TOKENS)
@@ -64,7 +64,7 @@ static hx_status take_first(resolved *own)
     return own->tokens ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
-static hx_status take_tokens(resolved *own, const Helixkv__V1__Chain *piece)
+static hx_status take_tokens(owned_context *own, const Helixkv__V1__Chain *piece)
 {
     if (!piece || piece->n_token_ids > own->context.tokens - own->chain.token_count)
         return incomplete();
@@ -74,7 +74,7 @@ static hx_status take_tokens(resolved *own, const Helixkv__V1__Chain *piece)
     return HX_OK;
 }
 
-static hx_status receive_context(hx_call *call, resolved *own)
+static hx_status receive_context(hx_call *call, owned_context *own)
 {
     ProtobufCMessage *message;
     hx_cursor data;
@@ -96,10 +96,10 @@ hx_status hx_client_get_context(hx_client *client, const char *name, hx_client_c
 {
     Helixkv__V1__GetContextRequest request = HELIXKV__V1__GET_CONTEXT_REQUEST__INIT;
     request.name = (char *)name;
-    hx_errand errand = hx_errand_start(client);
+    hx_client_task task = hx_client_task_start(client);
     hx_call *call;
-    HX_TRY(hx_errand_begin(&errand, HX_STORE_METHOD("GetContext"), &request.base, true, &call));
-    resolved *own = calloc(1, sizeof *own);
+    HX_TRY(hx_client_task_begin(&task, HX_STORE_METHOD("GetContext"), &request.base, true, &call));
+    owned_context *own = calloc(1, sizeof *own);
     hx_status status = own ? receive_context(call, own) : HX_OUT_OF_MEMORY();
     hx_call_free(call);
     if (status == HX_OK)
@@ -111,7 +111,7 @@ hx_status hx_client_get_context(hx_client *client, const char *name, hx_client_c
 
 void hx_client_context_free(hx_client_context *context)
 {
-    resolved *own = (resolved *)context;
+    owned_context *own = (owned_context *)context;
     if (!own)
         return;
     hx_message_free((ProtobufCMessage *)own->first);
@@ -134,14 +134,14 @@ hx_status hx_client_list_contexts(hx_client *client, const char *after, uint64_t
 {
     Helixkv__V1__ListContextsRequest request = HELIXKV__V1__LIST_CONTEXTS_REQUEST__INIT;
     request.after = (char *)(after ? after : "");
-    hx_errand errand = hx_errand_start(client);
+    hx_client_task task = hx_client_task_start(client);
     ProtobufCMessage *previous = NULL; /* which has `after` */
     hx_status status = HX_OK;
     for (uint64_t rest = limit ? limit : UINT64_MAX; status == HX_OK && rest;) {
         ProtobufCMessage *message;
         request.page_size = (uint32_t)HX_MIN(rest, UINT32_MAX);
-        status = hx_errand_ask(&errand, HX_STORE_METHOD("ListContexts"), &request.base,
-                               &helixkv__v1__list_contexts_response__descriptor, &message);
+        status = hx_client_task_call(&task, HX_STORE_METHOD("ListContexts"), &request.base,
+                                     &helixkv__v1__list_contexts_response__descriptor, &message);
         if (status != HX_OK)
             break;
         const Helixkv__V1__ListContextsResponse *page = (const Helixkv__V1__ListContextsResponse *)message;
@@ -166,8 +166,8 @@ hx_status hx_client_update_context(hx_client *client, const char *name, const hx
         request.ttl_case = HELIXKV__V1__UPDATE_CONTEXT_REQUEST__TTL_TTL_MS;
         request.ttl_ms = *ttl_ms;
     }
-    return hx_client_ask(client, HX_STORE_METHOD("UpdateContext"), &request.base,
-                         &helixkv__v1__update_context_response__descriptor, NULL);
+    return hx_client_call(client, HX_STORE_METHOD("UpdateContext"), &request.base,
+                          &helixkv__v1__update_context_response__descriptor, NULL);
 }
 
 hx_status hx_client_delete_context(hx_client *client, const char *name, bool purge, uint64_t *deleted_blocks_out)
@@ -176,8 +176,8 @@ hx_status hx_client_delete_context(hx_client *client, const char *name, bool pur
     request.name = (char *)name;
     request.purge = purge;
     ProtobufCMessage *message;
-    HX_TRY(hx_client_ask(client, HX_STORE_METHOD("DeleteContext"), &request.base,
-                         &helixkv__v1__delete_context_response__descriptor, &message));
+    HX_TRY(hx_client_call(client, HX_STORE_METHOD("DeleteContext"), &request.base,
+                          &helixkv__v1__delete_context_response__descriptor, &message));
     *deleted_blocks_out = ((const Helixkv__V1__DeleteContextResponse *)message)->deleted_blocks;
     hx_message_free(message);
     return HX_OK;

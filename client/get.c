@@ -1,5 +1,5 @@
 /* A get over one connection, into a buffer or a callback, through shared memory or gRPC. It resumes where it broke,
- * and where one of a run's owners left off. */
+ * and where one of a shard's owners left off. */
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
@@ -13,11 +13,11 @@
 enum { RESUME_MS = 10 * 1000, RESUME_PAUSE_MS = 50 };
 
 typedef struct resumable_get {
-    const hx_job *job;
-    const hx_route *route; /* or NULL */
+    const hx_client_job *job;
+    const hx_get_route *route; /* or NULL */
     hx_get_reader reader;
-    hx_contact *owner; /* of the present call; NULL for the server */
-    bool final;        /* it has ended, or failed in a way that a new call cannot mend */
+    hx_endpoint *owner; /* of the present call; NULL for the server */
+    bool final;         /* it has ended, or failed in a way that a new call cannot mend */
     hx_client_path path;
 } resumable_get;
 
@@ -29,7 +29,7 @@ static hx_status check_shape(void *context, const hx_get_shape *announced)
     const hx_get_shape *known = &in->reader.shape;
     if (!in->reader.shaped)
         return hx_job_check_room(in->job, announced->blocks * announced->layers * announced->row_bytes);
-    /* A run's parent key stands for the namespace that was located, whatever an owner calls it. */
+    /* A shard's parent key stands for the namespace that was located, whatever an owner calls it. */
     bool same = announced->row_bytes == known->row_bytes && announced->block_tokens == known->block_tokens &&
                 (in->owner || memcmp(announced->spec, known->spec, sizeof known->spec) == 0);
     return same ? HX_OK : HX_FAIL(HX_NOT_FOUND, "the namespace was replaced during the get");
@@ -51,27 +51,27 @@ static hx_status end_layer(void *context, uint32_t layer, uint64_t matched_token
 
 /* ---- Calls */
 
-/* An owner knows a run as a chain of its own, so the part counts from there. */
-static Helixkv__V1__Chain chain_of_run(const resumable_get *in, Helixkv__V1__Part *part)
+/* An owner knows a shard as a chain of its own, so the part counts from there. */
+static Helixkv__V1__Chain chain_of_shard(const resumable_get *in, Helixkv__V1__Part *part)
 {
     assert(in->route);
     Helixkv__V1__Chain chain = in->job->chain;
-    hx_range blocks = in->route->run_blocks;
+    hx_range blocks = in->route->shard_blocks;
     uint64_t block_tokens = in->reader.shape.block_tokens;
     chain.token_ids += blocks.first * block_tokens;
     chain.n_token_ids = HX_MIN(chain.n_token_ids / block_tokens - blocks.first, blocks.count) * block_tokens;
     chain.salt = (ProtobufCBinaryData){0};
-    chain.run = (Helixkv__V1__Run *)&in->route->run;
+    chain.run = (Helixkv__V1__Run *)&in->route->shard;
     part->first_block -= blocks.first;
     return chain;
 }
 
-static hx_status read_responses(resumable_get *in, hx_call *call, const hx_share *share)
+static hx_status read_responses(resumable_get *in, hx_call *call, const hx_shared_region *shared)
 {
     hx_get_source source = {.call = call, .must_have_all = in->owner != NULL};
-    if (share->buffer) {
-        source.region = &share->region;
-        source.ring = hx_client_buffer_bytes(share->buffer);
+    if (shared->buffer) {
+        source.region = &shared->region;
+        source.ring = hx_client_buffer_bytes(shared->buffer);
     }
     hx_status status = hx_get_reader_read(&in->reader, &source);
     in->final = in->reader.ended || in->reader.refused;
@@ -80,48 +80,48 @@ static hx_status read_responses(resumable_get *in, hx_call *call, const hx_share
     return status;
 }
 
-static hx_status attempt(resumable_get *in, hx_share *share)
+static hx_status attempt(resumable_get *in, hx_shared_region *shared)
 {
-    const hx_job *job = in->job;
+    const hx_client_job *job = in->job;
     Helixkv__V1__Part part;
     if (!hx_get_reader_resume(&in->reader, &part))
         return HX_OK;
     if (!in->route)
-        in->path = share->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
-    if (share->buffer && !share->region.ring) {
-        share->region.offset += in->reader.first_offset;
-        share->region.size -= in->reader.first_offset;
+        in->path = shared->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
+    if (shared->buffer && !shared->region.ring) {
+        shared->region.offset += in->reader.first_offset;
+        shared->region.size -= in->reader.first_offset;
     }
-    hx_errand errand = job->errand;
+    hx_client_task task = job->task;
     Helixkv__V1__Chain chain = job->chain;
     if (in->owner) {
-        errand.peer = in->owner;
-        chain = chain_of_run(in, &part);
+        task.peer = in->owner;
+        chain = chain_of_shard(in, &part);
     }
     Helixkv__V1__GetRequest request = HELIXKV__V1__GET_REQUEST__INIT;
     request.chain = &chain;
     request.checked = true;
     request.part = &part;
     request.by_layer = job->transfer.by_layer;
-    request.region = share->buffer ? &share->region : NULL;
+    request.region = shared->buffer ? &shared->region : NULL;
     hx_call *call;
-    HX_TRY(hx_errand_begin(&errand, share->buffer ? HX_STORE_METHOD("GetLocal") : HX_STORE_METHOD("Get"), &request.base,
-                           !share->region.ring, &call));
-    hx_status status = read_responses(in, call, share);
+    HX_TRY(hx_client_task_begin(&task, shared->buffer ? HX_STORE_METHOD("GetLocal") : HX_STORE_METHOD("Get"),
+                                &request.base, !shared->region.ring, &call));
+    hx_status status = read_responses(in, call, shared);
     hx_call_free(call);
     return status;
 }
 
 static hx_status attempt_best_path(resumable_get *in)
 {
-    hx_share share = {0};
+    hx_shared_region shared = {0};
     if (!in->route)
-        HX_TRY(hx_share_begin(&in->job->errand, &in->job->transfer, &share));
-    hx_status status = attempt(in, &share);
-    in->final |= !hx_share_end(&share, status);
+        HX_TRY(hx_shared_region_begin(&in->job->task, &in->job->transfer, &shared));
+    hx_status status = attempt(in, &shared);
+    in->final |= !hx_shared_region_end(&shared, status);
     /* The server that answered may not be the one that has the buffer. */
-    if (status == HX_UNAVAILABLE && share.buffer && !in->reader.started && !in->final)
-        return attempt(in, &(hx_share){0});
+    if (status == HX_UNAVAILABLE && shared.buffer && !in->reader.started && !in->final)
+        return attempt(in, &(hx_shared_region){0});
     return status;
 }
 
@@ -139,25 +139,25 @@ static hx_status attempt_until_intact(resumable_get *in)
 
 static hx_status ask_server(resumable_get *in)
 {
-    const hx_errand *errand = &in->job->errand;
+    const hx_client_task *task = &in->job->task;
     int64_t give_up_ns = 0;
     hx_status status;
     for (uint64_t before = 0; (status = attempt_until_intact(in)) == HX_UNAVAILABLE && in->reader.shaped && !in->final;
          before = in->reader.delivered) {
         if (!give_up_ns || in->reader.delivered > before)
-            give_up_ns = hx_errand_deadline_in(errand, RESUME_MS);
+            give_up_ns = hx_client_task_deadline_in(task, RESUME_MS);
         if (hx_now_ns() >= give_up_ns)
             break;
-        HX_TRY(hx_canceller_pause(errand->canceller, RESUME_PAUSE_MS));
+        HX_TRY(hx_canceller_pause(task->canceller, RESUME_PAUSE_MS));
     }
     return status;
 }
 
-static hx_status ask_owner(resumable_get *in, hx_contact *owner)
+static hx_status ask_owner(resumable_get *in, hx_endpoint *owner)
 {
     uint64_t before = in->reader.delivered;
     in->owner = owner;
-    hx_status status = attempt(in, &(hx_share){0});
+    hx_status status = attempt(in, &(hx_shared_region){0});
     in->owner = NULL;
     in->final = false;
     if (in->reader.delivered > before)
@@ -168,14 +168,14 @@ static hx_status ask_owner(resumable_get *in, hx_contact *owner)
 /* The server has the last word. */
 static hx_status follow_route(resumable_get *in)
 {
-    const hx_errand *errand = &in->job->errand;
-    const hx_route *route = in->route;
+    const hx_client_task *task = &in->job->task;
+    const hx_get_route *route = in->route;
     bool lacking = false, failed = false;
     for (size_t i = 0; i < route->owner_count; i++) {
-        if (!hx_owner_usable(errand->client, route->owners[i]))
+        if (!hx_owner_usable(task->client, route->owners[i]))
             continue;
         hx_status status = ask_owner(in, route->owners[i]);
-        if (status == HX_OK || status == HX_CANCELLED || in->reader.refused || hx_now_ns() >= errand->deadline_ns)
+        if (status == HX_OK || status == HX_CANCELLED || in->reader.refused || hx_now_ns() >= task->deadline_ns)
             return status;
         *(hx_owner_note_failure(route->owners[i], status) ? &failed : &lacking) = true;
     }
@@ -184,11 +184,11 @@ static hx_status follow_route(resumable_get *in)
     HX_TRY(ask_server(in));
     /* The server reaches owners that this client cannot. Finding that out for each would cost a wait for each. */
     if (failed && !lacking && in->reader.matched_blocks == in->reader.shape.blocks)
-        hx_owners_suspend(errand->client);
+        hx_owners_suspend(task->client);
     return HX_OK;
 }
 
-hx_status hx_job_get(const hx_job *job, const hx_route *route, hx_client_result *result_out)
+hx_status hx_job_get(const hx_client_job *job, const hx_get_route *route, hx_client_result *result_out)
 {
     resumable_get in = {.job = job, .route = route, .path = HX_PATH_GRPC};
     in.reader = (hx_get_reader){.part = hx_job_part(job),

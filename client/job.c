@@ -23,7 +23,7 @@ hx_status hx_chain_message(const hx_client_chain *chain, Helixkv__V1__Chain *mes
     return HX_OK;
 }
 
-static hx_status read_endpoint(hx_job *job)
+static hx_status read_endpoint(hx_client_job *job)
 {
     const hx_client_transfer *given = &job->transfer;
     bool is_put = job->verb == HX_OP_PUT;
@@ -33,7 +33,7 @@ static hx_status read_endpoint(hx_job *job)
         return HX_FAIL(HX_INVALID, "a %s needs either a buffer or a %s", is_put ? "put" : "get",
                        is_put ? "source" : "sink");
     if (given->buffer)
-        return hx_buffer_check(given->buffer, job->errand.client, given->offset, given->size);
+        return hx_client_buffer_check(given->buffer, job->task.client, given->offset, given->size);
     if (is_put) {
         HX_TRY(hx_sized_struct_read(given->source, &job->source, sizeof job->source));
         return job->source.read ? HX_OK : HX_FAIL(HX_INVALID, "the source has no read callback");
@@ -43,11 +43,11 @@ static hx_status read_endpoint(hx_job *job)
 }
 
 hx_status hx_job_read(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
-                      const hx_client_transfer *transfer, hx_job *job_out)
+                      const hx_client_transfer *transfer, hx_client_job *job_out)
 {
     if (verb < HX_OP_GET || verb > HX_OP_LOOKUP)
         return HX_FAIL(HX_INVALID, "%d is not one of hx_client_verb", (int)verb);
-    *job_out = (hx_job){.verb = verb, .errand = hx_errand_start(client)};
+    *job_out = (hx_client_job){.verb = verb, .task = hx_client_task_start(client)};
     const hx_client_transfer *given = &job_out->transfer;
     HX_TRY(hx_chain_message(chain, &job_out->chain));
     if (transfer)
@@ -64,14 +64,14 @@ hx_status hx_job_read(hx_client *client, hx_client_verb verb, const hx_client_ch
     return verb == HX_OP_GET || verb == HX_OP_PUT ? read_endpoint(job_out) : HX_OK;
 }
 
-hx_status hx_job_run(const hx_job *job, hx_client_result *result_out)
+hx_status hx_job_run(const hx_client_job *job, hx_client_result *result_out)
 {
     if (job->verb == HX_OP_GET)
-        return hx_job_spread(job, result_out);
+        return hx_job_parallel_get(job, result_out);
     return job->verb == HX_OP_PUT ? hx_job_put(job, result_out) : hx_job_match(job, result_out);
 }
 
-Helixkv__V1__Part hx_job_part(const hx_job *job)
+Helixkv__V1__Part hx_job_part(const hx_client_job *job)
 {
     Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
     part.first_block = job->transfer.first_block;
@@ -83,7 +83,7 @@ Helixkv__V1__Part hx_job_part(const hx_job *job)
     return part;
 }
 
-static hx_status ask_match(const hx_job *job, ProtobufCMessage **response_out)
+static hx_status ask_match(const hx_client_job *job, ProtobufCMessage **response_out)
 {
     Helixkv__V1__LookupRequest lookup = HELIXKV__V1__LOOKUP_REQUEST__INIT;
     Helixkv__V1__PrefetchRequest prefetch = HELIXKV__V1__PREFETCH_REQUEST__INIT;
@@ -91,13 +91,13 @@ static hx_status ask_match(const hx_job *job, ProtobufCMessage **response_out)
     prefetch.first_block = job->transfer.first_block;
     prefetch.blocks = job->transfer.blocks;
     if (job->verb == HX_OP_LOOKUP)
-        return hx_errand_ask(&job->errand, HX_STORE_METHOD("Lookup"), &lookup.base,
-                             &helixkv__v1__lookup_response__descriptor, response_out);
-    return hx_errand_ask(&job->errand, HX_STORE_METHOD("Prefetch"), &prefetch.base,
-                         &helixkv__v1__prefetch_response__descriptor, response_out);
+        return hx_client_task_call(&job->task, HX_STORE_METHOD("Lookup"), &lookup.base,
+                                   &helixkv__v1__lookup_response__descriptor, response_out);
+    return hx_client_task_call(&job->task, HX_STORE_METHOD("Prefetch"), &prefetch.base,
+                               &helixkv__v1__prefetch_response__descriptor, response_out);
 }
 
-hx_status hx_job_match(const hx_job *job, hx_client_result *result_out)
+hx_status hx_job_match(const hx_client_job *job, hx_client_result *result_out)
 {
     ProtobufCMessage *message;
     HX_TRY(ask_match(job, &message));
@@ -116,7 +116,7 @@ hx_status hx_job_match(const hx_job *job, hx_client_result *result_out)
     return HX_OK;
 }
 
-hx_status hx_job_check_room(const hx_job *job, uint64_t total_bytes)
+hx_status hx_job_check_room(const hx_client_job *job, uint64_t total_bytes)
 {
     if (job->transfer.buffer && total_bytes > job->transfer.size)
         return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
@@ -124,7 +124,7 @@ hx_status hx_job_check_room(const hx_job *job, uint64_t total_bytes)
     return HX_OK;
 }
 
-hx_status hx_job_deliver(const hx_job *job, uint64_t offset, hx_span bytes)
+hx_status hx_job_deliver(const hx_client_job *job, uint64_t offset, hx_span bytes)
 {
     const hx_client_transfer *to = &job->transfer;
     if (to->buffer) {

@@ -50,8 +50,8 @@ hx_status hx_client_create_namespace(hx_client *client, const char *name, const 
     Helixkv__V1__CreateNamespaceRequest request = HELIXKV__V1__CREATE_NAMESPACE_REQUEST__INIT;
     request.name = (char *)name;
     request.spec = &wanted;
-    return hx_client_ask(client, HX_STORE_METHOD("CreateNamespace"), &request.base,
-                         &helixkv__v1__create_namespace_response__descriptor, NULL);
+    return hx_client_call(client, HX_STORE_METHOD("CreateNamespace"), &request.base,
+                          &helixkv__v1__create_namespace_response__descriptor, NULL);
 }
 
 hx_status hx_client_get_namespace(hx_client *client, const char *name, hx_client_namespace *namespace_out)
@@ -60,8 +60,8 @@ hx_status hx_client_get_namespace(hx_client *client, const char *name, hx_client
     Helixkv__V1__GetNamespaceRequest request = HELIXKV__V1__GET_NAMESPACE_REQUEST__INIT;
     request.name = (char *)name;
     ProtobufCMessage *message;
-    HX_TRY(hx_client_ask(client, HX_STORE_METHOD("GetNamespace"), &request.base,
-                         &helixkv__v1__get_namespace_response__descriptor, &message));
+    HX_TRY(hx_client_call(client, HX_STORE_METHOD("GetNamespace"), &request.base,
+                          &helixkv__v1__get_namespace_response__descriptor, &message));
     hx_client_namespace info;
     hx_status status = hx_namespace_read(((const Helixkv__V1__GetNamespaceResponse *)message)->namespace_, &info);
     if (status == HX_OK)
@@ -74,16 +74,16 @@ hx_status hx_client_delete_namespace(hx_client *client, const char *name)
 {
     Helixkv__V1__DeleteNamespaceRequest request = HELIXKV__V1__DELETE_NAMESPACE_REQUEST__INIT;
     request.name = (char *)name;
-    return hx_client_ask(client, HX_STORE_METHOD("DeleteNamespace"), &request.base,
-                         &helixkv__v1__delete_namespace_response__descriptor, NULL);
+    return hx_client_call(client, HX_STORE_METHOD("DeleteNamespace"), &request.base,
+                          &helixkv__v1__delete_namespace_response__descriptor, NULL);
 }
 
 hx_status hx_client_list_namespaces(hx_client *client, hx_client_namespace_visitor *visit, void *user)
 {
     Helixkv__V1__ListNamespacesRequest request = HELIXKV__V1__LIST_NAMESPACES_REQUEST__INIT;
     ProtobufCMessage *message;
-    HX_TRY(hx_client_ask(client, HX_STORE_METHOD("ListNamespaces"), &request.base,
-                         &helixkv__v1__list_namespaces_response__descriptor, &message));
+    HX_TRY(hx_client_call(client, HX_STORE_METHOD("ListNamespaces"), &request.base,
+                          &helixkv__v1__list_namespaces_response__descriptor, &message));
     const Helixkv__V1__ListNamespacesResponse *response = (const Helixkv__V1__ListNamespacesResponse *)message;
     hx_status status = HX_OK;
     for (size_t i = 0; status == HX_OK && i < response->n_namespaces; i++) {

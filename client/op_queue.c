@@ -15,7 +15,7 @@ typedef enum op_state { WAITING, RUNNING, ENDED } op_state;
 struct hx_client_op {
     hx_link link;
     hx_op_queue *queue;
-    hx_job job;
+    hx_client_job job;
     hx_canceller canceller;
     hx_client_transfer given; /* for the caller's on_layer, whose place in the job ours has taken */
 
@@ -134,7 +134,7 @@ static char *append_text(char **end, const char *text)
     return text ? append(end, text, text_bytes(text)) : NULL;
 }
 
-static hx_status create_op(const hx_job *job, hx_client_op **op_out)
+static hx_status create_op(const hx_client_job *job, hx_client_op **op_out)
 {
     const Helixkv__V1__Chain *chain = &job->chain;
     if (chain->n_token_ids > HX_MAX_MESSAGE_BYTES / sizeof(uint32_t) || chain->salt.len > HX_MAX_MESSAGE_BYTES)
@@ -144,7 +144,7 @@ static hx_status create_op(const hx_job *job, hx_client_op **op_out)
     hx_client_op *op = malloc(sizeof *op + token_bytes + name_bytes + chain->salt.len);
     if (!op)
         return HX_OUT_OF_MEMORY();
-    *op = (hx_client_op){.queue = &job->errand.client->ops,
+    *op = (hx_client_op){.queue = &job->task.client->ops,
                          .job = *job,
                          .given = job->transfer,
                          .changed = PTHREAD_COND_INITIALIZER,
@@ -156,7 +156,7 @@ static hx_status create_op(const hx_job *job, hx_client_op **op_out)
     op->job.transfer.context = append_text(&end, job->transfer.context);
     op->job.chain.salt.data = append(&end, chain->salt.data, chain->salt.len);
     hx_canceller_init(&op->canceller);
-    op->job.errand.canceller = &op->canceller;
+    op->job.task.canceller = &op->canceller;
     op->job.transfer.on_layer = note_layer;
     op->job.transfer.user = op;
     *op_out = op;
@@ -166,7 +166,7 @@ static hx_status create_op(const hx_job *job, hx_client_op **op_out)
 hx_status hx_client_start(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
                           const hx_client_transfer *transfer, hx_client_op **op_out)
 {
-    hx_job job;
+    hx_client_job job;
     hx_client_op *op;
     HX_TRY(hx_job_read(client, verb, chain, transfer, &job));
     HX_TRY(create_op(&job, &op));

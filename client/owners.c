@@ -8,9 +8,9 @@
 #include <string.h>
 
 /* docs/client.md states these. */
-enum { PATIENCE_MS = 3 * 1000, SHUN_MS = 30 * 1000, SUSPEND_MS = 60 * 1000 };
-/* Members come and go, so one that no get has named for this long is forgotten. */
-enum { FORGET_MS = 10 * 60 * 1000 };
+enum { OWNER_STALL_MS = 3 * 1000, BACKOFF_MS = 30 * 1000, SUSPEND_MS = 60 * 1000 };
+/* Members come and go, so one that no get has named for this long is dropped. */
+enum { UNUSED_MS = 10 * 60 * 1000 };
 
 bool hx_owners_wanted(const hx_client *client)
 {
@@ -22,33 +22,33 @@ void hx_owners_suspend(hx_client *client)
     client->next_locating_ns = hx_deadline_in_ms(SUSPEND_MS);
 }
 
-static void forget(hx_contact *owner)
+static void remove_owner(hx_endpoint *owner)
 {
     hx_list_remove(&owner->link);
-    hx_contact_disconnect(owner);
+    hx_endpoint_disconnect(owner);
     free(owner);
 }
 
 /* Under the client's mutex. */
-static hx_contact *find_or_add(hx_client *client, const hx_address *address)
+static hx_endpoint *find_or_add(hx_client *client, const hx_address *address)
 {
-    int64_t stale_ns = hx_deadline_in_ms(-FORGET_MS);
-    hx_contact *found = NULL;
+    int64_t stale_ns = hx_deadline_in_ms(-UNUSED_MS);
+    hx_endpoint *found = NULL;
     HX_LIST_EACH (link, &client->owners) {
-        hx_contact *owner = HX_CONTAINER(link, hx_contact, link);
+        hx_endpoint *owner = HX_CONTAINER(link, hx_endpoint, link);
         if (owner->address.port == address->port && !strcmp(owner->address.host, address->host))
             found = owner;
         else if (!owner->users && owner->released_ns < stale_ns)
-            forget(owner);
+            remove_owner(owner);
     }
     if (!found && (found = malloc(sizeof *found))) {
-        *found = (hx_contact){.address = *address, .stall_ms = HX_MIN(PATIENCE_MS, client->server.stall_ms)};
+        *found = (hx_endpoint){.address = *address, .stall_ms = HX_MIN(OWNER_STALL_MS, client->server.stall_ms)};
         hx_list_insert_before(&client->owners, &found->link);
     }
     return found;
 }
 
-hx_contact *hx_owner_hold(hx_client *client, const char *address)
+hx_endpoint *hx_owner_hold(hx_client *client, const char *address)
 {
     hx_address parsed;
     /* A server elsewhere must not send the client, with its token, to a socket of this host. */
@@ -56,14 +56,14 @@ hx_contact *hx_owner_hold(hx_client *client, const char *address)
         (hx_address_is_local(&parsed) && !hx_address_is_local(&client->server.address)))
         return NULL;
     pthread_mutex_lock(&client->mutex);
-    hx_contact *owner = find_or_add(client, &parsed);
+    hx_endpoint *owner = find_or_add(client, &parsed);
     if (owner)
         owner->users++;
     pthread_mutex_unlock(&client->mutex);
     return owner;
 }
 
-void hx_owner_release(hx_client *client, hx_contact *owner)
+void hx_owner_release(hx_client *client, hx_endpoint *owner)
 {
     if (!owner)
         return;
@@ -76,19 +76,19 @@ void hx_owner_release(hx_client *client, hx_contact *owner)
 void hx_owners_free(hx_client *client)
 {
     HX_LIST_EACH (link, &client->owners)
-        forget(HX_CONTAINER(link, hx_contact, link));
+        remove_owner(HX_CONTAINER(link, hx_endpoint, link));
 }
 
-bool hx_owner_usable(const hx_client *client, const hx_contact *owner)
+bool hx_owner_usable(const hx_client *client, const hx_endpoint *owner)
 {
-    return owner && hx_owners_wanted(client) && hx_now_ns() >= owner->shunned_until_ns;
+    return owner && hx_owners_wanted(client) && hx_now_ns() >= owner->retry_after_ns;
 }
 
-bool hx_owner_note_failure(hx_contact *owner, hx_status status)
+bool hx_owner_note_failure(hx_endpoint *owner, hx_status status)
 {
     hx_log(HX_LOG_DEBUG, "cannot read a run from %s: %s", hx_address_format(&owner->address).text, hx_last_error());
     if (status == HX_NOT_FOUND || status == HX_CORRUPT || status == HX_BUSY)
         return false;
-    owner->shunned_until_ns = hx_deadline_in_ms(SHUN_MS);
+    owner->retry_after_ns = hx_deadline_in_ms(BACKOFF_MS);
     return true;
 }

@@ -1,5 +1,6 @@
-/* One get from several places at once. Threads take its tasks in order: a task is a band of the layers of one piece.
- * The caller's thread follows them, finds where the match ends, and runs the callbacks that must come in order. */
+/* One get from several places at once. Threads take its work items in order: an item is a band of the layers of one
+ * piece. The caller's thread follows them, finds where the match ends, and runs the callbacks that must come in order.
+ */
 #include "base/copy.h"
 #include "base/error.h"
 #include "base/size.h"
@@ -12,74 +13,74 @@
 
 /* docs/client.md states these. With more pieces than threads, bands keep the first layers ahead of the last. */
 enum { MIN_POOL_THREADS = 2, MAX_POOL_THREADS = 4, MAX_BANDS = 8 };
-#define TASK_ENDED UINT32_MAX
+#define ITEM_ENDED UINT32_MAX
 
-typedef struct progress {
-    uint32_t layers_done;  /* of its band; or TASK_ENDED */
+typedef struct item_progress {
+    uint32_t layers_done;  /* of its band; or ITEM_ENDED */
     uint32_t blocks;       /* that those layers have */
-    const uint8_t *staged; /* its bytes, where they wait for their turn */
-} progress;
+    const uint8_t *staged; /* its bytes, where they wait to be delivered */
+} item_progress;
 
-typedef struct spread {
-    const hx_job *job;
-    const hx_pieces *pieces;
+typedef struct parallel_get {
+    const hx_client_job *job;
+    const hx_get_pieces *pieces;
     uint32_t layers, band_layers;
     bool in_order; /* the sink takes its bytes in order, on the caller's thread */
-    size_t task_count;
+    size_t item_count;
 
     pthread_mutex_t mutex; /* guards all below */
     pthread_cond_t changed;
-    progress *tasks; /* band by band */
-    size_t next_task;
-    size_t reached;     /* the last task that the caller has come to */
+    item_progress *items; /* band by band */
+    size_t next_item;
+    size_t reached;     /* the last item that the caller has come to */
     uint32_t end_block; /* the most that can still match; only the caller writes it */
-    bool direct;        /* an owner has served a task */
+    bool direct;        /* an owner has served an item */
     bool stopped;
     hx_error failure; /* the first */
-} spread;
+} parallel_get;
 
-/* A thread, and its present task. */
-typedef struct strand {
-    spread *whole;
-    size_t task;
+/* A thread, and its present item. */
+typedef struct get_thread {
+    parallel_get *whole;
+    size_t item;
     hx_range blocks, layers; /* counted from the whole get's */
     uint32_t connection;
     bool stages;
     uint8_t *staging;
     pthread_t thread;
-} strand;
+} get_thread;
 
-static const hx_piece *piece_of(const spread *whole, size_t task)
+static const hx_get_piece *piece_of(const parallel_get *whole, size_t item)
 {
-    return &whole->pieces->items[task % whole->pieces->count];
+    return &whole->pieces->items[item % whole->pieces->count];
 }
 
-/* Only runs are small enough to stage. */
-static bool left_to_caller(const spread *whole, size_t task)
+/* Only shards are small enough to stage. */
+static bool left_to_caller(const parallel_get *whole, size_t item)
 {
-    return whole->in_order && (task == 0 || !piece_of(whole, task)->is_run);
+    return whole->in_order && (item == 0 || !piece_of(whole, item)->is_shard);
 }
 
 /* Under the mutex, or on the caller's thread. It has no blocks if it lies past the match. */
-static void assign(strand *own, size_t task)
+static void assign(get_thread *own, size_t item)
 {
-    const spread *whole = own->whole;
-    hx_range blocks = piece_of(whole, task)->blocks;
-    uint32_t first_layer = (uint32_t)(task / whole->pieces->count) * whole->band_layers;
-    own->task = task;
+    const parallel_get *whole = own->whole;
+    hx_range blocks = piece_of(whole, item)->blocks;
+    uint32_t first_layer = (uint32_t)(item / whole->pieces->count) * whole->band_layers;
+    own->item = item;
     own->blocks =
         (hx_range){blocks.first, HX_MIN(blocks.count, whole->end_block - HX_MIN(blocks.first, whole->end_block))};
     own->layers = (hx_range){first_layer, HX_MIN(whole->band_layers, whole->layers - first_layer)};
 }
 
 /* Under the mutex. */
-static bool is_needed(const strand *own)
+static bool is_needed(const get_thread *own)
 {
     return !own->whole->stopped && own->blocks.first < own->whole->end_block;
 }
 
 /* Under the mutex. */
-static void stop(spread *whole, hx_status status)
+static void stop(parallel_get *whole, hx_status status)
 {
     if (!whole->stopped)
         hx_error_save(&whole->failure, status);
@@ -87,12 +88,12 @@ static void stop(spread *whole, hx_status status)
     pthread_cond_broadcast(&whole->changed);
 }
 
-/* ---- A task */
+/* ---- An item */
 
 static hx_status place_bytes(void *user, uint64_t offset, const void *bytes, size_t size)
 {
-    const strand *own = user;
-    const hx_job *job = own->whole->job;
+    const get_thread *own = user;
+    const hx_client_job *job = own->whole->job;
     const hx_get_shape *shape = &own->whole->pieces->shape;
     if (own->stages) {
         hx_copy_streaming(own->staging + offset, bytes, size);
@@ -107,12 +108,12 @@ static hx_status place_bytes(void *user, uint64_t offset, const void *bytes, siz
     return hx_job_deliver(job, offset, (hx_span){bytes, size});
 }
 
-static void note_progress(const strand *own, uint32_t layers_done, uint64_t tokens, bool direct)
+static void note_progress(const get_thread *own, uint32_t layers_done, uint64_t tokens, bool direct)
 {
-    spread *whole = own->whole;
+    parallel_get *whole = own->whole;
     pthread_mutex_lock(&whole->mutex);
-    whole->tasks[own->task] =
-        (progress){layers_done, (uint32_t)(tokens / whole->pieces->shape.block_tokens), own->staging};
+    whole->items[own->item] =
+        (item_progress){layers_done, (uint32_t)(tokens / whole->pieces->shape.block_tokens), own->staging};
     whole->direct |= direct;
     pthread_cond_broadcast(&whole->changed);
     pthread_mutex_unlock(&whole->mutex);
@@ -120,33 +121,33 @@ static void note_progress(const strand *own, uint32_t layers_done, uint64_t toke
 
 static hx_status finish_layer(void *user, uint32_t layer, uint64_t tokens)
 {
-    const strand *own = user;
+    const get_thread *own = user;
     note_progress(own, layer + 1 - own->whole->job->transfer.first_layer - own->layers.first, tokens, false);
     return HX_OK;
 }
 
-/* All the runs after a miss are misses too, so the server is asked only about the first. */
-static hx_status await_turn(void *user)
+/* All the shards after a miss are misses too, so the server is asked only about the first. */
+static hx_status await_caller(void *user)
 {
-    const strand *own = user;
-    spread *whole = own->whole;
+    const get_thread *own = user;
+    parallel_get *whole = own->whole;
     pthread_mutex_lock(&whole->mutex);
-    while (is_needed(own) && whole->reached < own->task)
+    while (is_needed(own) && whole->reached < own->item)
         pthread_cond_wait(&whole->changed, &whole->mutex);
     bool needed = is_needed(own);
     pthread_mutex_unlock(&whole->mutex);
     return needed ? HX_OK : HX_FAIL(HX_CANCELLED, "the run lies past the match");
 }
 
-static hx_status run_task(strand *own)
+static hx_status run_item(get_thread *own)
 {
-    const spread *whole = own->whole;
+    const parallel_get *whole = own->whole;
     if (own->stages && !own->staging &&
         !(own->staging =
               malloc((size_t)whole->pieces->places->run_blocks * whole->band_layers * whole->pieces->shape.row_bytes)))
         return HX_OUT_OF_MEMORY();
-    hx_job job = *whole->job;
-    job.errand.connection = own->connection;
+    hx_client_job job = *whole->job;
+    job.task.connection = own->connection;
     job.sink = (hx_client_sink){sizeof job.sink, place_bytes, own};
     job.transfer.buffer = NULL;
     job.transfer.sink = whole->in_order && !own->stages ? &job.sink : NULL; /* if its bytes cannot be taken back */
@@ -156,33 +157,33 @@ static hx_status run_task(strand *own)
     job.transfer.layers = own->layers.count;
     job.transfer.on_layer = whole->in_order ? NULL : finish_layer;
     job.transfer.user = own;
-    hx_route route = hx_piece_route(whole->pieces, piece_of(whole, own->task));
+    hx_get_route route = hx_get_piece_route(whole->pieces, piece_of(whole, own->item));
     route.shape.blocks = own->blocks.count;
     route.shape.layers = own->layers.count;
-    route.before_miss = await_turn;
+    route.before_miss = await_caller;
     hx_client_result result;
     HX_TRY(hx_job_get(&job, &route, &result));
-    note_progress(own, TASK_ENDED, result.tokens, result.path == HX_PATH_DIRECT);
+    note_progress(own, ITEM_ENDED, result.tokens, result.path == HX_PATH_DIRECT);
     return HX_OK;
 }
 
-static void *run_strand(void *argument)
+static void *run_thread(void *argument)
 {
-    strand *own = argument;
-    spread *whole = own->whole;
+    get_thread *own = argument;
+    parallel_get *whole = own->whole;
     pthread_mutex_lock(&whole->mutex);
-    while (!whole->stopped && whole->next_task < whole->task_count) {
-        assign(own, whole->next_task++);
-        if (!own->blocks.count || left_to_caller(whole, own->task))
+    while (!whole->stopped && whole->next_item < whole->item_count) {
+        assign(own, whole->next_item++);
+        if (!own->blocks.count || left_to_caller(whole, own->item))
             continue;
         pthread_mutex_unlock(&whole->mutex);
-        hx_status status = run_task(own);
+        hx_status status = run_item(own);
         pthread_mutex_lock(&whole->mutex);
         if (status != HX_OK && is_needed(own)) {
             stop(whole, status);
-            hx_canceller_fire(whole->job->errand.canceller); /* for a task of the caller's */
+            hx_canceller_fire(whole->job->task.canceller); /* for an item of the caller's */
         }
-        while (own->stages && !whole->stopped && whole->reached <= own->task)
+        while (own->stages && !whole->stopped && whole->reached <= own->item)
             pthread_cond_wait(&whole->changed, &whole->mutex);
     }
     pthread_mutex_unlock(&whole->mutex);
@@ -191,22 +192,22 @@ static void *run_strand(void *argument)
 
 /* ---- The caller's thread */
 
-/* Waits until a task has `layers_done`, and ends the match in it if it is short. */
-static hx_status follow_task(strand *own, uint32_t layers_done)
+/* Waits until an item has `layers_done`, and ends the match in it if it is short. */
+static hx_status follow_item(get_thread *own, uint32_t layers_done)
 {
-    spread *whole = own->whole;
+    parallel_get *whole = own->whole;
     pthread_mutex_lock(&whole->mutex);
-    whole->reached = HX_MAX(whole->reached, own->task);
+    whole->reached = HX_MAX(whole->reached, own->item);
     pthread_cond_broadcast(&whole->changed);
     pthread_mutex_unlock(&whole->mutex);
-    if (left_to_caller(whole, own->task))
-        HX_TRY(run_task(own));
+    if (left_to_caller(whole, own->item))
+        HX_TRY(run_item(own));
 
     pthread_mutex_lock(&whole->mutex);
-    while (!whole->stopped && whole->tasks[own->task].layers_done < layers_done)
+    while (!whole->stopped && whole->items[own->item].layers_done < layers_done)
         pthread_cond_wait(&whole->changed, &whole->mutex);
     hx_status status = hx_error_restore(&whole->failure);
-    progress made = whole->tasks[own->task];
+    item_progress made = whole->items[own->item];
     if (made.blocks < own->blocks.count)
         whole->end_block = own->blocks.first + made.blocks;
     pthread_mutex_unlock(&whole->mutex);
@@ -214,16 +215,16 @@ static hx_status follow_task(strand *own, uint32_t layers_done)
     return status == HX_OK && made.staged && size ? place_bytes(own, 0, made.staged, size) : status;
 }
 
-static hx_status follow(spread *whole)
+static hx_status follow(parallel_get *whole)
 {
     const hx_client_transfer *transfer = &whole->job->transfer;
-    strand own = {.whole = whole};
+    get_thread own = {.whole = whole};
     for (uint32_t layer = transfer->by_layer ? 0 : whole->layers - 1; layer < whole->layers; layer++) {
         size_t first = (size_t)(layer / whole->band_layers) * whole->pieces->count;
         for (uint32_t i = 0; i < whole->pieces->count && whole->pieces->items[i].blocks.first < whole->end_block; i++) {
             assign(&own, first + i);
             uint32_t layers_done = layer + 1 - own.layers.first;
-            HX_TRY(follow_task(&own, layers_done < own.layers.count ? layers_done : TASK_ENDED));
+            HX_TRY(follow_item(&own, layers_done < own.layers.count ? layers_done : ITEM_ENDED));
         }
         hx_error_set("the on_layer callback failed"); /* unless the callback has more to say */
         if (transfer->by_layer && transfer->on_layer)
@@ -233,13 +234,13 @@ static hx_status follow(spread *whole)
     return HX_OK;
 }
 
-static hx_status run_strands(spread *whole, uint32_t count)
+static hx_status run_threads(parallel_get *whole, uint32_t count)
 {
-    strand strands[HX_MAX_CONNECTIONS];
+    get_thread threads[HX_MAX_CONNECTIONS];
     uint32_t started = 0, end_block = whole->end_block;
     for (; started < count; started++) {
-        strands[started] = (strand){.whole = whole, .connection = started, .stages = whole->in_order};
-        if (hx_thread_start("hx client get", run_strand, &strands[started], &strands[started].thread) != HX_OK)
+        threads[started] = (get_thread){.whole = whole, .connection = started, .stages = whole->in_order};
+        if (hx_thread_start("hx client get", run_thread, &threads[started], &threads[started].thread) != HX_OK)
             break;
     }
     hx_status status = started == count ? follow(whole) : HX_FAIL(HX_NO_MEMORY, "cannot start the get's threads");
@@ -248,10 +249,10 @@ static hx_status run_strands(spread *whole, uint32_t count)
     stop(whole, status);
     pthread_mutex_unlock(&whole->mutex);
     if (!complete)
-        hx_canceller_fire(whole->job->errand.canceller);
+        hx_canceller_fire(whole->job->task.canceller);
     for (uint32_t i = 0; i < started; i++) {
-        pthread_join(strands[i].thread, NULL);
-        free(strands[i].staging);
+        pthread_join(threads[i].thread, NULL);
+        free(threads[i].staging);
     }
     return status == HX_OK ? HX_OK : hx_error_restore(&whole->failure);
 }
@@ -263,28 +264,28 @@ static uint32_t pool_threads(void)
     return HX_MIN(HX_MAX(cores, MIN_POOL_THREADS), MAX_POOL_THREADS);
 }
 
-static hx_status get_pieces(const hx_job *job, const hx_pieces *pieces, hx_client_result *result_out)
+static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *pieces, hx_client_result *result_out)
 {
     const hx_client_transfer *transfer = &job->transfer;
     const hx_get_shape *shape = &pieces->shape;
     hx_range last = pieces->items[pieces->count - 1].blocks;
     uint32_t threads = HX_MIN(pieces->count, HX_MAX(transfer->connections, pieces->places ? pool_threads() : 1));
-    spread whole = {.job = job,
-                    .pieces = pieces,
-                    .layers = (uint32_t)shape->layers,
-                    .band_layers = (uint32_t)shape->layers,
-                    .in_order = transfer->sink && transfer->connections <= 1,
-                    .mutex = PTHREAD_MUTEX_INITIALIZER,
-                    .changed = PTHREAD_COND_INITIALIZER,
-                    .end_block = last.first + last.count};
+    parallel_get whole = {.job = job,
+                          .pieces = pieces,
+                          .layers = (uint32_t)shape->layers,
+                          .band_layers = (uint32_t)shape->layers,
+                          .in_order = transfer->sink && transfer->connections <= 1,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .changed = PTHREAD_COND_INITIALIZER,
+                          .end_block = last.first + last.count};
     if (transfer->by_layer && whole.in_order)
         whole.band_layers = 1;
     else if (transfer->by_layer && transfer->on_layer && pieces->count > threads)
         whole.band_layers = (uint32_t)hx_div_up(whole.layers, MAX_BANDS);
-    whole.task_count = hx_div_up(whole.layers, whole.band_layers) * pieces->count;
-    whole.tasks = calloc(whole.task_count, sizeof *whole.tasks);
-    hx_status status = whole.tasks ? run_strands(&whole, threads) : HX_OUT_OF_MEMORY();
-    free(whole.tasks);
+    whole.item_count = hx_div_up(whole.layers, whole.band_layers) * pieces->count;
+    whole.items = calloc(whole.item_count, sizeof *whole.items);
+    hx_status status = whole.items ? run_threads(&whole, threads) : HX_OUT_OF_MEMORY();
+    free(whole.items);
     HX_TRY(status);
     *result_out = (hx_client_result){.tokens = whole.end_block * shape->block_tokens,
                                      .bytes = whole.end_block * shape->layers * shape->row_bytes,
@@ -292,30 +293,30 @@ static hx_status get_pieces(const hx_job *job, const hx_pieces *pieces, hx_clien
     return HX_OK;
 }
 
-static hx_status get_cut(const hx_job *job, const hx_pieces *pieces, hx_client_result *result_out)
+static hx_status get_cut(const hx_client_job *job, const hx_get_pieces *pieces, hx_client_result *result_out)
 {
     if (pieces->count > 1)
         return get_pieces(job, pieces, result_out);
     if (!pieces->count)
         return hx_job_get(job, NULL, result_out);
-    hx_route route = hx_piece_route(pieces, pieces->items);
+    hx_get_route route = hx_get_piece_route(pieces, pieces->items);
     return hx_job_get(job, &route, result_out);
 }
 
-hx_status hx_job_spread(const hx_job *job, hx_client_result *result_out)
+hx_status hx_job_parallel_get(const hx_client_job *job, hx_client_result *result_out)
 {
-    if (job->transfer.connections <= 1 && !hx_owners_wanted(job->errand.client))
+    if (job->transfer.connections <= 1 && !hx_owners_wanted(job->task.client))
         return hx_job_get(job, NULL, result_out);
     /* A server on this host fetches from a pool over the same one hop, and may have the blocks itself. */
-    hx_share share;
-    HX_TRY(hx_share_begin(&job->errand, &job->transfer, &share));
-    hx_share_end(&share, HX_OK);
-    if (share.buffer)
+    hx_shared_region shared;
+    HX_TRY(hx_shared_region_begin(&job->task, &job->transfer, &shared));
+    hx_shared_region_end(&shared, HX_OK);
+    if (shared.buffer)
         return hx_job_get(job, NULL, result_out);
-    hx_pieces pieces;
-    hx_status status = hx_pieces_cut(job, &pieces);
+    hx_get_pieces pieces;
+    hx_status status = hx_get_pieces_cut(job, &pieces);
     if (status == HX_OK)
         status = get_cut(job, &pieces, result_out);
-    hx_pieces_free(&pieces);
+    hx_get_pieces_free(&pieces);
     return status;
 }

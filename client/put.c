@@ -6,7 +6,7 @@
 #include "rpc/dataplane/client/send_buffer.h"
 
 typedef struct upload {
-    const hx_job *job;
+    const hx_client_job *job;
     uint64_t total_bytes;
     hx_call *call;
     bool accepted; /* the server has answered */
@@ -21,7 +21,7 @@ static hx_status read_source(const upload *out, uint64_t offset, void *bytes, si
 }
 
 /* Reads the server's next response. The last one holds the result. */
-static hx_status hear_server(upload *out, bool *ended_out)
+static hx_status receive_response(upload *out, bool *ended_out)
 {
     ProtobufCMessage *message;
     hx_cursor data;
@@ -40,9 +40,9 @@ static hx_status hear_server(upload *out, bool *ended_out)
 
 /* ---- gRPC */
 
-static hx_status send_bytes(const upload *out, hx_span bytes, hx_refcount *loan)
+static hx_status send_bytes(const upload *out, hx_span bytes, hx_refcount *refs)
 {
-    return hx_message_send_data(out->call, &bytes, 1, hx_spans_checksum(&bytes, 1), loan);
+    return hx_message_send_data(out->call, &bytes, 1, hx_spans_checksum(&bytes, 1), refs);
 }
 
 static hx_status send_chunk(const upload *out, uint64_t offset, size_t size)
@@ -50,7 +50,7 @@ static hx_status send_chunk(const upload *out, uint64_t offset, size_t size)
     const hx_client_transfer *from = &out->job->transfer;
     if (from->buffer) {
         hx_span slice = {(const uint8_t *)hx_client_buffer_bytes(from->buffer) + from->offset + offset, size};
-        return send_bytes(out, slice, hx_buffer_loan(from->buffer));
+        return send_bytes(out, slice, hx_client_buffer_refs(from->buffer));
     }
     hx_send_buffer *next = hx_send_buffer_create(size);
     if (!next)
@@ -71,14 +71,14 @@ static hx_status send_data(const upload *out)
 
 /* ---- Shared memory */
 
-static hx_status fill_ring(upload *out, const hx_share *ring)
+static hx_status fill_ring(upload *out, const hx_shared_region *ring)
 {
     uint64_t ring_bytes = ring->region.size;
     Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
     while (request.moved_bytes < out->total_bytes) {
         uint64_t offset = request.moved_bytes, size = HX_MIN(out->total_bytes - offset, ring_bytes / HX_RING_PIECES);
         for (bool ended = false; !out->accepted || offset + size > out->taken_bytes + ring_bytes;) {
-            HX_TRY(hear_server(out, &ended));
+            HX_TRY(receive_response(out, &ended));
             if (ended)
                 return HX_FAIL(HX_IO, "the server ended a put before it had all the bytes");
         }
@@ -91,21 +91,21 @@ static hx_status fill_ring(upload *out, const hx_share *ring)
 
 /* ---- The call */
 
-static hx_status converse(upload *out, const hx_share *share)
+static hx_status send_and_finish(upload *out, const hx_shared_region *shared)
 {
-    if (!share->buffer)
+    if (!shared->buffer)
         HX_TRY(send_data(out));
-    else if (share->region.ring)
-        HX_TRY(fill_ring(out, share));
+    else if (shared->region.ring)
+        HX_TRY(fill_ring(out, shared));
     HX_TRY(hx_call_end_sending(out->call));
     for (bool ended = false; !ended;)
-        HX_TRY(hear_server(out, &ended));
+        HX_TRY(receive_response(out, &ended));
     return HX_OK;
 }
 
-static hx_status attempt(upload *out, hx_share *share)
+static hx_status attempt(upload *out, hx_shared_region *shared)
 {
-    const hx_job *job = out->job;
+    const hx_client_job *job = out->job;
     Helixkv__V1__Part part = hx_job_part(job);
     Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
     request.chain = (Helixkv__V1__Chain *)&job->chain;
@@ -118,11 +118,11 @@ static hx_status attempt(upload *out, hx_share *share)
     context.pin = (Helixkv__V1__Tier)job->transfer.pin;
     context.ttl_ms = job->transfer.ttl_ms;
     request.context = context.name ? &context : NULL;
-    request.region = share->buffer ? &share->region : NULL;
-    out->result.path = share->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
-    HX_TRY(hx_errand_begin(&job->errand, share->buffer ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
-                           &request.base, share->buffer && !share->region.ring, &out->call));
-    hx_status status = converse(out, share);
+    request.region = shared->buffer ? &shared->region : NULL;
+    out->result.path = shared->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
+    HX_TRY(hx_client_task_begin(&job->task, shared->buffer ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
+                                &request.base, shared->buffer && !shared->region.ring, &out->call));
+    hx_status status = send_and_finish(out, shared);
     hx_call_free(out->call);
     return status;
 }
@@ -130,24 +130,24 @@ static hx_status attempt(upload *out, hx_share *share)
 /* Slices with one write id must not overlap. */
 static bool can_send_again(const upload *out)
 {
-    const hx_job *job = out->job;
+    const hx_client_job *job = out->job;
     return out->result.path == HX_PATH_GRPC && !job->transfer.write_id &&
            (job->transfer.buffer || job->source.rereadable);
 }
 
-hx_status hx_job_put(const hx_job *job, hx_client_result *result_out)
+hx_status hx_job_put(const hx_client_job *job, hx_client_result *result_out)
 {
     upload out = {.job = job, .total_bytes = job->transfer.buffer ? job->transfer.size : job->source.total_bytes};
     out.result.bytes = out.total_bytes;
-    hx_share share = {0};
+    hx_shared_region shared = {0};
     if (job->transfer.buffer || job->transfer.source)
-        HX_TRY(hx_share_begin(&job->errand, &job->transfer, &share));
-    hx_status status = attempt(&out, &share);
+        HX_TRY(hx_shared_region_begin(&job->task, &job->transfer, &shared));
+    hx_status status = attempt(&out, &shared);
     /* The server that answered may not be the one that has the buffer. */
-    if (hx_share_end(&share, status) && share.buffer && status == HX_UNAVAILABLE && !out.accepted)
-        status = attempt(&out, &(hx_share){0});
+    if (hx_shared_region_end(&shared, status) && shared.buffer && status == HX_UNAVAILABLE && !out.accepted)
+        status = attempt(&out, &(hx_shared_region){0});
     for (int tries = 1; status == HX_CORRUPT && can_send_again(&out) && tries < HX_DAMAGE_TRIES; tries++)
-        status = attempt(&out, &(hx_share){0});
+        status = attempt(&out, &(hx_shared_region){0});
     if (status == HX_OK)
         *result_out = out.result;
     return status;

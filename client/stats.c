@@ -6,8 +6,8 @@ hx_status hx_client_stats(hx_client *client, hx_client_metric_visitor *visit, vo
 {
     Helixkv__V1__StatsRequest request = HELIXKV__V1__STATS_REQUEST__INIT;
     ProtobufCMessage *message;
-    HX_TRY(hx_client_ask(client, HX_STORE_METHOD("Stats"), &request.base, &helixkv__v1__stats_response__descriptor,
-                         &message));
+    HX_TRY(hx_client_call(client, HX_STORE_METHOD("Stats"), &request.base, &helixkv__v1__stats_response__descriptor,
+                          &message));
     const Helixkv__V1__StatsResponse *response = (const Helixkv__V1__StatsResponse *)message;
     hx_status status = HX_OK;
     for (size_t i = 0; status == HX_OK && i < response->n_metrics; i++)

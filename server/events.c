@@ -12,21 +12,21 @@ static const char NAMESPACE_FIELD[] = "{namespace}";
 /* One NS or TENANT=NS. */
 static hx_status add_name(hx_events *events, const char *text, size_t size)
 {
-    if (events->count == HX_MAX_FEEDS)
-        return HX_FAIL(HX_INVALID, "list at most %d namespaces", HX_MAX_FEEDS);
+    if (events->count == HX_MAX_EVENT_LOGS)
+        return HX_FAIL(HX_INVALID, "list at most %d namespaces", HX_MAX_EVENT_LOGS);
     const char *equals = memchr(text, '=', size), *name = equals ? equals + 1 : text;
     size_t tenant_bytes = equals ? (size_t)(equals - text) : 0, name_bytes = size - (size_t)(name - text);
     if (tenant_bytes > HX_MAX_TENANT_BYTES || name_bytes > HX_MAX_NAME_BYTES)
         return HX_FAIL(HX_INVALID, "'%.*s' is too long for NS or TENANT=NS", (int)size, text);
-    hx_event_log_name *feed = &events->feeds[events->count++];
-    memcpy(feed->tenant, text, tenant_bytes);
-    if (!strcmp(feed->tenant, HX_DEFAULT_TENANT_NAME))
-        memset(feed->tenant, 0, sizeof feed->tenant);
-    memcpy(feed->name, name, name_bytes);
-    for (const hx_event_log_name *other = events->feeds; other < feed; other++)
-        if (!memcmp(other, feed, sizeof *feed))
+    hx_event_log_name *event_log = &events->event_logs[events->count++];
+    memcpy(event_log->tenant, text, tenant_bytes);
+    if (!strcmp(event_log->tenant, HX_DEFAULT_TENANT_NAME))
+        memset(event_log->tenant, 0, sizeof event_log->tenant);
+    memcpy(event_log->name, name, name_bytes);
+    for (const hx_event_log_name *other = events->event_logs; other < event_log; other++)
+        if (!memcmp(other, event_log, sizeof *event_log))
             return HX_FAIL(HX_INVALID, "'%.*s' is listed twice", (int)size, text);
-    return hx_name_check("namespace", feed->name);
+    return hx_name_check("namespace", event_log->name);
 }
 
 static hx_status read_names(const char *list, hx_events *events)
@@ -100,7 +100,7 @@ hx_status hx_events_from(const hx_options *options, hx_events *events_out)
     for (uint32_t i = 0; i < events_out->count; i++) {
         place.listen.port = (uint16_t)(port ? port + 2 * i : 0);
         place.replay.port = (uint16_t)(port ? port + 2 * i + 1 : 0);
-        HX_TRY(make_topic(pattern ? pattern : usual, events_out->feeds[i].name, place.topic));
+        HX_TRY(make_topic(pattern ? pattern : usual, events_out->event_logs[i].name, place.topic));
         events_out->places[i] = place;
     }
     return HX_OK;
@@ -108,14 +108,16 @@ hx_status hx_events_from(const hx_options *options, hx_events *events_out)
 
 hx_status hx_events_check_tenants(const hx_events *events, const hx_tenants *tenants)
 {
-    for (const hx_event_log_name *feed = events->feeds; feed < events->feeds + events->count; feed++) {
-        bool known = !tenants && !*feed->tenant;
+    for (const hx_event_log_name *event_log = events->event_logs; event_log < events->event_logs + events->count;
+         event_log++) {
+        bool known = !tenants && !*event_log->tenant;
         for (uint32_t i = 0; tenants && i < tenants->count; i++)
-            known = known || !strcmp(tenants->quotas[i].tenant, feed->tenant);
-        if (!known && *feed->tenant)
-            return HX_FAIL(HX_INVALID, "--events: there is no tenant '%s'; see --tenants", feed->tenant);
+            known = known || !strcmp(tenants->quotas[i].tenant, event_log->tenant);
+        if (!known && *event_log->tenant)
+            return HX_FAIL(HX_INVALID, "--events: there is no tenant '%s'; see --tenants", event_log->tenant);
         if (!known)
-            return HX_FAIL(HX_INVALID, "--events: say whose namespace '%s' is, as TENANT=%s", feed->name, feed->name);
+            return HX_FAIL(HX_INVALID, "--events: say whose namespace '%s' is, as TENANT=%s", event_log->name,
+                           event_log->name);
     }
     return HX_OK;
 }
@@ -124,10 +126,11 @@ hx_status hx_events_start(hx_events *events, hx_store *store)
 {
     for (uint32_t i = 0; i < events->count; i++) {
         hx_publisher_options *place = &events->places[i];
-        const hx_event_log_name *feed = &events->feeds[i];
+        const hx_event_log_name *event_log = &events->event_logs[i];
         HX_TRY(hx_publisher_start(hx_store_event_log(store, i), place, &events->publishers[i]));
-        bool exists = hx_store_get_namespace(store, feed->tenant, feed->name, &(hx_namespace_info){0}) == HX_OK;
-        hx_log(HX_LOG_INFO, "events of %s%s are at tcp://%s, with replay at port %u and the topic %s", feed->name,
+        bool exists =
+            hx_store_get_namespace(store, event_log->tenant, event_log->name, &(hx_namespace_info){0}) == HX_OK;
+        hx_log(HX_LOG_INFO, "events of %s%s are at tcp://%s, with replay at port %u and the topic %s", event_log->name,
                exists ? "" : ", which does not exist yet,", hx_address_format(&place->listen).text, place->replay.port,
                place->topic);
     }

@@ -8,19 +8,19 @@
 
 #define HX_EVENT_OPTIONS HX_OPT_EVENTS, HX_OPT_EVENTS_LISTEN, HX_OPT_EVENTS_CONNECT, HX_OPT_EVENTS_TOPIC
 
-enum { HX_MAX_FEEDS = 64 };
+enum { HX_MAX_EVENT_LOGS = 64 };
 
 typedef struct hx_events {
     uint32_t count;
-    hx_event_log_name feeds[HX_MAX_FEEDS]; /* for the store's options */
-    hx_publisher_options places[HX_MAX_FEEDS];
-    hx_publisher *publishers[HX_MAX_FEEDS];
+    hx_event_log_name event_logs[HX_MAX_EVENT_LOGS]; /* for the store's options */
+    hx_publisher_options places[HX_MAX_EVENT_LOGS];
+    hx_publisher *publishers[HX_MAX_EVENT_LOGS];
 } hx_events;
 
 hx_status hx_events_from(const hx_options *options, hx_events *events_out);
 /* NULL is a server without tenants. */
 hx_status hx_events_check_tenants(const hx_events *events, const hx_tenants *tenants);
-/* The store was opened with `feeds`. Stop them even if this fails. */
+/* The store was opened with `event_logs`. Stop them even if this fails. */
 hx_status hx_events_start(hx_events *events, hx_store *store);
 void hx_events_stop(hx_events *events);
 

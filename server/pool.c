@@ -66,7 +66,7 @@ static hx_status check_etcd(const hx_options *options)
     return HX_OK;
 }
 
-hx_status hx_pool_check(const hx_options *options, const hx_address *listen)
+hx_status hx_server_pool_check(const hx_options *options, const hx_address *listen)
 {
     if (!hx_option_given(options, HX_OPT_ETCD)) {
         bool any = hx_option_given(options, HX_OPT_REPLICAS) || hx_option_given(options, HX_OPT_ADVERTISE) ||
@@ -85,7 +85,7 @@ hx_status hx_pool_check(const hx_options *options, const hx_address *listen)
     return check_secret(options, listen);
 }
 
-hx_status hx_pool_check_store(const hx_options *options, const hx_store_options *budgets)
+hx_status hx_server_pool_check_store(const hx_options *options, const hx_store_options *budgets)
 {
     const char *dir = budgets->data_dirs[0];
     if (!dir || !hx_cluster_has_portions(dir))
@@ -115,42 +115,42 @@ static hx_status read_password(const char *path, char **password_out)
     return HX_OK;
 }
 
-static hx_status load_secrets(const hx_options *options, hx_membership *membership)
+static hx_status load_secrets(const hx_options *options, hx_server_pool *own)
 {
     const char *path = hx_option_text(options, HX_OPT_POOL_SECRET_FILE);
     hx_access_warn_if_exposed(path);
     if (path)
-        HX_TRY(hx_token_read(path, &membership->secret));
-    if (path && strlen(membership->secret) < MIN_SECRET_BYTES)
+        HX_TRY(hx_token_read(path, &own->secret));
+    if (path && strlen(own->secret) < MIN_SECRET_BYTES)
         return HX_FAIL(HX_INVALID, "%s: a pool's secret has at least %d characters", path, MIN_SECRET_BYTES);
     if (hx_option_given(options, HX_OPT_ETCD_USER))
-        HX_TRY(read_password(hx_option_text(options, HX_OPT_ETCD_PASSWORD_FILE), &membership->etcd_password));
+        HX_TRY(read_password(hx_option_text(options, HX_OPT_ETCD_PASSWORD_FILE), &own->etcd_password));
     hx_credential_sources etcd = {.certificate_path = hx_option_text(options, HX_OPT_ETCD_CERT),
                                   .key_path = hx_option_text(options, HX_OPT_ETCD_KEY),
                                   .authorities_path = hx_option_text(options, HX_OPT_ETCD_CA)};
-    HX_TRY(hx_credentials_load(&etcd, &membership->etcd_credentials));
+    HX_TRY(hx_credentials_load(&etcd, &own->etcd_credentials));
     if (!hx_option_given(options, HX_OPT_TLS_CERT))
         return HX_OK;
     hx_option authorities = hx_option_given(options, HX_OPT_TLS_CA) ? HX_OPT_TLS_CA : HX_OPT_TLS_CLIENT_CA;
     hx_credential_sources peers = {.certificate_path = hx_option_text(options, HX_OPT_TLS_CERT),
                                    .key_path = hx_option_text(options, HX_OPT_TLS_KEY),
                                    .authorities_path = hx_option_text(options, authorities)};
-    return hx_credentials_load(&peers, &membership->peer_credentials);
+    return hx_credentials_load(&peers, &own->peer_credentials);
 }
 
-hx_status hx_membership_open(const hx_options *options, const hx_store_options *budgets, hx_store *store,
-                             hx_membership *membership)
+hx_status hx_server_pool_open(const hx_options *options, const hx_store_options *budgets, hx_store *store,
+                              hx_server_pool *own)
 {
     if (!hx_option_given(options, HX_OPT_ETCD))
         return HX_OK;
-    HX_TRY(load_secrets(options, membership));
+    HX_TRY(load_secrets(options, own));
     hx_cluster_options pool = {.etcd = hx_option_text(options, HX_OPT_ETCD),
-                               .etcd_credentials = &membership->etcd_credentials,
+                               .etcd_credentials = &own->etcd_credentials,
                                .etcd_user = hx_option_text(options, HX_OPT_ETCD_USER),
-                               .etcd_password = membership->etcd_password,
+                               .etcd_password = own->etcd_password,
                                .stays_local = stays_local(options),
-                               .peer_credentials = &membership->peer_credentials,
-                               .secret = membership->secret ? membership->secret : "",
+                               .peer_credentials = &own->peer_credentials,
+                               .secret = own->secret ? own->secret : "",
                                .replicas = (uint32_t)hx_option_number(options, HX_OPT_REPLICAS),
                                .insists_on_replicas = hx_option_given(options, HX_OPT_REPLICAS),
                                .timeout_ms = (int64_t)hx_option_number(options, HX_OPT_PEER_TIMEOUT) * 1000,
@@ -161,23 +161,23 @@ hx_status hx_membership_open(const hx_options *options, const hx_store_options *
     HX_TRY(hx_address_parse(hx_option_text(options, HX_OPT_LISTEN), &given));
     HX_TRY(hx_address_resolve(&given, &listen));
     HX_TRY(advertised(options, &listen, &pool.address));
-    return hx_cluster_open(store, &pool, &membership->cluster);
+    return hx_cluster_open(store, &pool, &own->cluster);
 }
 
-hx_status hx_membership_join(const hx_options *options, const hx_membership *membership, const hx_address *listening)
+hx_status hx_server_pool_join(const hx_options *options, const hx_server_pool *own, const hx_address *listening)
 {
     hx_address address;
-    if (!membership->cluster)
+    if (!own->cluster)
         return HX_OK;
     HX_TRY(advertised(options, listening, &address));
-    return hx_cluster_join(membership->cluster, &address);
+    return hx_cluster_join(own->cluster, &address);
 }
 
-void hx_membership_close(hx_membership *membership)
+void hx_server_pool_close(hx_server_pool *own)
 {
-    hx_cluster_close(membership->cluster);
-    hx_credentials_free(&membership->etcd_credentials);
-    hx_credentials_free(&membership->peer_credentials);
-    free(membership->secret);
-    free(membership->etcd_password);
+    hx_cluster_close(own->cluster);
+    hx_credentials_free(&own->etcd_credentials);
+    hx_credentials_free(&own->peer_credentials);
+    free(own->secret);
+    free(own->etcd_password);
 }

@@ -35,7 +35,7 @@ void hx_processes_block_stop_signals(sigset_t *signals_out)
     pthread_sigmask(SIG_BLOCK, signals_out, NULL);
 }
 
-static hx_status take_place(const hx_options *options)
+static hx_status check_layout(const hx_options *options)
 {
     uint32_t kvp = (uint32_t)hx_option_number(options, HX_OPT_KVP), count = hx_world_count(world);
     if (kvp % count)
@@ -64,7 +64,7 @@ hx_status hx_processes_join(const hx_options *options, bool serving)
     hx_world_options rules = {(int64_t)hx_option_number(options, HX_OPT_PROCESS_TIMEOUT) * 1000,
                               serving ? stop_serving : NULL};
     HX_TRY(hx_world_open(&rules, &world));
-    return take_place(options);
+    return check_layout(options);
 }
 
 bool hx_processes_is_follower(void)

@@ -176,8 +176,9 @@ hx_status hx_runtime_follow(const hx_options *options, const hx_model *model, co
     if (status == HX_OK)
         status = hx_follow(runtime.forward, runtime.store);
     hx_error result;
-    hx_error_save(&result,
-                  status == HX_OK ? HX_OK : hx_world_fail(hx_processes_world(), status)); /* which ends the eraser */
+    hx_error_save(&result, status == HX_OK
+                               ? HX_OK
+                               : hx_world_fail(hx_processes_world(), status)); /* which ends the delete broadcast */
     hx_runtime_close(&runtime);
     return hx_error_restore(&result);
 }

@@ -19,7 +19,7 @@ hx_status hx_server_check(const hx_options *options)
     hx_events events;
     HX_TRY(hx_events_from(options, &events));
     HX_TRY(hx_access_resolve_listen(options, &address));
-    return hx_pool_check(options, &address);
+    return hx_server_pool_check(options, &address);
 }
 
 /* The usual soft limit is only 1,024, and gRPC stops accepting for good once it has run out of descriptors. */
@@ -40,7 +40,7 @@ typedef struct server_state {
     hx_store_options store;
     hx_path data_dir;
     hx_events events;
-    hx_membership pool;
+    hx_server_pool pool;
     const char *model; /* or NULL */
     sigset_t stop_signals;
 } server_state;
@@ -75,7 +75,7 @@ static hx_status serve_until_stopped(const server_state *state, const hx_runtime
 {
     hx_services *services;
     HX_TRY(hx_services_start(runtime->store, &state->services, &services));
-    hx_status status = hx_membership_join(state->options, &state->pool, hx_services_address(services));
+    hx_status status = hx_server_pool_join(state->options, &state->pool, hx_services_address(services));
     if (status == HX_OK)
         status = announce(state, runtime, services);
     if (status == HX_OK) {
@@ -105,7 +105,7 @@ static hx_status open_model(server_state *state, const hx_model *model, hx_runti
 /* The pool may have given the model's name to another. */
 static hx_status open_pool(server_state *state, const hx_model *model, hx_runtime *runtime)
 {
-    HX_TRY(hx_membership_open(state->options, &state->store, runtime->store, &state->pool));
+    HX_TRY(hx_server_pool_open(state->options, &state->store, runtime->store, &state->pool));
     if (!state->pool.cluster)
         return HX_OK;
     state->services.pool = hx_cluster_service(state->pool.cluster);
@@ -129,7 +129,7 @@ static hx_status open_and_serve(server_state *state, const hx_model *model)
     hx_events_stop(&state->events);
     state->services.model = NULL;
     hx_served_model_close(&served);
-    hx_membership_close(&state->pool);
+    hx_server_pool_close(&state->pool);
     hx_runtime_close(&runtime);
     return status;
 }
@@ -163,7 +163,7 @@ static hx_status load_and_serve(const hx_options *options, hx_server_ready *on_r
         state.store.quotas = rules->tenants->quotas;
         state.store.quota_count = rules->tenants->count;
     }
-    state.store.event_logs = state.events.feeds;
+    state.store.event_logs = state.events.event_logs;
     state.store.event_log_count = state.events.count;
     raise_descriptor_limit();
     /* For the files of RocksDB and the socket of gRPC, which take no mode. The model cache above is shared. */

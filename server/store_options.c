@@ -75,7 +75,7 @@ hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out
         .trace_path = hx_world_index(hx_processes_world()) ? NULL : hx_option_text(options, HX_OPT_RECORD_TRACE),
     };
     HX_TRY(choose_disk(options, data_dir_out, &store));
-    HX_TRY(hx_pool_check_store(options, &store));
+    HX_TRY(hx_server_pool_check_store(options, &store));
     *store_options_out = store;
     return HX_OK;
 }

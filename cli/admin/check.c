@@ -10,14 +10,14 @@
 
 enum { MAX_LISTED = 1000 };
 
-typedef struct findings {
+typedef struct damage_list {
     json_t *listed; /* NULL to print them as they come */
     uint64_t count;
-} findings;
+} damage_list;
 
 static void note_damage(void *context, const char *damage)
 {
-    findings *found = context;
+    damage_list *found = context;
     if (found->count++ >= MAX_LISTED)
         return;
     if (!found->listed) {
@@ -30,7 +30,7 @@ static void note_damage(void *context, const char *damage)
     json_array_append_new(found->listed, text ? text : json_string(hx_error_text_to_ascii(copy)));
 }
 
-static hx_status report(const hx_check_totals *totals, const findings *found, bool rebuilt)
+static hx_status report(const hx_check_totals *totals, const damage_list *found, bool rebuilt)
 {
     if (found->listed)
         return hx_output_json(json_pack(
@@ -55,7 +55,7 @@ static hx_status run(const hx_options *options)
     const char *data_dirs[HX_MAX_DRIVES] = {NULL};
     HX_TRY(hx_data_dirs_from(options, data_dirs));
     bool rebuild = hx_option_number(options, HX_OPT_REBUILD_INDEX);
-    findings found = {.listed = hx_option_number(options, HX_OPT_JSON) ? json_array() : NULL};
+    damage_list found = {.listed = hx_option_number(options, HX_OPT_JSON) ? json_array() : NULL};
     hx_check_totals totals;
     hx_status status = hx_store_check(data_dirs, rebuild, &(hx_inspector){note_damage, &found}, &totals);
     if (status == HX_OK)

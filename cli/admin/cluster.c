@@ -30,7 +30,7 @@ typedef struct totals {
 static hx_status ask(const hx_remote *remote, const char *method, const ProtobufCMessage *request,
                      const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
 {
-    hx_status status = hx_client_ask(remote->client, method, request, type, response_out);
+    hx_status status = hx_client_call(remote->client, method, request, type, response_out);
     if (status == HX_UNSUPPORTED)
         return HX_FAIL(status, "the server at %s is in no pool; it joins one when it is started with --etcd",
                        hx_option_text(remote->options, HX_OPT_SERVER));

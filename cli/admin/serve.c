@@ -9,9 +9,9 @@ static json_t *describe_events(const hx_events *events)
     json_t *list = events->count ? json_array() : NULL;
     for (uint32_t i = 0; i < events->count; i++) {
         const hx_publisher_options *place = &events->places[i];
-        const hx_event_log_name *feed = &events->feeds[i];
-        json_array_append_new(list, json_pack("{ss ss* ss ss ss}", "namespace", feed->name, "tenant",
-                                              *feed->tenant ? feed->tenant : NULL, "listen",
+        const hx_event_log_name *event_log = &events->event_logs[i];
+        json_array_append_new(list, json_pack("{ss ss* ss ss ss}", "namespace", event_log->name, "tenant",
+                                              *event_log->tenant ? event_log->tenant : NULL, "listen",
                                               hx_address_format(&place->listen).text, "replay",
                                               hx_address_format(&place->replay).text, "topic", place->topic));
     }

@@ -58,7 +58,7 @@ static bool same_route(hx_route one, hx_route other)
     return one.kind == other.kind && one.nvlinks == other.nvlinks && one.cost == other.cost;
 }
 
-/* One line for each run of peers that are reached alike, which stays short for a whole rack. */
+/* One line for each range of peers that are reached alike, which stays short for a whole rack. */
 static void print_routes(const hx_topology *topology, uint32_t from)
 {
     const hx_gpu_info *gpus = topology->gpus;

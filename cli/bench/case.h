@@ -42,7 +42,7 @@ static inline const char *hx_bench_path_name(hx_bench_path path)
 }
 
 /* The tier that a path is meant to measure. */
-static inline hx_tier hx_bench_level(hx_bench_path path)
+static inline hx_tier hx_bench_tier(hx_bench_path path)
 {
     return path == HX_BENCH_DISK ? HX_DISK : path == HX_BENCH_DEVICE ? HX_DEVICE : HX_DRAM;
 }

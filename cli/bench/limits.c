@@ -14,16 +14,16 @@
 
 #define DRIVE_IO_BYTES HX_MIB
 #define MAX_DRIVE_FILE_BYTES (4 * HX_GIB)
-enum { DRIVE_DEPTH = 16, SOCKET_PATIENCE_S = 10 };
+enum { DRIVE_DEPTH = 16, SOCKET_TIMEOUT_S = 10 };
 
-typedef struct rig {
+typedef struct limits_setup {
     const hx_bench_case *job;
     bool putting;
     char *working_set, *buffers;
     int *fds; /* a socket for each worker, or a file for each drive */
     uint32_t fd_count;
     const hx_bench_target *target;
-} rig;
+} limits_setup;
 
 static hx_status allocate(uint64_t bytes, char **memory_out)
 {
@@ -36,7 +36,7 @@ static hx_status allocate(uint64_t bytes, char **memory_out)
     return HX_OK;
 }
 
-static hx_status expect_fds(rig *bench, uint32_t count)
+static hx_status expect_fds(limits_setup *bench, uint32_t count)
 {
     bench->fds = calloc(count, sizeof *bench->fds);
     return bench->fds ? HX_OK : HX_OUT_OF_MEMORY();
@@ -45,42 +45,42 @@ static hx_status expect_fds(rig *bench, uint32_t count)
 /* ---- Memory and sockets move the case's contexts between a working set and the clients' buffers, as the store does.
  */
 
-static char *buffer_of(const rig *bench, uint32_t client)
+static char *buffer_of(const limits_setup *bench, uint32_t client)
 {
     return bench->buffers + client * bench->job->context_bytes;
 }
 
-static char *context_of(const rig *bench, uint32_t client, size_t round)
+static char *context_of(const limits_setup *bench, uint32_t client, size_t round)
 {
     return bench->working_set + (round * bench->job->clients + client) * bench->job->context_bytes;
 }
 
 /* Leaves the CPU's cache as it is before a get from the store. */
-static hx_status wipe(hx_bench_turn *turn)
+static hx_status wipe(hx_bench_request *request)
 {
-    const rig *bench = turn->user;
-    if (!bench->putting && turn->worker < bench->job->clients)
-        memset(buffer_of(bench, turn->worker), 0, bench->job->context_bytes);
+    const limits_setup *bench = request->user;
+    if (!bench->putting && request->worker < bench->job->clients)
+        memset(buffer_of(bench, request->worker), 0, bench->job->context_bytes);
     return HX_OK;
 }
 
-static hx_status copy(hx_bench_turn *turn)
+static hx_status copy(hx_bench_request *request)
 {
-    const rig *bench = turn->user;
-    char *buffer = buffer_of(bench, turn->worker), *context = context_of(bench, turn->worker, turn->round);
+    const limits_setup *bench = request->user;
+    char *buffer = buffer_of(bench, request->worker), *context = context_of(bench, request->worker, request->round);
     char *to = bench->putting ? context : buffer, *from = bench->putting ? buffer : context;
-    for (; turn->moved_bytes < bench->job->context_bytes; turn->moved_bytes += bench->job->block_bytes)
-        memcpy(to + turn->moved_bytes, from + turn->moved_bytes, bench->job->block_bytes);
+    for (; request->moved_bytes < bench->job->context_bytes; request->moved_bytes += bench->job->block_bytes)
+        memcpy(to + request->moved_bytes, from + request->moved_bytes, bench->job->block_bytes);
     return HX_OK;
 }
 
 /* The first workers are the clients, and the others their peers. */
-static hx_status stream(hx_bench_turn *turn)
+static hx_status stream(hx_bench_request *request)
 {
-    const rig *bench = turn->user;
-    uint32_t client = turn->worker % bench->job->clients;
-    bool is_client = turn->worker == client, sends = is_client == bench->putting;
-    char *bytes = is_client ? buffer_of(bench, client) : context_of(bench, client, turn->round);
+    const limits_setup *bench = request->user;
+    uint32_t client = request->worker % bench->job->clients;
+    bool is_client = request->worker == client, sends = is_client == bench->putting;
+    char *bytes = is_client ? buffer_of(bench, client) : context_of(bench, client, request->round);
     int fd = bench->fds[2 * client + !is_client];
     for (uint64_t done = 0, size = bench->job->context_bytes; done < size;) {
         ssize_t count = sends ? write(fd, bytes + done, size - done) : read(fd, bytes + done, size - done);
@@ -90,22 +90,22 @@ static hx_status stream(hx_bench_turn *turn)
         }
         done += (uint64_t)count;
     }
-    turn->moved_bytes = sends ? 0 : bench->job->context_bytes;
+    request->moved_bytes = sends ? 0 : bench->job->context_bytes;
     return HX_OK;
 }
 
-static bool keep_socket(rig *bench, int fd)
+static bool keep_socket(limits_setup *bench, int fd)
 {
     if (fd < 0)
         return false;
     bench->fds[bench->fd_count++] = fd;
-    struct timeval patience = {.tv_sec = SOCKET_PATIENCE_S};
+    struct timeval timeout = {.tv_sec = SOCKET_TIMEOUT_S};
     return setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0 &&
-           setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) == 0 &&
-           setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience) == 0;
+           setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout) == 0 &&
+           setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout) == 0;
 }
 
-static hx_status open_sockets(rig *bench)
+static hx_status open_sockets(limits_setup *bench)
 {
     HX_TRY(expect_fds(bench, 2 * bench->job->clients));
     struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
@@ -137,7 +137,7 @@ static hx_status repeat(const hx_bench_step *step, hx_bench_speed *speed_out)
     return status;
 }
 
-static hx_status measure_memory(rig *bench, hx_bench_result *result)
+static hx_status measure_memory(limits_setup *bench, hx_bench_result *result)
 {
     const hx_bench_case *job = bench->job;
     bool tcp = job->path == HX_BENCH_GRPC;
@@ -159,21 +159,21 @@ static hx_status measure_memory(rig *bench, hx_bench_result *result)
 
 /* ---- Drives. DRIVE_DEPTH threads for each go through its file together. */
 
-static hx_status transfer(hx_bench_turn *turn)
+static hx_status transfer(hx_bench_request *request)
 {
-    const rig *bench = turn->user;
-    uint32_t drive = turn->worker / DRIVE_DEPTH;
-    uint64_t offset = (turn->round * DRIVE_DEPTH + turn->worker % DRIVE_DEPTH) * DRIVE_IO_BYTES;
-    char *bytes = bench->buffers + turn->worker * DRIVE_IO_BYTES;
+    const limits_setup *bench = request->user;
+    uint32_t drive = request->worker / DRIVE_DEPTH;
+    uint64_t offset = (request->round * DRIVE_DEPTH + request->worker % DRIVE_DEPTH) * DRIVE_IO_BYTES;
+    char *bytes = bench->buffers + request->worker * DRIVE_IO_BYTES;
     const char *dir = bench->target->scratch[drive].text;
-    turn->moved_bytes = DRIVE_IO_BYTES;
+    request->moved_bytes = DRIVE_IO_BYTES;
     if (!bench->putting)
         return hx_file_read_at(bench->fds[drive], dir, bytes, DRIVE_IO_BYTES, offset);
     hx_bench_pattern_stamp(bytes, offset / DRIVE_IO_BYTES, DRIVE_IO_BYTES);
     return hx_file_write_at(bench->fds[drive], dir, bytes, DRIVE_IO_BYTES, offset);
 }
 
-static hx_status drive_pass(rig *bench, size_t rounds, bool putting, hx_bench_speed *speed_out)
+static hx_status drive_pass(limits_setup *bench, size_t rounds, bool putting, hx_bench_speed *speed_out)
 {
     hx_bench_step step = {.timed = transfer,
                           .user = bench,
@@ -192,7 +192,7 @@ static hx_status drive_pass(rig *bench, size_t rounds, bool putting, hx_bench_sp
     return status;
 }
 
-static hx_status measure_drives(rig *bench, hx_bench_result *result)
+static hx_status measure_drives(limits_setup *bench, hx_bench_result *result)
 {
     const hx_bench_target *target = bench->target;
     uint64_t round_bytes = DRIVE_DEPTH * DRIVE_IO_BYTES;
@@ -226,11 +226,11 @@ static hx_status measure_drives(rig *bench, hx_bench_result *result)
 
 hx_status hx_bench_measure_limits(const hx_bench_target *target, hx_bench_case *job)
 {
-    rig bench = {.job = job, .target = target};
+    limits_setup bench = {.job = job, .target = target};
     hx_status status = HX_OK;
     if (job->path == HX_BENCH_DISK && target->drives)
         status = measure_drives(&bench, &job->result);
-    else if (hx_bench_level(job->path) == HX_DRAM)
+    else if (hx_bench_tier(job->path) == HX_DRAM)
         status = measure_memory(&bench, &job->result);
     for (uint32_t i = 0; i < bench.fd_count; i++)
         close(bench.fds[i]);

@@ -70,7 +70,7 @@ void hx_bench_budgets(const hx_bench_case *job, uint64_t bytes_out[HX_TIERS])
     bytes_out[HX_DISK] = job->path == HX_BENCH_DISK ? roomy : 0;
     if (job->path == HX_BENCH_DISK && job->workload == HX_BENCH_CONTEXTS)
         bytes_out[HX_DRAM] = HX_MAX(HX_MIN(total / 2, WRITE_BEHIND_BYTES), 2 * in_flight);
-    else if (job->path == HX_BENCH_DISK) /* each turn is a run, with a header */
+    else if (job->path == HX_BENCH_DISK) /* each turn is a segment, with a header */
         bytes_out[HX_DISK] += total / 4 + job->clients * HX_MIB;
 }
 
@@ -78,7 +78,7 @@ static uint64_t default_total(const planner *in, hx_bench_path path)
 {
     uint64_t room = path == HX_BENCH_DISK ? in->target->free_bytes / 4 : hx_host_memory_bytes() / HOST_SHARES;
     if (!in->target->own) {
-        uint64_t half = in->server.capacity_bytes[hx_bench_level(path)] / 2;
+        uint64_t half = in->server.capacity_bytes[hx_bench_tier(path)] / 2;
         room = path == HX_BENCH_DISK ? half : HX_MIN(half, room);
     }
     return HX_MIN(room, LARGE_TOTAL_BYTES);
@@ -161,9 +161,9 @@ static hx_status check_server(const planner *in, hx_bench_path path, bool asked)
     const uint64_t *capacity = in->server.capacity_bytes;
     if (in->target->own)
         return HX_OK;
-    if (!capacity[hx_bench_level(path)] && (path >= HX_BENCH_DISK || !asked))
+    if (!capacity[hx_bench_tier(path)] && (path >= HX_BENCH_DISK || !asked))
         return HX_FAIL(HX_UNSUPPORTED, "the server at %s has no %s tier; leave out --server to measure one",
-                       in->target->address.text, hx_tier_name(hx_bench_level(path)));
+                       in->target->address.text, hx_tier_name(hx_bench_tier(path)));
     if (!asked && path == HX_BENCH_DISK && default_total(in, path) < 2 * (capacity[HX_DEVICE] + capacity[HX_DRAM]))
         return HX_FAIL(HX_UNSUPPORTED,
                        "the server's memory would serve the reads; give --path disk and a larger --total");

@@ -69,11 +69,11 @@ static hx_status replay_offline(const hx_options *options, const hx_trace *trace
                             (json_int_t)result.evicted_blocks));
 }
 
-static json_t *tier_json(const hx_trace *trace, const hx_live_result *result, hx_tier level)
+static json_t *tier_json(const hx_trace *trace, const hx_live_result *result, hx_tier tier)
 {
-    const hx_bench_speed *gets = &result->gets[level];
-    return json_pack("{sf sI sI so so}", "hit_rate", share(trace, result->hit_tokens[level]), "hit_tokens",
-                     (json_int_t)result->hit_tokens[level], "gets", (json_int_t)gets->requests, "p50_ms",
+    const hx_bench_speed *gets = &result->gets[tier];
+    return json_pack("{sf sI sI so so}", "hit_rate", share(trace, result->hit_tokens[tier]), "hit_tokens",
+                     (json_int_t)result->hit_tokens[tier], "gets", (json_int_t)gets->requests, "p50_ms",
                      gets->requests ? json_real(gets->p50_ms) : json_null(), "p99_ms",
                      gets->requests ? json_real(gets->p99_ms) : json_null());
 }
@@ -88,9 +88,9 @@ static hx_status report_live(const hx_options *options, const hx_trace *trace, c
     if (hx_option_number(options, HX_OPT_JSON))
         return HX_OK;
     printf("%-8s %9s %9s %9s %9s\n", "tier", "hit rate", "gets", "p50 ms", "p99 ms");
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
-        const hx_bench_speed *gets = &result->gets[level];
-        printf("%-8s %9.4f %9zu", hx_tier_name(level), share(trace, hits[level]), gets->requests);
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
+        const hx_bench_speed *gets = &result->gets[tier];
+        printf("%-8s %9.4f %9zu", hx_tier_name(tier), share(trace, hits[tier]), gets->requests);
         if (gets->requests)
             printf(" %9.3f %9.3f", gets->p50_ms, gets->p99_ms);
         putchar('\n');

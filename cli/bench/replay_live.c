@@ -14,7 +14,7 @@
 enum { PAGE = HX_BENCH_PAGE_BYTES };
 _Static_assert(HX_LIVE_BLOCK_BYTES % PAGE == 0, "a block is whole pages of the pattern");
 
-typedef struct player {
+typedef struct live_replay {
     hx_client *client;
     uint64_t block_bytes;
     char name[HX_MAX_NAME_BYTES + 1];
@@ -25,10 +25,10 @@ typedef struct player {
     uint32_t block_number; /* this block of the trace */
     hx_bench_timing timings[HX_TIERS];
     hx_live_result result;
-} player;
+} live_replay;
 
 /* What the request's bytes are from `offset` on, for at most `*size` bytes and as far as their block goes. */
-static const char *bytes_at(player *live, uint64_t offset, size_t *size)
+static const char *bytes_at(live_replay *live, uint64_t offset, size_t *size)
 {
     uint32_t number = live->path[offset / live->block_bytes];
     if (number != live->block_number)
@@ -47,14 +47,14 @@ static hx_status supply(void *user, uint64_t offset, void *bytes, size_t size)
     return HX_OK;
 }
 
-typedef struct download {
-    player *live;
+typedef struct checked_get {
+    live_replay *live;
     uint64_t expected_bytes, bytes;
-} download;
+} checked_get;
 
 static hx_status verify(void *user, uint64_t offset, const void *bytes, size_t size)
 {
-    download *got = user;
+    checked_get *got = user;
     if (offset != got->bytes || size > got->expected_bytes - offset)
         return HX_FAIL(HX_CORRUPT, "the server returned bytes that were not asked for");
     for (size_t done = 0, count; (count = size - done); done += count) {
@@ -68,16 +68,16 @@ static hx_status verify(void *user, uint64_t offset, const void *bytes, size_t s
 }
 
 /* A get does not say where its blocks were, so they are shared out as the lookup just before it found them. */
-static void count_hit(player *live, const hx_client_match *found, uint64_t tokens, int64_t elapsed_ns)
+static void count_hit(live_replay *live, const hx_client_match *found, uint64_t tokens, int64_t elapsed_ns)
 {
     uint64_t found_at[HX_TIERS] = {found->device_tokens, found->dram_tokens, found->disk_tokens};
     hx_bench_timing *slowest = NULL;
     uint64_t bytes = tokens / HX_TRACE_BLOCK_TOKENS * live->block_bytes;
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS && tokens; level++) {
-        uint64_t share = level == HX_DISK ? tokens : HX_MIN(tokens, found_at[level]);
-        live->result.hit_tokens[level] += share;
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS && tokens; tier++) {
+        uint64_t share = tier == HX_DISK ? tokens : HX_MIN(tokens, found_at[tier]);
+        live->result.hit_tokens[tier] += share;
         tokens -= share;
-        slowest = &live->timings[level];
+        slowest = &live->timings[tier];
     }
     if (slowest) {
         slowest->bytes += bytes;
@@ -86,7 +86,7 @@ static void count_hit(player *live, const hx_client_match *found, uint64_t token
     }
 }
 
-static hx_status play_request(player *live, const hx_trace_request *request)
+static hx_status play_request(live_replay *live, const hx_trace_request *request)
 {
     for (size_t depth = 0; depth < request->blocks; depth++)
         live->tokens[depth * HX_TRACE_BLOCK_TOKENS] = live->path[depth];
@@ -94,7 +94,7 @@ static hx_status play_request(player *live, const hx_trace_request *request)
     hx_client_match found = {.struct_size = sizeof found};
     HX_TRY(hx_client_lookup(live->client, &live->chain, &found));
 
-    download got = {live, request->blocks * live->block_bytes, 0};
+    checked_get got = {live, request->blocks * live->block_bytes, 0};
     hx_client_sink sink = {.struct_size = sizeof sink, .write = verify, .user = &got};
     uint64_t tokens;
     int64_t start_ns = hx_now_ns();
@@ -110,7 +110,7 @@ static hx_status play_request(player *live, const hx_trace_request *request)
     return request->blocks ? hx_client_put(live->client, &live->chain, &source, &stored) : HX_OK;
 }
 
-static hx_status play_all(player *live, const hx_trace *trace)
+static hx_status play_all(live_replay *live, const hx_trace *trace)
 {
     hx_progress progress = hx_progress_start("replaying", "requests");
     hx_status status = HX_OK;
@@ -127,7 +127,7 @@ static hx_status play_all(player *live, const hx_trace *trace)
     return status;
 }
 
-static hx_status play_in_namespace(player *live, const hx_trace *trace)
+static hx_status play_in_namespace(live_replay *live, const hx_trace *trace)
 {
     /* With K and V in fp16, two values for each token make the smallest block. */
     hx_client_namespace spec = {.struct_size = sizeof spec,
@@ -150,16 +150,17 @@ static hx_status play_in_namespace(player *live, const hx_trace *trace)
 
 hx_status hx_replay_live(hx_client *client, const hx_trace *trace, uint64_t block_bytes, hx_live_result *result_out)
 {
-    player live = {.client = client,
-                   .block_bytes = block_bytes,
-                   .tokens = calloc((size_t)trace->longest_blocks + 1, HX_TRACE_BLOCK_TOKENS * sizeof *live.tokens),
-                   .block = malloc(block_bytes)};
+    live_replay live = {.client = client,
+                        .block_bytes = block_bytes,
+                        .tokens =
+                            calloc((size_t)trace->longest_blocks + 1, HX_TRACE_BLOCK_TOKENS * sizeof *live.tokens),
+                        .block = malloc(block_bytes)};
     bool allocated = live.tokens && live.block;
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-        allocated = (live.timings[level].latencies_ns = calloc(trace->request_count, sizeof(int64_t))) && allocated;
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        allocated = (live.timings[tier].latencies_ns = calloc(trace->request_count, sizeof(int64_t))) && allocated;
     hx_status status = allocated ? play_in_namespace(&live, trace) : HX_OUT_OF_MEMORY();
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-        live.result.gets[level] = hx_bench_finish(&live.timings[level]);
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        live.result.gets[tier] = hx_bench_finish(&live.timings[tier]);
     if (status == HX_OK)
         *result_out = live.result;
     free(live.tokens);

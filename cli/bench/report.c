@@ -10,9 +10,9 @@ static const char *const workload_names[] = {"contexts", "conversations"};
 
 static const char *tier_of(const hx_bench_result *result)
 {
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-        if (result->served_by[level] >= PURE_SHARE)
-            return hx_tier_name(level);
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        if (result->served_by[tier] >= PURE_SHARE)
+            return hx_tier_name(tier);
     return "mixed";
 }
 
@@ -26,11 +26,11 @@ void hx_bench_announce(const hx_bench_plan *plan, size_t index)
 
 void hx_bench_warn(const hx_bench_case *job)
 {
-    hx_tier level = hx_bench_level(job->path);
-    if (job->result.served_by[level] < PURE_SHARE)
+    hx_tier tier = hx_bench_tier(job->path);
+    if (job->result.served_by[tier] < PURE_SHARE)
         hx_log(HX_LOG_WARNING, "only %.0f%% of the bytes read came from the %s tier, so this get is not its figure%s",
-               100 * job->result.served_by[level], hx_tier_name(level),
-               level == HX_DISK ? "; raise --total well above the server's memory" : "");
+               100 * job->result.served_by[tier], hx_tier_name(tier),
+               tier == HX_DISK ? "; raise --total well above the server's memory" : "");
 }
 
 static void print_speed(const hx_bench_speed *speed, const hx_bench_speed *limit)

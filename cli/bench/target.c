@@ -65,9 +65,9 @@ hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_b
     const char *flags[4 + HX_TIERS + 2 * HX_MAX_DRIVES + 1] = {
         "--io", hx_option_text(target->options, HX_OPT_IO), "--device", hx_option_text(target->options, HX_OPT_DEVICE)};
     size_t count = 4;
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
-        snprintf(budgets[level], sizeof budgets[level], "--%s=%" PRIu64, names[level], budget_bytes[level]);
-        flags[count++] = budgets[level];
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
+        snprintf(budgets[tier], sizeof budgets[tier], "--%s=%" PRIu64, names[tier], budget_bytes[tier]);
+        flags[count++] = budgets[tier];
     }
     for (uint32_t i = 0; i < target->drives; i++) {
         flags[count++] = "--data-dir";
@@ -105,16 +105,16 @@ static hx_status keep_metric(void *user, const char *name, uint64_t value)
         stats->disk_written_bytes = value;
     if (!strcmp(name, "disk_admitted_bytes"))
         stats->disk_admitted_bytes = value;
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
-        size_t length = strlen(hx_tier_name(level));
-        if (strncmp(name, hx_tier_name(level), length) != 0)
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
+        size_t length = strlen(hx_tier_name(tier));
+        if (strncmp(name, hx_tier_name(tier), length) != 0)
             continue;
         if (!strcmp(name + length, "_capacity_bytes"))
-            stats->capacity_bytes[level] = value;
+            stats->capacity_bytes[tier] = value;
         if (!strcmp(name + length, "_hit_blocks"))
-            stats->hit_blocks[level] = value;
+            stats->hit_blocks[tier] = value;
         if (!strcmp(name + length, "_evicted_blocks"))
-            stats->evicted_blocks[level] = value;
+            stats->evicted_blocks[tier] = value;
     }
     return HX_OK;
 }

@@ -10,20 +10,20 @@
 
 enum { ENOUGH_TIMED_MS = 250, ENOUGH_IN_ALL_MS = 1000, SILENT_MS = 5000 };
 
-typedef struct crew crew;
+typedef struct worker_group worker_group;
 
-typedef struct worker {
-    crew *all;
+typedef struct bench_worker {
+    worker_group *all;
     pthread_t thread;
-    hx_bench_turn turn;
+    hx_bench_request request;
     int64_t start_ns, end_ns; /* of its latest timed action */
     hx_error error;
-} worker;
+} bench_worker;
 
-struct crew {
+struct worker_group {
     const hx_bench_step *step;
     hx_bench_timing *timing;
-    worker *workers;
+    bench_worker *workers;
     hx_progress progress;
     pthread_mutex_t mutex; /* guards the timing, and holds the workers back until all exist */
     pthread_barrier_t barrier;
@@ -54,34 +54,34 @@ hx_status hx_bench_check_signals(void)
     return interrupted ? HX_FAIL(HX_UNAVAILABLE, "the benchmark was interrupted") : HX_OK;
 }
 
-static void act(worker *self, hx_bench_action *action)
+static void act(bench_worker *self, hx_bench_action *action)
 {
     if (!action || self->all->failed)
         return;
     hx_status status = hx_bench_check_signals();
     if (status == HX_OK)
-        status = action(&self->turn);
+        status = action(&self->request);
     if (status != HX_OK) {
         hx_error_save(&self->error, status);
         self->all->failed = true;
     }
 }
 
-static void act_timed(worker *self)
+static void act_timed(bench_worker *self)
 {
-    crew *all = self->all;
-    self->turn.moved_bytes = 0;
+    worker_group *all = self->all;
+    self->request.moved_bytes = 0;
     self->start_ns = hx_now_ns();
     act(self, all->step->timed);
     self->end_ns = hx_now_ns();
     pthread_mutex_lock(&all->mutex);
-    all->timing->bytes += self->turn.moved_bytes;
-    if (self->turn.moved_bytes)
+    all->timing->bytes += self->request.moved_bytes;
+    if (self->request.moved_bytes)
         all->timing->latencies_ns[all->timing->requests++] = self->end_ns - self->start_ns;
     pthread_mutex_unlock(&all->mutex);
 }
 
-static void end_round(crew *all)
+static void end_round(worker_group *all)
 {
     int64_t start_ns = INT64_MAX, end_ns = 0;
     for (uint32_t i = 0; i < all->step->workers; i++) {
@@ -93,9 +93,9 @@ static void end_round(crew *all)
 }
 
 /* False once the step has failed. */
-static bool run_round(worker *self)
+static bool run_round(bench_worker *self)
 {
-    crew *all = self->all;
+    worker_group *all = self->all;
     bool together = !all->step->continuous;
     act(self, all->step->before);
     if (together)
@@ -113,24 +113,24 @@ static bool run_round(worker *self)
 
 static void *work(void *argument)
 {
-    worker *self = argument;
-    crew *all = self->all;
+    bench_worker *self = argument;
+    worker_group *all = self->all;
     pthread_mutex_lock(&all->mutex);
     bool complete = !all->stopped;
     pthread_mutex_unlock(&all->mutex);
-    for (; complete && self->turn.round < all->step->rounds && run_round(self); self->turn.round++)
+    for (; complete && self->request.round < all->step->rounds && run_round(self); self->request.round++)
         if (self == all->workers)
-            hx_progress_update(&all->progress, self->turn.round + 1, all->step->rounds);
+            hx_progress_update(&all->progress, self->request.round + 1, all->step->rounds);
     return NULL;
 }
 
-static hx_status run_threads(crew *all)
+static hx_status run_threads(worker_group *all)
 {
     uint32_t started = 0, count = all->step->workers;
     pthread_mutex_lock(&all->mutex);
     for (; started < count; started++) {
-        worker *one = &all->workers[started];
-        *one = (worker){.all = all, .turn = {.user = all->step->user, .worker = started}};
+        bench_worker *one = &all->workers[started];
+        *one = (bench_worker){.all = all, .request = {.user = all->step->user, .worker = started}};
         if (hx_thread_start("bench", work, one, &one->thread) != HX_OK)
             break;
     }
@@ -155,11 +155,11 @@ hx_status hx_bench_run(const hx_bench_step *step, hx_bench_timing *timing)
     if (!grown)
         return HX_OUT_OF_MEMORY();
     timing->latencies_ns = grown;
-    crew all = {.step = step,
-                .timing = timing,
-                .workers = calloc(step->workers, sizeof(worker)),
-                .progress = hx_progress_start("this pass", "rounds"),
-                .mutex = PTHREAD_MUTEX_INITIALIZER};
+    worker_group all = {.step = step,
+                        .timing = timing,
+                        .workers = calloc(step->workers, sizeof(bench_worker)),
+                        .progress = hx_progress_start("this pass", "rounds"),
+                        .mutex = PTHREAD_MUTEX_INITIALIZER};
     all.progress.next_ns = hx_deadline_in_ms(SILENT_MS);
     pthread_barrier_init(&all.barrier, NULL, step->workers);
     hx_status status = all.workers ? run_threads(&all) : HX_OUT_OF_MEMORY();

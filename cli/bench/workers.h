@@ -5,14 +5,14 @@
 #include "cli/bench/case.h"
 
 /* One thread's part of one round. */
-typedef struct hx_bench_turn {
+typedef struct hx_bench_request {
     void *user;
     uint32_t worker;
     size_t round;
-    uint64_t moved_bytes; /* set by the timed action; a turn that moved nothing has no latency */
-} hx_bench_turn;
+    uint64_t moved_bytes; /* set by the timed action; a request that moved nothing has no latency */
+} hx_bench_request;
 
-typedef hx_status hx_bench_action(hx_bench_turn *turn);
+typedef hx_status hx_bench_action(hx_bench_request *request);
 
 /* Workers go through a round together, and the clock runs from the first start of `timed` to its last end. So nothing
  * moves while `before` and `after`, which may be NULL, prepare and check the bytes. */

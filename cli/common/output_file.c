@@ -9,13 +9,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static const char *_Atomic open_draft;
+static const char *_Atomic open_temporary;
 
-static void tidy_and_die(int signal_number)
+static void clean_up_and_exit(int signal_number)
 {
-    const char *draft = open_draft;
-    if (draft)
-        unlink(draft);
+    const char *temporary = open_temporary;
+    if (temporary)
+        unlink(temporary);
     hx_timeline_finish(); /* NOLINT(bugprone-signal-handler): it only posts a semaphore and sleeps */
     signal(signal_number, SIG_DFL);
     raise(signal_number);
@@ -23,7 +23,7 @@ static void tidy_and_die(int signal_number)
 
 static void catch_unless_ignored(int signal_number)
 {
-    if (signal(signal_number, tidy_and_die) == SIG_IGN)
+    if (signal(signal_number, clean_up_and_exit) == SIG_IGN)
         signal(signal_number, SIG_IGN);
 }
 
@@ -47,12 +47,12 @@ hx_status hx_output_file_open(const char *path, hx_output_file *file_out)
         return hx_file_fail("write", path);
     if (!exists)
         HX_TRY(hx_path_format(&file_out->target, "%s", path));
-    HX_TRY(hx_path_format(&file_out->draft, "%s.%d.part", file_out->target.text, (int)getpid()));
+    HX_TRY(hx_path_format(&file_out->temporary, "%s.%d.part", file_out->target.text, (int)getpid()));
     hx_output_catch_signals();
-    file_out->stream = fopen(file_out->draft.text, "wxe");
+    file_out->stream = fopen(file_out->temporary.text, "wxe");
     if (!file_out->stream)
         return hx_file_fail("create", path);
-    open_draft = file_out->draft.text;
+    open_temporary = file_out->temporary.text;
     if (exists)
         fchmod(fileno(file_out->stream), existing.st_mode & 0777);
     return HX_OK;
@@ -67,12 +67,12 @@ hx_status hx_output_file_close(hx_output_file *file, hx_status status)
 {
     if (fclose(file->stream) != 0 && status == HX_OK)
         status = hx_file_fail("write", file->name);
-    if (!*file->draft.text)
+    if (!*file->temporary.text)
         return status;
-    if (status == HX_OK && rename(file->draft.text, file->target.text) != 0)
+    if (status == HX_OK && rename(file->temporary.text, file->target.text) != 0)
         status = hx_file_fail("replace", file->name);
     if (status != HX_OK)
-        unlink(file->draft.text);
-    open_draft = NULL;
+        unlink(file->temporary.text);
+    open_temporary = NULL;
     return status;
 }

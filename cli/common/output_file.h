@@ -10,10 +10,10 @@ typedef struct hx_output_file {
     const char *name; /* as the user gave it; borrowed */
     FILE *stream;
     hx_path target;
-    hx_path draft; /* empty for a device or a pipe, which is written in place */
+    hx_path temporary; /* empty for a device or a pipe, which is written in place */
 } hx_output_file;
 
-/* From now on SIGINT and SIGTERM remove an open draft, and finish the timeline, before they end the process. */
+/* From now on SIGINT and SIGTERM remove an unfinished file, and finish the timeline, before they end the process. */
 void hx_output_catch_signals(void);
 
 /* Catches those signals. */

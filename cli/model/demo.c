@@ -23,30 +23,31 @@ static const char *const stage_names[HX_STAGES] = {"cold", "repeated", "evicted 
 static const char *tier_of(const hx_outcome *outcome)
 {
     hx_tier most = HX_DEVICE;
-    for (hx_tier level = HX_DRAM; level < HX_TIERS; level++)
-        most = outcome->cached_tokens_at[level] > outcome->cached_tokens_at[most] ? level : most;
+    for (hx_tier tier = HX_DRAM; tier < HX_TIERS; tier++)
+        most = outcome->cached_tokens_at[tier] > outcome->cached_tokens_at[most] ? tier : most;
     return outcome->cached_tokens ? hx_tier_name(most) : "none";
 }
 
 static bool same_text(const hx_demo *demo, hx_demo_stage stage)
 {
-    const hx_demo_run *cold = &demo->runs[HX_STAGE_COLD], *run = &demo->runs[stage];
-    return run->count == cold->count && !memcmp(run->tokens, cold->tokens, run->count * sizeof *run->tokens);
+    const hx_demo_result *cold = &demo->results[HX_STAGE_COLD], *result = &demo->results[stage];
+    return result->count == cold->count &&
+           !memcmp(result->tokens, cold->tokens, result->count * sizeof *result->tokens);
 }
 
 static hx_status print_json(const hx_demo *demo, const char *text, size_t text_bytes)
 {
-    json_t *runs = json_array();
+    json_t *results = json_array();
     for (hx_demo_stage stage = HX_STAGE_COLD; stage < HX_STAGES; stage++) {
-        const hx_demo_run *run = &demo->runs[stage];
-        json_array_append_new(runs,
-                              json_pack("{ss si si ss sI sf sb}", "run", stage_names[stage], "kvp",
-                                        (int)run->layout.kvp, "tpa", (int)run->layout.tpa, "tier",
-                                        tier_of(&run->outcome), "cached_tokens", (json_int_t)run->outcome.cached_tokens,
-                                        "ttft_ms", run->outcome.first_token_ms, "same_text", same_text(demo, stage)));
+        const hx_demo_result *result = &demo->results[stage];
+        json_array_append_new(results, json_pack("{ss si si ss sI sf sb}", "run", stage_names[stage], "kvp",
+                                                 (int)result->layout.kvp, "tpa", (int)result->layout.tpa, "tier",
+                                                 tier_of(&result->outcome), "cached_tokens",
+                                                 (json_int_t)result->outcome.cached_tokens, "ttft_ms",
+                                                 result->outcome.first_token_ms, "same_text", same_text(demo, stage)));
     }
     return hx_output_json(json_pack("{sI ss% ss so s{sI sI sf}}", "prompt_tokens", (json_int_t)demo->prompt_tokens,
-                                    "text", text, text_bytes, "device", demo->device, "runs", runs, "fetch",
+                                    "text", text, text_bytes, "device", demo->device, "runs", results, "fetch",
                                     "matched_tokens", (json_int_t)demo->fetched_tokens, "bytes",
                                     (json_int_t)demo->context_bytes, "ms", demo->fetch_ms));
 }
@@ -59,10 +60,11 @@ static void print_table(const hx_demo *demo, const char *prompt_end, const char 
     printf("%-21s %-10s %-7s %13s %12s %9s  %s\n", "run", "KVP x TPA", "tier", "tokens reused", "first token",
            "speed-up", "text");
     for (hx_demo_stage stage = HX_STAGE_COLD; stage < HX_STAGES; stage++) {
-        const hx_demo_run *run = &demo->runs[stage];
-        printf("%-21s %u x %-6u %-7s %13zu %9.1f ms %8.0fx  %s\n", stage_names[stage], run->layout.kvp, run->layout.tpa,
-               tier_of(&run->outcome), run->outcome.cached_tokens, run->outcome.first_token_ms,
-               demo->runs[HX_STAGE_COLD].outcome.first_token_ms / run->outcome.first_token_ms,
+        const hx_demo_result *result = &demo->results[stage];
+        printf("%-21s %u x %-6u %-7s %13zu %9.1f ms %8.0fx  %s\n", stage_names[stage], result->layout.kvp,
+               result->layout.tpa, tier_of(&result->outcome), result->outcome.cached_tokens,
+               result->outcome.first_token_ms,
+               demo->results[HX_STAGE_COLD].outcome.first_token_ms / result->outcome.first_token_ms,
                stage == HX_STAGE_COLD   ? "as above"
                : same_text(demo, stage) ? "the same"
                                         : "differs");
@@ -78,7 +80,7 @@ static hx_status report(const hx_demo *demo, const hx_tokenizer *tokenizer)
     for (hx_demo_stage stage = HX_STAGE_DEVICE; demo->exact && stage < HX_STAGE_RELAID; stage++)
         if (!same_text(demo, stage))
             return HX_FAIL(HX_CORRUPT, "the run '%s' gave other text than the cold one", stage_names[stage]);
-    const hx_demo_run *cold = &demo->runs[HX_STAGE_COLD];
+    const hx_demo_result *cold = &demo->results[HX_STAGE_COLD];
     size_t shown = HX_MIN(demo->prompt_tokens, (size_t)SHOWN_PROMPT_TOKENS), text_bytes, end_bytes;
     char *text, *prompt_end = NULL;
     HX_TRY(hx_tokenizer_decode(tokenizer, cold->tokens, cold->count, &text, &text_bytes));

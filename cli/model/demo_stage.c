@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { PATIENCE_MS = 120000 };
+enum { TIMEOUT_MS = 120000 };
 
 static hx_status open_engine(hx_demo *demo, hx_layout layout, hx_runtime *runtime)
 {
@@ -28,28 +28,28 @@ static hx_status open_engine(hx_demo *demo, hx_layout layout, hx_runtime *runtim
 static bool keep_token(void *context, const hx_choice *choice, const float *logits)
 {
     (void)logits;
-    hx_demo_run *run = context;
-    run->tokens[run->count++] = choice->chosen.token;
+    hx_demo_result *result = context;
+    result->tokens[result->count++] = choice->chosen.token;
     return true;
 }
 
 static hx_status continue_document(hx_demo *demo, const hx_runtime *runtime, hx_demo_stage stage)
 {
-    hx_demo_run *run = &demo->runs[stage];
+    hx_demo_result *result = &demo->results[stage];
     hx_request request = {.tenant = HX_DEFAULT_TENANT,
                           .namespace_name = runtime->space.name,
                           .prompt = demo->prompt,
                           .prompt_tokens = demo->prompt_tokens,
                           .max_tokens = HX_DEMO_TOKENS,
                           .on_token = keep_token,
-                          .context = run};
-    HX_TRY(hx_generate(runtime->scheduler, &request, &run->outcome));
-    return hx_store_flush(runtime->store, hx_deadline_in_ms(PATIENCE_MS));
+                          .context = result};
+    HX_TRY(hx_generate(runtime->scheduler, &request, &result->outcome));
+    return hx_store_flush(runtime->store, hx_deadline_in_ms(TIMEOUT_MS));
 }
 
-static hx_status run_first_life(hx_demo *demo, hx_runtime *runtime)
+static hx_status run_first_stages(hx_demo *demo, hx_runtime *runtime)
 {
-    HX_TRY(open_engine(demo, demo->runs[HX_STAGE_COLD].layout, runtime));
+    HX_TRY(open_engine(demo, demo->results[HX_STAGE_COLD].layout, runtime));
     hx_log(HX_LOG_INFO, "1. cold: computing the KV of %zu tokens on %s", demo->prompt_tokens,
            hx_gpu_describe(runtime->gpu));
     HX_TRY(continue_document(demo, runtime, HX_STAGE_COLD));
@@ -60,19 +60,19 @@ static hx_status run_first_life(hx_demo *demo, hx_runtime *runtime)
     return continue_document(demo, runtime, HX_STAGE_DRAM);
 }
 
-typedef struct first_life {
+typedef struct first_process_report {
     hx_error error;
-    hx_demo_run runs[HX_STAGE_DISK];
-} first_life;
+    hx_demo_result results[HX_STAGE_DISK];
+} first_process_report;
 
 /* Reports, and then waits to be killed with its store still open. */
-static void live_first(void *context, int output_fd)
+static void run_first_process(void *context, int output_fd)
 {
     hx_demo *demo = context;
     hx_runtime runtime;
-    first_life report = {0};
-    hx_error_save(&report.error, run_first_life(demo, &runtime));
-    memcpy(report.runs, demo->runs, sizeof report.runs);
+    first_process_report report = {0};
+    hx_error_save(&report.error, run_first_stages(demo, &runtime));
+    memcpy(report.results, demo->results, sizeof report.results);
     if (write(output_fd, &report, sizeof report) == sizeof report)
         for (;;)
             pause();
@@ -81,14 +81,14 @@ static void live_first(void *context, int output_fd)
 static hx_status run_and_crash(hx_demo *demo)
 {
     hx_child process;
-    first_life report;
-    HX_TRY(hx_child_start(live_first, demo, &process));
+    first_process_report report;
+    HX_TRY(hx_child_start(run_first_process, demo, &process));
     bool reported = fread(&report, sizeof report, 1, process.output) == 1;
     hx_child_end(&process, SIGKILL);
     if (!reported)
         return HX_FAIL(HX_IO, "the demo's first process ended early");
     HX_TRY(hx_error_restore(&report.error));
-    memcpy(demo->runs, report.runs, sizeof report.runs);
+    memcpy(demo->results, report.results, sizeof report.results);
     hx_log(HX_LOG_INFO, "4. kill -9 %d; again, in a new process", (int)process.pid);
     return HX_OK;
 }
@@ -100,7 +100,7 @@ static hx_status copy_context(hx_demo *demo, const hx_runtime *runtime)
     HX_TRY(hx_chain_create(runtime->store, HX_DEFAULT_TENANT, demo->space.name, demo->prompt, demo->prompt_tokens, NULL,
                            0, &chain));
     size_t blocks = 0, block_bytes = hx_spec_block_bytes(&demo->space.spec);
-    int64_t deadline_ns = hx_deadline_in_ms(PATIENCE_MS);
+    int64_t deadline_ns = hx_deadline_in_ms(TIMEOUT_MS);
     hx_status status = hx_lease_start(chain, 0, hx_chain_blocks(chain), deadline_ns, &lease);
     if (status == HX_OK)
         status = hx_lease_wait(lease, deadline_ns, &blocks);
@@ -116,7 +116,7 @@ static hx_status copy_context(hx_demo *demo, const hx_runtime *runtime)
 static hx_status run_after_restart(hx_demo *demo, hx_demo_stage stage)
 {
     hx_runtime runtime;
-    hx_status status = open_engine(demo, demo->runs[stage].layout, &runtime);
+    hx_status status = open_engine(demo, demo->results[stage].layout, &runtime);
     if (status == HX_OK)
         status = continue_document(demo, &runtime, stage);
     if (status == HX_OK && stage == HX_STAGE_DISK) {
@@ -169,7 +169,7 @@ static hx_status serve_and_fetch(hx_demo *demo)
 hx_status hx_demo_run_stages(hx_demo *demo)
 {
     for (hx_demo_stage stage = HX_STAGE_COLD; stage < HX_STAGES; stage++)
-        demo->runs[stage].layout = (hx_layout){stage == HX_STAGE_RELAID ? 2 : 1, 1};
+        demo->results[stage].layout = (hx_layout){stage == HX_STAGE_RELAID ? 2 : 1, 1};
     HX_TRY(run_and_crash(demo));
     HX_TRY(run_after_restart(demo, HX_STAGE_DISK));
     hx_log(HX_LOG_INFO, "5. again, with the KV sharded across two ranks");

@@ -15,12 +15,12 @@ typedef enum hx_demo_stage {
     HX_STAGES
 } hx_demo_stage;
 
-typedef struct hx_demo_run {
+typedef struct hx_demo_result {
     hx_layout layout;
     hx_outcome outcome;
     size_t count;
     uint32_t tokens[HX_DEMO_TOKENS];
-} hx_demo_run;
+} hx_demo_result;
 
 typedef struct hx_demo {
     const hx_options *options;
@@ -29,7 +29,7 @@ typedef struct hx_demo {
     uint32_t *prompt;
     size_t prompt_tokens;
     /* Results: */
-    hx_demo_run runs[HX_STAGES];
+    hx_demo_result results[HX_STAGES];
     char device[128];
     bool exact; /* the back end promises the same bits from every tier */
     hx_namespace_info space;

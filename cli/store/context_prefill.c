@@ -46,9 +46,9 @@ static hx_status send_text(const hx_remote *remote, hx_text text)
     request.context = &context;
     request.prompt = &prompt;
     request.chat = hx_option_number(remote->options, HX_OPT_CHAT) != 0;
-    hx_errand errand = hx_errand_start(remote->client);
+    hx_client_task task = hx_client_task_start(remote->client);
     hx_call *call;
-    HX_TRY(hx_errand_begin(&errand, HX_ENGINE_METHOD("CreateContext"), &request.base, true, &call));
+    HX_TRY(hx_client_task_begin(&task, HX_ENGINE_METHOD("CreateContext"), &request.base, true, &call));
     hx_status status = await_result(remote, call);
     hx_call_free(call);
     return status;

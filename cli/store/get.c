@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-typedef struct download {
+typedef struct output_sink {
     hx_output_file file;
     bool in_order;
     hx_remote_size size;
@@ -23,11 +23,11 @@ typedef struct download {
     pthread_mutex_t mutex; /* guards these */
     uint64_t written_bytes;
     hx_progress progress;
-} download;
+} output_sink;
 
 static hx_status write_data(void *user, uint64_t offset, const void *bytes, size_t size)
 {
-    download *to = user;
+    output_sink *to = user;
     pthread_mutex_lock(&to->mutex);
     hx_progress_update(&to->progress, to->written_bytes / HX_MIB, to->size.blocks * to->size.block_bytes / HX_MIB);
     to->written_bytes += size;
@@ -39,7 +39,7 @@ static hx_status write_data(void *user, uint64_t offset, const void *bytes, size
 /* Each layer has room for every block that was asked for, so a file without gaps must ask for just those that match. */
 static hx_status check_layer(void *user, uint32_t layer, uint64_t tokens)
 {
-    download *to = user;
+    output_sink *to = user;
     pthread_mutex_lock(&to->mutex);
     to->shrank |= tokens < to->size.blocks * to->size.block_tokens;
     to->size.blocks = tokens / to->size.block_tokens;
@@ -47,7 +47,7 @@ static hx_status check_layer(void *user, uint32_t layer, uint64_t tokens)
     return to->shrank ? HX_FAIL(HX_CANCELLED, "layer %u came short", layer) : HX_OK;
 }
 
-static hx_status fetch(const hx_remote *remote, download *to, hx_client_result *result_out)
+static hx_status fetch(const hx_remote *remote, output_sink *to, hx_client_result *result_out)
 {
     hx_client_sink sink = {.struct_size = sizeof sink, .write = write_data, .user = to};
     hx_client_transfer transfer = remote->part;
@@ -67,7 +67,7 @@ static hx_status fetch(const hx_remote *remote, download *to, hx_client_result *
         transfer.blocks = to->size.blocks;
         status = transfer.blocks ? hx_client_get_into(remote->client, &remote->chain, &transfer, result_out) : HX_OK;
     }
-    if (status == HX_OK && !to->in_order && *to->file.draft.text &&
+    if (status == HX_OK && !to->in_order && *to->file.temporary.text &&
         ftruncate(fileno(to->file.stream), (off_t)result_out->bytes) != 0)
         return hx_file_fail("write", to->file.name);
     return status;
@@ -84,7 +84,7 @@ static hx_status print_json(const hx_remote *remote, const hx_client_context *co
 
 static hx_status save(const hx_remote *remote, const hx_client_context *context)
 {
-    download to = {.mutex = PTHREAD_MUTEX_INITIALIZER, .progress = hx_progress_start("fetching", "MiB")};
+    output_sink to = {.mutex = PTHREAD_MUTEX_INITIALIZER, .progress = hx_progress_start("fetching", "MiB")};
     HX_TRY(hx_remote_measure(remote, &to.size));
     HX_TRY(hx_output_file_open(hx_option_text(remote->options, HX_OPT_OUT), &to.file));
     hx_client_result result = {.struct_size = sizeof result};

@@ -155,9 +155,9 @@ static hx_status read_tenant_key(void *context, const char *key, const char *val
         return read_count(key, value, HX_MAX_RUNNING_CALLS, &calls->running);
     if (!strcmp(key, "waiting-calls"))
         return read_count(key, value, HX_MAX_WAITING_CALLS, &calls->waiting);
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-        if (!strcmp(key, hx_tier_flag(level) + strlen("--")))
-            return read_size(key, value, &quota->bytes[level]);
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        if (!strcmp(key, hx_tier_flag(tier) + strlen("--")))
+            return read_size(key, value, &quota->bytes[tier]);
     return read_size(key, value, &quota->pinned_bytes);
 }
 

@@ -105,7 +105,7 @@ static hx_sampling read_sampling(const Helixkv__V1__GenerateRequest *request)
                          .temperature = given->temperature,
                          .top_k = given->top_k,
                          .top_p = given->top_p,
-                         .seed = given->randomness_case ? given->seed : hx_inference_draw(),
+                         .seed = given->randomness_case ? given->seed : hx_inference_random(),
                          .logprobs = request->logprobs || request->top_logprobs,
                          .top_logprobs = request->top_logprobs};
 }
@@ -150,12 +150,12 @@ static hx_status create_context(engine_call *own, const void *message)
     if (!request->context)
         return HX_FAIL(HX_INVALID, "the request has no context; give its name there");
     hx_context_options options;
-    hx_kept_context kept;
+    hx_created_context kept;
     own->caller.check = send_heartbeat;
     own->heartbeat_ns = hx_deadline_in_ms(HEARTBEAT_MS);
     HX_TRY(hx_context_options_read(request->context, &options));
     HX_TRY(make_prompt(own, request->prompt, request->chat));
-    HX_TRY(hx_inference_keep(&own->caller, &own->prompt, &options, &kept));
+    HX_TRY(hx_inference_create_context(&own->caller, &own->prompt, &options, &kept));
     Helixkv__V1__Context context = hx_context_message(&kept.info);
     Helixkv__V1__CreateContextResponse response = HELIXKV__V1__CREATE_CONTEXT_RESPONSE__INIT;
     response.context = &context;

@@ -11,7 +11,7 @@
 enum { CHECK_CALLER_MS = 50 };
 
 /* Where the scheduler's thread leaves what it has made. */
-typedef struct mailbox {
+typedef struct token_queue {
     pthread_mutex_t mutex;
     pthread_cond_t changed;
     hx_buffer choices;
@@ -19,57 +19,57 @@ typedef struct mailbox {
     bool ended;
     hx_error error;
     hx_outcome outcome;
-} mailbox;
+} token_queue;
 
 static bool post_token(void *context, const hx_choice *choice, const float *logits)
 {
     (void)logits;
-    mailbox *box = context;
-    pthread_mutex_lock(&box->mutex);
-    hx_status status = hx_buffer_append(&box->choices, choice, sizeof *choice);
+    token_queue *queue = context;
+    pthread_mutex_lock(&queue->mutex);
+    hx_status status = hx_buffer_append(&queue->choices, choice, sizeof *choice);
     if (status != HX_OK)
-        hx_error_save(&box->error, status);
-    bool more = status == HX_OK && !box->enough;
-    pthread_mutex_unlock(&box->mutex);
-    pthread_cond_signal(&box->changed);
+        hx_error_save(&queue->error, status);
+    bool more = status == HX_OK && !queue->enough;
+    pthread_mutex_unlock(&queue->mutex);
+    pthread_cond_signal(&queue->changed);
     return more;
 }
 
 static void post_end(void *context, hx_status status, const hx_outcome *outcome)
 {
-    mailbox *box = context;
-    pthread_mutex_lock(&box->mutex);
+    token_queue *queue = context;
+    pthread_mutex_lock(&queue->mutex);
     if (status == HX_OK)
-        box->outcome = *outcome;
+        queue->outcome = *outcome;
     else
-        hx_error_save(&box->error, status);
-    box->ended = true;
-    pthread_cond_signal(&box->changed); /* under the mutex, as the mailbox goes once the reader has seen this */
-    pthread_mutex_unlock(&box->mutex);
+        hx_error_save(&queue->error, status);
+    queue->ended = true;
+    pthread_cond_signal(&queue->changed); /* under the mutex, as the queue goes once the reader has seen this */
+    pthread_mutex_unlock(&queue->mutex);
 }
 
-typedef struct reader {
+typedef struct token_reader {
     const hx_caller *caller;
     const hx_generation *generation;
     hx_request request;
     hx_reply *reply; /* NULL without a tokenizer */
-    mailbox box;
+    token_queue queue;
     hx_buffer choices;
-    hx_buffer said; /* the prompt's tokens, and then the reply's */
+    hx_buffer all_tokens; /* the prompt's tokens, and then the reply's */
     size_t tokens;
     bool stopped, called;
-} reader;
+} token_reader;
 
 static hx_status pass_event(void *context, const hx_reply_event *event)
 {
-    reader *own = context;
+    token_reader *own = context;
     if (own->called && own->generation->single_call)
         return HX_OK;
     own->called = own->called || event->kind == HX_REPLY_CALL;
     return own->generation->on_event(own->generation->context, event);
 }
 
-static hx_status read_choices(reader *own)
+static hx_status read_choices(token_reader *own)
 {
     const hx_generation *generation = own->generation;
     const hx_choice *choices = own->choices.bytes;
@@ -79,25 +79,25 @@ static hx_status read_choices(reader *own)
             HX_TRY(hx_reply_add(own->reply, choices[i].chosen.token, &own->stopped));
         own->stopped = own->stopped || (own->called && generation->single_call);
         own->tokens++;
-        HX_TRY(hx_buffer_append(&own->said, &choices[i].chosen.token, sizeof(uint32_t)));
+        HX_TRY(hx_buffer_append(&own->all_tokens, &choices[i].chosen.token, sizeof(uint32_t)));
         HX_TRY(generation->on_token(generation->context, &choices[i], ends_text));
     }
     return HX_OK;
 }
 
 /* Waits a moment for tokens, and takes them. Returns whether the request has ended. */
-static bool collect(reader *own)
+static bool collect(token_reader *own)
 {
-    mailbox *box = &own->box;
-    pthread_mutex_lock(&box->mutex);
-    box->enough = own->stopped;
-    if (!box->choices.size && !box->ended)
-        hx_wait_until(&box->changed, &box->mutex, hx_deadline_in_ms(CHECK_CALLER_MS));
+    token_queue *queue = &own->queue;
+    pthread_mutex_lock(&queue->mutex);
+    queue->enough = own->stopped;
+    if (!queue->choices.size && !queue->ended)
+        hx_wait_until(&queue->changed, &queue->mutex, hx_deadline_in_ms(CHECK_CALLER_MS));
     hx_buffer emptied = {own->choices.bytes, 0, own->choices.capacity};
-    own->choices = box->choices;
-    box->choices = emptied;
-    bool ended = box->ended;
-    pthread_mutex_unlock(&box->mutex);
+    own->choices = queue->choices;
+    queue->choices = emptied;
+    bool ended = queue->ended;
+    pthread_mutex_unlock(&queue->mutex);
     return ended;
 }
 
@@ -109,7 +109,7 @@ hx_status hx_caller_check(const hx_caller *caller)
     return caller->check(caller->context);
 }
 
-static hx_status follow(reader *own, uint64_t id)
+static hx_status follow(token_reader *own, uint64_t id)
 {
     hx_status status = HX_OK;
     bool ended = false;
@@ -120,7 +120,7 @@ static hx_status follow(reader *own, uint64_t id)
             status = hx_caller_check(own->caller);
     }
     if (status == HX_OK)
-        return hx_error_restore(&own->box.error);
+        return hx_error_restore(&own->queue.error);
     hx_error failure;
     hx_error_save(&failure, status);
     hx_scheduler_cancel(own->caller->model->scheduler, id);
@@ -130,14 +130,15 @@ static hx_status follow(reader *own, uint64_t id)
 }
 
 /* With a pool, if the store is in one. */
-static void exchange(const reader *own, const hx_served_prompt *prompt, __typeof__(hx_store_pull) *move)
+static void sync_with_pool(const token_reader *own, const hx_served_prompt *prompt, __typeof__(hx_store_pull) *move)
 {
-    hx_chain_source said = {own->said.bytes, own->said.size / sizeof(uint32_t), prompt->salt,
-                            .salt_bytes = prompt->salt_bytes};
-    move(own->caller->model->store, own->caller->grant->tenant, prompt->space.name, &said, own->caller->deadline_ns);
+    hx_chain_source all_tokens = {own->all_tokens.bytes, own->all_tokens.size / sizeof(uint32_t), prompt->salt,
+                                  .salt_bytes = prompt->salt_bytes};
+    move(own->caller->model->store, own->caller->grant->tenant, prompt->space.name, &all_tokens,
+         own->caller->deadline_ns);
 }
 
-static hx_status run(reader *own, const hx_served_prompt *prompt)
+static hx_status run(token_reader *own, const hx_served_prompt *prompt)
 {
     const hx_generation *generation = own->generation;
     own->request = (hx_request){.tenant = own->caller->grant->tenant,
@@ -153,19 +154,20 @@ static hx_status run(reader *own, const hx_served_prompt *prompt)
                                 .sampling = generation->sampling,
                                 .on_token = post_token,
                                 .on_end = post_end,
-                                .context = &own->box};
+                                .context = &own->queue};
     hx_stop_tokens *stops = &own->request.stop_tokens;
     if (own->caller->model->tokenizer && !generation->ignore_eos)
         stops->count += hx_tokenizer_eos(own->caller->model->tokenizer, &stops->ids[stops->count]);
     uint64_t id;
     HX_TRY(hx_caller_check(own->caller));
     if (prompt->tokens.size)
-        HX_TRY(hx_buffer_append(&own->said, prompt->tokens.bytes, prompt->tokens.size));
-    exchange(own, prompt, hx_store_pull);
+        HX_TRY(hx_buffer_append(&own->all_tokens, prompt->tokens.bytes, prompt->tokens.size));
+    sync_with_pool(own, prompt, hx_store_pull);
     HX_TRY(hx_scheduler_submit(own->caller->model->scheduler, &own->request, &id));
     HX_TRY(follow(own, id));
-    HX_TRY(own->reply ? hx_reply_end(own->reply, own->stopped || own->box.outcome.finish != HX_FINISH_EOS) : HX_OK);
-    exchange(own, prompt, hx_store_push); /* before the reply ends, since the next request may go to another server */
+    HX_TRY(own->reply ? hx_reply_end(own->reply, own->stopped || own->queue.outcome.finish != HX_FINISH_EOS) : HX_OK);
+    sync_with_pool(own, prompt,
+                   hx_store_push); /* before the reply ends, since the next request may go to another server */
     return HX_OK;
 }
 
@@ -180,9 +182,9 @@ static hx_status check_stops(const hx_served_model *model, const hx_generation *
 hx_status hx_inference_generate(const hx_caller *caller, hx_served_prompt *prompt, const hx_generation *generation,
                                 hx_outcome *outcome_out)
 {
-    reader own = {.caller = caller,
-                  .generation = generation,
-                  .box = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}};
+    token_reader own = {.caller = caller,
+                        .generation = generation,
+                        .queue = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}};
     hx_reply_options text = {.tokenizer = caller->model->tokenizer,
                              .format = prompt->format,
                              .stops = generation->stops,
@@ -198,18 +200,18 @@ hx_status hx_inference_generate(const hx_caller *caller, hx_served_prompt *promp
     prompt->is_too_long = status == HX_NO_SPACE && !own.tokens;
     if (status == HX_OK) {
         /* The scheduler may have been some tokens past a stop string. */
-        *outcome_out = own.box.outcome;
+        *outcome_out = own.queue.outcome;
         outcome_out->generated_tokens = own.tokens;
         outcome_out->finish = own.stopped ? HX_FINISH_STOPPED : outcome_out->finish;
     }
     hx_reply_close(own.reply);
-    free(own.said.bytes);
+    free(own.all_tokens.bytes);
     free(own.choices.bytes);
-    free(own.box.choices.bytes);
+    free(own.queue.choices.bytes);
     return status;
 }
 
-uint64_t hx_inference_draw(void)
+uint64_t hx_inference_random(void)
 {
     uint64_t bits;
     return getrandom(&bits, sizeof bits, 0) == sizeof bits ? bits : (uint64_t)hx_now_ns();
@@ -217,11 +219,11 @@ uint64_t hx_inference_draw(void)
 
 /* The put comes first: it refuses what cannot fit, and its pins keep the blocks as they appear. */
 static hx_status keep_chain(const hx_caller *caller, hx_served_prompt *prompt, const hx_chain *chain,
-                            const hx_context_options *options, hx_kept_context *kept_out)
+                            const hx_context_options *options, hx_created_context *kept_out)
 {
-    hx_put_options naming = {.deadline_ns = caller->deadline_ns, .first_block = SIZE_MAX, .context = options};
+    hx_put_options named_put = {.deadline_ns = caller->deadline_ns, .first_block = SIZE_MAX, .context = options};
     hx_put *put;
-    HX_TRY(hx_put_start(chain, &naming, &put));
+    HX_TRY(hx_put_start(chain, &named_put, &put));
     hx_outcome outcome;
     hx_status status = hx_inference_generate(caller, prompt, &(hx_generation){.is_named = true}, &outcome);
     if (status != HX_OK) {
@@ -238,8 +240,8 @@ static hx_status keep_chain(const hx_caller *caller, hx_served_prompt *prompt, c
     return status;
 }
 
-hx_status hx_inference_keep(const hx_caller *caller, hx_served_prompt *prompt, const hx_context_options *options,
-                            hx_kept_context *kept_out)
+hx_status hx_inference_create_context(const hx_caller *caller, hx_served_prompt *prompt,
+                                      const hx_context_options *options, hx_created_context *kept_out)
 {
     hx_chain *chain;
     HX_TRY(hx_grant_check_unscoped(caller->grant)); /* it would replace a context of that name in any namespace */

@@ -98,16 +98,16 @@ typedef struct hx_generation {
 hx_status hx_inference_generate(const hx_caller *caller, hx_served_prompt *prompt, const hx_generation *generation,
                                 hx_outcome *outcome_out);
 /* Random bits, for a seed or an id. */
-uint64_t hx_inference_draw(void);
+uint64_t hx_inference_random(void);
 
-typedef struct hx_kept_context {
+typedef struct hx_created_context {
     hx_context_info info;
     size_t cached_tokens; /* that were not computed */
     size_t stored_tokens; /* in whole blocks */
-} hx_kept_context;
+} hx_created_context;
 
 /* Computes what is not cached of the prompt, and keeps it as a named context. */
-hx_status hx_inference_keep(const hx_caller *caller, hx_served_prompt *prompt, const hx_context_options *options,
-                            hx_kept_context *kept_out);
+hx_status hx_inference_create_context(const hx_caller *caller, hx_served_prompt *prompt,
+                                      const hx_context_options *options, hx_created_context *kept_out);
 
 #endif

@@ -149,12 +149,12 @@ static hx_status encode_under(const hx_chat *chat, hx_text document, hx_conversa
     return status;
 }
 
-typedef struct frame {
+typedef struct system_frame {
     hx_chat_prompt sample; /* its tokens are the owner's to free */
     size_t before, after;  /* how many of them come before the document, and after it */
-} frame;
+} system_frame;
 
-static hx_status find_frame(const hx_chat *chat, hx_conversation conversation, frame *found)
+static hx_status find_frame(const hx_chat *chat, hx_conversation conversation, system_frame *found)
 {
     hx_chat_prompt other;
     HX_TRY(encode_under(chat, (hx_text){"A", 1}, conversation, &found->sample));
@@ -176,7 +176,7 @@ static size_t count_closing(const hx_chat *chat, const hx_served_prompt *prompt)
 {
     const uint32_t *tokens = prompt->tokens.bytes;
     size_t count = hx_served_prompt_tokens(prompt);
-    frame alone = {0};
+    system_frame alone = {0};
     bool framed = count && find_frame(chat, (hx_conversation){.prefix_only = true}, &alone) == HX_OK && alone.before &&
                   count > alone.after && tokens[0] == alone.sample.tokens[0] &&
                   !memcmp(tokens + count - alone.after, alone.sample.tokens + alone.sample.token_count - alone.after,
@@ -189,7 +189,7 @@ static size_t count_closing(const hx_chat *chat, const hx_served_prompt *prompt)
 static hx_status continue_system_message(const hx_chat *chat, const hx_conversation *conversation, size_t closing,
                                          hx_served_prompt *prompt)
 {
-    frame whole = {0};
+    system_frame whole = {0};
     hx_status status = find_frame(chat, *conversation, &whole);
     prompt->tokens.size -= closing * sizeof(uint32_t);
     if (status == HX_OK)

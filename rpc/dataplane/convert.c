@@ -22,12 +22,12 @@ static hx_status read_range(const char *what, uint32_t first, uint32_t count, ui
     return HX_OK;
 }
 
-hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_part *part_out)
+hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_kv_part *part_out)
 {
     static const Helixkv__V1__Part whole = HELIXKV__V1__PART__INIT;
     given = given ? given : &whole;
     const hx_namespace_spec *spec = hx_chain_spec(chain);
-    hx_part part = {.blocks = hx_part_blocks(chain, given->first_block, given->blocks)};
+    hx_kv_part part = {.blocks = hx_part_blocks(chain, given->first_block, given->blocks)};
     HX_TRY(read_range("layers", given->first_layer, given->layers, spec->layers, &part.slice.layers));
     HX_TRY(read_range("KV heads", given->first_head, given->heads, spec->kv_heads, &part.slice.heads));
     part.row_bytes = part.slice.heads.count * hx_spec_head_bytes(spec);
@@ -145,15 +145,15 @@ static const Helixkv__V1__Tier tiers[HX_TIERS] = {[HX_DEVICE] = HELIXKV__V1__TIE
                                                   [HX_DRAM] = HELIXKV__V1__TIER__TIER_DRAM,
                                                   [HX_DISK] = HELIXKV__V1__TIER__TIER_DISK};
 
-hx_status hx_pin_read(Helixkv__V1__Tier tier, hx_tier *level_out)
+hx_status hx_pin_read(Helixkv__V1__Tier pin, hx_tier *tier_out)
 {
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
-        if (tiers[level] == (tier ? tier : tiers[HX_DISK])) {
-            *level_out = level;
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
+        if (tiers[tier] == (pin ? pin : tiers[HX_DISK])) {
+            *tier_out = tier;
             return HX_OK;
         }
     }
-    return HX_FAIL(HX_INVALID, "the pin is %d; set it to the disk, dram or device tier", (int)tier);
+    return HX_FAIL(HX_INVALID, "the pin is %d; set it to the disk, dram or device tier", (int)pin);
 }
 
 int64_t hx_ttl_read(uint64_t ttl_ms)

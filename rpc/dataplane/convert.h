@@ -7,17 +7,17 @@
 #include "kvstore/store.h"
 
 /* What a Get or a Put moves, with every count filled in. */
-typedef struct hx_part {
+typedef struct hx_kv_part {
     hx_range blocks;
     hx_slice slice;
     size_t row_bytes;   /* the slice's heads in one layer of one block */
     size_t block_bytes; /* the slice of one block */
-} hx_part;
+} hx_kv_part;
 
 /* Those of the blocks that the chain has. A count of 0 is all from the first on. */
 hx_range hx_part_blocks(const hx_chain *chain, uint64_t first_block, uint64_t blocks);
 /* NULL is the whole chain. Refuses layers and heads that the namespace lacks. */
-hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_part *part_out);
+hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_kv_part *part_out);
 
 /* Hashes the chain's blocks. */
 hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__Chain *given, hx_chain **chain_out);
@@ -41,7 +41,7 @@ Helixkv__V1__Context hx_context_message(hx_context_info *info);
 /* The result borrows the name. */
 hx_status hx_context_options_read(const Helixkv__V1__ContextOptions *given, hx_context_options *options_out);
 /* An unset pin is the disk. */
-hx_status hx_pin_read(Helixkv__V1__Tier tier, hx_tier *level_out);
+hx_status hx_pin_read(Helixkv__V1__Tier pin, hx_tier *tier_out);
 /* In ms. The store refuses one that is too long. */
 int64_t hx_ttl_read(uint64_t ttl_ms);
 

@@ -7,7 +7,7 @@
 
 static void end_window(hx_refcount *refs)
 {
-    hx_window *ended = HX_CONTAINER(refs, hx_window, refs);
+    hx_get_window *ended = HX_CONTAINER(refs, hx_get_window, refs);
     hx_counter *leases = ended->leases;
     hx_lease_release(ended->read.lease);
     free(ended);
@@ -32,13 +32,13 @@ void hx_get_cursor_end(hx_get_cursor *cursor)
     hx_read_cursor_end(&cursor->read);
 }
 
-hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, hx_window **window_out)
+hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, hx_get_window **window_out)
 {
     const hx_read_options *options = &cursor->read.options;
-    hx_window *window = malloc(sizeof *window);
+    hx_get_window *window = malloc(sizeof *window);
     if (!window)
         return HX_OUT_OF_MEMORY();
-    *window = (hx_window){.refs = {1, end_window}, .leases = options->leases};
+    *window = (hx_get_window){.refs = {1, end_window}, .leases = options->leases};
     int64_t deadline_ns = hx_call_step_deadline(cursor->call);
     hx_status status = hx_read_cursor_next(&cursor->read, first_layer, deadline_ns, &window->read);
     if (status == HX_OK) {
@@ -53,12 +53,12 @@ hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, hx_win
     return status;
 }
 
-hx_status hx_get_cursor_wait(hx_get_cursor *cursor, const hx_window *window, uint32_t layer, size_t *blocks_out)
+hx_status hx_get_cursor_wait(hx_get_cursor *cursor, const hx_get_window *window, uint32_t layer, size_t *blocks_out)
 {
     return hx_read_cursor_wait(&cursor->read, &window->read, layer, hx_call_step_deadline(cursor->call), blocks_out);
 }
 
-bool hx_window_has(const hx_window *window, uint32_t layer)
+bool hx_get_window_has(const hx_get_window *window, uint32_t layer)
 {
     size_t readable;
     return hx_lease_wait_layer(window->read.lease, layer, 0, &readable) == HX_OK;

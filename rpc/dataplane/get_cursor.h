@@ -7,11 +7,11 @@
 #include "rpc/transport/transport.h"
 
 /* A lease that lasts until the transport, too, is done with its blocks. */
-typedef struct hx_window {
+typedef struct hx_get_window {
     hx_refcount refs;
     hx_read_window read;
     hx_counter *leases;
-} hx_window;
+} hx_get_window;
 
 typedef struct hx_get_cursor {
     hx_call *call;
@@ -24,11 +24,12 @@ void hx_get_cursor_start(hx_get_cursor *cursor, hx_call *call, const hx_chain *c
                          uint32_t pass_layers, hx_counter *leases);
 void hx_get_cursor_end(hx_get_cursor *cursor);
 
-/* The next window of the pass that starts at `first_layer`, or NULL at its end. Drop its loan before asking again. */
-hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, hx_window **window_out);
-/* Waits for the window's layers up to `layer`. `*blocks_out` leading blocks have them; damage ends the walk there. */
-hx_status hx_get_cursor_wait(hx_get_cursor *cursor, const hx_window *window, uint32_t layer, size_t *blocks_out);
+/* The next window of the pass that starts at `first_layer`, or NULL at its end. Drop its reference before asking again.
+ */
+hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, hx_get_window **window_out);
+/* Waits for the window's layers up to `layer`. `*blocks_out` leading blocks have them; damage ends the read there. */
+hx_status hx_get_cursor_wait(hx_get_cursor *cursor, const hx_get_window *window, uint32_t layer, size_t *blocks_out);
 /* Whether that would not have to wait. */
-bool hx_window_has(const hx_window *window, uint32_t layer);
+bool hx_get_window_has(const hx_get_window *window, uint32_t layer);
 
 #endif

@@ -11,10 +11,10 @@
 
 enum { MAX_MESSAGE_SPANS = 256, SHORT_COPY_BYTES = 16 << 20 };
 
-typedef struct stream {
+typedef struct get_stream {
     hx_call *call;
     const hx_namespace_spec *spec;
-    hx_part part;
+    hx_kv_part part;
     bool by_layer, checked;
     bool named; /* so it may not come short */
     hx_get_cursor cursor;
@@ -26,37 +26,37 @@ typedef struct stream {
 
     const hx_region *region; /* or NULL */
     uint64_t moved_bytes;    /* into it, */
-    uint64_t told_bytes;     /* as the client last heard, */
+    uint64_t reported_bytes; /* as the client was last told, */
     uint64_t taken_bytes;    /* and out of it again, if it is a ring */
-    int64_t told_ns;
-} stream;
+    int64_t reported_ns;
+} get_stream;
 
-static hx_status respond(stream *out, Helixkv__V1__GetResponse response)
+static hx_status respond(get_stream *out, Helixkv__V1__GetResponse response)
 {
-    response.moved_bytes = out->told_bytes = out->moved_bytes;
-    out->told_ns = hx_now_ns();
+    response.moved_bytes = out->reported_bytes = out->moved_bytes;
+    out->reported_ns = hx_now_ns();
     response.start = out->start;
     out->start = NULL;
     return hx_message_send(out->call, &response.base);
 }
 
-static hx_status report_progress(stream *out)
+static hx_status report_progress(get_stream *out)
 {
     return respond(out, (Helixkv__V1__GetResponse)HELIXKV__V1__GET_RESPONSE__INIT);
 }
 
-static bool has_ring(const stream *out)
+static bool has_ring(const get_stream *out)
 {
     return out->region && out->region->ring;
 }
 
 /* Rows of a block lie side by side, unless the part leaves heads out. */
-static uint32_t adjacent_rows(const stream *out, uint32_t layers)
+static uint32_t adjacent_rows(const get_stream *out, uint32_t layers)
 {
     return out->part.slice.heads.count == out->spec->kv_heads ? layers : 1;
 }
 
-static const uint8_t *row_of(const stream *out, const hx_window *from, size_t index, uint32_t layer)
+static const uint8_t *row_of(const get_stream *out, const hx_get_window *from, size_t index, uint32_t layer)
 {
     return (const uint8_t *)hx_lease_layer(from->read.lease, index, layer) +
            out->part.slice.heads.first * hx_spec_head_bytes(out->spec);
@@ -64,7 +64,7 @@ static const uint8_t *row_of(const stream *out, const hx_window *from, size_t in
 
 /* ---- In order: as messages, or through a ring */
 
-static hx_status send_spans(stream *out, hx_window *from)
+static hx_status send_spans(get_stream *out, hx_get_window *from)
 {
     size_t count = out->span_count;
     out->span_count = out->span_bytes = 0;
@@ -75,7 +75,7 @@ static hx_status send_spans(stream *out, hx_window *from)
 }
 
 /* Small rows share a message and large ones are cut, so that each message holds about a chunk. */
-static hx_status add_to_message(stream *out, hx_window *from, hx_span rows)
+static hx_status add_to_message(get_stream *out, hx_get_window *from, hx_span rows)
 {
     while (rows.size) {
         size_t size = HX_MIN(rows.size, HX_CHUNK_BYTES - out->span_bytes);
@@ -93,7 +93,7 @@ static hx_status add_to_message(stream *out, hx_window *from, hx_span rows)
 }
 
 /* Reads the client's next message, if it has one. */
-static hx_status hear_client(stream *out, bool *ended_out)
+static hx_status receive_ack(get_stream *out, bool *ended_out)
 {
     ProtobufCMessage *message;
     hx_cursor data;
@@ -103,21 +103,21 @@ static hx_status hear_client(stream *out, bool *ended_out)
         return HX_OK;
     const Helixkv__V1__GetRequest *next = (const Helixkv__V1__GetRequest *)message;
     bool valid = !next->chain && !next->part && !next->by_layer && !next->region &&
-                 next->moved_bytes > out->taken_bytes && next->moved_bytes <= out->told_bytes;
+                 next->moved_bytes > out->taken_bytes && next->moved_bytes <= out->reported_bytes;
     out->taken_bytes = next->moved_bytes;
     hx_message_free(message);
     return valid ? HX_OK
                  : HX_FAIL(HX_INVALID, "a later message of a GetLocal may only raise moved_bytes, up to the server's");
 }
 
-static hx_status add_to_ring(stream *out, hx_span rows)
+static hx_status add_to_ring(get_stream *out, hx_span rows)
 {
     const hx_region *ring = out->region;
     uint64_t piece_bytes = hx_div_up(ring->size, HX_RING_PIECES);
     while (rows.size) {
         bool ended = false;
         if (out->moved_bytes - out->taken_bytes == ring->size)
-            HX_TRY(hear_client(out, &ended));
+            HX_TRY(receive_ack(out, &ended));
         if (ended)
             return HX_FAIL(HX_INVALID, "the ring is full, and the client has ended its requests");
         uint64_t place = out->moved_bytes % ring->size, room = ring->size - (out->moved_bytes - out->taken_bytes);
@@ -126,13 +126,13 @@ static hx_status add_to_ring(stream *out, hx_span rows)
         memcpy(ring->bytes + place, rows.bytes, size); /* through the cache, where the client will look next */
         out->moved_bytes += size;
         rows = (hx_span){rows.bytes + size, rows.size - size};
-        if (size == room || out->moved_bytes - out->told_bytes >= piece_bytes)
+        if (size == room || out->moved_bytes - out->reported_bytes >= piece_bytes)
             HX_TRY(report_progress(out));
     }
     return HX_OK;
 }
 
-static hx_status send_window(stream *out, hx_window *from, hx_range layers, size_t *blocks_out)
+static hx_status send_window(get_stream *out, hx_get_window *from, hx_range layers, size_t *blocks_out)
 {
     uint32_t end = layers.first + layers.count, step = adjacent_rows(out, layers.count);
     HX_TRY(hx_get_cursor_wait(&out->cursor, from, end - 1, blocks_out));
@@ -147,9 +147,9 @@ static hx_status send_window(stream *out, hx_window *from, hx_range layers, size
 
 /* ---- In any order: to its place in a region that holds the whole part */
 
-static hx_status place_rows(const stream *out, const hx_window *from, size_t index, hx_range layers)
+static hx_status place_rows(const get_stream *out, const hx_get_window *from, size_t index, hx_range layers)
 {
-    const hx_part *part = &out->part;
+    const hx_kv_part *part = &out->part;
     uint64_t block = from->read.blocks.first + index - part->blocks.first;
     uint32_t step = adjacent_rows(out, layers.count);
     HX_TRY(hx_region_check(out->region));
@@ -163,9 +163,9 @@ static hx_status place_rows(const stream *out, const hx_window *from, size_t ind
 }
 
 /* What comes from a pool goes to the same places. */
-static hx_read_target landing_of(const stream *out)
+static hx_read_target destination_of(const get_stream *out)
 {
-    const hx_part *part = &out->part;
+    const hx_kv_part *part = &out->part;
     return (hx_read_target){.heads = part->slice.heads,
                             .bytes = out->region && !out->region->ring ? (char *)out->region->bytes : NULL,
                             .first_block = part->blocks.first,
@@ -175,11 +175,11 @@ static hx_read_target landing_of(const stream *out)
 }
 
 /* Copies each layer as it arrives from disk, while the CPU's cache still has it. */
-static hx_status place_window(stream *out, const hx_window *from, hx_range layers, size_t *blocks_out)
+static hx_status place_window(get_stream *out, const hx_get_window *from, hx_range layers, size_t *blocks_out)
 {
     uint32_t end = layers.first + layers.count;
     for (hx_range next = {layers.first, 0}; next.first < end; next.first += next.count) {
-        next.count = hx_window_has(from, end - 1) ? end - next.first : 1;
+        next.count = hx_get_window_has(from, end - 1) ? end - next.first : 1;
         HX_TRY(hx_get_cursor_wait(&out->cursor, from, next.first + next.count - 1, blocks_out));
         for (size_t index = 0; index < *blocks_out && !hx_lease_is_in_target(from->read.lease); index++)
             HX_TRY(place_rows(out, from, index, next));
@@ -190,11 +190,11 @@ static hx_status place_window(stream *out, const hx_window *from, hx_range layer
 
 /* ---- The call */
 
-static hx_status run_pass(stream *out, hx_range layers, uint64_t *matched_tokens_out)
+static hx_status run_pass(get_stream *out, hx_range layers, uint64_t *matched_tokens_out)
 {
     *matched_tokens_out = 0;
     for (;;) {
-        hx_window *window;
+        hx_get_window *window;
         HX_TRY(hx_get_cursor_next(&out->cursor, layers.first, &window));
         if (!window)
             return HX_OK;
@@ -204,12 +204,12 @@ static hx_status run_pass(stream *out, hx_range layers, uint64_t *matched_tokens
         hx_refcount_drop(&window->refs);
         HX_TRY(status);
         *matched_tokens_out += (uint64_t)blocks * out->spec->block_tokens;
-        if (out->region && hx_ms_since(out->told_ns) >= HX_PROGRESS_MS)
+        if (out->region && hx_ms_since(out->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(out));
     }
 }
 
-static hx_status run_passes(stream *out)
+static hx_status run_passes(get_stream *out)
 {
     hx_range all = out->part.slice.layers;
     Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
@@ -240,13 +240,13 @@ static hx_status run_passes(stream *out)
 hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv__V1__GetRequest *request,
                              const hx_region *region, hx_counter *leases)
 {
-    stream out = {.call = call,
-                  .spec = hx_chain_spec(chain),
-                  .by_layer = request->by_layer,
-                  .checked = request->checked,
-                  .named = *request->chain->context,
-                  .region = region,
-                  .told_ns = hx_now_ns()};
+    get_stream out = {.call = call,
+                      .spec = hx_chain_spec(chain),
+                      .by_layer = request->by_layer,
+                      .checked = request->checked,
+                      .named = *request->chain->context,
+                      .region = region,
+                      .reported_ns = hx_now_ns()};
     HX_TRY(hx_part_read(chain, request->part, &out.part));
     HX_TRY(hx_region_check_part(region, &out.part, out.by_layer));
     uint64_t total_bytes = (uint64_t)out.part.blocks.count * out.part.block_bytes;
@@ -264,7 +264,7 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     if (out.start && (!region || total_bytes > SHORT_COPY_BYTES))
         HX_TRY(report_progress(&out));
     hx_range layers = out.part.slice.layers;
-    hx_read_target landing = landing_of(&out);
+    hx_read_target landing = destination_of(&out);
     hx_chain_set_target(chain, &landing);
     hx_chain_begin_get(chain, out.part.blocks, &out.part.slice);
     hx_get_cursor_start(&out.cursor, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
@@ -273,6 +273,6 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     hx_chain_set_target(chain, NULL);
     /* Ending first would fail the client's last messages about its ring. */
     for (bool ended = !has_ring(&out); status == HX_OK && !ended;)
-        status = hear_client(&out, &ended);
+        status = receive_ack(&out, &ended);
     return status;
 }

@@ -29,15 +29,15 @@ enum { MAX_REGISTRATIONS = 512, HANDSHAKE_MS = 10 * 1000 };
 enum { STACK_BYTES = 4 << 20 /* the CUDA driver starts on it */, ACCEPT_PAUSE_US = 10 * 1000 };
 
 /* A buffer belongs to the tenant whose ticket came with it. Tenants share the limits equally. */
-typedef struct share {
+typedef struct tenant_usage {
     uint8_t ticket[HX_SECRET_BYTES];
     uint64_t count, mapped_bytes;
-} share;
+} tenant_usage;
 
 struct hx_memory_regions {
     char name[sizeof HX_LOCAL_SOCKET_PREFIX + (size_t)2 * HX_SECRET_BYTES];
     uint32_t tenant_count;
-    uint64_t max_count, max_bytes; /* of a share */
+    uint64_t max_count, max_bytes; /* of each tenant */
     int socket;
     pthread_t acceptor;
     atomic_bool stopping;
@@ -46,19 +46,19 @@ struct hx_memory_regions {
     pthread_cond_t changed;
     hx_link registrations;
     hx_counter count, mapped_bytes, device_count;
-    share shares[]; /* a tenant each */
+    tenant_usage tenants[]; /* a tenant each */
 };
 
 /* Each has a thread, so that mapping a large buffer delays nobody else's cancel. */
 typedef struct hx_registration {
     hx_link link;
-    hx_memory_regions *registry;
-    share *share; /* once it counts there */
+    hx_memory_regions *table;
+    tenant_usage *tenant; /* once it counts there */
     int socket;
     uint8_t *bytes;
-    uint64_t size;        /* of host memory: the buffer, or what is pinned for a device's */
-    hx_imported *device;  /* in place of `bytes` */
-    pthread_mutex_t turn; /* held by the call that uses `device`; never taken under the registry's mutex */
+    uint64_t size;                /* of host memory: the buffer, or what is pinned for a device's */
+    hx_imported *device;          /* in place of `bytes` */
+    pthread_mutex_t device_mutex; /* held by the call that uses `device`; never taken under the table's mutex */
     bool usable;
     uint8_t handle[HX_SECRET_BYTES];
     uint64_t first_transfer; /* earlier ones may not start: a cancel can overtake its call */
@@ -72,11 +72,12 @@ static hx_status make_secret(uint8_t secret_out[HX_SECRET_BYTES])
 
 /* ---- Regions */
 
-static hx_status lend(hx_memory_regions *registry, uint32_t tenant, const Helixkv__V1__Region *named, hx_region *region)
+static hx_status find_region(hx_memory_regions *table, uint32_t tenant, const Helixkv__V1__Region *named,
+                             hx_region *region)
 {
-    HX_LIST_EACH (link, &registry->registrations) {
+    HX_LIST_EACH (link, &table->registrations) {
         registration *owner = HX_CONTAINER(link, registration, link);
-        if (!owner->usable || owner->share != &registry->shares[tenant] ||
+        if (!owner->usable || owner->tenant != &table->tenants[tenant] ||
             CRYPTO_memcmp(owner->handle, named->handle.data, HX_SECRET_BYTES) != 0)
             continue;
         if (owner->device ? named->offset || named->size : named->n_block_offsets)
@@ -103,7 +104,7 @@ static hx_status lend(hx_memory_regions *registry, uint32_t tenant, const Helixk
 static hx_status begin_on_device(hx_region *region, const Helixkv__V1__Region *named)
 {
     hx_imported *device = region->device;
-    pthread_mutex_lock(&region->owner->turn);
+    pthread_mutex_lock(&region->owner->device_mutex);
     region->size = named->n_block_offsets * hx_imported_layers(device) * hx_imported_row_bytes(device);
     return hx_imported_begin(device, named->block_offsets, named->n_block_offsets);
 }
@@ -118,28 +119,28 @@ static void end_on_device(const hx_region *region)
         shutdown(region->owner->socket, SHUT_RD);
     }
     (void)hx_error_restore(&outcome);
-    pthread_mutex_unlock(&region->owner->turn);
+    pthread_mutex_unlock(&region->owner->device_mutex);
 }
 
-hx_status hx_memory_regions_borrow(hx_memory_regions *registry, uint32_t tenant, const Helixkv__V1__Region *named,
-                                   hx_region **region_out)
+hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Helixkv__V1__Region *named,
+                            hx_region **region_out)
 {
     if (named->handle.len != HX_SECRET_BYTES)
         return HX_FAIL(HX_INVALID, "a region's handle has %d bytes, not %zu", HX_SECRET_BYTES, named->handle.len);
     if (named->ring && !named->size)
         return HX_FAIL(HX_INVALID, "a ring cannot be empty");
-    if (!registry)
+    if (!table)
         return HX_FAIL(HX_UNAVAILABLE, "this server has no buffers; use Get and Put");
     hx_region *region = malloc(sizeof *region);
     if (!region)
         return HX_OUT_OF_MEMORY();
-    pthread_mutex_lock(&registry->mutex);
-    hx_status status = lend(registry, tenant, named, region);
-    pthread_mutex_unlock(&registry->mutex);
+    pthread_mutex_lock(&table->mutex);
+    hx_status status = find_region(table, tenant, named, region);
+    pthread_mutex_unlock(&table->mutex);
     if (status != HX_OK)
         free(region);
     else if (region->device && (status = begin_on_device(region, named)) != HX_OK)
-        hx_region_return(region);
+        hx_region_release(region);
     else
         *region_out = region;
     return status;
@@ -150,7 +151,7 @@ hx_status hx_region_check(const hx_region *region)
     return region->cancelled ? HX_FAIL(HX_UNAVAILABLE, "the client took its buffer back") : HX_OK;
 }
 
-hx_status hx_region_check_part(const hx_region *region, const hx_part *part, bool by_layer)
+hx_status hx_region_check_part(const hx_region *region, const hx_kv_part *part, bool by_layer)
 {
     if (!region || !region->device)
         return HX_OK;
@@ -189,7 +190,7 @@ hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size,
     return HX_OK;
 }
 
-/* Stops the calls of this number, and confirms once the last has returned its region. Under the mutex. */
+/* Stops the calls of this number, and confirms once the last has released its region. Under the mutex. */
 static void cancel(registration *owner, uint64_t transfer, unsigned confirmations)
 {
     HX_LIST_EACH (link, &owner->regions) {
@@ -206,46 +207,46 @@ static void cancel(registration *owner, uint64_t transfer, unsigned confirmation
             shutdown(owner->socket, SHUT_RD); /* ends the registration, which confirms everything */
 }
 
-void hx_region_return(hx_region *region)
+void hx_region_release(hx_region *region)
 {
     if (!region)
         return;
     if (region->device)
         end_on_device(region);
-    hx_memory_regions *registry = region->owner->registry;
-    pthread_mutex_lock(&registry->mutex);
+    hx_memory_regions *table = region->owner->table;
+    pthread_mutex_lock(&table->mutex);
     hx_list_remove(&region->link);
     if (region->cancelled) {
         cancel(region->owner, region->transfer, region->confirmations);
-        pthread_cond_broadcast(&registry->changed);
+        pthread_cond_broadcast(&table->changed);
     }
-    pthread_mutex_unlock(&registry->mutex);
+    pthread_mutex_unlock(&table->mutex);
     free(region);
 }
 
 /* ---- A registration's thread */
 
-static hx_status reserve(registration *own, share *tenant, uint64_t size)
+static hx_status reserve(registration *own, tenant_usage *tenant, uint64_t size)
 {
-    hx_memory_regions *registry = own->registry;
-    pthread_mutex_lock(&registry->mutex);
-    if (tenant->count < registry->max_count && size <= registry->max_bytes - tenant->mapped_bytes) {
-        own->share = tenant;
+    hx_memory_regions *table = own->table;
+    pthread_mutex_lock(&table->mutex);
+    if (tenant->count < table->max_count && size <= table->max_bytes - tenant->mapped_bytes) {
+        own->tenant = tenant;
         own->size = size;
         tenant->count++;
         tenant->mapped_bytes += size;
-        registry->mapped_bytes += size;
+        table->mapped_bytes += size;
     }
-    pthread_mutex_unlock(&registry->mutex);
-    if (!own->share)
+    pthread_mutex_unlock(&table->mutex);
+    if (!own->tenant)
         return HX_FAIL(
             HX_BUSY, "the registered buffers would be more than this host's %s or %" PRIu64 " for a tenant; free some",
-            hx_size_format(registry->max_bytes).text, registry->max_count);
+            hx_size_format(table->max_bytes).text, table->max_count);
     return HX_OK;
 }
 
 /* Touching a page that a file no longer has raises SIGBUS. So does a hole in a hugetlb file when no page is free. */
-static hx_status map_memfd(registration *own, share *tenant, int fd)
+static hx_status map_memfd(registration *own, tenant_usage *tenant, int fd)
 {
     struct statfs filesystem;
     struct stat file;
@@ -266,23 +267,23 @@ static hx_status map_memfd(registration *own, share *tenant, int fd)
     return HX_OK;
 }
 
-static hx_status import_tensors(registration *own, share *tenant, const uint8_t *description, size_t size)
+static hx_status import_tensors(registration *own, tenant_usage *tenant, const uint8_t *description, size_t size)
 {
     hx_device_buffer *buffer;
     HX_TRY(hx_device_buffer_read(description, size, &buffer));
     hx_status status = reserve(own, tenant, buffer->options.staging_bytes);
     if (status == HX_OK)
         status = hx_imported_open(&buffer->options, &own->device);
-    own->registry->device_count += status == HX_OK;
+    own->table->device_count += status == HX_OK;
     free(buffer);
     return status;
 }
 
-static share *share_with_ticket(hx_memory_regions *registry, const uint8_t *ticket)
+static tenant_usage *tenant_with_ticket(hx_memory_regions *table, const uint8_t *ticket)
 {
-    for (uint32_t i = 0; i < registry->tenant_count; i++)
-        if (CRYPTO_memcmp(ticket, registry->shares[i].ticket, HX_SECRET_BYTES) == 0)
-            return &registry->shares[i];
+    for (uint32_t i = 0; i < table->tenant_count; i++)
+        if (CRYPTO_memcmp(ticket, table->tenants[i].ticket, HX_SECRET_BYTES) == 0)
+            return &table->tenants[i];
     return NULL;
 }
 
@@ -298,7 +299,7 @@ static hx_status take_buffer(registration *own)
         (came ? hx_local_receive(own->socket, &packet, sizeof packet, &fd) : 0) - (ssize_t)sizeof packet.head;
     bool is_memfd = rest == 0 && packet.head.kind == HX_LOCAL_MEMFD && fd >= 0;
     bool is_device = rest > 0 && packet.head.kind == HX_LOCAL_CUDA_IPC && fd < 0;
-    share *tenant = is_memfd || is_device ? share_with_ticket(own->registry, packet.head.secret) : NULL;
+    tenant_usage *tenant = is_memfd || is_device ? tenant_with_ticket(own->table, packet.head.secret) : NULL;
     hx_status status;
     if (!is_memfd && !is_device)
         status = HX_FAIL(HX_INVALID, "a registration is the byte 1 and the ticket, with one descriptor, or the byte 2, "
@@ -324,47 +325,47 @@ static void serve_cancels(registration *own)
 {
     hx_local_packet answer = {HX_LOCAL_ACCEPTED, {0}};
     memcpy(answer.secret, own->handle, sizeof answer.secret);
-    pthread_mutex_lock(&own->registry->mutex);
+    pthread_mutex_lock(&own->table->mutex);
     own->usable = hx_local_send(own->socket, &answer, sizeof answer, -1);
-    pthread_mutex_unlock(&own->registry->mutex);
+    pthread_mutex_unlock(&own->table->mutex);
     for (uint64_t packet; own->usable && hx_local_wait(own->socket, INT64_MAX) &&
                           hx_local_receive(own->socket, &packet, sizeof packet, NULL) == sizeof packet;) {
         uint64_t transfer = le64toh(packet);
-        pthread_mutex_lock(&own->registry->mutex);
+        pthread_mutex_lock(&own->table->mutex);
         if (transfer >= own->first_transfer)
             own->first_transfer = transfer + (transfer < UINT64_MAX);
         cancel(own, transfer, 1);
-        pthread_mutex_unlock(&own->registry->mutex);
+        pthread_mutex_unlock(&own->table->mutex);
     }
 }
 
 /* The socket closes last, which tells the client that the server will not touch the buffer again. */
 static void unregister(registration *own)
 {
-    hx_memory_regions *registry = own->registry;
-    pthread_mutex_lock(&registry->mutex);
+    hx_memory_regions *table = own->table;
+    pthread_mutex_lock(&table->mutex);
     own->usable = false;
     HX_LIST_EACH (link, &own->regions)
         HX_CONTAINER(link, hx_region, link)->cancelled = true;
     while (!hx_list_empty(&own->regions))
-        pthread_cond_wait(&registry->changed, &registry->mutex);
-    pthread_mutex_unlock(&registry->mutex);
+        pthread_cond_wait(&table->changed, &table->mutex);
+    pthread_mutex_unlock(&table->mutex);
     if (own->bytes)
         munmap(own->bytes, own->size);
     hx_imported_close(own->device);
-    pthread_mutex_lock(&registry->mutex);
+    pthread_mutex_lock(&table->mutex);
     hx_list_remove(&own->link);
-    if (own->share) {
-        own->share->count--;
-        own->share->mapped_bytes -= own->size;
+    if (own->tenant) {
+        own->tenant->count--;
+        own->tenant->mapped_bytes -= own->size;
     }
-    registry->mapped_bytes -= own->size;
-    registry->device_count -= own->device != NULL;
-    registry->count--;
+    table->mapped_bytes -= own->size;
+    table->device_count -= own->device != NULL;
+    table->count--;
     close(own->socket);
     free(own);
-    pthread_cond_broadcast(&registry->changed);
-    pthread_mutex_unlock(&registry->mutex);
+    pthread_cond_broadcast(&table->changed);
+    pthread_mutex_unlock(&table->mutex);
 }
 
 static void *run_registration(void *argument)
@@ -380,37 +381,37 @@ static void *run_registration(void *argument)
 
 /* ---- The acceptor */
 
-static hx_status admit(hx_memory_regions *registry, int socket)
+static hx_status admit(hx_memory_regions *table, int socket)
 {
     if (!hx_local_is_same_user(socket))
         return HX_FAIL(HX_UNSUPPORTED, "the server runs as another user; use Get and Put");
-    if (registry->count >= MAX_REGISTRATIONS)
+    if (table->count >= MAX_REGISTRATIONS)
         return HX_FAIL(HX_BUSY, "the server has %d buffers registered already; free some", MAX_REGISTRATIONS);
     registration *own = malloc(sizeof *own);
     if (!own)
         return HX_OUT_OF_MEMORY();
-    *own = (registration){.registry = registry, .socket = socket, .turn = PTHREAD_MUTEX_INITIALIZER};
+    *own = (registration){.table = table, .socket = socket, .device_mutex = PTHREAD_MUTEX_INITIALIZER};
     hx_list_init(&own->regions);
-    pthread_mutex_lock(&registry->mutex);
+    pthread_mutex_lock(&table->mutex);
     hx_status status = hx_thread_start_detached("local buffer", run_registration, own, STACK_BYTES);
     if (status == HX_OK) {
-        hx_list_insert_before(&registry->registrations, &own->link);
-        registry->count++;
+        hx_list_insert_before(&table->registrations, &own->link);
+        table->count++;
     } else {
         free(own);
     }
-    pthread_mutex_unlock(&registry->mutex);
+    pthread_mutex_unlock(&table->mutex);
     return status;
 }
 
 static void *accept_clients(void *argument)
 {
-    hx_memory_regions *registry = argument;
-    while (hx_local_wait(registry->socket, INT64_MAX) && !registry->stopping) {
-        int socket = accept4(registry->socket, NULL, NULL, SOCK_CLOEXEC);
+    hx_memory_regions *table = argument;
+    while (hx_local_wait(table->socket, INT64_MAX) && !table->stopping) {
+        int socket = accept4(table->socket, NULL, NULL, SOCK_CLOEXEC);
         if (socket < 0) {
             usleep(ACCEPT_PAUSE_US); /* out of descriptors */
-        } else if (admit(registry, socket) != HX_OK) {
+        } else if (admit(table, socket) != HX_OK) {
             send_refusal(socket);
             /* An unread packet would turn the close into a reset, which hides the refusal. */
             shutdown(socket, SHUT_RD);
@@ -421,66 +422,66 @@ static void *accept_clients(void *argument)
     return NULL;
 }
 
-static hx_status start(hx_memory_regions *registry)
+static hx_status start(hx_memory_regions *table)
 {
     uint8_t id[HX_SECRET_BYTES];
     HX_TRY(make_secret(id));
-    for (uint32_t i = 0; i < registry->tenant_count; i++)
-        HX_TRY(make_secret(registry->shares[i].ticket));
-    hx_hex_format(id, sizeof id, registry->name + strlen(registry->name));
-    HX_TRY(hx_local_listen(registry->name, &registry->socket));
-    hx_status started = hx_thread_start("local acceptor", accept_clients, registry, &registry->acceptor);
+    for (uint32_t i = 0; i < table->tenant_count; i++)
+        HX_TRY(make_secret(table->tenants[i].ticket));
+    hx_hex_format(id, sizeof id, table->name + strlen(table->name));
+    HX_TRY(hx_local_listen(table->name, &table->socket));
+    hx_status started = hx_thread_start("local acceptor", accept_clients, table, &table->acceptor);
     if (started != HX_OK)
-        close(registry->socket);
+        close(table->socket);
     return started;
 }
 
-hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_memory_regions **registry_out)
+hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_memory_regions **table_out)
 {
-    hx_memory_regions *registry = calloc(1, sizeof *registry + tenant_count * sizeof(share));
-    if (!registry)
+    hx_memory_regions *table = calloc(1, sizeof *table + tenant_count * sizeof(tenant_usage));
+    if (!table)
         return HX_OUT_OF_MEMORY();
-    *registry = (hx_memory_regions){.name = HX_LOCAL_SOCKET_PREFIX,
-                                    .tenant_count = tenant_count,
-                                    .max_count = MAX_REGISTRATIONS / tenant_count,
-                                    .max_bytes = hx_host_memory_bytes() / tenant_count,
-                                    .mutex = PTHREAD_MUTEX_INITIALIZER,
-                                    .changed = PTHREAD_COND_INITIALIZER};
-    hx_list_init(&registry->registrations);
-    hx_status status = start(registry);
+    *table = (hx_memory_regions){.name = HX_LOCAL_SOCKET_PREFIX,
+                                 .tenant_count = tenant_count,
+                                 .max_count = MAX_REGISTRATIONS / tenant_count,
+                                 .max_bytes = hx_host_memory_bytes() / tenant_count,
+                                 .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                 .changed = PTHREAD_COND_INITIALIZER};
+    hx_list_init(&table->registrations);
+    hx_status status = start(table);
     if (status != HX_OK) {
-        free(registry);
+        free(table);
         return status;
     }
     hx_metric_group rpc = {.name = "rpc"};
-    hx_metrics_add(metrics, rpc, "buffers", HX_GAUGE, &registry->count, "Buffers that clients on this host share.");
-    hx_metrics_add(metrics, rpc, "buffer_bytes", HX_GAUGE, &registry->mapped_bytes, "The size of those buffers.");
-    hx_metrics_add(metrics, rpc, "device_buffers", HX_GAUGE, &registry->device_count, "The buffers that are on a GPU.");
-    *registry_out = registry;
+    hx_metrics_add(metrics, rpc, "buffers", HX_GAUGE, &table->count, "Buffers that clients on this host share.");
+    hx_metrics_add(metrics, rpc, "buffer_bytes", HX_GAUGE, &table->mapped_bytes, "The size of those buffers.");
+    hx_metrics_add(metrics, rpc, "device_buffers", HX_GAUGE, &table->device_count, "The buffers that are on a GPU.");
+    *table_out = table;
     return HX_OK;
 }
 
-void hx_memory_regions_close(hx_memory_regions *registry)
+void hx_memory_regions_close(hx_memory_regions *table)
 {
-    if (!registry)
+    if (!table)
         return;
-    registry->stopping = true;
-    shutdown(registry->socket, SHUT_RDWR);
-    pthread_join(registry->acceptor, NULL);
-    close(registry->socket);
-    pthread_mutex_lock(&registry->mutex);
-    HX_LIST_EACH (link, &registry->registrations)
+    table->stopping = true;
+    shutdown(table->socket, SHUT_RDWR);
+    pthread_join(table->acceptor, NULL);
+    close(table->socket);
+    pthread_mutex_lock(&table->mutex);
+    HX_LIST_EACH (link, &table->registrations)
         shutdown(HX_CONTAINER(link, registration, link)->socket, SHUT_RD);
-    while (registry->count)
-        pthread_cond_wait(&registry->changed, &registry->mutex);
-    pthread_mutex_unlock(&registry->mutex);
-    free(registry);
+    while (table->count)
+        pthread_cond_wait(&table->changed, &table->mutex);
+    pthread_mutex_unlock(&table->mutex);
+    free(table);
 }
 
-Helixkv__V1__GetLocalSocketResponse hx_memory_regions_describe(hx_memory_regions *registry, uint32_t tenant)
+Helixkv__V1__GetLocalSocketResponse hx_memory_regions_describe(hx_memory_regions *table, uint32_t tenant)
 {
     Helixkv__V1__GetLocalSocketResponse response = HELIXKV__V1__GET_LOCAL_SOCKET_RESPONSE__INIT;
-    response.name = registry->name;
-    response.ticket = (ProtobufCBinaryData){HX_SECRET_BYTES, registry->shares[tenant].ticket};
+    response.name = table->name;
+    response.ticket = (ProtobufCBinaryData){HX_SECRET_BYTES, table->tenants[tenant].ticket};
     return response;
 }

@@ -6,25 +6,25 @@
 
 #include <inttypes.h>
 
-typedef struct stream {
+typedef struct put_stream {
     hx_call *call;
     hx_put *put;
     hx_context_options context; /* which the put borrows */
     const hx_region *region;    /* or NULL */
     uint64_t moved_bytes;       /* out of it */
-    int64_t told_ns;
-} stream;
+    int64_t reported_ns;
+} put_stream;
 
-static hx_status report_progress(stream *in)
+static hx_status report_progress(put_stream *in)
 {
     Helixkv__V1__PutResponse response = HELIXKV__V1__PUT_RESPONSE__INIT;
     response.moved_bytes = in->moved_bytes;
-    in->told_ns = hx_now_ns();
+    in->reported_ns = hx_now_ns();
     return hx_message_send(in->call, &response.base);
 }
 
 /* Takes the region's bytes until `ready_bytes` have moved in all. */
-static hx_status append_region(stream *in, uint64_t ready_bytes)
+static hx_status append_region(put_stream *in, uint64_t ready_bytes)
 {
     const hx_region *region = in->region;
     if (ready_bytes < in->moved_bytes || ready_bytes - in->moved_bytes > region->size)
@@ -37,25 +37,25 @@ static hx_status append_region(stream *in, uint64_t ready_bytes)
         HX_TRY(hx_region_read(region, place, &size, &bytes));
         HX_TRY(hx_put_append(in->put, bytes, size));
         in->moved_bytes += size;
-        if ((region->ring && in->moved_bytes == ready_bytes) || hx_ms_since(in->told_ns) >= HX_PROGRESS_MS)
+        if ((region->ring && in->moved_bytes == ready_bytes) || hx_ms_since(in->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(in));
     }
     return HX_OK;
 }
 
-static hx_status append_message(stream *in, hx_cursor data, uint64_t checksum, uint64_t ready_bytes)
+static hx_status append_message(put_stream *in, hx_cursor data, uint64_t checksum, uint64_t ready_bytes)
 {
     if ((data.size && in->region) || (ready_bytes && !(in->region && in->region->ring)))
         return HX_FAIL(HX_INVALID, "only a Put may carry data, and only a PutLocal with a ring moved_bytes");
     HX_TRY(hx_cursor_verify(data, checksum));
     while (data.size) {
-        hx_span run = hx_cursor_take(&data, SIZE_MAX);
-        HX_TRY(hx_put_append(in->put, run.bytes, run.size));
+        hx_span piece = hx_cursor_take(&data, SIZE_MAX);
+        HX_TRY(hx_put_append(in->put, piece.bytes, piece.size));
     }
     return ready_bytes ? append_region(in, ready_bytes) : HX_OK;
 }
 
-static hx_status append_all(stream *in, const Helixkv__V1__PutRequest *first, hx_cursor data)
+static hx_status append_all(put_stream *in, const Helixkv__V1__PutRequest *first, hx_cursor data)
 {
     /* A ring's first response tells the client that it was taken, before the client reads its source. */
     if (in->region)
@@ -78,9 +78,9 @@ static hx_status append_all(stream *in, const Helixkv__V1__PutRequest *first, hx
     }
 }
 
-static hx_status start_put(stream *in, const hx_chain *chain, const Helixkv__V1__PutRequest *first, int64_t join_ms)
+static hx_status start_put(put_stream *in, const hx_chain *chain, const Helixkv__V1__PutRequest *first, int64_t join_ms)
 {
-    hx_part part;
+    hx_kv_part part;
     HX_TRY(hx_part_read(chain, first->part, &part));
     if (first->context)
         HX_TRY(hx_context_options_read(first->context, &in->context));
@@ -114,7 +114,7 @@ static hx_status start_put(stream *in, const hx_chain *chain, const Helixkv__V1_
 hx_status hx_put_stream_receive(hx_call *call, const hx_chain *chain, const Helixkv__V1__PutRequest *first,
                                 hx_cursor data, const hx_region *region, int64_t join_ms)
 {
-    stream in = {.call = call, .region = region, .told_ns = hx_now_ns()};
+    put_stream in = {.call = call, .region = region, .reported_ns = hx_now_ns()};
     HX_TRY(start_put(&in, chain, first, join_ms));
     hx_status status = append_all(&in, first, data);
     if (status != HX_OK) {

@@ -58,7 +58,7 @@ static uint8_t *put_hashes(uint8_t *out, const hx_changes *changes, hx_range gro
     return out;
 }
 
-static uint8_t *put_stored(uint8_t *out, const hx_changes *changes, hx_range group, hx_tier level)
+static uint8_t *put_stored(uint8_t *out, const hx_changes *changes, hx_range group, hx_tier tier)
 {
     const hx_change *first = &changes->items[group.first];
     size_t block_tokens = changes->block_tokens;
@@ -68,12 +68,12 @@ static uint8_t *put_stored(uint8_t *out, const hx_changes *changes, hx_range gro
     for (size_t i = 0; i < group.count * block_tokens; i++)
         out = put_number(out, changes->tokens[group.first * block_tokens + i]);
     out = put_nil(put_number(out, changes->block_tokens)); /* no adapter: one has a namespace of its own */
-    return put_word(out, MEDIUMS[level]);
+    return put_word(out, MEDIUMS[tier]);
 }
 
-static uint8_t *put_removed(uint8_t *out, const hx_changes *changes, hx_range group, hx_tier level)
+static uint8_t *put_removed(uint8_t *out, const hx_changes *changes, hx_range group, hx_tier tier)
 {
-    return put_word(put_hashes(put_word(put_array(out, 3), "BlockRemoved"), changes, group), MEDIUMS[level]);
+    return put_word(put_hashes(put_word(put_array(out, 3), "BlockRemoved"), changes, group), MEDIUMS[tier]);
 }
 
 /* The changes that can share events: all alike, and where they store, each block the child of the one before. */
@@ -101,10 +101,10 @@ size_t hx_batch_encode(const hx_changes *changes, double unix_seconds, uint8_t b
         hx_range group = group_at(changes, next);
         const hx_change *like = &changes->items[next];
         /* Gains first: a router forgets a hash that no medium has. */
-        for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-            out = like->gained >> level & 1 ? put_stored(out, changes, group, level) : out;
-        for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-            out = like->lost >> level & 1 ? put_removed(out, changes, group, level) : out;
+        for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+            out = like->gained >> tier & 1 ? put_stored(out, changes, group, tier) : out;
+        for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+            out = like->lost >> tier & 1 ? put_removed(out, changes, group, tier) : out;
         events += (size_t)__builtin_popcount(like->gained | like->lost);
         next += group.count;
     }

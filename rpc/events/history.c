@@ -75,7 +75,7 @@ static bool has_more(void *socket)
     return zmq_getsockopt(socket, ZMQ_RCVMORE, &more, &(size_t){sizeof more}) == 0 && more;
 }
 
-hx_replay_result hx_event_history_replay(hx_event_history *history, void *router, hx_span topic, hx_span padding)
+hx_event_replay_result hx_event_history_replay(hx_event_history *history, void *router, hx_span topic, hx_span padding)
 {
     uint8_t identity[MAX_IDENTITY_BYTES];
     uint64_t wanted = 0;

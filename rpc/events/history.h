@@ -25,13 +25,13 @@ bool hx_event_history_send(hx_event_history *history, void *socket, const hx_spa
                            uint64_t sequence);
 
 /* llm-d takes a replay only if it has every number that was asked for, and ignores the live batches until one has. */
-typedef enum hx_replay_result {
+typedef enum hx_event_replay_result {
     HX_REPLAY_COMPLETE, /* or there was no request */
     HX_REPLAY_PADDED,   /* batches that clear the router's view stood in for those that are gone */
     HX_REPLAY_TOO_OLD,  /* too many are gone for that, and nothing was replayed */
-} hx_replay_result;
+} hx_event_replay_result;
 
 /* Answers one request on a ROUTER socket, if there is one. */
-hx_replay_result hx_event_history_replay(hx_event_history *history, void *router, hx_span topic, hx_span padding);
+hx_event_replay_result hx_event_history_replay(hx_event_history *history, void *router, hx_span topic, hx_span padding);
 
 #endif

@@ -1,5 +1,5 @@
 /* A subscriber never misses a batch while it stays connected, and each one that connects gets a snapshot. So a slow one
- * slows the feed down, and one that is stuck has all connections closed, after which each starts afresh. */
+ * slows the event log down, and one that is stuck has all connections closed, after which each starts afresh. */
 #include "rpc/events/publisher.h"
 #include "base/clock.h"
 #include "base/log.h"
@@ -14,7 +14,7 @@ enum { IDLE_MS = 20, BLOCKED_MS = 2, SNAPSHOT_GAP_MS = 1000, LINGER_MS = 200 };
 enum { QUEUED_BATCHES = 256, MAX_INCOMING_BYTES = 4096 };
 
 struct hx_publisher {
-    hx_event_log *feed;
+    hx_event_log *event_log;
     hx_publisher_options options;
     pthread_t thread;
     atomic_bool stopping;
@@ -109,14 +109,14 @@ static void set_changes_to_clear(hx_publisher *publisher)
 static void replay(hx_publisher *publisher)
 {
     set_changes_to_clear(publisher);
-    hx_replay_result result =
+    hx_event_replay_result result =
         hx_event_history_replay(&publisher->history, publisher->router, topic_of(publisher), encode_changes(publisher));
     if (result == HX_REPLAY_PADDED)
         publisher->owes_snapshot |= publisher->last_clear < publisher->history.first;
     if (result == HX_REPLAY_TOO_OLD) { /* routers take a number that falls for a restart, and begin afresh */
         hx_event_history_clear(&publisher->history);
         publisher->unsent = publisher->last_clear = 0;
-        hx_event_log_restart(publisher->feed);
+        hx_event_log_restart(publisher->event_log);
     }
 }
 
@@ -165,12 +165,12 @@ static long run_round(hx_publisher *publisher)
     if (!send_batch(publisher))
         return BLOCKED_MS;
     if (publisher->owes_snapshot && hx_now_ns() >= publisher->next_snapshot_ns) {
-        hx_event_log_restart(publisher->feed);
+        hx_event_log_restart(publisher->event_log);
         publisher->owes_snapshot = false;
         publisher->next_snapshot_ns = hx_deadline_in_ms(SNAPSHOT_GAP_MS);
     }
     /* A mutex is not fair, so the store's other users get their turn while this batch is encoded. */
-    bool more = hx_event_log_take(publisher->feed, &publisher->changes);
+    bool more = hx_event_log_take(publisher->event_log, &publisher->changes);
     if (publisher->changes.cleared || publisher->changes.count)
         add_batch(publisher);
     return !send_batch(publisher) ? BLOCKED_MS : more ? 0 : IDLE_MS;
@@ -211,12 +211,12 @@ static hx_status start(hx_publisher *publisher)
     return open_socket(publisher, ZMQ_ROUTER, &publisher->router);
 }
 
-hx_status hx_publisher_start(hx_event_log *feed, hx_publisher_options *options, hx_publisher **publisher_out)
+hx_status hx_publisher_start(hx_event_log *event_log, hx_publisher_options *options, hx_publisher **publisher_out)
 {
     hx_publisher *publisher = calloc(1, sizeof *publisher);
     if (!publisher)
         return HX_OUT_OF_MEMORY();
-    publisher->feed = feed;
+    publisher->event_log = event_log;
     publisher->options = *options;
     hx_status status = start(publisher);
     *options = publisher->options;

@@ -1,4 +1,5 @@
-/* Publishes a feed as KV events over ZeroMQ, with replay, on a thread of its own. docs/events.md has the protocol. */
+/* Publishes an event log as KV events over ZeroMQ, with replay, on a thread of its own. docs/events.md has the
+ * protocol. */
 #ifndef HX_RPC_EVENTS_PUBLISHER_H
 #define HX_RPC_EVENTS_PUBLISHER_H
 
@@ -16,8 +17,8 @@ typedef struct hx_publisher_options {
     int64_t stall_ms; /* how long a subscriber may hold the others up */
 } hx_publisher_options;
 
-/* It becomes the feed's one reader. Fills in the ports that were 0. */
-hx_status hx_publisher_start(hx_event_log *feed, hx_publisher_options *options, hx_publisher **publisher_out);
+/* It becomes the log's one reader. Fills in the ports that were 0. */
+hx_status hx_publisher_start(hx_event_log *event_log, hx_publisher_options *options, hx_publisher **publisher_out);
 /* Tells the subscribers that all blocks are gone. Call it before the store closes. Takes NULL. */
 void hx_publisher_stop(hx_publisher *publisher);
 

@@ -11,7 +11,7 @@ typedef Grpc__Health__V1__HealthCheckResponse__ServingStatus serving_status;
 static const char TIER_PREFIX[] = "helixkv.tier.", POOL_SERVICE[] = "helixkv.v1.Pool";
 enum { WATCH_MS = 500 };
 
-/* What a name stands for: a tier's level, or one of these. */
+/* What a name stands for: a tier, or one of these. */
 enum { THE_SERVER = HX_TIERS, THE_POOL, NOTHING };
 
 static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_out)
@@ -22,10 +22,9 @@ static hx_status receive_subject(hx_call *call, bool runs_model, int *subject_ou
     const char *name = ((const Grpc__Health__V1__HealthCheckRequest *)request)->service;
     bool served = !strcmp(name, "helixkv.v1.Store") || (runs_model && !strcmp(name, HX_ENGINE_SERVICE));
     *subject_out = !*name || served ? THE_SERVER : !strcmp(name, POOL_SERVICE) ? THE_POOL : NOTHING;
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-        if (!strncmp(name, TIER_PREFIX, strlen(TIER_PREFIX)) &&
-            !strcmp(name + strlen(TIER_PREFIX), hx_tier_name(level)))
-            *subject_out = (int)level;
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        if (!strncmp(name, TIER_PREFIX, strlen(TIER_PREFIX)) && !strcmp(name + strlen(TIER_PREFIX), hx_tier_name(tier)))
+            *subject_out = (int)tier;
     hx_message_free(request);
     return HX_OK;
 }

@@ -49,10 +49,10 @@ static hx_status write_health(const hx_http_status *pages, bool in_full, FILE *b
 {
     json_t *tiers = json_object();
     bool degraded = false, whole = true;
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++) {
-        hx_health health = hx_store_health(pages->store, level);
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
+        hx_health health = hx_store_health(pages->store, tier);
         degraded = degraded || health.degraded;
-        whole = json_object_set_new(tiers, hx_tier_name(level), describe(&health)) == 0 && whole;
+        whole = json_object_set_new(tiers, hx_tier_name(tier), describe(&health)) == 0 && whole;
     }
     hx_pool_health pool = hx_store_pool_health(pages->store);
     json_t *report = json_pack("{ss so}", "status", state_of(pool, degraded), "tiers", tiers);

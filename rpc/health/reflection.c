@@ -13,8 +13,8 @@
 
 #define ASKS(name) GRPC__REFLECTION__V1__SERVER_REFLECTION_REQUEST__MESSAGE_REQUEST_##name
 #define GIVES(name) GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__MESSAGE_RESPONSE_##name
-typedef Grpc__Reflection__V1__ServerReflectionRequest request;
-typedef Grpc__Reflection__V1__ServerReflectionResponse response;
+typedef Grpc__Reflection__V1__ServerReflectionRequest reflection_request;
+typedef Grpc__Reflection__V1__ServerReflectionResponse reflection_response;
 
 enum { MAX_FILES = 8, MAX_SERVICES = 16, NAME_BYTES = 128 };
 enum { CODE_INVALID_ARGUMENT = 3, CODE_NOT_FOUND = 5 };
@@ -87,7 +87,7 @@ static ProtobufCBinaryData *find_file(const schemas *known, const char *name, co
 
 /* ---- Answers */
 
-static hx_status send_error(hx_call *call, response out, int code, const char *text)
+static hx_status send_error(hx_call *call, reflection_response out, int code, const char *text)
 {
     Grpc__Reflection__V1__ErrorResponse error = GRPC__REFLECTION__V1__ERROR_RESPONSE__INIT;
     error.error_code = code;
@@ -97,7 +97,7 @@ static hx_status send_error(hx_call *call, response out, int code, const char *t
     return hx_message_send(call, &out.base);
 }
 
-static hx_status send_file(hx_call *call, response out, ProtobufCBinaryData *file)
+static hx_status send_file(hx_call *call, reflection_response out, ProtobufCBinaryData *file)
 {
     if (!file)
         return send_error(call, out, CODE_NOT_FOUND, "this server has no such file, symbol or extension");
@@ -110,7 +110,7 @@ static hx_status send_file(hx_call *call, response out, ProtobufCBinaryData *fil
 }
 
 /* proto3 has no extensions. */
-static hx_status send_extensions(hx_call *call, response out, const schemas *known, char *type)
+static hx_status send_extensions(hx_call *call, reflection_response out, const schemas *known, char *type)
 {
     if (!find_file(known, NULL, type))
         return send_file(call, out, NULL);
@@ -121,7 +121,7 @@ static hx_status send_extensions(hx_call *call, response out, const schemas *kno
     return hx_message_send(call, &out.base);
 }
 
-static hx_status send_services(hx_call *call, response out, const schemas *known)
+static hx_status send_services(hx_call *call, reflection_response out, const schemas *known)
 {
     char names[MAX_SERVICES][NAME_BYTES];
     Grpc__Reflection__V1__ServiceResponse services[MAX_SERVICES], *pointers[MAX_SERVICES];
@@ -142,9 +142,9 @@ static hx_status send_services(hx_call *call, response out, const schemas *known
     return hx_message_send(call, &out.base);
 }
 
-static hx_status answer(hx_call *call, const schemas *known, request *in)
+static hx_status answer(hx_call *call, const schemas *known, reflection_request *in)
 {
-    response out = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
+    reflection_response out = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
     out.valid_host = in->host;
     out.original_request = in;
     switch (in->message_request_case) {
@@ -176,7 +176,7 @@ static hx_status answer_all(hx_call *call, schemas *known)
         HX_TRY(hx_message_receive(call, &grpc__reflection__v1__server_reflection_request__descriptor, &in, &no_data));
         if (!in)
             return HX_OK;
-        hx_status status = answer(call, known, (request *)in);
+        hx_status status = answer(call, known, (reflection_request *)in);
         hx_message_free(in);
         HX_TRY(status);
     }

@@ -103,8 +103,8 @@ static hx_status send_unsent(answer *own, const char *finish_reason)
 
 static hx_status add_call(answer *own, const hx_reply_event *event)
 {
-    json_t *call = json_pack("{so ss s{ss% ss%}}", "id", json_sprintf("call_%016" PRIx64, hx_inference_draw()), "type",
-                             "function", "function", "name", event->name.bytes, event->name.size, "arguments",
+    json_t *call = json_pack("{so ss s{ss% ss%}}", "id", json_sprintf("call_%016" PRIx64, hx_inference_random()),
+                             "type", "function", "function", "name", event->name.bytes, event->name.size, "arguments",
                              event->text.bytes, event->text.size);
     if (own->stream.on)
         call = with(call, "index", json_integer((json_int_t)event->call_index));
@@ -182,7 +182,7 @@ static hx_status run(hx_api_call *call, hx_api_body kind)
                   .chat = kind == HX_API_CHAT,
                   .generation = {.on_event = on_event, .on_token = on_token, .context = &own},
                   .created_s = hx_unix_ms() / 1000};
-    snprintf(own.id, sizeof own.id, "%s-%016" PRIx64, own.chat ? "chatcmpl" : "cmpl", hx_inference_draw());
+    snprintf(own.id, sizeof own.id, "%s-%016" PRIx64, own.chat ? "chatcmpl" : "cmpl", hx_inference_random());
     hx_status status = generate(&own, kind);
     if (own.prompt.is_too_long)
         hx_api_blame_length(call, own.chat ? "messages" : "prompt");

@@ -20,9 +20,9 @@ static hx_status read_options(const hx_api_call *call, hx_context_options *optio
     int64_t ttl_s = 0;
     HX_TRY(hx_api_count(call, "ttl_seconds", 0, HX_MAX_TTL_MS / 1000, &ttl_s));
     *options = (hx_context_options){hx_json_text(call->body, "name", ""), HX_DISK, ttl_s * 1000};
-    for (hx_tier level = HX_DEVICE; level < HX_TIERS; level++)
-        if (!strcmp(hx_json_text(call->body, "pin", ""), hx_tier_name(level)))
-            options->pin = level;
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        if (!strcmp(hx_json_text(call->body, "pin", ""), hx_tier_name(tier)))
+            options->pin = tier;
     return hx_name_check("context", options->name) == HX_OK ? HX_OK : HX_FAIL(HX_INVALID, "name: %s", hx_last_error());
 }
 
@@ -32,10 +32,10 @@ hx_status hx_api_create_context(hx_api_call *call)
     HX_TRY(hx_api_read_body(call, HX_API_CONTEXT));
     HX_TRY(read_options(call, &options));
     hx_served_prompt prompt = {0};
-    hx_kept_context kept;
+    hx_created_context kept;
     hx_status status = hx_api_make_prompt(call, NULL, &prompt);
     if (status == HX_OK)
-        status = hx_inference_keep(&call->caller, &prompt, &options, &kept);
+        status = hx_inference_create_context(&call->caller, &prompt, &options, &kept);
     if (prompt.is_too_long)
         hx_api_blame_length(call, "prompt");
     free(prompt.tokens.bytes);

@@ -85,7 +85,7 @@ static hx_status read_logprobs(const hx_api_call *call, hx_api_body kind, hx_sam
 static hx_status read_sampling(const hx_api_call *call, hx_api_body kind, hx_sampling *sampling)
 {
     const hx_sampling *usual = &call->caller.model->defaults.sampling;
-    int64_t top_k = usual->top_k, seed = (int64_t)(hx_inference_draw() >> 1);
+    int64_t top_k = usual->top_k, seed = (int64_t)(hx_inference_random() >> 1);
     HX_TRY(hx_api_count(call, "top_k", -1, INT64_MAX, &top_k));
     HX_TRY(hx_api_count(call, "seed", INT64_MIN, INT64_MAX, &seed));
     *sampling = (hx_sampling){.repetition_penalty = read_float(call, "repetition_penalty", usual->repetition_penalty),

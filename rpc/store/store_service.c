@@ -108,14 +108,14 @@ static hx_status prefetch(const hx_store_call *in)
 }
 
 /* Gives the call its region exactly if its method is a local one. */
-static hx_status borrow_region(const hx_store_call *in, const Helixkv__V1__Region *named, const char *local_method,
-                               hx_region **region_out)
+static hx_status acquire_region(const hx_store_call *in, const Helixkv__V1__Region *named, const char *local_method,
+                                hx_region **region_out)
 {
     bool local = !strcmp(hx_call_method(in->call), local_method);
     if (local != (named != NULL))
         return HX_FAIL(HX_INVALID, "GetLocal and PutLocal need a region, and Get and Put take none");
     in->service->local_calls += local;
-    return local ? hx_memory_regions_borrow(in->service->regions, in->grant->tenant_index, named, region_out) : HX_OK;
+    return local ? hx_region_acquire(in->service->regions, in->grant->tenant_index, named, region_out) : HX_OK;
 }
 
 static hx_status put(const hx_store_call *in)
@@ -126,10 +126,10 @@ static hx_status put(const hx_store_call *in)
         return HX_FAIL(HX_DENIED, "only members of the pool put runs; put the whole chain");
     if (request->context) /* it would replace a context of that name in any namespace */
         HX_TRY(hx_grant_check_unscoped(in->grant));
-    HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("PutLocal"), &region));
+    HX_TRY(acquire_region(in, request->region, HX_STORE_METHOD("PutLocal"), &region));
     hx_status status =
         hx_put_stream_receive(in->call, in->chain, request, in->data, region, in->service->options.join_ms);
-    hx_region_return(region);
+    hx_region_release(region);
     return status;
 }
 
@@ -137,9 +137,9 @@ static hx_status get(const hx_store_call *in)
 {
     const Helixkv__V1__GetRequest *request = in->request;
     hx_region *region = NULL;
-    HX_TRY(borrow_region(in, request->region, HX_STORE_METHOD("GetLocal"), &region));
+    HX_TRY(acquire_region(in, request->region, HX_STORE_METHOD("GetLocal"), &region));
     hx_status status = hx_get_stream_send(in->call, in->chain, request, region, &in->service->leases);
-    hx_region_return(region);
+    hx_region_release(region);
     return status == HX_CORRUPT && !request->chain->run ? hx_context_service_explain_loss(in, request->chain->context)
                                                         : status;
 }

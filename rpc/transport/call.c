@@ -173,7 +173,7 @@ hx_call_memory hx_call_memory_of(const hx_call *call)
 }
 
 /* Collects the batch with `tag` from a call that has ended or been cancelled. Returns whether it succeeded. */
-static bool settle(hx_call *call, const void *tag)
+static bool collect_batch(hx_call *call, const void *tag)
 {
     for (;;) {
         grpc_event event = next_event(call, hx_deadline_in_ms(call->peer_frozen ? FROZEN_SETTLE_MS : SETTLE_MS));
@@ -199,7 +199,7 @@ static hx_status time_out(hx_call *call)
 }
 
 /* gRPC says little of a failed handshake, and a peer that refuses one just hangs up. */
-static const char *way_to_reach(const hx_call *call, const char *details)
+static const char *connection_advice(const hx_call *call, const char *details)
 {
     if (strstr(details, "not in peer certificate"))
         return "use a host name that is in the server's certificate";
@@ -228,7 +228,7 @@ static hx_status server_status(hx_call *call)
         /* gRPC gives a chain of causes, of which the last is the one that a user can act on. */
         const char *cause = strrchr(details, ':');
         hx_error_set("cannot reach the server at %s:%s%s; %s", hx_address_format(call->server).text, cause ? "" : " ",
-                     cause ? cause + 1 : details, way_to_reach(call, details));
+                     cause ? cause + 1 : details, connection_advice(call, details));
     } else {
         hx_error_set("%s", *details ? details : "the server failed the call and gave no reason");
     }
@@ -247,7 +247,8 @@ static void discard_responses(hx_call *call)
     for (bool more = true; more && !call->closed;) {
         grpc_byte_buffer *response = NULL;
         grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &response};
-        more = grpc_call_start_batch(call->core, &op, 1, call, NULL) == GRPC_CALL_OK && settle(call, call) && response;
+        more = grpc_call_start_batch(call->core, &op, 1, call, NULL) == GRPC_CALL_OK && collect_batch(call, call) &&
+               response;
         grpc_byte_buffer_destroy(response);
     }
 }
@@ -277,9 +278,9 @@ static hx_status await_batch(hx_call *call, bool *succeeded_out)
         stalled |= check_ns < deadline_ns;
         status = check_ns < deadline_ns ? report_stall(call) : time_out(call);
     }
-    *succeeded_out = event.tag == call ? event.success : settle(call, call);
-    hx_status verdict = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
-    return status != HX_OK ? status : verdict;
+    *succeeded_out = event.tag == call ? event.success : collect_batch(call, call);
+    hx_status observed = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
+    return status != HX_OK ? status : observed;
 }
 
 /* A client's batch that fails on a call that ended well is HX_OK. */
@@ -353,20 +354,20 @@ hx_status hx_call_pause(hx_call *call, int64_t ms)
 
 /* ---- Messages */
 
-static void drop_loan(void *loan)
+static void drop_reference(void *refs)
 {
-    hx_refcount_drop(loan);
+    hx_refcount_drop(refs);
 }
 
-hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_refcount *loan)
+hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_refcount *refs)
 {
     grpc_byte_buffer *message = grpc_raw_byte_buffer_create(NULL, 0);
     grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
     grpc_slice_buffer_add(slices, grpc_slice_from_copied_buffer((const char *)head.bytes, head.size));
     for (size_t i = 0; i < body_count; i++) {
-        atomic_fetch_add(&loan->users, 1);
+        atomic_fetch_add(&refs->users, 1);
         grpc_slice_buffer_add_indexed(
-            slices, grpc_slice_new_with_user_data((void *)body[i].bytes, body[i].size, drop_loan, loan));
+            slices, grpc_slice_new_with_user_data((void *)body[i].bytes, body[i].size, drop_reference, refs));
     }
     if (call->listener)
         hx_listener_note_message(call->listener, slices->length);
@@ -436,7 +437,7 @@ void hx_call_finish(hx_call *call, hx_status status)
     grpc_op op = {.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
                   .data.send_status_from_server = {.status = code_of(status), .status_details = &details}};
     if (!call->closed && run_send(call, op) == HX_OK && !call->closed)
-        settle(call, &call->closed);
+        collect_batch(call, &call->closed);
     grpc_slice_unref(details);
     hx_call_free(call);
 }
@@ -453,7 +454,7 @@ void hx_call_free(hx_call *call)
         hx_canceller_remove(call);
     if (call->watching && !call->closed) {
         grpc_call_cancel(call->core, NULL);
-        settle(call, &call->closed);
+        collect_batch(call, &call->closed);
     }
     if (call->listener)
         hx_listener_note_end(call->listener);

@@ -16,7 +16,7 @@ struct hx_channel {
     hx_address address;
     const hx_credentials *credentials;
     int64_t stall_ms;
-    atomic_bool distrusted;
+    atomic_bool wants_reconnect;
     pthread_mutex_t mutex; /* guards `core` */
     grpc_channel *core;
 };
@@ -72,7 +72,7 @@ hx_status hx_channel_open(const hx_address *address, const hx_credentials *crede
 
 void hx_channel_reconnect(hx_channel *channel)
 {
-    channel->distrusted = true;
+    channel->wants_reconnect = true;
 }
 
 void hx_channel_close(hx_channel *channel)
@@ -100,8 +100,8 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
     /* A channel that is backing off fails calls unseen, even if the server is back. A new one tries at once. One
      * that is connecting is left to it, or the calls that wait there would fail. */
     grpc_connectivity_state state = grpc_channel_check_connectivity_state(channel->core, 0);
-    bool distrusted = atomic_exchange(&channel->distrusted, false);
-    if (state == GRPC_CHANNEL_TRANSIENT_FAILURE || (state == GRPC_CHANNEL_READY && distrusted)) {
+    bool wants_reconnect = atomic_exchange(&channel->wants_reconnect, false);
+    if (state == GRPC_CHANNEL_TRANSIENT_FAILURE || (state == GRPC_CHANNEL_READY && wants_reconnect)) {
         grpc_channel_destroy(channel->core);
         channel->core = create_core(&channel->address, channel->credentials);
     }

@@ -15,7 +15,7 @@
 enum { IDLE_CONNECTION_MS = 10 * 60 * 1000, HANDSHAKE_MS = 10 * 1000, OUT_OF_MEMORY_PAUSE_US = 10 * 1000 };
 enum { FRAME_BYTES = 4 << 20 };
 /* A call is streaming for STREAMING_MS after a message of BULK_BYTES, and may start again for WATCH_MS. */
-enum { BULK_BYTES = 64 << 10, STREAMING_MS = 2, WATCH_MS = 1000, ASIDE_MS = 1 };
+enum { BULK_BYTES = 64 << 10, STREAMING_MS = 2, WATCH_MS = 1000, YIELD_MS = 1 };
 
 struct hx_listener {
     hx_listener_options options;
@@ -134,14 +134,15 @@ void hx_listener_note_end(hx_listener *listener)
     pthread_mutex_unlock(&listener->mutex);
 }
 
-/* A thread that waits on a queue takes the sockets over from a call's own thread; see idler.h. So while a lone call is
- * streaming, and thereby serving the sockets, this one only looks in now and then. Returns until when it may wait. */
-static int64_t step_aside(hx_listener *listener, int64_t since_ns)
+/* A thread that waits on a queue takes the sockets over from a call's own thread; see background_poller.h. So while a
+ * lone call is streaming, and thereby serving the sockets, this one only looks in now and then. Returns until when it
+ * may wait. */
+static int64_t yield_to_stream(hx_listener *listener, int64_t since_ns)
 {
     int64_t bulk_ns = listener->bulk_ns, deadline_ns = INT64_MAX;
     pthread_mutex_lock(&listener->mutex);
     if (listener->open_calls == 1 && hx_ms_since(bulk_ns) < STREAMING_MS) {
-        hx_wait_until(&listener->call_ended, &listener->mutex, hx_deadline_in_ms(ASIDE_MS));
+        hx_wait_until(&listener->call_ended, &listener->mutex, hx_deadline_in_ms(YIELD_MS));
         deadline_ns = 0;
     } else if (listener->open_calls && hx_ms_since(HX_MAX(bulk_ns, since_ns)) < WATCH_MS) {
         deadline_ns = hx_deadline_in_ms(STREAMING_MS);
@@ -156,7 +157,7 @@ static bool await_arrival(hx_listener *listener)
     int64_t since_ns = hx_now_ns();
     grpc_event event = {.type = GRPC_QUEUE_TIMEOUT};
     while (event.type == GRPC_QUEUE_TIMEOUT)
-        event = grpc_completion_queue_next(listener->arrivals, hx_core_time(step_aside(listener, since_ns)), NULL);
+        event = grpc_completion_queue_next(listener->arrivals, hx_core_time(yield_to_stream(listener, since_ns)), NULL);
     pthread_mutex_lock(&listener->mutex);
     listener->open_calls += event.success != 0;
     pthread_mutex_unlock(&listener->mutex);

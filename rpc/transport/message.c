@@ -34,24 +34,24 @@ hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message)
 }
 
 hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, uint64_t checksum,
-                               hx_refcount *loan)
+                               hx_refcount *refs)
 {
     hx_data_head head = hx_wire_data_head(hx_cursor_over(data, span_count).size, checksum);
-    return hx_call_send(call, (hx_span){head.bytes, head.size}, data, span_count, loan);
+    return hx_call_send(call, (hx_span){head.bytes, head.size}, data, span_count, refs);
 }
 
 static hx_status hash(hx_cursor data, uint64_t *hash_out)
 {
-    hx_span run = hx_cursor_take(&data, SIZE_MAX);
+    hx_span piece = hx_cursor_take(&data, SIZE_MAX);
     if (!data.size) {
-        *hash_out = XXH3_64bits(run.bytes, run.size);
+        *hash_out = XXH3_64bits(piece.bytes, piece.size);
         return HX_OK;
     }
     XXH3_state_t *state = XXH3_createState();
     if (!state)
         return HX_OUT_OF_MEMORY();
-    for (XXH3_64bits_reset(state); run.size; run = hx_cursor_take(&data, SIZE_MAX))
-        XXH3_64bits_update(state, run.bytes, run.size);
+    for (XXH3_64bits_reset(state); piece.size; piece = hx_cursor_take(&data, SIZE_MAX))
+        XXH3_64bits_update(state, piece.bytes, piece.size);
     *hash_out = XXH3_64bits_digest(state);
     XXH3_freeState(state);
     return HX_OK;

@@ -21,7 +21,7 @@ hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message);
 hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message);
 /* Sends a message that holds only data, and its checksum unless that is 0, without copying it; see hx_call_send. */
 hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, uint64_t checksum,
-                               hx_refcount *loan);
+                               hx_refcount *refs);
 
 /* The 64-bit XXH3 of the spans' bytes, for a message's `checksum`. 0, which is none, if memory has run out. */
 uint64_t hx_spans_checksum(const hx_span *spans, size_t count);

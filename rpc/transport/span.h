@@ -11,16 +11,17 @@ typedef struct hx_span {
     size_t size;
 } hx_span;
 
-/* Counts the users of memory that is lent to the transport. Its owner starts it at 1 and drops that when done. */
+/* Counts the users of memory that the transport sends without a copy. Its owner starts it at 1, and drops that when
+ * done. */
 typedef struct hx_refcount {
     atomic_size_t users;
-    void (*end)(struct hx_refcount *loan); /* called once, on any thread; must not wait */
+    void (*end)(struct hx_refcount *refs); /* called once, on any thread; must not wait */
 } hx_refcount;
 
-static inline void hx_refcount_drop(hx_refcount *loan)
+static inline void hx_refcount_drop(hx_refcount *refs)
 {
-    if (atomic_fetch_sub(&loan->users, 1) == 1)
-        loan->end(loan);
+    if (atomic_fetch_sub(&refs->users, 1) == 1)
+        refs->end(refs);
 }
 
 #endif

@@ -1,6 +1,6 @@
 /* gRPC finishes a write that it has begun before it lets a cancelled call end. If the peer is frozen, the call, its
- * thread and the bytes lent to it would be held for ever, and gRPC has no way to drop one connection. So this finds the
- * socket among the process's descriptors and shuts it down, which gRPC sees as a lost peer. Any thread. */
+ * thread and the bytes that it sends would be held for ever, and gRPC has no way to drop one connection. So this finds
+ * the socket among the process's descriptors and shuts it down, which gRPC sees as a lost peer. Any thread. */
 #ifndef HX_RPC_TRANSPORT_STUCK_SOCKET_H
 #define HX_RPC_TRANSPORT_STUCK_SOCKET_H
 

@@ -1,5 +1,5 @@
-/* gRPC calls as blocking exchanges of raw messages. gRPC's C core is not a stable API, so only rpc/transport/ includes
- * it. A call belongs to one thread at a time; on a listener or a channel, any thread may call. */
+/* gRPC calls as blocking sends and receives of raw messages. gRPC's C core is not a stable API, so only rpc/transport/
+ * includes it. A call belongs to one thread at a time; on a listener or a channel, any thread may call. */
 #ifndef HX_RPC_TRANSPORT_TRANSPORT_H
 #define HX_RPC_TRANSPORT_TRANSPORT_H
 
@@ -22,9 +22,9 @@ void hx_transport_silence(void);
 
 /* ---- Both ends. Each wait ends with HX_TIMEOUT at the call's deadline, or after `stall_ms` without progress. */
 
-/* Sends `head`, which is copied, then `body`, which is not: the transport is a user of `loan` while it needs those
- * bytes, which may be after the call has ended. `loan` may be NULL without a body. */
-hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_refcount *loan);
+/* Sends `head`, which is copied, then `body`, which is not: the transport holds a reference in `refs` while it needs
+ * those bytes, which may be after the call has ended. `refs` may be NULL without a body. */
+hx_status hx_call_send(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_refcount *refs);
 /* Says that the next message is this end's last, so that it shares one write with the end: a client's comes with it,
  * and a server's message waits for hx_call_finish. */
 void hx_call_end_with_next_send(hx_call *call);

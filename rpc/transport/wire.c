@@ -10,12 +10,12 @@
 enum { MAX_SUBMESSAGE_PARTS = 16 };
 enum { MAX_FIELD_NUMBER = (1 << 29) - 1 };
 
-typedef struct field {
+typedef struct wire_field {
     uint32_t number;
     bool delimited;
     hx_cursor whole; /* from the tag on */
     hx_cursor value;
-} field;
+} wire_field;
 
 hx_cursor hx_cursor_over(const hx_span *spans, size_t count)
 {
@@ -32,10 +32,10 @@ hx_span hx_cursor_take(hx_cursor *cursor, size_t limit)
     for (; cursor->offset == cursor->span->size; cursor->span++)
         cursor->offset = 0;
     size_t adjacent = HX_MIN(cursor->span->size - cursor->offset, cursor->size);
-    hx_span run = {cursor->span->bytes + cursor->offset, HX_MIN(adjacent, limit)};
-    cursor->offset += run.size;
-    cursor->size -= run.size;
-    return run;
+    hx_span piece = {cursor->span->bytes + cursor->offset, HX_MIN(adjacent, limit)};
+    cursor->offset += piece.size;
+    cursor->size -= piece.size;
+    return piece;
 }
 
 /* Both return how many bytes they wrote. */
@@ -99,7 +99,7 @@ bool hx_wire_take_message_checksum(hx_cursor *message, uint64_t *checksum_out)
     return true;
 }
 
-static hx_status read_field(hx_cursor *in, field *field_out)
+static hx_status read_field(hx_cursor *in, wire_field *field_out)
 {
     hx_cursor start = *in;
     uint64_t tag, size = 0, ignored;
@@ -117,7 +117,7 @@ static hx_status read_field(hx_cursor *in, field *field_out)
         return HX_FAIL(HX_INVALID, "field %u has wire type %u, which proto3 does not have", number, kind);
     if (!whole || size > in->size)
         return HX_FAIL(HX_INVALID, "field %u is cut short", number);
-    *field_out = (field){number, kind == PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED, start, *in};
+    *field_out = (wire_field){number, kind == PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED, start, *in};
     field_out->value.size = size;
     while (size)
         size -= hx_cursor_take(in, size).size;
@@ -128,8 +128,8 @@ static hx_status read_field(hx_cursor *in, field *field_out)
 static bool holds_nul(hx_cursor text)
 {
     while (text.size) {
-        hx_span run = hx_cursor_take(&text, SIZE_MAX);
-        if (memchr(run.bytes, 0, run.size))
+        hx_span piece = hx_cursor_take(&text, SIZE_MAX);
+        if (memchr(piece.bytes, 0, piece.size))
             return true;
     }
     return false;
@@ -139,7 +139,7 @@ static bool holds_nul(hx_cursor text)
 static hx_status check_message(const ProtobufCMessageDescriptor *type, hx_cursor in, size_t *fields_seen)
 {
     for (size_t parts = 0; in.size;) {
-        field next;
+        wire_field next;
         HX_TRY(read_field(&in, &next));
         if (++*fields_seen > HX_MAX_WIRE_FIELDS)
             return HX_FAIL(HX_INVALID, "it has more than %d fields; pack its lists", HX_MAX_WIRE_FIELDS);
@@ -162,16 +162,16 @@ static hx_status check_message(const ProtobufCMessageDescriptor *type, hx_cursor
 static hx_status split(bool has_data, hx_cursor in, uint8_t *rest, size_t *rest_size, hx_cursor *data)
 {
     while (in.size) {
-        field next;
+        wire_field next;
         HX_TRY(read_field(&in, &next));
         if (has_data && next.number == HX_DATA_FIELD && next.delimited) {
             *data = next.value;
             continue;
         }
         while (next.whole.size) {
-            hx_span run = hx_cursor_take(&next.whole, SIZE_MAX);
-            memcpy(rest + *rest_size, run.bytes, run.size);
-            *rest_size += run.size;
+            hx_span piece = hx_cursor_take(&next.whole, SIZE_MAX);
+            memcpy(rest + *rest_size, piece.bytes, piece.size);
+            *rest_size += piece.size;
         }
     }
     return HX_OK;

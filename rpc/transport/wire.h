@@ -24,7 +24,7 @@ typedef struct hx_cursor {
 } hx_cursor;
 
 hx_cursor hx_cursor_over(const hx_span *spans, size_t count);
-/* Takes the next run of adjacent bytes, at most `limit` of them. Empty only at the end. */
+/* Takes the next adjacent bytes, at most `limit` of them. Empty only at the end. */
 hx_span hx_cursor_take(hx_cursor *cursor, size_t limit);
 
 /* What goes before `size` bytes of data to make them a message. */
