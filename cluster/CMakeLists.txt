@@ -1,9 +1,5 @@
-file(GLOB sources etcd/*.c)
-add_library(hx_etcd STATIC ${sources} membership/placement.c)
+foreach(part etcd records membership data contexts deletes rebuild)
+  add_subdirectory(${part})
+endforeach()
 
-pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
-file(GLOB sources *.c records/*.c membership/*.c data/*.c contexts/*.c deletes/*.c rebuild/*.c)
-list(FILTER sources EXCLUDE REGEX placement.c)
-add_library(hx_cluster STATIC ${sources})
-target_link_libraries(hx_etcd PUBLIC hx_rpc_transport)
-target_link_libraries(hx_cluster PUBLIC hx_etcd hx_rpc_store hx_rpc_dataplane_client PRIVATE PkgConfig::CRYPTO)
+hx_part(USES rpc/store cluster/deletes cluster/rebuild)

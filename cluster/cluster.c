@@ -37,7 +37,7 @@ static hx_status check_listing(void *context, const hx_etcd_list *copy, const hx
 
 /* ---- Start and stop */
 
-bool hx_cluster_has_portions(const char *data_dir)
+bool hx_cluster_has_replicas(const char *data_dir)
 {
     return hx_local_replicas_exist(data_dir);
 }

@@ -22,8 +22,8 @@ typedef struct hx_cluster_options {
     uint32_t tenant_count;
 } hx_cluster_options;
 
-/* Whether the directory has parts of a pool's named contexts, which only a member keeps from eviction. */
-bool hx_cluster_has_portions(const char *data_dir);
+/* Whether the directory has replicas of a pool's named contexts, which only a member keeps from eviction. */
+bool hx_cluster_has_replicas(const char *data_dir);
 
 /* Returns once the store has caught up with the deletes that it missed. Nothing else may be using the store. */
 hx_status hx_cluster_open(hx_store *store, const hx_cluster_options *options, hx_cluster **cluster_out);

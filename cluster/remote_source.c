@@ -20,12 +20,12 @@ static hx_status fetch(hx_cluster *cluster, const hx_chain *chain, hx_range bloc
 
 /* ---- Puts. That of a named context lies between the start and the finish of its commit. */
 
-struct hx_scatter {
+struct hx_remote_put {
     hx_pending_context *context; /* or NULL */
     hx_replicated_put *blocks;
 };
 
-static void put_free(hx_scatter *put)
+static void put_free(hx_remote_put *put)
 {
     if (put->blocks)
         hx_replicated_put_free(put->blocks);
@@ -34,9 +34,9 @@ static void put_free(hx_scatter *put)
 }
 
 static hx_status put_start(hx_cluster *cluster, const hx_chain *chain, const hx_put_options *options,
-                           hx_scatter **put_out)
+                           hx_remote_put **put_out)
 {
-    hx_scatter *put = calloc(1, sizeof *put);
+    hx_remote_put *put = calloc(1, sizeof *put);
     if (!put)
         return HX_OUT_OF_MEMORY();
     hx_status status = HX_OK;
@@ -52,12 +52,12 @@ static hx_status put_start(hx_cluster *cluster, const hx_chain *chain, const hx_
     return status;
 }
 
-static hx_status put_append(hx_scatter *put, const void *bytes, size_t size)
+static hx_status put_append(hx_remote_put *put, const void *bytes, size_t size)
 {
     return hx_replicated_put_append(put->blocks, bytes, size);
 }
 
-static hx_status put_finish(hx_scatter *put, hx_put_result *result_out)
+static hx_status put_finish(hx_remote_put *put, hx_put_result *result_out)
 {
     hx_put_result result;
     HX_TRY(hx_replicated_put_finish(put->blocks, &result));

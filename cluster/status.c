@@ -46,7 +46,7 @@ typedef struct context_list {
 } context_list;
 
 /* All that a response borrows. */
-typedef struct pool_status {
+typedef struct status_report {
     hx_view *view;
     hx_etcd_list names;
     hx_roster_entry *dead;
@@ -54,12 +54,12 @@ typedef struct pool_status {
     member_row *rows; /* the view's members, and then the dead */
     Helixkv__V1__Member **pointers;
     context_list lost, short_of_copies;
-} pool_status;
+} status_report;
 
 static void fill_row(void *context, size_t index)
 {
-    const hx_view *view = ((pool_status *)context)->view;
-    member_row *own = &((pool_status *)context)->rows[index];
+    const hx_view *view = ((status_report *)context)->view;
+    member_row *own = &((status_report *)context)->rows[index];
     hx_peer *peer = view->members[index].peer;
     Helixkv__Internal__DescribeResponse *response = hx_peer_describe(peer);
     bool reachable = response && response->member;
@@ -84,7 +84,7 @@ static void fill_dead_row(member_row *own, hx_roster_entry *dead)
     own->member.capacity_bytes = dead->weight;
 }
 
-static hx_status list_members(hx_cluster *cluster, pool_status *all)
+static hx_status list_members(hx_cluster *cluster, status_report *all)
 {
     HX_TRY(hx_roster_list(&cluster->node, all->view, &all->dead, &all->dead_count));
     size_t count = all->view->count + all->dead_count;
@@ -115,7 +115,7 @@ static void add_context(context_list *list, const hx_etcd_entry *name, uint32_t 
 }
 
 /* The names are read twice, since one that changes while the members are asked would look lost. */
-static hx_status list_contexts(hx_cluster *cluster, pool_status *all)
+static hx_status list_contexts(hx_cluster *cluster, status_report *all)
 {
     hx_etcd_query query = {HX_CONTEXT_KEYS, HX_FRESH_OR_MIRRORED, .is_prefix = true};
     hx_etcd_list later = {0};
@@ -136,7 +136,7 @@ static hx_status list_contexts(hx_cluster *cluster, pool_status *all)
     return status == HX_UNSUPPORTED ? HX_OK : status; /* during a rolling upgrade */
 }
 
-static bool is_replicated(const pool_status *all)
+static bool is_replicated(const status_report *all)
 {
     const hx_view *view = all->view;
     uint64_t replicas = 0;
@@ -149,7 +149,7 @@ static bool is_replicated(const pool_status *all)
            (!all->names.count || view->taking >= view->replicas);
 }
 
-static hx_status send_status(hx_cluster *cluster, hx_call *call, pool_status *all)
+static hx_status send_status(hx_cluster *cluster, hx_call *call, status_report *all)
 {
     HX_TRY(list_members(cluster, all));
     HX_TRY(list_contexts(cluster, all));
@@ -177,7 +177,7 @@ static hx_status send_status(hx_cluster *cluster, hx_call *call, pool_status *al
 hx_status hx_status_serve(hx_cluster *cluster, hx_call *call)
 {
     (void)hx_members_refresh(cluster->members, HX_FRESH);
-    pool_status *all = calloc(1, sizeof *all);
+    status_report *all = calloc(1, sizeof *all);
     if (!all)
         return HX_OUT_OF_MEMORY();
     all->view = hx_view_take(cluster->members);

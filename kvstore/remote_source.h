@@ -8,7 +8,7 @@
 
 typedef struct hx_cluster hx_cluster;
 typedef struct hx_fetch hx_fetch;
-typedef struct hx_scatter hx_scatter;
+typedef struct hx_remote_put hx_remote_put;
 
 typedef struct hx_remote_blocks {
     /* How many of `blocks` it has, from the first on. With `prefetch`, their owners start reading them. */
@@ -23,10 +23,10 @@ typedef struct hx_remote_blocks {
 
     /* These are as hx_put's, with options that have been checked. */
     hx_status (*put_start)(hx_cluster *cluster, const hx_chain *chain, const hx_put_options *options,
-                           hx_scatter **put_out);
-    hx_status (*put_append)(hx_scatter *put, const void *bytes, size_t size);
-    hx_status (*put_finish)(hx_scatter *put, hx_put_result *result_out); /* does not free it */
-    void (*put_free)(hx_scatter *put);
+                           hx_remote_put **put_out);
+    hx_status (*put_append)(hx_remote_put *put, const void *bytes, size_t size);
+    hx_status (*put_finish)(hx_remote_put *put, hx_put_result *result_out); /* does not free it */
+    void (*put_free)(hx_remote_put *put);
 
     hx_status (*remove)(hx_cluster *cluster, const hx_chain *chain, size_t first_block, bool purge, int64_t deadline_ns,
                         size_t *deleted_out);

@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "base/size.h"
-#include "cluster/etcd.h"
+#include "cluster/etcd/etcd.h"
 #include "server/access.h"
 
 #include <stdlib.h>
@@ -88,7 +88,7 @@ hx_status hx_server_pool_check(const hx_options *options, const hx_address *list
 hx_status hx_server_pool_check_store(const hx_options *options, const hx_store_options *budgets)
 {
     const char *dir = budgets->data_dirs[0];
-    if (!dir || !hx_cluster_has_portions(dir))
+    if (!dir || !hx_cluster_has_replicas(dir))
         return HX_OK;
     if (!hx_option_given(options, HX_OPT_ETCD))
         return HX_FAIL(HX_INVALID, "%s has parts of a pool's named contexts; serve it with --etcd, or drain it first",

@@ -25,7 +25,7 @@ hx_status hx_data_dirs_from(const hx_options *options, const char **data_dirs_ou
 bool hx_data_dirs_have_pool_contexts(const char *const *data_dirs)
 {
     for (size_t i = 0; i < HX_MAX_DRIVES && data_dirs[i]; i++)
-        if (hx_cluster_has_portions(data_dirs[i]))
+        if (hx_cluster_has_replicas(data_dirs[i]))
             return true;
     return false;
 }

@@ -73,12 +73,12 @@ add_dependencies(client_transfers helixkv)
 add_executable(get_probe client/get_probe.c)
 target_link_libraries(get_probe PRIVATE hx_client)
 
-hx_test(cluster/placement hx_etcd m)
+hx_test(cluster/placement hx_cluster_membership m)
 if(HELIXKV_SANITIZE) # the simulation is the same arithmetic, a billion times
   set_tests_properties(cluster_placement PROPERTIES ENVIRONMENT PLACEMENT_SCALE=0)
 endif()
 add_executable(etcd_probe cluster/etcd_probe.c)
-target_link_libraries(etcd_probe PRIVATE hx_etcd PkgConfig::JANSSON)
+target_link_libraries(etcd_probe PRIVATE hx_cluster_etcd PkgConfig::JANSSON)
 
 add_executable(confine chaos/confine.c)
 add_executable(chat_probe engine/chat_probe.c)

@@ -227,7 +227,7 @@ static hx_status start_call(hx_connection *connection, const char *method, int64
     return HX_OK;
 }
 
-static hx_status converse(hx_call *call, const hx_exchange *exchange, ProtobufCMessage **reply_out)
+static hx_status converse(hx_call *call, const hx_etcd_exchange *exchange, ProtobufCMessage **reply_out)
 {
     hx_cursor no_data;
     HX_TRY(hx_message_send_last(call, exchange->request));
@@ -249,7 +249,7 @@ void hx_endpoints_add_token(hx_endpoints *endpoints, hx_call *call)
     pthread_mutex_unlock(&endpoints->mutex);
 }
 
-static hx_status call_once(hx_endpoints *endpoints, hx_connection *connection, const hx_exchange *exchange,
+static hx_status call_once(hx_endpoints *endpoints, hx_connection *connection, const hx_etcd_exchange *exchange,
                            int64_t deadline_ns, ProtobufCMessage **reply_out)
 {
     hx_call *call;
@@ -269,8 +269,8 @@ static hx_status log_in(hx_endpoints *endpoints, hx_connection *connection, bool
     Etcd__Login request = ETCD__LOGIN__INIT;
     request.user = (char *)endpoints->user;
     request.password = (char *)endpoints->password;
-    hx_exchange exchange = {HX_ETCD_METHOD("Auth/Authenticate"), &request.base, &etcd__login_reply__descriptor,
-                            .is_final = is_final};
+    hx_etcd_exchange exchange = {HX_ETCD_METHOD("Auth/Authenticate"), &request.base, &etcd__login_reply__descriptor,
+                                 .is_final = is_final};
     ProtobufCMessage *reply;
     hx_status status = call_once(endpoints, connection, &exchange, deadline_ns, &reply);
     if (status == HX_INVALID)
@@ -297,7 +297,7 @@ static bool wants_login(const hx_endpoints *endpoints, hx_status status)
 }
 
 /* A request that was refused for its token was not carried out, so even a transaction may be sent again. */
-static hx_status ask_one(hx_endpoints *endpoints, hx_connection *connection, const hx_exchange *exchange,
+static hx_status ask_one(hx_endpoints *endpoints, hx_connection *connection, const hx_etcd_exchange *exchange,
                          int64_t deadline_ns, ProtobufCMessage **reply_out)
 {
     hx_status status = call_once(endpoints, connection, exchange, deadline_ns, reply_out);
@@ -324,7 +324,7 @@ static hx_status unreachable(const hx_endpoints *endpoints, const char *error)
                    endpoints->text, (int)(advice ? (size_t)(advice - error) : strlen(error)), error);
 }
 
-hx_status hx_endpoints_ask(hx_endpoints *endpoints, const hx_exchange *exchange, ProtobufCMessage **reply_out)
+hx_status hx_endpoints_ask(hx_endpoints *endpoints, const hx_etcd_exchange *exchange, ProtobufCMessage **reply_out)
 {
     int64_t limit_ns = exchange->limit_ms ? hx_deadline_in_ms(exchange->limit_ms) : INT64_MAX;
     hx_error failure;

@@ -3,7 +3,7 @@
 #ifndef HX_CLUSTER_ETCD_ENDPOINTS_H
 #define HX_CLUSTER_ETCD_ENDPOINTS_H
 
-#include "cluster/etcd.h"
+#include "cluster/etcd/etcd.h"
 #include "rpc/transport/message.h"
 
 #define HX_ETCD_METHOD(name) "/etcdserverpb." name
@@ -22,17 +22,17 @@ void hx_endpoints_close(hx_endpoints *endpoints);
 /* Before a stream's first send. Exchanges get a token, and renew it, by themselves. */
 void hx_endpoints_add_token(hx_endpoints *endpoints, hx_call *call);
 
-typedef struct hx_exchange {
+typedef struct hx_etcd_exchange {
     const char *method;
     const ProtobufCMessage *request;
     const ProtobufCMessageDescriptor *reply_type;
     int64_t limit_ms; /* for all endpoints together; 0 gives each its timeout */
     bool only_once;   /* it must not be repeated, so no second endpoint is tried */
     bool is_final;
-} hx_exchange;
+} hx_etcd_exchange;
 
 /* HX_UNAVAILABLE if no endpoint answered; any other failure is etcd's answer. The caller frees the reply. */
-hx_status hx_endpoints_ask(hx_endpoints *endpoints, const hx_exchange *exchange, ProtobufCMessage **reply_out);
+hx_status hx_endpoints_ask(hx_endpoints *endpoints, const hx_etcd_exchange *exchange, ProtobufCMessage **reply_out);
 
 /* A call with no deadline, which fails with HX_CANCELLED when its connection is given up. */
 typedef struct hx_etcd_stream {

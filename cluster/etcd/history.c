@@ -8,8 +8,8 @@ hx_status hx_etcd_compact(hx_etcd *etcd, int64_t revision)
 {
     Etcd__Compaction request = ETCD__COMPACTION__INIT;
     request.revision = revision;
-    hx_exchange exchange = {HX_ETCD_METHOD("KV/Compact"), &request.base,
-                            .reply_type = &etcd__compaction_reply__descriptor};
+    hx_etcd_exchange exchange = {HX_ETCD_METHOD("KV/Compact"), &request.base,
+                                 .reply_type = &etcd__compaction_reply__descriptor};
     ProtobufCMessage *reply;
     hx_status status = hx_endpoints_ask(etcd->endpoints, &exchange, &reply);
     if (status == HX_OK)
@@ -24,7 +24,7 @@ static bool may_have_keys(hx_etcd *etcd, ProtobufCBinaryData first, ProtobufCBin
     range.key = first;
     range.range_end = end;
     range.limit = 1;
-    hx_exchange exchange = {HX_ETCD_METHOD("KV/Range"), &range.base, .reply_type = &etcd__range_reply__descriptor};
+    hx_etcd_exchange exchange = {HX_ETCD_METHOD("KV/Range"), &range.base, .reply_type = &etcd__range_reply__descriptor};
     ProtobufCMessage *reply;
     if (hx_endpoints_ask(etcd->endpoints, &exchange, &reply) != HX_OK)
         return true;

@@ -41,8 +41,8 @@ static int64_t read_limit_ms(hx_etcd *etcd)
 /* Asks for fewer keys if their values overflow a message. */
 static hx_status fetch_page(hx_etcd *etcd, Etcd__Range *range, int64_t limit_ms, Etcd__RangeReply **page_out)
 {
-    hx_exchange exchange = {HX_ETCD_METHOD("KV/Range"), &range->base, &etcd__range_reply__descriptor,
-                            .limit_ms = limit_ms};
+    hx_etcd_exchange exchange = {HX_ETCD_METHOD("KV/Range"), &range->base, &etcd__range_reply__descriptor,
+                                 .limit_ms = limit_ms};
     for (;; range->limit /= 4) {
         hx_status status = hx_endpoints_ask(etcd->endpoints, &exchange, (ProtobufCMessage **)page_out);
         if (status != HX_BUSY || range->limit < 4)
@@ -200,7 +200,7 @@ static hx_status send_once(hx_etcd *etcd, const Etcd__Txn *txn, Etcd__TxnReply *
     hx_etcd_list ignored;
     HX_TRY(hx_etcd_read(etcd, &(hx_etcd_query){.key = "", .freshness = HX_FRESH}, &ignored));
     hx_etcd_list_free(&ignored);
-    hx_exchange exchange = {HX_ETCD_METHOD("KV/Txn"), &txn->base, &etcd__txn_reply__descriptor, .only_once = true};
+    hx_etcd_exchange exchange = {HX_ETCD_METHOD("KV/Txn"), &txn->base, &etcd__txn_reply__descriptor, .only_once = true};
     hx_status status = hx_endpoints_ask(etcd->endpoints, &exchange, (ProtobufCMessage **)reply_out);
     if (status != HX_NOT_FOUND)
         return status;

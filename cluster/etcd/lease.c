@@ -12,7 +12,7 @@
 enum { RENEWALS_A_LEASE = 4, REVOKE_MS = 1000, AGE_POLL_MS = 250 };
 
 /* `*lease_out` is 0 if etcd knows no such lease. */
-static hx_status ask_about_lease(hx_etcd *etcd, hx_exchange exchange, int64_t *lease_out)
+static hx_status ask_about_lease(hx_etcd *etcd, hx_etcd_exchange exchange, int64_t *lease_out)
 {
     ProtobufCMessage *message;
     exchange.reply_type = &etcd__lease_reply__descriptor;
@@ -28,7 +28,8 @@ hx_status hx_etcd_grant(hx_etcd *etcd)
     Etcd__Grant request = ETCD__GRANT__INIT;
     request.ttl_s = etcd->options.lease_s;
     int64_t lease;
-    HX_TRY(ask_about_lease(etcd, (hx_exchange){HX_ETCD_METHOD("Lease/LeaseGrant"), .request = &request.base}, &lease));
+    HX_TRY(ask_about_lease(etcd, (hx_etcd_exchange){HX_ETCD_METHOD("Lease/LeaseGrant"), .request = &request.base},
+                           &lease));
     if (!lease)
         return HX_FAIL(HX_UNAVAILABLE, "etcd granted no lease");
     etcd->lease = lease;
@@ -39,8 +40,8 @@ void hx_etcd_revoke(hx_etcd *etcd)
 {
     Etcd__Lease request = ETCD__LEASE__INIT;
     request.id = etcd->lease;
-    hx_exchange exchange = {HX_ETCD_METHOD("Lease/LeaseRevoke"), &request.base, .limit_ms = REVOKE_MS,
-                            .is_final = true};
+    hx_etcd_exchange exchange = {HX_ETCD_METHOD("Lease/LeaseRevoke"), &request.base, .limit_ms = REVOKE_MS,
+                                 .is_final = true};
     int64_t ignored;
     ask_about_lease(etcd, exchange, &ignored);
 }
@@ -50,8 +51,8 @@ static hx_status renew(hx_etcd *etcd)
     Etcd__Lease request = ETCD__LEASE__INIT;
     request.id = etcd->lease;
     int64_t lease, start_ns = hx_now_ns();
-    HX_TRY(
-        ask_about_lease(etcd, (hx_exchange){HX_ETCD_METHOD("Lease/LeaseKeepAlive"), .request = &request.base}, &lease));
+    HX_TRY(ask_about_lease(etcd, (hx_etcd_exchange){HX_ETCD_METHOD("Lease/LeaseKeepAlive"), .request = &request.base},
+                           &lease));
     pthread_mutex_lock(&etcd->mutex);
     if (lease && etcd->is_checked && !etcd->must_list)
         etcd->heard_ns = start_ns;
@@ -74,8 +75,8 @@ static hx_status ask_age(hx_etcd *etcd, int64_t lease, int64_t *age_s_out, int64
 {
     Etcd__Lease request = ETCD__LEASE__INIT;
     request.id = lease;
-    hx_exchange exchange = {HX_ETCD_METHOD("Lease/LeaseTimeToLive"), &request.base,
-                            .reply_type = &etcd__lease_age__descriptor};
+    hx_etcd_exchange exchange = {HX_ETCD_METHOD("Lease/LeaseTimeToLive"), &request.base,
+                                 .reply_type = &etcd__lease_age__descriptor};
     ProtobufCMessage *message;
     HX_TRY(hx_endpoints_ask(etcd->endpoints, &exchange, &message));
     const Etcd__LeaseAge *reply = (Etcd__LeaseAge *)message;

@@ -2,7 +2,7 @@
 #ifndef HX_CLUSTER_ETCD_MIRROR_H
 #define HX_CLUSTER_ETCD_MIRROR_H
 
-#include "cluster/etcd.h"
+#include "cluster/etcd/etcd.h"
 #include "etcd/etcd.pb-c.h"
 
 enum { HX_ETCD_KEY_BYTES = 2048 };

@@ -136,7 +136,7 @@ static hx_status add_member(hx_members *members, hx_view *view, const hx_etcd_en
 {
     uint64_t id = strtoull(entry->key + strlen(HX_MEMBER_KEYS), NULL, 16);
     Helixkv__Internal__MemberRecord *record = read_record(members, entry);
-    hx_member *member = &view->members[view->count];
+    hx_pool_member *member = &view->members[view->count];
     hx_error failure;
     hx_error_save(&failure, record ? find_peer(members, id, record->address, &member->peer)
                                    : HX_FAIL(HX_UNAUTHENTICATED, "its record is not signed with this secret"));
@@ -189,7 +189,7 @@ hx_status hx_members_claim_id(hx_members *members)
 static hx_status replace_view(hx_members *members, const hx_etcd_list *records)
 {
     hx_view *old = members->view,
-            *view = malloc(sizeof *view + records->count * (sizeof(hx_member) + sizeof(hx_placement_target)));
+            *view = malloc(sizeof *view + records->count * (sizeof(hx_pool_member) + sizeof(hx_placement_target)));
     if (!view)
         return HX_OUT_OF_MEMORY();
     *view = (hx_view){.users = 1,

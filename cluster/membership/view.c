@@ -39,7 +39,7 @@ size_t hx_view_candidates(const hx_view *view, const hx_key *key, bool everywher
     size_t most = HX_MIN(wanted + view->count - view->taking, view->count);
     size_t count = hx_placement_rank(view->targets, view->count, key, most, ranked), listed = 0, suspects = 0;
     for (size_t i = 0, passed = 0; i < count && passed < wanted; i++) {
-        const hx_member *member = &view->members[ranked[i]];
+        const hx_pool_member *member = &view->members[ranked[i]];
         if (!member->peer->suspect)
             members_out[listed++] = ranked[i];
         else if (passed < view->replicas + SPARE_CANDIDATES) /* each may cost a wait */

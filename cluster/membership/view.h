@@ -7,10 +7,10 @@
 #include "cluster/membership/placement.h"
 #include "cluster/records/pool_record.h"
 
-typedef struct hx_member {
+typedef struct hx_pool_member {
     hx_peer *peer;
     bool draining;
-} hx_member;
+} hx_pool_member;
 
 typedef struct hx_view {
     atomic_size_t users;
@@ -22,7 +22,7 @@ typedef struct hx_view {
     uint32_t taking; /* those that have a share and are not draining */
     uint32_t self;   /* `count` if this node is none of them */
     hx_placement_target *targets;
-    hx_member members[]; /* sorted by id, as are the targets */
+    hx_pool_member members[]; /* sorted by id, as are the targets */
 } hx_view;
 
 /* Takes NULL. */

@@ -8,7 +8,7 @@ enum { FULL_BYTES = 512 << 10 };
 
 /* Changes that are gathered into transactions. Their values are borrowed. */
 typedef struct merge_batch {
-    const hx_merge *merge;
+    const hx_key_merge *merge;
     hx_etcd_condition conditions[HX_ETCD_MAX_STEPS];
     hx_etcd_change changes[HX_ETCD_MAX_STEPS];
     hx_etcd_key condition_keys[HX_ETCD_MAX_STEPS], change_keys[HX_ETCD_MAX_STEPS];
@@ -62,7 +62,7 @@ static hx_status finish(merge_batch *all)
     return status;
 }
 
-static hx_status write_and_finish(const hx_merge *merge, hx_status (*write)(merge_batch *all))
+static hx_status write_and_finish(const hx_key_merge *merge, hx_status (*write)(merge_batch *all))
 {
     merge_batch *all = calloc(1, sizeof *all);
     if (!all)
@@ -79,7 +79,7 @@ static hx_status write_and_finish(const hx_merge *merge, hx_status (*write)(merg
 
 /* Members whose copies were older than the snapshot saw nothing amiss, and may have made changes. Those came after the
  * first start that this copy knows nothing of. */
-static int64_t first_unknown_start(const hx_merge *merge)
+static int64_t first_unknown_start(const hx_key_merge *merge)
 {
     int64_t revision = INT64_MAX;
     hx_etcd_list roster = hx_etcd_list_part(merge->listing, HX_ROSTER_KEYS);
@@ -117,7 +117,7 @@ static hx_status mark_deleted_context(merge_batch *all, const hx_etcd_entry *ent
 }
 
 /* A snapshot brings back leases too, and with them members and puts that ended long ago. */
-static bool is_outdated_lease(const hx_merge *merge, const hx_etcd_entry *entry)
+static bool is_outdated_lease(const hx_key_merge *merge, const hx_etcd_entry *entry)
 {
     const hx_etcd_entry *known = hx_etcd_list_find(merge->copy, entry->key);
     return entry->lease && strcmp(entry->key, HX_REBUILDER_KEY) != 0 && !(known && known->lease == entry->lease);
@@ -125,7 +125,7 @@ static bool is_outdated_lease(const hx_merge *merge, const hx_etcd_entry *entry)
 
 static hx_status begin(merge_batch *all)
 {
-    const hx_merge *merge = all->merge;
+    const hx_key_merge *merge = all->merge;
     int64_t restart = first_unknown_start(merge);
     for (size_t i = 0; i < merge->listing->count; i++) {
         const hx_etcd_entry *entry = &merge->listing->entries[i];
@@ -142,7 +142,7 @@ static hx_status begin(merge_batch *all)
     return HX_OK;
 }
 
-hx_status hx_merge_begin(const hx_merge *merge)
+hx_status hx_merge_begin(const hx_key_merge *merge)
 {
     return write_and_finish(merge, begin);
 }
@@ -215,7 +215,7 @@ static hx_status write_keys(merge_batch *all)
     return add(all, HX_POOL_KEY, &hx_etcd_list_find(copy, HX_POOL_KEY)->value, HX_POOL_KEY);
 }
 
-hx_status hx_merge_keys(const hx_merge *merge)
+hx_status hx_merge_keys(const hx_key_merge *merge)
 {
     return write_and_finish(merge, write_keys);
 }

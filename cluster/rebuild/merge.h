@@ -6,15 +6,15 @@
 
 #include "cluster/records/epoch.h"
 
-typedef struct hx_merge {
+typedef struct hx_key_merge {
     const hx_node *node;
     const hx_etcd_list *copy, *listing;
     hx_epoch epoch; /* as it is to be written */
     bool only_adds; /* what the copy lacks may exist all the same */
-} hx_merge;
+} hx_key_merge;
 
 /* Starts the epoch. */
-hx_status hx_merge_begin(const hx_merge *merge);
-hx_status hx_merge_keys(const hx_merge *merge);
+hx_status hx_merge_begin(const hx_key_merge *merge);
+hx_status hx_merge_keys(const hx_key_merge *merge);
 
 #endif

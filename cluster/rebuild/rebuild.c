@@ -155,7 +155,7 @@ static hx_status begin(hx_rebuilder *rebuilder, const hx_etcd_list *copy, const 
     hx_log(HX_LOG_WARNING, "etcd at %s has lost some or all of the pool's keys; rebuilding them",
            rebuilder->node->etcd_endpoints);
     return hx_merge_begin(
-        &(hx_merge){rebuilder->node, copy, listing, .epoch = {HX_MAX(now, last + 1), .is_open = true}});
+        &(hx_key_merge){rebuilder->node, copy, listing, .epoch = {HX_MAX(now, last + 1), .is_open = true}});
 }
 
 /* `copy` is NULL if this member has none. */
@@ -166,8 +166,8 @@ static hx_status merge(hx_rebuilder *rebuilder, const hx_etcd_list *copy, const 
                       .is_rebuilt = true, .is_open = true};
     hx_status status = copy ? HX_OK : list_holdings(rebuilder, &holdings);
     if (status == HX_OK)
-        status =
-            hx_merge_keys(&(hx_merge){rebuilder->node, copy ? copy : &holdings, listing, epoch, .only_adds = !copy});
+        status = hx_merge_keys(
+            &(hx_key_merge){rebuilder->node, copy ? copy : &holdings, listing, epoch, .only_adds = !copy});
     hx_etcd_list_free(&holdings);
     HX_TRY(status);
     rebuilder->merged_epoch = epoch.id;

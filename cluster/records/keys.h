@@ -2,7 +2,7 @@
 #ifndef HX_CLUSTER_RECORDS_KEYS_H
 #define HX_CLUSTER_RECORDS_KEYS_H
 
-#include "cluster/etcd.h"
+#include "cluster/etcd/etcd.h"
 #include "kvstore/store.h"
 
 #define HX_POOL_KEY "pool"

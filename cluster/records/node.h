@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "cluster/etcd.h"
+#include "cluster/etcd/etcd.h"
 #include "kvstore/store.h"
 #include "rpc/transport/transport.h"
 

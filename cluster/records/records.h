@@ -2,7 +2,7 @@
 #ifndef HX_CLUSTER_RECORDS_RECORDS_H
 #define HX_CLUSTER_RECORDS_RECORDS_H
 
-#include "cluster/etcd.h"
+#include "cluster/etcd/etcd.h"
 #include "helixkv/internal/peer.pb-c.h"
 #include "kvstore/schema/spec.h"
 #include "rpc/transport/message.h"

@@ -20,7 +20,7 @@
 
 struct hx_put {
     const hx_chain *chain;
-    hx_scatter *scatter; /* if the blocks go to a pool, which then does all */
+    hx_remote_put *scatter; /* if the blocks go to a pool, which then does all */
     hx_put_options options;
     hx_slice slice;        /* the whole block, unless the options name less */
     size_t row_bytes;      /* of the slice in one layer */

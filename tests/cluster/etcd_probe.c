@@ -1,7 +1,7 @@
-/* Drives cluster/etcd.h for test_etcd.py: a command on each line, and a line of JSON for each.
+/* Drives cluster/etcd/etcd.h for test_etcd.py: a command on each line, and a line of JSON for each.
  * Usage: etcd_probe ENDPOINTS TIMEOUT_MS LEASE_S [CA [CERTIFICATE KEY]] */
 #include "base/error.h"
-#include "cluster/etcd.h"
+#include "cluster/etcd/etcd.h"
 #include "rpc/transport/transport.h"
 
 #include <jansson.h>

@@ -1,7 +1,7 @@
 add_executable(fuzz disk_targets.c input_targets.c target.c)
 target_sources(fuzz PRIVATE ../../cli/store/kv_file.c ../../cli/store/kv_file_header.c ../../cli/common/token_file.c)
 pkg_check_modules(PARSERS REQUIRED IMPORTED_TARGET jansson libxxhash)
-target_link_libraries(fuzz PRIVATE test_store hx_etcd hx_base_options hx_rpc_store PkgConfig::PARSERS)
+target_link_libraries(fuzz PRIVATE test_store hx_cluster_etcd hx_base_options hx_rpc_store PkgConfig::PARSERS)
 target_link_libraries(fuzz PRIVATE hx_engine_text_chat hx_plan_capacity hx_plan_helix)
 if(HELIXKV_SANITIZE MATCHES fuzzer-no-link)
   target_link_options(fuzz PRIVATE -fsanitize=fuzzer)

@@ -1,7 +1,7 @@
 /* A pool's keys in etcd: reads, transactions, a lease, and a mirror of every key that a watch keeps current, so that
  * reads can go on while etcd is down. Keys are texts, and are given without the root. Any thread. */
-#ifndef HX_CLUSTER_ETCD_H
-#define HX_CLUSTER_ETCD_H
+#ifndef HX_CLUSTER_ETCD_ETCD_H
+#define HX_CLUSTER_ETCD_ETCD_H
 
 #include "rpc/transport/credentials.h"
 #include "rpc/transport/span.h"

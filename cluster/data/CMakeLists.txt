@@ -1,0 +1,1 @@
+hx_part(USES rpc/dataplane rpc/dataplane/client cluster/membership)
