@@ -8,12 +8,12 @@ static hx_status run(hx_client *client, hx_client_verb verb, const hx_client_cha
                      const hx_client_transfer *transfer, const void *theirs, hx_client_result *result_out)
 {
     hx_client_job job;
-    HX_TRY(hx_job_read(client, verb, chain, transfer, &job));
+    HX_TRY(hx_client_job_read(client, verb, chain, transfer, &job));
     HX_TRY(hx_sized_struct_check(theirs));
     hx_canceller canceller;
     hx_canceller_init(&canceller);
     job.task.canceller = &canceller;
-    return hx_job_run(&job, result_out);
+    return hx_client_job_run(&job, result_out);
 }
 
 static hx_status run_match(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
@@ -49,7 +49,7 @@ static hx_status run_transfer(hx_client *client, hx_client_verb verb, const hx_c
 {
     hx_client_result result;
     HX_TRY(run(client, verb, chain, transfer, result_out, &result));
-    hx_job_write_result(result, result_out);
+    hx_client_job_write_result(result, result_out);
     return HX_OK;
 }
 

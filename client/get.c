@@ -28,7 +28,7 @@ static hx_status check_shape(void *context, const hx_get_shape *announced)
     const resumable_get *in = context;
     const hx_get_shape *known = &in->reader.shape;
     if (!in->reader.shaped)
-        return hx_job_check_room(in->job, announced->blocks * announced->layers * announced->row_bytes);
+        return hx_client_job_check_room(in->job, announced->blocks * announced->layers * announced->row_bytes);
     /* A shard's parent key stands for the namespace that was located, whatever an owner calls it. */
     bool same = announced->row_bytes == known->row_bytes && announced->block_tokens == known->block_tokens &&
                 (in->owner || memcmp(announced->spec, known->spec, sizeof known->spec) == 0);
@@ -37,7 +37,7 @@ static hx_status check_shape(void *context, const hx_get_shape *announced)
 
 static hx_status write_bytes(void *context, uint64_t offset, hx_span bytes)
 {
-    return hx_job_deliver(((const resumable_get *)context)->job, offset, bytes);
+    return hx_client_job_deliver(((const resumable_get *)context)->job, offset, bytes);
 }
 
 static hx_status end_layer(void *context, uint32_t layer, uint64_t matched_tokens)
@@ -188,10 +188,10 @@ static hx_status follow_route(resumable_get *in)
     return HX_OK;
 }
 
-hx_status hx_job_get(const hx_client_job *job, const hx_get_route *route, hx_client_result *result_out)
+hx_status hx_client_job_get(const hx_client_job *job, const hx_get_route *route, hx_client_result *result_out)
 {
     resumable_get in = {.job = job, .route = route, .path = HX_PATH_GRPC};
-    in.reader = (hx_get_reader){.part = hx_job_part(job),
+    in.reader = (hx_get_reader){.part = hx_client_job_part(job),
                                 .by_layer = job->transfer.by_layer,
                                 .target = {check_shape, write_bytes, end_layer, &in}};
     if (route)

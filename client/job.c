@@ -42,8 +42,8 @@ static hx_status read_endpoint(hx_client_job *job)
     return job->sink.write ? HX_OK : HX_FAIL(HX_INVALID, "the sink has no write callback");
 }
 
-hx_status hx_job_read(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
-                      const hx_client_transfer *transfer, hx_client_job *job_out)
+hx_status hx_client_job_read(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
+                             const hx_client_transfer *transfer, hx_client_job *job_out)
 {
     if (verb < HX_OP_GET || verb > HX_OP_LOOKUP)
         return HX_FAIL(HX_INVALID, "%d is not one of hx_client_verb", (int)verb);
@@ -64,14 +64,14 @@ hx_status hx_job_read(hx_client *client, hx_client_verb verb, const hx_client_ch
     return verb == HX_OP_GET || verb == HX_OP_PUT ? read_endpoint(job_out) : HX_OK;
 }
 
-hx_status hx_job_run(const hx_client_job *job, hx_client_result *result_out)
+hx_status hx_client_job_run(const hx_client_job *job, hx_client_result *result_out)
 {
     if (job->verb == HX_OP_GET)
-        return hx_job_parallel_get(job, result_out);
-    return job->verb == HX_OP_PUT ? hx_job_put(job, result_out) : hx_job_match(job, result_out);
+        return hx_client_job_parallel_get(job, result_out);
+    return job->verb == HX_OP_PUT ? hx_client_job_put(job, result_out) : hx_client_job_match(job, result_out);
 }
 
-Helixkv__V1__Part hx_job_part(const hx_client_job *job)
+Helixkv__V1__Part hx_client_job_part(const hx_client_job *job)
 {
     Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
     part.first_block = job->transfer.first_block;
@@ -97,7 +97,7 @@ static hx_status ask_match(const hx_client_job *job, ProtobufCMessage **response
                                &helixkv__v1__prefetch_response__descriptor, response_out);
 }
 
-hx_status hx_job_match(const hx_client_job *job, hx_client_result *result_out)
+hx_status hx_client_job_match(const hx_client_job *job, hx_client_result *result_out)
 {
     ProtobufCMessage *message;
     HX_TRY(ask_match(job, &message));
@@ -116,7 +116,7 @@ hx_status hx_job_match(const hx_client_job *job, hx_client_result *result_out)
     return HX_OK;
 }
 
-hx_status hx_job_check_room(const hx_client_job *job, uint64_t total_bytes)
+hx_status hx_client_job_check_room(const hx_client_job *job, uint64_t total_bytes)
 {
     if (job->transfer.buffer && total_bytes > job->transfer.size)
         return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
@@ -124,7 +124,7 @@ hx_status hx_job_check_room(const hx_client_job *job, uint64_t total_bytes)
     return HX_OK;
 }
 
-hx_status hx_job_deliver(const hx_client_job *job, uint64_t offset, hx_span bytes)
+hx_status hx_client_job_deliver(const hx_client_job *job, uint64_t offset, hx_span bytes)
 {
     const hx_client_transfer *to = &job->transfer;
     if (to->buffer) {
@@ -135,7 +135,7 @@ hx_status hx_job_deliver(const hx_client_job *job, uint64_t offset, hx_span byte
     return job->sink.write(job->sink.user, offset, bytes.bytes, bytes.size);
 }
 
-void hx_job_write_result(hx_client_result result, hx_client_result *theirs_out)
+void hx_client_job_write_result(hx_client_result result, hx_client_result *theirs_out)
 {
     if (theirs_out->struct_size <= offsetof(hx_client_result, pool_tokens)) {
         result.path = result.path == HX_PATH_DIRECT ? HX_PATH_GRPC : result.path;

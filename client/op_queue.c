@@ -71,7 +71,7 @@ static void *run_ops(void *argument)
         queue->waiting_count--;
         queue->running_count++;
         pthread_mutex_unlock(&queue->mutex);
-        hx_status status = hx_job_run(&op->job, &op->result);
+        hx_status status = hx_client_job_run(&op->job, &op->result);
         pthread_mutex_lock(&queue->mutex);
         queue->running_count--;
         end_op(op, status);
@@ -168,7 +168,7 @@ hx_status hx_client_start(hx_client *client, hx_client_verb verb, const hx_clien
 {
     hx_client_job job;
     hx_client_op *op;
-    HX_TRY(hx_job_read(client, verb, chain, transfer, &job));
+    HX_TRY(hx_client_job_read(client, verb, chain, transfer, &job));
     HX_TRY(create_op(&job, &op));
     pthread_mutex_lock(&client->ops.mutex);
     hx_status status = enqueue(&client->ops, op);
@@ -232,7 +232,7 @@ hx_status hx_client_op_finish(hx_client_op *op, hx_client_result *result_out)
     await(op, UINT32_MAX, INT64_MAX, NULL);
     hx_status status = hx_error_restore(&op->error);
     if (status == HX_OK && result_out && (status = hx_sized_struct_check(result_out)) == HX_OK)
-        hx_job_write_result(op->result, result_out);
+        hx_client_job_write_result(op->result, result_out);
     if (op->fd >= 0)
         close(op->fd);
     free(op);

@@ -105,7 +105,7 @@ static hx_status place_bytes(void *user, uint64_t offset, const void *bytes, siz
     } else {
         offset += own->blocks.first * shape->layers * shape->row_bytes;
     }
-    return hx_job_deliver(job, offset, (hx_span){bytes, size});
+    return hx_client_job_deliver(job, offset, (hx_span){bytes, size});
 }
 
 static void note_progress(const get_thread *own, uint32_t layers_done, uint64_t tokens, bool direct)
@@ -162,7 +162,7 @@ static hx_status run_item(get_thread *own)
     route.shape.layers = own->layers.count;
     route.before_miss = await_caller;
     hx_client_result result;
-    HX_TRY(hx_job_get(&job, &route, &result));
+    HX_TRY(hx_client_job_get(&job, &route, &result));
     note_progress(own, ITEM_ENDED, result.tokens, result.path == HX_PATH_DIRECT);
     return HX_OK;
 }
@@ -298,21 +298,21 @@ static hx_status get_cut(const hx_client_job *job, const hx_get_pieces *pieces, 
     if (pieces->count > 1)
         return get_pieces(job, pieces, result_out);
     if (!pieces->count)
-        return hx_job_get(job, NULL, result_out);
+        return hx_client_job_get(job, NULL, result_out);
     hx_get_route route = hx_get_piece_route(pieces, pieces->items);
-    return hx_job_get(job, &route, result_out);
+    return hx_client_job_get(job, &route, result_out);
 }
 
-hx_status hx_job_parallel_get(const hx_client_job *job, hx_client_result *result_out)
+hx_status hx_client_job_parallel_get(const hx_client_job *job, hx_client_result *result_out)
 {
     if (job->transfer.connections <= 1 && !hx_owners_wanted(job->task.client))
-        return hx_job_get(job, NULL, result_out);
+        return hx_client_job_get(job, NULL, result_out);
     /* A server on this host fetches from a pool over the same one hop, and may have the blocks itself. */
     hx_shared_region shared;
     HX_TRY(hx_shared_region_begin(&job->task, &job->transfer, &shared));
     hx_shared_region_end(&shared, HX_OK);
     if (shared.buffer)
-        return hx_job_get(job, NULL, result_out);
+        return hx_client_job_get(job, NULL, result_out);
     hx_get_pieces pieces;
     hx_status status = hx_get_pieces_cut(job, &pieces);
     if (status == HX_OK)

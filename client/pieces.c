@@ -27,7 +27,7 @@ static hx_status take_shape(hx_get_pieces *all, Helixkv__V1__GetStart start)
     start.blocks = count_within(job->transfer.first_block, job->transfer.blocks, chain_blocks);
     if (start.layers > UINT16_MAX || hx_get_shape_read(&start, &all->shape) != HX_OK)
         return HX_OK;
-    return hx_job_check_room(job, start.blocks * start.layers * start.row_bytes);
+    return hx_client_job_check_room(job, start.blocks * start.layers * start.row_bytes);
 }
 
 /* Shares the first `blocks` out among the connections to the server, and leaves room for `shards` after them. */
@@ -52,7 +52,7 @@ static hx_status ask_shape(hx_get_pieces *all)
     const hx_client_job *job = all->job;
     Helixkv__V1__Chain empty = HELIXKV__V1__CHAIN__INIT;
     empty.namespace_ = job->chain.namespace_;
-    Helixkv__V1__Part part = hx_job_part(job);
+    Helixkv__V1__Part part = hx_client_job_part(job);
     Helixkv__V1__GetRequest request = HELIXKV__V1__GET_REQUEST__INIT;
     request.chain = &empty;
     request.part = &part;
@@ -82,7 +82,7 @@ static hx_status cut_for_connections(hx_get_pieces *all)
         hx_client_job lookup = *all->job;
         lookup.verb = HX_OP_LOOKUP;
         hx_client_result match;
-        HX_TRY(hx_job_match(&lookup, &match));
+        HX_TRY(hx_client_job_match(&lookup, &match));
         blocks = count_within(lookup.transfer.first_block, blocks, match.tokens / all->shape.block_tokens);
     }
     HX_TRY(start_with_server(all, (uint32_t)blocks, 0));

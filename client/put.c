@@ -106,7 +106,7 @@ static hx_status send_and_finish(upload *out, const hx_shared_region *shared)
 static hx_status attempt(upload *out, hx_shared_region *shared)
 {
     const hx_client_job *job = out->job;
-    Helixkv__V1__Part part = hx_job_part(job);
+    Helixkv__V1__Part part = hx_client_job_part(job);
     Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
     request.chain = (Helixkv__V1__Chain *)&job->chain;
     request.total_bytes = out->total_bytes;
@@ -135,7 +135,7 @@ static bool can_send_again(const upload *out)
            (job->transfer.buffer || job->source.rereadable);
 }
 
-hx_status hx_job_put(const hx_client_job *job, hx_client_result *result_out)
+hx_status hx_client_job_put(const hx_client_job *job, hx_client_result *result_out)
 {
     upload out = {.job = job, .total_bytes = job->transfer.buffer ? job->transfer.size : job->source.total_bytes};
     out.result.bytes = out.total_bytes;

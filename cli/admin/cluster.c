@@ -22,10 +22,10 @@ typedef Helixkv__V1__Member member;
 typedef Helixkv__V1__ContextCopies context_copies;
 
 /* Sums over the members. Those that drain add no capacity. */
-typedef struct totals {
+typedef struct pool_totals {
     uint64_t capacity_bytes, used_bytes, unsettled_contexts, restored_bytes;
     size_t serving, unreachable;
-} totals;
+} pool_totals;
 
 static hx_status ask(const hx_remote *remote, const char *method, const ProtobufCMessage *request,
                      const ProtobufCMessageDescriptor *type, ProtobufCMessage **response_out)
@@ -47,9 +47,9 @@ static hx_status ask_status(const hx_remote *remote, pool_status **pool_out)
     return HX_OK;
 }
 
-static totals add_up(const pool_status *pool)
+static pool_totals add_up(const pool_status *pool)
 {
-    totals sum = {0};
+    pool_totals sum = {0};
     for (size_t i = 0; i < pool->n_members; i++) {
         const member *one = pool->members[i];
         sum.capacity_bytes += one->draining ? 0 : one->capacity_bytes;
@@ -79,7 +79,7 @@ static const char *state_of(const member *one)
 /* What keeps the pool from being replicated. */
 static const char *obstacle(const pool_status *pool)
 {
-    totals sum = add_up(pool);
+    pool_totals sum = add_up(pool);
     if (sum.unreachable)
         return "a member does not answer";
     if (pool->lost_context_count)
@@ -130,7 +130,7 @@ static json_t *contexts_json(context_copies *const *contexts, size_t count)
 
 static hx_status print_json(const pool_status *pool)
 {
-    totals sum = add_up(pool);
+    pool_totals sum = add_up(pool);
     return hx_output_json(json_pack(
         "{ss sI sb sb sI sI sI sI so so sI so sI so}", "self", pool->self, "replicas", (json_int_t)pool->replicas,
         "replicated", pool->replicated, "etcd_reachable", pool->etcd_reachable, "contexts", (json_int_t)pool->contexts,
@@ -184,7 +184,7 @@ static hx_status print_text(const pool_status *pool)
     hx_table_clear(&table);
     if (!whole)
         return HX_OUT_OF_MEMORY();
-    totals sum = add_up(pool);
+    pool_totals sum = add_up(pool);
     printf("\ncapacity: %s of %s used; with %u replica%s it holds %s\n", hx_size_format(sum.used_bytes).text,
            hx_size_format(sum.capacity_bytes).text, pool->replicas, pool->replicas == 1 ? "" : "s",
            hx_size_format(usable_bytes(pool)).text);
@@ -212,13 +212,13 @@ static hx_status show_status(const hx_remote *remote)
 
 /* ---- cluster drain */
 
-typedef struct drain {
+typedef struct drain_state {
     uint64_t contexts; /* the most that the member was seen to hold */
     uint64_t left, unsettled_contexts, restored_bytes;
     int64_t moved_ns; /* when one of those three last changed */
     bool done;
     hx_progress progress;
-} drain;
+} drain_state;
 
 static const member *find_self(const pool_status *pool)
 {
@@ -228,10 +228,10 @@ static const member *find_self(const pool_status *pool)
     return NULL;
 }
 
-static hx_status note_status(const hx_remote *remote, const pool_status *pool, drain *state)
+static hx_status note_status(const hx_remote *remote, const pool_status *pool, drain_state *state)
 {
     const member *self = find_self(pool);
-    totals sum = add_up(pool);
+    pool_totals sum = add_up(pool);
     uint64_t left = self ? self->contexts : state->left;
     if (left != state->left || sum.unsettled_contexts != state->unsettled_contexts ||
         sum.restored_bytes != state->restored_bytes)
@@ -251,7 +251,7 @@ static hx_status note_status(const hx_remote *remote, const pool_status *pool, d
                    timeout_s, left, obstacle(pool));
 }
 
-static hx_status await_drain(const hx_remote *remote, drain *state)
+static hx_status await_drain(const hx_remote *remote, drain_state *state)
 {
     for (;; usleep(POLL_US)) {
         pool_status *pool;
@@ -267,7 +267,7 @@ static hx_status drain_member(const hx_remote *remote)
 {
     Helixkv__V1__DrainRequest request = HELIXKV__V1__DRAIN_REQUEST__INIT;
     HX_TRY(ask(remote, HX_POOL_METHOD("Drain"), &request.base, &helixkv__v1__drain_response__descriptor, NULL));
-    drain state = {.moved_ns = hx_now_ns(), .progress = hx_progress_start("handing over", "contexts")};
+    drain_state state = {.moved_ns = hx_now_ns(), .progress = hx_progress_start("handing over", "contexts")};
     hx_status status = await_drain(remote, &state);
     hx_progress_end(&state.progress);
     HX_TRY(status);

@@ -1,6 +1,7 @@
 /* A subscriber never misses a batch while it stays connected, and each one that connects gets a snapshot. So a slow one
  * slows the event log down, and one that is stuck has all connections closed, after which each starts afresh. */
 #include "rpc/events/publisher.h"
+
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/thread.h"

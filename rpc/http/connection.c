@@ -16,7 +16,7 @@ enum { GRACE_MS = 50 };
 
 #define CONNECTION_OF(node) HX_CONTAINER(node, hx_http_connection, link)
 
-static void forget(hx_http_connection *connection)
+static void free_connection(hx_http_connection *connection)
 {
     connection->http->connection_count--;
     connection->http->held_bytes -= connection->held_bytes;
@@ -31,7 +31,7 @@ static void on_close(struct evhttp_connection *core, void *argument)
     if (connection->request)
         hx_http_request_orphan(connection->request);
     evbuffer_remove_cb_entry(bufferevent_get_input(connection->socket), connection->counter);
-    forget(connection);
+    free_connection(connection);
 }
 
 /* Closes the connection that has been silent for longest, of those that hold at least these bytes and have no request
@@ -50,7 +50,7 @@ static bool close_one(hx_http *http, size_t least_bytes, const hx_http_connectio
     return false;
 }
 
-bool hx_http_connections_make_place(hx_http *http)
+bool hx_http_connections_make_room(hx_http *http)
 {
     return http->connection_count < http->options.max_connections || close_one(http, 0, NULL);
 }
@@ -89,7 +89,7 @@ static void adopt(evutil_socket_t fd, short what, void *argument)
     if (connection->counter)
         evhttp_connection_set_closecb(core, on_close, connection);
     else
-        forget(connection);
+        free_connection(connection);
     bufferevent_decref(socket);
 }
 

@@ -32,7 +32,7 @@ static void resume_accepting(evutil_socket_t fd, short what, void *argument)
 {
     (void)fd, (void)what;
     hx_http *http = argument;
-    if (!hx_http_connections_make_place(http))
+    if (!hx_http_connections_make_room(http))
         pause_accepting(http->listener, NULL);
     else
         evconnlistener_enable(http->listener);
@@ -43,7 +43,7 @@ static struct bufferevent *open_connection(struct event_base *base, void *argume
     (void)base;
     hx_http *http = argument;
     struct bufferevent *socket = hx_http_connection_open(http);
-    if (!hx_http_connections_make_place(http))
+    if (!hx_http_connections_make_room(http))
         pause_accepting(http->listener, NULL);
     return socket;
 }

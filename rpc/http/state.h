@@ -50,7 +50,7 @@ typedef struct hx_http_connection {
 /* connection.c */
 struct bufferevent *hx_http_connection_open(hx_http *http);
 /* Whether one more may be accepted, if need be in place of one that is idle or slow to send its request. */
-bool hx_http_connections_make_place(hx_http *http);
+bool hx_http_connections_make_room(hx_http *http);
 /* NULL if there was no memory for it. */
 hx_http_connection *hx_http_connection_find(hx_http *http, const struct evhttp_connection *core);
 /* Until the reply has been written, the client may be silent, and its leaving is noticed. */
