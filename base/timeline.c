@@ -26,7 +26,7 @@ static const char TAIL[] = "\n]}\n";
 
 typedef struct batch {
     size_t count;
-    hx_span spans[BATCH_SPANS]; /* one with no end names its track */
+    hx_timeline_span spans[BATCH_SPANS]; /* one with no end names its track */
 } batch;
 
 typedef struct timeline {
@@ -83,7 +83,7 @@ static void print_track(timeline *line, hx_track track, const char *name)
 }
 
 /* Spans that overlap must be pairs of asynchronous events. */
-static void print_span(timeline *line, const hx_span *span)
+static void print_span(timeline *line, const hx_timeline_span *span)
 {
     bool is_load = span->track.id == HX_LOAD_TRACK.id;
     start_event(line, is_load ? 'b' : 'X', span->track, span->name);
@@ -119,7 +119,7 @@ static hx_status write_text(timeline *line)
 static void write_batch(timeline *line, const batch *full)
 {
     for (size_t i = 0; i < full->count && !line->stopped; i++) {
-        const hx_span *span = &full->spans[i];
+        const hx_timeline_span *span = &full->spans[i];
         if (span->end_ns)
             print_span(line, span);
         else
@@ -223,11 +223,11 @@ hx_track hx_timeline_track(uint32_t rank, const char *name)
 {
     timeline *line = current;
     hx_track track = {rank + 1, line ? ++line->tracks : 0};
-    hx_timeline_add(&(hx_span){.track = track, .name = name});
+    hx_timeline_add(&(hx_timeline_span){.track = track, .name = name});
     return track;
 }
 
-void hx_timeline_add(const hx_span *span)
+void hx_timeline_add(const hx_timeline_span *span)
 {
     timeline *line = current;
     if (!line)

@@ -28,7 +28,7 @@ typedef struct hx_track {
 /* A new row for a rank. Here and in spans, texts are literals that need no escaping. */
 hx_track hx_timeline_track(uint32_t rank, const char *name);
 
-typedef struct hx_span {
+typedef struct hx_timeline_span {
     hx_track track;
     const char *name;
     int64_t start_ns, end_ns;
@@ -36,9 +36,9 @@ typedef struct hx_span {
         const char *name; /* NULL for none */
         uint64_t value;
     } counts[2];
-} hx_span;
+} hx_timeline_span;
 
 /* Never waits for the file: while the writer is far behind, spans are dropped and counted. */
-void hx_timeline_add(const hx_span *span);
+void hx_timeline_add(const hx_timeline_span *span);
 
 #endif

@@ -250,11 +250,11 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
     /* Also after a failure: what was queued may be writing to the sequences' blocks. */
     HX_TRY(hx_on_each_rank(&now, mark_end));
     HX_TRY(hx_on_each_rank(&now, await_end));
-    hx_timeline_add(&(hx_span){HX_STEP_TRACK,
-                               now.rows > count ? "prefill" : "decode",
-                               start_ns,
-                               hx_now_ns(),
-                               {{"sequences", count}, {"tokens", now.rows}}});
+    hx_timeline_add(&(hx_timeline_span){HX_STEP_TRACK,
+                                        now.rows > count ? "prefill" : "decode",
+                                        start_ns,
+                                        hx_now_ns(),
+                                        {{"sequences", count}, {"tokens", now.rows}}});
     HX_TRY(hx_error_restore(&queued));
     HX_TRY(hx_error_restore(&forward->missing_blocks));
     for (size_t i = 0, row = 0; i < count; i++)

@@ -78,7 +78,7 @@ static hx_status queue_timed_exchange(const hx_collective *all)
 {
     hx_cuda_stopwatch *watches[HX_MAX_DEVICES] = {0};
     for (uint32_t i = 0; i < all->own.count && agent_of(all, i) == stream_of(all, i); i++) {
-        hx_span span = hx_collective_span(all, all->own.first + i);
+        hx_timeline_span span = hx_collective_span(all, all->own.first + i);
         watches[i] = hx_cuda_stopwatch_start(stream_of(all, i), stream_of(all, i)->exchange, &span);
     }
     hx_status status = queue_exchange(all);

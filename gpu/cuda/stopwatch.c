@@ -14,7 +14,7 @@ struct hx_cuda_stopwatch {
     hx_cuda_stream *stream;
     cudaStream_t lane;
     cudaEvent_t start, end;
-    hx_span span;
+    hx_timeline_span span;
 };
 
 static hx_status mark(const hx_cuda_device *device, cudaStream_t lane, cudaEvent_t *event)
@@ -47,7 +47,7 @@ static hx_status time_of(const hx_cuda_stream *stream, cudaEvent_t event, int64_
 static hx_status add_span(hx_cuda_stopwatch *watch)
 {
     hx_cuda_stream *stream = watch->stream;
-    hx_span *span = &watch->span;
+    hx_timeline_span *span = &watch->span;
     HX_TRY(hx_cuda_health(stream->device->cuda));
     hx_cuda_await_event(stream->device, watch->end, INT64_MAX);
     HX_TRY(hx_cuda_health(stream->device->cuda));
@@ -72,7 +72,7 @@ static void read_watch(hx_job *job)
     free(watch);
 }
 
-hx_cuda_stopwatch *hx_cuda_stopwatch_start(hx_cuda_stream *stream, cudaStream_t lane, const hx_span *span)
+hx_cuda_stopwatch *hx_cuda_stopwatch_start(hx_cuda_stream *stream, cudaStream_t lane, const hx_timeline_span *span)
 {
     if (!span->name || stream->recording || stream->clock.unread == MAX_UNREAD)
         return NULL;

@@ -7,7 +7,7 @@
 typedef struct hx_cuda_stopwatch hx_cuda_stopwatch;
 
 /* `lane` is the stream's own handle or its exchange. NULL if the span has no name or cannot be timed. */
-hx_cuda_stopwatch *hx_cuda_stopwatch_start(hx_cuda_stream *stream, cudaStream_t lane, const hx_span *span);
+hx_cuda_stopwatch *hx_cuda_stopwatch_start(hx_cuda_stream *stream, cudaStream_t lane, const hx_timeline_span *span);
 /* The span is added once the work queued since the start has ended. NULL is ignored. */
 void hx_cuda_stopwatch_stop(hx_cuda_stopwatch *watch);
 

@@ -208,7 +208,7 @@ hx_status hx_cuda_submit(hx_stream *base, const hx_work *work)
 {
     hx_cuda_stream *stream = (hx_cuda_stream *)base;
     assert(work->kind == HX_WORK_LAUNCH ? stream->launcher != NULL : !stream->recording);
-    hx_span span = hx_work_span(base, work);
+    hx_timeline_span span = hx_work_span(base, work);
     hx_cuda_stopwatch *watch = hx_cuda_stopwatch_start(stream, stream->handle, &span);
     hx_status status = queue_work(stream, work);
     hx_cuda_stopwatch_stop(watch);

@@ -69,7 +69,8 @@ struct hx_gpu {
     size_t overlap_bytes;
     int numa_nodes[HX_MAX_DEVICES];
     char description[128];
-    void (*add_span)(const hx_span *span); /* NULL unless the timeline is on; a module cannot call it by name */
+    void (*add_span)(
+        const hx_timeline_span *span); /* NULL unless the timeline is on; a module cannot call it by name */
 };
 
 struct hx_stream {

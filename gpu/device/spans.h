@@ -17,9 +17,9 @@ static inline const char *hx_kernel_name(hx_kernel_kind kind)
 }
 
 /* It has no name unless the timeline is on and the work takes time. */
-static inline hx_span hx_work_span(const hx_stream *stream, const hx_work *work)
+static inline hx_timeline_span hx_work_span(const hx_stream *stream, const hx_work *work)
 {
-    hx_span span = {.track = stream->track};
+    hx_timeline_span span = {.track = stream->track};
     if (!stream->gpu->add_span)
         return span;
     if (work->kind == HX_WORK_LAUNCH) {
@@ -38,14 +38,14 @@ static inline hx_span hx_work_span(const hx_stream *stream, const hx_work *work)
 }
 
 /* One member's side. An all-to-all counts what that member receives. */
-static inline hx_span hx_collective_span(const hx_collective *all, uint32_t member)
+static inline hx_timeline_span hx_collective_span(const hx_collective *all, uint32_t member)
 {
     const hx_member *own = &all->members[member];
     bool sums = all->kind == HX_ALL_REDUCE;
     const char *name = sums ? "all-reduce" : all->overlaps ? "all-to-all (HOP-B)" : "all-to-all";
-    return (hx_span){.track = own->stream->exchange_track,
-                     .name = own->stream->gpu->add_span ? name : NULL,
-                     .counts = {{"bytes", (sums ? all->floats : own->share * all->count) * sizeof(float)}}};
+    return (hx_timeline_span){.track = own->stream->exchange_track,
+                              .name = own->stream->gpu->add_span ? name : NULL,
+                              .counts = {{"bytes", (sums ? all->floats : own->share * all->count) * sizeof(float)}}};
 }
 
 #endif

@@ -98,7 +98,7 @@ static void deliver(hx_exchange *exchange)
         gather(&exchange->collective, rank);
     exchange->first->slow = hx_now_ns() - start_ns > WAKE_NS;
     for (uint32_t rank = own.first; rank < own.first + own.count; rank++) {
-        hx_span span = hx_collective_span(&exchange->collective, rank);
+        hx_timeline_span span = hx_collective_span(&exchange->collective, rank);
         span.start_ns = start_ns;
         hx_host_end_span(&span);
     }
@@ -150,7 +150,7 @@ void hx_exchange_run(hx_exchange *exchange, uint32_t rank, hx_exchange_port *own
         return;
     }
     await_delivery(own);
-    hx_span span = hx_collective_span(&exchange->collective, rank);
+    hx_timeline_span span = hx_collective_span(&exchange->collective, rank);
     span.start_ns = span.name ? hx_now_ns() : 0;
     barrier(exchange, 1);
     if (own == exchange->first)

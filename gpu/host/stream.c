@@ -50,7 +50,7 @@ static hx_status check_health(const hx_gpu *gpu)
     return HX_OK;
 }
 
-void hx_host_end_span(hx_span *span)
+void hx_host_end_span(hx_timeline_span *span)
 {
     if (!span->name)
         return;
@@ -68,7 +68,7 @@ static void run_work(host_stream *stream, const queue_entry *item)
 {
     const hx_host *host = (const hx_host *)stream->base.gpu;
     const hx_work *work = &item->work;
-    hx_span span = hx_work_span(&stream->base, work);
+    hx_timeline_span span = hx_work_span(&stream->base, work);
     span.start_ns = span.name ? hx_now_ns() : 0;
     switch (work->kind) {
     case HX_WORK_COPY:

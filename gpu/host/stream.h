@@ -17,7 +17,7 @@ typedef struct hx_host {
 } hx_host;
 
 /* Adds it to the timeline, as ending now, if it has a name. */
-void hx_host_end_span(hx_span *span);
+void hx_host_end_span(hx_timeline_span *span);
 
 /* While `graph` is not NULL, it takes the stream's kernels and collectives. */
 void hx_host_stream_divert(hx_stream *base, hx_graph *graph);

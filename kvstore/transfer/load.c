@@ -123,7 +123,7 @@ static void add_to_timeline(const hx_load *load)
     const char *name = names[load->source][load->tier];
     uint64_t bytes = load->count * load->layers.count * load->layer_bytes;
     if (load->count && name && hx_timeline_is_on())
-        hx_timeline_add(&(hx_span){
+        hx_timeline_add(&(hx_timeline_span){
             HX_LOAD_TRACK, name, load->started_ns, hx_now_ns(), {{"blocks", load->count}, {"bytes", bytes}}});
 }
 

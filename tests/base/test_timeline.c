@@ -13,7 +13,7 @@ static char path[] = "/tmp/helixkv-timeline-XXXXXX";
 static void add_spans(size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        hx_timeline_add(&(hx_span){HX_STEP_TRACK, "step", hx_now_ns(), hx_now_ns(), {{"number", i}}});
+        hx_timeline_add(&(hx_timeline_span){HX_STEP_TRACK, "step", hx_now_ns(), hx_now_ns(), {{"number", i}}});
 }
 
 static size_t spans_in_file(void)
