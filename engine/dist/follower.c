@@ -14,11 +14,11 @@ typedef struct follower {
     bool stopped;
 } follower;
 
-static hx_status find_shard(follower *self, uint32_t slot, hx_sequence_shard **portion_out)
+static hx_status find_shard(follower *self, uint32_t slot, hx_sequence_shard **shard_out)
 {
     size_t bytes = ((size_t)slot + 1) * sizeof(hx_sequence_shard);
     HX_TRY(hx_buffer_append(&self->shards, NULL, bytes - HX_MIN(bytes, self->shards.size)));
-    *portion_out = (hx_sequence_shard *)self->shards.bytes + slot;
+    *shard_out = (hx_sequence_shard *)self->shards.bytes + slot;
     return HX_OK;
 }
 

@@ -1,4 +1,5 @@
-/* What the other processes of a world run in place of a scheduler. */
+/* What the other processes of a world run in place of a scheduler. It borrows the forward pass and the store, and takes
+ * over the calling thread. */
 #ifndef HX_ENGINE_DIST_FOLLOWER_H
 #define HX_ENGINE_DIST_FOLLOWER_H
 

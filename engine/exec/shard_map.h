@@ -1,5 +1,5 @@
 /* Which tokens of a context one process holds: those of its KVP ranks' blocks. Its store sees them as one shorter
- * context, of *own* tokens. A process on its own holds every token. */
+ * context, of *own* tokens. A process on its own holds every token. Plain values, for any thread. */
 #ifndef HX_ENGINE_EXEC_SHARD_MAP_H
 #define HX_ENGINE_EXEC_SHARD_MAP_H
 

@@ -1,4 +1,5 @@
-/* A step while it is being queued: what forward.c shares with the files that queue the parts of a layer. */
+/* A step while it is being queued: what forward.c shares with the files that queue the parts of a layer. It borrows all
+ * that it points to, and stays on the thread that takes the step. */
 #ifndef HX_ENGINE_EXEC_STEP_H
 #define HX_ENGINE_EXEC_STEP_H
 

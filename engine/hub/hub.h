@@ -1,4 +1,5 @@
-/* Finds a model's files: a local directory as it is, or a hub id through the standard Hugging Face cache. */
+/* Finds a model's files: a local directory as it is, or a hub id through the standard Hugging Face cache. Any
+ * thread. */
 #ifndef HX_ENGINE_HUB_HUB_H
 #define HX_ENGINE_HUB_HUB_H
 

@@ -108,7 +108,7 @@ static hx_status transport_failure(http_call *request, CURLcode result)
     bool silent = result == CURLE_ABORTED_BY_CALLBACK;
     bool untrusted = result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
     bool absent = silent || result == CURLE_COULDNT_RESOLVE_HOST || result == CURLE_COULDNT_CONNECT;
-    /* Someone with no network should hear so at once; a download that has begun is worth more patience. */
+    /* Someone with no network should hear so at once; a download that has begun is worth more tries. */
     request->worth_retrying = !untrusted && (request->body || !absent);
     return HX_FAIL(silent ? HX_TIMEOUT : HX_UNAVAILABLE, "%s %s from %s: %s; %s",
                    request->body ? "cannot finish downloading" : "cannot get", request->name,

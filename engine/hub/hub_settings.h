@@ -1,4 +1,4 @@
-/* The environment variables that Hugging Face's tools share, read in one place. */
+/* The environment variables that Hugging Face's tools share, read in one place. Any thread. */
 #ifndef HX_ENGINE_HUB_HUB_SETTINGS_H
 #define HX_ENGINE_HUB_HUB_SETTINGS_H
 

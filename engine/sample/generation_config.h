@@ -1,4 +1,4 @@
-/* What a model's publisher wants a server to do where a request does not say. */
+/* What a model's publisher wants a server to do where a request does not say. Plain values, for any thread. */
 #ifndef HX_ENGINE_SAMPLE_GENERATION_CONFIG_H
 #define HX_ENGINE_SAMPLE_GENERATION_CONFIG_H
 

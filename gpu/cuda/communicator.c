@@ -197,7 +197,7 @@ void hx_cuda_communicator_close(hx_cuda_communicator *communicator)
     if (!communicator)
         return;
     hx_cuda_communicator_abort(communicator);
-    int64_t patience_ms = communicator->cuda->failed ? HX_CUDA_GRACE_MS : HX_CUDA_HANG_MS;
-    if (hx_worker_close(communicator->aborter, hx_deadline_in_ms(patience_ms)))
+    int64_t timeout_ms = communicator->cuda->failed ? HX_CUDA_GRACE_MS : HX_CUDA_HANG_MS;
+    if (hx_worker_close(communicator->aborter, hx_deadline_in_ms(timeout_ms)))
         free(communicator);
 }

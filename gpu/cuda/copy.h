@@ -1,4 +1,4 @@
-/* Batched copies. */
+/* Batched copies. gpu/device/device.h has the contracts. */
 #ifndef HX_GPU_CUDA_COPY_H
 #define HX_GPU_CUDA_COPY_H
 

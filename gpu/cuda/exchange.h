@@ -1,4 +1,5 @@
-/* Collectives, on streams of their own: through NCCL, or by copies where ranks share a GPU, which NCCL refuses. */
+/* Collectives, on streams of their own: through NCCL, or by copies where ranks share a GPU, which NCCL refuses.
+ * gpu/device/device.h has the contracts. */
 #ifndef HX_GPU_CUDA_EXCHANGE_H
 #define HX_GPU_CUDA_EXCHANGE_H
 

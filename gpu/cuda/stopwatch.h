@@ -1,4 +1,5 @@
-/* Times work on the GPU for the timeline, with an event on either side of it. Failures are left to the sticky one. */
+/* Times work on the GPU for the timeline, with an event on either side of it. Failures are left to the sticky one. For
+ * the thread that queues on the stream. */
 #ifndef HX_GPU_CUDA_STOPWATCH_H
 #define HX_GPU_CUDA_STOPWATCH_H
 

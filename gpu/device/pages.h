@@ -1,4 +1,5 @@
-/* Large zeroed host allocations, on huge pages where the kernel allows. Pages are backed when first touched. */
+/* Large zeroed host allocations, on huge pages where the kernel allows. Pages are backed when first touched. The caller
+ * unmaps them. Any thread. */
 #ifndef HX_GPU_DEVICE_PAGES_H
 #define HX_GPU_DEVICE_PAGES_H
 

@@ -1,4 +1,4 @@
-/* The host back end's graphs: a list of work, queued again at each launch. */
+/* The host back end's graphs: a list of work, queued again at each launch. gpu/device/device.h has the contracts. */
 #ifndef HX_GPU_HOST_GRAPH_H
 #define HX_GPU_HOST_GRAPH_H
 

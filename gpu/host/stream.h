@@ -1,4 +1,4 @@
-/* The host back end's streams, events and collectives. */
+/* The host back end's streams, events and collectives. gpu/device/device.h has the contracts. */
 #ifndef HX_GPU_HOST_STREAM_H
 #define HX_GPU_HOST_STREAM_H
 

@@ -1,4 +1,4 @@
-/* PCI addresses, which are how hwloc, NVML and CUDA name the same device. */
+/* PCI addresses, which are how hwloc, NVML and CUDA name the same device. Any thread. */
 #ifndef HX_GPU_TOPOLOGY_BUS_ID_H
 #define HX_GPU_TOPOLOGY_BUS_ID_H
 

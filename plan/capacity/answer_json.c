@@ -29,7 +29,7 @@ static json_t *append(json_t *array, json_t *value)
     return NULL;
 }
 
-static json_t *rivals_json(const double values[HX_COMPARED_POLICIES], json_t *(*form)(double))
+static json_t *policies_json(const double values[HX_COMPARED_POLICIES], json_t *(*form)(double))
 {
     return json_pack("{so so so}", "learned", form(values[HX_COMPARED_STORE]), "lru", form(values[HX_COMPARED_LRU]),
                      "optimum", form(values[HX_COMPARED_OPTIMUM]));
@@ -43,7 +43,7 @@ static json_t *flow_json(hx_flow flow)
 static json_t *tier_json(const hx_tier_load *load)
 {
     return json_pack("{so sf so so so so so}", "size_bytes", whole(load->size_bytes), "hit_rate", load->hit_rate,
-                     "alone", rivals_json(load->alone, number), "read_bytes_per_s", flow_json(load->read),
+                     "alone", policies_json(load->alone, number), "read_bytes_per_s", flow_json(load->read),
                      "written_bytes_per_s", flow_json(load->written), "busy", number(load->busy), "fills",
                      number(load->fills));
 }
@@ -110,7 +110,7 @@ json_t *hx_capacity_json(const hx_capacity_answer *answer)
     for (hx_site_tier tier = 0; tier < HX_SITE_TIERS; tier++) {
         const char *key = hx_site_tiers[tier].key;
         tiers = with(tiers, key, tier_json(&plan->chosen.tiers[tier]));
-        smallest = with(smallest, key, rivals_json(plan->smallest[tier], whole));
+        smallest = with(smallest, key, policies_json(plan->smallest[tier], whole));
         sweeps = with(sweeps, key, sweep_json(&plan->sweeps[tier], tier));
     }
     for (size_t i = 0; i < answer->warnings->count; i++) {

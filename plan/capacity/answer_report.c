@@ -13,7 +13,7 @@
 
 enum { NEW_TOKENS = 512, SHORTEST_CONTEXT = 2048, CONTEXTS = 6 };
 
-static const char *const rival_names[HX_COMPARED_POLICIES] = {"learned", "LRU", "optimum"};
+static const char *const policy_names[HX_COMPARED_POLICIES] = {"learned", "LRU", "optimum"};
 
 static void add_summary(hx_report *report, const hx_capacity_answer *answer)
 {
@@ -203,7 +203,7 @@ static void plot_sweep(hx_report *report, const hx_capacity_plan *plan, hx_site_
                 load->size_bytes, line < HX_COMPARED_POLICIES ? load->alone[line] : sweep->outcomes[i].hit_rate, NULL};
         }
         series[line] = line < HX_COMPARED_POLICIES
-                           ? (hx_series){rival_names[line], points[line], sweep->count, HX_STROKE_LINE}
+                           ? (hx_series){policy_names[line], points[line], sweep->count, HX_STROKE_LINE}
                            : (hx_series){"with the other tiers", points[line], sweep->count, HX_STROKE_DASHED};
     }
     char title[64], label[64];

@@ -1,4 +1,4 @@
-/* The hardware's figures and their sources, as the end of a planner's page. */
+/* The hardware's figures and their sources, as the end of a planner's page. One thread at a time. */
 #ifndef HX_PLAN_HARDWARE_HARDWARE_REPORT_H
 #define HX_PLAN_HARDWARE_HARDWARE_REPORT_H
 

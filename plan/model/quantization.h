@@ -1,4 +1,5 @@
-/* The formats in which a model was published, from its config and the files that quantisers leave beside it. */
+/* The formats in which a model was published, from its config and the files that quantisers leave beside it. Any
+ * thread. */
 #ifndef HX_PLAN_MODEL_QUANTIZATION_H
 #define HX_PLAN_MODEL_QUANTIZATION_H
 

@@ -1,4 +1,4 @@
-/* A chart's axis: its range, its ticks and where a value lies on it. */
+/* A chart's axis: its range, its ticks and where a value lies on it. Plain values, for any thread. */
 #ifndef HX_PLAN_REPORT_AXIS_H
 #define HX_PLAN_REPORT_AXIS_H
 

@@ -1,4 +1,5 @@
-/* Plots and stacked bars as SVG in an HTML figure, coloured by the page's style sheet. Everything is borrowed. */
+/* Plots and stacked bars as SVG in an HTML figure, coloured by the page's style sheet. Everything is borrowed. Any
+ * thread. */
 #ifndef HX_PLAN_REPORT_CHART_H
 #define HX_PLAN_REPORT_CHART_H
 

@@ -1,4 +1,5 @@
-/* A report's table, held until it is whole, since a terminal's columns are as wide as their widest cell. */
+/* A report's table, held until it is whole, since a terminal's columns are as wide as their widest cell. One thread at
+ * a time. */
 #ifndef HX_PLAN_REPORT_TABLE_H
 #define HX_PLAN_REPORT_TABLE_H
 

@@ -96,7 +96,7 @@ static void check_layout(hx_layout layout)
     compare_step(batch - 1);
     compare_step(batch);
     for (size_t step = 0; step < batch + 2; step++) {
-        slow = step % 3 > 0; /* so the courier takes over, and hands back */
+        slow = step % 3 > 0; /* so the delivery thread takes over, and hands back */
         compare_step(batch - step % batch);
         if (step == batch)
             compare_step(batch);

@@ -1,4 +1,5 @@
-/* Which files hold a model's weights. The checkpoint, the fingerprint and the hub all ask here, so they agree. */
+/* Which files hold a model's weights. The checkpoint, the fingerprint and the hub all ask here, so they agree. Any
+ * thread. */
 #ifndef HX_ENGINE_MODEL_CHECKPOINT_WEIGHT_FILES_H
 #define HX_ENGINE_MODEL_CHECKPOINT_WEIGHT_FILES_H
 

@@ -1,4 +1,4 @@
-/* What the files that read the parts of config.json share. */
+/* What the files that read the parts of config.json share. A section is borrowed. Any thread. */
 #ifndef HX_ENGINE_MODEL_CONFIG_CONFIG_SECTION_H
 #define HX_ENGINE_MODEL_CONFIG_CONFIG_SECTION_H
 

@@ -1,4 +1,4 @@
-/* The shape of a model, from its config.json and generation_config.json. */
+/* The shape of a model, from its config.json and generation_config.json. Plain values, for any thread. */
 #ifndef HX_ENGINE_MODEL_CONFIG_MODEL_CONFIG_H
 #define HX_ENGINE_MODEL_CONFIG_MODEL_CONFIG_H
 

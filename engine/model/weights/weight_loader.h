@@ -1,5 +1,6 @@
 /* Cuts a rank's matrices and vectors out of a checkpoint's tensors. There are two walks over a rank's weights: the
- * first only checks and measures them, and the second, given memory, loads them. */
+ * first only checks and measures them, and the second, given memory, loads them. A loader borrows all that it points
+ * to. One thread. */
 #ifndef HX_ENGINE_MODEL_WEIGHTS_WEIGHT_LOADER_H
 #define HX_ENGINE_MODEL_WEIGHTS_WEIGHT_LOADER_H
 

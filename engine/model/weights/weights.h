@@ -1,7 +1,8 @@
 /* A model's weights, shared out among the ranks as Helix needs them. Attention's input projections are split by TPA
  * rank and repeated across KVP ranks; the output projection, the FFN and the vocabulary are split over all ranks.
  * Experts are dealt out to `ep` groups of ranks, and each is split over its group. Any split may be uneven, and a
- * rank's share may be empty. */
+ * rank's share may be empty. The weights borrow the devices and own their memory there. Once they are loaded, any
+ * thread may read them. */
 #ifndef HX_ENGINE_MODEL_WEIGHTS_WEIGHTS_H
 #define HX_ENGINE_MODEL_WEIGHTS_WEIGHTS_H
 

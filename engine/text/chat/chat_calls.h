@@ -1,4 +1,5 @@
-/* Finds how a model writes tool calls, by having its template render one and reading that back as a reply. */
+/* Finds how a model writes tool calls, by having its template render one and reading that back as a reply. Any
+ * thread. */
 #ifndef HX_ENGINE_TEXT_CHAT_CHAT_CALLS_H
 #define HX_ENGINE_TEXT_CHAT_CHAT_CALLS_H
 

@@ -1,4 +1,4 @@
-/* Which added tokens structure a conversation, and so may not come from a message's text. */
+/* Which added tokens structure a conversation, and so may not come from a message's text. Any thread. */
 #ifndef HX_ENGINE_TEXT_CHAT_CHAT_CONTROL_TOKENS_H
 #define HX_ENGINE_TEXT_CHAT_CHAT_CONTROL_TOKENS_H
 

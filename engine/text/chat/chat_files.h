@@ -1,4 +1,4 @@
-/* Reads a model's chat templates and special tokens from the files that transformers reads them from. */
+/* Reads a model's chat templates and special tokens from the files that transformers reads them from. Any thread. */
 #ifndef HX_ENGINE_TEXT_CHAT_CHAT_FILES_H
 #define HX_ENGINE_TEXT_CHAT_CHAT_FILES_H
 

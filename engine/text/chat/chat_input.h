@@ -1,4 +1,4 @@
-/* Checks a conversation in OpenAI's shape, and puts it in the shape that chat templates expect. */
+/* Checks a conversation in OpenAI's shape, and puts it in the shape that chat templates expect. Any thread. */
 #ifndef HX_ENGINE_TEXT_CHAT_CHAT_INPUT_H
 #define HX_ENGINE_TEXT_CHAT_CHAT_INPUT_H
 

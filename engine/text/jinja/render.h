@@ -1,5 +1,5 @@
 /* One compilation or rendering: its memory, its budgets and its way out. All memory is freed together at the end, so a
- * failure has nothing to undo, and jumps straight back to jj_attempt. */
+ * failure has nothing to undo, and jumps straight back to jj_attempt. One thread. */
 #ifndef HX_ENGINE_TEXT_JINJA_RENDER_H
 #define HX_ENGINE_TEXT_JINJA_RENDER_H
 

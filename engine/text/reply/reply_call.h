@@ -1,4 +1,4 @@
-/* The JSON object of one tool call: finds its end as it arrives, then its name and arguments. */
+/* The JSON object of one tool call: finds its end as it arrives, then its name and arguments. One thread at a time. */
 #ifndef HX_ENGINE_TEXT_REPLY_REPLY_CALL_H
 #define HX_ENGINE_TEXT_REPLY_REPLY_CALL_H
 

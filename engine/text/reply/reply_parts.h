@@ -1,5 +1,6 @@
 /* Sorts a reply's text into reasoning, content and tool calls, a byte at a time. It leaves out exactly the white space
- * that a template puts back around them, so that the next turn's prompt repeats the tokens that were generated. */
+ * that a template puts back around them, so that the next turn's prompt repeats the tokens that were generated. One
+ * thread at a time. */
 #ifndef HX_ENGINE_TEXT_REPLY_REPLY_PARTS_H
 #define HX_ENGINE_TEXT_REPLY_REPLY_PARTS_H
 

@@ -1,4 +1,4 @@
-/* What the files beside tokenizer.json declare, read as transformers 5 reads them. */
+/* What the files beside tokenizer.json declare, read as transformers 5 reads them. Any thread. */
 #ifndef HX_ENGINE_TEXT_TOKENIZER_TOKENIZER_CONFIG_H
 #define HX_ENGINE_TEXT_TOKENIZER_TOKENIZER_CONFIG_H
 
