@@ -1,140 +1,7 @@
 #include "kvstore/check.h"
 
-#include "base/log.h"
-#include "kvstore/context/context_table.h"
-#include "kvstore/segment/disk.h"
-#include "kvstore/segment/key_db.h"
-#include "kvstore/segment/recovery.h"
-#include "kvstore/segment/segment.h"
-#include "tiers/common/completion.h"
-
-#include <inttypes.h>
-#include <stdlib.h>
-
-typedef struct check {
-    hx_store *store;
-    hx_key_db *index; /* or NULL */
-    bool rebuilding;
-    hx_check_totals totals;
-} check;
-
-/* Why the slot is damaged, as this thread's error. */
-static hx_status verify_slot(const hx_segment *segment, const hx_segment_layout *layout, const char *bytes, size_t slot)
-{
-    const hx_namespace_spec *spec = &segment->space->spec;
-    const hx_segment_header *header = (const hx_segment_header *)bytes;
-    if (header->magic[sizeof header->magic - 1] == HX_SEGMENT_OTHER_KEYS) {
-        if (hx_checksum(bytes, layout->header_end) != segment->header_checksum)
-            return HX_FAIL(HX_CORRUPT, "its header fails its checksum");
-    } else if (!hx_segment_key_is_of_tokens(spec, layout, header, slot)) {
-        return HX_FAIL(HX_CORRUPT, "its key is not that of its tokens");
-    }
-    uint32_t intact = hx_segment_intact_layers(spec, layout, bytes, slot);
-    return intact == spec->layers ? HX_OK : HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", intact);
-}
-
-static void verify_entry(check *job, const hx_segment *segment, const hx_segment_header *header)
-{
-    _Alignas(hx_segment_header) char entry[sizeof *header + HX_MAX_SEGMENT_SLOTS * sizeof(hx_key)];
-    hx_segment_record record = {
-        .id = segment->id, .slots = segment->slots, .header_checksum = segment->header_checksum};
-    if (job->rebuilding)
-        hx_key_db_put(job->index, header, segment->header_checksum);
-    else if (!hx_key_db_get(job->index, &record, (hx_segment_header *)entry))
-        job->totals.unindexed_segments++;
-    else if (memcmp(entry, header, sizeof *header + segment->slots * sizeof(hx_key)) != 0)
-        hx_report_damage(job->store, "the index has the wrong keys for run %" PRIu64 "; use --rebuild-index",
-                         segment->id);
-}
-
-/* Damaged blocks leave the store in memory, so that the contexts that need them can be found. */
-static hx_status verify_segment(check *job, hx_segment *segment)
-{
-    hx_store *store = job->store;
-    hx_arena *drive = hx_segment_arena(store, segment);
-    hx_segment_layout layout = hx_segment_layout_of(&segment->space->spec, segment->slots);
-    char *bytes = aligned_alloc(HX_DISK_ALIGNMENT, layout.total_bytes);
-    if (!bytes)
-        return HX_OUT_OF_MEMORY();
-    hx_status status = hx_arena_transfer(drive, HX_READ, &(hx_piece){bytes, segment->offset, layout.total_bytes}, 1);
-    if (status == HX_OK)
-        verify_entry(job, segment, (const hx_segment_header *)bytes);
-    else
-        hx_report_damage(store, "run %" PRIu64 " at byte %" PRIu64 ": %s", segment->id, segment->offset,
-                         hx_last_error());
-    for (uint32_t slot = 0; slot < segment->slots; slot++) {
-        job->totals.blocks += segment->blocks[slot] != NULL;
-        if (!segment->blocks[slot] || (status == HX_OK && verify_slot(segment, &layout, bytes, slot) == HX_OK))
-            continue;
-        if (status == HX_OK)
-            hx_report_damage(store, "%s: block %u of a context, in run %" PRIu64 " at byte %" PRIu64 ": %s",
-                             hx_arena_path(drive), segment->first_depth + slot, segment->id, segment->offset,
-                             hx_last_error());
-        job->totals.damaged_blocks++;
-        hx_segment_detach(store, segment->blocks[slot]);
-    }
-    job->totals.bytes += layout.total_bytes;
-    free(bytes);
-    return HX_OK;
-}
-
-static hx_status verify_segments(check *job)
-{
-    hx_disk *disk = job->store->disk;
-    hx_segment **segments =
-        malloc((disk->segment_count + 1) * sizeof *segments); /* since detaching moves a segment to another list */
-    if (!segments)
-        return HX_OUT_OF_MEMORY();
-    size_t count = 0;
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        HX_LIST_EACH (link, &disk->segments[i])
-            (segments[count++] = HX_CONTAINER(link, hx_segment, link))->pins++;
-    uint64_t total_bytes = job->store->counters.tiers[HX_DISK].used_bytes;
-    hx_progress progress = hx_progress_start("checking blocks", "MiB");
-    hx_status status = HX_OK;
-    for (size_t i = 0; i < count; i++) {
-        status = status == HX_OK ? verify_segment(job, segments[i]) : status;
-        hx_segment_unpin(job->store, segments[i]);
-        hx_progress_update(&progress, job->totals.bytes / HX_MIB, total_bytes / HX_MIB);
-    }
-    hx_progress_end(&progress);
-    job->totals.segments = count;
-    free(segments);
-    return status;
-}
-
-static void verify_context(hx_store *store, const hx_context *entry)
-{
-    const hx_namespace_spec *spec = &entry->pins.space->spec;
-    size_t blocks = entry->info.tokens / spec->block_tokens, intact = hx_context_intact_blocks(store, entry);
-    if (intact < blocks && !hx_context_has_expired(entry))
-        hx_report_damage(store, "the context '%s'%s%s has only the first %zu of its %zu blocks; put it again",
-                         entry->info.name, *spec->tenant ? " of tenant " : "", spec->tenant, intact, blocks);
-}
-
-static hx_status open_index(check *job)
-{
-    const hx_disk *disk = job->store->disk;
-    if (job->rebuilding) {
-        HX_TRY(hx_dir_remove(disk->index_path.text));
-        return hx_key_db_open(disk->index_path.text, disk->metadata_budget_bytes, &job->index);
-    }
-    if (hx_key_db_inspect(disk->index_path.text, &job->index) == HX_CORRUPT)
-        hx_report_damage(job->store, "%s; use --rebuild-index, or leave that to the next start", hx_last_error());
-    return HX_OK;
-}
-
-static hx_status verify_all(check *job)
-{
-    hx_store *store = job->store;
-    HX_TRY(open_index(job));
-    HX_TRY(verify_segments(job));
-    for (size_t i = 0; i < store->contexts->count; i++)
-        verify_context(store, store->contexts->sorted[i]);
-    job->totals.namespaces = store->name_count;
-    job->totals.contexts = store->contexts->count;
-    return job->rebuilding ? hx_key_db_save(job->index) : HX_OK;
-}
+#include "kvstore/context/contexts.h"
+#include "kvstore/private.h"
 
 hx_status hx_store_check(const char *const *data_dirs, bool rebuild_index, const hx_inspector *inspector,
                          hx_check_totals *totals_out)
@@ -142,14 +9,15 @@ hx_status hx_store_check(const char *const *data_dirs, bool rebuild_index, const
     hx_store_options options = {.disk_bytes = hx_store_default_disk_bytes(data_dirs), .inspector = inspector};
     for (size_t i = 0; i < HX_MAX_DRIVES && data_dirs[i]; i++)
         options.data_dirs[i] = data_dirs[i];
-    check job = {.rebuilding = rebuild_index};
-    HX_TRY(hx_store_open(&options, &job.store));
-    hx_store_lock(job.store);
-    hx_status status = verify_all(&job);
-    hx_store_unlock(job.store);
-    hx_key_db_close(job.index);
-    hx_store_close(job.store);
-    if (status == HX_OK)
-        *totals_out = job.totals;
+    hx_store *store;
+    HX_TRY(hx_store_open(&options, &store));
+    hx_monitor_lock(&store->lock);
+    hx_status status = hx_disk_verify(store->disk, rebuild_index, totals_out);
+    if (status == HX_OK) {
+        totals_out->namespaces = store->names.count;
+        totals_out->contexts = hx_contexts_verify(store->contexts);
+    }
+    hx_monitor_unlock(&store->lock);
+    hx_store_close(store);
     return status;
 }

@@ -3,19 +3,8 @@
 #ifndef HX_KVSTORE_CHECK_H
 #define HX_KVSTORE_CHECK_H
 
+#include "kvstore/segment/verify.h"
 #include "kvstore/store.h"
-
-/* Is told of each piece of damage, in one line, on the caller's thread. */
-struct hx_inspector {
-    void (*report)(void *context, const char *damage);
-    void *context;
-};
-
-typedef struct hx_check_totals {
-    uint64_t namespaces, contexts, segments, blocks, bytes;
-    uint64_t damaged_blocks;
-    uint64_t unindexed_segments; /* no damage: a crash leaves some, and the next start adds them */
-} hx_check_totals;
 
 /* `data_dirs` is as in hx_store_options. Damage is not a failure, unless it keeps the store from opening. It changes
  * nothing, except that `rebuild_index` replaces the index rather than verifying it. */

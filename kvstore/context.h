@@ -4,26 +4,9 @@
 #ifndef HX_KVSTORE_CONTEXT_H
 #define HX_KVSTORE_CONTEXT_H
 
+#include "kvstore/context/named_context.h"
+#include "kvstore/index/chain.h"
 #include "kvstore/store.h"
-
-enum { HX_MAX_CONTEXTS = 65536 };
-#define HX_MAX_TTL_MS (100LL * 366 * 86400 * 1000)
-
-struct hx_context_options {
-    const char *name; /* a context that has it is replaced, atomically; its blocks stay as ordinary cache */
-    hx_tier pin;      /* HX_DISK, or a tier that keeps the blocks as well */
-    int64_t ttl_ms;   /* from now; 0 is for ever */
-};
-
-typedef struct hx_context_info {
-    char name[HX_MAX_NAME_BYTES + 1];
-    char namespace_name[HX_MAX_NAME_BYTES + 1];
-    hx_tier pin;
-    uint64_t tokens; /* leftover ones too */
-    uint64_t bytes;  /* of its whole blocks, shared or not */
-    int64_t created_unix_ms;
-    int64_t expires_unix_ms; /* 0 is never */
-} hx_context_info;
 
 /* The chain has the context's tokens, salt and spec, and is read like any other. Damage on disk, or a delete meanwhile,
  * makes its cached prefix short. */

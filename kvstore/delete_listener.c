@@ -1,8 +1,6 @@
 #include "kvstore/delete_listener.h"
 
-#include "kvstore/index/chain.h"
-#include "kvstore/namespaces.h"
-#include "kvstore/transfer/deletion.h"
+#include "kvstore/private.h"
 
 #include <stdlib.h>
 
@@ -15,16 +13,17 @@ hx_status hx_store_delete_marked(hx_store *store, const hx_key *digest, const hx
     for (size_t i = 0; i < deletion->count; i++)
         keys[i] = hx_key_of_mark(digest, &deletion->keys[i]);
     hx_status status = HX_OK;
-    hx_store_lock(store);
-    hx_namespace *space = hx_namespace_with_digest(store, digest);
+    hx_monitor_lock(&store->lock);
+    hx_namespace *space = hx_namespace_with_digest(&store->names, digest);
     if (space) {
         hx_delete_set targets = {
             hx_namespace_hold(space), keys, {0, (uint32_t)deletion->count}, .scattered = true, .silent = true};
-        status = deletion->everything ? hx_delete_unpinned(store, space, deletion->purge, true, deadline_ns)
-                                      : hx_delete_blocks(store, &targets, deletion->purge, deadline_ns, &(size_t){0});
+        status = deletion->everything
+                     ? hx_delete_unpinned(store->transfers, space, deletion->purge, true, deadline_ns)
+                     : hx_delete_blocks(store->transfers, &targets, deletion->purge, deadline_ns, &(size_t){0});
         hx_namespace_release(space);
     }
-    hx_store_unlock(store);
+    hx_monitor_unlock(&store->lock);
     free(keys);
     return status;
 }

@@ -6,14 +6,6 @@
 
 #include "kvstore/store.h"
 
-typedef struct hx_deletion {
-    hx_namespace_spec spec;
-    const hx_key *keys; /* whether the store had their blocks or not */
-    size_t count;
-    bool everything; /* in the namespace, whatever the keys */
-    bool purge;
-} hx_deletion;
-
 struct hx_delete_listener {
     /* Called by the thread that deletes, which may be the store's own, from its opening on. A failure fails the
      * delete, and leaves it so that it can be repeated. */

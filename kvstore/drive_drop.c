@@ -1,29 +1,10 @@
 #include "kvstore/drive_drop.h"
 
-#include "kvstore/context/context_table.h"
-#include "kvstore/context/context_thread.h"
-#include "kvstore/segment/disk.h"
+#include "kvstore/context/contexts.h"
+#include "kvstore/private.h"
+#include "kvstore/segment/data_dirs.h"
 
 #include <stdlib.h>
-
-static hx_status drop_short_contexts(hx_store *store, hx_loss *loss)
-{
-    for (size_t i = 0; i < store->contexts->count;) {
-        hx_context *entry = store->contexts->sorted[i];
-        const hx_namespace_spec *spec = &entry->pins.space->spec;
-        if (hx_context_intact_blocks(store, entry) == entry->info.tokens / spec->block_tokens) {
-            i++;
-            continue;
-        }
-        hx_path path;
-        HX_TRY(hx_context_file_path(store->contexts->dir.text, spec->tenant, entry->info.name, &path));
-        HX_TRY(hx_context_give_up(store, path.text, spec->tenant, entry->info.name));
-        hx_contexts_remove(store, entry);
-    }
-    loss->contexts = store->contexts->given_up;
-    loss->kept_contexts = store->contexts->count;
-    return HX_OK;
-}
 
 static hx_status recover_remaining(const hx_data_dirs *dirs, uint32_t count, const hx_inspector *inspector,
                                    hx_loss *loss)
@@ -34,11 +15,11 @@ static hx_status recover_remaining(const hx_data_dirs *dirs, uint32_t count, con
     options.disk_bytes = hx_store_default_disk_bytes(options.data_dirs);
     hx_store *store;
     HX_TRY(hx_store_open(&options, &store));
-    hx_store_lock(store);
-    hx_status status = drop_short_contexts(store, loss);
-    loss->blocks = store->disk->lost_blocks;
-    loss->bytes = store->disk->lost_bytes;
-    hx_store_unlock(store);
+    hx_monitor_lock(&store->lock);
+    hx_status status = hx_contexts_drop_short(store->contexts, &loss->contexts, &loss->kept_contexts);
+    loss->blocks = store->counters.disk.lost_blocks;
+    loss->bytes = store->counters.disk.lost_bytes;
+    hx_monitor_unlock(&store->lock);
     hx_store_close(store);
     return status;
 }

@@ -1,94 +1,85 @@
 #include "kvstore/local_shard.h"
 
-#include "kvstore/context/context_table.h"
 #include "kvstore/index/block_table.h"
-#include "kvstore/index/chain.h"
-#include "kvstore/namespaces.h"
-#include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/segment.h"
-#include "kvstore/transfer/deletion.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/private.h"
+#include "kvstore/transfer/load_start.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct hx_shard_pin {
-    hx_store *store;
+    hx_monitor *lock;
+    hx_index *index;
     hx_pins pins;
 };
 
-hx_status hx_shard_pin_take(const hx_chain *shard, hx_tier tier, bool forced, hx_shard_pin **hold_out)
+hx_status hx_shard_pin_take(const hx_chain *shard, hx_tier tier, bool forced, hx_shard_pin **pin_out)
 {
-    hx_shard_pin *hold = malloc(sizeof *hold);
-    if (!hold)
+    hx_shard_pin *pin = malloc(sizeof *pin);
+    if (!pin)
         return HX_OUT_OF_MEMORY();
-    hold->store = shard->store;
-    hx_store_lock(shard->store);
-    hx_status status = hx_context_pin(shard, tier, &hold->pins);
+    pin->lock = hx_chain_lock(shard);
+    pin->index = shard->index;
+    hx_monitor_lock(hx_chain_lock(shard));
+    hx_status status = hx_pins_reserve(shard, tier, &pin->pins);
     if (status != HX_OK && forced)
-        status = hx_pins_take(shard, HX_DISK, &hold->pins);
-    hx_store_unlock(shard->store);
+        status = hx_pins_take(shard, HX_DISK, &pin->pins);
+    hx_monitor_unlock(hx_chain_lock(shard));
     if (status == HX_OK)
-        *hold_out = hold;
+        *pin_out = pin;
     else
-        free(hold);
+        free(pin);
     return status;
 }
 
-void hx_shard_pin_release(hx_shard_pin *hold)
+void hx_shard_pin_release(hx_shard_pin *pin)
 {
-    if (!hold)
+    if (!pin)
         return;
-    hx_store_lock(hold->store);
-    hx_pins_release(hold->store, &hold->pins);
-    hx_store_unlock(hold->store);
-    free(hold);
+    hx_monitor_lock(pin->lock);
+    hx_pins_release(pin->index, &pin->pins);
+    hx_monitor_unlock(pin->lock);
+    free(pin);
 }
 
 void hx_local_shard_warm(const hx_chain *shard, hx_tier tier, int64_t deadline_ns)
 {
-    hx_store_lock(shard->store);
-    hx_context_warm(shard, tier, deadline_ns);
-    hx_store_unlock(shard->store);
+    hx_monitor_lock(hx_chain_lock(shard));
+    hx_chain_warm(shard, tier, deadline_ns, NULL);
+    hx_monitor_unlock(hx_chain_lock(shard));
 }
 
 bool hx_local_shard_is_durable(const hx_chain *shard, bool trusted)
 {
-    hx_store *store = shard->store;
-    bool durable = true;
-    hx_store_lock(store);
-    for (size_t depth = 0; durable && depth < hx_chain_blocks(shard); depth++) {
-        const hx_block *block = hx_chain_block(shard, depth);
-        durable = block && block->segment && !hx_block_is_offline(store, block) &&
-                  (hx_block_is_durable(store, block) || (trusted && hx_block_is_unverified(block)));
-    }
-    hx_store_unlock(store);
-    return durable;
+    return hx_chain_is_durable(shard, trusted);
 }
 
 bool hx_local_shard_is_pinned(hx_store *store, const hx_key *key)
 {
-    hx_store_lock(store);
-    bool held = hx_pinned_tiers(store, key) != 0;
-    hx_store_unlock(store);
-    return held;
+    hx_monitor_lock(&store->lock);
+    bool pinned = hx_pinned_tiers(store->index, key) != 0;
+    hx_monitor_unlock(&store->lock);
+    return pinned;
 }
 
-static hx_status delete_listed(hx_store *store, const hx_key_list *list, hx_key *unheld, bool purge,
+static hx_status delete_listed(hx_store *store, const hx_key_list *list, hx_key *unpinned, bool purge,
                                int64_t deadline_ns, uint8_t *deleted_bits)
 {
     hx_namespace *space;
-    if (hx_namespace_find(store, list->tenant, list->namespace_name, &space) != HX_OK ||
-        (list->of_shards && !(space = hx_namespace_of_shards(store, space))))
+    if (hx_namespace_find(&store->names, list->tenant, list->namespace_name, &space) != HX_OK ||
+        (list->of_shards && !(space = hx_namespace_of_shards(&store->names, space))))
         return HX_OK;
     uint32_t count = 0;
     for (size_t i = 0; i < list->count; i++) {
-        if (hx_pinned_tiers(store, &list->keys[i]))
+        if (hx_pinned_tiers(store->index, &list->keys[i]))
             continue;
-        unheld[count++] = list->keys[i];
-        if (deleted_bits && hx_index_find(store, &list->keys[i]))
+        unpinned[count++] = list->keys[i];
+        if (deleted_bits && hx_index_find(store->index, &list->keys[i]))
             deleted_bits[i / 8] |= 1 << i % 8;
     }
-    hx_delete_set targets = {hx_namespace_hold(space), unheld, {0, count}, .scattered = true};
-    hx_status status = hx_delete_blocks(store, &targets, purge, deadline_ns, &(size_t){0});
+    hx_delete_set targets = {hx_namespace_hold(space), unpinned, {0, count}, .scattered = true};
+    hx_status status = hx_delete_blocks(store->transfers, &targets, purge, deadline_ns, &(size_t){0});
     hx_namespace_release(space);
     return status;
 }
@@ -96,13 +87,13 @@ static hx_status delete_listed(hx_store *store, const hx_key_list *list, hx_key 
 hx_status hx_store_delete_keys(hx_store *store, const hx_key_list *list, bool purge, int64_t deadline_ns,
                                uint8_t *deleted_bits)
 {
-    hx_key *unheld = malloc((list->count + 1) * sizeof *unheld);
-    if (!unheld)
+    hx_key *unpinned = malloc((list->count + 1) * sizeof *unpinned);
+    if (!unpinned)
         return HX_OUT_OF_MEMORY();
-    hx_store_lock(store);
-    hx_status status = delete_listed(store, list, unheld, purge, deadline_ns, deleted_bits);
-    hx_store_unlock(store);
-    free(unheld);
+    hx_monitor_lock(&store->lock);
+    hx_status status = delete_listed(store, list, unpinned, purge, deadline_ns, deleted_bits);
+    hx_monitor_unlock(&store->lock);
+    free(unpinned);
     return status;
 }
 
@@ -110,17 +101,17 @@ hx_status hx_store_delete_unpinned(hx_store *store, const char *tenant, bool pur
 {
     hx_namespace *spaces[HX_MAX_NAMESPACES];
     size_t count = 0;
-    hx_store_lock(store);
-    HX_LIST_EACH (link, &store->names) {
+    hx_monitor_lock(&store->lock);
+    HX_LIST_EACH (link, &store->names.list) {
         hx_namespace *space = HX_CONTAINER(link, hx_name, link)->space;
         if (!strcmp(space->spec.tenant, tenant))
             spaces[count++] = hx_namespace_hold(space);
     }
     hx_status status = HX_OK;
     for (size_t i = 0; i < count; i++) {
-        status = status == HX_OK ? hx_delete_unpinned(store, spaces[i], purge, false, deadline_ns) : status;
+        status = status == HX_OK ? hx_delete_unpinned(store->transfers, spaces[i], purge, false, deadline_ns) : status;
         hx_namespace_release(spaces[i]);
     }
-    hx_store_unlock(store);
+    hx_monitor_unlock(&store->lock);
     return status;
 }

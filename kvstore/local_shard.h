@@ -5,19 +5,18 @@
 #ifndef HX_KVSTORE_LOCAL_SHARD_H
 #define HX_KVSTORE_LOCAL_SHARD_H
 
+#include "kvstore/index/chain.h"
 #include "kvstore/store.h"
 
 /* What keeps a shard for a named context of the pool. It lasts only as long as the process. */
 typedef struct hx_shard_pin hx_shard_pin;
 
 /* Pins the shard's blocks, present or not, on disk and at `tier`. Unless `forced`, within the limits on pins. */
-hx_status hx_shard_pin_take(const hx_chain *shard, hx_tier tier, bool forced, hx_shard_pin **hold_out);
+hx_status hx_shard_pin_take(const hx_chain *shard, hx_tier tier, bool forced, hx_shard_pin **pin_out);
 /* Takes NULL. */
-void hx_shard_pin_release(hx_shard_pin *hold);
+void hx_shard_pin_release(hx_shard_pin *pin);
 /* Brings the blocks into the tier of their pin, as far as it can. */
 void hx_local_shard_warm(const hx_chain *shard, hx_tier tier, int64_t deadline_ns);
-/* Whether all would survive a power cut. Blocks that have not been read since a restart count only if `trusted`. */
-bool hx_local_shard_is_durable(const hx_chain *shard, bool trusted);
 bool hx_local_shard_is_pinned(hx_store *store, const hx_key *key);
 
 typedef struct hx_key_list {
@@ -27,11 +26,14 @@ typedef struct hx_key_list {
     size_t count;
 } hx_key_list;
 
-/* As hx_chain_delete, but for the blocks that are held, which stay. Unless `deleted_bits` is NULL, it sets the bit of
+/* As hx_chain_delete, but for the blocks that are pinned, which stay. Unless `deleted_bits` is NULL, it sets the bit of
  * each key that had a block. */
 hx_status hx_store_delete_keys(hx_store *store, const hx_key_list *list, bool purge, int64_t deadline_ns,
                                uint8_t *deleted_bits);
 /* The same for all of a tenant's blocks. */
 hx_status hx_store_delete_unpinned(hx_store *store, const char *tenant, bool purge, int64_t deadline_ns);
+
+/* As hx_chain_is_durable. */
+bool hx_local_shard_is_durable(const hx_chain *shard, bool trusted);
 
 #endif

@@ -1,26 +1,23 @@
 #include "kvstore/remote_source.h"
 
-#include "kvstore/state.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/private.h"
 #include "kvstore/transfer/read_cursor.h"
 
 #include <unistd.h>
 
-/* A delete is on its way to every member for about this long at most. */
-enum { DELETES_PATIENCE_MS = 1000 };
 /* What an engine's request gives the pool to move its blocks. docs/pool.md states both. */
 enum { EXCHANGE_MS = 10 * 1000, EXCHANGE_BYTES_PER_MS = 20 * 1000 };
 
 void hx_store_attach(hx_store *store, const hx_remote_source *source)
 {
     store->remote = source;
+    hx_transfers_set_remote(store->transfers, source ? &source->blocks : NULL, source ? source->cluster : NULL);
 }
 
 hx_status hx_store_await_deletes(hx_store *store, const char *tenant, uint64_t number)
 {
-    const hx_remote_source *remote = store->remote;
-    if (!remote)
-        return HX_FAIL(HX_UNSUPPORTED, "this server is in no pool, so it has no runs");
-    return remote->blocks.await_deletes(remote->cluster, tenant, number, hx_deadline_in_ms(DELETES_PATIENCE_MS));
+    return hx_transfers_await_deletes(store->transfers, tenant, number);
 }
 
 bool hx_store_has_source(const hx_store *store)
@@ -33,54 +30,9 @@ hx_pool_health hx_store_pool_health(const hx_store *store)
     return store->remote ? store->remote->health(store->remote->cluster) : (hx_pool_health){0};
 }
 
-bool hx_chain_may_be_deleted(const hx_chain *chain)
-{
-    const hx_remote_source *remote = chain->store->remote;
-    return remote && remote->blocks.await_deletes(remote->cluster, chain->space->spec.tenant, 0, 0) != HX_OK;
-}
-
-void hx_chain_use_remote(hx_chain *chain, bool named)
-{
-    chain->remote = chain->store->remote;
-    chain->named = named;
-    /* A copy here that turned out damaged would cut a named context short, while its owners have it. */
-    chain->remote_only =
-        chain->remote && (named || hx_store_await_deletes(chain->store, chain->space->spec.tenant, 0) != HX_OK);
-}
-
 hx_status hx_store_check_context(hx_store *store, const char *tenant, const char *name)
 {
     return store->remote && *name ? store->remote->names.check_context(store->remote->cluster, tenant, name) : HX_OK;
-}
-
-bool hx_chain_is_named(const hx_chain *chain)
-{
-    return chain->named;
-}
-
-void hx_chain_set_target(const hx_chain *chain, const hx_read_target *target)
-{
-    ((hx_chain *)chain)->target = target;
-}
-
-hx_read_target hx_chain_target(const hx_chain *chain)
-{
-    return chain->target ? *chain->target : (hx_read_target){.heads = {0, chain->space->spec.kv_heads}};
-}
-
-const hx_key *hx_chain_keys(const hx_chain *chain)
-{
-    return chain->keys;
-}
-
-size_t hx_chain_plain_blocks(const hx_chain *chain)
-{
-    return chain->plain_blocks;
-}
-
-const char *hx_chain_namespace(const hx_chain *chain)
-{
-    return chain->namespace_name;
 }
 
 /* ---- Copying */
@@ -145,7 +97,7 @@ static void extend(hx_chain *to, const hx_chain *from, size_t had, size_t end, i
 {
     hx_put *put;
     size_t copied;
-    to->token_count = end * to->space->spec.block_tokens;
+    to->prefix.token_count = end * to->space->spec.block_tokens;
     if (end <= had)
         return;
     uint64_t bytes = (end - had) * hx_spec_block_bytes(&to->space->spec);
@@ -169,7 +121,7 @@ static void exchange(hx_store *store, const char *tenant, const char *namespace_
     if (remote && hx_store_await_deletes(store, tenant, 0) == HX_OK &&
         hx_chain_create_from(store, tenant, namespace_name, tokens, &here) == HX_OK &&
         hx_chain_create_from(store, tenant, namespace_name, tokens, &there) == HX_OK) {
-        there->remote = remote;
+        there->uses_remote = true;
         there->remote_only = true;
         uint32_t own = (uint32_t)hx_chain_lookup(here).blocks;
         hx_range asked = pulls ? (hx_range){own, (uint32_t)hx_chain_blocks(here) - own} : (hx_range){0, own};

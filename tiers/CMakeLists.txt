@@ -1,5 +1,6 @@
-pkg_check_modules(URING REQUIRED IMPORTED_TARGET liburing)
-hx_folder_uses(base)
-file(GLOB_RECURSE sources *.c)
-add_library(hx_tiers STATIC ${sources})
-target_link_libraries(hx_tiers PUBLIC hx_gpu PRIVATE PkgConfig::URING)
+foreach(part common memory file)
+  add_subdirectory(${part})
+endforeach()
+
+add_library(hx_tiers INTERFACE)
+target_link_libraries(hx_tiers INTERFACE hx_tiers_memory hx_tiers_file)

@@ -2,9 +2,12 @@
 
 #include "base/hex.h"
 #include "kvstore/segment/format.h"
+#include "tiers/common/tier.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 

@@ -4,11 +4,9 @@
 #define HX_KVSTORE_CONTEXT_CONTEXT_FILE_H
 
 #include "base/file.h"
-#include "kvstore/store.h"
+#include "kvstore/schema/spec.h"
 
 #include <assert.h>
-
-#define HX_CONTEXT_DIR "contexts"
 
 /* The tokens follow, then the salt, and then a checksum of it all. Texts are padded with NULs. */
 typedef struct hx_context_record {

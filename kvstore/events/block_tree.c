@@ -1,9 +1,12 @@
 #include "kvstore/events/block_tree.h"
 
+#include "base/error.h"
 #include "base/log.h"
 #include "kvstore/events/private.h"
+#include "kvstore/index/observer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { BLOCKS_A_BUCKET = 2 }; /* in a full index */
 
@@ -57,8 +60,9 @@ static void look_again(hx_event_log *log, hx_event_log_entry *entry)
 }
 
 /* Short of memory it leaves the block out, until its tokens pass by again. */
-static void add(hx_event_log *log, const hx_block *block, const hx_key *parent, const uint32_t *tokens)
+static void add(hx_block_observer *self, const hx_block *block, const hx_key *parent, const uint32_t *tokens)
 {
+    hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
     hx_event_log_entry *entry = find_or_make(log, &block->key);
     if (!entry || entry->block)
         return;
@@ -74,38 +78,23 @@ static void add(hx_event_log *log, const hx_block *block, const hx_key *parent, 
     look_again(log, entry);
 }
 
-void hx_observers_add(const hx_namespace *space, const hx_block *block, const hx_key *parent, const uint32_t *tokens)
+static void note_change(hx_block_observer *self, const hx_block *block)
 {
-    for (hx_event_log *log = space->event_logs; log; log = log->next_of_space)
-        add(log, block, parent, tokens);
-}
-
-void hx_observers_add_from(const hx_chain *chain, size_t depth, const hx_block *block)
-{
-    const hx_namespace *space = chain->space;
-    if (space->event_logs && !chain->salt_bytes && depth < chain->plain_blocks)
-        hx_observers_add(space, block, &chain->keys[depth], chain->tokens + depth * space->spec.block_tokens);
-}
-
-void hx_observers_note(const hx_namespace *space, const hx_block *block)
-{
-    for (hx_event_log *log = space->event_logs; log; log = log->next_of_space) {
-        hx_event_log_entry *entry = *place_of(log, &block->key);
-        if (entry && entry->block)
-            look_again(log, entry);
-    }
-}
-
-void hx_observers_forget(const hx_namespace *space, const hx_block *block)
-{
-    for (hx_event_log *log = space->event_logs; log; log = log->next_of_space) {
-        hx_event_log_entry *entry = *place_of(log, &block->key);
-        if (!entry || !entry->block)
-            continue;
-        entry->block = NULL;
+    hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
+    hx_event_log_entry *entry = *place_of(log, &block->key);
+    if (entry && entry->block)
         look_again(log, entry);
-        hx_event_log_tidy(log, entry);
-    }
+}
+
+static void forget(hx_block_observer *self, const hx_block *block)
+{
+    hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
+    hx_event_log_entry *entry = *place_of(log, &block->key);
+    if (!entry || !entry->block)
+        return;
+    entry->block = NULL;
+    look_again(log, entry);
+    hx_event_log_tidy(log, entry);
 }
 
 /* ---- Following names */
@@ -127,16 +116,12 @@ static void attach(hx_event_log *log, hx_namespace *space)
         log->space = NULL;
         return;
     }
-    log->next_of_space = space->event_logs;
-    space->event_logs = log;
+    hx_list_insert_before(&space->observers, &log->observer.link);
 }
 
 static void detach(hx_event_log *log)
 {
-    hx_event_log **place = &log->space->event_logs;
-    while (*place != log)
-        place = &(*place)->next_of_space;
-    *place = log->next_of_space;
+    hx_list_remove(&log->observer.link);
     for (size_t i = 0; i < log->bucket_count; i++) {
         for (hx_event_log_entry *entry = log->buckets[i], *next; entry; entry = next) {
             next = entry->next_in_bucket;
@@ -149,45 +134,55 @@ static void detach(hx_event_log *log)
     log->must_restart = true;
 }
 
-void hx_event_logs_attach(hx_store *store, const hx_name *name)
+void hx_event_logs_attach(hx_event_logs *logs, const hx_name *name)
 {
-    for (size_t i = 0; i < store->options.event_log_count; i++) {
-        if (!follows(&store->event_logs[i], name))
+    for (size_t i = 0; i < logs->count; i++) {
+        if (!follows(&logs->items[i], name))
             continue;
-        if (hx_spec_is_opaque(&name->space->spec))
+        if (!hx_spec_has_tokens(&name->space->spec))
             hx_log(HX_LOG_WARNING, "the namespace '%s' is opaque, so it has no tokens for events", name->text);
         else
-            attach(&store->event_logs[i], name->space);
+            attach(&logs->items[i], name->space);
     }
 }
 
-void hx_event_logs_detach(hx_store *store, const hx_name *name)
+void hx_event_logs_detach(hx_event_logs *logs, const hx_name *name)
 {
-    for (size_t i = 0; i < store->options.event_log_count; i++)
-        if (store->event_logs[i].space && follows(&store->event_logs[i], name))
-            detach(&store->event_logs[i]);
+    for (size_t i = 0; i < logs->count; i++)
+        if (logs->items[i].space && follows(&logs->items[i], name))
+            detach(&logs->items[i]);
 }
 
-hx_status hx_event_logs_open(hx_store *store)
+hx_status hx_event_logs_open(const hx_store_options *options, hx_monitor *lock, const hx_index *index,
+                             hx_event_logs **logs_out)
 {
-    const hx_store_options *options = &store->options;
-    store->event_logs = calloc(options->event_log_count + 1, sizeof *store->event_logs);
-    if (!store->event_logs)
+    hx_event_logs *logs = malloc(sizeof *logs + options->event_log_count * sizeof(hx_event_log));
+    if (!logs)
         return HX_OUT_OF_MEMORY();
-    for (size_t i = 0; i < options->event_log_count; i++) {
-        store->event_logs[i] = (hx_event_log){.store = store,
-                                              .name = options->event_logs[i],
-                                              .bucket_count = options->max_blocks / BLOCKS_A_BUCKET + 1,
-                                              .must_restart = true};
-        hx_list_init(&store->event_logs[i].pending);
+    logs->count = options->event_log_count;
+    for (size_t i = 0; i < logs->count; i++) {
+        logs->items[i] = (hx_event_log){.observer = {.add = add, .note = note_change, .forget = forget},
+                                        .options = options,
+                                        .lock = lock,
+                                        .index = index,
+                                        .name = options->event_logs[i],
+                                        .bucket_count = options->max_blocks / BLOCKS_A_BUCKET + 1,
+                                        .must_restart = true};
+        hx_list_init(&logs->items[i].pending);
     }
+    *logs_out = logs;
     return HX_OK;
 }
 
-void hx_event_logs_close(hx_store *store)
+hx_event_log *hx_event_logs_at(hx_event_logs *logs, size_t number)
 {
-    for (size_t i = 0; store->event_logs && i < store->options.event_log_count; i++)
-        if (store->event_logs[i].space)
-            detach(&store->event_logs[i]);
-    free(store->event_logs);
+    return &logs->items[number];
+}
+
+void hx_event_logs_close(hx_event_logs *logs)
+{
+    for (size_t i = 0; logs && i < logs->count; i++)
+        if (logs->items[i].space)
+            detach(&logs->items[i]);
+    free(logs);
 }

@@ -1,26 +1,22 @@
-/* How the store keeps its event logs (kvstore/events/event_log.h) informed. For a namespace without one, a call only
- * tests a pointer. */
+/* A store's event logs (kvstore/events/event_log.h). Each observes the blocks of one namespace, and keeps them in a
+ * tree. */
 #ifndef HX_KVSTORE_EVENTS_BLOCK_TREE_H
 #define HX_KVSTORE_EVENTS_BLOCK_TREE_H
 
-#include "kvstore/state.h"
+#include "base/monitor.h"
+#include "kvstore/events/event_log.h"
+#include "kvstore/index/block.h"
 
-/* Before recovery, and before the names are freed. */
-hx_status hx_event_logs_open(hx_store *store);
-void hx_event_logs_close(hx_store *store);
+typedef struct hx_event_logs hx_event_logs;
 
-/* An event log follows a name, which need not exist yet. */
-void hx_event_logs_attach(hx_store *store, const hx_name *name);
-void hx_event_logs_detach(hx_store *store, const hx_name *name);
+/* Without the lock: before recovery, and before the names are freed. It borrows its arguments. The close takes NULL. */
+hx_status hx_event_logs_open(const hx_store_options *options, hx_monitor *lock, const hx_index *index,
+                             hx_event_logs **logs_out);
+void hx_event_logs_close(hx_event_logs *logs);
+hx_event_log *hx_event_logs_at(hx_event_logs *logs, size_t number);
 
-/* The index keeps no tokens, so they are offered wherever they pass by. Repeating it is harmless. The block's key must
- * come from these alone. */
-void hx_observers_add(const hx_namespace *space, const hx_block *block, const hx_key *parent, const uint32_t *tokens);
-/* The same for block `depth` of a chain, if it is one to tell of. */
-void hx_observers_add_from(const hx_chain *chain, size_t depth, const hx_block *block);
-/* The tiers that can serve the block may have changed. */
-void hx_observers_note(const hx_namespace *space, const hx_block *block);
-/* It is about to leave the index. */
-void hx_observers_forget(const hx_namespace *space, const hx_block *block);
+/* With the lock, as names come and go. A log follows a name, which need not exist yet. */
+void hx_event_logs_attach(hx_event_logs *logs, const hx_name *name);
+void hx_event_logs_detach(hx_event_logs *logs, const hx_name *name);
 
 #endif

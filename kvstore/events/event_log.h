@@ -7,7 +7,7 @@
 #ifndef HX_KVSTORE_EVENTS_EVENT_LOG_H
 #define HX_KVSTORE_EVENTS_EVENT_LOG_H
 
-#include "kvstore/store.h"
+#include "kvstore/schema/store_options.h"
 
 typedef struct hx_event_log hx_event_log;
 
@@ -27,10 +27,7 @@ typedef struct hx_changes {
     uint32_t tokens[HX_MAX_CHANGE_TOKENS]; /* each item's in turn */
 } hx_changes;
 
-/* One of the options' `event_logs`. It lives as long as the store. The two calls below take the store's lock briefly.
- */
-hx_event_log *hx_store_event_log(hx_store *store, size_t index);
-/* Never waits. True if more may be ready. */
+/* These two take the store's lock briefly. The first never waits for more. True if more may be ready. */
 bool hx_event_log_take(hx_event_log *log, hx_changes *changes_out);
 /* The next changes are `cleared`, and then tell of every block again. An event log begins that way. */
 void hx_event_log_restart(hx_event_log *log);

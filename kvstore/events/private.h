@@ -2,8 +2,10 @@
 #ifndef HX_KVSTORE_EVENTS_PRIVATE_H
 #define HX_KVSTORE_EVENTS_PRIVATE_H
 
+#include "kvstore/events/block_tree.h"
 #include "kvstore/events/event_log.h"
-#include "kvstore/state.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/observer.h"
 
 /* It lasts while its block is cached or the reader thinks so, and after that, without a parent, while it has children.
  */
@@ -20,17 +22,25 @@ typedef struct hx_event_log_entry {
 } hx_event_log_entry;
 
 struct hx_event_log {
-    hx_store *store;
+    hx_block_observer observer;
+    const hx_store_options *options;
+    hx_monitor *lock;
+    const hx_index *index;
     hx_event_log_name name;
     hx_namespace *space; /* NULL while the name does not exist */
-    hx_event_log *next_of_space;
+
     hx_event_log_entry **buckets;
     size_t bucket_count;
     hx_event_log_entry *root; /* the parent of unsalted first blocks */
     hx_link pending;
     uint32_t epoch;
     bool must_restart;
-    uint64_t drive_states; /* as of the last restart */
+    uint64_t offline_epoch; /* as of the last restart */
+};
+
+struct hx_event_logs {
+    size_t count;
+    hx_event_log items[];
 };
 
 /* The tiers in which the reader thinks that the block is. */

@@ -4,10 +4,11 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/thread.h"
-#include "kvstore/schema/spec.h"
+#include "kvstore/schema/key.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>

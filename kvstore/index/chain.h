@@ -1,20 +1,33 @@
-/* What the rest of the folder needs of chains. */
+/* A chain is the keys of a token list's whole blocks. Leftover tokens are ignored. It is for one request: to eviction,
+ * all that is done with it is one use, which lasts until it is freed. kvstore/store.h makes one. These need no lock. */
 #ifndef HX_KVSTORE_INDEX_CHAIN_H
 #define HX_KVSTORE_INDEX_CHAIN_H
 
-#include "kvstore/state.h"
+#include "kvstore/schema/spec.h"
+#include "tiers/common/tier.h"
 
-/* Adds tokens and keys the blocks that they complete. Needs no lock. */
-hx_status hx_chain_append(hx_chain *chain, const uint32_t *tokens, size_t count);
-/* The longest prefix that the store itself has. */
-hx_match hx_chain_match(const hx_chain *chain);
-/* Extends a match of `blocks` by what a pool has of the rest. Without the lock. */
-void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match);
-/* Adds one token. `mark` alone decides the key of the block that it completes. */
-hx_status hx_chain_append_marked(hx_chain *chain, uint32_t token, const hx_key *mark);
-/* That key, in the namespace with this digest. No chain of tokens has it. */
-hx_key hx_key_of_mark(const hx_key *digest, const hx_key *mark);
-/* NULL on a miss. */
-hx_block *hx_chain_block(const hx_chain *chain, size_t depth);
+typedef struct hx_chain hx_chain;
+
+/* A cached prefix, and the fastest tier that holds each of its blocks. */
+typedef struct hx_match {
+    size_t blocks;
+    size_t blocks_at[HX_TIERS];
+    size_t remote_blocks; /* the rest; see kvstore/remote_source.h */
+} hx_match;
+
+size_t hx_chain_blocks(const hx_chain *chain);
+const hx_namespace_spec *hx_chain_spec(const hx_chain *chain);
+/* Whether its tenant has device memory to itself, so that it takes none from others nor they from it. */
+bool hx_chain_has_own_devices(const hx_chain *chain);
+/* How many leading blocks two chains have in common. */
+size_t hx_chain_common_blocks(const hx_chain *chain, const hx_chain *other);
+/* Leftover ones too. These two live as long as the chain. */
+const uint32_t *hx_chain_tokens(const hx_chain *chain, size_t *count_out);
+const void *hx_chain_salt(const hx_chain *chain, size_t *size_out);
+/* The root, then each block's. */
+const hx_key *hx_chain_keys(const hx_chain *chain);
+/* Keys from this block on take more than tokens. */
+size_t hx_chain_plain_blocks(const hx_chain *chain);
+const char *hx_chain_namespace(const hx_chain *chain);
 
 #endif

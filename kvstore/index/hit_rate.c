@@ -1,10 +1,11 @@
 #include "kvstore/index/hit_rate.h"
 
-#include "kvstore/index/block_table.h"
-#include "kvstore/index/chain.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/index/private.h"
 #include "kvstore/index/request_tracker.h"
-#include "kvstore/schema/tenant.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 
 enum { NOTES = 1 << 18 };
@@ -32,6 +33,7 @@ typedef struct note {
 struct hx_recent_keys {
     pthread_mutex_t mutex; /* not the store's, so that long chains hold up no other work */
     uint32_t now_ms;       /* as of the locking */
+    bool has_pulled;
     note notes[NOTES];
 };
 
@@ -45,7 +47,7 @@ hx_recent_keys *hx_recent_keys_create(void)
 
 static hx_recent_keys *lock_notes(const hx_chain *chain)
 {
-    hx_recent_keys *recent = chain->store->recent_keys;
+    hx_recent_keys *recent = chain->index->recent_keys;
     pthread_mutex_lock(&recent->mutex);
     recent->now_ms = (uint32_t)(hx_now_ns() / 1000000);
     return recent;
@@ -54,8 +56,8 @@ static hx_recent_keys *lock_notes(const hx_chain *chain)
 /* Of the key that ends the chain's first `blocks`. NULL if it has none, unless `create`. */
 static note *find_note(const hx_chain *chain, size_t blocks, bool create)
 {
-    hx_recent_keys *recent = chain->store->recent_keys;
-    uint64_t prefix = hx_key_prefix(&chain->keys[blocks]);
+    hx_recent_keys *recent = chain->index->recent_keys;
+    uint64_t prefix = hx_key_prefix(&chain->prefix.keys[blocks]);
     note *found = &recent->notes[prefix % NOTES];
     uint32_t tag = (uint32_t)(prefix >> 32);
     if (found->tag == tag && recent->now_ms - found->made_ms < REQUEST_MS)
@@ -73,7 +75,7 @@ static note *note_of(const hx_chain *chain, size_t blocks)
 
 static void add_misses(const hx_chain *chain, uint64_t blocks)
 {
-    chain->store->counters.missed_blocks += blocks;
+    chain->index->counters->missed_blocks += blocks;
     chain->space->tenant->missed_blocks += blocks;
 }
 
@@ -82,7 +84,7 @@ static void note_misses(const hx_chain *chain, size_t matched)
     for (size_t end = matched + 1; end <= hx_chain_blocks(chain); end++) {
         note *absent = note_of(chain, end);
         absent->missed = true;
-        absent->made_ms = chain->store->recent_keys->now_ms;
+        absent->made_ms = chain->index->recent_keys->now_ms;
     }
 }
 
@@ -164,7 +166,7 @@ static bool join_lookup(hx_chain *chain, hx_range blocks, const hx_slice *slice)
         found->made_ms = recent->now_ms;
     }
     pthread_mutex_unlock(&recent->mutex);
-    return !repeats || slice->heads.count > 1 || hx_spec_is_opaque(&chain->space->spec);
+    return !repeats || slice->heads.count > 1 || !hx_spec_has_heads(&chain->space->spec);
 }
 
 void hx_chain_begin_get(const hx_chain *chain, hx_range blocks, const hx_slice *slice)
@@ -174,19 +176,19 @@ void hx_chain_begin_get(const hx_chain *chain, hx_range blocks, const hx_slice *
     own->counts = leads && blocks.count && (chain->is_shard || join_lookup(own, blocks, slice));
     if (chain->remote_only)
         return;
-    hx_store_lock(chain->store);
+    hx_monitor_lock(chain->index->lock);
     hx_tracker_join(chain, leads && !blocks.first ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
-    hx_store_unlock(chain->store);
+    hx_monitor_unlock(chain->index->lock);
 }
 
 /* Of ranges that are read in parallel, only the one in which the match ends counts the rest of the chain. */
 static bool lies_past_match(const hx_chain *chain, size_t first_block)
 {
-    if (!first_block || chain->remote) /* in a pool, clients ask about no later range */
+    if (!first_block || chain->uses_remote) /* in a pool, clients ask about no later range */
         return false;
-    hx_store_lock(chain->store);
+    hx_monitor_lock(chain->index->lock);
     bool past = !hx_chain_block(chain, first_block - 1);
-    hx_store_unlock(chain->store);
+    hx_monitor_unlock(chain->index->lock);
     return past;
 }
 
@@ -225,10 +227,10 @@ void hx_chain_end_get(const hx_chain *chain, hx_range blocks, size_t found_block
     pthread_mutex_unlock(&recent->mutex);
 }
 
-void hx_count_hits(const hx_chain *chain, const hx_match *match)
+static void count_blocks(const hx_chain *chain, const hx_match *match)
 {
     for (size_t tier = 0; tier < HX_TIERS; tier++) {
-        chain->store->counters.tiers[tier].hit_blocks += match->blocks_at[tier];
+        chain->index->counters->tiers[tier].hit_blocks += match->blocks_at[tier];
         chain->space->tenant->in[tier].hit_blocks += match->blocks_at[tier];
     }
 }
@@ -241,7 +243,7 @@ void hx_count_sequence(const hx_chain *chain)
     hx_match match = hx_chain_match(chain);
     add_misses(chain, hx_chain_blocks(chain) - match.blocks);
     hx_recent_keys *recent = lock_notes(chain);
-    for (size_t end = 1; chain->store->remote && end <= match.blocks; end++) {
+    for (size_t end = 1; recent->has_pulled && end <= match.blocks; end++) {
         note *found = find_note(chain, end, false);
         if (found && found->pulled) {
             found->pulled = false;
@@ -249,7 +251,7 @@ void hx_count_sequence(const hx_chain *chain)
         }
     }
     pthread_mutex_unlock(&recent->mutex);
-    hx_count_hits(chain, &match);
+    count_blocks(chain, &match);
 }
 
 void hx_note_put(const hx_chain *chain, size_t first_block, size_t end_block)
@@ -271,6 +273,19 @@ void hx_note_pulled(const hx_chain *chain, hx_range blocks)
 {
     hx_recent_keys *recent = lock_notes(chain);
     for (size_t end = blocks.first + 1; end <= blocks.first + blocks.count; end++)
-        note_of(chain, end)->pulled = true;
+        note_of(chain, end)->pulled = recent->has_pulled = true;
     pthread_mutex_unlock(&recent->mutex);
+}
+
+/* Bytes count whoever reads them, and a get that goes layer by layer counts its blocks once. */
+void hx_count_read(const hx_chain *chain, hx_range layers, const hx_match *match)
+{
+    const hx_namespace_spec *spec = &chain->space->spec;
+    uint64_t bytes = hx_spec_layer_bytes(spec) * (layers.count ? layers.count : spec->layers);
+    for (size_t tier = 0; tier < HX_TIERS; tier++) {
+        chain->index->counters->tiers[tier].hit_bytes += match->blocks_at[tier] * bytes;
+        chain->space->tenant->in[tier].hit_bytes += match->blocks_at[tier] * bytes;
+    }
+    if (chain->counts && !layers.first)
+        count_blocks(chain, match);
 }

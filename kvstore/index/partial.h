@@ -3,28 +3,30 @@
 #ifndef HX_KVSTORE_INDEX_PARTIAL_H
 #define HX_KVSTORE_INDEX_PARTIAL_H
 
-#include "kvstore/index/block_copy.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/chain.h"
 
-/* These two need no lock. A slice's row is its heads in one of its layers. */
-hx_status hx_slice_check(const hx_namespace_spec *spec, const hx_slice *slice);
-size_t hx_slice_row_offset(const hx_namespace_spec *spec, const hx_slice *slice, size_t row);
-
-/* Claims the put's slice of a block, and pins the copy to write it to. Fails as hx_block_copy_alloc does, or if the
- * write has that part already. */
-hx_status hx_partial_claim(const hx_alloc_request *alloc, const hx_put_options *put, hx_block_copy **copy_out);
-
-typedef struct hx_claim {
+/* One slice of one block. The pointers are borrowed. */
+typedef struct hx_slice_write {
     const hx_chain *chain;
     size_t depth;
-    const hx_put_options *put;
-    const hx_block_copy *copy;
-} hx_claim;
+    const hx_slice *slice;
+    uint64_t write_id;
+    int64_t join_ms, deadline_ns; /* as in hx_put_options */
+} hx_slice_write;
+
+/* The steps of hx_block_copy_alloc_slice. The third takes over the copy's pin, even on failure. */
+bool hx_partial_exists(const hx_slice_write *write);
+hx_status hx_partial_check_room(const hx_slice_write *write);
+hx_status hx_partial_add(const hx_slice_write *write, hx_block_copy *copy);
+hx_status hx_partial_claim(const hx_slice_write *write, hx_block_copy **copy_out);
 
 /* The claimed slice has been written. True if that completes the block, which the caller then publishes. */
-bool hx_partial_fill(const hx_claim *claim);
+bool hx_partial_fill(const hx_slice_write *write, const hx_block_copy *copy);
 /* The claimed slice will not come, so the block cannot complete. */
-void hx_partial_abandon(const hx_claim *claim);
+void hx_partial_abandon(const hx_slice_write *write, const hx_block_copy *copy);
+
 /* Discards those whose deadline is not after `now_ns`. True if there was one. */
-bool hx_partials_expire(hx_store *store, int64_t now_ns);
+bool hx_partials_expire(hx_index *index, int64_t now_ns);
 
 #endif

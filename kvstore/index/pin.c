@@ -1,23 +1,23 @@
 #include "kvstore/index/pin.h"
 
+#include "base/error.h"
 #include "base/size.h"
 #include "kvstore/index/block_table.h"
-#include "kvstore/namespaces.h"
-#include "kvstore/schema/tenant.h"
-#include "kvstore/segment/disk.h"
-#include "kvstore/segment/segment.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/index/private.h"
 
 #include <search.h>
 #include <stdlib.h>
+#include <string.h>
 
 static int by_key(const void *a, const void *b)
 {
     return memcmp(a, b, sizeof(hx_key));
 }
 
-static hx_pin *find(const hx_store *store, const hx_key *key)
+static hx_pin *find(const hx_index *index, const hx_key *key)
 {
-    hx_pin **found = tfind(key, &store->pins, by_key);
+    hx_pin **found = tfind(key, &index->pins, by_key);
     return found ? *found : NULL;
 }
 
@@ -29,45 +29,46 @@ static uint8_t tiers_of(const hx_pin *pin)
     return (uint8_t)tiers;
 }
 
-uint8_t hx_pinned_tiers(const hx_store *store, const hx_key *key)
+uint8_t hx_pinned_tiers(const hx_index *index, const hx_key *key)
 {
-    return tiers_of(find(store, key));
+    return tiers_of(find(index, key));
 }
 
-uint64_t hx_pins_limit(const hx_store *store, hx_tier tier)
+uint64_t hx_pins_limit(const hx_index *index, hx_tier tier)
 {
     if (tier == HX_DISK)
-        return store->disk->drive_count * store->disk->drive_bytes / 4 * 3;
-    return store->counters.tiers[tier].capacity_bytes / 2;
+        return index->disk.room_bytes / 4 * 3;
+    return hx_tier_capacity(index->options, tier) / 2;
 }
 
 /* Pins cover a prefix of any chain, so these are its last blocks. */
 static size_t unpinned_blocks(const hx_chain *chain, hx_tier tier)
 {
     size_t blocks = hx_chain_blocks(chain), pinned = blocks;
-    while (pinned && !(hx_pinned_tiers(chain->store, &chain->keys[pinned]) >> tier & 1))
+    while (pinned && !(hx_pinned_tiers(chain->index, &chain->prefix.keys[pinned]) >> tier & 1))
         pinned--;
     return blocks - pinned;
 }
 
 /* As much of its quota as pins may take of the tier, or without any quota an equal part of that. */
-static uint64_t tenant_limit(const hx_store *store, const hx_tenant *tenant, hx_tier tier)
+static uint64_t tenant_limit(const hx_index *index, const hx_tenant *tenant, hx_tier tier)
 {
     uint64_t quota = tenant->quota.bytes[tier], pinned = tenant->quota.pinned_bytes;
     uint64_t of_quota = tier == HX_DISK ? quota / 4 * 3 : quota / 2;
     if (tier == HX_DISK && pinned)
         return quota ? HX_MIN(pinned, of_quota) : pinned;
-    return quota ? of_quota : hx_tenant_share(store, hx_pins_limit(store, tier));
+    return quota ? of_quota : hx_tenant_share(index->options, hx_pins_limit(index, tier));
 }
 
 /* What other tenants may yet pin within their reservations. */
-static uint64_t kept_for_others(const hx_store *store, const hx_tenant *asker, hx_tier tier)
+static uint64_t kept_for_others(const hx_index *index, const hx_tenant *asker, hx_tier tier)
 {
-    double pinnable = (double)hx_pins_limit(store, tier) / (double)(store->counters.tiers[tier].capacity_bytes + 1);
+    double pinnable = (double)hx_pins_limit(index, tier) / (double)(hx_tier_capacity(index->options, tier) + 1);
     uint64_t bytes = 0;
-    for (const hx_tenant *tenant = store->tenants; tenant < store->tenants + store->tenant_count; tenant++) {
+    for (const hx_tenant *tenant = index->tenants->items; tenant < index->tenants->items + index->tenants->count;
+         tenant++) {
         const hx_tenant_usage *own = &tenant->in[tier];
-        uint64_t kept = HX_MIN((uint64_t)(pinnable * (double)own->reserved_bytes), tenant_limit(store, tenant, tier));
+        uint64_t kept = HX_MIN((uint64_t)(pinnable * (double)own->reserved_bytes), tenant_limit(index, tenant, tier));
         bytes += tenant != asker && kept > own->pinned_bytes ? kept - own->pinned_bytes : 0;
     }
     return bytes;
@@ -75,18 +76,18 @@ static uint64_t kept_for_others(const hx_store *store, const hx_tenant *asker, h
 
 static hx_status check_tier(const hx_chain *chain, hx_tier tier)
 {
-    const hx_store *store = chain->store;
+    const hx_index *index = chain->index;
     uint64_t bytes = unpinned_blocks(chain, tier) * hx_spec_block_bytes(&chain->space->spec);
     const hx_tenant *tenant = chain->space->tenant;
-    uint64_t own_limit = tenant_limit(store, tenant, tier);
-    if (bytes && store->options.quota_count && tenant->in[tier].pinned_bytes + bytes > own_limit)
+    uint64_t own_limit = tenant_limit(index, tenant, tier);
+    if (bytes && index->options->quota_count && tenant->in[tier].pinned_bytes + bytes > own_limit)
         return HX_FAIL(
             HX_NO_SPACE,
             "the context needs %s more pinned in the %s tier, where this tenant may pin %s; delete a context, or "
             "raise the quota",
             hx_size_format(bytes).text, hx_tier_name(tier), hx_size_format(own_limit).text);
-    uint64_t limit = hx_pins_limit(store, tier) - kept_for_others(store, tenant, tier);
-    if (!bytes || store->counters.tiers[tier].pinned_bytes + bytes <= limit)
+    uint64_t limit = hx_pins_limit(index, tier) - kept_for_others(index, tenant, tier);
+    if (!bytes || index->counters->tiers[tier].pinned_bytes + bytes <= limit)
         return HX_OK;
     return HX_FAIL(HX_NO_SPACE,
                    "the context needs %s more pinned in the %s tier, where all pins may take %s; delete a context, or "
@@ -97,18 +98,18 @@ static hx_status check_tier(const hx_chain *chain, hx_tier tier)
 hx_status hx_pins_check(const hx_chain *chain, hx_tier tier)
 {
     HX_TRY(check_tier(chain, HX_DISK));
-    uint64_t more = unpinned_blocks(chain, HX_DISK), most = chain->store->options.max_blocks / 4 * 3;
-    if (more && chain->store->options.quota_count &&
+    uint64_t more = unpinned_blocks(chain, HX_DISK), most = chain->index->options->max_blocks / 4 * 3;
+    if (more && chain->index->options->quota_count &&
         chain->space->tenant->pin_count + more >
-            hx_tenant_share(chain->store, HX_MIN(most, hx_pins_that_fit(chain->store))))
+            hx_tenant_share(chain->index->options, HX_MIN(most, chain->index->disk.max_pinned_blocks)))
         return HX_FAIL(HX_NO_SPACE, "this tenant's named contexts have its part of the index's blocks; delete one");
-    if (chain->store->pin_count + more > most)
+    if (chain->index->pin_count + more > most)
         return HX_FAIL(HX_NO_SPACE, "named contexts have three quarters of the index's blocks; delete one");
     return tier == HX_DISK ? HX_OK : check_tier(chain, tier);
 }
 
 /* `sign` is 1 or -1. */
-static void count(hx_store *store, const hx_pins *owner, hx_pin *pin, int sign)
+static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
 {
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
         if (tier != HX_DISK && tier != owner->tier)
@@ -117,26 +118,26 @@ static void count(hx_store *store, const hx_pins *owner, hx_pin *pin, int sign)
         if (pin->contexts[tier] != (sign > 0))
             continue;
         uint64_t bytes = (uint64_t)sign * hx_spec_block_bytes(&owner->space->spec);
-        store->counters.tiers[tier].pinned_bytes += bytes;
+        index->counters->tiers[tier].pinned_bytes += bytes;
         owner->space->tenant->in[tier].pinned_bytes += bytes;
     }
     if (pin->contexts[HX_DISK] == (sign > 0)) {
-        store->pin_count += (size_t)sign;
+        index->pin_count += (size_t)sign;
         owner->space->tenant->pin_count += (size_t)sign;
         owner->space->pinned_blocks += (uint64_t)sign;
     }
-    hx_block *block = hx_index_find(store, &pin->key);
+    hx_block *block = hx_index_find(index, &pin->key);
     if (block)
         block->named = tiers_of(pin);
 }
 
-static hx_pin *find_or_add(hx_store *store, const hx_key *key, hx_pin *parent)
+static hx_pin *find_or_add(hx_index *index, const hx_key *key, hx_pin *parent)
 {
-    hx_pin *pin = find(store, key);
+    hx_pin *pin = find(index, key);
     if (pin || !(pin = malloc(sizeof *pin)))
         return pin;
     *pin = (hx_pin){.key = *key, .parent = parent};
-    if (tsearch(pin, &store->pins, by_key))
+    if (tsearch(pin, &index->pins, by_key))
         return pin;
     free(pin);
     return NULL;
@@ -146,28 +147,41 @@ hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out)
 {
     hx_pins pins = {hx_namespace_hold(chain->space), NULL, tier};
     for (size_t depth = 0; depth < hx_chain_blocks(chain); depth++) {
-        hx_pin *pin = find_or_add(chain->store, &chain->keys[depth + 1], pins.last);
+        hx_pin *pin = find_or_add(chain->index, &chain->prefix.keys[depth + 1], pins.last);
         if (!pin) {
-            hx_pins_release(chain->store, &pins);
+            hx_pins_release(chain->index, &pins);
             return HX_OUT_OF_MEMORY();
         }
-        count(chain->store, &pins, pins.last = pin, 1);
+        count(chain->index, &pins, pins.last = pin, 1);
     }
     *pins_out = pins;
     return HX_OK;
 }
 
-void hx_pins_release(hx_store *store, hx_pins *pins)
+void hx_pins_release(hx_index *index, hx_pins *pins)
 {
     for (hx_pin *pin = pins->last, *parent; pin; pin = parent) {
         parent = pin->parent;
-        count(store, pins, pin, -1);
+        count(index, pins, pin, -1);
         if (!pin->contexts[HX_DISK]) {
-            tdelete(pin, &store->pins, by_key);
+            tdelete(pin, &index->pins, by_key);
             free(pin);
         }
     }
     if (pins->space)
         hx_namespace_release(pins->space);
     *pins = (hx_pins){0};
+}
+
+hx_status hx_pins_reserve(const hx_chain *chain, hx_tier tier, hx_pins *pins_out)
+{
+    if (tier >= HX_TIERS)
+        return HX_FAIL(HX_INVALID, "a context is pinned to the device, dram or disk tier");
+    if (!hx_tier_capacity(chain->index->options, tier))
+        return HX_FAIL(HX_INVALID, "the %s tier is off; start the server with %s", hx_tier_name(tier),
+                       hx_tier_flag(tier));
+    if (tier == HX_DEVICE && chain->index->options->attend_in_dram)
+        return HX_FAIL(HX_INVALID, "with --attend-in-dram blocks are read from DRAM; pin the context there");
+    HX_TRY(hx_pins_check(chain, tier));
+    return hx_pins_take(chain, tier, pins_out);
 }

@@ -3,7 +3,8 @@
 #ifndef HX_KVSTORE_INDEX_PIN_H
 #define HX_KVSTORE_INDEX_PIN_H
 
-#include "kvstore/state.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/chain.h"
 
 typedef struct hx_pin {
     hx_key key;
@@ -19,13 +20,15 @@ typedef struct hx_pins {
 } hx_pins;
 
 /* The most that pins may take of a tier: three quarters of the disk's room for segments, and half of a memory tier. */
-uint64_t hx_pins_limit(const hx_store *store, hx_tier tier);
+uint64_t hx_pins_limit(const hx_index *index, hx_tier tier);
 /* HX_NO_SPACE, naming the budget to raise, unless the chain's blocks could be pinned in that tier. */
 hx_status hx_pins_check(const hx_chain *chain, hx_tier tier);
 /* Pins the chain's blocks on disk and at `tier`, whatever the limits. */
 hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out);
-void hx_pins_release(hx_store *store, hx_pins *pins);
+/* The same within the limits, and unless the tier is off. */
+hx_status hx_pins_reserve(const hx_chain *chain, hx_tier tier, hx_pins *pins_out);
+void hx_pins_release(hx_index *index, hx_pins *pins);
 /* A bit for each tier that must keep this key. */
-uint8_t hx_pinned_tiers(const hx_store *store, const hx_key *key);
+uint8_t hx_pinned_tiers(const hx_index *index, const hx_key *key);
 
 #endif

@@ -1,11 +1,11 @@
 #include "kvstore/index/request_tracker.h"
 
-#include "kvstore/events/block_tree.h"
-#include "kvstore/events/trace_recorder.h"
 #include "kvstore/index/block_table.h"
-#include "kvstore/index/chain.h"
 #include "kvstore/index/eviction.h"
-#include "kvstore/schema/tenant.h"
+#include "kvstore/index/index.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/index/observer.h"
+#include "kvstore/index/private.h"
 
 #include <stdlib.h>
 
@@ -13,34 +13,34 @@
  * of the context was asked for, and from a read to the put that follows it. */
 enum { SAME_READ_MS = 100, NEXT_WRITE_MS = 1000, PARTS_MS = 60 * 1000, DECODE_MS = 600 * 1000 };
 
-struct hx_tracked_request {
+typedef struct hx_tracked_request {
     hx_visit visit;
-    uint64_t line; /* the recorder's */
+    uint64_t line; /* the listener's */
     int64_t began_ns;
     int64_t read_ns;    /* the first HX_ACCESS_READ, or 0 */
     int64_t written_ns; /* the latest write, or 0 */
     uint32_t chains;
     uint8_t exposed_tiers; /* a bit for each */
     bool out_of_order;
-};
+} hx_tracked_request;
 
-static hx_tracked_request **slot_of(hx_store *store, uint64_t tick)
+static hx_tracked_request **slot_of(hx_index *index, uint64_t tick)
 {
-    return &store->requests[tick % HX_COUNT(store->requests)];
+    return &index->requests[tick % HX_COUNT(index->requests)];
 }
 
-static hx_tracked_request *request_at(const hx_store *store, uint64_t tick)
+static hx_tracked_request *request_at(const hx_index *index, uint64_t tick)
 {
-    hx_tracked_request *request = store->requests[tick % HX_COUNT(store->requests)];
+    hx_tracked_request *request = index->requests[tick % HX_COUNT(index->requests)];
     return request && request->visit.tick == tick ? request : NULL;
 }
 
 /* A request lives while it has a slot or a chain. */
-static void set_visit(hx_store *store, hx_tracked_request *request, hx_visit visit)
+static void set_visit(hx_index *index, hx_tracked_request *request, hx_visit visit)
 {
-    if (request_at(store, request->visit.tick) == request)
-        *slot_of(store, request->visit.tick) = NULL;
-    hx_tracked_request **slot = slot_of(store, visit.tick);
+    if (request_at(index, request->visit.tick) == request)
+        *slot_of(index, request->visit.tick) = NULL;
+    hx_tracked_request **slot = slot_of(index, visit.tick);
     if (*slot && !(*slot)->chains)
         free(*slot);
     *slot = request;
@@ -49,7 +49,7 @@ static void set_visit(hx_store *store, hx_tracked_request *request, hx_visit vis
 
 static hx_path_keys keys_of(const hx_chain *chain)
 {
-    return (hx_path_keys){chain->keys + 1, sizeof(hx_key), (uint32_t)hx_chain_blocks(chain),
+    return (hx_path_keys){chain->prefix.keys + 1, sizeof(hx_key), (uint32_t)hx_chain_blocks(chain),
                           chain->space->spec.block_tokens};
 }
 
@@ -68,8 +68,8 @@ static hx_tracked_request *find_request(const hx_chain *chain, hx_access access,
 {
     hx_path_keys keys = keys_of(chain);
     uint64_t tick;
-    uint32_t known = hx_history_match(chain->store->history, &keys, &tick);
-    hx_tracked_request *request = request_at(chain->store, tick);
+    uint32_t known = hx_history_match(chain->index->history, &keys, &tick);
+    hx_tracked_request *request = request_at(chain->index, tick);
     if (!request)
         return NULL;
     bool covered = known == keys.blocks, continues = known == request->visit.blocks, same = covered && continues;
@@ -92,11 +92,11 @@ hx_use hx_tracker_use(const hx_chain *chain, size_t depth)
     return chain->request ? hx_visit_use(&chain->request->visit, depth) : (hx_use){0, HX_KIND_UNKNOWN};
 }
 
-/* `before` is the chain's previous block, which in an opaque namespace need not be the parent. */
+/* `before` is the chain's previous block, which without fixed depths need not be the parent. */
 static void touch(const hx_chain *chain, size_t depth, hx_block *block, hx_block *before)
 {
-    hx_block *parent = hx_spec_is_opaque(&chain->space->spec) ? hx_index_parent(chain->store, block) : before;
-    hx_eviction_touch(chain->space, block, parent, hx_tracker_use(chain, depth));
+    hx_block *parent = !hx_spec_has_fixed_depths(&chain->space->spec) ? hx_index_parent(chain->index, block) : before;
+    hx_eviction_touch(chain->index, chain->space, block, parent, hx_tracker_use(chain, depth));
     hx_observers_add_from(chain, depth, block); /* in case it is older than the event log */
 }
 
@@ -124,35 +124,37 @@ void hx_tracker_touch(const hx_chain *chain, size_t depth)
 
 static void begin(hx_chain *chain, int64_t now_ns)
 {
-    hx_store *store = chain->store;
+    hx_index *index = chain->index;
     hx_path_keys keys = keys_of(chain);
     chain->request = malloc(sizeof *chain->request);
     if (!chain->request)
         return; /* its blocks count as old, and the request goes on */
     *chain->request = (hx_tracked_request){.began_ns = now_ns, .chains = 1};
-    set_visit(store, chain->request, hx_history_add(store->history, &keys));
+    set_visit(index, chain->request, hx_history_add(index->history, &keys));
     hx_match found = touch_prefix(chain);
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
-        hx_policy_judge(&chain->space->tenant->in[tier].policy, &chain->request->visit, found.blocks_at[tier]);
+        hx_policy_judge(policy_of(chain->index, chain->space->tenant, tier), &chain->request->visit,
+                        found.blocks_at[tier]);
 }
 
 /* False if there is no news: the context has not grown, and no other has been used since. */
 static bool renew(const hx_chain *chain)
 {
-    hx_history *history = chain->store->history;
+    hx_history *history = chain->index->history;
     hx_path_keys keys = keys_of(chain);
     const hx_visit *visit = &chain->request->visit;
     if (keys.blocks < visit->blocks || (keys.blocks == visit->blocks && visit->tick == hx_history_now(history)))
         return false;
-    set_visit(chain->store, chain->request, hx_history_amend(history, visit->tick, &keys));
+    set_visit(chain->index, chain->request, hx_history_amend(history, visit->tick, &keys));
     return true;
 }
 
 static void record(const hx_chain *chain, bool last, uint64_t *line)
 {
     hx_path_keys keys = keys_of(chain);
-    if (chain->store->recorder)
-        hx_recorder_note(chain->store->recorder, &keys, chain->token_count, last, line);
+    const hx_request_listener *listener = &chain->index->listener;
+    if (listener->note)
+        listener->note(listener->context, &keys, chain->prefix.token_count, last, line);
 }
 
 void hx_tracker_join(const hx_chain *chain, hx_access access)
@@ -179,7 +181,8 @@ void hx_tracker_join(const hx_chain *chain, hx_access access)
         request->read_ns = now_ns;
     if (is_write(access))
         request->written_ns = now_ns;
-    request->out_of_order |= access == HX_ACCESS_WRITE_PART || (access == HX_ACCESS_READ_PART && chain->store->disk);
+    request->out_of_order |=
+        access == HX_ACCESS_WRITE_PART || (access == HX_ACCESS_READ_PART && chain->index->options->disk_bytes);
     record(chain, is_write(access), &request->line);
 }
 
@@ -191,25 +194,25 @@ void hx_tracker_leave(hx_chain *chain)
     /* Blocks that reached a tier before their parents are orphans there, until they are touched in order. */
     if (request->out_of_order)
         touch_prefix(chain);
-    if (request_at(chain->store, request->visit.tick) != request)
+    if (request_at(chain->index, request->visit.tick) != request)
         free(request);
 }
 
-void hx_tracker_destroy(hx_store *store)
+void hx_tracker_destroy(hx_index *index)
 {
-    for (size_t i = 0; i < HX_COUNT(store->requests); i++)
-        free(store->requests[i]);
+    for (size_t i = 0; i < HX_COUNT(index->requests); i++)
+        free(index->requests[i]);
 }
 
-bool hx_tracker_shields(const hx_store *store, uint64_t tick, hx_tier tier)
+bool hx_tracker_shields(const hx_index *index, uint64_t tick, hx_tier tier)
 {
-    const hx_tracked_request *request = request_at(store, tick);
+    const hx_tracked_request *request = request_at(index, tick);
     return request && request->chains && !(request->exposed_tiers >> tier & 1);
 }
 
-void hx_tracker_expose(hx_store *store, uint64_t tick, hx_tier tier)
+void hx_tracker_expose(hx_index *index, uint64_t tick, hx_tier tier)
 {
-    hx_tracked_request *request = request_at(store, tick);
+    hx_tracked_request *request = request_at(index, tick);
     if (request)
         request->exposed_tiers |= 1 << tier;
 }

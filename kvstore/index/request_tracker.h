@@ -1,10 +1,12 @@
-/* Tells the eviction policy and the trace recorder of requests. One request may reach the store as many calls, each
+/* Tells the eviction policy and the request listener of requests. One request may reach the store as many calls, each
  * with a chain of its own: a prefetch, gets of ranges, layers or heads, and a put of the grown context. Those are
  * joined here into one request. */
 #ifndef HX_KVSTORE_INDEX_REQUEST_TRACKER_H
 #define HX_KVSTORE_INDEX_REQUEST_TRACKER_H
 
-#include "kvstore/state.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/policy/policy.h"
 
 typedef enum hx_access {
     HX_ACCESS_READ,      /* from the first block and the first layer */
@@ -22,11 +24,11 @@ void hx_tracker_leave(hx_chain *chain);
 hx_use hx_tracker_use(const hx_chain *chain, size_t depth);
 /* Marks a block of the chain as used, if it is cached: for one that is new since the chain joined. */
 void hx_tracker_touch(const hx_chain *chain, size_t depth);
-void hx_tracker_destroy(hx_store *store);
+void hx_tracker_destroy(hx_index *index);
 
 /* Whether the blocks that were last used at `tick` belong to a call in progress, and should go last. */
-bool hx_tracker_shields(const hx_store *store, uint64_t tick, hx_tier tier);
+bool hx_tracker_shields(const hx_index *index, uint64_t tick, hx_tier tier);
 /* Ends that, for one tier. */
-void hx_tracker_expose(hx_store *store, uint64_t tick, hx_tier tier);
+void hx_tracker_expose(hx_index *index, uint64_t tick, hx_tier tier);
 
 #endif

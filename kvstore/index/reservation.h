@@ -3,16 +3,16 @@
 #ifndef HX_KVSTORE_INDEX_RESERVATION_H
 #define HX_KVSTORE_INDEX_RESERVATION_H
 
-#include "kvstore/state.h"
+#include "kvstore/index/block.h"
 
 /* These two are called without the lock: once the memories are open, and once they are empty. */
-hx_status hx_reservations_open(hx_store *store);
-void hx_reservations_close(hx_store *store);
+hx_status hx_reservations_open(hx_index *index);
+void hx_reservations_close(hx_index *index);
 
 /* `memory` is an index of the store's. The most that one take could get there if all were free. */
-uint64_t hx_memory_largest(const hx_store *store, const hx_tenant *tenant, uint32_t memory);
+uint64_t hx_memory_largest(const hx_index *index, const hx_tenant *tenant, uint32_t memory);
 /* As hx_extents_take: from the tenant's reservation, or else from what is common, if it may. */
-bool hx_memory_take(hx_store *store, hx_tenant *tenant, uint32_t memory, uint64_t bytes, uint64_t *offset_out);
-void hx_memory_give_back(hx_store *store, hx_tenant *tenant, uint32_t memory, uint64_t offset, uint64_t bytes);
+bool hx_memory_take(hx_index *index, hx_tenant *tenant, uint32_t memory, uint64_t bytes, uint64_t *offset_out);
+void hx_memory_give_back(hx_index *index, hx_tenant *tenant, uint32_t memory, uint64_t offset, uint64_t bytes);
 
 #endif

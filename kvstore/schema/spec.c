@@ -1,37 +1,14 @@
-/* The one-shot digest calls of OpenSSL 3 look their algorithm up each time, which costs more than hashing a block's
- * tokens; the older calls do not, and cannot fail. */
-#define OPENSSL_SUPPRESS_DEPRECATED
 #include "kvstore/schema/spec.h"
 
 #include "base/error.h"
 #include "base/size.h"
 
 #include <assert.h>
-#include <openssl/sha.h>
 #include <string.h>
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "keys, blocks and disk records use the host's byte order");
 
 enum { ENCODING_VERSION = 1, MAX_LAYERS = 1024, MAX_KV_HEADS = 1024, MAX_HEAD_DIM = 65536, MAX_BLOCK_TOKENS = 4096 };
-
-typedef struct field {
-    const void *bytes;
-    size_t size;
-} field;
-
-/* The label, with its NUL, keeps the kinds of digest apart. */
-static hx_key digest(const char *label, const field *fields, size_t count)
-{
-    SHA256_CTX context;
-    SHA256_Init(&context);
-    if (label)
-        SHA256_Update(&context, label, strlen(label) + 1);
-    for (size_t i = 0; i < count; i++)
-        SHA256_Update(&context, fields[i].bytes, fields[i].size);
-    hx_key key;
-    SHA256_Final(key.bytes, &context);
-    return key;
-}
 
 hx_status hx_spec_opaque(uint64_t block_bytes, hx_namespace_spec *spec_out)
 {
@@ -100,44 +77,27 @@ hx_key hx_spec_digest(const hx_namespace_spec *spec)
     const uint32_t tenant_bytes = (uint32_t)strlen(spec->tenant);
     const uint32_t numbers[] = {ENCODING_VERSION, spec->layers,       spec->kv_heads,
                                 spec->head_dim,   spec->block_tokens, spec->dtype | spec->latent_dim << 16};
-    const field fields[] = {{numbers, sizeof numbers},
-                            {&spec->fingerprint, HX_KEY_BYTES},
-                            {&tenant_bytes, sizeof tenant_bytes},
-                            {spec->tenant, tenant_bytes}};
-    return digest("helixkv namespace", fields, HX_COUNT(fields));
+    const hx_digest_field fields[] = {{numbers, sizeof numbers},
+                                      {&spec->fingerprint, HX_KEY_BYTES},
+                                      {&tenant_bytes, sizeof tenant_bytes},
+                                      {spec->tenant, tenant_bytes}};
+    return hx_digest_of("helixkv namespace", fields, HX_COUNT(fields));
 }
 
-hx_key hx_fingerprint_of_name(const char *name)
+static bool within(hx_range range, uint32_t total)
 {
-    return digest("helixkv name", &(field){name, strlen(name)}, 1);
+    return range.count > 0 && range.count <= total && range.first <= total - range.count;
 }
 
-hx_key hx_fingerprint_of_shards(const hx_key *spec_digest)
+hx_status hx_slice_check(const hx_namespace_spec *spec, const hx_slice *slice)
 {
-    return digest("helixkv runs", &(field){spec_digest, HX_KEY_BYTES}, 1);
+    if (!within(slice->layers, spec->layers) || !within(slice->heads, spec->kv_heads))
+        return HX_FAIL(HX_INVALID, "a slice must be some of the namespace's %u layers and %u KV heads", spec->layers,
+                       spec->kv_heads);
+    return HX_OK;
 }
 
-hx_key hx_context_digest(const char *tenant, const char *name)
+size_t hx_slice_row_offset(const hx_namespace_spec *spec, const hx_slice *slice, size_t row)
 {
-    const field fields[] = {{tenant, strlen(tenant) + 1}, {name, strlen(name)}};
-    return digest("helixkv context", fields, HX_COUNT(fields));
-}
-
-hx_key hx_key_root(const hx_key *spec_digest, const void *salt, size_t salt_bytes)
-{
-    const field fields[] = {{spec_digest, HX_KEY_BYTES}, {salt, salt_bytes}};
-    return digest("helixkv root", fields, HX_COUNT(fields));
-}
-
-hx_key hx_key_child(const hx_key *parent, const uint32_t *tokens, size_t token_count, const void *extra,
-                    size_t extra_bytes)
-{
-    const field fields[] = {{parent, HX_KEY_BYTES}, {tokens, token_count * sizeof *tokens}, {extra, extra_bytes}};
-    return digest(NULL, fields, HX_COUNT(fields));
-}
-
-hx_key hx_key_opaque(const hx_key *root, const void *callers_key, size_t key_bytes)
-{
-    const field fields[] = {{root, HX_KEY_BYTES}, {callers_key, key_bytes}};
-    return digest("helixkv opaque", fields, HX_COUNT(fields));
+    return ((slice->layers.first + row) * spec->kv_heads + slice->heads.first) * hx_spec_head_bytes(spec);
 }

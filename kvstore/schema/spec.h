@@ -1,36 +1,19 @@
-/* What a block is and how it is named: namespace identity, geometry and chained keys. docs/formats.md gives the
- * bytes. Pure functions; any thread. */
+/* What a namespace's blocks are: their geometry, their sizes and what may be assumed of their keys. Pure functions; any
+ * thread. */
 #ifndef HX_KVSTORE_SCHEMA_SPEC_H
 #define HX_KVSTORE_SCHEMA_SPEC_H
 
 #include "base/arith.h"
 #include "base/dtype.h"
+#include "kvstore/schema/key.h"
 
 #include <stdbool.h>
-#include <string.h>
 
-enum { HX_KEY_BYTES = 32, HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_SALT_BYTES = 1024, HX_MAX_TENANT_BYTES = 63 };
-enum { HX_MAX_EXTRA_BYTES = 4096, HX_MAX_OPAQUE_KEY_BYTES = 256, HX_MAX_OPAQUE_KEYS = 65536 };
+enum { HX_DEFAULT_BLOCK_TOKENS = 16, HX_MAX_TENANT_BYTES = 63, HX_MAX_NAME_BYTES = 128 };
+enum { HX_MAX_SALT_BYTES = 1024, HX_MAX_EXTRA_BYTES = 4096, HX_MAX_OPAQUE_KEY_BYTES = 256, HX_MAX_OPAQUE_KEYS = 65536 };
 #define HX_DEFAULT_TENANT "" /* whose data a server without authentication serves */
 #define HX_MAX_BLOCK_BYTES (64 * HX_MIB)
 #define HX_MAX_CONTEXT_TOKENS ((size_t)1 << 24)
-
-typedef struct hx_key {
-    uint8_t bytes[HX_KEY_BYTES];
-} hx_key;
-
-static inline bool hx_key_equal(const hx_key *a, const hx_key *b)
-{
-    return memcmp(a, b, sizeof *a) == 0;
-}
-
-/* A key is a digest, so its first bytes are a good hash. Two keys may share them: never serve bytes by a prefix. */
-static inline uint64_t hx_key_prefix(const hx_key *key)
-{
-    uint64_t prefix;
-    memcpy(&prefix, key, sizeof prefix);
-    return prefix;
-}
 
 /* One kind of KV. Equal specs of one tenant share their blocks, whatever names they go by. */
 typedef struct hx_namespace_spec {
@@ -86,19 +69,15 @@ size_t hx_spec_head_bytes(const hx_namespace_spec *spec);
 size_t hx_spec_layer_bytes(const hx_namespace_spec *spec);
 size_t hx_spec_block_bytes(const hx_namespace_spec *spec);
 hx_key hx_spec_digest(const hx_namespace_spec *spec);
-/* Stands in for the model's fingerprint where none is given, so that such namespaces stay apart. */
-hx_key hx_fingerprint_of_name(const char *name);
 
-/* Of the hidden namespace in which a member of a pool keeps its shards. */
-hx_key hx_fingerprint_of_shards(const hx_key *spec_digest);
+/* Part of a block. Its bytes are the block's, less the other layers and heads. */
+typedef struct hx_slice {
+    hx_range layers;
+    hx_range heads;
+} hx_slice;
 
-/* Names a named context's file. */
-hx_key hx_context_digest(const char *tenant, const char *name);
-
-/* The parent of a context's first block. */
-hx_key hx_key_root(const hx_key *spec_digest, const void *salt, size_t salt_bytes);
-hx_key hx_key_child(const hx_key *parent, const uint32_t *tokens, size_t token_count, const void *extra,
-                    size_t extra_bytes);
-hx_key hx_key_opaque(const hx_key *root, const void *callers_key, size_t key_bytes);
+/* A slice's row is its heads in one of its layers. */
+hx_status hx_slice_check(const hx_namespace_spec *spec, const hx_slice *slice);
+size_t hx_slice_row_offset(const hx_namespace_spec *spec, const hx_slice *slice, size_t row);
 
 #endif

@@ -1,30 +1,27 @@
 #include "kvstore/schema/tenant.h"
 
-#include "kvstore/counters.h"
+#include "base/error.h"
 
+#include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { LEAST_COMMON_SHARE = 16 };
 
-uint64_t hx_tenant_share(const hx_store *store, uint64_t limit)
+uint64_t hx_tenant_share(const hx_store_options *options, uint64_t limit)
 {
-    return HX_MAX(limit / HX_MAX(store->options.quota_count, 1), 1);
+    return HX_MAX(limit / HX_MAX(options->quota_count, 1), 1);
 }
 
-uint64_t hx_tenant_dram_bytes(const hx_store *store, const hx_namespace *space)
+uint64_t hx_tenant_dram_bytes(const hx_store_options *options, const hx_tenant *tenant)
 {
-    return HX_MIN(store->dram_bytes, space->tenant->in[HX_DRAM].quota_bytes);
+    return HX_MIN(hx_dram_or_buffer_bytes(options), tenant->in[HX_DRAM].quota_bytes);
 }
 
 bool hx_tenant_is_within_disk_reservation(const hx_tenant *tenant)
 {
     const hx_tenant_usage *own = &tenant->in[HX_DISK];
     return own->reserved_bytes && own->used_bytes <= own->reserved_bytes;
-}
-
-bool hx_chain_has_own_devices(const hx_chain *chain)
-{
-    return chain->space->tenant->in[HX_DEVICE].confined;
 }
 
 /* Its quota, as far as the tier goes. Pins may take three quarters of a quota on disk. */
@@ -43,18 +40,18 @@ static uint64_t scale(uint64_t bytes, uint64_t numerator, uint64_t denominator)
 
 /* Quotas that fit the tier are reserved whole, but for a little that tenants without one need. Those that do not fit
  * share half of it, and the other half is common. Returns what is not reserved. */
-static uint64_t divide(hx_store *store, hx_tier tier)
+static uint64_t divide(hx_tenant_table *tenants, const hx_store_options *options, hx_tier tier)
 {
-    hx_tenant *end = store->tenants + store->options.quota_count;
-    uint64_t capacity = store->counters.tiers[tier].capacity_bytes, claimed = 0, without = 0;
-    for (const hx_tenant *tenant = store->tenants; tenant < end; tenant++) {
+    hx_tenant *end = tenants->items + options->quota_count;
+    uint64_t capacity = hx_tier_capacity(options, tier), claimed = 0, without = 0;
+    for (const hx_tenant *tenant = tenants->items; tenant < end; tenant++) {
         claimed += claim_of(tenant, tier, capacity);
         without += !claim_of(tenant, tier, capacity);
     }
     bool fits = claimed <= capacity;
     uint64_t reserved = fits ? HX_MIN(claimed, capacity - (without ? capacity / LEAST_COMMON_SHARE : 0)) : capacity / 2;
-    uint64_t equal_part = hx_tenant_share(store, capacity);
-    for (hx_tenant *tenant = store->tenants; tenant < end; tenant++) {
+    uint64_t equal_part = hx_tenant_share(options, capacity);
+    for (hx_tenant *tenant = tenants->items; tenant < end; tenant++) {
         hx_tenant_usage *own = &tenant->in[tier];
         uint64_t claim = claim_of(tenant, tier, capacity);
         own->reserved_bytes = scale(claim, reserved, claimed);
@@ -68,14 +65,14 @@ static uint64_t divide(hx_store *store, hx_tier tier)
 }
 
 /* Blocks reach the disk and the devices through DRAM, so a quota there needs some. Returns what is still common. */
-static uint64_t reserve_for_transfers(hx_store *store, uint64_t common_bytes)
+static uint64_t reserve_for_transfers(hx_tenant_table *tenants, const hx_store_options *options, uint64_t common_bytes)
 {
-    hx_tenant *end = store->tenants + store->options.quota_count;
+    hx_tenant *end = tenants->items + options->quota_count;
     uint64_t without = 0;
-    for (const hx_tenant *tenant = store->tenants; tenant < end; tenant++)
+    for (const hx_tenant *tenant = tenants->items; tenant < end; tenant++)
         without += !tenant->in[HX_DRAM].reserved_bytes;
     uint64_t bytes = without > 1 ? HX_MIN(common_bytes / without / 2, HX_MAX_BLOCK_BYTES) : 0;
-    for (hx_tenant *tenant = store->tenants; tenant < end; tenant++) {
+    for (hx_tenant *tenant = tenants->items; tenant < end; tenant++) {
         hx_tenant_usage *own = tenant->in;
         if (!own[HX_DRAM].reserved_bytes && (own[HX_DEVICE].reserved_bytes || own[HX_DISK].reserved_bytes)) {
             own[HX_DRAM].reserved_bytes = bytes;
@@ -85,12 +82,12 @@ static uint64_t reserve_for_transfers(hx_store *store, uint64_t common_bytes)
     return common_bytes;
 }
 
-static void set_limits(hx_store *store, hx_tier tier, uint64_t common_bytes)
+static void set_limits(hx_tenant_table *tenants, const hx_store_options *options, hx_tier tier, uint64_t common_bytes)
 {
-    uint64_t capacity = store->counters.tiers[tier].capacity_bytes;
-    for (hx_tenant *tenant = store->tenants; tenant < store->tenants + store->tenant_count; tenant++) {
+    uint64_t capacity = hx_tier_capacity(options, tier);
+    for (hx_tenant *tenant = tenants->items; tenant < tenants->items + tenants->count; tenant++) {
         hx_tenant_usage *own = &tenant->in[tier];
-        hx_policy_init(&own->policy, store->options.lru ? HX_POLICY_LRU : HX_POLICY_LEARNED, store->history);
+
         uint64_t most = tier == HX_DISK ? capacity : own->reserved_bytes + (own->confined ? 0 : common_bytes);
         own->capacity_bytes =
             HX_MIN(HX_MIN(most, capacity), tenant->quota.bytes[tier] ? tenant->quota.bytes[tier] : most);
@@ -98,42 +95,33 @@ static void set_limits(hx_store *store, hx_tier tier, uint64_t common_bytes)
     }
 }
 
-hx_status hx_tenants_open(hx_store *store)
+hx_status hx_tenant_table_open(hx_tenant_table *tenants, const hx_store_options *options)
 {
-    uint32_t listed = store->options.quota_count;
-    assert(listed <= HX_MAX_TENANTS);
-    store->tenants = calloc(listed + 1, sizeof *store->tenants);
-    if (!store->tenants)
+    assert(options->quota_count <= HX_MAX_TENANTS);
+    if (!(tenants->items = calloc(options->quota_count + 1, sizeof *tenants->items)))
         return HX_OUT_OF_MEMORY();
-    store->tenant_count = listed + 1;
-    for (uint32_t i = 0; i < listed; i++) {
-        store->tenants[i].quota = store->options.quotas[i];
-        hx_counters_register_tenant(&store->tenants[i]);
+    tenants->count = options->quota_count + 1;
+    for (uint32_t i = 0; i < tenants->count; i++) {
+        tenants->items[i].number = i;
+        if (i < options->quota_count)
+            tenants->items[i].quota = options->quotas[i];
     }
-    store->options.quotas = NULL; /* the caller's */
-    set_limits(store, HX_DEVICE, divide(store, HX_DEVICE));
-    set_limits(store, HX_DISK, divide(store, HX_DISK));
-    uint64_t common_bytes = store->options.dram_bytes ? divide(store, HX_DRAM) : store->dram_bytes;
-    set_limits(store, HX_DRAM, reserve_for_transfers(store, common_bytes));
+    set_limits(tenants, options, HX_DEVICE, divide(tenants, options, HX_DEVICE));
+    set_limits(tenants, options, HX_DISK, divide(tenants, options, HX_DISK));
+    uint64_t common_bytes = options->dram_bytes ? divide(tenants, options, HX_DRAM) : hx_dram_or_buffer_bytes(options);
+    set_limits(tenants, options, HX_DRAM, reserve_for_transfers(tenants, options, common_bytes));
     return HX_OK;
 }
 
-hx_tenant *hx_tenant_find(const hx_store *store, const char *name)
+void hx_tenant_table_close(hx_tenant_table *tenants)
 {
-    hx_tenant *tenant = store->tenants;
-    while (tenant < store->tenants + store->options.quota_count && strcmp(tenant->quota.tenant, name) != 0)
+    free(tenants->items);
+}
+
+hx_tenant *hx_tenant_find(const hx_tenant_table *tenants, const char *name)
+{
+    hx_tenant *tenant = tenants->items;
+    while (tenant < tenants->items + tenants->count - 1 && strcmp(tenant->quota.tenant, name) != 0)
         tenant++;
     return tenant;
-}
-
-const hx_metrics *hx_store_tenant_metrics(const hx_store *store, const char *tenant)
-{
-    return &hx_tenant_find(store, tenant)->metrics;
-}
-
-hx_dram_demand hx_store_dram_demand(const hx_store *store, const char *tenant)
-{
-    const hx_tenant_usage *own = &hx_tenant_find(store, tenant)->in[HX_DRAM];
-    uint64_t bytes = HX_MIN(store->dram_bytes, own->quota_bytes), pinned_bytes = own->pinned_bytes;
-    return (hx_dram_demand){bytes - HX_MIN(pinned_bytes, bytes), store->counters.room_waits};
 }

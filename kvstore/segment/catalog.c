@@ -1,15 +1,15 @@
 #include "kvstore/segment/catalog.h"
 
-#include "kvstore/segment/disk.h"
+#include "kvstore/segment/data_dirs.h"
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/format.h"
 #include "kvstore/segment/key_db.h"
-#include "kvstore/segment/segment.h"
+#include "kvstore/segment/private.h"
 #include "kvstore/segment/watchdog.h"
-#include "kvstore/transfer/writer.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define SYNCED_FILE "SYNCED"
@@ -46,17 +46,17 @@ static hx_record name_record(const hx_name *name, bool exists)
     return record;
 }
 
-static hx_record segment_record(const hx_store *store, const hx_segment *segment)
+static hx_record segment_record(const hx_disk *disk, const hx_segment *segment)
 {
-    uint16_t drive = (uint16_t)store->disk->dirs.items[segment->drive].number;
+    uint16_t drive = (uint16_t)disk->dirs.items[segment->drive].number;
     return (hx_record){.type = HX_RECORD_SEGMENT,
                        .segment = {segment->id, segment->offset, segment->slots, drive, segment->first_depth,
                                    segment->live, segment->header_checksum, segment->space->digest}};
 }
 
-static void queue(hx_store *store, hx_record record)
+static void queue(hx_disk *disk, hx_record record)
 {
-    hx_catalog *catalog = store->disk ? store->disk->catalog : NULL;
+    hx_catalog *catalog = disk ? disk->catalog : NULL;
     if (!catalog)
         return;
     records *queued = &catalog->queued;
@@ -73,22 +73,22 @@ static void queue(hx_store *store, hx_record record)
         queued->items[queued->count++] = record;
     else
         catalog->must_rewrite = true;
-    hx_writer_wake(store);
+    disk->owner.wake_writer(disk->owner.context);
 }
 
-void hx_catalog_name(hx_store *store, const hx_name *name, bool exists)
+void hx_catalog_name(hx_disk *disk, const hx_name *name, bool exists)
 {
-    queue(store, name_record(name, exists));
+    queue(disk, name_record(name, exists));
 }
 
-void hx_catalog_segment(hx_store *store, const hx_segment *segment)
+void hx_catalog_segment(hx_disk *disk, const hx_segment *segment)
 {
-    queue(store, segment_record(store, segment));
+    queue(disk, segment_record(disk, segment));
 }
 
-bool hx_catalog_has_queued(const hx_store *store)
+bool hx_catalog_has_queued(const hx_disk *disk)
 {
-    return store->disk->catalog->queued.count > 0;
+    return disk->catalog->queued.count > 0;
 }
 
 static size_t encode(hx_catalog *catalog, hx_record record, char *bytes_out)
@@ -98,19 +98,19 @@ static size_t encode(hx_catalog *catalog, hx_record record, char *bytes_out)
 }
 
 /* NULL when out of memory. */
-static char *encode_state(hx_store *store, size_t *size_out)
+static char *encode_state(hx_disk *disk, size_t *size_out)
 {
-    hx_catalog *catalog = store->disk->catalog;
-    size_t count = store->name_count + store->disk->segment_count + 1, size = 0;
+    hx_catalog *catalog = disk->catalog;
+    size_t count = disk->names->count + disk->segment_count + 1, size = 0;
     char *bytes = malloc(count * HX_MAX_ENCODED_RECORD);
     if (!bytes)
         return NULL;
-    HX_LIST_EACH (link, &store->names)
+    HX_LIST_EACH (link, &disk->names->list)
         size += encode(catalog, name_record(HX_CONTAINER(link, hx_name, link), true), bytes + size);
     for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        HX_LIST_EACH (link, &store->disk->segments[i])
+        HX_LIST_EACH (link, &disk->segments[i])
             if (HX_CONTAINER(link, hx_segment, link)->live)
-                size += encode(catalog, segment_record(store, HX_CONTAINER(link, hx_segment, link)), bytes + size);
+                size += encode(catalog, segment_record(disk, HX_CONTAINER(link, hx_segment, link)), bytes + size);
     *size_out = size;
     return bytes;
 }
@@ -166,70 +166,57 @@ uint64_t hx_catalog_synced_sequence(const char *dir)
     return note.checksum == hx_checksum(&note.sequence, sizeof note.sequence) ? note.sequence : 0;
 }
 
-hx_status hx_catalog_flush(hx_store *store, bool durably)
+hx_status hx_catalog_flush(hx_disk *disk, bool durably)
 {
-    hx_catalog *catalog = store->disk->catalog;
+    hx_catalog *catalog = disk->catalog;
     records changes = catalog->queued;
-    hx_watchdog_wake(store);
+    hx_watchdog_wake(disk);
     if (!changes.count && !catalog->must_rewrite && !(durably && catalog->unsynced))
         return HX_OK;
-    bool whole =
-        catalog->must_rewrite || catalog->file_bytes + changes.count * HX_MAX_ENCODED_RECORD >
-                                     2 * catalog->rewritten_bytes + SLACK_BYTES + store->disk->catalog_slack_bytes;
+    bool whole = catalog->must_rewrite || catalog->file_bytes + changes.count * HX_MAX_ENCODED_RECORD >
+                                              2 * catalog->rewritten_bytes + SLACK_BYTES + disk->catalog_slack_bytes;
     size_t size;
-    char *bytes = whole ? encode_state(store, &size) : encode_changes(catalog, &changes, &size);
+    char *bytes = whole ? encode_state(disk, &size) : encode_changes(catalog, &changes, &size);
     catalog->queued = (records){0};
     catalog->must_rewrite = false;
-    store->disk->catalog_busy_ns = hx_now_ns();
-    hx_store_unlock(store);
+    disk->catalog_busy_ns = hx_now_ns();
+    hx_monitor_unlock(disk->lock);
     hx_status status = !bytes  ? HX_OUT_OF_MEMORY()
                        : whole ? rewrite(catalog, bytes, size)
                                : append(catalog, bytes, size, durably);
     if (status == HX_OK && !catalog->unsynced)
         note_synced(catalog);
-    store->counters.disk_written_bytes += bytes ? size : 0;
+    disk->counters->written_bytes += bytes ? size : 0;
     for (size_t i = 0; i < changes.count; i++)
         if (changes.items[i].type == HX_RECORD_SEGMENT && !changes.items[i].segment.live)
-            hx_key_db_delete(store->disk->index, changes.items[i].segment.id);
+            hx_key_db_delete(disk->key_db, changes.items[i].segment.id);
     free(changes.items);
     free(bytes);
-    hx_store_lock(store);
+    hx_monitor_lock(disk->lock);
     catalog->must_rewrite = catalog->must_rewrite || status != HX_OK;
-    hx_catalog_note(store, status);
+    hx_catalog_note(disk, status);
     return status;
 }
 
-hx_status hx_disk_sync_segments(hx_store *store)
-{
-    hx_status status = hx_disk_sync(store);
-    store->disk->failed_syncs += status != HX_OK;
-    if (status != HX_OK)
-        hx_segments_drop_unsynced(store);
-    HX_TRY(status);
-    HX_TRY(hx_catalog_flush(store, true));
-    store->disk->syncs++;
-    return HX_OK;
-}
-
-void hx_catalog_mark_clean_stop(hx_store *store)
+void hx_catalog_mark_clean_stop(hx_disk *disk)
 {
     uint64_t last_unchecked_id = 0;
     for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        HX_LIST_EACH (link, &store->disk->segments[i])
+        HX_LIST_EACH (link, &disk->segments[i])
             if (HX_CONTAINER(link, hx_segment, link)->unchecked)
                 last_unchecked_id = HX_MAX(last_unchecked_id, HX_CONTAINER(link, hx_segment, link)->id);
-    hx_catalog *catalog = store->disk->catalog;
+    hx_catalog *catalog = disk->catalog;
     char bytes[HX_MAX_ENCODED_RECORD];
     hx_record mark = {.type = HX_RECORD_SEGMENT, .segment = {.id = HX_CLEAN_STOP_ID, .offset = last_unchecked_id}};
     size_t size = encode(catalog, mark, bytes);
-    hx_store_unlock(store);
+    hx_monitor_unlock(disk->lock);
     (void)append(catalog, bytes, size, false); /* without it, the next purge only has more to read */
-    hx_store_lock(store);
+    hx_monitor_lock(disk->lock);
 }
 
-hx_status hx_catalog_open(hx_store *store, const char *dir, uint64_t last_sequence)
+hx_status hx_catalog_open(hx_disk *disk, const char *dir, uint64_t last_sequence)
 {
-    hx_catalog *catalog = store->disk->catalog = malloc(sizeof *catalog);
+    hx_catalog *catalog = disk->catalog = malloc(sizeof *catalog);
     if (!catalog)
         return HX_OUT_OF_MEMORY();
     *catalog = (hx_catalog){.must_rewrite = true, .last_sequence = last_sequence, .fd = -1, .synced_fd = -1};
@@ -238,13 +225,13 @@ hx_status hx_catalog_open(hx_store *store, const char *dir, uint64_t last_sequen
     HX_TRY(hx_path_format(&synced, "%s/" SYNCED_FILE, dir));
     catalog->synced_fd = open(synced.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     /* If that fails, the old catalog is still true, and stays so: nothing is written over until a flush succeeds. */
-    (void)hx_catalog_flush(store, true);
+    (void)hx_catalog_flush(disk, true);
     return HX_OK;
 }
 
-void hx_catalog_close(hx_store *store)
+void hx_catalog_close(hx_disk *disk)
 {
-    hx_catalog *catalog = store->disk->catalog;
+    hx_catalog *catalog = disk->catalog;
     if (!catalog)
         return;
     if (catalog->fd >= 0)
@@ -253,5 +240,5 @@ void hx_catalog_close(hx_store *store)
         close(catalog->synced_fd);
     free(catalog->queued.items);
     free(catalog);
-    store->disk->catalog = NULL;
+    disk->catalog = NULL;
 }

@@ -3,28 +3,26 @@
 #ifndef HX_KVSTORE_SEGMENT_CATALOG_H
 #define HX_KVSTORE_SEGMENT_CATALOG_H
 
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
 
 /* Opening rewrites the catalog, which drops a torn end. Closing needs no lock. */
-hx_status hx_catalog_open(hx_store *store, const char *dir, uint64_t last_sequence);
-void hx_catalog_close(hx_store *store);
+hx_status hx_catalog_open(hx_disk *disk, const char *dir, uint64_t last_sequence);
+void hx_catalog_close(hx_disk *disk);
 /* A sequence number that the catalog in `dir` is known to have reached durably, or 0. One that ends before it has been
  * cut short, and not by a crash. Needs no lock. */
 uint64_t hx_catalog_synced_sequence(const char *dir);
 
 /* Queue a name's or a segment's present state. They do nothing where there is no catalog. */
-void hx_catalog_name(hx_store *store, const hx_name *name, bool exists);
-void hx_catalog_segment(hx_store *store, const hx_segment *segment);
+void hx_catalog_name(hx_disk *disk, const hx_name *name, bool exists);
+void hx_catalog_segment(hx_disk *disk, const hx_segment *segment);
 
-bool hx_catalog_has_queued(const hx_store *store);
+bool hx_catalog_has_queued(const hx_disk *disk);
 
 /* These let go of the lock meanwhile, and are for the writer's thread. */
 
 /* Writes all that is queued, so that it survives the process, and with `durably` a power cut. */
-hx_status hx_catalog_flush(hx_store *store, bool durably);
-/* Makes the segments that have been written durable: first their bytes, and then their records. */
-hx_status hx_disk_sync_segments(hx_store *store);
+hx_status hx_catalog_flush(hx_disk *disk, bool durably);
 /* Records that all has been synced, and that nothing more will be written. */
-void hx_catalog_mark_clean_stop(hx_store *store);
+void hx_catalog_mark_clean_stop(hx_disk *disk);
 
 #endif

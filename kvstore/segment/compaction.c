@@ -1,15 +1,16 @@
 #include "kvstore/segment/compaction.h"
 
 #include "kvstore/segment/catalog.h"
-#include "kvstore/segment/disk.h"
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/format.h"
 #include "kvstore/segment/key_db.h"
-#include "kvstore/segment/segment.h"
-#include "kvstore/transfer/placement.h"
+#include "kvstore/segment/private.h"
+#include "kvstore/segment/space.h"
+#include "kvstore/segment/sync.h"
 #include "tiers/common/completion.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define ROUND_BYTES (128 * HX_MIB)
 enum { ROUND_COPIES = 320, MAX_DEAD_SHARE = 16, NEARLY_FULL_SHARE = 8 };
@@ -27,18 +28,17 @@ static uint64_t dead_limit(const hx_disk *disk)
     return disk->drive_count * disk->drive_bytes / MAX_DEAD_SHARE;
 }
 
-bool hx_compaction_is_due(const hx_store *store)
+bool hx_compaction_is_due(const hx_disk *disk)
 {
-    const hx_disk *disk = store->disk;
     bool has_sparse = false;
     for (size_t i = 0; i + 1 < HX_SEGMENT_LISTS; i++)
         has_sparse = has_sparse || !hx_list_empty(&disk->segments[i]);
     return has_sparse && disk->dead_bytes > dead_limit(disk) &&
-           hx_disk_free_bytes(store) < disk->drive_count * disk->drive_bytes / NEARLY_FULL_SHARE;
+           hx_disk_free_bytes(disk) < disk->drive_count * disk->drive_bytes / NEARLY_FULL_SHARE;
 }
 
 /* Reads the header and the moving slots to where they would be if the whole segment were read. */
-static hx_status read_slots(hx_store *store, const relocation *item, const hx_segment_layout *layout, char *bytes)
+static hx_status read_slots(hx_disk *disk, const relocation *item, const hx_segment_layout *layout, char *bytes)
 {
     const hx_namespace_spec *spec = &item->from->space->spec;
     hx_piece *pieces = malloc((spec->layers + 1) * sizeof *pieces);
@@ -54,8 +54,8 @@ static hx_status read_slots(hx_store *store, const relocation *item, const hx_se
             pieces[count++] = (hx_piece){bytes + start, item->from->offset + start, done - start};
     }
     for (size_t i = 0; i < count; i++)
-        store->counters.disk_read_bytes += pieces[i].bytes;
-    hx_status status = hx_arena_transfer(hx_segment_arena(store, item->from), HX_READ_FOR_WRITE, pieces, count);
+        disk->counters->read_bytes += pieces[i].bytes;
+    hx_status status = hx_arena_transfer(hx_segment_arena(disk, item->from), HX_READ_FOR_WRITE, pieces, count);
     free(pieces);
     if (status == HX_OK && hx_checksum(bytes, layout->header_end) != item->from->header_checksum)
         return HX_FAIL(HX_CORRUPT, "a run's header fails its checksum");
@@ -85,7 +85,7 @@ static void shrink(const relocation *item, const hx_segment_layout *from, const 
 }
 
 /* Without the lock. HX_CORRUPT if the old segment's header is damaged. */
-static hx_status write_copy(hx_store *store, relocation *item)
+static hx_status write_copy(hx_disk *disk, relocation *item)
 {
     const hx_namespace_spec *spec = &item->from->space->spec;
     hx_segment_layout from = hx_segment_layout_of(spec, item->from->slots),
@@ -93,15 +93,15 @@ static hx_status write_copy(hx_store *store, relocation *item)
     char *bytes = aligned_alloc(HX_DISK_ALIGNMENT, from.total_bytes);
     if (!bytes)
         return HX_OUT_OF_MEMORY();
-    hx_status status = read_slots(store, item, &from, bytes);
+    hx_status status = read_slots(disk, item, &from, bytes);
     item->was_read = status == HX_OK;
     if (status == HX_OK) {
         shrink(item, &from, &to, bytes);
         item->to->header_checksum = hx_checksum(bytes, to.header_end);
-        hx_key_db_put(store->disk->index, (const hx_segment_header *)bytes, item->to->header_checksum);
-        store->counters.disk_written_bytes += to.total_bytes;
-        store->counters.disk_compacted_bytes += to.total_bytes;
-        status = hx_arena_transfer(hx_segment_arena(store, item->to), HX_WRITE,
+        hx_key_db_put(disk->key_db, (const hx_segment_header *)bytes, item->to->header_checksum);
+        disk->counters->written_bytes += to.total_bytes;
+        disk->counters->compacted_bytes += to.total_bytes;
+        status = hx_arena_transfer(hx_segment_arena(disk, item->to), HX_WRITE,
                                    &(hx_piece){bytes, item->to->offset, to.total_bytes}, 1);
     }
     free(bytes);
@@ -109,31 +109,31 @@ static hx_status write_copy(hx_store *store, relocation *item)
 }
 
 /* A segment that cannot be read stays as it is, and is not chosen again. */
-static void note_failure(hx_store *store, const relocation *item)
+static void note_failure(hx_disk *disk, const relocation *item)
 {
-    hx_drive_note_failure(store, (item->was_read ? item->to : item->from)->drive, item->status);
+    hx_drive_note_failure(disk, (item->was_read ? item->to : item->from)->drive, item->status);
     for (uint32_t slot = item->first; !item->was_read && slot < item->first + item->to->slots; slot++)
         if (item->status == HX_IO && item->from->blocks[slot])
-            hx_block_mark_unreadable(item->from->blocks[slot]);
+            disk->owner.mark_unreadable(item->from->blocks[slot]);
 }
 
-static hx_status write_copies(hx_store *store, relocation *copies, size_t count)
+static hx_status write_copies(hx_disk *disk, relocation *copies, size_t count)
 {
-    HX_TRY(hx_catalog_flush(store, false)); /* the evictions that made room */
+    HX_TRY(hx_catalog_flush(disk, false)); /* the evictions that made room */
     hx_status status = HX_OK;
-    store->disk->copying = true;
+    disk->copying = true;
     for (relocation *item = copies; item < copies + count && status == HX_OK; item++) {
-        hx_store_unlock(store);
-        item->status = write_copy(store, item);
-        hx_store_lock(store);
-        note_failure(store, item);
+        hx_monitor_unlock(disk->lock);
+        item->status = write_copy(disk, item);
+        hx_monitor_lock(disk->lock);
+        note_failure(disk, item);
         status = item->status == HX_CORRUPT ? HX_OK : item->status;
     }
-    store->disk->copying = false;
-    return status == HX_OK ? hx_disk_sync_segments(store) : status;
+    disk->copying = false;
+    return status == HX_OK ? hx_disk_sync_segments(disk) : status;
 }
 
-static void move_blocks(hx_store *store, const relocation *item)
+static void move_blocks(hx_disk *disk, const relocation *item)
 {
     item->to->unverified = item->from->unverified >> item->first;
     item->to->first_depth = item->from->first_depth + item->first;
@@ -141,35 +141,35 @@ static void move_blocks(hx_store *store, const relocation *item)
     item->to->unchecked = item->from->unchecked;
     item->to->syncs = item->from->syncs;
     for (uint32_t slot = 0; slot < item->to->slots; slot++) {
-        hx_block *block = item->from->blocks[item->first + slot]; /* NULL if it has gone meanwhile */
+        void *block = item->from->blocks[item->first + slot]; /* NULL if it has gone meanwhile */
         if (block && item->status == HX_OK) {
-            hx_segment_attach(store, item->to, slot, block);
+            disk->owner.move(disk->owner.context, block, item->to, slot);
         } else if (block) {
-            store->counters.corrupt_blocks++;
-            hx_segment_detach(store, block);
+            disk->counters->corrupt_blocks++;
+            disk->owner.drop(disk->owner.context, block);
         }
     }
 }
 
 /* The blocks may be durable, so a power cut must find one of their copies at every step: the new bytes are synced,
  * then the new records, and only then are the old segments given up. */
-static hx_status carry_out(hx_store *store, relocation *copies, size_t count)
+static hx_status carry_out(hx_disk *disk, relocation *copies, size_t count)
 {
-    hx_status status = write_copies(store, copies, count);
+    hx_status status = write_copies(disk, copies, count);
     for (size_t i = 0; i < count; i++) {
         if (status == HX_OK)
-            move_blocks(store, &copies[i]);
-        hx_catalog_segment(store, copies[i].to);
+            move_blocks(disk, &copies[i]);
+        hx_catalog_segment(disk, copies[i].to);
     }
     HX_TRY(status);
-    status = hx_catalog_flush(store, true); /* after a failure, the next flush is one atomic rewrite */
+    status = hx_catalog_flush(disk, true); /* after a failure, the next flush is one atomic rewrite */
     for (size_t i = 0; i < count; i++)
-        hx_catalog_segment(store, copies[i].from);
+        hx_catalog_segment(disk, copies[i].from);
     return status;
 }
 
 /* One copy for each range of live slots, as far as there is room. */
-static size_t plan(hx_store *store, hx_segment *const *segments, size_t segment_count, relocation *copies)
+static size_t plan(hx_disk *disk, hx_segment *const *segments, size_t segment_count, relocation *copies)
 {
     size_t count = 0;
     for (hx_segment *const *segment = segments; segment < segments + segment_count; segment++) {
@@ -179,8 +179,7 @@ static size_t plan(hx_store *store, hx_segment *const *segments, size_t segment_
             if (!slots)
                 continue;
             hx_segment *to;
-            if (count == ROUND_COPIES ||
-                hx_place_segment(store, &(hx_placing){.space = (*segment)->space, .slots = slots}, &to) != HX_OK)
+            if (count == ROUND_COPIES || disk->owner.place(disk->owner.context, (*segment)->space, slots, &to) != HX_OK)
                 return count;
             copies[count++] = (relocation){.from = *segment, .to = to, .first = first};
             slots = to->slots;
@@ -189,20 +188,20 @@ static size_t plan(hx_store *store, hx_segment *const *segments, size_t segment_
     return count;
 }
 
-hx_status hx_move_segments(hx_store *store, hx_segment *const *segments, size_t segment_count)
+hx_status hx_move_segments(hx_disk *disk, hx_segment *const *segments, size_t segment_count)
 {
     relocation copies[ROUND_COPIES];
-    size_t count = plan(store, segments, segment_count, copies);
-    hx_status status = count ? carry_out(store, copies, count) : HX_BUSY;
+    size_t count = plan(disk, segments, segment_count, copies);
+    hx_status status = count ? carry_out(disk, copies, count) : HX_BUSY;
     for (size_t i = 0; i < count; i++)
-        hx_segment_unpin(store, copies[i].to);
+        hx_segment_unpin(disk, copies[i].to);
     return status;
 }
 
-hx_status hx_empty_segment(hx_store *store, hx_segment *segment)
+hx_status hx_empty_segment(hx_disk *disk, hx_segment *segment)
 {
     while (segment->live)
-        HX_TRY(hx_move_segments(store, &segment, 1));
+        HX_TRY(hx_move_segments(disk, &segment, 1));
     return HX_OK;
 }
 
@@ -229,12 +228,12 @@ static size_t choose(hx_disk *disk, hx_segment **segments_out)
     return count;
 }
 
-hx_status hx_compact(hx_store *store)
+hx_status hx_compact(hx_disk *disk)
 {
     hx_segment *segments[ROUND_COPIES];
-    size_t count = choose(store->disk, segments);
-    hx_status status = hx_move_segments(store, segments, count);
+    size_t count = choose(disk, segments);
+    hx_status status = hx_move_segments(disk, segments, count);
     while (count)
-        hx_segment_unpin(store, segments[--count]);
+        hx_segment_unpin(disk, segments[--count]);
     return status;
 }

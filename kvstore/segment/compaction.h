@@ -3,17 +3,17 @@
 #ifndef HX_KVSTORE_SEGMENT_COMPACTION_H
 #define HX_KVSTORE_SEGMENT_COMPACTION_H
 
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
 
 /* Whether the disk is nearly full, and enough of it is dead. */
-bool hx_compaction_is_due(const hx_store *store);
+bool hx_compaction_is_due(const hx_disk *disk);
 /* One bounded round, on the writer's thread, letting go of the lock meanwhile. HX_BUSY, without a message,
  * if it could move nothing. */
-hx_status hx_compact(hx_store *store);
+hx_status hx_compact(hx_disk *disk);
 /* The same for segments that the caller has chosen and pinned. Those that still have blocks need another round. */
-hx_status hx_move_segments(hx_store *store, hx_segment *const *segments, size_t segment_count);
+hx_status hx_move_segments(hx_disk *disk, hx_segment *const *segments, size_t segment_count);
 /* As many rounds as it takes to leave a pinned segment without a block. HX_BUSY, without a message, if there is no
  * room. */
-hx_status hx_empty_segment(hx_store *store, hx_segment *segment);
+hx_status hx_empty_segment(hx_disk *disk, hx_segment *segment);
 
 #endif

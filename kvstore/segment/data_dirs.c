@@ -1,12 +1,14 @@
 #include "kvstore/segment/data_dirs.h"
 
 #include "base/clock.h"
-#include "kvstore/context/context_file.h"
 #include "kvstore/segment/format.h"
 
+#include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/random.h>
 #include <sys/stat.h>
@@ -321,4 +323,25 @@ void hx_data_dirs_release(hx_data_dirs *dirs)
     for (; dirs->count; dirs->count--)
         if (dirs->items[dirs->count - 1].lock_fd >= 0)
             close(dirs->items[dirs->count - 1].lock_fd);
+}
+
+const char *hx_data_dir_next_file(DIR *dir)
+{
+    const struct dirent *file;
+    do {
+        errno = 0;
+        file = readdir(dir);
+    } while (file && file->d_name[0] == '.');
+    return file ? file->d_name : NULL;
+}
+
+bool hx_data_dir_has_contexts(const char *data_dir)
+{
+    hx_path path;
+    DIR *dir = hx_path_format(&path, "%s/" HX_CONTEXT_DIR, data_dir) == HX_OK ? opendir(path.text) : NULL;
+    if (!dir)
+        return false;
+    bool found = hx_data_dir_next_file(dir) != NULL;
+    closedir(dir);
+    return found;
 }

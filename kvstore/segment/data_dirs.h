@@ -6,8 +6,11 @@
 #include "base/file.h"
 #include "kvstore/segment/stripe_file.h"
 
+#include <dirent.h>
+
 #define HX_BLOCK_FILE "blocks.dat"
 #define HX_CATALOG_FILE "catalog.log"
+#define HX_CONTEXT_DIR "contexts"
 
 typedef struct hx_data_dir {
     hx_path path;
@@ -42,5 +45,10 @@ void hx_data_dirs_release(hx_data_dirs *dirs);
 uint64_t hx_data_file_bytes(const char *dir, const char *name);
 /* True also if that cannot be found out. */
 bool hx_data_file_exists(const char *dir, const char *name);
+
+/* NULL at the end, where errno is 0 unless the listing failed. */
+const char *hx_data_dir_next_file(DIR *dir);
+/* Whether it has the file of a named context. */
+bool hx_data_dir_has_contexts(const char *data_dir);
 
 #endif

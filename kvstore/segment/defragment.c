@@ -1,9 +1,8 @@
 #include "kvstore/segment/defragment.h"
 
 #include "kvstore/segment/compaction.h"
-#include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/format.h"
-#include "kvstore/segment/segment.h"
+#include "kvstore/segment/private.h"
 
 #include <stdlib.h>
 
@@ -48,29 +47,29 @@ static hx_status find_emptiest(const hx_disk *disk, uint64_t bytes, range *range
     return least == IMMOVABLE ? HX_BUSY : HX_OK;
 }
 
-static hx_status move_out(hx_store *store, range chosen)
+static hx_status move_out(hx_disk *disk, range chosen)
 {
     hx_segment *segments[ROUND_SEGMENTS];
     size_t count = 0;
     for (size_t list = 0; list < HX_SEGMENT_LISTS; list++) {
-        HX_LIST_EACH (link, &store->disk->segments[list]) {
+        HX_LIST_EACH (link, &disk->segments[list]) {
             hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
             if (count < ROUND_SEGMENTS && segment->drive == chosen.drive && segment->offset < chosen.end &&
                 end_of(segment) > chosen.offset)
                 (segments[count++] = segment)->pins++;
         }
     }
-    hx_status status = hx_move_segments(store, segments, count);
+    hx_status status = hx_move_segments(disk, segments, count);
     while (count)
-        hx_segment_unpin(store, segments[--count]);
+        hx_segment_unpin(disk, segments[--count]);
     return status;
 }
 
-hx_status hx_clear_hole(hx_store *store, uint64_t bytes)
+hx_status hx_clear_hole(hx_disk *disk, uint64_t bytes)
 {
     range chosen = {0};
-    HX_TRY(find_emptiest(store->disk, bytes, &chosen));
-    hx_extents *extents = &store->disk->drives[chosen.drive].arena->extents;
+    HX_TRY(find_emptiest(disk, bytes, &chosen));
+    hx_extents *extents = &disk->drives[chosen.drive].arena->extents;
     size_t count, taken = 0;
     hx_hole *holes = hx_extents_holes(extents, &count);
     if (!holes)
@@ -82,7 +81,7 @@ hx_status hx_clear_hole(hx_store *store, uint64_t bytes)
         if (start < end && hx_extents_take_at(extents, start, end - start))
             holes[taken++] = (hx_hole){start, end - start};
     }
-    hx_status status = move_out(store, chosen);
+    hx_status status = move_out(disk, chosen);
     for (size_t i = 0; i < taken; i++)
         hx_extents_give_back(extents, holes[i].offset, holes[i].bytes);
     free(holes);

@@ -2,10 +2,10 @@
 #ifndef HX_KVSTORE_SEGMENT_DEFRAGMENT_H
 #define HX_KVSTORE_SEGMENT_DEFRAGMENT_H
 
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
 
 /* Moves the runs out of the emptiest range of this size. One bounded round, on the writer's thread, letting go of the
  * lock meanwhile. HX_BUSY, without a message, if it could move nothing. */
-hx_status hx_clear_hole(hx_store *store, uint64_t bytes);
+hx_status hx_clear_hole(hx_disk *disk, uint64_t bytes);
 
 #endif

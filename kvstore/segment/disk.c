@@ -2,22 +2,21 @@
 
 #include "base/log.h"
 #include "base/size.h"
-#include "kvstore/context/context_thread.h"
-#include "kvstore/index/pin.h"
 #include "kvstore/segment/catalog.h"
-#include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/data_dirs.h"
 #include "kvstore/segment/key_db.h"
+#include "kvstore/segment/private.h"
 #include "kvstore/segment/probe.h"
 #include "kvstore/segment/recovery.h"
-#include "kvstore/segment/segment.h"
 #include "kvstore/segment/shrink.h"
+#include "kvstore/segment/sync.h"
 #include "kvstore/segment/watchdog.h"
-#include "kvstore/transfer/reader.h"
-#include "kvstore/transfer/writer.h"
+#include "tiers/file/file_arena.h"
 
 #include <inttypes.h>
 #include <libgen.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/statvfs.h>
 
 /* These are for each drive. */
@@ -64,7 +63,7 @@ static uint64_t share_of_free_space(const char *data_dir)
     return hx_round_down((uint64_t)volume.f_bavail * volume.f_frsize / DEFAULT_SHARE_OF_FREE, HX_MIB);
 }
 
-uint64_t hx_store_default_disk_bytes(const char *const *data_dirs)
+uint64_t hx_disk_default_bytes(const char *const *data_dirs)
 {
     uint32_t count = count_dirs(data_dirs);
     uint64_t before = 0, share = MAX_DEFAULT_BYTES;
@@ -99,114 +98,147 @@ static hx_status open_drives(hx_disk *disk, const hx_store_options *options)
     return HX_OK;
 }
 
-static hx_status check_pins(const hx_store *store)
+static hx_status check_pins(const hx_disk *disk, uint64_t pinned, uint64_t limit)
 {
-    uint64_t pinned = store->counters.tiers[HX_DISK].pinned_bytes, drives = store->disk->drive_count;
-    if (pinned <= hx_pins_limit(store, HX_DISK))
+    uint64_t drives = disk->drive_count;
+    if (pinned <= limit)
         return HX_OK;
     uint64_t each = budget_for(hx_round_up(hx_div_up(pinned * 4, 3 * drives) + 4, HX_DISK_ALIGNMENT));
     return HX_FAIL(HX_NO_SPACE, "named contexts pin %s, so --disk must be at least %" PRIu64 "MiB, not %s",
                    hx_size_format(pinned).text, drives * hx_div_up(each, HX_MIB),
-                   hx_size_format(store->options.disk_bytes).text);
+                   hx_size_format(disk->options->disk_bytes).text);
 }
 
-/* Nothing changes on any drive until the catalog has shown that all is there. */
-static hx_status recover(hx_store *store, hx_recovery *recovery)
+static hx_status restore(hx_disk *disk)
 {
-    hx_disk *disk = store->disk;
-    const hx_store_options *options = &store->options;
-    if (!options->inspector && !options->drops_missing)
-        HX_TRY(check_pins(store));
+    const hx_store_options *options = disk->options;
+
     HX_TRY(hx_data_dirs_create(&disk->dirs));
     HX_TRY(open_drives(disk, options));
     if (options->inspector)
-        return hx_recovery_restore(recovery);
-    HX_TRY(hx_watchdog_start(store));
-    (void)hx_disk_sync(store); /* what a process that was killed left behind; a drive that fails is set aside */
-    HX_TRY(hx_write_budget_open(&disk->write_budget, options->daily_write_bytes, disk->dirs.items[0].path.text));
-    if (hx_key_db_open(disk->index_path.text, disk->metadata_budget_bytes, &disk->index) != HX_OK)
+        return hx_recovery_restore(disk->recovery);
+    HX_TRY(hx_watchdog_start(disk));
+    (void)hx_disk_sync(disk); /* what a process that was killed left behind; a drive that fails is set aside */
+
+    if (hx_key_db_open(disk->key_db_path.text, disk->metadata_budget_bytes, &disk->key_db) != HX_OK)
         hx_log(HX_LOG_WARNING, "%s; going on without the index, which only makes starts slower", hx_last_error());
-    return hx_recovery_restore(recovery);
+    return hx_recovery_restore(disk->recovery);
 }
 
-static hx_status open_records(hx_store *store)
+/* Nothing changes on any drive until the catalog has shown that all is there. */
+static hx_status recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes)
 {
-    hx_disk *disk = store->disk;
-    const char *dir = disk->dirs.items[0].path.text;
-    hx_recovery *recovery;
-    uint64_t last_sequence;
-    HX_TRY(hx_path_format(&disk->index_path, "%s/index.rocksdb", dir));
-    HX_TRY(hx_recovery_read(store, &recovery, &last_sequence));
-    hx_status status = recover(store, recovery);
-    hx_recovery_free(recovery);
-    if (status != HX_OK || store->options.inspector)
-        return status;
+    const hx_store_options *options = disk->options;
+    HX_TRY(hx_recovery_check_files(disk->recovery));
+    if (!options->inspector && !options->drops_missing)
+        HX_TRY(check_pins(disk, pinned_bytes, pin_limit_bytes));
+    HX_TRY(restore(disk));
+    uint64_t last_sequence = hx_recovery_last_sequence(disk->recovery);
+    hx_recovery_free(disk->recovery);
+    disk->recovery = NULL;
+    if (options->inspector)
+        return HX_OK;
     disk->syncs++;
-    HX_TRY(hx_catalog_open(store, dir, last_sequence));
+    HX_TRY(hx_catalog_open(disk, hx_disk_first_dir(disk), last_sequence));
     /* The catalog must have lost a drive's segments before its number is free for another. */
-    if (store->options.drops_missing)
+    if (options->drops_missing)
         HX_TRY(hx_error_restore(&disk->catalog_fault.cause));
     HX_TRY(hx_data_dirs_stamp(&disk->dirs));
-    HX_TRY(hx_disk_shrink(store));
-    hx_probe_all(store);
+    HX_TRY(hx_disk_shrink(disk));
+    hx_probe_all(disk);
     return HX_OK;
 }
 
-hx_status hx_disk_open(hx_store *store)
+hx_status hx_disk_recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes)
 {
-    const hx_store_options *options = &store->options;
-    uint32_t count = count_dirs(options->data_dirs);
-    if (!count || !*options->data_dirs[0])
-        return HX_FAIL(HX_INVALID, "a disk tier needs a --data-dir");
-    if (options->disk_bytes < count * MIN_BUDGET_BYTES)
-        return HX_FAIL(HX_INVALID, "--disk %s is below the minimum of %u MiB; raise it, or give 0 to turn the tier off",
-                       hx_size_format(options->disk_bytes).text, count);
-    hx_disk *disk = store->disk = calloc(1, sizeof *disk);
-    if (!disk)
-        return HX_OUT_OF_MEMORY();
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        hx_list_init(&disk->segments[i]);
-    share_budget(disk, options->disk_bytes, count);
-    HX_TRY(hx_data_dirs_claim(options, &disk->dirs));
+    hx_monitor_lock(disk->lock);
+    hx_status status = recover(disk, pinned_bytes, pin_limit_bytes);
+    hx_monitor_unlock(disk->lock);
+    return status;
+}
+
+static hx_status read_directories(hx_disk *disk, uint32_t count)
+{
+    HX_TRY(hx_data_dirs_claim(disk->options, &disk->dirs));
     if (disk->dirs.count != count || disk->dirs.items[0].number)
         return HX_FAIL(HX_BUSY, "the data directories changed meanwhile; try again");
     if (disk->dirs.items[0].joined) /* a new store */
         HX_TRY(hx_data_dirs_create(&disk->dirs));
     for (const hx_data_dir *dir = disk->dirs.items; disk->drive_count < count; dir++)
         disk->drives[disk->drive_count++] = (hx_drive){
-            .store = store, .intact_bytes = dir->joined ? 0 : hx_data_file_bytes(dir->path.text, HX_BLOCK_FILE)};
-    hx_store_lock(store);
-    hx_status status = open_records(store);
-    hx_store_unlock(store);
-    if (status != HX_OK || options->inspector)
-        return status;
-    for (uint32_t i = 0; i < count; i++)
-        HX_TRY(hx_reader_start(store, &disk->drives[i].reader));
-    return hx_writer_start(store);
+            .disk = disk, .intact_bytes = dir->joined ? 0 : hx_data_file_bytes(dir->path.text, HX_BLOCK_FILE)};
+    HX_TRY(hx_path_format(&disk->key_db_path, "%s/index.rocksdb", hx_disk_first_dir(disk)));
+    return hx_recovery_read(disk, &disk->recovery);
 }
 
-void hx_disk_close(hx_store *store)
+hx_status hx_disk_open(const hx_store_options *options, hx_monitor *lock, hx_names *names, hx_disk_counters *counters,
+                       hx_disk **disk_out)
 {
-    hx_disk *disk = store->disk;
+    uint32_t count = count_dirs(options->data_dirs);
+    if (!count || !*options->data_dirs[0])
+        return HX_FAIL(HX_INVALID, "a disk tier needs a --data-dir");
+    if (options->disk_bytes < count * MIN_BUDGET_BYTES)
+        return HX_FAIL(HX_INVALID, "--disk %s is below the minimum of %u MiB; raise it, or give 0 to turn the tier off",
+                       hx_size_format(options->disk_bytes).text, count);
+    hx_disk *disk = calloc(1, sizeof *disk);
+    if (!disk)
+        return HX_OUT_OF_MEMORY();
+    disk->lock = lock;
+    disk->options = options;
+    disk->names = names;
+    disk->counters = counters;
+    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
+        hx_list_init(&disk->segments[i]);
+    share_budget(disk, options->disk_bytes, count);
+    hx_status status = read_directories(disk, count);
+    if (status == HX_OK)
+        *disk_out = disk;
+    else
+        hx_disk_close(disk, false);
+    return status;
+}
+
+void hx_disk_set_owner(hx_disk *disk, const hx_disk_owner *owner)
+{
+    disk->owner = *owner;
+}
+
+void hx_disk_close(hx_disk *disk, bool served)
+{
     if (!disk)
         return;
-    bool served = disk->writer != NULL;
-    hx_writer_stop(store);
-    for (uint32_t i = 0; i < disk->drive_count; i++)
-        hx_reader_stop(disk->drives[i].reader);
-    hx_store_lock(store);
-    hx_probe_finish(store);
-    hx_store_unlock(store);
-    hx_watchdog_stop(store);
-    hx_catalog_close(store);
-    hx_contexts_close(store);
-    hx_segments_destroy(store);
-    hx_key_db_close(disk->index);
+    hx_recovery_free(disk->recovery);
+    hx_monitor_lock(disk->lock);
+    hx_probe_finish(disk);
+    hx_monitor_unlock(disk->lock);
+    hx_watchdog_stop(disk);
+    hx_catalog_close(disk);
+    hx_segments_destroy(disk);
+    hx_key_db_close(disk->key_db);
     for (uint32_t i = 0; i < disk->drive_count; i++)
         hx_arena_close(disk->drives[i].arena);
     if (served) /* so that a copy that was made meanwhile is an old one */
         (void)hx_data_dirs_stamp(&disk->dirs);
     hx_data_dirs_release(&disk->dirs);
     free(disk);
-    store->disk = NULL;
+}
+
+hx_disk_sizes hx_disk_sizes_of(const hx_disk *disk)
+{
+    return (hx_disk_sizes){disk->drive_count, disk->drive_bytes, disk->metadata_budget_bytes};
+}
+
+hx_disk_counters *hx_disk_counters_of(const hx_disk *disk)
+{
+    return disk->counters;
+}
+
+const char *hx_disk_first_dir(const hx_disk *disk)
+{
+    return disk->dirs.items[0].path.text;
+}
+
+const char *hx_disk_io_method(const hx_disk *disk)
+{
+    return disk->drives[0].arena->method;
 }

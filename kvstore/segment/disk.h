@@ -1,73 +1,42 @@
-/* The disk tier as a whole: its drives, how they share the budget, and the state of the threads that use them. */
+/* The disk tier as a whole: its drives, how they share the budget, and its start and stop. It stores segments and knows
+ * nothing of the index; see kvstore/segment/owner.h. */
 #ifndef HX_KVSTORE_SEGMENT_DISK_H
 #define HX_KVSTORE_SEGMENT_DISK_H
 
-#include "kvstore/segment/data_dirs.h"
-#include "kvstore/segment/write_budget.h"
-#include "kvstore/state.h"
+#include "base/monitor.h"
+#include "kvstore/segment/counters.h"
+#include "kvstore/segment/owner.h"
+#include "kvstore/segment/segment.h"
 
-typedef struct hx_catalog hx_catalog;
-typedef struct hx_reader hx_reader;
-typedef struct hx_key_db hx_key_db;
-typedef struct hx_watchdog hx_watchdog;
-typedef struct hx_writer hx_writer;
-
-/* What is wrong with a drive or the catalog; see kvstore/segment/drive_health.h. Zeroed is nothing. */
-typedef struct hx_drive_fault {
-    hx_error cause;
-    bool stalled;
-    int64_t probe_ns, pause_ms; /* the next probe, and the time between them */
-    int64_t trusted_from_ns;    /* a fault before this is a relapse */
-    uint64_t probes_answered;   /* of the disk's `probes_asked` */
-} hx_drive_fault;
-
-typedef struct hx_drive {
-    hx_store *store;
-    hx_arena *arena;
-    hx_reader *reader;
-    uint64_t intact_bytes; /* at the start: segments beyond this are gone */
-    hx_drive_fault fault;
-    unsigned failures;
-    int64_t failures_until_ns;
-    bool reads_stalled, probing, syncing;
-    bool sync_failed; /* and no probe has succeeded since */
-} hx_drive;
-
-/* Segments are listed by how many quarters of their slots are live, rounded up. */
-enum { HX_SEGMENT_LISTS = 4 };
-
-struct hx_disk {
-    hx_data_dirs dirs;
-    hx_drive drives[HX_MAX_DRIVES]; /* in the same order */
+typedef struct hx_disk_sizes {
     uint32_t drive_count;
-    uint32_t next_drive;  /* for a new segment */
-    uint64_t drive_bytes; /* each one's room for segments */
-    hx_path index_path;
-    hx_key_db *index;    /* NULL if there is none to be had */
-    hx_catalog *catalog; /* NULL while recovering and closing, when changes need no record */
-    hx_writer *writer;
-    hx_watchdog *watchdog;
-    hx_drive_fault catalog_fault;
-    int64_t catalog_busy_ns; /* since when the writer's thread has been writing it, or 0 */
-    bool copying;            /* that thread is waiting for a compaction's I/O */
-    uint64_t probes_asked;   /* by callers who would not wait for the next */
-    hx_error last_error;
-    hx_link segments[HX_SEGMENT_LISTS];
-    size_t segment_count;
-    uint64_t last_segment_id;
-    uint32_t syncs; /* that made all segments so far durable */
-    uint32_t failed_syncs;
-    uint64_t dead_bytes;              /* in slots that have lost their blocks */
-    uint64_t lost_blocks, lost_bytes; /* that the catalog listed, and the start did not find */
-    hx_write_budget write_budget;
-    /* What the catalog and the index may take of the budget, and their worst case for today's segments and contexts. */
-    uint64_t metadata_budget_bytes;
-    uint64_t segment_metadata_bytes;
-    uint64_t catalog_slack_bytes; /* beside that, so that the catalog is seldom rewritten */
-};
+    uint64_t drive_bytes;    /* each one's room for segments */
+    uint64_t metadata_bytes; /* what the catalog, the key database and named contexts' files may take */
+} hx_disk_sizes;
 
-/* These are called without the lock, when no other thread uses the store. A failed open still needs the close. */
-hx_status hx_disk_open(hx_store *store);
-void hx_disk_close(hx_store *store);
+/* ---- The start, in this order, and the stop. Without the lock, when no other thread uses the store. */
+
+/* Locks the data directories, and adds the catalog's names. Changes nothing that a store has left there. It borrows its
+ * arguments until the close. */
+hx_status hx_disk_open(const hx_store_options *options, hx_monitor *lock, hx_names *names, hx_disk_counters *counters,
+                       hx_disk **disk_out);
+void hx_disk_set_owner(hx_disk *disk, const hx_disk_owner *owner);
+/* Once named contexts have pinned their blocks, which take `pinned_bytes` of at most `pin_limit_bytes`. Refuses if
+ * going on could lose some. Otherwise it opens the drives, and hands the segments that it finds to the owner. */
+hx_status hx_disk_recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes);
+/* After the owner's reads and writes have ended. `served`: the start succeeded, and not for an inspector. Takes NULL.
+ */
+void hx_disk_close(hx_disk *disk, bool served);
+
+/* ---- These need no lock. */
+
+/* See hx_store_default_disk_bytes. */
+uint64_t hx_disk_default_bytes(const char *const *data_dirs);
+hx_disk_sizes hx_disk_sizes_of(const hx_disk *disk);
+hx_disk_counters *hx_disk_counters_of(const hx_disk *disk);
+/* The data directory that holds the catalog. */
+const char *hx_disk_first_dir(const hx_disk *disk);
+/* For the user: how the drives are reached. */
+const char *hx_disk_io_method(const hx_disk *disk);
 
 #endif

@@ -4,19 +4,12 @@
 #ifndef HX_KVSTORE_SEGMENT_DRIVE_HEALTH_H
 #define HX_KVSTORE_SEGMENT_DRIVE_HEALTH_H
 
-#include "kvstore/segment/disk.h"
+#include "kvstore/segment/segment.h"
 
-static inline bool hx_is_quarantined(const hx_drive_fault *fault)
-{
-    return fault->cause.status != HX_OK;
-}
-
-/* These three take this thread's error text for the cause. The first counts a read or write that failed. */
-void hx_drive_note_failure(hx_store *store, uint32_t drive, hx_status status);
-void hx_quarantine_begin(hx_store *store, hx_drive_fault *fault, hx_status status);
+/* Counts a read or write that failed, with this thread's error text for the cause. */
+void hx_drive_note_failure(hx_disk *disk, uint32_t drive, hx_status status);
 /* The result of a write to the catalog, good or bad. */
-void hx_catalog_note(hx_store *store, hx_status status);
-void hx_quarantine_end(hx_store *store, hx_drive_fault *fault);
+void hx_catalog_note(hx_disk *disk, hx_status status);
 
 /* Fails, with the cause, if no drive can take a segment. */
 hx_status hx_disk_check_writable(const hx_disk *disk);
@@ -25,19 +18,17 @@ hx_status hx_disk_check_all(const hx_disk *disk);
 /* The same if the writer's thread is itself caught in a stall, so that there is no use in waiting for it. */
 hx_status hx_disk_check_unblocked(const hx_disk *disk);
 
-/* Makes the writes that have completed survive a power cut, and lets go of the lock meanwhile. A drive that fails or
- * stalls is quarantined, and left out from then on: after a failure the caller must drop the unsynced segments. */
-hx_status hx_disk_sync(hx_store *store);
+bool hx_drive_is_quarantined(const hx_disk *disk, uint32_t drive);
+bool hx_drive_is_stalled(const hx_disk *disk, uint32_t drive);
+bool hx_drive_reads_stalled(const hx_disk *disk, uint32_t drive);
+/* A value that changes when drives' blocks go offline or come back. */
+uint64_t hx_disk_drive_states(const hx_disk *disk);
 
-/* ---- Blocks that cannot be read now. They stay on disk, since the fault may pass, until a new copy has been written.
- */
-
-void hx_block_mark_unreadable(hx_block *block);
-/* Its copy on disk failed its last read, or is on a drive whose reads have stalled. */
-bool hx_block_is_unreadable(const hx_store *store, const hx_block *block);
-/* And no other tier has it, so a write may supply its bytes again. */
-bool hx_block_wants_bytes(const hx_store *store, const hx_block *block);
-/* And its drive is still quarantined, so it counts as a miss. */
-bool hx_block_is_offline(const hx_store *store, const hx_block *block);
+/* Counts and logs a failure that keeps blocks from the disk. Passes the status on, which may be HX_OK. */
+hx_status hx_disk_note_write_error(hx_disk *disk, hx_status status);
+/* A write was given up because this drive has stalled. */
+void hx_disk_note_stalled_write(hx_disk *disk, uint32_t drive);
+/* Why the last failed write failed. */
+hx_status hx_disk_last_error(const hx_disk *disk);
 
 #endif

@@ -2,6 +2,8 @@
 
 #include "tiers/common/arena.h"
 
+#include <assert.h>
+#include <string.h>
 #include <xxhash.h>
 #ifdef HX_XXHASH_DISPATCH
 #include <xxh_x86dispatch.h> /* the same function, in the widest vectors that the CPU has */

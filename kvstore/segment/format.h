@@ -3,7 +3,7 @@
 #ifndef HX_KVSTORE_SEGMENT_FORMAT_H
 #define HX_KVSTORE_SEGMENT_FORMAT_H
 
-#include "kvstore/store.h"
+#include "kvstore/schema/spec.h"
 
 #include <assert.h>
 

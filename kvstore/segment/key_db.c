@@ -1,6 +1,5 @@
 #include "kvstore/segment/key_db.h"
 
-#include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
 
@@ -8,6 +7,7 @@
 #include <fcntl.h>
 #include <rocksdb/c.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { TABLE_FORMAT = 5, LOG_LEVEL_NONE = 6, LOG_BYTES = 16 * 1024, BUDGET_PER_MEMTABLE = 16 };
@@ -68,29 +68,29 @@ static hx_status fail(hx_status status, const char *what, const char *path, char
 }
 
 /* Reads every entry, since RocksDB finds damage in a table file only then, and never mends it. */
-static hx_status open_whole(const char *path, uint64_t budget_bytes, bool read_only, hx_key_db **index_out)
+static hx_status open_whole(const char *path, uint64_t budget_bytes, bool read_only, hx_key_db **keys_out)
 {
     char *error = NULL;
     rocksdb_t *db = open_database(path, budget_bytes, read_only, &error);
     if (!db)
         return fail(HX_CORRUPT, "cannot be opened", path, error);
-    hx_key_db *index = malloc(sizeof *index);
-    if (!index) {
+    hx_key_db *keys = malloc(sizeof *keys);
+    if (!keys) {
         rocksdb_close(db);
         return HX_OUT_OF_MEMORY();
     }
-    *index = (hx_key_db){db, rocksdb_readoptions_create(), rocksdb_writeoptions_create()};
-    rocksdb_writeoptions_disable_WAL(index->write_options, 1);
-    rocksdb_iterator_t *entries = rocksdb_create_iterator(db, index->read_options);
+    *keys = (hx_key_db){db, rocksdb_readoptions_create(), rocksdb_writeoptions_create()};
+    rocksdb_writeoptions_disable_WAL(keys->write_options, 1);
+    rocksdb_iterator_t *entries = rocksdb_create_iterator(db, keys->read_options);
     for (rocksdb_iter_seek_to_first(entries); rocksdb_iter_valid(entries);)
         rocksdb_iter_next(entries);
     rocksdb_iter_get_error(entries, &error);
     rocksdb_iter_destroy(entries);
     if (error) {
-        hx_key_db_close(index);
+        hx_key_db_close(keys);
         return fail(HX_CORRUPT, "is damaged", path, error);
     }
-    *index_out = index;
+    *keys_out = keys;
     return HX_OK;
 }
 
@@ -109,62 +109,62 @@ static hx_status check_writable(const char *dir)
     return status;
 }
 
-hx_status hx_key_db_open(const char *path, uint64_t budget_bytes, hx_key_db **index_out)
+hx_status hx_key_db_open(const char *path, uint64_t budget_bytes, hx_key_db **keys_out)
 {
     HX_TRY(check_writable(path));
-    if (hx_dir_create(path, 0700) == HX_OK && open_whole(path, budget_bytes, false, index_out) == HX_OK)
+    if (hx_dir_create(path, 0700) == HX_OK && open_whole(path, budget_bytes, false, keys_out) == HX_OK)
         return HX_OK;
     hx_log(HX_LOG_WARNING, "%s; rebuilding it", hx_last_error());
     HX_TRY(hx_dir_remove(path));
     HX_TRY(hx_dir_create(path, 0700));
-    return open_whole(path, budget_bytes, false, index_out);
+    return open_whole(path, budget_bytes, false, keys_out);
 }
 
-hx_status hx_key_db_inspect(const char *path, hx_key_db **index_out)
+hx_status hx_key_db_inspect(const char *path, hx_key_db **keys_out)
 {
-    return access(path, F_OK) == 0 ? open_whole(path, HX_GIB, true, index_out) : hx_file_fail("open", path);
+    return access(path, F_OK) == 0 ? open_whole(path, HX_GIB, true, keys_out) : hx_file_fail("open", path);
 }
 
-hx_status hx_key_db_save(hx_key_db *index)
+hx_status hx_key_db_save(hx_key_db *keys)
 {
     char *error = NULL;
     rocksdb_flushoptions_t *options = rocksdb_flushoptions_create();
-    rocksdb_flush(index->db, options, &error);
+    rocksdb_flush(keys->db, options, &error);
     rocksdb_flushoptions_destroy(options);
     return error ? fail(HX_IO, "cannot be written", "the data directory", error) : HX_OK;
 }
 
-void hx_key_db_close(hx_key_db *index)
+void hx_key_db_close(hx_key_db *keys)
 {
-    if (!index)
+    if (!keys)
         return;
-    rocksdb_close(index->db); /* flushes the memtable */
-    rocksdb_readoptions_destroy(index->read_options);
-    rocksdb_writeoptions_destroy(index->write_options);
-    free(index);
+    rocksdb_close(keys->db); /* flushes the memtable */
+    rocksdb_readoptions_destroy(keys->read_options);
+    rocksdb_writeoptions_destroy(keys->write_options);
+    free(keys);
 }
 
-void hx_key_db_put(hx_key_db *index, const hx_segment_header *header, uint64_t header_checksum)
+void hx_key_db_put(hx_key_db *keys, const hx_segment_header *header, uint64_t header_checksum)
 {
-    if (!index)
+    if (!keys)
         return;
     char value[sizeof header_checksum + sizeof *header + HX_MAX_SEGMENT_SLOTS * sizeof(hx_key)], *error = NULL;
     uint64_t key = htobe64(header->id);
     memcpy(value, &header_checksum, sizeof header_checksum);
     memcpy(value + sizeof header_checksum, header, keys_end(header->slots));
-    rocksdb_put(index->db, index->write_options, (const char *)&key, sizeof key, value,
+    rocksdb_put(keys->db, keys->write_options, (const char *)&key, sizeof key, value,
                 sizeof header_checksum + keys_end(header->slots), &error);
     note_failure(error);
 }
 
-bool hx_key_db_get(hx_key_db *index, const hx_segment_record *segment, hx_segment_header *header_out)
+bool hx_key_db_get(hx_key_db *keys, const hx_segment_record *segment, hx_segment_header *header_out)
 {
-    if (!index)
+    if (!keys)
         return false;
     uint64_t key = htobe64(segment->id);
     size_t size = 0, checksum_bytes = sizeof segment->header_checksum;
     char *error = NULL;
-    char *value = rocksdb_get(index->db, index->read_options, (const char *)&key, sizeof key, &size, &error);
+    char *value = rocksdb_get(keys->db, keys->read_options, (const char *)&key, sizeof key, &size, &error);
     bool found = value && size == checksum_bytes + keys_end(segment->slots) &&
                  memcmp(value, &segment->header_checksum, checksum_bytes) == 0;
     if (found)
@@ -174,21 +174,21 @@ bool hx_key_db_get(hx_key_db *index, const hx_segment_record *segment, hx_segmen
     return found;
 }
 
-void hx_key_db_delete(hx_key_db *index, uint64_t segment_id)
+void hx_key_db_delete(hx_key_db *keys, uint64_t segment_id)
 {
-    if (!index)
+    if (!keys)
         return;
     uint64_t key = htobe64(segment_id);
     char *error = NULL;
-    rocksdb_delete(index->db, index->write_options, (const char *)&key, sizeof key, &error);
+    rocksdb_delete(keys->db, keys->write_options, (const char *)&key, sizeof key, &error);
     note_failure(error);
 }
 
-void hx_key_db_keep(hx_key_db *index, const hx_segment_record *segments, size_t count)
+void hx_key_db_keep(hx_key_db *keys, const hx_segment_record *segments, size_t count)
 {
-    if (!index)
+    if (!keys)
         return;
-    rocksdb_iterator_t *entries = rocksdb_create_iterator(index->db, index->read_options);
+    rocksdb_iterator_t *entries = rocksdb_create_iterator(keys->db, keys->read_options);
     size_t next = 0;
     for (rocksdb_iter_seek_to_first(entries); rocksdb_iter_valid(entries); rocksdb_iter_next(entries)) {
         size_t size;
@@ -198,7 +198,7 @@ void hx_key_db_keep(hx_key_db *index, const hx_segment_record *segments, size_t 
         while (next < count && segments[next].id < be64toh(key))
             next++;
         if (next == count || segments[next].id != be64toh(key))
-            hx_key_db_delete(index, be64toh(key));
+            hx_key_db_delete(keys, be64toh(key));
     }
     rocksdb_iter_destroy(entries);
 }

@@ -2,8 +2,10 @@
 
 #include "kvstore/segment/catalog.h"
 #include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/private.h"
+#include "kvstore/segment/sync.h"
 #include "kvstore/segment/watchdog.h"
-#include "kvstore/transfer/writer.h"
+#include "tiers/file/file_arena.h"
 
 #include <stdlib.h>
 
@@ -20,7 +22,7 @@ typedef struct probe {
     uint64_t asked; /* the disk's count when it began */
 } probe;
 
-static void conclude(hx_store *store, probe *ended, hx_status status)
+static void conclude(hx_disk *disk, probe *ended, hx_status status)
 {
     hx_drive *drive = ended->drive;
     if (ended->has_room)
@@ -31,10 +33,10 @@ static void conclude(hx_store *store, probe *ended, hx_status status)
     if (status == HX_OK && !drive->fault.stalled && !drive->syncing) {
         drive->sync_failed = false;
         drive->failures = 0;
-        hx_quarantine_end(store, &drive->fault);
+        hx_quarantine_end(disk, &drive->fault);
     }
-    hx_writer_wake(store);
-    hx_store_wake(store);
+    disk->owner.wake_writer(disk->owner.context);
+    hx_monitor_wake(disk->lock);
 }
 
 /* Without the lock. */
@@ -48,51 +50,50 @@ static void take_step(void *context, hx_status status)
         drive->arena->submit(drive->arena, operation, &piece, operation != HX_SYNC, take_step, own);
         return;
     }
-    hx_store_lock(drive->store);
+    hx_monitor_lock(drive->disk->lock);
     if (status != HX_OK)
-        hx_quarantine_begin(drive->store, &drive->fault, status);
-    conclude(drive->store, own, status);
-    hx_store_unlock(drive->store);
+        hx_quarantine_begin(drive->disk, &drive->fault, status);
+    conclude(drive->disk, own, status);
+    hx_monitor_unlock(drive->disk->lock);
 }
 
 /* The system reports a lost write to only one sync, which must not be the probe's. */
-static hx_status prepare(hx_store *store, const hx_drive *drive)
+static hx_status prepare(hx_disk *disk, const hx_drive *drive)
 {
     if (hx_arena_silence_ns(drive->arena, HX_WRITE))
         return HX_BUSY;
     if (hx_is_quarantined(&drive->fault) && !drive->sync_failed)
-        (void)hx_disk_sync_segments(store); /* which deals with its own failure */
-    return hx_catalog_flush(store, false);  /* the eviction that freed the sector */
+        (void)hx_disk_sync_segments(disk); /* which deals with its own failure */
+    return hx_catalog_flush(disk, false);  /* the eviction that freed the sector */
 }
 
-static void start(hx_store *store, hx_drive *drive)
+static void start(hx_disk *disk, hx_drive *drive)
 {
     probe *own = aligned_alloc(HX_DISK_ALIGNMENT, sizeof *own);
     if (!own)
         return;
-    *own = (probe){.drive = drive, .asked = store->disk->probes_asked};
+    *own = (probe){.drive = drive, .asked = disk->probes_asked};
     drive->probing = true;
     own->has_room = hx_extents_take(&drive->arena->extents, HX_DISK_ALIGNMENT, &own->offset);
     own->step = !own->has_room;
-    hx_status status = prepare(store, drive);
+    hx_status status = prepare(disk, drive);
     if (status != HX_OK) {
-        conclude(store, own, status);
+        conclude(disk, own, status);
         return;
     }
-    hx_watchdog_wake(store);
-    hx_store_unlock(store);
+    hx_watchdog_wake(disk);
+    hx_monitor_unlock(disk->lock);
     take_step(own, HX_OK);
-    hx_store_lock(store);
+    hx_monitor_lock(disk->lock);
 }
 
-void hx_probe_all(hx_store *store)
+void hx_probe_all(hx_disk *disk)
 {
-    hx_disk *disk = store->disk;
     for (hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
         if (!hx_is_quarantined(&drive->fault) && !hx_is_quarantined(&disk->catalog_fault))
-            start(store, drive);
+            start(disk, drive);
         while (drive->probing && !drive->fault.stalled)
-            hx_store_wait(store, INT64_MAX);
+            hx_monitor_wait(disk->lock, INT64_MAX);
     }
 }
 
@@ -107,19 +108,18 @@ static bool is_due(const hx_disk *disk, hx_drive_fault *fault, int64_t *wake_ns)
     return due;
 }
 
-bool hx_probe_quarantined(hx_store *store, int64_t *wake_ns)
+bool hx_probe_quarantined(hx_disk *disk, int64_t *wake_ns)
 {
-    hx_disk *disk = store->disk;
     uint64_t asked = disk->probes_asked;
     bool probed = is_due(disk, &disk->catalog_fault, wake_ns);
     if (probed) {
-        (void)hx_catalog_flush(store, true); /* which notes its result */
+        (void)hx_catalog_flush(disk, true); /* which notes its result */
         disk->catalog_fault.probes_answered = asked;
-        hx_store_wake(store);
+        hx_monitor_wake(disk->lock);
     }
     for (hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
         if (!drive->probing && is_due(disk, &drive->fault, wake_ns)) {
-            start(store, drive);
+            start(disk, drive);
             probed = true;
         }
     }
@@ -139,24 +139,23 @@ static bool has_answered(const hx_disk *disk, uint64_t asked)
     return !owed || hx_disk_check_unblocked(disk) != HX_OK;
 }
 
-hx_status hx_probe_await_writable(hx_store *store, int64_t deadline_ns)
+hx_status hx_probe_await_writable(hx_disk *disk, int64_t deadline_ns)
 {
-    hx_disk *disk = store->disk;
     if (hx_disk_check_writable(disk) == HX_OK)
         return HX_OK;
     int64_t wait_ns = hx_deadline_in_ms(PATIENCE_MS);
     uint64_t asked = ++disk->probes_asked;
-    hx_writer_wake(store);
+    disk->owner.wake_writer(disk->owner.context);
     while (hx_disk_check_writable(disk) != HX_OK && !has_answered(disk, asked) &&
-           hx_store_wait(store, HX_MIN(deadline_ns, wait_ns)))
+           hx_monitor_wait(disk->lock, HX_MIN(deadline_ns, wait_ns)))
         continue;
     hx_status status = hx_disk_check_writable(disk);
     return status == HX_OK ? HX_OK : HX_FAIL(status, "the disk takes no writes for now: %s", hx_last_error());
 }
 
-void hx_probe_finish(hx_store *store)
+void hx_probe_finish(hx_disk *disk)
 {
-    for (uint32_t i = 0; i < store->disk->drive_count; i++)
-        while (store->disk->drives[i].probing || store->disk->drives[i].syncing)
-            hx_store_wait(store, INT64_MAX);
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        while (disk->drives[i].probing || disk->drives[i].syncing)
+            hx_monitor_wait(disk->lock, INT64_MAX);
 }

@@ -1,21 +1,19 @@
 #include "kvstore/segment/recovery.h"
 
 #include "base/log.h"
-#include "kvstore/check.h"
-#include "kvstore/context/context_file.h"
-#include "kvstore/context/context_thread.h"
-#include "kvstore/events/block_tree.h"
-#include "kvstore/index/block_table.h"
-#include "kvstore/namespaces.h"
 #include "kvstore/segment/catalog.h"
-#include "kvstore/segment/disk.h"
+#include "kvstore/segment/data_dirs.h"
+#include "kvstore/segment/format.h"
 #include "kvstore/segment/key_db.h"
-#include "kvstore/segment/segment.h"
+#include "kvstore/segment/private.h"
 #include "tiers/common/completion.h"
+#include "tiers/file/file_arena.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define MAX_CATALOG_BYTES (64 * HX_GIB)
 enum { HEADER_TRIES = 3 };
@@ -27,7 +25,7 @@ typedef struct found_segment {
 } found_segment;
 
 struct hx_recovery {
-    hx_store *store;
+    hx_disk *disk;
     found_segment *segments;
     size_t count;
     uint64_t last_sequence, synced_sequence;
@@ -35,7 +33,7 @@ struct hx_recovery {
     size_t lost_records, skipped_bytes, lost_segments;
 };
 
-void hx_report_damage(const hx_store *store, const char *format, ...)
+void hx_report_damage(const hx_store_options *options, const char *format, ...)
 {
     char text[HX_ERROR_BYTES];
     va_list arguments;
@@ -43,7 +41,7 @@ void hx_report_damage(const hx_store *store, const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     hx_error_set("%s", text); /* which makes it one line */
-    const hx_inspector *inspector = store->options.inspector;
+    const hx_inspector *inspector = options->inspector;
     if (inspector)
         inspector->report(inspector->context, hx_last_error());
     else
@@ -59,9 +57,9 @@ hx_status hx_refuse_loss(hx_status status)
 }
 
 /* Whether the start must stop, rather than lose a segment of this namespace. */
-static bool has_named_blocks(const hx_store *store, const hx_namespace *space)
+static bool has_named_blocks(const hx_disk *disk, const hx_namespace *space)
 {
-    const hx_store_options *options = &store->options;
+    const hx_store_options *options = disk->options;
     return space && (space->pinned_blocks || options->has_pool_contexts) && !options->inspector &&
            !options->drops_missing;
 }
@@ -90,16 +88,16 @@ static bool is_within(const hx_drive *drive, uint64_t offset, size_t bytes)
 /* A start logs only how many there were. */
 static void lose_segment(hx_recovery *state, const hx_segment_record *record, const char *cause)
 {
-    hx_store *store = state->store;
-    const hx_namespace *space = hx_namespace_with_digest(store, &record->namespace_digest);
-    const hx_drive *drive = drive_of(store->disk, record);
+    hx_disk *disk = state->disk;
+    const hx_namespace *space = hx_namespace_with_digest(disk->names, &record->namespace_digest);
+    const hx_drive *drive = drive_of(disk, record);
     uint64_t blocks = (uint64_t)__builtin_popcountll(record->live);
-    store->disk->lost_blocks += blocks;
-    store->disk->lost_bytes += space ? blocks * hx_spec_block_bytes(&space->spec) : 0;
-    if (store->options.drops_missing)
+    disk->counters->lost_blocks += blocks;
+    disk->counters->lost_bytes += space ? blocks * hx_spec_block_bytes(&space->spec) : 0;
+    if (disk->options->drops_missing)
         return;
-    if (store->options.inspector)
-        hx_report_damage(store, "%s: run %" PRIu64 " at byte %" PRIu64 " is lost: %s",
+    if (disk->options->inspector)
+        hx_report_damage(disk->options, "%s: run %" PRIu64 " at byte %" PRIu64 " is lost: %s",
                          drive ? hx_arena_path(drive->arena) : "a drive that is missing", record->id, record->offset,
                          cause);
     else
@@ -119,8 +117,11 @@ static hx_status apply(hx_recovery *state, hx_record *record)
                               (hx_dtype)name->dtype, "",           name->latent_dim};
     memcpy(spec.tenant, name->tenant, HX_MAX_TENANT_BYTES);
     name->name[HX_MAX_NAME_BYTES] = '\0';
-    (void)hx_name_remove(state->store, spec.tenant, name->name); /* the last record wins */
-    hx_status status = record->type == HX_RECORD_NAME ? hx_name_add(state->store, name->name, &spec) : HX_OK;
+    hx_name *entry;
+    if (hx_names_find(state->disk->names, spec.tenant, name->name, &entry) == HX_OK) /* the last record wins */
+        hx_names_remove(state->disk->names, entry);
+    hx_status status =
+        record->type == HX_RECORD_NAME ? hx_names_add(state->disk->names, name->name, &spec, &entry) : HX_OK;
     return status == HX_NO_MEMORY ? status : HX_OK;
 }
 
@@ -169,7 +170,7 @@ static void keep_last_states(hx_recovery *state)
     qsort(state->segments, state->count, sizeof *state->segments, by_id);
     for (size_t i = 0; i < state->count; i++) {
         const hx_segment_record *record = &state->segments[i].record;
-        state->store->disk->last_segment_id = record->id;
+        state->disk->last_segment_id = record->id;
         if (record->live && (i + 1 == state->count || state->segments[i + 1].record.id != record->id))
             state->segments[kept++] = state->segments[i];
     }
@@ -179,12 +180,12 @@ static void keep_last_states(hx_recovery *state)
 /* Newest first: a power cut can lose the record of an eviction whose room was used again. */
 static hx_status place_segments(hx_recovery *state)
 {
-    hx_store *store = state->store;
+    hx_disk *disk = state->disk;
     for (size_t i = state->count; i-- > 0;) {
         found_segment *found = &state->segments[i];
         const hx_segment_record *record = &found->record;
-        hx_namespace *space = hx_namespace_with_digest(store, &record->namespace_digest);
-        const hx_drive *drive = drive_of(store->disk, record);
+        hx_namespace *space = hx_namespace_with_digest(disk->names, &record->namespace_digest);
+        const hx_drive *drive = drive_of(disk, record);
         size_t bytes = segment_bytes(space, record);
         if (!is_within(drive, record->offset, bytes) ||
             !hx_extents_take_at(&drive->arena->extents, record->offset, bytes)) {
@@ -192,7 +193,7 @@ static hx_status place_segments(hx_recovery *state)
                          space ? "its room is past the end of the file, or was used again" : "its namespace is gone");
             continue;
         }
-        HX_TRY(hx_segment_create(store, space, record->slots, (uint32_t)(drive - store->disk->drives), record->offset,
+        HX_TRY(hx_segment_create(disk, space, record->slots, (uint32_t)(drive - disk->drives), record->offset,
                                  &found->segment));
         found->segment->id = record->id;
         found->segment->header_checksum = record->header_checksum;
@@ -222,58 +223,37 @@ static hx_status read_header(hx_disk *disk, const found_segment *found, const hx
     return HX_OK;
 }
 
-/* The index has only the keys, so a segment that an event log needs the tokens of is read in any case. */
+/* The index has only the keys, so a segment whose tokens an observer needs is read in any case. */
 static hx_status fetch_header(hx_disk *disk, const found_segment *found, const hx_segment_layout *layout,
                               hx_segment_header *header, bool *has_tokens_out)
 {
-    bool indexed = hx_key_db_get(disk->index, &found->record, header);
-    if (indexed && !found->segment->space->event_logs)
+    bool indexed = hx_key_db_get(disk->key_db, &found->record, header);
+    if (indexed && hx_list_empty(&found->segment->space->observers))
         return HX_OK;
     hx_status status = read_header(disk, found, layout, header);
     *has_tokens_out = status == HX_OK;
     if (status == HX_OK && !indexed)
-        hx_key_db_put(disk->index, header, found->record.header_checksum);
-    return status != HX_OK && hx_key_db_get(disk->index, &found->record, header) ? HX_OK : status;
+        hx_key_db_put(disk->key_db, header, found->record.header_checksum);
+    return status != HX_OK && hx_key_db_get(disk->key_db, &found->record, header) ? HX_OK : status;
 }
 
-static void offer_tokens(const hx_segment *segment, const hx_segment_layout *layout, const hx_segment_header *header)
+static hx_status restore_segment(hx_recovery *state, const found_segment *found)
 {
-    const hx_namespace_spec *spec = &segment->space->spec;
-    for (uint32_t slot = 0; slot < segment->slots; slot++)
-        if (segment->blocks[slot] && hx_segment_key_is_of_tokens(spec, layout, header, slot))
-            hx_observers_add(segment->space, segment->blocks[slot], slot ? &header->keys[slot - 1] : &header->parent,
-                             hx_segment_tokens(spec, layout, header, slot));
-}
-
-static hx_status index_segment(hx_recovery *state, const found_segment *found)
-{
-    hx_store *store = state->store;
+    hx_disk *disk = state->disk;
     hx_segment *segment = found->segment;
     hx_segment_layout layout = hx_segment_layout_of(&segment->space->spec, segment->slots);
     hx_segment_header *header = aligned_alloc(HX_DISK_ALIGNMENT, layout.data);
     if (!header)
         return HX_OUT_OF_MEMORY();
     bool has_tokens = false;
-    hx_status status = fetch_header(store->disk, found, &layout, header, &has_tokens);
+    hx_status status = fetch_header(disk, found, &layout, header, &has_tokens);
     if (status != HX_OK)
         lose_segment(state, &found->record, hx_last_error());
-    for (uint32_t slot = 0; status == HX_OK && slot < segment->slots; slot++) {
-        hx_index_expect(store, &header->keys[slot], segment->slots - slot);
-        if (!(found->record.live >> slot & 1))
-            continue;
-        /* Of two copies the newer is the one to trust: the older was on its way out. */
-        hx_block *block = hx_index_find(store, &header->keys[slot]);
-        if (!block)
-            status = hx_index_add(store, segment->space, &header->keys[slot],
-                                  slot ? &header->keys[slot - 1] : &header->parent, header->first_depth + slot, &block);
-        if (status == HX_OK && (!block->segment || block->segment->id < segment->id))
-            hx_segment_attach(store, segment, slot, block);
-    }
-    if (has_tokens && segment->space->event_logs)
-        offer_tokens(segment, &layout, header);
+    else
+        status = disk->owner.restore(disk->owner.context, segment, found->record.live, header, has_tokens);
     free(header);
     /* A segment whose keys are unknown cannot be kept for later, since a delete would miss it. */
-    if (status == HX_IO && has_named_blocks(store, segment->space))
+    if (status == HX_IO && has_named_blocks(disk, segment->space))
         return hx_refuse_loss(status);
     return status == HX_NO_MEMORY ? status : HX_OK;
 }
@@ -285,7 +265,7 @@ static hx_status drop_stale_entries(const hx_recovery *state)
         return HX_OUT_OF_MEMORY();
     for (size_t i = 0; i < state->count; i++)
         records[i] = state->segments[i].record;
-    hx_key_db_keep(state->store->disk->index, records, state->count);
+    hx_key_db_keep(state->disk->key_db, records, state->count);
     free(records);
     return HX_OK;
 }
@@ -298,16 +278,16 @@ static hx_status restore_segments(hx_recovery *state)
     qsort(state->segments, state->count, sizeof *state->segments, by_depth);
     for (const found_segment *found = state->segments; found < state->segments + state->count; found++)
         if (found->segment && status == HX_OK)
-            status = index_segment(state, found);
+            status = restore_segment(state, found);
     for (size_t i = 0; i < state->count; i++)
         if (state->segments[i].segment)
-            hx_segment_unpin(state->store, state->segments[i].segment);
+            hx_segment_unpin(state->disk, state->segments[i].segment);
     return status;
 }
 
 static hx_status read_catalog(hx_recovery *state, const char *path)
 {
-    hx_store *store = state->store;
+    hx_disk *disk = state->disk;
     char *bytes = NULL;
     size_t size = 0;
     hx_status status = hx_file_read(path, MAX_CATALOG_BYTES, &bytes, &size);
@@ -317,37 +297,36 @@ static hx_status read_catalog(hx_recovery *state, const char *path)
     free(bytes);
     HX_TRY(status);
     keep_last_states(state);
-    if (store->options.drops_missing)
+    if (disk->options->drops_missing)
         return HX_OK;
 
-    const char *dir = store->disk->dirs.items[0].path.text;
-    bool has_contexts = hx_contexts_exist(dir);
+    const char *dir = disk->dirs.items[0].path.text;
+    bool has_contexts = hx_data_dir_has_contexts(dir);
     bool cut = state->last_sequence < state->synced_sequence || (has_contexts && !state->last_sequence);
-    if (!store->options.inspector && (missing || cut) && (has_contexts || store->options.has_pool_contexts))
+    if (!disk->options->inspector && (missing || cut) && (has_contexts || disk->options->has_pool_contexts))
         return hx_refuse_loss(HX_FAIL(HX_CORRUPT, "%s %s", path, missing ? "is missing" : "has lost its end"));
-    if (!store->options.inspector && size && !hx_data_file_exists(dir, HX_CONTEXT_DIR))
+    if (!disk->options->inspector && size && !hx_data_file_exists(dir, HX_CONTEXT_DIR))
         return hx_refuse_loss(HX_FAIL(HX_CORRUPT, "%s/" HX_CONTEXT_DIR " is missing", dir));
-    if (missing && store->options.inspector)
-        hx_report_damage(store, "%s is missing, so no block can be found", path);
+    if (missing && disk->options->inspector)
+        hx_report_damage(disk->options, "%s is missing, so no block can be found", path);
     else if (state->lost_records || (size && (cut || !state->last_sequence)))
-        hx_report_damage(store, "%s is damaged; what its lost records named is now a miss", path);
-    else if (state->skipped_bytes && store->options.inspector)
-        hx_report_damage(store, "%s has %zu bytes that fail their checksum; the next start rewrites it", path,
+        hx_report_damage(disk->options, "%s is damaged; what its lost records named is now a miss", path);
+    else if (state->skipped_bytes && disk->options->inspector)
+        hx_report_damage(disk->options, "%s has %zu bytes that fail their checksum; the next start rewrites it", path,
                          state->skipped_bytes);
     return HX_OK;
 }
 
 /* Before a file that is missing or short is made anew, and so hides that it was. */
-static hx_status check_block_files(const hx_recovery *state)
+hx_status hx_recovery_check_files(const hx_recovery *state)
 {
-    hx_store *store = state->store;
-    hx_disk *disk = store->disk;
+    hx_disk *disk = state->disk;
     for (const found_segment *found = state->segments; found < state->segments + state->count; found++) {
-        const hx_namespace *space = hx_namespace_with_digest(store, &found->record.namespace_digest);
+        const hx_namespace *space = hx_namespace_with_digest(disk->names, &found->record.namespace_digest);
         const hx_drive *drive = drive_of(disk, &found->record);
         /* Without its STRIPE file, drive 0 passes for a store of one drive. */
         bool matters =
-            drive ? has_named_blocks(store, space) : !store->options.inspector && !store->options.drops_missing;
+            drive ? has_named_blocks(disk, space) : !disk->options->inspector && !disk->options->drops_missing;
         if (!matters || is_within(drive, found->record.offset, segment_bytes(space, &found->record)))
             continue;
         if (!drive)
@@ -362,27 +341,25 @@ static hx_status check_block_files(const hx_recovery *state)
 
 static hx_status read_records(hx_recovery *state)
 {
-    const char *dir = state->store->disk->dirs.items[0].path.text;
+    const char *dir = state->disk->dirs.items[0].path.text;
     hx_path path;
     HX_TRY(hx_path_format(&path, "%s/" HX_CATALOG_FILE, dir));
     state->synced_sequence = hx_catalog_synced_sequence(dir);
-    HX_TRY(read_catalog(state, path.text));
-    HX_TRY(hx_contexts_load(state->store, dir));
-    return check_block_files(state);
+    return read_catalog(state, path.text);
 }
 
-hx_status hx_recovery_read(hx_store *store, hx_recovery **recovery_out, uint64_t *last_sequence_out)
+hx_status hx_recovery_read(hx_disk *disk, hx_recovery **recovery_out)
 {
     hx_recovery *state = calloc(1, sizeof *state);
     if (!state)
         return HX_OUT_OF_MEMORY();
-    state->store = store;
+    state->disk = disk;
     hx_status status = read_records(state);
     if (status != HX_OK) {
         hx_recovery_free(state);
         return status;
     }
-    *last_sequence_out = HX_MAX(state->last_sequence, state->synced_sequence);
+
     *recovery_out = state;
     return HX_OK;
 }
@@ -397,6 +374,12 @@ hx_status hx_recovery_restore(hx_recovery *recovery)
 
 void hx_recovery_free(hx_recovery *recovery)
 {
-    free(recovery->segments);
+    if (recovery)
+        free(recovery->segments);
     free(recovery);
+}
+
+uint64_t hx_recovery_last_sequence(const hx_recovery *recovery)
+{
+    return HX_MAX(recovery->last_sequence, recovery->synced_sequence);
 }

@@ -1,13 +1,13 @@
 #include "kvstore/segment/scrub.h"
 
 #include "kvstore/segment/compaction.h"
-#include "kvstore/segment/disk.h"
 #include "kvstore/segment/format.h"
-#include "kvstore/segment/segment.h"
+#include "kvstore/segment/private.h"
 #include "kvstore/segment/watchdog.h"
 #include "tiers/common/completion.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define ROUND_BYTES (64 * HX_MIB)
 
@@ -34,41 +34,41 @@ static findings examine(const hx_segment *segment, const hx_segment_layout *layo
     return found;
 }
 
-static hx_status read_and_examine(hx_store *store, const hx_segment *segment, findings *found_out)
+static hx_status read_and_examine(hx_disk *disk, const hx_segment *segment, findings *found_out)
 {
     hx_segment_layout layout = hx_segment_layout_of(&segment->space->spec, segment->slots);
     char *bytes = aligned_alloc(HX_DISK_ALIGNMENT, layout.total_bytes);
     if (!bytes)
         return HX_OUT_OF_MEMORY();
-    store->counters.disk_read_bytes += layout.total_bytes;
-    store->disk->copying = true;
-    hx_watchdog_wake(store);
-    hx_store_unlock(store);
-    hx_status status = hx_arena_transfer(hx_segment_arena(store, segment), HX_READ_FOR_WRITE,
+    disk->counters->read_bytes += layout.total_bytes;
+    disk->copying = true;
+    hx_watchdog_wake(disk);
+    hx_monitor_unlock(disk->lock);
+    hx_status status = hx_arena_transfer(hx_segment_arena(disk, segment), HX_READ_FOR_WRITE,
                                          &(hx_piece){bytes, segment->offset, layout.total_bytes}, 1);
     if (status == HX_OK)
         *found_out = examine(segment, &layout, bytes);
     free(bytes);
-    hx_store_lock(store);
-    store->disk->copying = false;
-    store->counters.disk_errors += status == HX_IO;
+    hx_monitor_lock(disk->lock);
+    disk->copying = false;
+    disk->counters->errors += status == HX_IO;
     return status;
 }
 
-static hx_status scrub_segment(hx_store *store, hx_segment *segment)
+static hx_status scrub_segment(hx_disk *disk, hx_segment *segment)
 {
     findings found = {0};
-    HX_TRY(read_and_examine(store, segment, &found));
+    HX_TRY(read_and_examine(disk, segment, &found));
     for (uint32_t slot = 0; slot < segment->slots; slot++) {
         if (segment->blocks[slot] && found.damaged_slots >> slot & 1) {
-            store->counters.corrupt_blocks++;
-            hx_segment_detach(store, segment->blocks[slot]);
+            disk->counters->corrupt_blocks++;
+            disk->owner.drop(disk->owner.context, segment->blocks[slot]);
         }
     }
     segment->unchecked = false; /* nor are the copies of what is left */
     if (!found.damaged_slots && !found.damaged_padding)
         return HX_OK;
-    hx_status status = hx_empty_segment(store, segment);
+    hx_status status = hx_empty_segment(disk, segment);
     segment->unchecked = true;
     return status;
 }
@@ -83,17 +83,17 @@ static hx_segment *first_unchecked(const hx_link *segments)
     return NULL;
 }
 
-hx_status hx_scrub(hx_store *store, bool *done_out)
+hx_status hx_scrub(hx_disk *disk, bool *done_out)
 {
     uint64_t bytes = 0;
-    for (hx_link *segments = store->disk->segments; segments < store->disk->segments + HX_SEGMENT_LISTS; segments++) {
+    for (hx_link *segments = disk->segments; segments < disk->segments + HX_SEGMENT_LISTS; segments++) {
         for (hx_segment *segment; bytes < ROUND_BYTES && (segment = first_unchecked(segments));) {
             bytes += hx_segment_layout_of(&segment->space->spec, segment->slots).total_bytes;
             hx_list_remove(&segment->link); /* so that the next search is short */
             hx_list_insert_before(segments, &segment->link);
             segment->pins++;
-            hx_status status = scrub_segment(store, segment);
-            hx_segment_unpin(store, segment);
+            hx_status status = scrub_segment(disk, segment);
+            hx_segment_unpin(disk, segment);
             HX_TRY(status);
         }
     }

@@ -5,10 +5,10 @@
 #ifndef HX_KVSTORE_SEGMENT_SCRUB_H
 #define HX_KVSTORE_SEGMENT_SCRUB_H
 
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
 
 /* One bounded round, on the writer's thread, letting go of the lock meanwhile. A segment with bytes that are not its
  * own loses its damaged blocks, and the others move out. Once `done_out` is set, no unchecked segment has a block. */
-hx_status hx_scrub(hx_store *store, bool *done_out);
+hx_status hx_scrub(hx_disk *disk, bool *done_out);
 
 #endif

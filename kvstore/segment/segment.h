@@ -1,34 +1,74 @@
-/* Segments in memory: which of their slots still hold a block, and when their space can be reused. */
+/* Segments in memory: which of their slots still hold a block, and when their space can be reused. The disk owns them.
+ * With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_SEGMENT_SEGMENT_H
 #define HX_KVSTORE_SEGMENT_SEGMENT_H
 
-#include "kvstore/state.h"
+#include "kvstore/schema/namespace.h"
+#include "tiers/common/arena.h"
+
+typedef struct hx_disk hx_disk;
+
+/* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
+typedef struct hx_segment {
+    hx_link link;
+    hx_namespace *space;
+    uint64_t offset;
+    uint64_t id;
+    uint64_t header_checksum;
+    uint64_t live;       /* a bit for each slot that has a block */
+    uint64_t unverified; /* and for each that has not been read since a restart */
+    uint64_t unreadable; /* and for each of those whose last read met an I/O error */
+    uint32_t syncs;      /* the disk's count when it was written */
+    uint32_t pins;
+    uint32_t purge_pins; /* those of them that read nothing */
+    uint32_t first_depth;
+    uint16_t slots;
+    uint8_t drive;
+    bool completed; /* its write is over */
+    bool unchecked; /* see kvstore/segment/scrub.h */
+    void *blocks[]; /* the owner's record of each live slot, which this part never looks into; else NULL */
+} hx_segment;
 
 /* An empty segment with one pin, in room that the caller has taken on the drive. It owns that room even on failure. */
-hx_status hx_segment_create(hx_store *store, hx_namespace *space, uint32_t slots, uint32_t drive, uint64_t offset,
+hx_status hx_segment_create(hx_disk *disk, hx_namespace *space, uint32_t slots, uint32_t drive, uint64_t offset,
                             hx_segment **segment_out);
 /* Whether the catalog and the index have room in the budget for another segment. */
-bool hx_segment_metadata_fits(const hx_store *store, uint32_t slots);
+bool hx_segment_metadata_fits(const hx_disk *disk, uint32_t slots);
 /* Names may take half of that room, and so may the blocks that tenants pin. */
-uint64_t hx_pins_that_fit(const hx_store *store);
-uint64_t hx_names_that_fit(const hx_store *store);
-void hx_segment_unpin(hx_store *store, hx_segment *segment);
+uint64_t hx_pins_that_fit(const hx_disk *disk);
+uint64_t hx_names_that_fit(const hx_disk *disk); /* takes NULL */
+/* For other files that count against that room. */
+void hx_disk_charge_metadata(hx_disk *disk, int64_t bytes);
+void hx_segment_unpin(hx_disk *disk, hx_segment *segment);
 /* Needs no lock. */
-hx_arena *hx_segment_arena(const hx_store *store, const hx_segment *segment);
+hx_arena *hx_segment_arena(const hx_disk *disk, const hx_segment *segment);
 
-/* Makes a slot the block's copy on disk, in place of any other. The caller then records the segments. */
-void hx_segment_attach(hx_store *store, hx_segment *segment, uint32_t slot, hx_block *block);
-/* Takes the block off the disk, and records that. */
-void hx_segment_detach(hx_store *store, hx_block *block);
+/* Fills a slot with its owner's record, or empties it with NULL. The segment must be pinned. The caller then records it
+ * in the catalog. */
+void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, void *block);
+
+typedef struct hx_segment_contents {
+    const hx_key *parent, *keys;
+    const uint32_t *tokens;
+    bool other_keys; /* see HX_SEGMENT_OTHER_KEYS */
+    char *staging;   /* in a DRAM arena: room for the header, and without `blocks` the whole segment with its layers in
+                        place */
+    char *const *blocks; /* or each slot's bytes, aligned as the drive needs */
+} hx_segment_contents;
+
+/* Without the lock: checksums the blocks and starts writing them. After success, `done` is called as by an arena's
+ * submit, and the bytes are in use until then. */
+hx_status hx_segment_write(hx_disk *disk, hx_segment *segment, const hx_segment_contents *contents, hx_done *done,
+                           void *context);
+/* Its write is over, well or not, and the next sync covers it. */
+void hx_segment_complete(hx_disk *disk, hx_segment *segment);
+/* The caller has synced its bytes and its record already. */
+void hx_segment_mark_synced(hx_disk *disk, hx_segment *segment);
+bool hx_segment_is_synced(const hx_disk *disk, const hx_segment *segment);
+
 /* After a sync has failed: detaches the blocks that it should have covered. */
-void hx_segments_drop_unsynced(hx_store *store);
+void hx_segments_drop_unsynced(hx_disk *disk);
 /* At close, once the catalog is closed. */
-void hx_segments_destroy(hx_store *store);
-
-/* A power cut can leave a record without its bytes, so a block found at the start is unverified until it has been read.
- */
-bool hx_block_is_unverified(const hx_block *block);
-/* Whether it is on disk, and would be after a power cut. */
-bool hx_block_is_durable(const hx_store *store, const hx_block *block);
+void hx_segments_destroy(hx_disk *disk);
 
 #endif

@@ -2,15 +2,12 @@
 
 #include "base/log.h"
 #include "base/size.h"
-#include "kvstore/index/eviction.h"
 #include "kvstore/segment/catalog.h"
 #include "kvstore/segment/compaction.h"
-#include "kvstore/segment/disk.h"
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/format.h"
-#include "kvstore/segment/segment.h"
-
-#include <stdlib.h>
+#include "kvstore/segment/private.h"
+#include "tiers/file/file_arena.h"
 
 enum { BATCH_SEGMENTS = 64 };
 
@@ -37,40 +34,30 @@ static size_t find_outside(hx_disk *disk, hx_segment **segments_out)
     return count;
 }
 
-static bool evict_one(hx_store *store)
+static hx_status move_inside(hx_disk *disk)
 {
-    hx_victim_scan scan = hx_scan_start(store, NULL, HX_DISK, NULL, false);
-    hx_block *victim = hx_scan_next(&scan);
-    if (victim)
-        hx_eviction_evict(store, victim, HX_DISK);
-    return victim;
-}
-
-static hx_status move_inside(hx_store *store)
-{
-    hx_disk *disk = store->disk;
     hx_segment *segments[BATCH_SEGMENTS];
     /* First, so that nothing is moved only to be evicted. */
-    while (store->counters.disk_live_bytes > disk->drive_count * disk->drive_bytes / 16 * 15 && evict_one(store))
+    while (disk->counters->live_bytes > disk->drive_count * disk->drive_bytes / 16 * 15 &&
+           disk->owner.evict_one(disk->owner.context))
         continue;
     for (size_t count; (count = find_outside(disk, segments));) {
-        hx_status status = hx_move_segments(store, segments, count);
+        hx_status status = hx_move_segments(disk, segments, count);
         while (count)
-            hx_segment_unpin(store, segments[--count]);
+            hx_segment_unpin(disk, segments[--count]);
         HX_TRY(hx_disk_check_all(disk));
         if (status == HX_BUSY)
-            status = evict_one(store) ? HX_OK : hx_compact(store);
+            status = disk->owner.evict_one(disk->owner.context) ? HX_OK : hx_compact(disk);
         if (status == HX_BUSY)
             return HX_FAIL(HX_NO_SPACE, "the named contexts could not be packed into --disk %s; raise it a little",
-                           hx_size_format(store->options.disk_bytes).text);
+                           hx_size_format(disk->options->disk_bytes).text);
         HX_TRY(status);
     }
-    return hx_catalog_flush(store, true);
+    return hx_catalog_flush(disk, true);
 }
 
-hx_status hx_disk_shrink(hx_store *store)
+hx_status hx_disk_shrink(hx_disk *disk)
 {
-    hx_disk *disk = store->disk;
     bool shrinks = false;
     for (uint32_t i = 0; i < disk->drive_count; i++) {
         shrinks = shrinks || disk->drives[i].arena->extents.capacity_bytes > disk->drive_bytes;
@@ -78,8 +65,8 @@ hx_status hx_disk_shrink(hx_store *store)
     }
     if (!shrinks)
         return HX_OK;
-    hx_log(HX_LOG_INFO, "fitting the data directory into --disk %s", hx_size_format(store->options.disk_bytes).text);
-    HX_TRY(move_inside(store));
+    hx_log(HX_LOG_INFO, "fitting the data directory into --disk %s", hx_size_format(disk->options->disk_bytes).text);
+    HX_TRY(move_inside(disk));
     for (uint32_t i = 0; i < disk->drive_count; i++)
         HX_TRY(hx_arena_truncate(disk->drives[i].arena));
     return HX_OK;

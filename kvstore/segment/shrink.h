@@ -3,9 +3,9 @@
 #ifndef HX_KVSTORE_SEGMENT_SHRINK_H
 #define HX_KVSTORE_SEGMENT_SHRINK_H
 
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
 
 /* After recovery, before the disk's threads start. */
-hx_status hx_disk_shrink(hx_store *store);
+hx_status hx_disk_shrink(hx_disk *disk);
 
 #endif

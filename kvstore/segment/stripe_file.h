@@ -3,7 +3,7 @@
 #ifndef HX_KVSTORE_SEGMENT_STRIPE_FILE_H
 #define HX_KVSTORE_SEGMENT_STRIPE_FILE_H
 
-#include "kvstore/store.h"
+#include "kvstore/schema/store_options.h"
 
 #define HX_STRIPE_FILE "STRIPE"
 

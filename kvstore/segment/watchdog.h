@@ -2,12 +2,12 @@
 #ifndef HX_KVSTORE_SEGMENT_WATCHDOG_H
 #define HX_KVSTORE_SEGMENT_WATCHDOG_H
 
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
 
 /* These two are called without the lock. */
-hx_status hx_watchdog_start(hx_store *store);
-void hx_watchdog_stop(hx_store *store);
+hx_status hx_watchdog_start(hx_disk *disk);
+void hx_watchdog_stop(hx_disk *disk);
 /* I/O is about to begin. */
-void hx_watchdog_wake(hx_store *store);
+void hx_watchdog_wake(hx_disk *disk);
 
 #endif

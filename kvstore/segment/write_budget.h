@@ -7,6 +7,7 @@
 #include "base/file.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum { HX_PROMISE_RANKS = 256 };
 

@@ -1,10 +1,13 @@
 /* One read from disk: where its bytes land, their verification, and what becomes of blocks that fail it. */
 #include "kvstore/transfer/disk_read.h"
+
 #include "base/log.h"
 #include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/segment.h"
+#include "kvstore/transfer/disk_blocks.h"
+#include "kvstore/transfer/private.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static void transfer_done(void *context, hx_status status)
 {
@@ -14,9 +17,10 @@ static void transfer_done(void *context, hx_status status)
 }
 
 /* Fails moves of a range. Damaged blocks leave the disk. Those that met an I/O error stay, as that may pass. */
-static void fail_moves(hx_store *store, const job *owner, const hx_move *moves, size_t count, hx_status cause)
+static void fail_moves(hx_transfers *transfers, const read_job *owner, const hx_move *moves, size_t count,
+                       hx_status cause)
 {
-    hx_store_lock(store);
+    hx_monitor_lock(transfers->lock);
     bool is_news = false, was_readable = false;
     for (const hx_move *move = moves; move < moves + count; move++) {
         is_news = is_news || (move->to && !move->to->failed);
@@ -24,47 +28,47 @@ static void fail_moves(hx_store *store, const job *owner, const hx_move *moves, 
         hx_block *block = cause == HX_NO_MEMORY ? NULL : move->segment->blocks[move->slot];
         was_readable = was_readable || !(move->segment->unreadable >> move->slot & 1);
         if (block && cause == HX_CORRUPT) {
-            store->counters.corrupt_blocks++;
-            hx_segment_detach(store, block);
+            transfers->disk_counters->corrupt_blocks++;
+            hx_segment_detach(transfers, block);
         } else if (block) {
             hx_block_mark_unreadable(block);
         }
     }
-    store->counters.disk_errors += cause == HX_IO;
+    transfers->disk_counters->errors += cause == HX_IO;
     is_news = is_news && was_readable; /* one bad sector is no reason to quarantine a drive */
     if (is_news)
-        hx_drive_note_failure(store, moves->segment->drive, cause);
-    hx_store_unlock(store);
+        hx_drive_note_failure(transfers->disk, moves->segment->drive, cause);
+    hx_monitor_unlock(transfers->lock);
     if (is_news)
         hx_log(HX_LOG_WARNING, "%zu block%s on disk became a miss: %s", count, count == 1 ? "" : "s", hx_last_error());
 }
 
-void hx_slot_range_give_up(hx_store *store, const job *owner, slot_range *part, hx_status cause)
+void hx_slot_range_give_up(hx_transfers *transfers, const read_job *owner, slot_range *part, hx_status cause)
 {
     hx_range rest = {part->next_layer, owner->end_layer - part->next_layer};
     part->next_layer = owner->end_layer;
-    fail_moves(store, owner, part->moves, part->count, cause);
+    fail_moves(transfers, owner, part->moves, part->count, cause);
     hx_load_queued(owner->load, rest, part->count);
 }
 
 static void pin_targets(disk_read *read)
 {
-    hx_store *store = read->reader->store;
-    hx_store_lock(store);
+    hx_transfers *transfers = read->reader->transfers;
+    hx_monitor_lock(transfers->lock);
     for (uint32_t i = 0; i < read->part->count; i++)
         if ((read->targets[i] = read->part->moves[i].to))
-            hx_block_copy_pin(store, read->targets[i]);
-    hx_store_unlock(store);
+            hx_block_copy_pin(transfers->index, read->targets[i]);
+    hx_monitor_unlock(transfers->lock);
 }
 
 static void unpin_targets(const disk_read *read)
 {
-    hx_store *store = read->reader->store;
-    hx_store_lock(store);
+    hx_transfers *transfers = read->reader->transfers;
+    hx_monitor_lock(transfers->lock);
     for (uint32_t i = 0; i < read->part->count; i++)
         if (read->targets[i])
-            hx_block_copy_unpin(store, read->targets[i]);
-    hx_store_unlock(store);
+            hx_block_copy_unpin(transfers->index, read->targets[i]);
+    hx_monitor_unlock(transfers->lock);
 }
 
 /* Where the drive puts one layer of one move. */
@@ -73,7 +77,7 @@ static char *destination_of(const disk_read *read, uint32_t layer, uint32_t move
     if (read->staged)
         return read->reader->staging->memory + read->buffer +
                (offset_in_segment(read->owner, read->part, layer, move) - read->start);
-    return hx_block_copy_address(read->reader->store, read->targets[move], 0) +
+    return hx_block_copy_address(read->reader->transfers->index, read->targets[move], 0) +
            (layer - read->owner->load->layers.first) * read->owner->layer_bytes;
 }
 
@@ -81,7 +85,7 @@ void hx_read_submit(disk_read *read)
 {
     const slot_range *part = read->part;
     const hx_segment *segment = part->moves->segment;
-    hx_arena *drive = hx_segment_arena(read->reader->store, segment);
+    hx_arena *drive = hx_segment_arena(read->reader->transfers->disk, segment);
     if (read->staged) {
         hx_piece piece = {read->reader->staging->memory + read->buffer, segment->offset + read->start, read->bytes};
         drive->submit(drive, HX_READ, &piece, 1, transfer_done, read);
@@ -135,7 +139,8 @@ static bool verify(const disk_read *read, uint32_t layer, uint32_t index)
                           read->owner->layer_bytes) ==
         checksums[(size_t)move->slot * move->segment->space->spec.layers + layer])
         return true;
-    fail_moves(read->reader->store, read->owner, move, 1, HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", layer));
+    fail_moves(read->reader->transfers, read->owner, move, 1,
+               HX_FAIL(HX_CORRUPT, "layer %u fails its checksum", layer));
     return false;
 }
 
@@ -158,14 +163,14 @@ static hx_status verify_and_copy(disk_read *read)
                                                   destination_of(read, layer, i)};
     read->copying = read->staged;
     if (read->staged)
-        hx_copy_layers(read->reader->store, HX_WRITE, copies, count, transfer_done, read);
+        hx_copy_layers(read->reader->transfers, HX_WRITE, copies, count, transfer_done, read);
     free(copies);
     return HX_OK;
 }
 
 static void complete_layers(hx_reader *reader, disk_read *read)
 {
-    const job *owner = read->owner;
+    const read_job *owner = read->owner;
     const slot_range *part = read->part;
     hx_status status = hx_error_restore(&read->result);
     bool copied = read->copying;
@@ -173,7 +178,7 @@ static void complete_layers(hx_reader *reader, disk_read *read)
         status = verify_and_copy(read);
     /* A device that fails says nothing against the disk's copy. */
     if (status != HX_OK)
-        fail_moves(reader->store, owner, part->moves, part->count, copied ? HX_NO_MEMORY : status);
+        fail_moves(reader->transfers, owner, part->moves, part->count, copied ? HX_NO_MEMORY : status);
     if (!copied)
         hx_load_queued(owner->load, read->layers, part->count);
     if (!copied && read->copying)
@@ -196,7 +201,7 @@ void hx_read_complete(hx_reader *reader, disk_read *read)
     status = status == HX_OK ? accept_header(read) : status;
     part->header_known = true;
     if (status != HX_OK)
-        hx_slot_range_give_up(reader->store, read->owner, part, status);
+        hx_slot_range_give_up(reader->transfers, read->owner, part, status);
     HX_LIST_EACH (link, &part->early) {
         hx_list_remove(link);
         complete_layers(reader, HX_CONTAINER(link, disk_read, link));

@@ -3,8 +3,13 @@
 #ifndef HX_KVSTORE_TRANSFER_DISK_READ_H
 #define HX_KVSTORE_TRANSFER_DISK_READ_H
 
+#include "kvstore/index/block.h"
 #include "kvstore/segment/format.h"
+#include "kvstore/transfer/load.h"
 #include "kvstore/transfer/reader.h"
+#include "kvstore/transfer/transfers.h"
+
+#include <pthread.h>
 
 /* Moves from consecutive slots of one segment. */
 typedef struct slot_range {
@@ -19,7 +24,7 @@ typedef struct slot_range {
 } slot_range;
 
 /* One load's reads: every header, and then layer after layer across its ranges. */
-typedef struct job {
+typedef struct read_job {
     hx_link link;
     hx_load *load;
     uint32_t next_layer, end_layer;
@@ -30,12 +35,12 @@ typedef struct job {
     size_t open_reads;
     uint64_t turn_bytes;
     slot_range ranges[];
-} job;
+} read_job;
 
 typedef struct disk_read {
     hx_link link;
     hx_reader *reader;
-    job *owner;
+    read_job *owner;
     slot_range *part;
     hx_range layers; /* none for the header */
     bool staged;
@@ -49,7 +54,7 @@ typedef struct disk_read {
 } disk_read;
 
 struct hx_reader {
-    hx_store *store;
+    hx_transfers *transfers;
     hx_arena *staging;
     pthread_t thread;
     hx_link jobs; /* the thread's own, as is the next */
@@ -68,7 +73,7 @@ static inline void post(hx_reader *reader, hx_link *list, hx_link *link)
     pthread_mutex_unlock(&reader->mutex);
 }
 
-static inline size_t offset_in_segment(const job *owner, const slot_range *part, uint32_t layer, uint32_t move)
+static inline size_t offset_in_segment(const read_job *owner, const slot_range *part, uint32_t layer, uint32_t move)
 {
     return part->layout.data + layer * part->layout.stripe_bytes + (part->moves->slot + move) * owner->layer_bytes;
 }
@@ -78,6 +83,6 @@ void hx_read_submit(disk_read *read);
 /* Verifies it and passes its bytes on. The last completion frees it. */
 void hx_read_complete(hx_reader *reader, disk_read *read);
 /* Fails all the range's moves, and asks for no more of it. */
-void hx_slot_range_give_up(hx_store *store, const job *owner, slot_range *part, hx_status cause);
+void hx_slot_range_give_up(hx_transfers *transfers, const read_job *owner, slot_range *part, hx_status cause);
 
 #endif

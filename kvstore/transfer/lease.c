@@ -1,16 +1,17 @@
-/* Reading blocks through host memory. */
 #include "kvstore/transfer/lease.h"
 
-#include "kvstore/index/block_table.h"
-#include "kvstore/index/chain.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/block_copy.h"
 #include "kvstore/index/hit_rate.h"
-#include "kvstore/index/partial.h"
-#include "kvstore/remote_source.h"
-#include "kvstore/schema/tenant.h"
-#include "kvstore/segment/disk.h"
-#include "kvstore/segment/drive_health.h"
+#include "kvstore/index/index.h"
+#include "kvstore/index/lookup.h"
 #include "kvstore/segment/segment.h"
+#include "kvstore/transfer/disk_blocks.h"
 #include "kvstore/transfer/load.h"
+#include "kvstore/transfer/load_start.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/remote.h"
+#include "kvstore/transfer/transfers.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -19,10 +20,10 @@
  * room, since a segment is stored layer by layer and any part of it takes smaller reads. */
 #define MEMORY_WINDOW_BYTES (4 * HX_MIB)
 #define DISK_WINDOW_BYTES (32 * HX_MIB)
-enum { MAX_WINDOW_BLOCKS = 1024 };
+enum { MAX_WINDOW_BLOCKS = 1024, REMOTE_WINDOWS = 4 };
 
 struct hx_lease {
-    hx_store *store;
+    hx_transfers *transfers;
     hx_range layers;
     uint32_t arrived_layers;
     size_t count;
@@ -44,7 +45,7 @@ static hx_status start(const hx_load_request *request, hx_lease **lease_out)
         free(lease);
         return status;
     }
-    lease->store = request->chain->store;
+    lease->transfers = transfers_of(request->chain);
     lease->layers = request->layers.count ? request->layers : (hx_range){0, request->chain->space->spec.layers};
     lease->count = match.blocks;
     *lease_out = lease;
@@ -61,25 +62,26 @@ hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_b
                          hx_lease **lease_out)
 {
     hx_load_request request = {chain, HX_DRAM, clip(chain, first_block, max_blocks), .deadline_ns = deadline_ns};
-    hx_store_lock(chain->store);
+    hx_monitor_lock(transfers_of(chain)->lock);
     hx_status status = start(&request, lease_out);
-    hx_store_unlock(chain->store);
+    hx_monitor_unlock(transfers_of(chain)->lock);
     return status;
 }
 
 size_t hx_chain_windows(const hx_chain *chain)
 {
-    if (chain->remote)
-        return HX_REMOTE_WINDOWS;
-    return chain->store->disk ? chain->store->disk->drive_count + 1 : 2;
+    if (chain->uses_remote)
+        return REMOTE_WINDOWS;
+    return transfers_of(chain)->disk ? transfers_of(chain)->sizes.drive_count + 1 : 2;
 }
 
 /* The leading blocks that make one window, when it reads that many layers of those on disk. */
 static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layers)
 {
-    const hx_store *store = chain->store;
+    const hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
-    uint64_t room = HX_MIN(store->dram_bytes - store->pinned_dram_bytes, hx_tenant_dram_bytes(store, chain->space));
+    uint64_t room = HX_MIN(hx_dram_or_buffer_bytes(transfers->options) - hx_index_pinned_dram_bytes(transfers->index),
+                           hx_tenant_dram_bytes(transfers->options, chain->space->tenant));
     uint64_t share = room / (hx_chain_windows(chain) + 1);
     uint64_t most = HX_MIN(HX_MAX(share, MEMORY_WINDOW_BYTES), DISK_WINDOW_BYTES), held = 0, ready = 0;
     uint32_t count = 0, at_segment_start = 0;
@@ -103,11 +105,11 @@ static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range la
     hx_lease *lease = malloc(sizeof *lease);
     if (!lease)
         return HX_OUT_OF_MEMORY();
-    *lease =
-        (hx_lease){.store = chain->store, .layers = layers, .layer_bytes = hx_spec_layer_bytes(&chain->space->spec)};
-    hx_status status =
-        chain->remote->blocks.fetch(chain->remote->cluster, chain, blocks, layers, &lease->fetch, &lease->count);
-    if (status == HX_OK && !chain->target)
+    *lease = (hx_lease){
+        .transfers = transfers_of(chain), .layers = layers, .layer_bytes = hx_spec_layer_bytes(&chain->space->spec)};
+    hx_status status = transfers_of(chain)->remote->fetch(transfers_of(chain)->cluster, chain, blocks, layers,
+                                                          &lease->fetch, &lease->count);
+    if (status == HX_OK && !route_of(chain)->target)
         hx_note_pulled(chain, (hx_range){blocks.first, (uint32_t)lease->count});
     if (status == HX_OK)
         *lease_out = lease;
@@ -119,7 +121,7 @@ static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range la
 static bool is_here(const hx_chain *chain, size_t depth)
 {
     const hx_block *block = chain->remote_only ? NULL : hx_chain_block(chain, depth);
-    return block && (hx_block_tier(block) != HX_DISK || !hx_block_is_offline(chain->store, block));
+    return block && (hx_block_tier(block) != HX_DISK || !hx_block_is_offline(chain->index, block));
 }
 
 hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
@@ -128,16 +130,16 @@ hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range
     const hx_namespace_spec *spec = &chain->space->spec;
     HX_TRY(hx_slice_check(spec, &(hx_slice){layers, {0, spec->kv_heads}}));
     blocks = clip(chain, blocks.first, blocks.count);
-    hx_store_lock(chain->store);
-    if (chain->remote && blocks.count && !is_here(chain, blocks.first)) {
-        hx_store_unlock(chain->store);
+    hx_monitor_lock(transfers_of(chain)->lock);
+    if (chain->uses_remote && blocks.count && !is_here(chain, blocks.first)) {
+        hx_monitor_unlock(transfers_of(chain)->lock);
         hx_status status = start_fetch(chain, blocks, layers, lease_out);
-        chain->store->counters.room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
+        transfers_of(chain)->counters->room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
         return status;
     }
     blocks = window_of(chain, blocks, layers.count);
     hx_status status = start(&(hx_load_request){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns}, lease_out);
-    hx_store_unlock(chain->store);
+    hx_monitor_unlock(transfers_of(chain)->lock);
     return status;
 }
 
@@ -151,9 +153,9 @@ static hx_status await_layers(hx_lease *lease, uint32_t layers, int64_t deadline
 {
     size_t count = lease->arrived_layers ? lease->readable : lease->count, ready = count;
     if (layers == lease->layers.count)
-        ready = hx_load_await(lease->store, lease->copies, count, deadline_ns);
+        ready = hx_load_await(lease->transfers, lease->copies, count, deadline_ns);
     for (uint32_t layer = lease->arrived_layers; layers < lease->layers.count && layer < layers; layer++)
-        ready = hx_load_await_layer(lease->store, lease->copies, ready, lease->layers.first + layer, deadline_ns);
+        ready = hx_load_await_layer(lease->transfers, lease->copies, ready, lease->layers.first + layer, deadline_ns);
     if (ready < count && !lease->copies[ready]->failed)
         return HX_FAIL(HX_TIMEOUT, "the blocks did not load before the deadline");
     lease->readable = ready;
@@ -170,12 +172,12 @@ hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_
     assert(layer - lease->layers.first < lease->layers.count);
     uint32_t layers = layer - lease->layers.first + 1;
     if (lease->arrived_layers < layers && lease->fetch) {
-        HX_TRY(lease->store->remote->blocks.await(lease->fetch, deadline_ns, &lease->fetched, &lease->readable));
+        HX_TRY(lease->transfers->remote->await(lease->fetch, deadline_ns, &lease->fetched, &lease->readable));
         lease->arrived_layers = lease->layers.count;
     } else if (lease->arrived_layers < layers) {
-        hx_store_lock(lease->store);
+        hx_monitor_lock(lease->transfers->lock);
         hx_status status = await_layers(lease, layers, deadline_ns);
-        hx_store_unlock(lease->store);
+        hx_monitor_unlock(lease->transfers->lock);
         HX_TRY(status);
     }
     *blocks_out = lease->readable;
@@ -200,7 +202,7 @@ const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer)
     const hx_block_copy *copy = lease->copies[index];
     const hx_namespace_spec *spec = &copy->space->spec;
     uint32_t first = copy->layers < spec->layers ? lease->layers.first : 0;
-    return hx_block_copy_address(lease->store, copy, 0) + (layer - first) * hx_spec_layer_bytes(spec);
+    return hx_block_copy_address(lease->transfers->index, copy, 0) + (layer - first) * hx_spec_layer_bytes(spec);
 }
 
 const void *hx_lease_block(const hx_lease *lease, size_t index)
@@ -211,7 +213,7 @@ const void *hx_lease_block(const hx_lease *lease, size_t index)
 static void release(hx_lease *lease)
 {
     for (size_t i = 0; i < lease->count; i++)
-        hx_block_copy_unpin(lease->store, lease->copies[i]);
+        hx_block_copy_unpin(lease->transfers->index, lease->copies[i]);
     free(lease);
 }
 
@@ -219,15 +221,15 @@ void hx_lease_release(hx_lease *lease)
 {
     if (!lease)
         return;
-    hx_store *store = lease->store;
+    hx_transfers *transfers = lease->transfers;
     if (lease->fetch) {
-        store->remote->blocks.release(lease->fetch);
+        transfers->remote->release(lease->fetch);
         free(lease);
         return;
     }
-    hx_store_lock(store);
+    hx_monitor_lock(transfers->lock);
     release(lease);
-    hx_store_unlock(store);
+    hx_monitor_unlock(transfers->lock);
 }
 
 static hx_status read_window(const hx_chain *chain, size_t depth, int64_t deadline_ns)
@@ -246,8 +248,8 @@ hx_status hx_verify_block(const hx_chain *chain, size_t depth, int64_t deadline_
     /* A read that fails condemns only the copy that it read, and compaction may have made another meanwhile. */
     for (int tries = 0; tries < 3; tries++) {
         const hx_block *block = hx_chain_block(chain, depth);
-        if (!block || !hx_block_is_unverified(block) || hx_block_is_offline(chain->store, block) ||
-            (tries && hx_block_is_unreadable(chain->store, block)))
+        if (!block || !hx_block_is_unverified(block) || hx_block_is_offline(chain->index, block) ||
+            (tries && hx_block_is_unreadable(transfers_of(chain), block)))
             break;
         HX_TRY(read_window(chain, depth, deadline_ns));
     }
@@ -257,19 +259,19 @@ hx_status hx_verify_block(const hx_chain *chain, size_t depth, int64_t deadline_
 /* A load for each window, so that a get waits for no more than it needs. */
 hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *match_out)
 {
-    hx_store *store = chain->store;
+    hx_transfers *transfers = transfers_of(chain);
     hx_match total = {0};
     hx_block_copy *copies[MAX_WINDOW_BLOCKS];
     hx_range all = clip(chain, blocks.first, blocks.count);
-    blocks = (hx_range){all.first, store->options.dram_bytes && !chain->remote_only ? all.count : 0};
+    blocks = (hx_range){all.first, transfers->options->dram_bytes && !chain->remote_only ? all.count : 0};
     for (bool more = blocks.count > 0; more;) {
         hx_match match;
-        hx_store_lock(store);
+        hx_monitor_lock(transfers->lock);
         hx_range window = window_of(chain, blocks, chain->space->spec.layers);
         (void)hx_load_prefix(&(hx_load_request){chain, HX_DRAM, window, .purpose = HX_TO_PREFETCH}, copies, &match);
         for (size_t i = 0; i < match.blocks; i++)
-            hx_block_copy_unpin(store, copies[i]);
-        hx_store_unlock(store);
+            hx_block_copy_unpin(transfers->index, copies[i]);
+        hx_monitor_unlock(transfers->lock);
         total.blocks += match.blocks;
         for (size_t tier = 0; tier < HX_TIERS; tier++)
             total.blocks_at[tier] += match.blocks_at[tier];

@@ -1,8 +1,45 @@
-/* What the rest of the folder needs of leases. */
+/* Reads blocks through host memory. A lease pins a few of a chain's blocks there; kvstore/transfer/read_cursor.h reads
+ * a long context with one after another. It belongs to one thread at a time, which does not hold the store's lock. */
 #ifndef HX_KVSTORE_TRANSFER_LEASE_H
 #define HX_KVSTORE_TRANSFER_LEASE_H
 
-#include "kvstore/state.h"
+#include "kvstore/index/chain.h"
+
+typedef struct hx_lease hx_lease;
+
+/* Leases up to `max_blocks` cached blocks from `first_block` on, in host memory, and starts loading those that are not
+ * there. It takes fewer where room is short, so only an empty lease means a miss. HX_BUSY: all room is leased. */
+hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,
+                         hx_lease **lease_out);
+/* The same for a cursor over a long context: the store chooses how many of `blocks` make a good window for the tier
+ * that has them, and loads only `layers`. Blocks that are read in part are not promoted. */
+hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                                hx_lease **lease_out);
+/* How many windows a cursor should hold at once to keep the drives busy; at least 2. */
+size_t hx_chain_windows(const hx_chain *chain);
+/* How many blocks the lease took; the next lease may start there before this one has loaded. */
+size_t hx_lease_blocks(const hx_lease *lease);
+/* Waits for the loads. `*blocks_out` leading blocks are readable; if that is fewer than it took, the next was damaged
+ * and is now a miss. */
+hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out);
+/* Waits only for one of the lease's layers, which arrive in order. `*blocks_out` leading blocks have that layer
+ * verified and readable, though a later layer of one may yet turn out to be damaged. */
+hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_ns, size_t *blocks_out);
+/* One of the lease's layers of a block, valid until the release. The lease's later layers follow it in memory. */
+const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer);
+/* One whole block in interchange order, of a lease on all layers. */
+const void *hx_lease_block(const hx_lease *lease, size_t index);
+/* Never waits: memory that a load is still filling is reused only once that ends. */
+void hx_lease_release(hx_lease *lease);
+
+/* Starts bringing the cached prefix of `blocks` from disk into DRAM, behind other reads, and never waits. The match
+ * covers what is in memory or now on its way, by where it was: it stops at a miss, and where room is short. */
+hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *match_out);
+
+/* After a wait: whether its rows are in the chain's hx_read_target. */
+bool hx_lease_is_in_target(const hx_lease *lease);
+
+/* ---- Within the store, with its lock */
 
 /* For a put that is about to skip a block because the disk has it. If that is unverified, it is read with those that
  * follow, letting go of the lock meanwhile, and is then either known to be good or gone. */

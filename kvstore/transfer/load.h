@@ -3,7 +3,15 @@
 #ifndef HX_KVSTORE_TRANSFER_LOAD_H
 #define HX_KVSTORE_TRANSFER_LOAD_H
 
+#include "kvstore/index/allocator.h"
+#include "kvstore/index/block.h"
 #include "kvstore/index/block_copy.h"
+#include "kvstore/segment/segment.h"
+#include "kvstore/transfer/transfers.h"
+
+#include <stdatomic.h>
+
+typedef struct hx_load hx_load;
 
 typedef struct hx_move {
     hx_block_copy *to;   /* NULL once cancelled, so for a move from disk read it under the lock */
@@ -18,7 +26,7 @@ typedef struct hx_load_layer {
 } hx_load_layer;
 
 struct hx_load {
-    hx_store *store;
+    hx_transfers *transfers;
     hx_tier tier;
     size_t layer_bytes;
     hx_move *moves; /* in order of depth; all from memory, or all from disk */
@@ -37,8 +45,6 @@ struct hx_load {
 hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_block *block);
 /* The same for a private copy of a copy in the other memory tier. */
 hx_status hx_load_add_private(hx_load **load, const hx_alloc_request *alloc, hx_block_copy *from);
-/* Sets it going, letting go of the lock meanwhile. It frees itself. NULL is ignored. */
-void hx_load_start(hx_load *load);
 
 /* Gives back the room of the blocks that it has yet to read from disk and that nobody else waits for. Reads for devices
  * land in a staging buffer, so a drive that hangs need not hold that room. */
@@ -48,38 +54,27 @@ void hx_load_cancel(hx_load *load);
 void hx_load_fail(hx_load *load, const hx_move *move);
 /* Without the lock: the copies of these layers of that many moves have been submitted, or never will be. */
 void hx_load_queued(hx_load *load, hx_range layers, size_t moves);
+/* With this thread's error as the cause. */
+void hx_load_fail_all(hx_load *load);
+/* Submits the copies of a load between memory tiers, letting go of the lock meanwhile. */
+hx_status hx_load_copy_from_memory(hx_load *load);
 /* A holder is done with it, well or not. The last one ends it. */
 void hx_load_release(hx_load *load);
 
-typedef enum hx_purpose {
-    HX_TO_READ,     /* a hit */
-    HX_TO_PREFETCH, /* takes only room to spare, never waits for it, and reads behind the others */
-    HX_TO_VERIFY
-} hx_purpose;
-
-typedef struct hx_load_request {
-    const hx_chain *chain;
-    hx_tier tier;
-    hx_range blocks;
-    hx_range layers; /* none for all. With only some, a block on disk gets a private copy of those. */
-    int64_t deadline_ns;
-    hx_purpose purpose;
-} hx_load_request;
-
-/* Pins the leading cached blocks of a demand in one memory tier, and starts the loads that this takes. It
- * stops at a miss or when room runs out, and fails only if not even one cached block could be had. `copies_out`
- * gets `match_out->blocks` entries. */
-hx_status hx_load_prefix(const hx_load_request *request, hx_block_copy **copies_out, hx_match *match_out);
-
 /* Waits for these copies' loads. Returns how many leading ones are whole; the next one failed, or is still loading
  * at the deadline. */
-size_t hx_load_await(hx_store *store, hx_block_copy *const *copies, size_t count, int64_t deadline_ns);
+size_t hx_load_await(hx_transfers *transfers, hx_block_copy *const *copies, size_t count, int64_t deadline_ns);
 /* The same for one layer of copies in DRAM. */
-size_t hx_load_await_layer(hx_store *store, hx_block_copy *const *copies, size_t count, uint32_t layer,
+size_t hx_load_await_layer(hx_transfers *transfers, hx_block_copy *const *copies, size_t count, uint32_t layer,
                            int64_t deadline_ns);
 /* Waits only until one layer of them all is verified and on its way. A device that waits for the mark, unless that is
  * 0, then sees it. HX_CORRUPT if one failed and HX_TIMEOUT if one is late, with no error text. */
-hx_status hx_load_await_queued(hx_store *store, hx_block_copy *const *copies, size_t count, uint32_t layer,
+hx_status hx_load_await_queued(hx_transfers *transfers, hx_block_copy *const *copies, size_t count, uint32_t layer,
                                int64_t deadline_ns, uint64_t *mark_out);
+
+/* Reads or writes the copies' layers, with one batch for each device. Completes as hx_arena's submit does, so the
+ * lock must not be held. */
+void hx_copy_layers(hx_transfers *transfers, hx_operation operation, const hx_layer_copy *items, size_t count,
+                    hx_done *done, void *context);
 
 #endif

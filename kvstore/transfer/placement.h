@@ -2,7 +2,8 @@
 #ifndef HX_KVSTORE_TRANSFER_PLACEMENT_H
 #define HX_KVSTORE_TRANSFER_PLACEMENT_H
 
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
+#include "kvstore/transfer/transfers.h"
 
 typedef struct hx_placing {
     hx_namespace *space;
@@ -15,10 +16,9 @@ typedef struct hx_placing {
 
 /* Makes an empty segment for the leading blocks of `slots` that follow `parent`, evicting as needed. It has fewer slots
  * where the free space is in small pieces. HX_BUSY if reads are in the way, HX_NO_SPACE if nothing fits. */
-hx_status hx_place_segment(hx_store *store, const hx_placing *placing, hx_segment **segment_out);
-uint64_t hx_disk_free_bytes(const hx_store *store);
+hx_status hx_place_segment(hx_transfers *transfers, const hx_placing *placing, hx_segment **segment_out);
 /* Before a segment of new blocks is placed: evicts the tenant's own until its quota has room for them, or for fewer. */
-hx_status hx_place_within_quota(hx_store *store, const hx_namespace *space, const hx_key *parent, uint32_t slots,
-                                bool can_wait, uint32_t *slots_out);
+hx_status hx_place_within_quota(hx_transfers *transfers, const hx_namespace *space, const hx_key *parent,
+                                uint32_t slots, bool can_wait, uint32_t *slots_out);
 
 #endif

@@ -1,19 +1,25 @@
-/* Writing blocks through host memory. Bytes land in a private copy, which is keyed only when it is whole. */
+/*  Bytes land in a private copy, which is keyed only when it is whole. */
+#include "kvstore/transfer/put.h"
+
 #include "base/copy.h"
-#include "kvstore/context/context_table.h"
-#include "kvstore/index/block_table.h"
-#include "kvstore/index/chain.h"
-#include "kvstore/index/eviction.h"
+#include "kvstore/index/allocator.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/block_copy.h"
 #include "kvstore/index/hit_rate.h"
+#include "kvstore/index/lookup.h"
 #include "kvstore/index/partial.h"
+#include "kvstore/index/pin.h"
 #include "kvstore/index/request_tracker.h"
-#include "kvstore/remote_source.h"
-#include "kvstore/schema/tenant.h"
+#include "kvstore/index/victim_scan.h"
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/probe.h"
-#include "kvstore/segment/segment.h"
+#include "kvstore/transfer/disk_blocks.h"
 #include "kvstore/transfer/lease.h"
 #include "kvstore/transfer/load.h"
+#include "kvstore/transfer/load_start.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/remote.h"
+#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/writer.h"
 
 #include <stdlib.h>
@@ -41,10 +47,10 @@ static hx_access access_of(const hx_put *put)
 /* Back-pressure: unlike the engine, a put waits for the disk. */
 static hx_status persist(const hx_put *put, size_t depth)
 {
-    hx_store *store = put->chain->store;
+    hx_transfers *transfers = transfers_of(put->chain);
     while (!hx_writer_add(put->chain, depth, put->options.durable)) {
-        hx_writer_hurry(store);
-        if (!hx_store_wait(store, put->options.deadline_ns))
+        hx_writer_hurry(transfers);
+        if (!hx_monitor_wait(transfers->lock, put->options.deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
     }
     if (put->options.durable)
@@ -55,39 +61,40 @@ static hx_status persist(const hx_put *put, size_t depth)
 /* Lets go of what start_here took. */
 static void end_here(hx_put *put)
 {
-    hx_pins_release(put->chain->store, &put->pins);
-    hx_writer_count_durable_put(put->chain->store, -put->options.durable);
+    hx_pins_release(put->chain->index, &put->pins);
+    hx_writer_count_durable_put(transfers_of(put->chain), -put->options.durable);
     hx_writer_end_chain(put->chain);
 }
 
 static hx_status start_here(hx_put *put)
 {
     const hx_chain *chain = put->chain;
-    hx_store_lock(chain->store);
-    hx_status status = put->options.durable && chain->store->disk
-                           ? hx_probe_await_writable(chain->store, put->options.deadline_ns)
+    hx_monitor_lock(transfers_of(chain)->lock);
+    hx_status status = put->options.durable && transfers_of(chain)->disk
+                           ? hx_probe_await_writable(transfers_of(chain)->disk, put->options.deadline_ns)
                            : HX_OK;
     if (status == HX_OK && put->options.context)
-        status = hx_context_reserve(chain, put->options.context, &put->pins);
+        status = transfers_of(chain)->naming.reserve(transfers_of(chain)->naming.context, chain, put->options.context,
+                                                     &put->pins);
     if (status == HX_OK)
         hx_tracker_join(chain, access_of(put));
-    hx_writer_count_durable_put(chain->store, put->options.durable);
+    hx_writer_count_durable_put(transfers_of(chain), put->options.durable);
     /* The blocks before its first may be cache writes that are queued, or were left off the disk. */
     for (size_t depth = 0;
          status == HX_OK && put->options.durable && depth < put->depth && hx_chain_block(chain, depth); depth++)
         status = persist(put, depth);
     if (status != HX_OK)
         end_here(put);
-    hx_store_unlock(chain->store);
+    hx_monitor_unlock(transfers_of(chain)->lock);
     return status;
 }
 
 static hx_status start_remote(hx_put *put)
 {
-    const hx_remote_source *remote = put->chain->remote;
+    const hx_transfers *transfers = transfers_of(put->chain);
     if (put->options.context)
-        HX_TRY(hx_context_check(put->chain, put->options.context));
-    return remote->blocks.put_start(remote->cluster, put->chain, &put->options, &put->scatter);
+        HX_TRY(transfers->naming.check(put->chain, put->options.context));
+    return transfers->remote->put_start(transfers->cluster, put->chain, &put->options, &put->scatter);
 }
 
 hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out)
@@ -95,7 +102,7 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     const hx_namespace_spec *spec = &chain->space->spec;
     hx_slice slice = options->slice ? *options->slice : (hx_slice){{0, spec->layers}, {0, spec->kv_heads}};
     HX_TRY(hx_slice_check(spec, &slice));
-    if (options->durable && !chain->store->disk && !chain->remote)
+    if (options->durable && !transfers_of(chain)->disk && !chain->uses_remote)
         return HX_FAIL(HX_INVALID, "a durable put needs a disk tier; start the server with --disk");
     if ((options->durable || options->context) && options->slice)
         return HX_FAIL(HX_INVALID, "a slice cannot be put durably, as its block is not whole yet");
@@ -107,8 +114,8 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     put->options.slice = options->slice ? &put->slice : NULL;
     put->options.durable = options->durable || options->context;
     put->depth = HX_MIN(options->first_block, hx_chain_blocks(chain));
-    put->disk_errors = chain->store->counters.disk_errors;
-    hx_status status = chain->remote ? start_remote(put) : start_here(put);
+    put->disk_errors = transfers_of(chain)->disk_counters->errors;
+    hx_status status = chain->uses_remote ? start_remote(put) : start_here(put);
     if (status != HX_OK) {
         free(put);
         return status;
@@ -121,8 +128,15 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
  * successive blocks may complete in any order. */
 static bool lost_parent(const hx_put *put)
 {
-    size_t first = hx_spec_is_opaque(&put->chain->space->spec) ? put->options.first_block : 0;
+    size_t first = !hx_spec_has_fixed_depths(&put->chain->space->spec) ? put->options.first_block : 0;
     return !put->options.slice && put->depth > first && !hx_chain_block(put->chain, put->depth - 1);
+}
+
+static hx_slice_write slice_write_of(const hx_put *put)
+{
+    const hx_put_options *options = &put->options;
+    return (hx_slice_write){put->chain,        put->depth,       &put->slice,
+                            options->write_id, options->join_ms, options->deadline_ns};
 }
 
 static hx_status try_begin_block(hx_put *put)
@@ -132,13 +146,14 @@ static hx_status try_begin_block(hx_put *put)
     if (!chain->space->names)
         return HX_FAIL(HX_NOT_FOUND, "the namespace was deleted during the put");
     const hx_block *block = hx_chain_block(chain, put->depth);
-    if (block && !hx_block_wants_bytes(chain->store, block)) {
+    if (block && !hx_block_wants_bytes(chain->index, block)) {
         hx_tracker_touch(chain, put->depth);
         return persist(put, put->depth);
     }
     hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .passing_through = true};
+    hx_slice_write write = slice_write_of(put);
     if (put->options.slice)
-        return hx_partial_claim(&alloc, &put->options, &put->target);
+        return hx_block_copy_alloc_slice(&alloc, &write, &put->target);
     if (lost_parent(put) || hx_eviction_declines(chain, put->depth, hx_tracker_use(chain, put->depth)))
         return HX_NO_SPACE;
     return hx_block_copy_alloc(&alloc, &put->target);
@@ -148,7 +163,7 @@ static hx_status begin_block(hx_put *put)
 {
     hx_wait_budget wait = {.deadline_ns = put->options.deadline_ns, .for_leases = true};
     hx_status status = put->cut_short ? HX_OK : try_begin_block(put);
-    while (status == HX_BUSY && hx_await_room(put->chain->store, &wait))
+    while (status == HX_BUSY && hx_await_room(transfers_of(put->chain), &wait))
         status = try_begin_block(put);
     return status;
 }
@@ -156,25 +171,25 @@ static hx_status begin_block(hx_put *put)
 /* With the DRAM tier off, the fastest tier is the devices'. */
 static void promote(const hx_put *put)
 {
-    hx_store *store = put->chain->store;
-    if (store->options.dram_bytes || !store->options.device_bytes)
+    hx_transfers *transfers = transfers_of(put->chain);
+    if (transfers->options->dram_bytes || !transfers->options->device_bytes)
         return;
     hx_load *load = NULL;
     hx_wait_budget wait = {.deadline_ns = put->options.deadline_ns};
     hx_alloc_request alloc = {put->chain, put->depth, .tier = HX_DEVICE};
     for (hx_block *block; (block = put->target->block) && !block->in[HX_DEVICE];)
-        if (hx_load_add(&load, &alloc, block) != HX_BUSY || !hx_await_room(store, &wait))
+        if (hx_load_add(&load, &alloc, block) != HX_BUSY || !hx_await_room(transfers, &wait))
             break;
     hx_load_start(load);
 }
 
 static hx_status end_block(hx_put *put)
 {
-    hx_store *store = put->chain->store;
+    hx_transfers *transfers = transfers_of(put->chain);
     if (!put->target)
         return HX_OK;
-    bool whole =
-        !put->options.slice || hx_partial_fill(&(hx_claim){put->chain, put->depth, &put->options, put->target});
+    hx_slice_write write = slice_write_of(put);
+    bool whole = !put->options.slice || hx_partial_fill(&write, put->target);
     hx_status status = HX_OK;
     if (whole)
         status = lost_parent(put) ? HX_NO_SPACE : hx_block_copy_publish(put->target, put->chain, put->depth);
@@ -185,7 +200,7 @@ static hx_status end_block(hx_put *put)
     }
     if (whole && (status == HX_OK || status == HX_EXISTS))
         status = persist(put, put->depth);
-    hx_block_copy_unpin(store, put->target);
+    hx_block_copy_unpin(transfers->index, put->target);
     put->target = NULL;
     return status;
 }
@@ -193,9 +208,9 @@ static hx_status end_block(hx_put *put)
 /* A context larger than the budgets keeps its start. */
 static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
 {
-    hx_store_lock(put->chain->store);
+    hx_monitor_lock(transfers_of(put->chain)->lock);
     hx_status status = step(put);
-    hx_store_unlock(put->chain->store);
+    hx_monitor_unlock(transfers_of(put->chain)->lock);
     put->cut_short = put->cut_short || status == HX_NO_SPACE;
     return status == HX_NO_SPACE ? HX_OK : status;
 }
@@ -204,7 +219,7 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
 {
     const hx_chain *chain = put->chain;
     if (put->scatter)
-        return chain->remote->blocks.put_append(put->scatter, bytes, size);
+        return transfers_of(chain)->remote->put_append(put->scatter, bytes, size);
     for (const char *next = bytes; size > 0;) {
         if (put->depth == hx_chain_blocks(chain))
             return HX_FAIL(HX_INVALID, "the data is longer than the %zu whole blocks that the tokens make", put->depth);
@@ -213,7 +228,7 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
         size_t row = put->received / put->row_bytes, column = put->received % put->row_bytes;
         size_t count = HX_MIN(size, put->row_bytes - column);
         if (put->target)
-            hx_copy_streaming(hx_block_copy_address(chain->store, put->target, 0) +
+            hx_copy_streaming(hx_block_copy_address(chain->index, put->target, 0) +
                                   hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column,
                               next, count);
         next += count;
@@ -237,17 +252,17 @@ static hx_status persist_again(const hx_put *put)
         hx_block *block = hx_chain_block(put->chain, depth);
         if (!block)
             break;
-        lost = lost || !hx_block_is_durable(put->chain->store, block);
+        lost = lost || !hx_block_is_durable(transfers_of(put->chain), block);
         hx_tracker_touch(put->chain, depth);
         HX_TRY(persist(put, depth));
     }
-    return lost ? hx_writer_sync(put->chain->store, true, put->options.deadline_ns) : HX_OK;
+    return lost ? hx_writer_sync(transfers_of(put->chain), true, put->options.deadline_ns) : HX_OK;
 }
 
 static hx_status settle(const hx_put *put, size_t *stored_out)
 {
     const hx_chain *chain = put->chain;
-    hx_store *store = chain->store;
+    hx_transfers *transfers = transfers_of(chain);
     size_t blocks = hx_chain_blocks(chain), on_disk = 0, in_memory = 0;
     if (put->depth < blocks)
         return HX_FAIL(HX_INVALID, "the data ends in block %zu, but the tokens make %zu whole blocks", put->depth + 1,
@@ -256,21 +271,22 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
     bool overflows =
         blocks * hx_spec_block_bytes(&chain->space->spec) > chain->space->tenant->in[HX_DRAM].capacity_bytes;
     if (put->options.durable) {
-        HX_TRY(hx_writer_sync(store, true, put->options.deadline_ns));
+        HX_TRY(hx_writer_sync(transfers, true, put->options.deadline_ns));
         HX_TRY(persist_again(put));
     } else if (overflows) {
-        HX_TRY(hx_writer_drain(store, put->options.deadline_ns));
+        HX_TRY(hx_writer_drain(transfers, put->options.deadline_ns));
     }
     hx_tracker_join(chain, access_of(put));
     size_t stored = 0;
     for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {
-        on_disk += on_disk == stored && (put->options.durable ? hx_block_is_durable(store, block) : !!block->segment);
+        on_disk +=
+            on_disk == stored && (put->options.durable ? hx_block_is_durable(transfers, block) : !!block->segment);
         in_memory += in_memory == stored && (block->in[HX_DEVICE] || block->in[HX_DRAM]);
     }
     if (put->options.durable && on_disk < blocks) {
-        HX_TRY(hx_disk_check_writable(store->disk));
-        if (put->disk_errors != store->counters.disk_errors)
-            return hx_writer_last_error(store);
+        HX_TRY(hx_disk_check_writable(transfers->disk));
+        if (put->disk_errors != transfers->disk_counters->errors)
+            return hx_disk_last_error(transfers->disk);
         if (stored < HX_MIN(put->options.first_block, blocks))
             return HX_FAIL(HX_NOT_FOUND, "only %zu of the %zu blocks are cached; put the rest", stored, blocks);
         return HX_FAIL(HX_NO_SPACE,
@@ -286,11 +302,13 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
 static hx_status finish_here(hx_put *put, hx_put_result *result_out)
 {
     size_t stored = 0;
-    hx_store_lock(put->chain->store);
+    hx_monitor_lock(transfers_of(put->chain)->lock);
     hx_status status = settle(put, &stored);
     if (status == HX_OK && put->options.context)
-        status = hx_context_commit(put->chain, put->options.context, &put->pins, put->options.deadline_ns);
-    hx_store_unlock(put->chain->store);
+        status = transfers_of(put->chain)
+                     ->naming.commit(transfers_of(put->chain)->naming.context, put->chain, put->options.context,
+                                     &put->pins, put->options.deadline_ns);
+    hx_monitor_unlock(transfers_of(put->chain)->lock);
     if (status == HX_OK)
         *result_out = (hx_put_result){stored, put->new_blocks};
     return status;
@@ -298,8 +316,8 @@ static hx_status finish_here(hx_put *put, hx_put_result *result_out)
 
 hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
 {
-    hx_status status =
-        put->scatter ? put->chain->remote->blocks.put_finish(put->scatter, result_out) : finish_here(put, result_out);
+    hx_status status = put->scatter ? transfers_of(put->chain)->remote->put_finish(put->scatter, result_out)
+                                    : finish_here(put, result_out);
     size_t blocks = hx_chain_blocks(put->chain);
     if (status == HX_OK) /* other ranks may have yet to ask about the blocks that lack their slices */
         hx_note_put(put->chain, HX_MIN(put->options.first_block, blocks),
@@ -312,18 +330,19 @@ void hx_put_abort(hx_put *put)
 {
     if (!put)
         return;
-    hx_store *store = put->chain->store;
+    hx_transfers *transfers = transfers_of(put->chain);
     if (put->scatter) {
-        put->chain->remote->blocks.put_free(put->scatter);
+        transfers_of(put->chain)->remote->put_free(put->scatter);
         free(put);
         return;
     }
-    hx_store_lock(store);
+    hx_monitor_lock(transfers->lock);
     if (put->target) {
-        hx_partial_abandon(&(hx_claim){put->chain, put->depth, &put->options, put->target});
-        hx_block_copy_unpin(store, put->target);
+        hx_slice_write write = slice_write_of(put);
+        hx_partial_abandon(&write, put->target);
+        hx_block_copy_unpin(transfers->index, put->target);
     }
     end_here(put);
-    hx_store_unlock(store);
+    hx_monitor_unlock(transfers->lock);
     free(put);
 }

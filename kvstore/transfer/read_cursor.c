@@ -1,6 +1,7 @@
 #include "kvstore/transfer/read_cursor.h"
 
 #include "base/clock.h"
+#include "base/error.h"
 
 #include <assert.h>
 #include <string.h>

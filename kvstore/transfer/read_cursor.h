@@ -4,7 +4,10 @@
 #ifndef HX_KVSTORE_TRANSFER_READ_CURSOR_H
 #define HX_KVSTORE_TRANSFER_READ_CURSOR_H
 
-#include "kvstore/store.h"
+#include "base/metrics.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/schema/store_options.h"
+#include "kvstore/transfer/lease.h"
 
 enum { HX_MAX_READ_WINDOWS = HX_MAX_DRIVES + 2 };
 

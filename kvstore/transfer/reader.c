@@ -1,8 +1,13 @@
+#include "kvstore/transfer/reader.h"
+
 #include "base/thread.h"
 #include "base/time_slice.h"
 #include "gpu/device/pages.h"
+#include "kvstore/segment/format.h"
 #include "kvstore/segment/watchdog.h"
 #include "kvstore/transfer/disk_read.h"
+#include "kvstore/transfer/private.h"
+#include "tiers/memory/memory_arena.h"
 
 #include <stdlib.h>
 
@@ -22,7 +27,7 @@ static bool continues(const hx_move *move, const hx_move *first)
 
 static hx_reader *reader_of(const hx_load *load)
 {
-    return load->store->disk->drives[load->moves->segment->drive].reader;
+    return load->transfers->readers[load->moves->segment->drive];
 }
 
 hx_status hx_reader_add(hx_load *load)
@@ -31,7 +36,7 @@ hx_status hx_reader_add(hx_load *load)
     size_t ranges = 0;
     for (const hx_move *move = load->moves; move < end; move++)
         ranges += !continues(move, load->moves);
-    job *added = calloc(1, sizeof *added + ranges * sizeof(slot_range));
+    read_job *added = calloc(1, sizeof *added + ranges * sizeof(slot_range));
     if (!added)
         return HX_OUT_OF_MEMORY();
     added->load = load;
@@ -49,10 +54,10 @@ hx_status hx_reader_add(hx_load *load)
             hx_list_init(&part->early);
         }
         part->count++;
-        part->in_place = part->in_place && move->to && hx_block_copy_suits_disk(load->store, move->to);
+        part->in_place = part->in_place && move->to && hx_block_copy_suits_disk(load->transfers->index, move->to);
     }
     load->holders++;
-    hx_watchdog_wake(load->store);
+    hx_watchdog_wake(load->transfers->disk);
     post(reader_of(load), &reader_of(load)->new_jobs, &added->link);
     return HX_OK;
 }
@@ -73,7 +78,7 @@ static uint64_t window_of(const slot_range *part)
 }
 
 /* False if it must wait for the window. */
-static bool ask(hx_reader *reader, job *owner, slot_range *part, hx_range layers)
+static bool ask(hx_reader *reader, read_job *owner, slot_range *part, hx_range layers)
 {
     disk_read wanted = {.reader = reader, .owner = owner, .part = part, .layers = layers};
     wanted.staged = !layers.count || !part->in_place;
@@ -84,7 +89,7 @@ static bool ask(hx_reader *reader, job *owner, slot_range *part, hx_range layers
         wanted.bytes = hx_round_up(end, HX_DISK_ALIGNMENT) - wanted.start;
     }
     /* A load from several segments has them on several drives. */
-    uint64_t window = window_of(part) * HX_MIN(owner->count, reader->store->disk->drive_count);
+    uint64_t window = window_of(part) * HX_MIN(owner->count, reader->transfers->sizes.drive_count);
     if (reader->inflight_bytes &&
         reader->inflight_bytes + wanted.bytes > (owner->load->prefetch ? PREFETCH_WINDOW_BYTES : window))
         return false;
@@ -95,7 +100,7 @@ static bool ask(hx_reader *reader, job *owner, slot_range *part, hx_range layers
     if (!read) {
         if (has_buffer)
             hx_extents_give_back(&reader->staging->extents, wanted.buffer, wanted.bytes);
-        hx_slot_range_give_up(reader->store, owner, part, HX_OUT_OF_MEMORY());
+        hx_slot_range_give_up(reader->transfers, owner, part, HX_OUT_OF_MEMORY());
         return true;
     }
     *read = wanted;
@@ -103,13 +108,13 @@ static bool ask(hx_reader *reader, job *owner, slot_range *part, hx_range layers
     owner->turn_bytes += read->bytes;
     part->next_layer += layers.count;
     reader->inflight_bytes += read->bytes;
-    reader->store->counters.disk_read_bytes += read->bytes;
+    reader->transfers->disk_counters->read_bytes += read->bytes;
     hx_read_submit(read);
     return true;
 }
 
 /* A staged read takes in the slots that are not wanted, which pays only where they are few. */
-static uint32_t layers_at_once(const job *owner, const slot_range *part)
+static uint32_t layers_at_once(const read_job *owner, const slot_range *part)
 {
     bool dense = 4 * part->count >= 3 * part->moves->segment->slots;
     size_t bytes = part->in_place ? part->count * owner->layer_bytes : part->layout.stripe_bytes;
@@ -118,7 +123,7 @@ static uint32_t layers_at_once(const job *owner, const slot_range *part)
 }
 
 /* False if the window is full. */
-static bool advance(hx_reader *reader, job *owner)
+static bool advance(hx_reader *reader, read_job *owner)
 {
     for (; owner->headers_asked < owner->count; owner->headers_asked++)
         if (!ask(reader, owner, &owner->ranges[owner->headers_asked], (hx_range){0, 0}))
@@ -135,12 +140,12 @@ static bool advance(hx_reader *reader, job *owner)
     return true;
 }
 
-static void free_job(job *owner)
+static void free_job(read_job *owner)
 {
-    hx_store *store = owner->load->store;
-    hx_store_lock(store);
+    hx_transfers *transfers = owner->load->transfers;
+    hx_monitor_lock(transfers->lock);
     hx_load_release(owner->load);
-    hx_store_unlock(store);
+    hx_monitor_unlock(transfers->lock);
     hx_list_remove(&owner->link);
     for (size_t i = 0; i < owner->count; i++)
         free(owner->ranges[i].header);
@@ -151,7 +156,7 @@ static void free_job(job *owner)
 static bool advance_jobs(hx_reader *reader, bool prefetches)
 {
     HX_LIST_EACH (link, &reader->jobs) {
-        job *owner = HX_CONTAINER(link, job, link);
+        read_job *owner = HX_CONTAINER(link, read_job, link);
         if (owner->load->prefetch == prefetches && !advance(reader, owner)) {
             if (owner->turn_bytes >= TURN_BYTES) {
                 owner->turn_bytes = 0;
@@ -171,7 +176,7 @@ static void work(hx_reader *reader, disk_read *completed)
     if (advance_jobs(reader, false))
         advance_jobs(reader, true);
     HX_LIST_EACH (link, &reader->jobs) {
-        job *owner = HX_CONTAINER(link, job, link);
+        read_job *owner = HX_CONTAINER(link, read_job, link);
         if (owner->next_layer == owner->end_layer && !owner->open_reads)
             free_job(owner);
     }
@@ -203,17 +208,19 @@ static void *serve(void *argument)
     return NULL;
 }
 
-hx_status hx_reader_start(hx_store *store, hx_reader **reader_out)
+hx_status hx_reader_start(hx_transfers *transfers, hx_reader **reader_out)
 {
     hx_reader *reader = malloc(sizeof *reader);
     if (!reader)
         return HX_OUT_OF_MEMORY();
-    *reader = (hx_reader){.store = store, .mutex = PTHREAD_MUTEX_INITIALIZER, .arrived = PTHREAD_COND_INITIALIZER};
+    *reader =
+        (hx_reader){.transfers = transfers, .mutex = PTHREAD_MUTEX_INITIALIZER, .arrived = PTHREAD_COND_INITIALIZER};
     hx_list_init(&reader->jobs);
     hx_list_init(&reader->new_jobs);
     hx_list_init(&reader->completions);
-    uint64_t bytes = HX_MIN(STAGING_BYTES, store->disk->drive_bytes);
-    hx_status status = hx_arena_open_dram(store->options.gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &reader->staging);
+    uint64_t bytes = HX_MIN(STAGING_BYTES, transfers->sizes.drive_bytes);
+    hx_status status =
+        hx_arena_open_dram(transfers->options->gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &reader->staging);
     if (status == HX_OK) {
         hx_pages_touch(reader->staging->memory, HX_MIN(bytes, STAGED_WINDOW_BYTES));
         status = hx_thread_start("disk reader", serve, reader, &reader->thread);

@@ -4,11 +4,13 @@
 #ifndef HX_KVSTORE_TRANSFER_READER_H
 #define HX_KVSTORE_TRANSFER_READER_H
 
-#include "kvstore/segment/disk.h"
 #include "kvstore/transfer/load.h"
+#include "kvstore/transfer/transfers.h"
+
+typedef struct hx_reader hx_reader;
 
 /* These two are called without the lock; the stop, once no load is running. It takes NULL. */
-hx_status hx_reader_start(hx_store *store, hx_reader **reader_out);
+hx_status hx_reader_start(hx_transfers *transfers, hx_reader **reader_out);
 void hx_reader_stop(hx_reader *reader);
 
 /* Takes on a load from disk, and holds it until every move has arrived or failed. */

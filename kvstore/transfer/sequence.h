@@ -7,8 +7,10 @@
 #ifndef HX_KVSTORE_TRANSFER_SEQUENCE_H
 #define HX_KVSTORE_TRANSFER_SEQUENCE_H
 
-#include "gpu/gpu.h"
-#include "kvstore/store.h"
+#include "gpu/device/device.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/schema/store_options.h"
+#include "kvstore/transfer/lease.h"
 
 typedef struct hx_sequence hx_sequence;
 

@@ -1,8 +1,15 @@
 /* Moves a live sequence down the tiers: some blocks, so that it can outgrow the devices, or all, to give way. */
-#include "kvstore/index/block_table.h"
+#include "kvstore/index/allocator.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/block_copy.h"
 #include "kvstore/index/chain.h"
+#include "kvstore/index/lookup.h"
 #include "kvstore/transfer/load.h"
+#include "kvstore/transfer/load_start.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/sequence.h"
 #include "kvstore/transfer/sequence_state.h"
+#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/writer.h"
 
 /* Each shed waits for the disk, so it takes enough to last for many steps. */
@@ -26,14 +33,14 @@ static bool is_on_its_way_down(const hx_block *block)
     return block->dirty || (block->in[HX_DRAM] && block->in[HX_DRAM]->load);
 }
 
-static bool is_held_below(const hx_store *store, const hx_block *block)
+static bool is_held_below(const hx_transfers *transfers, const hx_block *block)
 {
-    return block->segment || (store->options.dram_bytes && block->in[HX_DRAM] && !block->in[HX_DRAM]->load);
+    return block->segment || (transfers->options->dram_bytes && block->in[HX_DRAM] && !block->in[HX_DRAM]->load);
 }
 
 bool hx_sequence_finds_disk_stalled(hx_sequence *sequence)
 {
-    uint64_t bytes = sequence->chain->store->counters.disk_written_bytes;
+    uint64_t bytes = transfers_of(sequence->chain)->disk_counters->written_bytes;
     if (!sequence->stall_due_ns || bytes != sequence->disk_bytes)
         sequence->stall_due_ns = hx_deadline_in_ms(HX_WRITE_STALL_MS);
     sequence->disk_bytes = bytes;
@@ -79,7 +86,7 @@ static descent observe(const hx_sequence *sequence)
     for (size_t depth = sequence->shedding.first; depth < sequence->shedding.end; depth++) {
         const hx_block *block = sequence->copies[depth] ? hx_chain_block(sequence->chain, depth) : NULL;
         all.is_moving |= block && is_on_its_way_down(block);
-        all.is_held_below &= !block || is_held_below(sequence->chain->store, block);
+        all.is_held_below &= !block || is_held_below(transfers_of(sequence->chain), block);
     }
     return all;
 }
@@ -93,33 +100,33 @@ static hx_status fail_for_the_disk(hx_status status)
 /* HX_OK once the chosen blocks are as far down as they will get. With a stalled disk, DRAM is far enough. */
 static hx_status write_down(hx_sequence *sequence)
 {
-    hx_store *store = sequence->chain->store;
+    hx_transfers *transfers = transfers_of(sequence->chain);
     bool queued = queue_writes(sequence);
-    hx_writer_hurry(store);
+    hx_writer_hurry(transfers);
     if (queued && !observe(sequence).is_moving)
         return HX_OK;
-    if ((queued && !store->counters.dirty_bytes) || !hx_sequence_finds_disk_stalled(sequence))
+    if ((queued && !transfers->counters->dirty_bytes) || !hx_sequence_finds_disk_stalled(sequence))
         return fail_for_the_disk(HX_TIMEOUT);
     if (!observe(sequence).is_held_below) {
         write_again(sequence, sequence->shedding.first);
         return fail_for_the_disk(HX_IO);
     }
-    hx_writer_give_up(store);
+    hx_writer_give_up(transfers);
     return HX_OK;
 }
 
 static hx_status shed(hx_sequence *sequence, size_t blocks)
 {
-    hx_store *store = sequence->chain->store;
+    hx_transfers *transfers = transfers_of(sequence->chain);
     size_t before = sequence->away;
     if (!sequence->shedding.end)
         HX_TRY(choose_blocks(sequence, blocks));
     HX_TRY(write_down(sequence));
     for (size_t depth = sequence->shedding.first; depth < sequence->shedding.end; depth++) {
         const hx_block *block = hx_chain_block(sequence->chain, depth);
-        if (!is_on_device(sequence->copies[depth]) || !block || !is_held_below(store, block))
+        if (!is_on_device(sequence->copies[depth]) || !block || !is_held_below(transfers, block))
             continue;
-        hx_block_copy_unpin(store, sequence->copies[depth]);
+        hx_block_copy_unpin(transfers->index, sequence->copies[depth]);
         sequence->copies[depth] = NULL;
         sequence->away++;
     }
@@ -135,12 +142,12 @@ static hx_status shed(hx_sequence *sequence, size_t blocks)
 
 hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks)
 {
-    hx_store *store = sequence->chain->store;
+    hx_transfers *transfers = transfers_of(sequence->chain);
     if (sequence->loading)
         return HX_FAIL(HX_BUSY, "busy: the sequence is still loading");
-    hx_store_lock(store);
+    hx_monitor_lock(transfers->lock);
     hx_status status = shed(sequence, blocks);
-    hx_store_unlock(store);
+    hx_monitor_unlock(transfers->lock);
     return status;
 }
 
@@ -154,7 +161,7 @@ static hx_status start_copy(const hx_chain *chain, size_t depth, hx_block_copy *
     hx_status status = hx_load_add_private(&load, &alloc, from);
     if (status == HX_OK) {
         *copy_out = load->moves->to;
-        hx_block_copy_pin(chain->store, *copy_out);
+        hx_block_copy_pin(chain->index, *copy_out);
     }
     hx_load_start(load);
     return status;
@@ -163,7 +170,7 @@ static hx_status start_copy(const hx_chain *chain, size_t depth, hx_block_copy *
 void hx_sequence_drop_tail(hx_sequence *sequence)
 {
     if (sequence->parked_tail)
-        hx_block_copy_unpin(sequence->chain->store, sequence->parked_tail);
+        hx_block_copy_unpin(sequence->chain->index, sequence->parked_tail);
     sequence->parked_tail = NULL;
 }
 
@@ -171,7 +178,7 @@ void hx_sequence_park(hx_sequence *sequence)
 {
     const hx_chain *chain = sequence->chain;
     hx_sequence_drop_late(sequence);
-    hx_store_lock(chain->store);
+    hx_monitor_lock(transfers_of(chain)->lock);
     /* Without room for it, its few tokens are recomputed. */
     if (!sequence->parked_tail && sequence->known_tokens % chain->space->spec.block_tokens &&
         start_copy(chain, sequence->keyed, sequence->copies[sequence->keyed], &sequence->parked_tail) == HX_OK)
@@ -181,7 +188,7 @@ void hx_sequence_park(hx_sequence *sequence)
         hx_writer_end_chain(chain);
     }
     hx_sequence_keep_first(sequence, 0);
-    hx_store_unlock(chain->store);
+    hx_monitor_unlock(transfers_of(chain)->lock);
 }
 
 hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns)
@@ -190,12 +197,12 @@ hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns)
     size_t depth = sequence->count;
     if (!sequence->parked_tail || sequence->away || sequence->parked_tokens / chain->space->spec.block_tokens != depth)
         return HX_OK;
-    if (!hx_load_await(chain->store, &sequence->parked_tail, 1, deadline_ns))
+    if (!hx_load_await(transfers_of(chain), &sequence->parked_tail, 1, deadline_ns))
         return sequence->parked_tail->failed ? HX_OK : HX_FAIL(HX_BUSY, "busy: the sequence is still moving down");
     hx_status status;
     hx_wait_budget wait = {.deadline_ns = deadline_ns};
     while ((status = start_copy(chain, depth, sequence->parked_tail, &sequence->copies[depth])) == HX_BUSY &&
-           hx_await_room(chain->store, &wait))
+           hx_await_room(transfers_of(chain), &wait))
         continue;
     HX_TRY(status);
     sequence->loading = ++sequence->count;

@@ -1,8 +1,10 @@
-/* What sequence.c and sequence_spill.c share. The functions need the store's lock. */
+/* What a sequence's three files share. The functions need the store's lock. */
 #ifndef HX_KVSTORE_TRANSFER_SEQUENCE_STATE_H
 #define HX_KVSTORE_TRANSFER_SEQUENCE_STATE_H
 
-#include "kvstore/state.h"
+#include "kvstore/index/block.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/transfer/lease.h"
 #include "kvstore/transfer/sequence.h"
 
 struct hx_sequence {
@@ -42,5 +44,8 @@ void hx_sequence_drop_tail(hx_sequence *sequence);
 bool hx_sequence_finds_disk_stalled(hx_sequence *sequence);
 /* Without the lock. */
 void hx_sequence_drop_late(hx_sequence *sequence);
+
+/* The most blocks of one sequence that the devices hold. */
+size_t hx_sequence_device_blocks(const hx_namespace_spec *spec, const hx_store_options *budgets);
 
 #endif

@@ -3,12 +3,15 @@
 #ifndef HX_KVSTORE_TRANSFER_WRITE_BATCH_H
 #define HX_KVSTORE_TRANSFER_WRITE_BATCH_H
 
+#include "kvstore/index/block.h"
+#include "kvstore/index/chain.h"
 #include "kvstore/segment/format.h"
-#include "kvstore/state.h"
+#include "kvstore/segment/segment.h"
+#include "kvstore/transfer/transfers.h"
 
 typedef struct hx_write_batch {
     hx_link link;
-    hx_store *store;
+    hx_transfers *transfers;
     uint64_t ticket; /* batches are numbered as they start */
     int64_t due_ns;  /* until then it waits for more blocks */
     hx_namespace *space;
@@ -44,21 +47,21 @@ size_t hx_write_batch_staging_bytes(const hx_write_batch *batch);
 bool hx_write_batch_lacks_parent(const hx_write_batch *batch);
 /* Gives it a segment, as hx_place_segment does; blocks that this has no slot for go to a new batch, linked after it.
  * Also HX_NO_SPACE if it lacks its parent. */
-hx_status hx_write_batch_place(hx_store *store, hx_write_batch *batch, bool can_wait, uint64_t *hole_bytes_out);
+hx_status hx_write_batch_place(hx_transfers *transfers, hx_write_batch *batch, bool can_wait, uint64_t *hole_bytes_out);
 /* Without the lock: lays the segment out in `staging`, which is in a DRAM tier, and starts writing it. After success,
  * `done` is called with the batch as hx_arena's submit does. */
 hx_status hx_write_batch_write(hx_write_batch *batch, char *staging, hx_done *done);
 /* Counts the write as dropped and lets go of its blocks, while the segment may still be on its way to the drive. */
-void hx_write_batch_abandon(hx_store *store, hx_write_batch *batch);
+void hx_write_batch_abandon(hx_transfers *transfers, hx_write_batch *batch);
 /* The same, but the blocks go to a new batch, which is in no list. NULL when out of memory. */
 hx_write_batch *hx_write_batch_clone(hx_write_batch *batch);
 /* Once its write is over: records its segment, if it has one. A batch whose write failed may then be placed again. */
-void hx_write_batch_leave_segment(hx_store *store, hx_write_batch *batch);
+void hx_write_batch_leave_segment(hx_transfers *transfers, hx_write_batch *batch);
 /* Whether it has a block whose copy on disk could not be read. That copy may be durable, so this one must be synced
  * before it is finished. */
 bool hx_write_batch_replaces(const hx_write_batch *batch);
 /* Unlinks and frees it. If its bytes are `written`, the segment joins the index; otherwise the write counts as dropped.
  * For one that replaces, it lets go of the lock meanwhile. */
-void hx_write_batch_finish(hx_store *store, hx_write_batch *batch, bool written);
+void hx_write_batch_finish(hx_transfers *transfers, hx_write_batch *batch, bool written);
 
 #endif

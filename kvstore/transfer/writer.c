@@ -1,17 +1,22 @@
+#include "kvstore/transfer/writer.h"
+
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
-#include "kvstore/index/chain.h"
 #include "kvstore/index/eviction.h"
-#include "kvstore/schema/tenant.h"
+#include "kvstore/index/lookup.h"
 #include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/write_budget.h"
+#include "kvstore/transfer/disk_blocks.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/write_batch.h"
 #include "kvstore/transfer/writer_state.h"
 
 enum { LINGER_MS = 500, MAX_OPEN_BATCHES = 256 };
 
-void hx_writer_wake(hx_store *store)
+void hx_writer_wake(hx_transfers *transfers)
 {
-    if (writer_of(store))
-        pthread_cond_signal(&writer_of(store)->has_work);
+    if (transfers->writer)
+        pthread_cond_signal(&transfers->writer->has_work);
 }
 
 /* The queued batch that this block would continue. */
@@ -27,56 +32,58 @@ static hx_write_batch *batch_before(const hx_writer *writer, const hx_chain *cha
 
 static bool within_budget(const hx_chain *chain, const hx_block *block)
 {
-    hx_store *store = chain->store;
-    if (!store->options.daily_write_bytes)
+    hx_transfers *transfers = transfers_of(chain);
+    if (!transfers->options->daily_write_bytes)
         return true;
-    const hx_block *parent = hx_index_parent(store, block);
-    bool stands_alone = !block->depth || hx_spec_is_opaque(&chain->space->spec);
-    bool admitted =
-        hx_write_budget_admits(&store->disk->write_budget, hx_now_ns(), spent_bytes(store),
-                               hx_spec_block_bytes(&chain->space->spec), hx_eviction_reuse_chance(store, block));
+    const hx_block *parent = hx_index_parent(transfers->index, block);
+    bool stands_alone = !block->depth || !hx_spec_needs_parent(&chain->space->spec);
+    bool admitted = hx_write_budget_admits(&transfers->write_budget, hx_now_ns(), spent_bytes(transfers),
+                                           hx_spec_block_bytes(&chain->space->spec),
+                                           hx_eviction_reuse_chance(transfers->index, block));
     return admitted && (stands_alone || (parent && (parent->segment || parent->dirty)));
 }
 
 /* A named context's copy is given up only for a durable put. */
-static bool needs_copy(const hx_store *store, const hx_block *block, bool durable)
+static bool needs_copy(const hx_transfers *transfers, const hx_block *block, bool durable)
 {
-    return !block->dirty && (!block->segment || (hx_block_is_unreadable(store, block) && (durable || !block->named)));
+    return !block->dirty &&
+           (!block->segment || (hx_block_is_unreadable(transfers, block) && (durable || !block->named)));
 }
 
 /* However much others have waiting, a tenant may queue its part, which lies in its own memory. */
-static bool has_own_place(const hx_store *store, const hx_tenant *tenant, uint64_t bytes)
+static bool has_own_place(const hx_transfers *transfers, const hx_tenant *tenant, uint64_t bytes)
 {
-    uint64_t part = HX_MIN(hx_tenant_share(store, store->options.dirty_bytes), tenant->in[HX_DRAM].reserved_bytes / 2);
+    uint64_t part = HX_MIN(hx_tenant_share(transfers->options, transfers->options->dirty_bytes),
+                           tenant->in[HX_DRAM].reserved_bytes / 2);
     return !tenant->dirty_bytes || tenant->dirty_bytes + bytes <= part;
 }
 
 bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
 {
-    hx_store *store = chain->store;
-    hx_writer *writer = writer_of(store);
+    hx_transfers *transfers = transfers_of(chain);
+    hx_writer *writer = transfers->writer;
     hx_block *block = writer ? hx_chain_block(chain, depth) : NULL;
-    hx_tier source = block && needs_copy(store, block, durable) ? hx_block_tier(block) : HX_TIERS;
+    hx_tier source = block && needs_copy(transfers, block, durable) ? hx_block_tier(block) : HX_TIERS;
     if (source >= HX_DISK)
         return true;
-    if (hx_disk_check_writable(store->disk) != HX_OK) {
-        store->counters.dropped_writes++;
+    if (hx_disk_check_writable(transfers->disk) != HX_OK) {
+        transfers->counters->dropped_writes++;
         return true;
     }
-    uint64_t dirty_bytes = store->counters.dirty_bytes, bytes = hx_spec_block_bytes(&chain->space->spec);
-    bool fits = dirty_bytes + bytes <= store->options.dirty_bytes &&
-                (source == HX_DEVICE || hx_background_may_pin(store, dirty_bytes, bytes));
-    if (writer->stalled || !(fits || has_own_place(store, chain->space->tenant, bytes)))
+    uint64_t dirty_bytes = transfers->counters->dirty_bytes, bytes = hx_spec_block_bytes(&chain->space->spec);
+    bool fits = dirty_bytes + bytes <= transfers->options->dirty_bytes &&
+                (source == HX_DEVICE || hx_background_may_pin(transfers->index, dirty_bytes, bytes));
+    if (writer->stalled || !(fits || has_own_place(transfers, chain->space->tenant, bytes)))
         return false;
     if (!durable && !within_budget(chain, block)) {
-        store->counters.disk_refused_blocks++;
+        transfers->counters->refused_blocks++;
         return true;
     }
     hx_write_batch *batch = batch_before(writer, chain, depth, block);
     if (!batch || batch->count == batch->capacity) {
         batch = hx_write_batch_create(chain, depth);
         if (!batch) {
-            store->counters.dropped_writes++;
+            transfers->counters->dropped_writes++;
             return true;
         }
         batch->ticket = ++writer->last_ticket;
@@ -87,14 +94,14 @@ bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
     if (batch->count == batch->capacity)
         batch->due_ns = 0;
     if (batch->count == 1 || batch->count == batch->capacity)
-        hx_writer_wake(store);
+        hx_writer_wake(transfers);
     return true;
 }
 
-void hx_writer_count_durable_put(hx_store *store, int change)
+void hx_writer_count_durable_put(hx_transfers *transfers, int change)
 {
-    if (writer_of(store))
-        writer_of(store)->durable_puts += (size_t)change;
+    if (transfers->writer)
+        transfers->writer->durable_puts += (size_t)change;
 }
 
 void hx_writer_await(const hx_chain *chain, size_t depth)
@@ -116,53 +123,54 @@ void hx_writer_drop_queued(hx_writer *writer, bool all)
 {
     HX_LIST_EACH (link, &writer->queued)
         if (all || !hx_writer_is_awaited(writer, batch_at(link)))
-            hx_write_batch_finish(writer->store, batch_at(link), false);
+            hx_write_batch_finish(writer->transfers, batch_at(link), false);
 }
 
 void hx_writer_end_chain(const hx_chain *chain)
 {
-    hx_writer *writer = writer_of(chain->store);
+    hx_writer *writer = transfers_of(chain)->writer;
     if (!writer)
         return;
     hx_link *link = writer->queued.prev;
     for (size_t i = 0; i < MAX_OPEN_BATCHES && link != &writer->queued; i++, link = link->prev) {
         hx_write_batch *batch = batch_at(link);
         size_t end = batch->first_depth + batch->count;
-        /* Depths say nothing of places in an opaque chain. A batch left waiting would keep its ancestors on disk. */
-        bool ends = hx_spec_is_opaque(&chain->space->spec)
+        /* Depths that are not fixed say nothing of places in a chain. A batch left waiting would keep its ancestors on
+         * disk. */
+        bool ends = !hx_spec_has_fixed_depths(&chain->space->spec)
                         ? batch->space == chain->space
                         : end <= hx_chain_blocks(chain) && hx_write_batch_leads_to(batch, chain, end);
         if (batch->due_ns && ends) {
             batch->due_ns = 0;
-            hx_writer_wake(chain->store);
+            hx_writer_wake(transfers_of(chain));
         }
     }
 }
 
-void hx_writer_hurry(hx_store *store)
+void hx_writer_hurry(hx_transfers *transfers)
 {
-    if (writer_of(store))
-        writer_of(store)->hurried = true;
-    hx_writer_wake(store);
+    if (transfers->writer)
+        transfers->writer->hurried = true;
+    hx_writer_wake(transfers);
 }
 
-bool hx_writer_give_up(hx_store *store)
+bool hx_writer_give_up(hx_transfers *transfers)
 {
-    hx_writer *writer = writer_of(store);
-    uint64_t dirty_bytes = store->counters.dirty_bytes;
+    hx_writer *writer = transfers->writer;
+    uint64_t dirty_bytes = transfers->counters->dirty_bytes;
     if (!writer)
         return false;
-    bool hopeless = hx_disk_check_unblocked(store->disk) != HX_OK;
+    bool hopeless = hx_disk_check_unblocked(transfers->disk) != HX_OK;
     hx_writer_drop_queued(writer, hopeless);
     if (!writer->gathering) {
         HX_LIST_EACH (link, &writer->inflight) {
             if (hopeless || !hx_writer_is_awaited(writer, batch_at(link)))
-                hx_write_batch_abandon(store, batch_at(link));
+                hx_write_batch_abandon(transfers, batch_at(link));
             writer->stalled = true;
         }
     }
-    hx_writer_wake(store);
-    return store->counters.dirty_bytes < dirty_bytes;
+    hx_writer_wake(transfers);
+    return transfers->counters->dirty_bytes < dirty_bytes;
 }
 
 static void make_all_due(hx_writer *writer)
@@ -176,55 +184,49 @@ static hx_status time_out(void)
     return HX_FAIL(HX_TIMEOUT, "the disk did not finish writing before the deadline");
 }
 
-hx_status hx_writer_drain(hx_store *store, int64_t deadline_ns)
+hx_status hx_writer_drain(hx_transfers *transfers, int64_t deadline_ns)
 {
-    hx_writer *writer = writer_of(store);
+    hx_writer *writer = transfers->writer;
     if (!writer)
         return HX_OK;
     make_all_due(writer);
-    hx_writer_wake(store);
+    hx_writer_wake(transfers);
     for (uint64_t ticket = writer->last_ticket;
-         writer->recorded_ticket < ticket && hx_disk_check_unblocked(store->disk) == HX_OK;)
-        if (!hx_store_wait(store, deadline_ns))
+         writer->recorded_ticket < ticket && hx_disk_check_unblocked(transfers->disk) == HX_OK;)
+        if (!hx_monitor_wait(transfers->lock, deadline_ns))
             return time_out();
     return HX_OK;
 }
 
-hx_status hx_writer_sync(hx_store *store, bool blocks_too, int64_t deadline_ns)
+hx_status hx_writer_sync(hx_transfers *transfers, bool blocks_too, int64_t deadline_ns)
 {
-    hx_writer *writer = writer_of(store);
+    hx_writer *writer = transfers->writer;
     if (!writer)
         return HX_OK;
     if (blocks_too)
-        HX_TRY(hx_writer_drain(store, deadline_ns));
+        HX_TRY(hx_writer_drain(transfers, deadline_ns));
     writer->segments_asked = writer->segments_asked || blocks_too;
-    hx_writer_wake(store);
+    hx_writer_wake(transfers);
     for (uint64_t sync = ++writer->syncs_asked; writer->syncs_done < sync;) {
-        HX_TRY(hx_disk_check_unblocked(store->disk));
-        if (!hx_store_wait(store, deadline_ns))
+        HX_TRY(hx_disk_check_unblocked(transfers->disk));
+        if (!hx_monitor_wait(transfers->lock, deadline_ns))
             return time_out();
     }
     return hx_error_restore(&writer->sync_error);
 }
 
-hx_status hx_writer_call(hx_store *store, hx_task_function *run, void *argument, int64_t deadline_ns)
+hx_status hx_writer_call(hx_transfers *transfers, hx_task_function *run, void *argument, int64_t deadline_ns)
 {
-    hx_writer *writer = writer_of(store);
+    hx_writer *writer = transfers->writer;
     hx_writer_task task = {.run = run, .argument = argument};
     while (writer->task)
-        if (!hx_store_wait(store, deadline_ns))
+        if (!hx_monitor_wait(transfers->lock, deadline_ns))
             return time_out();
     writer->task = &task;
-    hx_writer_wake(store);
-    while (!task.done && (hx_store_wait(store, task.started ? INT64_MAX : deadline_ns) || task.started))
+    hx_writer_wake(transfers);
+    while (!task.done && (hx_monitor_wait(transfers->lock, task.started ? INT64_MAX : deadline_ns) || task.started))
         continue;
     writer->task = NULL;
-    hx_store_wake(store);
+    hx_monitor_wake(transfers->lock);
     return task.done ? hx_error_restore(&task.result) : time_out();
-}
-
-hx_status hx_writer_last_error(const hx_store *store)
-{
-    const hx_error *error = &store->disk->last_error;
-    return error->status ? hx_error_restore(error) : HX_FAIL(HX_IO, "the disk failed to read some of the blocks");
 }

@@ -7,37 +7,37 @@
 #ifndef HX_KVSTORE_TRANSFER_WRITER_H
 #define HX_KVSTORE_TRANSFER_WRITER_H
 
-#include "kvstore/state.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/segment/segment.h"
+#include "kvstore/transfer/transfers.h"
 
 /* These two are called without the lock. The stop writes all that is queued first. */
-hx_status hx_writer_start(hx_store *store);
-void hx_writer_stop(hx_store *store);
+hx_status hx_writer_start(hx_transfers *transfers);
+void hx_writer_stop(hx_transfers *transfers);
 
 /* Queues a block of the chain, unless it is absent, on disk or queued, or the write budget refuses one that need not be
  * `durable`. False if the disk is too far behind. */
 bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable);
 /* While a durable put is open, the writes that it awaits are dropped only if they cannot succeed. */
-void hx_writer_count_durable_put(hx_store *store, int change);
+void hx_writer_count_durable_put(hx_transfers *transfers, int change);
 void hx_writer_await(const hx_chain *chain, size_t depth);
 /* No more blocks will follow the chain's, so they need not wait for company. */
 void hx_writer_end_chain(const hx_chain *chain);
 /* Someone waits for the memory that dirty blocks hold. */
-void hx_writer_hurry(hx_store *store);
+void hx_writer_hurry(hx_transfers *transfers);
 /* The catalog has news. */
-void hx_writer_wake(hx_store *store);
+void hx_writer_wake(hx_transfers *transfers);
 /* The disk is too slow: drops the writes that wait for it, and takes no more until those on their way end. Those that
  * are awaited stay, unless the writer's thread is caught in a stall. True if that let go of any block. */
-bool hx_writer_give_up(hx_store *store);
+bool hx_writer_give_up(hx_transfers *transfers);
 
 /* Waits until the blocks queued so far are on disk or dropped. */
-hx_status hx_writer_drain(hx_store *store, int64_t deadline_ns);
+hx_status hx_writer_drain(hx_transfers *transfers, int64_t deadline_ns);
 /* Waits until the records so far are durable, and with `blocks_too` until the blocks queued so far are durable or
  * dropped. */
-hx_status hx_writer_sync(hx_store *store, bool blocks_too, int64_t deadline_ns);
+hx_status hx_writer_sync(hx_transfers *transfers, bool blocks_too, int64_t deadline_ns);
 /* Calls `run` on the writer's thread with the lock held, and returns its result. The deadline is only for its start. */
-typedef hx_status hx_task_function(hx_store *store, void *argument);
-hx_status hx_writer_call(hx_store *store, hx_task_function *run, void *argument, int64_t deadline_ns);
-/* Why the last failed write failed. */
-hx_status hx_writer_last_error(const hx_store *store);
+typedef hx_status hx_task_function(hx_disk *disk, void *argument);
+hx_status hx_writer_call(hx_transfers *transfers, hx_task_function *run, void *argument, int64_t deadline_ns);
 
 #endif

@@ -3,9 +3,12 @@
 #ifndef HX_KVSTORE_TRANSFER_WRITER_STATE_H
 #define HX_KVSTORE_TRANSFER_WRITER_STATE_H
 
-#include "kvstore/segment/disk.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/write_batch.h"
 #include "kvstore/transfer/writer.h"
+
+#include <pthread.h>
 
 typedef struct hx_writer_task {
     hx_task_function *run;
@@ -14,8 +17,8 @@ typedef struct hx_writer_task {
     hx_error result;
 } hx_writer_task;
 
-struct hx_writer {
-    hx_store *store;
+typedef struct hx_writer {
+    hx_transfers *transfers;
     hx_arena *staging;
     pthread_t thread;
     pthread_cond_t has_work;
@@ -38,21 +41,16 @@ struct hx_writer {
     bool gathering;         /* the thread is reading a batch's blocks */
     bool staging_condemned; /* a device that was given up for hung may yet write to it */
     hx_error sync_error;    /* of the latest sync */
-};
-
-static inline hx_writer *writer_of(const hx_store *store)
-{
-    return store->disk ? store->disk->writer : NULL;
-}
+} hx_writer;
 
 static inline hx_write_batch *batch_at(hx_link *link)
 {
     return HX_CONTAINER(link, hx_write_batch, link);
 }
 
-static inline uint64_t spent_bytes(const hx_store *store)
+static inline uint64_t spent_bytes(const hx_transfers *transfers)
 {
-    return store->counters.disk_written_bytes + store->counters.dirty_bytes;
+    return transfers->disk_counters->written_bytes + transfers->counters->dirty_bytes;
 }
 
 bool hx_writer_is_awaited(const hx_writer *writer, const hx_write_batch *batch);

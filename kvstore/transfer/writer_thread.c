@@ -1,14 +1,20 @@
 /* The thread that keeps several batches on their way to the drives, and records, syncs and compacts between them. */
-#include "base/log.h"
 #include "base/thread.h"
 #include "base/time_slice.h"
-#include "kvstore/schema/tenant.h"
 #include "kvstore/segment/catalog.h"
 #include "kvstore/segment/compaction.h"
 #include "kvstore/segment/defragment.h"
 #include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/format.h"
 #include "kvstore/segment/probe.h"
+#include "kvstore/segment/sync.h"
+#include "kvstore/segment/write_budget.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/transfers.h"
+#include "kvstore/transfer/write_batch.h"
+#include "kvstore/transfer/writer.h"
 #include "kvstore/transfer/writer_state.h"
+#include "tiers/memory/memory_arena.h"
 
 #include <stdlib.h>
 
@@ -16,18 +22,6 @@
 #define INFLIGHT_BYTES (48 * HX_MIB)                    /* for each drive */
 enum { MAX_INFLIGHT = 64, READ_PATIENCE_MS = 2000, READ_POLL_MS = 2 };
 enum { SYNC_MS = 30000, COMPACTION_PAUSE_MS = 100, MAX_COMPACTIONS = 8, MAX_ATTEMPTS = 4 };
-
-/* Passes the status on. */
-static hx_status note_failure(hx_writer *writer, hx_status status)
-{
-    if (status == HX_OK)
-        return status;
-    if (strcmp(writer->store->disk->last_error.text, hx_last_error()) != 0)
-        hx_log(HX_LOG_WARNING, "blocks are not reaching the disk: %s", hx_last_error());
-    hx_error_save(&writer->store->disk->last_error, status);
-    writer->store->counters.disk_errors++;
-    return status;
-}
 
 static uint64_t finished_ticket(const hx_writer *writer)
 {
@@ -40,55 +34,58 @@ static uint64_t finished_ticket(const hx_writer *writer)
 static hx_status flush_records(hx_writer *writer)
 {
     uint64_t ticket = finished_ticket(writer);
-    hx_status status = note_failure(writer, hx_catalog_flush(writer->store, false));
+    hx_status status =
+        hx_disk_note_write_error(writer->transfers->disk, hx_catalog_flush(writer->transfers->disk, false));
     if (writer->recorded_ticket < ticket)
-        hx_store_wake(writer->store);
+        hx_monitor_wake(writer->transfers->lock);
     writer->recorded_ticket = ticket;
     return status;
 }
 
 static void save_write_budget(hx_writer *writer)
 {
-    hx_store *store = writer->store;
-    double credit_bytes = hx_write_budget_credit(&store->disk->write_budget, hx_now_ns(), spent_bytes(store));
-    hx_store_unlock(store);
-    hx_status status = hx_write_budget_save(&store->disk->write_budget, credit_bytes);
-    hx_store_lock(store);
-    note_failure(writer, status);
+    hx_transfers *transfers = writer->transfers;
+    double credit_bytes = hx_write_budget_credit(&transfers->write_budget, hx_now_ns(), spent_bytes(transfers));
+    hx_monitor_unlock(transfers->lock);
+    hx_status status = hx_write_budget_save(&transfers->write_budget, credit_bytes);
+    hx_monitor_lock(transfers->lock);
+    hx_disk_note_write_error(writer->transfers->disk, status);
 }
 
 /* One sync serves all who have asked so far. */
 static void sync_files(hx_writer *writer)
 {
-    hx_store *store = writer->store;
+    hx_transfers *transfers = writer->transfers;
     uint64_t asked = writer->syncs_asked;
     bool due = writer->stopping || writer->sync_due_ns <= hx_now_ns();
     bool segments = writer->sync_due_ns < INT64_MAX && (writer->segments_asked || due);
     writer->segments_asked = false;
-    hx_status status = note_failure(writer, segments ? hx_disk_sync_segments(store) : hx_catalog_flush(store, true));
+    hx_status status =
+        hx_disk_note_write_error(writer->transfers->disk, segments ? hx_disk_sync_segments(transfers->disk)
+                                                                   : hx_catalog_flush(transfers->disk, true));
     /* What was at risk has been dropped, and the drives that are left owe their callers an answer. */
-    if (status != HX_OK && segments && hx_disk_check_writable(store->disk) == HX_OK)
-        status = note_failure(writer, hx_disk_sync_segments(store));
+    if (status != HX_OK && segments && hx_disk_check_writable(transfers->disk) == HX_OK)
+        status = hx_disk_note_write_error(writer->transfers->disk, hx_disk_sync_segments(transfers->disk));
     if (segments)
         writer->sync_due_ns = status == HX_OK || writer->stopping ? INT64_MAX : hx_deadline_in_ms(SYNC_MS);
     hx_error_save(&writer->sync_error, status);
-    if (segments && store->options.daily_write_bytes)
+    if (segments && transfers->options->daily_write_bytes)
         save_write_budget(writer);
     writer->syncs_done = asked;
-    hx_store_wake(store);
+    hx_monitor_wake(transfers->lock);
 }
 
 /* Without the lock. */
 static void write_done(void *context, hx_status status)
 {
     hx_write_batch *batch = context;
-    hx_store *store = batch->store;
-    hx_store_lock(store);
-    batch->status = note_failure(writer_of(store), status);
-    hx_drive_note_failure(store, batch->segment->drive, status);
+    hx_transfers *transfers = batch->transfers;
+    hx_monitor_lock(transfers->lock);
+    batch->status = hx_disk_note_write_error(transfers->disk, status);
+    hx_drive_note_failure(transfers->disk, batch->segment->drive, status);
     batch->completed = true;
-    hx_writer_wake(store);
-    hx_store_unlock(store);
+    hx_writer_wake(transfers);
+    hx_monitor_unlock(transfers->lock);
 }
 
 static size_t segment_bytes(const hx_write_batch *batch)
@@ -98,9 +95,9 @@ static size_t segment_bytes(const hx_write_batch *batch)
 
 static hx_status open_staging(hx_writer *writer)
 {
-    const hx_store *store = writer->store;
-    uint64_t bytes = HX_MIN(STAGING_BYTES, store->disk->drive_bytes);
-    return hx_arena_open_dram(store->options.gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &writer->staging);
+    const hx_transfers *transfers = writer->transfers;
+    uint64_t bytes = HX_MIN(STAGING_BYTES, transfers->sizes.drive_bytes);
+    return hx_arena_open_dram(transfers->options->gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &writer->staging);
 }
 
 static void give_back_staging(hx_writer *writer, const hx_write_batch *batch)
@@ -133,13 +130,13 @@ static void abandon_on_stalled_drive(hx_writer *writer, hx_write_batch *batch)
 {
     stop_counting(writer, batch);
     hx_list_insert_before(&writer->stuck, &batch->link);
-    writer->store->counters.disk_errors += !batch->released;
-    writer->store->disk->last_error = writer->store->disk->drives[batch->segment->drive].fault.cause;
-    bool has_other_drive = hx_disk_check_writable(writer->store->disk) == HX_OK;
+    writer->transfers->disk_counters->errors += !batch->released;
+    hx_disk_note_stalled_write(writer->transfers->disk, batch->segment->drive);
+    bool has_other_drive = hx_disk_check_writable(writer->transfers->disk) == HX_OK;
     hx_write_batch *again = has_other_drive && hx_writer_is_awaited(writer, batch) ? hx_write_batch_clone(batch) : NULL;
     if (again)
         requeue(writer, again);
-    hx_write_batch_abandon(writer->store, batch);
+    hx_write_batch_abandon(writer->transfers, batch);
     if (batch->staging == writer->staging && !batch->in_place && has_other_drive)
         (void)open_staging(writer); /* or they share what is left of the old */
 }
@@ -148,9 +145,9 @@ static void abandon_on_stalled_drive(hx_writer *writer, hx_write_batch *batch)
 static bool try_again(hx_writer *writer, hx_write_batch *batch)
 {
     if (batch->status == HX_OK || batch->released || writer->staging_condemned || ++batch->attempts == MAX_ATTEMPTS ||
-        hx_disk_check_writable(writer->store->disk) != HX_OK)
+        hx_disk_check_writable(writer->transfers->disk) != HX_OK)
         return false;
-    hx_write_batch_leave_segment(writer->store, batch);
+    hx_write_batch_leave_segment(writer->transfers, batch);
     requeue(writer, batch);
     return true;
 }
@@ -158,16 +155,17 @@ static bool try_again(hx_writer *writer, hx_write_batch *batch)
 static void finish(hx_writer *writer, hx_write_batch *batch)
 {
     if (batch->status == HX_OK && hx_write_batch_replaces(batch))
-        batch->status = note_failure(writer, hx_disk_sync_segments(writer->store));
-    if (batch->failed_syncs != writer->store->disk->failed_syncs)
+        batch->status =
+            hx_disk_note_write_error(writer->transfers->disk, hx_disk_sync_segments(writer->transfers->disk));
+    if (batch->failed_syncs != hx_disk_failed_syncs(writer->transfers->disk))
         batch->status = HX_IO; /* the sync may have been the only word of its loss */
     if (batch->status == HX_OK && writer->sync_due_ns == INT64_MAX)
         writer->sync_due_ns = hx_deadline_in_ms(SYNC_MS);
-    writer->store->counters.disk_written_bytes += batch->status == HX_OK ? segment_bytes(batch) : 0;
+    writer->transfers->disk_counters->written_bytes += batch->status == HX_OK ? segment_bytes(batch) : 0;
     stop_counting(writer, batch);
     give_back_staging(writer, batch);
     if (!try_again(writer, batch))
-        hx_write_batch_finish(writer->store, batch, batch->status == HX_OK);
+        hx_write_batch_finish(writer->transfers, batch, batch->status == HX_OK);
 }
 
 static bool finish_completed(hx_writer *writer)
@@ -177,13 +175,13 @@ static bool finish_completed(hx_writer *writer)
         hx_write_batch *batch = batch_at(link);
         if (batch->completed)
             finish(writer, batch);
-        else if (writer->store->disk->drives[batch->segment->drive].fault.stalled)
+        else if (hx_drive_is_stalled(writer->transfers->disk, batch->segment->drive))
             abandon_on_stalled_drive(writer, batch);
     }
     HX_LIST_EACH (link, &writer->stuck) {
         if (batch_at(link)->completed) {
             give_back_staging(writer, batch_at(link));
-            hx_write_batch_finish(writer->store, batch_at(link), false);
+            hx_write_batch_finish(writer->transfers, batch_at(link), false);
         }
     }
     writer->stalled = writer->stalled && writer->inflight_count;
@@ -197,16 +195,16 @@ static hx_status launch(hx_writer *writer, hx_write_batch *batch)
     if (batch->released)
         return HX_TIMEOUT;
     if (writer->staging_condemned)
-        return note_failure(
-            writer,
+        return hx_disk_note_write_error(
+            writer->transfers->disk,
             HX_FAIL(HX_IO, "a device failed while its blocks were being written; restart to use the disk again"));
     writer->gathering = true;
-    hx_store_unlock(writer->store);
+    hx_monitor_unlock(writer->transfers->lock);
     hx_status status = hx_write_batch_write(batch, batch->staging->memory + batch->staging_offset, write_done);
-    hx_store_lock(writer->store);
+    hx_monitor_lock(writer->transfers->lock);
     writer->gathering = false;
     writer->staging_condemned = status != HX_OK && status != HX_NO_MEMORY;
-    return note_failure(writer, status);
+    return hx_disk_note_write_error(writer->transfers->disk, status);
 }
 
 static hx_status reserve(hx_writer *writer, hx_write_batch *batch, uint64_t *hole_bytes_out)
@@ -215,7 +213,7 @@ static hx_status reserve(hx_writer *writer, hx_write_batch *batch, uint64_t *hol
     batch->staging_bytes = hx_write_batch_staging_bytes(batch);
     if (!hx_extents_take(&writer->staging->extents, batch->staging_bytes, &batch->staging_offset))
         return HX_NO_SPACE;
-    hx_status status = hx_write_batch_place(writer->store, batch, writer->inflight_count > 0, hole_bytes_out);
+    hx_status status = hx_write_batch_place(writer->transfers, batch, writer->inflight_count > 0, hole_bytes_out);
     if (status != HX_OK)
         hx_extents_give_back(&writer->staging->extents, batch->staging_offset, batch->staging_bytes);
     return status;
@@ -225,7 +223,7 @@ static hx_status reserve(hx_writer *writer, hx_write_batch *batch, uint64_t *hol
  * batches that have less claim to the room than this one. True if there was one. */
 static bool drop_lesser_writes(hx_writer *writer, const hx_write_batch *batch)
 {
-    uint64_t dirty_bytes = writer->store->counters.dirty_bytes;
+    uint64_t dirty_bytes = writer->transfers->counters->dirty_bytes;
     if (hx_write_batch_lacks_parent(batch))
         return false;
     bool awaited = hx_writer_is_awaited(writer, batch),
@@ -234,23 +232,23 @@ static bool drop_lesser_writes(hx_writer *writer, const hx_write_batch *batch)
         hx_write_batch *other = batch_at(link);
         bool other_entitled = hx_tenant_is_within_disk_reservation(other->space->tenant);
         if (entitled == other_entitled ? awaited && !hx_writer_is_awaited(writer, other) : entitled)
-            hx_write_batch_finish(writer->store, other, false);
+            hx_write_batch_finish(writer->transfers, other, false);
     }
-    return writer->store->counters.dirty_bytes < dirty_bytes;
+    return writer->transfers->counters->dirty_bytes < dirty_bytes;
 }
 
 /* False if it must wait: for a in-flight batch, whose room may be what it lacks, or for reads. */
 static bool start(hx_writer *writer, hx_write_batch *batch)
 {
     if (writer->inflight_count == MAX_INFLIGHT ||
-        writer->inflight_bytes >= INFLIGHT_BYTES * writer->store->disk->drive_count)
+        writer->inflight_bytes >= INFLIGHT_BYTES * writer->transfers->sizes.drive_count)
         return false;
     uint64_t hole_bytes = 0;
     hx_status status = reserve(writer, batch, &hole_bytes);
     if (hole_bytes) {
         batch->clearings++;
-        status = hx_clear_hole(writer->store, hole_bytes);
-        note_failure(writer, status == HX_BUSY ? HX_OK : status);
+        status = hx_clear_hole(writer->transfers->disk, hole_bytes);
+        hx_disk_note_write_error(writer->transfers->disk, status == HX_BUSY ? HX_OK : status);
         return true;
     }
     if (status != HX_OK && writer->inflight_count)
@@ -264,11 +262,11 @@ static bool start(hx_writer *writer, hx_write_batch *batch)
         hx_writer_drop_queued(writer, false);
     } else if (status != HX_OK) {
         if (status != HX_NO_SPACE || !drop_lesser_writes(writer, batch))
-            hx_write_batch_finish(writer->store, batch, false);
+            hx_write_batch_finish(writer->transfers, batch, false);
     } else {
         hx_list_remove(&batch->link);
         hx_list_insert_before(&writer->inflight, &batch->link);
-        batch->failed_syncs = writer->store->disk->failed_syncs;
+        batch->failed_syncs = hx_disk_failed_syncs(writer->transfers->disk);
         writer->inflight_count++;
         writer->inflight_bytes += segment_bytes(batch);
         status = launch(writer, batch);
@@ -297,13 +295,13 @@ static hx_write_batch *next_batch(hx_writer *writer, int64_t now_ns)
 
 static bool compact(hx_writer *writer, int64_t now_ns)
 {
-    hx_store *store = writer->store;
-    if (now_ns < writer->compact_from_ns || !hx_compaction_is_due(store) ||
-        (store->options.daily_write_bytes &&
-         hx_write_budget_credit(&store->disk->write_budget, now_ns, spent_bytes(store)) <= 0))
+    hx_transfers *transfers = writer->transfers;
+    if (now_ns < writer->compact_from_ns || !hx_compaction_is_due(transfers->disk) ||
+        (transfers->options->daily_write_bytes &&
+         hx_write_budget_credit(&transfers->write_budget, now_ns, spent_bytes(transfers)) <= 0))
         return false;
-    hx_status status = hx_compact(store);
-    note_failure(writer, status == HX_BUSY ? HX_OK : status);
+    hx_status status = hx_compact(transfers->disk);
+    hx_disk_note_write_error(writer->transfers->disk, status == HX_BUSY ? HX_OK : status);
     writer->compact_from_ns = status == HX_OK ? 0 : hx_deadline_in_ms(COMPACTION_PAUSE_MS);
     writer->compactions++;
     return true;
@@ -337,9 +335,9 @@ static bool run_task(hx_writer *writer)
     if (!task || task->started)
         return false;
     task->started = true;
-    hx_error_save(&task->result, task->run(writer->store, task->argument));
+    hx_error_save(&task->result, task->run(writer->transfers->disk, task->argument));
     task->done = true;
-    hx_store_wake(writer->store);
+    hx_monitor_wake(writer->transfers->lock);
     return true;
 }
 
@@ -347,67 +345,67 @@ static void *serve(void *argument)
 {
     hx_writer *writer = argument;
     hx_time_slice_set(HX_SLICE_LONG_US);
-    hx_store *store = writer->store;
-    hx_store_lock(store);
+    hx_transfers *transfers = writer->transfers;
+    hx_monitor_lock(transfers->lock);
     for (;;) {
         finish_completed(writer);
         if (writer->syncs_done < writer->syncs_asked || writer->sync_due_ns <= hx_now_ns())
             sync_files(writer);
         int64_t wake_ns = writer->sync_due_ns;
-        if ((!writer->stopping && hx_probe_quarantined(store, &wake_ns)) || run_task(writer) ||
+        if ((!writer->stopping && hx_probe_quarantined(transfers->disk, &wake_ns)) || run_task(writer) ||
             advance_queue(writer, &wake_ns) || finish_completed(writer))
             continue;
-        if (hx_catalog_has_queued(store) || writer->recorded_ticket < finished_ticket(writer))
+        if (hx_catalog_has_queued(transfers->disk) || writer->recorded_ticket < finished_ticket(writer))
             flush_records(writer);
         else if (writer->stopping && !writer->inflight_count && hx_list_empty(&writer->queued) &&
                  hx_list_empty(&writer->stuck))
             break;
         else if (writer->syncs_done == writer->syncs_asked)
-            hx_wait_until(&writer->has_work, &store->mutex, wake_ns);
+            hx_wait_until(&writer->has_work, &transfers->lock->mutex, wake_ns);
     }
     sync_files(writer);
-    if (writer->sync_error.status == HX_OK && hx_disk_check_all(store->disk) == HX_OK)
-        hx_catalog_mark_clean_stop(store);
-    hx_store_unlock(store);
+    if (writer->sync_error.status == HX_OK && hx_disk_check_all(transfers->disk) == HX_OK)
+        hx_catalog_mark_clean_stop(transfers->disk);
+    hx_monitor_unlock(transfers->lock);
     return NULL;
 }
 
-hx_status hx_writer_start(hx_store *store)
+hx_status hx_writer_start(hx_transfers *transfers)
 {
     hx_writer *writer = malloc(sizeof *writer);
     if (!writer)
         return HX_OUT_OF_MEMORY();
-    *writer = (hx_writer){.store = store, .has_work = PTHREAD_COND_INITIALIZER, .sync_due_ns = INT64_MAX};
+    *writer = (hx_writer){.transfers = transfers, .has_work = PTHREAD_COND_INITIALIZER, .sync_due_ns = INT64_MAX};
     hx_list_init(&writer->queued);
     hx_list_init(&writer->inflight);
     hx_list_init(&writer->stuck);
     hx_status status = open_staging(writer);
-    hx_store_lock(store);
-    store->disk->writer = writer;
+    hx_monitor_lock(transfers->lock);
+    transfers->writer = writer;
     if (status == HX_OK)
         status = hx_thread_start("disk writer", serve, writer, &writer->thread);
     if (status != HX_OK) {
         hx_arena_close(writer->staging);
         free(writer);
-        store->disk->writer = NULL;
+        transfers->writer = NULL;
     }
-    hx_store_unlock(store);
+    hx_monitor_unlock(transfers->lock);
     return status;
 }
 
-void hx_writer_stop(hx_store *store)
+void hx_writer_stop(hx_transfers *transfers)
 {
-    hx_writer *writer = writer_of(store);
+    hx_writer *writer = transfers->writer;
     if (!writer)
         return;
-    hx_store_lock(store);
+    hx_monitor_lock(transfers->lock);
     writer->stopping = true;
-    hx_writer_wake(store);
-    hx_store_unlock(store);
+    hx_writer_wake(transfers);
+    hx_monitor_unlock(transfers->lock);
     pthread_join(writer->thread, NULL);
-    hx_store_lock(store);
-    store->disk->writer = NULL;
-    hx_store_unlock(store);
+    hx_monitor_lock(transfers->lock);
+    transfers->writer = NULL;
+    hx_monitor_unlock(transfers->lock);
     hx_arena_close(writer->staging);
     free(writer);
 }

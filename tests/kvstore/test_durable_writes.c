@@ -1,5 +1,6 @@
 /* Where the writer must drop writes, it keeps those that a durable put waits for. */
 #include "kvstore/context.h"
+#include "kvstore/private.h"
 #include "kvstore/transfer/writer.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
@@ -52,9 +53,9 @@ TEST(an_engine_that_cannot_wait_drops_only_cache_writes)
     start_large_put();
     await_metric("dirty_bytes", 29 * (uint64_t)BLOCK_BYTES);
     for (int64_t deadline_ns = SOON; !metric("dropped_writes") && hx_now_ns() < deadline_ns; usleep(1000)) {
-        hx_store_lock(store);
-        hx_writer_give_up(store);
-        hx_store_unlock(store);
+        hx_monitor_lock(&store->lock);
+        hx_writer_give_up(store->transfers);
+        hx_monitor_unlock(&store->lock);
     }
     block_writes = IO_WORKS;
     finish_large_put();

@@ -1,13 +1,14 @@
 /* The default policy in the store: what counts as one request, and what it keeps once it has learned. */
-#include "kvstore/index/chain.h"
 #include "kvstore/index/eviction.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/private.h"
 #include "tests/support/test_store.h"
 
 enum { ROOM = 60, REGULARS = 10, LENGTH = 4 };
 
 static uint64_t turns(void)
 {
-    return hx_history_now(store->history);
+    return hx_index_ticks(store->index);
 }
 
 static void read_part(context which, hx_range blocks, hx_range layers, bool later_heads)
@@ -67,9 +68,9 @@ static void open_and_learn(void)
 static float promise_of(context which)
 {
     hx_chain *chain = chain_of(which);
-    hx_store_lock(store);
-    float promise = hx_eviction_reuse_chance(store, hx_chain_block(chain, 0));
-    hx_store_unlock(store);
+    hx_monitor_lock(&store->lock);
+    float promise = hx_eviction_reuse_chance(store->index, hx_chain_block(chain, 0));
+    hx_monitor_unlock(&store->lock);
     hx_chain_free(chain);
     return promise;
 }

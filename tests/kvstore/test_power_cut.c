@@ -1,6 +1,7 @@
 /* Replays a store's recorded I/O up to every few steps, as a power cut or a kill would leave it. */
 #include "kvstore/context.h"
-#include "kvstore/segment/catalog.h"
+#include "kvstore/private.h"
+#include "kvstore/segment/sync.h"
 #include "kvstore/transfer/writer.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/io_record.h"
@@ -92,9 +93,9 @@ TEST(after_a_kill_at_any_step_the_catalog_is_true)
 static void cache_only(uint32_t round)
 {
     put(round_context(round));
-    hx_store_lock(store);
-    hx_status status = hx_writer_drain(store, SOON); /* recorded, but not synced */
-    hx_store_unlock(store);
+    hx_monitor_lock(&store->lock);
+    hx_status status = hx_writer_drain(store->transfers, SOON); /* recorded, but not synced */
+    hx_monitor_unlock(&store->lock);
     assert_ok(status);
 }
 
@@ -176,7 +177,7 @@ TEST(blocks_whose_sync_failed_are_not_taken_for_durable)
     assert_int_equal(metric("disk_admitted_bytes"), 15 * BLOCK_BYTES);
 }
 
-static hx_status sync_runs(hx_store *locked, void *argument)
+static hx_status sync_runs(hx_disk *locked, void *argument)
 {
     (void)argument;
     return hx_disk_sync_segments(locked);
@@ -190,9 +191,9 @@ TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted)
     while (!metric("disk_used_bytes"))
         usleep(1000);
     block_syncs = IO_FAILS;
-    hx_store_lock(store);
-    hx_status status = hx_writer_call(store, sync_runs, NULL, SOON);
-    hx_store_unlock(store);
+    hx_monitor_lock(&store->lock);
+    hx_status status = hx_writer_call(store->transfers, sync_runs, NULL, SOON);
+    hx_monitor_unlock(&store->lock);
     block_syncs = block_writes = IO_WORKS;
     assert_fails(status, HX_IO, "cannot sync");
     assert_ok(hx_store_flush(store, SOON));

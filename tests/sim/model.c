@@ -51,7 +51,7 @@ static void excuse_context(int which, excuses given)
 {
     hx_chain *chain = open_chain(which);
     for (size_t depth = 0; depth < length_of(which); depth++) {
-        if (peek_is_kept_on_disk(chain, depth))
+        if (peek_is_kept_on_disk(store, chain, depth))
             continue;
         promised.blocks[block_of(which, depth)].durable = false;
         for (size_t i = 0; given.damage && i < NAMES; i++)

@@ -5,7 +5,7 @@
 #include "kvstore/store.h"
 
 /* Nothing public says which blocks were evicted. */
-bool peek_is_kept_on_disk(const hx_chain *chain, size_t depth);
+bool peek_is_kept_on_disk(hx_store *owner, const hx_chain *chain, size_t depth);
 /* Slices that are still alone hold pins, which are no leak. */
 void peek_drop_lone_slices(hx_store *owner);
 

@@ -1,11 +1,12 @@
-/* Where bytes live: one device's memory, DRAM or a file on a drive. An arena is a fixed span of bytes, handed out in
- * extents, and moves them to and from host memory asynchronously. It knows nothing of keys or policy.
+/* An arena is where some of a tier's bytes live: one device's memory, DRAM or a file on a drive. It is a fixed span of
+ * bytes, handed out in extents, and moves them to and from host memory asynchronously. It knows nothing of keys or
+ * policy.
  *
  * Any thread may submit. The owner serialises its use of `extents`. */
 #ifndef HX_TIERS_COMMON_ARENA_H
 #define HX_TIERS_COMMON_ARENA_H
 
-#include "gpu/gpu.h"
+#include "gpu/device/device.h"
 #include "tiers/common/extents.h"
 
 /* Offsets, sizes and host addresses given to a disk arena are multiples of this. */
@@ -40,28 +41,7 @@ struct hx_arena {
     const char *method; /* for the user: how a disk is reached */
 };
 
-/* `gpu` may be NULL. Pages are backed as they are used. */
-hx_status hx_arena_open_dram(hx_gpu *gpu, int numa_node, uint64_t bytes, uint64_t alignment, hx_arena **arena_out);
-hx_status hx_arena_open_device(hx_gpu *gpu, uint32_t device, uint64_t bytes, hx_arena **arena_out);
-/* Creates or resizes the file, and preallocates it. */
-hx_status hx_arena_open_file(const char *path, uint64_t bytes, bool no_io_uring, hx_arena **arena_out);
-/* The same for a file that is only read, and left as it is. If it is missing, its reads fail. */
-hx_status hx_arena_inspect_file(const char *path, uint64_t bytes, hx_arena **arena_out);
 /* After all that was submitted has completed. NULL is ignored. */
 void hx_arena_close(hx_arena *arena);
-
-/* Disk tiers only; these block, and a sync makes them durable. Erasing makes a range read as zeros: by writing them,
- * or without `overwrite` by telling the filesystem where it can do that. Truncating cuts the file to its extents. */
-hx_status hx_arena_erase(hx_arena *arena, uint64_t offset, uint64_t bytes, bool overwrite);
-hx_status hx_arena_truncate(hx_arena *arena);
-/* For how long reads, writes or syncs have been waiting with none of their kind ending; 0 if none is. Any thread. */
-int64_t hx_arena_silence_ns(hx_arena *arena, hx_operation operation);
-const char *hx_arena_path(const hx_arena *arena);
-
-/* Device tiers only. A mark stands for the writes submitted so far, and makes a stream of that device wait for them
- * without the host doing so. The caller numbers its marks upwards; an old one may come to stand for later writes too.
- */
-hx_status hx_arena_mark(hx_arena *arena, uint64_t mark);
-hx_status hx_arena_hold_stream(hx_arena *arena, uint64_t mark, hx_stream *stream);
 
 #endif

@@ -6,6 +6,8 @@
 #include "base/list.h"
 #include "helixkv/status.h"
 
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 typedef struct hx_hole {

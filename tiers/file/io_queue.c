@@ -1,7 +1,5 @@
 #include "tiers/file/io_queue.h"
 
-#include "base/arith.h"
-
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,6 +1,7 @@
 /* The DRAM and device tiers. */
+#include "tiers/memory/memory_arena.h"
+
 #include "base/error.h"
-#include "tiers/common/arena.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -18,14 +19,6 @@ typedef struct memory_arena {
     hx_stream *streams[2]; /* by operation, so that loads never queue behind write-backs */
     pthread_mutex_t mutex; /* one thread at a time queues */
 } memory_arena;
-
-void hx_arena_close(hx_arena *arena)
-{
-    if (!arena)
-        return;
-    hx_extents_destroy(&arena->extents);
-    arena->close(arena);
-}
 
 static hx_copy copy_of(const hx_arena *arena, hx_operation operation, const hx_piece *piece)
 {

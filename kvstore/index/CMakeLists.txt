@@ -1,0 +1,1 @@
+hx_part(USES base gpu tiers/common tiers/memory kvstore/schema kvstore/policy)

@@ -1,0 +1,141 @@
+#include "kvstore/index/index.h"
+
+#include "base/error.h"
+#include "kvstore/index/block_copy.h"
+#include "kvstore/index/block_table.h"
+#include "kvstore/index/hit_rate.h"
+#include "kvstore/index/private.h"
+#include "kvstore/index/request_tracker.h"
+#include "kvstore/index/reservation.h"
+#include "kvstore/index/slab.h"
+#include "tiers/memory/memory_arena.h"
+
+#include <stdlib.h>
+
+enum { DRAM_ALIGNMENT = 64 };
+
+static int node_of_kvp_rank(const hx_store_options *options, uint32_t kvp_rank)
+{
+    bool matters = options->device_bytes && options->dram_bytes;
+    return matters ? hx_gpu_numa_node(options->gpu, kvp_rank * options->layout.tpa) : HX_ANY_NODE;
+}
+
+/* A block's DRAM is on the node nearest to the devices that will read it. Nodes share the budget as they do ranks. */
+static hx_status open_dram(hx_index *index)
+{
+    const hx_store_options *options = index->options;
+    uint64_t bytes = hx_dram_or_buffer_bytes(index->options);
+    uint32_t kvp = options->layout.kvp;
+    bool served[HX_MAX_DEVICES] = {false};
+    for (uint32_t rank = 0; rank < kvp; rank++) {
+        int node = node_of_kvp_rank(options, rank);
+        uint32_t ranks = 0;
+        for (uint32_t other = rank; other < kvp; other++) {
+            if (!served[other] && node_of_kvp_rank(options, other) == node) {
+                served[other] = true;
+                index->dram_of_kvp_rank[other] = index->memory_count;
+                ranks++;
+            }
+        }
+        if (ranks)
+            HX_TRY(hx_arena_open_dram(options->gpu, node, HX_MAX(bytes * ranks / kvp, 1), DRAM_ALIGNMENT,
+                                      &index->memories[index->memory_count++]));
+    }
+    return HX_OK;
+}
+
+hx_status hx_index_open_memory(hx_index *index)
+{
+    const hx_store_options *options = index->options;
+    index->device_count = index->memory_count = hx_device_count(options);
+    for (uint32_t device = 0; device < index->device_count; device++)
+        HX_TRY(hx_arena_open_device(options->gpu, device, options->device_bytes, &index->memories[device]));
+    HX_TRY(open_dram(index));
+    return hx_reservations_open(index);
+}
+
+static hx_status start(hx_index *index)
+{
+    hx_list_init(&index->partials);
+    hx_block_copies_init(index);
+    index->history = hx_history_create();
+    index->recent_keys = hx_recent_keys_create();
+    index->policies = calloc(index->tenants->count, sizeof *index->policies);
+    if (!index->history || !index->recent_keys || !index->policies)
+        return HX_OUT_OF_MEMORY();
+    for (uint32_t tenant = 0; tenant < index->tenants->count; tenant++)
+        for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+            hx_policy_init(&index->policies[tenant][tier], index->options->lru ? HX_POLICY_LRU : HX_POLICY_LEARNED,
+                           index->history);
+    return hx_block_table_init(index);
+}
+
+hx_status hx_index_open(const hx_store_options *options, hx_monitor *lock, const hx_tenant_table *tenants,
+                        hx_index_counters *counters, hx_index **index_out)
+{
+    hx_index *index = malloc(sizeof *index);
+    if (!index)
+        return HX_OUT_OF_MEMORY();
+    *index = (hx_index){.lock = lock, .options = options, .tenants = tenants, .counters = counters};
+    hx_status status = start(index);
+    if (status == HX_OK)
+        *index_out = index;
+    else
+        hx_index_close(index);
+    return status;
+}
+
+void hx_index_set_disk(hx_index *index, const hx_disk_view *disk)
+{
+    index->disk = *disk;
+}
+
+void hx_index_set_request_listener(hx_index *index, hx_request_listener listener)
+{
+    index->listener = listener;
+}
+
+void hx_index_close(hx_index *index)
+{
+    if (!index)
+        return;
+    if (index->table.buckets)
+        hx_index_delete_namespace(index, NULL);
+    hx_block_table_destroy(index);
+    for (size_t tier = 0; tier < HX_COUNT(index->copies); tier++)
+        hx_slab_destroy(&index->copies[tier]);
+    hx_tracker_destroy(index);
+    hx_reservations_close(index);
+    free(index->policies);
+    free(index->history);
+    free(index->recent_keys);
+    for (uint32_t i = 0; i < index->memory_count; i++)
+        hx_arena_close(index->memories[i]);
+    free(index);
+}
+
+hx_arena *const *hx_index_arenas(const hx_index *index, uint32_t *count_out)
+{
+    *count_out = index->memory_count;
+    return index->memories;
+}
+
+uint64_t hx_index_pinned_dram_bytes(const hx_index *index)
+{
+    return index->pinned_dram_bytes;
+}
+
+uint64_t hx_index_named_bytes(const hx_index *index, hx_tier tier)
+{
+    return index->counters->tiers[tier].pinned_bytes;
+}
+
+uint64_t hx_index_offline_epoch(const hx_index *index)
+{
+    return index->disk.epoch ? index->disk.epoch(index->disk.context) : 0;
+}
+
+uint64_t hx_index_ticks(const hx_index *index)
+{
+    return hx_history_now(index->history);
+}

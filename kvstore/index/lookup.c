@@ -1,0 +1,23 @@
+#include "kvstore/index/lookup.h"
+
+#include "kvstore/index/block_table.h"
+
+hx_block *hx_chain_block(const hx_chain *chain, size_t depth)
+{
+    hx_index_expect(chain->index, &chain->prefix.keys[depth + 1], hx_chain_blocks(chain) - depth);
+    /* A chain that outlived its namespace must not see the blocks of a new one with the same spec. */
+    return chain->space->names ? hx_index_find(chain->index, &chain->prefix.keys[depth + 1]) : NULL;
+}
+
+hx_match hx_chain_match(const hx_chain *chain)
+{
+    hx_match match = {0};
+    for (; !chain->remote_only && match.blocks < hx_chain_blocks(chain); match.blocks++) {
+        const hx_block *block = hx_chain_block(chain, match.blocks);
+        hx_tier tier = block ? hx_block_tier(block) : HX_TIERS;
+        if (tier == HX_TIERS || (tier == HX_DISK && hx_block_is_offline(chain->index, block)))
+            break;
+        match.blocks_at[tier]++;
+    }
+    return match;
+}

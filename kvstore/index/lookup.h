@@ -1,0 +1,28 @@
+/* A chain as the store's own parts see it, and the blocks that the index has of it. */
+#ifndef HX_KVSTORE_INDEX_LOOKUP_H
+#define HX_KVSTORE_INDEX_LOOKUP_H
+
+#include "kvstore/index/block.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/schema/prefix.h"
+
+struct hx_chain {
+    hx_index *index;
+    hx_namespace *space; /* held */
+    hx_prefix prefix;
+    struct hx_tracked_request *request; /* from its first read or write on */
+    bool uses_remote;                   /* see hx_chain_use_remote */
+    bool remote_only;                   /* it passes over the store's own copies */
+    bool is_shard;       /* of a pool, so not a request: the member that the client asked counts its misses */
+    bool counts;         /* its leases are hits */
+    bool follows_lookup; /* as a get */
+    bool was_counted;    /* as a sequence */
+    char namespace_name[HX_MAX_NAME_BYTES + 1];
+};
+
+/* NULL on a miss. */
+hx_block *hx_chain_block(const hx_chain *chain, size_t depth);
+/* The longest prefix that the store itself has. */
+hx_match hx_chain_match(const hx_chain *chain);
+
+#endif

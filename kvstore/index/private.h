@@ -1,0 +1,96 @@
+/* The index's state, for this folder's files alone. The store's lock guards it. */
+#ifndef HX_KVSTORE_INDEX_PRIVATE_H
+#define HX_KVSTORE_INDEX_PRIVATE_H
+
+#include "kvstore/index/block.h"
+#include "kvstore/index/index.h"
+#include "kvstore/index/slab.h"
+#include "kvstore/policy/history.h"
+#include "kvstore/policy/policy.h"
+
+enum { TRACKED_REQUESTS = 8192 };
+
+/* A hash table that grows a bucket at a time, so that it never pauses and has one bucket a block. */
+typedef struct hx_block_table {
+    hx_block **buckets; /* room for the most that there may be, backed as it is used */
+    size_t bucket_count;
+    uint64_t mask; /* the lowest that covers them */
+    hx_slab blocks;
+} hx_block_table;
+
+struct hx_index {
+    hx_monitor *lock;
+    const hx_store_options *options;
+    const hx_tenant_table *tenants;
+    hx_index_counters *counters;
+    hx_disk_view disk; /* zeroed without one */
+    hx_request_listener listener;
+
+    hx_block_table table;
+    hx_slab copies[HX_DISK];
+
+    /* The devices' arenas, and then DRAM's: one for each NUMA node that is nearest to some KVP rank. */
+    hx_arena *memories[2 * HX_MAX_DEVICES];
+    uint32_t device_count, memory_count;
+    uint32_t dram_of_kvp_rank[HX_MAX_DEVICES]; /* in `memories` */
+    uint64_t pinned_dram_bytes;
+    struct hx_reservation *reservations;         /* by tenant, and then by memory */
+    uint64_t reserved_bytes[2 * HX_MAX_DEVICES]; /* of each memory, for tenants */
+
+    hx_history *history;
+    hx_policy (*policies)[HX_TIERS]; /* by tenant: its blocks' parents are all its own, so it has its own order */
+    struct hx_tracked_request *requests[TRACKED_REQUESTS]; /* the latest, by tick */
+    struct hx_recent_keys *recent_keys;                    /* with a lock of its own */
+
+    void *pins; /* a tsearch tree of hx_pin */
+    size_t pin_count;
+
+    hx_link partials;      /* blocks that slices are still filling */
+    void *partials_by_key; /* the same, in a tsearch tree */
+    size_t partial_count;
+    int64_t partials_due_ns; /* none expires before this */
+};
+
+static inline hx_policy *policy_of(const hx_index *index, const hx_tenant *tenant, hx_tier tier)
+{
+    return &index->policies[tenant->number][tier];
+}
+
+static inline hx_tenant_usage *usage_of(const hx_block_copy *copy)
+{
+    return &copy->space->tenant->in[copy->tier];
+}
+
+static inline uint32_t part_count(const hx_index *index, hx_tier tier)
+{
+    return tier == HX_DEVICE ? index->options->layout.tpa : 1;
+}
+
+/* NULL unless the tier holds the block. */
+static inline hx_policy_node *node_of(const hx_block *block, hx_tier tier)
+{
+    if (!block)
+        return NULL;
+    if (tier == HX_DISK)
+        return block->segment || block->dirty ? (hx_policy_node *)&block->on_disk : NULL;
+    return block->in[tier] ? &block->in[tier]->node : NULL;
+}
+
+/* As the tiers know it, leaving one out unless that is HX_TIERS. */
+static inline hx_use last_use(const hx_block *block, hx_tier except)
+{
+    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+        if (tier != except && node_of(block, tier))
+            return hx_policy_last_use(node_of(block, tier));
+    return (hx_use){0, HX_KIND_UNKNOWN};
+}
+
+/* ---- In block_copy.c, for the allocator */
+
+size_t hx_block_copy_part_bytes(const hx_index *index, const hx_block_copy *copy, uint32_t part);
+/* `bytes` may be negated. */
+void hx_block_copy_count_use(hx_index *index, const hx_block_copy *copy, uint64_t bytes);
+/* It has room for its first `parts`. */
+void hx_block_copy_destroy(hx_index *index, hx_block_copy *copy, uint32_t parts);
+
+#endif

@@ -1,0 +1,28 @@
+/* Erases every copy of deleted blocks from the data files. With the store's lock. */
+#ifndef HX_KVSTORE_SEGMENT_PURGE_H
+#define HX_KVSTORE_SEGMENT_PURGE_H
+
+#include "kvstore/schema/deletion.h"
+#include "kvstore/segment/segment.h"
+
+/* Set the first three fields, with room in `held` for one segment a block. The caller frees that and `sorted`. */
+typedef struct hx_purge {
+    const hx_delete_set *targets;
+    int64_t deadline_ns;
+    hx_segment **held; /* the blocks' segments, pinned so that their room is not taken for free space */
+    size_t held_count;
+    bool scrubbed;
+    hx_key *sorted; /* the deleted keys, if they may be at any depth */
+} hx_purge;
+
+/* Before a block is deleted from this segment. */
+void hx_purge_hold(hx_purge *job, hx_segment *segment);
+/* Once the deletes are durable. Lets go of the lock meanwhile. */
+hx_status hx_purge_prepare(hx_disk *disk, hx_purge *job);
+/* One bounded round of the hx_purge, on the writer's thread, letting go of the lock meanwhile. Repeat it until
+ * `scrubbed` is set. HX_BUSY, without a message, if there is no room to move other blocks to. */
+hx_status hx_purge_round(hx_disk *disk, void *argument);
+/* At the end, well or not. */
+void hx_purge_release(hx_disk *disk, hx_purge *job);
+
+#endif

@@ -1,0 +1,74 @@
+#include "kvstore/transfer/chain.h"
+
+#include "kvstore/index/lookup.h"
+#include "kvstore/index/request_tracker.h"
+#include "kvstore/transfer/disk_blocks.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/remote.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+hx_status hx_chain_open(hx_transfers *transfers, hx_namespace *space, const char *namespace_name,
+                        const hx_chain_source *source, hx_chain **chain_out)
+{
+    hx_routed_chain *routed = malloc(sizeof *routed);
+    if (!routed) {
+        hx_monitor_lock(transfers->lock);
+        hx_namespace_release(space);
+        hx_monitor_unlock(transfers->lock);
+        return HX_OUT_OF_MEMORY();
+    }
+    *routed = (hx_routed_chain){{.index = transfers->index, .space = space, .is_shard = source->shard_parent != NULL},
+                                .transfers = transfers};
+    hx_chain *chain = &routed->chain;
+    snprintf(chain->namespace_name, sizeof chain->namespace_name, "%s", namespace_name);
+    hx_status status = hx_prefix_init(&chain->prefix, space, chain->namespace_name, source);
+    if (status == HX_OK)
+        *chain_out = chain;
+    else
+        hx_chain_free(chain);
+    return status;
+}
+
+void hx_chain_free(hx_chain *chain)
+{
+    if (!chain)
+        return;
+    hx_transfers *transfers = transfers_of(chain);
+    hx_monitor_lock(transfers->lock);
+    hx_tracker_leave(chain);
+    hx_namespace_release(chain->space);
+    hx_monitor_unlock(transfers->lock);
+    hx_prefix_destroy(&chain->prefix);
+    free(route_of(chain));
+}
+
+hx_match hx_chain_lookup(const hx_chain *chain)
+{
+    hx_transfers *transfers = transfers_of(chain);
+    hx_monitor_lock(transfers->lock);
+    hx_match match = hx_chain_match(chain);
+    hx_monitor_unlock(transfers->lock);
+    hx_chain_match_remote(chain, (hx_range){0, (uint32_t)hx_chain_blocks(chain)}, false, &match);
+    return match;
+}
+
+bool hx_chain_is_durable(const hx_chain *chain, bool trusted)
+{
+    hx_transfers *transfers = transfers_of(chain);
+    bool durable = true;
+    hx_monitor_lock(transfers->lock);
+    for (size_t depth = 0; durable && depth < hx_chain_blocks(chain); depth++) {
+        const hx_block *block = hx_chain_block(chain, depth);
+        durable = block && block->segment && !hx_block_is_offline(transfers->index, block) &&
+                  (hx_block_is_durable(transfers, block) || (trusted && hx_block_is_unverified(block)));
+    }
+    hx_monitor_unlock(transfers->lock);
+    return durable;
+}
+
+hx_monitor *hx_chain_lock(const hx_chain *chain)
+{
+    return transfers_of(chain)->lock;
+}

@@ -1,0 +1,22 @@
+/* The life of a chain (kvstore/index/chain.h), and what the tiers have of it. Any thread, without the store's lock. */
+#ifndef HX_KVSTORE_TRANSFER_CHAIN_H
+#define HX_KVSTORE_TRANSFER_CHAIN_H
+
+#include "kvstore/index/chain.h"
+#include "kvstore/schema/prefix.h"
+#include "kvstore/transfer/transfers.h"
+
+/* For the store's own parts. Takes over a hold on the namespace, even on failure. */
+hx_status hx_chain_open(hx_transfers *transfers, hx_namespace *space, const char *namespace_name,
+                        const hx_chain_source *source, hx_chain **chain_out);
+/* After the puts that use it have ended. Leases may outlive it. */
+void hx_chain_free(hx_chain *chain);
+/* The longest cached prefix. It has no side effects, and promises nothing about a later lease. */
+hx_match hx_chain_lookup(const hx_chain *chain);
+/* Whether all would survive a power cut. Blocks that have not been read since a restart count only if `trusted`. */
+bool hx_chain_is_durable(const hx_chain *chain, bool trusted);
+
+/* Its store's, for the store's own parts. */
+hx_monitor *hx_chain_lock(const hx_chain *chain);
+
+#endif

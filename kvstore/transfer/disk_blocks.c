@@ -1,0 +1,171 @@
+#include "kvstore/transfer/disk_blocks.h"
+
+#include "kvstore/index/allocator.h"
+#include "kvstore/index/block_copy.h"
+#include "kvstore/index/block_table.h"
+#include "kvstore/index/eviction.h"
+#include "kvstore/index/index.h"
+#include "kvstore/index/observer.h"
+#include "kvstore/segment/catalog.h"
+#include "kvstore/segment/disk.h"
+#include "kvstore/segment/drive_health.h"
+#include "kvstore/transfer/private.h"
+
+#include <assert.h>
+
+void hx_segment_attach(hx_transfers *transfers, hx_segment *segment, uint32_t slot, hx_block *block)
+{
+    bool known = block->segment || block->dirty;
+    if (block->segment) {
+        assert(block->segment->pins > 0);
+        hx_segment_set_slot(transfers->disk, block->segment, block->slot, NULL);
+    }
+    block->segment = segment;
+    block->slot = (uint8_t)slot;
+    hx_segment_set_slot(transfers->disk, segment, slot, block);
+    hx_observers_note(segment->space, block);
+    if (!known)
+        hx_eviction_admit(transfers->index, segment->space, block, HX_DISK);
+}
+
+void hx_segment_detach(hx_transfers *transfers, hx_block *block)
+{
+    hx_segment *segment = block->segment;
+    segment->pins++;
+    if (!block->dirty) /* or a new copy is on its way */
+        hx_eviction_remove(transfers->index, segment->space, block, HX_DISK);
+    hx_segment_set_slot(transfers->disk, segment, block->slot, NULL);
+    block->segment = NULL;
+    hx_index_prune(transfers->index, segment->space, block);
+    hx_catalog_segment(transfers->disk, segment);
+    hx_segment_unpin(transfers->disk, segment);
+}
+
+bool hx_block_is_unverified(const hx_block *block)
+{
+    return block->segment && block->segment->unverified >> block->slot & 1;
+}
+
+bool hx_block_is_durable(const hx_transfers *transfers, const hx_block *block)
+{
+    return block->segment && !hx_block_is_unverified(block) && hx_segment_is_synced(transfers->disk, block->segment);
+}
+
+void hx_block_mark_unreadable(hx_block *block)
+{
+    block->segment->unreadable |= (uint64_t)1 << block->slot;
+    block->segment->unverified |= (uint64_t)1 << block->slot;
+    hx_observers_note(block->segment->space, block);
+}
+
+bool hx_block_is_unreadable(const hx_transfers *transfers, const hx_block *block)
+{
+    const hx_segment *segment = block->segment;
+    return segment &&
+           (segment->unreadable >> block->slot & 1 || hx_drive_reads_stalled(transfers->disk, segment->drive));
+}
+
+/* ---- The index's view of the disk */
+
+static const hx_namespace *space_of(const hx_block *block)
+{
+    return block->segment->space;
+}
+
+static bool is_pinned(const hx_block *block)
+{
+    return block->segment->pins > 0;
+}
+
+static bool is_unreadable(void *transfers, const hx_block *block)
+{
+    return hx_block_is_unreadable(transfers, block);
+}
+
+static bool is_offline(void *context, const hx_block *block)
+{
+    const hx_transfers *transfers = context;
+    return transfers->disk_counters->quarantined_drives && hx_block_is_unreadable(transfers, block) &&
+           hx_drive_is_quarantined(transfers->disk, block->segment->drive);
+}
+
+static void drop_block(void *transfers, hx_block *block)
+{
+    hx_segment_detach(transfers, block);
+}
+
+static uint64_t drive_states(void *context)
+{
+    const hx_transfers *transfers = context;
+    return hx_disk_drive_states(transfers->disk);
+}
+
+/* ---- The disk's calls about its slots */
+
+static void offer_tokens(const hx_segment *segment, const hx_segment_layout *layout, const hx_segment_header *header)
+{
+    const hx_namespace_spec *spec = &segment->space->spec;
+    for (uint32_t slot = 0; slot < segment->slots; slot++)
+        if (segment->blocks[slot] && hx_segment_key_is_of_tokens(spec, layout, header, slot))
+            hx_observers_add(segment->space, segment->blocks[slot], slot ? &header->keys[slot - 1] : &header->parent,
+                             hx_segment_tokens(spec, layout, header, slot));
+}
+
+static hx_status restore(void *context, hx_segment *segment, uint64_t live, const hx_segment_header *header,
+                         bool has_tokens)
+{
+    hx_transfers *transfers = context;
+    hx_segment_layout layout = hx_segment_layout_of(&segment->space->spec, segment->slots);
+    hx_status status = HX_OK;
+    for (uint32_t slot = 0; status == HX_OK && slot < segment->slots; slot++) {
+        hx_index_expect(transfers->index, &header->keys[slot], segment->slots - slot);
+        if (!(live >> slot & 1))
+            continue;
+        /* Of two copies the newer is the one to trust: the older was on its way out. */
+        hx_block *block = hx_index_find(transfers->index, &header->keys[slot]);
+        if (!block)
+            status = hx_index_add(transfers->index, segment->space, &header->keys[slot],
+                                  slot ? &header->keys[slot - 1] : &header->parent, header->first_depth + slot, &block);
+        if (status == HX_OK && (!block->segment || block->segment->id < segment->id))
+            hx_segment_attach(transfers, segment, slot, block);
+    }
+    if (has_tokens && !hx_list_empty(&segment->space->observers))
+        offer_tokens(segment, &layout, header);
+    return status;
+}
+
+static void move_slot(void *transfers, void *block, hx_segment *to, uint32_t slot)
+{
+    hx_segment_attach(transfers, to, slot, block);
+}
+
+static void drop_slot(void *transfers, void *block)
+{
+    hx_segment_detach(transfers, block);
+}
+
+static void mark_slot_unreadable(void *block)
+{
+    hx_block_mark_unreadable(block);
+}
+
+void hx_disk_blocks_connect(hx_transfers *transfers, hx_disk_owner *owner)
+{
+    owner->restore = restore;
+    owner->move = move_slot;
+    owner->drop = drop_slot;
+    owner->mark_unreadable = mark_slot_unreadable;
+    hx_disk_set_owner(transfers->disk, owner);
+    hx_disk_view view = {.room_bytes = transfers->sizes.drive_count * transfers->sizes.drive_bytes,
+                         .metadata_bytes = transfers->sizes.metadata_bytes,
+                         .max_pinned_blocks = hx_pins_that_fit(transfers->disk),
+                         .context = transfers,
+                         .space_of = space_of,
+                         .is_pinned = is_pinned,
+                         .is_unreadable = is_unreadable,
+                         .is_offline = is_offline,
+                         .mark_unreadable = hx_block_mark_unreadable,
+                         .drop = drop_block,
+                         .epoch = drive_states};
+    hx_index_set_disk(transfers->index, &view);
+}

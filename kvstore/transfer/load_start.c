@@ -1,0 +1,136 @@
+#include "kvstore/transfer/load_start.h"
+
+#include "kvstore/index/hit_rate.h"
+#include "kvstore/index/index.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/index/request_tracker.h"
+#include "kvstore/segment/drive_health.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/reader.h"
+#include "kvstore/transfer/writer.h"
+
+enum { LEASE_PATIENCE_MS = 2000, WARM_BLOCKS = 64 };
+
+bool hx_await_room(hx_transfers *transfers, hx_wait_budget *wait)
+{
+    hx_writer_hurry(transfers);
+    if (transfers->counters->running_loads || transfers->counters->dirty_bytes) {
+        wait->leases_until_ns = 0;
+        return hx_monitor_wait(transfers->lock, wait->deadline_ns);
+    }
+    if (!wait->leases_until_ns)
+        wait->leases_until_ns = hx_deadline_in_ms(wait->for_leases ? LEASE_PATIENCE_MS : 0);
+    int64_t until_ns = HX_MIN(wait->leases_until_ns, wait->deadline_ns);
+    transfers->counters->room_waits += until_ns > hx_now_ns();
+    return hx_monitor_wait(transfers->lock, until_ns);
+}
+
+void hx_load_start(hx_load *load)
+{
+    if (!load)
+        return;
+    load->transfers->counters->running_loads++;
+    load->started_ns = hx_now_ns();
+    if (load->count && (load->moves->segment ? hx_reader_add(load) : hx_load_copy_from_memory(load)) != HX_OK)
+        hx_load_fail_all(load);
+    hx_load_release(load);
+}
+
+/* `loads` are from memory and from disk: a slow disk must not hold the first up. HX_NOT_FOUND is a miss. */
+static hx_status pin_block(const hx_load_request *request, size_t depth, hx_load *loads[2], hx_block_copy **copy_out,
+                           hx_tier *source_out)
+{
+    hx_transfers *transfers = transfers_of(request->chain);
+    const hx_namespace_spec *spec = &request->chain->space->spec;
+    bool prefetch = request->purpose == HX_TO_PREFETCH;
+    hx_alloc_request alloc = {request->chain, depth, request->tier,
+                              .passing_through = request->tier == HX_DRAM && !prefetch};
+    hx_block *block = hx_chain_block(request->chain, depth);
+    hx_tier source = block ? hx_block_tier(block) : HX_TIERS;
+    if (source == HX_TIERS || (source == HX_DISK && hx_drive_reads_stalled(transfers->disk, block->segment->drive)))
+        return HX_NOT_FOUND;
+    if (transfers->options->attend_in_dram && !block->in[HX_DEVICE])
+        alloc.tier = HX_DRAM;
+    if (source == HX_DISK && request->layers.count < spec->layers)
+        alloc.layers = request->layers;
+    hx_block_copy *copy = block->in[alloc.tier];
+    if (!copy) {
+        hx_load **load = &loads[source == HX_DISK];
+        if (prefetch && !hx_background_may_pin(transfers->index, hx_index_pinned_dram_bytes(transfers->index),
+                                               hx_spec_block_bytes(spec)))
+            return HX_BUSY;
+        HX_TRY(hx_load_add(load, &alloc, block));
+        (*load)->prefetch = prefetch && source == HX_DISK;
+        copy = (*load)->moves[(*load)->count - 1].to;
+    } else if (!copy->load) {
+        source = alloc.tier;
+    } else if (copy->load->prefetch && !prefetch) {
+        hx_reader_hurry(copy->load);
+    }
+    hx_block_copy_pin(transfers->index, copy);
+    *copy_out = copy;
+    *source_out = source;
+    return HX_OK;
+}
+
+/* Blocks that are in place are readable now, and the others when their load ends. */
+static void time_hits(const hx_load_request *request, const hx_match *match, hx_load *loads[2], int64_t asked_ns)
+{
+    if (match->blocks_at[request->tier])
+        hx_histogram_observe(&transfers_of(request->chain)->counters->read_seconds[request->tier],
+                             hx_now_ns() - asked_ns);
+    for (size_t i = 0; i < 2; i++)
+        if (loads[i])
+            loads[i]->asked_ns = asked_ns;
+}
+
+hx_status hx_load_prefix(const hx_load_request *request, hx_block_copy **copies_out, hx_match *match_out)
+{
+    /* A lease in DRAM is a window on its context and may be short; on devices each block short is a recompute. */
+    bool window = request->tier == HX_DRAM;
+    hx_wait_budget wait = {.deadline_ns = request->deadline_ns, .for_leases = window};
+    hx_match match = {0};
+    hx_load *loads[2] = {NULL, NULL};
+    hx_status status = HX_OK;
+    int64_t asked_ns = hx_now_ns();
+    bool from_start = request->purpose == HX_TO_READ && !request->blocks.first && !request->layers.first;
+    hx_tracker_join(request->chain, from_start ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
+    if (request->tier == HX_DEVICE && request->purpose == HX_TO_READ)
+        hx_count_sequence(request->chain);
+    while (match.blocks < request->blocks.count) {
+        hx_tier source;
+        status = pin_block(request, request->blocks.first + match.blocks, loads, &copies_out[match.blocks], &source);
+        if (status == HX_OK) {
+            match.blocks++;
+            match.blocks_at[source]++;
+        } else if (status != HX_BUSY || (window && match.blocks) || request->purpose == HX_TO_PREFETCH ||
+                   !hx_await_room(transfers_of(request->chain), &wait)) {
+            break;
+        }
+    }
+    if (request->purpose == HX_TO_READ) {
+        hx_count_read(request->chain, request->layers, &match);
+        time_hits(request, &match, loads, asked_ns);
+    }
+    hx_load_start(loads[1]);
+    hx_load_start(loads[0]);
+    *match_out = match;
+    return match.blocks || status == HX_NOT_FOUND ? HX_OK : status;
+}
+
+void hx_chain_warm(const hx_chain *chain, hx_tier tier, int64_t deadline_ns, const bool *stopping)
+{
+    hx_transfers *transfers = transfers_of(chain);
+    hx_block_copy *copies[WARM_BLOCKS];
+    size_t blocks = tier == HX_DISK ? 0 : hx_chain_blocks(chain);
+    for (size_t done = 0, ready = 1; done < blocks && ready && !(stopping && *stopping); done += ready) {
+        hx_match match;
+        hx_range window = {(uint32_t)done, (uint32_t)HX_MIN(blocks - done, WARM_BLOCKS)};
+        (void)hx_load_prefix(
+            &(hx_load_request){chain, tier, window, .deadline_ns = deadline_ns, .purpose = HX_TO_VERIFY}, copies,
+            &match);
+        ready = hx_load_await(transfers, copies, match.blocks, deadline_ns);
+        for (size_t i = 0; i < match.blocks; i++)
+            hx_block_copy_unpin(transfers->index, copies[i]);
+    }
+}

@@ -1,0 +1,56 @@
+/* The state of transfers, for this folder's files alone. The store's lock guards it. */
+#ifndef HX_KVSTORE_TRANSFER_PRIVATE_H
+#define HX_KVSTORE_TRANSFER_PRIVATE_H
+
+#include "kvstore/index/block.h"
+#include "kvstore/index/chain.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/segment/counters.h"
+#include "kvstore/segment/disk.h"
+#include "kvstore/segment/segment.h"
+#include "kvstore/segment/write_budget.h"
+#include "kvstore/transfer/remote.h"
+#include "kvstore/transfer/transfers.h"
+
+struct hx_transfers {
+    const hx_store_options *options;
+    hx_monitor *lock; /* wakes when room was made, or a load or a write got further */
+    hx_transfer_counters *counters;
+    hx_disk_counters *disk_counters;
+    hx_index *index;
+    hx_naming_hooks naming;
+    hx_status (*on_delete)(void *context, const hx_deletion *deletion, int64_t deadline_ns);
+    void *delete_context;
+
+    _Atomic uint64_t last_mark; /* see hx_arena_mark */
+    hx_error device_fault;      /* the latest */
+
+    hx_disk *disk; /* NULL when off */
+    hx_disk_sizes sizes;
+    struct hx_reader *readers[HX_MAX_DRIVES];
+    struct hx_writer *writer; /* NULL unless its thread runs */
+    hx_write_budget write_budget;
+
+    const hx_remote_blocks *remote; /* NULL outside a pool; read without the lock */
+    hx_cluster *cluster;
+};
+
+/* Every chain is one of these. */
+typedef struct hx_routed_chain {
+    hx_chain chain;
+    hx_transfers *transfers;
+    bool named;
+    const hx_read_target *target; /* or NULL */
+} hx_routed_chain;
+
+static inline hx_routed_chain *route_of(const hx_chain *chain)
+{
+    return HX_CONTAINER(chain, hx_routed_chain, chain);
+}
+
+static inline hx_transfers *transfers_of(const hx_chain *chain)
+{
+    return route_of(chain)->transfers;
+}
+
+#endif

@@ -1,0 +1,38 @@
+/* Writes blocks through host memory. The first complete write of a key wins; later ones change nothing. A put borrows
+ * its chain, and belongs to one thread at a time, which does not hold the store's lock. */
+#ifndef HX_KVSTORE_TRANSFER_PUT_H
+#define HX_KVSTORE_TRANSFER_PUT_H
+
+#include "kvstore/index/chain.h"
+
+typedef struct hx_context_options hx_context_options;
+typedef struct hx_put hx_put;
+
+typedef struct hx_put_options {
+    bool durable;        /* finish only when the blocks would survive a power cut */
+    int64_t deadline_ns; /* for every wait of this put */
+    /* With a slice the put carries only that part of each block. Puts with one write id join, and a block appears when
+     * they cover it. Parts still alone at the first one's deadline are discarded. */
+    const hx_slice *slice;
+    uint64_t write_id;
+    int64_t join_ms;    /* if set, a block waits this long for its other slices, whatever the deadline */
+    size_t first_block; /* the bytes start at this block; whole blocks are kept only if the one before is cached */
+    /* Makes the chain a named context (kvstore/context.h), and the put durable. One that cannot fit is refused at the
+     * start. With `first_block` past the end it carries no bytes, and names what is cached. Borrowed until the end. */
+    const hx_context_options *context;
+} hx_put_options;
+
+typedef struct hx_put_result {
+    size_t stored_blocks; /* the chain's cached prefix now; short of the chain where the budgets are */
+    size_t new_blocks;    /* completed by this put; the others existed */
+} hx_put_result;
+
+hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out);
+/* The chain's blocks back to back, cut anywhere. Waits for room while the disk catches up. After a failure, abort. */
+hx_status hx_put_append(hx_put *put, const void *bytes, size_t size);
+/* Frees the put. Fails if bytes are missing, or if a durable put is not wholly on disk. */
+hx_status hx_put_finish(hx_put *put, hx_put_result *result_out);
+/* Frees the put. The whole blocks that it received stay. */
+void hx_put_abort(hx_put *put);
+
+#endif

@@ -1,0 +1,61 @@
+#include "kvstore/transfer/remote.h"
+
+#include "kvstore/index/lookup.h"
+#include "kvstore/transfer/private.h"
+
+/* A delete is on its way to every member for about this long at most. */
+enum { DELETES_PATIENCE_MS = 1000 };
+
+void hx_transfers_set_remote(hx_transfers *transfers, const hx_remote_blocks *remote, hx_cluster *cluster)
+{
+    transfers->remote = remote;
+    transfers->cluster = cluster;
+}
+
+hx_status hx_transfers_await_deletes(hx_transfers *transfers, const char *tenant, uint64_t number)
+{
+    if (!transfers->remote)
+        return HX_FAIL(HX_UNSUPPORTED, "this server is in no pool, so it has no runs");
+    return transfers->remote->await_deletes(transfers->cluster, tenant, number, hx_deadline_in_ms(DELETES_PATIENCE_MS));
+}
+
+bool hx_chain_may_be_deleted(const hx_chain *chain)
+{
+    const hx_transfers *transfers = transfers_of(chain);
+    return transfers->remote &&
+           transfers->remote->await_deletes(transfers->cluster, chain->space->spec.tenant, 0, 0) != HX_OK;
+}
+
+void hx_chain_use_remote(hx_chain *chain, bool named)
+{
+    hx_transfers *transfers = transfers_of(chain);
+    chain->uses_remote = transfers->remote != NULL;
+    route_of(chain)->named = named;
+    /* A copy here that turned out damaged would cut a named context short, while its owners have it. */
+    chain->remote_only =
+        chain->uses_remote && (named || hx_transfers_await_deletes(transfers, chain->space->spec.tenant, 0) != HX_OK);
+}
+
+void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match)
+{
+    const hx_transfers *transfers = transfers_of(chain);
+    hx_range rest = {blocks.first + (uint32_t)match->blocks, blocks.count - (uint32_t)match->blocks};
+    match->remote_blocks = chain->uses_remote ? transfers->remote->match(transfers->cluster, chain, rest, prefetch) : 0;
+    match->blocks += match->remote_blocks;
+}
+
+bool hx_chain_is_named(const hx_chain *chain)
+{
+    return route_of(chain)->named;
+}
+
+void hx_chain_set_target(const hx_chain *chain, const hx_read_target *target)
+{
+    route_of(chain)->target = target;
+}
+
+hx_read_target hx_chain_target(const hx_chain *chain)
+{
+    return route_of(chain)->target ? *route_of(chain)->target
+                                   : (hx_read_target){.heads = {0, chain->space->spec.kv_heads}};
+}

@@ -1,0 +1,149 @@
+#include "kvstore/transfer/transfers.h"
+
+#include "kvstore/index/partial.h"
+#include "kvstore/index/victim_scan.h"
+#include "kvstore/segment/disk.h"
+#include "kvstore/segment/drive_health.h"
+#include "kvstore/segment/owner.h"
+#include "kvstore/segment/write_budget.h"
+#include "kvstore/transfer/disk_blocks.h"
+#include "kvstore/transfer/placement.h"
+#include "kvstore/transfer/private.h"
+#include "kvstore/transfer/reader.h"
+#include "kvstore/transfer/writer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* ---- The disk's calls to its owner */
+
+static hx_status place(void *transfers, hx_namespace *space, uint32_t slots, hx_segment **segment_out)
+{
+    return hx_place_segment(transfers, &(hx_placing){.space = space, .slots = slots}, segment_out);
+}
+
+static bool evict_one(void *context)
+{
+    hx_transfers *transfers = context;
+    hx_victim_scan scan = hx_scan_start(transfers->index, NULL, HX_DISK, NULL, false);
+    hx_block *victim = hx_scan_next(&scan);
+    if (victim)
+        hx_eviction_evict(transfers->index, victim, HX_DISK);
+    return victim;
+}
+
+static void wake_writer(void *transfers)
+{
+    hx_writer_wake(transfers);
+}
+
+static void give_up_writes(void *transfers)
+{
+    hx_writer_give_up(transfers);
+}
+
+static bool is_busy(void *context)
+{
+    const hx_transfers *transfers = context;
+    return transfers->counters->running_loads || transfers->counters->dirty_bytes;
+}
+
+/* ---- Start and stop */
+
+static void attach_disk(hx_transfers *transfers)
+{
+    hx_disk_owner owner = {.context = transfers,
+                           .place = place,
+                           .evict_one = evict_one,
+                           .wake_writer = wake_writer,
+                           .give_up_writes = give_up_writes,
+                           .is_busy = is_busy};
+    transfers->sizes = hx_disk_sizes_of(transfers->disk);
+    hx_disk_blocks_connect(transfers, &owner);
+}
+
+hx_status hx_transfers_open(const hx_transfer_setup *setup, hx_transfers **transfers_out)
+{
+    hx_transfers *transfers = malloc(sizeof *transfers);
+    if (!transfers)
+        return HX_OUT_OF_MEMORY();
+    *transfers = (hx_transfers){.options = setup->options,
+                                .lock = setup->lock,
+                                .counters = setup->counters,
+                                .disk_counters = setup->disk_counters,
+                                .index = setup->index,
+                                .disk = setup->disk,
+                                .on_delete = setup->on_delete,
+                                .delete_context = setup->context};
+    if (transfers->disk)
+        attach_disk(transfers);
+    *transfers_out = transfers;
+    return HX_OK;
+}
+
+void hx_transfers_set_naming(hx_transfers *transfers, hx_naming_hooks hooks)
+{
+    transfers->naming = hooks;
+}
+
+hx_status hx_transfers_start(hx_transfers *transfers)
+{
+    HX_TRY(hx_write_budget_open(&transfers->write_budget, transfers->options->daily_write_bytes,
+                                hx_disk_first_dir(transfers->disk)));
+    for (uint32_t i = 0; i < transfers->sizes.drive_count; i++)
+        HX_TRY(hx_reader_start(transfers, &transfers->readers[i]));
+    return hx_writer_start(transfers);
+}
+
+static bool await_loads(hx_transfers *transfers, int64_t deadline_ns)
+{
+    while (transfers->counters->running_loads && hx_monitor_wait(transfers->lock, deadline_ns))
+        continue;
+    return !transfers->counters->running_loads;
+}
+
+bool hx_transfers_stop(hx_transfers *transfers)
+{
+    if (!transfers)
+        return false;
+    hx_monitor_lock(transfers->lock);
+    await_loads(transfers, INT64_MAX); /* their memory cannot be freed any sooner */
+    hx_partials_expire(transfers->index, INT64_MAX);
+    hx_monitor_unlock(transfers->lock);
+    bool started = transfers->writer != NULL;
+    hx_writer_stop(transfers);
+    for (uint32_t i = 0; i < transfers->sizes.drive_count; i++)
+        hx_reader_stop(transfers->readers[i]);
+    return started;
+}
+
+void hx_transfers_close(hx_transfers *transfers)
+{
+    free(transfers);
+}
+
+hx_status hx_transfers_flush(hx_transfers *transfers, int64_t deadline_ns)
+{
+    hx_monitor_lock(transfers->lock);
+    hx_status status = hx_writer_sync(transfers, true, deadline_ns);
+    if (status == HX_OK && !await_loads(transfers, deadline_ns))
+        status = HX_FAIL(HX_TIMEOUT, "copies between tiers did not finish before the deadline");
+    hx_monitor_unlock(transfers->lock);
+    return status;
+}
+
+hx_health hx_transfers_health(hx_transfers *transfers, hx_tier tier)
+{
+    bool on = hx_tier_capacity(transfers->options, tier) > 0;
+    hx_health health = {.on = on, .writable = on};
+    if (!(tier == HX_DISK ? transfers->disk_counters->degraded
+                          : tier == HX_DEVICE && transfers->counters->devices_degraded))
+        return health;
+    hx_monitor_lock(transfers->lock);
+    health.degraded =
+        (tier == HX_DISK ? hx_disk_check_all(transfers->disk) : hx_error_restore(&transfers->device_fault)) != HX_OK;
+    snprintf(health.cause, sizeof health.cause, "%s", health.degraded ? hx_last_error() : "");
+    health.writable = tier != HX_DISK || hx_disk_check_writable(transfers->disk) == HX_OK;
+    hx_monitor_unlock(transfers->lock);
+    return health;
+}

@@ -1,0 +1,13 @@
+#include "tiers/common/tier.h"
+
+const char *hx_tier_name(hx_tier tier)
+{
+    static const char *const names[] = {"device", "dram", "disk"};
+    return names[tier];
+}
+
+const char *hx_tier_flag(hx_tier tier)
+{
+    static const char *const flags[] = {"--device-mem", "--dram", "--disk"};
+    return flags[tier];
+}

@@ -1,0 +1,11 @@
+/* The tiers of one store, and what the user calls them. Any thread. */
+#ifndef HX_TIERS_COMMON_TIER_H
+#define HX_TIERS_COMMON_TIER_H
+
+/* The tiers, fastest first. */
+typedef enum hx_tier { HX_DEVICE, HX_DRAM, HX_DISK, HX_TIERS } hx_tier;
+const char *hx_tier_name(hx_tier tier);
+/* The option that sets its budget. */
+const char *hx_tier_flag(hx_tier tier);
+
+#endif
