@@ -1,6 +1,6 @@
 #include "cluster/rebuild/merge.h"
 
-#include "cluster/membership/roster.h"
+#include "cluster/rebuild/divergence.h"
 #include "cluster/records/secret.h"
 
 /* With one more entry of the log, it is still within etcd's default limit on a request. */
@@ -77,20 +77,6 @@ static hx_status write_and_finish(const hx_key_merge *merge, hx_status (*write)(
 
 /* ---- The start of an epoch */
 
-/* Members whose copies were older than the snapshot saw nothing amiss, and may have made changes. Those came after the
- * first start that this copy knows nothing of. */
-static int64_t first_unknown_start(const hx_key_merge *merge)
-{
-    int64_t revision = INT64_MAX;
-    hx_etcd_list roster = hx_etcd_list_part(merge->listing, HX_ROSTER_KEYS);
-    for (size_t i = 0; i < roster.count; i++) {
-        const hx_etcd_entry *entry = &roster.entries[i];
-        if (hx_roster_read(entry).generation > hx_roster_read(hx_etcd_list_find(merge->copy, entry->key)).generation)
-            revision = HX_MIN(revision, entry->revision);
-    }
-    return revision;
-}
-
 static uint64_t count_before(const hx_etcd_list *listing, const hx_etcd_entry *count, int64_t revision)
 {
     hx_etcd_list log = hx_etcd_list_part(listing, hx_delete_log_key(count->key, 0).text);
@@ -126,7 +112,7 @@ static bool is_outdated_lease(const hx_key_merge *merge, const hx_etcd_entry *en
 static hx_status begin(merge_batch *all)
 {
     const hx_key_merge *merge = all->merge;
-    int64_t restart = first_unknown_start(merge);
+    int64_t restart = hx_divergence_revision(merge->copy, merge->listing);
     for (size_t i = 0; i < merge->listing->count; i++) {
         const hx_etcd_entry *entry = &merge->listing->entries[i];
         hx_etcd_key mark = hx_epoch_mark_of(merge->epoch, entry->key);

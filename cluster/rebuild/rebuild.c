@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "cluster/contexts/namespaces.h"
+#include "cluster/rebuild/divergence.h"
 #include "cluster/rebuild/merge.h"
 #include "cluster/records/pool_record.h"
 
@@ -33,37 +34,16 @@ void hx_rebuilder_close(hx_rebuilder *rebuilder)
 
 /* ---- Which is ahead */
 
-static bool counts_progress(const char *key)
-{
-    return hx_etcd_key_is(HX_NAMING_KEYS, key) || hx_etcd_key_is(HX_DELETE_KEYS, key);
-}
-
 /* Within an epoch, it grows with every change of a name and every delete. Never 0. */
 static uint64_t progress_of(const hx_etcd_list *keys)
 {
     uint64_t progress = 1;
     for (size_t i = 0; i < keys->count; i++)
-        progress += counts_progress(keys->entries[i].key) ? hx_record_count(&keys->entries[i]) : 0;
+        progress += hx_is_progress_key(keys->entries[i].key) ? hx_record_count(&keys->entries[i]) : 0;
     return progress;
 }
 
-/* The revision alone would not tell, as other writers or a restore's options may have raised it. */
-static bool has_gone_back(const hx_etcd_list *copy, const hx_etcd_list *listing)
-{
-    bool differs = listing->revision < copy->revision;
-    for (size_t i = 0; !differs && i < copy->count; i++) {
-        const hx_etcd_entry *own = &copy->entries[i];
-        differs =
-            counts_progress(own->key) && hx_record_count(hx_etcd_list_find(listing, own->key)) < hx_record_count(own);
-    }
-    for (size_t i = 0; !differs && i < listing->count; i++) {
-        const hx_etcd_entry *found = &listing->entries[i], *own = hx_etcd_list_find(copy, found->key);
-        differs = !found->lease && found->revision <= copy->revision && !(own && own->revision == found->revision);
-    }
-    return differs;
-}
-
-static rebuild_step choose_with_copy(const hx_etcd_list *copy, const hx_etcd_list *listing)
+static rebuild_step choose_with_copy(const hx_etcd_list *copy, const hx_etcd_list *listing, bool has_lost_changes)
 {
     hx_epoch own = hx_epoch_of(copy), found = hx_epoch_of(listing);
     if (found.id && !found.is_rebuilt)
@@ -71,7 +51,7 @@ static rebuild_step choose_with_copy(const hx_etcd_list *copy, const hx_etcd_lis
     if (!hx_etcd_list_find(listing, HX_POOL_KEY))
         return BEGIN;
     if (found.id == own.id)
-        return has_gone_back(copy, listing) ? BEGIN : ACCEPT;
+        return has_lost_changes ? BEGIN : ACCEPT;
     /* If this etcd has gone on past what the copy was rebuilt from, the other was a mistake in --etcd. */
     if (found.id < own.id)
         return own.source_progress && found.id == own.source_epoch && progress_of(listing) > own.source_progress
@@ -221,7 +201,11 @@ hx_status hx_rebuild_check(hx_rebuilder *rebuilder, const hx_etcd_list *copy, co
     if (hx_etcd_list_find(listing, HX_POOL_KEY))
         HX_TRY(hx_pool_record_check(rebuilder->node, listing));
     bool has_copy = hx_pool_record_id(copy) == rebuilder->node->pool_id;
-    rebuild_step next = has_copy ? choose_with_copy(copy, listing) : choose_without_copy(rebuilder, listing);
+    bool has_lost_changes = false;
+    if (has_copy && hx_epoch_of(copy).id == hx_epoch_of(listing).id)
+        HX_TRY(hx_divergence_detect(rebuilder->node, copy, listing, &has_lost_changes));
+    rebuild_step next =
+        has_copy ? choose_with_copy(copy, listing, has_lost_changes) : choose_without_copy(rebuilder, listing);
     if (next == ACCEPT)
         return accept_listing(rebuilder, copy, listing);
     if (next == REFUSE)

@@ -68,3 +68,8 @@ uint64_t hx_delete_log_number(const hx_etcd_entry *entry)
     const char *separator = strrchr(entry->key, HX_NAME_SEPARATOR);
     return separator ? strtoull(separator + 1, NULL, 16) : 0;
 }
+
+bool hx_is_progress_key(const char *key)
+{
+    return hx_etcd_key_is(HX_NAMING_KEYS, key) || hx_etcd_key_is(HX_DELETE_KEYS, key);
+}

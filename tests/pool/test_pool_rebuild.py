@@ -123,6 +123,57 @@ def test_a_member_that_missed_changes_brings_nothing_back(pool, first, snapshot_
     assert pool.total("pool_missed_deletes") == 0
 
 
+def restore_between(pool, change, revisions_lost=0):
+    """Returns two stopped members. The snapshot is newer than the first one's copy, and lacks the second's `change`."""
+    pool.replicas = 1
+    [stale] = start(pool, 1)
+    put(stale, old=0)
+    stale.client.put(*small(10), durable=True)
+    stale.stop()
+    current = pool.prepare().start()
+    snapshot = pool.etcd.snapshot()
+    for _ in range(revisions_lost):
+        pool.etcd.put({"/of/others": ""})
+    change(current)
+    current.stop()
+    pool.etcd.restore(snapshot)
+    pool.etcd.put(dict.fromkeys(pool.etcd.records("/helixkv/members/")))
+    return stale, current
+
+
+def delete(node, seed):
+    call(node, "Delete", chain=node.client.chain(small(seed)[0]))
+
+
+@pytest.mark.parametrize("lost", ["context", "namespace", "delete"])
+def test_a_lost_change_is_noticed_though_etcd_has_overtaken_the_copy(pool, lost):
+    changes = {
+        "context": lambda node: put(node, lost=1),
+        "namespace": lambda node: node.client.create(BLOCK_BYTES, "lost"),
+        "delete": lambda node: delete(node, 10),
+    }
+    stale, current = restore_between(pool, changes[lost])
+    put(stale.start(), new=2, newer=3)
+    delete(stale, 11)
+    call(stale, "DeleteContext", name="old")
+    current.start()
+    assert ("/helixkv/contexts/|lost" in pool.etcd.records("/helixkv/contexts/")) == (lost == "context")
+    assert len(call(current, "ListNamespaces").namespaces) == 1 + (lost == "namespace")
+    check([current, stale], new=2, newer=3, **({"lost": 1} if lost == "context" else {}))
+    wait_until(lambda: cached(stale, [10]) == [10] * (lost != "delete"))
+
+
+def test_deletes_that_a_stopped_member_missed_start_no_rebuild(pool):
+    away, other = start(pool, 2)
+    put(away, deleted=0)
+    away.client.create(BLOCK_BYTES, "gone")
+    away.stop()
+    call(other, "DeleteContext", name="deleted")
+    call(other, "DeleteNamespace", name="gone")
+    check([away.start()])
+    assert not pool.etcd.records("/helixkv/epoch")
+
+
 def test_a_put_that_never_ended_replaces_nothing(pool):
     nodes = a, _ = start(pool, 2)
     put(a, name=0)
