@@ -20,13 +20,20 @@ static bool has_gone_back(const hx_etcd_list *copy, const hx_etcd_list *listing)
     return differs;
 }
 
+/* Of two entries of the log. Each has a nonce of its own. */
+static bool is_same_write(const hx_etcd_entry *a, const hx_etcd_entry *b)
+{
+    return a->value.size == b->value.size && !memcmp(a->value.bytes, b->value.bytes, a->value.size);
+}
+
 /* An entry of the log never changes once its count has reached it. */
 static bool has_other_deletes(const hx_etcd_list *copy, const hx_etcd_list *listing, const hx_etcd_entry *own_count)
 {
     hx_etcd_list log = hx_etcd_list_part(copy, hx_delete_log_key(own_count->key, 0).text);
-    for (const hx_etcd_entry *own = log.entries; own < log.entries + log.count; own++) {
+    for (size_t i = 0; i < log.count; i++) {
+        const hx_etcd_entry *own = &log.entries[i];
         const hx_etcd_entry *found = hx_etcd_list_find(listing, own->key);
-        if (found && found->revision != own->revision && hx_delete_log_number(own) <= hx_record_count(own_count))
+        if (found && !is_same_write(own, found) && hx_delete_log_number(own) <= hx_record_count(own_count))
             return true;
     }
     return false;
@@ -127,11 +134,30 @@ static int64_t first_unknown_start(const hx_etcd_list *copy, const hx_etcd_list 
     return revision;
 }
 
+/* A server without a disk tier deletes too, and its start leaves no record. */
+static int64_t first_unknown_delete(const hx_etcd_list *copy, const hx_etcd_list *listing, const char *count_key)
+{
+    uint64_t own_count = hx_record_count(hx_etcd_list_find(copy, count_key));
+    hx_etcd_list log = hx_etcd_list_part(listing, hx_delete_log_key(count_key, 0).text);
+    for (size_t i = 0; i < log.count; i++) {
+        const hx_etcd_entry *found = &log.entries[i];
+        const hx_etcd_entry *own = hx_etcd_list_find(copy, found->key);
+        if (hx_delete_log_number(found) > own_count || (own && !is_same_write(own, found)))
+            return found->revision;
+    }
+    return INT64_MAX;
+}
+
 int64_t hx_divergence_revision(const hx_etcd_list *copy, const hx_etcd_list *listing)
 {
     int64_t revision = first_unknown_start(copy, listing);
     /* Revisions and the numbers of deletes can be compared only within an epoch. */
     if (!copy->revision || hx_epoch_of(copy).id != hx_epoch_of(listing).id)
         return revision;
+    hx_etcd_list counts = hx_etcd_list_part(listing, HX_DELETE_KEYS);
+    for (size_t i = 0; i < counts.count; i++) {
+        int64_t deleted = first_unknown_delete(copy, listing, counts.entries[i].key);
+        revision = HX_MIN(revision, deleted);
+    }
     return HX_MIN(revision, copy->revision + 1);
 }

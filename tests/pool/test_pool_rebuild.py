@@ -174,6 +174,13 @@ def test_deletes_that_a_stopped_member_missed_start_no_rebuild(pool):
     assert not pool.etcd.records("/helixkv/epoch")
 
 
+def test_a_delete_through_a_server_without_a_disk_outlasts_a_newer_copy(pool):
+    stale, current = restore_between(pool, lambda node: put(node, lost=1), revisions_lost=50)
+    call(pool.prepare(disk="0").start(), "DeleteContext", name="old")
+    assert names(current.start().client) == ["lost"]
+    check([stale.start()], lost=1)
+
+
 def test_a_put_that_never_ended_replaces_nothing(pool):
     nodes = a, _ = start(pool, 2)
     put(a, name=0)
