@@ -13,10 +13,9 @@ enum { MAX_ASKED = 8 };
 
 /* A tenant's count of deletes, or of purges, as it stands before one more. */
 typedef struct log_counter {
-    hx_etcd_key key, entry_key, mark;
+    hx_etcd_key key, entry_key;
     int64_t revision;
     uint64_t count, added;
-    bool needs_mark;
 } log_counter;
 
 static hx_status read_counter(hx_pool_deletes *deletes, const char *change, log_counter *own)
@@ -28,13 +27,6 @@ static hx_status read_counter(hx_pool_deletes *deletes, const char *change, log_
     own->count = hx_record_count(entry);
     own->added = hx_record_number(entry);
     own->entry_key = hx_delete_log_key(own->key.text, own->count + 1);
-    hx_etcd_list_free(&found);
-    hx_epoch epoch = hx_epoch_now(deletes->node);
-    if (!epoch.is_open)
-        return HX_OK;
-    own->mark = hx_epoch_mark_of(epoch, own->key.text);
-    HX_TRY(hx_keys_read(deletes->node, change, own->mark.text, &found));
-    own->needs_mark = !found.count;
     hx_etcd_list_free(&found);
     return HX_OK;
 }
@@ -51,7 +43,7 @@ typedef struct log_append {
 static hx_status commit(hx_pool_deletes *deletes, const log_append *job)
 {
     hx_etcd_condition conditions[4];
-    hx_etcd_change changes[7];
+    hx_etcd_change changes[5];
     size_t condition_count = 0, change_count = 0;
     for (; condition_count < job->condition_count; condition_count++)
         conditions[condition_count] = job->conditions[condition_count];
@@ -62,9 +54,6 @@ static hx_status commit(hx_pool_deletes *deletes, const log_append *job)
         conditions[condition_count++] = (hx_etcd_condition){own->key.text, own->revision};
         changes[change_count++] = (hx_etcd_change){own->key.text, .value = added};
         changes[change_count++] = (hx_etcd_change){own->entry_key.text, .value = job->entry};
-        if (own->needs_mark)
-            changes[change_count++] =
-                (hx_etcd_change){own->mark.text, .value = {(const uint8_t *)&own->count, sizeof own->count}};
     }
     return hx_keys_commit(deletes->node, job->change, conditions, condition_count, changes, change_count);
 }

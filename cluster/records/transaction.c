@@ -1,10 +1,11 @@
 #include "cluster/records/transaction.h"
 
 #include "cluster/records/epoch.h"
+#include "cluster/records/records.h"
 
 #include <assert.h>
 
-enum { MAX_STEPS = 8 };
+enum { MAX_STEPS = 8, REBUILD_POLL_MS = 50 };
 
 static hx_status explain(hx_status status, const char *change)
 {
@@ -14,31 +15,109 @@ static hx_status explain(hx_status status, const char *change)
                    hx_last_error());
 }
 
+/* A caller's steps, with those that a rebuild needs. */
+typedef struct marked_change {
+    const char *change;
+    hx_epoch epoch;
+    hx_etcd_condition conditions[MAX_STEPS + 2];
+    hx_etcd_change changes[3 * MAX_STEPS];
+    size_t condition_count, change_count;
+    hx_etcd_key marks[2 * MAX_STEPS];
+    uint64_t counts[2 * MAX_STEPS]; /* their values */
+    size_t mark_count;
+} marked_change;
+
+/* `count` is NULL for a name. etcd refuses a transaction that has one key twice. */
+static void add_mark(marked_change *all, const char *key, const uint64_t *count)
+{
+    hx_etcd_key mark = hx_epoch_mark_of(all->epoch, key);
+    for (size_t i = 0; i < all->mark_count; i++)
+        if (!strcmp(all->marks[i].text, mark.text))
+            return;
+    size_t place = all->mark_count++;
+    all->marks[place] = mark;
+    all->counts[place] = count ? *count : 0;
+    hx_span value = {(const uint8_t *)&all->counts[place], count ? sizeof *count : 0};
+    all->changes[all->change_count++] = (hx_etcd_change){all->marks[place].text, .value = value};
+}
+
+/* Only the epoch's first delete marks its count. */
+static hx_status mark_count(const hx_node *node, marked_change *all, const char *key)
+{
+    hx_etcd_list found;
+    HX_TRY(hx_keys_read(node, all->change, hx_epoch_mark_of(all->epoch, key).text, &found));
+    bool is_marked = found.count > 0;
+    hx_etcd_list_free(&found);
+    if (is_marked)
+        return HX_OK;
+    HX_TRY(hx_keys_read(node, all->change, key, &found));
+    add_mark(all, key, &(uint64_t){hx_record_count(hx_etcd_list_find(&found, key))});
+    hx_etcd_list_free(&found);
+    return HX_OK;
+}
+
+static hx_status add_marks(const hx_node *node, marked_change *all)
+{
+    for (size_t i = 0, count = all->change_count; i < count; i++) {
+        if (hx_epoch_merges(all->changes[i].key))
+            add_mark(all, all->changes[i].key, NULL);
+        else if (hx_is_delete_count_key(all->changes[i].key))
+            HX_TRY(mark_count(node, all, all->changes[i].key));
+    }
+    /* A key that the change relies on is marked too, such as the namespace of a new context. */
+    for (size_t i = 0; i < all->condition_count; i++)
+        if (hx_epoch_merges(all->conditions[i].key))
+            add_mark(all, all->conditions[i].key, NULL);
+    return HX_OK;
+}
+
+/* A change would go unmarked, and be undone, if it came after the listing that starts an epoch and before this node has
+ * heard of that epoch. So it is refused while a member rebuilds, and if the mirror's epoch is out of date. */
+static hx_status commit_marked(const hx_node *node, marked_change *all)
+{
+    hx_etcd_list found;
+    HX_TRY(hx_etcd_read(node->etcd, &(hx_etcd_query){HX_EPOCH_KEY, .freshness = HX_MIRRORED}, &found));
+    all->epoch = hx_epoch_of(&found);
+    int64_t epoch_revision = found.count ? found.entries->revision : 0;
+    hx_etcd_list_free(&found);
+    if (all->epoch.is_open)
+        HX_TRY(add_marks(node, all));
+    all->conditions[all->condition_count++] = (hx_etcd_condition){HX_REBUILDER_KEY, 0};
+    all->conditions[all->condition_count++] = (hx_etcd_condition){HX_EPOCH_KEY, epoch_revision};
+    return explain(hx_etcd_commit(node->etcd, all->conditions, all->condition_count, all->changes, all->change_count),
+                   all->change);
+}
+
+/* After a refusal: HX_EXISTS unless one of the two conditions above may have been its cause. */
+static hx_status check_refused_for_rebuild(const hx_node *node, const marked_change *all)
+{
+    for (size_t i = all->condition_count - 2; i < all->condition_count; i++) {
+        hx_etcd_list found;
+        HX_TRY(hx_keys_read(node, all->change, all->conditions[i].key, &found));
+        bool holds = all->conditions[i].revision == (found.count ? found.entries->revision : 0);
+        hx_etcd_list_free(&found);
+        if (!holds)
+            return HX_OK;
+    }
+    return HX_FAIL(HX_EXISTS, "a key in etcd is not as it was expected to be");
+}
+
 hx_status hx_keys_commit(const hx_node *node, const char *change, const hx_etcd_condition *conditions,
-                         size_t condition_count, hx_etcd_change *changes, size_t change_count)
+                         size_t condition_count, const hx_etcd_change *changes, size_t change_count)
 {
     assert(condition_count <= MAX_STEPS && change_count <= MAX_STEPS);
-    hx_epoch epoch = hx_epoch_now(node);
-    hx_etcd_change all[3 * MAX_STEPS];
-    hx_etcd_key marks[2 * MAX_STEPS];
-    size_t mark_count = 0;
-    memcpy(all, changes, change_count * sizeof *changes);
-    /* A key that the change relies on is marked too, such as the namespace of a new context. */
-    for (size_t i = 0; epoch.is_open && i < change_count + condition_count; i++) {
-        const hx_etcd_condition *condition = i < change_count ? NULL : &conditions[i - change_count];
-        const char *key = condition ? condition->key : changes[i].key;
-        bool is_new = hx_epoch_merges(key);
-        for (size_t earlier = 0; condition && earlier < change_count; earlier++)
-            is_new = is_new && strcmp(changes[earlier].key, key) != 0;
-        if (!is_new)
-            continue;
-        marks[mark_count] = hx_epoch_mark_of(epoch, key);
-        all[change_count + mark_count] = (hx_etcd_change){.key = marks[mark_count].text};
-        mark_count++;
-    }
-    HX_TRY(explain(hx_etcd_commit(node->etcd, conditions, condition_count, all, change_count + mark_count), change));
-    memcpy(changes, all, change_count * sizeof *changes);
-    return HX_OK;
+    /* A member that dies while it rebuilds keeps the lock for its lease. */
+    int64_t deadline_ns = hx_deadline_in_ms(hx_node_lease_ms(node));
+    do {
+        marked_change all = {change, .condition_count = condition_count, .change_count = change_count};
+        memcpy(all.conditions, conditions, condition_count * sizeof *conditions);
+        memcpy(all.changes, changes, change_count * sizeof *changes);
+        hx_status status = commit_marked(node, &all);
+        if (status != HX_EXISTS)
+            return status;
+        HX_TRY(check_refused_for_rebuild(node, &all));
+    } while (hx_now_ns() < deadline_ns && hx_canceller_pause(node->stopping, REBUILD_POLL_MS) == HX_OK);
+    return HX_FAIL(HX_UNAVAILABLE, "cannot %s while a member rebuilds etcd's keys; try again", change);
 }
 
 hx_status hx_keys_remove_all(const hx_node *node, const hx_etcd_list *keys)

@@ -1,7 +1,10 @@
 """etcd goes back to a snapshot, or loses everything, and the members rebuild its keys."""
 
 import base64
+import concurrent.futures
+import itertools
 import queue
+import threading
 
 import pytest
 from pool.load import patiently
@@ -179,6 +182,40 @@ def test_a_delete_through_a_server_without_a_disk_outlasts_a_newer_copy(pool):
     call(pool.prepare(disk="0").start(), "DeleteContext", name="old")
     assert names(current.start().client) == ["lost"]
     check([stale.start()], lost=1)
+
+
+def test_no_put_is_lost_while_a_newer_copy_is_merged(pool):
+    stale, current = restore_between(pool, lambda node: put(node, lost=1), revisions_lost=50)
+    stale.start()
+    done, numbers, made = threading.Event(), itertools.count(), []
+
+    def keep_putting():
+        while not done.is_set() and (number := next(numbers)) < 400:
+            put(stale, **{f"c{number}": 2})
+            made.append(f"c{number}")
+
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        putters = [threads.submit(keep_putting) for _ in range(6)]
+        try:
+            wait_until(lambda: made)
+            current.start()
+        finally:
+            done.set()
+    for putter in putters:
+        putter.result()
+    assert {key.partition("|")[2] for key in pool.etcd.records("/helixkv/contexts/")} == {"old", "lost", *made}
+
+
+def test_a_name_waits_for_a_rebuild_to_end(pool):
+    pool.replicas = 1
+    [node] = start(pool, 1)
+    pool.etcd.put({"/helixkv/rebuilder": "somebody"})
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        putting = threads.submit(put_context, node.client, "late", *small(0))
+        assert not concurrent.futures.wait([putting], timeout=1).done
+        pool.etcd.put({"/helixkv/rebuilder": None})
+        putting.result()
+    check([node], late=0)
 
 
 def test_a_put_that_never_ended_replaces_nothing(pool):
