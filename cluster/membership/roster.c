@@ -14,6 +14,9 @@ hx_roster_entry hx_roster_read(const hx_etcd_entry *entry)
     hx_roster_entry member = {strtoull(entry->key + strlen(HX_ROSTER_KEYS), NULL, 16), record->weight,
                               record->generation, record->epoch, .is_retired = record->retired};
     snprintf(member.address.text, sizeof member.address.text, "%s", record->address);
+    member.revisions[member.revision_count++] = entry->revision;
+    for (size_t i = 0; i < record->n_earlier_revisions && member.revision_count < HX_ROSTER_WRITES; i++)
+        member.revisions[member.revision_count++] = record->earlier_revisions[i];
     hx_message_free(&record->base);
     return member;
 }
@@ -80,6 +83,8 @@ static hx_status save(const hx_node *node, hx_roster_entry entry, bool if_absent
     record.generation = entry.generation + 1;
     record.epoch = entry.epoch;
     record.retired = entry.is_retired;
+    record.earlier_revisions = entry.revisions;
+    record.n_earlier_revisions = entry.revision_count;
     hx_etcd_key key = hx_etcd_key_of_member(HX_ROSTER_KEYS, entry.id),
                 applied = hx_etcd_key_of_member(HX_APPLIED_KEYS, entry.id),
                 member = hx_etcd_key_of_member(HX_MEMBER_KEYS, entry.id);
@@ -100,7 +105,11 @@ hx_status hx_roster_enter(const hx_node *node, hx_address_text address, bool is_
     HX_TRY(find(node, node->id, HX_MIRRORED, &own));
     if (!is_starting && !own.is_retired && own.epoch == epoch)
         return HX_OK;
-    return save(node, (hx_roster_entry){own.id, node->disk_bytes, own.generation, epoch, .address = address}, false);
+    own.weight = node->disk_bytes;
+    own.epoch = epoch;
+    own.address = address;
+    own.is_retired = false;
+    return save(node, own, false);
 }
 
 void hx_roster_leave(const hx_node *node)

@@ -5,10 +5,14 @@
 
 #include "cluster/membership/view.h"
 
+enum { HX_ROSTER_WRITES = 64 };
+
 typedef struct hx_roster_entry {
     uint64_t id, weight, generation, epoch;
     hx_address_text address;
     bool is_retired;
+    int64_t revisions[HX_ROSTER_WRITES]; /* of its last writes, the latest first */
+    size_t revision_count;
 } hx_roster_entry;
 
 /* Takes NULL, which like a value that is no record reads as retired. */

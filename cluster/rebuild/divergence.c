@@ -127,9 +127,10 @@ static int64_t first_unknown_start(const hx_etcd_list *copy, const hx_etcd_list 
     int64_t revision = INT64_MAX;
     hx_etcd_list roster = hx_etcd_list_part(listing, HX_ROSTER_KEYS);
     for (size_t i = 0; i < roster.count; i++) {
-        const hx_etcd_entry *entry = &roster.entries[i];
-        if (hx_roster_read(entry).generation > hx_roster_read(hx_etcd_list_find(copy, entry->key)).generation)
-            revision = HX_MIN(revision, entry->revision);
+        hx_roster_entry found = hx_roster_read(&roster.entries[i]),
+                        own = hx_roster_read(hx_etcd_list_find(copy, roster.entries[i].key));
+        for (size_t write = 0; write < found.revision_count && found.generation > own.generation + write; write++)
+            revision = HX_MIN(revision, found.revisions[write]);
     }
     return revision;
 }

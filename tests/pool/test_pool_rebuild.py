@@ -218,6 +218,16 @@ def test_a_name_waits_for_a_rebuild_to_end(pool):
     check([node], late=0)
 
 
+def test_changes_outlast_restarts_before_a_newer_copy_comes(pool):
+    stale, current = restore_between(pool, lambda node: put(node, lost=1, also_lost=3), revisions_lost=50)
+    put(stale.start(), new=2)
+    for _ in range(2):
+        stale.stop()
+        stale.start()
+    assert names(current.start().client) == ["also_lost", "lost", "new", "old"]
+    check([current, stale], also_lost=3, lost=1, new=2, old=0)
+
+
 def test_a_put_that_never_ended_replaces_nothing(pool):
     nodes = a, _ = start(pool, 2)
     put(a, name=0)
