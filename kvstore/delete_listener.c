@@ -1,6 +1,7 @@
 #include "kvstore/delete_listener.h"
 
 #include "kvstore/private.h"
+#include "kvstore/transfer/deletion.h"
 
 #include <stdlib.h>
 
@@ -16,11 +17,11 @@ hx_status hx_store_delete_marked(hx_store *store, const hx_key *digest, const hx
     hx_monitor_lock(&store->lock);
     hx_namespace *space = hx_namespace_with_digest(&store->names, digest);
     if (space) {
-        hx_delete_set targets = {
+        hx_delete_set set = {
             hx_namespace_hold(space), keys, {0, (uint32_t)deletion->count}, .scattered = true, .silent = true};
         status = deletion->everything
                      ? hx_delete_unpinned(store->transfers, space, deletion->purge, true, deadline_ns)
-                     : hx_delete_blocks(store->transfers, &targets, deletion->purge, deadline_ns, &(size_t){0});
+                     : hx_delete_blocks(store->transfers, &set, deletion->purge, deadline_ns, &(size_t){0});
         hx_namespace_release(space);
     }
     hx_monitor_unlock(&store->lock);

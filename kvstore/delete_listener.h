@@ -1,9 +1,10 @@
 /* Carries a store's deletes to copies of its blocks that lie under other keys, there or in other stores. A copy is
- * *marked* with its original's key (see hx_sequence_append_marked), so a delete needs no tokens to find it.
- * Any thread, without the store's lock. */
+ * *marked* with its original's key (see hx_sequence_append_marked), so a delete needs no tokens to find it. Any thread,
+ * without the store's lock. */
 #ifndef HX_KVSTORE_DELETE_LISTENER_H
 #define HX_KVSTORE_DELETE_LISTENER_H
 
+#include "kvstore/schema/deletion.h"
 #include "kvstore/store.h"
 
 struct hx_delete_listener {

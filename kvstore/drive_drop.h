@@ -1,5 +1,5 @@
-/* Gives up what a stopped store has lost: drives that are missing, and files that are missing or short on the others.
- * A start refuses such a store, since they may yet come back. */
+/* Gives up what a stopped store has lost: drives that are missing, and files that are missing or short on the others. A
+ * start refuses such a store, since they may yet come back. */
 #ifndef HX_KVSTORE_DRIVE_DROP_H
 #define HX_KVSTORE_DRIVE_DROP_H
 

@@ -1,8 +1,11 @@
 #include "kvstore/local_shard.h"
 
+#include "kvstore/index/block.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/private.h"
+#include "kvstore/transfer/deletion.h"
 #include "kvstore/transfer/load_start.h"
 
 #include <stdlib.h>
@@ -50,11 +53,6 @@ void hx_local_shard_warm(const hx_chain *shard, hx_tier tier, int64_t deadline_n
     hx_monitor_unlock(hx_chain_lock(shard));
 }
 
-bool hx_local_shard_is_durable(const hx_chain *shard, bool trusted)
-{
-    return hx_chain_is_durable(shard, trusted);
-}
-
 bool hx_local_shard_is_pinned(hx_store *store, const hx_key *key)
 {
     hx_monitor_lock(&store->lock);
@@ -78,8 +76,8 @@ static hx_status delete_listed(hx_store *store, const hx_key_list *list, hx_key 
         if (deleted_bits && hx_index_find(store->index, &list->keys[i]))
             deleted_bits[i / 8] |= 1 << i % 8;
     }
-    hx_delete_set targets = {hx_namespace_hold(space), unpinned, {0, count}, .scattered = true};
-    hx_status status = hx_delete_blocks(store->transfers, &targets, purge, deadline_ns, &(size_t){0});
+    hx_delete_set set = {hx_namespace_hold(space), unpinned, {0, count}, .scattered = true};
+    hx_status status = hx_delete_blocks(store->transfers, &set, purge, deadline_ns, &(size_t){0});
     hx_namespace_release(space);
     return status;
 }

@@ -1,7 +1,6 @@
 /* The store's share of a pool. It owns shards from the middle of contexts, and keeps each as a chain of its own (see
- * `shard_parent` in hx_chain_source), in a shard namespace of the namespace that no user can name. So every block still
- * has its parent here, and shards are written, evicted, pinned and recovered like any context. Any thread, without the
- * lock. */
+ * `shard_parent` in hx_chain_source), in a hidden namespace that no user can name. So every block still has its parent
+ * here, and shards are written, evicted, pinned and recovered like any context. Any thread, without the lock. */
 #ifndef HX_KVSTORE_LOCAL_SHARD_H
 #define HX_KVSTORE_LOCAL_SHARD_H
 
@@ -32,8 +31,5 @@ hx_status hx_store_delete_keys(hx_store *store, const hx_key_list *list, bool pu
                                uint8_t *deleted_bits);
 /* The same for all of a tenant's blocks. */
 hx_status hx_store_delete_unpinned(hx_store *store, const char *tenant, bool purge, int64_t deadline_ns);
-
-/* As hx_chain_is_durable. */
-bool hx_local_shard_is_durable(const hx_chain *shard, bool trusted);
 
 #endif

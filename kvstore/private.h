@@ -12,6 +12,7 @@
 #include "kvstore/segment/counters.h"
 #include "kvstore/segment/segment.h"
 #include "kvstore/store.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/transfers.h"
 
 struct hx_store {

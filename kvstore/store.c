@@ -8,10 +8,13 @@
 #include "kvstore/delete_listener.h"
 #include "kvstore/events/block_tree.h"
 #include "kvstore/events/trace_recorder.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/index/index.h"
 #include "kvstore/index/victim_scan.h"
+#include "kvstore/policy/history.h"
 #include "kvstore/private.h"
 #include "kvstore/segment/disk.h"
+#include "kvstore/transfer/transfers.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -11,10 +11,8 @@
 #include "kvstore/index/chain.h"
 #include "kvstore/index/hit_rate.h"
 #include "kvstore/transfer/chain.h"
-#include "kvstore/transfer/deletion.h"
 #include "kvstore/transfer/lease.h"
 #include "kvstore/transfer/put.h"
-#include "kvstore/transfer/transfers.h"
 
 #include <stdbool.h>
 
@@ -64,16 +62,16 @@ typedef struct hx_namespace_info {
     uint64_t blocks; /* in any tier */
 } hx_namespace_info;
 
-/* Durable on return. Repeating it is HX_OK; HX_EXISTS means the name has another spec. An all-zero fingerprint
- * stands for hx_fingerprint_of_name(name). */
+/* Durable on return. Repeating it is HX_OK; HX_EXISTS means the name has another spec. An all-zero fingerprint stands
+ * for hx_fingerprint_of_name(name). */
 hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_namespace_spec *spec,
                                     int64_t deadline_ns);
 hx_status hx_store_get_namespace(hx_store *store, const char *tenant, const char *name, hx_namespace_info *info_out);
 /* Sorted by name. The caller frees the array. */
 hx_status hx_store_list_namespaces(hx_store *store, const char *tenant, hx_namespace_info **infos_out,
                                    size_t *count_out);
-/* Durable on return. The blocks go with the last name of their spec; puts in progress there then fail.
- * Refused while a named context is in it. */
+/* Durable on return. The blocks go with the last name of their spec; puts in progress there then fail. Refused while a
+ * named context is in it. */
 hx_status hx_store_delete_namespace(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns);
 
 /* ---- Chains, which every put, lease and delete starts from. Free one with hx_chain_free. */

@@ -55,6 +55,8 @@ def faults(root: Path, uses: dict[str, set[str]]) -> Iterator[str]:
         for name in map(Path, INCLUDE.findall(text)):
             if name in files and part_of(name, uses) not in uses[part]:
                 yield f"{file} includes {name}, but {part} does not use {part_of(name, uses) or name.parent}"
+            if name.name == "private.h" and name.parent != file.parent:
+                yield f"{file} includes {name}, which is only for that folder's own files"
         if not file.name.startswith("isa_"):  # one is compiled for each instruction set
             for names in DEFINITION.findall(text):
                 definitions["".join(names)].add(str(file))

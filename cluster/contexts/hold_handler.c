@@ -46,8 +46,7 @@ static hx_status fill(hold_job *job, uint32_t index, const hx_chain *shard)
     int64_t deadline_ns = hx_deadline_in_ms(SHARD_MS);
     bool whole = hx_chain_lookup(shard).blocks == hx_chain_blocks(shard);
     uint32_t missing_before = job->missing_shards;
-    if (!hx_local_shard_is_durable(shard, !job->request->verify) &&
-        !(whole && make_durable(shard, deadline_ns) == HX_OK)) {
+    if (!hx_chain_is_durable(shard, !job->request->verify) && !(whole && make_durable(shard, deadline_ns) == HX_OK)) {
         job->replica->is_whole[index] = false;
         HX_TRY(restore(job, index, shard, deadline_ns));
     }

@@ -45,7 +45,8 @@ hx_status hx_context_file_write(const char *path, const hx_context_record *recor
     return status;
 }
 
-hx_status hx_context_record_check(const void *bytes, size_t size)
+/* HX_CORRUPT unless the bytes are one whole record that is within the limits. */
+static hx_status check_record(const void *bytes, size_t size)
 {
     const hx_context_record *record = bytes;
     uint64_t checksum;
@@ -63,7 +64,7 @@ hx_status hx_context_file_read(const char *path, hx_context_record **record_out)
     char *bytes;
     size_t size;
     HX_TRY(hx_file_read(path, MAX_FILE_BYTES, &bytes, &size));
-    if (hx_context_record_check(bytes, size) != HX_OK) {
+    if (check_record(bytes, size) != HX_OK) {
         free(bytes);
         return HX_FAIL(HX_CORRUPT, "the named context in %s is damaged", path);
     }

@@ -28,8 +28,6 @@ size_t hx_context_file_bytes(const hx_context_record *record);
 /* Durable once its directory has been synced. `record` is only the fixed part. */
 hx_status hx_context_file_write(const char *path, const hx_context_record *record, const uint32_t *tokens,
                                 const void *salt);
-/* HX_CORRUPT unless the bytes are one whole record that is within the limits. */
-hx_status hx_context_record_check(const void *bytes, size_t size);
 /* The caller frees the record. */
 hx_status hx_context_file_read(const char *path, hx_context_record **record_out);
 /* Durable on return, and no error if it is missing. With `purge` its bytes are overwritten too. */

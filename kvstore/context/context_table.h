@@ -8,10 +8,9 @@
 #include "kvstore/context/named_context.h"
 #include "kvstore/index/block.h"
 #include "kvstore/index/chain.h"
-#include "kvstore/index/pin.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/segment/segment.h"
 #include "kvstore/transfer/chain.h"
-#include "kvstore/transfer/transfers.h"
 
 #include <pthread.h>
 
@@ -60,7 +59,7 @@ bool hx_context_has_expired(const hx_context *entry);
 size_t hx_context_intact_blocks(const hx_contexts *contexts, const hx_context *entry);
 hx_context_info hx_context_describe(const hx_context_record *record, const hx_namespace_spec *spec);
 
-/* Part of a change, and of each one's start: syncs the directory if it is unsettled. Lets go of the lock meanwhile. */
+/* Part of a change, and of each one's start: syncs the directory if it is unsynced. Lets go of the lock meanwhile. */
 hx_status hx_contexts_sync(hx_contexts *contexts);
 
 /* ---- In named_context.c. These let go of the lock meanwhile, and the second is part of a change. */

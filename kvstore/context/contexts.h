@@ -5,7 +5,7 @@
 #include "kvstore/context/named_context.h"
 #include "kvstore/index/block.h"
 #include "kvstore/segment/segment.h"
-#include "kvstore/transfer/transfers.h"
+#include "kvstore/transfer/chain.h"
 
 typedef struct hx_context_counters {
     hx_counter contexts, damaged_contexts;

@@ -5,7 +5,6 @@
 #include "kvstore/context/context_table.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/segment/disk.h"
-#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/deletion.h"
 #include "kvstore/transfer/load_start.h"
 
@@ -249,8 +248,8 @@ hx_status hx_context_destroy(hx_contexts *contexts, hx_context *entry, bool purg
         return HX_OUT_OF_MEMORY();
     for (const hx_pin *pin = entry->pins.last; pin && pin->contexts[HX_DISK] == 1; pin = pin->parent)
         keys[--first] = pin->key;
-    hx_delete_set targets = {space, keys + first, .depths = {(uint32_t)first, (uint32_t)(blocks - first)}};
-    hx_status status = hx_delete_blocks(contexts->transfers, &targets, purge, deadline_ns, deleted_out);
+    hx_delete_set set = {space, keys + first, .depths = {(uint32_t)first, (uint32_t)(blocks - first)}};
+    hx_status status = hx_delete_blocks(contexts->transfers, &set, purge, deadline_ns, deleted_out);
     free(keys);
     HX_TRY(status);
     hx_monitor_unlock(contexts->lock);

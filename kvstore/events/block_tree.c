@@ -1,6 +1,5 @@
 #include "kvstore/events/block_tree.h"
 
-#include "base/error.h"
 #include "base/log.h"
 #include "kvstore/events/private.h"
 #include "kvstore/index/observer.h"

@@ -7,8 +7,8 @@
 #include "kvstore/index/block.h"
 #include "kvstore/index/observer.h"
 
-/* It lasts while its block is cached or the reader thinks so, and after that, without a parent, while it has children.
- */
+/* It lasts while its block is cached or the reader thinks so, and after that, without a parent, while it has
+ * children. */
 typedef struct hx_event_log_entry {
     hx_key key;
     const hx_block *block; /* or NULL */

@@ -1,6 +1,6 @@
-/* Writes requests to a file as a trace in Mooncake's format. An id is a hash under a secret that is never stored, so
- * it says only which prefixes are equal. A thread does the hashing and the writing; if it falls behind or the file
- * fails, requests are left out and counted. Any thread; needs no lock of the store's. */
+/* Writes requests to a file as a trace in Mooncake's format. An id is a hash under a secret that is never stored, so it
+ * says only which prefixes are equal. A thread does the hashing and the writing; if it falls behind or the file fails,
+ * requests are left out and counted. Any thread; needs no lock of the store's. */
 #ifndef HX_KVSTORE_EVENTS_TRACE_RECORDER_H
 #define HX_KVSTORE_EVENTS_TRACE_RECORDER_H
 

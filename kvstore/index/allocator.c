@@ -1,12 +1,11 @@
 #include "kvstore/index/allocator.h"
 
-#include "base/error.h"
 #include "base/size.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/observer.h"
-#include "kvstore/index/pin.h"
 #include "kvstore/index/private.h"
 #include "kvstore/index/reservation.h"
 #include "kvstore/index/slab.h"
@@ -59,7 +58,7 @@ static hx_status take_part(const hx_alloc_request *alloc, hx_block_copy *copy, u
                        "it; raise that or %s",
                        hx_size_format(bytes).text, hx_tier_name(alloc->tier), hx_tier_flag(alloc->tier));
     const hx_key *parent = alloc->holds_ancestors ? NULL : &alloc->chain->prefix.keys[alloc->depth];
-    hx_victim_scan scan = hx_scan_start(index, tenant, alloc->tier, parent, alloc->passing_through);
+    hx_victim_scan scan = hx_scan_start(index, tenant, alloc->tier, parent, alloc->may_evict_ancestors);
     HX_TRY(keep_within_quota(&scan, usage_of(copy), bytes));
     while (!hx_memory_take(index, tenant, memory, bytes, &copy->parts[part])) {
         if (hx_partials_expire(index, hx_now_ns()))

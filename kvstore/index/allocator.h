@@ -1,5 +1,5 @@
 /* Gives new blocks their memory and their entries, evicting for both. A writer allocates a private copy, fills it
- * without the lock, and publishes it. Nothing here waits. */
+ * without the lock, and publishes it. Nothing here waits. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_ALLOCATOR_H
 #define HX_KVSTORE_INDEX_ALLOCATOR_H
 
@@ -12,14 +12,14 @@ typedef struct hx_alloc_request {
     const hx_chain *chain;
     size_t depth;
     hx_tier tier;
-    bool passing_through; /* see hx_victim_scan */
+    bool may_evict_ancestors; /* see hx_victim_scan */
     /* The caller pins its own copy of every ancestor, so the index's copies, which may be others, need no sparing. */
     bool holds_ancestors;
     hx_range layers; /* none for a whole block */
 } hx_alloc_request;
 
-/* A private copy with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if
- * the block or its context is larger than the tier. */
+/* A private copy with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if the
+ * block or its context is larger than the tier. */
 hx_status hx_block_copy_alloc(const hx_alloc_request *alloc, hx_block_copy **copy_out);
 /* Claims a slice of a block, and pins the copy to write it to, which other slices of its write share. Fails as
  * hx_block_copy_alloc does, or if the write has that part already. */

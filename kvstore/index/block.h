@@ -1,6 +1,6 @@
-/* An entry of the index and its copies in memory. The index owns both, and the store's lock guards them. Where a block
- * lies on disk, and which load fills a copy, are handles that kvstore/transfer sets and the index only tests for NULL.
- */
+/* An entry of the index and its copies in memory. The index owns both, and the store's lock guards them. Where a
+ * block lies on disk, and which load fills a copy, are handles that kvstore/transfer sets and the index only tests
+ * for NULL. */
 #ifndef HX_KVSTORE_INDEX_BLOCK_H
 #define HX_KVSTORE_INDEX_BLOCK_H
 
@@ -22,7 +22,7 @@ typedef struct hx_block_copy {
     hx_tier tier : 2;
     uint8_t first_memory; /* its parts lie in consecutive ones */
     bool failed : 1;      /* its load did */
-    bool condemned : 1;   /* a device that was given up for hung may yet write here, so it is never reused */
+    bool leaked : 1;      /* a device that was given up for hung may yet write here, so it is never reused */
     uint64_t parts[];     /* offsets: one in DRAM, and one for each TPA rank on devices */
 } hx_block_copy;
 

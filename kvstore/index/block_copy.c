@@ -61,7 +61,7 @@ void hx_block_copy_count_use(hx_index *index, const hx_block_copy *copy, uint64_
 
 void hx_block_copy_destroy(hx_index *index, hx_block_copy *copy, uint32_t parts)
 {
-    for (uint32_t part = 0; part < parts && !copy->condemned; part++) {
+    for (uint32_t part = 0; part < parts && !copy->leaked; part++) {
         size_t bytes = hx_block_copy_part_bytes(index, copy, part);
         hx_block_copy_count_use(index, copy, -(uint64_t)bytes);
         if (bytes)

@@ -1,4 +1,5 @@
-/* Blocks' copies in memory: their pins, how their heads map to devices, and the end of a block that loses its last. */
+/* Blocks' copies in memory: their pins, how their heads map to devices, and the end of a block that loses its last.
+ * With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_BLOCK_COPY_H
 #define HX_KVSTORE_INDEX_BLOCK_COPY_H
 

@@ -1,4 +1,5 @@
-/* The hash table from key to block, for every namespace and tier. */
+/* The hash table from key to block, for every namespace and tier. With the store's lock, unless a function says
+ * otherwise. */
 #ifndef HX_KVSTORE_INDEX_BLOCK_TABLE_H
 #define HX_KVSTORE_INDEX_BLOCK_TABLE_H
 

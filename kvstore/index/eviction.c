@@ -7,14 +7,14 @@
 static hx_policy_parent parent_of(const hx_namespace *space, const hx_block *block, const hx_block *parent,
                                   hx_tier tier)
 {
-    hx_policy_node *above = node_of(parent, tier);
-    return (hx_policy_parent){above, block->depth == 0 || (!above && !hx_spec_needs_parent(&space->spec))};
+    hx_policy_node *node = node_of(parent, tier);
+    return (hx_policy_parent){node, block->depth == 0 || (!node && !hx_spec_needs_parent(&space->spec))};
 }
 
 void hx_eviction_admit(hx_index *index, const hx_namespace *space, hx_block *block, hx_tier tier)
 {
-    hx_policy_parent kin = parent_of(space, block, hx_index_parent(index, block), tier);
-    hx_policy_admit(policy_of(index, space->tenant, tier), node_of(block, tier), kin, last_use(block, tier));
+    hx_policy_parent above = parent_of(space, block, hx_index_parent(index, block), tier);
+    hx_policy_admit(policy_of(index, space->tenant, tier), node_of(block, tier), above, last_use(block, tier));
 }
 
 void hx_eviction_remove(hx_index *index, const hx_namespace *space, hx_block *block, hx_tier tier)

@@ -1,5 +1,5 @@
-/* Keeps each tier's policy informed of the blocks that it holds. Whoever reads or
- * writes a context says so through kvstore/index/request_tracker.h. */
+/* Keeps each tier's policy informed of the blocks that it holds. Whoever reads or writes a context says so through
+ * kvstore/index/request_tracker.h. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_EVICTION_H
 #define HX_KVSTORE_INDEX_EVICTION_H
 

@@ -1,6 +1,5 @@
 #include "kvstore/index/index.h"
 
-#include "base/error.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
 #include "kvstore/index/hit_rate.h"

@@ -1,4 +1,5 @@
-/* A chain as the store's own parts see it, and the blocks that the index has of it. */
+/* A chain as the store's own parts see it, and the blocks that the index has of it. With the store's lock, unless a
+ * function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_LOOKUP_H
 #define HX_KVSTORE_INDEX_LOOKUP_H
 

@@ -1,6 +1,5 @@
 #include "kvstore/index/partial.h"
 
-#include "base/error.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/private.h"

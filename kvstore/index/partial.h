@@ -1,5 +1,5 @@
 /* Slices, and the blocks that they are still filling. Such a block is private DRAM, known by its key and write id, so
- * that the slices of different writes never mix. */
+ * that the slices of different writes never mix. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_PARTIAL_H
 #define HX_KVSTORE_INDEX_PARTIAL_H
 

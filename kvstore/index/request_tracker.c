@@ -20,7 +20,7 @@ typedef struct hx_tracked_request {
     int64_t read_ns;    /* the first HX_ACCESS_READ, or 0 */
     int64_t written_ns; /* the latest write, or 0 */
     uint32_t chains;
-    uint8_t exposed_tiers; /* a bit for each */
+    uint8_t unprotected_tiers; /* a bit for each */
     bool out_of_order;
 } hx_tracked_request;
 
@@ -204,15 +204,15 @@ void hx_tracker_destroy(hx_index *index)
         free(index->requests[i]);
 }
 
-bool hx_tracker_shields(const hx_index *index, uint64_t tick, hx_tier tier)
+bool hx_tracker_protects(const hx_index *index, uint64_t tick, hx_tier tier)
 {
     const hx_tracked_request *request = request_at(index, tick);
-    return request && request->chains && !(request->exposed_tiers >> tier & 1);
+    return request && request->chains && !(request->unprotected_tiers >> tier & 1);
 }
 
-void hx_tracker_expose(hx_index *index, uint64_t tick, hx_tier tier)
+void hx_tracker_unprotect(hx_index *index, uint64_t tick, hx_tier tier)
 {
     hx_tracked_request *request = request_at(index, tick);
     if (request)
-        request->exposed_tiers |= 1 << tier;
+        request->unprotected_tiers |= 1 << tier;
 }

@@ -1,6 +1,6 @@
 /* Tells the eviction policy and the request listener of requests. One request may reach the store as many calls, each
  * with a chain of its own: a prefetch, gets of ranges, layers or heads, and a put of the grown context. Those are
- * joined here into one request. */
+ * joined here into one request. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_REQUEST_TRACKER_H
 #define HX_KVSTORE_INDEX_REQUEST_TRACKER_H
 
@@ -27,8 +27,8 @@ void hx_tracker_touch(const hx_chain *chain, size_t depth);
 void hx_tracker_destroy(hx_index *index);
 
 /* Whether the blocks that were last used at `tick` belong to a call in progress, and should go last. */
-bool hx_tracker_shields(const hx_index *index, uint64_t tick, hx_tier tier);
+bool hx_tracker_protects(const hx_index *index, uint64_t tick, hx_tier tier);
 /* Ends that, for one tier. */
-void hx_tracker_expose(hx_index *index, uint64_t tick, hx_tier tier);
+void hx_tracker_unprotect(hx_index *index, uint64_t tick, hx_tier tier);
 
 #endif

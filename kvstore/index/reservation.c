@@ -1,6 +1,5 @@
 #include "kvstore/index/reservation.h"
 
-#include "base/error.h"
 #include "kvstore/index/private.h"
 
 #include <stdlib.h>

@@ -1,5 +1,6 @@
 /* Room in a memory tier, by tenant. A block needs one range of bytes, and any pin can keep it from one, so no limit on
- * bytes would keep room for a tenant. What is reserved for it is a range of its own, and the rest is common. */
+ * bytes would keep room for a tenant. What is reserved for it is a range of its own, and the rest is common. With the
+ * store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_RESERVATION_H
 #define HX_KVSTORE_INDEX_RESERVATION_H
 

@@ -24,9 +24,9 @@ static bool is_pinned(const hx_index *index, const hx_block *block, hx_tier tier
     return tier == HX_DISK ? block->segment && index->disk.is_pinned(block) : block->in[tier]->pins > 0;
 }
 
-static bool can_pass(const hx_victim_scan *scan, const hx_block *block)
+static bool may_evict_ancestor(const hx_victim_scan *scan, const hx_block *block)
 {
-    return scan->passing_through && !(block->named >> scan->tier & 1) && (block->segment || block->in[HX_DEVICE]);
+    return scan->may_evict_ancestors && !(block->named >> scan->tier & 1) && (block->segment || block->in[HX_DEVICE]);
 }
 
 static obstacle obstacle_to(const hx_victim_scan *scan, hx_policy_node *leaf)
@@ -39,13 +39,13 @@ static obstacle obstacle_to(const hx_victim_scan *scan, hx_policy_node *leaf)
         return PINNED;
     if (scan->tier == HX_DISK && !block->segment)
         return NEEDED;
-    if (leaf->orphan && can_pass(scan, block))
+    if (leaf->orphan && may_evict_ancestor(scan, block))
         return NONE;
     /* Where the tier has a gap in the context, its earlier blocks are known by having been used together. */
     bool is_ancestor = tick && tick == scan->parent_tick && block->depth < scan->parent_depth;
-    if ((scan->parent && hx_key_equal(&block->key, scan->parent)) || (is_ancestor && !can_pass(scan, block)))
+    if ((scan->parent && hx_key_equal(&block->key, scan->parent)) || (is_ancestor && !may_evict_ancestor(scan, block)))
         return NEEDED;
-    return hx_tracker_shields(scan->index, tick, scan->tier) ? IN_PROGRESS : NONE;
+    return hx_tracker_protects(scan->index, tick, scan->tier) ? IN_PROGRESS : NONE;
 }
 
 /* Sets the leaf aside, behind the others, unless it may go. */
@@ -86,7 +86,7 @@ static hx_block *cut_above(hx_victim_scan *scan, hx_policy_node *leaf)
     hx_index *index = scan->index;
     hx_tier tier = scan->tier;
     hx_block *below = block_of(leaf, tier), *cut = below;
-    while (is_pinned(index, cut, tier) || !can_pass(scan, cut)) {
+    while (is_pinned(index, cut, tier) || !may_evict_ancestor(scan, cut)) {
         scan->pinned += is_pinned(index, cut, tier);
         if (node_of(cut, tier)->orphan || !node_of(cut = hx_index_parent(index, cut), tier))
             return NULL;
@@ -103,24 +103,25 @@ static hx_block *last_resort(hx_victim_scan *scan)
 {
     hx_policy *policy = scan->policy;
     hx_block *victim = NULL;
-    for (hx_policy_node *leaf = NULL; scan->passing_through && !victim && (leaf = hx_policy_next_aside(policy, leaf));)
+    for (hx_policy_node *leaf = NULL;
+         scan->may_evict_ancestors && !victim && (leaf = hx_policy_next_aside(policy, leaf));)
         victim = cut_above(scan, leaf);
     for (hx_policy_node *leaf = NULL; !victim && (leaf = hx_policy_next_aside(policy, leaf));)
         if (obstacle_to(scan, leaf) == IN_PROGRESS)
             victim = block_of(leaf, scan->tier);
     if (victim)
-        hx_tracker_expose(scan->index, last_use(victim, HX_TIERS).tick, scan->tier);
+        hx_tracker_unprotect(scan->index, last_use(victim, HX_TIERS).tick, scan->tier);
     return victim;
 }
 
 hx_victim_scan hx_scan_start(hx_index *index, hx_tenant *asker, hx_tier tier, const hx_key *parent,
-                             bool passing_through)
+                             bool may_evict_ancestors)
 {
     return (hx_victim_scan){.index = index,
                             .asker = asker,
                             .tier = tier,
                             .parent = parent,
-                            .passing_through = passing_through,
+                            .may_evict_ancestors = may_evict_ancestors,
                             .oldest_needed_tick = UINT64_MAX};
 }
 

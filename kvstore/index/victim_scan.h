@@ -1,4 +1,5 @@
-/* Finds blocks to evict: follows each tier's policy, shares the loss among tenants, and passes over what is in use. */
+/* Finds blocks to evict: follows each tier's policy, shares the loss among tenants, and passes over what is in use.
+ * With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_INDEX_VICTIM_SCAN_H
 #define HX_KVSTORE_INDEX_VICTIM_SCAN_H
 
@@ -14,7 +15,7 @@ typedef struct hx_victim_scan {
     hx_tenant *asker; /* or NULL */
     hx_tier tier;
     const hx_key *parent;
-    bool passing_through;                    /* ancestors that another tier holds may go */
+    bool may_evict_ancestors;                /* ancestors that another tier holds may go */
     hx_shortage shortage;                    /* what tenants' shares are counted in */
     hx_policy *policy;                       /* the tenant's that is being searched */
     uint64_t spent[HX_MAX_TENANTS / 64 + 1]; /* a bit for each tenant that had nothing to give */
@@ -28,7 +29,7 @@ typedef struct hx_victim_scan {
 
 /* `parent` is borrowed. It and `asker` may be NULL. */
 hx_victim_scan hx_scan_start(hx_index *index, hx_tenant *asker, hx_tier tier, const hx_key *parent,
-                             bool passing_through);
+                             bool may_evict_ancestors);
 /* The next block to evict, or NULL. It is not pinned in that tier, nor an ancestor of the child or of a block that is.
  * It comes from the tenant that is furthest over its share, of those whose room the asker may have. A tenant's victims
  * come one context's tail at a time, and those of requests in progress last. */

@@ -68,9 +68,9 @@ static void drop_child(hx_policy *policy, hx_policy_node *parent)
     offer(policy, parent);
 }
 
-static bool is_cut_off(hx_policy_parent kin)
+static bool is_cut_off(hx_policy_parent above)
 {
-    return !kin.first && (!kin.parent || kin.parent->orphan);
+    return !above.first && (!above.parent || above.parent->orphan);
 }
 
 static void stamp(hx_policy *policy, hx_policy_node *node, hx_use use)
@@ -79,24 +79,24 @@ static void stamp(hx_policy *policy, hx_policy_node *node, hx_use use)
     node->kind = use.tick ? use.kind : HX_KIND_UNKNOWN;
 }
 
-void hx_policy_admit(hx_policy *policy, hx_policy_node *node, hx_policy_parent kin, hx_use use)
+void hx_policy_admit(hx_policy *policy, hx_policy_node *node, hx_policy_parent above, hx_use use)
 {
-    *node = (hx_policy_node){.orphan = is_cut_off(kin)};
+    *node = (hx_policy_node){.orphan = is_cut_off(above)};
     policy->blocks++;
     stamp(policy, node, use);
-    if (kin.parent && !node->orphan)
-        add_child(policy, kin.parent);
+    if (above.parent && !node->orphan)
+        add_child(policy, above.parent);
     offer(policy, node);
 }
 
-void hx_policy_touch(hx_policy *policy, hx_policy_node *node, hx_policy_parent kin, hx_use use)
+void hx_policy_touch(hx_policy *policy, hx_policy_node *node, hx_policy_parent above, hx_use use)
 {
-    bool orphan = is_cut_off(kin);
+    bool orphan = is_cut_off(above);
     withdraw(policy, node);
     if (orphan && !node->orphan)
-        drop_child(policy, kin.parent);
-    else if (!orphan && kin.parent && (node->orphan || !kin.parent->children))
-        add_child(policy, kin.parent);
+        drop_child(policy, above.parent);
+    else if (!orphan && above.parent && (node->orphan || !above.parent->children))
+        add_child(policy, above.parent);
     node->orphan = orphan;
     if (use.tick >= hx_policy_last_use(node).tick)
         stamp(policy, node, use);

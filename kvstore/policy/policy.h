@@ -70,9 +70,9 @@ static inline hx_use hx_policy_last_use(const hx_policy_node *node)
 
 /* The history is borrowed, and may serve several tiers. */
 void hx_policy_init(hx_policy *policy, hx_policy_rule rule, const hx_history *history);
-void hx_policy_admit(hx_policy *policy, hx_policy_node *node, hx_policy_parent kin, hx_use use);
+void hx_policy_admit(hx_policy *policy, hx_policy_node *node, hx_policy_parent above, hx_use use);
 /* Touch a context's nodes in order from its first, which also mends the links between them. */
-void hx_policy_touch(hx_policy *policy, hx_policy_node *node, hx_policy_parent kin, hx_use use);
+void hx_policy_touch(hx_policy *policy, hx_policy_node *node, hx_policy_parent above, hx_use use);
 void hx_policy_remove(hx_policy *policy, hx_policy_node *node, hx_policy_node *parent);
 /* Makes a node an orphan, ahead of the removal of an ancestor. Orphans are evicted first. */
 void hx_policy_disown(hx_policy *policy, hx_policy_node *node, hx_policy_node *parent);

@@ -1,6 +1,5 @@
 #include "kvstore/schema/namespace.h"
 
-#include "base/error.h"
 #include "base/hex.h"
 
 #include <stdio.h>

@@ -1,7 +1,5 @@
 #include "kvstore/schema/prefix.h"
 
-#include "base/error.h"
-
 #include <stdlib.h>
 #include <string.h>
 

@@ -16,8 +16,8 @@ typedef struct hx_inspector {
     void *context;
 } hx_inspector;
 
-/* How devices share a context: block i lives on KVP rank i % kvp, whose tpa devices split its KV heads. Device
- * numbers run `kvp_rank * tpa + tpa_rank`. */
+/* How devices share a context: block i lives on KVP rank i % kvp, whose tpa devices split its KV heads. Device numbers
+ * run `kvp_rank * tpa + tpa_rank`. */
 typedef struct hx_layout {
     uint32_t kvp;
     uint32_t tpa;

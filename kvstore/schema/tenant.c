@@ -1,7 +1,5 @@
 #include "kvstore/schema/tenant.h"
 
-#include "base/error.h"
-
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>

@@ -6,7 +6,7 @@
 #include "base/metrics.h"
 #include "kvstore/schema/store_options.h"
 
-/* A tenant's part of one tier.  */
+/* A tenant's part of one tier. */
 typedef struct hx_tenant_usage {
 
     uint64_t quota_bytes;    /* the most that it can have; UINT64_MAX if that is the whole tier */
@@ -39,7 +39,7 @@ typedef struct hx_tenant_table {
 
 hx_status hx_tenant_table_open(hx_tenant_table *tenants, const hx_store_options *options);
 void hx_tenant_table_close(hx_tenant_table *tenants);
-/* Those that have no quota, but may have blocks from an earlier run, are one last tenant. Needs no lock. */
+/* Those that have no quota, but may have blocks from an earlier start, are one last tenant. Needs no lock. */
 hx_tenant *hx_tenant_find(const hx_tenant_table *tenants, const char *name);
 
 /* One tenant's part of a limit that nobody may use up for all. At least 1. */

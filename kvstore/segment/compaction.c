@@ -151,8 +151,8 @@ static void move_blocks(hx_disk *disk, const relocation *item)
     }
 }
 
-/* The blocks may be durable, so a power cut must find one of their copies at every step: the new bytes are synced,
- * then the new records, and only then are the old segments given up. */
+/* The blocks may be durable, so a power cut must find one of their copies at every step: the new bytes are synced, then
+ * the new records, and only then are the old segments given up. */
 static hx_status carry_out(hx_disk *disk, relocation *copies, size_t count)
 {
     hx_status status = write_copies(disk, copies, count);

@@ -24,8 +24,8 @@ void hx_disk_set_owner(hx_disk *disk, const hx_disk_owner *owner);
 /* Once named contexts have pinned their blocks, which take `pinned_bytes` of at most `pin_limit_bytes`. Refuses if
  * going on could lose some. Otherwise it opens the drives, and hands the segments that it finds to the owner. */
 hx_status hx_disk_recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes);
-/* After the owner's reads and writes have ended. `served`: the start succeeded, and not for an inspector. Takes NULL.
- */
+/* After the owner's reads and writes have ended. `served`: the start succeeded, and not for an inspector. Takes
+ * NULL. */
 void hx_disk_close(hx_disk *disk, bool served);
 
 /* ---- These need no lock. */

@@ -1,6 +1,7 @@
 /* Which drives may take new segments. One that fails repeatedly, is full or stalls is quarantined: what it holds stays
  * in the index and is still read, and it is taken back when a probe succeeds (kvstore/segment/probe.h). The catalog can
- * ail in the same way, and then no drive takes segments, since none could be recorded. */
+ * be quarantined in the same way, and then no drive takes segments, since none could be recorded. With the store's
+ * lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_SEGMENT_DRIVE_HEALTH_H
 #define HX_KVSTORE_SEGMENT_DRIVE_HEALTH_H
 

@@ -92,8 +92,8 @@ typedef struct hx_record {
 
 enum { HX_MAX_ENCODED_RECORD = 2 * (24 + sizeof(hx_name_record)) };
 
-/* Writes the record twice over, so that damage to one copy neither loses a namespace nor undoes a deletion. Returns
- * the bytes written. */
+/* Writes the record twice over, so that damage to one copy neither loses a namespace nor undoes a deletion. Returns the
+ * bytes written. */
 size_t hx_record_encode(const hx_record *record, char *bytes_out);
 /* Returns the length of the intact copy that starts here, or 0 if none does. */
 size_t hx_record_decode(const char *bytes, size_t size, hx_record *record_out);

@@ -32,28 +32,28 @@ void hx_purge_release(hx_disk *disk, hx_purge *job)
     }
 }
 
-static bool is_scattered(const hx_delete_set *targets)
+static bool is_scattered(const hx_delete_set *set)
 {
-    return targets->scattered || !hx_spec_has_fixed_depths(&targets->space->spec);
+    return set->scattered || !hx_spec_has_fixed_depths(&set->space->spec);
 }
 
-static bool may_hold(const hx_segment *segment, const hx_delete_set *targets)
+static bool may_hold(const hx_segment *segment, const hx_delete_set *set)
 {
-    bool overlaps = segment->first_depth < targets->depths.first + targets->depths.count &&
-                    targets->depths.first < segment->first_depth + segment->slots;
-    return segment->space == targets->space && segment->completed &&
-           __builtin_popcountll(segment->live) < segment->slots && (overlaps || is_scattered(targets));
+    bool overlaps = segment->first_depth < set->depths.first + set->depths.count &&
+                    set->depths.first < segment->first_depth + segment->slots;
+    return segment->space == set->space && segment->completed && __builtin_popcountll(segment->live) < segment->slots &&
+           (overlaps || is_scattered(set));
 }
 
 /* Pins them. NULL when out of memory. */
-static hx_segment **find_suspects(hx_disk *disk, const hx_delete_set *targets, size_t *count_out)
+static hx_segment **find_suspects(hx_disk *disk, const hx_delete_set *set, size_t *count_out)
 {
     hx_segment **segments = malloc((disk->segment_count + 1) * sizeof *segments);
     *count_out = 0;
     for (size_t i = 0; segments && i < HX_SEGMENT_LISTS; i++) {
         HX_LIST_EACH (link, &disk->segments[i]) {
             hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-            if (segment->unchecked || may_hold(segment, targets)) {
+            if (segment->unchecked || may_hold(segment, set)) {
                 segment->pins++;
                 segments[(*count_out)++] = segment;
             }
@@ -67,18 +67,18 @@ static int by_bytes(const void *a, const void *b)
     return memcmp(a, b, sizeof(hx_key));
 }
 
-static bool lists_targets(const hx_segment *segment, const hx_segment_header *header, const hx_purge *job)
+static bool lists_deleted_key(const hx_segment *segment, const hx_segment_header *header, const hx_purge *job)
 {
-    const hx_delete_set *targets = job->targets;
+    const hx_delete_set *set = job->set;
     if (job->sorted) {
         for (uint32_t slot = 0; slot < segment->slots; slot++)
-            if (bsearch(&header->keys[slot], job->sorted, targets->depths.count, sizeof(hx_key), by_bytes))
+            if (bsearch(&header->keys[slot], job->sorted, set->depths.count, sizeof(hx_key), by_bytes))
                 return true;
         return false;
     }
     /* If any slot matches, so does the first that is at a deleted depth. */
-    uint32_t depth = HX_MAX(segment->first_depth, targets->depths.first);
-    return hx_key_equal(&header->keys[depth - segment->first_depth], &targets->keys[depth - targets->depths.first]);
+    uint32_t depth = HX_MAX(segment->first_depth, set->depths.first);
+    return hx_key_equal(&header->keys[depth - segment->first_depth], &set->keys[depth - set->depths.first]);
 }
 
 /* Where the index has no entry, it may. Lets go of the lock meanwhile. */
@@ -89,7 +89,7 @@ static bool holds(hx_disk *disk, const hx_segment *segment, const hx_purge *job)
     hx_segment_record record = {
         .id = segment->id, .slots = segment->slots, .header_checksum = segment->header_checksum};
     hx_monitor_unlock(disk->lock);
-    bool may = !hx_key_db_get(disk->key_db, &record, header) || lists_targets(segment, header, job);
+    bool may = !hx_key_db_get(disk->key_db, &record, header) || lists_deleted_key(segment, header, job);
     hx_monitor_lock(disk->lock);
     return may;
 }
@@ -134,13 +134,13 @@ static hx_status check_drives(const hx_disk *disk)
 static hx_status erase(hx_disk *disk, hx_purge *job)
 {
     size_t count;
-    hx_segment **suspects = find_suspects(disk, job->targets, &count);
+    hx_segment **suspects = find_suspects(disk, job->set, &count);
     if (!suspects)
         return HX_OUT_OF_MEMORY();
     hx_purge_release(disk, job);
     hx_status status = HX_OK;
     for (size_t i = 0; i < count; i++) {
-        if (status == HX_OK && (suspects[i]->unchecked || job->targets->and_evicted || holds(disk, suspects[i], job)))
+        if (status == HX_OK && (suspects[i]->unchecked || job->set->and_evicted || holds(disk, suspects[i], job)))
             status = overwrite_segment(disk, suspects[i], job->deadline_ns);
         if (status == HX_OK && i + 1 == count) /* the zeros must reach the drive before the filesystem forgets them */
             status = hx_disk_sync_segments(disk);
@@ -162,13 +162,13 @@ hx_status hx_purge_round(hx_disk *disk, void *argument)
 
 hx_status hx_purge_prepare(hx_disk *disk, hx_purge *job)
 {
-    if (!is_scattered(job->targets) || job->targets->and_evicted)
+    if (!is_scattered(job->set) || job->set->and_evicted)
         return HX_OK;
-    size_t count = job->targets->depths.count;
+    size_t count = job->set->depths.count;
     if (!(job->sorted = malloc(count * sizeof(hx_key))))
         return HX_OUT_OF_MEMORY();
     hx_monitor_unlock(disk->lock);
-    qsort(memcpy(job->sorted, job->targets->keys, count * sizeof(hx_key)), count, sizeof(hx_key), by_bytes);
+    qsort(memcpy(job->sorted, job->set->keys, count * sizeof(hx_key)), count, sizeof(hx_key), by_bytes);
     hx_monitor_lock(disk->lock);
     return HX_OK;
 }

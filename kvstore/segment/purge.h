@@ -7,7 +7,7 @@
 
 /* Set the first three fields, with room in `held` for one segment a block. The caller frees that and `sorted`. */
 typedef struct hx_purge {
-    const hx_delete_set *targets;
+    const hx_delete_set *set;
     int64_t deadline_ns;
     hx_segment **held; /* the blocks' segments, pinned so that their room is not taken for free space */
     size_t held_count;
@@ -19,8 +19,9 @@ typedef struct hx_purge {
 void hx_purge_hold(hx_purge *job, hx_segment *segment);
 /* Once the deletes are durable. Lets go of the lock meanwhile. */
 hx_status hx_purge_prepare(hx_disk *disk, hx_purge *job);
-/* One bounded round of the hx_purge, on the writer's thread, letting go of the lock meanwhile. Repeat it until
- * `scrubbed` is set. HX_BUSY, without a message, if there is no room to move other blocks to. */
+/* One bounded round of the hx_purge that `argument` points to, on the writer's thread, letting go of the lock
+ * meanwhile. Repeat it until `scrubbed` is set. HX_BUSY, without a message, if there is no room to move other blocks
+ * to. */
 hx_status hx_purge_round(hx_disk *disk, void *argument);
 /* At the end, well or not. */
 void hx_purge_release(hx_disk *disk, hx_purge *job);

@@ -1,5 +1,5 @@
-/* Rebuilds the names and segments in memory from a data directory. A clean start, a start after
- * a crash and a rebuild of a lost index are all this one path. */
+/* Rebuilds the names and segments in memory from a data directory. A clean start, a start after a crash and a rebuild
+ * of a lost index are all this one path. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_SEGMENT_RECOVERY_H
 #define HX_KVSTORE_SEGMENT_RECOVERY_H
 

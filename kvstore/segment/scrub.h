@@ -1,7 +1,7 @@
 /* A power cut can keep a segment's record and lose its write, or keep a later write to its room and lose the record of
  * its eviction. Its room then holds bytes of blocks that no record places there, which a purge would miss. So segments
  * that were found after a crash are `unchecked` until they have been read whole; a clean stop records which still are.
- */
+ * With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_SEGMENT_SCRUB_H
 #define HX_KVSTORE_SEGMENT_SCRUB_H
 

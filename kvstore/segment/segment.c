@@ -34,8 +34,7 @@ uint64_t hx_names_that_fit(const hx_disk *disk)
 }
 
 /* Keeps the segment on the list for its share of live slots, and the sums true. `sign` is -1 before a change and 1
- * after.
- */
+ * after. */
 static void account(hx_disk *disk, hx_segment *segment, int sign)
 {
     assert(segment->slots > 0);

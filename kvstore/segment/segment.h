@@ -32,7 +32,7 @@ typedef struct hx_segment {
 /* An empty segment with one pin, in room that the caller has taken on the drive. It owns that room even on failure. */
 hx_status hx_segment_create(hx_disk *disk, hx_namespace *space, uint32_t slots, uint32_t drive, uint64_t offset,
                             hx_segment **segment_out);
-/* Whether the catalog and the index have room in the budget for another segment. */
+/* Whether the catalog and the key database have room in the budget for another segment. */
 bool hx_segment_metadata_fits(const hx_disk *disk, uint32_t slots);
 /* Names may take half of that room, and so may the blocks that tenants pin. */
 uint64_t hx_pins_that_fit(const hx_disk *disk);
@@ -51,9 +51,9 @@ typedef struct hx_segment_contents {
     const hx_key *parent, *keys;
     const uint32_t *tokens;
     bool other_keys; /* see HX_SEGMENT_OTHER_KEYS */
-    char *staging;   /* in a DRAM arena: room for the header, and without `blocks` the whole segment with its layers in
-                        place */
-    char *const *blocks; /* or each slot's bytes, aligned as the drive needs */
+    /* In a DRAM arena. With `blocks` it is room for the header; without, the whole segment with its layers in place. */
+    char *staging;
+    char *const *blocks; /* each slot's bytes, aligned as the drive needs; or NULL */
 } hx_segment_contents;
 
 /* Without the lock: checksums the blocks and starts writing them. After success, `done` is called as by an arena's
@@ -66,7 +66,7 @@ void hx_segment_complete(hx_disk *disk, hx_segment *segment);
 void hx_segment_mark_synced(hx_disk *disk, hx_segment *segment);
 bool hx_segment_is_synced(const hx_disk *disk, const hx_segment *segment);
 
-/* After a sync has failed: detaches the blocks that it should have covered. */
+/* After a sync has failed: has the owner drop the blocks that it should have covered. */
 void hx_segments_drop_unsynced(hx_disk *disk);
 /* At close, once the catalog is closed. */
 void hx_segments_destroy(hx_disk *disk);

@@ -1,5 +1,6 @@
 /* Fits the disk into a budget that has been lowered: the policy's victims go, and the segments that lie beyond the new
- * end of a file are moved before it is cut. A crash meanwhile loses nothing more. */
+ * end of a file are moved before it is cut. A crash meanwhile loses nothing more. With the store's lock, unless a
+ * function says otherwise. */
 #ifndef HX_KVSTORE_SEGMENT_SHRINK_H
 #define HX_KVSTORE_SEGMENT_SHRINK_H
 

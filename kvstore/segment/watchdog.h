@@ -1,4 +1,5 @@
-/* A thread that notices stalls, which the threads that are caught in them cannot. It sleeps while the disk is idle. */
+/* A thread that notices stalls, which the threads that are caught in them cannot. It sleeps while the disk is idle.
+ * With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_SEGMENT_WATCHDOG_H
 #define HX_KVSTORE_SEGMENT_WATCHDOG_H
 

@@ -51,10 +51,10 @@ double hx_write_budget_credit(hx_write_budget *budget, int64_t now_ns, uint64_t 
     return credit;
 }
 
-static size_t rank_of(float promise)
+static size_t rank_of(float score)
 {
-    float rank = promise > 0 ? RANKS_AN_OCTAVE * log2f(promise) + HX_PROMISE_RANKS * 0.75F : 0;
-    return (size_t)HX_MIN(HX_MAX(rank, 0), HX_PROMISE_RANKS - 1);
+    float rank = score > 0 ? RANKS_AN_OCTAVE * log2f(score) + HX_SCORE_RANKS * 0.75F : 0;
+    return (size_t)HX_MIN(HX_MAX(rank, 0), HX_SCORE_RANKS - 1);
 }
 
 /* Offers count half after about a day's worth. */
@@ -62,20 +62,19 @@ static void note_offer(hx_write_budget *budget, size_t rank, uint64_t bytes)
 {
     if (budget->all_offered_bytes > 2 * (double)budget->daily_bytes) {
         budget->all_offered_bytes /= 2;
-        for (size_t i = 0; i < HX_PROMISE_RANKS; i++)
+        for (size_t i = 0; i < HX_SCORE_RANKS; i++)
             budget->offered_bytes[i] /= 2;
     }
     budget->offered_bytes[rank] += (double)bytes;
     budget->all_offered_bytes += (double)bytes;
 }
 
-bool hx_write_budget_admits(hx_write_budget *budget, int64_t now_ns, uint64_t spent_bytes, uint64_t bytes,
-                            float promise)
+bool hx_write_budget_admits(hx_write_budget *budget, int64_t now_ns, uint64_t spent_bytes, uint64_t bytes, float score)
 {
-    size_t rank = rank_of(promise);
+    size_t rank = rank_of(score);
     note_offer(budget, rank, bytes);
     double left = hx_write_budget_credit(budget, now_ns, spent_bytes) - (double)bytes, better_bytes = 0;
-    for (size_t i = rank + 1; i < HX_PROMISE_RANKS; i++)
+    for (size_t i = rank + 1; i < HX_SCORE_RANKS; i++)
         better_bytes += budget->offered_bytes[i];
     return left / (burst_bytes(budget) / 2) >= better_bytes / budget->all_offered_bytes;
 }

@@ -1,7 +1,10 @@
 #include "kvstore/transfer/chain.h"
 
+#include "kvstore/index/block.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/request_tracker.h"
+#include "kvstore/transfer/deletion.h"
 #include "kvstore/transfer/disk_blocks.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/remote.h"
@@ -71,4 +74,29 @@ bool hx_chain_is_durable(const hx_chain *chain, bool trusted)
 hx_monitor *hx_chain_lock(const hx_chain *chain)
 {
     return transfers_of(chain)->lock;
+}
+
+static hx_status delete_from(const hx_chain *chain, size_t first, bool purge, int64_t deadline_ns, size_t *deleted_out)
+{
+    size_t blocks = chain->space->names ? hx_chain_blocks(chain) : 0;
+    first = HX_MIN(first, blocks);
+    if (first < blocks && hx_pinned_tiers(chain->index, &chain->prefix.keys[first + 1]))
+        return HX_FAIL(HX_INVALID, "block %zu belongs to a named context; delete that, or start at a later block",
+                       first);
+    hx_delete_set set = {chain->space, chain->prefix.keys + first + 1,
+                         .depths = {(uint32_t)first, (uint32_t)(blocks - first)}};
+    return hx_delete_blocks(transfers_of(chain), &set, purge, deadline_ns, deleted_out);
+}
+
+hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge, int64_t deadline_ns,
+                          size_t *deleted_blocks_out)
+{
+    hx_transfers *transfers = transfers_of(chain);
+    if (chain->uses_remote)
+        return transfers->remote->remove(transfers->cluster, chain, first_block, purge, deadline_ns,
+                                         deleted_blocks_out);
+    hx_monitor_lock(transfers->lock);
+    hx_status status = delete_from(chain, first_block, purge, deadline_ns, deleted_blocks_out);
+    hx_monitor_unlock(transfers->lock);
+    return status;
 }

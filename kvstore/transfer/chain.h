@@ -2,9 +2,11 @@
 #ifndef HX_KVSTORE_TRANSFER_CHAIN_H
 #define HX_KVSTORE_TRANSFER_CHAIN_H
 
+#include "base/monitor.h"
 #include "kvstore/index/chain.h"
 #include "kvstore/schema/prefix.h"
-#include "kvstore/transfer/transfers.h"
+
+typedef struct hx_transfers hx_transfers; /* see kvstore/transfer/transfers.h */
 
 /* For the store's own parts. Takes over a hold on the namespace, even on failure. */
 hx_status hx_chain_open(hx_transfers *transfers, hx_namespace *space, const char *namespace_name,
@@ -13,6 +15,10 @@ hx_status hx_chain_open(hx_transfers *transfers, hx_namespace *space, const char
 void hx_chain_free(hx_chain *chain);
 /* The longest cached prefix. It has no side effects, and promises nothing about a later lease. */
 hx_match hx_chain_lookup(const hx_chain *chain);
+/* Deletes the chain's blocks from `first_block` on, from every tier, durably. Leases keep the bytes they hold. Refused
+ * if a named context has one of them. With `purge`, their bytes and tokens are erased from the data files. */
+hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge, int64_t deadline_ns,
+                          size_t *deleted_blocks_out);
 /* Whether all would survive a power cut. Blocks that have not been read since a restart count only if `trusted`. */
 bool hx_chain_is_durable(const hx_chain *chain, bool trusted);
 

@@ -1,8 +1,8 @@
 #include "kvstore/transfer/deletion.h"
 
+#include "kvstore/index/block.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
-#include "kvstore/index/lookup.h"
 #include "kvstore/segment/purge.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/writer.h"
@@ -35,18 +35,18 @@ hx_status hx_deletion_tell(hx_transfers *transfers, const hx_deletion *deletion,
     return status;
 }
 
-hx_status hx_delete_blocks(hx_transfers *transfers, const hx_delete_set *targets, bool purge_too, int64_t deadline_ns,
+hx_status hx_delete_blocks(hx_transfers *transfers, const hx_delete_set *set, bool purge_too, int64_t deadline_ns,
                            size_t *deleted_out)
 {
-    hx_purge job = {.targets = targets, .deadline_ns = deadline_ns};
-    hx_deletion told = {targets->space->spec, targets->keys, targets->and_evicted ? 0 : targets->depths.count,
-                        targets->and_evicted, purge_too};
-    purge_too = purge_too && transfers->disk && (targets->depths.count || targets->and_evicted);
-    if (purge_too && !(job.held = malloc((targets->depths.count + 1) * sizeof *job.held)))
+    hx_purge job = {.set = set, .deadline_ns = deadline_ns};
+    hx_deletion told = {set->space->spec, set->keys, set->and_evicted ? 0 : set->depths.count, set->and_evicted,
+                        purge_too};
+    purge_too = purge_too && transfers->disk && (set->depths.count || set->and_evicted);
+    if (purge_too && !(job.held = malloc((set->depths.count + 1) * sizeof *job.held)))
         return HX_OUT_OF_MEMORY();
     size_t deleted = 0;
-    for (size_t i = targets->depths.count; i-- > 0;) {
-        hx_block *block = hx_index_find(transfers->index, &targets->keys[i]);
+    for (size_t i = set->depths.count; i-- > 0;) {
+        hx_block *block = hx_index_find(transfers->index, &set->keys[i]);
         if (!block)
             continue;
         if (purge_too && block->segment)
@@ -55,7 +55,7 @@ hx_status hx_delete_blocks(hx_transfers *transfers, const hx_delete_set *targets
         deleted++;
     }
     /* At once, so that neither the blocks nor their copies have time to be made again from the others. */
-    hx_status status = targets->silent ? HX_OK : hx_deletion_tell(transfers, &told, deadline_ns);
+    hx_status status = set->silent ? HX_OK : hx_deletion_tell(transfers, &told, deadline_ns);
     if (status == HX_OK)
         status = hx_writer_sync(transfers, false, deadline_ns);
     if (purge_too && status == HX_OK)
@@ -76,37 +76,13 @@ hx_status hx_delete_unpinned(hx_transfers *transfers, const hx_namespace *space,
     hx_key *keys = malloc((space->blocks + 1) * sizeof *keys);
     if (!keys)
         return HX_OUT_OF_MEMORY();
-    hx_delete_set targets = {space,
-                             keys,
-                             {0, (uint32_t)hx_index_list_unpinned(transfers->index, space, keys)},
-                             .scattered = true,
-                             .and_evicted = true,
-                             .silent = silent};
-    hx_status status = hx_delete_blocks(transfers, &targets, purge_too, deadline_ns, &(size_t){0});
+    hx_delete_set set = {space,
+                         keys,
+                         {0, (uint32_t)hx_index_list_unpinned(transfers->index, space, keys)},
+                         .scattered = true,
+                         .and_evicted = true,
+                         .silent = silent};
+    hx_status status = hx_delete_blocks(transfers, &set, purge_too, deadline_ns, &(size_t){0});
     free(keys);
-    return status;
-}
-
-static hx_status delete_from(const hx_chain *chain, size_t first, bool purge, int64_t deadline_ns, size_t *deleted_out)
-{
-    size_t blocks = chain->space->names ? hx_chain_blocks(chain) : 0;
-    first = HX_MIN(first, blocks);
-    if (first < blocks && hx_pinned_tiers(chain->index, &chain->prefix.keys[first + 1]))
-        return HX_FAIL(HX_INVALID, "block %zu belongs to a named context; delete that, or start at a later block",
-                       first);
-    hx_delete_set targets = {chain->space, chain->prefix.keys + first + 1,
-                             .depths = {(uint32_t)first, (uint32_t)(blocks - first)}};
-    return hx_delete_blocks(transfers_of(chain), &targets, purge, deadline_ns, deleted_out);
-}
-
-hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge, int64_t deadline_ns,
-                          size_t *deleted_blocks_out)
-{
-    if (chain->uses_remote)
-        return transfers_of(chain)->remote->remove(transfers_of(chain)->cluster, chain, first_block, purge, deadline_ns,
-                                                   deleted_blocks_out);
-    hx_monitor_lock(transfers_of(chain)->lock);
-    hx_status status = delete_from(chain, first_block, purge, deadline_ns, deleted_blocks_out);
-    hx_monitor_unlock(transfers_of(chain)->lock);
     return status;
 }

@@ -13,7 +13,7 @@
 
 #include <assert.h>
 
-void hx_segment_attach(hx_transfers *transfers, hx_segment *segment, uint32_t slot, hx_block *block)
+void hx_block_attach_slot(hx_transfers *transfers, hx_segment *segment, uint32_t slot, hx_block *block)
 {
     bool known = block->segment || block->dirty;
     if (block->segment) {
@@ -28,7 +28,7 @@ void hx_segment_attach(hx_transfers *transfers, hx_segment *segment, uint32_t sl
         hx_eviction_admit(transfers->index, segment->space, block, HX_DISK);
 }
 
-void hx_segment_detach(hx_transfers *transfers, hx_block *block)
+void hx_block_detach_slot(hx_transfers *transfers, hx_block *block)
 {
     hx_segment *segment = block->segment;
     segment->pins++;
@@ -91,7 +91,7 @@ static bool is_offline(void *context, const hx_block *block)
 
 static void drop_block(void *transfers, hx_block *block)
 {
-    hx_segment_detach(transfers, block);
+    hx_block_detach_slot(transfers, block);
 }
 
 static uint64_t drive_states(void *context)
@@ -127,7 +127,7 @@ static hx_status restore(void *context, hx_segment *segment, uint64_t live, cons
             status = hx_index_add(transfers->index, segment->space, &header->keys[slot],
                                   slot ? &header->keys[slot - 1] : &header->parent, header->first_depth + slot, &block);
         if (status == HX_OK && (!block->segment || block->segment->id < segment->id))
-            hx_segment_attach(transfers, segment, slot, block);
+            hx_block_attach_slot(transfers, segment, slot, block);
     }
     if (has_tokens && !hx_list_empty(&segment->space->observers))
         offer_tokens(segment, &layout, header);
@@ -136,12 +136,12 @@ static hx_status restore(void *context, hx_segment *segment, uint64_t live, cons
 
 static void move_slot(void *transfers, void *block, hx_segment *to, uint32_t slot)
 {
-    hx_segment_attach(transfers, to, slot, block);
+    hx_block_attach_slot(transfers, to, slot, block);
 }
 
 static void drop_slot(void *transfers, void *block)
 {
-    hx_segment_detach(transfers, block);
+    hx_block_detach_slot(transfers, block);
 }
 
 static void mark_slot_unreadable(void *block)

@@ -29,7 +29,7 @@ static void fail_moves(hx_transfers *transfers, const read_job *owner, const hx_
         was_readable = was_readable || !(move->segment->unreadable >> move->slot & 1);
         if (block && cause == HX_CORRUPT) {
             transfers->disk_counters->corrupt_blocks++;
-            hx_segment_detach(transfers, block);
+            hx_block_detach_slot(transfers, block);
         } else if (block) {
             hx_block_mark_unreadable(block);
         }

@@ -5,9 +5,9 @@
 
 #include "kvstore/index/block.h"
 #include "kvstore/segment/format.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/load.h"
 #include "kvstore/transfer/reader.h"
-#include "kvstore/transfer/transfers.h"
 
 #include <pthread.h>
 

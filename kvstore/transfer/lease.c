@@ -6,12 +6,12 @@
 #include "kvstore/index/index.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/segment/segment.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/disk_blocks.h"
 #include "kvstore/transfer/load.h"
 #include "kvstore/transfer/load_start.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/remote.h"
-#include "kvstore/transfer/transfers.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -61,18 +61,20 @@ static hx_range clip(const hx_chain *chain, size_t first, size_t count)
 hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_blocks, int64_t deadline_ns,
                          hx_lease **lease_out)
 {
+    hx_transfers *transfers = transfers_of(chain);
     hx_load_request request = {chain, HX_DRAM, clip(chain, first_block, max_blocks), .deadline_ns = deadline_ns};
-    hx_monitor_lock(transfers_of(chain)->lock);
+    hx_monitor_lock(transfers->lock);
     hx_status status = start(&request, lease_out);
-    hx_monitor_unlock(transfers_of(chain)->lock);
+    hx_monitor_unlock(transfers->lock);
     return status;
 }
 
 size_t hx_chain_windows(const hx_chain *chain)
 {
+    hx_transfers *transfers = transfers_of(chain);
     if (chain->uses_remote)
         return REMOTE_WINDOWS;
-    return transfers_of(chain)->disk ? transfers_of(chain)->sizes.drive_count + 1 : 2;
+    return transfers->disk ? transfers->sizes.drive_count + 1 : 2;
 }
 
 /* The leading blocks that make one window, when it reads that many layers of those on disk. */
@@ -102,13 +104,14 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
 
 static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range layers, hx_lease **lease_out)
 {
+    hx_transfers *transfers = transfers_of(chain);
     hx_lease *lease = malloc(sizeof *lease);
     if (!lease)
         return HX_OUT_OF_MEMORY();
-    *lease = (hx_lease){
-        .transfers = transfers_of(chain), .layers = layers, .layer_bytes = hx_spec_layer_bytes(&chain->space->spec)};
-    hx_status status = transfers_of(chain)->remote->fetch(transfers_of(chain)->cluster, chain, blocks, layers,
-                                                          &lease->fetch, &lease->count);
+    *lease =
+        (hx_lease){.transfers = transfers, .layers = layers, .layer_bytes = hx_spec_layer_bytes(&chain->space->spec)};
+    hx_status status =
+        transfers->remote->fetch(transfers->cluster, chain, blocks, layers, &lease->fetch, &lease->count);
     if (status == HX_OK && !route_of(chain)->target)
         hx_note_pulled(chain, (hx_range){blocks.first, (uint32_t)lease->count});
     if (status == HX_OK)
@@ -127,19 +130,20 @@ static bool is_here(const hx_chain *chain, size_t depth)
 hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
                                 hx_lease **lease_out)
 {
+    hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
     HX_TRY(hx_slice_check(spec, &(hx_slice){layers, {0, spec->kv_heads}}));
     blocks = clip(chain, blocks.first, blocks.count);
-    hx_monitor_lock(transfers_of(chain)->lock);
+    hx_monitor_lock(transfers->lock);
     if (chain->uses_remote && blocks.count && !is_here(chain, blocks.first)) {
-        hx_monitor_unlock(transfers_of(chain)->lock);
+        hx_monitor_unlock(transfers->lock);
         hx_status status = start_fetch(chain, blocks, layers, lease_out);
-        transfers_of(chain)->counters->room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
+        transfers->counters->room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
         return status;
     }
     blocks = window_of(chain, blocks, layers.count);
     hx_status status = start(&(hx_load_request){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns}, lease_out);
-    hx_monitor_unlock(transfers_of(chain)->lock);
+    hx_monitor_unlock(transfers->lock);
     return status;
 }
 
@@ -245,7 +249,7 @@ static hx_status read_window(const hx_chain *chain, size_t depth, int64_t deadli
 
 hx_status hx_verify_block(const hx_chain *chain, size_t depth, int64_t deadline_ns)
 {
-    /* A read that fails condemns only the copy that it read, and compaction may have made another meanwhile. */
+    /* A read that fails counts only against the copy that it read, and compaction may have made another meanwhile. */
     for (int tries = 0; tries < 3; tries++) {
         const hx_block *block = hx_chain_block(chain, depth);
         if (!block || !hx_block_is_unverified(block) || hx_block_is_offline(chain->index, block) ||

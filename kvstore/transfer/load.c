@@ -197,7 +197,7 @@ static void batch_done(void *context, hx_status status)
         hx_error_save(&transfers->device_fault, status);
         transfers->counters->devices_degraded = 1;
         for (size_t i = 0; i < load->count; i++)
-            load->moves[i].to->condemned = true;
+            load->moves[i].to->leaked = true;
     }
     hx_load_release(load);
     hx_monitor_unlock(transfers->lock);

@@ -1,5 +1,6 @@
 /* Brings blocks from the tier that has them into another in memory. A load finishes layer by layer, pins its sources
- * and destinations until it ends, and belongs to nobody: whoever needs a block that is loading waits for that load. */
+ * and destinations until it ends, and belongs to nobody: whoever needs a block that is loading waits for that load.
+ * With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_TRANSFER_LOAD_H
 #define HX_KVSTORE_TRANSFER_LOAD_H
 
@@ -7,7 +8,7 @@
 #include "kvstore/index/block.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/segment/segment.h"
-#include "kvstore/transfer/transfers.h"
+#include "kvstore/transfer/chain.h"
 
 #include <stdatomic.h>
 
@@ -40,8 +41,8 @@ struct hx_load {
     hx_load_layer progress[]; /* by the layer's number */
 };
 
-/* Gives the block at `room->depth`, which some other tier holds whole, a new copy that `*load` will fill. The load
- * is created if NULL, and holds the only pin. Fails as hx_block_copy_alloc does. */
+/* Gives the block at `room->depth`, which some other tier holds whole, a new copy that `*load` will fill. The load is
+ * created if NULL, and holds the only pin. Fails as hx_block_copy_alloc does. */
 hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_block *block);
 /* The same for a private copy of a copy in the other memory tier. */
 hx_status hx_load_add_private(hx_load **load, const hx_alloc_request *alloc, hx_block_copy *from);
@@ -61,8 +62,8 @@ hx_status hx_load_copy_from_memory(hx_load *load);
 /* A holder is done with it, well or not. The last one ends it. */
 void hx_load_release(hx_load *load);
 
-/* Waits for these copies' loads. Returns how many leading ones are whole; the next one failed, or is still loading
- * at the deadline. */
+/* Waits for these copies' loads. Returns how many leading ones are whole; the next one failed, or is still loading at
+ * the deadline. */
 size_t hx_load_await(hx_transfers *transfers, hx_block_copy *const *copies, size_t count, int64_t deadline_ns);
 /* The same for one layer of copies in DRAM. */
 size_t hx_load_await_layer(hx_transfers *transfers, hx_block_copy *const *copies, size_t count, uint32_t layer,
@@ -72,8 +73,8 @@ size_t hx_load_await_layer(hx_transfers *transfers, hx_block_copy *const *copies
 hx_status hx_load_await_queued(hx_transfers *transfers, hx_block_copy *const *copies, size_t count, uint32_t layer,
                                int64_t deadline_ns, uint64_t *mark_out);
 
-/* Reads or writes the copies' layers, with one batch for each device. Completes as hx_arena's submit does, so the
- * lock must not be held. */
+/* Reads or writes the copies' layers, with one batch for each device. Completes as hx_arena's submit does, so the lock
+ * must not be held. */
 void hx_copy_layers(hx_transfers *transfers, hx_operation operation, const hx_layer_copy *items, size_t count,
                     hx_done *done, void *context);
 

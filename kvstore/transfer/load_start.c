@@ -44,7 +44,7 @@ static hx_status pin_block(const hx_load_request *request, size_t depth, hx_load
     const hx_namespace_spec *spec = &request->chain->space->spec;
     bool prefetch = request->purpose == HX_TO_PREFETCH;
     hx_alloc_request alloc = {request->chain, depth, request->tier,
-                              .passing_through = request->tier == HX_DRAM && !prefetch};
+                              .may_evict_ancestors = request->tier == HX_DRAM && !prefetch};
     hx_block *block = hx_chain_block(request->chain, depth);
     hx_tier source = block ? hx_block_tier(block) : HX_TIERS;
     if (source == HX_TIERS || (source == HX_DISK && hx_drive_reads_stalled(transfers->disk, block->segment->drive)))

@@ -4,8 +4,8 @@
 
 #include "kvstore/index/block.h"
 #include "kvstore/index/chain.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/load.h"
-#include "kvstore/transfer/transfers.h"
 
 /* A caller waits for loads and disk writes until its deadline, but for others' leases at most briefly, since their
  * holders may be waiting too. */
@@ -35,9 +35,9 @@ typedef struct hx_load_request {
     hx_purpose purpose;
 } hx_load_request;
 
-/* Pins the leading cached blocks of a demand in one memory tier, and starts the loads that this takes. It
- * stops at a miss or when room runs out, and fails only if not even one cached block could be had. `copies_out`
- * gets `match_out->blocks` entries. */
+/* Pins the leading cached blocks of a request in one memory tier, and starts the loads that this takes. It stops at a
+ * miss or when room runs out, and fails only if not even one cached block could be had. `copies_out` gets
+ * `match_out->blocks` entries. */
 hx_status hx_load_prefix(const hx_load_request *request, hx_block_copy **copies_out, hx_match *match_out);
 /* Brings the blocks into a memory tier, as far as it can, letting go of the lock meanwhile. It ends early once
  * `*stopping` is set, unless that is NULL. */

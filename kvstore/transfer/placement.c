@@ -1,5 +1,6 @@
 #include "kvstore/transfer/placement.h"
 
+#include "kvstore/index/block.h"
 #include "kvstore/index/victim_scan.h"
 #include "kvstore/segment/disk.h"
 #include "kvstore/segment/drive_health.h"

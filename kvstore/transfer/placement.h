@@ -1,9 +1,10 @@
-/* Where new segments go: on the drives in turn, and on a full disk into the holes that eviction leaves. */
+/* Where new segments go: on the drives in turn, and on a full disk into the holes that eviction leaves. With the
+ * store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_TRANSFER_PLACEMENT_H
 #define HX_KVSTORE_TRANSFER_PLACEMENT_H
 
 #include "kvstore/segment/segment.h"
-#include "kvstore/transfer/transfers.h"
+#include "kvstore/transfer/chain.h"
 
 typedef struct hx_placing {
     hx_namespace *space;

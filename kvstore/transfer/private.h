@@ -9,6 +9,7 @@
 #include "kvstore/segment/disk.h"
 #include "kvstore/segment/segment.h"
 #include "kvstore/segment/write_budget.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/remote.h"
 #include "kvstore/transfer/transfers.h"
 

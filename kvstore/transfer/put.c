@@ -1,32 +1,32 @@
-/*  Bytes land in a private copy, which is keyed only when it is whole. */
+/* Bytes land in a private copy, which is keyed only when it is whole. */
 #include "kvstore/transfer/put.h"
 
 #include "base/copy.h"
 #include "kvstore/index/allocator.h"
 #include "kvstore/index/block.h"
 #include "kvstore/index/block_copy.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/index/hit_rate.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/partial.h"
-#include "kvstore/index/pin.h"
 #include "kvstore/index/request_tracker.h"
 #include "kvstore/index/victim_scan.h"
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/probe.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/disk_blocks.h"
 #include "kvstore/transfer/lease.h"
 #include "kvstore/transfer/load.h"
 #include "kvstore/transfer/load_start.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/remote.h"
-#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/writer.h"
 
 #include <stdlib.h>
 
 struct hx_put {
     const hx_chain *chain;
-    hx_remote_put *scatter; /* if the blocks go to a pool, which then does all */
+    hx_remote_put *remote; /* if the blocks go to a pool, which then does all */
     hx_put_options options;
     hx_slice slice;        /* the whole block, unless the options name less */
     size_t row_bytes;      /* of the slice in one layer */
@@ -69,23 +69,23 @@ static void end_here(hx_put *put)
 static hx_status start_here(hx_put *put)
 {
     const hx_chain *chain = put->chain;
-    hx_monitor_lock(transfers_of(chain)->lock);
-    hx_status status = put->options.durable && transfers_of(chain)->disk
-                           ? hx_probe_await_writable(transfers_of(chain)->disk, put->options.deadline_ns)
+    hx_transfers *transfers = transfers_of(chain);
+    hx_monitor_lock(transfers->lock);
+    hx_status status = put->options.durable && transfers->disk
+                           ? hx_probe_await_writable(transfers->disk, put->options.deadline_ns)
                            : HX_OK;
     if (status == HX_OK && put->options.context)
-        status = transfers_of(chain)->naming.reserve(transfers_of(chain)->naming.context, chain, put->options.context,
-                                                     &put->pins);
+        status = transfers->naming.reserve(transfers->naming.context, chain, put->options.context, &put->pins);
     if (status == HX_OK)
         hx_tracker_join(chain, access_of(put));
-    hx_writer_count_durable_put(transfers_of(chain), put->options.durable);
+    hx_writer_count_durable_put(transfers, put->options.durable);
     /* The blocks before its first may be cache writes that are queued, or were left off the disk. */
     for (size_t depth = 0;
          status == HX_OK && put->options.durable && depth < put->depth && hx_chain_block(chain, depth); depth++)
         status = persist(put, depth);
     if (status != HX_OK)
         end_here(put);
-    hx_monitor_unlock(transfers_of(chain)->lock);
+    hx_monitor_unlock(transfers->lock);
     return status;
 }
 
@@ -94,15 +94,16 @@ static hx_status start_remote(hx_put *put)
     const hx_transfers *transfers = transfers_of(put->chain);
     if (put->options.context)
         HX_TRY(transfers->naming.check(put->chain, put->options.context));
-    return transfers->remote->put_start(transfers->cluster, put->chain, &put->options, &put->scatter);
+    return transfers->remote->put_start(transfers->cluster, put->chain, &put->options, &put->remote);
 }
 
 hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out)
 {
+    hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
     hx_slice slice = options->slice ? *options->slice : (hx_slice){{0, spec->layers}, {0, spec->kv_heads}};
     HX_TRY(hx_slice_check(spec, &slice));
-    if (options->durable && !transfers_of(chain)->disk && !chain->uses_remote)
+    if (options->durable && !transfers->disk && !chain->uses_remote)
         return HX_FAIL(HX_INVALID, "a durable put needs a disk tier; start the server with --disk");
     if ((options->durable || options->context) && options->slice)
         return HX_FAIL(HX_INVALID, "a slice cannot be put durably, as its block is not whole yet");
@@ -114,7 +115,7 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     put->options.slice = options->slice ? &put->slice : NULL;
     put->options.durable = options->durable || options->context;
     put->depth = HX_MIN(options->first_block, hx_chain_blocks(chain));
-    put->disk_errors = transfers_of(chain)->disk_counters->errors;
+    put->disk_errors = transfers->disk_counters->errors;
     hx_status status = chain->uses_remote ? start_remote(put) : start_here(put);
     if (status != HX_OK) {
         free(put);
@@ -150,7 +151,7 @@ static hx_status try_begin_block(hx_put *put)
         hx_tracker_touch(chain, put->depth);
         return persist(put, put->depth);
     }
-    hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .passing_through = true};
+    hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .may_evict_ancestors = true};
     hx_slice_write write = slice_write_of(put);
     if (put->options.slice)
         return hx_block_copy_alloc_slice(&alloc, &write, &put->target);
@@ -208,9 +209,10 @@ static hx_status end_block(hx_put *put)
 /* A context larger than the budgets keeps its start. */
 static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
 {
-    hx_monitor_lock(transfers_of(put->chain)->lock);
+    hx_transfers *transfers = transfers_of(put->chain);
+    hx_monitor_lock(transfers->lock);
     hx_status status = step(put);
-    hx_monitor_unlock(transfers_of(put->chain)->lock);
+    hx_monitor_unlock(transfers->lock);
     put->cut_short = put->cut_short || status == HX_NO_SPACE;
     return status == HX_NO_SPACE ? HX_OK : status;
 }
@@ -218,8 +220,8 @@ static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
 hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
 {
     const hx_chain *chain = put->chain;
-    if (put->scatter)
-        return transfers_of(chain)->remote->put_append(put->scatter, bytes, size);
+    if (put->remote)
+        return transfers_of(chain)->remote->put_append(put->remote, bytes, size);
     for (const char *next = bytes; size > 0;) {
         if (put->depth == hx_chain_blocks(chain))
             return HX_FAIL(HX_INVALID, "the data is longer than the %zu whole blocks that the tokens make", put->depth);
@@ -246,17 +248,18 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
 /* A block that was on disk when the put passed it, or on its way there, may have made room for another write since. */
 static hx_status persist_again(const hx_put *put)
 {
+    hx_transfers *transfers = transfers_of(put->chain);
     bool lost = false;
     for (size_t depth = 0; depth < put->depth; depth++) {
         HX_TRY(hx_verify_block(put->chain, depth, put->options.deadline_ns));
         hx_block *block = hx_chain_block(put->chain, depth);
         if (!block)
             break;
-        lost = lost || !hx_block_is_durable(transfers_of(put->chain), block);
+        lost = lost || !hx_block_is_durable(transfers, block);
         hx_tracker_touch(put->chain, depth);
         HX_TRY(persist(put, depth));
     }
-    return lost ? hx_writer_sync(transfers_of(put->chain), true, put->options.deadline_ns) : HX_OK;
+    return lost ? hx_writer_sync(transfers, true, put->options.deadline_ns) : HX_OK;
 }
 
 static hx_status settle(const hx_put *put, size_t *stored_out)
@@ -301,14 +304,14 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
 
 static hx_status finish_here(hx_put *put, hx_put_result *result_out)
 {
+    hx_transfers *transfers = transfers_of(put->chain);
     size_t stored = 0;
-    hx_monitor_lock(transfers_of(put->chain)->lock);
+    hx_monitor_lock(transfers->lock);
     hx_status status = settle(put, &stored);
     if (status == HX_OK && put->options.context)
-        status = transfers_of(put->chain)
-                     ->naming.commit(transfers_of(put->chain)->naming.context, put->chain, put->options.context,
-                                     &put->pins, put->options.deadline_ns);
-    hx_monitor_unlock(transfers_of(put->chain)->lock);
+        status = transfers->naming.commit(transfers->naming.context, put->chain, put->options.context, &put->pins,
+                                          put->options.deadline_ns);
+    hx_monitor_unlock(transfers->lock);
     if (status == HX_OK)
         *result_out = (hx_put_result){stored, put->new_blocks};
     return status;
@@ -316,8 +319,8 @@ static hx_status finish_here(hx_put *put, hx_put_result *result_out)
 
 hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
 {
-    hx_status status = put->scatter ? transfers_of(put->chain)->remote->put_finish(put->scatter, result_out)
-                                    : finish_here(put, result_out);
+    hx_status status = put->remote ? transfers_of(put->chain)->remote->put_finish(put->remote, result_out)
+                                   : finish_here(put, result_out);
     size_t blocks = hx_chain_blocks(put->chain);
     if (status == HX_OK) /* other ranks may have yet to ask about the blocks that lack their slices */
         hx_note_put(put->chain, HX_MIN(put->options.first_block, blocks),
@@ -331,8 +334,8 @@ void hx_put_abort(hx_put *put)
     if (!put)
         return;
     hx_transfers *transfers = transfers_of(put->chain);
-    if (put->scatter) {
-        transfers_of(put->chain)->remote->put_free(put->scatter);
+    if (put->remote) {
+        transfers->remote->put_free(put->remote);
         free(put);
         return;
     }

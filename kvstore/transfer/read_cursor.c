@@ -1,7 +1,6 @@
 #include "kvstore/transfer/read_cursor.h"
 
 #include "base/clock.h"
-#include "base/error.h"
 
 #include <assert.h>
 #include <string.h>

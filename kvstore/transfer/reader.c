@@ -11,8 +11,8 @@
 
 #include <stdlib.h>
 
-/* In flight, unless one read is larger. Staged reads are kept smaller, so that their buffer stays in the CPU's cache.
- */
+/* In flight, unless one read is larger. Staged reads are kept smaller, so that their buffer stays in the CPU's
+ * cache. */
 #define WINDOW_BYTES (32 * HX_MIB)
 #define STAGED_WINDOW_BYTES (8 * HX_MIB)
 #define PREFETCH_WINDOW_BYTES (8 * HX_MIB) /* what a read that somebody waits for may find ahead of it */

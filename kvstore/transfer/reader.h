@@ -1,11 +1,12 @@
 /* The threads that carry out loads from disk, one for each drive, though any may read from all. Each keeps large reads
  * in flight, first layers first, and verifies every (block, layer) before anybody can use it. Reads land in their place
- * in DRAM where the drive can do that, and otherwise in a staging buffer. */
+ * in DRAM where the drive can do that, and otherwise in a staging buffer. With the store's lock, unless a function says
+ * otherwise. */
 #ifndef HX_KVSTORE_TRANSFER_READER_H
 #define HX_KVSTORE_TRANSFER_READER_H
 
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/load.h"
-#include "kvstore/transfer/transfers.h"
 
 typedef struct hx_reader hx_reader;
 

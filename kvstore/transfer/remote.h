@@ -4,8 +4,8 @@
 #define HX_KVSTORE_TRANSFER_REMOTE_H
 
 #include "kvstore/index/chain.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/put.h"
-#include "kvstore/transfer/transfers.h"
 
 typedef struct hx_cluster hx_cluster;
 typedef struct hx_fetch hx_fetch;
@@ -18,7 +18,7 @@ typedef struct hx_remote_blocks {
     hx_status (*fetch)(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
                        hx_fetch **fetch_out, size_t *taken_out);
     /* The layers of `*blocks_out` leading blocks, back to back and verified, valid until the release. The bytes are
-     * NULL if they have landed. */
+     * NULL if they went to the chain's hx_read_target. */
     hx_status (*await)(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out);
     void (*release)(hx_fetch *fetch); /* never waits, but see hx_read_target */
 
@@ -45,8 +45,8 @@ hx_status hx_transfers_await_deletes(hx_transfers *transfers, const char *tenant
  * one. A `named` chain's blocks are known to be there, so they are sought on every member. */
 void hx_chain_use_remote(hx_chain *chain, bool named);
 bool hx_chain_is_named(const hx_chain *chain);
-/* Whether the store's own blocks of this chain may have been deleted in the pool, and so must not be used. Never waits.
- */
+/* Whether the store's own blocks of this chain may have been deleted in the pool, and so must not be used. Never
+ * waits. */
 bool hx_chain_may_be_deleted(const hx_chain *chain);
 /* Extends a match of `blocks` by what the pool has of the rest. */
 void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match);

@@ -12,7 +12,6 @@
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/remote.h"
 #include "kvstore/transfer/sequence_state.h"
-#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/writer.h"
 #include "tiers/memory/memory_arena.h"
 
@@ -38,7 +37,8 @@ static hx_status grow(hx_sequence *sequence, size_t blocks)
 
 hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out)
 {
-    assert(transfers_of(chain)->options->device_bytes);
+    hx_transfers *transfers = transfers_of(chain);
+    assert(transfers->options->device_bytes);
     hx_sequence *sequence = calloc(1, sizeof *sequence);
     if (!sequence || grow(sequence, hx_chain_blocks(chain) + 1) != HX_OK) {
         free(sequence);
@@ -47,7 +47,7 @@ hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out)
     }
     sequence->chain = chain;
     sequence->first_lost = SIZE_MAX;
-    sequence->room = hx_sequence_device_blocks(&chain->space->spec, transfers_of(chain)->options);
+    sequence->room = hx_sequence_device_blocks(&chain->space->spec, transfers->options);
     *sequence_out = sequence;
     return HX_OK;
 }
@@ -294,10 +294,11 @@ void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
 
 void hx_sequence_trim(hx_sequence *sequence, size_t blocks)
 {
+    hx_transfers *transfers = transfers_of(sequence->chain);
     hx_match *match = &sequence->match;
-    hx_monitor_lock(transfers_of(sequence->chain)->lock);
+    hx_monitor_lock(transfers->lock);
     hx_sequence_keep_first(sequence, blocks);
-    hx_monitor_unlock(transfers_of(sequence->chain)->lock);
+    hx_monitor_unlock(transfers->lock);
     /* Eviction is leaf first, so the deepest blocks are the ones from the slowest tier. */
     for (int tier = HX_DISK; match->blocks > blocks; tier--) {
         size_t lost = HX_MIN(match->blocks - blocks, match->blocks_at[tier]);
@@ -326,22 +327,23 @@ static void key_block(hx_sequence *sequence, size_t depth)
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
 {
     const hx_chain *chain = sequence->chain;
+    hx_transfers *transfers = transfers_of(chain);
     size_t full = global_tokens / chain->space->spec.block_tokens;
     assert(global_tokens <= chain->prefix.token_count && full <= sequence->count);
     sequence->known_tokens = global_tokens;
     if (!sequence->loading && !sequence->parked_tail && full == sequence->keyed)
         return;
-    hx_monitor_lock(transfers_of(chain)->lock);
+    hx_monitor_lock(transfers->lock);
     /* A step has read the whole prefix, so at most the news of its loads is still on its way. */
-    hx_load_await(transfers_of(chain), sequence->copies, sequence->loading, hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
+    hx_load_await(transfers, sequence->copies, sequence->loading, hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
     sequence->loading = 0;
     hx_sequence_drop_tail(sequence);
-    if (full > 0) /* a prompt that is shorter than a block has no turn yet */
+    if (full > 0) /* a prompt that is shorter than a block is not tracked yet */
         hx_tracker_join(chain, HX_ACCESS_READ);
     for (; sequence->keyed < full; sequence->keyed++)
         key_block(sequence, sequence->keyed);
     hx_sequence_write_behind(sequence);
-    hx_monitor_unlock(transfers_of(chain)->lock);
+    hx_monitor_unlock(transfers->lock);
 }
 
 void hx_sequence_close(hx_sequence *sequence)

@@ -22,9 +22,9 @@ hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out);
 /* Its full blocks stay cached. */
 void hx_sequence_close(hx_sequence *sequence);
 
-/* For one that is new or parked: leases its longest cached prefix and starts loading that onto the devices. Of a
- * prefix too long for them, the end stays away. HX_BUSY if some stays away only because others hold the room; the
- * sequence is usable even then. */
+/* For one that is new or parked: leases its longest cached prefix and starts loading that onto the devices. Of a prefix
+ * too long for them, the end stays away. HX_BUSY if some stays away only because others hold the room; the sequence is
+ * usable even then. */
 hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns);
 
 /* The prefix that the last load found, and the tiers that it came from. */
@@ -34,8 +34,8 @@ size_t hx_sequence_known_tokens(const hx_sequence *sequence);
 const hx_chain *hx_sequence_chain(const hx_sequence *sequence);
 const uint32_t *hx_sequence_tokens(const hx_sequence *sequence, size_t *count_out);
 hx_status hx_sequence_append(hx_sequence *sequence, uint32_t token);
-/* For a sequence that has only some of a context's blocks: `mark` alone decides the key of a block that this
- * completes, so it must stand for all the tokens so far. */
+/* For a sequence that has only some of a context's blocks: `mark` alone decides the key of a block that this completes,
+ * so it must stand for all the tokens so far. */
 hx_status hx_sequence_append_marked(hx_sequence *sequence, uint32_t token, const hx_key *mark);
 
 /* What a sequence this long takes of its fullest device. */
@@ -45,15 +45,15 @@ hx_status hx_sequence_check_fit(const hx_namespace_spec *spec, const hx_store_op
 /* The same, for its tokens so far, in its own store and within its tenant's quotas. */
 hx_status hx_sequence_check_own_fit(const hx_sequence *sequence);
 
-/* Makes sure of blocks for this many tokens: on all ranks, or on none. HX_BUSY if others hold the room, and
- * HX_NO_SPACE if its own blocks do. */
+/* Makes sure of blocks for this many tokens: on all ranks, or on none. HX_BUSY if others hold the room, and HX_NO_SPACE
+ * if its own blocks do. */
 hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64_t deadline_ns);
 /* Whether its tenant's quota was why a load or a reservation last came short. */
 bool hx_sequence_is_at_quota(const hx_sequence *sequence);
 /* Whether loads or writes held room then, which they will let go of by themselves. */
 bool hx_sequence_expects_room(const hx_sequence *sequence);
-/* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim].
- * With `attend_in_dram` it may be in host memory that the device can read. NULL if it is away. */
+/* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim]. With
+ * `attend_in_dram` it may be in host memory that the device can read. NULL if it is away. */
 void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);
 bool hx_sequence_is_streamed(const hx_sequence *sequence);
 
@@ -85,8 +85,8 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens);
  * call goes on from there. HX_BUSY if none is left to go, or its prefix is loading. If no tier takes them,
  * HX_UNAVAILABLE, or HX_NO_SPACE if none ever could. */
 hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks);
-/* Lets go of all its device memory, never waiting. Its blocks move down as far as the tiers have room, the partial
- * last one too, for the next load to find. */
+/* Lets go of all its device memory, never waiting. Its blocks move down as far as the tiers have room, the partial last
+ * one too, for the next load to find. */
 void hx_sequence_park(hx_sequence *sequence);
 
 #endif

@@ -4,12 +4,12 @@
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/chain.h"
 #include "kvstore/index/lookup.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/load.h"
 #include "kvstore/transfer/load_start.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/sequence.h"
 #include "kvstore/transfer/sequence_state.h"
-#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/writer.h"
 
 /* Each shed waits for the disk, so it takes enough to last for many steps. */
@@ -156,7 +156,7 @@ static hx_status start_copy(const hx_chain *chain, size_t depth, hx_block_copy *
 {
     hx_load *load = NULL;
     hx_tier tier = from->tier == HX_DEVICE ? HX_DRAM : HX_DEVICE;
-    hx_alloc_request alloc = {chain, depth, tier, .passing_through = tier == HX_DRAM,
+    hx_alloc_request alloc = {chain, depth, tier, .may_evict_ancestors = tier == HX_DRAM,
                               .holds_ancestors = tier == HX_DEVICE};
     hx_status status = hx_load_add_private(&load, &alloc, from);
     if (status == HX_OK) {
@@ -177,8 +177,9 @@ void hx_sequence_drop_tail(hx_sequence *sequence)
 void hx_sequence_park(hx_sequence *sequence)
 {
     const hx_chain *chain = sequence->chain;
+    hx_transfers *transfers = transfers_of(chain);
     hx_sequence_drop_late(sequence);
-    hx_monitor_lock(transfers_of(chain)->lock);
+    hx_monitor_lock(transfers->lock);
     /* Without room for it, its few tokens are recomputed. */
     if (!sequence->parked_tail && sequence->known_tokens % chain->space->spec.block_tokens &&
         start_copy(chain, sequence->keyed, sequence->copies[sequence->keyed], &sequence->parked_tail) == HX_OK)
@@ -188,21 +189,22 @@ void hx_sequence_park(hx_sequence *sequence)
         hx_writer_end_chain(chain);
     }
     hx_sequence_keep_first(sequence, 0);
-    hx_monitor_unlock(transfers_of(chain)->lock);
+    hx_monitor_unlock(transfers->lock);
 }
 
 hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns)
 {
     const hx_chain *chain = sequence->chain;
+    hx_transfers *transfers = transfers_of(chain);
     size_t depth = sequence->count;
     if (!sequence->parked_tail || sequence->away || sequence->parked_tokens / chain->space->spec.block_tokens != depth)
         return HX_OK;
-    if (!hx_load_await(transfers_of(chain), &sequence->parked_tail, 1, deadline_ns))
+    if (!hx_load_await(transfers, &sequence->parked_tail, 1, deadline_ns))
         return sequence->parked_tail->failed ? HX_OK : HX_FAIL(HX_BUSY, "busy: the sequence is still moving down");
     hx_status status;
     hx_wait_budget wait = {.deadline_ns = deadline_ns};
     while ((status = start_copy(chain, depth, sequence->parked_tail, &sequence->copies[depth])) == HX_BUSY &&
-           hx_await_room(transfers_of(chain), &wait))
+           hx_await_room(transfers, &wait))
         continue;
     HX_TRY(status);
     sequence->loading = ++sequence->count;

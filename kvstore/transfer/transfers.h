@@ -4,17 +4,14 @@
 #ifndef HX_KVSTORE_TRANSFER_TRANSFERS_H
 #define HX_KVSTORE_TRANSFER_TRANSFERS_H
 
-#include "base/error.h"
-#include "base/monitor.h"
 #include "kvstore/index/block.h"
 #include "kvstore/index/chain.h"
-#include "kvstore/index/pin.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/schema/deletion.h"
 #include "kvstore/segment/counters.h"
 #include "kvstore/segment/segment.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/put.h"
-
-typedef struct hx_transfers hx_transfers;
 
 typedef struct hx_transfer_counters {
     hx_counter dirty_bytes, running_loads, room_waits;
@@ -22,13 +19,6 @@ typedef struct hx_transfer_counters {
     hx_counter devices_degraded;
     hx_histogram read_seconds[HX_TIERS];
 } hx_transfer_counters;
-
-typedef struct hx_health {
-    bool on;
-    bool degraded; /* a drive is quarantined, or a copy to or from a device has failed */
-    bool writable; /* some of it still takes new blocks */
-    char cause[HX_ERROR_BYTES];
-} hx_health;
 
 /* How a put makes a named context. */
 typedef struct hx_naming_hooks {

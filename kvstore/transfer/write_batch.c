@@ -22,17 +22,17 @@ enum { MIN_SEGMENTS_IN_DRAM = 4 }; /* so that one fills while others are written
 
 hx_write_batch *hx_write_batch_create(const hx_chain *chain, size_t depth)
 {
+    hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
-    uint64_t disk_bytes = HX_MIN(transfers_of(chain)->sizes.drive_bytes, chain->space->tenant->in[HX_DISK].quota_bytes);
+    uint64_t disk_bytes = HX_MIN(transfers->sizes.drive_bytes, chain->space->tenant->in[HX_DISK].quota_bytes);
     uint64_t segment_bytes = HX_MIN(SEGMENT_BYTES, disk_bytes / MIN_SEGMENTS_ON_DISK);
-    segment_bytes =
-        HX_MIN(segment_bytes,
-               HX_MAX(hx_tenant_dram_bytes(transfers_of(chain)->options, chain->space->tenant), MIN_DRAM_FOR_SEGMENTS) /
-                   MIN_SEGMENTS_IN_DRAM);
+    segment_bytes = HX_MIN(
+        segment_bytes, HX_MAX(hx_tenant_dram_bytes(transfers->options, chain->space->tenant), MIN_DRAM_FOR_SEGMENTS) /
+                           MIN_SEGMENTS_IN_DRAM);
     uint64_t capacity = HX_MIN(HX_MAX(segment_bytes / hx_spec_block_bytes(spec), 1), HX_MAX_SEGMENT_SLOTS);
     hx_write_batch *batch = calloc(1, sizeof *batch + capacity * spec->block_tokens * sizeof(uint32_t));
     if (batch) {
-        batch->transfers = transfers_of(chain);
+        batch->transfers = transfers;
         batch->in_place = true;
         batch->space = chain->space; /* held by its sources */
         const hx_block *first = hx_chain_block(chain, depth);
@@ -172,7 +172,7 @@ static void release_blocks(hx_transfers *transfers, hx_write_batch *batch, bool 
     for (uint32_t slot = 0; slot < batch->count; slot++) {
         hx_block *block = batch->sources[slot]->block; /* NULL if it was deleted meanwhile */
         if (block && written) {
-            hx_segment_attach(transfers, batch->segment, slot, block);
+            hx_block_attach_slot(transfers, batch->segment, slot, block);
             block->dirty = block->awaited = false;
             transfers->counters->admitted_bytes += hx_spec_block_bytes(&batch->space->spec);
         } else if (block) {

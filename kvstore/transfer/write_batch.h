@@ -1,5 +1,5 @@
 /* A segment that has yet to reach the disk: dirty blocks, each pinned in the memory tier that has it, and the steps
- * that write them. The writer decides when. */
+ * that write them. The writer decides when. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_TRANSFER_WRITE_BATCH_H
 #define HX_KVSTORE_TRANSFER_WRITE_BATCH_H
 
@@ -7,7 +7,7 @@
 #include "kvstore/index/chain.h"
 #include "kvstore/segment/format.h"
 #include "kvstore/segment/segment.h"
-#include "kvstore/transfer/transfers.h"
+#include "kvstore/transfer/chain.h"
 
 typedef struct hx_write_batch {
     hx_link link;
@@ -40,8 +40,8 @@ hx_write_batch *hx_write_batch_create(const hx_chain *chain, size_t depth);
 bool hx_write_batch_leads_to(const hx_write_batch *batch, const hx_chain *chain, size_t depth);
 void hx_write_batch_add(hx_write_batch *batch, const hx_chain *chain, size_t depth, hx_block_copy *source);
 
-/* What hx_write_batch_write needs: room for the header alone, where the drive can take the blocks from where they are.
- */
+/* What hx_write_batch_write needs: room for the header alone, where the drive can take the blocks from where they
+ * are. */
 size_t hx_write_batch_staging_bytes(const hx_write_batch *batch);
 /* Whether its segment would be useless, as the block before it is not on disk or on its way there. */
 bool hx_write_batch_lacks_parent(const hx_write_batch *batch);

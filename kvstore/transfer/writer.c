@@ -1,5 +1,6 @@
 #include "kvstore/transfer/writer.h"
 
+#include "kvstore/index/block.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
 #include "kvstore/index/eviction.h"
@@ -128,7 +129,8 @@ void hx_writer_drop_queued(hx_writer *writer, bool all)
 
 void hx_writer_end_chain(const hx_chain *chain)
 {
-    hx_writer *writer = transfers_of(chain)->writer;
+    hx_transfers *transfers = transfers_of(chain);
+    hx_writer *writer = transfers->writer;
     if (!writer)
         return;
     hx_link *link = writer->queued.prev;
@@ -142,7 +144,7 @@ void hx_writer_end_chain(const hx_chain *chain)
                         : end <= hx_chain_blocks(chain) && hx_write_batch_leads_to(batch, chain, end);
         if (batch->due_ns && ends) {
             batch->due_ns = 0;
-            hx_writer_wake(transfers_of(chain));
+            hx_writer_wake(transfers);
         }
     }
 }

@@ -1,15 +1,15 @@
 /* Write-behind: the queue of dirty blocks, and the thread that keeps several segments of them on their way to the
- * drives. Evictions are recorded before their room is written over, and a segment after its bytes have landed, so the
+ * drives. Evictions are recorded before their room is written over, and a segment after its bytes are written, so the
  * catalog is true whenever the process dies. A sync stalls a drive, so they are synced only on request and now and
  * then.
  *
- * With no disk tier, all of this does nothing and succeeds. */
+ * With no disk tier, all of this does nothing and succeeds. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_TRANSFER_WRITER_H
 #define HX_KVSTORE_TRANSFER_WRITER_H
 
 #include "kvstore/index/chain.h"
 #include "kvstore/segment/segment.h"
-#include "kvstore/transfer/transfers.h"
+#include "kvstore/transfer/chain.h"
 
 /* These two are called without the lock. The stop writes all that is queued first. */
 hx_status hx_writer_start(hx_transfers *transfers);

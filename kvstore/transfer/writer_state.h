@@ -3,8 +3,8 @@
 #ifndef HX_KVSTORE_TRANSFER_WRITER_STATE_H
 #define HX_KVSTORE_TRANSFER_WRITER_STATE_H
 
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/private.h"
-#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/write_batch.h"
 #include "kvstore/transfer/writer.h"
 
@@ -36,11 +36,11 @@ typedef struct hx_writer {
     int64_t compact_from_ns;  /* after a round that failed */
     int64_t blocked_until_ns; /* reads are in the way of the queue, whose cache writes are dropped then; or 0 */
     bool hurried, stopping;
-    unsigned compactions;   /* rounds since a batch last had its turn */
-    bool stalled;           /* the in-flight batches have been abandoned */
-    bool gathering;         /* the thread is reading a batch's blocks */
-    bool staging_condemned; /* a device that was given up for hung may yet write to it */
-    hx_error sync_error;    /* of the latest sync */
+    unsigned compactions; /* rounds since a batch last had its turn */
+    bool stalled;         /* the in-flight batches have been abandoned */
+    bool gathering;       /* the thread is reading a batch's blocks */
+    bool staging_leaked;  /* a device that was given up for hung may yet write to it */
+    hx_error sync_error;  /* of the latest sync */
 } hx_writer;
 
 static inline hx_write_batch *batch_at(hx_link *link)

@@ -9,8 +9,8 @@
 #include "kvstore/segment/probe.h"
 #include "kvstore/segment/sync.h"
 #include "kvstore/segment/write_budget.h"
+#include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/private.h"
-#include "kvstore/transfer/transfers.h"
 #include "kvstore/transfer/write_batch.h"
 #include "kvstore/transfer/writer.h"
 #include "kvstore/transfer/writer_state.h"
@@ -103,7 +103,7 @@ static hx_status open_staging(hx_writer *writer)
 static void give_back_staging(hx_writer *writer, const hx_write_batch *batch)
 {
     hx_extents_give_back(&batch->staging->extents, batch->staging_offset, batch->staging_bytes);
-    if (batch->staging != writer->staging && !batch->staging->extents.used_bytes && !writer->staging_condemned)
+    if (batch->staging != writer->staging && !batch->staging->extents.used_bytes && !writer->staging_leaked)
         hx_arena_close(batch->staging);
 }
 
@@ -144,7 +144,7 @@ static void abandon_on_stalled_drive(hx_writer *writer, hx_write_batch *batch)
 /* A write that failed goes back to its place in the queue, for the next drive. */
 static bool try_again(hx_writer *writer, hx_write_batch *batch)
 {
-    if (batch->status == HX_OK || batch->released || writer->staging_condemned || ++batch->attempts == MAX_ATTEMPTS ||
+    if (batch->status == HX_OK || batch->released || writer->staging_leaked || ++batch->attempts == MAX_ATTEMPTS ||
         hx_disk_check_writable(writer->transfers->disk) != HX_OK)
         return false;
     hx_write_batch_leave_segment(writer->transfers, batch);
@@ -194,7 +194,7 @@ static hx_status launch(hx_writer *writer, hx_write_batch *batch)
     HX_TRY(flush_records(writer));
     if (batch->released)
         return HX_TIMEOUT;
-    if (writer->staging_condemned)
+    if (writer->staging_leaked)
         return hx_disk_note_write_error(
             writer->transfers->disk,
             HX_FAIL(HX_IO, "a device failed while its blocks were being written; restart to use the disk again"));
@@ -203,7 +203,7 @@ static hx_status launch(hx_writer *writer, hx_write_batch *batch)
     hx_status status = hx_write_batch_write(batch, batch->staging->memory + batch->staging_offset, write_done);
     hx_monitor_lock(writer->transfers->lock);
     writer->gathering = false;
-    writer->staging_condemned = status != HX_OK && status != HX_NO_MEMORY;
+    writer->staging_leaked = status != HX_OK && status != HX_NO_MEMORY;
     return hx_disk_note_write_error(writer->transfers->disk, status);
 }
 
@@ -237,7 +237,7 @@ static bool drop_lesser_writes(hx_writer *writer, const hx_write_batch *batch)
     return writer->transfers->counters->dirty_bytes < dirty_bytes;
 }
 
-/* False if it must wait: for a in-flight batch, whose room may be what it lacks, or for reads. */
+/* False if it must wait: for an in-flight batch, whose room may be what it lacks, or for reads. */
 static bool start(hx_writer *writer, hx_write_batch *batch)
 {
     if (writer->inflight_count == MAX_INFLIGHT ||
@@ -287,7 +287,7 @@ static hx_write_batch *next_batch(hx_writer *writer, int64_t now_ns)
             return batch_at(link);
         soonest = soonest ? soonest : batch_at(link);
     }
-    /* While others fly, room is on its way, and cutting this one short would only make small segments. */
+    /* While others are in flight, room is on its way, and cutting this one short would only make small segments. */
     if (soonest && (writer->stopping || (writer->hurried && !writer->inflight_count)))
         soonest->due_ns = 0;
     return soonest;

@@ -1,4 +1,5 @@
 /* Walks over long contexts on disk: windows, single layers and prefetches. */
+#include "kvstore/transfer/read_cursor.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
 
@@ -109,6 +110,51 @@ TEST(a_write_backlog_leaves_room_for_gets)
     block_writes = IO_WORKS;
 }
 
+static bool is_skipped(void *unused, size_t block)
+{
+    (void)unused;
+    return block % 100 >= 90;
+}
+
+/* Checks one pass, and returns how many blocks it had. */
+static size_t read_pass(hx_read_cursor *cursor, uint32_t layer)
+{
+    size_t total = 0;
+    for (hx_read_window window;; hx_lease_release(window.lease), --*cursor->options.leases) {
+        size_t ready;
+        assert_ok(hx_read_cursor_next(cursor, layer, SOON, &window));
+        if (!window.lease)
+            return total;
+        assert_in_range(*cursor->options.leases, 1, cursor->options.windows);
+        assert_in_range(window.blocks.count, 1, cursor->options.max_window_blocks);
+        assert_ok(hx_read_cursor_wait(cursor, &window, layer, SOON, &ready));
+        for (size_t i = 0; i < ready; i++, total++) {
+            char expected[LAYERS][BLOCK_BYTES / LAYERS];
+            assert_false(is_skipped(NULL, window.blocks.first + i));
+            fill_block(LONG, window.blocks.first + i, expected);
+            assert_memory_equal(hx_lease_layer(window.lease, i, layer), expected[layer], sizeof *expected);
+        }
+    }
+}
+
+TEST(a_cursor_makes_a_pass_for_each_layer_up_to_the_first_miss)
+{
+    start_on_disk(HX_MIB);
+    delete_from(LONG, 650);
+    hx_chain *chain = chain_of(LONG);
+    hx_counter leases = 0;
+    hx_read_options options = {chain,        {0, (uint32_t)LONG.blocks}, {0, LAYERS},         .pass_layers = 1,
+                               .windows = 3, .max_window_blocks = 40,    .skips = is_skipped, .leases = &leases};
+    hx_read_cursor cursor;
+    hx_read_cursor_start(&cursor, &options);
+    for (uint32_t layer = 0; layer + 1 < LAYERS; layer++)
+        assert_int_equal(read_pass(&cursor, layer), 650 - 6 * 10);
+    assert_true(hx_read_cursor_blocks_ahead(&cursor) > 0); /* of the last layer */
+    hx_read_cursor_end(&cursor);
+    assert_int_equal(leases, 0);
+    hx_chain_free(chain);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -117,6 +163,7 @@ int main(void)
         STORE_TEST(a_prefetch_returns_at_once_and_a_get_shares_its_reads),
         STORE_TEST(a_prefetch_larger_than_dram_keeps_its_start_and_leaves_room_for_gets),
         STORE_TEST(a_write_backlog_leaves_room_for_gets),
+        STORE_TEST(a_cursor_makes_a_pass_for_each_layer_up_to_the_first_miss),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,8 +7,8 @@
 
 #include <pthread.h>
 
-/* Joins several completions into one. It starts with one part open, the submitter's, which ends with
- * hx_join_done(join, HX_OK); the last part to end calls `done` with the first failure, and frees the join. */
+/* Joins several completions into one. It starts with one part open, the submitter's, which ends with hx_join_done(join,
+ * HX_OK); the last part to end calls `done` with the first failure, and frees the join. */
 typedef struct hx_join hx_join;
 /* When out of memory it calls `done` and returns NULL. */
 hx_join *hx_join_create(hx_done *done, void *context);

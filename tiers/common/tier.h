@@ -2,10 +2,21 @@
 #ifndef HX_TIERS_COMMON_TIER_H
 #define HX_TIERS_COMMON_TIER_H
 
+#include "base/error.h"
+
+#include <stdbool.h>
+
 /* The tiers, fastest first. */
 typedef enum hx_tier { HX_DEVICE, HX_DRAM, HX_DISK, HX_TIERS } hx_tier;
 const char *hx_tier_name(hx_tier tier);
 /* The option that sets its budget. */
 const char *hx_tier_flag(hx_tier tier);
+
+typedef struct hx_health {
+    bool on;
+    bool degraded; /* a drive is quarantined, or a copy to or from a device has failed */
+    bool writable; /* some of it still takes new blocks */
+    char cause[HX_ERROR_BYTES];
+} hx_health;
 
 #endif

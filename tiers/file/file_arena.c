@@ -1,5 +1,5 @@
-/* One preallocated file, reached with O_DIRECT where the filesystem allows it. Requests wait in one
- * queue, served by a thread that drives an io_uring or, where that is blocked, by a pool of threads. */
+/* One preallocated file, reached with O_DIRECT where the filesystem allows it. Requests wait in one queue, served by a
+ * thread that drives an io_uring or, where that is blocked, by a pool of threads. */
 #include "tiers/file/file_arena.h"
 
 #include "base/clock.h"

@@ -1,7 +1,8 @@
 /* Which blocks the named contexts keep, and in which tiers. Pins form a tree of keys apart from the index, so they can
- * be taken before the blocks arrive and they outlast damage. They are not the short pins of readers and writers. */
-#ifndef HX_KVSTORE_INDEX_PIN_H
-#define HX_KVSTORE_INDEX_PIN_H
+ * be taken before the blocks arrive and they outlast damage. They are not the short pins of readers and writers. With
+ * the store's lock, unless a function says otherwise. */
+#ifndef HX_KVSTORE_INDEX_CONTEXT_PINS_H
+#define HX_KVSTORE_INDEX_CONTEXT_PINS_H
 
 #include "kvstore/index/block.h"
 #include "kvstore/index/chain.h"

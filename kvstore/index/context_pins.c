@@ -1,6 +1,5 @@
-#include "kvstore/index/pin.h"
+#include "kvstore/index/context_pins.h"
 
-#include "base/error.h"
 #include "base/size.h"
 #include "kvstore/index/block_table.h"
 #include "kvstore/index/lookup.h"
