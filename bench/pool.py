@@ -1,7 +1,7 @@
 """Measures a pool's gets and puts beside a lone server's, on this host's loopback: `./run bench --pool`.
 
 Run it with nothing else running. The lone server and the pool take turns, and each ratio is the median of the rounds'
-ratios. docs/benchmark.md gives the method.
+ratios. docs/reference/performance.md gives the method.
 """
 
 import argparse

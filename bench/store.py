@@ -1,7 +1,7 @@
 """Measures the store beside memcpy, Redis, bare gRPC and fio, and says which of its targets are met.
 
 Run it as `./run bench --store`, with nothing else running. The store and its peers take turns. Each figure is the
-median of its rounds, and each ratio the median of the rounds' ratios. docs/benchmark.md gives the method.
+median of its rounds, and each ratio the median of the rounds' ratios. docs/reference/performance.md gives the method.
 """
 
 import argparse

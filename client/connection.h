@@ -8,7 +8,7 @@
 #include "rpc/transport/message.h"
 
 enum { HX_MAX_CONNECTIONS = 16 };
-/* How often bytes are sent before damage by the network becomes an error. docs/client.md states this. */
+/* How often bytes are sent before damage by the network becomes an error. docs/guides/clients.md states this. */
 enum { HX_DAMAGE_TRIES = 3 };
 
 /* A server that the client calls: the one that it connected to, or an owner in that one's pool. */

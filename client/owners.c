@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* docs/client.md states these. */
+/* docs/guides/clients.md states these. */
 enum { OWNER_STALL_MS = 3 * 1000, BACKOFF_MS = 30 * 1000, SUSPEND_MS = 60 * 1000 };
 /* Members come and go, so one that no get has named for this long is dropped. */
 enum { UNUSED_MS = 10 * 60 * 1000 };

@@ -11,7 +11,7 @@
 
 #include <stdlib.h>
 
-/* docs/client.md states these. With more pieces than threads, bands keep the first layers ahead of the last. */
+/* docs/guides/clients.md states these. With more pieces than threads, bands keep the first layers ahead of the last. */
 enum { MIN_POOL_THREADS = 2, MAX_POOL_THREADS = 4, MAX_BANDS = 8 };
 #define ITEM_ENDED UINT32_MAX
 

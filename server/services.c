@@ -9,7 +9,7 @@
 
 #include <stdlib.h>
 
-/* docs/operations.md and docs/serving.md state these. */
+/* docs/guides/operations.md and docs/guides/serving.md state these. */
 enum { STATUS_BODY_BYTES = 8192, STATUS_CONNECTIONS = 256, STATUS_SILENCE_S = 10, MODEL_CONNECTIONS = 2048 };
 /* The spare ones prepare requests or send replies, so that it is the scheduler's queue that fills. */
 enum { MAX_MODEL_THREADS = 1024, SPARE_MODEL_THREADS = 16 };

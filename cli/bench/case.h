@@ -1,4 +1,5 @@
-/* One case of `helixkv bench store`: what it runs, and what it found. docs/benchmark.md gives the method. */
+/* One case of `helixkv bench store`: what it runs, and what it found. docs/reference/performance.md gives the method.
+ */
 #ifndef HX_CLI_BENCH_CASE_H
 #define HX_CLI_BENCH_CASE_H
 

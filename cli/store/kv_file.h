@@ -1,4 +1,4 @@
-/* A context as a safetensors file, with a tensor for each plane of each layer; docs/contexts.md has the format.
+/* A context as a safetensors file, with a tensor for each plane of each layer; docs/guides/contexts.md has the format.
  * Blocks pass through a window of fixed size, so a context of any length can. One thread at a time. */
 #ifndef HX_CLI_STORE_KV_FILE_H
 #define HX_CLI_STORE_KV_FILE_H

@@ -1,4 +1,5 @@
-/* The digest that ties cached KV to the model that computed it. docs/models.md gives the bytes. Any thread. */
+/* The digest that ties cached KV to the model that computed it. docs/reference/models.md gives the bytes. Any thread.
+ */
 #ifndef HX_ENGINE_MODEL_FINGERPRINT_H
 #define HX_ENGINE_MODEL_FINGERPRINT_H
 

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* docs/cuda-ipc.md states these limits. */
+/* docs/reference/protocols.md states these limits. */
 enum { HX_MAX_ROW_AXES = 4, HX_MAX_ROW_RUNS = 1 << 16, HX_MAX_ROW_BYTES = 64 << 20 };
 
 typedef struct hx_axis {

@@ -1,4 +1,4 @@
-/* A client for a helixkv server. Link with -lhelixkv; docs/client.md has examples.
+/* A client for a helixkv server. Link with -lhelixkv; docs/guides/clients.md has examples.
  *
  * Any number of threads may share a client. Only hx_client_start keeps pointers that it was given. After a failure,
  * hx_last_error() says why. A client does not survive fork().
@@ -58,7 +58,8 @@ typedef struct hx_client_namespace {
     uint8_t fingerprint[32]; /* of the model; all zeros asks for one derived from the name */
     uint64_t block_bytes;    /* in results, and to create an opaque namespace */
     uint64_t blocks;         /* in results only: how many are cached */
-    uint64_t latent_dim;     /* 0 for K and V. For MLA, how many of `head_dim` are the latent; see docs/formats.md */
+    uint64_t
+        latent_dim; /* 0 for K and V. For MLA, how many of `head_dim` are the latent; see docs/reference/formats.md */
 } hx_client_namespace;
 
 /* Repeating it is HX_OK; HX_EXISTS means that the name has another spec. */

@@ -1,4 +1,4 @@
-"""KV tensors on an NVIDIA GPU that a server on this host reads and writes; docs/cuda-ipc.md has the protocol."""
+"""KV tensors on an NVIDIA GPU that a server on this host reads and writes; see docs/reference/protocols.md."""
 
 import ctypes
 import math

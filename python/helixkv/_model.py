@@ -1,4 +1,4 @@
-"""A model's namespace, derived from its files exactly as the helixkv command derives it; see docs/models.md."""
+"""A model's namespace, derived from its files exactly as the helixkv command does; see docs/reference/models.md."""
 
 import contextlib
 import hashlib

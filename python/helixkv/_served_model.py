@@ -66,7 +66,7 @@ class ServedModel:
         return [directory / name for name in names] + self._other_files(directory)
 
     def fingerprint(self) -> bytes:
-        """That of docs/models.md, if the engine reads just the files that the helixkv command does."""
+        """That of docs/reference/models.md, if the engine reads just the files that the helixkv command does."""
         directory, files = self.directory(), self.files()
         try:
             if directory and files == [directory / name for name in ["config.json", *weight_files(directory)]]:

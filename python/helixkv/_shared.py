@@ -1,4 +1,4 @@
-"""Memory that a server on this host reads and writes directly; docs/same-host.md has the protocol. Any thread."""
+"""Memory that a server on this host reads and writes directly; see docs/reference/protocols.md. Any thread."""
 
 import contextlib
 import fcntl

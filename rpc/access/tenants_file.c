@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* docs/security.md states these. */
+/* docs/guides/security.md states these. */
 enum { MAX_TOKENS = 1024, MIN_TOKEN_BYTES = 16 };
 static const hx_call_quota DEFAULT_CALLS = {.running = 16, .waiting = 256};
 
@@ -189,7 +189,8 @@ static hx_status fill(const char *path, hx_tenants *tenants)
         return HX_OUT_OF_MEMORY();
     HX_TRY(hx_config_file_read_map(path, &file_map, &(loader){.tenants = tenants}));
     if (!tenants->grant_count)
-        return HX_FAIL(HX_INVALID, "%s has no tokens, so nobody could use the server; see docs/security.md", path);
+        return HX_FAIL(HX_INVALID, "%s has no tokens, so nobody could use the server; see docs/guides/security.md",
+                       path);
     for (hx_grant *grant = tenants->grants; grant < tenants->grants + tenants->grant_count; grant++)
         grant->tenant = tenants->quotas[grant->tenant_index].tenant;
     return HX_OK;

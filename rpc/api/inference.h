@@ -11,7 +11,7 @@
 #include "kvstore/context.h"
 #include "rpc/access/tenants.h"
 
-/* docs/serving.md states these limits. */
+/* docs/guides/serving.md states these limits. */
 enum { HX_MAX_STOPS = 16, HX_MAX_STOP_BYTES = 1024 };
 
 /* All is borrowed. */

@@ -1,10 +1,10 @@
-/* Reads a client's description of its KV tensors on a GPU. docs/cuda-ipc.md has the protocol. Any thread. */
+/* Reads a client's description of its KV tensors on a GPU. docs/reference/protocols.md has the protocol. Any thread. */
 #ifndef HX_RPC_DATAPLANE_DEVICE_BUFFER_H
 #define HX_RPC_DATAPLANE_DEVICE_BUFFER_H
 
 #include "gpu/ipc/imported.h"
 
-/* docs/cuda-ipc.md states these. */
+/* docs/reference/protocols.md states these. */
 enum { HX_MAX_DEVICE_TENSORS = 1024, HX_MAX_DEVICE_BUFFER_BYTES = 96 << 10, HX_DEVICE_STAGING_BYTES = 32 << 20 };
 
 /* The options point into the rest. */

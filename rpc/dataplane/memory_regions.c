@@ -24,7 +24,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-/* docs/same-host.md states these limits. */
+/* docs/reference/protocols.md states these limits. */
 enum { MAX_REGISTRATIONS = 512, HANDSHAKE_MS = 10 * 1000 };
 enum { STACK_BYTES = 4 << 20 /* the CUDA driver starts on it */, ACCEPT_PAUSE_US = 10 * 1000 };
 

@@ -1,5 +1,5 @@
-/* An event log's changes as one msgpack batch of KV events, in the array form that docs/events.md gives. Pure; any
- * thread. */
+/* An event log's changes as one msgpack batch of KV events, in the array form that docs/reference/protocols.md gives.
+ * Pure; any thread. */
 #ifndef HX_RPC_EVENTS_BATCH_H
 #define HX_RPC_EVENTS_BATCH_H
 

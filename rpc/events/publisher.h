@@ -1,5 +1,5 @@
-/* Publishes an event log as KV events over ZeroMQ, with replay, on a thread of its own. docs/events.md has the
- * protocol. */
+/* Publishes an event log as KV events over ZeroMQ, with replay, on a thread of its own. docs/reference/protocols.md has
+ * the protocol. */
 #ifndef HX_RPC_EVENTS_PUBLISHER_H
 #define HX_RPC_EVENTS_PUBLISHER_H
 

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-/* docs/operations.md states these limits. */
+/* docs/guides/operations.md states these limits. */
 enum { MAX_WATCHES = 256, MAX_OTHERS = 64 };
 
 typedef enum standard_method { CHECK, WATCH, REFLECT, REFLECT_ALPHA, METHODS } standard_method;

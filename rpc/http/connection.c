@@ -7,7 +7,7 @@
 #include <event2/bufferevent_ssl.h>
 #include <stdlib.h>
 
-/* docs/serving.md states this limit. Small requests pass all the same, so /health does. */
+/* docs/guides/serving.md states this limit. Small requests pass all the same, so /health does. */
 #define MAX_HELD_BYTES (512 * HX_MIB)
 #define SMALL_BYTES (64 * HX_KIB)
 

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-/* docs/serving.md states this limit. */
+/* docs/guides/serving.md states this limit. */
 #define MAX_UNSENT_BYTES (256 * HX_KIB)
 
 struct hx_http_request {

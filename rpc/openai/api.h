@@ -1,4 +1,4 @@
-/* OpenAI's API under /v1/, and named contexts in its style. docs/serving.md describes both. Any thread. */
+/* OpenAI's API under /v1/, and named contexts in its style. docs/guides/serving.md describes both. Any thread. */
 #ifndef HX_RPC_OPENAI_API_H
 #define HX_RPC_OPENAI_API_H
 

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* docs/rpc.md states these limits. */
+/* docs/reference/protocols.md states these limits. */
 enum { MAX_CALLS_PER_CONNECTION = 128, MEMBER_THREADS = 256 };
 enum { MAX_CALL_MS = 60 * 60 * 1000, STOP_GRACE_MS = 1000 };
 #define BUFFER_BYTES HX_GIB

@@ -5,7 +5,8 @@
 
 #include <stdlib.h>
 
-/* docs/rpc.md states these. A client is frozen once calls have waited for it this long, with no sign of life. */
+/* docs/reference/protocols.md states these. A client is frozen once calls have waited for it this long, with no sign of
+ * life. */
 enum { FROZEN_MS = 500 };
 /* Both are shared out among the tenants. Bodies get less than the HTTP listener holds, so that one tenant's queue drops
  * no connection. */

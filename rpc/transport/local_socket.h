@@ -1,5 +1,5 @@
 /* The Unix socket over which a client hands a buffer to a server on its host, since gRPC cannot pass descriptors.
- * docs/same-host.md has the protocol. Any thread. */
+ * docs/reference/protocols.md has the protocol. Any thread. */
 #ifndef HX_RPC_TRANSPORT_LOCAL_SOCKET_H
 #define HX_RPC_TRANSPORT_LOCAL_SOCKET_H
 

@@ -1,4 +1,4 @@
-"""Faults reported against other stores that no other test is about. docs/testing.md has the whole list."""
+"""Faults reported against other stores that no other test is about. docs/internals/testing.md has the whole list."""
 
 from support.binary import Binary
 from support.grpc_client import BLOCK_TOKENS, KIB, Client, context

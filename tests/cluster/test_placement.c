@@ -19,7 +19,7 @@ static hx_key random_key(uint64_t *seed)
     return key;
 }
 
-/* The one in docs/formats.md. */
+/* The one in docs/reference/formats.md. */
 TEST(the_test_vector)
 {
     const hx_placement_target targets[] = {{1, 1000}, {2, 1000}, {3, 2000}, {4, 0}, {5, 4000}, {6, 500}};

@@ -19,7 +19,7 @@ from support.binary import PATIENCE_S, Binary
 from support.mpirun import errors_in, processes
 from topology.machines import pcie_box
 
-# The largest difference of any logit from the CPU's, as docs/gpu.md states it.
+# The largest difference of any logit from the CPU's, as docs/guides/gpus.md states it.
 TOLERANCE = 0.02
 CPU, CUDA = "--device=cpu", "--device=cuda"
 HELIX = ("--kvp=2", "--tpa=2")

@@ -35,7 +35,7 @@ int LLVMFuzzerInitialize(int *count, char ***arguments)
     const char *flag = *count > 2 ? (*arguments)[1] : "";
     chosen_target = find(disk_targets, flag) ? find(disk_targets, flag) : find(input_targets, flag);
     if (!chosen_target) {
-        fprintf(stderr, "usage: fuzz --target=NAME [FLAGS] CORPUS; docs/testing.md has the names\n");
+        fprintf(stderr, "usage: fuzz --target=NAME [FLAGS] CORPUS; docs/internals/testing.md has the names\n");
         exit(2);
     }
     setenv("CMOCKA_TEST_ABORT", "1", 1);

@@ -1,4 +1,4 @@
-"""Keys as docs/formats.md specifies them, with hashlib alone."""
+"""Keys as docs/reference/formats.md specifies them, with hashlib alone."""
 
 import struct
 from hashlib import sha256

@@ -1,4 +1,4 @@
-"""docs/formats.md against an independent reader: the key vectors, and a data directory that the server wrote."""
+"""docs/reference/formats.md against an independent reader: the key vectors, and a server's data directory."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-/* The vectors of docs/formats.md. test_format.py derives them independently. */
+/* The vectors of docs/reference/formats.md. test_format.py derives them independently. */
 #include "base/hex.h"
 #include "kvstore/schema/spec.h"
 #include "tests/support/check.h"

@@ -1,4 +1,4 @@
-"""Test models, and what transformers computes from them. docs/models.md says how to regenerate the data."""
+"""Test models, and what transformers computes from them. docs/reference/models.md says how to regenerate the data."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -380,7 +380,7 @@ def write_all(root: Path) -> dict[str, Path]:
 
 
 def fingerprint(directory: Path) -> str:
-    """The model's fingerprint, from its description in docs/models.md."""
+    """The model's fingerprint, from its description in docs/reference/models.md."""
     files = [directory / "config.json", *sorted(directory.glob("*.safetensors"))]
     digests = b"".join(hashlib.sha256(file.read_bytes()).digest() for file in files)
     return hashlib.sha256(b"helixkv model 1\0" + digests).hexdigest()

@@ -1,5 +1,5 @@
 /* One run of the simulator: lives of the real store, each of random calls in some weather, and each ended by a stop, a
- * kill or a power cut. docs/testing.md says what it checks. All on the main thread. */
+ * kill or a power cut. docs/internals/testing.md says what it checks. All on the main thread. */
 #ifndef HX_TESTS_SIM_SIM_H
 #define HX_TESTS_SIM_SIM_H
 

@@ -1,4 +1,4 @@
-"""A HiCache storage back end for SGLang; docs/sglang.md has the recipe."""
+"""A HiCache storage back end for SGLang; docs/guides/sglang.md has the recipe."""
 
 from ._storage import HelixKVStorage
 

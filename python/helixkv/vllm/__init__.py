@@ -1,4 +1,4 @@
-"""An out-of-tree KV connector for vLLM; docs/vllm.md has the recipe."""
+"""An out-of-tree KV connector for vLLM; docs/guides/vllm.md has the recipe."""
 
 from ._connector import HelixKVConnector
 

@@ -15,7 +15,7 @@ def random_kv(model):
 
 
 def in_blocks(kv):
-    """As docs/formats.md orders them."""
+    """As docs/reference/formats.md orders them."""
     return np.stack(np.split(kv, len(TOKENS) // 16, axis=3)).tobytes()
 
 

@@ -1,4 +1,4 @@
-"""docs/vllm.md's recipe in vLLM's API server, whose front end, scheduler and two workers are each a process."""
+"""docs/guides/vllm.md's recipe in vLLM's API server, whose front end, scheduler and two workers are each a process."""
 
 import contextlib
 import http.client

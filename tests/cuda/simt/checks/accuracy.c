@@ -1,4 +1,4 @@
-/* Holds the CUDA kernels to the error bounds of docs/gpu-kernels.md, on the inputs that are hardest for 16-bit
+/* Holds the CUDA kernels to the error bounds of docs/internals/engine.md, on the inputs that are hardest for 16-bit
  * arithmetic. The status is 77 if there is no GPU. */
 #include "tests/gpu/rig.h"
 
