@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the source files that it names exist."""
+"""The manual's links lead somewhere, and the source files and functions that it names exist."""
 
 import re
 from pathlib import Path
@@ -13,6 +13,7 @@ FOLDERS = (
     "base bench cli client cluster deploy docs engine gpu include kvstore plan proto python rpc server tests tiers"
 )
 SOURCE_PATH = re.compile(rf"(?<![\w/.-])(?:{FOLDERS.replace(' ', '|')})/[\w/.-]*")
+C_NAME = re.compile(r"\b(?:hx|HX)_\w+")
 
 
 def page_id(page: Path) -> str:
@@ -47,6 +48,24 @@ def test_source_paths_exist(page: Path) -> None:
     code += re.findall(r"`[^`]+`", prose(page))
     paths = {path for text in code for path in SOURCE_PATH.findall(text)}
     assert sorted(path for path in paths if not (ROOT / path).exists()) == []
+
+
+def test_each_step_of_a_path_is_in_its_file() -> None:
+    page = prose(ROOT / "docs/internals/architecture.md")
+    steps = re.findall(r"^\|(?: \d+ \|)? `(\S+\.c)` \| ([^|]+) \|", page, re.MULTILINE)
+    named = [(file, name) for file, names in steps for name in re.findall(r"`(\w+)`", names)]
+    assert named
+    defined = {file: re.findall(r"^\w.*?(\w+)\(", (ROOT / file).read_text(), re.MULTILINE) for file, _ in steps}
+    assert [(file, name) for file, name in named if name not in defined[file]] == []
+
+
+def test_the_c_names_exist() -> None:
+    sources = [
+        file for folder in FOLDERS.split() for file in (ROOT / folder).rglob("*") if file.suffix in (".c", ".cpp", ".h")
+    ]
+    known = {name for file in [*sources, ROOT / "parts.cmake"] for name in C_NAME.findall(file.read_text())}
+    named = {name for page in MANUAL for name in C_NAME.findall(prose(page))}
+    assert sorted(named - known) == []
 
 
 def test_the_readme_links_to_every_page() -> None:
