@@ -109,6 +109,25 @@ static bool is_outdated_lease(const hx_key_merge *merge, const hx_etcd_entry *en
     return entry->lease && strcmp(entry->key, HX_REBUILDER_KEY) != 0 && !(known && known->lease == entry->lease);
 }
 
+static bool has_contexts_since(const hx_etcd_list *listing, const char *tenant, int64_t revision)
+{
+    hx_etcd_list names = hx_etcd_list_part(listing, hx_etcd_key_of(HX_CONTEXT_KEYS, tenant, "").text);
+    for (size_t i = 0; i < names.count; i++)
+        if (names.entries[i].revision >= revision)
+            return true;
+    return false;
+}
+
+/* Whether the merge must leave this name as it is. etcd does not know a context's namespace, so a new context keeps
+ * all of its tenant's that the copy would remove. */
+static bool must_stay(const hx_key_merge *merge, const hx_etcd_entry *entry, int64_t restart)
+{
+    if (entry->revision >= restart)
+        return hx_epoch_merges(entry->key);
+    return hx_etcd_key_is(HX_NAMESPACE_KEYS, entry->key) && !hx_etcd_list_find(merge->copy, entry->key) &&
+           has_contexts_since(merge->listing, hx_etcd_tenant_of(HX_NAMESPACE_KEYS, entry->key).text, restart);
+}
+
 static hx_status begin(merge_batch *all)
 {
     const hx_key_merge *merge = all->merge;
@@ -118,7 +137,7 @@ static hx_status begin(merge_batch *all)
         hx_etcd_key mark = hx_epoch_mark_of(merge->epoch, entry->key);
         if (entry->revision < restart && is_outdated_lease(merge, entry))
             HX_TRY(add(all, entry->key, NULL, entry->key));
-        else if (entry->revision >= restart && hx_epoch_merges(entry->key))
+        else if (must_stay(merge, entry, restart))
             HX_TRY(add(all, mark.text, &(hx_span){0}, NULL));
         else if (entry->revision >= restart && hx_is_delete_count_key(entry->key))
             HX_TRY(add_number(all, mark.text, count_before(merge->listing, entry, restart), NULL));

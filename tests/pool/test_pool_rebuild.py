@@ -228,6 +228,17 @@ def test_changes_outlast_restarts_before_a_newer_copy_comes(pool):
     check([current, stale], also_lost=3, lost=1, new=2, old=0)
 
 
+def test_a_new_context_keeps_a_namespace_that_a_newer_copy_had_deleted(pool):
+    def delete_namespace(node):
+        call(node, "DeleteContext", name="old")
+        call(node, "DeleteNamespace", name="ns")
+
+    stale, current = restore_between(pool, delete_namespace)
+    put(stale.start(), new=2)
+    assert len(call(current.start(), "ListNamespaces").namespaces) == 1
+    check([current, stale], new=2)
+
+
 def test_a_put_that_never_ended_replaces_nothing(pool):
     nodes = a, _ = start(pool, 2)
     put(a, name=0)
