@@ -23,7 +23,7 @@ typedef struct pool_call {
 /* ---- Work that may take long runs beside the call's thread, which tells the caller that this member is alive */
 
 typedef struct slow_work {
-    hx_status (*run)(const pool_call *in, void *response);
+    hx_status (*serve)(const pool_call *in, void *response);
     const pool_call *in;
     void *response;
     hx_canceller ended;
@@ -33,15 +33,15 @@ typedef struct slow_work {
 static void *work(void *argument)
 {
     slow_work *job = argument;
-    hx_error_save(&job->result, job->run(job->in, job->response));
+    hx_error_save(&job->result, job->serve(job->in, job->response));
     hx_canceller_fire(&job->ended);
     return NULL;
 }
 
-static hx_status respond_slowly(const pool_call *in, hx_status (*run)(const pool_call *, void *),
+static hx_status respond_slowly(const pool_call *in, hx_status (*serve)(const pool_call *, void *),
                                 ProtobufCMessage *response)
 {
-    slow_work job = {.run = run, .in = in, .response = response};
+    slow_work job = {.serve = serve, .in = in, .response = response};
     hx_canceller_init(&job.ended);
     pthread_t thread;
     HX_TRY(hx_thread_start("pool call", work, &job, &thread));
@@ -62,7 +62,7 @@ static hx_status check_addressee(const pool_call *in, uint64_t member)
     return HX_OK;
 }
 
-static hx_status run_hold(const pool_call *in, void *response)
+static hx_status serve_hold(const pool_call *in, void *response)
 {
     return hx_hold_serve(in->cluster->contexts, in->request, response);
 }
@@ -73,15 +73,15 @@ static hx_status hold(const pool_call *in)
     const Helixkv__Internal__HoldRequest *request = in->request;
     HX_TRY(check_addressee(in, request->member));
     if (!request->repair)
-        return respond_slowly(in, run_hold, &response.base);
+        return respond_slowly(in, serve_hold, &response.base);
     hx_status status = ++in->cluster->repair_calls <= MAX_REPAIRS
-                           ? respond_slowly(in, run_hold, &response.base)
+                           ? respond_slowly(in, serve_hold, &response.base)
                            : HX_FAIL(HX_BUSY, "busy: it is restoring other contexts");
     in->cluster->repair_calls--;
     return status;
 }
 
-static hx_status run_delete(const pool_call *in, void *response)
+static hx_status serve_delete(const pool_call *in, void *response)
 {
     return hx_delete_apply(in->cluster->deletes, in->request, response);
 }
@@ -89,7 +89,7 @@ static hx_status run_delete(const pool_call *in, void *response)
 static hx_status apply_delete(const pool_call *in)
 {
     Helixkv__Internal__ForgetResponse response = HELIXKV__INTERNAL__FORGET_RESPONSE__INIT;
-    hx_status status = respond_slowly(in, run_delete, &response.base);
+    hx_status status = respond_slowly(in, serve_delete, &response.base);
     free(response.deleted_bits.data);
     return status;
 }
@@ -157,7 +157,7 @@ static hx_status retire(const pool_call *in)
 static const struct pool_method {
     const char *path;
     const ProtobufCMessageDescriptor *request;
-    hx_status (*run)(const pool_call *in);
+    hx_status (*serve)(const pool_call *in);
 } METHODS[] = {
     {HX_POOL_METHOD("Locate"), &helixkv__v1__locate_request__descriptor, locate},
     {HX_POOL_METHOD("GetStatus"), &helixkv__v1__get_status_request__descriptor, get_status},
@@ -182,7 +182,7 @@ hx_status hx_service_run(hx_cluster *cluster, hx_call *call, const hx_grant *gra
     HX_TRY(hx_message_receive(call, method->request, &request, &(hx_cursor){0}));
     if (!request)
         return HX_FAIL(HX_INVALID, "the call ended without a %s", method->request->short_name);
-    hx_status status = method->run(&(pool_call){cluster, call, grant, request});
+    hx_status status = method->serve(&(pool_call){cluster, call, grant, request});
     hx_message_free(request);
     return status;
 }

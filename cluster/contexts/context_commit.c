@@ -36,7 +36,7 @@ static hx_status replicate(hx_pending_context *commit, bool fill)
     return status;
 }
 
-static hx_status begin(hx_pending_context *commit, const hx_context_info *info)
+static hx_status reserve(hx_pending_context *commit, const hx_context_info *info)
 {
     if (info->pin == HX_DEVICE)
         return HX_FAIL(HX_INVALID, "in a pool a context is pinned on its owners, to the disk or dram tier");
@@ -67,7 +67,7 @@ static hx_status commit_name(hx_pending_context *commit, int64_t revision)
     return HX_OK;
 }
 
-static void end(hx_pending_context *commit)
+static void release(hx_pending_context *commit)
 {
     hx_error failure;
     hx_error_save(&failure, HX_IO);
@@ -94,7 +94,7 @@ hx_status hx_context_commit_start(hx_pool_contexts *contexts, const hx_chain *ch
     if (!commit)
         return HX_OUT_OF_MEMORY();
     *commit = (hx_pending_context){contexts, chain, .deadline_ns = deadline_ns};
-    hx_status status = begin(commit, &info);
+    hx_status status = reserve(commit, &info);
     if (status == HX_OK)
         *commit_out = commit;
     else
@@ -114,7 +114,7 @@ hx_status hx_context_commit_finish(hx_pending_context *commit)
 void hx_context_commit_free(hx_pending_context *commit)
 {
     if (commit)
-        end(commit);
+        release(commit);
     free(commit);
 }
 
@@ -123,10 +123,10 @@ static hx_status recommit(hx_pool_contexts *contexts, const hx_chain *chain, con
                           int64_t revision, int64_t deadline_ns)
 {
     hx_pending_context commit = {contexts, chain, .deadline_ns = deadline_ns};
-    hx_status status = begin(&commit, info);
+    hx_status status = reserve(&commit, info);
     if (status == HX_OK)
         status = commit_name(&commit, revision);
-    end(&commit);
+    release(&commit);
     return status;
 }
 

@@ -17,7 +17,7 @@ struct hx_manifest_gc {
     hx_delete_tracker *tracker;
     hx_local_replicas *replicas;
     _Atomic(abandoned_key *) abandoned; /* pending keys that could not be removed yet */
-    hx_counter postponed;               /* times that a replica was left for a later run */
+    hx_counter postponed;               /* times that a replica was left for a later pass */
     uint64_t seen_events;               /* the background thread's */
 };
 
@@ -119,7 +119,7 @@ typedef struct gc_scope {
     hx_deferred_delete missed; /* what is due to the blocks of a context whose delete has not been applied */
 } gc_scope;
 
-static bool is_named_in(const hx_replica_state *state, const gc_scope *scope)
+static bool has_scope_name(const hx_replica_state *state, const gc_scope *scope)
 {
     return scope->name && !strcmp(state->info.name, scope->name) && !strcmp(state->tenant, scope->tenant);
 }
@@ -127,8 +127,8 @@ static bool is_named_in(const hx_replica_state *state, const gc_scope *scope)
 static bool concerns(const hx_replica_state *state, const void *context)
 {
     const gc_scope *scope = context;
-    return !scope->deferred ||
-           (!strcmp(state->tenant, scope->tenant) && (!scope->name || !state->seen_named || is_named_in(state, scope)));
+    return !scope->deferred || (!strcmp(state->tenant, scope->tenant) &&
+                                (!scope->name || !state->seen_named || has_scope_name(state, scope)));
 }
 
 /* After a rebuild, a member that is still away may know that this put was committed. */
@@ -154,7 +154,7 @@ static bool awaits_delete(hx_manifest_gc *gc, const hx_replica_state *state)
 static hx_status collect(hx_manifest_gc *gc, const hx_replica_state *state, const gc_scope *scope)
 {
     manifest_use found = UNWANTED;
-    if (!is_named_in(state, scope))
+    if (!has_scope_name(state, scope))
         HX_TRY(find_use(gc, state, HX_MIRRORED, &found));
     if (found == UNWANTED)
         HX_TRY(find_use(gc, state, HX_FRESH, &found));
@@ -164,7 +164,7 @@ static hx_status collect(hx_manifest_gc *gc, const hx_replica_state *state, cons
         return HX_OK;
     }
     HX_TRY(hx_pool_record_check_present(gc->node));
-    bool is_deleted = scope->deferred && is_named_in(state, scope);
+    bool is_deleted = scope->deferred && has_scope_name(state, scope);
     if (is_deleted && scope->with_blocks)
         return drop_with_blocks(gc, state, scope->deferred);
     if (state->deferred && !state->seen_named)

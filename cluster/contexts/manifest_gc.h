@@ -17,7 +17,7 @@ void hx_manifest_gc_close(hx_manifest_gc *gc);
 /* For one background thread: collects if anything has happened since the last time. `etcd_changes` only grows. */
 hx_status hx_manifest_gc_run(hx_manifest_gc *gc, uint64_t etcd_changes);
 
-/* Removes the pending key of a put that has failed: now, or else in the first run that reaches etcd. */
+/* Removes the pending key of a put that has failed: now, or else in the first pass that reaches etcd. */
 void hx_manifest_gc_abandon(hx_manifest_gc *gc, const hx_etcd_key *pending);
 /* Whether the context's name has this manifest. */
 hx_status hx_replica_is_named(const hx_node *node, const hx_replica_state *state, hx_freshness freshness,

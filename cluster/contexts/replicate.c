@@ -82,7 +82,7 @@ static void make_call(void *context, size_t index)
     hx_error_save(&all->calls[index].error, ask(all, &all->calls[index]));
 }
 
-static hx_status carry_out(hold_plan *all)
+static hx_status send_all(hold_plan *all)
 {
     const hx_replication *wanted = all->wanted;
     HX_TRY(assign(all, &wanted->manifest->key, NULL));
@@ -106,7 +106,7 @@ hx_status hx_replicate(hx_delete_tracker *tracker, const hx_replication *wanted)
                      .calls = calloc(wanted->view->count + 1, sizeof(hold_call))};
     if (!all.calls)
         return HX_OUT_OF_MEMORY();
-    hx_status status = carry_out(&all);
+    hx_status status = send_all(&all);
     for (size_t i = 0; i < all.count; i++)
         free(all.calls[i].shards);
     free(all.calls);

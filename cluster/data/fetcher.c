@@ -144,14 +144,14 @@ static hx_status queue(hx_fetcher *fetcher, hx_fetch *fetch)
 /* Says where the rows go, or how large a buffer they need. */
 static void set_destination(hx_fetch *fetch, const hx_chain *chain, uint32_t first_block)
 {
-    hx_read_target landing = hx_chain_target(chain);
-    fetch->heads = landing.heads;
-    fetch->layer_stride = landing.bytes ? landing.layer_stride : hx_spec_layer_bytes(hx_chain_spec(chain));
-    fetch->block_stride = landing.bytes ? landing.block_stride : fetch->layers.count * fetch->layer_stride;
+    hx_read_target target = hx_chain_target(chain);
+    fetch->heads = target.heads;
+    fetch->layer_stride = target.bytes ? target.layer_stride : hx_spec_layer_bytes(hx_chain_spec(chain));
+    fetch->block_stride = target.bytes ? target.block_stride : fetch->layers.count * fetch->layer_stride;
     size_t bytes = fetch->blocks.count * fetch->block_stride;
-    if (landing.bytes)
-        fetch->first_row = landing.bytes + (first_block - landing.first_block) * landing.block_stride +
-                           (fetch->layers.first - landing.first_layer) * landing.layer_stride;
+    if (target.bytes)
+        fetch->first_row = target.bytes + (first_block - target.first_block) * target.block_stride +
+                           (fetch->layers.first - target.first_layer) * target.layer_stride;
     else
         fetch->buffer_bytes = bytes > HX_SHARD_BYTES / 2 ? HX_MAX(bytes, HX_SHARD_BYTES) : bytes;
 }

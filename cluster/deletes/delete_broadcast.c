@@ -107,7 +107,7 @@ static hx_status log_batches(hx_pool_deletes *deletes, broadcast_job *all)
     return HX_OK;
 }
 
-static hx_status carry_out(hx_pool_deletes *deletes, broadcast_job *all)
+static hx_status send_all(hx_pool_deletes *deletes, broadcast_job *all)
 {
     const hx_delete *what = all->what;
     HX_TRY(list_keys(deletes, all));
@@ -129,7 +129,7 @@ hx_status hx_delete_broadcast(hx_pool_deletes *deletes, const hx_delete *what, s
 {
     (void)hx_members_refresh(deletes->members, HX_FRESH); /* one may just have joined */
     broadcast_job all = {what, hx_view_take(deletes->members), .mutex = PTHREAD_MUTEX_INITIALIZER};
-    hx_status status = carry_out(deletes, &all);
+    hx_status status = send_all(deletes, &all);
     if (status == HX_OK) {
         *deleted_out = 0;
         for (size_t i = 0; i <= all.count / 8; i++)

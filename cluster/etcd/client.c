@@ -24,7 +24,7 @@ void hx_etcd_notify(hx_etcd *etcd)
         hx_worker_post(etcd->notifier, &etcd->notice);
 }
 
-static hx_status persist(hx_etcd *etcd, hx_status (*step)(hx_etcd *etcd))
+static hx_status retry_at_open(hx_etcd *etcd, hx_status (*step)(hx_etcd *etcd))
 {
     for (int tries = 1;; tries++) {
         hx_status status = step(etcd);
@@ -48,10 +48,10 @@ static hx_status start(hx_etcd *etcd, const hx_etcd_options *options)
     HX_TRY(hx_endpoints_open(options, &etcd->endpoints));
     HX_TRY(hx_worker_open(&etcd->notifier));
     HX_TRY(hx_etcd_copy_load(&etcd->copy, etcd->root, &etcd->mirror));
-    HX_TRY(persist(etcd, hx_etcd_grant));
+    HX_TRY(retry_at_open(etcd, hx_etcd_grant));
     etcd->is_up = true;
     HX_TRY(start_thread(etcd, hx_etcd_keep_lease)); /* the listing's check may outlast a lease */
-    HX_TRY(persist(etcd, hx_etcd_list_all));
+    HX_TRY(retry_at_open(etcd, hx_etcd_list_all));
     return start_thread(etcd, hx_etcd_keep_mirror);
 }
 

@@ -102,7 +102,7 @@ bool hx_etcd_is_exposed(const char *endpoints)
     return false;
 }
 
-static hx_status lend_credentials(etcd_endpoint *to, const hx_credentials *credentials)
+static hx_status set_credentials(etcd_endpoint *to, const hx_credentials *credentials)
 {
     if (credentials)
         to->credentials = *credentials;
@@ -182,7 +182,7 @@ hx_status hx_endpoints_open(const hx_etcd_options *options, hx_endpoints **endpo
     hx_status status =
         endpoints->text ? parse_list(endpoints->text, endpoints->list, &endpoints->count) : HX_OUT_OF_MEMORY();
     for (size_t i = 0; status == HX_OK && i < endpoints->count; i++)
-        status = lend_credentials(&endpoints->list[i], options->credentials);
+        status = set_credentials(&endpoints->list[i], options->credentials);
     if (status == HX_OK)
         status = connect_to(endpoints, 0, &endpoints->current);
     if (status == HX_OK)
@@ -227,7 +227,7 @@ static hx_status start_call(hx_connection *connection, const char *method, int64
     return HX_OK;
 }
 
-static hx_status converse(hx_call *call, const hx_etcd_exchange *exchange, ProtobufCMessage **reply_out)
+static hx_status send_and_receive(hx_call *call, const hx_etcd_exchange *exchange, ProtobufCMessage **reply_out)
 {
     hx_cursor no_data;
     HX_TRY(hx_message_send_last(call, exchange->request));
@@ -257,7 +257,7 @@ static hx_status call_once(hx_endpoints *endpoints, hx_connection *connection, c
                       &call));
     if (exchange->reply_type != &etcd__login_reply__descriptor) /* etcd refuses a login with an expired one */
         hx_endpoints_add_token(endpoints, call);
-    hx_status status = converse(call, exchange, reply_out);
+    hx_status status = send_and_receive(call, exchange, reply_out);
     hx_call_free(call);
     return status;
 }

@@ -105,7 +105,7 @@ hx_status hx_etcd_commit(hx_etcd *etcd, const hx_etcd_condition *conditions, siz
 hx_status hx_etcd_announce(hx_etcd *etcd, const char *key, hx_span value);
 /* Lets the announcement replace a key of this lease, once its holder has missed a renewal. HX_EXISTS if it renews it.
  * With `is_known_dead` it does not wait to see. */
-hx_status hx_etcd_succeed(hx_etcd *etcd, int64_t lease, bool is_known_dead);
+hx_status hx_etcd_take_over(hx_etcd *etcd, int64_t lease, bool is_known_dead);
 
 /* Drops the history before this revision, of all keys, also outside the root. */
 hx_status hx_etcd_compact(hx_etcd *etcd, int64_t revision);

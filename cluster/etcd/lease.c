@@ -101,7 +101,7 @@ static hx_status await_missed_renewal(hx_etcd *etcd, int64_t lease)
     }
 }
 
-hx_status hx_etcd_succeed(hx_etcd *etcd, int64_t lease, bool is_known_dead)
+hx_status hx_etcd_take_over(hx_etcd *etcd, int64_t lease, bool is_known_dead)
 {
     if (!is_known_dead)
         HX_TRY(await_missed_renewal(etcd, lease));

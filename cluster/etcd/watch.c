@@ -12,7 +12,7 @@ enum { MIRROR_WAIT_MS = 1000, CHECK_PAUSE_MS = 100 };
 /* This thread is in `check_listing`. */
 static _Thread_local bool is_checking;
 
-static void distrust(hx_etcd *etcd)
+static void mark_unchecked(hx_etcd *etcd)
 {
     pthread_mutex_lock(&etcd->mutex);
     etcd->is_checked = false;
@@ -45,7 +45,7 @@ hx_status hx_etcd_list_all(hx_etcd *etcd)
 {
     hx_mirror fresh;
     int64_t start_ns;
-    distrust(etcd);
+    mark_unchecked(etcd);
     for (;;) {
         start_ns = hx_now_ns();
         HX_TRY(hx_etcd_fetch(etcd, &(hx_etcd_query){.key = "", .is_prefix = true}, 0, &fresh));
@@ -196,7 +196,7 @@ void *hx_etcd_keep_mirror(void *argument)
         int64_t start_ns = hx_now_ns();
         hx_status status = watch(etcd);
         hx_log(HX_LOG_DEBUG, "the watch on etcd ended: %s", hx_last_error());
-        distrust(etcd);
+        mark_unchecked(etcd);
         /* Only a listing shows whether what answers next was restored from a snapshot. */
         if (etcd->options.check_listing || (status != HX_UNAVAILABLE && status != HX_TIMEOUT && status != HX_CANCELLED))
             etcd->must_list = true;

@@ -22,7 +22,7 @@ hx_status hx_delete_tracker_pack(hx_delete_tracker *tracker, hx_span *bytes_out)
 
 enum { HX_MAX_TALLIES = 8 * HX_MAX_TENANTS };
 
-/* It points into itself, and borrows the tracker's texts. */
+/* The counters as the protos have them. It points into itself, and borrows the tracker's texts. */
 typedef struct hx_tally_list {
     Helixkv__Internal__Tally tallies[HX_MAX_TALLIES], *pointers[HX_MAX_TALLIES];
     size_t count;

@@ -167,7 +167,7 @@ static hx_status take_over_id(hx_members *members, int64_t lease, const char *ad
         if (answers)
             return HX_EXISTS;
     }
-    return hx_etcd_succeed(members->node->etcd, lease, !strcmp(address, members->planned_address.text));
+    return hx_etcd_take_over(members->node->etcd, lease, !strcmp(address, members->planned_address.text));
 }
 
 hx_status hx_members_claim_id(hx_members *members)

@@ -40,8 +40,7 @@ hx_etcd_key hx_delete_count_key(const char *tenant, bool purges);
 bool hx_is_delete_count_key(const char *key);
 /* Whether it counts namings or deletes. Every change of a name raises one of those counts. */
 bool hx_is_progress_key(const char *key);
-/* The key of an entry of the delete log, from that of its count. With 0, what all of that count's entries start with.
- */
+/* The key of an entry of the delete log, from that of its count. With 0, the prefix of all its entries. */
 hx_etcd_key hx_delete_log_key(const char *count_key, uint64_t number);
 uint64_t hx_delete_log_number(const hx_etcd_entry *entry);
 

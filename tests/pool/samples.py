@@ -1,4 +1,4 @@
-"""Contexts of several runs, known by their seeds."""
+"""Contexts of several shards, known by their seeds."""
 
 import functools
 
@@ -6,8 +6,8 @@ import grpc
 from support.grpc_client import KIB, Client, context
 from support.pool import Node, Pool, get_context, put_context
 
-BLOCK_BYTES, RUN_BLOCKS = 4 * KIB, 64
-BLOCKS = 3 * RUN_BLOCKS + 8
+BLOCK_BYTES, SHARD_BLOCKS = 4 * KIB, 64
+BLOCKS = 3 * SHARD_BLOCKS + 8
 SIZE = BLOCKS * BLOCK_BYTES
 Code = grpc.StatusCode
 

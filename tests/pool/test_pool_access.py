@@ -28,10 +28,12 @@ def test_tenants_stay_apart(pool):
     for bob in bobs:
         assert bob.get(tokens) == (0, b"") and names(bob) == []
 
-    # Nor by naming a run, as members do.
-    run = anns[0].chain(tokens[: 64 * BLOCK_TOKENS])
-    run.run.parent, run.run.tenant = nodes[0].call("Locate", chain=anns[0].chain(tokens)).runs[0].parent, "ann"
-    assert [sum(each.call("Lookup", chain=run).matched_tokens > 0 for each in clients) for clients in (anns, bobs)] == [
+    # Nor by naming a shard, as members do.
+    shard = anns[0].chain(tokens[: 64 * BLOCK_TOKENS])
+    shard.run.parent, shard.run.tenant = nodes[0].call("Locate", chain=anns[0].chain(tokens)).runs[0].parent, "ann"
+    assert [
+        sum(each.call("Lookup", chain=shard).matched_tokens > 0 for each in clients) for clients in (anns, bobs)
+    ] == [
         2,
         0,
     ]

@@ -58,7 +58,7 @@ def test_names_are_the_same_through_every_node(pool):
 def test_a_fork_shares_its_parents_blocks_and_outlives_it(pool):
     nodes = start(pool)
     a, b, c = (node.client for node in nodes)
-    shared = 100  # into the second run
+    shared = 100  # into the second shard
     put_context(a, "parent", *sample(1))
     tail = sample(2)[1][shared * BLOCK_BYTES :]
     tokens = sample(1)[0][: shared * BLOCK_TOKENS] + sample(2)[0][shared * BLOCK_TOKENS :] + [1, 2, 3]
@@ -103,7 +103,7 @@ def test_a_context_needs_as_many_members_as_replicas(pool):
 def test_deletes_hold_for_a_node_that_was_away(pool, how):
     pool.peer_timeout_s = 1 if how == "frozen" else 30
     *others, away = nodes = start(pool, disk="64MiB")
-    # Seeds whose first run the node has, so that it alone could serve them.
+    # Seeds whose first shard the node has, so that it alone could serve them.
     seeds = [seed for seed in range(1, 60) if away.address in away.owners(sample(seed, 1)[0])[0]]
     named, purged, cached, kept = (sample(seed, 1) for seed in seeds[:4])
     client = others[0].client

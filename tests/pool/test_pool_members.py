@@ -1,7 +1,7 @@
 """Nodes that join, leave and drain, and what moves when they do."""
 
 import pytest
-from pool.samples import BLOCK_BYTES, BLOCKS, RUN_BLOCKS, SIZE, check_contexts, put_contexts, sample, start
+from pool.samples import BLOCK_BYTES, BLOCKS, SHARD_BLOCKS, SIZE, check_contexts, put_contexts, sample, start
 from support.binary import wait_until
 
 SEEDS = range(8)
@@ -13,7 +13,7 @@ def shares(node) -> dict[str, int]:
     for seed in SEEDS:
         for number, owners in enumerate(node.owners(sample(seed)[0])):
             for owner in owners:
-                found[owner] = found.get(owner, 0) + min(RUN_BLOCKS, BLOCKS - number * RUN_BLOCKS) * BLOCK_BYTES
+                found[owner] = found.get(owner, 0) + min(SHARD_BLOCKS, BLOCKS - number * SHARD_BLOCKS) * BLOCK_BYTES
     return found
 
 

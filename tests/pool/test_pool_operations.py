@@ -7,7 +7,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from pool.load import patiently
-from pool.samples import BLOCK_BYTES, RUN_BLOCKS, check_contexts, names, put_contexts, sample, start
+from pool.samples import BLOCK_BYTES, SHARD_BLOCKS, check_contexts, names, put_contexts, sample, start
 from support.binary import PATIENCE_S, wait_until
 from support.etcd import free_port
 from support.pool import get_context, put_context
@@ -33,7 +33,7 @@ def test_the_status_lists_dead_members_and_just_the_contexts_that_cannot_be_read
     pool.peer_timeout_s = 2
     survivor, *others = start(pool)
     for seed in range(16):
-        patiently(put_context, survivor.client, f"c{seed}", *sample(seed, RUN_BLOCKS + 1))
+        patiently(put_context, survivor.client, f"c{seed}", *sample(seed, SHARD_BLOCKS + 1))
     ids = sorted(node.member().id for node in others)
     server = f"--server={survivor.address}"
     assert "still has its lease" in survivor.binary.run("cluster", "retire", ids[0], server, status=1).stderr

@@ -1,7 +1,7 @@
 """What is put through one node is got through any other."""
 
 import pytest
-from pool.samples import BLOCK_BYTES, BLOCKS, RUN_BLOCKS, SIZE, Code, sample, start
+from pool.samples import BLOCK_BYTES, BLOCKS, SHARD_BLOCKS, SIZE, Code, sample, start
 from support.binary import PATIENCE_S, wait_until
 from support.grpc_client import BLOCK_TOKENS, MIB, context, failure, part_of, pb
 from support.pool import Pool
@@ -48,15 +48,15 @@ def test_whole_chains_and_their_prefixes(nodes, clients):
     assert nodes[3].stat("pool_hit_bytes") >= 3 * SIZE
 
 
-def test_each_run_is_on_its_two_owners_and_no_other(nodes, clients):
+def test_each_shard_is_on_its_two_owners_and_no_other(nodes, clients):
     tokens, data = sample(10)
     clients[3].put(tokens, data, durable=True)
-    runs = nodes[0].call("Locate", chain=clients[0].chain(tokens))
-    assert runs.run_blocks == RUN_BLOCKS and len(runs.runs) == 4
+    located = nodes[0].call("Locate", chain=clients[0].chain(tokens))
+    assert located.run_blocks == SHARD_BLOCKS and len(located.runs) == 4
     for number, owners in enumerate(nodes[1].owners(tokens)):
-        chain = clients[0].chain(tokens[number * RUN_BLOCKS * BLOCK_TOKENS :][: RUN_BLOCKS * BLOCK_TOKENS])
-        chain.run.parent = runs.runs[number].parent
-        own = data[number * RUN_BLOCKS * BLOCK_BYTES :][: RUN_BLOCKS * BLOCK_BYTES]
+        chain = clients[0].chain(tokens[number * SHARD_BLOCKS * BLOCK_TOKENS :][: SHARD_BLOCKS * BLOCK_TOKENS])
+        chain.run.parent = located.runs[number].parent
+        own = data[number * SHARD_BLOCKS * BLOCK_BYTES :][: SHARD_BLOCKS * BLOCK_BYTES]
         holders = {node.address for node in nodes[:3] if fetch(node.client, chain) == own}
         assert holders == set(owners) and len(holders) == 2
 
