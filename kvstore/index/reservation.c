@@ -2,6 +2,7 @@
 
 #include "kvstore/index/private.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 /* A tenant's range of one memory. Zeroed is none. */
@@ -23,6 +24,7 @@ static hx_status reserve(hx_index *index, hx_tenant *tenant, uint32_t memory)
     hx_reservation *own = &index->reservations[tenant->number * index->memory_count + memory];
     uint64_t tier_bytes =
         tier == HX_DRAM ? hx_dram_or_buffer_bytes(index->options) : hx_tier_capacity(index->options, tier);
+    assert(tier_bytes);
     uint64_t bytes =
         (uint64_t)((unsigned __int128)tenant->in[tier].reserved_bytes * whole->capacity_bytes / tier_bytes);
     /* Whole sectors, so that a drive can read into the next one too. The last may come up short for that. */

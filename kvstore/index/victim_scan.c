@@ -7,6 +7,8 @@
 #include "kvstore/index/private.h"
 #include "kvstore/index/request_tracker.h"
 
+#include <assert.h>
+
 /* Nothing tells the policy when a pin ends, so each scan looks again at a few of the leaves that were set aside. */
 enum { MEMORY_REVIEWS = 4, DISK_REVIEWS = 64 };
 /* Below this part of its share a tenant may take from anybody, as when only holes are in its way. */
@@ -136,10 +138,12 @@ static void begin(hx_victim_scan *scan)
 static hx_block *next_of(hx_victim_scan *scan, hx_tenant *tenant)
 {
     hx_tenant_usage *usage = &tenant->in[scan->tier];
+    hx_policy *policy = policy_of(scan->index, tenant, scan->tier);
+    assert(policy);
     if (!scan->policy)
         begin(scan);
-    if (scan->policy != policy_of(scan->index, tenant, scan->tier)) {
-        scan->policy = policy_of(scan->index, tenant, scan->tier);
+    if (scan->policy != policy) {
+        scan->policy = policy;
         review(scan, scan->tier == HX_DISK ? DISK_REVIEWS : MEMORY_REVIEWS);
     }
     hx_block *victim = first_choice(scan);

@@ -189,10 +189,10 @@ hx_status hx_segment_write(hx_disk *disk, hx_segment *segment, const hx_segment_
     segment->header_checksum = hx_checksum(contents->staging, layout.header_end);
     hx_key_db_put(disk->key_db, (const hx_segment_header *)contents->staging, segment->header_checksum);
     pieces[0] = (hx_piece){contents->staging, segment->offset, contents->blocks ? layout.data : layout.total_bytes};
-    for (size_t i = 0; i < count; i++)
-        pieces[i + 1] =
-            (hx_piece){layer_of(segment, contents, &layout, i % segment->slots, (uint32_t)(i / segment->slots)),
-                       segment->offset + layout.data + i * layer_bytes, layer_bytes};
+    for (size_t i = 0, layer = 0; i < count; layer++)
+        for (size_t slot = 0; slot < segment->slots && i < count; slot++, i++)
+            pieces[i + 1] = (hx_piece){layer_of(segment, contents, &layout, slot, (uint32_t)layer),
+                                       segment->offset + layout.data + i * layer_bytes, layer_bytes};
     hx_arena *drive = hx_segment_arena(disk, segment);
     drive->submit(drive, HX_WRITE, pieces, count + 1, done, context);
     free(pieces);
