@@ -60,9 +60,9 @@ def faults(root: Path, uses: dict[str, set[str]]) -> Iterator[str]:
         if not file.name.startswith("isa_"):  # one is compiled for each instruction set
             for names in DEFINITION.findall(text):
                 definitions["".join(names)].add(str(file))
-    for name, places in definitions.items():
+    for type_name, places in definitions.items():
         if len(places) > 1:
-            yield f"the type {name} is defined in {' and '.join(sorted(places))}"
+            yield f"the type {type_name} is defined in {' and '.join(sorted(places))}"
 
 
 def main() -> int:
