@@ -1,4 +1,5 @@
-/* One node's part in a pool. docs/pool.md has the design. Opening it makes the pool the store's remote source. */
+/* One node's part in a pool. docs/guides/pool.md has the design. Opening it makes the pool the store's remote source.
+ */
 #ifndef HX_CLUSTER_CLUSTER_H
 #define HX_CLUSTER_CLUSTER_H
 

@@ -4,7 +4,7 @@
 #include "cluster/rebuild/epoch_close.h"
 #include "cluster/records/keys.h"
 
-/* docs/pool.md states both. */
+/* docs/guides/pool.md states both. */
 enum { OWN_HISTORY_MS = 20 * 1000, SHARED_HISTORY_MS = 60 * 60 * 1000 };
 /* All members hear of each one's writes, so a large pool makes them less often. */
 enum { PERIOD_MS = 2000, PERIOD_MS_PER_MEMBER = 50 };

@@ -6,7 +6,7 @@
 
 #include <unistd.h>
 
-/* What an engine's request gives the pool to move its blocks. docs/pool.md states both. */
+/* What an engine's request gives the pool to move its blocks. docs/guides/pool.md states both. */
 enum { EXCHANGE_MS = 10 * 1000, EXCHANGE_BYTES_PER_MS = 20 * 1000 };
 
 void hx_store_attach(hx_store *store, const hx_remote_source *source)

@@ -4,7 +4,7 @@
 #include "cluster/data/fetch.h"
 #include "kvstore/segment/format.h"
 
-/* docs/pool.md states the first two. */
+/* docs/guides/pool.md states the first two. */
 #define MAX_HELD_BYTES (512 * HX_MIB)
 enum { MAX_THREADS = 64, MAX_SPARE_BUFFERS = 8, MAX_LOOKUPS = 16, TENANT_BUCKETS = 1024 };
 /* For the count of one shard: enough to pass over a silent owner, and to hear the next. */

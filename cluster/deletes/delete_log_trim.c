@@ -4,7 +4,7 @@
 #include "cluster/membership/roster.h"
 #include "cluster/records/transaction.h"
 
-/* docs/pool.md states the last two. Below the first, the log also keeps what every member has applied, for those
+/* docs/guides/pool.md states the last two. Below the first, the log also keeps what every member has applied, for those
  * without a data directory. */
 #define MIN_LOG_BYTES (4 * HX_MIB)
 #define MAX_LOG_BYTES (256 * HX_MIB)

@@ -1,5 +1,5 @@
 /* Which nodes keep what: weighted rendezvous hashing. Every node must reach the same answer, on any processor and in
- * every release; docs/formats.md gives the arithmetic. Pure functions; any thread. */
+ * every release; docs/reference/formats.md gives the arithmetic. Pure functions; any thread. */
 #ifndef HX_CLUSTER_MEMBERSHIP_PLACEMENT_H
 #define HX_CLUSTER_MEMBERSHIP_PLACEMENT_H
 

@@ -4,8 +4,8 @@
 #include "cluster/records/epoch.h"
 #include "cluster/records/transaction.h"
 
-/* The first copy may not know of every member, so an epoch stays open for a while in any case. docs/pool.md states
- * both. */
+/* The first copy may not know of every member, so an epoch stays open for a while in any case. docs/guides/pool.md
+ * states both. */
 enum { MIN_OPEN_MS = 24 * 60 * 60 * 1000, MAX_MARKS = 100 * 1000 };
 
 static hx_status close_if_due(const hx_node *node, const hx_etcd_list *record, size_t mark_count)

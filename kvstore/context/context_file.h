@@ -1,5 +1,5 @@
-/* A named context on disk: one file, named by a digest, that a rename replaces whole. docs/formats.md gives the bytes.
- * Needs no lock. */
+/* A named context on disk: one file, named by a digest, that a rename replaces whole. docs/reference/formats.md gives
+ * the bytes. Needs no lock. */
 #ifndef HX_KVSTORE_CONTEXT_CONTEXT_FILE_H
 #define HX_KVSTORE_CONTEXT_CONTEXT_FILE_H
 

@@ -1,7 +1,8 @@
 /* Counts hit and missed blocks as clients see them. A block is a hit when it is read, and a miss when a lookup or a get
  * first finds it absent. One request reaches the store as many calls, which no id joins: lookups that are repeated,
  * gets by several ranks, and a lookup before each put. So recent calls leave notes by key, and those tell which is
- * which. docs/operations.md gives the rules. Any thread, without the store's lock unless a function says otherwise. */
+ * which. docs/guides/operations.md gives the rules. Any thread, without the store's lock unless a function says
+ * otherwise. */
 #ifndef HX_KVSTORE_INDEX_HIT_RATE_H
 #define HX_KVSTORE_INDEX_HIT_RATE_H
 

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A kind is what was known of a block at its last use: docs/eviction.md lists the values. */
+/* A kind is what was known of a block at its last use: docs/reference/store.md lists the values. */
 enum { HX_LINEAGES = 7, HX_GROWTHS = 9, HX_KINDS = 2 * HX_LINEAGES * HX_GROWTHS };
 
 static inline uint8_t hx_kind(bool added, unsigned lineage, unsigned growth)

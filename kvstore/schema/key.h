@@ -1,4 +1,5 @@
-/* Keys, and the digests that they are made from. docs/formats.md gives the bytes. Pure functions; any thread. */
+/* Keys, and the digests that they are made from. docs/reference/formats.md gives the bytes. Pure functions; any thread.
+ */
 #ifndef HX_KVSTORE_SCHEMA_KEY_H
 #define HX_KVSTORE_SCHEMA_KEY_H
 

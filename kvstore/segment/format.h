@@ -1,5 +1,5 @@
-/* The bytes of a data directory, version 1, apart from how they are used. docs/formats.md describes them. Pure
- * functions, which need no lock. */
+/* The bytes of a data directory, version 1, apart from how they are used. docs/reference/formats.md describes them.
+ * Pure functions, which need no lock. */
 #ifndef HX_KVSTORE_SEGMENT_FORMAT_H
 #define HX_KVSTORE_SEGMENT_FORMAT_H
 

@@ -1,5 +1,5 @@
-/* The STRIPE file, which ties a data directory to the other drives of its store. docs/formats.md gives its line. Needs
- * no lock. */
+/* The STRIPE file, which ties a data directory to the other drives of its store. docs/reference/formats.md gives its
+ * line. Needs no lock. */
 #ifndef HX_KVSTORE_SEGMENT_STRIPE_FILE_H
 #define HX_KVSTORE_SEGMENT_STRIPE_FILE_H
 
