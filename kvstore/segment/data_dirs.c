@@ -101,25 +101,25 @@ static hx_status check_format(const char *dir, bool read_only)
 }
 
 /* `drives` is 0 for a directory that no store uses. */
-static hx_status identify(const char *dir, hx_shard_map_record *record_out)
+static hx_status identify(const char *dir, hx_stripe_record *record_out)
 {
-    hx_status status = hx_shard_map_record_read(dir, record_out);
+    hx_status status = hx_stripe_record_read(dir, record_out);
     if (status != HX_NOT_FOUND)
         return status;
-    *record_out = (hx_shard_map_record){.drives = hx_data_file_bytes(dir, HX_CATALOG_FILE) ||
-                                                  hx_data_file_exists(dir, HX_CONTEXT_DIR),
-                                        .generation = HX_FIRST_GENERATION,
-                                        .reached = {HX_FIRST_GENERATION}};
+    *record_out = (hx_stripe_record){.drives = hx_data_file_bytes(dir, HX_CATALOG_FILE) ||
+                                               hx_data_file_exists(dir, HX_CONTEXT_DIR),
+                                     .generation = HX_FIRST_GENERATION,
+                                     .reached = {HX_FIRST_GENERATION}};
     return HX_OK;
 }
 
 /* A path with nothing of ours in it may be a slip, or a drive that is not mounted, so it is left alone for now. */
 static hx_status add_directory(const hx_store_options *options, const char *path, hx_data_dirs *dirs,
-                               hx_shard_map_record *record_out)
+                               hx_stripe_record *record_out)
 {
     hx_data_dir *own = &dirs->items[dirs->count++];
     *own = (hx_data_dir){.lock_fd = -1, .joined = true};
-    *record_out = (hx_shard_map_record){0};
+    *record_out = (hx_stripe_record){0};
     HX_TRY(hx_path_format(&own->path, "%s", path));
     bool must_exist = options->inspector && !options->drops_missing;
     if (!must_exist && !hx_data_file_exists(path, "FORMAT") && !hx_data_file_bytes(path, HX_CATALOG_FILE) &&
@@ -147,7 +147,7 @@ static hx_status add_directories(const hx_store_options *options, hx_data_dirs *
 {
     const hx_data_dir *used = NULL;
     for (size_t i = 0; i < HX_MAX_DRIVES && options->data_dirs[i]; i++) {
-        hx_shard_map_record record;
+        hx_stripe_record record;
         HX_TRY(add_directory(options, options->data_dirs[i], dirs, &record));
         const hx_data_dir *own = &dirs->items[i], *first = find_drive(dirs, own->number);
         if (own->joined)
@@ -177,7 +177,7 @@ static hx_status refuse_old_copy(const hx_data_dir *older, const hx_data_dir *ne
 
 static hx_status check_generations(hx_data_dirs *dirs, const hx_data_dir *first)
 {
-    const hx_shard_map_record *stripe = &dirs->stripe;
+    const hx_stripe_record *stripe = &dirs->stripe;
     for (hx_data_dir *own = dirs->items; own < dirs->items + dirs->count; own++) {
         if (own->joined)
             continue;
@@ -252,7 +252,7 @@ hx_status hx_data_dirs_create(hx_data_dirs *dirs)
     for (hx_data_dir *own = dirs->items; own < dirs->items + dirs->count; own++) {
         if (own->lock_fd >= 0)
             continue;
-        hx_shard_map_record record;
+        hx_stripe_record record;
         HX_TRY(create_directory(own->path.text));
         HX_TRY(lock_directory(dirs, own, false));
         HX_TRY(check_format(own->path.text, false));
@@ -267,28 +267,28 @@ hx_status hx_data_dirs_create(hx_data_dirs *dirs)
  * point each drive is between the two, and a drive that joins counts only once it is ready. */
 static hx_status write_generation(hx_data_dirs *dirs, bool all_or_fail)
 {
-    hx_shard_map_record *stripe = &dirs->stripe, next = *stripe;
-    HX_TRY(hx_shard_map_record_write(dirs->items[0].path.text, stripe));
+    hx_stripe_record *stripe = &dirs->stripe, next = *stripe;
+    HX_TRY(hx_stripe_record_write(dirs->items[0].path.text, stripe));
     memset(next.reached, 0, sizeof next.reached);
     next.reached[0] = stripe->generation;
     for (const hx_data_dir *own = dirs->items + 1; own < dirs->items + dirs->count; own++) {
-        hx_shard_map_record record = {.store_id = stripe->store_id,
-                                      .drive = own->number,
-                                      .drives = stripe->drives,
-                                      .generation = stripe->generation};
-        hx_status status = hx_shard_map_record_write(own->path.text, &record);
+        hx_stripe_record record = {.store_id = stripe->store_id,
+                                   .drive = own->number,
+                                   .drives = stripe->drives,
+                                   .generation = stripe->generation};
+        hx_status status = hx_stripe_record_write(own->path.text, &record);
         if (all_or_fail)
             HX_TRY(status);
         next.reached[own->number] = status == HX_OK ? stripe->generation : stripe->reached[own->number];
     }
-    HX_TRY(hx_shard_map_record_write(dirs->items[0].path.text, &next));
+    HX_TRY(hx_stripe_record_write(dirs->items[0].path.text, &next));
     *stripe = next;
     return HX_OK;
 }
 
 hx_status hx_data_dirs_stamp(hx_data_dirs *dirs)
 {
-    hx_shard_map_record *stripe = &dirs->stripe;
+    hx_stripe_record *stripe = &dirs->stripe;
     if (dirs->count == 1 && !dirs->missing)
         return HX_OK;
     if (!stripe->store_id && getrandom(&stripe->store_id, sizeof stripe->store_id, 0) < 0)

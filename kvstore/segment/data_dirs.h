@@ -24,8 +24,8 @@ typedef struct hx_data_dir {
 typedef struct hx_data_dirs {
     hx_data_dir items[HX_MAX_DRIVES]; /* in order of number */
     uint32_t count;
-    uint32_t missing;           /* drives of the store that are not among them */
-    hx_shard_map_record stripe; /* drive 0's */
+    uint32_t missing;        /* drives of the store that are not among them */
+    hx_stripe_record stripe; /* drive 0's */
 } hx_data_dirs;
 
 /* Locks those of the options' directories that are in use, and writes nothing to the others. Refuses unless they are

@@ -8,7 +8,7 @@
 
 enum { MAX_LINE_BYTES = 1024 };
 
-static bool parse(char *text, hx_shard_map_record *record)
+static bool parse(char *text, hx_stripe_record *record)
 {
     record->store_id = strtoull(text, &text, 16);
     uint64_t drive = strtoull(text, &text, 10), drives = strtoull(text, &text, 10);
@@ -27,14 +27,14 @@ static bool parse(char *text, hx_shard_map_record *record)
            (drive || record->reached[0] != HX_VACANT);
 }
 
-hx_status hx_shard_map_record_read(const char *dir, hx_shard_map_record *record_out)
+hx_status hx_stripe_record_read(const char *dir, hx_stripe_record *record_out)
 {
     hx_path path;
     char *text;
     size_t size;
     HX_TRY(hx_path_format(&path, "%s/" HX_STRIPE_FILE, dir));
     HX_TRY(hx_file_read(path.text, MAX_LINE_BYTES, &text, &size));
-    hx_shard_map_record record = {0};
+    hx_stripe_record record = {0};
     bool sound = parse(text, &record);
     free(text);
     if (!sound)
@@ -44,7 +44,7 @@ hx_status hx_shard_map_record_read(const char *dir, hx_shard_map_record *record_
     return HX_OK;
 }
 
-hx_status hx_shard_map_record_write(const char *dir, const hx_shard_map_record *record)
+hx_status hx_stripe_record_write(const char *dir, const hx_stripe_record *record)
 {
     hx_path path;
     char line[MAX_LINE_BYTES];
