@@ -121,9 +121,13 @@ static hx_status add_directory(const hx_store_options *options, const char *path
     *own = (hx_data_dir){.lock_fd = -1, .joined = true};
     *record_out = (hx_stripe_record){0};
     HX_TRY(hx_path_format(&own->path, "%s", path));
-    bool must_exist = options->inspector && !options->drops_missing;
-    if (!must_exist && !hx_data_file_exists(path, "FORMAT") && !hx_data_file_bytes(path, HX_CATALOG_FILE) &&
-        !hx_data_file_bytes(path, HX_BLOCK_FILE))
+    bool must_exist = options->inspector != NULL;
+    bool is_ours = hx_data_file_exists(path, "FORMAT") || hx_data_file_bytes(path, HX_CATALOG_FILE) ||
+                   hx_data_file_bytes(path, HX_BLOCK_FILE);
+    if (!is_ours && options->drops_missing) /* or a slip would give up a sound drive */
+        return HX_FAIL(HX_NOT_FOUND, "%s holds no drive; correct the path or mount it, or leave it out to give it up",
+                       path);
+    if (!is_ours && !must_exist)
         return HX_OK;
     HX_TRY(lock_directory(dirs, own, options->inspector));
     HX_TRY(check_format(path, options->inspector));

@@ -16,7 +16,7 @@
 #include <string.h>
 
 #define MAX_CATALOG_BYTES (64 * HX_GIB)
-enum { HEADER_TRIES = 3 };
+enum { HEADER_TRIES = 3, SAMPLED_HEADERS = 64 };
 
 typedef struct found_segment {
     hx_segment_record record;
@@ -339,6 +339,41 @@ hx_status hx_recovery_check_files(const hx_recovery *state)
     return HX_OK;
 }
 
+/* False only if the file has something else where the catalog says that this segment is. */
+static bool may_hold(const hx_drive *drive, const hx_segment_record *record)
+{
+    hx_segment_header *header = aligned_alloc(HX_DISK_ALIGNMENT, HX_DISK_ALIGNMENT);
+    hx_piece piece = {header, record->offset, HX_DISK_ALIGNMENT};
+    bool may = !header || hx_arena_transfer(drive->arena, HX_READ, &piece, 1) != HX_OK || header->id == record->id;
+    free(header);
+    return may;
+}
+
+/* A blank file or another drive's would fail its checksums as it was read, and so cost the catalog its records. Only
+ * segments that are known to have reached the drive can tell, and one that is in its place settles it. */
+static hx_status check_block_file(hx_recovery *state, hx_drive *drive)
+{
+    hx_disk *disk = state->disk;
+    size_t misplaced = 0;
+    bool named = false;
+    for (const found_segment *found = state->segments; found < state->segments + state->count; found++) {
+        const hx_segment_record *record = &found->record;
+        if (drive_of(disk, record) != drive || !is_within(drive, record->offset, HX_DISK_ALIGNMENT))
+            continue;
+        named = named || has_named_blocks(disk, hx_namespace_with_digest(disk->names, &record->namespace_digest));
+        if (record->id <= state->last_unchecked_id || misplaced == SAMPLED_HEADERS)
+            continue;
+        if (may_hold(drive, record))
+            return HX_OK;
+        misplaced++;
+    }
+    if (misplaced && named)
+        return hx_refuse_loss(HX_FAIL(HX_CORRUPT, "%s is blank, or is another drive's", hx_arena_path(drive->arena)));
+    if (misplaced && disk->options->drops_missing)
+        drive->intact_bytes = 0;
+    return HX_OK;
+}
+
 static hx_status read_records(hx_recovery *state)
 {
     const char *dir = state->disk->dirs.items[0].path.text;
@@ -366,6 +401,8 @@ hx_status hx_recovery_read(hx_disk *disk, hx_recovery **recovery_out)
 
 hx_status hx_recovery_restore(hx_recovery *recovery)
 {
+    for (uint32_t i = 0; i < recovery->disk->drive_count; i++)
+        HX_TRY(check_block_file(recovery, &recovery->disk->drives[i]));
     HX_TRY(restore_segments(recovery));
     if (recovery->lost_segments)
         hx_log(HX_LOG_WARNING, "dropped %zu runs of blocks that are damaged or missing", recovery->lost_segments);

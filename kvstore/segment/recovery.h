@@ -14,7 +14,8 @@ hx_status hx_recovery_read(hx_disk *disk, hx_recovery **recovery_out);
 hx_status hx_recovery_check_files(const hx_recovery *state);
 /* The catalog's next record comes after this one. */
 uint64_t hx_recovery_last_sequence(const hx_recovery *recovery);
-/* Once the drives are open. Segments that reach past their drive's `intact_bytes` are dropped. */
+/* Once the drives are open. Segments that reach past their drive's `intact_bytes` are dropped. It refuses a file
+ * that is not the drive's. */
 hx_status hx_recovery_restore(hx_recovery *recovery);
 void hx_recovery_free(hx_recovery *recovery); /* takes NULL */
 /* Refuses a start, with this thread's error as the cause. */

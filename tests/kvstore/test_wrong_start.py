@@ -109,6 +109,24 @@ def test_a_file_that_is_away_for_one_start(helixkv, root, original, pattern):
     assert whole(helixkv) == list(CONTEXTS)
 
 
+def test_a_block_file_that_is_blank_or_another_drives(helixkv, root, original):
+    size = (root / "b/blocks.dat").stat().st_size
+    for wrong in [(root / "c/blocks.dat").read_bytes(), bytes(size)]:
+        (root / "b/blocks.dat").write_bytes(wrong)
+        assert "b/blocks.dat is blank, or is another drive's" in refusal(helixkv)
+    shutil.copy(original / "b/blocks.dat", root / "b")
+    assert whole(helixkv) == list(CONTEXTS)
+    (root / "b/blocks.dat").write_bytes(bytes(size))
+    assert len(helixkv.json("drive", "drop", "--yes", *flags(DRIVES))["lost_contexts"]) == 2
+    assert len(whole(helixkv)) == 4
+
+
+def test_a_mistyped_path_gives_up_no_drive(helixkv, root):
+    for names in [["dat", "b", "c"], ["data", "b", "see"]]:
+        assert "holds no drive" in helixkv.error("drive", "drop", "--yes", *flags(names))
+    assert whole(helixkv) == list(CONTEXTS)
+
+
 def test_a_context_file_that_cannot_be_read_and_a_first_drive_without_its_stripe(helixkv, root):
     (root / "data/STRIPE").rename(root / "STRIPE")
     assert "lists blocks on drive" in refusal(helixkv, ["data"])
@@ -143,7 +161,7 @@ def test_other_budgets_and_tenants_lose_nothing(helixkv, root):
 @pytest.mark.parametrize("others", [["c"], ["new", "c"], ["c", "b"]])
 def test_a_drop_lists_the_loss_and_acts_only_on_yes(helixkv, root, others):
     before = files(root)
-    listed = helixkv.run("drive", "drop", *flags(["c", "absent", "data"])).stdout
+    listed = helixkv.run("drive", "drop", *flags(["c", "data"])).stdout
     assert "'c1'" in listed and "'c4'" in listed and "2 lost, 4 whole" in listed and "8 lost (128 KiB)" in listed
     assert files(root) == before
     report = helixkv.json("drive", "drop", "--yes", *flags(["c", "data"]))
@@ -164,9 +182,9 @@ def test_a_drop_accepts_a_lost_file(helixkv, root, name, kept):
 
 def test_a_drop_of_the_drive_with_the_catalog_starts_again(helixkv, root):
     remove(root / "data")
-    assert helixkv.json("drive", "drop", *flags(DRIVES))["everything"]
+    assert helixkv.json("drive", "drop", *flags(DRIVES[1:]))["everything"]
     assert "holds the catalog" in refusal(helixkv)
-    helixkv.run("drive", "drop", "--yes", *flags(DRIVES))
+    helixkv.run("drive", "drop", "--yes", *flags(DRIVES[1:]))
     assert whole(helixkv) == []
 
 
