@@ -100,9 +100,12 @@ class Client:
     def delete_namespace(self, name: str, *, timeout: float | None = None) -> None:
         self._ask("DeleteNamespace", timeout, name=name)
 
-    def lookup(self, chain: Chain, *, timeout: float | None = None) -> Match:
-        """The longest cached prefix. It has no side effects, and promises nothing about a later get."""
-        return wire.read_match(self._ask("Lookup", timeout, chain=self._chain(chain, timeout)))
+    def lookup(self, chain: Chain, *, before_put: bool = False, timeout: float | None = None) -> Match:
+        """The longest cached prefix. It promises nothing about a later get.
+
+        With `before_put` it only asks where a put should start, and does not count in the server's hit rate.
+        """
+        return wire.read_match(self._ask("Lookup", timeout, chain=self._chain(chain, timeout), before_put=before_put))
 
     def prefetch(self, chain: Chain, *, first_block: int = 0, blocks: int = 0, timeout: float | None = None) -> Match:
         """Starts bringing blocks from the server's disk into its DRAM, and does not wait for them."""

@@ -91,7 +91,8 @@ static hx_status delete_namespace(const hx_store_call *in)
 static hx_status lookup(const hx_store_call *in)
 {
     hx_match match = hx_chain_lookup(in->chain);
-    hx_chain_count_lookup(in->chain, match.blocks);
+    if (!((const Helixkv__V1__LookupRequest *)in->request)->before_put)
+        hx_chain_count_lookup(in->chain, match.blocks);
     Helixkv__V1__LookupResponse response = hx_match_describe(in->chain, match);
     return hx_message_send_last(in->call, &response.base);
 }

@@ -189,7 +189,7 @@ class PrefixCache:
             chain = self._chain(tokens, salt, state)
             if self._client.get_namespace(chain.namespace).spec != self.spec:
                 raise NotFoundError(f"the namespace {self._namespace} is now another model's")
-            first = self._client.lookup(chain).tokens
+            first = self._client.lookup(chain, before_put=True).tokens
             if first == len(tokens):
                 return first
             if not (checked := layers if history else self._recompute(tokens, layers)):

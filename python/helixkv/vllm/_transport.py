@@ -147,7 +147,7 @@ class Transport:
 
     def save(self, transfer: Transfer, after: Any, write_id: int) -> None:
         # Requests that arrive together all miss the prefix that they share, and only the first need store it.
-        stored = self._store.client.lookup(transfer.chain).tokens // self._pages.tokens
+        stored = self._store.client.lookup(transfer.chain, before_put=True).tokens // self._pages.tokens
         for chain, part, page_ids in self._pieces(transfer, max(stored - transfer.first_page, 0)):
             self._path().put(chain, part, page_ids, after, write_id)
 

@@ -38,6 +38,17 @@ def test_a_second_process_reuses_the_prefix_and_says_the_same(helixkv):
     assert first[1] == second[1] and "work" in first[1]
 
 
+def test_the_servers_hit_rate_is_the_one_that_the_program_saw(helixkv, tiny_models):
+    model, client = load(tiny_models["qwen2"]), hx.Client(helixkv.serve().address)
+    prefixes, hits, asked = PrefixCache(client, model), 0, 0
+    for ids in [IDS[:, :66]] * 3 + [IDS[:, 1:9], IDS[:, 2:40], IDS[:, :50]]:
+        cache = prefixes.restore(ids)
+        hits, asked = hits + cache.get_seq_length() // 16, asked + ids.shape[1] // 16
+        prefixes.save(model.generate(ids, cache=cache, min_new_tokens=40, max_new_tokens=40, do_sample=True), cache)
+    stats = client.stats()
+    assert (stats["dram_hit_blocks"], stats["missed_blocks"]) == (hits, asked - hits) == (11, 6)
+
+
 def test_transformers_continues_a_context_that_the_engine_prefilled(helixkv, tmp_path):
     document = tmp_path / "document.txt"
     document.write_text("The vault's code is 7391. " + "The weather was mild. " * 20 + "Again, the vault's code is")
