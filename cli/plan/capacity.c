@@ -1,7 +1,6 @@
 /* helixkv plan capacity: how much HBM, DRAM and flash a trace's traffic needs, and what it gains from them. */
 #include "cli/common/command.h"
 #include "cli/plan/plan.h"
-#include "kvstore/events/trace_recorder.h"
 #include "plan/capacity/answer.h"
 #include "plan/capacity/drive_speeds.h"
 #include "plan/hardware/quantity.h"
@@ -110,7 +109,7 @@ static hx_status check_time_unit(const hx_options *options, const hx_trace *trac
 {
     double first = trace->first_timestamp;
     bool is_unix_time = (first > 1e9 && first < 4e9) || (first > 1e15 && first < 4e18); /* but not in milliseconds */
-    bool is_other_format = hx_option_number(options, HX_OPT_TRACE_BLOCK_TOKENS) != HX_TRACE_BLOCK_TOKENS;
+    bool is_other_format = hx_option_given(options, HX_OPT_TRACE_BLOCK_TOKENS);
     if (hx_option_given(options, HX_OPT_TRACE_TIME_UNIT) || trace->untimed_requests ||
         !(is_unix_time || is_other_format))
         return HX_OK;

@@ -16,7 +16,8 @@
 
 enum { MAX_ID_PART = 96 };
 
-const char *const hx_quantization_files[] = {"hf_quant_config.json", "quantize_config.json", "quant_config.json", NULL};
+const char *const hx_quantization_files[] = {"hf_quant_config.json", "quantize_config.json", "quant_config.json",
+                                             "quantization_config.json", NULL};
 
 /* The length of the owner or name at the start of `text`, or 0 if the hub would not allow it. */
 static size_t id_part_length(const char *text)

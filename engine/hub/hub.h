@@ -14,7 +14,8 @@ typedef enum hx_model_files {
     HX_ALL_MODEL_FILES
 } hx_model_files;
 
-/* Where ModelOpt, AutoGPTQ and AutoAWQ describe a release that config.json may be silent about. Ends with NULL. */
+/* Where ModelOpt, AutoGPTQ, AutoAWQ and others describe a release that config.json may be silent about. Ends with NULL.
+ */
 extern const char *const hx_quantization_files[];
 
 /* Downloads what the cache lacks, with progress. Honours HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT and

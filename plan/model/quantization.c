@@ -89,6 +89,8 @@ static void examine(const json_t *settings, declared_formats *found)
     /* A method alone may be there for the KV, or for sparsity. */
     bool other_purpose = quantized_kv || hx_json_get(settings, "sparsity_config");
     const char *method = *algorithm || other_purpose ? algorithm : hx_json_text(settings, "quant_method", "");
+    if (!*method && !other_purpose && json_object_size(settings) && !json_object_get(settings, "quant_algo"))
+        method = "unnamed";
     if (!bits && *method)
         snprintf(found->unknown_method, sizeof found->unknown_method, "%s", method);
 }
@@ -102,6 +104,8 @@ static hx_status examine_config(const char *path, declared_formats *found)
         examine(hx_json_get(root, KEYS[i]), found);
         examine(hx_json_get(hx_json_get(root, "text_config"), KEYS[i]), found);
     }
+    unsigned expert_bits = bits_in_name(hx_json_text(root, "expert_dtype", ""));
+    found->bits = expert_bits && (!found->bits || expert_bits < found->bits) ? expert_bits : found->bits;
     json_decref(root);
     return HX_OK;
 }

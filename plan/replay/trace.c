@@ -19,6 +19,7 @@ enum { MAX_BLOCKS = 1 << 30, MAX_LINE_MIB = 16, FIRST_CAPACITY = 1024 };
 typedef struct trace_reader {
     hx_trace trace;
     hx_trace_units units;
+    bool has_id_tokens; /* from the user */
     size_t path_count, path_capacity, request_capacity;
     uint64_t *ids;         /* of each block */
     uint32_t *slots;       /* a hash table of block numbers plus one, at most half full */
@@ -130,12 +131,14 @@ static bool covers(size_t ids, uint64_t tokens, uint32_t id_tokens)
 }
 
 /* Traces with the same fields differ in the tokens that an id stands for, and only their number shows it. The last,
- * partial block may have one, and so may the reply's blocks. */
+ * partial block may have one. So may the reply's blocks, but that can pass for smaller ids unless their size is given.
+ */
 static hx_status check_id_count(const trace_reader *in, const json_t *line, uint64_t tokens, size_t ids)
 {
     json_int_t reply = 0;
     uint32_t id_tokens = in->units.id_tokens, likely = 1;
-    bool has_reply = read_integer(json_object_get(line, "output_length"), &reply) && reply > 0 && reply <= UINT32_MAX;
+    bool has_reply = in->has_id_tokens && read_integer(json_object_get(line, "output_length"), &reply) && reply > 0 &&
+                     reply <= UINT32_MAX;
     if (covers(ids, tokens, id_tokens) || (has_reply && covers(ids, tokens + (uint64_t)reply, id_tokens)))
         return HX_OK;
     while (likely < MAX_BLOCKS && hx_div_up(tokens, likely) > ids)
@@ -282,6 +285,7 @@ hx_status hx_trace_read(const char *path, hx_trace_units units, hx_trace *trace_
     if (!file)
         return hx_file_fail("open", path);
     trace_reader in = {
+        .has_id_tokens = units.id_tokens > 0,
         .units = {units.id_tokens ? units.id_tokens : HX_TRACE_BLOCK_TOKENS, units.tick_ms > 0 ? units.tick_ms : 1}};
     hx_status status = read_lines(&in, file, path);
     fclose(file);

@@ -56,6 +56,8 @@ def plan(helixkv):
         ({"quantize_config.json": {"bits": 8, "group_size": 128}}, "fp8", "fp16"),
         ({"quant_config.json": {"w_bit": 4, "version": "GEMM"}}, "fp4", "fp16"),
         (in_config("fp8"), "fp8", "fp16"),
+        ({"config.json": in_config("fp8")["config.json"] | {"expert_dtype": "fp4"}}, "fp4", "fp16"),
+        ({"quantization_config.json": {"quant_method": "exl3", "bits": 3.5}}, "fp4", "fp16"),
         (in_config("mxfp4"), "fp4", "fp16"),
         (in_config("gptq", bits=3), "fp4", "fp16"),
         (in_config("bitsandbytes", load_in_8bit=True, bnb_4bit_quant_type="fp4"), "fp8", "fp16"),
@@ -76,6 +78,8 @@ def test_bits_that_cannot_be_told_are_not_guessed(plan):
     write_model(plan, in_config("next-year"))
     assert "'next-year'" in (refusal := plan.error(model="model")) and "--precision" in refusal
     assert formats(plan(model="model", precision="fp4")) == ("fp4", "fp8")
+    plan.model(quantization_config={"scheme": "new"})
+    assert "--precision" in plan.error()
 
 
 def test_a_hub_id_whose_config_is_cached_already_still_gets_its_other_files(helixkv, plan):
@@ -122,7 +126,8 @@ def test_ids_for_more_tokens_and_for_the_reply(helixkv, plan):
     assert helixkv.json(*replay, "--trace-block-tokens=1024")["hit_tokens"] == 2048
     line = json.dumps({"input_length": 600, "output_length": 1000, "hash_ids": [1, 2, 3, 4]})
     (plan.directory / "trace.jsonl").write_text(f"{line}\n{line}\n")
-    assert helixkv.json(*replay)["hit_tokens"] == 512
+    assert "--trace-block-tokens" in helixkv.error(*replay)
+    assert helixkv.json(*replay, "--trace-block-tokens=512")["hit_tokens"] == 512
 
 
 @pytest.mark.parametrize(("unit", "per_second"), [("s", 1), ("ms", 10**3), ("us", 10**6), ("ns", 10**9)])
