@@ -51,10 +51,10 @@ typedef struct hx_store_options {
     uint64_t daily_write_bytes;           /* to the disk: no limit */
     bool attend_in_dram;                  /* sequences read blocks that are not on a device from DRAM, in place */
     bool no_io_uring;                     /* use the thread pool even where io_uring works */
+    bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     uint64_t max_blocks;                  /* in the index: 4 Mi */
     uint64_t dirty_bytes;                 /* waiting for the disk: 1 GiB */
     int64_t stall_ms;                     /* a drive that is silent for this long is quarantined: 10 s */
-    bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     const char *trace_path;               /* where to record requests */
     const hx_inspector *inspector;        /* only for kvstore/check.h: the directories are not changed, nor served */
     bool drops_missing;                   /* only for kvstore/drive_drop.h: what is missing is given up */
