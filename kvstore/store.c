@@ -195,7 +195,7 @@ hx_status hx_store_flush(hx_store *store, int64_t deadline_ns)
 void hx_store_evict_all(hx_store *store, hx_tier tier)
 {
     hx_monitor_lock(&store->lock);
-    hx_eviction_evict_all(store->index, tier);
+    hx_victims_evict_all(store->index, tier);
     hx_monitor_unlock(&store->lock);
 }
 

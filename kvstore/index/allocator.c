@@ -36,7 +36,7 @@ static hx_status keep_within_quota(hx_victim_scan *scan, const hx_tenant_usage *
             return HX_FAIL(HX_BUSY, "busy: all of this tenant's %s quota is leased; try again, or raise it", name);
         if (!victim)
             return HX_FAIL(HX_NO_SPACE, "the context is larger than this tenant's %s quota; raise it", name);
-        hx_eviction_evict(scan->index, victim, scan->tier);
+        hx_victim_evict(scan->index, victim, scan->tier);
     }
     return HX_OK;
 }
@@ -66,7 +66,7 @@ static hx_status take_part(const hx_alloc_request *alloc, hx_block_copy *copy, u
         hx_block *victim = hx_scan_next(&scan);
         if (!victim)
             return refuse(&scan);
-        hx_eviction_evict(index, victim, alloc->tier);
+        hx_victim_evict(index, victim, alloc->tier);
     }
     hx_block_copy_count_use(index, copy, bytes);
     return HX_OK;
@@ -120,7 +120,7 @@ static hx_status make_room(hx_index *index, const hx_namespace *space, const hx_
         scan.shortage = HX_LACKS_ENTRIES;
         hx_block *victim = hx_scan_next(&scan);
         if (victim && !victim->named) {
-            hx_eviction_count(index, victim, (hx_tier)tier);
+            hx_victim_count(index, victim, (hx_tier)tier);
             hx_index_delete(index, victim);
             return HX_OK;
         }

@@ -230,22 +230,22 @@ hx_block *hx_scan_next(hx_victim_scan *scan)
     return NULL;
 }
 
-void hx_eviction_count(hx_index *index, const hx_block *block, hx_tier tier)
+void hx_victim_count(hx_index *index, const hx_block *block, hx_tier tier)
 {
     index->counters->tiers[tier].evicted_blocks++;
     hx_block_space(index, block)->tenant->in[tier].evicted_blocks++;
 }
 
-void hx_eviction_evict(hx_index *index, hx_block *block, hx_tier tier)
+void hx_victim_evict(hx_index *index, hx_block *block, hx_tier tier)
 {
-    hx_eviction_count(index, block, tier);
+    hx_victim_count(index, block, tier);
     if (tier == HX_DISK)
         index->disk.drop(index->disk.context, block);
     else
         hx_block_copy_detach(index, block->in[tier]);
 }
 
-bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use)
+bool hx_victim_is_worth_more(const hx_chain *chain, size_t depth, hx_use use)
 {
     hx_index *index = chain->index;
     hx_tier tier = index->options->dram_bytes ? HX_DRAM : HX_DEVICE;
@@ -263,9 +263,9 @@ bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use)
     return victim && scan.policy == policy && hx_policy_prefers(policy, node_of(victim, tier), use);
 }
 
-void hx_eviction_evict_all(hx_index *index, hx_tier tier)
+void hx_victims_evict_all(hx_index *index, hx_tier tier)
 {
     hx_victim_scan scan = hx_scan_start(index, NULL, tier, NULL, false);
     for (hx_block *victim; (victim = hx_scan_next(&scan));)
-        hx_eviction_evict(index, victim, tier);
+        hx_victim_evict(index, victim, tier);
 }

@@ -37,13 +37,13 @@ hx_block *hx_scan_next(hx_victim_scan *scan);
 /* The same, among the asker's blocks. */
 hx_block *hx_scan_next_own(hx_victim_scan *scan);
 /* Takes the block's copy out of one tier. */
-void hx_eviction_evict(hx_index *index, hx_block *block, hx_tier tier);
+void hx_victim_evict(hx_index *index, hx_block *block, hx_tier tier);
 /* For a victim that is removed in another way. */
-void hx_eviction_count(hx_index *index, const hx_block *block, hx_tier tier);
+void hx_victim_count(hx_index *index, const hx_block *block, hx_tier tier);
 
-void hx_eviction_evict_all(hx_index *index, hx_tier tier);
+void hx_victims_evict_all(hx_index *index, hx_tier tier);
 
 /* Whether a put had better end before this block than evict for it. That happens only in a store without a disk. */
-bool hx_eviction_declines(const hx_chain *chain, size_t depth, hx_use use);
+bool hx_victim_is_worth_more(const hx_chain *chain, size_t depth, hx_use use);
 
 #endif

@@ -48,7 +48,7 @@ void hx_slot_range_give_up(hx_transfers *transfers, const read_job *owner, slot_
     hx_range rest = {part->next_layer, owner->end_layer - part->next_layer};
     part->next_layer = owner->end_layer;
     fail_moves(transfers, owner, part->moves, part->count, cause);
-    hx_load_queued(owner->load, rest, part->count);
+    hx_load_layers_ready(owner->load, rest, part->count);
 }
 
 static void pin_targets(disk_read *read)
@@ -180,7 +180,7 @@ static void complete_layers(hx_reader *reader, disk_read *read)
     if (status != HX_OK)
         fail_moves(reader->transfers, owner, part->moves, part->count, copied ? HX_NO_MEMORY : status);
     if (!copied)
-        hx_load_queued(owner->load, read->layers, part->count);
+        hx_load_layers_ready(owner->load, read->layers, part->count);
     if (!copied && read->copying)
         return; /* until the copy completes */
     unpin_targets(read);

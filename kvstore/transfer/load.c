@@ -170,7 +170,7 @@ void hx_load_release(hx_load *load)
     free(load);
 }
 
-void hx_load_queued(hx_load *load, hx_range layers, size_t moves)
+void hx_load_layers_ready(hx_load *load, hx_range layers, size_t moves)
 {
     hx_transfers *transfers = load->transfers;
     uint64_t mark = load->tier == HX_DEVICE ? ++transfers->last_mark : 0;
@@ -221,7 +221,7 @@ static hx_status start_batch(hx_load *load, hx_range layers)
     }
     hx_copy_layers(load->transfers, to_device ? HX_WRITE : HX_READ, layer_copies, count, batch_done, load);
     free(layer_copies);
-    hx_load_queued(load, layers, load->count);
+    hx_load_layers_ready(load, layers, load->count);
     hx_monitor_lock(load->transfers->lock);
     return HX_OK;
 }

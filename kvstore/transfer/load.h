@@ -53,8 +53,9 @@ void hx_load_cancel(hx_load *load);
 
 /* For whoever moves the bytes: a block will not arrive, and is no longer offered in the destination tier. */
 void hx_load_fail(hx_load *load, const hx_move *move);
-/* Without the lock: the copies of these layers of that many moves have been submitted, or never will be. */
-void hx_load_queued(hx_load *load, hx_range layers, size_t moves);
+/* Without the lock: these layers of that many moves may be waited on. They have been read from disk and verified, or
+ * their copies have been submitted, or they never will be. */
+void hx_load_layers_ready(hx_load *load, hx_range layers, size_t moves);
 /* With this thread's error as the cause. */
 void hx_load_fail_all(hx_load *load);
 /* Submits the copies of a load between memory tiers, letting go of the lock meanwhile. */

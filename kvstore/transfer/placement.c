@@ -63,7 +63,7 @@ hx_status hx_place_segment(hx_transfers *transfers, const hx_placing *placing, h
             return HX_BUSY;
         if (!victim)
             return scan.pinned ? HX_BUSY : HX_NO_SPACE;
-        hx_eviction_evict(transfers->index, victim, HX_DISK);
+        hx_victim_evict(transfers->index, victim, HX_DISK);
     }
 }
 
@@ -79,7 +79,7 @@ hx_status hx_place_within_quota(hx_transfers *transfers, const hx_namespace *spa
             return HX_BUSY;
         /* It does not wait for its readers, since all tenants' writes would wait with it. */
         if (victim)
-            hx_eviction_evict(transfers->index, victim, HX_DISK);
+            hx_victim_evict(transfers->index, victim, HX_DISK);
         else if (!--slots)
             return HX_NO_SPACE;
     }

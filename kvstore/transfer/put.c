@@ -155,7 +155,7 @@ static hx_status try_begin_block(hx_put *put)
     hx_slice_write write = slice_write_of(put);
     if (put->options.slice)
         return hx_block_copy_alloc_slice(&alloc, &write, &put->target);
-    if (lost_parent(put) || hx_eviction_declines(chain, put->depth, hx_tracker_use(chain, put->depth)))
+    if (lost_parent(put) || hx_victim_is_worth_more(chain, put->depth, hx_tracker_use(chain, put->depth)))
         return HX_NO_SPACE;
     return hx_block_copy_alloc(&alloc, &put->target);
 }
@@ -317,22 +317,8 @@ static hx_status finish_here(hx_put *put, hx_put_result *result_out)
     return status;
 }
 
-hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
+static void free_put(hx_put *put)
 {
-    hx_status status = put->remote ? transfers_of(put->chain)->remote->put_finish(put->remote, result_out)
-                                   : finish_here(put, result_out);
-    size_t blocks = hx_chain_blocks(put->chain);
-    if (status == HX_OK) /* other ranks may have yet to ask about the blocks that lack their slices */
-        hx_note_put(put->chain, HX_MIN(put->options.first_block, blocks),
-                    put->options.slice ? result_out->stored_blocks : blocks);
-    hx_put_abort(put);
-    return status;
-}
-
-void hx_put_abort(hx_put *put)
-{
-    if (!put)
-        return;
     hx_transfers *transfers = transfers_of(put->chain);
     if (put->remote) {
         transfers->remote->put_free(put->remote);
@@ -348,4 +334,22 @@ void hx_put_abort(hx_put *put)
     end_here(put);
     hx_monitor_unlock(transfers->lock);
     free(put);
+}
+
+hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
+{
+    hx_status status = put->remote ? transfers_of(put->chain)->remote->put_finish(put->remote, result_out)
+                                   : finish_here(put, result_out);
+    size_t blocks = hx_chain_blocks(put->chain);
+    if (status == HX_OK) /* other ranks may have yet to ask about the blocks that lack their slices */
+        hx_note_put(put->chain, HX_MIN(put->options.first_block, blocks),
+                    put->options.slice ? result_out->stored_blocks : blocks);
+    free_put(put);
+    return status;
+}
+
+void hx_put_abort(hx_put *put)
+{
+    if (put)
+        free_put(put);
 }

@@ -13,12 +13,12 @@
 
 /* In flight, unless one read is larger. Staged reads are kept smaller, so that their buffer stays in the CPU's
  * cache. */
-#define WINDOW_BYTES (32 * HX_MIB)
-#define STAGED_WINDOW_BYTES (8 * HX_MIB)
-#define PREFETCH_WINDOW_BYTES (8 * HX_MIB) /* what a read that somebody waits for may find ahead of it */
-#define TURN_BYTES (64 * HX_MIB)           /* after these, a long load lets the others go first */
+#define INFLIGHT_BYTES (32 * HX_MIB)
+#define STAGED_INFLIGHT_BYTES (8 * HX_MIB)
+#define PREFETCH_INFLIGHT_BYTES (8 * HX_MIB) /* what a read that somebody waits for may find ahead of it */
+#define TURN_BYTES (64 * HX_MIB)             /* after these, a long load lets the others go first */
 #define STAGING_BYTES (HX_MAX_BLOCK_BYTES + 2 * HX_MIB)
-enum { READS_A_WINDOW = 8 }; /* small layers are read together */
+enum { INFLIGHT_READS = 8 }; /* small layers are read together */
 
 static bool continues(const hx_move *move, const hx_move *first)
 {
@@ -72,12 +72,12 @@ void hx_reader_hurry(hx_load *load)
     pthread_mutex_unlock(&reader->mutex);
 }
 
-static uint64_t window_of(const slot_range *part)
+static uint64_t inflight_limit(const slot_range *part)
 {
-    return part->in_place ? WINDOW_BYTES : STAGED_WINDOW_BYTES;
+    return part->in_place ? INFLIGHT_BYTES : STAGED_INFLIGHT_BYTES;
 }
 
-/* False if it must wait for the window. */
+/* False if it must wait for reads in flight. */
 static bool ask(hx_reader *reader, read_job *owner, slot_range *part, hx_range layers)
 {
     disk_read wanted = {.reader = reader, .owner = owner, .part = part, .layers = layers};
@@ -89,9 +89,9 @@ static bool ask(hx_reader *reader, read_job *owner, slot_range *part, hx_range l
         wanted.bytes = hx_round_up(end, HX_DISK_ALIGNMENT) - wanted.start;
     }
     /* A load from several segments has them on several drives. */
-    uint64_t window = window_of(part) * HX_MIN(owner->count, reader->transfers->sizes.drive_count);
+    uint64_t limit = inflight_limit(part) * HX_MIN(owner->count, reader->transfers->sizes.drive_count);
     if (reader->inflight_bytes &&
-        reader->inflight_bytes + wanted.bytes > (owner->load->prefetch ? PREFETCH_WINDOW_BYTES : window))
+        reader->inflight_bytes + wanted.bytes > (owner->load->prefetch ? PREFETCH_INFLIGHT_BYTES : limit))
         return false;
     bool has_buffer = wanted.staged && hx_extents_take(&reader->staging->extents, wanted.bytes, &wanted.buffer);
     if (wanted.staged && !has_buffer && reader->inflight_bytes)
@@ -118,11 +118,11 @@ static uint32_t layers_at_once(const read_job *owner, const slot_range *part)
 {
     bool dense = 4 * part->count >= 3 * part->moves->segment->slots;
     size_t bytes = part->in_place ? part->count * owner->layer_bytes : part->layout.stripe_bytes;
-    size_t layers = dense || part->in_place ? HX_MAX(window_of(part) / READS_A_WINDOW / bytes, 1) : 1;
+    size_t layers = dense || part->in_place ? HX_MAX(inflight_limit(part) / INFLIGHT_READS / bytes, 1) : 1;
     return (uint32_t)HX_MIN(layers, owner->end_layer - part->next_layer);
 }
 
-/* False if the window is full. */
+/* False if enough is in flight. */
 static bool advance(hx_reader *reader, read_job *owner)
 {
     for (; owner->headers_asked < owner->count; owner->headers_asked++)
@@ -152,7 +152,7 @@ static void free_job(read_job *owner)
     free(owner);
 }
 
-/* Loads go in order of arrival, prefetches last. False if the window is full. */
+/* Loads go in order of arrival, prefetches last. False if enough is in flight. */
 static bool advance_jobs(hx_reader *reader, bool prefetches)
 {
     HX_LIST_EACH (link, &reader->jobs) {
@@ -222,7 +222,7 @@ hx_status hx_reader_start(hx_transfers *transfers, hx_reader **reader_out)
     hx_status status =
         hx_arena_open_dram(transfers->options->gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &reader->staging);
     if (status == HX_OK) {
-        hx_pages_touch(reader->staging->memory, HX_MIN(bytes, STAGED_WINDOW_BYTES));
+        hx_pages_touch(reader->staging->memory, HX_MIN(bytes, STAGED_INFLIGHT_BYTES));
         status = hx_thread_start("disk reader", serve, reader, &reader->thread);
     }
     if (status != HX_OK) {

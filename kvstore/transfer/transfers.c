@@ -28,7 +28,7 @@ static bool evict_one(void *context)
     hx_victim_scan scan = hx_scan_start(transfers->index, NULL, HX_DISK, NULL, false);
     hx_block *victim = hx_scan_next(&scan);
     if (victim)
-        hx_eviction_evict(transfers->index, victim, HX_DISK);
+        hx_victim_evict(transfers->index, victim, HX_DISK);
     return victim;
 }
 

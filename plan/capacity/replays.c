@@ -14,7 +14,7 @@ void hx_replays_free(hx_replays *replays)
 hx_replay_case hx_replays_case(const hx_site *site, const double sizes[HX_SITE_TIERS], hx_site_tier tier,
                                hx_compared_policy policy, double blocks)
 {
-    /* As in hx_eviction_declines: only the tier that puts land in may decline, and only with no disk below it. */
+    /* As in hx_victim_is_worth_more: only the tier that puts land in may decline, and only with no disk below it. */
     bool is_last = tier < HX_SITE_NVME && sizes[HX_SITE_NVME] == 0 && sizes[HX_SITE_POOL] == 0 &&
                    (tier == HX_SITE_DRAM || sizes[HX_SITE_DRAM] == 0);
     const hx_trace *trace = hx_site_trace(site, tier);

@@ -20,7 +20,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { RING_DEPTH = 128, POOL_THREADS = 8 };
+enum { RING_DEPTH = 128, BLOCKING_THREADS = 8 };
 
 typedef struct file_arena {
     hx_arena base;
@@ -37,7 +37,7 @@ typedef struct file_arena {
     int64_t heard_ns[HX_SYNC + 1]; /* when one last got further, or the first was submitted */
     bool closing;
     size_t thread_count;
-    pthread_t threads[POOL_THREADS];
+    pthread_t threads[BLOCKING_THREADS];
     hx_io_request requests[RING_DEPTH - 1]; /* the ring's */
 } file_arena;
 
@@ -91,7 +91,7 @@ static ssize_t perform(int fd, const hx_io_request *request)
     return result < 0 ? -errno : result;
 }
 
-static void *serve_pool(void *argument)
+static void *serve_blocking(void *argument)
 {
     file_arena *self = argument;
     bool closing;
@@ -279,8 +279,8 @@ static hx_status start(file_arena *self, const char *path, uint64_t bytes, bool 
     }
     self->has_ring = !no_io_uring && try_ring(self);
     self->base.method = methods[self->has_ring][try_direct(self->fd)];
-    for (; self->thread_count < (self->has_ring ? 1 : POOL_THREADS); self->thread_count++)
-        HX_TRY(hx_thread_start("disk io", self->has_ring ? serve_ring : serve_pool, self,
+    for (; self->thread_count < (self->has_ring ? 1 : BLOCKING_THREADS); self->thread_count++)
+        HX_TRY(hx_thread_start("disk io", self->has_ring ? serve_ring : serve_blocking, self,
                                &self->threads[self->thread_count]));
     return HX_OK;
 }
