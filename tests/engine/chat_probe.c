@@ -79,7 +79,8 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
     recording tape = {.events = json_array()};
     HX_TRY(hx_json_put(result, "events", tape.events));
     hx_reply_format format = {.calls = (hx_call_syntax)number_in(input, "calls"),
-                              .thinking = (hx_thinking)number_in(input, "thinking")};
+                              .thinking = (hx_thinking)number_in(input, "thinking"),
+                              .expects_reasoning = hx_json_flag(input, "switch", false)};
     hx_reply *decoder = NULL;
     HX_TRY(hx_reply_open(&(hx_reply_options){loaded->tokenizer, format, stops, MAX_STOPS, record, &tape, false},
                          &decoder));
@@ -91,6 +92,7 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
     json_object_set_new(result, "stopped_at", stopped ? json_integer((json_int_t)tape.tokens_taken) : json_null());
     tape.tokens_taken++;
     status = status == HX_OK ? hx_reply_end(decoder, stopped || hx_json_flag(input, "cut", false)) : status;
+    json_object_set_new(result, "met_stop", json_boolean(hx_reply_met_stop(decoder)));
     hx_reply_close(decoder);
     return status;
 }

@@ -51,7 +51,8 @@ def decode(build_dir: Path, tmp_path: Path) -> Decode:
 def parts_of(result: Json) -> tuple[str, str, list[tuple[str, str]]]:
     events = result["events"]
     for place in [i for i, event in enumerate(events) if event[1] == WAS_REASONING]:
-        events = [[event[0], REASONING, *event[2:]] for event in events[:place]] + events[place + 1 :]
+        earlier = [event if event[1] == CALL else [event[0], REASONING, *event[2:]] for event in events[:place]]
+        events = earlier + events[place + 1 :]
     calls = [event for event in events if event[1] == CALL]
     assert all(event[2] for event in events) and [event[4] for event in calls] == list(range(len(calls)))
     reasoning, content = ("".join(event[2] for event in events if event[1] == kind) for kind in (REASONING, CONTENT))
@@ -92,9 +93,13 @@ EXAMPLES = [
     (TAGGED, OPEN, f"<tool_call>{F}", ("", "", [F_CALL])),
     (TAGGED, OPEN, f"a{tagged(F)}Done.", ("a", "Done.", [F_CALL])),
     (TAGGED, OPEN, f"a{tagged(F)}\n</think>\n\n", ("a", "", [F_CALL])),
-    (TAGGED, OPEN, f"{tagged(G)} No: {tagged(F)}</think>", (f"{tagged(G)} No: ", "", [F_CALL])),
+    (TAGGED, OPEN, f"{tagged(G)} Then: {tagged(F)}</think>", (" Then: ", "", [G_CALL, F_CALL])),
     (TAGGED, OPEN, f"a {tagged(F)}</think>No need.", (f"a {tagged(F)}", "No need.", [])),
-    (TAGGED, OPEN, f"{tagged(F)}? No.</think>", (f"{tagged(F)}? No.", "", [])),
+    (TAGGED, OPEN, f"a\n{tagged(F)}\nThat does it.\n</think>", ("a\nThat does it.", "", [F_CALL])),
+    (BARE, OPEN, f"a\n<|python_tag|>{G}; {F}", ("a\n", "", [G_CALL, F_CALL])),
+    (BARE, OPEN, f"a<|python_tag|>{G}; {F} b</think>", ("a b", "", [G_CALL, F_CALL])),
+    (BARE, OPEN, f"a<|python_tag|>{G}</think>b", (f"a<|python_tag|>{G}", "b", [])),
+    (TAGGED, MAYBE, f"a{tagged(F)} b</think>c", ("a b", "c", [F_CALL])),
     (TAGGED, OPEN, 'Use <tool_call>{"a</think>b', ('Use <tool_call>{"a', "b", [])),
     (TAGGED, OPEN, f"Use <tool_call>{F}</think>b", (f"Use <tool_call>{F}", "b", [])),
     (TAGGED, OPEN, tagged('{"name": "f", "arguments": {"x": "</think>"}}'), ("", "", [("f", '{"x": "</think>"}')])),
@@ -128,6 +133,51 @@ def test_examples(decode: Decode) -> None:
             cases.append(([*pieces, END], {"calls": calls, "thinking": thinking}))
             expected.append(parts or ("", text, []))
     assert list(map(parts_of, decode(cases))) == expected
+
+
+MENTIONS = [
+    "Open it with <think>, and go on.",
+    "Close it with </think> at the end.",
+    "It goes between <think> and </think>.",
+    "Write <think>this</think> first.",
+    "Write `<think>a</think>` or `</think>`",
+    "So:\n```\n<think>\na\n</think>\n```\nThat is all.",
+]
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_a_reply_that_does_not_open_with_its_reasoning(decode: Decode, switch: bool) -> None:
+    examples = [
+        ("Ok <think>secret</think>Four.", ("Ok secret", "Four.", [])),
+        ("Ok <think>secret</think> Four.", ("Ok secret", " Four.", [])),
+        ("Ok <think>a </think> or\n</think>\n\nfour", ("Ok a </think> or", "four", [])),
+        (f"Ok <think>a{tagged(F)}</think>", ("Ok a", "", [F_CALL])),
+        (f"Ok <think>a{tagged(F)}</think>b", (f"Ok a{tagged(F)}", "b", [])),
+        (f"Sure.\n{tagged(F)}\n{tagged(G)}", ("", "Sure.", [F_CALL, G_CALL])),
+        *[(text, ("", text, [])) for text in MENTIONS],
+    ]
+    if switch:
+        examples.append((f"Maybe {tagged(F)} no.</think>Four.", (f"Maybe {tagged(F)} no.", "Four.", [])))
+        examples.append((f"So {tagged(F)} it is.\n</think>", ("So  it is.", "", [F_CALL])))
+    options = {"calls": TAGGED, "thinking": MAYBE, "switch": switch}
+    for split in (lambda data: [data], bytewise):
+        results = decode([(split(text.encode()), options) for text, _ in examples])
+        assert list(map(parts_of, results)) == [parts for _, parts in examples]
+        if switch:  # a stream could not take content back
+            sent = ["".join(event[2] for event in result["events"] if event[1] == CONTENT) for result in results]
+            assert sent == [parts[1] for _, parts in examples]
+
+
+def test_a_stop_string_waits_a_bounded_time_for_the_end_of_reasoning(decode: Decode) -> None:
+    options = {"calls": TAGGED, "thinking": MAYBE, "switch": True, "stops": ["Q:", "\n\n"]}
+    texts = ["So, Q: 2.\n\nHm.\n</think>\n\nFour. Q: 3", f"Four. Q: {tagged(F)}", "Four. Q:" + "x" * 5000, "x" * 5000]
+    results = decode([(bytewise(text.encode()), options) for text in texts])
+    assert [(parts_of(result), result["stopped_at"], result["met_stop"]) for result in results] == [
+        (("So, Q: 2.\n\nHm.", "Four. ", []), len(texts[0]) - 2, True),
+        (("", "Four. ", []), None, True),
+        (("", "Four. ", []), len("Four. Q:") + 4096, True),
+        (("", texts[3], []), None, False),
+    ]
 
 
 def test_reasoning_that_is_cut_short_gives_only_the_calls_that_it_ends_with(decode: Decode) -> None:
@@ -201,13 +251,14 @@ def test_plain_text_is_what_python_decodes_up_to_a_stop(decode: Decode, long: bo
 
 def test_tokens_make_no_difference_and_nothing_is_lost(decode: Decode, long: bool) -> None:
     rng = random.Random(3)
-    fragments = [*MARKERS, "<think>", "</tool_call>", tagged(F), F, G, F[:9], "<", "<tool", *'{}"\\;é \n\n\n']
+    fragments = [*MARKERS, "<think>", "</tool_call>", tagged(F), F, G, F[:9], "<", "<tool", *'{}"\\;é `\n\n\n']
     cases, texts = [], []
     for _ in range(10000 if long else 500):
         text = "".join(rng.choices(fragments, k=rng.randint(1, 9)))
         options = {
             "calls": rng.randrange(3),
             "thinking": rng.randrange(3),
+            "switch": rng.random() < 0.5,
             "stops": rng.choice([[], [], ["\n\n", "é<"]]),
         }
         texts.append((text, options))

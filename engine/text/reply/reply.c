@@ -8,18 +8,22 @@
 
 #include <stdlib.h>
 
+/* How far a reply runs past a stop string in text that may be reasoning, to see whether a </think> comes. */
+enum { MAX_LOOKAHEAD_TOKENS = 4096 };
+
 struct hx_reply {
     hx_reply_options options;
     hx_buffer unfinished; /* between tokens, the start of a character */
     hx_buffer characters;
     hx_stop_strings tag_stops, content_stops;
+    hx_stop_strings tentative_stops; /* the content's, in text that is not yet sorted */
+    size_t lookahead_tokens;
     hx_reply_parts parts;
 };
 
 static hx_status send_content(hx_reply *reply, hx_text text, bool last)
 {
-    hx_reply_event event = {.kind = HX_REPLY_CONTENT,
-                            .is_tentative = reply->options.format.expects_reasoning && reply->parts.may_be_reasoning};
+    hx_reply_event event = {.kind = HX_REPLY_CONTENT};
     HX_TRY(hx_stop_strings_pass(&reply->content_stops, text, last, &event.text));
     return event.text.size ? reply->options.on_event(reply->options.context, &event) : HX_OK;
 }
@@ -31,6 +35,14 @@ static hx_status take_part(void *context, const hx_reply_event *event)
         return send_content(reply, event->text, false);
     HX_TRY(send_content(reply, hx_text_from(""), true));
     return reply->content_stops.met ? HX_OK : reply->options.on_event(reply->options.context, event);
+}
+
+static hx_status add_stop(hx_reply *reply, hx_text stop)
+{
+    if (hx_reply_parts_has_marker(&reply->parts, stop))
+        return hx_stop_strings_add(&reply->tag_stops, stop);
+    HX_TRY(hx_stop_strings_add(&reply->content_stops, stop));
+    return reply->parts.may_be_reasoning ? hx_stop_strings_add(&reply->tentative_stops, stop) : HX_OK;
 }
 
 hx_status hx_reply_open(const hx_reply_options *options, hx_reply **reply_out)
@@ -47,8 +59,7 @@ hx_status hx_reply_open(const hx_reply_options *options, hx_reply **reply_out)
         if (hx_utf8_valid_bytes(stop) < stop.size)
             status = HX_FAIL(HX_INVALID, "stop[%zu] is not UTF-8; convert it", i);
         else if (stop.size)
-            status = hx_stop_strings_add(
-                hx_reply_parts_has_marker(&reply->parts, stop) ? &reply->tag_stops : &reply->content_stops, stop);
+            status = add_stop(reply, stop);
     }
     if (status == HX_OK)
         *reply_out = reply;
@@ -62,11 +73,19 @@ void hx_reply_close(hx_reply *reply)
     if (!reply)
         return;
     hx_reply_parts_free(&reply->parts);
+    hx_stop_strings_free(&reply->tentative_stops);
     hx_stop_strings_free(&reply->content_stops);
     hx_stop_strings_free(&reply->tag_stops);
     free(reply->characters.bytes);
     free(reply->unfinished.bytes);
     free(reply);
+}
+
+static hx_status bound_lookahead(hx_reply *reply, hx_text text)
+{
+    HX_TRY(hx_stop_strings_pass(&reply->tentative_stops, text, false, &text));
+    reply->lookahead_tokens += reply->tentative_stops.met && hx_reply_parts_is_tentative(&reply->parts);
+    return reply->lookahead_tokens > MAX_LOOKAHEAD_TOKENS ? hx_reply_parts_settle(&reply->parts) : HX_OK;
 }
 
 static hx_status pass(hx_reply *reply, hx_text piece, bool last)
@@ -78,7 +97,13 @@ static hx_status pass(hx_reply *reply, hx_text piece, bool last)
     HX_TRY(hx_utf8_repair(text, &reply->characters));
     hx_buffer_drop_front(&reply->unfinished, text.size);
     HX_TRY(hx_stop_strings_pass(&reply->tag_stops, hx_text_of(&reply->characters), last, &text));
-    return hx_reply_parts_add(&reply->parts, text);
+    HX_TRY(hx_reply_parts_add(&reply->parts, text));
+    return reply->parts.may_be_reasoning ? bound_lookahead(reply, text) : HX_OK;
+}
+
+bool hx_reply_met_stop(const hx_reply *reply)
+{
+    return reply->tag_stops.met || reply->content_stops.met;
 }
 
 hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out)
@@ -92,7 +117,7 @@ hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out)
     if (!piece.size || !(reply->options.shows_special_tokens || hx_reply_parts_has_marker(&reply->parts, piece)))
         piece.bytes = hx_tokenizer_piece(tokenizer, token, &piece.size);
     HX_TRY(pass(reply, piece, false));
-    *stopped_out = reply->tag_stops.met || reply->content_stops.met;
+    *stopped_out = hx_reply_met_stop(reply);
     return HX_OK;
 }
 

@@ -32,7 +32,7 @@ typedef enum hx_thinking {
 typedef struct hx_reply_format {
     hx_call_syntax calls;
     hx_thinking thinking;
-    bool expects_reasoning; /* with HX_THINKING_MAYBE: the template has a switch for it, which is on */
+    bool expects_reasoning; /* with HX_THINKING_MAYBE: its switch is on, so text waits for a possible </think> */
 } hx_reply_format;
 
 typedef enum hx_reply_kind {
@@ -74,5 +74,7 @@ void hx_reply_close(hx_reply *reply);
 hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out);
 /* Gives up what was held back. Call it once, however the reply ended; `cut_short` if the model had more to say. */
 hx_status hx_reply_end(hx_reply *reply, bool cut_short);
+/* Whether the reply was cut at a stop string. In text that may be reasoning, that may show only at hx_reply_end. */
+bool hx_reply_met_stop(const hx_reply *reply);
 
 #endif

@@ -22,6 +22,16 @@ static hx_reply_place content_start(const hx_reply_parts *parts)
     return parts->options.format.calls == HX_CALLS_BARE ? HX_AT_GAP : HX_IN_CONTENT;
 }
 
+static hx_reply_place text_place(const hx_reply_parts *parts)
+{
+    return parts->is_reasoning ? HX_IN_REASONING : HX_IN_CONTENT;
+}
+
+bool hx_reply_parts_is_tentative(const hx_reply_parts *parts)
+{
+    return parts->may_be_reasoning && parts->is_reasoning;
+}
+
 void hx_reply_parts_init(hx_reply_parts *parts, const hx_reply_options *options)
 {
     hx_thinking thinking = options->format.thinking;
@@ -71,7 +81,9 @@ static hx_status send_ready(hx_reply_parts *parts)
 {
     hx_text text = hx_text_of(&parts->ready);
     parts->ready.size = 0;
-    if (!parts->undecided.size)
+    if (parts->may_be_reasoning)
+        hx_mention_scan_text(&parts->mention, text);
+    if (!parts->undecided.size && !hx_reply_parts_is_tentative(parts))
         return send(parts, parts->is_reasoning ? HX_REPLY_REASONING : HX_REPLY_CONTENT, text);
     for (size_t i = 0; i < text.size; i++)
         parts->last_calls_begin = is_space(text.bytes[i]) ? parts->last_calls_begin : SIZE_MAX;
@@ -148,10 +160,21 @@ static hx_status seek(hx_reply_parts *parts, const char *const *markers, size_t 
 
 /* ---- Calls */
 
+static const char *call_marker(const hx_reply_parts *parts)
+{
+    static const char *const MARKERS[] = {[HX_CALLS_TAGGED] = "\n" HX_CALL, [HX_CALLS_BARE] = PYTHON_TAG};
+    return MARKERS[parts->options.format.calls];
+}
+
+static bool may_quote_calls(const hx_reply_parts *parts)
+{
+    return parts->is_reasoning && !parts->calls_are_meant;
+}
+
 /* The opening tag stays held, as text in case no call follows; but Llama's is never content. */
 static void begin_call(hx_reply_parts *parts)
 {
-    if (parts->options.format.calls == HX_CALLS_BARE)
+    if (parts->options.format.calls == HX_CALLS_BARE && !may_quote_calls(parts))
         parts->held.size = parts->settled_bytes;
     parts->object_begin = parts->settled_bytes = parts->held.size;
     parts->scan = (hx_call_scan){0};
@@ -174,7 +197,7 @@ static hx_status at_gap(hx_reply_parts *parts, char byte)
     match found = opens_object ? WHOLE : match_marker(parts, bare ? PYTHON_TAG : HX_CALL);
     if (found == WHOLE)
         begin_call(parts);
-    return opens_object ? step(parts, byte) : found == NO_MATCH ? go_back(parts, 0, HX_IN_CONTENT) : HX_OK;
+    return opens_object ? step(parts, byte) : found == NO_MATCH ? go_back(parts, 0, text_place(parts)) : HX_OK;
 }
 
 /* The call is the first `size` bytes that are held. The others are read again. */
@@ -186,17 +209,17 @@ static hx_status end_call(hx_reply_parts *parts, size_t size)
     if (!call)
         return abandon_call(parts, size);
     hx_status status = send_ready(parts);
-    if (status == HX_OK && parts->is_reasoning) {
+    parts->mention.last_byte = '\n'; /* a call is no part of a sentence */
+    if (status == HX_OK && may_quote_calls(parts)) {
         parts->last_calls_begin = HX_MIN(parts->last_calls_begin, parts->undecided.size);
         status = hx_buffer_append(&parts->undecided, parts->held.bytes, size);
     } else if (status == HX_OK) {
         event.call_index = parts->call_count++;
-        parts->may_be_reasoning = false;
         status = parts->options.on_event(parts->options.context, &event);
     }
     json_decref(call);
     hx_buffer_drop_front(&parts->held, size);
-    return status == HX_OK ? go_back(parts, 0, parts->is_reasoning ? HX_IN_REASONING : HX_AT_GAP) : status;
+    return status == HX_OK ? go_back(parts, 0, may_quote_calls(parts) ? HX_IN_REASONING : HX_AT_GAP) : status;
 }
 
 static hx_status in_call(hx_reply_parts *parts)
@@ -225,13 +248,13 @@ static hx_status after_call(hx_reply_parts *parts)
 
 /* ---- Reasoning and content */
 
-/* The undecided text is reasoning up to `first`, and from there on what follows the reasoning. */
+/* The undecided text is reasoning up to `first`, and from there on it is read again, at `place`. */
 static hx_status decide(hx_reply_parts *parts, size_t first, hx_reply_place place)
 {
     hx_buffer text = parts->undecided;
     first = HX_MIN(first, text.size);
     parts->undecided = (hx_buffer){0};
-    parts->is_reasoning = false;
+    parts->is_reasoning = place == HX_IN_REASONING;
     parts->place = place;
     return read_again(parts, text, first, send(parts, HX_REPLY_REASONING, (hx_text){text.bytes, first}));
 }
@@ -244,7 +267,10 @@ static hx_status at_opening(hx_reply_parts *parts)
         parts->is_reasoning = true;
         parts->may_be_reasoning = false;
     }
-    return found == NO_MATCH ? go_back(parts, 0, content_start(parts)) : HX_OK;
+    if (found != NO_MATCH)
+        return HX_OK;
+    parts->is_reasoning = parts->options.format.expects_reasoning;
+    return go_back(parts, 0, parts->is_reasoning ? HX_IN_REASONING : content_start(parts));
 }
 
 /* Drops newlines, and the tag that has just come, or that ended the prompt, if the model repeats it. */
@@ -261,42 +287,64 @@ static hx_status after_tag(hx_reply_parts *parts, const char *tag, hx_reply_plac
     return go_back(parts, 0, next);
 }
 
-static hx_status in_reasoning(hx_reply_parts *parts)
+/* A <think> after other text opens reasoning only if it is closed. */
+static hx_status take_late_opening(hx_reply_parts *parts)
 {
-    enum { CLOSING, CALL, MARKERS };
-    const char *markers[MARKERS] = {"\n" HX_THINK_END,
-                                    parts->options.format.calls == HX_CALLS_TAGGED ? "\n" HX_CALL : NULL};
-    size_t found;
-    HX_TRY(seek(parts, markers, MARKERS, &found));
-    if (found == CALL)
-        begin_call(parts);
-    if (found == CLOSING) {
-        HX_TRY(send_ready(parts));
-        parts->is_reasoning = false;
-        move_to(parts, HX_AFTER_REASONING);
-    }
-    return HX_OK;
+    parts->is_reasoning |= !parts->mention.in_code;
+    parts->mention.has_opening = true;
+    parts->opening_begin = parts->is_reasoning ? parts->undecided.size : SIZE_MAX;
+    return go_back(parts, parts->held.size, text_place(parts));
 }
 
-static hx_status in_content(hx_reply_parts *parts)
+static void drop_late_opening(hx_reply_parts *parts)
+{
+    size_t begin = parts->opening_begin, size = strlen(HX_THINK);
+    if (!parts->mention.has_opening || begin == SIZE_MAX)
+        return;
+    char *tag = (char *)parts->undecided.bytes + begin;
+    parts->undecided.size -= size;
+    memmove(tag, tag + size, parts->undecided.size - begin);
+    if (parts->last_calls_begin != SIZE_MAX)
+        parts->last_calls_begin -= size;
+}
+
+static hx_status take_stray_tag(hx_reply_parts *parts)
+{
+    if (hx_is_mention(&parts->mention, *(const char *)parts->held.bytes == '\n', unsettled(parts)))
+        return go_back(parts, parts->settled_bytes, text_place(parts));
+    drop_late_opening(parts);
+    parts->may_be_reasoning = parts->is_reasoning = false;
+    HX_TRY(parts->options.on_event(parts->options.context, &(hx_reply_event){.kind = HX_REPLY_WAS_REASONING}));
+    hx_buffer_drop_front(&parts->held, parts->settled_bytes);
+    return go_back(parts, 0, HX_AFTER_REASONING);
+}
+
+/* In reasoning or content. Once reasoning has ended, its tags are text. */
+static hx_status in_text(hx_reply_parts *parts)
 {
     enum { CALL, OPENING, CLOSING, MARKERS };
-    static const char *const CALL_MARKERS[] = {[HX_CALLS_TAGGED] = "\n" HX_CALL, [HX_CALLS_BARE] = PYTHON_TAG};
-    const char *markers[MARKERS] = {CALL_MARKERS[parts->options.format.calls],
-                                    parts->may_be_reasoning ? HX_THINK : NULL,
-                                    parts->may_be_reasoning ? HX_THINK_END : NULL};
+    const char *markers[MARKERS] = {call_marker(parts),
+                                    parts->may_be_reasoning && !parts->mention.has_opening ? HX_THINK : NULL,
+                                    may_quote_calls(parts)    ? "\n" HX_THINK_END
+                                    : parts->may_be_reasoning ? HX_THINK_END
+                                                              : NULL};
     size_t found;
     HX_TRY(seek(parts, markers, MARKERS, &found));
     if (found == CALL)
         begin_call(parts);
     if (found != OPENING && found != CLOSING)
         return HX_OK;
-    parts->may_be_reasoning = false;
-    if (found == OPENING) /* within an answer, both tags are text */
-        return go_back(parts, parts->held.size, HX_IN_CONTENT);
     HX_TRY(send_ready(parts));
-    move_to(parts, HX_AFTER_REASONING);
-    return parts->options.on_event(parts->options.context, &(hx_reply_event){.kind = HX_REPLY_WAS_REASONING});
+    if (found == OPENING)
+        return take_late_opening(parts);
+    if (parts->may_be_reasoning) {
+        parts->place = HX_AFTER_STRAY_TAG;
+        parts->settled_bytes = parts->held.size;
+    } else {
+        parts->is_reasoning = false;
+        move_to(parts, HX_AFTER_REASONING);
+    }
+    return HX_OK;
 }
 
 static hx_status step(hx_reply_parts *parts, char byte)
@@ -307,8 +355,8 @@ static hx_status step(hx_reply_parts *parts, char byte)
         return at_opening(parts);
     case HX_AT_REASONING_START:
         return after_tag(parts, HX_THINK, HX_IN_REASONING);
-    case HX_IN_REASONING:
-        return in_reasoning(parts);
+    case HX_AFTER_STRAY_TAG:
+        return hx_text_is(unsettled(parts), " ") ? HX_OK : take_stray_tag(parts);
     case HX_AFTER_REASONING:
         return after_tag(parts, HX_THINK_END, content_start(parts));
     case HX_AT_GAP:
@@ -318,7 +366,7 @@ static hx_status step(hx_reply_parts *parts, char byte)
     case HX_AFTER_CALL:
         return after_call(parts);
     default:
-        return in_content(parts);
+        return in_text(parts);
     }
 }
 
@@ -334,19 +382,36 @@ static hx_status release_held(hx_reply_parts *parts)
 {
     while (parts->place == HX_AFTER_CALL || (parts->place == HX_IN_CALL && parts->is_reasoning))
         HX_TRY(parts->place == HX_AFTER_CALL ? end_call(parts, parts->held.size) : abandon_call(parts, 0));
+    if (parts->place == HX_AFTER_STRAY_TAG)
+        HX_TRY(take_stray_tag(parts));
     if (parts->place == HX_AT_GAP && parts->call_count && parts->settled_bytes == parts->held.size)
         move_to(parts, HX_AT_GAP); /* separators after the last call */
     HX_TRY(go_back(parts, parts->held.size, parts->place));
     return send_ready(parts);
 }
 
-/* No answer has followed the reasoning, so the calls that it ends with were meant. If the model never closed it, the
- * first call did. */
+hx_status hx_reply_parts_settle(hx_reply_parts *parts)
+{
+    HX_TRY(go_back(parts, parts->held.size, parts->place));
+    HX_TRY(send_ready(parts));
+    parts->may_be_reasoning = false;
+    HX_TRY(decide(parts, 0, content_start(parts)));
+    return send_ready(parts);
+}
+
+/* No answer has followed the reasoning, so its calls were meant, and if the model never closed it, the first call did.
+ * In a reply that was cut short an answer might have come, so only the calls that it ends with count. */
 hx_status hx_reply_parts_end(hx_reply_parts *parts, bool cut_short)
 {
     HX_TRY(release_held(parts));
     if (!parts->undecided.size)
         return HX_OK;
-    HX_TRY(decide(parts, parts->is_reasoning && !cut_short ? 0 : parts->last_calls_begin, HX_IN_CONTENT));
+    parts->calls_are_meant = true;
+    if (hx_reply_parts_is_tentative(parts))
+        HX_TRY(hx_reply_parts_settle(parts));
+    else if (cut_short)
+        HX_TRY(decide(parts, parts->last_calls_begin, HX_IN_CONTENT));
+    else
+        HX_TRY(decide(parts, 0, parts->is_reasoning ? HX_IN_CONTENT : HX_IN_REASONING));
     return release_held(parts);
 }

@@ -5,11 +5,13 @@
 #define HX_ENGINE_TEXT_REPLY_REPLY_PARTS_H
 
 #include "engine/text/reply/reply_call.h"
+#include "engine/text/reply/reply_mention.h"
 
 typedef enum hx_reply_place {
     HX_AT_OPENING, /* where <think> may come */
     HX_AT_REASONING_START,
     HX_IN_REASONING,
+    HX_AFTER_STRAY_TAG, /* a </think> in a reply that did not open with <think> */
     HX_AFTER_REASONING,
     HX_AT_GAP, /* where a call may come, after nothing but separators */
     HX_IN_CONTENT,
@@ -26,10 +28,14 @@ typedef struct hx_reply_parts {
     hx_call_scan scan;
     size_t object_begin, object_end; /* in `held` */
     size_t call_count;
-    bool may_be_reasoning; /* the content so far, since no tag or call has come yet */
-    bool is_reasoning;     /* also inside a call that is written there */
-    /* The reasoning from its first whole call on. Only what follows shows whether its calls were meant or quoted. */
+    bool may_be_reasoning; /* the text so far: the reply did not open with <think>, but may yet write </think> */
+    bool is_reasoning;     /* also inside a call that is written there; with the above, it is only read as such */
+    bool calls_are_meant;  /* the reasoning is read again, since no answer followed it */
+    hx_mention_scan mention;
+    /* Text that only what follows can sort: reasoning from its first whole call on, which may be meant or quoted; and
+     * all that is only read as reasoning. */
     hx_buffer undecided;
+    size_t opening_begin;    /* in that, of the <think> that `mention` has seen */
     size_t last_calls_begin; /* in that, of the calls that only white space has followed; else SIZE_MAX */
 } hx_reply_parts;
 
@@ -41,6 +47,10 @@ void hx_reply_parts_free(hx_reply_parts *parts);
 bool hx_reply_parts_has_marker(const hx_reply_parts *parts, hx_text text);
 /* `text` is valid UTF-8. */
 hx_status hx_reply_parts_add(hx_reply_parts *parts, hx_text text);
+/* Whether text is held back because it is reasoning if a </think> follows, and otherwise the answer. */
+bool hx_reply_parts_is_tentative(const hx_reply_parts *parts);
+/* Takes such text for the answer. */
+hx_status hx_reply_parts_settle(hx_reply_parts *parts);
 hx_status hx_reply_parts_end(hx_reply_parts *parts, bool cut_short);
 
 #endif
