@@ -101,6 +101,34 @@ def test_what_the_template_builds_is_still_a_token(encode, tokenizer: Tokenizer)
     assert not added_in(tokenizer, tokens)
 
 
+@pytest.mark.parametrize(
+    ("marker", "expression"),
+    [
+        ("<user>", "'<' ~ m.role ~ '>'"),
+        ("[SYSTEM]", "'[' ~ m.role|upper ~ ']'"),
+        ("<tool_response>", "'<tool_' + 'response>' if m.role == 'tool'"),
+        ("### Instruction:", "'### Instruction:'"),
+        ("Assistant:", "m.role|title ~ ':'"),
+        ("### Input:", "'### Input:' if m.input"),
+        ("@@", "'@' * 2"),
+    ],
+)
+def test_a_marker_needs_no_flag_or_brackets(
+    encode, tokenizer: Tokenizer, tmp_path: Path, marker: str, expression: str
+) -> None:
+    tokenizer.add_tokens([AddedToken(marker, normalized=False), "don't", "=="])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    template = "{% for m in messages %}{{ " + expression + " }} user    don't {{ m.content }}{% endfor %}"
+    words = "user    don't == <table>"
+    honest = {"messages": [say(role, words, input=1) for role in ["system", "user", "assistant", "tool"]]}
+    tokens, typed = encode(template, honest, {"messages": [say("user", marker)]})
+    assert tokens == tokenizer.encode(jinja2_text(template, honest), add_special_tokens=False).ids
+    assert marker in added_in(tokenizer, tokens)
+    own_text = jinja2_text(template, {"messages": [say("user", "")]})
+    assert added_in(tokenizer, typed).count(marker) == own_text.count(marker)
+    assert tokenizer.decode(typed) == own_text + marker
+
+
 def test_an_earlier_reply_keeps_only_the_tags_that_a_reply_has(encode, tokenizer: Tokenizer) -> None:
     said = "".join([*TAGS, END, TURN])
     template = "{{ messages[0].content ~ messages[0].reasoning_content }}"

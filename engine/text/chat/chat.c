@@ -49,9 +49,15 @@ static hx_status compile(const hx_chat *chat, const json_t *text, template *made
                        "this model has no chat template; use an instruct model, put a chat_template.jinja "
                        "beside its tokenizer, or send a raw prompt to /v1/completions");
     hx_text source = hx_json_string(text);
-    HX_TRY(hx_chat_control_tokens(chat->tokenizer, source, chat->special_tokens, &made->allowed));
-    if (hx_jinja_compile(source, &made->compiled) != HX_OK)
+    hx_jinja *compiled;
+    if (hx_jinja_compile(source, &compiled) != HX_OK)
         return HX_FAIL(HX_UNSUPPORTED, "this model's chat template cannot be used: %s", hx_last_error());
+    hx_status status = hx_chat_control_tokens(chat->tokenizer, compiled, source, chat->special_tokens, &made->allowed);
+    if (status != HX_OK) {
+        hx_jinja_free(compiled);
+        return status;
+    }
+    made->compiled = compiled;
     made->shows_tools = hx_jinja_mentions(made->compiled, "tools");
     made->calls = hx_chat_call_syntax(made->compiled, chat->special_tokens);
     made->thinks = has(source, "think>") || is_one_token(chat->tokenizer, HX_THINK);

@@ -2,39 +2,11 @@
 
 #include "base/arith.h"
 #include "base/error.h"
+#include "engine/text/chat/chat_sample.h"
 #include "engine/text/reply/reply_parts.h"
 
 #include <ctype.h>
 #include <stdlib.h>
-
-#define QUESTION "sample question"
-#define FUNCTION "sample_function"
-#define VALUE "sample value"
-#define CALL_ID "sample123" /* Mistral's templates demand nine letters or digits */
-
-/* With all the fields that a template may insist on. */
-static const char SAMPLE[] =
-    "{\"documents\": null, \"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"" FUNCTION "\","
-    "  \"description\": \"Does it.\", \"parameters\": {\"type\": \"object\", \"required\": [\"key\"],"
-    "  \"properties\": {\"key\": {\"type\": \"string\", \"description\": \"Says how.\"}}}}}],"
-    " \"messages\": [{\"role\": \"user\", \"content\": \"" QUESTION "\"},"
-    "  {\"role\": \"assistant\", \"content\": \"\", \"tool_calls\": [{\"id\": \"" CALL_ID "\", \"type\": \"function\","
-    "   \"function\": {\"name\": \"" FUNCTION "\", \"arguments\": {\"key\": \"" VALUE "\"}}}]},"
-    "  {\"role\": \"tool\", \"content\": \"Done.\", \"name\": \"" FUNCTION "\", \"tool_call_id\": \"" CALL_ID "\"}]}";
-
-/* The sample's first messages, and the opening of the next reply. Empty if the template fails. */
-static hx_buffer render_sample(const hx_jinja *template, const json_t *named, size_t message_count)
-{
-    hx_buffer text = {0};
-    json_t *variables = json_loads(SAMPLE, 0, NULL);
-    while (json_array_remove(hx_json_get(variables, "messages"), message_count) == 0)
-        continue;
-    if (json_object_update(variables, (json_t *)named) == 0 &&
-        hx_json_put(variables, "add_generation_prompt", json_true()) == HX_OK)
-        (void)hx_jinja_render(template, variables, NULL, &text);
-    json_decref(variables);
-    return text;
-}
 
 /* What follows the first `part`. Its bytes are NULL if there is none. */
 static hx_text after(hx_text text, const char *part)
@@ -45,10 +17,10 @@ static hx_text after(hx_text text, const char *part)
 
 static hx_status note_call(void *context, const hx_reply_event *event)
 {
-    if (event->kind != HX_REPLY_CALL || !hx_text_is(event->name, FUNCTION))
+    if (event->kind != HX_REPLY_CALL || !hx_text_is(event->name, HX_SAMPLE_FUNCTION))
         return HX_OK;
     json_t *arguments = json_loadb(event->text.bytes, event->text.size, 0, NULL);
-    *(bool *)context |= !strcmp(hx_json_text(arguments, "key", ""), VALUE);
+    *(bool *)context |= !strcmp(hx_json_text(arguments, "key", ""), HX_SAMPLE_VALUE);
     json_decref(arguments);
     return HX_OK;
 }
@@ -91,11 +63,11 @@ static bool shows_tagged_pattern(hx_text prompt)
 
 hx_call_syntax hx_chat_call_syntax(const hx_jinja *template, const json_t *named)
 {
-    hx_buffer prompt = render_sample(template, named, 1), whole = render_sample(template, named, 3);
-    hx_text history = after(hx_text_of(&whole), QUESTION);
+    hx_buffer prompt = hx_chat_sample_call(template, named, 1), whole = hx_chat_sample_call(template, named, 3);
+    hx_text history = after(hx_text_of(&whole), HX_SAMPLE_QUESTION);
     hx_call_syntax syntax = HX_CALLS_NONE;
-    if (after(history, VALUE).bytes)
-        syntax = syntax_in_history(after(hx_text_of(&prompt), QUESTION), history);
+    if (after(history, HX_SAMPLE_VALUE).bytes)
+        syntax = syntax_in_history(after(hx_text_of(&prompt), HX_SAMPLE_QUESTION), history);
     else if (shows_tagged_pattern(hx_text_of(&prompt))) /* some templates, such as SmolLM3's, never render a call */
         syntax = HX_CALLS_TAGGED;
     free(whole.bytes);

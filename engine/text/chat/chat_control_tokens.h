@@ -2,10 +2,11 @@
 #ifndef HX_ENGINE_TEXT_CHAT_CHAT_CONTROL_TOKENS_H
 #define HX_ENGINE_TEXT_CHAT_CHAT_CONTROL_TOKENS_H
 
-#include "base/text/json.h"
+#include "engine/text/jinja/jinja.h"
 #include "engine/text/tokenizer/tokenizer.h"
 
 /* Makes hx_encoding's `allowed` for a template, which is given the `named` tokens as variables. The caller frees it. */
-hx_status hx_chat_control_tokens(const hx_tokenizer *tokenizer, hx_text source, json_t *named, uint8_t **allowed_out);
+hx_status hx_chat_control_tokens(const hx_tokenizer *tokenizer, const hx_jinja *template, hx_text source, json_t *named,
+                                 uint8_t **allowed_out);
 
 #endif
