@@ -96,7 +96,7 @@ bool hx_added_tokens_next(const hx_added_tokens *tokens, hx_added_scan *scan, hx
         const hx_added_token *token = longest_at(tokens->nodes.bytes, scan, begin, &end);
         /* Hugging Face searches on from here, and so also finds tokens within space that was swallowed. */
         scan->searched = end;
-        if (!token || (token->single_word && touches_word(text, begin, end)))
+        if (!token || token->stays_text || (token->single_word && touches_word(text, begin, end)))
             continue;
         if (token->strip_left)
             begin = start_of_space(text, begin, scan->consumed);

@@ -8,6 +8,7 @@ typedef struct hx_added_token {
     uint32_t id;
     bool single_word;             /* does not match beside a word character */
     bool strip_left, strip_right; /* swallows the white space on that side */
+    bool stays_text;              /* is found, which hides the tokens within it, but is left to BPE */
 } hx_added_token;
 
 /* Zeroed is empty. */

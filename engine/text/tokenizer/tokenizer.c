@@ -93,6 +93,7 @@ static hx_status load_added_token(hx_tokenizer *tokenizer, const json_t *descrip
     }
     hx_text text = {content, strlen(content)};
     bool special = hx_json_flag(description, "special", false);
+    token.stays_text = special && tokenizer->splits_special_tokens;
     HX_TRY(hx_vocabulary_add(&tokenizer->vocabulary, token.id, text, special));
     HX_TRY(hx_buffer_append(&tokenizer->added_ids, &token.id, sizeof token.id));
     if (!hx_json_flag(description, "normalized", !special))
@@ -108,6 +109,7 @@ static hx_status load_added_tokens(hx_tokenizer *tokenizer, json_t *root, json_t
         HX_TRY(hx_json_put(root, "added_tokens", json_array()));
     json_t *added = hx_json_get(root, "added_tokens"), *named = json_object();
     hx_buffer scratch = {0};
+    tokenizer->splits_special_tokens = hx_json_flag(config, "split_special_tokens", false);
     hx_status status = hx_tokenizer_config_add_tokens(config, added);
     for (size_t i = 0; i < json_array_size(added) && status == HX_OK; i++)
         status = load_added_token(tokenizer, json_array_get(added, i), spellings, &scratch);

@@ -7,17 +7,92 @@
 
 #define DECODER "added_tokens_decoder"
 #define OLD_IDS "added_tokens.json" /* the key for that file's object */
+#define EXTRA "extra_special_tokens"
+#define OLD_EXTRA "additional_special_tokens"
+#define NAMED_EXTRA "model_specific_special_tokens"
 
-static const char *const EXTRA_KEYS[] = {"extra_special_tokens", "additional_special_tokens"};
+/* EXTRA may be a list or an object. This leaves only a list there. */
+static hx_status move_named_extra(json_t *config)
+{
+    json_t *extra = hx_json_get(config, EXTRA);
+    if (!json_is_object(extra))
+        return HX_OK;
+    if (!json_is_object(hx_json_get(config, NAMED_EXTRA)))
+        HX_TRY(hx_json_put(config, NAMED_EXTRA, json_object()));
+    if (json_object_update(hx_json_get(config, NAMED_EXTRA), extra) != 0)
+        return HX_OUT_OF_MEMORY();
+    json_object_del(config, EXTRA);
+    return HX_OK;
+}
+
+/* The map's keys replace the config's, except that its list of EXTRA extends theirs. */
+static hx_status merge_map(json_t *config, json_t *map)
+{
+    json_t *extra = hx_json_get(config, EXTRA), *more = hx_json_get(map, EXTRA);
+    if (json_is_array(extra) && json_is_array(more)) {
+        if (json_array_extend(extra, more) != 0)
+            return HX_OUT_OF_MEMORY();
+        json_object_del(map, EXTRA);
+    }
+    return json_object_update(config, map) == 0 ? move_named_extra(config) : HX_OUT_OF_MEMORY();
+}
 
 static hx_status merge_older_files(const char *model_dir, json_t *config)
 {
     json_t *map = NULL, *ids = NULL;
     HX_TRY(hx_json_read_optional(model_dir, "special_tokens_map.json", &map));
-    if (map && json_object_update_new(config, map) != 0)
-        return HX_OUT_OF_MEMORY();
+    hx_status status = map ? merge_map(config, map) : HX_OK;
+    json_decref(map);
+    HX_TRY(status);
     HX_TRY(hx_json_read_optional(model_dir, OLD_IDS, &ids));
     return ids ? hx_json_put(config, OLD_IDS, ids) : HX_OK;
+}
+
+/* As AutoTokenizer chooses it. It does not trust the class that a Qwen 2 names. */
+static const char *class_of(const json_t *config, const json_t *model)
+{
+    const char *family = hx_json_text(model, "model_type", "");
+    bool is_qwen3 = !strcmp(family, "qwen3") || !strcmp(family, "qwen3_moe");
+    const char *fallback = hx_json_text(model, "tokenizer_class", is_qwen3 ? "Qwen2Tokenizer" : "");
+    return !strcmp(family, "qwen2") ? "Qwen2Tokenizer" : hx_json_text(config, "tokenizer_class", fallback);
+}
+
+/* Some classes of byte-level BPE have tokens that the files need not name. A null in the files turns one off. */
+static hx_status add_class_defaults(const char *model_dir, json_t *config)
+{
+    static const char END[] = "<|endoftext|>";
+    static const char *const KEYS[] = {"bos_token", "eos_token", "unk_token", "pad_token"};
+    static const struct {
+        const char *name, *tokens[HX_COUNT(KEYS)];
+    } CLASSES[] = {{"Qwen2Tokenizer", {NULL, END, END, END}},
+                   {"GPT2Tokenizer", {END, END, END, NULL}},
+                   {"GPTNeoXTokenizer", {END, END, END, "<|padding|>"}}};
+    json_t *model = NULL;
+    (void)hx_json_read_optional(model_dir, "config.json", &model); /* whoever loads the model reports a bad one */
+    hx_text name = hx_text_from(class_of(config, model));
+    hx_status status = HX_OK;
+    for (size_t i = 0; i < HX_COUNT(CLASSES); i++) {
+        if (!hx_text_starts(name, hx_text_from(CLASSES[i].name))) /* "Fast" may follow */
+            continue;
+        for (size_t key = 0; key < HX_COUNT(KEYS) && status == HX_OK; key++)
+            if (CLASSES[i].tokens[key] && !json_object_get(config, KEYS[key]))
+                status = hx_json_put(config, KEYS[key], json_string(CLASSES[i].tokens[key]));
+    }
+    json_decref(model);
+    return status;
+}
+
+static hx_status complete(const char *model_dir, json_t *config)
+{
+    json_t *extra = hx_json_get(config, EXTRA), *old = json_object_get(config, OLD_EXTRA);
+    if (old && !json_array_size(extra) && !json_object_size(extra)) {
+        HX_TRY(hx_json_put(config, EXTRA, json_incref(old)));
+        json_object_del(config, OLD_EXTRA);
+    }
+    HX_TRY(move_named_extra(config));
+    if (!hx_json_get(config, DECODER)) /* that key marks a config that needs no other file */
+        HX_TRY(merge_older_files(model_dir, config));
+    return add_class_defaults(model_dir, config);
 }
 
 hx_status hx_tokenizer_config_read(const char *model_dir, json_t **config_out)
@@ -25,10 +100,7 @@ hx_status hx_tokenizer_config_read(const char *model_dir, json_t **config_out)
     json_t *config = NULL;
     HX_TRY(hx_json_read_optional(model_dir, "tokenizer_config.json", &config));
     config = config ? config : json_object();
-    if (!config)
-        return HX_OUT_OF_MEMORY();
-    /* That key marks a config that needs no other file. */
-    hx_status status = hx_json_get(config, DECODER) ? HX_OK : merge_older_files(model_dir, config);
+    hx_status status = config ? complete(model_dir, config) : HX_OUT_OF_MEMORY();
     if (status == HX_OK)
         *config_out = config;
     else
@@ -62,7 +134,7 @@ static hx_status add_named(json_t *holder, json_t *named)
 hx_status hx_tokenizer_config_named_tokens(json_t *config, json_t *named)
 {
     HX_TRY(add_named(config, named));
-    return add_named(hx_json_get(config, EXTRA_KEYS[0]), named);
+    return add_named(hx_json_get(config, NAMED_EXTRA), named);
 }
 
 typedef struct token_list {
@@ -96,13 +168,12 @@ static hx_status find_special(json_t *config, token_list *list)
     for (void *item = json_object_iter(config); item; item = json_object_iter_next(config, item))
         if (names_a_token(json_object_iter_key(item)))
             HX_TRY(note_special(list, json_object_iter_value(item)));
-    for (size_t key = 0; key < HX_COUNT(EXTRA_KEYS); key++) {
-        json_t *extra = hx_json_get(config, EXTRA_KEYS[key]);
-        for (size_t i = 0; i < json_array_size(extra); i++)
-            HX_TRY(note_special(list, json_array_get(extra, i)));
-        for (void *item = json_object_iter(extra); item; item = json_object_iter_next(extra, item))
-            HX_TRY(note_special(list, json_object_iter_value(item)));
-    }
+    json_t *named = hx_json_get(config, NAMED_EXTRA);
+    for (void *item = json_object_iter(named); item; item = json_object_iter_next(named, item))
+        HX_TRY(note_special(list, json_object_iter_value(item)));
+    json_t *extra = hx_json_get(config, json_object_get(config, EXTRA) ? EXTRA : OLD_EXTRA);
+    for (size_t i = 0; i < json_array_size(extra); i++)
+        HX_TRY(note_special(list, json_array_get(extra, i)));
     return HX_OK;
 }
 

@@ -13,7 +13,7 @@ struct hx_tokenizer {
     hx_added_tokens raw_tokens, normalized_tokens;
     hx_buffer added_ids;
     uint32_t eos_token; /* or HX_NO_TOKEN */
-    bool nfc;
+    bool nfc, splits_special_tokens;
     hx_pretokenizer *pretokenizer;
     bool has_template;
     hx_buffer leading_tokens, trailing_tokens;
