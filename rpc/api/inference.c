@@ -166,6 +166,7 @@ static hx_status run(token_reader *own, const hx_served_prompt *prompt)
     HX_TRY(hx_scheduler_submit(own->caller->model->scheduler, &own->request, &id));
     HX_TRY(follow(own, id));
     HX_TRY(own->reply ? hx_reply_end(own->reply, own->stopped || own->queue.outcome.finish != HX_FINISH_EOS) : HX_OK);
+    own->stopped = own->stopped || (own->reply && hx_reply_met_stop(own->reply));
     sync_with_pool(own, prompt,
                    hx_store_push); /* before the reply ends, since the next request may go to another server */
     return HX_OK;

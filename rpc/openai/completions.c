@@ -16,7 +16,6 @@ typedef struct answer {
     size_t tokens, characters, call_count;
     /* What has not been sent yet. */
     hx_buffer content, reasoning;
-    bool is_tentative; /* the content, so a stream holds it back */
     json_t *calls, *logprobs;
 } answer;
 
@@ -98,7 +97,7 @@ static hx_status send_unsent(answer *own, const char *finish_reason)
         HX_TRY(send_choices(own, json_pack("[{si s{ss ss} sn sn}]", "index", 0, "delta", "role", "assistant", "content",
                                            "", "logprobs", "finish_reason")));
     bool has_news = own->content.size || own->reasoning.size || own->calls || own->logprobs || finish_reason;
-    return has_news && !own->is_tentative ? send_choices(own, take_choice(own, finish_reason)) : HX_OK;
+    return has_news ? send_choices(own, take_choice(own, finish_reason)) : HX_OK;
 }
 
 static hx_status add_call(answer *own, const hx_reply_event *event)
@@ -125,7 +124,6 @@ static hx_status move_content_to_reasoning(answer *own)
 static hx_status on_event(void *context, const hx_reply_event *event)
 {
     answer *own = context;
-    own->is_tentative = event->is_tentative;
     if (event->kind == HX_REPLY_CALL)
         return add_call(own, event);
     if (event->kind == HX_REPLY_WAS_REASONING)
@@ -150,7 +148,6 @@ static hx_status conclude(answer *own, const hx_outcome *outcome)
     const char *reason = outcome->finish == HX_FINISH_LENGTH ? "length" : own->call_count ? "tool_calls" : "stop";
     if (!own->stream.on)
         return hx_api_reply(own->call, with(wrap(own, take_choice(own, reason)), "usage", usage_of(own, outcome)));
-    own->is_tentative = false;
     HX_TRY(send_unsent(own, NULL)); /* some clients read no text beside a finish_reason */
     HX_TRY(send_unsent(own, reason));
     if (own->stream.final_usage)

@@ -85,3 +85,21 @@ def test_reasoning_that_was_never_opened(helixkv: Binary, tiny_models: dict[str,
     assert (message.reasoning_content, message.content) == ("Hm.", "Yes.")
     assert streamed() == (["Hm.", "Yes."] if has_switch else ["", "Hm.\nYes."])
     assert streamed(ponder=True) == ["", "No way."]
+
+
+def test_stop_strings_where_reasoning_may_come_without_its_opening_tag(
+    helixkv: Binary, tiny_models: dict[str, Path]
+) -> None:
+    scripts: list[list[str | int]] = [
+        ["<|ponder|>", "So, Q: 2+2.", "</think>", "Four."],
+        ["<|say|>", "Five. Q:", " and", " so on"],
+    ]
+    model = write_scripted(tiny_models["qwen3"], helixkv.directory / "model", scripts)
+    (model / "chat_template.jinja").write_text("{# </think> #}{% if enable_thinking %}{% endif %}" + TEMPLATE)
+    served = serve_model(helixkv, model)
+    for ponder, limit, content in [(True, 9, "Four."), (False, 9, "Five. "), (False, 2, "Five. ")]:
+        options = {"stop": "Q:", "max_tokens": limit, "extra": {"chat_template_kwargs": {"ponder": ponder}}}
+        choice = served.chat(**options).choices[0]
+        assert (choice.message.content, choice.finish_reason) == (content, "stop")
+        choices = [chunk.choices[0] for chunk in served.chat(stream=True, **options)]
+        assert ("".join(each.delta.content or "" for each in choices), choices[-1].finish_reason) == (content, "stop")

@@ -49,7 +49,6 @@ typedef struct hx_reply_event {
     hx_text text;      /* never empty; for a call its arguments, a JSON object as the model wrote it */
     hx_text name;      /* of a call's function */
     size_t call_index; /* from 0 */
-    bool is_tentative; /* content where reasoning was expected, which HX_REPLY_WAS_REASONING may well follow */
 } hx_reply_event;
 
 typedef struct hx_reply_options {
