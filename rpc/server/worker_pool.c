@@ -19,7 +19,7 @@ typedef struct worker_pool worker_pool;
 /* One connection's calls in a worker pool. A call whose connection cannot be told has one to itself. */
 typedef struct client {
     hx_link link;
-    hx_address address;
+    const void *connection;
     size_t calls, running, stalled;
     int64_t admitted_ns;    /* its latest call */
     int64_t active_ns;      /* when one of them last started, stalled, went on or ended */
@@ -76,15 +76,15 @@ static bool is_frozen(const client *own)
     return own->stalled && hx_ms_since(own->active_ns) >= FROZEN_MS;
 }
 
-static client *join_client(worker_pool *own, const hx_address *address)
+static client *join_client(worker_pool *own, const void *connection)
 {
     client *found = NULL;
-    for (hx_link *link = own->clients.next; address && !found && link != &own->clients; link = link->next) {
+    for (hx_link *link = own->clients.next; connection && !found && link != &own->clients; link = link->next) {
         client *other = HX_CONTAINER(link, client, link);
-        found = other->address.port == address->port && !strcmp(other->address.host, address->host) ? other : NULL;
+        found = other->connection == connection ? other : NULL;
     }
     if (!found && (found = calloc(1, sizeof *found))) {
-        found->address = address ? *address : found->address;
+        found->connection = connection;
         hx_list_insert_before(&own->clients, &found->link);
     }
     if (!found)
@@ -326,7 +326,7 @@ static hx_status make_room(worker_pool *own, const client *newcomer, hx_call **r
     return HX_OK;
 }
 
-static hx_status enqueue(queued_call *call, const hx_address *address, hx_call **refused_out)
+static hx_status enqueue(queued_call *call, const void *connection, hx_call **refused_out)
 {
     worker_pool *own = call->workers;
     size_t body_bytes = call->admitted.body_bytes;
@@ -336,7 +336,7 @@ static hx_status enqueue(queued_call *call, const hx_address *address, hx_call *
         count_refusal(own);
         return HX_FAIL(HX_BUSY, "the bodies of open requests fill their share of memory; try again");
     }
-    if (!(call->client = join_client(own, address)))
+    if (!(call->client = join_client(own, connection)))
         return HX_OUT_OF_MEMORY();
     hx_status status = make_room(own, call->client, refused_out);
     if (status == HX_OK) {
@@ -360,14 +360,14 @@ static hx_status enqueue(queued_call *call, const hx_address *address, hx_call *
 
 hx_status hx_worker_pools_add(hx_worker_pools *all, size_t index, hx_admitted_call call)
 {
-    const hx_address *address = call.call ? hx_call_client_address(call.call) : NULL;
+    const void *connection = call.call ? hx_call_connection(call.call) : NULL;
     queued_call *added = malloc(sizeof *added);
     if (!added)
         return HX_OUT_OF_MEMORY();
     *added = (queued_call){.admitted = call, .workers = &all->pools[index]};
     hx_call *refused = NULL;
     pthread_mutex_lock(&all->mutex);
-    hx_status status = enqueue(added, address, &refused);
+    hx_status status = enqueue(added, connection, &refused);
     pthread_mutex_unlock(&all->mutex);
     if (status != HX_OK)
         free(added);

@@ -8,6 +8,7 @@
 #include "rpc/transport/stuck_socket.h"
 
 #include <assert.h>
+#include <grpc/grpc_security.h>
 #include <grpc/support/alloc.h>
 #include <stdlib.h>
 #include <string.h>
@@ -150,10 +151,12 @@ static void remember_peer(hx_call *call)
     gpr_free(uri);
 }
 
-const hx_address *hx_call_client_address(hx_call *call)
+/* Clients of a Unix socket have no address, but gRPC gives each connection one security context. */
+const void *hx_call_connection(const hx_call *call)
 {
-    remember_peer(call);
-    return call->knows_peer && !call->peer.is_unix ? &call->peer : NULL;
+    grpc_auth_context *context = grpc_call_auth_context(call->core);
+    grpc_auth_context_release(context); /* the call keeps it */
+    return context;
 }
 
 void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context)

@@ -97,8 +97,8 @@ hx_span hx_call_authorization(const hx_call *call);
 int64_t hx_call_deadline(const hx_call *call);
 /* The deadline for one step of work that starts now. */
 int64_t hx_call_step_deadline(const hx_call *call);
-/* NULL for a client of a Unix socket, which cannot be told from the others. Lives as long as the call. */
-const hx_address *hx_call_client_address(hx_call *call);
+/* The same for all calls of one connection, and no other's, while the call lives. NULL if it cannot be told. */
+const void *hx_call_connection(const hx_call *call);
 
 /* Called on the call's thread: with `stalled` for every HX_STALL_CHECK_MS that one send or receive waits for the
  * client, and without it after such a wait and at each pause. A failure ends the wait or the pause, and so the call. */

@@ -214,6 +214,7 @@ def test_processes_wait_for_the_lock_and_share_one_download(resolve, hub, cache)
 
 
 @pytest.mark.parametrize("form", ["seconds", "date"])
+@pytest.mark.plain_only
 def test_a_download_waits_as_long_as_the_hub_asks(resolve, hub, form):
     hub.faults = [lambda: (429, {"Retry-After": 2 if form == "seconds" else formatdate(time.time() + 3, usegmt=True)})]
     result = resolve()

@@ -67,6 +67,7 @@ def plan(helixkv):
         ({"config.json": MODEL | {"compression_config": FOUR_BITS}}, "fp4", "fp16"),
     ],
 )
+@pytest.mark.sanitized_with(kv=["fp8"])
 def test_weights_and_kv_are_as_published(plan, files, weights, kv):
     write_model(plan, files)
     assert formats(plan(model="model")) == formats(plan(model="model/config.json")) == (weights, kv)

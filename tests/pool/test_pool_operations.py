@@ -147,6 +147,7 @@ def test_a_password_for_etcd_and_tokens_that_expire(pool):
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.plain_only
 def test_etcd_is_compacted_soon_unless_others_use_it(pool, is_shared):
     pool.peer_timeout_s = 1
     [node] = start(pool, 1)

@@ -93,7 +93,7 @@ def test_frozen_gets_lose_the_dram_that_others_need(helixkv, tmp_path_factory, u
     client.create(BLOCK_BYTES)
     for number in range(9):
         client.put(tokens_of(number), DATA, durable=True)
-    with frozen(server, window, 1, 8 if unix else 32, 8):
+    with frozen(server, window, 1, 32, 8):
         assert client.exact_prefix(tokens_of(8), DATA) == BLOCKS
         assert client.put(tokens_of(9), DATA, durable=True).stored_tokens == BLOCKS * BLOCK_TOKENS
 

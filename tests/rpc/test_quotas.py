@@ -185,6 +185,7 @@ def pin_the_most(client: Client, pin: str) -> None:
 @pytest.mark.parametrize("other_quota", [None, "6MiB"])
 @pytest.mark.parametrize("crowd", [leave_slices, scatter_pins, pin_the_most])
 @pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.sanitized_with(other_quota=[None])
 def test_a_tenant_gets_all_of_its_quota(helixkv: Binary, tier: str, crowd, other_quota: str | None) -> None:
     key, flags = tier.replace("device", "device_mem"), TIERS[tier][0]
     tenants = [tenant("a", **{key: other_quota} if other_quota else {}), tenant("b", **{key: "8MiB"})]
