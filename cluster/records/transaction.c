@@ -88,18 +88,21 @@ static hx_status commit_marked(const hx_node *node, marked_change *all)
                    all->change);
 }
 
-/* After a refusal: HX_EXISTS unless one of the two conditions above may have been its cause. */
-static hx_status check_refused_for_rebuild(const hx_node *node, const marked_change *all)
+/* After a refusal: HX_EXISTS if one of the caller's conditions was its cause. The rebuild's cannot tell, as the lock
+ * may have been released since. */
+static hx_status check_conditions(const hx_node *node, const char *change, const hx_etcd_condition *conditions,
+                                  size_t count)
 {
-    for (size_t i = all->condition_count - 2; i < all->condition_count; i++) {
+    for (size_t i = 0; i < count; i++) {
         hx_etcd_list found;
-        HX_TRY(hx_keys_read(node, all->change, all->conditions[i].key, &found));
-        bool holds = all->conditions[i].revision == (found.count ? found.entries->revision : 0);
+        HX_TRY(hx_keys_read(node, change, conditions[i].key, &found));
+        int64_t revision = found.count ? found.entries->revision : 0;
+        bool holds = conditions[i].revision == HX_ETCD_PRESENT ? revision > 0 : conditions[i].revision == revision;
         hx_etcd_list_free(&found);
         if (!holds)
-            return HX_OK;
+            return HX_FAIL(HX_EXISTS, "a key in etcd is not as it was expected to be");
     }
-    return HX_FAIL(HX_EXISTS, "a key in etcd is not as it was expected to be");
+    return HX_OK;
 }
 
 hx_status hx_keys_commit(const hx_node *node, const char *change, const hx_etcd_condition *conditions,
@@ -115,7 +118,7 @@ hx_status hx_keys_commit(const hx_node *node, const char *change, const hx_etcd_
         hx_status status = commit_marked(node, &all);
         if (status != HX_EXISTS)
             return status;
-        HX_TRY(check_refused_for_rebuild(node, &all));
+        HX_TRY(check_conditions(node, change, conditions, condition_count));
     } while (hx_now_ns() < deadline_ns && hx_canceller_pause(node->stopping, REBUILD_POLL_MS) == HX_OK);
     return HX_FAIL(HX_UNAVAILABLE, "cannot %s while a member rebuilds etcd's keys; try again", change);
 }
