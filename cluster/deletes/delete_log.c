@@ -78,6 +78,26 @@ static hx_status commit_next(hx_pool_deletes *deletes, log_append *job, int64_t 
     }
 }
 
+/* False if another is still appending at the deadline. */
+static bool begin_append(hx_pool_deletes *deletes, int64_t deadline_ns)
+{
+    hx_monitor_lock(&deletes->delete_log_lock);
+    while (deletes->is_appending && hx_monitor_wait(&deletes->delete_log_lock, deadline_ns))
+        continue;
+    bool began = !deletes->is_appending;
+    deletes->is_appending = true;
+    hx_monitor_unlock(&deletes->delete_log_lock);
+    return began;
+}
+
+static void end_append(hx_pool_deletes *deletes)
+{
+    hx_monitor_lock(&deletes->delete_log_lock);
+    deletes->is_appending = false;
+    hx_monitor_wake(&deletes->delete_log_lock);
+    hx_monitor_unlock(&deletes->delete_log_lock);
+}
+
 hx_status hx_delete_log_append(hx_pool_deletes *deletes, const char *change, const hx_etcd_condition *conditions,
                                size_t condition_count, int64_t deadline_ns, Helixkv__Internal__ForgetRequest *request)
 {
@@ -88,11 +108,10 @@ hx_status hx_delete_log_append(hx_pool_deletes *deletes, const char *change, con
     HX_TRY(hx_secret_encrypt(deletes->node, &request->base, &job.entry));
     int64_t lease_end_ns = hx_deadline_in_ms(hx_node_lease_ms(deletes->node)),
             end_ns = HX_MIN(deadline_ns, lease_end_ns);
-    struct timespec end = {end_ns / 1000000000, end_ns % 1000000000};
     hx_status status;
-    if (pthread_mutex_clocklock(&deletes->delete_log_mutex, CLOCK_MONOTONIC, &end) == 0) {
+    if (begin_append(deletes, end_ns)) {
         status = commit_next(deletes, &job, end_ns);
-        pthread_mutex_unlock(&deletes->delete_log_mutex);
+        end_append(deletes);
     } else {
         status = HX_FAIL(HX_UNAVAILABLE, "cannot %s while other deletes wait for etcd; try again", change);
     }

@@ -9,8 +9,7 @@ hx_status hx_pool_deletes_open(const hx_node *node, hx_members *members, hx_dele
     hx_pool_deletes *deletes = malloc(sizeof *deletes);
     if (!deletes)
         return HX_OUT_OF_MEMORY();
-    *deletes = (hx_pool_deletes){
-        node, members, tracker, gc, contexts, namespaces, .delete_log_mutex = PTHREAD_MUTEX_INITIALIZER};
+    *deletes = (hx_pool_deletes){node, members, tracker, gc, contexts, namespaces, .delete_log_lock = HX_MONITOR_INIT};
     *deletes_out = deletes;
     return HX_OK;
 }

@@ -2,6 +2,7 @@
 #ifndef HX_CLUSTER_DELETES_PRIVATE_H
 #define HX_CLUSTER_DELETES_PRIVATE_H
 
+#include "base/monitor.h"
 #include "cluster/deletes/deletes.h"
 
 struct hx_pool_deletes {
@@ -11,7 +12,8 @@ struct hx_pool_deletes {
     hx_manifest_gc *gc;
     hx_pool_contexts *contexts;
     hx_pool_namespaces *namespaces;
-    pthread_mutex_t delete_log_mutex; /* held while a delete is numbered, so that this node's own do not compete */
+    hx_monitor delete_log_lock;
+    bool is_appending; /* while a delete is numbered, so that this node's own do not compete */
     hx_counter missed_deletes;
 };
 
