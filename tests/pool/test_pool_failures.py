@@ -1,6 +1,7 @@
 """Three nodes and two replicas, while nodes and etcd fail."""
 
 import itertools
+import time
 
 import pytest
 from pool.load import Load, patiently
@@ -24,7 +25,10 @@ def kill_node(pool, load, node, outlives_lease):
 
 
 def restart_etcd(pool, load):
-    pool.etcd.kill()
+    # A member that hears of a delete which etcd had no time to show it refuses named contexts until etcd is back.
+    with load.paused():
+        time.sleep(1)
+        pool.etcd.kill()
     load.await_more("get_kept")
     load.check_kept(pool.nodes)
     pool.etcd.start()

@@ -163,8 +163,8 @@ class Engine:
         while request.num_computed_tokens < computed_tokens:
             assert time.monotonic() < deadline, "the request never got so far"
             time.sleep(0 if self._step() else 0.002)
-        while self.scheduler.get_kv_connector().has_pending_push_work() and request.num_output_tokens:
-            self._step()
+            for save in filter(None, self.worker.connector._worker._saves.values()):
+                save.result()  # so that the next step reports it, however slow the machine is
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
         return list(request.all_token_ids)
 
