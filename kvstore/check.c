@@ -11,13 +11,13 @@ hx_status hx_store_check(const char *const *data_dirs, bool rebuild_index, const
         options.data_dirs[i] = data_dirs[i];
     hx_store *store;
     HX_TRY(hx_store_open(&options, &store));
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = hx_disk_verify(store->disk, rebuild_index, totals_out);
     if (status == HX_OK) {
         totals_out->namespaces = store->names.count;
         totals_out->contexts = hx_contexts_verify(store->contexts);
     }
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     hx_store_close(store);
     return status;
 }

@@ -14,7 +14,7 @@ hx_status hx_store_delete_marked(hx_store *store, const hx_key *digest, const hx
     for (size_t i = 0; i < deletion->count; i++)
         keys[i] = hx_key_of_mark(digest, &deletion->keys[i]);
     hx_status status = HX_OK;
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_namespace *space = hx_namespace_with_digest(&store->names, digest);
     if (space) {
         hx_delete_set set = {
@@ -24,7 +24,7 @@ hx_status hx_store_delete_marked(hx_store *store, const hx_key *digest, const hx
                      : hx_delete_blocks(store->transfers, &set, deletion->purge, deadline_ns, &(size_t){0});
         hx_namespace_release(space);
     }
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     free(keys);
     return status;
 }

@@ -15,11 +15,11 @@ static hx_status recover_remaining(const hx_data_dirs *dirs, uint32_t count, con
     options.disk_bytes = hx_store_default_disk_bytes(options.data_dirs);
     hx_store *store;
     HX_TRY(hx_store_open(&options, &store));
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = hx_contexts_drop_short(store->contexts, &loss->contexts, &loss->kept_contexts);
     loss->blocks = store->counters.disk.lost_blocks;
     loss->bytes = store->counters.disk.lost_bytes;
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     hx_store_close(store);
     return status;
 }

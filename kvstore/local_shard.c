@@ -12,7 +12,7 @@
 #include <string.h>
 
 struct hx_shard_pin {
-    hx_monitor *lock;
+    hx_lock *lock;
     hx_index *index;
     hx_pins pins;
 };
@@ -24,11 +24,11 @@ hx_status hx_shard_pin_take(const hx_chain *shard, hx_tier tier, bool forced, hx
         return HX_OUT_OF_MEMORY();
     pin->lock = hx_chain_lock(shard);
     pin->index = shard->index;
-    hx_monitor_lock(hx_chain_lock(shard));
+    hx_lock_acquire(hx_chain_lock(shard));
     hx_status status = hx_pins_reserve(shard, tier, &pin->pins);
     if (status != HX_OK && forced)
         status = hx_pins_take(shard, HX_DISK, &pin->pins);
-    hx_monitor_unlock(hx_chain_lock(shard));
+    hx_lock_release(hx_chain_lock(shard));
     if (status == HX_OK)
         *pin_out = pin;
     else
@@ -40,24 +40,24 @@ void hx_shard_pin_release(hx_shard_pin *pin)
 {
     if (!pin)
         return;
-    hx_monitor_lock(pin->lock);
+    hx_lock_acquire(pin->lock);
     hx_pins_release(pin->index, &pin->pins);
-    hx_monitor_unlock(pin->lock);
+    hx_lock_release(pin->lock);
     free(pin);
 }
 
 void hx_local_shard_warm(const hx_chain *shard, hx_tier tier, int64_t deadline_ns)
 {
-    hx_monitor_lock(hx_chain_lock(shard));
+    hx_lock_acquire(hx_chain_lock(shard));
     hx_chain_warm(shard, tier, deadline_ns, NULL);
-    hx_monitor_unlock(hx_chain_lock(shard));
+    hx_lock_release(hx_chain_lock(shard));
 }
 
 bool hx_local_shard_is_pinned(hx_store *store, const hx_key *key)
 {
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     bool pinned = hx_pinned_tiers(store->index, key) != 0;
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     return pinned;
 }
 
@@ -88,9 +88,9 @@ hx_status hx_store_delete_keys(hx_store *store, const hx_key_list *list, bool pu
     hx_key *unpinned = malloc((list->count + 1) * sizeof *unpinned);
     if (!unpinned)
         return HX_OUT_OF_MEMORY();
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = delete_listed(store, list, unpinned, purge, deadline_ns, deleted_bits);
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     free(unpinned);
     return status;
 }
@@ -99,7 +99,7 @@ hx_status hx_store_delete_unpinned(hx_store *store, const char *tenant, bool pur
 {
     hx_namespace *spaces[HX_MAX_NAMESPACES];
     size_t count = 0;
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     HX_LIST_EACH (link, &store->names.list) {
         hx_namespace *space = HX_CONTAINER(link, hx_name, link)->space;
         if (!strcmp(space->spec.tenant, tenant))
@@ -110,6 +110,6 @@ hx_status hx_store_delete_unpinned(hx_store *store, const char *tenant, bool pur
         status = status == HX_OK ? hx_delete_unpinned(store->transfers, spaces[i], purge, false, deadline_ns) : status;
         hx_namespace_release(spaces[i]);
     }
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     return status;
 }

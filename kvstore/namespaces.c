@@ -23,9 +23,9 @@ static hx_status seek(hx_store *store, const char *tenant, const char *name, hx_
     hx_status status = hx_namespace_find(&store->names, tenant, name, space_out);
     if (status != HX_NOT_FOUND || !store->remote)
         return status;
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     store->remote->names.learn_namespaces(store->remote->cluster);
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     return hx_namespace_find(&store->names, tenant, name, space_out);
 }
 
@@ -94,7 +94,7 @@ static hx_status open_shard_space(hx_store *store, const hx_namespace *space, hx
 hx_status hx_store_create_own_namespace(hx_store *store, const char *name, const hx_namespace_spec *spec,
                                         int64_t deadline_ns)
 {
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_name *entry;
     hx_status status = hx_names_find(&store->names, spec->tenant, name, &entry) == HX_NOT_FOUND
                            ? check_room(store, spec->tenant)
@@ -103,7 +103,7 @@ hx_status hx_store_create_own_namespace(hx_store *store, const char *name, const
         status = add_name(store, name, spec);
     if (status == HX_OK)
         status = hx_writer_sync(store->transfers, false, deadline_ns);
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     return status;
 }
 
@@ -137,7 +137,7 @@ static hx_status remove_with_shard_space(hx_store *store, const char *tenant, co
 
 hx_status hx_store_delete_own_namespace(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns)
 {
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = hx_contexts_begin_change(store->contexts, deadline_ns);
     if (status == HX_OK) {
         status = remove_with_shard_space(store, tenant, name, deadline_ns);
@@ -145,7 +145,7 @@ hx_status hx_store_delete_own_namespace(hx_store *store, const char *tenant, con
     }
     if (status == HX_OK)
         status = hx_writer_sync(store->transfers, false, deadline_ns);
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     return status;
 }
 
@@ -169,18 +169,18 @@ static hx_namespace_info describe(const hx_store *store, const hx_namespace *spa
 hx_status hx_store_get_namespace(hx_store *store, const char *tenant, const char *name, hx_namespace_info *info_out)
 {
     hx_namespace *space;
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = seek(store, tenant, name, &space);
     if (status == HX_OK)
         *info_out = describe(store, space, name);
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     return status;
 }
 
 hx_status hx_store_list_own_namespaces(hx_store *store, const char *tenant, hx_namespace_info **infos_out,
                                        size_t *count_out)
 {
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_namespace_info *infos = calloc(store->names.count + 1, sizeof *infos);
     if (infos) {
         size_t count = 0;
@@ -192,7 +192,7 @@ hx_status hx_store_list_own_namespaces(hx_store *store, const char *tenant, hx_n
         *infos_out = infos;
         *count_out = count;
     }
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     return infos ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
@@ -208,13 +208,13 @@ hx_status hx_chain_create_from(hx_store *store, const char *tenant, const char *
                                const hx_chain_source *source, hx_chain **chain_out)
 {
     hx_namespace *space;
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = seek(store, tenant, namespace_name, &space);
     if (status == HX_OK && source->shard_parent)
         status = open_shard_space(store, space, &space);
     if (status == HX_OK)
         hx_namespace_hold(space);
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     HX_TRY(status);
     return hx_chain_open(store->transfers, space, namespace_name, source, chain_out);
 }

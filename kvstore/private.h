@@ -16,7 +16,7 @@
 #include "kvstore/transfer/transfers.h"
 
 struct hx_store {
-    hx_monitor lock;
+    hx_lock lock;
     hx_store_options options;
     hx_tenant_table tenants;
     hx_names names;

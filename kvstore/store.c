@@ -156,7 +156,7 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
     hx_store *store = malloc(sizeof *store);
     if (!store)
         return HX_OUT_OF_MEMORY();
-    *store = (hx_store){.lock = HX_MONITOR_INIT, .options = full};
+    *store = (hx_store){.lock = HX_LOCK_INIT, .options = full};
     hx_names_init(&store->names, &store->tenants);
     hx_status status = open_parts(store);
     if (status != HX_OK) {
@@ -194,9 +194,9 @@ hx_status hx_store_flush(hx_store *store, int64_t deadline_ns)
 
 void hx_store_evict_all(hx_store *store, hx_tier tier)
 {
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_victims_evict_all(store->index, tier);
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
 }
 
 hx_health hx_store_health(hx_store *store, hx_tier tier)

@@ -85,7 +85,7 @@ void hx_contexts_set(hx_contexts *contexts, hx_context *entry, const hx_context_
     entry->pins.space->tenant->context_file_bytes += entry->file_bytes;
     hx_disk_charge_metadata(contexts->disk, (int64_t)entry->file_bytes);
     if (entry->info.expires_unix_ms)
-        pthread_cond_signal(&contexts->thread_wake);
+        hx_wait_queue_wake_one(&contexts->thread_wake);
 }
 
 void hx_contexts_remove(hx_contexts *contexts, hx_context *entry)
@@ -120,9 +120,9 @@ hx_status hx_contexts_sync(hx_contexts *contexts)
     if (!contexts->unsynced)
         return HX_OK;
     HX_TRY(hx_path_format(&inside, "%s/.", contexts->dir.text));
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     hx_status status = hx_file_sync_name(inside.text);
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     HX_TRY(status);
     contexts->unsynced = false;
     hx_pins_release(contexts->index, &contexts->replaced);

@@ -24,7 +24,7 @@ typedef struct hx_context {
 
 struct hx_contexts {
     const hx_store_options *options;
-    hx_monitor *lock;
+    hx_lock *lock;
     hx_context_counters *counters;
     const hx_names *names;
     hx_index *index;
@@ -41,7 +41,7 @@ struct hx_contexts {
     bool unsynced;
     hx_pins replaced;
     pthread_t thread;
-    pthread_cond_t thread_wake;
+    hx_wait_queue thread_wake;
     bool has_thread, stopping;
 };
 
@@ -76,9 +76,9 @@ static inline bool is_served(const hx_contexts *contexts)
 
 static inline void free_chain(hx_contexts *contexts, hx_chain *chain)
 {
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     hx_chain_free(chain);
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
 }
 
 #endif

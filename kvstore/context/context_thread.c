@@ -71,21 +71,20 @@ static hx_status expire_one(hx_contexts *contexts)
 static void *serve(void *argument)
 {
     hx_contexts *contexts = argument;
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     while (!contexts->stopping) {
         hx_context *entry = next_due(contexts, true);
         int64_t sleep_ms = entry ? HX_MIN(ms_until_deletion(entry, read_clocks()), MAX_SLEEP_MS) : 0;
         if (entry && entry->cold) {
             warm(contexts, entry);
         } else if (!entry || sleep_ms > 0) {
-            hx_wait_until(&contexts->thread_wake, &contexts->lock->mutex,
-                          entry ? hx_deadline_in_ms(sleep_ms) : INT64_MAX);
+            hx_wait_queue_wait(&contexts->thread_wake, contexts->lock, entry ? hx_deadline_in_ms(sleep_ms) : INT64_MAX);
         } else if (expire_one(contexts) != HX_OK && !contexts->stopping) {
             hx_log(HX_LOG_WARNING, "an expired context is still on disk: %s", hx_last_error());
-            hx_wait_until(&contexts->thread_wake, &contexts->lock->mutex, hx_deadline_in_ms(RETRY_MS));
+            hx_wait_queue_wait(&contexts->thread_wake, contexts->lock, hx_deadline_in_ms(RETRY_MS));
         }
     }
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     return NULL;
 }
 
@@ -101,9 +100,9 @@ void hx_context_thread_stop(hx_contexts *contexts)
 {
     if (!contexts || !contexts->has_thread)
         return;
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     contexts->stopping = true;
-    pthread_cond_signal(&contexts->thread_wake);
-    hx_monitor_unlock(contexts->lock);
+    hx_wait_queue_wake_one(&contexts->thread_wake);
+    hx_lock_release(contexts->lock);
     pthread_join(contexts->thread, NULL);
 }

@@ -109,11 +109,10 @@ hx_status hx_contexts_open(const hx_context_setup *setup, hx_contexts **contexts
                               .names = setup->names,
                               .index = setup->index,
                               .transfers = setup->transfers,
-                              .disk = setup->disk,
-                              .thread_wake = PTHREAD_COND_INITIALIZER};
-    hx_monitor_lock(contexts->lock);
+                              .disk = setup->disk};
+    hx_lock_acquire(contexts->lock);
     hx_status status = contexts->disk ? load_all(contexts, hx_disk_first_dir(contexts->disk)) : HX_OK;
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     if (status == HX_OK)
         *contexts_out = contexts;
     else
@@ -161,11 +160,11 @@ void hx_contexts_close(hx_contexts *contexts)
 {
     if (!contexts)
         return;
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     while (contexts->count)
         hx_contexts_remove(contexts, contexts->sorted[contexts->count - 1]);
     hx_pins_release(contexts->index, &contexts->replaced);
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     free(contexts->sorted);
     free(contexts);
 }

@@ -14,7 +14,7 @@ typedef struct hx_context_counters {
 /* All is borrowed until the close. */
 typedef struct hx_context_setup {
     const hx_store_options *options;
-    hx_monitor *lock;
+    hx_lock *lock;
     hx_context_counters *counters;
     const hx_names *names;
     hx_index *index;

@@ -90,9 +90,9 @@ static hx_status save(hx_contexts *contexts, const hx_chain *chain, const hx_con
     hx_context *entry = hx_contexts_prepare(contexts);
     if (!entry)
         return HX_OUT_OF_MEMORY();
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     hx_status status = hx_context_file_write(path.text, record, chain->prefix.tokens, chain->prefix.salt);
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     if (status != HX_OK) {
         free(entry);
         return status;
@@ -127,11 +127,11 @@ static hx_status open_chain(hx_contexts *contexts, const hx_context_record *reco
 {
     hx_namespace *space;
     HX_TRY(hx_name_check("namespace", record->namespace_name));
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     hx_status status = hx_namespace_find(contexts->names, record->tenant, record->namespace_name, &space);
     if (status == HX_OK)
         hx_namespace_hold(space);
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     HX_TRY(status);
     hx_chain_source source = {record->tokens, record->token_count, .salt = record->tokens + record->token_count,
                               .salt_bytes = record->salt_bytes};
@@ -159,9 +159,9 @@ static hx_status open_record(hx_contexts *contexts, const char *path, hx_context
 
 hx_status hx_context_read(hx_contexts *contexts, const char *path, hx_context_record **record_out, hx_chain **chain_out)
 {
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     hx_status status = open_record(contexts, path, record_out, chain_out);
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     return status;
 }
 
@@ -191,9 +191,9 @@ hx_status hx_contexts_open_chain(hx_contexts *contexts, const char *tenant, cons
 {
 
     hx_context_record *record;
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     hx_status status = read_named(contexts, tenant, name, &record, chain_out);
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     HX_TRY(status);
     *info_out = hx_context_describe(record, hx_chain_spec(*chain_out));
     free(record);
@@ -220,7 +220,7 @@ hx_status hx_contexts_update(hx_contexts *contexts, const char *tenant, const ch
     hx_context_record *record = NULL;
     hx_chain *chain = NULL;
 
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     hx_status status = hx_contexts_begin_change(contexts, deadline_ns);
     if (status == HX_OK) {
         status = read_named(contexts, tenant, name, &record, &chain);
@@ -229,7 +229,7 @@ hx_status hx_contexts_update(hx_contexts *contexts, const char *tenant, const ch
     }
     if (status == HX_OK && pin)
         hx_chain_warm(chain, *pin, deadline_ns, NULL);
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     hx_chain_free(chain);
     free(record);
     return status;
@@ -252,9 +252,9 @@ hx_status hx_context_destroy(hx_contexts *contexts, hx_context *entry, bool purg
     hx_status status = hx_delete_blocks(contexts->transfers, &set, purge, deadline_ns, deleted_out);
     free(keys);
     HX_TRY(status);
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     status = hx_context_file_remove(path.text, purge);
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     HX_TRY(status);
     hx_contexts_remove(contexts, entry);
     return HX_OK;
@@ -264,7 +264,7 @@ hx_status hx_contexts_delete(hx_contexts *contexts, const char *tenant, const ch
                              int64_t deadline_ns, size_t *deleted_blocks_out)
 {
 
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     hx_status status = hx_contexts_begin_change(contexts, deadline_ns);
     if (status == HX_OK) {
         hx_context *entry;
@@ -272,7 +272,7 @@ hx_status hx_contexts_delete(hx_contexts *contexts, const char *tenant, const ch
         status = status == HX_OK ? hx_context_destroy(contexts, entry, purge, deadline_ns, deleted_blocks_out) : status;
         hx_contexts_end_change(contexts);
     }
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     return status;
 }
 
@@ -281,7 +281,7 @@ hx_status hx_contexts_begin_change(hx_contexts *contexts, int64_t deadline_ns)
     if (!contexts->disk)
         return HX_OK;
     while (contexts->changing)
-        if (!hx_monitor_wait(contexts->lock, deadline_ns))
+        if (!hx_lock_wait(contexts->lock, deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "other changes to named contexts did not finish before the deadline");
     contexts->changing = true;
     hx_status status = hx_contexts_sync(contexts);
@@ -293,7 +293,7 @@ hx_status hx_contexts_begin_change(hx_contexts *contexts, int64_t deadline_ns)
 void hx_contexts_end_change(hx_contexts *contexts)
 {
     contexts->changing = false;
-    hx_monitor_wake(contexts->lock);
+    hx_lock_wake(contexts->lock);
 }
 
 hx_status hx_contexts_clear_namespace(hx_contexts *contexts, const char *tenant, const char *namespace_name,
@@ -319,7 +319,7 @@ size_t hx_contexts_list(hx_contexts *contexts, const char *tenant, const char *a
 
     size_t count = 0;
 
-    hx_monitor_lock(contexts->lock);
+    hx_lock_acquire(contexts->lock);
     for (size_t i = hx_contexts_place(contexts, tenant, after); i < contexts->count && count < most; i++) {
         const hx_context *entry = contexts->sorted[i];
         if (strcmp(entry->pins.space->spec.tenant, tenant) != 0)
@@ -327,7 +327,7 @@ size_t hx_contexts_list(hx_contexts *contexts, const char *tenant, const char *a
         if (strcmp(entry->info.name, after) != 0 && !hx_context_has_expired(entry))
             infos_out[count++] = entry->info;
     }
-    hx_monitor_unlock(contexts->lock);
+    hx_lock_release(contexts->lock);
     return count;
 }
 

@@ -152,7 +152,7 @@ void hx_event_logs_detach(hx_event_logs *logs, const hx_name *name)
             detach(&logs->items[i]);
 }
 
-hx_status hx_event_logs_open(const hx_store_options *options, hx_monitor *lock, const hx_index *index,
+hx_status hx_event_logs_open(const hx_store_options *options, hx_lock *lock, const hx_index *index,
                              hx_event_logs **logs_out)
 {
     hx_event_logs *logs = malloc(sizeof *logs + options->event_log_count * sizeof(hx_event_log));

@@ -56,7 +56,7 @@ static void step(hx_event_log *log, hx_event_log_entry *entry, hx_changes *out)
 
 bool hx_event_log_take(hx_event_log *log, hx_changes *changes_out)
 {
-    hx_monitor_lock(log->lock);
+    hx_lock_acquire(log->lock);
     uint64_t drives = hx_index_offline_epoch(log->index);
     changes_out->cleared = log->must_restart || drives != log->offline_epoch;
     changes_out->block_tokens = log->space ? log->space->spec.block_tokens : 1;
@@ -70,13 +70,13 @@ bool hx_event_log_take(hx_event_log *log, hx_changes *changes_out)
     for (size_t i = 0; i < MAX_STEPS && changes_out->count < most && !hx_list_empty(&log->pending); i++)
         step(log, HX_CONTAINER(log->pending.next, hx_event_log_entry, pending), changes_out);
     bool more = !hx_list_empty(&log->pending);
-    hx_monitor_unlock(log->lock);
+    hx_lock_release(log->lock);
     return more;
 }
 
 void hx_event_log_restart(hx_event_log *log)
 {
-    hx_monitor_lock(log->lock);
+    hx_lock_acquire(log->lock);
     log->must_restart = true;
-    hx_monitor_unlock(log->lock);
+    hx_lock_release(log->lock);
 }

@@ -24,7 +24,7 @@ typedef struct hx_event_log_entry {
 struct hx_event_log {
     hx_block_observer observer;
     const hx_store_options *options;
-    hx_monitor *lock;
+    hx_lock *lock;
     const hx_index *index;
     hx_event_log_name name;
     hx_namespace *space; /* NULL while the name does not exist */

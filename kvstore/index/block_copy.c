@@ -98,7 +98,7 @@ void hx_block_copy_unpin(hx_index *index, hx_block_copy *copy)
     } else if (!is_cache(index, copy->tier)) {
         hx_block_copy_detach(index, copy);
     }
-    hx_monitor_wake(index->lock);
+    hx_lock_wake(index->lock);
 }
 
 void hx_index_prune(hx_index *index, hx_namespace *space, hx_block *block)

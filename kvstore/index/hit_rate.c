@@ -176,9 +176,9 @@ void hx_chain_begin_get(const hx_chain *chain, hx_range blocks, const hx_slice *
     own->counts = leads && blocks.count && (chain->is_shard || join_lookup(own, blocks, slice));
     if (chain->remote_only)
         return;
-    hx_monitor_lock(chain->index->lock);
+    hx_lock_acquire(chain->index->lock);
     hx_tracker_join(chain, leads && !blocks.first ? HX_ACCESS_READ : HX_ACCESS_READ_PART);
-    hx_monitor_unlock(chain->index->lock);
+    hx_lock_release(chain->index->lock);
 }
 
 /* Of ranges that are read in parallel, only the one in which the match ends counts the rest of the chain. */
@@ -186,9 +186,9 @@ static bool lies_past_match(const hx_chain *chain, size_t first_block)
 {
     if (!first_block || chain->uses_remote) /* in a pool, clients ask about no later range */
         return false;
-    hx_monitor_lock(chain->index->lock);
+    hx_lock_acquire(chain->index->lock);
     bool past = !hx_chain_block(chain, first_block - 1);
-    hx_monitor_unlock(chain->index->lock);
+    hx_lock_release(chain->index->lock);
     return past;
 }
 

@@ -69,7 +69,7 @@ static hx_status start(hx_index *index)
     return hx_block_table_init(index);
 }
 
-hx_status hx_index_open(const hx_store_options *options, hx_monitor *lock, const hx_tenant_table *tenants,
+hx_status hx_index_open(const hx_store_options *options, hx_lock *lock, const hx_tenant_table *tenants,
                         hx_index_counters *counters, hx_index **index_out)
 {
     hx_index *index = malloc(sizeof *index);

@@ -4,7 +4,7 @@
 #ifndef HX_KVSTORE_INDEX_INDEX_H
 #define HX_KVSTORE_INDEX_INDEX_H
 
-#include "base/monitor.h"
+#include "base/wait_queue.h"
 #include "kvstore/index/block.h"
 #include "kvstore/policy/history.h"
 #include "tiers/common/arena.h"
@@ -41,7 +41,7 @@ typedef struct hx_request_listener {
 
 /* ---- Without the lock, when no other thread uses the store. It borrows its arguments until the close. */
 
-hx_status hx_index_open(const hx_store_options *options, hx_monitor *lock, const hx_tenant_table *tenants,
+hx_status hx_index_open(const hx_store_options *options, hx_lock *lock, const hx_tenant_table *tenants,
                         hx_index_counters *counters, hx_index **index_out);
 void hx_index_set_disk(hx_index *index, const hx_disk_view *disk);
 void hx_index_set_request_listener(hx_index *index, hx_request_listener listener);

@@ -19,7 +19,7 @@ typedef struct hx_block_table {
 } hx_block_table;
 
 struct hx_index {
-    hx_monitor *lock;
+    hx_lock *lock;
     const hx_store_options *options;
     const hx_tenant_table *tenants;
     hx_index_counters *counters;

@@ -180,7 +180,7 @@ hx_status hx_catalog_flush(hx_disk *disk, bool durably)
     catalog->queued = (records){0};
     catalog->must_rewrite = false;
     disk->catalog_busy_ns = hx_now_ns();
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     hx_status status = !bytes  ? HX_OUT_OF_MEMORY()
                        : whole ? rewrite(catalog, bytes, size)
                                : append(catalog, bytes, size, durably);
@@ -192,7 +192,7 @@ hx_status hx_catalog_flush(hx_disk *disk, bool durably)
             hx_key_db_delete(disk->key_db, changes.items[i].segment.id);
     free(changes.items);
     free(bytes);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     catalog->must_rewrite = catalog->must_rewrite || status != HX_OK;
     hx_catalog_note(disk, status);
     return status;
@@ -209,9 +209,9 @@ void hx_catalog_mark_clean_stop(hx_disk *disk)
     char bytes[HX_MAX_ENCODED_RECORD];
     hx_record mark = {.type = HX_RECORD_SEGMENT, .segment = {.id = HX_CLEAN_STOP_ID, .offset = last_unchecked_id}};
     size_t size = encode(catalog, mark, bytes);
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     (void)append(catalog, bytes, size, false); /* without it, the next purge only has more to read */
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
 }
 
 hx_status hx_catalog_open(hx_disk *disk, const char *dir, uint64_t last_sequence)

@@ -123,9 +123,9 @@ static hx_status write_copies(hx_disk *disk, relocation *copies, size_t count)
     hx_status status = HX_OK;
     disk->copying = true;
     for (relocation *item = copies; item < copies + count && status == HX_OK; item++) {
-        hx_monitor_unlock(disk->lock);
+        hx_lock_release(disk->lock);
         item->status = write_copy(disk, item);
-        hx_monitor_lock(disk->lock);
+        hx_lock_acquire(disk->lock);
         note_failure(disk, item);
         status = item->status == HX_CORRUPT ? HX_OK : item->status;
     }

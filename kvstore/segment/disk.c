@@ -151,9 +151,9 @@ static hx_status recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limi
 
 hx_status hx_disk_recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes)
 {
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     hx_status status = recover(disk, pinned_bytes, pin_limit_bytes);
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     return status;
 }
 
@@ -171,7 +171,7 @@ static hx_status read_directories(hx_disk *disk, uint32_t count)
     return hx_recovery_read(disk, &disk->recovery);
 }
 
-hx_status hx_disk_open(const hx_store_options *options, hx_monitor *lock, hx_names *names, hx_disk_counters *counters,
+hx_status hx_disk_open(const hx_store_options *options, hx_lock *lock, hx_names *names, hx_disk_counters *counters,
                        hx_disk **disk_out)
 {
     uint32_t count = count_dirs(options->data_dirs);
@@ -208,9 +208,9 @@ void hx_disk_close(hx_disk *disk, bool served)
     if (!disk)
         return;
     hx_recovery_free(disk->recovery);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     hx_probe_finish(disk);
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     hx_watchdog_stop(disk);
     hx_catalog_close(disk);
     hx_segments_destroy(disk);

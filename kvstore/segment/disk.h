@@ -3,7 +3,7 @@
 #ifndef HX_KVSTORE_SEGMENT_DISK_H
 #define HX_KVSTORE_SEGMENT_DISK_H
 
-#include "base/monitor.h"
+#include "base/wait_queue.h"
 #include "kvstore/segment/counters.h"
 #include "kvstore/segment/owner.h"
 #include "kvstore/segment/segment.h"
@@ -18,7 +18,7 @@ typedef struct hx_disk_sizes {
 
 /* Locks the data directories, and adds the catalog's names. Changes nothing that a store has left there. It borrows its
  * arguments until the close. */
-hx_status hx_disk_open(const hx_store_options *options, hx_monitor *lock, hx_names *names, hx_disk_counters *counters,
+hx_status hx_disk_open(const hx_store_options *options, hx_lock *lock, hx_names *names, hx_disk_counters *counters,
                        hx_disk **disk_out);
 void hx_disk_set_owner(hx_disk *disk, const hx_disk_owner *owner);
 /* Once named contexts have pinned their blocks, which take `pinned_bytes` of at most `pin_limit_bytes`. Refuses if

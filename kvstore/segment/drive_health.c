@@ -16,7 +16,7 @@ static void announce_change(hx_disk *disk)
     disk->counters->quarantined_drives = count;
     disk->counters->degraded = count > 0;
     disk->owner.wake_writer(disk->owner.context);
-    hx_monitor_wake(disk->lock);
+    hx_lock_wake(disk->lock);
 }
 
 void hx_quarantine_begin(hx_disk *disk, hx_drive_fault *fault, hx_status status)

@@ -39,7 +39,7 @@ typedef struct hx_drive {
 enum { HX_SEGMENT_LISTS = 4 };
 
 struct hx_disk {
-    hx_monitor *lock;
+    hx_lock *lock;
     const hx_store_options *options;
     hx_names *names;
     hx_disk_counters *counters;

@@ -36,7 +36,7 @@ static void conclude(hx_disk *disk, probe *ended, hx_status status)
         hx_quarantine_end(disk, &drive->fault);
     }
     disk->owner.wake_writer(disk->owner.context);
-    hx_monitor_wake(disk->lock);
+    hx_lock_wake(disk->lock);
 }
 
 /* Without the lock. */
@@ -50,11 +50,11 @@ static void take_step(void *context, hx_status status)
         drive->arena->submit(drive->arena, operation, &piece, operation != HX_SYNC, take_step, own);
         return;
     }
-    hx_monitor_lock(drive->disk->lock);
+    hx_lock_acquire(drive->disk->lock);
     if (status != HX_OK)
         hx_quarantine_begin(drive->disk, &drive->fault, status);
     conclude(drive->disk, own, status);
-    hx_monitor_unlock(drive->disk->lock);
+    hx_lock_release(drive->disk->lock);
 }
 
 /* The system reports a lost write to only one sync, which must not be the probe's. */
@@ -82,9 +82,9 @@ static void start(hx_disk *disk, hx_drive *drive)
         return;
     }
     hx_watchdog_wake(disk);
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     take_step(own, HX_OK);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
 }
 
 void hx_probe_all(hx_disk *disk)
@@ -93,7 +93,7 @@ void hx_probe_all(hx_disk *disk)
         if (!hx_is_quarantined(&drive->fault) && !hx_is_quarantined(&disk->catalog_fault))
             start(disk, drive);
         while (drive->probing && !drive->fault.stalled)
-            hx_monitor_wait(disk->lock, INT64_MAX);
+            hx_lock_wait(disk->lock, INT64_MAX);
     }
 }
 
@@ -115,7 +115,7 @@ bool hx_probe_quarantined(hx_disk *disk, int64_t *wake_ns)
     if (probed) {
         (void)hx_catalog_flush(disk, true); /* which notes its result */
         disk->catalog_fault.probes_answered = asked;
-        hx_monitor_wake(disk->lock);
+        hx_lock_wake(disk->lock);
     }
     for (hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
         if (!drive->probing && is_due(disk, &drive->fault, wake_ns)) {
@@ -147,7 +147,7 @@ hx_status hx_probe_await_writable(hx_disk *disk, int64_t deadline_ns)
     uint64_t asked = ++disk->probes_asked;
     disk->owner.wake_writer(disk->owner.context);
     while (hx_disk_check_writable(disk) != HX_OK && !has_answered(disk, asked) &&
-           hx_monitor_wait(disk->lock, HX_MIN(deadline_ns, wait_ns)))
+           hx_lock_wait(disk->lock, HX_MIN(deadline_ns, wait_ns)))
         continue;
     hx_status status = hx_disk_check_writable(disk);
     return status == HX_OK ? HX_OK : HX_FAIL(status, "the disk takes no writes for now: %s", hx_last_error());
@@ -157,5 +157,5 @@ void hx_probe_finish(hx_disk *disk)
 {
     for (uint32_t i = 0; i < disk->drive_count; i++)
         while (disk->drives[i].probing || disk->drives[i].syncing)
-            hx_monitor_wait(disk->lock, INT64_MAX);
+            hx_lock_wait(disk->lock, INT64_MAX);
 }

@@ -88,9 +88,9 @@ static bool holds(hx_disk *disk, const hx_segment *segment, const hx_purge *job)
     hx_segment_header *header = (hx_segment_header *)bytes;
     hx_segment_record record = {
         .id = segment->id, .slots = segment->slots, .header_checksum = segment->header_checksum};
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     bool may = !hx_key_db_get(disk->key_db, &record, header) || lists_deleted_key(segment, header, job);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     return may;
 }
 
@@ -98,14 +98,14 @@ static hx_status overwrite_segment(hx_disk *disk, hx_segment *segment, int64_t d
 {
     HX_TRY(hx_empty_segment(disk, segment));
     while (segment->pins > 1 + segment->purge_pins) /* reads of the blocks that have moved */
-        if (!hx_monitor_wait(disk->lock, deadline_ns))
+        if (!hx_lock_wait(disk->lock, deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "reads from the disk did not finish before the deadline");
     HX_TRY(hx_catalog_flush(disk, false));
     size_t bytes = hx_segment_layout_of(&segment->space->spec, segment->slots).total_bytes;
     disk->counters->written_bytes += bytes;
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     hx_status status = hx_arena_erase(hx_segment_arena(disk, segment), segment->offset, bytes, true);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     return status;
 }
 
@@ -117,10 +117,10 @@ static hx_status zero_free_space(hx_disk *disk, hx_arena *drive)
     if (!holes)
         return HX_OUT_OF_MEMORY();
     hx_status status = hx_catalog_flush(disk, false);
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     for (size_t i = 0; i < count && status == HX_OK; i++)
         status = hx_arena_erase(drive, holes[i].offset, holes[i].bytes, false);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     free(holes);
     return status;
 }
@@ -167,8 +167,8 @@ hx_status hx_purge_prepare(hx_disk *disk, hx_purge *job)
     size_t count = job->set->depths.count;
     if (!(job->sorted = malloc(count * sizeof(hx_key))))
         return HX_OUT_OF_MEMORY();
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     qsort(memcpy(job->sorted, job->set->keys, count * sizeof(hx_key)), count, sizeof(hx_key), by_bytes);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     return HX_OK;
 }

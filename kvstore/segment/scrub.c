@@ -43,13 +43,13 @@ static hx_status read_and_examine(hx_disk *disk, const hx_segment *segment, find
     disk->counters->read_bytes += layout.total_bytes;
     disk->copying = true;
     hx_watchdog_wake(disk);
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     hx_status status = hx_arena_transfer(hx_segment_arena(disk, segment), HX_READ_FOR_WRITE,
                                          &(hx_piece){bytes, segment->offset, layout.total_bytes}, 1);
     if (status == HX_OK)
         *found_out = examine(segment, &layout, bytes);
     free(bytes);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     disk->copying = false;
     disk->counters->errors += status == HX_IO;
     return status;

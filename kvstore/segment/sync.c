@@ -8,13 +8,13 @@
 static void sync_done(void *context, hx_status status)
 {
     hx_drive *drive = context;
-    hx_monitor_lock(drive->disk->lock);
+    hx_lock_acquire(drive->disk->lock);
     drive->syncing = false;
     drive->sync_failed = drive->sync_failed || status != HX_OK;
     if (status != HX_OK)
         hx_quarantine_begin(drive->disk, &drive->fault, status);
-    hx_monitor_wake(drive->disk->lock);
-    hx_monitor_unlock(drive->disk->lock);
+    hx_lock_wake(drive->disk->lock);
+    hx_lock_release(drive->disk->lock);
 }
 
 hx_status hx_disk_sync(hx_disk *disk)
@@ -27,15 +27,15 @@ hx_status hx_disk_sync(hx_disk *disk)
         if (!included[i])
             continue;
         drive->syncing = true;
-        hx_monitor_unlock(disk->lock);
+        hx_lock_release(disk->lock);
         drive->arena->submit(drive->arena, HX_SYNC, NULL, 0, sync_done, drive);
-        hx_monitor_lock(disk->lock);
+        hx_lock_acquire(disk->lock);
     }
     hx_error failure = {HX_OK};
     for (uint32_t i = 0; i < disk->drive_count; i++) {
         hx_drive *drive = &disk->drives[i];
         while (included[i] && drive->syncing && !drive->fault.stalled)
-            hx_monitor_wait(disk->lock, INT64_MAX);
+            hx_lock_wait(disk->lock, INT64_MAX);
         if (included[i] && (drive->syncing || drive->sync_failed)) {
             drive->sync_failed = true;
             failure = drive->fault.cause;

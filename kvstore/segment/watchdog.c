@@ -13,7 +13,7 @@ enum { LOOKS_A_STALL = 20, SYNC_ALLOWANCE = 3 };
 
 struct hx_watchdog {
     pthread_t thread;
-    pthread_cond_t wake;
+    hx_wait_queue wake;
     bool asleep, stopping;
 };
 
@@ -27,7 +27,7 @@ static void judge(hx_disk *disk, hx_drive_fault *fault, bool stalled, const char
             HX_FAIL(HX_IO, "%s has not answered for over %g s", what, (double)disk->options->stall_ms / 1000));
     if (changed) {
         disk->owner.wake_writer(disk->owner.context);
-        hx_monitor_wake(disk->lock);
+        hx_lock_wake(disk->lock);
     }
 }
 
@@ -57,15 +57,15 @@ static void *watch(void *argument)
     hx_disk *disk = argument;
     hx_watchdog *own = disk->watchdog;
     int64_t period_ms = HX_MAX(disk->options->stall_ms / LOOKS_A_STALL, 1);
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     while (!own->stopping) {
         int64_t slept_ns = hx_now_ns();
-        hx_wait_until(&own->wake, &disk->lock->mutex, own->asleep ? INT64_MAX : hx_deadline_in_ms(period_ms));
+        hx_wait_queue_wait(&own->wake, disk->lock, own->asleep ? INT64_MAX : hx_deadline_in_ms(period_ms));
         /* If this thread is late too, the whole process was stopped, and the drives deserve another moment. */
         if (2 * hx_ms_since(slept_ns) < (double)disk->options->stall_ms)
             own->asleep = !look(disk);
     }
-    hx_monitor_unlock(disk->lock);
+    hx_lock_release(disk->lock);
     return NULL;
 }
 
@@ -74,7 +74,7 @@ void hx_watchdog_wake(hx_disk *disk)
     hx_watchdog *own = disk->watchdog;
     if (own && own->asleep) {
         own->asleep = false;
-        pthread_cond_signal(&own->wake);
+        hx_wait_queue_wake_one(&own->wake);
     }
 }
 
@@ -83,7 +83,7 @@ hx_status hx_watchdog_start(hx_disk *disk)
     hx_watchdog *own = disk->watchdog = malloc(sizeof *own);
     if (!own)
         return HX_OUT_OF_MEMORY();
-    *own = (hx_watchdog){.wake = PTHREAD_COND_INITIALIZER};
+    *own = (hx_watchdog){0};
     hx_status started = hx_thread_start("disk watchdog", watch, disk, &own->thread);
     if (started != HX_OK) {
         free(own);
@@ -97,10 +97,10 @@ void hx_watchdog_stop(hx_disk *disk)
     hx_watchdog *own = disk->watchdog;
     if (!own)
         return;
-    hx_monitor_lock(disk->lock);
+    hx_lock_acquire(disk->lock);
     own->stopping = true;
-    pthread_cond_signal(&own->wake);
-    hx_monitor_unlock(disk->lock);
+    hx_wait_queue_wake_one(&own->wake);
+    hx_lock_release(disk->lock);
     pthread_join(own->thread, NULL);
     free(own);
     disk->watchdog = NULL;

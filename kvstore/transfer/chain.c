@@ -17,9 +17,9 @@ hx_status hx_chain_open(hx_transfers *transfers, hx_namespace *space, const char
 {
     hx_routed_chain *routed = malloc(sizeof *routed);
     if (!routed) {
-        hx_monitor_lock(transfers->lock);
+        hx_lock_acquire(transfers->lock);
         hx_namespace_release(space);
-        hx_monitor_unlock(transfers->lock);
+        hx_lock_release(transfers->lock);
         return HX_OUT_OF_MEMORY();
     }
     *routed = (hx_routed_chain){{.index = transfers->index, .space = space, .is_shard = source->shard_parent != NULL},
@@ -39,10 +39,10 @@ void hx_chain_free(hx_chain *chain)
     if (!chain)
         return;
     hx_transfers *transfers = transfers_of(chain);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_tracker_leave(chain);
     hx_namespace_release(chain->space);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_prefix_destroy(&chain->prefix);
     free(route_of(chain));
 }
@@ -50,9 +50,9 @@ void hx_chain_free(hx_chain *chain)
 hx_match hx_chain_lookup(const hx_chain *chain)
 {
     hx_transfers *transfers = transfers_of(chain);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_match match = hx_chain_match(chain);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_chain_match_remote(chain, (hx_range){0, (uint32_t)hx_chain_blocks(chain)}, false, &match);
     return match;
 }
@@ -61,17 +61,17 @@ bool hx_chain_is_durable(const hx_chain *chain, bool trusted)
 {
     hx_transfers *transfers = transfers_of(chain);
     bool durable = true;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     for (size_t depth = 0; durable && depth < hx_chain_blocks(chain); depth++) {
         const hx_block *block = hx_chain_block(chain, depth);
         durable = block && block->segment && !hx_block_is_offline(transfers->index, block) &&
                   (hx_block_is_durable(transfers, block) || (trusted && hx_block_is_unverified(block)));
     }
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return durable;
 }
 
-hx_monitor *hx_chain_lock(const hx_chain *chain)
+hx_lock *hx_chain_lock(const hx_chain *chain)
 {
     return transfers_of(chain)->lock;
 }
@@ -95,8 +95,8 @@ hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge,
     if (chain->uses_remote)
         return transfers->remote->remove(transfers->cluster, chain, first_block, purge, deadline_ns,
                                          deleted_blocks_out);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = delete_from(chain, first_block, purge, deadline_ns, deleted_blocks_out);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }

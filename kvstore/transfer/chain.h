@@ -2,7 +2,7 @@
 #ifndef HX_KVSTORE_TRANSFER_CHAIN_H
 #define HX_KVSTORE_TRANSFER_CHAIN_H
 
-#include "base/monitor.h"
+#include "base/wait_queue.h"
 #include "kvstore/index/chain.h"
 #include "kvstore/schema/prefix.h"
 
@@ -23,6 +23,6 @@ hx_status hx_chain_delete(const hx_chain *chain, size_t first_block, bool purge,
 bool hx_chain_is_durable(const hx_chain *chain, bool trusted);
 
 /* Its store's, for the store's own parts. */
-hx_monitor *hx_chain_lock(const hx_chain *chain);
+hx_lock *hx_chain_lock(const hx_chain *chain);
 
 #endif

@@ -29,9 +29,9 @@ hx_status hx_deletion_tell(hx_transfers *transfers, const hx_deletion *deletion,
 
     if (!transfers->on_delete || !(deletion->count || deletion->everything))
         return HX_OK;
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_status status = transfers->on_delete(transfers->delete_context, deletion, deadline_ns);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     return status;
 }
 

@@ -20,7 +20,7 @@ static void transfer_done(void *context, hx_status status)
 static void fail_moves(hx_transfers *transfers, const read_job *owner, const hx_move *moves, size_t count,
                        hx_status cause)
 {
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     bool is_news = false, was_readable = false;
     for (const hx_move *move = moves; move < moves + count; move++) {
         is_news = is_news || (move->to && !move->to->failed);
@@ -38,7 +38,7 @@ static void fail_moves(hx_transfers *transfers, const read_job *owner, const hx_
     is_news = is_news && was_readable; /* one bad sector is no reason to quarantine a drive */
     if (is_news)
         hx_drive_note_failure(transfers->disk, moves->segment->drive, cause);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     if (is_news)
         hx_log(HX_LOG_WARNING, "%zu block%s on disk became a miss: %s", count, count == 1 ? "" : "s", hx_last_error());
 }
@@ -54,21 +54,21 @@ void hx_slot_range_give_up(hx_transfers *transfers, const read_job *owner, slot_
 static void pin_targets(disk_read *read)
 {
     hx_transfers *transfers = read->reader->transfers;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     for (uint32_t i = 0; i < read->part->count; i++)
         if ((read->targets[i] = read->part->moves[i].to))
             hx_block_copy_pin(transfers->index, read->targets[i]);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 static void unpin_targets(const disk_read *read)
 {
     hx_transfers *transfers = read->reader->transfers;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     for (uint32_t i = 0; i < read->part->count; i++)
         if (read->targets[i])
             hx_block_copy_unpin(transfers->index, read->targets[i]);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 /* Where the drive puts one layer of one move. */

@@ -63,9 +63,9 @@ hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_b
 {
     hx_transfers *transfers = transfers_of(chain);
     hx_load_request request = {chain, HX_DRAM, clip(chain, first_block, max_blocks), .deadline_ns = deadline_ns};
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = start(&request, lease_out);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -134,16 +134,16 @@ hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range
     const hx_namespace_spec *spec = &chain->space->spec;
     HX_TRY(hx_slice_check(spec, &(hx_slice){layers, {0, spec->kv_heads}}));
     blocks = clip(chain, blocks.first, blocks.count);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     if (chain->uses_remote && blocks.count && !is_here(chain, blocks.first)) {
-        hx_monitor_unlock(transfers->lock);
+        hx_lock_release(transfers->lock);
         hx_status status = start_fetch(chain, blocks, layers, lease_out);
         transfers->counters->room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
         return status;
     }
     blocks = window_of(chain, blocks, layers.count);
     hx_status status = start(&(hx_load_request){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns}, lease_out);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -179,9 +179,9 @@ hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_
         HX_TRY(lease->transfers->remote->await(lease->fetch, deadline_ns, &lease->fetched, &lease->readable));
         lease->arrived_layers = lease->layers.count;
     } else if (lease->arrived_layers < layers) {
-        hx_monitor_lock(lease->transfers->lock);
+        hx_lock_acquire(lease->transfers->lock);
         hx_status status = await_layers(lease, layers, deadline_ns);
-        hx_monitor_unlock(lease->transfers->lock);
+        hx_lock_release(lease->transfers->lock);
         HX_TRY(status);
     }
     *blocks_out = lease->readable;
@@ -231,9 +231,9 @@ void hx_lease_release(hx_lease *lease)
         free(lease);
         return;
     }
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     release(lease);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 static hx_status read_window(const hx_chain *chain, size_t depth, int64_t deadline_ns)
@@ -270,12 +270,12 @@ hx_status hx_chain_prefetch(const hx_chain *chain, hx_range blocks, hx_match *ma
     blocks = (hx_range){all.first, transfers->options->dram_bytes && !chain->remote_only ? all.count : 0};
     for (bool more = blocks.count > 0; more;) {
         hx_match match;
-        hx_monitor_lock(transfers->lock);
+        hx_lock_acquire(transfers->lock);
         hx_range window = window_of(chain, blocks, chain->space->spec.layers);
         (void)hx_load_prefix(&(hx_load_request){chain, HX_DRAM, window, .purpose = HX_TO_PREFETCH}, copies, &match);
         for (size_t i = 0; i < match.blocks; i++)
             hx_block_copy_unpin(transfers->index, copies[i]);
-        hx_monitor_unlock(transfers->lock);
+        hx_lock_release(transfers->lock);
         total.blocks += match.blocks;
         for (size_t tier = 0; tier < HX_TIERS; tier++)
             total.blocks_at[tier] += match.blocks_at[tier];

@@ -107,7 +107,7 @@ void hx_load_fail_all(hx_load *load)
     hx_log(HX_LOG_WARNING, "a copy between tiers failed: %s", hx_last_error());
     for (size_t i = 0; i < load->count; i++)
         hx_load_fail(load, &load->moves[i]);
-    hx_monitor_wake(load->transfers->lock);
+    hx_lock_wake(load->transfers->lock);
 }
 
 static void let_go(hx_transfers *transfers, hx_move *move)
@@ -165,7 +165,7 @@ void hx_load_release(hx_load *load)
         hx_histogram_observe(&transfers->counters->read_seconds[load->source], hx_now_ns() - load->asked_ns);
     add_to_timeline(load);
     transfers->counters->running_loads--;
-    hx_monitor_wake(transfers->lock);
+    hx_lock_wake(transfers->lock);
     free(load->moves);
     free(load);
 }
@@ -177,20 +177,20 @@ void hx_load_layers_ready(hx_load *load, hx_range layers, size_t moves)
     bool marked = true;
     for (uint32_t device = 0; mark && device < hx_device_count(transfers->options); device++)
         marked = marked && hx_arena_mark(hx_index_arenas(transfers->index, &(uint32_t){0})[device], mark) == HX_OK;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     if (!marked)
         hx_load_fail_all(load);
     for (hx_load_layer *layer = load->progress + layers.first; layers.count--; layer++)
         *layer = (hx_load_layer){layer->unqueued - moves, HX_MAX(layer->mark, mark)};
-    hx_monitor_wake(transfers->lock);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_wake(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 static void batch_done(void *context, hx_status status)
 {
     hx_load *load = context;
     hx_transfers *transfers = load->transfers;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     if (status != HX_OK)
         hx_load_fail_all(load);
     if (status != HX_OK && status != HX_NO_MEMORY) {
@@ -200,7 +200,7 @@ static void batch_done(void *context, hx_status status)
             load->moves[i].to->leaked = true;
     }
     hx_load_release(load);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 /* Some layers of a load between memory tiers. Lets go of the lock meanwhile. */
@@ -211,7 +211,7 @@ static hx_status start_batch(hx_load *load, hx_range layers)
     if (!layer_copies)
         return HX_OUT_OF_MEMORY();
     load->holders++;
-    hx_monitor_unlock(load->transfers->lock);
+    hx_lock_release(load->transfers->lock);
     size_t count = 0;
     for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
         char *host = hx_block_copy_address(load->transfers->index, to_device ? move->from : move->to, 0);
@@ -222,7 +222,7 @@ static hx_status start_batch(hx_load *load, hx_range layers)
     hx_copy_layers(load->transfers, to_device ? HX_WRITE : HX_READ, layer_copies, count, batch_done, load);
     free(layer_copies);
     hx_load_layers_ready(load, layers, load->count);
-    hx_monitor_lock(load->transfers->lock);
+    hx_lock_acquire(load->transfers->lock);
     return HX_OK;
 }
 
@@ -244,7 +244,7 @@ size_t hx_load_await_layer(hx_transfers *transfers, hx_block_copy *const *copies
         /* From disk, a layer is in DRAM once it is queued. From a device it is not. */
         if (!load || (layer != ALL_LAYERS && load->moves->segment && !load->progress[layer].unqueued))
             ready++;
-        else if (!hx_monitor_wait(transfers->lock, deadline_ns))
+        else if (!hx_lock_wait(transfers->lock, deadline_ns))
             break;
     }
     return ready;
@@ -261,7 +261,7 @@ hx_status hx_load_await_queued(hx_transfers *transfers, hx_block_copy *const *co
     *mark_out = 0;
     for (hx_block_copy *const *next = copies; next < copies + count; next++) {
         while (!(*next)->failed && (*next)->load && (*next)->load->progress[layer].unqueued)
-            if (!hx_monitor_wait(transfers->lock, deadline_ns))
+            if (!hx_lock_wait(transfers->lock, deadline_ns))
                 return HX_TIMEOUT;
         if ((*next)->failed)
             return HX_CORRUPT;

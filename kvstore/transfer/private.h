@@ -15,7 +15,7 @@
 
 struct hx_transfers {
     const hx_store_options *options;
-    hx_monitor *lock; /* wakes when room was made, or a load or a write got further */
+    hx_lock *lock; /* wakes when room was made, or a load or a write got further */
     hx_transfer_counters *counters;
     hx_disk_counters *disk_counters;
     hx_index *index;

@@ -50,7 +50,7 @@ static hx_status persist(const hx_put *put, size_t depth)
     hx_transfers *transfers = transfers_of(put->chain);
     while (!hx_writer_add(put->chain, depth, put->options.durable)) {
         hx_writer_hurry(transfers);
-        if (!hx_monitor_wait(transfers->lock, put->options.deadline_ns))
+        if (!hx_lock_wait(transfers->lock, put->options.deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
     }
     if (put->options.durable)
@@ -70,7 +70,7 @@ static hx_status start_here(hx_put *put)
 {
     const hx_chain *chain = put->chain;
     hx_transfers *transfers = transfers_of(chain);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = put->options.durable && transfers->disk
                            ? hx_probe_await_writable(transfers->disk, put->options.deadline_ns)
                            : HX_OK;
@@ -85,7 +85,7 @@ static hx_status start_here(hx_put *put)
         status = persist(put, depth);
     if (status != HX_OK)
         end_here(put);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -210,9 +210,9 @@ static hx_status end_block(hx_put *put)
 static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
 {
     hx_transfers *transfers = transfers_of(put->chain);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = step(put);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     put->cut_short = put->cut_short || status == HX_NO_SPACE;
     return status == HX_NO_SPACE ? HX_OK : status;
 }
@@ -306,12 +306,12 @@ static hx_status finish_here(hx_put *put, hx_put_result *result_out)
 {
     hx_transfers *transfers = transfers_of(put->chain);
     size_t stored = 0;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = settle(put, &stored);
     if (status == HX_OK && put->options.context)
         status = transfers->naming.commit(transfers->naming.context, put->chain, put->options.context, &put->pins,
                                           put->options.deadline_ns);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     if (status == HX_OK)
         *result_out = (hx_put_result){stored, put->new_blocks};
     return status;
@@ -325,14 +325,14 @@ static void free_put(hx_put *put)
         free(put);
         return;
     }
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     if (put->target) {
         hx_slice_write write = slice_write_of(put);
         hx_partial_abandon(&write, put->target);
         hx_block_copy_unpin(transfers->index, put->target);
     }
     end_here(put);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     free(put);
 }
 

@@ -143,9 +143,9 @@ static bool advance(hx_reader *reader, read_job *owner)
 static void free_job(read_job *owner)
 {
     hx_transfers *transfers = owner->load->transfers;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_load_release(owner->load);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_list_remove(&owner->link);
     for (size_t i = 0; i < owner->count; i++)
         free(owner->ranges[i].header);

@@ -115,7 +115,7 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     HX_TRY(grow(sequence, wanted + 1));
     sequence->recomputes = (!sequence->used || sequence->recomputes) && hx_chain_may_be_deleted(chain);
     wanted = sequence->recomputes ? 0 : wanted;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     bool others_load = transfers->counters->running_loads;
     sequence->used = true;
     sequence->room = room_for(chain);
@@ -137,7 +137,7 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     note_shortage(sequence);
     if (status == HX_BUSY)
         expect_room(sequence, others_load);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -196,7 +196,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     HX_TRY(grow(sequence, blocks));
     hx_status status = HX_OK;
     hx_wait_budget wait = {.deadline_ns = deadline_ns};
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     while (sequence->count < blocks) {
         status = hx_block_copy_alloc(&(hx_alloc_request){chain, sequence->count, HX_DEVICE, .holds_ancestors = true},
                                      &sequence->copies[sequence->count]);
@@ -212,7 +212,7 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
             break;
         }
     }
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -240,7 +240,7 @@ hx_status hx_sequence_poll(hx_sequence *sequence, uint32_t *layers)
     if (sequence->late && hx_lease_wait(sequence->late, 0, &(size_t){0}) == HX_TIMEOUT)
         return HX_BUSY;
     hx_sequence_drop_late(sequence);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     while (*layers < sequence->chain->space->spec.layers &&
            hx_load_await_queued(transfers, sequence->copies, sequence->loading, *layers, 0, &mark) == HX_OK)
         ++*layers;
@@ -248,7 +248,7 @@ hx_status hx_sequence_poll(hx_sequence *sequence, uint32_t *layers)
     hx_status status = whole == sequence->loading ? HX_OK : sequence->copies[whole]->failed ? HX_CORRUPT : HX_BUSY;
     if (status == HX_OK)
         sequence->loading = 0;
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -256,9 +256,9 @@ hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stre
 {
     hx_transfers *transfers = transfers_of(sequence->chain);
     uint64_t mark;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = hx_load_await_queued(transfers, sequence->copies, sequence->loading, layer, deadline_ns, &mark);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     if (status != HX_OK)
         return HX_FAIL(status, "a cached block is %s", status == HX_TIMEOUT ? "late" : "damaged");
     for (uint32_t device = 0; mark && device < hx_device_count(transfers->options); device++)
@@ -284,11 +284,11 @@ void hx_sequence_rewind(hx_sequence *sequence, int64_t deadline_ns)
     if (sequence->late)
         hx_sequence_lose(sequence, sequence->late_block);
     hx_sequence_drop_late(sequence);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     size_t whole = hx_load_await(transfers, sequence->copies, sequence->loading, deadline_ns);
     size_t good = HX_MIN(whole < sequence->loading ? whole : sequence->count, sequence->first_lost);
     sequence->first_lost = SIZE_MAX;
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_sequence_trim(sequence, good);
 }
 
@@ -296,9 +296,9 @@ void hx_sequence_trim(hx_sequence *sequence, size_t blocks)
 {
     hx_transfers *transfers = transfers_of(sequence->chain);
     hx_match *match = &sequence->match;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_sequence_keep_first(sequence, blocks);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     /* Eviction is leaf first, so the deepest blocks are the ones from the slowest tier. */
     for (int tier = HX_DISK; match->blocks > blocks; tier--) {
         size_t lost = HX_MIN(match->blocks - blocks, match->blocks_at[tier]);
@@ -333,7 +333,7 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
     sequence->known_tokens = global_tokens;
     if (!sequence->loading && !sequence->parked_tail && full == sequence->keyed)
         return;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     /* A step has read the whole prefix, so at most the news of its loads is still on its way. */
     hx_load_await(transfers, sequence->copies, sequence->loading, hx_deadline_in_ms(CALLBACK_PATIENCE_MS));
     sequence->loading = 0;
@@ -343,7 +343,7 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
     for (; sequence->keyed < full; sequence->keyed++)
         key_block(sequence, sequence->keyed);
     hx_sequence_write_behind(sequence);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 void hx_sequence_close(hx_sequence *sequence)
@@ -353,7 +353,7 @@ void hx_sequence_close(hx_sequence *sequence)
     hx_chain *chain = sequence->chain;
     hx_transfers *transfers = transfers_of(chain);
     hx_sequence_drop_late(sequence);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     if (sequence->used)
         hx_tracker_join(chain, HX_ACCESS_WRITE);
     hx_sequence_write_behind(sequence);
@@ -364,7 +364,7 @@ void hx_sequence_close(hx_sequence *sequence)
     hx_writer_end_chain(chain);
     hx_sequence_keep_first(sequence, 0);
     hx_sequence_drop_tail(sequence);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_chain_free(chain);
     free(sequence->copies);
     free(sequence);

@@ -145,9 +145,9 @@ hx_status hx_sequence_shed(hx_sequence *sequence, size_t blocks)
     hx_transfers *transfers = transfers_of(sequence->chain);
     if (sequence->loading)
         return HX_FAIL(HX_BUSY, "busy: the sequence is still loading");
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = shed(sequence, blocks);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -179,7 +179,7 @@ void hx_sequence_park(hx_sequence *sequence)
     const hx_chain *chain = sequence->chain;
     hx_transfers *transfers = transfers_of(chain);
     hx_sequence_drop_late(sequence);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     /* Without room for it, its few tokens are recomputed. */
     if (!sequence->parked_tail && sequence->known_tokens % chain->space->spec.block_tokens &&
         start_copy(chain, sequence->keyed, sequence->copies[sequence->keyed], &sequence->parked_tail) == HX_OK)
@@ -189,7 +189,7 @@ void hx_sequence_park(hx_sequence *sequence)
         hx_writer_end_chain(chain);
     }
     hx_sequence_keep_first(sequence, 0);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns)

@@ -97,7 +97,7 @@ hx_status hx_transfers_start(hx_transfers *transfers)
 
 static bool await_loads(hx_transfers *transfers, int64_t deadline_ns)
 {
-    while (transfers->counters->running_loads && hx_monitor_wait(transfers->lock, deadline_ns))
+    while (transfers->counters->running_loads && hx_lock_wait(transfers->lock, deadline_ns))
         continue;
     return !transfers->counters->running_loads;
 }
@@ -106,10 +106,10 @@ bool hx_transfers_stop(hx_transfers *transfers)
 {
     if (!transfers)
         return false;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     await_loads(transfers, INT64_MAX); /* their memory cannot be freed any sooner */
     hx_partials_expire(transfers->index, INT64_MAX);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     bool started = transfers->writer != NULL;
     hx_writer_stop(transfers);
     for (uint32_t i = 0; i < transfers->sizes.drive_count; i++)
@@ -124,11 +124,11 @@ void hx_transfers_close(hx_transfers *transfers)
 
 hx_status hx_transfers_flush(hx_transfers *transfers, int64_t deadline_ns)
 {
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_status status = hx_writer_sync(transfers, true, deadline_ns);
     if (status == HX_OK && !await_loads(transfers, deadline_ns))
         status = HX_FAIL(HX_TIMEOUT, "copies between tiers did not finish before the deadline");
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -139,11 +139,11 @@ hx_health hx_transfers_health(hx_transfers *transfers, hx_tier tier)
     if (!(tier == HX_DISK ? transfers->disk_counters->degraded
                           : tier == HX_DEVICE && transfers->counters->devices_degraded))
         return health;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     health.degraded =
         (tier == HX_DISK ? hx_disk_check_all(transfers->disk) : hx_error_restore(&transfers->device_fault)) != HX_OK;
     snprintf(health.cause, sizeof health.cause, "%s", health.degraded ? hx_last_error() : "");
     health.writable = tier != HX_DISK || hx_disk_check_writable(transfers->disk) == HX_OK;
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return health;
 }

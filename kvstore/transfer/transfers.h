@@ -35,7 +35,7 @@ typedef struct hx_naming_hooks {
 /* All is borrowed until the close. */
 typedef struct hx_transfer_setup {
     const hx_store_options *options;
-    hx_monitor *lock;
+    hx_lock *lock;
     hx_transfer_counters *counters;
     hx_disk_counters *disk_counters;
     hx_index *index;

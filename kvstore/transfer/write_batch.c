@@ -183,7 +183,7 @@ static void release_blocks(hx_transfers *transfers, hx_write_batch *batch, bool 
         }
         hx_block_copy_unpin(transfers->index, batch->sources[slot]);
     }
-    hx_monitor_wake(transfers->lock);
+    hx_lock_wake(transfers->lock);
 }
 
 void hx_write_batch_abandon(hx_transfers *transfers, hx_write_batch *batch)

@@ -17,7 +17,7 @@ enum { LINGER_MS = 500, MAX_OPEN_BATCHES = 256 };
 void hx_writer_wake(hx_transfers *transfers)
 {
     if (transfers->writer)
-        pthread_cond_signal(&transfers->writer->has_work);
+        hx_wait_queue_wake_one(&transfers->writer->has_work);
 }
 
 /* The queued batch that this block would continue. */
@@ -195,7 +195,7 @@ hx_status hx_writer_drain(hx_transfers *transfers, int64_t deadline_ns)
     hx_writer_wake(transfers);
     for (uint64_t ticket = writer->last_ticket;
          writer->recorded_ticket < ticket && hx_disk_check_unblocked(transfers->disk) == HX_OK;)
-        if (!hx_monitor_wait(transfers->lock, deadline_ns))
+        if (!hx_lock_wait(transfers->lock, deadline_ns))
             return time_out();
     return HX_OK;
 }
@@ -211,7 +211,7 @@ hx_status hx_writer_sync(hx_transfers *transfers, bool blocks_too, int64_t deadl
     hx_writer_wake(transfers);
     for (uint64_t sync = ++writer->syncs_asked; writer->syncs_done < sync;) {
         HX_TRY(hx_disk_check_unblocked(transfers->disk));
-        if (!hx_monitor_wait(transfers->lock, deadline_ns))
+        if (!hx_lock_wait(transfers->lock, deadline_ns))
             return time_out();
     }
     return hx_error_restore(&writer->sync_error);
@@ -222,13 +222,13 @@ hx_status hx_writer_call(hx_transfers *transfers, hx_task_function *run, void *a
     hx_writer *writer = transfers->writer;
     hx_writer_task task = {.run = run, .argument = argument};
     while (writer->task)
-        if (!hx_monitor_wait(transfers->lock, deadline_ns))
+        if (!hx_lock_wait(transfers->lock, deadline_ns))
             return time_out();
     writer->task = &task;
     hx_writer_wake(transfers);
-    while (!task.done && (hx_monitor_wait(transfers->lock, task.started ? INT64_MAX : deadline_ns) || task.started))
+    while (!task.done && (hx_lock_wait(transfers->lock, task.started ? INT64_MAX : deadline_ns) || task.started))
         continue;
     writer->task = NULL;
-    hx_monitor_wake(transfers->lock);
+    hx_lock_wake(transfers->lock);
     return task.done ? hx_error_restore(&task.result) : time_out();
 }

@@ -21,7 +21,7 @@ typedef struct hx_writer {
     hx_transfers *transfers;
     hx_arena *staging;
     pthread_t thread;
-    pthread_cond_t has_work;
+    hx_wait_queue has_work;
     hx_link queued, inflight; /* of batches; the queue in order of ticket */
     hx_link stuck;            /* abandoned on a drive that has stalled, and no longer counted as in flight */
     size_t inflight_count;

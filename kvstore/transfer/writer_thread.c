@@ -37,7 +37,7 @@ static hx_status flush_records(hx_writer *writer)
     hx_status status =
         hx_disk_note_write_error(writer->transfers->disk, hx_catalog_flush(writer->transfers->disk, false));
     if (writer->recorded_ticket < ticket)
-        hx_monitor_wake(writer->transfers->lock);
+        hx_lock_wake(writer->transfers->lock);
     writer->recorded_ticket = ticket;
     return status;
 }
@@ -46,9 +46,9 @@ static void save_write_budget(hx_writer *writer)
 {
     hx_transfers *transfers = writer->transfers;
     double credit_bytes = hx_write_budget_credit(&transfers->write_budget, hx_now_ns(), spent_bytes(transfers));
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_status status = hx_write_budget_save(&transfers->write_budget, credit_bytes);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     hx_disk_note_write_error(writer->transfers->disk, status);
 }
 
@@ -72,7 +72,7 @@ static void sync_files(hx_writer *writer)
     if (segments && transfers->options->daily_write_bytes)
         save_write_budget(writer);
     writer->syncs_done = asked;
-    hx_monitor_wake(transfers->lock);
+    hx_lock_wake(transfers->lock);
 }
 
 /* Without the lock. */
@@ -80,12 +80,12 @@ static void write_done(void *context, hx_status status)
 {
     hx_write_batch *batch = context;
     hx_transfers *transfers = batch->transfers;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     batch->status = hx_disk_note_write_error(transfers->disk, status);
     hx_drive_note_failure(transfers->disk, batch->segment->drive, status);
     batch->completed = true;
     hx_writer_wake(transfers);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
 }
 
 static size_t segment_bytes(const hx_write_batch *batch)
@@ -199,9 +199,9 @@ static hx_status launch(hx_writer *writer, hx_write_batch *batch)
             writer->transfers->disk,
             HX_FAIL(HX_IO, "a device failed while its blocks were being written; restart to use the disk again"));
     writer->gathering = true;
-    hx_monitor_unlock(writer->transfers->lock);
+    hx_lock_release(writer->transfers->lock);
     hx_status status = hx_write_batch_write(batch, batch->staging->memory + batch->staging_offset, write_done);
-    hx_monitor_lock(writer->transfers->lock);
+    hx_lock_acquire(writer->transfers->lock);
     writer->gathering = false;
     writer->staging_leaked = status != HX_OK && status != HX_NO_MEMORY;
     return hx_disk_note_write_error(writer->transfers->disk, status);
@@ -337,7 +337,7 @@ static bool run_task(hx_writer *writer)
     task->started = true;
     hx_error_save(&task->result, task->run(writer->transfers->disk, task->argument));
     task->done = true;
-    hx_monitor_wake(writer->transfers->lock);
+    hx_lock_wake(writer->transfers->lock);
     return true;
 }
 
@@ -346,7 +346,7 @@ static void *serve(void *argument)
     hx_writer *writer = argument;
     hx_time_slice_set(HX_SLICE_LONG_US);
     hx_transfers *transfers = writer->transfers;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     for (;;) {
         finish_completed(writer);
         if (writer->syncs_done < writer->syncs_asked || writer->sync_due_ns <= hx_now_ns())
@@ -361,12 +361,12 @@ static void *serve(void *argument)
                  hx_list_empty(&writer->stuck))
             break;
         else if (writer->syncs_done == writer->syncs_asked)
-            hx_wait_until(&writer->has_work, &transfers->lock->mutex, wake_ns);
+            hx_wait_queue_wait(&writer->has_work, transfers->lock, wake_ns);
     }
     sync_files(writer);
     if (writer->sync_error.status == HX_OK && hx_disk_check_all(transfers->disk) == HX_OK)
         hx_catalog_mark_clean_stop(transfers->disk);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return NULL;
 }
 
@@ -375,12 +375,12 @@ hx_status hx_writer_start(hx_transfers *transfers)
     hx_writer *writer = malloc(sizeof *writer);
     if (!writer)
         return HX_OUT_OF_MEMORY();
-    *writer = (hx_writer){.transfers = transfers, .has_work = PTHREAD_COND_INITIALIZER, .sync_due_ns = INT64_MAX};
+    *writer = (hx_writer){.transfers = transfers, .sync_due_ns = INT64_MAX};
     hx_list_init(&writer->queued);
     hx_list_init(&writer->inflight);
     hx_list_init(&writer->stuck);
     hx_status status = open_staging(writer);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     transfers->writer = writer;
     if (status == HX_OK)
         status = hx_thread_start("disk writer", serve, writer, &writer->thread);
@@ -389,7 +389,7 @@ hx_status hx_writer_start(hx_transfers *transfers)
         free(writer);
         transfers->writer = NULL;
     }
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     return status;
 }
 
@@ -398,14 +398,14 @@ void hx_writer_stop(hx_transfers *transfers)
     hx_writer *writer = transfers->writer;
     if (!writer)
         return;
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     writer->stopping = true;
     hx_writer_wake(transfers);
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     pthread_join(writer->thread, NULL);
-    hx_monitor_lock(transfers->lock);
+    hx_lock_acquire(transfers->lock);
     transfers->writer = NULL;
-    hx_monitor_unlock(transfers->lock);
+    hx_lock_release(transfers->lock);
     hx_arena_close(writer->staging);
     free(writer);
 }

@@ -53,9 +53,9 @@ TEST(an_engine_that_cannot_wait_drops_only_cache_writes)
     start_large_put();
     await_metric("dirty_bytes", 29 * (uint64_t)BLOCK_BYTES);
     for (int64_t deadline_ns = SOON; !metric("dropped_writes") && hx_now_ns() < deadline_ns; usleep(1000)) {
-        hx_monitor_lock(&store->lock);
+        hx_lock_acquire(&store->lock);
         hx_writer_give_up(store->transfers);
-        hx_monitor_unlock(&store->lock);
+        hx_lock_release(&store->lock);
     }
     block_writes = IO_WORKS;
     finish_large_put();

@@ -68,9 +68,9 @@ static void open_and_learn(void)
 static float promise_of(context which)
 {
     hx_chain *chain = chain_of(which);
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     float promise = hx_eviction_reuse_chance(store->index, hx_chain_block(chain, 0));
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     hx_chain_free(chain);
     return promise;
 }

@@ -93,9 +93,9 @@ TEST(after_a_kill_at_any_step_the_catalog_is_true)
 static void cache_only(uint32_t round)
 {
     put(round_context(round));
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = hx_writer_drain(store->transfers, SOON); /* recorded, but not synced */
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     assert_ok(status);
 }
 
@@ -191,9 +191,9 @@ TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted)
     while (!metric("disk_used_bytes"))
         usleep(1000);
     block_syncs = IO_FAILS;
-    hx_monitor_lock(&store->lock);
+    hx_lock_acquire(&store->lock);
     hx_status status = hx_writer_call(store->transfers, sync_runs, NULL, SOON);
-    hx_monitor_unlock(&store->lock);
+    hx_lock_release(&store->lock);
     block_syncs = block_writes = IO_WORKS;
     assert_fails(status, HX_IO, "cannot sync");
     assert_ok(hx_store_flush(store, SOON));

@@ -7,16 +7,16 @@
 
 bool peek_is_kept_on_disk(hx_store *owner, const hx_chain *chain, size_t depth)
 {
-    hx_monitor_lock(&owner->lock);
+    hx_lock_acquire(&owner->lock);
     const hx_block *block = hx_chain_block(chain, depth);
     bool kept = block && (hx_block_is_durable(owner->transfers, block) || hx_block_is_unverified(block));
-    hx_monitor_unlock(&owner->lock);
+    hx_lock_release(&owner->lock);
     return kept;
 }
 
 void peek_drop_lone_slices(hx_store *owner)
 {
-    hx_monitor_lock(&owner->lock);
+    hx_lock_acquire(&owner->lock);
     hx_partials_expire(owner->index, INT64_MAX);
-    hx_monitor_unlock(&owner->lock);
+    hx_lock_release(&owner->lock);
 }

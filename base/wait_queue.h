@@ -1,0 +1,22 @@
+/* Those who wait for one thing, in order of arrival. A lock guards the thing and its queue, and every function here
+ * needs that lock. A waiter tests its condition again when it wakes. */
+#ifndef HX_BASE_WAIT_QUEUE_H
+#define HX_BASE_WAIT_QUEUE_H
+
+#include "base/clock.h"
+#include "base/lock.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Lets go of the lock until the caller is woken, or until the deadline. False, at once, if that has passed. */
+bool hx_wait_queue_wait(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns);
+/* False if nobody was waiting. */
+bool hx_wait_queue_wake_one(hx_wait_queue *queue);
+void hx_wait_queue_wake_all(hx_wait_queue *queue);
+
+/* One queue for every change under a lock. Its users are moving to queues of their own. */
+#define hx_lock_wait(lock, deadline_ns) hx_wait_queue_wait(&(lock)->any_change, lock, deadline_ns)
+#define hx_lock_wake(lock) hx_wait_queue_wake_all(&(lock)->any_change)
+
+#endif
