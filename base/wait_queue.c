@@ -12,6 +12,11 @@ static void unlink_sleeper(hx_wait_queue *queue, const hx_sleeper *sleeper)
     *(sleeper->next ? &sleeper->next->previous : &queue->last) = sleeper->previous;
 }
 
+bool hx_wait_is_over(int64_t deadline_ns)
+{
+    return hx_now_ns() >= deadline_ns;
+}
+
 bool hx_wait_queue_wait(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns)
 {
     hx_sleeper self = {.previous = queue->last, .wake = PTHREAD_COND_INITIALIZER};

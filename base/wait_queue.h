@@ -9,7 +9,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Lets go of the lock until the caller is woken, or until the deadline. False, at once, if that has passed. */
+/* Whether the deadline has passed, or the caller is a call whose client has gone, for which every deadline but
+ * INT64_MAX has. A loop that waits must ask this, and not the clock. Needs no lock. */
+bool hx_wait_is_over(int64_t deadline_ns);
+
+/* Lets go of the lock until the caller is woken, or until its wait is over. False, at once, if it is over already. A
+ * call may come back on another thread, so the caller holds no other mutex. */
 bool hx_wait_queue_wait(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns);
 /* False if nobody was waiting. */
 bool hx_wait_queue_wake_one(hx_wait_queue *queue);
