@@ -1,3 +1,3 @@
-foreach(part common memory file)
+foreach(part common memory file simulated)
   add_subdirectory(${part})
 endforeach()

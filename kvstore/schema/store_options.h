@@ -9,6 +9,7 @@
 
 typedef struct hx_gpu hx_gpu;
 typedef struct hx_delete_listener hx_delete_listener;
+typedef struct hx_drive_backend hx_drive_backend;
 
 /* Is told of each piece of damage, in one line, on the caller's thread. */
 typedef struct hx_inspector {
@@ -48,6 +49,7 @@ typedef struct hx_store_options {
     uint64_t dram_bytes;
     uint64_t disk_bytes;                  /* all the data directories, which share it equally */
     const char *data_dirs[HX_MAX_DRIVES]; /* one a drive, up to the first NULL; created if missing */
+    hx_drive_backend *const *drives;      /* borrowed; one for each data directory, in place of its blocks.dat */
     uint64_t daily_write_bytes;           /* to the disk: no limit */
     bool attend_in_dram;                  /* sequences read blocks that are not on a device from DRAM, in place */
     bool no_io_uring;                     /* use the thread pool even where io_uring works */

@@ -85,6 +85,21 @@ static void share_budget(hx_disk *disk, uint64_t budget_bytes, uint32_t drives)
     disk->metadata_budget_bytes = metadata - disk->catalog_slack_bytes;
 }
 
+/* NULL for a drive that is a file. */
+static hx_drive_backend *backend_of(const hx_store_options *options, const hx_data_dir *dir)
+{
+    for (uint32_t i = 0; options->drives && i < count_dirs(options->data_dirs); i++)
+        if (strcmp(options->data_dirs[i], dir->path.text) == 0)
+            return options->drives[i];
+    return NULL;
+}
+
+static uint64_t intact_bytes(const hx_store_options *options, const hx_data_dir *dir)
+{
+    const hx_drive_backend *backend = backend_of(options, dir);
+    return dir->joined ? 0 : backend ? backend->bytes : hx_data_file_bytes(dir->path.text, HX_BLOCK_FILE);
+}
+
 static hx_status open_drives(hx_disk *disk, const hx_store_options *options)
 {
     for (uint32_t i = 0; i < disk->drive_count; i++) {
@@ -92,8 +107,11 @@ static hx_status open_drives(hx_disk *disk, const hx_store_options *options)
         HX_TRY(hx_path_format(&path, "%s/" HX_BLOCK_FILE, disk->dirs.items[i].path.text));
         /* A file that is too long is cut only once its segments have been moved. */
         uint64_t bytes = HX_MAX(disk->drive_bytes, disk->drives[i].intact_bytes);
-        HX_TRY(options->inspector ? hx_arena_inspect_file(path.text, bytes, &disk->drives[i].arena)
-                                  : hx_arena_open_file(path.text, bytes, options->no_io_uring, &disk->drives[i].arena));
+        hx_drive_backend *backend = backend_of(options, &disk->dirs.items[i]);
+        hx_arena **arena = &disk->drives[i].arena;
+        HX_TRY(backend              ? backend->open(backend, path.text, bytes, arena)
+               : options->inspector ? hx_arena_inspect_file(path.text, bytes, arena)
+                                    : hx_arena_open_file(path.text, bytes, options->no_io_uring, arena));
     }
     return HX_OK;
 }
@@ -165,8 +183,7 @@ static hx_status read_directories(hx_disk *disk, uint32_t count)
     if (disk->dirs.items[0].joined) /* a new store */
         HX_TRY(hx_data_dirs_create(&disk->dirs));
     for (const hx_data_dir *dir = disk->dirs.items; disk->drive_count < count; dir++)
-        disk->drives[disk->drive_count++] = (hx_drive){
-            .disk = disk, .intact_bytes = dir->joined ? 0 : hx_data_file_bytes(dir->path.text, HX_BLOCK_FILE)};
+        disk->drives[disk->drive_count++] = (hx_drive){.disk = disk, .intact_bytes = intact_bytes(disk->options, dir)};
     HX_TRY(hx_path_format(&disk->key_db_path, "%s/index.rocksdb", hx_disk_first_dir(disk)));
     return hx_recovery_read(disk, &disk->recovery);
 }

@@ -8,7 +8,6 @@
 #include "base/size.h"
 #include "base/thread.h"
 #include "base/time_slice.h"
-#include "tiers/file/io_queue.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -20,25 +19,20 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { RING_DEPTH = 128, BLOCKING_THREADS = 8 };
+enum { RING_DEPTH = HX_DRIVE_QUEUE_DEPTH + 1, BLOCKING_THREADS = 8 };
 
 typedef struct file_arena {
-    hx_arena base;
-    hx_path path;
+    hx_drive_arena drive;
     int fd;
     bool has_ring, read_only;
     struct io_uring ring;
     int wake_fd;         /* the ring's thread always has a read of this in flight */
     uint64_t wake_count; /* where that read lands */
-    pthread_mutex_t mutex;
     pthread_cond_t queued;
-    hx_io_queue queue;
-    size_t open_transfers[HX_SYNC + 1];
-    int64_t heard_ns[HX_SYNC + 1]; /* when one last got further, or the first was submitted */
     bool closing;
     size_t thread_count;
     pthread_t threads[BLOCKING_THREADS];
-    hx_io_request requests[RING_DEPTH - 1]; /* the ring's */
+    hx_io_request requests[HX_DRIVE_QUEUE_DEPTH]; /* the ring's */
 } file_arena;
 
 /* `result` is a byte count or -errno. False if the request must be issued again. */
@@ -51,19 +45,12 @@ static bool settle(file_arena *self, hx_io_request *request, ssize_t result)
     hx_status status = HX_OK;
     if (result < 0) {
         errno = (int)-result;
-        status = hx_file_fail(verbs[transfer->operation], self->path.text);
+        status = hx_file_fail(verbs[transfer->operation], self->drive.path.text);
     } else if (request->count) {
-        status = HX_FAIL(HX_IO, "cannot %s %s: it has been truncated", verbs[transfer->operation], self->path.text);
+        status =
+            HX_FAIL(HX_IO, "cannot %s %s: it has been truncated", verbs[transfer->operation], self->drive.path.text);
     }
-    pthread_mutex_lock(&self->mutex);
-    bool last = hx_io_queue_end(&self->queue, request, status);
-    self->heard_ns[transfer->operation] = hx_now_ns();
-    self->open_transfers[transfer->operation] -= last;
-    pthread_mutex_unlock(&self->mutex);
-    if (last) {
-        transfer->done(transfer->context, hx_error_restore(&transfer->error));
-        free(transfer);
-    }
+    hx_drive_arena_end(&self->drive, request, status);
     return true;
 }
 
@@ -71,11 +58,11 @@ static bool settle(file_arena *self, hx_io_request *request, ssize_t result)
 static bool pop(file_arena *self, bool wait, hx_io_request *request_out, bool *closing_out)
 {
     bool found;
-    pthread_mutex_lock(&self->mutex);
-    while (!(found = hx_io_queue_next(&self->queue, hx_now_ns(), request_out)) && wait && !self->closing)
-        pthread_cond_wait(&self->queued, &self->mutex);
+    pthread_mutex_lock(&self->drive.mutex);
+    while (!(found = hx_io_queue_next(&self->drive.queue, hx_now_ns(), request_out)) && wait && !self->closing)
+        pthread_cond_wait(&self->queued, &self->drive.mutex);
     *closing_out = self->closing;
-    pthread_mutex_unlock(&self->mutex);
+    pthread_mutex_unlock(&self->drive.mutex);
     if (found && wait)
         pthread_cond_signal(&self->queued); /* there may be more */
     return found;
@@ -148,52 +135,22 @@ static void *serve_ring(void *argument)
     }
 }
 
-static void wake(file_arena *self)
+static void wake(hx_drive_arena *drive)
 {
+    file_arena *self = (file_arena *)drive;
     if (self->has_ring)
         eventfd_write(self->wake_fd, 1);
     else
         pthread_cond_broadcast(&self->queued);
 }
 
-static void file_submit(hx_arena *arena, hx_operation operation, const hx_piece *pieces, size_t count, hx_done *done,
-                        void *context)
-{
-    file_arena *self = (file_arena *)arena;
-    hx_io_transfer *transfer = hx_io_transfer_create(operation, pieces, count, done, context);
-    if (!transfer) {
-        done(context, HX_OUT_OF_MEMORY());
-        return;
-    }
-    pthread_mutex_lock(&self->mutex);
-    if (self->open_transfers[transfer->operation]++ == 0)
-        self->heard_ns[transfer->operation] = hx_now_ns();
-    hx_io_queue_add(&self->queue, transfer);
-    pthread_mutex_unlock(&self->mutex);
-    wake(self);
-}
-
-int64_t hx_arena_silence_ns(hx_arena *arena, hx_operation operation)
-{
-    file_arena *self = (file_arena *)arena;
-    pthread_mutex_lock(&self->mutex);
-    int64_t silence_ns = self->open_transfers[operation] ? hx_now_ns() - self->heard_ns[operation] + 1 : 0;
-    pthread_mutex_unlock(&self->mutex);
-    return silence_ns;
-}
-
-const char *hx_arena_path(const hx_arena *arena)
-{
-    return ((const file_arena *)arena)->path.text;
-}
-
 static void file_close(hx_arena *arena)
 {
     file_arena *self = (file_arena *)arena;
-    pthread_mutex_lock(&self->mutex);
+    pthread_mutex_lock(&self->drive.mutex);
     self->closing = true;
-    pthread_mutex_unlock(&self->mutex);
-    wake(self);
+    pthread_mutex_unlock(&self->drive.mutex);
+    wake(&self->drive);
     for (size_t i = 0; i < self->thread_count; i++)
         pthread_join(self->threads[i], NULL);
     if (self->has_ring) {
@@ -207,7 +164,7 @@ static void file_close(hx_arena *arena)
 
 static hx_status size_file(file_arena *self, uint64_t bytes)
 {
-    const char *path = self->path.text;
+    const char *path = self->drive.path.text;
     struct stat file;
     struct statvfs volume;
     if (fstat(self->fd, &file) != 0 || fstatvfs(self->fd, &volume) != 0)
@@ -227,19 +184,19 @@ static hx_status size_file(file_arena *self, uint64_t bytes)
     return HX_OK;
 }
 
-hx_status hx_arena_truncate(hx_arena *arena)
+static hx_status file_truncate(hx_drive_arena *drive)
 {
-    return size_file((file_arena *)arena, arena->extents.capacity_bytes);
+    return size_file((file_arena *)drive, drive->base.extents.capacity_bytes);
 }
 
-hx_status hx_arena_erase(hx_arena *arena, uint64_t offset, uint64_t bytes, bool overwrite)
+static hx_status file_erase(hx_drive_arena *drive, uint64_t offset, uint64_t bytes, bool overwrite)
 {
-    const file_arena *self = (file_arena *)arena;
+    const file_arena *self = (file_arena *)drive;
     if (!overwrite &&
         (fallocate(self->fd, FALLOC_FL_ZERO_RANGE, (off_t)offset, (off_t)bytes) == 0 ||
          fallocate(self->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)bytes) == 0))
         return HX_OK;
-    return hx_file_write_zeros(self->fd, self->path.text, offset, bytes);
+    return hx_file_write_zeros(self->fd, self->drive.path.text, offset, bytes);
 }
 
 /* Some filesystems take the flag and then refuse the I/O, so try a read. */
@@ -268,17 +225,16 @@ static hx_status start(file_arena *self, const char *path, uint64_t bytes, bool 
 {
     static const char *const methods[2][2] = {{"threads, buffered", "threads, O_DIRECT"},
                                               {"io_uring, buffered", "io_uring, O_DIRECT"}};
-    HX_TRY(hx_extents_init(&self->base.extents, bytes, HX_DISK_ALIGNMENT));
-    HX_TRY(hx_path_format(&self->path, "%s", path));
+    HX_TRY(hx_drive_arena_init(&self->drive, path, bytes));
     self->fd = open(path, (self->read_only ? O_RDONLY : O_RDWR | O_CREAT) | O_CLOEXEC, 0600);
     if (self->fd < 0 && !(self->read_only && errno == ENOENT))
         return hx_file_fail("open", path);
     if (!self->read_only) {
-        HX_TRY(size_file(self, self->base.extents.capacity_bytes));
+        HX_TRY(size_file(self, self->drive.base.extents.capacity_bytes));
         HX_TRY(hx_file_sync_name(path));
     }
     self->has_ring = !no_io_uring && try_ring(self);
-    self->base.method = methods[self->has_ring][try_direct(self->fd)];
+    self->drive.base.method = methods[self->has_ring][try_direct(self->fd)];
     for (; self->thread_count < (self->has_ring ? 1 : BLOCKING_THREADS); self->thread_count++)
         HX_TRY(hx_thread_start("disk io", self->has_ring ? serve_ring : serve_blocking, self,
                                &self->threads[self->thread_count]));
@@ -290,18 +246,17 @@ static hx_status open_file(const char *path, uint64_t bytes, bool no_io_uring, b
     file_arena *self = malloc(sizeof *self);
     if (!self)
         return HX_OUT_OF_MEMORY();
-    *self = (file_arena){.base = {.submit = file_submit, .close = file_close},
-                         .fd = -1,
-                         .read_only = read_only,
-                         .mutex = PTHREAD_MUTEX_INITIALIZER,
-                         .queued = PTHREAD_COND_INITIALIZER};
-    hx_io_queue_init(&self->queue);
+    *self =
+        (file_arena){.drive = {.base.close = file_close, .wake = wake, .erase = file_erase, .truncate = file_truncate},
+                     .fd = -1,
+                     .read_only = read_only,
+                     .queued = PTHREAD_COND_INITIALIZER};
     hx_status status = start(self, path, bytes, no_io_uring);
     if (status != HX_OK) {
-        hx_arena_close(&self->base);
+        hx_arena_close(&self->drive.base);
         return status;
     }
-    *arena_out = &self->base;
+    *arena_out = &self->drive.base;
     return HX_OK;
 }
 

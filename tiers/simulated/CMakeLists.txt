@@ -1,0 +1,1 @@
+hx_part(USES base tiers/common tiers/file)
