@@ -119,8 +119,12 @@ static bool get(hx_store *store, uint64_t context, size_t blocks)
     size_t readable;
     must(hx_lease_start(chain, 0, blocks, deadline(), &lease));
     must(hx_lease_wait(lease, deadline(), &readable));
-    for (size_t i = 0; i < readable; i++)
-        require(memcmp(hx_lease_block(lease, i), noise, hx_spec_block_bytes(&SMALL)) == 0, "a block has wrong bytes");
+    for (size_t i = 0; i < readable; i++) {
+        hx_scatter block = hx_lease_block(lease, i);
+        const char *expected = (const char *)noise;
+        for (struct iovec range; hx_scatter_next(&block, &range); expected += range.iov_len)
+            require(memcmp(range.iov_base, expected, range.iov_len) == 0, "a block has wrong bytes");
+    }
     hx_lease_release(lease);
     hx_chain_free(chain);
     return readable == blocks;

@@ -48,7 +48,9 @@ static hx_status copy_windows(hx_read_cursor *cursor, hx_block_sink sink, int64_
             return HX_OK;
         hx_status status = hx_read_cursor_wait(cursor, &window, spec->layers - 1, deadline_ns, &blocks);
         for (size_t i = 0; i < blocks && status == HX_OK; i++) {
-            status = sink.take(sink.context, hx_lease_block(window.lease, i), hx_spec_block_bytes(spec));
+            hx_scatter block = hx_lease_block(window.lease, i);
+            for (struct iovec range; status == HX_OK && hx_scatter_next(&block, &range);)
+                status = sink.take(sink.context, range.iov_base, range.iov_len);
             *copied += status == HX_OK;
         }
         hx_lease_release(window.lease);

@@ -107,7 +107,7 @@ static hx_status copy_context(hx_demo *demo, const hx_runtime *runtime)
     demo->context_bytes = blocks * block_bytes;
     demo->context = malloc(demo->context_bytes + 1);
     for (size_t i = 0; demo->context && i < blocks; i++)
-        memcpy(demo->context + i * block_bytes, hx_lease_block(lease, i), block_bytes);
+        hx_scatter_read(hx_lease_block(lease, i), demo->context + i * block_bytes);
     hx_lease_release(lease);
     hx_chain_free(chain);
     return demo->context ? status : HX_OUT_OF_MEMORY();

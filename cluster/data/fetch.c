@@ -53,9 +53,11 @@ static hx_status copy_windows(hx_fetch *fetch, hx_read_cursor *cursor)
             hx_read_cursor_wait(cursor, &window, fetch->layers.first + fetch->layers.count - 1, deadline_ns, &blocks);
         for (size_t i = 0; i < blocks; i++, fetch->found++) {
             for (uint32_t nth = 0; nth < fetch->layers.count; nth++) {
-                const uint8_t *layer = hx_lease_layer(window.lease, i, fetch->layers.first + nth);
-                place(fetch, (fetch->found * fetch->layers.count + nth) * row_bytes(fetch),
-                      (hx_span){layer + fetch->heads.first * fetch->head_bytes, row_bytes(fetch)});
+                hx_scatter layer = hx_lease_layers(window.lease, i, (hx_range){fetch->layers.first + nth, 1});
+                hx_scatter row = hx_scatter_part(layer, fetch->heads.first * fetch->head_bytes, row_bytes(fetch));
+                size_t filled = (fetch->found * fetch->layers.count + nth) * row_bytes(fetch);
+                for (struct iovec range; hx_scatter_next(&row, &range); filled += range.iov_len)
+                    place(fetch, filled, (hx_span){range.iov_base, range.iov_len});
             }
         }
         hx_lease_release(window.lease);

@@ -146,14 +146,24 @@ static hx_status copy_piece(const layer_pass *now, uint32_t rank, hx_prefetched_
     const rank_windows *own = &now->offload->ranks[rank];
     char *blocks = own->windows[now->offload->turn].blocks;
     size_t kvp = now->forward->shard_map.ranks.count, count = 0;
+    hx_status queued = HX_OK;
     for (size_t block = first_owned(now, rank, first); block < end; block += kvp) {
-        const char *layer = hx_lease_layer(piece->lease, block - piece->blocks.first, now->prefetch.layer);
-        now->offload->copies[count++] = (hx_copy){blocks + (block - now->first) / kvp * own->block_bytes,
-                                                  layer + own->first_byte, own->block_bytes};
+        hx_scatter layer =
+            hx_lease_layers(piece->lease, block - piece->blocks.first, (hx_range){now->prefetch.layer, 1});
+        hx_scatter heads = hx_scatter_part(layer, own->first_byte, own->block_bytes);
+        char *to = blocks + (block - now->first) / kvp * own->block_bytes;
+        for (struct iovec range; queued == HX_OK && hx_scatter_next(&heads, &range); to += range.iov_len) {
+            if (count == now->offload->local_blocks) {
+                queued = hx_stream_copy(own->filler, now->offload->copies, count);
+                count = 0;
+            }
+            now->offload->copies[count++] = (hx_copy){to, range.iov_base, range.iov_len};
+        }
     }
     if (!count)
         return HX_OK;
-    hx_status queued = hx_stream_copy(own->filler, now->offload->copies, count);
+    if (queued == HX_OK)
+        queued = hx_stream_copy(own->filler, now->offload->copies, count);
     piece->holders++;
     hx_status status = hx_stream_notify(own->filler, copied, piece);
     if (status != HX_OK)

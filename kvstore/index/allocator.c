@@ -91,6 +91,8 @@ hx_status hx_block_copy_alloc(const hx_alloc_request *alloc, hx_block_copy **cop
             return status;
         }
     }
+    if (alloc->tier == HX_DRAM)
+        copy->dram = index->memories[copy->first_memory]->memory + copy->parts[0];
     usage_of(copy)->private_copies++;
     hx_block_copy_pin(index, copy);
     *copy_out = copy;

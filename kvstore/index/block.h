@@ -23,7 +23,8 @@ typedef struct hx_block_copy {
     uint8_t first_memory; /* its parts lie in consecutive ones */
     bool failed : 1;      /* its load did */
     bool leaked : 1;      /* a device that was given up for hung may yet write here, so it is never reused */
-    uint64_t parts[];     /* offsets: one in DRAM, and one for each TPA rank on devices */
+    char *dram;
+    uint64_t parts[]; /* offsets: one in DRAM, and one for each TPA rank on devices */
 } hx_block_copy;
 
 /* An entry of the index. It exists while some tier holds its bytes, so a pointer to one is good only until the next

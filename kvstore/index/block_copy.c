@@ -34,15 +34,26 @@ size_t hx_block_copy_part_bytes(const hx_index *index, const hx_block_copy *copy
     return hx_round_up(bytes, part_arena(index, copy, part)->extents.alignment);
 }
 
-char *hx_block_copy_address(const hx_index *index, const hx_block_copy *copy, uint32_t part)
+char *hx_block_copy_device_address(const hx_index *index, const hx_block_copy *copy, uint32_t part)
 {
     return part_arena(index, copy, part)->memory + copy->parts[part];
 }
 
-bool hx_block_copy_suits_disk(const hx_index *index, const hx_block_copy *copy)
+hx_scatter hx_block_copy_bytes(const hx_block_copy *copy)
+{
+    return hx_scatter_of(copy->dram, copy->layers * hx_spec_layer_bytes(&copy->space->spec));
+}
+
+hx_scatter hx_block_copy_layers(const hx_block_copy *copy, hx_range layers)
+{
+    size_t layer_bytes = hx_spec_layer_bytes(&copy->space->spec);
+    return hx_scatter_part(hx_block_copy_bytes(copy), layers.first * layer_bytes, layers.count * layer_bytes);
+}
+
+bool hx_block_copy_suits_disk(const hx_block_copy *copy)
 {
     return copy->tier == HX_DRAM && hx_spec_layer_bytes(&copy->space->spec) % HX_DISK_ALIGNMENT == 0 &&
-           (uintptr_t)hx_block_copy_address(index, copy, 0) % HX_DISK_ALIGNMENT == 0;
+           (uintptr_t)copy->dram % HX_DISK_ALIGNMENT == 0;
 }
 
 /* The buffer that stands in for a DRAM tier that is off is not reported as one. */
@@ -138,22 +149,21 @@ void hx_block_copy_detach(hx_index *index, hx_block_copy *copy)
         hx_block_copy_destroy(index, copy, part_count(index, copy->tier));
 }
 
-size_t hx_block_copy_pieces(const hx_index *index, uint32_t memory, const hx_layer_copy *items, size_t count,
+size_t hx_block_copy_pieces(const hx_index *index, uint32_t device, const hx_layer_copy *items, size_t count,
                             hx_piece *pieces)
 {
-    size_t listed = 0;
+    hx_piece *end = pieces;
     for (const hx_layer_copy *item = items; item < items + count; item++) {
         const hx_block_copy *copy = item->copy;
-        uint32_t part = memory - copy->first_memory;
-        if (part >= part_count(index, copy->tier))
+        uint32_t part = device - copy->first_memory;
+        if (copy->tier != HX_DEVICE || part >= part_count(index, HX_DEVICE))
             continue;
-        hx_range heads = part_heads(index, &copy->space->spec, copy->tier, part);
+        hx_range heads = part_heads(index, &copy->space->spec, HX_DEVICE, part);
         size_t head_bytes = hx_spec_head_bytes(&copy->space->spec), bytes = heads.count * head_bytes;
-        if (bytes)
-            pieces[listed++] =
-                (hx_piece){item->host + heads.first * head_bytes, copy->parts[part] + item->layer * bytes, bytes};
+        end = hx_pieces_add(end, hx_scatter_part(item->host, heads.first * head_bytes, bytes),
+                            copy->parts[part] + item->layer * bytes);
     }
-    return listed;
+    return (size_t)(end - pieces);
 }
 
 void hx_index_delete(hx_index *index, hx_block *block)

@@ -26,21 +26,26 @@ void hx_index_delete_namespace(hx_index *index, const hx_namespace *space);
 
 /* The rest needs no lock, only a pin. */
 
-/* One part's [layer][its kv heads][plane][token][dim], on the host or a device. */
-char *hx_block_copy_address(const hx_index *index, const hx_block_copy *copy, uint32_t part);
+/* Of a copy on devices: one part's [layer][its kv heads][plane][token][dim]. */
+char *hx_block_copy_device_address(const hx_index *index, const hx_block_copy *copy, uint32_t part);
+/* Of a copy in DRAM: its layers in interchange order. A range may end anywhere, even within a layer. */
+hx_scatter hx_block_copy_bytes(const hx_block_copy *copy);
+/* Some of them, counted from the first that the copy has. */
+hx_scatter hx_block_copy_layers(const hx_block_copy *copy, hx_range layers);
 
-/* Whether a drive can read and write its layers where they are. */
-bool hx_block_copy_suits_disk(const hx_index *index, const hx_block_copy *copy);
+/* Whether a drive can read and write its layers where they are: every range of every layer is whole pages. */
+bool hx_block_copy_suits_disk(const hx_block_copy *copy);
 
 /* One layer of a copy, and that layer in interchange order in a DRAM tier. */
 typedef struct hx_layer_copy {
     const hx_block_copy *copy;
     uint32_t layer;
-    char *host;
+    hx_scatter host; /* one range, unless the copy is on devices */
 } hx_layer_copy;
 
-/* Lists the pieces of these layers that lie in one of hx_index_arenas, at most one for each, and returns how many. */
-size_t hx_block_copy_pieces(const hx_index *index, uint32_t memory, const hx_layer_copy *items, size_t count,
+/* Lists the pieces of these layers that lie on one device, and returns how many: at most one for each range of a
+ * `host`. */
+size_t hx_block_copy_pieces(const hx_index *index, uint32_t device, const hx_layer_copy *items, size_t count,
                             hx_piece *pieces);
 
 #endif

@@ -113,10 +113,9 @@ void hx_index_close(hx_index *index)
     free(index);
 }
 
-hx_arena *const *hx_index_arenas(const hx_index *index, uint32_t *count_out)
+hx_arena *hx_index_device(const hx_index *index, uint32_t device)
 {
-    *count_out = index->memory_count;
-    return index->memories;
+    return index->memories[device];
 }
 
 uint64_t hx_index_pinned_dram_bytes(const hx_index *index)

@@ -50,8 +50,8 @@ hx_status hx_index_open_memory(hx_index *index);
 /* When nothing is pinned and the disk has let go of its blocks. Takes NULL. */
 void hx_index_close(hx_index *index);
 
-/* The devices' arenas in order, and then DRAM's. Needs no lock. */
-hx_arena *const *hx_index_arenas(const hx_index *index, uint32_t *count_out);
+/* Needs no lock. */
+hx_arena *hx_index_device(const hx_index *index, uint32_t device);
 uint64_t hx_index_pinned_dram_bytes(const hx_index *index);
 /* A figure that needs no lock: what named contexts keep of a tier. */
 uint64_t hx_index_named_bytes(const hx_index *index, hx_tier tier);

@@ -4,6 +4,7 @@
 
 #include <assert.h>
 #include <string.h>
+#define XXH_STATIC_LINKING_ONLY /* for a state on the stack */
 #include <xxhash.h>
 #ifdef HX_XXHASH_DISPATCH
 #include <xxh_x86dispatch.h> /* the same function, in the widest vectors that the CPU has */
@@ -37,9 +38,16 @@ uint64_t hx_checksum(const void *bytes, size_t size)
     return XXH3_64bits(bytes, size);
 }
 
-uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes, size_t size)
+uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, hx_scatter bytes)
 {
-    return XXH3_64bits_withSeed(bytes, size, XXH3_64bits_withSeed(key, sizeof *key, layer));
+    uint64_t seed = XXH3_64bits_withSeed(key, sizeof *key, layer);
+    if (!bytes.later_count)
+        return XXH3_64bits_withSeed(bytes.bytes, bytes.size, seed);
+    XXH3_state_t state = {0};
+    XXH3_64bits_reset_withSeed(&state, seed);
+    for (struct iovec range; hx_scatter_next(&bytes, &range);)
+        XXH3_64bits_update(&state, range.iov_base, range.iov_len);
+    return XXH3_64bits_digest(&state);
 }
 
 const uint32_t *hx_segment_tokens(const hx_namespace_spec *spec, const hx_segment_layout *layout,
@@ -65,7 +73,8 @@ uint32_t hx_segment_intact_layers(const hx_namespace_spec *spec, const hx_segmen
     const char *first = bytes + layout->data + slot * layer_bytes;
     uint32_t layer = 0;
     while (layer < spec->layers &&
-           checksums[layer] == hx_layer_checksum(key, layer, first + layer * layout->stripe_bytes, layer_bytes))
+           checksums[layer] ==
+               hx_layer_checksum(key, layer, hx_scatter_of(first + layer * layout->stripe_bytes, layer_bytes)))
         layer++;
     return layer;
 }

@@ -3,6 +3,7 @@
 #ifndef HX_KVSTORE_SEGMENT_FORMAT_H
 #define HX_KVSTORE_SEGMENT_FORMAT_H
 
+#include "base/scatter.h"
 #include "kvstore/schema/spec.h"
 
 #include <assert.h>
@@ -43,7 +44,7 @@ typedef struct hx_segment_layout {
 hx_segment_layout hx_segment_layout_of(const hx_namespace_spec *spec, uint32_t slots);
 uint64_t hx_checksum(const void *bytes, size_t size);
 /* Tied to key and layer, so that good bytes in the wrong place fail too. */
-uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, const void *bytes, size_t size);
+uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, hx_scatter bytes);
 /* Of a header that is whole. */
 const uint32_t *hx_segment_tokens(const hx_namespace_spec *spec, const hx_segment_layout *layout,
                                   const hx_segment_header *header, size_t slot);

@@ -143,12 +143,14 @@ void hx_disk_charge_metadata(hx_disk *disk, int64_t bytes)
 
 /* ---- Writing */
 
-static char *layer_of(const hx_segment *segment, const hx_segment_contents *contents, const hx_segment_layout *layout,
-                      size_t slot, uint32_t layer)
+static hx_scatter layer_of(const hx_segment *segment, const hx_segment_contents *contents,
+                           const hx_segment_layout *layout, size_t slot, uint32_t layer)
 {
     size_t layer_bytes = hx_spec_layer_bytes(&segment->space->spec);
-    return contents->blocks ? contents->blocks[slot] + layer * layer_bytes
-                            : contents->staging + layout->data + layer * layout->stripe_bytes + slot * layer_bytes;
+    return contents->blocks
+               ? hx_scatter_part(contents->blocks[slot], layer * layer_bytes, layer_bytes)
+               : hx_scatter_of(contents->staging + layout->data + layer * layout->stripe_bytes + slot * layer_bytes,
+                               layer_bytes);
 }
 
 static void write_header(const hx_segment *segment, const hx_segment_contents *contents,
@@ -166,8 +168,7 @@ static void write_header(const hx_segment *segment, const hx_segment_contents *c
     for (size_t slot = 0; slot < segment->slots; slot++)
         for (uint32_t layer = 0; layer < spec->layers; layer++)
             *checksums++ =
-                hx_layer_checksum(&contents->keys[slot], layer, layer_of(segment, contents, layout, slot, layer),
-                                  hx_spec_layer_bytes(spec));
+                hx_layer_checksum(&contents->keys[slot], layer, layer_of(segment, contents, layout, slot, layer));
     memcpy(staging + layout->tokens, contents->tokens, layout->header_end - layout->tokens);
     /* The padding must not carry an earlier segment's bytes. A segment that is written in place has none at its end. */
     memset(staging + layout->header_end, 0, layout->data - layout->header_end);
@@ -182,19 +183,22 @@ hx_status hx_segment_write(hx_disk *disk, hx_segment *segment, const hx_segment_
     hx_segment_layout layout = hx_segment_layout_of(spec, segment->slots);
     size_t layer_bytes = hx_spec_layer_bytes(spec),
            count = contents->blocks ? (size_t)segment->slots * spec->layers : 0;
-    hx_piece *pieces = malloc((count + 1) * sizeof *pieces);
+    size_t most = count + 1;
+    for (size_t slot = 0; contents->blocks && slot < segment->slots; slot++)
+        most += contents->blocks[slot].later_count;
+    hx_piece *pieces = malloc(most * sizeof *pieces), *end = pieces;
     if (!pieces)
         return HX_OUT_OF_MEMORY();
     write_header(segment, contents, &layout);
     segment->header_checksum = hx_checksum(contents->staging, layout.header_end);
     hx_key_db_put(disk->key_db, (const hx_segment_header *)contents->staging, segment->header_checksum);
-    pieces[0] = (hx_piece){contents->staging, segment->offset, contents->blocks ? layout.data : layout.total_bytes};
+    *end++ = (hx_piece){contents->staging, segment->offset, contents->blocks ? layout.data : layout.total_bytes};
     for (size_t i = 0, layer = 0; i < count; layer++)
         for (size_t slot = 0; slot < segment->slots && i < count; slot++, i++)
-            pieces[i + 1] = (hx_piece){layer_of(segment, contents, &layout, slot, (uint32_t)layer),
-                                       segment->offset + layout.data + i * layer_bytes, layer_bytes};
+            end = hx_pieces_add(end, layer_of(segment, contents, &layout, slot, (uint32_t)layer),
+                                segment->offset + layout.data + i * layer_bytes);
     hx_arena *drive = hx_segment_arena(disk, segment);
-    drive->submit(drive, HX_WRITE, pieces, count + 1, done, context);
+    drive->submit(drive, HX_WRITE, pieces, (size_t)(end - pieces), done, context);
     free(pieces);
     return HX_OK;
 }

@@ -53,7 +53,7 @@ typedef struct hx_segment_contents {
     bool other_keys; /* see HX_SEGMENT_OTHER_KEYS */
     /* In a DRAM arena. With `blocks` it is room for the header; without, the whole segment with its layers in place. */
     char *staging;
-    char *const *blocks; /* each slot's bytes, aligned as the drive needs; or NULL */
+    const hx_scatter *blocks; /* each slot's bytes, in ranges that are aligned as the drive needs; or NULL */
 } hx_segment_contents;
 
 /* Without the lock: checksums the blocks and starts writing them. After success, `done` is called as by an arena's

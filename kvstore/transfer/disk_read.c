@@ -72,13 +72,13 @@ static void unpin_targets(const disk_read *read)
 }
 
 /* Where the drive puts one layer of one move. */
-static char *destination_of(const disk_read *read, uint32_t layer, uint32_t move)
+static hx_scatter destination_of(const disk_read *read, uint32_t layer, uint32_t move)
 {
     if (read->staged)
-        return read->reader->staging->memory + read->buffer +
-               (offset_in_segment(read->owner, read->part, layer, move) - read->start);
-    return hx_block_copy_address(read->reader->transfers->index, read->targets[move], 0) +
-           (layer - read->owner->load->layers.first) * read->owner->layer_bytes;
+        return hx_scatter_of(read->reader->staging->memory + read->buffer +
+                                 (offset_in_segment(read->owner, read->part, layer, move) - read->start),
+                             read->owner->layer_bytes);
+    return hx_block_copy_layers(read->targets[move], (hx_range){layer - read->owner->load->layers.first, 1});
 }
 
 void hx_read_submit(disk_read *read)
@@ -91,20 +91,21 @@ void hx_read_submit(disk_read *read)
         drive->submit(drive, HX_READ, &piece, 1, transfer_done, read);
         return;
     }
-    hx_piece *pieces = malloc(sizeof *pieces * part->count * read->layers.count);
+    pin_targets(read);
+    size_t most = (size_t)part->count * read->layers.count;
+    for (uint32_t i = 0; i < part->count; i++)
+        most += read->targets[i] ? hx_block_copy_bytes(read->targets[i]).later_count : 0;
+    hx_piece *pieces = malloc(most * sizeof *pieces), *end = pieces;
     if (!pieces) {
         transfer_done(read, HX_OUT_OF_MEMORY());
         return;
     }
-    pin_targets(read);
-    size_t count = 0;
     for (uint32_t layer = read->layers.first; layer < read->layers.first + read->layers.count; layer++)
         for (uint32_t i = 0; i < part->count; i++)
             if (read->targets[i])
-                pieces[count++] = (hx_piece){destination_of(read, layer, i),
-                                             segment->offset + offset_in_segment(read->owner, part, layer, i),
-                                             read->owner->layer_bytes};
-    drive->submit(drive, HX_READ, pieces, count, transfer_done, read);
+                end = hx_pieces_add(end, destination_of(read, layer, i),
+                                    segment->offset + offset_in_segment(read->owner, part, layer, i));
+    drive->submit(drive, HX_READ, pieces, (size_t)(end - pieces), transfer_done, read);
     free(pieces);
 }
 
@@ -135,8 +136,7 @@ static bool verify(const disk_read *read, uint32_t layer, uint32_t index)
     const hx_move *move = &read->part->moves[index];
     const hx_segment_header *header = read->part->header;
     const uint64_t *checksums = (const uint64_t *)((const char *)header + read->part->layout.checksums);
-    if (hx_layer_checksum(&header->keys[move->slot], layer, destination_of(read, layer, index),
-                          read->owner->layer_bytes) ==
+    if (hx_layer_checksum(&header->keys[move->slot], layer, destination_of(read, layer, index)) ==
         checksums[(size_t)move->slot * move->segment->space->spec.layers + layer])
         return true;
     fail_moves(read->reader->transfers, read->owner, move, 1,

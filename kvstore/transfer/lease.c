@@ -198,20 +198,22 @@ bool hx_lease_is_in_target(const hx_lease *lease)
     return lease->fetch && !lease->fetched;
 }
 
-const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer)
+hx_scatter hx_lease_layers(const hx_lease *lease, size_t index, hx_range layers)
 {
-    assert(index < lease->readable && layer - lease->layers.first < lease->arrived_layers);
+    uint32_t skipped = layers.first - lease->layers.first;
+    assert(index < lease->readable && skipped < lease->arrived_layers &&
+           layers.count <= lease->arrived_layers - skipped);
     if (lease->fetch)
-        return lease->fetched + (index * lease->layers.count + layer - lease->layers.first) * lease->layer_bytes;
+        return hx_scatter_of(lease->fetched + (index * lease->layers.count + skipped) * lease->layer_bytes,
+                             layers.count * lease->layer_bytes);
     const hx_block_copy *copy = lease->copies[index];
-    const hx_namespace_spec *spec = &copy->space->spec;
-    uint32_t first = copy->layers < spec->layers ? lease->layers.first : 0;
-    return hx_block_copy_address(lease->transfers->index, copy, 0) + (layer - first) * hx_spec_layer_bytes(spec);
+    return hx_block_copy_layers(copy,
+                                copy->layers < copy->space->spec.layers ? (hx_range){skipped, layers.count} : layers);
 }
 
-const void *hx_lease_block(const hx_lease *lease, size_t index)
+hx_scatter hx_lease_block(const hx_lease *lease, size_t index)
 {
-    return hx_lease_layer(lease, index, 0);
+    return hx_lease_layers(lease, index, lease->layers);
 }
 
 static void release(hx_lease *lease)

@@ -3,6 +3,7 @@
 #ifndef HX_KVSTORE_TRANSFER_LEASE_H
 #define HX_KVSTORE_TRANSFER_LEASE_H
 
+#include "base/scatter.h"
 #include "kvstore/index/chain.h"
 
 typedef struct hx_lease hx_lease;
@@ -25,10 +26,10 @@ hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out
 /* Waits only for one of the lease's layers, which arrive in order. `*blocks_out` leading blocks have that layer
  * verified and readable, though a later layer of one may yet turn out to be damaged. */
 hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_ns, size_t *blocks_out);
-/* One of the lease's layers of a block, valid until the release. The lease's later layers follow it in memory. */
-const void *hx_lease_layer(const hx_lease *lease, size_t index, uint32_t layer);
-/* One whole block in interchange order, of a lease on all layers. */
-const void *hx_lease_block(const hx_lease *lease, size_t index);
+/* Some of the lease's layers of a block, in interchange order, valid until the release. */
+hx_scatter hx_lease_layers(const hx_lease *lease, size_t index, hx_range layers);
+/* All of them. */
+hx_scatter hx_lease_block(const hx_lease *lease, size_t index);
 /* Never waits: memory that a load is still filling is reused only once that ends. */
 void hx_lease_release(hx_lease *lease);
 

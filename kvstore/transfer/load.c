@@ -6,12 +6,24 @@
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/observer.h"
 #include "kvstore/transfer/private.h"
+#include "kvstore/transfer/room.h"
 #include "tiers/common/completion.h"
 #include "tiers/memory/memory_arena.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #define ALL_LAYERS UINT32_MAX
+
+static void copy_in_dram(hx_operation operation, const hx_layer_copy *item)
+{
+    assert(!item->host.later_count);
+    hx_scatter layer = hx_block_copy_layers(item->copy, (hx_range){item->layer, 1});
+    if (operation == HX_READ)
+        hx_scatter_read(layer, item->host.bytes);
+    else
+        hx_scatter_write(layer, item->host.bytes);
+}
 
 void hx_copy_layers(hx_transfers *transfers, hx_operation operation, const hx_layer_copy *items, size_t count,
                     hx_done *done, void *context)
@@ -19,12 +31,17 @@ void hx_copy_layers(hx_transfers *transfers, hx_operation operation, const hx_la
     hx_join *join = hx_join_create(done, context);
     if (!join)
         return;
-    uint32_t arena_count;
-    hx_arena *const *arenas = hx_index_arenas(transfers->index, &arena_count);
-    hx_piece *pieces = malloc(count * sizeof *pieces + 1);
-    for (uint32_t i = 0; pieces && i < arena_count; i++) {
-        hx_arena *arena = arenas[i];
-        size_t listed = hx_block_copy_pieces(transfers->index, i, items, count, pieces);
+    size_t most = 0;
+    for (const hx_layer_copy *item = items; item < items + count; item++) {
+        if (item->copy->tier == HX_DRAM)
+            copy_in_dram(operation, item);
+        else
+            most += hx_scatter_count(item->host);
+    }
+    hx_piece *pieces = malloc(most * sizeof *pieces + 1);
+    for (uint32_t device = 0; pieces && most && device < hx_device_count(transfers->options); device++) {
+        hx_arena *arena = hx_index_device(transfers->index, device);
+        size_t listed = hx_block_copy_pieces(transfers->index, device, items, count, pieces);
         if (listed)
             arena->submit(arena, operation, pieces, listed, hx_join_done, hx_join_add(join));
     }
@@ -165,7 +182,7 @@ void hx_load_release(hx_load *load)
         hx_histogram_observe(&transfers->counters->read_seconds[load->source], hx_now_ns() - load->asked_ns);
     add_to_timeline(load);
     transfers->counters->running_loads--;
-    hx_lock_wake(transfers->lock);
+    hx_room_note_transfer_end(transfers);
     free(load->moves);
     free(load);
 }
@@ -176,7 +193,7 @@ void hx_load_layers_ready(hx_load *load, hx_range layers, size_t moves)
     uint64_t mark = load->tier == HX_DEVICE ? ++transfers->last_mark : 0;
     bool marked = true;
     for (uint32_t device = 0; mark && device < hx_device_count(transfers->options); device++)
-        marked = marked && hx_arena_mark(hx_index_arenas(transfers->index, &(uint32_t){0})[device], mark) == HX_OK;
+        marked = marked && hx_arena_mark(hx_index_device(transfers->index, device), mark) == HX_OK;
     hx_lock_acquire(transfers->lock);
     if (!marked)
         hx_load_fail_all(load);
@@ -214,10 +231,10 @@ static hx_status start_batch(hx_load *load, hx_range layers)
     hx_lock_release(load->transfers->lock);
     size_t count = 0;
     for (const hx_move *move = load->moves; move < load->moves + load->count; move++) {
-        char *host = hx_block_copy_address(load->transfers->index, to_device ? move->from : move->to, 0);
+        const hx_block_copy *host = to_device ? move->from : move->to;
         for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer++)
-            layer_copies[count++] =
-                (hx_layer_copy){to_device ? move->to : move->from, layer, host + layer * load->layer_bytes};
+            layer_copies[count++] = (hx_layer_copy){to_device ? move->to : move->from, layer,
+                                                    hx_block_copy_layers(host, (hx_range){layer, 1})};
     }
     hx_copy_layers(load->transfers, to_device ? HX_WRITE : HX_READ, layer_copies, count, batch_done, load);
     free(layer_copies);

@@ -7,16 +7,6 @@
 #include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/load.h"
 
-/* A caller waits for loads and disk writes until its deadline, but for others' leases at most briefly, since their
- * holders may be waiting too. */
-typedef struct hx_wait_budget {
-    int64_t deadline_ns;
-    bool for_leases;
-    int64_t leases_until_ns; /* starts at 0 */
-} hx_wait_budget;
-
-/* After HX_BUSY: lets go of the lock until there may be room. False when it gives up. */
-bool hx_await_room(hx_transfers *transfers, hx_wait_budget *wait);
 /* Sets it going, letting go of the lock meanwhile. It frees itself. NULL is ignored. */
 void hx_load_start(hx_load *load);
 

@@ -20,6 +20,7 @@
 #include "kvstore/transfer/load_start.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/remote.h"
+#include "kvstore/transfer/room.h"
 #include "kvstore/transfer/writer.h"
 
 #include <stdlib.h>
@@ -217,6 +218,13 @@ static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
     return status == HX_NO_SPACE ? HX_OK : status;
 }
 
+static void fill(const hx_block_copy *copy, size_t offset, const char *bytes, size_t size)
+{
+    hx_scatter place = hx_scatter_part(hx_block_copy_bytes(copy), offset, size);
+    for (struct iovec range; hx_scatter_next(&place, &range); bytes += range.iov_len)
+        hx_copy_streaming(range.iov_base, bytes, range.iov_len);
+}
+
 hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
 {
     const hx_chain *chain = put->chain;
@@ -230,9 +238,7 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
         size_t row = put->received / put->row_bytes, column = put->received % put->row_bytes;
         size_t count = HX_MIN(size, put->row_bytes - column);
         if (put->target)
-            hx_copy_streaming(hx_block_copy_address(chain->index, put->target, 0) +
-                                  hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column,
-                              next, count);
+            fill(put->target, hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column, next, count);
         next += count;
         size -= count;
         put->received += count;

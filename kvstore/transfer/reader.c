@@ -54,7 +54,7 @@ hx_status hx_reader_add(hx_load *load)
             hx_list_init(&part->early);
         }
         part->count++;
-        part->in_place = part->in_place && move->to && hx_block_copy_suits_disk(load->transfers->index, move->to);
+        part->in_place = part->in_place && move->to && hx_block_copy_suits_disk(move->to);
     }
     load->holders++;
     hx_watchdog_wake(load->transfers->disk);

@@ -11,6 +11,7 @@
 #include "kvstore/transfer/load_start.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/remote.h"
+#include "kvstore/transfer/room.h"
 #include "kvstore/transfer/sequence_state.h"
 #include "kvstore/transfer/writer.h"
 #include "tiers/memory/memory_arena.h"
@@ -220,7 +221,9 @@ void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32
 {
     assert(block < sequence->count);
     const hx_block_copy *copy = sequence->copies[block];
-    return copy ? hx_block_copy_address(sequence->chain->index, copy, tpa_rank) : NULL;
+    if (copy && copy->tier == HX_DRAM)
+        return hx_block_copy_bytes(copy).bytes;
+    return copy ? hx_block_copy_device_address(sequence->chain->index, copy, tpa_rank) : NULL;
 }
 
 bool hx_sequence_is_streamed(const hx_sequence *sequence)
@@ -262,7 +265,7 @@ hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stre
     if (status != HX_OK)
         return HX_FAIL(status, "a cached block is %s", status == HX_TIMEOUT ? "late" : "damaged");
     for (uint32_t device = 0; mark && device < hx_device_count(transfers->options); device++)
-        HX_TRY(hx_arena_hold_stream(hx_index_arenas(transfers->index, &(uint32_t){0})[device], mark, streams[device]));
+        HX_TRY(hx_arena_hold_stream(hx_index_device(transfers->index, device), mark, streams[device]));
     return HX_OK;
 }
 

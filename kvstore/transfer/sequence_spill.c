@@ -8,6 +8,7 @@
 #include "kvstore/transfer/load.h"
 #include "kvstore/transfer/load_start.h"
 #include "kvstore/transfer/private.h"
+#include "kvstore/transfer/room.h"
 #include "kvstore/transfer/sequence.h"
 #include "kvstore/transfer/sequence_state.h"
 #include "kvstore/transfer/writer.h"

@@ -9,6 +9,7 @@
 #include "kvstore/transfer/load.h"
 #include "kvstore/transfer/placement.h"
 #include "kvstore/transfer/private.h"
+#include "kvstore/transfer/room.h"
 #include "tiers/common/completion.h"
 
 #include <stdlib.h>
@@ -56,7 +57,7 @@ void hx_write_batch_add(hx_write_batch *batch, const hx_chain *chain, size_t dep
            block_tokens * sizeof(uint32_t));
     batch->keys[batch->count] = source->block->key;
     batch->sources[batch->count++] = source;
-    batch->in_place = batch->in_place && hx_block_copy_suits_disk(chain->index, source);
+    batch->in_place = batch->in_place && hx_block_copy_suits_disk(source);
     batch->other_keys = batch->other_keys || depth >= chain->prefix.plain_blocks;
     source->block->dirty = true;
     if (!source->block->segment)
@@ -133,7 +134,7 @@ static hx_status gather(hx_transfers *transfers, const hx_write_batch *batch, co
         return HX_OUT_OF_MEMORY();
     for (size_t i = 0; i < count; i++)
         copies[i] = (hx_layer_copy){batch->sources[i % batch->count], (uint32_t)(i / batch->count),
-                                    staging + layout->data + i * layer_bytes};
+                                    hx_scatter_of(staging + layout->data + i * layer_bytes, layer_bytes)};
     hx_waiter waiter = HX_WAITER_INIT;
     hx_copy_layers(transfers, HX_READ, copies, count, hx_waiter_done, hx_waiter_add(&waiter));
     free(copies);
@@ -143,9 +144,9 @@ static hx_status gather(hx_transfers *transfers, const hx_write_batch *batch, co
 hx_status hx_write_batch_write(hx_write_batch *batch, char *staging, hx_done *done)
 {
     hx_transfers *transfers = batch->transfers;
-    char *blocks[HX_MAX_SEGMENT_SLOTS];
+    hx_scatter blocks[HX_MAX_SEGMENT_SLOTS];
     for (uint32_t slot = 0; batch->in_place && slot < batch->count; slot++)
-        blocks[slot] = hx_block_copy_address(transfers->index, batch->sources[slot], 0);
+        blocks[slot] = hx_block_copy_bytes(batch->sources[slot]);
     hx_segment_layout layout = hx_segment_layout_of(&batch->space->spec, batch->count);
     if (!batch->in_place)
         HX_TRY(gather(transfers, batch, &layout, staging));
@@ -183,6 +184,7 @@ static void release_blocks(hx_transfers *transfers, hx_write_batch *batch, bool 
         }
         hx_block_copy_unpin(transfers->index, batch->sources[slot]);
     }
+    hx_room_note_transfer_end(transfers);
     hx_lock_wake(transfers->lock);
 }
 

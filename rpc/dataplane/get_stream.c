@@ -56,10 +56,12 @@ static uint32_t adjacent_rows(const get_stream *out, uint32_t layers)
     return out->part.slice.heads.count == out->spec->kv_heads ? layers : 1;
 }
 
-static const uint8_t *row_of(const get_stream *out, const hx_get_window *from, size_t index, uint32_t layer)
+/* Of adjacent rows. */
+static hx_scatter rows_of(const get_stream *out, const hx_get_window *from, size_t index, hx_range layers)
 {
-    return (const uint8_t *)hx_lease_layer(from->read.lease, index, layer) +
-           out->part.slice.heads.first * hx_spec_head_bytes(out->spec);
+    return hx_scatter_part(hx_lease_layers(from->read.lease, index, layers),
+                           out->part.slice.heads.first * hx_spec_head_bytes(out->spec),
+                           layers.count * out->part.row_bytes);
 }
 
 /* ---- In order: as messages, or through a ring */
@@ -138,8 +140,11 @@ static hx_status send_window(get_stream *out, hx_get_window *from, hx_range laye
     HX_TRY(hx_get_cursor_wait(&out->cursor, from, end - 1, blocks_out));
     for (size_t index = 0; index < *blocks_out; index++) {
         for (uint32_t layer = layers.first; layer < end; layer += step) {
-            hx_span rows = {row_of(out, from, index, layer), step * out->part.row_bytes};
-            HX_TRY(out->region ? add_to_ring(out, rows) : add_to_message(out, from, rows));
+            hx_scatter rows = rows_of(out, from, index, (hx_range){layer, step});
+            for (struct iovec range; hx_scatter_next(&rows, &range);) {
+                hx_span span = {range.iov_base, range.iov_len};
+                HX_TRY(out->region ? add_to_ring(out, span) : add_to_message(out, from, span));
+            }
         }
     }
     return send_spans(out, from);
@@ -156,8 +161,10 @@ static hx_status place_rows(const get_stream *out, const hx_get_window *from, si
     for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer += step) {
         uint64_t nth = layer - part->slice.layers.first;
         uint64_t row = out->by_layer ? nth * part->blocks.count + block : block * part->slice.layers.count + nth;
-        HX_TRY(hx_region_write(out->region, row * part->row_bytes, row_of(out, from, index, layer),
-                               step * part->row_bytes));
+        hx_scatter rows = rows_of(out, from, index, (hx_range){layer, step});
+        uint64_t offset = row * part->row_bytes;
+        for (struct iovec range; hx_scatter_next(&rows, &range); offset += range.iov_len)
+            HX_TRY(hx_region_write(out->region, offset, range.iov_base, range.iov_len));
     }
     return HX_OK;
 }

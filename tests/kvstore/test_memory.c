@@ -106,7 +106,7 @@ TEST(a_lease_keeps_deleted_bytes)
     assert_int_equal(cached((context){1, 2}), 0);
     put((context){2, 1}), put((context){3, 1});
     fill_block((context){1, 2}, 1, expected);
-    assert_memory_equal(hx_lease_block(lease, 1), expected, BLOCK_BYTES);
+    assert_memory_equal(joined(hx_lease_block(lease, 1)), expected, BLOCK_BYTES);
     hx_lease_release(lease);
     assert_int_equal(metric("dram_used_bytes"), BLOCK_BYTES);
 }

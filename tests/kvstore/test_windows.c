@@ -28,8 +28,9 @@ static size_t walk(hx_range layers)
             for (size_t i = 0; i < ready; i++) {
                 char expected[LAYERS][BLOCK_BYTES / LAYERS];
                 fill_block(LONG, done + i, expected);
-                require(!memcmp(hx_lease_layer(lease, i, layer), expected[layer], sizeof *expected),
-                        "wrong bytes in layer %u of block %zu", layer, done + i);
+                require(
+                    !memcmp(joined(hx_lease_layers(lease, i, (hx_range){layer, 1})), expected[layer], sizeof *expected),
+                    "wrong bytes in layer %u of block %zu", layer, done + i);
             }
         }
         for (size_t i = 0; i < ready; i++) {
@@ -132,7 +133,8 @@ static size_t read_pass(hx_read_cursor *cursor, uint32_t layer)
             char expected[LAYERS][BLOCK_BYTES / LAYERS];
             assert_false(is_skipped(NULL, window.blocks.first + i));
             fill_block(LONG, window.blocks.first + i, expected);
-            assert_memory_equal(hx_lease_layer(window.lease, i, layer), expected[layer], sizeof *expected);
+            assert_memory_equal(joined(hx_lease_layers(window.lease, i, (hx_range){layer, 1})), expected[layer],
+                                sizeof *expected);
         }
     }
 }

@@ -164,7 +164,7 @@ static void get_layers(call *now)
         hx_slice row = {{layer, 1}, whole_of(now->which).heads};
         assert_ok(hx_lease_wait_layer(lease, layer, SOON, &ready));
         for (size_t i = 0; i < ready; i++)
-            check_served(now->which, blocks.first + i, &row, hx_lease_layer(lease, i, layer));
+            check_served(now->which, blocks.first + i, &row, joined(hx_lease_layers(lease, i, (hx_range){layer, 1})));
     }
     hx_slice part = {layers, pick_range(now, spec_of(now->which)->kv_heads)};
     assert_ok(hx_lease_wait(lease, SOON, &ready));
@@ -194,7 +194,7 @@ void release_held_lease(void)
 {
     hx_slice whole = whole_of(held.which);
     if (held.version)
-        require(version_of(held.which, held.depth, &whole, hx_lease_block(held.lease, 0)) == held.version,
+        require(version_of(held.which, held.depth, &whole, joined(hx_lease_block(held.lease, 0))) == held.version,
                 "a leased block changed");
     hx_lease_release(held.lease);
     held.lease = NULL;
@@ -211,7 +211,7 @@ static void hold_lease(call *now)
     assert_ok(hx_lease_wait(held.lease, SOON, &ready));
     held.which = now->which;
     held.depth = now->depth;
-    held.version = ready ? version_of(now->which, now->depth, &whole, hx_lease_block(held.lease, 0)) : 0;
+    held.version = ready ? version_of(now->which, now->depth, &whole, joined(hx_lease_block(held.lease, 0))) : 0;
     hx_chain_free(chain);
 }
 

@@ -86,7 +86,7 @@ void read_context(int which, bool *served)
         assert_ok(hx_lease_start(chain, depth, MAX_DEPTH, SOON, &lease));
         assert_ok(hx_lease_wait(lease, SOON, &ready));
         for (size_t i = 0; i < ready; i++, depth++) {
-            check_served(which, depth, &whole, hx_lease_block(lease, i));
+            check_served(which, depth, &whole, joined(hx_lease_block(lease, i)));
             served[block_of(which, depth)] = true;
         }
         depth += !ready;

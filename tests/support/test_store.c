@@ -165,8 +165,8 @@ hx_status try_get(context which, size_t *blocks_out)
         for (size_t i = 0; i < ready; i++, ++*blocks_out) {
             char expected[BLOCK_BYTES];
             fill_block(which, *blocks_out, expected);
-            require(!memcmp(hx_lease_block(lease, i), expected, BLOCK_BYTES), "wrong bytes in block %zu of context %u",
-                    *blocks_out, which.id);
+            require(!memcmp(joined(hx_lease_block(lease, i)), expected, BLOCK_BYTES),
+                    "wrong bytes in block %zu of context %u", *blocks_out, which.id);
         }
         more = ready > 0 && ready == hx_lease_blocks(lease);
         hx_lease_release(lease);
@@ -182,11 +182,20 @@ size_t get(context which)
     return blocks;
 }
 
+const void *joined(hx_scatter bytes)
+{
+    static _Thread_local char buffer[64 * HX_KIB];
+    if (!bytes.later_count)
+        return bytes.bytes;
+    require(bytes.size <= sizeof buffer, "%zu bytes are too many to join", bytes.size);
+    return hx_scatter_read(bytes, buffer);
+}
+
 void read_slice(const hx_lease *lease, size_t index, const hx_namespace_spec *spec, hx_slice slice, char *bytes_out)
 {
     size_t head_bytes = hx_spec_head_bytes(spec);
     for (uint32_t row = 0; row < slice.layers.count; row++) {
-        const char *layer = hx_lease_layer(lease, index, slice.layers.first + row);
+        const char *layer = joined(hx_lease_layers(lease, index, (hx_range){slice.layers.first + row, 1}));
         bytes_out = mempcpy(bytes_out, layer + slice.heads.first * head_bytes, slice.heads.count * head_bytes);
     }
 }

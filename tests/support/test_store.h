@@ -54,6 +54,8 @@ size_t delete_from(context which, size_t first_block);
 /* Reads the longest prefix in short leases, and checks every byte. */
 hx_status try_get(context which, size_t *blocks_out);
 size_t get(context which);
+/* Leased bytes in one piece, which lasts until this thread's next call. At most 64 KiB. */
+const void *joined(hx_scatter bytes);
 /* Of layers that the lease has, and that have arrived. */
 void read_slice(const hx_lease *lease, size_t index, const hx_namespace_spec *spec, hx_slice slice, char *bytes_out);
 

@@ -6,6 +6,7 @@
 #ifndef HX_TIERS_COMMON_ARENA_H
 #define HX_TIERS_COMMON_ARENA_H
 
+#include "base/scatter.h"
 #include "gpu/device/device.h"
 #include "tiers/common/extents.h"
 
@@ -25,6 +26,9 @@ typedef struct hx_piece {
     uint64_t offset;
     size_t bytes;
 } hx_piece;
+
+/* Pairs host bytes with an arena's from `offset` on: hx_scatter_count pieces. Returns the end of the list. */
+hx_piece *hx_pieces_add(hx_piece *pieces, hx_scatter host, uint64_t offset);
 
 typedef struct hx_arena hx_arena;
 
