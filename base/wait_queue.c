@@ -1,8 +1,12 @@
 #include "base/wait_queue.h"
 
+#include <errno.h>
+#include <semaphore.h>
+#include <time.h>
+
 typedef struct hx_sleeper {
     struct hx_sleeper *previous, *next;
-    pthread_cond_t wake;
+    sem_t wake;
     bool woken;
 } hx_sleeper;
 
@@ -19,13 +23,21 @@ bool hx_wait_is_over(int64_t deadline_ns)
 
 bool hx_wait_queue_wait(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns)
 {
-    hx_sleeper self = {.previous = queue->last, .wake = PTHREAD_COND_INITIALIZER};
+    if (hx_now_ns() >= deadline_ns)
+        return false;
+    hx_sleeper self = {.previous = queue->last};
+    sem_init(&self.wake, 0, 0);
     *(queue->last ? &queue->last->next : &queue->first) = &self;
     queue->last = &self;
-    bool waited = hx_wait_until(&self.wake, &lock->mutex, deadline_ns);
+    const char *site = lock->site;
+    hx_lock_release(lock);
+    struct timespec until = {.tv_sec = deadline_ns / 1000000000, .tv_nsec = deadline_ns % 1000000000};
+    while (sem_clockwait(&self.wake, CLOCK_MONOTONIC, &until) != 0 && errno == EINTR)
+        continue;
+    hx_lock_acquire_at(lock, site);
     if (!self.woken)
         unlink_sleeper(queue, &self);
-    return waited;
+    return true;
 }
 
 bool hx_wait_queue_wake_one(hx_wait_queue *queue)
@@ -35,7 +47,7 @@ bool hx_wait_queue_wake_one(hx_wait_queue *queue)
         return false;
     unlink_sleeper(queue, sleeper);
     sleeper->woken = true;
-    pthread_cond_signal(&sleeper->wake);
+    sem_post(&sleeper->wake);
     return true;
 }
 

@@ -70,6 +70,10 @@ static void register_store(hx_store *store)
            "Blocks that failed a checksum and became misses.");
     ADD_AS(unrecorded_requests, HX_COUNTER, &store->counters.unrecorded_requests,
            "Requests left out of the trace that is being recorded.");
+    ADD_AS(lock_holds, HX_COUNTER, &store->lock.counters.holds, "Times that the index's lock was taken.");
+    ADD_AS(lock_held_ns, HX_COUNTER, &store->lock.counters.held_ns, "Time for which the index's lock was held.");
+    ADD_AS(lock_longest_hold_ns, HX_GAUGE, &store->lock.counters.longest_hold_ns,
+           "The longest hold of the index's lock, with any time that its thread was descheduled.");
 }
 
 static void register_usage(hx_metrics *metrics, hx_tier tier, const hx_tenant_usage *counters)
