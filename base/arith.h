@@ -2,6 +2,7 @@
 #ifndef HX_BASE_ARITH_H
 #define HX_BASE_ARITH_H
 
+#include <assert.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -53,6 +54,20 @@ static inline hx_range hx_split(uint32_t total, uint32_t parts, uint32_t index)
     uint32_t each = total / parts, extra = total % parts;
     hx_range range = {index * each + HX_MIN(index, extra), each + (index < extra)};
     return range;
+}
+
+/* Linux gives a process no higher address unless it asks, so a struct that there are millions of may keep no more. */
+enum { HX_ADDRESS_BITS = 48 };
+
+static inline uint64_t hx_address_pack(const void *address)
+{
+    assert((uintptr_t)address >> HX_ADDRESS_BITS == 0);
+    return (uintptr_t)address;
+}
+
+static inline void *hx_address_unpack(uint64_t bits)
+{
+    return (void *)(uintptr_t)bits; /* NOLINT(performance-no-int-to-ptr) */
 }
 
 #endif

@@ -12,7 +12,7 @@ enum { BLOCKS_A_BUCKET = 2 }; /* in a full index */
 static hx_event_log_entry **place_of(const hx_event_log *log, const hx_key *key)
 {
     hx_event_log_entry **place = &log->buckets[hx_key_prefix(key) % log->bucket_count];
-    while (*place && !hx_key_equal(&(*place)->key, key))
+    while (*place && memcmp(&(*place)->key, key, HX_INDEXED_KEY_BYTES) != 0)
         place = &(*place)->next_in_bucket;
     return place;
 }
@@ -62,7 +62,8 @@ static void look_again(hx_event_log *log, hx_event_log_entry *entry)
 static void add(hx_block_observer *self, const hx_block *block, const hx_key *parent, const uint32_t *tokens)
 {
     hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
-    hx_event_log_entry *entry = find_or_make(log, &block->key);
+    hx_key key = hx_block_key(block);
+    hx_event_log_entry *entry = find_or_make(log, &key);
     if (!entry || entry->block)
         return;
     if (!entry->parent) {
@@ -80,7 +81,8 @@ static void add(hx_block_observer *self, const hx_block *block, const hx_key *pa
 static void note_change(hx_block_observer *self, const hx_block *block)
 {
     hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
-    hx_event_log_entry *entry = *place_of(log, &block->key);
+    hx_key key = hx_block_key(block);
+    hx_event_log_entry *entry = *place_of(log, &key);
     if (entry && entry->block)
         look_again(log, entry);
 }
@@ -88,7 +90,8 @@ static void note_change(hx_block_observer *self, const hx_block *block)
 static void forget(hx_block_observer *self, const hx_block *block)
 {
     hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
-    hx_event_log_entry *entry = *place_of(log, &block->key);
+    hx_key key = hx_block_key(block);
+    hx_event_log_entry *entry = *place_of(log, &key);
     if (!entry || !entry->block)
         return;
     entry->block = NULL;

@@ -13,9 +13,10 @@ static uint8_t tiers_of(const hx_event_log *log, const hx_block *block)
 {
     if (!block)
         return 0;
-    unsigned tiers = block->segment && !hx_block_is_offline(log->index, block) ? 1U << HX_DISK : 0;
+    unsigned tiers = hx_block_segment(block) && !hx_block_is_offline(log->index, block) ? 1U << HX_DISK : 0;
     for (hx_tier tier = HX_DEVICE; tier < HX_DISK; tier++)
-        if (block->in[tier] && !block->in[tier]->load && (tier == HX_DEVICE || log->options->dram_bytes))
+        if (hx_block_in(block, tier) && !hx_block_in(block, tier)->load &&
+            (tier == HX_DEVICE || log->options->dram_bytes))
             tiers |= 1U << tier;
     return (uint8_t)tiers;
 }

@@ -140,8 +140,6 @@ hx_status hx_index_add(hx_index *index, hx_namespace *space, const hx_key *key, 
     if (index->counters->blocks >= index->options->max_blocks)
         HX_TRY(make_room(index, space, parent));
     hx_block *block = hx_block_table_insert(index, space, key, parent, depth);
-    if (!block)
-        return HX_OUT_OF_MEMORY();
     block->named = hx_pinned_tiers(index, key);
     *block_out = block;
     return HX_OK;
@@ -168,8 +166,8 @@ hx_status hx_block_copy_publish(hx_block_copy *copy, const hx_chain *chain, size
         HX_TRY(hx_index_add(index, chain->space, &chain->prefix.keys[depth + 1], &chain->prefix.keys[depth],
                             true_depth(chain, depth), &block));
     for (hx_tier tier = HX_DEVICE; tier < HX_DISK; tier++)
-        if (block->in[tier]) /* waiting for a read that may never end */
-            hx_block_copy_detach(index, block->in[tier]);
+        if (hx_block_in(block, tier)) /* waiting for a read that may never end */
+            hx_block_copy_detach(index, hx_block_in(block, tier));
     hx_block_copy_attach(index, copy, block);
     hx_observers_add_from(chain, depth, block);
     index->counters->written_blocks++;

@@ -17,6 +17,9 @@ typedef struct hx_block_copy {
     hx_block *block;
     hx_namespace *space;
     struct hx_load *load; /* while that is filling it */
+    /* The rest of its block's places, which block.c keeps here: */
+    struct hx_block_copy *slower;
+    struct hx_segment *segment; /* only in the fastest copy */
     uint32_t pins;
     unsigned layers : 14; /* fewer than a block's only in a lease's private copy of some */
     hx_tier tier : 2;
@@ -27,21 +30,60 @@ typedef struct hx_block_copy {
     uint64_t parts[]; /* offsets: one in DRAM, and one for each TPA rank on devices */
 } hx_block_copy;
 
-/* An entry of the index. It exists while some tier holds its bytes, so a pointer to one is good only until the next
- * eviction or unlock. */
-struct hx_block {
-    hx_key key;
-    uint64_t parent; /* the prefix of its key */
-    hx_block *next_in_bucket;
-    hx_block_copy *in[HX_DISK];
-    struct hx_segment *segment;
+/* The index tells keys apart by this much of them. Two that agree so far take 2^96 hashes to find. */
+enum { HX_INDEXED_KEY_BYTES = 24 };
+enum { HX_BLOCK_NUMBER_BITS = 31, HX_DEPTH_BITS = 24, HX_PARENT_BITS = 48, HX_PLACE_SHIFT = 3 };
+
+/* An entry of the index, in one cache line. It exists while some tier holds its bytes, so a pointer to one is good only
+ * until the next eviction or unlock. */
+struct __attribute__((packed, aligned(4))) hx_block {
+    uint8_t key_start[HX_INDEXED_KEY_BYTES];
     hx_policy_node on_disk;
-    uint32_t depth;
-    uint8_t slot;
-    uint8_t named; /* a bit for each tier in which a named context keeps it */
-    bool dirty;    /* queued for the disk, or on its way there */
-    bool awaited;  /* and a durable put has asked for that */
+    uint64_t next_in_bucket : HX_BLOCK_NUMBER_BITS;
+    bool in_memory : 1;
+    uint64_t place : HX_ADDRESS_BITS - HX_PLACE_SHIFT; /* its fastest copy if `in_memory`, and else its segment */
+    unsigned named : 3;                                /* a bit for each tier in which a named context keeps it */
+    uint64_t parent : HX_PARENT_BITS;                  /* the low bits of its key's prefix */
+    unsigned depth : HX_DEPTH_BITS;
+    unsigned slot : 6;
+    bool dirty : 1;   /* queued for the disk, or on its way there */
+    bool awaited : 1; /* and a durable put has asked for that */
 };
+
+static inline void *hx_block_place(const hx_block *block)
+{
+    return hx_address_unpack((uint64_t)block->place << HX_PLACE_SHIFT);
+}
+
+/* Its copy on the devices or in DRAM, or NULL. */
+static inline hx_block_copy *hx_block_in(const hx_block *block, hx_tier tier)
+{
+    hx_block_copy *copy = block->in_memory ? hx_block_place(block) : NULL;
+    return copy && copy->tier != tier ? (tier == HX_DRAM ? copy->slower : NULL) : copy;
+}
+
+/* NULL unless the disk has it. */
+static inline struct hx_segment *hx_block_segment(const hx_block *block)
+{
+    return block->in_memory ? ((hx_block_copy *)hx_block_place(block))->segment : hx_block_place(block);
+}
+
+/* These take NULL. A copy's `tier` must be set. */
+void hx_block_set_copy(hx_block *block, hx_tier tier, hx_block_copy *copy);
+void hx_block_set_segment(hx_block *block, struct hx_segment *segment);
+
+static inline bool hx_block_has_key(const hx_block *block, const hx_key *key)
+{
+    return memcmp(block->key_start, key, sizeof block->key_start) == 0;
+}
+
+/* As far as the index has it, and then zeros. That finds the block, but its checksums take the whole key. */
+static inline hx_key hx_block_key(const hx_block *block)
+{
+    hx_key key = {{0}};
+    memcpy(&key, block->key_start, sizeof block->key_start);
+    return key;
+}
 
 /* The fastest tier that has all of the block's bytes now, or HX_TIERS if they are only on their way. */
 hx_tier hx_block_tier(const hx_block *block);

@@ -114,7 +114,7 @@ void hx_block_copy_unpin(hx_index *index, hx_block_copy *copy)
 
 void hx_index_prune(hx_index *index, hx_namespace *space, hx_block *block)
 {
-    if (block->in[HX_DEVICE] || block->in[HX_DRAM] || block->segment) {
+    if (hx_block_in(block, HX_DEVICE) || hx_block_in(block, HX_DRAM) || hx_block_segment(block)) {
         hx_observers_note(space, block);
         return;
     }
@@ -126,9 +126,9 @@ void hx_index_prune(hx_index *index, hx_namespace *space, hx_block *block)
 
 void hx_block_copy_attach(hx_index *index, hx_block_copy *copy, hx_block *block)
 {
-    assert(copy->pins && !copy->block && !block->in[copy->tier]);
+    assert(copy->pins && !copy->block && !hx_block_in(block, copy->tier));
     copy->block = block;
-    block->in[copy->tier] = copy;
+    hx_block_set_copy(block, copy->tier, copy);
     usage_of(copy)->private_copies--;
     index->counters->tiers[copy->tier].blocks++;
     hx_eviction_admit(index, copy->space, block, copy->tier);
@@ -140,7 +140,7 @@ void hx_block_copy_detach(hx_index *index, hx_block_copy *copy)
     hx_block *block = copy->block;
     hx_eviction_remove(index, copy->space, block, copy->tier);
     index->counters->tiers[copy->tier].blocks--;
-    block->in[copy->tier] = NULL;
+    hx_block_set_copy(block, copy->tier, NULL);
     copy->block = NULL;
     hx_index_prune(index, copy->space, block);
     if (copy->pins)
@@ -169,8 +169,8 @@ size_t hx_block_copy_pieces(const hx_index *index, uint32_t device, const hx_lay
 void hx_index_delete(hx_index *index, hx_block *block)
 {
     /* The last of these frees the block. */
-    hx_block_copy *on_device = block->in[HX_DEVICE], *in_dram = block->in[HX_DRAM];
-    if (block->segment)
+    hx_block_copy *on_device = hx_block_in(block, HX_DEVICE), *in_dram = hx_block_in(block, HX_DRAM);
+    if (hx_block_segment(block))
         index->disk.drop(index->disk.context, block);
     if (on_device)
         hx_block_copy_detach(index, on_device);
@@ -180,11 +180,8 @@ void hx_index_delete(hx_index *index, hx_block *block)
 
 void hx_index_delete_namespace(hx_index *index, const hx_namespace *space)
 {
-    for (size_t i = 0; (!space || space->blocks) && i < index->table.bucket_count; i++) {
-        for (hx_block *block = index->table.buckets[i], *next; block; block = next) {
-            next = block->next_in_bucket;
-            if (!space || hx_block_space(index, block) == space)
-                hx_index_delete(index, block);
-        }
-    }
+    hx_block *block;
+    for (uint32_t cursor = 0; (!space || space->blocks) && hx_index_scan(index, &cursor, &block);)
+        if (block && (!space || hx_block_space(index, block) == space))
+            hx_index_delete(index, block);
 }

@@ -12,10 +12,13 @@ enum { TRACKED_REQUESTS = 8192 };
 
 /* A hash table that grows a bucket at a time, so that it never pauses and has one bucket a block. */
 typedef struct hx_block_table {
-    hx_block **buckets; /* room for the most that there may be, backed as it is used */
+    /* Both have room for the most that there may be, and are backed as they are used. */
+    hx_block *blocks; /* by number, from 1 */
+    uint32_t *buckets;
     size_t bucket_count;
-    uint64_t mask; /* the lowest that covers them */
-    hx_slab blocks;
+    uint64_t mask;       /* the lowest that covers them */
+    uint32_t last_used;  /* of the numbers */
+    uint32_t first_free; /* of those up to that; they are linked as a bucket's are */
 } hx_block_table;
 
 struct hx_index {
@@ -72,8 +75,8 @@ static inline hx_policy_node *node_of(const hx_block *block, hx_tier tier)
     if (!block)
         return NULL;
     if (tier == HX_DISK)
-        return block->segment || block->dirty ? (hx_policy_node *)&block->on_disk : NULL;
-    return block->in[tier] ? &block->in[tier]->node : NULL;
+        return hx_block_segment(block) || block->dirty ? (hx_policy_node *)&block->on_disk : NULL;
+    return hx_block_in(block, tier) ? &hx_block_in(block, tier)->node : NULL;
 }
 
 /* As the tiers know it, leaving one out unless that is HX_TIERS. */

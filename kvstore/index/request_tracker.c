@@ -109,8 +109,9 @@ static hx_match touch_prefix(const hx_chain *chain)
          parent = block, found.blocks++) {
         touch(chain, found.blocks, block, parent);
         for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
-            found.blocks_at[tier] += found.blocks_at[tier] == found.blocks &&
-                                     (tier == HX_DISK ? block->segment || block->dirty : block->in[tier] != NULL);
+            found.blocks_at[tier] +=
+                found.blocks_at[tier] == found.blocks &&
+                (tier == HX_DISK ? hx_block_segment(block) || block->dirty : hx_block_in(block, tier) != NULL);
     }
     return found;
 }

@@ -23,12 +23,14 @@ typedef enum obstacle { NONE, IN_PROGRESS, NEEDED, PINNED, NAMED } obstacle;
 
 static bool is_pinned(const hx_index *index, const hx_block *block, hx_tier tier)
 {
-    return tier == HX_DISK ? block->segment && index->disk.is_pinned(block) : block->in[tier]->pins > 0;
+    return tier == HX_DISK ? hx_block_segment(block) && index->disk.is_pinned(block)
+                           : hx_block_in(block, tier)->pins > 0;
 }
 
 static bool may_evict_ancestor(const hx_victim_scan *scan, const hx_block *block)
 {
-    return scan->may_evict_ancestors && !(block->named >> scan->tier & 1) && (block->segment || block->in[HX_DEVICE]);
+    return scan->may_evict_ancestors && !(block->named >> scan->tier & 1) &&
+           (hx_block_segment(block) || hx_block_in(block, HX_DEVICE));
 }
 
 static obstacle obstacle_to(const hx_victim_scan *scan, hx_policy_node *leaf)
@@ -39,13 +41,13 @@ static obstacle obstacle_to(const hx_victim_scan *scan, hx_policy_node *leaf)
         return NAMED;
     if (is_pinned(scan->index, block, scan->tier))
         return PINNED;
-    if (scan->tier == HX_DISK && !block->segment)
+    if (scan->tier == HX_DISK && !hx_block_segment(block))
         return NEEDED;
     if (leaf->orphan && may_evict_ancestor(scan, block))
         return NONE;
     /* Where the tier has a gap in the context, its earlier blocks are known by having been used together. */
     bool is_ancestor = tick && tick == scan->parent_tick && block->depth < scan->parent_depth;
-    if ((scan->parent && hx_key_equal(&block->key, scan->parent)) || (is_ancestor && !may_evict_ancestor(scan, block)))
+    if ((scan->parent && hx_block_has_key(block, scan->parent)) || (is_ancestor && !may_evict_ancestor(scan, block)))
         return NEEDED;
     return hx_tracker_protects(scan->index, tick, scan->tier) ? IN_PROGRESS : NONE;
 }
@@ -242,7 +244,7 @@ void hx_victim_evict(hx_index *index, hx_block *block, hx_tier tier)
     if (tier == HX_DISK)
         index->disk.drop(index->disk.context, block);
     else
-        hx_block_copy_detach(index, block->in[tier]);
+        hx_block_copy_detach(index, hx_block_in(block, tier));
 }
 
 bool hx_victim_is_worth_more(const hx_chain *chain, size_t depth, hx_use use)

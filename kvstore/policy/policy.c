@@ -19,14 +19,12 @@
 #define DECLINING_MARGIN 0.25                        /* about a fifth more worth */
 enum { ASSURED_SHARES = 4, ASSURED_TOKENS = 32768 }; /* any context may have a quarter of the tier, or this much */
 
-static_assert(sizeof(hx_policy_node) == 24, "every block pays for a node in each tier");
-static_assert(HX_KIND_UNKNOWN < 1 << 7, "a kind must fit its field");
+static_assert(sizeof(hx_policy_node) == 20, "every block pays for a node in each tier");
+static_assert(HX_KIND_UNKNOWN < 1 << 8, "a kind must fit its field");
 
 void hx_policy_init(hx_policy *policy, hx_policy_rule rule, const hx_history *history)
 {
     *policy = (hx_policy){.history = history, .rule = rule, .caution = EVEN_CAUTION};
-    hx_list_init(&policy->orphans);
-    hx_list_init(&policy->aside);
 }
 
 /* Every change to a node lies between withdrawing it and offering it again. */
@@ -35,7 +33,7 @@ static void withdraw(hx_policy *policy, hx_policy_node *node)
     if (node->children)
         return;
     if (node->aside || node->orphan)
-        hx_list_remove(&node->link);
+        hx_policy_list_remove(node->aside ? &policy->aside : &policy->orphans, node);
     else
         hx_policy_tree_remove(&policy->leaves[node->kind], node);
     policy->aside_count -= node->aside;
@@ -49,7 +47,7 @@ static void offer(hx_policy *policy, hx_policy_node *node)
     if (node->children)
         return;
     if (node->orphan)
-        hx_list_insert_before(policy->orphans.next, &node->link);
+        hx_policy_list_insert(&policy->orphans, NULL, node);
     else
         hx_policy_tree_insert(&policy->leaves[node->kind], node);
 }
@@ -159,8 +157,8 @@ static double merit(const hx_policy *policy, hx_use use)
 
 hx_policy_node *hx_policy_victim(hx_policy *policy)
 {
-    if (!hx_list_empty(&policy->orphans))
-        return HX_CONTAINER(policy->orphans.next, hx_policy_node, link);
+    if (policy->orphans.first)
+        return policy->orphans.first;
     if (policy->victim && policy->victim_tick == hx_history_now(policy->history))
         return policy->victim;
     policy->victim = NULL;
@@ -197,13 +195,12 @@ void hx_policy_set_aside(hx_policy *policy, hx_policy_node *node)
     withdraw(policy, node);
     node->aside = true;
     policy->aside_count++;
-    hx_list_insert_before(&policy->aside, &node->link);
+    hx_policy_list_insert(&policy->aside, policy->aside.last, node);
 }
 
 hx_policy_node *hx_policy_next_aside(const hx_policy *policy, const hx_policy_node *after)
 {
-    hx_link *next = after ? after->link.next : policy->aside.next;
-    return next == &policy->aside ? NULL : HX_CONTAINER(next, hx_policy_node, link);
+    return after ? hx_policy_list_next(after) : policy->aside.first;
 }
 
 void hx_policy_bring_back(hx_policy *policy, hx_policy_node *node)

@@ -6,25 +6,19 @@
 #ifndef HX_KVSTORE_POLICY_POLICY_H
 #define HX_KVSTORE_POLICY_POLICY_H
 
-#include "base/list.h"
 #include "kvstore/policy/history.h"
 #include "kvstore/policy/tree.h"
 
 /* In the order of --policy's words. */
 typedef enum hx_policy_rule { HX_POLICY_LEARNED, HX_POLICY_LRU } hx_policy_rule;
 
-enum { HX_KIND_UNKNOWN = HX_KINDS, HX_CHILD_BITS = 15 };
+enum { HX_KIND_UNKNOWN = HX_KINDS, HX_CHILD_BITS = 14 };
 
 /* One block in one tier. */
-struct hx_policy_node {
-    union {           /* of a leaf */
-        hx_link link; /* if it is an orphan or set aside */
-        struct {
-            hx_policy_node *older, *younger;
-        };
-    };
-    uint64_t tick : 40; /* of its last use */
-    uint64_t kind : 7;
+struct __attribute__((packed, aligned(4))) hx_policy_node {
+    hx_policy_links links; /* of a leaf */
+    uint64_t tick : 40;    /* of its last use */
+    uint64_t kind : 8;
     /* Never too many, which would keep it for ever. Too few only if it overflowed or the block left before them. */
     uint64_t children : HX_CHILD_BITS;
     uint64_t orphan : 1; /* the tier lacks one of its ancestors; its parent does not count it */
@@ -47,7 +41,7 @@ typedef struct hx_policy {
     const hx_history *history;
     hx_policy_rule rule;
     hx_policy_tree leaves[HX_KINDS + 1];
-    hx_link orphans, aside;
+    hx_policy_list orphans, aside;
     size_t aside_count;
     uint64_t blocks;
     uint64_t unknown_blocks;     /* ever admitted without a history; it orders them */

@@ -114,7 +114,7 @@ static void note_failure(hx_disk *disk, const relocation *item)
     hx_drive_note_failure(disk, (item->was_read ? item->to : item->from)->drive, item->status);
     for (uint32_t slot = item->first; !item->was_read && slot < item->first + item->to->slots; slot++)
         if (item->status == HX_IO && item->from->blocks[slot])
-            disk->owner.mark_unreadable(item->from->blocks[slot]);
+            disk->owner.mark_unreadable(disk->owner.context, item->from->blocks[slot]);
 }
 
 static hx_status write_copies(hx_disk *disk, relocation *copies, size_t count)
@@ -141,7 +141,7 @@ static void move_blocks(hx_disk *disk, const relocation *item)
     item->to->unchecked = item->from->unchecked;
     item->to->syncs = item->from->syncs;
     for (uint32_t slot = 0; slot < item->to->slots; slot++) {
-        void *block = item->from->blocks[item->first + slot]; /* NULL if it has gone meanwhile */
+        uint32_t block = item->from->blocks[item->first + slot]; /* 0 if it has gone meanwhile */
         if (block && item->status == HX_OK) {
             disk->owner.move(disk->owner.context, block, item->to, slot);
         } else if (block) {

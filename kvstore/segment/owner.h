@@ -13,10 +13,10 @@ typedef struct hx_disk_owner {
      * tokens. */
     hx_status (*restore)(void *context, hx_segment *segment, uint64_t live, const hx_segment_header *header,
                          bool has_tokens);
-    /* `block` is a slot's record. These change its slots with hx_segment_set_slot. */
-    void (*move)(void *context, void *block, hx_segment *to, uint32_t slot);
-    void (*drop)(void *context, void *block);
-    void (*mark_unreadable)(void *block);
+    /* `block` is a slot's number. These change its slots with hx_segment_set_slot. */
+    void (*move)(void *context, uint32_t block, hx_segment *to, uint32_t slot);
+    void (*drop)(void *context, uint32_t block);
+    void (*mark_unreadable)(void *context, uint32_t block);
 
     /* Makes an empty, pinned segment of at most this many slots, evicting as needed. */
     hx_status (*place)(void *context, hx_namespace *space, uint32_t slots, hx_segment **segment_out);

@@ -60,7 +60,7 @@ hx_status hx_segment_create(hx_disk *disk, hx_namespace *space, uint32_t slots, 
                             hx_segment **segment_out)
 {
     size_t bytes = hx_segment_layout_of(&space->spec, slots).total_bytes;
-    hx_segment *segment = calloc(1, sizeof *segment + slots * sizeof(void *));
+    hx_segment *segment = calloc(1, sizeof *segment + slots * sizeof *segment->blocks);
     if (!segment) {
         hx_extents_give_back(&disk->drives[drive].arena->extents, offset, bytes);
         return HX_OUT_OF_MEMORY();
@@ -101,7 +101,7 @@ void hx_segment_unpin(hx_disk *disk, hx_segment *segment)
     free_if_unused(disk, segment);
 }
 
-void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, void *block)
+void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, uint32_t block)
 {
     assert(!segment->blocks[slot] != !block);
     account(disk, segment, -1);

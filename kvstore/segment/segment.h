@@ -24,9 +24,9 @@ typedef struct hx_segment {
     uint32_t first_depth;
     uint16_t slots;
     uint8_t drive;
-    bool completed; /* its write is over */
-    bool unchecked; /* see kvstore/segment/scrub.h */
-    void *blocks[]; /* the owner's record of each live slot, which this part never looks into; else NULL */
+    bool completed;    /* its write is over */
+    bool unchecked;    /* see kvstore/segment/scrub.h */
+    uint32_t blocks[]; /* the owner's number for each live slot, which this part never looks into; else 0 */
 } hx_segment;
 
 /* An empty segment with one pin, in room that the caller has taken on the drive. It owns that room even on failure. */
@@ -43,9 +43,9 @@ void hx_segment_unpin(hx_disk *disk, hx_segment *segment);
 /* Needs no lock. */
 hx_arena *hx_segment_arena(const hx_disk *disk, const hx_segment *segment);
 
-/* Fills a slot with its owner's record, or empties it with NULL. The segment must be pinned. The caller then records it
+/* Fills a slot with its owner's number, or empties it with 0. The segment must be pinned. The caller then records it
  * in the catalog. */
-void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, void *block);
+void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, uint32_t block);
 
 typedef struct hx_segment_contents {
     const hx_key *parent, *keys;

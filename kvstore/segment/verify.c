@@ -64,7 +64,7 @@ static hx_status verify_segment(verification *job, hx_segment *segment)
         hx_report_damage(disk->options, "run %" PRIu64 " at byte %" PRIu64 ": %s", segment->id, segment->offset,
                          hx_last_error());
     for (uint32_t slot = 0; slot < segment->slots; slot++) {
-        job->totals.blocks += segment->blocks[slot] != NULL;
+        job->totals.blocks += segment->blocks[slot] != 0;
         if (!segment->blocks[slot] || (status == HX_OK && verify_slot(segment, &layout, bytes, slot) == HX_OK))
             continue;
         if (status == HX_OK)

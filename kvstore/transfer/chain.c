@@ -64,7 +64,7 @@ bool hx_chain_is_durable(const hx_chain *chain, bool trusted)
     hx_lock_acquire(transfers->lock);
     for (size_t depth = 0; durable && depth < hx_chain_blocks(chain); depth++) {
         const hx_block *block = hx_chain_block(chain, depth);
-        durable = block && block->segment && !hx_block_is_offline(transfers->index, block) &&
+        durable = block && hx_block_segment(block) && !hx_block_is_offline(transfers->index, block) &&
                   (hx_block_is_durable(transfers, block) || (trusted && hx_block_is_unverified(block)));
     }
     hx_lock_release(transfers->lock);

@@ -49,8 +49,8 @@ hx_status hx_delete_blocks(hx_transfers *transfers, const hx_delete_set *set, bo
         hx_block *block = hx_index_find(transfers->index, &set->keys[i]);
         if (!block)
             continue;
-        if (purge_too && block->segment)
-            hx_purge_hold(&job, block->segment);
+        if (purge_too && hx_block_segment(block))
+            hx_purge_hold(&job, hx_block_segment(block));
         hx_index_delete(transfers->index, block);
         deleted++;
     }

@@ -13,16 +13,21 @@
 
 #include <assert.h>
 
+hx_block *hx_block_in_slot(const hx_transfers *transfers, const hx_segment *segment, uint32_t slot)
+{
+    return hx_index_block(transfers->index, segment->blocks[slot]);
+}
+
 void hx_block_attach_slot(hx_transfers *transfers, hx_segment *segment, uint32_t slot, hx_block *block)
 {
-    bool known = block->segment || block->dirty;
-    if (block->segment) {
-        assert(block->segment->pins > 0);
-        hx_segment_set_slot(transfers->disk, block->segment, block->slot, NULL);
+    bool known = hx_block_segment(block) || block->dirty;
+    if (hx_block_segment(block)) {
+        assert(hx_block_segment(block)->pins > 0);
+        hx_segment_set_slot(transfers->disk, hx_block_segment(block), block->slot, 0);
     }
-    block->segment = segment;
+    hx_block_set_segment(block, segment);
     block->slot = (uint8_t)slot;
-    hx_segment_set_slot(transfers->disk, segment, slot, block);
+    hx_segment_set_slot(transfers->disk, segment, slot, hx_index_number(transfers->index, block));
     hx_observers_note(segment->space, block);
     if (!known)
         hx_eviction_admit(transfers->index, segment->space, block, HX_DISK);
@@ -30,12 +35,12 @@ void hx_block_attach_slot(hx_transfers *transfers, hx_segment *segment, uint32_t
 
 void hx_block_detach_slot(hx_transfers *transfers, hx_block *block)
 {
-    hx_segment *segment = block->segment;
+    hx_segment *segment = hx_block_segment(block);
     segment->pins++;
     if (!block->dirty) /* or a new copy is on its way */
         hx_eviction_remove(transfers->index, segment->space, block, HX_DISK);
-    hx_segment_set_slot(transfers->disk, segment, block->slot, NULL);
-    block->segment = NULL;
+    hx_segment_set_slot(transfers->disk, segment, block->slot, 0);
+    hx_block_set_segment(block, NULL);
     hx_index_prune(transfers->index, segment->space, block);
     hx_catalog_segment(transfers->disk, segment);
     hx_segment_unpin(transfers->disk, segment);
@@ -43,24 +48,25 @@ void hx_block_detach_slot(hx_transfers *transfers, hx_block *block)
 
 bool hx_block_is_unverified(const hx_block *block)
 {
-    return block->segment && block->segment->unverified >> block->slot & 1;
+    return hx_block_segment(block) && hx_block_segment(block)->unverified >> block->slot & 1;
 }
 
 bool hx_block_is_durable(const hx_transfers *transfers, const hx_block *block)
 {
-    return block->segment && !hx_block_is_unverified(block) && hx_segment_is_synced(transfers->disk, block->segment);
+    return hx_block_segment(block) && !hx_block_is_unverified(block) &&
+           hx_segment_is_synced(transfers->disk, hx_block_segment(block));
 }
 
 void hx_block_mark_unreadable(hx_block *block)
 {
-    block->segment->unreadable |= (uint64_t)1 << block->slot;
-    block->segment->unverified |= (uint64_t)1 << block->slot;
-    hx_observers_note(block->segment->space, block);
+    hx_block_segment(block)->unreadable |= (uint64_t)1 << block->slot;
+    hx_block_segment(block)->unverified |= (uint64_t)1 << block->slot;
+    hx_observers_note(hx_block_segment(block)->space, block);
 }
 
 bool hx_block_is_unreadable(const hx_transfers *transfers, const hx_block *block)
 {
-    const hx_segment *segment = block->segment;
+    const hx_segment *segment = hx_block_segment(block);
     return segment &&
            (segment->unreadable >> block->slot & 1 || hx_drive_reads_stalled(transfers->disk, segment->drive));
 }
@@ -69,12 +75,12 @@ bool hx_block_is_unreadable(const hx_transfers *transfers, const hx_block *block
 
 static const hx_namespace *space_of(const hx_block *block)
 {
-    return block->segment->space;
+    return hx_block_segment(block)->space;
 }
 
 static bool is_pinned(const hx_block *block)
 {
-    return block->segment->pins > 0;
+    return hx_block_segment(block)->pins > 0;
 }
 
 static bool is_unreadable(void *transfers, const hx_block *block)
@@ -86,7 +92,7 @@ static bool is_offline(void *context, const hx_block *block)
 {
     const hx_transfers *transfers = context;
     return transfers->disk_counters->quarantined_drives && hx_block_is_unreadable(transfers, block) &&
-           hx_drive_is_quarantined(transfers->disk, block->segment->drive);
+           hx_drive_is_quarantined(transfers->disk, hx_block_segment(block)->drive);
 }
 
 static void drop_block(void *transfers, hx_block *block)
@@ -102,12 +108,14 @@ static uint64_t drive_states(void *context)
 
 /* ---- The disk's calls about its slots */
 
-static void offer_tokens(const hx_segment *segment, const hx_segment_layout *layout, const hx_segment_header *header)
+static void offer_tokens(const hx_transfers *transfers, const hx_segment *segment, const hx_segment_layout *layout,
+                         const hx_segment_header *header)
 {
     const hx_namespace_spec *spec = &segment->space->spec;
     for (uint32_t slot = 0; slot < segment->slots; slot++)
         if (segment->blocks[slot] && hx_segment_key_is_of_tokens(spec, layout, header, slot))
-            hx_observers_add(segment->space, segment->blocks[slot], slot ? &header->keys[slot - 1] : &header->parent,
+            hx_observers_add(segment->space, hx_block_in_slot(transfers, segment, slot),
+                             slot ? &header->keys[slot - 1] : &header->parent,
                              hx_segment_tokens(spec, layout, header, slot));
 }
 
@@ -126,27 +134,30 @@ static hx_status restore(void *context, hx_segment *segment, uint64_t live, cons
         if (!block)
             status = hx_index_add(transfers->index, segment->space, &header->keys[slot],
                                   slot ? &header->keys[slot - 1] : &header->parent, header->first_depth + slot, &block);
-        if (status == HX_OK && (!block->segment || block->segment->id < segment->id))
+        if (status == HX_OK && (!hx_block_segment(block) || hx_block_segment(block)->id < segment->id))
             hx_block_attach_slot(transfers, segment, slot, block);
     }
     if (has_tokens && !hx_list_empty(&segment->space->observers))
-        offer_tokens(segment, &layout, header);
+        offer_tokens(transfers, segment, &layout, header);
     return status;
 }
 
-static void move_slot(void *transfers, void *block, hx_segment *to, uint32_t slot)
+static void move_slot(void *context, uint32_t block, hx_segment *to, uint32_t slot)
 {
-    hx_block_attach_slot(transfers, to, slot, block);
+    hx_transfers *transfers = context;
+    hx_block_attach_slot(transfers, to, slot, hx_index_block(transfers->index, block));
 }
 
-static void drop_slot(void *transfers, void *block)
+static void drop_slot(void *context, uint32_t block)
 {
-    hx_block_detach_slot(transfers, block);
+    hx_transfers *transfers = context;
+    hx_block_detach_slot(transfers, hx_index_block(transfers->index, block));
 }
 
-static void mark_slot_unreadable(void *block)
+static void mark_slot_unreadable(void *context, uint32_t block)
 {
-    hx_block_mark_unreadable(block);
+    const hx_transfers *transfers = context;
+    hx_block_mark_unreadable(hx_index_block(transfers->index, block));
 }
 
 void hx_disk_blocks_connect(hx_transfers *transfers, hx_disk_owner *owner)

@@ -10,6 +10,8 @@
 /* At the start: completes the disk's owner, and gives the index its view of the disk. */
 void hx_disk_blocks_connect(hx_transfers *transfers, hx_disk_owner *owner);
 
+/* NULL if the slot is empty. */
+hx_block *hx_block_in_slot(const hx_transfers *transfers, const hx_segment *segment, uint32_t slot);
 /* Makes a slot the block's copy on disk, in place of any other. The caller then records the segments. */
 void hx_block_attach_slot(hx_transfers *transfers, hx_segment *segment, uint32_t slot, hx_block *block);
 /* Takes the block off the disk, and records that. */

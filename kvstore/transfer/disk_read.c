@@ -25,7 +25,7 @@ static void fail_moves(hx_transfers *transfers, const read_job *owner, const hx_
     for (const hx_move *move = moves; move < moves + count; move++) {
         is_news = is_news || (move->to && !move->to->failed);
         hx_load_fail(owner->load, move);
-        hx_block *block = cause == HX_NO_MEMORY ? NULL : move->segment->blocks[move->slot];
+        hx_block *block = cause == HX_NO_MEMORY ? NULL : hx_block_in_slot(transfers, move->segment, move->slot);
         was_readable = was_readable || !(move->segment->unreadable >> move->slot & 1);
         if (block && cause == HX_CORRUPT) {
             transfers->disk_counters->corrupt_blocks++;

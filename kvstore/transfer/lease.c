@@ -91,7 +91,7 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
         const hx_block *block = hx_chain_block(chain, blocks.first + count);
         if (!block)
             return (hx_range){blocks.first, HX_MAX(count, 1)};
-        const hx_segment *segment = hx_block_tier(block) == HX_DISK ? block->segment : NULL;
+        const hx_segment *segment = hx_block_tier(block) == HX_DISK ? hx_block_segment(block) : NULL;
         at_segment_start = segment && segment == last_segment ? at_segment_start : count;
         last_segment = segment;
         held += hx_spec_layer_bytes(spec) * (segment ? layers : spec->layers);

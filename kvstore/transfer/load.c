@@ -94,8 +94,8 @@ hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_block *b
     HX_TRY(reserve_move(load, alloc));
     HX_TRY(hx_block_copy_alloc(alloc, &to)); /* evicts only from a tier that `block` is not in */
     hx_tier source = hx_block_tier(block);
-    add_move(*load, source == HX_DISK ? (hx_move){to, NULL, block->segment, block->slot}
-                                      : (hx_move){to, .from = block->in[source]});
+    add_move(*load, source == HX_DISK ? (hx_move){to, NULL, hx_block_segment(block), block->slot}
+                                      : (hx_move){to, .from = hx_block_in(block, source)});
     if (!alloc->layers.count)
         hx_block_copy_attach(alloc->chain->index, to, block);
     return HX_OK;
@@ -168,9 +168,9 @@ void hx_load_release(hx_load *load)
         return;
     for (hx_move *move = load->moves; move < load->moves + load->count; move++) {
         const hx_block *block = move->to ? move->to->block : NULL; /* NULL if it failed */
-        if (move->segment && block && block->segment) {
-            block->segment->unverified &= ~((uint64_t)1 << block->slot);
-            block->segment->unreadable &= block->segment->unverified;
+        if (move->segment && block && hx_block_segment(block)) {
+            hx_block_segment(block)->unverified &= ~((uint64_t)1 << block->slot);
+            hx_block_segment(block)->unreadable &= hx_block_segment(block)->unverified;
         }
         let_go(transfers, move);
         if (move->from)

@@ -33,13 +33,14 @@ static hx_status pin_block(const hx_load_request *request, size_t depth, hx_load
                               .may_evict_ancestors = request->tier == HX_DRAM && !prefetch};
     hx_block *block = hx_chain_block(request->chain, depth);
     hx_tier source = block ? hx_block_tier(block) : HX_TIERS;
-    if (source == HX_TIERS || (source == HX_DISK && hx_drive_reads_stalled(transfers->disk, block->segment->drive)))
+    if (source == HX_TIERS ||
+        (source == HX_DISK && hx_drive_reads_stalled(transfers->disk, hx_block_segment(block)->drive)))
         return HX_NOT_FOUND;
-    if (transfers->options->attend_in_dram && !block->in[HX_DEVICE])
+    if (transfers->options->attend_in_dram && !hx_block_in(block, HX_DEVICE))
         alloc.tier = HX_DRAM;
     if (source == HX_DISK && request->layers.count < spec->layers)
         alloc.layers = request->layers;
-    hx_block_copy *copy = block->in[alloc.tier];
+    hx_block_copy *copy = hx_block_in(block, alloc.tier);
     if (!copy) {
         hx_load **load = &loads[source == HX_DISK];
         if (prefetch && !hx_background_may_pin(transfers->index, hx_index_pinned_dram_bytes(transfers->index),

@@ -179,7 +179,7 @@ static void promote(const hx_put *put)
     hx_load *load = NULL;
     hx_wait_budget wait = {.deadline_ns = put->options.deadline_ns};
     hx_alloc_request alloc = {put->chain, put->depth, .tier = HX_DEVICE};
-    for (hx_block *block; (block = put->target->block) && !block->in[HX_DEVICE];)
+    for (hx_block *block; (block = put->target->block) && !hx_block_in(block, HX_DEVICE);)
         if (hx_load_add(&load, &alloc, block) != HX_BUSY || !hx_await_room(transfers, &wait))
             break;
     hx_load_start(load);
@@ -288,9 +288,9 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
     hx_tracker_join(chain, access_of(put));
     size_t stored = 0;
     for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {
-        on_disk +=
-            on_disk == stored && (put->options.durable ? hx_block_is_durable(transfers, block) : !!block->segment);
-        in_memory += in_memory == stored && (block->in[HX_DEVICE] || block->in[HX_DRAM]);
+        on_disk += on_disk == stored &&
+                   (put->options.durable ? hx_block_is_durable(transfers, block) : !!hx_block_segment(block));
+        in_memory += in_memory == stored && (hx_block_in(block, HX_DEVICE) || hx_block_in(block, HX_DRAM));
     }
     if (put->options.durable && on_disk < blocks) {
         HX_TRY(hx_disk_check_writable(transfers->disk));

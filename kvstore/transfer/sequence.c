@@ -322,9 +322,9 @@ static void key_block(hx_sequence *sequence, size_t depth)
     hx_tracker_touch(sequence->chain, depth);
     if (!first || hx_block_tier(first) != HX_DEVICE)
         return;
-    hx_block_copy_pin(transfers->index, first->in[HX_DEVICE]);
+    hx_block_copy_pin(transfers->index, hx_block_in(first, HX_DEVICE));
     hx_block_copy_unpin(transfers->index, *own);
-    *own = first->in[HX_DEVICE];
+    *own = hx_block_in(first, HX_DEVICE);
 }
 
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
@@ -362,7 +362,7 @@ void hx_sequence_close(hx_sequence *sequence)
     hx_sequence_write_behind(sequence);
     for (size_t depth = sequence->written[HX_DISK]; depth < sequence->keyed; depth++) {
         const hx_block *block = hx_chain_block(chain, depth);
-        transfers->counters->dropped_writes += block && !block->segment && !block->dirty;
+        transfers->counters->dropped_writes += block && !hx_block_segment(block) && !block->dirty;
     }
     hx_writer_end_chain(chain);
     hx_sequence_keep_first(sequence, 0);

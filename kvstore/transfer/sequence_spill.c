@@ -31,12 +31,13 @@ static void write_again(hx_sequence *sequence, size_t first)
 
 static bool is_on_its_way_down(const hx_block *block)
 {
-    return block->dirty || (block->in[HX_DRAM] && block->in[HX_DRAM]->load);
+    return block->dirty || (hx_block_in(block, HX_DRAM) && hx_block_in(block, HX_DRAM)->load);
 }
 
 static bool is_held_below(const hx_transfers *transfers, const hx_block *block)
 {
-    return block->segment || (transfers->options->dram_bytes && block->in[HX_DRAM] && !block->in[HX_DRAM]->load);
+    return hx_block_segment(block) ||
+           (transfers->options->dram_bytes && hx_block_in(block, HX_DRAM) && !hx_block_in(block, HX_DRAM)->load);
 }
 
 bool hx_sequence_finds_disk_stalled(hx_sequence *sequence)

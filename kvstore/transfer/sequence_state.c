@@ -42,7 +42,7 @@ void hx_sequence_write_behind(hx_sequence *sequence)
     hx_load *load = NULL;
     for (; transfers_of(chain)->options->dram_bytes && *in_dram < sequence->keyed; ++*in_dram) {
         hx_block *block = hx_chain_block(chain, *in_dram);
-        if (block && !block->in[HX_DRAM] && hx_block_tier(block) == HX_DEVICE &&
+        if (block && !hx_block_in(block, HX_DRAM) && hx_block_tier(block) == HX_DEVICE &&
             hx_load_add(&load, &(hx_alloc_request){chain, *in_dram, .tier = HX_DRAM}, block) != HX_OK)
             break;
     }

@@ -38,7 +38,7 @@ hx_write_batch *hx_write_batch_create(const hx_chain *chain, size_t depth)
         batch->space = chain->space; /* held by its sources */
         const hx_block *first = hx_chain_block(chain, depth);
         const hx_block *parent = hx_spec_has_fixed_depths(spec) ? NULL : hx_index_parent(chain->index, first);
-        batch->parent = parent ? parent->key : chain->prefix.keys[depth];
+        batch->parent = parent ? hx_block_key(parent) : chain->prefix.keys[depth];
         batch->first_depth = first->depth;
         batch->capacity = (uint32_t)capacity;
     }
@@ -55,12 +55,12 @@ void hx_write_batch_add(hx_write_batch *batch, const hx_chain *chain, size_t dep
     size_t block_tokens = batch->space->spec.block_tokens;
     memcpy(batch->tokens + batch->count * block_tokens, chain->prefix.tokens + depth * block_tokens,
            block_tokens * sizeof(uint32_t));
-    batch->keys[batch->count] = source->block->key;
+    batch->keys[batch->count] = chain->prefix.keys[depth + 1];
     batch->sources[batch->count++] = source;
     batch->in_place = batch->in_place && hx_block_copy_suits_disk(source);
     batch->other_keys = batch->other_keys || depth >= chain->prefix.plain_blocks;
     source->block->dirty = true;
-    if (!source->block->segment)
+    if (!hx_block_segment(source->block))
         hx_eviction_admit(chain->index, chain->space, source->block, HX_DISK);
     hx_block_copy_pin(chain->index, source);
     transfers_of(chain)->counters->dirty_bytes += hx_spec_block_bytes(&batch->space->spec);
@@ -102,7 +102,7 @@ bool hx_write_batch_lacks_parent(const hx_write_batch *batch)
 {
     const hx_block *parent = hx_index_find(batch->transfers->index, &batch->parent);
     return batch->first_depth > 0 && hx_spec_needs_parent(&batch->space->spec) &&
-           !(parent && (parent->segment || parent->dirty));
+           !(parent && (hx_block_segment(parent) || parent->dirty));
 }
 
 hx_status hx_write_batch_place(hx_transfers *transfers, hx_write_batch *batch, bool can_wait, uint64_t *hole_bytes_out)
@@ -158,7 +158,7 @@ hx_status hx_write_batch_write(hx_write_batch *batch, char *staging, hx_done *do
 bool hx_write_batch_replaces(const hx_write_batch *batch)
 {
     for (uint32_t slot = 0; !batch->released && slot < batch->count; slot++)
-        if (batch->sources[slot]->block && batch->sources[slot]->block->segment)
+        if (batch->sources[slot]->block && hx_block_segment(batch->sources[slot]->block))
             return true;
     return false;
 }
@@ -177,7 +177,7 @@ static void release_blocks(hx_transfers *transfers, hx_write_batch *batch, bool 
             block->dirty = block->awaited = false;
             transfers->counters->admitted_bytes += hx_spec_block_bytes(&batch->space->spec);
         } else if (block) {
-            if (!block->segment)
+            if (!hx_block_segment(block))
                 hx_eviction_remove(transfers->index, batch->space, block, HX_DISK);
             block->dirty = block->awaited = false;
             transfers->counters->dropped_writes++;
@@ -222,7 +222,7 @@ static void replace_copies(hx_transfers *transfers, hx_write_batch *batch)
     hx_segment *olds[HX_MAX_SEGMENT_SLOTS], *segment = batch->segment;
     size_t count = 0;
     for (uint32_t slot = 0; slot < batch->count; slot++)
-        if (batch->sources[slot]->block && (olds[count] = batch->sources[slot]->block->segment))
+        if (batch->sources[slot]->block && (olds[count] = hx_block_segment(batch->sources[slot]->block)))
             olds[count++]->pins++;
     segment->pins++;
     release_blocks(transfers, batch, true);

@@ -41,14 +41,14 @@ static bool within_budget(const hx_chain *chain, const hx_block *block)
     bool admitted = hx_write_budget_admits(&transfers->write_budget, hx_now_ns(), spent_bytes(transfers),
                                            hx_spec_block_bytes(&chain->space->spec),
                                            hx_eviction_reuse_chance(transfers->index, block));
-    return admitted && (stands_alone || (parent && (parent->segment || parent->dirty)));
+    return admitted && (stands_alone || (parent && (hx_block_segment(parent) || parent->dirty)));
 }
 
 /* A named context's copy is given up only for a durable put. */
 static bool needs_copy(const hx_transfers *transfers, const hx_block *block, bool durable)
 {
     return !block->dirty &&
-           (!block->segment || (hx_block_is_unreadable(transfers, block) && (durable || !block->named)));
+           (!hx_block_segment(block) || (hx_block_is_unreadable(transfers, block) && (durable || !block->named)));
 }
 
 /* However much others have waiting, a tenant may queue its part, which lies in its own memory. */
@@ -91,7 +91,7 @@ bool hx_writer_add(const hx_chain *chain, size_t depth, bool durable)
         batch->due_ns = hx_deadline_in_ms(LINGER_MS);
         hx_list_insert_before(&writer->queued, &batch->link);
     }
-    hx_write_batch_add(batch, chain, depth, block->in[source]);
+    hx_write_batch_add(batch, chain, depth, hx_block_in(block, source));
     if (batch->count == batch->capacity)
         batch->due_ns = 0;
     if (batch->count == 1 || batch->count == batch->capacity)
