@@ -7,9 +7,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* These numbers are stored on disk and hashed into keys. HX_OPAQUE is no dtype, and stands in a namespace without one.
- */
-typedef enum hx_dtype { HX_FP16 = 1, HX_BF16 = 2, HX_FP32 = 3, HX_FP8 = 4, HX_OPAQUE = 255 } hx_dtype;
+/* These numbers are stored on disk and hashed into keys. The last two are no dtypes: they stand in a layer group of
+ * plain bytes, and in an opaque namespace. */
+typedef enum hx_dtype { HX_FP16 = 1, HX_BF16 = 2, HX_FP32 = 3, HX_FP8 = 4, HX_RAW_BYTES = 5, HX_OPAQUE = 255 } hx_dtype;
 
 /* fp8 is E4M3, torch's float8_e4m3fn. It has no infinity, and so little range that its values come with scales. */
 #define HX_FP8_MAX 448.0F

@@ -47,9 +47,9 @@ hx_status hx_locate_serve(hx_cluster *cluster, hx_call *call, const hx_grant *gr
     HX_TRY(hx_store_check_context(cluster->node.store, grant->tenant, given->context));
     hx_chain *chain;
     HX_TRY(hx_chain_read(cluster->node.store, grant->tenant, given, &chain));
-    Helixkv__V1__NamespaceSpec spec = hx_spec_describe(hx_chain_spec(chain));
+    hx_spec_message spec;
     Helixkv__V1__LocateResponse response = HELIXKV__V1__LOCATE_RESPONSE__INIT;
-    response.spec = &spec;
+    response.spec = hx_spec_describe(hx_chain_spec(chain), &spec);
     response.block_bytes = hx_spec_block_bytes(hx_chain_spec(chain));
     response.run_blocks = hx_shard_length(chain);
     response.deletions = hx_delete_tracker_known(cluster->tracker, grant->tenant);

@@ -107,7 +107,8 @@ hx_status hx_store_delete_unpinned(hx_store *store, const char *tenant, bool pur
     }
     hx_status status = HX_OK;
     for (size_t i = 0; i < count; i++) {
-        status = status == HX_OK ? hx_delete_unpinned(store->transfers, spaces[i], purge, false, deadline_ns) : status;
+        for (hx_namespace *group = spaces[i]; group && status == HX_OK; group = hx_namespace_next_group(group))
+            status = hx_delete_unpinned(store->transfers, group, purge, false, deadline_ns);
         hx_namespace_release(spaces[i]);
     }
     hx_lock_release(&store->lock);

@@ -6,6 +6,8 @@
 #include "kvstore/private.h"
 #include "kvstore/remote_source.h"
 #include "kvstore/segment/catalog.h"
+#include "kvstore/segment/data_dirs.h"
+#include "kvstore/segment/disk.h"
 #include "kvstore/segment/segment.h"
 #include "kvstore/store.h"
 #include "kvstore/transfer/chain.h"
@@ -15,6 +17,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { GROUPS_A_NAME = 4 };
 
 /* Asks a pool before it gives up, and lets go of the lock meanwhile. */
 static hx_status seek(hx_store *store, const char *tenant, const char *name, hx_namespace **space_out)
@@ -47,33 +51,41 @@ static hx_status remove_name(hx_store *store, const char *tenant, const char *na
     HX_TRY(hx_names_find(&store->names, tenant, name, &entry));
     hx_event_logs_detach(store->event_logs, entry);
     /* The blocks' records come first, so that a later namespace of this spec cannot inherit them after a crash. */
-    if (entry->space->names == 1)
-        hx_index_delete_namespace(store->index, entry->space);
+    for (hx_namespace *group = entry->space; group && group->names == 1; group = hx_namespace_next_group(group))
+        hx_index_delete_namespace(store->index, group);
     hx_catalog_name(store->disk, entry, false);
     hx_names_remove(&store->names, entry);
     return HX_OK;
 }
 
-/* In a pool each name counts twice, the next one too, so that there is always room for its shard namespace. */
-static size_t names_taken(const hx_store *store, const hx_tenant *tenant)
+/* Against the limits a name counts once, and once more for every few of its layer groups, whose records are small. */
+static size_t weight_of(const hx_namespace_spec *spec)
 {
-    size_t count = 0;
-    HX_LIST_EACH (link, &store->names.list) {
-        const hx_name *entry = HX_CONTAINER(link, hx_name, link);
-        count += !hx_name_is_hidden(entry) && (!tenant || entry->space->tenant == tenant);
-    }
-    return store->remote ? 2 * count + 1 : count;
+    return 1 + hx_div_up(spec->groups.count, GROUPS_A_NAME);
 }
 
-static hx_status check_room(const hx_store *store, const char *tenant)
+/* With a new name of this spec, less one. In a pool each counts twice, so that there is always room for its shard
+ * namespace. */
+static size_t names_taken(const hx_store *store, const hx_tenant *tenant, const hx_namespace_spec *spec)
+{
+    size_t count = weight_of(spec);
+    HX_LIST_EACH (link, &store->names.list) {
+        const hx_name *entry = HX_CONTAINER(link, hx_name, link);
+        if (!hx_name_is_hidden(entry) && (!tenant || entry->space->tenant == tenant))
+            count += weight_of(&entry->space->spec);
+    }
+    return (store->remote ? 2 * count : count) - 1;
+}
+
+static hx_status check_room(const hx_store *store, const hx_namespace_spec *spec)
 {
     uint64_t most = hx_tenant_share(&store->options, HX_MIN(HX_MAX_NAMESPACES, hx_names_that_fit(store->disk)));
-    if (store->options.quota_count && names_taken(store, hx_tenant_find(&store->tenants, tenant)) >= most)
+    if (store->options.quota_count && names_taken(store, hx_tenant_find(&store->tenants, spec->tenant), spec) >= most)
         return HX_FAIL(HX_NO_SPACE, "this tenant has its limit of %llu namespaces; delete one",
                        (unsigned long long)(store->remote ? most / 2 : most));
-    if (store->remote && names_taken(store, NULL) >= HX_MAX_NAMESPACES)
+    if (store->remote && names_taken(store, NULL, spec) >= HX_MAX_NAMESPACES)
         return HX_FAIL(HX_NO_SPACE, "the pool has its limit of %d namespaces; delete one", HX_MAX_NAMESPACES / 2);
-    if (names_taken(store, NULL) >= hx_names_that_fit(store->disk))
+    if (names_taken(store, NULL, spec) >= hx_names_that_fit(store->disk))
         return HX_FAIL(HX_NO_SPACE, "--disk has no room for another namespace; raise it or delete one");
     return HX_OK;
 }
@@ -91,14 +103,29 @@ static hx_status open_shard_space(hx_store *store, const hx_namespace *space, hx
     return hx_namespace_find(&store->names, spec.tenant, name.text, shard_space_out);
 }
 
+/* A release that knows no layer groups must refuse the directory, rather than drop them. Lets go of the lock
+ * meanwhile. */
+static hx_status raise_format(hx_store *store, int64_t deadline_ns)
+{
+    HX_TRY(hx_contexts_begin_change(store->contexts, deadline_ns));
+    hx_lock_release(&store->lock);
+    hx_status status = hx_data_dir_raise_format(hx_disk_first_dir(store->disk));
+    hx_lock_acquire(&store->lock);
+    hx_contexts_end_change(store->contexts);
+    return status;
+}
+
 hx_status hx_store_create_own_namespace(hx_store *store, const char *name, const hx_namespace_spec *spec,
                                         int64_t deadline_ns)
 {
     hx_lock_acquire(&store->lock);
     hx_name *entry;
-    hx_status status = hx_names_find(&store->names, spec->tenant, name, &entry) == HX_NOT_FOUND
-                           ? check_room(store, spec->tenant)
-                           : HX_OK;
+    hx_status status = HX_OK;
+    if (store->disk && hx_spec_has_groups(spec) &&
+        hx_names_find(&store->names, spec->tenant, name, &entry) == HX_NOT_FOUND)
+        status = raise_format(store, deadline_ns);
+    if (status == HX_OK && hx_names_find(&store->names, spec->tenant, name, &entry) == HX_NOT_FOUND)
+        status = check_room(store, spec);
     if (status == HX_OK)
         status = add_name(store, name, spec);
     if (status == HX_OK)
@@ -112,6 +139,8 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
 {
     HX_TRY(hx_name_check("namespace", name));
     HX_TRY(hx_spec_check(spec));
+    if (store->remote && hx_spec_has_groups(spec))
+        return HX_FAIL(HX_UNSUPPORTED, "a pool cannot store layer groups yet");
     hx_namespace_spec full = *spec;
     if (hx_key_equal(&spec->fingerprint, &(hx_key){{0}}))
         full.fingerprint = hx_fingerprint_of_name(name);
@@ -159,9 +188,11 @@ hx_status hx_store_delete_namespace(hx_store *store, const char *tenant, const c
 static hx_namespace_info describe(const hx_store *store, const hx_namespace *space, const char *name)
 {
     const hx_namespace *shard_space = store->remote ? hx_namespace_of_shards(&store->names, space) : NULL;
-    hx_namespace_info info = {.spec = space->spec,
-                              .digest = space->digest,
-                              .blocks = space->blocks + (shard_space ? shard_space->blocks : 0)};
+    hx_namespace_info info = {.spec = space->spec, .digest = space->digest};
+    for (; space; space = hx_namespace_next_group(space))
+        info.blocks += space->blocks;
+    for (; shard_space; shard_space = hx_namespace_next_group(shard_space))
+        info.blocks += shard_space->blocks;
     snprintf(info.name, sizeof info.name, "%s", name);
     return info;
 }

@@ -99,6 +99,7 @@ static void extend(hx_chain *to, const hx_chain *from, size_t had, size_t end, i
 {
     hx_put *put;
     size_t copied;
+    to->prefix.blocks = end;
     to->prefix.token_count = end * to->space->spec.block_tokens;
     if (end <= had)
         return;

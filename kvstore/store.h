@@ -8,6 +8,7 @@
 #define HX_KVSTORE_STORE_H
 
 #include "kvstore/events/event_log.h"
+#include "kvstore/group_put.h"
 #include "kvstore/index/chain.h"
 #include "kvstore/index/hit_rate.h"
 #include "kvstore/transfer/chain.h"

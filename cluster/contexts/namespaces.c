@@ -100,9 +100,9 @@ static hx_status publish(hx_pool_namespaces *namespaces, const char *name, const
 {
     hx_etcd_key key = hx_etcd_key_of(HX_NAMESPACE_KEYS, spec->tenant, name);
     hx_etcd_key namings = hx_etcd_key_of(HX_NAMING_KEYS, spec->tenant, "");
-    Helixkv__V1__NamespaceSpec message = hx_spec_describe(spec);
+    hx_spec_message message;
     hx_etcd_change changes[] = {{.key = key.text}, {.key = namings.text}};
-    HX_TRY(hx_record_pack(&message.base, &changes->value));
+    HX_TRY(hx_record_pack(&hx_spec_describe(spec, &message)->base, &changes->value));
     hx_status status = hx_keys_commit(namespaces->node, "create a namespace", &(hx_etcd_condition){key.text, 0}, 1,
                                       changes, HX_COUNT(changes));
     free((void *)changes->value.bytes);
@@ -235,9 +235,9 @@ hx_status hx_namespaces_list_own(hx_store *store, hx_etcd_list *keys)
     HX_TRY(hx_store_list_own_namespaces(store, NULL, &infos, &count));
     hx_status status = HX_OK;
     for (const hx_namespace_info *own = infos; status == HX_OK && own < infos + count; own++) {
-        Helixkv__V1__NamespaceSpec message = hx_spec_describe(&own->spec);
+        hx_spec_message message;
         hx_span value = {0};
-        if ((status = hx_record_pack(&message.base, &value)) == HX_OK)
+        if ((status = hx_record_pack(&hx_spec_describe(&own->spec, &message)->base, &value)) == HX_OK)
             status = hx_etcd_list_put(keys, hx_etcd_key_of(HX_NAMESPACE_KEYS, own->spec.tenant, own->name).text, value);
         free((void *)value.bytes);
     }

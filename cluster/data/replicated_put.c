@@ -110,8 +110,8 @@ static hx_status start_shard(hx_replicated_put *put)
     const hx_slice *slice = put->options.slice;
     Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
     if (slice)
-        part = (Helixkv__V1__Part){
-            part.base, 0, 0, slice->layers.first, slice->layers.count, slice->heads.first, slice->heads.count};
+        part = (Helixkv__V1__Part){part.base, .first_layer = slice->layers.first, .layers = slice->layers.count,
+                                   .first_head = slice->heads.first, .heads = slice->heads.count};
     part.first_block = put->next_block - blocks.first;
     put->next_block = blocks.first + blocks.count;
     Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;

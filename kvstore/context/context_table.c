@@ -48,7 +48,7 @@ hx_context *hx_contexts_prepare(hx_contexts *contexts)
 hx_context_info hx_context_describe(const hx_context_record *record, const hx_namespace_spec *spec)
 {
     hx_context_info info = {.tokens = record->token_count,
-                            .bytes = record->token_count / spec->block_tokens * hx_spec_block_bytes(spec),
+                            .bytes = hx_spec_context_bytes(spec, record->token_count),
                             .pin = (hx_tier)record->pin,
                             .created_unix_ms = record->created_unix_ms,
                             .expires_unix_ms = record->expires_unix_ms};
@@ -106,12 +106,17 @@ bool hx_context_has_expired(const hx_context *entry)
     return entry->info.expires_unix_ms && entry->info.expires_unix_ms <= hx_unix_ms();
 }
 
-size_t hx_context_intact_blocks(const hx_contexts *contexts, const hx_context *entry)
+const hx_pins *hx_context_find_damage(const hx_contexts *contexts, const hx_context *entry, size_t *intact_out)
 {
-    size_t depth = entry->info.tokens / entry->pins.space->spec.block_tokens, intact = depth;
-    for (const hx_pin *pin = entry->pins.last; pin; pin = pin->parent, depth--)
-        intact = hx_index_find(contexts->index, &pin->key) ? intact : depth - 1;
-    return intact;
+    for (const hx_pins *group = &entry->pins; group; group = group->next_group) {
+        const hx_pin *pin = group->last;
+        *intact_out = group->blocks.count;
+        for (size_t before = group->blocks.count; before-- > 0; pin = pin->parent)
+            *intact_out = hx_index_find(contexts->index, &pin->key) ? *intact_out : before;
+        if (*intact_out < group->blocks.count)
+            return group;
+    }
+    return NULL;
 }
 
 hx_status hx_contexts_sync(hx_contexts *contexts)

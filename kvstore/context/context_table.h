@@ -40,6 +40,7 @@ struct hx_contexts {
     /* The directory has a change that is not synced, so a power cut may bring back the context that had these pins. */
     bool unsynced;
     hx_pins replaced;
+    hx_wait_queue next_changes;
     pthread_t thread;
     hx_wait_queue thread_wake;
     bool has_thread, stopping;
@@ -55,8 +56,8 @@ hx_context *hx_contexts_prepare(hx_contexts *contexts);
 void hx_contexts_set(hx_contexts *contexts, hx_context *entry, const hx_context_record *record, hx_pins *pins);
 void hx_contexts_remove(hx_contexts *contexts, hx_context *entry);
 bool hx_context_has_expired(const hx_context *entry);
-/* How many of its leading blocks the store has. */
-size_t hx_context_intact_blocks(const hx_contexts *contexts, const hx_context *entry);
+/* The pins of the first group that lacks a block, and how many it has before that one. NULL if the context is whole. */
+const hx_pins *hx_context_find_damage(const hx_contexts *contexts, const hx_context *entry, size_t *intact_out);
 hx_context_info hx_context_describe(const hx_context_record *record, const hx_namespace_spec *spec);
 
 /* Part of a change, and of each one's start: syncs the directory if it is unsynced. Lets go of the lock meanwhile. */

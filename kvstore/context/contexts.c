@@ -9,6 +9,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -123,11 +124,16 @@ hx_status hx_contexts_open(const hx_context_setup *setup, hx_contexts **contexts
 static void verify_context(const hx_contexts *contexts, const hx_context *entry)
 {
     const hx_namespace_spec *spec = &entry->pins.space->spec;
-    size_t blocks = entry->info.tokens / spec->block_tokens, intact = hx_context_intact_blocks(contexts, entry);
-    if (intact < blocks && !hx_context_has_expired(entry))
-        hx_report_damage(contexts->options,
-                         "the context '%s'%s%s has only the first %zu of its %zu blocks; put it again",
-                         entry->info.name, *spec->tenant ? " of tenant " : "", spec->tenant, intact, blocks);
+    size_t intact;
+    const hx_pins *damaged = hx_context_find_damage(contexts, entry, &intact);
+    if (!damaged || hx_context_has_expired(entry))
+        return;
+    char group[32] = "";
+    if (hx_spec_has_groups(spec))
+        snprintf(group, sizeof group, " in group %u", damaged->space->spec.group);
+    hx_report_damage(contexts->options, "the context '%s'%s%s has only the first %zu of its %u blocks%s; put it again",
+                     entry->info.name, *spec->tenant ? " of tenant " : "", spec->tenant, intact, damaged->blocks.count,
+                     group);
 }
 
 size_t hx_contexts_verify(const hx_contexts *contexts)
@@ -142,7 +148,7 @@ hx_status hx_contexts_drop_short(hx_contexts *contexts, uint64_t *lost_out, uint
     for (size_t i = 0; i < contexts->count;) {
         hx_context *entry = contexts->sorted[i];
         const hx_namespace_spec *spec = &entry->pins.space->spec;
-        if (hx_context_intact_blocks(contexts, entry) == entry->info.tokens / spec->block_tokens) {
+        if (!hx_context_find_damage(contexts, entry, &(size_t){0})) {
             i++;
             continue;
         }

@@ -235,25 +235,80 @@ hx_status hx_contexts_update(hx_contexts *contexts, const char *tenant, const ch
     return status;
 }
 
+/* Deletes the blocks of one group that no other named context has. `*first_token_out` is where they start. */
+static hx_status delete_unshared(hx_contexts *contexts, const hx_pins *pins, bool purge, int64_t deadline_ns,
+                                 size_t *deleted, size_t *first_token_out)
+{
+    bool sparse = hx_spec_is_sparse(&pins->space->spec);
+    uint32_t count = pins->blocks.count, first = count;
+    hx_key *keys = malloc((count + 1) * sizeof *keys);
+    if (!keys)
+        return HX_OUT_OF_MEMORY();
+    const hx_pin *pin = pins->last;
+    for (uint32_t i = 0; i < count && (sparse || pin->contexts[HX_DISK] == 1); i++, pin = pin->parent)
+        if (pin->contexts[HX_DISK] == 1)
+            keys[--first] = pin->key;
+    hx_delete_set set = {pins->space, keys + first, {pins->blocks.first + first, count - first}, .scattered = sparse};
+    size_t blocks = 0;
+    hx_status status = hx_delete_blocks(contexts->transfers, &set, purge, deadline_ns, &blocks);
+    free(keys);
+    *deleted += blocks;
+    *first_token_out = sparse ? 0 : (size_t)first * pins->space->spec.block_tokens;
+    return status;
+}
+
+/* Earlier resume points in the context's own tokens are not pinned, but were computed from them too. */
+static hx_status delete_earlier_points(hx_contexts *contexts, const hx_chain *group, size_t first_token, bool purge,
+                                       int64_t deadline_ns, size_t *deleted)
+{
+    size_t end = hx_chain_first_needed(group);
+    hx_key *keys = malloc((end + 1) * sizeof *keys);
+    if (!keys)
+        return HX_OUT_OF_MEMORY();
+    hx_delete_set set = {group->space, keys, .scattered = true};
+    for (size_t depth = first_token / group->prefix.block_tokens; depth < end; depth++)
+        if (!hx_pinned_tiers(contexts->index, &group->prefix.keys[depth + 1]))
+            keys[set.depths.count++] = group->prefix.keys[depth + 1];
+    size_t blocks = 0;
+    hx_status status =
+        set.depths.count ? hx_delete_blocks(contexts->transfers, &set, purge, deadline_ns, &blocks) : HX_OK;
+    free(keys);
+    *deleted += blocks;
+    return status;
+}
+
+static hx_status delete_blocks(hx_contexts *contexts, const hx_context *entry, const char *path, bool purge,
+                               int64_t deadline_ns, size_t *deleted_out)
+{
+    size_t shared_tokens = 0;
+    *deleted_out = 0;
+    for (const hx_pins *group = &entry->pins; group; group = group->next_group) {
+        size_t first_token = 0;
+        HX_TRY(delete_unshared(contexts, group, purge, deadline_ns, deleted_out, &first_token));
+        shared_tokens = HX_MAX(shared_tokens, first_token);
+    }
+    hx_context_record *record;
+    hx_chain *chain;
+    /* A context whose file is damaged must still be deletable. */
+    if (!hx_spec_has_groups(&entry->pins.space->spec) || hx_context_read(contexts, path, &record, &chain) != HX_OK)
+        return HX_OK;
+    hx_status status = HX_OK;
+    for (const hx_chain *group = chain; group && status == HX_OK; group = group->next_group)
+        status = delete_earlier_points(contexts, group, shared_tokens, purge, deadline_ns, deleted_out);
+    free_chain(contexts, chain);
+    free(record);
+    return status;
+}
+
 /* The blocks go before the name, so that after a crash or a failure the delete can be repeated. */
 hx_status hx_context_destroy(hx_contexts *contexts, hx_context *entry, bool purge, int64_t deadline_ns,
                              size_t *deleted_out)
 {
     hx_path path;
-    hx_namespace *space = entry->pins.space;
-    HX_TRY(hx_context_file_path(contexts->dir.text, space->spec.tenant, entry->info.name, &path));
-    size_t blocks = entry->info.tokens / space->spec.block_tokens, first = blocks;
-    hx_key *keys = malloc((blocks + 1) * sizeof *keys);
-    if (!keys)
-        return HX_OUT_OF_MEMORY();
-    for (const hx_pin *pin = entry->pins.last; pin && pin->contexts[HX_DISK] == 1; pin = pin->parent)
-        keys[--first] = pin->key;
-    hx_delete_set set = {space, keys + first, .depths = {(uint32_t)first, (uint32_t)(blocks - first)}};
-    hx_status status = hx_delete_blocks(contexts->transfers, &set, purge, deadline_ns, deleted_out);
-    free(keys);
-    HX_TRY(status);
+    HX_TRY(hx_context_file_path(contexts->dir.text, entry->pins.space->spec.tenant, entry->info.name, &path));
+    HX_TRY(delete_blocks(contexts, entry, path.text, purge, deadline_ns, deleted_out));
     hx_lock_release(contexts->lock);
-    status = hx_context_file_remove(path.text, purge);
+    hx_status status = hx_context_file_remove(path.text, purge);
     hx_lock_acquire(contexts->lock);
     HX_TRY(status);
     hx_contexts_remove(contexts, entry);
@@ -281,7 +336,7 @@ hx_status hx_contexts_begin_change(hx_contexts *contexts, int64_t deadline_ns)
     if (!contexts->disk)
         return HX_OK;
     while (contexts->changing)
-        if (!hx_lock_wait(contexts->lock, deadline_ns))
+        if (!hx_wait_queue_wait(&contexts->next_changes, contexts->lock, deadline_ns))
             return HX_FAIL(HX_TIMEOUT, "other changes to named contexts did not finish before the deadline");
     contexts->changing = true;
     hx_status status = hx_contexts_sync(contexts);
@@ -293,7 +348,7 @@ hx_status hx_contexts_begin_change(hx_contexts *contexts, int64_t deadline_ns)
 void hx_contexts_end_change(hx_contexts *contexts)
 {
     contexts->changing = false;
-    hx_lock_wake(contexts->lock);
+    hx_wait_queue_wake_one(&contexts->next_changes);
 }
 
 hx_status hx_contexts_clear_namespace(hx_contexts *contexts, const char *tenant, const char *namespace_name,

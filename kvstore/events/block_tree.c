@@ -143,7 +143,7 @@ void hx_event_logs_attach(hx_event_logs *logs, const hx_name *name)
             continue;
         if (!hx_spec_has_tokens(&name->space->spec))
             hx_log(HX_LOG_WARNING, "the namespace '%s' is opaque, so it has no tokens for events", name->text);
-        else
+        else if (!hx_spec_has_groups(&name->space->spec))
             attach(&logs->items[i], name->space);
     }
 }

@@ -2,9 +2,27 @@
 
 #include "kvstore/index/lookup.h"
 
+const hx_chain *hx_chain_group(const hx_chain *chain, uint32_t number)
+{
+    for (chain = chain->first_group; number > 0; number--)
+        chain = chain->next_group;
+    return chain;
+}
+
+size_t hx_chain_first_needed(const hx_chain *chain)
+{
+    hx_group own = hx_spec_group(&chain->space->spec, chain->space->spec.group);
+    return hx_group_needs(&own, hx_chain_whole_tokens(chain)).first;
+}
+
 size_t hx_chain_blocks(const hx_chain *chain)
 {
     return hx_prefix_blocks(&chain->prefix);
+}
+
+size_t hx_chain_whole_tokens(const hx_chain *chain)
+{
+    return hx_chain_blocks(chain) * chain->prefix.block_tokens;
 }
 
 size_t hx_chain_common_blocks(const hx_chain *chain, const hx_chain *other)

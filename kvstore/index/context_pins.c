@@ -40,13 +40,25 @@ uint64_t hx_pins_limit(const hx_index *index, hx_tier tier)
     return hx_tier_capacity(index->options, tier) / 2;
 }
 
-/* Pins cover a prefix of any chain, so these are its last blocks. */
-static size_t unpinned_blocks(const hx_chain *chain, hx_tier tier)
+typedef struct pin_demand {
+    uint64_t blocks, bytes;
+} pin_demand;
+
+/* Pins cover a prefix of a full group's chain, so there the last blocks tell. */
+static pin_demand unpinned(const hx_chain *chain, hx_tier tier)
 {
-    size_t blocks = hx_chain_blocks(chain), pinned = blocks;
-    while (pinned && !(hx_pinned_tiers(chain->index, &chain->prefix.keys[pinned]) >> tier & 1))
-        pinned--;
-    return blocks - pinned;
+    pin_demand more = {0};
+    for (; chain; chain = chain->next_group) {
+        size_t blocks = 0;
+        for (size_t end = hx_chain_blocks(chain), first = hx_chain_first_needed(chain); end > first; end--) {
+            if (!(hx_pinned_tiers(chain->index, &chain->prefix.keys[end]) >> tier & 1))
+                blocks++;
+            else if (!hx_spec_is_sparse(&chain->space->spec))
+                break;
+        }
+        more = (pin_demand){more.blocks + blocks, more.bytes + blocks * hx_spec_block_bytes(&chain->space->spec)};
+    }
+    return more;
 }
 
 /* As much of its quota as pins may take of the tier, or without any quota an equal part of that. */
@@ -76,7 +88,7 @@ static uint64_t kept_for_others(const hx_index *index, const hx_tenant *asker, h
 static hx_status check_tier(const hx_chain *chain, hx_tier tier)
 {
     const hx_index *index = chain->index;
-    uint64_t bytes = unpinned_blocks(chain, tier) * hx_spec_block_bytes(&chain->space->spec);
+    uint64_t bytes = unpinned(chain, tier).bytes;
     const hx_tenant *tenant = chain->space->tenant;
     uint64_t own_limit = tenant_limit(index, tenant, tier);
     if (bytes && index->options->quota_count && tenant->in[tier].pinned_bytes + bytes > own_limit)
@@ -97,7 +109,7 @@ static hx_status check_tier(const hx_chain *chain, hx_tier tier)
 hx_status hx_pins_check(const hx_chain *chain, hx_tier tier)
 {
     HX_TRY(check_tier(chain, HX_DISK));
-    uint64_t more = unpinned_blocks(chain, HX_DISK), most = chain->index->options->max_blocks / 4 * 3;
+    uint64_t more = unpinned(chain, HX_DISK).blocks, most = chain->index->options->max_blocks / 4 * 3;
     if (more && chain->index->options->quota_count &&
         chain->space->tenant->pin_count + more >
             hx_tenant_share(chain->index->options, HX_MIN(most, chain->index->disk.max_pinned_blocks)))
@@ -130,37 +142,53 @@ static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
         block->named = tiers_of(pin);
 }
 
-static hx_pin *find_or_add(hx_index *index, const hx_key *key, hx_pin *parent)
+static hx_pin *find_or_add(hx_index *index, const hx_key *key)
 {
     hx_pin *pin = find(index, key);
     if (pin || !(pin = malloc(sizeof *pin)))
         return pin;
-    *pin = (hx_pin){.key = *key, .parent = parent};
+    *pin = (hx_pin){.key = *key};
     if (tsearch(pin, &index->pins, by_key))
         return pin;
     free(pin);
     return NULL;
 }
 
-hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out)
+/* After a failure `pins` has those that were taken. */
+static hx_status take_groups(const hx_chain *chain, hx_tier tier, hx_pins *pins)
 {
-    hx_pins pins = {hx_namespace_hold(chain->space), NULL, tier};
-    for (size_t depth = 0; depth < hx_chain_blocks(chain); depth++) {
-        hx_pin *pin = find_or_add(chain->index, &chain->prefix.keys[depth + 1], pins.last);
-        if (!pin) {
-            hx_pins_release(chain->index, &pins);
-            return HX_OUT_OF_MEMORY();
+    for (; chain; chain = chain->next_group, pins = pins->next_group) {
+        *pins =
+            (hx_pins){hx_namespace_hold(chain->space), NULL, tier, {(uint32_t)hx_chain_first_needed(chain), 0}, NULL};
+        for (size_t depth = pins->blocks.first; depth < hx_chain_blocks(chain); depth++, pins->blocks.count++) {
+            hx_pin *pin = find_or_add(chain->index, &chain->prefix.keys[depth + 1]);
+            if (!pin)
+                return HX_OUT_OF_MEMORY();
+            pin->parent = pins->last ? pins->last : pin->parent;
+            count(chain->index, pins, pins->last = pin, 1);
         }
-        count(chain->index, &pins, pins.last = pin, 1);
+        if (chain->next_group && !(pins->next_group = malloc(sizeof *pins)))
+            return HX_OUT_OF_MEMORY();
     }
-    *pins_out = pins;
     return HX_OK;
 }
 
-void hx_pins_release(hx_index *index, hx_pins *pins)
+hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out)
 {
-    for (hx_pin *pin = pins->last, *parent; pin; pin = parent) {
-        parent = pin->parent;
+    hx_pins pins = {0};
+    hx_status status = take_groups(chain, tier, &pins);
+    if (status == HX_OK)
+        *pins_out = pins;
+    else
+        hx_pins_release(chain->index, &pins);
+    return status;
+}
+
+static void release_group(hx_index *index, hx_pins *pins)
+{
+    for (; pins->blocks.count > 0; pins->blocks.count--) {
+        hx_pin *pin = pins->last;
+        pins->last = pin->parent;
         count(index, pins, pin, -1);
         if (!pin->contexts[HX_DISK]) {
             tdelete(pin, &index->pins, by_key);
@@ -169,6 +197,16 @@ void hx_pins_release(hx_index *index, hx_pins *pins)
     }
     if (pins->space)
         hx_namespace_release(pins->space);
+}
+
+void hx_pins_release(hx_index *index, hx_pins *pins)
+{
+    release_group(index, pins);
+    for (hx_pins *group = pins->next_group, *next; group; group = next) {
+        next = group->next_group;
+        release_group(index, group);
+        free(group);
+    }
     *pins = (hx_pins){0};
 }
 

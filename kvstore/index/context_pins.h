@@ -9,15 +9,17 @@
 
 typedef struct hx_pin {
     hx_key key;
-    struct hx_pin *parent;
+    struct hx_pin *parent;       /* valid only while some context pins both */
     uint32_t contexts[HX_TIERS]; /* that keep it there; all of them keep it on disk */
 } hx_pin;
 
-/* One context's pins. Zeroed is none. */
+/* One context's pins, in the first of its layer groups and through that in the others. Zeroed is none. */
 typedef struct hx_pins {
     hx_namespace *space;
     hx_pin *last;
     hx_tier tier;
+    hx_range blocks; /* that end in `last` */
+    struct hx_pins *next_group;
 } hx_pins;
 
 /* The most that pins may take of a tier: three quarters of the disk's room for segments, and half of a memory tier. */

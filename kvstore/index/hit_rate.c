@@ -235,6 +235,12 @@ static void count_blocks(const hx_chain *chain, const hx_match *match)
     }
 }
 
+void hx_chain_count_resume(const hx_chain *chain, const hx_match *match)
+{
+    if (chain->counts)
+        count_blocks(chain, match);
+}
+
 void hx_count_sequence(const hx_chain *chain)
 {
     if (chain->was_counted)
@@ -256,7 +262,7 @@ void hx_count_sequence(const hx_chain *chain)
 
 void hx_note_put(const hx_chain *chain, size_t first_block, size_t end_block)
 {
-    if (chain->is_shard)
+    if (chain->is_shard || chain != chain->first_group)
         return;
     hx_recent_keys *recent = lock_notes(chain);
     for (size_t end = first_block; end <= HX_MAX(first_block, end_block); end++) {
@@ -286,6 +292,6 @@ void hx_count_read(const hx_chain *chain, hx_range layers, const hx_match *match
         chain->index->counters->tiers[tier].hit_bytes += match->blocks_at[tier] * bytes;
         chain->space->tenant->in[tier].hit_bytes += match->blocks_at[tier] * bytes;
     }
-    if (chain->counts && !layers.first)
+    if (chain->counts && !layers.first && !hx_spec_has_groups(spec))
         count_blocks(chain, match);
 }

@@ -15,6 +15,8 @@ void hx_chain_count_lookup(const hx_chain *chain, size_t matched_blocks);
  * end. */
 void hx_chain_begin_get(const hx_chain *chain, hx_range blocks, const hx_slice *slice);
 void hx_chain_end_get(const hx_chain *chain, hx_range blocks, size_t found_blocks);
+/* With layer groups, between those two on the first group's chain: its match counts as hits, in place of its leases. */
+void hx_chain_count_resume(const hx_chain *chain, const hx_match *match);
 
 /* ---- Within the store */
 

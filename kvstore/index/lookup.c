@@ -9,13 +9,19 @@ hx_block *hx_chain_block(const hx_chain *chain, size_t depth)
     return chain->space->names ? hx_index_find(chain->index, &chain->prefix.keys[depth + 1]) : NULL;
 }
 
+hx_tier hx_chain_block_tier(const hx_chain *chain, size_t depth)
+{
+    const hx_block *block = chain->remote_only ? NULL : hx_chain_block(chain, depth);
+    hx_tier tier = block ? hx_block_tier(block) : HX_TIERS;
+    return tier == HX_DISK && hx_block_is_offline(chain->index, block) ? HX_TIERS : tier;
+}
+
 hx_match hx_chain_match(const hx_chain *chain)
 {
     hx_match match = {0};
-    for (; !chain->remote_only && match.blocks < hx_chain_blocks(chain); match.blocks++) {
-        const hx_block *block = hx_chain_block(chain, match.blocks);
-        hx_tier tier = block ? hx_block_tier(block) : HX_TIERS;
-        if (tier == HX_TIERS || (tier == HX_DISK && hx_block_is_offline(chain->index, block)))
+    for (; match.blocks < hx_chain_blocks(chain); match.blocks++) {
+        hx_tier tier = hx_chain_block_tier(chain, match.blocks);
+        if (tier == HX_TIERS)
             break;
         match.blocks_at[tier]++;
     }

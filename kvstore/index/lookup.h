@@ -11,6 +11,8 @@ struct hx_chain {
     hx_index *index;
     hx_namespace *space; /* held */
     hx_prefix prefix;
+    const hx_prefix *steps;             /* what its groups' keys derive from; without groups, `prefix` */
+    hx_chain *first_group, *next_group; /* itself and NULL without groups */
     struct hx_tracked_request *request; /* from its first read or write on */
     bool uses_remote;                   /* see hx_chain_use_remote */
     bool remote_only;                   /* it passes over the store's own copies */
@@ -21,8 +23,16 @@ struct hx_chain {
     char namespace_name[HX_MAX_NAME_BYTES + 1];
 };
 
+/* How many of its blocks make one step. Needs no lock. */
+static inline size_t hx_chain_step_blocks(const hx_chain *chain)
+{
+    return chain->steps->block_tokens / chain->prefix.block_tokens;
+}
+
 /* NULL on a miss. */
 hx_block *hx_chain_block(const hx_chain *chain, size_t depth);
+/* The fastest tier that could serve the block now, or HX_TIERS. */
+hx_tier hx_chain_block_tier(const hx_chain *chain, size_t depth);
 /* The longest prefix that the store itself has. */
 hx_match hx_chain_match(const hx_chain *chain);
 

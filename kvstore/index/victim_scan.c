@@ -256,7 +256,8 @@ bool hx_victim_is_worth_more(const hx_chain *chain, size_t depth, hx_use use)
     uint64_t block_bytes = hx_spec_block_bytes(&chain->space->spec), block_tokens = chain->space->spec.block_tokens;
     hx_policy *policy = policy_of(index, chain->space->tenant, tier);
     bool at_quota = own->used_bytes + block_bytes > own->quota_bytes;
-    if (index->options->disk_bytes ||
+    /* With layer groups, a context that is cut short has no resume point. */
+    if (index->options->disk_bytes || hx_spec_has_groups(&chain->space->spec) ||
         (!at_quota && whole->used_bytes + block_bytes <= hx_tier_capacity(index->options, tier)) ||
         !hx_policy_may_decline(policy, depth * block_tokens, own->capacity_bytes / block_bytes * block_tokens))
         return false;

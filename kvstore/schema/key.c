@@ -57,6 +57,14 @@ hx_key hx_key_opaque(const hx_key *root, const void *callers_key, size_t key_byt
     return hx_digest_of("helixkv opaque", fields, HX_COUNT(fields));
 }
 
+hx_key hx_key_in_group(const hx_key *step_key, uint32_t group, uint32_t later_blocks)
+{
+    uint64_t prefix = hx_key_prefix(step_key) ^ hx_mix((uint64_t)group << 32 | later_blocks);
+    hx_key key = *step_key;
+    memcpy(&key, &prefix, sizeof prefix);
+    return key;
+}
+
 hx_key hx_key_of_mark(const hx_key *spec_digest, const hx_key *mark)
 {
     return hx_key_child(spec_digest, NULL, 0, mark, sizeof *mark);

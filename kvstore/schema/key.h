@@ -46,6 +46,9 @@ hx_key hx_key_root(const hx_key *spec_digest, const void *salt, size_t salt_byte
 hx_key hx_key_child(const hx_key *parent, const uint32_t *tokens, size_t token_count, const void *extra,
                     size_t extra_bytes);
 hx_key hx_key_opaque(const hx_key *root, const void *callers_key, size_t key_bytes);
+/* Of a layer group's block, from the key of the step that it lies in and the number of the group's later blocks there.
+ * Applied to that result, it gives the step's key again. */
+hx_key hx_key_in_group(const hx_key *step_key, uint32_t group, uint32_t later_blocks);
 /* Of a block that `mark` alone names, in the namespace with this digest. No chain of tokens has it. */
 hx_key hx_key_of_mark(const hx_key *spec_digest, const hx_key *mark);
 

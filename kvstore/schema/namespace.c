@@ -62,23 +62,46 @@ hx_status hx_namespace_find(const hx_names *names, const char *tenant, const cha
 hx_namespace *hx_namespace_with_digest(const hx_names *names, const hx_key *digest)
 {
     HX_LIST_EACH (link, &names->list) {
-        hx_namespace *space = HX_CONTAINER(link, hx_name, link)->space;
-        if (hx_key_equal(&space->digest, digest))
-            return space;
+        for (hx_namespace *space = HX_CONTAINER(link, hx_name, link)->space; space;
+             space = hx_namespace_next_group(space))
+            if (hx_key_equal(&space->digest, digest))
+                return space;
     }
     return NULL;
 }
 
 hx_namespace *hx_namespace_hold(hx_namespace *space)
 {
-    space->holders++;
+    hx_namespace_group(space, 0)->holders++;
     return space;
 }
 
 void hx_namespace_release(hx_namespace *space)
 {
-    if (--space->holders == 0)
-        free(space);
+    hx_namespace *first = hx_namespace_group(space, 0);
+    if (--first->holders == 0)
+        free(first);
+}
+
+/* NULL when out of memory. */
+static hx_namespace *create_groups(const hx_names *names, const hx_namespace_spec *spec)
+{
+    hx_namespace *groups = malloc(hx_spec_group_count(spec) * sizeof *groups);
+    for (uint32_t i = 0; groups && i < hx_spec_group_count(spec); i++) {
+        groups[i] = (hx_namespace){.spec = *spec, .tenant = hx_tenant_find(names->tenants, spec->tenant)};
+        hx_spec_select_group(&groups[i].spec, i);
+        groups[i].digest = hx_spec_digest(&groups[i].spec);
+        hx_list_init(&groups[i].observers);
+    }
+    return groups;
+}
+
+/* `sign` is 1 or -1. */
+static void count_name(hx_names *names, hx_namespace *space, int sign)
+{
+    names->count += (size_t)sign;
+    for (; space; space = hx_namespace_next_group(space))
+        space->names += (uint32_t)sign;
 }
 
 hx_status hx_names_add(hx_names *names, const char *name, const hx_namespace_spec *spec, hx_name **added_out)
@@ -98,10 +121,8 @@ hx_status hx_names_add(hx_names *names, const char *name, const hx_namespace_spe
     if (names->count >= HX_MAX_NAMESPACES)
         return HX_FAIL(HX_NO_SPACE, "the store has its limit of %d namespaces; delete one", HX_MAX_NAMESPACES);
     hx_name *entry = calloc(1, sizeof *entry);
-    if (entry && !space && (space = malloc(sizeof *space))) {
-        *space = (hx_namespace){.spec = *spec, .digest = digest, .tenant = hx_tenant_find(names->tenants, tenant)};
-        hx_list_init(&space->observers);
-    }
+    if (entry && !space)
+        space = create_groups(names, spec);
     if (!entry || !space) {
         free(entry);
         return HX_OUT_OF_MEMORY();
@@ -109,9 +130,7 @@ hx_status hx_names_add(hx_names *names, const char *name, const hx_namespace_spe
     entry->space = hx_namespace_hold(space);
     snprintf(entry->text, sizeof entry->text, "%s", name);
     hx_list_insert_before(place_of(names, tenant, name), &entry->link);
-    space->names++;
-
-    names->count++;
+    count_name(names, space, 1);
     *added_out = entry;
     return HX_OK;
 }
@@ -119,8 +138,7 @@ hx_status hx_names_add(hx_names *names, const char *name, const hx_namespace_spe
 void hx_names_remove(hx_names *names, hx_name *entry)
 {
     hx_list_remove(&entry->link);
-    names->count--;
-    entry->space->names--;
+    count_name(names, entry->space, -1);
     hx_namespace_release(entry->space);
     free(entry);
 }

@@ -7,7 +7,8 @@
 
 enum { HX_MAX_NAMESPACES = 1024 };
 
-/* One spec. It is listed while it has a name, and freed when its last holder lets go. */
+/* One spec. It is listed while it has a name, and freed when its last holder lets go. A namespace's layer groups are an
+ * array of these: a name points to the first, and a hold on any keeps them all. */
 typedef struct hx_namespace {
     hx_namespace_spec spec;
     hx_key digest;
@@ -16,8 +17,19 @@ typedef struct hx_namespace {
     uint64_t blocks;
     uint64_t pinned_blocks; /* by named contexts, whether they have arrived or not */
     uint32_t names;
-    size_t holders; /* names, chains, copies and segments */
+    size_t holders; /* names, chains, copies and segments; counted in the first group */
 } hx_namespace;
+
+static inline hx_namespace *hx_namespace_group(const hx_namespace *space, uint32_t number)
+{
+    return (hx_namespace *)space - space->spec.group + number;
+}
+
+/* NULL after the last. */
+static inline hx_namespace *hx_namespace_next_group(const hx_namespace *space)
+{
+    return space->spec.group + 1 < space->spec.groups.count ? (hx_namespace *)space + 1 : NULL;
+}
 
 typedef struct hx_name {
     hx_link link;
@@ -44,7 +56,7 @@ hx_status hx_names_add(hx_names *names, const char *name, const hx_namespace_spe
 void hx_names_remove(hx_names *names, hx_name *entry);
 
 hx_status hx_namespace_find(const hx_names *names, const char *tenant, const char *name, hx_namespace **space_out);
-/* NULL if no name has this spec. */
+/* NULL if no name has this spec, as any of its groups. */
 hx_namespace *hx_namespace_with_digest(const hx_names *names, const hx_key *digest);
 hx_namespace *hx_namespace_hold(hx_namespace *space);
 void hx_namespace_release(hx_namespace *space);

@@ -12,7 +12,7 @@ static hx_status reserve(hx_prefix *prefix, size_t token_count)
     if (!tokens)
         return HX_OUT_OF_MEMORY();
     prefix->tokens = tokens;
-    hx_key *keys = realloc(prefix->keys, (capacity / prefix->space->spec.block_tokens + 1) * sizeof *keys);
+    hx_key *keys = realloc(prefix->keys, (capacity / prefix->block_tokens + 1) * sizeof *keys);
     if (!keys)
         return HX_OUT_OF_MEMORY();
     prefix->keys = keys;
@@ -26,10 +26,11 @@ static hx_status append(hx_prefix *prefix, const hx_chain_source *source)
     if (count > HX_MAX_CONTEXT_TOKENS - prefix->token_count)
         return HX_FAIL(HX_INVALID, "a context has at most %zu tokens", HX_MAX_CONTEXT_TOKENS);
     HX_TRY(reserve(prefix, prefix->token_count + count));
-    size_t block_tokens = prefix->space->spec.block_tokens, depth = hx_prefix_blocks(prefix);
+    size_t block_tokens = prefix->block_tokens, depth = hx_prefix_blocks(prefix);
     if (count)
         memcpy(prefix->tokens + prefix->token_count, source->tokens, count * sizeof *source->tokens);
     prefix->token_count += count;
+    prefix->blocks = prefix->token_count / block_tokens;
     for (size_t next = 0; depth < hx_prefix_blocks(prefix); depth++) {
         hx_block_bytes extra = {0};
         if (next < source->extra_count && source->extras[next].block == depth) {
@@ -90,7 +91,7 @@ static hx_status key_by_callers_keys(hx_prefix *prefix, const char *namespace_na
         prefix->keys[i] = hx_key_opaque(&root, key->bytes, key->size);
     }
     memset(prefix->tokens, 0, source->key_count * sizeof *prefix->tokens);
-    prefix->token_count = source->key_count;
+    prefix->blocks = prefix->token_count = source->key_count;
     prefix->plain_blocks = 0;
     return HX_OK;
 }
@@ -98,7 +99,10 @@ static hx_status key_by_callers_keys(hx_prefix *prefix, const char *namespace_na
 hx_status hx_prefix_init(hx_prefix *prefix, const hx_namespace *space, const char *namespace_name,
                          const hx_chain_source *source)
 {
-    *prefix = (hx_prefix){.space = space, .plain_blocks = SIZE_MAX, .salt_bytes = source->salt_bytes};
+    *prefix = (hx_prefix){.space = space,
+                          .block_tokens = hx_spec_step_tokens(&space->spec),
+                          .plain_blocks = SIZE_MAX,
+                          .salt_bytes = source->salt_bytes};
     if (source->salt_bytes > HX_MAX_SALT_BYTES)
         return HX_FAIL(HX_INVALID, "a salt has at most %d bytes, not %zu", HX_MAX_SALT_BYTES, source->salt_bytes);
     if (!(prefix->salt = malloc(source->salt_bytes + 1)))
@@ -111,10 +115,31 @@ hx_status hx_prefix_init(hx_prefix *prefix, const hx_namespace *space, const cha
     return (hx_spec_has_tokens(&space->spec) ? key_by_tokens : key_by_callers_keys)(prefix, namespace_name, source);
 }
 
+hx_status hx_prefix_init_group(hx_prefix *prefix, const hx_namespace *group, const hx_prefix *steps)
+{
+    uint32_t step_blocks = steps->block_tokens / group->spec.block_tokens;
+    *prefix = *steps;
+    prefix->space = group;
+    prefix->borrows = true;
+    prefix->block_tokens = group->spec.block_tokens;
+    prefix->blocks *= step_blocks;
+    prefix->plain_blocks *= steps->plain_blocks == SIZE_MAX ? 1 : step_blocks;
+    hx_key *next = prefix->keys = malloc((prefix->blocks + 1) * sizeof *prefix->keys);
+    if (!next)
+        return HX_OUT_OF_MEMORY();
+    *next++ = hx_key_in_group(steps->keys, group->spec.group, 0);
+    for (size_t step = 1; step <= steps->blocks; step++)
+        for (uint32_t later = step_blocks; later-- > 0;)
+            *next++ = hx_key_in_group(&steps->keys[step], group->spec.group, later);
+    return HX_OK;
+}
+
 void hx_prefix_destroy(hx_prefix *prefix)
 {
-    free(prefix->tokens);
     free(prefix->keys);
+    if (prefix->borrows)
+        return;
+    free(prefix->tokens);
     free(prefix->salt);
 }
 

@@ -33,20 +33,25 @@ typedef struct hx_prefix {
     const hx_namespace *space;
     uint32_t *tokens; /* leftover ones too */
     size_t token_count, token_capacity;
+    size_t blocks;
+    uint32_t block_tokens;
+    bool borrows;        /* its tokens and salt */
     hx_key *keys;        /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
     size_t plain_blocks; /* the keys of blocks from this one on take more than tokens; SIZE_MAX if none do */
     char *salt;
     size_t salt_bytes;
 } hx_prefix;
 
-/* The name is for errors. Destroy it after a failure too. */
+/* With layer groups, its blocks are the namespace's steps. The name is for errors. Destroy it after a failure too. */
 hx_status hx_prefix_init(hx_prefix *prefix, const hx_namespace *space, const char *namespace_name,
                          const hx_chain_source *source);
+/* A layer group's keys, for the whole steps of `steps`, which must outlive it and not grow. Destroy it likewise. */
+hx_status hx_prefix_init_group(hx_prefix *prefix, const hx_namespace *group, const hx_prefix *steps);
 void hx_prefix_destroy(hx_prefix *prefix);
 
 static inline size_t hx_prefix_blocks(const hx_prefix *prefix)
 {
-    return prefix->token_count / prefix->space->spec.block_tokens;
+    return prefix->blocks;
 }
 
 /* Adds tokens and keys the blocks that they complete. */

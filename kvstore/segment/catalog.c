@@ -4,6 +4,7 @@
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/format.h"
 #include "kvstore/segment/key_db.h"
+#include "kvstore/segment/name_records.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/watchdog.h"
 
@@ -34,17 +35,6 @@ struct hx_catalog {
     bool unsynced;
     uint64_t file_bytes, rewritten_bytes;
 };
-
-static hx_record name_record(const hx_name *name, bool exists)
-{
-    const hx_namespace_spec *spec = &name->space->spec;
-    hx_record record = {.type = exists ? HX_RECORD_NAME : HX_RECORD_NAME_DELETED,
-                        .name = {spec->fingerprint, spec->layers, spec->kv_heads, spec->head_dim, spec->block_tokens,
-                                 spec->dtype, spec->latent_dim, "", ""}};
-    memcpy(record.name.tenant, spec->tenant, strlen(spec->tenant));
-    memcpy(record.name.name, name->text, strlen(name->text));
-    return record;
-}
 
 static hx_record segment_record(const hx_disk *disk, const hx_segment *segment)
 {
@@ -78,7 +68,9 @@ static void queue(hx_disk *disk, hx_record record)
 
 void hx_catalog_name(hx_disk *disk, const hx_name *name, bool exists)
 {
-    queue(disk, name_record(name, exists));
+    hx_record own[HX_MAX_NAME_RECORDS];
+    for (size_t i = 0, count = hx_name_records(name, exists, own); i < count; i++)
+        queue(disk, own[i]);
 }
 
 void hx_catalog_segment(hx_disk *disk, const hx_segment *segment)
@@ -101,12 +93,15 @@ static size_t encode(hx_catalog *catalog, hx_record record, char *bytes_out)
 static char *encode_state(hx_disk *disk, size_t *size_out)
 {
     hx_catalog *catalog = disk->catalog;
-    size_t count = disk->names->count + disk->segment_count + 1, size = 0;
+    size_t count = disk->names->count * HX_MAX_NAME_RECORDS + disk->segment_count + 1, size = 0;
     char *bytes = malloc(count * HX_MAX_ENCODED_RECORD);
     if (!bytes)
         return NULL;
-    HX_LIST_EACH (link, &disk->names->list)
-        size += encode(catalog, name_record(HX_CONTAINER(link, hx_name, link), true), bytes + size);
+    HX_LIST_EACH (link, &disk->names->list) {
+        hx_record own[HX_MAX_NAME_RECORDS];
+        for (size_t i = 0, end = hx_name_records(HX_CONTAINER(link, hx_name, link), true, own); i < end; i++)
+            size += encode(catalog, own[i], bytes + size);
+    }
     for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
         HX_LIST_EACH (link, &disk->segments[i])
             if (HX_CONTAINER(link, hx_segment, link)->live)

@@ -70,6 +70,20 @@ static hx_status lock_directory(const hx_data_dirs *dirs, hx_data_dir *own, bool
     return HX_FAIL(HX_BUSY, "%s is locked by another helixkv process; stop that or use another --data-dir", dir);
 }
 
+static hx_status write_format(const char *path, int version)
+{
+    char line[32];
+    int length = snprintf(line, sizeof line, "%s%d\n", FORMAT_PREFIX, version);
+    return hx_file_replace(path, line, (size_t)length);
+}
+
+hx_status hx_data_dir_raise_format(const char *dir)
+{
+    hx_path path;
+    HX_TRY(hx_path_format(&path, "%s/FORMAT", dir));
+    return write_format(path.text, HX_FORMAT_VERSION);
+}
+
 static hx_status check_format(const char *dir, bool read_only)
 {
     hx_path path;
@@ -83,9 +97,7 @@ static hx_status check_format(const char *dir, bool read_only)
                            dir);
         if (read_only)
             return HX_FAIL(HX_NOT_FOUND, "%s is not a helixkv data directory: it has no FORMAT file", dir);
-        char line[32];
-        int length = snprintf(line, sizeof line, "%s%d\n", FORMAT_PREFIX, HX_FORMAT_VERSION);
-        return hx_file_replace(path.text, line, (size_t)length);
+        return write_format(path.text, HX_FIRST_FORMAT_VERSION);
     }
     HX_TRY(status);
     unsigned long version = strncmp(text, FORMAT_PREFIX, prefix) ? 0 : strtoul(text + prefix, NULL, 10);

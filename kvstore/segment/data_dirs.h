@@ -41,6 +41,9 @@ hx_status hx_data_dirs_stamp(hx_data_dirs *dirs);
 hx_status hx_data_dirs_erase(const hx_data_dirs *dirs);
 void hx_data_dirs_release(hx_data_dirs *dirs);
 
+/* Before the catalog in `dir` gets what only the newest format has. Atomic and durable; one thread at a time. */
+hx_status hx_data_dir_raise_format(const char *dir);
+
 /* 0 for a file that is missing. */
 uint64_t hx_data_file_bytes(const char *dir, const char *name);
 /* True also if that cannot be found out. */

@@ -83,6 +83,8 @@ static size_t payload_bytes(unsigned type)
 {
     if (type == HX_RECORD_NAME || type == HX_RECORD_NAME_DELETED)
         return sizeof(hx_name_record);
+    if (type == HX_RECORD_GROUP)
+        return sizeof(hx_group);
     return type == HX_RECORD_SEGMENT ? sizeof(hx_segment_record) : 0;
 }
 

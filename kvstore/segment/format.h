@@ -1,4 +1,4 @@
-/* The bytes of a data directory, version 1, apart from how they are used. docs/reference/formats.md describes them.
+/* The bytes of a data directory, apart from how they are used. docs/reference/formats.md describes them.
  * Pure functions, which need no lock. */
 #ifndef HX_KVSTORE_SEGMENT_FORMAT_H
 #define HX_KVSTORE_SEGMENT_FORMAT_H
@@ -8,7 +8,8 @@
 
 #include <assert.h>
 
-enum { HX_FORMAT_VERSION = 1, HX_MAX_SEGMENT_SLOTS = 64 };
+/* Version 2 only adds layer groups. A directory stays at 1 until it has some, so that older releases can open it. */
+enum { HX_FIRST_FORMAT_VERSION = 1, HX_FORMAT_VERSION = 2, HX_MAX_SEGMENT_SLOTS = 64 };
 
 /* A segment starts with this, then each slot's key, checksums[slot][layer] and tokens[slot][token], padded to a sector.
  * The blocks follow as [layer][slot], so that one layer of them all is one read. */
@@ -56,8 +57,14 @@ uint32_t hx_segment_intact_layers(const hx_namespace_spec *spec, const hx_segmen
                                   size_t slot);
 
 /* The catalog is a log of these. A name's or a segment's last record is its state. */
-typedef enum hx_record_type { HX_RECORD_NAME = 1, HX_RECORD_NAME_DELETED = 2, HX_RECORD_SEGMENT = 3 } hx_record_type;
+typedef enum hx_record_type {
+    HX_RECORD_NAME = 1,
+    HX_RECORD_NAME_DELETED = 2,
+    HX_RECORD_SEGMENT = 3,
+    HX_RECORD_GROUP = 4
+} hx_record_type;
 
+/* For a namespace with layer groups, the geometry is 0 but for `layers`, which counts the group records just before. */
 typedef struct hx_name_record {
     hx_key fingerprint;
     uint32_t layers, kv_heads, head_dim, block_tokens;
@@ -88,6 +95,7 @@ typedef struct hx_record {
     union {
         hx_name_record name;
         hx_segment_record segment;
+        hx_group group;
     };
 } hx_record;
 

@@ -5,6 +5,7 @@
 #include "kvstore/segment/data_dirs.h"
 #include "kvstore/segment/format.h"
 #include "kvstore/segment/key_db.h"
+#include "kvstore/segment/name_records.h"
 #include "kvstore/segment/private.h"
 #include "tiers/common/completion.h"
 #include "tiers/file/file_arena.h"
@@ -26,6 +27,7 @@ typedef struct found_segment {
 
 struct hx_recovery {
     hx_disk *disk;
+    hx_name_reader name_reader;
     found_segment *segments;
     size_t count;
     uint64_t last_sequence, synced_sequence;
@@ -112,17 +114,7 @@ static hx_status apply(hx_recovery *state, hx_record *record)
         state->segments[state->count++] = (found_segment){record->segment, record->sequence, NULL};
         return HX_OK;
     }
-    hx_name_record *name = &record->name;
-    hx_namespace_spec spec = {name->fingerprint,     name->layers, name->kv_heads,  name->head_dim, name->block_tokens,
-                              (hx_dtype)name->dtype, "",           name->latent_dim};
-    memcpy(spec.tenant, name->tenant, HX_MAX_TENANT_BYTES);
-    name->name[HX_MAX_NAME_BYTES] = '\0';
-    hx_name *entry;
-    if (hx_names_find(state->disk->names, spec.tenant, name->name, &entry) == HX_OK) /* the last record wins */
-        hx_names_remove(state->disk->names, entry);
-    hx_status status =
-        record->type == HX_RECORD_NAME ? hx_names_add(state->disk->names, name->name, &spec, &entry) : HX_OK;
-    return status == HX_NO_MEMORY ? status : HX_OK;
+    return hx_name_reader_apply(&state->name_reader, record, state->disk->names);
 }
 
 /* Skips what fails its checksum: a torn end, or damage that the record's other copy makes good. */

@@ -105,12 +105,13 @@ hx_status hx_load_prefix(const hx_load_request *request, hx_block_copy **copies_
     return match.blocks || status == HX_NOT_FOUND ? HX_OK : status;
 }
 
-void hx_chain_warm(const hx_chain *chain, hx_tier tier, int64_t deadline_ns, const bool *stopping)
+static void warm_group(const hx_chain *chain, hx_tier tier, int64_t deadline_ns, const bool *stopping)
 {
     hx_transfers *transfers = transfers_of(chain);
     hx_block_copy *copies[WARM_BLOCKS];
     size_t blocks = tier == HX_DISK ? 0 : hx_chain_blocks(chain);
-    for (size_t done = 0, ready = 1; done < blocks && ready && !(stopping && *stopping); done += ready) {
+    for (size_t done = hx_chain_first_needed(chain), ready = 1; done < blocks && ready && !(stopping && *stopping);
+         done += ready) {
         hx_match match;
         hx_range window = {(uint32_t)done, (uint32_t)HX_MIN(blocks - done, WARM_BLOCKS)};
         (void)hx_load_prefix(
@@ -120,4 +121,10 @@ void hx_chain_warm(const hx_chain *chain, hx_tier tier, int64_t deadline_ns, con
         for (size_t i = 0; i < match.blocks; i++)
             hx_block_copy_unpin(transfers->index, copies[i]);
     }
+}
+
+void hx_chain_warm(const hx_chain *chain, hx_tier tier, int64_t deadline_ns, const bool *stopping)
+{
+    for (; chain; chain = chain->next_group)
+        warm_group(chain, tier, deadline_ns, stopping);
 }

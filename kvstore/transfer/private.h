@@ -40,6 +40,7 @@ struct hx_transfers {
 typedef struct hx_routed_chain {
     hx_chain chain;
     hx_transfers *transfers;
+    hx_prefix steps; /* in the first of several groups */
     bool named;
     const hx_read_target *target; /* or NULL */
 } hx_routed_chain;

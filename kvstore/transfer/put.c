@@ -81,7 +81,7 @@ static hx_status start_here(hx_put *put)
         hx_tracker_join(chain, access_of(put));
     hx_writer_count_durable_put(transfers, put->options.durable);
     /* The blocks before its first may be cache writes that are queued, or were left off the disk. */
-    for (size_t depth = 0;
+    for (size_t depth = hx_chain_first_needed(chain);
          status == HX_OK && put->options.durable && depth < put->depth && hx_chain_block(chain, depth); depth++)
         status = persist(put, depth);
     if (status != HX_OK)
@@ -130,8 +130,10 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
  * successive blocks may complete in any order. */
 static bool lost_parent(const hx_put *put)
 {
-    size_t first = !hx_spec_has_fixed_depths(&put->chain->space->spec) ? put->options.first_block : 0;
-    return !put->options.slice && put->depth > first && !hx_chain_block(put->chain, put->depth - 1);
+    const hx_namespace_spec *spec = &put->chain->space->spec;
+    size_t first = !hx_spec_has_fixed_depths(spec) ? put->options.first_block : 0;
+    return !put->options.slice && !hx_spec_is_sparse(spec) && put->depth > first &&
+           !hx_chain_block(put->chain, put->depth - 1);
 }
 
 static hx_slice_write slice_write_of(const hx_put *put)
@@ -256,7 +258,7 @@ static hx_status persist_again(const hx_put *put)
 {
     hx_transfers *transfers = transfers_of(put->chain);
     bool lost = false;
-    for (size_t depth = 0; depth < put->depth; depth++) {
+    for (size_t depth = hx_chain_first_needed(put->chain); depth < put->depth; depth++) {
         HX_TRY(hx_verify_block(put->chain, depth, put->options.deadline_ns));
         hx_block *block = hx_chain_block(put->chain, depth);
         if (!block)
@@ -272,13 +274,13 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
 {
     const hx_chain *chain = put->chain;
     hx_transfers *transfers = transfers_of(chain);
-    size_t blocks = hx_chain_blocks(chain), on_disk = 0, in_memory = 0;
+    size_t blocks = hx_chain_blocks(chain), first = hx_chain_first_needed(chain), on_disk = first, in_memory = first;
     if (put->depth < blocks)
         return HX_FAIL(HX_INVALID, "the data ends in block %zu, but the tokens make %zu whole blocks", put->depth + 1,
                        blocks);
     /* Of a context larger than DRAM, what is stored is known only once the disk has taken it. */
     bool overflows =
-        blocks * hx_spec_block_bytes(&chain->space->spec) > chain->space->tenant->in[HX_DRAM].capacity_bytes;
+        (blocks - first) * hx_spec_block_bytes(&chain->space->spec) > chain->space->tenant->in[HX_DRAM].capacity_bytes;
     if (put->options.durable) {
         HX_TRY(hx_writer_sync(transfers, true, put->options.deadline_ns));
         HX_TRY(persist_again(put));
@@ -286,7 +288,7 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
         HX_TRY(hx_writer_drain(transfers, put->options.deadline_ns));
     }
     hx_tracker_join(chain, access_of(put));
-    size_t stored = 0;
+    size_t stored = first;
     for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {
         on_disk += on_disk == stored &&
                    (put->options.durable ? hx_block_is_durable(transfers, block) : !!hx_block_segment(block));
@@ -297,11 +299,12 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
         if (put->disk_errors != transfers->disk_counters->errors)
             return hx_disk_last_error(transfers->disk);
         if (stored < HX_MIN(put->options.first_block, blocks))
-            return HX_FAIL(HX_NOT_FOUND, "only %zu of the %zu blocks are cached; put the rest", stored, blocks);
+            return HX_FAIL(HX_NOT_FOUND, "only %zu of the %zu blocks are cached; put the rest", stored - first,
+                           blocks - first);
         return HX_FAIL(HX_NO_SPACE,
                        "only %zu of %zu blocks could be kept on disk; raise --disk, or try again if one was deleted or "
                        "damaged meanwhile",
-                       on_disk, blocks);
+                       on_disk - first, blocks - first);
     }
     /* Reading such a context's start from disk would evict an end that only DRAM holds. */
     *stored_out = overflows ? HX_MAX(on_disk, in_memory) : stored;

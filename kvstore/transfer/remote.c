@@ -29,11 +29,14 @@ bool hx_chain_may_be_deleted(const hx_chain *chain)
 void hx_chain_use_remote(hx_chain *chain, bool named)
 {
     hx_transfers *transfers = transfers_of(chain);
-    chain->uses_remote = transfers->remote != NULL;
-    route_of(chain)->named = named;
     /* A copy here that turned out damaged would cut a named context short, while its owners have it. */
-    chain->remote_only =
-        chain->uses_remote && (named || hx_transfers_await_deletes(transfers, chain->space->spec.tenant, 0) != HX_OK);
+    bool remote_only =
+        transfers->remote && (named || hx_transfers_await_deletes(transfers, chain->space->spec.tenant, 0) != HX_OK);
+    for (hx_chain *group = chain; group; group = group->next_group) {
+        group->uses_remote = transfers->remote != NULL;
+        group->remote_only = remote_only;
+        route_of(group)->named = named;
+    }
 }
 
 void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match)

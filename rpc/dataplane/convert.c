@@ -5,36 +5,13 @@
 #include <stdlib.h>
 
 _Static_assert((int)HELIXKV__V1__DTYPE__DTYPE_FP16 == HX_FP16 && (int)HELIXKV__V1__DTYPE__DTYPE_BF16 == HX_BF16 &&
-                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32 && (int)HELIXKV__V1__DTYPE__DTYPE_FP8 == HX_FP8,
+                   (int)HELIXKV__V1__DTYPE__DTYPE_FP32 == HX_FP32 && (int)HELIXKV__V1__DTYPE__DTYPE_FP8 == HX_FP8 &&
+                   (int)HELIXKV__V1__DTYPE__DTYPE_BYTES == HX_RAW_BYTES,
                "dtypes cross the wire as they are");
-
-hx_range hx_part_blocks(const hx_chain *chain, uint64_t first_block, uint64_t blocks)
-{
-    uint64_t first = HX_MIN(first_block, hx_chain_blocks(chain)), rest = hx_chain_blocks(chain) - first;
-    return (hx_range){(uint32_t)first, (uint32_t)(blocks ? HX_MIN(blocks, rest) : rest)};
-}
-
-static hx_status read_range(const char *what, uint32_t first, uint32_t count, uint32_t total, hx_range *range_out)
-{
-    if (first >= total || count > total - first)
-        return HX_FAIL(HX_INVALID, "the part goes past the namespace's %u %s, which count from 0", total, what);
-    *range_out = (hx_range){first, count ? count : total - first};
-    return HX_OK;
-}
-
-hx_status hx_part_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_kv_part *part_out)
-{
-    static const Helixkv__V1__Part whole = HELIXKV__V1__PART__INIT;
-    given = given ? given : &whole;
-    const hx_namespace_spec *spec = hx_chain_spec(chain);
-    hx_kv_part part = {.blocks = hx_part_blocks(chain, given->first_block, given->blocks)};
-    HX_TRY(read_range("layers", given->first_layer, given->layers, spec->layers, &part.slice.layers));
-    HX_TRY(read_range("KV heads", given->first_head, given->heads, spec->kv_heads, &part.slice.heads));
-    part.row_bytes = part.slice.heads.count * hx_spec_head_bytes(spec);
-    part.block_bytes = part.slice.layers.count * part.row_bytes;
-    *part_out = part;
-    return HX_OK;
-}
+_Static_assert((int)HELIXKV__V1__GROUP_KIND__GROUP_KIND_FULL == HX_GROUP_FULL &&
+                   (int)HELIXKV__V1__GROUP_KIND__GROUP_KIND_WINDOW == HX_GROUP_WINDOW &&
+                   (int)HELIXKV__V1__GROUP_KIND__GROUP_KIND_STATE == HX_GROUP_STATE,
+               "and so do kinds of group");
 
 hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__Chain *given, hx_chain **chain_out)
 {
@@ -67,8 +44,39 @@ hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__
     return status;
 }
 
+static hx_status read_groups(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
+{
+    if (given->layers || given->kv_heads || given->head_dim || given->dtype || given->latent_dim ||
+        given->opaque_block_bytes)
+        return HX_FAIL(HX_INVALID, "a spec with groups has no layers, kv_heads, head_dim, dtype, latent_dim or "
+                                   "opaque_block_bytes of its own; set them in each group");
+    uint32_t block_tokens = given->block_tokens ? given->block_tokens : HX_DEFAULT_BLOCK_TOKENS;
+    hx_group_list groups = {.count = (uint32_t)given->n_groups};
+    for (size_t i = 0; i < HX_MIN(given->n_groups, HX_MAX_GROUPS); i++) {
+        const Helixkv__V1__Group *group = given->groups[i];
+        if (group->keys_only && group->value_dim)
+            return HX_FAIL(HX_INVALID, "groups[%zu].value_dim is set, but so is keys_only; set one of them", i);
+        bool one_plane = group->keys_only || group->latent_dim || (hx_group_kind)group->kind == HX_GROUP_STATE;
+        groups.items[i] = (hx_group){.kind = (hx_group_kind)group->kind,
+                                     .layers = group->layers,
+                                     .kv_heads = group->kv_heads,
+                                     .head_dim = group->head_dim,
+                                     .block_tokens = group->block_tokens ? group->block_tokens : block_tokens,
+                                     .dtype = (hx_dtype)group->dtype,
+                                     .value_dim = group->value_dim || one_plane ? group->value_dim : group->head_dim,
+                                     .latent_dim = group->latent_dim,
+                                     .compress_ratio = HX_MAX(group->compress_ratio, 1),
+                                     .window_tokens = group->window_tokens,
+                                     .chunked = group->chunked != 0};
+    }
+    *spec_out = (hx_namespace_spec){0};
+    return hx_spec_set_groups(spec_out, &groups);
+}
+
 static hx_status read_geometry(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out)
 {
+    if (given->n_groups)
+        return read_groups(given, spec_out);
     if (given->opaque_block_bytes) {
         /* The ones are what GetNamespace reports. */
         if (given->head_dim || given->dtype || given->latent_dim || given->layers > 1 || given->kv_heads > 1 ||
@@ -99,29 +107,64 @@ hx_status hx_spec_read(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spe
     return HX_OK;
 }
 
-Helixkv__V1__NamespaceSpec hx_spec_describe(const hx_namespace_spec *spec)
+static Helixkv__V1__Group describe_group(const hx_group *group)
 {
-    Helixkv__V1__NamespaceSpec message = HELIXKV__V1__NAMESPACE_SPEC__INIT;
-    message.layers = spec->layers;
-    message.kv_heads = spec->kv_heads;
-    if (hx_spec_is_opaque(spec)) {
-        message.opaque_block_bytes = hx_spec_block_bytes(spec);
-    } else {
-        message.head_dim = spec->head_dim;
-        message.latent_dim = spec->latent_dim;
-        message.dtype = (Helixkv__V1__Dtype)spec->dtype;
-    }
-    message.block_tokens = spec->block_tokens;
-    message.fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)spec->fingerprint.bytes};
+    Helixkv__V1__Group message = HELIXKV__V1__GROUP__INIT;
+    message.kind = (Helixkv__V1__GroupKind)group->kind;
+    message.layers = group->layers;
+    message.kv_heads = group->kv_heads;
+    message.head_dim = group->head_dim;
+    message.dtype = (Helixkv__V1__Dtype)group->dtype;
+    message.block_tokens = group->block_tokens;
+    message.value_dim = group->value_dim;
+    message.latent_dim = group->latent_dim;
+    message.keys_only = !group->value_dim && !group->latent_dim && group->kind != HX_GROUP_STATE;
+    message.compress_ratio = group->compress_ratio;
+    message.window_tokens = group->window_tokens;
+    message.chunked = group->chunked != 0;
     return message;
+}
+
+Helixkv__V1__NamespaceSpec *hx_spec_describe(const hx_namespace_spec *spec, hx_spec_message *message)
+{
+    Helixkv__V1__NamespaceSpec *whole = &message->whole;
+    helixkv__v1__namespace_spec__init(whole);
+    whole->block_tokens = hx_spec_step_tokens(spec);
+    whole->fingerprint = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)spec->fingerprint.bytes};
+    whole->groups = message->list;
+    whole->n_groups = spec->groups.count;
+    for (uint32_t i = 0; i < spec->groups.count; i++) {
+        message->groups[i] = describe_group(&spec->groups.items[i]);
+        message->list[i] = &message->groups[i];
+    }
+    if (hx_spec_has_groups(spec))
+        return whole;
+    whole->layers = spec->layers;
+    whole->kv_heads = spec->kv_heads;
+    if (hx_spec_is_opaque(spec)) {
+        whole->opaque_block_bytes = hx_spec_block_bytes(spec);
+    } else {
+        whole->head_dim = spec->head_dim;
+        whole->latent_dim = spec->latent_dim;
+        whole->dtype = (Helixkv__V1__Dtype)spec->dtype;
+    }
+    return whole;
 }
 
 Helixkv__V1__Namespace *hx_namespace_describe(hx_namespace_info *info, hx_namespace_message *message)
 {
-    *message = (hx_namespace_message){HELIXKV__V1__NAMESPACE__INIT, hx_spec_describe(&info->spec)};
+    helixkv__v1__namespace__init(&message->whole);
     message->whole.name = info->name;
-    message->whole.spec = &message->spec;
-    message->whole.block_bytes = hx_spec_block_bytes(&info->spec);
+    message->whole.spec = hx_spec_describe(&info->spec, &message->spec);
+    for (uint32_t i = 0; i < hx_spec_group_count(&info->spec); i++) {
+        hx_group group = hx_spec_group(&info->spec, i);
+        message->group_block_bytes[i] = hx_group_block_bytes(&group);
+        if (group.kind == HX_GROUP_FULL)
+            message->whole.block_bytes +=
+                message->whole.spec->block_tokens / group.block_tokens * hx_group_block_bytes(&group);
+    }
+    message->whole.group_block_bytes = message->group_block_bytes;
+    message->whole.n_group_block_bytes = info->spec.groups.count;
     message->whole.blocks = info->blocks;
     message->whole.max_extra_bytes = hx_spec_has_tokens(&info->spec) ? HX_MAX_EXTRA_BYTES : 0;
     return &message->whole;
@@ -136,6 +179,7 @@ Helixkv__V1__LookupResponse hx_match_describe(const hx_chain *chain, hx_match ma
     message.dram_tokens = match.blocks_at[HX_DRAM] * block_tokens;
     message.pool_tokens = match.remote_blocks * block_tokens;
     message.disk_tokens = match.blocks_at[HX_DISK] * block_tokens;
+    message.full_tokens = match.full_blocks * block_tokens;
     return message;
 }
 

@@ -13,12 +13,15 @@ enum { MAX_MESSAGE_SPANS = 256, SHORT_COPY_BYTES = 16 << 20 };
 
 typedef struct get_stream {
     hx_call *call;
+    bool by_layer, checked;
+    hx_counter *leases;
+    Helixkv__V1__GetStart *start; /* until it has been sent */
+
+    /* The layer group that is being read. */
     const hx_namespace_spec *spec;
     hx_kv_part part;
-    bool by_layer, checked;
-    bool named; /* so it may not come short */
+    uint64_t offset; /* of its bytes among all of the call's */
     hx_get_cursor cursor;
-    Helixkv__V1__GetStart *start; /* until it has been sent */
 
     /* The data of the next message. */
     hx_span spans[MAX_MESSAGE_SPANS];
@@ -162,7 +165,7 @@ static hx_status place_rows(const get_stream *out, const hx_get_window *from, si
         uint64_t nth = layer - part->slice.layers.first;
         uint64_t row = out->by_layer ? nth * part->blocks.count + block : block * part->slice.layers.count + nth;
         hx_scatter rows = rows_of(out, from, index, (hx_range){layer, step});
-        uint64_t offset = row * part->row_bytes;
+        uint64_t offset = out->offset + row * part->row_bytes;
         for (struct iovec range; hx_scatter_next(&rows, &range); offset += range.iov_len)
             HX_TRY(hx_region_write(out->region, offset, range.iov_base, range.iov_len));
     }
@@ -174,7 +177,9 @@ static hx_read_target destination_of(const get_stream *out)
 {
     const hx_kv_part *part = &out->part;
     return (hx_read_target){.heads = part->slice.heads,
-                            .bytes = out->region && !out->region->ring ? (char *)out->region->bytes : NULL,
+                            .bytes = out->region && out->region->bytes && !out->region->ring
+                                         ? (char *)out->region->bytes + out->offset
+                                         : NULL,
                             .first_block = part->blocks.first,
                             .first_layer = part->slice.layers.first,
                             .block_stride = out->by_layer ? part->row_bytes : part->block_bytes,
@@ -197,9 +202,9 @@ static hx_status place_window(get_stream *out, const hx_get_window *from, hx_ran
 
 /* ---- The call */
 
-static hx_status run_pass(get_stream *out, hx_range layers, uint64_t *matched_tokens_out)
+static hx_status run_pass(get_stream *out, hx_range layers, size_t *blocks_out)
 {
-    *matched_tokens_out = 0;
+    *blocks_out = 0;
     for (;;) {
         hx_get_window *window;
         HX_TRY(hx_get_cursor_next(&out->cursor, layers.first, &window));
@@ -210,74 +215,157 @@ static hx_status run_pass(get_stream *out, hx_range layers, uint64_t *matched_to
                                                              : send_window(out, window, layers, &blocks);
         hx_refcount_drop(&window->refs);
         HX_TRY(status);
-        *matched_tokens_out += (uint64_t)blocks * out->spec->block_tokens;
+        *blocks_out += blocks;
         if (out->region && hx_ms_since(out->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(out));
     }
 }
 
-static hx_status run_passes(get_stream *out)
+/* With `whole_tokens`, a group is of use only whole, and then stands for that many. */
+static hx_status run_passes(get_stream *out, const size_t *whole_tokens, size_t *blocks_out)
 {
     hx_range all = out->part.slice.layers;
-    Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
-    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
     for (hx_range pass = {all.first, out->cursor.read.options.pass_layers}; pass.first < all.first + all.count;
          pass.first += pass.count) {
-        HX_TRY(run_pass(out, pass, &end.matched_tokens));
-        if (out->named && end.matched_tokens < (uint64_t)out->part.blocks.count * out->spec->block_tokens)
-            return HX_FAIL(HX_CORRUPT, "block %" PRIu64 " is missing",
-                           out->part.blocks.first + end.matched_tokens / out->spec->block_tokens);
+        HX_TRY(run_pass(out, pass, blocks_out));
+        if (whole_tokens && *blocks_out < out->part.blocks.count)
+            return HX_OK;
         Helixkv__V1__LayerEnd layer_end = HELIXKV__V1__LAYER_END__INIT;
+        layer_end.group = out->spec->group;
         layer_end.layer = pass.first;
-        layer_end.matched_tokens = end.matched_tokens;
+        layer_end.matched_tokens = whole_tokens ? *whole_tokens : *blocks_out * out->spec->block_tokens;
+        Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
         response.layer_end = &layer_end;
         if (out->by_layer)
             HX_TRY(respond(out, response));
     }
-    hx_chain_end_get(out->cursor.read.options.chain, out->part.blocks, end.matched_tokens / out->spec->block_tokens);
+    return HX_OK;
+}
+
+static hx_status send_group(get_stream *out, const hx_chain *chain, const hx_kv_part *part, const size_t *whole_tokens,
+                            size_t *blocks_out)
+{
+    out->spec = hx_chain_spec(chain);
+    out->part = *part;
+    hx_range layers = part->slice.layers;
+    hx_read_target landing = destination_of(out);
+    hx_chain_set_target(chain, &landing);
+    hx_get_cursor_start(&out->cursor, out->call, chain, part->blocks, layers, out->by_layer ? 1 : layers.count,
+                        out->leases);
+    hx_status status = run_passes(out, whole_tokens, blocks_out);
+    hx_get_cursor_end(&out->cursor);
+    hx_chain_set_target(chain, NULL);
+    out->offset += (uint64_t)part->blocks.count * part->block_bytes;
+    return status;
+}
+
+static hx_status check_room(const hx_region *region, const hx_kv_parts *parts)
+{
+    if (region && !region->ring && region->size < parts->total_bytes)
+        return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
+                       parts->total_bytes, region->size);
+    return HX_OK;
+}
+
+/* It lets a client resume, which a short copy does not need as much as it needs one message fewer. */
+static hx_status announce(get_stream *out, Helixkv__V1__GetStart *start, const hx_kv_parts *parts)
+{
+    out->start = start;
+    return !out->region || parts->total_bytes > SHORT_COPY_BYTES ? report_progress(out) : HX_OK;
+}
+
+static hx_status finish(get_stream *out, size_t matched_tokens, bool lost)
+{
     if (out->region)
         HX_TRY(hx_region_flush(out->region));
-    response.layer_end = NULL;
+    Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
+    end.matched_tokens = matched_tokens;
+    end.lost = lost;
+    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
     response.end = &end;
     if (!has_ring(out))
         hx_call_end_with_next_send(out->call);
     return respond(out, response);
 }
 
+/* Without groups the match is wherever the blocks turn out to end. */
+static hx_status send_prefix(get_stream *out, const hx_chain *chain, const Helixkv__V1__GetRequest *request,
+                             const hx_kv_parts *parts, Helixkv__V1__GetStart *start)
+{
+    const hx_kv_part *part = parts->groups;
+    size_t block_tokens = hx_chain_spec(chain)->block_tokens, all_tokens = part->blocks.count * block_tokens,
+           blocks = 0;
+    bool named = *request->chain->context;
+    HX_TRY(check_room(out->region, parts));
+    start->blocks = part->blocks.count;
+    start->layers = part->slice.layers.count;
+    start->row_bytes = part->row_bytes;
+    if (request->part)
+        HX_TRY(announce(out, start, parts));
+    hx_chain_begin_get(chain, part->blocks, &part->slice);
+    HX_TRY(send_group(out, chain, part, named ? &all_tokens : NULL, &blocks));
+    if (named && blocks < part->blocks.count)
+        return HX_FAIL(HX_CORRUPT, "block %zu is missing", part->blocks.first + blocks);
+    hx_chain_end_get(chain, part->blocks, blocks);
+    return finish(out, blocks * block_tokens, false);
+}
+
+/* With groups it is settled first, since the windows and snapshots to send depend on it. */
+static hx_status send_resume_point(get_stream *out, const hx_chain *chain, const Helixkv__V1__GetRequest *request,
+                                   hx_kv_parts *parts, hx_get_start_message *start)
+{
+    const hx_namespace_spec *spec = hx_chain_spec(chain);
+    const hx_selection *selection = &parts->selection;
+    size_t first_token = selection->first_token, limit_tokens = parts->end_tokens;
+    bool named = *request->chain->context && limit_tokens == hx_chain_whole_tokens(chain);
+    hx_range asked = {first_token / spec->block_tokens, (limit_tokens - first_token) / spec->block_tokens};
+    /* The first group's slice tells which of a request's gets counts as its hit. */
+    hx_slice counted = selection->groups->on ? selection->groups->slice : (hx_slice){.layers.first = 1};
+    hx_chain_begin_get(chain, asked, &counted);
+    hx_match match = hx_chain_resume(chain, selection, limit_tokens);
+    if (named && match.blocks < asked.count)
+        return HX_FAIL(HX_CORRUPT, "a block of one of its groups is missing");
+    /* A device buffer has places for the blocks of only the position that was asked for. */
+    if (out->region && out->region->device && match.blocks < asked.count)
+        match = (hx_match){0};
+    size_t matched_tokens = match.blocks * spec->block_tokens;
+    hx_parts_end_at(chain, first_token + matched_tokens, parts);
+    HX_TRY(check_room(out->region, parts));
+    hx_get_start_list_groups(start, spec, parts);
+    HX_TRY(announce(out, &start->whole, parts));
+    bool lost = false;
+    for (uint32_t group = 0; group < spec->groups.count && !lost; group++) {
+        const hx_kv_part *part = &parts->groups[group];
+        size_t blocks = 0;
+        if (selection->groups[group].on)
+            HX_TRY(send_group(out, hx_chain_group(chain, group), part, &matched_tokens, &blocks));
+        if ((lost = blocks < part->blocks.count) && named)
+            return HX_FAIL(HX_CORRUPT, "block %zu of group %u is missing", part->blocks.first + blocks, group);
+    }
+    if (!lost) { /* or else the client's next try counts */
+        hx_chain_count_resume(chain, &match);
+        hx_chain_end_get(chain, asked, match.blocks);
+    }
+    return finish(out, lost ? 0 : matched_tokens, lost);
+}
+
 hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv__V1__GetRequest *request,
                              const hx_region *region, hx_counter *leases)
 {
     get_stream out = {.call = call,
-                      .spec = hx_chain_spec(chain),
                       .by_layer = request->by_layer,
                       .checked = request->checked,
-                      .named = *request->chain->context,
+                      .leases = leases,
                       .region = region,
                       .reported_ns = hx_now_ns()};
-    HX_TRY(hx_part_read(chain, request->part, &out.part));
-    HX_TRY(hx_region_check_part(region, &out.part, out.by_layer));
-    uint64_t total_bytes = (uint64_t)out.part.blocks.count * out.part.block_bytes;
-    if (region && !region->ring && region->size < total_bytes)
-        return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
-                       total_bytes, region->size);
-    Helixkv__V1__NamespaceSpec spec = hx_spec_describe(out.spec);
-    Helixkv__V1__GetStart start = HELIXKV__V1__GET_START__INIT;
-    start.spec = &spec;
-    start.blocks = out.part.blocks.count;
-    start.layers = out.part.slice.layers.count;
-    start.row_bytes = out.part.row_bytes;
-    out.start = request->part ? &start : NULL;
-    /* It lets a client resume, which a short copy does not need as much as it needs one message fewer. */
-    if (out.start && (!region || total_bytes > SHORT_COPY_BYTES))
-        HX_TRY(report_progress(&out));
-    hx_range layers = out.part.slice.layers;
-    hx_read_target landing = destination_of(&out);
-    hx_chain_set_target(chain, &landing);
-    hx_chain_begin_get(chain, out.part.blocks, &out.part.slice);
-    hx_get_cursor_start(&out.cursor, call, chain, out.part.blocks, layers, out.by_layer ? 1 : layers.count, leases);
-    hx_status status = run_passes(&out);
-    hx_get_cursor_end(&out.cursor);
-    hx_chain_set_target(chain, NULL);
+    hx_kv_parts parts;
+    HX_TRY(hx_parts_read(chain, request->part, &parts));
+    HX_TRY(hx_region_check_parts(region, &parts, out.by_layer));
+    hx_get_start_message start;
+    hx_get_start_init(&start, hx_chain_spec(chain));
+    hx_status status = hx_spec_has_groups(hx_chain_spec(chain))
+                           ? send_resume_point(&out, chain, request, &parts, &start)
+                           : send_prefix(&out, chain, request, &parts, &start.whole);
     /* Ending first would fail the client's last messages about its ring. */
     for (bool ended = !has_ring(&out); status == HX_OK && !ended;)
         status = receive_ack(&out, &ended);

@@ -151,10 +151,15 @@ hx_status hx_region_check(const hx_region *region)
     return region->cancelled ? HX_FAIL(HX_UNAVAILABLE, "the client took its buffer back") : HX_OK;
 }
 
-hx_status hx_region_check_part(const hx_region *region, const hx_kv_part *part, bool by_layer)
+hx_status hx_region_check_parts(const hx_region *region, const hx_kv_parts *parts, bool by_layer)
 {
     if (!region || !region->device)
         return HX_OK;
+    if (parts->selected > 1)
+        return HX_FAIL(HX_INVALID, "a device buffer holds one layer group; name it in the part's groups");
+    const hx_kv_part *part = parts->groups;
+    while (!part->row_bytes)
+        part++;
     uint32_t layers = hx_imported_layers(region->device);
     uint64_t row_bytes = hx_imported_row_bytes(region->device);
     if (by_layer)

@@ -6,7 +6,7 @@
 #include "base/list.h"
 #include "base/metrics.h"
 #include "gpu/ipc/imported.h"
-#include "rpc/dataplane/convert.h"
+#include "rpc/dataplane/part.h"
 
 typedef struct hx_memory_regions hx_memory_regions;
 
@@ -39,7 +39,7 @@ hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Hel
 /* Fails once the client wants the region back, or has gone. Ask between copies. */
 hx_status hx_region_check(const hx_region *region);
 /* Refuses a part that a device buffer's tensors do not match. Takes NULL. */
-hx_status hx_region_check_part(const hx_region *region, const hx_kv_part *part, bool by_layer);
+hx_status hx_region_check_parts(const hx_region *region, const hx_kv_parts *parts, bool by_layer);
 
 /* The client has the bytes after the next flush. */
 hx_status hx_region_write(const hx_region *region, uint64_t offset, const void *bytes, size_t size);

@@ -8,7 +8,7 @@
 
 typedef struct put_stream {
     hx_call *call;
-    hx_put *put;
+    hx_group_put *put;
     hx_context_options context; /* which the put borrows */
     const hx_region *region;    /* or NULL */
     uint64_t moved_bytes;       /* out of it */
@@ -35,7 +35,7 @@ static hx_status append_region(put_stream *in, uint64_t ready_bytes)
         HX_TRY(hx_region_check(region));
         const void *bytes;
         HX_TRY(hx_region_read(region, place, &size, &bytes));
-        HX_TRY(hx_put_append(in->put, bytes, size));
+        HX_TRY(hx_group_put_append(in->put, bytes, size));
         in->moved_bytes += size;
         if ((region->ring && in->moved_bytes == ready_bytes) || hx_ms_since(in->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(in));
@@ -50,7 +50,7 @@ static hx_status append_message(put_stream *in, hx_cursor data, uint64_t checksu
     HX_TRY(hx_cursor_verify(data, checksum));
     while (data.size) {
         hx_span piece = hx_cursor_take(&data, SIZE_MAX);
-        HX_TRY(hx_put_append(in->put, piece.bytes, piece.size));
+        HX_TRY(hx_group_put_append(in->put, piece.bytes, piece.size));
     }
     return ready_bytes ? append_region(in, ready_bytes) : HX_OK;
 }
@@ -78,37 +78,50 @@ static hx_status append_all(put_stream *in, const Helixkv__V1__PutRequest *first
     }
 }
 
+static hx_status check_size(const hx_chain *chain, const hx_kv_parts *parts, uint64_t total_bytes)
+{
+    if (total_bytes == parts->total_bytes)
+        return HX_OK;
+    if (hx_spec_has_groups(hx_chain_spec(chain)))
+        return HX_FAIL(HX_INVALID,
+                       "total_bytes is %" PRIu64 ", but the part's groups need %" PRIu64 " to resume after %zu tokens",
+                       total_bytes, parts->total_bytes, parts->end_tokens);
+    return HX_FAIL(HX_INVALID,
+                   "total_bytes is %" PRIu64 ", but the tokens make %u blocks of %zu bytes, which is %" PRIu64,
+                   total_bytes, parts->groups->blocks.count, parts->groups->block_bytes, parts->total_bytes);
+}
+
 static hx_status start_put(put_stream *in, const hx_chain *chain, const Helixkv__V1__PutRequest *first, int64_t join_ms)
 {
-    hx_kv_part part;
-    HX_TRY(hx_part_read(chain, first->part, &part));
+    hx_kv_parts parts;
+    HX_TRY(hx_parts_read(chain, first->part, &parts));
     if (first->context)
         HX_TRY(hx_context_options_read(first->context, &in->context));
-    if (first->context && !first->total_bytes)
-        part.blocks = hx_part_blocks(chain, UINT64_MAX, 0);
-    uint64_t total_bytes = (uint64_t)part.blocks.count * part.block_bytes;
-    bool sliced = part.block_bytes < hx_spec_block_bytes(hx_chain_spec(chain));
-    if (part.blocks.first + part.blocks.count < hx_chain_blocks(chain))
+    if (first->context && !first->total_bytes) {
+        parts.selection.first_token = (uint32_t)hx_chain_whole_tokens(chain);
+        hx_parts_end_at(chain, parts.selection.first_token, &parts);
+    }
+    if (parts.end_tokens < hx_chain_whole_tokens(chain))
         return HX_FAIL(HX_INVALID, "a put's blocks must reach the end of its tokens; send fewer tokens");
-    if (first->total_bytes != total_bytes)
-        return HX_FAIL(HX_INVALID,
-                       "total_bytes is %" PRIu64 ", but the tokens make %u blocks of %zu bytes, which is %" PRIu64,
-                       first->total_bytes, part.blocks.count, part.block_bytes, total_bytes);
-    HX_TRY(hx_region_check_part(in->region, &part, false));
-    if (in->region && !in->region->ring && in->region->size < total_bytes)
-        return HX_FAIL(HX_INVALID, "total_bytes is %" PRIu64 ", but the region has only %" PRIu64, total_bytes,
+    HX_TRY(check_size(chain, &parts, first->total_bytes));
+    HX_TRY(hx_region_check_parts(in->region, &parts, false));
+    if (in->region && !in->region->ring && in->region->size < parts.total_bytes)
+        return HX_FAIL(HX_INVALID, "total_bytes is %" PRIu64 ", but the region has only %" PRIu64, parts.total_bytes,
                        in->region->size);
-    if (sliced && !first->write_id)
-        return HX_FAIL(HX_INVALID, "a put of some layers or heads needs a write id, which its other slices share");
+    size_t largest_block_bytes = 0;
+    for (uint32_t group = 0; group < hx_spec_group_count(hx_chain_spec(chain)); group++) {
+        size_t block_bytes = hx_spec_block_bytes(hx_chain_spec(hx_chain_group(chain, group)));
+        if (parts.selection.groups[group].on && parts.groups[group].block_bytes < block_bytes && !first->write_id)
+            return HX_FAIL(HX_INVALID, "a put of some layers or heads needs a write id, which its other slices share");
+        largest_block_bytes = HX_MAX(largest_block_bytes, block_bytes);
+    }
     hx_put_options options = {.durable = first->durable,
                               .deadline_ns = hx_call_deadline(in->call),
-                              .slice = sliced ? &part.slice : NULL,
                               .write_id = first->write_id,
                               .join_ms = join_ms,
-                              .first_block = part.blocks.first,
                               .context = first->context ? &in->context : NULL};
-    hx_call_note_dram(in->call, hx_spec_block_bytes(hx_chain_spec(chain))); /* the block that it is filling */
-    return hx_put_start(chain, &options, &in->put);
+    hx_call_note_dram(in->call, largest_block_bytes); /* the block that it is filling */
+    return hx_group_put_start(chain, &parts.selection, &options, &in->put);
 }
 
 hx_status hx_put_stream_receive(hx_call *call, const hx_chain *chain, const Helixkv__V1__PutRequest *first,
@@ -118,14 +131,14 @@ hx_status hx_put_stream_receive(hx_call *call, const hx_chain *chain, const Heli
     HX_TRY(start_put(&in, chain, first, join_ms));
     hx_status status = append_all(&in, first, data);
     if (status != HX_OK) {
-        hx_put_abort(in.put);
+        hx_group_put_abort(in.put);
         return status;
     }
-    hx_put_result result;
-    HX_TRY(hx_put_finish(in.put, &result));
+    hx_group_put_result result;
+    HX_TRY(hx_group_put_finish(in.put, &result));
     Helixkv__V1__PutResponse response = HELIXKV__V1__PUT_RESPONSE__INIT;
-    response.stored_tokens = (uint64_t)result.stored_blocks * hx_chain_spec(chain)->block_tokens;
-    response.new_tokens = (uint64_t)result.new_blocks * hx_chain_spec(chain)->block_tokens;
+    response.stored_tokens = result.stored_tokens;
+    response.new_tokens = result.new_tokens;
     response.moved_bytes = in.moved_bytes;
     return hx_message_send_last(call, &response.base);
 }

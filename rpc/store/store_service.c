@@ -100,8 +100,15 @@ static hx_status lookup(const hx_store_call *in)
 static hx_status prefetch(const hx_store_call *in)
 {
     const Helixkv__V1__PrefetchRequest *request = in->request;
+    Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
+    part.first_block = request->first_block;
+    part.blocks = request->blocks;
+    hx_kv_parts parts;
+    HX_TRY(hx_parts_read(in->chain, &part, &parts));
     hx_match match;
-    HX_TRY(hx_chain_prefetch(in->chain, hx_part_blocks(in->chain, request->first_block, request->blocks), &match));
+    HX_TRY(hx_spec_has_groups(hx_chain_spec(in->chain))
+               ? hx_chain_prefetch_groups(in->chain, &parts.selection, parts.end_tokens, &match)
+               : hx_chain_prefetch(in->chain, parts.groups->blocks, &match));
     Helixkv__V1__LookupResponse described = hx_match_describe(in->chain, match);
     Helixkv__V1__PrefetchResponse response = HELIXKV__V1__PREFETCH_RESPONSE__INIT;
     response.match = &described;

@@ -16,7 +16,7 @@ TEST(keys_match_the_published_vectors)
     uint32_t tokens[32];
     for (uint32_t i = 0; i < 32; i++)
         tokens[i] = i;
-    hx_namespace_spec spec = {hx_fingerprint_of_name("demo"), 30, 3, 64, 16, HX_FP16, "", 0};
+    hx_namespace_spec spec = {hx_fingerprint_of_name("demo"), 30, 3, 64, 16, HX_FP16, .tenant = ""};
     expect(spec.fingerprint, "0fcf6facf845e66133a99024abd4b4e9bcaa6b79012d44710dcd63424061f6c5");
     hx_key digest = expect(hx_spec_digest(&spec), "4da6677d727744c635eaed3f20da736d08319cc8b53778cf1376d2a6bb92eca8");
     hx_key root =

@@ -1,0 +1,11 @@
+/* Matches a chain across its layer groups. With the store's lock. */
+#ifndef HX_KVSTORE_INDEX_RESUME_POINT_H
+#define HX_KVSTORE_INDEX_RESUME_POINT_H
+
+#include "kvstore/index/chain.h"
+#include "kvstore/schema/selection.h"
+
+/* As hx_chain_resume, in the store's own tiers. */
+hx_match hx_chain_match_groups(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens);
+
+#endif
