@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 from grpc import StatusCode
-from support.grpc_client import failure, pb
 from support.groups import MIXED, RECURRENT, SLIDING, STATE_ONLY, Group, GroupClient, Model
+from support.grpc_client import failure, pb
 
 SHAPES = {"sliding": SLIDING, "recurrent": RECURRENT, "mixed": MIXED, "state_only": STATE_ONLY}
 each_shape = pytest.mark.parametrize("groups", SHAPES.values(), ids=SHAPES)

@@ -73,7 +73,7 @@ def test_a_locked_or_newer_data_directory(helixkv):
         return {path: path.stat().st_mtime_ns for path in helixkv.data_dir.rglob("*") if path.is_file()}
 
     assert (helixkv.data_dir / "FORMAT").read_text() == "helixkv-data 1\n"
-    (helixkv.data_dir / "FORMAT").write_text("helixkv-data 2\n")
+    (helixkv.data_dir / "FORMAT").write_text("helixkv-data 3\n")
     before = files()
     assert "newer" in helixkv.error(*second)
     assert files() == before
