@@ -40,11 +40,13 @@ TEST(keys_match_the_published_vectors)
 
 TEST(impossible_geometries_are_refused)
 {
-    assert_fails(hx_spec_check(&(hx_namespace_spec){{{0}}, 0, 8, 128, 16, HX_FP16, "", 0}), HX_INVALID, "layers");
-    assert_fails(hx_spec_check(&(hx_namespace_spec){{{0}}, 1, 8, 128, 16, (hx_dtype)9, "", 0}), HX_INVALID, "dtype");
-    assert_fails(hx_spec_check(&(hx_namespace_spec){{{0}}, 1024, 1024, 65536, 4096, HX_FP32, "", 0}), HX_INVALID,
+    assert_fails(hx_spec_check(&(hx_namespace_spec){{{0}}, 0, 8, 128, 16, HX_FP16, .tenant = ""}), HX_INVALID,
+                 "layers");
+    assert_fails(hx_spec_check(&(hx_namespace_spec){{{0}}, 1, 8, 128, 16, (hx_dtype)9, .tenant = ""}), HX_INVALID,
+                 "dtype");
+    assert_fails(hx_spec_check(&(hx_namespace_spec){{{0}}, 1024, 1024, 65536, 4096, HX_FP32, .tenant = ""}), HX_INVALID,
                  "64 MiB");
-    assert_ok(hx_spec_check(&(hx_namespace_spec){{{0}}, 64, 8, 128, 256, HX_FP16, "", 0}));
+    assert_ok(hx_spec_check(&(hx_namespace_spec){{{0}}, 64, 8, 128, 256, HX_FP16, .tenant = ""}));
 }
 
 int main(void)
