@@ -102,10 +102,9 @@ static char *encode_state(hx_disk *disk, size_t *size_out)
         for (size_t i = 0, end = hx_name_records(HX_CONTAINER(link, hx_name, link), true, own); i < end; i++)
             size += encode(catalog, own[i], bytes + size);
     }
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        HX_LIST_EACH (link, &disk->segments[i])
-            if (HX_CONTAINER(link, hx_segment, link)->live)
-                size += encode(catalog, segment_record(disk, HX_CONTAINER(link, hx_segment, link)), bytes + size);
+    HX_LIST_EACH (link, &disk->segments)
+        if (HX_CONTAINER(link, hx_segment, link)->live)
+            size += encode(catalog, segment_record(disk, HX_CONTAINER(link, hx_segment, link)), bytes + size);
     *size_out = size;
     return bytes;
 }
@@ -196,10 +195,9 @@ hx_status hx_catalog_flush(hx_disk *disk, bool durably)
 void hx_catalog_mark_clean_stop(hx_disk *disk)
 {
     uint64_t last_unchecked_id = 0;
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        HX_LIST_EACH (link, &disk->segments[i])
-            if (HX_CONTAINER(link, hx_segment, link)->unchecked)
-                last_unchecked_id = HX_MAX(last_unchecked_id, HX_CONTAINER(link, hx_segment, link)->id);
+    HX_LIST_EACH (link, &disk->segments)
+        if (HX_CONTAINER(link, hx_segment, link)->unchecked)
+            last_unchecked_id = HX_MAX(last_unchecked_id, HX_CONTAINER(link, hx_segment, link)->id);
     hx_catalog *catalog = disk->catalog;
     char bytes[HX_MAX_ENCODED_RECORD];
     hx_record mark = {.type = HX_RECORD_SEGMENT, .segment = {.id = HX_CLEAN_STOP_ID, .offset = last_unchecked_id}};

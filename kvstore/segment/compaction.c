@@ -31,8 +31,8 @@ static uint64_t dead_limit(const hx_disk *disk)
 bool hx_compaction_is_due(const hx_disk *disk)
 {
     bool has_sparse = false;
-    for (size_t i = 0; i + 1 < HX_SEGMENT_LISTS; i++)
-        has_sparse = has_sparse || !hx_list_empty(&disk->segments[i]);
+    for (size_t i = 0; i < (size_t)HX_SPARSE_LISTS * disk->drive_count; i++)
+        has_sparse = has_sparse || !hx_list_empty(&disk->drives[i % disk->drive_count].sparse[i / disk->drive_count]);
     return has_sparse && disk->dead_bytes > dead_limit(disk) &&
            hx_disk_free_bytes(disk) < disk->drive_count * disk->drive_bytes / NEARLY_FULL_SHARE;
 }
@@ -210,9 +210,9 @@ static size_t choose(hx_disk *disk, hx_segment **segments_out)
 {
     size_t count = 0;
     uint64_t live_bytes = 0, dead_bytes = 0;
-    for (size_t i = 0; i + 1 < HX_SEGMENT_LISTS; i++) {
-        HX_LIST_EACH (link, &disk->segments[i]) {
-            hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
+    for (size_t i = 0; i < (size_t)HX_SPARSE_LISTS * disk->drive_count; i++) {
+        HX_LIST_EACH (link, &disk->drives[i % disk->drive_count].sparse[i / disk->drive_count]) {
+            hx_segment *segment = HX_CONTAINER(link, hx_segment, by_share);
             if (count == ROUND_COPIES || live_bytes >= ROUND_BYTES || dead_bytes >= dead_limit(disk) / 2)
                 return count;
             if (segment->pins || segment->unreadable & segment->live ||
@@ -232,7 +232,7 @@ hx_status hx_compact(hx_disk *disk)
 {
     hx_segment *segments[ROUND_COPIES];
     size_t count = choose(disk, segments);
-    hx_status status = hx_move_segments(disk, segments, count);
+    hx_status status = count ? hx_move_segments(disk, segments, count) : HX_BUSY;
     while (count)
         hx_segment_unpin(disk, segments[--count]);
     return status;

@@ -27,15 +27,13 @@ static hx_status find_emptiest(const hx_disk *disk, uint64_t bytes, range *range
     uint64_t *costs = calloc(count + 1, sizeof *costs), least = IMMOVABLE;
     if (!costs)
         return HX_OUT_OF_MEMORY();
-    for (size_t list = 0; list < HX_SEGMENT_LISTS; list++) {
-        HX_LIST_EACH (link, &disk->segments[list]) {
-            const hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-            uint64_t end = end_of(segment), *own = costs + segment->drive * per_drive;
-            for (size_t i = segment->offset / bytes; i < per_drive && i * bytes < end; i++)
-                own[i] = segment->pins || segment->unreadable & segment->live || own[i] == IMMOVABLE
-                             ? IMMOVABLE
-                             : own[i] + end - segment->offset;
-        }
+    HX_LIST_EACH (link, &disk->segments) {
+        const hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
+        uint64_t end = end_of(segment), *own = costs + segment->drive * per_drive;
+        for (size_t i = segment->offset / bytes; i < per_drive && i * bytes < end; i++)
+            own[i] = segment->pins || segment->unreadable & segment->live || own[i] == IMMOVABLE
+                         ? IMMOVABLE
+                         : own[i] + end - segment->offset;
     }
     for (size_t i = 0; i < count; i++) {
         if (costs[i] < least && !hx_is_quarantined(&disk->drives[i / per_drive].fault)) {
@@ -51,15 +49,13 @@ static hx_status move_out(hx_disk *disk, range chosen)
 {
     hx_segment *segments[ROUND_SEGMENTS];
     size_t count = 0;
-    for (size_t list = 0; list < HX_SEGMENT_LISTS; list++) {
-        HX_LIST_EACH (link, &disk->segments[list]) {
-            hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-            if (count < ROUND_SEGMENTS && segment->drive == chosen.drive && segment->offset < chosen.end &&
-                end_of(segment) > chosen.offset)
-                (segments[count++] = segment)->pins++;
-        }
+    HX_LIST_EACH (link, &disk->segments) {
+        hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
+        if (count < ROUND_SEGMENTS && segment->drive == chosen.drive && segment->offset < chosen.end &&
+            end_of(segment) > chosen.offset)
+            (segments[count++] = segment)->pins++;
     }
-    hx_status status = hx_move_segments(disk, segments, count);
+    hx_status status = count ? hx_move_segments(disk, segments, count) : HX_BUSY;
     while (count)
         hx_segment_unpin(disk, segments[--count]);
     return status;

@@ -182,8 +182,12 @@ static hx_status read_directories(hx_disk *disk, uint32_t count)
         return HX_FAIL(HX_BUSY, "the data directories changed meanwhile; try again");
     if (disk->dirs.items[0].joined) /* a new store */
         HX_TRY(hx_data_dirs_create(&disk->dirs));
-    for (const hx_data_dir *dir = disk->dirs.items; disk->drive_count < count; dir++)
-        disk->drives[disk->drive_count++] = (hx_drive){.disk = disk, .intact_bytes = intact_bytes(disk->options, dir)};
+    for (const hx_data_dir *dir = disk->dirs.items; disk->drive_count < count; dir++) {
+        hx_drive *drive = &disk->drives[disk->drive_count++];
+        *drive = (hx_drive){.disk = disk, .intact_bytes = intact_bytes(disk->options, dir)};
+        for (size_t i = 0; i < HX_SPARSE_LISTS; i++)
+            hx_list_init(&drive->sparse[i]);
+    }
     HX_TRY(hx_path_format(&disk->key_db_path, "%s/index.rocksdb", hx_disk_first_dir(disk)));
     return hx_recovery_read(disk, &disk->recovery);
 }
@@ -204,8 +208,8 @@ hx_status hx_disk_open(const hx_store_options *options, hx_lock *lock, hx_names 
     disk->options = options;
     disk->names = names;
     disk->counters = counters;
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        hx_list_init(&disk->segments[i]);
+    hx_list_init(&disk->segments);
+    hx_list_init(&disk->cursors);
     share_budget(disk, options->disk_bytes, count);
     hx_status status = read_directories(disk, count);
     if (status == HX_OK)

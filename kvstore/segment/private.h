@@ -23,20 +23,21 @@ typedef struct hx_drive_fault {
     uint64_t probes_answered;   /* of the disk's `probes_asked` */
 } hx_drive_fault;
 
+/* A segment is sparse while at most three quarters of its slots are live. */
+enum { HX_SPARSE_LISTS = 3 };
+
 typedef struct hx_drive {
     hx_disk *disk;
     hx_arena *arena;
 
-    uint64_t intact_bytes; /* at the start: segments beyond this are gone */
+    uint64_t intact_bytes;           /* at the start: segments beyond this are gone */
+    hx_link sparse[HX_SPARSE_LISTS]; /* its segments with up to one, two and three quarters live */
     hx_drive_fault fault;
     unsigned failures;
     int64_t failures_until_ns;
     bool reads_stalled, probing, syncing;
     bool sync_failed; /* and no probe has succeeded since */
 } hx_drive;
-
-/* Segments are listed by how many quarters of their slots are live, rounded up. */
-enum { HX_SEGMENT_LISTS = 4 };
 
 struct hx_disk {
     hx_lock *lock;
@@ -60,7 +61,9 @@ struct hx_disk {
     bool copying;            /* that thread is waiting for a compaction's I/O */
     uint64_t probes_asked;   /* by callers who would not wait for the next */
     hx_error last_error;
-    hx_link segments[HX_SEGMENT_LISTS];
+    hx_link segments, cursors;
+    const hx_segment *purging;    /* a purge waits until only it has this one pinned, */
+    hx_wait_queue purge_unpinned; /* here */
     size_t segment_count;
     uint64_t last_segment_id;
     uint32_t syncs; /* that made all segments so far durable */

@@ -3,7 +3,6 @@
  * empties and overwrites such segments, and has the filesystem zero the free space. */
 #include "kvstore/segment/purge.h"
 
-#include "kvstore/segment/catalog.h"
 #include "kvstore/segment/compaction.h"
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/format.h"
@@ -50,8 +49,8 @@ static hx_segment **find_suspects(hx_disk *disk, const hx_delete_set *set, size_
 {
     hx_segment **segments = malloc((disk->segment_count + 1) * sizeof *segments);
     *count_out = 0;
-    for (size_t i = 0; segments && i < HX_SEGMENT_LISTS; i++) {
-        HX_LIST_EACH (link, &disk->segments[i]) {
+    if (segments) {
+        HX_LIST_EACH (link, &disk->segments) {
             hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
             if (segment->unchecked || may_hold(segment, set)) {
                 segment->pins++;
@@ -97,10 +96,14 @@ static bool holds(hx_disk *disk, const hx_segment *segment, const hx_purge *job)
 static hx_status overwrite_segment(hx_disk *disk, hx_segment *segment, int64_t deadline_ns)
 {
     HX_TRY(hx_empty_segment(disk, segment));
-    while (segment->pins > 1 + segment->purge_pins) /* reads of the blocks that have moved */
-        if (!hx_lock_wait(disk->lock, deadline_ns))
-            return HX_FAIL(HX_TIMEOUT, "reads from the disk did not finish before the deadline");
-    HX_TRY(hx_catalog_flush(disk, false));
+    disk->purging = segment; /* reads of the blocks that have moved may still pin it */
+    while (segment->pins > 1 + segment->purge_pins &&
+           hx_wait_queue_wait(&disk->purge_unpinned, disk->lock, deadline_ns))
+        continue;
+    disk->purging = NULL;
+    if (segment->pins > 1 + segment->purge_pins)
+        return HX_FAIL(HX_TIMEOUT, "reads from the disk did not finish before the deadline");
+    HX_TRY(hx_disk_commit(disk, false));
     size_t bytes = hx_segment_layout_of(&segment->space->spec, segment->slots).total_bytes;
     disk->counters->written_bytes += bytes;
     hx_lock_release(disk->lock);
@@ -116,7 +119,7 @@ static hx_status zero_free_space(hx_disk *disk, hx_arena *drive)
     hx_hole *holes = hx_extents_holes(&drive->extents, &count);
     if (!holes)
         return HX_OUT_OF_MEMORY();
-    hx_status status = hx_catalog_flush(disk, false);
+    hx_status status = hx_disk_commit(disk, false);
     hx_lock_release(disk->lock);
     for (size_t i = 0; i < count && status == HX_OK; i++)
         status = hx_arena_erase(drive, holes[i].offset, holes[i].bytes, false);

@@ -41,7 +41,6 @@ static hx_status read_and_examine(hx_disk *disk, const hx_segment *segment, find
     if (!bytes)
         return HX_OUT_OF_MEMORY();
     disk->counters->read_bytes += layout.total_bytes;
-    disk->copying = true;
     hx_watchdog_wake(disk);
     hx_lock_release(disk->lock);
     hx_status status = hx_arena_transfer(hx_segment_arena(disk, segment), HX_READ_FOR_WRITE,
@@ -50,7 +49,6 @@ static hx_status read_and_examine(hx_disk *disk, const hx_segment *segment, find
         *found_out = examine(segment, &layout, bytes);
     free(bytes);
     hx_lock_acquire(disk->lock);
-    disk->copying = false;
     disk->counters->errors += status == HX_IO;
     return status;
 }
@@ -73,30 +71,24 @@ static hx_status scrub_segment(hx_disk *disk, hx_segment *segment)
     return status;
 }
 
-static hx_segment *first_unchecked(const hx_link *segments)
-{
-    HX_LIST_EACH (link, segments) {
-        hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-        if (segment->unchecked && segment->live)
-            return segment;
-    }
-    return NULL;
-}
-
 hx_status hx_scrub(hx_disk *disk, bool *done_out)
 {
     uint64_t bytes = 0;
-    for (hx_link *segments = disk->segments; segments < disk->segments + HX_SEGMENT_LISTS; segments++) {
-        for (hx_segment *segment; bytes < ROUND_BYTES && (segment = first_unchecked(segments));) {
+    hx_status status = HX_OK;
+    hx_segment_cursor cursor;
+    hx_segment_cursor_start(disk, &cursor);
+    for (hx_segment *segment;
+         status == HX_OK && bytes < ROUND_BYTES && (segment = hx_segment_cursor_next(disk, &cursor));) {
+        if (segment->unchecked && segment->live) {
             bytes += hx_segment_layout_of(&segment->space->spec, segment->slots).total_bytes;
-            hx_list_remove(&segment->link); /* so that the next search is short */
-            hx_list_insert_before(segments, &segment->link);
             segment->pins++;
-            hx_status status = scrub_segment(disk, segment);
+            status = scrub_segment(disk, segment);
             hx_segment_unpin(disk, segment);
-            HX_TRY(status);
         }
+        hx_lock_yield(disk->lock);
     }
-    *done_out = !bytes; /* while the lock was let go, a segment may have moved to a list that was behind */
+    hx_segment_cursor_end(&cursor);
+    HX_TRY(status);
+    *done_out = !bytes;
     return HX_OK;
 }

@@ -41,14 +41,16 @@ static void account(hx_disk *disk, hx_segment *segment, int sign)
     uint32_t live = (uint32_t)__builtin_popcountll(segment->live);
     uint64_t block_bytes = hx_spec_block_bytes(&segment->space->spec);
     /* A segment with no block is still being written, or about to go: it is not for compaction. */
-    size_t list = live ? hx_div_up((uint64_t)HX_SEGMENT_LISTS * live, segment->slots) - 1 : HX_SEGMENT_LISTS - 1;
+    size_t quarters = hx_div_up(4 * (uint64_t)live, segment->slots);
     disk->counters->live_bytes += (uint64_t)sign * live * block_bytes;
     segment->space->tenant->in[HX_DISK].used_bytes += (uint64_t)sign * (live ? live : segment->slots) * block_bytes;
     disk->dead_bytes += live ? (uint64_t)sign * (segment->slots - live) * block_bytes : 0;
+    if (!quarters || quarters > HX_SPARSE_LISTS)
+        return;
     if (sign > 0)
-        hx_list_insert_before(&disk->segments[list], &segment->link);
+        hx_list_insert_before(&disk->drives[segment->drive].sparse[quarters - 1], &segment->by_share);
     else
-        hx_list_remove(&segment->link);
+        hx_list_remove(&segment->by_share);
 }
 
 hx_arena *hx_segment_arena(const hx_disk *disk, const hx_segment *segment)
@@ -71,6 +73,7 @@ hx_status hx_segment_create(hx_disk *disk, hx_namespace *space, uint32_t slots, 
     segment->slots = (uint16_t)slots;
     segment->pins = 1;
     account(disk, segment, 1);
+    hx_list_insert_before(&disk->segments, &segment->link);
     disk->segment_count++;
     disk->segment_metadata_bytes += metadata_bytes(slots);
     space->tenant->segment_metadata_bytes += metadata_bytes(slots);
@@ -88,6 +91,11 @@ static void free_if_unused(hx_disk *disk, hx_segment *segment)
     disk->segment_metadata_bytes -= metadata_bytes(segment->slots);
     segment->space->tenant->segment_metadata_bytes -= metadata_bytes(segment->slots);
     hx_extents_give_back(&hx_segment_arena(disk, segment)->extents, segment->offset, bytes);
+    HX_LIST_EACH (link, &disk->cursors) {
+        hx_segment_cursor *cursor = HX_CONTAINER(link, hx_segment_cursor, link);
+        cursor->last = cursor->last == &segment->link ? segment->link.prev : cursor->last;
+    }
+    hx_list_remove(&segment->link);
     disk->segment_count--;
     account(disk, segment, -1);
     hx_namespace_release(segment->space);
@@ -98,6 +106,8 @@ void hx_segment_unpin(hx_disk *disk, hx_segment *segment)
 {
     assert(segment->pins > 0);
     segment->pins--;
+    if (segment == disk->purging && segment->pins <= 1 + segment->purge_pins)
+        hx_wait_queue_wake_one(&disk->purge_unpinned);
     free_if_unused(disk, segment);
 }
 
@@ -111,18 +121,35 @@ void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, uint
     disk->counters->blocks += block ? 1 : UINT64_MAX;
 }
 
+void hx_segment_cursor_start(hx_disk *disk, hx_segment_cursor *cursor)
+{
+    cursor->last = &disk->segments;
+    hx_list_insert_before(&disk->cursors, &cursor->link);
+}
+
+hx_segment *hx_segment_cursor_next(hx_disk *disk, hx_segment_cursor *cursor)
+{
+    if (cursor->last->next == &disk->segments)
+        return NULL;
+    cursor->last = cursor->last->next;
+    return HX_CONTAINER(cursor->last, hx_segment, link);
+}
+
+void hx_segment_cursor_end(hx_segment_cursor *cursor)
+{
+    hx_list_remove(&cursor->link);
+}
+
 /* Of the segments written since that many syncs. */
 static void drop_segments(hx_disk *disk, uint32_t syncs)
 {
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++) {
-        HX_LIST_EACH (link, &disk->segments[i]) {
-            hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-            segment->pins++;
-            for (uint32_t slot = 0; segment->syncs >= syncs && slot < segment->slots; slot++)
-                if (segment->blocks[slot])
-                    disk->owner.drop(disk->owner.context, segment->blocks[slot]);
-            hx_segment_unpin(disk, segment);
-        }
+    HX_LIST_EACH (link, &disk->segments) {
+        hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
+        segment->pins++;
+        for (uint32_t slot = 0; segment->syncs >= syncs && slot < segment->slots; slot++)
+            if (segment->blocks[slot])
+                disk->owner.drop(disk->owner.context, segment->blocks[slot]);
+        hx_segment_unpin(disk, segment);
     }
 }
 

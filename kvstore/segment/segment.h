@@ -10,7 +10,8 @@ typedef struct hx_disk hx_disk;
 
 /* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
 typedef struct hx_segment {
-    hx_link link;
+    hx_link link;     /* among all, oldest first */
+    hx_link by_share; /* among its drive's sparse segments, if it is one */
     hx_namespace *space;
     uint64_t offset;
     uint64_t id;
@@ -46,6 +47,18 @@ hx_arena *hx_segment_arena(const hx_disk *disk, const hx_segment *segment);
 /* Fills a slot with its owner's number, or empties it with 0. The segment must be pinned. The caller then records it
  * in the catalog. */
 void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, uint32_t block);
+
+/* Walks all segments, oldest first, those that are made meanwhile included. The lock may be let go between steps. It
+ * must not move until it has been ended. */
+typedef struct hx_segment_cursor {
+    hx_link link;
+    hx_link *last; /* that it has passed */
+} hx_segment_cursor;
+
+void hx_segment_cursor_start(hx_disk *disk, hx_segment_cursor *cursor);
+/* NULL at the end. The segment is not pinned. */
+hx_segment *hx_segment_cursor_next(hx_disk *disk, hx_segment_cursor *cursor);
+void hx_segment_cursor_end(hx_segment_cursor *cursor);
 
 typedef struct hx_segment_contents {
     const hx_key *parent, *keys;

@@ -2,11 +2,11 @@
 
 #include "base/log.h"
 #include "base/size.h"
-#include "kvstore/segment/catalog.h"
 #include "kvstore/segment/compaction.h"
 #include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/format.h"
 #include "kvstore/segment/private.h"
+#include "kvstore/segment/sync.h"
 #include "tiers/file/file_arena.h"
 
 enum { BATCH_SEGMENTS = 64 };
@@ -17,18 +17,15 @@ static bool is_outside(const hx_disk *disk, const hx_segment *segment)
            disk->drive_bytes;
 }
 
-/* Pins some of them. Segments that have been moved are at the ends of the lists, so these are soon found. */
+/* Pins some of them. */
 static size_t find_outside(hx_disk *disk, hx_segment **segments_out)
 {
     size_t count = 0;
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++) {
-        for (hx_link *link = disk->segments[i].next; link != &disk->segments[i] && count < BATCH_SEGMENTS;
-             link = link->next) {
-            hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-            if (is_outside(disk, segment)) {
-                segment->pins++;
-                segments_out[count++] = segment;
-            }
+    for (hx_link *link = disk->segments.next; link != &disk->segments && count < BATCH_SEGMENTS; link = link->next) {
+        hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
+        if (is_outside(disk, segment)) {
+            segment->pins++;
+            segments_out[count++] = segment;
         }
     }
     return count;
@@ -53,7 +50,7 @@ static hx_status move_inside(hx_disk *disk)
                            hx_size_format(disk->options->disk_bytes).text);
         HX_TRY(status);
     }
-    return hx_catalog_flush(disk, true);
+    return hx_disk_commit(disk, true);
 }
 
 hx_status hx_disk_shrink(hx_disk *disk)

@@ -56,6 +56,11 @@ hx_status hx_disk_sync_segments(hx_disk *disk)
     return HX_OK;
 }
 
+hx_status hx_disk_commit(hx_disk *disk, bool durably)
+{
+    return hx_catalog_flush(disk, durably);
+}
+
 uint32_t hx_disk_failed_syncs(const hx_disk *disk)
 {
     return disk->failed_syncs;

@@ -9,6 +9,8 @@
 hx_status hx_disk_sync(hx_disk *disk);
 /* Makes the segments that have been written durable: first their bytes, and then their records. */
 hx_status hx_disk_sync_segments(hx_disk *disk);
+/* Waits until the records so far survive the process, and with `durably` a power cut. */
+hx_status hx_disk_commit(hx_disk *disk, bool durably);
 /* A write that was under way when this rose may be lost, though it reported no error. */
 uint32_t hx_disk_failed_syncs(const hx_disk *disk);
 

@@ -87,9 +87,8 @@ static hx_status verify_segments(verification *job)
     if (!segments)
         return HX_OUT_OF_MEMORY();
     size_t count = 0;
-    for (size_t i = 0; i < HX_SEGMENT_LISTS; i++)
-        HX_LIST_EACH (link, &disk->segments[i])
-            (segments[count++] = HX_CONTAINER(link, hx_segment, link))->pins++;
+    HX_LIST_EACH (link, &disk->segments)
+        (segments[count++] = HX_CONTAINER(link, hx_segment, link))->pins++;
     uint64_t total_bytes = job->disk->counters->used_bytes;
     hx_progress progress = hx_progress_start("checking blocks", "MiB");
     hx_status status = HX_OK;
