@@ -21,6 +21,27 @@ static struct {
     size_t size;
 } genuine[FILES];
 
+static const hx_group_list GROUPS = {
+    2, {{HX_GROUP_WINDOW, 1, 1, 8, 8, HX_FP16, 4, 0, 1, 8}, {HX_GROUP_STATE, 1, 1, 64, 16, HX_RAW_BYTES, 0, 0, 1}}};
+enum { RESUME_BYTES = 8 * 2 * (8 + 4) + 64 };
+
+/* In whatever the namespace has become, which may refuse it. */
+static hx_status put_resume_point(void)
+{
+    hx_chain *chain;
+    hx_group_put *writing;
+    HX_TRY(hx_chain_create(store, HX_DEFAULT_TENANT, "groups", (uint32_t[32]){0}, 32, NULL, 0, &chain));
+    hx_selection all = hx_select_all(hx_chain_spec(chain), 0);
+    hx_status status =
+        hx_group_put_start(chain, &all, &(hx_put_options){.durable = true, .deadline_ns = SOON}, &writing);
+    if (status == HX_OK && (status = hx_group_put_append(writing, (char[RESUME_BYTES]){1}, RESUME_BYTES)) != HX_OK)
+        hx_group_put_abort(writing);
+    if (status == HX_OK)
+        status = hx_group_put_finish(writing, &(hx_group_put_result){0});
+    hx_chain_free(chain);
+    return status;
+}
+
 static void make_directory(void)
 {
     assert_ok(hx_path_format(&data_dir, "%s/data", fuzz_dir.text));
@@ -31,6 +52,10 @@ static void make_directory(void)
     put_durably(CONTEXTS[1]);
     put_durably(CONTEXTS[2]);
     delete_from(CONTEXTS[1], 4);
+    hx_namespace_spec spec = {0};
+    assert_ok(hx_spec_set_groups(&spec, &GROUPS));
+    assert_ok(hx_store_create_namespace(store, "groups", &spec, SOON));
+    assert_ok(put_resume_point());
     close_store();
     genuine[CATALOG].name = (hx_path){"catalog.log"};
     genuine[BLOCKS].name = (hx_path){"blocks.dat"};
@@ -69,6 +94,7 @@ static hx_status use_store(void)
         put_durably(CONTEXTS[1]);
         (void)hx_context_delete(store, HX_DEFAULT_TENANT, "named", true, SOON, &(size_t){0});
     }
+    (void)put_resume_point();
     hx_store_close(store);
     store = NULL;
     return found == 3 + 4 + 2 ? status : HX_FAIL(HX_CORRUPT, "%zu blocks were found", found);

@@ -25,3 +25,23 @@ def child(parent, tokens, extra=b""):
 
 def opaque_key(root_key: bytes, key: bytes) -> bytes:
     return sha256(b"helixkv opaque\0" + root_key + key).digest()
+
+
+def group_bytes(kind, layers, kv_heads, head_dim, block_tokens, dtype, value_dim=0, window_tokens=0):
+    kind = {"full": 1, "window": 2, "state": 3}[kind]
+    return struct.pack(
+        "<11I", kind, layers, kv_heads, head_dim, block_tokens, DTYPES[dtype], value_dim, 0, 1, window_tokens, 0
+    )
+
+
+def group_digest(fingerprint, groups, number):
+    return sha256(
+        b"helixkv groups\0" + struct.pack("<2I", number, len(groups)) + b"".join(groups) + fingerprint
+    ).digest()
+
+
+def group_key(step_key, number, later_blocks):
+    value = number << 32 | later_blocks
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+    return struct.pack("<Q", struct.unpack_from("<Q", step_key)[0] ^ value ^ value >> 31) + step_key[8:]

@@ -5,7 +5,17 @@ import random
 import struct
 from pathlib import Path
 
-from key_reference import child, name_fingerprint, namespace_digest, opaque_key, root
+from key_reference import (
+    child,
+    group_bytes,
+    group_digest,
+    group_key,
+    name_fingerprint,
+    namespace_digest,
+    opaque_key,
+    root,
+)
+from support.groups import Group, GroupClient, Model
 from xxhash import xxh3_64_intdigest as xxh3
 
 HERE = Path(__file__).parent
@@ -99,3 +109,36 @@ def test_a_data_directory_reads_as_documented(helixkv, tmp_path):
     expected = header.ljust(4096, b"\0") + b"".join(b"".join(pieces[layer::layers]) for layer in range(layers))
     assert xxh3(header) == header_checksum
     assert (helixkv.data_dir / "blocks.dat").read_bytes()[offset : offset + len(expected)] == expected
+
+
+def test_layer_groups_are_recorded_and_keyed_as_documented(helixkv):
+    model = Model(
+        [Group("full", 1, 2, 8), Group("window", 2, 1, 8, "fp32", block_tokens=8, value_dim=4, window_tokens=20)]
+    )
+    tokens = list(range(48))
+    server = helixkv.serve(disk="8MiB")
+    client = GroupClient(server.address)
+    client.create_groups(model)
+    client.save(model, tokens, durable=True)
+    server.stop()
+
+    groups = [group_bytes("full", 1, 2, 8, 16, "fp16", 8), group_bytes("window", 2, 1, 8, 8, "fp32", 4, 20)]
+    *names, first, second, _clean_stop = records((helixkv.data_dir / "catalog.log").read_bytes())
+    name = name_fingerprint("ns") + struct.pack("<5I132s64s", 2, 0, 0, 0, 0, b"ns", b"")
+    assert names == [(4, groups[0]), (4, groups[1]), (1, name)]
+    digests = [group_digest(name_fingerprint("ns"), groups, number) for number in range(2)]
+    steps = [root(digests[0])]
+    for start in range(0, 48, 16):
+        steps.append(child(steps[-1], tokens[start : start + 16]))
+    window = [
+        group_key(steps[2], 1, 1),
+        group_key(steps[2], 1, 0),
+        group_key(steps[3], 1, 1),
+        group_key(steps[3], 1, 0),
+    ]
+    expected = {digests[0]: (0, steps), digests[1]: (3, window)}
+    for _, record in [first, second]:
+        segment_id, offset, *_, digest = struct.unpack("<2Q2HI2Q32s", record)
+        depth, (parent, *keys) = expected.pop(digest)
+        header = struct.pack("<8sQ32s32sII", b"HXKVRUNK", segment_id, digest, parent, depth, 3) + b"".join(keys)
+        assert (helixkv.data_dir / "blocks.dat").read_bytes()[offset:].startswith(header)

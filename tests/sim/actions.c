@@ -8,14 +8,14 @@ enum { JOIN_MS = 20 };
 /* Drawn before the call, so that the store's answers do not change later ones. */
 typedef struct call {
     int which, name;
-    size_t depth;
-    uint64_t seed; /* for the rest */
+    size_t step;
+    sim_block block; /* one that the context needs */
+    uint64_t seed;   /* for the rest */
 } call;
 
 static struct {
     hx_lease *lease;
-    int which;
-    size_t depth;
+    sim_block block;
     uint32_t version;
 } held;
 
@@ -40,55 +40,59 @@ static bool worked(hx_status status, hx_status allowed)
     return status == HX_OK;
 }
 
-static void new_version(int which)
+static void new_version(const sim_blocks *blocks)
 {
     sim.version++;
-    for (size_t depth = 0; depth < length_of(which); depth++)
-        promised.blocks[block_of(which, depth)].newest = sim.version;
+    EACH_BLOCK (block, *blocks)
+        promised.blocks[block->id].newest = sim.version;
 }
 
-static hx_status append(call *now, hx_put *writing, size_t depth, const hx_slice *slice)
+static hx_status append(call *now, hx_group_put *writing, const sim_block *block, const hx_slice *slice)
 {
     char bytes[MAX_BLOCK_BYTES];
-    size_t size = fill_slice(now->which, depth, sim.version, slice, bytes), cut = pick(now, size);
-    HX_TRY(hx_put_append(writing, bytes, cut));
-    return hx_put_append(writing, bytes + cut, size - cut);
+    size_t size = fill_slice(block, sim.version, slice, bytes), cut = pick(now, size);
+    HX_TRY(hx_group_put_append(writing, bytes, cut));
+    return hx_group_put_append(writing, bytes + cut, size - cut);
 }
 
-/* Aborts it if `end` is short of the context. */
-static hx_status put_blocks(call *now, hx_put_options options, size_t end)
+static hx_status put_blocks(call *now, hx_put_options options, size_t first_step, bool aborts)
 {
     hx_chain *chain = open_chain(now->which);
-    hx_slice whole = whole_of(now->which);
-    hx_put *writing = NULL;
-    new_version(now->which);
+    hx_selection selection = hx_select_all(hx_chain_spec(chain), first_step * STEP_TOKENS);
+    sim_blocks blocks = needed_blocks(now->which, first_step, steps_of(now->which));
+    hx_group_put *writing = NULL;
+    blocks.count = aborts ? pick(now, blocks.count) : blocks.count;
+    new_version(&blocks);
     options.deadline_ns = SOON;
-    hx_status status = hx_put_start(chain, &options, &writing);
-    for (size_t depth = options.first_block; status == HX_OK && depth < end; depth++)
-        status = append(now, writing, depth, &whole);
-    if (status == HX_OK && end == length_of(now->which))
-        status = hx_put_finish(writing, &(hx_put_result){0});
+    hx_status status = hx_group_put_start(chain, &selection, &options, &writing);
+    EACH_BLOCK (block, blocks) {
+        hx_slice whole = whole_of(block);
+        status = status == HX_OK ? append(now, writing, block, &whole) : status;
+    }
+    if (status == HX_OK && !aborts)
+        status = hx_group_put_finish(writing, &(hx_group_put_result){0});
     else
-        hx_put_abort(writing);
+        hx_group_put_abort(writing);
     hx_chain_free(chain);
     return status;
 }
 
 static void put_cached(call *now)
 {
-    size_t first = pick(now, 4) ? 0 : now->depth, end = pick(now, 6) ? length_of(now->which) : now->depth;
-    worked(put_blocks(now, (hx_put_options){.first_block = first}, end), HX_OK);
+    size_t first_step = pick(now, 4) ? 0 : now->step;
+    worked(put_blocks(now, (hx_put_options){0}, first_step, !pick(now, 6)), HX_OK);
 }
 
 static void promise_durable(int which)
 {
-    for (size_t depth = 0; depth < length_of(which); depth++)
-        promised.blocks[block_of(which, depth)].durable = true;
+    sim_blocks blocks = blocks_of(which);
+    EACH_BLOCK (block, blocks)
+        promised.blocks[block->id].durable = true;
 }
 
 static void put_durable(call *now)
 {
-    if (worked(put_blocks(now, (hx_put_options){.durable = true}, length_of(now->which)), HX_NO_SPACE))
+    if (worked(put_blocks(now, (hx_put_options){.durable = true}, 0, false), HX_NO_SPACE))
         promise_durable(now->which);
 }
 
@@ -97,7 +101,7 @@ static void put_named(call *now)
     name_model *name = &promised.names[now->name];
     uint32_t bit = 1U << now->which;
     hx_context_options named = {context_names[now->name], pick(now, 4) || !sim.options.dram_bytes ? HX_DISK : HX_DRAM};
-    hx_status status = put_blocks(now, (hx_put_options){.context = &named}, length_of(now->which));
+    hx_status status = put_blocks(now, (hx_put_options){.context = &named}, 0, false);
     if (worked(status, HX_NO_SPACE)) {
         *name = (name_model){bit, name->may_be_short & ~bit};
         promise_durable(now->which);
@@ -111,23 +115,26 @@ static void put_named(call *now)
 static void put_slices(call *now)
 {
     hx_chain *chain = open_chain(now->which);
-    hx_slice slices[2];
-    hx_put *ranks[2];
+    sim_blocks blocks = blocks_of(now->which);
+    hx_group_put *ranks[2];
     hx_status status = HX_OK;
-    new_version(now->which);
+    new_version(&blocks);
     for (uint32_t rank = 0; rank < 2; rank++) {
-        slices[rank] = (hx_slice){whole_of(now->which).layers, {rank, 1}};
-        hx_put_options options = {
-            .deadline_ns = SOON, .slice = &slices[rank], .write_id = sim.version, .join_ms = JOIN_MS};
-        assert_ok(hx_put_start(chain, &options, &ranks[rank]));
+        hx_selection selection = hx_select_all(hx_chain_spec(chain), 0);
+        for (size_t group = 0; group < HX_MAX_GROUPS; group++)
+            selection.groups[group].slice.heads = (hx_range){rank, 1};
+        hx_put_options options = {.deadline_ns = SOON, .write_id = sim.version, .join_ms = JOIN_MS};
+        assert_ok(hx_group_put_start(chain, &selection, &options, &ranks[rank]));
     }
-    for (size_t turn = 0; turn < 2 * length_of(now->which) && status == HX_OK; turn++)
-        status = append(now, ranks[turn % 2], turn / 2, &slices[turn % 2]);
+    for (uint32_t turn = 0; turn < 2 * blocks.count && status == HX_OK; turn++) {
+        const sim_block *block = &blocks.items[turn / 2];
+        status = append(now, ranks[turn % 2], block, &(hx_slice){whole_of(block).layers, {turn % 2, 1}});
+    }
     for (size_t rank = 0; rank < 2; rank++) {
         if (status == HX_OK)
-            status = hx_put_finish(ranks[rank], &(hx_put_result){0});
+            status = hx_group_put_finish(ranks[rank], &(hx_group_put_result){0});
         else
-            hx_put_abort(ranks[rank]);
+            hx_group_put_abort(ranks[rank]);
     }
     worked(status, HX_OK);
     hx_chain_free(chain);
@@ -153,25 +160,43 @@ static void get_named(call *now)
         check_named_is_whole(now->name, which, served);
 }
 
+static void resume(call *now)
+{
+    hx_chain *chain = open_chain(now->which);
+    size_t steps = hx_chain_lookup(chain).blocks * hx_chain_spec(chain)->block_tokens / STEP_TOKENS;
+    hx_chain_free(chain);
+    observe();
+    check_match(now->which, steps, !has_suffered());
+    sim_blocks blocks = needed_blocks(now->which, 0, steps);
+    read_blocks(&blocks, (bool[BLOCKS]){false});
+}
+
 static void get_layers(call *now)
 {
     hx_chain *chain = open_chain(now->which);
-    hx_range blocks = pick_range(now, length_of(now->which)), layers = pick_range(now, spec_of(now->which)->layers);
+    const hx_chain *group = hx_chain_group(chain, now->block.group);
+    sim_blocks possible = possible_blocks(now->which, 0);
+    const sim_block *first = possible.items;
+    while (first->id != now->block.id)
+        first++;
+    hx_slice whole = whole_of(first);
+    hx_range blocks = {first->depth, 1 + pick(now, hx_chain_blocks(group) - first->depth)};
+    hx_range layers = pick_range(now, whole.layers.count);
     hx_lease *lease;
     size_t ready = 0;
-    assert_ok(hx_lease_start_window(chain, blocks, layers, SOON, &lease));
+    assert_ok(hx_lease_start_window(group, blocks, layers, SOON, &lease));
     for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
-        hx_slice row = {{layer, 1}, whole_of(now->which).heads};
+        hx_slice row = {{layer, 1}, whole.heads};
         assert_ok(hx_lease_wait_layer(lease, layer, SOON, &ready));
         for (size_t i = 0; i < ready; i++)
-            check_served(now->which, blocks.first + i, &row, joined(hx_lease_layers(lease, i, (hx_range){layer, 1})));
+            check_served(first + i, &row, joined(hx_lease_layers(lease, i, (hx_range){layer, 1})));
     }
-    hx_slice part = {layers, pick_range(now, spec_of(now->which)->kv_heads)};
+    hx_slice part = {layers, pick_range(now, whole.heads.count)};
     assert_ok(hx_lease_wait(lease, SOON, &ready));
     for (size_t i = 0; i < ready; i++) {
         char bytes[MAX_BLOCK_BYTES];
-        read_slice(lease, i, spec_of(now->which), part, bytes);
-        check_served(now->which, blocks.first + i, &part, bytes);
+        read_slice(lease, i, hx_chain_spec(group), part, bytes);
+        check_served(first + i, &part, bytes);
     }
     hx_lease_release(lease);
     hx_chain_free(chain);
@@ -181,21 +206,26 @@ static void get_layers(call *now)
 static void prefetch_or_give_up(call *now)
 {
     hx_chain *chain = open_chain(now->which);
+    hx_range steps = hx_scaled(pick_range(now, steps_of(now->which)), STEP_TOKENS);
+    hx_selection selection = hx_select_all(hx_chain_spec(chain), steps.first);
     hx_lease *lease = NULL;
     if (pick(now, 2))
-        assert_ok(hx_chain_prefetch(chain, pick_range(now, length_of(now->which)), &(hx_match){0}));
+        assert_ok(hx_chain_prefetch_groups(chain, &selection, steps.first + steps.count, &(hx_match){0}));
     else
-        assert_ok(hx_lease_start(chain, now->depth, 4, SOON, &lease));
+        assert_ok(hx_lease_start(hx_chain_group(chain, now->block.group), now->block.depth, 4, SOON, &lease));
     hx_lease_release(lease);
     hx_chain_free(chain);
 }
 
+static uint32_t held_version(void)
+{
+    hx_slice whole = whole_of(&held.block);
+    return version_of(&held.block, &whole, joined(hx_lease_block(held.lease, 0)));
+}
+
 void release_held_lease(void)
 {
-    hx_slice whole = whole_of(held.which);
-    if (held.version)
-        require(version_of(held.which, held.depth, &whole, joined(hx_lease_block(held.lease, 0))) == held.version,
-                "a leased block changed");
+    require(!held.version || held_version() == held.version, "a leased block changed");
     hx_lease_release(held.lease);
     held.lease = NULL;
     held.version = 0;
@@ -204,14 +234,12 @@ void release_held_lease(void)
 static void hold_lease(call *now)
 {
     hx_chain *chain = open_chain(now->which);
-    hx_slice whole = whole_of(now->which);
     size_t ready;
     release_held_lease();
-    assert_ok(hx_lease_start(chain, now->depth, 1, SOON, &held.lease));
+    assert_ok(hx_lease_start(hx_chain_group(chain, now->block.group), now->block.depth, 1, SOON, &held.lease));
     assert_ok(hx_lease_wait(held.lease, SOON, &ready));
-    held.which = now->which;
-    held.depth = now->depth;
-    held.version = ready ? version_of(now->which, now->depth, &whole, joined(hx_lease_block(held.lease, 0))) : 0;
+    held.block = now->block;
+    held.version = ready ? held_version() : 0;
     hx_chain_free(chain);
 }
 
@@ -235,15 +263,18 @@ static uint32_t named_besides(int index)
 static void delete_blocks(call *now)
 {
     hx_chain *chain = open_chain(now->which);
-    bool purge = !pick(now, 3), may_be_named = contexts_with(block_of(now->which, now->depth)) & named_besides(NAMES);
-    hx_status status = hx_chain_delete(chain, now->depth, purge, SOON, &(size_t){0});
+    sim_blocks blocks = possible_blocks(now->which, now->step);
+    bool purge = !pick(now, 3), may_be_named = false;
+    EACH_BLOCK (block, blocks)
+        may_be_named = may_be_named || contexts_with(block->id) & named_besides(NAMES);
+    hx_status status = hx_chain_delete(chain, now->step, purge, SOON, &(size_t){0});
     hx_chain_free(chain);
     if (may_be_named && status != HX_OK && strstr(hx_last_error(), "named context"))
         return;
     bool done = worked(status, purge ? HX_BUSY : HX_OK);
     say("  purge %d", purge);
-    for (size_t depth = now->depth; depth < length_of(now->which); depth++)
-        note_deleted(block_of(now->which, depth), done, purge);
+    EACH_BLOCK (block, blocks)
+        note_deleted(block->id, done, purge);
 }
 
 static void delete_named(call *now)
@@ -258,7 +289,7 @@ static void delete_named(call *now)
     say("  purge %d", purge);
     for (uint32_t block = 0; block < BLOCKS; block++) {
         uint32_t users = contexts_with(block);
-        if (users & own)
+        if (contexts_through(block) & own) /* its earlier resume points may go too */
             note_deleted(block, done && (users & own) == own && !(users & others), purge);
     }
     name->may_be_short |= own;
@@ -291,20 +322,22 @@ void act(void)
         uint32_t weight; /* they add up to 100 */
         const char *name;
         void (*make)(call *now);
-    } actions[] = {ACTION(20, put_cached),        ACTION(14, put_durable),        ACTION(10, put_named),
-                   ACTION(5, put_slices),         ACTION(7, get_whole),           ACTION(4, get_named),
-                   ACTION(7, get_layers),         ACTION(6, prefetch_or_give_up), ACTION(3, hold_lease),
-                   ACTION(12, delete_blocks),     ACTION(4, delete_named),        ACTION(2, repin),
-                   ACTION(6, flush_or_empty_dram)};
+    } actions[] = {ACTION(20, put_cached), ACTION(14, put_durable),       ACTION(10, put_named),
+                   ACTION(5, put_slices),  ACTION(4, get_whole),          ACTION(5, resume),
+                   ACTION(4, get_named),   ACTION(5, get_layers),         ACTION(6, prefetch_or_give_up),
+                   ACTION(3, hold_lease),  ACTION(12, delete_blocks),     ACTION(4, delete_named),
+                   ACTION(2, repin),       ACTION(6, flush_or_empty_dram)};
 #undef ACTION
     size_t index = 0;
     for (uint32_t left = choose(100); left >= actions[index].weight;)
         left -= actions[index++].weight;
     call now = {.which = (int)choose(CONTEXTS)};
     now.name = (int)choose(NAMES);
-    now.depth = choose(length_of(now.which));
+    now.step = choose(steps_of(now.which));
+    sim_blocks blocks = blocks_of(now.which);
+    now.block = blocks.items[choose(blocks.count)];
     now.seed = test_random(&sim.random);
-    say("%s: context %d of %zu blocks, depth %zu, name '%s', after version %u", actions[index].name, now.which,
-        length_of(now.which), now.depth, context_names[now.name], sim.version);
+    say("%s: context %d of %zu steps, step %zu, name '%s', after version %u", actions[index].name, now.which,
+        steps_of(now.which), now.step, context_names[now.name], sim.version);
     actions[index].make(&now);
 }

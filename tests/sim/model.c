@@ -38,22 +38,14 @@ model model_between(const model *before, const model *after)
     return both;
 }
 
-uint32_t contexts_with(uint32_t block)
-{
-    uint32_t contexts = 0;
-    for (int which = 0; which < CONTEXTS; which++)
-        if (block % MAX_DEPTH < length_of(which) && block_of(which, block % MAX_DEPTH) == block)
-            contexts |= 1U << which;
-    return contexts;
-}
-
 static void excuse_context(int which, excuses given)
 {
     hx_chain *chain = open_chain(which);
-    for (size_t depth = 0; depth < length_of(which); depth++) {
-        if (peek_is_kept_on_disk(store, chain, depth))
+    sim_blocks blocks = blocks_of(which);
+    EACH_BLOCK (block, blocks) {
+        if (peek_is_kept_on_disk(store, hx_chain_group(chain, block->group), block->depth))
             continue;
-        promised.blocks[block_of(which, depth)].durable = false;
+        promised.blocks[block->id].durable = false;
         for (size_t i = 0; given.damage && i < NAMES; i++)
             promised.names[i].may_be_short |= 1U << which;
     }
@@ -68,38 +60,65 @@ void model_excuse(excuses given)
         excuse_context(which, given);
 }
 
-void check_served(int which, size_t depth, const hx_slice *slice, const void *bytes)
+#define BLOCK_FORMAT "block %u of group %u of context %d"
+#define BLOCK_VALUES(block) (block)->depth, (block)->group, (block)->which
+
+void check_served(const sim_block *block, const hx_slice *slice, const void *bytes)
 {
-    const block_model *block = &promised.blocks[block_of(which, depth)];
-    uint32_t version = version_of(which, depth, slice, bytes);
-    require(version >= block->oldest, "block %zu of context %d is back after its deletion", depth, which);
-    require(version <= block->newest, "block %zu of context %d has bytes that were never put", depth, which);
+    const block_model *allowed = &promised.blocks[block->id];
+    uint32_t version = version_of(block, slice, bytes);
+    require(version >= allowed->oldest, BLOCK_FORMAT " is back after its deletion", BLOCK_VALUES(block));
+    require(version <= allowed->newest, BLOCK_FORMAT " has bytes that were never put", BLOCK_VALUES(block));
 }
 
-void read_context(int which, bool *served)
+void read_blocks(const sim_blocks *blocks, bool *served)
 {
-    hx_chain *chain = open_chain(which);
-    hx_slice whole = whole_of(which);
-    for (size_t depth = 0; depth < length_of(which);) {
+    hx_chain *chain = blocks->count ? open_chain(blocks->items->which) : NULL;
+    for (const sim_block *next = blocks->items, *end = next + blocks->count; next < end;) {
         hx_lease *lease;
-        size_t ready;
-        assert_ok(hx_lease_start(chain, depth, MAX_DEPTH, SOON, &lease));
+        size_t count = 1, ready;
+        while (next + count < end && next[count].group == next->group)
+            count++;
+        hx_slice whole = whole_of(next);
+        assert_ok(hx_lease_start(hx_chain_group(chain, next->group), next->depth, count, SOON, &lease));
         assert_ok(hx_lease_wait(lease, SOON, &ready));
-        for (size_t i = 0; i < ready; i++, depth++) {
-            check_served(which, depth, &whole, joined(hx_lease_block(lease, i)));
-            served[block_of(which, depth)] = true;
+        for (size_t i = 0; i < ready; i++, next++) {
+            check_served(next, &whole, joined(hx_lease_block(lease, i)));
+            served[next->id] = true;
         }
-        depth += !ready;
+        next += !ready;
         hx_lease_release(lease);
     }
     hx_chain_free(chain);
 }
 
+void read_context(int which, bool *served)
+{
+    sim_blocks blocks = blocks_of(which);
+    read_blocks(&blocks, served);
+}
+
+void check_match(int which, size_t steps, bool kept)
+{
+    sim_blocks blocks = needed_blocks(which, 0, steps);
+    EACH_BLOCK (block, blocks)
+        require(promised.blocks[block->id].oldest <= promised.blocks[block->id].newest,
+                "%zu steps match without " BLOCK_FORMAT, steps, BLOCK_VALUES(block));
+    for (size_t later = steps + 1; kept && later <= steps_of(which); later++) {
+        bool whole = true;
+        blocks = needed_blocks(which, 0, later);
+        EACH_BLOCK (block, blocks)
+            whole = whole && promised.blocks[block->id].durable;
+        require(!whole, "context %d matches %zu steps, but %zu were put durably", which, steps, later);
+    }
+}
+
 void check_kept(int which, const bool *served)
 {
-    for (size_t depth = 0; depth < length_of(which); depth++)
-        require(served[block_of(which, depth)] || !promised.blocks[block_of(which, depth)].durable,
-                "block %zu of context %d was put durably, and is lost", depth, which);
+    sim_blocks blocks = blocks_of(which);
+    EACH_BLOCK (block, blocks)
+        require(served[block->id] || !promised.blocks[block->id].durable, BLOCK_FORMAT " was put durably, and is lost",
+                BLOCK_VALUES(block));
 }
 
 int check_name(int index)
@@ -119,9 +138,9 @@ void check_named_is_whole(int index, int which, const bool *served)
 {
     if (which == ABSENT || promised.names[index].may_be_short >> which & 1)
         return;
-    for (size_t depth = 0; depth < length_of(which); depth++)
-        require(served[block_of(which, depth)], "block %zu of context %d, named '%s', is lost", depth, which,
-                context_names[index]);
+    sim_blocks blocks = blocks_of(which);
+    EACH_BLOCK (block, blocks)
+        require(served[block->id], BLOCK_FORMAT ", named '%s', is lost", BLOCK_VALUES(block), context_names[index]);
 }
 
 void check_purged(const char *path)
@@ -134,8 +153,8 @@ void check_purged(const char *path)
         memcpy(&found, bytes + at, sizeof found);
         require(found.magic != STAMP_MAGIC || found.block >= BLOCKS ||
                     found.version >= promised.blocks[found.block].purged_below,
-                "%s still holds version %u of block %u of context %u at %zu, after its purge", path, found.version,
-                found.block % MAX_DEPTH, found.block / MAX_DEPTH, at);
+                "%s still holds version %u of a block in step %u of context %u at %zu, after its purge", path,
+                found.version, found.block / STEP_BLOCKS % MAX_STEPS, found.block / STEP_BLOCKS / MAX_STEPS, at);
     }
     free(bytes);
 }

@@ -36,15 +36,17 @@ typedef struct excuses {
 void model_reset(void);
 /* What holds at any moment between two states. */
 model model_between(const model *before, const model *after);
-/* The contexts that have the block. */
-uint32_t contexts_with(uint32_t block);
 /* Gives up the promises whose blocks the store no longer has safely on disk, if there is an excuse. */
 void model_excuse(excuses given);
 
 /* Fails unless the bytes are of a version that may be served. */
-void check_served(int which, size_t depth, const hx_slice *slice, const void *bytes);
-/* Reads every block of the context, past any gap, and marks those that are served. */
+void check_served(const sim_block *block, const hx_slice *slice, const void *bytes);
+/* Reads every one of the blocks, past any gap, and marks those that are served. */
+void read_blocks(const sim_blocks *blocks, bool *served);
+/* The same for those that a context needs. */
 void read_context(int which, bool *served);
+/* Fails if a lookup matches where some block cannot be, or with `kept` stops short of what was promised. */
+void check_match(int which, size_t steps, bool kept);
 /* Fails if a promised block of the context was not served. */
 void check_kept(int which, const bool *served);
 /* The context that has the name, or ABSENT; fails if it may not. */
