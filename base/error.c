@@ -4,11 +4,23 @@
 #include <stdio.h>
 #include <string.h>
 
-static _Thread_local char last_error[HX_ERROR_BYTES];
+static _Thread_local char thread_text[HX_ERROR_BYTES], *fiber_text;
+
+static char *last_error(void)
+{
+    return fiber_text ? fiber_text : thread_text;
+}
 
 const char *hx_last_error(void)
 {
-    return last_error;
+    return last_error();
+}
+
+char *hx_error_use_buffer(char *text)
+{
+    char *before = fiber_text;
+    fiber_text = text;
+    return before;
 }
 
 void hx_error_set(const char *format, ...)
@@ -21,14 +33,14 @@ void hx_error_set(const char *format, ...)
     for (char *c = text; *c; c++)
         if ((unsigned char)*c < ' ' || *c == 0x7f)
             *c = ' ';
-    memcpy(last_error, text, strlen(text) + 1);
+    memcpy(last_error(), text, strlen(text) + 1);
 }
 
 void hx_error_save(hx_error *error, hx_status status)
 {
     error->status = status;
     if (status != HX_OK)
-        memcpy(error->text, last_error, sizeof last_error);
+        memcpy(error->text, last_error(), HX_ERROR_BYTES);
 }
 
 hx_status hx_error_restore(const hx_error *error)

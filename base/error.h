@@ -1,5 +1,5 @@
 /* Records why a call failed. The function that first understands an error reports it, once; its callers pass the
- * status up. The text is thread-local. */
+ * status up. Each thread and each fiber has its own text. */
 #ifndef HX_BASE_ERROR_H
 #define HX_BASE_ERROR_H
 
@@ -9,6 +9,9 @@ enum { HX_ERROR_BYTES = 512 };
 
 /* Control characters become spaces, so the text is always one line. Arguments may include hx_last_error(). */
 void hx_error_set(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* For fibers: this thread's text is now in these HX_ERROR_BYTES, or in its own for NULL. Returns the last choice. */
+char *hx_error_use_buffer(char *text);
 
 /* Turns all but ASCII into '?', for a format that takes only UTF-8, which a path need not be. Returns `text`. */
 char *hx_error_text_to_ascii(char *text);

@@ -1,11 +1,14 @@
 #include "base/wait_queue.h"
 
+#include "base/fiber.h"
+
 #include <errno.h>
 #include <semaphore.h>
 #include <time.h>
 
 typedef struct hx_sleeper {
     struct hx_sleeper *previous, *next;
+    hx_fiber *fiber; /* or else `wake` */
     sem_t wake;
     bool woken;
 } hx_sleeper;
@@ -16,28 +19,47 @@ static void unlink_sleeper(hx_wait_queue *queue, const hx_sleeper *sleeper)
     *(sleeper->next ? &sleeper->next->previous : &queue->last) = sleeper->previous;
 }
 
-bool hx_wait_is_over(int64_t deadline_ns)
+static bool is_interrupted(int64_t deadline_ns)
 {
-    return hx_now_ns() >= deadline_ns;
+    const hx_fiber *fiber = hx_fiber_self();
+    return fiber && deadline_ns != INT64_MAX && hx_fiber_is_interrupted(fiber);
 }
 
-bool hx_wait_queue_wait(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns)
+bool hx_wait_is_over(int64_t deadline_ns)
+{
+    return is_interrupted(deadline_ns) || hx_now_ns() >= deadline_ns;
+}
+
+static void block_thread(sem_t *wake, int64_t deadline_ns)
+{
+    struct timespec until = {.tv_sec = deadline_ns / 1000000000, .tv_nsec = deadline_ns % 1000000000};
+    while (sem_clockwait(wake, CLOCK_MONOTONIC, &until) != 0 && errno == EINTR)
+        continue;
+}
+
+bool hx_wait_queue_wait_uninterrupted(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns)
 {
     if (hx_now_ns() >= deadline_ns)
         return false;
-    hx_sleeper self = {.previous = queue->last};
+    hx_sleeper self = {.previous = queue->last, .fiber = hx_fiber_self()};
     sem_init(&self.wake, 0, 0);
     *(queue->last ? &queue->last->next : &queue->first) = &self;
     queue->last = &self;
     const char *site = lock->site;
     hx_lock_release(lock);
-    struct timespec until = {.tv_sec = deadline_ns / 1000000000, .tv_nsec = deadline_ns % 1000000000};
-    while (sem_clockwait(&self.wake, CLOCK_MONOTONIC, &until) != 0 && errno == EINTR)
-        continue;
+    if (self.fiber)
+        hx_fiber_suspend(deadline_ns);
+    else
+        block_thread(&self.wake, deadline_ns);
     hx_lock_acquire_at(lock, site);
     if (!self.woken)
         unlink_sleeper(queue, &self);
     return true;
+}
+
+bool hx_wait_queue_wait(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns)
+{
+    return !is_interrupted(deadline_ns) && hx_wait_queue_wait_uninterrupted(queue, lock, deadline_ns);
 }
 
 bool hx_wait_queue_wake_one(hx_wait_queue *queue)
@@ -47,7 +69,10 @@ bool hx_wait_queue_wake_one(hx_wait_queue *queue)
         return false;
     unlink_sleeper(queue, sleeper);
     sleeper->woken = true;
-    sem_post(&sleeper->wake);
+    if (sleeper->fiber)
+        hx_fiber_wake(sleeper->fiber);
+    else
+        sem_post(&sleeper->wake);
     return true;
 }
 
@@ -55,4 +80,23 @@ void hx_wait_queue_wake_all(hx_wait_queue *queue)
 {
     while (hx_wait_queue_wake_one(queue))
         continue;
+}
+
+bool hx_long_lock_acquire(hx_long_lock *lock, int64_t deadline_ns)
+{
+    hx_lock_acquire(&lock->lock);
+    while (lock->held && hx_wait_queue_wait(&lock->waiters, &lock->lock, deadline_ns))
+        continue;
+    bool acquired = !lock->held;
+    lock->held = true;
+    hx_lock_release(&lock->lock);
+    return acquired;
+}
+
+void hx_long_lock_release(hx_long_lock *lock)
+{
+    hx_lock_acquire(&lock->lock);
+    lock->held = false;
+    hx_wait_queue_wake_one(&lock->waiters);
+    hx_lock_release(&lock->lock);
 }

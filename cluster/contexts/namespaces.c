@@ -1,6 +1,7 @@
 #include "cluster/contexts/namespaces.h"
 
 #include "base/log.h"
+#include "base/wait_queue.h"
 #include "cluster/records/pool_record.h"
 #include "cluster/records/transaction.h"
 #include "rpc/dataplane/convert.h"
@@ -10,7 +11,7 @@ enum { DISK_MS = 30 * 1000 };
 struct hx_pool_namespaces {
     const hx_node *node;
     hx_local_replicas *replicas;
-    pthread_mutex_t mutex;    /* held while the store's list is changed to match etcd's */
+    hx_long_lock lock;        /* held while the store's list is changed to match etcd's */
     uint64_t followed_digest; /* of the mirror's list, when the background thread last copied it */
 };
 
@@ -19,7 +20,7 @@ hx_status hx_namespaces_open(const hx_node *node, hx_local_replicas *replicas, h
     hx_pool_namespaces *namespaces = malloc(sizeof *namespaces);
     if (!namespaces)
         return HX_OUT_OF_MEMORY();
-    *namespaces = (hx_pool_namespaces){.node = node, .replicas = replicas, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *namespaces = (hx_pool_namespaces){.node = node, .replicas = replicas, .lock.lock = HX_LOCK_INIT};
     *namespaces_out = namespaces;
     return HX_OK;
 }
@@ -169,38 +170,38 @@ static hx_status create(hx_pool_namespaces *namespaces, const char *name, const 
 hx_status hx_namespaces_create(hx_pool_namespaces *namespaces, const char *name, const hx_namespace_spec *spec,
                                int64_t deadline_ns)
 {
-    pthread_mutex_lock(&namespaces->mutex);
+    hx_long_lock_acquire(&namespaces->lock, INT64_MAX);
     hx_status status = create(namespaces, name, spec, deadline_ns);
-    pthread_mutex_unlock(&namespaces->mutex);
+    hx_long_lock_release(&namespaces->lock);
     return status;
 }
 
 hx_status hx_namespaces_sync(hx_pool_namespaces *namespaces)
 {
-    pthread_mutex_lock(&namespaces->mutex);
+    hx_long_lock_acquire(&namespaces->lock, INT64_MAX);
     hx_status status = copy_list(namespaces, HX_FRESH);
-    pthread_mutex_unlock(&namespaces->mutex);
+    hx_long_lock_release(&namespaces->lock);
     return status;
 }
 
 hx_status hx_namespaces_empty(hx_pool_namespaces *namespaces, const char *tenant, const hx_key *digest)
 {
-    pthread_mutex_lock(&namespaces->mutex);
+    hx_long_lock_acquire(&namespaces->lock, INT64_MAX);
     hx_status status = hx_pool_record_check_present(namespaces->node);
     if (status == HX_OK)
         status = remove_own(namespaces, tenant, digest);
     if (status == HX_OK)
         status = copy_list(namespaces, HX_FRESH);
-    pthread_mutex_unlock(&namespaces->mutex);
+    hx_long_lock_release(&namespaces->lock);
     return status;
 }
 
 void hx_namespaces_learn(hx_pool_namespaces *namespaces)
 {
-    pthread_mutex_lock(&namespaces->mutex);
+    hx_long_lock_acquire(&namespaces->lock, INT64_MAX);
     if (!hx_etcd_is_up(namespaces->node->etcd) || copy_list(namespaces, HX_FRESH) != HX_OK)
         (void)copy_list(namespaces, HX_MIRRORED);
-    pthread_mutex_unlock(&namespaces->mutex);
+    hx_long_lock_release(&namespaces->lock);
 }
 
 hx_status hx_namespaces_follow(hx_pool_namespaces *namespaces)

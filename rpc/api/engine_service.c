@@ -216,5 +216,5 @@ static hx_status run_call(void *model, hx_call *call, const hx_grant *grant)
 
 hx_rpc_service hx_engine_service_methods(const hx_served_model *model)
 {
-    return (hx_rpc_service){has_method, authorize, run_call, HX_CALL_LONG, (void *)model};
+    return (hx_rpc_service){has_method, authorize, run_call, HX_CALL_LONG, (void *)model, .on_fiber = false};
 }

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/size.h"
 #include "base/thread.h"
+#include "base/wait_queue.h"
 #include "rpc/dataplane/device_buffer.h"
 #include "rpc/transport/local_socket.h"
 
@@ -56,9 +57,9 @@ typedef struct hx_registration {
     tenant_usage *tenant; /* once it counts there */
     int socket;
     uint8_t *bytes;
-    uint64_t size;                /* of host memory: the buffer, or what is pinned for a device's */
-    hx_imported *device;          /* in place of `bytes` */
-    pthread_mutex_t device_mutex; /* held by the call that uses `device`; never taken under the table's mutex */
+    uint64_t size;            /* of host memory: the buffer, or what is pinned for a device's */
+    hx_imported *device;      /* in place of `bytes` */
+    hx_long_lock device_lock; /* held by the call that uses `device` */
     bool usable;
     uint8_t handle[HX_SECRET_BYTES];
     uint64_t first_transfer; /* earlier ones may not start: a cancel can overtake its call */
@@ -104,7 +105,7 @@ static hx_status find_region(hx_memory_regions *table, uint32_t tenant, const He
 static hx_status begin_on_device(hx_region *region, const Helixkv__V1__Region *named)
 {
     hx_imported *device = region->device;
-    pthread_mutex_lock(&region->owner->device_mutex);
+    hx_long_lock_acquire(&region->owner->device_lock, INT64_MAX);
     region->size = named->n_block_offsets * hx_imported_layers(device) * hx_imported_row_bytes(device);
     return hx_imported_begin(device, named->block_offsets, named->n_block_offsets);
 }
@@ -119,7 +120,7 @@ static void end_on_device(const hx_region *region)
         shutdown(region->owner->socket, SHUT_RD);
     }
     (void)hx_error_restore(&outcome);
-    pthread_mutex_unlock(&region->owner->device_mutex);
+    hx_long_lock_release(&region->owner->device_lock);
 }
 
 hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Helixkv__V1__Region *named,
@@ -395,7 +396,7 @@ static hx_status admit(hx_memory_regions *table, int socket)
     registration *own = malloc(sizeof *own);
     if (!own)
         return HX_OUT_OF_MEMORY();
-    *own = (registration){.table = table, .socket = socket, .device_mutex = PTHREAD_MUTEX_INITIALIZER};
+    *own = (registration){.table = table, .socket = socket, .device_lock.lock = HX_LOCK_INIT};
     hx_list_init(&own->regions);
     pthread_mutex_lock(&table->mutex);
     hx_status status = hx_thread_start_detached("local buffer", run_registration, own, STACK_BYTES);

@@ -32,7 +32,7 @@ void hx_memory_regions_close(hx_memory_regions *table);
 /* The result borrows from the table. */
 Helixkv__V1__GetLocalSocketResponse hx_memory_regions_describe(hx_memory_regions *table, uint32_t tenant);
 
-/* The bytes stay mapped until the same thread releases the region, and `named` is borrowed as long. Calls on one device
+/* The bytes stay mapped until the region is released, and `named` is borrowed as long. Calls on one device
  * buffer run one at a time, so this may wait. A NULL table knows no handle. */
 hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Helixkv__V1__Region *named,
                             hx_region **region_out);

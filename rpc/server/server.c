@@ -4,7 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/thread.h"
+#include "base/size.h"
 #include "rpc/server/worker_pool.h"
 
 #include <openssl/crypto.h>
@@ -12,9 +12,12 @@
 #include <string.h>
 
 /* docs/reference/protocols.md states these limits. */
-enum { MAX_CALLS_PER_CONNECTION = 128, MEMBER_THREADS = 256 };
-enum { MAX_CALL_MS = 60 * 60 * 1000, STOP_GRACE_MS = 1000 };
-#define BUFFER_BYTES HX_GIB
+enum { MAX_CALLS_PER_CONNECTION = 1024, MEMBER_THREADS = 256, STOP_GRACE_MS = 1000 };
+enum { THREADS_PER_CORE = 2, MIN_THREADS = 4 };
+/* Calls that have waited for the store may hold this share of the host's memory. The cap keeps their stacks well within
+ * the kernel's usual limit on mappings. */
+enum { SET_ASIDE_SHARE = 16 };
+#define MAX_SET_ASIDE_BYTES (4 * HX_GIB)
 
 static const hx_grant MEMBER = {.tenant = HX_DEFAULT_TENANT, .rights = HX_MAY_WRITE, .is_member = true};
 
@@ -22,7 +25,6 @@ struct hx_rpc_server {
     hx_rpc_server_options options;
     hx_http *http; /* or NULL */
     hx_listener *listener;
-    pthread_t acceptor;
     hx_worker_pools *workers;
     size_t tenant_workers[HX_CALL_CLASSES]; /* the index of the first tenant's worker pool; the others' follow it */
     size_t member_workers[HX_CALL_CLASSES];
@@ -38,8 +40,9 @@ static void run_call(void *argument, hx_admitted_call next)
     hx_rpc_server *server = argument;
     const hx_http_service *http = &server->options.http_service;
     int64_t start_ns = hx_now_ns();
-    hx_status status = next.call ? next.service->run(next.service->context, next.call, next.grant)
-                                 : http->run(http->context, next.request, next.grant, hx_deadline_in_ms(MAX_CALL_MS));
+    hx_status status = next.call
+                           ? next.service->run(next.service->context, next.call, next.grant)
+                           : http->run(http->context, next.request, next.grant, hx_deadline_in_ms(HX_MAX_CALL_MS));
     hx_histogram_observe(&server->call_seconds, hx_now_ns() - start_ns);
     if (status != HX_OK) {
         server->calls_failed++;
@@ -112,16 +115,13 @@ static void admit_request(void *argument, hx_http_request *request)
         service->refuse(request, status);
 }
 
-static void *accept_calls(void *argument)
+static void accept_call(void *argument, hx_call *call)
 {
     hx_rpc_server *server = argument;
     const hx_open_service *open = &server->options.open_service;
-    for (hx_call *call; (call = hx_listener_accept(server->listener));) {
-        hx_status status = open->take(open->context, call) ? HX_OK : admit(server, call);
-        if (status != HX_OK)
-            hx_call_refuse(call, status);
-    }
-    return NULL;
+    hx_status status = open->take(open->context, call) ? HX_OK : admit(server, call);
+    if (status != HX_OK)
+        hx_call_refuse(call, status);
 }
 
 /* ---- Start and stop */
@@ -134,7 +134,7 @@ static void add_metrics(hx_rpc_server *server)
     hx_metrics_add(metrics, rpc, "calls_denied", HX_COUNTER, &server->calls_denied,
                    "Calls with no known token, or no right to their method.");
     hx_metrics_add_histogram(metrics, rpc, "call_seconds", &server->call_seconds,
-                             "Time for which a call has a thread.");
+                             "Time from the start of a call to its end.");
 }
 
 static hx_status open_http(hx_rpc_server *server, const hx_rpc_server_options *options)
@@ -147,25 +147,46 @@ static hx_status open_http(hx_rpc_server *server, const hx_rpc_server_options *o
     return HX_OK;
 }
 
-static hx_status open_workers(hx_rpc_server *server)
+/* What the host allows the store's calls, of all tenants together. */
+static hx_worker_pool_limits host_limits(void)
+{
+    uint32_t threads = THREADS_PER_CORE * hx_host_cores(), running = HX_MAX(threads, HX_MAX_RUNNING_CALLS);
+    uint64_t set_aside_bytes = hx_host_memory_bytes() / SET_ASIDE_SHARE;
+    return (hx_worker_pool_limits){.quota = {running, running * (HX_MAX_WAITING_CALLS / HX_MAX_RUNNING_CALLS)},
+                                   .threads = HX_MAX(threads, MIN_THREADS),
+                                   .set_aside_bytes = HX_MIN(set_aside_bytes, MAX_SET_ASIDE_BYTES)};
+}
+
+static hx_worker_pool_limits pool_limits(const hx_rpc_server_options *options, const hx_worker_pool_limits *host,
+                                         hx_call_class call_class, hx_call_quota quota, hx_call_counters *counters)
+{
+    /* Long calls block their threads, and so do those of a pool's member that wait for other servers. */
+    bool blocks = call_class == HX_CALL_LONG || options->member_authorization;
+    size_t sharers = (options->tenants ? options->tenants->count : 1) + (options->member_authorization != NULL);
+    return (hx_worker_pool_limits){quota, blocks ? SIZE_MAX : HX_MIN(host->threads, quota.running),
+                                   host->set_aside_bytes / sharers, counters};
+}
+
+static hx_status open_workers(hx_rpc_server *server, const hx_worker_pool_limits *host)
 {
     const hx_rpc_server_options *options = &server->options;
     const hx_tenants *tenants = options->tenants;
-    const hx_call_quota without_tenants[] = {
-        [HX_CALL_SHORT] = {HX_MAX_RUNNING_CALLS, HX_MAX_WAITING_CALLS}, [HX_CALL_LONG] = options->long_calls};
-    hx_worker_pool_limits limits[HX_CALL_CLASSES * (HX_MAX_TENANTS + 1)];
+    const hx_call_quota without_tenants[] = {[HX_CALL_SHORT] = host->quota, [HX_CALL_LONG] = options->long_calls};
+    hx_worker_pool_limits limits[HX_MAX_WORKER_POOLS];
     size_t count = 0;
-    for (size_t each = 0; each < HX_CALL_CLASSES && without_tenants[each].running; each++) {
+    for (hx_call_class each = HX_CALL_SHORT; each < HX_CALL_CLASSES && without_tenants[each].running; each++) {
         server->tenant_workers[each] = count;
         for (uint32_t i = 0; i < (tenants ? tenants->count : 1); i++)
-            limits[count++] = (hx_worker_pool_limits){tenants ? tenants->calls[i] : without_tenants[each],
-                                                      &options->metrics->tenant_calls[i]};
+            limits[count++] = pool_limits(options, host, each, tenants ? tenants->calls[i] : without_tenants[each],
+                                          &options->metrics->tenant_calls[i]);
     }
-    for (size_t each = 0; each < HX_CALL_CLASSES && options->member_authorization; each++) {
+    for (hx_call_class each = HX_CALL_SHORT; each < HX_CALL_CLASSES && options->member_authorization; each++) {
         server->member_workers[each] = count;
-        limits[count++] = (hx_worker_pool_limits){{MEMBER_THREADS, HX_MAX_WAITING_CALLS}, &server->member_calls};
+        limits[count++] = pool_limits(options, host, each, (hx_call_quota){MEMBER_THREADS, host->quota.waiting},
+                                      &server->member_calls);
     }
     hx_worker_pools_options workers = {.store = options->store,
+                                       .listener = server->listener,
                                        .metrics = &options->metrics->own,
                                        .tenant_count = tenants ? tenants->count : 0,
                                        .limits = limits,
@@ -182,23 +203,20 @@ hx_status hx_rpc_server_start(const hx_rpc_server_options *options, hx_rpc_serve
         return HX_OUT_OF_MEMORY();
     *server = (hx_rpc_server){.options = *options};
     add_metrics(server);
+    hx_worker_pool_limits host = host_limits();
     hx_listener_options listening = {.address = options->address,
                                      .credentials = options->credentials,
                                      .stall_ms = options->stall_ms,
-                                     .max_call_ms = MAX_CALL_MS,
-                                     .buffer_bytes = BUFFER_BYTES,
+                                     .buffer_bytes =
+                                         (size_t)host.quota.running * HX_MAX_MESSAGE_BYTES + host.set_aside_bytes,
                                      .max_calls_per_connection = MAX_CALLS_PER_CONNECTION};
-    hx_status status = open_workers(server);
-    if (status == HX_OK)
-        status = hx_listener_open(&listening, &server->listener);
+    hx_status status = hx_listener_open(&listening, &server->listener);
     if (status != HX_OK)
         goto free_server;
-    if (options->http && (status = open_http(server, options)) != HX_OK)
+    if ((status = open_workers(server, &host)) != HX_OK ||
+        (options->http && (status = open_http(server, options)) != HX_OK) ||
+        (status = hx_listener_start(server->listener, accept_call, server)) != HX_OK)
         goto close_listener;
-    if (hx_thread_start("acceptor", accept_calls, server, &server->acceptor) != HX_OK) {
-        status = HX_FAIL(HX_NO_MEMORY, "cannot start the server's thread");
-        goto close_listener;
-    }
     /* Last, since its requests start workers, which only a stop ends. */
     status = server->http ? hx_http_start(server->http) : HX_OK;
     if (status == HX_OK)
@@ -209,11 +227,11 @@ hx_status hx_rpc_server_start(const hx_rpc_server_options *options, hx_rpc_serve
 
 close_listener:
     hx_http_close(server->http);
+    hx_worker_pools_close(server->workers);
     hx_listener_stop(server->listener);
     hx_listener_cancel_calls(server->listener);
     hx_listener_close(server->listener);
 free_server:
-    hx_worker_pools_close(server->workers);
     free(server);
     return status;
 }
@@ -238,7 +256,6 @@ static void await_calls(hx_rpc_server *server, int64_t deadline_ns)
 void hx_rpc_server_stop(hx_rpc_server *server)
 {
     hx_listener_stop(server->listener);
-    pthread_join(server->acceptor, NULL);
     await_calls(server, hx_deadline_in_ms(STOP_GRACE_MS));
 
     hx_listener_cancel_calls(server->listener);

@@ -17,17 +17,18 @@ typedef enum hx_call_class {
 /* gRPC methods for callers that have a grant. */
 typedef struct hx_rpc_service {
     bool (*has_method)(const char *method); /* NULL takes all that no earlier service has */
-    /* On the acceptor's thread, before any message is read, so it must not wait. */
+    /* As a call arrives, before any message is read, so it must not wait. */
     hx_status (*authorize)(void *context, const char *method, const hx_grant *grant);
     /* On a worker: reads the requests and sends the responses. The server finishes the call with the result. */
     hx_status (*run)(void *context, hx_call *call, const hx_grant *grant);
     hx_call_class call_class;
     void *context;
+    bool on_fiber; /* its calls keep the rules of base/fiber.h, and hold no thread while they wait */
 } hx_rpc_service;
 
 /* gRPC methods that need no grant, and bring threads of their own. */
 typedef struct hx_open_service {
-    /* On the acceptor's thread. Takes the call over if it is for this service, without waiting. */
+    /* For one arriving call at a time. Takes the call over if it is for this service, without waiting. */
     bool (*take)(void *context, hx_call *call);
     /* Ends its calls, and waits for them until the deadline. It may be called again. */
     void (*stop)(void *context, int64_t deadline_ns);

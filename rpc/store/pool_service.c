@@ -33,11 +33,11 @@ static hx_status run_call(void *context, hx_call *call, const hx_grant *grant)
 
 hx_rpc_service hx_pool_service_methods(const hx_pool_service *pool)
 {
-    return (hx_rpc_service){is_pool_method, authorize, run_call, HX_CALL_SHORT, (void *)pool};
+    return (hx_rpc_service){is_pool_method, authorize, run_call, HX_CALL_SHORT, (void *)pool, .on_fiber = false};
 }
 
 /* They may wait for members' calls on shards. */
 hx_rpc_service hx_pool_service_peer_methods(const hx_pool_service *pool)
 {
-    return (hx_rpc_service){is_peer_method, authorize, run_call, HX_CALL_LONG, (void *)pool};
+    return (hx_rpc_service){is_peer_method, authorize, run_call, HX_CALL_LONG, (void *)pool, .on_fiber = false};
 }

@@ -333,7 +333,8 @@ static hx_status run_call(void *service, hx_call *call, const hx_grant *grant)
 
 hx_rpc_service hx_store_service_methods(hx_store_service *service)
 {
-    return (hx_rpc_service){.authorize = authorize, .run = run_call, .call_class = HX_CALL_SHORT, .context = service};
+    return (hx_rpc_service){
+        .authorize = authorize, .run = run_call, .call_class = HX_CALL_SHORT, .context = service, .on_fiber = true};
 }
 
 /* ---- Open and close */

@@ -1,7 +1,7 @@
 /* Ending a client's calls from another thread. */
 #include "base/clock.h"
 #include "base/error.h"
-#include "rpc/transport/core.h"
+#include "rpc/transport/call.h"
 
 void hx_canceller_init(hx_canceller *canceller)
 {
@@ -13,8 +13,10 @@ void hx_canceller_fire(hx_canceller *canceller)
 {
     pthread_mutex_lock(&canceller->mutex);
     canceller->fired = true;
-    HX_LIST_EACH (link, &canceller->calls)
-        grpc_call_cancel(HX_CONTAINER(link, hx_call, link)->core, NULL);
+    HX_LIST_EACH (link, &canceller->calls) {
+        hx_call *call = HX_CONTAINER(link, hx_call, link);
+        call->ops->cancel(call);
+    }
     pthread_cond_broadcast(&canceller->changed);
     pthread_mutex_unlock(&canceller->mutex);
 }
@@ -36,7 +38,7 @@ void hx_canceller_add(hx_canceller *canceller, hx_call *call)
     pthread_mutex_lock(&canceller->mutex);
     hx_list_insert_before(&canceller->calls, &call->link);
     if (canceller->fired)
-        grpc_call_cancel(call->core, NULL);
+        call->ops->cancel(call);
     pthread_mutex_unlock(&canceller->mutex);
 }
 

@@ -87,12 +87,12 @@ void hx_channel_close(hx_channel *channel)
 hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
                         hx_call **call_out)
 {
-    hx_call *call = hx_call_create(&channel->address, true, channel->stall_ms);
+    hx_grpc_call *call = hx_grpc_call_create(&channel->address, NULL, channel->stall_ms);
     if (!call)
         return HX_OUT_OF_MEMORY();
-    call->deadline_ns = deadline_ns;
+    call->base.deadline_ns = deadline_ns;
     call->credentials = channel->credentials;
-    call->checked = !strncmp(method, OWN_METHODS, strlen(OWN_METHODS));
+    call->base.checked = !strncmp(method, OWN_METHODS, strlen(OWN_METHODS));
     /* The connection may have closed since anybody last looked. */
     grpc_completion_queue_next(call->queue, hx_core_time(0), NULL);
     grpc_slice path = grpc_slice_from_copied_string(method);
@@ -109,9 +109,9 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
                                           hx_core_time(deadline_ns), NULL);
     pthread_mutex_unlock(&channel->mutex);
     grpc_slice_unref(path);
-    hx_call_watch(call);
+    hx_grpc_call_watch(call);
     if (canceller)
-        hx_canceller_add(canceller, call);
-    *call_out = call;
+        hx_canceller_add(canceller, &call->base);
+    *call_out = &call->base;
     return HX_OK;
 }

@@ -1,40 +1,47 @@
-/* What the transport's files share. Nothing outside this folder includes it. */
+/* What the files of the gRPC transport share. Nothing outside this folder includes it. */
 #ifndef HX_RPC_TRANSPORT_CORE_H
 #define HX_RPC_TRANSPORT_CORE_H
 
-#include "rpc/transport/transport.h"
+#include "base/wait_queue.h"
+#include "rpc/transport/call.h"
 
 #include <grpc/grpc.h>
 
-enum { HX_METHOD_BYTES = 128 };
+typedef struct hx_grpc_call hx_grpc_call;
 
-/* A call has its own queue, and at most two batches on it: the one that a wait is for, and the one that reports the
- * end of the call, whose tag is `&closed`. */
-struct hx_call {
+/* The tag of a batch of operations. */
+typedef struct hx_grpc_batch {
+    hx_grpc_call *call;
+    bool succeeded;
+    atomic_bool done;
+} hx_grpc_batch;
+
+/* A client's call has a queue of its own, which its thread polls. A server's calls share their listener's. */
+struct hx_grpc_call {
+    hx_call base;
     grpc_call *core; /* NULL until the call has started or arrived */
     grpc_completion_queue *queue;
     const hx_address *server;
     hx_address peer; /* as hx_stuck_sockets_shut_down takes it */
     bool knows_peer, peer_frozen;
-    bool is_client;
-    int64_t deadline_ns;
-    int64_t stall_ms;
 
-    bool checked;
-    bool sent_headers;
-    bool next_send_is_last, sent_last;
-    bool watching, closed;
+    bool sent_headers, sent_last;
+    hx_grpc_batch step, end; /* the one that a wait is for, and the one that reports the end of the call */
+    bool watching;           /* for that end */
+    bool end_is_in_step;     /* a server's that has not needed to watch asks for the end with its status */
     grpc_metadata_array headers;
     grpc_byte_buffer *received;
     hx_span *spans; /* of `received` */
 
     /* A server's call. */
-    char method[HX_METHOD_BYTES];
-    hx_listener *listener; /* NULL until it has arrived */
+    hx_listener *listener;
+    bool is_at_work, waits_for_client;
+    hx_lock lock; /* held to complete a batch */
+    hx_wait_queue waiter;
+    hx_fiber *fiber; /* or NULL */
     int cancelled;
     hx_stall_observer *stall_observer; /* or NULL */
     void *stall_context;
-    hx_call_memory memory;
     grpc_byte_buffer *last_message; /* held for the status, or NULL */
     /* A client's call. */
     const hx_credentials *credentials;
@@ -43,20 +50,21 @@ struct hx_call {
     grpc_metadata_array trailers;
     grpc_status_code code;
     grpc_slice details;
-    hx_canceller *canceller; /* or NULL */
-    hx_link link;            /* among its calls */
 };
 
-/* NULL when out of memory. `server` must outlive the call. */
-hx_call *hx_call_create(const hx_address *server, bool is_client, int64_t stall_ms);
-/* Once `core` is set: asks to be told when the call ends. */
-void hx_call_watch(hx_call *call);
+/* NULL when out of memory. `server` must outlive the call, and `listener` is NULL for a client's. */
+hx_grpc_call *hx_grpc_call_create(const hx_address *server, hx_listener *listener, int64_t stall_ms);
+/* Once `core` is set: asks to be told when the call ends. Repeating it does nothing. */
+void hx_grpc_call_watch(hx_grpc_call *call);
 
-/* Once `core` is set, and before it is released. */
-void hx_canceller_add(hx_canceller *canceller, hx_call *call);
-void hx_canceller_remove(hx_call *call);
+/* ---- For a server's calls */
 
-/* A server's call has sent or received a message of this size, or is being freed. */
+grpc_completion_queue *hx_listener_queue(const hx_listener *listener);
+/* False if gRPC refuses it. A batch that needs no wait is done on return. */
+bool hx_listener_start_batch(hx_grpc_batch *batch, const grpc_op *ops, size_t count);
+/* Until the batch or `other` is done, or the deadline. */
+void hx_listener_await(const hx_grpc_batch *batch, const hx_grpc_batch *other, int64_t deadline_ns);
+/* It has sent or received a message of this size, or is no longer at work. */
 void hx_listener_note_message(hx_listener *listener, size_t size);
 void hx_listener_note_end(hx_listener *listener);
 

@@ -1,8 +1,10 @@
-/* The server's socket, and the calls that arrive on it. */
+/* The server's socket, the calls that arrive on it, and the one queue of all their events. */
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/size.h"
+#include "base/thread.h"
 #include "rpc/transport/core.h"
 
 #include <assert.h>
@@ -20,13 +22,20 @@ enum { BULK_BYTES = 64 << 10, STREAMING_MS = 2, WATCH_MS = 1000, YIELD_MS = 1 };
 struct hx_listener {
     hx_listener_options options;
     grpc_server *core;
-    grpc_completion_queue *arrivals;
+    grpc_completion_queue *events;
     grpc_completion_queue *stopped;
-    _Atomic int64_t bulk_ns; /* when a call last moved a large message */
+    hx_call_handler *handler; /* NULL until the start */
+    void *context;
+    pthread_t thread;
+    _Atomic int64_t bulk_ns, arrival_ns; /* when a call last moved a large message, and when one last came */
+    atomic_size_t waiting_calls, pollers;
+    size_t max_pollers;
 
-    pthread_mutex_t mutex; /* guards `open_calls` */
-    pthread_cond_t call_ended;
+    hx_lock lock; /* guards all below */
+    hx_wait_queue call_ended, last_arrival;
     size_t open_calls;
+    hx_grpc_call *next_call; /* NULL once no more can come. Its event's tag is the listener. */
+    grpc_call_details next_details;
 };
 
 static grpc_server *create_core(const hx_listener_options *options)
@@ -91,12 +100,12 @@ hx_status hx_listener_open(const hx_listener_options *options, hx_listener **lis
         return HX_OUT_OF_MEMORY();
     hx_core_init();
     *listener = (hx_listener){.options = *options,
-                              .mutex = PTHREAD_MUTEX_INITIALIZER,
-                              .call_ended = PTHREAD_COND_INITIALIZER,
+                              .lock = HX_LOCK_INIT,
+                              .max_pollers = hx_host_cores(),
                               .core = create_core(options),
-                              .arrivals = grpc_completion_queue_create_for_next(NULL),
+                              .events = grpc_completion_queue_create_for_next(NULL),
                               .stopped = grpc_completion_queue_create_for_next(NULL)};
-    grpc_server_register_completion_queue(listener->core, listener->arrivals, NULL);
+    grpc_server_register_completion_queue(listener->core, listener->events, NULL);
     hx_status status = bind_address(listener->core, options->credentials, &listener->options.address);
     grpc_server_start(listener->core);
     if (status != HX_OK) {
@@ -113,12 +122,126 @@ const hx_address *hx_listener_address(const hx_listener *listener)
     return &listener->options.address;
 }
 
-static int64_t deadline_of(const grpc_call_details *details, int64_t max_call_ms)
+grpc_completion_queue *hx_listener_queue(const hx_listener *listener)
+{
+    return listener->events;
+}
+
+/* ---- Arrivals */
+
+static int64_t deadline_of(const grpc_call_details *details)
 {
     gpr_timespec asked = gpr_convert_clock_type(details->deadline, GPR_TIMESPAN);
-    bool sooner = gpr_time_cmp(asked, gpr_time_from_millis(max_call_ms, GPR_TIMESPAN)) < 0;
-    return hx_deadline_in_ms(sooner ? HX_MAX(gpr_time_to_millis(asked), 0) : max_call_ms);
+    bool sooner = gpr_time_cmp(asked, gpr_time_from_millis(HX_MAX_CALL_MS, GPR_TIMESPAN)) < 0;
+    return hx_deadline_in_ms(sooner ? HX_MAX(gpr_time_to_millis(asked), 0) : HX_MAX_CALL_MS);
 }
+
+/* Under the lock. gRPC fails the request once the listener has stopped. */
+static void request_call(hx_listener *listener)
+{
+    hx_grpc_call *call;
+    while (!(call = hx_grpc_call_create(&listener->options.address, listener, listener->options.stall_ms)))
+        usleep(OUT_OF_MEMORY_PAUSE_US);
+    listener->next_call = call;
+    grpc_call_details_init(&listener->next_details);
+    grpc_call_error refusal = grpc_server_request_call(listener->core, &call->core, &listener->next_details,
+                                                       &call->headers, listener->events, listener->events, listener);
+    assert(refusal == GRPC_CALL_OK);
+}
+
+static void take_arrival(hx_listener *listener, bool arrived)
+{
+    hx_lock_acquire(&listener->lock);
+    hx_grpc_call *call = listener->next_call;
+    grpc_call_details details = listener->next_details;
+    listener->open_calls += arrived;
+    hx_lock_release(&listener->lock);
+    if (arrived) {
+        listener->arrival_ns = hx_now_ns();
+        call->is_at_work = true;
+        snprintf(call->base.method, sizeof call->base.method, "%.*s", (int)GRPC_SLICE_LENGTH(details.method),
+                 (const char *)GRPC_SLICE_START_PTR(details.method));
+        call->base.deadline_ns = deadline_of(&details);
+        listener->handler(listener->context, &call->base);
+    } else {
+        hx_call_free(&call->base);
+    }
+    grpc_call_details_destroy(&details);
+    hx_lock_acquire(&listener->lock);
+    listener->next_call = NULL;
+    if (arrived)
+        request_call(listener);
+    else
+        hx_wait_queue_wake_one(&listener->last_arrival);
+    hx_lock_release(&listener->lock);
+}
+
+/* ---- Events */
+
+static void dispatch(hx_listener *listener, void *tag, bool succeeded)
+{
+    if (tag == listener) {
+        take_arrival(listener, succeeded);
+        return;
+    }
+    hx_grpc_batch *batch = tag;
+    hx_grpc_call *call = batch->call;
+    hx_lock_acquire(&call->lock);
+    batch->succeeded = succeeded;
+    batch->done = true;
+    hx_wait_queue_wake_one(&call->waiter);
+    if (batch == &call->end && call->cancelled && call->fiber)
+        hx_fiber_interrupt(call->fiber);
+    hx_lock_release(&call->lock);
+}
+
+/* False once the queue has been shut down. */
+static bool take_event(hx_listener *listener, int64_t deadline_ns)
+{
+    grpc_event event = grpc_completion_queue_next(listener->events, hx_core_time(deadline_ns), NULL);
+    if (event.type == GRPC_OP_COMPLETE)
+        dispatch(listener, event.tag, event.success);
+    return event.type != GRPC_QUEUE_SHUTDOWN;
+}
+
+bool hx_listener_start_batch(hx_grpc_batch *batch, const grpc_op *ops, size_t count)
+{
+    hx_listener *listener = batch->call->listener;
+    /* What this thread did to the call comes before its next event, also for a sanitizer that cannot see into gRPC. */
+    hx_lock_acquire(&batch->call->lock);
+    hx_lock_release(&batch->call->lock);
+    /* The first event that this thread causes stays with it, and wakes no other. */
+    grpc_completion_queue_thread_local_cache_init(listener->events);
+    grpc_call_error refusal = grpc_call_start_batch(batch->call->core, ops, count, batch, NULL);
+    void *tag;
+    int succeeded;
+    if (grpc_completion_queue_thread_local_cache_flush(listener->events, &tag, &succeeded))
+        dispatch(listener, tag, succeeded);
+    return refusal == GRPC_CALL_OK;
+}
+
+void hx_listener_await(const hx_grpc_batch *batch, const hx_grpc_batch *other, int64_t deadline_ns)
+{
+    hx_grpc_call *call = batch->call;
+    call->waits_for_client = true;
+    call->listener->waiting_calls++;
+    hx_lock_acquire(&call->lock);
+    while (!batch->done && !other->done && hx_wait_queue_wait_uninterrupted(&call->waiter, &call->lock, deadline_ns))
+        continue;
+    hx_lock_release(&call->lock);
+    call->listener->waiting_calls--;
+    call->waits_for_client = false;
+}
+
+void hx_listener_poll(hx_listener *listener)
+{
+    size_t wanted = listener->waiting_calls;
+    if (listener->pollers++ < HX_MIN(wanted, listener->max_pollers))
+        take_event(listener, hx_deadline_in_ms(STREAMING_MS));
+    listener->pollers--;
+}
+
+/* ---- The listener's thread */
 
 void hx_listener_note_message(hx_listener *listener, size_t size)
 {
@@ -128,69 +251,54 @@ void hx_listener_note_message(hx_listener *listener, size_t size)
 
 void hx_listener_note_end(hx_listener *listener)
 {
-    pthread_mutex_lock(&listener->mutex);
+    hx_lock_acquire(&listener->lock);
     listener->open_calls--;
-    pthread_cond_signal(&listener->call_ended);
-    pthread_mutex_unlock(&listener->mutex);
+    hx_wait_queue_wake_one(&listener->call_ended);
+    hx_lock_release(&listener->lock);
 }
 
 /* A thread that waits on a queue takes the sockets over from a call's own thread; see background_poller.h. So while a
- * lone call is streaming, and thereby serving the sockets, this one only looks in now and then. Returns until when it
- * may wait. */
-static int64_t yield_to_stream(hx_listener *listener, int64_t since_ns)
+ * lone call is streaming, and its thread polls, this one only looks in now and then. Returns until when it may wait. */
+static int64_t yield_to_stream(hx_listener *listener)
 {
-    int64_t bulk_ns = listener->bulk_ns, deadline_ns = INT64_MAX;
-    pthread_mutex_lock(&listener->mutex);
+    int64_t bulk_ns = listener->bulk_ns, arrival_ns = listener->arrival_ns, deadline_ns = INT64_MAX;
+    hx_lock_acquire(&listener->lock);
     if (listener->open_calls == 1 && hx_ms_since(bulk_ns) < STREAMING_MS) {
-        hx_wait_until(&listener->call_ended, &listener->mutex, hx_deadline_in_ms(YIELD_MS));
+        hx_wait_queue_wait(&listener->call_ended, &listener->lock, hx_deadline_in_ms(YIELD_MS));
         deadline_ns = 0;
-    } else if (listener->open_calls && hx_ms_since(HX_MAX(bulk_ns, since_ns)) < WATCH_MS) {
+    } else if (listener->open_calls && hx_ms_since(HX_MAX(bulk_ns, arrival_ns)) < WATCH_MS) {
         deadline_ns = hx_deadline_in_ms(STREAMING_MS);
     }
-    pthread_mutex_unlock(&listener->mutex);
+    hx_lock_release(&listener->lock);
     return deadline_ns;
 }
 
-/* False once the listener has stopped. */
-static bool await_arrival(hx_listener *listener)
+static void *serve_events(void *argument)
 {
-    int64_t since_ns = hx_now_ns();
-    grpc_event event = {.type = GRPC_QUEUE_TIMEOUT};
-    while (event.type == GRPC_QUEUE_TIMEOUT)
-        event = grpc_completion_queue_next(listener->arrivals, hx_core_time(yield_to_stream(listener, since_ns)), NULL);
-    pthread_mutex_lock(&listener->mutex);
-    listener->open_calls += event.success != 0;
-    pthread_mutex_unlock(&listener->mutex);
-    return event.success;
+    hx_listener *listener = argument;
+    while (take_event(listener, yield_to_stream(listener)))
+        continue;
+    return NULL;
 }
 
-hx_call *hx_listener_accept(hx_listener *listener)
+hx_status hx_listener_start(hx_listener *listener, hx_call_handler *handler, void *context)
 {
-    hx_call *call;
-    while (!(call = hx_call_create(&listener->options.address, false, listener->options.stall_ms)))
-        usleep(OUT_OF_MEMORY_PAUSE_US);
-    grpc_call_details details;
-    grpc_call_details_init(&details);
-    grpc_call_error refusal = grpc_server_request_call(listener->core, &call->core, &details, &call->headers,
-                                                       call->queue, listener->arrivals, call);
-    assert(refusal == GRPC_CALL_OK);
-    if (await_arrival(listener)) {
-        call->listener = listener;
-        snprintf(call->method, sizeof call->method, "%.*s", (int)GRPC_SLICE_LENGTH(details.method),
-                 (const char *)GRPC_SLICE_START_PTR(details.method));
-        call->deadline_ns = deadline_of(&details, listener->options.max_call_ms);
-        hx_call_watch(call);
-    } else {
-        hx_call_free(call);
-        call = NULL;
-    }
-    grpc_call_details_destroy(&details);
-    return call;
+    HX_TRY(hx_thread_start("acceptor", serve_events, listener, &listener->thread));
+    hx_lock_acquire(&listener->lock);
+    listener->handler = handler;
+    listener->context = context;
+    request_call(listener);
+    hx_lock_release(&listener->lock);
+    return HX_OK;
 }
 
 void hx_listener_stop(hx_listener *listener)
 {
     grpc_server_shutdown_and_notify(listener->core, listener->stopped, NULL);
+    hx_lock_acquire(&listener->lock);
+    while (listener->next_call)
+        hx_wait_queue_wait(&listener->last_arrival, &listener->lock, INT64_MAX);
+    hx_lock_release(&listener->lock);
 }
 
 void hx_listener_cancel_calls(hx_listener *listener)
@@ -203,7 +311,10 @@ void hx_listener_close(hx_listener *listener)
     grpc_completion_queue_next(listener->stopped, hx_core_time(INT64_MAX), NULL);
     grpc_server_destroy(listener->core);
     hx_core_destroy_queue(listener->stopped);
-    hx_core_destroy_queue(listener->arrivals);
+    grpc_completion_queue_shutdown(listener->events);
+    if (listener->handler)
+        pthread_join(listener->thread, NULL);
+    hx_core_destroy_queue(listener->events);
     free(listener);
     grpc_shutdown();
 }

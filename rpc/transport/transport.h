@@ -1,8 +1,10 @@
-/* gRPC calls as blocking sends and receives of raw messages. gRPC's C core is not a stable API, so only rpc/transport/
- * includes it. A call belongs to one thread at a time; on a listener or a channel, any thread may call. */
+/* Calls as blocking sends and receives of raw messages, over gRPC or within the process (in_process.h). gRPC's C core
+ * is not a stable API, so only rpc/transport/ includes it. A call belongs to one thread at a time; on a listener or a
+ * channel, any thread may call. */
 #ifndef HX_RPC_TRANSPORT_TRANSPORT_H
 #define HX_RPC_TRANSPORT_TRANSPORT_H
 
+#include "base/fiber.h"
 #include "base/list.h"
 #include "rpc/transport/address.h"
 #include "rpc/transport/credentials.h"
@@ -16,6 +18,8 @@ typedef struct hx_listener hx_listener;
 
 /* The largest message that either end takes. */
 enum { HX_MAX_MESSAGE_BYTES = 16 << 20 };
+/* Also for clients that set no deadline. */
+enum { HX_MAX_CALL_MS = 60 * 60 * 1000 };
 
 /* Keeps gRPC's own log off standard error, unless GRPC_VERBOSITY is set. For programs, before they start threads. */
 void hx_transport_silence(void);
@@ -33,6 +37,7 @@ hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *coun
 /* Whether messages carry their own checksums. A client's calls to helixkv's services do, and a server's follow suit. */
 bool hx_call_is_checked(const hx_call *call);
 void hx_call_set_checked(hx_call *call);
+bool hx_call_is_in_process(const hx_call *call);
 /* Cancels the call if it is still open. */
 void hx_call_free(hx_call *call);
 
@@ -56,6 +61,8 @@ typedef struct hx_canceller {
 
 void hx_canceller_init(hx_canceller *canceller);
 void hx_canceller_fire(hx_canceller *canceller);
+/* For a call that was started without one. */
+void hx_canceller_add(hx_canceller *canceller, hx_call *call);
 /* Sleeps, but fails as soon as it has fired. */
 hx_status hx_canceller_pause(hx_canceller *canceller, int64_t ms);
 
@@ -73,7 +80,6 @@ typedef struct hx_listener_options {
     hx_address address;                /* resolved */
     const hx_credentials *credentials; /* for opening only; may be NULL */
     int64_t stall_ms;
-    int64_t max_call_ms; /* also for clients that set no deadline */
     size_t buffer_bytes; /* for all connections together; beyond it, gRPC drops calls */
     int max_calls_per_connection;
 } hx_listener_options;
@@ -81,13 +87,18 @@ typedef struct hx_listener_options {
 hx_status hx_listener_open(const hx_listener_options *options, hx_listener **listener_out);
 /* With the real port. */
 const hx_address *hx_listener_address(const hx_listener *listener);
-/* Waits for a call; NULL after hx_listener_stop. One thread, which also keeps connections served while it waits. */
-hx_call *hx_listener_accept(hx_listener *listener);
-/* Takes no more calls. */
+/* Takes over each call that arrives, one at a time, on the listener's thread or any that polls. It must not wait. */
+typedef void hx_call_handler(void *context, hx_call *call);
+/* Starts the thread that keeps the connections served and wakes the calls. */
+hx_status hx_listener_start(hx_listener *listener, hx_call_handler *handler, void *context);
+/* Does that thread's work for one event or a moment, if a call is waiting for its client. A thread that will run the
+ * call next saves it a switch, and has the received bytes in its cache. */
+void hx_listener_poll(hx_listener *listener);
+/* Takes no more calls. The handler has returned for the last time. */
 void hx_listener_stop(hx_listener *listener);
 /* After a stop: makes every open call fail. */
 void hx_listener_cancel_calls(hx_listener *listener);
-/* After hx_listener_accept has returned NULL and every call has been freed. */
+/* After a stop, once every call has been freed and nobody polls. */
 void hx_listener_close(hx_listener *listener);
 
 /* Lives as long as the call. */
@@ -104,12 +115,17 @@ const void *hx_call_connection(const hx_call *call);
  * client, and without it after such a wait and at each pause. A failure ends the wait or the pause, and so the call. */
 enum { HX_STALL_CHECK_MS = 50 };
 typedef hx_status hx_stall_observer(void *context, bool stalled);
-void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context);
+/* `fiber` is the one that will run the call, or NULL. It is interrupted when the client goes. */
+void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context, hx_fiber *fiber);
+/* For whoever ran that fiber until it was suspended: whether it waits for its client. If it waits for anything else,
+ * the call watches for its client's going from now on. */
+bool hx_call_note_suspension(hx_call *call);
 
 /* What a call keeps from others while it waits. */
 typedef struct hx_call_memory {
     uint64_t dram_bytes;    /* of the store's, as its method last said */
     uint64_t request_bytes; /* of its first message */
+    uint64_t message_bytes; /* of the one that it received last */
 } hx_call_memory;
 
 void hx_call_note_dram(hx_call *call, uint64_t bytes);
@@ -121,7 +137,7 @@ void hx_call_mark_idle(hx_call *call);
 hx_status hx_call_pause(hx_call *call, int64_t ms);
 /* Sends `status`, with this thread's error text if it is a failure, and frees the call. */
 void hx_call_finish(hx_call *call, hx_status status);
-/* The same for a failure, without waiting. */
+/* The same for a failure, without waiting, on a call that has not been run. */
 void hx_call_refuse(hx_call *call, hx_status status);
 
 #endif

@@ -1,0 +1,41 @@
+/* What all calls have, whatever carries them. Only the transports include it. */
+#ifndef HX_RPC_TRANSPORT_CALL_H
+#define HX_RPC_TRANSPORT_CALL_H
+
+#include "rpc/transport/transport.h"
+
+enum { HX_METHOD_BYTES = 128 };
+
+/* As the functions of transport.h with these names. */
+typedef struct hx_call_ops {
+    hx_status (*send)(hx_call *call, hx_span head, const hx_span *body, size_t body_count, hx_refcount *refs);
+    hx_status (*receive)(hx_call *call, const hx_span **spans_out, size_t *count_out);
+    void (*free)(hx_call *call);
+    /* A client's. Any thread may cancel. */
+    hx_status (*end_sending)(hx_call *call);
+    void (*cancel)(hx_call *call);
+    /* A server's. */
+    hx_status (*pause)(hx_call *call, int64_t ms);
+    /* Where the above leave their error text, if they are in another shared library. Otherwise NULL. */
+    const char *(*last_error)(void);
+} hx_call_ops;
+
+/* The start of each transport's own struct. */
+struct hx_call {
+    const hx_call_ops *ops;
+    bool is_in_process, checked, next_send_is_last;
+    int64_t deadline_ns, stall_ms;
+    /* A server's call. */
+    char method[HX_METHOD_BYTES];
+    hx_call_memory memory;
+    /* A client's call. */
+    hx_canceller *canceller; /* or NULL */
+    hx_link link;            /* among its calls */
+};
+
+void hx_canceller_remove(hx_call *call);
+/* Fails for a wait that reached hx_call_step_deadline. `peer` and `address` are joined. */
+hx_status hx_call_time_out(const hx_call *call, const char *peer, const char *address);
+hx_status hx_call_client_gone(void);
+
+#endif
