@@ -7,35 +7,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BLOCKS_A_BUCKET = 2 }; /* in a full index */
-
-static hx_event_log_entry **place_of(const hx_event_log *log, const hx_key *key)
+static hx_event_log_entry *entry_of(const hx_event_log *log, const hx_block *block)
 {
-    hx_event_log_entry **place = &log->buckets[hx_key_prefix(key) % log->bucket_count];
-    while (*place && memcmp(&(*place)->key, key, HX_INDEXED_KEY_BYTES) != 0)
-        place = &(*place)->next_in_bucket;
-    return place;
+    hx_key key = hx_block_key(block);
+    return hx_key_table_find(&log->tree->entries, &key);
 }
 
 /* NULL when out of memory. */
 static hx_event_log_entry *find_or_make(hx_event_log *log, const hx_key *key)
 {
-    hx_event_log_entry **place = place_of(log, key);
-    if (!*place && (*place = calloc(1, sizeof **place + log->space->spec.block_tokens * sizeof(uint32_t)))) {
-        (*place)->key = *key;
-        hx_list_init(&(*place)->sibling);
-        hx_list_init(&(*place)->children);
-        hx_list_init(&(*place)->pending);
+    hx_event_log_entry *entry = hx_key_table_find(&log->tree->entries, key);
+    if (!entry && (entry = hx_key_table_add(&log->tree->entries, key))) {
+        hx_list_init(&entry->sibling);
+        hx_list_init(&entry->children);
+        hx_list_init(&entry->pending);
     }
-    return *place;
+    return entry;
 }
 
 static void free_if_unused(hx_event_log *log, hx_event_log_entry *entry)
 {
-    if (entry->parent || entry == log->root || !hx_list_empty(&entry->children))
-        return;
-    *place_of(log, &entry->key) = entry->next_in_bucket;
-    free(entry);
+    if (!entry->parent && entry != log->root && !entry->child_count)
+        hx_key_table_remove(&log->tree->entries, entry);
 }
 
 void hx_event_log_tidy(hx_event_log *log, hx_event_log_entry *entry)
@@ -47,9 +40,12 @@ void hx_event_log_tidy(hx_event_log *log, hx_event_log_entry *entry)
     hx_list_remove(&entry->sibling);
     entry->parent = NULL;
     entry->leaving = false;
+    entry->unvisited = 0;
     free_if_unused(log, entry);
-    if (parent)
+    if (parent) {
+        parent->child_count--;
         free_if_unused(log, parent);
+    }
 }
 
 static void look_again(hx_event_log *log, hx_event_log_entry *entry)
@@ -72,6 +68,7 @@ static void add(hx_block_observer *self, const hx_block *block, const hx_key *pa
             return;
         }
         hx_list_insert_before(&entry->parent->children, &entry->sibling);
+        entry->parent->child_count++;
         memcpy(entry->tokens, tokens, log->space->spec.block_tokens * sizeof *tokens);
     }
     entry->block = block;
@@ -81,8 +78,7 @@ static void add(hx_block_observer *self, const hx_block *block, const hx_key *pa
 static void note_change(hx_block_observer *self, const hx_block *block)
 {
     hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
-    hx_key key = hx_block_key(block);
-    hx_event_log_entry *entry = *place_of(log, &key);
+    hx_event_log_entry *entry = entry_of(log, block);
     if (entry && entry->block)
         look_again(log, entry);
 }
@@ -90,8 +86,7 @@ static void note_change(hx_block_observer *self, const hx_block *block)
 static void forget(hx_block_observer *self, const hx_block *block)
 {
     hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
-    hx_key key = hx_block_key(block);
-    hx_event_log_entry *entry = *place_of(log, &key);
+    hx_event_log_entry *entry = entry_of(log, block);
     if (!entry || !entry->block)
         return;
     entry->block = NULL;
@@ -106,31 +101,43 @@ static bool follows(const hx_event_log *log, const hx_name *name)
     return !strcmp(log->name.name, name->text) && !strcmp(log->name.tenant, name->space->spec.tenant);
 }
 
+static void retire_tree(hx_event_log *log)
+{
+    if (log->tree) {
+        log->tree->older = log->retired;
+        log->retired = log->tree;
+    }
+    log->tree = NULL;
+}
+
+void hx_event_trees_free(hx_event_tree *tree)
+{
+    for (hx_event_tree *older; tree; tree = older) {
+        older = tree->older;
+        hx_key_table_destroy(&tree->entries);
+        free(tree);
+    }
+}
+
 static void attach(hx_event_log *log, hx_namespace *space)
 {
     hx_key root = hx_key_root(&space->digest, NULL, 0);
-    log->space = space;
-    log->buckets = calloc(log->bucket_count, sizeof *log->buckets);
-    log->root = log->buckets ? find_or_make(log, &root) : NULL;
-    if (!log->root) {
+    size_t entry_bytes = sizeof(hx_event_log_entry) + space->spec.block_tokens * sizeof(uint32_t);
+    log->tree = calloc(1, sizeof *log->tree);
+    if (!log->tree || hx_key_table_init(&log->tree->entries, entry_bytes, log->options->max_blocks) != HX_OK ||
+        !(log->root = find_or_make(log, &root))) {
         hx_log(HX_LOG_WARNING, "out of memory, so the namespace '%s' will have no events", log->name.name);
-        free(log->buckets);
-        log->space = NULL;
+        retire_tree(log);
         return;
     }
+    log->space = space;
     hx_list_insert_before(&space->observers, &log->observer.link);
 }
 
 static void detach(hx_event_log *log)
 {
     hx_list_remove(&log->observer.link);
-    for (size_t i = 0; i < log->bucket_count; i++) {
-        for (hx_event_log_entry *entry = log->buckets[i], *next; entry; entry = next) {
-            next = entry->next_in_bucket;
-            free(entry);
-        }
-    }
-    free(log->buckets);
+    retire_tree(log);
     hx_list_init(&log->pending);
     log->space = NULL;
     log->must_restart = true;
@@ -168,7 +175,6 @@ hx_status hx_event_logs_open(const hx_store_options *options, hx_lock *lock, con
                                         .lock = lock,
                                         .index = index,
                                         .name = options->event_logs[i],
-                                        .bucket_count = options->max_blocks / BLOCKS_A_BUCKET + 1,
                                         .must_restart = true};
         hx_list_init(&logs->items[i].pending);
     }
@@ -183,8 +189,10 @@ hx_event_log *hx_event_logs_at(hx_event_logs *logs, size_t number)
 
 void hx_event_logs_close(hx_event_logs *logs)
 {
-    for (size_t i = 0; logs && i < logs->count; i++)
+    for (size_t i = 0; logs && i < logs->count; i++) {
         if (logs->items[i].space)
             detach(&logs->items[i]);
+        hx_event_trees_free(logs->items[i].retired);
+    }
     free(logs);
 }

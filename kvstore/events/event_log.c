@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { MAX_STEPS = 2 * HX_MAX_CHANGES }; /* for one hold of the lock */
+enum { MAX_STEPS = 2 * HX_MAX_CHANGES, CHILDREN_A_STEP = 4 };
 
 /* The tiers that could serve it now. The buffer that stands in for a DRAM tier that is off is not one. */
 static uint8_t tiers_of(const hx_event_log *log, const hx_block *block)
@@ -21,18 +21,43 @@ static uint8_t tiers_of(const hx_event_log *log, const hx_block *block)
     return (uint8_t)tiers;
 }
 
-/* Depth first, so that a context's blocks stay together and a subtree is finished before anything else. */
-static void look_at_children_next(hx_event_log *log, const hx_event_log_entry *entry)
+static void look_at_next(hx_event_log *log, hx_event_log_entry *entry)
 {
-    HX_LIST_EACH (link, &entry->children) {
-        hx_link *pending = &HX_CONTAINER(link, hx_event_log_entry, sibling)->pending;
-        hx_list_remove(pending);
-        hx_list_insert_before(log->pending.next, pending);
+    hx_list_remove(&entry->pending);
+    hx_list_insert_before(log->pending.next, &entry->pending);
+}
+
+/* Depth first, so that a context's blocks stay together and a subtree is finished before anything else. A block may
+ * have millions of children, so they go a few at a time. Each goes to the back of the list, and so none is missed,
+ * whichever come and go meanwhile. */
+static void visit_some_children(hx_event_log *log, hx_event_log_entry *entry)
+{
+    entry->unvisited = HX_MIN(entry->unvisited, entry->child_count);
+    for (int i = 0; i < CHILDREN_A_STEP && entry->unvisited; i++, entry->unvisited--) {
+        hx_link *child = entry->children.next;
+        hx_list_remove(child);
+        hx_list_insert_before(&entry->children, child);
+        look_at_next(log, HX_CONTAINER(child, hx_event_log_entry, sibling));
     }
+}
+
+/* The entry is the first that is pending. */
+static void look_at_children_next(hx_event_log *log, hx_event_log_entry *entry)
+{
+    entry->unvisited = entry->child_count;
+    visit_some_children(log, entry);
 }
 
 static void step(hx_event_log *log, hx_event_log_entry *entry, hx_changes *out)
 {
+    if (entry->unvisited) {
+        visit_some_children(log, entry);
+        return;
+    }
+    if (entry == log->root) {
+        hx_list_remove(&entry->pending);
+        return;
+    }
     const hx_event_log_entry *parent = entry->parent;
     bool is_first = parent == log->root, reachable = is_first || (hx_event_log_told(log, parent) && !parent->leaving);
     uint8_t told = hx_event_log_told(log, entry), now = reachable ? tiers_of(log, entry->block) : 0;
@@ -46,9 +71,10 @@ static void step(hx_event_log *log, hx_event_log_entry *entry, hx_changes *out)
         out->items[out->count++] =
             (hx_change){hx_key_prefix(&entry->key), hx_key_prefix(&parent->key), is_first, now & ~told, told & ~now};
     }
-    hx_list_remove(&entry->pending);
     if (now && (!told || entry->leaving))
         look_at_children_next(log, entry);
+    if (!entry->unvisited)
+        hx_list_remove(&entry->pending);
     entry->leaving = false;
     entry->told = now;
     entry->epoch = log->epoch;
@@ -65,13 +91,21 @@ bool hx_event_log_take(hx_event_log *log, hx_changes *changes_out)
     log->must_restart = false;
     log->offline_epoch = drives;
     log->epoch += changes_out->cleared;
-    if (changes_out->cleared && log->space)
+    if (changes_out->cleared && log->space) {
+        look_at_next(log, log->root);
         look_at_children_next(log, log->root);
+    }
     size_t most = HX_MIN(HX_MAX_CHANGES, HX_MAX_CHANGE_TOKENS / changes_out->block_tokens);
-    for (size_t i = 0; i < MAX_STEPS && changes_out->count < most && !hx_list_empty(&log->pending); i++)
+    for (size_t i = 0;
+         i < MAX_STEPS && changes_out->count < most && !log->must_restart && !hx_list_empty(&log->pending); i++) {
         step(log, HX_CONTAINER(log->pending.next, hx_event_log_entry, pending), changes_out);
-    bool more = !hx_list_empty(&log->pending);
+        hx_lock_yield(log->lock);
+    }
+    bool more = log->must_restart || !hx_list_empty(&log->pending);
+    hx_event_tree *retired = log->retired;
+    log->retired = NULL;
     hx_lock_release(log->lock);
+    hx_event_trees_free(retired);
     return more;
 }
 

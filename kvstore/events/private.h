@@ -5,6 +5,7 @@
 #include "kvstore/events/block_tree.h"
 #include "kvstore/events/event_log.h"
 #include "kvstore/index/block.h"
+#include "kvstore/index/key_table.h"
 #include "kvstore/index/observer.h"
 
 /* It lasts while its block is cached or the reader thinks so, and after that, without a parent, while it has
@@ -12,14 +13,22 @@
 typedef struct hx_event_log_entry {
     hx_key key;
     const hx_block *block; /* or NULL */
-    struct hx_event_log_entry *next_in_bucket, *parent;
+    struct hx_event_log_entry *parent;
     hx_link sibling, children;
     hx_link pending; /* empty unless it is to be looked at */
-    uint32_t epoch;  /* of `told` */
+    uint32_t child_count;
+    uint32_t unvisited; /* of its children, from the first, which are to be looked at before it is again */
+    uint32_t epoch;     /* of `told` */
     uint8_t told;
     bool leaving; /* it waits for its children to be withdrawn first */
     uint32_t tokens[];
 } hx_event_log_entry;
+
+/* Of one namespace. It may be huge, so it is freed without the lock. */
+typedef struct hx_event_tree {
+    hx_key_table entries;
+    struct hx_event_tree *older;
+} hx_event_tree;
 
 struct hx_event_log {
     hx_block_observer observer;
@@ -29,8 +38,8 @@ struct hx_event_log {
     hx_event_log_name name;
     hx_namespace *space; /* NULL while the name does not exist */
 
-    hx_event_log_entry **buckets;
-    size_t bucket_count;
+    hx_event_tree *tree;
+    hx_event_tree *retired;   /* of namespaces that the name has lost; the reader frees them */
     hx_event_log_entry *root; /* the parent of unsalted first blocks */
     hx_link pending;
     uint32_t epoch;
@@ -51,5 +60,7 @@ static inline uint8_t hx_event_log_told(const hx_event_log *log, const hx_event_
 
 /* Lets go of as much of the entry as nothing needs, which may free it. */
 void hx_event_log_tidy(hx_event_log *log, hx_event_log_entry *entry);
+/* This one and the older ones. Without the lock. Takes NULL. */
+void hx_event_trees_free(hx_event_tree *tree);
 
 #endif

@@ -5,20 +5,7 @@
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/private.h"
 
-#include <search.h>
 #include <stdlib.h>
-#include <string.h>
-
-static int by_key(const void *a, const void *b)
-{
-    return memcmp(a, b, sizeof(hx_key));
-}
-
-static hx_pin *find(const hx_index *index, const hx_key *key)
-{
-    hx_pin **found = tfind(key, &index->pins, by_key);
-    return found ? *found : NULL;
-}
 
 static uint8_t tiers_of(const hx_pin *pin)
 {
@@ -30,7 +17,13 @@ static uint8_t tiers_of(const hx_pin *pin)
 
 uint8_t hx_pinned_tiers(const hx_index *index, const hx_key *key)
 {
-    return tiers_of(find(index, key));
+    return tiers_of(hx_key_table_find(&index->pins, key));
+}
+
+uint32_t hx_pin_holders(const hx_index *index, const hx_key *key)
+{
+    const hx_pin *pin = hx_key_table_find(&index->pins, key);
+    return pin ? pin->contexts[HX_DISK] : 0;
 }
 
 uint64_t hx_pins_limit(const hx_index *index, hx_tier tier)
@@ -51,6 +44,7 @@ static pin_demand unpinned(const hx_chain *chain, hx_tier tier)
     for (; chain; chain = chain->next_group) {
         size_t blocks = 0;
         for (size_t end = hx_chain_blocks(chain), first = hx_chain_first_needed(chain); end > first; end--) {
+            hx_lock_yield(chain->index->lock);
             if (!(hx_pinned_tiers(chain->index, &chain->prefix.keys[end]) >> tier & 1))
                 blocks++;
             else if (!hx_spec_is_sparse(&chain->space->spec))
@@ -85,10 +79,9 @@ static uint64_t kept_for_others(const hx_index *index, const hx_tenant *asker, h
     return bytes;
 }
 
-static hx_status check_tier(const hx_chain *chain, hx_tier tier)
+static hx_status check_tier(const hx_chain *chain, hx_tier tier, uint64_t bytes)
 {
     const hx_index *index = chain->index;
-    uint64_t bytes = unpinned(chain, tier).bytes;
     const hx_tenant *tenant = chain->space->tenant;
     uint64_t own_limit = tenant_limit(index, tenant, tier);
     if (bytes && index->options->quota_count && tenant->in[tier].pinned_bytes + bytes > own_limit)
@@ -108,15 +101,17 @@ static hx_status check_tier(const hx_chain *chain, hx_tier tier)
 
 hx_status hx_pins_check(const hx_chain *chain, hx_tier tier)
 {
-    HX_TRY(check_tier(chain, HX_DISK));
-    uint64_t more = unpinned(chain, HX_DISK).blocks, most = chain->index->options->max_blocks / 4 * 3;
+    pin_demand on_disk = unpinned(chain, HX_DISK);
+    HX_TRY(check_tier(chain, HX_DISK, on_disk.bytes));
+    uint64_t more = on_disk.blocks, most = hx_most_pinned_blocks(chain->index->options->max_blocks);
     if (more && chain->index->options->quota_count &&
         chain->space->tenant->pin_count + more >
             hx_tenant_share(chain->index->options, HX_MIN(most, chain->index->disk.max_pinned_blocks)))
         return HX_FAIL(HX_NO_SPACE, "this tenant's named contexts have its part of the index's blocks; delete one");
-    if (chain->index->pin_count + more > most)
-        return HX_FAIL(HX_NO_SPACE, "named contexts have three quarters of the index's blocks; delete one");
-    return tier == HX_DISK ? HX_OK : check_tier(chain, tier);
+    if (chain->index->pins.count + more > most)
+        return HX_FAIL(HX_NO_SPACE,
+                       "named contexts have three quarters of the index's blocks; delete one, or raise --max-blocks");
+    return tier == HX_DISK ? HX_OK : check_tier(chain, tier, unpinned(chain, tier).bytes);
 }
 
 /* `sign` is 1 or -1. */
@@ -133,7 +128,6 @@ static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
         owner->space->tenant->in[tier].pinned_bytes += bytes;
     }
     if (pin->contexts[HX_DISK] == (sign > 0)) {
-        index->pin_count += (size_t)sign;
         owner->space->tenant->pin_count += (size_t)sign;
         owner->space->pinned_blocks += (uint64_t)sign;
     }
@@ -144,14 +138,8 @@ static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
 
 static hx_pin *find_or_add(hx_index *index, const hx_key *key)
 {
-    hx_pin *pin = find(index, key);
-    if (pin || !(pin = malloc(sizeof *pin)))
-        return pin;
-    *pin = (hx_pin){.key = *key};
-    if (tsearch(pin, &index->pins, by_key))
-        return pin;
-    free(pin);
-    return NULL;
+    hx_pin *pin = hx_key_table_find(&index->pins, key);
+    return pin ? pin : hx_key_table_add(&index->pins, key);
 }
 
 /* After a failure `pins` has those that were taken. */
@@ -161,6 +149,8 @@ static hx_status take_groups(const hx_chain *chain, hx_tier tier, hx_pins *pins)
         *pins =
             (hx_pins){hx_namespace_hold(chain->space), NULL, tier, {(uint32_t)hx_chain_first_needed(chain), 0}, NULL};
         for (size_t depth = pins->blocks.first; depth < hx_chain_blocks(chain); depth++, pins->blocks.count++) {
+            hx_lock_yield(chain->index->lock);
+            hx_index_expect(chain->index, &chain->prefix.keys[depth + 1], hx_chain_blocks(chain) - depth);
             hx_pin *pin = find_or_add(chain->index, &chain->prefix.keys[depth + 1]);
             if (!pin)
                 return HX_OUT_OF_MEMORY();
@@ -190,10 +180,9 @@ static void release_group(hx_index *index, hx_pins *pins)
         hx_pin *pin = pins->last;
         pins->last = pin->parent;
         count(index, pins, pin, -1);
-        if (!pin->contexts[HX_DISK]) {
-            tdelete(pin, &index->pins, by_key);
-            free(pin);
-        }
+        if (!pin->contexts[HX_DISK])
+            hx_key_table_remove(&index->pins, pin);
+        hx_lock_yield(index->lock);
     }
     if (pins->space)
         hx_namespace_release(pins->space);
@@ -219,6 +208,14 @@ hx_status hx_pins_reserve(const hx_chain *chain, hx_tier tier, hx_pins *pins_out
                        hx_tier_flag(tier));
     if (tier == HX_DEVICE && chain->index->options->attend_in_dram)
         return HX_FAIL(HX_INVALID, "with --attend-in-dram blocks are read from DRAM; pin the context there");
-    HX_TRY(hx_pins_check(chain, tier));
-    return hx_pins_take(chain, tier, pins_out);
+    hx_index *index = chain->index;
+    while (index->reserving)
+        hx_wait_queue_wait(&index->next_reservers, index->lock, INT64_MAX); /* for a loop that waits for nothing */
+    index->reserving = true;
+    hx_status status = hx_pins_check(chain, tier);
+    if (status == HX_OK)
+        status = hx_pins_take(chain, tier, pins_out);
+    index->reserving = false;
+    hx_wait_queue_wake_one(&index->next_reservers);
+    return status;
 }

@@ -1,6 +1,6 @@
 /* Which blocks the named contexts keep, and in which tiers. Pins form a tree of keys apart from the index, so they can
  * be taken before the blocks arrive and they outlast damage. They are not the short pins of readers and writers. With
- * the store's lock, unless a function says otherwise. */
+ * the store's lock, which those that walk a context let go of now and then. */
 #ifndef HX_KVSTORE_INDEX_CONTEXT_PINS_H
 #define HX_KVSTORE_INDEX_CONTEXT_PINS_H
 
@@ -22,6 +22,12 @@ typedef struct hx_pins {
     struct hx_pins *next_group;
 } hx_pins;
 
+/* Of an index of this size. Needs no lock. */
+static inline uint64_t hx_most_pinned_blocks(uint64_t max_blocks)
+{
+    return max_blocks / 4 * 3;
+}
+
 /* The most that pins may take of a tier: three quarters of the disk's room for segments, and half of a memory tier. */
 uint64_t hx_pins_limit(const hx_index *index, hx_tier tier);
 /* HX_NO_SPACE, naming the budget to raise, unless the chain's blocks could be pinned in that tier. */
@@ -33,5 +39,7 @@ hx_status hx_pins_reserve(const hx_chain *chain, hx_tier tier, hx_pins *pins_out
 void hx_pins_release(hx_index *index, hx_pins *pins);
 /* A bit for each tier that must keep this key. */
 uint8_t hx_pinned_tiers(const hx_index *index, const hx_key *key);
+/* How many contexts keep it. */
+uint32_t hx_pin_holders(const hx_index *index, const hx_key *key);
 
 #endif

@@ -33,7 +33,7 @@ typedef struct note {
 struct hx_recent_keys {
     pthread_mutex_t mutex; /* not the store's, so that long chains hold up no other work */
     uint32_t now_ms;       /* as of the locking */
-    bool has_pulled;
+    atomic_bool has_pulled;
     note notes[NOTES];
 };
 
@@ -241,6 +241,34 @@ void hx_chain_count_resume(const hx_chain *chain, const hx_match *match)
         count_blocks(chain, match);
 }
 
+/* Blocks that were pulled from a pool for this request are no hits here. The notes' mutex may be held for a whole
+ * chain, so it is not waited for under the store's lock. */
+static void discount_pulled(const hx_chain *chain, hx_match *match)
+{
+    enum { WINDOW = 1024 };
+    hx_lock *lock = chain->index->lock;
+    for (size_t first = 0; first < match->blocks; first += WINDOW) {
+        bool pulled[WINDOW];
+        size_t count = HX_MIN(match->blocks - first, WINDOW);
+        hx_lock_release(lock);
+        hx_recent_keys *recent = lock_notes(chain);
+        for (size_t i = 0; i < count; i++) {
+            note *found = find_note(chain, first + i + 1, false);
+            pulled[i] = found && found->pulled;
+            if (pulled[i])
+                found->pulled = false;
+        }
+        pthread_mutex_unlock(&recent->mutex);
+        hx_lock_acquire(lock);
+        for (size_t i = 0; i < count; i++) {
+            hx_tier tier = pulled[i] ? hx_chain_block_tier(chain, first + i) : HX_TIERS;
+            if (tier < HX_TIERS && match->blocks_at[tier])
+                match->blocks_at[tier]--;
+            hx_lock_yield(lock);
+        }
+    }
+}
+
 void hx_count_sequence(const hx_chain *chain)
 {
     if (chain->was_counted)
@@ -248,15 +276,8 @@ void hx_count_sequence(const hx_chain *chain)
     ((hx_chain *)chain)->was_counted = true;
     hx_match match = hx_chain_match(chain);
     add_misses(chain, hx_chain_blocks(chain) - match.blocks);
-    hx_recent_keys *recent = lock_notes(chain);
-    for (size_t end = 1; recent->has_pulled && end <= match.blocks; end++) {
-        note *found = find_note(chain, end, false);
-        if (found && found->pulled) {
-            found->pulled = false;
-            match.blocks_at[hx_block_tier(hx_chain_block(chain, end - 1))]--;
-        }
-    }
-    pthread_mutex_unlock(&recent->mutex);
+    if (chain->index->recent_keys->has_pulled)
+        discount_pulled(chain, &match);
     count_blocks(chain, &match);
 }
 
@@ -278,8 +299,9 @@ void hx_note_put(const hx_chain *chain, size_t first_block, size_t end_block)
 void hx_note_pulled(const hx_chain *chain, hx_range blocks)
 {
     hx_recent_keys *recent = lock_notes(chain);
+    recent->has_pulled = true;
     for (size_t end = blocks.first + 1; end <= blocks.first + blocks.count; end++)
-        note_of(chain, end)->pulled = recent->has_pulled = true;
+        note_of(chain, end)->pulled = true;
     pthread_mutex_unlock(&recent->mutex);
 }
 

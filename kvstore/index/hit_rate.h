@@ -25,7 +25,7 @@ typedef struct hx_recent_keys hx_recent_keys;
 /* NULL when out of memory. The caller frees it. */
 hx_recent_keys *hx_recent_keys_create(void);
 
-/* With the store's lock: counts the chain as an engine's request, unless it has been. */
+/* With the store's lock, which it may let go of: counts the chain as an engine's request, unless it has been. */
 void hx_count_sequence(const hx_chain *chain);
 /* With the store's lock or without. No `layers` is all. */
 void hx_count_read(const hx_chain *chain, hx_range layers, const hx_match *match);

@@ -2,6 +2,7 @@
 
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/index/hit_rate.h"
 #include "kvstore/index/private.h"
 #include "kvstore/index/request_tracker.h"
@@ -66,6 +67,7 @@ static hx_status start(hx_index *index)
         for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
             hx_policy_init(&index->policies[tenant][tier], index->options->lru ? HX_POLICY_LRU : HX_POLICY_LEARNED,
                            index->history);
+    HX_TRY(hx_key_table_init(&index->pins, sizeof(hx_pin), index->options->max_blocks));
     return hx_block_table_init(index);
 }
 
@@ -101,6 +103,7 @@ void hx_index_close(hx_index *index)
     if (index->table.buckets)
         hx_index_delete_namespace(index, NULL);
     hx_block_table_destroy(index);
+    hx_key_table_destroy(&index->pins);
     for (size_t tier = 0; tier < HX_COUNT(index->copies); tier++)
         hx_slab_destroy(&index->copies[tier]);
     hx_tracker_destroy(index);

@@ -1,6 +1,7 @@
 #include "kvstore/index/lookup.h"
 
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/private.h"
 
 hx_block *hx_chain_block(const hx_chain *chain, size_t depth)
 {
@@ -20,6 +21,7 @@ hx_match hx_chain_match(const hx_chain *chain)
 {
     hx_match match = {0};
     for (; match.blocks < hx_chain_blocks(chain); match.blocks++) {
+        hx_lock_yield(chain->index->lock);
         hx_tier tier = hx_chain_block_tier(chain, match.blocks);
         if (tier == HX_TIERS)
             break;

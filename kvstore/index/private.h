@@ -4,6 +4,7 @@
 
 #include "kvstore/index/block.h"
 #include "kvstore/index/index.h"
+#include "kvstore/index/key_table.h"
 #include "kvstore/index/slab.h"
 #include "kvstore/policy/history.h"
 #include "kvstore/policy/policy.h"
@@ -45,8 +46,9 @@ struct hx_index {
     struct hx_tracked_request *requests[TRACKED_REQUESTS]; /* the latest, by tick */
     struct hx_recent_keys *recent_keys;                    /* with a lock of its own */
 
-    void *pins; /* a tsearch tree of hx_pin */
-    size_t pin_count;
+    hx_key_table pins; /* of hx_pin */
+    bool reserving;    /* pins, which one caller does at a time, so that together they keep the limits */
+    hx_wait_queue next_reservers;
 
     hx_link partials;      /* blocks that slices are still filling */
     void *partials_by_key; /* the same, in a tsearch tree */

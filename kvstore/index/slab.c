@@ -1,19 +1,11 @@
 #include "kvstore/index/slab.h"
 
-#include "base/arith.h"
-#include "gpu/device/pages.h"
+#include "kvstore/index/lazy_array.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#define CHUNK_BYTES (4 * HX_MIB)
-
-/* AddressSanitizer sees misuse and leaks only in what malloc gave. */
-#ifdef __SANITIZE_ADDRESS__
-enum { USE_MALLOC = 1 };
-#else
-enum { USE_MALLOC = 0 };
-#endif
+#define CHUNK_BYTES (64 * HX_MIB)
 
 static void push(void **list, void *item)
 {
@@ -30,13 +22,13 @@ static void *pop(void **list)
 
 void *hx_slab_take(hx_slab *slab)
 {
-    if (USE_MALLOC)
+    if (HX_SLAB_USES_MALLOC)
         return calloc(1, slab->item_bytes);
     if (slab->spare)
         return memset(pop(&slab->spare), 0, slab->item_bytes);
     if (slab->unused_bytes < slab->item_bytes) {
         void *chunk;
-        if (hx_pages_map(CHUNK_BYTES, &chunk) != HX_OK)
+        if (hx_lazy_array_map(CHUNK_BYTES, &chunk) != HX_OK)
             return NULL;
         push(&slab->chunks, chunk);
         slab->unused_bytes = CHUNK_BYTES - sizeof(void *);
@@ -48,7 +40,7 @@ void *hx_slab_take(hx_slab *slab)
 
 void hx_slab_give_back(hx_slab *slab, void *item)
 {
-    if (USE_MALLOC)
+    if (HX_SLAB_USES_MALLOC)
         free(item);
     else
         push(&slab->spare, item);
@@ -57,5 +49,5 @@ void hx_slab_give_back(hx_slab *slab, void *item)
 void hx_slab_destroy(hx_slab *slab)
 {
     while (slab->chunks)
-        hx_pages_unmap(pop(&slab->chunks), CHUNK_BYTES);
+        hx_lazy_array_unmap(pop(&slab->chunks), CHUNK_BYTES);
 }

@@ -1,9 +1,16 @@
-/* Items of one size, for the structs that there are millions of: no header on each, and on large pages. Its memory goes
+/* Items of one size, for the structs that there are millions of: no header on each. Its memory goes
  * back to the system only when it is destroyed. Not thread-safe. */
 #ifndef HX_KVSTORE_INDEX_SLAB_H
 #define HX_KVSTORE_INDEX_SLAB_H
 
 #include <stddef.h>
+
+/* AddressSanitizer sees misuse and leaks only in what malloc gave. */
+#ifdef __SANITIZE_ADDRESS__
+enum { HX_SLAB_USES_MALLOC = 1 };
+#else
+enum { HX_SLAB_USES_MALLOC = 0 };
+#endif
 
 /* Set `item_bytes`, a multiple of 8, and zero the rest. */
 typedef struct hx_slab {
@@ -16,7 +23,7 @@ typedef struct hx_slab {
 /* Zeroed, or NULL when out of memory. */
 void *hx_slab_take(hx_slab *slab);
 void hx_slab_give_back(hx_slab *slab, void *item);
-/* After every item has come back. */
+/* If HX_SLAB_USES_MALLOC, after every item has come back. */
 void hx_slab_destroy(hx_slab *slab);
 
 #endif

@@ -109,6 +109,7 @@ bool hx_chain_is_durable(const hx_chain *chain, bool trusted)
     hx_lock_acquire(transfers->lock);
     for (const hx_chain *group = chain; group; group = group->next_group) {
         for (size_t depth = hx_chain_first_needed(group); durable && depth < hx_chain_blocks(group); depth++) {
+            hx_lock_yield(transfers->lock);
             const hx_block *block = hx_chain_block(group, depth);
             durable = block && hx_block_segment(block) && !hx_block_is_offline(transfers->index, block) &&
                       (hx_block_is_durable(transfers, block) || (trusted && hx_block_is_unverified(block)));
