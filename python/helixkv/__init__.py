@@ -15,8 +15,9 @@ from ._errors import (
     NotFoundError,
     UnavailableError,
 )
+from ._layout import Fetched, GroupLayout, GroupView, Layout
 from ._model import model_spec
-from ._types import Chain, Context, Fetched, Match, Namespace, Part, Spec, Stored, Tls
+from ._types import Chain, Context, Group, GroupPart, Match, Namespace, Part, Spec, Stored, Tls
 
 # Stubs that a program generates from the schema are `helixkv.v1`, and must still be found.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -32,7 +33,12 @@ __all__ = [
     "Error",
     "ExistsError",
     "Fetched",
+    "Group",
+    "GroupLayout",
+    "GroupPart",
+    "GroupView",
     "InvalidError",
+    "Layout",
     "Match",
     "Namespace",
     "NoSpaceError",

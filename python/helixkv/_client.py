@@ -14,13 +14,19 @@ from numpy.typing import DTypeLike, NDArray
 from . import _wire as wire
 from ._channel import Channel
 from ._errors import Error, ExistsError, InvalidError
+from ._layout import Fetched
+from ._memory import bytes_of
 from ._model import namespace_name
 from ._shared import SharedMemory
-from ._transfer import Get, Put, bytes_of
-from ._types import Chain, Context, Fetched, File, Match, Memory, Namespace, Part, Spec, Stored, Tier, Tls
+from ._transfer import Get, Put
+from ._types import Chain, Context, File, Match, Memory, Namespace, Part, Spec, Stored, Tier, Tls
 from ._wire import Message, pb
 
 _OFFER_S = 1
+
+
+def _identity(spec: Spec) -> object:
+    return spec.layer_groups, spec.fingerprint, spec.opaque_block_bytes
 
 
 class Client:
@@ -77,13 +83,19 @@ class Client:
 
     def create_namespace(self, name: str, spec: Spec, *, timeout: float | None = None) -> Namespace:
         """Repeating it does no harm; `ExistsError` means that the name has another spec."""
-        response = self._ask("CreateNamespace", timeout, name=name, spec=wire.spec_message(spec))
+        try:
+            response = self._ask("CreateNamespace", timeout, name=name, spec=wire.spec_message(spec))
+        except InvalidError as error:
+            if spec.groups and str(error).startswith("the spec's dtype is 0"):  # it saw a spec with nothing in it
+                raise InvalidError("this server is too old for layer groups; upgrade it") from None
+            raise
         return wire.read_namespace(response.namespace)
 
     def find_namespace(self, model: File, spec: Spec, *, timeout: float | None = None) -> Namespace:
         """Any that has this spec, or else a new one that is named after the model's hub id or directory."""
+        wanted = _identity(spec)
         for known in self.list_namespaces(timeout=timeout):
-            if wire.spec_message(known.spec) == wire.spec_message(spec):
+            if _identity(known.spec) == wanted:
                 return known
         name = namespace_name(model)
         with contextlib.suppress(ExistsError):
@@ -101,7 +113,7 @@ class Client:
         self._ask("DeleteNamespace", timeout, name=name)
 
     def lookup(self, chain: Chain, *, before_put: bool = False, timeout: float | None = None) -> Match:
-        """The longest cached prefix. It promises nothing about a later get.
+        """The longest cached prefix, or with layer groups the last resume point. It promises nothing about a later get.
 
         With `before_put` it only asks where a put should start, and does not count in the server's hit rate.
         """
@@ -115,10 +127,13 @@ class Client:
     def get(
         self, chain: Chain, out: Memory = None, *, part: Part | None = None, timeout: float | None = None
     ) -> Fetched:
-        """The longest cached prefix; a miss has 0 tokens. `out` needs room for all that could match."""
+        """The longest cached prefix; a miss has 0 tokens. `out` needs room for all that could match.
+
+        That is `Layout.max_bytes`. With layer groups, it gives what each needs to resume at the match.
+        """
         deadline, target = self._deadline(timeout), None if out is None else bytes_of(out, writable=True)
         request = pb.GetRequest(chain=self._chain(chain, timeout), part=wire.part_message(part), checked=True)
-        return self._channel.retrying(Get(self._channel, self._shared, request, target, deadline).run)
+        return self._channel.retrying(Get(self._channel, self._shared, request, part or Part(), target, deadline).run)
 
     def put(
         self,
@@ -130,7 +145,10 @@ class Client:
         durable: bool = False,
         timeout: float | None = None,
     ) -> Stored:
-        """Stores whole blocks, back to back. Parts that lack layers or heads join if they have one `write_id`."""
+        """Stores whole blocks, back to back. Parts that lack layers or heads join if they have one `write_id`.
+
+        With layer groups, it stores the resume point at the chain's end, and `Layout` says what goes where in `data`.
+        """
         return self._put(chain, data, timeout, part=wire.part_message(part), write_id=write_id, durable=durable)
 
     def _put(self, chain: Chain, data: Memory, timeout: float | None, **fields: Any) -> Stored:

@@ -57,7 +57,11 @@ def describe(tensors: Tensors) -> Message:
 
 
 class DeviceBuffer(Registration):
-    """One thread transfers, and any may `reclaim`. The caller orders transfers against the GPU's other work."""
+    """One thread transfers, and any may `reclaim`. The caller orders transfers against the GPU's other work.
+
+    With layer groups the tensors are one group's layers. The part names that group alone, and there is an offset for
+    each of its `Layout` blocks. A get then matches the part's end or nothing, so look the chain up first.
+    """
 
     def __init__(self, client: Client, described: Message) -> None:
         super().__init__()

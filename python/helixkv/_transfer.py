@@ -10,32 +10,14 @@ from xxhash import xxh3_64_intdigest
 
 from ._channel import Channel
 from ._errors import DamagedError, Error, InvalidError
+from ._layout import Fetched
 from ._shared import Buffer, SharedMemory, address_of
-from ._types import Bytes, Fetched, Memory, Stored
+from ._types import Bytes, Part, Stored
 from ._wire import Message, pb, read_spec
 
 _MESSAGE_BYTES = 1 << 20
 _RING_PIECES = 4
-
-
-def bytes_of(memory: Memory, writable: bool) -> Bytes:
-    """A flat view. Only what is to be read may be copied to get one."""
-    if hasattr(memory, "data_ptr"):
-        import torch
-
-        if writable and not (memory.is_cpu and memory.is_contiguous()):
-            raise InvalidError("out must be contiguous and in host memory; get into Client.empty, and copy from there")
-        memory = memory.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    elif not isinstance(memory, np.ndarray):
-        try:
-            memory = np.asarray(memoryview(memory))
-        except TypeError:
-            raise InvalidError(f"a {type(memory).__name__} holds no bytes; give an array, a tensor or bytes") from None
-    if memory.dtype.hasobject or memory.dtype.byteorder == ">":
-        raise InvalidError(f"an array of {memory.dtype} holds no little-endian values; convert it")
-    if writable and not (memory.flags.c_contiguous and memory.flags.writeable):
-        raise InvalidError("out must be contiguous and writable")
-    return np.ascontiguousarray(memory).reshape(-1).view(np.uint8)
+_LOST_TRIES = 8  # docs/guides/clients.md states this
 
 
 @contextlib.contextmanager
@@ -65,33 +47,52 @@ class Get:
     channel: Channel
     shared: SharedMemory
     request: Message
+    part: Part
     out: Bytes | None
     deadline: float
+    _target: Bytes | None = None  # `out`, or else memory of this call's size
+    _size = 0  # if all that the server announced comes
     _start: Message = None
     _end: Message = None
 
     def run(self) -> Fetched:
+        """With layer groups, a get that loses a block starts again, and finds an earlier resume point."""
+        for _ in range(_LOST_TRIES):
+            local = self._call()
+            if self._end is None or not self._end.lost:
+                break
+        if self._end is None or self._target is None:
+            raise Error("the server ended a get without its result")
+        start, tokens = self._start, self._end.matched_tokens
+        size = self._size if start.groups else tokens // start.spec.block_tokens * start.layers * start.row_bytes
+        data = self._target[: size if tokens else 0]
+        return Fetched(tokens=tokens, data=data, spec=read_spec(start.spec), local=local, part=self.part)
+
+    def _call(self) -> bool:
+        """Whether the bytes went through shared memory."""
         self.request.ClearField("region")
-        self._end = None
+        self._target, self._end = self.out, None
         buffer = self.shared.owner_of(self.out) if self.out is not None and self.out.size else None
         if buffer is not None and self.shared.offer(buffer, self.deadline):
             self._directly(buffer)
-            return self._result(True)
+            return True
         with self.shared.ring(self.deadline) as ring:
             if ring is None:
                 self._in_messages()
             else:
                 self._through(ring)
-        return self._result(ring is not None)
+        return ring is not None
 
     def _note(self, response: Message) -> None:
         if response.HasField("start"):
             self._start = start = response.start
-            size = start.blocks * start.layers * start.row_bytes
-            if self.out is None:
-                self.out = np.empty(size, np.uint8)
-            if self.out.size < size:
-                raise InvalidError(f"these blocks need {size} bytes, but out has {self.out.size}")
+            if self.part.groups and not start.groups:  # a server from before groups ignores them
+                raise InvalidError("the part names groups, but the namespace has none")
+            self._size = sum(each.blocks * each.layers * each.row_bytes for each in start.groups or [start])
+            if self._target is None:
+                self._target = np.empty(self._size, np.uint8)
+            if self._target.size < self._size:
+                raise InvalidError(f"these blocks need {self._size} bytes, but out has {self._target.size}")
         if response.HasField("end"):
             self._end = response.end
 
@@ -110,9 +111,9 @@ class Get:
             with _dialogue(self.channel, "GetLocal", self.request, self.deadline) as (responses, requests):
                 for response in responses:
                     self._note(response)
-                    assert self.out is not None
+                    assert self._target is not None
                     for stretch, memory in _stretches(ring, moved, response.moved_bytes):
-                        self.out[stretch] = memory
+                        self._target[stretch] = memory
                     if self._end is not None:
                         requests.put(None)
                     elif response.moved_bytes > moved:
@@ -124,19 +125,12 @@ class Get:
         with self.channel.stream("Get", self.request, self.deadline) as responses:
             for response in responses:
                 self._note(response)
-                assert self.out is not None
+                assert self._target is not None
                 data = np.frombuffer(response.data, np.uint8)
                 if (data.size or response.checksum) and xxh3_64_intdigest(data.data) != response.checksum:
                     raise DamagedError("the network damaged the blocks: they do not match their checksum")
-                self.out[moved : moved + data.size] = data
+                self._target[moved : moved + data.size] = data
                 moved += data.size
-
-    def _result(self, local: bool) -> Fetched:
-        if self._end is None or self.out is None:
-            raise Error("the server ended a get without its result")
-        start, tokens = self._start, self._end.matched_tokens
-        size = tokens // start.spec.block_tokens * start.layers * start.row_bytes
-        return Fetched(tokens=tokens, data=self.out[:size], spec=read_spec(start.spec), local=local)
 
 
 @dataclass

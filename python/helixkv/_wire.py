@@ -1,6 +1,7 @@
 """The schema's messages, and their translation to and from the package's types."""
 
 import dataclasses
+import functools
 from importlib import resources
 from types import SimpleNamespace
 from typing import Any, get_args
@@ -11,10 +12,12 @@ from google.protobuf.message import DecodeError
 from xxhash import xxh3_64_intdigest
 
 from ._errors import DamagedError, InvalidError
-from ._types import Chain, Context, Dtype, Match, Namespace, Part, Spec, Tier
+from ._types import Chain, Context, Dtype, Group, GroupDtype, GroupKind, Match, Namespace, Part, Spec, Tier
 
 Message = Any
 _DTYPES: tuple[Dtype | None, ...] = (None, *get_args(Dtype))
+_GROUP_DTYPES: tuple[GroupDtype | None, ...] = (None, *get_args(GroupDtype))
+_KINDS: tuple[GroupKind | None, ...] = (None, *get_args(GroupKind))
 _TIERS: tuple[Tier | None, ...] = (None, *get_args(Tier))
 
 
@@ -65,7 +68,20 @@ def ttl_ms(ttl: float) -> int:
     return int(-(-ttl * 1000 // 1))
 
 
+def _group_message(group: Group) -> Message:
+    return pb.Group(**vars(group) | {"kind": _KINDS.index(group.kind), "dtype": _GROUP_DTYPES.index(group.dtype)})
+
+
+def _read_group(message: Message) -> Group:
+    if not (0 < message.kind < len(_KINDS) and 0 < message.dtype < len(_GROUP_DTYPES)):
+        raise InvalidError("a namespace has a kind of layer group that this release lacks; upgrade the helixkv package")
+    fields = {field.name: getattr(message, field.name) for field in dataclasses.fields(Group)}
+    return Group(**fields | {"kind": _KINDS[message.kind], "dtype": _GROUP_DTYPES[message.dtype]})
+
+
 def spec_message(spec: Spec) -> Message:
+    if spec.groups:
+        return pb.NamespaceSpec(groups=map(_group_message, spec.layer_groups), fingerprint=spec.fingerprint)
     fields = dataclasses.asdict(spec) | {"dtype": _number_of("dtype", spec.dtype, _DTYPES)}
     if spec.opaque_block_bytes and (spec.layers, spec.kv_heads, spec.block_tokens) == (1, 1, 1):  # as it reads back
         fields |= {"layers": 0, "kv_heads": 0, "block_tokens": 0}
@@ -73,8 +89,16 @@ def spec_message(spec: Spec) -> Message:
 
 
 def read_spec(message: Message) -> Spec:
+    return _unpack_spec(message.SerializeToString())
+
+
+@functools.lru_cache(64)
+def _unpack_spec(packed: bytes) -> Spec:
+    """Every get describes its namespace again."""
+    message = pb.NamespaceSpec.FromString(packed)
     fields = {field.name: getattr(message, field.name) for field in dataclasses.fields(Spec)}
     fields["dtype"] = _DTYPES[message.dtype] if message.dtype < len(_DTYPES) else None
+    fields["groups"] = map(_read_group, message.groups)
     return Spec(**fields)
 
 
@@ -114,12 +138,12 @@ def read_chain(message: Message) -> Chain:
 
 
 def part_message(part: Part | None) -> Message:
-    return pb.Part(**vars(part or Part()))
+    return pb.Part(**vars(part) | {"groups": [vars(each) for each in part.group_parts]}) if part else pb.Part()
 
 
 def read_match(message: Message) -> Match:
     tiers = {name: getattr(message, name) for name in ("device_tokens", "dram_tokens", "disk_tokens", "pool_tokens")}
-    return Match(tokens=message.matched_tokens, **tiers)
+    return Match(tokens=message.matched_tokens, full_tokens=message.full_tokens, **tiers)
 
 
 def read_context(message: Message) -> Context:
