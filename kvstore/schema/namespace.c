@@ -84,11 +84,12 @@ void hx_namespace_release(hx_namespace *space)
 }
 
 /* NULL when out of memory. */
-static hx_namespace *create_groups(const hx_names *names, const hx_namespace_spec *spec)
+static hx_namespace *create_groups(const hx_names *names, const hx_namespace_spec *spec, bool holds_shards)
 {
     hx_namespace *groups = malloc(hx_spec_group_count(spec) * sizeof *groups);
     for (uint32_t i = 0; groups && i < hx_spec_group_count(spec); i++) {
         groups[i] = (hx_namespace){.spec = *spec, .tenant = hx_tenant_find(names->tenants, spec->tenant)};
+        groups[i].holds_shards = holds_shards;
         hx_spec_select_group(&groups[i].spec, i);
         groups[i].digest = hx_spec_digest(&groups[i].spec);
         hx_list_init(&groups[i].observers);
@@ -122,7 +123,7 @@ hx_status hx_names_add(hx_names *names, const char *name, const hx_namespace_spe
         return HX_FAIL(HX_NO_SPACE, "the store has its limit of %d namespaces; delete one", HX_MAX_NAMESPACES);
     hx_name *entry = calloc(1, sizeof *entry);
     if (entry && !space)
-        space = create_groups(names, spec);
+        space = create_groups(names, spec, *name == SHARDS_MARK);
     if (!entry || !space) {
         free(entry);
         return HX_OUT_OF_MEMORY();

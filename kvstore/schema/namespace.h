@@ -17,7 +17,8 @@ typedef struct hx_namespace {
     uint64_t blocks;
     uint64_t pinned_blocks; /* by named contexts, whether they have arrived or not */
     uint32_t names;
-    size_t holders; /* names, chains, copies and segments; counted in the first group */
+    bool holds_shards; /* of a pool, so the rest of a resume point may be on other members */
+    size_t holders;    /* names, chains, copies and segments; counted in the first group */
 } hx_namespace;
 
 static inline hx_namespace *hx_namespace_group(const hx_namespace *space, uint32_t number)
