@@ -33,10 +33,10 @@ static hx_status select_group(const hx_namespace_spec *spec, const Helixkv__V1__
 static hx_status select_groups(const hx_namespace_spec *spec, const Helixkv__V1__Part *given, hx_selection *selection)
 {
     bool sliced = given->first_layer || given->layers || given->first_head || given->heads;
-    if (given->n_groups && !hx_spec_has_groups(spec))
-        return HX_FAIL(HX_INVALID, "the part names groups, but the namespace has none");
+    if (given->n_groups && !hx_spec_has_groups(spec) && given->groups[0]->first_token)
+        return HX_FAIL(HX_INVALID, "the namespace has one geometry; set the part's first_block, and no first_token");
     if (sliced && (given->n_groups || hx_spec_group_count(spec) > 1))
-        return HX_FAIL(HX_INVALID, "the namespace has layer groups; choose layers and heads in the part's groups");
+        return HX_FAIL(HX_INVALID, "with layer groups, choose layers and heads only in the part's groups");
     Helixkv__V1__GroupPart each = HELIXKV__V1__GROUP_PART__INIT;
     each.first_layer = given->first_layer;
     each.layers = given->layers;

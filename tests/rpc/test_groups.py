@@ -195,6 +195,8 @@ def test_one_full_group_is_the_same_namespace_as_its_geometry(helixkv):
     assert client.call("CreateNamespace", name="grouped", spec=grouped).namespace.spec == plain
     client.save(model, TOKENS)
     assert client.get(TOKENS) == (480, model.data(TOKENS))
+    layer = client.call("Get", chain=client.chain(TOKENS[:16]), part=pb.Part(groups=[pb.GroupPart(first_layer=3)]))
+    assert b"".join(response.data for response in layer) == model.row(TOKENS, 0, 0, 3)
     assert (helixkv.data_dir / "FORMAT").read_text() == "helixkv-data 1\n"
 
     described = client.create_groups(Model(MIXED, "mixed"))
