@@ -54,7 +54,7 @@ endif()
 find_package(PkgConfig REQUIRED)
 
 # In order of dependence: a folder links only to those before it.
-foreach(folder base gpu tiers kvstore engine proto rpc cluster client plan server cli bench deploy)
+foreach(folder base gpu tiers kvstore engine proto rpc cluster client plan server embedded cli bench deploy)
   add_subdirectory(${folder})
 endforeach()
 

@@ -260,6 +260,15 @@ void hx_rings_free(hx_client *client)
 
 /* ---- Shared regions */
 
+void hx_shared_region_lend(hx_caller_memory memory, uint64_t size, hx_shared_region *shared_out)
+{
+    *shared_out = (hx_shared_region){.is_shared = true, .lent = memory, .region = HELIXKV__V1__REGION__INIT};
+    const hx_caller_memory *address = &shared_out->lent;
+    memcpy(shared_out->handle, &address, sizeof(void *));
+    shared_out->region.handle = (ProtobufCBinaryData){sizeof shared_out->handle, shared_out->handle};
+    shared_out->region.size = size;
+}
+
 hx_status hx_shared_region_begin(const hx_client_task *task, const hx_client_transfer *transfer,
                                  hx_shared_region *shared_out)
 {
@@ -268,11 +277,18 @@ hx_status hx_shared_region_begin(const hx_client_task *task, const hx_client_tra
     hx_client_buffer *buffer = ring ? take_ring(task->client) : transfer->buffer;
     if (!buffer)
         return HX_OK;
+    if (task->client->embedded) {
+        hx_shared_region_lend((hx_caller_memory){.bytes = buffer->bytes + transfer->offset}, transfer->size,
+                              shared_out);
+        shared_out->buffer = buffer;
+        return HX_OK;
+    }
     pthread_mutex_lock(&buffer->mutex);
     hx_status status = await_confirmations(buffer, hx_client_task_deadline_in(task, CONFIRM_MS));
     if (status == HX_OK)
         status = offer(task, buffer);
     if (status == HX_OK && buffer->socket >= 0) {
+        shared_out->is_shared = true;
         shared_out->buffer = buffer;
         memcpy(shared_out->handle, buffer->handle, sizeof buffer->handle);
         shared_out->region.handle = (ProtobufCBinaryData){sizeof shared_out->handle, shared_out->handle};

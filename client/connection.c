@@ -6,38 +6,74 @@
 #include "client/buffer.h"
 #include "client/owners.h"
 #include "client/sized_struct.h"
+#include "client/store_module.h"
 
 #include <stdlib.h>
 
 enum { DEFAULT_TIMEOUT_MS = 60 * 1000 };
 
-hx_status hx_client_connect(const char *address, const hx_client_options *options, hx_client **client_out)
+static hx_status create(const hx_client_options *options, hx_client **client_out)
 {
     hx_client_options chosen = {0};
     if (options)
         HX_TRY(hx_sized_struct_read(options, &chosen, sizeof chosen));
     chosen.timeout_ms = chosen.timeout_ms ? chosen.timeout_ms : DEFAULT_TIMEOUT_MS;
-    hx_address server;
-    HX_TRY(hx_address_parse(address ? address : "", &server));
     hx_client *client = malloc(sizeof *client);
     if (!client)
         return HX_OUT_OF_MEMORY();
-    *client = (hx_client){.server = {.address = server, .stall_ms = chosen.timeout_ms},
-                          .options = chosen,
-                          .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *client = (hx_client){.server.stall_ms = chosen.timeout_ms, .options = chosen, .mutex = PTHREAD_MUTEX_INITIALIZER};
     hx_list_init(&client->owners);
     hx_list_init(&client->idle_rings);
     hx_op_queue_init(&client->ops);
-    hx_credential_sources sources = {chosen.token, chosen.tls_cert_file, chosen.tls_key_file, chosen.tls_ca_file,
-                                     chosen.tls};
-    hx_status status = hx_credentials_load(&sources, &client->credentials);
-    if (status == HX_OK)
-        status = hx_channel_open(&server, &client->credentials, chosen.timeout_ms, &client->server.channels[0]);
+    *client_out = client;
+    return HX_OK;
+}
+
+static hx_status keep_if_open(hx_client *client, hx_status status, hx_client **client_out)
+{
     if (status == HX_OK)
         *client_out = client;
     else
         hx_client_close(client);
     return status;
+}
+
+static hx_status open_channel(hx_client *client, const char *address)
+{
+    const hx_client_options *chosen = &client->options;
+    hx_credential_sources sources = {chosen->token, chosen->tls_cert_file, chosen->tls_key_file, chosen->tls_ca_file,
+                                     chosen->tls};
+    hx_endpoint *server = &client->server;
+    HX_TRY(hx_address_parse(address ? address : "", &server->address));
+    HX_TRY(hx_credentials_load(&sources, &client->credentials));
+    return hx_channel_open(&server->address, &client->credentials, server->stall_ms, &server->channels[0]);
+}
+
+hx_status hx_client_connect(const char *address, const hx_client_options *options, hx_client **client_out)
+{
+    hx_client *client;
+    HX_TRY(create(options, &client));
+    return keep_if_open(client, open_channel(client, address), client_out);
+}
+
+static hx_status adopt_error(const hx_client *client, hx_status status)
+{
+    return status == HX_OK ? HX_OK : HX_FAIL(status, "%s", client->module->last_error());
+}
+
+static hx_status open_store(hx_client *client, const char *const *settings)
+{
+    client->options.grpc_only = true;  /* there is no server to share memory with, */
+    client->options.relay_only = true; /* and no pool */
+    HX_TRY(hx_store_module_load(&client->module));
+    return adopt_error(client, client->module->open(settings, &client->embedded));
+}
+
+hx_status hx_client_embed(const char *const *settings, const hx_client_options *options, hx_client **client_out)
+{
+    hx_client *client;
+    HX_TRY(create(options, &client));
+    return keep_if_open(client, open_store(client, settings), client_out);
 }
 
 void hx_endpoint_disconnect(hx_endpoint *peer)
@@ -52,6 +88,8 @@ void hx_client_close(hx_client *client)
     if (!client)
         return;
     hx_op_queue_stop(&client->ops);
+    if (client->embedded)
+        client->module->close(client->embedded);
     hx_rings_free(client);
     hx_owners_free(client);
     hx_endpoint_disconnect(&client->server);
@@ -86,13 +124,26 @@ static hx_status find_channel(const hx_client_task *task, hx_channel **channel_o
     return status;
 }
 
+static hx_status start_call(const hx_client_task *task, const char *method, hx_call **call_out)
+{
+    const hx_client *client = task->client;
+    if (!client->embedded) {
+        hx_channel *channel;
+        HX_TRY(find_channel(task, &channel));
+        return hx_call_start(channel, method, task->deadline_ns, task->canceller, call_out);
+    }
+    HX_TRY(adopt_error(client, client->module->start_call(client->embedded, method, task->deadline_ns,
+                                                          client->server.stall_ms, call_out)));
+    if (task->canceller)
+        hx_canceller_add(task->canceller, *call_out);
+    return HX_OK;
+}
+
 hx_status hx_client_task_begin(const hx_client_task *task, const char *method, const ProtobufCMessage *request,
                                bool only_request, hx_call **call_out)
 {
-    hx_channel *channel;
     hx_call *call;
-    HX_TRY(find_channel(task, &channel));
-    HX_TRY(hx_call_start(channel, method, task->deadline_ns, task->canceller, &call));
+    HX_TRY(start_call(task, method, &call));
     hx_status status = only_request ? hx_message_send_last(call, request) : hx_message_send(call, request);
     if (status == HX_OK)
         *call_out = call;

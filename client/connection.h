@@ -28,6 +28,8 @@ typedef struct hx_endpoint {
 void hx_endpoint_disconnect(hx_endpoint *peer);
 
 struct hx_client {
+    struct hx_embedded_store *embedded; /* or else `server` */
+    const struct hx_store_module *module;
     hx_endpoint server;
     hx_client_options options; /* its texts were the caller's; use `credentials` */
     hx_credentials credentials;

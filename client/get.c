@@ -100,7 +100,7 @@ static hx_status attempt(resumable_get *in, hx_shared_region *shared)
     }
     Helixkv__V1__GetRequest request = HELIXKV__V1__GET_REQUEST__INIT;
     request.chain = &chain;
-    request.checked = true;
+    request.checked = !task.client->embedded;
     request.part = &part;
     request.by_layer = job->transfer.by_layer;
     request.region = shared->buffer ? &shared->region : NULL;

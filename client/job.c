@@ -66,9 +66,14 @@ hx_status hx_client_job_read(hx_client *client, hx_client_verb verb, const hx_cl
 
 hx_status hx_client_job_run(const hx_client_job *job, hx_client_result *result_out)
 {
+    bool embedded = job->task.client->embedded;
     if (job->verb == HX_OP_GET)
-        return hx_client_job_parallel_get(job, result_out);
-    return job->verb == HX_OP_PUT ? hx_client_job_put(job, result_out) : hx_client_job_match(job, result_out);
+        HX_TRY(embedded ? hx_client_job_get(job, NULL, result_out) : hx_client_job_parallel_get(job, result_out));
+    else
+        HX_TRY(job->verb == HX_OP_PUT ? hx_client_job_put(job, result_out) : hx_client_job_match(job, result_out));
+    if (embedded)
+        result_out->path = HX_PATH_EMBEDDED;
+    return HX_OK;
 }
 
 Helixkv__V1__Part hx_client_job_part(const hx_client_job *job)

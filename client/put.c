@@ -12,12 +12,20 @@ typedef struct upload {
     bool accepted; /* the server has answered */
     uint64_t taken_bytes;
     hx_client_result result;
+    hx_error source_failure; /* when an embedded store read it */
 } upload;
 
 static hx_status read_source(const upload *out, uint64_t offset, void *bytes, size_t size)
 {
     hx_error_set("the source's read callback failed"); /* unless the callback has more to say */
     return out->job->source.read(out->job->source.user, offset, bytes, size);
+}
+
+static bool read_for_store(void *context, uint64_t offset, void *to, size_t size)
+{
+    upload *out = context;
+    hx_error_save(&out->source_failure, read_source(out, offset, to, size));
+    return out->source_failure.status == HX_OK;
 }
 
 /* Reads the server's next response. The last one holds the result. */
@@ -93,7 +101,7 @@ static hx_status fill_ring(upload *out, const hx_shared_region *ring)
 
 static hx_status send_and_finish(upload *out, const hx_shared_region *shared)
 {
-    if (!shared->buffer)
+    if (!shared->is_shared)
         HX_TRY(send_data(out));
     else if (shared->region.ring)
         HX_TRY(fill_ring(out, shared));
@@ -118,10 +126,10 @@ static hx_status attempt(upload *out, hx_shared_region *shared)
     context.pin = (Helixkv__V1__Tier)job->transfer.pin;
     context.ttl_ms = job->transfer.ttl_ms;
     request.context = context.name ? &context : NULL;
-    request.region = shared->buffer ? &shared->region : NULL;
-    out->result.path = shared->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
-    HX_TRY(hx_client_task_begin(&job->task, shared->buffer ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
-                                &request.base, shared->buffer && !shared->region.ring, &out->call));
+    request.region = shared->is_shared ? &shared->region : NULL;
+    out->result.path = shared->is_shared ? HX_PATH_LOCAL : HX_PATH_GRPC;
+    HX_TRY(hx_client_task_begin(&job->task, shared->is_shared ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
+                                &request.base, shared->is_shared && !shared->region.ring, &out->call));
     hx_status status = send_and_finish(out, shared);
     hx_call_free(out->call);
     return status;
@@ -140,11 +148,15 @@ hx_status hx_client_job_put(const hx_client_job *job, hx_client_result *result_o
     upload out = {.job = job, .total_bytes = job->transfer.buffer ? job->transfer.size : job->source.total_bytes};
     out.result.bytes = out.total_bytes;
     hx_shared_region shared = {0};
-    if (job->transfer.buffer || job->transfer.source)
+    if (job->transfer.source && job->task.client->embedded)
+        hx_shared_region_lend((hx_caller_memory){.read = read_for_store, .context = &out}, out.total_bytes, &shared);
+    else if (job->transfer.buffer || job->transfer.source)
         HX_TRY(hx_shared_region_begin(&job->task, &job->transfer, &shared));
     hx_status status = attempt(&out, &shared);
+    HX_TRY(hx_error_restore(&out.source_failure));
     /* The server that answered may not be the one that has the buffer. */
-    if (hx_shared_region_end(&shared, status) && shared.buffer && status == HX_UNAVAILABLE && !out.accepted)
+    if (hx_shared_region_end(&shared, status) && shared.buffer && status == HX_UNAVAILABLE && !out.accepted &&
+        !job->task.client->embedded)
         status = attempt(&out, &(hx_shared_region){0});
     for (int tries = 1; status == HX_CORRUPT && can_send_again(&out) && tries < HX_DAMAGE_TRIES; tries++)
         status = attempt(&out, &(hx_shared_region){0});

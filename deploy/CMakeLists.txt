@@ -1,5 +1,6 @@
 # Plain lib/, since that is where the program's run path finds the CUDA module.
 install(TARGETS helixkv hx_client_shared RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
+install(TARGETS helixkv_store LIBRARY DESTINATION lib)
 if(TARGET helixkv_cuda)
   install(TARGETS helixkv_cuda LIBRARY DESTINATION lib)
 endif()

@@ -1,4 +1,4 @@
-/* A client for a helixkv server. Link with -lhelixkv; docs/guides/clients.md has examples.
+/* A client for a helixkv server, or a store of its own. Link with -lhelixkv; docs/guides/clients.md has examples.
  *
  * Any number of threads may share a client. Only hx_client_start keeps pointers that it was given. After a failure,
  * hx_last_error() says why. A client does not survive fork().
@@ -39,7 +39,14 @@ typedef struct hx_client_options {
 /* `address` is HOST:PORT or unix:PATH, and `options` may be NULL. The connection is made by the first call and again
  * whenever it was lost, so the server may start later; while it is away, calls fail with HX_UNAVAILABLE. */
 HX_PUBLIC hx_status hx_client_connect(const char *address, const hx_client_options *options, hx_client **client_out);
-/* After all calls have returned, and all operations and buffers have been freed. Takes NULL. */
+/* Opens a store in this process, which no other can reach, and gives a client of it. `settings` are the store's flags
+ * of `helixkv serve`, and end with NULL: {"--dram=8GiB", "--data-dir", "/mnt/kv", NULL}. As there, variables and a
+ * --config file give those that are left out. Of `options`, which may be NULL, only the timeout and the deadline apply.
+ */
+HX_PUBLIC hx_status hx_client_embed(const char *const *settings, const hx_client_options *options,
+                                    hx_client **client_out);
+/* After all calls have returned, and all operations and buffers have been freed. An embedded store first writes what it
+ * has queued for the disk. Takes NULL. */
 HX_PUBLIC void hx_client_close(hx_client *client);
 
 /* ---- Namespaces. One is a kind of KV: a model and a geometry. */
@@ -228,8 +235,14 @@ typedef struct hx_client_transfer {
     uint64_t ttl_ms;    /* 0 is for ever */
 } hx_client_transfer;
 
-/* HX_PATH_DIRECT is gRPC, with some or all of the bytes straight from their owners in a pool. */
-typedef enum hx_client_path { HX_PATH_GRPC = 1, HX_PATH_LOCAL = 2, HX_PATH_DIRECT = 3 } hx_client_path;
+/* HX_PATH_DIRECT is gRPC, with some or all of the bytes straight from their owners in a pool. Every call on an
+ * embedded store is HX_PATH_EMBEDDED. */
+typedef enum hx_client_path {
+    HX_PATH_GRPC = 1,
+    HX_PATH_LOCAL = 2,
+    HX_PATH_DIRECT = 3,
+    HX_PATH_EMBEDDED = 4
+} hx_client_path;
 
 typedef struct hx_client_result {
     size_t struct_size;

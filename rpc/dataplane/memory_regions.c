@@ -1,7 +1,6 @@
 #include "rpc/dataplane/memory_regions.h"
 
 #include "base/clock.h"
-#include "base/copy.h"
 #include "base/file.h"
 #include "base/hex.h"
 #include "base/log.h"
@@ -10,23 +9,27 @@
 #include "base/wait_queue.h"
 #include "rpc/dataplane/device_buffer.h"
 #include "rpc/transport/local_socket.h"
+#include "rpc/transport/message.h"
 
 #include <endian.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <openssl/crypto.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
-/* docs/reference/protocols.md states these limits. */
-enum { MAX_REGISTRATIONS = 512, HANDSHAKE_MS = 10 * 1000 };
+/* docs/reference/protocols.md states these limits. Each registration takes a descriptor and a mapping. */
+enum { DESCRIPTOR_SHARE = 4, MIN_REGISTRATIONS = 512, MAX_REGISTRATIONS = 8192, HANDSHAKE_MS = 10 * 1000 };
 enum { STACK_BYTES = 4 << 20 /* the CUDA driver starts on it */, ACCEPT_PAUSE_US = 10 * 1000 };
 
 /* A buffer belongs to the tenant whose ticket came with it. Tenants share the limits equally. */
@@ -38,19 +41,19 @@ typedef struct tenant_usage {
 struct hx_memory_regions {
     char name[sizeof HX_LOCAL_SOCKET_PREFIX + (size_t)2 * HX_SECRET_BYTES];
     uint32_t tenant_count;
-    uint64_t max_count, max_bytes; /* of each tenant */
-    int socket;
-    pthread_t acceptor;
+    uint64_t max_bytes; /* of each tenant */
+    int socket, poller;
+    pthread_t watcher;
     atomic_bool stopping;
 
     pthread_mutex_t mutex; /* guards all below, and the registrations */
-    pthread_cond_t changed;
+    pthread_cond_t emptied;
     hx_link registrations;
     hx_counter count, mapped_bytes, device_count;
     tenant_usage tenants[]; /* a tenant each */
 };
 
-/* Each has a thread, so that mapping a large buffer delays nobody else's cancel. */
+/* Each has a thread while it begins and while it ends, so that mapping a large buffer delays nobody else's cancel. */
 typedef struct hx_registration {
     hx_link link;
     hx_memory_regions *table;
@@ -61,10 +64,18 @@ typedef struct hx_registration {
     hx_imported *device;      /* in place of `bytes` */
     hx_long_lock device_lock; /* held by the call that uses `device` */
     bool usable;
+    pthread_cond_t unused; /* once it is not usable, and its last region has been released */
     uint8_t handle[HX_SECRET_BYTES];
     uint64_t first_transfer; /* earlier ones may not start: a cancel can overtake its call */
     hx_link regions;
 } registration;
+
+static uint64_t most_registrations(void)
+{
+    struct rlimit descriptors = {0};
+    getrlimit(RLIMIT_NOFILE, &descriptors);
+    return HX_MIN(HX_MAX(descriptors.rlim_cur / DESCRIPTOR_SHARE, MIN_REGISTRATIONS), MAX_REGISTRATIONS);
+}
 
 static hx_status make_secret(uint8_t secret_out[HX_SECRET_BYTES])
 {
@@ -147,52 +158,16 @@ hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Hel
     return status;
 }
 
-hx_status hx_region_check(const hx_region *region)
+hx_status hx_region_of_caller(const Helixkv__V1__Region *named, hx_region **region_out)
 {
-    return region->cancelled ? HX_FAIL(HX_UNAVAILABLE, "the client took its buffer back") : HX_OK;
-}
-
-hx_status hx_region_check_parts(const hx_region *region, const hx_kv_parts *parts, bool by_layer)
-{
-    if (!region || !region->device)
-        return HX_OK;
-    if (parts->selected > 1)
-        return HX_FAIL(HX_INVALID, "a device buffer holds one layer group; name it in the part's groups");
-    const hx_kv_part *part = parts->groups;
-    while (!part->row_bytes)
-        part++;
-    uint32_t layers = hx_imported_layers(region->device);
-    uint64_t row_bytes = hx_imported_row_bytes(region->device);
-    if (by_layer)
-        return HX_FAIL(HX_INVALID, "a get into a device buffer cannot be by_layer");
-    if (layers != part->slice.layers.count || row_bytes != part->row_bytes ||
-        region->size != (uint64_t)part->blocks.count * part->block_bytes)
-        return HX_FAIL(HX_INVALID,
-                       "the part has %u blocks of %u layers of %zu bytes, but the device buffer's region has %" PRIu64
-                       " of %u of %" PRIu64,
-                       part->blocks.count, part->slice.layers.count, part->row_bytes, region->size / layers / row_bytes,
-                       layers, row_bytes);
-    return HX_OK;
-}
-
-hx_status hx_region_write(const hx_region *region, uint64_t offset, const void *bytes, size_t size)
-{
-    if (region->device)
-        return hx_imported_write(region->device, offset, bytes, size);
-    hx_copy_streaming(region->bytes + offset, bytes, size);
-    return HX_OK;
-}
-
-hx_status hx_region_flush(const hx_region *region)
-{
-    return region->device ? hx_imported_flush(region->device) : HX_OK;
-}
-
-hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size, const void **bytes_out)
-{
-    if (region->device)
-        return hx_imported_read(region->device, size, bytes_out);
-    *bytes_out = region->bytes + offset;
+    const hx_caller_memory *memory;
+    memcpy(&memory, named->handle.data, sizeof(void *));
+    hx_region *region = malloc(sizeof *region + (memory->bytes ? 0 : HX_CHUNK_BYTES));
+    if (!region)
+        return HX_OUT_OF_MEMORY();
+    *region = memory->bytes ? (hx_region){.bytes = memory->bytes + named->offset, .size = named->size}
+                            : (hx_region){.size = named->size, .source = memory, .scratch = (uint8_t *)(region + 1)};
+    *region_out = region;
     return HX_OK;
 }
 
@@ -215,28 +190,31 @@ static void cancel(registration *owner, uint64_t transfer, unsigned confirmation
 
 void hx_region_release(hx_region *region)
 {
-    if (!region)
+    if (!region || !region->owner) {
+        free(region);
         return;
+    }
     if (region->device)
         end_on_device(region);
     hx_memory_regions *table = region->owner->table;
     pthread_mutex_lock(&table->mutex);
     hx_list_remove(&region->link);
-    if (region->cancelled) {
+    if (region->cancelled)
         cancel(region->owner, region->transfer, region->confirmations);
-        pthread_cond_broadcast(&table->changed);
-    }
+    if (hx_list_empty(&region->owner->regions))
+        pthread_cond_signal(&region->owner->unused);
     pthread_mutex_unlock(&table->mutex);
     free(region);
 }
 
-/* ---- A registration's thread */
+/* ---- A registration's beginning and end */
 
 static hx_status reserve(registration *own, tenant_usage *tenant, uint64_t size)
 {
     hx_memory_regions *table = own->table;
+    uint64_t max_count = most_registrations() / table->tenant_count;
     pthread_mutex_lock(&table->mutex);
-    if (tenant->count < table->max_count && size <= table->max_bytes - tenant->mapped_bytes) {
+    if (tenant->count < max_count && size <= table->max_bytes - tenant->mapped_bytes) {
         own->tenant = tenant;
         own->size = size;
         tenant->count++;
@@ -247,7 +225,7 @@ static hx_status reserve(registration *own, tenant_usage *tenant, uint64_t size)
     if (!own->tenant)
         return HX_FAIL(
             HX_BUSY, "the registered buffers would be more than this host's %s or %" PRIu64 " for a tenant; free some",
-            hx_size_format(table->max_bytes).text, table->max_count);
+            hx_size_format(table->max_bytes).text, max_count);
     return HX_OK;
 }
 
@@ -326,35 +304,22 @@ static void send_refusal(int socket)
     hx_local_send(socket, packet, (size_t)size, -1);
 }
 
-/* Until the client closes the socket, or sends anything but a transfer's number. */
-static void serve_cancels(registration *own)
+/* Under the mutex. */
+static void revoke_regions(registration *own)
 {
-    hx_local_packet answer = {HX_LOCAL_ACCEPTED, {0}};
-    memcpy(answer.secret, own->handle, sizeof answer.secret);
-    pthread_mutex_lock(&own->table->mutex);
-    own->usable = hx_local_send(own->socket, &answer, sizeof answer, -1);
-    pthread_mutex_unlock(&own->table->mutex);
-    for (uint64_t packet; own->usable && hx_local_wait(own->socket, INT64_MAX) &&
-                          hx_local_receive(own->socket, &packet, sizeof packet, NULL) == sizeof packet;) {
-        uint64_t transfer = le64toh(packet);
-        pthread_mutex_lock(&own->table->mutex);
-        if (transfer >= own->first_transfer)
-            own->first_transfer = transfer + (transfer < UINT64_MAX);
-        cancel(own, transfer, 1);
-        pthread_mutex_unlock(&own->table->mutex);
-    }
-}
-
-/* The socket closes last, which tells the client that the server will not touch the buffer again. */
-static void unregister(registration *own)
-{
-    hx_memory_regions *table = own->table;
-    pthread_mutex_lock(&table->mutex);
     own->usable = false;
     HX_LIST_EACH (link, &own->regions)
         HX_CONTAINER(link, hx_region, link)->cancelled = true;
+}
+
+/* The socket closes last, which tells the client that the server will not touch the buffer again. */
+static void *unregister(void *argument)
+{
+    registration *own = argument;
+    hx_memory_regions *table = own->table;
+    pthread_mutex_lock(&table->mutex);
     while (!hx_list_empty(&own->regions))
-        pthread_cond_wait(&table->changed, &table->mutex);
+        pthread_cond_wait(&own->unused, &table->mutex);
     pthread_mutex_unlock(&table->mutex);
     if (own->bytes)
         munmap(own->bytes, own->size);
@@ -370,36 +335,84 @@ static void unregister(registration *own)
     table->count--;
     close(own->socket);
     free(own);
-    pthread_cond_broadcast(&table->changed);
+    if (!table->count)
+        pthread_cond_signal(&table->emptied);
     pthread_mutex_unlock(&table->mutex);
-}
-
-static void *run_registration(void *argument)
-{
-    registration *own = argument;
-    if (take_buffer(own) == HX_OK)
-        serve_cancels(own);
-    else
-        send_refusal(own->socket);
-    unregister(own);
     return NULL;
 }
 
-/* ---- The acceptor */
+static hx_status watch(const hx_memory_regions *table, int socket, registration *own)
+{
+    struct epoll_event readable = {.events = EPOLLIN, .data.ptr = own};
+    return epoll_ctl(table->poller, EPOLL_CTL_ADD, socket, &readable) == 0 ? HX_OK : hx_file_fail("watch", "a socket");
+}
+
+/* After success it is the watcher's. */
+static hx_status accept_buffer(registration *own)
+{
+    hx_memory_regions *table = own->table;
+    hx_local_packet answer = {HX_LOCAL_ACCEPTED, {0}};
+    memcpy(answer.secret, own->handle, sizeof answer.secret);
+    pthread_mutex_lock(&table->mutex);
+    hx_status status =
+        table->stopping ? HX_FAIL(HX_UNAVAILABLE, "the server is stopping") : watch(table, own->socket, own);
+    own->usable = status == HX_OK;
+    if (own->usable && !hx_local_send(own->socket, &answer, sizeof answer, -1))
+        shutdown(own->socket, SHUT_RD);
+    pthread_mutex_unlock(&table->mutex);
+    return status;
+}
+
+static void *run_handshake(void *argument)
+{
+    registration *own = argument;
+    if (take_buffer(own) == HX_OK && accept_buffer(own) == HX_OK)
+        return NULL;
+    send_refusal(own->socket);
+    return unregister(own);
+}
+
+/* ---- The watcher's thread */
+
+/* The client closes the socket to end the registration, and so does anything but a transfer's number. */
+static void serve_cancel(registration *own)
+{
+    hx_memory_regions *table = own->table;
+    uint64_t packet = 0;
+    pthread_mutex_lock(&table->mutex);
+    ssize_t size = hx_local_receive(own->socket, &packet, sizeof packet, NULL);
+    bool ended = size >= 0 ? size != sizeof packet : errno != EAGAIN;
+    uint64_t transfer = le64toh(packet);
+    if (size == sizeof packet) {
+        if (transfer >= own->first_transfer)
+            own->first_transfer = transfer + (transfer < UINT64_MAX);
+        cancel(own, transfer, 1);
+    } else if (ended) {
+        revoke_regions(own);
+    }
+    pthread_mutex_unlock(&table->mutex);
+    if (!ended)
+        return;
+    epoll_ctl(table->poller, EPOLL_CTL_DEL, own->socket, NULL);
+    if (hx_thread_start_detached("local buffer", unregister, own, STACK_BYTES) != HX_OK)
+        unregister(own);
+}
 
 static hx_status admit(hx_memory_regions *table, int socket)
 {
     if (!hx_local_is_same_user(socket))
         return HX_FAIL(HX_UNSUPPORTED, "the server runs as another user; use Get and Put");
-    if (table->count >= MAX_REGISTRATIONS)
-        return HX_FAIL(HX_BUSY, "the server has %d buffers registered already; free some", MAX_REGISTRATIONS);
+    uint64_t most = most_registrations();
+    if (table->count >= most)
+        return HX_FAIL(HX_BUSY, "the server has %" PRIu64 " buffers registered already; free some", most);
     registration *own = malloc(sizeof *own);
     if (!own)
         return HX_OUT_OF_MEMORY();
-    *own = (registration){.table = table, .socket = socket, .device_lock.lock = HX_LOCK_INIT};
+    *own = (registration){
+        .table = table, .socket = socket, .device_lock.lock = HX_LOCK_INIT, .unused = PTHREAD_COND_INITIALIZER};
     hx_list_init(&own->regions);
     pthread_mutex_lock(&table->mutex);
-    hx_status status = hx_thread_start_detached("local buffer", run_registration, own, STACK_BYTES);
+    hx_status status = hx_thread_start_detached("local buffer", run_handshake, own, STACK_BYTES);
     if (status == HX_OK) {
         hx_list_insert_before(&table->registrations, &own->link);
         table->count++;
@@ -410,23 +423,36 @@ static hx_status admit(hx_memory_regions *table, int socket)
     return status;
 }
 
-static void *accept_clients(void *argument)
+static void accept_client(hx_memory_regions *table)
+{
+    int socket = accept4(table->socket, NULL, NULL, SOCK_CLOEXEC);
+    if (socket < 0) {
+        usleep(ACCEPT_PAUSE_US); /* out of descriptors */
+    } else if (admit(table, socket) != HX_OK) {
+        send_refusal(socket);
+        /* An unread packet would turn the close into a reset, which hides the refusal. */
+        shutdown(socket, SHUT_RD);
+        hx_local_receive(socket, NULL, 0, NULL);
+        close(socket);
+    }
+}
+
+static void *watch_sockets(void *argument)
 {
     hx_memory_regions *table = argument;
-    while (hx_local_wait(table->socket, INT64_MAX) && !table->stopping) {
-        int socket = accept4(table->socket, NULL, NULL, SOCK_CLOEXEC);
-        if (socket < 0) {
-            usleep(ACCEPT_PAUSE_US); /* out of descriptors */
-        } else if (admit(table, socket) != HX_OK) {
-            send_refusal(socket);
-            /* An unread packet would turn the close into a reset, which hides the refusal. */
-            shutdown(socket, SHUT_RD);
-            hx_local_receive(socket, NULL, 0, NULL);
-            close(socket);
-        }
+    while (!table->stopping) {
+        struct epoll_event event;
+        if (epoll_wait(table->poller, &event, 1, -1) != 1 || table->stopping)
+            continue;
+        if (event.data.ptr)
+            serve_cancel(event.data.ptr);
+        else
+            accept_client(table);
     }
     return NULL;
 }
+
+/* ---- Open and close */
 
 static hx_status start(hx_memory_regions *table)
 {
@@ -436,10 +462,18 @@ static hx_status start(hx_memory_regions *table)
         HX_TRY(make_secret(table->tenants[i].ticket));
     hx_hex_format(id, sizeof id, table->name + strlen(table->name));
     HX_TRY(hx_local_listen(table->name, &table->socket));
-    hx_status started = hx_thread_start("local acceptor", accept_clients, table, &table->acceptor);
-    if (started != HX_OK)
+    table->poller = epoll_create1(EPOLL_CLOEXEC);
+    HX_TRY(table->poller < 0 ? hx_file_fail("watch", "sockets") : watch(table, table->socket, NULL));
+    return hx_thread_start("local sockets", watch_sockets, table, &table->watcher);
+}
+
+static void free_table(hx_memory_regions *table)
+{
+    if (table->socket >= 0)
         close(table->socket);
-    return started;
+    if (table->poller >= 0)
+        close(table->poller);
+    free(table);
 }
 
 hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_memory_regions **table_out)
@@ -449,14 +483,15 @@ hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_
         return HX_OUT_OF_MEMORY();
     *table = (hx_memory_regions){.name = HX_LOCAL_SOCKET_PREFIX,
                                  .tenant_count = tenant_count,
-                                 .max_count = MAX_REGISTRATIONS / tenant_count,
+                                 .socket = -1,
+                                 .poller = -1,
                                  .max_bytes = hx_host_memory_bytes() / tenant_count,
                                  .mutex = PTHREAD_MUTEX_INITIALIZER,
-                                 .changed = PTHREAD_COND_INITIALIZER};
+                                 .emptied = PTHREAD_COND_INITIALIZER};
     hx_list_init(&table->registrations);
     hx_status status = start(table);
     if (status != HX_OK) {
-        free(table);
+        free_table(table);
         return status;
     }
     hx_metric_group rpc = {.name = "rpc"};
@@ -467,21 +502,35 @@ hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_
     return HX_OK;
 }
 
+static registration *find_usable(const hx_memory_regions *table)
+{
+    HX_LIST_EACH (link, &table->registrations)
+        if (HX_CONTAINER(link, registration, link)->usable)
+            return HX_CONTAINER(link, registration, link);
+    return NULL;
+}
+
 void hx_memory_regions_close(hx_memory_regions *table)
 {
     if (!table)
         return;
     table->stopping = true;
     shutdown(table->socket, SHUT_RDWR);
-    pthread_join(table->acceptor, NULL);
-    close(table->socket);
+    pthread_join(table->watcher, NULL);
     pthread_mutex_lock(&table->mutex);
+    for (registration *own; (own = find_usable(table));) {
+        revoke_regions(own);
+        pthread_mutex_unlock(&table->mutex);
+        unregister(own);
+        pthread_mutex_lock(&table->mutex);
+    }
+    /* The rest have threads. */
     HX_LIST_EACH (link, &table->registrations)
         shutdown(HX_CONTAINER(link, registration, link)->socket, SHUT_RD);
     while (table->count)
-        pthread_cond_wait(&table->changed, &table->mutex);
+        pthread_cond_wait(&table->emptied, &table->mutex);
     pthread_mutex_unlock(&table->mutex);
-    free(table);
+    free_table(table);
 }
 
 Helixkv__V1__GetLocalSocketResponse hx_memory_regions_describe(hx_memory_regions *table, uint32_t tenant)

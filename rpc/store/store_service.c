@@ -123,6 +123,8 @@ static hx_status acquire_region(const hx_store_call *in, const Helixkv__V1__Regi
     if (local != (named != NULL))
         return HX_FAIL(HX_INVALID, "GetLocal and PutLocal need a region, and Get and Put take none");
     in->service->local_calls += local;
+    if (local && hx_call_is_in_process(in->call))
+        return hx_region_of_caller(named, region_out);
     return local ? hx_region_acquire(in->service->regions, in->grant->tenant_index, named, region_out) : HX_OK;
 }
 
@@ -177,8 +179,8 @@ static void add_call_metrics(hx_metrics *metrics, const hx_call_counters *calls)
     hx_metric_group rpc = {.name = "rpc"};
     hx_metrics_add(metrics, rpc, "calls_refused", HX_COUNTER, &calls->refused,
                    "The tenant's calls that found no room.");
-    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &calls->running, "The tenant's calls that have a thread.");
-    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &calls->waiting, "The tenant's calls that wait for one.");
+    hx_metrics_add(metrics, rpc, "calls_running", HX_GAUGE, &calls->running, "The tenant's calls that have started.");
+    hx_metrics_add(metrics, rpc, "calls_waiting", HX_GAUGE, &calls->waiting, "The tenant's calls that are queued.");
 }
 
 /* The server's figures move with every tenant's traffic, so only an operator sees them. */
@@ -291,7 +293,8 @@ static hx_status run_method(hx_store_service *service, hx_call *call, const hx_g
 {
     hx_store_call in = {
         .service = service, .tenant = grant->tenant, .grant = grant, .store = service->options.store, .call = call};
-    hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
+    if (!hx_call_is_in_process(call)) /* or the thread is the caller's */
+        hx_time_slice_set(method->run == put ? HX_SLICE_LONG_US : HX_SLICE_SHORT_US);
     ProtobufCMessage *request;
     HX_TRY(hx_message_receive_request(call, method->request, &request, &in.data));
     in.request = request;
@@ -349,7 +352,7 @@ hx_status hx_store_service_open(const hx_store_service_options *options, hx_stor
     hx_metric_group rpc = {.name = "rpc"};
     hx_metrics_add(metrics, rpc, "leases", HX_GAUGE, &service->leases, "Leases that gets hold.");
     hx_metrics_add(metrics, rpc, "local_calls", HX_COUNTER, &service->local_calls, "Calls through shared memory.");
-    if (hx_memory_regions_open(options->tenant_count, metrics, &service->regions) != HX_OK)
+    if (!options->in_process && hx_memory_regions_open(options->tenant_count, metrics, &service->regions) != HX_OK)
         hx_log(HX_LOG_WARNING, "%s; clients on this host will use gRPC", hx_last_error());
     *service_out = service;
     return HX_OK;

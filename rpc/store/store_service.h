@@ -13,6 +13,7 @@ typedef struct hx_store_service_options {
     hx_rpc_metrics *metrics; /* it adds its own, and Stats reports all */
     uint32_t tenant_count;   /* 1 for a server that has none */
     int64_t join_ms;         /* how long a block waits for its other slices */
+    bool in_process;         /* all its calls are, so it opens no socket */
 } hx_store_service_options;
 
 hx_status hx_store_service_open(const hx_store_service_options *options, hx_store_service **service_out);

@@ -27,6 +27,13 @@ def test_it_exports_the_public_functions_and_nothing_else(build_dir):
     assert "hx_client_get" in declared and set(symbols.split()) == declared
 
 
+def test_a_program_that_only_connects_loads_no_store(build_dir):
+    assert not re.search("rocksdb|uring|yaml|helixkv_store", output_of("ldd", build_dir / "libhelixkv.so"))
+    module = build_dir / "libhelixkv_store.so"
+    assert "rocksdb" in output_of("ldd", module)
+    assert output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", module) == "hx_store_module_entry\n"
+
+
 @pytest.mark.parametrize(
     ("index", "printed"),
     [(0, "matched 32 tokens, same bytes\n"), (1, "first layer of 16 tokens\nsecond layer of 16 tokens\n")],

@@ -52,6 +52,14 @@ def test_the_package_generates_serves_and_links(helixkv, installed, tiny_models,
     output_of("protoc-c", f"-I{protos}", f"--c_out={tmp_path}", *Path(protos).glob("helixkv/v1/*.proto"))
 
 
+def test_the_package_embeds_a_store(installed, tmp_path):
+    env = os.environ | {"PKG_CONFIG_PATH": f"{installed}/usr/lib/pkgconfig"}
+    flags = output_of("pkg-config", "--cflags", "--libs", "helixkv", "cmocka", env=env).split()
+    flags += [f"-Wl,-rpath,{installed}/usr/lib", f'-DHX_COMMAND="{installed}/usr/bin/helixkv"', "-D_GNU_SOURCE"]
+    output_of("cc", f"-I{ROOT}", ROOT / "tests/client/test_embedded.c", *flags, "-o", "embedded", cwd=tmp_path)
+    output_of(tmp_path / "embedded", cwd=tmp_path)
+
+
 def calls_in(group):
     lines = [line.strip() for line in output_of("systemd-analyze", "syscall-filter", group).splitlines()[1:]]
     return {

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import queue
+import resource
 import socket
 import struct
 from pathlib import Path
@@ -135,10 +136,14 @@ def test_bad_registrations(client: Client, tmp_path: Path) -> None:
     assert client.stats()["rpc_buffer_bytes"] == 0
 
 
-def test_registrations_are_capped_and_end_with_their_sockets(client: Client) -> None:
+def test_registrations_are_capped_and_end_with_their_sockets(helixkv) -> None:
+    server = helixkv.serve()
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (4 * 600, 4 * 600))
+    client = Client(server.address)
     place = client.call("GetLocalSocket")
-    links, answers = zip(*(offer(place, [memfd(4 * KIB)]) for _ in range(513)), strict=True)
-    assert [answer[0] for answer in answers] == [0] * 512 + [1] and b"512 buffers" in answers[-1]
+    links, answers = zip(*(offer(place, [memfd(4 * KIB)]) for _ in range(601)), strict=True)
+    assert [answer[0] for answer in answers] == [0] * 600 + [1] and b"600 buffers" in answers[-1]
+    wait_until(lambda: len(os.listdir(f"/proc/{server.process.pid}/task")) < 300)  # a buffer keeps no thread
     for link in links:
         link.close()
     wait_until(lambda: client.stats()["rpc_buffers"] == client.stats()["rpc_buffer_bytes"] == 0)

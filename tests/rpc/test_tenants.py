@@ -3,6 +3,7 @@
 import hashlib
 import json
 import queue
+import resource
 import stat
 from pathlib import Path
 
@@ -131,6 +132,7 @@ def test_named_contexts_keep_to_their_tenant_and_namespace(helixkv: Binary) -> N
 
 def test_a_buffer_belongs_to_one_tenant_and_each_has_its_share_of_them(helixkv: Binary) -> None:
     server = serve_tenants(helixkv, [tenant(f"t{i}") for i in range(128)])
+    resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (4 * 512, 4 * 512))
     a, b = client_of(server, "t0"), client_of(server, "t127")
     for client in [a, b]:
         client.create(BLOCK_BYTES)

@@ -159,7 +159,8 @@ static hx_status take_response(hx_get_reader *reader, const hx_get_source *sourc
         return protocol_error();
     if (!reader->started)
         HX_TRY(take_start(reader, response->start));
-    reader->damaged = (data.size && !response->checksum) || hx_cursor_verify(data, response->checksum) != HX_OK;
+    reader->damaged = (data.size && !response->checksum && hx_call_is_checked(source->call)) ||
+                      hx_cursor_verify(data, response->checksum) != HX_OK;
     if (reader->damaged)
         return HX_FAIL(HX_CORRUPT, "the network damaged the blocks: they do not match their checksum");
     while (data.size)

@@ -1,0 +1,76 @@
+#include "rpc/dataplane/region.h"
+
+#include "base/copy.h"
+#include "base/error.h"
+
+#include <inttypes.h>
+
+hx_status hx_region_check(const hx_region *region)
+{
+    return region->cancelled ? HX_FAIL(HX_UNAVAILABLE, "the client took its buffer back") : HX_OK;
+}
+
+hx_status hx_region_check_parts(const hx_region *region, const hx_kv_parts *parts, bool by_layer)
+{
+    if (!region || !region->device)
+        return HX_OK;
+    if (parts->selected > 1)
+        return HX_FAIL(HX_INVALID, "a device buffer holds one layer group; name it in the part's groups");
+    const hx_kv_part *part = parts->groups;
+    while (!part->row_bytes)
+        part++;
+    uint32_t layers = hx_imported_layers(region->device);
+    uint64_t row_bytes = hx_imported_row_bytes(region->device);
+    if (by_layer)
+        return HX_FAIL(HX_INVALID, "a get into a device buffer cannot be by_layer");
+    if (layers != part->slice.layers.count || row_bytes != part->row_bytes ||
+        region->size != (uint64_t)part->blocks.count * part->block_bytes)
+        return HX_FAIL(HX_INVALID,
+                       "the part has %u blocks of %u layers of %zu bytes, but the device buffer's region has %" PRIu64
+                       " of %u of %" PRIu64,
+                       part->blocks.count, part->slice.layers.count, part->row_bytes, region->size / layers / row_bytes,
+                       layers, row_bytes);
+    return HX_OK;
+}
+
+hx_status hx_region_write(const hx_region *region, uint64_t offset, const void *bytes, size_t size)
+{
+    if (region->device)
+        return hx_imported_write(region->device, offset, bytes, size);
+    hx_copy_streaming(region->bytes + offset, bytes, size);
+    return HX_OK;
+}
+
+hx_status hx_region_flush(const hx_region *region)
+{
+    return region->device ? hx_imported_flush(region->device) : HX_OK;
+}
+
+typedef struct source_read {
+    const hx_caller_memory *source;
+    uint64_t offset;
+    void *to;
+    size_t size;
+    bool succeeded;
+} source_read;
+
+static void call_source(void *context)
+{
+    source_read *read = context;
+    read->succeeded = read->source->read(read->source->context, read->offset, read->to, read->size);
+}
+
+static hx_status read_source(const hx_region *region, uint64_t offset, void *to, size_t size)
+{
+    source_read read = {region->source, offset, to, size, false};
+    hx_fiber_call_outside(call_source, &read);
+    return read.succeeded ? HX_OK : HX_FAIL(HX_CANCELLED, "the source failed");
+}
+
+hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size, const void **bytes_out)
+{
+    if (region->device)
+        return hx_imported_read(region->device, size, bytes_out);
+    *bytes_out = region->source ? region->scratch : region->bytes + offset;
+    return region->source ? read_source(region, offset, region->scratch, *size) : HX_OK;
+}
