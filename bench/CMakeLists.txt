@@ -5,6 +5,13 @@ target_link_libraries(bare_grpc PRIVATE hx_base hx_grpc_core)
 add_executable(store_probe store_probe.c)
 target_link_libraries(store_probe PRIVATE hx_kvstore)
 
+# Run by hand; docs/reference/performance.md has the commands.
+add_executable(waiting_probe waiting_probe.c)
+target_link_libraries(waiting_probe PRIVATE hx_client hx_server hx_tiers_simulated)
+
+add_executable(embedded_probe embedded_probe.c)
+target_link_libraries(embedded_probe PRIVATE hx_client_shared hx_base)
+
 # What bench/pool.py runs.
 add_executable(pool_probe pool_probe.c ../cli/bench/pattern.c)
 target_link_libraries(pool_probe PRIVATE hx_client)

@@ -11,7 +11,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # The top-level folders, each of which may use only those before it.
-ORDER = ["base", "gpu", "tiers", "kvstore", "engine", "proto", "rpc", "cluster", "client", "plan", "server", "cli"]
+ORDER = [
+    "base",
+    "gpu",
+    "tiers",
+    "kvstore",
+    "engine",
+    "proto",
+    "rpc",
+    "cluster",
+    "client",
+    "plan",
+    "server",
+    "embedded",
+    "cli",
+]
 MOST_SOURCES = 22
 SUFFIXES = {".c", ".cu", ".h"}
 INCLUDE = re.compile(r'^#\s*include "(.+)"', re.MULTILINE)
