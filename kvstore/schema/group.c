@@ -3,6 +3,8 @@
 #include "base/error.h"
 #include "base/size.h"
 
+#include <strings.h>
+
 enum { MAX_DIM = 65536, MAX_BLOCK_TOKENS = 16384, MAX_WINDOW_TOKENS = 1 << 24 };
 
 const char *hx_group_kind_name(hx_group_kind kind)
@@ -15,6 +17,23 @@ const char *hx_group_kind_name(hx_group_kind kind)
 const char *hx_group_dtype_name(hx_dtype dtype)
 {
     return dtype == HX_RAW_BYTES ? "bytes" : hx_dtype_name(dtype);
+}
+
+hx_status hx_group_kind_parse(const char *name, uint32_t number, hx_group_kind *kind_out)
+{
+    for (*kind_out = HX_GROUP_FULL; name && hx_group_kind_name(*kind_out); ++*kind_out)
+        if (!strcasecmp(name, hx_group_kind_name(*kind_out)))
+            return HX_OK;
+    return HX_FAIL(HX_INVALID, "groups[%u].kind is '%.40s'; set it to full, window or state", number, name ? name : "");
+}
+
+hx_status hx_group_dtype_parse(const char *name, uint32_t number, hx_dtype *dtype_out)
+{
+    *dtype_out = HX_RAW_BYTES;
+    if (name && (!strcasecmp(name, hx_group_dtype_name(HX_RAW_BYTES)) || hx_dtype_parse(name, dtype_out) == HX_OK))
+        return HX_OK;
+    return HX_FAIL(HX_INVALID, "groups[%u].dtype is '%.40s'; set it to fp16, bf16, fp32, fp8 or bytes", number,
+                   name ? name : "");
 }
 
 static hx_status check_ranges(const hx_group *group, uint32_t number)

@@ -42,6 +42,9 @@ typedef struct hx_group_list {
 const char *hx_group_kind_name(hx_group_kind kind);
 /* As hx_dtype_name, and "bytes". */
 const char *hx_group_dtype_name(hx_dtype dtype);
+/* Their inverses, for groups[`number`], which the error names. NULL is refused. */
+hx_status hx_group_kind_parse(const char *name, uint32_t number, hx_group_kind *kind_out);
+hx_status hx_group_dtype_parse(const char *name, uint32_t number, hx_dtype *dtype_out);
 
 /* The error names the group and the field. The functions below need checked groups. */
 hx_status hx_groups_check(const hx_group_list *groups);

@@ -2,23 +2,12 @@
 #ifndef HX_RPC_DATAPLANE_CONVERT_H
 #define HX_RPC_DATAPLANE_CONVERT_H
 
-#include "helixkv/v1/store.pb-c.h"
 #include "kvstore/context.h"
 #include "kvstore/store.h"
+#include "rpc/dataplane/schema/spec_message.h"
 
 /* Hashes the chain's blocks. */
 hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__Chain *given, hx_chain **chain_out);
-
-/* Leaves the tenant empty. `given` may be NULL, which is refused. */
-hx_status hx_spec_read(const Helixkv__V1__NamespaceSpec *given, hx_namespace_spec *spec_out);
-
-typedef struct hx_spec_message {
-    Helixkv__V1__NamespaceSpec whole;
-    Helixkv__V1__Group groups[HX_MAX_GROUPS], *list[HX_MAX_GROUPS];
-} hx_spec_message;
-
-/* The result borrows from `spec` and `message`. */
-Helixkv__V1__NamespaceSpec *hx_spec_describe(const hx_namespace_spec *spec, hx_spec_message *message);
 
 typedef struct hx_namespace_message {
     Helixkv__V1__Namespace whole;

@@ -329,7 +329,7 @@ static hx_status send_resume_point(get_stream *out, const hx_chain *chain, const
     if (out->region && out->region->device && match.blocks < asked.count)
         match = (hx_match){0};
     size_t matched_tokens = match.blocks * spec->block_tokens;
-    hx_parts_end_at(chain, first_token + matched_tokens, parts);
+    hx_parts_end_at(spec, first_token + matched_tokens, parts);
     HX_TRY(check_room(out->region, parts));
     hx_get_start_list_groups(start, spec, parts);
     HX_TRY(announce(out, &start->whole, parts));

@@ -3,29 +3,10 @@
 #define HX_RPC_DATAPLANE_PART_H
 
 #include "rpc/dataplane/convert.h"
+#include "rpc/dataplane/schema/parts.h"
 
-/* What a call moves of one layer group, with every count filled in. */
-typedef struct hx_kv_part {
-    hx_range blocks;
-    hx_slice slice;
-    size_t row_bytes;   /* the slice's heads in one layer of one block */
-    size_t block_bytes; /* the slice of one block */
-} hx_kv_part;
-
-/* What it moves of them all, to resume at one position. */
-typedef struct hx_kv_parts {
-    hx_selection selection;
-    size_t end_tokens;
-    uint32_t selected;                /* how many groups are */
-    hx_kv_part groups[HX_MAX_GROUPS]; /* zeroed for one that is not */
-    uint64_t total_bytes;
-} hx_kv_parts;
-
-/* NULL is the whole chain. Leaves out blocks that the chain lacks, and refuses groups, layers and heads that the
- * namespace lacks. */
+/* As hx_parts_select. */
 hx_status hx_parts_read(const hx_chain *chain, const Helixkv__V1__Part *given, hx_kv_parts *parts_out);
-/* Makes them end at another multiple of the step. */
-void hx_parts_end_at(const hx_chain *chain, size_t end_tokens, hx_kv_parts *parts);
 
 /* How a Get tells its client of them. It borrows the spec, and must not move. */
 typedef struct hx_get_start_message {

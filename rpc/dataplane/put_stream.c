@@ -99,7 +99,7 @@ static hx_status start_put(put_stream *in, const hx_chain *chain, const Helixkv_
         HX_TRY(hx_context_options_read(first->context, &in->context));
     if (first->context && !first->total_bytes) {
         parts.selection.first_token = (uint32_t)hx_chain_whole_tokens(chain);
-        hx_parts_end_at(chain, parts.selection.first_token, &parts);
+        hx_parts_end_at(hx_chain_spec(chain), parts.selection.first_token, &parts);
     }
     if (parts.end_tokens < hx_chain_whole_tokens(chain))
         return HX_FAIL(HX_INVALID, "a put's blocks must reach the end of its tokens; send fewer tokens");

@@ -90,9 +90,16 @@ static hx_status delete_namespace(const hx_store_call *in)
 
 static hx_status lookup(const hx_store_call *in)
 {
-    hx_match match = hx_chain_lookup(in->chain);
-    if (!((const Helixkv__V1__LookupRequest *)in->request)->before_put)
-        hx_chain_count_lookup(in->chain, match.blocks);
+    const Helixkv__V1__LookupRequest *request = in->request;
+    const hx_namespace_spec *spec = hx_chain_spec(in->chain);
+    if (request->part && !hx_spec_has_groups(spec))
+        return HX_FAIL(HX_INVALID, "a Lookup takes a part only in a namespace with groups; leave it out");
+    hx_kv_parts parts;
+    HX_TRY(hx_parts_read(in->chain, request->part, &parts));
+    hx_match match =
+        request->part ? hx_chain_resume(in->chain, &parts.selection, parts.end_tokens) : hx_chain_lookup(in->chain);
+    if (!request->before_put && parts.end_tokens == hx_chain_whole_tokens(in->chain))
+        hx_chain_count_lookup(in->chain, parts.selection.first_token / spec->block_tokens + match.blocks);
     Helixkv__V1__LookupResponse response = hx_match_describe(in->chain, match);
     return hx_message_send_last(in->call, &response.base);
 }

@@ -57,6 +57,8 @@ def test_a_get_moves_the_window_and_not_the_context(helixkv):
     assert client.resume(model, TOKENS, first_token=448) == 480
     limited = list(client.call("Get", chain=client.chain(TOKENS), part=pb.Part(blocks=29)))
     assert limited[-1].end.matched_tokens == 160
+    for part, tokens in [(pb.Part(first_block=2, blocks=27), 128), (pb.Part(blocks=29, groups=[pb.GroupPart()]), 464)]:
+        assert client.call("Lookup", chain=client.chain(TOKENS), part=part).matched_tokens == tokens
 
 
 def test_a_fork_sends_only_its_windows(helixkv):

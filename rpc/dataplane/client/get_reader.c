@@ -2,6 +2,9 @@
 
 #include "base/arith.h"
 #include "base/error.h"
+#include "rpc/dataplane/schema/spec_message.h"
+
+#include <string.h>
 
 static uint64_t block_bytes(const hx_get_reader *reader)
 {
@@ -15,7 +18,16 @@ static uint64_t layer_offset(const hx_get_reader *reader, uint64_t nth)
 
 static uint64_t total_bytes(const hx_get_reader *reader)
 {
-    return layer_offset(reader, reader->shape.layers);
+    return reader->has_groups ? reader->groups.parts.total_bytes : layer_offset(reader, reader->shape.layers);
+}
+
+/* How far the bytes may go before the next layer's end, or the call's. */
+static uint64_t next_boundary(const hx_get_reader *reader)
+{
+    if (!reader->by_layer)
+        return total_bytes(reader);
+    return reader->has_groups ? hx_get_groups_layer(&reader->groups, reader->layers_done).end
+                              : layer_offset(reader, HX_MIN(reader->layers_done + 1, reader->shape.layers));
 }
 
 static hx_status protocol_error(void)
@@ -46,11 +58,23 @@ void hx_get_reader_set_shape(hx_get_reader *reader, const hx_get_shape *shape)
     reader->matched_blocks = shape->blocks;
 }
 
+void hx_get_reader_set_groups(hx_get_reader *reader, const hx_get_groups *groups)
+{
+    reader->groups = *groups;
+    reader->shaped = reader->has_groups = true;
+}
+
 bool hx_get_reader_resume(hx_get_reader *reader, Helixkv__V1__Part *part_out)
 {
     Helixkv__V1__Part part = reader->part;
     bool missing = true;
-    if (reader->shaped && reader->by_layer) {
+    if (reader->has_groups) {
+        hx_kv_parts rest;
+        reader->first_offset = reader->by_layer ? hx_get_groups_from_layer(&reader->groups, reader->layers_done, &rest)
+                                                : hx_get_groups_from_byte(&reader->groups, reader->delivered, &rest);
+        part = *hx_parts_describe(&reader->groups.spec, &rest, &reader->rest);
+        missing = rest.selected > 0;
+    } else if (reader->shaped && reader->by_layer) {
         part.first_layer += (uint32_t)reader->layers_done;
         part.layers = (uint32_t)(reader->shape.layers - reader->layers_done);
         reader->first_offset = layer_offset(reader, reader->layers_done);
@@ -71,8 +95,38 @@ bool hx_get_reader_resume(hx_get_reader *reader, Helixkv__V1__Part *part_out)
 
 /* ---- Responses */
 
+/* Nothing of another position may follow what has been delivered. */
+static hx_status take_later_groups(hx_get_reader *reader, const hx_namespace_spec *spec, uint64_t matched_tokens)
+{
+    const hx_namespace_spec *known = &reader->groups.spec;
+    if (!hx_key_equal(&spec->fingerprint, &known->fingerprint) ||
+        memcmp(&spec->groups, &known->groups, sizeof spec->groups) != 0)
+        return HX_FAIL(HX_NOT_FOUND, "the namespace was replaced during the get");
+    reader->lost = matched_tokens != hx_get_groups_matched_tokens(&reader->groups);
+    return reader->lost ? lacks_blocks() : HX_OK;
+}
+
+static hx_status take_groups(hx_get_reader *reader, const Helixkv__V1__GetStart *start)
+{
+    hx_get_groups announced;
+    if (!start || hx_spec_read(start->spec, &announced.spec) != HX_OK)
+        return protocol_error();
+    reader->started = true;
+    if (reader->has_groups)
+        return take_later_groups(reader, &announced.spec, start->matched_tokens);
+    if (!hx_spec_has_groups(&announced.spec) || !reader->target.check_groups)
+        return protocol_error();
+    HX_TRY(hx_get_groups_settle(&announced, &reader->part, start->matched_tokens));
+    hx_get_reader_set_groups(reader, &announced);
+    hx_status status = reader->target.check_groups(reader->target.context, &announced);
+    reader->refused = status != HX_OK;
+    return status;
+}
+
 static hx_status take_start(hx_get_reader *reader, const Helixkv__V1__GetStart *start)
 {
+    if (reader->shaped ? reader->has_groups : start && start->n_groups)
+        return take_groups(reader, start);
     hx_get_shape announced;
     HX_TRY(hx_get_shape_read(start, &announced));
     reader->started = true;
@@ -85,8 +139,7 @@ static hx_status take_start(hx_get_reader *reader, const Helixkv__V1__GetStart *
 /* Bytes that the server put in place have a size and no address. */
 static hx_status take_bytes(hx_get_reader *reader, hx_span bytes)
 {
-    uint64_t layers = reader->by_layer ? HX_MIN(reader->layers_done + 1, reader->shape.layers) : reader->shape.layers;
-    if (bytes.size > layer_offset(reader, layers) - reader->offset)
+    if (bytes.size > next_boundary(reader) - reader->offset)
         return protocol_error();
     uint64_t repeated = HX_MIN(reader->delivered - reader->offset, bytes.size);
     if (bytes.bytes && repeated < bytes.size) {
@@ -121,8 +174,29 @@ static hx_status take_shared(hx_get_reader *reader, const hx_get_source *source,
     return wanted ? hx_message_send(source->call, &taken.base) : HX_OK;
 }
 
+static hx_status end_layer(hx_get_reader *reader, uint32_t layer, uint64_t matched_tokens)
+{
+    hx_status status = reader->target.end_layer(reader->target.context, layer, matched_tokens);
+    reader->refused = status != HX_OK;
+    return status;
+}
+
+static hx_status take_group_layer_end(hx_get_reader *reader, const Helixkv__V1__LayerEnd *end)
+{
+    const hx_get_groups *groups = &reader->groups;
+    hx_group_layer next = hx_get_groups_layer(groups, reader->layers_done);
+    if (!reader->by_layer || next.group == groups->spec.groups.count || end->group != next.group ||
+        end->layer != next.layer || reader->offset != next.end)
+        return protocol_error();
+    reader->layers_done++;
+    return end_layer(reader, hx_groups_first_layer(&groups->spec, next.group) + next.layer,
+                     hx_get_groups_matched_tokens(groups));
+}
+
 static hx_status take_layer_end(hx_get_reader *reader, const hx_get_source *source, const Helixkv__V1__LayerEnd *end)
 {
+    if (reader->has_groups)
+        return take_group_layer_end(reader, end);
     const hx_get_shape *shape = &reader->shape;
     uint64_t blocks = end->matched_tokens / shape->block_tokens;
     if (!reader->by_layer || reader->layers_done == shape->layers ||
@@ -133,15 +207,16 @@ static hx_status take_layer_end(hx_get_reader *reader, const hx_get_source *sour
         return lacks_blocks();
     reader->matched_blocks = HX_MIN(reader->matched_blocks, blocks);
     reader->delivered = reader->offset = layer_offset(reader, ++reader->layers_done);
-    hx_status status =
-        reader->target.end_layer(reader->target.context, end->layer, reader->matched_blocks * shape->block_tokens);
-    reader->refused = status != HX_OK;
-    return status;
+    return end_layer(reader, end->layer, reader->matched_blocks * shape->block_tokens);
 }
 
 static hx_status take_end(hx_get_reader *reader, const hx_get_source *source, const Helixkv__V1__GetEnd *end)
 {
     reader->ended = true;
+    if (reader->has_groups) {
+        reader->lost = end->lost;
+        return end->lost || reader->offset == total_bytes(reader) ? HX_OK : protocol_error();
+    }
     if (reader->by_layer)
         return reader->layers_done == reader->shape.layers ? HX_OK : protocol_error();
     if (reader->offset != reader->first_offset + end->matched_tokens / reader->shape.block_tokens * block_bytes(reader))

@@ -1,10 +1,11 @@
 /* Reads the responses of a Get or a GetLocal: verifies each one, holds the server to the shape that it announced, and
  * hands every byte on once. After a call that broke, it says what to ask for next, of the same server or another.
- * Offsets are in the whole result. One thread at a time. */
+ * With layer groups, that is the rest of the same resume point. Offsets are in the whole result. One thread at a time.
+ */
 #ifndef HX_RPC_DATAPLANE_CLIENT_GET_READER_H
 #define HX_RPC_DATAPLANE_CLIENT_GET_READER_H
 
-#include "helixkv/v1/store.pb-c.h"
+#include "rpc/dataplane/client/get_groups.h"
 #include "rpc/transport/message.h"
 
 enum { HX_MAX_SPEC_BYTES = 128 };
@@ -26,6 +27,8 @@ typedef struct hx_get_target {
     hx_status (*write)(void *context, uint64_t offset, hx_span bytes);
     hx_status (*end_layer)(void *context, uint32_t layer, uint64_t matched_tokens); /* only `by_layer` */
     void *context;
+    /* With groups, once and in place of `check_shape`. NULL where there can be none. */
+    hx_status (*check_groups)(void *context, const hx_get_groups *announced);
 } hx_get_target;
 
 /* One call, whose request has been sent. All is borrowed. */
@@ -44,19 +47,24 @@ typedef struct hx_get_reader {
 
     bool shaped;
     hx_get_shape shape;
-    uint64_t delivered;      /* what lies before this is never delivered again */
+    bool has_groups; /* then these two stand in place of `shape` and `matched_blocks` */
+    hx_get_groups groups;
+    bool lost;          /* the resume point is gone, so that nothing delivered is of use, whatever the call's status */
+    uint64_t delivered; /* what lies before this is never delivered again */
     uint64_t layers_done;    /* by layer */
     uint64_t matched_blocks; /* the most that can still match */
 
     /* Of the latest call. */
     bool started, ended; /* the server's first response has come, and its last */
-    bool refused;        /* by `write` or `end_layer` */
+    bool refused;        /* by `write`, `end_layer` or `check_groups` */
     bool damaged;        /* by the network, so that another call may do better */
     uint64_t first_offset, offset, moved_bytes;
+    hx_part_message rest; /* with groups, what its part points to */
 } hx_get_reader;
 
 /* For an owner that knows the shape before the first call. */
 void hx_get_reader_set_shape(hx_get_reader *reader, const hx_get_shape *shape);
+void hx_get_reader_set_groups(hx_get_reader *reader, const hx_get_groups *groups);
 /* Before each call but the first: the part that is missing, from the start of a block or a layer. False if nothing is.
  */
 bool hx_get_reader_resume(hx_get_reader *reader, Helixkv__V1__Part *part_out);
