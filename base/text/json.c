@@ -11,6 +11,23 @@
 /* The largest published tokenizer.json files are about 35 MiB. */
 #define MAX_FILE_BYTES (128 * HX_MIB)
 
+/* Python writes Infinity and NaN, which are not JSON. Each becomes an empty text, which no reader takes for a number.
+ */
+static void blank_non_finite(char *text)
+{
+    for (bool quoted = false; *text; text++) {
+        size_t sign = *text == '-';
+        if (quoted && *text == '\\' && text[1])
+            text++;
+        else if (*text == '"')
+            quoted = !quoted;
+        else if (!quoted && (!strncmp(text + sign, "Infinity", 8) || !strncmp(text, "NaN", 3))) {
+            memset(text, ' ', *text == 'N' ? 3 : sign + 8);
+            memset(text++, '"', 2);
+        }
+    }
+}
+
 hx_status hx_json_read(const char *path, json_t **object_out)
 {
     char *text = NULL;
@@ -19,6 +36,10 @@ hx_status hx_json_read(const char *path, json_t **object_out)
     size_t mark_bytes = strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0; /* as some Windows editors save */
     json_error_t error;
     json_t *object = json_loadb(text + mark_bytes, size - mark_bytes, JSON_ALLOW_NUL, &error);
+    if (!object) {
+        blank_non_finite(text);
+        object = json_loadb(text + mark_bytes, size - mark_bytes, JSON_ALLOW_NUL, &error);
+    }
     free(text);
     if (!object)
         return HX_FAIL(HX_INVALID, "%s is not valid JSON (line %d: %s); fix it or download it again", path, error.line,

@@ -198,3 +198,14 @@ hx_status hx_hub_resolve(const char *model, hx_model_files files, hx_path *model
                        model);
     return resolve_id(model, files, model_dir_out);
 }
+
+hx_status hx_hub_find_config(const char *model, hx_path *path_out)
+{
+    struct stat info;
+    const char *ending = strrchr(model, '.');
+    if (stat(model, &info) == 0 ? !S_ISDIR(info.st_mode) : ending && !strcmp(ending, ".json"))
+        return hx_path_format(path_out, "%s", model);
+    hx_path dir;
+    HX_TRY(hx_hub_resolve(model, HX_PLANNING_FILES, &dir));
+    return hx_path_format(path_out, "%s/config.json", dir.text);
+}

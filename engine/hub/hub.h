@@ -21,5 +21,7 @@ extern const char *const hx_quantization_files[];
 /* Downloads what the cache lacks, with progress. Honours HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT and
  * HF_HUB_OFFLINE. Leaves no thread running. */
 hx_status hx_hub_resolve(const char *model, hx_model_files files, hx_path *model_dir_out);
+/* The same for a model's config alone, with its quantisation files. `model` may also be the config file itself. */
+hx_status hx_hub_find_config(const char *model, hx_path *path_out);
 
 #endif

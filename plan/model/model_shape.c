@@ -4,7 +4,6 @@
 #include "plan/model/quantization.h"
 
 #include <math.h>
-#include <sys/stat.h>
 
 static double attention_parameters(const hx_model_config *config)
 {
@@ -40,22 +39,11 @@ static void count(hx_model_shape *shape)
     shape->kv_values = (config->latent.dim ? 1.0 : 2.0) * config->layers * config->kv_heads * config->head_dim;
 }
 
-static hx_status find_config(const char *model, hx_path *path_out)
-{
-    struct stat info;
-    const char *ending = strrchr(model, '.');
-    if (stat(model, &info) == 0 ? !S_ISDIR(info.st_mode) : ending && !strcmp(ending, ".json"))
-        return hx_path_format(path_out, "%s", model);
-    hx_path dir;
-    HX_TRY(hx_hub_resolve(model, HX_PLANNING_FILES, &dir));
-    return hx_path_format(path_out, "%s/config.json", dir.text);
-}
-
 hx_status hx_model_shape_read(const char *model, hx_precision chosen, hx_model_shape *shape_out)
 {
     hx_path path;
     hx_model_shape shape = {0};
-    HX_TRY(find_config(model, &path));
+    HX_TRY(hx_hub_find_config(model, &path));
     HX_TRY(hx_model_config_read_shape(path.text, &shape.config));
     hx_quantization published = {.weights = chosen};
     hx_status status = hx_quantization_read(path.text, &published);

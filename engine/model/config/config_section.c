@@ -3,16 +3,21 @@
 #include <math.h>
 #include <string.h>
 
-hx_status hx_read_size(hx_section from, const char *key, uint32_t least, uint32_t most, uint32_t *size)
+hx_status hx_read_size_value(const char *path, const char *key, const json_t *value, uint32_t least, uint32_t most,
+                             uint32_t *size)
 {
-    const json_t *value = hx_json_get(from.object, key);
     if (!value)
         return HX_OK;
     double number = json_number_value(value);
     if (!json_is_number(value) || number < least || number > most || number != floor(number))
-        return HX_FAIL(HX_INVALID, "%s: %s must be a whole number from %u to %u", from.path, key, least, most);
+        return HX_FAIL(HX_INVALID, "%s: %s must be a whole number from %u to %u", path, key, least, most);
     *size = (uint32_t)number;
     return HX_OK;
+}
+
+hx_status hx_read_size(hx_section from, const char *key, uint32_t least, uint32_t most, uint32_t *size)
+{
+    return hx_read_size_value(from.path, key, hx_json_get(from.object, key), least, most, size);
 }
 
 hx_status hx_read_positive(hx_section from, const char *key, double *number)

@@ -16,6 +16,9 @@ typedef struct hx_section {
 } hx_section;
 
 hx_status hx_read_size(hx_section from, const char *key, uint32_t least, uint32_t most, uint32_t *size);
+/* The same, for a key's value that is already at hand, or NULL. */
+hx_status hx_read_size_value(const char *path, const char *key, const json_t *value, uint32_t least, uint32_t most,
+                             uint32_t *size);
 /* Fails too if the key is absent and `number` is 0. */
 hx_status hx_read_positive(hx_section from, const char *key, double *number);
 hx_status hx_read_flag(hx_section from, const char *key, bool *flag);
