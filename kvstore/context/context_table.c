@@ -80,6 +80,7 @@ void hx_contexts_set(hx_contexts *contexts, hx_context *entry, const hx_context_
     memmove(contexts->sorted + place + 1, contexts->sorted + place, (contexts->count - place) * sizeof(hx_context *));
     contexts->sorted[place] = entry;
     contexts->counters->contexts = ++contexts->count;
+    contexts->table_changes++;
     contexts->file_bytes += entry->file_bytes;
     entry->pins.space->tenant->contexts++;
     entry->pins.space->tenant->context_file_bytes += entry->file_bytes;
@@ -92,6 +93,7 @@ void hx_contexts_remove(hx_contexts *contexts, hx_context *entry)
 {
     size_t place = hx_contexts_place(contexts, entry->pins.space->spec.tenant, entry->info.name);
     contexts->counters->contexts = --contexts->count;
+    contexts->table_changes++;
     memmove(contexts->sorted + place, contexts->sorted + place + 1, (contexts->count - place) * sizeof(hx_context *));
     contexts->file_bytes -= entry->file_bytes;
     entry->pins.space->tenant->contexts--;

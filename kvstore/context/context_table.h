@@ -34,6 +34,7 @@ struct hx_contexts {
     hx_path dir;
     hx_context **sorted; /* by tenant and then name */
     size_t count, capacity;
+    uint64_t table_changes; /* entries added and removed */
     uint64_t file_bytes;
     size_t given_up; /* by `drive drop` */
     bool changing;   /* one change at a time, as each lets go of the lock for its file */

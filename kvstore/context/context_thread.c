@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 /* The wall clock may be set, so a long sleep looks at it again now and then. */
-enum { MAX_SLEEP_MS = 60000, RETRY_MS = 5000, PATIENCE_MS = 30000 };
+enum { MAX_SLEEP_MS = 60000, LOOK_AGAIN_MS = 100, RETRY_MS = 5000, PATIENCE_MS = 30000 };
 
 static void warm(hx_contexts *contexts, hx_context *entry)
 {
@@ -40,19 +40,33 @@ static int64_t ms_until_deletion(const hx_context *entry, clocks now)
     return HX_MAX(entry->info.expires_unix_ms - now.unix_ms, (entry->kept_until_ns - now.monotonic_ns) / 1000000);
 }
 
-/* The one that is cold, or else the next to be deleted. NULL if there is neither. */
-static hx_context *next_due(const hx_contexts *contexts, bool cold_too)
+static void warm_all(hx_contexts *contexts)
+{
+    for (size_t next = 0; next < contexts->count && !contexts->stopping;) {
+        uint64_t changes = contexts->table_changes;
+        hx_context *entry = contexts->sorted[next++];
+        if (entry->cold)
+            warm(contexts, entry);
+        hx_lock_yield(contexts->lock);
+        next -= HX_MIN(next, contexts->table_changes - changes); /* each may have moved the others up */
+    }
+}
+
+/* Until the next is to be deleted, or INT64_MAX. Lets go of the lock meanwhile, so it is exact, and the entry
+ * lasts, only within a change. */
+static int64_t next_due_ms(hx_contexts *contexts, hx_context **entry_out)
 {
     clocks now = read_clocks();
-    hx_context *next = NULL;
+    int64_t soonest_ms = INT64_MAX;
     for (size_t i = 0; i < contexts->count; i++) {
         hx_context *entry = contexts->sorted[i];
-        if (cold_too && entry->cold)
-            return entry;
-        if (entry->info.expires_unix_ms && (!next || ms_until_deletion(entry, now) < ms_until_deletion(next, now)))
-            next = entry;
+        if (entry->info.expires_unix_ms && ms_until_deletion(entry, now) < soonest_ms) {
+            soonest_ms = ms_until_deletion(entry, now);
+            *entry_out = entry;
+        }
+        hx_lock_yield(contexts->lock);
     }
-    return next;
+    return soonest_ms;
 }
 
 static hx_status expire_one(hx_contexts *contexts)
@@ -60,10 +74,9 @@ static hx_status expire_one(hx_contexts *contexts)
     size_t deleted;
     int64_t deadline_ns = hx_deadline_in_ms(PATIENCE_MS);
     HX_TRY(hx_contexts_begin_change(contexts, deadline_ns));
-    hx_context *entry = next_due(contexts, false);
-    hx_status status = entry && ms_until_deletion(entry, read_clocks()) <= 0
-                           ? hx_context_destroy(contexts, entry, false, deadline_ns, &deleted)
-                           : HX_OK;
+    hx_context *entry = NULL;
+    hx_status status =
+        next_due_ms(contexts, &entry) <= 0 ? hx_context_destroy(contexts, entry, false, deadline_ns, &deleted) : HX_OK;
     hx_contexts_end_change(contexts);
     return status;
 }
@@ -72,13 +85,15 @@ static void *serve(void *argument)
 {
     hx_contexts *contexts = argument;
     hx_lock_acquire(contexts->lock);
+    warm_all(contexts);
     while (!contexts->stopping) {
-        hx_context *entry = next_due(contexts, true);
-        int64_t sleep_ms = entry ? HX_MIN(ms_until_deletion(entry, read_clocks()), MAX_SLEEP_MS) : 0;
-        if (entry && entry->cold) {
-            warm(contexts, entry);
-        } else if (!entry || sleep_ms > 0) {
-            hx_wait_queue_wait(&contexts->thread_wake, contexts->lock, entry ? hx_deadline_in_ms(sleep_ms) : INT64_MAX);
+        uint64_t changes = contexts->table_changes;
+        int64_t sleep_ms = next_due_ms(contexts, &(hx_context *){NULL});
+        if (changes != contexts->table_changes || contexts->stopping)
+            sleep_ms = HX_MIN(sleep_ms, LOOK_AGAIN_MS);
+        if (sleep_ms > 0) {
+            hx_wait_queue_wait(&contexts->thread_wake, contexts->lock,
+                               sleep_ms == INT64_MAX ? INT64_MAX : hx_deadline_in_ms(HX_MIN(sleep_ms, MAX_SLEEP_MS)));
         } else if (expire_one(contexts) != HX_OK && !contexts->stopping) {
             hx_log(HX_LOG_WARNING, "an expired context is still on disk: %s", hx_last_error());
             hx_wait_queue_wait(&contexts->thread_wake, contexts->lock, hx_deadline_in_ms(RETRY_MS));

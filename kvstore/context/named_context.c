@@ -354,7 +354,7 @@ void hx_contexts_end_change(hx_contexts *contexts)
 hx_status hx_contexts_clear_namespace(hx_contexts *contexts, const char *tenant, const char *namespace_name,
                                       int64_t deadline_ns)
 {
-    for (size_t i = 0; i < contexts->count;) {
+    for (size_t i = 0; i < contexts->count; hx_lock_yield(contexts->lock)) {
         hx_context *entry = contexts->sorted[i];
         if (strcmp(entry->pins.space->spec.tenant, tenant) != 0 ||
             strcmp(entry->info.namespace_name, namespace_name) != 0)

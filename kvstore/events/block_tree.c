@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "kvstore/events/private.h"
+#include "kvstore/events/resume_points.h"
 #include "kvstore/index/observer.h"
 
 #include <stdlib.h>
@@ -31,11 +32,29 @@ static void free_if_unused(hx_event_log *log, hx_event_log_entry *entry)
         hx_key_table_remove(&log->tree->entries, entry);
 }
 
+void hx_event_log_look_again(hx_event_log *log, hx_event_log_entry *entry, uint32_t window_blocks)
+{
+    entry->window_blocks = HX_MAX(entry->window_blocks, window_blocks);
+    if (hx_list_empty(&entry->pending))
+        hx_list_insert_before(&log->pending, &entry->pending);
+}
+
+bool hx_event_log_set_leads(hx_event_log_entry *entry, bool leads)
+{
+    if (entry->leads == leads)
+        return false;
+    entry->leads = leads;
+    entry->parent->leading_children += leads ? 1 : -1;
+    return entry->parent->leading_children == leads && entry->parent->parent;
+}
+
 void hx_event_log_tidy(hx_event_log *log, hx_event_log_entry *entry)
 {
     if (entry->block || hx_event_log_told(log, entry))
         return;
     hx_event_log_entry *parent = entry->parent;
+    if (hx_event_log_set_leads(entry, false))
+        hx_event_log_look_again(log, parent, 0);
     hx_list_remove(&entry->pending);
     hx_list_remove(&entry->sibling);
     entry->parent = NULL;
@@ -48,16 +67,26 @@ void hx_event_log_tidy(hx_event_log *log, hx_event_log_entry *entry)
     }
 }
 
-static void look_again(hx_event_log *log, hx_event_log_entry *entry)
+static hx_event_log *log_of(hx_block_observer *self)
 {
-    if (hx_list_empty(&entry->pending))
-        hx_list_insert_before(&log->pending, &entry->pending);
+    return HX_CONTAINER(self, hx_group_observer, observer)->log;
+}
+
+static void note_other_group(hx_block_observer *self, const hx_block *block)
+{
+    hx_event_log *log = log_of(self);
+    const hx_namespace_spec *spec = &HX_CONTAINER(self, hx_group_observer, observer)->space->spec;
+    hx_key key = hx_event_log_step_key(log, spec, block);
+    hx_event_log_entry *entry = hx_key_table_find(&log->tree->entries, &key);
+    uint32_t window_tokens = spec->groups.items[spec->group].window_tokens;
+    if (entry && entry->block)
+        hx_event_log_look_again(log, entry, (uint32_t)hx_div_up(window_tokens, log->space->spec.block_tokens));
 }
 
 /* Short of memory it leaves the block out, until its tokens pass by again. */
 static void add(hx_block_observer *self, const hx_block *block, const hx_key *parent, const uint32_t *tokens)
 {
-    hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
+    hx_event_log *log = log_of(self);
     hx_key key = hx_block_key(block);
     hx_event_log_entry *entry = find_or_make(log, &key);
     if (!entry || entry->block)
@@ -72,25 +101,25 @@ static void add(hx_block_observer *self, const hx_block *block, const hx_key *pa
         memcpy(entry->tokens, tokens, log->space->spec.block_tokens * sizeof *tokens);
     }
     entry->block = block;
-    look_again(log, entry);
+    hx_event_log_look_again(log, entry, hx_event_log_window_blocks(log));
 }
 
 static void note_change(hx_block_observer *self, const hx_block *block)
 {
-    hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
+    hx_event_log *log = log_of(self);
     hx_event_log_entry *entry = entry_of(log, block);
     if (entry && entry->block)
-        look_again(log, entry);
+        hx_event_log_look_again(log, entry, 0);
 }
 
 static void forget(hx_block_observer *self, const hx_block *block)
 {
-    hx_event_log *log = HX_CONTAINER(self, hx_event_log, observer);
+    hx_event_log *log = log_of(self);
     hx_event_log_entry *entry = entry_of(log, block);
     if (!entry || !entry->block)
         return;
     entry->block = NULL;
-    look_again(log, entry);
+    hx_event_log_look_again(log, entry, 0);
     hx_event_log_tidy(log, entry);
 }
 
@@ -119,9 +148,17 @@ void hx_event_trees_free(hx_event_tree *tree)
     }
 }
 
-static void attach(hx_event_log *log, hx_namespace *space)
+static void attach(hx_event_log *log, hx_namespace *first)
 {
-    hx_key root = hx_key_root(&space->digest, NULL, 0);
+    hx_namespace *space = first;
+    while (space && hx_spec_is_sparse(&space->spec))
+        space = hx_namespace_next_group(space);
+    if (!space) {
+        hx_log(HX_LOG_WARNING, "the namespace '%s' has no full group, so it has no prefixes for events",
+               log->name.name);
+        return;
+    }
+    hx_key first_step = hx_key_root(&first->digest, NULL, 0), root = hx_key_in_group(&first_step, space->spec.group, 0);
     size_t entry_bytes = sizeof(hx_event_log_entry) + space->spec.block_tokens * sizeof(uint32_t);
     log->tree = calloc(1, sizeof *log->tree);
     if (!log->tree || hx_key_table_init(&log->tree->entries, entry_bytes, log->options->max_blocks) != HX_OK ||
@@ -131,12 +168,19 @@ static void attach(hx_event_log *log, hx_namespace *space)
         return;
     }
     log->space = space;
-    hx_list_insert_before(&space->observers, &log->observer.link);
+    for (hx_namespace *group = first; group; group = hx_namespace_next_group(group)) {
+        hx_group_observer *own = &log->groups[group->spec.group];
+        *own = (hx_group_observer){{.note = note_other_group, .forget = note_other_group}, log, group};
+        if (group == space)
+            own->observer = (hx_block_observer){.add = add, .note = note_change, .forget = forget};
+        hx_list_insert_before(&group->observers, &own->observer.link);
+    }
 }
 
 static void detach(hx_event_log *log)
 {
-    hx_list_remove(&log->observer.link);
+    for (uint32_t i = 0; i < hx_spec_group_count(&log->space->spec); i++)
+        hx_list_remove(&log->groups[i].observer.link);
     retire_tree(log);
     hx_list_init(&log->pending);
     log->space = NULL;
@@ -150,7 +194,7 @@ void hx_event_logs_attach(hx_event_logs *logs, const hx_name *name)
             continue;
         if (!hx_spec_has_tokens(&name->space->spec))
             hx_log(HX_LOG_WARNING, "the namespace '%s' is opaque, so it has no tokens for events", name->text);
-        else if (!hx_spec_has_groups(&name->space->spec))
+        else
             attach(&logs->items[i], name->space);
     }
 }
@@ -170,12 +214,8 @@ hx_status hx_event_logs_open(const hx_store_options *options, hx_lock *lock, con
         return HX_OUT_OF_MEMORY();
     logs->count = options->event_log_count;
     for (size_t i = 0; i < logs->count; i++) {
-        logs->items[i] = (hx_event_log){.observer = {.add = add, .note = note_change, .forget = forget},
-                                        .options = options,
-                                        .lock = lock,
-                                        .index = index,
-                                        .name = options->event_logs[i],
-                                        .must_restart = true};
+        logs->items[i] = (hx_event_log){
+            .options = options, .lock = lock, .index = index, .name = options->event_logs[i], .must_restart = true};
         hx_list_init(&logs->items[i].pending);
     }
     *logs_out = logs;

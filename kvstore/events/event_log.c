@@ -1,6 +1,7 @@
 #include "kvstore/events/event_log.h"
 
 #include "kvstore/events/private.h"
+#include "kvstore/events/resume_points.h"
 #include "kvstore/index/block.h"
 #include "kvstore/index/index.h"
 
@@ -34,11 +35,13 @@ static void visit_some_children(hx_event_log *log, hx_event_log_entry *entry)
 {
     entry->unvisited = HX_MIN(entry->unvisited, entry->child_count);
     for (int i = 0; i < CHILDREN_A_STEP && entry->unvisited; i++, entry->unvisited--) {
-        hx_link *child = entry->children.next;
-        hx_list_remove(child);
-        hx_list_insert_before(&entry->children, child);
-        look_at_next(log, HX_CONTAINER(child, hx_event_log_entry, sibling));
+        hx_event_log_entry *child = HX_CONTAINER(entry->children.next, hx_event_log_entry, sibling);
+        hx_list_remove(&child->sibling);
+        hx_list_insert_before(&entry->children, &child->sibling);
+        look_at_next(log, child);
+        hx_event_log_look_again(log, child, entry->window_blocks_below);
     }
+    entry->window_blocks_below = entry->unvisited ? entry->window_blocks_below : 0;
 }
 
 /* The entry is the first that is pending. */
@@ -58,9 +61,24 @@ static void step(hx_event_log *log, hx_event_log_entry *entry, hx_changes *out)
         hx_list_remove(&entry->pending);
         return;
     }
-    const hx_event_log_entry *parent = entry->parent;
+    if (entry->window_blocks) { /* the children first, as their resume points decide whether it leads to one */
+        entry->window_blocks_below = entry->window_blocks - 1;
+        entry->window_blocks = 0;
+        look_at_children_next(log, entry);
+        return;
+    }
+    hx_event_log_entry *parent = entry->parent;
+    bool has_groups = hx_spec_has_groups(&log->space->spec);
+    if (has_groups && hx_event_log_set_leads(entry, entry->block && hx_event_log_finds_resume_point(log, entry)) &&
+        entry->leads) { /* the parent first, since that may be told of only now */
+        look_at_next(log, parent);
+        return;
+    }
+    if (has_groups && !entry->leads && parent->leads && !parent->leading_children)
+        hx_event_log_look_again(log, parent, 0);
     bool is_first = parent == log->root, reachable = is_first || (hx_event_log_told(log, parent) && !parent->leaving);
-    uint8_t told = hx_event_log_told(log, entry), now = reachable ? tiers_of(log, entry->block) : 0;
+    uint8_t told = hx_event_log_told(log, entry);
+    uint8_t now = reachable && (entry->leads || !has_groups) ? tiers_of(log, entry->block) : 0;
     if (told && !now && !entry->leaving) {
         entry->leaving = true;
         look_at_children_next(log, entry);

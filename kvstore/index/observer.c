@@ -6,7 +6,8 @@ void hx_observers_add(const hx_namespace *space, const hx_block *block, const hx
 {
     HX_LIST_EACH (link, &space->observers) {
         hx_block_observer *observer = HX_CONTAINER(link, hx_block_observer, link);
-        observer->add(observer, block, parent, tokens);
+        if (observer->add)
+            observer->add(observer, block, parent, tokens);
     }
 }
 

@@ -6,7 +6,8 @@
 #include "kvstore/index/block.h"
 #include "kvstore/index/chain.h"
 
-/* Its owner links it into the namespace's `observers`, and unlinks it. The calls are as those below. */
+/* Its owner links it into the namespace's `observers`, and unlinks it. The calls are as those below, and the first may
+ * be NULL. */
 typedef struct hx_block_observer {
     hx_link link;
     void (*add)(struct hx_block_observer *self, const hx_block *block, const hx_key *parent, const uint32_t *tokens);

@@ -59,6 +59,8 @@ const uint32_t *hx_segment_tokens(const hx_namespace_spec *spec, const hx_segmen
 bool hx_segment_key_is_of_tokens(const hx_namespace_spec *spec, const hx_segment_layout *layout,
                                  const hx_segment_header *header, size_t slot)
 {
+    if (hx_spec_has_groups(spec)) /* a step's tokens may lie in several segments */
+        return header->magic[sizeof header->magic - 1] != HX_SEGMENT_OTHER_KEYS;
     const uint32_t *tokens = hx_segment_tokens(spec, layout, header, slot);
     hx_key key = hx_key_child(slot ? &header->keys[slot - 1] : &header->parent, tokens, spec->block_tokens, NULL, 0);
     return hx_key_equal(&key, &header->keys[slot]);

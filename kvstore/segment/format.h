@@ -49,7 +49,7 @@ uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, hx_scatter bytes);
 /* Of a header that is whole. */
 const uint32_t *hx_segment_tokens(const hx_namespace_spec *spec, const hx_segment_layout *layout,
                                   const hx_segment_header *header, size_t slot);
-/* Whether a slot's key comes from its parent's and its tokens alone. */
+/* Whether a slot's key comes from its parent's and its tokens alone. With layer groups it takes the header's word. */
 bool hx_segment_key_is_of_tokens(const hx_namespace_spec *spec, const hx_segment_layout *layout,
                                  const hx_segment_header *header, size_t slot);
 /* How many of a slot's layers, from the first, pass their checksums. `bytes` is the whole segment. */

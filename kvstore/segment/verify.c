@@ -24,7 +24,7 @@ static hx_status verify_slot(const hx_segment *segment, const hx_segment_layout 
 {
     const hx_namespace_spec *spec = &segment->space->spec;
     const hx_segment_header *header = (const hx_segment_header *)bytes;
-    if (header->magic[sizeof header->magic - 1] == HX_SEGMENT_OTHER_KEYS) {
+    if (header->magic[sizeof header->magic - 1] == HX_SEGMENT_OTHER_KEYS || hx_spec_has_groups(spec)) {
         if (hx_checksum(bytes, layout->header_end) != segment->header_checksum)
             return HX_FAIL(HX_CORRUPT, "its header fails its checksum");
     } else if (!hx_segment_key_is_of_tokens(spec, layout, header, slot)) {

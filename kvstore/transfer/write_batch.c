@@ -58,8 +58,7 @@ void hx_write_batch_add(hx_write_batch *batch, const hx_chain *chain, size_t dep
     batch->keys[batch->count] = chain->prefix.keys[depth + 1];
     batch->sources[batch->count++] = source;
     batch->in_place = batch->in_place && hx_block_copy_suits_disk(source);
-    batch->other_keys =
-        batch->other_keys || depth >= chain->prefix.plain_blocks || hx_spec_has_groups(&batch->space->spec);
+    batch->other_keys = batch->other_keys || depth >= chain->prefix.plain_blocks;
     source->block->dirty = true;
     if (!hx_block_segment(source->block))
         hx_eviction_admit(chain->index, chain->space, source->block, HX_DISK);

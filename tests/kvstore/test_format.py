@@ -140,5 +140,5 @@ def test_layer_groups_are_recorded_and_keyed_as_documented(helixkv):
     for _, record in [first, second]:
         segment_id, offset, *_, digest = struct.unpack("<2Q2HI2Q32s", record)
         depth, (parent, *keys) = expected.pop(digest)
-        header = struct.pack("<8sQ32s32sII", b"HXKVRUNK", segment_id, digest, parent, depth, 3) + b"".join(keys)
+        header = struct.pack("<8sQ32s32sII", b"HXKVRUN1", segment_id, digest, parent, depth, 3) + b"".join(keys)
         assert (helixkv.data_dir / "blocks.dat").read_bytes()[offset:].startswith(header)

@@ -10,6 +10,7 @@ import grpc
 import msgpack
 import pytest
 from support.binary import PATIENCE_S, Binary, wait_until
+from support.groups import MIXED, RECURRENT, SLIDING, GroupClient, Model
 from support.grpc_client import KIB, MIB, Client, context, failure, pb
 from support.router import Router, View, replay
 from support.sick_drive import limit_file_size
@@ -62,6 +63,37 @@ def test_events_follow_puts_evictions_promotions_and_deletes(helixkv: Binary, dr
     assert router.topics == {f"kv@{socket.gethostname()}@ns".encode()}
     client.call("DeleteNamespace", name="ns")
     router.read_until(lambda: not router.blocks)
+
+
+@pytest.mark.parametrize("groups", [SLIDING, RECURRENT, MIXED], ids=["sliding", "recurrent", "mixed"])
+def test_with_groups_only_blocks_that_lead_to_a_resume_point_are_published(helixkv, groups, long):
+    model, chance = Model(groups), random.Random(3)
+    size = next(group.block_tokens for group in groups if group.kind == "full")
+    contexts = forest(chance, 10)
+
+    def agrees():
+        paths = (tokens[: model.match(tokens)] for tokens in contexts)
+        expected = {tuple(path[:end]) for path in paths for end in range(size, len(path) + 1, size)}
+        found = [router.match(list(path), size) for path in expected]
+        whole = all(len(blocks) * size == len(path) for blocks, path in zip(found, expected, strict=True))
+        return router.clears and whole and len({blocks[-1] for blocks in found}) == len(router.blocks)
+
+    for _ in range(2):
+        server = helixkv.serve("--events=ns", ANY_PORT, disk="64MiB")
+        client, router = GroupClient(server.address), Router(server.ready["events"][0])
+        client.create_groups(model)
+        router.read_until(agrees)
+        for _ in range(60 if long else 8):
+            for tokens in chance.sample(contexts, 3):
+                end = chance.randint(0, len(tokens) // model.step) * model.step
+                if end and chance.random() < 0.3:  # one step, which takes the windows after it too
+                    client.call("Delete", chain=client.chain(tokens[:end]), first_block=end // model.step - 1)
+                    model.delete(tokens[:end], end - model.step)
+                else:
+                    client.save(model, tokens[:end])
+            router.read_until(agrees)
+        assert router.blocks and router.clears <= 2
+        server.stop()
 
 
 def test_late_joiners_replay_and_restarts(helixkv: Binary) -> None:
