@@ -80,7 +80,7 @@ static hx_status open_parts(hx_cluster *cluster, const hx_cluster_options *optio
     HX_TRY(hx_local_replicas_open(node, options->tenant_count, &cluster->replicas));
     HX_TRY(hx_manifest_gc_open(node, members, tracker, cluster->replicas, &cluster->gc));
     HX_TRY(hx_pool_contexts_open(node, members, tracker, cluster->replicas, cluster->gc, &cluster->contexts));
-    HX_TRY(hx_namespaces_open(node, cluster->replicas, &cluster->namespaces));
+    HX_TRY(hx_namespaces_open(node, members, cluster->replicas, &cluster->namespaces));
     HX_TRY(hx_pool_deletes_open(node, members, tracker, cluster->gc, cluster->contexts, cluster->namespaces,
                                 &cluster->deletes));
     return hx_rebuilder_open(node, tracker, cluster->replicas, cluster->copy_path.text, &cluster->rebuilder);

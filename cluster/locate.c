@@ -50,12 +50,13 @@ hx_status hx_locate_serve(hx_cluster *cluster, hx_call *call, const hx_grant *gr
     hx_spec_message spec;
     Helixkv__V1__LocateResponse response = HELIXKV__V1__LOCATE_RESPONSE__INIT;
     response.spec = hx_spec_describe(hx_chain_spec(chain), &spec);
-    response.block_bytes = hx_spec_block_bytes(hx_chain_spec(chain));
-    response.run_blocks = hx_shard_length(chain);
+    bool has_groups = hx_spec_has_groups(hx_chain_spec(chain));
+    response.block_bytes = has_groups ? 0 : hx_spec_block_bytes(hx_chain_spec(chain));
+    response.run_blocks = hx_shard_steps(chain);
     response.deletions = hx_delete_tracker_known(cluster->tracker, grant->tenant);
-    response.local_blocks = *given->context ? 0 : hx_chain_lookup(chain).blocks;
+    response.local_blocks = *given->context || has_groups ? 0 : hx_chain_lookup(chain).blocks;
     hx_view *view = hx_view_take(cluster->members);
-    hx_status status = send_places(call, chain, view, response);
+    hx_status status = send_places(call, chain, hx_view_for(view, has_groups), response);
     hx_view_release(view);
     hx_chain_free(chain);
     return status;

@@ -2,6 +2,7 @@
 
 #include "cluster/contexts/context_commit.h"
 #include "cluster/contexts/context_lookup.h"
+#include "cluster/data/find_steps.h"
 #include "cluster/deletes/delete_broadcast.h"
 #include "cluster/deletes/delete_names.h"
 
@@ -10,6 +11,11 @@
 static size_t match(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, bool prefetch)
 {
     return hx_fetcher_match(cluster->fetcher, chain, blocks, prefetch);
+}
+
+static hx_step_tiers *find_steps(hx_cluster *cluster, const hx_chain *chain, hx_range steps, bool everywhere)
+{
+    return hx_find_steps(&cluster->node, cluster->members, cluster->tracker, chain, steps, everywhere);
 }
 
 static hx_status fetch(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
@@ -40,7 +46,7 @@ static hx_status put_start(hx_cluster *cluster, const hx_chain *chain, const hx_
     if (!put)
         return HX_OUT_OF_MEMORY();
     hx_status status = HX_OK;
-    if (options->context)
+    if (options->context && !hx_chain_spec(chain)->group)
         status =
             hx_context_commit_start(cluster->contexts, chain, options->context, options->deadline_ns, &put->context);
     if (status == HX_OK)
@@ -139,8 +145,8 @@ static hx_pool_health report_health(hx_cluster *cluster)
 hx_remote_source hx_cluster_source(hx_cluster *cluster)
 {
     return (hx_remote_source){.cluster = cluster,
-                              .blocks = {match, fetch, hx_fetcher_await, hx_fetcher_release, put_start, put_append,
-                                         put_finish, put_free, delete_blocks, await_deletes},
+                              .blocks = {match, find_steps, fetch, hx_fetcher_await, hx_fetcher_release, put_start,
+                                         put_append, put_finish, put_free, delete_blocks, await_deletes},
                               .names = {create_namespace, delete_namespace, learn_namespaces, open_context,
                                         check_context, list_contexts, update_context, delete_context},
                               .health = report_health};

@@ -3,6 +3,7 @@
 #include "base/thread.h"
 #include "cluster/contexts/hold_handler.h"
 #include "cluster/contexts/replica_count.h"
+#include "cluster/data/find_steps.h"
 #include "cluster/deletes/delete_apply.h"
 #include "cluster/deletes/delete_log.h"
 #include "cluster/locate.h"
@@ -127,6 +128,11 @@ static hx_status list_replicas(const pool_call *in)
     return hx_replica_count_serve(in->cluster->replicas, in->call, in->request);
 }
 
+static hx_status find_steps(const pool_call *in)
+{
+    return hx_find_steps_serve(in->cluster->node.store, in->call, in->request);
+}
+
 static hx_status locate(const pool_call *in)
 {
     return hx_locate_serve(in->cluster, in->call, in->grant, in->request);
@@ -169,6 +175,7 @@ static const struct pool_method {
     {HX_PEER_METHOD("Hold"), &helixkv__internal__hold_request__descriptor, hold},
     {HX_PEER_METHOD("Forget"), &helixkv__internal__forget_request__descriptor, apply_delete},
     {HX_PEER_METHOD("Recall"), &helixkv__internal__recall_request__descriptor, recall_delete},
+    {HX_PEER_METHOD("FindSteps"), &helixkv__internal__find_steps_request__descriptor, find_steps},
 };
 
 hx_status hx_service_run(hx_cluster *cluster, hx_call *call, const hx_grant *grant)

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "kvstore/transfer/chain.h"
+#include "kvstore/transfer/remote.h"
 
 #include <stdlib.h>
 
@@ -27,7 +28,7 @@ static hx_status start_group(hx_group_put *put, const hx_selection *selection, h
     options.first_block = blocks.first;
     /* The first group's put pins every group's blocks as it starts, and names them as it ends. */
     options.durable = options.durable || options.context;
-    options.context = group ? NULL : options.context;
+    options.context = group && !hx_chain_uses_remote(chain) ? NULL : options.context;
     put->groups[group].missing_bytes = blocks.count * block_bytes;
     return hx_put_start(chain, &options, &put->groups[group].put);
 }
@@ -82,7 +83,8 @@ hx_status hx_group_put_finish(hx_group_put *put, hx_group_put_result *result_out
         new_tokens = HX_MAX(new_tokens, last.new_blocks * hx_spec_group(spec, group).block_tokens);
     }
     if (status == HX_OK) {
-        size_t stored_blocks = hx_spec_has_groups(spec) ? hx_chain_lookup(put->chain).blocks : last.stored_blocks;
+        size_t stored_blocks =
+            hx_chain_spans_groups(put->chain) ? hx_chain_lookup(put->chain).blocks : last.stored_blocks;
         *result_out = (hx_group_put_result){stored_blocks * spec->block_tokens, new_tokens};
     }
     hx_group_put_abort(put);

@@ -139,8 +139,6 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
 {
     HX_TRY(hx_name_check("namespace", name));
     HX_TRY(hx_spec_check(spec));
-    if (store->remote && hx_spec_has_groups(spec))
-        return HX_FAIL(HX_UNSUPPORTED, "a pool cannot store layer groups yet");
     hx_namespace_spec full = *spec;
     if (hx_key_equal(&spec->fingerprint, &(hx_key){{0}}))
         full.fingerprint = hx_fingerprint_of_name(name);

@@ -27,11 +27,12 @@ static hx_status replicate(hx_pending_context *commit, bool fill)
             (void)hx_members_refresh(commit->contexts->members, HX_FRESH);
         if (attempt == 2) /* or come back */
             hx_members_probe(commit->contexts->members);
-        hx_view *view = hx_view_take(commit->contexts->members);
+        hx_view *taken = hx_view_take(commit->contexts->members);
+        const hx_view *view = hx_view_for(taken, hx_spec_has_groups(hx_chain_spec(commit->chain)));
         status = hx_replicate(commit->contexts->tracker,
                               &(hx_replication){&commit->manifest, commit->chain, view, .fill = fill, .verify = true,
                                                 .deadline_ns = commit->deadline_ns});
-        hx_view_release(view);
+        hx_view_release(taken);
     }
     return status;
 }
@@ -81,7 +82,7 @@ static void release(hx_pending_context *commit)
 hx_status hx_context_commit_start(hx_pool_contexts *contexts, const hx_chain *chain, const hx_context_options *options,
                                   int64_t deadline_ns, hx_pending_context **commit_out)
 {
-    hx_context_info info = {.bytes = hx_chain_blocks(chain) * hx_spec_block_bytes(hx_chain_spec(chain)),
+    hx_context_info info = {.bytes = hx_spec_context_bytes(hx_chain_spec(chain), hx_chain_whole_tokens(chain)),
                             .pin = options->pin,
                             .created_unix_ms = hx_unix_ms()};
     size_t tokens;

@@ -26,31 +26,43 @@ static hx_status make_durable(const hx_chain *shard, int64_t deadline_ns)
     return hx_put_finish(put, &(hx_put_result){0});
 }
 
-static hx_status restore(hold_job *job, uint32_t index, const hx_chain *shard, int64_t deadline_ns)
+/* These two are for one group. `*is_whole` is cleared if no member has some block. */
+static hx_status restore(hold_job *job, uint32_t index, const hx_chain *shard, int64_t deadline_ns, bool *is_whole)
 {
-    hx_range blocks = hx_shard_blocks(job->chain, index);
+    const hx_chain *chain = hx_chain_group(job->chain, hx_chain_spec(shard)->group);
+    uint32_t first = (uint32_t)hx_chain_first_needed(shard);
+    hx_range all = hx_shard_blocks(chain, index), blocks = {all.first + first, all.count - first};
     hx_put *put;
     size_t copied;
-    HX_TRY(hx_put_start(shard, &(hx_put_options){.durable = true, .deadline_ns = deadline_ns}, &put));
-    hx_status status = hx_chain_copy(job->chain, blocks, hx_put_sink(put), deadline_ns, &copied);
+    HX_TRY(hx_put_start(shard, &(hx_put_options){.durable = true, .deadline_ns = deadline_ns, .first_block = first},
+                        &put));
+    hx_status status = hx_chain_copy(chain, blocks, hx_put_sink(put), deadline_ns, &copied);
     job->contexts->restored_bytes += copied * hx_spec_block_bytes(hx_chain_spec(shard));
     if (status == HX_OK && copied == blocks.count)
         return hx_put_finish(put, &(hx_put_result){0});
     hx_put_abort(put);
-    job->missing_shards++;
+    *is_whole = false;
     return status == HX_UNAVAILABLE ? HX_OK : status; /* another member's silence is not this one's */
+}
+
+static hx_status fill_group(hold_job *job, uint32_t index, const hx_chain *shard, int64_t deadline_ns, bool *is_whole)
+{
+    size_t blocks = hx_chain_blocks(shard);
+    if (hx_chain_first_needed(shard) == blocks ||
+        (hx_chain_lookup(shard).blocks == blocks && make_durable(shard, deadline_ns) == HX_OK))
+        return HX_OK;
+    job->replica->is_whole[index] = false;
+    return restore(job, index, shard, deadline_ns, is_whole);
 }
 
 static hx_status fill(hold_job *job, uint32_t index, const hx_chain *shard)
 {
     int64_t deadline_ns = hx_deadline_in_ms(SHARD_MS);
-    bool whole = hx_chain_lookup(shard).blocks == hx_chain_blocks(shard);
-    uint32_t missing_before = job->missing_shards;
-    if (!hx_chain_is_durable(shard, !job->request->verify) && !(whole && make_durable(shard, deadline_ns) == HX_OK)) {
-        job->replica->is_whole[index] = false;
-        HX_TRY(restore(job, index, shard, deadline_ns));
-    }
-    job->replica->is_whole[index] = job->missing_shards == missing_before;
+    bool is_whole = true, is_durable = hx_chain_is_durable(shard, !job->request->verify);
+    for (uint32_t group = 0; !is_durable && group < hx_spec_group_count(hx_chain_spec(shard)); group++)
+        HX_TRY(fill_group(job, index, hx_chain_group(shard, group), deadline_ns, &is_whole));
+    job->missing_shards += !is_whole;
+    job->replica->is_whole[index] = is_whole;
     hx_local_shard_warm(shard, job->replica->state.info.pin, deadline_ns);
     return HX_OK;
 }

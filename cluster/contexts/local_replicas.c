@@ -304,10 +304,16 @@ static hx_status hold_present_shards(hx_local_replicas *table, hx_replica *repli
     for (uint32_t index = 0; index < replica->shard_count; index++) {
         hx_chain *shard;
         HX_TRY(hx_shard_open(table->node->store, chain, index, &shard));
-        size_t blocks = hx_chain_lookup(shard).blocks;
+        bool has_any = false, has_all = true;
+        for (uint32_t number = 0; number < hx_spec_group_count(hx_chain_spec(shard)); number++) {
+            const hx_chain *group = hx_chain_group(shard, number);
+            size_t blocks = hx_chain_lookup(group).blocks;
+            has_any = has_any || blocks > hx_chain_first_needed(group);
+            has_all = has_all && blocks == hx_chain_blocks(group);
+        }
         hx_status status =
-            blocks ? hx_shard_pin_take(shard, replica->state.info.pin, true, &replica->holds[index]) : HX_OK;
-        replica->is_whole[index] = blocks == hx_chain_blocks(shard);
+            has_any ? hx_shard_pin_take(shard, replica->state.info.pin, true, &replica->holds[index]) : HX_OK;
+        replica->is_whole[index] = has_all;
         hx_chain_free(shard);
         HX_TRY(status);
     }

@@ -10,17 +10,20 @@ enum { DISK_MS = 30 * 1000 };
 
 struct hx_pool_namespaces {
     const hx_node *node;
+    hx_members *members;
     hx_local_replicas *replicas;
     hx_long_lock lock;        /* held while the store's list is changed to match etcd's */
     uint64_t followed_digest; /* of the mirror's list, when the background thread last copied it */
 };
 
-hx_status hx_namespaces_open(const hx_node *node, hx_local_replicas *replicas, hx_pool_namespaces **namespaces_out)
+hx_status hx_namespaces_open(const hx_node *node, hx_members *members, hx_local_replicas *replicas,
+                             hx_pool_namespaces **namespaces_out)
 {
     hx_pool_namespaces *namespaces = malloc(sizeof *namespaces);
     if (!namespaces)
         return HX_OUT_OF_MEMORY();
-    *namespaces = (hx_pool_namespaces){.node = node, .replicas = replicas, .lock.lock = HX_LOCK_INIT};
+    *namespaces =
+        (hx_pool_namespaces){.node = node, .members = members, .replicas = replicas, .lock.lock = HX_LOCK_INIT};
     *namespaces_out = namespaces;
     return HX_OK;
 }
@@ -153,6 +156,8 @@ static hx_status create(hx_pool_namespaces *namespaces, const char *name, const 
     bool existed = has_own(namespaces, spec->tenant, name);
     if (!existed && !hx_etcd_is_up(namespaces->node->etcd))
         return HX_FAIL(HX_UNAVAILABLE, "cannot create a namespace while etcd is out of reach; try again later");
+    if (!existed && hx_spec_has_groups(spec))
+        HX_TRY(hx_members_check_groups(namespaces->members));
     HX_TRY(hx_store_create_own_namespace(namespaces->node->store, name, spec, deadline_ns));
     hx_error failure;
     hx_error_save(&failure, existed ? HX_OK : publish(namespaces, name, spec));

@@ -3,11 +3,13 @@
 #define HX_CLUSTER_CONTEXTS_NAMESPACES_H
 
 #include "cluster/contexts/local_replicas.h"
+#include "cluster/membership/members.h"
 
 typedef struct hx_pool_namespaces hx_pool_namespaces;
 
 /* Borrows its arguments. */
-hx_status hx_namespaces_open(const hx_node *node, hx_local_replicas *replicas, hx_pool_namespaces **namespaces_out);
+hx_status hx_namespaces_open(const hx_node *node, hx_members *members, hx_local_replicas *replicas,
+                             hx_pool_namespaces **namespaces_out);
 /* Takes NULL. */
 void hx_namespaces_close(hx_pool_namespaces *namespaces);
 

@@ -24,8 +24,9 @@ static bool owns(const hx_view *view, const hx_key *key)
 static bool is_current(hx_pool_contexts *contexts, const hx_view *view)
 {
     hx_view *now = hx_view_take(contexts->members);
+    bool same = now->generation == view->generation;
     hx_view_release(now);
-    return now == view;
+    return same;
 }
 
 /* Returns whether it holds a shard that it does not own. */
@@ -40,7 +41,8 @@ static bool find_owned_shards(repair_job *job, const hx_replica *replica)
     return has_surplus;
 }
 
-/* Left as cache, the shard would be held again at each restart. Blocks that another context holds stay. */
+/* Left as cache, the shard would be held again at each restart. Blocks that another context holds stay, and so do
+ * earlier resume points, which have not moved. */
 static hx_status release_shard(repair_job *job, hx_replica *replica, uint32_t index)
 {
     hx_chain *shard;
@@ -48,8 +50,10 @@ static hx_status release_shard(repair_job *job, hx_replica *replica, uint32_t in
     hx_shard_pin_release(replica->holds[index]);
     replica->holds[index] = NULL;
     replica->is_whole[index] = false;
-    hx_key_list list = {job->manifest.tenant, job->manifest.info.namespace_name, true, hx_chain_keys(shard) + 1,
-                        hx_chain_blocks(shard)};
+    const hx_prefix *own = hx_chain_steps(shard);
+    hx_range steps = {index * hx_shard_steps(job->chain), (uint32_t)hx_prefix_blocks(own)};
+    hx_key_list list = hx_shard_key_list(job->chain, steps, own->keys + 1);
+    list.keeps_earlier = true;
     hx_status status = hx_store_delete_keys(job->contexts->node->store, &list, false, hx_deadline_in_ms(DISK_MS), NULL);
     hx_chain_free(shard);
     return status;
@@ -100,6 +104,7 @@ static hx_status repair_replica(hx_pool_contexts *contexts, const hx_view *view,
     if (status == HX_OK)
         status = hx_manifest_open(contexts->node->store, &job.manifest, &job.chain);
     if (status == HX_OK) {
+        job.view = hx_view_for(view, hx_spec_has_groups(hx_chain_spec(job.chain)));
         job.owned = calloc(2 * (size_t)hx_shard_count(job.chain) + 1, sizeof(bool));
         job.concerns = job.owned ? job.owned + hx_shard_count(job.chain) : NULL;
         status = job.owned ? replicate_and_settle(&job) : HX_OUT_OF_MEMORY();

@@ -30,6 +30,11 @@ static void place(const hx_fetch *fetch, size_t filled, hx_span rows)
     }
 }
 
+static bool has_groups(const hx_fetch *fetch)
+{
+    return fetch->shard->run.group != NULL;
+}
+
 /* A lookup counts from the shard's first block, and a prefetch from the first that was asked for. */
 static void count(hx_fetch *fetch, uint64_t blocks)
 {
@@ -85,10 +90,10 @@ static hx_status ask_own(hx_fetch *fetch)
     hx_match match = hx_chain_lookup(shard);
     hx_status status = HX_OK;
     if (fetch->kind == HX_FETCH_PREFETCH)
-        status = hx_chain_prefetch(shard, fetch->blocks, &match);
+        status = hx_chain_prefetch(shard, rest_of(fetch), &match);
     if (fetch->kind != HX_FETCH_BYTES)
         count(fetch, match.blocks);
-    else if (match.blocks > fetch->blocks.first)
+    else if (match.blocks > fetch->blocks.first || has_groups(fetch))
         status = copy_own(fetch, shard);
     hx_chain_free(shard);
     return status;
@@ -180,17 +185,33 @@ static void note(hx_fetch *fetch, hx_status status)
         hx_error_save(&fetch->failure, status);
 }
 
-void hx_fetch_run(hx_fetch *fetch)
+static bool wants_more(const hx_fetch *fetch)
+{
+    return rest_of(fetch).count && fetch->failure.status != HX_CANCELLED;
+}
+
+static void ask_each_member(hx_fetch *fetch)
 {
     if (fetch->source->node->disk_bytes)
         note(fetch, ask_own(fetch));
-    if (!rest_of(fetch).count)
+    if (!wants_more(fetch))
         return;
-    hx_view *view = hx_view_take(fetch->source->members);
+    hx_view *taken = hx_view_take(fetch->source->members);
+    const hx_view *view = hx_view_for(taken, has_groups(fetch));
     uint32_t candidates[HX_MAX_MEMBERS];
     size_t candidate_count = hx_view_candidates(view, &fetch->key, *fetch->shard->chain.context, candidates);
-    for (size_t i = 0; i < candidate_count && rest_of(fetch).count && fetch->failure.status != HX_CANCELLED; i++)
+    for (size_t i = 0; i < candidate_count && wants_more(fetch); i++)
         if (candidates[i] != view->self)
             note(fetch, ask_peer(fetch, view->members[candidates[i]].peer));
-    hx_view_release(view);
+    hx_view_release(taken);
+}
+
+/* A member may lack any of a window's blocks and have the next, so one that was asked before may have more now. */
+void hx_fetch_run(hx_fetch *fetch)
+{
+    size_t found_before;
+    do {
+        found_before = fetch->found;
+        ask_each_member(fetch);
+    } while (has_groups(fetch) && fetch->found > found_before && wants_more(fetch));
 }

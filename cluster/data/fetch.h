@@ -1,8 +1,10 @@
-/* Finding one shard: in this node's share, and then on one member after another, each taking up where the last ended.
+/* Finding blocks of one group in one shard: in this node's share, and then on one member after another, each taking up
+ * where the last ended.
  */
 #ifndef HX_CLUSTER_DATA_FETCH_H
 #define HX_CLUSTER_DATA_FETCH_H
 
+#include "base/wait_queue.h"
 #include "cluster/data/shards.h"
 #include "cluster/membership/members.h"
 
@@ -34,6 +36,7 @@ struct hx_fetch {
 
     /* The fetcher's, under its lock */
     hx_link link;
+    hx_wait_queue finished;
     uint32_t users;
     bool running, done;
 };

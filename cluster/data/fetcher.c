@@ -14,8 +14,8 @@ struct hx_fetcher {
     hx_fetch_source source;
     hx_delete_tracker *tracker;
 
-    pthread_mutex_t mutex; /* guards all below, and each fetch's last fields */
-    pthread_cond_t queued, finished;
+    hx_lock lock; /* guards all below, and each fetch's last fields */
+    hx_wait_queue idle_threads;
     hx_link queue;
     size_t open_count; /* queued or running */
     uint64_t held_bytes, tenant_bytes[TENANT_BUCKETS];
@@ -50,27 +50,27 @@ static void drop(hx_fetcher *fetcher, hx_fetch *fetch)
 static void *run_fetches(void *argument)
 {
     hx_fetcher *fetcher = argument;
-    pthread_mutex_lock(&fetcher->mutex);
+    hx_lock_acquire(&fetcher->lock);
     while (!fetcher->stopping || !hx_list_empty(&fetcher->queue)) {
         if (hx_list_empty(&fetcher->queue)) {
-            pthread_cond_wait(&fetcher->queued, &fetcher->mutex);
+            hx_wait_queue_wait(&fetcher->idle_threads, &fetcher->lock, INT64_MAX);
             continue;
         }
         hx_fetch *fetch = HX_CONTAINER(fetcher->queue.next, hx_fetch, link);
         hx_list_remove(&fetch->link);
         fetch->running = fetch->users > 1;
         if (fetch->running) {
-            pthread_mutex_unlock(&fetcher->mutex);
+            hx_lock_release(&fetcher->lock);
             hx_fetch_run(fetch);
-            pthread_mutex_lock(&fetcher->mutex);
+            hx_lock_acquire(&fetcher->lock);
         }
         fetch->running = false;
         fetch->done = true;
         fetcher->open_count--;
+        hx_wait_queue_wake_all(&fetch->finished);
         drop(fetcher, fetch);
-        pthread_cond_broadcast(&fetcher->finished);
     }
-    pthread_mutex_unlock(&fetcher->mutex);
+    hx_lock_release(&fetcher->lock);
     return NULL;
 }
 
@@ -80,11 +80,7 @@ hx_status hx_fetcher_open(const hx_node *node, hx_members *members, hx_delete_tr
     hx_fetcher *fetcher = malloc(sizeof *fetcher);
     if (!fetcher)
         return HX_OUT_OF_MEMORY();
-    *fetcher = (hx_fetcher){.source = {node, members},
-                            .tracker = tracker,
-                            .mutex = PTHREAD_MUTEX_INITIALIZER,
-                            .queued = PTHREAD_COND_INITIALIZER,
-                            .finished = PTHREAD_COND_INITIALIZER};
+    *fetcher = (hx_fetcher){.source = {node, members}, .tracker = tracker, .lock = HX_LOCK_INIT};
     hx_list_init(&fetcher->queue);
     *fetcher_out = fetcher;
     return HX_OK;
@@ -105,10 +101,10 @@ void hx_fetcher_close(hx_fetcher *fetcher)
 {
     if (!fetcher)
         return;
-    pthread_mutex_lock(&fetcher->mutex);
+    hx_lock_acquire(&fetcher->lock);
     fetcher->stopping = true;
-    pthread_cond_broadcast(&fetcher->queued);
-    pthread_mutex_unlock(&fetcher->mutex);
+    hx_wait_queue_wake_all(&fetcher->idle_threads);
+    hx_lock_release(&fetcher->lock);
     while (fetcher->thread_count)
         pthread_join(fetcher->threads[--fetcher->thread_count], NULL);
     while (fetcher->spare_count)
@@ -137,7 +133,7 @@ static hx_status queue(hx_fetcher *fetcher, hx_fetch *fetch)
     *tenant_bytes(fetcher, fetch) += bytes;
     fetcher->open_count++;
     hx_list_insert_before(&fetcher->queue, &fetch->link);
-    pthread_cond_signal(&fetcher->queued);
+    hx_wait_queue_wake_one(&fetcher->idle_threads);
     return HX_OK;
 }
 
@@ -180,9 +176,9 @@ static hx_status start(hx_fetcher *fetcher, const hx_chain *chain, hx_range bloc
     uint64_t deletions = hx_delete_tracker_known(fetcher->tracker, hx_chain_spec(chain)->tenant);
     hx_status status = hx_shard_describe(chain, index, hx_chain_is_named(chain), deletions, &fetch->shard);
     if (status == HX_OK) {
-        pthread_mutex_lock(&fetcher->mutex);
+        hx_lock_acquire(&fetcher->lock);
         status = queue(fetcher, fetch);
-        pthread_mutex_unlock(&fetcher->mutex);
+        hx_lock_release(&fetcher->lock);
     }
     if (status != HX_OK) {
         free(fetch->shard);
@@ -196,6 +192,8 @@ static hx_status start(hx_fetcher *fetcher, const hx_chain *chain, hx_range bloc
 hx_status hx_fetcher_start(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks, hx_range layers,
                            hx_fetch **fetch_out, size_t *taken_out)
 {
+    uint32_t fit = (uint32_t)(HX_SHARD_BYTES / hx_spec_block_bytes(hx_chain_spec(chain))); /* one step may have more */
+    blocks.count = HX_MIN(blocks.count, HX_MAX(fit, 1));
     HX_TRY(start(fetcher, chain, blocks, layers, HX_FETCH_BYTES, fetch_out));
     *taken_out = (*fetch_out)->blocks.count;
     return HX_OK;
@@ -204,11 +202,11 @@ hx_status hx_fetcher_start(hx_fetcher *fetcher, const hx_chain *chain, hx_range 
 hx_status hx_fetcher_await(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out)
 {
     hx_fetcher *fetcher = HX_CONTAINER(fetch->source, hx_fetcher, source);
-    pthread_mutex_lock(&fetcher->mutex);
-    while (!fetch->done && hx_wait_until(&fetcher->finished, &fetcher->mutex, deadline_ns))
+    hx_lock_acquire(&fetcher->lock);
+    while (!fetch->done && hx_wait_queue_wait(&fetch->finished, &fetcher->lock, deadline_ns))
         continue;
     bool done = fetch->done;
-    pthread_mutex_unlock(&fetcher->mutex);
+    hx_lock_release(&fetcher->lock);
     if (!done)
         return HX_FAIL(HX_TIMEOUT, "the blocks did not come from the pool before the deadline");
     /* That is not the loss that a named context's short result would mean. */
@@ -224,11 +222,11 @@ void hx_fetcher_release(hx_fetch *fetch)
 {
     hx_fetcher *fetcher = HX_CONTAINER(fetch->source, hx_fetcher, source);
     hx_canceller_fire(&fetch->canceller);
-    pthread_mutex_lock(&fetcher->mutex);
+    hx_lock_acquire(&fetcher->lock);
     while (fetch->running && fetch->first_row && !fetch->buffer)
-        pthread_cond_wait(&fetcher->finished, &fetcher->mutex);
+        hx_wait_queue_wait(&fetch->finished, &fetcher->lock, INT64_MAX);
     drop(fetcher, fetch);
-    pthread_mutex_unlock(&fetcher->mutex);
+    hx_lock_release(&fetcher->lock);
 }
 
 /* Each hit lets two more shards be asked about, so a miss at the start costs little and a long hit few round trips. */

@@ -27,7 +27,8 @@ struct hx_replicated_put {
     hx_replicator *replicator;
     const hx_chain *chain;
     hx_put_options options;
-    hx_view *view;
+    hx_view *taken_view;
+    const hx_view *view;
     size_t block_bytes;     /* of the slice */
     uint32_t next_block;    /* after the present shard */
     uint64_t missing_bytes; /* of that shard */
@@ -76,8 +77,11 @@ hx_status hx_replicated_put_start(hx_replicator *replicator, const hx_chain *cha
                                .options = *options,
                                .block_bytes = hx_spec_head_bytes(spec) * slice.layers.count * slice.heads.count,
                                .next_block = (uint32_t)HX_MIN(options->first_block, hx_chain_blocks(chain)),
-                               .first_weak_shard = options->first_block ? 0 : UINT32_MAX};
-    put->view = hx_view_take(replicator->members);
+                               .first_weak_shard = UINT32_MAX};
+    if (put->next_block > hx_chain_first_needed(chain))
+        put->first_weak_shard = 0;
+    put->taken_view = hx_view_take(replicator->members);
+    put->view = hx_view_for(put->taken_view, hx_spec_has_groups(spec));
     if (options->durable && !put->view->taking) {
         hx_replicated_put_free(put);
         return HX_FAIL(HX_UNAVAILABLE, "no member of the pool has a disk tier that takes blocks");
@@ -228,8 +232,9 @@ static hx_status append_block(void *put, const void *bytes, size_t size)
 /* Reads the blocks back from the pool and sends them again, now that others stand in for the owners that failed. */
 static hx_status rewrite_weak_shards(hx_replicated_put *put)
 {
-    uint32_t first = put->first_weak_shard * hx_shard_length(put->chain),
-             blocks = (uint32_t)hx_chain_blocks(put->chain);
+    uint32_t weak = put->first_weak_shard * hx_shard_length(put->chain),
+             needed = (uint32_t)hx_chain_first_needed(put->chain);
+    uint32_t first = HX_MAX(weak, needed), blocks = (uint32_t)hx_chain_blocks(put->chain);
     hx_put_options options = {.durable = true, .deadline_ns = put->options.deadline_ns, .first_block = first};
     hx_replicated_put *again;
     size_t copied;
@@ -238,7 +243,8 @@ static hx_status rewrite_weak_shards(hx_replicated_put *put)
     hx_status status = hx_chain_copy(put->chain, (hx_range){first, blocks - first},
                                      (hx_block_sink){append_block, again}, options.deadline_ns, &copied);
     if (status == HX_OK && first + copied < blocks)
-        status = HX_FAIL(HX_NOT_FOUND, "only %zu of the %u blocks are cached; put the rest", first + copied, blocks);
+        status = HX_FAIL(HX_NOT_FOUND, "only %zu of the %u blocks are cached; put the rest", first + copied - needed,
+                         blocks - needed);
     if (status == HX_OK)
         status = finish_shard(again, &again->previous);
     if (status == HX_OK && again->first_weak_shard != UINT32_MAX)
@@ -258,10 +264,15 @@ hx_status hx_replicated_put_finish(hx_replicated_put *put, hx_put_result *result
     bool whole = put->first_weak_shard == UINT32_MAX;
     if (put->options.durable && !put->options.context && !whole)
         HX_TRY(rewrite_weak_shards(put));
+    const hx_namespace_spec *spec = hx_chain_spec(put->chain);
     bool known = put->options.durable || (whole && !put->options.slice);
-    *result_out = (hx_put_result){
-        known ? blocks : hx_fetcher_match(put->replicator->fetcher, put->chain, (hx_range){0, blocks}, false),
-        put->new_blocks};
+    /* With layer groups the caller looks up the resume point, and only the hit rate wants this of a slice. */
+    bool wanted = !hx_spec_has_groups(spec) || (put->options.slice && !spec->group);
+    uint32_t first = (uint32_t)hx_chain_first_needed(put->chain);
+    *result_out = (hx_put_result){blocks, put->new_blocks};
+    if (wanted && !known)
+        result_out->stored_blocks =
+            first + hx_fetcher_match(put->replicator->fetcher, put->chain, (hx_range){first, blocks - first}, false);
     return HX_OK;
 }
 
@@ -274,6 +285,6 @@ void hx_replicated_put_free(hx_replicated_put *put)
             hx_call_free(put->previous.calls[i]);
     }
     free(put->chunk);
-    hx_view_release(put->view);
+    hx_view_release(put->taken_view);
     free(put);
 }

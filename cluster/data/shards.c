@@ -4,12 +4,31 @@
 
 #include <stdlib.h>
 
-/* Without fixed depths a chain may start anywhere, so no cut of it would be the same for all who read it. */
-uint32_t hx_shard_length(const hx_chain *chain)
+/* Snapshots are left out, since few steps have one. */
+static uint64_t step_bytes(const hx_chain *chain)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
-    uint64_t fit = !hx_spec_has_fixed_depths(spec) ? 1 : HX_SHARD_BYTES / hx_spec_block_bytes(spec);
-    return (uint32_t)HX_MIN(HX_MAX(fit, 1), HX_SHARD_BLOCKS);
+    uint64_t bytes = 0;
+    for (uint32_t number = 0; number < hx_spec_group_count(spec); number++) {
+        hx_group group = hx_spec_group(spec, number);
+        if (group.kind != HX_GROUP_STATE)
+            bytes += hx_chain_steps(chain)->block_tokens / group.block_tokens * hx_group_block_bytes(&group);
+    }
+    return bytes;
+}
+
+/* Without fixed depths a chain may start anywhere, so no cut of it would be the same for all who read it. */
+uint32_t hx_shard_steps(const hx_chain *chain)
+{
+    uint64_t bytes = step_bytes(chain),
+             most = HX_MIN(HX_SHARD_STEPS, HX_SHARD_TOKENS / hx_chain_steps(chain)->block_tokens);
+    uint64_t fit = !hx_spec_has_fixed_depths(hx_chain_spec(chain)) ? 1 : HX_SHARD_BYTES / HX_MAX(bytes, 1);
+    return (uint32_t)HX_MIN(HX_MAX(fit, 1), most);
+}
+
+uint32_t hx_shard_length(const hx_chain *chain)
+{
+    return hx_shard_steps(chain) * (hx_chain_steps(chain)->block_tokens / hx_chain_spec(chain)->block_tokens);
 }
 
 uint32_t hx_shard_count(const hx_chain *chain)
@@ -17,28 +36,37 @@ uint32_t hx_shard_count(const hx_chain *chain)
     return (uint32_t)hx_div_up(hx_chain_blocks(chain), hx_shard_length(chain));
 }
 
+static hx_range cut(size_t total, uint32_t length, uint32_t index)
+{
+    return (hx_range){index * length, HX_MIN(length, (uint32_t)total - index * length)};
+}
+
 hx_range hx_shard_blocks(const hx_chain *chain, uint32_t index)
 {
-    uint32_t length = hx_shard_length(chain), first = index * length;
-    return (hx_range){first, HX_MIN(length, (uint32_t)hx_chain_blocks(chain) - first)};
+    return cut(hx_chain_blocks(chain), hx_shard_length(chain), index);
+}
+
+static hx_range steps_of(const hx_chain *chain, uint32_t index)
+{
+    return cut(hx_prefix_blocks(hx_chain_steps(chain)), hx_shard_steps(chain), index);
 }
 
 const hx_key *hx_shard_key(const hx_chain *chain, uint32_t index)
 {
-    return &hx_chain_keys(chain)[hx_shard_blocks(chain, index).first + 1];
+    return &hx_chain_steps(chain)->keys[steps_of(chain, index).first + 1];
 }
 
 /* A block's key stands for whatever extra bytes it had, which the chain has not kept. Whether it had any is told by its
  * key, so that the shard is named alike in every chain that has it. */
-static void describe_tokens(hx_shard_message *message, const hx_chain *chain, hx_range blocks)
+static void describe_tokens(hx_shard_message *message, const hx_prefix *prefix, hx_range blocks)
 {
-    size_t block_tokens = hx_chain_spec(chain)->block_tokens;
-    const uint32_t *tokens = hx_chain_tokens(chain, &(size_t){0}) + blocks.first * block_tokens;
+    size_t block_tokens = prefix->block_tokens;
+    const uint32_t *tokens = prefix->tokens + blocks.first * block_tokens;
     message->chain.n_token_ids = blocks.count * block_tokens;
     message->chain.token_ids = memcpy(message->tokens, tokens, message->chain.n_token_ids * sizeof *tokens);
     message->chain.extras = message->extra_list;
     for (uint32_t i = 0; i < blocks.count; i++) {
-        if (blocks.first + i < hx_chain_plain_blocks(chain))
+        if (blocks.first + i < prefix->plain_blocks)
             continue;
         hx_key plain = hx_key_child(&message->keys[i], tokens + i * block_tokens, block_tokens, NULL, 0);
         if (hx_key_equal(&plain, &message->keys[i + 1]))
@@ -50,17 +78,28 @@ static void describe_tokens(hx_shard_message *message, const hx_chain *chain, hx
     }
 }
 
+static void describe_group(hx_shard_message *message, const hx_chain *chain, hx_range steps)
+{
+    const hx_prefix *prefix = hx_chain_steps(chain);
+    helixkv__v1__run_group__init(message->run.group = &message->group);
+    message->group.group = hx_chain_spec(chain)->group;
+    message->group.tokens_before = steps.first * prefix->block_tokens;
+    message->group.tokens_after =
+        ((uint32_t)hx_prefix_blocks(prefix) - steps.first - steps.count) * prefix->block_tokens;
+}
+
 hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, uint64_t deletions,
                             hx_shard_message **message_out)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
-    hx_range blocks = hx_shard_blocks(chain, index);
-    hx_shard_message *message = malloc(sizeof *message + sizeof(uint32_t) * blocks.count * spec->block_tokens);
+    const hx_prefix *prefix = hx_chain_steps(chain);
+    hx_range steps = steps_of(chain, index);
+    hx_shard_message *message = malloc(sizeof *message + sizeof(uint32_t) * steps.count * prefix->block_tokens);
     if (!message)
         return HX_OUT_OF_MEMORY();
     helixkv__v1__chain__init(&message->chain);
     helixkv__v1__run__init(&message->run);
-    memcpy(message->keys, hx_chain_keys(chain) + blocks.first, (blocks.count + 1) * sizeof(hx_key));
+    memcpy(message->keys, prefix->keys + steps.first, (steps.count + 1) * sizeof(hx_key));
     message->chain.run = &message->run;
     message->chain.namespace_ = memcpy(message->namespace_name, hx_chain_namespace(chain), HX_MAX_NAME_BYTES + 1);
     message->run.tenant = memcpy(message->tenant, spec->tenant, sizeof message->tenant);
@@ -72,8 +111,10 @@ hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, u
         message->chain.keys = &message->opaque_key;
         message->chain.n_keys = 1;
     } else {
-        describe_tokens(message, chain, blocks);
+        describe_tokens(message, prefix, steps);
     }
+    if (hx_spec_has_groups(spec))
+        describe_group(message, chain, steps);
     if (named && !message->chain.n_extras && !message->chain.n_keys)
         message->chain.context = "named"; /* a member asks only whether there is one */
     *message_out = message;
@@ -83,29 +124,51 @@ hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, u
 hx_status hx_shard_open(hx_store *store, const hx_chain *chain, uint32_t index, hx_chain **shard_out)
 {
     hx_shard_message *message;
+    hx_chain *shard;
     HX_TRY(hx_shard_describe(chain, index, false, 0, &message));
-    hx_status status = hx_chain_read(store, message->tenant, &message->chain, shard_out);
+    hx_status status = hx_chain_read(store, message->tenant, &message->chain, &shard);
     free(message);
-    return status;
+    HX_TRY(status);
+    hx_key digest = hx_spec_digest(hx_chain_spec(hx_chain_group(chain, 0))),
+           fingerprint = hx_fingerprint_of_shards(&digest);
+    if (!hx_key_equal(&hx_chain_spec(shard)->fingerprint, &fingerprint)) {
+        hx_chain_free(shard);
+        return HX_FAIL(HX_NOT_FOUND, "the namespace '%s' was deleted during the call", hx_chain_namespace(chain));
+    }
+    *shard_out = shard;
+    return HX_OK;
 }
 
-hx_status hx_shard_list_keys(hx_store *store, const hx_chain *chain, size_t first_block, hx_key **keys_out)
+hx_status hx_shard_list_keys(hx_store *store, const hx_chain *chain, hx_range steps, hx_key **keys_out)
 {
-    hx_key *keys = malloc((hx_chain_blocks(chain) - first_block + 1) * sizeof *keys);
+    hx_key *keys = malloc(((size_t)steps.count + 1) * sizeof *keys);
     if (!keys)
         return HX_OUT_OF_MEMORY();
-    for (size_t block = first_block; block < hx_chain_blocks(chain);) {
+    for (uint32_t done = 0, length = hx_shard_steps(chain); done < steps.count;) {
         hx_chain *shard;
-        hx_status status = hx_shard_open(store, chain, (uint32_t)(block / hx_shard_length(chain)), &shard);
+        hx_status status = hx_shard_open(store, chain, (steps.first + done) / length, &shard);
         if (status != HX_OK) {
             free(keys);
             return status;
         }
-        size_t skipped = block % hx_shard_length(chain), count = hx_chain_blocks(shard) - skipped;
-        memcpy(keys + block - first_block, hx_chain_keys(shard) + 1 + skipped, count * sizeof *keys);
-        block += count;
+        uint32_t skipped = (steps.first + done) % length, count = HX_MIN(length - skipped, steps.count - done);
+        memcpy(keys + done, hx_chain_steps(shard)->keys + 1 + skipped, count * sizeof *keys);
+        done += count;
         hx_chain_free(shard);
     }
     *keys_out = keys;
     return HX_OK;
+}
+
+hx_key_list hx_shard_key_list(const hx_chain *chain, hx_range steps, const hx_key *keys)
+{
+    const hx_namespace_spec *spec = hx_chain_spec(chain);
+    return (hx_key_list){spec->tenant,
+                         hx_chain_namespace(chain),
+                         .of_shards = true,
+                         .keys = keys,
+                         .count = steps.count,
+                         .step_blocks = hx_step_layout_of(spec).blocks,
+                         .first_step = steps.first,
+                         .resume_tokens = hx_chain_whole_tokens(chain)};
 }

@@ -26,15 +26,24 @@ static hx_status delete_in_slices(hx_pool_deletes *deletes, const char *tenant, 
     }
 }
 
+static hx_key_list list_of(const Helixkv__Internal__ForgetRequest *request, bool of_shards)
+{
+    return (hx_key_list){request->tenant,
+                         request->namespace_,
+                         of_shards,
+                         (const hx_key *)(of_shards ? request->run_keys : request->keys).data,
+                         request->keys.len / sizeof(hx_key),
+                         .step_blocks = HX_MAX(request->step_blocks, 1),
+                         .first_step = request->first_step,
+                         .resume_tokens = request->resume_tokens};
+}
+
 static hx_status delete_keys(hx_pool_deletes *deletes, const Helixkv__Internal__ForgetRequest *request, bool purge,
                              uint8_t *deleted_bits)
 {
-    hx_key_list list = {request->tenant, request->namespace_, false, (const hx_key *)request->keys.data,
-                        request->keys.len / sizeof(hx_key)};
-    HX_TRY(delete_in_slices(deletes, NULL, &list, purge, deleted_bits));
-    list.of_shards = true;
-    list.keys = (const hx_key *)request->run_keys.data;
-    return delete_in_slices(deletes, NULL, &list, purge, deleted_bits);
+    hx_key_list own = list_of(request, false), shards = list_of(request, true);
+    HX_TRY(delete_in_slices(deletes, NULL, &own, purge, deleted_bits));
+    return delete_in_slices(deletes, NULL, &shards, purge, deleted_bits);
 }
 
 /* A failure to reach etcd is this member's own, so the sender takes it as that member's absence. */
@@ -57,10 +66,10 @@ static hx_status delete_now(hx_pool_deletes *deletes, const Helixkv__Internal__F
 static hx_status check_held(hx_pool_deletes *deletes, const Helixkv__Internal__ForgetRequest *request,
                             Helixkv__Internal__ForgetResponse *response)
 {
-    const hx_key *key = (const hx_key *)request->run_keys.data;
-    if (request->run_keys.len && hx_local_shard_is_pinned(deletes->node->store, key)) {
+    hx_key_list list = list_of(request, true);
+    if (hx_store_has_pinned_keys(deletes->node->store, &list)) {
         (void)hx_manifest_gc_collect(deletes->gc, NULL, NULL); /* its context may just have been replaced */
-        response->held = hx_local_shard_is_pinned(deletes->node->store, key);
+        response->held = hx_store_has_pinned_keys(deletes->node->store, &list);
     }
     return HX_OK;
 }
@@ -73,7 +82,8 @@ hx_status hx_delete_apply(hx_pool_deletes *deletes, const Helixkv__Internal__For
         return HX_FAIL(HX_INVALID, "a delete has two lists of as many keys");
     if (request->dry_run)
         return check_held(deletes, request, response);
-    response->deleted_bits.len = request->keys.len / sizeof(hx_key) / 8 + 1;
+    hx_key_list list = list_of(request, true);
+    response->deleted_bits.len = list.count * list.step_blocks / 8 + 1;
     if (!(response->deleted_bits.data = calloc(response->deleted_bits.len, 1)))
         return HX_OUT_OF_MEMORY();
     hx_delete_counter *delete_counter =

@@ -11,7 +11,7 @@ typedef struct hx_delete {
     const char *context;            /* or NULL */
     const hx_chain *chain;          /* NULL for a namespace, or a context whose tokens are lost */
     const hx_key *namespace_digest; /* of one that loses its last name, or NULL */
-    size_t first_block;
+    size_t first_block;             /* counts steps */
     bool purge;
     const hx_etcd_condition *conditions; /* the first one's key is removed */
     size_t condition_count;

@@ -85,6 +85,7 @@ hx_status hx_members_announce(hx_members *members, const hx_address *address, bo
     record.address = members->address.text;
     record.weight = members->node->disk_bytes;
     record.draining = draining;
+    record.knows_groups = true;
     members->draining = draining;
     hx_span bytes;
     hx_status status = hx_record_pack(&record.base, &bytes);
@@ -108,6 +109,21 @@ hx_status hx_members_drain(hx_members *members)
     if (takes && others < replicas)
         return HX_FAIL(HX_NO_SPACE, "%u members would be left for %u replicas; add one first", others, replicas);
     return hx_members_announce(members, NULL, true);
+}
+
+hx_status hx_members_check_groups(hx_members *members)
+{
+    (void)hx_members_refresh(members, HX_FRESH); /* one may just have joined, or been upgraded */
+    hx_view *view = hx_view_take(members);
+    hx_status status = HX_OK;
+    for (uint32_t i = 0; status == HX_OK && i < view->count; i++)
+        if (!view->members[i].knows_groups)
+            status =
+                HX_FAIL(HX_INVALID,
+                        "the member at %s runs a release without layer groups; upgrade every member of the pool first",
+                        view->members[i].peer->address.text);
+    hx_view_release(view);
+    return status;
 }
 
 static Helixkv__Internal__MemberRecord *read_record(const hx_members *members, const hx_etcd_entry *entry)
@@ -142,6 +158,7 @@ static hx_status add_member(hx_members *members, hx_view *view, const hx_etcd_en
                                    : HX_FAIL(HX_UNAUTHENTICATED, "its record is not signed with this secret"));
     if (record && failure.status == HX_OK) {
         member->draining = record->draining;
+        member->knows_groups = record->knows_groups;
         view->targets[view->count++] = (hx_placement_target){id, record->weight};
         view->taking += record->weight && !record->draining;
     }
@@ -198,15 +215,15 @@ static hx_status replace_view(hx_members *members, const hx_etcd_list *records)
                       .made_ns = hx_now_ns(),
                       .replicas = members->node->replicas,
                       .targets = (hx_placement_target *)(view->members + records->count)};
-    for (size_t i = 0; i < records->count; i++) {
-        hx_status status = add_member(members, view, &records->entries[i]);
-        if (status != HX_OK) {
-            hx_view_release(view);
-            return status;
-        }
-    }
+    hx_status status = HX_OK;
+    for (size_t i = 0; status == HX_OK && i < records->count; i++)
+        status = add_member(members, view, &records->entries[i]);
     while (view->self < view->count && view->targets[view->self].id != members->node->id)
         view->self++;
+    if (status != HX_OK || (status = hx_view_derive(view)) != HX_OK) {
+        hx_view_release(view);
+        return status;
+    }
     if (old && old->count != view->count)
         hx_log(HX_LOG_INFO, "the pool has %u member%s", view->count, view->count == 1 ? "" : "s");
     members->count = view->count;

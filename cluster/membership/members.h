@@ -27,6 +27,8 @@ hx_status hx_members_claim_id(hx_members *members);
 hx_status hx_members_announce(hx_members *members, const hx_address *address, bool draining);
 /* Refused unless enough members would be left. */
 hx_status hx_members_drain(hx_members *members);
+/* Fails if some member's release has no layer groups. */
+hx_status hx_members_check_groups(hx_members *members);
 /* Asks each suspect whether it is back. */
 void hx_members_probe(hx_members *members);
 /* While etcd is silent, asks a few members which deletes they know of. */

@@ -4,8 +4,6 @@
 
 #include "cluster/membership/delete_tracker.h"
 
-#define HX_PEER_METHOD(name) "/helixkv.internal.Peer/" name
-
 /* What all of a node's peers share. It must outlive them. */
 typedef struct hx_peer_settings {
     const hx_node *node;

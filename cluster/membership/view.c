@@ -9,7 +9,36 @@ void hx_view_release(hx_view *view)
         return;
     for (uint32_t i = 0; i < view->count; i++)
         hx_peer_release(view->members[i].peer);
+    free(view->for_groups);
     free(view);
+}
+
+hx_status hx_view_derive(hx_view *view)
+{
+    bool all_know = true;
+    for (uint32_t i = 0; i < view->count; i++)
+        all_know = all_know && view->members[i].knows_groups;
+    if (all_know)
+        return HX_OK;
+    size_t bytes = sizeof *view + view->count * sizeof *view->members;
+    hx_view *own = malloc(bytes + view->count * sizeof *view->targets);
+    if (!own)
+        return HX_OUT_OF_MEMORY();
+    memcpy(own, view, bytes);
+    own->targets = (hx_placement_target *)(own->members + own->count);
+    own->taking = 0;
+    for (uint32_t i = 0; i < own->count; i++) {
+        own->targets[i] = view->targets[i];
+        own->targets[i].weight *= own->members[i].knows_groups;
+        own->taking += own->targets[i].weight && !own->members[i].draining;
+    }
+    view->for_groups = own;
+    return HX_OK;
+}
+
+const hx_view *hx_view_for(const hx_view *view, bool has_groups)
+{
+    return has_groups && view->for_groups ? view->for_groups : view;
 }
 
 hx_owners hx_view_owners(const hx_view *view, const hx_key *key, bool skips_suspects)

@@ -9,7 +9,7 @@
 
 typedef struct hx_pool_member {
     hx_peer *peer;
-    bool draining;
+    bool draining, knows_groups;
 } hx_pool_member;
 
 typedef struct hx_view {
@@ -19,14 +19,20 @@ typedef struct hx_view {
     int64_t made_ns;
     uint32_t replicas;
     uint32_t count;
-    uint32_t taking; /* those that have a share and are not draining */
-    uint32_t self;   /* `count` if this node is none of them */
+    uint32_t taking;            /* those that have a share and are not draining */
+    uint32_t self;              /* `count` if this node is none of them */
+    struct hx_view *for_groups; /* NULL if every member knows them */
     hx_placement_target *targets;
     hx_pool_member members[]; /* sorted by id, as are the targets */
 } hx_view;
 
 /* Takes NULL. */
 void hx_view_release(hx_view *view);
+/* For the maker of a view, once it is complete. */
+hx_status hx_view_derive(hx_view *view);
+/* The view that places a namespace's shards and manifests. With layer groups, members of a release that has none are in
+ * it without a share. It lives as long as `view`. */
+const hx_view *hx_view_for(const hx_view *view, bool has_groups);
 
 typedef struct hx_owners {
     uint32_t count; /* fewer than the replicas where members are short */

@@ -12,7 +12,15 @@ const hx_chain *hx_chain_group(const hx_chain *chain, uint32_t number)
 size_t hx_chain_first_needed(const hx_chain *chain)
 {
     hx_group own = hx_spec_group(&chain->space->spec, chain->space->spec.group);
-    return hx_group_needs(&own, hx_chain_whole_tokens(chain)).first;
+    const hx_prefix *prefix = &chain->prefix;
+    size_t first =
+        hx_group_needs(&own, hx_chain_whole_tokens(chain) + prefix->tokens_before + prefix->tokens_after).first;
+    return HX_MIN(first - HX_MIN(first, prefix->tokens_before / own.block_tokens), hx_chain_blocks(chain));
+}
+
+bool hx_chain_spans_groups(const hx_chain *chain)
+{
+    return hx_spec_has_groups(&chain->space->spec) && !chain->is_shard;
 }
 
 size_t hx_chain_blocks(const hx_chain *chain)

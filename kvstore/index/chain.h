@@ -16,13 +16,18 @@ typedef struct hx_chain hx_chain;
 typedef struct hx_match {
     size_t blocks;
     size_t blocks_at[HX_TIERS];
-    size_t remote_blocks; /* the rest; see kvstore/remote_source.h */
-    size_t full_blocks;   /* with layer groups: how far the full ones reach */
+    size_t remote_blocks;              /* the rest; see kvstore/remote_source.h */
+    size_t full_blocks;                /* with layer groups: how far the full ones reach, */
+    size_t remote_blocks_at[HX_TIERS]; /* and the remote blocks by their owners' tiers */
 } hx_match;
 
 const hx_chain *hx_chain_group(const hx_chain *chain, uint32_t number);
-/* The first block that it takes to resume at the chain's end: 0, except in a window or state group. */
+/* The first block that it takes to resume at the chain's end, or for a pool's shard at its context's: 0, except in a
+ * window or state group. */
 size_t hx_chain_first_needed(const hx_chain *chain);
+/* Whether a call on it is about resume points. If not it is about the chain's own blocks, as it is without layer groups
+ * and in one group of a pool's shard. */
+bool hx_chain_spans_groups(const hx_chain *chain);
 size_t hx_chain_blocks(const hx_chain *chain);
 /* Its tokens, less the leftover ones. */
 size_t hx_chain_whole_tokens(const hx_chain *chain);

@@ -230,8 +230,9 @@ void hx_chain_end_get(const hx_chain *chain, hx_range blocks, size_t found_block
 static void count_blocks(const hx_chain *chain, const hx_match *match)
 {
     for (size_t tier = 0; tier < HX_TIERS; tier++) {
-        chain->index->counters->tiers[tier].hit_blocks += match->blocks_at[tier];
-        chain->space->tenant->in[tier].hit_blocks += match->blocks_at[tier];
+        size_t blocks = match->blocks_at[tier] + match->remote_blocks_at[tier];
+        chain->index->counters->tiers[tier].hit_blocks += blocks;
+        chain->space->tenant->in[tier].hit_blocks += blocks;
     }
 }
 

@@ -19,7 +19,7 @@ hx_tier hx_chain_block_tier(const hx_chain *chain, size_t depth)
 
 hx_match hx_chain_match(const hx_chain *chain)
 {
-    hx_match match = {0};
+    hx_match match = {.blocks = hx_chain_first_needed(chain)};
     for (; match.blocks < hx_chain_blocks(chain); match.blocks++) {
         hx_lock_yield(chain->index->lock);
         hx_tier tier = hx_chain_block_tier(chain, match.blocks);

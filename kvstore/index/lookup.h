@@ -33,7 +33,8 @@ static inline size_t hx_chain_step_blocks(const hx_chain *chain)
 hx_block *hx_chain_block(const hx_chain *chain, size_t depth);
 /* The fastest tier that could serve the block now, or HX_TIERS. */
 hx_tier hx_chain_block_tier(const hx_chain *chain, size_t depth);
-/* The longest prefix that the store itself has. Lets go of the lock now and then. */
+/* The longest prefix that the store itself has; blocks before the first that is needed count as there. Lets go of the
+ * lock now and then. */
 hx_match hx_chain_match(const hx_chain *chain);
 
 #endif

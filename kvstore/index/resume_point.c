@@ -3,45 +3,68 @@
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/private.h"
 
+typedef struct block_sources {
+    const hx_chain *chain;
+    const hx_step_tiers *remote; /* or NULL */
+} block_sources;
+
+typedef struct block_place {
+    hx_tier tier; /* HX_TIERS for none */
+    bool is_remote;
+} block_place;
+
+static block_place find_block(const block_sources *sources, const hx_chain *group, size_t depth)
+{
+    hx_lock_yield(group->index->lock);
+    hx_tier tier = hx_chain_block_tier(group, depth);
+    if (tier != HX_TIERS || !sources->remote)
+        return (block_place){tier, false};
+    return (block_place){hx_step_tiers_find(sources->remote, group->space->spec.group, depth), true};
+}
+
 static bool has_block(void *context, uint32_t group, size_t depth)
 {
-    const hx_chain *chain = context;
-    hx_lock_yield(chain->index->lock);
-    return hx_chain_block_tier(hx_chain_group(chain, group), depth) != HX_TIERS;
+    const block_sources *sources = context;
+    return find_block(sources, hx_chain_group(sources->chain, group), depth).tier != HX_TIERS;
 }
 
 /* The slowest that has one of the step's selected blocks, or `otherwise` if the step has none. */
-static hx_tier tier_of_step(const hx_chain *chain, const hx_range *selected, size_t step, hx_tier otherwise)
+static block_place place_of_step(const block_sources *sources, const hx_range *selected, size_t step,
+                                 block_place otherwise)
 {
     int slowest = -1;
-    for (const hx_chain *group = chain; group; group = group->next_group, selected++) {
+    bool is_remote = false;
+    for (const hx_chain *group = sources->chain; group; group = group->next_group, selected++) {
         size_t step_blocks = hx_chain_step_blocks(group);
         for (size_t depth = HX_MAX(step * step_blocks, selected->first); depth < (step + 1) * step_blocks; depth++) {
-            hx_lock_yield(chain->index->lock);
-            int tier = (int)hx_chain_block_tier(group, depth);
-            slowest = HX_MAX(slowest, HX_MIN(tier, HX_DISK));
+            block_place place = find_block(sources, group, depth);
+            slowest = HX_MAX(slowest, HX_MIN((int)place.tier, HX_DISK));
+            is_remote = is_remote || place.is_remote;
         }
     }
-    return slowest < 0 ? otherwise : (hx_tier)slowest;
+    return slowest < 0 ? otherwise : (block_place){(hx_tier)slowest, is_remote};
 }
 
-hx_match hx_chain_match_groups(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens)
+hx_match hx_chain_match_groups(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens,
+                               const hx_step_tiers *remote)
 {
     const hx_namespace_spec *spec = &chain->space->spec;
     size_t step_tokens = hx_spec_step_tokens(spec), first_token = selection->first_token;
     limit_tokens = HX_MIN(limit_tokens, chain->prefix.token_count);
     if (limit_tokens <= first_token)
         return (hx_match){0};
-    hx_resume_point point = hx_find_resume_point(spec, selection, limit_tokens, has_block, (void *)chain);
+    block_sources sources = {chain, remote};
+    hx_resume_point point = hx_find_resume_point(spec, selection, limit_tokens, has_block, &sources);
     hx_match match = {.blocks = (point.tokens - first_token) / spec->block_tokens,
                       .full_blocks = (point.full_tokens - first_token) / spec->block_tokens};
     hx_range selected[HX_MAX_GROUPS] = {{0}};
     for (uint32_t group = 0; group < hx_spec_group_count(spec); group++)
         selected[group] = hx_selected_blocks(spec, selection, group, point.tokens);
-    hx_tier tier = HX_DRAM;
+    block_place place = {HX_DRAM, false};
     for (size_t step = point.tokens / step_tokens; step-- > first_token / step_tokens;) {
-        tier = tier_of_step(chain, selected, step, tier);
-        match.blocks_at[tier] += hx_chain_step_blocks(chain);
+        place = place_of_step(&sources, selected, step, place);
+        (place.is_remote ? match.remote_blocks_at : match.blocks_at)[place.tier] += hx_chain_step_blocks(chain);
+        match.remote_blocks += place.is_remote ? hx_chain_step_blocks(chain) : 0;
     }
     return match;
 }

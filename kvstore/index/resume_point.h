@@ -4,8 +4,10 @@
 
 #include "kvstore/index/chain.h"
 #include "kvstore/schema/selection.h"
+#include "kvstore/schema/step.h"
 
-/* As hx_chain_resume, in the store's own tiers. */
-hx_match hx_chain_match_groups(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens);
+/* As hx_chain_resume, in the store's own tiers and then, unless it is NULL, in `remote`. */
+hx_match hx_chain_match_groups(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens,
+                               const hx_step_tiers *remote);
 
 #endif

@@ -102,7 +102,9 @@ hx_status hx_prefix_init(hx_prefix *prefix, const hx_namespace *space, const cha
     *prefix = (hx_prefix){.space = space,
                           .block_tokens = hx_spec_step_tokens(&space->spec),
                           .plain_blocks = SIZE_MAX,
-                          .salt_bytes = source->salt_bytes};
+                          .salt_bytes = source->salt_bytes,
+                          .tokens_before = source->tokens_before,
+                          .tokens_after = source->tokens_after};
     if (source->salt_bytes > HX_MAX_SALT_BYTES)
         return HX_FAIL(HX_INVALID, "a salt has at most %d bytes, not %zu", HX_MAX_SALT_BYTES, source->salt_bytes);
     if (!(prefix->salt = malloc(source->salt_bytes + 1)))

@@ -26,6 +26,7 @@ typedef struct hx_chain_source {
     hx_block_bytes parent_key; /* may be empty */
     /* If set, in place of a salt: the chain is the shard that follows this key, in the store's share of a pool. */
     const hx_key *shard_parent;
+    uint32_t tokens_before, tokens_after; /* of such a shard in its context, where it has layer groups */
 } hx_chain_source;
 
 /* Without tokens it has one token, 0, for each key, and its root is the caller's parent key if there is one. */
@@ -40,6 +41,7 @@ typedef struct hx_prefix {
     size_t plain_blocks; /* the keys of blocks from this one on take more than tokens; SIZE_MAX if none do */
     char *salt;
     size_t salt_bytes;
+    uint32_t tokens_before, tokens_after; /* as in its source */
 } hx_prefix;
 
 /* With layer groups, its blocks are the namespace's steps. The name is for errors. Destroy it after a failure too. */

@@ -13,6 +13,7 @@ hx_selection hx_select_all(const hx_namespace_spec *spec, size_t first_token)
 hx_range hx_selected_blocks(const hx_namespace_spec *spec, const hx_selection *selection, uint32_t group, size_t tokens)
 {
     hx_group shape = hx_spec_group(spec, group);
+    shape.kind = selection->ignores_kinds ? HX_GROUP_FULL : shape.kind;
     const hx_selected_group *own = &selection->groups[group];
     hx_range needed = hx_group_needs(&shape, tokens);
     uint32_t end = needed.first + needed.count;

@@ -14,6 +14,8 @@ typedef struct hx_selected_group {
 /* It ends at a position that is given apart, since a get learns that from its match. */
 typedef struct hx_selection {
     uint32_t first_token; /* the same for all groups: a multiple of the step */
+    bool ignores_kinds; /* every group counts as full, and positions as multiples of its own block: for a pool's shards
+                         */
     hx_selected_group groups[HX_MAX_GROUPS];
 } hx_selection;
 

@@ -56,6 +56,7 @@ void hx_chain_free(hx_chain *chain)
 {
     if (!chain)
         return;
+    chain = chain->first_group;
     hx_transfers *transfers = transfers_of(chain);
     hx_lock_acquire(transfers->lock);
     for (hx_chain *group = chain; group; group = group->next_group)
@@ -70,8 +71,10 @@ void hx_chain_free(hx_chain *chain)
 
 hx_match hx_chain_resume(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens)
 {
+    if (chain->uses_remote)
+        return hx_chain_resume_remote(chain, selection, limit_tokens);
     hx_lock_acquire(hx_chain_lock(chain));
-    hx_match match = hx_chain_match_groups(chain, selection, limit_tokens);
+    hx_match match = hx_chain_match_groups(chain, selection, limit_tokens, NULL);
     hx_lock_release(hx_chain_lock(chain));
     return match;
 }
@@ -90,7 +93,7 @@ hx_status hx_chain_prefetch_groups(const hx_chain *chain, const hx_selection *se
 
 hx_match hx_chain_lookup(const hx_chain *chain)
 {
-    if (hx_spec_has_groups(&chain->space->spec)) {
+    if (hx_chain_spans_groups(chain)) {
         hx_selection all = hx_select_all(&chain->space->spec, 0);
         return hx_chain_resume(chain, &all, SIZE_MAX);
     }

@@ -12,7 +12,7 @@ typedef struct hx_transfers hx_transfers; /* see kvstore/transfer/transfers.h */
 /* For the store's own parts. Takes over a hold on the namespace, even on failure. */
 hx_status hx_chain_open(hx_transfers *transfers, hx_namespace *space, const char *namespace_name,
                         const hx_chain_source *source, hx_chain **chain_out);
-/* After the puts that use it have ended. Leases may outlive it. */
+/* With all its groups, after the puts that use it have ended. Leases may outlive it. */
 void hx_chain_free(hx_chain *chain);
 /* The longest cached prefix. It has no side effects, and promises nothing about a later lease. */
 hx_match hx_chain_lookup(const hx_chain *chain);

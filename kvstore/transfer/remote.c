@@ -1,7 +1,10 @@
 #include "kvstore/transfer/remote.h"
 
 #include "kvstore/index/lookup.h"
+#include "kvstore/index/resume_point.h"
 #include "kvstore/transfer/private.h"
+
+#include <stdlib.h>
 
 /* A delete is on its way to every member for about this long at most. */
 enum { DELETES_PATIENCE_MS = 1000 };
@@ -45,6 +48,35 @@ void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch
     hx_range rest = {blocks.first + (uint32_t)match->blocks, blocks.count - (uint32_t)match->blocks};
     match->remote_blocks = chain->uses_remote ? transfers->remote->match(transfers->cluster, chain, rest, prefetch) : 0;
     match->blocks += match->remote_blocks;
+}
+
+static hx_match match_steps(const hx_chain *chain, const hx_selection *selection, hx_range steps, bool everywhere)
+{
+    const hx_transfers *transfers = transfers_of(chain);
+    size_t limit_tokens = (size_t)(steps.first + steps.count) * chain->steps->block_tokens;
+    hx_step_tiers *found = transfers->remote->find_steps(transfers->cluster, chain, steps, everywhere);
+    hx_lock_acquire(transfers->lock);
+    hx_match match = hx_chain_match_groups(chain, selection, limit_tokens, found);
+    hx_lock_release(transfers->lock);
+    free(found);
+    return match;
+}
+
+hx_match hx_chain_resume_remote(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens)
+{
+    uint32_t first = selection->first_token / chain->steps->block_tokens;
+    uint32_t end = (uint32_t)HX_MIN(limit_tokens / chain->steps->block_tokens, hx_prefix_blocks(chain->steps));
+    if (end <= first)
+        return (hx_match){0};
+    hx_range steps = {first, end - first};
+    hx_match match = match_steps(chain, selection, steps, false);
+    bool is_short = match.blocks < steps.count * hx_chain_step_blocks(chain);
+    return is_short && hx_chain_is_named(chain) ? match_steps(chain, selection, steps, true) : match;
+}
+
+bool hx_chain_uses_remote(const hx_chain *chain)
+{
+    return chain->uses_remote;
 }
 
 bool hx_chain_is_named(const hx_chain *chain)

@@ -4,6 +4,7 @@
 #define HX_KVSTORE_TRANSFER_REMOTE_H
 
 #include "kvstore/index/chain.h"
+#include "kvstore/schema/step.h"
 #include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/put.h"
 
@@ -14,6 +15,9 @@ typedef struct hx_remote_put hx_remote_put;
 typedef struct hx_remote_blocks {
     /* How many of `blocks` it has, from the first on. With `prefetch`, their owners start reading them. */
     size_t (*match)(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, bool prefetch);
+    /* Which blocks of every group it has in these steps, by asking their likely owners or else all members. The caller
+     * frees the result. NULL is none. */
+    hx_step_tiers *(*find_steps)(hx_cluster *cluster, const hx_chain *chain, hx_range steps, bool everywhere);
     /* Starts on `*taken_out` of the blocks, at least one. HX_BUSY: too many bytes are on their way. */
     hx_status (*fetch)(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
                        hx_fetch **fetch_out, size_t *taken_out);
@@ -22,7 +26,8 @@ typedef struct hx_remote_blocks {
     hx_status (*await)(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out);
     void (*release)(hx_fetch *fetch); /* never waits, but see hx_read_target */
 
-    /* These are as hx_put's, with options that have been checked. */
+    /* These are as hx_put's, with options that have been checked. Each layer group has a put, and all have the context.
+     * The first group's starts first and finishes last. */
     hx_status (*put_start)(hx_cluster *cluster, const hx_chain *chain, const hx_put_options *options,
                            hx_remote_put **put_out);
     hx_status (*put_append)(hx_remote_put *put, const void *bytes, size_t size);
@@ -44,12 +49,15 @@ hx_status hx_transfers_await_deletes(hx_transfers *transfers, const char *tenant
 /* Before its first use: lookups, windows, prefetches, puts and deletes of the chain go to the source too, if there is
  * one. A `named` chain's blocks are known to be there, so they are sought on every member. */
 void hx_chain_use_remote(hx_chain *chain, bool named);
+bool hx_chain_uses_remote(const hx_chain *chain);
 bool hx_chain_is_named(const hx_chain *chain);
 /* Whether the store's own blocks of this chain may have been deleted in the pool, and so must not be used. Never
  * waits. */
 bool hx_chain_may_be_deleted(const hx_chain *chain);
 /* Extends a match of `blocks` by what the pool has of the rest. */
 void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match);
+/* As hx_chain_resume, over the store's own tiers and the pool together. */
+hx_match hx_chain_resume_remote(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens);
 
 /* What a reader wants of the blocks that are fetched. */
 typedef struct hx_read_target {

@@ -4,6 +4,19 @@
 
 #include <stdlib.h>
 
+/* Leaves the chain of the group that a call on a run is about. Frees it after a failure. */
+static hx_status select_run_group(hx_chain *chain, const Helixkv__V1__RunGroup *given, hx_chain **chain_out)
+{
+    uint32_t count = hx_chain_spec(chain)->groups.count;
+    if (given ? given->group >= count : count > 0) {
+        hx_chain_free(chain);
+        return HX_FAIL(HX_INVALID, "the namespace has %u layer groups, so a run must name %s", count,
+                       count ? "one of them" : "none");
+    }
+    *chain_out = (hx_chain *)hx_chain_group(chain, given ? given->group : 0);
+    return HX_OK;
+}
+
 hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__Chain *given, hx_chain **chain_out)
 {
     size_t count = given->n_extras + given->n_keys;
@@ -20,6 +33,7 @@ hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__
             (hx_block_bytes){given->extras[i]->block, given->extras[i]->value.data, given->extras[i]->value.len};
     for (size_t i = 0; i < given->n_keys; i++)
         keys[i] = (hx_block_bytes){i, given->keys[i].data, given->keys[i].len};
+    const Helixkv__V1__RunGroup *group = given->run ? given->run->group : NULL;
     hx_chain_source source = {.tokens = given->token_ids,
                               .token_count = given->n_token_ids,
                               .salt = given->salt.data,
@@ -29,10 +43,13 @@ hx_status hx_chain_read(hx_store *store, const char *tenant, const Helixkv__V1__
                               .keys = keys,
                               .key_count = given->n_keys,
                               .parent_key = {.bytes = given->parent_key.data, .size = given->parent_key.len},
-                              .shard_parent = given->run ? (const hx_key *)given->run->parent.data : NULL};
-    hx_status status = hx_chain_create_from(store, tenant, given->namespace_, &source, chain_out);
+                              .shard_parent = given->run ? (const hx_key *)given->run->parent.data : NULL,
+                              .tokens_before = group ? group->tokens_before : 0,
+                              .tokens_after = group ? group->tokens_after : 0};
+    hx_chain *chain;
+    hx_status status = hx_chain_create_from(store, tenant, given->namespace_, &source, given->run ? &chain : chain_out);
     free(extras);
-    return status;
+    return status == HX_OK && given->run ? select_run_group(chain, group, chain_out) : status;
 }
 
 Helixkv__V1__Namespace *hx_namespace_describe(hx_namespace_info *info, hx_namespace_message *message)

@@ -292,11 +292,12 @@ static hx_status finish(get_stream *out, size_t matched_tokens, bool lost)
 static hx_status send_prefix(get_stream *out, const hx_chain *chain, const Helixkv__V1__GetRequest *request,
                              const hx_kv_parts *parts, Helixkv__V1__GetStart *start)
 {
-    const hx_kv_part *part = parts->groups;
+    const hx_kv_part *part = &parts->groups[hx_chain_spec(chain)->group];
     size_t block_tokens = hx_chain_spec(chain)->block_tokens, all_tokens = part->blocks.count * block_tokens,
            blocks = 0;
     bool named = *request->chain->context;
     HX_TRY(check_room(out->region, parts));
+    start->spec->n_groups = 0; /* one group of a pool's shard reads as if there were none */
     start->blocks = part->blocks.count;
     start->layers = part->slice.layers.count;
     start->row_bytes = part->row_bytes;
@@ -323,8 +324,8 @@ static hx_status send_resume_point(get_stream *out, const hx_chain *chain, const
     hx_slice counted = selection->groups->on ? selection->groups->slice : (hx_slice){.layers.first = 1};
     hx_chain_begin_get(chain, asked, &counted);
     hx_match match = hx_chain_resume(chain, selection, limit_tokens);
-    if (named && match.blocks < asked.count)
-        return HX_FAIL(HX_CORRUPT, "a block of one of its groups is missing");
+    if (named) /* only reading tells a lost block from an owner in a pool that is out of reach */
+        match.blocks = asked.count;
     /* A device buffer has places for the blocks of only the position that was asked for. */
     if (out->region && out->region->device && match.blocks < asked.count)
         match = (hx_match){0};
@@ -363,9 +364,8 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     HX_TRY(hx_region_check_parts(region, &parts, out.by_layer));
     hx_get_start_message start;
     hx_get_start_init(&start, hx_chain_spec(chain));
-    hx_status status = hx_spec_has_groups(hx_chain_spec(chain))
-                           ? send_resume_point(&out, chain, request, &parts, &start)
-                           : send_prefix(&out, chain, request, &parts, &start.whole);
+    hx_status status = hx_chain_spans_groups(chain) ? send_resume_point(&out, chain, request, &parts, &start)
+                                                    : send_prefix(&out, chain, request, &parts, &start.whole);
     /* Ending first would fail the client's last messages about its ring. */
     for (bool ended = !has_ring(&out); status == HX_OK && !ended;)
         status = receive_ack(&out, &ended);

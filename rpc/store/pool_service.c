@@ -5,11 +5,12 @@
 
 #include <string.h>
 
-static const char POOL_METHODS[] = HX_POOL_METHOD(""), PEER_METHODS[] = "/helixkv.internal.Peer/";
+static const char POOL_METHODS[] = HX_POOL_METHOD(""), PEER_METHODS[] = HX_PEER_METHOD("");
 
-static bool is_pool_method(const char *method)
+/* A lookup must not queue behind members' holds and purges. */
+static bool is_short_method(const char *method)
 {
-    return !strncmp(method, POOL_METHODS, strlen(POOL_METHODS));
+    return !strncmp(method, POOL_METHODS, strlen(POOL_METHODS)) || !strcmp(method, HX_PEER_METHOD("FindSteps"));
 }
 
 static bool is_peer_method(const char *method)
@@ -33,7 +34,7 @@ static hx_status run_call(void *context, hx_call *call, const hx_grant *grant)
 
 hx_rpc_service hx_pool_service_methods(const hx_pool_service *pool)
 {
-    return (hx_rpc_service){is_pool_method, authorize, run_call, HX_CALL_SHORT, (void *)pool, .on_fiber = false};
+    return (hx_rpc_service){is_short_method, authorize, run_call, HX_CALL_SHORT, (void *)pool, .on_fiber = false};
 }
 
 /* They may wait for members' calls on shards. */

@@ -92,7 +92,7 @@ static hx_status lookup(const hx_store_call *in)
 {
     const Helixkv__V1__LookupRequest *request = in->request;
     const hx_namespace_spec *spec = hx_chain_spec(in->chain);
-    if (request->part && !hx_spec_has_groups(spec))
+    if (request->part && !hx_chain_spans_groups(in->chain))
         return HX_FAIL(HX_INVALID, "a Lookup takes a part only in a namespace with groups; leave it out");
     hx_kv_parts parts;
     HX_TRY(hx_parts_read(in->chain, request->part, &parts));
@@ -113,9 +113,9 @@ static hx_status prefetch(const hx_store_call *in)
     hx_kv_parts parts;
     HX_TRY(hx_parts_read(in->chain, &part, &parts));
     hx_match match;
-    HX_TRY(hx_spec_has_groups(hx_chain_spec(in->chain))
+    HX_TRY(hx_chain_spans_groups(in->chain)
                ? hx_chain_prefetch_groups(in->chain, &parts.selection, parts.end_tokens, &match)
-               : hx_chain_prefetch(in->chain, parts.groups->blocks, &match));
+               : hx_chain_prefetch(in->chain, parts.groups[hx_chain_spec(in->chain)->group].blocks, &match));
     Helixkv__V1__LookupResponse described = hx_match_describe(in->chain, match);
     Helixkv__V1__PrefetchResponse response = HELIXKV__V1__PREFETCH_RESPONSE__INIT;
     response.match = &described;

@@ -12,6 +12,7 @@ enum { HX_RING_PIECES = 4, HX_PROGRESS_MS = 20 };
 
 #define HX_STORE_METHOD(name) "/helixkv.v1.Store/" name
 #define HX_POOL_METHOD(name) "/helixkv.v1.Pool/" name
+#define HX_PEER_METHOD(name) "/helixkv.internal.Peer/" name
 #define HX_ENGINE_SERVICE "helixkv.v1.Engine"
 #define HX_ENGINE_METHOD(name) "/" HX_ENGINE_SERVICE "/" name
 

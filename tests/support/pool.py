@@ -73,11 +73,18 @@ class Node:
         status = self.status()
         return next(member for member in status.members if member.id == status.self)
 
-    def health(self) -> dict[str, Any]:
-        """For one that has --http."""
+    def page(self, path: str) -> str:
+        """This and the next two are for one that has --http."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self.server.ready['http']}/health", timeout=PATIENCE_S) as response:
-            return json.load(response)
+        with opener.open(f"http://{self.server.ready['http']}{path}", timeout=PATIENCE_S) as response:
+            return response.read().decode()
+
+    def health(self) -> dict[str, Any]:
+        return json.loads(self.page("/health"))
+
+    def calls(self) -> int:
+        """How many it has served."""
+        return next(int(line.split()[1]) for line in self.page("/metrics").splitlines() if "call_seconds_count" in line)
 
     def stat(self, name: str) -> int:
         return self.client.stats()[name]
