@@ -164,19 +164,20 @@ static hx_worker_pool_limits pool_limits(const hx_rpc_server_options *options, c
     bool blocks = call_class == HX_CALL_LONG || options->member_authorization;
     size_t sharers = (options->tenants ? options->tenants->count : 1) + (options->member_authorization != NULL);
     return (hx_worker_pool_limits){quota, blocks ? SIZE_MAX : HX_MIN(host->threads, quota.running),
-                                   host->set_aside_bytes / sharers, counters};
+                                   call_class == HX_CALL_SHORT ? host->set_aside_bytes / sharers : 0, counters};
 }
 
 static hx_status open_workers(hx_rpc_server *server, const hx_worker_pool_limits *host)
 {
     const hx_rpc_server_options *options = &server->options;
     const hx_tenants *tenants = options->tenants;
-    const hx_call_quota without_tenants[] = {[HX_CALL_SHORT] = host->quota, [HX_CALL_LONG] = options->long_calls};
+    const hx_call_quota without_tenants[] = {
+        [HX_CALL_SHORT] = host->quota, [HX_CALL_LONG] = options->long_calls, [HX_CALL_LOOKUP] = host->quota};
     hx_worker_pool_limits limits[HX_MAX_WORKER_POOLS];
     size_t count = 0;
-    for (hx_call_class each = HX_CALL_SHORT; each < HX_CALL_CLASSES && without_tenants[each].running; each++) {
-        server->tenant_workers[each] = count;
-        for (uint32_t i = 0; i < (tenants ? tenants->count : 1); i++)
+    for (hx_call_class each = HX_CALL_SHORT; each < HX_CALL_CLASSES; each++) {
+        server->tenant_workers[each] = without_tenants[each].running ? count : server->tenant_workers[HX_CALL_SHORT];
+        for (uint32_t i = 0; without_tenants[each].running && i < (tenants ? tenants->count : 1); i++)
             limits[count++] = pool_limits(options, host, each, tenants ? tenants->calls[i] : without_tenants[each],
                                           &options->metrics->tenant_calls[i]);
     }

@@ -10,7 +10,8 @@
 /* Each tenant has a worker pool for each class, and so have the members of the pool together. */
 typedef enum hx_call_class {
     HX_CALL_SHORT,
-    HX_CALL_LONG, /* runs the model or waits for short calls, so it must not take their threads */
+    HX_CALL_LONG,   /* runs the model or waits for short calls, so it must not take their threads */
+    HX_CALL_LOOKUP, /* a scheduler waits for it, so it must not queue behind transfers */
     HX_CALL_CLASSES
 } hx_call_class;
 

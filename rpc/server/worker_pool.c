@@ -229,7 +229,7 @@ static void begin_store_wait(queued_call *call)
 {
     worker_pool *own = call->workers;
     hx_call_memory memory = hx_call_memory_of(call->admitted.call);
-    uint64_t bytes = CALL_BYTES + REQUEST_COPIES * memory.request_bytes + memory.message_bytes;
+    uint64_t bytes = CALL_BYTES + REQUEST_COPIES * memory.decoded_bytes + memory.message_bytes;
     call->waits_for_store = true;
     own->all->calls_suspended++;
     if (bytes <= call->set_aside_bytes)

@@ -347,6 +347,16 @@ hx_rpc_service hx_store_service_methods(hx_store_service *service)
         .authorize = authorize, .run = run_call, .call_class = HX_CALL_SHORT, .context = service, .on_fiber = true};
 }
 
+static bool is_lookup(const char *path)
+{
+    return !strcmp(path, HX_STORE_METHOD("Lookup"));
+}
+
+hx_rpc_service hx_store_service_lookups(hx_store_service *service)
+{
+    return (hx_rpc_service){is_lookup, authorize, run_call, HX_CALL_LOOKUP, service, .on_fiber = true};
+}
+
 /* ---- Open and close */
 
 hx_status hx_store_service_open(const hx_store_service_options *options, hx_store_service **service_out)

@@ -19,6 +19,8 @@ typedef struct hx_store_service_options {
 hx_status hx_store_service_open(const hx_store_service_options *options, hx_store_service **service_out);
 /* It takes any method, and refuses those that it does not know, so it is the server's last. */
 hx_rpc_service hx_store_service_methods(hx_store_service *service);
+/* Lookups alone, which have worker pools of their own. */
+hx_rpc_service hx_store_service_lookups(hx_store_service *service);
 /* After the server has stopped. The store is then unused. */
 void hx_store_service_close(hx_store_service *service);
 

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/size.h"
+#include "rpc/transport/call.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
@@ -93,7 +94,10 @@ hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *ty
         if (hx_cursor_verify(rest, checksum) != HX_OK)
             return HX_FAIL(HX_CORRUPT, "the network damaged a %s: it does not match its checksum", type->short_name);
     }
-    return hx_wire_decode(type, spans, span_count, message_out, data_out);
+    HX_TRY(hx_wire_decode(type, spans, span_count, message_out, data_out));
+    if (!call->memory.decoded_bytes)
+        call->memory.decoded_bytes = hx_cursor_over(spans, span_count).size - data_out->size;
+    return HX_OK;
 }
 
 hx_status hx_message_receive_request(hx_call *call, const ProtobufCMessageDescriptor *type,

@@ -125,6 +125,7 @@ bool hx_call_note_suspension(hx_call *call);
 typedef struct hx_call_memory {
     uint64_t dram_bytes;    /* of the store's, as its method last said */
     uint64_t request_bytes; /* of its first message */
+    uint64_t decoded_bytes; /* of that message, less its data */
     uint64_t message_bytes; /* of the one that it received last */
 } hx_call_memory;
 

@@ -1,6 +1,7 @@
 """Peers that stall, freeze or die hold nothing for ever, and cannot keep a server from stopping."""
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -152,6 +153,7 @@ def test_no_client_keeps_a_server_from_stopping(helixkv, listen, signal_number):
     assert all(line.startswith("helixkv: ") for line in server.log.splitlines())
 
 
+@pytest.mark.skipif(os.cpu_count() > 32, reason="the limits are higher on such a host")
 def test_calls_past_the_limit_wait_and_then_are_refused(helixkv):
     server = helixkv.serve(*NEVER)
     clients = [Client(server.address, SMALL_WINDOW) for _ in range(10)]
@@ -165,6 +167,7 @@ def test_calls_past_the_limit_wait_and_then_are_refused(helixkv):
     try:
         calls = [method.future(silence()) for method in methods for _ in range(110)]
         wait_until(lambda: sum(call.done() for call in calls) >= 1100 - 64 - 1024)
+        assert failure(clients[0].lookup, TOKENS)[0] == StatusCode.NOT_FOUND, "lookups have places of their own"
     finally:
         released.set()
     codes = [call.code() for call in calls]

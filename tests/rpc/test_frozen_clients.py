@@ -1,6 +1,7 @@
 """Beside a client that has stopped, others are served. The stall timeout is an hour, so no test can wait it out."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import threading
@@ -70,6 +71,7 @@ def silent_calls(clients, each, **options):
         released.set()
 
 
+@pytest.mark.skipif(os.cpu_count() > 32, reason="the limits are higher on such a host")
 @pytest.mark.parametrize("connections", [1, 100])
 def test_frozen_gets_hold_no_threads_that_others_need(helixkv, connections):
     server = helixkv.serve(NEVER, dram="1GiB")
