@@ -55,8 +55,13 @@ static hx_status take_first(owned_context *own)
                                    .salt = first->chain->salt.data,
                                    .salt_bytes = first->chain->salt.len,
                                    .context = first->context->name};
-    own->match = (hx_client_match){sizeof own->match,         first->match->matched_tokens, first->match->device_tokens,
-                                   first->match->dram_tokens, first->match->disk_tokens,    first->match->pool_tokens};
+    own->match = (hx_client_match){.struct_size = sizeof own->match,
+                                   .matched_tokens = first->match->matched_tokens,
+                                   .device_tokens = first->match->device_tokens,
+                                   .dram_tokens = first->match->dram_tokens,
+                                   .disk_tokens = first->match->disk_tokens,
+                                   .pool_tokens = first->match->pool_tokens,
+                                   .full_tokens = HX_MAX(first->match->full_tokens, first->match->matched_tokens)};
     own->context = read_context(first->context);
     own->context.chain = &own->chain;
     own->context.space = &own->space;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "client/buffer.h"
 #include "client/job.h"
+#include "client/layout.h"
 #include "client/owners.h"
 
 #include <string.h>
@@ -27,6 +28,8 @@ static hx_status check_shape(void *context, const hx_get_shape *announced)
 {
     const resumable_get *in = context;
     const hx_get_shape *known = &in->reader.shape;
+    if (in->job->transfer.group_count) /* a server from before groups ignores them */
+        return HX_FAIL(HX_INVALID, "the transfer names groups, but the namespace has none");
     if (!in->reader.shaped)
         return hx_client_job_check_room(in->job, announced->blocks * announced->layers * announced->row_bytes);
     /* A shard's parent key stands for the namespace that was located, whatever an owner calls it. */
@@ -42,11 +45,12 @@ static hx_status write_bytes(void *context, uint64_t offset, hx_span bytes)
 
 static hx_status end_layer(void *context, uint32_t layer, uint64_t matched_tokens)
 {
-    const hx_client_transfer *transfer = &((const resumable_get *)context)->job->transfer;
-    if (!transfer->on_layer)
-        return HX_OK;
-    hx_error_set("the on_layer callback failed"); /* unless the callback has more to say */
-    return transfer->on_layer(transfer->user, layer, matched_tokens);
+    return hx_client_job_end_layer(((const resumable_get *)context)->job, layer, matched_tokens);
+}
+
+static hx_status check_groups(void *context, const hx_get_groups *announced)
+{
+    return hx_client_job_announce(((const resumable_get *)context)->job, announced);
 }
 
 /* ---- Calls */
@@ -74,7 +78,7 @@ static hx_status read_responses(resumable_get *in, hx_call *call, const hx_share
         source.ring = hx_client_buffer_bytes(shared->buffer);
     }
     hx_status status = hx_get_reader_read(&in->reader, &source);
-    in->final = in->reader.ended || in->reader.refused;
+    in->final = in->reader.ended || in->reader.refused || in->reader.lost;
     if (status == HX_OK && in->job->transfer.sink && in->reader.delivered > in->reader.offset)
         return HX_FAIL(HX_UNAVAILABLE, "the connection broke within a block that the server no longer has; get again");
     return status;
@@ -191,12 +195,26 @@ static hx_status follow_route(resumable_get *in)
 hx_status hx_client_job_get(const hx_client_job *job, const hx_get_route *route, hx_client_result *result_out)
 {
     resumable_get in = {.job = job, .route = route, .path = HX_PATH_GRPC};
-    in.reader = (hx_get_reader){.part = hx_client_job_part(job),
+    hx_part_message part;
+    in.reader = (hx_get_reader){.part = *hx_transfer_part(&job->transfer, &part),
                                 .by_layer = job->transfer.by_layer,
-                                .target = {check_shape, write_bytes, end_layer, &in}};
-    if (route)
+                                .target = {check_shape, write_bytes, end_layer, &in, check_groups}};
+    if (route && route->groups)
+        hx_get_reader_set_groups(&in.reader, route->groups);
+    else if (route)
         hx_get_reader_set_shape(&in.reader, &route->shape);
-    HX_TRY(route ? follow_route(&in) : ask_server(&in));
+    hx_status status = route ? follow_route(&in) : ask_server(&in);
+    if (in.reader.lost) {
+        job->get_try->lost = true;
+        return HX_FAIL(HX_NOT_FOUND, "the resume point is lost");
+    }
+    HX_TRY(status);
+    if (in.reader.has_groups) {
+        *result_out = (hx_client_result){.tokens = hx_get_groups_matched_tokens(&in.reader.groups),
+                                         .bytes = in.reader.groups.parts.total_bytes,
+                                         .path = in.path};
+        return HX_OK;
+    }
     const hx_get_shape *shape = &in.reader.shape;
     *result_out = (hx_client_result){.tokens = in.reader.matched_blocks * shape->block_tokens,
                                      .bytes = in.reader.matched_blocks * shape->layers * shape->row_bytes,

@@ -3,9 +3,13 @@
 #include "base/copy.h"
 #include "base/error.h"
 #include "client/buffer.h"
+#include "client/layout.h"
+#include "client/namespaces.h"
 #include "client/sized_struct.h"
 
 #include <inttypes.h>
+
+enum { LOST_TRIES = 8 }; /* include/helixkv/client.h states this */
 
 hx_status hx_chain_message(const hx_client_chain *chain, Helixkv__V1__Chain *message_out)
 {
@@ -50,8 +54,7 @@ hx_status hx_client_job_read(hx_client *client, hx_client_verb verb, const hx_cl
     *job_out = (hx_client_job){.verb = verb, .task = hx_client_task_start(client)};
     const hx_client_transfer *given = &job_out->transfer;
     HX_TRY(hx_chain_message(chain, &job_out->chain));
-    if (transfer)
-        HX_TRY(hx_sized_struct_read(transfer, &job_out->transfer, sizeof *given));
+    HX_TRY(hx_transfer_read(transfer, &job_out->transfer));
     if (given->connections > HX_MAX_CONNECTIONS)
         return HX_FAIL(HX_INVALID, "a get takes at most %d connections, not %u", HX_MAX_CONNECTIONS,
                        given->connections);
@@ -64,35 +67,87 @@ hx_status hx_client_job_read(hx_client *client, hx_client_verb verb, const hx_cl
     return verb == HX_OP_GET || verb == HX_OP_PUT ? read_endpoint(job_out) : HX_OK;
 }
 
+/* Only a get with groups can be lost. */
+static hx_status get_until_whole(hx_client_job job, hx_client_result *result_out)
+{
+    for (int tries = 0; tries < LOST_TRIES; tries++) {
+        hx_get_try get_try = {0};
+        job.get_try = &get_try;
+        hx_status status = job.task.client->embedded ? hx_client_job_get(&job, NULL, result_out)
+                                                     : hx_client_job_parallel_get(&job, result_out);
+        if (!get_try.lost)
+            return status;
+        if (get_try.handed_on && !job.transfer.on_match)
+            return HX_FAIL(HX_UNAVAILABLE, "the server lost a block of the resume point during the get, so discard "
+                                           "what it gave; get again, for an earlier one");
+    }
+    *result_out = (hx_client_result){.path = HX_PATH_GRPC};
+    return HX_OK;
+}
+
+static hx_status run_verb(const hx_client_job *job, hx_client_result *result_out)
+{
+    if (job->verb == HX_OP_GET)
+        return get_until_whole(*job, result_out);
+    return job->verb == HX_OP_PUT ? hx_client_job_put(job, result_out) : hx_client_job_match(job, NULL, result_out);
+}
+
+/* A get whose group starts after its part does. Its tokens still count from the part's start. */
+typedef struct late_start {
+    const hx_client_transfer *given;
+    uint64_t skipped_tokens;
+} late_start;
+
+static hx_status end_late_layer(void *user, uint32_t layer, uint64_t tokens)
+{
+    const late_start *late = user;
+    return late->given->on_layer(late->given->user, layer, late->skipped_tokens + tokens);
+}
+
+/* A part that names group 0 alone also serves a namespace without groups, as its blocks, layers and heads. */
+static hx_status run_first_group(hx_client_job job, hx_client_result *result_out)
+{
+    hx_client_namespace space;
+    HX_TRY(hx_namespace_ask(&job.task, job.chain.namespace_, &space));
+    if (space.group_count)
+        return run_verb(&job, result_out);
+    hx_client_transfer part = job.transfer;
+    hx_client_layout layout = {.struct_size = sizeof layout};
+    part.struct_size = sizeof part;
+    HX_TRY(hx_client_layout_of(&space, job.chain.n_token_ids, &part, &layout));
+    const hx_client_group_layout *own = layout.groups;
+    late_start late = {&part, (own->first_block - HX_MIN(part.first_block, own->first_block)) * space.block_tokens};
+    job.transfer.first_block = own->blocks ? own->first_block : job.chain.n_token_ids; /* a count of 0 is all */
+    job.transfer.blocks = own->blocks;
+    job.transfer.first_layer = part.groups->first_layer;
+    job.transfer.layers = part.groups->layers;
+    job.transfer.first_head = part.groups->first_head;
+    job.transfer.heads = part.groups->heads;
+    job.transfer.group_count = 0;
+    job.transfer.on_layer = part.on_layer ? end_late_layer : NULL;
+    job.transfer.on_match = NULL;
+    job.transfer.user = &late;
+    HX_TRY(run_verb(&job, result_out));
+    result_out->tokens += job.verb == HX_OP_GET ? late.skipped_tokens : 0;
+    return HX_OK;
+}
+
 hx_status hx_client_job_run(const hx_client_job *job, hx_client_result *result_out)
 {
-    bool embedded = job->task.client->embedded;
-    if (job->verb == HX_OP_GET)
-        HX_TRY(embedded ? hx_client_job_get(job, NULL, result_out) : hx_client_job_parallel_get(job, result_out));
-    else
-        HX_TRY(job->verb == HX_OP_PUT ? hx_client_job_put(job, result_out) : hx_client_job_match(job, result_out));
-    if (embedded)
+    bool is_transfer = job->verb == HX_OP_GET || job->verb == HX_OP_PUT;
+    bool first_group = is_transfer && job->transfer.group_count == 1 && !job->transfer.groups->group;
+    HX_TRY(first_group ? run_first_group(*job, result_out) : run_verb(job, result_out));
+    if (job->task.client->embedded)
         result_out->path = HX_PATH_EMBEDDED;
     return HX_OK;
 }
 
-Helixkv__V1__Part hx_client_job_part(const hx_client_job *job)
-{
-    Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
-    part.first_block = job->transfer.first_block;
-    part.blocks = job->transfer.blocks;
-    part.first_layer = job->transfer.first_layer;
-    part.layers = job->transfer.layers;
-    part.first_head = job->transfer.first_head;
-    part.heads = job->transfer.heads;
-    return part;
-}
-
-static hx_status ask_match(const hx_client_job *job, ProtobufCMessage **response_out)
+static hx_status ask_match(const hx_client_job *job, Helixkv__V1__Part *part, ProtobufCMessage **response_out)
 {
     Helixkv__V1__LookupRequest lookup = HELIXKV__V1__LOOKUP_REQUEST__INIT;
     Helixkv__V1__PrefetchRequest prefetch = HELIXKV__V1__PREFETCH_REQUEST__INIT;
     lookup.chain = prefetch.chain = (Helixkv__V1__Chain *)&job->chain;
+    lookup.part = part;
     prefetch.first_block = job->transfer.first_block;
     prefetch.blocks = job->transfer.blocks;
     if (job->verb == HX_OP_LOOKUP)
@@ -102,10 +157,10 @@ static hx_status ask_match(const hx_client_job *job, ProtobufCMessage **response
                                &helixkv__v1__prefetch_response__descriptor, response_out);
 }
 
-hx_status hx_client_job_match(const hx_client_job *job, hx_client_result *result_out)
+hx_status hx_client_job_match(const hx_client_job *job, Helixkv__V1__Part *part, hx_client_result *result_out)
 {
     ProtobufCMessage *message;
-    HX_TRY(ask_match(job, &message));
+    HX_TRY(ask_match(job, part, &message));
     const Helixkv__V1__LookupResponse *match = job->verb == HX_OP_LOOKUP
                                                    ? (const Helixkv__V1__LookupResponse *)message
                                                    : ((const Helixkv__V1__PrefetchResponse *)message)->match;
@@ -116,6 +171,7 @@ hx_status hx_client_job_match(const hx_client_job *job, hx_client_result *result
         result_out->dram_tokens = match->dram_tokens;
         result_out->disk_tokens = match->disk_tokens;
         result_out->pool_tokens = match->pool_tokens;
+        result_out->full_tokens = HX_MAX(match->full_tokens, match->matched_tokens);
     }
     hx_message_free(message);
     return HX_OK;
@@ -129,6 +185,26 @@ hx_status hx_client_job_check_room(const hx_client_job *job, uint64_t total_byte
     return HX_OK;
 }
 
+hx_status hx_client_job_announce(const hx_client_job *job, const hx_get_groups *groups)
+{
+    HX_TRY(hx_client_job_check_room(job, groups->parts.total_bytes));
+    if (!job->transfer.on_match)
+        return HX_OK;
+    hx_client_layout layout;
+    hx_layout_describe(&groups->spec, &groups->parts, &layout);
+    hx_error_set("the on_match callback failed"); /* unless the callback has more to say */
+    return job->transfer.on_match(job->transfer.user, &layout);
+}
+
+hx_status hx_client_job_end_layer(const hx_client_job *job, uint32_t layer, uint64_t tokens)
+{
+    if (!job->transfer.on_layer)
+        return HX_OK;
+    job->get_try->handed_on = true;
+    hx_error_set("the on_layer callback failed"); /* unless the callback has more to say */
+    return job->transfer.on_layer(job->transfer.user, layer, tokens);
+}
+
 hx_status hx_client_job_deliver(const hx_client_job *job, uint64_t offset, hx_span bytes)
 {
     const hx_client_transfer *to = &job->transfer;
@@ -136,6 +212,8 @@ hx_status hx_client_job_deliver(const hx_client_job *job, uint64_t offset, hx_sp
         hx_copy_streaming((uint8_t *)hx_client_buffer_bytes(to->buffer) + to->offset + offset, bytes.bytes, bytes.size);
         return HX_OK;
     }
+    if (to->connections <= 1)
+        job->get_try->handed_on = true;
     hx_error_set("the sink's write callback failed"); /* unless the callback has more to say */
     return job->sink.write(job->sink.user, offset, bytes.bytes, bytes.size);
 }

@@ -17,7 +17,8 @@ struct hx_client_op {
     hx_op_queue *queue;
     hx_client_job job;
     hx_canceller canceller;
-    hx_client_transfer given; /* for the caller's on_layer, whose place in the job ours has taken */
+    hx_client_transfer given; /* for the caller's callbacks, whose places in the job ours have taken */
+    hx_client_group_part groups[HX_CLIENT_MAX_GROUPS];
 
     pthread_cond_t changed;
     op_state state;
@@ -43,6 +44,16 @@ static hx_status note_layer(void *user, uint32_t layer, uint64_t tokens)
     pthread_cond_broadcast(&op->changed);
     pthread_mutex_unlock(&op->queue->mutex);
     return HX_OK;
+}
+
+/* The layers of an earlier try are void. */
+static hx_status note_match(void *user, const hx_client_layout *layout)
+{
+    hx_client_op *op = user;
+    pthread_mutex_lock(&op->queue->mutex);
+    op->end_layer = 0;
+    pthread_mutex_unlock(&op->queue->mutex);
+    return op->given.on_match(op->given.user, layout);
 }
 
 /* Under the mutex. */
@@ -155,9 +166,13 @@ static hx_status create_op(const hx_client_job *job, hx_client_op **op_out)
     op->job.chain.context = append_text(&end, chain->context);
     op->job.transfer.context = append_text(&end, job->transfer.context);
     op->job.chain.salt.data = append(&end, chain->salt.data, chain->salt.len);
+    for (size_t i = 0; i < job->transfer.group_count; i++)
+        op->groups[i] = job->transfer.groups[i];
+    op->job.transfer.groups = op->groups;
     hx_canceller_init(&op->canceller);
     op->job.task.canceller = &op->canceller;
     op->job.transfer.on_layer = note_layer;
+    op->job.transfer.on_match = job->transfer.on_match ? note_match : NULL;
     op->job.transfer.user = op;
     *op_out = op;
     return HX_OK;

@@ -226,10 +226,9 @@ static hx_status follow(parallel_get *whole)
             uint32_t layers_done = layer + 1 - own.layers.first;
             HX_TRY(follow_item(&own, layers_done < own.layers.count ? layers_done : ITEM_ENDED));
         }
-        hx_error_set("the on_layer callback failed"); /* unless the callback has more to say */
-        if (transfer->by_layer && transfer->on_layer)
-            HX_TRY(transfer->on_layer(transfer->user, transfer->first_layer + layer,
-                                      whole->end_block * whole->pieces->shape.block_tokens));
+        if (transfer->by_layer)
+            HX_TRY(hx_client_job_end_layer(whole->job, transfer->first_layer + layer,
+                                           whole->end_block * whole->pieces->shape.block_tokens));
     }
     return HX_OK;
 }
@@ -295,6 +294,8 @@ static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *piece
 
 static hx_status get_cut(const hx_client_job *job, const hx_get_pieces *pieces, hx_client_result *result_out)
 {
+    if (hx_spec_has_groups(&pieces->spec) && job->transfer.connections > 1)
+        return hx_client_job_parallel_get_groups(job, &pieces->spec, result_out);
     if (pieces->count > 1)
         return get_pieces(job, pieces, result_out);
     if (!pieces->count)

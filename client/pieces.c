@@ -1,12 +1,12 @@
 #include "client/pieces.h"
 
 #include "base/error.h"
+#include "client/layout.h"
 #include "client/owners.h"
+#include "rpc/dataplane/schema/spec_message.h"
 
 #include <stdlib.h>
 
-/* A smaller share of a connection would cost more than it gains. */
-#define MIN_SHARE_BYTES HX_MIB
 /* No pool has larger shards. It bounds what a faulty server can make us allocate. */
 #define MAX_SHARD_BYTES (64 * HX_MIB)
 
@@ -23,6 +23,8 @@ static hx_status take_shape(hx_get_pieces *all, Helixkv__V1__GetStart start)
     const hx_client_job *job = all->job;
     if (!start.spec || !start.spec->block_tokens)
         return HX_OK;
+    if (start.spec->n_groups)
+        return hx_spec_read(start.spec, &all->spec);
     uint64_t chain_blocks = job->chain.n_token_ids / start.spec->block_tokens;
     start.blocks = count_within(job->transfer.first_block, job->transfer.blocks, chain_blocks);
     if (start.layers > UINT16_MAX || hx_get_shape_read(&start, &all->shape) != HX_OK)
@@ -37,7 +39,7 @@ static hx_status start_with_server(hx_get_pieces *all, uint32_t blocks, size_t s
     if (!all->items)
         return HX_OUT_OF_MEMORY();
     uint64_t worthwhile =
-        HX_MIN(all->job->transfer.connections, blocks * all->shape.layers * all->shape.row_bytes / MIN_SHARE_BYTES);
+        HX_MIN(all->job->transfer.connections, blocks * all->shape.layers * all->shape.row_bytes / HX_MIN_SHARE_BYTES);
     all->count = (uint32_t)HX_MIN(blocks, HX_MAX(worthwhile, 1));
     for (uint32_t i = 0; i < all->count; i++)
         all->items[i].blocks = hx_split(blocks, all->count, i);
@@ -52,10 +54,10 @@ static hx_status ask_shape(hx_get_pieces *all)
     const hx_client_job *job = all->job;
     Helixkv__V1__Chain empty = HELIXKV__V1__CHAIN__INIT;
     empty.namespace_ = job->chain.namespace_;
-    Helixkv__V1__Part part = hx_client_job_part(job);
+    hx_part_message part;
     Helixkv__V1__GetRequest request = HELIXKV__V1__GET_REQUEST__INIT;
     request.chain = &empty;
-    request.part = &part;
+    request.part = hx_transfer_part(&job->transfer, &part);
     hx_call *call;
     HX_TRY(hx_client_task_begin(&job->task, HX_STORE_METHOD("Get"), &request.base, true, &call));
     hx_status status = HX_OK;
@@ -82,7 +84,7 @@ static hx_status cut_for_connections(hx_get_pieces *all)
         hx_client_job lookup = *all->job;
         lookup.verb = HX_OP_LOOKUP;
         hx_client_result match;
-        HX_TRY(hx_client_job_match(&lookup, &match));
+        HX_TRY(hx_client_job_match(&lookup, NULL, &match));
         blocks = count_within(lookup.transfer.first_block, blocks, match.tokens / all->shape.block_tokens);
     }
     HX_TRY(start_with_server(all, (uint32_t)blocks, 0));
@@ -115,6 +117,8 @@ static hx_status take_pool_shape(hx_get_pieces *all)
     const Helixkv__V1__LocateResponse *places = all->places;
     const Helixkv__V1__NamespaceSpec *spec = places->spec;
     const hx_client_transfer *part = &all->job->transfer;
+    if (spec && spec->n_groups)
+        return hx_spec_read(spec, &all->spec);
     if (!spec || !spec->block_tokens || !places->run_blocks ||
         places->block_bytes > MAX_SHARD_BYTES / places->run_blocks ||
         places->n_runs < hx_div_up(all->job->chain.n_token_ids / spec->block_tokens, places->run_blocks))

@@ -14,6 +14,7 @@ typedef struct hx_get_piece {
 
 typedef struct hx_get_pieces {
     const hx_client_job *job;
+    hx_namespace_spec spec; /* only if it has groups, and then the get is not cut here */
     hx_get_shape shape;
     hx_get_piece *items; /* adjacent, from the first block on */
     uint32_t count;      /* 0 if the get is best left whole to the server, which also words its errors */

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "client/buffer.h"
 #include "client/job.h"
+#include "client/layout.h"
 #include "rpc/dataplane/client/send_buffer.h"
 
 typedef struct upload {
@@ -114,12 +115,12 @@ static hx_status send_and_finish(upload *out, const hx_shared_region *shared)
 static hx_status attempt(upload *out, hx_shared_region *shared)
 {
     const hx_client_job *job = out->job;
-    Helixkv__V1__Part part = hx_client_job_part(job);
+    hx_part_message part;
     Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
     request.chain = (Helixkv__V1__Chain *)&job->chain;
     request.total_bytes = out->total_bytes;
     request.durable = job->transfer.durable || job->source.durable;
-    request.part = &part;
+    request.part = hx_transfer_part(&job->transfer, &part);
     request.write_id = job->transfer.write_id;
     Helixkv__V1__ContextOptions context = HELIXKV__V1__CONTEXT_OPTIONS__INIT;
     context.name = (char *)job->transfer.context;

@@ -80,6 +80,8 @@ target_compile_definitions(client_embedded PRIVATE HX_COMMAND="$<TARGET_FILE:hel
 add_dependencies(client_embedded helixkv)
 add_executable(get_probe client/get_probe.c)
 target_link_libraries(get_probe PRIVATE hx_client)
+add_executable(transfer_probe client/transfer_probe.c)
+target_link_libraries(transfer_probe PRIVATE hx_client)
 
 hx_test(cluster/placement hx_cluster_membership m)
 if(HELIXKV_SANITIZE) # the simulation is the same arithmetic, a billion times

@@ -55,6 +55,28 @@ HX_PUBLIC void hx_client_close(hx_client *client);
  * manage one; its blocks are reached over gRPC. */
 #define HX_CLIENT_OPAQUE "opaque"
 
+/* The dtype of a namespace with layer groups, for a model that mixes kinds of layer. docs/reference/groups.md explains
+ * them. Wherever a call counts blocks outside a group, it counts that namespace's *steps* of `block_tokens`. */
+#define HX_CLIENT_GROUPS "groups"
+#define HX_CLIENT_MAX_GROUPS 32
+
+/* Layers that share a kind of cache and a geometry. In a result, the texts are constants and no field is a default. */
+typedef struct hx_client_group {
+    const char *kind;  /* "full", "window" or "state" */
+    const char *dtype; /* as a namespace's, or "bytes" */
+    uint32_t layers;
+    uint32_t kv_heads;
+    uint32_t head_dim;       /* the values in a key, or in one head's whole state */
+    uint32_t block_tokens;   /* 0 asks for the namespace's */
+    uint32_t value_dim;      /* 0 asks for `head_dim`, in a group that has V */
+    uint32_t latent_dim;     /* for MLA, which has one head and no V */
+    uint32_t compress_ratio; /* the tokens that share one entry; 0 asks for 1 */
+    uint32_t window_tokens;
+    bool keys_only;
+    bool chunked;         /* the window starts at the last multiple of its size, and does not slide */
+    uint8_t reserved[14]; /* zero */
+} hx_client_group;
+
 typedef struct hx_client_namespace {
     size_t struct_size;
     uint32_t layers;
@@ -67,6 +89,10 @@ typedef struct hx_client_namespace {
     uint64_t blocks;         /* in results only: how many are cached */
     uint64_t
         latent_dim; /* 0 for K and V. For MLA, how many of `head_dim` are the latent; see docs/reference/formats.md */
+    /* In place of the geometry above. `block_tokens` is then their default, and in a result the step. `block_bytes` is
+     * what the full ones take for a step. One full group that a geometry can describe reads back as that. */
+    size_t group_count;
+    hx_client_group groups[HX_CLIENT_MAX_GROUPS];
 } hx_client_namespace;
 
 /* Repeating it is HX_OK; HX_EXISTS means that the name has another spec. */
@@ -100,9 +126,10 @@ typedef struct hx_client_match {
     uint64_t matched_tokens;
     uint64_t device_tokens, dram_tokens, disk_tokens; /* the same tokens, by the fastest tier that holds them */
     uint64_t pool_tokens; /* and the rest of them, which are elsewhere in the server's pool */
+    uint64_t full_tokens; /* how far the full groups alone reach, which is never short of the match */
 } hx_client_match;
 
-/* The longest cached prefix. It promises nothing about a later get. */
+/* The longest cached prefix, or with groups the last resume point. It promises nothing about a later get. */
 HX_PUBLIC hx_status hx_client_lookup(hx_client *client, const hx_client_chain *chain, hx_client_match *match_out);
 /* Starts bringing cached blocks from disk into the server's DRAM, and does not wait for them. `blocks` of 0 is all from
  * the first on. The match is what is in memory or now on its way, by where it was. */
@@ -137,7 +164,7 @@ typedef struct hx_client_sink {
 } hx_client_sink;
 
 /* Fetches the longest cached prefix, and resumes if the connection breaks. A miss is HX_OK with 0 tokens. After a
- * failure, what was written is still exact, but may end within a block. */
+ * failure, what was written is still exact, but may end within a block. With groups, see `on_match` below. */
 HX_PUBLIC hx_status hx_client_get(hx_client *client, const hx_client_chain *chain, const hx_client_sink *sink,
                                   uint64_t *matched_tokens_out);
 
@@ -201,6 +228,32 @@ HX_PUBLIC hx_status hx_client_buffer_reclaim(hx_client_buffer *buffer, uint32_t 
 
 /* ---- Transfers: gets and puts of any part of a chain */
 
+/* Some of one group's bytes. Its layers and heads count within the group. */
+typedef struct hx_client_group_part {
+    uint32_t group;
+    uint32_t first_layer, layers;
+    uint32_t first_head, heads;
+    uint64_t first_token; /* leaves out this group's blocks before here too */
+} hx_client_group_part;
+
+/* One group's share of a transfer. It runs [block][layer] in rows, or by layer [layer][block]. */
+typedef struct hx_client_group_layout {
+    uint64_t offset, bytes;
+    uint64_t first_block, blocks; /* in the group's own blocks, from the chain's start */
+    uint64_t row_bytes;           /* the chosen heads of one layer of one block */
+    uint32_t first_layer, layers; /* numbered as for `on_layer` */
+} hx_client_group_layout;
+
+/* The bytes that it takes to resume at a position. A namespace without groups has one full group here. */
+typedef struct hx_client_layout {
+    size_t struct_size;
+    uint64_t tokens;    /* the position, from the chain's start */
+    uint64_t bytes;     /* exactly what a put takes */
+    uint64_t max_bytes; /* room for a get, whose match may be any position up to this one */
+    size_t group_count;
+    hx_client_group_layout groups[HX_CLIENT_MAX_GROUPS]; /* by number; zero for those that were not chosen */
+} hx_client_layout;
+
 typedef struct hx_client_transfer {
     size_t struct_size;
     /* Set one of buffer, source and sink. */
@@ -224,7 +277,7 @@ typedef struct hx_client_transfer {
      * threads: a sink's at once and at any offsets, also past the match, and on_layer one at a time. */
     uint32_t connections;
     /* May be NULL. By layer, it is called in order as each is complete for `tokens`. If a block is lost meanwhile,
-     * later layers have fewer. */
+     * later layers have fewer. With groups, the layers are numbered through all of the namespace's groups in turn. */
     hx_status (*on_layer)(void *user, uint32_t layer, uint64_t tokens);
     void *user;
 
@@ -233,7 +286,22 @@ typedef struct hx_client_transfer {
     const char *context;
     hx_client_tier pin; /* keeps the blocks there as well as on disk; 0 is the disk alone */
     uint64_t ttl_ms;    /* 0 is for ever */
+
+    /* In place of the layers and heads above: the groups to move, in rising order. None is all of them, whole. */
+    const hx_client_group_part *groups;
+    size_t group_count;
+    /* May be NULL. A get with groups calls it with its match, before a sink or `on_layer` gets anything.
+     *
+     * If a block is then lost, the get starts again and finds an earlier resume point. It calls this again, and all
+     * that it gave before is void. After 8 tries it is a miss. Without this callback, a get that has already called
+     * `on_layer`, or a sink that takes its bytes in order, ends with HX_UNAVAILABLE instead. */
+    hx_status (*on_match)(void *user, const hx_client_layout *layout);
 } hx_client_transfer;
+
+/* Of the part of a chain of `tokens` that `part` chooses; NULL chooses all. It makes no call. `space` may be a result,
+ * or what hx_client_create_namespace takes. */
+HX_PUBLIC hx_status hx_client_layout_of(const hx_client_namespace *space, uint64_t tokens,
+                                        const hx_client_transfer *part, hx_client_layout *layout_out);
 
 /* HX_PATH_DIRECT is gRPC, with some or all of the bytes straight from their owners in a pool. Every call on an
  * embedded store is HX_PATH_EMBEDDED. */
@@ -251,7 +319,8 @@ typedef struct hx_client_result {
     uint64_t bytes;      /* of the tokens that a get matched, or that a put sent */
     hx_client_path path; /* that they took */
     uint64_t device_tokens, dram_tokens, disk_tokens,
-        pool_tokens; /* of a lookup or a prefetch, as in hx_client_match */
+        pool_tokens;      /* of a lookup or a prefetch, as in hx_client_match */
+    uint64_t full_tokens; /* the same */
 } hx_client_result;
 
 HX_PUBLIC hx_status hx_client_put_from(hx_client *client, const hx_client_chain *chain,
@@ -265,9 +334,9 @@ HX_PUBLIC hx_status hx_client_get_into(hx_client *client, const hx_client_chain 
 typedef struct hx_client_op hx_client_op;
 typedef enum hx_client_verb { HX_OP_GET = 1, HX_OP_PUT = 2, HX_OP_PREFETCH = 3, HX_OP_LOOKUP = 4 } hx_client_verb;
 
-/* Never waits; a full queue is HX_BUSY. It copies the structs, the names, the tokens and the salt, but the buffer and
- * `user` pointers must last until the operation has ended. Callbacks run on the client's threads. A prefetch takes only
- * its blocks from `transfer` and a lookup nothing, so for those it may be NULL. */
+/* Never waits; a full queue is HX_BUSY. It copies the structs, the groups, the names, the tokens and the salt, but the
+ * buffer and `user` pointers must last until the operation has ended. Callbacks run on the client's threads. A prefetch
+ * takes only its blocks from `transfer` and a lookup nothing, so for those it may be NULL. */
 HX_PUBLIC hx_status hx_client_start(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
                                     const hx_client_transfer *transfer, hx_client_op **op_out);
 /* Whether it has ended, well or not. A timeout of 0 polls. */

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from . import _wire as wire
 from ._channel import Channel
 from ._errors import Error, ExistsError, InvalidError
-from ._layout import Fetched
+from ._layout import Fetched, Layout
 from ._memory import bytes_of
 from ._model import namespace_name
 from ._shared import SharedMemory
@@ -81,6 +81,20 @@ class Client:
             raise InvalidError("this namespace takes no extras; if it is not opaque, upgrade the server")
         return wire.chain_message(chain)
 
+    def _part(self, chain: Message, part: Part | None, timeout: float | None) -> tuple[Message, int]:
+        """Without groups a server takes no `first_token`, so that becomes a later first block, by these tokens."""
+        message = wire.part_message(part)
+        if not (part and len(message.groups) == 1 and not message.groups[0].group and message.groups[0].first_token):
+            return message, 0
+        spec = self.get_namespace(chain.namespace, timeout=timeout).spec
+        if spec.groups:
+            return message, 0
+        tokens = len(chain.token_ids) or len(chain.keys)
+        blocks = Layout(spec, tokens, part).groups[0].blocks
+        message.first_block, message.blocks = blocks.start if blocks else tokens, len(blocks)  # a count of 0 is all
+        message.groups[0].first_token = 0
+        return message, max(blocks.start - part.first_block, 0) * spec.step_tokens
+
     def create_namespace(self, name: str, spec: Spec, *, timeout: float | None = None) -> Namespace:
         """Repeating it does no harm; `ExistsError` means that the name has another spec."""
         try:
@@ -132,8 +146,11 @@ class Client:
         That is `Layout.max_bytes`. With layer groups, it gives what each needs to resume at the match.
         """
         deadline, target = self._deadline(timeout), None if out is None else bytes_of(out, writable=True)
-        request = pb.GetRequest(chain=self._chain(chain, timeout), part=wire.part_message(part), checked=True)
-        return self._channel.retrying(Get(self._channel, self._shared, request, part or Part(), target, deadline).run)
+        named = self._chain(chain, timeout)
+        chosen, skipped_tokens = self._part(named, part, timeout)
+        request = pb.GetRequest(chain=named, part=chosen, checked=True)
+        get = Get(self._channel, self._shared, request, part or Part(), target, deadline, skipped_tokens)
+        return self._channel.retrying(get.run)
 
     def put(
         self,
@@ -149,11 +166,16 @@ class Client:
 
         With layer groups, it stores the resume point at the chain's end, and `Layout` says what goes where in `data`.
         """
-        return self._put(chain, data, timeout, part=wire.part_message(part), write_id=write_id, durable=durable)
+        return self._put(chain, data, timeout, part, write_id=write_id, durable=durable)
 
-    def _put(self, chain: Chain, data: Memory, timeout: float | None, **fields: Any) -> Stored:
+    def _put(
+        self, chain: Chain, data: Memory, timeout: float | None, part: Part | None = None, **fields: Any
+    ) -> Stored:
         deadline, source = self._deadline(timeout), bytes_of(data, writable=False)
-        request = pb.PutRequest(chain=self._chain(chain, timeout), total_bytes=source.size, **fields)
+        named = self._chain(chain, timeout)
+        request = pb.PutRequest(
+            chain=named, part=self._part(named, part, timeout)[0], total_bytes=source.size, **fields
+        )
         put = Put(self._channel, self._shared, request, source, deadline)
         return self._channel.retrying(put.run, resend=not request.write_id)  # slices must not overlap
 

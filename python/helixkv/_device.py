@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import _wire as wire
 from ._client import Client
 from ._errors import UnavailableError
 from ._shared import Registration, local_socket
@@ -92,17 +91,19 @@ class DeviceBuffer(Registration):
 
     def get(self, chain: Chain, part: Part, block_offsets: Sequence[int]) -> int:
         """The tokens that are in place on return. After a failure the blocks are the server's until `reclaim`."""
-        request = pb.GetRequest(chain=self._client._chain(chain, None), part=wire.part_message(part))
-        return int(self._call("GetLocal", request, block_offsets).end.matched_tokens)
+        named = self._client._chain(chain, None)
+        chosen, skipped_tokens = self._client._part(named, part, None)
+        end = self._call("GetLocal", pb.GetRequest(chain=named, part=chosen), block_offsets).end
+        return skipped_tokens + int(end.matched_tokens)
 
     def put(self, chain: Chain, part: Part, block_offsets: Sequence[int], write_id: int = 0) -> int:
         """The chain's cached tokens now. The same holds after a failure."""
-        described = self._described
+        described, named = self._described, self._client._chain(chain, None)
         row_bytes = described.run_bytes * math.prod(axis.count for axis in described.axes)
         request = pb.PutRequest(
-            chain=self._client._chain(chain, None),
+            chain=named,
             total_bytes=len(block_offsets) * len(described.tensors) * row_bytes,
-            part=wire.part_message(part),
+            part=self._client._part(named, part, None)[0],
             write_id=write_id,
         )
         return int(self._call("PutLocal", request, block_offsets).stored_tokens)

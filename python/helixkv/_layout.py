@@ -41,8 +41,6 @@ def _range(what: str, number: int, first: int, count: int, total: int) -> range:
 
 def _selected(spec: Spec, part: Part) -> list[GroupPart]:
     count, sliced = len(spec.layer_groups), part.first_layer or part.layers or part.first_head or part.heads
-    if part.groups and not spec.groups:
-        raise InvalidError("the part names groups, but the namespace has none")
     if sliced and (part.groups or count > 1):
         raise InvalidError("the namespace has layer groups; choose layers and heads in the part's groups")
     chosen = part.group_parts or [

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from ._channel import Channel
 from ._errors import DamagedError, Error, InvalidError
-from ._layout import Fetched
+from ._layout import Fetched, Layout
 from ._shared import Buffer, SharedMemory, address_of
 from ._types import Bytes, Part, Stored
 from ._wire import Message, pb, read_spec
@@ -50,6 +50,7 @@ class Get:
     part: Part
     out: Bytes | None
     deadline: float
+    skipped_tokens: int  # between the start of `part` and that of the request's
     _target: Bytes | None = None  # `out`, or else memory of this call's size
     _size = 0  # if all that the server announced comes
     _start: Message = None
@@ -66,7 +67,9 @@ class Get:
         start, tokens = self._start, self._end.matched_tokens
         size = self._size if start.groups else tokens // start.spec.block_tokens * start.layers * start.row_bytes
         data = self._target[: size if tokens else 0]
-        return Fetched(tokens=tokens, data=data, spec=read_spec(start.spec), local=local, part=self.part)
+        return Fetched(
+            tokens=self.skipped_tokens + tokens, data=data, spec=read_spec(start.spec), local=local, part=self.part
+        )
 
     def _call(self) -> bool:
         """Whether the bytes went through shared memory."""
@@ -86,8 +89,10 @@ class Get:
     def _note(self, response: Message) -> None:
         if response.HasField("start"):
             self._start = start = response.start
-            if self.part.groups and not start.groups:  # a server from before groups ignores them
-                raise InvalidError("the part names groups, but the namespace has none")
+            if self.request.part.groups and not start.groups:
+                own = Layout(read_spec(start.spec), 0, self.part).groups[0]
+                if start.layers * start.row_bytes != own.block_bytes:
+                    raise InvalidError("this server is too old for layer groups, and ignored the part's; upgrade it")
             self._size = sum(each.blocks * each.layers * each.row_bytes for each in start.groups or [start])
             if self._target is None:
                 self._target = np.empty(self._size, np.uint8)

@@ -36,7 +36,11 @@ def test_a_program_that_only_connects_loads_no_store(build_dir):
 
 @pytest.mark.parametrize(
     ("index", "printed"),
-    [(0, "matched 32 tokens, same bytes\n"), (1, "first layer of 16 tokens\nsecond layer of 16 tokens\n")],
+    [
+        (0, "matched 32 tokens, same bytes\n"),
+        (1, "first layer of 16 tokens\nsecond layer of 16 tokens\n"),
+        (2, "matched 992 tokens; the window has blocks 54 to 61 at offset 1015808\n"),
+    ],
 )
 def test_the_c_examples(helixkv, build_dir, tmp_path, index, printed):
     sanitizers = re.search(r"^HELIXKV_SANITIZE:\w+=(.*)", (build_dir / "CMakeCache.txt").read_text(), re.MULTILINE)[1]

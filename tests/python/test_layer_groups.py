@@ -133,6 +133,12 @@ def test_a_namespace_without_groups_has_one_full_group(helixkv):
     found = client.get(CHAIN, part=hx.Part(first_layer=1, first_head=1))
     assert not found.spec.groups and client.lookup(CHAIN).full_tokens == 32
     assert np.array_equal(found.groups[0].values, kv[:, 1:, 1:, 1])
+    late = hx.Part(groups=[hx.GroupPart(0, first_token=32)])
+    assert client.put(hx.Chain("ns", TOKENS[:64]), kv, part=late).tokens == 64
+    for first_token, blocks, tokens, expected in [(48, 0, 48, kv[1:]), (48, 1, 16, kv[:0]), (80, 0, 64, kv[:0])]:
+        part = hx.Part(first_block=1, blocks=blocks, groups=[hx.GroupPart(0, first_head=1, first_token=first_token)])
+        found = client.get(CHAIN, part=part)
+        assert found.tokens == tokens and np.array_equal(found.groups[0].keys, expected[:, :, 1:, 0])
     assert hx.Layout(hx.Spec(opaque_block_bytes=100), 3).size_bytes == 300
 
 
