@@ -12,6 +12,9 @@ target_link_libraries(waiting_probe PRIVATE hx_client hx_server hx_tiers_simulat
 add_executable(embedded_probe embedded_probe.c)
 target_link_libraries(embedded_probe PRIVATE hx_client_shared hx_base)
 
+add_executable(dram_probe dram_probe.c)
+target_link_libraries(dram_probe PRIVATE hx_kvstore)
+
 # What bench/pool.py runs.
 add_executable(pool_probe pool_probe.c ../cli/bench/pattern.c)
 target_link_libraries(pool_probe PRIVATE hx_client)

@@ -120,7 +120,8 @@ const hx_metrics *hx_store_tenant_metrics(const hx_store *store, const char *ten
 hx_dram_demand hx_store_dram_demand(const hx_store *store, const char *tenant)
 {
     const hx_tenant_usage *own = &hx_tenant_find(&store->tenants, tenant)->in[HX_DRAM];
-    uint64_t bytes = HX_MIN(hx_dram_or_buffer_bytes(&store->options), own->quota_bytes),
-             pinned_bytes = own->pinned_bytes;
-    return (hx_dram_demand){bytes - HX_MIN(pinned_bytes, bytes), store->counters.transfers.room_waits};
+    uint64_t bytes = own->holdable_bytes, pinned_bytes = own->pinned_bytes;
+    const hx_transfer_counters *transfers = &store->counters.transfers;
+    return (hx_dram_demand){bytes - HX_MIN(pinned_bytes, bytes), transfers->room_waits,
+                            transfers->room_waiters && !transfers->running_loads && !transfers->dirty_bytes};
 }

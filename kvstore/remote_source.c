@@ -4,8 +4,6 @@
 #include "kvstore/private.h"
 #include "kvstore/transfer/read_cursor.h"
 
-#include <unistd.h>
-
 /* What an engine's request gives the pool to move its blocks. docs/guides/pool.md states both. */
 enum { EXCHANGE_MS = 10 * 1000, EXCHANGE_BYTES_PER_MS = 20 * 1000 };
 
@@ -58,14 +56,6 @@ static hx_status copy_windows(hx_read_cursor *cursor, hx_block_sink sink, int64_
     }
 }
 
-static hx_status sleep_ms(void *context, int64_t ms)
-{
-    (void)context;
-    if (ms)
-        usleep((useconds_t)ms * 1000);
-    return HX_OK;
-}
-
 static hx_status append(void *put, const void *bytes, size_t size)
 {
     return hx_put_append(put, bytes, size);
@@ -80,7 +70,7 @@ hx_status hx_chain_copy(const hx_chain *chain, hx_range blocks, hx_block_sink si
                         size_t *copied_out)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
-    hx_read_options options = {chain, blocks, {0, spec->layers}, .pause = sleep_ms};
+    hx_read_options options = {chain, blocks, {0, spec->layers}, .waits_for_room = true};
     /* A lease on the store's own memory is short and alone, since the put may need room there. */
     if (!chain->remote_only) {
         options.windows = 1;

@@ -69,6 +69,12 @@ static void describe(hx_store *store)
     if (store->disk)
         snprintf(store->description + length, sizeof store->description - (size_t)length, " in %.300s%s (%s)",
                  options->data_dirs[0], others, hx_disk_io_method(store->disk));
+    char pages[80];
+    size_t used = strlen(store->description);
+    if (options->dram_bytes && !options->inspector) {
+        hx_index_describe_dram(store->index, pages, sizeof pages);
+        snprintf(store->description + used, sizeof store->description - used, "; dram is on %s", pages);
+    }
 }
 
 static void record_request(void *recorder, const hx_path_keys *keys, size_t token_count, bool last, uint64_t *number)

@@ -42,6 +42,7 @@ const char *hx_store_describe(const hx_store *store);
 typedef struct hx_dram_demand {
     uint64_t unpinned_bytes; /* what the tenant may use of host memory, less what its named contexts keep there */
     uint64_t room_waits;     /* how often any call has waited for room that only other calls were holding */
+    bool has_waiters;        /* for such room, now */
 } hx_dram_demand;
 
 /* Takes no lock. */

@@ -58,18 +58,22 @@ void hx_gpu_free(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes)
         gpu->backend->free(gpu, device, memory, bytes);
 }
 
+hx_status hx_gpu_host_adopt(hx_gpu *gpu, void *memory, size_t bytes)
+{
+    hx_status status = gpu && gpu->backend->pin ? gpu->backend->pin(gpu, memory, bytes) : HX_OK;
+    if (status != HX_OK)
+        hx_pages_unmap(memory, bytes);
+    return status;
+}
+
 hx_status hx_gpu_host_alloc(hx_gpu *gpu, int numa_node, size_t bytes, void **memory_out)
 {
     void *memory;
     HX_TRY(hx_pages_map(bytes, &memory));
-    if (numa_node != HX_ANY_NODE)
-        hx_pages_prefer_node(memory, bytes, numa_node);
-    hx_status status = gpu && gpu->backend->pin ? gpu->backend->pin(gpu, memory, bytes) : HX_OK;
-    if (status == HX_OK)
-        *memory_out = memory;
-    else
-        hx_pages_unmap(memory, bytes);
-    return status;
+    hx_pages_prefer_node(memory, bytes, numa_node);
+    HX_TRY(hx_gpu_host_adopt(gpu, memory, bytes));
+    *memory_out = memory;
+    return HX_OK;
 }
 
 void hx_gpu_host_free(hx_gpu *gpu, void *memory, size_t bytes)

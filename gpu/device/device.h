@@ -80,6 +80,8 @@ hx_status hx_gpu_alloc(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory
 void hx_gpu_free(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);
 /* Page-aligned host memory that devices can copy to and from. `gpu` may be NULL where there are no devices. */
 hx_status hx_gpu_host_alloc(hx_gpu *gpu, int numa_node, size_t bytes, void **memory_out);
+/* Makes a mapping from gpu/device/pages.h such memory. It unmaps it on failure. */
+hx_status hx_gpu_host_adopt(hx_gpu *gpu, void *memory, size_t bytes);
 void hx_gpu_host_free(hx_gpu *gpu, void *memory, size_t bytes);
 
 /* Names an allocation of another process: a cudaIpcMemHandle_t. */

@@ -5,13 +5,21 @@
 
 #include "helixkv/status.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
+enum { HX_HUGE_PAGE_BYTES = 2 << 20 };
+
 hx_status hx_pages_map(size_t bytes, void **memory_out);
+/* From the pages that the host has reserved in vm.nr_hugepages, backed at once. False if it has too few. The size to
+ * unmap is rounded up to whole pages. */
+bool hx_pages_map_reserved(size_t bytes, int numa_node, void **memory_out);
 void hx_pages_unmap(void *memory, size_t bytes);
 /* Before the pages are touched. Only advice: a kernel that refuses it costs speed. */
 void hx_pages_prefer_node(void *memory, size_t bytes, int numa_node);
 /* Backs the pages now, so that no request pays for their faults. It zeroes some bytes. */
 void hx_pages_touch(void *memory, size_t bytes);
+/* Touches the first page, and asks the kernel whether that made a transparent huge one. */
+bool hx_pages_are_huge(void *memory, size_t bytes);
 
 #endif

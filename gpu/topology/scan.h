@@ -2,12 +2,15 @@
 #ifndef HX_GPU_TOPOLOGY_SCAN_H
 #define HX_GPU_TOPOLOGY_SCAN_H
 
+#include "gpu/topology/memory_nodes.h"
 #include "gpu/topology/topology.h"
 
 /* Fills an empty topology with nodes, drives, and the NVIDIA GPUs on the PCI buses. */
 hx_status hx_scan_hwloc(hx_topology *topology);
 /* Then adds what the driver knows, or sets `nvml_problem`. */
 void hx_scan_nvml(hx_topology *topology);
+/* Adds the nodes that this process may use, or none if hwloc fails. */
+void hx_scan_memory_nodes(hx_memory_nodes *nodes);
 
 /* The GPU at `bus_id`, inserted in order if it is new; NULL if there is no room. Inserting moves later GPUs, so add all
  * of them before counting links. */

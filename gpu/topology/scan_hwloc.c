@@ -5,8 +5,10 @@
 
 #include <errno.h>
 #include <hwloc.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { NVIDIA_VENDOR = 0x10de, VGA_CLASS = 0x0300, ACCELERATOR_3D_CLASS = 0x0302, NVME_CLASS = 0x0108 };
 
@@ -120,13 +122,13 @@ static void add_pci_devices(hwloc_topology_t machine, hx_topology *topology)
     }
 }
 
-static int load(hwloc_topology_t machine)
+static int load(hwloc_topology_t machine, enum hwloc_type_filter_e devices)
 {
     /* These start GPU runtimes or open displays. Naming one that is not installed fails, harmlessly. */
     static const char *const unwanted[] = {"cuda", "gl", "levelzero", "nvml", "opencl", "rsmi"};
     for (size_t i = 0; i < HX_COUNT(unwanted); i++)
         hwloc_topology_set_components(machine, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, unwanted[i]);
-    hwloc_topology_set_io_types_filter(machine, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
+    hwloc_topology_set_io_types_filter(machine, devices);
     /* A container's CPU set would otherwise hide which node a GPU is near. */
     hwloc_topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
     return hwloc_topology_load(machine);
@@ -138,7 +140,7 @@ hx_status hx_scan_hwloc(hx_topology *topology)
     if (hwloc_topology_init(&machine) != 0)
         return HX_OUT_OF_MEMORY();
     hx_status status = HX_OK;
-    if (load(machine) == 0) {
+    if (load(machine, HWLOC_TYPE_FILTER_KEEP_IMPORTANT) == 0) {
         add_nodes(machine, topology);
         add_block_devices(machine, topology);
         add_pci_devices(machine, topology);
@@ -148,4 +150,35 @@ hx_status hx_scan_hwloc(hx_topology *topology)
     }
     hwloc_topology_destroy(machine);
     return status;
+}
+
+/* NULL if the cpuset forbids it, or if there are too many. */
+static hx_memory_node *find_or_add_node(hwloc_topology_t machine, int id, hx_memory_nodes *nodes)
+{
+    for (uint32_t i = 0; i < nodes->count; i++)
+        if (nodes->items[i].id == id)
+            return &nodes->items[i];
+    if (id == HX_ANY_NODE || nodes->count == HX_MAX_MEMORY_NODES ||
+        !hwloc_bitmap_isset(hwloc_topology_get_allowed_nodeset(machine), (unsigned)id))
+        return NULL;
+    hwloc_obj_t node = hwloc_get_numanode_obj_by_os_index(machine, (unsigned)id);
+    nodes->items[nodes->count] = (hx_memory_node){.id = id, .memory_bytes = node->attr->numanode.local_memory};
+    return &nodes->items[nodes->count++];
+}
+
+void hx_scan_memory_nodes(hx_memory_nodes *nodes)
+{
+    cpu_set_t allowed[HX_MAX_CPUS / CPU_SETSIZE];
+    hwloc_topology_t machine;
+    if (sched_getaffinity(getpid(), sizeof allowed, allowed) != 0 || hwloc_topology_init(&machine) != 0)
+        return;
+    bool loaded = load(machine, HWLOC_TYPE_FILTER_KEEP_NONE) == 0;
+    for (hwloc_obj_t cpu = NULL; loaded && (cpu = hwloc_get_next_obj_by_type(machine, HWLOC_OBJ_PU, cpu));) {
+        hx_memory_node *node = find_or_add_node(machine, home_node(cpu), nodes);
+        if (!node || cpu->os_index >= HX_MAX_CPUS)
+            continue;
+        nodes->node_of_cpu[cpu->os_index] = (int16_t)node->id;
+        node->runs_here |= CPU_ISSET_S(cpu->os_index, sizeof allowed, allowed) != 0;
+    }
+    hwloc_topology_destroy(machine);
 }

@@ -1,1 +1,1 @@
-hx_part(USES base gpu tiers/common tiers/memory kvstore/schema kvstore/policy)
+hx_part(USES base gpu gpu/topology tiers/common tiers/memory kvstore/schema kvstore/policy)

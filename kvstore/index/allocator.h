@@ -18,8 +18,8 @@ typedef struct hx_alloc_request {
     hx_range layers; /* none for a whole block */
 } hx_alloc_request;
 
-/* A private copy with one pin, evicting as needed. It never waits: HX_BUSY if pins are in the way, HX_NO_SPACE if the
- * block or its context is larger than the tier. */
+/* A private copy with one pin, evicting as needed. It never waits, but lets others have the lock while it evicts many
+ * blocks. HX_BUSY if pins are in the way, HX_NO_SPACE if the block or its context is larger than the tier. */
 hx_status hx_block_copy_alloc(const hx_alloc_request *alloc, hx_block_copy **copy_out);
 /* Claims a slice of a block, and pins the copy to write it to, which other slices of its write share. Fails as
  * hx_block_copy_alloc does, or if the write has that part already. */

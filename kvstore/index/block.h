@@ -6,6 +6,7 @@
 
 #include "kvstore/policy/policy.h"
 #include "kvstore/schema/namespace.h"
+#include "tiers/memory/dram.h"
 
 typedef struct hx_block hx_block;
 typedef struct hx_index hx_index;
@@ -23,11 +24,11 @@ typedef struct hx_block_copy {
     uint32_t pins;
     unsigned layers : 14; /* fewer than a block's only in a lease's private copy of some */
     hx_tier tier : 2;
-    uint8_t first_memory; /* its parts lie in consecutive ones */
+    uint8_t first_device; /* its parts lie on consecutive ones */
     bool failed : 1;      /* its load did */
     bool leaked : 1;      /* a device that was given up for hung may yet write here, so it is never reused */
-    char *dram;
-    uint64_t parts[]; /* offsets: one in DRAM, and one for each TPA rank on devices */
+    hx_dram_place dram;
+    uint64_t parts[]; /* on devices, an offset for each TPA rank */
 } hx_block_copy;
 
 /* The index tells keys apart by this much of them. Two that agree so far take 2^96 hashes to find. */

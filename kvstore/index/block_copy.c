@@ -17,20 +17,25 @@ void hx_block_copies_init(hx_index *index)
         index->copies[tier].item_bytes = sizeof(hx_block_copy) + part_count(index, tier) * sizeof(uint64_t);
 }
 
-static hx_range part_heads(const hx_index *index, const hx_namespace_spec *spec, hx_tier tier, uint32_t part)
+static hx_range part_heads(const hx_index *index, const hx_namespace_spec *spec, uint32_t part)
 {
-    return hx_split(spec->kv_heads, part_count(index, tier), part);
+    return hx_split(spec->kv_heads, part_count(index, HX_DEVICE), part);
 }
 
 static hx_arena *part_arena(const hx_index *index, const hx_block_copy *copy, uint32_t part)
 {
-    return index->memories[copy->first_memory + part];
+    return index->devices[copy->first_device + part];
+}
+
+size_t hx_block_copy_dram_bytes(const hx_block_copy *copy)
+{
+    return hx_round_up(copy->layers * hx_spec_layer_bytes(&copy->space->spec), HX_DRAM_UNIT_BYTES);
 }
 
 size_t hx_block_copy_part_bytes(const hx_index *index, const hx_block_copy *copy, uint32_t part)
 {
     const hx_namespace_spec *spec = &copy->space->spec;
-    size_t bytes = hx_spec_head_bytes(spec) * part_heads(index, spec, copy->tier, part).count * copy->layers;
+    size_t bytes = hx_spec_head_bytes(spec) * part_heads(index, spec, part).count * copy->layers;
     return hx_round_up(bytes, part_arena(index, copy, part)->extents.alignment);
 }
 
@@ -41,7 +46,7 @@ char *hx_block_copy_device_address(const hx_index *index, const hx_block_copy *c
 
 hx_scatter hx_block_copy_bytes(const hx_block_copy *copy)
 {
-    return hx_scatter_of(copy->dram, copy->layers * hx_spec_layer_bytes(&copy->space->spec));
+    return hx_dram_place_bytes(copy->dram, copy->layers * hx_spec_layer_bytes(&copy->space->spec));
 }
 
 hx_scatter hx_block_copy_layers(const hx_block_copy *copy, hx_range layers)
@@ -53,7 +58,7 @@ hx_scatter hx_block_copy_layers(const hx_block_copy *copy, hx_range layers)
 bool hx_block_copy_suits_disk(const hx_block_copy *copy)
 {
     return copy->tier == HX_DRAM && hx_spec_layer_bytes(&copy->space->spec) % HX_DISK_ALIGNMENT == 0 &&
-           (uintptr_t)copy->dram % HX_DISK_ALIGNMENT == 0;
+           hx_dram_place_is_paged(copy->dram);
 }
 
 /* The buffer that stands in for a DRAM tier that is off is not reported as one. */
@@ -72,11 +77,15 @@ void hx_block_copy_count_use(hx_index *index, const hx_block_copy *copy, uint64_
 
 void hx_block_copy_destroy(hx_index *index, hx_block_copy *copy, uint32_t parts)
 {
+    if (copy->dram.bytes && !copy->leaked) {
+        hx_block_copy_count_use(index, copy, -(uint64_t)hx_block_copy_dram_bytes(copy));
+        hx_dram_give_back(index->dram, copy->dram, hx_block_copy_dram_bytes(copy));
+    }
     for (uint32_t part = 0; part < parts && !copy->leaked; part++) {
         size_t bytes = hx_block_copy_part_bytes(index, copy, part);
         hx_block_copy_count_use(index, copy, -(uint64_t)bytes);
         if (bytes)
-            hx_memory_give_back(index, copy->space->tenant, copy->first_memory + part, copy->parts[part], bytes);
+            hx_device_give_back(index, copy->space->tenant, copy->first_device + part, copy->parts[part], bytes);
     }
     hx_namespace_release(copy->space);
     hx_slab_give_back(&index->copies[copy->tier], copy);
@@ -88,12 +97,25 @@ bool hx_background_may_pin(const hx_index *index, uint64_t held_bytes, uint64_t 
     return held_bytes + bytes <= alloc - alloc / READERS_SHARE;
 }
 
+/* `sign` is 1 or -1. */
+static void count_pin(hx_index *index, const hx_block_copy *copy, int sign)
+{
+    uint64_t bytes = copy->tier == HX_DRAM ? (uint64_t)sign * hx_block_copy_dram_bytes(copy) : 0;
+    index->counters->pinned_blocks += (uint64_t)sign;
+    index->pinned_dram_bytes += bytes;
+    usage_of(copy)->held_bytes += bytes;
+}
+
+bool hx_block_copy_may_pin(const hx_index *index, const hx_block_copy *copy)
+{
+    return copy->pins || copy->tier != HX_DRAM || !index->reserved_dram_bytes ||
+           hx_dram_may_hold(index, copy->space->tenant, (hx_hold){.pinned_bytes = hx_block_copy_dram_bytes(copy)});
+}
+
 void hx_block_copy_pin(hx_index *index, hx_block_copy *copy)
 {
-    if (copy->pins++ > 0)
-        return;
-    index->counters->pinned_blocks++;
-    index->pinned_dram_bytes += copy->tier == HX_DRAM ? hx_block_copy_part_bytes(index, copy, 0) : 0;
+    if (copy->pins++ == 0)
+        count_pin(index, copy, 1);
 }
 
 void hx_block_copy_unpin(hx_index *index, hx_block_copy *copy)
@@ -101,15 +123,15 @@ void hx_block_copy_unpin(hx_index *index, hx_block_copy *copy)
     assert(copy->pins > 0);
     if (--copy->pins > 0)
         return;
-    index->counters->pinned_blocks--;
-    index->pinned_dram_bytes -= copy->tier == HX_DRAM ? hx_block_copy_part_bytes(index, copy, 0) : 0;
+    hx_tier tier = copy->tier;
+    count_pin(index, copy, -1);
     if (!copy->block) {
         usage_of(copy)->private_copies--;
         hx_block_copy_destroy(index, copy, part_count(index, copy->tier));
     } else if (!is_cache(index, copy->tier)) {
         hx_block_copy_detach(index, copy);
     }
-    hx_lock_wake(index->lock);
+    note_room(index, tier);
 }
 
 void hx_index_prune(hx_index *index, hx_namespace *space, hx_block *block)
@@ -155,10 +177,10 @@ size_t hx_block_copy_pieces(const hx_index *index, uint32_t device, const hx_lay
     hx_piece *end = pieces;
     for (const hx_layer_copy *item = items; item < items + count; item++) {
         const hx_block_copy *copy = item->copy;
-        uint32_t part = device - copy->first_memory;
+        uint32_t part = device - copy->first_device;
         if (copy->tier != HX_DEVICE || part >= part_count(index, HX_DEVICE))
             continue;
-        hx_range heads = part_heads(index, &copy->space->spec, HX_DEVICE, part);
+        hx_range heads = part_heads(index, &copy->space->spec, part);
         size_t head_bytes = hx_spec_head_bytes(&copy->space->spec), bytes = heads.count * head_bytes;
         end = hx_pieces_add(end, hx_scatter_part(item->host, heads.first * head_bytes, bytes),
                             copy->parts[part] + item->layer * bytes);

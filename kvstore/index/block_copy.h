@@ -11,6 +11,8 @@ void hx_block_copies_init(hx_index *index);
 
 /* Writes and prefetches leave a share of DRAM to the reads that somebody is waiting for. */
 bool hx_background_may_pin(const hx_index *index, uint64_t held_bytes, uint64_t bytes);
+/* False if the copy lies in DRAM that another tenant has lent, and so must stay evictable. */
+bool hx_block_copy_may_pin(const hx_index *index, const hx_block_copy *copy);
 void hx_block_copy_pin(hx_index *index, hx_block_copy *copy);
 void hx_block_copy_unpin(hx_index *index, hx_block_copy *copy);
 /* Makes a pinned, private copy the block's copy in its tier. */

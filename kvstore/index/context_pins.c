@@ -4,6 +4,7 @@
 #include "kvstore/index/block_table.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/private.h"
+#include "kvstore/index/reservation.h"
 
 #include <stdlib.h>
 
@@ -111,7 +112,14 @@ hx_status hx_pins_check(const hx_chain *chain, hx_tier tier)
     if (chain->index->pins.count + more > most)
         return HX_FAIL(HX_NO_SPACE,
                        "named contexts have three quarters of the index's blocks; delete one, or raise --max-blocks");
-    return tier == HX_DISK ? HX_OK : check_tier(chain, tier, unpinned(chain, tier).bytes);
+    if (tier == HX_DISK)
+        return HX_OK;
+    uint64_t bytes = unpinned(chain, tier).bytes;
+    HX_TRY(check_tier(chain, tier, bytes));
+    if (tier == HX_DRAM && !hx_dram_may_hold(chain->index, chain->space->tenant, (hx_hold){.named_bytes = bytes}))
+        return HX_FAIL(HX_BUSY,
+                       "busy: all of the dram tier that is not reserved is leased; try again, or raise --dram");
+    return HX_OK;
 }
 
 /* `sign` is 1 or -1. */
@@ -196,6 +204,8 @@ void hx_pins_release(hx_index *index, hx_pins *pins)
         release_group(index, group);
         free(group);
     }
+    if (pins->space && pins->tier != HX_DISK)
+        note_room(index, pins->tier);
     *pins = (hx_pins){0};
 }
 

@@ -12,51 +12,36 @@
 
 #include <stdlib.h>
 
-enum { DRAM_ALIGNMENT = 64 };
-
-static int node_of_kvp_rank(const hx_store_options *options, uint32_t kvp_rank)
-{
-    bool matters = options->device_bytes && options->dram_bytes;
-    return matters ? hx_gpu_numa_node(options->gpu, kvp_rank * options->layout.tpa) : HX_ANY_NODE;
-}
-
-/* A block's DRAM is on the node nearest to the devices that will read it. Nodes share the budget as they do ranks. */
+/* A block's DRAM is on the node nearest to the devices that will read it. */
 static hx_status open_dram(hx_index *index)
 {
     const hx_store_options *options = index->options;
-    uint64_t bytes = hx_dram_or_buffer_bytes(index->options);
-    uint32_t kvp = options->layout.kvp;
-    bool served[HX_MAX_DEVICES] = {false};
-    for (uint32_t rank = 0; rank < kvp; rank++) {
-        int node = node_of_kvp_rank(options, rank);
-        uint32_t ranks = 0;
-        for (uint32_t other = rank; other < kvp; other++) {
-            if (!served[other] && node_of_kvp_rank(options, other) == node) {
-                served[other] = true;
-                index->dram_of_kvp_rank[other] = index->memory_count;
-                ranks++;
-            }
-        }
-        if (ranks)
-            HX_TRY(hx_arena_open_dram(options->gpu, node, HX_MAX(bytes * ranks / kvp, 1), DRAM_ALIGNMENT,
-                                      &index->memories[index->memory_count++]));
-    }
-    return HX_OK;
+    for (uint32_t rank = 0; rank < options->layout.kvp; rank++)
+        index->node_of_kvp_rank[rank] =
+            options->device_bytes ? hx_gpu_numa_node(options->gpu, rank * options->layout.tpa) : HX_ANY_NODE;
+    return hx_dram_open(&(hx_dram_options){options->gpu, hx_dram_or_buffer_bytes(options), hx_memory_nodes_of_process(),
+                                           index->node_of_kvp_rank, options->layout.kvp},
+                        &index->dram);
 }
 
 hx_status hx_index_open_memory(hx_index *index)
 {
     const hx_store_options *options = index->options;
-    index->device_count = index->memory_count = hx_device_count(options);
+    index->device_count = hx_device_count(options);
     for (uint32_t device = 0; device < index->device_count; device++)
-        HX_TRY(hx_arena_open_device(options->gpu, device, options->device_bytes, &index->memories[device]));
+        HX_TRY(hx_arena_open_device(options->gpu, device, options->device_bytes, &index->devices[device]));
     HX_TRY(open_dram(index));
     return hx_reservations_open(index);
 }
 
+void hx_index_describe_dram(const hx_index *index, char *text_out, size_t size)
+{
+    hx_dram_describe(index->dram, text_out, size);
+}
+
 static hx_status start(hx_index *index)
 {
-    hx_list_init(&index->partials);
+    index->partials_due_ns = INT64_MAX;
     hx_block_copies_init(index);
     index->history = hx_history_create();
     index->recent_keys = hx_recent_keys_create();
@@ -96,6 +81,11 @@ void hx_index_set_request_listener(hx_index *index, hx_request_listener listener
     index->listener = listener;
 }
 
+void hx_index_set_room_listener(hx_index *index, hx_room_listener listener)
+{
+    index->room_listener = listener;
+}
+
 void hx_index_close(hx_index *index)
 {
     if (!index)
@@ -111,14 +101,15 @@ void hx_index_close(hx_index *index)
     free(index->policies);
     free(index->history);
     free(index->recent_keys);
-    for (uint32_t i = 0; i < index->memory_count; i++)
-        hx_arena_close(index->memories[i]);
+    for (uint32_t i = 0; i < index->device_count; i++)
+        hx_arena_close(index->devices[i]);
+    hx_dram_close(index->dram);
     free(index);
 }
 
 hx_arena *hx_index_device(const hx_index *index, uint32_t device)
 {
-    return index->memories[device];
+    return index->devices[device];
 }
 
 uint64_t hx_index_pinned_dram_bytes(const hx_index *index)

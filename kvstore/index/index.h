@@ -39,14 +39,24 @@ typedef struct hx_request_listener {
     void *context;
 } hx_request_listener;
 
+/* Is told, with the lock, when a memory tier may have room that it lacked. */
+typedef struct hx_room_listener {
+    void (*note)(void *context, hx_tier tier);
+    void *context;
+} hx_room_listener;
+
 /* ---- Without the lock, when no other thread uses the store. It borrows its arguments until the close. */
 
 hx_status hx_index_open(const hx_store_options *options, hx_lock *lock, const hx_tenant_table *tenants,
                         hx_index_counters *counters, hx_index **index_out);
 void hx_index_set_disk(hx_index *index, const hx_disk_view *disk);
 void hx_index_set_request_listener(hx_index *index, hx_request_listener listener);
+/* Zeroed is none. */
+void hx_index_set_room_listener(hx_index *index, hx_room_listener listener);
 /* Allocates the memory tiers. Until then it can hold only blocks that are on disk. */
 hx_status hx_index_open_memory(hx_index *index);
+/* Right after that: the pages and the NUMA nodes that DRAM got. */
+void hx_index_describe_dram(const hx_index *index, char *text_out, size_t size);
 /* When nothing is pinned and the disk has let go of its blocks. Takes NULL. */
 void hx_index_close(hx_index *index);
 

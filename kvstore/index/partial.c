@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_PARTIALS = 16384 };
+/* Each takes some memory beside the budget, so there may be one for this much DRAM. */
+enum { DRAM_BYTES_A_PARTIAL = 32 << 10, LEAST_PARTIALS = 16384 };
 
 typedef struct partial {
-    hx_link link;
     hx_key key;
     uint64_t write_id;
     const hx_namespace *space; /* one that was deleted has the keys of its successor */
@@ -36,6 +36,26 @@ static int compare(const void *first, const void *second)
     return memcmp(&a->key, &b->key, sizeof a->key);
 }
 
+static int compare_deadlines(const void *first, const void *second)
+{
+    const partial *a = first, *b = second;
+    return a->deadline_ns != b->deadline_ns ? (a->deadline_ns < b->deadline_ns ? -1 : 1) : compare(a, b);
+}
+
+/* tsearch has no call for the least item, but that is the last which a search for less than all compares. */
+static int note_and_go_left(const void *least_out, const void *item)
+{
+    *(const void **)least_out = item;
+    return -1;
+}
+
+static partial *first_due(const hx_index *index)
+{
+    void *least = NULL;
+    tfind(&least, &index->partials_by_deadline, note_and_go_left);
+    return least;
+}
+
 static partial *find(const hx_slice_write *write)
 {
     const hx_chain *chain = write->chain;
@@ -47,9 +67,10 @@ static partial *find(const hx_slice_write *write)
 static void discard(hx_index *index, partial *item)
 {
     tdelete(item, &index->partials_by_key, compare);
-    hx_list_remove(&item->link);
+    tdelete(item, &index->partials_by_deadline, compare_deadlines);
+    const partial *next = first_due(index);
+    index->partials_due_ns = next ? next->deadline_ns : INT64_MAX;
     item->space->tenant->partial_count--;
-    index->partial_count--;
     hx_block_copy_unpin(index, item->copy);
     free(item);
 }
@@ -61,34 +82,46 @@ bool hx_partial_exists(const hx_slice_write *write)
 
 hx_status hx_partial_check_room(const hx_slice_write *write)
 {
-    size_t most = hx_tenant_share(write->chain->index->options, MAX_PARTIALS);
+    const hx_store_options *options = write->chain->index->options;
+    size_t most = hx_tenant_share(options, HX_MAX(options->dram_bytes / DRAM_BYTES_A_PARTIAL, LEAST_PARTIALS));
     if (write->chain->space->tenant->partial_count >= most)
         return HX_FAIL(HX_BUSY, "busy: %zu blocks are waiting for their other slices", most);
     return HX_OK;
 }
 
+static bool insert(hx_index *index, partial *item)
+{
+    if (!tsearch(item, &index->partials_by_key, compare))
+        return false;
+    if (tsearch(item, &index->partials_by_deadline, compare_deadlines))
+        return true;
+    tdelete(item, &index->partials_by_key, compare);
+    return false;
+}
+
 hx_status hx_partial_add(const hx_slice_write *write, hx_block_copy *copy)
 {
     hx_index *index = write->chain->index;
+    if (find(write)) { /* another slice came while the allocator let go of the lock */
+        hx_block_copy_unpin(index, copy);
+        return HX_OK;
+    }
     size_t cells = (size_t)write->chain->space->spec.layers * write->chain->space->spec.kv_heads;
-
     partial *item = calloc(1, sizeof *item + cells);
     if (item)
-        *item = (partial){
-            .key = write->chain->prefix.keys[write->depth + 1], .write_id = write->write_id, .space = copy->space};
-    if (!item || !tsearch(item, &index->partials_by_key, compare)) {
+        *item = (partial){.key = write->chain->prefix.keys[write->depth + 1],
+                          .write_id = write->write_id,
+                          .space = copy->space,
+                          .deadline_ns = write->join_ms ? hx_deadline_in_ms(write->join_ms) : write->deadline_ns,
+                          .copy = copy,
+                          .missing_cells = cells};
+    if (!item || !insert(index, item)) {
         free(item);
         hx_block_copy_unpin(index, copy);
         return HX_OUT_OF_MEMORY();
     }
-    item->deadline_ns = write->join_ms ? hx_deadline_in_ms(write->join_ms) : write->deadline_ns;
-    item->copy = copy;
-    item->missing_cells = cells;
-    hx_list_insert_before(&index->partials, &item->link);
     item->space->tenant->partial_count++;
-    index->partial_count++;
     index->partials_due_ns = HX_MIN(index->partials_due_ns, item->deadline_ns);
-
     return HX_OK;
 }
 
@@ -135,18 +168,21 @@ void hx_partial_abandon(const hx_slice_write *write, const hx_block_copy *copy)
         discard(write->chain->index, item);
 }
 
-bool hx_partials_expire(hx_index *index, int64_t now_ns)
+int64_t hx_partials_due_ns(const hx_index *index)
 {
-    size_t before = index->partial_count;
-    if (now_ns < index->partials_due_ns)
+    return index->partials_due_ns;
+}
+
+bool hx_partials_expire_one(hx_index *index, int64_t now_ns)
+{
+    if (!index->partials_by_deadline || now_ns < index->partials_due_ns)
         return false;
-    index->partials_due_ns = INT64_MAX;
-    HX_LIST_EACH (link, &index->partials) {
-        partial *item = HX_CONTAINER(link, partial, link);
-        if (item->deadline_ns <= now_ns)
-            discard(index, item);
-        else
-            index->partials_due_ns = HX_MIN(index->partials_due_ns, item->deadline_ns);
-    }
-    return index->partial_count < before;
+    discard(index, first_due(index));
+    return true;
+}
+
+void hx_partials_expire(hx_index *index, int64_t now_ns)
+{
+    while (hx_partials_expire_one(index, now_ns))
+        hx_lock_yield(index->lock);
 }

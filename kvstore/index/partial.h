@@ -26,7 +26,11 @@ bool hx_partial_fill(const hx_slice_write *write, const hx_block_copy *copy);
 /* The claimed slice will not come, so the block cannot complete. */
 void hx_partial_abandon(const hx_slice_write *write, const hx_block_copy *copy);
 
-/* Discards those whose deadline is not after `now_ns`. True if there was one. */
-bool hx_partials_expire(hx_index *index, int64_t now_ns);
+/* When the first will expire, or INT64_MAX. */
+int64_t hx_partials_due_ns(const hx_index *index);
+/* Discards one whose deadline is not after `now_ns`. False if there is none. */
+bool hx_partials_expire_one(hx_index *index, int64_t now_ns);
+/* Discards all of those, and lets others have the lock if they are many. */
+void hx_partials_expire(hx_index *index, int64_t now_ns);
 
 #endif

@@ -33,13 +33,17 @@ struct hx_index {
     hx_block_table table;
     hx_slab copies[HX_DISK];
 
-    /* The devices' arenas, and then DRAM's: one for each NUMA node that is nearest to some KVP rank. */
-    hx_arena *memories[2 * HX_MAX_DEVICES];
-    uint32_t device_count, memory_count;
-    uint32_t dram_of_kvp_rank[HX_MAX_DEVICES]; /* in `memories` */
+    hx_arena *devices[HX_MAX_DEVICES];
+    uint32_t device_count;
+    struct hx_reservation *reservations;     /* by tenant, and then by device */
+    uint64_t reserved_bytes[HX_MAX_DEVICES]; /* of each device, for tenants */
+
+    hx_dram *dram;
+    int node_of_kvp_rank[HX_MAX_DEVICES];
     uint64_t pinned_dram_bytes;
-    struct hx_reservation *reservations;         /* by tenant, and then by memory */
-    uint64_t reserved_bytes[2 * HX_MAX_DEVICES]; /* of each memory, for tenants */
+    uint64_t reserved_dram_bytes;
+    uint64_t promised_dram_bytes; /* free, but kept for allocations that have let go of the lock for a moment */
+    hx_room_listener room_listener;
 
     hx_history *history;
     hx_policy (*policies)[HX_TIERS]; /* by tenant: its blocks' parents are all its own, so it has its own order */
@@ -50,10 +54,8 @@ struct hx_index {
     bool reserving;    /* pins, which one caller does at a time, so that together they keep the limits */
     hx_wait_queue next_reservers;
 
-    hx_link partials;      /* blocks that slices are still filling */
-    void *partials_by_key; /* the same, in a tsearch tree */
-    size_t partial_count;
-    int64_t partials_due_ns; /* none expires before this */
+    void *partials_by_key, *partials_by_deadline; /* tsearch trees of the blocks that slices are still filling */
+    int64_t partials_due_ns;                      /* the first deadline, or INT64_MAX */
 };
 
 static inline hx_policy *policy_of(const hx_index *index, const hx_tenant *tenant, hx_tier tier)
@@ -68,7 +70,13 @@ static inline hx_tenant_usage *usage_of(const hx_block_copy *copy)
 
 static inline uint32_t part_count(const hx_index *index, hx_tier tier)
 {
-    return tier == HX_DEVICE ? index->options->layout.tpa : 1;
+    return tier == HX_DEVICE ? index->options->layout.tpa : 0;
+}
+
+static inline void note_room(const hx_index *index, hx_tier tier)
+{
+    if (index->room_listener.note)
+        index->room_listener.note(index->room_listener.context, tier);
 }
 
 /* NULL unless the tier holds the block. */
@@ -92,10 +100,11 @@ static inline hx_use last_use(const hx_block *block, hx_tier except)
 
 /* ---- In block_copy.c, for the allocator */
 
+size_t hx_block_copy_dram_bytes(const hx_block_copy *copy);
 size_t hx_block_copy_part_bytes(const hx_index *index, const hx_block_copy *copy, uint32_t part);
 /* `bytes` may be negated. */
 void hx_block_copy_count_use(hx_index *index, const hx_block_copy *copy, uint64_t bytes);
-/* It has room for its first `parts`. */
+/* On devices, it has room for its first `parts`. */
 void hx_block_copy_destroy(hx_index *index, hx_block_copy *copy, uint32_t parts);
 
 #endif

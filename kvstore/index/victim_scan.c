@@ -29,6 +29,8 @@ static bool is_pinned(const hx_index *index, const hx_block *block, hx_tier tier
 
 static bool may_evict_ancestor(const hx_victim_scan *scan, const hx_block *block)
 {
+    if (scan->reclaims)
+        return !(block->named >> scan->tier & 1);
     return scan->may_evict_ancestors && !(block->named >> scan->tier & 1) &&
            (hx_block_segment(block) || hx_block_in(block, HX_DEVICE));
 }
@@ -108,7 +110,7 @@ static hx_block *last_resort(hx_victim_scan *scan)
     hx_policy *policy = scan->policy;
     hx_block *victim = NULL;
     for (hx_policy_node *leaf = NULL;
-         scan->may_evict_ancestors && !victim && (leaf = hx_policy_next_aside(policy, leaf));)
+         (scan->may_evict_ancestors || scan->reclaims) && !victim && (leaf = hx_policy_next_aside(policy, leaf));)
         victim = cut_above(scan, leaf);
     for (hx_policy_node *leaf = NULL; !victim && (leaf = hx_policy_next_aside(policy, leaf));)
         if (obstacle_to(scan, leaf) == IN_PROGRESS)
@@ -149,6 +151,8 @@ static hx_block *next_of(hx_victim_scan *scan, hx_tenant *tenant)
         review(scan, scan->tier == HX_DISK ? DISK_REVIEWS : MEMORY_REVIEWS);
     }
     hx_block *victim = first_choice(scan);
+    if (scan->is_optional)
+        return victim;
     if (!victim) {
         review(scan, SIZE_MAX);
         victim = first_choice(scan);
@@ -179,6 +183,9 @@ static double load_of(const hx_victim_scan *scan, const hx_tenant *tenant)
 /* Whether the asker could use room that the tenant gives up, as far as that is memory. */
 static bool shares_memory(const hx_victim_scan *scan, const hx_tenant *tenant)
 {
+    if (scan->asker && scan->tier == HX_DRAM && scan->shortage == HX_LACKS_BYTES)
+        return tenant->in[HX_DRAM].used_bytes > tenant->in[HX_DRAM].reserved_bytes ||
+               (tenant == scan->asker && !scan->reclaims && !scan->is_optional);
     if (!scan->asker || tenant == scan->asker || scan->tier == HX_DISK || scan->shortage != HX_LACKS_BYTES)
         return true;
     return !scan->asker->in[scan->tier].confined && tenant->in[scan->tier].common_bytes;
@@ -211,7 +218,7 @@ static hx_tenant *most_loaded(const hx_victim_scan *scan, bool within, double le
 static hx_tenant *next_to_give(const hx_victim_scan *scan)
 {
     double own = scan->asker ? load_of(scan, scan->asker) : 0;
-    own = own < NEEDY_LOAD ? 0 : own;
+    own = own < NEEDY_LOAD || scan->reclaims ? 0 : own;
     if (scan->asker && !is_within_reservation(scan, scan->asker))
         return most_loaded(scan, false, own);
     hx_tenant *chosen = most_loaded(scan, false, 0);

@@ -13,7 +13,7 @@ uint64_t hx_tenant_share(const hx_store_options *options, uint64_t limit)
 
 uint64_t hx_tenant_dram_bytes(const hx_store_options *options, const hx_tenant *tenant)
 {
-    return HX_MIN(hx_dram_or_buffer_bytes(options), tenant->in[HX_DRAM].quota_bytes);
+    return HX_MIN(hx_dram_or_buffer_bytes(options), tenant->in[HX_DRAM].holdable_bytes);
 }
 
 bool hx_tenant_is_within_disk_reservation(const hx_tenant *tenant)
@@ -85,10 +85,10 @@ static void set_limits(hx_tenant_table *tenants, const hx_store_options *options
     uint64_t capacity = hx_tier_capacity(options, tier);
     for (hx_tenant *tenant = tenants->items; tenant < tenants->items + tenants->count; tenant++) {
         hx_tenant_usage *own = &tenant->in[tier];
-
-        uint64_t most = tier == HX_DISK ? capacity : own->reserved_bytes + (own->confined ? 0 : common_bytes);
-        own->capacity_bytes =
-            HX_MIN(HX_MIN(most, capacity), tenant->quota.bytes[tier] ? tenant->quota.bytes[tier] : most);
+        uint64_t quota = tenant->quota.bytes[tier] && capacity ? tenant->quota.bytes[tier] : UINT64_MAX;
+        own->holdable_bytes = HX_MIN(own->reserved_bytes + (own->confined ? 0 : common_bytes), quota);
+        bool borrows = tier == HX_DISK || (tier == HX_DRAM && !own->confined);
+        own->capacity_bytes = HX_MIN(borrows ? quota : own->holdable_bytes, capacity);
         own->quota_bytes = own->capacity_bytes < capacity ? own->capacity_bytes : UINT64_MAX;
     }
 }

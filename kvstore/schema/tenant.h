@@ -8,11 +8,12 @@
 
 /* A tenant's part of one tier. */
 typedef struct hx_tenant_usage {
-
     uint64_t quota_bytes;    /* the most that it can have; UINT64_MAX if that is the whole tier */
     uint64_t reserved_bytes; /* what no other tenant can keep from it; in memory, see kvstore/index/reservation.h */
     bool confined;           /* to its reservation in memory, which is its quota */
-    uint64_t common_bytes;   /* of memory, outside its reservation */
+    uint64_t common_bytes;   /* of devices, outside its reservation */
+    uint64_t holdable_bytes; /* of memory, the most that it can pin: its reservation and what is common */
+    uint64_t held_bytes;     /* of DRAM, in its pinned copies */
     uint64_t share_bytes;    /* its fair part of a full tier */
     size_t private_copies;
     /* Memory counts from when it is taken, private copies too. The disk counts blocks, without their headers. */
@@ -46,7 +47,7 @@ hx_tenant *hx_tenant_find(const hx_tenant_table *tenants, const char *name);
 uint64_t hx_tenant_share(const hx_store_options *options, uint64_t limit);
 /* Whether it has a reservation on disk, and no more than that. */
 bool hx_tenant_is_within_disk_reservation(const hx_tenant *tenant);
-/* The most DRAM, or of the buffer that stands in for it, that its blocks can have. */
+/* The most DRAM, or of the buffer that stands in for it, that it can pin at once. */
 uint64_t hx_tenant_dram_bytes(const hx_store_options *options, const hx_tenant *tenant);
 
 #endif

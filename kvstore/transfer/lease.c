@@ -21,6 +21,9 @@
 #define MEMORY_WINDOW_BYTES (4 * HX_MIB)
 #define DISK_WINDOW_BYTES (32 * HX_MIB)
 enum { MAX_WINDOW_BLOCKS = 1024, REMOTE_WINDOWS = 4 };
+enum { MIN_WINDOWS_IN_DRAM = 8 };
+/* The pool's room also comes free when a fetch ends that nobody wants any more, and nothing tells of that. */
+enum { FETCH_RETRY_MS = 100 };
 
 struct hx_lease {
     hx_transfers *transfers;
@@ -82,10 +85,12 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
 {
     const hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
-    uint64_t room = HX_MIN(hx_dram_or_buffer_bytes(transfers->options) - hx_index_pinned_dram_bytes(transfers->index),
-                           hx_tenant_dram_bytes(transfers->options, chain->space->tenant));
+    uint64_t own_bytes = hx_tenant_dram_bytes(transfers->options, chain->space->tenant);
+    uint64_t room =
+        HX_MIN(hx_dram_or_buffer_bytes(transfers->options) - hx_index_pinned_dram_bytes(transfers->index), own_bytes);
+    uint64_t short_bytes = HX_MIN(MEMORY_WINDOW_BYTES, own_bytes / MIN_WINDOWS_IN_DRAM);
     uint64_t share = room / (hx_chain_windows(chain) + 1);
-    uint64_t most = HX_MIN(HX_MAX(share, MEMORY_WINDOW_BYTES), DISK_WINDOW_BYTES), held = 0, ready = 0;
+    uint64_t most = HX_MIN(HX_MAX(share, short_bytes), DISK_WINDOW_BYTES), held = 0, ready = 0;
     uint32_t count = 0, at_segment_start = 0;
     for (const hx_segment *last_segment = NULL; count < HX_MIN(blocks.count, MAX_WINDOW_BLOCKS); count++) {
         const hx_block *block = hx_chain_block(chain, blocks.first + count);
@@ -96,7 +101,7 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
         last_segment = segment;
         held += hx_spec_layer_bytes(spec) * (segment ? layers : spec->layers);
         ready += segment ? 0 : hx_spec_layer_bytes(spec) * layers;
-        if (count && (ready > MEMORY_WINDOW_BYTES || held > most))
+        if (count && (ready > short_bytes || held > most))
             return (hx_range){blocks.first, at_segment_start ? at_segment_start : count};
     }
     return (hx_range){blocks.first, count};
@@ -121,14 +126,33 @@ static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range la
     return status;
 }
 
+static hx_status await_fetch(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                             hx_lease **lease_out)
+{
+    hx_transfers *transfers = transfers_of(chain);
+    hx_status status;
+    transfers->fetch_waiters++;
+    while ((status = start_fetch(chain, blocks, layers, lease_out)) == HX_BUSY) {
+        transfers->counters->room_waits++;
+        hx_lock_acquire(transfers->lock);
+        int64_t retry_ns = hx_deadline_in_ms(FETCH_RETRY_MS);
+        bool waited = hx_wait_queue_wait(&transfers->fetch_room, transfers->lock, HX_MIN(deadline_ns, retry_ns));
+        hx_lock_release(transfers->lock);
+        if (!waited)
+            break;
+    }
+    transfers->fetch_waiters--;
+    return status;
+}
+
 static bool is_here(const hx_chain *chain, size_t depth)
 {
     const hx_block *block = chain->remote_only ? NULL : hx_chain_block(chain, depth);
     return block && (hx_block_tier(block) != HX_DISK || !hx_block_is_offline(chain->index, block));
 }
 
-hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
-                                hx_lease **lease_out)
+static hx_status start_window(const hx_chain *chain, hx_range blocks, hx_range layers, bool waits_for_leases,
+                              int64_t deadline_ns, hx_lease **lease_out)
 {
     hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
@@ -138,13 +162,27 @@ hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range
     if (chain->uses_remote && blocks.count && !is_here(chain, blocks.first)) {
         hx_lock_release(transfers->lock);
         hx_status status = start_fetch(chain, blocks, layers, lease_out);
-        transfers->counters->room_waits += status == HX_BUSY && deadline_ns > hx_now_ns();
-        return status;
+        return status == HX_BUSY && waits_for_leases ? await_fetch(chain, blocks, layers, deadline_ns, lease_out)
+                                                     : status;
     }
     blocks = window_of(chain, blocks, layers.count);
-    hx_status status = start(&(hx_load_request){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns}, lease_out);
+    hx_status status = start(&(hx_load_request){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns,
+                                                .waits_for_leases = waits_for_leases},
+                             lease_out);
     hx_lock_release(transfers->lock);
     return status;
+}
+
+hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                                hx_lease **lease_out)
+{
+    return start_window(chain, blocks, layers, false, deadline_ns, lease_out);
+}
+
+hx_status hx_lease_await_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                                hx_lease **lease_out)
+{
+    return start_window(chain, blocks, layers, true, deadline_ns, lease_out);
 }
 
 size_t hx_lease_blocks(const hx_lease *lease)
@@ -218,9 +256,18 @@ hx_scatter hx_lease_block(const hx_lease *lease, size_t index)
 
 static void release(hx_lease *lease)
 {
-    for (size_t i = 0; i < lease->count; i++)
+    for (size_t i = 0; i < lease->count; i++, hx_lock_yield(lease->transfers->lock))
         hx_block_copy_unpin(lease->transfers->index, lease->copies[i]);
     free(lease);
+}
+
+static void wake_fetch_waiter(hx_transfers *transfers)
+{
+    if (!transfers->fetch_waiters)
+        return;
+    hx_lock_acquire(transfers->lock);
+    hx_wait_queue_wake_one(&transfers->fetch_room);
+    hx_lock_release(transfers->lock);
 }
 
 void hx_lease_release(hx_lease *lease)
@@ -231,6 +278,7 @@ void hx_lease_release(hx_lease *lease)
     if (lease->fetch) {
         transfers->remote->release(lease->fetch);
         free(lease);
+        wake_fetch_waiter(transfers);
         return;
     }
     hx_lock_acquire(transfers->lock);

@@ -16,6 +16,9 @@ hx_status hx_lease_start(const hx_chain *chain, size_t first_block, size_t max_b
  * that has them, and loads only `layers`. Blocks that are read in part are not promoted. */
 hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
                                 hx_lease **lease_out);
+/* The same for a caller that holds no lease, which waits for others' until its deadline rather than briefly. */
+hx_status hx_lease_await_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
+                                hx_lease **lease_out);
 /* How many windows a cursor should hold at once to keep the drives busy; at least 2. */
 size_t hx_chain_windows(const hx_chain *chain);
 /* How many blocks the lease took; the next lease may start there before this one has loaded. */

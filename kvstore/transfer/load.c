@@ -84,16 +84,18 @@ static void add_move(hx_load *load, hx_move move)
     if (!load->count)
         load->source = move.from ? move.from->tier : HX_DISK;
     load->moves[load->count++] = move;
-    for (uint32_t layer = 0; layer < load->layers.count; layer++)
-        load->progress[load->layers.first + layer].unqueued++;
 }
 
-hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_block *block)
+hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_tier source)
 {
     hx_block_copy *to;
     HX_TRY(reserve_move(load, alloc));
-    HX_TRY(hx_block_copy_alloc(alloc, &to)); /* evicts only from a tier that `block` is not in */
-    hx_tier source = hx_block_tier(block);
+    HX_TRY(hx_block_copy_alloc(alloc, &to));
+    hx_block *block = hx_chain_block(alloc->chain, alloc->depth);
+    if (!block || hx_block_tier(block) != source || hx_block_in(block, alloc->tier)) {
+        hx_block_copy_unpin(alloc->chain->index, to);
+        return HX_EXISTS;
+    }
     add_move(*load, source == HX_DISK ? (hx_move){to, NULL, hx_block_segment(block), block->slot}
                                       : (hx_move){to, .from = hx_block_in(block, source)});
     if (!alloc->layers.count)
@@ -110,11 +112,23 @@ hx_status hx_load_add_private(hx_load **load, const hx_alloc_request *alloc, hx_
     return HX_OK;
 }
 
+static void wake_all(hx_load *load)
+{
+    if (!load->has_waiters)
+        return;
+    load->has_waiters = false;
+    hx_wait_queue_wake_all(&load->ended);
+    for (uint32_t layer = 0; layer < load->layers.count; layer++)
+        hx_wait_queue_wake_all(&load->progress[load->layers.first + layer].waiters);
+}
+
 void hx_load_fail(hx_load *load, const hx_move *move)
 {
     if (!move->to)
         return;
     move->to->failed = true;
+    if (move->to->pins > 1)
+        wake_all(load);
     if (move->to->block)
         hx_block_copy_detach(load->transfers->index, move->to);
 }
@@ -124,7 +138,6 @@ void hx_load_fail_all(hx_load *load)
     hx_log(HX_LOG_WARNING, "a copy between tiers failed: %s", hx_last_error());
     for (size_t i = 0; i < load->count; i++)
         hx_load_fail(load, &load->moves[i]);
-    hx_lock_wake(load->transfers->lock);
 }
 
 static void let_go(hx_transfers *transfers, hx_move *move)
@@ -140,12 +153,17 @@ static void let_go(hx_transfers *transfers, hx_move *move)
 
 void hx_load_cancel(hx_load *load)
 {
-    for (hx_move *move = load->moves; move < load->moves + load->count; move++) {
-        if (move->segment && move->to && move->to->pins == 1) {
+    if (!load->holders || !load->moves->segment) /* it is ending, or is from memory */
+        return;
+    load->holders++;
+    for (size_t i = 0; i < load->count; i++, hx_lock_yield(load->transfers->lock)) {
+        hx_move *move = &load->moves[i];
+        if (move->to && move->to->pins == 1) {
             hx_load_fail(load, move);
             let_go(load->transfers, move);
         }
     }
+    hx_load_release(load);
 }
 
 static void add_to_timeline(const hx_load *load)
@@ -166,7 +184,8 @@ void hx_load_release(hx_load *load)
     hx_transfers *transfers = load->transfers;
     if (--load->holders > 0)
         return;
-    for (hx_move *move = load->moves; move < load->moves + load->count; move++) {
+    load->prefetch = false; /* so that nobody hurries it meanwhile */
+    for (hx_move *move = load->moves; move < load->moves + load->count; move++, hx_lock_yield(transfers->lock)) {
         const hx_block *block = move->to ? move->to->block : NULL; /* NULL if it failed */
         if (move->segment && block && hx_block_segment(block)) {
             hx_block_segment(block)->unverified &= ~((uint64_t)1 << block->slot);
@@ -181,7 +200,9 @@ void hx_load_release(hx_load *load)
     if (load->asked_ns && load->count)
         hx_histogram_observe(&transfers->counters->read_seconds[load->source], hx_now_ns() - load->asked_ns);
     add_to_timeline(load);
-    transfers->counters->running_loads--;
+    wake_all(load);
+    if (!--transfers->counters->running_loads)
+        hx_wait_queue_wake_all(&transfers->loads_ended);
     hx_room_note_transfer_end(transfers);
     free(load->moves);
     free(load);
@@ -197,9 +218,11 @@ void hx_load_layers_ready(hx_load *load, hx_range layers, size_t moves)
     hx_lock_acquire(transfers->lock);
     if (!marked)
         hx_load_fail_all(load);
-    for (hx_load_layer *layer = load->progress + layers.first; layers.count--; layer++)
-        *layer = (hx_load_layer){layer->unqueued - moves, HX_MAX(layer->mark, mark)};
-    hx_lock_wake(transfers->lock);
+    for (hx_load_layer *layer = load->progress + layers.first; layers.count--; layer++) {
+        layer->mark = HX_MAX(layer->mark, mark);
+        if ((layer->queued += moves) == load->count)
+            hx_wait_queue_wake_all(&layer->waiters);
+    }
     hx_lock_release(transfers->lock);
 }
 
@@ -252,17 +275,32 @@ hx_status hx_load_copy_from_memory(hx_load *load)
     return HX_OK;
 }
 
+static bool is_queued(const hx_load *load, uint32_t layer)
+{
+    return load->progress[layer].queued == load->count;
+}
+
+/* Until the layer is queued, or with ALL_LAYERS until the end, or until a block fails. The load may be gone then. */
+static bool sleep_on(hx_load *load, uint32_t layer, int64_t deadline_ns)
+{
+    load->has_waiters = true;
+    return hx_wait_queue_wait(layer == ALL_LAYERS ? &load->ended : &load->progress[layer].waiters,
+                              load->transfers->lock, deadline_ns);
+}
+
 size_t hx_load_await_layer(hx_transfers *transfers, hx_block_copy *const *copies, size_t count, uint32_t layer,
                            int64_t deadline_ns)
 {
     size_t ready = 0;
     while (ready < count && !copies[ready]->failed) {
-        const hx_load *load = copies[ready]->load;
+        hx_load *load = copies[ready]->load;
         /* From disk, a layer is in DRAM once it is queued. From a device it is not. */
-        if (!load || (layer != ALL_LAYERS && load->moves->segment && !load->progress[layer].unqueued))
+        uint32_t awaited = load && load->moves->segment ? layer : ALL_LAYERS;
+        if (!load || (awaited != ALL_LAYERS && is_queued(load, awaited)))
             ready++;
-        else if (!hx_lock_wait(transfers->lock, deadline_ns))
+        else if (!sleep_on(load, awaited, deadline_ns))
             break;
+        hx_lock_yield(transfers->lock);
     }
     return ready;
 }
@@ -276,9 +314,9 @@ hx_status hx_load_await_queued(hx_transfers *transfers, hx_block_copy *const *co
                                int64_t deadline_ns, uint64_t *mark_out)
 {
     *mark_out = 0;
-    for (hx_block_copy *const *next = copies; next < copies + count; next++) {
-        while (!(*next)->failed && (*next)->load && (*next)->load->progress[layer].unqueued)
-            if (!hx_lock_wait(transfers->lock, deadline_ns))
+    for (hx_block_copy *const *next = copies; next < copies + count; next++, hx_lock_yield(transfers->lock)) {
+        while (!(*next)->failed && (*next)->load && !is_queued((*next)->load, layer))
+            if (!sleep_on((*next)->load, layer, deadline_ns))
                 return HX_TIMEOUT;
         if ((*next)->failed)
             return HX_CORRUPT;

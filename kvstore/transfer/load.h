@@ -1,9 +1,10 @@
 /* Brings blocks from the tier that has them into another in memory. A load finishes layer by layer, pins its sources
  * and destinations until it ends, and belongs to nobody: whoever needs a block that is loading waits for that load.
- * With the store's lock, unless a function says otherwise. */
+ * With the store's lock, unless a function says otherwise. Those that go through a long load let others have it. */
 #ifndef HX_KVSTORE_TRANSFER_LOAD_H
 #define HX_KVSTORE_TRANSFER_LOAD_H
 
+#include "base/wait_queue.h"
 #include "kvstore/index/allocator.h"
 #include "kvstore/index/block.h"
 #include "kvstore/index/block_copy.h"
@@ -22,8 +23,9 @@ typedef struct hx_move {
 } hx_move;
 
 typedef struct hx_load_layer {
-    size_t unqueued; /* moves whose copy has yet to be submitted */
-    uint64_t mark;   /* that the submitted copies to devices come before; 0 for none */
+    hx_wait_queue waiters;
+    size_t queued; /* moves whose copy has been submitted */
+    uint64_t mark; /* that the submitted copies to devices come before; 0 for none */
 } hx_load_layer;
 
 struct hx_load {
@@ -36,14 +38,17 @@ struct hx_load {
     hx_tier source;   /* of its first move */
     int64_t asked_ns; /* 0 unless it is for a hit */
     int64_t started_ns;
-    size_t holders;           /* the starter, and whoever is moving its bytes */
+    size_t holders; /* the starter, and whoever is moving its bytes */
+    hx_wait_queue ended;
+    bool has_waiters;         /* in any of its queues, perhaps */
     atomic_bool prefetch;     /* nobody waits for it yet */
     hx_load_layer progress[]; /* by the layer's number */
 };
 
-/* Gives the block at `room->depth`, which some other tier holds whole, a new copy that `*load` will fill. The load is
- * created if NULL, and holds the only pin. Fails as hx_block_copy_alloc does. */
-hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_block *block);
+/* Gives the block at `alloc->depth`, whose fastest tier is `source`, a new copy that `*load` will fill. The load is
+ * created if NULL, and holds the only pin. Fails as hx_block_copy_alloc does, and with HX_EXISTS if the block's places
+ * changed while that let go of the lock: look it up again. */
+hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_tier source);
 /* The same for a private copy of a copy in the other memory tier. */
 hx_status hx_load_add_private(hx_load **load, const hx_alloc_request *alloc, hx_block_copy *from);
 

@@ -22,9 +22,10 @@ void hx_load_start(hx_load *load)
     hx_load_release(load);
 }
 
-/* `loads` are from memory and from disk: a slow disk must not hold the first up. HX_NOT_FOUND is a miss. */
-static hx_status pin_block(const hx_load_request *request, size_t depth, hx_load *loads[2], hx_block_copy **copy_out,
-                           hx_tier *source_out)
+/* `loads` are from memory and from disk: a slow disk must not hold the first up. HX_NOT_FOUND is a miss, and HX_EXISTS
+ * asks for another try. `wait` is told what room was wanted. */
+static hx_status pin_block(const hx_load_request *request, size_t depth, hx_room_wait *wait, hx_load *loads[2],
+                           hx_block_copy **copy_out, hx_tier *source_out)
 {
     hx_transfers *transfers = transfers_of(request->chain);
     const hx_namespace_spec *spec = &request->chain->space->spec;
@@ -41,12 +42,18 @@ static hx_status pin_block(const hx_load_request *request, size_t depth, hx_load
     if (source == HX_DISK && request->layers.count < spec->layers)
         alloc.layers = request->layers;
     hx_block_copy *copy = hx_block_in(block, alloc.tier);
+    wait->tier = alloc.tier;
+    wait->bytes = hx_spec_layer_bytes(spec) * (alloc.layers.count ? alloc.layers.count : spec->layers);
+    if (copy && !hx_block_copy_may_pin(transfers->index, copy))
+        return HX_FAIL(HX_BUSY,
+                       "busy: all of the dram tier that is not reserved is leased; try again, or raise --dram");
     if (!copy) {
         hx_load **load = &loads[source == HX_DISK];
         if (prefetch && !hx_background_may_pin(transfers->index, hx_index_pinned_dram_bytes(transfers->index),
                                                hx_spec_block_bytes(spec)))
             return HX_BUSY;
-        HX_TRY(hx_load_add(load, &alloc, block));
+        HX_TRY(hx_room_check_turn(wait));
+        HX_TRY(hx_load_add(load, &alloc, source));
         (*load)->prefetch = prefetch && source == HX_DISK;
         copy = (*load)->moves[(*load)->count - 1].to;
     } else if (!copy->load) {
@@ -75,7 +82,9 @@ hx_status hx_load_prefix(const hx_load_request *request, hx_block_copy **copies_
 {
     /* A lease in DRAM is a window on its context and may be short; on devices each block short is a recompute. */
     bool window = request->tier == HX_DRAM;
-    hx_wait_budget wait = {.deadline_ns = request->deadline_ns, .for_leases = window};
+    hx_lease_wait_limit limit = request->waits_for_leases ? HX_FULL_WAIT_FOR_LEASES : HX_SHORT_WAIT_FOR_LEASES;
+    hx_room_wait wait = hx_room_wait_for_block(request->chain, request->tier, request->deadline_ns,
+                                               window ? limit : HX_NO_WAIT_FOR_LEASES);
     hx_match match = {0};
     hx_load *loads[2] = {NULL, NULL};
     hx_status status = HX_OK;
@@ -86,15 +95,18 @@ hx_status hx_load_prefix(const hx_load_request *request, hx_block_copy **copies_
         hx_count_sequence(request->chain);
     while (match.blocks < request->blocks.count) {
         hx_tier source;
-        status = pin_block(request, request->blocks.first + match.blocks, loads, &copies_out[match.blocks], &source);
+        status =
+            pin_block(request, request->blocks.first + match.blocks, &wait, loads, &copies_out[match.blocks], &source);
         if (status == HX_OK) {
             match.blocks++;
             match.blocks_at[source]++;
-        } else if (status != HX_BUSY || (window && match.blocks) || request->purpose == HX_TO_PREFETCH ||
-                   !hx_await_room(transfers_of(request->chain), &wait)) {
+        } else if (status != HX_EXISTS && (status != HX_BUSY || (window && match.blocks) ||
+                                           request->purpose == HX_TO_PREFETCH || !hx_await_room(&wait))) {
             break;
         }
+        hx_lock_yield(transfers_of(request->chain)->lock);
     }
+    hx_room_wait_end(&wait);
     if (request->purpose == HX_TO_READ) {
         hx_count_read(request->chain, request->layers, &match);
         time_hits(request, &match, loads, asked_ns);

@@ -23,6 +23,7 @@ typedef struct hx_load_request {
     hx_range layers; /* none for all. With only some, a block on disk gets a private copy of those. */
     int64_t deadline_ns;
     hx_purpose purpose;
+    bool waits_for_leases; /* in DRAM: until the deadline, rather than briefly */
 } hx_load_request;
 
 /* Pins the leading cached blocks of a request in one memory tier, and starts the loads that this takes. It stops at a

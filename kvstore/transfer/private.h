@@ -15,13 +15,18 @@
 
 struct hx_transfers {
     const hx_store_options *options;
-    hx_lock *lock; /* wakes when room was made, or a load or a write got further */
+    hx_lock *lock;
     hx_transfer_counters *counters;
     hx_disk_counters *disk_counters;
     hx_index *index;
     hx_naming_hooks naming;
     hx_status (*on_delete)(void *context, const hx_deletion *deletion, int64_t deadline_ns);
     void *delete_context;
+
+    struct hx_room_queues *room;
+    hx_wait_queue loads_ended; /* all of them */
+    hx_wait_queue fetch_room;  /* in the pool's buffers */
+    atomic_size_t fetch_waiters;
 
     _Atomic uint64_t last_mark; /* see hx_arena_mark */
     hx_error device_fault;      /* the latest */

@@ -25,6 +25,9 @@
 
 #include <stdlib.h>
 
+/* A put that has waited for room keeps its place for this much, which is about what a get takes at once. */
+#define TURN_BYTES (4 * HX_MIB)
+
 struct hx_put {
     const hx_chain *chain;
     hx_remote_put *remote; /* if the blocks go to a pool, which then does all */
@@ -36,8 +39,9 @@ struct hx_put {
     hx_block_copy *target; /* and where they go: NULL to discard them */
     bool cut_short;        /* the rest of the context cannot be kept */
     size_t new_blocks;
-    hx_pins pins;         /* of a named context, until that takes them */
-    uint64_t disk_errors; /* the store's count at the start */
+    uint64_t ticket, turn_bytes; /* its place among those who wait for room, and what it has taken from there */
+    hx_pins pins;                /* of a named context, until that takes them */
+    uint64_t disk_errors;        /* the store's count at the start */
 };
 
 static hx_access access_of(const hx_put *put)
@@ -67,6 +71,19 @@ static void end_here(hx_put *put)
     hx_writer_end_chain(put->chain);
 }
 
+/* Pins in DRAM may have to wait for the tenant's leases and writes. */
+static hx_status reserve_name(hx_put *put)
+{
+    const hx_naming_hooks *naming = &transfers_of(put->chain)->naming;
+    hx_room_wait wait = hx_room_wait_for_block(put->chain, HX_DRAM, put->options.deadline_ns, HX_SHORT_WAIT_FOR_LEASES);
+    hx_status status;
+    while ((status = naming->reserve(naming->context, put->chain, put->options.context, &put->pins)) == HX_BUSY &&
+           hx_await_room(&wait))
+        continue;
+    hx_room_wait_end(&wait);
+    return status;
+}
+
 static hx_status start_here(hx_put *put)
 {
     const hx_chain *chain = put->chain;
@@ -76,13 +93,14 @@ static hx_status start_here(hx_put *put)
                            ? hx_probe_await_writable(transfers->disk, put->options.deadline_ns)
                            : HX_OK;
     if (status == HX_OK && put->options.context)
-        status = transfers->naming.reserve(transfers->naming.context, chain, put->options.context, &put->pins);
+        status = reserve_name(put);
     if (status == HX_OK)
         hx_tracker_join(chain, access_of(put));
     hx_writer_count_durable_put(transfers, put->options.durable);
     /* The blocks before its first may be cache writes that are queued, or were left off the disk. */
     for (size_t depth = hx_chain_first_needed(chain);
-         status == HX_OK && put->options.durable && depth < put->depth && hx_chain_block(chain, depth); depth++)
+         status == HX_OK && put->options.durable && depth < put->depth && hx_chain_block(chain, depth);
+         depth++, hx_lock_yield(transfers->lock))
         status = persist(put, depth);
     if (status != HX_OK)
         end_here(put);
@@ -143,7 +161,7 @@ static hx_slice_write slice_write_of(const hx_put *put)
                             options->write_id, options->join_ms, options->deadline_ns};
 }
 
-static hx_status try_begin_block(hx_put *put)
+static hx_status try_begin_block(hx_put *put, hx_room_wait *wait)
 {
     const hx_chain *chain = put->chain;
     HX_TRY(hx_verify_block(chain, put->depth, put->options.deadline_ns));
@@ -156,6 +174,8 @@ static hx_status try_begin_block(hx_put *put)
     }
     hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .may_evict_ancestors = true};
     hx_slice_write write = slice_write_of(put);
+    if (!put->options.slice || !hx_partial_exists(&write))
+        HX_TRY(hx_room_check_turn(wait));
     if (put->options.slice)
         return hx_block_copy_alloc_slice(&alloc, &write, &put->target);
     if (lost_parent(put) || hx_victim_is_worth_more(chain, put->depth, hx_tracker_use(chain, put->depth)))
@@ -165,10 +185,14 @@ static hx_status try_begin_block(hx_put *put)
 
 static hx_status begin_block(hx_put *put)
 {
-    hx_wait_budget wait = {.deadline_ns = put->options.deadline_ns, .for_leases = true};
-    hx_status status = put->cut_short ? HX_OK : try_begin_block(put);
-    while (status == HX_BUSY && hx_await_room(transfers_of(put->chain), &wait))
-        status = try_begin_block(put);
+    hx_room_wait wait = hx_room_wait_for_block(put->chain, HX_DRAM, put->options.deadline_ns, HX_SHORT_WAIT_FOR_LEASES);
+    wait.ticket = put->ticket;
+    hx_status status = put->cut_short ? HX_OK : try_begin_block(put, &wait);
+    while (status == HX_BUSY && hx_await_room(&wait))
+        status = try_begin_block(put, &wait);
+    hx_room_wait_end(&wait);
+    put->turn_bytes = put->ticket ? put->turn_bytes + wait.bytes : wait.bytes;
+    put->ticket = put->turn_bytes < TURN_BYTES ? wait.ticket : 0;
     return status;
 }
 
@@ -179,11 +203,12 @@ static void promote(const hx_put *put)
     if (transfers->options->dram_bytes || !transfers->options->device_bytes)
         return;
     hx_load *load = NULL;
-    hx_wait_budget wait = {.deadline_ns = put->options.deadline_ns};
+    hx_room_wait wait = hx_room_wait_for_block(put->chain, HX_DEVICE, put->options.deadline_ns, HX_NO_WAIT_FOR_LEASES);
     hx_alloc_request alloc = {put->chain, put->depth, .tier = HX_DEVICE};
-    for (hx_block *block; (block = put->target->block) && !hx_block_in(block, HX_DEVICE);)
-        if (hx_load_add(&load, &alloc, block) != HX_BUSY || !hx_await_room(transfers, &wait))
-            break;
+    while (put->target->block && !hx_block_in(put->target->block, HX_DEVICE) &&
+           hx_load_add(&load, &alloc, HX_DRAM) == HX_BUSY && hx_await_room(&wait))
+        continue;
+    hx_room_wait_end(&wait);
     hx_load_start(load);
 }
 
@@ -258,7 +283,8 @@ static hx_status persist_again(const hx_put *put)
 {
     hx_transfers *transfers = transfers_of(put->chain);
     bool lost = false;
-    for (size_t depth = hx_chain_first_needed(put->chain); depth < put->depth; depth++) {
+    for (size_t depth = hx_chain_first_needed(put->chain); depth < put->depth;
+         depth++, hx_lock_yield(transfers->lock)) {
         HX_TRY(hx_verify_block(put->chain, depth, put->options.deadline_ns));
         hx_block *block = hx_chain_block(put->chain, depth);
         if (!block)
@@ -279,8 +305,8 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
         return HX_FAIL(HX_INVALID, "the data ends in block %zu, but the tokens make %zu whole blocks", put->depth + 1,
                        blocks);
     /* Of a context larger than DRAM, what is stored is known only once the disk has taken it. */
-    bool overflows =
-        (blocks - first) * hx_spec_block_bytes(&chain->space->spec) > chain->space->tenant->in[HX_DRAM].capacity_bytes;
+    bool overflows = (blocks - first) * hx_spec_block_bytes(&chain->space->spec) >
+                     HX_MIN(transfers->options->dram_bytes, chain->space->tenant->in[HX_DRAM].holdable_bytes);
     if (put->options.durable) {
         HX_TRY(hx_writer_sync(transfers, true, put->options.deadline_ns));
         HX_TRY(persist_again(put));
@@ -289,7 +315,8 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
     }
     hx_tracker_join(chain, access_of(put));
     size_t stored = first;
-    for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored)); stored++) {
+    for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored));
+         stored++, hx_lock_yield(transfers->lock)) {
         on_disk += on_disk == stored &&
                    (put->options.durable ? hx_block_is_durable(transfers, block) : !!hx_block_segment(block));
         in_memory += in_memory == stored && (hx_block_in(block, HX_DEVICE) || hx_block_in(block, HX_DRAM));

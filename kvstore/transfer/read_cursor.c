@@ -1,11 +1,7 @@
 #include "kvstore/transfer/read_cursor.h"
 
-#include "base/clock.h"
-
 #include <assert.h>
 #include <string.h>
-
-enum { STEP_MS = 100, ROOM_PAUSE_MS = 1 };
 
 void hx_read_cursor_start(hx_read_cursor *cursor, const hx_read_options *options)
 {
@@ -69,8 +65,10 @@ static hx_status lease_window(hx_read_cursor *cursor, int64_t deadline_ns)
     while (blocks.count < most && !is_skipped(options, blocks.first + blocks.count))
         blocks.count++;
     hx_lease *lease;
-    HX_TRY(hx_lease_start_window(options->chain, blocks, (hx_range){cursor->next_layer, options->pass_layers},
-                                 deadline_ns, &lease));
+    hx_range layers = {cursor->next_layer, options->pass_layers};
+    HX_TRY(options->waits_for_room && deadline_ns
+               ? hx_lease_await_window(options->chain, blocks, layers, deadline_ns, &lease)
+               : hx_lease_start_window(options->chain, blocks, layers, deadline_ns, &lease));
     blocks.count = (uint32_t)hx_lease_blocks(lease);
     if (!blocks.count) {
         hx_lease_release(lease);
@@ -84,22 +82,11 @@ static hx_status lease_window(hx_read_cursor *cursor, int64_t deadline_ns)
     return HX_OK;
 }
 
-static int64_t step_end(const hx_read_cursor *cursor, int64_t deadline_ns)
-{
-    int64_t step_ns = cursor->options.pause ? hx_deadline_in_ms(STEP_MS) : deadline_ns;
-    return HX_MIN(step_ns, deadline_ns);
-}
-
 /* Only a cursor that holds no lease may wait for room, so cursors never wait for each other in a circle. */
 static hx_status lease_first(hx_read_cursor *cursor, int64_t deadline_ns)
 {
-    const hx_read_options *options = &cursor->options;
-    while (!cursor->ahead_count && seek(cursor)) {
-        hx_status status = lease_window(cursor, step_end(cursor, deadline_ns));
-        if (status == HX_BUSY && options->pause && hx_now_ns() < deadline_ns)
-            status = options->pause(options->context, ROOM_PAUSE_MS);
-        HX_TRY(status);
-    }
+    while (!cursor->ahead_count && seek(cursor))
+        HX_TRY(lease_window(cursor, deadline_ns));
     return HX_OK;
 }
 
@@ -127,14 +114,8 @@ hx_status hx_read_cursor_next(hx_read_cursor *cursor, uint32_t first_layer, int6
 hx_status hx_read_cursor_wait(hx_read_cursor *cursor, const hx_read_window *window, uint32_t layer, int64_t deadline_ns,
                               size_t *blocks_out)
 {
-    const hx_read_options *options = &cursor->options;
-    size_t readable = 0;
-    hx_status status;
-    while ((status = hx_lease_wait_layer(window->lease, layer, step_end(cursor, deadline_ns), &readable)) ==
-               HX_TIMEOUT &&
-           options->pause && hx_now_ns() < deadline_ns)
-        HX_TRY(options->pause(options->context, 0));
-    HX_TRY(status);
+    size_t readable;
+    HX_TRY(hx_lease_wait_layer(window->lease, layer, deadline_ns, &readable));
     if (readable < window->blocks.count) {
         cursor->intact_end = HX_MIN(cursor->intact_end, window->blocks.first + (uint32_t)readable);
         cursor->cached_end = HX_MIN(cursor->cached_end, cursor->intact_end);

@@ -20,11 +20,9 @@ typedef struct hx_read_options {
     uint32_t max_window_blocks; /* as many as suit the tier */
     /* Whether to pass over a block. */
     bool (*skips)(void *context, size_t block);
-    /* With this, a wait for room goes on until its deadline, and every wait is cut into steps with a call between them.
-     * It sleeps for that long, and its failure ends the wait. */
-    hx_status (*pause)(void *context, int64_t ms);
     void *context;
-    hx_counter *leases; /* counts the cursor's leases; whoever releases a window takes that one off */
+    bool waits_for_room; /* until the deadline, even if only leases are in the way */
+    hx_counter *leases;  /* counts the cursor's leases; whoever releases a window takes that one off */
 } hx_read_options;
 
 typedef struct hx_read_window {

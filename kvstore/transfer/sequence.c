@@ -47,7 +47,7 @@ hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out)
         return HX_OUT_OF_MEMORY();
     }
     sequence->chain = chain;
-    sequence->first_lost = SIZE_MAX;
+    sequence->first_lost = sequence->first_scattered = SIZE_MAX;
     sequence->room = hx_sequence_device_blocks(&chain->space->spec, transfers->options);
     *sequence_out = sequence;
     return HX_OK;
@@ -63,7 +63,8 @@ static size_t room_for(const hx_chain *chain)
 {
     const hx_namespace_spec *spec = &chain->space->spec;
     size_t named = hx_div_up(hx_index_named_bytes(chain->index, HX_DEVICE), hx_spec_block_bytes(spec));
-    for (size_t depth = 0; named && depth < hx_chain_blocks(chain); depth++, named--) {
+    for (size_t depth = 0; named && depth < hx_chain_blocks(chain);
+         depth++, named--, hx_lock_yield(transfers_of(chain)->lock)) {
         const hx_block *block = hx_chain_block(chain, depth);
         if (!block || !(block->named >> HX_DEVICE & 1))
             break;
@@ -103,7 +104,22 @@ static void leave_away(hx_sequence *sequence)
         sequence->away++;
         sequence->match.blocks++;
         sequence->match.blocks_at[tier]++;
+        hx_lock_yield(transfers_of(chain)->lock);
     }
+}
+
+/* Kernels take one address for a block, so one that lies in several ranges of DRAM is streamed, as if it were away. */
+static bool is_scattered(const hx_block_copy *copy)
+{
+    return copy->tier == HX_DRAM && hx_block_copy_bytes(copy).later_count;
+}
+
+static size_t first_scattered(const hx_sequence *sequence)
+{
+    for (size_t depth = 0; depth < sequence->loading; depth++)
+        if (is_scattered(sequence->copies[depth]))
+            return depth;
+    return SIZE_MAX;
 }
 
 hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
@@ -139,6 +155,7 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     if (status == HX_BUSY)
         expect_room(sequence, others_load);
     hx_lock_release(transfers->lock);
+    sequence->first_scattered = transfers->options->attend_in_dram ? first_scattered(sequence) : SIZE_MAX;
     return status;
 }
 
@@ -196,23 +213,25 @@ hx_status hx_sequence_reserve(hx_sequence *sequence, size_t global_tokens, int64
     }
     HX_TRY(grow(sequence, blocks));
     hx_status status = HX_OK;
-    hx_wait_budget wait = {.deadline_ns = deadline_ns};
+    hx_room_wait wait = hx_room_wait_for_block(chain, HX_DEVICE, deadline_ns, HX_NO_WAIT_FOR_LEASES);
     hx_lock_acquire(transfers->lock);
     while (sequence->count < blocks) {
         status = hx_block_copy_alloc(&(hx_alloc_request){chain, sequence->count, HX_DEVICE, .holds_ancestors = true},
                                      &sequence->copies[sequence->count]);
         if (status == HX_OK) {
             sequence->count++;
+            hx_lock_yield(transfers->lock);
             continue;
         }
         /* A disk that does not keep up loses its writes, rather than hold the engine up. */
-        if (status != HX_BUSY || !(hx_await_room(transfers, &wait) || (deadline_ns && hx_writer_give_up(transfers)))) {
+        if (status != HX_BUSY || !(hx_await_room(&wait) || (deadline_ns && hx_writer_give_up(transfers)))) {
             note_shortage(sequence);
             expect_room(sequence, transfers->counters->running_loads);
             hx_sequence_keep_first(sequence, before);
             break;
         }
     }
+    hx_room_wait_end(&wait);
     hx_lock_release(transfers->lock);
     return status;
 }
@@ -222,13 +241,13 @@ void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32
     assert(block < sequence->count);
     const hx_block_copy *copy = sequence->copies[block];
     if (copy && copy->tier == HX_DRAM)
-        return hx_block_copy_bytes(copy).bytes;
+        return is_scattered(copy) ? NULL : hx_block_copy_bytes(copy).bytes;
     return copy ? hx_block_copy_device_address(sequence->chain->index, copy, tpa_rank) : NULL;
 }
 
 bool hx_sequence_is_streamed(const hx_sequence *sequence)
 {
-    return sequence->away > 0;
+    return sequence->away > 0 || sequence->first_scattered != SIZE_MAX;
 }
 
 bool hx_sequence_is_loading(const hx_sequence *sequence)
@@ -343,7 +362,7 @@ void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)
     hx_sequence_drop_tail(sequence);
     if (full > 0) /* a prompt that is shorter than a block is not tracked yet */
         hx_tracker_join(chain, HX_ACCESS_READ);
-    for (; sequence->keyed < full; sequence->keyed++)
+    for (; sequence->keyed < full; sequence->keyed++, hx_lock_yield(transfers->lock))
         key_block(sequence, sequence->keyed);
     hx_sequence_write_behind(sequence);
     hx_lock_release(transfers->lock);
@@ -360,7 +379,7 @@ void hx_sequence_close(hx_sequence *sequence)
     if (sequence->used)
         hx_tracker_join(chain, HX_ACCESS_WRITE);
     hx_sequence_write_behind(sequence);
-    for (size_t depth = sequence->written[HX_DISK]; depth < sequence->keyed; depth++) {
+    for (size_t depth = sequence->written[HX_DISK]; depth < sequence->keyed; depth++, hx_lock_yield(transfers->lock)) {
         const hx_block *block = hx_chain_block(chain, depth);
         transfers->counters->dropped_writes += block && !hx_block_segment(block) && !block->dirty;
     }

@@ -53,7 +53,8 @@ bool hx_sequence_is_at_quota(const hx_sequence *sequence);
 /* Whether loads or writes held room then, which they will let go of by themselves. */
 bool hx_sequence_expects_room(const hx_sequence *sequence);
 /* Where a reserved block lies on device `block % kvp * tpa + tpa_rank`: [layer][its kv heads][plane][token][dim]. With
- * `attend_in_dram` it may be in host memory that the device can read. NULL if it is away. */
+ * `attend_in_dram` it may be in host memory that the device can read. NULL if it is away, or in several ranges there.
+ */
 void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);
 bool hx_sequence_is_streamed(const hx_sequence *sequence);
 

@@ -69,7 +69,7 @@ static bool queue_writes(hx_sequence *sequence)
     size_t *next = &sequence->shedding.queued;
     if (*next == sequence->shedding.end)
         return true;
-    for (; *next < sequence->shedding.end; ++*next)
+    for (; *next < sequence->shedding.end; ++*next, hx_lock_yield(transfers_of(sequence->chain)->lock))
         if (sequence->copies[*next] && !hx_writer_add(sequence->chain, *next, true))
             return false;
     write_again(sequence, sequence->shedding.first);
@@ -89,6 +89,7 @@ static descent observe(const hx_sequence *sequence)
         const hx_block *block = sequence->copies[depth] ? hx_chain_block(sequence->chain, depth) : NULL;
         all.is_moving |= block && is_on_its_way_down(block);
         all.is_held_below &= !block || is_held_below(transfers_of(sequence->chain), block);
+        hx_lock_yield(transfers_of(sequence->chain)->lock);
     }
     return all;
 }
@@ -124,7 +125,8 @@ static hx_status shed(hx_sequence *sequence, size_t blocks)
     if (!sequence->shedding.end)
         HX_TRY(choose_blocks(sequence, blocks));
     HX_TRY(write_down(sequence));
-    for (size_t depth = sequence->shedding.first; depth < sequence->shedding.end; depth++) {
+    for (size_t depth = sequence->shedding.first; depth < sequence->shedding.end;
+         depth++, hx_lock_yield(transfers->lock)) {
         const hx_block *block = hx_chain_block(sequence->chain, depth);
         if (!is_on_device(sequence->copies[depth]) || !block || !is_held_below(transfers, block))
             continue;
@@ -204,10 +206,11 @@ hx_status hx_sequence_unpark_tail(hx_sequence *sequence, int64_t deadline_ns)
     if (!hx_load_await(transfers, &sequence->parked_tail, 1, deadline_ns))
         return sequence->parked_tail->failed ? HX_OK : HX_FAIL(HX_BUSY, "busy: the sequence is still moving down");
     hx_status status;
-    hx_wait_budget wait = {.deadline_ns = deadline_ns};
+    hx_room_wait wait = hx_room_wait_for_block(chain, HX_DEVICE, deadline_ns, HX_NO_WAIT_FOR_LEASES);
     while ((status = start_copy(chain, depth, sequence->parked_tail, &sequence->copies[depth])) == HX_BUSY &&
-           hx_await_room(transfers, &wait))
+           hx_await_room(&wait))
         continue;
+    hx_room_wait_end(&wait);
     HX_TRY(status);
     sequence->loading = ++sequence->count;
     sequence->known_tokens = sequence->parked_tokens;

@@ -12,7 +12,7 @@
 
 void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
 {
-    while (sequence->count > blocks) {
+    for (; sequence->count > blocks; hx_lock_yield(transfers_of(sequence->chain)->lock)) {
         hx_block_copy *last = sequence->copies[--sequence->count];
         if (!last) {
             sequence->away--;
@@ -25,6 +25,7 @@ void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
             hx_load_cancel(load);
     }
     sequence->loading = HX_MIN(sequence->loading, blocks);
+    sequence->first_scattered = sequence->first_scattered < blocks ? sequence->first_scattered : SIZE_MAX;
     sequence->keyed = HX_MIN(sequence->keyed, blocks);
     if (sequence->shedding.end > blocks)
         sequence->shedding.end = 0;
@@ -37,13 +38,14 @@ void hx_sequence_write_behind(hx_sequence *sequence)
 {
     const hx_chain *chain = sequence->chain;
     size_t *in_dram = &sequence->written[HX_DRAM], *on_disk = &sequence->written[HX_DISK];
-    while (*on_disk < sequence->keyed && hx_writer_add(chain, *on_disk, false))
+    hx_lock *lock = transfers_of(chain)->lock;
+    for (; *on_disk < sequence->keyed && hx_writer_add(chain, *on_disk, false); hx_lock_yield(lock))
         ++*on_disk;
     hx_load *load = NULL;
-    for (; transfers_of(chain)->options->dram_bytes && *in_dram < sequence->keyed; ++*in_dram) {
-        hx_block *block = hx_chain_block(chain, *in_dram);
+    for (; transfers_of(chain)->options->dram_bytes && *in_dram < sequence->keyed; ++*in_dram, hx_lock_yield(lock)) {
+        const hx_block *block = hx_chain_block(chain, *in_dram);
         if (block && !hx_block_in(block, HX_DRAM) && hx_block_tier(block) == HX_DEVICE &&
-            hx_load_add(&load, &(hx_alloc_request){chain, *in_dram, .tier = HX_DRAM}, block) != HX_OK)
+            hx_load_add(&load, &(hx_alloc_request){chain, *in_dram, .tier = HX_DRAM}, HX_DEVICE) != HX_OK)
             break;
     }
     hx_load_start(load);
@@ -93,7 +95,7 @@ hx_status hx_sequence_check_own_fit(const hx_sequence *sequence)
     const hx_tenant_usage *own = chain->space->tenant->in;
     HX_TRY(hx_sequence_check_fit(spec, budgets, chain->prefix.token_count));
     uint64_t bytes = hx_div_up(chain->prefix.token_count, spec->block_tokens) * hx_spec_block_bytes(spec);
-    uint64_t most = HX_MAX(HX_MIN(own[HX_DRAM].quota_bytes, budgets->dram_bytes),
+    uint64_t most = HX_MAX(HX_MIN(own[HX_DRAM].holdable_bytes, budgets->dram_bytes),
                            HX_MIN(own[HX_DISK].quota_bytes, budgets->disk_bytes));
     if (bytes > most && bytes > own[HX_DEVICE].quota_bytes)
         return HX_FAIL(HX_NO_SPACE, "%zu tokens need %s, which is more than this tenant's quota of any tier; raise one",

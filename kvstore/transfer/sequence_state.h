@@ -17,6 +17,7 @@ struct hx_sequence {
     size_t keyed;             /* leading blocks that are full */
     size_t written[HX_TIERS]; /* leading blocks that have been handed to each lower tier */
     size_t known_tokens;
+    size_t first_scattered;     /* of those in DRAM; SIZE_MAX for none */
     size_t first_lost;          /* of those away; SIZE_MAX for none */
     hx_block_copy *parked_tail; /* in DRAM: the block that `parked_tokens` end in */
     size_t parked_tokens;

@@ -10,6 +10,7 @@
 #include "kvstore/transfer/placement.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/reader.h"
+#include "kvstore/transfer/room.h"
 #include "kvstore/transfer/writer.h"
 
 #include <stdio.h>
@@ -75,6 +76,10 @@ hx_status hx_transfers_open(const hx_transfer_setup *setup, hx_transfers **trans
                                 .disk = setup->disk,
                                 .on_delete = setup->on_delete,
                                 .delete_context = setup->context};
+    if (hx_room_queues_open(transfers) != HX_OK) {
+        free(transfers);
+        return HX_NO_MEMORY;
+    }
     if (transfers->disk)
         attach_disk(transfers);
     *transfers_out = transfers;
@@ -97,7 +102,8 @@ hx_status hx_transfers_start(hx_transfers *transfers)
 
 static bool await_loads(hx_transfers *transfers, int64_t deadline_ns)
 {
-    while (transfers->counters->running_loads && hx_lock_wait(transfers->lock, deadline_ns))
+    while (transfers->counters->running_loads &&
+           hx_wait_queue_wait(&transfers->loads_ended, transfers->lock, deadline_ns))
         continue;
     return !transfers->counters->running_loads;
 }
@@ -119,6 +125,8 @@ bool hx_transfers_stop(hx_transfers *transfers)
 
 void hx_transfers_close(hx_transfers *transfers)
 {
+    if (transfers)
+        hx_room_queues_close(transfers);
     free(transfers);
 }
 

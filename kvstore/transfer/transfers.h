@@ -14,7 +14,7 @@
 #include "kvstore/transfer/put.h"
 
 typedef struct hx_transfer_counters {
-    hx_counter dirty_bytes, running_loads, room_waits;
+    hx_counter dirty_bytes, running_loads, room_waits, room_waiters;
     hx_counter dropped_writes, admitted_bytes, refused_blocks;
     hx_counter devices_degraded;
     hx_histogram read_seconds[HX_TIERS];

@@ -14,17 +14,12 @@ static void end_window(hx_refcount *refs)
     --*leases;
 }
 
-static hx_status pause_call(void *call, int64_t ms)
-{
-    return hx_call_pause(call, ms);
-}
-
 void hx_get_cursor_start(hx_get_cursor *cursor, hx_call *call, const hx_chain *chain, hx_range blocks, hx_range layers,
                          uint32_t pass_layers, hx_counter *leases)
 {
     cursor->call = call;
-    hx_read_cursor_start(&cursor->read, &(hx_read_options){chain, blocks, layers, pass_layers, .pause = pause_call,
-                                                           .context = call, .leases = leases});
+    hx_read_cursor_start(&cursor->read, &(hx_read_options){chain, blocks, layers, pass_layers, .waits_for_room = true,
+                                                           .leases = leases});
 }
 
 void hx_get_cursor_end(hx_get_cursor *cursor)

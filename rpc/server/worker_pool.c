@@ -329,7 +329,7 @@ static hx_status check_stall(const queued_call *call, hx_dram_demand dram)
         return HX_OK;
     if (!call->yields && own->active_count >= own->limits.quota.running && !hx_list_empty(&own->waiting))
         return displaced();
-    if (!call->memory.dram_bytes || dram.room_waits == call->room_waits ||
+    if (!call->memory.dram_bytes || (dram.room_waits == call->room_waits && !dram.has_waiters) ||
         own->stalled_memory.dram_bytes < HX_MIN(dram.unpinned_bytes / 2, STALLED_DRAM_BYTES))
         return HX_OK;
     if (call->client->admitted_ns < call->stalled_ns) /* or else it only neglects this call */

@@ -1,5 +1,6 @@
 /* A hit never changes the answer: `engine_reuse cpu|cuda MODEL_DIR`. test_generate.py gives it the tiny models. */
 #include "tests/engine/rig.h"
+#include "tests/support/sized_blocks.h"
 
 #include <stdio.h>
 
@@ -160,6 +161,23 @@ TEST(a_coherent_host_attends_over_dram_in_place)
     expect_same(&cold, 200, "", HX_DISK, 192);
     expect_same(&cold, 200, "", HX_DRAM, 192);
     assert_int_equal(metric("device_blocks"), 0);
+
+    /* Between pins no block is one range, so they are streamed. */
+    enum { PINS = 4 * HX_MIB / 1280 / 2 };
+    static hx_lease *pins[PINS];
+    const shape gap = {1, 1, 320};
+    evict_above(HX_DISK);
+    put_sized(gap, 1, 2 * (size_t)PINS);
+    assert_ok(hx_store_flush(store, SOON));
+    for (size_t i = 0; i < PINS; i++)
+        pins[i] = lease_sized(gap, 1, 2 * i);
+    hx_chain *chain = sized_chain(gap, 1, 2 * (size_t)PINS);
+    assert_ok(hx_chain_delete(chain, 0, false, SOON, &(size_t){0}));
+    hx_chain_free(chain);
+    expect_same(&cold, 200, "", HX_DISK, 192);
+    expect_same(&cold, 200, "", HX_DRAM, 192);
+    for (size_t i = 0; i < PINS; i++)
+        hx_lease_release(pins[i]);
     free(cold.logits);
 }
 

@@ -210,7 +210,7 @@ def test_a_tenant_gets_all_of_its_quota(helixkv: Binary, tier: str, crowd, other
 def test_quotas_that_exceed_the_tier_reserve_half_of_it(helixkv: Binary) -> None:
     a, b = start(helixkv, "dram", tenant("a", dram="16MiB"), tenant("b", dram="16MiB"))
     a.put(*range(16))
-    assert a.has(*range(16)) == 12
+    assert a.has(*range(16)) == 16, "b lends what it leaves idle"
     leave_slices(a.client, "dram")
     b.put(*range(4))
     assert b.has(*range(4)) == 4

@@ -34,10 +34,44 @@ static hole *hole_at(const hx_extents *extents, uint64_t offset)
     return found ? *found : NULL;
 }
 
+/* The part of a hole between multiples of `alignment`, a power of two. Its size may be 0. */
+static hx_hole aligned_part(const hole *item, uint64_t alignment)
+{
+    uint64_t start = (item->offset + alignment - 1) & -alignment, end = (item->offset + item->bytes) & -alignment;
+    return (hx_hole){start, end > start ? end - start : 0};
+}
+
+/* A hole that is large enough for a page but has none goes last, so the first of a list has one if any has. */
+static void list_by_size(hx_extents *extents, hole *item)
+{
+    unsigned class = size_class(item->bytes);
+    uint64_t page_bytes = aligned_part(item, HX_EXTENTS_PAGE_BYTES).bytes;
+    hx_link *list = &extents->by_size[class];
+    hx_list_insert_before(item->bytes >= HX_EXTENTS_PAGE_BYTES && !page_bytes ? list : list->next, &item->by_size);
+    extents->bytes_by_size[class] += item->bytes;
+    extents->sizes |= (uint64_t)1 << class;
+    extents->free_page_bytes += page_bytes;
+}
+
+static void unlist(hx_extents *extents, hole *item)
+{
+    unsigned class = size_class(item->bytes);
+    hx_list_remove(&item->by_size);
+    if (!(extents->bytes_by_size[class] -= item->bytes))
+        extents->sizes &= ~((uint64_t)1 << class);
+    extents->free_page_bytes -= aligned_part(item, HX_EXTENTS_PAGE_BYTES).bytes;
+}
+
+/* A bit for each list that has holes, from the one that this size belongs to. */
+static uint64_t classes_from(const hx_extents *extents, uint64_t bytes)
+{
+    return extents->sizes >> size_class(bytes) << size_class(bytes);
+}
+
 /* The new range must overlap no other hole, so that the tree stays in order. */
 static void resize(hx_extents *extents, hole *item, uint64_t offset, uint64_t bytes)
 {
-    hx_list_remove(&item->by_size);
+    unlist(extents, item);
     if (!bytes) {
         tdelete(item, &extents->by_offset, by_offset);
         free(item);
@@ -45,7 +79,7 @@ static void resize(hx_extents *extents, hole *item, uint64_t offset, uint64_t by
     }
     item->offset = offset;
     item->bytes = bytes;
-    hx_list_insert_before(extents->by_size[size_class(bytes)].next, &item->by_size);
+    list_by_size(extents, item);
 }
 
 static bool add_hole(hx_extents *extents, uint64_t offset, uint64_t bytes)
@@ -57,8 +91,18 @@ static bool add_hole(hx_extents *extents, uint64_t offset, uint64_t bytes)
         free(item);
         return false;
     }
-    hx_list_insert_before(extents->by_size[size_class(bytes)].next, &item->by_size);
+    list_by_size(extents, item);
     return true;
+}
+
+/* Takes a range that lies in the hole. */
+static void carve(hx_extents *extents, hole *item, uint64_t offset, uint64_t bytes)
+{
+    uint64_t before = offset - item->offset, after = item->bytes - before - bytes;
+    extents->used_bytes += bytes;
+    resize(extents, item, before ? item->offset : offset + bytes, before ? before : after);
+    if (before && after && !add_hole(extents, offset + bytes, after))
+        extents->used_bytes += after; /* with no memory to note it in, the range stays taken */
 }
 
 hx_status hx_extents_init(hx_extents *extents, uint64_t capacity_bytes, uint64_t alignment)
@@ -74,36 +118,52 @@ void hx_extents_destroy(hx_extents *extents)
     tdestroy(extents->by_offset, free);
 }
 
-/* The smallest of a class's first holes that has at least `bytes`, or else the largest. */
-static hole *best_of(const hx_link *class, uint64_t bytes)
+/* The smallest of a class's first holes that has at least `bytes` so aligned, or NULL. */
+static hole *best_of(const hx_link *class, uint64_t bytes, uint64_t alignment)
 {
     hole *best = NULL;
     unsigned probes = 0;
     for (hx_link *link = class->next; link != class && probes++ < MAX_PROBES; link = link->next) {
         hole *item = HX_CONTAINER(link, hole, by_size);
+        if (item->bytes < bytes + (-item->offset & (alignment - 1)))
+            continue;
         if (item->bytes == bytes)
             return item;
-        if (!best ||
-            (best->bytes < bytes ? item->bytes > best->bytes : item->bytes > bytes && item->bytes < best->bytes))
-            best = item;
+        best = !best || item->bytes < best->bytes ? item : best;
     }
     return best;
 }
 
-bool hx_extents_take(hx_extents *extents, uint64_t bytes, uint64_t *offset_out)
+bool hx_extents_take_aligned(hx_extents *extents, uint64_t bytes, uint64_t alignment, uint64_t *offset_out)
 {
     assert(bytes > 0);
     bytes = hx_round_up(bytes, extents->alignment);
-    for (size_t i = size_class(bytes); i < HX_COUNT(extents->by_size); i++) {
-        hole *item = best_of(&extents->by_size[i], bytes);
-        if (item && item->bytes >= bytes) {
-            *offset_out = item->offset;
-            extents->used_bytes += bytes;
-            resize(extents, item, item->offset + bytes, item->bytes - bytes);
+    for (uint64_t classes = classes_from(extents, bytes); classes; classes &= classes - 1) {
+        hole *item = best_of(&extents->by_size[__builtin_ctzll(classes)], bytes, alignment);
+        if (item) {
+            *offset_out = aligned_part(item, alignment).offset;
+            carve(extents, item, *offset_out, bytes);
             return true;
         }
     }
     return false;
+}
+
+bool hx_extents_take(hx_extents *extents, uint64_t bytes, uint64_t *offset_out)
+{
+    return hx_extents_take_aligned(extents, bytes, 1, offset_out);
+}
+
+uint64_t hx_extents_take_large(hx_extents *extents, uint64_t most_bytes, uint64_t alignment, uint64_t *offset_out)
+{
+    if (!extents->sizes)
+        return 0;
+    hole *item = HX_CONTAINER(extents->by_size[size_class(extents->sizes)].next, hole, by_size);
+    hx_hole part = aligned_part(item, alignment);
+    part.bytes = HX_MIN(part.bytes, most_bytes);
+    if (part.bytes)
+        carve(extents, item, *offset_out = part.offset, part.bytes);
+    return part.bytes;
 }
 
 bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
@@ -112,11 +172,7 @@ bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
     if (!item || !bytes || offset % extents->alignment || bytes % extents->alignment ||
         bytes > item->offset + item->bytes - offset)
         return false;
-    uint64_t after = item->offset + item->bytes - offset - bytes;
-    resize(extents, item, item->offset, offset - item->offset);
-    extents->used_bytes += bytes + after;
-    if (after)
-        hx_extents_give_back(extents, offset + bytes, after);
+    carve(extents, item, offset, bytes);
     return true;
 }
 
@@ -139,12 +195,20 @@ void hx_extents_give_back(hx_extents *extents, uint64_t offset, uint64_t bytes)
 
 uint64_t hx_extents_largest(const hx_extents *extents)
 {
-    for (size_t i = HX_COUNT(extents->by_size); i-- > 0;) {
-        const hole *item = best_of(&extents->by_size[i], UINT64_MAX);
-        if (item)
-            return item->bytes;
-    }
-    return 0;
+    const hx_link *class = &extents->by_size[size_class(extents->sizes | 1)];
+    uint64_t largest = 0;
+    unsigned probes = 0;
+    for (const hx_link *link = class->next; extents->sizes && link != class && probes++ < MAX_PROBES; link = link->next)
+        largest = HX_MAX(largest, HX_CONTAINER(link, hole, by_size)->bytes);
+    return largest;
+}
+
+uint64_t hx_extents_free_in_holes_of(const hx_extents *extents, uint64_t least_bytes)
+{
+    uint64_t bytes = 0;
+    for (uint64_t classes = classes_from(extents, least_bytes); classes; classes &= classes - 1)
+        bytes += extents->bytes_by_size[__builtin_ctzll(classes)];
+    return bytes;
 }
 
 hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out)

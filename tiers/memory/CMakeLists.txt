@@ -1,1 +1,1 @@
-hx_part(USES base gpu tiers/common)
+hx_part(USES base gpu gpu/topology tiers/common)
