@@ -3,26 +3,23 @@
 #include "tests/support/test_store.h"
 
 #include <fcntl.h>
-#include <pthread.h>
+#include <semaphore.h>
 #include <unistd.h>
 
 static _Thread_local bool oversleep;
 
-int real_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t clock,
-              const struct timespec *until) __asm__("__real_pthread_cond_clockwait");
-int late_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t clock,
-              const struct timespec *until) __asm__("__wrap_pthread_cond_clockwait");
+int real_wait(sem_t *wake, clockid_t clock, const struct timespec *until) __asm__("__real_sem_clockwait");
+int late_wait(sem_t *wake, clockid_t clock, const struct timespec *until) __asm__("__wrap_sem_clockwait");
 
 /* Wakes only once every load has ended. */
-int late_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, clockid_t clock, const struct timespec *until)
+int late_wait(sem_t *wake, clockid_t clock, const struct timespec *until)
 {
-    if (!oversleep)
-        return real_wait(condition, mutex, clock, until);
-    oversleep = false;
-    pthread_mutex_unlock(mutex);
-    block_reads = IO_WORKS;
-    assert_ok(hx_store_flush(store, SOON));
-    return pthread_mutex_lock(mutex);
+    if (oversleep) {
+        oversleep = false;
+        block_reads = IO_WORKS;
+        assert_ok(hx_store_flush(store, SOON));
+    }
+    return real_wait(wake, clock, until);
 }
 
 TEST(a_block_that_fails_after_its_first_layer_was_awaited_is_not_served)
