@@ -7,21 +7,24 @@
 #include <stdlib.h>
 
 struct hx_worker {
-    pthread_t thread;
     pthread_mutex_t mutex;
-    pthread_cond_t changed;
+    pthread_cond_t posted, finished;
     hx_link jobs;
     size_t unfinished;
     bool closing;
+    hx_time_slice slice;
+    size_t thread_count;
+    pthread_t threads[];
 };
 
 static void *run_jobs(void *argument)
 {
     hx_worker *worker = argument;
+    hx_time_slice_set(worker->slice);
     pthread_mutex_lock(&worker->mutex);
     while (!worker->closing) {
         if (hx_list_empty(&worker->jobs)) {
-            pthread_cond_wait(&worker->changed, &worker->mutex);
+            pthread_cond_wait(&worker->posted, &worker->mutex);
             continue;
         }
         hx_job *job = HX_CONTAINER(worker->jobs.next, hx_job, link);
@@ -29,26 +32,36 @@ static void *run_jobs(void *argument)
         pthread_mutex_unlock(&worker->mutex);
         job->run(job);
         pthread_mutex_lock(&worker->mutex);
-        worker->unfinished--;
-        pthread_cond_broadcast(&worker->changed);
+        if (--worker->unfinished == 0)
+            pthread_cond_broadcast(&worker->finished);
     }
     pthread_mutex_unlock(&worker->mutex);
     return NULL;
 }
 
-hx_status hx_worker_open(hx_worker **worker_out)
+hx_status hx_worker_open_pool(const char *name, size_t threads, hx_time_slice slice, hx_worker **worker_out)
 {
-    hx_worker *worker = malloc(sizeof *worker);
+    hx_worker *worker = malloc(sizeof *worker + threads * sizeof(pthread_t));
     if (!worker)
         return HX_OUT_OF_MEMORY();
-    *worker = (hx_worker){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *worker = (hx_worker){.mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .posted = PTHREAD_COND_INITIALIZER,
+                          .finished = PTHREAD_COND_INITIALIZER,
+                          .slice = slice};
     hx_list_init(&worker->jobs);
-    if (hx_thread_start("worker", run_jobs, worker, &worker->thread) != HX_OK) {
-        free(worker);
-        return HX_FAIL(HX_NO_MEMORY, "cannot start a thread");
+    for (; worker->thread_count < threads; worker->thread_count++) {
+        if (hx_thread_start(name, run_jobs, worker, &worker->threads[worker->thread_count]) != HX_OK) {
+            hx_worker_close(worker, INT64_MAX);
+            return HX_FAIL(HX_NO_MEMORY, "cannot start a thread");
+        }
     }
     *worker_out = worker;
     return HX_OK;
+}
+
+hx_status hx_worker_open(hx_worker **worker_out)
+{
+    return hx_worker_open_pool("worker", 1, HX_SLICE_UNSET, worker_out);
 }
 
 void hx_worker_post(hx_worker *worker, hx_job *job)
@@ -56,14 +69,14 @@ void hx_worker_post(hx_worker *worker, hx_job *job)
     pthread_mutex_lock(&worker->mutex);
     hx_list_insert_before(&worker->jobs, &job->link);
     worker->unfinished++;
-    pthread_cond_broadcast(&worker->changed);
+    pthread_cond_signal(&worker->posted);
     pthread_mutex_unlock(&worker->mutex);
 }
 
 bool hx_worker_finish(hx_worker *worker, int64_t deadline_ns)
 {
     pthread_mutex_lock(&worker->mutex);
-    while (worker->unfinished && hx_wait_until(&worker->changed, &worker->mutex, deadline_ns))
+    while (worker->unfinished && hx_wait_until(&worker->finished, &worker->mutex, deadline_ns))
         continue;
     bool finished = !worker->unfinished;
     pthread_mutex_unlock(&worker->mutex);
@@ -75,14 +88,16 @@ bool hx_worker_close(hx_worker *worker, int64_t deadline_ns)
     if (!worker)
         return true;
     if (!hx_worker_finish(worker, deadline_ns)) {
-        pthread_detach(worker->thread);
+        for (size_t i = 0; i < worker->thread_count; i++)
+            pthread_detach(worker->threads[i]);
         return false;
     }
     pthread_mutex_lock(&worker->mutex);
     worker->closing = true;
-    pthread_cond_broadcast(&worker->changed);
+    pthread_cond_broadcast(&worker->posted);
     pthread_mutex_unlock(&worker->mutex);
-    pthread_join(worker->thread, NULL);
+    for (size_t i = 0; i < worker->thread_count; i++)
+        pthread_join(worker->threads[i], NULL);
     free(worker);
     return true;
 }

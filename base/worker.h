@@ -1,8 +1,10 @@
-/* A thread that runs jobs in order, for what may block and so must stay off the caller's thread. Any thread. */
+/* A thread that runs jobs in order, or a pool of threads that start them in order, for what must stay off the caller's
+ * thread. Any thread. */
 #ifndef HX_BASE_WORKER_H
 #define HX_BASE_WORKER_H
 
 #include "base/list.h"
+#include "base/time_slice.h"
 #include "helixkv/status.h"
 
 #include <stdint.h>
@@ -16,10 +18,12 @@ typedef struct hx_job {
 } hx_job;
 
 hx_status hx_worker_open(hx_worker **worker_out);
+/* `name` is as in base/thread.h. */
+hx_status hx_worker_open_pool(const char *name, size_t threads, hx_time_slice slice, hx_worker **worker_out);
 void hx_worker_post(hx_worker *worker, hx_job *job);
 /* Whether every job ended before the deadline. */
 bool hx_worker_finish(hx_worker *worker, int64_t deadline_ns);
-/* Finishes first. If that returns false, so does this, and the thread is left to its job. NULL is ignored. */
+/* Finishes first. If that returns false, so does this, and the threads are left to their jobs. NULL is ignored. */
 bool hx_worker_close(hx_worker *worker, int64_t deadline_ns);
 
 #endif

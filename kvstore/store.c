@@ -20,7 +20,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define DEFAULT_DIRTY_BYTES HX_GIB
 enum { DEFAULT_STALL_MS = 10000 };
 
 static hx_status check_budgets(const hx_store_options *options)
@@ -156,7 +155,7 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
     if (!options->device_bytes || !options->layout.kvp)
         full.layout = (hx_layout){1, 1};
     full.max_blocks = options->max_blocks ? options->max_blocks : HX_DEFAULT_MAX_BLOCKS;
-    full.dirty_bytes = options->dirty_bytes ? options->dirty_bytes : DEFAULT_DIRTY_BYTES;
+    full.dirty_bytes = options->dirty_bytes ? options->dirty_bytes : hx_transfers_default_dirty_bytes(&full);
     full.stall_ms = options->stall_ms ? options->stall_ms : DEFAULT_STALL_MS;
     HX_TRY(check_budgets(&full));
     hx_store *store = malloc(sizeof *store);

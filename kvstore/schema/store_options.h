@@ -55,7 +55,7 @@ typedef struct hx_store_options {
     bool no_io_uring;                     /* use the thread pool even where io_uring works */
     bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
     uint64_t max_blocks;                  /* in the index: 4 Mi */
-    uint64_t dirty_bytes;                 /* waiting for the disk: 1 GiB */
+    uint64_t dirty_bytes;                 /* waiting for the disk: by the memory and the drives */
     int64_t stall_ms;                     /* a drive that is silent for this long is quarantined: 10 s */
     const char *trace_path;               /* where to record requests */
     const hx_inspector *inspector;        /* only for kvstore/check.h: the directories are not changed, nor served */

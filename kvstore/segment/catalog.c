@@ -63,7 +63,7 @@ static void queue(hx_disk *disk, hx_record record)
         queued->items[queued->count++] = record;
     else
         catalog->must_rewrite = true;
-    disk->owner.wake_writer(disk->owner.context);
+    hx_commit_soon(disk, false);
 }
 
 void hx_catalog_name(hx_disk *disk, const hx_name *name, bool exists)
@@ -76,11 +76,6 @@ void hx_catalog_name(hx_disk *disk, const hx_name *name, bool exists)
 void hx_catalog_segment(hx_disk *disk, const hx_segment *segment)
 {
     queue(disk, segment_record(disk, segment));
-}
-
-bool hx_catalog_has_queued(const hx_disk *disk)
-{
-    return disk->catalog->queued.count > 0;
 }
 
 static size_t encode(hx_catalog *catalog, hx_record record, char *bytes_out)

@@ -1,5 +1,5 @@
 /* Keeps the catalog, the log that says which names and segments exist. Changes queue in memory, in order, and the
- * writer's thread appends them. When the log has doubled, or an append has failed, it is rewritten from memory. With
+ * catalog's thread appends them. When the log has doubled, or an append has failed, it is rewritten from memory. With
  * the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_SEGMENT_CATALOG_H
 #define HX_KVSTORE_SEGMENT_CATALOG_H
@@ -17,9 +17,7 @@ uint64_t hx_catalog_synced_sequence(const char *dir);
 void hx_catalog_name(hx_disk *disk, const hx_name *name, bool exists);
 void hx_catalog_segment(hx_disk *disk, const hx_segment *segment);
 
-bool hx_catalog_has_queued(const hx_disk *disk);
-
-/* These two let go of the lock meanwhile, and are for the writer's thread. */
+/* These two let go of the lock meanwhile, and are for the catalog's thread (kvstore/segment/commit.h). */
 
 /* Writes all that is queued, so that it survives the process, and with `durably` a power cut. */
 hx_status hx_catalog_flush(hx_disk *disk, bool durably);

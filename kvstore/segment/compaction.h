@@ -6,10 +6,15 @@
 
 #include "kvstore/segment/segment.h"
 
-/* Whether the disk is nearly full, and enough of it is dead. */
-bool hx_compaction_is_due(const hx_disk *disk);
-/* One bounded round, on the writer's thread, letting go of the lock meanwhile. HX_BUSY, without a message, if it could
- * move nothing. */
+/* Once the disk is nearly full: starts a round on the maintenance thread of each drive of which enough is dead. False
+ * if it started none. */
+bool hx_compaction_start(hx_disk *disk);
+/* The drives that are in such a round. */
+uint32_t hx_compacting_drives(const hx_disk *disk);
+
+/* ---- These wait for I/O, and let go of the lock meanwhile. */
+
+/* One bounded round over all drives. HX_BUSY, without a message, if it could move nothing. */
 hx_status hx_compact(hx_disk *disk);
 /* The same for segments that the caller has chosen and pinned. Those that still have blocks need another round. */
 hx_status hx_move_segments(hx_disk *disk, hx_segment *const *segments, size_t segment_count);

@@ -5,8 +5,9 @@
 
 #include "kvstore/segment/segment.h"
 
-/* Moves the segments out of the emptiest range of this size. One bounded round, on the writer's thread, letting go of
- * the lock meanwhile. HX_BUSY, without a message, if it could move nothing. */
-hx_status hx_clear_hole(hx_disk *disk, uint64_t bytes);
+/* Starts one bounded round on a maintenance thread, which moves the segments out of a nearly empty range of this size.
+ * One at a time. */
+void hx_clear_hole_start(hx_disk *disk, uint64_t bytes);
+bool hx_is_clearing_hole(const hx_disk *disk);
 
 #endif

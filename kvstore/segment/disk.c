@@ -4,11 +4,13 @@
 #include "base/size.h"
 #include "kvstore/segment/catalog.h"
 #include "kvstore/segment/data_dirs.h"
+#include "kvstore/segment/drive_health.h"
 #include "kvstore/segment/key_db.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/probe.h"
 #include "kvstore/segment/recovery.h"
 #include "kvstore/segment/shrink.h"
+#include "kvstore/segment/space.h"
 #include "kvstore/segment/sync.h"
 #include "kvstore/segment/watchdog.h"
 #include "tiers/file/file_arena.h"
@@ -28,7 +30,7 @@
 #define MAX_SLACK_BYTES (8 * HX_MIB)
 enum { METADATA_SHARE = 32, SLACK_SHARE = 32, DEFAULT_SHARE_OF_FREE = 10 };
 
-static uint32_t count_dirs(const char *const *data_dirs)
+uint32_t hx_disk_drive_count(const char *const *data_dirs)
 {
     uint32_t count = 0;
     while (count < HX_MAX_DRIVES && data_dirs[count])
@@ -65,7 +67,7 @@ static uint64_t share_of_free_space(const char *data_dir)
 
 uint64_t hx_disk_default_bytes(const char *const *data_dirs)
 {
-    uint32_t count = count_dirs(data_dirs);
+    uint32_t count = hx_disk_drive_count(data_dirs);
     uint64_t before = 0, share = MAX_DEFAULT_BYTES;
     for (uint32_t i = 0; i < count; i++) {
         uint64_t file_bytes = hx_data_file_bytes(data_dirs[i], HX_BLOCK_FILE);
@@ -88,7 +90,7 @@ static void share_budget(hx_disk *disk, uint64_t budget_bytes, uint32_t drives)
 /* NULL for a drive that is a file. */
 static hx_drive_backend *backend_of(const hx_store_options *options, const hx_data_dir *dir)
 {
-    for (uint32_t i = 0; options->drives && i < count_dirs(options->data_dirs); i++)
+    for (uint32_t i = 0; options->drives && i < hx_disk_drive_count(options->data_dirs); i++)
         if (strcmp(options->data_dirs[i], dir->path.text) == 0)
             return options->drives[i];
     return NULL;
@@ -116,6 +118,29 @@ static hx_status open_drives(hx_disk *disk, const hx_store_options *options)
     return HX_OK;
 }
 
+static hx_status start_threads(hx_disk *disk)
+{
+    for (hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
+        HX_TRY(hx_worker_open_pool("drive owner", 1, HX_SLICE_SHORT_US, &drive->owner));
+        HX_TRY(hx_worker_open_pool("maintenance", 1, HX_SLICE_LONG_US, &drive->maintenance));
+    }
+    return hx_watchdog_start(disk);
+}
+
+/* In the order in which they wait for each other. */
+static void stop_threads(hx_disk *disk)
+{
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        hx_worker_close(disk->drives[i].maintenance, INT64_MAX);
+    hx_lock_acquire(disk->lock);
+    hx_disk_await_syncs(disk);
+    hx_lock_release(disk->lock);
+    hx_committer_stop(disk);
+    hx_watchdog_stop(disk);
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        hx_worker_close(disk->drives[i].owner, INT64_MAX);
+}
+
 static hx_status check_pins(const hx_disk *disk, uint64_t pinned, uint64_t limit)
 {
     uint64_t drives = disk->drive_count;
@@ -135,7 +160,7 @@ static hx_status restore(hx_disk *disk)
     HX_TRY(open_drives(disk, options));
     if (options->inspector)
         return hx_recovery_restore(disk->recovery);
-    HX_TRY(hx_watchdog_start(disk));
+    HX_TRY(start_threads(disk));
     (void)hx_disk_sync(disk); /* what a process that was killed left behind; a drive that fails is set aside */
 
     if (hx_key_db_open(disk->key_db_path.text, disk->metadata_budget_bytes, &disk->key_db) != HX_OK)
@@ -156,8 +181,8 @@ static hx_status recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limi
     disk->recovery = NULL;
     if (options->inspector)
         return HX_OK;
-    disk->syncs++;
     HX_TRY(hx_catalog_open(disk, hx_disk_first_dir(disk), last_sequence));
+    HX_TRY(hx_committer_start(disk));
     /* The catalog must have lost a drive's segments before its number is free for another. */
     if (options->drops_missing)
         HX_TRY(hx_error_restore(&disk->catalog_fault.cause));
@@ -185,6 +210,9 @@ static hx_status read_directories(hx_disk *disk, uint32_t count)
     for (const hx_data_dir *dir = disk->dirs.items; disk->drive_count < count; dir++) {
         hx_drive *drive = &disk->drives[disk->drive_count++];
         *drive = (hx_drive){.disk = disk, .intact_bytes = intact_bytes(disk->options, dir)};
+        hx_drive_syncs *syncs = &drive->syncs;
+        syncs->asked = syncs->begun = syncs->ended = syncs->flushed = syncs->durable = HX_FIRST_SYNCS;
+        hx_list_init(&drive->freed);
         for (size_t i = 0; i < HX_SPARSE_LISTS; i++)
             hx_list_init(&drive->sparse[i]);
     }
@@ -195,7 +223,7 @@ static hx_status read_directories(hx_disk *disk, uint32_t count)
 hx_status hx_disk_open(const hx_store_options *options, hx_lock *lock, hx_names *names, hx_disk_counters *counters,
                        hx_disk **disk_out)
 {
-    uint32_t count = count_dirs(options->data_dirs);
+    uint32_t count = hx_disk_drive_count(options->data_dirs);
     if (!count || !*options->data_dirs[0])
         return HX_FAIL(HX_INVALID, "a disk tier needs a --data-dir");
     if (options->disk_bytes < count * MIN_BUDGET_BYTES)
@@ -208,6 +236,7 @@ hx_status hx_disk_open(const hx_store_options *options, hx_lock *lock, hx_names 
     disk->options = options;
     disk->names = names;
     disk->counters = counters;
+    disk->exclusive = true;
     hx_list_init(&disk->segments);
     hx_list_init(&disk->cursors);
     share_budget(disk, options->disk_bytes, count);
@@ -224,15 +253,39 @@ void hx_disk_set_owner(hx_disk *disk, const hx_disk_owner *owner)
     disk->owner = *owner;
 }
 
+void hx_disk_set_exclusive(hx_disk *disk, bool exclusive)
+{
+    disk->exclusive = exclusive;
+    hx_watchdog_wake(disk);
+    if (exclusive)
+        hx_disk_reclaim_all(disk);
+}
+
+static void mark_clean_stop(void *context, hx_status status)
+{
+    if (status == HX_OK && hx_disk_check_all(context) == HX_OK)
+        hx_catalog_mark_clean_stop(context);
+}
+
+void hx_disk_finish(hx_disk *disk)
+{
+    hx_lock_release(disk->lock);
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        hx_worker_finish(disk->drives[i].maintenance, INT64_MAX);
+    hx_lock_acquire(disk->lock);
+    (void)hx_drives_flush(disk, HX_ALL_DRIVES, INT64_MAX); /* a drive that fails is quarantined */
+    (void)hx_disk_commit_between(disk, NULL, mark_clean_stop, disk);
+}
+
 void hx_disk_close(hx_disk *disk, bool served)
 {
     if (!disk)
         return;
     hx_recovery_free(disk->recovery);
+    stop_threads(disk);
     hx_lock_acquire(disk->lock);
-    hx_probe_finish(disk);
+    hx_disk_set_exclusive(disk, true);
     hx_lock_release(disk->lock);
-    hx_watchdog_stop(disk);
     hx_catalog_close(disk);
     hx_segments_destroy(disk);
     hx_key_db_close(disk->key_db);
@@ -247,6 +300,16 @@ void hx_disk_close(hx_disk *disk, bool served)
 hx_disk_sizes hx_disk_sizes_of(const hx_disk *disk)
 {
     return (hx_disk_sizes){disk->drive_count, disk->drive_bytes, disk->metadata_budget_bytes};
+}
+
+hx_worker *hx_drive_owner(const hx_disk *disk, uint32_t drive)
+{
+    return disk->drives[drive].owner;
+}
+
+hx_worker *hx_drive_maintenance(const hx_disk *disk, uint32_t drive)
+{
+    return disk->drives[drive].maintenance;
 }
 
 hx_disk_counters *hx_disk_counters_of(const hx_disk *disk)

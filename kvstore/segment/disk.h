@@ -4,6 +4,7 @@
 #define HX_KVSTORE_SEGMENT_DISK_H
 
 #include "base/wait_queue.h"
+#include "base/worker.h"
 #include "kvstore/segment/counters.h"
 #include "kvstore/segment/owner.h"
 #include "kvstore/segment/segment.h"
@@ -28,8 +29,22 @@ hx_status hx_disk_recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_lim
  * NULL. */
 void hx_disk_close(hx_disk *disk, bool served);
 
+/* ---- With the lock. */
+
+/* While it is set, one thread alone places and moves segments, as at the start: a segment's room is free as soon as the
+ * segment is, and a stall of any drive may hold that thread. Setting it may let go of the lock. */
+void hx_disk_set_exclusive(hx_disk *disk, bool exclusive);
+/* After the owner's last write: waits for compactions and probes, syncs all, and records that the stop was clean. */
+void hx_disk_finish(hx_disk *disk);
+
 /* ---- These need no lock. */
 
+/* Each drive has two threads. Its owner orders its reads, writes and syncs, and never waits for I/O. The other runs
+ * what does wait: compaction, probes and the like. */
+hx_worker *hx_drive_owner(const hx_disk *disk, uint32_t drive);
+hx_worker *hx_drive_maintenance(const hx_disk *disk, uint32_t drive);
+
+uint32_t hx_disk_drive_count(const char *const *data_dirs);
 /* See hx_store_default_disk_bytes. */
 uint64_t hx_disk_default_bytes(const char *const *data_dirs);
 hx_disk_sizes hx_disk_sizes_of(const hx_disk *disk);

@@ -16,7 +16,8 @@ static void announce_change(hx_disk *disk)
     disk->counters->quarantined_drives = count;
     disk->counters->degraded = count > 0;
     disk->owner.wake_writer(disk->owner.context);
-    hx_lock_wake(disk->lock);
+    if (count < disk->drive_count)
+        hx_wait_queue_wake_all(&disk->probe_answers);
 }
 
 void hx_quarantine_begin(hx_disk *disk, hx_drive_fault *fault, hx_status status)
@@ -71,7 +72,7 @@ void hx_catalog_note(hx_disk *disk, hx_status status)
 
 hx_status hx_disk_check_unblocked(const hx_disk *disk)
 {
-    for (uint32_t i = 0; disk->copying && i < disk->drive_count; i++)
+    for (uint32_t i = 0; disk->exclusive && i < disk->drive_count; i++)
         if (disk->drives[i].fault.stalled)
             return hx_error_restore(&disk->drives[i].fault.cause);
     return disk->catalog_fault.stalled ? hx_error_restore(&disk->catalog_fault.cause) : HX_OK;
@@ -99,9 +100,20 @@ bool hx_drive_is_quarantined(const hx_disk *disk, uint32_t drive)
     return hx_is_quarantined(&disk->drives[drive].fault);
 }
 
-bool hx_drive_is_stalled(const hx_disk *disk, uint32_t drive)
+uint32_t hx_disk_healthy_drives(const hx_disk *disk)
 {
-    return disk->drives[drive].fault.stalled;
+    uint32_t drives = 0;
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        drives |= (uint32_t)!hx_is_quarantined(&disk->drives[i].fault) << i;
+    return drives;
+}
+
+uint32_t hx_disk_stalled_drives(const hx_disk *disk)
+{
+    uint32_t drives = 0;
+    for (uint32_t i = 0; i < disk->drive_count; i++)
+        drives |= (uint32_t)disk->drives[i].fault.stalled << i;
+    return drives;
 }
 
 bool hx_drive_reads_stalled(const hx_disk *disk, uint32_t drive)

@@ -16,11 +16,14 @@ void hx_catalog_note(hx_disk *disk, hx_status status);
 hx_status hx_disk_check_writable(const hx_disk *disk);
 /* The same if any drive is quarantined. */
 hx_status hx_disk_check_all(const hx_disk *disk);
-/* The same if the writer's thread is itself caught in a stall, so that there is no use in waiting for it. */
+/* The same if there is no use in waiting for any write: the catalog has stalled, or a drive has while the disk is
+ * exclusive. */
 hx_status hx_disk_check_unblocked(const hx_disk *disk);
 
+/* Sets of drives. */
+uint32_t hx_disk_healthy_drives(const hx_disk *disk);
+uint32_t hx_disk_stalled_drives(const hx_disk *disk);
 bool hx_drive_is_quarantined(const hx_disk *disk, uint32_t drive);
-bool hx_drive_is_stalled(const hx_disk *disk, uint32_t drive);
 bool hx_drive_reads_stalled(const hx_disk *disk, uint32_t drive);
 /* A value that changes when drives' blocks go offline or come back. */
 uint64_t hx_disk_drive_states(const hx_disk *disk);
@@ -29,6 +32,11 @@ uint64_t hx_disk_drive_states(const hx_disk *disk);
 hx_status hx_disk_note_write_error(hx_disk *disk, hx_status status);
 /* A write was given up because this drive has stalled. */
 void hx_disk_note_stalled_write(hx_disk *disk, uint32_t drive);
+/* For a wait that has reached its deadline. */
+static inline hx_status hx_disk_time_out(void)
+{
+    return HX_FAIL(HX_TIMEOUT, "the disk did not finish writing before the deadline");
+}
 /* Why the last failed write failed. */
 hx_status hx_disk_last_error(const hx_disk *disk);
 

@@ -18,14 +18,15 @@ typedef struct hx_disk_owner {
     void (*drop)(void *context, uint32_t block);
     void (*mark_unreadable)(void *context, uint32_t block);
 
-    /* Makes an empty, pinned segment of at most this many slots, evicting as needed. */
-    hx_status (*place)(void *context, hx_namespace *space, uint32_t slots, hx_segment **segment_out);
+    /* Makes an empty, pinned segment of at most this many slots, on this drive if it has room, and evicting as needed.
+     * It may let go of the lock. */
+    hx_status (*place)(void *context, hx_namespace *space, uint32_t slots, uint32_t drive, hx_segment **segment_out);
     /* False if no block can go. */
     bool (*evict_one)(void *context);
 
-    /* The catalog has records to write, or a drive's state has changed. */
+    /* A drive's state has changed, or a round of compaction or a probe has ended. */
     void (*wake_writer)(void *context);
-    /* The writer's thread is caught in a stall, so nothing that waits for it will be written. */
+    /* A stall holds up all writes; see hx_disk_check_unblocked. */
     void (*give_up_writes)(void *context);
     /* Whether it has reads or writes queued or under way. */
     bool (*is_busy)(void *context);

@@ -3,6 +3,8 @@
 #ifndef HX_KVSTORE_SEGMENT_PRIVATE_H
 #define HX_KVSTORE_SEGMENT_PRIVATE_H
 
+#include "base/worker.h"
+#include "kvstore/segment/commit.h"
 #include "kvstore/segment/counters.h"
 #include "kvstore/segment/data_dirs.h"
 #include "kvstore/segment/disk.h"
@@ -11,6 +13,7 @@
 #include "kvstore/segment/segment.h"
 
 typedef struct hx_catalog hx_catalog;
+typedef struct hx_committer hx_committer;
 typedef struct hx_recovery hx_recovery;
 typedef struct hx_watchdog hx_watchdog;
 
@@ -23,6 +26,26 @@ typedef struct hx_drive_fault {
     uint64_t probes_answered;   /* of the disk's `probes_asked` */
 } hx_drive_fault;
 
+/* Values of a segment's `syncs`, and the first count of a drive's. */
+enum { HX_FOUND_AT_START = 0, HX_KNOWN_DURABLE = 1, HX_FIRST_SYNCS = 2 };
+
+/* A drive's syncs are numbered, and run one at a time. See kvstore/segment/sync.h. */
+typedef struct hx_drive_syncs {
+    uint64_t asked, begun, ended;
+    uint64_t needed;  /* the first that covers all the segments that have been written */
+    uint64_t flushed; /* the last that succeeded */
+    uint64_t durable; /* the last after which the catalog has been synced too */
+    uint32_t failures;
+    bool failed;    /* and no probe has succeeded since */
+    bool in_flight; /* the drive has yet to answer one, which may have been given up */
+    bool commits;   /* nobody waits to sync the catalog afterwards */
+    hx_error answer;
+    hx_wait_queue waiting[2]; /* by the parity of the number */
+    hx_wait_queue idle;       /* for the close */
+    hx_job job;               /* on the owner thread */
+    bool posted;
+} hx_drive_syncs;
+
 /* A segment is sparse while at most three quarters of its slots are live. */
 enum { HX_SPARSE_LISTS = 3 };
 
@@ -30,13 +53,26 @@ typedef struct hx_drive {
     hx_disk *disk;
     hx_arena *arena;
 
-    uint64_t intact_bytes;           /* at the start: segments beyond this are gone */
+    uint64_t intact_bytes;          /* at the start: segments beyond this are gone */
+    hx_worker *owner, *maintenance; /* see hx_drive_owner */
+    hx_drive_syncs syncs;
+
+    hx_link freed; /* room that waits for the catalog, oldest first; see kvstore/segment/space.h */
+    uint64_t freed_bytes;
+    uint64_t unrecorded_round; /* of the catalog's, until whose end some of its free room may not be written */
+    uint64_t turn;             /* the lowest is next for a segment */
+
     hx_link sparse[HX_SPARSE_LISTS]; /* its segments with up to one, two and three quarters live */
+    uint64_t dead_bytes;             /* in slots that have lost their blocks */
+    hx_job compaction;
+    bool compacting;
+    int64_t compact_from_ns; /* after a round that failed */
+
     hx_drive_fault fault;
     unsigned failures;
     int64_t failures_until_ns;
-    bool reads_stalled, probing, syncing;
-    bool sync_failed; /* and no probe has succeeded since */
+    hx_job probe;
+    bool reads_stalled, probing;
 } hx_drive;
 
 struct hx_disk {
@@ -49,26 +85,32 @@ struct hx_disk {
     hx_data_dirs dirs;
     hx_drive drives[HX_MAX_DRIVES]; /* in the same order */
     uint32_t drive_count;
-    uint32_t next_drive;  /* for a new segment */
+    uint64_t turn;        /* of the drive that took the last segment */
     uint64_t drive_bytes; /* each one's room for segments */
     hx_path key_db_path;
     hx_key_db *key_db;     /* NULL if there is none to be had */
     hx_catalog *catalog;   /* NULL while recovering and closing, when changes need no record */
     hx_recovery *recovery; /* between the open and hx_disk_recover */
     hx_watchdog *watchdog;
+    hx_committer *committer;               /* while the catalog's thread runs */
+    uint64_t rounds_begun, recorded_round; /* of that thread; the second is the last that succeeded */
     hx_drive_fault catalog_fault;
-    int64_t catalog_busy_ns; /* since when the writer's thread has been writing it, or 0 */
-    bool copying;            /* that thread is waiting for a compaction's I/O */
-    uint64_t probes_asked;   /* by callers who would not wait for the next */
+    int64_t catalog_busy_ns; /* since when it has been writing, or 0 */
+    hx_commit catalog_probe;
+    uint64_t catalog_probe_asked; /* `probes_asked` when that began */
+    bool catalog_probing;
+    uint64_t probes_asked; /* by callers who would not wait for the next */
+    hx_wait_queue probe_answers;
+    bool exclusive;          /* see hx_disk_set_exclusive */
+    hx_job clearing;         /* see kvstore/segment/defragment.h */
+    uint64_t clearing_bytes; /* or 0 */
+    uint64_t clearings;
     hx_error last_error;
     hx_link segments, cursors;
     const hx_segment *purging;    /* a purge waits until only it has this one pinned, */
     hx_wait_queue purge_unpinned; /* here */
     size_t segment_count;
     uint64_t last_segment_id;
-    uint32_t syncs; /* that made all segments so far durable */
-    uint32_t failed_syncs;
-    uint64_t dead_bytes; /* in slots that have lost their blocks */
 
     /* What the catalog and the index may take of the budget, and their worst case for today's segments and contexts. */
     uint64_t metadata_budget_bytes;
@@ -84,5 +126,11 @@ static inline bool hx_is_quarantined(const hx_drive_fault *fault)
 /* The first takes this thread's error text for the cause; in drive_health.c. */
 void hx_quarantine_begin(hx_disk *disk, hx_drive_fault *fault, hx_status status);
 void hx_quarantine_end(hx_disk *disk, hx_drive_fault *fault);
+
+/* In sync.c: the drive has stalled, so a sync that is under way is given up. */
+void hx_drive_give_up_sync(hx_drive *drive);
+/* In space.c: room that a segment has left, and a round of the catalog's thread that has succeeded. */
+void hx_drive_free_room(hx_drive *drive, uint64_t offset, uint64_t bytes);
+void hx_disk_note_recorded(hx_disk *disk, uint64_t round);
 
 #endif

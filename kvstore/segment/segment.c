@@ -44,7 +44,7 @@ static void account(hx_disk *disk, hx_segment *segment, int sign)
     size_t quarters = hx_div_up(4 * (uint64_t)live, segment->slots);
     disk->counters->live_bytes += (uint64_t)sign * live * block_bytes;
     segment->space->tenant->in[HX_DISK].used_bytes += (uint64_t)sign * (live ? live : segment->slots) * block_bytes;
-    disk->dead_bytes += live ? (uint64_t)sign * (segment->slots - live) * block_bytes : 0;
+    disk->drives[segment->drive].dead_bytes += live ? (uint64_t)sign * (segment->slots - live) * block_bytes : 0;
     if (!quarters || quarters > HX_SPARSE_LISTS)
         return;
     if (sign > 0)
@@ -90,7 +90,7 @@ static void free_if_unused(hx_disk *disk, hx_segment *segment)
     disk->counters->used_bytes -= bytes;
     disk->segment_metadata_bytes -= metadata_bytes(segment->slots);
     segment->space->tenant->segment_metadata_bytes -= metadata_bytes(segment->slots);
-    hx_extents_give_back(&hx_segment_arena(disk, segment)->extents, segment->offset, bytes);
+    hx_drive_free_room(&disk->drives[segment->drive], segment->offset, bytes);
     HX_LIST_EACH (link, &disk->cursors) {
         hx_segment_cursor *cursor = HX_CONTAINER(link, hx_segment_cursor, link);
         cursor->last = cursor->last == &segment->link ? segment->link.prev : cursor->last;
@@ -140,27 +140,29 @@ void hx_segment_cursor_end(hx_segment_cursor *cursor)
     hx_list_remove(&cursor->link);
 }
 
-/* Of the segments written since that many syncs. */
-static void drop_segments(hx_disk *disk, uint32_t syncs)
+static void drop_blocks(hx_disk *disk, hx_segment *segment)
 {
-    HX_LIST_EACH (link, &disk->segments) {
-        hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-        segment->pins++;
-        for (uint32_t slot = 0; segment->syncs >= syncs && slot < segment->slots; slot++)
-            if (segment->blocks[slot])
-                disk->owner.drop(disk->owner.context, segment->blocks[slot]);
-        hx_segment_unpin(disk, segment);
-    }
+    segment->pins++;
+    for (uint32_t slot = 0; slot < segment->slots; slot++)
+        if (segment->blocks[slot])
+            disk->owner.drop(disk->owner.context, segment->blocks[slot]);
+    hx_segment_unpin(disk, segment);
 }
 
-void hx_segments_drop_unsynced(hx_disk *disk)
+void hx_segments_drop_unsynced(hx_disk *disk, uint32_t drive)
 {
-    drop_segments(disk, disk->syncs);
+    hx_segment_cursor cursor;
+    hx_segment_cursor_start(disk, &cursor);
+    for (hx_segment *segment; (segment = hx_segment_cursor_next(disk, &cursor)); hx_lock_yield(disk->lock))
+        if (segment->drive == drive && segment->syncs >= disk->drives[drive].syncs.flushed)
+            drop_blocks(disk, segment);
+    hx_segment_cursor_end(&cursor);
 }
 
 void hx_segments_destroy(hx_disk *disk)
 {
-    drop_segments(disk, 0);
+    HX_LIST_EACH (link, &disk->segments)
+        drop_blocks(disk, HX_CONTAINER(link, hx_segment, link));
 }
 
 void hx_disk_charge_metadata(hx_disk *disk, int64_t bytes)
@@ -203,6 +205,14 @@ static void write_header(const hx_segment *segment, const hx_segment_contents *c
         memset(staging + layout->data_end, 0, layout->total_bytes - layout->data_end);
 }
 
+void hx_segment_encode(hx_disk *disk, hx_segment *segment, const hx_segment_contents *contents)
+{
+    hx_segment_layout layout = hx_segment_layout_of(&segment->space->spec, segment->slots);
+    write_header(segment, contents, &layout);
+    segment->header_checksum = hx_checksum(contents->staging, layout.header_end);
+    hx_key_db_put(disk->key_db, (const hx_segment_header *)contents->staging, segment->header_checksum);
+}
+
 hx_status hx_segment_write(hx_disk *disk, hx_segment *segment, const hx_segment_contents *contents, hx_done *done,
                            void *context)
 {
@@ -216,9 +226,6 @@ hx_status hx_segment_write(hx_disk *disk, hx_segment *segment, const hx_segment_
     hx_piece *pieces = malloc(most * sizeof *pieces), *end = pieces;
     if (!pieces)
         return HX_OUT_OF_MEMORY();
-    write_header(segment, contents, &layout);
-    segment->header_checksum = hx_checksum(contents->staging, layout.header_end);
-    hx_key_db_put(disk->key_db, (const hx_segment_header *)contents->staging, segment->header_checksum);
     *end++ = (hx_piece){contents->staging, segment->offset, contents->blocks ? layout.data : layout.total_bytes};
     for (size_t i = 0, layer = 0; i < count; layer++)
         for (size_t slot = 0; slot < segment->slots && i < count; slot++, i++)
@@ -232,17 +239,15 @@ hx_status hx_segment_write(hx_disk *disk, hx_segment *segment, const hx_segment_
 
 void hx_segment_complete(hx_disk *disk, hx_segment *segment)
 {
+    hx_drive_syncs *syncs = &disk->drives[segment->drive].syncs;
     segment->completed = true;
-    segment->syncs = disk->syncs;
-}
-
-void hx_segment_mark_synced(hx_disk *disk, hx_segment *segment)
-{
-    segment->syncs = disk->syncs - 1;
+    segment->syncs = syncs->begun;
+    syncs->needed = syncs->begun + 1;
 }
 
 bool hx_segment_is_synced(const hx_disk *disk, const hx_segment *segment)
 {
+    const hx_drive_syncs *syncs = &disk->drives[segment->drive].syncs;
     /* What was found at the start counts as synced only if its drive can sync. */
-    return segment->syncs < disk->syncs && (segment->syncs || !disk->drives[segment->drive].sync_failed);
+    return segment->syncs < syncs->durable && (segment->syncs != HX_FOUND_AT_START || !syncs->failed);
 }

@@ -8,6 +8,9 @@
 
 typedef struct hx_disk hx_disk;
 
+/* A set of drives has a bit for each. */
+#define HX_ALL_DRIVES UINT32_MAX
+
 /* Consecutive blocks of a context, stored together on disk. Its space is reused once it has neither blocks nor pins. */
 typedef struct hx_segment {
     hx_link link;     /* among all, oldest first */
@@ -19,7 +22,7 @@ typedef struct hx_segment {
     uint64_t live;       /* a bit for each slot that has a block */
     uint64_t unverified; /* and for each that has not been read since a restart */
     uint64_t unreadable; /* and for each of those whose last read met an I/O error */
-    uint32_t syncs;      /* the disk's count when it was written */
+    uint64_t syncs;      /* that its drive had begun when it was written */
     uint32_t pins;
     uint32_t purge_pins; /* those of them that read nothing */
     uint32_t first_depth;
@@ -69,18 +72,18 @@ typedef struct hx_segment_contents {
     const hx_scatter *blocks; /* each slot's bytes, in ranges that are aligned as the drive needs; or NULL */
 } hx_segment_contents;
 
-/* Without the lock: checksums the blocks and starts writing them. After success, `done` is called as by an arena's
- * submit, and the bytes are in use until then. */
+/* These two need no lock. The first checksums the blocks and makes the header. The second starts the write: after
+ * success, `done` is called as by an arena's submit, and the bytes are in use until then. */
+void hx_segment_encode(hx_disk *disk, hx_segment *segment, const hx_segment_contents *contents);
 hx_status hx_segment_write(hx_disk *disk, hx_segment *segment, const hx_segment_contents *contents, hx_done *done,
                            void *context);
 /* Its write is over, well or not, and the next sync covers it. */
 void hx_segment_complete(hx_disk *disk, hx_segment *segment);
-/* The caller has synced its bytes and its record already. */
-void hx_segment_mark_synced(hx_disk *disk, hx_segment *segment);
 bool hx_segment_is_synced(const hx_disk *disk, const hx_segment *segment);
 
-/* After a sync has failed: has the owner drop the blocks that it should have covered. */
-void hx_segments_drop_unsynced(hx_disk *disk);
+/* After a drive's sync has failed: has the owner drop the blocks that it should have covered. Lets go of the lock
+ * meanwhile. */
+void hx_segments_drop_unsynced(hx_disk *disk, uint32_t drive);
 /* At close, once the catalog is closed. */
 void hx_segments_destroy(hx_disk *disk);
 

@@ -27,7 +27,7 @@ static void judge(hx_disk *disk, hx_drive_fault *fault, bool stalled, const char
             HX_FAIL(HX_IO, "%s has not answered for over %g s", what, (double)disk->options->stall_ms / 1000));
     if (changed) {
         disk->owner.wake_writer(disk->owner.context);
-        hx_lock_wake(disk->lock);
+        hx_wait_queue_wake_all(&disk->probe_answers); /* who do not wait for a stall */
     }
 }
 
@@ -35,7 +35,8 @@ static void judge(hx_disk *disk, hx_drive_fault *fault, bool stalled, const char
 static bool look(hx_disk *disk)
 {
     int64_t limit_ns = disk->options->stall_ms * 1000000;
-    bool busy = disk->owner.is_busy(disk->owner.context) || disk->copying || disk->catalog_busy_ns;
+    bool busy =
+        disk->owner.is_busy(disk->owner.context) || disk->exclusive || disk->clearing_bytes || disk->catalog_busy_ns;
     for (hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++) {
         int64_t writes_ns = hx_arena_silence_ns(drive->arena, HX_WRITE);
         drive->reads_stalled = hx_arena_silence_ns(drive->arena, HX_READ) > limit_ns;
@@ -43,10 +44,15 @@ static bool look(hx_disk *disk)
               drive->reads_stalled || writes_ns > limit_ns ||
                   hx_arena_silence_ns(drive->arena, HX_SYNC) > SYNC_ALLOWANCE * limit_ns,
               hx_arena_path(drive->arena));
-        busy = busy || writes_ns || drive->syncing || drive->probing || drive->fault.stalled;
+        if (drive->fault.stalled)
+            hx_drive_give_up_sync(drive);
+        busy =
+            busy || writes_ns || drive->syncs.in_flight || drive->compacting || drive->probing || drive->fault.stalled;
     }
     if (disk->catalog_busy_ns && hx_now_ns() - disk->catalog_busy_ns > SYNC_ALLOWANCE * limit_ns)
         judge(disk, &disk->catalog_fault, true, "the drive that holds the catalog");
+    if (disk->catalog_fault.stalled)
+        hx_commits_give_up(disk);
     if (hx_disk_check_unblocked(disk) != HX_OK)
         disk->owner.give_up_writes(disk->owner.context);
     return busy;

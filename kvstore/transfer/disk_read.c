@@ -9,13 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void transfer_done(void *context, hx_status status)
-{
-    disk_read *read = context;
-    hx_error_save(&read->result, status);
-    post(read->reader, &read->reader->completions, &read->link);
-}
-
 /* Fails moves of a range. Damaged blocks leave the disk. Those that met an I/O error stay, as that may pass. */
 static void fail_moves(hx_transfers *transfers, const read_job *owner, const hx_move *moves, size_t count,
                        hx_status cause)
@@ -43,12 +36,24 @@ static void fail_moves(hx_transfers *transfers, const read_job *owner, const hx_
         hx_log(HX_LOG_WARNING, "%zu block%s on disk became a miss: %s", count, count == 1 ? "" : "s", hx_last_error());
 }
 
-void hx_slot_range_give_up(hx_transfers *transfers, const read_job *owner, slot_range *part, hx_status cause)
+/* With the lock. The last lets go of the load, here and not on the owner, as a get may be waiting for that. */
+static void count_finished(read_job *owner, size_t count)
 {
+    if ((owner->unfinished -= count) == 0)
+        hx_load_release(owner->load);
+}
+
+void hx_slot_range_give_up(read_job *owner, slot_range *part, bool with_header, hx_status cause)
+{
+    hx_transfers *transfers = owner->reader->transfers;
     hx_range rest = {part->next_layer, owner->end_layer - part->next_layer};
     part->next_layer = owner->end_layer;
-    fail_moves(transfers, owner, part->moves, part->count, cause);
+    if (cause != HX_OK)
+        fail_moves(transfers, owner, part->moves, part->count, cause);
     hx_load_layers_ready(owner->load, rest, part->count);
+    hx_lock_acquire(transfers->lock);
+    count_finished(owner, rest.count + with_header);
+    hx_lock_release(transfers->lock);
 }
 
 static void pin_targets(disk_read *read)
@@ -61,14 +66,27 @@ static void pin_targets(disk_read *read)
     hx_lock_release(transfers->lock);
 }
 
-static void unpin_targets(const disk_read *read)
+static void finish(disk_read *read)
 {
     hx_transfers *transfers = read->reader->transfers;
     hx_lock_acquire(transfers->lock);
     for (uint32_t i = 0; i < read->part->count; i++)
         if (read->targets[i])
             hx_block_copy_unpin(transfers->index, read->targets[i]);
+    count_finished(read->owner, HX_MAX(read->layers.count, 1));
     hx_lock_release(transfers->lock);
+    read->job.run = hx_read_end;
+    hx_worker_post(read->reader->owner, &read->job);
+}
+
+static void check(hx_job *job);
+
+static void transfer_done(void *context, hx_status status)
+{
+    disk_read *read = context;
+    hx_error_save(&read->result, status);
+    read->job.run = check;
+    hx_worker_post(read->reader->transfers->verifiers, &read->job);
 }
 
 /* Where the drive puts one layer of one move. */
@@ -109,15 +127,6 @@ void hx_read_submit(disk_read *read)
     free(pieces);
 }
 
-static void end_read(hx_reader *reader, disk_read *read)
-{
-    if (read->staged)
-        hx_extents_give_back(&reader->staging->extents, read->buffer, read->bytes);
-    reader->inflight_bytes -= read->bytes;
-    read->owner->open_reads--;
-    free(read);
-}
-
 static hx_status accept_header(const disk_read *read)
 {
     slot_range *part = read->part;
@@ -144,6 +153,25 @@ static bool verify(const disk_read *read, uint32_t layer, uint32_t index)
     return false;
 }
 
+/* A device that fails says nothing against the disk's copy. */
+static void finish_copies(hx_job *job)
+{
+    disk_read *read = HX_CONTAINER(job, disk_read, job);
+    if (hx_error_restore(&read->result) != HX_OK)
+        fail_moves(read->reader->transfers, read->owner, read->part->moves, read->part->count, HX_NO_MEMORY);
+    finish(read);
+}
+
+static void copies_done(void *context, hx_status status)
+{
+    disk_read *read = context;
+    hx_error_save(&read->result, status);
+    if (--read->open_steps > 0)
+        return;
+    read->job.run = finish_copies;
+    hx_worker_post(read->reader->transfers->verifiers, &read->job);
+}
+
 /* Starts the copies of a staged read. */
 static hx_status verify_and_copy(disk_read *read)
 {
@@ -161,50 +189,63 @@ static hx_status verify_and_copy(disk_read *read)
             if (read->targets[i] && verify(read, layer, i) && copies)
                 copies[count++] = (hx_layer_copy){read->targets[i], layer - read->owner->load->layers.first,
                                                   destination_of(read, layer, i)};
-    read->copying = read->staged;
-    if (read->staged)
-        hx_copy_layers(read->reader->transfers, HX_WRITE, copies, count, transfer_done, read);
+    if (read->staged) {
+        read->open_steps++;
+        hx_copy_layers(read->reader->transfers, HX_WRITE, copies, count, copies_done, read);
+    }
     free(copies);
     return HX_OK;
 }
 
-static void complete_layers(hx_reader *reader, disk_read *read)
+static void check_layers(disk_read *read)
 {
-    const read_job *owner = read->owner;
     const slot_range *part = read->part;
     hx_status status = hx_error_restore(&read->result);
-    bool copied = read->copying;
-    if (status == HX_OK && !copied && part->header) /* without one, its moves have failed */
+    read->result.status = HX_OK;
+    read->open_steps = 1;
+    if (status == HX_OK && part->header) /* without one, its moves have failed */
         status = verify_and_copy(read);
-    /* A device that fails says nothing against the disk's copy. */
     if (status != HX_OK)
-        fail_moves(reader->transfers, owner, part->moves, part->count, copied ? HX_NO_MEMORY : status);
-    if (!copied)
-        hx_load_layers_ready(owner->load, read->layers, part->count);
-    if (!copied && read->copying)
-        return; /* until the copy completes */
-    unpin_targets(read);
-    end_read(reader, read);
+        fail_moves(read->reader->transfers, read->owner, part->moves, part->count, status);
+    hx_load_layers_ready(read->owner->load, read->layers, part->count);
+    if (--read->open_steps == 0)
+        finish_copies(&read->job);
 }
 
-void hx_read_complete(hx_reader *reader, disk_read *read)
+static void check_header(disk_read *read)
 {
+    hx_reader *reader = read->reader;
     slot_range *part = read->part;
-    if (read->layers.count) {
-        if (part->header_known)
-            complete_layers(reader, read);
-        else
-            hx_list_insert_before(&part->early, &read->link);
-        return;
-    }
     hx_status status = hx_error_restore(&read->result);
     status = status == HX_OK ? accept_header(read) : status;
+    if (status != HX_OK) {
+        fail_moves(reader->transfers, read->owner, part->moves, part->count, status);
+        part->failed = true;
+    }
+    pthread_mutex_lock(&reader->mutex);
     part->header_known = true;
-    if (status != HX_OK)
-        hx_slot_range_give_up(reader->transfers, read->owner, part, status);
+    pthread_mutex_unlock(&reader->mutex);
     HX_LIST_EACH (link, &part->early) {
         hx_list_remove(link);
-        complete_layers(reader, HX_CONTAINER(link, disk_read, link));
+        hx_worker_post(reader->transfers->verifiers, HX_CONTAINER(link, hx_job, link));
     }
-    end_read(reader, read);
+    finish(read);
+}
+
+/* On a worker. */
+static void check(hx_job *job)
+{
+    disk_read *read = HX_CONTAINER(job, disk_read, job);
+    hx_reader *reader = read->reader;
+    if (!read->layers.count) {
+        check_header(read);
+        return;
+    }
+    pthread_mutex_lock(&reader->mutex);
+    bool is_early = !read->part->header_known;
+    if (is_early)
+        hx_list_insert_before(&read->part->early, &job->link);
+    pthread_mutex_unlock(&reader->mutex);
+    if (!is_early)
+        check_layers(read);
 }

@@ -13,6 +13,16 @@
 #include "kvstore/transfer/remote.h"
 #include "kvstore/transfer/transfers.h"
 
+#define HX_SEGMENT_BYTES (32 * HX_MIB) /* at most, unless one block is larger */
+
+/* They follow from the budgets, the drives and the CPUs. The bytes are for each drive. */
+typedef struct hx_io_limits {
+    uint32_t workers; /* that verify reads, and as many that checksum writes */
+    /* In flight, counting what waits for a worker. One request may be larger. */
+    uint64_t write_bytes, read_bytes, staged_read_bytes;
+    uint64_t write_staging_bytes, read_staging_bytes;
+} hx_io_limits;
+
 struct hx_transfers {
     const hx_store_options *options;
     hx_lock *lock;
@@ -33,7 +43,10 @@ struct hx_transfers {
 
     hx_disk *disk; /* NULL when off */
     hx_disk_sizes sizes;
+    hx_io_limits limits;
+    bool has_filled_disk; /* since the start */
     struct hx_reader *readers[HX_MAX_DRIVES];
+    hx_worker *verifiers;
     struct hx_writer *writer; /* NULL unless its thread runs */
     hx_write_budget write_budget;
 

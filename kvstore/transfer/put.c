@@ -52,12 +52,7 @@ static hx_access access_of(const hx_put *put)
 /* Back-pressure: unlike the engine, a put waits for the disk. */
 static hx_status persist(const hx_put *put, size_t depth)
 {
-    hx_transfers *transfers = transfers_of(put->chain);
-    while (!hx_writer_add(put->chain, depth, put->options.durable)) {
-        hx_writer_hurry(transfers);
-        if (!hx_lock_wait(transfers->lock, put->options.deadline_ns))
-            return HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
-    }
+    HX_TRY(hx_writer_add_waiting(put->chain, depth, put->options.durable, put->options.deadline_ns));
     if (put->options.durable)
         hx_writer_await(put->chain, depth);
     return HX_OK;

@@ -1,7 +1,5 @@
 #include "kvstore/transfer/reader.h"
 
-#include "base/thread.h"
-#include "base/time_slice.h"
 #include "gpu/device/pages.h"
 #include "kvstore/segment/format.h"
 #include "kvstore/segment/watchdog.h"
@@ -11,75 +9,23 @@
 
 #include <stdlib.h>
 
-/* In flight, unless one read is larger. Staged reads are kept smaller, so that their buffer stays in the CPU's
- * cache. */
-#define INFLIGHT_BYTES (32 * HX_MIB)
-#define STAGED_INFLIGHT_BYTES (8 * HX_MIB)
 #define PREFETCH_INFLIGHT_BYTES (8 * HX_MIB) /* what a read that somebody waits for may find ahead of it */
 #define TURN_BYTES (64 * HX_MIB)             /* after these, a long load lets the others go first */
-#define STAGING_BYTES (HX_MAX_BLOCK_BYTES + 2 * HX_MIB)
-enum { INFLIGHT_READS = 8 }; /* small layers are read together */
+#define READ_BYTES (4 * HX_MIB)              /* small layers are read together */
+enum { MIN_INFLIGHT_READS = 8 };
 
-static bool continues(const hx_move *move, const hx_move *first)
+static uint64_t inflight_limit(const hx_reader *reader, const slot_range *part)
 {
-    return move > first && move[-1].segment == move->segment && move[-1].slot + 1 == move->slot;
-}
-
-static hx_reader *reader_of(const hx_load *load)
-{
-    return load->transfers->readers[load->moves->segment->drive];
-}
-
-hx_status hx_reader_add(hx_load *load)
-{
-    const hx_move *end = load->moves + load->count;
-    size_t ranges = 0;
-    for (const hx_move *move = load->moves; move < end; move++)
-        ranges += !continues(move, load->moves);
-    read_job *added = calloc(1, sizeof *added + ranges * sizeof(slot_range));
-    if (!added)
-        return HX_OUT_OF_MEMORY();
-    added->load = load;
-    added->next_layer = load->layers.first;
-    added->end_layer = load->layers.first + load->layers.count;
-    added->layer_bytes = load->layer_bytes;
-    slot_range *part = added->ranges;
-    for (const hx_move *move = load->moves; move < end; move++) {
-        if (!continues(move, load->moves)) {
-            part = &added->ranges[added->count++];
-            *part = (slot_range){.moves = move,
-                                 .next_layer = added->next_layer,
-                                 .in_place = true,
-                                 .layout = hx_segment_layout_of(&move->segment->space->spec, move->segment->slots)};
-            hx_list_init(&part->early);
-        }
-        part->count++;
-        part->in_place = part->in_place && move->to && hx_block_copy_suits_disk(move->to);
-    }
-    load->holders++;
-    hx_watchdog_wake(load->transfers->disk);
-    post(reader_of(load), &reader_of(load)->new_jobs, &added->link);
-    return HX_OK;
-}
-
-void hx_reader_hurry(hx_load *load)
-{
-    hx_reader *reader = reader_of(load);
-    load->prefetch = false;
-    pthread_mutex_lock(&reader->mutex);
-    reader->hurried = true;
-    pthread_cond_signal(&reader->arrived);
-    pthread_mutex_unlock(&reader->mutex);
-}
-
-static uint64_t inflight_limit(const slot_range *part)
-{
-    return part->in_place ? INFLIGHT_BYTES : STAGED_INFLIGHT_BYTES;
+    return part->in_place ? reader->transfers->limits.read_bytes : reader->transfers->limits.staged_read_bytes;
 }
 
 /* False if it must wait for reads in flight. */
 static bool ask(hx_reader *reader, read_job *owner, slot_range *part, hx_range layers)
 {
+    if (part->failed) {
+        hx_slot_range_give_up(owner, part, false, HX_OK);
+        return true;
+    }
     disk_read wanted = {.reader = reader, .owner = owner, .part = part, .layers = layers};
     wanted.staged = !layers.count || !part->in_place;
     wanted.bytes = layers.count ? (size_t)layers.count * part->count * owner->layer_bytes : part->layout.data;
@@ -88,8 +34,7 @@ static bool ask(hx_reader *reader, read_job *owner, slot_range *part, hx_range l
         wanted.start = hx_round_down(offset_in_segment(owner, part, layers.first, 0), HX_DISK_ALIGNMENT);
         wanted.bytes = hx_round_up(end, HX_DISK_ALIGNMENT) - wanted.start;
     }
-    /* A load from several segments has them on several drives. */
-    uint64_t limit = inflight_limit(part) * HX_MIN(owner->count, reader->transfers->sizes.drive_count);
+    uint64_t limit = inflight_limit(reader, part);
     if (reader->inflight_bytes &&
         reader->inflight_bytes + wanted.bytes > (owner->load->prefetch ? PREFETCH_INFLIGHT_BYTES : limit))
         return false;
@@ -100,7 +45,7 @@ static bool ask(hx_reader *reader, read_job *owner, slot_range *part, hx_range l
     if (!read) {
         if (has_buffer)
             hx_extents_give_back(&reader->staging->extents, wanted.buffer, wanted.bytes);
-        hx_slot_range_give_up(reader->transfers, owner, part, HX_OUT_OF_MEMORY());
+        hx_slot_range_give_up(owner, part, !layers.count, HX_OUT_OF_MEMORY());
         return true;
     }
     *read = wanted;
@@ -118,7 +63,8 @@ static uint32_t layers_at_once(const read_job *owner, const slot_range *part)
 {
     bool dense = 4 * part->count >= 3 * part->moves->segment->slots;
     size_t bytes = part->in_place ? part->count * owner->layer_bytes : part->layout.stripe_bytes;
-    size_t layers = dense || part->in_place ? HX_MAX(inflight_limit(part) / INFLIGHT_READS / bytes, 1) : 1;
+    size_t most = HX_MIN(inflight_limit(owner->reader, part) / MIN_INFLIGHT_READS, READ_BYTES);
+    size_t layers = dense || part->in_place ? HX_MAX(most / bytes, 1) : 1;
     return (uint32_t)HX_MIN(layers, owner->end_layer - part->next_layer);
 }
 
@@ -140,109 +86,180 @@ static bool advance(hx_reader *reader, read_job *owner)
     return true;
 }
 
-static void free_job(read_job *owner)
+static void free_if_done(read_job *owner)
 {
-    hx_transfers *transfers = owner->load->transfers;
-    hx_lock_acquire(transfers->lock);
-    hx_load_release(owner->load);
-    hx_lock_release(transfers->lock);
-    hx_list_remove(&owner->link);
+    if (!owner->all_asked || owner->open_reads)
+        return;
     for (size_t i = 0; i < owner->count; i++)
         free(owner->ranges[i].header);
     free(owner);
 }
 
-/* Loads go in order of arrival, prefetches last. False if enough is in flight. */
-static bool advance_jobs(hx_reader *reader, bool prefetches)
+/* False if enough is in flight. */
+static bool advance_jobs(hx_reader *reader, hx_link *jobs)
 {
-    HX_LIST_EACH (link, &reader->jobs) {
-        read_job *owner = HX_CONTAINER(link, read_job, link);
-        if (owner->load->prefetch == prefetches && !advance(reader, owner)) {
-            if (owner->turn_bytes >= TURN_BYTES) {
-                owner->turn_bytes = 0;
-                hx_list_remove(link);
-                hx_list_insert_before(&reader->jobs, link);
-            }
+    HX_LIST_EACH (link, jobs) {
+        read_job *owner = HX_CONTAINER(link, read_job, job.link);
+        owner->all_asked = advance(reader, owner);
+        if (!owner->all_asked && owner->turn_bytes < TURN_BYTES)
+            return false;
+        hx_list_remove(link);
+        if (!owner->all_asked) {
+            owner->turn_bytes = 0;
+            hx_list_insert_before(jobs, link);
             return false;
         }
+        free_if_done(owner);
     }
     return true;
 }
 
-static void work(hx_reader *reader, disk_read *completed)
+/* Loads go in order of arrival, prefetches last. */
+static void work(hx_reader *reader)
 {
-    if (completed)
-        hx_read_complete(reader, completed);
-    if (advance_jobs(reader, false))
-        advance_jobs(reader, true);
-    HX_LIST_EACH (link, &reader->jobs) {
-        read_job *owner = HX_CONTAINER(link, read_job, link);
-        if (owner->next_layer == owner->end_layer && !owner->open_reads)
-            free_job(owner);
-    }
+    if (advance_jobs(reader, &reader->jobs))
+        advance_jobs(reader, &reader->prefetches);
 }
 
-static void *serve(void *argument)
+/* ---- The owner's jobs */
+
+void hx_read_end(hx_job *job)
 {
-    hx_reader *reader = argument;
-    hx_time_slice_set(HX_SLICE_SHORT_US);
-    pthread_mutex_lock(&reader->mutex);
-    while (!reader->stopping || !hx_list_empty(&reader->jobs)) {
-        if (hx_list_empty(&reader->new_jobs) && hx_list_empty(&reader->completions) && !reader->hurried) {
-            pthread_cond_wait(&reader->arrived, &reader->mutex);
-            continue;
-        }
-        reader->hurried = false;
-        HX_LIST_EACH (link, &reader->new_jobs) {
+    disk_read *read = HX_CONTAINER(job, disk_read, job);
+    hx_reader *reader = read->reader;
+    if (read->staged)
+        hx_extents_give_back(&reader->staging->extents, read->buffer, read->bytes);
+    reader->inflight_bytes -= read->bytes;
+    read->owner->open_reads--;
+    free_if_done(read->owner);
+    free(read);
+    work(reader);
+}
+
+static void arrive(hx_job *job)
+{
+    read_job *owner = HX_CONTAINER(job, read_job, job);
+    hx_reader *reader = owner->reader;
+    hx_list_insert_before(owner->load->prefetch ? &reader->prefetches : &reader->jobs, &job->link);
+    work(reader);
+}
+
+static void promote_prefetches(hx_job *job)
+{
+    hx_reader *reader = HX_CONTAINER(job, hx_reader, hurry);
+    reader->hurried = false;
+    HX_LIST_EACH (link, &reader->prefetches) {
+        if (!HX_CONTAINER(link, read_job, job.link)->load->prefetch) {
             hx_list_remove(link);
             hx_list_insert_before(&reader->jobs, link);
         }
-        hx_link *first = hx_list_empty(&reader->completions) ? NULL : reader->completions.next;
-        if (first)
-            hx_list_remove(first);
-        pthread_mutex_unlock(&reader->mutex);
-        work(reader, first ? HX_CONTAINER(first, disk_read, link) : NULL);
-        pthread_mutex_lock(&reader->mutex);
     }
-    pthread_mutex_unlock(&reader->mutex);
-    return NULL;
+    work(reader);
 }
 
-hx_status hx_reader_start(hx_transfers *transfers, hx_reader **reader_out)
+/* ---- With the store's lock */
+
+static bool continues(const hx_move *move, const hx_move *first)
 {
-    hx_reader *reader = malloc(sizeof *reader);
-    if (!reader)
-        return HX_OUT_OF_MEMORY();
-    *reader =
-        (hx_reader){.transfers = transfers, .mutex = PTHREAD_MUTEX_INITIALIZER, .arrived = PTHREAD_COND_INITIALIZER};
-    hx_list_init(&reader->jobs);
-    hx_list_init(&reader->new_jobs);
-    hx_list_init(&reader->completions);
-    uint64_t bytes = HX_MIN(STAGING_BYTES, transfers->sizes.drive_bytes);
-    hx_status status =
-        hx_arena_open_dram(transfers->options->gpu, HX_ANY_NODE, bytes, HX_DISK_ALIGNMENT, &reader->staging);
-    if (status == HX_OK) {
-        hx_pages_touch(reader->staging->memory, HX_MIN(bytes, STAGED_INFLIGHT_BYTES));
-        status = hx_thread_start("disk reader", serve, reader, &reader->thread);
+    return move > first && move[-1].segment == move->segment && move[-1].slot + 1 == move->slot;
+}
+
+/* One for each drive that has some of the load, and NULL for the others. */
+static hx_status create_jobs(hx_load *load, read_job **jobs_out)
+{
+    hx_transfers *transfers = load->transfers;
+    size_t ranges[HX_MAX_DRIVES] = {0};
+    for (const hx_move *move = load->moves; move < load->moves + load->count; move++, hx_lock_yield(transfers->lock))
+        ranges[move->segment->drive] += !continues(move, load->moves);
+    for (uint32_t i = 0; i < transfers->sizes.drive_count; i++) {
+        if (!ranges[i])
+            continue;
+        if (!(jobs_out[i] = malloc(sizeof(read_job) + ranges[i] * sizeof(slot_range)))) {
+            while (i)
+                free(jobs_out[--i]);
+            return HX_OUT_OF_MEMORY();
+        }
+        *jobs_out[i] = (read_job){.job.run = arrive,
+                                  .reader = transfers->readers[i],
+                                  .load = load,
+                                  .unfinished = ranges[i] * (1 + load->layers.count),
+                                  .next_layer = load->layers.first,
+                                  .end_layer = load->layers.first + load->layers.count,
+                                  .layer_bytes = load->layer_bytes};
     }
-    if (status != HX_OK) {
-        hx_arena_close(reader->staging);
-        free(reader);
-        return status;
-    }
-    *reader_out = reader;
     return HX_OK;
 }
 
-void hx_reader_stop(hx_reader *reader)
+hx_status hx_reader_add(hx_load *load)
 {
-    if (!reader)
-        return;
-    pthread_mutex_lock(&reader->mutex);
-    reader->stopping = true;
-    pthread_cond_signal(&reader->arrived);
-    pthread_mutex_unlock(&reader->mutex);
-    pthread_join(reader->thread, NULL);
-    hx_arena_close(reader->staging);
-    free(reader);
+    hx_transfers *transfers = load->transfers;
+    read_job *jobs[HX_MAX_DRIVES] = {NULL};
+    HX_TRY(create_jobs(load, jobs));
+    for (const hx_move *move = load->moves; move < load->moves + load->count; move++, hx_lock_yield(transfers->lock)) {
+        read_job *owner = jobs[move->segment->drive];
+        bool is_first = !continues(move, load->moves);
+        slot_range *part = &owner->ranges[(owner->count += is_first) - 1];
+        if (is_first) {
+            *part = (slot_range){.moves = move,
+                                 .next_layer = owner->next_layer,
+                                 .in_place = true,
+                                 .layout = hx_segment_layout_of(&move->segment->space->spec, move->segment->slots)};
+            hx_list_init(&part->early);
+        }
+        part->count++;
+        part->in_place = part->in_place && move->to && hx_block_copy_suits_disk(move->to);
+    }
+    hx_watchdog_wake(transfers->disk);
+    for (uint32_t i = 0; i < transfers->sizes.drive_count; i++) {
+        load->holders += jobs[i] != NULL;
+        if (jobs[i])
+            hx_worker_post(transfers->readers[i]->owner, &jobs[i]->job);
+    }
+    return HX_OK;
+}
+
+void hx_reader_hurry(hx_load *load)
+{
+    uint32_t drives = 0;
+    for (const hx_move *move = load->moves; move < load->moves + load->count; move++)
+        drives |= 1U << move->segment->drive;
+    load->prefetch = false;
+    for (; drives; drives &= drives - 1) {
+        hx_reader *reader = load->transfers->readers[__builtin_ctz(drives)];
+        if (!atomic_exchange(&reader->hurried, true))
+            hx_worker_post(reader->owner, &reader->hurry);
+    }
+}
+
+/* ---- Start and stop */
+
+hx_status hx_readers_start(hx_transfers *transfers)
+{
+    const hx_io_limits *limits = &transfers->limits;
+    for (uint32_t i = 0; i < transfers->sizes.drive_count; i++) {
+        hx_reader *reader = transfers->readers[i] = malloc(sizeof *reader);
+        if (!reader)
+            return HX_OUT_OF_MEMORY();
+        *reader = (hx_reader){.transfers = transfers,
+                              .owner = hx_drive_owner(transfers->disk, i),
+                              .hurry.run = promote_prefetches,
+                              .mutex = PTHREAD_MUTEX_INITIALIZER};
+        hx_list_init(&reader->jobs);
+        hx_list_init(&reader->prefetches);
+        HX_TRY(hx_arena_open_dram(transfers->options->gpu, HX_ANY_NODE, limits->read_staging_bytes, HX_DISK_ALIGNMENT,
+                                  &reader->staging));
+        hx_pages_touch(reader->staging->memory, HX_MIN(limits->read_staging_bytes, limits->staged_read_bytes));
+    }
+    return hx_worker_open_pool("read checksum", limits->workers, HX_SLICE_SHORT_US, &transfers->verifiers);
+}
+
+/* Every read has finished, so the workers have only to hand them back to the owners. */
+void hx_readers_stop(hx_transfers *transfers)
+{
+    hx_worker_close(transfers->verifiers, INT64_MAX);
+    for (uint32_t i = 0; i < transfers->sizes.drive_count && transfers->readers[i]; i++) {
+        hx_worker_finish(transfers->readers[i]->owner, INT64_MAX);
+        hx_arena_close(transfers->readers[i]->staging);
+        free(transfers->readers[i]);
+    }
 }

@@ -1,7 +1,6 @@
-/* The threads that carry out loads from disk, one for each drive, though any may read from all. Each keeps large reads
- * in flight, first layers first, and verifies every (block, layer) before anybody can use it. Reads land in their place
- * in DRAM where the drive can do that, and otherwise in a staging buffer. With the store's lock, unless a function says
- * otherwise. */
+/* Loads from disk. Each drive's owner thread takes its own part of a load, and keeps large reads in flight, first
+ * layers first. Workers verify every (block, layer) before anybody can use it. Reads land in their place in DRAM where
+ * the drive can do that, and otherwise in a staging buffer. With the store's lock, unless a function says otherwise. */
 #ifndef HX_KVSTORE_TRANSFER_READER_H
 #define HX_KVSTORE_TRANSFER_READER_H
 
@@ -10,11 +9,11 @@
 
 typedef struct hx_reader hx_reader;
 
-/* These two are called without the lock; the stop, once no load is running. It takes NULL. */
-hx_status hx_reader_start(hx_transfers *transfers, hx_reader **reader_out);
-void hx_reader_stop(hx_reader *reader);
+/* These two are called without the lock; the stop, once no load is running, and after a failed start too. */
+hx_status hx_readers_start(hx_transfers *transfers);
+void hx_readers_stop(hx_transfers *transfers);
 
-/* Takes on a load from disk, and holds it until every move has arrived or failed. */
+/* Takes on a load from disk, and holds it until every move has arrived or failed. Lets go of the lock meanwhile. */
 hx_status hx_reader_add(hx_load *load);
 /* Somebody has come to wait for a load that was a prefetch. */
 void hx_reader_hurry(hx_load *load);

@@ -45,6 +45,9 @@ typedef struct hx_transfer_setup {
     void *context;
 } hx_transfer_setup;
 
+/* The default for the option. Needs no lock. */
+uint64_t hx_transfers_default_dirty_bytes(const hx_store_options *options);
+
 /* ---- The start and the stop, in this order. Without the lock, when no other thread uses the store. */
 
 /* Becomes the disk's owner, and the index's view of it. */

@@ -15,25 +15,31 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SEGMENT_BYTES (32 * HX_MIB)
 enum { MIN_SEGMENTS_ON_DISK = 16 }; /* space comes back a segment at a time */
 #define MIN_DRAM_FOR_SEGMENTS (4 * HX_MIB)
-enum { MAX_CLEARINGS = 4 };
-enum { MIN_SEGMENTS_IN_DRAM = 4 }; /* so that one fills while others are written, and a read holds two */
+enum {
+    MIN_SEGMENTS_IN_DRAM = 4
+}; /* for each drive, so that one fills while others are written, and a read holds two */
+
+uint32_t hx_write_batch_capacity(const hx_chain *chain)
+{
+    const hx_transfers *transfers = transfers_of(chain);
+    const hx_tenant *tenant = chain->space->tenant;
+    uint64_t disk_bytes = HX_MIN(transfers->sizes.drive_bytes, tenant->in[HX_DISK].quota_bytes);
+    uint64_t dram_bytes = hx_tenant_dram_bytes(transfers->options, tenant) / transfers->sizes.drive_count;
+    uint64_t bytes = HX_MIN(HX_SEGMENT_BYTES, disk_bytes / MIN_SEGMENTS_ON_DISK);
+    bytes = HX_MIN(bytes, HX_MAX(dram_bytes, MIN_DRAM_FOR_SEGMENTS) / MIN_SEGMENTS_IN_DRAM);
+    return (uint32_t)HX_MIN(HX_MAX(bytes / hx_spec_block_bytes(&chain->space->spec), 1), HX_MAX_SEGMENT_SLOTS);
+}
 
 hx_write_batch *hx_write_batch_create(const hx_chain *chain, size_t depth)
 {
-    hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
-    uint64_t disk_bytes = HX_MIN(transfers->sizes.drive_bytes, chain->space->tenant->in[HX_DISK].quota_bytes);
-    uint64_t segment_bytes = HX_MIN(SEGMENT_BYTES, disk_bytes / MIN_SEGMENTS_ON_DISK);
-    segment_bytes = HX_MIN(
-        segment_bytes, HX_MAX(hx_tenant_dram_bytes(transfers->options, chain->space->tenant), MIN_DRAM_FOR_SEGMENTS) /
-                           MIN_SEGMENTS_IN_DRAM);
-    uint64_t capacity = HX_MIN(HX_MAX(segment_bytes / hx_spec_block_bytes(spec), 1), HX_MAX_SEGMENT_SLOTS);
+    size_t capacity = hx_write_batch_capacity(chain);
     hx_write_batch *batch = calloc(1, sizeof *batch + capacity * spec->block_tokens * sizeof(uint32_t));
     if (batch) {
-        batch->transfers = transfers;
+        hx_list_init(&batch->by_key);
+        batch->transfers = transfers_of(chain);
         batch->in_place = true;
         batch->space = chain->space; /* held by its sources */
         const hx_block *first = hx_chain_block(chain, depth);
@@ -67,27 +73,36 @@ void hx_write_batch_add(hx_write_batch *batch, const hx_chain *chain, size_t dep
     batch->space->tenant->dirty_bytes += hx_spec_block_bytes(&batch->space->spec);
 }
 
-static hx_status split(hx_write_batch *batch, uint32_t kept)
+/* A ready batch of its blocks from `first` on, with the same ticket. NULL when out of memory. */
+static hx_write_batch *copy_from(hx_write_batch *batch, uint32_t first)
 {
     size_t block_tokens = batch->space->spec.block_tokens;
-    uint32_t moved = batch->count - kept;
-    hx_write_batch *rest = malloc(sizeof *rest + moved * block_tokens * sizeof(uint32_t));
+    uint32_t count = batch->count - first;
+    hx_write_batch *rest = malloc(sizeof *rest + count * block_tokens * sizeof(uint32_t));
     if (!rest)
-        return HX_OUT_OF_MEMORY();
+        return NULL;
     *rest = (hx_write_batch){.transfers = batch->transfers,
                              .ticket = batch->ticket,
                              .attempts = batch->attempts,
                              .in_place = batch->in_place,
                              .other_keys = batch->other_keys,
                              .space = batch->space,
-                             .parent = batch->keys[kept - 1],
-                             .first_depth = batch->first_depth + kept,
-                             .count = moved,
-                             .capacity = moved};
-    memcpy(rest->keys, batch->keys + kept, moved * sizeof *rest->keys);
-    memcpy(rest->sources, batch->sources + kept, moved * sizeof *rest->sources);
-    memcpy(rest->tokens, batch->tokens + kept * block_tokens, moved * block_tokens * sizeof(uint32_t));
-    hx_list_insert_before(batch->link.next, &rest->link);
+                             .parent = first ? batch->keys[first - 1] : batch->parent,
+                             .first_depth = batch->first_depth + first,
+                             .count = count,
+                             .capacity = count};
+    memcpy(rest->keys, batch->keys + first, count * sizeof *rest->keys);
+    memcpy(rest->sources, batch->sources + first, count * sizeof *rest->sources);
+    memcpy(rest->tokens, batch->tokens + first * block_tokens, count * block_tokens * sizeof(uint32_t));
+    hx_list_init(&rest->by_key);
+    hx_list_insert_before(batch->by_ticket.next, &rest->by_ticket);
+    return rest;
+}
+
+static hx_status split(hx_write_batch *batch, uint32_t kept, hx_write_batch **rest_out)
+{
+    if (!(*rest_out = copy_from(batch, kept)))
+        return HX_OUT_OF_MEMORY();
     batch->count = batch->capacity = kept;
     return HX_OK;
 }
@@ -105,17 +120,17 @@ bool hx_write_batch_lacks_parent(const hx_write_batch *batch)
            !(parent && (hx_block_segment(parent) || parent->dirty));
 }
 
-hx_status hx_write_batch_place(hx_transfers *transfers, hx_write_batch *batch, bool can_wait, uint64_t *hole_bytes_out)
+hx_status hx_write_batch_place(hx_write_batch *batch, hx_placing *placing, hx_write_batch **rest_out)
 {
-    if (hx_write_batch_lacks_parent(batch))
-        return HX_NO_SPACE;
+    hx_transfers *transfers = batch->transfers;
+    placing->space = batch->space;
+    placing->parent = &batch->parent;
+    placing->slots = batch->count;
     hx_segment *segment;
-    uint32_t slots;
-    HX_TRY(hx_place_within_quota(transfers, batch->space, &batch->parent, batch->count, can_wait, &slots));
-    hx_placing placing = {batch->space, &batch->parent, slots, can_wait,
-                          batch->clearings < MAX_CLEARINGS ? hole_bytes_out : NULL};
-    HX_TRY(hx_place_segment(transfers, &placing, &segment));
-    hx_status status = segment->slots < batch->count ? split(batch, segment->slots) : HX_OK;
+    HX_TRY(hx_place_within_quota(transfers, placing));
+    HX_TRY(hx_place_segment(transfers, placing, &segment));
+    hx_place_ahead(transfers, placing);
+    hx_status status = segment->slots < batch->count ? split(batch, segment->slots, rest_out) : HX_OK;
     segment->first_depth = batch->first_depth;
     if (status == HX_OK)
         batch->segment = segment;
@@ -141,18 +156,30 @@ static hx_status gather(hx_transfers *transfers, const hx_write_batch *batch, co
     return hx_waiter_wait(&waiter);
 }
 
-hx_status hx_write_batch_write(hx_write_batch *batch, char *staging, hx_done *done)
+static hx_segment_contents contents_of(const hx_write_batch *batch, char *staging, hx_scatter *blocks)
 {
-    hx_transfers *transfers = batch->transfers;
-    hx_scatter blocks[HX_MAX_SEGMENT_SLOTS];
     for (uint32_t slot = 0; batch->in_place && slot < batch->count; slot++)
         blocks[slot] = hx_block_copy_bytes(batch->sources[slot]);
+    return (hx_segment_contents){&batch->parent,    batch->keys, batch->tokens,
+                                 batch->other_keys, staging,     batch->in_place ? blocks : NULL};
+}
+
+hx_status hx_write_batch_encode(hx_write_batch *batch, char *staging)
+{
     hx_segment_layout layout = hx_segment_layout_of(&batch->space->spec, batch->count);
     if (!batch->in_place)
-        HX_TRY(gather(transfers, batch, &layout, staging));
-    hx_segment_contents contents = {&batch->parent,    batch->keys, batch->tokens,
-                                    batch->other_keys, staging,     batch->in_place ? blocks : NULL};
-    return hx_segment_write(transfers->disk, batch->segment, &contents, done, batch);
+        HX_TRY(gather(batch->transfers, batch, &layout, staging));
+    hx_scatter blocks[HX_MAX_SEGMENT_SLOTS];
+    hx_segment_contents contents = contents_of(batch, staging, blocks);
+    hx_segment_encode(batch->transfers->disk, batch->segment, &contents);
+    return HX_OK;
+}
+
+hx_status hx_write_batch_write(hx_write_batch *batch, char *staging, hx_done *done)
+{
+    hx_scatter blocks[HX_MAX_SEGMENT_SLOTS];
+    hx_segment_contents contents = contents_of(batch, staging, blocks);
+    return hx_segment_write(batch->transfers->disk, batch->segment, &contents, done, batch);
 }
 
 bool hx_write_batch_replaces(const hx_write_batch *batch)
@@ -185,7 +212,6 @@ static void release_blocks(hx_transfers *transfers, hx_write_batch *batch, bool 
         hx_block_copy_unpin(transfers->index, batch->sources[slot]);
     }
     hx_room_note_transfer_end(transfers);
-    hx_lock_wake(transfers->lock);
 }
 
 void hx_write_batch_abandon(hx_transfers *transfers, hx_write_batch *batch)
@@ -195,52 +221,58 @@ void hx_write_batch_abandon(hx_transfers *transfers, hx_write_batch *batch)
 
 hx_write_batch *hx_write_batch_clone(hx_write_batch *batch)
 {
-    size_t size = sizeof *batch + (size_t)batch->count * batch->space->spec.block_tokens * sizeof(uint32_t);
-    hx_write_batch *copy = malloc(size);
-    if (!copy)
-        return NULL;
-    memcpy(copy, batch, size);
-    copy->segment = NULL;
-    batch->released = true;
+    hx_write_batch *copy = copy_from(batch, 0);
+    batch->released = copy != NULL;
     return copy;
 }
 
 void hx_write_batch_leave_segment(hx_transfers *transfers, hx_write_batch *batch)
 {
     if (batch->segment) {
-        hx_segment_complete(transfers->disk, batch->segment);
         hx_catalog_segment(transfers->disk, batch->segment);
         hx_segment_unpin(transfers->disk, batch->segment);
     }
     batch->segment = NULL;
 }
 
-/* As in compaction, a power cut must find one copy at every step: the old segments are given up only once the new
- * record is durable. After a failure, the next flush is one atomic rewrite. */
-static void replace_copies(hx_transfers *transfers, hx_write_batch *batch)
+typedef struct replacement {
+    hx_write_batch *batch;
+    hx_segment *olds[HX_MAX_SEGMENT_SLOTS];
+    size_t count;
+} replacement;
+
+static void record_new_copies(void *context)
 {
-    hx_segment *olds[HX_MAX_SEGMENT_SLOTS], *segment = batch->segment;
-    size_t count = 0;
-    for (uint32_t slot = 0; slot < batch->count; slot++)
-        if (batch->sources[slot]->block && (olds[count] = hx_block_segment(batch->sources[slot]->block)))
-            olds[count++]->pins++;
-    segment->pins++;
-    release_blocks(transfers, batch, true);
-    hx_write_batch_leave_segment(transfers, batch);
-    (void)hx_catalog_flush(transfers->disk, true);
-    hx_segment_mark_synced(transfers->disk, segment);
-    hx_segment_unpin(transfers->disk, segment);
-    for (size_t i = 0; i < count; i++) {
-        hx_catalog_segment(transfers->disk, olds[i]);
-        hx_segment_unpin(transfers->disk, olds[i]);
+    replacement *own = context;
+    hx_write_batch *batch = own->batch;
+    for (uint32_t slot = 0; !batch->released && slot < batch->count; slot++)
+        if (batch->sources[slot]->block && (own->olds[own->count] = hx_block_segment(batch->sources[slot]->block)))
+            own->olds[own->count++]->pins++;
+    release_blocks(batch->transfers, batch, true);
+    hx_catalog_segment(batch->transfers->disk, batch->segment);
+}
+
+/* After a failure too, as the next flush is then one atomic rewrite. */
+static void record_old_copies(void *context, hx_status status)
+{
+    (void)status;
+    const replacement *own = context;
+    for (size_t i = 0; i < own->count; i++) {
+        hx_catalog_segment(own->batch->transfers->disk, own->olds[i]);
+        hx_segment_unpin(own->batch->transfers->disk, own->olds[i]);
     }
+}
+
+/* As in compaction, a power cut must find one copy at every step. */
+void hx_write_batch_replace(hx_write_batch *batch)
+{
+    replacement own = {.batch = batch};
+    (void)hx_disk_commit_between(batch->transfers->disk, record_new_copies, record_old_copies, &own);
 }
 
 void hx_write_batch_finish(hx_transfers *transfers, hx_write_batch *batch, bool written)
 {
-    hx_list_remove(&batch->link);
-    if (written && hx_write_batch_replaces(batch))
-        replace_copies(transfers, batch);
+    hx_list_remove(&batch->by_ticket);
     release_blocks(transfers, batch, written);
     hx_write_batch_leave_segment(transfers, batch);
     free(batch);

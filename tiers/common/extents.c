@@ -211,6 +211,15 @@ uint64_t hx_extents_free_in_holes_of(const hx_extents *extents, uint64_t least_b
     return bytes;
 }
 
+hx_hole hx_extents_hole_within(const hx_extents *extents, uint64_t offset, uint64_t bytes)
+{
+    hole **found = tfind(&(hole){.offset = offset, .bytes = bytes}, &extents->by_offset, by_offset);
+    if (!found)
+        return (hx_hole){0};
+    uint64_t start = HX_MAX((*found)->offset, offset);
+    return (hx_hole){start, HX_MIN((*found)->offset + (*found)->bytes, offset + bytes) - start};
+}
+
 hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out)
 {
     size_t count = 0;
