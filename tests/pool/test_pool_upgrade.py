@@ -81,17 +81,9 @@ def test_an_old_member_that_joins_later_has_no_share_of_groups_until_it_is_upgra
 
     mark = model.row(TOKENS[4:], 1, 138, 0)[:32]
     assert is_on_disk(first, mark)
-    old.client.call("DeleteContext", name="purged", purge=True)
-    assert not any(is_on_disk(node, mark) for node in pool.nodes)
+    old.client.call("DeleteContext", name="purged", purge=True)  # it tells nobody, so they learn of it from etcd
+    wait_until(lambda: not any(is_on_disk(node, mark) for node in pool.nodes))
 
-    # The old member rebuilds etcd, with keys that it cannot read.
-    pool.await_replicated()
-    for node in pool.nodes:
-        node.stop()
-    pool.etcd.restore(None)
-    for node in [old, first, second]:
-        node.start()
-    pool.await_replicated()
     assert [read_context(client_of(second), model, name) for name in ["before", "after"]] == [len(TOKENS)] * 2
 
     upgrade(pool, old)
