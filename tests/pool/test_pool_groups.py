@@ -1,9 +1,11 @@
 """Layer groups in a pool, against the plain model in support/groups.py."""
 
+import functools
 import json
 import random
 from dataclasses import replace
 
+import helixkv as hx
 import pytest
 from pool.load import patiently
 from pool.samples import Code, is_on_disk, names
@@ -218,6 +220,19 @@ def test_slices_through_different_members_join_and_are_read_by_layer(clients):
         assert b"".join(response.data for response in responses) == rows(heads, by_layer)
 
 
+@pytest.mark.parametrize("path", ["direct", "ring", "grpc"])
+def test_the_package_takes_every_path_through_a_member(nodes, clients, path):
+    model = create(clients[0], MIXED)
+    clients[0].save(model, TOKENS[:300])
+    with hx.Client(nodes[2].address, timeout=PATIENCE_S, local=path != "grpc") as client:
+        assert client.put(hx.Chain("ns", TOKENS), model.data(TOKENS)).tokens == 560
+        size = hx.Layout(client.get_namespace("ns").spec, 560).max_bytes
+        memory = client.empty(size) if path == "direct" else bytearray(size)
+        for length, first, position in [(560, 0, 560), (559, 0, 300), (560, 400, 560)]:
+            found = client.get(hx.Chain("ns", TOKENS[:length]), memory, part=hx.Part(first_block=first // model.step))
+            assert first + found.tokens == position and bytes(found.data) == model.data(TOKENS, position, first)
+
+
 @pytest.mark.plain_only
 def test_a_snapshot_of_60_mib_after_steps_of_more_than_a_shards_bytes(clients):
     groups = [Group("full", 8, 5, 64), Group("state", 30, 2, MIB // 4, "fp32", block_tokens=2048)]
@@ -328,7 +343,8 @@ def test_named_contexts_outlast_a_death_a_drain_and_the_loss_of_etcd(pool):
     models = [Model(groups, name) for name, groups in SHAPES.items()]
     for model in models:
         patiently(client_of(dead).create_groups, model)
-        patiently(lambda model=model: client_of(dead).save(model, TOKENS, **named(model.name)))
+        for end, options in [(100, {}), (300, {}), (560, named(model.name))]:
+            patiently(functools.partial(client_of(dead).save, model, TOKENS[:end], durable=True, **options))
     size = sum(len(model.data(TOKENS)) for model in models)
 
     def check(node):
@@ -341,6 +357,9 @@ def test_named_contexts_outlast_a_death_a_drain_and_the_loss_of_etcd(pool):
     wait_until(lambda: named_bytes(new) == 2 * size)
     drained.call("Drain")
     wait_until(lambda: drained.member().draining and not drained.member().contexts)
+    # Earlier resume points have not moved, though the full groups' blocks beside them have.
+    client = client_of(new)
+    wait_until(lambda: all(client.resume(model, TOKENS[:end]) == end for model in models for end in [100, 300]))
     for node in pool.running:
         node.kill()
     pool.etcd.restore(None)
