@@ -25,6 +25,7 @@ extern const hx_command hx_namespace_show_command;
 extern const hx_command hx_namespace_delete_command;
 extern const hx_command hx_put_command;
 extern const hx_command hx_get_command;
+extern const hx_command hx_lookup_command;
 extern const hx_command hx_prefetch_command;
 extern const hx_command hx_delete_command;
 extern const hx_command hx_context_create_command;
@@ -59,6 +60,7 @@ static const hx_command *const commands[] = {
     &hx_namespace_delete_command,
     &hx_put_command,
     &hx_get_command,
+    &hx_lookup_command,
     &hx_prefetch_command,
     &hx_delete_command,
     &hx_context_create_command,

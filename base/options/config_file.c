@@ -122,8 +122,9 @@ static hx_status read_listed_maps(reader *in, const hx_config_map *map, void *co
         in->line = first_line;
         HX_TRY(map->listed->end(context));
     }
-    return HX_FAIL(HX_INVALID, "'%s' must be a list of entries like '- KEY: VALUE', whose keys are: %s", map->list_key,
-                   map->listed->keys);
+    const char *keys = map->listed->keys;
+    return HX_FAIL(HX_INVALID, "'%s' must be a list of entries like '- KEY: VALUE'%s%s", map->list_key,
+                   keys ? ", whose keys are: " : "", keys ? keys : "");
 }
 
 static hx_status read_entry(reader *in, const yaml_event_t *key, const hx_config_map *map, uint64_t *seen,
@@ -180,7 +181,8 @@ static bool has_no_break_space(const char *text, size_t line)
     return memmem(text, strcspn(text, "\n"), "\xc2\xa0", 2) != NULL;
 }
 
-static hx_status read_bytes(const char *name, const char *bytes, size_t size, const hx_config_map *map, void *context)
+hx_status hx_config_bytes_read(const char *name, const char *bytes, size_t size, const hx_config_map *map,
+                               void *context)
 {
     reader in = {.bytes = bytes};
     if (!yaml_parser_initialize(&in.parser))
@@ -194,7 +196,7 @@ static hx_status read_bytes(const char *name, const char *bytes, size_t size, co
 
 hx_status hx_config_text_read(const char *name, const char *text, hx_config_visitor *visit, void *context)
 {
-    return read_bytes(name, text, strlen(text), &(hx_config_map){.visit = visit}, context);
+    return hx_config_bytes_read(name, text, strlen(text), &(hx_config_map){.visit = visit}, context);
 }
 
 hx_status hx_config_file_read(const char *path, hx_config_visitor *visit, void *context)
@@ -207,7 +209,7 @@ hx_status hx_config_file_read_map(const char *path, const hx_config_map *map, vo
     char *bytes;
     size_t size;
     HX_TRY(hx_file_read(path, MAX_FILE_BYTES, &bytes, &size));
-    hx_status status = read_bytes(path, bytes, size, map, context);
+    hx_status status = hx_config_bytes_read(path, bytes, size, map, context);
     free(bytes);
     return status;
 }

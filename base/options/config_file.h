@@ -27,5 +27,8 @@ typedef struct hx_config_map {
 
 /* The same, for a file that is not flat. */
 hx_status hx_config_file_read_map(const char *path, const hx_config_map *map, void *context);
+/* The same, for bytes in memory that a NUL follows. */
+hx_status hx_config_bytes_read(const char *name, const char *bytes, size_t size, const hx_config_map *map,
+                               void *context);
 
 #endif

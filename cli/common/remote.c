@@ -39,7 +39,8 @@ static hx_status read_range(const hx_options *options, hx_option option, hx_rang
 
 static hx_status read_part(const hx_options *options, hx_client_transfer *part_out)
 {
-    hx_range blocks, layers, heads;
+    hx_range blocks, groups, layers, heads;
+    HX_TRY(read_range(options, HX_OPT_GROUP_RANGE, &groups));
     HX_TRY(read_range(options, HX_OPT_BLOCK_RANGE, &blocks));
     HX_TRY(read_range(options, HX_OPT_LAYER_RANGE, &layers));
     HX_TRY(read_range(options, HX_OPT_HEAD_RANGE, &heads));
@@ -61,26 +62,53 @@ hx_status hx_remote_check(const hx_options *options)
     return status == HX_OK ? read_part(options, &part) : HX_FAIL(status, "--server: %s", hx_last_error());
 }
 
-static uint64_t count_within(uint64_t first, uint64_t count, uint64_t total)
+static bool lies_within(uint64_t first, uint64_t count, uint64_t total)
 {
-    uint64_t rest = total - HX_MIN(first, total);
-    return count ? HX_MIN(count, rest) : rest;
+    return first < total && count <= total - first;
 }
 
-hx_status hx_remote_measure(const hx_remote *remote, hx_remote_size *size_out)
+/* The ranges of layers and heads count within each group. */
+static hx_status choose_groups(const hx_remote *remote, hx_remote_part *part)
 {
-    const hx_client_transfer *part = &remote->part;
-    hx_client_namespace space = {.struct_size = sizeof space};
-    HX_TRY(hx_client_get_namespace(remote->client, remote->chain.namespace_name, &space));
-    uint64_t layers = count_within(part->first_layer, part->layers, space.layers);
-    uint64_t heads = count_within(part->first_head, part->heads, space.kv_heads);
-    if (layers < HX_MAX(part->layers, 1) || heads < HX_MAX(part->heads, 1))
-        return HX_FAIL(HX_INVALID, "--layer-range and --head-range must lie within the namespace's 0:%u and 0:%u",
-                       space.layers, space.kv_heads);
-    *size_out = (hx_remote_size){
-        .blocks = count_within(part->first_block, part->blocks, remote->chain.token_count / space.block_tokens),
-        .block_bytes = space.block_bytes / space.layers / space.kv_heads * layers * heads,
-        .block_tokens = space.block_tokens};
+    const hx_client_transfer *given = &remote->part;
+    size_t count = HX_MAX(part->space.group_count, 1);
+    hx_range groups;
+    HX_TRY(read_range(remote->options, HX_OPT_GROUP_RANGE, &groups));
+    if (!lies_within(groups.first, groups.count, count))
+        return HX_FAIL(HX_INVALID, "--group-range must lie within the namespace's 0:%zu", count);
+    part->transfer = *given;
+    if (!part->space.group_count) {
+        if (!lies_within(given->first_layer, given->layers, part->space.layers) ||
+            !lies_within(given->first_head, given->heads, part->space.kv_heads))
+            return HX_FAIL(HX_INVALID, "--layer-range and --head-range must lie within the namespace's 0:%u and 0:%u",
+                           part->space.layers, part->space.kv_heads);
+        return HX_OK;
+    }
+    part->transfer = (hx_client_transfer){sizeof part->transfer, .first_block = given->first_block,
+                                          .blocks = given->blocks, .groups = part->groups};
+    for (uint32_t number = groups.first; number < (groups.count ? groups.first + groups.count : count); number++) {
+        const hx_client_group *group = &part->space.groups[number];
+        if (!lies_within(given->first_layer, given->layers, group->layers) ||
+            !lies_within(given->first_head, given->heads, group->kv_heads))
+            return HX_FAIL(HX_INVALID,
+                           "--layer-range and --head-range must lie within group %u's 0:%u and 0:%u; --group-range "
+                           "chooses the groups",
+                           number, group->layers, group->kv_heads);
+        part->groups[part->transfer.group_count++] =
+            (hx_client_group_part){number, given->first_layer, given->layers, given->first_head, given->heads, 0};
+    }
+    return HX_OK;
+}
+
+hx_status hx_remote_measure(const hx_remote *remote, hx_remote_part *part_out)
+{
+    hx_remote_part *part = part_out;
+    *part = (hx_remote_part){.space.struct_size = sizeof part->space, .layout.struct_size = sizeof part->layout};
+    HX_TRY(hx_client_get_namespace(remote->client, remote->chain.namespace_name, &part->space));
+    HX_TRY(choose_groups(remote, part));
+    HX_TRY(hx_client_layout_of(&part->space, remote->chain.token_count, &part->transfer, &part->layout));
+    uint64_t end = part->layout.tokens / part->space.block_tokens;
+    part->blocks = end - HX_MIN(part->transfer.first_block, end);
     return HX_OK;
 }
 

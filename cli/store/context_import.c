@@ -3,6 +3,7 @@
 #include "cli/common/command.h"
 #include "cli/common/remote.h"
 #include "cli/store/kv_file.h"
+#include "client/namespaces.h"
 
 #include <inttypes.h>
 
@@ -24,8 +25,10 @@ static hx_status choose_name(const import *job, hx_option option, const char *ki
 }
 
 /* What differs, or NULL. What the file leaves out matches anything. */
-static const char *find_mismatch(const hx_namespace_spec *spec, const hx_client_namespace *space)
+static const char *find_mismatch(const hx_namespace_spec *spec, const hx_namespace_spec *space)
 {
+    if (memcmp(&spec->groups, &space->groups, sizeof spec->groups) != 0)
+        return "list of layer groups";
     if (spec->layers != space->layers)
         return "number of layers";
     if (spec->kv_heads != space->kv_heads)
@@ -34,12 +37,12 @@ static const char *find_mismatch(const hx_namespace_spec *spec, const hx_client_
         return "head dim";
     if (spec->latent_dim != space->latent_dim)
         return "latent dim";
-    if (strcmp(hx_dtype_name(spec->dtype), space->dtype) != 0)
+    if (spec->dtype != space->dtype)
         return "dtype";
     if (spec->block_tokens && spec->block_tokens != space->block_tokens)
         return "block size";
-    bool same_model = hx_key_equal(&spec->fingerprint, &(hx_key){0}) ||
-                      !memcmp(spec->fingerprint.bytes, space->fingerprint, HX_KEY_BYTES);
+    bool same_model =
+        hx_key_equal(&spec->fingerprint, &(hx_key){0}) || hx_key_equal(&spec->fingerprint, &space->fingerprint);
     return same_model ? NULL : "model fingerprint";
 }
 
@@ -52,7 +55,10 @@ static hx_status check_namespace(import *job)
     if (status != HX_OK && status != HX_NOT_FOUND)
         return status;
     job->has_namespace = status == HX_OK;
-    const char *mismatch = job->has_namespace ? find_mismatch(spec, &space) : NULL;
+    hx_namespace_spec existing;
+    if (job->has_namespace)
+        HX_TRY(hx_namespace_to_spec(&space, &existing));
+    const char *mismatch = job->has_namespace ? find_mismatch(spec, &existing) : NULL;
     if (mismatch)
         return HX_FAIL(HX_INVALID, "%s does not match the namespace '%s', which has another %s; give a new --namespace",
                        job->file.path, job->namespace_name, mismatch);
@@ -91,15 +97,8 @@ static hx_status verify(const hx_kv_file *file)
 
 static hx_status create_namespace(const import *job)
 {
-    const hx_namespace_spec *spec = &job->file.spec;
-    hx_client_namespace wanted = {sizeof wanted,
-                                  spec->layers,
-                                  spec->kv_heads,
-                                  spec->head_dim,
-                                  spec->block_tokens,
-                                  .dtype = hx_dtype_name(spec->dtype),
-                                  .latent_dim = spec->latent_dim};
-    memcpy(wanted.fingerprint, spec->fingerprint.bytes, HX_KEY_BYTES);
+    hx_client_namespace wanted;
+    hx_namespace_from_spec(&job->file.spec, &wanted);
     return hx_client_create_namespace(job->remote->client, job->namespace_name, &wanted);
 }
 
@@ -123,7 +122,8 @@ static hx_status import_file(import *job)
     HX_TRY(choose_name(job, HX_OPT_NAME, "context", job->file.name, &job->name));
     HX_TRY(choose_name(job, HX_OPT_NAMESPACE, "namespace", job->file.namespace_name, &job->namespace_name));
     HX_TRY(check_namespace(job));
-    HX_TRY(check_length(&job->file));
+    if (!hx_spec_has_groups(&job->file.spec)) /* whose tensors have exact lengths */
+        HX_TRY(check_length(&job->file));
     HX_TRY(verify(&job->file));
     if (!job->has_namespace)
         HX_TRY(create_namespace(job));

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/size.h"
 #include "cli/common/output.h"
+#include "cli/store/group_report.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -39,13 +40,19 @@ static json_t *hex_json(const void *bytes, size_t size)
     return text;
 }
 
+static json_t *one_geometry_json(const hx_client_namespace *space)
+{
+    return json_pack("{sI sI sI so* ss}", "layers", (json_int_t)space->layers, "kv_heads", (json_int_t)space->kv_heads,
+                     "head_dim", (json_int_t)space->head_dim, "latent_dim",
+                     space->latent_dim ? json_integer((json_int_t)space->latent_dim) : NULL, "dtype", space->dtype);
+}
+
 json_t *hx_geometry_json(const hx_client_namespace *space)
 {
-    return json_pack("{sI sI sI so* ss sI sI so}", "layers", (json_int_t)space->layers, "kv_heads",
-                     (json_int_t)space->kv_heads, "head_dim", (json_int_t)space->head_dim, "latent_dim",
-                     space->latent_dim ? json_integer((json_int_t)space->latent_dim) : NULL, "dtype", space->dtype,
-                     "block_tokens", (json_int_t)space->block_tokens, "block_bytes", (json_int_t)space->block_bytes,
-                     "fingerprint", hex_json(space->fingerprint, sizeof space->fingerprint));
+    return hx_json_join(space->group_count ? hx_groups_summary_json(space) : one_geometry_json(space),
+                        json_pack("{sI sI so}", "block_tokens", (json_int_t)space->block_tokens, "block_bytes",
+                                  (json_int_t)space->block_bytes, "fingerprint",
+                                  hex_json(space->fingerprint, sizeof space->fingerprint)));
 }
 
 static json_t *tokens_json(const hx_client_chain *chain)
@@ -94,9 +101,10 @@ static hx_status print_fields(const hx_client_context *context)
     json_t *report = summary_json(context);
     json_object_del(report, "created_unix_ms");
     json_object_del(report, "expires_unix_ms");
-    return hx_output_fields(
+    HX_TRY(hx_output_fields(
         hx_json_join(report, json_pack("{ss ss}", "created", format_time(context->created_unix_ms).text, "expires",
-                                       format_time(context->expires_unix_ms).text)));
+                                       format_time(context->expires_unix_ms).text))));
+    return hx_groups_print_table(context->space, NULL);
 }
 
 hx_status hx_context_show(const hx_remote *remote, const char *name)

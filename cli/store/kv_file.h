@@ -1,5 +1,5 @@
-/* A context as a safetensors file, with a tensor for each plane of each layer; docs/guides/contexts.md has the format.
- * Blocks pass through a window of fixed size, so a context of any length can. One thread at a time. */
+/* A context as a safetensors file, with a tensor for each plane of each layer; docs/reference/formats.md has the
+ * format. Blocks pass through a window of fixed size, so a context of any length can. One thread at a time. */
 #ifndef HX_CLI_STORE_KV_FILE_H
 #define HX_CLI_STORE_KV_FILE_H
 
@@ -19,16 +19,33 @@ typedef struct hx_kv_file {
     size_t token_count;
     uint8_t salt[HX_MAX_SALT_BYTES];
     size_t salt_bytes;
-    uint64_t tensor_tokens; /* that keys and values are there for */
-    uint64_t *offsets;      /* of the tensors, by layer and then strip */
+    uint64_t tensor_tokens; /* without groups: those that keys and values are there for */
+    uint64_t *offsets;      /* of the tensors, by group, layer and then strip */
+    uint64_t data_offset;   /* of a file that is written: where its header ends */
     const char *checksum;   /* or NULL */
     hx_safetensors *parsed; /* of a file that is read */
 } hx_kv_file;
 
 /* A *strip* is one plane of one head of one layer, or in fp8 that plane's scales: in a block it has that block's
- * tokens, and in the file all of the context's. A layer has a tensor for each of a head's strips. */
-size_t hx_kv_file_strips(const hx_namespace_spec *spec);
-size_t hx_kv_file_token_bytes(const hx_namespace_spec *spec, size_t strip);
+ * entries, and in the file all that the context needs. A layer has a tensor for each of a head's strips. */
+typedef struct hx_kv_strip {
+    const char *name;
+    hx_dtype dtype;
+    uint32_t width; /* the values in an entry */
+    size_t entry_bytes;
+} hx_kv_strip;
+
+/* How one layer group lies in a file. A namespace without groups has one. */
+typedef struct hx_kv_group {
+    hx_group shape;
+    size_t strip_count;
+    hx_kv_strip strips[4];
+    size_t block_entries;
+    uint64_t tensor_entries; /* of each head */
+    size_t first_tensor;     /* in `offsets` */
+} hx_kv_group;
+
+hx_kv_group hx_kv_file_group(const hx_kv_file *file, uint32_t number);
 
 /* ---- The header and the tokens, in kv_file_header.c */
 

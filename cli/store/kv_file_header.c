@@ -3,6 +3,9 @@
 
 #include "base/file.h"
 #include "base/hex.h"
+#include "cli/common/output.h"
+#include "cli/store/group_file.h"
+#include "client/namespaces.h"
 
 #include <endian.h>
 #include <inttypes.h>
@@ -13,24 +16,39 @@
 #define TOKENS "token_ids"
 #define VERSION_KEY "helixkv_context"
 #define VERSION "1"
+#define GROUPS_VERSION "2" /* which a release without groups refuses */
+#define GROUPS_KEY "groups"
 #define CHECKSUM_KEY "xxh3_128"
 enum { TOKENS_AT_ONCE = 4096 };
 
 typedef struct tensor_form {
-    char name[48];
+    char name[64];
     const char *dtype_name;
-    uint32_t width;
+    hx_kv_strip strip;
+    uint32_t heads;
+    uint64_t entries;
 } tensor_form;
 
-/* `nth` counts layers and then strips. */
-static tensor_form form_of(const hx_namespace_spec *spec, size_t nth)
+static size_t count_tensors(const hx_kv_file *file)
 {
-    static const char *const names[2][4] = {{"keys", "values", "key_scales", "value_scales"},
-                                            {"latents", "latent_scales"}};
-    size_t strips = hx_kv_file_strips(spec);
-    bool is_plane = nth % strips < hx_spec_planes(spec);
-    tensor_form form = {"", hx_safetensors_dtype_name(is_plane ? spec->dtype : HX_FP32), is_plane ? spec->head_dim : 1};
-    snprintf(form.name, sizeof form.name, "layers.%zu.%s", nth / strips, names[spec->latent_dim != 0][nth % strips]);
+    hx_kv_group last = hx_kv_file_group(file, hx_spec_group_count(&file->spec) - 1);
+    return last.first_tensor + last.shape.layers * last.strip_count;
+}
+
+/* `nth` counts groups, layers and then strips. */
+static tensor_form form_of(const hx_kv_file *file, size_t nth)
+{
+    uint32_t number = hx_spec_group_count(&file->spec) - 1;
+    hx_kv_group group;
+    while ((group = hx_kv_file_group(file, number)).first_tensor > nth)
+        number--;
+    nth -= group.first_tensor;
+    hx_kv_strip strip = group.strips[nth % group.strip_count];
+    tensor_form form = {"", strip.dtype == HX_RAW_BYTES ? "U8" : hx_safetensors_dtype_name(strip.dtype), strip,
+                        group.shape.kv_heads, group.tensor_entries};
+    int length = hx_spec_has_groups(&file->spec) ? snprintf(form.name, sizeof form.name, "groups.%u.", number) : 0;
+    snprintf(form.name + length, sizeof form.name - (size_t)length, "layers.%zu.%s", nth / group.strip_count,
+             strip.name);
     return form;
 }
 
@@ -44,18 +62,35 @@ void hx_kv_file_close(hx_kv_file *file)
 
 /* ---- Writing */
 
+/* Metadata can only be text. */
+static json_t *geometry_json(const hx_namespace_spec *spec)
+{
+    if (!hx_spec_has_groups(spec))
+        return json_pack("{so so so so* ss}", "layers", json_sprintf("%u", spec->layers), "kv_heads",
+                         json_sprintf("%u", spec->kv_heads), "head_dim", json_sprintf("%u", spec->head_dim),
+                         "latent_dim", spec->latent_dim ? json_sprintf("%u", spec->latent_dim) : NULL, "dtype",
+                         hx_dtype_name(spec->dtype));
+    hx_client_namespace space;
+    hx_namespace_from_spec(spec, &space);
+    json_t *groups = hx_groups_json(&space);
+    char *text = json_dumps(groups, 0);
+    json_t *geometry = json_pack("{ss}", GROUPS_KEY, text);
+    json_decref(groups);
+    free(text);
+    return geometry;
+}
+
 static json_t *metadata_json(const hx_kv_file *file, const char *checksum)
 {
     char fingerprint[2 * HX_KEY_BYTES + 1], salt[2 * HX_MAX_SALT_BYTES + 1];
     const hx_namespace_spec *spec = &file->spec;
     hx_hex_format(spec->fingerprint.bytes, HX_KEY_BYTES, fingerprint);
     hx_hex_format(file->salt, file->salt_bytes, salt);
-    return json_pack("{ss ss ss so so so so* ss so ss ss ss}", VERSION_KEY, VERSION, "name", file->name, "namespace",
-                     file->namespace_name, "layers", json_sprintf("%u", spec->layers), "kv_heads",
-                     json_sprintf("%u", spec->kv_heads), "head_dim", json_sprintf("%u", spec->head_dim), "latent_dim",
-                     spec->latent_dim ? json_sprintf("%u", spec->latent_dim) : NULL, "dtype",
-                     hx_dtype_name(spec->dtype), "block_tokens", json_sprintf("%u", spec->block_tokens), "fingerprint",
-                     fingerprint, "salt_hex", salt, CHECKSUM_KEY, checksum);
+    json_t *names = json_pack("{ss ss ss}", VERSION_KEY, hx_spec_has_groups(spec) ? GROUPS_VERSION : VERSION, "name",
+                              file->name, "namespace", file->namespace_name);
+    return hx_json_join(hx_json_join(names, geometry_json(spec)),
+                        json_pack("{so ss ss ss}", "block_tokens", json_sprintf("%u", hx_spec_step_tokens(spec)),
+                                  "fingerprint", fingerprint, "salt_hex", salt, CHECKSUM_KEY, checksum));
 }
 
 static uint64_t id_bytes(const hx_kv_file *file)
@@ -63,14 +98,25 @@ static uint64_t id_bytes(const hx_kv_file *file)
     return file->token_count * sizeof(int64_t);
 }
 
-/* Within the data, which starts with the token ids. */
-static uint64_t tensor_start(const hx_kv_file *file, size_t nth)
+static uint64_t tensor_bytes(const tensor_form *form)
 {
-    size_t strips = hx_kv_file_strips(&file->spec);
-    uint64_t start = id_bytes(file) + nth / strips * (hx_kv_file_bytes(file) / file->spec.layers);
-    for (size_t strip = 0; strip < nth % strips; strip++)
-        start += file->spec.kv_heads * file->tensor_tokens * hx_kv_file_token_bytes(&file->spec, strip);
-    return start;
+    return form->heads * form->entries * form->strip.entry_bytes;
+}
+
+/* Within the data, which starts with the token ids. With groups the widest values come first, so that all are aligned.
+ */
+static void place_tensors(hx_kv_file *file)
+{
+    uint64_t next = id_bytes(file);
+    for (size_t value_bytes = sizeof(float); value_bytes; value_bytes /= 2) {
+        for (size_t nth = 0, count = count_tensors(file); nth < count; nth++) {
+            tensor_form form = form_of(file, nth);
+            if (value_bytes == (hx_spec_has_groups(&file->spec) ? form.strip.entry_bytes / form.strip.width : 1)) {
+                file->offsets[nth] = next;
+                next += tensor_bytes(&form);
+            }
+        }
+    }
 }
 
 /* Padded with spaces, so that the data is aligned. The caller frees it. NULL when out of memory. */
@@ -80,13 +126,14 @@ static char *format_header(const hx_kv_file *file, const char *checksum)
         json_pack("{so s{ss s[I] s[iI]}}", "__metadata__", metadata_json(file, checksum), TOKENS, "dtype", "I64",
                   "shape", (json_int_t)file->token_count, "data_offsets", 0, (json_int_t)id_bytes(file));
     int failures = 0;
-    for (size_t nth = 0; nth < file->spec.layers * hx_kv_file_strips(&file->spec); nth++) {
-        tensor_form form = form_of(&file->spec, nth);
-        failures |= json_object_set_new(
-            header, form.name,
-            json_pack("{ss s[III] s[II]}", "dtype", form.dtype_name, "shape", (json_int_t)file->spec.kv_heads,
-                      (json_int_t)file->tensor_tokens, (json_int_t)form.width, "data_offsets",
-                      (json_int_t)tensor_start(file, nth), (json_int_t)tensor_start(file, nth + 1)));
+    for (size_t nth = 0, count = count_tensors(file); nth < count; nth++) {
+        tensor_form form = form_of(file, nth);
+        uint64_t start = file->offsets[nth] - file->data_offset, end = start + tensor_bytes(&form);
+        failures |= json_object_set_new(header, form.name,
+                                        json_pack("{ss s[III] s[II]}", "dtype", form.dtype_name, "shape",
+                                                  (json_int_t)form.heads, (json_int_t)form.entries,
+                                                  (json_int_t)form.strip.width, "data_offsets", (json_int_t)start,
+                                                  (json_int_t)end));
     }
     char *text = failures ? NULL : json_dumps(header, JSON_COMPACT), *padded = NULL;
     if (text && asprintf(&padded, "%-*s", (int)hx_round_up(strlen(text), sizeof(int64_t)), text) < 0)
@@ -105,29 +152,27 @@ hx_status hx_kv_file_plan(const char *path, int fd, const hx_client_context *con
                          .fd = fd,
                          .name = context->name,
                          .namespace_name = context->namespace_name,
-                         .spec = {.layers = space->layers,
-                                  .kv_heads = space->kv_heads,
-                                  .head_dim = space->head_dim,
-                                  .latent_dim = (uint32_t)space->latent_dim,
-                                  .block_tokens = space->block_tokens},
                          .tokens = (uint32_t *)chain->tokens,
                          .token_count = chain->token_count,
                          .salt_bytes = HX_MIN(chain->salt_bytes, sizeof file->salt),
                          .tensor_tokens = chain->token_count - chain->token_count % space->block_tokens};
-    memcpy(file->spec.fingerprint.bytes, space->fingerprint, HX_KEY_BYTES);
     if (file->salt_bytes)
         memcpy(file->salt, chain->salt, file->salt_bytes);
-    HX_TRY(hx_dtype_parse(space->dtype, &file->spec.dtype));
-    HX_TRY(hx_spec_check(&file->spec));
+    HX_TRY(hx_namespace_to_spec(space, &file->spec));
+    size_t tensors = count_tensors(file);
+    if (!(file->offsets = calloc(tensors, sizeof *file->offsets)))
+        return HX_OUT_OF_MEMORY();
+    place_tensors(file);
     char blank[HX_CHECKSUM_DIGITS + 1];
     snprintf(blank, sizeof blank, "%0*d", HX_CHECKSUM_DIGITS, 0);
     char *header = format_header(file, blank);
-    size_t tensors = space->layers * hx_kv_file_strips(&file->spec);
-    file->offsets = header ? calloc(tensors, sizeof *file->offsets) : NULL;
-    for (size_t nth = 0; file->offsets && nth < tensors; nth++)
-        file->offsets[nth] = sizeof(uint64_t) + strlen(header) + tensor_start(file, nth);
+    if (!header)
+        return HX_OUT_OF_MEMORY();
+    file->data_offset = sizeof(uint64_t) + strlen(header);
     free(header);
-    return file->offsets ? HX_OK : HX_OUT_OF_MEMORY();
+    for (size_t nth = 0; nth < tensors; nth++)
+        file->offsets[nth] += file->data_offset;
+    return HX_OK;
 }
 
 static hx_status write_tokens(const hx_kv_file *file, uint64_t offset)
@@ -164,7 +209,7 @@ static hx_status find_tensor(const hx_kv_file *file, const char *name, hx_raw_te
         return HX_FAIL(HX_INVALID,
                        "%s has no tensor %s; a context's file has just " TOKENS
                        ", and layers.N.keys and layers.N.values for each layer, or layers.N.latents with latent_dim in "
-                       "its metadata, and in fp8 their scales",
+                       "its metadata, or with groups there groups.G.layers.N.*, and in fp8 their scales",
                        file->path, name);
     *tensor_out = *found;
     return HX_OK;
@@ -233,20 +278,46 @@ static hx_status read_number(const hx_kv_file *file, const char *key, uint32_t *
 
 static hx_status locate_tensor(hx_kv_file *file, size_t nth)
 {
-    const hx_namespace_spec *spec = &file->spec;
-    tensor_form form = form_of(spec, nth);
+    tensor_form form = form_of(file, nth);
     hx_raw_tensor found;
     HX_TRY(find_tensor(file, form.name, &found));
-    uint64_t bytes = hx_kv_file_token_bytes(spec, nth % hx_kv_file_strips(spec));
-    if (strcmp(found.dtype_name, form.dtype_name) != 0 || found.dimensions != 3 || found.shape[0] != spec->kv_heads ||
-        found.shape[1] != file->tensor_tokens || found.shape[2] != form.width ||
+    uint64_t bytes = form.strip.entry_bytes;
+    if (strcmp(found.dtype_name, form.dtype_name) != 0 || found.dimensions != 3 || found.shape[0] != form.heads ||
+        found.shape[1] != form.entries || found.shape[2] != form.strip.width ||
         __builtin_mul_overflow(bytes, found.shape[0], &bytes) ||
         __builtin_mul_overflow(bytes, found.shape[1], &bytes) || bytes != found.bytes)
         return HX_FAIL(HX_INVALID,
                        "%s: %s must have the dtype and shape of %s, or of its scales: %s, [%u, %" PRIu64 ", %u]",
-                       file->path, form.name, form_of(spec, 0).name, form.dtype_name, spec->kv_heads,
-                       file->tensor_tokens, form.width);
+                       file->path, form.name,
+                       hx_spec_has_groups(&file->spec) ? "its group after these tokens" : form_of(file, 0).name,
+                       form.dtype_name, form.heads, form.entries, form.strip.width);
     file->offsets[nth] = found.offset;
+    return HX_OK;
+}
+
+static hx_status locate_tensors(hx_kv_file *file)
+{
+    size_t tensors = count_tensors(file);
+    file->offsets = calloc(tensors, sizeof *file->offsets);
+    if (!file->offsets)
+        return HX_OUT_OF_MEMORY();
+    for (size_t nth = 0; nth < tensors; nth++)
+        HX_TRY(locate_tensor(file, nth));
+    return HX_OK;
+}
+
+/* With groups the metadata has the geometry, which the tensors must match. */
+static hx_status read_groups(hx_kv_file *file, const char *text)
+{
+    if (hx_groups_text_read("the metadata's " GROUPS_KEY, text, &file->spec) != HX_OK)
+        return HX_FAIL(HX_INVALID, "%s: %s", file->path, hx_last_error());
+    if (!hx_spec_has_groups(&file->spec))
+        return bad_metadata(file, GROUPS_KEY, "is one plain geometry; leave it out, and name the tensors layers.N.*");
+    uint32_t step_tokens = hx_spec_step_tokens(&file->spec);
+    HX_TRY(read_number(file, "block_tokens", &step_tokens));
+    HX_TRY(locate_tensors(file));
+    if (hx_safetensors_count(file->parsed) != count_tensors(file) + 1)
+        return bad_metadata(file, GROUPS_KEY, "does not account for all of the tensors");
     return HX_OK;
 }
 
@@ -256,30 +327,26 @@ static hx_status read_shapes(hx_kv_file *file)
     hx_namespace_spec *spec = &file->spec;
     HX_TRY(read_number(file, "latent_dim", &spec->latent_dim));
     spec->dtype = HX_FP16;
+    spec->head_dim = 1; /* until the first tensor, whose name needs these, says otherwise */
     hx_raw_tensor first;
-    HX_TRY(find_tensor(file, form_of(spec, 0).name, &first));
+    HX_TRY(find_tensor(file, form_of(file, 0).name, &first));
     hx_dtype dtype = first.dtype;
     if (!dtype || first.dimensions != 3 || first.shape[0] > UINT32_MAX || first.shape[2] > UINT32_MAX)
         return HX_FAIL(HX_INVALID,
                        "%s: %s must be F16, BF16, F32 or F8_E4M3, in the shape [kv heads, tokens, head dim]",
-                       file->path, form_of(spec, 0).name);
+                       file->path, form_of(file, 0).name);
     spec->dtype = dtype;
     spec->kv_heads = (uint32_t)first.shape[0];
     file->tensor_tokens = first.shape[1];
     spec->head_dim = (uint32_t)first.shape[2];
-    spec->layers = (uint32_t)hx_div_up(hx_safetensors_count(file->parsed) - 1, hx_kv_file_strips(spec));
-    size_t tensors = spec->layers * hx_kv_file_strips(spec);
-    file->offsets = calloc(tensors, sizeof *file->offsets);
-    if (!file->offsets)
-        return HX_OUT_OF_MEMORY();
-    for (size_t nth = 0; nth < tensors; nth++)
-        HX_TRY(locate_tensor(file, nth));
-    return HX_OK;
+    spec->layers = (uint32_t)hx_div_up(hx_safetensors_count(file->parsed) - 1, hx_kv_file_group(file, 0).strip_count);
+    return locate_tensors(file);
 }
 
-static hx_status read_metadata(hx_kv_file *file)
+static hx_status read_geometry(hx_kv_file *file)
 {
     hx_namespace_spec *spec = &file->spec;
+    HX_TRY(read_shapes(file));
     HX_TRY(read_number(file, "layers", &spec->layers));
     HX_TRY(read_number(file, "kv_heads", &spec->kv_heads));
     HX_TRY(read_number(file, "head_dim", &spec->head_dim));
@@ -287,6 +354,12 @@ static hx_status read_metadata(hx_kv_file *file)
     hx_dtype dtype;
     if (hx_dtype_parse(text_of(file, "dtype", hx_dtype_name(spec->dtype)), &dtype) != HX_OK || dtype != spec->dtype)
         return bad_metadata(file, "dtype", "does not match the tensors");
+    return HX_OK;
+}
+
+static hx_status read_identity(hx_kv_file *file)
+{
+    hx_namespace_spec *spec = &file->spec;
     const char *fingerprint = text_of(file, "fingerprint", NULL), *salt = text_of(file, "salt_hex", "");
     if (fingerprint && !hx_hex_parse(fingerprint, HX_KEY_BYTES, spec->fingerprint.bytes))
         return bad_metadata(file, "fingerprint", "is not 32 bytes in hexadecimal");
@@ -303,9 +376,10 @@ hx_status hx_kv_file_open(const char *path, hx_kv_file *file_out)
 {
     *file_out = (hx_kv_file){.path = path};
     HX_TRY(hx_safetensors_open(path, "copy or export it again", &file_out->parsed));
-    if (strcmp(text_of(file_out, VERSION_KEY, VERSION), VERSION) != 0)
+    const char *version = text_of(file_out, VERSION_KEY, VERSION), *groups = text_of(file_out, GROUPS_KEY, NULL);
+    if (strcmp(version, VERSION) != 0 && strcmp(version, GROUPS_VERSION) != 0)
         return bad_metadata(file_out, VERSION_KEY, "is a version that this release cannot read; upgrade helixkv");
     HX_TRY(read_tokens(file_out));
-    HX_TRY(read_shapes(file_out));
-    return read_metadata(file_out);
+    HX_TRY(groups ? read_groups(file_out, groups) : read_geometry(file_out));
+    return read_identity(file_out);
 }

@@ -5,7 +5,10 @@
 #include "cli/common/output.h"
 #include "cli/common/remote.h"
 #include "cli/store/context_report.h"
-#include "server/runtime.h"
+#include "cli/store/group_file.h"
+#include "cli/store/group_report.h"
+#include "cli/store/model_spec.h"
+#include "client/namespaces.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -28,13 +31,22 @@ static json_t *to_json(const char *name, const hx_client_namespace *info)
     return hx_json_join(report, json_pack("{sI}", "blocks", (json_int_t)info->blocks));
 }
 
-static hx_status show(const hx_remote *remote)
+/* `origins` may be NULL. */
+static hx_status describe(const hx_remote *remote, const hx_group_origin *origins)
 {
     const char *name = remote->options->operand;
     hx_client_namespace info = {.struct_size = sizeof info};
     HX_TRY(hx_client_get_namespace(remote->client, name, &info));
     json_t *report = to_json(name, &info);
-    return hx_option_number(remote->options, HX_OPT_JSON) ? hx_output_json(report) : hx_output_fields(report);
+    if (hx_option_number(remote->options, HX_OPT_JSON))
+        return hx_output_json(report);
+    HX_TRY(hx_output_fields(report));
+    return hx_groups_print_table(&info, origins);
+}
+
+static hx_status show(const hx_remote *remote)
+{
+    return describe(remote, NULL);
 }
 
 static hx_status run_show(const hx_options *options)
@@ -55,7 +67,7 @@ const hx_command hx_namespace_show_command = {
 /* ---- create */
 
 /* Geometry flags beat a model that only a variable or the file names, and the other way round. */
-static hx_status choose_source(const hx_options *options, bool *from_model_out)
+static hx_status choose_model(const hx_options *options, bool *from_model_out)
 {
     static const hx_option geometry[] = {GEOMETRY_OPTIONS};
     bool from_model = true;
@@ -74,79 +86,91 @@ static hx_status choose_source(const hx_options *options, bool *from_model_out)
     return HX_OK;
 }
 
-/* --block-size wins or loses against the others in the same way. */
-static hx_status choose_opaque(const hx_options *options, bool *opaque_out)
+/* Whether an option that says it all wins against the others, in the same way. */
+static hx_status choose_alone(const hx_options *options, hx_option alone, const hx_option *others, bool *wins_out)
 {
-    static const hx_option others[] = {HX_OPT_MODEL, GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM, HX_OPT_BLOCK_TOKENS};
-    bool opaque = hx_option_given(options, HX_OPT_BLOCK_SIZE);
-    for (size_t i = 0; opaque && i < HX_COUNT(others); i++) {
+    *wins_out = hx_option_given(options, alone);
+    for (; *wins_out && *others != HX_OPT_NONE; others++) {
         hx_option chosen;
-        HX_TRY(hx_options_one_of(options, HX_OPTION_LIST(HX_OPT_BLOCK_SIZE, others[i]), &chosen));
-        opaque = chosen == HX_OPT_BLOCK_SIZE;
+        HX_TRY(hx_options_one_of(options, HX_OPTION_LIST(alone, *others), &chosen));
+        *wins_out = chosen == alone;
     }
-    *opaque_out = opaque;
+    return HX_OK;
+}
+
+/* --block-size, --groups, --model, or --layers for a geometry. */
+static hx_status choose_source(const hx_options *options, hx_option *source_out)
+{
+    bool opaque, from_file, from_model = false;
+    HX_TRY(choose_alone(
+        options, HX_OPT_BLOCK_SIZE,
+        HX_OPTION_LIST(HX_OPT_GROUPS, HX_OPT_MODEL, GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM, HX_OPT_BLOCK_TOKENS),
+        &opaque));
+    *source_out = HX_OPT_BLOCK_SIZE;
+    if (opaque)
+        return HX_OK;
+    HX_TRY(choose_alone(options, HX_OPT_GROUPS, HX_OPTION_LIST(HX_OPT_MODEL, GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM),
+                        &from_file));
+    if (!from_file)
+        HX_TRY(choose_model(options, &from_model));
+    *source_out = from_file ? HX_OPT_GROUPS : from_model ? HX_OPT_MODEL : HX_OPT_LAYERS;
     return HX_OK;
 }
 
 static hx_status check_create(const hx_options *options)
 {
-    bool opaque, from_model;
-    HX_TRY(choose_opaque(options, &opaque));
-    HX_TRY(opaque ? hx_spec_opaque(hx_option_number(options, HX_OPT_BLOCK_SIZE), &(hx_namespace_spec){0})
-                  : choose_source(options, &from_model));
+    hx_option source;
+    HX_TRY(choose_source(options, &source));
+    if (source == HX_OPT_BLOCK_SIZE)
+        HX_TRY(hx_spec_opaque(hx_option_number(options, HX_OPT_BLOCK_SIZE), &(hx_namespace_spec){0}));
     return hx_remote_check(options);
+}
+
+/* It sets the groups only for a model. */
+static hx_status read_spec(const hx_options *options, hx_model_groups *groups_out, hx_namespace_spec *spec_out)
+{
+    uint32_t block_tokens = (uint32_t)hx_option_number(options, HX_OPT_BLOCK_TOKENS);
+    hx_option source;
+    HX_TRY(choose_source(options, &source));
+    if (source == HX_OPT_BLOCK_SIZE)
+        return hx_spec_opaque(hx_option_number(options, source), spec_out);
+    if (source == HX_OPT_GROUPS)
+        return hx_group_file_read(hx_option_text(options, source), options->operand, block_tokens, spec_out);
+    if (source == HX_OPT_MODEL)
+        return hx_model_spec_find(hx_option_text(options, source), (hx_dtype)hx_option_number(options, HX_OPT_KV_DTYPE),
+                                  block_tokens, groups_out, spec_out);
+    *spec_out = (hx_namespace_spec){.layers = (uint32_t)hx_option_number(options, HX_OPT_LAYERS),
+                                    .kv_heads = (uint32_t)hx_option_number(options, HX_OPT_KV_HEADS),
+                                    .head_dim = (uint32_t)hx_option_number(options, HX_OPT_HEAD_DIM),
+                                    .latent_dim = (uint32_t)hx_option_number(options, HX_OPT_LATENT_DIM),
+                                    .block_tokens = block_tokens,
+                                    .dtype = (hx_dtype)hx_option_number(options, HX_OPT_DTYPE)};
+    return HX_OK;
 }
 
 static hx_status create(const hx_remote *remote)
 {
-    const hx_options *options = remote->options;
-    hx_namespace_spec spec = {.layers = (uint32_t)hx_option_number(options, HX_OPT_LAYERS),
-                              .kv_heads = (uint32_t)hx_option_number(options, HX_OPT_KV_HEADS),
-                              .head_dim = (uint32_t)hx_option_number(options, HX_OPT_HEAD_DIM),
-                              .latent_dim = (uint32_t)hx_option_number(options, HX_OPT_LATENT_DIM),
-                              .dtype = (hx_dtype)hx_option_number(options, HX_OPT_DTYPE)};
-    bool from_model;
-    HX_TRY(choose_source(options, &from_model));
-    if (from_model) {
-        hx_model model;
-        HX_TRY(hx_model_find(options, hx_option_text(options, HX_OPT_MODEL), &model));
-        spec = model.spec;
-    }
-    hx_client_namespace wanted = {.struct_size = sizeof wanted,
-                                  .layers = spec.layers,
-                                  .kv_heads = spec.kv_heads,
-                                  .head_dim = spec.head_dim,
-                                  .latent_dim = spec.latent_dim,
-                                  .block_tokens = (uint32_t)hx_option_number(options, HX_OPT_BLOCK_TOKENS),
-                                  .dtype = hx_dtype_name(spec.dtype)};
-    memcpy(wanted.fingerprint, spec.fingerprint.bytes, sizeof wanted.fingerprint);
-    HX_TRY(hx_client_create_namespace(remote->client, options->operand, &wanted));
-    return show(remote);
-}
-
-static hx_status create_opaque(const hx_remote *remote)
-{
-    hx_client_namespace wanted = {.struct_size = sizeof wanted,
-                                  .dtype = HX_CLIENT_OPAQUE,
-                                  .block_bytes = hx_option_number(remote->options, HX_OPT_BLOCK_SIZE)};
+    hx_model_groups groups = {0};
+    hx_namespace_spec spec;
+    hx_client_namespace wanted;
+    HX_TRY(read_spec(remote->options, &groups, &spec));
+    hx_namespace_from_spec(&spec, &wanted);
     HX_TRY(hx_client_create_namespace(remote->client, remote->options->operand, &wanted));
-    return show(remote);
+    return describe(remote, groups.list.count ? groups.origins : NULL);
 }
 
 static hx_status run_create(const hx_options *options)
 {
-    bool opaque;
-    HX_TRY(choose_opaque(options, &opaque));
-    return hx_remote_run(options, opaque ? create_opaque : create);
+    return hx_remote_run(options, create);
 }
 
 const hx_command hx_namespace_create_command = {
     .name = "namespace create",
     .operand = "NS",
-    .summary = "Create a namespace from a geometry or a model, or an opaque one from a block size",
+    .summary = "Create a namespace from a geometry, a model, layer groups or an opaque block size",
     .example = "namespace create demo --layers 30 --kv-heads 3 --head-dim 64 --dtype fp16",
-    .options = HX_OPTION_LIST(GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM, HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_OPT_BLOCK_TOKENS,
-                              HX_OPT_BLOCK_SIZE, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(GEOMETRY_OPTIONS, HX_OPT_LATENT_DIM, HX_OPT_MODEL, HX_OPT_KV_DTYPE, HX_OPT_GROUPS,
+                              HX_OPT_BLOCK_TOKENS, HX_OPT_BLOCK_SIZE, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .check = check_create,
     .run = run_create,
 };
@@ -156,6 +180,8 @@ const hx_command hx_namespace_create_command = {
 static hx_status print_row(void *user, const char *name, const hx_client_namespace *info)
 {
     (void)user;
+    if (info->group_count)
+        return hx_groups_print_line(name, info);
     if (is_opaque(info)) {
         printf("%s: opaque; %" PRIu64 " blocks of %s\n", name, info->blocks, hx_size_format(info->block_bytes).text);
         return HX_OK;

@@ -25,23 +25,29 @@ static hx_status read_data(void *user, uint64_t offset, void *bytes, size_t size
     return hx_file_read_at(file->fd, file->path, bytes, size, offset);
 }
 
-/* Gives the tokens up to the end of the last block, if the file is the size of the blocks. */
-static hx_status check_size(const hx_remote *remote, data_file *file, uint64_t *whole_tokens_out)
+static hx_status refuse_size(const hx_remote *remote, const data_file *file, const hx_remote_part *part)
+{
+    const hx_client_layout *layout = &part->layout;
+    if (part->space.group_count)
+        return HX_FAIL(HX_INVALID,
+                       "%s has %" PRIu64 " bytes, but the layer groups need %" PRIu64 " to resume after %" PRIu64
+                       " tokens; `helixkv lookup --json` lists each one's blocks",
+                       file->path, file->size_bytes, layout->bytes, layout->tokens);
+    return HX_FAIL(HX_INVALID,
+                   "%s has %" PRIu64 " bytes, but %zu tokens need %" PRIu64 ": %" PRIu64
+                   " whole blocks of %u tokens and %" PRIu64 " bytes; check the namespace's geometry",
+                   file->path, file->size_bytes, remote->chain.token_count, layout->bytes, part->blocks,
+                   part->space.block_tokens, layout->groups->layers * layout->groups->row_bytes);
+}
+
+static hx_status check_size(const hx_remote *remote, data_file *file, hx_remote_part *part_out)
 {
     struct stat info;
     if (fstat(file->fd, &info) != 0 || !S_ISREG(info.st_mode))
         return HX_FAIL(HX_INVALID, "--data %s is not a regular file, so its size cannot be checked", file->path);
     file->size_bytes = (uint64_t)info.st_size;
-    hx_remote_size part;
-    HX_TRY(hx_remote_measure(remote, &part));
-    if (file->size_bytes != part.blocks * part.block_bytes)
-        return HX_FAIL(HX_INVALID,
-                       "%s has %" PRIu64 " bytes, but %zu tokens need %" PRIu64 ": %" PRIu64
-                       " whole blocks of %u tokens and %" PRIu64 " bytes; check the namespace's geometry",
-                       file->path, file->size_bytes, remote->chain.token_count, part.blocks * part.block_bytes,
-                       part.blocks, part.block_tokens, part.block_bytes);
-    *whole_tokens_out = part.blocks ? (remote->part.first_block + part.blocks) * part.block_tokens : 0;
-    return HX_OK;
+    HX_TRY(hx_remote_measure(remote, part_out));
+    return file->size_bytes == part_out->layout.bytes ? HX_OK : refuse_size(remote, file, part_out);
 }
 
 static const char *context_name(const hx_options *options)
@@ -52,8 +58,9 @@ static const char *context_name(const hx_options *options)
 static hx_status report(const hx_remote *remote, const hx_client_result *stored, uint64_t whole_tokens)
 {
     hx_remote_log_path(stored);
-    /* A slice's blocks appear only with the last slice. */
-    if (stored->tokens < whole_tokens && !hx_option_given(remote->options, HX_OPT_WRITE_ID))
+    /* A slice's blocks appear only with the last slice, and a resume point with the last group. */
+    if (stored->tokens < whole_tokens && !hx_option_given(remote->options, HX_OPT_WRITE_ID) &&
+        !hx_option_given(remote->options, HX_OPT_GROUP_RANGE))
         hx_log(HX_LOG_WARNING,
                "the server kept only %" PRIu64 " of %" PRIu64
                " tokens; %sraise its --dram, --disk or --write-budget to keep them all",
@@ -64,14 +71,15 @@ static hx_status report(const hx_remote *remote, const hx_client_result *stored,
 
 static hx_status send_file(const hx_remote *remote, data_file *file)
 {
-    uint64_t whole_tokens;
-    HX_TRY(check_size(remote, file, &whole_tokens));
+    hx_remote_part part;
+    HX_TRY(check_size(remote, file, &part));
+    uint64_t whole_tokens = part.blocks ? part.layout.tokens : 0;
     hx_client_source source = {.struct_size = sizeof source,
                                .total_bytes = file->size_bytes,
                                .read = read_data,
                                .user = file,
                                .rereadable = true};
-    hx_client_transfer transfer = remote->part;
+    hx_client_transfer transfer = part.transfer;
     transfer.source = &source;
     transfer.durable = hx_option_number(remote->options, HX_OPT_DURABLE);
     transfer.write_id = hx_option_number(remote->options, HX_OPT_WRITE_ID);

@@ -209,7 +209,7 @@ def test_a_bad_file_is_refused_by_its_cause_and_changes_nothing(helixkv: Binary)
         ("integers", resave({"token_ids": ids.astype(np.float64)})),
         ("hexadecimal", resave({}, salt_hex="xy")),
         ("tokens in a block", resave({}, block_tokens="100000")),
-        ("upgrade", resave({}, helixkv_context="2")),
+        ("upgrade", resave({}, helixkv_context="3")),
         ("a context's name is", resave({}, name="a b")),
         ("No such file", path.unlink),
         ("not a regular file", lambda: os.mkfifo(path)),

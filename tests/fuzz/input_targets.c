@@ -2,7 +2,9 @@
 #include "base/arith.h"
 #include "base/options/options.h"
 #include "cli/common/token_file.h"
+#include "cli/store/group_file.h"
 #include "cli/store/kv_file.h"
+#include "client/namespaces.h"
 #include "cluster/etcd/mirror.h"
 #include "engine/model/checkpoint/checkpoint.h"
 #include "engine/model/checkpoint/weight_files.h"
@@ -53,7 +55,8 @@ static hx_status read_context(hx_kv_file *file)
     char checksum[HX_CHECKSUM_DIGITS + 1];
     file->spec.block_tokens = file->spec.block_tokens ? file->spec.block_tokens : HX_DEFAULT_BLOCK_TOKENS;
     HX_TRY(hx_spec_check(&file->spec));
-    if (file->tensor_tokens < file->token_count - file->token_count % file->spec.block_tokens)
+    if (!hx_spec_has_groups(&file->spec) &&
+        file->tensor_tokens < file->token_count - file->token_count % file->spec.block_tokens)
         return HX_INVALID;
     HX_TRY(hx_kv_stream_open(file, &stream));
     assert_ok(hx_kv_stream_checksum(stream, checksum));
@@ -69,6 +72,25 @@ static hx_status parse_import(const uint8_t *bytes, size_t size)
     status = status == HX_OK ? read_context(&file) : status;
     hx_kv_file_close(&file);
     return status;
+}
+
+/* Whatever is accepted must read back the same from what is printed of it. */
+static hx_status parse_group_file(const uint8_t *bytes, size_t size)
+{
+    hx_namespace_spec spec, again;
+    hx_client_namespace space;
+    HX_TRY(hx_group_file_read(write_file(fuzz_dir.text, "groups.yaml", bytes, size).text, "a", 16, &spec));
+    assert_ok(hx_spec_check(&spec));
+    if (!hx_spec_has_groups(&spec))
+        return HX_OK;
+    hx_namespace_from_spec(&spec, &space);
+    json_t *groups = hx_groups_json(&space);
+    char *text = json_dumps(groups, 0);
+    assert_ok(hx_groups_text_read("printed", text, &again));
+    require(!memcmp(&spec.groups, &again.groups, sizeof spec.groups), "printed groups read back as others");
+    json_decref(groups);
+    free(text);
+    return HX_OK;
 }
 
 static hx_status parse_shard_index(const uint8_t *bytes, size_t size)
@@ -351,6 +373,7 @@ static hx_status parse_etcd_events(const uint8_t *bytes, size_t size)
 
 const fuzz_target input_targets[] = {{"safetensors", parse_safetensors},
                                      {"import", parse_import},
+                                     {"group_file", parse_group_file},
                                      {"shard_index", parse_shard_index},
                                      {"model_config", parse_model_config},
                                      {"tokenizer", parse_tokenizer},

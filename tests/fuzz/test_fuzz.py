@@ -43,6 +43,27 @@ def context_files() -> list[bytes]:
     return [safetensors(about, {"token_ids": (ids, [17]), **planes}) for about, ids in [({}, "I32"), (metadata, "I64")]]
 
 
+GROUPS = [
+    {"kind": "full", "layers": 1, "kv_heads": 1, "head_dim": 3, "dtype": "fp16", "latent_dim": 2, "compress_ratio": 4},
+    {"kind": "window", "layers": 1, "kv_heads": 2, "head_dim": 2, "dtype": "fp32", "value_dim": 1, "window_tokens": 5},
+    {"kind": "state", "layers": 2, "kv_heads": 1, "head_dim": 7, "dtype": "bytes", "block_tokens": 8},
+]
+
+
+def context_file_with_groups() -> bytes:
+    tensors = {"token_ids": ("I32", [17]), "groups.0.layers.0.latents": ("F16", [1, 4, 3])}
+    tensors |= {"groups.1.layers.0.keys": ("F32", [2, 16, 2]), "groups.1.layers.0.values": ("F32", [2, 16, 1])}
+    tensors |= {f"groups.2.layers.{layer}.states": ("U8", [1, 1, 7]) for layer in range(2)}
+    return safetensors({"helixkv_context": "2", "groups": json.dumps(GROUPS), "block_tokens": "16"}, tensors)
+
+
+def group_files() -> list[bytes]:
+    plain = {"name": "b", "layers": 2, "kv_heads": 2, "head_dim": 2, "dtype": "fp16", "block_bytes": 512}
+    shown = {"name": "a", "dtype": "groups", "groups": GROUPS, "block_tokens": 16, "fingerprint": "ab" * 32}
+    typed = b"groups:\n- kind: window\n  layers: 2\n  kv_heads: 1\n  head_dim: 8\n  dtype: fp8\n  keys_only: yes\n"
+    return [encoded(shown), encoded({"namespaces": [plain, shown]}), typed + b"  window_tokens: 64\n  chunked: true\n"]
+
+
 def tokenizers() -> list[bytes]:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
     split = {"type": "Split", "pattern": {"Regex": r"\p{L}+|\d{1,3}|\s+"}, "behavior": "Isolated", "invert": False}
@@ -114,7 +135,8 @@ def etcd_events() -> list[bytes]:
 
 SAMPLES = {
     "safetensors": lambda: [safetensors({"format": "pt"}, {"weight": ("F16", [2, 3]), "bias": ("F32", [2])})],
-    "import": context_files,
+    "import": lambda: [*context_files(), context_file_with_groups()],
+    "group_file": group_files,
     "shard_index": lambda: [encoded({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})],
     "model_config": lambda: [encoded(model.config) for model in (MODELS | MIXTURES).values()],
     "tokenizer": tokenizers,
