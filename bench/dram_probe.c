@@ -1,7 +1,11 @@
-/* Churns a full DRAM tier with blocks of mixed sizes, and prints what that costs under the store's lock and how far it
- * scatters them. `dram_probe MIX DRAM_MIB TURNOVERS`, where MIX is one of those below. Contexts are reused at random,
- * so they do not leave in the order in which they came. */
+/* Churns a full DRAM tier with blocks of mixed sizes, and prints what a block's allocation costs, its evictions
+ * included, and how far it scatters them. `dram_probe MIX DRAM_MIB TURNOVERS`, where MIX is one of those below.
+ * Contexts are reused at random, so they do not leave in the order in which they came. */
 #include "base/clock.h"
+#include "kvstore/index/allocator.h"
+#include "kvstore/index/block_copy.h"
+#include "kvstore/index/lookup.h"
+#include "kvstore/index/request_tracker.h"
 #include "kvstore/store.h"
 #include "kvstore/transfer/chain.h"
 
@@ -29,11 +33,11 @@ static const struct {
 };
 
 typedef struct tally {
-    uint64_t blocks, ranges, held_ns;
+    uint64_t blocks, ranges;
+    int64_t spent_ns;
 } tally;
 
 static hx_store *store;
-static char bytes[HX_MIB];
 
 static void must(hx_status status)
 {
@@ -70,43 +74,38 @@ static hx_chain *chain_of(const kind *kinds, uint32_t id)
     return chain;
 }
 
-/* Returns the ranges of the blocks that are cached. */
-static uint64_t read_context(const kind *kinds, uint32_t id)
+static void use_context(const kind *kinds, uint32_t id)
 {
     hx_chain *chain = chain_of(kinds, id);
-    hx_lease *lease;
-    size_t ready;
-    uint64_t ranges = 0;
-    must(hx_lease_start(chain, 0, MAX_CONTEXT_BLOCKS, hx_deadline_in_ms(TIMEOUT_MS), &lease));
-    must(hx_lease_wait(lease, hx_deadline_in_ms(TIMEOUT_MS), &ready));
-    for (size_t i = 0; i < ready; i++)
-        ranges += hx_scatter_count(hx_lease_block(lease, i));
-    hx_lease_release(lease);
+    hx_lock_acquire(hx_chain_lock(chain));
+    hx_tracker_join(chain, HX_ACCESS_READ);
+    hx_lock_release(hx_chain_lock(chain));
     hx_chain_free(chain);
-    return ranges;
 }
 
-/* Returns its bytes. The time is that of each block's first byte, which is when it gets its memory. */
-static uint64_t put_context(const kind *kinds, uint32_t id, tally *sums)
+/* As a put does, but without the bytes. Returns how many it would have had. */
+static uint64_t add_context(const kind *kinds, uint32_t id, tally *sums)
 {
     hx_chain *chain = chain_of(kinds, id);
-    const hx_counter *held_ns = &hx_chain_lock(chain)->counters.held_ns;
-    uint64_t size = block_bytes(&kinds[kind_of(kinds, id)]), blocks = hx_chain_blocks(chain);
+    hx_lock *lock = hx_chain_lock(chain);
+    size_t blocks = hx_chain_blocks(chain);
     tally *sum = &sums[kind_of(kinds, id)];
-    hx_put *put;
-    must(hx_put_start(chain, &(hx_put_options){.deadline_ns = hx_deadline_in_ms(TIMEOUT_MS)}, &put));
-    for (uint64_t block = 0; block < blocks; block++) {
-        uint64_t before_ns = *held_ns;
-        must(hx_put_append(put, bytes, 1));
-        sum->held_ns += *held_ns - before_ns;
-        for (uint64_t done = 1; done < size; done += sizeof bytes)
-            must(hx_put_append(put, bytes, HX_MIN(size - done, sizeof bytes)));
+    for (size_t depth = 0; depth < blocks; depth++, sum->blocks++) {
+        hx_block_copy *copy;
+        hx_lock_acquire(lock);
+        if (!depth)
+            hx_tracker_join(chain, HX_ACCESS_WRITE);
+        int64_t start_ns = hx_now_ns();
+        must(hx_block_copy_alloc(&(hx_alloc_request){chain, depth, .tier = HX_DRAM}, &copy));
+        sum->spent_ns += hx_now_ns() - start_ns;
+        sum->ranges += hx_scatter_count(hx_block_copy_bytes(copy));
+        must(hx_block_copy_publish(copy, chain, depth));
+        hx_tracker_touch(chain, depth);
+        hx_block_copy_unpin(chain->index, copy);
+        hx_lock_release(lock);
     }
-    must(hx_put_finish(put, &(hx_put_result){0}));
     hx_chain_free(chain);
-    sum->blocks += blocks;
-    sum->ranges += read_context(kinds, id);
-    return blocks * size;
+    return blocks * block_bytes(&kinds[kind_of(kinds, id)]);
 }
 
 static void note_hold(void *longest_ns, const char *site, int64_t wall_ns, int64_t cpu_ns)
@@ -123,7 +122,7 @@ static void print_round(const kind *kinds, const tally *sums, uint64_t dram_byte
         if (sums[i].blocks)
             printf(" | %.0f KiB: %.2f ranges, %.2f us", (double)block_bytes(&kinds[i]) / HX_KIB,
                    (double)sums[i].ranges / (double)sums[i].blocks,
-                   (double)sums[i].held_ns / 1e3 / (double)sums[i].blocks);
+                   (double)sums[i].spent_ns / 1e3 / (double)sums[i].blocks);
     printf("\n");
 }
 
@@ -139,9 +138,9 @@ static void churn(const kind *kinds, uint64_t dram_bytes, uint64_t turnovers)
         if (round == ROUNDS)
             hx_lock_set_profiler(hx_chain_lock(any), (hx_lock_profiler){note_hold, &longest_ns});
         for (uint64_t done = 0; done < dram_bytes * turnovers / ROUNDS; id++) {
-            done += put_context(kinds, id, sums);
+            done += add_context(kinds, id, sums);
             uint64_t cached = hx_metrics_get(hx_store_metrics(store), "dram_blocks") / (kinds->most_blocks / 2 + 1);
-            read_context(kinds, id - (uint32_t)(hx_mix((uint64_t)id << 32) % (HX_MIN(cached, id) + 1)));
+            use_context(kinds, id - (uint32_t)(hx_mix((uint64_t)id << 32) % (HX_MIN(cached, id) + 1)));
         }
         if (round < ROUNDS)
             print_round(kinds, sums, dram_bytes);
