@@ -171,8 +171,7 @@ static bool evict_ahead(search *now, const hx_dram_request *request)
     uint64_t most_bytes = HX_MIN(hx_dram_capacity_bytes(index->dram), now->usage->quota_bytes);
     bool lacks_pages = request->wants_pages && hx_dram_free_page_bytes(index->dram) < now->bytes;
     if (!index->counters->tiers[HX_DRAM].evicted_blocks ||
-        idle_bytes >= most_bytes / (lacks_pages ? IDLE_SHARE_FOR_PAGES : IDLE_SHARE) ||
-        (!lacks_pages && hx_dram_has_long_ranges(index->dram, request)))
+        idle_bytes >= most_bytes / (lacks_pages ? IDLE_SHARE_FOR_PAGES : IDLE_SHARE))
         return false;
     now->scan.reclaims = false;
     now->scan.is_optional = true;

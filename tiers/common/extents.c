@@ -4,34 +4,90 @@
 #include "base/error.h"
 
 #include <assert.h>
-#include <search.h>
 #include <stdlib.h>
 
 /* In a class that also holds smaller ranges. The newest come first, and that is where eviction makes room. */
 enum { MAX_PROBES = 32 };
 
-typedef struct hole {
+/* Holes are in a treap by offset. tsearch would call malloc and free for each, and the C library merges a burst of such
+ * small chunks all at once, which holds the owner's lock for milliseconds. So spare ones are kept, too. */
+typedef struct hx_extents_hole {
     uint64_t offset;
     uint64_t bytes;
+    struct hx_extents_hole *below[2], *above; /* a spare one links to the next through `above` */
     hx_link by_size;
 } hole;
+
+enum { BEFORE, AFTER };
 
 static unsigned size_class(uint64_t bytes)
 {
     return 63 - (unsigned)__builtin_clzll(bytes);
 }
 
-/* Ranges that overlap are equal, so that one byte finds the hole that holds it. */
-static int by_offset(const void *first, const void *second)
+static uint64_t priority_of(const hole *item)
 {
-    const hole *a = first, *b = second;
-    return (a->offset >= b->offset + b->bytes) - (b->offset >= a->offset + a->bytes);
+    return hx_mix((uintptr_t)item);
 }
 
-static hole *hole_at(const hx_extents *extents, uint64_t offset)
+static hole **link_to(hx_extents *extents, const hole *item)
 {
-    hole **found = tfind(&(hole){.offset = offset, .bytes = 1}, &extents->by_offset, by_offset);
-    return found ? *found : NULL;
+    return item->above ? &item->above->below[item->above->below[AFTER] == item] : &extents->root;
+}
+
+static void rotate_up(hx_extents *extents, hole *item)
+{
+    hole *parent = item->above;
+    bool side = parent->below[AFTER] == item;
+    *link_to(extents, parent) = item;
+    item->above = parent->above;
+    if ((parent->below[side] = item->below[!side]))
+        parent->below[side]->above = parent;
+    item->below[!side] = parent;
+    parent->above = item;
+}
+
+/* The last hole that starts at or before an offset, and the first that starts after it. Either may be NULL. */
+typedef struct neighbours {
+    hole *before, *after;
+} neighbours;
+
+static neighbours neighbours_of(const hx_extents *extents, uint64_t offset)
+{
+    neighbours found = {NULL, NULL};
+    for (hole *item = extents->root; item; item = item->below[item->offset <= offset])
+        *(item->offset <= offset ? &found.before : &found.after) = item;
+    return found;
+}
+
+static void insert(hx_extents *extents, hole *item, neighbours around)
+{
+    bool side = around.before && !around.before->below[AFTER];
+    item->above = side ? around.before : around.after;
+    *(item->above ? &item->above->below[side] : &extents->root) = item;
+    while (item->above && priority_of(item) > priority_of(item->above))
+        rotate_up(extents, item);
+}
+
+static void remove_hole(hx_extents *extents, hole *item)
+{
+    while (item->below[BEFORE] && item->below[AFTER])
+        rotate_up(extents, item->below[priority_of(item->below[AFTER]) > priority_of(item->below[BEFORE])]);
+    hole *child = item->below[!item->below[BEFORE]];
+    *link_to(extents, item) = child;
+    if (child)
+        child->above = item->above;
+    item->above = extents->spare;
+    extents->spare = item;
+}
+
+/* One that overlaps the range, or NULL. */
+static hole *hole_within(const hx_extents *extents, uint64_t offset, uint64_t bytes)
+{
+    neighbours around = neighbours_of(extents, offset);
+    if (around.before && around.before->offset + around.before->bytes > offset)
+        return around.before;
+    return around.after && around.after->offset - offset < bytes ? around.after : NULL;
 }
 
 /* The part of a hole between multiples of `alignment`, a power of two. Its size may be 0. */
@@ -73,8 +129,7 @@ static void resize(hx_extents *extents, hole *item, uint64_t offset, uint64_t by
 {
     unlist(extents, item);
     if (!bytes) {
-        tdelete(item, &extents->by_offset, by_offset);
-        free(item);
+        remove_hole(extents, item);
         return;
     }
     item->offset = offset;
@@ -82,15 +137,14 @@ static void resize(hx_extents *extents, hole *item, uint64_t offset, uint64_t by
     list_by_size(extents, item);
 }
 
-static bool add_hole(hx_extents *extents, uint64_t offset, uint64_t bytes)
+static bool add_hole(hx_extents *extents, uint64_t offset, uint64_t bytes, neighbours around)
 {
-    hole *item = malloc(sizeof *item);
-    if (item)
-        *item = (hole){.offset = offset, .bytes = bytes};
-    if (!item || !tsearch(item, &extents->by_offset, by_offset)) {
-        free(item);
+    hole *item = extents->spare ? extents->spare : malloc(sizeof *item);
+    if (!item)
         return false;
-    }
+    extents->spare = extents->spare ? item->above : NULL;
+    *item = (hole){.offset = offset, .bytes = bytes};
+    insert(extents, item, around);
     list_by_size(extents, item);
     return true;
 }
@@ -101,7 +155,7 @@ static void carve(hx_extents *extents, hole *item, uint64_t offset, uint64_t byt
     uint64_t before = offset - item->offset, after = item->bytes - before - bytes;
     extents->used_bytes += bytes;
     resize(extents, item, before ? item->offset : offset + bytes, before ? before : after);
-    if (before && after && !add_hole(extents, offset + bytes, after))
+    if (before && after && !add_hole(extents, offset + bytes, after, neighbours_of(extents, offset)))
         extents->used_bytes += after; /* with no memory to note it in, the range stays taken */
 }
 
@@ -110,12 +164,20 @@ hx_status hx_extents_init(hx_extents *extents, uint64_t capacity_bytes, uint64_t
     *extents = (hx_extents){.capacity_bytes = hx_round_down(capacity_bytes, alignment), .alignment = alignment};
     for (size_t i = 0; i < HX_COUNT(extents->by_size); i++)
         hx_list_init(&extents->by_size[i]);
-    return !extents->capacity_bytes || add_hole(extents, 0, extents->capacity_bytes) ? HX_OK : HX_OUT_OF_MEMORY();
+    return !extents->capacity_bytes || add_hole(extents, 0, extents->capacity_bytes, (neighbours){0})
+               ? HX_OK
+               : HX_OUT_OF_MEMORY();
 }
 
 void hx_extents_destroy(hx_extents *extents)
 {
-    tdestroy(extents->by_offset, free);
+    while (extents->root)
+        remove_hole(extents, extents->root);
+    while (extents->spare) {
+        hole *item = extents->spare;
+        extents->spare = item->above;
+        free(item);
+    }
 }
 
 /* The smallest of a class's first holes that has at least `bytes` so aligned, or NULL. */
@@ -168,7 +230,7 @@ uint64_t hx_extents_take_large(hx_extents *extents, uint64_t most_bytes, uint64_
 
 bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
 {
-    hole *item = offset < extents->capacity_bytes ? hole_at(extents, offset) : NULL;
+    hole *item = offset < extents->capacity_bytes ? hole_within(extents, offset, 1) : NULL;
     if (!item || !bytes || offset % extents->alignment || bytes % extents->alignment ||
         bytes > item->offset + item->bytes - offset)
         return false;
@@ -178,17 +240,20 @@ bool hx_extents_take_at(hx_extents *extents, uint64_t offset, uint64_t bytes)
 
 void hx_extents_give_back(hx_extents *extents, uint64_t offset, uint64_t bytes)
 {
-    assert(!hole_at(extents, offset));
     if (offset >= extents->capacity_bytes)
         return;
     bytes = HX_MIN(hx_round_up(bytes, extents->alignment), extents->capacity_bytes - offset);
-    hole *before = offset ? hole_at(extents, offset - 1) : NULL, *after = hole_at(extents, offset + bytes);
+    neighbours around = neighbours_of(extents, offset);
+    assert(!around.before || around.before->offset + around.before->bytes <= offset);
+    assert(!around.after || around.after->offset >= offset + bytes);
+    hole *before = around.before && around.before->offset + around.before->bytes == offset ? around.before : NULL;
+    hole *after = around.after && around.after->offset == offset + bytes ? around.after : NULL;
     uint64_t start = before ? before->offset : offset, end = offset + bytes + (after ? after->bytes : 0);
     if (before && after)
         resize(extents, after, 0, 0);
     if (before || after)
         resize(extents, before ? before : after, start, end - start);
-    else if (!add_hole(extents, offset, bytes))
+    else if (!add_hole(extents, offset, bytes, around))
         return; /* with no memory to note it in, the range stays taken */
     extents->used_bytes -= bytes;
 }
@@ -213,11 +278,11 @@ uint64_t hx_extents_free_in_holes_of(const hx_extents *extents, uint64_t least_b
 
 hx_hole hx_extents_hole_within(const hx_extents *extents, uint64_t offset, uint64_t bytes)
 {
-    hole **found = tfind(&(hole){.offset = offset, .bytes = bytes}, &extents->by_offset, by_offset);
+    const hole *found = hole_within(extents, offset, bytes);
     if (!found)
         return (hx_hole){0};
-    uint64_t start = HX_MAX((*found)->offset, offset);
-    return (hx_hole){start, HX_MIN((*found)->offset + (*found)->bytes, offset + bytes) - start};
+    uint64_t start = HX_MAX(found->offset, offset);
+    return (hx_hole){start, HX_MIN(found->offset + found->bytes, offset + bytes) - start};
 }
 
 hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out)

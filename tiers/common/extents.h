@@ -20,8 +20,8 @@ typedef struct hx_hole {
 typedef struct hx_extents {
     uint64_t capacity_bytes;
     uint64_t used_bytes;
-    uint64_t alignment;  /* sizes are rounded up to this */
-    void *by_offset;     /* a tsearch tree */
+    uint64_t alignment; /* sizes are rounded up to this */
+    struct hx_extents_hole *root, *spare;
     hx_link by_size[64]; /* by the highest bit of the size */
     uint64_t bytes_by_size[64];
     uint64_t sizes;           /* a bit for each of those lists that is not empty */

@@ -13,6 +13,9 @@
 /* A range is long if it has this share of its block, and at least this many bytes. */
 enum { LONG_RANGE_SHARE = 8, LONG_RANGE_BYTES = 16 << 10 };
 enum { RANGES_FREED_AT_ONCE = 8 };
+/* A list doubles up to the second size. Copying a longer one would take too long, so it then gets room for the most
+ * that it could need, which costs nothing until it is touched. */
+enum { FIRST_RANGES = 8, MANY_RANGES = 8192 };
 
 typedef struct hx_dram_ranges {
     struct hx_dram_ranges *next_unsettled;
@@ -162,14 +165,6 @@ static uint64_t bytes_in_long_ranges(const node_arena *arena, const hx_dram_requ
     return hx_extents_free_in_holes_of(&arena->extents, HX_MAX(request->bytes / LONG_RANGE_SHARE, LONG_RANGE_BYTES));
 }
 
-bool hx_dram_has_long_ranges(const hx_dram *dram, const hx_dram_request *request)
-{
-    uint64_t bytes = 0;
-    for (uint32_t i = 0; i < dram->count; i++)
-        bytes += bytes_in_long_ranges(&dram->arenas[i], request);
-    return bytes >= request->bytes;
-}
-
 /* ---- Taking */
 
 static uint32_t first_arena(const hx_dram *dram, const hx_dram_request *request)
@@ -220,26 +215,33 @@ static struct iovec take_some(hx_dram *dram, const hx_dram_request *rest, uint64
     return (struct iovec){0};
 }
 
-static hx_status make_slot(hx_dram_place *place)
+static hx_status resize(hx_dram_place *place, size_t capacity)
 {
-    hx_dram_ranges *old = place->ranges;
-    if (old && old->count < old->capacity)
-        return HX_OK;
-    size_t capacity = old ? 2 * old->capacity : 4;
-    hx_dram_ranges *ranges = realloc(old, sizeof *ranges + capacity * sizeof(hx_scatter_range));
+    bool is_new = !place->ranges;
+    hx_dram_ranges *ranges = realloc(place->ranges, sizeof *ranges + capacity * sizeof(hx_scatter_range));
     if (!ranges)
         return HX_OUT_OF_MEMORY();
-    if (!place->ranges)
+    if (is_new)
         *ranges = (hx_dram_ranges){.paged = true};
     ranges->capacity = capacity;
     place->ranges = ranges;
     return HX_OK;
 }
 
+static hx_status make_slot(hx_dram_place *place, uint64_t missing_bytes)
+{
+    if (!place->ranges)
+        return resize(place, FIRST_RANGES);
+    size_t count = place->ranges->count;
+    if (count < place->ranges->capacity)
+        return HX_OK;
+    return resize(place, count < MANY_RANGES ? 2 * count : count + missing_bytes / HX_DRAM_UNIT_BYTES);
+}
+
 hx_status hx_dram_take_range(hx_dram *dram, hx_dram_request *rest, hx_dram_place *place)
 {
     assert(rest->bytes && rest->bytes <= dram->free_bytes);
-    HX_TRY(make_slot(place));
+    HX_TRY(make_slot(place, rest->bytes));
     /* Some pages are of no use to a drive unless all are. */
     rest->wants_pages = rest->wants_pages && hx_dram_free_page_bytes(dram) >= rest->bytes;
     struct iovec range = take_some(dram, rest, alignment_of(rest->wants_pages));
@@ -251,6 +253,8 @@ hx_status hx_dram_take_range(hx_dram *dram, hx_dram_request *rest, hx_dram_place
     place->bytes = ranges->items->bytes;
     dram->free_bytes -= range.iov_len;
     rest->bytes -= range.iov_len;
+    if (!rest->bytes && ranges->capacity > MANY_RANGES)
+        (void)resize(place, ranges->count); /* a list that cannot shrink stays as it is */
     return HX_OK;
 }
 

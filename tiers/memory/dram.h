@@ -44,8 +44,6 @@ uint64_t hx_dram_capacity_bytes(const hx_dram *dram);
 /* These leave out what hx_dram_settle has yet to free. The second counts only whole pages. */
 uint64_t hx_dram_free_bytes(const hx_dram *dram);
 uint64_t hx_dram_free_page_bytes(const hx_dram *dram);
-/* Whether the request would get a few long ranges, rather than many short ones. */
-bool hx_dram_has_long_ranges(const hx_dram *dram, const hx_dram_request *request);
 
 /* False unless one range serves it, on the first node that has long ranges for it. */
 bool hx_dram_take_whole(hx_dram *dram, const hx_dram_request *request, hx_dram_place *place_out);
