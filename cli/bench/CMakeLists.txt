@@ -1,1 +1,1 @@
-hx_part(USES plan/replay cli/common LIBRARIES PkgConfig::JANSSON)
+hx_part(USES engine/hub engine/model/cache plan/replay cli/common LIBRARIES PkgConfig::JANSSON)

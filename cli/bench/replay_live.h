@@ -15,7 +15,9 @@ typedef struct hx_live_result {
     hx_bench_speed gets[HX_TIERS]; /* of the gets whose slowest tier this was */
 } hx_live_result;
 
-/* Works in a namespace of its own, which it deletes. A wrong byte is HX_CORRUPT. */
-hx_status hx_replay_live(hx_client *client, const hx_trace *trace, uint64_t block_bytes, hx_live_result *result_out);
+/* Works in a namespace of its own, which it deletes. That has the groups, or if they are NULL, blocks of `block_bytes`.
+ * It stores resume points as plan/replay/replay.h describes. A wrong byte is HX_CORRUPT. */
+hx_status hx_replay_live(hx_client *client, const hx_trace *trace, const hx_group_list *groups, uint64_t block_bytes,
+                         hx_live_result *result_out);
 
 #endif

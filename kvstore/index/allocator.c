@@ -4,6 +4,7 @@
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
 #include "kvstore/index/context_pins.h"
+#include "kvstore/index/eviction.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/observer.h"
 #include "kvstore/index/private.h"
@@ -28,8 +29,9 @@ typedef struct search {
 static void restart_scan(search *now)
 {
     const hx_alloc_request *alloc = now->alloc;
-    const hx_key *parent = alloc->holds_ancestors ? NULL : &alloc->chain->prefix.keys[alloc->depth];
+    const hx_key *parent = alloc->holds_ancestors ? NULL : hx_eviction_parent_key(alloc->chain, alloc->depth);
     now->scan = hx_scan_start(now->index, now->tenant, alloc->tier, parent, alloc->may_evict_ancestors);
+    now->scan.may_pause = true;
 }
 
 static uint64_t unpromised_dram_bytes(const hx_index *index)

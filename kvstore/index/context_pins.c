@@ -2,6 +2,7 @@
 
 #include "base/size.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/eviction.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/index/private.h"
 #include "kvstore/index/reservation.h"
@@ -140,8 +141,10 @@ static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
         owner->space->pinned_blocks += (uint64_t)sign;
     }
     hx_block *block = hx_index_find(index, &pin->key);
-    if (block)
+    if (block) {
         block->named = tiers_of(pin);
+        hx_eviction_note_named(index, owner->space, block);
+    }
 }
 
 static hx_pin *find_or_add(hx_index *index, const hx_key *key)

@@ -95,7 +95,7 @@ static inline hx_use last_use(const hx_block *block, hx_tier except)
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
         if (tier != except && node_of(block, tier))
             return hx_policy_last_use(node_of(block, tier));
-    return (hx_use){0, HX_KIND_UNKNOWN};
+    return (hx_use){.kind = HX_KIND_UNKNOWN};
 }
 
 /* ---- In block_copy.c, for the allocator */

@@ -17,11 +17,13 @@ typedef struct hx_tracked_request {
     hx_visit visit;
     uint64_t line; /* the listener's */
     int64_t began_ns;
-    int64_t read_ns;    /* the first HX_ACCESS_READ, or 0 */
-    int64_t written_ns; /* the latest write, or 0 */
+    int64_t read_ns;      /* the first HX_ACCESS_READ, or 0 */
+    int64_t written_ns;   /* the latest write, or 0 */
+    int64_t point_due_ns; /* 0 unless it has blocks that still lack a resume point */
     uint32_t chains;
+    uint32_t cut_steps;        /* where the policy ended its put, or 0 */
     uint8_t unprotected_tiers; /* a bit for each */
-    bool out_of_order;
+    bool out_of_order, has_written;
 } hx_tracked_request;
 
 static hx_tracked_request **slot_of(hx_index *index, uint64_t tick)
@@ -47,10 +49,47 @@ static void set_visit(hx_index *index, hx_tracked_request *request, hx_visit vis
     request->visit = visit;
 }
 
+static void pause_walk(void *lock)
+{
+    hx_lock_yield(lock);
+}
+
+/* What the history calls blocks are the steps of groups that are evicted together. */
+static const hx_prefix *path_of(const hx_chain *chain)
+{
+    return hx_eviction_joins_groups(chain->space) ? chain->steps : &chain->prefix;
+}
+
+static size_t blocks_per_step(const hx_chain *chain)
+{
+    return path_of(chain)->block_tokens / chain->prefix.block_tokens;
+}
+
 static hx_path_keys keys_of(const hx_chain *chain)
 {
-    return (hx_path_keys){chain->prefix.keys + 1, sizeof(hx_key), (uint32_t)hx_chain_blocks(chain),
-                          chain->space->spec.block_tokens};
+    const hx_prefix *path = path_of(chain);
+    bool has_points = hx_eviction_joins_groups(chain->space) && hx_groups_resume_bytes(&chain->space->spec.groups);
+    return (hx_path_keys){path->keys + 1, sizeof(hx_key), (uint32_t)path->blocks, path->block_tokens,
+                          has_points,     pause_walk,     chain->index->lock};
+}
+
+/* These two walk over the chains that are one request with this one, itself included. */
+static const hx_chain *first_sibling(const hx_chain *chain)
+{
+    return hx_eviction_joins_groups(chain->space) ? chain->first_group : chain;
+}
+
+static const hx_chain *next_sibling(const hx_chain *chain)
+{
+    return hx_eviction_joins_groups(chain->space) ? chain->next_group : NULL;
+}
+
+/* The first of those that is in a request, and so speaks for all; or NULL. */
+static const hx_chain *leader_of(const hx_chain *chain)
+{
+    for (chain = first_sibling(chain); chain && !chain->request;)
+        chain = next_sibling(chain);
+    return chain;
 }
 
 static bool is_write(hx_access access)
@@ -74,7 +113,9 @@ static hx_tracked_request *find_request(const hx_chain *chain, hx_access access,
         return NULL;
     bool covered = known == keys.blocks, continues = known == request->visit.blocks, same = covered && continues;
     bool joins;
-    if (request->written_ns && access == HX_ACCESS_WRITE_PART) /* another slice, or the blocks decoded since */
+    if (keys.has_points && is_write(access) && covered && keys.blocks < request->visit.blocks) /* an earlier point */
+        joins = within(request->began_ns, now_ns, DECODE_MS);
+    else if (request->written_ns && access == HX_ACCESS_WRITE_PART) /* another slice, or the blocks decoded since */
         joins = continues && within(request->written_ns, now_ns, same ? PARTS_MS : NEXT_WRITE_MS);
     else if (request->written_ns) /* the first of parallel ranges, or a retry */
         joins = access == HX_ACCESS_WRITE && same && within(request->written_ns, now_ns, NEXT_WRITE_MS);
@@ -87,40 +128,133 @@ static hx_tracked_request *find_request(const hx_chain *chain, hx_access access,
     return joins ? request : NULL;
 }
 
+static hx_use point_use(const hx_chain *chain, const hx_visit *visit, size_t steps)
+{
+    const hx_group_list *groups = &chain->space->spec.groups;
+    return hx_visit_point_use(visit, steps,
+                              hx_point_blocks((double)hx_groups_resume_bytes(groups), hx_groups_token_bytes(groups),
+                                              chain->steps->block_tokens));
+}
+
+static hx_use use_of(const hx_chain *chain, const hx_tracked_request *request, size_t depth)
+{
+    if (!request)
+        return (hx_use){.kind = HX_KIND_UNKNOWN};
+    return hx_eviction_has_points(chain->space) ? point_use(chain, &request->visit, chain->steps->blocks)
+                                                : hx_visit_use(&request->visit, depth / blocks_per_step(chain));
+}
+
 hx_use hx_tracker_use(const hx_chain *chain, size_t depth)
 {
-    return chain->request ? hx_visit_use(&chain->request->visit, depth) : (hx_use){0, HX_KIND_UNKNOWN};
+    return use_of(chain, chain->request, depth);
 }
 
 /* `before` is the chain's previous block, which without fixed depths need not be the parent. */
-static void touch(const hx_chain *chain, size_t depth, hx_block *block, hx_block *before)
+static void touch(const hx_chain *chain, size_t depth, hx_block *block, hx_block *before, hx_use use)
 {
     hx_block *parent = !hx_spec_has_fixed_depths(&chain->space->spec) ? hx_index_parent(chain->index, block) : before;
-    hx_eviction_touch(chain->index, chain->space, block, parent, hx_tracker_use(chain, depth));
+    hx_eviction_touch(chain->index, chain->space, block, parent, use);
     hx_observers_add_from(chain, depth, block); /* in case it is older than the event log */
 }
 
-/* Returns how much of the prefix each tier has. */
-static hx_match touch_prefix(const hx_chain *chain)
+static hx_block *block_before(const hx_chain *chain, size_t depth)
 {
-    hx_match found = {0};
-    size_t blocks = hx_chain_blocks(chain);
-    for (hx_block *block, *parent = NULL; found.blocks < blocks && (block = hx_chain_block(chain, found.blocks));
-         parent = block, found.blocks++) {
-        touch(chain, found.blocks, block, parent);
+    return depth ? hx_chain_block(chain, depth - 1) : NULL;
+}
+
+/* Returns how far each tier's blocks reach. */
+static hx_match touch_group(const hx_chain *chain, const hx_tracked_request *request)
+{
+    size_t depth = hx_chain_first_needed(chain), blocks = hx_chain_blocks(chain);
+    hx_match found = {.blocks_at = {depth, depth, depth}};
+    for (hx_block *block, *parent = block_before(chain, depth);
+         depth < blocks && (block = hx_chain_block(chain, depth));) {
+        touch(chain, depth, block, parent, use_of(chain, request, depth));
         for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
-            found.blocks_at[tier] +=
-                found.blocks_at[tier] == found.blocks &&
-                (tier == HX_DISK ? hx_block_segment(block) || block->dirty : hx_block_in(block, tier) != NULL);
+            found.blocks_at[tier] += found.blocks_at[tier] == depth && node_of(block, tier);
+        depth++;
+        parent = hx_lock_yield(chain->index->lock) ? block_before(chain, depth) : block;
     }
     return found;
+}
+
+typedef struct cached_prefix {
+    size_t steps_at[HX_TIERS];
+    size_t nodes_per_step;
+} cached_prefix;
+
+/* All but resume points. */
+static cached_prefix touch_prefix(const hx_chain *chain, const hx_tracked_request *request)
+{
+    size_t steps = path_of(chain)->blocks;
+    cached_prefix all = {.steps_at = {steps, steps, steps}};
+    for (const hx_chain *group = first_sibling(chain); group; group = next_sibling(group)) {
+        if (hx_eviction_has_points(group->space))
+            continue;
+        hx_match found = touch_group(group, request);
+        all.nodes_per_step += blocks_per_step(group);
+        for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
+            all.steps_at[tier] = HX_MIN(all.steps_at[tier], found.blocks_at[tier] / blocks_per_step(group));
+    }
+    return all;
+}
+
+/* The last block of the first full group, within `steps`. */
+static hx_block *support_at(const hx_chain *chain, size_t steps)
+{
+    const hx_chain *full = hx_chain_first_full(chain);
+    return full ? block_before(full, steps * blocks_per_step(full)) : NULL;
+}
+
+/* One window's or state's part of the point after `steps`. False if none of it is cached. */
+static bool touch_point(const hx_chain *group, size_t steps, hx_use use)
+{
+    hx_group shape = hx_spec_group(&group->space->spec, group->space->spec.group);
+    hx_range needed = hx_group_needs(&shape, steps * group->steps->block_tokens);
+    bool cached = false;
+    for (size_t depth = needed.first; depth < needed.first + needed.count; depth++) {
+        hx_lock_yield(group->index->lock);
+        hx_block *block = hx_chain_block(group, depth);
+        if (block)
+            touch(group, depth, block, support_at(group, steps), use);
+        cached = cached || block;
+    }
+    return cached;
 }
 
 void hx_tracker_touch(const hx_chain *chain, size_t depth)
 {
     hx_block *block = hx_chain_block(chain, depth);
     if (block)
-        touch(chain, depth, block, depth ? hx_chain_block(chain, depth - 1) : NULL);
+        touch(chain, depth, block,
+              hx_eviction_has_points(chain->space) ? support_at(chain, chain->steps->blocks)
+                                                   : block_before(chain, depth),
+              hx_tracker_use(chain, depth));
+}
+
+void hx_tracker_resume(const hx_chain *chain, size_t first_token, const hx_match *match)
+{
+    const hx_chain *leader = leader_of(chain);
+    if (!leader || !hx_eviction_joins_groups(chain->space))
+        return;
+    hx_tracked_request *request = leader->request;
+    hx_path_keys keys = keys_of(chain);
+    size_t first = first_token / keys.block_tokens, steps = first + match->blocks / blocks_per_step(chain);
+    size_t full_steps = first + match->full_blocks / blocks_per_step(chain);
+    if (steps > keys.blocks)
+        return;
+    if (steps == (request->has_written ? keys.blocks : full_steps))
+        request->point_due_ns = 0;
+    if (keys.has_points && full_steps > steps) /* the client may put the point there */
+        hx_history_mark(chain->index->history, &keys, (uint32_t)full_steps, request->visit.tick);
+    if (!keys.has_points || !steps)
+        return;
+    hx_use use = point_use(chain, &request->visit, steps);
+    bool cached = false;
+    for (const hx_chain *group = chain->first_group; group; group = group->next_group)
+        cached |= hx_eviction_has_points(group->space) && touch_point(group, steps, use);
+    if (cached)
+        hx_history_watch_point(chain->index->history, &keys, (uint32_t)steps, use.tick, use.kind);
 }
 
 static void begin(hx_chain *chain, int64_t now_ns)
@@ -132,10 +266,12 @@ static void begin(hx_chain *chain, int64_t now_ns)
         return; /* its blocks count as old, and the request goes on */
     *chain->request = (hx_tracked_request){.began_ns = now_ns, .chains = 1};
     set_visit(index, chain->request, hx_history_add(index->history, &keys));
-    hx_match found = touch_prefix(chain);
-    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
-        hx_policy_judge(policy_of(chain->index, chain->space->tenant, tier), &chain->request->visit,
-                        found.blocks_at[tier]);
+    cached_prefix found = touch_prefix(chain, chain->request);
+    if (hx_eviction_joins_groups(chain->space))
+        chain->request->point_due_ns = now_ns + (int64_t)PARTS_MS * 1000000;
+    for (hx_tier tier = HX_DEVICE; found.nodes_per_step && tier < HX_TIERS; tier++)
+        hx_policy_judge(policy_of(index, chain->space->tenant, tier), &chain->request->visit, found.steps_at[tier],
+                        found.nodes_per_step);
 }
 
 /* False if there is no news: the context has not grown, and no other has been used since. */
@@ -146,7 +282,9 @@ static bool renew(const hx_chain *chain)
     const hx_visit *visit = &chain->request->visit;
     if (keys.blocks < visit->blocks || (keys.blocks == visit->blocks && visit->tick == hx_history_now(history)))
         return false;
-    set_visit(chain->index, chain->request, hx_history_amend(history, visit->tick, &keys));
+    hx_visit renewed = hx_history_amend(history, visit->tick, &keys);
+    if (renewed.tick >= visit->tick) /* or another of its calls did the same during a pause */
+        set_visit(chain->index, chain->request, renewed);
     return true;
 }
 
@@ -158,45 +296,75 @@ static void record(const hx_chain *chain, bool last, uint64_t *line)
         listener->note(listener->context, &keys, chain->prefix.token_count, last, line);
 }
 
+static void note_access(const hx_chain *chain, hx_access access, int64_t now_ns)
+{
+    hx_tracked_request *request = chain->request;
+    hx_path_keys keys = keys_of(chain);
+    if (access == HX_ACCESS_READ && !request->read_ns)
+        request->read_ns = now_ns;
+    /* After the point where it parts from another, its own end is still to come. */
+    if (is_write(access) && !(keys.has_points && keys.blocks < request->visit.blocks))
+        request->written_ns = now_ns;
+    if (is_write(access) && hx_eviction_joins_groups(chain->space)) {
+        request->has_written = true;
+        request->point_due_ns = now_ns + (int64_t)NEXT_WRITE_MS * 1000000;
+    }
+    if (!hx_eviction_has_points(chain->space))
+        request->out_of_order |=
+            access == HX_ACCESS_WRITE_PART || (access == HX_ACCESS_READ_PART && chain->index->options->disk_bytes);
+}
+
 void hx_tracker_join(const hx_chain *chain, hx_access access)
 {
     if (chain->request && !is_write(access))
         return;
     if (!hx_chain_blocks(chain)) {
-        if (access == HX_ACCESS_READ)
+        if (access == HX_ACCESS_READ && chain == first_sibling(chain))
             record(chain, true, &(uint64_t){0});
         return;
     }
     hx_chain *joining = (hx_chain *)chain; /* its request is the store's, under the lock */
     int64_t now_ns = hx_now_ns();
-    if (!chain->request && (joining->request = find_request(chain, access, now_ns)))
+    const hx_chain *leader = leader_of(chain);
+    if (!chain->request && (joining->request = leader ? leader->request : find_request(chain, access, now_ns)))
         chain->request->chains++;
+    bool leads = !leader || leader == chain;
     if (!chain->request)
         begin(joining, now_ns);
-    else if (is_write(access) && renew(chain))
-        touch_prefix(chain);
-    hx_tracked_request *request = chain->request;
-    if (!request)
+    else if (leads && is_write(access) && renew(chain))
+        touch_prefix(chain, chain->request);
+    if (!chain->request)
         return;
-    if (access == HX_ACCESS_READ && !request->read_ns)
-        request->read_ns = now_ns;
-    if (is_write(access))
-        request->written_ns = now_ns;
-    request->out_of_order |=
-        access == HX_ACCESS_WRITE_PART || (access == HX_ACCESS_READ_PART && chain->index->options->disk_bytes);
-    record(chain, is_write(access), &request->line);
+    if (is_write(access) && hx_eviction_has_points(chain->space))
+        touch_point(chain, chain->steps->blocks, hx_tracker_use(chain, 0));
+    note_access(chain, access, now_ns);
+    if (leads)
+        record(chain, is_write(access), &chain->request->line);
 }
 
 void hx_tracker_leave(hx_chain *chain)
 {
     hx_tracked_request *request = chain->request;
-    if (!request || --request->chains > 0)
+    if (!request)
         return;
     /* Blocks that reached a tier before their parents are orphans there, until they are touched in order. */
-    if (request->out_of_order)
-        touch_prefix(chain);
-    if (request_at(chain->index, request->visit.tick) != request)
+    if (request->chains == 1 && request->out_of_order)
+        touch_prefix(chain, request);
+    chain->request = NULL;
+    if (--request->chains == 0 && request_at(chain->index, request->visit.tick) != request)
         free(request);
+}
+
+void hx_tracker_note_cut(const hx_chain *chain, size_t depth)
+{
+    if (chain->request)
+        chain->request->cut_steps = (uint32_t)(depth / blocks_per_step(chain));
+}
+
+bool hx_tracker_is_cut(const hx_chain *chain, size_t depth)
+{
+    size_t step = hx_eviction_has_points(chain->space) ? chain->steps->blocks - 1 : depth / blocks_per_step(chain);
+    return chain->request && chain->request->cut_steps && step >= chain->request->cut_steps;
 }
 
 void hx_tracker_destroy(hx_index *index)
@@ -209,6 +377,13 @@ bool hx_tracker_protects(const hx_index *index, uint64_t tick, hx_tier tier)
 {
     const hx_tracked_request *request = request_at(index, tick);
     return request && request->chains && !(request->unprotected_tiers >> tier & 1);
+}
+
+bool hx_tracker_expects_point(const hx_index *index, uint64_t tick, hx_tier tier)
+{
+    const hx_tracked_request *request = request_at(index, tick);
+    return request && request->point_due_ns && !(request->unprotected_tiers >> tier & 1) &&
+           hx_now_ns() < request->point_due_ns;
 }
 
 void hx_tracker_unprotect(hx_index *index, uint64_t tick, hx_tier tier)

@@ -22,7 +22,11 @@ typedef struct hx_victim_scan {
     hx_policy *policy;    /* the tenant's that is being searched */
     uint64_t spent[HX_MAX_TENANTS / 64 + 1]; /* a bit for each tenant that had nothing to give */
     bool lent;                               /* one of those has memory that is pinned but has no block */
-    uint64_t parent_tick, parent_depth;
+    /* If set, a long search lets go of the lock now and then. If not, it gives up as though leaves were pinned. */
+    bool may_pause;
+    bool is_stale; /* a pin ended during a pause, and its caller would not be woken for that */
+    size_t steps;
+    uint64_t parent_tick, parent_end_tokens;
     uint64_t oldest_needed_tick;
     /* Contexts that it has passed over: those that are pinned, and those that are older than the latest victim but
      * unwritten or being extended. */
@@ -34,7 +38,8 @@ hx_victim_scan hx_scan_start(hx_index *index, hx_tenant *asker, hx_tier tier, co
                              bool may_evict_ancestors);
 /* The next block to evict, or NULL. It is not pinned in that tier, nor an ancestor of the child or of a block that is.
  * It comes from the tenant that is furthest over its share, of those whose room the asker may have. A tenant's victims
- * come one context's tail at a time, and those of requests in progress last. */
+ * come one context's tail at a time, and those of requests in progress last. With layer groups, a resume point comes
+ * before the full blocks under it. */
 hx_block *hx_scan_next(hx_victim_scan *scan);
 /* The same, among the asker's blocks. */
 hx_block *hx_scan_next_own(hx_victim_scan *scan);
@@ -43,6 +48,7 @@ void hx_victim_evict(hx_index *index, hx_block *block, hx_tier tier);
 /* For a victim that is removed in another way. */
 void hx_victim_count(hx_index *index, const hx_block *block, hx_tier tier);
 
+/* It pauses. */
 void hx_victims_evict_all(hx_index *index, hx_tier tier);
 
 /* Whether a put had better end before this block than evict for it. That happens only in a store without a disk. */

@@ -18,6 +18,10 @@ typedef struct hx_path_keys {
     size_t stride_bytes;
     uint32_t blocks;
     uint32_t block_tokens;
+    bool has_points; /* a request can resume only at points, as with window or state groups */
+    /* If set, a long walk calls it now and then, and others may use the history meanwhile. */
+    void (*pause)(void *context);
+    void *context;
 } hx_path_keys;
 
 static inline uint64_t hx_path_hash(const hx_path_keys *keys, uint32_t depth)
@@ -33,6 +37,7 @@ typedef struct hx_visit {
     uint32_t blocks;
     uint32_t known; /* leading blocks that an earlier request had too */
     uint8_t known_kind, added_kind;
+    uint32_t shared; /* leading blocks that are not its own conversation's alone */
     /* The deepest known blocks, which one earlier request was the last to use, and how many others were used since. */
     hx_range reused;
     uint32_t distance_blocks;
@@ -41,7 +46,8 @@ typedef struct hx_visit {
 /* NULL if memory is short. Free it with free(). */
 hx_history *hx_history_create(void);
 uint64_t hx_history_now(const hx_history *history);
-const hx_odds *hx_history_odds(const hx_history *history);
+/* Of blocks, or of resume points. A point is reused when it is the last one in a later request. */
+const hx_odds *hx_history_odds(const hx_history *history, bool of_points);
 
 /* How many leading blocks it recognises, and the tick of the request that last used them, or 0. It keeps only some
  * keys of a context, always the last, so it may recognise less of a fork than was shared. */
@@ -50,5 +56,10 @@ uint32_t hx_history_match(const hx_history *history, const hx_path_keys *keys, u
 hx_visit hx_history_add(hx_history *history, const hx_path_keys *keys);
 /* More of the request at `tick`, whose context may have grown. That is no reuse, but its blocks are young again. */
 hx_visit hx_history_amend(hx_history *history, uint64_t tick, const hx_path_keys *keys);
+/* Makes sure that a request's first `blocks` are recognised, if another call brings only those. */
+void hx_history_mark(hx_history *history, const hx_path_keys *keys, uint32_t blocks, uint64_t tick);
+/* The request has read or stored the resume point after `blocks`. */
+void hx_history_watch_point(hx_history *history, const hx_path_keys *keys, uint32_t blocks, uint64_t tick,
+                            uint8_t kind);
 
 #endif

@@ -30,6 +30,11 @@ void hx_odds_enter(hx_odds *odds, uint8_t kind, unsigned band, float weight)
         odds->idle[kind][band] += weight;
 }
 
+void hx_odds_watch(hx_odds *odds, uint8_t kind, uint64_t age, float weight)
+{
+    odds->idle[kind][band_of(age)] += weight;
+}
+
 void hx_odds_leave(hx_odds *odds, uint8_t kind, uint64_t age, float weight, bool reused)
 {
     unsigned band = band_of(age);

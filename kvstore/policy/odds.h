@@ -15,6 +15,12 @@ static inline uint8_t hx_kind(bool added, unsigned lineage, unsigned growth)
     return (uint8_t)((added * HX_LINEAGES + lineage) * HX_GROWTHS + growth);
 }
 
+/* For a resume point, "added" means that it is where its request ended. */
+static inline bool hx_kind_is_added(uint8_t kind)
+{
+    return kind >= hx_kind(true, 0, 0);
+}
+
 /* Ages fall into bands of half an octave, which start at 0, 1, 2, 3, 4, 6, 8, 12 and so on up to the horizon. */
 enum { HX_BANDS = 32, HX_HORIZON_TICKS = 1 << (HX_BANDS / 2) };
 
@@ -36,6 +42,8 @@ typedef struct hx_odds {
 
 /* Some weight of blocks reaches the start of a band. Band 0 is birth, and HX_BANDS the end of watching. */
 void hx_odds_enter(hx_odds *odds, uint8_t kind, unsigned band, float weight);
+/* Some weight is first watched at an age below the horizon. */
+void hx_odds_watch(hx_odds *odds, uint8_t kind, uint64_t age, float weight);
 /* It stops being idle at an age below the horizon: by a reuse, or for a reason that says nothing about reuse. */
 void hx_odds_leave(hx_odds *odds, uint8_t kind, uint64_t age, float weight, bool reused);
 /* Renews the estimates, and lets what was seen fade by the ticks since the last call. Zeroed odds need one call. */

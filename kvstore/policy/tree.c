@@ -77,6 +77,14 @@ void hx_policy_tree_remove(hx_policy_tree *tree, hx_policy_node *node)
             tree->youngest = at(tree->youngest->links.younger);
 }
 
+hx_policy_node *hx_policy_tree_find(const hx_policy_tree *tree, uint64_t tick)
+{
+    hx_policy_node *node = at(tree->root);
+    while (node && node->tick != tick)
+        node = at(tick < node->tick ? node->links.older : node->links.younger);
+    return node;
+}
+
 /* Either may be NULL, for an end of the list. */
 static void join(hx_policy_list *list, hx_policy_node *earlier, hx_policy_node *later)
 {

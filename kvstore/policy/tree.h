@@ -28,6 +28,8 @@ typedef struct hx_policy_list {
 /* A node's tick must not change while it is in a tree. */
 void hx_policy_tree_insert(hx_policy_tree *tree, hx_policy_node *node);
 void hx_policy_tree_remove(hx_policy_tree *tree, hx_policy_node *node);
+/* Any node with this tick, or NULL. */
+hx_policy_node *hx_policy_tree_find(const hx_policy_tree *tree, uint64_t tick);
 
 /* At the front if `after` is NULL. */
 void hx_policy_list_insert(hx_policy_list *list, hx_policy_node *after, hx_policy_node *node);

@@ -71,10 +71,11 @@ void hx_chain_free(hx_chain *chain)
 
 hx_match hx_chain_resume(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens)
 {
-    if (chain->uses_remote)
-        return hx_chain_resume_remote(chain, selection, limit_tokens);
+    hx_match match = chain->uses_remote ? hx_chain_resume_remote(chain, selection, limit_tokens) : (hx_match){0};
     hx_lock_acquire(hx_chain_lock(chain));
-    hx_match match = hx_chain_match_groups(chain, selection, limit_tokens, NULL);
+    if (!chain->uses_remote)
+        match = hx_chain_match_groups(chain, selection, limit_tokens, NULL);
+    hx_tracker_resume(chain, selection->first_token, &match);
     hx_lock_release(hx_chain_lock(chain));
     return match;
 }
@@ -84,10 +85,13 @@ hx_status hx_chain_prefetch_groups(const hx_chain *chain, const hx_selection *se
 {
     *match_out = hx_chain_resume(chain, selection, limit_tokens);
     size_t tokens = selection->first_token + match_out->blocks * chain->space->spec.block_tokens;
-    for (; chain; chain = chain->next_group) {
-        const hx_namespace_spec *spec = &chain->space->spec;
-        HX_TRY(hx_chain_prefetch(chain, hx_selected_blocks(spec, selection, spec->group, tokens), &(hx_match){0}));
+    for (const hx_chain *group = chain; group; group = group->next_group) {
+        const hx_namespace_spec *spec = &group->space->spec;
+        HX_TRY(hx_chain_prefetch(group, hx_selected_blocks(spec, selection, spec->group, tokens), &(hx_match){0}));
     }
+    hx_lock_acquire(hx_chain_lock(chain));
+    hx_tracker_resume(chain, selection->first_token, match_out);
+    hx_lock_release(hx_chain_lock(chain));
     return HX_OK;
 }
 

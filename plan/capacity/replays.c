@@ -31,7 +31,7 @@ static hx_status replay(hx_replays *replays, hx_replay_case what, hx_replay_step
 {
     hx_replay_totals result;
     hx_replay_tier tier = {what.policy == HX_COMPARED_LRU ? HX_POLICY_LRU : HX_POLICY_LEARNED, what.blocks,
-                           what.takes_all};
+                           .takes_all = what.takes_all};
     HX_TRY(what.policy == HX_COMPARED_OPTIMUM ? hx_optimum(what.trace, what.blocks, &result.hit_tokens)
                                               : hx_replay(what.trace, tier, steps_out, &result));
     *hit_rate_out = hx_share_of_trace(what.trace, (double)result.hit_tokens);

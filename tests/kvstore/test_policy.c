@@ -27,7 +27,8 @@ static model *make_model(hx_policy_rule rule)
 static hx_policy_parent kin_of(model *tier, int block)
 {
     int parent = tier->parents[block];
-    return (hx_policy_parent){parent != NONE && tier->cached[parent] ? &tier->nodes[parent] : NULL, parent == NONE};
+    return (hx_policy_parent){parent != NONE && tier->cached[parent] ? &tier->nodes[parent] : NULL,
+                              .first = parent == NONE};
 }
 
 static void request_any(model *tier)
@@ -39,7 +40,7 @@ static void request_any(model *tier)
     uint32_t blocks = (uint32_t)(path + MAX_DEPTH - first);
     for (size_t depth = 0; depth < blocks; depth++)
         hashes[depth] = hx_mix((uint64_t)first[depth] + 1);
-    hx_visit visit = hx_history_add(tier->history, &(hx_path_keys){hashes, sizeof *hashes, blocks, 16});
+    hx_visit visit = hx_history_add(tier->history, &(hx_path_keys){hashes, sizeof *hashes, blocks, .block_tokens = 16});
     for (size_t depth = 0; depth < blocks; depth++) {
         int block = first[depth];
         (tier->cached[block] ? hx_policy_touch : hx_policy_admit)(&tier->policy, &tier->nodes[block],
@@ -112,7 +113,7 @@ static hx_visit add(hx_history *history, uint64_t id, uint32_t blocks)
     uint64_t hashes[MAX_DEPTH];
     for (uint32_t depth = 0; depth < blocks; depth++)
         hashes[depth] = hx_mix(id * MAX_DEPTH + depth + 1);
-    return hx_history_add(history, &(hx_path_keys){hashes, sizeof *hashes, blocks, 16});
+    return hx_history_add(history, &(hx_path_keys){hashes, sizeof *hashes, blocks, .block_tokens = 16});
 }
 
 TEST(the_distance_of_a_reuse_counts_each_block_once)

@@ -6,7 +6,7 @@ import resource
 import pytest
 from support.binary import wait_until
 
-from plan import traces
+from plan import models, traces
 
 CAPACITY = 300
 
@@ -76,3 +76,15 @@ def test_a_trace_that_cannot_grow_fails_no_request(helixkv, tmp_path):
 def test_a_trace_that_cannot_be_opened_stops_the_start(helixkv):
     message = helixkv.error("serve", "--listen", "127.0.0.1:0", "--disk", 0, "--record-trace", "no/such/file")
     assert "cannot record a trace in no/such/file" in message
+
+
+@pytest.mark.parametrize("model", models.NAMES)
+@pytest.mark.parametrize("policy", ["learned", pytest.param("lru", marks=pytest.mark.plain_only)])
+def test_they_agree_on_a_models_groups(helixkv, tmp_path, model, policy, sanitized):
+    trace = traces.write(tmp_path / "trace.jsonl", traces.conversations(100 if sanitized else 400, 60))
+    command = ("replay", trace, "--model", models.write(tmp_path, model), "--block-tokens", 256)
+    server = helixkv.serve("--policy", policy, dram="3MiB")
+    live = helixkv.json(*command, "--server", server.address)["hit_rate"]
+    offline = helixkv.json(*command, "--capacity", "3MiB", "--policy", policy)["hit_rate"]
+    assert 0 < offline < helixkv.json(*command, "--capacity", "1GiB")["hit_rate"]
+    assert abs(live - offline) <= 0.02

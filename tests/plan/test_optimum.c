@@ -68,7 +68,7 @@ static void it_hits_as_much_as_the_best_of_all_choices(void **state)
         uint64_t capacity = seed % 6, hit_tokens;
         hx_replay_totals lru;
         assert_ok(hx_optimum(&drawn.trace, capacity, &hit_tokens));
-        assert_ok(hx_replay(&drawn.trace, (hx_replay_tier){HX_POLICY_LRU, capacity, true}, NULL, &lru));
+        assert_ok(hx_replay(&drawn.trace, (hx_replay_tier){HX_POLICY_LRU, capacity, .takes_all = true}, NULL, &lru));
         assert_int_equal(hit_tokens, (uint64_t)most_hits(&drawn.trace, (int)capacity) * HX_TRACE_BLOCK_TOKENS);
         wins += hit_tokens > lru.hit_tokens;
     }

@@ -5,8 +5,9 @@ import math
 from collections import OrderedDict
 
 import pytest
+from support.public_data import public_data
 
-from plan import traces
+from plan import models, traces
 
 CAPACITIES = (1000, 3000, 6000, 10000, 30000)
 # From a separate simulator, on the original files.
@@ -147,3 +148,51 @@ def test_mistakes_in_the_command(helixkv, tmp_path):
     assert "--server" in helixkv.error("replay", "empty", "--capacity-blocks", 1, *server, status=2)
     assert "helixkv serve" in helixkv.error("replay", "empty", "--policy", "lru", *server, status=2)
     assert "multiple of 4KiB" in helixkv.error("replay", "empty", "--block-size", "5000", *server, status=2)
+
+
+@pytest.mark.parametrize("model", models.NAMES)
+def test_every_group_at_every_block_is_a_plain_lru_of_larger_blocks(helixkv, tmp_path, model):
+    requests = traces.conversations(1500, 120)
+    trace = traces.write(tmp_path / "trace.jsonl", requests)
+    options = ("--model", models.write(tmp_path, model), "--every-block", "--policy", "lru")
+    report = helixkv.json("replay", trace, *options, "--capacity", 300 * models.EVERY_GROUP_BYTES[model] + 100)
+    assert report["hit_tokens"] == lru_hit_tokens(requests, 300)
+    assert (report["kv_bytes_per_token"], report["state_bytes"]) == (16, models.POINT_BYTES[model])
+
+
+@pytest.mark.parametrize("model", models.NAMES)
+def test_a_hit_needs_a_point_that_some_request_computed(helixkv, tmp_path, model):
+    requests = traces.conversations(1500, 120)
+    blocks, points, hits = set(), set(), 0
+    for _, ids in requests:
+        cached = next((depth for depth, block in enumerate(ids) if block not in blocks), len(ids))
+        hits += max((depth + 1 for depth, block in enumerate(ids) if block in points), default=0)
+        points.update(ids[:cached][-1:] + ids[-1:])
+        blocks.update(ids)
+    trace = traces.write(tmp_path / "trace.jsonl", requests)
+    report = helixkv.json("replay", trace, "--model", models.write(tmp_path, model), "--capacity", "1TiB")
+    assert report["hit_tokens"] == hits * traces.BLOCK_TOKENS < lru_hit_tokens(requests, len(blocks))
+
+
+@pytest.mark.plain_only
+@pytest.mark.parametrize(("model", "capacity"), [("gpt-oss-20b", "51GiB"), ("Qwen3.5-35B-A3B", "151GiB")])
+def test_resume_points_double_the_hits_of_coding_agents(helixkv, model, capacity):
+    command = ("replay", public_data("traces/coding-agents.jsonl"), "--capacity", capacity)
+    command += ("--model", public_data(f"published-models/{model}"))
+    baseline = helixkv.json(*command, "--every-block", "--policy", "lru")["hit_rate"]
+    assert 0.29 < baseline < 0.31 and helixkv.json(*command)["hit_rate"] >= 2 * baseline
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--capacity", "1GiB"], "needs --model"),
+        (["--capacity-blocks", 9, "--model", "sliding.json"], "as --capacity"),
+        (["--capacity-blocks", 9, "--every-block"], "is for --model"),
+        (["--capacity", "1GiB", "--model", "sliding.json", "--block-tokens", 48], "must divide"),
+    ],
+)
+def test_a_models_options_are_checked(helixkv, tmp_path, options, message):
+    models.write(helixkv.directory, "sliding")
+    trace = traces.write(tmp_path / "trace.jsonl", traces.of_contexts([[1]]))
+    assert message in helixkv.error("replay", trace, *options, status=1 if message == "must divide" else 2)
