@@ -20,8 +20,9 @@ typedef struct hx_thread_group {
     hx_link started, woken;
     bool woken_is_next;
     size_t thread_count, idle_count, polling_count;
-    hx_wait_queue idle;
-    bool has_summoned; /* a thread that has yet to look for work */
+    hx_link idle; /* the latest first, whose cache is the warmest */
+    size_t queued_count;
+    size_t summoned_count; /* threads that have yet to look for work */
     int64_t taken_ns;  /* when a thread last took some */
 } thread_group;
 
@@ -38,6 +39,11 @@ struct hx_executor {
     thread_group groups[];
 };
 
+typedef struct idle_thread {
+    hx_link link;
+    hx_wait_queue sleep;
+} idle_thread;
+
 #define RUNNABLE_OF(node) HX_CONTAINER(node, hx_runnable, link)
 
 /* Of a thread in `poll`, until it has made work for itself. */
@@ -45,7 +51,7 @@ static _Thread_local const thread_group *polling_for;
 
 static bool has_work(const thread_group *group)
 {
-    return !hx_list_empty(&group->started) || !hx_list_empty(&group->woken);
+    return group->queued_count > 0;
 }
 
 static void set_timer(hx_executor *executor, int64_t at_ns)
@@ -59,29 +65,39 @@ static void set_timer(hx_executor *executor, int64_t at_ns)
 static int64_t new_thread_time(const thread_group *group)
 {
     size_t busy = group->thread_count - group->polling_count;
-    if (!has_work(group) || group->has_summoned || group->idle_count)
+    if (!has_work(group) || group->summoned_count || group->idle_count)
         return INT64_MAX;
     if (busy < group->limits.usual)
         return 0;
     return group->taken_ns + (busy < group->limits.quota ? STUCK_NS : STANDSTILL_NS);
 }
 
-/* One at a time: the thread that takes the work does the same for the next. */
+static bool wake_idle_thread(thread_group *group)
+{
+    if (hx_list_empty(&group->idle))
+        return false;
+    idle_thread *latest = HX_CONTAINER(group->idle.next, idle_thread, link);
+    hx_list_remove(&latest->link);
+    group->idle_count--;
+    group->summoned_count++;
+    return hx_wait_queue_wake_one(&latest->sleep);
+}
+
+/* A thread that takes work does the same for what is left. */
 static void summon_thread(thread_group *group)
 {
-    if (!has_work(group) || group->has_summoned)
+    if (group->queued_count <= group->summoned_count)
         return;
     if (polling_for == group)
         polling_for = NULL;
-    else if (hx_wait_queue_wake_one(&group->idle))
-        group->has_summoned = true;
-    else
+    else if (!wake_idle_thread(group))
         set_timer(group->executor, new_thread_time(group));
 }
 
 static void enqueue(hx_link *queue, hx_runnable *runnable)
 {
     runnable->state = HX_RUNNABLE_QUEUED;
+    runnable->group->queued_count++;
     hx_list_insert_before(queue, &runnable->link);
 }
 
@@ -136,6 +152,7 @@ static hx_runnable *take_work(thread_group *group)
     hx_runnable *runnable = RUNNABLE_OF(woken ? group->woken.next : group->started.next);
     hx_list_remove(&runnable->link);
     runnable->state = HX_RUNNABLE_ON_THREAD;
+    group->queued_count--;
     group->woken_is_next = !woken;
     group->taken_ns = hx_now_ns();
     summon_thread(group);
@@ -181,14 +198,15 @@ static void *run_thread(void *argument)
     hx_executor *executor = group->executor;
     hx_lock_acquire(&executor->lock);
     for (;;) {
-        group->has_summoned = false;
+        group->summoned_count--;
         while (has_work(group))
             run_step(group);
         if (executor->stopping || group->idle_count >= HX_MIN(group->limits.usual, group->limits.quota))
             break;
+        idle_thread self = {0};
+        hx_list_insert_before(group->idle.next, &self.link);
         group->idle_count++;
-        hx_wait_queue_wait(&group->idle, &executor->lock, INT64_MAX);
-        group->idle_count--;
+        hx_wait_queue_wait(&self.sleep, &executor->lock, INT64_MAX);
     }
     count_ended_thread(group);
     hx_lock_release(&executor->lock);
@@ -216,14 +234,14 @@ static void add_due_thread(thread_group *group)
         set_timer(executor, due_ns);
         return;
     }
-    group->has_summoned = true;
+    group->summoned_count++;
     group->thread_count++;
     ++*executor->options.thread_count;
     hx_lock_release(&executor->lock);
     hx_status status = hx_thread_start_detached("call", run_thread, group, 0);
     hx_lock_acquire(&executor->lock);
     if (status != HX_OK) {
-        group->has_summoned = false;
+        group->summoned_count--;
         count_ended_thread(group);
         set_timer(executor, hx_now_ns() + STANDSTILL_NS);
         if (group->idle_count)
@@ -264,6 +282,7 @@ hx_status hx_executor_open(const hx_executor_options *options, hx_executor **exe
         *group = (thread_group){.executor = executor, .limits = options->groups[i]};
         hx_list_init(&group->started);
         hx_list_init(&group->woken);
+        hx_list_init(&group->idle);
     }
     hx_status status = hx_thread_start("call timer", run_timer, executor, &executor->timer);
     if (status == HX_OK)
@@ -281,7 +300,8 @@ void hx_executor_close(hx_executor *executor)
     executor->stopping = true;
     hx_wait_queue_wake_one(&executor->timer_sleep);
     for (size_t i = 0; i < executor->options.group_count; i++)
-        hx_wait_queue_wake_all(&executor->groups[i].idle);
+        while (wake_idle_thread(&executor->groups[i]))
+            continue;
     while (*executor->options.thread_count)
         hx_wait_queue_wait(&executor->last_thread, &executor->lock, INT64_MAX);
     hx_lock_release(&executor->lock);
