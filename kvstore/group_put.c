@@ -53,18 +53,32 @@ hx_status hx_group_put_start(const hx_chain *chain, const hx_selection *selectio
     return HX_OK;
 }
 
+/* Counts up to `size` bytes against the group that they belong to. */
+static hx_status take_share(hx_group_put *put, size_t size, size_t *count_out)
+{
+    while (put->receiving < put->count && !put->groups[put->receiving].missing_bytes)
+        put->receiving++;
+    if (put->receiving == put->count)
+        return HX_FAIL(HX_INVALID, "the data is longer than the whole blocks that the tokens make");
+    *count_out = HX_MIN(size, put->groups[put->receiving].missing_bytes);
+    put->groups[put->receiving].missing_bytes -= *count_out;
+    return HX_OK;
+}
+
 hx_status hx_group_put_append(hx_group_put *put, const void *bytes, size_t size)
 {
-    for (const char *next = bytes; size > 0;) {
-        while (put->receiving < put->count && !put->groups[put->receiving].missing_bytes)
-            put->receiving++;
-        if (put->receiving == put->count)
-            return HX_FAIL(HX_INVALID, "the data is longer than the whole blocks that the tokens make");
-        size_t count = HX_MIN(size, put->groups[put->receiving].missing_bytes);
-        HX_TRY(hx_put_append(put->groups[put->receiving].put, next, count));
-        put->groups[put->receiving].missing_bytes -= count;
-        next += count;
-        size -= count;
+    for (size_t done = 0, count; done < size; done += count) {
+        HX_TRY(take_share(put, size - done, &count));
+        HX_TRY(hx_put_append(put->groups[put->receiving].put, (const char *)bytes + done, count));
+    }
+    return HX_OK;
+}
+
+hx_status hx_group_put_fill(hx_group_put *put, size_t size, hx_put_filler *fill, void *context)
+{
+    for (size_t count; size > 0; size -= count) {
+        HX_TRY(take_share(put, size, &count));
+        HX_TRY(hx_put_fill(put->groups[put->receiving].put, count, fill, context));
     }
     return HX_OK;
 }

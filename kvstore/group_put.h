@@ -20,6 +20,8 @@ hx_status hx_group_put_start(const hx_chain *chain, const hx_selection *selectio
                              hx_group_put **put_out);
 /* Each selected group's blocks in turn, cut anywhere. After a failure, abort. */
 hx_status hx_group_put_append(hx_group_put *put, const void *bytes, size_t size);
+/* The same, as hx_put_fill. */
+hx_status hx_group_put_fill(hx_group_put *put, size_t size, hx_put_filler *fill, void *context);
 /* These two free it. */
 hx_status hx_group_put_finish(hx_group_put *put, hx_group_put_result *result_out);
 void hx_group_put_abort(hx_group_put *put);

@@ -240,37 +240,56 @@ static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
     return status == HX_NO_SPACE ? HX_OK : status;
 }
 
-static void fill(const hx_block_copy *copy, size_t offset, const char *bytes, size_t size)
+static hx_status fill_target(const hx_put *put, size_t offset, size_t size, hx_put_filler *fill, void *context)
 {
-    hx_scatter place = hx_scatter_part(hx_block_copy_bytes(copy), offset, size);
-    for (struct iovec range; hx_scatter_next(&place, &range); bytes += range.iov_len)
-        hx_copy_streaming(range.iov_base, bytes, range.iov_len);
+    if (!put->target)
+        return fill(context, NULL, size);
+    hx_scatter place = hx_scatter_part(hx_block_copy_bytes(put->target), offset, size);
+    for (struct iovec range; hx_scatter_next(&place, &range);)
+        HX_TRY(fill(context, range.iov_base, range.iov_len));
+    return HX_OK;
 }
 
-hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
+hx_status hx_put_fill(hx_put *put, size_t size, hx_put_filler *fill, void *context)
 {
     const hx_chain *chain = put->chain;
-    if (put->remote)
-        return transfers_of(chain)->remote->put_append(put->remote, bytes, size);
-    for (const char *next = bytes; size > 0;) {
+    size_t block_bytes = put->row_bytes * put->slice.layers.count;
+    size_t row_bytes = put->options.slice ? put->row_bytes : block_bytes; /* a whole block's rows are adjacent */
+    assert(!put->remote);
+    while (size > 0) {
         if (put->depth == hx_chain_blocks(chain))
             return HX_FAIL(HX_INVALID, "the data is longer than the %zu whole blocks that the tokens make", put->depth);
         if (put->received == 0)
             HX_TRY(locked_step(put, begin_block));
-        size_t row = put->received / put->row_bytes, column = put->received % put->row_bytes;
-        size_t count = HX_MIN(size, put->row_bytes - column);
-        if (put->target)
-            fill(put->target, hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column, next, count);
-        next += count;
+        size_t row = put->received / row_bytes, column = put->received % row_bytes;
+        size_t count = HX_MIN(size, row_bytes - column);
+        HX_TRY(fill_target(put, hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column, count, fill,
+                           context));
         size -= count;
         put->received += count;
-        if (put->received == put->row_bytes * put->slice.layers.count) {
+        if (put->received == block_bytes) {
             HX_TRY(locked_step(put, end_block));
             put->received = 0;
             put->depth++;
         }
     }
     return HX_OK;
+}
+
+static hx_status copy_next(void *context, void *to, size_t size)
+{
+    const char **next = context;
+    if (to)
+        hx_copy_streaming(to, *next, size);
+    *next += size;
+    return HX_OK;
+}
+
+hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
+{
+    const char *next = bytes;
+    return put->remote ? transfers_of(put->chain)->remote->put_append(put->remote, bytes, size)
+                       : hx_put_fill(put, size, copy_next, (void *)&next);
 }
 
 /* A block that was on disk when the put passed it, or on its way there, may have made room for another write since. */

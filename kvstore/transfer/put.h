@@ -30,6 +30,10 @@ typedef struct hx_put_result {
 hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out);
 /* The chain's blocks back to back, cut anywhere. Waits for room while the disk catches up. After a failure, abort. */
 hx_status hx_put_append(hx_put *put, const void *bytes, size_t size);
+/* Writes the put's next `size` bytes to `to`, without the store's lock. If `to` is NULL, it passes over them. */
+typedef hx_status hx_put_filler(void *context, void *to, size_t size);
+/* As hx_put_append, for bytes that are not in memory yet. Not for a put that goes to a pool. */
+hx_status hx_put_fill(hx_put *put, size_t size, hx_put_filler *fill, void *context);
 /* Frees the put. Fails if bytes are missing, or if a durable put is not wholly on disk. */
 hx_status hx_put_finish(hx_put *put, hx_put_result *result_out);
 /* Frees the put. The whole blocks that it received stay. */

@@ -41,7 +41,7 @@ static hx_status make_prompt(engine_call *own, const Helixkv__V1__Prompt *given,
 
 static hx_status check_client(void *context)
 {
-    return hx_call_pause(((engine_call *)context)->call, 0);
+    return hx_call_check(((engine_call *)context)->call);
 }
 
 static hx_status keep_text(void *context, const hx_reply_event *event)

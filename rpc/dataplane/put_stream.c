@@ -33,9 +33,7 @@ static hx_status append_region(put_stream *in, uint64_t ready_bytes)
         uint64_t place = in->moved_bytes % region->size;
         size_t size = HX_MIN(HX_MIN(ready_bytes - in->moved_bytes, region->size - place), HX_CHUNK_BYTES);
         HX_TRY(hx_region_check(region));
-        const void *bytes;
-        HX_TRY(hx_region_read(region, place, &size, &bytes));
-        HX_TRY(hx_group_put_append(in->put, bytes, size));
+        HX_TRY(hx_region_read(region, place, &size, in->put));
         in->moved_bytes += size;
         if ((region->ring && in->moved_bytes == ready_bytes) || hx_ms_since(in->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(in));

@@ -46,31 +46,39 @@ hx_status hx_region_flush(const hx_region *region)
     return region->device ? hx_imported_flush(region->device) : HX_OK;
 }
 
-typedef struct source_read {
-    const hx_caller_memory *source;
+typedef struct source_reader {
+    const hx_region *region;
     uint64_t offset;
     void *to;
     size_t size;
     bool succeeded;
-} source_read;
+} source_reader;
 
 static void call_source(void *context)
 {
-    source_read *read = context;
-    read->succeeded = read->source->read(read->source->context, read->offset, read->to, read->size);
+    source_reader *reader = context;
+    const hx_caller_memory *source = reader->region->source;
+    reader->succeeded = source->read(source->context, reader->offset, reader->to, reader->size);
 }
 
-static hx_status read_source(const hx_region *region, uint64_t offset, void *to, size_t size)
+/* A source may be a stream, so it gives every byte, wanted or not. */
+static hx_status fill_from_source(void *context, void *to, size_t size)
 {
-    source_read read = {region->source, offset, to, size, false};
-    hx_fiber_call_outside(call_source, &read);
-    return read.succeeded ? HX_OK : HX_FAIL(HX_CANCELLED, "the source failed");
+    source_reader *reader = context;
+    reader->to = to ? to : reader->region->scratch;
+    reader->size = size;
+    hx_fiber_call_outside(call_source, reader);
+    reader->offset += size;
+    return reader->succeeded ? HX_OK : HX_FAIL(HX_CANCELLED, "the source failed");
 }
 
-hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size, const void **bytes_out)
+hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size, hx_group_put *put)
 {
-    if (region->device)
-        return hx_imported_read(region->device, size, bytes_out);
-    *bytes_out = region->source ? region->scratch : region->bytes + offset;
-    return region->source ? read_source(region, offset, region->scratch, *size) : HX_OK;
+    if (region->source)
+        return hx_group_put_fill(put, *size, fill_from_source, &(source_reader){.region = region, .offset = offset});
+    if (!region->device)
+        return hx_group_put_append(put, region->bytes + offset, *size);
+    const void *bytes;
+    HX_TRY(hx_imported_read(region->device, size, &bytes));
+    return hx_group_put_append(put, bytes, *size);
 }

@@ -5,6 +5,7 @@
 
 #include "base/list.h"
 #include "gpu/ipc/imported.h"
+#include "kvstore/group_put.h"
 #include "rpc/dataplane/part.h"
 #include "rpc/transport/in_process.h"
 
@@ -15,7 +16,7 @@ typedef struct hx_region {
     bool ring;
     hx_imported *device;            /* or NULL */
     const hx_caller_memory *source; /* or NULL */
-    uint8_t *scratch;               /* HX_CHUNK_BYTES, for a source */
+    uint8_t *scratch;               /* for the bytes of a source that are not stored */
     /* The table's own. */
     hx_link link;
     struct hx_registration *owner; /* NULL within the process */
@@ -32,7 +33,7 @@ hx_status hx_region_check_parts(const hx_region *region, const hx_kv_parts *part
 /* The client has the bytes after the next flush. */
 hx_status hx_region_write(const hx_region *region, uint64_t offset, const void *bytes, size_t size);
 hx_status hx_region_flush(const hx_region *region);
-/* In order, from the start. `*size` may be lowered. The bytes are valid until the next read. */
-hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size, const void **bytes_out);
+/* Gives its next bytes to the put, in order from the start. `*size` is at most HX_CHUNK_BYTES, and may be lowered. */
+hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size, hx_group_put *put);
 
 #endif

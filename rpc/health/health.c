@@ -77,7 +77,7 @@ hx_status hx_health_watch(hx_store *store, bool runs_model, hx_call *call, hx_ca
                 HX_TRY(send_status(call, STATUS(NOT_SERVING)));
             return HX_FAIL(HX_UNAVAILABLE, "the server is stopping");
         }
-        HX_TRY(hx_call_pause(call, 0));
+        HX_TRY(hx_call_check(call));
     }
     return HX_FAIL(HX_UNAVAILABLE, "the call has reached its time limit; watch again");
 }

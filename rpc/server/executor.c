@@ -23,7 +23,7 @@ typedef struct hx_thread_group {
     hx_link idle; /* the latest first, whose cache is the warmest */
     size_t queued_count;
     size_t summoned_count; /* threads that have yet to look for work */
-    int64_t taken_ns;  /* when a thread last took some */
+    int64_t taken_ns;      /* when a thread last took some */
 } thread_group;
 
 struct hx_executor {

@@ -26,11 +26,6 @@ hx_status hx_call_end_sending(hx_call *call)
     return adopt_error(call, call->ops->end_sending(call));
 }
 
-hx_status hx_call_pause(hx_call *call, int64_t ms)
-{
-    return call->ops->pause(call, ms);
-}
-
 void hx_call_free(hx_call *call)
 {
     if (call->canceller)

@@ -14,8 +14,6 @@ typedef struct hx_call_ops {
     /* A client's. Any thread may cancel. */
     hx_status (*end_sending)(hx_call *call);
     void (*cancel)(hx_call *call);
-    /* A server's. */
-    hx_status (*pause)(hx_call *call, int64_t ms);
     /* Where the above leave their error text, if they are in another shared library. Otherwise NULL. */
     const char *(*last_error)(void);
 } hx_call_ops;

@@ -329,10 +329,10 @@ void hx_call_mark_idle(hx_call *base)
     call->is_at_work = false;
 }
 
-static hx_status pause_call(hx_call *base, int64_t ms)
+hx_status hx_call_check(hx_call *base)
 {
     hx_grpc_call *call = grpc_call_of(base);
-    await_either(&call->end, &call->end, hx_deadline_in_ms(ms));
+    hx_grpc_call_watch(call);
     if (call->end.done)
         return hx_call_client_gone();
     return call->stall_observer ? call->stall_observer(call->stall_context, false) : HX_OK;
@@ -483,7 +483,7 @@ static void free_call(hx_call *base)
 
 hx_grpc_call *hx_grpc_call_create(const hx_address *server, hx_listener *listener, int64_t stall_ms)
 {
-    static const hx_call_ops ops = {send_message, receive_message, free_call, end_sending, cancel, pause_call, NULL};
+    static const hx_call_ops ops = {send_message, receive_message, free_call, end_sending, cancel, NULL};
     hx_grpc_call *call = malloc(sizeof *call);
     if (call)
         *call = (hx_grpc_call){.base = {.ops = &ops, .stall_ms = stall_ms},

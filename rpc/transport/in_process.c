@@ -88,14 +88,7 @@ static hx_status server_receive(hx_call *end, const hx_span **spans_out, size_t 
     return HX_OK;
 }
 
-static hx_status server_pause(hx_call *end, int64_t ms)
-{
-    if (ms)
-        hx_fiber_suspend(hx_deadline_in_ms(ms));
-    return check_client(HX_CONTAINER(end, in_process_call, server));
-}
-
-static const hx_call_ops SERVER_OPS = {.send = server_send, .receive = server_receive, .pause = server_pause};
+static const hx_call_ops SERVER_OPS = {.send = server_send, .receive = server_receive};
 
 /* ---- The client's end */
 

@@ -74,7 +74,7 @@ void hx_call_set_header(hx_call *call, const char *name, const char *value);
 /* Repeating it does nothing. */
 hx_status hx_call_end_sending(hx_call *call);
 
-/* ---- The server's end */
+/* ---- The server's end. Of a call within the process, only its method, deadlines and memory may be asked. */
 
 typedef struct hx_listener_options {
     hx_address address;                /* resolved */
@@ -112,7 +112,7 @@ int64_t hx_call_step_deadline(const hx_call *call);
 const void *hx_call_connection(const hx_call *call);
 
 /* Called on the call's thread: with `stalled` for every HX_STALL_CHECK_MS that one send or receive waits for the
- * client, and without it after such a wait and at each pause. A failure ends the wait or the pause, and so the call. */
+ * client, and without it after such a wait and at each check. A failure ends the wait or the check, and so the call. */
 enum { HX_STALL_CHECK_MS = 50 };
 typedef hx_status hx_stall_observer(void *context, bool stalled);
 /* `fiber` is the one that will run the call, or NULL. It is interrupted when the client goes. */
@@ -134,8 +134,8 @@ hx_call_memory hx_call_memory_of(const hx_call *call);
 
 /* It will be open and idle for long, so the listener does not count it among the calls that are at work. */
 void hx_call_mark_idle(hx_call *call);
-/* Sleeps, but fails as soon as the client has gone. */
-hx_status hx_call_pause(hx_call *call, int64_t ms);
+/* Fails once the client has gone, for a call that is not on a fiber. Never waits. */
+hx_status hx_call_check(hx_call *call);
 /* Sends `status`, with this thread's error text if it is a failure, and frees the call. */
 void hx_call_finish(hx_call *call, hx_status status);
 /* The same for a failure, without waiting, on a call that has not been run. */

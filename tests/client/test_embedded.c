@@ -128,6 +128,7 @@ TEST(sources_and_sinks_see_the_stores_own_pages)
     assert_int_equal(get(client, &chain, &(transfer){0}), HX_NOT_FOUND);
     assert_ok(put(client, &chain, &written));
     assert_ok(get(client, &chain, &read));
+    assert_ptr_equal(written.first_bytes, read.first_bytes);
     assert_ok(put(client, &chain, &(transfer){0})); /* a source is read to its end, even if nothing is new */
 }
 
