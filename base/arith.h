@@ -7,6 +7,8 @@
 #include <stdint.h>
 
 #define HX_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+/* As qsort wants it. */
+#define HX_COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
 #define HX_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define HX_MAX(a, b) ((a) > (b) ? (a) : (b))
 

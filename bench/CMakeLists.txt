@@ -15,6 +15,9 @@ target_link_libraries(embedded_probe PRIVATE hx_client_shared hx_base)
 add_executable(dram_probe dram_probe.c)
 target_link_libraries(dram_probe PRIVATE hx_kvstore)
 
+add_executable(index_probe index_probe.c)
+target_link_libraries(index_probe PRIVATE hx_kvstore hx_tiers_simulated)
+
 # What bench/pool.py runs.
 add_executable(pool_probe pool_probe.c ../cli/bench/pattern.c)
 target_link_libraries(pool_probe PRIVATE hx_client)

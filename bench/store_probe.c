@@ -5,13 +5,10 @@
  *   store_probe both BLOCKS DIR     in DRAM and on disk,
  *   store_probe restart BLOCKS DIR  and only on disk, in the directory that `both` left
  *   store_probe latency DIR         a disk read's latency, idle and under full write load */
-#include "base/clock.h"
-#include "base/file.h"
 #include "base/time_slice.h"
+#include "bench/probe.h"
 #include "kvstore/store.h"
 
-#include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 enum { BLOCK_TOKENS = HX_DEFAULT_BLOCK_TOKENS, LONGEST_BLOCKS = 62500, PATIENCE_MS = 120000, MAX_SAMPLES = 1 << 16 };
@@ -23,19 +20,6 @@ static const hx_namespace_spec LARGE = {
 static const char SPACE[] = "probe";
 
 static char noise[HX_MIB];
-
-static void require(bool condition, const char *otherwise)
-{
-    if (!condition) {
-        fprintf(stderr, "store_probe: %s\n", otherwise);
-        exit(1);
-    }
-}
-
-static void must(hx_status status)
-{
-    require(status == HX_OK, hx_last_error());
-}
 
 static int64_t deadline(void)
 {
@@ -166,14 +150,7 @@ enum { CONTEXT_BLOCKS = 100, TIMED_CONTEXTS = 1000, DISK_BYTES_A_BLOCK = 4096 };
 /* The process's own memory, less the blocks' bytes. */
 static double overhead_bytes(const hx_store *store)
 {
-    char *text;
-    size_t size;
-    must(hx_file_read("/proc/self/status", HX_MIB, &text, &size));
-    const char *line = strstr(text, "RssAnon:");
-    require(line, "the kernel does not report RssAnon");
-    double resident = strtod(line + strlen("RssAnon:"), NULL) * 1024;
-    free(text);
-    return resident - (double)metric(store, "dram_used_bytes");
+    return resident_bytes() - (double)metric(store, "dram_used_bytes");
 }
 
 static double ns_a_block(int64_t start_ns, size_t contexts)

@@ -114,6 +114,8 @@ static hx_status enter_pool(hx_cluster *cluster, const hx_cluster_options *optio
 
 static hx_status start(hx_cluster *cluster, const hx_cluster_options *options)
 {
+    /* A member tells others what it holds, and pins it, by what its index has. They serve its keys meanwhile. */
+    HX_TRY(hx_store_await_loaded(cluster->node.store, INT64_MAX));
     HX_TRY(prepare_directory(cluster));
     HX_TRY(open_parts(cluster, options));
     HX_TRY(enter_pool(cluster, options));

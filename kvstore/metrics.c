@@ -40,6 +40,8 @@ static void register_disk(hx_metrics *metrics, const hx_store *store)
     ADD_AS(disk_live_bytes, HX_GAUGE, &store->counters.disk.live_bytes, "Bytes of the blocks on disk.");
     ADD_AS(disk_refused_blocks, HX_COUNTER, &store->counters.transfers.refused_blocks,
            "Blocks that the write budget left off the disk.");
+    ADD_AS(disk_unloaded_blocks, HX_GAUGE, &store->counters.disk.unloaded_blocks,
+           "Blocks on disk whose keys have yet to be loaded after a restart.");
     ADD_AS(disk_errors, HX_COUNTER, &store->counters.disk.errors, "Reads, writes and syncs that failed.");
     ADD_AS(disk_drives_set_aside, HX_GAUGE, &store->counters.disk.quarantined_drives,
            "Drives that take no new blocks because they fail, stall or are full.");
@@ -52,7 +54,11 @@ static void register_store(hx_store *store)
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
         register_tier(store, tier);
     register_disk(metrics, store);
+    store->counters.max_blocks = store->options.max_blocks;
     ADD_AS(blocks, HX_GAUGE, &store->counters.index.blocks, "Blocks in the index.");
+    ADD_AS(max_blocks, HX_GAUGE, &store->counters.max_blocks, "The most blocks that the index holds.");
+    ADD_AS(deleted_blocks, HX_GAUGE, &store->counters.index.deleted_blocks,
+           "Blocks of deleted namespaces that have yet to be removed.");
     ADD_AS(pinned_blocks, HX_GAUGE, &store->counters.index.pinned_blocks,
            "Blocks in memory that calls, loads or writes are using.");
     ADD_AS(dirty_bytes, HX_GAUGE, &store->counters.transfers.dirty_bytes, "Bytes queued for the disk.");

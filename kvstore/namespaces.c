@@ -1,8 +1,8 @@
 /* Creates, lists and deletes namespaces, here or through a pool, and makes chains in them. */
 #include "kvstore/context/named_context.h"
 #include "kvstore/events/block_tree.h"
-#include "kvstore/index/block_copy.h"
 #include "kvstore/index/chain.h"
+#include "kvstore/index/upkeep.h"
 #include "kvstore/private.h"
 #include "kvstore/remote_source.h"
 #include "kvstore/segment/catalog.h"
@@ -19,6 +19,8 @@
 #include <string.h>
 
 enum { GROUPS_A_NAME = 4 };
+/* The room of a small namespace is free when its delete returns. */
+enum { MOST_AWAITED_BLOCKS = 1 << 18 };
 
 /* Asks a pool before it gives up, and lets go of the lock meanwhile. */
 static hx_status seek(hx_store *store, const char *tenant, const char *name, hx_namespace **space_out)
@@ -50,9 +52,8 @@ static hx_status remove_name(hx_store *store, const char *tenant, const char *na
     hx_name *entry;
     HX_TRY(hx_names_find(&store->names, tenant, name, &entry));
     hx_event_logs_detach(store->event_logs, entry);
-    /* The blocks' records come first, so that a later namespace of this spec cannot inherit them after a crash. */
     for (hx_namespace *group = entry->space; group && group->names == 1; group = hx_namespace_next_group(group))
-        hx_index_delete_namespace(store->index, group);
+        hx_upkeep_delete_namespace(store->index, group);
     hx_catalog_name(store->disk, entry, false);
     hx_names_remove(&store->names, entry);
     return HX_OK;
@@ -172,6 +173,8 @@ hx_status hx_store_delete_own_namespace(hx_store *store, const char *tenant, con
     }
     if (status == HX_OK)
         status = hx_writer_sync(store->transfers, false, deadline_ns);
+    if (status == HX_OK && store->counters.index.deleted_blocks <= MOST_AWAITED_BLOCKS)
+        hx_upkeep_await_sweep(store->index, deadline_ns);
     hx_lock_release(&store->lock);
     return status;
 }

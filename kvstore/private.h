@@ -33,7 +33,7 @@ struct hx_store {
         hx_index_counters index;
         hx_transfer_counters transfers;
         hx_context_counters contexts;
-        hx_counter capacity_bytes[HX_TIERS], unrecorded_requests, zero;
+        hx_counter capacity_bytes[HX_TIERS], max_blocks, unrecorded_requests, zero;
     } counters;
     hx_metrics metrics;
     char description[512];

@@ -10,17 +10,20 @@
 #include "kvstore/events/trace_recorder.h"
 #include "kvstore/index/context_pins.h"
 #include "kvstore/index/index.h"
+#include "kvstore/index/upkeep.h"
 #include "kvstore/index/victim_scan.h"
 #include "kvstore/policy/history.h"
 #include "kvstore/private.h"
+#include "kvstore/schema/index_size.h"
 #include "kvstore/segment/disk.h"
+#include "kvstore/segment/loader.h"
 #include "kvstore/transfer/transfers.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_STALL_MS = 10000 };
+enum { DEFAULT_STALL_MS = 10000, DEFAULT_BLOCKS_BEFORE_SERVING = 1 << 22 };
 
 static hx_status check_budgets(const hx_store_options *options)
 {
@@ -45,6 +48,12 @@ static hx_status check_budgets(const hx_store_options *options)
                        hx_device_count(options) == 1 ? "" : "s", hx_size_format(options->dram_bytes).text,
                        hx_size_format(host).text);
     return HX_OK;
+}
+
+static uint64_t host_bytes_beside_budgets(const hx_store_options *options)
+{
+    bool on_host = options->device_bytes && hx_gpu_uses_host_memory(options->gpu);
+    return hx_host_memory_bytes() - options->dram_bytes - (on_host ? hx_tier_capacity(options, HX_DEVICE) : 0);
 }
 
 static hx_size_text budget_text(uint64_t bytes)
@@ -139,6 +148,7 @@ static hx_status open_parts(hx_store *store)
         hx_event_logs_attach(store->event_logs, HX_CONTAINER(link, hx_name, link));
     HX_TRY(open_transfers(store));
     HX_TRY(open_contexts(store));
+    HX_TRY(hx_pins_check_index(store->index));
     if (store->disk)
         HX_TRY(hx_disk_recover(store->disk, hx_index_named_bytes(store->index, HX_DISK),
                                hx_pins_limit(store->index, HX_DISK)));
@@ -146,6 +156,7 @@ static hx_status open_parts(hx_store *store)
         HX_TRY(hx_transfers_start(store->transfers));
     /* After the disk, as a locked directory is the likeliest failure and device memory the slowest to get. */
     HX_TRY(hx_index_open_memory(store->index));
+    HX_TRY(hx_loader_start(store->disk));
     return hx_context_thread_start(store->contexts);
 }
 
@@ -154,10 +165,12 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
     hx_store_options full = *options;
     if (!options->device_bytes || !options->layout.kvp)
         full.layout = (hx_layout){1, 1};
-    full.max_blocks = options->max_blocks ? options->max_blocks : HX_DEFAULT_MAX_BLOCKS;
+    if (!options->most_blocks_before_serving)
+        full.most_blocks_before_serving = DEFAULT_BLOCKS_BEFORE_SERVING;
     full.dirty_bytes = options->dirty_bytes ? options->dirty_bytes : hx_transfers_default_dirty_bytes(&full);
     full.stall_ms = options->stall_ms ? options->stall_ms : DEFAULT_STALL_MS;
     HX_TRY(check_budgets(&full));
+    HX_TRY(hx_index_choose_size(&full, host_bytes_beside_budgets(&full), hx_host_memory_bytes()));
     hx_store *store = malloc(sizeof *store);
     if (!store)
         return HX_OUT_OF_MEMORY();
@@ -179,9 +192,12 @@ void hx_store_close(hx_store *store)
 {
     if (!store)
         return;
+    hx_loader_stop(store->disk);
     hx_context_thread_stop(store->contexts);
+    hx_upkeep_stop(store->index);
     bool served = hx_transfers_stop(store->transfers);
     hx_contexts_close(store->contexts);
+    hx_upkeep_drop_copies(store->index);
     hx_disk_close(store->disk, served);
     hx_transfers_close(store->transfers);
     hx_event_logs_close(store->event_logs);
@@ -197,6 +213,14 @@ hx_status hx_store_flush(hx_store *store, int64_t deadline_ns)
     return hx_transfers_flush(store->transfers, deadline_ns);
 }
 
+hx_status hx_store_await_loaded(hx_store *store, int64_t deadline_ns)
+{
+    hx_lock_acquire(&store->lock);
+    hx_status status = hx_loader_await(store->disk, deadline_ns);
+    hx_lock_release(&store->lock);
+    return status;
+}
+
 void hx_store_evict_all(hx_store *store, hx_tier tier)
 {
     hx_lock_acquire(&store->lock);
@@ -206,7 +230,9 @@ void hx_store_evict_all(hx_store *store, hx_tier tier)
 
 hx_health hx_store_health(hx_store *store, hx_tier tier)
 {
-    return hx_transfers_health(store->transfers, tier);
+    hx_health health = hx_transfers_health(store->transfers, tier);
+    health.loading = tier == HX_DISK && store->counters.disk.unloaded_blocks;
+    return health;
 }
 
 hx_event_log *hx_store_event_log(hx_store *store, size_t number)

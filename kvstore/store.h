@@ -30,6 +30,8 @@ uint64_t hx_store_default_disk_bytes(const char *const *data_dirs);
 
 /* Waits until every write accepted so far has reached the lower tiers and been synced, or has been dropped. */
 hx_status hx_store_flush(hx_store *store, int64_t deadline_ns);
+/* A large store serves while it loads the keys of its blocks on disk. Until then some of them are misses. */
+hx_status hx_store_await_loaded(hx_store *store, int64_t deadline_ns);
 /* Evicts all that can be evicted from device memory or DRAM, as pressure would. */
 void hx_store_evict_all(hx_store *store, hx_tier tier);
 /* Lives as long as the store. */

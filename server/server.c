@@ -2,11 +2,14 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/size.h"
+#include "kvstore/schema/index_size.h"
 #include "server/processes.h"
 #include "server/served_model.h"
 #include "server/services.h"
 #include "server/store_options.h"
 
+#include <inttypes.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -45,6 +48,13 @@ typedef struct server_state {
     sigset_t stop_signals;
 } server_state;
 
+static void announce_index(const hx_store *store)
+{
+    uint64_t blocks = hx_metrics_get(hx_store_metrics(store), "max_blocks");
+    hx_log(HX_LOG_INFO, "the index may take %s beside the budgets, for %" PRIu64 " blocks on disk (--max-blocks)",
+           hx_size_format(blocks * HX_INDEX_BYTES_A_BLOCK).text, blocks);
+}
+
 static hx_status announce(const server_state *state, const hx_runtime *runtime, const hx_services *services)
 {
     const hx_served_model *served = state->services.model;
@@ -52,6 +62,7 @@ static hx_status announce(const server_state *state, const hx_runtime *runtime, 
     const char *scheme = served && state->services.credentials->tls ? "https" : "http";
     hx_address_text address = hx_address_format(hx_services_address(services));
     hx_log(HX_LOG_INFO, "%s", hx_store_describe(runtime->store));
+    announce_index(runtime->store);
     if (model_namespace)
         hx_log(HX_LOG_INFO, "the model's namespace is %s", model_namespace);
     const hx_address *http = hx_services_http_address(services);

@@ -69,6 +69,7 @@ hx_status hx_store_options_from(const hx_options *options, hx_path *data_dir_out
         .dram_bytes = hx_option_given(options, HX_OPT_DRAM)
                           ? hx_option_number(options, HX_OPT_DRAM)
                           : hx_round_down(hx_host_memory_bytes() / HOST_SHARES / hx_processes_neighbours(), HX_MIB),
+        .max_blocks = hx_option_number(options, HX_OPT_MAX_BLOCKS),
         .attend_in_dram = hx_option_number(options, HX_OPT_ATTEND_IN_DRAM),
         .no_io_uring = hx_option_number(options, HX_OPT_IO) == IO_THREADS,
         .lru = hx_option_number(options, HX_OPT_POLICY) == HX_POLICY_LRU,

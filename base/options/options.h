@@ -20,6 +20,7 @@ typedef enum hx_option {
     HX_OPT_DRAM,
     HX_OPT_DISK,
     HX_OPT_WRITE_BUDGET,
+    HX_OPT_MAX_BLOCKS,
     HX_OPT_REBUILD_INDEX,
     HX_OPT_YES,
     HX_OPT_IO,
@@ -147,7 +148,8 @@ typedef enum hx_option {
 /* Groups, for a command's list. */
 #define HX_COMMON_OPTIONS HX_OPT_CONFIG, HX_OPT_JSON, HX_OPT_LOG_LEVEL
 #define HX_STORE_OPTIONS                                                                                               \
-    HX_OPT_DATA_DIR, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_WRITE_BUDGET, HX_OPT_IO, HX_OPT_POLICY
+    HX_OPT_DATA_DIR, HX_OPT_DEVICE_MEM, HX_OPT_DRAM, HX_OPT_DISK, HX_OPT_WRITE_BUDGET, HX_OPT_MAX_BLOCKS, HX_OPT_IO,   \
+        HX_OPT_POLICY
 #define HX_ENGINE_OPTIONS                                                                                              \
     HX_OPT_MODEL, HX_OPT_DEVICE, HX_OPT_THREADS, HX_OPT_KVP, HX_OPT_TPA, HX_OPT_EP, HX_OPT_KV_DTYPE,                   \
         HX_OPT_PREFILL_CHUNK, HX_OPT_HOP_B, HX_OPT_TRACE, HX_OPT_CPU_KERNELS, HX_OPT_ATTEND_IN_DRAM

@@ -16,7 +16,13 @@ typedef struct hx_bench_speed {
     double gb_per_s, p50_ms, p99_ms;
 } hx_bench_speed;
 
+/* The time under the server's lock for each block, which no number of cores can share. */
+typedef struct hx_bench_serial {
+    double put_ns, lookup_ns, get_ns;
+} hx_bench_serial;
+
 typedef struct hx_bench_result {
+    hx_bench_serial serial;
     hx_bench_speed get, put;
     hx_bench_speed get_limit, put_limit; /* the machine's own */
     const char *limit;                   /* what that is, or NULL */

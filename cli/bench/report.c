@@ -67,6 +67,16 @@ static void print_heading(const hx_bench_case *job)
     puts(job->path == HX_BENCH_DISK ? "  ampl." : "");
 }
 
+static void print_serial_costs(const hx_bench_plan *plan)
+{
+    printf("\nserial cost: nanoseconds under the server's lock for each block\n%15s %9s %3s | %7s %7s %7s\n", "path",
+           "block", "N", "put", "lookup", "get");
+    for (const hx_bench_case *job = plan->cases; job < plan->cases + plan->count; job++)
+        printf("%15s %9s %3u | %7.0f %7.0f %7.0f\n", hx_bench_path_name(job->path),
+               hx_size_format(job->block_bytes).text, job->clients, job->result.serial.put_ns,
+               job->result.serial.lookup_ns, job->result.serial.get_ns);
+}
+
 void hx_bench_print_table(const hx_bench_plan *plan)
 {
     bool disk = false, starred = false;
@@ -82,6 +92,7 @@ void hx_bench_print_table(const hx_bench_plan *plan)
     if (disk)
         printf("ampl. is bytes written to the drive for each byte of blocks.%s\n",
                starred ? " *: the tier was not full." : "");
+    print_serial_costs(plan);
 }
 
 static json_t *measured(double value)
@@ -119,6 +130,9 @@ static json_t *case_json(const hx_bench_case *job)
         measured(result->write_amplification), "tier_full", result->tier_full);
     add_speed(row, "get", &result->get, &result->get_limit);
     add_speed(row, "put", &result->put, &result->put_limit);
+    json_object_set_new(row, "lock_ns_per_block",
+                        json_pack("{so so so}", "put", measured(result->serial.put_ns), "lookup",
+                                  measured(result->serial.lookup_ns), "get", measured(result->serial.get_ns)));
     return row;
 }
 

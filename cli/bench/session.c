@@ -142,11 +142,11 @@ hx_status hx_bench_get(hx_bench_client *client, uint64_t context, uint64_t size,
     return check_path(client->session, &result);
 }
 
-hx_status hx_bench_is_cached(hx_bench_client *client, uint64_t context, bool *cached_out)
+hx_status hx_bench_lookup(hx_bench_client *client, uint64_t context, uint64_t size, uint64_t *matched_bytes_out)
 {
-    hx_client_chain chain = chain_of(client, context, client->session->job->block_bytes);
+    hx_client_chain chain = chain_of(client, context, size);
     hx_client_match match = {.struct_size = sizeof match};
     HX_TRY(hx_client_lookup(client->connection, &chain, &match));
-    *cached_out = match.matched_tokens > 0;
+    *matched_bytes_out = bytes_of(client->session->job, match.matched_tokens);
     return HX_OK;
 }

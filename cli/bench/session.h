@@ -42,6 +42,6 @@ hx_status hx_bench_put(hx_bench_client *client, uint64_t context, uint64_t from,
                        uint64_t *new_bytes_out);
 hx_status hx_bench_get(hx_bench_client *client, uint64_t context, uint64_t size, uint64_t *matched_bytes_out);
 /* Whether the context's first block is. */
-hx_status hx_bench_is_cached(hx_bench_client *client, uint64_t context, bool *cached_out);
+hx_status hx_bench_lookup(hx_bench_client *client, uint64_t context, uint64_t size, uint64_t *matched_bytes_out);
 
 #endif

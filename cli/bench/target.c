@@ -105,6 +105,8 @@ static hx_status keep_metric(void *user, const char *name, uint64_t value)
         stats->disk_written_bytes = value;
     if (!strcmp(name, "disk_admitted_bytes"))
         stats->disk_admitted_bytes = value;
+    if (!strcmp(name, "lock_held_ns"))
+        stats->lock_held_ns = value;
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
         size_t length = strlen(hx_tier_name(tier));
         if (strncmp(name, hx_tier_name(tier), length) != 0)

@@ -21,7 +21,7 @@ typedef struct hx_bench_target {
 /* The server's counters that matter here. */
 typedef struct hx_bench_stats {
     uint64_t capacity_bytes[HX_TIERS], hit_blocks[HX_TIERS], evicted_blocks[HX_TIERS];
-    uint64_t disk_read_bytes, disk_written_bytes, disk_admitted_bytes;
+    uint64_t disk_read_bytes, disk_written_bytes, disk_admitted_bytes, lock_held_ns;
 } hx_bench_stats;
 
 /* Close the target even if this fails. */

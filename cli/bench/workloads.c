@@ -9,16 +9,17 @@
 
 #include <inttypes.h>
 
-enum { TURNS = 16, ROUNDS_WORTH_WARMING = 16, WARMING_ROUNDS = 2 };
+enum { TURNS = 16, ROUNDS_WORTH_WARMING = 16, WARMING_ROUNDS = 2, LOOKUPS = 64 };
 
 typedef struct measurement {
     hx_bench_session session;
     hx_bench_case *job;
     hx_bench_timing gets, puts;
-    uint64_t first_context; /* of the running step, which takes one for each client and round */
-    uint64_t next_context;  /* never used yet */
-    uint64_t size;          /* of the running step's contexts, in bytes */
-    uint64_t kept;          /* how many of those an earlier step has put */
+    uint64_t get_lock_ns, put_lock_ns; /* the server's, during those */
+    uint64_t first_context;            /* of the running step, which takes one for each client and round */
+    uint64_t next_context;             /* never used yet */
+    uint64_t size;                     /* of the running step's contexts, in bytes */
+    uint64_t kept;                     /* how many of those an earlier step has put */
     bool durable;
     hx_bench_stats mark; /* the server's, when the timing began */
 } measurement;
@@ -83,9 +84,22 @@ static hx_status verify(hx_bench_request *request)
 
 /* ---- Steps */
 
+static hx_status run_step(measurement *own, const hx_bench_step *step, hx_bench_timing *timing, uint64_t *lock_ns)
+{
+    if (!timing)
+        return hx_bench_run(step, NULL);
+    hx_bench_stats before, after;
+    HX_TRY(hx_bench_stats_read(own->session.control, &before));
+    HX_TRY(hx_bench_run(step, timing));
+    HX_TRY(hx_bench_stats_read(own->session.control, &after));
+    *lock_ns += after.lock_held_ns - before.lock_held_ns;
+    return HX_OK;
+}
+
 static hx_status put_rounds(measurement *own, size_t rounds, bool continuous, hx_bench_timing *timing)
 {
-    return hx_bench_run(&(hx_bench_step){prepare_put, put, NULL, own, own->job->clients, rounds, continuous}, timing);
+    return run_step(own, &(hx_bench_step){prepare_put, put, NULL, own, own->job->clients, rounds, continuous}, timing,
+                    &own->put_lock_ns);
 }
 
 static hx_status put_new_contexts(measurement *own, size_t rounds, bool continuous, hx_bench_timing *timing)
@@ -97,7 +111,8 @@ static hx_status put_new_contexts(measurement *own, size_t rounds, bool continuo
 
 static hx_status get_rounds(measurement *own, size_t rounds, hx_bench_timing *timing)
 {
-    return hx_bench_run(&(hx_bench_step){wipe, get, verify, own, own->job->clients, rounds, false}, timing);
+    return run_step(own, &(hx_bench_step){wipe, get, verify, own, own->job->clients, rounds, false}, timing,
+                    &own->get_lock_ns);
 }
 
 static hx_status mark(measurement *own)
@@ -175,10 +190,10 @@ static hx_status read_survivors(measurement *own)
     size_t warming = hx_bench_rounds(own->job) >= ROUNDS_WORTH_WARMING ? WARMING_ROUNDS : 0;
     HX_TRY(mark(own));
     for (size_t round = 0; round < rounds; round++) {
-        bool cached = false;
+        uint64_t cached = 0;
         own->first_context = round * own->job->clients;
         for (uint32_t i = 0; i < own->job->clients && !cached; i++)
-            HX_TRY(hx_bench_is_cached(&own->session.clients[i], own->first_context + i, &cached));
+            HX_TRY(hx_bench_lookup(&own->session.clients[i], own->first_context + i, own->job->block_bytes, &cached));
         if (!cached)
             continue;
         HX_TRY(get_rounds(own, 1, warming ? NULL : &own->gets));
@@ -237,6 +252,32 @@ static hx_status conversations(measurement *own)
     return attribute_gets(own);
 }
 
+/* ---- The serial cost */
+
+static double for_each_block(const measurement *own, uint64_t lock_ns, uint64_t bytes)
+{
+    return bytes ? (double)lock_ns * (double)own->job->block_bytes / (double)bytes : 0;
+}
+
+/* The lookups are of the last context, which a full tier is the likeliest to have kept. */
+static hx_status measure_serial_cost(measurement *own)
+{
+    hx_bench_stats after;
+    uint64_t matched_bytes = 0;
+    HX_TRY(mark(own));
+    for (int i = 0; i < LOOKUPS; i++) {
+        uint64_t bytes;
+        HX_TRY(hx_bench_lookup(own->session.clients, own->next_context - 1, own->size, &bytes));
+        matched_bytes += bytes;
+    }
+    HX_TRY(hx_bench_stats_read(own->session.control, &after));
+    own->job->result.serial =
+        (hx_bench_serial){for_each_block(own, own->put_lock_ns, own->puts.bytes),
+                          for_each_block(own, after.lock_held_ns - own->mark.lock_held_ns, matched_bytes),
+                          for_each_block(own, own->get_lock_ns, own->gets.bytes)};
+    return HX_OK;
+}
+
 hx_status hx_bench_measure_store(hx_bench_target *target, hx_bench_case *job)
 {
     measurement own = {.job = job, .size = job->context_bytes};
@@ -247,6 +288,8 @@ hx_status hx_bench_measure_store(hx_bench_target *target, hx_bench_case *job)
         status = job->workload == HX_BENCH_CONVERSATIONS ? conversations(&own)
                  : job->path == HX_BENCH_DISK            ? disk_contexts(&own)
                                                          : memory_contexts(&own);
+    if (status == HX_OK)
+        status = measure_serial_cost(&own);
     job->result.get = hx_bench_finish(&own.gets);
     job->result.put = hx_bench_finish(&own.puts);
     hx_error result;

@@ -2,7 +2,7 @@
 
 #include "base/thread.h"
 #include "cluster/data/fetch.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 
 /* docs/guides/pool.md states the first two. */
 #define MAX_HELD_BYTES (512 * HX_MIB)

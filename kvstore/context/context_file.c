@@ -1,7 +1,7 @@
 #include "kvstore/context/context_file.h"
 
 #include "base/hex.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "tiers/common/tier.h"
 
 #include <errno.h>

@@ -4,6 +4,7 @@
 #include "base/thread.h"
 #include "kvstore/context/context_file.h"
 #include "kvstore/context/context_table.h"
+#include "kvstore/segment/loader.h"
 #include "kvstore/transfer/load_start.h"
 
 #include <stdlib.h>
@@ -85,8 +86,10 @@ static void *serve(void *argument)
 {
     hx_contexts *contexts = argument;
     hx_lock_acquire(contexts->lock);
-    warm_all(contexts);
-    while (!contexts->stopping) {
+    bool loaded = hx_loader_await(contexts->disk, INT64_MAX) == HX_OK; /* or the store is closing */
+    if (loaded)
+        warm_all(contexts);
+    while (loaded && !contexts->stopping) {
         uint64_t changes = contexts->table_changes;
         int64_t sleep_ms = next_due_ms(contexts, &(hx_context *){NULL});
         if (changes != contexts->table_changes || contexts->stopping)

@@ -5,6 +5,7 @@
 #include "kvstore/context/context_table.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/segment/disk.h"
+#include "kvstore/segment/loader.h"
 #include "kvstore/transfer/deletion.h"
 #include "kvstore/transfer/load_start.h"
 
@@ -186,18 +187,41 @@ static hx_status read_named(hx_contexts *contexts, const char *tenant, const cha
     return status == HX_NOT_FOUND ? HX_FAIL(status, "the context '%s' has been deleted", name) : status;
 }
 
+/* After a restart, a context must not look damaged only because its blocks have yet to be loaded. */
+static hx_status await_blocks(hx_contexts *contexts, const hx_chain *chain)
+{
+    enum { PATIENCE_MS = 60000, LOOK_MS = 200 };
+    hx_status status = HX_OK;
+    int64_t deadline_ns = hx_deadline_in_ms(PATIENCE_MS);
+    while (hx_disk_counters_of(contexts->disk)->unloaded_blocks && !hx_chain_is_durable(chain, true)) {
+        hx_lock_acquire(contexts->lock);
+        status = hx_loader_await(contexts->disk, hx_deadline_in_ms(LOOK_MS));
+        hx_lock_release(contexts->lock);
+        if (hx_wait_is_over(deadline_ns))
+            return status;
+    }
+    return HX_OK;
+}
+
 hx_status hx_contexts_open_chain(hx_contexts *contexts, const char *tenant, const char *name, hx_context_info *info_out,
                                  hx_chain **chain_out)
 {
 
     hx_context_record *record;
+    hx_chain *chain;
     hx_lock_acquire(contexts->lock);
-    hx_status status = read_named(contexts, tenant, name, &record, chain_out);
+    hx_status status = read_named(contexts, tenant, name, &record, &chain);
     hx_lock_release(contexts->lock);
     HX_TRY(status);
-    *info_out = hx_context_describe(record, hx_chain_spec(*chain_out));
+    status = await_blocks(contexts, chain);
+    if (status == HX_OK) {
+        *info_out = hx_context_describe(record, hx_chain_spec(chain));
+        *chain_out = chain;
+    } else {
+        hx_chain_free(chain);
+    }
     free(record);
-    return HX_OK;
+    return status;
 }
 
 static hx_status change(hx_contexts *contexts, const hx_chain *chain, hx_context_record *record, const hx_tier *pin,
@@ -221,7 +245,9 @@ hx_status hx_contexts_update(hx_contexts *contexts, const char *tenant, const ch
     hx_chain *chain = NULL;
 
     hx_lock_acquire(contexts->lock);
-    hx_status status = hx_contexts_begin_change(contexts, deadline_ns);
+    hx_status status = hx_loader_await(contexts->disk, deadline_ns);
+    if (status == HX_OK)
+        status = hx_contexts_begin_change(contexts, deadline_ns);
     if (status == HX_OK) {
         status = read_named(contexts, tenant, name, &record, &chain);
         status = status == HX_OK ? change(contexts, chain, record, pin, ttl_ms) : status;
@@ -245,10 +271,13 @@ static hx_status delete_unshared(hx_contexts *contexts, const hx_pins *pins, boo
     if (!keys)
         return HX_OUT_OF_MEMORY();
     const hx_pin *pin = pins->last;
-    for (uint32_t i = 0; i < count && (sparse || pin->contexts[HX_DISK] == 1); i++, pin = pin->parent)
+    for (uint32_t i = 0; i < count && (sparse || pin->contexts[HX_DISK] == 1); i++, pin = pin->parent) {
         if (pin->contexts[HX_DISK] == 1)
             keys[--first] = pin->key;
-    hx_delete_set set = {pins->space, keys + first, {pins->blocks.first + first, count - first}, .scattered = sparse};
+        hx_lock_yield(contexts->lock);
+    }
+    hx_delete_set set = {
+        pins->space, keys + first, {pins->blocks.first + first, count - first}, .scattered = sparse, .own_pins = 1};
     size_t blocks = 0;
     hx_status status = hx_delete_blocks(contexts->transfers, &set, purge, deadline_ns, &blocks);
     free(keys);
@@ -266,9 +295,11 @@ static hx_status delete_earlier_points(hx_contexts *contexts, const hx_chain *gr
     if (!keys)
         return HX_OUT_OF_MEMORY();
     hx_delete_set set = {group->space, keys, .scattered = true};
-    for (size_t depth = first_token / group->prefix.block_tokens; depth < end; depth++)
+    for (size_t depth = first_token / group->prefix.block_tokens; depth < end; depth++) {
         if (!hx_pinned_tiers(contexts->index, &group->prefix.keys[depth + 1]))
             keys[set.depths.count++] = group->prefix.keys[depth + 1];
+        hx_lock_yield(contexts->lock);
+    }
     size_t blocks = 0;
     hx_status status =
         set.depths.count ? hx_delete_blocks(contexts->transfers, &set, purge, deadline_ns, &blocks) : HX_OK;
@@ -320,7 +351,9 @@ hx_status hx_contexts_delete(hx_contexts *contexts, const char *tenant, const ch
 {
 
     hx_lock_acquire(contexts->lock);
-    hx_status status = hx_contexts_begin_change(contexts, deadline_ns);
+    hx_status status = hx_loader_await(contexts->disk, deadline_ns);
+    if (status == HX_OK)
+        status = hx_contexts_begin_change(contexts, deadline_ns);
     if (status == HX_OK) {
         hx_context *entry;
         status = find(contexts, tenant, name, &entry);

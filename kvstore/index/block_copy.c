@@ -199,11 +199,3 @@ void hx_index_delete(hx_index *index, hx_block *block)
     if (in_dram)
         hx_block_copy_detach(index, in_dram);
 }
-
-void hx_index_delete_namespace(hx_index *index, const hx_namespace *space)
-{
-    hx_block *block;
-    for (uint32_t cursor = 0; (!space || space->blocks) && hx_index_scan(index, &cursor, &block);)
-        if (block && (!space || hx_block_space(index, block) == space))
-            hx_index_delete(index, block);
-}

@@ -23,8 +23,6 @@ void hx_block_copy_detach(hx_index *index, hx_block_copy *copy);
 void hx_index_prune(hx_index *index, hx_namespace *space, hx_block *block);
 /* Takes the block out of every tier. */
 void hx_index_delete(hx_index *index, hx_block *block);
-/* NULL is every namespace. */
-void hx_index_delete_namespace(hx_index *index, const hx_namespace *space);
 
 /* The rest needs no lock, only a pin. */
 

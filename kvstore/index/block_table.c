@@ -1,12 +1,15 @@
 #include "kvstore/index/block_table.h"
 
-#include "gpu/device/pages.h"
+#include "kvstore/index/lazy_array.h"
 #include "kvstore/index/private.h"
 
 #include <sanitizer/asan_interface.h>
 
 #define PARENT_MASK (((uint64_t)1 << HX_PARENT_BITS) - 1)
 #define DEPTH_MASK ((1U << HX_DEPTH_BITS) - 1)
+
+/* The table asks for its next pages after this many new blocks, and wants some ahead for as many again. */
+enum { BACKING_BLOCKS = 16384, AHEAD_SHARE = 256 };
 
 static size_t room(const hx_index *index)
 {
@@ -15,9 +18,49 @@ static size_t room(const hx_index *index)
 
 hx_status hx_block_table_init(hx_index *index)
 {
-    index->table = (hx_block_table){.bucket_count = 1};
-    HX_TRY(hx_pages_map(room(index) * sizeof(hx_block), (void **)&index->table.blocks));
-    return hx_pages_map(room(index) * sizeof(uint32_t), (void **)&index->table.buckets);
+    index->table = (hx_block_table){
+        .shape = hx_buckets_of(1), .backed_block_bytes = HX_LAZY_STEP_BYTES, .backed_bucket_bytes = HX_LAZY_STEP_BYTES};
+    HX_TRY(hx_lazy_array_map(room(index) * sizeof(hx_block), (void **)&index->table.blocks));
+    return hx_lazy_array_map(room(index) * sizeof(uint32_t), (void **)&index->table.buckets);
+}
+
+/* The first step of each array stays on small pages, so that a small store stays small. */
+static bool back(hx_index *index, void *array, size_t *backed_bytes, size_t item_bytes, size_t items)
+{
+    if (*backed_bytes >= HX_MIN(items, room(index)) * item_bytes)
+        return false;
+    char *step = (char *)array + *backed_bytes;
+    *backed_bytes += HX_LAZY_STEP_BYTES;
+    hx_lock_release(index->lock);
+    hx_lazy_array_back(step);
+    hx_lock_acquire(index->lock);
+    return true;
+}
+
+static size_t with_margin(size_t items)
+{
+    return items + 2 * (size_t)BACKING_BLOCKS + items / AHEAD_SHARE;
+}
+
+bool hx_block_table_back(hx_index *index)
+{
+    hx_block_table *table = &index->table;
+    /* A start's blocks come faster than any others, but some of them may turn out to be lost. */
+    size_t blocks = HX_MAX(with_margin(table->last_used),
+                           HX_MIN(table->expected_blocks, table->last_used + 64 * (size_t)BACKING_BLOCKS));
+    return back(index, table->buckets, &table->backed_bucket_bytes, sizeof(uint32_t),
+                with_margin(table->shape.count)) ||
+           back(index, table->blocks, &table->backed_block_bytes, sizeof(hx_block), blocks);
+}
+
+void hx_index_reserve(hx_index *index, uint64_t blocks)
+{
+    hx_block_table *table = &index->table;
+    assert(!index->counters->blocks);
+    table->expected_blocks = HX_MIN(blocks, index->options->max_blocks);
+    table->shape = hx_buckets_of(HX_MAX(table->expected_blocks, 1));
+    while (hx_block_table_back(index))
+        continue;
 }
 
 uint32_t hx_index_number(const hx_index *index, const hx_block *block)
@@ -39,8 +82,7 @@ static uint64_t prefix_of(const hx_block *block)
 
 static uint32_t *bucket_of(const hx_block_table *table, uint64_t key_prefix)
 {
-    uint64_t bucket = key_prefix & table->mask;
-    return &table->buckets[bucket < table->bucket_count ? bucket : bucket & table->mask >> 1];
+    return &table->buckets[hx_bucket_of(&table->shape, key_prefix)];
 }
 
 static hx_block *first_in_bucket(const hx_index *index, uint64_t key_prefix)
@@ -60,15 +102,12 @@ static void link_block(hx_index *index, hx_block *block)
     *bucket = hx_index_number(index, block);
 }
 
-/* The new bucket takes half of the keys that one older bucket had. */
 static void grow(hx_index *index)
 {
     hx_block_table *table = &index->table;
-    table->mask |= table->bucket_count;
-    uint32_t *shared = bucket_of(table, table->bucket_count);
+    uint32_t *shared = &table->buckets[hx_buckets_add(&table->shape)];
     hx_block *block = hx_index_block(index, *shared);
     *shared = 0;
-    table->bucket_count++;
     for (hx_block *next; block; block = next) {
         next = next_in_bucket(index, block);
         link_block(index, block);
@@ -88,10 +127,28 @@ void hx_index_expect(const hx_index *index, const hx_key *keys, size_t count)
         __builtin_prefetch(next_in_bucket(index, first));
 }
 
+void hx_index_expect_all(const hx_index *index, const hx_key *keys, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        __builtin_prefetch(bucket_of(&index->table, hx_key_prefix(keys + i)));
+    for (size_t i = 0; i < count; i++)
+        __builtin_prefetch(&index->table.blocks[*bucket_of(&index->table, hx_key_prefix(keys + i))]);
+    for (size_t i = 0; i < count; i++) {
+        const hx_block *first = &index->table.blocks[*bucket_of(&index->table, hx_key_prefix(keys + i))];
+        __builtin_prefetch(&index->table.blocks[first->next_in_bucket]);
+    }
+}
+
+/* Until such a block has gone, a new namespace of the same spec may have another under its key. */
+static bool is_deleted(const hx_index *index, const hx_block *block)
+{
+    return index->counters->deleted_blocks && block->place && !hx_block_space(index, block)->names;
+}
+
 hx_block *hx_index_find(const hx_index *index, const hx_key *key)
 {
     hx_block *block = first_in_bucket(index, hx_key_prefix(key));
-    while (block && !hx_block_has_key(block, key))
+    while (block && (!hx_block_has_key(block, key) || is_deleted(index, block)))
         block = next_in_bucket(index, block);
     return block;
 }
@@ -99,7 +156,8 @@ hx_block *hx_index_find(const hx_index *index, const hx_key *key)
 hx_block *hx_index_parent(const hx_index *index, const hx_block *child)
 {
     hx_block *block = child->depth ? first_in_bucket(index, child->parent) : NULL;
-    while (block && ((prefix_of(block) & PARENT_MASK) != child->parent || block->depth + 1 != child->depth))
+    while (block && ((prefix_of(block) & PARENT_MASK) != child->parent || block->depth + 1 != child->depth ||
+                     is_deleted(index, block) != is_deleted(index, child)))
         block = next_in_bucket(index, block);
     return block;
 }
@@ -113,22 +171,14 @@ bool hx_index_scan(const hx_index *index, uint32_t *cursor, hx_block **block_out
     return true;
 }
 
-size_t hx_index_list_unpinned(const hx_index *index, const hx_namespace *space, hx_key *keys_out)
-{
-    size_t count = 0;
-    hx_block *block;
-    for (uint32_t cursor = 0; space->blocks && hx_index_scan(index, &cursor, &block);)
-        if (block && !block->named && hx_block_space(index, block) == space)
-            keys_out[count++] = hx_block_key(block);
-    return count;
-}
-
 hx_block *hx_block_table_insert(hx_index *index, hx_namespace *space, const hx_key *key, const hx_key *parent,
                                 size_t depth)
 {
     hx_block_table *table = &index->table;
-    if (index->counters->blocks >= table->bucket_count)
+    if (index->counters->blocks >= table->shape.count)
         grow(index);
+    if (!table->first_free && table->last_used % BACKING_BLOCKS == BACKING_BLOCKS - 1)
+        hx_wait_queue_wake_one(&index->upkeep.wake);
     hx_block *block = &table->blocks[table->first_free ? table->first_free : ++table->last_used];
     ASAN_UNPOISON_MEMORY_REGION(block, offsetof(hx_block, on_disk));
     table->first_free = table->first_free ? block->next_in_bucket : 0;
@@ -154,6 +204,8 @@ void hx_block_table_remove(hx_index *index, hx_namespace *space, hx_block *block
         previous->next_in_bucket = block->next_in_bucket;
     }
     index->counters->blocks--;
+    if (!space->names)
+        index->counters->deleted_blocks--;
     space->blocks--;
     space->tenant->blocks--;
     block->next_in_bucket = table->first_free;
@@ -164,10 +216,8 @@ void hx_block_table_remove(hx_index *index, hx_namespace *space, hx_block *block
 void hx_block_table_destroy(hx_index *index)
 {
     hx_block_table *table = &index->table;
-    if (table->blocks) {
+    if (table->blocks)
         ASAN_UNPOISON_MEMORY_REGION(table->blocks, (table->last_used + 1) * sizeof(hx_block));
-        hx_pages_unmap(table->blocks, room(index) * sizeof(hx_block));
-    }
-    if (table->buckets)
-        hx_pages_unmap(table->buckets, room(index) * sizeof(uint32_t));
+    hx_lazy_array_unmap(table->blocks, room(index) * sizeof(hx_block));
+    hx_lazy_array_unmap(table->buckets, room(index) * sizeof(uint32_t));
 }

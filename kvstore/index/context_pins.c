@@ -123,6 +123,15 @@ hx_status hx_pins_check(const hx_chain *chain, hx_tier tier)
     return HX_OK;
 }
 
+hx_status hx_pins_check_index(const hx_index *index)
+{
+    const hx_store_options *options = index->options;
+    if (index->pins.count <= hx_most_pinned_blocks(options->max_blocks) || options->inspector || options->drops_missing)
+        return HX_OK;
+    return HX_FAIL(HX_NO_SPACE, "named contexts pin %zu blocks, so --max-blocks must be at least %zu, not %llu",
+                   index->pins.count, hx_div_up(index->pins.count, 3) * 4, (unsigned long long)options->max_blocks);
+}
+
 /* `sign` is 1 or -1. */
 static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
 {

@@ -32,6 +32,8 @@ static inline uint64_t hx_most_pinned_blocks(uint64_t max_blocks)
 uint64_t hx_pins_limit(const hx_index *index, hx_tier tier);
 /* HX_NO_SPACE, naming the budget to raise, unless the chain's blocks could be pinned in that tier. */
 hx_status hx_pins_check(const hx_chain *chain, hx_tier tier);
+/* At the start, without the lock: the same for the pins that there are, and the size of the index. */
+hx_status hx_pins_check_index(const hx_index *index);
 /* Pins the chain's blocks on disk and at `tier`, whatever the limits. */
 hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out);
 /* The same within the limits, and unless the tier is off. */

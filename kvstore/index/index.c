@@ -8,6 +8,7 @@
 #include "kvstore/index/request_tracker.h"
 #include "kvstore/index/reservation.h"
 #include "kvstore/index/slab.h"
+#include "kvstore/index/upkeep.h"
 #include "tiers/memory/memory_arena.h"
 
 #include <stdlib.h>
@@ -53,7 +54,8 @@ static hx_status start(hx_index *index)
             hx_policy_init(&index->policies[tenant][tier], index->options->lru ? HX_POLICY_LRU : HX_POLICY_LEARNED,
                            index->history);
     HX_TRY(hx_key_table_init(&index->pins, sizeof(hx_pin), index->options->max_blocks));
-    return hx_block_table_init(index);
+    HX_TRY(hx_block_table_init(index));
+    return hx_upkeep_start(index);
 }
 
 hx_status hx_index_open(const hx_store_options *options, hx_lock *lock, const hx_tenant_table *tenants,
@@ -90,8 +92,7 @@ void hx_index_close(hx_index *index)
 {
     if (!index)
         return;
-    if (index->table.buckets)
-        hx_index_delete_namespace(index, NULL);
+    hx_upkeep_stop(index);
     hx_block_table_destroy(index);
     hx_key_table_destroy(&index->pins);
     for (size_t tier = 0; tier < HX_COUNT(index->copies); tier++)

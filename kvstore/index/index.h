@@ -17,6 +17,7 @@ typedef struct hx_tier_counters {
 typedef struct hx_index_counters {
     hx_tier_counters tiers[HX_TIERS];
     hx_counter blocks, pinned_blocks, missed_blocks, written_blocks;
+    hx_counter deleted_blocks; /* of `blocks`: those whose namespace is gone */
 } hx_index_counters;
 
 /* All that the index knows of the disk. The calls are for blocks that have a segment. */
@@ -30,6 +31,7 @@ typedef struct hx_disk_view {
     bool (*is_offline)(void *context, const hx_block *block); /* unreadable, and on a drive that is quarantined */
     void (*mark_unreadable)(hx_block *block);
     void (*drop)(void *context, hx_block *block); /* from the disk */
+    bool (*is_behind)(void *context);             /* with the records of its drops */
     uint64_t (*epoch)(void *context);             /* see hx_index_offline_epoch */
 } hx_disk_view;
 
@@ -57,7 +59,7 @@ void hx_index_set_room_listener(hx_index *index, hx_room_listener listener);
 hx_status hx_index_open_memory(hx_index *index);
 /* Right after that: the pages and the NUMA nodes that DRAM got. */
 void hx_index_describe_dram(const hx_index *index, char *text_out, size_t size);
-/* When nothing is pinned and the disk has let go of its blocks. Takes NULL. */
+/* After hx_upkeep_drop_copies. It does not look at the disk's blocks. Takes NULL. */
 void hx_index_close(hx_index *index);
 
 /* Needs no lock. */

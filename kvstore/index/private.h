@@ -16,11 +16,20 @@ typedef struct hx_block_table {
     /* Both have room for the most that there may be, and are backed as they are used. */
     hx_block *blocks; /* by number, from 1 */
     uint32_t *buckets;
-    size_t bucket_count;
-    uint64_t mask;       /* the lowest that covers them */
+    hx_buckets shape;
     uint32_t last_used;  /* of the numbers */
     uint32_t first_free; /* of those up to that; they are linked as a bucket's are */
+    /* How much of each has been given huge pages, and for how many blocks a start has asked. */
+    size_t backed_block_bytes, backed_bucket_bytes, expected_blocks;
 } hx_block_table;
+
+/* See kvstore/index/upkeep.h. */
+typedef struct hx_upkeep {
+    pthread_t thread;
+    bool has_thread, stopping;
+    uint32_t cursor;
+    hx_wait_queue wake, swept;
+} hx_upkeep;
 
 struct hx_index {
     hx_lock *lock;
@@ -31,6 +40,7 @@ struct hx_index {
     hx_request_listener listener;
 
     hx_block_table table;
+    hx_upkeep upkeep;
     hx_slab copies[HX_DISK];
 
     hx_arena *devices[HX_MAX_DEVICES];

@@ -24,7 +24,7 @@ typedef struct hx_layout {
     uint32_t tpa;
 } hx_layout;
 
-enum { HX_MAX_DRIVES = 32, HX_DEFAULT_MAX_BLOCKS = 1 << 22 };
+enum { HX_MAX_DRIVES = 32 };
 
 enum { HX_MAX_TENANTS = 128 };
 
@@ -54,7 +54,8 @@ typedef struct hx_store_options {
     bool attend_in_dram;                  /* sequences read blocks that are not on a device from DRAM, in place */
     bool no_io_uring;                     /* use the thread pool even where io_uring works */
     bool lru;                             /* evict by age alone, rather than by what is learned of reuse */
-    uint64_t max_blocks;                  /* in the index: 4 Mi */
+    uint64_t max_blocks;                  /* in the index: see kvstore/schema/index_size.h */
+    uint64_t most_blocks_before_serving;  /* a disk with more is loaded while it serves: 4 Mi */
     uint64_t dirty_bytes;                 /* waiting for the disk: by the memory and the drives */
     int64_t stall_ms;                     /* a drive that is silent for this long is quarantined: 10 s */
     const char *trace_path;               /* where to record requests */

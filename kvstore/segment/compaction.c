@@ -2,8 +2,8 @@
 
 #include "kvstore/segment/catalog.h"
 #include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/format.h"
-#include "kvstore/segment/key_db.h"
+#include "kvstore/segment/metadata/format.h"
+#include "kvstore/segment/metadata/key_db.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/space.h"
 #include "kvstore/segment/sync.h"

@@ -8,7 +8,8 @@ typedef struct hx_disk_counters {
     hx_counter used_bytes, blocks, live_bytes;
     hx_counter read_bytes, written_bytes, compacted_bytes;
     hx_counter errors, corrupt_blocks, quarantined_drives, degraded;
-    hx_counter lost_blocks, lost_bytes; /* that the catalog listed, and the start did not find */
+    hx_counter unloaded_blocks;                        /* see kvstore/segment/loader.h */
+    hx_counter lost_segments, lost_blocks, lost_bytes; /* that the catalog listed, and the start did not find */
 } hx_disk_counters;
 
 #endif

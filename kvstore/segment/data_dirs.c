@@ -1,7 +1,7 @@
 #include "kvstore/segment/data_dirs.h"
 
 #include "base/clock.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -9,7 +9,6 @@
 #include <dirent.h>
 
 #define HX_BLOCK_FILE "blocks.dat"
-#define HX_CATALOG_FILE "catalog.log"
 #define HX_CONTEXT_DIR "contexts"
 
 typedef struct hx_data_dir {

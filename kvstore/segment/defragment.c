@@ -2,7 +2,7 @@
 
 #include "kvstore/segment/compaction.h"
 #include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/space.h"
 #include "kvstore/segment/watchdog.h"

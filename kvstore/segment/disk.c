@@ -5,7 +5,8 @@
 #include "kvstore/segment/catalog.h"
 #include "kvstore/segment/data_dirs.h"
 #include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/key_db.h"
+#include "kvstore/segment/loader.h"
+#include "kvstore/segment/metadata/key_db.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/probe.h"
 #include "kvstore/segment/recovery.h"
@@ -152,41 +153,58 @@ static hx_status check_pins(const hx_disk *disk, uint64_t pinned, uint64_t limit
                    hx_size_format(disk->options->disk_bytes).text);
 }
 
-static hx_status restore(hx_disk *disk)
-{
-    const hx_store_options *options = disk->options;
-
-    HX_TRY(hx_data_dirs_create(&disk->dirs));
-    HX_TRY(open_drives(disk, options));
-    if (options->inspector)
-        return hx_recovery_restore(disk->recovery);
-    HX_TRY(start_threads(disk));
-    (void)hx_disk_sync(disk); /* what a process that was killed left behind; a drive that fails is set aside */
-
-    if (hx_key_db_open(disk->key_db_path.text, disk->metadata_budget_bytes, &disk->key_db) != HX_OK)
-        hx_log(HX_LOG_WARNING, "%s; going on without the index, which only makes starts slower", hx_last_error());
-    return hx_recovery_restore(disk->recovery);
-}
-
-/* Nothing changes on any drive until the catalog has shown that all is there. */
-static hx_status recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes)
+/* Without the lock. */
+static hx_status open_files(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes)
 {
     const hx_store_options *options = disk->options;
     HX_TRY(hx_recovery_check_files(disk->recovery));
     if (!options->inspector && !options->drops_missing)
         HX_TRY(check_pins(disk, pinned_bytes, pin_limit_bytes));
-    HX_TRY(restore(disk));
-    uint64_t last_sequence = hx_recovery_last_sequence(disk->recovery);
-    hx_recovery_free(disk->recovery);
-    disk->recovery = NULL;
+    HX_TRY(hx_data_dirs_create(&disk->dirs));
+    HX_TRY(open_drives(disk, options));
     if (options->inspector)
         return HX_OK;
-    HX_TRY(hx_catalog_open(disk, hx_disk_first_dir(disk), last_sequence));
+    if (hx_key_db_open(disk->key_db_path.text, disk->metadata_budget_bytes, disk->last_segment_id, &disk->key_db) !=
+        HX_OK)
+        hx_log(HX_LOG_WARNING, "%s; going on without the index, which only makes starts slower", hx_last_error());
+    return hx_catalog_create(disk, hx_disk_first_dir(disk), hx_recovery_catalog_end(disk->recovery));
+}
+
+static bool may_serve_while_loading(const hx_disk *disk)
+{
+    const hx_store_options *options = disk->options;
+    return disk->counters->unloaded_blocks > options->most_blocks_before_serving && !options->inspector &&
+           !options->drops_missing && !hx_disk_must_shrink(disk);
+}
+
+/* Nothing changes on any drive until the catalog has shown that all is there. */
+static hx_status recover(hx_disk *disk)
+{
+    const hx_store_options *options = disk->options;
+    if (!options->inspector) {
+        HX_TRY(start_threads(disk));
+        (void)hx_disk_sync(disk); /* what a process that was killed left behind; a drive that fails is set aside */
+    }
+    HX_TRY(hx_recovery_place(disk->recovery));
+    hx_lock_release(disk->lock);
+    hx_recovery_free(disk->recovery);
+    disk->recovery = NULL;
+    hx_lock_acquire(disk->lock);
+    HX_TRY(hx_loader_open(disk));
+    bool is_large = may_serve_while_loading(disk);
+    if (!is_large)
+        HX_TRY(hx_loader_finish(disk));
+    if (options->inspector)
+        return HX_OK;
+    hx_catalog_open(disk, is_large);
     HX_TRY(hx_committer_start(disk));
     /* The catalog must have lost a drive's segments before its number is free for another. */
     if (options->drops_missing)
         HX_TRY(hx_error_restore(&disk->catalog_fault.cause));
-    HX_TRY(hx_data_dirs_stamp(&disk->dirs));
+    hx_lock_release(disk->lock);
+    hx_status stamped = hx_data_dirs_stamp(&disk->dirs);
+    hx_lock_acquire(disk->lock);
+    HX_TRY(stamped);
     HX_TRY(hx_disk_shrink(disk));
     hx_probe_all(disk);
     return HX_OK;
@@ -194,8 +212,9 @@ static hx_status recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limi
 
 hx_status hx_disk_recover(hx_disk *disk, uint64_t pinned_bytes, uint64_t pin_limit_bytes)
 {
+    HX_TRY(open_files(disk, pinned_bytes, pin_limit_bytes));
     hx_lock_acquire(disk->lock);
-    hx_status status = recover(disk, pinned_bytes, pin_limit_bytes);
+    hx_status status = recover(disk);
     hx_lock_release(disk->lock);
     return status;
 }
@@ -286,6 +305,7 @@ void hx_disk_close(hx_disk *disk, bool served)
     hx_lock_acquire(disk->lock);
     hx_disk_set_exclusive(disk, true);
     hx_lock_release(disk->lock);
+    hx_loader_close(disk);
     hx_catalog_close(disk);
     hx_segments_destroy(disk);
     hx_key_db_close(disk->key_db);

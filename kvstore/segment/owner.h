@@ -3,16 +3,21 @@
 #ifndef HX_KVSTORE_SEGMENT_OWNER_H
 #define HX_KVSTORE_SEGMENT_OWNER_H
 
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/segment/segment.h"
 
 typedef struct hx_disk_owner {
     void *context;
 
-    /* At the start: takes the `live` slots of a segment that was found. The header has its keys, and perhaps its
-     * tokens. */
-    hx_status (*restore)(void *context, hx_segment *segment, uint64_t live, const hx_segment_header *header,
-                         bool has_tokens);
+    /* After a start, from kvstore/segment/loader.h. So many blocks are about to come; this lets go of the lock. */
+    void (*expect)(void *context, uint64_t blocks);
+    /* Whether a segment that was found had better wait for others. The header goes as far as its keys. */
+    bool (*lacks_parent)(void *context, const hx_segment *segment, const hx_segment_header *header);
+    /* Takes or drops each of its `unloaded` slots, and clears that bit. Segments beyond `last_found_id` are new. */
+    hx_status (*restore)(void *context, hx_segment *segment, const hx_segment_header *header, uint64_t last_found_id);
+    /* For the observers of its namespace, with the whole header. It may let go of the lock. */
+    void (*offer_tokens)(void *context, const hx_segment *segment, const hx_segment_header *header);
+
     /* `block` is a slot's number. These change its slots with hx_segment_set_slot. */
     void (*move)(void *context, uint32_t block, hx_segment *to, uint32_t slot);
     void (*drop)(void *context, uint32_t block);

@@ -8,7 +8,7 @@
 #include "kvstore/segment/counters.h"
 #include "kvstore/segment/data_dirs.h"
 #include "kvstore/segment/disk.h"
-#include "kvstore/segment/key_db.h"
+#include "kvstore/segment/metadata/key_db.h"
 #include "kvstore/segment/owner.h"
 #include "kvstore/segment/segment.h"
 
@@ -91,6 +91,7 @@ struct hx_disk {
     hx_key_db *key_db;     /* NULL if there is none to be had */
     hx_catalog *catalog;   /* NULL while recovering and closing, when changes need no record */
     hx_recovery *recovery; /* between the open and hx_disk_recover */
+    struct hx_loader *loader;
     hx_watchdog *watchdog;
     hx_committer *committer;               /* while the catalog's thread runs */
     uint64_t rounds_begun, recorded_round; /* of that thread; the second is the last that succeeded */
@@ -117,6 +118,12 @@ struct hx_disk {
     uint64_t segment_metadata_bytes;
     uint64_t catalog_slack_bytes; /* beside that, so that the catalog is seldom rewritten */
 };
+
+/* As much as tells the key database which segment is meant. */
+static inline hx_segment_record hx_key_db_record(const hx_segment *segment)
+{
+    return (hx_segment_record){.id = segment->id, .slots = segment->slots, .header_checksum = segment->header_checksum};
+}
 
 static inline bool hx_is_quarantined(const hx_drive_fault *fault)
 {

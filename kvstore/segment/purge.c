@@ -5,8 +5,8 @@
 
 #include "kvstore/segment/compaction.h"
 #include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/format.h"
-#include "kvstore/segment/key_db.h"
+#include "kvstore/segment/metadata/format.h"
+#include "kvstore/segment/metadata/key_db.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/scrub.h"
 #include "kvstore/segment/sync.h"
@@ -15,20 +15,56 @@
 #include <stdlib.h>
 #include <string.h>
 
-void hx_purge_hold(hx_purge *job, hx_segment *segment)
+enum { HOLES_A_STEP = 256 };
+
+static hx_status add_and_pin(hx_segment_list *list, hx_segment *segment)
 {
+    if (list->count == list->capacity) {
+        hx_segment **larger = realloc(list->items, (2 * list->capacity + 16) * sizeof *larger);
+        if (!larger)
+            return HX_OUT_OF_MEMORY();
+        *list = (hx_segment_list){larger, list->count, 2 * list->capacity + 16};
+    }
     segment->pins++;
-    segment->purge_pins++;
-    job->held[job->held_count++] = segment;
+    list->items[list->count++] = segment;
+    return HX_OK;
 }
 
-void hx_purge_release(hx_disk *disk, hx_purge *job)
+static void free_list(hx_disk *disk, hx_segment_list *list)
 {
-    while (job->held_count) {
-        hx_segment *segment = job->held[--job->held_count];
-        segment->purge_pins--;
-        hx_segment_unpin(disk, segment);
+    if (list->items) {
+        hx_lock_release(disk->lock);
+        free(list->items);
+        hx_lock_acquire(disk->lock);
     }
+    *list = (hx_segment_list){0};
+}
+
+hx_status hx_purge_hold(hx_purge *job, hx_segment *segment)
+{
+    if (job->held.count && job->held.items[job->held.count - 1] == segment)
+        return HX_OK;
+    HX_TRY(add_and_pin(&job->held, segment));
+    segment->purge_pins++;
+    return HX_OK;
+}
+
+static void release_held(hx_disk *disk, hx_purge *job)
+{
+    for (size_t i = 0; i < job->held.count; i++) {
+        job->held.items[i]->purge_pins--;
+        hx_segment_unpin(disk, job->held.items[i]);
+        hx_lock_yield(disk->lock);
+    }
+    free_list(disk, &job->held);
+}
+
+void hx_purge_end(hx_disk *disk, hx_purge *job)
+{
+    release_held(disk, job);
+    if (job->scrubbing)
+        hx_segment_cursor_end(&job->scrub);
+    free(job->sorted);
 }
 
 static bool is_scattered(const hx_delete_set *set)
@@ -44,21 +80,17 @@ static bool may_hold(const hx_segment *segment, const hx_delete_set *set)
            (overlaps || is_scattered(set));
 }
 
-/* Pins them. NULL when out of memory. */
-static hx_segment **find_suspects(hx_disk *disk, const hx_delete_set *set, size_t *count_out)
+static hx_status find_suspects(hx_disk *disk, const hx_delete_set *set, hx_segment_list *suspects)
 {
-    hx_segment **segments = malloc((disk->segment_count + 1) * sizeof *segments);
-    *count_out = 0;
-    if (segments) {
-        HX_LIST_EACH (link, &disk->segments) {
-            hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
-            if (segment->unchecked || may_hold(segment, set)) {
-                segment->pins++;
-                segments[(*count_out)++] = segment;
-            }
-        }
-    }
-    return segments;
+    hx_status status = HX_OK;
+    hx_segment_cursor cursor;
+    hx_segment_cursor_start(disk, &cursor);
+    for (hx_segment *segment; status == HX_OK && (segment = hx_segment_cursor_next(disk, &cursor));
+         hx_lock_yield(disk->lock))
+        if (segment->unchecked || may_hold(segment, set))
+            status = add_and_pin(suspects, segment);
+    hx_segment_cursor_end(&cursor);
+    return status;
 }
 
 static int by_bytes(const void *a, const void *b)
@@ -83,10 +115,9 @@ static bool lists_deleted_key(const hx_segment *segment, const hx_segment_header
 /* Where the index has no entry, it may. Lets go of the lock meanwhile. */
 static bool holds(hx_disk *disk, const hx_segment *segment, const hx_purge *job)
 {
-    _Alignas(hx_segment_header) char bytes[sizeof(hx_segment_header) + HX_MAX_SEGMENT_SLOTS * sizeof(hx_key)];
+    _Alignas(hx_segment_header) char bytes[HX_MAX_KEYS_END];
     hx_segment_header *header = (hx_segment_header *)bytes;
-    hx_segment_record record = {
-        .id = segment->id, .slots = segment->slots, .header_checksum = segment->header_checksum};
+    hx_segment_record record = hx_key_db_record(segment);
     hx_lock_release(disk->lock);
     bool may = !hx_key_db_get(disk->key_db, &record, header) || lists_deleted_key(segment, header, job);
     hx_lock_acquire(disk->lock);
@@ -112,20 +143,35 @@ static hx_status overwrite_segment(hx_disk *disk, hx_segment *segment, int64_t d
     return status;
 }
 
-/* Only this thread takes room, so what is free now stays so. */
+/* A search finds any hole in a range, so the range shrinks until none is left in it. No bytes if there is none. */
+static hx_hole first_hole(const hx_extents *extents, uint64_t from)
+{
+    hx_hole first = {extents->capacity_bytes, 0};
+    for (hx_hole found;
+         from < first.offset && (found = hx_extents_hole_within(extents, from, first.offset - from)).bytes;)
+        first = found;
+    return first;
+}
+
+/* Nobody takes room while a purge runs, so what is free now stays so. The records of what was there go first. */
 static hx_status zero_free_space(hx_disk *disk, hx_arena *drive)
 {
-    size_t count;
-    hx_hole *holes = hx_extents_holes(&drive->extents, &count);
-    if (!holes)
-        return HX_OUT_OF_MEMORY();
-    hx_status status = hx_disk_commit(disk, false);
-    hx_lock_release(disk->lock);
-    for (size_t i = 0; i < count && status == HX_OK; i++)
-        status = hx_arena_erase(drive, holes[i].offset, holes[i].bytes, false);
-    hx_lock_acquire(disk->lock);
-    free(holes);
-    return status;
+    hx_hole holes[HOLES_A_STEP];
+    for (uint64_t from = 0;;) {
+        size_t count = 0;
+        for (; count < HOLES_A_STEP && (holes[count] = first_hole(&drive->extents, from)).bytes; count++) {
+            from = holes[count].offset + holes[count].bytes;
+            if (hx_lock_has_run_long(disk->lock))
+                hx_lock_pause(disk->lock);
+        }
+        hx_status status = hx_disk_commit(disk, false);
+        hx_lock_release(disk->lock);
+        for (size_t i = 0; i < count && status == HX_OK; i++)
+            status = hx_arena_erase(drive, holes[i].offset, holes[i].bytes, false);
+        hx_lock_acquire(disk->lock);
+        if (status != HX_OK || count < HOLES_A_STEP)
+            return status;
+    }
 }
 
 static hx_status check_drives(const hx_disk *disk)
@@ -136,20 +182,20 @@ static hx_status check_drives(const hx_disk *disk)
 
 static hx_status erase(hx_disk *disk, hx_purge *job)
 {
-    size_t count;
-    hx_segment **suspects = find_suspects(disk, job->set, &count);
-    if (!suspects)
-        return HX_OUT_OF_MEMORY();
-    hx_purge_release(disk, job);
-    hx_status status = HX_OK;
-    for (size_t i = 0; i < count; i++) {
-        if (status == HX_OK && (suspects[i]->unchecked || job->set->and_evicted || holds(disk, suspects[i], job)))
-            status = overwrite_segment(disk, suspects[i], job->deadline_ns);
-        if (status == HX_OK && i + 1 == count) /* the zeros must reach the drive before the filesystem forgets them */
+    hx_segment_list suspects = {0};
+    hx_status status = find_suspects(disk, job->set, &suspects);
+    release_held(disk, job);
+    for (size_t i = 0; i < suspects.count; i++) {
+        hx_segment *segment = suspects.items[i];
+        if (status == HX_OK && (segment->unchecked || job->set->and_evicted || holds(disk, segment, job)))
+            status = overwrite_segment(disk, segment, job->deadline_ns);
+        /* The zeros must reach the drive before the filesystem forgets them. */
+        if (status == HX_OK && i + 1 == suspects.count)
             status = hx_disk_sync_segments(disk);
-        hx_segment_unpin(disk, suspects[i]);
+        hx_segment_unpin(disk, segment);
+        hx_lock_yield(disk->lock);
     }
-    free(suspects);
+    free_list(disk, &suspects);
     for (uint32_t i = 0; i < disk->drive_count && status == HX_OK; i++)
         status = zero_free_space(disk, disk->drives[i].arena);
     return status == HX_OK ? hx_disk_sync_segments(disk) : status;
@@ -159,7 +205,10 @@ hx_status hx_purge_round(hx_disk *disk, void *argument)
 {
     hx_purge *job = argument;
     HX_TRY(check_drives(disk));
-    HX_TRY(hx_scrub(disk, &job->scrubbed));
+    if (!job->scrubbing)
+        hx_segment_cursor_start(disk, &job->scrub);
+    job->scrubbing = true;
+    HX_TRY(hx_scrub(disk, &job->scrub, &job->scrubbed));
     return job->scrubbed ? erase(disk, job) : HX_OK;
 }
 

@@ -1,7 +1,7 @@
 #include "kvstore/segment/scrub.h"
 
 #include "kvstore/segment/compaction.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/watchdog.h"
 #include "tiers/common/completion.h"
@@ -71,24 +71,19 @@ static hx_status scrub_segment(hx_disk *disk, hx_segment *segment)
     return status;
 }
 
-hx_status hx_scrub(hx_disk *disk, bool *done_out)
+hx_status hx_scrub(hx_disk *disk, hx_segment_cursor *cursor, bool *done_out)
 {
-    uint64_t bytes = 0;
-    hx_status status = HX_OK;
-    hx_segment_cursor cursor;
-    hx_segment_cursor_start(disk, &cursor);
-    for (hx_segment *segment;
-         status == HX_OK && bytes < ROUND_BYTES && (segment = hx_segment_cursor_next(disk, &cursor));) {
-        if (segment->unchecked && segment->live) {
-            bytes += hx_segment_layout_of(&segment->space->spec, segment->slots).total_bytes;
-            segment->pins++;
-            status = scrub_segment(disk, segment);
-            hx_segment_unpin(disk, segment);
-        }
-        hx_lock_yield(disk->lock);
+    hx_segment *segment = NULL;
+    for (uint64_t bytes = 0; bytes < ROUND_BYTES && (segment = hx_segment_cursor_next(disk, cursor));
+         hx_lock_yield(disk->lock)) {
+        if (!segment->unchecked || !segment->live)
+            continue;
+        bytes += hx_segment_layout_of(&segment->space->spec, segment->slots).total_bytes;
+        segment->pins++;
+        hx_status status = scrub_segment(disk, segment);
+        hx_segment_unpin(disk, segment);
+        HX_TRY(status);
     }
-    hx_segment_cursor_end(&cursor);
-    HX_TRY(status);
-    *done_out = !bytes;
+    *done_out = !segment;
     return HX_OK;
 }

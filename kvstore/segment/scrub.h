@@ -7,8 +7,9 @@
 
 #include "kvstore/segment/segment.h"
 
-/* One bounded round, on the writer's thread, letting go of the lock meanwhile. A segment with bytes that are not its
- * own loses its damaged blocks, and the others move out. Once `done_out` is set, no unchecked segment has a block. */
-hx_status hx_scrub(hx_disk *disk, bool *done_out);
+/* One bounded round of a task, from the cursor on, letting go of the lock meanwhile. A segment with bytes that are not
+ * its own loses its damaged blocks, and the others move out. Once `done_out` is set, no unchecked segment has a block.
+ */
+hx_status hx_scrub(hx_disk *disk, hx_segment_cursor *cursor, bool *done_out);
 
 #endif

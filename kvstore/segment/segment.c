@@ -1,7 +1,7 @@
 #include "kvstore/segment/segment.h"
 
-#include "kvstore/segment/format.h"
-#include "kvstore/segment/key_db.h"
+#include "kvstore/segment/metadata/format.h"
+#include "kvstore/segment/metadata/key_db.h"
 #include "kvstore/segment/private.h"
 
 #include <assert.h>
@@ -161,8 +161,11 @@ void hx_segments_drop_unsynced(hx_disk *disk, uint32_t drive)
 
 void hx_segments_destroy(hx_disk *disk)
 {
-    HX_LIST_EACH (link, &disk->segments)
-        drop_blocks(disk, HX_CONTAINER(link, hx_segment, link));
+    HX_LIST_EACH (link, &disk->segments) {
+        hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
+        hx_namespace_release(segment->space);
+        free(segment);
+    }
 }
 
 void hx_disk_charge_metadata(hx_disk *disk, int64_t bytes)

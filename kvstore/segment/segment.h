@@ -22,6 +22,7 @@ typedef struct hx_segment {
     uint64_t live;       /* a bit for each slot that has a block */
     uint64_t unverified; /* and for each that has not been read since a restart */
     uint64_t unreadable; /* and for each of those whose last read met an I/O error */
+    uint64_t unloaded;   /* a bit for each slot whose key the start has yet to load; it is not live until then */
     uint64_t syncs;      /* that its drive had begun when it was written */
     uint32_t pins;
     uint32_t purge_pins; /* those of them that read nothing */
@@ -84,7 +85,7 @@ bool hx_segment_is_synced(const hx_disk *disk, const hx_segment *segment);
 /* After a drive's sync has failed: has the owner drop the blocks that it should have covered. Lets go of the lock
  * meanwhile. */
 void hx_segments_drop_unsynced(hx_disk *disk, uint32_t drive);
-/* At close, once the catalog is closed. */
+/* At close, once the catalog is closed. It does not tell the owner, who must not look at a segment again. */
 void hx_segments_destroy(hx_disk *disk);
 
 #endif

@@ -8,5 +8,6 @@
 
 /* After recovery, before the disk's threads start. */
 hx_status hx_disk_shrink(hx_disk *disk);
+bool hx_disk_must_shrink(const hx_disk *disk);
 
 #endif

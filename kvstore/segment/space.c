@@ -1,7 +1,7 @@
 #include "kvstore/segment/space.h"
 
 #include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/segment/private.h"
 
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 #include "kvstore/segment/verify.h"
 
 #include "base/log.h"
-#include "kvstore/segment/format.h"
-#include "kvstore/segment/key_db.h"
+#include "kvstore/segment/metadata/format.h"
+#include "kvstore/segment/metadata/key_db.h"
 #include "kvstore/segment/private.h"
 #include "kvstore/segment/recovery.h"
 #include "tiers/common/completion.h"
@@ -36,14 +36,13 @@ static hx_status verify_slot(const hx_segment *segment, const hx_segment_layout 
 
 static void verify_entry(verification *job, const hx_segment *segment, const hx_segment_header *header)
 {
-    _Alignas(hx_segment_header) char entry[sizeof *header + HX_MAX_SEGMENT_SLOTS * sizeof(hx_key)];
-    hx_segment_record record = {
-        .id = segment->id, .slots = segment->slots, .header_checksum = segment->header_checksum};
+    _Alignas(hx_segment_header) char entry[HX_MAX_KEYS_END];
+    hx_segment_record record = hx_key_db_record(segment);
     if (job->rebuilding)
-        hx_key_db_put(job->key_db, header, segment->header_checksum);
+        hx_key_db_put_now(job->key_db, header, segment->header_checksum);
     else if (!hx_key_db_get(job->key_db, &record, (hx_segment_header *)entry))
         job->totals.unindexed_segments++;
-    else if (memcmp(entry, header, sizeof *header + segment->slots * sizeof(hx_key)) != 0)
+    else if (memcmp(entry, header, hx_segment_keys_end(segment->slots)) != 0)
         hx_report_damage(job->disk->options, "the index has the wrong keys for run %" PRIu64 "; use --rebuild-index",
                          segment->id);
 }
@@ -108,7 +107,7 @@ static hx_status open_key_db(verification *job)
     const hx_disk *disk = job->disk;
     if (job->rebuilding) {
         HX_TRY(hx_dir_remove(disk->key_db_path.text));
-        return hx_key_db_open(disk->key_db_path.text, disk->metadata_budget_bytes, &job->key_db);
+        return hx_key_db_open(disk->key_db_path.text, disk->metadata_budget_bytes, 0, &job->key_db);
     }
     if (hx_key_db_inspect(disk->key_db_path.text, &job->key_db) == HX_CORRUPT)
         hx_report_damage(job->disk->options, "%s; use --rebuild-index, or leave that to the next start",

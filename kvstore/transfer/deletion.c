@@ -3,15 +3,29 @@
 #include "kvstore/index/block.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/context_pins.h"
+#include "kvstore/index/upkeep.h"
+#include "kvstore/segment/catalog.h"
+#include "kvstore/segment/loader.h"
 #include "kvstore/segment/purge.h"
+#include "kvstore/transfer/disk_blocks.h"
 #include "kvstore/transfer/private.h"
 #include "kvstore/transfer/writer.h"
 
-#include <stdlib.h>
+/* One delete in progress. */
+typedef struct removal {
+    hx_transfers *transfers;
+    const hx_delete_set *set;
+    bool purges;
+    hx_purge job;
+    size_t deleted;
+} removal;
 
 static hx_status run_rounds(hx_transfers *transfers, hx_purge *job)
 {
-
+    HX_TRY(hx_writer_drain(transfers, job->deadline_ns));           /* a write that was on its way still carries them */
+    if (!hx_upkeep_await_sweep(transfers->index, job->deadline_ns)) /* an earlier namespace may have had them */
+        return HX_FAIL(HX_TIMEOUT, "a deleted namespace's blocks are still being removed; repeat the purge");
     HX_TRY(hx_purge_prepare(transfers->disk, job));
     for (;;) {
         hx_status status = hx_writer_call(transfers, hx_purge_round, job, job->deadline_ns);
@@ -26,7 +40,6 @@ static hx_status run_rounds(hx_transfers *transfers, hx_purge *job)
 
 hx_status hx_deletion_tell(hx_transfers *transfers, const hx_deletion *deletion, int64_t deadline_ns)
 {
-
     if (!transfers->on_delete || !(deletion->count || deletion->everything))
         return HX_OK;
     hx_lock_release(transfers->lock);
@@ -35,54 +48,103 @@ hx_status hx_deletion_tell(hx_transfers *transfers, const hx_deletion *deletion,
     return status;
 }
 
+/* The lock has been let go since the caller saw that it had no pin. */
+static hx_status remove_block(removal *own, hx_block *block)
+{
+    hx_index *index = own->transfers->index;
+    hx_key key = hx_block_key(block);
+    if (block->named && hx_pin_holders(index, &key) > own->set->own_pins)
+        return HX_OK;
+    if (own->purges && hx_block_segment(block))
+        HX_TRY(hx_purge_hold(&own->job, hx_block_segment(block)));
+    hx_index_delete(index, block);
+    own->deleted++;
+    return HX_OK;
+}
+
+/* Between two steps. */
+static hx_status give_way(const removal *own)
+{
+    hx_transfers *transfers = own->transfers;
+    if (hx_catalog_is_behind(transfers->disk))
+        return hx_writer_sync(transfers, false, own->job.deadline_ns);
+    hx_lock_yield(transfers->lock);
+    return HX_OK;
+}
+
+/* From the end, so that what is left at any moment is a prefix. Once the namespace has gone, its keys may be another's.
+ */
+static hx_status remove_listed(removal *own)
+{
+    const hx_delete_set *set = own->set;
+    for (size_t i = set->depths.count; i-- > 0 && set->space->names;) {
+        hx_block *block = hx_index_find(own->transfers->index, &set->keys[i]);
+        if (block)
+            HX_TRY(remove_block(own, block));
+        HX_TRY(give_way(own));
+    }
+    return HX_OK;
+}
+
+/* All at once, so that the catalog gets one record. */
+static hx_status remove_from_segment(removal *own, hx_segment *segment)
+{
+    hx_status status = HX_OK;
+    segment->pins++;
+    for (uint32_t slot = segment->slots; slot-- > 0 && status == HX_OK;)
+        if (segment->blocks[slot])
+            status = remove_block(own, hx_block_in_slot(own->transfers, segment, slot));
+    hx_segment_unpin(own->transfers->disk, segment);
+    if (hx_lock_has_run_long(own->transfers->lock))
+        hx_lock_pause(own->transfers->lock);
+    return status;
+}
+
+static hx_status remove_unpinned(removal *own)
+{
+    hx_index *index = own->transfers->index;
+    const hx_namespace *space = own->set->space;
+    hx_block *block;
+    for (uint32_t cursor = 0; space->blocks && space->names && hx_index_scan(index, &cursor, &block);) {
+        if (block && !block->named && hx_block_space(index, block) == space)
+            HX_TRY(hx_block_segment(block) ? remove_from_segment(own, hx_block_segment(block))
+                                           : remove_block(own, block));
+        HX_TRY(give_way(own));
+    }
+    return HX_OK;
+}
+
+static hx_status carry_out(removal *own, bool purge_asked)
+{
+    hx_transfers *transfers = own->transfers;
+    const hx_delete_set *set = own->set;
+    int64_t deadline_ns = own->job.deadline_ns;
+    HX_TRY(hx_loader_await(transfers->disk, deadline_ns));
+    HX_TRY(set->and_evicted ? remove_unpinned(own) : remove_listed(own));
+    /* At once, so that neither the blocks nor their copies have time to be made again from the others. */
+    if (!set->silent)
+        HX_TRY(hx_deletion_tell(
+            transfers, &(hx_deletion){set->space->spec, set->keys, set->depths.count, set->and_evicted, purge_asked},
+            deadline_ns));
+    HX_TRY(hx_writer_sync(transfers, false, deadline_ns));
+    return own->purges ? run_rounds(transfers, &own->job) : HX_OK;
+}
+
 hx_status hx_delete_blocks(hx_transfers *transfers, const hx_delete_set *set, bool purge_too, int64_t deadline_ns,
                            size_t *deleted_out)
 {
-    hx_purge job = {.set = set, .deadline_ns = deadline_ns};
-    hx_deletion told = {set->space->spec, set->keys, set->and_evicted ? 0 : set->depths.count, set->and_evicted,
-                        purge_too};
-    purge_too = purge_too && transfers->disk && (set->depths.count || set->and_evicted);
-    if (purge_too && !(job.held = malloc((set->depths.count + 1) * sizeof *job.held)))
-        return HX_OUT_OF_MEMORY();
-    size_t deleted = 0;
-    for (size_t i = set->depths.count; i-- > 0;) {
-        hx_block *block = hx_index_find(transfers->index, &set->keys[i]);
-        if (!block)
-            continue;
-        if (purge_too && hx_block_segment(block))
-            hx_purge_hold(&job, hx_block_segment(block));
-        hx_index_delete(transfers->index, block);
-        deleted++;
-    }
-    /* At once, so that neither the blocks nor their copies have time to be made again from the others. */
-    hx_status status = set->silent ? HX_OK : hx_deletion_tell(transfers, &told, deadline_ns);
+    removal own = {transfers, set, purge_too && transfers->disk && (set->depths.count || set->and_evicted),
+                   .job = {.set = set, .deadline_ns = deadline_ns}};
+    hx_status status = carry_out(&own, purge_too);
+    hx_purge_end(transfers->disk, &own.job);
     if (status == HX_OK)
-        status = hx_writer_sync(transfers, false, deadline_ns);
-    if (purge_too && status == HX_OK)
-        status = hx_writer_drain(transfers, deadline_ns); /* a write that was on its way still carries them */
-    if (purge_too && status == HX_OK)
-        status = run_rounds(transfers, &job);
-    hx_purge_release(transfers->disk, &job);
-    free(job.held);
-    free(job.sorted);
-    if (status == HX_OK)
-        *deleted_out = deleted;
+        *deleted_out = own.deleted;
     return status;
 }
 
 hx_status hx_delete_unpinned(hx_transfers *transfers, const hx_namespace *space, bool purge_too, bool silent,
                              int64_t deadline_ns)
 {
-    hx_key *keys = malloc((space->blocks + 1) * sizeof *keys);
-    if (!keys)
-        return HX_OUT_OF_MEMORY();
-    hx_delete_set set = {space,
-                         keys,
-                         {0, (uint32_t)hx_index_list_unpinned(transfers->index, space, keys)},
-                         .scattered = true,
-                         .and_evicted = true,
-                         .silent = silent};
-    hx_status status = hx_delete_blocks(transfers, &set, purge_too, deadline_ns, &(size_t){0});
-    free(keys);
-    return status;
+    hx_delete_set set = {space, .scattered = true, .and_evicted = true, .silent = silent};
+    return hx_delete_blocks(transfers, &set, purge_too, deadline_ns, &(size_t){0});
 }

@@ -5,7 +5,7 @@
 #include "kvstore/schema/deletion.h"
 #include "kvstore/transfer/chain.h"
 
-/* As hx_chain_delete, whatever pins they have. Lets go of the lock meanwhile. */
+/* As hx_chain_delete, but it leaves those that others pin, rather than refuse. Lets go of the lock meanwhile. */
 hx_status hx_delete_blocks(hx_transfers *transfers, const hx_delete_set *set, bool purge, int64_t deadline_ns,
                            size_t *deleted_out);
 

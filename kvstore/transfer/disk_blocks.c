@@ -3,9 +3,11 @@
 #include "kvstore/index/allocator.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/context_pins.h"
 #include "kvstore/index/eviction.h"
 #include "kvstore/index/index.h"
 #include "kvstore/index/observer.h"
+#include "kvstore/index/upkeep.h"
 #include "kvstore/segment/catalog.h"
 #include "kvstore/segment/disk.h"
 #include "kvstore/segment/drive_health.h"
@@ -100,6 +102,12 @@ static void drop_block(void *transfers, hx_block *block)
     hx_block_detach_slot(transfers, block);
 }
 
+static bool is_behind(void *context)
+{
+    const hx_transfers *transfers = context;
+    return hx_catalog_is_behind(transfers->disk);
+}
+
 static uint64_t drive_states(void *context)
 {
     const hx_transfers *transfers = context;
@@ -108,38 +116,78 @@ static uint64_t drive_states(void *context)
 
 /* ---- The disk's calls about its slots */
 
-static void offer_tokens(const hx_transfers *transfers, const hx_segment *segment, const hx_segment_layout *layout,
-                         const hx_segment_header *header)
+static void expect(void *context, uint64_t blocks)
 {
-    const hx_namespace_spec *spec = &segment->space->spec;
-    for (uint32_t slot = 0; slot < segment->slots; slot++)
-        if (segment->blocks[slot] && hx_segment_key_is_of_tokens(spec, layout, header, slot))
-            hx_observers_add(segment->space, hx_block_in_slot(transfers, segment, slot),
-                             slot ? &header->keys[slot - 1] : &header->parent,
-                             hx_segment_tokens(spec, layout, header, slot));
+    const hx_transfers *transfers = context;
+    hx_index_reserve(transfers->index, blocks);
 }
 
-static hx_status restore(void *context, hx_segment *segment, uint64_t live, const hx_segment_header *header,
-                         bool has_tokens)
+static const hx_key *parent_of_slot(const hx_segment_header *header, uint32_t slot)
+{
+    return slot ? &header->keys[slot - 1] : &header->parent;
+}
+
+static void offer_tokens(void *context, const hx_segment *segment, const hx_segment_header *header)
+{
+    const hx_transfers *transfers = context;
+    const hx_namespace_spec *spec = &segment->space->spec;
+    hx_segment_layout layout = hx_segment_layout_of(spec, segment->slots);
+    for (uint32_t slot = 0; slot < segment->slots; slot++) {
+        if (segment->blocks[slot] && hx_segment_key_is_of_tokens(spec, &layout, header, slot))
+            hx_observers_add(segment->space, hx_block_in_slot(transfers, segment, slot), parent_of_slot(header, slot),
+                             hx_segment_tokens(spec, &layout, header, slot));
+        hx_lock_yield(transfers->lock);
+    }
+}
+
+static bool lacks_parent(void *context, const hx_segment *segment, const hx_segment_header *header)
+{
+    const hx_transfers *transfers = context;
+    uint32_t slot = segment->unloaded ? (uint32_t)__builtin_ctzll(segment->unloaded) : 0;
+    return segment->first_depth + slot > 0 && !hx_spec_is_sparse(&segment->space->spec) &&
+           !hx_index_find(transfers->index, parent_of_slot(header, slot));
+}
+
+/* The block has come another way too. Of two copies that the start found, the older was on its way out. One that was
+ * written since may stand in for the found one, which may be durable, only once it is synced. */
+static void restore_again(hx_transfers *transfers, hx_segment *segment, uint32_t slot, hx_block *block,
+                          uint64_t last_found_id)
+{
+    hx_segment *other = hx_block_segment(block);
+    if (other && other->id >= segment->id &&
+        (other->id <= last_found_id || hx_segment_is_synced(transfers->disk, other)))
+        return;
+    if (other)
+        other->pins++;
+    hx_block_attach_slot(transfers, segment, slot, block);
+    if (block->in_memory) /* so nobody will read this copy, and a durable put must write its own */
+        hx_block_mark_unreadable(block);
+    if (other) {
+        hx_catalog_segment(transfers->disk, other);
+        hx_segment_unpin(transfers->disk, other);
+    }
+}
+
+static hx_status restore(void *context, hx_segment *segment, const hx_segment_header *header, uint64_t last_found_id)
 {
     hx_transfers *transfers = context;
-    hx_segment_layout layout = hx_segment_layout_of(&segment->space->spec, segment->slots);
-    hx_status status = HX_OK;
-    for (uint32_t slot = 0; status == HX_OK && slot < segment->slots; slot++) {
-        hx_index_expect(transfers->index, &header->keys[slot], segment->slots - slot);
-        if (!(live >> slot & 1))
+    hx_index_expect_all(transfers->index, header->keys, segment->slots);
+    for (; segment->unloaded; segment->unloaded &= segment->unloaded - 1) {
+        uint32_t slot = (uint32_t)__builtin_ctzll(segment->unloaded);
+        const hx_key *key = &header->keys[slot];
+        hx_block *block = hx_index_find(transfers->index, key);
+        if (block) {
+            restore_again(transfers, segment, slot, block, last_found_id);
             continue;
-        /* Of two copies the newer is the one to trust: the older was on its way out. */
-        hx_block *block = hx_index_find(transfers->index, &header->keys[slot]);
-        if (!block)
-            status = hx_index_add(transfers->index, segment->space, &header->keys[slot],
-                                  slot ? &header->keys[slot - 1] : &header->parent, header->first_depth + slot, &block);
-        if (status == HX_OK && (!hx_block_segment(block) || hx_block_segment(block)->id < segment->id))
+        }
+        hx_status status = hx_index_add(transfers->index, segment->space, key, parent_of_slot(header, slot),
+                                        header->first_depth + slot, &block);
+        if (status == HX_OK)
             hx_block_attach_slot(transfers, segment, slot, block);
+        else if (hx_pinned_tiers(transfers->index, key))
+            return status;
     }
-    if (has_tokens && !hx_list_empty(&segment->space->observers))
-        offer_tokens(transfers, segment, &layout, header);
-    return status;
+    return HX_OK;
 }
 
 static void move_slot(void *context, uint32_t block, hx_segment *to, uint32_t slot)
@@ -162,7 +210,10 @@ static void mark_slot_unreadable(void *context, uint32_t block)
 
 void hx_disk_blocks_connect(hx_transfers *transfers, hx_disk_owner *owner)
 {
+    owner->expect = expect;
+    owner->lacks_parent = lacks_parent;
     owner->restore = restore;
+    owner->offer_tokens = offer_tokens;
     owner->move = move_slot;
     owner->drop = drop_slot;
     owner->mark_unreadable = mark_slot_unreadable;
@@ -177,6 +228,7 @@ void hx_disk_blocks_connect(hx_transfers *transfers, hx_disk_owner *owner)
                          .is_offline = is_offline,
                          .mark_unreadable = hx_block_mark_unreadable,
                          .drop = drop_block,
+                         .is_behind = is_behind,
                          .epoch = drive_states};
     hx_index_set_disk(transfers->index, &view);
 }

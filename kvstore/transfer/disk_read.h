@@ -5,7 +5,7 @@
 
 #include "base/worker.h"
 #include "kvstore/index/block.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/load.h"
 #include "kvstore/transfer/reader.h"

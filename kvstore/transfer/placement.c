@@ -4,7 +4,7 @@
 #include "kvstore/index/victim_scan.h"
 #include "kvstore/segment/disk.h"
 #include "kvstore/segment/drive_health.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/segment/space.h"
 #include "kvstore/transfer/private.h"
 
@@ -76,7 +76,7 @@ static hx_status evict(hx_transfers *transfers, const hx_placing *placing, uint3
             (*placing->hole_bytes_out = hole_to_clear(transfers, &placing->space->spec, slots, victim)))
             return HX_BUSY;
         if (!victim)
-            return scan.pinned ? HX_BUSY : HX_NO_SPACE;
+            return scan.pinned || transfers->disk_counters->unloaded_blocks ? HX_BUSY : HX_NO_SPACE;
         hx_victim_evict(transfers->index, victim, HX_DISK);
         transfers->has_filled_disk |= shortage == HX_LACKS_BYTES;
         if (hx_lock_yield(transfers->lock))
@@ -132,6 +132,8 @@ hx_status hx_place_within_quota(hx_transfers *transfers, hx_placing *placing)
     while (own->used_bytes + placing->slots * block_bytes > own->quota_bytes) {
         hx_block *victim = hx_scan_next_own(&scan);
         if (placing->can_wait && (scan.needed || !victim))
+            return HX_BUSY;
+        if (!victim && transfers->disk_counters->unloaded_blocks) /* its blocks may be among those */
             return HX_BUSY;
         /* It does not wait for its readers, since all tenants' writes would wait with it. */
         if (victim)

@@ -1,7 +1,7 @@
 #include "kvstore/transfer/reader.h"
 
 #include "gpu/device/pages.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/segment/watchdog.h"
 #include "kvstore/transfer/disk_read.h"
 #include "kvstore/transfer/private.h"

@@ -7,7 +7,7 @@
 #include "kvstore/index/block.h"
 #include "kvstore/index/chain.h"
 #include "kvstore/segment/commit.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/segment/segment.h"
 #include "kvstore/transfer/chain.h"
 #include "kvstore/transfer/placement.h"

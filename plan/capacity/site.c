@@ -1,7 +1,8 @@
 #include "plan/capacity/site.h"
 
 #include "kvstore/events/trace_recorder.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/schema/index_size.h"
+#include "kvstore/segment/metadata/format.h"
 #include "kvstore/store.h"
 #include "plan/report/text.h"
 
@@ -142,9 +143,14 @@ double hx_site_room(const hx_site *site, hx_site_tier tier)
     return tier == HX_SITE_HBM ? site->free_hbm_bytes : tier == HX_SITE_DRAM ? site->hardware.dram_bytes : INFINITY;
 }
 
+double hx_site_node_index_blocks(const hx_site *site)
+{
+    return (double)hx_index_blocks_of_host(0, (uint64_t)fmin(site->hardware.dram_bytes, 0x1p63));
+}
+
 double hx_site_index_blocks(const hx_site *site, hx_site_tier tier)
 {
-    double tokens = (double)HX_DEFAULT_MAX_BLOCKS * site->block_tokens * site->nodes;
+    double tokens = hx_site_node_index_blocks(site) * site->block_tokens * site->nodes;
     return floor(tokens / (tier == HX_SITE_POOL ? site->replicas : 1) / HX_TRACE_BLOCK_TOKENS / site->scale);
 }
 

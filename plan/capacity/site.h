@@ -59,6 +59,8 @@ double hx_site_size(const hx_site *site, hx_site_tier tier, double blocks);
 double hx_site_room(const hx_site *site, hx_site_tier tier);
 /* The most blocks that the nodes' indexes have room for. */
 double hx_site_index_blocks(const hx_site *site, hx_site_tier tier);
+/* In a server's own blocks: what its index holds even if --dram takes nearly all of the node. */
+double hx_site_node_index_blocks(const hx_site *site);
 
 /* When a request arrives, and how long all take: by the trace's clock, or else evenly at the given rate. */
 double hx_site_arrival_s(const hx_site *site, size_t request);

@@ -114,8 +114,8 @@ static void check_tier(hx_warnings *out, const hx_capacity_plan *plan, hx_site_t
             out, "index_full",
             "A node's index holds %s blocks of %u tokens, so only %s of the %s tier's %s %s holds blocks at "
             "a time. Larger blocks (--block-tokens) or more nodes use more.",
-            AMOUNT(HX_DEFAULT_MAX_BLOCKS, NONE), site->block_tokens, AMOUNT(indexed_bytes, BYTES), words->name,
-            AMOUNT(load->size_bytes, BYTES), words->scope);
+            AMOUNT(hx_site_node_index_blocks(site), NONE), site->block_tokens, AMOUNT(indexed_bytes, BYTES),
+            words->name, AMOUNT(load->size_bytes, BYTES), words->scope);
     if (load->busy > 1)
         hx_warnings_add(out, "link_full", "At the peak the %s tier needs %s of its link's speed; add nodes.",
                         words->name, AMOUNT(load->busy, SHARE));

@@ -21,7 +21,7 @@ static hx_status write_metrics(const hx_http_status *pages, bool in_full, FILE *
 static json_t *describe(hx_health *health)
 {
     if (!health->degraded)
-        return json_pack("{ss}", "status", health->on ? "ok" : "off");
+        return json_pack("{ss}", "status", health->loading ? "loading" : health->on ? "ok" : "off");
     json_t *cause = json_string(health->cause);
     return json_pack("{ss sb so}", "status", "degraded", "writable", health->writable, "cause",
                      cause ? cause : json_string(hx_error_text_to_ascii(health->cause)));
@@ -48,14 +48,17 @@ static json_t *describe_pool(hx_pool_health pool)
 static hx_status write_health(const hx_http_status *pages, bool in_full, FILE *body)
 {
     json_t *tiers = json_object();
-    bool degraded = false, whole = true;
+    bool degraded = false, loading = false, whole = true;
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
         hx_health health = hx_store_health(pages->store, tier);
         degraded = degraded || health.degraded;
+        loading = loading || health.loading;
         whole = json_object_set_new(tiers, hx_tier_name(tier), describe(&health)) == 0 && whole;
     }
     hx_pool_health pool = hx_store_pool_health(pages->store);
     json_t *report = json_pack("{ss so}", "status", state_of(pool, degraded), "tiers", tiers);
+    if (loading)
+        whole = json_object_set_new(report, "loading", json_true()) == 0 && whole;
     if (in_full && pool.on)
         whole = json_object_set_new(report, "pool", describe_pool(pool)) == 0 && whole;
     if (!in_full)

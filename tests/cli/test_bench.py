@@ -42,6 +42,7 @@ def test_each_path_is_served_by_its_tier(helixkv, path, tier, limit, workload):
     for verb in "get", "put":
         assert report[f"{verb}_gb_per_s"] > 0 and 0 < report[f"{verb}_p50_ms"] <= report[f"{verb}_p99_ms"]
         assert (report[f"{verb}_limit_gb_per_s"] is None) == (limit is None)
+    assert all(report["lock_ns_per_block"][verb] > 0 for verb in ("put", "lookup", "get"))
     assert len(report["cases"]) == 1 and report["cases"][0].items() <= report.items()
     if workload == "conversations":  # 16 turns, each of which puts a sixteenth and gets all so far
         assert (report["put_bytes"], report["get_bytes"]) == (16 * MIB, sum(range(1, 17)) * MIB)

@@ -6,7 +6,7 @@
 #include "kvstore/context.h"
 #include "kvstore/context/context_file.h"
 #include "kvstore/segment/data_dirs.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/test_store.h"
 

@@ -162,6 +162,7 @@ static void get_named(call *now)
 
 static void resume(call *now)
 {
+    assert_ok(hx_store_await_loaded(store, SOON));
     hx_chain *chain = open_chain(now->which);
     size_t steps = hx_chain_lookup(chain).blocks * hx_chain_spec(chain)->block_tokens / STEP_TOKENS;
     hx_chain_free(chain);

@@ -94,6 +94,7 @@ void read_blocks(const sim_blocks *blocks, bool *served)
 
 void read_context(int which, bool *served)
 {
+    assert_ok(hx_store_await_loaded(store, SOON)); /* until then a miss proves nothing */
     sim_blocks blocks = blocks_of(which);
     read_blocks(&blocks, served);
 }

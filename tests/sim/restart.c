@@ -11,6 +11,7 @@ enum { MAX_DRIVES = 3 };
 
 static hx_path drives[MAX_DRIVES];
 static bool has_bad_header; /* without named contexts, a start takes a header that it cannot read for lost */
+static bool was_loading;    /* when it was last observed */
 
 /* A flipped write stays on the disk, so its count outlasts a restart. */
 static bool may_be_damaged(void)
@@ -34,6 +35,10 @@ void set_weather(unsigned mishaps)
 
 void observe(void)
 {
+    if (was_loading) {
+        was_loading = metric("disk_unloaded_blocks") > 0;
+        has_bad_header = io_mishaps[IO_READ_ERROR] >= 3;
+    }
     /* Compaction copies without verifying, so it makes a flipped read last. */
     if (io_mishaps[IO_READ_FLIP] && (metric("disk_compacted_bytes") || sim.evictions == UINT64_MAX))
         io_mishaps[IO_WRITE_FLIP]++;
@@ -59,6 +64,7 @@ void choose_options(void)
     sim.options = (hx_store_options){.dram_bytes = dram_kib[choose(4)] * HX_KIB, .no_io_uring = true};
     sim.options.disk_bytes = count * drive_kib[choose(4)] * HX_KIB;
     sim.options.lru = choose(8); /* learning costs more than all else */
+    sim.options.most_blocks_before_serving = choose(3) ? 0 : 1;
     sim.options.dirty_bytes = choose(4) ? 0 : 64 * HX_KIB;
     for (size_t i = 0; i < count; i++) {
         assert_ok(hx_path_format(&drives[i], "%s/drive%zu", sim.root.text, i));
@@ -97,6 +103,7 @@ void start_store(unsigned mishaps)
     if (!promised.has_namespaces)
         assert_ok(create_namespaces());
     promised.has_namespaces = true;
+    was_loading = sim.options.most_blocks_before_serving;
     sim.evictions = retried ? UINT64_MAX : 0;
     observe();
 }

@@ -285,20 +285,6 @@ hx_hole hx_extents_hole_within(const hx_extents *extents, uint64_t offset, uint6
     return (hx_hole){start, HX_MIN(found->offset + found->bytes, offset + bytes) - start};
 }
 
-hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < HX_COUNT(extents->by_size); i++)
-        HX_LIST_EACH (link, &extents->by_size[i])
-            count++;
-    hx_hole *holes = malloc((count + 1) * sizeof *holes), *next = holes;
-    for (size_t i = 0; holes && i < HX_COUNT(extents->by_size); i++)
-        HX_LIST_EACH (link, &extents->by_size[i])
-            *next++ = (hx_hole){HX_CONTAINER(link, hole, by_size)->offset, HX_CONTAINER(link, hole, by_size)->bytes};
-    *count_out = count;
-    return holes;
-}
-
 void hx_extents_shrink(hx_extents *extents, uint64_t capacity_bytes)
 {
     assert(capacity_bytes <= extents->capacity_bytes);

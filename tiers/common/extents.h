@@ -48,8 +48,6 @@ uint64_t hx_extents_free_in_holes_of(const hx_extents *extents, uint64_t least_b
 
 /* The part within this range of some free range, or one of no bytes. */
 hx_hole hx_extents_hole_within(const hx_extents *extents, uint64_t offset, uint64_t bytes);
-/* The free ranges, in no order. The caller frees them; NULL when out of memory. */
-hx_hole *hx_extents_holes(const hx_extents *extents, size_t *count_out);
 /* Lowers the capacity. What is held beyond it no longer counts, and does not come back. */
 void hx_extents_shrink(hx_extents *extents, uint64_t capacity_bytes);
 

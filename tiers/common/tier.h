@@ -16,6 +16,7 @@ typedef struct hx_health {
     bool on;
     bool degraded; /* a drive is quarantined, or a copy to or from a device has failed */
     bool writable; /* some of it still takes new blocks */
+    bool loading;  /* after a restart, some of its blocks are not in the index yet */
     char cause[HX_ERROR_BYTES];
 } hx_health;
 

@@ -1,14 +1,17 @@
 /* A namespace's name as the catalog has it: a record for each of its layer groups, and then its own. Needs no lock. */
-#ifndef HX_KVSTORE_SEGMENT_NAME_RECORDS_H
-#define HX_KVSTORE_SEGMENT_NAME_RECORDS_H
+#ifndef HX_KVSTORE_SEGMENT_METADATA_NAME_RECORDS_H
+#define HX_KVSTORE_SEGMENT_METADATA_NAME_RECORDS_H
 
 #include "kvstore/schema/namespace.h"
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 
 enum { HX_MAX_NAME_RECORDS = HX_MAX_GROUPS + 1 };
 
 /* Returns how many. They must be written in a row. */
 size_t hx_name_records(const hx_name *name, bool exists, hx_record records_out[HX_MAX_NAME_RECORDS]);
+
+/* NULL if there is no such name. */
+hx_name *hx_name_of_record(const hx_names *names, const hx_name_record *record);
 
 /* Zeroed at the catalog's start. */
 typedef struct hx_name_reader {

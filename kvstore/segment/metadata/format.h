@@ -1,7 +1,7 @@
 /* The bytes of a data directory, apart from how they are used. docs/reference/formats.md describes them.
  * Pure functions, which need no lock. */
-#ifndef HX_KVSTORE_SEGMENT_FORMAT_H
-#define HX_KVSTORE_SEGMENT_FORMAT_H
+#ifndef HX_KVSTORE_SEGMENT_METADATA_FORMAT_H
+#define HX_KVSTORE_SEGMENT_METADATA_FORMAT_H
 
 #include "base/scatter.h"
 #include "kvstore/schema/spec.h"
@@ -27,6 +27,13 @@ static_assert(sizeof(hx_segment_header) == 88, "a stored layout");
     {                                                                                                                  \
         'H', 'X', 'K', 'V', 'R', 'U', 'N', '1'                                                                         \
     }
+
+enum { HX_MAX_KEYS_END = sizeof(hx_segment_header) + HX_MAX_SEGMENT_SLOTS * sizeof(hx_key) };
+
+static inline size_t hx_segment_keys_end(uint32_t slots)
+{
+    return sizeof(hx_segment_header) + slots * sizeof(hx_key);
+}
 
 /* In place of the magic's last byte: some key takes more than its tokens, and that more is not stored. */
 enum { HX_SEGMENT_OTHER_KEYS = 'K' };
@@ -55,6 +62,8 @@ bool hx_segment_key_is_of_tokens(const hx_namespace_spec *spec, const hx_segment
 /* How many of a slot's layers, from the first, pass their checksums. `bytes` is the whole segment. */
 uint32_t hx_segment_intact_layers(const hx_namespace_spec *spec, const hx_segment_layout *layout, const char *bytes,
                                   size_t slot);
+
+#define HX_CATALOG_FILE "catalog.log"
 
 /* The catalog is a log of these. A name's or a segment's last record is its state. */
 typedef enum hx_record_type {
@@ -99,6 +108,7 @@ typedef struct hx_record {
     };
 } hx_record;
 
+enum { HX_ENCODED_SEGMENT_RECORD = 2 * (24 + sizeof(hx_segment_record)) };
 enum { HX_MAX_ENCODED_RECORD = 2 * (24 + sizeof(hx_name_record)) };
 
 /* Writes the record twice over, so that damage to one copy neither loses a namespace nor undoes a deletion. Returns the

@@ -1,4 +1,4 @@
-#include "kvstore/segment/format.h"
+#include "kvstore/segment/metadata/format.h"
 
 #include "tiers/common/arena.h"
 

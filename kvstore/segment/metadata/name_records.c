@@ -1,4 +1,4 @@
-#include "kvstore/segment/name_records.h"
+#include "kvstore/segment/metadata/name_records.h"
 
 #include <string.h>
 
@@ -25,6 +25,14 @@ size_t hx_name_records(const hx_name *name, bool exists, hx_record records_out[H
     return count + 1;
 }
 
+hx_name *hx_name_of_record(const hx_names *names, const hx_name_record *record)
+{
+    hx_name_record own = *record;
+    own.name[HX_MAX_NAME_BYTES] = own.tenant[HX_MAX_TENANT_BYTES] = '\0';
+    hx_name *entry;
+    return hx_names_find(names, own.tenant, own.name, &entry) == HX_OK ? entry : NULL;
+}
+
 static hx_status apply_name(const hx_group_list *groups, const hx_record *record, hx_names *names)
 {
     hx_name_record own = record->name;
@@ -37,8 +45,8 @@ static hx_status apply_name(const hx_group_list *groups, const hx_record *record
                               .latent_dim = own.latent_dim};
     memcpy(spec.tenant, own.tenant, HX_MAX_TENANT_BYTES);
     own.name[HX_MAX_NAME_BYTES] = '\0';
-    hx_name *entry;
-    if (hx_names_find(names, spec.tenant, own.name, &entry) == HX_OK) /* the last record wins */
+    hx_name *entry = hx_name_of_record(names, &own);
+    if (entry) /* the last record wins */
         hx_names_remove(names, entry);
     if (record->type != HX_RECORD_NAME ||
         (!own.dtype && (own.layers != groups->count || hx_spec_set_groups(&spec, groups) != HX_OK)))
