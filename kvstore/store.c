@@ -156,6 +156,7 @@ static hx_status open_parts(hx_store *store)
         HX_TRY(hx_transfers_start(store->transfers));
     /* After the disk, as a locked directory is the likeliest failure and device memory the slowest to get. */
     HX_TRY(hx_index_open_memory(store->index));
+    describe(store); /* which writes to DRAM, so before any block can be there */
     HX_TRY(hx_loader_start(store->disk));
     return hx_context_thread_start(store->contexts);
 }
@@ -181,7 +182,6 @@ hx_status hx_store_open(const hx_store_options *options, hx_store **store_out)
         hx_store_close(store);
         return status;
     }
-    describe(store);
     memset(store->options.data_dirs, 0, sizeof store->options.data_dirs); /* the caller's, as is the next */
     store->options.quotas = NULL;
     *store_out = store;

@@ -17,7 +17,8 @@ typedef struct step {
 static bool find_step_ended_by(const hx_namespace *space, const hx_block *block, step *step_out)
 {
     const hx_namespace_spec *spec = &space->spec;
-    if (!hx_eviction_joins_groups(space) || spec->groups.count == 1)
+    /* The keys of a deleted namespace may be those of a new one. */
+    if (!hx_eviction_joins_groups(space) || spec->groups.count == 1 || !space->names)
         return false;
     hx_key key = hx_block_key(block);
     *step_out = (step){&spec->groups, hx_spec_step_tokens(spec), ((size_t)block->depth + 1) * spec->block_tokens,
