@@ -2,6 +2,9 @@
 add_executable(bare_grpc bare_grpc.c)
 target_link_libraries(bare_grpc PRIVATE hx_base hx_grpc_core)
 
+add_executable(drives_probe drives_probe.c)
+target_link_libraries(drives_probe PRIVATE hx_kvstore hx_tiers_simulated)
+
 add_executable(store_probe store_probe.c)
 target_link_libraries(store_probe PRIVATE hx_kvstore)
 
