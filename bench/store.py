@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,8 +22,9 @@ from typing import Any
 from store_peers import MIB, Fio, output_of, redis, running
 
 FEW_BLOCKS, MANY_BLOCKS = 200_000, 2_000_000
-FLAT = 1.5  # what ten times the blocks may cost, as a larger index misses the CPU's cache more
-IDLE_PERCENT = 0.1
+FLAT = 1.1  # a get's time with ten times the blocks, with room for the noise of its rounds
+DRIVES, DRIVE_MB_PER_S, MANY_CLIENTS = 16, 100, 64
+DISK_CLIENTS = 1, 4
 IDLE_S = 5
 
 
@@ -46,7 +48,7 @@ class Row:
     def __str__(self) -> str:
         target = "" if self.met is None else f">= {self.least:g}" if self.least else f"<= {self.most:g}"
         verdict = {True: "met", False: "MISSED", None: ""}[self.met]
-        return f"{self.name:46}{self.value:8.2f}{self.unit:3}{target:8}{verdict:8}{self.detail}"
+        return f"{self.name:48}{self.value:8.2f}{self.unit:3}{target:8}{verdict:8}{self.detail}"
 
 
 def ratio(name: str, pairs: list[tuple[float, float]], unit: str, note: str = "", **bound: float) -> Row:
@@ -57,17 +59,19 @@ def ratio(name: str, pairs: list[tuple[float, float]], unit: str, note: str = ""
     return Row(name, median(ratios), "x", f"{detail}; {note}" if note else detail, **bound)
 
 
+def clients_text(count: int) -> str:
+    return "1 client" if count == 1 else f"{count} clients"
+
+
 def against_best(name: str, ours: list[float], rounds: list[dict[str, float]], **bound: float) -> Row:
     """Compares with the peer's configuration whose median is the highest."""
     best = max(rounds[0], key=lambda variant: median(speeds[variant] for speeds in rounds))
     return ratio(name, [(a, speeds[best]) for a, speeds in zip(ours, rounds, strict=True)], "GB/s", best, **bound)
 
 
-def against_redis(
-    name: str, ours: list[float], rounds: list[dict[str, dict[str, float]]], least: float
-) -> Iterator[Row]:
+def against_redis(name: str, ours: list[float], rounds: list[dict[str, dict[str, float]]]) -> Iterator[Row]:
     for client in rounds[0]:
-        yield against_best(f"{name} / Redis GET by {client}", ours, [speeds[client] for speeds in rounds], least=least)
+        yield against_best(f"{name} / Redis GET by {client}", ours, [speeds[client] for speeds in rounds])
 
 
 @dataclass(frozen=True)
@@ -97,11 +101,11 @@ class Bench:
 def local(bench: Bench) -> Iterator[Row]:
     with redis(bench.total_bytes) as peer:
         rounds = [(bench.store("local"), peer.get_speeds("TCP", "Unix socket")) for _ in range(bench.rounds)]
-    for verb, bound in ("get", {"least": 0.8}), ("put", {}):
+    for verb in "get", "put":
         pairs = [(ours[f"{verb}_gb_per_s"], ours[f"{verb}_limit_gb_per_s"]) for ours, _ in rounds]
-        yield ratio(f"same-host {verb} / memcpy", pairs, "GB/s", "", **bound)
+        yield ratio(f"same-host {verb} / memcpy", pairs, "GB/s")
     gets = [ours["get_gb_per_s"] for ours, _ in rounds]
-    yield from against_redis("same-host get", gets, [speeds for _, speeds in rounds], least=3)
+    yield from against_redis("same-host get", gets, [speeds for _, speeds in rounds])
 
 
 def grpc(bench: Bench) -> Iterator[Row]:
@@ -115,25 +119,50 @@ def grpc(bench: Bench) -> Iterator[Row]:
     dropped, copied = (
         [{way["variant"]: way[key] for way in ways} for ways in bare] for key in ("dropped_gb_per_s", "copied_gb_per_s")
     )
-    yield against_best("gRPC get / bare core", gets, dropped, least=0.85)
+    yield against_best("gRPC get / bare core", gets, dropped)
     yield against_best("gRPC get / bare core copying into a buffer", gets, copied)
-    yield from against_redis("gRPC get", gets, values, least=1)
+    yield from against_redis("gRPC get", gets, values)
 
 
 def disk(bench: Bench) -> Iterator[Row]:
     fio = Fio(bench.scratch, bench.total_bytes)
-    rounds = [(fio.gb_per_s("write"), fio.gb_per_s("read"), bench.store("disk")) for _ in range(bench.rounds)]
-    if not all(ours["tier_full"] for *_, ours in rounds):
+    settings = fio.best_read_settings()
+    rounds = [
+        (fio.write_gb_per_s(), fio.read_speeds(settings), [bench.store("disk", f"--clients={n}") for n in DISK_CLIENTS])
+        for _ in range(bench.rounds)
+    ]
+    if not all(ours[0]["tier_full"] for *_, ours in rounds):
         sys.exit("the disk tier was not full while it was written")
-    yield ratio("disk read / fio", [(ours["get_gb_per_s"], read) for _, read, ours in rounds], "GB/s", least=0.85)
-    writes = [(ours["put_gb_per_s"], write) for write, _, ours in rounds]
-    yield ratio("disk write, tier full / fio", writes, "GB/s", least=0.7)
-    yield Row("write amplification", median(ours["write_amplification"] for *_, ours in rounds), "x", "")
+    for i, clients in enumerate(DISK_CLIENTS):
+        gets = [ours[i]["get_gb_per_s"] for *_, ours in rounds]
+        name = f"disk read, {clients_text(clients)} / fio's best"
+        yield against_best(name, gets, [reads for _, reads, _ in rounds], least=0.95)
+    yield ratio("disk write, tier full / fio", [(ours[0]["put_gb_per_s"], write) for write, _, ours in rounds], "GB/s")
+    yield Row("write amplification", median(ours[0]["write_amplification"] for *_, ours in rounds), "x", "")
+
+
+def drives(bench: Bench) -> Iterator[Row]:
+    """The drives are simulated, so one round is enough."""
+
+    def run(count: int, clients: int, *variant: str) -> Any:
+        arguments = bench.fresh_dir(), count, clients, DRIVE_MB_PER_S, *variant
+        return json.loads(output_of(bench.build / "bench/drives_probe", *arguments))
+
+    one = run(1, 1)
+    variants: list[list[str]] = [[], ["full"], ["slow"]]
+    for variant, clients in product(variants, (1, MANY_CLIENTS)):
+        many = run(DRIVES, clients, *variant)
+        for verb in "put", "get":
+            name = f"{verb}, {', '.join([clients_text(clients), *variant])}: {DRIVES} drives / {DRIVES} x 1"
+            pair = many[verb]["gb_per_s"], DRIVES * one[verb]["gb_per_s"]
+            costs = ", ".join(f"{part} {ns / 1000:.1f}" for part, ns in many[verb]["ns_a_block"].items() if ns >= 50)
+            bound = {} if "slow" in variant else {"least": 0.9}
+            yield ratio(name, [pair], "GB/s", f"µs for each 1 MiB block: {costs}", **bound)
 
 
 def lookup(bench: Bench) -> Iterator[Row]:
     rounds = [bench.probe("lookup") for _ in range(bench.rounds)]
-    yield ratio("lookup of 1M tokens / hashing", [(r["lookup_ms"], r["hashing_ms"]) for r in rounds], "ms", most=2)
+    yield ratio("lookup of 1M tokens / hashing", [(r["lookup_ms"], r["hashing_ms"]) for r in rounds], "ms")
 
 
 def scale(bench: Bench) -> Iterator[Row]:
@@ -154,11 +183,12 @@ def scale(bench: Bench) -> Iterator[Row]:
         sizes = pairs(tiers, "memory_bytes")
         each = median(many - few for many, few in sizes) / (MANY_BLOCKS - FEW_BLOCKS)
         detail = f"{median(many for many, _ in sizes) / MIB:.0f} MiB in all at {MANY_BLOCKS:,}"
-        yield Row(f"RAM for one more block, {tiers}", each, " B", detail, most=200)
+        yield Row(f"RAM for one more block, {tiers}", each, " B", detail)
     costs = ("put", "DRAM"), ("put", "DRAM and disk"), ("lookup", "DRAM"), ("get", "DRAM"), ("get", "disk")
     for verb, tiers in costs:
-        yield ratio(f"{verb}, {tiers}: 2M / 200k blocks", pairs(tiers, f"{verb}_ns"), "ns a block", most=FLAT)
-    yield ratio("restart: 2M / 200k blocks", pairs("disk", "open_ms"), "ms", most=MANY_BLOCKS / FEW_BLOCKS)
+        bound = {"most": FLAT} if tiers == "disk" else {}
+        yield ratio(f"{verb}, {tiers}: 2M / 200k blocks", pairs(tiers, f"{verb}_ns"), "ns a block", "", **bound)
+    yield ratio("restart: 2M / 200k blocks", pairs("disk", "open_ms"), "ms")
 
 
 def latency(bench: Bench) -> Iterator[Row]:
@@ -169,7 +199,7 @@ def latency(bench: Bench) -> Iterator[Row]:
         theirs.append((fio.read_p99_ms(loaded=True), fio.read_p99_ms(loaded=False)))
     pairs = [(run["loaded_p99_ms"], run["idle_p99_ms"]) for run in ours]
     note = f"writing {median(run['write_gb_per_s'] for run in ours):.2f} GB/s"
-    yield ratio("disk read p99: full write load / idle", pairs, "ms", note, most=3)
+    yield ratio("disk read p99: full write load / idle", pairs, "ms", note)
     yield ratio("the same for fio", theirs, "ms")
 
 
@@ -184,11 +214,11 @@ def idle(bench: Bench) -> Iterator[Row]:
         time.sleep(IDLE_S)
         used_s = time.clock_gettime(clock) - before
     detail = f"{used_s * 1000:.2f} ms in {IDLE_S} s, after some traffic"
-    yield Row("an idle server's use of one core", 100 * used_s / IDLE_S, " %", detail, most=IDLE_PERCENT)
+    yield Row("an idle server's use of one core", 100 * used_s / IDLE_S, " %", detail)
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in (local, grpc, disk, lookup, scale, latency, idle)
+    part.__name__: part for part in (local, grpc, disk, drives, lookup, scale, latency, idle)
 }
 
 

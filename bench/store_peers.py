@@ -15,6 +15,15 @@ from typing import Any
 
 MIB = 1 << 20
 FIO_DEPTH = 32
+FioSetting = tuple[str, str, int]
+FIO_READ_SETTINGS = [
+    (f"--bs={size}", f"--iodepth={depth}", jobs)
+    for size in ("256k", "1M", "4M", "16M")
+    for depth in (2, 8, 32)
+    for jobs in (1, 2, 4)
+    if (size, depth) != ("16M", 32)
+]
+FIO_FINALISTS = 3
 REDIS_PIPELINES = (1, 4, 16)
 REDIS_TIMED_S = 0.3
 REDIS_STOCK_GETS = 384
@@ -38,11 +47,12 @@ def running(*command: object) -> Iterator["subprocess.Popen[bytes]"]:
 
 
 class Fio:
-    """1 MiB requests with O_DIRECT, on a file that has been written once, as a full tier's has."""
+    """Requests with O_DIRECT, on a file that has been written once, as a full tier's has."""
 
     def __init__(self, directory: Path, size_bytes: int) -> None:
         self.flags = [f"--directory={directory}", "--filename=fio.dat", f"--size={size_bytes}", "--bs=1M", "--direct=1"]
-        self.gb_per_s("write")
+        self.size_mib = size_bytes // MIB
+        self.write_gb_per_s()
 
     def _jobs(self, *flags: str) -> Any:
         # Buffers in huge pages, as the store has. With small ones, a drive may take a request only in pieces.
@@ -50,9 +60,30 @@ class Fio:
         text = output_of(*fio, "--output-format=json", "--ioengine=libaio", *self.flags, *flags)
         return json.loads(text[text.index("{") :])["jobs"]
 
-    def gb_per_s(self, direction: str) -> float:
-        job = self._jobs("--name=peer", f"--rw={direction}", f"--iodepth={FIO_DEPTH}", "--end_fsync=1")[0]
-        return float(job[direction]["bw_bytes"]) / 1e9
+    def write_gb_per_s(self) -> float:
+        job = self._jobs("--name=peer", "--rw=write", f"--iodepth={FIO_DEPTH}", "--end_fsync=1")[0]
+        return float(job["write"]["bw_bytes"]) / 1e9
+
+    def read_speeds(self, settings: list[FioSetting]) -> dict[str, float]:
+        """GB/s for one pass over the file, of which each job reads its own part."""
+        return {
+            f"fio {size} {depth} --numjobs={jobs}": self._read((size, depth, jobs)) for size, depth, jobs in settings
+        }
+
+    def best_read_settings(self) -> list[FioSetting]:
+        """The few that are fastest in one pass each, as one pass is too noisy to choose among them."""
+        return sorted(FIO_READ_SETTINGS, key=self._read, reverse=True)[:FIO_FINALISTS]
+
+    def _read(self, setting: FioSetting) -> float:
+        size, depth, jobs = setting
+        part_mib = max(self.size_mib // jobs, 16)
+        parts = [
+            f"--numjobs={min(jobs, self.size_mib // part_mib)}",
+            f"--size={part_mib}M",
+            f"--offset_increment={part_mib}M",
+        ]
+        job = self._jobs("--group_reporting", "--name=peer", "--rw=read", size, depth, *parts)[0]
+        return float(job["read"]["bw_bytes"]) / 1e9
 
     def read_p99_ms(self, loaded: bool) -> float:
         """Of one read at a time, a millisecond apart, alone or beside a writer."""
