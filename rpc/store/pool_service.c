@@ -7,10 +7,14 @@
 
 static const char POOL_METHODS[] = HX_POOL_METHOD(""), PEER_METHODS[] = HX_PEER_METHOD("");
 
-/* A lookup must not queue behind members' holds and purges. */
-static bool is_short_method(const char *method)
+static bool is_pool_method(const char *method)
 {
-    return !strncmp(method, POOL_METHODS, strlen(POOL_METHODS)) || !strcmp(method, HX_PEER_METHOD("FindSteps"));
+    return !strncmp(method, POOL_METHODS, strlen(POOL_METHODS));
+}
+
+static bool is_peer_lookup(const char *method)
+{
+    return !strcmp(method, HX_PEER_METHOD("FindSteps"));
 }
 
 static bool is_peer_method(const char *method)
@@ -34,7 +38,12 @@ static hx_status run_call(void *context, hx_call *call, const hx_grant *grant)
 
 hx_rpc_service hx_pool_service_methods(const hx_pool_service *pool)
 {
-    return (hx_rpc_service){is_short_method, authorize, run_call, HX_CALL_SHORT, (void *)pool, .on_fiber = false};
+    return (hx_rpc_service){is_pool_method, authorize, run_call, HX_CALL_SHORT, (void *)pool, .on_fiber = false};
+}
+
+hx_rpc_service hx_pool_service_peer_lookups(const hx_pool_service *pool)
+{
+    return (hx_rpc_service){is_peer_lookup, authorize, run_call, HX_CALL_LOOKUP, (void *)pool, .on_fiber = false};
 }
 
 /* They may wait for members' calls on shards. */

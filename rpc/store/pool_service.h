@@ -13,8 +13,10 @@ typedef struct hx_pool_service {
     void (*add_metrics)(hx_cluster *cluster, hx_metrics *metrics);
 } hx_pool_service;
 
-/* The methods for clients, and those for members. Both borrow `pool`; where it is NULL, they refuse every call. */
+/* The methods for clients, members' lookups, and members' other methods, in the order that a server must list them. All
+ * borrow `pool`; where it is NULL, they refuse every call. */
 hx_rpc_service hx_pool_service_methods(const hx_pool_service *pool);
+hx_rpc_service hx_pool_service_peer_lookups(const hx_pool_service *pool);
 hx_rpc_service hx_pool_service_peer_methods(const hx_pool_service *pool);
 
 #endif

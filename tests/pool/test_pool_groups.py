@@ -391,6 +391,21 @@ def test_a_member_that_dies_during_a_put_or_a_get_costs_nothing(pool):
     assert exact
 
 
+def test_eviction_takes_cache_and_leaves_every_group_of_a_named_context(pool):
+    nodes = pool.start(2, dram="4MiB", disk="32MiB")
+    client = client_of(nodes[0])
+    model = create(client, MIXED)
+    client.save(model, TOKENS, **named("kept"))
+    client.save(model, TOKENS[::-1], durable=True)
+    client.create(MIB, "filler")
+    for seed in range(6):
+        client.put([seed] * 128, bytes(8 * MIB), namespace="filler", durable=True)
+    assert all(node.stat("disk_evicted_blocks") for node in nodes)
+    assert client.resume(model, TOKENS[::-1]) in (0, 560)
+    nodes[0].kill()
+    assert read_context(client_of(nodes[1]), model, "kept") == 560
+
+
 def test_tenants_stay_apart(pool):
     path = write_tenants(Binary(pool.program, pool.directory), json.dumps({"tenants": [tenant("ann"), tenant("bob")]}))
     pool.flags, pool.access = [f"--tenants={path}", pool.secret_flag()], {"token": token_of("ann", "operator")}
