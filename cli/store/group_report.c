@@ -43,21 +43,19 @@ json_t *hx_layout_json(const hx_client_layout *layout)
 static void print_notes(const hx_group *group, const hx_group_origin *origin)
 {
     const struct {
-        bool applies;
-        const char *before;
-        uint32_t value;
-        const char *after;
-    } notes[] = {{group->window_tokens, group->chunked ? "chunks of " : "last ", group->window_tokens, " tokens"},
-                 {group->compress_ratio > 1, "", group->compress_ratio, " tokens to an entry"},
-                 {group->latent_dim, "latent of ", group->latent_dim, ""},
-                 {group->value_dim && group->value_dim != group->head_dim, "V of ", group->value_dim, ""}};
+        const char *before, *after;
+        uint32_t value; /* 0 leaves the note out */
+    } notes[] = {{group->chunked ? "chunks of " : "last ", " tokens", group->window_tokens},
+                 {"", " tokens to an entry", group->compress_ratio > 1 ? group->compress_ratio : 0},
+                 {"latent of ", "", group->latent_dim},
+                 {"V of ", "", group->value_dim != group->head_dim ? group->value_dim : 0}};
     const char *gap = "  ";
     if (origin) {
         printf("%s%s", gap, origin->holds);
         gap = ", ";
     }
     for (size_t i = 0; i < HX_COUNT(notes); i++) {
-        if (notes[i].applies) {
+        if (notes[i].value) {
             printf("%s%s%u%s", gap, notes[i].before, notes[i].value, notes[i].after);
             gap = ", ";
         }
@@ -98,7 +96,7 @@ hx_status hx_groups_print_table(const hx_client_namespace *space, const hx_group
     return HX_OK;
 }
 
-hx_status hx_groups_print_line(const char *name, const hx_client_namespace *space)
+void hx_groups_print_line(const char *name, const hx_client_namespace *space)
 {
     hx_namespace_spec spec;
     printf("%s: %zu layer group%s", name, space->group_count, space->group_count == 1 ? "" : "s");
@@ -106,5 +104,4 @@ hx_status hx_groups_print_line(const char *name, const hx_client_namespace *spac
         printf(", %s a token and %s a resume point", hx_size_format(token_bytes(&spec.groups)).text,
                hx_size_format(hx_groups_resume_bytes(&spec.groups)).text);
     printf("; %" PRIu64 " blocks, in steps of %u tokens\n", space->blocks, space->block_tokens);
-    return HX_OK;
 }

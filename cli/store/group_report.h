@@ -16,6 +16,6 @@ json_t *hx_layout_json(const hx_client_layout *layout);
 
 /* Prints nothing for a namespace without groups. `origins` may be NULL. */
 hx_status hx_groups_print_table(const hx_client_namespace *space, const hx_group_origin *origins);
-hx_status hx_groups_print_line(const char *name, const hx_client_namespace *space);
+void hx_groups_print_line(const char *name, const hx_client_namespace *space);
 
 #endif

@@ -180,8 +180,10 @@ const hx_command hx_namespace_create_command = {
 static hx_status print_row(void *user, const char *name, const hx_client_namespace *info)
 {
     (void)user;
-    if (info->group_count)
-        return hx_groups_print_line(name, info);
+    if (info->group_count) {
+        hx_groups_print_line(name, info);
+        return HX_OK;
+    }
     if (is_opaque(info)) {
         printf("%s: opaque; %" PRIu64 " blocks of %s\n", name, info->blocks, hx_size_format(info->block_bytes).text);
         return HX_OK;

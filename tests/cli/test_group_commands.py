@@ -1,11 +1,13 @@
 """The commands on namespaces with layer groups, against support/groups.py and the safetensors package."""
 
 import json
+import mmap
 import os
 import struct
 import subprocess
 from dataclasses import asdict, replace
 
+import helixkv as hx
 import numpy as np
 import pytest
 import yaml
@@ -19,7 +21,7 @@ CHAIN = ["--namespace=ns", "--tokens=tokens.json"]
 
 
 def serve(helixkv):
-    server = helixkv.serve(disk="256MiB")
+    server = helixkv.serve(disk="64MiB")
     helixkv.env["HELIXKV_SERVER"] = server.address
     return server
 
@@ -151,6 +153,25 @@ def test_a_lost_get_rewrites_a_file_and_fails_on_a_pipe(helixkv, out):
         ran = subprocess.run(command, cwd=helixkv.directory, env=helixkv.env, capture_output=True, timeout=PATIENCE_S)
         assert ran.returncode == 1 and b"discard" in ran.stderr
     assert get(helixkv, model.data(TOKENS, 64), *CHAIN)["matched_tokens"] == 64
+
+
+def test_a_get_that_is_lost_eight_times_is_a_miss(helixkv):
+    server, model = helixkv.serve(disk="64MiB"), Model(RECURRENT)
+    stock = GroupClient(server.address)
+    stock.create_groups(model)
+    for end in range(16, 18 * 16, 16):
+        stock.save(model, TOKENS[:end], end - 16, durable=True)
+    server.stop()
+    with (helixkv.data_dir / "blocks.dat").open("r+b") as file, mmap.mmap(file.fileno(), 0) as stored:
+        for block in range(1, 17):
+            stored[stored.find(model.row(TOKENS, 1, block, 2)[:32])] ^= 1
+    helixkv.env["HELIXKV_SERVER"] = address = helixkv.serve(disk="64MiB").address
+    use(helixkv, TOKENS)
+    assert get(helixkv, b"", *CHAIN)["layout"] == []
+    with hx.Client(address) as client:
+        found = client.get(hx.Chain("ns", TOKENS))
+        assert found.tokens == found.data.size == 0
+    assert get(helixkv, model.data(TOKENS, 16), *CHAIN)["matched_tokens"] == 16
 
 
 def export(helixkv, groups, length):

@@ -176,6 +176,17 @@ def test_a_named_context_is_whole_or_an_error(helixkv):
     assert [rig.attempt(named=1, connections=connections).status for connections in (4, 1)] == [CORRUPT] * 2
 
 
+def test_a_pool_serves_them_through_any_member(helixkv, pool):
+    rig = Rig(helixkv, LARGE, [])
+    first, second = pool.start(2)
+    GroupClient(first.address).create_groups(rig.model)
+    rig.address = first.address
+    assert rig.put(480, durable=1) == 480
+    rig.address = second.address
+    for way in (WAYS[9], WAYS[0]):
+        assert rig.get(480, **way).path == GRPC
+
+
 def test_an_embedded_store(helixkv):
     rig = Rig(helixkv, MIXED, [168])
     rig.server.stop()

@@ -147,6 +147,7 @@ int main(int argc, char **argv)
                                         .first_block = number(&own, "first_block"),
                                         .blocks = number(&own, "blocks"),
                                         .write_id = number(&own, "write_id"),
+                                        .durable = number(&own, "durable"),
                                         .by_layer = number(&own, "by_layer"),
                                         .connections = (uint32_t)number(&own, "connections"),
                                         .on_layer = take_layer,

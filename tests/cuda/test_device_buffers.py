@@ -9,7 +9,7 @@ import socket
 
 import numpy as np
 import pytest
-from helixkv import BusyError, Chain, Client, DeadlineError, Error, InvalidError, Part, Spec
+from helixkv import BusyError, Chain, Client, DeadlineError, Error, Group, GroupPart, InvalidError, Layout, Part, Spec
 from helixkv._device import DeviceBuffer, Tensors, describe
 from helixkv._wire import chain_message, pb
 from support.binary import PATIENCE_S, has_halted, wait_until
@@ -231,3 +231,23 @@ def test_any_call_of_the_server_may_fail(helixkv, emulate, driver):
         if "injected" not in server.log:
             break
     assert place > 40
+
+
+def test_one_layer_group_moves_in_each_call(driver, server):
+    engine, blocks = Engine(driver, server), random_blocks()
+    shape = {"layers": LAYERS, "kv_heads": HEADS, "head_dim": 8, "dtype": "fp16"}
+    spec = Spec(groups=[Group("full", **shape), Group("window", **shape, window_tokens=20)])
+    engine.client.create_namespace("groups", spec)
+    chain, window = Chain("groups", CHAIN.tokens), Part(groups=[1])
+    assert engine.buffer.offer() and Layout(spec, 80, window).groups[1].blocks == range(3, 5)
+    engine.kv[:, PAGE_IDS] = blocks.swapaxes(0, 1)
+    assert engine.buffer.put(chain, Part(groups=[0]), engine.offsets()) == 0
+    assert engine.buffer.put(chain, window, engine.offsets(PAGE_IDS[1:3])) == 80
+    assert engine.client.get(chain).data.tobytes() == blocks.tobytes() + blocks[1:3].tobytes()
+    engine.kv[:] = 0
+    assert engine.buffer.get(Chain("groups", range(96)), window, engine.offsets([4, 9])) == 0
+    assert engine.buffer.get(chain, window, engine.offsets([4, 9])) == 80 and engine.holds_only(blocks[1:3], [4, 9])
+
+    engine.client.put(CHAIN, blocks)
+    assert engine.get(Part(groups=[GroupPart(0, first_token=48)]), [4, 9]) == 80
+    assert engine.holds_only(blocks[3:], [4, 9])

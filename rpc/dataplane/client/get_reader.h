@@ -46,11 +46,11 @@ typedef struct hx_get_reader {
     hx_get_target target;
 
     bool shaped;
+    bool has_groups; /* then `groups` stands in place of `shape` and `matched_blocks` */
+    bool lost;       /* the resume point is gone, so that nothing delivered is of use, whatever the call's status */
     hx_get_shape shape;
-    bool has_groups; /* then these two stand in place of `shape` and `matched_blocks` */
     hx_get_groups groups;
-    bool lost;          /* the resume point is gone, so that nothing delivered is of use, whatever the call's status */
-    uint64_t delivered; /* what lies before this is never delivered again */
+    uint64_t delivered;      /* what lies before this is never delivered again */
     uint64_t layers_done;    /* by layer */
     uint64_t matched_blocks; /* the most that can still match */
 
