@@ -156,7 +156,7 @@ static hx_status open_parts(hx_store *store)
         HX_TRY(hx_transfers_start(store->transfers));
     /* After the disk, as a locked directory is the likeliest failure and device memory the slowest to get. */
     HX_TRY(hx_index_open_memory(store->index));
-    describe(store); /* which writes to DRAM, so before any block can be there */
+    describe(store);
     HX_TRY(hx_loader_start(store->disk));
     return hx_context_thread_start(store->contexts);
 }

@@ -19,7 +19,8 @@ void hx_pages_unmap(void *memory, size_t bytes);
 void hx_pages_prefer_node(void *memory, size_t bytes, int numa_node);
 /* Backs the pages now, so that no request pays for their faults. It zeroes some bytes. */
 void hx_pages_touch(void *memory, size_t bytes);
-/* Touches the first page, and asks the kernel whether that made a transparent huge one. */
+/* For memory that is not in use yet: zeroes its first byte, and asks the kernel whether that made a transparent huge
+ * page. */
 bool hx_pages_are_huge(void *memory, size_t bytes);
 
 #endif

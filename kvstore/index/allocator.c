@@ -32,6 +32,7 @@ static void restart_scan(search *now)
     const hx_key *parent = alloc->holds_ancestors ? NULL : hx_eviction_parent_key(alloc->chain, alloc->depth);
     now->scan = hx_scan_start(now->index, now->tenant, alloc->tier, parent, alloc->may_evict_ancestors);
     now->scan.may_pause = true;
+    now->scan.is_last_try = alloc->is_last_try;
 }
 
 static uint64_t unpromised_dram_bytes(const hx_index *index)
@@ -137,8 +138,10 @@ static hx_status take_part(search *now, hx_block_copy *copy, uint32_t part)
     HX_TRY(
         check_size(now, index->devices[device]->extents.capacity_bytes, hx_device_largest(index, now->tenant, device)));
     restart_scan(now);
+    hx_status status = HX_OK;
     while (is_at_quota(now) || !hx_device_take(index, now->tenant, device, now->bytes, &copy->parts[part])) {
-        HX_TRY(evict_next(now));
+        HX_TRY(status);
+        status = evict_next(now);
         yield(now, 0);
     }
     hx_block_copy_count_use(index, copy, now->bytes);
@@ -186,6 +189,11 @@ static bool evict_ahead(search *now, const hx_dram_request *request)
     return true;
 }
 
+static bool has_dram_room(const search *now)
+{
+    return !is_at_quota(now) && unpromised_dram_bytes(now->index) >= now->bytes;
+}
+
 /* Until enough is free. It takes the bytes too if one range has them. */
 static hx_status make_dram_room(search *now, const hx_dram_request *request, hx_dram_place *place)
 {
@@ -198,15 +206,17 @@ static hx_status make_dram_room(search *now, const hx_dram_request *request, hx_
                 return fail_as_busy(now, now->usage->held_bytes + now->bytes > now->usage->quota_bytes);
             continue;
         }
-        bool fits = !is_at_quota(now) && unpromised_dram_bytes(index) >= now->bytes;
+        bool fits = has_dram_room(now);
         if (fits && hx_dram_take_whole(index->dram, request, place))
             return HX_OK;
         if (hx_dram_settle(index->dram))
             continue;
-        if (!fits)
-            HX_TRY(evict_next(now));
-        else if (!evict_ahead(now, request))
+        if (fits && !evict_ahead(now, request))
             return HX_OK;
+        /* A search that finds nothing may have let go of the lock, and others of their room. */
+        hx_status status = fits ? HX_OK : evict_next(now);
+        if (status != HX_OK && !has_dram_room(now) && !hx_dram_settle(index->dram))
+            return status;
     }
 }
 

@@ -15,7 +15,8 @@ typedef struct hx_alloc_request {
     bool may_evict_ancestors; /* see hx_victim_scan */
     /* The caller pins its own copy of every ancestor, so the index's copies, which may be others, need no sparing. */
     bool holds_ancestors;
-    hx_range layers; /* none for a whole block */
+    hx_range layers;  /* none for a whole block */
+    bool is_last_try; /* see hx_victim_scan */
 } hx_alloc_request;
 
 /* A private copy with one pin, evicting as needed. It never waits, but lets others have the lock while it evicts many

@@ -21,7 +21,8 @@ static hx_status open_dram(hx_index *index)
         index->node_of_kvp_rank[rank] =
             options->device_bytes ? hx_gpu_numa_node(options->gpu, rank * options->layout.tpa) : HX_ANY_NODE;
     return hx_dram_open(&(hx_dram_options){options->gpu, hx_dram_or_buffer_bytes(options), hx_memory_nodes_of_process(),
-                                           index->node_of_kvp_rank, options->layout.kvp},
+                                           index->node_of_kvp_rank, options->layout.kvp,
+                                           .checks_pages = options->dram_bytes > 0},
                         &index->dram);
 }
 

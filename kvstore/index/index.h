@@ -57,7 +57,7 @@ void hx_index_set_request_listener(hx_index *index, hx_request_listener listener
 void hx_index_set_room_listener(hx_index *index, hx_room_listener listener);
 /* Allocates the memory tiers. Until then it can hold only blocks that are on disk. */
 hx_status hx_index_open_memory(hx_index *index);
-/* Right after that: the pages and the NUMA nodes that DRAM got. */
+/* After that, on any thread: the pages and the NUMA nodes that DRAM got. */
 void hx_index_describe_dram(const hx_index *index, char *text_out, size_t size);
 /* After hx_upkeep_drop_copies. It does not look at the disk's blocks. Takes NULL. */
 void hx_index_close(hx_index *index);

@@ -164,6 +164,14 @@ static hx_block *first_choice(hx_victim_scan *scan)
     return victim;
 }
 
+static void disown_up_to(const hx_victim_scan *scan, hx_block *below, const hx_block *top)
+{
+    for (hx_block *above; below != top; below = above) {
+        above = hx_index_parent(scan->index, below);
+        hx_policy_disown(scan->policy, node_of(below, scan->tier), node_of(above, scan->tier));
+    }
+}
+
 /* The nearest block on the way up from a leaf that another tier holds. Those below it become orphans, which go first
  * once they are free: so a context that is larger than the tier passes through without flushing its own start. */
 static hx_block *cut_above(hx_victim_scan *scan, hx_policy_node *leaf)
@@ -173,14 +181,36 @@ static hx_block *cut_above(hx_victim_scan *scan, hx_policy_node *leaf)
     hx_block *below = block_of(leaf, tier), *cut = below;
     for (size_t climbed = 0; is_pinned(index, cut, tier) || !may_evict_ancestor(scan, cut); climbed++, scan->steps++) {
         scan->pinned += is_pinned(index, cut, tier);
+        if (climbed == MAX_CLIMB && may_evict_ancestor(scan, cut)) {
+            disown_up_to(scan, below, cut); /* the next round goes on from there */
+            scan->is_stale = true;
+        }
         if (climbed == MAX_CLIMB || leaf->point || node_of(cut, tier)->orphan ||
             !node_of(cut = hx_index_parent(index, cut), tier))
             return NULL;
     }
-    for (hx_block *above; below != cut; below = above) {
-        above = hx_index_parent(index, below);
-        hx_policy_disown(scan->policy, node_of(below, tier), node_of(above, tier));
+    disown_up_to(scan, below, cut);
+    return cut;
+}
+
+/* The first block above a run of pinned ones, though no other tier has it. Its path must not branch, or it could be the
+ * child's own ancestor. */
+static hx_block *cut_above_pins(hx_victim_scan *scan, hx_policy_node *leaf)
+{
+    hx_block *block = block_of(leaf, scan->tier), *cut = block, *victim;
+    if (leaf->point || obstacle_to(scan, leaf, &victim) != PINNED)
+        return NULL;
+    for (size_t climbed = 0; climbed < MAX_CLIMB; climbed++, scan->steps++) {
+        const hx_policy_node *node = node_of(cut, scan->tier);
+        if (!node || node->children > 1 || (scan->parent && hx_block_has_key(cut, scan->parent)))
+            return NULL;
+        if (!is_pinned(scan->index, cut, scan->tier))
+            break;
+        cut = node->orphan ? NULL : hx_index_parent(scan->index, cut);
     }
+    if (!node_of(cut, scan->tier) || own_obstacle(scan, cut) > IN_PROGRESS)
+        return NULL;
+    disown_up_to(scan, block, cut);
     return cut;
 }
 
@@ -209,6 +239,8 @@ static hx_block *last_resort(hx_victim_scan *scan)
     hx_block *victim = scan->may_evict_ancestors || scan->reclaims ? search_aside(scan, cut_above) : NULL;
     if (!victim)
         victim = search_aside(scan, interrupt);
+    if (!victim && scan->is_last_try)
+        victim = search_aside(scan, cut_above_pins);
     if (victim)
         hx_tracker_unprotect(scan->index, last_use(victim, HX_TIERS).tick, scan->tier);
     return victim;

@@ -16,10 +16,11 @@ typedef struct hx_victim_scan {
     hx_tier tier;
     const hx_key *parent;
     bool may_evict_ancestors; /* ancestors that another tier holds may go */
-    bool reclaims;        /* only from tenants that have borrowed the asker's DRAM, but any ancestor of theirs may go */
-    bool is_optional;     /* only what the policy would choose first, and nothing that a reservation covers */
-    hx_shortage shortage; /* what tenants' shares are counted in */
-    hx_policy *policy;    /* the tenant's that is being searched */
+    bool reclaims;    /* only from tenants that have borrowed the asker's DRAM, but any ancestor of theirs may go */
+    bool is_optional; /* only what the policy would choose first, and nothing that a reservation covers */
+    bool is_last_try; /* its caller has waited for pins in vain, so other contexts may lose the blocks before theirs */
+    hx_shortage shortage;                    /* what tenants' shares are counted in */
+    hx_policy *policy;                       /* the tenant's that is being searched */
     uint64_t spent[HX_MAX_TENANTS / 64 + 1]; /* a bit for each tenant that had nothing to give */
     bool lent;                               /* one of those has memory that is pinned but has no block */
     /* If set, a long search lets go of the lock now and then. If not, it gives up as though leaves were pinned. */

@@ -156,7 +156,7 @@ static hx_slice_write slice_write_of(const hx_put *put)
                             options->write_id, options->join_ms, options->deadline_ns};
 }
 
-static hx_status try_begin_block(hx_put *put, hx_room_wait *wait)
+static hx_status try_begin_block(hx_put *put, hx_room_wait *wait, bool is_last_try)
 {
     const hx_chain *chain = put->chain;
     HX_TRY(hx_verify_block(chain, put->depth, put->options.deadline_ns));
@@ -167,7 +167,7 @@ static hx_status try_begin_block(hx_put *put, hx_room_wait *wait)
         hx_tracker_touch(chain, put->depth);
         return persist(put, put->depth);
     }
-    hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .may_evict_ancestors = true};
+    hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .may_evict_ancestors = true, .is_last_try = is_last_try};
     hx_slice_write write = slice_write_of(put);
     if (!put->options.slice || !hx_partial_exists(&write))
         HX_TRY(hx_room_check_turn(wait));
@@ -182,9 +182,11 @@ static hx_status begin_block(hx_put *put)
 {
     hx_room_wait wait = hx_room_wait_for_block(put->chain, HX_DRAM, put->options.deadline_ns, HX_SHORT_WAIT_FOR_LEASES);
     wait.ticket = put->ticket;
-    hx_status status = put->cut_short ? HX_OK : try_begin_block(put, &wait);
+    hx_status status = put->cut_short ? HX_OK : try_begin_block(put, &wait, false);
     while (status == HX_BUSY && hx_await_room(&wait))
-        status = try_begin_block(put, &wait);
+        status = try_begin_block(put, &wait, false);
+    if (status == HX_BUSY)
+        status = try_begin_block(put, &wait, true);
     hx_room_wait_end(&wait);
     put->turn_bytes = put->ticket ? put->turn_bytes + wait.bytes : wait.bytes;
     put->ticket = put->turn_bytes < TURN_BYTES ? wait.ticket : 0;

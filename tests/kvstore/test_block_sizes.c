@@ -134,6 +134,37 @@ TEST(a_put_that_pins_keep_out_evicts_nothing)
     hx_lease_release(lease);
 }
 
+TEST(a_put_that_has_waited_takes_the_blocks_before_anothers_lease)
+{
+    hx_put_options soon_over = {.deadline_ns = 1};
+    size_t stored;
+    reopen((hx_store_options){.dram_bytes = 20 * bytes_of(SMALL)});
+    put_sized(SMALL, 1, 20);
+    hx_lease *lease = lease_sized(SMALL, 1, 19);
+    assert_fails(try_put_sized(SMALL, 1, 21, soon_over, &stored), HX_BUSY, "leased"); /* but not its own start */
+    assert_int_equal(get_sized(SMALL, 1, 20), 20);
+    assert_ok(try_put_sized(SMALL, 2, 15, soon_over, &stored));
+    assert_int_equal(get_sized(SMALL, 2, 15), 15);
+    assert_int_equal(get_sized(SMALL, 1, 20), 4);
+    hx_lease_release(lease);
+}
+
+TEST(a_long_lease_does_not_shield_ancestors_that_the_disk_has)
+{
+    enum { FREE = 1024, LEASED = 3000 };
+    hx_lease *lease;
+    reopen((hx_store_options){.dram_bytes = (FREE + LEASED) * bytes_of(KIB), .disk_bytes = 256 * HX_MIB});
+    put_sized(MEDIUM, 1, 1), put_sized(KIB, 1, FREE + LEASED);
+    assert_ok(hx_store_flush(store, SOON));
+    hx_chain *chain = sized_chain(KIB, 1, FREE + LEASED);
+    assert_ok(hx_lease_start(chain, FREE, LEASED, SOON, &lease));
+    assert_int_equal(hx_lease_blocks(lease), LEASED);
+    assert_ok(hx_lease_wait(lease, SOON, &(size_t){0}));
+    assert_ok(try_get_sized(MEDIUM, 1, 1, (hx_range){0}, 0, &(size_t){0}));
+    hx_lease_release(lease);
+    hx_chain_free(chain);
+}
+
 TEST(evicting_many_blocks_for_one_lets_go_of_the_lock)
 {
     reopen((hx_store_options){.dram_bytes = 64 * HX_MIB, .lru = true});
@@ -180,6 +211,8 @@ int main(void)
         STORE_TEST(a_block_fits_between_pins_with_the_dram_tier_off),
         STORE_TEST(a_block_of_pages_gets_pages_among_blocks_that_are_not),
         STORE_TEST(a_put_that_pins_keep_out_evicts_nothing),
+        STORE_TEST(a_put_that_has_waited_takes_the_blocks_before_anothers_lease),
+        STORE_TEST(a_long_lease_does_not_shield_ancestors_that_the_disk_has),
         STORE_TEST(evicting_many_blocks_for_one_lets_go_of_the_lock),
         STORE_TEST(churn_does_not_grind_blocks_down),
     };

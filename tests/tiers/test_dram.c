@@ -15,7 +15,7 @@ static const hx_memory_nodes NO_NODES = {0};
 static hx_dram *open_dram(uint64_t bytes, const hx_memory_nodes *nodes)
 {
     hx_dram *dram;
-    assert_ok(hx_dram_open(&(hx_dram_options){.bytes = bytes, .nodes = nodes}, &dram));
+    assert_ok(hx_dram_open(&(hx_dram_options){.bytes = bytes, .nodes = nodes, .checks_pages = true}, &dram));
     return dram;
 }
 
@@ -110,8 +110,11 @@ TEST(it_says_which_pages_it_got)
     char text[80];
     uint64_t before = huge_bytes_in_process();
     hx_dram *dram = open_dram(8 * HX_MIB + 4096, &NO_NODES);
+    char *first = take(dram, (hx_dram_request){.bytes = 8 * HX_MIB}).bytes;
+    *first = 7;
     hx_dram_describe(dram, text, sizeof text);
-    assert_int_equal((uintptr_t)take(dram, (hx_dram_request){.bytes = 8 * HX_MIB}).bytes % HX_HUGE_PAGE_BYTES, 0);
+    assert_int_equal(*first, 7);
+    assert_int_equal((uintptr_t)first % HX_HUGE_PAGE_BYTES, 0);
     assert_int_equal(strstr(text, "huge") != NULL, huge_bytes_in_process() > before);
     if (file_has("/sys/kernel/mm/transparent_hugepage/enabled", "[never]"))
         assert_null(strstr(text, "transparent"));
@@ -198,7 +201,7 @@ TEST(nodes_share_the_budget_as_they_do_the_devices)
     hx_memory_nodes nodes;
     hx_dram *dram;
     find_two_nodes(&nodes);
-    assert_ok(hx_dram_open(&(hx_dram_options){NULL, 8 * HX_MIB, &nodes, (int[]){0, 1, 1, 1}, 4}, &dram));
+    assert_ok(hx_dram_open(&(hx_dram_options){NULL, 8 * HX_MIB, &nodes, (int[]){0, 1, 1, 1}, 4, false}, &dram));
     assert_int_equal(node_of_next(dram, 6 * HX_MIB, 1), 1);
     assert_int_equal(node_of_next(dram, 2 * HX_MIB, 1), 0);
     hx_dram_close(dram);

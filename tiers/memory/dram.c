@@ -29,7 +29,7 @@ typedef struct node_arena {
     char *memory;
     uint64_t mapped_bytes;
     int numa_node;
-    bool reserved_pages;
+    bool reserved_pages, huge_pages;
     hx_extents extents;
 } node_arena;
 
@@ -61,7 +61,7 @@ static uint64_t weigh_nodes(const hx_dram_options *options, uint64_t *weights)
     return sum;
 }
 
-static hx_status add_arena(hx_dram *dram, int numa_node, uint64_t bytes)
+static hx_status add_arena(hx_dram *dram, const hx_dram_options *options, int numa_node, uint64_t bytes)
 {
     node_arena *arena = &dram->arenas[dram->count++];
     arena->numa_node = numa_node;
@@ -76,6 +76,7 @@ static hx_status add_arena(hx_dram *dram, int numa_node, uint64_t bytes)
     }
     HX_TRY(hx_gpu_host_adopt(dram->gpu, memory, arena->mapped_bytes));
     arena->memory = memory;
+    arena->huge_pages = arena->reserved_pages || (options->checks_pages && hx_pages_are_huge(memory, bytes));
     return HX_OK;
 }
 
@@ -84,12 +85,12 @@ static hx_status add_arenas(hx_dram *dram, const hx_dram_options *options)
     uint64_t weights[HX_MAX_MEMORY_NODES] = {0}, weight_left = weigh_nodes(options, weights);
     uint64_t bytes_left = HX_MAX(options->bytes, 1);
     if (!weight_left)
-        return add_arena(dram, HX_ANY_NODE, bytes_left);
+        return add_arena(dram, options, HX_ANY_NODE, bytes_left);
     for (uint32_t i = 0; weight_left; weight_left -= weights[i++]) {
         uint64_t bytes = (uint64_t)((unsigned __int128)bytes_left * weights[i] / weight_left);
         bytes = weights[i] == weight_left ? bytes : hx_round_down(bytes, HX_HUGE_PAGE_BYTES);
         if (bytes)
-            HX_TRY(add_arena(dram, options->nodes->items[i].id, bytes));
+            HX_TRY(add_arena(dram, options, options->nodes->items[i].id, bytes));
         bytes_left -= bytes;
     }
     return HX_OK;
@@ -128,7 +129,7 @@ void hx_dram_describe(const hx_dram *dram, char *text_out, size_t size)
     uint32_t reserved = 0, huge = 0;
     for (const node_arena *arena = dram->arenas; arena < dram->arenas + dram->count; arena++) {
         reserved += arena->reserved_pages;
-        huge += arena->reserved_pages || hx_pages_are_huge(arena->memory, arena->mapped_bytes);
+        huge += arena->huge_pages;
     }
     const char *pages = reserved == dram->count ? "reserved huge pages"
                         : huge < dram->count    ? (huge ? "huge and small pages" : "small pages")

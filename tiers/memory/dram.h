@@ -26,12 +26,13 @@ typedef struct hx_dram_options {
     /* The nodes of the devices that will read it, which then share the bytes as they do the devices. */
     const int *reader_nodes;
     uint32_t reader_count;
+    bool checks_pages; /* for hx_dram_describe; it takes a millisecond or so */
 } hx_dram_options;
 
 hx_status hx_dram_open(const hx_dram_options *options, hx_dram **dram_out);
 /* Takes NULL. */
 void hx_dram_close(hx_dram *dram);
-/* For the user: the pages and the nodes that it got. Before its first use. */
+/* For the user: the pages and the nodes that it got. Any thread. */
 void hx_dram_describe(const hx_dram *dram, char *text_out, size_t size);
 
 typedef struct hx_dram_request {

@@ -1,4 +1,3 @@
-/* The DRAM and device tiers. */
 #include "tiers/memory/memory_arena.h"
 
 #include "base/error.h"

@@ -1,4 +1,5 @@
-/* Arenas in DRAM and in a device's memory. The caller closes them, and the GPU outlives them. Any thread. */
+/* Arenas in a device's memory, and in DRAM for staging buffers; the DRAM tier is in tiers/memory/dram.h. The caller
+ * closes them, and the GPU outlives them. Any thread. */
 #ifndef HX_TIERS_MEMORY_MEMORY_ARENA_H
 #define HX_TIERS_MEMORY_MEMORY_ARENA_H
 
