@@ -10,7 +10,7 @@
 
 /* How long none of a group's threads may take new work before it gets another, within its quota and beyond. They may
  * be in long copies, or blocked on a file, a GPU or another server. */
-static const int64_t STUCK_NS = 2 * 1000 * 1000, STANDSTILL_NS = 100 * 1000 * 1000;
+static const int64_t STUCK_NS = 10000000, STANDSTILL_NS = 100000000;
 enum { TIMER_LISTS = 64 };
 
 typedef struct hx_thread_group {
