@@ -91,6 +91,10 @@ static void run_clients(phase *work, size_t clients)
             must(HX_FAIL(HX_NO_MEMORY, "cannot start a thread"));
     for (size_t i = 0; i < clients; i++)
         pthread_join(threads[i], NULL);
+}
+
+static void flush(const phase *work)
+{
     must(hx_store_flush(work->store, hx_deadline_in_ms(PATIENCE_MS)));
 }
 
@@ -134,10 +138,12 @@ static void measure(const char *name, phase *work, size_t clients, const char *c
     double bytes = metric(work, counter), held_ns = metric(work, "lock_held_ns");
     int64_t start_ns = hx_now_ns();
     run_clients(work, clients);
+    double unflushed_gb_per_s = (metric(work, counter) - bytes) / hx_ms_since(start_ns) / 1e6;
+    flush(work);
     double ms = hx_ms_since(start_ns);
     bytes = HX_MIN(metric(work, counter) - bytes, blocks * sizeof zeros);
-    printf("\"%s\": {\"gb_per_s\": %.4f, \"ns_a_block\": {\"lock\": %.0f", name, bytes / ms / 1e6,
-           (metric(work, "lock_held_ns") - held_ns) / blocks);
+    printf("\"%s\": {\"gb_per_s\": %.4f, \"before_flush_gb_per_s\": %.4f, \"ns_a_block\": {\"lock\": %.0f", name,
+           bytes / ms / 1e6, unflushed_gb_per_s, (metric(work, "lock_held_ns") - held_ns) / blocks);
     for (size_t i = 0; i < HX_COUNT(THREADS); i++)
         printf(", \"%s\": %.0f", THREADS[i], (cpu_ns(THREADS[i]) - before[i]) / blocks);
     printf("}}");
@@ -176,6 +182,7 @@ int main(int argc, char **argv)
     /* Untimed: every page of DRAM is touched. */
     work.end = (full ? options.disk_bytes : options.dram_bytes) / sizeof zeros / SHORT_BLOCKS;
     run_clients(&work, 1);
+    flush(&work);
     set_speeds(drives, count, strtoull(argv[4], NULL, 10) * 1000000, slow);
 
     uint64_t first = work.next = work.end;

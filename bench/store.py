@@ -149,15 +149,17 @@ def drives(bench: Bench) -> Iterator[Row]:
         return json.loads(output_of(bench.build / "bench/drives_probe", *arguments))
 
     one = run(1, 1)
-    variants: list[list[str]] = [[], ["full"], ["slow"]]
+    variants: list[list[str]] = [[], ["full"]]
     for variant, clients in product(variants, (1, MANY_CLIENTS)):
         many = run(DRIVES, clients, *variant)
         for verb in "put", "get":
             name = f"{verb}, {', '.join([clients_text(clients), *variant])}: {DRIVES} drives / {DRIVES} x 1"
             pair = many[verb]["gb_per_s"], DRIVES * one[verb]["gb_per_s"]
             costs = ", ".join(f"{part} {ns / 1000:.1f}" for part, ns in many[verb]["ns_a_block"].items() if ns >= 50)
-            bound = {} if "slow" in variant else {"least": 0.9}
-            yield ratio(name, [pair], "GB/s", f"µs for each 1 MiB block: {costs}", **bound)
+            yield ratio(name, [pair], "GB/s", f"µs for each 1 MiB block: {costs}", least=0.9)
+    # A flush would measure only the slow drive's last segments.
+    pair = run(DRIVES, MANY_CLIENTS, "slow")["put"]["before_flush_gb_per_s"], (DRIVES - 1) * one["put"]["gb_per_s"]
+    yield ratio("put, full, one drive slow / the other drives", [pair], "GB/s")
 
 
 def lookup(bench: Bench) -> Iterator[Row]:

@@ -22,12 +22,17 @@ static uint64_t free_bytes(const hx_drive *drive)
     return drive->disk->drive_bytes - HX_MIN(used_bytes, drive->disk->drive_bytes);
 }
 
-uint64_t hx_disk_free_bytes(const hx_disk *disk)
+uint64_t hx_disk_free_bytes_up_to(const hx_disk *disk, uint64_t drive_bytes)
 {
     uint64_t bytes = 0;
     for (const hx_drive *drive = disk->drives; drive < disk->drives + disk->drive_count; drive++)
-        bytes += hx_is_quarantined(&drive->fault) ? 0 : free_bytes(drive);
+        bytes += hx_is_quarantined(&drive->fault) ? 0 : HX_MIN(free_bytes(drive), drive_bytes);
     return bytes;
+}
+
+uint64_t hx_disk_free_bytes(const hx_disk *disk)
+{
+    return hx_disk_free_bytes_up_to(disk, UINT64_MAX);
 }
 
 bool hx_disk_is_nearly_full(const hx_disk *disk)

@@ -8,6 +8,8 @@
 #include "kvstore/segment/segment.h"
 
 uint64_t hx_disk_free_bytes(const hx_disk *disk);
+/* The same, but each drive counts for this much at most. */
+uint64_t hx_disk_free_bytes_up_to(const hx_disk *disk, uint64_t drive_bytes);
 /* Less than an eighth is free. */
 bool hx_disk_is_nearly_full(const hx_disk *disk);
 /* How many slots, up to `most`, one segment could have now on one of these drives. */

@@ -14,7 +14,7 @@ enum { MAX_IDLE_SHARE = 32 };
 /* With this share free and no hole for one block, what lies between the holes is moved. */
 enum { MAX_FENCED_SHARE = 8 };
 /* What is evicted ahead of need, on a disk where that is a few segments at least. */
-enum { RESERVE_SHARE = 128, MIN_RESERVE_SEGMENTS = 4 };
+enum { RESERVE_SHARE = 128, MIN_RESERVE_SEGMENTS = 4, MAX_RESERVE_SPREAD = 4 };
 
 /* The size of a hole that had better be cleared than evict the victim, which may be NULL; or 0. */
 static uint64_t hole_to_clear(const hx_transfers *transfers, const hx_namespace_spec *spec, uint32_t slots,
@@ -105,14 +105,26 @@ hx_status hx_place_segment(hx_transfers *transfers, const hx_placing *placing, h
     }
 }
 
+/* The reserve must be spread over several drives, or a slow one would collect it all and leave the others no room. */
+static bool lacks_reserve(const hx_disk *disk, uint64_t reserve_bytes)
+{
+    uint32_t spread =
+        HX_MIN((uint32_t)__builtin_popcount(hx_disk_healthy_drives(disk)) / 2, (uint32_t)MAX_RESERVE_SPREAD);
+    return hx_disk_free_bytes_up_to(disk, hx_div_up(reserve_bytes, HX_MAX(spread, 1))) < reserve_bytes &&
+           hx_disk_is_nearly_full(disk);
+}
+
 void hx_place_ahead(hx_transfers *transfers, const hx_placing *placing)
 {
-    uint64_t reserve_bytes = transfers->sizes.drive_count * transfers->sizes.drive_bytes / RESERVE_SHARE;
+    const hx_disk_sizes *sizes = &transfers->sizes;
     uint64_t bytes = hx_segment_layout_of(&placing->space->spec, placing->slots).total_bytes;
+    /* Small drives keep more, so that a segment has a choice of them. */
+    uint64_t for_choice = (sizes->drive_count - 1) * HX_MIN(2 * bytes, sizes->drive_bytes / MAX_IDLE_SHARE);
+    uint64_t reserve_bytes = HX_MAX(sizes->drive_count * sizes->drive_bytes / RESERVE_SHARE, for_choice);
     if (!transfers->has_filled_disk || reserve_bytes < MIN_RESERVE_SEGMENTS * bytes)
         return;
     hx_victim_scan scan = start_scan(transfers, placing);
-    for (uint64_t evicted = 0; evicted < 2 * bytes && hx_disk_free_bytes(transfers->disk) < reserve_bytes;) {
+    for (uint64_t evicted = 0; evicted < 2 * bytes && lacks_reserve(transfers->disk, reserve_bytes);) {
         hx_block *victim = hx_scan_next(&scan);
         const hx_namespace *space = victim ? hx_block_space(transfers->index, victim) : NULL;
         if (!victim || scan.needed || hx_tenant_is_within_disk_reservation(space->tenant))
