@@ -77,7 +77,7 @@ size_t hx_chain_windows(const hx_chain *chain)
     hx_transfers *transfers = transfers_of(chain);
     if (chain->uses_remote)
         return REMOTE_WINDOWS;
-    return transfers->disk ? transfers->sizes.drive_count + 1 : 2;
+    return transfers->disk ? 2 * (size_t)transfers->sizes.drive_count : 2;
 }
 
 /* The leading blocks that make one window, when it reads that many layers of those on disk. */

@@ -19,7 +19,7 @@ hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range
 /* The same for a caller that holds no lease, which waits for others' until its deadline rather than briefly. */
 hx_status hx_lease_await_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
                                 hx_lease **lease_out);
-/* How many windows a cursor should hold at once to keep the drives busy; at least 2. */
+/* How many windows a cursor should hold at once to keep the drives busy, though segments are not in strict turns. */
 size_t hx_chain_windows(const hx_chain *chain);
 /* How many blocks the lease took; the next lease may start there before this one has loaded. */
 size_t hx_lease_blocks(const hx_lease *lease);

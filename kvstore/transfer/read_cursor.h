@@ -9,7 +9,7 @@
 #include "kvstore/schema/store_options.h"
 #include "kvstore/transfer/lease.h"
 
-enum { HX_MAX_READ_WINDOWS = HX_MAX_DRIVES + 2 };
+enum { HX_MAX_READ_WINDOWS = 2 * HX_MAX_DRIVES + 1 };
 
 /* Only the first three are needed. */
 typedef struct hx_read_options {
