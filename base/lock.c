@@ -55,7 +55,10 @@ void hx_lock_release(hx_lock *lock)
         set(&counters->longest_hold_ns, (uint64_t)held_ns);
     if (lock->profiler.note)
         lock->profiler.note(lock->profiler.context, lock->site, held_ns, thread_cpu_ns() - lock->since_cpu_ns);
+    hx_wait_queue woken = lock->woken;
+    lock->woken = (hx_wait_queue){0};
     pthread_mutex_unlock(&lock->mutex);
+    hx_wait_queue_post(woken);
 }
 
 void hx_lock_set_profiler(hx_lock *lock, hx_lock_profiler profiler)

@@ -31,6 +31,7 @@ typedef struct hx_lock {
     _Atomic uint64_t arrivals; /* of threads that found it held */
     uint64_t admissions;       /* of those */
     struct hx_pause *pauses;   /* oldest first */
+    hx_wait_queue woken;       /* threads that this hold has woken, which start when it ends */
     const char *site;
     int64_t since_ns, since_cpu_ns;
     unsigned steps;

@@ -198,24 +198,32 @@ static void use_long_context(uint64_t context, bool purge)
     end_phase(purge ? "purge 1M tokens" : "delete 1M tokens", LONG_BLOCKS);
 }
 
-static void fill(uint64_t blocks, const char *dir)
+/* New contexts, which the drive remembers. Returns the next. */
+static uint64_t put_and_get(uint64_t first)
 {
-    uint64_t contexts = blocks / CONTEXT_BLOCKS, profiled = HX_MIN(contexts / 2, (uint64_t)MOST_FOLLOWED_CONTEXTS);
-    open_store(blocks, dir);
-    put_all(LARGE, 0, contexts - profiled);
+    uint64_t end = first + MOST_FOLLOWED_CONTEXTS / 2;
     begin_phase();
-    end_phase("put", put_all(LARGE, contexts - profiled, contexts));
-    require(metric("disk_blocks") == contexts * CONTEXT_BLOCKS, "the disk has not kept every block");
-    report_memory("memory", DRIVE_MEMORY_BYTES);
-    look_up_at_random(contexts);
+    hx_lock_set_profiler(lock, (hx_lock_profiler){0}); /* with two holds a block, it would slow them down */
+    end_phase("put, not profiled", put_all(LARGE, first, (first + end) / 2));
+    begin_phase();
+    end_phase("put", put_all(LARGE, (first + end) / 2, end));
     for (int round = 0; round < 2; round++) {
         uint64_t got = 0;
         begin_phase();
-        for (uint64_t context = 0; context < TIMED_CONTEXTS / 2; context++) /* the drive remembers these */
+        for (uint64_t context = first; context < first + TIMED_CONTEXTS / 2; context++)
             got += get(context);
         end_phase(round ? "get from DRAM" : "get from disk", got);
     }
-    use_long_context(contexts, false);
+    return end;
+}
+
+static void fill(uint64_t blocks, const char *dir)
+{
+    uint64_t contexts = blocks / CONTEXT_BLOCKS;
+    open_store(blocks, dir);
+    put_all(LARGE, 0, contexts);
+    require(metric("disk_blocks") == contexts * CONTEXT_BLOCKS, "the disk has not kept every block");
+    report_memory("memory", DRIVE_MEMORY_BYTES);
     use_long_context(contexts, true);
     close_store();
 }
@@ -279,15 +287,17 @@ static void restart(uint64_t blocks, const char *dir)
     report_memory("memory after a restart", 0);
     look_up_at_random(contexts);
 
+    uint64_t next = contexts;
     begin_phase(); /* the torn end is cause for a rewrite, which each flush takes further */
-    for (uint64_t next = contexts; stat_catalog(&catalog).st_ino == before.st_ino; next++)
+    for (; stat_catalog(&catalog).st_ino == before.st_ino; next++)
         put_all(LARGE, next, next + 1);
     end_phase("rewrite the catalog", blocks);
 
+    use_long_context(put_and_get(next), false);
     follow_events(HX_MIN(contexts, (uint64_t)MOST_FOLLOWED_CONTEXTS));
 
     uint64_t on_disk = metric("disk_blocks");
-    begin_phase(); /* this drive is blank, so it drops every block that it reads */
+    begin_phase(); /* this drive has none of the old blocks, so it drops each that it reads */
     hx_status status = delete (0, CONTEXT_BLOCKS, true, hx_deadline_in_ms(SCRUB_MS));
     require(status == HX_OK || status == HX_TIMEOUT, hx_last_error());
     end_phase("scrub", on_disk - metric("disk_blocks"));
