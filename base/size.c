@@ -50,7 +50,7 @@ hx_size_text hx_size_format(uint64_t bytes)
     return size;
 }
 
-enum { LINE_BYTES = 128 };
+enum { LINE_BYTES = 512 };
 
 /* Empty where the file is absent. */
 static void read_first_line(const char *path, char line[LINE_BYTES])
@@ -89,13 +89,29 @@ static void read_limit(const char *path, uint64_t numbers[2])
     numbers[1] = strtoull(rest, NULL, 10);
 }
 
+uint64_t hx_cgroup_memory_limit(const char *membership_file, const char *cgroup_dir)
+{
+    char line[LINE_BYTES], path[PATH_MAX];
+    read_first_line(membership_file, line); /* "0::/system.slice/helixkv.service" */
+    char *group = line + 3;
+    if (strncmp(line, "0::/", 4) != 0)
+        *group = '\0';
+    uint64_t least = UINT64_MAX, limit[2];
+    for (char *end = group + strcspn(group, "\n"); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        snprintf(path, sizeof path, "%s%s/memory.max", cgroup_dir, group);
+        read_limit(path, limit);
+        least = limit[0] ? HX_MIN(least, limit[0]) : least;
+    }
+    return least;
+}
+
 uint64_t hx_host_memory_bytes(void)
 {
-    uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE), limit[2];
+    uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     uint64_t near_cpus = hx_memory_of_cpu_nodes("/sys/devices/system/node");
     physical = near_cpus ? HX_MIN(near_cpus, physical) : physical;
-    read_limit("/sys/fs/cgroup/memory.max", limit);
-    return limit[0] ? HX_MIN(limit[0], physical) : physical;
+    return HX_MIN(hx_cgroup_memory_limit("/proc/self/cgroup", "/sys/fs/cgroup"), physical);
 }
 
 uint32_t hx_host_cores(void)

@@ -18,7 +18,9 @@ hx_size_text hx_size_format(uint64_t bytes);
 
 /* The memory of the NUMA nodes in sysfs that have CPUs, or 0 if unknown. On Grace the others are the GPUs' own. */
 uint64_t hx_memory_of_cpu_nodes(const char *node_dir);
-/* That memory, or the container's limit where that is lower. */
+/* The least limit of the process's control group (version 2) and of those above it, or UINT64_MAX. */
+uint64_t hx_cgroup_memory_limit(const char *membership_file, const char *cgroup_dir);
+/* The lower of those two. */
 uint64_t hx_host_memory_bytes(void);
 /* The cores that this process may run on, or the container's CPU quota where that is lower. */
 uint32_t hx_host_cores(void);

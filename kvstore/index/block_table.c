@@ -153,13 +153,20 @@ hx_block *hx_index_find(const hx_index *index, const hx_key *key)
     return block;
 }
 
-hx_block *hx_index_parent(const hx_index *index, const hx_block *child)
+/* A prefix can be forged, and each tenant's policy must see only its own nodes. */
+hx_block *hx_index_parent_in(const hx_index *index, const hx_namespace *space, const hx_block *child)
 {
+    bool checks_space = index->tenants->count > 1 || index->counters->deleted_blocks;
     hx_block *block = child->depth ? first_in_bucket(index, child->parent) : NULL;
     while (block && ((prefix_of(block) & PARENT_MASK) != child->parent || block->depth + 1 != child->depth ||
-                     is_deleted(index, block) != is_deleted(index, child)))
+                     (checks_space && hx_block_space(index, block) != space)))
         block = next_in_bucket(index, block);
     return block;
+}
+
+hx_block *hx_index_parent(const hx_index *index, const hx_block *child)
+{
+    return hx_index_parent_in(index, hx_block_space(index, child), child);
 }
 
 bool hx_index_scan(const hx_index *index, uint32_t *cursor, hx_block **block_out)

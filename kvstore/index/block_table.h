@@ -17,6 +17,8 @@ void hx_index_expect(const hx_index *index, const hx_key *keys, size_t count);
 void hx_index_expect_all(const hx_index *index, const hx_key *keys, size_t count);
 /* NULL for a first block, or if the parent is absent. It goes by a prefix of the key, so it is only for eviction. */
 hx_block *hx_index_parent(const hx_index *index, const hx_block *child);
+/* The same for a child that may have lost its last copy. */
+hx_block *hx_index_parent_in(const hx_index *index, const hx_namespace *space, const hx_block *child);
 /* A block's number is never 0, which stands for NULL. It may be another block's once this one has gone. */
 uint32_t hx_index_number(const hx_index *index, const hx_block *block);
 hx_block *hx_index_block(const hx_index *index, uint32_t number);

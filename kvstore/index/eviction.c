@@ -123,14 +123,14 @@ void hx_eviction_admit(hx_index *index, const hx_namespace *space, hx_block *blo
     /* A point's full blocks may come after it, as they do in a restart. */
     hx_policy_parent above = hx_eviction_has_points(space)
                                  ? (hx_policy_parent){.first = true, .point = true}
-                                 : parent_of(space, block, hx_index_parent(index, block), tier);
+                                 : parent_of(space, block, hx_index_parent_in(index, space, block), tier);
     hx_policy_admit(policy, node_of(block, tier), above, last_use(block, tier));
     park_if_named(policy, block, tier);
 }
 
 void hx_eviction_remove(hx_index *index, const hx_namespace *space, hx_block *block, hx_tier tier)
 {
-    const hx_block *parent = hx_eviction_has_points(space) ? NULL : hx_index_parent(index, block);
+    const hx_block *parent = hx_eviction_has_points(space) ? NULL : hx_index_parent_in(index, space, block);
     hx_policy_remove(policy_of(index, space->tenant, tier), node_of(block, tier), node_of(parent, tier));
     end_resume_point(index, space, block, tier);
 }

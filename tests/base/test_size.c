@@ -59,10 +59,38 @@ TEST(gpu_memory_is_not_the_hosts)
     assert_int_equal(hx_memory_of_cpu_nodes(dir), 0);
 }
 
+static void write_text(const char *dir, const char *name, const char *text)
+{
+    hx_path path;
+    assert_ok(hx_path_format(&path, "%s/%s", dir, name));
+    assert_ok(hx_file_swap(path.text, text, strlen(text)));
+}
+
+TEST(the_lowest_control_group_limit_counts)
+{
+    char dir[] = "cgroup-XXXXXX";
+    hx_path unit, membership;
+    assert_non_null(mkdtemp(dir));
+    assert_ok(hx_path_format(&unit, "%s/slice/unit", dir));
+    assert_ok(hx_path_format(&membership, "%s/self", dir));
+    assert_ok(hx_dir_create(unit.text, 0700));
+    assert_int_equal(hx_cgroup_memory_limit(membership.text, dir), UINT64_MAX);
+    write_text(dir, "memory.max", "9000\n");
+    assert_int_equal(hx_cgroup_memory_limit(membership.text, dir), 9000);
+    write_text(dir, "self", "0::/slice/unit\n");
+    write_text(dir, "slice/memory.max", "5000\n");
+    write_text(dir, "slice/unit/memory.max", "max\n");
+    assert_int_equal(hx_cgroup_memory_limit(membership.text, dir), 5000);
+    write_text(dir, "slice/unit/memory.max", "4000\n");
+    assert_int_equal(hx_cgroup_memory_limit(membership.text, dir), 4000);
+    assert_ok(hx_dir_remove(dir));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_read_as_people_write_them), cmocka_unit_test(other_text_is_refused),
-        cmocka_unit_test(sizes_print_in_binary_units), cmocka_unit_test(gpu_memory_is_not_the_hosts)};
+        cmocka_unit_test(sizes_print_in_binary_units), cmocka_unit_test(gpu_memory_is_not_the_hosts),
+        cmocka_unit_test(the_lowest_control_group_limit_counts)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
