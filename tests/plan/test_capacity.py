@@ -328,7 +328,7 @@ def test_what_cannot_be_built(plan):
         plan(dram="3TB", disk="1GB", request_rate=100)
     )
     # A million times the traffic fills the index of a small node, 4 million blocks, unless they are large.
-    plan.hardware(dram="10GB")
+    plan.hardware(dram="11GB")
     small, large = (plan(disk="9TB", request_rate=1e6, block_tokens=tokens) for tokens in (16, 1024))
     assert (small["hit_rate"], large["hit_rate"]) == (0, 0.8) and "index_full" in warnings(small)
 
