@@ -58,6 +58,7 @@ static void *run_fetches(void *argument)
         }
         hx_fetch *fetch = HX_CONTAINER(fetcher->queue.next, hx_fetch, link);
         hx_list_remove(&fetch->link);
+        assert(fetcher->queue.next != &fetch->link); /* for the static analyzer */
         fetch->running = fetch->users > 1;
         if (fetch->running) {
             hx_lock_release(&fetcher->lock);
