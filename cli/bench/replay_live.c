@@ -148,7 +148,7 @@ static hx_status play_request(live_replay *live, const hx_trace_request *request
     HX_TRY(get(live, &found, &hit_tokens));
     if (!live->space.group_count)
         return put(live, live->chain.token_count, 0);
-    uint64_t cached_tokens = hx_round_down(found.full_tokens, HX_TRACE_BLOCK_TOKENS);
+    uint64_t cached_tokens = found.full_tokens;
     if (cached_tokens > hit_tokens && cached_tokens < whole_tokens)
         HX_TRY(put(live, cached_tokens, cached_tokens));
     return whole_tokens > hit_tokens ? put(live, whole_tokens, cached_tokens) : HX_OK;

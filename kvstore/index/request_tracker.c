@@ -243,7 +243,7 @@ void hx_tracker_resume(const hx_chain *chain, size_t first_token, const hx_match
     size_t full_steps = first + match->full_blocks / blocks_per_step(chain);
     if (steps > keys.blocks)
         return;
-    if (steps == (request->has_written ? keys.blocks : full_steps))
+    if (request->cut_steps || steps == (request->has_written ? keys.blocks : full_steps))
         request->point_due_ns = 0;
     if (keys.has_points && full_steps > steps) /* the client may put the point there */
         hx_history_mark(chain->index->history, &keys, (uint32_t)full_steps, request->visit.tick);
