@@ -18,6 +18,9 @@ target_link_libraries(embedded_probe PRIVATE hx_client_shared hx_base)
 add_executable(dram_probe dram_probe.c)
 target_link_libraries(dram_probe PRIVATE hx_kvstore)
 
+add_executable(eviction_probe eviction_probe.c)
+target_link_libraries(eviction_probe PRIVATE hx_kvstore)
+
 add_executable(index_probe index_probe.c)
 target_link_libraries(index_probe PRIVATE hx_kvstore hx_tiers_simulated)
 

@@ -64,7 +64,7 @@ def probe(build_dir, tmp_path):
 
 
 SHAPES = {
-    "no head_dim": (BASE, [full(ALL, 6, 16)]),
+    "no head_dim": (BASE | {"compression_config": {"format": "float-quantized"}}, [full(ALL, 6, 16)]),
     "nested, with numbers that are not JSON": (
         {"thinker_config": {"text_config": GQA | {"a": [float("-inf"), 'x\\"NaN', float("nan")], "b": float("inf")}}},
         [full(ALL)],

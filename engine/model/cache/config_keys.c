@@ -44,7 +44,7 @@ static const char harmless[] =
     "*init* *_dt_* *_log_* *lower_bound *neg_eigval *chunk_size *kernels use_mambapy *mtp* *moe* *expert* *mlp* "
     "*ffn* output_* *_token_id index_topk* index_n_heads index_block_size index_local_blocks qk_head_dim "
     "swa_num_attention_heads num_sliding_attention_heads hybrid_layer_ids conv_dim_out conv_use_xavier* "
-    "mamba_use_mlp ssm_cfg img_* image_* video_* vision_* audio_*";
+    "use_*cache kv_cache_dtype *quant* compression_config mamba_use_mlp ssm_cfg img_* image_* video_* vision_* audio_*";
 
 /* Moves past the next of some words, and copies it. */
 static bool next_word(const char **words, char word[static HX_MAX_KEY_NAME])
