@@ -207,13 +207,11 @@ static uint64_t put_and_get(uint64_t first)
     end_phase("put, not profiled", put_all(LARGE, first, (first + end) / 2));
     begin_phase();
     end_phase("put", put_all(LARGE, (first + end) / 2, end));
-    for (int round = 0; round < 2; round++) {
-        uint64_t got = 0;
-        begin_phase();
-        for (uint64_t context = first; context < first + TIMED_CONTEXTS / 2; context++)
-            got += get(context);
-        end_phase(round ? "get from DRAM" : "get from disk", got);
-    }
+    uint64_t got = 0;
+    begin_phase();
+    for (uint64_t context = first; context < first + TIMED_CONTEXTS / 2; context++)
+        got += get(context);
+    end_phase("get from disk", got);
     return end;
 }
 
@@ -285,7 +283,6 @@ static void restart(uint64_t blocks, const char *dir)
     printf("{\"phase\": \"restart\", \"serving_seconds\": %.2f, \"loaded_seconds\": %.2f}\n", serving_s,
            hx_ms_since(start_ns) / 1000);
     report_memory("memory after a restart", 0);
-    look_up_at_random(contexts);
 
     uint64_t next = contexts;
     begin_phase(); /* the torn end is cause for a rewrite, which each flush takes further */
@@ -293,6 +290,7 @@ static void restart(uint64_t blocks, const char *dir)
         put_all(LARGE, next, next + 1);
     end_phase("rewrite the catalog", blocks);
 
+    look_up_at_random(contexts);
     use_long_context(put_and_get(next), false);
     follow_events(HX_MIN(contexts, (uint64_t)MOST_FOLLOWED_CONTEXTS));
 

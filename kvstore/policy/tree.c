@@ -27,7 +27,7 @@ static hx_policy_link *towards(hx_policy_node *from, const hx_policy_node *node)
     return before(node, from) ? &from->links.older : &from->links.younger;
 }
 
-void hx_policy_tree_insert(hx_policy_tree *tree, hx_policy_node *node)
+static void treap_insert(hx_policy_tree *tree, hx_policy_node *node)
 {
     hx_policy_link *place = &tree->root, *older = &node->links.older, *younger = &node->links.younger;
     while (at(*place) && priority(at(*place)) > priority(node))
@@ -45,13 +45,13 @@ void hx_policy_tree_insert(hx_policy_tree *tree, hx_policy_node *node)
     }
     *older = *younger = link_to(NULL);
     *place = link_to(node);
-    if (!tree->oldest || before(node, tree->oldest))
-        tree->oldest = node;
-    if (!tree->youngest || before(tree->youngest, node))
-        tree->youngest = node;
+    if (!tree->first || before(node, tree->first))
+        tree->first = node;
+    if (!tree->last || before(tree->last, node))
+        tree->last = node;
 }
 
-void hx_policy_tree_remove(hx_policy_tree *tree, hx_policy_node *node)
+static void treap_remove(hx_policy_tree *tree, hx_policy_node *node)
 {
     hx_policy_link *place = &tree->root;
     hx_policy_node *older = at(node->links.older), *younger = at(node->links.younger);
@@ -69,12 +69,12 @@ void hx_policy_tree_remove(hx_policy_tree *tree, hx_policy_node *node)
         }
     }
     *place = link_to(older ? older : younger);
-    if (tree->oldest == node)
-        for (tree->oldest = at(tree->root); tree->oldest && at(tree->oldest->links.older);)
-            tree->oldest = at(tree->oldest->links.older);
-    if (tree->youngest == node)
-        for (tree->youngest = at(tree->root); tree->youngest && at(tree->youngest->links.younger);)
-            tree->youngest = at(tree->youngest->links.younger);
+    if (tree->first == node)
+        for (tree->first = at(tree->root); tree->first && at(tree->first->links.older);)
+            tree->first = at(tree->first->links.older);
+    if (tree->last == node)
+        for (tree->last = at(tree->root); tree->last && at(tree->last->links.younger);)
+            tree->last = at(tree->last->links.younger);
 }
 
 hx_policy_node *hx_policy_tree_find(const hx_policy_tree *tree, uint64_t tick)
@@ -83,6 +83,30 @@ hx_policy_node *hx_policy_tree_find(const hx_policy_tree *tree, uint64_t tick)
     while (node && node->tick != tick)
         node = at(tick < node->tick ? node->links.older : node->links.younger);
     return node;
+}
+
+static void find_ends(hx_policy_tree *tree)
+{
+    hx_policy_node *latest = tree->latest;
+    tree->oldest = latest && (!tree->first || before(latest, tree->first)) ? latest : tree->first;
+    tree->youngest = latest && (!tree->last || before(tree->last, latest)) ? latest : tree->last;
+}
+
+void hx_policy_tree_insert(hx_policy_tree *tree, hx_policy_node *node)
+{
+    if (tree->latest)
+        treap_insert(tree, tree->latest);
+    tree->latest = node;
+    find_ends(tree);
+}
+
+void hx_policy_tree_remove(hx_policy_tree *tree, hx_policy_node *node)
+{
+    if (node == tree->latest)
+        tree->latest = NULL;
+    else
+        treap_remove(tree, node);
+    find_ends(tree);
 }
 
 /* Either may be NULL, for an end of the list. */

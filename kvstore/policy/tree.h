@@ -17,8 +17,11 @@ typedef struct hx_policy_links {
 
 /* Zeroed is empty, for both. */
 typedef struct hx_policy_tree {
-    hx_policy_link root;
     hx_policy_node *oldest, *youngest;
+    /* The last to come stays out of the treap. As a context grows or is evicted, it is the next to go too. */
+    hx_policy_node *latest;
+    hx_policy_link root;
+    hx_policy_node *first, *last; /* in the treap */
 } hx_policy_tree;
 
 typedef struct hx_policy_list {

@@ -202,10 +202,18 @@ static void reread_header(hx_loader *own, hx_segment *segment)
     hx_segment_unpin(disk, segment);
 }
 
+static bool has_observers(const hx_disk *disk)
+{
+    HX_LIST_EACH (link, &disk->names->list)
+        if (!hx_list_empty(&HX_CONTAINER(link, hx_name, link)->space->observers))
+            return true;
+    return false;
+}
+
 static void reread_headers(hx_loader *own)
 {
     hx_disk *disk = own->disk;
-    if (!own->key_db_replaced && !disk->options->event_log_count)
+    if (!own->key_db_replaced && !has_observers(disk))
         return;
     hx_segment_cursor cursor;
     hx_segment_cursor_start(disk, &cursor);

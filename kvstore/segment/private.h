@@ -75,6 +75,8 @@ typedef struct hx_drive {
     bool reads_stalled, probing;
 } hx_drive;
 
+enum { HX_SLOTS_A_CLASS = 8 };
+
 struct hx_disk {
     hx_lock *lock;
     const hx_store_options *options;
@@ -111,6 +113,7 @@ struct hx_disk {
     const hx_segment *purging;    /* a purge waits until only it has this one pinned, */
     hx_wait_queue purge_unpinned; /* here */
     size_t segment_count;
+    hx_link *spare_segments[HX_MAX_SEGMENT_SLOTS / HX_SLOTS_A_CLASS]; /* their memory, linked by `next` */
     uint64_t last_segment_id;
 
     /* What the catalog and the index may take of the budget, and their worst case for today's segments and contexts. */

@@ -5,6 +5,7 @@
 #include "kvstore/segment/private.h"
 
 #include <assert.h>
+#include <sanitizer/asan_interface.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -58,11 +59,42 @@ hx_arena *hx_segment_arena(const hx_disk *disk, const hx_segment *segment)
     return disk->drives[segment->drive].arena;
 }
 
+/* A segment's memory is kept for the next of about its size. Freed, a million of them would at some point have malloc
+ * give their pages back all at once, under the lock. */
+static size_t size_class(uint32_t slots)
+{
+    return (slots - 1) / HX_SLOTS_A_CLASS;
+}
+
+static size_t struct_bytes(uint32_t slots)
+{
+    return sizeof(hx_segment) + (size_class(slots) + 1) * HX_SLOTS_A_CLASS * sizeof(uint32_t);
+}
+
+static hx_segment *take_struct(hx_disk *disk, uint32_t slots)
+{
+    hx_link **spare = &disk->spare_segments[size_class(slots)];
+    if (!*spare)
+        return calloc(1, struct_bytes(slots));
+    hx_segment *segment = HX_CONTAINER(*spare, hx_segment, link);
+    *spare = segment->link.next;
+    ASAN_UNPOISON_MEMORY_REGION(segment, struct_bytes(slots));
+    return memset(segment, 0, struct_bytes(slots));
+}
+
+static void give_back_struct(hx_disk *disk, hx_segment *segment)
+{
+    hx_link **spare = &disk->spare_segments[size_class(segment->slots)];
+    segment->link.next = *spare;
+    *spare = &segment->link;
+    ASAN_POISON_MEMORY_REGION(&segment->link + 1, struct_bytes(segment->slots) - sizeof segment->link);
+}
+
 hx_status hx_segment_create(hx_disk *disk, hx_namespace *space, uint32_t slots, uint32_t drive, uint64_t offset,
                             hx_segment **segment_out)
 {
     size_t bytes = hx_segment_layout_of(&space->spec, slots).total_bytes;
-    hx_segment *segment = calloc(1, sizeof *segment + slots * sizeof *segment->blocks);
+    hx_segment *segment = take_struct(disk, slots);
     if (!segment) {
         hx_extents_give_back(&disk->drives[drive].arena->extents, offset, bytes);
         return HX_OUT_OF_MEMORY();
@@ -99,7 +131,7 @@ static void free_if_unused(hx_disk *disk, hx_segment *segment)
     disk->segment_count--;
     account(disk, segment, -1);
     hx_namespace_release(segment->space);
-    free(segment);
+    give_back_struct(disk, segment);
 }
 
 void hx_segment_unpin(hx_disk *disk, hx_segment *segment)
@@ -165,6 +197,12 @@ void hx_segments_destroy(hx_disk *disk)
         hx_segment *segment = HX_CONTAINER(link, hx_segment, link);
         hx_namespace_release(segment->space);
         free(segment);
+    }
+    for (size_t i = 0; i < HX_COUNT(disk->spare_segments); i++) {
+        for (hx_link *link = disk->spare_segments[i], *next; link; link = next) {
+            next = link->next;
+            free(HX_CONTAINER(link, hx_segment, link));
+        }
     }
 }
 
