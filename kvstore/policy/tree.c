@@ -79,7 +79,7 @@ static void treap_remove(hx_policy_tree *tree, hx_policy_node *node)
 
 hx_policy_node *hx_policy_tree_find(const hx_policy_tree *tree, uint64_t tick)
 {
-    hx_policy_node *node = at(tree->root);
+    hx_policy_node *node = tree->latest && tree->latest->tick == tick ? tree->latest : at(tree->root);
     while (node && node->tick != tick)
         node = at(tick < node->tick ? node->links.older : node->links.younger);
     return node;
