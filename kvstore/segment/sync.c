@@ -42,7 +42,8 @@ static void end_sync(hx_drive *drive, hx_status status)
             hx_segments_drop_unsynced(disk, (uint32_t)(drive - disk->drives));
     }
     syncs->ended = syncs->begun;
-    hx_wait_queue_wake_all(&syncs->waiting[syncs->ended % 2]);
+    while (hx_wait_queue_wake_one(&syncs->waiting[syncs->ended % 2]))
+        hx_lock_yield(disk->lock);
     if (syncs->commits && syncs->asked == syncs->ended) {
         syncs->commits = false;
         hx_commit_soon(disk, true);

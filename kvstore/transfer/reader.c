@@ -34,7 +34,8 @@ static bool ask(hx_reader *reader, read_job *owner, slot_range *part, hx_range l
         wanted.start = hx_round_down(offset_in_segment(owner, part, layers.first, 0), HX_DISK_ALIGNMENT);
         wanted.bytes = hx_round_up(end, HX_DISK_ALIGNMENT) - wanted.start;
     }
-    uint64_t limit = inflight_limit(reader, part);
+    /* Two of any size, so that the drive reads one while the other is verified. */
+    uint64_t limit = HX_MAX(inflight_limit(reader, part), 2 * (wanted.bytes + part->layout.data));
     if (reader->inflight_bytes &&
         reader->inflight_bytes + wanted.bytes > (owner->load->prefetch ? PREFETCH_INFLIGHT_BYTES : limit))
         return false;

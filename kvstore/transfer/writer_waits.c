@@ -4,6 +4,9 @@
 #include "kvstore/segment/sync.h"
 #include "kvstore/transfer/writer_state.h"
 
+/* In one hold of the lock. Those that are woken see to the rest. */
+enum { MAX_WAKES = 32 };
+
 typedef struct waiting_put {
     hx_link link;
     hx_wait_queue turn;
@@ -27,6 +30,7 @@ static void wake_puts(hx_writer *writer)
     const hx_tenant *first = HX_CONTAINER(writer->waiting_puts.next, waiting_put, link)->claim.tenant;
     bool drops_all = hx_disk_check_writable(transfers->disk) != HX_OK;
     uint64_t ahead_bytes = 0;
+    size_t wakes = 0;
     HX_LIST_EACH (link, &writer->waiting_puts) {
         waiting_put *put = HX_CONTAINER(link, waiting_put, link);
         put->claim.ahead_bytes = ahead_bytes;
@@ -34,6 +38,8 @@ static void wake_puts(hx_writer *writer)
         if (!put->woken && (drops_all || hx_writer_has_room(writer, &put->claim))) {
             put->woken = true;
             hx_wait_queue_wake_one(&put->turn);
+            if (++wakes == MAX_WAKES)
+                return;
         }
         if (!put->woken && transfers->options->quota_count <= 1)
             return; /* only another tenant's could pass it */
@@ -48,16 +54,21 @@ static bool has_drained(const hx_writer *writer, uint64_t ticket)
            hx_disk_check_unblocked(writer->transfers->disk) != HX_OK;
 }
 
+static void wake_drains(hx_writer *writer)
+{
+    for (size_t wakes = 0; wakes < MAX_WAKES && !hx_list_empty(&writer->waiting_drains); wakes++) {
+        waiting_drain *drain = HX_CONTAINER(writer->waiting_drains.next, waiting_drain, link);
+        if (!has_drained(writer, drain->ticket))
+            return;
+        hx_list_remove(&drain->link);
+        hx_wait_queue_wake_one(&drain->turn);
+    }
+}
+
 void hx_writer_wake_waiters(hx_writer *writer)
 {
     wake_puts(writer);
-    HX_LIST_EACH (link, &writer->waiting_drains) {
-        waiting_drain *drain = HX_CONTAINER(link, waiting_drain, link);
-        if (!has_drained(writer, drain->ticket))
-            return;
-        hx_list_remove(link);
-        hx_wait_queue_wake_one(&drain->turn);
-    }
+    wake_drains(writer);
 }
 
 /* It leaves room for the first that waits, or small blocks could keep a large one out for ever. */
@@ -113,6 +124,7 @@ static hx_status await_batches(hx_writer *writer, int64_t deadline_ns)
         hx_list_insert_before(&writer->waiting_drains, &own.link);
         bool waited = hx_wait_queue_wait(&own.turn, writer->transfers->lock, deadline_ns);
         hx_list_remove(&own.link);
+        wake_drains(writer);
         if (!waited)
             return hx_disk_time_out();
     }
