@@ -114,6 +114,8 @@ uint32_t hx_writer_drives_below(const hx_writer *writer, size_t batches, uint64_
 
 /* Wakes the puts and drains that can go on now. */
 void hx_writer_wake_waiters(hx_writer *writer);
+/* Whether the first put that waits still lacks room. */
+bool hx_writer_holds_up_puts(const hx_writer *writer);
 
 /* ---- drive_writer.c */
 

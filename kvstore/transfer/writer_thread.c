@@ -123,7 +123,7 @@ static bool start(hx_writer *writer, hx_write_batch *batch)
 
 static void ripen(hx_writer *writer, int64_t *wake_ns)
 {
-    bool hurried = writer->hurried || !hx_list_empty(&writer->waiting_puts);
+    bool hurried = writer->hurried || hx_writer_holds_up_puts(writer);
     for (int64_t now_ns = hx_now_ns(); !hx_list_empty(&writer->lingering);) {
         hx_write_batch *batch = batch_at(writer->lingering.next);
         /* While the drives are busy, room is on its way, and cutting this one short would only make small segments. */

@@ -47,6 +47,11 @@ static void wake_puts(hx_writer *writer)
     }
 }
 
+bool hx_writer_holds_up_puts(const hx_writer *writer)
+{
+    return !hx_list_empty(&writer->waiting_puts) && !HX_CONTAINER(writer->waiting_puts.next, waiting_put, link)->woken;
+}
+
 static bool has_drained(const hx_writer *writer, uint64_t ticket)
 {
     return hx_list_empty(&writer->unfinished) ||
@@ -101,7 +106,7 @@ hx_status hx_writer_add_waiting(const hx_chain *chain, size_t depth, bool durabl
     hx_list_insert_before(&writer->waiting_puts, &own.link);
     bool added = false, queued = false;
     while (!added) {
-        hx_writer_hurry(transfers);
+        hx_writer_wake(transfers);
         if (!hx_wait_queue_wait(&own.turn, transfers->lock, deadline_ns))
             break;
         uint64_t dirty_bytes = transfers->counters->dirty_bytes;
@@ -113,6 +118,8 @@ hx_status hx_writer_add_waiting(const hx_chain *chain, size_t depth, bool durabl
     hx_list_remove(&own.link);
     if (!queued) /* or the end of its write will wake the next */
         wake_puts(writer);
+    if (hx_writer_holds_up_puts(writer))
+        hx_writer_wake(transfers);
     return added ? HX_OK : HX_FAIL(HX_TIMEOUT, "the disk did not catch up before the deadline");
 }
 
