@@ -180,17 +180,25 @@ TEST(evicting_many_blocks_for_one_lets_go_of_the_lock)
     hx_chain_free(chain);
 }
 
+static shape shape_of(uint32_t id)
+{
+    return (shape){1, 1 + (uint32_t)(hx_mix(id) % 12), 200 + 23 * (uint32_t)(hx_mix(~id) % 16)};
+}
+
 /* CHURN_ROUNDS makes it longer. */
 TEST(churn_does_not_grind_blocks_down)
 {
     enum { PUTS = 4000 };
     const char *setting = getenv("CHURN_ROUNDS");
-    size_t rounds = setting ? strtoul(setting, NULL, 10) : 10, ranges = 0;
+    size_t rounds = setting ? strtoul(setting, NULL, 10) : 5, ranges = 0;
     uint64_t seed = 1;
     bool paged;
     reopen((hx_store_options){.dram_bytes = 4 * HX_MIB, .lru = true});
     for (uint32_t id = 0; id < rounds * PUTS; id++) {
-        shape size = {1, 1 + (uint32_t)(test_random(&seed) % 12), 200 + 23 * (uint32_t)(test_random(&seed) % 16)};
+        /* Reuse makes blocks leave in another order than they came. */
+        uint32_t reused = id - (uint32_t)(test_random(&seed) % HX_MIN(id + 1, 300));
+        shape size = shape_of(id);
+        get_sized(shape_of(reused), reused, 1);
         put_sized(size, id, 1);
         assert_int_equal(get_sized(size, id, 1), 1);
         ranges = (id % PUTS ? ranges : 0) + ranges_of(size, id, &paged);

@@ -164,6 +164,7 @@ TEST(an_idle_quota_is_lent_and_no_lease_keeps_it_from_its_owner)
         held[i] = lease_sized(BORROWER, 1, 12 + i);
     assert_fails(try_lease(BORROWER, 1, 0), HX_BUSY, "not reserved");
     assert_int_equal(put_sized(OWNER, 1, 12), 12);
+    assert_int_equal(store_transfers()->counters->room_waits, 0);
     for (size_t i = 0; i < 4; i++)
         hx_lease_release(held[i]);
     assert_int_equal(put_sized(BORROWER, 2, 16), 4);
