@@ -6,28 +6,29 @@
 
 /* ---- The blocks of other groups in the same step, which are found by their keys */
 
-typedef struct step {
+typedef struct chain_step {
     const hx_group_list *groups;
     uint32_t tokens;
     size_t end_tokens;
     hx_key key;
-} step;
+} chain_step;
 
 /* False unless the block is its group's last in a step, and there are other groups. */
-static bool find_step_ended_by(const hx_namespace *space, const hx_block *block, step *step_out)
+static bool find_step_ended_by(const hx_namespace *space, const hx_block *block, chain_step *step_out)
 {
     const hx_namespace_spec *spec = &space->spec;
     /* The keys of a deleted namespace may be those of a new one. */
     if (!hx_eviction_joins_groups(space) || spec->groups.count == 1 || !space->names)
         return false;
     hx_key key = hx_block_key(block);
-    *step_out = (step){&spec->groups, hx_spec_step_tokens(spec), ((size_t)block->depth + 1) * spec->block_tokens,
-                       hx_key_in_group(&key, spec->group, 0)};
+    *step_out = (chain_step){&spec->groups, hx_spec_step_tokens(spec), ((size_t)block->depth + 1) * spec->block_tokens,
+                             hx_key_in_group(&key, spec->group, 0)};
     return step_out->end_tokens % step_out->tokens == 0;
 }
 
 /* NULL unless the tier has it. */
-static hx_block *block_of_step(const hx_index *index, const step *at, uint32_t group, uint32_t later, hx_tier tier)
+static hx_block *block_of_step(const hx_index *index, const chain_step *at, uint32_t group, uint32_t later,
+                               hx_tier tier)
 {
     hx_key key = hx_key_in_group(&at->key, group, later);
     hx_block *block = hx_index_find(index, &key);
@@ -36,7 +37,7 @@ static hx_block *block_of_step(const hx_index *index, const step *at, uint32_t g
 
 bool hx_eviction_ends_at_point(const hx_index *index, const hx_block *block, hx_tier tier, size_t *steps)
 {
-    step at;
+    chain_step at;
     if (!find_step_ended_by(hx_block_space(index, block), block, &at))
         return false;
     for (uint32_t group = 0; group < at.groups->count; group++) {
@@ -53,7 +54,7 @@ hx_block *hx_eviction_dependent(const hx_index *index, const hx_block *block, hx
 {
     const hx_namespace *space = hx_block_space(index, block);
     hx_block *found = NULL;
-    step at;
+    chain_step at;
     if (hx_spec_is_sparse(&space->spec) || !find_step_ended_by(space, block, &at))
         return NULL;
     for (uint32_t group = 0; !found && group < at.groups->count; group++) {
@@ -67,7 +68,7 @@ hx_block *hx_eviction_dependent(const hx_index *index, const hx_block *block, hx
 
 static void end_resume_point(hx_index *index, const hx_namespace *space, const hx_block *lost, hx_tier tier)
 {
-    step at;
+    chain_step at;
     if (!find_step_ended_by(space, lost, &at))
         return;
     for (uint32_t group = 0; group < at.groups->count; group++) {

@@ -110,14 +110,14 @@ static bool take_room(cache *tier, uint64_t bytes, const hx_policy_node *parent,
     return true;
 }
 
-typedef struct request {
+typedef struct played_request {
     const uint32_t *path;
     hx_path_keys keys;
     hx_visit visit;
-} request;
+} played_request;
 
 /* Reads or stores the point after `blocks`. `last` is the last of the request's blocks that is cached. */
-static void use_point(cache *tier, const request *now, uint32_t blocks, const block *last)
+static void use_point(cache *tier, const played_request *now, uint32_t blocks, const block *last)
 {
     uint64_t bytes = blocks ? bytes_of_point(tier, blocks) : 0;
     if (!bytes)
@@ -140,7 +140,7 @@ static hx_replay_step serve(cache *tier, const uint32_t *path, uint32_t blocks)
         tier->hashes[depth] = hx_mix(path[depth] + 1);
         tier->blocks[path[depth]].blocks = depth + 1;
     }
-    request now = {
+    played_request now = {
         .path = path,
         .keys = {tier->hashes, sizeof *tier->hashes, blocks, HX_TRACE_BLOCK_TOKENS, .has_points = tier->has_points}};
     now.visit = hx_history_add(tier->history, &now.keys);

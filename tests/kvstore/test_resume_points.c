@@ -137,7 +137,7 @@ TEST(all_groups_and_both_points_of_a_request_are_one_turn)
 
 TEST(a_get_keeps_the_point_that_it_reads)
 {
-    open_with(&RECURRENT, in_pages(3 * 18, true));
+    open_with(&RECURRENT, in_pages(18 + 18 + 18, true));
     for (uint32_t id = 1; id <= 3; id++)
         save((context){id, 10});
     match_of((context){1, 12}, true);
@@ -160,7 +160,7 @@ TEST(blocks_past_the_last_point_go_first_once_their_request_is_over)
 
 TEST(they_stay_while_it_is_in_progress)
 {
-    open_with(&RECURRENT, in_pages(3 * 18, true));
+    open_with(&RECURRENT, in_pages(18 + 18 + 18, true));
     hx_chain *chain = chain_with_groups((context){1, 10});
     save_chain(chain, 1, (hx_put_options){0});
     for (uint32_t id = 2; id < 9; id++)
@@ -238,7 +238,7 @@ TEST(the_groups_of_a_context_go_together)
 
 TEST(so_they_do_on_disk_and_after_a_restart)
 {
-    hx_store_options options = {.dram_bytes = 100 * PAGE, .disk_bytes = 6 * HX_MIB};
+    hx_store_options options = {.dram_bytes = (uint64_t)100 * PAGE, .disk_bytes = 6 * HX_MIB};
     open_with(&MIXED, options);
     for (uint32_t id = 1; id <= 12; id++)
         save_groups((context){id, 20 + id % 7}, ALL, true);
