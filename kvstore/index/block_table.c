@@ -10,6 +10,7 @@
 
 /* The table asks for its next pages after this many new blocks, and wants some ahead for as many again. */
 enum { BACKING_BLOCKS = 16384, AHEAD_SHARE = 256 };
+enum { SPLITS_AHEAD = 3 };
 
 static size_t room(const hx_index *index)
 {
@@ -112,7 +113,10 @@ static void grow(hx_index *index)
         next = next_in_bucket(index, block);
         link_block(index, block);
     }
-    __builtin_prefetch(&table->blocks[shared[1]]); /* the next to be split */
+    if (table->shape.count > 4 * (size_t)SPLITS_AHEAD) { /* those that are to be split next */
+        __builtin_prefetch(&table->blocks[shared[2 * (size_t)SPLITS_AHEAD]]);
+        __builtin_prefetch(&table->blocks[table->blocks[shared[SPLITS_AHEAD]].next_in_bucket]);
+    }
 }
 
 void hx_index_expect(const hx_index *index, const hx_key *keys, size_t count)
@@ -154,12 +158,23 @@ hx_block *hx_index_find(const hx_index *index, const hx_key *key)
 }
 
 /* A prefix can be forged, and each tenant's policy must see only its own nodes. */
-hx_block *hx_index_parent_in(const hx_index *index, const hx_namespace *space, const hx_block *child)
+static bool is_parent(const hx_index *index, const hx_namespace *space, const hx_block *block, const hx_block *child)
 {
     bool checks_space = index->tenants->count > 1 || index->counters->deleted_blocks;
-    hx_block *block = child->depth ? first_in_bucket(index, child->parent) : NULL;
-    while (block && ((prefix_of(block) & PARENT_MASK) != child->parent || block->depth + 1 != child->depth ||
-                     (checks_space && hx_block_space(index, block) != space)))
+    return (prefix_of(block) & PARENT_MASK) == child->parent && block->depth + 1 == child->depth &&
+           (!checks_space || hx_block_space(index, block) == space);
+}
+
+hx_block *hx_index_parent_in(const hx_index *index, const hx_namespace *space, const hx_block *child)
+{
+    if (!child->depth)
+        return NULL;
+    /* A context's blocks mostly get consecutive numbers, which saves the bucket's cache misses. */
+    hx_block *block = &index->table.blocks[hx_index_number(index, child) - 1];
+    if (block->place && is_parent(index, space, block, child))
+        return block;
+    block = first_in_bucket(index, child->parent);
+    while (block && !is_parent(index, space, block, child))
         block = next_in_bucket(index, block);
     return block;
 }
