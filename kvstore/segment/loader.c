@@ -22,7 +22,7 @@ typedef struct fetched_keys {
     hx_status status;
 } fetched_keys;
 
-struct hx_loader {
+struct hx_disk_loader {
     hx_disk *disk;
     hx_segment **pending;
     size_t pending_count;
@@ -75,7 +75,7 @@ static hx_status fetch_keys(const hx_disk *disk, const hx_segment *segment, bool
 }
 
 /* Ends after a failure, whose cause is then this thread's error. Returns how many it tried. */
-static size_t fetch_batch(hx_loader *own, size_t first, bool walking)
+static size_t fetch_batch(hx_disk_loader *own, size_t first, bool walking)
 {
     size_t count = 0;
     for (hx_status status = HX_OK;
@@ -90,7 +90,7 @@ static size_t fetch_batch(hx_loader *own, size_t first, bool walking)
 /* ---- With the lock */
 
 /* False if the segment must wait for a later pass. */
-static bool take_keys(hx_loader *own, hx_segment *segment, const fetched_keys *keys, bool may_wait_for_parent)
+static bool take_keys(hx_disk_loader *own, hx_segment *segment, const fetched_keys *keys, bool may_wait_for_parent)
 {
     hx_disk *disk = own->disk;
     const hx_segment_header *header = (const hx_segment_header *)keys->header;
@@ -112,7 +112,7 @@ static bool take_keys(hx_loader *own, hx_segment *segment, const fetched_keys *k
     return status == HX_OK;
 }
 
-static bool load_segment(hx_loader *own, hx_segment *segment, const fetched_keys *keys, bool may_wait_for_parent)
+static bool load_segment(hx_disk_loader *own, hx_segment *segment, const fetched_keys *keys, bool may_wait_for_parent)
 {
     hx_disk *disk = own->disk;
     uint64_t before = segment->unloaded, recorded = before | segment->live;
@@ -128,7 +128,7 @@ static bool load_segment(hx_loader *own, hx_segment *segment, const fetched_keys
 }
 
 /* Leaves those that must wait. A walk needs them in the order of their ids. */
-static void run_pass(hx_loader *own, bool walking)
+static void run_pass(hx_disk_loader *own, bool walking)
 {
     hx_lock *lock = own->disk->lock;
     size_t kept = 0;
@@ -150,7 +150,7 @@ static void run_pass(hx_loader *own, bool walking)
     own->pending_count = kept; /* wrong only at a stop */
 }
 
-static void walk(hx_loader *own, bool prunes)
+static void walk(hx_disk_loader *own, bool prunes)
 {
     hx_disk *disk = own->disk;
     hx_lock_release(disk->lock);
@@ -170,7 +170,7 @@ static int by_depth(const void *first, const void *second)
 }
 
 /* Afterwards, only those with an obstacle are pending. */
-static void load_segments(hx_loader *own)
+static void load_segments(hx_disk_loader *own)
 {
     size_t found = own->pending_count;
     walk(own, true);
@@ -183,7 +183,7 @@ static void load_segments(hx_loader *own)
 }
 
 /* The key database has no tokens, which observers need; and one that was replaced lacks what it gave before. */
-static void reread_header(hx_loader *own, hx_segment *segment)
+static void reread_header(hx_disk_loader *own, hx_segment *segment)
 {
     hx_disk *disk = own->disk;
     hx_segment_record record = hx_key_db_record(segment);
@@ -210,7 +210,7 @@ static bool has_observers(const hx_disk *disk)
     return false;
 }
 
-static void reread_headers(hx_loader *own)
+static void reread_headers(hx_disk_loader *own)
 {
     hx_disk *disk = own->disk;
     if (!own->key_db_replaced && !has_observers(disk))
@@ -227,7 +227,7 @@ static void reread_headers(hx_loader *own)
     hx_segment_cursor_end(&cursor);
 }
 
-static void end_load(hx_loader *own)
+static void end_load(hx_disk_loader *own)
 {
     hx_disk *disk = own->disk;
     uint64_t lost = disk->counters->lost_segments;
@@ -243,7 +243,7 @@ static void end_load(hx_loader *own)
 
 hx_status hx_loader_finish(hx_disk *disk)
 {
-    hx_loader *own = disk->loader;
+    hx_disk_loader *own = disk->loader;
     load_segments(own);
     if (own->pending_count) {
         hx_status status = hx_error_restore(&own->obstacle);
@@ -255,7 +255,7 @@ hx_status hx_loader_finish(hx_disk *disk)
 
 static void *load_meanwhile(void *argument)
 {
-    hx_loader *own = argument;
+    hx_disk_loader *own = argument;
     hx_lock *lock = own->disk->lock;
     int64_t start_ns = hx_now_ns();
     hx_time_slice_set(HX_SLICE_LONG_US);
@@ -287,7 +287,7 @@ static void *load_meanwhile(void *argument)
 
 hx_status hx_loader_open(hx_disk *disk)
 {
-    hx_loader *own = disk->loader = calloc(1, sizeof *own);
+    hx_disk_loader *own = disk->loader = calloc(1, sizeof *own);
     if (!own || !(own->pending = malloc((disk->segment_count + 1) * sizeof *own->pending)))
         return HX_OUT_OF_MEMORY();
     own->disk = disk;
@@ -302,7 +302,7 @@ hx_status hx_loader_open(hx_disk *disk)
 
 hx_status hx_loader_start(hx_disk *disk)
 {
-    hx_loader *own = disk ? disk->loader : NULL;
+    hx_disk_loader *own = disk ? disk->loader : NULL;
     if (!own || !own->pending)
         return HX_OK;
     HX_TRY(hx_thread_start("disk loader", load_meanwhile, own, &own->thread));
@@ -312,7 +312,7 @@ hx_status hx_loader_start(hx_disk *disk)
 
 void hx_loader_stop(hx_disk *disk)
 {
-    hx_loader *own = disk ? disk->loader : NULL;
+    hx_disk_loader *own = disk ? disk->loader : NULL;
     if (!own)
         return;
     hx_lock_acquire(disk->lock);

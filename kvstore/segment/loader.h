@@ -7,7 +7,7 @@
 
 #include "kvstore/segment/segment.h"
 
-typedef struct hx_loader hx_loader;
+typedef struct hx_disk_loader hx_disk_loader;
 
 /* Once the segments are in place, each with its `unloaded` slots and one pin. */
 hx_status hx_loader_open(hx_disk *disk);

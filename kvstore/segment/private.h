@@ -93,7 +93,7 @@ struct hx_disk {
     hx_key_db *key_db;     /* NULL if there is none to be had */
     hx_catalog *catalog;   /* NULL while recovering and closing, when changes need no record */
     hx_recovery *recovery; /* between the open and hx_disk_recover */
-    struct hx_loader *loader;
+    struct hx_disk_loader *loader;
     hx_watchdog *watchdog;
     hx_committer *committer;               /* while the catalog's thread runs */
     uint64_t rounds_begun, recorded_round; /* of that thread; the second is the last that succeeded */
