@@ -31,6 +31,9 @@ struct hx_listener {
     _Atomic int64_t bulk_ns, arrival_ns; /* when a call last moved a large message, and when one last came */
     atomic_size_t waiting_calls, pollers;
     size_t max_pollers;
+    /* Written before a batch and read after an event, which orders the two for a sanitizer that cannot see into gRPC.
+     */
+    atomic_size_t batches;
 
     hx_lock lock; /* guards all below */
     hx_wait_queue call_ended, last_arrival;
@@ -181,6 +184,7 @@ static void take_arrival(hx_listener *listener, bool arrived)
 
 static void dispatch(hx_listener *listener, void *tag, bool succeeded)
 {
+    (void)atomic_load(&listener->batches);
     if (tag == listener) {
         take_arrival(listener, succeeded);
         return;
@@ -208,9 +212,7 @@ static bool take_event(hx_listener *listener, int64_t deadline_ns)
 bool hx_listener_start_batch(hx_grpc_batch *batch, const grpc_op *ops, size_t count)
 {
     hx_listener *listener = batch->call->listener;
-    /* What this thread did to the call comes before its next event, also for a sanitizer that cannot see into gRPC. */
-    hx_lock_acquire(&batch->call->lock);
-    hx_lock_release(&batch->call->lock);
+    listener->batches++;
     /* The first event that this thread causes stays with it, and wakes no other. */
     grpc_completion_queue_thread_local_cache_init(listener->events);
     grpc_call_error refusal = grpc_call_start_batch(batch->call->core, ops, count, batch, NULL);
