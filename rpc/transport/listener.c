@@ -5,7 +5,6 @@
 #include "base/file.h"
 #include "base/size.h"
 #include "base/thread.h"
-#include "base/time_slice.h"
 #include "rpc/transport/core.h"
 
 #include <assert.h>
@@ -279,7 +278,6 @@ static int64_t yield_to_stream(hx_listener *listener)
 static void *serve_events(void *argument)
 {
     hx_listener *listener = argument;
-    hx_time_slice_set(HX_SLICE_SHORT_US); /* every lookup passes through it */
     while (take_event(listener, yield_to_stream(listener)))
         continue;
     return NULL;
