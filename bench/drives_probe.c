@@ -185,7 +185,8 @@ int main(int argc, char **argv)
     flush(&work);
     set_speeds(drives, count, strtoull(argv[4], NULL, 10) * 1000000, slow);
 
-    uint64_t first = work.next = work.end;
+    uint64_t first = work.end;
+    work.next = first;
     work.context_blocks = clients == 1 ? blocks : SHORT_BLOCKS;
     work.end += blocks / work.context_blocks;
     printf("{");
