@@ -37,7 +37,6 @@ typedef struct hx_lock {
     unsigned steps;
     hx_lock_profiler profiler;
     hx_lock_counters counters;
-    hx_wait_queue any_change;
 } hx_lock;
 
 #define HX_LOCK_INIT                                                                                                   \

@@ -36,8 +36,4 @@ typedef struct hx_long_lock {
 bool hx_long_lock_acquire(hx_long_lock *lock, int64_t deadline_ns);
 void hx_long_lock_release(hx_long_lock *lock);
 
-/* One queue for every change under a lock. Its users are moving to queues of their own. */
-#define hx_lock_wait(lock, deadline_ns) hx_wait_queue_wait(&(lock)->any_change, lock, deadline_ns)
-#define hx_lock_wake(lock) hx_wait_queue_wake_all(&(lock)->any_change)
-
 #endif
