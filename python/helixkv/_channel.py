@@ -65,6 +65,8 @@ class Canceller:
 
 
 current_canceller: ContextVar[Canceller | None] = ContextVar("helixkv_canceller", default=None)
+# Seconds for each call, while a connector has other servers to try. Nothing else may then wait for a silent server.
+call_limit: ContextVar[float | None] = ContextVar("helixkv_call_limit", default=None)
 
 
 def _credentials(tls: Tls) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import _wire as wire
-from ._channel import Channel
+from ._channel import Channel, call_limit
 from ._errors import Error, ExistsError, InvalidError
 from ._layout import Fetched, Layout
 from ._memory import bytes_of
@@ -47,9 +47,11 @@ class Client:
         local: bool = True,
     ) -> None:
         address = address or os.environ.get("HELIXKV_SERVER") or "127.0.0.1:7470"
+        if "," in address and not address.startswith("unix:"):
+            raise InvalidError(f"the server's address is {address!r}; a client has one server, and connectors several")
         if not address.startswith("unix:") and ("/" in address or not address.rpartition(":")[2].isdigit()):
             raise InvalidError(f"the server's address is {address!r}; give HOST:PORT or unix:PATH")
-        self._timeout = timeout
+        self.address, self.timeout = address, timeout
         self._deadline(timeout)
         self._channel = Channel(address, token or os.environ.get("HELIXKV_TOKEN"), tls)
         self._shared = SharedMemory(self._channel, local)
@@ -66,10 +68,10 @@ class Client:
         self.close()
 
     def _deadline(self, timeout: float | None) -> float:
-        seconds = self._timeout if timeout is None else timeout
+        seconds = self.timeout if timeout is None else timeout
         if not seconds > 0:
             raise InvalidError(f"timeout is {seconds}; give more than 0 seconds")
-        return time.monotonic() + min(seconds, 1e7)
+        return time.monotonic() + min(seconds, call_limit.get() or 1e7)
 
     def _ask(self, method: str, timeout: float | None, **fields: Any) -> Message:
         deadline = self._deadline(timeout)
@@ -234,8 +236,9 @@ class Client:
         if size <= 0 or not self._shared.enabled:
             return np.empty(shape, dtype)
         buffer = self._shared.allocate(size)
-        with contextlib.suppress(Error):  # the first transfer offers it again
-            self._shared.offer(buffer, self._deadline(min(self._timeout, _OFFER_S)))
+        if call_limit.get() is None:
+            with contextlib.suppress(Error):  # the first transfer offers it again
+                self._shared.offer(buffer, self._deadline(min(self.timeout, _OFFER_S)))
         return np.frombuffer(buffer, dtype).reshape(shape)
 
     def reclaim(self, array: Memory, timeout: float = 0) -> bool:

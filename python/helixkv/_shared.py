@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ._channel import Channel, seconds_left
-from ._errors import BusyError, InvalidError, NoSpaceError
+from ._channel import Channel, call_limit, seconds_left
+from ._errors import BusyError, DeadlineError, InvalidError, NoSpaceError
 from ._types import Bytes
 from ._wire import Message, pb
 
@@ -115,12 +115,12 @@ class Registration:
             self._transfers += 1
         try:
             yield region
-        except BaseException:
+        except BaseException as error:
             if not region.ring:  # a ring is thrown away instead
-                self._take_back(region)
+                self._take_back(region, 0 if isinstance(error, DeadlineError) and call_limit.get() else _CONFIRM_S)
             raise
 
-    def _take_back(self, region: Message) -> None:
+    def _take_back(self, region: Message, wait_s: float) -> None:
         with self._lock:
             if not self._handle or self._handle != region.handle:
                 return
@@ -130,7 +130,7 @@ class Registration:
             except OSError:
                 with contextlib.suppress(OSError):
                     self._links[0].shutdown(socket.SHUT_WR)
-        self.reclaim(_CONFIRM_S)
+        self.reclaim(wait_s)
 
     def unregister(self) -> bool:
         """Whether the server has let go of the memory, for which this waits a moment."""

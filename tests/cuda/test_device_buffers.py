@@ -184,14 +184,14 @@ def test_a_frozen_server_keeps_the_pages_until_it_confirms(driver, server):
     assert engine.buffer.offer()
     server.process.send_signal(signal.SIGSTOP)
     wait_until(lambda: has_halted(server.process.pid))
-    engine.client._timeout = 0.05
+    engine.client.timeout = 0.05
     with pytest.raises(DeadlineError):
         engine.get()
     assert not engine.buffer.offer() and not engine.buffer.reclaim(0)
     with pytest.raises(BusyError):
         engine.buffer.get(CHAIN, Part(), engine.offsets())
     server.process.send_signal(signal.SIGCONT)
-    engine.client._timeout = PATIENCE_S
+    engine.client.timeout = PATIENCE_S
     assert engine.buffer.reclaim(PATIENCE_S)
     engine.memory[:] = 0
     assert engine.get(Part(blocks=1), [3]) == 16 and engine.holds_only(blocks[:1], [3])

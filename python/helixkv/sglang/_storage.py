@@ -9,8 +9,9 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolName
 from sglang.srt.runtime_context import get_model
 
-from .._connector import BestEffort, Options, Space, digest
+from .._connector import Options, Space, digest
 from .._errors import InvalidError, NotFoundError
+from .._failover import BestEffort
 from .._types import Chain, Spec
 from ._model import identity
 from ._weights import WeightWatcher

@@ -8,7 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._connector import BestEffort, Options, Space, digest
+from .._connector import Options, Space, digest
+from .._failover import BestEffort
 from ._compat import ENDED_WELL, skips_external_kv
 from ._keys import Adapters, chain_of, has_keys
 from ._messages import Plan, Report, Transfer

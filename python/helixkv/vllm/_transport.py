@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._connector import BestEffort, rows_at_a_time
+from .._connector import rows_at_a_time
 from .._device import DeviceBuffer, describe
 from .._errors import Error
+from .._failover import BestEffort
 from .._types import Chain, Part
 from ._messages import Transfer
 from ._pages import Pages

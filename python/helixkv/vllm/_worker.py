@@ -5,7 +5,8 @@ from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from .._connector import BestEffort, Options
+from .._connector import Options
+from .._failover import BestEffort
 from ._messages import Plan, Report
 from ._pages import Pages
 from ._transport import Transport
