@@ -11,6 +11,8 @@
 #include <stdlib.h>
 
 enum { MAX_QUEUED = 65536, SLACK_BYTES = 32 * 1024, DRAFT_STEP_SEGMENTS = 4096 };
+/* Few, since what a flush frees all at once makes a later malloc under the lock slow. */
+enum { BEHIND_RECORDS = 256 };
 
 struct hx_catalog {
     hx_record_list queued;
@@ -79,7 +81,7 @@ void hx_catalog_forget(hx_disk *disk, uint64_t segment_id)
 
 bool hx_catalog_is_behind(const hx_disk *disk)
 {
-    return disk && disk->catalog && disk->catalog->queued.count > MAX_QUEUED / 4 && !disk->catalog->must_rewrite;
+    return disk && disk->catalog && disk->catalog->queued.count > BEHIND_RECORDS && !disk->catalog->must_rewrite;
 }
 
 static hx_record_list take_queued(hx_catalog *catalog)
