@@ -95,11 +95,11 @@ void hx_grpc_call_watch(hx_grpc_call *call)
                                          : start_batch(&call->end, &server_op, 1);
 }
 
-hx_span hx_call_authorization(const hx_call *base)
+hx_span hx_call_authorization(const hx_call *call)
 {
-    const hx_grpc_call *call = grpc_call_of(base);
-    for (size_t i = 0; i < call->headers.count; i++) {
-        const grpc_metadata *header = &call->headers.metadata[i];
+    const hx_grpc_call *own = grpc_call_of(call);
+    for (size_t i = 0; i < own->headers.count; i++) {
+        const grpc_metadata *header = &own->headers.metadata[i];
         if (grpc_slice_str_cmp(header->key, AUTHORIZATION) == 0)
             return (hx_span){GRPC_SLICE_START_PTR(header->value), GRPC_SLICE_LENGTH(header->value)};
     }
@@ -154,19 +154,19 @@ const void *hx_call_connection(const hx_call *call)
     return context;
 }
 
-void hx_call_observe_stalls(hx_call *base, hx_stall_observer *observer, void *context, hx_fiber *fiber)
+void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context, hx_fiber *fiber)
 {
-    hx_grpc_call *call = grpc_call_of(base);
-    call->stall_observer = observer;
-    call->stall_context = context;
-    call->fiber = fiber;
+    hx_grpc_call *own = grpc_call_of(call);
+    own->stall_observer = observer;
+    own->stall_context = context;
+    own->fiber = fiber;
 }
 
-bool hx_call_note_suspension(hx_call *base)
+bool hx_call_note_suspension(hx_call *call)
 {
-    hx_grpc_call *call = grpc_call_of(base);
-    hx_grpc_call_watch(call);
-    return call->waits_for_client;
+    hx_grpc_call *own = grpc_call_of(call);
+    hx_grpc_call_watch(own);
+    return own->waits_for_client;
 }
 
 /* Collects a batch from a call that has ended or been cancelled. Returns whether it succeeded. */
@@ -321,21 +321,21 @@ static hx_status run_send(hx_grpc_call *call, grpc_op op)
     return run_batch(call, ops, count);
 }
 
-void hx_call_mark_idle(hx_call *base)
+void hx_call_mark_idle(hx_call *call)
 {
-    hx_grpc_call *call = grpc_call_of(base);
-    if (call->is_at_work)
-        hx_listener_note_end(call->listener);
-    call->is_at_work = false;
+    hx_grpc_call *own = grpc_call_of(call);
+    if (own->is_at_work)
+        hx_listener_note_end(own->listener);
+    own->is_at_work = false;
 }
 
-hx_status hx_call_check(hx_call *base)
+hx_status hx_call_check(hx_call *call)
 {
-    hx_grpc_call *call = grpc_call_of(base);
-    hx_grpc_call_watch(call);
-    if (call->end.done)
+    hx_grpc_call *own = grpc_call_of(call);
+    hx_grpc_call_watch(own);
+    if (own->end.done)
         return hx_call_client_gone();
-    return call->stall_observer ? call->stall_observer(call->stall_context, false) : HX_OK;
+    return own->stall_observer ? own->stall_observer(own->stall_context, false) : HX_OK;
 }
 
 /* ---- Messages */
@@ -427,22 +427,22 @@ static hx_status receive_message(hx_call *base, const hx_span **spans_out, size_
 
 /* ---- Ending */
 
-void hx_call_finish(hx_call *base, hx_status status)
+void hx_call_finish(hx_call *call, hx_status status)
 {
-    hx_grpc_call *call = grpc_call_of(base);
+    hx_grpc_call *own = grpc_call_of(call);
     /* If its observer has interrupted it, that is the cause of its failure. */
-    if (status != HX_OK && call->fiber && hx_fiber_is_interrupted(call->fiber)) {
-        hx_status cause = call->stall_observer(call->stall_context, false);
+    if (status != HX_OK && own->fiber && hx_fiber_is_interrupted(own->fiber)) {
+        hx_status cause = own->stall_observer(own->stall_context, false);
         status = cause != HX_OK ? cause : status;
     }
     grpc_slice details = grpc_slice_from_copied_string(status == HX_OK ? "" : hx_last_error());
     grpc_op op = {.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
                   .data.send_status_from_server = {.status = code_of(status), .status_details = &details}};
-    call->end_is_in_step = !call->watching;
-    if (!call->end.done && run_send(call, op) == HX_OK && call->watching)
-        collect_batch(&call->end);
+    own->end_is_in_step = !own->watching;
+    if (!own->end.done && run_send(own, op) == HX_OK && own->watching)
+        collect_batch(&own->end);
     grpc_slice_unref(details);
-    hx_call_free(base);
+    hx_call_free(call);
 }
 
 void hx_call_refuse(hx_call *call, hx_status status)

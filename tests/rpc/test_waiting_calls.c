@@ -210,7 +210,7 @@ static void check_waiting(kind does, uint64_t dram_blocks)
         /* The first puts need not wait, as they fit in the queue for the disk. */
         WAIT_UNTIL(metric("rpc_calls_suspended") >= (does == PUT ? CALLS - 4 * FEW_BLOCKS : CALLS));
         assert_int_equal(metric("rpc_local_calls") > 0, !grpc_only && does != DELETE);
-        size_t threads = call_threads();
+        size_t threads;
         WAIT_UNTIL((threads = call_threads()) <= 2 * hx_host_cores() + 4);
         assert_true(threads > 0);
         hx_client_chain chain = chain_of(&unknown);
