@@ -40,6 +40,7 @@ def test_a_program_that_only_connects_loads_no_store(build_dir):
         (0, "matched 32 tokens, same bytes\n"),
         (1, "first layer of 16 tokens\nsecond layer of 16 tokens\n"),
         (2, "matched 992 tokens; the window has blocks 54 to 61 at offset 1015808\n"),
+        (3, "matched 32 tokens\n"),
     ],
 )
 def test_the_c_examples(helixkv, build_dir, tmp_path, index, printed):
@@ -48,7 +49,7 @@ def test_the_c_examples(helixkv, build_dir, tmp_path, index, printed):
     linking = [f"-I{ROOT}/include", f"-L{build_dir}", f"-Wl,-rpath,{build_dir}", "-lhelixkv"]
     (tmp_path / "example.c").write_text(example("guides/clients.md", "c", index))
     output_of(os.environ.get("CC", "cc"), *flags, "example.c", *linking, "-o", "example", cwd=tmp_path)
-    assert output_of(tmp_path / "example", helixkv.serve().address) == printed
+    assert output_of(tmp_path / "example", helixkv.serve().address, cwd=tmp_path) == printed
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["grpc", "shared_memory"])
