@@ -5,6 +5,16 @@
 #include "rpc/dataplane/client/get_reader.h"
 #include "rpc/dataplane/convert.h"
 
+/* docs/guides/pool.md states these. Bytes may have to come from a disk. */
+enum { LOOKUP_SHARES = 4, BYTES_SHARES = 2, MIN_PATIENCE_MS = 100 };
+
+int64_t hx_fetch_patience_ms(const hx_node *node, const hx_chain *chain, hx_fetch_kind kind)
+{
+    int64_t timeout_ms = hx_chain_is_named(chain) ? 0 : hx_chain_timeout_ms(chain);
+    int64_t patience_ms = HX_MAX(timeout_ms / (kind == HX_FETCH_BYTES ? BYTES_SHARES : LOOKUP_SHARES), MIN_PATIENCE_MS);
+    return timeout_ms && patience_ms < node->timeout_ms ? patience_ms : 0;
+}
+
 static hx_range rest_of(const hx_fetch *fetch)
 {
     return (hx_range){fetch->blocks.first + (uint32_t)fetch->found, fetch->blocks.count - (uint32_t)fetch->found};
@@ -172,10 +182,16 @@ static hx_status ask_peer(hx_fetch *fetch, hx_peer *peer)
     static const char *const methods[] = {[HX_FETCH_BYTES] = HX_STORE_METHOD("Get"),
                                           [HX_FETCH_LOOKUP] = HX_STORE_METHOD("Lookup"),
                                           [HX_FETCH_PREFETCH] = HX_STORE_METHOD("Prefetch")};
+    if (fetch->patience_ms && peer->late)
+        return HX_OK;
     hx_call *call;
     HX_TRY(hx_call_start(peer->channel, methods[fetch->kind], INT64_MAX, &fetch->canceller, &call));
+    if (fetch->patience_ms)
+        hx_call_limit_stall(call, fetch->patience_ms);
     hx_status status = fetch->kind == HX_FETCH_BYTES ? receive_bytes(fetch, call) : receive_count(fetch, call);
     hx_call_free(call);
+    if (fetch->patience_ms && hx_peer_note_lateness(peer, status))
+        return status;
     return hx_peer_note_result(peer, status, INT64_MAX);
 }
 

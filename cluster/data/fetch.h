@@ -25,6 +25,7 @@ struct hx_fetch {
     hx_range blocks; /* counted from the shard's first */
     hx_range layers, heads;
     size_t block_tokens, head_bytes;
+    int64_t patience_ms; /* see hx_fetch_patience_ms */
     hx_canceller canceller;
 
     char *buffer; /* NULL if the rows go to the reader's memory */
@@ -41,6 +42,8 @@ struct hx_fetch {
     bool running, done;
 };
 
+/* How long the chain's reader can wait for a silent member, and still have time for another. 0 is the peer timeout. */
+int64_t hx_fetch_patience_ms(const hx_node *node, const hx_chain *chain, hx_fetch_kind kind);
 /* Sets `found`. On a thread that may wait. */
 void hx_fetch_run(hx_fetch *fetch);
 

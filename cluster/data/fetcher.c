@@ -170,6 +170,7 @@ static hx_status start(hx_fetcher *fetcher, const hx_chain *chain, hx_range bloc
         .layers = layers,
         .head_bytes = hx_spec_head_bytes(hx_chain_spec(chain)),
         .block_tokens = hx_chain_spec(chain)->block_tokens,
+        .patience_ms = hx_fetch_patience_ms(fetcher->source.node, chain, kind),
         .users = 2};
     if (kind == HX_FETCH_BYTES)
         set_destination(fetch, chain, blocks.first);

@@ -1,6 +1,6 @@
 #include "cluster/data/find_steps.h"
 
-#include "cluster/data/shards.h"
+#include "cluster/data/fetch.h"
 
 /* What one request may ask about. It is more than any step has, and keeps both messages within their limit. */
 enum { MAX_STEPS = 1 << 17, MAX_BLOCKS = 1 << 22 };
@@ -54,6 +54,7 @@ typedef struct step_search {
     hx_key *keys;
     member_query *queries; /* one for each member, until the empty ones are taken out */
     size_t query_count;
+    int64_t patience_ms;
 
     pthread_mutex_t mutex; /* guards the tiers */
     hx_step_tiers *found;
@@ -74,7 +75,7 @@ static hx_status add_steps(member_query *query, hx_range steps)
     return HX_OK;
 }
 
-/* The members are those that a fetch would try, less the suspects. */
+/* The members are those that a fetch would try, less those that it would pass over. */
 static hx_status assign_shards(step_search *search, const hx_chain *chain, bool everywhere)
 {
     const hx_view *view = search->view;
@@ -84,9 +85,11 @@ static hx_status assign_shards(step_search *search, const hx_chain *chain, bool 
         uint32_t first = all.first + steps.first;
         steps.count = HX_MIN(length - first % length, all.count - steps.first);
         size_t count = hx_view_candidates(view, hx_shard_key(chain, first / length), everywhere, candidates);
-        for (size_t i = 0; i < count; i++)
-            if (!view->members[candidates[i]].peer->suspect)
+        for (size_t i = 0; i < count; i++) {
+            const hx_peer *peer = view->members[candidates[i]].peer;
+            if (!peer->suspect && !(search->patience_ms && peer->late))
                 HX_TRY(add_steps(&search->queries[candidates[i]], steps));
+        }
     }
     return HX_OK;
 }
@@ -129,8 +132,13 @@ static hx_status ask(step_search *search, uint32_t member, const uint32_t *steps
         return HX_OK;
     }
     Helixkv__Internal__FindStepsResponse *response;
-    HX_TRY(hx_peer_ask(search->view->members[member].peer, HX_PEER_METHOD("FindSteps"), &request.base,
-                       &helixkv__internal__find_steps_response__descriptor, INT64_MAX, (void *)&response));
+    hx_peer *peer = search->view->members[member].peer;
+    int64_t deadline_ns = search->patience_ms ? hx_deadline_in_ms(search->patience_ms) : INT64_MAX;
+    hx_status status = hx_peer_ask(peer, HX_PEER_METHOD("FindSteps"), &request.base,
+                                   &helixkv__internal__find_steps_response__descriptor, deadline_ns, (void *)&response);
+    if (search->patience_ms)
+        hx_peer_note_lateness(peer, status);
+    HX_TRY(status);
     merge(search, steps, count, response->tiers);
     hx_message_free(&response->base);
     return HX_OK;
@@ -170,6 +178,7 @@ hx_step_tiers *hx_find_steps(const hx_node *node, hx_members *members, hx_delete
                           hx_view_for(view, true),
                           HELIXKV__INTERNAL__FIND_STEPS_REQUEST__INIT,
                           .queries = calloc(view->count + 1, sizeof(member_query)),
+                          .patience_ms = hx_fetch_patience_ms(node, chain, HX_FETCH_LOOKUP),
                           .mutex = PTHREAD_MUTEX_INITIALIZER,
                           .found = calloc(1, sizeof(hx_step_tiers) + (size_t)steps.count * layout.blocks)};
     search.request.tenant = (char *)spec->tenant;

@@ -276,7 +276,7 @@ void hx_members_probe(hx_members *members)
     hx_peer *suspects[HX_MAX_MEMBERS];
     size_t count = 0;
     for (uint32_t i = 0; i < view->count; i++)
-        if (view->members[i].peer->suspect)
+        if (view->members[i].peer->suspect || view->members[i].peer->late)
             suspects[count++] = view->members[i].peer;
     hx_for_each_peer(count, probe, (void *)suspects);
     hx_view_release(view);

@@ -43,6 +43,8 @@ void hx_peer_release(hx_peer *peer)
 
 hx_status hx_peer_note_result(hx_peer *peer, hx_status status, int64_t deadline_ns)
 {
+    if (status == HX_OK && peer->late)
+        peer->late = false;
     if (status == HX_OK && atomic_exchange(&peer->suspect, false))
         hx_log(HX_LOG_INFO, "the member at %s answers again", peer->address.text);
     if (status == HX_OK || status == HX_CANCELLED || hx_now_ns() >= deadline_ns)
@@ -57,6 +59,13 @@ hx_status hx_peer_note_result(hx_peer *peer, hx_status status, int64_t deadline_
     if (!atomic_exchange(&peer->suspect, true))
         hx_log(HX_LOG_WARNING, "passing over %s", hx_last_error());
     return HX_UNAVAILABLE;
+}
+
+bool hx_peer_note_lateness(hx_peer *peer, hx_status status)
+{
+    if (status == HX_TIMEOUT)
+        peer->late = true;
+    return status == HX_TIMEOUT;
 }
 
 hx_status hx_peer_receive_result(hx_call *call, const ProtobufCMessageDescriptor *type, void *response_out)

@@ -22,6 +22,9 @@ typedef struct hx_peer {
     hx_channel *put_channel; /* for puts, which wait for its disk */
     /* Its last call broke or stalled. Others are asked in its place, until it answers in the background. */
     atomic_bool suspect;
+    /* It was silent for longer than a reader with a short deadline could wait. Only such readers pass over it, until it
+     * answers in the background or becomes a suspect. */
+    atomic_bool late;
 } hx_peer;
 
 hx_status hx_peer_open(hx_peer_settings *settings, uint64_t id, const char *address, hx_peer **peer_out);
@@ -30,6 +33,8 @@ void hx_peer_release(hx_peer *peer);
 /* Takes note of a call's result, names the peer in a failure's text, and returns the status. A call that failed at
  * the caller's own deadline says nothing of the member. */
 hx_status hx_peer_note_result(hx_peer *peer, hx_status status, int64_t deadline_ns);
+/* For a call that was given less than the peer timeout. Whether it ran out of time, which makes the member late. */
+bool hx_peer_note_lateness(hx_peer *peer, hx_status status);
 /* Reads a call's responses to its end. The caller frees the last, which is the result. */
 hx_status hx_peer_receive_result(hx_call *call, const ProtobufCMessageDescriptor *type, void *response_out);
 /* A whole call with one request, whose result is noted. */

@@ -60,6 +60,7 @@ typedef struct hx_routed_chain {
     hx_transfers *transfers;
     hx_prefix steps; /* in the first of several groups */
     bool named;
+    int64_t timeout_ms;           /* see hx_chain_set_deadline */
     const hx_read_target *target; /* or NULL */
 } hx_routed_chain;
 

@@ -42,6 +42,18 @@ void hx_chain_use_remote(hx_chain *chain, bool named)
     }
 }
 
+void hx_chain_set_deadline(hx_chain *chain, int64_t deadline_ns)
+{
+    int64_t timeout_ms = (deadline_ns - hx_now_ns()) / 1000000;
+    for (hx_chain *group = chain; group; group = group->next_group)
+        route_of(group)->timeout_ms = HX_MAX(timeout_ms, 1);
+}
+
+int64_t hx_chain_timeout_ms(const hx_chain *chain)
+{
+    return route_of(chain)->timeout_ms;
+}
+
 void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match)
 {
     const hx_transfers *transfers = transfers_of(chain);

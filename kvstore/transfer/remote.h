@@ -54,6 +54,10 @@ bool hx_chain_is_named(const hx_chain *chain);
 /* Whether the store's own blocks of this chain may have been deleted in the pool, and so must not be used. Never
  * waits. */
 bool hx_chain_may_be_deleted(const hx_chain *chain);
+/* When the reader stops waiting, so that the pool can pass over a silent member in good time. */
+void hx_chain_set_deadline(hx_chain *chain, int64_t deadline_ns);
+/* How long that was from the call; 0 if it was not made. */
+int64_t hx_chain_timeout_ms(const hx_chain *chain);
 /* Extends a match of `blocks` by what the pool has of the rest. */
 void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match);
 /* As hx_chain_resume, over the store's own tiers and the pool together. */

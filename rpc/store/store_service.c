@@ -292,6 +292,7 @@ static hx_status open_chain(const hx_store_call *in, const ProtobufCMessage *req
     /* Only a Get reads a chain's `context`. */
     bool named = *chain->context && request->descriptor == &helixkv__v1__get_request__descriptor;
     hx_chain_use_remote(*chain_out, named);
+    hx_chain_set_deadline(*chain_out, hx_call_deadline(in->call));
     return named ? hx_store_check_context(in->store, in->tenant, chain->context) : HX_OK;
 }
 

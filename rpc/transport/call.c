@@ -69,6 +69,11 @@ int64_t hx_call_step_deadline(const hx_call *call)
     return HX_MIN(stalled_ns, call->deadline_ns);
 }
 
+void hx_call_limit_stall(hx_call *call, int64_t stall_ms)
+{
+    call->stall_ms = HX_MIN(call->stall_ms, stall_ms);
+}
+
 void hx_call_note_dram(hx_call *call, uint64_t bytes)
 {
     call->memory.dram_bytes = bytes;

@@ -38,6 +38,8 @@ hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *coun
 bool hx_call_is_checked(const hx_call *call);
 void hx_call_set_checked(hx_call *call);
 bool hx_call_is_in_process(const hx_call *call);
+/* Lowers this call's `stall_ms`. */
+void hx_call_limit_stall(hx_call *call, int64_t stall_ms);
 /* Cancels the call if it is still open. */
 void hx_call_free(hx_call *call);
 
