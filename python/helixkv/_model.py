@@ -91,20 +91,33 @@ def fingerprint(directory: Path) -> bytes:
     return hashlib.sha256(b"".join([b"helixkv model 1\0", *digests])).digest()
 
 
+def _refuse_layers(kinds: set[str]) -> None:
+    if kinds:
+        raise InvalidError(f"helixkv cannot store the cache of this model's {' and '.join(sorted(kinds))} layers")
+
+
+def check_reusable(config: dict[str, Any]) -> None:
+    """Refuses a model unless what it caches for a prefix depends on that prefix alone."""
+    kinds = {"cross-attention" for key in ("is_encoder_decoder", "cross_attention_layers") if config.get(key)}
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
+        kinds.add("non-causal")
+    _refuse_layers(kinds)
+    ropes = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    for rope in [ropes, *(each for each in ropes.values() if isinstance(each, dict))]:  # by kind of layer
+        if (kind := rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope"):
+            raise InvalidError(
+                f"with {kind} RoPE a token's keys depend on the prompt's length, so no prefix can be reused"
+            )
+
+
 def check_storable(config: dict[str, Any]) -> None:
-    """Refuses a model unless every layer keeps, for every token, keys and values that depend on the prefix alone."""
+    """Also refuses one unless every layer keeps keys and values for every token, as a spec without groups has it."""
+    check_reusable(config)
     kinds = set(config.get("layer_types") or config.get("layers_block_type") or []) - {"full_attention", "attention"}
     if not config.get("layer_types") and config.get("sliding_window") and config.get("use_sliding_window", True):
         kinds.add("sliding_attention")
     kinds |= {"state-space" for key in config if re.search("mamba|ssm|state_size|hybrid_|linear_attn", key)}
-    kinds |= {"cross-attention" for key in ("is_encoder_decoder", "cross_attention_layers") if config.get(key)}
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
-        kinds.add("non-causal")
-    if kinds:
-        raise InvalidError(f"helixkv cannot store the cache of this model's {' and '.join(sorted(kinds))} layers")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if (kind := rope.get("rope_type") or rope.get("type")) in ("dynamic", "longrope"):
-        raise InvalidError(f"with {kind} RoPE a token's keys depend on the prompt's length, so no prefix can be reused")
+    _refuse_layers(kinds)
 
 
 def geometry(config: dict[str, Any]) -> dict[str, Any]:
