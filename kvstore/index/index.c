@@ -45,7 +45,7 @@ static hx_status start(hx_index *index)
 {
     index->partials_due_ns = INT64_MAX;
     hx_block_copies_init(index);
-    index->history = hx_history_create();
+    index->history = hx_history_create(!index->options->lru || index->options->daily_write_bytes);
     index->recent_keys = hx_recent_keys_create();
     index->policies = calloc(index->tenants->count, sizeof *index->policies);
     if (!index->history || !index->recent_keys || !index->policies)

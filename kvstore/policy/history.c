@@ -36,13 +36,14 @@ struct hx_history {
     uint32_t idle_sums[HX_HORIZON_TICKS]; /* a Fenwick tree over the requests' blocks that are not taken */
     hx_odds odds, point_odds;
     uint64_t now, updated, points_updated;
-    bool has_points;
+    bool has_points, learns;
 };
 
-hx_history *hx_history_create(void)
+hx_history *hx_history_create(bool learns)
 {
     hx_history *history = calloc(1, sizeof *history);
     if (history) {
+        history->learns = learns;
         hx_odds_update(&history->odds, 0);
         history->point_odds = history->odds;
     }
@@ -205,6 +206,8 @@ static void advance(hx_history *history)
     request *forgotten = request_at(history, history->now);
     count_idle(history, history->now, (int64_t)forgotten->taken - forgotten->blocks);
     *forgotten = (request){0};
+    if (!history->learns)
+        return;
     uint64_t ticks = history->now - history->updated;
     if (ticks >= HX_MIN(UPDATE_TICKS, history->now / 16)) {
         hx_odds_update(&history->odds, (uint32_t)ticks);

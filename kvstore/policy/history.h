@@ -43,8 +43,9 @@ typedef struct hx_visit {
     uint32_t distance_blocks;
 } hx_visit;
 
-/* NULL if memory is short. Free it with free(). */
-hx_history *hx_history_create(void);
+/* NULL if memory is short. Free it with free(). Unless it `learns`, its odds never change, which is all that
+ * eviction by age needs. */
+hx_history *hx_history_create(bool learns);
 uint64_t hx_history_now(const hx_history *history);
 /* Of blocks, or of resume points. A point is reused when it is the last one in a later request. */
 const hx_odds *hx_history_odds(const hx_history *history, bool of_points);

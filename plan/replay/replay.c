@@ -182,7 +182,7 @@ hx_status hx_replay(const hx_trace *trace, hx_replay_tier tier, hx_replay_step *
         HX_TRY(hx_replay_check_groups(tier.groups));
     cache replayed = {.trace = trace,
                       .tier = tier,
-                      .history = hx_history_create(),
+                      .history = hx_history_create(tier.rule != HX_POLICY_LRU),
                       .blocks = calloc(trace->block_count + 1, sizeof *replayed.blocks),
                       .hashes = calloc(trace->longest_blocks + 1, sizeof *replayed.hashes),
                       .block_bytes = tier.groups ? hx_replay_block_bytes(tier.groups, tier.every_block) : 1,

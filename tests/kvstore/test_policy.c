@@ -17,7 +17,7 @@ typedef struct model {
 static model *make_model(hx_policy_rule rule)
 {
     model *tier = test_alloc(sizeof *tier);
-    tier->history = hx_history_create();
+    tier->history = hx_history_create(true);
     hx_policy_init(&tier->policy, rule, tier->history);
     for (int block = 0; block < BLOCKS; block++)
         tier->parents[block] = block < ROOTS ? NONE : block - 1 - (int)(test_random(&tier->seed) % ROOTS);
@@ -118,7 +118,7 @@ static hx_visit add(hx_history *history, uint64_t id, uint32_t blocks)
 
 TEST(the_distance_of_a_reuse_counts_each_block_once)
 {
-    hx_history *history = hx_history_create();
+    hx_history *history = hx_history_create(true);
     for (uint64_t id = 10; id < HX_HORIZON_TICKS + 7; id++) /* so that what follows wraps round */
         add(history, id, 1);
     add(history, 1, 30), add(history, 2, 7), add(history, 3, 5), add(history, 2, 9), add(history, 3, 5);

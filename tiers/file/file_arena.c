@@ -62,9 +62,10 @@ static bool pop(file_arena *self, bool wait, hx_io_request *request_out, bool *c
     while (!(found = hx_io_queue_next(&self->drive.queue, hx_now_ns(), request_out)) && wait && !self->closing)
         pthread_cond_wait(&self->queued, &self->drive.mutex);
     *closing_out = self->closing;
+    bool more = found && wait && !hx_io_queue_is_empty(&self->drive.queue);
     pthread_mutex_unlock(&self->drive.mutex);
-    if (found && wait)
-        pthread_cond_signal(&self->queued); /* there may be more */
+    if (more)
+        pthread_cond_signal(&self->queued);
     return found;
 }
 
@@ -141,7 +142,7 @@ static void wake(hx_drive_arena *drive)
     if (self->has_ring)
         eventfd_write(self->wake_fd, 1);
     else
-        pthread_cond_broadcast(&self->queued);
+        pthread_cond_signal(&self->queued);
 }
 
 static void file_close(hx_arena *arena)
@@ -151,6 +152,7 @@ static void file_close(hx_arena *arena)
     self->closing = true;
     pthread_mutex_unlock(&self->drive.mutex);
     wake(&self->drive);
+    pthread_cond_broadcast(&self->queued);
     for (size_t i = 0; i < self->thread_count; i++)
         pthread_join(self->threads[i], NULL);
     if (self->has_ring) {

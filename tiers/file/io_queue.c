@@ -71,6 +71,14 @@ static size_t write_room(const hx_io_queue *queue, int64_t now_ns)
     return writing + least <= allowed ? least : 0;
 }
 
+bool hx_io_queue_is_empty(const hx_io_queue *queue)
+{
+    for (size_t i = 0; i < HX_COUNT(queue->waiting); i++)
+        if (!hx_list_empty(&queue->waiting[i]))
+            return false;
+    return true;
+}
+
 bool hx_io_queue_next(hx_io_queue *queue, int64_t now_ns, hx_io_request *request_out)
 {
     /* A write that is allowed goes first, as there are few and a long queue of reads would starve them. */

@@ -43,6 +43,8 @@ void hx_io_queue_init(hx_io_queue *queue);
 hx_io_transfer *hx_io_transfer_create(hx_operation operation, const hx_piece *pieces, size_t count, hx_done *done,
                                       void *context);
 void hx_io_queue_add(hx_io_queue *queue, hx_io_transfer *transfer);
+/* Whether all has been issued. */
+bool hx_io_queue_is_empty(const hx_io_queue *queue);
 /* False if nothing may go until another transfer is added or a request ends. */
 bool hx_io_queue_next(hx_io_queue *queue, int64_t now_ns, hx_io_request *request_out);
 /* After a result of that many bytes. False if some are left. */
