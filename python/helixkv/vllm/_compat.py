@@ -10,6 +10,7 @@ from typing import Any
 import vllm
 
 from .._errors import InvalidError
+from .._types import GroupKind
 
 VERSION: str = vllm.__version__
 _OLDEST, _NEWEST = (0, 32), (0, 36)
@@ -32,55 +33,145 @@ if (0, 1) < tuple(int(number) for number in re.findall(r"\d+", VERSION)[:2]) < _
 with naming_the_release():
     from vllm.config import kv_transfer
     from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+        CacheHitSource,
         KVConnectorBase_V1,
         KVConnectorHandshakeMetadata,
         KVConnectorMetadata,
+        KVConnectorTransferResults,
         KVConnectorWorkerMetadata,
+        SupportsHMA,
     )
-    from vllm.model_executor.models.utils import extract_layer_index
+    from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
     from vllm.platforms import current_platform
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+    from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
     from vllm.v1.request import RequestStatus
 
+    _KINDS: dict[type, GroupKind] = {
+        managers.FullAttentionManager: "full",
+        managers.SlidingWindowManager: "window",
+        managers.ChunkedLocalAttentionManager: "window",
+        managers.MambaManager: "state",
+    }
+
 __all__ = ["KVConnectorBase_V1", "KVConnectorHandshakeMetadata", "KVConnectorMetadata", "KVConnectorWorkerMetadata"]
-__all__ += ["current_platform", "extract_layer_index"]
+__all__ += ["CacheHitSource", "KVConnectorPromMetrics", "KVConnectorStats", "KVConnectorTransferResults", "SupportsHMA"]
+__all__ += ["AttentionSpec", "MLAAttentionSpec", "current_platform"]
 
 # vLLM's front end finds stop strings, and ends their requests by aborting them.
 ENDED_WELL = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ABORTED)
+# A manager that replaces one of these keeps other pages than its base class does.
+_KEEPS_PAGES = """
+    remove_skipped_blocks get_num_skipped_tokens allocate_external_computed_blocks _num_unbacked_leading_blocks
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
-class Group:
-    """Layers of full attention whose caches are alike."""
+class CacheGroup:
+    """Layers that share a table of pages, as vLLM's blocks are called here, to tell them from the store's."""
 
-    layer_names: list[str]
-    spec: Any
-    is_latent: bool
+    number: int  # vLLM's
+    kind: GroupKind
+    specs: dict[str, Any]  # of this process's layers, by name
+    page_tokens: int  # over all ranks
+    is_split: bool  # context parallelism gives each rank some of a page's tokens
+    window_tokens: int = 0  # whole pages, unless it is chunked
+    chunked: bool = False
+    last_chunk_tokens: int = 1  # the fewest with which a prefill can end
+
+    def first_needed(self, position: int) -> int:
+        """The first of the pages that it takes to resume there."""
+        if self.chunked:
+            return (position - position % self.window_tokens) // self.page_tokens
+        reach = {"full": position, "window": self.window_tokens, "state": self.page_tokens}[self.kind]
+        return max(position - reach, 0) // self.page_tokens
 
 
-def _kinds(group: Any) -> tuple[list[Any], set[str]]:
-    """A group's specs, and what it is other than full attention."""
+def _policy(group: Any) -> tuple[dict[str, Any], type, Any]:
+    """A group's specs, the class that manages its pages, and what has that class's settings."""
     if hasattr(group, "kv_cache_specs"):  # from 0.35, a spec gives the layout and a manager what is kept
-        specs, plain = list(group.kv_cache_specs.values()), ("AttentionSpec", "FullAttentionManager")
-        names = {group.manager_config.manager_cls.__name__}
-    else:
-        specs, plain = [group.kv_cache_spec], ("FullAttentionSpec", "FullAttentionSpec")
-        names = {
-            name for name in ("sliding_window", "attention_chunk_size", "non_causal") if getattr(specs[0], name, 0)
-        }
-    return specs, (names | {type(spec).__name__ for spec in specs}) - {*plain, "MLAAttentionSpec"}
+        return dict(group.kv_cache_specs), group.manager_config.manager_cls, group.manager_config.params
+    from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
+
+    by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+    first = next(iter(by_layer.values()), group.kv_cache_spec)
+    specs = {name: by_layer.get(name, first) for name in group.layer_names}
+    return specs, KVCacheSpecRegistry.get_manager_class(first, group.role) or type(first), first
 
 
-def only_group(kv_cache_config: Any) -> Group:
-    groups = [_kinds(group) for group in kv_cache_config.kv_cache_groups]
-    specs = [spec for specs, _ in groups for spec in specs]
-    kinds = ", ".join(sorted(kind for _, kinds in groups for kind in kinds))
-    if kinds or len(groups) != 1 or any(spec != specs[0] for spec in specs):
-        raise InvalidError(
-            f"helixkv stores one kind of full-attention cache, but this model has {kinds or 'none, or several'}; "
-            "run it without the connector"
-        )
-    is_latent = type(specs[0]).__name__ == "MLAAttentionSpec"
-    return Group(kv_cache_config.kv_cache_groups[0].layer_names, specs[0], is_latent)
+def _refusal(cause: str, way_out: str = "run without the connector") -> InvalidError:
+    return InvalidError(f"helixkv cannot store {cause}; {way_out}")
+
+
+def _cache_group(config: Any, number: int, group: Any) -> CacheGroup:
+    specs, manager, settings = _policy(group)
+    base = next((each for each in manager.__mro__ if each in _KINDS), None)
+    if not base or any(getattr(manager, name, None) is not getattr(base, name, None) for name in _KEEPS_PAGES):
+        raise _refusal(f"the cache of vLLM's {manager.__name__}, which keeps its blocks by rules of its own")
+    if any(getattr(spec, "non_causal", False) for spec in specs.values()):
+        raise _refusal("the cache of attention that is not causal")
+    sized = getattr(group, "kv_cache_spec", group)
+    ranks = config.parallel_config.decode_context_parallel_size if sized.dcp_sharded else 1
+    page = sized.block_size * ranks
+    common = number, _KINDS[base], specs, page, ranks > 1
+    if base is managers.SlidingWindowManager:
+        reach = settings.sliding_window - 1 + settings.extra_retained_tokens
+        return CacheGroup(*common, window_tokens=max(-(-reach // page), 1) * page)
+    if base is managers.ChunkedLocalAttentionManager:
+        return CacheGroup(*common, window_tokens=settings.attention_chunk_size, chunked=True)
+    keeps_states = getattr(settings, "enable_prefix_caching", getattr(settings, "mamba_cache_mode", "") == "align")
+    if base is managers.MambaManager and not keeps_states:
+        raise _refusal("recurrent state that vLLM only updates in place", "add --enable-prefix-caching")
+    return CacheGroup(*common, last_chunk_tokens=min(getattr(settings, "prefill_chunk_alignment", 1), 2))
+
+
+def cache_groups(config: Any, kv_cache_config: Any) -> list[CacheGroup]:
+    """Those that a request needs to resume. vLLM rebuilds the others after any hit."""
+    groups, numbers = kv_cache_config.kv_cache_groups, kv_cache_config.prefix_cacheable_group_ids
+    if any(group.host_resident for group in groups):
+        raise _refusal("a cache that HiSparse keeps on the host")
+    if not numbers:
+        raise _refusal("a model that keeps no cache of its prefix")
+    return [_cache_group(config, number, groups[number]) for number in numbers]
+
+
+def state_components(spec: Any, cache: Any) -> dict[str, tuple[Any, int | None]]:
+    """From 0.35, if the layer says how ranks share its state: each part's view, and the most shards that it has."""
+
+    def limits(spec: Any) -> list[int | None]:
+        parts = getattr(spec, "components", None)
+        return [limit for part in parts.values() for limit in limits(part)] if parts else [spec.max_tp_shards]
+
+    if not getattr(spec, "component_specs", None) or isinstance(spec, AttentionSpec):
+        return {}
+    views = spec.slice_for_tp_transfer(cache)
+    return dict(zip(views, zip(views.values(), limits(spec), strict=True), strict=True))
+
+
+def head_replicas(model: Any) -> dict[int, int]:
+    """By the id of an attention layer, how many ranks have each of its KV heads. Only its projection knows."""
+    replicas: dict[int, int] = {}
+    for module in model.modules() if model else ():
+        counts = [child.num_kv_head_replicas for child in module.children() if hasattr(child, "num_kv_head_replicas")]
+        if len(counts) == 1:
+            replicas |= dict.fromkeys(map(id, module.children()), counts[0])
+    return replicas
+
+
+def lookahead_tokens(config: Any) -> int:
+    """How many later tokens a draft model's KV depends on."""
+    return int(getattr(config, "num_hash_lookahead_tokens", config.num_prefill_lookahead_tokens))
+
+
+def has_draft_cache(config: Any) -> bool:
+    """vLLM sets slots aside only for a draft that has attention."""
+    return bool(config.num_lookahead_tokens)
+
+
+def allow_another_load(request: Any) -> None:
+    """Later releases give a request only one."""
+    if hasattr(request, "has_failed_kv_load"):
+        request.has_failed_kv_load = False
 
 
 def cache_access(is_exported: bool) -> Any:

@@ -4,25 +4,40 @@ from typing import Any
 
 from .._connector import Options
 from .._errors import InvalidError
-from ._compat import KVConnectorBase_V1, cache_access, calling_worker, naming_the_release, only_group
-from ._messages import Format, Plan, Report
-from ._model import check_supported, namespace
-from ._pages import Pages
+from ._compat import (
+    CacheHitSource,
+    KVConnectorBase_V1,
+    KVConnectorTransferResults,
+    SupportsHMA,
+    cache_access,
+    cache_groups,
+    calling_worker,
+    naming_the_release,
+)
+from ._layouts import read_layouts
+from ._messages import Format, Formats, Plan, Report
+from ._metrics import PromMetrics, Stats
+from ._model import check_failure_policy, check_supported, namespace
 from ._scheduler import Scheduler
 from ._weights import WeightWatcher
 from ._worker import Worker
 
 
-class HelixKVConnector(KVConnectorBase_V1):
+class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
     _scheduler: Scheduler
     _worker: Worker
-    _format: Format
+    _formats: list[Format]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = Options.read(vllm_config.kv_transfer_config.kv_connector_extra_config)
         with naming_the_release():
-            check_supported(vllm_config, kv_cache_config)
+            check_supported(vllm_config)
+            check_failure_policy(vllm_config)
+            self._groups = cache_groups(vllm_config, kv_cache_config)
+        # vLLM can go on from the first page that a load did not get only if there is one table, and it has them all.
+        self._keeps_part_of_a_load = len(kv_cache_config.kv_cache_groups) == 1 and self._groups[0].kind == "full"
+        self._failed_pages: set[int] = set()
         self._half: Scheduler | Worker | None = None
         self._weights: WeightWatcher | None = None
 
@@ -35,6 +50,18 @@ class HelixKVConnector(KVConnectorBase_V1):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    def get_kv_connector_stats(self) -> Stats | None:
+        counts = self._half and self._half.counters.take()
+        return Stats(counts) if counts else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **options: Any) -> PromMetrics:
+        return PromMetrics(*arguments, **options)
+
     def shutdown(self) -> None:
         if self._half:
             self._half.close()
@@ -44,17 +71,19 @@ class HelixKVConnector(KVConnectorBase_V1):
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
         with naming_the_release():
-            self._weights = self._weights or WeightWatcher(calling_worker())
-            pages = Pages(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._half = self._worker = Worker(pages, self._options, self._weights)
+            worker = calling_worker()
+            self._weights = self._weights or WeightWatcher(worker)
+            model = worker and worker.model_runner.get_model()
+            layers = list(read_layouts(self._vllm_config, self._kv_cache_config, self._groups, kv_caches, model))
+        self._half = self._worker = Worker(layers, self._groups, self._options, self._weights)
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         super().bind_connector_metadata(connector_metadata)
         if self._weights:
             self._weights.check(connector_metadata)
 
-    def get_handshake_metadata(self) -> Format:
-        return self._worker.pages.format
+    def get_handshake_metadata(self) -> Formats:
+        return self._worker.formats
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.start_loads(self._get_connector_metadata())
@@ -69,33 +98,37 @@ class HelixKVConnector(KVConnectorBase_V1):
         if self.has_connector_metadata():
             self._worker.start_saves(self._get_connector_metadata())
 
-    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
-        return None, self._worker.take_ended_loads()
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        ended = self._worker.take_ended_loads()
+        if self._keeps_part_of_a_load:
+            self._failed_pages.update(*ended.values())
+            return KVConnectorTransferResults(finished_recving=set(ended))
+        failed = {request_id for request_id, missing in ended.items() if missing}
+        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        return self._worker.take_failed_pages()
+        failed, self._failed_pages = self._failed_pages, set()
+        return failed
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.take_report()
 
     # In the scheduler.
 
-    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._block_pool = gpu_block_pool
-
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Format]) -> None:
-        form, *others = metadata.values()
-        if any(other != form for other in others):
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Formats]) -> None:
+        stages = {stage: metadata[stage, rank] for stage, rank in sorted(metadata)}
+        if any(own != stages[stage] for (stage, _), own in metadata.items()):
             raise InvalidError("vLLM's workers lay out their KV in different ways; choose one --attention-backend")
+        formats = [form for stage in stages.values() for form in stage.items]
         # vLLM does this again when it wakes. The files may be others by then, and the epoch must go on.
         if self._half:
-            if form != self._format:
+            if formats != self._formats:
                 raise InvalidError("vLLM's workers have changed the layout of their KV; restart it")
             return
         with naming_the_release():
-            config, page_tokens = self._vllm_config, only_group(self._kv_cache_config).spec.block_size
-            self._format, space = form, namespace(config, self._options, form)
-            self._half = self._scheduler = Scheduler(config, self._options, space, page_tokens, self._block_pool)
+            config, manager = self._vllm_config, self._kv_cache_manager
+            self._formats, target = formats, namespace(config, self._options, formats)
+            self._half = self._scheduler = Scheduler(config, self._options, target, self._groups, manager)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.track(request)
@@ -105,7 +138,11 @@ class HelixKVConnector(KVConnectorBase_V1):
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        self._scheduler.allocated(request, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        sources = {"pool": CacheHitSource.P2P, "disk": CacheHitSource.DISK, "dram": CacheHitSource.HOST}
+        return {sources[tier]: tokens for tier, tokens in self._scheduler.tiers(request, num_external_tokens).items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
         return self._scheduler.take_plan(scheduler_output)
@@ -113,16 +150,21 @@ class HelixKVConnector(KVConnectorBase_V1):
     def update_connector_output(self, connector_output: Any) -> None:
         if connector_output.kv_connector_worker_meta:
             self._scheduler.hear_workers(connector_output.kv_connector_worker_meta)
+        for request_id in connector_output.failed_recving:
+            self._scheduler.load_failed(request_id)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
-        self._scheduler.finished(request, block_ids)
-        return False, None
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.finished(request)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished(request, block_ids)
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.is_saving
+        """vLLM asks when it is out of pages, before it preempts a request."""
+        return self._scheduler.holds.make_room()
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.is_saving
+        return self._scheduler.holds.is_saving
 
     def reset_cache(self) -> bool:
         self._scheduler.start_epoch()

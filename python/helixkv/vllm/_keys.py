@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from array import array
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from .._connector import Space, adapter_digest, adapter_files, digest
 from .._errors import InvalidError
 from .._types import Chain
+from ._compat import lookahead_tokens
 
 _MAX_SALT_BYTES = 1024
 
@@ -43,7 +45,8 @@ def _salt(text: str | None) -> bytes:
 
 def has_keys(request: Any, config: Any) -> bool:
     """Whether what its KV depends on can be named."""
-    if request.prompt_embeds is not None:
+    # A streamed input takes back its last token, on which a draft's KV depends.
+    if request.prompt_embeds is not None or (request.resumable and lookahead_tokens(config)):
         return False
     media = config.model_config.multimodal_config
     # With both of its own caches off, vLLM numbers media and does not hash them, and every process has those numbers.
@@ -51,18 +54,35 @@ def has_keys(request: Any, config: Any) -> bool:
     return bool(is_hashed or not request.mm_features)
 
 
-def chain_of(request: Any, tokens: int, space: Space, weights: bytes) -> Chain:
-    """Of the request's first tokens. `weights` says how those in use differ from the model's, if they do."""
-    facts: dict[int, list[object]] = {0: [weights]} if weights and tokens else {}
-    for media in request.mm_features or ():
-        place = media.mm_position
-        if place.offset < tokens:  # later blocks depend on it through their parents
-            fact = (media.modality, media.identifier, place.offset, place.length)
-            mask = () if place.is_embed is None else (hashlib.sha256(place.is_embed.numpy().tobytes()).digest(),)
-            facts.setdefault(place.offset // space.spec.block_tokens, []).append(fact + mask)
-    return Chain(
-        space.name,
-        np.array(request.all_token_ids[:tokens], np.uint32),
-        salt=_salt(request.cache_salt),
-        extras={block: digest(*each) for block, each in facts.items()},
-    )
+class Keys:
+    """Made on a lookup's thread, since a long prompt takes a while to pack, and then read by any."""
+
+    def __init__(self, request: Any, space: Space, weights: bytes, lookahead: int) -> None:
+        """`weights` says how those in use differ from the model's, if they do."""
+        self._request, self._space, self._weights, self._lookahead = request, space, weights, lookahead
+        self._prompt = np.frombuffer(array("i", request.prompt_token_ids), np.uint32)
+        self._salt = _salt(request.cache_salt)
+
+    def _extras(self, tokens: int) -> dict[int, bytes]:
+        facts: dict[int, list[object]] = {0: [self._weights]} if self._weights and tokens else {}
+        for media in self._request.mm_features or ():
+            place = media.mm_position
+            if (first := max(place.offset - self._lookahead, 0)) < tokens:  # later blocks follow through their parents
+                fact = (media.modality, media.identifier, place.offset, place.length)
+                mask = () if place.is_embed is None else (hashlib.sha256(place.is_embed.numpy().tobytes()).digest(),)
+                facts.setdefault(first // self._space.spec.step_tokens, []).append(fact + mask)
+        return {block: digest(*each) for block, each in facts.items()}
+
+    def chain(self, tokens: int) -> Chain:
+        """Of the KV of the request's first tokens.
+
+        A draft's KV also depends on the tokens after it. The chain then starts that much later, so that each key covers
+        them, and the tokens that it leaves out go into the salt.
+        """
+        end, salt = tokens + self._lookahead, self._salt
+        ids = self._prompt[:end]
+        if end > len(ids):
+            ids = np.concatenate([ids, np.array(self._request.all_token_ids[len(ids) : end], np.uint32)])
+        if self._lookahead:
+            salt = hashlib.sha256(ids[: self._lookahead].tobytes() + salt).digest()
+        return Chain(self._space.name, ids[self._lookahead :], salt=salt, extras=self._extras(tokens))

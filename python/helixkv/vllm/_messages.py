@@ -4,34 +4,49 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from .._connector import Space
-from .._types import Chain, Spec
+from .._types import Chain, Group
 from ._compat import KVConnectorHandshakeMetadata, KVConnectorMetadata, KVConnectorWorkerMetadata
 
 
-@dataclass
-class Format(KVConnectorHandshakeMetadata):
-    """How a worker's KV is stored. Only workers know, since they choose the attention back end."""
+@dataclass(frozen=True)
+class Format:
+    """How some of a worker's layers are stored. Only workers know, since they choose the attention back end."""
 
-    spec: Spec  # all but the fingerprint
+    names: tuple[str, ...]
+    cache_group: int  # vLLM's number
+    group: Group  # with these layers, and the heads of all ranks
     layout: str  # empty for helixkv's own order; otherwise all that the bytes depend on
+    is_whole_model: bool = False  # one for each of the worker's layers, all alike, so the namespace needs no groups
+
+
+@dataclass
+class Formats(KVConnectorHandshakeMetadata):
+    items: list[Format]
+
+
+@dataclass(frozen=True)
+class Target:
+    space: Space
+    places: dict[str, tuple[int, int]]  # by a format's first name: its group in the namespace, and first layer there
 
 
 @dataclass
 class Transfer:
-    """Consecutive pages, as vLLM's blocks are called here, to tell them from the store's. They end with the chain."""
+    """For some of vLLM's groups, the consecutive pages that end with the chain."""
 
-    space: Space
+    target: Target
     chain: Chain
-    first_page: int
-    page_ids: list[int]
+    page_ids: dict[int, list[int]]
     epoch: int = 0  # in which its keys were made
     adapter: tuple[int, bytes] | None = None  # vLLM's number for it, and the digest of the files that the keys name
+    is_possible: bool = True
 
 
 @dataclass
 class Plan(KVConnectorMetadata):
     loads: dict[str, Transfer] = field(default_factory=dict)  # by request id
     saves: dict[int, Transfer] = field(default_factory=dict)  # by write id
+    awaits_saves: bool = False  # the step's answer must not leave before every save has ended
     has_work: bool = False  # it computes or loads; in any other step the weights may be asleep
     step: int = 0  # counts those that have work
     epoch: int = 0  # counts the times that the weights may have changed

@@ -8,10 +8,12 @@ from typing import Any
 
 from .._connector import Options, Space, digest
 from .._errors import InvalidError, NotFoundError
-from .._model import check_storable, file_digest, model_directory
+from .._model import check_reusable, file_digest, model_directory
 from .._served_model import ServedModel, environment
-from ._compat import only_group, start_time_ns
-from ._messages import Format
+from .._types import Spec
+from ._compat import has_draft_cache, lookahead_tokens, start_time_ns
+from ._groups import join_formats
+from ._messages import Format, Target
 from ._settings import changed_settings
 
 log = logging.getLogger("vllm.helixkv")
@@ -19,21 +21,22 @@ log = logging.getLogger("vllm.helixkv")
 # vLLM is known to rotate their keys as transformers does. Other families may order a head's values in another way.
 _SHARED_FAMILIES = {"llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 _DTYPE_NAMES = {"fp16": "torch.float16", "bf16": "torch.bfloat16", "fp32": "torch.float32"}
+_DRAFT_FILES = (".json", ".safetensors", ".bin", ".pt", ".py")
 
 
-def check_supported(config: Any, kv_cache_config: Any) -> None:
-    check_storable(config.model_config.hf_text_config.to_dict())
-    spec, parallel = only_group(kv_cache_config).spec, config.parallel_config
+def check_supported(config: Any) -> None:
+    check_reusable(config.model_config.hf_text_config.to_dict())
     obstacles = {
         "attention that is not causal": config.attention_config.use_non_causal or config.diffusion_config,
-        "a cache that merges tokens": spec.tokens_per_state != 1,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        "ranks that each have a scheduler": parallel.distributed_executor_backend == "external_launcher",
+        "ranks that each have a scheduler": config.parallel_config.distributed_executor_backend == "external_launcher",
         "weights that are updated in place": config.weight_transfer_config,
     }
     for obstacle, present in obstacles.items():
         if present:
             raise InvalidError(f"helixkv cannot store the cache of {obstacle}; run without the connector")
+
+
+def check_failure_policy(config: Any) -> None:
     if config.kv_transfer_config.kv_load_failure_policy != "recompute":
         raise InvalidError(
             'an evicted block or an absent store would fail requests; add "kv_load_failure_policy": "recompute" '
@@ -73,19 +76,58 @@ def _were_files_replaced(config: Any, served: ServedModel) -> bool:
     return any(path.stat().st_ctime_ns > started for path in served.files())
 
 
-def namespace(config: Any, options: Options, form: Format) -> Space:
-    """The bundled engine's namespace, unless something besides the model's files shapes the bytes."""
+def draft_identity(config: Any, options: Options) -> object:
+    """All that a draft model's KV depends on. MTP has its weights in the model's own files."""
+    speculation = config.speculative_config
+    model = speculation.draft_model_config
+    files: object = options.model_id and model.model
+    if not files and model.model != config.model_config.model:
+        directory = model_directory(model.model, model.revision)
+        paths = sorted(path for path in directory.iterdir() if path.suffix in _DRAFT_FILES)
+        files = [(path.name, file_digest(path)) for path in paths]
+    settings = [model.dtype, model.quantization, changed_settings(model, "model_config")]
+    return [speculation.method, lookahead_tokens(config), files, settings]
+
+
+def namespace(config: Any, options: Options, formats: list[Format]) -> Target:
+    """From the formats of one worker in each pipeline stage, in order."""
+    groups = join_formats(formats)
+    first, model = groups[0][0], config.model_config
+    stored = [dataclasses.replace(each[0].group, layers=sum(form.group.layers for form in each)) for each in groups]
+    facts: dict[str, object]
+    if len(groups) == 1 and all(form.is_whole_model for form in formats):
+        geometry = ("layers", "kv_heads", "head_dim", "dtype", "block_tokens")
+        spec = Spec(**{name: getattr(stored[0], name) for name in geometry})
+        is_converted = not first.layout and str(model.dtype) != _DTYPE_NAMES[first.group.dtype]
+        facts = {"layout": first.layout, "dtype": is_converted and model.dtype}
+    else:
+        spec = Spec(groups=stored)
+        layers = [[each[0].layout, *(name for form in each for name in form.names)] for each in groups]
+        facts = {
+            "layers": layers,
+            "dtype": model.dtype,
+            "draft": has_draft_cache(config) and draft_identity(config, options),
+        }
+    places = {
+        form.names[0]: (number, sum(earlier.group.layers for earlier in each[:index]))
+        for number, each in enumerate(groups)
+        for index, form in enumerate(each)
+    }
+    spec = dataclasses.replace(spec, fingerprint=fingerprint(config, options, facts))
+    return Target(Space.of(model.model, spec), places)
+
+
+def fingerprint(config: Any, options: Options, facts: dict[str, object]) -> bytes:
+    """The bundled engine's, unless something besides the model's files shapes the bytes."""
     model, served = config.model_config, _served_model(config, options)
     if callable(model.hf_overrides) and not options.model_id:
         raise InvalidError("helixkv cannot tell what an hf_overrides function changes; set its model_id")
     is_shared_family = model.hf_config.model_type in _SHARED_FAMILIES
     scales = model.multimodal_config and model.multimodal_config.mm_encoder_fp8_scale_path
     parallel = config.parallel_config
-    differences = {
-        "layout": form.layout,
+    differences = facts | {
         "family": not is_shared_family,
         "model_impl": not is_shared_family and model.model_impl == "transformers",
-        "dtype": not form.layout and str(model.dtype) != _DTYPE_NAMES[str(form.spec.dtype)] and model.dtype,
         "hf_overrides": not callable(model.hf_overrides) and model.hf_overrides,
         "hf_config": (model.hf_config_path or model.config_format not in ("auto", "hf", "mistral"))
         and model.hf_config.to_dict(),
@@ -96,11 +138,11 @@ def namespace(config: Any, options: Options, form: Format) -> Space:
     }
     differences = {name: value for name, value in differences.items() if value}
     differences |= changed_settings(config) | environment("VLLM_")
-    fingerprint = served.fingerprint()
+    identity = served.fingerprint()
     if _were_files_replaced(config, served):
         log.warning("helixkv: %s changed while vLLM started, so this process shares no blocks", model.model)
         differences["replaced files"] = os.urandom(16)
     if differences:
         log.info("helixkv: beside the model's files, the namespace depends on: %s", ", ".join(differences))
-        fingerprint = digest("helixkv vllm", fingerprint, differences)
-    return Space.of(model.model, dataclasses.replace(form.spec, fingerprint=fingerprint))
+        identity = digest("helixkv vllm", identity, differences)
+    return identity

@@ -1,107 +1,154 @@
-"""The scheduler's half: looks prefixes up, and plans loads and saves. vLLM's thread never waits for the store."""
+"""The scheduler's half: follows each request, and plans its loads and saves."""
 
 import logging
+import math
 import os
-import secrets
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from .._connector import Options, Space, digest
-from .._failover import BestEffort
-from ._compat import ENDED_WELL, skips_external_kv
-from ._keys import Adapters, chain_of, has_keys
-from ._messages import Plan, Report, Transfer
-from ._settings import changed_settings
+from .._connector import Options
+from .._counters import Counters
+from .._errors import InvalidError
+from ._compat import ENDED_WELL, CacheGroup, allow_another_load, lookahead_tokens, skips_external_kv
+from ._hints import Hints, is_remote_prefill, read_hints
+from ._holds import Holds, PagesByPlace
+from ._keys import has_keys
+from ._lookups import Lookup, Lookups
+from ._messages import Plan, Report, Target, Transfer
 
 log = logging.getLogger("vllm.helixkv")
 
+_LOAD_TRIES = 3
+_SAVES_IN_A_PROMPT = 8  # each sends the workers all the tokens before it
 
-@dataclass
+
+@dataclass(slots=True)
 class _Tracked:
-    """A request, from when it arrived or was last preempted."""
+    """A request, from when it arrived or was last preempted. Positions count its tokens."""
 
     request: Any
-    deadline: float
-    lookup: Future[int] = field(init=False)  # the pages that the store has
-    weights: bytes | None = None  # for its keys; None until the lookup's thread knows, and if nobody can
-    adapter: tuple[int, bytes] | None = None
-    may_load: bool = True  # only once, or a load that keeps failing would keep the request waiting
-    saved_pages: int | None = None  # None until it first runs
-
-
-@dataclass
-class _Save:
-    pages: list[Any]
-    workers_left: int
+    hints: Hints
+    lookup: Lookup
+    last_point: int  # the last position from which the same prompt could resume
+    is_handed_off: bool
+    may_load: bool = True
+    loads: int = 0
+    local_tokens: int = 0  # in vLLM's own cache, when it last asked
+    loading_to: int = 0
+    junction: int = 0  # where vLLM itself wants a state kept
+    points: list[int] = field(default_factory=list)  # resume points in the prompt that are still to come, in order
+    stored_point: int = 0  # the last that the store has, or will have
+    saved_tokens: int | None = None  # of the full groups; None until it first runs
+    next_look: float = 0  # nothing is to be done before a step reaches this
 
 
 class Scheduler:
-    def __init__(self, config: Any, options: Options, space: Space, page_tokens: int, block_pool: Any) -> None:
-        self._space, self._page_tokens, self._pool = space, page_tokens, block_pool
-        self._config, self._timeout = config, options.timeout
-        self._role = config.kv_transfer_config
-        self._workers = config.parallel_config.world_size
-        self._store = BestEffort(options, log, "lookups")
-        self._thread = ThreadPoolExecutor(1, "helixkv-lookup")
-        self._adapters = Adapters()
-        self._adapter_settings = config.lora_config and changed_settings(config.lora_config, "lora_config")
+    def __init__(self, config: Any, options: Options, target: Target, groups: list[CacheGroup], manager: Any) -> None:
+        self._config, self._target, self._groups, self._manager = config, target, groups, manager
+        self._role, self._pool = config.kv_transfer_config, manager.block_pool
+        self._step_tokens = math.lcm(*(group.page_tokens for group in groups))
+        self._sparse = [group for group in groups if group.kind != "full"]
+        self._has_state = any(group.kind == "state" for group in groups)
+        self._lookahead = lookahead_tokens(config)
+        # These are always computed: the last token for its logits, and more where a prefill cannot end with fewer.
+        self._last_tokens = max(config.num_prefill_lookahead_tokens, *(group.last_chunk_tokens for group in groups))
+        self.counters = Counters()
+        self._lookups = Lookups(config, options, target.space, self.counters)
+        self.holds = Holds(manager, config.parallel_config.world_size)
         self._epoch, self._epoch_key = 0, b""
         self._step = 0  # of the next plan that computes or loads
         self._reset_at = self._changed_at = -1  # the first steps after the last reset, and with the last new weights
         self._tracked: dict[str, _Tracked] = {}
-        self._saves: dict[int, _Save] = {}
-        self._held_pages = 0
         self._plan = Plan()
-        self._reset_pool, block_pool.reset_prefix_cache = block_pool.reset_prefix_cache, self._reset
-        log.info("helixkv: the namespace is %s", space.name)
+        self._reset_pool, self._pool.reset_prefix_cache = self._pool.reset_prefix_cache, self._reset
+        log.info("helixkv: the namespace is %s", target.space.name)
+
+    def _floor(self, tokens: int) -> int:
+        return max(tokens - tokens % self._step_tokens, 0)
 
     def track(self, request: Any) -> None:
         if not has_keys(request, self._config):
             return
-        tracked = self._tracked[request.request_id] = _Tracked(request, time.monotonic() + self._timeout)
-        tracked.lookup = self._thread.submit(self._look_up, tracked, request.num_tokens, self._epoch_key)
-
-    def _look_up(self, tracked: _Tracked, tokens: int, weights: bytes) -> int:
-        request, store = tracked.request, self._store
         try:
-            if lora := request.lora_request:
-                tracked.adapter = lora.lora_int_id, self._adapters.digest(lora)
-                weights += digest(tracked.adapter[1], lora.is_3d_lora_weight, self._adapter_settings)
-            chain = chain_of(request, tokens - tokens % self._page_tokens, self._space, weights)
-        except Exception as error:
-            log.warning("helixkv: not caching request %s: %s", request.request_id, error)
-            return 0
-        tracked.weights = weights
-        if tokens < self._page_tokens or time.monotonic() > tracked.deadline:
-            return 0
-        return store.attempt(self._space, lambda: store.client.lookup(chain).tokens, 0) // self._page_tokens
+            hints = read_hints(request)
+        except InvalidError as error:
+            log.warning("helixkv: ignoring what request %s asks: %s", request.request_id, error)
+            self.counters.failed(error)
+            hints = Hints()
+        last_point = self._floor(request.num_tokens - self._last_tokens)
+        awaited = min(self._floor(hints.await_tokens), last_point) if not request.num_preemptions else 0
+        lookup = self._lookups.start(request, last_point, self._epoch_key, awaited)
+        is_handed_off = is_remote_prefill(request) or (not self._role.is_kv_consumer and request.max_tokens == 1)
+        self._tracked[request.request_id] = _Tracked(request, hints, lookup, last_point, is_handed_off)
 
-    def loadable_tokens(self, request: Any, computed_tokens: int) -> int | None:
-        """None while the lookup is still running. It changes nothing."""
-        tracked = self._tracked.get(request.request_id)
-        if not tracked or not tracked.may_load or not self._role.is_kv_consumer or skips_external_kv(request):
-            return 0
-        if not tracked.lookup.done():
-            return None if time.monotonic() < tracked.deadline else 0
-        # The last token must be computed, for its logits.
-        pages = min(tracked.lookup.result(), (request.num_tokens - 1) // self._page_tokens)
-        return max(pages * self._page_tokens - computed_tokens, 0)
+    # Loads.
 
-    def allocated(self, request: Any, blocks: Any, load_tokens: int) -> None:
+    def _hit(self, tracked: _Tracked) -> int:
+        can_load = tracked.may_load and self._role.is_kv_consumer and not skips_external_kv(tracked.request)
+        return self._floor(tracked.lookup.match.tokens) if can_load else 0
+
+    def loadable_tokens(self, request: Any, local_tokens: int) -> int | None:
+        """None while the lookup is still running. To ask again does no harm."""
+        if not (tracked := self._tracked.get(request.request_id)):
+            return 0
+        if tracked.lookup.is_running():
+            return None
+        start = max(self._hit(tracked), local_tokens)
+        tracked.local_tokens, tracked.junction = local_tokens, request.shared_prefix_boundary
+        partings = (tracked.lookup.match.full_tokens, tracked.junction) if self._sparse else ()
+        points = {min(self._floor(point), tracked.last_point) for point in (*partings, self._pin_point(tracked))}
+        tracked.points = sorted((points | {tracked.last_point}) - {0}) if self._role.is_kv_producer else []
+        self._stop_at_next_point(tracked, start)
+        return start - local_tokens
+
+    def allocated(self, request: Any, load_tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)
         if not tracked or not load_tokens:
             return
-        tracked.may_load = False
-        end = min(tracked.lookup.result(), (request.num_tokens - 1) // self._page_tokens)
-        first = end - load_tokens // self._page_tokens
-        self._plan.loads[request.request_id] = self._transfer(tracked, first, blocks.get_block_ids()[0][first:end])
+        end = tracked.loading_to = tracked.local_tokens + load_tokens
+        tracked.may_load, tracked.loads = False, tracked.loads + 1
+        tables, page_ids = self._manager.get_blocks(request.request_id).blocks, {}
+        for group in self._groups:
+            first = max(group.first_needed(end), tracked.local_tokens // group.page_tokens)
+            page_ids[group.number] = [page.block_id for page in tables[group.number][first : self._pages(group, end)]]
+        transfer = self._plan.loads[request.request_id] = self._transfer(tracked, end, page_ids)
+        # vLLM may have cut the hit short, or left out a page. Then the load must fail.
+        transfer.is_possible = end % self._step_tokens == 0 and not any(
+            self._pool.null_block.block_id in page_ids[group.number] for group in self._sparse
+        )
 
-    def _transfer(self, tracked: _Tracked, first: int, page_ids: list[int]) -> Transfer:
-        assert tracked.weights is not None
-        chain = chain_of(tracked.request, (first + len(page_ids)) * self._page_tokens, self._space, tracked.weights)
-        return Transfer(self._space, chain, first, page_ids, self._epoch, tracked.adapter)
+    @staticmethod
+    def _pages(group: CacheGroup, tokens: int) -> int:
+        return -(-tokens // group.page_tokens)
+
+    def tiers(self, request: Any, tokens: int) -> dict[str, int]:
+        """Of the last tokens of its hit, since vLLM has the first ones itself."""
+        match, tiers = self._tracked[request.request_id].lookup.match, {}
+        for tier, held in (("pool", match.pool_tokens), ("disk", match.disk_tokens), ("dram", tokens)):
+            if taken := min(held, tokens):
+                tiers[tier], tokens = taken, tokens - taken
+        return tiers
+
+    def load_failed(self, request_id: str) -> None:
+        """vLLM has dropped all of it, and will ask again. An earlier resume point may still be whole."""
+        tracked = self._tracked.get(request_id)
+        if tracked and 0 < tracked.loads < _LOAD_TRIES:
+            limit = self._floor(tracked.loading_to - 1)
+            tracked.lookup, tracked.may_load = self._lookups.start(tracked.request, limit, self._epoch_key), True
+            allow_another_load(tracked.request)
+
+    def _transfer(self, tracked: _Tracked, end: int, page_ids: dict[int, list[int]]) -> Transfer:
+        assert tracked.lookup.keys
+        return Transfer(self._target, tracked.lookup.keys.chain(end), page_ids, self._epoch, tracked.lookup.adapter)
+
+    # Saves.
+
+    def _stop_at_next_point(self, tracked: _Tracked, start: int) -> None:
+        """A state exists only where a step ends, and vLLM ends one at this boundary."""
+        if self._has_state:
+            later = (point for point in tracked.points if point > start)
+            tracked.request.shared_prefix_boundary = next(later, tracked.junction)
 
     def take_plan(self, output: Any) -> Plan:
         """Prompts are saved as they are computed, and replies when they are complete."""
@@ -109,69 +156,129 @@ class Scheduler:
             if tracked := self._tracked.get(request_id):
                 self.track(tracked.request)
         for request_id, new_tokens in output.num_scheduled_tokens.items():
-            if not (tracked := self._tracked.get(request_id)):
-                continue
-            request = tracked.request
-            if tracked.saved_pages is None:  # after a load that failed, fewer are computed than the lookup promised
-                found = tracked.lookup.result() if tracked.lookup.done() else 0
-                tracked.saved_pages = min(found, request.num_computed_tokens // self._page_tokens)
-            end = min(request.num_computed_tokens + new_tokens, request.num_prompt_tokens) // self._page_tokens
-            if end > tracked.saved_pages:
-                self._save(tracked, output.kv_connector_block_state.get_block_ids(request_id)[0][:end])
+            tracked = self._tracked.get(request_id)
+            if tracked and (end := tracked.request.num_computed_tokens + new_tokens) >= tracked.next_look:
+                self._follow(tracked, end - new_tokens, end)
         plan, self._plan = self._plan, Plan()
         plan.has_work = bool(output.num_scheduled_tokens or plan.loads)
         plan.step, plan.epoch, plan.follows_reset = self._step, self._epoch, self._reset_at == self._step
         self._step += plan.has_work
         return plan
 
-    def finished(self, request: Any, page_ids: list[int]) -> None:
-        tracked = self._tracked.pop(request.request_id, None)
-        if tracked and request.status in ENDED_WELL:
-            # An abort may come in a prefill. The last token has no KV yet, and drafts beyond it are unverified.
-            tokens = min(request.num_computed_tokens, request.num_tokens - 1)
-            self._save(tracked, page_ids[: tokens // self._page_tokens])
+    def _follow(self, tracked: _Tracked, start: int, end: int) -> None:
+        """The step computes the tokens between those positions."""
+        request = tracked.request
+        if tracked.saved_tokens is None:  # after a load that failed, fewer are computed than the lookup promised
+            tracked.saved_tokens = self._floor(min(tracked.lookup.match.full_tokens, start))
+        if not self._role.is_kv_producer:
+            tracked.next_look = math.inf
+            return
+        while tracked.points and tracked.points[0] <= end:
+            self._reach_point(tracked, tracked.points.pop(0), start, end)
+        self._stop_at_next_point(tracked, end)
+        if end < request.num_prompt_tokens or tracked.points:
+            batch = 1 if tracked.is_handed_off else tracked.last_point // _SAVES_IN_A_PROMPT
+            if tracked.points and end >= tracked.saved_tokens + batch:
+                self._save(tracked, self._floor(end))
+            return
+        if tracked.is_handed_off and not is_remote_prefill(request):  # so no decode instance knows to wait
+            self._plan.awaits_saves = True
+        tracked.next_look = self._keep_for_the_end(tracked, start, end) if self._sparse else math.inf
 
-    def _save(self, tracked: _Tracked, page_ids: list[int]) -> None:
-        """Holds a reference to each page until every worker has read it, so no preemption can have it overwritten."""
-        first = tracked.saved_pages
-        if first is None or len(page_ids) <= first or tracked.weights is None or not self._role.is_kv_producer:
-            return
-        if self._held_pages > self._pool.num_gpu_blocks // 2:  # the store is behind; a later step may catch up
-            return
-        pages = [self._pool.blocks[page_id] for page_id in page_ids[first:]]
-        self._pool.touch(pages)
-        self._held_pages += len(pages)
-        write_id = secrets.randbits(63) + 1
-        self._saves[write_id] = _Save(pages, self._workers)
-        self._plan.saves[write_id] = self._transfer(tracked, first, page_ids[first:])
-        tracked.saved_pages = len(page_ids)
+    def _reach_point(self, tracked: _Tracked, point: int, start: int, end: int) -> None:
+        is_stored = point == self._floor(tracked.lookup.match.tokens) and point <= start
+        if is_stored or ((not self._has_state or point in (start, end)) and self._save(tracked, point, {})):
+            tracked.stored_point = point
+        if point == self._pin_point(tracked) and tracked.lookup.keys:
+            chain = tracked.lookup.keys.chain(point)
+            if chain.extras:
+                log.warning("helixkv: cannot pin a prefix that has an adapter, media or changed weights")
+            else:
+                self.holds.after_saves(tracked.request.request_id, partial(self._lookups.pin, chain, tracked.hints))
+
+    def _pin_point(self, tracked: _Tracked) -> int:
+        hints = tracked.hints
+        if not hints.keeps_prefix:
+            return 0
+        prompt = tracked.request.num_prompt_tokens - self._last_tokens
+        return self._floor(min(hints.tokens - self._lookahead, prompt) if hints.tokens else prompt)
+
+    def _settled_tokens(self, request: Any) -> int:
+        """Those whose KV is final. The last token has none yet, and a step that is still running may be undone."""
+        computed = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+        return int(computed - self._lookahead)
+
+    def _keep_for_the_end(self, tracked: _Tracked, start: int, end: int) -> int:
+        """Keeps what vLLM would free of the last resume point that a reply has passed. Says when to look again."""
+        request, point = tracked.request, self._floor(end)
+        # A step that decodes leaves a state at each boundary that it passes. A prefill leaves only its last.
+        is_decoding = start >= max(request.num_prompt_tokens, request.num_tokens - 1)
+        has_state = is_decoding or point == end <= request.num_tokens
+        if point > max(start, tracked.last_point) and (has_state or not self._has_state):
+            tables, pages = self._manager.get_blocks(request.request_id).blocks, {}
+            for group in self._sparse:
+                first, table = group.first_needed(point), tables[group.number]
+                last = min(first + 2 * self._step_tokens // group.page_tokens, point // group.page_tokens)
+                pages[group.number] = {place: table[place] for place in range(first, last) if not table[place].is_null}
+            self.holds.keep(request.request_id, point, pages)
+        is_one_too_many = len(self.holds.kept(request.request_id, self._settled_tokens(request))) > 1
+        return 0 if is_one_too_many else point + self._step_tokens
+
+    def finished(self, request: Any) -> dict[str, Any] | None:
+        """Gives what a decode instance needs to know."""
+        tracked = self._tracked.pop(request.request_id, None)
+        if not tracked or tracked.saved_tokens is None or request.status not in ENDED_WELL:
+            return None
+        settled = self._floor(self._settled_tokens(request))
+        if not self._sparse:
+            self._save(tracked, settled)
+        elif (kept := self.holds.kept(request.request_id, settled)) and min(kept) <= settled:
+            self._save(tracked, min(kept), kept[min(kept)])
+        return {"helixkv": {"await_tokens": tracked.stored_point}} if is_remote_prefill(request) else None
+
+    def _save(self, tracked: _Tracked, end: int, kept: PagesByPlace | None = None) -> bool:
+        """The full groups up to `end`. With `kept`, which adds to vLLM's tables, all that it takes to resume there."""
+        request_id, saved = tracked.request.request_id, tracked.saved_tokens
+        if saved is None or not tracked.lookup.keys or not self._role.is_kv_producer:
+            return False
+        if self.holds.is_behind and not (tracked.is_handed_off or tracked.hints.keeps_prefix):
+            return False  # a later step may catch up
+        tables = self._manager.get_blocks(request_id).blocks
+        full_pages: list[Any] = []
+        other_pages: list[Any] = []
+        page_ids: dict[int, list[int]] = {}
+        for group in self._groups:
+            table, last = tables[group.number], end // group.page_tokens
+            if group.kind == "full":
+                full_pages += (pages := table[saved // group.page_tokens : last])
+            elif kept is not None:
+                own = kept.get(group.number, {})
+                other_pages += (pages := [own.get(at) or table[at] for at in range(group.first_needed(end), last)])
+            else:
+                continue
+            page_ids[group.number] = [page.block_id for page in pages]
+        if any(page.is_null for page in other_pages):
+            return False
+        if full_pages or other_pages:
+            write_id = self.holds.start_save(request_id, full_pages, other_pages)
+            self._plan.saves[write_id] = self._transfer(tracked, end, page_ids)
+            tracked.saved_tokens = max(saved, end)
+        return True
+
+    # Changes of the weights.
 
     def hear_workers(self, report: Report) -> None:
-        """Comes before vLLM frees the pages of the step's failed loads.
-
-        A lent page is held, and so never stands for other tokens: a late copy can only move the KV that belongs there.
-        """
-        self._pool.touch([self._pool.blocks[page_id] for page_id in report.lent.elements()])
-        self._pool.free_blocks([self._pool.blocks[page_id] for page_id in report.returned.elements()])
-        for write_id, workers in report.saves_done.items():
-            self._saves[write_id].workers_left -= workers
-            if not self._saves[write_id].workers_left:
-                self._end_save(write_id)
+        self.holds.hear_workers(report)
         if report.changed_at is not None:
             log.warning("helixkv: the weights have changed, so this process shares no more blocks with others")
             self._changed_at = report.changed_at
             self.start_epoch()
 
-    def _end_save(self, write_id: int) -> None:
-        pages = self._saves.pop(write_id).pages
-        self._pool.free_blocks(reversed(pages))  # so that the tail is evicted first
-        self._held_pages -= len(pages)
-
     def _reset(self, *arguments: Any, **options: Any) -> Any:
         """In place of the pool's reset_prefix_cache, of which vLLM tells no connector."""
         # vLLM may go to sleep with no further step, and these would then read pages that it has discarded.
         while self._plan.saves:
-            self._end_save(self._plan.saves.popitem()[0])
+            self.holds.end_save(self._plan.saves.popitem()[0])
         result = self._reset_pool(*arguments, **options)
         if not self._pool.get_usage():  # or else vLLM refused
             self._note_reset()
@@ -183,19 +290,14 @@ class Scheduler:
             self.start_epoch()
         self._reset_at = self._step
 
-    @property
-    def is_saving(self) -> bool:
-        return bool(self._saves)
-
     def start_epoch(self) -> None:
         """The weights may have changed, so from now on this process shares blocks with no other."""
         self._epoch, self._epoch_key = self._epoch + 1, os.urandom(16)
         for tracked in list(self._tracked.values()):
-            if tracked.saved_pages is None and tracked.may_load:
+            if tracked.saved_tokens is None and not tracked.loads:
                 self.track(tracked.request)
             else:  # some of its KV is from before
                 del self._tracked[tracked.request.request_id]
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        self._store.client.close()
+        self._lookups.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-# Whole sections. A draft model is refused for its layers, and quant_config follows from the files and `quantization`.
+# Whole sections. A draft model counts if it has KV, and quant_config follows from the files and `quantization`.
 _HARMLESS_SECTIONS = """
     (parallel|scheduler|device|offload|aux_output|kernel|speculative|watermark|structured_outputs|observability|logging
     |quant|compilation|profiler|kv_transfer|kv_events|ec_transfer|ec_manager|ec_events|reasoning|watchdog|model_share

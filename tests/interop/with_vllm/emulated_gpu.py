@@ -5,15 +5,15 @@ import ctypes
 
 def pretend_gpu(emulator, device=0):
     """For the rest of this process."""
-    from helixkv.vllm import _pages
+    from helixkv.vllm import _layouts, _pages
 
     driver, start = ctypes.CDLL(emulator), _pages.Pages.__init__
 
-    def start_on_gpu(pages, config, kv_cache_config, caches):
-        start(pages, config, kv_cache_config, caches)
-        storage = next(iter(caches.values())).untyped_storage()
+    def start_on_gpu(pages, form, caches, *arguments):
+        start(pages, form, caches, *arguments)
+        storage = caches[0].untyped_storage()
         driver.hx_emulated_adopt(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), device)
         pages.on_gpu = True
 
     _pages.Pages.__init__ = start_on_gpu
-    _pages._cpu_packing = lambda *_: None  # no stride expresses it, so the CPU back end's pages go as they lie
+    _layouts._cpu_packing = lambda *_: None  # no stride expresses it, so the CPU back end's pages go as they lie

@@ -1,5 +1,6 @@
 """One worker's real connector over tensors that vLLM lays out, with no model. It can have a GPU back end's layout."""
 
+import dataclasses
 import mmap
 import os
 import signal
@@ -59,11 +60,15 @@ class Rank:
         self._connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
         self._connector.register_kv_caches(dict(zip(names, self._caches, strict=True)))
 
-    def space(self):
+    def _target(self, stages):
+        """Other pipeline stages have the same format, with their own layers."""
         from helixkv._connector import Options
         from helixkv.vllm._model import namespace
 
-        return namespace(self._config, Options(), self._connector.get_handshake_metadata())
+        (form,) = self._connector.get_handshake_metadata().items
+        stage = self._layers.start // len(self._layers)
+        formats = [form if each == stage else dataclasses.replace(form, names=(str(each),)) for each in range(stages)]
+        return namespace(self._config, Options(), formats)
 
     def share_of(self, kv):
         return kv[self._layers.start : self._layers.stop, self._heads]
@@ -105,8 +110,8 @@ class Rank:
         from helixkv import Chain
         from helixkv.vllm._messages import Transfer
 
-        space = self.space()
-        return Transfer(space, Chain(space.name, tokens), len(tokens) // self._page - len(page_ids), page_ids)
+        target = self._target(self._config.parallel_config.pipeline_parallel_size)
+        return Transfer(target, Chain(target.space.name, tokens), {0: page_ids})
 
     def save(self, tokens, page_ids, write_id):
         from helixkv.vllm._messages import Plan
@@ -132,7 +137,7 @@ class Rank:
         from helixkv._transfer import Put
         from helixkv._wire import pb
 
-        block_bytes = self._connector._worker.pages.bytes * 16 // self._page
+        block_bytes = sum(cache[0].nbytes * 16 // cache.shape[2] for cache in self._caches)
 
         def run(put):
             def requests():

@@ -163,14 +163,10 @@ def test_new_weights_get_none_of_the_old_ones_kv(helixkv, spawn, tiny, tmp_path,
         assert client.lookup(Chain(space.name, later)).tokens == 0
 
 
-WINDOWED = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}
-WINDOWED["layer_types"] = ["sliding_attention"] * 2
-
-
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
-        ({}, {"hf_overrides": WINDOWED}, "sliding_attention layers"),
+        ({}, {"hf_overrides": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}}, "with dynamic RoPE"),
         ({"policy": "fail"}, {}, 'add "kv_load_failure_policy": "recompute"'),
         ({"adress": "x"}, {}, "no option 'adress'"),
     ],

@@ -9,14 +9,14 @@ SPACE = Space("media", Spec(layers=1, kv_heads=1, head_dim=1, dtype="fp16", bloc
 class Chains:
     def of(self, images, salt=None):
         """Of 64 equal tokens. `images` maps an offset to a hash."""
-        from helixkv.vllm._keys import chain_of
+        from helixkv.vllm._keys import Keys
         from vllm import SamplingParams
         from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
         from vllm.v1.request import Request
 
         media = [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(at, 10)) for at, name in images.items()]
         request = Request("id", [7] * 64, SamplingParams(max_tokens=1), None, mm_features=media, cache_salt=salt)
-        return chain_of(request, 64, SPACE, b"")
+        return Keys(request, SPACE, b"", 0).chain(64)
 
 
 def test_a_prefix_ends_where_the_media_or_the_salt_differ(helixkv, spawn):

@@ -23,8 +23,9 @@ def transfer_config(address, policy="recompute", **options):
 @dataclass
 class Answer:
     replies: list[list[int]]
-    prompt_tokens_computed: int  # what the model ran on, less one for each token of a reply after its first
+    prompt_tokens_computed: int  # also those that ran again after a preemption
     preemptions: int
+    logprobs: list[list[float]]  # of the replies' tokens
 
 
 class Engine:
@@ -35,15 +36,15 @@ class Engine:
         if emulator:
             pretend_gpu(emulator)
         arguments = {"dtype": "float32", "block_size": PAGE, "max_model_len": 512, **arguments}
+        arguments = {"max_num_batched_tokens": 128, **arguments}
         self._llm = LLM(
             str(model),
-            kv_transfer_config=KVTransferConfig(**transfer),
+            kv_transfer_config=transfer and KVTransferConfig(**transfer),
             enforce_eager=True,
             skip_tokenizer_init=True,
             kv_cache_memory_bytes=128 << 20,
             gpu_memory_utilization=0.05,
             num_gpu_blocks_override=pages,
-            max_num_batched_tokens=128,
             max_num_seqs=4,
             **arguments,
         )
@@ -54,7 +55,9 @@ class Engine:
 
     def _watch_step(self, *arguments):
         output = self._schedule(*arguments)
-        self._computed += output.total_num_scheduled_tokens
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            request = self._scheduler.requests[request_id]
+            self._computed += max(tokens - max(request.num_computed_tokens - request.num_prompt_tokens, 0), 0)
         self._preemptions += len(output.preempted_req_ids or ())
         if self._signal and getattr(output.kv_connector_metadata, self._signal[0]):
             os.kill(*self._signal[1:])
@@ -84,7 +87,7 @@ class Engine:
         self._computed = self._preemptions = 0
         outputs = self._llm.generate(
             [{"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {}) for prompt in prompts],
-            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False),
+            SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=0),
             lora_request=adapter and LoRARequest(*adapter),
             use_tqdm=False,
         )
@@ -93,7 +96,15 @@ class Engine:
             time.sleep(0.001)
         assert not forget or self._llm.reset_prefix_cache(), "some page is still held"
         replies = [list(output.outputs[0].token_ids) for output in outputs]
-        return Answer(replies, self._computed - len(prompts) * (tokens - 1), self._preemptions)
+        logprobs = [[next(iter(each.values())).logprob for each in output.outputs[0].logprobs] for output in outputs]
+        return Answer(replies, self._computed, self._preemptions, logprobs)
+
+    def end_prefill_steps_at(self, tokens):
+        self._scheduler.scheduler_config.enable_chunked_prefill = True
+        self._scheduler.max_num_scheduled_tokens = tokens
+
+    def page_tokens(self):
+        return self._scheduler.block_size
 
     def held_pages(self):
         pool = self._scheduler.kv_cache_manager.block_pool

@@ -9,40 +9,14 @@ import torch
 import vllm
 from helixkv import Chain, Client, InvalidError, model_spec
 from helixkv.vllm import _compat, _pages
-from scheduled_engine import PAGE, Engine, make_config
+from scheduled_engine import make_config
+from stand_in import PAGE
 from vllm.config import CacheConfig, MultiModalConfig, kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
 PROMPT = range(100)
-
-
-@pytest.fixture
-def server(helixkv):
-    return helixkv.serve()
-
-
-@pytest.fixture
-def tiny(tiny_models):
-    return tiny_models["qwen3"]
-
-
-@pytest.fixture
-def start(server, tiny):
-    """`edit` changes the config in ways that a tiny text model would not let the arguments do."""
-    engines = []
-
-    def run(model=tiny, pages=32, window=None, edit=None, **arguments):
-        config = make_config(model, server.address, **arguments)
-        if edit:
-            edit(config)
-        engines.append(Engine(config, pages, window))
-        return engines[-1]
-
-    yield run
-    for engine in engines:
-        engine.close()
 
 
 def twice(engine, prompt=PROMPT, **options):
@@ -241,10 +215,7 @@ def test_vllm_is_told_to_allocate_what_cuda_ipc_can_export(tiny):
         assert KVConnectorFactory.kv_cache_access(transfer) == kv_transfer.KVCacheAccess[access]
 
 
-def test_refusals_name_the_cause(start, monkeypatch):
-    with pytest.raises(InvalidError, match="one kind of full-attention cache, but this model has SlidingWindow"):
-        start(window=64)
-
+def test_a_release_that_cannot_work_is_named(monkeypatch):
     def import_again():
         exec(compile(_compat.__loader__.get_source(_compat.__name__), "", "exec"), dict(vars(_compat)))
 

@@ -1,0 +1,117 @@
+"""The scheduler's calls to the store, which run on threads so that vLLM's own never waits."""
+
+import hashlib
+import logging
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._connector import Options, Space, digest
+from .._counters import Counters
+from .._errors import NoSpaceError, NotFoundError
+from .._failover import BestEffort
+from .._types import Chain, Match
+from ._compat import lookahead_tokens
+from ._hints import Hints
+from ._keys import Adapters, Keys
+from ._settings import changed_settings
+
+log = logging.getLogger("vllm.helixkv")
+
+_MISS = Match(tokens=0, device_tokens=0, dram_tokens=0, disk_tokens=0)
+_WAITING_THREADS = 16
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.002, 0.05
+_MOST_QUEUED_PINS = 256
+
+
+@dataclass
+class Lookup:
+    """The lookup's thread sets the fields."""
+
+    deadline: float
+    keys: Keys | None = None  # None until they are known, and if nobody can know them
+    adapter: tuple[int, bytes] | None = None
+    match: Match = _MISS
+    task: Future[None] = field(init=False)
+
+    def is_running(self) -> bool:
+        return not self.task.done() and time.monotonic() < self.deadline
+
+
+class Lookups:
+    def __init__(self, config: Any, options: Options, space: Space, counters: Counters) -> None:
+        self._space, self._timeout, self._lookahead = space, options.timeout, lookahead_tokens(config)
+        self._store, self._pins = (BestEffort(options, log, each, counters) for each in ("lookups", "pins"))
+        self._thread, self._pin_thread = ThreadPoolExecutor(1, "helixkv-lookup"), ThreadPoolExecutor(1, "helixkv-pin")
+        self._waiting_threads = ThreadPoolExecutor(_WAITING_THREADS, "helixkv-hand-off")
+        self._pin_slots = threading.Semaphore(_MOST_QUEUED_PINS)
+        self._adapters, self._adapters_lock = Adapters(), threading.Lock()
+        self._adapter_settings = config.lora_config and changed_settings(config.lora_config, "lora_config")
+
+    def start(self, request: Any, tokens: int, weights: bytes, awaited_tokens: int = 0) -> Lookup:
+        """Of the request's first tokens. It first gives another instance time to store `awaited_tokens` of them."""
+        lookup = Lookup(time.monotonic() + self._timeout)
+        threads = self._waiting_threads if awaited_tokens else self._thread
+        lookup.task = threads.submit(self._run, lookup, request, tokens, weights, awaited_tokens)
+        return lookup
+
+    def _run(self, lookup: Lookup, request: Any, tokens: int, weights: bytes, awaited_tokens: int) -> None:
+        try:
+            if lora := request.lora_request:
+                with self._adapters_lock:
+                    lookup.adapter = lora.lora_int_id, self._adapters.digest(lora)
+                weights += digest(lookup.adapter[1], lora.is_3d_lora_weight, self._adapter_settings)
+            keys = Keys(request, self._space, weights, self._lookahead)
+            chain = keys.chain(tokens)
+        except Exception as error:
+            log.warning("helixkv: not caching request %s: %s", request.request_id, error)
+            return
+        lookup.keys = keys
+        if not tokens or time.monotonic() > lookup.deadline:
+            return
+        if awaited_tokens:
+            self._store.attempt(self._space, lambda: self._await(lookup, chain, awaited_tokens), None)
+        lookup.match = self._store.attempt(self._space, lambda: self._store.client.lookup(chain), _MISS)
+        self._store.counters.looked_up(tokens, lookup.match)
+
+    def _await(self, lookup: Lookup, chain: Chain, tokens: int) -> None:
+        """It gives up once nothing has arrived for a timeout."""
+        pause_s, arrived = _FIRST_POLL_S, -1
+        while (match := self._store.client.lookup(chain, before_put=True)).tokens < tokens:
+            if match.full_tokens > arrived:
+                arrived, give_up_at = match.full_tokens, time.monotonic() + self._timeout
+                lookup.deadline = give_up_at + self._timeout  # for the lookup that follows
+            elif time.monotonic() > give_up_at:
+                log.warning("helixkv: the prefill instance has stored only %d of %d tokens", match.tokens, tokens)
+                return
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_POLL_S)
+
+    def pin(self, chain: Chain, hints: Hints) -> None:
+        """Makes a named context of blocks that have been saved."""
+        if self._pin_slots.acquire(blocking=False):
+            task = self._pin_thread.submit(self._pins.attempt, self._space, lambda: self._pin(chain, hints), None)
+            task.add_done_callback(lambda _: self._pin_slots.release())
+        else:
+            log.warning("helixkv: not pinning a prefix, as %d are waiting for the store", _MOST_QUEUED_PINS)
+
+    def _pin(self, chain: Chain, hints: Hints) -> None:
+        identity = digest(chain.namespace, chain.salt) + np.asarray(chain.tokens).tobytes()
+        name = f"vllm/{hints.name or hashlib.sha256(identity).hexdigest()[:32]}"
+        try:
+            self._pins.client.create_context(name, chain, pin=hints.pin or "disk", ttl=hints.ttl)
+        except (NotFoundError, NoSpaceError) as error:  # these say nothing about the next pin
+            self._pins.counters.failed(error)
+            log.warning("helixkv: cannot pin %s: %s", name, error)
+
+    def close(self) -> None:
+        """Pins that were queued are completed."""
+        self._store.close()
+        for threads in (self._thread, self._waiting_threads):
+            threads.shutdown(cancel_futures=True)
+        self._pin_thread.shutdown()
+        self._pins.close()
