@@ -1,5 +1,6 @@
 #include "kvstore/remote_source.h"
 
+#include "kvstore/context/named_context.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/private.h"
 #include "kvstore/transfer/read_cursor.h"
@@ -30,7 +31,15 @@ hx_pool_health hx_store_pool_health(const hx_store *store)
 
 hx_status hx_store_check_context(hx_store *store, const char *tenant, const char *name)
 {
-    return store->remote && *name ? store->remote->names.check_context(store->remote->cluster, tenant, name) : HX_OK;
+    if (store->remote && *name)
+        return store->remote->names.check_context(store->remote->cluster, tenant, name);
+    if (!*name || !store->counters.disk.unloaded_blocks)
+        return HX_OK;
+    /* Opening it waits for its blocks. Any other failure shows if the read turns out to lack one. */
+    hx_chain *chain = NULL;
+    hx_status status = hx_contexts_open_chain(store->contexts, tenant, name, &(hx_context_info){0}, &chain);
+    hx_chain_free(chain);
+    return status == HX_TIMEOUT ? status : HX_OK;
 }
 
 /* ---- Copying */

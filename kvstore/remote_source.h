@@ -51,7 +51,7 @@ bool hx_store_has_source(const hx_store *store);
 hx_pool_health hx_store_pool_health(const hx_store *store);
 
 /* Before a `named` chain is read, since its shards do not wait for deletes: HX_NOT_FOUND if the source has lost the
- * name. */
+ * name. After a restart it waits until the context's blocks are loaded, or fails with HX_TIMEOUT. */
 hx_status hx_store_check_context(hx_store *store, const char *tenant, const char *name);
 
 /* For a request about one shard: HX_BUSY unless this store applies the tenant's deletes, up to `number`, soon. */

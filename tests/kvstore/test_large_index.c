@@ -3,6 +3,7 @@
 #include "kvstore/context.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/private.h"
+#include "kvstore/remote_source.h"
 #include "kvstore/schema/index_size.h"
 #include "kvstore/segment/metadata/format.h"
 #include "kvstore/transfer/deletion.h"
@@ -185,6 +186,28 @@ TEST(deletes_and_named_contexts_wait_for_the_load)
     for (uint32_t id = 0; id < LAST; id++)
         expect_tiny(id, FOUND_BLOCKS, 0);
     assert_int_equal(get((context){1, 2}), 2);
+}
+
+static void *speed_up_soon(void *unused)
+{
+    usleep(100000);
+    speed_up();
+    return unused;
+}
+
+TEST(a_named_chain_from_before_the_restart_is_read_only_once_it_is_loaded)
+{
+    fill_for_restart();
+    put_tiny_as(FOUND_CONTEXTS, 5, 0, "kept");
+    restart_slowly();
+    assert_ok(hx_store_check_context(store, HX_DEFAULT_TENANT, "deleted"));
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, speed_up_soon, NULL), 0);
+    hx_status status = hx_store_check_context(store, HX_DEFAULT_TENANT, "kept");
+    size_t blocks = cached_tiny(FOUND_CONTEXTS, 5);
+    pthread_join(thread, NULL);
+    assert_ok(status);
+    assert_int_equal(blocks, 5);
 }
 
 TEST(a_stop_in_the_middle_of_a_load_loses_nothing)
@@ -418,6 +441,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         DRIVE_TEST(deletes_and_named_contexts_wait_for_the_load),
+        DRIVE_TEST(a_named_chain_from_before_the_restart_is_read_only_once_it_is_loaded),
         DRIVE_TEST(a_stop_in_the_middle_of_a_load_loses_nothing),
         DRIVE_TEST(a_block_that_is_put_before_it_is_loaded_ends_with_one_copy),
         DRIVE_TEST(a_namespace_that_is_deleted_before_it_is_loaded_stays_empty),
