@@ -187,7 +187,8 @@ void hx_load_release(hx_load *load)
     load->prefetch = false; /* so that nobody hurries it meanwhile */
     for (hx_move *move = load->moves; move < load->moves + load->count; move++, hx_lock_yield(transfers->lock)) {
         const hx_block *block = move->to ? move->to->block : NULL; /* NULL if it failed */
-        if (move->segment && block && hx_block_segment(block)) {
+        /* A later segment is a copy of what was read. An earlier one has been found by the start, and may be torn. */
+        if (move->segment && block && hx_block_segment(block) && hx_block_segment(block)->id >= move->segment->id) {
             hx_block_segment(block)->unverified &= ~((uint64_t)1 << block->slot);
             hx_block_segment(block)->unreadable &= hx_block_segment(block)->unverified;
         }

@@ -7,6 +7,7 @@
 #include "kvstore/schema/index_size.h"
 #include "kvstore/segment/metadata/format.h"
 #include "kvstore/transfer/deletion.h"
+#include "kvstore/transfer/load_start.h"
 #include "tests/support/test_store.h"
 #include "tiers/simulated/simulated_drive.h"
 
@@ -243,6 +244,30 @@ TEST(a_block_that_is_put_before_it_is_loaded_ends_with_one_copy)
     expect_tiny(LAST - 1, FOUND_BLOCKS, 0);
 }
 
+TEST(reading_a_new_copy_does_not_vouch_for_the_one_that_the_load_finds)
+{
+    fill_for_restart();
+    restart_slowly();
+    put_tiny(LAST, 1); /* written, but not synced */
+    for (int64_t deadline_ns = SOON; !metric("disk_admitted_bytes"); usleep(1000))
+        assert_true(hx_now_ns() < deadline_ns);
+    hx_store_evict_all(store, HX_DRAM);
+    hx_chain *chain = tiny_chain(LAST, 1);
+    hx_load *load = NULL;
+    hx_lock_acquire(&store->lock);
+    hx_status status = hx_load_add(&load, &(hx_alloc_request){chain, 0, .tier = HX_DRAM}, HX_DISK);
+    hx_lock_release(&store->lock);
+    assert_ok(status);
+    finish_loading();
+    hx_lock_acquire(&store->lock);
+    hx_load_start(load);
+    hx_lock_release(&store->lock);
+    assert_ok(hx_store_flush(store, SOON));
+    assert_false(hx_chain_is_durable(chain, false)); /* a power cut may have torn the found copy */
+    hx_chain_free(chain);
+    put_tiny_as(LAST, 1, 0, "kept");
+}
+
 TEST(a_namespace_that_is_deleted_before_it_is_loaded_stays_empty)
 {
     fill_for_restart();
@@ -444,6 +469,7 @@ int main(void)
         DRIVE_TEST(a_named_chain_from_before_the_restart_is_read_only_once_it_is_loaded),
         DRIVE_TEST(a_stop_in_the_middle_of_a_load_loses_nothing),
         DRIVE_TEST(a_block_that_is_put_before_it_is_loaded_ends_with_one_copy),
+        DRIVE_TEST(reading_a_new_copy_does_not_vouch_for_the_one_that_the_load_finds),
         DRIVE_TEST(a_namespace_that_is_deleted_before_it_is_loaded_stays_empty),
         DRIVE_TEST(a_parent_that_is_younger_on_disk_is_loaded_before_its_children),
         DRIVE_TEST(a_namespace_that_is_made_again_sees_none_of_the_blocks_that_are_still_going),
