@@ -318,7 +318,7 @@ static size_t true_depth(const hx_chain *chain, size_t depth)
 hx_status hx_block_copy_publish(hx_block_copy *copy, const hx_chain *chain, size_t depth)
 {
     hx_index *index = chain->index;
-    hx_block *block = hx_index_find(index, &chain->prefix.keys[depth + 1]);
+    hx_block *block = hx_chain_block(chain, depth);
     if (block && !hx_block_wants_bytes(index, block))
         return HX_EXISTS;
     if (block)

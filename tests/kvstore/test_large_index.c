@@ -1,12 +1,14 @@
 /* What only a large store meets: a start that serves while it loads, a namespace whose blocks outlast its name, a
  * catalog that is rewritten in parts, and loops that let go of the lock. */
 #include "kvstore/context.h"
+#include "kvstore/index/block_table.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/private.h"
 #include "kvstore/remote_source.h"
 #include "kvstore/schema/index_size.h"
 #include "kvstore/segment/metadata/format.h"
 #include "kvstore/transfer/deletion.h"
+#include "kvstore/transfer/disk_blocks.h"
 #include "kvstore/transfer/load_start.h"
 #include "tests/support/test_store.h"
 #include "tiers/simulated/simulated_drive.h"
@@ -333,6 +335,28 @@ TEST(a_namespace_that_is_made_again_sees_none_of_the_blocks_that_are_still_going
     assert_int_equal(metric("blocks"), 0);
 }
 
+TEST(a_put_that_outlives_its_namespace_leaves_the_next_ones_blocks_alone)
+{
+    reopen(options_of(0));
+    create_tiny();
+    hx_chain *old = tiny_chain(1, 1);
+    hx_put *writing = start_put(old);
+    assert_ok(hx_put_append(writing, (uint32_t[8]){1}, 32));
+    assert_ok(hx_store_delete_namespace(store, HX_DEFAULT_TENANT, "tiny", SOON));
+    create_tiny();
+    put_tiny_as(1, 1, 1, NULL);
+    assert_ok(hx_store_flush(store, SOON));
+    hx_store_evict_all(store, HX_DRAM);
+    hx_lock_acquire(&store->lock);
+    hx_block_mark_unreadable(hx_index_find(store->index, &old->prefix.keys[1])); /* so that it wants bytes */
+    hx_lock_release(&store->lock);
+    hx_status status = hx_put_append(writing, (uint32_t[8]){0}, 32);
+    hx_put_abort(writing);
+    hx_chain_free(old);
+    expect_tiny(1, 1, 1);
+    assert_int_equal(status, HX_NOT_FOUND);
+}
+
 TEST(a_delete_leaves_the_blocks_that_were_pinned_after_its_check)
 {
     reopen(options_of(0));
@@ -473,6 +497,7 @@ int main(void)
         DRIVE_TEST(a_namespace_that_is_deleted_before_it_is_loaded_stays_empty),
         DRIVE_TEST(a_parent_that_is_younger_on_disk_is_loaded_before_its_children),
         DRIVE_TEST(a_namespace_that_is_made_again_sees_none_of_the_blocks_that_are_still_going),
+        DRIVE_TEST(a_put_that_outlives_its_namespace_leaves_the_next_ones_blocks_alone),
         DRIVE_TEST(a_delete_leaves_the_blocks_that_were_pinned_after_its_check),
         DRIVE_TEST(a_catalog_that_is_rewritten_in_parts_has_every_change),
         DRIVE_TEST(a_replay_of_events_misses_no_child),
