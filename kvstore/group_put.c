@@ -9,6 +9,7 @@
 struct hx_group_put {
     const hx_chain *chain;
     uint32_t count, receiving;
+    bool keeps_all; /* the groups that it leaves out become durable too */
     struct {
         hx_put *put; /* NULL for a group that is left out */
         uint64_t missing_bytes;
@@ -20,7 +21,7 @@ static hx_status start_group(hx_group_put *put, const hx_selection *selection, h
     const hx_chain *chain = hx_chain_group(put->chain, group);
     const hx_namespace_spec *spec = hx_chain_spec(chain);
     const hx_selected_group *own = &selection->groups[group];
-    if (!own->on && !options.context)
+    if (!own->on && !put->keeps_all)
         return HX_OK;
     hx_range blocks = hx_selected_blocks(spec, selection, group, hx_chain_whole_tokens(chain));
     uint64_t block_bytes = hx_slice_bytes(spec, &own->slice);
@@ -33,6 +34,18 @@ static hx_status start_group(hx_group_put *put, const hx_selection *selection, h
     return hx_put_start(chain, &options, &put->groups[group].put);
 }
 
+/* If they are not, they may be another rank's to put. */
+static bool are_other_groups_cached(const hx_chain *chain, const hx_selection *selection)
+{
+    hx_selection others = hx_select_all(hx_chain_spec(chain), 0);
+    bool has_any = false;
+    for (uint32_t group = 0; group < hx_spec_group_count(hx_chain_spec(chain)); group++) {
+        others.groups[group].on = !selection->groups[group].on;
+        has_any = has_any || others.groups[group].on;
+    }
+    return has_any && hx_chain_resume(chain, &others, SIZE_MAX).blocks == hx_chain_blocks(chain);
+}
+
 hx_status hx_group_put_start(const hx_chain *chain, const hx_selection *selection, const hx_put_options *options,
                              hx_group_put **put_out)
 {
@@ -42,6 +55,8 @@ hx_status hx_group_put_start(const hx_chain *chain, const hx_selection *selectio
         return HX_OUT_OF_MEMORY();
     put->chain = chain;
     put->count = count;
+    put->keeps_all = options->context ||
+                     (options->durable && hx_chain_spans_groups(chain) && are_other_groups_cached(chain, selection));
     for (uint32_t group = 0; group < count; group++) {
         hx_status status = start_group(put, selection, *options, group);
         if (status != HX_OK) {

@@ -15,7 +15,7 @@ typedef struct hx_group_put_result {
 } hx_group_put_result;
 
 /* The selection takes the place of the options' `slice` and `first_block`. A named context needs every group's blocks,
- * so those that are not selected must be cached. */
+ * so those that are not selected must be cached. If they are, a durable put makes them durable too. */
 hx_status hx_group_put_start(const hx_chain *chain, const hx_selection *selection, const hx_put_options *options,
                              hx_group_put **put_out);
 /* Each selected group's blocks in turn, cut anywhere. After a failure, abort. */

@@ -1,4 +1,5 @@
 /* What the simulator and the gRPC tests do not reach of layer groups. */
+#include "kvstore/group_put.h"
 #include "tests/support/io_record.h"
 #include "tests/support/test_store.h"
 
@@ -50,6 +51,52 @@ TEST(a_crash_at_any_step_of_the_first_groups_keeps_the_directory_whole)
             assert_true(trial / TRIES < acknowledged && (trial / TRIES > first || !has_format_2()));
     }
     io_record_free();
+}
+
+static hx_chain *hybrid_chain(uint32_t first_token)
+{
+    hx_chain *chain;
+    assert_ok(hx_chain_create(store, HX_DEFAULT_TENANT, "hybrid", (uint32_t[64]){first_token}, 64, NULL, 0, &chain));
+    return chain;
+}
+
+/* Returns the match after it. */
+static size_t put_one_group(uint32_t first_token, uint32_t group, bool durable)
+{
+    static const char ZEROS[4096];
+    hx_chain *chain = hybrid_chain(first_token);
+    hx_selection selection = hx_select_all(hx_chain_spec(chain), 0);
+    selection.groups[!group].on = false;
+    hx_group_put *writing;
+    hx_group_put_result result;
+    hx_put_options options = {.durable = durable, .deadline_ns = SOON};
+    assert_ok(hx_group_put_start(chain, &selection, &options, &writing));
+    assert_ok(hx_group_put_append(writing, ZEROS, sizeof ZEROS));
+    assert_ok(hx_group_put_finish(writing, &result));
+    hx_chain_free(chain);
+    return result.stored_tokens;
+}
+
+TEST(a_durable_put_of_a_resume_point_keeps_the_cached_groups_that_it_leaves_out)
+{
+    hx_namespace_spec spec =
+        spec_of(&(hx_group_list){2,
+                                 {{HX_GROUP_FULL, 1, 1, 16, 16, HX_FP32, .compress_ratio = 1},
+                                  {HX_GROUP_STATE, 1, 1, 1024, 16, HX_FP32, .compress_ratio = 1}}});
+    hx_store_options options = OPTIONS;
+    options.daily_write_bytes = 1; /* so that no cache write reaches the disk */
+    reopen(options);
+    assert_ok(hx_store_create_namespace(store, "hybrid", &spec, SOON));
+    assert_int_equal(put_one_group(1, 0, false), 0);
+    assert_int_equal(put_one_group(1, 1, true), 64);
+    assert_int_equal(put_one_group(2, 1, true), 0); /* as a rank does that is ahead of the others */
+    assert_int_equal(put_one_group(2, 0, true), 64);
+    reopen(options);
+    for (uint32_t first_token = 1; first_token <= 2; first_token++) {
+        hx_chain *chain = hybrid_chain(first_token);
+        assert_int_equal(hx_chain_lookup(chain).blocks, 4);
+        hx_chain_free(chain);
+    }
 }
 
 enum { GROUPS = 4, TOKENS = 480 };
@@ -113,6 +160,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         STORE_TEST(a_crash_at_any_step_of_the_first_groups_keeps_the_directory_whole),
+        STORE_TEST(a_durable_put_of_a_resume_point_keeps_the_cached_groups_that_it_leaves_out),
         cmocka_unit_test(the_search_finds_the_last_resume_point_and_asks_about_no_block_twice)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
