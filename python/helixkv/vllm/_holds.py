@@ -1,5 +1,6 @@
 """Keeps vLLM from reusing a page that a save has yet to read. On the scheduler's thread."""
 
+import itertools
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ class Holds:
     def __init__(self, manager: Any, workers: int) -> None:
         self._pool, self._workers = manager.block_pool, workers
         self._saves: dict[int, _Save] = {}  # by write id, oldest first
-        self._unread_pages = 0
+        self._write_ids, self._unread_pages = itertools.count(secrets.randbits(63) + 1), 0
         self._kept: dict[str, dict[int, PagesByPlace]] = {}  # by request and position
         for name in ("free", "pop_blocks_for_free"):  # vLLM tells a connector of a preemption only afterwards
             setattr(manager, name, self._before_freeing(getattr(manager, name)))
@@ -53,15 +54,18 @@ class Holds:
     def is_saving(self) -> bool:
         return bool(self._saves)
 
-    @property
-    def is_behind(self) -> bool:
-        return bool(self._unread_pages > self._pool.num_gpu_blocks // 2)
+    def has_room(self, request_id: str) -> bool:
+        """For another save. A request that has begun may finish, or its blocks would have no resume point."""
+        return self._unread_pages <= self._pool.num_gpu_blocks // 2 or self._last_save(request_id) is not None
+
+    def _last_save(self, request_id: str) -> _Save | None:
+        return next((save for save in reversed(self._saves.values()) if save.request_id == request_id), None)
 
     def start_save(self, request_id: str, full_pages: list[Any], other_pages: list[Any]) -> int:
         """Gives the write id."""
         self._pool.touch(other_pages)
         self._unread_pages += len(full_pages) + len(other_pages)
-        write_id = secrets.randbits(63) + 1
+        write_id = next(self._write_ids)
         self._saves[write_id] = _Save(request_id, self._workers, other_pages, full_pages)
         return write_id
 
@@ -74,7 +78,7 @@ class Holds:
 
     def after_saves(self, request_id: str, action: Callable[[], None]) -> None:
         """Each worker saves in order, so the request's last save is the last to end."""
-        if last := next((save for save in reversed(self._saves.values()) if save.request_id == request_id), None):
+        if last := self._last_save(request_id):
             last.then.append(action)
         else:
             action()

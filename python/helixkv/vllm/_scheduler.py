@@ -20,7 +20,6 @@ from ._messages import Plan, Report, Target, Transfer
 log = logging.getLogger("vllm.helixkv")
 
 _LOAD_TRIES = 3
-_SAVES_IN_A_PROMPT = 8  # each sends the workers all the tokens before it
 
 
 @dataclass(slots=True)
@@ -177,13 +176,21 @@ class Scheduler:
             self._reach_point(tracked, tracked.points.pop(0), start, end)
         self._stop_at_next_point(tracked, end)
         if end < request.num_prompt_tokens or tracked.points:
-            batch = 1 if tracked.is_handed_off else tracked.last_point // _SAVES_IN_A_PROMPT
-            if tracked.points and end >= tracked.saved_tokens + batch:
+            # Each save sends the workers all the tokens before it, so there are few. The last is small, so that few
+            # pages are unread when a short reply ends.
+            if tracked.points and (tracked.is_handed_off or end >= self._next_save(tracked)):
                 self._save(tracked, self._floor(end))
+            if tracked.points and not tracked.is_handed_off:
+                tracked.next_look = min(self._next_save(tracked), tracked.points[0])
             return
         if tracked.is_handed_off and not is_remote_prefill(request):  # so no decode instance knows to wait
             self._plan.awaits_saves = True
         tracked.next_look = self._keep_for_the_end(tracked, start, end) if self._sparse else math.inf
+
+    @staticmethod
+    def _next_save(tracked: _Tracked) -> int:
+        """Once seven eighths of what is unsaved have been computed."""
+        return tracked.last_point - (tracked.last_point - (tracked.saved_tokens or 0)) // 8
 
     def _reach_point(self, tracked: _Tracked, point: int, start: int, end: int) -> None:
         is_stored = point == self._floor(tracked.lookup.match.tokens) and point <= start
@@ -241,7 +248,7 @@ class Scheduler:
         request_id, saved = tracked.request.request_id, tracked.saved_tokens
         if saved is None or not tracked.lookup.keys or not self._role.is_kv_producer:
             return False
-        if self.holds.is_behind and not (tracked.is_handed_off or tracked.hints.keeps_prefix):
+        if not (self.holds.has_room(request_id) or tracked.is_handed_off or tracked.hints.keeps_prefix):
             return False  # a later step may catch up
         tables = self._manager.get_blocks(request_id).blocks
         full_pages: list[Any] = []

@@ -1,6 +1,7 @@
 """Every kind of cache that vLLM's hybrid allocator manages, under the scheduler of its official wheel."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 import time
@@ -197,3 +198,17 @@ def test_what_cannot_be_right_is_refused_with_its_cause(start):
         start([StateInPlace(), FULL], enable_prefix_caching=False)
     with pytest.raises(InvalidError, match=r"8192 of the 8256 bytes .* WithHiddenBytes"):
         start([Attention(spec_class=WithHiddenBytes)])
+
+
+@pytest.mark.parametrize("layout", ["BLHNC", "BLNHC"])
+def test_the_strides_for_cuda_ipc_lead_to_the_bytes_that_staging_reads(start, layout):
+    engine = start([State(), State(is_described=False), WINDOW, *MODELS["compressed"]], layout=layout, tp=2)
+    memory = torch.empty(0, dtype=torch.uint8).set_(next(iter(engine.worker.caches.values())).untyped_storage())
+    memory.random_(100)
+    for pages in itertools.chain(*engine.worker.connector._worker._loader.transport._by_group.values()):
+        tensors, staged = pages.tensors(), torch.empty(2, pages.bytes, dtype=torch.uint8)
+        pages.read([5, 3], staged)
+        counts, strides = zip(*tensors.axes, (tensors.run, 1), strict=True)
+        starts = [at - memory.data_ptr() + block for block in pages.block_offsets([5, 3]) for at in tensors.addresses]
+        rows = [memory.as_strided(counts, strides, first).flatten() for first in starts]
+        assert torch.equal(torch.cat(rows), staged.flatten()), pages.format
