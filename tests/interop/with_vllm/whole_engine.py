@@ -99,10 +99,6 @@ class Engine:
         logprobs = [[next(iter(each.values())).logprob for each in output.outputs[0].logprobs] for output in outputs]
         return Answer(replies, self._computed, self._preemptions, logprobs)
 
-    def end_prefill_steps_at(self, tokens):
-        self._scheduler.scheduler_config.enable_chunked_prefill = True
-        self._scheduler.max_num_scheduled_tokens = tokens
-
     def page_tokens(self):
         return self._scheduler.block_size
 
