@@ -74,7 +74,7 @@ class Counters:
             with self._lock:
                 self._sums[key] = self._sums.get(key, 0) + amount
 
-    def looked_up(self, tokens: int, match: Match | None, tokens_per_key: int = 1) -> None:
+    def looked_up(self, tokens: int, match: Match | None, tokens_per_key: float = 1) -> None:
         """None is a lookup that failed. An opaque namespace counts in keys, and so does `tokens` then."""
         self.add("asked_tokens", tokens * tokens_per_key)
         for tier in _TIERS if match else ():
