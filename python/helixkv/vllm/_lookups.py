@@ -12,7 +12,7 @@ import numpy as np
 
 from .._connector import Options, Space, digest
 from .._counters import Counters
-from .._errors import NoSpaceError, NotFoundError
+from .._errors import BusyError, InvalidError, NoSpaceError, NotFoundError
 from .._failover import BestEffort
 from .._types import Chain, Match
 from ._compat import lookahead_tokens
@@ -93,11 +93,17 @@ class Lookups:
 
     def pin(self, chain: Chain, hints: Hints) -> None:
         """Makes a named context of blocks that have been saved."""
-        if self._pin_slots.acquire(blocking=False):
+        if chain.extras:
+            self._not_pinned(InvalidError("it has an adapter, media or changed weights, which a named context cannot"))
+        elif self._pin_slots.acquire(blocking=False):
             task = self._pin_thread.submit(self._pins.attempt, self._space, lambda: self._pin(chain, hints), None)
             task.add_done_callback(lambda _: self._pin_slots.release())
         else:
-            log.warning("helixkv: not pinning a prefix, as %d are waiting for the store", _MOST_QUEUED_PINS)
+            self._not_pinned(BusyError(f"{_MOST_QUEUED_PINS} others are waiting for the store"))
+
+    def _not_pinned(self, error: Exception) -> None:
+        self._pins.counters.failed(error)
+        log.warning("helixkv: cannot pin a prefix: %s", error)
 
     def _pin(self, chain: Chain, hints: Hints) -> None:
         identity = digest(chain.namespace, chain.salt) + np.asarray(chain.tokens).tobytes()
@@ -105,8 +111,7 @@ class Lookups:
         try:
             self._pins.client.create_context(name, chain, pin=hints.pin or "disk", ttl=hints.ttl)
         except (NotFoundError, NoSpaceError) as error:  # these say nothing about the next pin
-            self._pins.counters.failed(error)
-            log.warning("helixkv: cannot pin %s: %s", name, error)
+            self._not_pinned(error)
 
     def close(self) -> None:
         """Pins that were queued are completed."""

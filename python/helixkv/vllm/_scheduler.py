@@ -197,11 +197,8 @@ class Scheduler:
         if is_stored or ((not self._has_state or point in (start, end)) and self._save(tracked, point, {})):
             tracked.stored_point = point
         if point == self._pin_point(tracked) and tracked.lookup.keys:
-            chain = tracked.lookup.keys.chain(point)
-            if chain.extras:
-                log.warning("helixkv: cannot pin a prefix that has an adapter, media or changed weights")
-            else:
-                self.holds.after_saves(tracked.request.request_id, partial(self._lookups.pin, chain, tracked.hints))
+            pin = partial(self._lookups.pin, tracked.lookup.keys.chain(point), tracked.hints)
+            self.holds.after_saves(tracked.request.request_id, pin)
 
     def _pin_point(self, tracked: _Tracked) -> int:
         hints = tracked.hints

@@ -9,6 +9,7 @@ from helixkv import Client
 from helixkv.vllm import HelixKVConnector, _pages
 from stand_in import Attention, State
 from support.binary import wait_until
+from vllm.lora.request import LoRARequest
 
 HYBRID = {"layers": [State(), Attention(window=40), Attention()], "enable_prefix_caching": True, "pages": 64}
 PROMPT = list(range(100))
@@ -81,6 +82,14 @@ def totals(engine):
 def test_a_request_that_asks_for_nonsense_is_served_and_counted(start, asked):
     engine = start()
     assert [engine.computed(PROMPT, params={"helixkv": asked}) for _ in range(2)] == [100, 4]
+    assert totals(engine)("failures_total", cause="invalid") == 2
+
+
+def test_a_prefix_with_an_adapter_is_cached_but_not_pinned(start, tmp_path):
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"1")
+    engine = start(enable_lora=True)
+    asked = {"lora_request": LoRARequest("tuned", 1, str(tmp_path)), "params": {"helixkv": {"pin": "disk"}}}
+    assert [engine.computed(PROMPT, **asked) for _ in range(2)] == [100, 4]
     assert totals(engine)("failures_total", cause="invalid") == 2
 
 
