@@ -27,7 +27,7 @@ struct hx_catalog {
 
 /* What one flush writes. */
 typedef struct flush_step {
-    hx_record_list earlier; /* changes from before the draft that begins now */
+    hx_record_list earlier; /* changes from before this step of a draft, which lets go of the lock */
     hx_record_list state, changes;
     bool begins_draft, drafts, ends_draft, appends, durably;
 } flush_step;
@@ -105,7 +105,6 @@ static hx_status begin_draft(hx_disk *disk, flush_step *step)
     hx_segment_cursor_start(disk, &catalog->cursor);
     catalog->drafting = step->begins_draft = true;
     catalog->lost_a_change = false;
-    step->earlier = take_queued(catalog);
     HX_LIST_EACH (link, &disk->names->list) {
         hx_record own[HX_MAX_NAME_RECORDS];
         for (size_t i = 0, count = hx_name_records(HX_CONTAINER(link, hx_name, link), true, own); i < count; i++)
@@ -119,7 +118,7 @@ static hx_status begin_draft(hx_disk *disk, flush_step *step)
 static hx_status advance_draft(hx_disk *disk, flush_step *step)
 {
     hx_catalog *catalog = disk->catalog;
-    for (size_t left = HX_MAX(DRAFT_STEP_SEGMENTS, 4 * catalog->queued.count); left > 0; left--) {
+    for (size_t left = HX_MAX(DRAFT_STEP_SEGMENTS, 4 * step->earlier.count); left > 0; left--) {
         hx_lock_yield(disk->lock);
         const hx_segment *segment = hx_segment_cursor_next(disk, &catalog->cursor);
         if (!segment) {
@@ -142,8 +141,10 @@ static hx_status plan_step(hx_disk *disk, flush_step *step)
     if (catalog->drafting ? catalog->lost_a_change : catalog->must_rewrite || is_long)
         HX_TRY(begin_draft(disk, step));
     step->drafts = catalog->drafting;
-    if (step->drafts)
+    if (step->drafts) {
+        step->earlier = take_queued(catalog);
         HX_TRY(advance_draft(disk, step));
+    }
     step->changes = take_queued(catalog);
     step->appends = !catalog->must_rewrite && !step->ends_draft;
     return HX_OK;
@@ -152,14 +153,17 @@ static hx_status plan_step(hx_disk *disk, flush_step *step)
 /* Without the lock, as is the next. */
 static hx_status write_step(hx_catalog_files *files, const flush_step *step)
 {
+    /* The later changes may show that blocks have left a segment, so the record of their new one is synced first. */
     if (step->appends && step->earlier.count)
-        HX_TRY(hx_catalog_files_append(files, &step->earlier, false));
+        HX_TRY(hx_catalog_files_append(files, &step->earlier, step->durably && step->changes.count));
     if (step->appends)
         HX_TRY(hx_catalog_files_append(files, &step->changes, step->durably));
     if (step->begins_draft)
         HX_TRY(hx_catalog_draft_begin(files));
     if (!step->drafts)
         return HX_OK;
+    if (!step->begins_draft)
+        HX_TRY(hx_catalog_draft_append(files, &step->earlier));
     HX_TRY(hx_catalog_draft_append(files, &step->state));
     HX_TRY(hx_catalog_draft_append(files, &step->changes));
     return step->ends_draft ? hx_catalog_draft_install(files) : HX_OK;
