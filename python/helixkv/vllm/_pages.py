@@ -1,5 +1,6 @@
 """Some of a worker's paged KV tensors, read and written in the store's order on whatever device they are."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,23 @@ def mark(device: Any) -> Any:
     return event
 
 
+def _primes(number: int) -> list[int]:
+    """Its factors, with the largest first."""
+    factor = next((each for each in range(2, number + 1) if number % each == 0), 0)
+    return [*_primes(number // factor), factor] if factor else []
+
+
+def _as_strides(places: Any) -> tuple[list[int], list[int], int] | None:
+    """The shape, strides and offset that give these places, [token][dim], if any do."""
+    shape = [*_primes(places.shape[0]), *_primes(places.shape[1])]
+    places, start = places.reshape(shape), int(places[0, 0])
+    strides = [int(places.select(axis, 1).flatten()[0]) - start for axis in range(len(shape))]
+    if min(strides) < 0 or start + sum((n - 1) * s for n, s in zip(shape, strides, strict=True)) != places.max():
+        return None
+    is_exact = torch.equal(torch.arange(int(places.max()) + 1).as_strided(shape, strides, start), places)
+    return (shape, strides, start) if is_exact else None
+
+
 class Pages:
     """Layers that are alike and have one table of pages. Each cache is [page][kernel block][head][token][value]."""
 
@@ -37,6 +55,12 @@ class Pages:
         self.on_gpu = self.device.type == "cuda"
         self.bytes: int = len(caches) * caches[0][0].numel() * caches[0].element_size()
         self._places, self._origins = packing, None if packing is None else packing.argsort()
+        # Strides move the values many times faster than an index of them does.
+        self._planes: list[Any] = []
+        _, pieces, _, piece_tokens, _ = caches[0].shape
+        if packing is not None and pieces == 1 and all(cache[0, 0, 0].is_contiguous() for cache in caches):
+            planes = [_as_strides(plane) for plane in packing.view(piece_tokens, 2, -1).unbind(1)]
+            self._planes = planes if all(planes) else []
 
     def _byte_strides(self) -> list[int]:
         return [stride * self._caches[0].element_size() for stride in self._caches[0].stride()]
@@ -78,8 +102,21 @@ class Pages:
         shape = (len(rows), -1, layers, heads, 2, group.block_tokens, group.head_dim)
         return rows.view(self._caches[0].dtype).view(shape).permute(2, 0, 3, 1, 5, 4, 6)
 
+    def _packed_pairs(self, page_ids: list[int], rows: Any) -> Iterator[tuple[Any, Any]]:
+        """The K, and the V, of each layer and page: in the cache, and in the rows."""
+        for cache, blocks in zip(self._caches, self._blocks(rows), strict=True):
+            for plane, (shape, strides, start) in enumerate(self._planes):
+                outer, outer_strides = [len(cache), cache.shape[2]], [cache.stride(0), cache.stride(2)]
+                packed = cache.as_strided(outer + shape, outer_strides + strides, cache.storage_offset() + start)
+                plain = blocks.select(4, plane).view(*blocks.shape[:2], *shape)
+                yield from zip((packed[page_id] for page_id in page_ids), plain, strict=True)
+
     def read(self, page_ids: list[int], out: Any) -> None:
         """Into a row of bytes for each page, on the same device."""
+        if self._planes:
+            for packed, plain in self._packed_pairs(page_ids, out):
+                plain.copy_(packed)
+            return
         index = torch.tensor(page_ids, device=self.device)
         for cache, blocks in zip(self._caches, self._blocks(out), strict=True):
             pages = cache.index_select(0, index)
@@ -88,6 +125,10 @@ class Pages:
             blocks.copy_(pages.transpose(1, 2).reshape(blocks.shape))
 
     def write(self, page_ids: list[int], rows: Any) -> None:
+        if self._planes:
+            for packed, plain in self._packed_pairs(page_ids, rows):
+                packed.copy_(plain)
+            return
         index = torch.tensor(page_ids, device=self.device)
         for cache, blocks in zip(self._caches, self._blocks(rows), strict=True):
             _, pieces, heads, tokens, width = cache.shape
