@@ -1,61 +1,87 @@
 """Moves a DynamicCache to and from the store, under the identity of the model as it is at that moment."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import Cache, DynamicCache
-from transformers.cache_utils import DynamicLayer
+import transformers
+from transformers import DynamicCache
 
 from .._client import Client
 from .._connector import digest
-from .._errors import Error, InvalidError, NotFoundError
-from .._model import check_storable, geometry
-from .._types import Chain, Dtype, Part, Spec
+from .._counters import Counters
+from .._errors import InvalidError, NotFoundError
+from .._failover import BestEffort, addresses
+from .._layout import Fetched, Layout
+from .._model import check_reusable
+from .._types import Bytes, Chain, Dtype, GroupPart, Match, Part, Spec
 from ._checkpoint import Checkpoint, find_checkpoint
-from ._state import State, autocast_dtype, decoder_of
+from ._format import TORCH_DTYPES, dtype_name
+from ._layers import Tensors, check_kinds, tensors_of
+from ._resumable import ResumableCache
+from ._state import State, decoder_of
+from ._survey import Survey
 from ._tracker import History, Tracker
 
 _log = logging.getLogger("helixkv")
-_TORCH_DTYPES: dict[Dtype | None, Any] = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _ROUNDING = 0.05  # how far two computations of one token's KV may be apart, as a share of its norm
+_MAX_STAGING_BYTES = 512 << 20  # it is kept between calls
 _NOT_THEIR_KV = (
     "helixkv saves nothing from token %d on: there the cache comes from other ids, positions or weights, "
     "or from padding, embeddings or media"
 )
 
+Points = dict[int, Tensors]  # by position: all that it takes to resume there
+
 
 def _shared_fingerprint(checkpoint: Checkpoint, computed: Any, stored: Dtype) -> bytes:
     """The files' own, unless KV is computed more coarsely than others who store it in that dtype expect."""
-    if computed in (_TORCH_DTYPES[stored], torch.float32) or (stored == "fp16" and not checkpoint.is_rounded):
+    if computed in (TORCH_DTYPES[stored], torch.float32) or (stored == "fp16" and not checkpoint.is_rounded):
         return checkpoint.fingerprint
     return digest("helixkv transformers", checkpoint.fingerprint, computed)
 
 
+def _clients(servers: Client | str | Sequence[Client | str]) -> list[Client]:
+    clients = []
+    for each in [servers] if isinstance(servers, str) or not isinstance(servers, Sequence) else servers:
+        clients += [Client(address) for address in addresses(each)] if isinstance(each, str) else [each]
+    return clients
+
+
 class PrefixCache:
-    """One model's cache in one server. A slow or absent server costs a warning and a recompute.
+    """One model's cache, in the first of its servers that works. If none does, that costs a warning and a recompute.
 
     The model is identified by its weights and settings in memory, whenever they change. If they are exactly what its
-    files hold, the helixkv engine and the connectors share its blocks. 32 bytes given as `fingerprint` stand for the
-    model as it is now. `dtype` is how KV is stored: by default as the model computes it, which is exact. Text only.
+    files hold, and it has only full attention, the helixkv engine and the connectors share its blocks. 32 bytes given
+    as `fingerprint` stand for the model as it is now. `dtype` is how keys and values are stored: by default as the
+    model computes them, which is exact. Text only.
     """
 
     def __init__(
-        self, client: Client, model: Any, *, dtype: Dtype | None = None, fingerprint: bytes | None = None
+        self,
+        client: Client | str | Sequence[Client | str],
+        model: Any,
+        *,
+        dtype: Dtype | None = None,
+        fingerprint: bytes | None = None,
     ) -> None:
-        config = model.config.get_text_config(decoder=True).to_dict()
-        check_storable(config)
-        dtype = dtype or next((name for name, kind in _TORCH_DTYPES.items() if kind == model.dtype), None)
-        if dtype is None or dtype not in _TORCH_DTYPES:
+        check_reusable(model.config.get_text_config(decoder=True).to_dict())
+        dtype = dtype or dtype_name(model.dtype)
+        if dtype is None or dtype not in TORCH_DTYPES:
             raise InvalidError(f"KV cannot be stored as {dtype or model.dtype}; give a dtype of fp16, bf16 or fp32")
         if fingerprint is not None and len(fingerprint) != 32:
             raise InvalidError(f"a fingerprint has 32 bytes, not {len(fingerprint)}; give a SHA-256 digest")
-        self.spec = Spec(**geometry(config), dtype=dtype, block_tokens=16)
-        self._client, self._model, self._namespace = client, model, ""
-        self._samples: dict[object, list[Any]] = {}
-        if self._sample()[0].keys.shape[2] != 1:
-            raise InvalidError("helixkv cannot store the cache of a model that adds tokens, as prompt tuning does")
+        self._counters, clients = Counters(), _clients(client)
+        self._reads, self._writes = (
+            BestEffort(clients, _log, purpose, self._counters, raises=(InvalidError,), always_tries=True)
+            for purpose in ("restore a prefix", "save a prefix")
+        )
+        self._model, self._survey = model, Survey(model, dtype)
+        self._format = self._survey.format
 
         self._tracker = Tracker(model)
         state, self._checkpoint = self._tracker.state(read_weights=False), None
@@ -66,117 +92,94 @@ class PrefixCache:
             fingerprint = (
                 _shared_fingerprint(self._checkpoint, model.dtype, dtype) if self._checkpoint else state.digest
             )
+        if self._format.spec.groups:  # the order of a state's values is this release's own
+            facts = transformers.__version__, self._format.places, model.dtype
+            fingerprint = digest("helixkv transformers groups", fingerprint, *facts)
         self._first_digest = state.digest
-        self.spec = dataclasses.replace(self.spec, fingerprint=fingerprint)
+        self.spec = dataclasses.replace(self._format.spec, fingerprint=fingerprint)
 
-    def _compute(self, module: Any, tokens: list[int]) -> list[Any]:
-        with torch.no_grad():
-            ids = torch.tensor([tokens], device=self._model.device)
-            outputs = module(input_ids=ids, use_cache=True, return_dict=True).values()
-        return self._layers_of(next((each for each in outputs if isinstance(each, Cache)), None))
+    def take_counts(self) -> dict[str, list[float]]:
+        """Since the last call: tokens asked and hit by tier, bytes, each transfer's seconds, and failures by cause."""
+        return self._counters.take()
 
-    def _sample(self) -> list[Any]:
-        """Only a real cache shows what this model keeps, in which dtype and on which devices."""
-        place = self._model.dtype, self._model.device, autocast_dtype(self._model)
-        if place not in self._samples:
-            self._samples[place] = self._compute(self._model, [0])
-        return self._samples[place]
+    def _is_own(self, spec: Spec) -> bool:
+        return (spec.layer_groups, spec.fingerprint) == (self.spec.layer_groups, self.spec.fingerprint)
 
-    def _layers_of(self, cache: Any) -> list[Any]:
-        spec, layers = self.spec, list(getattr(cache, "layers", []))
-        widths = (spec.latent_dim, spec.head_dim - spec.latent_dim) if spec.latent_dim else (spec.head_dim,) * 2
-        if len(layers) != spec.layers or any(type(layer) is not DynamicLayer for layer in layers):
-            raise InvalidError(f"helixkv stores only a DynamicCache of {spec.layers} layers of full attention")
-        for layer in layers:
-            for tensor, width in zip((layer.keys, layer.values), widths, strict=True):
-                if (
-                    tensor is None
-                    or tensor.ndim != 4
-                    or (*tensor.shape[:2], tensor.shape[3]) != (1, spec.kv_heads, width)
-                ):
-                    shape = None if tensor is None else list(tensor.shape)
-                    raise InvalidError(f"the cache holds {shape}, not one sequence as [1, {spec.kv_heads}, n, {width}]")
-        return layers
+    def _is_identified(self, what: str, state: State) -> bool:
+        if state.digest != self._first_digest and state.obstacle:
+            _log.warning("helixkv could not %s: the model can no longer be identified, as %s", what, state.obstacle)
+            return False
+        return True
 
-    def _chain(self, tokens: list[int], salt: bytes | str, state: State) -> Chain:
-        has_changed = state.digest != self._first_digest
-        if has_changed and state.obstacle:
-            raise Error(f"the model can no longer be identified, as {state.obstacle}")
-        if not self._namespace:
-            self._namespace = self._client.find_namespace(self._model.name_or_path or "model", self.spec).name
+    def _namespace(self, store: BestEffort) -> str:
+        name = store.namespace(self._model.name_or_path or "model", self.spec)
+        if not self._is_own(store.client.get_namespace(name).spec):
+            raise NotFoundError(f"the namespace {name} is now another model's")
+        return name
+
+    def _chain(self, namespace: str, tokens: list[int], salt: bytes | str, state: State) -> Chain:
         # In the keys, since a namespace for each step of training would soon be too many.
-        extras = {0: state.digest} if has_changed and len(tokens) >= self.spec.block_tokens else {}
-        return Chain(self._namespace, tokens, salt=salt, extras=extras)
+        has_changed = state.digest != self._first_digest and len(tokens) >= self.spec.step_tokens
+        extras = {0: state.digest} if has_changed else {}
+        return Chain(namespace, np.array(tokens, np.int64), salt=salt, extras=extras)
 
-    def _give_up(self, what: str, error: Error) -> None:
-        if isinstance(error, InvalidError):
-            raise error
-        self._namespace = ""  # a server that comes back may not have it
-        _log.warning("helixkv could not %s: %s", what, error)
+    def _staging(self, store: BestEffort, size: int) -> Bytes | None:
+        """Memory that a server on this host copies straight into. It grows by doubling, as making it is slow."""
+        return store.staging(1 << size.bit_length())[0, :size] if 0 < size < _MAX_STAGING_BYTES else None
 
-    def _to_cache(self, data: Any, spec: Spec, tokens: int) -> DynamicCache:
-        cache = DynamicCache(config=self._model.config)
-        if tokens <= 0:
-            return cache
-        shape = (-1, spec.layers, spec.kv_heads, 1 if spec.latent_dim else 2, spec.block_tokens, spec.head_dim)
-        blocks = torch.from_numpy(data).view(_TORCH_DTYPES[spec.dtype]).view(shape)
-        for number, sample in enumerate(self._sample()):
-            # [plane][head][token][dim]
-            planes = blocks[:, number].to(sample.keys).permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :tokens]
-            if spec.latent_dim:
-                cache.update(planes[..., : spec.latent_dim], planes[..., spec.latent_dim :], number)
-            else:
-                cache.update(planes[:1], planes[1:], number)
-        return cache
-
-    def _to_blocks(self, layers: list[Any], first: int, end: int) -> Any:
-        spec, stored = self.spec, _TORCH_DTYPES[self.spec.dtype]
-        shape = (spec.layers, spec.kv_heads, 1 if spec.latent_dim else 2, spec.block_tokens, spec.head_dim)
-        blocks = torch.empty(((end - first) // spec.block_tokens, *shape), dtype=stored)
-        for number, layer in enumerate(layers):
-            planes = torch.cat(
-                [layer.keys[:, :, first:end], layer.values[:, :, first:end]], 3 if spec.latent_dim else 0
-            )
-            if stored == torch.float16:  # saturates, as the engine does
-                planes = planes.float().clamp(-torch.finfo(stored).max, torch.finfo(stored).max)
-            blocks[:, number] = planes.detach().unflatten(2, (-1, spec.block_tokens)).permute(2, 1, 0, 3, 4)
-        return blocks
-
-    def _recompute(self, tokens: list[int], layers: list[Any]) -> list[Any] | None:
-        """The tokens' true KV, if these layers agree with it."""
-        computed = self._compute(decoder_of(self._model), tokens)
-        for given, true in zip(layers, computed, strict=True):
-            for got, want in ((given.keys, true.keys.float()), (given.values, true.values.float())):
-                error = got[:, :, : len(tokens)].detach().to(want) - want
-                if not (error.norm(dim=(1, 3)) <= _ROUNDING * want.norm(dim=(1, 3))).all():
-                    return None
-        return computed
+    def _usable(self, tokens: list[int]) -> list[int]:
+        """The last token must be computed, and only plain keys and values can be cut short after a get."""
+        return tokens[:-1] if self.spec.groups else tokens
 
     def restore(self, input_ids: Any, *, salt: bytes | str = b"") -> DynamicCache:
         """For `generate(input_ids, cache=...)`. Empty on a miss; it never has the last token."""
-        tokens, state = _one_sequence(input_ids), self._tracker.state()
-        try:
-            found = self._client.get(self._chain(tokens, salt, state))
-            if found.spec != self.spec:
-                raise NotFoundError(f"the namespace {self._namespace} is now another model's")
-        except Error as error:
-            self._give_up("restore a prefix", error)
-            return DynamicCache(config=self._model.config)
-        return self._restored(found, tokens, state)
+        tokens, state, store = _one_sequence(input_ids), self._tracker.state(), self._reads
+        usable = self._usable(tokens)
 
-    def _restored(self, found: Any, tokens: list[int], state: State) -> DynamicCache:
-        cache = self._to_cache(found.data, found.spec, min(found.tokens, len(tokens) - 1))
-        if found.spec == self.spec:  # KV that was rounded to another dtype is not stored as if it were exact
-            self._tracker.record(cache, History(state.digest, tokens[: cache.get_seq_length()]))
+        def fetch() -> tuple[Match | None, Fetched | None]:
+            chain = self._chain(self._namespace(store), usable, salt, state)
+            match = store.client.lookup(chain, before_put=True)  # the get counts in the server's hit rate
+            out = self._staging(store, Layout(self.spec, len(usable)).max_bytes) if match.tokens else None
+            with self._counters.timing("load") as moved:
+                found = store.client.get(chain, out)
+                moved.bytes = found.data.size
+            if not self._is_own(found.spec):
+                raise NotFoundError(f"the namespace {chain.namespace} is now another model's")
+            if found.tokens < match.tokens:
+                self._counters.failed("lost")
+            return match, found
+
+        can_ask = self._is_identified("restore a prefix", state)
+        match, found = store.attempt(None, fetch, (None, None)) if can_ask else (None, None)
+        self._counters.looked_up(len(tokens), match)
+        return self._restored(found, tokens, state, match.full_tokens if match else 0)
+
+    def _restored(self, found: Fetched | None, tokens: list[int], state: State, parts_at: int = 0) -> DynamicCache:
+        length = max(min(found.tokens, len(tokens) - 1), 0) if found else 0
+        tensors = self._format.unpack(found.groups, self._survey.sample) if found and length else {}
+        if found and length < found.tokens:
+            tensors = {place: tuple(each[:, :, :length] for each in own) for place, own in tensors.items()}
+        if getattr(decoder := decoder_of(self._model), "rope_deltas", None) is not None:
+            decoder.rope_deltas = None  # an earlier prompt's images would shift the positions after any cache
+        # Later prompts may part from this one where it parted from another, or repeat it with another reply.
+        step = self.spec.step_tokens
+        cache = self._survey.new_cache(tensors, length, [parts_at, (len(tokens) - 1) // step * step])
+        if isinstance(cache, ResumableCache):
+            cache.tracker = self._tracker
+        if found and self._is_own(found.spec):  # KV that was rounded to another dtype is not stored as if it were exact
+            self._tracker.record(cache, History(state.digest, tokens[:length]))
         return cache
 
     def save(self, input_ids: Any, cache: Any, *, salt: bytes | str = b"") -> int:
-        """Stores the blocks that the server lacks, and gives the tokens that it now has.
+        """Stores what the server lacks, and gives the tokens that it now has.
 
         It stops where the cache is no longer the KV of these ids under the model as it is now.
         """
-        layers, tokens, size = self._layers_of(cache), _one_sequence(input_ids), self.spec.block_tokens
-        tokens = tokens[: min(len(tokens), *(layer.get_seq_length() for layer in layers)) // size * size]
+        check_kinds(cache)
+        tensors, tokens, step = tensors_of(cache), _one_sequence(input_ids), self.spec.step_tokens
+        self._format.check_shapes(tensors, self._survey.sample)
+        lengths = [own[0].shape[2] for place, own in tensors.items() if place.name == "full"]
+        tokens = tokens[: min(len(tokens), int(cache.get_seq_length()), *lengths) // step * step]
         state, history = self._tracker.state(), self._tracker.history(cache)
         if history:
             history.has_run = False
@@ -184,38 +187,86 @@ class PrefixCache:
             same = next((i for i, token in enumerate(tokens) if i == len(seen) or token != seen[i]), len(tokens))
             if same < len(tokens):
                 _log.warning(_NOT_THEIR_KV, same)
-                tokens = tokens[: same // size * size]
-        try:
-            chain = self._chain(tokens, salt, state)
-            if self._client.get_namespace(chain.namespace).spec != self.spec:
-                raise NotFoundError(f"the namespace {self._namespace} is now another model's")
-            first = self._client.lookup(chain, before_put=True).tokens
-            if first == len(tokens):
-                return first
-            if not (checked := layers if history else self._recompute(tokens, layers)):
-                _log.warning(_NOT_THEIR_KV, first)
-                return first
-            blocks = self._to_blocks(checked, first, len(tokens))
-            return self._client.put(chain, blocks, part=Part(first_block=first // size)).tokens
-        except Error as error:
-            self._give_up("save a prefix", error)
+                tokens = tokens[: same // step * step]
+        if not self._is_identified("save a prefix", state):
             return 0
+        points = self._points(cache, len(tokens)) if history else {}
+        recompute = functools.cache(lambda: self._recompute(tokens, {} if history else tensors))
+
+        def store() -> int:
+            namespace, stored = self._namespace(self._writes), 0
+            for position in sorted({*points, len(tokens)}):
+                chain = self._chain(namespace, tokens[:position], salt, state)
+                stored = self._put(
+                    chain, position, functools.partial(points.get, position) if position in points else recompute
+                )
+            return stored
+
+        return self._writes.attempt(None, store, 0)
+
+    def _points(self, cache: Any, end: int) -> Points:
+        """Those that the cache has kept whole, up to `end`."""
+        tensors = tensors_of(cache)
+        if not self._format.needs_points:
+            return {end: tensors}
+
+        def is_whole(position: int, point: Tensors) -> bool:
+            groups = zip(Layout(self.spec, position).groups.values(), self._format.places, strict=True)
+            windows = [(point[at], own) for own, places in groups if own.group.kind == "window" for at in places]
+            return all(held and held[0].shape[2] >= len(own.tokens) for held, own in windows)
+
+        kept = cache.points if isinstance(cache, ResumableCache) else {}
+        return {at: tensors | point for at, point in kept.items() if at <= end and is_whole(at, point)}
+
+    def _recompute(self, tokens: list[int], given: Tensors) -> Tensors | None:
+        """The resume point after the tokens, if the given full layers agree with it."""
+        self._survey.feed(cache := self._survey.new_cache({}, 0, []), tokens)
+        computed = self._points(cache, len(tokens))[len(tokens)]
+        for place, own in given.items():
+            for got, want in zip(own, computed[place], strict=True) if place.name == "full" else ():
+                error = got[:, :, : len(tokens)].detach().to(want.device).float() - want.float()
+                if not (error.norm(dim=(1, 3)) <= _ROUNDING * want.float().norm(dim=(1, 3))).all():
+                    return None
+        return computed
+
+    def _put(self, chain: Chain, position: int, point: Callable[[], Tensors | None]) -> int:
+        store = self._writes
+        match = store.client.lookup(chain, before_put=True)
+        if match.tokens == position:
+            return position
+        if not (tensors := point()):
+            _log.warning(_NOT_THEIR_KV, match.tokens)
+            return match.tokens
+        starts = [match.full_tokens * (group.kind == "full") for group in self.spec.groups if self._format.needs_points]
+        groups = [GroupPart(number, first_token=start) for number, start in enumerate(starts)]
+        part = Part(first_block=match.tokens // self.spec.step_tokens, groups=groups)
+        layout = Layout(self.spec, position, part)
+        with self._counters.timing("save") as moved:
+            if (data := self._staging(store, layout.size_bytes)) is None:
+                data = np.empty(layout.size_bytes, np.uint8)
+            self._format.pack(layout.views(data), tensors)
+            stored = store.client.put(chain, data, part=part)
+            moved.bytes = data.size
+        return stored.tokens
 
     def restore_context(self, name: str) -> tuple[Any, DynamicCache]:
         """A named context's ids and cache, in whatever float type it was stored. Any failure raises."""
-        _, chain = self._client.get_context(name)
-        found, state = self._client.get(chain), self._tracker.state()
+        client, state = self._reads.client, self._tracker.state()
+        _, chain = client.get_context(name)
+        tokens = np.asarray(chain.tokens).tolist()
+        if self.spec.groups and len(tokens) % self.spec.step_tokens == 0:
+            chain = dataclasses.replace(chain, tokens=self._usable(tokens), context="")
+        found = client.get(chain)
         own = self._checkpoint.fingerprint if self._checkpoint else self.spec.fingerprint
-        if (
+        if not self._is_own(found.spec) and (
             dataclasses.replace(found.spec, dtype=self.spec.dtype, fingerprint=self.spec.fingerprint) != self.spec
             or found.spec.fingerprint not in (own, self.spec.fingerprint)
-            or found.spec.dtype not in _TORCH_DTYPES
+            or found.spec.dtype not in TORCH_DTYPES
         ):
             raise InvalidError(f"the context {name} is of another model, or in fp8")
         if state.digest != self._first_digest:
             raise InvalidError(f"the context {name} is of the model as it was before it changed; prefill it again")
-        ids = torch.as_tensor(chain.tokens, device=self._model.device)[None]
-        return ids, self._restored(found, ids[0].tolist(), state)
+        return torch.tensor([tokens], device=self._model.device), self._restored(found, tokens, state)
 
 
 def _one_sequence(input_ids: Any) -> list[int]:

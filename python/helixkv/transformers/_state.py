@@ -71,7 +71,8 @@ def core_of(model: Any) -> Any:
 
 def decoder_of(model: Any) -> Any:
     """The module that is given the ids and fills the cache."""
-    base = core_of(model).base_model
+    core = core_of(model)
+    base = core.get_decoder() if core.base_model is core and core.can_generate() else core.base_model
     return getattr(base, "decoder", base)
 
 

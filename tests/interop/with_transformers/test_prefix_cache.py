@@ -9,7 +9,6 @@ from pathlib import Path
 import helixkv as hx
 import pytest
 import torch
-import transformers
 from helixkv.transformers import PrefixCache
 from reference import SMOLLM2
 from support.binary import PATIENCE_S
@@ -125,13 +124,3 @@ def test_an_absent_server_is_a_miss(tiny_models, tmp_path, caplog):
     assert "could not restore" in caplog.text and "could not save" in caplog.text
     with pytest.raises(hx.InvalidError, match="one sequence"):
         prefixes.restore(IDS.view(2, -1))
-
-
-def test_what_cannot_be_stored_is_refused_at_once(tmp_path):
-    client = hx.Client(f"unix:{tmp_path}/absent")
-    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 32}
-    sliding = transformers.MistralForCausalLM(transformers.MistralConfig(**sizes, num_attention_heads=8))
-    with pytest.raises(hx.InvalidError, match="sliding_attention"):
-        PrefixCache(client, sliding)
-    with pytest.raises(hx.InvalidError, match="state-space"):
-        PrefixCache(client, transformers.MambaForCausalLM(transformers.MambaConfig(**sizes)))
