@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 from sglang.srt.arg_groups.arg_utils import namespace_of
-from sglang.srt.runtime_context import get_context, get_device, get_lora, get_model
+from sglang.srt.runtime_context import get_context, get_device, get_lora, get_model, get_spec
 
-from .._connector import Options, adapter_digest
-from .._errors import InvalidError
-from .._model import check_storable
+from .._connector import Options, adapter_digest, digest
+from .._errors import InvalidError, NotFoundError
+from .._model import check_reusable, file_digest, model_directory
 from .._served_model import ServedModel, environment
 
 # SGLang's own groups of settings. The parallel sizes and the pools' layouts are in the keys by their effects.
@@ -43,15 +43,22 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
+# These two groups shape the pools beside KV, but for how drafts are checked and how many states are kept.
+_GROUPS_BESIDE_KV = {"spec", "exec.mamba"}
+_HARMLESS_BESIDE_KV = re.compile(
+    "speculative_(num_.*|eagle_topk|accept_.*|use_.*|adaptive.*|ngram_.*|token_map|draft_model_(path|revision))"
+    "|.*_backend|.*mamba_(cache_size|full_memory_ratio|max_states_per_path|radix_cache_strategy|track_interval)"
+)
+_DRAFT_FILES = ("*config.json", "*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 
 
-def _changed_settings() -> dict[str, Any]:
+def _changed_settings(harmless_groups: set[str] = _HARMLESS_GROUPS) -> dict[str, Any]:
     context = get_context()
     kind, values, changed = type(context.server_args), context.resolved_server_args_dict(), {}
     groups = namespace_of(kind)
     for field in msgspec.structs.fields(kind):
         name, value = field.name, values[field.name]
-        if name not in _HARMFUL_IN_THOSE and (groups.get(name) in _HARMLESS_GROUPS or _HARMLESS.fullmatch(name)):
+        if name not in _HARMFUL_IN_THOSE and (groups.get(name) in harmless_groups or _HARMLESS.fullmatch(name)):
             continue
         default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
         if value != default and (value or default):
@@ -82,7 +89,7 @@ def identity(options: Options) -> list[object]:
     )
     overrides = json.loads(model.json_model_override_args or "{}")
     config = _read_config(served) | overrides
-    check_storable(config.get("text_config") or config)
+    check_reusable(config.get("text_config") or config)
     scales = model.quantization_param_path and Path(model.quantization_param_path).read_text()
     # It keys these adapters by name and path, which stay when the files change. Those loaded later get random ids.
     adapters = [adapter_digest(each.lora_path) for each in get_lora().lora_paths or ()]
@@ -91,3 +98,32 @@ def identity(options: Options) -> list[object]:
     changed |= environment("SGLANG_")
     dummy = model.load_format == "dummy" and [get_device().random_seed]
     return [served.fingerprint(), [overrides, model.quantization, scales, dummy, adapters, *sorted(changed.items())]]
+
+
+def _draft(options: Options) -> list[object]:
+    """Its files, unless they are the model's own."""
+    path = get_spec().speculative_draft_model_path
+    if not path or path == get_model().model_path:
+        return []
+    try:
+        directory = model_directory(path, get_spec().speculative_draft_model_revision)
+        files = sorted(file for pattern in _DRAFT_FILES for file in directory.glob(pattern))
+        if all(file.suffix == ".json" for file in files):
+            raise NotFoundError(f"{directory} has no weights")
+        return [digest([(file.name, file_digest(file)) for file in files])]
+    except (NotFoundError, OSError) as error:
+        if options.model_id:
+            return [path]
+        way_out = "set helixkv's model_id to a name for exactly the model's and the draft's weights"
+        raise InvalidError(f"helixkv cannot identify the draft model: {error}; {way_out}") from None
+
+
+def packed_draft(kv_pool: Any, options: Options) -> list[object]:
+    """SGLang may keep a draft's layers in the KV pool's own pages."""
+    return _draft(options) if kv_pool.layer_num > getattr(kv_pool, "target_layer_num", kv_pool.layer_num) else []
+
+
+def identity_beside_kv(options: Options) -> list[object]:
+    """What else the other pools depend on. Any of them may hold a draft's layers."""
+    changed = _changed_settings(_HARMLESS_GROUPS - _GROUPS_BESIDE_KV)
+    return [*_draft(options), *sorted(item for item in changed.items() if not _HARMLESS_BESIDE_KV.fullmatch(item[0]))]

@@ -12,79 +12,11 @@ import sglang
 import torch
 from helixkv import InvalidError, _connector
 from helixkv.sglang import _weights
-from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo, MLABufferInfo
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, HiCacheStorageExtraInfo, PoolName
-from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost, MHATokenToKVPoolHost
-from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
-from sglang.srt.mem_cache.storage import StorageBackendFactory
+from host_pools import KEYS, PAGE, bytes_at, mha_pool, mla_pool, randomised, slots
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageExtraInfo, PoolName
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.runtime_context import get_context
 from support.binary import wait_until
-
-PAGE, LAYERS, TOKENS = 16, 3, 128
-KEYS = [f"{number:064x}" for number in range(4)]
-CPU = torch.device("cpu")
-SIZES = {"host_to_device_ratio": 2, "host_size": 0, "page_size": PAGE, "pin_memory": False}
-SIZES |= {"device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS}
-
-
-def device_buffers(*shape, dtype):
-    buffers = tuple(torch.zeros(TOKENS, *shape, dtype=dtype) for _ in range(LAYERS))
-    return buffers, torch.tensor([buffer.data_ptr() for buffer in buffers], dtype=torch.uint64)
-
-
-def mha_pool(layout="page_first", dtype=torch.bfloat16, kind=MHATokenToKVPoolHost, v_dim=32):
-    (k, k_places), (v, v_places) = (device_buffers(2, dim, dtype=dtype) for dim in (32, v_dim))
-    buffers = KVBuffers(k=k, v=v, k_data_ptrs=k_places, v_data_ptrs=v_places, layout=KVBufferLayout.NHD)
-    shape = {"page_size": PAGE, "head_num": 2, "head_dim": 32, "v_head_dim": v_dim}
-    return kind(MHABufferInfo(buffers=buffers, dtype=dtype, device=CPU, **shape), layout=layout, **SIZES)
-
-
-def mla_pool(layout="page_first", dtype=torch.bfloat16):
-    buffers, places = device_buffers(1, 80, dtype=dtype)
-    shape = {"page_size": PAGE, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "kv_cache_dim": 80}
-    layers = {"layer_indices": tuple(range(LAYERS)), "device_layer_num": LAYERS}
-    info = MLABufferInfo(buffers=buffers, data_ptrs=places, dtype=dtype, device=CPU, **shape, **layers)
-    return MLATokenToKVPoolHost(info, layout=layout, target_layer_num=LAYERS, **SIZES)
-
-
-def randomised(pool):
-    pool.kv_buffer.view(torch.uint8).random_(0, 256)
-    return pool
-
-
-def slots(*pages):
-    return torch.cat([torch.arange(PAGE) + page * PAGE for page in pages])
-
-
-def bytes_at(pool, *pages):
-    return [pool.get_data_page(page * PAGE).view(torch.uint8).tolist() for page in pages]
-
-
-@pytest.fixture
-def attach(tiny_models):
-    """Does what SGLang's cache controller does at start-up."""
-    backends = []
-
-    def run(address, pool, launch=None, options=None, **ranks):
-        extra = {"backend_name": "helixkv", "module_path": "helixkv.sglang", "class_name": "HelixKVStorage"}
-        extra["helixkv"] = {"server": address, "timeout": 60, **(options or {})}
-        fields = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1}
-        fields |= {"is_mla_model": isinstance(pool, MLATokenToKVPoolHost), "model_name": "served", **ranks}
-        config = HiCacheStorageConfig(
-            **fields, enable_storage_metrics=False, is_page_first_layout=pool.layout == "page_first", extra_config=extra
-        )
-        with get_context().override_server_args(**{"model_path": str(tiny_models["qwen3"]), **(launch or {})}):
-            backends.append(backend := StorageBackendFactory.create_backend("dynamic", config, pool))
-            backend.register_mem_pool_host(pool)
-            backend.register_mem_host_pool_v2(pool, PoolName.KV)
-            backend.on_host_pools_registered()
-        return backend
-
-    yield run
-    for backend in backends:
-        backend.close()
-
 
 POOLS = [(mha_pool, layout) for layout in ("layer_first", "page_first", "page_first_direct", "page_head")]
 POOLS += [(mla_pool, layout) for layout in ("layer_first", "page_first", "page_first_direct")]
@@ -192,13 +124,14 @@ def test_an_absent_or_frozen_store_is_a_miss(helixkv, attach, caplog):
 
 def test_refusals_at_start_up(attach, tmp_path):
     address, pool = f"unix:{tmp_path}/absent", mha_pool()
-    windowed = json.dumps({"use_sliding_window": True, "sliding_window": 64})
-    with pytest.raises(InvalidError, match="sliding_attention"):
-        attach(address, pool, {"json_model_override_args": windowed})
-    with pytest.raises(InvalidError, match="also keeps a mamba pool"):
-        attach(address, pool).register_mem_host_pool_v2(pool, PoolName.MAMBA)
-    with pytest.raises(InvalidError, match="cannot store the pages"):
-        attach(address, mha_pool(kind=AsymmetricMHATokenToKVPoolHost, v_dim=16))
+    dynamic = json.dumps({"rope_parameters": {"rope_type": "dynamic"}})
+    with pytest.raises(InvalidError, match="dynamic RoPE"):
+        attach(address, pool, {"json_model_override_args": dynamic})
+    (odd := mha_pool()).layout = "by_head"
+    with pytest.raises(InvalidError, match="cannot store the pages of a by_head MHATokenToKVPoolHost"):
+        attach(address, pool, beside={PoolName.SWA: odd})
+    with pytest.raises(InvalidError, match="cannot identify the draft model"):
+        attach(address, pool, {"speculative_draft_model_path": str(tmp_path)}, beside={PoolName.DRAFT: mha_pool()})
     with pytest.raises(InvalidError, match="timeout is '1'"):
         attach(address, pool, options={"timeout": "1"})
     with pytest.raises(Exception, match="set helixkv's model_id"):
