@@ -264,7 +264,8 @@ def test_sglangs_controller_resumes_after_a_restart_and_before_a_bad_block(helix
         acks = [reader.ack_prefetch_queue.get(timeout=PATIENCE_S)]
         while not acks[-1].completed_req:
             acks.append(reader.ack_prefetch_queue.get(timeout=PATIENCE_S))
-        if {PoolName.SWA: 2, PoolName.MAMBA: 1} not in [ack.pool_hits for ack in acks]:
+        hits = next(ack.pool_hits for ack in acks if ack.pool_hits is not None)
+        if (hits[PoolName.SWA], hits[PoolName.MAMBA]) != (2, 1):
             return 0
         for name in (PoolName.KV, PoolName.INDEXER, PoolName.DRAFT):
             assert bytes_at(target[name], *range(8, 8 + pages)) == bytes_at(source[name], *range(pages))
