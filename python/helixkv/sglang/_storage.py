@@ -175,13 +175,13 @@ class HelixKVStorage(HiCacheStorage):
             self._refuse(error)
             return miss
 
-        def look() -> tuple[Any, Match | None]:
+        def look() -> tuple[Any, Match]:
             deadline = time.monotonic() + self._options.timeout / 2
             match = self._reads.client.lookup(kv.chain(keys))
             hits = find_hits(keys[: match.tokens // kv.parts], pools, deadline)
             return hits, _first_pages(match, hits.kv_hit_pages, kv.parts)
 
-        hits, match = self._attempt(self._reads, kv, look, (miss, None))
+        hits, match = self._attempt(self._reads, kv, look, None) or (miss, None)
         self._metrics.counters.looked_up(len(keys), match, kv.span)
         return hits
 

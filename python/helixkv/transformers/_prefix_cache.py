@@ -136,7 +136,7 @@ class PrefixCache:
         tokens, state, store = _one_sequence(input_ids), self._tracker.state(), self._reads
         usable = self._usable(tokens)
 
-        def fetch() -> tuple[Match | None, Fetched | None]:
+        def fetch() -> tuple[Match, Fetched]:
             chain = self._chain(self._namespace(store), usable, salt, state)
             match = store.client.lookup(chain, before_put=True)  # the get counts in the server's hit rate
             out = self._staging(store, Layout(self.spec, len(usable)).max_bytes) if match.tokens else None
@@ -150,7 +150,7 @@ class PrefixCache:
             return match, found
 
         can_ask = self._is_identified("restore a prefix", state)
-        match, found = store.attempt(None, fetch, (None, None)) if can_ask else (None, None)
+        match, found = (store.attempt(None, fetch, None) if can_ask else None) or (None, None)
         self._counters.looked_up(len(tokens), match)
         return self._restored(found, tokens, state, match.full_tokens if match else 0)
 

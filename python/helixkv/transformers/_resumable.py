@@ -81,7 +81,7 @@ def _joined(outputs: list[Any]) -> Any:
     return last
 
 
-class ResumableCache(DynamicCache):
+class ResumableCache(DynamicCache):  # type: ignore[misc]
     """Keeps the points that were planned, and the latest. It does so only in passes that `begin` and `end` enclose."""
 
     is_compileable = False  # a compiled pass is not enclosed
@@ -101,8 +101,8 @@ class ResumableCache(DynamicCache):
         return vars(self) | {"tracker": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ResumableCache":
-        twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self.__getstate__(), memo), tracker=self.tracker)
+        twin: ResumableCache = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(self.__getstate__(), memo), tracker=self.tracker)
         return twin
 
     def resume(self, tensors: Tensors, tokens: int) -> None:

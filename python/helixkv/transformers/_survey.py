@@ -20,7 +20,7 @@ from ._state import autocast_dtype, core_of, decoder_of
 _TRIAL_TOKENS = 3  # so few that each still depends on a short convolution's state
 
 
-class _SampleCache(DynamicCache):
+class _SampleCache(DynamicCache):  # type: ignore[misc]
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
         self.ratios: dict[Place, int] = {}
@@ -58,10 +58,10 @@ class Survey:
         if self.format.spec.groups:
             self._try_resuming(Format.of_groups(self.sample, self._details(), {}))
 
-    @torch.no_grad()
     def _own_cache(self, **inputs: Any) -> Any:
         ids = torch.zeros((1, 1), dtype=torch.long, device=self._model.device)
-        outputs = self._model(input_ids=ids, use_cache=True, return_dict=True, **inputs).values()
+        with torch.no_grad():
+            outputs = self._model(input_ids=ids, use_cache=True, return_dict=True, **inputs).values()
         return next((each for each in outputs if isinstance(each, Cache)), None)
 
     def _check_own_cache(self) -> bool:
@@ -133,13 +133,13 @@ class Survey:
                 cache.resume(tensors, tokens)
         return cache
 
-    @torch.no_grad()
     def feed(self, cache: Any, tokens: list[int]) -> Any:
         """The tokens' last hidden states. No hook on the decoder sees the pass."""
         ids = torch.tensor([tokens], device=self._model.device)
         inputs = {"input_ids": ids, "use_cache": True, "return_dict": True, self._argument: cache}
         forward = self._decoder.forward
-        return (cache.run(forward, inputs) if isinstance(cache, ResumableCache) else forward(**inputs))[0]
+        with torch.no_grad():
+            return (cache.run(forward, inputs) if isinstance(cache, ResumableCache) else forward(**inputs))[0]
 
     def _try_resuming(self, exact: Format) -> None:
         """Through the stored bytes, beside the cache that they came from."""
