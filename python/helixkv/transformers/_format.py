@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._errors import InvalidError
@@ -52,6 +53,19 @@ def _layers_in_a_block(group: Group) -> int:
 def _entries(blocks: Any, tensor: Any) -> Any:
     """A cache's [1, head, entry, dim], seen as the store's [block, head, entry, dim]."""
     return tensor[0].unflatten(1, (blocks.shape[0], blocks.shape[2])).transpose(0, 1)
+
+
+def _empty_like(likes: list[Any], entries: int) -> Iterator[Any]:
+    """Those on the CPU share one array: NumPy asks for huge pages, and faults on small ones cost more than the copy."""
+    shapes = [(1, like.shape[1], entries, like.shape[3]) for like in likes]
+    sizes = [math.prod(shape) * like.element_size() * like.is_cpu for like, shape in zip(likes, shapes, strict=True)]
+    memory, start = np.empty(sum(sizes), np.uint8), 0
+    for like, shape, size in zip(likes, shapes, sizes, strict=True):
+        if size and not start % like.element_size():
+            yield torch.from_numpy(memory[start : start + size]).view(like.dtype).view(shape)
+        else:
+            yield like.new_empty(shape)
+        start += size
 
 
 def _planes(view: GroupView) -> list[Any]:
@@ -131,7 +145,8 @@ class Format:
         tensors: Tensors = {}
         for number, view in views.items():
             group, planes = view.layout.group, _planes(view)
-            entries = len(view.layout.tokens) // group.compress_ratio
+            likes = [like for place in self.places[number] for like in sample[place]]
+            new = _empty_like(likes, len(view.layout.tokens) // group.compress_ratio)
             for slot, place in enumerate(self.places[number]):
                 if group.kind == "state":
                     like, flat = sample[place][0], planes[0][0, slot, 0].clone()
@@ -139,9 +154,7 @@ class Format:
                         (flat.view(like.dtype) if group.dtype == "bytes" else flat).view_as(like).to(like),
                     )
                     continue
-                tensors[place] = tuple(
-                    like.new_empty(1, like.shape[1], entries, like.shape[3]) for like in sample[place]
-                )
+                tensors[place] = tuple(next(new) for _ in sample[place])
                 for plane, tensor in zip(planes, tensors[place], strict=False):
                     _entries(plane[:, slot], tensor).copy_(plane[:, slot])
         return tensors
