@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/wait_queue.h"
+#include "base/wakeup.h"
 
 #include <time.h>
 
@@ -37,6 +38,7 @@ static void wait_for_turn(hx_lock *lock)
 
 void hx_lock_acquire_at(hx_lock *lock, const char *site)
 {
+    hx_wakeups_defer();
     if (pthread_mutex_trylock(&lock->mutex) != 0)
         wait_for_turn(lock);
     lock->site = site;
@@ -55,10 +57,8 @@ void hx_lock_release(hx_lock *lock)
         set(&counters->longest_hold_ns, (uint64_t)held_ns);
     if (lock->profiler.note)
         lock->profiler.note(lock->profiler.context, lock->site, held_ns, thread_cpu_ns() - lock->since_cpu_ns);
-    hx_wait_queue woken = lock->woken;
-    lock->woken = (hx_wait_queue){0};
     pthread_mutex_unlock(&lock->mutex);
-    hx_wait_queue_post(woken);
+    hx_wakeups_resume();
 }
 
 void hx_lock_set_profiler(hx_lock *lock, hx_lock_profiler profiler)

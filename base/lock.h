@@ -1,5 +1,5 @@
 /* A mutex for state that many threads share, which measures how long it is held. They sleep on it through
- * base/wait_queue.h. Any thread. */
+ * base/wait_queue.h. Threads that a holder wakes start once it has let go of its last lock. Any thread. */
 #ifndef HX_BASE_LOCK_H
 #define HX_BASE_LOCK_H
 
@@ -31,7 +31,6 @@ typedef struct hx_lock {
     _Atomic uint64_t arrivals; /* of threads that found it held */
     uint64_t admissions;       /* of those */
     struct hx_pause *pauses;   /* oldest first */
-    hx_wait_queue woken;       /* threads that this hold has woken, which start when it ends */
     const char *site;
     int64_t since_ns, since_cpu_ns;
     unsigned steps;

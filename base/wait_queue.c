@@ -1,18 +1,13 @@
 #include "base/wait_queue.h"
 
 #include "base/fiber.h"
-
-#include <errno.h>
-#include <semaphore.h>
-#include <time.h>
+#include "base/wakeup.h"
 
 typedef struct hx_sleeper {
     struct hx_sleeper *previous, *next;
-    hx_fiber *fiber; /* or else `wake` */
-    sem_t wake;
-    hx_lock *lock;
+    hx_fiber *fiber; /* or else `wakeup` */
+    hx_wakeup wakeup;
     bool woken;
-    atomic_bool posted; /* its waker has read the last of it */
 } hx_sleeper;
 
 static void unlink_sleeper(hx_wait_queue *queue, const hx_sleeper *sleeper)
@@ -32,35 +27,28 @@ bool hx_wait_is_over(int64_t deadline_ns)
     return is_interrupted(deadline_ns) || hx_now_ns() >= deadline_ns;
 }
 
-/* False if the deadline came first. */
-static bool block_thread(sem_t *wake, int64_t deadline_ns)
-{
-    struct timespec until = {.tv_sec = deadline_ns / 1000000000, .tv_nsec = deadline_ns % 1000000000};
-    while (sem_clockwait(wake, CLOCK_MONOTONIC, &until) != 0)
-        if (errno != EINTR)
-            return false;
-    return true;
-}
-
 bool hx_wait_queue_wait_uninterrupted(hx_wait_queue *queue, hx_lock *lock, int64_t deadline_ns)
 {
     if (hx_now_ns() >= deadline_ns)
         return false;
-    hx_sleeper self = {.previous = queue->last, .fiber = hx_fiber_self(), .lock = lock};
-    sem_init(&self.wake, 0, 0);
+    hx_sleeper self = {.previous = queue->last, .fiber = hx_fiber_self()};
+    hx_wakeup_init(&self.wakeup);
     *(queue->last ? &queue->last->next : &queue->first) = &self;
     queue->last = &self;
     const char *site = lock->site;
     hx_lock_release(lock);
     if (self.fiber)
         hx_fiber_suspend(deadline_ns);
-    bool posted = !self.fiber && block_thread(&self.wake, deadline_ns) && self.posted;
+    bool posted = !self.fiber && hx_wakeup_await(&self.wakeup, deadline_ns);
     hx_lock_acquire_at(lock, site);
     if (!self.woken)
         unlink_sleeper(queue, &self);
-    /* Woken just as its deadline passed: the waker has let go of the lock, and is about to post. */
-    while (self.woken && !self.fiber && !posted)
-        posted = sem_wait(&self.wake) == 0 && self.posted;
+    /* Woken just as its deadline passed. The waker may need this lock again before it lets go of an outer one. */
+    if (self.woken && !self.fiber && !posted) {
+        hx_lock_release(lock);
+        hx_wakeup_await(&self.wakeup, INT64_MAX);
+        hx_lock_acquire_at(lock, site);
+    }
     return true;
 }
 
@@ -76,24 +64,11 @@ bool hx_wait_queue_wake_one(hx_wait_queue *queue)
         return false;
     unlink_sleeper(queue, sleeper);
     sleeper->woken = true;
-    if (sleeper->fiber) {
+    if (sleeper->fiber)
         hx_fiber_wake(sleeper->fiber);
-        return true;
-    }
-    hx_wait_queue *later = &sleeper->lock->woken;
-    sleeper->next = NULL;
-    *(later->last ? &later->last->next : &later->first) = sleeper;
-    later->last = sleeper;
+    else
+        hx_wakeup_send(&sleeper->wakeup);
     return true;
-}
-
-void hx_wait_queue_post(hx_wait_queue woken)
-{
-    for (hx_sleeper *sleeper = woken.first, *next; sleeper; sleeper = next) {
-        next = sleeper->next;
-        sleeper->posted = true;
-        sem_post(&sleeper->wake);
-    }
 }
 
 void hx_wait_queue_wake_all(hx_wait_queue *queue)

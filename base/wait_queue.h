@@ -22,8 +22,6 @@ bool hx_wait_queue_wait_uninterrupted(hx_wait_queue *queue, hx_lock *lock, int64
 /* False if nobody was waiting. */
 bool hx_wait_queue_wake_one(hx_wait_queue *queue);
 void hx_wait_queue_wake_all(hx_wait_queue *queue);
-/* For hx_lock_release, without the lock. Waking a thread takes microseconds, and it would only find the lock held. */
-void hx_wait_queue_post(hx_wait_queue woken);
 
 /* A lock that may be held across a wait, and released on another thread. Its `lock` starts as HX_LOCK_INIT. */
 typedef struct hx_long_lock {

@@ -3,12 +3,19 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/thread.h"
+#include "base/wakeup.h"
 
 #include <stdlib.h>
 
+typedef struct idle_thread {
+    struct idle_thread *next;
+    hx_wakeup wakeup;
+} idle_thread;
+
 struct hx_worker {
     pthread_mutex_t mutex;
-    pthread_cond_t posted, finished;
+    pthread_cond_t finished;
+    idle_thread *idle; /* the latest first, whose cache is the warmest */
     hx_link jobs;
     size_t unfinished;
     bool closing;
@@ -17,6 +24,25 @@ struct hx_worker {
     pthread_t threads[];
 };
 
+/* Lets go of the mutex meanwhile. */
+static void await_job(hx_worker *worker)
+{
+    idle_thread self = {.next = worker->idle};
+    hx_wakeup_init(&self.wakeup);
+    worker->idle = &self;
+    pthread_mutex_unlock(&worker->mutex);
+    hx_wakeup_await(&self.wakeup, INT64_MAX);
+    pthread_mutex_lock(&worker->mutex);
+}
+
+/* With the mutex. NULL if none is idle; otherwise the caller must wake it. */
+static idle_thread *take_idle(hx_worker *worker)
+{
+    idle_thread *idle = worker->idle;
+    worker->idle = idle ? idle->next : NULL;
+    return idle;
+}
+
 static void *run_jobs(void *argument)
 {
     hx_worker *worker = argument;
@@ -24,7 +50,7 @@ static void *run_jobs(void *argument)
     pthread_mutex_lock(&worker->mutex);
     while (!worker->closing) {
         if (hx_list_empty(&worker->jobs)) {
-            pthread_cond_wait(&worker->posted, &worker->mutex);
+            await_job(worker);
             continue;
         }
         hx_job *job = HX_CONTAINER(worker->jobs.next, hx_job, link);
@@ -44,10 +70,7 @@ hx_status hx_worker_open_pool(const char *name, size_t threads, hx_time_slice sl
     hx_worker *worker = malloc(sizeof *worker + threads * sizeof(pthread_t));
     if (!worker)
         return HX_OUT_OF_MEMORY();
-    *worker = (hx_worker){.mutex = PTHREAD_MUTEX_INITIALIZER,
-                          .posted = PTHREAD_COND_INITIALIZER,
-                          .finished = PTHREAD_COND_INITIALIZER,
-                          .slice = slice};
+    *worker = (hx_worker){.mutex = PTHREAD_MUTEX_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER, .slice = slice};
     hx_list_init(&worker->jobs);
     for (; worker->thread_count < threads; worker->thread_count++) {
         if (hx_thread_start(name, run_jobs, worker, &worker->threads[worker->thread_count]) != HX_OK) {
@@ -69,12 +92,15 @@ void hx_worker_post(hx_worker *worker, hx_job *job)
     pthread_mutex_lock(&worker->mutex);
     hx_list_insert_before(&worker->jobs, &job->link);
     worker->unfinished++;
-    pthread_cond_signal(&worker->posted);
+    idle_thread *idle = take_idle(worker);
     pthread_mutex_unlock(&worker->mutex);
+    if (idle)
+        hx_wakeup_send(&idle->wakeup);
 }
 
 bool hx_worker_finish(hx_worker *worker, int64_t deadline_ns)
 {
+    hx_wakeups_flush();
     pthread_mutex_lock(&worker->mutex);
     while (worker->unfinished && hx_wait_until(&worker->finished, &worker->mutex, deadline_ns))
         continue;
@@ -94,8 +120,10 @@ bool hx_worker_close(hx_worker *worker, int64_t deadline_ns)
     }
     pthread_mutex_lock(&worker->mutex);
     worker->closing = true;
-    pthread_cond_broadcast(&worker->posted);
+    for (idle_thread *idle; (idle = take_idle(worker));)
+        hx_wakeup_send(&idle->wakeup);
     pthread_mutex_unlock(&worker->mutex);
+    hx_wakeups_flush();
     for (size_t i = 0; i < worker->thread_count; i++)
         pthread_join(worker->threads[i], NULL);
     free(worker);

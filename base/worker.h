@@ -20,6 +20,7 @@ typedef struct hx_job {
 hx_status hx_worker_open(hx_worker **worker_out);
 /* `name` is as in base/thread.h. */
 hx_status hx_worker_open_pool(const char *name, size_t threads, hx_time_slice slice, hx_worker **worker_out);
+/* A thread that it must wake starts once the caller holds no hx_lock. */
 void hx_worker_post(hx_worker *worker, hx_job *job);
 /* Whether every job ended before the deadline. */
 bool hx_worker_finish(hx_worker *worker, int64_t deadline_ns);
