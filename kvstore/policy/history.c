@@ -113,7 +113,13 @@ static uint64_t hash_of(const hx_path_keys *keys, uint32_t blocks, bool of_point
 /* The deepest landmark within `*blocks`, which it lowers to there; or NULL. */
 static landmark *walk_back(const hx_history *history, const hx_path_keys *keys, bool of_point, uint32_t *blocks)
 {
-    for (; *blocks > 0; --*blocks) {
+    for (uint32_t start = *blocks, asked = start; *blocks > 0; --*blocks) {
+        /* Most walks end at once, so it looks further ahead the longer one lasts. */
+        for (uint32_t ahead = HX_MIN(4 * (start - *blocks), PAUSE_BLOCKS); asked && asked + ahead > *blocks; asked--) {
+            const landmark *set = history->landmarks[hash_of(keys, asked, of_point) % SETS];
+            __builtin_prefetch(set);
+            __builtin_prefetch(set + WAYS - 1);
+        }
         if (keys->pause && *blocks % PAUSE_BLOCKS == 0)
             keys->pause(keys->context);
         landmark *mark = landmark_of(history, hash_of(keys, *blocks, of_point));

@@ -79,34 +79,50 @@ static void treap_remove(hx_policy_tree *tree, hx_policy_node *node)
 
 hx_policy_node *hx_policy_tree_find(const hx_policy_tree *tree, uint64_t tick)
 {
-    hx_policy_node *node = tree->latest && tree->latest->tick == tick ? tree->latest : at(tree->root);
+    for (size_t i = 0; i < HX_RECENT_LEAVES && tree->recent[i]; i++)
+        if (tree->recent[i]->tick == tick)
+            return tree->recent[i];
+    hx_policy_node *node = at(tree->root);
     while (node && node->tick != tick)
         node = at(tick < node->tick ? node->links.older : node->links.younger);
     return node;
 }
 
-static void find_ends(hx_policy_tree *tree)
+static void extend_ends(hx_policy_tree *tree, hx_policy_node *node)
 {
-    hx_policy_node *latest = tree->latest;
-    tree->oldest = latest && (!tree->first || before(latest, tree->first)) ? latest : tree->first;
-    tree->youngest = latest && (!tree->last || before(tree->last, latest)) ? latest : tree->last;
+    if (!tree->oldest || before(node, tree->oldest))
+        tree->oldest = node;
+    if (!tree->youngest || before(tree->youngest, node))
+        tree->youngest = node;
 }
 
 void hx_policy_tree_insert(hx_policy_tree *tree, hx_policy_node *node)
 {
-    if (tree->latest)
-        treap_insert(tree, tree->latest);
-    tree->latest = node;
-    find_ends(tree);
+    extend_ends(tree, node);
+    for (size_t i = 0; i < HX_RECENT_LEAVES && node; i++) {
+        hx_policy_node *earlier = tree->recent[i];
+        tree->recent[i] = node;
+        node = earlier;
+    }
+    if (node)
+        treap_insert(tree, node);
 }
 
 void hx_policy_tree_remove(hx_policy_tree *tree, hx_policy_node *node)
 {
-    if (node == tree->latest)
-        tree->latest = NULL;
-    else
+    size_t i = 0;
+    while (i < HX_RECENT_LEAVES && tree->recent[i] != node)
+        i++;
+    if (i == HX_RECENT_LEAVES)
         treap_remove(tree, node);
-    find_ends(tree);
+    for (; i < HX_RECENT_LEAVES; i++)
+        tree->recent[i] = i + 1 < HX_RECENT_LEAVES ? tree->recent[i + 1] : NULL;
+    if (node != tree->oldest && node != tree->youngest)
+        return;
+    tree->oldest = tree->first;
+    tree->youngest = tree->last;
+    for (i = 0; i < HX_RECENT_LEAVES && tree->recent[i]; i++)
+        extend_ends(tree, tree->recent[i]);
 }
 
 /* Either may be NULL, for an end of the list. */

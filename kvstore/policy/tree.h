@@ -15,11 +15,14 @@ typedef struct hx_policy_links {
     hx_policy_link older, younger;
 } hx_policy_links;
 
+enum { HX_RECENT_LEAVES = 4 };
+
 /* Zeroed is empty, for both. */
 typedef struct hx_policy_tree {
     hx_policy_node *oldest, *youngest;
-    /* The last to come stays out of the treap. As a context grows or is evicted, it is the next to go too. */
-    hx_policy_node *latest;
+    /* The last to come stay out of the treap, the latest first. As a context grows or is evicted, its leaf is the next
+     * to go too, and a put does both by turns. */
+    hx_policy_node *recent[HX_RECENT_LEAVES];
     hx_policy_link root;
     hx_policy_node *first, *last; /* in the treap */
 } hx_policy_tree;
