@@ -232,14 +232,29 @@ static hx_status end_block(hx_put *put)
 }
 
 /* A context larger than the budgets keeps its start. */
-static hx_status locked_step(hx_put *put, hx_status (*step)(hx_put *))
+static hx_status note_cut(hx_put *put, hx_status status)
+{
+    put->cut_short = put->cut_short || status == HX_NO_SPACE;
+    return status == HX_NO_SPACE ? HX_OK : status;
+}
+
+/* Ends a block that is whole, and begins the next if its bytes are at hand, in one hold of the lock. */
+static hx_status change_block(hx_put *put, bool has_more)
 {
     hx_transfers *transfers = transfers_of(put->chain);
     hx_lock_acquire(transfers->lock);
-    hx_status status = step(put);
+    hx_status status = put->received ? note_cut(put, end_block(put)) : HX_OK;
+    if (status == HX_OK && put->received) {
+        put->received = 0;
+        put->depth++;
+    }
+    if (status == HX_OK && has_more)
+        status =
+            put->depth < hx_chain_blocks(put->chain)
+                ? note_cut(put, begin_block(put))
+                : HX_FAIL(HX_INVALID, "the data is longer than the %zu whole blocks that the tokens make", put->depth);
     hx_lock_release(transfers->lock);
-    put->cut_short = put->cut_short || status == HX_NO_SPACE;
-    return status == HX_NO_SPACE ? HX_OK : status;
+    return status;
 }
 
 static hx_status fill_target(const hx_put *put, size_t offset, size_t size, hx_put_filler *fill, void *context)
@@ -258,22 +273,17 @@ hx_status hx_put_fill(hx_put *put, size_t size, hx_put_filler *fill, void *conte
     size_t block_bytes = put->row_bytes * put->slice.layers.count;
     size_t row_bytes = put->options.slice ? put->row_bytes : block_bytes; /* a whole block's rows are adjacent */
     assert(!put->remote);
+    if (size > 0 && put->received == 0)
+        HX_TRY(change_block(put, true));
     while (size > 0) {
-        if (put->depth == hx_chain_blocks(chain))
-            return HX_FAIL(HX_INVALID, "the data is longer than the %zu whole blocks that the tokens make", put->depth);
-        if (put->received == 0)
-            HX_TRY(locked_step(put, begin_block));
         size_t row = put->received / row_bytes, column = put->received % row_bytes;
         size_t count = HX_MIN(size, row_bytes - column);
         HX_TRY(fill_target(put, hx_slice_row_offset(&chain->space->spec, &put->slice, row) + column, count, fill,
                            context));
         size -= count;
         put->received += count;
-        if (put->received == block_bytes) {
-            HX_TRY(locked_step(put, end_block));
-            put->received = 0;
-            put->depth++;
-        }
+        if (put->received == block_bytes)
+            HX_TRY(change_block(put, size > 0));
     }
     return HX_OK;
 }
