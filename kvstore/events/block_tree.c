@@ -8,10 +8,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-static hx_event_log_entry *entry_of(const hx_event_log *log, const hx_block *block)
+/* Changes run up or down a context, and its links are cheaper to follow than the table's. */
+static hx_event_log_entry *entry_of(hx_event_log *log, const hx_block *block)
 {
-    hx_key key = hx_block_key(block);
-    return hx_key_table_find(&log->tree->entries, &key);
+    hx_event_log_entry *last = log->last_changed, *entry = last ? last->parent : NULL;
+    if (last && (!entry || entry->block != block))
+        entry = last->child_count ? HX_CONTAINER(last->children.next, hx_event_log_entry, sibling) : NULL;
+    if (!entry || entry->block != block) {
+        hx_key key = hx_block_key(block);
+        entry = hx_key_table_find(&log->tree->entries, &key);
+    }
+    log->last_changed = entry ? entry : last;
+    return entry;
 }
 
 /* NULL when out of memory. */
@@ -28,8 +36,11 @@ static hx_event_log_entry *find_or_make(hx_event_log *log, const hx_key *key)
 
 static void free_if_unused(hx_event_log *log, hx_event_log_entry *entry)
 {
-    if (!entry->parent && entry != log->root && !entry->child_count)
-        hx_key_table_remove(&log->tree->entries, entry);
+    if (entry->parent || entry == log->root || entry->child_count)
+        return;
+    if (entry == log->last_changed)
+        log->last_changed = NULL;
+    hx_key_table_remove(&log->tree->entries, entry);
 }
 
 void hx_event_log_look_again(hx_event_log *log, hx_event_log_entry *entry, uint32_t window_blocks)
@@ -104,6 +115,11 @@ static void add(hx_block_observer *self, const hx_block *block, const hx_key *pa
     hx_event_log_look_again(log, entry, hx_event_log_window_blocks(log));
 }
 
+static void expect(hx_block_observer *self, const hx_key *keys, size_t count)
+{
+    hx_key_table_expect(&log_of(self)->tree->entries, keys, count);
+}
+
 static void note_change(hx_block_observer *self, const hx_block *block)
 {
     hx_event_log *log = log_of(self);
@@ -137,6 +153,7 @@ static void retire_tree(hx_event_log *log)
         log->retired = log->tree;
     }
     log->tree = NULL;
+    log->last_changed = NULL;
 }
 
 void hx_event_trees_free(hx_event_tree *tree)
@@ -172,7 +189,7 @@ static void attach(hx_event_log *log, hx_namespace *first)
         hx_group_observer *own = &log->groups[group->spec.group];
         *own = (hx_group_observer){{.note = note_other_group, .forget = note_other_group}, log, group};
         if (group == space)
-            own->observer = (hx_block_observer){.add = add, .note = note_change, .forget = forget};
+            own->observer = (hx_block_observer){.add = add, .note = note_change, .forget = forget, .expect = expect};
         hx_list_insert_before(&group->observers, &own->observer.link);
     }
 }

@@ -102,6 +102,8 @@ static void step(hx_event_log *log, hx_event_log_entry *entry, hx_changes *out)
 bool hx_event_log_take(hx_event_log *log, hx_changes *changes_out)
 {
     hx_lock_acquire(log->lock);
+    if (log->tree) /* which only this thread frees */
+        hx_key_table_back(&log->tree->entries, log->lock);
     uint64_t drives = hx_index_offline_epoch(log->index);
     changes_out->cleared = log->must_restart || drives != log->offline_epoch;
     changes_out->block_tokens = log->space ? log->space->spec.block_tokens : 1;

@@ -49,8 +49,9 @@ struct hx_event_log {
     hx_namespace *space; /* its first full group; NULL while the name does not exist */
 
     hx_event_tree *tree;
-    hx_event_tree *retired;   /* of namespaces that the name has lost; the reader frees them */
-    hx_event_log_entry *root; /* the parent of unsalted first blocks */
+    hx_event_tree *retired;           /* of namespaces that the name has lost; the reader frees them */
+    hx_event_log_entry *root;         /* the parent of unsalted first blocks */
+    hx_event_log_entry *last_changed; /* or NULL */
     hx_link pending;
     uint32_t epoch;
     bool must_restart;

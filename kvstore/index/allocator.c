@@ -329,6 +329,7 @@ hx_status hx_block_copy_publish(hx_block_copy *copy, const hx_chain *chain, size
     for (hx_tier tier = HX_DEVICE; tier < HX_DISK; tier++)
         if (hx_block_in(block, tier)) /* waiting for a read that may never end */
             hx_block_copy_detach(index, hx_block_in(block, tier));
+    hx_observers_expect(chain, depth);
     hx_block_copy_attach(index, copy, block);
     hx_observers_add_from(chain, depth, block);
     index->counters->written_blocks++;

@@ -10,7 +10,6 @@
 
 /* The table asks for its next pages after this many new blocks, and wants some ahead for as many again. */
 enum { BACKING_BLOCKS = 16384, AHEAD_SHARE = 256 };
-enum { SPLITS_AHEAD = 3 };
 
 static size_t room(const hx_index *index)
 {
@@ -103,7 +102,28 @@ static void link_block(hx_index *index, hx_block *block)
     *bucket = hx_index_number(index, block);
 }
 
-static void grow(hx_index *index)
+/* Inline, as the compiler drops a call to a function that only prefetches. */
+static inline __attribute__((always_inline)) void expect_buckets(const hx_block_table *table,
+                                                                 const uint32_t *const *buckets, size_t count)
+{
+    uint32_t numbers[HX_EXPECTED_KEYS];
+    for (size_t i = 0; i < count; i++)
+        numbers[i] = *buckets[i];
+    for (int link = 0; link < HX_EXPECTED_LINKS && count; link++) {
+        size_t kept = 0;
+        for (size_t i = 0; i < count; i++) {
+            numbers[kept] = numbers[i];
+            kept += numbers[i] != 0;
+        }
+        count = kept;
+        for (size_t i = 0; i < count; i++) {
+            __builtin_prefetch(&table->blocks[numbers[i]]);
+            numbers[i] = table->blocks[numbers[i]].next_in_bucket;
+        }
+    }
+}
+
+static void split_bucket(hx_index *index)
 {
     hx_block_table *table = &index->table;
     uint32_t *shared = &table->buckets[hx_buckets_add(&table->shape)];
@@ -113,33 +133,28 @@ static void grow(hx_index *index)
         next = next_in_bucket(index, block);
         link_block(index, block);
     }
-    if (table->shape.count > 4 * (size_t)SPLITS_AHEAD) { /* those that are to be split next */
-        __builtin_prefetch(&table->blocks[shared[2 * (size_t)SPLITS_AHEAD]]);
-        __builtin_prefetch(&table->blocks[table->blocks[shared[SPLITS_AHEAD]].next_in_bucket]);
-    }
+}
+
+static void grow(hx_index *index)
+{
+    hx_block_table *table = &index->table;
+    const uint32_t *buckets[HX_EXPECTED_KEYS];
+    hx_buckets later = table->shape;
+    size_t count = HX_MIN(HX_EXPECTED_KEYS, room(index) - later.count);
+    for (size_t i = 0; i < count; i++)
+        buckets[i] = &table->buckets[hx_buckets_add(&later)];
+    expect_buckets(table, buckets, count);
+    while (count--)
+        split_bucket(index);
 }
 
 void hx_index_expect(const hx_index *index, const hx_key *keys, size_t count)
 {
-    enum { STEP = 6 };
-    if (count > 3 * (size_t)STEP)
-        __builtin_prefetch(bucket_of(&index->table, hx_key_prefix(keys + 3 * (size_t)STEP)));
-    if (count > 2 * (size_t)STEP)
-        __builtin_prefetch(first_in_bucket(index, hx_key_prefix(keys + 2 * (size_t)STEP)));
-    const hx_block *first = count > STEP ? first_in_bucket(index, hx_key_prefix(keys + STEP)) : NULL;
-    if (first)
-        __builtin_prefetch(next_in_bucket(index, first));
-}
-
-void hx_index_expect_all(const hx_index *index, const hx_key *keys, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        __builtin_prefetch(bucket_of(&index->table, hx_key_prefix(keys + i)));
-    for (size_t i = 0; i < count; i++)
-        __builtin_prefetch(&index->table.blocks[*bucket_of(&index->table, hx_key_prefix(keys + i))]);
-    for (size_t i = 0; i < count; i++) {
-        const hx_block *first = &index->table.blocks[*bucket_of(&index->table, hx_key_prefix(keys + i))];
-        __builtin_prefetch(&index->table.blocks[first->next_in_bucket]);
+    const uint32_t *buckets[HX_EXPECTED_KEYS];
+    for (size_t done = 0, some; (some = HX_MIN(count - done, HX_EXPECTED_KEYS)); done += some) {
+        for (size_t i = 0; i < some; i++)
+            buckets[i] = bucket_of(&index->table, hx_key_prefix(keys + done + i));
+        expect_buckets(&index->table, buckets, some);
     }
 }
 

@@ -11,10 +11,8 @@ void hx_block_table_destroy(hx_index *index);
 
 /* It never finds a block of a namespace that has been deleted. */
 hx_block *hx_index_find(const hx_index *index, const hx_key *key);
-/* At each step of a walk over `keys`: starts the memory reads that finding the next ones will need. */
+/* Brings what finding these keys will need into the cache. It works best on HX_EXPECTED_KEYS or more. */
 void hx_index_expect(const hx_index *index, const hx_key *keys, size_t count);
-/* The same for a few keys, all at once. */
-void hx_index_expect_all(const hx_index *index, const hx_key *keys, size_t count);
 /* NULL for a first block, or if the parent is absent. It goes by a prefix of the key, so it is only for eviction. */
 hx_block *hx_index_parent(const hx_index *index, const hx_block *child);
 /* The same for a child that may have lost its last copy. */

@@ -6,6 +6,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Cache misses overlap only if they are started together, so buckets are read and split this many at a time. */
+enum { HX_EXPECTED_KEYS = 32, HX_EXPECTED_LINKS = 4 };
+
 typedef struct hx_buckets {
     size_t count;
     uint64_t mask; /* the lowest that covers them */

@@ -170,7 +170,12 @@ static hx_status take_groups(const hx_chain *chain, hx_tier tier, hx_pins *pins)
             (hx_pins){hx_namespace_hold(chain->space), NULL, tier, {(uint32_t)hx_chain_first_needed(chain), 0}, NULL};
         for (size_t depth = pins->blocks.first; depth < hx_chain_blocks(chain); depth++, pins->blocks.count++) {
             hx_lock_yield(chain->index->lock);
-            hx_index_expect(chain->index, &chain->prefix.keys[depth + 1], hx_chain_blocks(chain) - depth);
+            if (pins->blocks.count % HX_EXPECTED_KEYS == 0) {
+                hx_key_table_back(&chain->index->pins, chain->index->lock);
+                hx_key_table_expect(&chain->index->pins, &chain->prefix.keys[depth + 1],
+                                    hx_chain_blocks(chain) - depth);
+            }
+            hx_chain_expect(chain, depth);
             hx_pin *pin = find_or_add(chain->index, &chain->prefix.keys[depth + 1]);
             if (!pin)
                 return HX_OUT_OF_MEMORY();

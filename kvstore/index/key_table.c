@@ -37,15 +37,57 @@ static void link_node(hx_key_table *table, node *added)
     *bucket = added;
 }
 
+/* Inline, as the compiler drops a call to a function that only prefetches. */
+static inline __attribute__((always_inline)) void expect_nodes(const node **nodes, size_t count)
+{
+    for (int link = 0; link < HX_EXPECTED_LINKS && count; link++) {
+        size_t kept = 0;
+        for (size_t i = 0; i < count; i++) {
+            nodes[kept] = nodes[i];
+            kept += nodes[i] != NULL;
+        }
+        count = kept;
+        for (size_t i = 0; i < count; i++) {
+            __builtin_prefetch((const char *)&nodes[i]->key + HX_INDEXED_KEY_BYTES - 1);
+            nodes[i] = nodes[i]->next;
+        }
+    }
+}
+
+void hx_key_table_expect(const hx_key_table *table, const hx_key *keys, size_t count)
+{
+    const node *nodes[HX_EXPECTED_KEYS];
+    count = HX_MIN(count, HX_EXPECTED_KEYS);
+    for (size_t i = 0; i < count; i++)
+        nodes[i] = *bucket_of(table, &keys[i]);
+    expect_nodes(nodes, count);
+}
+
 static void grow(hx_key_table *table)
 {
-    node **split = &table->first[hx_buckets_add(&table->buckets)], *moved = *split;
-    *split = NULL;
-    for (node *next; moved; moved = next) {
-        next = moved->next;
-        link_node(table, moved);
+    const node *nodes[HX_EXPECTED_KEYS];
+    hx_buckets later = table->buckets;
+    size_t count = HX_MIN(HX_EXPECTED_KEYS, table->most_buckets - later.count);
+    for (size_t i = 0; i < count; i++)
+        nodes[i] = table->first[hx_buckets_add(&later)];
+    expect_nodes(nodes, count);
+    while (count--) {
+        node **split = &table->first[hx_buckets_add(&table->buckets)], *moved = *split;
+        *split = NULL;
+        for (node *next; moved; moved = next) {
+            next = moved->next;
+            link_node(table, moved);
+        }
     }
-    __builtin_prefetch(split[1]); /* the next to be split */
+}
+
+void hx_key_table_back(hx_key_table *table, hx_lock *lock)
+{
+    for (void *step; (step = hx_slab_next_step(&table->nodes));) {
+        hx_lock_release(lock);
+        hx_lazy_array_back(step);
+        hx_lock_acquire(lock);
+    }
 }
 
 void *hx_key_table_add(hx_key_table *table, const hx_key *key)

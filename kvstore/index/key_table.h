@@ -4,6 +4,7 @@
 #ifndef HX_KVSTORE_INDEX_KEY_TABLE_H
 #define HX_KVSTORE_INDEX_KEY_TABLE_H
 
+#include "base/lock.h"
 #include "helixkv/status.h"
 #include "kvstore/index/buckets.h"
 #include "kvstore/index/slab.h"
@@ -26,5 +27,10 @@ void *hx_key_table_find(const hx_key_table *table, const hx_key *key);
 void *hx_key_table_add(hx_key_table *table, const hx_key *key);
 /* Frees it. */
 void hx_key_table_remove(hx_key_table *table, void *item);
+/* Brings what finding up to HX_EXPECTED_KEYS keys will need into the cache. */
+void hx_key_table_expect(const hx_key_table *table, const hx_key *keys, size_t count);
+/* Gives it pages ahead of their use, so that adding items does not fault under the lock that guards it. Lets go of that
+ * meanwhile, and the table must outlast the call. */
+void hx_key_table_back(hx_key_table *table, hx_lock *lock);
 
 #endif

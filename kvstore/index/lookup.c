@@ -3,9 +3,21 @@
 #include "kvstore/index/block_table.h"
 #include "kvstore/index/private.h"
 
+/* Callers walk along a chain, and look back at a parent on the way. */
+void hx_chain_expect(const hx_chain *chain, size_t depth)
+{
+    if (depth < chain->expected_end && chain->expected_end - depth <= 2 * (size_t)HX_EXPECTED_KEYS)
+        return;
+    size_t first = hx_round_down(depth, HX_EXPECTED_KEYS);
+    size_t end = HX_MIN(first + HX_EXPECTED_KEYS, hx_chain_blocks(chain));
+    ((hx_chain *)chain)->expected_end = end; /* it is the store's, under the lock */
+    if (first < end)
+        hx_index_expect(chain->index, &chain->prefix.keys[first + 1], end - first);
+}
+
 hx_block *hx_chain_block(const hx_chain *chain, size_t depth)
 {
-    hx_index_expect(chain->index, &chain->prefix.keys[depth + 1], hx_chain_blocks(chain) - depth);
+    hx_chain_expect(chain, depth);
     /* A chain that outlived its namespace must not see the blocks of a new one with the same spec. */
     return chain->space->names ? hx_index_find(chain->index, &chain->prefix.keys[depth + 1]) : NULL;
 }

@@ -14,6 +14,7 @@ struct hx_chain {
     const hx_prefix *steps;             /* what its groups' keys derive from; without groups, `prefix` */
     hx_chain *first_group, *next_group; /* itself and NULL without groups */
     struct hx_tracked_request *request; /* from its first read or write on */
+    size_t expected_end;                /* of the blocks that were last brought into the CPU's cache */
     bool uses_remote;                   /* see hx_chain_use_remote */
     bool remote_only;                   /* it passes over the store's own copies */
     bool is_shard;       /* of a pool, so not a request: the member that the client asked counts its misses */
@@ -29,6 +30,8 @@ static inline size_t hx_chain_step_blocks(const hx_chain *chain)
     return chain->steps->block_tokens / chain->prefix.block_tokens;
 }
 
+/* Brings the index's entries around this depth into the CPU's cache, unless it has just done so. */
+void hx_chain_expect(const hx_chain *chain, size_t depth);
 /* NULL on a miss. */
 hx_block *hx_chain_block(const hx_chain *chain, size_t depth);
 /* The fastest tier that could serve the block now, or HX_TIERS. */

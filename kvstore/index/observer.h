@@ -13,6 +13,8 @@ typedef struct hx_block_observer {
     void (*add)(struct hx_block_observer *self, const hx_block *block, const hx_key *parent, const uint32_t *tokens);
     void (*note)(struct hx_block_observer *self, const hx_block *block);
     void (*forget)(struct hx_block_observer *self, const hx_block *block);
+    /* Optional: blocks with these keys, of which it may take the first few, are about to be added. */
+    void (*expect)(struct hx_block_observer *self, const hx_key *keys, size_t count);
 } hx_block_observer;
 
 /* The index keeps no tokens, so they are offered wherever they pass by. Repeating it is harmless. The block's key must
@@ -24,5 +26,7 @@ void hx_observers_add_from(const hx_chain *chain, size_t depth, const hx_block *
 void hx_observers_note(const hx_namespace *space, const hx_block *block);
 /* It is about to leave the index. */
 void hx_observers_forget(const hx_namespace *space, const hx_block *block);
+/* At each block of a put, before it is added. */
+void hx_observers_expect(const hx_chain *chain, size_t depth);
 
 #endif

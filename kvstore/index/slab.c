@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define CHUNK_BYTES (64 * HX_MIB)
+#define AHEAD_BYTES (2 * HX_LAZY_STEP_BYTES)
 
 static void push(void **list, void *item)
 {
@@ -31,11 +32,20 @@ void *hx_slab_take(hx_slab *slab)
         if (hx_lazy_array_map(CHUNK_BYTES, &chunk) != HX_OK)
             return NULL;
         push(&slab->chunks, chunk);
-        slab->unused_bytes = CHUNK_BYTES - sizeof(void *);
+        slab->unused_bytes = slab->unbacked_bytes = CHUNK_BYTES - sizeof(void *);
     }
     char *item = (char *)slab->chunks + CHUNK_BYTES - slab->unused_bytes;
     slab->unused_bytes -= slab->item_bytes;
     return item;
+}
+
+void *hx_slab_next_step(hx_slab *slab)
+{
+    size_t rest = hx_round_down(HX_MIN(slab->unbacked_bytes, slab->unused_bytes), HX_LAZY_STEP_BYTES);
+    if (!rest || slab->unused_bytes - rest > AHEAD_BYTES || CHUNK_BYTES - slab->unused_bytes < HX_LAZY_STEP_BYTES / 2)
+        return NULL;
+    slab->unbacked_bytes = rest - HX_LAZY_STEP_BYTES;
+    return (char *)slab->chunks + CHUNK_BYTES - rest;
 }
 
 void hx_slab_give_back(hx_slab *slab, void *item)

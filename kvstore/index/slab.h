@@ -15,9 +15,10 @@ enum { HX_SLAB_USES_MALLOC = 0 };
 /* Set `item_bytes`, a multiple of 8, and zero the rest. */
 typedef struct hx_slab {
     size_t item_bytes;
-    void *spare;         /* items that came back; each starts with the next */
-    void *chunks;        /* likewise */
-    size_t unused_bytes; /* at the end of the first chunk */
+    void *spare;           /* items that came back; each starts with the next */
+    void *chunks;          /* likewise */
+    size_t unused_bytes;   /* at the end of the first chunk */
+    size_t unbacked_bytes; /* at the end of that chunk */
 } hx_slab;
 
 /* Zeroed, or NULL when out of memory. */
@@ -25,5 +26,7 @@ void *hx_slab_take(hx_slab *slab);
 void hx_slab_give_back(hx_slab *slab, void *item);
 /* If HX_SLAB_USES_MALLOC, after every item has come back. */
 void hx_slab_destroy(hx_slab *slab);
+/* A step that it will soon use, for hx_lazy_array_back; or NULL. A small slab has none, and so stays small. */
+void *hx_slab_next_step(hx_slab *slab);
 
 #endif

@@ -171,7 +171,7 @@ static void restore_again(hx_transfers *transfers, hx_segment *segment, uint32_t
 static hx_status restore(void *context, hx_segment *segment, const hx_segment_header *header, uint64_t last_found_id)
 {
     hx_transfers *transfers = context;
-    hx_index_expect_all(transfers->index, header->keys, segment->slots);
+    hx_index_expect(transfers->index, header->keys, segment->slots);
     for (; segment->unloaded; segment->unloaded &= segment->unloaded - 1) {
         uint32_t slot = (uint32_t)__builtin_ctzll(segment->unloaded);
         const hx_key *key = &header->keys[slot];
