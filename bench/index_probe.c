@@ -18,7 +18,13 @@
 #define DRAM_BYTES (32 * HX_MIB)
 #define DRIVE_MEMORY_BYTES (32 * HX_MIB)
 enum { BLOCK_TOKENS = HX_DEFAULT_BLOCK_TOKENS, CONTEXT_BLOCKS = 40, LONG_BLOCKS = 62500, DISK_BYTES_A_BLOCK = 4096 };
-enum { TIMED_CONTEXTS = 2000, MOST_FOLLOWED_CONTEXTS = 25000, SCRUB_MS = 2000, PATIENCE_MS = 600000 };
+enum {
+    TIMED_CONTEXTS = 2000,
+    MOST_FOLLOWED_CONTEXTS = 25000,
+    CONTEXTS_A_TAKE = 250,
+    SCRUB_MS = 2000,
+    PATIENCE_MS = 600000
+};
 static const hx_namespace_spec SPEC = {
     .layers = 1, .kv_heads = 1, .head_dim = 4, .block_tokens = BLOCK_TOKENS, .dtype = HX_FP16};
 static const char LARGE[] = "large", FOLLOWED[] = "followed";
@@ -98,13 +104,13 @@ static hx_chain *chain_of(const char *space, uint64_t context, size_t blocks)
 
 static void put(const char *space, uint64_t context, size_t blocks, const char *name)
 {
-    static const char zeros[256];
+    static const char zeros[CONTEXT_BLOCKS * 256];
     hx_chain *chain = chain_of(space, context, blocks);
     hx_put *writing;
     hx_context_options named = {.name = name, .pin = HX_DISK};
     must(hx_put_start(chain, &(hx_put_options){.deadline_ns = deadline(), .context = name ? &named : NULL}, &writing));
-    for (size_t i = 0; i < blocks; i++)
-        must(hx_put_append(writing, zeros, hx_spec_block_bytes(&SPEC)));
+    for (size_t i = 0; i < blocks; i += CONTEXT_BLOCKS)
+        must(hx_put_append(writing, zeros, HX_MIN(blocks - i, CONTEXT_BLOCKS) * hx_spec_block_bytes(&SPEC)));
     must(hx_put_finish(writing, &(hx_put_result){0}));
     hx_chain_free(chain);
 }
@@ -203,7 +209,7 @@ static uint64_t put_and_get(uint64_t first)
 {
     uint64_t end = first + MOST_FOLLOWED_CONTEXTS / 2;
     begin_phase();
-    hx_lock_set_profiler(lock, (hx_lock_profiler){0}); /* with two holds a block, it would slow them down */
+    hx_lock_set_profiler(lock, (hx_lock_profiler){0}); /* with a hold for each block, it would slow them down */
     end_phase("put, not profiled", put_all(LARGE, first, (first + end) / 2));
     begin_phase();
     end_phase("put", put_all(LARGE, (first + end) / 2, end));
@@ -252,9 +258,10 @@ static void follow_events(uint64_t contexts)
 {
     must(hx_store_create_namespace(store, FOLLOWED, &SPEC, deadline()));
     begin_phase();
-    uint64_t blocks = put_all(FOLLOWED, 0, contexts);
+    uint64_t blocks = 0;
+    for (uint64_t first = 0; first < contexts; first += CONTEXTS_A_TAKE, take_events()) /* as a publisher does */
+        blocks += put_all(FOLLOWED, first, HX_MIN(first + CONTEXTS_A_TAKE, contexts));
     end_phase("put with events", blocks);
-    take_events();
     begin_phase();
     hx_event_log_restart(hx_store_event_log(store, 0));
     require(take_events() == blocks, "the replay lacks blocks");
@@ -264,6 +271,18 @@ static void follow_events(uint64_t contexts)
     take_events();
     await_sweep();
     end_phase("delete a followed namespace", blocks);
+}
+
+/* Holds that do nothing but read the clock. One that is long all the same has lost its time to an interrupt or to the
+ * hypervisor. */
+static void hold_idly(uint64_t holds)
+{
+    begin_phase();
+    hx_lock_acquire(lock);
+    while (phase.holds < holds)
+        hx_lock_yield(lock);
+    hx_lock_release(lock);
+    end_phase("control", holds);
 }
 
 static void restart(uint64_t blocks, const char *dir)
@@ -307,6 +326,7 @@ static void restart(uint64_t blocks, const char *dir)
     require(!lookup(LARGE, contexts - 1, CONTEXT_BLOCKS), "a deleted block was found");
     await_sweep();
     end_phase("delete the namespace", on_disk);
+    hold_idly(phase.holds);
     close_store();
 }
 
