@@ -21,12 +21,6 @@ static int64_t thread_cpu_ns(void)
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Only the holder writes a counter, so it needs no locked instruction. */
-static void set(hx_counter *counter, uint64_t value)
-{
-    atomic_store_explicit(counter, value, memory_order_relaxed);
-}
-
 static void wait_for_turn(hx_lock *lock)
 {
     lock->arrivals++;
@@ -51,10 +45,10 @@ void hx_lock_release(hx_lock *lock)
 {
     hx_lock_counters *counters = &lock->counters;
     int64_t held_ns = hx_now_ns() - lock->since_ns;
-    set(&counters->holds, counters->holds + 1);
-    set(&counters->held_ns, counters->held_ns + (uint64_t)held_ns);
+    hx_counter_add_locked(&counters->holds, 1);
+    hx_counter_add_locked(&counters->held_ns, (uint64_t)held_ns);
     if ((uint64_t)held_ns > counters->longest_hold_ns)
-        set(&counters->longest_hold_ns, (uint64_t)held_ns);
+        counters->longest_hold_ns = (uint64_t)held_ns;
     if (lock->profiler.note)
         lock->profiler.note(lock->profiler.context, lock->site, held_ns, thread_cpu_ns() - lock->since_cpu_ns);
     pthread_mutex_unlock(&lock->mutex);

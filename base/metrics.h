@@ -11,6 +11,13 @@ enum { HX_METRICS_MAX = 96, HX_METRIC_NAME_BYTES = 48, HX_HISTOGRAM_BUCKETS = 20
 
 typedef _Atomic uint64_t hx_counter;
 
+/* For a counter whose writers all hold one lock. `+=` would be a locked instruction, which waits for every earlier
+ * store. The change may be negated. */
+static inline void hx_counter_add_locked(hx_counter *counter, uint64_t change)
+{
+    atomic_store_explicit(counter, atomic_load_explicit(counter, memory_order_relaxed) + change, memory_order_relaxed);
+}
+
 /* Of durations, from 10 us to 10 s. Zeroed is empty. Any thread. */
 typedef struct hx_histogram {
     hx_counter buckets[HX_HISTOGRAM_BUCKETS];

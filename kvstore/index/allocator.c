@@ -60,7 +60,7 @@ static bool expire_partial(hx_index *index)
 
 static void evict(search *now, hx_block *victim)
 {
-    now->evicted_bytes += hx_spec_block_bytes(&hx_block_space(now->index, victim)->spec);
+    now->evicted_bytes += hx_block_space(now->index, victim)->block_bytes;
     hx_victim_evict(now->index, victim, now->alloc->tier);
 }
 
@@ -183,7 +183,7 @@ static bool evict_ahead(search *now, const hx_dram_request *request)
     hx_block *victim =
         now->usage->confined && now->usage->evicted_blocks ? hx_scan_next_own(&now->scan) : hx_scan_next(&now->scan);
     now->scan.is_optional = false;
-    if (!victim || now->evicted_bytes + hx_spec_block_bytes(&hx_block_space(index, victim)->spec) > 2 * now->bytes)
+    if (!victim || now->evicted_bytes + hx_block_space(index, victim)->block_bytes > 2 * now->bytes)
         return false;
     evict(now, victim);
     return true;
@@ -224,9 +224,9 @@ static hx_status alloc_in_dram(search *now, hx_block_copy *copy)
 {
     hx_index *index = now->index;
     now->bytes = hx_block_copy_dram_bytes(copy);
-    hx_dram_request request = {
-        now->bytes, index->options->disk_bytes && hx_spec_layer_bytes(&copy->space->spec) % HX_DISK_ALIGNMENT == 0,
-        index->node_of_kvp_rank[now->alloc->depth % index->options->layout.kvp]};
+    hx_dram_request request = {now->bytes,
+                               index->options->disk_bytes && copy->space->layer_bytes % HX_DISK_ALIGNMENT == 0,
+                               index->node_of_kvp_rank[now->alloc->depth % index->options->layout.kvp]};
     hx_status status = make_dram_room(now, &request, &copy->dram);
     if (status != HX_OK) {
         hx_block_copy_destroy(index, copy, 0);
@@ -332,7 +332,7 @@ hx_status hx_block_copy_publish(hx_block_copy *copy, const hx_chain *chain, size
     hx_observers_expect(chain, depth);
     hx_block_copy_attach(index, copy, block);
     hx_observers_add_from(chain, depth, block);
-    index->counters->written_blocks++;
-    chain->space->tenant->written_blocks++;
+    hx_counter_add_locked(&index->counters->written_blocks, 1);
+    hx_counter_add_locked(&chain->space->tenant->written_blocks, 1);
     return HX_OK;
 }

@@ -29,7 +29,7 @@ static hx_arena *part_arena(const hx_index *index, const hx_block_copy *copy, ui
 
 size_t hx_block_copy_dram_bytes(const hx_block_copy *copy)
 {
-    return hx_round_up(copy->layers * hx_spec_layer_bytes(&copy->space->spec), HX_DRAM_UNIT_BYTES);
+    return hx_round_up(copy->layers * copy->space->layer_bytes, HX_DRAM_UNIT_BYTES);
 }
 
 size_t hx_block_copy_part_bytes(const hx_index *index, const hx_block_copy *copy, uint32_t part)
@@ -46,18 +46,18 @@ char *hx_block_copy_device_address(const hx_index *index, const hx_block_copy *c
 
 hx_scatter hx_block_copy_bytes(const hx_block_copy *copy)
 {
-    return hx_dram_place_bytes(copy->dram, copy->layers * hx_spec_layer_bytes(&copy->space->spec));
+    return hx_dram_place_bytes(copy->dram, copy->layers * copy->space->layer_bytes);
 }
 
 hx_scatter hx_block_copy_layers(const hx_block_copy *copy, hx_range layers)
 {
-    size_t layer_bytes = hx_spec_layer_bytes(&copy->space->spec);
+    size_t layer_bytes = copy->space->layer_bytes;
     return hx_scatter_part(hx_block_copy_bytes(copy), layers.first * layer_bytes, layers.count * layer_bytes);
 }
 
 bool hx_block_copy_suits_disk(const hx_block_copy *copy)
 {
-    return copy->tier == HX_DRAM && hx_spec_layer_bytes(&copy->space->spec) % HX_DISK_ALIGNMENT == 0 &&
+    return copy->tier == HX_DRAM && copy->space->layer_bytes % HX_DISK_ALIGNMENT == 0 &&
            hx_dram_place_is_paged(copy->dram);
 }
 
@@ -71,8 +71,8 @@ void hx_block_copy_count_use(hx_index *index, const hx_block_copy *copy, uint64_
 {
     if (!is_cache(index, copy->tier))
         return;
-    index->counters->tiers[copy->tier].used_bytes += bytes;
-    usage_of(copy)->used_bytes += bytes;
+    hx_counter_add_locked(&index->counters->tiers[copy->tier].used_bytes, bytes);
+    hx_counter_add_locked(&usage_of(copy)->used_bytes, bytes);
 }
 
 void hx_block_copy_destroy(hx_index *index, hx_block_copy *copy, uint32_t parts)
@@ -101,7 +101,7 @@ bool hx_background_may_pin(const hx_index *index, uint64_t held_bytes, uint64_t 
 static void count_pin(hx_index *index, const hx_block_copy *copy, int sign)
 {
     uint64_t bytes = copy->tier == HX_DRAM ? (uint64_t)sign * hx_block_copy_dram_bytes(copy) : 0;
-    index->counters->pinned_blocks += (uint64_t)sign;
+    hx_counter_add_locked(&index->counters->pinned_blocks, (uint64_t)sign);
     index->pinned_dram_bytes += bytes;
     usage_of(copy)->held_bytes += bytes;
 }
@@ -152,7 +152,7 @@ void hx_block_copy_attach(hx_index *index, hx_block_copy *copy, hx_block *block)
     copy->block = block;
     hx_block_set_copy(block, copy->tier, copy);
     usage_of(copy)->private_copies--;
-    index->counters->tiers[copy->tier].blocks++;
+    hx_counter_add_locked(&index->counters->tiers[copy->tier].blocks, 1);
     hx_eviction_admit(index, copy->space, block, copy->tier);
     hx_observers_note(copy->space, block);
 }
@@ -161,7 +161,7 @@ void hx_block_copy_detach(hx_index *index, hx_block_copy *copy)
 {
     hx_block *block = copy->block;
     hx_eviction_remove(index, copy->space, block, copy->tier);
-    index->counters->tiers[copy->tier].blocks--;
+    hx_counter_add_locked(&index->counters->tiers[copy->tier].blocks, -1);
     hx_block_set_copy(block, copy->tier, NULL);
     copy->block = NULL;
     hx_index_prune(index, copy->space, block);

@@ -222,9 +222,9 @@ hx_block *hx_block_table_insert(hx_index *index, hx_namespace *space, const hx_k
     *block = (hx_block){.parent = hx_key_prefix(parent) & PARENT_MASK, .depth = depth & DEPTH_MASK};
     memcpy(block->key_start, key, sizeof block->key_start);
     link_block(index, block);
-    index->counters->blocks++;
+    hx_counter_add_locked(&index->counters->blocks, 1);
     space->blocks++;
-    space->tenant->blocks++;
+    hx_counter_add_locked(&space->tenant->blocks, 1);
     return block;
 }
 
@@ -240,11 +240,11 @@ void hx_block_table_remove(hx_index *index, hx_namespace *space, hx_block *block
             previous = &table->blocks[previous->next_in_bucket];
         previous->next_in_bucket = block->next_in_bucket;
     }
-    index->counters->blocks--;
+    hx_counter_add_locked(&index->counters->blocks, -1);
     if (!space->names)
-        index->counters->deleted_blocks--;
+        hx_counter_add_locked(&index->counters->deleted_blocks, -1);
     space->blocks--;
-    space->tenant->blocks--;
+    hx_counter_add_locked(&space->tenant->blocks, -1);
     block->next_in_bucket = table->first_free;
     table->first_free = number;
     ASAN_POISON_MEMORY_REGION(block, offsetof(hx_block, on_disk));

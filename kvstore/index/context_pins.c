@@ -142,8 +142,8 @@ static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
         if (pin->contexts[tier] != (sign > 0))
             continue;
         uint64_t bytes = (uint64_t)sign * hx_spec_block_bytes(&owner->space->spec);
-        index->counters->tiers[tier].pinned_bytes += bytes;
-        owner->space->tenant->in[tier].pinned_bytes += bytes;
+        hx_counter_add_locked(&index->counters->tiers[tier].pinned_bytes, bytes);
+        hx_counter_add_locked(&owner->space->tenant->in[tier].pinned_bytes, bytes);
     }
     if (pin->contexts[HX_DISK] == (sign > 0)) {
         owner->space->tenant->pin_count += (size_t)sign;

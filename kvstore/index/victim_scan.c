@@ -368,8 +368,8 @@ hx_block *hx_scan_next(hx_victim_scan *scan)
 
 void hx_victim_count(hx_index *index, const hx_block *block, hx_tier tier)
 {
-    index->counters->tiers[tier].evicted_blocks++;
-    hx_block_space(index, block)->tenant->in[tier].evicted_blocks++;
+    hx_counter_add_locked(&index->counters->tiers[tier].evicted_blocks, 1);
+    hx_counter_add_locked(&hx_block_space(index, block)->tenant->in[tier].evicted_blocks, 1);
 }
 
 void hx_victim_evict(hx_index *index, hx_block *block, hx_tier tier)

@@ -92,6 +92,8 @@ static hx_namespace *create_groups(const hx_names *names, const hx_namespace_spe
         groups[i].holds_shards = holds_shards;
         hx_spec_select_group(&groups[i].spec, i);
         groups[i].digest = hx_spec_digest(&groups[i].spec);
+        groups[i].layer_bytes = hx_spec_layer_bytes(&groups[i].spec);
+        groups[i].block_bytes = hx_spec_block_bytes(&groups[i].spec);
         hx_list_init(&groups[i].observers);
     }
     return groups;

@@ -12,6 +12,7 @@ enum { HX_MAX_NAMESPACES = 1024 };
 typedef struct hx_namespace {
     hx_namespace_spec spec;
     hx_key digest;
+    size_t layer_bytes, block_bytes; /* as the spec gives them, for what is done for each block under the lock */
     hx_tenant *tenant;
     hx_link observers; /* of its blocks; see kvstore/index/observer.h */
     uint64_t blocks;

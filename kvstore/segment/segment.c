@@ -40,11 +40,12 @@ static void account(hx_disk *disk, hx_segment *segment, int sign)
 {
     assert(segment->slots > 0);
     uint32_t live = (uint32_t)__builtin_popcountll(segment->live);
-    uint64_t block_bytes = hx_spec_block_bytes(&segment->space->spec);
+    uint64_t block_bytes = segment->space->block_bytes;
     /* A segment with no block is still being written, or about to go: it is not for compaction. */
     size_t quarters = hx_div_up(4 * (uint64_t)live, segment->slots);
-    disk->counters->live_bytes += (uint64_t)sign * live * block_bytes;
-    segment->space->tenant->in[HX_DISK].used_bytes += (uint64_t)sign * (live ? live : segment->slots) * block_bytes;
+    hx_counter_add_locked(&disk->counters->live_bytes, (uint64_t)sign * live * block_bytes);
+    hx_counter_add_locked(&segment->space->tenant->in[HX_DISK].used_bytes,
+                          (uint64_t)sign * (live ? live : segment->slots) * block_bytes);
     disk->drives[segment->drive].dead_bytes += live ? (uint64_t)sign * (segment->slots - live) * block_bytes : 0;
     if (!quarters || quarters > HX_SPARSE_LISTS)
         return;
@@ -150,7 +151,7 @@ void hx_segment_set_slot(hx_disk *disk, hx_segment *segment, uint32_t slot, uint
     segment->blocks[slot] = block;
     segment->live ^= (uint64_t)1 << slot;
     account(disk, segment, 1);
-    disk->counters->blocks += block ? 1 : UINT64_MAX;
+    hx_counter_add_locked(&disk->counters->blocks, block ? 1 : UINT64_MAX);
 }
 
 void hx_segment_cursor_start(hx_disk *disk, hx_segment_cursor *cursor)
@@ -216,7 +217,7 @@ void hx_disk_charge_metadata(hx_disk *disk, int64_t bytes)
 static hx_scatter layer_of(const hx_segment *segment, const hx_segment_contents *contents,
                            const hx_segment_layout *layout, size_t slot, uint32_t layer)
 {
-    size_t layer_bytes = hx_spec_layer_bytes(&segment->space->spec);
+    size_t layer_bytes = segment->space->layer_bytes;
     return contents->blocks
                ? hx_scatter_part(contents->blocks[slot], layer * layer_bytes, layer_bytes)
                : hx_scatter_of(contents->staging + layout->data + layer * layout->stripe_bytes + slot * layer_bytes,

@@ -103,7 +103,7 @@ void hx_room_note_transfer_end(hx_transfers *transfers)
 
 hx_room_wait hx_room_wait_for_block(const hx_chain *chain, hx_tier tier, int64_t deadline_ns, hx_lease_wait_limit limit)
 {
-    return (hx_room_wait){chain, tier, hx_spec_block_bytes(&chain->space->spec), deadline_ns, .limit = limit};
+    return (hx_room_wait){chain, tier, chain->space->block_bytes, deadline_ns, .limit = limit};
 }
 
 hx_status hx_room_check_turn(hx_room_wait *wait)

@@ -29,7 +29,7 @@ uint32_t hx_write_batch_capacity(const hx_chain *chain)
     uint64_t dram_bytes = hx_tenant_dram_bytes(transfers->options, tenant) / transfers->sizes.drive_count;
     uint64_t bytes = HX_MIN(HX_SEGMENT_BYTES, disk_bytes / MIN_SEGMENTS_ON_DISK);
     bytes = HX_MIN(bytes, HX_MAX(dram_bytes, MIN_DRAM_FOR_SEGMENTS) / MIN_SEGMENTS_IN_DRAM);
-    return (uint32_t)HX_MIN(HX_MAX(bytes / hx_spec_block_bytes(&chain->space->spec), 1), HX_MAX_SEGMENT_SLOTS);
+    return (uint32_t)HX_MIN(HX_MAX(bytes / chain->space->block_bytes, 1), HX_MAX_SEGMENT_SLOTS);
 }
 
 hx_write_batch *hx_write_batch_create(const hx_chain *chain, size_t depth)
@@ -69,8 +69,8 @@ void hx_write_batch_add(hx_write_batch *batch, const hx_chain *chain, size_t dep
     if (!hx_block_segment(source->block))
         hx_eviction_admit(chain->index, chain->space, source->block, HX_DISK);
     hx_block_copy_pin(chain->index, source);
-    transfers_of(chain)->counters->dirty_bytes += hx_spec_block_bytes(&batch->space->spec);
-    batch->space->tenant->dirty_bytes += hx_spec_block_bytes(&batch->space->spec);
+    hx_counter_add_locked(&transfers_of(chain)->counters->dirty_bytes, batch->space->block_bytes);
+    batch->space->tenant->dirty_bytes += batch->space->block_bytes;
 }
 
 /* A ready batch of its blocks from `first` on, with the same ticket. NULL when out of memory. */
@@ -195,14 +195,14 @@ static void release_blocks(hx_transfers *transfers, hx_write_batch *batch, bool 
     if (batch->released)
         return;
     batch->released = true;
-    transfers->counters->dirty_bytes -= batch->count * hx_spec_block_bytes(&batch->space->spec);
-    batch->space->tenant->dirty_bytes -= batch->count * hx_spec_block_bytes(&batch->space->spec);
+    hx_counter_add_locked(&transfers->counters->dirty_bytes, -(batch->count * batch->space->block_bytes));
+    batch->space->tenant->dirty_bytes -= batch->count * batch->space->block_bytes;
     for (uint32_t slot = 0; slot < batch->count; slot++) {
         hx_block *block = batch->sources[slot]->block; /* NULL if it was deleted meanwhile */
         if (block && written) {
             hx_block_attach_slot(transfers, batch->segment, slot, block);
             block->dirty = block->awaited = false;
-            transfers->counters->admitted_bytes += hx_spec_block_bytes(&batch->space->spec);
+            hx_counter_add_locked(&transfers->counters->admitted_bytes, batch->space->block_bytes);
         } else if (block) {
             if (!hx_block_segment(block))
                 hx_eviction_remove(transfers->index, batch->space, block, HX_DISK);

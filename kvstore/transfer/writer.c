@@ -36,20 +36,32 @@ static hx_link *bucket_of(hx_writer *writer, const hx_key *key)
 static void keep_open(hx_writer *writer, hx_write_batch *batch)
 {
     hx_list_remove(&batch->by_key);
-    if (batch->count < batch->capacity)
-        hx_list_insert_before(bucket_of(writer, &batch->keys[batch->count - 1])->next, &batch->by_key);
+    if (batch->count == batch->capacity)
+        return;
+    if (!hx_list_empty(&writer->latest)) {
+        hx_write_batch *other = HX_CONTAINER(writer->latest.next, hx_write_batch, by_key);
+        hx_list_remove(&other->by_key);
+        hx_list_insert_before(bucket_of(writer, &other->keys[other->count - 1])->next, &other->by_key);
+    }
+    hx_list_insert_before(&writer->latest, &batch->by_key);
 }
 
-/* The queued batch that this block would continue. Missing one only makes a segment shorter. */
-static hx_write_batch *batch_before(hx_writer *writer, const hx_chain *chain, size_t depth, const hx_block *block)
+static hx_write_batch *batch_in(hx_link *list, const hx_chain *chain, size_t depth, const hx_block *block)
 {
-    hx_link *bucket = bucket_of(writer, &chain->prefix.keys[depth]), *link = bucket->next;
-    for (size_t i = 0; i < MAX_PROBES && link != bucket; i++, link = link->next) {
+    hx_link *link = list->next;
+    for (size_t i = 0; i < MAX_PROBES && link != list; i++, link = link->next) {
         hx_write_batch *batch = HX_CONTAINER(link, hx_write_batch, by_key);
         if (batch->first_depth + batch->count == block->depth && hx_write_batch_leads_to(batch, chain, depth))
             return batch;
     }
     return NULL;
+}
+
+/* The queued batch that this block would continue. Missing one only makes a segment shorter. */
+static hx_write_batch *batch_before(hx_writer *writer, const hx_chain *chain, size_t depth, const hx_block *block)
+{
+    hx_write_batch *batch = batch_in(&writer->latest, chain, depth, block);
+    return batch ? batch : batch_in(bucket_of(writer, &chain->prefix.keys[depth]), chain, depth, block);
 }
 
 void hx_writer_dequeue(hx_writer *writer, hx_write_batch *batch)
@@ -115,9 +127,9 @@ static bool within_budget(const hx_chain *chain, const hx_block *block)
         return true;
     const hx_block *parent = hx_index_parent(transfers->index, block);
     bool stands_alone = !block->depth || !hx_spec_needs_parent(&chain->space->spec);
-    bool admitted = hx_write_budget_admits(&transfers->write_budget, hx_now_ns(), spent_bytes(transfers),
-                                           hx_spec_block_bytes(&chain->space->spec),
-                                           hx_eviction_reuse_chance(transfers->index, block));
+    bool admitted =
+        hx_write_budget_admits(&transfers->write_budget, hx_now_ns(), spent_bytes(transfers), chain->space->block_bytes,
+                               hx_eviction_reuse_chance(transfers->index, block));
     return admitted && (stands_alone || (parent && (hx_block_segment(parent) || parent->dirty)));
 }
 
@@ -175,7 +187,7 @@ bool hx_writer_try_add(const hx_chain *chain, size_t depth, bool durable, hx_dir
     }
     claim->tenant = chain->space->tenant;
     claim->source = source;
-    claim->bytes = hx_spec_block_bytes(&chain->space->spec);
+    claim->bytes = chain->space->block_bytes;
     if (!hx_writer_has_room(writer, claim))
         return false;
     if (!durable && !within_budget(chain, block)) {

@@ -45,6 +45,7 @@ typedef struct hx_writer {
     hx_link lingering; /* soonest first */
     hx_link ready;
     hx_link open[HX_OPEN_BATCH_BUCKETS];
+    hx_link latest;     /* the one open batch that is in no bucket yet, as the next block most likely continues it */
     hx_link unfinished; /* queued or in flight, in order of ticket */
     uint64_t last_ticket;
     size_t durable_puts; /* that are open */

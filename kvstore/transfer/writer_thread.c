@@ -245,6 +245,7 @@ hx_status hx_writer_start(hx_transfers *transfers)
                         &writer->waiting_puts, &writer->waiting_drains, &writer->tasks};
     for (size_t i = 0; i < HX_COUNT(lists); i++)
         hx_list_init(lists[i]);
+    hx_list_init(&writer->latest);
     for (size_t i = 0; i < HX_COUNT(writer->open); i++)
         hx_list_init(&writer->open[i]);
     hx_status status = hx_drive_writers_open(writer);
