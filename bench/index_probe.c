@@ -71,6 +71,13 @@ static void begin_phase(void)
     hx_lock_set_profiler(lock, (hx_lock_profiler){.note = note_hold});
 }
 
+/* With a hold for each block, the profiler's system calls add to the time under the lock. */
+static void begin_unprofiled_phase(void)
+{
+    begin_phase();
+    hx_lock_set_profiler(lock, (hx_lock_profiler){0});
+}
+
 static void end_phase(const char *name, uint64_t blocks)
 {
     hx_lock_set_profiler(lock, (hx_lock_profiler){0});
@@ -209,10 +216,9 @@ static uint64_t put_and_get(uint64_t first)
 {
     uint64_t end = first + MOST_FOLLOWED_CONTEXTS / 2;
     begin_phase();
-    hx_lock_set_profiler(lock, (hx_lock_profiler){0}); /* with a hold for each block, it would slow them down */
-    end_phase("put, not profiled", put_all(LARGE, first, (first + end) / 2));
-    begin_phase();
-    end_phase("put", put_all(LARGE, (first + end) / 2, end));
+    end_phase("put", put_all(LARGE, first, (first + end) / 2));
+    begin_unprofiled_phase();
+    end_phase("put, not profiled", put_all(LARGE, (first + end) / 2, end));
     uint64_t got = 0;
     begin_phase();
     for (uint64_t context = first; context < first + TIMED_CONTEXTS / 2; context++)
@@ -254,14 +260,22 @@ static void await_sweep(void)
         usleep(10000);
 }
 
+/* Takes their events meanwhile, as a publisher does. */
+static uint64_t put_followed(uint64_t first, uint64_t end)
+{
+    for (uint64_t next = first; next < end; next += CONTEXTS_A_TAKE, take_events())
+        put_all(FOLLOWED, next, HX_MIN(next + CONTEXTS_A_TAKE, end));
+    return (end - first) * CONTEXT_BLOCKS;
+}
+
 static void follow_events(uint64_t contexts)
 {
     must(hx_store_create_namespace(store, FOLLOWED, &SPEC, deadline()));
     begin_phase();
-    uint64_t blocks = 0;
-    for (uint64_t first = 0; first < contexts; first += CONTEXTS_A_TAKE, take_events()) /* as a publisher does */
-        blocks += put_all(FOLLOWED, first, HX_MIN(first + CONTEXTS_A_TAKE, contexts));
-    end_phase("put with events", blocks);
+    end_phase("put with events", put_followed(0, contexts / 2));
+    begin_unprofiled_phase();
+    end_phase("put with events, not profiled", put_followed(contexts / 2, contexts));
+    uint64_t blocks = contexts * CONTEXT_BLOCKS;
     begin_phase();
     hx_event_log_restart(hx_store_event_log(store, 0));
     require(take_events() == blocks, "the replay lacks blocks");

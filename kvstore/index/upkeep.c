@@ -3,6 +3,7 @@
 #include "base/thread.h"
 #include "kvstore/index/block_copy.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/lazy_array.h"
 #include "kvstore/index/private.h"
 
 enum { CATALOG_POLL_MS = 1 };
@@ -21,13 +22,25 @@ static void sweep(hx_index *index)
     hx_lock_pause(index->lock);
 }
 
+/* As hx_block_table_back, for the structs of copies in DRAM. */
+static bool back_copies(hx_index *index)
+{
+    void *step = hx_slab_next_step(&index->copies[HX_DRAM]);
+    if (!step)
+        return false;
+    hx_lock_release(index->lock);
+    hx_lazy_array_back(step);
+    hx_lock_acquire(index->lock);
+    return true;
+}
+
 static void *serve(void *argument)
 {
     hx_index *index = argument;
     hx_upkeep *own = &index->upkeep;
     hx_lock_acquire(index->lock);
     while (!own->stopping) {
-        if (hx_block_table_back(index))
+        if (hx_block_table_back(index) || back_copies(index))
             continue;
         if (!index->counters->deleted_blocks) {
             hx_wait_queue_wake_all(&own->swept);
