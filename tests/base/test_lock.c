@@ -1,7 +1,9 @@
 #include "base/wait_queue.h"
+#include "base/wakeup.h"
 #include "tests/support/check.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 static hx_lock lock = HX_LOCK_INIT;
 static int visits;
@@ -57,9 +59,57 @@ TEST(a_hold_ends_at_a_sleep_or_a_yield)
     hx_lock_set_profiler(&lock, (hx_lock_profiler){0});
 }
 
+TEST(a_wakeup_waits_for_the_last_lock)
+{
+    hx_lock inner = HX_LOCK_INIT;
+    hx_wakeup wakeup;
+    hx_wakeup_init(&wakeup);
+    hx_lock_acquire(&lock);
+    hx_lock_acquire(&inner);
+    hx_wakeup_send(&wakeup);
+    hx_lock_release(&inner);
+    assert_false(wakeup.posted);
+    hx_lock_release(&lock);
+    assert_true(wakeup.posted);
+    assert_true(hx_wakeup_await(&wakeup, 0));
+}
+
+static void *sleep_briefly(void *queue)
+{
+    hx_lock_acquire(&lock);
+    while (!visits)
+        hx_wait_queue_wait(queue, &lock, hx_deadline_in_ms(5));
+    hx_lock_release(&lock);
+    return NULL;
+}
+
+/* If it kept its lock while it waited for its wake-up, this would hang. */
+TEST(a_sleeper_that_is_woken_late_lets_its_waker_in)
+{
+    hx_lock outer = HX_LOCK_INIT;
+    hx_wait_queue queue = {0};
+    pthread_t sleeper;
+    visits = 0;
+    assert_int_equal(pthread_create(&sleeper, NULL, sleep_briefly, &queue), 0);
+    hx_lock_acquire(&outer);
+    for (bool woken = false; !woken; sched_yield()) {
+        hx_lock_acquire(&lock);
+        visits = woken = hx_wait_queue_wake_one(&queue);
+        hx_lock_release(&lock);
+    }
+    usleep(100000);
+    hx_lock_acquire(&lock);
+    assert_null(queue.first);
+    hx_lock_release(&lock);
+    hx_lock_release(&outer);
+    pthread_join(sleeper, NULL);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_pause_lets_in_all_who_were_waiting),
-                                       cmocka_unit_test(a_hold_ends_at_a_sleep_or_a_yield)};
+                                       cmocka_unit_test(a_hold_ends_at_a_sleep_or_a_yield),
+                                       cmocka_unit_test(a_wakeup_waits_for_the_last_lock),
+                                       cmocka_unit_test(a_sleeper_that_is_woken_late_lets_its_waker_in)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
