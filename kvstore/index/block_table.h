@@ -27,10 +27,9 @@ bool hx_index_scan(const hx_index *index, uint32_t *cursor, hx_block **block_out
 /* While it is empty: so many blocks are about to come. Lets go of the lock meanwhile. */
 void hx_index_reserve(hx_index *index, uint64_t blocks);
 
-/* For this folder: gives the table one more huge page ahead of its use, letting go of the lock meanwhile. False if it
- * needs none. */
+/* Gives the table one more huge page ahead of its use, letting go of the lock meanwhile. False if it needs none. */
 bool hx_block_table_back(hx_index *index);
-/* Likewise: a block with no copy yet, under a key that is absent. There must be room for it. */
+/* For this folder: a block with no copy yet, under a key that is absent. There must be room for it. */
 hx_block *hx_block_table_insert(hx_index *index, hx_namespace *space, const hx_key *key, const hx_key *parent,
                                 size_t depth);
 /* Frees it. */

@@ -134,6 +134,7 @@ static void run_pass(hx_disk_loader *own, bool walking)
     size_t kept = 0;
     for (size_t next = 0; next < own->pending_count && !own->stopping;) {
         hx_error failure;
+        own->disk->owner.prepare(own->disk->owner.context);
         hx_lock_release(lock);
         size_t count = fetch_batch(own, next, walking);
         hx_error_save(&failure, count ? own->batch[count - 1].status : HX_OK);

@@ -11,6 +11,8 @@ typedef struct hx_disk_owner {
 
     /* After a start, from kvstore/segment/loader.h. So many blocks are about to come; this lets go of the lock. */
     void (*expect)(void *context, uint64_t blocks);
+    /* Before each batch of them, so that none has to wait for memory under the lock. This lets go of it too. */
+    void (*prepare)(void *context);
     /* Whether a segment that was found had better wait for others. The header goes as far as its keys. */
     bool (*lacks_parent)(void *context, const hx_segment *segment, const hx_segment_header *header);
     /* Takes or drops each of its `unloaded` slots, and clears that bit. Segments beyond `last_found_id` are new. */

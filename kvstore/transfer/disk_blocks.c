@@ -122,6 +122,14 @@ static void expect(void *context, uint64_t blocks)
     hx_index_reserve(transfers->index, blocks);
 }
 
+/* A start outruns the index's own thread, and would then wait under the lock for the huge page that it is zeroing. */
+static void prepare(void *context)
+{
+    const hx_transfers *transfers = context;
+    while (hx_block_table_back(transfers->index))
+        continue;
+}
+
 static const hx_key *parent_of_slot(const hx_segment_header *header, uint32_t slot)
 {
     return slot ? &header->keys[slot - 1] : &header->parent;
@@ -211,6 +219,7 @@ static void mark_slot_unreadable(void *context, uint32_t block)
 void hx_disk_blocks_connect(hx_transfers *transfers, hx_disk_owner *owner)
 {
     owner->expect = expect;
+    owner->prepare = prepare;
     owner->lacks_parent = lacks_parent;
     owner->restore = restore;
     owner->offer_tokens = offer_tokens;
