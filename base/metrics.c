@@ -50,12 +50,21 @@ typedef struct family {
     char text[2 * HX_METRIC_NAME_BYTES];
 } family;
 
+/* Counters are integers, but Prometheus wants times in seconds. */
+static bool is_in_ns(const hx_metric *metric)
+{
+    const char *unit = strrchr(metric->own_name, '_');
+    return unit && !strcmp(unit, "_ns");
+}
+
 static family family_of(const hx_metric *metric)
 {
     family name;
     const char *label = metric->group.label;
-    snprintf(name.text, sizeof name.text, "helixkv_%s%s%s%s", label ? label : "", label ? "_" : "",
-             label ? metric->own_name : metric->name, metric->type == HX_COUNTER ? "_total" : "");
+    const char *own = label ? metric->own_name : metric->name;
+    snprintf(name.text, sizeof name.text, "helixkv_%s%s%.*s%s%s", label ? label : "", label ? "_" : "",
+             (int)(strlen(own) - (is_in_ns(metric) ? strlen("ns") : 0)), own, is_in_ns(metric) ? "seconds" : "",
+             metric->type == HX_COUNTER ? "_total" : "");
     return name;
 }
 
@@ -92,6 +101,9 @@ static void print_samples(const hx_metric *metric, FILE *out)
 {
     if (metric->type == HX_HISTOGRAM) {
         print_histogram(metric, out);
+    } else if (is_in_ns(metric)) {
+        print_series(metric, "", NULL, out);
+        fprintf(out, "%.9f\n", (double)*metric->value / 1e9);
     } else {
         print_series(metric, "", NULL, out);
         fprintf(out, "%" PRIu64 "\n", (uint64_t)*metric->value);

@@ -53,6 +53,7 @@ def test_metrics_follow_the_traffic(helixkv: Binary) -> None:
         assert buckets == sorted(buckets) and buckets[-1] == (float("inf"), gets)
     bound = min(float(key[2]) for key, count in samples.items() if key[1:2] == ("disk",) and len(key) == 3 and count)
     assert bound / 2.5 <= samples["helixkv_tier_read_seconds_sum", "disk"] <= bound
+    assert 0 < samples["helixkv_lock_held_seconds_total",] * 1e9 <= client.stats()["lock_held_ns"]
     assert samples["helixkv_corrupt_blocks_total",] == samples["helixkv_rpc_calls_waiting",] == 0
 
 

@@ -29,6 +29,8 @@ for client in clients:
     client.stats()
 chains = [Client.chain(range(n, n + {BLOCKS * BLOCK_TOKENS})) for n in range(contexts)]
 gets = [clients[n % connections].call("Get", chain=chains[n % contexts]) for n in range(calls)]
+for client in clients if window < {MIB} else []:  # these are sent after the gets, however busy the host is
+    client.lookup([])
 time.sleep(0.2)
 os.kill(os.getpid(), signal.SIGSTOP)
 """

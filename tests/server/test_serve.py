@@ -5,6 +5,7 @@ import socket
 import stat
 
 import pytest
+from support.grpc_client import Client
 
 MIB = 1 << 20
 ANY_PORT = ("--listen", "127.0.0.1:0")
@@ -16,7 +17,8 @@ def test_it_picks_budgets_and_prints_them(helixkv):
     helixkv.serve("--disk", "128MiB", disk=None).stop()
     server = helixkv.serve(dram=None, disk=None)
     assert server.ready["disk_bytes"] == 128 * MIB and server.ready["dram_bytes"] > 0
-    budgets, listening = server.log.splitlines()
+    budgets, index, listening = server.log.splitlines()
+    assert f"for {Client(server.address).stats()['max_blocks']} blocks" in index and "the index may take" in index
     assert "128 MiB" in budgets and str(data_dir) in budgets
     assert listening == f"helixkv: listening on {server.address}" and not server.address.endswith(":0")
     server.stop()
