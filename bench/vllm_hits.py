@@ -168,6 +168,7 @@ def lmcache(directory: Path, on_disk: bool = False) -> Iterator[tuple[Transfer, 
     """Its server and the connector for it, which is the one that has a path for the CPU."""
     port, files = free_port(), {"type": "fs_native", "base_path": str(directory), "use_odirect": True}
     flags = ["--host=127.0.0.1", f"--port={port}", "--l1-size-gb=1", "--eviction-policy=LRU", "--disable-observability"]
+    flags += ["--supported-transfer-mode=auto"]
     flags += ["--l2-store-policy=skip_l1", f"--l2-adapter={json.dumps(files)}"] * on_disk
     with subprocess.Popen([sys.executable, "-m", "lmcache.v1.multiprocess.server", *flags]) as server:
         try:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..._connector import Options, after_each_call
-from ..._counters import METRICS, SECONDS_BUCKETS
+from ..._counters import METRICS, SECONDS_BUCKETS, merged
 from .._compat import naming_the_release
 from ._chunks import Chunks
 from ._engine import calling_engine, check_keys, chunk_fingerprint
@@ -166,9 +166,8 @@ class HelixKVTier(base.SecondaryTierManager):
         counts = self._chunks.counters.take()
         if not self._has_stats:  # every counter appears, if only as 0, so that the first failure shows as a rise
             self._has_stats = True
-            counts = {
-                each.key(value): [0] for each in METRICS if not each.is_histogram for value in each.values
-            } | counts
+            keys = [each.key(value) for each in METRICS if not each.is_histogram for value in each.values]
+            counts = merged({key: [0] for key in keys}, counts)
         if not counts:
             return None
         stats = OffloadingConnectorStats()

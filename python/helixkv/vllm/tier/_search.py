@@ -98,4 +98,4 @@ class Search:
         if not self._is_counted:  # the other groups and rounds are about the same tokens
             self._is_counted = True
             chunks.counters.looked_up(len(keys) * chunks.parts, match, self._chunk_tokens[group] / chunks.parts)
-        return match and match.tokens // chunks.parts
+        return match.tokens // chunks.parts if match else None
