@@ -214,7 +214,8 @@ def time_hit(llm: Any, prompt: Any, right: object) -> tuple[float, float, int]:
 @contextlib.contextmanager
 def hits(name: str, model: Path, directory: Path, rounds: int) -> Iterator[Callable[[], None]]:
     """Starts and fills a store and its engine, and gives what measures them."""
-    prompts, answers = np.random.default_rng(0).integers(VOCABULARY, size=(PROMPTS, TOKENS + 1)), []
+    prompts = np.random.default_rng(0).integers(VOCABULARY, size=(PROMPTS, TOKENS + 1))
+    answers: list[object] = []
     warm_up = np.random.default_rng(1).integers(VOCABULARY, size=(1, 257))
 
     def measure() -> None:
