@@ -7,15 +7,15 @@
 
 #include <stdlib.h>
 
-typedef struct idle_thread {
-    struct idle_thread *next;
+typedef struct idle_member {
+    struct idle_member *next;
     hx_wakeup wakeup;
-} idle_thread;
+} idle_member;
 
 struct hx_worker {
     pthread_mutex_t mutex;
     pthread_cond_t finished;
-    idle_thread *idle; /* the latest first, whose cache is the warmest */
+    idle_member *idle; /* the latest first, whose cache is the warmest */
     hx_link jobs;
     size_t unfinished;
     bool closing;
@@ -27,7 +27,7 @@ struct hx_worker {
 /* Lets go of the mutex meanwhile. */
 static void await_job(hx_worker *worker)
 {
-    idle_thread self = {.next = worker->idle};
+    idle_member self = {.next = worker->idle};
     hx_wakeup_init(&self.wakeup);
     worker->idle = &self;
     pthread_mutex_unlock(&worker->mutex);
@@ -36,9 +36,9 @@ static void await_job(hx_worker *worker)
 }
 
 /* With the mutex. NULL if none is idle; otherwise the caller must wake it. */
-static idle_thread *take_idle(hx_worker *worker)
+static idle_member *take_idle(hx_worker *worker)
 {
-    idle_thread *idle = worker->idle;
+    idle_member *idle = worker->idle;
     worker->idle = idle ? idle->next : NULL;
     return idle;
 }
@@ -92,7 +92,7 @@ void hx_worker_post(hx_worker *worker, hx_job *job)
     pthread_mutex_lock(&worker->mutex);
     hx_list_insert_before(&worker->jobs, &job->link);
     worker->unfinished++;
-    idle_thread *idle = take_idle(worker);
+    idle_member *idle = take_idle(worker);
     pthread_mutex_unlock(&worker->mutex);
     if (idle)
         hx_wakeup_send(&idle->wakeup);
@@ -120,7 +120,7 @@ bool hx_worker_close(hx_worker *worker, int64_t deadline_ns)
     }
     pthread_mutex_lock(&worker->mutex);
     worker->closing = true;
-    for (idle_thread *idle; (idle = take_idle(worker));)
+    for (idle_member *idle; (idle = take_idle(worker));)
         hx_wakeup_send(&idle->wakeup);
     pthread_mutex_unlock(&worker->mutex);
     hx_wakeups_flush();
