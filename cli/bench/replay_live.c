@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "cli/bench/pattern.h"
 #include "cli/bench/workers.h"
-#include "cli/common/client_groups.h"
+#include "client/namespaces.h"
 #include "kvstore/events/trace_recorder.h"
 
 #include <inttypes.h>
@@ -189,7 +189,7 @@ static hx_client_namespace namespace_of(const hx_group_list *groups, uint64_t bl
 {
     hx_client_namespace space = {.struct_size = sizeof space};
     if (groups) {
-        hx_set_client_groups(&space, groups);
+        hx_namespace_from_spec(&(hx_namespace_spec){.groups = *groups}, &space);
         return space;
     }
     /* With K and V in fp16, two values for each token make the smallest block. */

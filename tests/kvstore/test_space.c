@@ -91,13 +91,14 @@ TEST(a_drive_may_be_added_or_replaced_but_stores_never_mix)
     assert_refused("03", "different stores");
     reopen(striped("10"));
     assert_int_equal(get((context){1, 100}), 100);
-    put((context){2, 300});
+    for (size_t blocks = 30; blocks <= 300; blocks += 30) /* drives take turns only while they are equally busy */
+        put_durably((context){2, blocks});
     assert_refused("02", "drive drop");
     assert_ok(hx_store_drop_lost(striped("0").data_dirs));
     reopen(striped("02"));
     assert_int_equal(get((context){1, 100}), 100);
-    assert_in_range(cached((context){2, 300}), 0, 40); /* its runs took turns */
-    assert_in_range(metric("disk_blocks"), 230, 270);
+    assert_in_range(cached((context){2, 300}), 0, 30);
+    assert_in_range(metric("disk_blocks"), 220, 250);
     assert_int_equal(put_durably((context){2, 300}), 300);
     assert_int_equal(metric("corrupt_blocks"), 0);
     reopen(striped("3"));
