@@ -191,6 +191,7 @@ def test_an_embedded_store(helixkv):
     rig = Rig(helixkv, MIXED, [168])
     rig.server.stop()
     rig.address = f"--data-dir={helixkv.data_dir}"
+    helixkv.env["LD_LIBRARY_PATH"] = str(helixkv.path.parent)  # ASan's dlopen ignores the run path
     assert rig.put(288, first_block=7, callback=1) == 288 and rig.put(480, first_block=12) == 480
     for way in WAYS[:4]:
         assert rig.get(288, tokens=479, **way).path == EMBEDDED

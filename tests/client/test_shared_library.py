@@ -31,7 +31,8 @@ def test_a_program_that_only_connects_loads_no_store(build_dir):
     assert not re.search("rocksdb|uring|yaml|helixkv_store", output_of("ldd", build_dir / "libhelixkv.so"))
     module = build_dir / "libhelixkv_store.so"
     assert "rocksdb" in output_of("ldd", module)
-    assert output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", module) == "hx_store_module_entry\n"
+    symbols = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", module).split()
+    assert [name for name in symbols if not name.startswith("__odr_asan")] == ["hx_store_module_entry"]
 
 
 @pytest.mark.parametrize(
