@@ -12,6 +12,7 @@
 #define PREFETCH_INFLIGHT_BYTES (8 * HX_MIB) /* what a read that somebody waits for may find ahead of it */
 #define TURN_BYTES (64 * HX_MIB)             /* after these, a long load lets the others go first */
 #define READ_BYTES (4 * HX_MIB)              /* small layers are read together */
+#define LAST_READ_BYTES HX_MIB
 enum { MIN_INFLIGHT_READS = 8 };
 
 static uint64_t inflight_limit(const hx_reader *reader, const slot_range *part)
@@ -66,7 +67,9 @@ static uint32_t layers_at_once(const read_job *owner, const slot_range *part)
     size_t bytes = part->in_place ? part->count * owner->layer_bytes : part->layout.stripe_bytes;
     size_t most = HX_MIN(inflight_limit(owner->reader, part) / MIN_INFLIGHT_READS, READ_BYTES);
     size_t layers = dense || part->in_place ? HX_MAX(most / bytes, 1) : 1;
-    return (uint32_t)HX_MIN(layers, owner->end_layer - part->next_layer);
+    /* The last reads get shorter, as the drive may be idle while they are verified and copied. */
+    size_t left = owner->end_layer - part->next_layer;
+    return (uint32_t)HX_MIN(layers, left * bytes > LAST_READ_BYTES ? hx_div_up(left, 2) : left);
 }
 
 /* False if enough is in flight. */

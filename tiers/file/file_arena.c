@@ -20,6 +20,8 @@
 #include <unistd.h>
 
 enum { RING_DEPTH = HX_DRIVE_QUEUE_DEPTH + 1, BLOCKING_THREADS = 8 };
+/* The drive sees none of a batch until the pages of all its requests are pinned, which for large ones takes long. */
+#define UNBATCHED_BYTES HX_MIB
 
 typedef struct file_arena {
     hx_drive_arena drive;
@@ -114,8 +116,11 @@ static void *serve_ring(void *argument)
     for (; idle_count < HX_COUNT(idle); idle_count++)
         idle[idle_count] = &self->requests[idle_count];
     for (bool closing = false, listening = false;;) {
-        while (idle_count && pop(self, false, idle[idle_count - 1], &closing))
+        while (idle_count && pop(self, false, idle[idle_count - 1], &closing)) {
             prepare(self, idle[--idle_count]);
+            if (idle[idle_count]->bytes >= UNBATCHED_BYTES)
+                io_uring_submit(&self->ring);
+        }
         if (closing && !listening && idle_count == HX_COUNT(idle))
             return NULL;
         if (!listening && !closing)
