@@ -1,7 +1,9 @@
-/* NCCL. One communicator holds every rank of every process: an all-to-all among some of them is sends and receives
- * within it, so two communicators never wait for each other. It is non-blocking, as NCCL requires of one that may be
- * aborted. Any thread.
- */
+/* NCCL, which is loaded when a communicator first connects. One communicator holds every rank of every process: an
+ * all-to-all among some of them is sends and receives within it, so two communicators never wait for each other.
+ *
+ * It is a blocking communicator, since a non-blocking one starts a thread for every group of calls. A blocking call
+ * may wait for a peer with no deadline, so one lasting thread makes the calls, and the caller keeps the deadline. Any
+ * thread. */
 #ifndef HX_GPU_CUDA_COMMUNICATOR_H
 #define HX_GPU_CUDA_COMMUNICATOR_H
 
@@ -16,7 +18,7 @@ hx_status hx_cuda_communicator_queue(hx_cuda_communicator *communicator, const h
 /* These three ignore NULL. */
 /* Fails the devices if NCCL has met an error in the background. */
 void hx_cuda_communicator_poll(hx_cuda_communicator *communicator);
-/* Has the collectives that wait on a GPU give up. Returns at once. */
+/* Has the collectives that wait on a GPU give up, once no call is in NCCL. Returns at once. */
 void hx_cuda_communicator_abort(hx_cuda_communicator *communicator);
 void hx_cuda_communicator_close(hx_cuda_communicator *communicator);
 

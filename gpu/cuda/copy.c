@@ -5,6 +5,7 @@
 #include "base/arith.h"
 #include "gpu/cuda/failure.h"
 #include "gpu/cuda/memory.h"
+#include "gpu/cuda/pinned.h"
 
 enum { FEW_PIECES = 8, LARGE_BYTES = 256 << 10 };
 
@@ -22,8 +23,7 @@ static bool suits_engines(const hx_copy *copies, size_t count)
 static hx_status copy_by_engine(hx_cuda_stream *stream, const hx_copy *copy)
 {
     HX_TRY(hx_cuda_stream_admit(stream, 0));
-    return HX_CUDA(stream->device,
-                   cudaMemcpyAsync(copy->to, copy->from, copy->bytes, cudaMemcpyDefault, stream->handle));
+    return hx_cuda_copy_in_pieces(stream->device, stream->handle, copy);
 }
 
 static bool kernel_reaches(const hx_cuda_stream *stream, const hx_copy *copy)

@@ -10,7 +10,7 @@
 /* From cuda.h, which a build without the toolkit lacks. */
 enum { DRIVER_SUCCESS = 0, DRIVER_IS_A_STUB = 34, DRIVER_HAS_NO_DEVICE = 100 };
 
-/* Comes first because the module brings in cuBLAS and NCCL, which are slow to load. */
+/* Comes first, so that a host with no GPU needs no module. */
 static hx_status check_driver(void)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_LAZY);
@@ -36,8 +36,7 @@ static hx_status load_module(const hx_cuda_module **module_out)
     void *library = dlopen(HX_CUDA_MODULE_FILE, RTLD_NOW);
     const hx_cuda_module *module = library ? dlsym(library, HX_CUDA_MODULE_SYMBOL) : NULL;
     if (!module)
-        return HX_FAIL(HX_UNSUPPORTED, "the CUDA module does not load (%s); build helixkv with CUDA, cuBLAS and NCCL",
-                       dlerror());
+        return HX_FAIL(HX_UNSUPPORTED, "the CUDA module does not load (%s); build helixkv with CUDA", dlerror());
     if (strcmp(module->version, HX_VERSION) != 0 || module->interface_bytes != HX_CUDA_INTERFACE_BYTES)
         return HX_FAIL(HX_UNSUPPORTED, "%s is from another build of helixkv; replace it", HX_CUDA_MODULE_FILE);
     module->send_errors_to(set_error);

@@ -88,24 +88,6 @@ bool hx_cuda_reaches(const hx_cuda_device *device, const void *address)
     return reaches;
 }
 
-hx_status hx_cuda_pin(hx_gpu *gpu, void *memory, size_t bytes)
-{
-    HX_TRY(hx_cuda_enter(hx_cuda_device_of(gpu, 0)));
-    cudaError_t error = cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
-    if (error == cudaSuccess)
-        return HX_OK;
-    cudaGetLastError();
-    return HX_FAIL(HX_NO_MEMORY, "cannot pin %s of host memory for the GPUs: %s; lower --dram",
-                   hx_size_format(bytes).text, cudaGetErrorString(error));
-}
-
-void hx_cuda_unpin(hx_gpu *gpu, void *memory)
-{
-    const hx_cuda_device *device = hx_cuda_device_of(gpu, 0);
-    if (hx_cuda_can_release(device))
-        HX_CUDA(device, cudaHostUnregister(memory));
-}
-
 /* How much of its allocation lies from `memory` on, or 0. Only the driver knows, and the module does not link it. */
 static size_t allocated_bytes(const void *memory)
 {

@@ -1,4 +1,4 @@
-/* Device memory, other processes' too, pinned host memory and weights. gpu/device/device.h has the contracts. */
+/* Device memory, other processes' too, and weights. gpu/device/device.h has the contracts. */
 #ifndef HX_GPU_CUDA_MEMORY_H
 #define HX_GPU_CUDA_MEMORY_H
 
@@ -6,8 +6,6 @@
 
 hx_status hx_cuda_alloc(hx_gpu *gpu, uint32_t rank, size_t bytes, void **memory_out);
 void hx_cuda_free(hx_gpu *gpu, uint32_t rank, void *memory, size_t bytes);
-hx_status hx_cuda_pin(hx_gpu *gpu, void *memory, size_t bytes);
-void hx_cuda_unpin(hx_gpu *gpu, void *memory);
 hx_status hx_cuda_import(hx_gpu *gpu, uint32_t rank, const hx_ipc_handle *handle, void **memory_out, size_t *bytes_out);
 void hx_cuda_unimport(hx_gpu *gpu, uint32_t rank, void *memory);
 size_t hx_cuda_matrix_bytes(const hx_gpu *gpu, const hx_matrix *matrix);

@@ -6,6 +6,7 @@
 #include "gpu/cuda/failure.h"
 #include "gpu/cuda/graph.h"
 #include "gpu/cuda/memory.h"
+#include "gpu/cuda/pinned.h"
 #include "gpu/cuda/stream.h"
 
 #include <stdarg.h>

@@ -39,7 +39,7 @@ typedef struct hx_backend {
     void (*free)(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);
     /* Lets devices reach pages of host memory, and undoes that. NULL where they always can. */
     hx_status (*pin)(hx_gpu *gpu, void *memory, size_t bytes);
-    void (*unpin)(hx_gpu *gpu, void *memory);
+    void (*unpin)(hx_gpu *gpu, void *memory, size_t bytes);
     /* NULL where processes cannot share device memory. */
     hx_status (*import)(hx_gpu *gpu, uint32_t device, const hx_ipc_handle *handle, void **memory_out,
                         size_t *bytes_out);

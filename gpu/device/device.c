@@ -79,7 +79,7 @@ hx_status hx_gpu_host_alloc(hx_gpu *gpu, int numa_node, size_t bytes, void **mem
 void hx_gpu_host_free(hx_gpu *gpu, void *memory, size_t bytes)
 {
     if (memory && gpu && gpu->backend->unpin)
-        gpu->backend->unpin(gpu, memory);
+        gpu->backend->unpin(gpu, memory, bytes);
     if (memory)
         hx_pages_unmap(memory, bytes);
 }

@@ -14,15 +14,21 @@ set_target_properties(hx_cuda_emulator PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${emulated_dir}
 )
 
+# It is also each library that the module loads by name.
+file(MAKE_DIRECTORY ${emulated_dir})
+foreach(library libnccl.so.2)
+  file(CREATE_LINK libcuda.so.1 ${emulated_dir}/${library} SYMBOLIC)
+endforeach()
+
 add_subdirectory(simt)
 
-add_library(hx_checked_copy OBJECT checked_copy.c)
+add_library(hx_checked_copy OBJECT checked_copy.c unbacked.c)
 target_link_libraries(hx_checked_copy PRIVATE hx_cuda_headers)
 
 function(hx_emulated_module target directory)
   hx_cuda_module(${target} ${directory} ${ARGN})
   target_link_libraries(${target} PRIVATE hx_checked_copy hx_cuda_kernels_emulated)
-  target_link_options(${target} PRIVATE LINKER:--wrap=hx_cuda_copy_batch)
+  target_link_options(${target} PRIVATE LINKER:--wrap=hx_cuda_copy_batch,--wrap=madvise)
 endfunction()
 
 hx_emulated_module(helixkv_cuda_emulated ${emulated_dir} $<TARGET_OBJECTS:hx_cuda_runtime>)

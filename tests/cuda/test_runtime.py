@@ -1,6 +1,7 @@
 """The back end under injected failures, and the proof that its tests can fail."""
 
 import itertools
+import re
 import subprocess
 
 import pytest
@@ -53,6 +54,35 @@ def test_any_exchange_may_stop(build_dir, emulate, injection, words):
     outcomes = list(sweep(build_dir, emulate, MACHINES["nccl"], injection))
     assert len(outcomes) == 9
     assert [each for each in outcomes if words not in each] == []
+
+
+@pytest.mark.parametrize("group", [1, pytest.param(3, marks=pytest.mark.long_only)])
+def test_a_peer_that_never_connects_fails_the_call_at_its_deadline(build_dir, emulate, group):
+    result = workload(build_dir, emulate(blocked_group=group))
+    assert result.stderr == INJECTED and "another rank never arrived" in result.stdout
+
+
+def test_the_environment_may_make_nccl_non_blocking(build_dir, emulate):
+    assert workload(build_dir, emulate() | {"NCCL_COMM_BLOCKING": "0"}).stdout == "ok\n"
+
+
+def test_only_several_gpus_need_nccl(build_dir, emulate, tmp_path):
+    (tmp_path / "libnccl.so.2").touch()  # hides the host's own
+    without = {"LD_LIBRARY_PATH": f"{tmp_path}:{emulate()['LD_LIBRARY_PATH']}"}
+    assert workload(build_dir, emulate(gpus=1) | without).stdout == "ok\n"
+    error = workload(build_dir, emulate() | without).stdout
+    assert error.startswith("error: NCCL does not load (") and "LD_LIBRARY_PATH, or use one GPU" in error
+    assert "NCCL is too old (it is version 21805, and" in workload(build_dir, emulate(nccl_version=21805)).stdout
+    (tmp_path / "libnccl.so.2").unlink()
+    (tmp_path / "libnccl.so.2").symlink_to(build_dir / "libhelixkv.so")
+    assert "undefined symbol: nccl" in workload(build_dir, emulate() | without).stdout
+
+
+def test_the_real_module_links_no_library_of_nvidias(build_dir, emulate):
+    emulate()
+    needed = re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", build_dir / "libhelixkv_cuda.so", env=None).stdout)
+    assert "libc.so.6" in needed
+    assert [name for name in needed if name.startswith("libnccl")] == []
 
 
 def test_a_hang_is_reported_before_a_launch_can_block(build_dir, emulate):

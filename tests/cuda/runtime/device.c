@@ -53,7 +53,7 @@ void *zeroed(size_t bytes)
     return memory;
 }
 
-static int setting(const char *name, int otherwise)
+int setting(const char *name, int otherwise)
 {
     const char *text = getenv(name);
     return text ? (int)strtol(text, NULL, 10) : otherwise;
@@ -67,15 +67,16 @@ static int gpu_count(void)
 
 bool strikes(injection kind)
 {
-    static const char *const names[INJECTIONS] = {"EMULATED_FAIL_CALL", "EMULATED_FAULT_WORK", "EMULATED_HANG_WORK",
-                                                  "EMULATED_ABSENT_RANK", "EMULATED_BROKEN_LINK"};
+    static const char *const names[INJECTIONS] = {"EMULATED_FAIL_CALL",   "EMULATED_FAULT_WORK",
+                                                  "EMULATED_HANG_WORK",   "EMULATED_ABSENT_RANK",
+                                                  "EMULATED_BROKEN_LINK", "EMULATED_BLOCKED_GROUP"};
     static int chances[INJECTIONS], chosen[INJECTIONS];
     if (!chances[kind]++)
         chosen[kind] = setting(names[kind], 0);
     if (chances[kind] != chosen[kind])
         return false;
     fputs("emulator: injected\n", stderr);
-    keeps_real_time = keeps_real_time || (kind != HANG_WORK && kind != ABSENT_RANK);
+    keeps_real_time = keeps_real_time || (kind != HANG_WORK && kind != ABSENT_RANK && kind != BLOCKED_GROUP);
     return true;
 }
 

@@ -6,15 +6,18 @@
  *   EMULATED_PEER_ACCESS  0 if they cannot reach each other's memory
  *   EMULATED_CAPABILITY   the compute capability, times ten (90)
  *   EMULATED_COHERENT     1 for a host link like Grace's
+ *   EMULATED_PINNABLE_GIB how much host memory can be registered in all
+ *   EMULATED_NCCL_VERSION as NCCL_VERSION_CODE
  *   EMULATED_FAIL_CALL    the Nth call fails
  *   EMULATED_FAULT_WORK   the Nth kernel or copy faults, which ends its device
  *   EMULATED_HANG_WORK    the Nth kernel or copy never ends
  *   EMULATED_ABSENT_RANK  a rank never arrives at the Nth NCCL exchange
  *   EMULATED_BROKEN_LINK  the Nth NCCL exchange stops with an asynchronous error
+ *   EMULATED_BLOCKED_GROUP the Nth ncclGroupEnd never returns, as when a peer does not come to connect
  *
  * Ranks in other processes are reached through files in the working directory, which the processes must share.
  *
- * It prints "emulator: injected" when one of the last five happens. Where the library is preloaded, the monotonic
+ * It prints "emulator: injected" when a failure is injected. Where the library is preloaded, the monotonic
  * clock jumps ahead by a minute while stuck work is polled, so that the real deadline passes at once. */
 #ifndef HX_TESTS_CUDA_EMULATED_H
 #define HX_TESTS_CUDA_EMULATED_H
@@ -30,7 +33,8 @@ extern "C" {
  * fails leaves its error for cudaGetLastError. */
 void hx_emulated_enqueue(cudaStream_t stream, void (*run)(void *), void *argument, void (*release)(void *));
 
-/* Ends the process unless the bytes lie within one allocation that the current device's kernels can reach. */
+/* Ends the process unless the current device's kernels can reach the bytes: within one allocation, or in registered
+ * ranges that adjoin. */
 void hx_emulated_check_range(const void *start, size_t bytes);
 
 /* Makes host memory pass for an allocation on that device, which the host can still touch. An engine on the CPU can

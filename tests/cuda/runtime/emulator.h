@@ -11,7 +11,15 @@
 
 enum { MAX_GPUS = 16, MAX_LANES = 64 };
 
-typedef enum injection { FAIL_CALL, FAULT_WORK, HANG_WORK, ABSENT_RANK, BROKEN_LINK, INJECTIONS } injection;
+typedef enum injection {
+    FAIL_CALL,
+    FAULT_WORK,
+    HANG_WORK,
+    ABSENT_RANK,
+    BROKEN_LINK,
+    BLOCKED_GROUP,
+    INJECTIONS
+} injection;
 
 /* What the ranks of a communicator share. */
 typedef struct clique {
@@ -73,6 +81,8 @@ int lock_emulator(void);
 void unlock_emulator(const int *held);
 _Noreturn void misuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void *zeroed(size_t bytes);
+/* A number from the environment. */
+int setting(const char *name, int otherwise);
 /* Counts one more chance for an injection, and says whether it is the chosen one. */
 bool strikes(injection kind);
 /* Also leaves a failure for cudaGetLastError. */

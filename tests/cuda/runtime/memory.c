@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 enum { ALIGNMENT = 256, POISON = 0xff, POISON_FILE_BYTES = 2 << 20, DEVICE_BYTES = 1 << 30 };
+enum { REGISTRATION_LIMIT_GIB = 512 };
 
 typedef struct transfer {
     char *to;
@@ -48,6 +49,14 @@ static const region *region_holding(const void *start, size_t bytes)
 void hx_emulated_check_range(const void *start, size_t bytes)
 {
     LOCKED();
+    for (const region *piece; (piece = region_at(start)) && piece->device == NO_DEVICE && !piece->mapping;) {
+        size_t left = (size_t)(piece->start + piece->bytes - (const char *)start);
+        const region *next = bytes > left ? region_at(piece->start + piece->bytes) : NULL;
+        if (!next || next->device != NO_DEVICE || next->mapping)
+            break;
+        start = next->start;
+        bytes -= left;
+    }
     int owner = region_holding(start, bytes)->device;
     if (owner != NO_DEVICE && !device_reaches(current_device, owner))
         misuse("device %d has no access to the memory of device %d", current_device, owner);
@@ -164,8 +173,15 @@ cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags)
     RUNTIME_CALL();
     (void)flags;
     check_safe_to_call(__func__);
-    if (region_at(ptr) || region_at((char *)ptr + size - 1))
-        return reply(cudaErrorHostMemoryAlreadyRegistered);
+    size_t pinned_bytes = size;
+    HX_LIST_EACH (link, &regions) {
+        const region *each = HX_CONTAINER(link, region, link);
+        if (each->start < (char *)ptr + size && (char *)ptr < each->start + each->bytes)
+            return reply(cudaErrorHostMemoryAlreadyRegistered);
+        pinned_bytes += each->device == NO_DEVICE && !each->mapping ? each->bytes : 0;
+    }
+    if (size >= REGISTRATION_LIMIT_GIB * HX_GIB || pinned_bytes > setting("EMULATED_PINNABLE_GIB", INT32_MAX) * HX_GIB)
+        return reply(cudaErrorMemoryAllocation);
     add_region((region){.start = ptr, .bytes = size, .device = NO_DEVICE});
     return cudaSuccess;
 }
@@ -176,7 +192,8 @@ cudaError_t cudaHostUnregister(void *ptr)
     return release(ptr, __func__);
 }
 
-/* Bounds are checked now rather than when it was queued, so that memory freed in between is caught too. */
+/* Bounds are checked now rather than when it was queued, so that memory freed in between is caught too. The copy
+ * engines cannot pass from one registered range to the next. */
 static void run_transfer(void *argument)
 {
     const transfer *job = argument;

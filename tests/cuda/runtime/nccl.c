@@ -1,5 +1,5 @@
-/* NCCL as one thread drives it for all of a process's ranks: non-blocking communicators, and groups that hold each
- * one's side. A group is not on its streams until every communicator in it has been polled. */
+/* NCCL as one thread drives it for all of a process's ranks: groups that hold each one's side. With
+ * NCCL_COMM_BLOCKING=0, a group is not on its streams until every communicator in it has been polled. */
 #include "tests/cuda/runtime/emulator.h"
 
 #include <nccl.h>
@@ -34,6 +34,7 @@ typedef struct group {
 
 static _Thread_local group *open_group;
 static group *ended_group;
+static atomic_bool call_is_stuck;
 
 static const call *find_call(const group *in, int kind, int rank, int peer)
 {
@@ -170,9 +171,21 @@ ncclResult_t ncclGroupStart(void)
     return ncclSuccess;
 }
 
-ncclResult_t ncclGroupEnd(void)
+static bool blocks_for_ever(void)
 {
     LOCKED();
+    return strikes(BLOCKED_GROUP);
+}
+
+ncclResult_t ncclGroupEnd(void)
+{
+    if (blocks_for_ever()) {
+        call_is_stuck = true;
+        for (;; usleep(1000))
+            skip_time();
+    }
+    LOCKED();
+    bool blocking = setting("NCCL_COMM_BLOCKING", 1);
     group *ended = open_group;
     open_group = NULL;
     bool failed = ended->failed || strikes(FAIL_CALL);
@@ -182,7 +195,11 @@ ncclResult_t ncclGroupEnd(void)
     }
     for (const call *each = ended->calls; each < ended->calls + ended->count; each++) {
         check_partners(ended, each);
-        each->comm->in_progress = true;
+        each->comm->in_progress = !blocking;
+    }
+    if (blocking) {
+        launch_group(ended);
+        return ncclSuccess;
     }
     ended_group = ended;
     return ncclInProgress;
@@ -238,8 +255,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId)
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t *config)
 {
-    if (config->blocking != 0)
-        misuse("a blocking communicator cannot be aborted safely");
+    if (config->blocking == 0)
+        misuse("a non-blocking communicator starts a thread for every group");
     *comm = zeroed(sizeof **comm);
     **comm = (struct ncclComm){clique_of(&commId), .rank = rank, .ranks = nranks, .device = current_device};
     (*comm)->clique->here |= 1U << rank;
@@ -249,8 +266,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     LOCKED();
-    if (comm->aborted)
-        misuse("a communicator is aborted twice");
+    if (comm->aborted || call_is_stuck)
+        misuse("a communicator is aborted twice, or during a call");
     comm->aborted = comm->clique->aborted = true;
     ended_group = NULL;
     return ncclSuccess;
@@ -281,6 +298,12 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count, n
     if (op != ncclSum)
         misuse("only sums are emulated");
     return add_call((call){ALL_REDUCE, comm, stream, sendbuff, recvbuff, floats_of(count, datatype), 0});
+}
+
+ncclResult_t ncclGetVersion(int *version)
+{
+    *version = setting("EMULATED_NCCL_VERSION", NCCL_VERSION_CODE);
+    return ncclSuccess;
 }
 
 const char *ncclGetErrorString(ncclResult_t result)

@@ -1,0 +1,1 @@
+hx_part(USES base LIBRARIES ${CMAKE_DL_LIBS})
