@@ -5,6 +5,7 @@
 #include "kvstore/index/block.h"
 #include "kvstore/index/index.h"
 
+#include <assert.h>
 #include <string.h>
 
 enum { MAX_STEPS = 2 * HX_MAX_CHANGES, CHILDREN_A_STEP = 4 };
@@ -68,6 +69,7 @@ static void step(hx_event_log *log, hx_event_log_entry *entry, hx_changes *out)
         return;
     }
     hx_event_log_entry *parent = entry->parent;
+    assert(log->space); /* nothing is pending without one */
     bool has_groups = hx_spec_has_groups(&log->space->spec);
     if (has_groups && hx_event_log_set_leads(entry, entry->block && hx_event_log_finds_resume_point(log, entry)) &&
         entry->leads) { /* the parent first, since that may be told of only now */

@@ -16,7 +16,7 @@ static hx_status reserve(hx_index *index, hx_tenant *tenant, uint32_t device)
     hx_extents *whole = &index->devices[device]->extents;
     hx_reservation *own = &index->reservations[tenant->number * index->device_count + device];
     uint64_t bytes = (uint64_t)((unsigned __int128)tenant->in[HX_DEVICE].reserved_bytes * whole->capacity_bytes /
-                                hx_tier_capacity(index->options, HX_DEVICE));
+                                index->options->device_bytes / index->device_count);
     uint64_t taken = HX_MIN(hx_round_up(bytes, whole->alignment), hx_extents_largest(whole));
     if (!taken || !hx_extents_take(whole, taken, &own->offset))
         return HX_OK;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/size.h"
 
+#include <assert.h>
 #include <strings.h>
 
 enum { MAX_DIM = 65536, MAX_BLOCK_TOKENS = 16384, MAX_WINDOW_TOKENS = 1 << 24 };
@@ -86,6 +87,7 @@ static hx_status check_group(const hx_group *group, uint32_t number)
 
 static uint32_t common_multiple(uint32_t a, uint32_t b)
 {
+    assert(a && b);
     uint32_t divisor = a;
     for (uint32_t rest = b, next; rest; divisor = rest, rest = next)
         next = divisor % rest;

@@ -121,6 +121,7 @@ void hx_drive_free_room(hx_drive *drive, uint64_t offset, uint64_t bytes)
 static bool release_one(hx_drive *drive, uint64_t last_round)
 {
     freed_room *room = hx_list_empty(&drive->freed) ? NULL : HX_CONTAINER(drive->freed.next, freed_room, link);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see that the last one has left the list */
     if (!room || room->round > last_round)
         return false;
     hx_list_remove(&room->link);

@@ -113,7 +113,7 @@ void hx_read_submit(disk_read *read)
     size_t most = (size_t)part->count * read->layers.count;
     for (uint32_t i = 0; i < part->count; i++)
         most += read->targets[i] ? hx_block_copy_bytes(read->targets[i]).later_count : 0;
-    hx_piece *pieces = malloc(most * sizeof *pieces), *end = pieces;
+    hx_piece *pieces = malloc(most * sizeof *pieces + 1), *end = pieces;
     if (!pieces) {
         transfer_done(read, HX_OUT_OF_MEMORY());
         return;

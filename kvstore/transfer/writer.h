@@ -39,8 +39,8 @@ hx_status hx_writer_drain(hx_transfers *transfers, int64_t deadline_ns);
 /* Waits until the records so far are durable, and with `blocks_too` until the blocks queued so far are durable or
  * dropped. */
 hx_status hx_writer_sync(hx_transfers *transfers, bool blocks_too, int64_t deadline_ns);
-/* Calls `run` on the placement thread, with the lock held and the disk exclusive, and returns its result. The deadline
- * is only for its start. */
+/* Calls `run` on the placement thread, with the lock held, the disk exclusive and no write in flight, and returns its
+ * result. The deadline is only for its start. */
 typedef hx_status hx_task_function(hx_disk *disk, void *argument);
 hx_status hx_writer_call(hx_transfers *transfers, hx_task_function *run, void *argument, int64_t deadline_ns);
 

@@ -65,10 +65,9 @@ typedef struct hx_writer {
     uint32_t starts_before_task;                 /* so that writes go on between tasks */
     int64_t sync_due_ns;                         /* INT64_MAX if nothing has been written since the last */
     int64_t blocked_until_ns; /* reads are in the way of the queue, whose cache writes are dropped then; or 0 */
-    bool hurried;
-    unsigned compactions; /* rounds since a batch last had its turn */
+    unsigned compactions;     /* rounds since a batch last had its turn */
+    bool hurried, saving_budget;
     hx_commit budget_saver;
-    bool saving_budget;
 } hx_writer;
 
 static inline hx_write_batch *batch_at(hx_link *link)

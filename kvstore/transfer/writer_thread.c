@@ -169,10 +169,17 @@ static bool advance_queue(hx_writer *writer, int64_t *wake_ns)
     return false;
 }
 
+static bool has_task(const hx_writer *writer)
+{
+    hx_disk *disk = writer->transfers->disk;
+    return !hx_list_empty(&writer->tasks) && !hx_compacting_drives(disk) && !hx_is_clearing_hole(disk);
+}
+
+/* The room of a write in flight is not free, but may still hold what a purge has to erase. */
 static bool run_task(hx_writer *writer)
 {
     hx_disk *disk = writer->transfers->disk;
-    if (hx_list_empty(&writer->tasks) || hx_compacting_drives(disk) || hx_is_clearing_hole(disk))
+    if (!has_task(writer) || writer->inflight_count)
         return false;
     hx_writer_task *task = HX_CONTAINER(writer->tasks.next, hx_writer_task, link);
     hx_list_remove(&task->link);
@@ -202,9 +209,7 @@ static bool take_step(hx_writer *writer, int64_t *wake_ns)
     *wake_ns = writer->sync_due_ns;
     if (!writer->stopping)
         hx_probe_quarantined(disk, wake_ns);
-    if (!writer->starts_before_task && run_task(writer))
-        return true;
-    if (!advance_queue(writer, wake_ns))
+    if ((!writer->starts_before_task && has_task(writer)) || !advance_queue(writer, wake_ns))
         return run_task(writer);
     writer->starts_before_task -= writer->starts_before_task > 0;
     return true;

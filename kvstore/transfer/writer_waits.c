@@ -172,5 +172,6 @@ hx_status hx_writer_call(hx_transfers *transfers, hx_task_function *run, void *a
     if (task.done)
         return hx_error_restore(&task.result);
     hx_list_remove(&task.link);
+    hx_writer_wake(transfers); /* writes were held back for it */
     return hx_disk_time_out();
 }

@@ -177,22 +177,45 @@ TEST(blocks_whose_sync_failed_are_not_taken_for_durable)
     assert_int_equal(metric("disk_admitted_bytes"), 15 * BLOCK_BYTES);
 }
 
-static hx_status sync_runs(hx_disk *locked, void *argument)
-{
-    (void)argument;
-    return hx_disk_sync_segments(locked);
-}
-
-TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted)
+static void stall_a_write(void)
 {
     reopen(POOLED);
     block_writes = IO_STALLS;
     put((context){1, 5});
     while (!metric("disk_used_bytes"))
         usleep(1000);
+}
+
+static hx_status do_nothing(hx_disk *locked, void *argument)
+{
+    (void)locked, (void)argument;
+    return HX_OK;
+}
+
+static hx_status call_writer(int64_t deadline_ns)
+{
+    hx_lock_acquire(&store->lock);
+    hx_status status = hx_writer_call(store->transfers, do_nothing, NULL, deadline_ns);
+    hx_lock_release(&store->lock);
+    return status;
+}
+
+TEST(a_round_of_a_purge_waits_for_the_writes_that_cover_old_bytes)
+{
+    stall_a_write();
+    hx_status status = call_writer(hx_deadline_in_ms(100));
+    block_writes = IO_WORKS;
+    assert_int_equal(status, HX_TIMEOUT);
+    assert_ok(call_writer(SOON));
+    assert_int_equal(metric("disk_blocks"), 5);
+}
+
+TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted)
+{
+    stall_a_write();
     block_syncs = IO_FAILS;
     hx_lock_acquire(&store->lock);
-    hx_status status = hx_writer_call(store->transfers, sync_runs, NULL, SOON);
+    hx_status status = hx_disk_sync_segments(store->disk);
     hx_lock_release(&store->lock);
     block_syncs = block_writes = IO_WORKS;
     assert_fails(status, HX_IO, "cannot sync");
@@ -238,6 +261,7 @@ int main(void)
         STORE_TEST(after_a_kill_at_any_step_the_catalog_is_true),
         STORE_TEST(a_put_replaces_what_a_power_cut_left_only_the_record_of),
         STORE_TEST(a_power_cut_during_compaction_loses_and_revives_nothing),
+        STORE_TEST(a_round_of_a_purge_waits_for_the_writes_that_cover_old_bytes),
         STORE_TEST(a_write_that_was_on_its_way_during_a_failed_sync_is_not_trusted),
         STORE_TEST(a_power_cut_while_an_unreadable_block_is_replaced_keeps_one_copy),
         STORE_TEST(blocks_whose_sync_failed_are_not_taken_for_durable),
