@@ -96,8 +96,10 @@ static void measure_decode(bench *run, uint32_t kv_heads, uint32_t group, uint32
     hx_attention args = {.kv = {.dtype = HX_BF16, .kv_heads = kv_heads, .group = group, .head_dim = dim, .kvp = 1},
                          .out = rig_put(on, 0, NULL, out_bytes),
                          .out_rows = 1};
-    args.kv.blocks = rig_put(on, 0, scatter(run, blocks, LAYERS * layer_bytes), blocks * sizeof(void *));
-    args.kv.positions = rig_put(on, 0, &(hx_positions){run->tokens - 1, 0}, sizeof(hx_positions));
+    hx_kv_sequence sequence = {.rows = 1, .first = run->tokens - 1};
+    sequence.blocks = rig_put(on, 0, scatter(run, blocks, LAYERS * layer_bytes), blocks * sizeof(void *));
+    args.kv.sequences = rig_put(on, 0, &sequence, sizeof sequence);
+    args.kv.sequence_count = args.decodes = 1;
     args.qkv = rig_floats(on, hx_kv_qkv_width(&args.kv), 3);
     hx_graph *graph;
     MUST(hx_graph_begin(on->compute, 1, &graph));

@@ -1,12 +1,13 @@
-/* One sequence's attention in one layer, over each rank's own blocks. */
+/* One layer's attention over each rank's own blocks. A launch takes many sequences; only one that is larger than device
+ * memory needs launches of its own. */
 #include "engine/exec/offload_attention.h"
 
-static hx_kv_view view_of(const hx_step *now, const hx_rank *rank, size_t item)
+static hx_kv_view view_of(const hx_step *now, const hx_rank *rank, hx_range sequences)
 {
     const hx_model_config *config = now->config;
     const hx_share *share = &rank->weights->share;
-    hx_kv_view kv = {.blocks = rank->tables + item * now->forward->table_blocks,
-                     .positions = rank->inputs.positions + item,
+    hx_kv_view kv = {.sequences = rank->sequences + sequences.first,
+                     .sequence_count = sequences.count,
                      .dtype = now->forward->options.kv_dtype,
                      .kv_heads = share->kv_heads.count,
                      .group = config->heads / config->kv_heads,
@@ -18,28 +19,35 @@ static hx_kv_view view_of(const hx_step *now, const hx_rank *rank, size_t item)
     return kv;
 }
 
-static hx_kernel rope_of(const hx_step *now, const hx_rank *rank, size_t item, size_t first_row)
+hx_status hx_append_kv(const hx_step *now, hx_rank *rank)
 {
     const hx_layer_weights *layer = &rank->weights->layers[now->layer];
-    hx_kv_view kv = view_of(now, rank, item);
-    hx_rope rope = {kv,
-                    rank->wide + first_row * hx_kv_qkv_width(&kv),
-                    rank->inputs.angles + first_row * now->config->rope_dim,
+    hx_rope rope = {view_of(now, rank, (hx_range){0, now->sequences}),
+                    rank->wide,
+                    rank->inputs.angles,
                     layer->query_norm,
                     layer->key_norm,
-                    kv.latent_dim ? HX_LATENT_NORM_EPSILON : now->config->norm_epsilon};
-    return (hx_kernel){HX_ROPE, now->items[item].tokens.count, .rope = rope};
+                    now->config->latent.dim ? HX_LATENT_NORM_EPSILON : now->config->norm_epsilon};
+    return hx_stream_launch(rank->stream, &(hx_kernel){HX_ROPE, now->rows, .rope = rope});
 }
 
-static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, size_t item, size_t first_row)
+static hx_kernel attention_of(const hx_step *now, const hx_rank *rank, hx_range sequences)
 {
-    hx_kv_view kv = view_of(now, rank, item);
+    hx_kv_view kv = view_of(now, rank, sequences);
+    hx_range rows = hx_rows_of(now, sequences);
     hx_attention attention = {.kv = kv,
-                              .qkv = rank->wide + first_row * hx_kv_qkv_width(&kv),
-                              .out = hx_attention_out(now, rank, first_row),
+                              .qkv = rank->wide + rows.first * hx_kv_qkv_width(&kv),
+                              .out = hx_attention_out(now, rank, rows.first),
                               .out_rows = now->micro_batch.count,
                               .scale = now->config->score_scale};
-    return (hx_kernel){HX_ATTENTION, now->items[item].tokens.count, .attention = attention};
+    for (uint32_t i = 0; i < sequences.count; i++)
+        attention.decodes += rank->host_sequences[sequences.first + i].rows == 1;
+    return (hx_kernel){HX_ATTENTION, rows.count, .attention = attention};
+}
+
+static bool is_streamed(const hx_step *now, size_t sequence)
+{
+    return sequence < now->count && hx_sequence_is_streamed(now->items[sequence].sequence);
 }
 
 static hx_status attend_streamed(const hx_step *now, hx_step_item *item, const hx_kernel *attentions)
@@ -51,20 +59,28 @@ static hx_status attend_streamed(const hx_step *now, hx_step_item *item, const h
     return HX_OK;
 }
 
-hx_status hx_attend(const hx_step *now, size_t item, size_t first_row)
+/* Either one streamed sequence, or any number of others. */
+static hx_status attend_together(const hx_step *now, hx_range sequences)
 {
     const hx_rank *ranks = now->forward->ranks;
     hx_kernel attentions[HX_MAX_DEVICES];
-    for (uint32_t i = 0; i < now->forward->rank_count; i++) {
-        hx_kernel rope = rope_of(now, &ranks[i], item, first_row);
-        HX_TRY(hx_stream_launch(ranks[i].stream, &rope));
-        attentions[i] = attention_of(now, &ranks[i], item, first_row);
-    }
-    if (!hx_step_needs_output(now) || now->forward->missing_blocks.status != HX_OK)
-        return HX_OK;
-    if (hx_sequence_is_streamed(now->items[item].sequence))
-        return attend_streamed(now, &now->items[item], attentions);
+    for (uint32_t i = 0; i < now->forward->rank_count; i++)
+        attentions[i] = attention_of(now, &ranks[i], sequences);
+    if (is_streamed(now, sequences.first))
+        return attend_streamed(now, &now->items[sequences.first], attentions);
     for (uint32_t i = 0; i < now->forward->rank_count; i++)
         HX_TRY(hx_stream_launch(ranks[i].stream, &attentions[i]));
+    return HX_OK;
+}
+
+hx_status hx_attend(const hx_step *now, hx_range sequences)
+{
+    uint32_t first = sequences.first, end = first + sequences.count;
+    for (uint32_t next = first + 1; next <= end && now->forward->missing_blocks.status == HX_OK; next++) {
+        if (next < end && !is_streamed(now, first) && !is_streamed(now, next))
+            continue;
+        HX_TRY(attend_together(now, (hx_range){first, next - first}));
+        first = next;
+    }
     return HX_OK;
 }

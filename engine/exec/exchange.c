@@ -25,7 +25,7 @@ uint32_t hx_micro_batch_count(const hx_step *now)
     uint32_t micro_batches = 1;
     while (micro_batches < MAX_MICRO_BATCHES && 2ULL * micro_batches <= worthwhile)
         micro_batches *= 2;
-    return (uint32_t)HX_MIN(micro_batches, now->count);
+    return (uint32_t)HX_MIN(micro_batches, now->sequences);
 }
 
 static float *peer_results_of(const hx_step *now, const hx_rank *rank)
@@ -65,30 +65,23 @@ static hx_status merge_results(const hx_step *now, hx_rank *rank)
     return hx_stream_launch(rank->stream, &(hx_kernel){HX_MERGE, now->micro_batch.count, .merge = args});
 }
 
-/* Moves on to the rows of a micro-batch, from those of the one before, and gives its items. */
+/* Moves to the rows of a micro-batch, and gives its sequences. */
 static hx_range enter_micro_batch(hx_step *now, uint32_t micro_batches, uint32_t index)
 {
-    hx_range items = hx_split(now->count, micro_batches, index);
-    now->micro_batch = (hx_range){index ? now->micro_batch.first + now->micro_batch.count : 0, 0};
-    for (size_t i = items.first; i < items.first + items.count; i++)
-        now->micro_batch.count += now->items[i].tokens.count;
-    return items;
+    hx_range sequences = hx_split(now->sequences, micro_batches, index);
+    now->micro_batch = hx_rows_of(now, sequences);
+    return sequences;
 }
 
-static hx_status attend_micro_batch(const hx_step *now, hx_range items)
+static hx_status attend_micro_batch(const hx_step *now, hx_range sequences)
 {
-    for (size_t i = items.first, row = now->micro_batch.first; i < items.first + items.count;
-         row += now->items[i++].tokens.count)
-        HX_TRY(hx_attend(now, i, row));
-    return now->config->latent.dim && hx_step_needs_output(now) ? hx_on_each_rank(now, hx_expand_latent_results)
-                                                                : HX_OK;
+    HX_TRY(hx_attend(now, sequences));
+    return now->config->latent.dim ? hx_on_each_rank(now, hx_expand_latent_results) : HX_OK;
 }
 
 hx_status hx_attend_and_exchange(const hx_step *now)
 {
     hx_step part = *now;
-    if (!hx_step_needs_output(now))
-        return attend_micro_batch(&part, enter_micro_batch(&part, 1, 0));
     uint32_t micro_batches = hx_micro_batch_count(now);
     for (uint32_t i = 0; i < micro_batches; i++) {
         hx_status status = attend_micro_batch(&part, enter_micro_batch(&part, micro_batches, i));

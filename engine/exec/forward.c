@@ -16,55 +16,6 @@ static_assert((int)HX_MAX_HEAD_DIM <= (int)HX_KERNEL_MAX_HEAD_DIM, "kernels take
 
 enum { INTERRUPT_MS = 2 };
 
-/* The angles are rounded to float32 before the sine, as transformers does. */
-static void write_inputs(const hx_step *now)
-{
-    const hx_step_inputs *inputs = &now->forward->inputs;
-    hx_shard_map shard_map = now->forward->shard_map;
-    size_t half = now->config->rope_dim / 2, row = 0, length;
-    for (size_t i = 0; i < now->count; i++) {
-        const hx_step_item *item = &now->items[i];
-        const uint32_t *tokens = hx_sequence_tokens(item->sequence, &length);
-        uint32_t end = item->tokens.first + item->tokens.count;
-        tokens = item->all_tokens ? item->all_tokens : tokens;
-        assert(hx_shard_map_own_tokens(shard_map, end) <= length && end <= now->config->max_positions);
-        size_t cached_tokens = hx_sequence_match(item->sequence).blocks * HX_KERNEL_BLOCK_TOKENS;
-        inputs->positions[i] =
-            (hx_positions){item->tokens.first, (uint32_t)hx_shard_map_position(shard_map, cached_tokens)};
-        for (uint32_t position = item->tokens.first; position < end; position++, row++) {
-            float *angles = inputs->angles + row * 2 * half;
-            inputs->tokens[row] = tokens[position];
-            for (size_t pair = 0; pair < half; pair++)
-                sincosf((float)position * now->config->rope_frequencies[pair], &angles[half + pair], &angles[pair]);
-            for (size_t at = 0; at < 2 * half; at++)
-                angles[at] *= now->config->rope_scale;
-        }
-    }
-}
-
-static hx_status send_inputs(const hx_step *now, hx_rank *rank)
-{
-    const hx_forward *forward = now->forward;
-    const hx_share *share = &rank->weights->share;
-    hx_range kvp_ranks = forward->shard_map.ranks;
-    const hx_copy common[] = {
-        {rank->inputs.tokens, forward->inputs.tokens, now->rows * sizeof(uint32_t)},
-        {rank->inputs.angles, forward->inputs.angles, now->rows * sizeof(float) * now->config->rope_dim},
-        {rank->inputs.positions, forward->inputs.positions, now->count * sizeof(hx_positions)}};
-    HX_TRY(hx_stream_copy(rank->stream, common, HX_COUNT(common)));
-    for (size_t i = 0; i < now->count; i++) {
-        const hx_step_item *item = &now->items[i];
-        size_t blocks = hx_shard_map_own_blocks(forward->shard_map, item->tokens.first + item->tokens.count),
-               local_blocks = 0;
-        void **table = rank->host_tables + i * forward->table_blocks;
-        for (size_t block = share->kvp_rank - kvp_ranks.first; block < blocks; block += kvp_ranks.count)
-            table[local_blocks++] = hx_sequence_block_memory(item->sequence, block, share->tpa_rank);
-        hx_copy copy = {rank->tables + i * forward->table_blocks, table, local_blocks * sizeof *table};
-        HX_TRY(hx_stream_copy(rank->stream, &copy, local_blocks > 0));
-    }
-    return HX_OK;
-}
-
 static hx_status embed(const hx_step *now, hx_rank *rank)
 {
     hx_embed args = {rank->weights->embedding, rank->weights->share.vocab.first, rank->inputs.tokens, rank->residual};
@@ -82,24 +33,28 @@ static hx_status sum_over_ranks(const hx_step *now, bool residuals)
     return hx_gpu_all_reduce(members, layout.kvp * layout.tpa, (size_t)now->rows * now->config->hidden);
 }
 
-/* Gathers the last row of each item that has an output, so that the output matrix is read once for all. */
+/* Copies the last row of each item that has an output from `hidden` to the start of `residual`. */
+static hx_status gather_output_rows(const hx_step *now, hx_rank *rank)
+{
+    size_t width = now->config->hidden, end = 0, count = 0;
+    for (const hx_step_item *item = now->items; item < now->items + now->count; item++) {
+        end += item->tokens.count;
+        now->forward->copies[count] =
+            (hx_copy){rank->residual + count * width, rank->hidden + (end - 1) * width, width * sizeof(float)};
+        count += item->output != HX_NO_OUTPUT;
+    }
+    return hx_stream_copy(rank->stream, now->forward->copies, count);
+}
+
+/* The output matrix is read once for all the items. */
 static hx_status score_tokens(const hx_step *now, hx_rank *rank)
 {
-    const hx_model_config *config = now->config;
-    size_t end = 0, gathered = 0;
-    for (size_t i = 0; i < now->count; i++) {
-        end += now->items[i].tokens.count;
-        if (now->items[i].output == HX_NO_OUTPUT)
-            continue;
-        hx_norm args = {rank->residual + (end - 1) * config->hidden,
-                        rank->hidden + (end - 1) * config->hidden,
-                        rank->weights->final_norm,
-                        rank->hidden + gathered++ * config->hidden,
-                        config->hidden,
-                        config->norm_epsilon};
-        HX_TRY(hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, 1, .norm = args}));
-    }
-    HX_TRY(hx_multiply(rank, now->output_rows, &rank->weights->head, rank->hidden, rank->logits));
+    bool gathers = now->output_rows < now->rows;
+    HX_TRY(hx_normalise(now, rank, rank->weights->final_norm, false));
+    if (gathers)
+        HX_TRY(gather_output_rows(now, rank));
+    HX_TRY(hx_multiply(rank, now->output_rows, &rank->weights->head, gathers ? rank->residual : rank->hidden,
+                       rank->logits));
     hx_argmax args = {rank->logits, rank->best, rank->weights->share.vocab.count};
     return hx_stream_launch(rank->stream, &(hx_kernel){HX_ARGMAX, now->output_rows, .argmax = args});
 }
@@ -109,12 +64,12 @@ static hx_status send_outputs(const hx_step *now, hx_rank *rank)
     hx_range vocab = rank->weights->share.vocab;
     hx_copy copy = {rank->host_best, rank->best, now->output_rows * sizeof(hx_best)};
     HX_TRY(hx_stream_copy(rank->stream, &copy, now->output_rows > 0));
-    for (size_t i = 0, row = 0; i < now->count; row += now->items[i++].output != HX_NO_OUTPUT) {
-        copy = (hx_copy){now->forward->logits + row * now->config->vocab + vocab.first,
-                         rank->logits + row * vocab.count, vocab.count * sizeof(float)};
-        HX_TRY(hx_stream_copy(rank->stream, &copy, now->items[i].output == HX_BEST_TOKEN_AND_LOGITS));
-    }
-    return HX_OK;
+    size_t count = 0;
+    for (size_t i = 0, row = 0; i < now->count; row += now->items[i++].output != HX_NO_OUTPUT)
+        if (now->items[i].output == HX_BEST_TOKEN_AND_LOGITS)
+            now->forward->copies[count++] = (hx_copy){now->forward->logits + row * now->config->vocab + vocab.first,
+                                                      rank->logits + row * vocab.count, vocab.count * sizeof(float)};
+    return hx_stream_copy(rank->stream, now->forward->copies, count);
 }
 
 static hx_status order_after_load(const hx_step *now, hx_step_item *item)
@@ -144,9 +99,10 @@ static hx_status queue_model(hx_step *now)
     for (now->layer = 0; now->layer < now->config->layers; now->layer++) {
         HX_TRY(hx_on_each_rank(now, hx_project_qkv));
         HX_TRY(order_after_loads(now));
-        HX_TRY(hx_attend_and_exchange(now));
+        HX_TRY(hx_on_each_rank(now, hx_append_kv));
         if (!hx_step_needs_output(now))
             return HX_OK;
+        HX_TRY(hx_attend_and_exchange(now));
         HX_TRY(hx_on_each_rank(now, hx_project_output));
         HX_TRY(sum_over_ranks(now, false));
         HX_TRY(hx_on_each_rank(now, hx_feed_forward));
@@ -166,12 +122,25 @@ static bool is_plain_decode(const hx_step *now)
     return plain;
 }
 
+/* A few sizes serve every batch: 1, 2, 4, multiples of 8 up to 64, and then four sizes to each doubling. Spare rows
+ * cost a GPU far less than a recording does. On a CPU it is the other way round. */
+static uint32_t padded_size(const hx_forward_options *options, uint32_t sequences)
+{
+    if (hx_gpu_uses_host_memory(options->weights->gpu))
+        return sequences;
+    uint32_t power = 1;
+    while (power < sequences)
+        power *= 2;
+    uint32_t padded = hx_round_up(sequences, HX_MAX(power / 8, HX_MIN(power, 8)));
+    return HX_MIN(padded, HX_MIN(options->max_sequences, options->max_rows));
+}
+
 /* The step's own recording, or else the one that was used longest ago. */
-static hx_recording *find_recording(hx_forward *forward, size_t items, uint32_t micro_batches)
+static hx_recording *find_recording(hx_forward *forward, uint32_t sequences, uint32_t micro_batches)
 {
     hx_recording *oldest = forward->recordings;
     for (hx_recording *each = oldest; each < forward->recordings + HX_RECORDINGS; each++) {
-        if (each->items == items && each->micro_batches == micro_batches)
+        if (each->sequences == sequences && each->micro_batches == micro_batches)
             return each;
         oldest = each->last_use < oldest->last_use ? each : oldest;
     }
@@ -182,8 +151,8 @@ static hx_status replay_decode(hx_step *now)
 {
     hx_forward *forward = now->forward;
     uint32_t micro_batches = hx_micro_batch_count(now);
-    hx_recording *recording = find_recording(forward, now->count, micro_batches);
-    if (recording->items != now->count || recording->micro_batches != micro_batches) {
+    hx_recording *recording = find_recording(forward, now->sequences, micro_batches);
+    if (recording->sequences != now->sequences || recording->micro_batches != micro_batches) {
         hx_graph_close(recording->graph);
         *recording = (hx_recording){0};
         HX_TRY(hx_graph_begin(forward->streams, forward->rank_count, &recording->graph));
@@ -192,7 +161,7 @@ static hx_status replay_decode(hx_step *now)
         hx_status ended = hx_graph_end(recording->graph);
         HX_TRY(hx_error_restore(&recorded));
         HX_TRY(ended);
-        recording->items = now->count;
+        recording->sequences = now->sequences;
         recording->micro_batches = micro_batches;
     }
     recording->last_use = ++forward->replays;
@@ -201,9 +170,11 @@ static hx_status replay_decode(hx_step *now)
 
 static hx_status queue_step(hx_step *now)
 {
-    write_inputs(now);
-    HX_TRY(hx_on_each_rank(now, send_inputs));
-    HX_TRY(is_plain_decode(now) && !hx_timeline_is_on() ? replay_decode(now) : queue_model(now));
+    bool replays = is_plain_decode(now) && !hx_timeline_is_on();
+    if (replays)
+        now->sequences = now->rows = now->output_rows = padded_size(&now->forward->options, now->sequences);
+    HX_TRY(hx_send_inputs(now));
+    HX_TRY(replays ? replay_decode(now) : queue_model(now));
     return hx_on_each_rank(now, send_outputs);
 }
 
@@ -235,6 +206,7 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
                    .config = forward->options.config,
                    .items = items,
                    .count = count,
+                   .sequences = (uint32_t)count,
                    .load_timeout_ms = load_timeout_ms};
     for (hx_step_item *item = items; item < items + count; item++) {
         assert(item->tokens.count > 0);

@@ -211,7 +211,6 @@ static hx_kernel kernel_of(const layer_pass *now, uint32_t rank)
     size_t kvp = now->forward->shard_map.ranks.count;
     hx_kernel kernel = now->kernels[rank];
     hx_attention *attention = &kernel.attention;
-    attention->kv.blocks += now->first / kvp;
     attention->resumes = now->first > 0;
     attention->continues = now->end < now->prefetch.end_block;
     attention->first_local_token = now->first / kvp * HX_KERNEL_BLOCK_TOKENS;
@@ -231,7 +230,7 @@ static hx_status attend_through_window(layer_pass *now)
         const window *filled = &offload->ranks[rank].windows[offload->turn];
         hx_stream *compute = now->forward->ranks[rank].stream;
         hx_kernel kernel = kernel_of(now, rank);
-        kernel.attention.kv.blocks = filled->table;
+        kernel.attention.window_blocks = filled->table;
         kernel.attention.kv.layer_offset_bytes = 0;
         HX_TRY(send_table(now, rank));
         HX_TRY(hx_stream_record(offload->ranks[rank].filler, filled->filled));

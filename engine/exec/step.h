@@ -14,12 +14,22 @@ typedef struct hx_step {
     const hx_model_config *config;
     hx_step_item *items;
     size_t count;
+    /* These three include the padding of a recorded step: sequences of one row that follow the items. */
+    uint32_t sequences;
     uint32_t rows;
     uint32_t output_rows;
     int64_t load_timeout_ms;
     uint32_t layer;
     hx_range micro_batch; /* during attention: the rows that are exchanged together */
 } hx_step;
+
+/* The rows of some consecutive sequences, at least one. */
+static inline hx_range hx_rows_of(const hx_step *now, hx_range sequences)
+{
+    const hx_kv_sequence *first = now->forward->ranks->host_sequences + sequences.first,
+                         *last = first + sequences.count - 1;
+    return (hx_range){first->first_row, last->first_row + last->rows - first->first_row};
+}
 
 typedef hx_status hx_rank_work(const hx_step *now, hx_rank *rank);
 
@@ -80,12 +90,17 @@ hx_rank_work hx_project_output;
 hx_rank_work hx_project_latent;
 hx_rank_work hx_expand_latent_results;
 
-/* attend.c: on every rank, appends K and V of one item, whose rows start at `first_row`, and attends. */
-hx_status hx_attend(const hx_step *now, size_t item, size_t first_row);
+/* inputs.c: writes the step's tokens, angles and block tables, and copies them to every rank. */
+hx_status hx_send_inputs(const hx_step *now);
+
+/* attend.c: rotates the step's queries and keys, and appends K and V. */
+hx_rank_work hx_append_kv;
+/* Attends for a micro-batch's sequences, on every rank. */
+hx_status hx_attend(const hx_step *now, hx_range sequences);
 
 /* exchange.c: attends for every item, and leaves each rank's merged heads in `narrow`. */
 hx_status hx_attend_and_exchange(const hx_step *now);
-/* How many micro-batches of items that takes. */
+/* How many micro-batches of sequences that takes. */
 uint32_t hx_micro_batch_count(const hx_step *now);
 
 /* feed_forward.c */

@@ -25,7 +25,6 @@ static hx_step_inputs take_inputs(allocator *from, const hx_forward_options *opt
     hx_step_inputs inputs;
     inputs.tokens = take(from, options->max_rows, sizeof(uint32_t));
     inputs.angles = take(from, options->max_rows, options->config->rope_dim * sizeof(float));
-    inputs.positions = take(from, options->max_sequences, sizeof(hx_positions));
     return inputs;
 }
 
@@ -59,6 +58,7 @@ static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
     size_t queries = (size_t)share->kv_heads.count * (config->heads / config->kv_heads);
     allocator from = {rank->memory, 0};
     rank->inputs = take_inputs(&from, options);
+    rank->sequences = take(&from, options->max_sequences, sizeof(hx_kv_sequence));
     rank->tables = take(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
     rank->residual = take(&from, rows, config->hidden * sizeof(float));
     rank->hidden = take(&from, rows, config->hidden * sizeof(float));
@@ -77,7 +77,9 @@ static size_t lay_out_host(hx_forward *forward)
     allocator from = {forward->memory, 0};
     forward->inputs = take_inputs(&from, options);
     forward->logits = take(&from, options->max_sequences, options->config->vocab * sizeof(float));
+    forward->copies = take(&from, options->max_sequences, sizeof(hx_copy));
     for (uint32_t i = 0; i < forward->rank_count; i++) {
+        forward->ranks[i].host_sequences = take(&from, options->max_sequences, sizeof(hx_kv_sequence));
         forward->ranks[i].host_tables = take(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
         forward->ranks[i].host_best = take(&from, options->max_sequences, sizeof(hx_best));
     }

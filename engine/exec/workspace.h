@@ -9,19 +9,20 @@ typedef struct hx_offload_attention hx_offload_attention;
 
 /* Written on the host for each step, and copied to every rank. */
 typedef struct hx_step_inputs {
-    uint32_t *tokens;        /* [row] */
-    float *angles;           /* [row][rope dim] */
-    hx_positions *positions; /* [item] */
+    uint32_t *tokens; /* [row] */
+    float *angles;    /* [row][rope dim] */
 } hx_step_inputs;
 
 typedef struct hx_rank {
     const hx_rank_weights *weights;
     hx_stream *stream;
     hx_event *step_done;
-    void **host_tables; /* [item][table_blocks]: the addresses of its blocks of each sequence */
-    hx_best *host_best; /* [item] */
+    hx_kv_sequence *host_sequences; /* [item] */
+    void **host_tables;             /* the addresses of its blocks, sequence after sequence */
+    hx_best *host_best;             /* [item] */
     /* In its device's memory: */
     hx_step_inputs inputs;
+    hx_kv_sequence *sequences;
     void **tables;
     float *residual;
     float *hidden;             /* a sublayer's input, and later its output */
@@ -39,12 +40,12 @@ typedef struct hx_rank {
     size_t memory_bytes;
 } hx_rank;
 
-enum { HX_RECORDINGS = 16 };
+enum { HX_RECORDINGS = 32 };
 
-/* A step of one token for each of `items` sequences, exchanged in `runs` runs. */
+/* A step of one token for each of so many sequences, padding included. */
 typedef struct hx_recording {
     hx_graph *graph;
-    size_t items;
+    uint32_t sequences;
     uint32_t micro_batches;
     uint64_t last_use; /* in replays */
 } hx_recording;
@@ -54,11 +55,12 @@ struct hx_forward {
     hx_world *world; /* or NULL */
     hx_shard_map shard_map;
     hx_error
-        missing_blocks; /* in a world: why this step lacks blocks. It goes on without attention, as the others wait. */
-    size_t table_blocks;
+        missing_blocks;  /* in a world: why this step lacks blocks. It goes on without attention, as the others wait. */
+    size_t table_blocks; /* the most that a rank has of one sequence */
     /* In host memory that devices can reach: */
     hx_step_inputs inputs;
-    float *logits; /* [item][vocabulary] */
+    float *logits;   /* [item][vocabulary] */
+    hx_copy *copies; /* [item]: room for a batch of copies */
     char *memory;
     size_t memory_bytes;
     hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */

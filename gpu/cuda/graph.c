@@ -90,13 +90,16 @@ hx_status hx_cuda_graph_begin(hx_stream *const *streams, uint32_t count, hx_grap
     return HX_OK;
 }
 
+/* A captured kernel notes its stream's priority, but without the flag all run at that of the stream that launches the
+ * graph, and an exchange would queue behind the attention that it should overlap. */
 static void end_capture(part *root)
 {
     cudaGraph_t captured;
     if (HX_CUDA(root->device, cudaStreamEndCapture(root->handle, &captured)) != HX_OK)
         return;
     if (hx_cuda_enter(root->device) == HX_OK)
-        HX_CUDA(root->device, cudaGraphInstantiateWithFlags(&root->executable, captured, 0));
+        HX_CUDA(root->device,
+                cudaGraphInstantiateWithFlags(&root->executable, captured, cudaGraphInstantiateFlagUseNodePriority));
     HX_CUDA(root->device, cudaGraphDestroy(captured));
 }
 

@@ -19,22 +19,28 @@ enum {
     HX_KERNEL_MAX_LATENT_HEAD_DIM = 576, /* a latent and its rotated key */
 };
 
-/* Where a step's rows lie in their sequence, in global tokens. It is read from device memory, so that a recorded step
- * can be replayed at another position. */
-typedef struct hx_positions {
-    uint32_t first;     /* of row 0 */
-    uint32_t first_new; /* K and V before this are cached already, in blocks that others may be reading */
-} hx_positions;
+/* One rank's view of one sequence in a step. It is read from device memory, so that a recorded step can be replayed
+ * for other sequences at other positions. Positions are in global tokens. */
+typedef struct hx_kv_sequence {
+    void *const *blocks; /* this rank's, in order. NULL for padding, whose rows store nothing and see nothing. */
+    uint32_t first_row;  /* in the step: where the sequence before it ends */
+    uint32_t rows;       /* at least one */
+    uint32_t first;      /* the position of its first row */
+    uint32_t first_new;  /* K and V before this are cached already, in blocks that others may be reading */
+} hx_kv_sequence;
 
-/* One rank's share of one sequence in one layer. A block holds [layer][kv head][plane][token][head_dim].
+/* One rank's share of some sequences in one layer. A kernel's rows are those of the sequences, back to back.
+ *
+ * A block holds [layer][kv head][plane][token][head_dim]. It is aligned to 16 bytes if a token's row is as long as a
+ * multiple of that.
  *
  * The planes are K and V. With `latent_dim` (MLA) there is one plane, of a latent and then a rotated key: all
  * `head_dim` values of it are the token's key, and the first `latent_dim` are also its value.
  *
  * In fp8 a head's planes are followed by float32 scales, [plane][token], by which their values are multiplied. */
 typedef struct hx_kv_view {
-    void *const *blocks; /* this rank's blocks, in order */
-    const hx_positions *positions;
+    const hx_kv_sequence *sequences;
+    uint32_t sequence_count;
     size_t layer_offset_bytes;
     hx_dtype dtype; /* 16 bits or fp8 */
     uint32_t kv_heads;
@@ -90,19 +96,21 @@ typedef struct hx_rope {
     float epsilon;
 } hx_rope;
 
-/* Causal attention of the queries in `qkv` over this rank's tokens, as stored.
+/* Causal attention of the queries in `qkv`, each over this rank's tokens of its own sequence, as stored.
  *
- * The tokens may come in windows, one launch each and in order; `kv.blocks[0]` is then the block of
- * `first_local_token`. A window may be empty, or hidden from some rows. Between windows `out` holds a running result,
- * in the back end's own form. On the host, the last window leaves the same bits as one launch over all the tokens. */
+ * The tokens may come in windows, one launch each and in order. A window may be empty, or hidden from some rows.
+ * Between windows `out` holds a running result, in the back end's own form. On the host, the last window leaves the
+ * same bits as one launch over all the tokens. */
 typedef struct hx_attention {
     hx_kv_view kv;
     const float *qkv;
     float *out; /* [query head][out_rows] results, of which this fills the first `rows` of each head */
     uint32_t out_rows;
+    uint32_t decodes;           /* how many of the sequences have exactly one row */
     float scale;                /* of scores; 0 for 1 / sqrt(head_dim) */
     uint32_t first_local_token; /* a multiple of HX_KERNEL_SPAN_TOKENS */
     uint32_t end_local_token;   /* one too, except in the last window; 0 for all that remain */
+    void *const *window_blocks; /* if set, replaces the only sequence's blocks from `first_local_token` on */
     bool resumes;               /* a window came before this one */
     bool continues;             /* another follows */
 } hx_attention;
@@ -179,10 +187,38 @@ HX_KERNEL_INLINE uint32_t hx_kv_local_tokens(const hx_kv_view *kv, uint32_t glob
            (past < HX_KERNEL_BLOCK_TOKENS ? past : (uint32_t)HX_KERNEL_BLOCK_TOKENS);
 }
 
-/* Whether this rank writes K and V for a position. */
-HX_KERNEL_INLINE int hx_kv_appends(const hx_kv_view *kv, uint32_t position)
+/* The kernel's row that is a sequence's first. */
+HX_KERNEL_INLINE uint32_t hx_kv_first_row(const hx_kv_view *kv, const hx_kv_sequence *sequence)
 {
-    return position >= kv->positions->first_new && position / HX_KERNEL_BLOCK_TOKENS % kv->kvp == kv->kvp_rank;
+    return sequence->first_row - kv->sequences->first_row;
+}
+
+/* The sequence that has one of a kernel's `rows` rows. The bounds leave nothing to search in a decode step. */
+HX_KERNEL_INLINE const hx_kv_sequence *hx_kv_sequence_of(const hx_kv_view *kv, uint32_t rows, uint32_t row)
+{
+    uint32_t last = kv->sequence_count - 1, after = rows - 1 - row;
+    uint32_t low = last > after ? last - after : 0, high = row < last ? row : last;
+    while (low < high) {
+        uint32_t middle = (low + high + 1) / 2;
+        if (hx_kv_first_row(kv, kv->sequences + middle) <= row)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return kv->sequences + low;
+}
+
+/* Of one of the kernel's rows, which is the sequence's. */
+HX_KERNEL_INLINE uint32_t hx_kv_position(const hx_kv_view *kv, const hx_kv_sequence *sequence, uint32_t row)
+{
+    return sequence->first + row - hx_kv_first_row(kv, sequence);
+}
+
+/* Whether this rank writes K and V for a position. */
+HX_KERNEL_INLINE int hx_kv_appends(const hx_kv_view *kv, const hx_kv_sequence *sequence, uint32_t position)
+{
+    return sequence->blocks && position >= sequence->first_new &&
+           position / HX_KERNEL_BLOCK_TOKENS % kv->kvp == kv->kvp_rank;
 }
 
 HX_KERNEL_INLINE uint32_t hx_kv_planes(const hx_kv_view *kv)
@@ -214,18 +250,20 @@ HX_KERNEL_INLINE size_t hx_kv_head_bytes(const hx_kv_view *kv)
 }
 
 /* The key (plane 0) or value (the last plane) of one head of a token, counted from `blocks[0]`. */
-HX_KERNEL_INLINE char *hx_kv_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
+HX_KERNEL_INLINE char *hx_kv_at(const hx_kv_view *kv, void *const *blocks, uint32_t head, uint32_t plane,
+                                uint32_t local_token)
 {
-    char *layer = (char *)kv->blocks[local_token / HX_KERNEL_BLOCK_TOKENS] + kv->layer_offset_bytes;
+    char *layer = (char *)blocks[local_token / HX_KERNEL_BLOCK_TOKENS] + kv->layer_offset_bytes;
     size_t row = (size_t)plane * HX_KERNEL_BLOCK_TOKENS + local_token % HX_KERNEL_BLOCK_TOKENS;
     return layer + head * hx_kv_head_bytes(kv) + row * hx_kv_row_bytes(kv);
 }
 
 /* Its scale, in fp8. */
-HX_KERNEL_INLINE float *hx_kv_scale_at(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token)
+HX_KERNEL_INLINE float *hx_kv_scale_at(const hx_kv_view *kv, void *const *blocks, uint32_t head, uint32_t plane,
+                                       uint32_t local_token)
 {
     uint32_t slot = local_token % HX_KERNEL_BLOCK_TOKENS;
-    void *scales = hx_kv_at(kv, head, hx_kv_planes(kv), local_token - slot);
+    void *scales = hx_kv_at(kv, blocks, head, hx_kv_planes(kv), local_token - slot);
     return (float *)scales + (size_t)plane * HX_KERNEL_BLOCK_TOKENS + slot;
 }
 
@@ -245,10 +283,18 @@ HX_KERNEL_INLINE float hx_attention_scale(const hx_attention *args)
     return args->scale != 0 ? args->scale : 1 / sqrtf((float)args->kv.head_dim);
 }
 
-/* How many of the window's tokens a row sees. */
-HX_KERNEL_INLINE uint32_t hx_attention_visible(const hx_attention *args, uint32_t row)
+/* A sequence's blocks from the window's first token on. */
+HX_KERNEL_INLINE void *const *hx_attention_blocks(const hx_attention *args, const hx_kv_sequence *sequence)
 {
-    uint32_t end = hx_kv_local_tokens(&args->kv, args->kv.positions->first + row + 1);
+    if (args->window_blocks || !sequence->blocks)
+        return args->window_blocks;
+    return sequence->blocks + args->first_local_token / HX_KERNEL_BLOCK_TOKENS;
+}
+
+/* How many of the window's tokens a row sees. `row` counts from the sequence's first. */
+HX_KERNEL_INLINE uint32_t hx_attention_visible(const hx_attention *args, const hx_kv_sequence *sequence, uint32_t row)
+{
+    uint32_t end = sequence->blocks ? hx_kv_local_tokens(&args->kv, sequence->first + row + 1) : 0;
     if (args->end_local_token && args->end_local_token < end)
         end = args->end_local_token;
     return end > args->first_local_token ? end - args->first_local_token : 0;

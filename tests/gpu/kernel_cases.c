@@ -66,53 +66,38 @@ static output matmul_case(rig *on, const shape *size, uint32_t chunk)
 }
 
 typedef struct paged_kv {
-    hx_kv_view view, copy; /* in device memory, and as it began in pinned memory */
+    hx_kv_view view;
+    void *const *blocks, *const *copy_blocks; /* in device memory, and as it began in pinned memory */
     char *memory, *copy_memory;
     size_t bytes;
 } paged_kv;
-
-/* `x` is a row's keys and then its values. */
-static void store_token(const hx_kv_view *kv, uint32_t local_token, const float *x)
-{
-    for (uint32_t row = 0; row < hx_kv_planes(kv) * kv->kv_heads; row++, x += kv->head_dim) {
-        uint32_t plane = row / kv->kv_heads, head = row % kv->kv_heads;
-        float largest = 0x1p-64F, scale = 1;
-        for (size_t i = 0; kv->dtype == HX_FP8 && i < kv->head_dim; i++)
-            largest = fmaxf(largest, fabsf(x[i]));
-        if (kv->dtype == HX_FP8)
-            scale = *hx_kv_scale_at(kv, head, plane, local_token) = largest / 448;
-        for (size_t i = 0; i < kv->head_dim; i++)
-            hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, local_token), i, x[i] / scale);
-    }
-}
 
 /* Two layers, of which the second is used. The blocks lie in reverse, and all but the first `filled` tokens' slots
  * hold NaN. */
 static paged_kv make_kv(rig *on, const shape *size, uint32_t filled)
 {
-    paged_kv kv = {.copy = {NULL, NULL, 0, size->dtype, size->kv_heads, size->group, size->width, size->kvp,
+    paged_kv kv = {.view = {NULL, 1, 0, size->dtype, size->kv_heads, size->group, size->width, size->kvp,
                             size->kvp_rank, size->latent}};
-    kv.copy.layer_offset_bytes = size->kv_heads * hx_kv_head_bytes(&kv.copy);
-    size_t blocks = hx_div_up(hx_kv_local_tokens(&kv.copy, size->first + size->rows), HX_KERNEL_BLOCK_TOKENS);
-    size_t block_bytes = 2 * kv.copy.layer_offset_bytes,
-           values = (size_t)hx_kv_planes(&kv.copy) * size->kv_heads * size->width;
+    kv.view.layer_offset_bytes = size->kv_heads * hx_kv_head_bytes(&kv.view);
+    size_t blocks = hx_div_up(hx_kv_local_tokens(&kv.view, size->first + size->rows), HX_KERNEL_BLOCK_TOKENS);
+    size_t block_bytes = 2 * kv.view.layer_offset_bytes,
+           values = (size_t)hx_kv_planes(&kv.view) * size->kv_heads * size->width;
     kv.bytes = blocks * block_bytes;
     kv.copy_memory = memset(rig_pinned(on, kv.bytes), 0xff, kv.bytes);
     void **table = rig_pinned(on, 2 * blocks * sizeof *table);
     for (size_t block = 0; block < blocks; block++)
         table[block] = kv.copy_memory + (blocks - 1 - block) * block_bytes;
-    kv.copy.blocks = table;
+    kv.copy_blocks = table;
     float *x = rig_pinned(on, values * sizeof *x);
-    for (uint32_t token = 0; token < hx_kv_local_tokens(&kv.copy, filled); token++) {
+    for (uint32_t token = 0; token < hx_kv_local_tokens(&kv.view, filled); token++) {
         for (size_t i = 0; i < values; i++) /* so that scales differ by token, head and plane */
             x[i] = 2 * test_uniform(&on->seed) / (float)(1 + (token + i / size->width) % 3);
-        store_token(&kv.copy, token, x);
+        rig_store_token(&kv.view, kv.copy_blocks, token, x);
     }
     kv.memory = rig_put(on, 0, kv.copy_memory, kv.bytes);
     for (size_t block = 0; block < blocks; block++)
         table[blocks + block] = kv.memory + (blocks - 1 - block) * block_bytes;
-    kv.view = kv.copy;
-    kv.view.blocks = rig_put(on, 0, table + blocks, blocks * sizeof *table);
+    kv.blocks = rig_put(on, 0, table + blocks, blocks * sizeof *table);
     return kv;
 }
 
@@ -122,8 +107,8 @@ static output rope_case(rig *on, const shape *size, uint32_t chunk)
 {
     (void)chunk;
     paged_kv kv = make_kv(on, size, size->first + 1);
-    kv.copy.positions = &(hx_positions){size->first, size->first + 1};
-    kv.view.positions = rig_put(on, 0, kv.copy.positions, sizeof(hx_positions));
+    hx_kv_sequence sequence = {kv.blocks, 0, size->rows, size->first, size->first + 1};
+    kv.view.sequences = rig_put(on, 0, &sequence, sizeof sequence);
     size_t width = hx_kv_qkv_width(&kv.view), count = size->rows * width;
     float *in = rig_pinned(on, count * sizeof *in);
     for (size_t i = 0; i < count; i++)
@@ -135,9 +120,9 @@ static output rope_case(rig *on, const shape *size, uint32_t chunk)
     rig_launch(on, (hx_kernel){HX_ROPE, size->rows, .rope = args});
     output rotated = read_floats(on, args.qkv, count);
     for (uint32_t row = 0; row < size->rows; row++)
-        if (hx_kv_appends(&kv.copy, size->first + row))
-            store_token(&kv.copy, hx_kv_local_tokens(&kv.copy, size->first + row),
-                        rotated.values + row * width + (size_t)size->kv_heads * size->group * size->width);
+        if (hx_kv_appends(&kv.view, &sequence, size->first + row))
+            rig_store_token(&kv.view, kv.copy_blocks, hx_kv_local_tokens(&kv.view, size->first + row),
+                            rotated.values + row * width + (size_t)size->kv_heads * size->group * size->width);
     rig_check(!memcmp(rig_get(on, 0, kv.memory, kv.bytes), kv.copy_memory, kv.bytes),
               "rope, %u rows of %u in %s: other bytes are stored", size->rows, size->width, hx_dtype_name(size->dtype));
     return rotated;
@@ -147,12 +132,9 @@ static output rope_case(rig *on, const shape *size, uint32_t chunk)
 static void attend_by_windows(rig *on, hx_attention args, uint32_t rows, const shape *size)
 {
     uint32_t tokens = hx_kv_local_tokens(&args.kv, size->first + size->rows);
-    void *const *blocks = args.kv.blocks;
     do {
         args.continues = size->window && args.first_local_token < tokens;
         args.end_local_token = args.continues ? args.first_local_token + size->window : 0;
-        args.kv.blocks =
-            args.first_local_token < tokens ? blocks + args.first_local_token / HX_KERNEL_BLOCK_TOKENS : NULL;
         rig_launch(on, (hx_kernel){HX_ATTENTION, rows, .attention = args});
         args.first_local_token = args.end_local_token;
         args.resumes = true;
@@ -167,10 +149,12 @@ static output attention_case(rig *on, const shape *size, uint32_t chunk)
     const float *qkv = rig_floats(on, size->rows * hx_kv_qkv_width(&kv.view), 3);
     float *out = poisoned_floats(on, count);
     for (uint32_t row = 0; row < size->rows; row += chunk) {
-        kv.view.positions = rig_put(on, 0, &(hx_positions){size->first + row, 0}, sizeof(hx_positions));
+        hx_kv_sequence sequence = {kv.blocks, row, HX_MIN(chunk, size->rows - row), size->first + row, 0};
+        kv.view.sequences = rig_put(on, 0, &sequence, sizeof sequence);
         hx_attention args = {kv.view, qkv + row * hx_kv_qkv_width(&kv.view), out + row * result_floats, size->rows};
         args.scale = size->latent ? 0.8F / sqrtf((float)size->width) : 0;
-        attend_by_windows(on, args, HX_MIN(chunk, size->rows - row), size);
+        args.decodes = sequence.rows == 1;
+        attend_by_windows(on, args, sequence.rows, size);
     }
     return read_floats(on, out, count);
 }

@@ -127,6 +127,21 @@ hx_matrix rig_matrix(rig *on, hx_dtype dtype, uint32_t outputs, uint32_t inputs)
     return matrix;
 }
 
+void rig_store_token(const hx_kv_view *kv, void *const *blocks, uint32_t local_token, const float *x)
+{
+    for (uint32_t row = 0; row < hx_kv_planes(kv) * kv->kv_heads; row++, x += kv->head_dim) {
+        uint32_t plane = row / kv->kv_heads, head = row % kv->kv_heads;
+        float largest = 0x1p-64F, scale = 1;
+        for (size_t i = 0; kv->dtype == HX_FP8 && i < kv->head_dim; i++)
+            largest = fmaxf(largest, fabsf(x[i]));
+        if (kv->dtype == HX_FP8)
+            scale = *hx_kv_scale_at(kv, blocks, head, plane, local_token) = largest / 448;
+        char *stored = hx_kv_at(kv, blocks, head, plane, local_token);
+        for (size_t i = 0; i < kv->head_dim; i++)
+            hx_dtype_store(kv->dtype, stored, i, x[i] / scale);
+    }
+}
+
 void rig_launch(rig *on, hx_kernel kernel)
 {
     MUST(hx_stream_launch(on->compute[0], &kernel));

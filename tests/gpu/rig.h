@@ -41,6 +41,8 @@ void *rig_get(rig *on, uint32_t device, const void *memory, size_t size);
 /* On device 0, uniform in [-scale, scale). */
 float *rig_floats(rig *on, size_t count, float scale);
 hx_matrix rig_matrix(rig *on, hx_dtype dtype, uint32_t outputs, uint32_t inputs);
+/* Into blocks in host memory. `x` is a row's keys and then its values. */
+void rig_store_token(const hx_kv_view *kv, void *const *blocks, uint32_t local_token, const float *x);
 void rig_launch(rig *on, hx_kernel kernel);
 
 typedef struct rig_output {

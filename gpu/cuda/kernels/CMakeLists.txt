@@ -3,7 +3,8 @@ if(NOT TARGET hx_cuda_headers)
   return()
 endif()
 
-add_library(hx_cuda_kernels STATIC attention.cu copy.cu experts.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu
+add_library(hx_cuda_kernels STATIC attention.cu attention_decode.cu
+                                   copy.cu experts.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu
                                    stack_matmul.cu sum.cu)
 target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)
 target_link_libraries(hx_cuda_kernels PRIVATE CUDA::cublas)
@@ -13,4 +14,4 @@ set_target_properties(hx_cuda_kernels PROPERTIES
   EXPORT_COMPILE_COMMANDS OFF # clang-tidy cannot read nvcc's flags; it checks the emulated build of the same files
 )
 # Attention is only fast while it stays in registers. HELIXKV_WERROR makes these errors.
-set_source_files_properties(attention.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+set_source_files_properties(attention_decode.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)

@@ -54,8 +54,7 @@ const char *dispatch(const hx_cuda_launcher &launcher, const hx_dispatch &args, 
 const char *stack_matmul(const hx_cuda_launcher &launcher, const hx_stack_matmul &args, uint32_t rows);
 const char *combine(const hx_cuda_launcher &launcher, const hx_combine &args, uint32_t rows);
 const char *argmax(const hx_cuda_launcher &launcher, const hx_argmax &args, uint32_t rows);
-/* With `out_rows`, the output is results again, laid out as hx_attention's. */
-const char *merge(const hx_cuda_launcher &launcher, const hx_merge &args, uint32_t rows, uint32_t out_rows = 0);
+const char *merge(const hx_cuda_launcher &launcher, const hx_merge &args, uint32_t rows);
 
 } // namespace hx
 #endif

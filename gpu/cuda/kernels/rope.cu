@@ -40,10 +40,10 @@ __device__ __forceinline__ void rotate(float *head, uint32_t half, const float *
     }
 }
 
-__device__ __forceinline__ void append(const hx_kv_view &kv, uint32_t kv_head, uint32_t plane, uint32_t local_token,
-                                       const float *head)
+__device__ __forceinline__ void append(const hx_kv_view &kv, void *const *blocks, uint32_t kv_head, uint32_t plane,
+                                       uint32_t local_token, const float *head)
 {
-    char *to = hx_kv_at(&kv, kv_head, plane, local_token);
+    char *to = hx_kv_at(&kv, blocks, kv_head, plane, local_token);
     if (kv.dtype != HX_FP8) {
         each_own(kv, [&](uint32_t i) { reinterpret_cast<uint16_t *>(to)[i] = narrow(kv.dtype, head[i]); });
         return;
@@ -55,7 +55,7 @@ __device__ __forceinline__ void append(const hx_kv_view &kv, uint32_t kv_head, u
         to[i] = static_cast<char>(__nv_cvt_float_to_fp8(head[i] / scale, __NV_SATFINITE, __NV_E4M3));
     });
     if (threadIdx.x % WARP == 0)
-        *hx_kv_scale_at(&kv, kv_head, plane, local_token) = scale;
+        *hx_kv_scale_at(&kv, blocks, kv_head, plane, local_token) = scale;
 }
 
 __global__ void rope_kernel(hx_rope args)
@@ -71,10 +71,13 @@ __global__ void rope_kernel(hx_rope args)
             normalise(kv, head, weight, args.epsilon);
         rotate(head + kv.latent_dim, rotated / 2, args.angles + static_cast<size_t>(row) * rotated);
     }
-    uint32_t position = kv.positions->first + row;
-    if (index >= queries && hx_kv_appends(&kv, position))
-        append(kv, (index - queries) % kv.kv_heads, (index - queries) / kv.kv_heads, hx_kv_local_tokens(&kv, position),
-               head);
+    if (index < queries)
+        return;
+    const hx_kv_sequence *sequence = hx_kv_sequence_of(&kv, gridDim.x, row);
+    uint32_t position = hx_kv_position(&kv, sequence, row);
+    if (hx_kv_appends(&kv, sequence, position))
+        append(kv, sequence->blocks, (index - queries) % kv.kv_heads, (index - queries) / kv.kv_heads,
+               hx_kv_local_tokens(&kv, position), head);
 }
 
 } // namespace

@@ -12,6 +12,7 @@
 #ifndef HX_GPU_CUDA_KERNELS_WARP_ATTENTION_H
 #define HX_GPU_CUDA_KERNELS_WARP_ATTENTION_H
 
+#include "gpu/cuda/kernels/attention_plan.h"
 #include "gpu/cuda/kernels/kv_slab.h"
 #include "gpu/cuda/kernels/narrow.h"
 #include "gpu/cuda/kernels/reduce.h"
@@ -112,7 +113,6 @@ template <hx_dtype DTYPE, uint32_t DIM> class warp_attention
   private:
     static constexpr uint32_t STEPS = DIM / 16 / DIM_WARPS<DIM>;
     static constexpr uint32_t VALUE_TILES = (IS_WIDE<DIM> ? HX_KERNEL_MAX_LATENT_DIM : DIM) / 8 / DIM_WARPS<DIM>;
-    static constexpr float LOG2_E = 1.44269504F;
     /* Lifts small weights clear of fp16's underflow: beside one dominant token, a long context is made of them. */
     static constexpr float WEIGHT_SCALE = 32768;
 

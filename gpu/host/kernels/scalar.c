@@ -57,15 +57,16 @@ static void rotate(float *x, const float *angles, size_t half)
     }
 }
 
-static void append(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token, const float *x)
+static void append(const hx_kv_view *kv, void *const *blocks, uint32_t head, uint32_t plane, uint32_t local_token,
+                   const float *x)
 {
     float largest = 0, scale = 1;
     for (size_t i = 0; i < kv->head_dim; i++)
         largest = fmaxf(largest, fabsf(x[i]));
     if (kv->dtype == HX_FP8)
-        scale = *hx_kv_scale_at(kv, head, plane, local_token) = hx_kv_scale_for(largest);
+        scale = *hx_kv_scale_at(kv, blocks, head, plane, local_token) = hx_kv_scale_for(largest);
     for (size_t i = 0; i < kv->head_dim; i++)
-        hx_dtype_store(kv->dtype, hx_kv_at(kv, head, plane, local_token), i, x[i] / scale);
+        hx_dtype_store(kv->dtype, hx_kv_at(kv, blocks, head, plane, local_token), i, x[i] / scale);
 }
 
 static void rope(const hx_kernel *kernel, hx_team *team)
@@ -82,23 +83,24 @@ static void rope(const hx_kernel *kernel, hx_team *team)
                 rms_norm(qkv + head * dim, weight, hx_kv_value_dim(kv), args->epsilon, qkv + head * dim);
             rotate(qkv + head * dim + kv->latent_dim, args->angles + row * rotated, rotated / 2);
         }
-        uint32_t position = kv->positions->first + row;
+        const hx_kv_sequence *sequence = hx_kv_sequence_of(kv, kernel->rows, row);
+        uint32_t position = hx_kv_position(kv, sequence, row);
         const float *next = qkv + queries * dim;
-        for (uint32_t plane = 0; plane < hx_kv_planes(kv) && hx_kv_appends(kv, position); plane++)
+        for (uint32_t plane = 0; plane < hx_kv_planes(kv) && hx_kv_appends(kv, sequence, position); plane++)
             for (uint32_t head = 0; head < kv->kv_heads; head++, next += dim)
-                append(kv, head, plane, hx_kv_local_tokens(kv, position), next);
+                append(kv, sequence->blocks, head, plane, hx_kv_local_tokens(kv, position), next);
     }
 }
 
-static double stored(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t token, size_t i)
+static double stored(const hx_kv_view *kv, void *const *blocks, uint32_t head, uint32_t plane, uint32_t token, size_t i)
 {
-    double scale = kv->dtype == HX_FP8 ? *hx_kv_scale_at(kv, head, plane, token) : 1;
-    return scale * hx_dtype_load(kv->dtype, hx_kv_at(kv, head, plane, token), i);
+    double scale = kv->dtype == HX_FP8 ? *hx_kv_scale_at(kv, blocks, head, plane, token) : 1;
+    return scale * hx_dtype_load(kv->dtype, hx_kv_at(kv, blocks, head, plane, token), i);
 }
 
 /* Adds tokens `first` to `end` to the result, which is rounded to float32 only here, wherever the windows are cut. */
-static void attend_span(const hx_attention *args, const float *query, uint32_t kv_head, uint32_t first, uint32_t end,
-                        float *result)
+static void attend_span(const hx_attention *args, void *const *blocks, const float *query, uint32_t kv_head,
+                        uint32_t first, uint32_t end, float *result)
 {
     const hx_kv_view *kv = &args->kv;
     size_t dim = hx_kv_value_dim(kv);
@@ -106,7 +108,7 @@ static void attend_span(const hx_attention *args, const float *query, uint32_t k
     float largest = result[dim + HX_PARTIAL_M];
     for (uint32_t token = first; token < end; token++) {
         for (size_t i = 0; i < kv->head_dim; i++)
-            scores[token - first] += query[i] * stored(kv, kv_head, 0, token, i) * hx_attention_scale(args);
+            scores[token - first] += query[i] * stored(kv, blocks, kv_head, 0, token, i) * hx_attention_scale(args);
         largest = fmaxf(largest, (float)scores[token - first]);
     }
     double before = result[dim + HX_PARTIAL_L] * exp((double)result[dim + HX_PARTIAL_M] - largest), total = before;
@@ -114,7 +116,7 @@ static void attend_span(const hx_attention *args, const float *query, uint32_t k
         double weight = exp(scores[token - first] - largest);
         total += weight;
         for (size_t i = 0; i < dim; i++)
-            sums[i] += weight * stored(kv, kv_head, hx_kv_planes(kv) - 1, token, i);
+            sums[i] += weight * stored(kv, blocks, kv_head, hx_kv_planes(kv) - 1, token, i);
     }
     for (size_t i = 0; i < dim; i++)
         result[i] = (float)((before * result[i] + sums[i]) / total);
@@ -129,14 +131,16 @@ static void attention(const hx_kernel *kernel, hx_team *team)
     const hx_kv_view *kv = &args->kv;
     size_t dim = hx_kv_value_dim(kv);
     for (uint32_t row = 0; row < kernel->rows; row++) {
-        uint32_t tokens = hx_attention_visible(args, row);
+        const hx_kv_sequence *sequence = hx_kv_sequence_of(kv, kernel->rows, row);
+        void *const *blocks = hx_attention_blocks(args, sequence);
+        uint32_t tokens = hx_attention_visible(args, sequence, row - hx_kv_first_row(kv, sequence));
         for (uint32_t head = 0; head < kv->kv_heads * kv->group; head++) {
             const float *query = args->qkv + row * hx_kv_qkv_width(kv) + (size_t)head * kv->head_dim;
             float *result = args->out + ((size_t)head * args->out_rows + row) * (dim + HX_PARTIAL_EXTRA);
             for (size_t i = 0; !args->resumes && i < dim + HX_PARTIAL_EXTRA; i++)
                 result[i] = i == dim + HX_PARTIAL_M ? -INFINITY : 0;
             for (uint32_t first = 0; first < tokens; first += HX_KERNEL_SPAN_TOKENS)
-                attend_span(args, query, head / kv->group, first, HX_MIN(tokens, first + HX_KERNEL_SPAN_TOKENS),
+                attend_span(args, blocks, query, head / kv->group, first, HX_MIN(tokens, first + HX_KERNEL_SPAN_TOKENS),
                             result);
         }
     }

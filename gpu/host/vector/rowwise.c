@@ -46,7 +46,8 @@ static void rotate(float *x, const float *angles, size_t half)
     }
 }
 
-static void append(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t local_token, const float *x)
+static void append(const hx_kv_view *kv, void *const *blocks, uint32_t head, uint32_t plane, uint32_t local_token,
+                   const float *x)
 {
     size_t dim = kv->head_dim;
     float scale = 1;
@@ -54,9 +55,9 @@ static void append(const hx_kv_view *kv, uint32_t head, uint32_t plane, uint32_t
         vec largest = vec_splat(0);
         for (size_t i = 0; i < dim; i += LANES)
             largest = vec_max(largest, vec_abs(vec_load(x + i, dim - i)));
-        scale = *hx_kv_scale_at(kv, head, plane, local_token) = hx_kv_scale_for(vec_largest(largest));
+        scale = *hx_kv_scale_at(kv, blocks, head, plane, local_token) = hx_kv_scale_for(vec_largest(largest));
     }
-    char *to = hx_kv_at(kv, head, plane, local_token);
+    char *to = hx_kv_at(kv, blocks, head, plane, local_token);
     for (size_t i = 0; i < dim; i += LANES)
         vec_store_kv(kv->dtype, to + kv_bytes(kv->dtype, i), dim - i, vec_load(x + i, dim - i) / scale);
 }
@@ -73,13 +74,14 @@ static void rope_row(const hx_kernel *kernel, size_t row)
             rms_norm(x + head * dim, weight, hx_kv_value_dim(kv), args->epsilon, x + head * dim);
         rotate(x + head * dim + kv->latent_dim, args->angles + row * rotated, rotated / 2);
     }
-    uint32_t position = kv->positions->first + row;
-    if (!hx_kv_appends(kv, position))
+    const hx_kv_sequence *sequence = hx_kv_sequence_of(kv, kernel->rows, row);
+    uint32_t position = hx_kv_position(kv, sequence, row);
+    if (!hx_kv_appends(kv, sequence, position))
         return;
     x += queries * dim;
     for (uint32_t plane = 0; plane < hx_kv_planes(kv); plane++)
         for (uint32_t head = 0; head < kv->kv_heads; head++, x += dim)
-            append(kv, head, plane, hx_kv_local_tokens(kv, position), x);
+            append(kv, sequence->blocks, head, plane, hx_kv_local_tokens(kv, position), x);
 }
 
 static void merge_row(const hx_kernel *kernel, size_t row)

@@ -38,7 +38,7 @@ static const char *nth_plane(const span *part, uint32_t first_token, size_t nth)
     const query_tile *tile = part->tile;
     bool is_value = nth >= part->blocks && nth < 2 * part->blocks;
     size_t token = first_token + (nth < part->blocks ? nth : nth - part->blocks) * BLOCK_TOKENS;
-    return hx_kv_at(tile->kv, tile->kv_head, is_value ? hx_kv_planes(tile->kv) - 1 : 0,
+    return hx_kv_at(tile->kv, tile->blocks, tile->kv_head, is_value ? hx_kv_planes(tile->kv) - 1 : 0,
                     token < tile->local_tokens ? token : first_token);
 }
 
@@ -221,8 +221,8 @@ static void gather_scales(const query_tile *tile, uint32_t first_token, size_t t
     for (uint32_t plane = 0; plane < 2; plane++) {
         float *scales = tile->work->scales[plane];
         for (size_t token = 0; token < tokens; token += LANES) {
-            const float *from =
-                hx_kv_scale_at(tile->kv, tile->kv_head, plane % hx_kv_planes(tile->kv), first_token + token);
+            const float *from = hx_kv_scale_at(tile->kv, tile->blocks, tile->kv_head, plane % hx_kv_planes(tile->kv),
+                                               first_token + token);
             vec_store(scales + token, LANES, vec_load(from, tokens - token) * (float)FP8_SHORTFALL);
         }
     }

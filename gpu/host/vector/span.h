@@ -22,6 +22,7 @@ typedef struct span_scratch {
 /* Some queries of one KV head, which read its K and V once between them. */
 typedef struct query_tile {
     const hx_kv_view *kv;
+    void *const *blocks; /* of the queries' sequence, from the window's first token on */
     span_scratch *work;
     uint32_t kv_head, first, count;
     uint32_t local_tokens; /* that its last query sees */

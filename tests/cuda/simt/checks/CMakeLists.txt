@@ -66,8 +66,8 @@ function(hx_kernel_mutant name unit file call index count check)
                MODULE_DIR ${root} EXPECT "FAILED ${check}")
 endfunction()
 
-hx_kernel_mutant(cuda_without_attention_barrier attention.cu attention.cu __syncthreads 1 1 attention)
-hx_kernel_mutant(cuda_without_attention_copy_wait attention.cu attention.cu await_copies 1 1 attention)
+hx_kernel_mutant(cuda_without_attention_barrier attention_decode.cu attention_decode.cu __syncthreads 1 3 attention)
+hx_kernel_mutant(cuda_without_attention_copy_wait attention_decode.cu attention_decode.cu await_copies 1 1 attention)
 hx_kernel_mutant(cuda_without_merge_barrier merge.cu merge.cu __syncthreads 1 1 merge)
 hx_kernel_mutant(cuda_without_reduce_barrier rowwise.cu reduce.h __syncthreads 1 1 norm)
 # Every case's inputs arrive by the copy kernel, so here the suite's very first one fails.

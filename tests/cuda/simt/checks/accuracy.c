@@ -70,8 +70,9 @@ static bool check_attention(rig *on, hx_dtype dtype, const char *what, uint32_t 
     float qkv[(GROUP + 2) * DIM] = {lead * sqrtf(DIM) / STEP};
     hx_attention args = {.kv = {.dtype = dtype, .kv_heads = 1, .group = GROUP, .head_dim = DIM, .kvp = 1},
                          .out_rows = 1};
-    args.kv.blocks = rig_put(on, 0, table, blocks * sizeof *table);
-    args.kv.positions = rig_put(on, 0, &(hx_positions){others, 0}, sizeof(hx_positions));
+    hx_kv_sequence sequence = {rig_put(on, 0, table, blocks * sizeof *table), .rows = 1, .first = others};
+    args.kv.sequences = rig_put(on, 0, &sequence, sizeof sequence);
+    args.kv.sequence_count = args.decodes = 1;
     args.qkv = rig_put(on, 0, qkv, sizeof qkv);
     args.out = rig_put(on, 0, NULL, sizeof(float) * GROUP * (DIM + HX_PARTIAL_EXTRA));
     rig_launch(on, (hx_kernel){HX_ATTENTION, 1, .attention = args});
