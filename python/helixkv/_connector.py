@@ -62,6 +62,7 @@ class Options:
     timeout: float = 2  # seconds, for a lookup or for one staging buffer's worth of blocks
     model_id: str | None = None  # stands for the weights, in place of their fingerprint
     cuda_ipc: bool = True  # for an engine whose KV is on a GPU
+    pin_share: float = 0.1  # of each of the server's tiers, that an engine's clients may pin
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
@@ -76,11 +77,13 @@ class Options:
                 raise InvalidError(f"helixkv has no option {name!r}; it has {', '.join(known)}")
             if name == "timeout" and not (type(value) in (int, float) and value > 0):
                 raise InvalidError(f"helixkv's timeout is {value!r}; give a number of seconds above 0")
+            if name == "pin_share" and not (type(value) in (int, float) and 0 <= value <= 1):
+                raise InvalidError(f"helixkv's pin_share is {value!r}; give a number from 0 to 1")
             if name == "cuda_ipc" and not isinstance(value, bool):
                 raise InvalidError(f"helixkv's cuda_ipc is {value!r}; give true or false")
             if name == "server" and not _is_one_or_more_strings(value):
                 raise InvalidError(f"helixkv's server is {value!r}; give a string, or a list of one or more strings")
-            if name not in ("server", "timeout", "cuda_ipc") and not isinstance(value, str):
+            if name not in ("server", "timeout", "cuda_ipc", "pin_share") and not isinstance(value, str):
                 raise InvalidError(f"helixkv's {name} is {value!r}; give a string")
         return cls(**given)
 

@@ -100,6 +100,8 @@ class Counters:
 
     def take(self) -> Counts:
         """All since the last time."""
+        if not (self._sums or self._samples):  # as in most of an engine's steps
+            return {}
         with self._lock:
             sums, samples, self._sums, self._samples = self._sums, self._samples, {}, {}
         return {key: [total] for key, total in sums.items()} | {key: list(each) for key, each in samples.items()}

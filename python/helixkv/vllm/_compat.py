@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from .._errors import InvalidError
 from .._types import GroupKind
 
 VERSION: str = vllm.__version__
+_RELEASE = tuple(int(number) for number in re.findall(r"\d+", VERSION)[:2])
 _OLDEST, _NEWEST = (0, 32), (0, 36)
 _WAY_OUT = "helixkv works with vLLM {}.{} to {}.{}; install one of those".format(*_OLDEST, *_NEWEST)
 
@@ -27,7 +29,7 @@ def naming_the_release() -> Iterator[None]:
 
 
 # A build from source without tags calls itself 0.0 or 0.1.
-if (0, 1) < tuple(int(number) for number in re.findall(r"\d+", VERSION)[:2]) < _OLDEST:
+if (0, 1) < _RELEASE < _OLDEST:
     raise InvalidError(f"vLLM {VERSION} is too old for the connector. {_WAY_OUT}")
 
 with naming_the_release():
@@ -190,14 +192,59 @@ def start_time_ns(config: Any) -> int | None:
     return int(found[0]) if found else None
 
 
-def calling_worker() -> Any:
-    """The worker that is registering its caches. vLLM gives a connector no other way to the model."""
+def _caller(method: str, attribute: str) -> Any:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         caller = frame.f_locals.get("self")
-        if hasattr(type(caller), "apply_model") and hasattr(caller, "model_runner"):
+        if hasattr(type(caller), method) and hasattr(caller, attribute):
             return caller
     return None
+
+
+def calling_worker() -> Any:
+    """The worker that is registering its caches. vLLM gives a connector no other way to the model."""
+    return _caller("apply_model", "model_runner")
+
+
+def calling_scheduler() -> Any:
+    """The one that is making its connector, in a release for which `restart` is known to be right."""
+    return _caller("_preempt_request", "vllm_config") if _OLDEST <= _RELEASE <= _NEWEST else None
+
+
+def before_each_output(scheduler: Any, action: Callable[[Any, Any], None]) -> None:
+    """It gets a step, and the workers' report of it. vLLM tells a connector only once it has taken the tokens."""
+    update = scheduler.update_from_output
+
+    def watched(step: Any, output: Any) -> Any:
+        action(step, output.kv_connector_output and output.kv_connector_output.kv_connector_worker_meta)
+        return update(step, output)
+
+    scheduler.update_from_output = watched
+
+
+def restart(scheduler: Any, request: Any) -> None:
+    """Preempts a request and drops its steps in flight, as a reset of vLLM's prefix cache does."""
+    if request.status == RequestStatus.RUNNING:
+        scheduler.running.remove(request)
+        scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
+    elif request.status == RequestStatus.PREEMPTED:
+        request.drop_stale_output = True
+
+
+def page_ids_from(scheduler: Any, request: Any, token: int) -> list[int]:
+    """Of all groups, from the page that has that token on."""
+    coordinator = scheduler.kv_cache_manager.coordinator
+    tables = zip(coordinator.get_blocks(request.request_id), coordinator.single_type_managers, strict=True)
+    return [page.block_id for table, manager in tables for page in table[token // manager.block_size :]]
+
+
+def calls_each_layer(forward_context: Any) -> bool:
+    """Not so in a step that replays one CUDA graph, whose context may also be an empty one."""
+    return (
+        bool(forward_context and forward_context.attn_metadata)
+        and forward_context.cudagraph_runtime_mode.name != "FULL"
+    )
 
 
 def adapter_loader(runner: Any) -> tuple[Any, str] | None:

@@ -11,7 +11,9 @@ from ._compat import (
     SupportsHMA,
     cache_access,
     cache_groups,
+    calling_scheduler,
     calling_worker,
+    calls_each_layer,
     naming_the_release,
 )
 from ._layouts import read_layouts
@@ -35,6 +37,7 @@ class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
             check_supported(vllm_config)
             check_failure_policy(vllm_config)
             self._groups = cache_groups(vllm_config, kv_cache_config)
+            self._owner = calling_scheduler()
         # vLLM can go on from the first page that a load did not get only if there is one table, and it has them all.
         self._keeps_part_of_a_load = len(kv_cache_config.kv_cache_groups) == 1 and self._groups[0].kind == "full"
         self._failed_pages: set[int] = set()
@@ -79,17 +82,17 @@ class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         super().bind_connector_metadata(connector_metadata)
-        if self._weights:
-            self._weights.check(connector_metadata)
+        if self._half:
+            self._worker.begin_step(connector_metadata)
 
     def get_handshake_metadata(self) -> Formats:
         return self._worker.formats
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.start_loads(self._get_connector_metadata())
+        self._worker.start_loads(self._get_connector_metadata(), calls_each_layer(forward_context))
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only after its load has ended."""
+        self._worker.arrivals.before_layer(layer_name)
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
         """All layers are saved together, which leaves vLLM free to capture the forward pass as one graph."""
@@ -99,7 +102,7 @@ class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.start_saves(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        ended = self._worker.take_ended_loads()
+        ended = self._worker.take_ended_loads(finished_req_ids)
         if self._keeps_part_of_a_load:
             self._failed_pages.update(*ended.values())
             return KVConnectorTransferResults(finished_recving=set(ended))
@@ -128,14 +131,14 @@ class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
         with naming_the_release():
             config, manager = self._vllm_config, self._kv_cache_manager
             self._formats, target = formats, namespace(config, self._options, formats)
-            self._half = self._scheduler = Scheduler(config, self._options, target, self._groups, manager)
+            owner = self._owner if self._owner and self._owner.connector is self else None  # not so beside others
+            self._half = self._scheduler = Scheduler(config, self._options, target, self._groups, manager, owner)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.track(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._scheduler.loadable_tokens(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        return self._scheduler.loadable_tokens(request, num_computed_tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, num_external_tokens)

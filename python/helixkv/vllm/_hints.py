@@ -31,9 +31,14 @@ class Hints:
         return bool(self.pin or self.ttl)
 
 
+NO_HINTS = Hints()
+
+
 def read_hints(request: Any) -> Hints:
     params = request.kv_transfer_params
-    given = params.get("helixkv", {}) if isinstance(params, dict) else {}
+    if not isinstance(params, dict) or "helixkv" not in params:
+        return NO_HINTS
+    given = params["helixkv"]
     if not isinstance(given, dict):
         raise InvalidError(f"kv_transfer_params.helixkv is {given!r}; give a JSON object")
     for name, value in given.items():

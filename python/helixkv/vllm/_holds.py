@@ -10,14 +10,17 @@ from ._messages import Report
 
 # By vLLM's group, and then by place in its table.
 PagesByPlace = dict[int, dict[int, Any]]
+# One of a request's tables, and places in it.
+Run = tuple[list[Any], slice]
 
 
 @dataclass(eq=False)
 class _Save:
     request_id: str
     workers_left: int
+    pages: int
     held: list[Any]
-    owned: list[Any]  # these are safe for as long as the request has them
+    owned: list[Run]  # these are safe for as long as the request has them
     then: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -46,8 +49,9 @@ class Holds:
     def _hold_pages_of(self, request_id: str) -> None:
         for save in self._saves.values():
             if save.request_id == request_id:
-                self._pool.touch(save.owned)
-                save.held, save.owned = save.owned + save.held, []
+                owned = [page for table, places in save.owned for page in table[places]]
+                self._pool.touch(owned)
+                save.held, save.owned = owned + save.held, []
         self._release(request_id)
 
     @property
@@ -61,18 +65,20 @@ class Holds:
     def _last_save(self, request_id: str) -> _Save | None:
         return next((save for save in reversed(self._saves.values()) if save.request_id == request_id), None)
 
-    def start_save(self, request_id: str, full_pages: list[Any], other_pages: list[Any]) -> int:
+    def start_save(self, request_id: str, full_pages: list[Run], other_pages: list[Any]) -> int:
         """Gives the write id."""
         self._pool.touch(other_pages)
-        self._unread_pages += len(full_pages) + len(other_pages)
+        pages = len(other_pages) + sum(places.stop - places.start for _, places in full_pages)
+        self._unread_pages += pages
         write_id = next(self._write_ids)
-        self._saves[write_id] = _Save(request_id, self._workers, other_pages, full_pages)
+        self._saves[write_id] = _Save(request_id, self._workers, pages, other_pages, full_pages)
         return write_id
 
     def end_save(self, write_id: int) -> None:
         save = self._saves.pop(write_id)
-        self._pool.free_blocks(reversed(save.held))  # so that the tail is evicted first
-        self._unread_pages -= len(save.held) + len(save.owned)
+        if save.held:
+            self._pool.free_blocks(reversed(save.held))  # so that the tail is evicted first
+        self._unread_pages -= save.pages
         for action in save.then:
             action()
 
@@ -88,8 +94,9 @@ class Holds:
 
         A lent page is held, and so never stands for other tokens: a late copy can only move the KV that belongs there.
         """
-        self._pool.touch([self._pool.blocks[page_id] for page_id in report.lent.elements()])
-        self._pool.free_blocks([self._pool.blocks[page_id] for page_id in report.returned.elements()])
+        if report.lent or report.returned:
+            self._pool.touch([self._pool.blocks[page_id] for page_id in report.lent.elements()])
+            self._pool.free_blocks([self._pool.blocks[page_id] for page_id in report.returned.elements()])
         for write_id, workers in report.saves_done.items():
             self._saves[write_id].workers_left -= workers
             if not self._saves[write_id].workers_left:

@@ -73,16 +73,20 @@ class Keys:
                 facts.setdefault(first // self._space.spec.step_tokens, []).append(fact + mask)
         return {block: digest(*each) for block, each in facts.items()}
 
-    def chain(self, tokens: int) -> Chain:
-        """Of the KV of the request's first tokens.
+    def chain(self, tokens: int, left_out: int = 0) -> Chain:
+        """Of the KV of the request's first tokens. The caller must put back the first `left_out` of its list.
 
         A draft's KV also depends on the tokens after it. The chain then starts that much later, so that each key covers
         them, and the tokens that it leaves out go into the salt.
         """
         end, salt = tokens + self._lookahead, self._salt
-        ids = self._prompt[:end]
-        if end > len(ids):
-            ids = np.concatenate([ids, np.array(self._request.all_token_ids[len(ids) : end], np.uint32)])
         if self._lookahead:
-            salt = hashlib.sha256(ids[: self._lookahead].tobytes() + salt).digest()
-        return Chain(self._space.name, ids[self._lookahead :], salt=salt, extras=self._extras(tokens))
+            salt = hashlib.sha256(self._ids(0, self._lookahead).tobytes() + salt).digest()
+        ids = self._ids(left_out + self._lookahead, end)
+        return Chain(self._space.name, ids, salt=salt, extras=self._extras(tokens))
+
+    def _ids(self, start: int, end: int) -> Any:
+        if end <= len(self._prompt):
+            return self._prompt[start:end]
+        reply = self._request.all_token_ids[max(start, len(self._prompt)) : end]
+        return np.concatenate([self._prompt[start:], np.array(reply, np.uint32)])

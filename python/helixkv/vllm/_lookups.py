@@ -1,22 +1,17 @@
-"""The scheduler's calls to the store, which run on threads so that vLLM's own never waits."""
+"""The scheduler's lookups, which run on threads so that vLLM's own never waits."""
 
-import hashlib
 import logging
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from .._connector import Options, Space, digest
 from .._counters import Counters
-from .._errors import BusyError, InvalidError, NoSpaceError, NotFoundError
 from .._failover import BestEffort
 from .._types import Chain, Match
 from ._compat import lookahead_tokens
-from ._hints import Hints
 from ._keys import Adapters, Keys
 from ._settings import changed_settings
 
@@ -24,8 +19,8 @@ log = logging.getLogger("vllm.helixkv")
 
 _MISS = Match(tokens=0, device_tokens=0, dram_tokens=0, disk_tokens=0)
 _WAITING_THREADS = 16
+_RETRY_SHARE = 0.1
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.002, 0.05
-_MOST_QUEUED_PINS = 256
 
 
 @dataclass
@@ -38,23 +33,27 @@ class Lookup:
     match: Match = _MISS
     task: Future[None] = field(init=False)
 
-    def is_running(self) -> bool:
+    def is_running(self, wait_s: float) -> bool:
+        if wait_s:
+            wait([self.task], wait_s)
         return not self.task.done() and time.monotonic() < self.deadline
 
 
 class Lookups:
     def __init__(self, config: Any, options: Options, space: Space, counters: Counters) -> None:
         self._space, self._timeout, self._lookahead = space, options.timeout, lookahead_tokens(config)
-        self._store, self._pins = (BestEffort(options, log, each, counters) for each in ("lookups", "pins"))
-        self._thread, self._pin_thread = ThreadPoolExecutor(1, "helixkv-lookup"), ThreadPoolExecutor(1, "helixkv-pin")
+        self._store = BestEffort(options, log, "lookups", counters)
+        self._thread = ThreadPoolExecutor(1, "helixkv-lookup")
         self._waiting_threads = ThreadPoolExecutor(_WAITING_THREADS, "helixkv-hand-off")
-        self._pin_slots = threading.Semaphore(_MOST_QUEUED_PINS)
         self._adapters, self._adapters_lock = Adapters(), threading.Lock()
         self._adapter_settings = config.lora_config and changed_settings(config.lora_config, "lora_config")
 
-    def start(self, request: Any, tokens: int, weights: bytes, awaited_tokens: int = 0) -> Lookup:
+    def start(
+        self, request: Any, tokens: int, weights: bytes, awaited_tokens: int = 0, is_retry: bool = False
+    ) -> Lookup:
         """Of the request's first tokens. It first gives another instance time to store `awaited_tokens` of them."""
-        lookup = Lookup(time.monotonic() + self._timeout)
+        # The load that failed may have used up the request's timeout already.
+        lookup = Lookup(time.monotonic() + self._timeout * (_RETRY_SHARE if is_retry else 1))
         threads = self._waiting_threads if awaited_tokens else self._thread
         lookup.task = threads.submit(self._run, lookup, request, tokens, weights, awaited_tokens)
         return lookup
@@ -91,32 +90,7 @@ class Lookups:
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_POLL_S)
 
-    def pin(self, chain: Chain, hints: Hints) -> None:
-        """Makes a named context of blocks that have been saved."""
-        if chain.extras:
-            self._not_pinned(InvalidError("it has an adapter, media or changed weights, which a named context cannot"))
-        elif self._pin_slots.acquire(blocking=False):
-            task = self._pin_thread.submit(self._pins.attempt, self._space, lambda: self._pin(chain, hints), None)
-            task.add_done_callback(lambda _: self._pin_slots.release())
-        else:
-            self._not_pinned(BusyError(f"{_MOST_QUEUED_PINS} others are waiting for the store"))
-
-    def _not_pinned(self, error: Exception) -> None:
-        self._pins.counters.failed(error)
-        log.warning("helixkv: cannot pin a prefix: %s", error)
-
-    def _pin(self, chain: Chain, hints: Hints) -> None:
-        identity = digest(chain.namespace, chain.salt) + np.asarray(chain.tokens).tobytes()
-        name = f"vllm/{hints.name or hashlib.sha256(identity).hexdigest()[:32]}"
-        try:
-            self._pins.client.create_context(name, chain, pin=hints.pin or "disk", ttl=hints.ttl)
-        except (NotFoundError, NoSpaceError) as error:  # these say nothing about the next pin
-            self._not_pinned(error)
-
     def close(self) -> None:
-        """Pins that were queued are completed."""
         self._store.close()
         for threads in (self._thread, self._waiting_threads):
             threads.shutdown(cancel_futures=True)
-        self._pin_thread.shutdown()
-        self._pins.close()

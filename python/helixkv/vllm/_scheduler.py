@@ -11,15 +11,19 @@ from .._connector import Options
 from .._counters import Counters
 from .._errors import InvalidError
 from ._compat import ENDED_WELL, CacheGroup, allow_another_load, lookahead_tokens, skips_external_kv
-from ._hints import Hints, is_remote_prefill, read_hints
-from ._holds import Holds, PagesByPlace
+from ._hints import NO_HINTS, Hints, is_remote_prefill, read_hints
+from ._holds import Holds, PagesByPlace, Run
 from ._keys import has_keys
 from ._lookups import Lookup, Lookups
-from ._messages import Plan, Report, Target, Transfer
+from ._messages import Plan, Report, Save, Target, Transfer
+from ._overlap import Overlap
+from ._pins import Pins
 
 log = logging.getLogger("vllm.helixkv")
 
 _LOAD_TRIES = 3
+# An idle engine waits for a lookup that is likely to end sooner than vLLM would ask again.
+_IDLE_WAIT_S, _QUICK_LOOKUP_TOKENS = 0.002, 16384
 
 
 @dataclass(slots=True)
@@ -31,7 +35,9 @@ class _Tracked:
     lookup: Lookup
     last_point: int  # the last position from which the same prompt could resume
     is_handed_off: bool
+    preemptions: int
     may_load: bool = True
+    overlaps: bool = False  # as vLLM was last told
     loads: int = 0
     local_tokens: int = 0  # in vLLM's own cache, when it last asked
     loading_to: int = 0
@@ -39,11 +45,15 @@ class _Tracked:
     points: list[int] = field(default_factory=list)  # resume points in the prompt that are still to come, in order
     stored_point: int = 0  # the last that the store has, or will have
     saved_tokens: int | None = None  # of the full groups; None until it first runs
+    last_save: tuple[int, int] = (0, 0)  # its write id, and its end
     next_look: float = 0  # nothing is to be done before a step reaches this
 
 
 class Scheduler:
-    def __init__(self, config: Any, options: Options, target: Target, groups: list[CacheGroup], manager: Any) -> None:
+    def __init__(
+        self, config: Any, options: Options, target: Target, groups: list[CacheGroup], manager: Any, owner: Any
+    ) -> None:
+        """`owner` is vLLM's scheduler, if the connector can use it."""
         self._config, self._target, self._groups, self._manager = config, target, groups, manager
         self._role, self._pool = config.kv_transfer_config, manager.block_pool
         self._step_tokens = math.lcm(*(group.page_tokens for group in groups))
@@ -54,7 +64,12 @@ class Scheduler:
         self._last_tokens = max(config.num_prefill_lookahead_tokens, *(group.last_chunk_tokens for group in groups))
         self.counters = Counters()
         self._lookups = Lookups(config, options, target.space, self.counters)
-        self.holds = Holds(manager, config.parallel_config.world_size)
+        self._pins = Pins(options, target.space, self.counters)
+        parallel = config.parallel_config
+        self.holds = Holds(manager, parallel.world_size)
+        # vLLM copies a state before the step's loads start. Data-parallel engines step together, so none is ever idle.
+        can_overlap = not self._has_state and parallel.data_parallel_size == parallel.pipeline_parallel_size == 1
+        self._overlap = Overlap(owner if can_overlap else None, parallel.world_size, self._overlap_ended)
         self._epoch, self._epoch_key = 0, b""
         self._step = 0  # of the next plan that computes or loads
         self._reset_at = self._changed_at = -1  # the first steps after the last reset, and with the last new weights
@@ -66,7 +81,7 @@ class Scheduler:
     def _floor(self, tokens: int) -> int:
         return max(tokens - tokens % self._step_tokens, 0)
 
-    def track(self, request: Any) -> None:
+    def track(self, request: Any, is_retry: bool = False) -> None:
         if not has_keys(request, self._config):
             return
         try:
@@ -74,12 +89,13 @@ class Scheduler:
         except InvalidError as error:
             log.warning("helixkv: ignoring what request %s asks: %s", request.request_id, error)
             self.counters.failed(error)
-            hints = Hints()
+            hints = NO_HINTS
         last_point = self._floor(request.num_tokens - self._last_tokens)
         awaited = min(self._floor(hints.await_tokens), last_point) if not request.num_preemptions else 0
-        lookup = self._lookups.start(request, last_point, self._epoch_key, awaited)
+        lookup = self._lookups.start(request, last_point, self._epoch_key, awaited, is_retry)
         is_handed_off = is_remote_prefill(request) or (not self._role.is_kv_consumer and request.max_tokens == 1)
-        self._tracked[request.request_id] = _Tracked(request, hints, lookup, last_point, is_handed_off)
+        tracked = _Tracked(request, hints, lookup, last_point, is_handed_off, request.num_preemptions)
+        self._tracked[request.request_id] = tracked
 
     # Loads.
 
@@ -87,19 +103,23 @@ class Scheduler:
         can_load = tracked.may_load and self._role.is_kv_consumer and not skips_external_kv(tracked.request)
         return self._floor(tracked.lookup.match.tokens) if can_load else 0
 
-    def loadable_tokens(self, request: Any, local_tokens: int) -> int | None:
-        """None while the lookup is still running. To ask again does no harm."""
+    def loadable_tokens(self, request: Any, local_tokens: int) -> tuple[int | None, bool]:
+        """None while it must wait; and whether it waits for the load too. To ask again does no harm."""
+        if self._overlap.is_unconfirmed:
+            return None, False
         if not (tracked := self._tracked.get(request.request_id)):
-            return 0
-        if tracked.lookup.is_running():
-            return None
+            return 0, False
+        tracked.overlaps = self._overlap.is_possible(request)
+        waits = tracked.overlaps and tracked.last_point <= _QUICK_LOOKUP_TOKENS
+        if tracked.lookup.is_running(_IDLE_WAIT_S * waits):
+            return None, False
         start = max(self._hit(tracked), local_tokens)
         tracked.local_tokens, tracked.junction = local_tokens, request.shared_prefix_boundary
         partings = (tracked.lookup.match.full_tokens, tracked.junction) if self._sparse else ()
         points = {min(self._floor(point), tracked.last_point) for point in (*partings, self._pin_point(tracked))}
         tracked.points = sorted((points | {tracked.last_point}) - {0}) if self._role.is_kv_producer else []
         self._stop_at_next_point(tracked, start)
-        return start - local_tokens
+        return start - local_tokens, start > local_tokens and not tracked.overlaps
 
     def allocated(self, request: Any, load_tokens: int) -> None:
         tracked = self._tracked.get(request.request_id)
@@ -111,11 +131,31 @@ class Scheduler:
         for group in self._groups:
             first = max(group.first_needed(end), tracked.local_tokens // group.page_tokens)
             page_ids[group.number] = [page.block_id for page in tables[group.number][first : self._pages(group, end)]]
-        transfer = self._plan.loads[request.request_id] = self._transfer(tracked, end, page_ids)
+        lookup = tracked.lookup
+        assert lookup.keys
+        transfer = Transfer(self._target, lookup.keys.chain(end), page_ids, self._epoch, lookup.adapter)
+        self._plan.loads[request.request_id] = transfer
         # vLLM may have cut the hit short, or left out a page. Then the load must fail.
         transfer.is_possible = end % self._step_tokens == 0 and not any(
             self._pool.null_block.block_id in page_ids[group.number] for group in self._sparse
         )
+        if tracked.overlaps:
+            transfer.overlaps = True
+            self._overlap.start(request, tracked.local_tokens)
+
+    def _overlap_ended(self, request: Any, saves: dict[int, Save], is_whole: bool) -> None:
+        if is_whole:
+            self._plan.saves = saves | self._plan.saves
+            return
+        self._drop_saves(saves)
+        if self._tracked.pop(request.request_id, None):
+            self.track(request, is_retry=True)
+
+    def _drop_saves(self, saves: dict[int, Save]) -> None:
+        for write_id, save in saves.items():
+            self.holds.end_save(write_id)
+            if tracked := self._tracked.get(save.request_id):
+                tracked.last_save = (0, 0)
 
     @staticmethod
     def _pages(group: CacheGroup, tokens: int) -> int:
@@ -134,12 +174,9 @@ class Scheduler:
         tracked = self._tracked.get(request_id)
         if tracked and 0 < tracked.loads < _LOAD_TRIES:
             limit = self._floor(tracked.loading_to - 1)
-            tracked.lookup, tracked.may_load = self._lookups.start(tracked.request, limit, self._epoch_key), True
+            tracked.lookup = self._lookups.start(tracked.request, limit, self._epoch_key, is_retry=True)
+            tracked.may_load = True
             allow_another_load(tracked.request)
-
-    def _transfer(self, tracked: _Tracked, end: int, page_ids: dict[int, list[int]]) -> Transfer:
-        assert tracked.lookup.keys
-        return Transfer(self._target, tracked.lookup.keys.chain(end), page_ids, self._epoch, tracked.lookup.adapter)
 
     # Saves.
 
@@ -152,13 +189,14 @@ class Scheduler:
     def take_plan(self, output: Any) -> Plan:
         """Prompts are saved as they are computed, and replies when they are complete."""
         for request_id in output.preempted_req_ids or ():
-            if tracked := self._tracked.get(request_id):
+            if (tracked := self._tracked.get(request_id)) and tracked.preemptions != tracked.request.num_preemptions:
                 self.track(tracked.request)
         for request_id, new_tokens in output.num_scheduled_tokens.items():
             tracked = self._tracked.get(request_id)
             if tracked and (end := tracked.request.num_computed_tokens + new_tokens) >= tracked.next_look:
                 self._follow(tracked, end - new_tokens, end)
         plan, self._plan = self._plan, Plan()
+        self._overlap.follow(output, plan.saves)
         plan.has_work = bool(output.num_scheduled_tokens or plan.loads)
         plan.step, plan.epoch, plan.follows_reset = self._step, self._epoch, self._reset_at == self._step
         self._step += plan.has_work
@@ -176,8 +214,8 @@ class Scheduler:
             self._reach_point(tracked, tracked.points.pop(0), start, end)
         self._stop_at_next_point(tracked, end)
         if end < request.num_prompt_tokens or tracked.points:
-            # Each save sends the workers all the tokens before it, so there are few. The last is small, so that few
-            # pages are unread when a short reply ends.
+            # Each save sends the store all the tokens before it, so there are few. The last is small, so that few pages
+            # are unread when a short reply ends.
             if tracked.points and (tracked.is_handed_off or end >= self._next_save(tracked)):
                 self._save(tracked, self._floor(end))
             if tracked.points and not tracked.is_handed_off:
@@ -197,7 +235,7 @@ class Scheduler:
         if is_stored or ((not self._has_state or point in (start, end)) and self._save(tracked, point, {})):
             tracked.stored_point = point
         if point == self._pin_point(tracked) and tracked.lookup.keys:
-            pin = partial(self._lookups.pin, tracked.lookup.keys.chain(point), tracked.hints)
+            pin = partial(self._pins.add, tracked.lookup.keys.chain(point), tracked.hints)
             self.holds.after_saves(tracked.request.request_id, pin)
 
     def _pin_point(self, tracked: _Tracked) -> int:
@@ -248,13 +286,14 @@ class Scheduler:
         if not (self.holds.has_room(request_id) or tracked.is_handed_off or tracked.hints.keeps_prefix):
             return False  # a later step may catch up
         tables = self._manager.get_blocks(request_id).blocks
-        full_pages: list[Any] = []
+        full_pages: list[Run] = []
         other_pages: list[Any] = []
         page_ids: dict[int, list[int]] = {}
         for group in self._groups:
             table, last = tables[group.number], end // group.page_tokens
             if group.kind == "full":
-                full_pages += (pages := table[saved // group.page_tokens : last])
+                if pages := table[(places := slice(saved // group.page_tokens, last))]:
+                    full_pages.append((table, places))
             elif kept is not None:
                 own = kept.get(group.number, {})
                 other_pages += (pages := [own.get(at) or table[at] for at in range(group.first_needed(end), last)])
@@ -265,8 +304,10 @@ class Scheduler:
             return False
         if full_pages or other_pages:
             write_id = self.holds.start_save(request_id, full_pages, other_pages)
-            self._plan.saves[write_id] = self._transfer(tracked, end, page_ids)
-            tracked.saved_tokens = max(saved, end)
+            follows, sent = tracked.last_save[0], min(tracked.last_save[1], end)
+            common = self._target, tracked.lookup.keys.chain(end, sent), page_ids, self._epoch, tracked.lookup.adapter
+            self._plan.saves[write_id] = Save(*common, request_id=request_id, follows=follows, sent_tokens=sent)
+            tracked.saved_tokens, tracked.last_save = max(saved, end), (write_id, end)
         return True
 
     # Changes of the weights.
@@ -281,8 +322,8 @@ class Scheduler:
     def _reset(self, *arguments: Any, **options: Any) -> Any:
         """In place of the pool's reset_prefix_cache, of which vLLM tells no connector."""
         # vLLM may go to sleep with no further step, and these would then read pages that it has discarded.
-        while self._plan.saves:
-            self.holds.end_save(self._plan.saves.popitem()[0])
+        self._drop_saves(self._plan.saves | self._overlap.take_saves())
+        self._plan.saves.clear()
         result = self._reset_pool(*arguments, **options)
         if not self._pool.get_usage():  # or else vLLM refused
             self._note_reset()
@@ -305,3 +346,4 @@ class Scheduler:
 
     def close(self) -> None:
         self._lookups.close()
+        self._pins.close()

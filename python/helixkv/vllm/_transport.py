@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,8 @@ from ._messages import Transfer
 from ._pages import Pages, mark
 
 log = logging.getLogger("vllm.helixkv")
+
+Arrived = Callable[[Sequence[str]], None]
 
 # Freeing memory that another process has mapped is undefined in CUDA, so these last until the process ends.
 _still_shared: list[Pages] = []
@@ -187,7 +189,7 @@ class Transport:
                 some, last = page_ids[max(stop - count, 0) : stop], end - (len(page_ids) - stop) * tokens
                 yield [_piece(transfer, pages, some, last) for pages in layers]
 
-    def load(self, transfer: Transfer, after: Any, missing: set[int]) -> None:
+    def load(self, transfer: Transfer, after: Any, missing: set[int], arrived: Arrived | None) -> None:
         """Takes each page out of `missing` once it is in place."""
         runs = list(self._pieces(transfer))
         missing.clear()  # an attempt on another server may have got some way

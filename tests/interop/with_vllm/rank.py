@@ -108,10 +108,10 @@ class Rank:
 
     def _transfer(self, tokens, page_ids):
         from helixkv import Chain
-        from helixkv.vllm._messages import Transfer
+        from helixkv.vllm._messages import Save
 
         target = self._target(self._config.parallel_config.pipeline_parallel_size)
-        return Transfer(target, Chain(target.space.name, tokens), {0: page_ids})
+        return Save(target, Chain(target.space.name, tokens), {0: page_ids})
 
     def save(self, tokens, page_ids, write_id):
         from helixkv.vllm._messages import Plan

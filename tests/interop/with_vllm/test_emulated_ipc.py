@@ -83,14 +83,14 @@ def test_pages_stay_out_of_use_while_a_frozen_server_has_them(helixkv, spawn, ti
     until_it_hits()
     wait_until(lambda: buffers(server) == (2, 0))
     vllm.signal_at_next("loads", server.process.pid, signal.SIGSTOP)
-    assert computed(forget=False) == 100 and vllm.has_signalled()
+    assert computed(forget=False) == 4 + 100 and vllm.has_signalled()
     assert vllm.held_pages() == 3
     server.process.send_signal(signal.SIGCONT)
     wait_until(lambda: computed(forget=False) and vllm.held_pages() == 0)
     until_it_hits()
 
     vllm.signal_at_next("loads", server.process.pid, signal.SIGKILL)
-    assert computed() == 100 and vllm.has_signalled()
+    assert computed() == 4 + 100 and vllm.has_signalled()
     server.kill()
     server = helixkv.serve(listen=address, env=emulate())
     until_it_hits()

@@ -75,16 +75,17 @@ def test_vllm_answers_whatever_happens_to_the_store(helixkv, spawn, tiny):
         wait_until(lambda: time.sleep(0.5) or computed() == 100 - 96)
 
     assert computed() == 100  # vLLM came first
-    for moment, salt in (("loads", None), ("saves", "new")):
+    # A load that fails also costs the step that overlapped it.
+    for moment, salt, tokens in (("loads", None, 4 + 100), ("saves", "new", 100)):
         server = helixkv.serve(listen=address)
         until_it_hits()
         vllm.signal_at_next(moment, server.process.pid, signal.SIGKILL)
-        assert computed(salt=salt) == 100 and vllm.has_signalled()
+        assert computed(salt=salt) == tokens and vllm.has_signalled()
         server.kill()
     server = helixkv.serve(listen=address)
     until_it_hits()
     vllm.signal_at_next("loads", server.process.pid, signal.SIGSTOP)
-    assert computed() == 100 and vllm.has_signalled()
+    assert computed() == 4 + 100 and vllm.has_signalled()
     assert computed() == 100
     server.process.send_signal(signal.SIGCONT)
     until_it_hits()

@@ -24,7 +24,8 @@ def start(server, tiny):
 
     def run(model=tiny, address=None, edit=None, **arguments):
         shape = {
-            name: arguments.pop(name) for name in arguments.keys() & {"pages", "layers", "tp", "pp", "dcp", "layout"}
+            name: arguments.pop(name)
+            for name in arguments.keys() & {"pages", "layers", "tp", "pp", "dcp", "pcp", "layout"}
         }
         config = make_config(model, address or server.address, **arguments)
         if edit:

@@ -5,13 +5,14 @@ import collections
 import copy
 import pickle
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from stand_in import PAGE, Attention, Rank, prefix_values, run_layers
 from support.binary import PATIENCE_S
 from vllm import ModelRegistry, SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
@@ -29,6 +30,8 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
+
+_WRONG_TOKEN = 255
 
 for known in (Qwen3ForCausalLM, LlamaForCausalLM, EagleLlamaForCausalLM):  # or vLLM starts a process to inspect it
     ModelRegistry.register_model(known.__name__, known)
@@ -86,18 +89,21 @@ def reply_to(prompt, tokens):
 
 
 class Engine:
-    def __init__(self, config, pages=32, layers=None, tp=1, pp=1, dcp=1, layout="LBNHC"):
+    def __init__(self, config, pages=32, layers=None, tp=1, pp=1, dcp=1, pcp=1, layout="LBNHC"):
         about, parallel = config.model_config, config.parallel_config
         plain = Attention(about.get_total_num_kv_heads(), about.get_head_size(), dtype=about.dtype)
         layers = layers or [plain] * about.get_total_num_hidden_layers()
         self._layers = {f"model.layers.{number}.self_attn.attn": layer for number, layer in enumerate(layers)}
-        parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.world_size = tp, pp, tp * pp
+        parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.world_size = tp, pp, tp * pp * pcp
+        parallel.prefill_context_parallel_size = pcp
         parallel.decode_context_parallel_size, config.cache_config.kv_cache_layout = dcp, layout
         self._drafts = config.num_speculative_tokens
         own = [(name, layer.config(tp, self._drafts)) for name, layer in self._layers.items()]
         stages = [dict(own[len(own) * stage // pp : len(own) * (stage + 1) // pp]) for stage in range(pp)]
-        cache_config, by_worker = plan_caches(config, [stage for stage in stages for _ in range(tp)], pages)
-        self._ranks = [Rank(rank % tp, tp, dcp) for rank in range(tp * pp)]
+        cache_config, by_worker = plan_caches(config, [stage for stage in stages for _ in range(tp * pcp)], pages)
+        # vLLM splits the cache over the ranks of prefill context parallelism first.
+        self._ranks = [Rank(n % tp, tp, dcp, (n // tp if dcp == pcp else n) % dcp) for n in range(tp * pcp * pp)]
+        self._stage_ranks = tp * pcp
         self.workers = [self._start_worker(config, rank, each) for rank, each in enumerate(by_worker)]
         self.worker = self.workers[0]
         self._aggregator = KVOutputAggregator(len(self.workers))
@@ -111,8 +117,10 @@ class Engine:
         utils.init_none_hash(sha256)
         self._hasher = utils.get_request_block_hasher(sizes[1], sha256, config.num_hash_lookahead_tokens)
         self._sequences, self._values = {}, {}
-        self.before_loads = None
+        self.before_loads, self._aborts = None, False
         self.checks_kv = True
+        self.graph_mode, self.silent_layers = CUDAGraphMode.PIECEWISE, set()  # vLLM announces only the others
+        self._wrong = {}  # by request: what it has attended to wrongly since it last started
         self.preemptions = self._requests = 0
         self.outputs, self.stats = [], []
 
@@ -135,8 +143,10 @@ class Engine:
 
     def handshake(self):
         """vLLM's engine does this when it starts, and when it wakes."""
-        tp = self._ranks[0].count
-        metadata = {divmod(n, tp): worker.connector.get_handshake_metadata() for n, worker in enumerate(self.workers)}
+        metadata = {
+            (n // self._stage_ranks, rank.number): worker.connector.get_handshake_metadata()
+            for n, (worker, rank) in enumerate(zip(self.workers, self._ranks, strict=True))
+        }
         self.scheduler.get_kv_connector().set_xfer_handshake_metadata_pp_aware(metadata)
 
     def close(self):
@@ -149,6 +159,7 @@ class Engine:
         for new in output.scheduled_new_reqs:
             tables = [list(table) for table in new.block_ids]
             self._sequences[new.req_id] = SimpleNamespace(tables=tables, computed=new.num_computed_tokens)
+            self._wrong.pop(new.req_id, None)
         cached = output.scheduled_cached_reqs
         for request_id, added in zip(cached.req_ids, cached.new_block_ids, strict=True):
             for table, page_ids in zip(self._sequences[request_id].tables, added or (), strict=bool(added)):
@@ -168,11 +179,26 @@ class Engine:
         sequence.computed = settled = start + tokens - len(drafts) + accepted
         step = self._values[request_id, identity], start, start + tokens, settled, bool(drafts)
         for worker, rank in zip(self.workers, self._ranks, strict=True):
-            wrong = run_layers(self._layers, worker.caches, worker.groups, sequence.tables, rank, *step)
-            assert not (wrong and self.checks_kv), f"at token {start}, {wrong} attend to KV that is not their own"
-        self._prefilled += max(min(start + tokens, len(prompt)) - start, 0)
+            caches, announce = worker.caches, partial(self._announce, worker)
+            if wrong := run_layers(self._layers, caches, worker.groups, sequence.tables, rank, *step, announce):
+                self._wrong.setdefault(request_id, f"at token {start}, {wrong} attend to KV that is not their own")
+        if self.checks_kv and request_id in self._wrong:  # so does all that it computes from here on
+            self._spoil(sequence.tables, start, start + tokens)
+        else:
+            self._prefilled += max(min(start + tokens, len(prompt)) - start, 0)
         is_sampling = settled >= request.num_tokens
-        return [position % 200 for position in range(settled - accepted, settled + 1)] if is_sampling else []
+        sampled = [position % 200 for position in range(settled - accepted, settled + 1)] if is_sampling else []
+        return [_WRONG_TOKEN] * len(sampled) if self.checks_kv and request_id in self._wrong else sampled
+
+    def _announce(self, worker, name):
+        if self.graph_mode != CUDAGraphMode.FULL and name not in self.silent_layers:
+            worker.connector.wait_for_layer_load(name)
+
+    def _spoil(self, tables, start, end):
+        for worker in self.workers:
+            for group, table in zip(worker.groups, tables, strict=True):
+                for name in group.kv_cache_specs:
+                    worker.caches[name][table[start // group.block_size : -(-end // group.block_size)]] = 77
 
     def _spoil_free_pages(self):
         """As their next owner could at any time."""
@@ -191,6 +217,11 @@ class Engine:
             for cache in worker.caches.values():
                 for copied in output.kv_cache_block_copies or ():
                     cache[copied.dst_block_id] = cache[copied.src_block_id]
+            if output.has_sync_kv_loads:
+                context = SimpleNamespace(
+                    attn_metadata=dict.fromkeys(worker.caches), cudagraph_runtime_mode=self.graph_mode
+                )
+                worker.connector.start_load_kv(context)
         self._update_sequences(output)
         ids, drafts = list(output.num_scheduled_tokens), output.scheduled_spec_decode_tokens
         sampled = [
@@ -202,9 +233,13 @@ class Engine:
             )
             for worker in self.workers
         ]
+        if self._aborts:
+            self.scheduler.finish_requests(ids, RequestStatus.FINISHED_ABORTED)
+            self._aborts = False
         self._in_flight.append((output, self._aggregator.aggregate(results)))
         while len(self._in_flight) > (self._depth if ids else 0):
             for answer in self.scheduler.update_from_output(*self._in_flight.popleft()).values():
+                assert not any(_WRONG_TOKEN in each.new_token_ids for each in answer.outputs), self._wrong
                 self.outputs += answer.outputs
                 self.stats += filter(None, [answer.scheduler_stats])
         if self._drafts and not self._depth:
@@ -215,7 +250,8 @@ class Engine:
     @staticmethod
     def _end_step(worker, output):
         connector = worker.connector
-        connector.start_load_kv(None)
+        if not output.has_sync_kv_loads:
+            connector.start_load_kv(None)
         connector.wait_for_save()
         ended = connector.get_transfer_results(output.finished_req_ids)
         connector.clear_connector_metadata()
@@ -233,7 +269,7 @@ class Engine:
             assert time.monotonic() < deadline, "the requests never got so far"
             self._step()
 
-    def _add(self, prompt, tokens, params=None, sampling=None, **inputs):
+    def add(self, prompt, tokens, params=None, sampling=None, **inputs):
         self._requests += 1
         extra = {"extra_args": {"kv_transfer_params": params}} if params else {}
         parameters = SamplingParams(max_tokens=tokens, ignore_eos=True, **extra, **(sampling or {}))
@@ -243,7 +279,7 @@ class Engine:
 
     def abort_after(self, prompt, computed_tokens):
         """As vLLM's front end does at a stop string. No step follows. Returns the request's tokens."""
-        request = self._add(prompt, 100)
+        request = self.add(prompt, 100)
 
         def has_got_there():
             for save in filter(None, self.worker.connector._worker._saves.values()):
@@ -254,15 +290,19 @@ class Engine:
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
         return list(request.all_token_ids)
 
+    def abort_in_step(self):
+        """The requests of the step that is running, before vLLM has its output."""
+        self._aborts = True
+
     def answer(self, prompt, params=None):
         """Stops at the step that gives the first token, and returns that answer's kv_transfer_params."""
-        self._run_until(self._add(prompt, 1, params).is_finished)
+        self._run_until(self.add(prompt, 1, params).is_finished)
         return self.outputs[-1].kv_transfer_params
 
     def computed(self, *prompts, tokens=1, forget=True, **options):
         """How many of the prompts' tokens were computed. With `forget`, vLLM's own prefix cache is then emptied."""
         for prompt in prompts:
-            self._add(prompt, tokens, **options)
+            self.add(prompt, tokens, **options)
         self._run_until(lambda: not (self.scheduler.has_requests() or self._in_flight))
         assert not forget or self.scheduler.reset_prefix_cache(), "some page is still held"
         return self._prefilled

@@ -42,10 +42,14 @@ class Timed(Engine):
         def timed(*arguments):
             start = time.thread_time_ns()
             result = method(*arguments)
-            self.spent_ns += (end := time.thread_time_ns()) - start
-            if getattr(result, "saves", None):
+            self.spent_ns += time.thread_time_ns() - start
+            if method.__name__ == "build_connector_meta":
+                pickle.dumps(
+                    arguments[0].scheduled_cached_reqs, protocol=5
+                )  # vLLM's own part of the step's message comes first
+                start = time.thread_time_ns()
                 pickle.dumps(result, protocol=5)
-                self.pickling_ns += time.thread_time_ns() - end
+                self.pickling_ns += time.thread_time_ns() - start
             return result
 
         return timed
@@ -75,6 +79,5 @@ with tempfile.TemporaryDirectory() as directory:
             spent.append(engine.spent_ns / 1e6)
             pickling.append(engine.pickling_ns / 1e6)
         engine.close()
-        print(
-            f"{name}: {statistics.median(spent):.2f} ms, and {statistics.median(pickling):.2f} ms to pickle the plans"
-        )
+        total = statistics.median(map(sum, zip(spent, pickling, strict=True)))
+        print(f"{name}: {total:.2f} ms, of which {statistics.median(pickling):.2f} ms to pickle the plans")

@@ -44,7 +44,7 @@ class Attention:
         """Whether what it attends to is right. Tokens from `settled` on are drafts that will be rejected."""
         first = max(start - self.window + 1, 0) if self.window else start - start % self.chunk if self.chunk else 0
         entries = torch.arange(first // self.tokens_per_state, end // self.tokens_per_state)
-        entries = entries[entries % rank.split == rank.number % rank.split]
+        entries = entries[entries % rank.split == rank.split_number]
         last_tokens, own = (entries + 1) * self.tokens_per_state - 1, entries // rank.split
         _, heads, slots, width = cache.shape
         places = torch.arange(heads * width).view(heads, width) + rank.number * self.heads // rank.count * width
@@ -114,7 +114,8 @@ class Ring:
 class Rank:
     number: int
     count: int
-    split: int  # the ranks of decode context parallelism
+    split: int  # the ranks of decode context parallelism,
+    split_number: int  # and this one's place among them
     is_decoding: bool = False
 
 
@@ -126,12 +127,17 @@ def prefix_values(identity, tokens):
     return torch.tensor(values)
 
 
-def run_layers(layers, caches, groups, tables, rank, values, start, end, settled, is_decoding):
-    """The names of those that attended to something that is not their own."""
+def run_layers(layers, caches, groups, tables, rank, values, start, end, settled, is_decoding, before):
+    """The names of those that attended to something that is not their own. It calls `before` with each name."""
     rank, numbers = replace(rank, is_decoding=is_decoding), {name: number for number, name in enumerate(layers)}
-    return [
-        name
+    caches_of = {
+        name: (spec, table)
         for group, table in zip(groups, tables, strict=True)
         for name, spec in group.kv_cache_specs.items()
-        if not layers[name].run(caches[name], spec, table, rank, values + 7 * numbers[name], start, end, settled)
-    ]
+    }
+    wrong = []
+    for name in sorted(caches_of, key=numbers.get):
+        before(name)
+        if not layers[name].run(caches[name], *caches_of[name], rank, values + 7 * numbers[name], start, end, settled):
+            wrong.append(name)
+    return wrong

@@ -107,9 +107,10 @@ def test_a_hit_in_vllms_own_cache_is_stored_again(start, server):
     assert engine.computed(PROMPT) == start(HYBRID).computed(PROMPT) == 4
 
 
+@pytest.mark.parametrize("is_async", [False, True], ids=["in turn", "asynchronous"])
 @pytest.mark.parametrize("name", ["windows", "only windows", "chunks", "states", "compressed", "an indexer"])
-def test_a_block_that_is_lost_in_a_load_costs_a_recompute_from_the_resume_point_before(start, server, name):
-    engine, longer = start(MODELS[name]), list(range(240))
+def test_a_block_that_is_lost_in_a_load_costs_a_recompute_from_the_resume_point_before(start, server, name, is_async):
+    engine, longer = start(MODELS[name], async_scheduling=is_async), list(range(240))
     engine.computed(PROMPT)
     engine.computed(longer)
     with Client(server.address) as client:
@@ -153,6 +154,22 @@ def test_a_drafts_kv_is_keyed_by_the_next_token_too(start, eagle, layers, is_asy
     assert second.computed(PROMPT + reply_to(PROMPT, 70), tokens=9) == 170 - 160
 
 
+@pytest.mark.parametrize("is_async", [False, True], ids=["in turn", "asynchronous"])
+def test_each_module_of_mtp_adds_a_token_to_the_key(start, eagle, monkeypatch, is_async):
+    def with_three_modules(config):
+        monkeypatch.setattr(type(config), "num_prefill_lookahead_tokens", 3)
+        config.num_hash_lookahead_tokens = 3
+
+    layers = [FULL, WINDOW, *(Attention(lookahead=tokens) for tokens in (1, 2, 3))]
+    first, second = (
+        start(layers, speculative_config=eagle, edit=with_three_modules, async_scheduling=is_async) for _ in range(2)
+    )
+    assert first.computed(PROMPT, tokens=70) == 100
+    assert second.computed([*PROMPT[:99], 5, 5], tokens=9) == 101 - 96
+    assert second.computed([*PROMPT[:98], 5, 5], tokens=9) > 100 - 96
+    assert second.computed(PROMPT + reply_to(PROMPT, 70), tokens=9) == 170 - 160
+
+
 def test_another_draft_shares_nothing_and_one_without_kv_shares_all(start, eagle, tmp_path):
     layers = [FULL, FULL, Attention(lookahead=1)]
     start(layers, speculative_config=eagle).computed(PROMPT)
@@ -181,6 +198,16 @@ def test_an_unknown_layout_is_in_the_key(start, layer):
 def test_context_parallelism(start, layers):
     prompt = list(range(170))
     assert [start(layers, tp=4, dcp=dcp).computed(prompt, tokens=3) for dcp in (2, 4, 2)] == [170, 170, 170 - 128]
+
+
+@pytest.mark.parametrize("layers", [[LATENT] * 2, [LATENT, INDEXER]], ids=["latent", "an indexer"])
+def test_prefill_context_parallelism(start, layers, monkeypatch):
+    def as_mla(config):
+        monkeypatch.setattr(type(config.model_config), "use_mla", True)
+
+    sizes = [{"pcp": 2, "tp": 2}, {}, *[{"pcp": 2, "tp": 2, "dcp": dcp} for dcp in (2, 4, 2, 4)], {"tp": 2, "dcp": 2}]
+    computed = [start(layers, edit=as_mla, **each).computed(range(170), tokens=3) for each in sizes]
+    assert computed == [170, 170 - 160, 170, 170, 170 - 128, 170 - 128, 170]
 
 
 def test_what_cannot_be_right_is_refused_with_its_cause(start):

@@ -67,6 +67,27 @@ def test_a_prefix_with_a_ttl_goes_when_that_ends(start, helixkv):
     assert engine.computed(PROMPT) == 100
 
 
+def test_requests_pin_no_more_than_their_share(start, helixkv):
+    server = helixkv.serve(dram="64MiB", disk="256MiB")
+    size = 96 * 4 * 2 * 8 * np.float32().nbytes
+
+    def pin(*asked, share=1.5 * size / (64 << 20)):
+        """Each in a new engine, since the bound must outlast a restart."""
+        for first, name, tier in asked:
+            engine = start(address=server.address, layers=[Attention()], options={"pin_share": share})
+            engine.computed([first, *PROMPT[1:]], params={"helixkv": {"pin": tier, "name": name}})
+            engine.close()
+        with Client(server.address) as client:
+            return [context.name.removeprefix("vllm/") for context in client.list_contexts()]
+
+    assert pin((0, "a", "disk"), share=0) == []
+    assert pin((0, "a", "dram"), (1, "b", "dram")) == ["a"]
+    assert len(pin(*[(n, str(n), "disk") for n in range(1, 8)])) in (5, 6)  # the disk's capacity is below its budget
+    pin((9, "a", "dram"))
+    with Client(server.address) as client:
+        assert client.get_context("vllm/a")[1].tokens[0] == 9
+
+
 def totals(engine):
     """Of the series that vLLM's front end would make from the scheduler's statistics."""
     registry = prometheus.CollectorRegistry()
@@ -101,7 +122,7 @@ def test_the_metrics_count_all_ranks(start, server):
     total, size = totals(engine), (96 + 32) * 4 * 2 * 8 * np.float32().nbytes
     assert (total("load_bytes_total"), total("save_bytes_total")) == (size, size)
     assert (total("load_seconds_count"), total("save_seconds_count")) == (2, 2)
-    assert (total("asked_tokens_total"), total("hit_tokens_total", tier="dram")) == (3 * 96 + 64, 2 * 96)
+    assert (total("asked_tokens_total"), total("hit_tokens_total", tier="dram")) == (4 * 96, 2 * 96)
     assert total("failures_total", cause="unavailable") >= 2 and total("failures_total", cause="timeout") == 0
 
 
