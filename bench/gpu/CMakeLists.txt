@@ -1,20 +1,27 @@
-# What bench/gpu/run builds. It needs only the CUDA toolkit and NCCL.
-cmake_minimum_required(VERSION 3.20)
-project(helixkv_gpu_bench LANGUAGES C)
+# What the GPU kit takes from the build. `pack` installs this component, and adds the libraries and the Python code.
+add_executable(gpu_probe probe.c)
+target_link_libraries(gpu_probe PRIVATE hx_gpu)
 
-set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
-set(HELIXKV_GPU_ONLY ON CACHE BOOL "" FORCE)
-# Programs find the CUDA module beside themselves.
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/helixkv)
-get_filename_component(root ${PROJECT_SOURCE_DIR}/../.. ABSOLUTE)
-add_subdirectory(${root} helixkv)
+add_custom_command(OUTPUT _schema.binpb
+                   COMMAND ${PROTOC_C} --proto_path=${PROJECT_SOURCE_DIR}/proto --descriptor_set_out=_schema.binpb
+                           helixkv/v1/store.proto
+                   DEPENDS ${PROJECT_SOURCE_DIR}/proto/helixkv/v1/store.proto)
+add_custom_target(gpu_kit DEPENDS _schema.binpb)
+set(in_kit COMPONENT gpu_kit EXCLUDE_FROM_ALL)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_schema.binpb DESTINATION python/helixkv ${in_kit})
 
-find_package(CUDAToolkit REQUIRED QUIET)
-set(CMAKE_BUILD_RPATH $ORIGIN)
-include_directories(${root} ${root}/include)
-add_executable(gpu_bandwidth bandwidth.c ${root}/tests/gpu/rig.c)
-target_link_libraries(gpu_bandwidth PRIVATE hx_gpu CUDA::cudart_static)
-add_executable(cuda_accuracy ${root}/tests/cuda/simt/checks/accuracy.c ${root}/tests/gpu/rig.c)
-target_link_libraries(cuda_accuracy PRIVATE hx_gpu)
-add_executable(cuda_ipc ${root}/tests/cuda/ipc_check.c)
-target_link_libraries(cuda_ipc PRIVATE hx_gpu hx_gpu_ipc CUDA::cudart_static)
+function(hx_kit_folder folder)
+  add_dependencies(gpu_kit ${ARGN})
+  install(TARGETS ${ARGN} DESTINATION ${folder} ${in_kit})
+endfunction()
+
+hx_kit_folder(bin helixkv gpu_probe conformance cuda_accuracy cuda_workload)
+hx_kit_folder(lib helixkv_cuda)
+hx_kit_folder(emulator helixkv_cuda_emulated hx_cuda_emulator)
+
+# The kit's CUDA module can be built again on the GPU's host, which lacks the other libraries.
+add_test(NAME cuda_gpu_only_build CONFIGURATIONS long
+         COMMAND ${CMAKE_CTEST_COMMAND} --build-and-test ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/gpu_only
+                 --build-generator ${CMAKE_GENERATOR} --build-target helixkv_cuda --build-options -DHELIXKV_GPU_ONLY=ON
+                 -DCMAKE_CUDA_ARCHITECTURES=90-real -DCUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/..)
+set_tests_properties(cuda_gpu_only_build PROPERTIES LABELS long)

@@ -293,7 +293,7 @@ def _layer(config: dict[str, Any], layer: int, fused_experts: bool) -> Iterator[
         yield from _ffn(f"{prefix}.mlp", hidden, config["intermediate_size"], config.get("mlp_bias", False))
 
 
-def _quantized(config: dict[str, Any], tensors: Iterator[Tensor]) -> Iterator[Tensor]:
+def quantized(config: dict[str, Any], tensors: Iterator[Tensor]) -> Iterator[Tensor]:
     """Projections go to fp8, with scales that differ widely from block to block."""
     rule = config.get("quantization_config")
     for tensor in tensors:
@@ -312,12 +312,12 @@ def _quantized(config: dict[str, Any], tensors: Iterator[Tensor]) -> Iterator[Te
 def tensors_of(config: dict[str, Any], fused_experts: bool = False) -> Iterator[Tensor]:
     hidden = config["hidden_size"]
     # Small beside what the layers add, or a tied model would only repeat its last token.
-    yield from _linear("model.embed_tokens", VOCAB, hidden, False, 1.5)
+    yield from _linear("model.embed_tokens", config["vocab_size"], hidden, False, 1.5)
     for layer in range(config["num_hidden_layers"] + config.get("num_nextn_predict_layers", 0)):
         yield from _layer(config, layer, fused_experts)
     yield _norm("model.norm", hidden)
     if not config.get("tie_word_embeddings"):
-        yield from _linear("lm_head", VOCAB, hidden, False, 2.0)
+        yield from _linear("lm_head", config["vocab_size"], hidden, False, 2.0)
 
 
 def _write_json(path: Path, value: object) -> None:
@@ -363,7 +363,7 @@ def write_model(name: str, directory: Path) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     _write_json(directory / "config.json", model.config)
     _write_json(directory / "tokenizer.json", _tokenizer())
-    tensors = list(_quantized(model.config, tensors_of(model.config, model.fused_experts)))
+    tensors = list(quantized(model.config, tensors_of(model.config, model.fused_experts)))
     weight_map = {}
     for shard in range(model.shards):
         file = f"model-{shard + 1:05}-of-{model.shards:05}.safetensors" if model.shards > 1 else "model.safetensors"

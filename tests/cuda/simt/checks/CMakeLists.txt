@@ -38,10 +38,6 @@ add_executable(cuda_accuracy accuracy.c ${PROJECT_SOURCE_DIR}/tests/gpu/rig.c)
 target_link_libraries(cuda_accuracy PRIVATE hx_gpu)
 hx_simt_test(NAME cuda_kernels_accuracy COMMAND cuda_accuracy)
 
-add_executable(gpu_bandwidth_emulated ${PROJECT_SOURCE_DIR}/bench/gpu/bandwidth.c ${PROJECT_SOURCE_DIR}/tests/gpu/rig.c)
-target_link_libraries(gpu_bandwidth_emulated PRIVATE hx_gpu hx_cuda_emulator)
-hx_simt_test(NAME cuda_bandwidth_small COMMAND gpu_bandwidth_emulated --small)
-
 # Builds `unit` with the index-th of `file`'s `count` calls of `call` left out. The suite must then fail `check`.
 function(hx_kernel_mutant name unit file call index count check)
   set(root ${CMAKE_CURRENT_BINARY_DIR}/${name})
@@ -73,12 +69,3 @@ hx_kernel_mutant(cuda_without_reduce_barrier rowwise.cu reduce.h __syncthreads 1
 # Every case's inputs arrive by the copy kernel, so here the suite's very first one fails.
 hx_kernel_mutant(cuda_without_copy_first_barrier copy.cu copy.cu __syncthreads 1 2 matmul)
 hx_kernel_mutant(cuda_without_copy_second_barrier copy.cu copy.cu __syncthreads 2 2 "a batch")
-
-# Only with `ctest -C long`, and for one architecture: it compiles again what the main build has.
-add_test(NAME cuda_bench_script CONFIGURATIONS long
-         COMMAND ${PROJECT_SOURCE_DIR}/bench/gpu/run ${CMAKE_CURRENT_BINARY_DIR}/bench)
-set_tests_properties(cuda_bench_script PROPERTIES
-  LABELS long
-  ENVIRONMENT "CUDA_VISIBLE_DEVICES=-1;CUDAARCHS=90-real;CUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/.."
-  PASS_REGULAR_EXPRESSION "\nno GPU[^\n]*\n$"
-)
