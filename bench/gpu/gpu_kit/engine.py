@@ -18,13 +18,15 @@ from .ceilings import cublas_peak, hbm_copy, release_memory
 from .models import Model, model_of
 from .references import logits_of, rates_of
 from .report import Ceiling, Check, Figure
+from .suite import generate
 from .timeline import tables_of
 from .worker import Session
 
 DECODE_TARGET, PREFILL_TARGET = 0.8, 0.5
 BATCH = 32
 _TEMPERATURE, _TOP_K, _TOP_P = 0.8, 20, 0.95
-_SAMPLED = {"temperature": _TEMPERATURE, "top_k": _TOP_K, "top_p": _TOP_P}
+_NUCLEUS = {"temperature": _TEMPERATURE, "top_p": _TOP_P}
+_SAMPLED = _NUCLEUS | {"top_k": _TOP_K}
 # The engine may be this many times as far from float32 as transformers is in bf16.
 _TYPICAL_FACTOR, _WORST_FACTOR = 2, 3
 # Unrelated logits are 1.4 apart. Rounding that changes a token's experts moves its logits by less than this.
@@ -75,14 +77,8 @@ def _served(session: Session, model: Model, *flags: str) -> Iterator[Api]:
 def _generate(session: Session, model: Model, prompt: list[int], *flags: str) -> tuple[Any, Any]:
     """The report, and the logits."""
     release_memory()
-    ids, logits = session.host.in_memory / "prompt.json", session.host.in_memory / "logits.bin"
-    ids.write_text(json.dumps(prompt))
-    request = (f"--prompt-ids={ids}", f"--max-tokens={session.size(32, 5)}", "--ignore-eos", f"--logits={logits}")
-    report = session.json(
-        "helixkv", "generate", "--json", "--device=cuda", f"--model={model.directory}", *request, *flags
-    )
-    rows = torch.frombuffer(bytearray(logits.read_bytes()), dtype=torch.float32)
-    return report, rows.view(len(report["token_ids"]), -1)
+    report, rows = generate(session, model.directory, prompt, session.size(32, 5), "--device=cuda", *flags)
+    return report, torch.stack([torch.frombuffer(row, dtype=torch.float32) for row in rows])
 
 
 def _compare(session: Session, model: Model, name: str, ours: Any, rounded: Any) -> None:
@@ -182,15 +178,23 @@ def speed(session: Session, name: str) -> None:
         rates["prefill"], flops = length / seconds, model.prefill_flops(length) / seconds / 1e12
         what, target = f"{name} prefill of {length} tokens", PREFILL_TARGET if has_targets else None
         session.add(Figure(what, flops, "TFLOP/s", cublas_peak(session), target))
-        for what, some, fields in [("greedy", prompts[:1], {}), ("sampled", prompts, _SAMPLED)]:
+        for what, some, fields in [("alone", prompts[:1], {}), ("greedy", prompts, {}), ("sampled", prompts, _NUCLEUS)]:
             rates[what] = _decode_rate(session, api, some, fields)
             allowed = Ceiling(
                 "reading the weights", len(some) * 1e9 * hbm_copy(session).value / model.step_bytes(len(some))
             )
             target = DECODE_TARGET if has_targets else None
-            session.add(Figure(f"{name} decode, {len(some)} {what}", rates[what], "tokens/s", allowed, target))
+            session.add(
+                Figure(
+                    f"{name} decode, batch {len(some)}, {'sampled' if fields else 'greedy'}",
+                    rates[what],
+                    "tokens/s",
+                    allowed,
+                    target,
+                )
+            )
     theirs = rates_of(session, model, _prompt(model, length), prompts[0])
-    for what, ours, rate in zip(("prefill", "decode"), (rates["prefill"], rates["greedy"]), theirs, strict=True):
+    for what, ours, rate in zip(("prefill", "decode"), (rates["prefill"], rates["alone"]), theirs, strict=True):
         session.add(Figure(f"{name} {what}", ours, "tokens/s", Ceiling("transformers in bf16", rate)))
 
 
@@ -202,7 +206,7 @@ def time_by_kernel(session: Session, name: str) -> None:
         tokens = session.size(24, 3)
         api.complete(_prompt(model, 1), tokens)
         api.together(
-            [_prompt(model, 1, number) for number in range(session.size(BATCH, 2))], tokens, lambda _: _SAMPLED
+            [_prompt(model, 1, number) for number in range(session.size(BATCH, 2))], tokens, lambda _: _NUCLEUS
         )
     for table in tables_of(trace):
         session.add(table)

@@ -19,7 +19,8 @@ DECODE_TARGET, PREFILL_TARGET = 0.9, 0.8
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _BLOCK_TOKENS, _PARTIAL_EXTRA = 16, 2
 _BOUND = 0.01  # of any row's relative error; rounding to bf16 gives a fifth of that
-_BEYOND_L2_BYTES, _MOST_COPIES = 512 << 20, 64
+_FEW_ROWS = 32
+_BEYOND_L2_BYTES, _MOST_COPIES = 1 << 30, 64
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def _probe(session: Session, kernel: str, dtype: str, sizes: Any, stored: Any, r
     for name, tensor in {"stored": stored, "rows": rows.float()}.items():
         tensor.contiguous().view(torch.uint8).cpu().numpy().tofile(session.host.in_memory / f"{name}.bin")
     release_memory()
-    copies = min(math.ceil(session.size(_BEYOND_L2_BYTES, 1) / stored.nbytes), _MOST_COPIES)
+    is_read_bound = len(rows) <= _FEW_ROWS and not session.host.emulated
+    copies = min(math.ceil(_BEYOND_L2_BYTES / stored.nbytes), _MOST_COPIES) if is_read_bound else 1
     seconds = session.json("gpu_probe", kernel, dtype, copies, *sizes)["seconds"]
     results = bytearray((session.host.in_memory / "out.bin").read_bytes())
     return seconds, torch.frombuffer(results, dtype=torch.float32).to(rows.device)
@@ -145,7 +147,7 @@ def products(session: Session) -> None:
             rows, what = torch.randn(count, shape[1], **like), f"{name} product, {count} x {shape[0]} x {shape[1]}"
             seconds, results = _probe(session, "matmul", "bf16", (count, *shape), weights, rows)
             _check(session, what, results.view(count, -1), rows.float() @ weights.float().T)
-            if count <= 32:
+            if count <= _FEW_ROWS:
                 session.add(Figure(what, weights.nbytes / seconds / 1e9, "GB/s", hbm_copy(session)))
             else:
                 session.add(Figure(what, 2 * count * weights.numel() / seconds / 1e12, "TFLOP/s", cublas_peak(session)))

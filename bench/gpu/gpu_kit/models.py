@@ -1,8 +1,8 @@
 """Random checkpoints with the shapes of published models. They are drawn on the GPU, which takes seconds."""
 
-import functools
 import json
 import math
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -118,12 +118,12 @@ def _multiplied_out(tensors: dict[str, Any]) -> dict[str, Any]:
     for name, values in plain.items():
         if (scales := tensors.get(f"{name}_scale_inv")) is not None:
             scales = scales.repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
-            plain[name] = values.float() * scales[: values.shape[0], : values.shape[1]]
+            plain[name] = (values.float() * scales[: values.shape[0], : values.shape[1]]).bfloat16()
     return plain
 
 
 def _write(directory: Path, config: dict[str, Any], tensors: dict[str, Any]) -> None:
-    directory.mkdir(exist_ok=True)
+    directory.mkdir(parents=True)
     files, written = {}, 0
     for name, values in tensors.items():
         files[name] = f"model-{written // _SHARD_BYTES:05}.safetensors"
@@ -141,12 +141,12 @@ def _write(directory: Path, config: dict[str, Any], tensors: dict[str, Any]) -> 
     (directory / "config.json").write_text(json.dumps(config))
 
 
-@functools.cache
 def model_of(session: Session, name: str) -> Model:
-    """Whichever step needs it first writes it."""
-    config, directory = session.size(_ON_CARD, _EMULATED)[name], session.host.in_memory / name
+    """Whichever step needs it first writes it, in place of the one before."""
+    config, directory = session.size(_ON_CARD, _EMULATED)[name], session.host.in_memory / "models" / name
     model = Model(config, directory, directory.with_suffix(".wide") if "quantization_config" in config else directory)
     if not (directory / "config.json").exists():
+        shutil.rmtree(directory.parent, ignore_errors=True)
         torch.manual_seed(0)
         tensors = {tensor.name: _draw(tensor, device_of(session)) for tensor in _tensors(config)}
         if model.is_fp8:

@@ -18,6 +18,11 @@ def _program(name: str, limit_s: float, command: str) -> Step:
     return Step(name, "suite.passes", limit_s, tuple(command.split()))
 
 
+def _model(name: str, **limits_s: float) -> list[Step]:
+    """They follow one another, since only one model is kept at a time."""
+    return [Step(f"{name} {step.replace('_', ' ')}", f"engine.{step}", s, (name,)) for step, s in limits_s.items()]
+
+
 # What has a target comes early, in case a stage runs out of time.
 STAGES = {
     "kernels": [
@@ -30,28 +35,17 @@ STAGES = {
         Step("products", "kernels.products", 120),
     ],
     "engine": [
-        Step("1b logits", "engine.logits", 120, ("1b",)),
-        Step("8b logits", "engine.logits", 180, ("8b",)),
-        Step("8b speed", "engine.speed", 150, ("8b",)),
-        Step("8b time by kernel", "engine.time_by_kernel", 90, ("8b",)),
-        *(
-            Step(f"{model} {function.replace('_', ' ')}", f"engine.{function}", 60, (model,))
-            for model, function in [
-                ("fp8", "logits"),
-                ("experts", "logits"),
-                ("latent", "logits"),
-                ("1b", "on_four_ranks"),
-                ("1b", "speed"),
-                ("fp8", "speed"),
-                ("experts", "speed"),
-                ("fp8", "time_by_kernel"),
-                ("experts", "time_by_kernel"),
-            ]
-        ),
+        *_model("8b", logits=240, speed=150, time_by_kernel=90),
+        *_model("1b", logits=60, speed=60, on_four_ranks=60),
+        *_model("fp8", logits=90, speed=60, time_by_kernel=30),
+        *_model("experts", logits=90, speed=60, time_by_kernel=30),
+        *_model("latent", logits=90),
+        Step("odd shapes", "suite.odd_shapes", 120),
     ],
     "store": [
         Step("dram", "store.dram", 180),
         Step("disk", "store.disk", 210),
         Step("layouts", "store.layouts", 120),
+        Step("device tier", "suite.device_tier", 60),
     ],
 }

@@ -34,10 +34,10 @@ class _Fp8Inputs(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def _loaded(session: Session, model: Model, dtype: Any, **options: str) -> Iterator[Any]:
+def _loaded(session: Session, model: Model, **options: str) -> Iterator[Any]:
     transformers.logging.disable_progress_bar()
     network, found = transformers.AutoModelForCausalLM.from_pretrained(
-        model.for_transformers, dtype=dtype, output_loading_info=True, **options
+        model.for_transformers, dtype=torch.bfloat16, output_loading_info=True, **options
     )
     if found["missing_keys"] or found["unexpected_keys"]:
         raise ValueError(f"transformers does not read the checkpoint as it was meant: {found}")
@@ -65,8 +65,7 @@ def logits_of(session: Session, model: Model, replies: list[tuple[list[int], lis
         )
         return [output.logits[0].float() for output in outputs]
 
-    stored = torch.float32 if model.is_fp8 else torch.bfloat16
-    with _loaded(session, model, stored, attn_implementation="eager", experts_implementation="eager") as network:
+    with _loaded(session, model, attn_implementation="eager", experts_implementation="eager") as network:
         exact = run(network, torch.float32)
         with _Fp8Inputs(model) if model.is_fp8 else contextlib.nullcontext():
             return [exact, run(network, torch.bfloat16)]
@@ -75,7 +74,7 @@ def logits_of(session: Session, model: Model, replies: list[tuple[list[int], lis
 def rates_of(session: Session, model: Model, prompt: list[int], short_prompt: list[int]) -> tuple[float, float]:
     """Tokens a second in bf16: of prefill, and of decode for one sequence."""
     steps = session.size(8, 1)
-    with _loaded(session, model, torch.bfloat16) as network:
+    with _loaded(session, model) as network:
         long, short = (torch.tensor([ids], device=network.device) for ids in (prompt, short_prompt))
         cache = network(short, use_cache=True).past_key_values
 
@@ -83,6 +82,7 @@ def rates_of(session: Session, model: Model, prompt: list[int], short_prompt: li
             token = short[:, -1:]
             for _ in range(steps):
                 token = network(token, past_key_values=cache, use_cache=True).logits.argmax(-1)
+            cache.crop(-steps)  # cuDNN would make a plan for each new length
 
         prefill_s = seconds_of(network.device, functools.partial(network, long, logits_to_keep=1))
         return len(prompt) / prefill_s, steps / seconds_of(network.device, decode)

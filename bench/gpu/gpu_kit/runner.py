@@ -24,7 +24,7 @@ from .report import Check, Report, StepReport
 
 NO_GPU = 77
 _CARD_S, _DEATH_S = 20, 3
-_MODELS_BYTES = 48 << 30
+_MODELS_BYTES = 20 << 30
 _REHEARSAL_PATIENCE = 5  # the emulator has only the CPU, which may be busy
 
 
@@ -153,6 +153,8 @@ def main(kit: Path) -> NoReturn:
     options, stages = _parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):  # CUDA IPC cannot share expandable segments
+        os.environ.pop(name, None)
     if options.rehearse:
         os.environ.setdefault("EMULATED_GPUS", "1")
         os.environ["OMP_NUM_THREADS"] = "1"  # on such small tensors, torch's other threads would only spin

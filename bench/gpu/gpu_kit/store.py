@@ -41,10 +41,10 @@ class Geometry:
         return Chain("kit", self._ids, salt=salt)
 
     def contents(self, layer: int, device: Any) -> Any:
-        """Always the same for a layer, as [block][head][K, V][token][dim]. No value is 0."""
+        """Always the same for a layer, as [block][head][K, V][token][dim]."""
         generator = torch.Generator(device).manual_seed(layer)
         shape = (self.blocks, self.heads, 2, _BLOCK_TOKENS, _HEAD_DIM)
-        return torch.randint(1, 1 << 15, shape, generator=generator, dtype=torch.int16, device=device)
+        return torch.randint(-(1 << 15), 1 << 15, shape, generator=generator, dtype=torch.int16, device=device)
 
 
 class Cache:

@@ -107,7 +107,7 @@ def test_the_programs_need_only_the_c_and_cpp_run_times(unpacked):
 
 
 def test_a_wrong_result_fails_each_stage(kit):
-    """Attention gets one token's key wrong, the engine another RoPE and greedy draws, and a load swaps two pages."""
+    """Attention gets one block's keys wrong, the engine another RoPE and greedy draws, and a load swaps two pages."""
     kit.precede("gpu_probe", '[ "$1" = card ] || dd if=/dev/zero of=stored.bin bs=4096 count=1 conv=notrunc')
     kit.precede(
         "helixkv",
