@@ -261,6 +261,46 @@ TEST(every_put_that_waits_for_the_disk_gets_its_turn)
         assert_int_equal(get(crowd[i].which), crowd[i].which.blocks);
 }
 
+typedef struct caller {
+    pthread_t thread;
+    uint32_t number;
+    hx_error result;
+} caller;
+
+static void *put_and_get(void *argument)
+{
+    enum { ROUNDS = 150 };
+    caller *own = argument;
+    hx_status status = HX_OK;
+    for (uint32_t round = 0; round < ROUNDS && status == HX_OK; round++) {
+        uint32_t id = own->number * ROUNDS + round + 1;
+        context which = {id, 4 + id * 7 % 29, .family = id % 5, .shared = 3};
+        status = try_put(which, (hx_put_options){.durable = own->number % 2}, &(hx_put_result){0});
+        for (uint32_t again = 0; again < round % 3 && status == HX_OK; again++)
+            status = try_get(which, &(size_t){0});
+    }
+    hx_error_save(&own->result, status);
+    return NULL;
+}
+
+/* Together their contexts take at most a third of the disk. */
+TEST(durable_puts_outlast_the_evictions_of_other_callers)
+{
+    caller callers[8];
+    open_on_drives((hx_store_options){.dram_bytes = 4 * HX_MIB, .disk_bytes = 12 * HX_MIB, .stall_ms = NEVER_MS});
+    for (size_t i = 0; i < DRIVES; i++)
+        hx_simulated_drive_change(drives[i], &(hx_drive_model){.latency_us = 100 * i});
+    for (uint32_t i = 0; i < HX_COUNT(callers); i++) {
+        callers[i] = (caller){.number = i};
+        assert_int_equal(pthread_create(&callers[i].thread, NULL, put_and_get, &callers[i]), 0);
+    }
+    for (size_t i = 0; i < HX_COUNT(callers); i++)
+        pthread_join(callers[i].thread, NULL);
+    for (size_t i = 0; i < HX_COUNT(callers); i++)
+        assert_ok(hx_error_restore(&callers[i].result));
+    assert_true(metric("disk_admitted_bytes") > 120 * HX_MIB);
+}
+
 TEST(the_limit_on_dirty_bytes_follows_the_memory_and_the_drives)
 {
     hx_store_options options = {.dram_bytes = 64 * HX_MIB, .data_dirs = {"one"}};
@@ -287,6 +327,7 @@ int main(void)
         DRIVES_TEST(a_compaction_that_does_not_end_holds_up_no_other_drive),
         DRIVES_TEST(a_full_disk_keeps_room_that_is_written_without_the_catalog),
         DRIVES_TEST(every_put_that_waits_for_the_disk_gets_its_turn),
+        DRIVES_TEST(durable_puts_outlast_the_evictions_of_other_callers),
         DRIVES_TEST(the_limit_on_dirty_bytes_follows_the_memory_and_the_drives),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
