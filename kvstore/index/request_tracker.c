@@ -21,6 +21,7 @@ typedef struct hx_tracked_request {
     int64_t written_ns;   /* the latest write, or 0 */
     int64_t point_due_ns; /* 0 unless it has blocks that still lack a resume point */
     uint32_t chains;
+    uint32_t durable_puts;
     uint32_t cut_steps;        /* where the policy ended its put, or 0 */
     uint8_t unprotected_tiers; /* a bit for each */
     bool out_of_order, has_written;
@@ -377,6 +378,22 @@ bool hx_tracker_protects(const hx_index *index, uint64_t tick, hx_tier tier)
 {
     const hx_tracked_request *request = request_at(index, tick);
     return request && request->chains && !(request->unprotected_tiers >> tier & 1);
+}
+
+bool hx_tracker_begin_durable_put(const hx_chain *chain)
+{
+    return chain->request && ++chain->request->durable_puts;
+}
+
+void hx_tracker_end_durable_put(const hx_chain *chain)
+{
+    chain->request->durable_puts--;
+}
+
+bool hx_tracker_has_durable_put(const hx_index *index, uint64_t tick)
+{
+    const hx_tracked_request *request = request_at(index, tick);
+    return request && request->durable_puts;
 }
 
 bool hx_tracker_expects_point(const hx_index *index, uint64_t tick, hx_tier tier)

@@ -39,5 +39,10 @@ bool hx_tracker_protects(const hx_index *index, uint64_t tick, hx_tier tier);
 bool hx_tracker_expects_point(const hx_index *index, uint64_t tick, hx_tier tier);
 /* Ends both, for one tier. */
 void hx_tracker_unprotect(hx_index *index, uint64_t tick, hx_tier tier);
+/* While a request has a durable put open, its blocks may not leave the disk. False if the chain is in no request, and
+ * so there is nothing to end. */
+bool hx_tracker_begin_durable_put(const hx_chain *chain);
+void hx_tracker_end_durable_put(const hx_chain *chain);
+bool hx_tracker_has_durable_put(const hx_index *index, uint64_t tick);
 
 #endif

@@ -76,7 +76,7 @@ static obstacle own_obstacle(const hx_victim_scan *scan, const hx_block *block)
         return NAMED;
     if (is_pinned(scan->index, block, scan->tier))
         return PINNED;
-    if (scan->tier == HX_DISK && !hx_block_segment(block))
+    if (scan->tier == HX_DISK && (!hx_block_segment(block) || hx_tracker_has_durable_put(scan->index, tick)))
         return NEEDED;
     if (leaf->orphan && may_evict_ancestor(scan, block))
         return NONE;

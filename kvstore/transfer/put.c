@@ -38,6 +38,7 @@ struct hx_put {
     size_t received;       /* the bytes of it so far, */
     hx_block_copy *target; /* and where they go: NULL to discard them */
     bool cut_short;        /* the rest of the context cannot be kept */
+    bool keeps_blocks;     /* on disk, until it ends */
     size_t new_blocks;
     uint64_t ticket, turn_bytes; /* its place among those who wait for room, and what it has taken from there */
     hx_pins pins;                /* of a named context, until that takes them */
@@ -62,6 +63,8 @@ static hx_status persist(const hx_put *put, size_t depth)
 static void end_here(hx_put *put)
 {
     hx_pins_release(put->chain->index, &put->pins);
+    if (put->keeps_blocks)
+        hx_tracker_end_durable_put(put->chain);
     hx_writer_count_durable_put(transfers_of(put->chain), -put->options.durable);
     hx_writer_end_chain(put->chain);
 }
@@ -91,6 +94,7 @@ static hx_status start_here(hx_put *put)
         status = reserve_name(put);
     if (status == HX_OK)
         hx_tracker_join(chain, access_of(put));
+    put->keeps_blocks = put->options.durable && hx_tracker_begin_durable_put(put->chain);
     hx_writer_count_durable_put(transfers, put->options.durable);
     /* The blocks before its first may be cache writes that are queued, or were left off the disk. */
     for (size_t depth = hx_chain_first_needed(chain);
@@ -339,7 +343,6 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
     } else if (overflows) {
         HX_TRY(hx_writer_drain(transfers, put->options.deadline_ns));
     }
-    hx_tracker_join(chain, access_of(put));
     size_t stored = first;
     for (const hx_block *block; stored < blocks && (block = hx_chain_block(chain, stored));
          stored++, hx_lock_yield(transfers->lock)) {
@@ -347,6 +350,7 @@ static hx_status settle(const hx_put *put, size_t *stored_out)
                    (put->options.durable ? hx_block_is_durable(transfers, block) : !!hx_block_segment(block));
         in_memory += in_memory == stored && (hx_block_in(block, HX_DEVICE) || hx_block_in(block, HX_DRAM));
     }
+    hx_tracker_join(chain, access_of(put)); /* only now, as its blocks are unprotected while they are renewed */
     if (put->options.durable && on_disk < blocks) {
         HX_TRY(hx_disk_check_writable(transfers->disk));
         if (put->disk_errors != transfers->disk_counters->errors)

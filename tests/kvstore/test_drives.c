@@ -283,11 +283,11 @@ static void *put_and_get(void *argument)
     return NULL;
 }
 
-/* Together their contexts take at most a third of the disk. */
+/* Together their contexts take at most a third of the disk, but the cache writes that are queued could fill it. */
 TEST(durable_puts_outlast_the_evictions_of_other_callers)
 {
     caller callers[8];
-    open_on_drives((hx_store_options){.dram_bytes = 4 * HX_MIB, .disk_bytes = 12 * HX_MIB, .stall_ms = NEVER_MS});
+    open_on_drives((hx_store_options){.dram_bytes = 16 * HX_MIB, .disk_bytes = 12 * HX_MIB, .stall_ms = NEVER_MS});
     for (size_t i = 0; i < DRIVES; i++)
         hx_simulated_drive_change(drives[i], &(hx_drive_model){.latency_us = 100 * i});
     for (uint32_t i = 0; i < HX_COUNT(callers); i++) {
