@@ -63,7 +63,7 @@ target_link_libraries(simulator PRIVATE test_store)
 add_test(NAME simulator COMMAND simulator)
 
 hx_test(plan/step hx_plan_helix m)
-hx_test(engine/sampling hx_engine_sample)
+hx_test(engine/sampling hx_engine_sample hx_gpu)
 
 # Run by pytest, which makes the models.
 add_library(engine_rig STATIC engine/rig.c)
@@ -100,6 +100,8 @@ target_link_libraries(etcd_probe PRIVATE hx_cluster_etcd PkgConfig::JANSSON)
 add_executable(confine chaos/confine.c)
 add_executable(chat_probe engine/chat_probe.c)
 target_link_libraries(chat_probe PRIVATE hx_engine_text_chat)
+add_executable(sample_probe engine/sample_probe.c gpu/rig.c)
+target_link_libraries(sample_probe PRIVATE hx_engine_sample hx_gpu)
 add_executable(groups_probe engine/groups_probe.c)
 target_link_libraries(groups_probe PRIVATE hx_engine_model_cache)
 add_executable(model_probe engine/model_probe.c)

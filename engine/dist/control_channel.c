@@ -116,20 +116,6 @@ typedef struct item_result {
     uint32_t lacks_blocks;
 } item_result;
 
-static void send_logits_to_leader(hx_control_channel *channel, uint32_t process, const hx_step_item *items,
-                                  size_t count)
-{
-    const hx_forward_options *options = hx_forward_get_options(channel->forward);
-    const hx_model_config *config = options->config;
-    uint32_t ranks = options->weights->rank_count, first_rank = process * ranks;
-    hx_range first = hx_share_of(config, options->layout, 1, first_rank).vocab;
-    hx_range last = hx_share_of(config, options->layout, 1, first_rank + ranks - 1).vocab;
-    for (size_t i = 0, row = 0; i < count; row += items[i++].output != HX_NO_OUTPUT)
-        if (items[i].output == HX_BEST_TOKEN_AND_LOGITS)
-            send_to_leader(channel, process, hx_forward_logits(channel->forward) + row * config->vocab + first.first,
-                           (last.first + last.count - first.first) * sizeof(float));
-}
-
 /* The first of equals wins, as among threads. One process's missing blocks are dealt with at a time; another shows
  * again. */
 static hx_status join_item_results(const hx_control_channel *channel, hx_step_item *items, size_t count)
@@ -168,10 +154,8 @@ hx_status hx_control_channel_step(hx_control_channel *channel, hx_step_item *ite
     }
     for (size_t i = 0; i < count; i++)
         item_results[self * count + i] = (item_result){items[i].best, items[i].lacks_blocks};
-    for (uint32_t process = 1; process < processes; process++) {
+    for (uint32_t process = 1; process < processes; process++)
         send_to_leader(channel, process, item_results + process * count, count * sizeof(item_result));
-        send_logits_to_leader(channel, process, items, count);
-    }
     HX_TRY(hx_control_channel_answer(channel, &own));
     return self == 0 ? join_item_results(channel, items, count) : HX_OK;
 }

@@ -1,4 +1,4 @@
-/* Carries the leader's commands to the followers, and their answers and logits back. The leader decides everything that
+/* Carries the leader's commands to the followers, and their answers back. The leader decides everything that
  * depends on time or chance, so processes cannot disagree on admission, order or roll-back. Commands that need no
  * answer travel with the next that does, so a decode step takes one round trip. Without a world, nothing is sent.
  *
@@ -49,7 +49,7 @@ hx_status hx_control_channel_receive(hx_control_channel *channel);
 /* Brings every process's answer to the leader. */
 hx_status hx_control_channel_answer(hx_control_channel *channel, const hx_shard_answer *own);
 /* hx_forward_step in every process, for the items that were added to it. The leader gets the results of all: the best
- * tokens, the logits, or which item lacked blocks. Any other failure is the world's. */
+ * tokens, or which item lacked blocks. Any other failure is the world's. */
 hx_status hx_control_channel_step(hx_control_channel *channel, hx_step_item *items, size_t count,
                                   int64_t load_timeout_ms);
 

@@ -9,7 +9,6 @@
 #include "engine/exec/step.h"
 
 #include <assert.h>
-#include <math.h>
 
 static_assert((int)HX_DEFAULT_BLOCK_TOKENS == (int)HX_KERNEL_BLOCK_TOKENS, "kernels attend over the store's blocks");
 static_assert((int)HX_MAX_HEAD_DIM <= (int)HX_KERNEL_MAX_HEAD_DIM, "kernels take every model that loads");
@@ -57,19 +56,6 @@ static hx_status score_tokens(const hx_step *now, hx_rank *rank)
                        rank->logits));
     hx_argmax args = {rank->logits, rank->best, rank->weights->share.vocab.count};
     return hx_stream_launch(rank->stream, &(hx_kernel){HX_ARGMAX, now->output_rows, .argmax = args});
-}
-
-static hx_status send_outputs(const hx_step *now, hx_rank *rank)
-{
-    hx_range vocab = rank->weights->share.vocab;
-    hx_copy copy = {rank->host_best, rank->best, now->output_rows * sizeof(hx_best)};
-    HX_TRY(hx_stream_copy(rank->stream, &copy, now->output_rows > 0));
-    size_t count = 0;
-    for (size_t i = 0, row = 0; i < now->count; row += now->items[i++].output != HX_NO_OUTPUT)
-        if (now->items[i].output == HX_BEST_TOKEN_AND_LOGITS)
-            now->forward->copies[count++] = (hx_copy){now->forward->logits + row * now->config->vocab + vocab.first,
-                                                      rank->logits + row * vocab.count, vocab.count * sizeof(float)};
-    return hx_stream_copy(rank->stream, now->forward->copies, count);
 }
 
 static hx_status order_after_load(const hx_step *now, hx_step_item *item)
@@ -175,7 +161,7 @@ static hx_status queue_step(hx_step *now)
         now->sequences = now->rows = now->output_rows = padded_size(&now->forward->options, now->sequences);
     HX_TRY(hx_send_inputs(now));
     HX_TRY(replays ? replay_decode(now) : queue_model(now));
-    return hx_on_each_rank(now, send_outputs);
+    return hx_send_outputs(now);
 }
 
 static hx_status mark_end(const hx_step *now, hx_rank *rank)
@@ -188,16 +174,6 @@ static hx_status await_end(const hx_step *now, hx_rank *rank)
 {
     (void)now;
     return hx_event_wait(rank->step_done, hx_deadline_in_ms(HX_STEP_TIMEOUT_MS));
-}
-
-static void collect_output(const hx_forward *forward, size_t row, hx_step_item *item)
-{
-    item->best = (hx_best){-INFINITY, 0};
-    for (const hx_rank *rank = forward->ranks; rank < forward->ranks + forward->rank_count; rank++)
-        if (rank->host_best[row].value > item->best.value)
-            item->best =
-                (hx_best){rank->host_best[row].value, rank->weights->share.vocab.first + rank->host_best[row].index};
-    item->logits = item->output == HX_BEST_TOKEN ? NULL : forward->logits + row * forward->options.config->vocab;
 }
 
 hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count, int64_t load_timeout_ms)
@@ -213,12 +189,14 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
         now.rows += item->tokens.count;
         now.output_rows += item->output != HX_NO_OUTPUT;
         item->lacks_blocks = false;
+        item->logits = item->device_logits = NULL;
     }
     assert(now.rows <= forward->options.max_rows && count <= forward->options.max_sequences);
     int64_t start_ns = hx_now_ns();
     forward->missing_blocks.status = HX_OK;
     hx_error queued;
     hx_error_save(&queued, queue_step(&now));
+    forward->on_logits = NULL;
     /* Also after a failure: what was queued may be writing to the sequences' blocks. */
     HX_TRY(hx_on_each_rank(&now, mark_end));
     HX_TRY(hx_on_each_rank(&now, await_end));
@@ -229,15 +207,8 @@ hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count
                                         {{"sequences", count}, {"tokens", now.rows}}});
     HX_TRY(hx_error_restore(&queued));
     HX_TRY(hx_error_restore(&forward->missing_blocks));
-    for (size_t i = 0, row = 0; i < count; i++)
-        if (items[i].output != HX_NO_OUTPUT)
-            collect_output(forward, row++, &items[i]);
+    hx_collect_outputs(&now);
     return HX_OK;
-}
-
-float *hx_forward_logits(const hx_forward *forward)
-{
-    return forward->logits;
 }
 
 hx_status hx_forward_missing_blocks(const hx_forward *forward)

@@ -2,7 +2,8 @@
  * of each of a few sequences, so it is both a prefill chunk and a decode step. One thread at a time.
  *
  * Where the devices have a world, every process takes the same steps for its own ranks. Its sequences then hold only
- * its shard, and have loaded; its outputs cover only its share of the vocabulary. */
+ * its shard, and have loaded; its best tokens are those of its share of the vocabulary, and only the first gets logits.
+ */
 #ifndef HX_ENGINE_EXEC_FORWARD_H
 #define HX_ENGINE_EXEC_FORWARD_H
 
@@ -35,17 +36,23 @@ hx_world *hx_forward_world(const hx_forward *forward);
 hx_shard_map hx_forward_shard_map(const hx_forward *forward);
 
 /* What a step gives for an item's last token. */
-typedef enum hx_step_output { HX_NO_OUTPUT, HX_BEST_TOKEN, HX_BEST_TOKEN_AND_LOGITS } hx_step_output;
+typedef enum hx_step_output {
+    HX_NO_OUTPUT,
+    HX_BEST_TOKEN,
+    HX_BEST_TOKEN_AND_DEVICE_LOGITS,
+    HX_BEST_TOKEN_AND_LOGITS /* in host memory too */
+} hx_step_output;
 
 /* The sequence has blocks reserved for these tokens, and K and V for all those before. */
 typedef struct hx_step_item {
     hx_sequence *sequence;
     hx_range tokens; /* global positions */
     hx_step_output output;
-    hx_best best;        /* out */
-    bool lacks_blocks;   /* out: the step failed because a cached block of this one was damaged, gone or late */
-    bool is_streamed;    /* in some process of the world */
-    const float *logits; /* out: in host memory, until the next step */
+    hx_best best;               /* out */
+    bool lacks_blocks;          /* out: the step failed because a cached block of this one was damaged, gone or late */
+    bool is_streamed;           /* in some process of the world */
+    const float *logits;        /* out: in host memory, until the next step */
+    const float *device_logits; /* out: on the first device, for an hx_logits_user */
     const atomic_bool *interrupt; /* once this is set, a wait for its prefix to load times out; may be NULL */
     const uint32_t *all_tokens;   /* the context's, if the sequence has only a shard of them */
 } hx_step_item;
@@ -53,8 +60,10 @@ typedef struct hx_step_item {
 /* Returns when the devices are idle. Each layer starts as soon as that layer of the cached prefixes has loaded, and
  * waits at most `load_timeout_ms` for that. */
 hx_status hx_forward_step(hx_forward *forward, hx_step_item *items, size_t count, int64_t load_timeout_ms);
-/* [item with an output][vocabulary], in host memory. In a world the leader puts the other processes' shares here. */
-float *hx_forward_logits(const hx_forward *forward);
+/* Queues work behind the logits of the items that have `device_logits`. It is part of the step. */
+typedef hx_status hx_logits_user(void *context, hx_stream *stream, const hx_step_item *items, size_t count);
+/* For the next step only. */
+void hx_forward_on_logits(hx_forward *forward, hx_logits_user *user, void *context);
 /* In a world: how the last step lacked blocks, or HX_OK. That is the one failure that keeps the processes in step. */
 hx_status hx_forward_missing_blocks(const hx_forward *forward);
 

@@ -93,6 +93,10 @@ hx_rank_work hx_expand_latent_results;
 /* inputs.c: writes the step's tokens, angles and block tables, and copies them to every rank. */
 hx_status hx_send_inputs(const hx_step *now);
 
+/* outputs.c: queues what follows the logits, and once that has ended gives the items their best tokens. */
+hx_status hx_send_outputs(const hx_step *now);
+void hx_collect_outputs(const hx_step *now);
+
 /* attend.c: rotates the step's queries and keys, and appends K and V. */
 hx_rank_work hx_append_kv;
 /* Attends for a micro-batch's sequences, on every rank. */

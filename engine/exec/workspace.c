@@ -49,6 +49,19 @@ static void take_activations(allocator *from, const hx_forward_options *options,
     rank->expert_ranges = take(from, share->experts.count, sizeof(hx_row_range));
 }
 
+/* Every rank sends as much as the one with the widest share. */
+static void take_logits(allocator *from, const hx_forward *forward, hx_rank *rank)
+{
+    const hx_forward_options *options = &forward->options;
+    uint32_t ranks = options->layout.kvp * options->layout.tpa, vocab = options->config->vocab;
+    size_t share_bytes = hx_div_up(vocab, ranks) * sizeof(float);
+    rank->logits = take(from, options->max_sequences, share_bytes);
+    if (rank != forward->ranks || hx_world_index(forward->world) != 0)
+        return;
+    rank->whole_logits = ranks == 1 ? rank->logits : take(from, options->max_sequences, vocab * sizeof(float));
+    rank->logit_shares = ranks == 1 ? NULL : take(from, options->max_sequences, ranks * share_bytes);
+}
+
 static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
 {
     const hx_forward_options *options = &forward->options;
@@ -66,7 +79,7 @@ static size_t lay_out_rank(const hx_forward *forward, hx_rank *rank)
     rank->results = rank->peer_results = take(&from, rows, queries * result_bytes);
     if (options->layout.kvp > 1)
         rank->peer_results = take(&from, rows, result_bytes * options->layout.kvp * share->merged_heads.count);
-    rank->logits = take(&from, options->max_sequences, share->vocab.count * sizeof(float));
+    take_logits(&from, forward, rank);
     rank->best = take(&from, options->max_sequences, sizeof(hx_best));
     return from.bytes;
 }
@@ -77,7 +90,7 @@ static size_t lay_out_host(hx_forward *forward)
     allocator from = {forward->memory, 0};
     forward->inputs = take_inputs(&from, options);
     forward->logits = take(&from, options->max_sequences, options->config->vocab * sizeof(float));
-    forward->copies = take(&from, options->max_sequences, sizeof(hx_copy));
+    forward->copies = take(&from, options->max_sequences, sizeof(hx_copy) * options->layout.kvp * options->layout.tpa);
     for (uint32_t i = 0; i < forward->rank_count; i++) {
         forward->ranks[i].host_sequences = take(&from, options->max_sequences, sizeof(hx_kv_sequence));
         forward->ranks[i].host_tables = take(&from, options->max_sequences, forward->table_blocks * sizeof(void *));

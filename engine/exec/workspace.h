@@ -36,6 +36,9 @@ typedef struct hx_rank {
     hx_row_range *expert_ranges;
     float *logits; /* [item][its share of the vocabulary] */
     hx_best *best; /* [item], in that share */
+    /* Only on the first rank of all, and otherwise NULL: */
+    float *whole_logits; /* [item][vocabulary] */
+    float *logit_shares; /* every rank's `logits`, unless there is only one */
     char *memory;
     size_t memory_bytes;
 } hx_rank;
@@ -60,9 +63,11 @@ struct hx_forward {
     /* In host memory that devices can reach: */
     hx_step_inputs inputs;
     float *logits;   /* [item][vocabulary] */
-    hx_copy *copies; /* [item]: room for a batch of copies */
+    hx_copy *copies; /* [item][rank]: room for a batch of copies */
     char *memory;
     size_t memory_bytes;
+    hx_logits_user *on_logits;
+    void *on_logits_context;
     hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */
     hx_recording recordings[HX_RECORDINGS];
     uint64_t replays;

@@ -1,1 +1,1 @@
-hx_part(USES engine/model/config LIBRARIES PkgConfig::JANSSON)
+hx_part(USES gpu/device engine/model/config LIBRARIES PkgConfig::JANSSON)

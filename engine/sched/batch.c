@@ -76,7 +76,22 @@ static void recover(hx_batch *batch, size_t count, hx_status status)
         hx_sched_job_end(job, status);
 }
 
-static void advance(hx_batch *batch, hx_sched_job *job, const hx_step_item *item)
+static bool is_sampled(const hx_sched_job *job, const hx_step_item *item)
+{
+    return item->output != HX_NO_OUTPUT && hx_sampling_needs_logits(&job->request.sampling);
+}
+
+static hx_status sample(void *context, hx_stream *stream, const hx_step_item *items, size_t count)
+{
+    hx_batch *batch = context;
+    uint32_t sampled = 0;
+    for (size_t i = 0; i < count; i++)
+        if (is_sampled(batch->item_jobs[i], &items[i]))
+            batch->sampler_requests[sampled++] = hx_sched_job_sampler_request(batch->item_jobs[i], &items[i]);
+    return hx_sampler_queue(batch->sampler, stream, batch->sampler_requests, sampled);
+}
+
+static void advance(hx_batch *batch, hx_sched_job *job, const hx_step_item *item, const hx_choice *sampled)
 {
     hx_batch_counters *counters = &batch->counters;
     size_t end = item->tokens.first + item->tokens.count, generated = job->outcome.generated_tokens;
@@ -91,7 +106,7 @@ static void advance(hx_batch *batch, hx_sched_job *job, const hx_step_item *item
             hx_progress_end(&batch->progress);
     }
     job->dram_due_ns = 0;
-    hx_sched_job_advance(job, item);
+    hx_sched_job_advance(job, item, sampled);
     if (job->state == HX_JOB_ENDED && job->result.status == HX_OK && job->request.keeps_whole)
         hx_dist_sequence_start_gather(&job->sequence);
     if (job->sequence.resharding.whole) {
@@ -113,6 +128,7 @@ bool hx_batch_step(hx_batch *batch)
         hx_dist_sequence_add_to_step(&batch->item_jobs[i]->sequence, &batch->items[i]);
         batch->items[i].interrupt = &batch->has_wakeup;
     }
+    hx_forward_on_logits(batch->options.forward, sample, batch);
     hx_status status = hx_control_channel_step(&batch->channel, batch->items, count, step_timeout_ms(batch, count));
     if (status != HX_OK) {
         recover(batch, count, status);
@@ -120,7 +136,10 @@ bool hx_batch_step(hx_batch *batch)
     }
     batch->counters.steps++;
     hx_histogram_observe(&batch->counters.step_seconds, hx_now_ns() - start_ns);
-    for (size_t i = 0; i < count; i++)
-        advance(batch, batch->item_jobs[i], &batch->items[i]);
+    const hx_choice *sampled = hx_sampler_choices(batch->sampler);
+    for (size_t i = 0; i < count; i++) {
+        hx_sched_job *job = batch->item_jobs[i];
+        advance(batch, job, &batch->items[i], is_sampled(job, &batch->items[i]) ? sampled++ : NULL);
+    }
     return true;
 }

@@ -24,6 +24,8 @@ typedef struct hx_batch {
     atomic_bool has_wakeup; /* a request has come or been cancelled */
     hx_step_item *items;    /* [max_running], and their jobs: */
     hx_sched_job **item_jobs;
+    hx_sampler *sampler;
+    hx_sampler_request *sampler_requests; /* [max_running] */
     hx_progress progress;
     hx_batch_counters counters;
 } hx_batch;

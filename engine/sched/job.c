@@ -36,7 +36,6 @@ hx_status hx_sched_job_create(hx_control_channel *channel, hx_store *store, cons
 void hx_sched_job_free(hx_sched_job *job)
 {
     hx_dist_sequence_close(&job->sequence);
-    hx_sampler_close(job->sampler);
     free(job);
 }
 
@@ -93,38 +92,32 @@ hx_step_item hx_sched_job_next_item(const hx_sched_job *job, size_t rows)
     size_t count = HX_MIN(job->length - job->done, rows);
     hx_step_item item = {.tokens = {(uint32_t)job->done, (uint32_t)count}, .output = HX_NO_OUTPUT};
     if (job->done + count == job->length && request->max_tokens)
-        item.output = request->wants_logits || hx_sampling_needs_logits(&request->sampling) ? HX_BEST_TOKEN_AND_LOGITS
-                                                                                            : HX_BEST_TOKEN;
+        item.output = request->wants_logits                          ? HX_BEST_TOKEN_AND_LOGITS
+                      : hx_sampling_needs_logits(&request->sampling) ? HX_BEST_TOKEN_AND_DEVICE_LOGITS
+                                                                     : HX_BEST_TOKEN;
     return item;
 }
 
-static hx_status choose(hx_sched_job *job, const hx_step_item *item, hx_choice *choice_out)
+hx_sampler_request hx_sched_job_sampler_request(const hx_sched_job *job, const hx_step_item *item)
 {
-    const hx_sampling *sampling = &job->request.sampling;
-    if (!isfinite(item->best.value))
-        return HX_FAIL(HX_CORRUPT, "the model's logits are not numbers; its weights are probably damaged");
-    /* Only now, so that a request in the queue holds no memory the size of the vocabulary. */
-    if (!job->sampler && hx_sampling_needs_logits(sampling)) {
-        size_t count;
-        const uint32_t *prompt = hx_dist_sequence_tokens(&job->sequence, &count);
-        HX_TRY(hx_sampler_open(sampling, job->config->vocab, prompt, count, &job->sampler));
-    }
-    *choice_out =
-        job->sampler ? hx_sampler_choose(job->sampler, item->logits) : (hx_choice){.chosen.token = item->best.index};
-    return HX_OK;
+    size_t count;
+    const uint32_t *tokens = hx_dist_sequence_tokens(&job->sequence, &count);
+    return (hx_sampler_request){job->id, &job->request.sampling,     tokens,
+                                count,   job->request.prompt_tokens, item->device_logits};
 }
 
-static hx_status emit_token(hx_sched_job *job, const hx_step_item *item)
+static hx_status emit_token(hx_sched_job *job, const hx_step_item *item, const hx_choice *sampled)
 {
     const hx_request *request = &job->request;
     hx_outcome *outcome = &job->outcome;
-    hx_choice choice;
-    HX_TRY(choose(job, item, &choice));
+    if (!isfinite(item->best.value))
+        return HX_FAIL(HX_CORRUPT, "the model's logits are not numbers; its weights are probably damaged");
+    hx_choice choice = sampled ? *sampled : (hx_choice){.chosen.token = item->best.index};
     if (outcome->generated_tokens++ == 0)
         outcome->first_token_ms = hx_ms_since(job->start_ns);
     else
         outcome->decode_ms = hx_ms_since(job->start_ns) - outcome->first_token_ms;
-    if (!request->on_token(request->context, &choice, request->wants_logits ? item->logits : NULL))
+    if (!request->on_token(request->context, &choice, item->logits))
         outcome->finish = HX_FINISH_STOPPED;
     else if (hx_request_ends_at(job->config, request, choice.chosen.token))
         outcome->finish = HX_FINISH_EOS;
@@ -136,13 +129,13 @@ static hx_status emit_token(hx_sched_job *job, const hx_step_item *item)
     return hx_dist_sequence_append(&job->sequence, choice.chosen.token);
 }
 
-void hx_sched_job_advance(hx_sched_job *job, const hx_step_item *item)
+void hx_sched_job_advance(hx_sched_job *job, const hx_step_item *item, const hx_choice *sampled)
 {
     job->state = HX_JOB_RUNNING;
     job->done += item->tokens.count;
     job->most_done = HX_MAX(job->most_done, job->done);
     /* The token goes out first: a commit may have a whole prompt to write behind. */
-    hx_status status = item->output == HX_NO_OUTPUT ? HX_OK : emit_token(job, item);
+    hx_status status = item->output == HX_NO_OUTPUT ? HX_OK : emit_token(job, item, sampled);
     if (status != HX_OK) {
         hx_sched_job_end(job, status);
         return;

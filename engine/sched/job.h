@@ -4,6 +4,7 @@
 
 #include "base/list.h"
 #include "engine/dist/dist_sequence.h"
+#include "engine/sample/sampler.h"
 #include "engine/sched/request.h"
 
 #include <stdatomic.h>
@@ -25,7 +26,6 @@ typedef struct hx_sched_job {
     hx_request request; /* without its borrowed pointers */
     size_t kv_tokens;   /* the most that it will hold */
     hx_dist_sequence sequence;
-    hx_sampler *sampler;
     size_t length;    /* its tokens so far */
     size_t done;      /* of those, with K and V */
     size_t most_done; /* ever: what it computes before this is computed again */
@@ -66,7 +66,10 @@ void hx_sched_job_resume(hx_sched_job *job);
 hx_status hx_sched_job_rewind(hx_sched_job *job);
 /* Its next tokens, at most `rows`, for a step. */
 hx_step_item hx_sched_job_next_item(const hx_sched_job *job, size_t rows);
-/* After a step that had that item: chooses and hands out its token, if it has one. It may end. */
-void hx_sched_job_advance(hx_sched_job *job, const hx_step_item *item);
+/* For an item that has its logits on the device. */
+hx_sampler_request hx_sched_job_sampler_request(const hx_sched_job *job, const hx_step_item *item);
+/* After a step that had that item: hands out its token, if it has one, which is the best unless `sampled` is given. It
+ * may end. */
+void hx_sched_job_advance(hx_sched_job *job, const hx_step_item *item, const hx_choice *sampled);
 
 #endif

@@ -111,6 +111,8 @@ static void destroy(hx_scheduler *scheduler)
     pthread_cond_destroy(&scheduler->wakeup);
     pthread_mutex_destroy(&scheduler->mutex);
     hx_control_channel_close(&scheduler->batch.channel);
+    hx_sampler_close(scheduler->batch.sampler);
+    free(scheduler->batch.sampler_requests);
     free(scheduler->batch.items);
     free(scheduler->batch.item_jobs);
     free(scheduler);
@@ -132,15 +134,20 @@ hx_status hx_scheduler_open(const hx_scheduler_options *options, hx_scheduler **
         batch->options.store_timeout_ms = DEFAULT_STORE_TIMEOUT_MS;
     batch->items = calloc(forward->max_sequences, sizeof(hx_step_item));
     batch->item_jobs = calloc(forward->max_sequences, sizeof(hx_sched_job *));
+    batch->sampler_requests = calloc(forward->max_sequences, sizeof(hx_sampler_request));
     hx_list_init(&batch->jobs);
     hx_list_init(&scheduler->arrivals);
     pthread_mutex_init(&scheduler->mutex, NULL);
     pthread_cond_init(&scheduler->wakeup, NULL);
     register_metrics(&scheduler->metrics, &batch->counters);
-    if (!batch->items || !batch->item_jobs ||
-        hx_thread_start("scheduler", serve, scheduler, &scheduler->thread) != HX_OK) {
+    hx_status status = batch->items && batch->item_jobs && batch->sampler_requests ? HX_OK : HX_OUT_OF_MEMORY();
+    if (status == HX_OK)
+        status = hx_sampler_open(forward->weights->gpu, forward->config->vocab, batch->max_running, &batch->sampler);
+    if (status == HX_OK)
+        status = hx_thread_start("scheduler", serve, scheduler, &scheduler->thread);
+    if (status != HX_OK) {
         destroy(scheduler);
-        return HX_FAIL(HX_NO_MEMORY, "cannot start the scheduler's thread");
+        return status;
     }
     *scheduler_out = scheduler;
     return HX_OK;

@@ -7,6 +7,7 @@
 #define HX_GPU_DEVICE_KERNEL_H
 
 #include "gpu/device/kernel_experts.h"
+#include "gpu/device/kernel_sampling.h"
 
 #include <math.h>
 #include <stdbool.h>
@@ -156,6 +157,7 @@ typedef enum hx_kernel_kind {
     HX_STACK_MATMUL,
     HX_COMBINE,
     HX_ARGMAX,
+    HX_SAMPLE,
     HX_KERNEL_KINDS
 } hx_kernel_kind;
 
@@ -175,6 +177,7 @@ typedef struct hx_kernel {
         hx_stack_matmul stack_matmul;
         hx_combine combine;
         hx_argmax argmax;
+        hx_sample sample;
     };
 } hx_kernel;
 

@@ -12,7 +12,8 @@ static inline const char *hx_kernel_name(hx_kernel_kind kind)
         [HX_ATTENTION] = "attention", [HX_MERGE] = "merge",
         [HX_SWIGLU] = "swiglu",       [HX_ROUTE] = "route",
         [HX_DISPATCH] = "dispatch",   [HX_STACK_MATMUL] = "stacked matmul",
-        [HX_COMBINE] = "combine",     [HX_ARGMAX] = "argmax"};
+        [HX_COMBINE] = "combine",     [HX_ARGMAX] = "argmax",
+        [HX_SAMPLE] = "sample"};
     return names[kind] ? names[kind] : "kernel";
 }
 

@@ -62,7 +62,8 @@ def trace_a_hit_from_disk(helixkv, tiny_models, *flags):
     for rank in ("rank 0", "rank 1"):
         assert len(named(rows[f"{rank}: compute"], "attention")) == TOKENS * LAYERS
         exchanges = Counter(span.name for span in rows[f"{rank}: exchange"])
-        assert exchanges == {"all-to-all": TOKENS * LAYERS, "all-reduce": TOKENS * (2 * LAYERS + 1)}
+        gathers = TOKENS  # of the logits, which the request asks for
+        assert exchanges == {"all-to-all": TOKENS * LAYERS + gathers, "all-reduce": TOKENS * (2 * LAYERS + 1)}
         assert named(rows[f"{rank}: copies"], "copy")
     return rows
 

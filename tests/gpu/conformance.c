@@ -34,6 +34,7 @@ static bool check_back_end(const hx_gpu_options *options, rig *reference)
     printf("checking %s\n", hx_gpu_describe(subject.gpu));
     check_kernels(&subject, reference);
     check_experts(&subject, reference);
+    check_sampling(&subject, reference);
     check_streams(&subject);
     rig_close(&subject);
     return true;

@@ -56,6 +56,7 @@ size_t rig_first_difference(rig_output got, rig_output want, float tolerance);
 /* The suite's parts. `reference` is the host's scalar kernels. */
 void check_kernels(rig *subject, rig *reference);
 void check_experts(rig *subject, rig *reference);
+void check_sampling(rig *subject, rig *reference);
 void check_streams(rig *on);
 
 #endif

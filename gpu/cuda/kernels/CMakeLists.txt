@@ -5,7 +5,7 @@ endif()
 
 add_library(hx_cuda_kernels STATIC attention.cu attention_decode.cu
                                    copy.cu experts.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu
-                                   stack_matmul.cu sum.cu)
+                                   sampling.cu stack_matmul.cu sum.cu)
 target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)
 target_link_libraries(hx_cuda_kernels PRIVATE CUDA::cublas)
 set_target_properties(hx_cuda_kernels PROPERTIES

@@ -80,6 +80,8 @@ const char *hx_cuda_launch(hx_cuda_launcher *launcher, const hx_kernel *kernel)
         return hx::combine(*launcher, kernel->combine, kernel->rows);
     case HX_ARGMAX:
         return hx::argmax(*launcher, kernel->argmax, kernel->rows);
+    case HX_SAMPLE:
+        return hx::sample(*launcher, kernel->sample, kernel->rows);
     case HX_KERNEL_KINDS:
         break;
     }

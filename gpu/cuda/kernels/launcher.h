@@ -53,6 +53,7 @@ const char *route(const hx_cuda_launcher &launcher, const hx_router &args, uint3
 const char *dispatch(const hx_cuda_launcher &launcher, const hx_dispatch &args, uint32_t rows);
 const char *stack_matmul(const hx_cuda_launcher &launcher, const hx_stack_matmul &args, uint32_t rows);
 const char *combine(const hx_cuda_launcher &launcher, const hx_combine &args, uint32_t rows);
+const char *sample(const hx_cuda_launcher &launcher, const hx_sample &args, uint32_t rows);
 const char *argmax(const hx_cuda_launcher &launcher, const hx_argmax &args, uint32_t rows);
 const char *merge(const hx_cuda_launcher &launcher, const hx_merge &args, uint32_t rows);
 

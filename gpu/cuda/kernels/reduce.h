@@ -21,6 +21,13 @@ struct largest_of {
     }
 };
 
+struct first_largest {
+    __device__ hx_best operator()(hx_best a, hx_best b) const
+    {
+        return b.value > a.value || (b.value == a.value && b.index < a.index) ? b : a;
+    }
+};
+
 __device__ __forceinline__ float swap_lanes(float value, int distance)
 {
     return __shfl_xor_sync(ALL_LANES, value, distance);

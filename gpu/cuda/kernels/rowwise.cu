@@ -42,13 +42,6 @@ __global__ void swiglu_kernel(hx_swiglu args)
     args.out[row * args.width + column] = *gate / (1 + expf(-*gate)) * gate[args.width];
 }
 
-struct first_largest {
-    __device__ hx_best operator()(hx_best a, hx_best b) const
-    {
-        return b.value > a.value || (b.value == a.value && b.index < a.index) ? b : a;
-    }
-};
-
 __global__ void __launch_bounds__(MAX_ROW_THREADS) argmax_kernel(hx_argmax args)
 {
     const float *in = args.in + static_cast<size_t>(blockIdx.x) * args.width;

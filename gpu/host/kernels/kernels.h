@@ -17,7 +17,12 @@ typedef struct hx_host_kernels {
 } hx_host_kernels;
 
 extern const hx_host_kernels hx_scalar_kernels;
-hx_host_kernel hx_scalar_route, hx_scalar_dispatch, hx_scalar_stack_matmul, hx_scalar_combine;
+hx_host_kernel hx_scalar_route, hx_scalar_dispatch, hx_scalar_stack_matmul, hx_scalar_combine, hx_scalar_sample;
+
+/* For HX_SAMPLE. The first keeps the `most` largest of the logits that it is offered in token order. The second turns
+ * them, and the chosen token's, into log-probabilities. */
+void hx_list_if_likely(hx_choice *choice, uint32_t most, hx_candidate offered);
+void hx_normalise_logprobs(hx_choice *choice, const float *logits, float largest, hx_tally all);
 
 /* Where a weight lies. A matrix is cut into panels of `panel_outputs` outputs, each stored input by input, so that one
  * vector step advances many sums and each sum still runs over its inputs in order, for one row or for hundreds. In a

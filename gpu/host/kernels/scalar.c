@@ -210,5 +210,6 @@ const hx_host_kernels hx_scalar_kernels = {
             [HX_DISPATCH] = hx_scalar_dispatch,
             [HX_STACK_MATMUL] = hx_scalar_stack_matmul,
             [HX_COMBINE] = hx_scalar_combine,
-            [HX_ARGMAX] = argmax},
+            [HX_ARGMAX] = argmax,
+            [HX_SAMPLE] = hx_scalar_sample},
 };

@@ -3,7 +3,7 @@ add_library(hx_gpu_host_vector INTERFACE)
 
 # The same sources, once for each instruction set; the CPU picks one at run time.
 function(hx_vector_kernels isa)
-  add_library(hx_${isa} STATIC attention.c experts.c matmul.c matmul_fp8.c rowwise.c span.c)
+  add_library(hx_${isa} STATIC attention.c experts.c matmul.c matmul_fp8.c rowwise.c sampling.c span.c)
   target_compile_options(hx_${isa} PRIVATE ${ARGN} -fno-math-errno)
   target_link_libraries(hx_${isa} PUBLIC hx_gpu_host_kernels)
   target_link_libraries(hx_gpu_host_vector INTERFACE hx_${isa})

@@ -25,6 +25,12 @@ INLINE float vec_largest(vec values)
     return two[0] > two[1] ? two[0] : two[1];
 }
 
+/* A bit for each lane. NaN is within no range. */
+INLINE uint32_t vec_lanes_within(vec values, float least, float most)
+{
+    return _mm256_movemask_ps((vec)((values >= least) & (values <= most)));
+}
+
 INLINE vec vec_load_fp16(const uint16_t *from)
 {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));

@@ -14,6 +14,13 @@ typedef __m512 vec;
 #define vec_sum _mm512_reduce_add_ps
 #define vec_largest _mm512_reduce_max_ps
 
+/* A bit for each lane. NaN is within no range. */
+INLINE uint32_t vec_lanes_within(vec values, float least, float most)
+{
+    return _mm512_mask_cmp_ps_mask(_mm512_cmp_ps_mask(values, vec_splat(least), _CMP_GE_OQ), values, vec_splat(most),
+                                   _CMP_LE_OQ);
+}
+
 INLINE vec vec_load_fp16(const uint16_t *from)
 {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));

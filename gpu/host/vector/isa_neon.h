@@ -15,6 +15,12 @@ typedef float32x4_t vec;
 #define vec_sum vaddvq_f32
 #define vec_largest vmaxvq_f32
 
+/* A bit for each lane. NaN is within no range. */
+INLINE uint32_t vec_lanes_within(vec values, float least, float most)
+{
+    return vaddvq_u32((uint32x4_t)((values >= least) & (values <= most)) & (uint32x4_t){1, 2, 4, 8});
+}
+
 INLINE vec vec_load_fp16(const uint16_t *from)
 {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));

@@ -119,18 +119,7 @@ static void swiglu_row(const hx_kernel *kernel, size_t row)
 
 static void argmax_row(const hx_kernel *kernel, size_t row)
 {
-    size_t width = kernel->argmax.width;
-    const float *in = kernel->argmax.in + row * width;
-    hx_best best = {-INFINITY, 0};
-    for (size_t first = 0; first < width; first += LANES) {
-        /* Few vectors hold a new largest value. */
-        vec above = (vec)(vec_load(in + first, width - first) > vec_splat(best.value));
-        if (vec_sum((vec)((vec_bits)above & (vec_bits)vec_splat(1))) == 0)
-            continue;
-        for (size_t i = first; i < HX_MIN(first + LANES, width); i++)
-            best = in[i] > best.value ? (hx_best){in[i], (uint32_t)i} : best;
-    }
-    kernel->argmax.out[row] = best;
+    kernel->argmax.out[row] = VECTOR(best_of)(kernel->argmax.in + row * kernel->argmax.width, kernel->argmax.width);
 }
 
 static void rows_task(const void *context, uint32_t index, void *scratch)
@@ -181,5 +170,6 @@ const hx_host_kernels VECTOR(kernels) = {
             [HX_DISPATCH] = dispatch,
             [HX_STACK_MATMUL] = VECTOR(stack_matmul),
             [HX_COMBINE] = each_row,
-            [HX_ARGMAX] = each_row},
+            [HX_ARGMAX] = each_row,
+            [HX_SAMPLE] = VECTOR(sample)},
 };

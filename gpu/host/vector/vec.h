@@ -146,4 +146,8 @@ void VECTOR(assign_slots)(const hx_kernel *kernel);
 void VECTOR(dispatch_row)(const hx_kernel *kernel, size_t row);
 void VECTOR(combine_row)(const hx_kernel *kernel, size_t row);
 
+/* sampling.c. The second is HX_ARGMAX for one row. */
+hx_host_kernel VECTOR(sample);
+hx_best VECTOR(best_of)(const float *values, uint32_t count);
+
 #endif

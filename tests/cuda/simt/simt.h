@@ -83,6 +83,12 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choice)
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
+/* One thread runs at a time. */
+inline uint32_t atomicAdd(uint32_t *sum, uint32_t value)
+{
+    return (*sum += value) - value;
+}
+
 namespace hx
 {
 
