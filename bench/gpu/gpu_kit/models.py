@@ -52,10 +52,10 @@ _ON_CARD = {
     "latent": _latent(102400, 4, 2048, 11008, 16, 512, 128) | _experts(64, 6, 1408, "n_routed_experts"),
 }
 _EMULATED = {
-    "1b": _dense("llama", 400, 1, 64, 64, (2, 2, 64)),
+    "1b": _dense("llama", 400, 2, 64, 64, (2, 2, 64)),
     "8b": _dense("llama", 400, 2, 64, 64, (2, 1, 128)),
-    "fp8": _dense("qwen3", 400, 1, 128, 128, (1, 1, 128)) | _FP8,
-    "experts": _dense("qwen3_moe", 400, 1, 64, 64, (2, 1, 64)) | _experts(6, 4, 32),
+    "fp8": _dense("qwen3", 400, 2, 128, 128, (1, 1, 128)) | _FP8,
+    "experts": _dense("qwen3_moe", 400, 2, 64, 64, (2, 1, 64)) | _experts(6, 4, 32),
     "latent": _latent(400, 2, 128, 128, 2, 64, 64) | _experts(5, 4, 128, "n_routed_experts"),
 }
 
@@ -87,10 +87,10 @@ class Model:
         return head + sum(math.prod(each.shape) * _DTYPES[each.dtype].itemsize * chance for each, chance in weights)
 
     def prefill_flops(self, tokens: int) -> float:
-        """Of the layers' products and of causal attention."""
+        """Of the products and of causal attention. The last layer is left out, as the engine may skip most of it."""
         width: int = math.prod(self.config[key] for key in ("num_hidden_layers", "num_attention_heads", "head_dim"))
         weights = sum(math.prod(tensor.shape) * chance for tensor, chance in self._layer_weights(1))
-        return 2 * tokens * (weights + width * tokens)
+        return 2 * tokens * (weights + width * tokens) * (1 - 1 / int(self.config["num_hidden_layers"]))
 
 
 def _damped(tensor: Tensor, layers: int) -> Tensor:
