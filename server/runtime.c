@@ -137,6 +137,16 @@ hx_status hx_runtime_open(const hx_options *options, const hx_model *model, cons
                  : HX_OK;
 }
 
+/* An H100 reads a matrix in the time that it multiplies it by about 270 rows, so it needs many more to be busy. */
+static uint64_t prefill_chunk(const hx_options *options, const hx_gpu *gpu, const hx_model_config *config)
+{
+    enum { ON_CPUS = 256, ON_GPUS = 2048 };
+    uint64_t chunk = hx_gpu_uses_host_memory(gpu) ? ON_CPUS : ON_GPUS;
+    if (hx_option_given(options, HX_OPT_PREFILL_CHUNK))
+        chunk = hx_option_number(options, HX_OPT_PREFILL_CHUNK);
+    return HX_MIN(chunk, config->max_positions);
+}
+
 hx_status hx_runtime_load(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
                           bool serving, hx_runtime *runtime)
 {
@@ -144,7 +154,7 @@ hx_status hx_runtime_load(const hx_options *options, const hx_model *model, cons
     hx_layout layout = whole_layout(budgets->layout);
     HX_TRY(hx_processes_agree(options, &model->spec, runtime->gpu));
     HX_TRY(hx_weights_load(runtime->gpu, model->dir.text, &model->config, layout, ep, &runtime->weights));
-    uint64_t chunk = HX_MIN(hx_option_number(options, HX_OPT_PREFILL_CHUNK), model->config.max_positions);
+    uint64_t chunk = prefill_chunk(options, runtime->gpu, &model->config);
     uint32_t batch = serving ? (uint32_t)hx_option_number(options, HX_OPT_MAX_BATCH) : 1;
     hx_forward_options forward = {.config = &model->config,
                                   .weights = runtime->weights,

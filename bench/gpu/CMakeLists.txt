@@ -17,7 +17,7 @@ endfunction()
 
 hx_kit_folder(bin helixkv gpu_probe conformance cuda_accuracy cuda_workload)
 hx_kit_folder(lib helixkv_cuda)
-hx_kit_folder(emulator helixkv_cuda_emulated hx_cuda_emulator)
+hx_kit_folder(emulator helixkv_cuda_emulated hx_cuda_emulator hx_emulated_cublaslt)
 
 # The kit's CUDA module can be built again on the GPU's host, which lacks the other libraries.
 add_test(NAME cuda_gpu_only_build CONFIGURATIONS long

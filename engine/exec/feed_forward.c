@@ -1,24 +1,33 @@
 /* A rank's slice of a layer's FFN, or of its mixture of experts. */
 #include "engine/exec/step.h"
 
-static hx_status activate(hx_rank *rank, uint32_t rows, uint32_t width)
+/* SwiGLU of `width` gates and values in `wide`, and the product that takes the result from `narrow`. */
+static hx_status activate_and_multiply(hx_rank *rank, uint32_t width, hx_kernel product)
 {
-    return hx_stream_launch(rank->stream, &(hx_kernel){HX_SWIGLU, rows, .swiglu = {rank->wide, rank->narrow, width}});
+    hx_kernel swiglu = {HX_SWIGLU, product.rows, .swiglu = {rank->wide, rank->narrow, width}};
+    return hx_stream_launch_fused(rank->stream, &swiglu, &product);
+}
+
+static hx_status project_down(const hx_step *now, hx_rank *rank, const hx_linear *down)
+{
+    return activate_and_multiply(rank, down->weights.inputs,
+                                 hx_product_of(now->rows, down, rank->narrow, rank->hidden));
 }
 
 static hx_status run_dense(const hx_step *now, hx_rank *rank, const hx_layer_weights *layer)
 {
-    HX_TRY(hx_multiply(rank, now->rows, &layer->gate_up, rank->hidden, rank->wide));
-    HX_TRY(activate(rank, now->rows, layer->down.weights.inputs));
-    return hx_multiply(rank, now->rows, &layer->down, rank->narrow, rank->hidden);
+    hx_kernel norm = hx_norm_of(now, rank, layer->ffn_norm, false);
+    hx_kernel up = hx_product_of(now->rows, &layer->gate_up, rank->hidden, rank->wide);
+    HX_TRY(hx_stream_launch_fused(rank->stream, &norm, &up));
+    return project_down(now, rank, &layer->down);
 }
 
-static hx_status multiply_by_experts(hx_rank *rank, uint32_t slots, const hx_stack *weights, const float *in,
-                                     float *out)
+static hx_kernel experts_product(const hx_rank *rank, uint32_t slots, const hx_stack *weights, const float *in,
+                                 float *out)
 {
     hx_stack_matmul args = {
         *weights, rank->expert_ranges, in, out, {0, weights->first.inputs}, {0, weights->first.outputs}, 0};
-    return hx_stream_launch(rank->stream, &(hx_kernel){HX_STACK_MATMUL, slots, .stack_matmul = args});
+    return (hx_kernel){HX_STACK_MATMUL, slots, .stack_matmul = args};
 }
 
 /* Every rank holds every row and routes it alike, so no row is sent anywhere: a rank adds up its own experts' part,
@@ -34,20 +43,22 @@ static hx_status run_experts(const hx_step *now, hx_rank *rank, const hx_layer_w
     hx_combine combine = {rank->choices, chosen, width, rank->expert_rows, config->shared_ffn ? rank->hidden : NULL,
                           rank->hidden};
     uint32_t slots = hx_dispatch_slots(&dispatch, now->rows);
+    hx_kernel up = experts_product(rank, slots, &layer->experts.gate_up, rank->expert_rows, rank->wide);
+    hx_kernel down = experts_product(rank, slots, &layer->experts.down, rank->narrow, rank->expert_rows);
+    HX_TRY(hx_normalise(now, rank, layer->ffn_norm, false));
     HX_TRY(hx_multiply(rank, now->rows, &layer->experts.router, rank->hidden, rank->wide));
     HX_TRY(hx_stream_launch(rank->stream, &(hx_kernel){HX_ROUTE, now->rows, .route = route}));
-    HX_TRY(hx_stream_launch(rank->stream, &(hx_kernel){HX_DISPATCH, now->rows, .dispatch = dispatch}));
-    HX_TRY(multiply_by_experts(rank, slots, &layer->experts.gate_up, rank->expert_rows, rank->wide));
-    HX_TRY(activate(rank, slots, share->expert_ffn.count));
-    HX_TRY(multiply_by_experts(rank, slots, &layer->experts.down, rank->narrow, rank->expert_rows));
-    if (config->shared_ffn)
-        HX_TRY(run_dense(now, rank, layer));
+    HX_TRY(hx_stream_launch_fused(rank->stream, &(hx_kernel){HX_DISPATCH, now->rows, .dispatch = dispatch}, &up));
+    HX_TRY(activate_and_multiply(rank, share->expert_ffn.count, down));
+    if (config->shared_ffn) {
+        HX_TRY(hx_multiply(rank, now->rows, &layer->gate_up, rank->hidden, rank->wide));
+        HX_TRY(project_down(now, rank, &layer->down));
+    }
     return hx_stream_launch(rank->stream, &(hx_kernel){HX_COMBINE, now->rows, .combine = combine});
 }
 
 hx_status hx_feed_forward(const hx_step *now, hx_rank *rank)
 {
     const hx_layer_weights *layer = &rank->weights->layers[now->layer];
-    HX_TRY(hx_normalise(now, rank, layer->ffn_norm, false));
     return now->config->experts.in_layer[now->layer] ? run_experts(now, rank, layer) : run_dense(now, rank, layer);
 }

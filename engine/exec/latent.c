@@ -15,8 +15,8 @@ static hx_status project_queries(const hx_step *now, hx_rank *rank, const hx_lat
         return hx_multiply(rank, now->rows, &weights->query, rank->hidden, rank->latent_heads);
     hx_norm norm = {rank->narrow, NULL, weights->query_norm, rank->narrow, width, HX_LATENT_NORM_EPSILON};
     HX_TRY(hx_multiply(rank, now->rows, &weights->query_down, rank->hidden, rank->narrow));
-    HX_TRY(hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, now->rows, .norm = norm}));
-    return hx_multiply(rank, now->rows, &weights->query, rank->narrow, rank->latent_heads);
+    hx_kernel product = hx_product_of(now->rows, &weights->query, rank->narrow, rank->latent_heads);
+    return hx_stream_launch_fused(rank->stream, &(hx_kernel){HX_NORM, now->rows, .norm = norm}, &product);
 }
 
 hx_status hx_project_latent(const hx_step *now, hx_rank *rank)

@@ -46,18 +46,29 @@ static inline bool hx_step_needs_output(const hx_step *now)
     return now->output_rows > 0 || now->layer + 1 < now->config->layers;
 }
 
+static inline hx_kernel hx_product_of(uint32_t rows, const hx_linear *linear, const float *in, float *out)
+{
+    return (hx_kernel){HX_MATMUL, rows, .matmul = {linear->weights, linear->bias, in, out}};
+}
+
 static inline hx_status hx_multiply(hx_rank *rank, uint32_t rows, const hx_linear *linear, const float *in, float *out)
 {
-    return hx_stream_launch(rank->stream,
-                            &(hx_kernel){HX_MATMUL, rows, .matmul = {linear->weights, linear->bias, in, out}});
+    hx_kernel product = hx_product_of(rows, linear, in, out);
+    return hx_stream_launch(rank->stream, &product);
 }
 
 /* Adds the last sublayer's output, if there was one, to the residual, and normalises that for the next. */
-static inline hx_status hx_normalise(const hx_step *now, hx_rank *rank, const float *weight, bool first)
+static inline hx_kernel hx_norm_of(const hx_step *now, const hx_rank *rank, const float *weight, bool first)
 {
     hx_norm args = {rank->residual, first ? NULL : rank->hidden, weight,
                     rank->hidden,   now->config->hidden,         now->config->norm_epsilon};
-    return hx_stream_launch(rank->stream, &(hx_kernel){HX_NORM, now->rows, .norm = args});
+    return (hx_kernel){HX_NORM, now->rows, .norm = args};
+}
+
+static inline hx_status hx_normalise(const hx_step *now, hx_rank *rank, const float *weight, bool first)
+{
+    hx_kernel norm = hx_norm_of(now, rank, weight, first);
+    return hx_stream_launch(rank->stream, &norm);
 }
 
 /* Of one head's attention result for one row, as it is exchanged. */

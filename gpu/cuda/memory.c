@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/size.h"
 #include "gpu/cuda/failure.h"
+#include "gpu/cuda/kernels/weight_rows.h"
 #include "gpu/cuda/stream.h"
 
 #include <assert.h>
@@ -137,7 +138,7 @@ void hx_cuda_unimport(hx_gpu *gpu, uint32_t rank, void *memory)
 size_t hx_cuda_matrix_bytes(const hx_gpu *gpu, const hx_matrix *matrix)
 {
     (void)gpu;
-    return (size_t)matrix->outputs * matrix->inputs * hx_dtype_bytes(matrix->dtype);
+    return matrix->outputs * hx_cuda_row_bytes(matrix);
 }
 
 /* cudaMemcpy2D would not do: from pageable memory it may return before the bytes have reached the device. */
@@ -145,10 +146,21 @@ hx_status hx_cuda_matrix_write(hx_gpu *gpu, uint32_t rank, const hx_matrix *matr
                                uint32_t count, const void *rows, size_t pitch_bytes)
 {
     const hx_cuda_device *device = hx_cuda_device_of(gpu, rank);
-    size_t row_bytes = matrix->inputs * hx_dtype_bytes(matrix->dtype);
+    size_t value_bytes = matrix->inputs * hx_dtype_bytes(matrix->dtype), row_bytes = hx_cuda_row_bytes(matrix);
     HX_TRY(hx_cuda_enter(device));
-    HX_CUDA(device, cudaMemcpy2DAsync((char *)matrix->data + first_output * row_bytes, row_bytes, rows, pitch_bytes,
-                                      row_bytes, count, cudaMemcpyHostToDevice, device->upload));
+    if (count == 0)
+        return HX_OK;
+    char *padded = NULL;
+    if (row_bytes > value_bytes) {
+        if (!(padded = calloc(count, row_bytes)))
+            return HX_OUT_OF_MEMORY();
+        for (size_t i = 0; i < count; i++)
+            memcpy(padded + i * row_bytes, (const char *)rows + i * pitch_bytes, value_bytes);
+    }
+    HX_CUDA(device, cudaMemcpy2DAsync(hx_cuda_row(matrix, first_output), row_bytes, padded ? padded : rows,
+                                      padded ? row_bytes : pitch_bytes, row_bytes, count, cudaMemcpyHostToDevice,
+                                      device->upload));
     hx_cuda_await_stream(device, device->upload);
+    free(padded);
     return hx_cuda_health(device->cuda);
 }

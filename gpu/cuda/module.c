@@ -189,6 +189,7 @@ static hx_status open_gpus(const hx_gpu_options *options, const hx_gpu_survey *s
     *cuda = (hx_cuda){.base = {.backend = &cuda_backend,
                                .devices = options->devices,
                                .coherent = true,
+                               .fuses_products = true,
                                .overlap_bytes = OVERLAP_BYTES},
                       .all_reachable = true,
                       .world = *world,

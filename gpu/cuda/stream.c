@@ -196,6 +196,8 @@ static hx_status queue_work(hx_cuda_stream *stream, const hx_work *work)
     if (work->kind == HX_WORK_NOTIFY)
         return notify(stream, work->notify.done, work->notify.context);
     HX_TRY(hx_cuda_stream_admit(stream, 0));
+    if (work->producer)
+        return hx_cuda_check_kernel(device, hx_cuda_launch_fused(stream->launcher, work->producer, &work->kernel));
     if (work->kind == HX_WORK_LAUNCH)
         return hx_cuda_check_kernel(device, hx_cuda_launch(stream->launcher, &work->kernel));
     cudaEvent_t event = ((cuda_event *)work->event)->handle;

@@ -15,7 +15,7 @@ function(hx_find_cuda)
 
   if(CUDAToolkit_VERSION VERSION_LESS 12.8)
     set(cuda_obstacle "CUDA ${CUDAToolkit_VERSION} is too old; sm_100 needs 12.8 or later" PARENT_SCOPE)
-  elseif(NOT TARGET CUDA::cublas)
+  elseif(NOT TARGET CUDA::cublasLt)
     set(cuda_obstacle "the CUDA toolkit lacks cuBLAS" PARENT_SCOPE)
   elseif(NOT NCCL_INCLUDE_DIR OR NOT NCCL_LIBRARY)
     set(cuda_obstacle "NCCL was not found; install it, or set NCCL_ROOT" PARENT_SCOPE)

@@ -22,6 +22,7 @@ typedef struct hx_work {
         } notify;
         hx_event *event;
     };
+    const hx_kernel *producer; /* of a fused product's inputs, or NULL; free on return */
 } hx_work;
 
 typedef struct hx_collective {
@@ -66,6 +67,7 @@ struct hx_gpu {
     hx_world *world; /* or NULL */
     bool uses_host_memory;
     bool coherent;
+    bool fuses_products; /* whether work may have a `producer` */
     size_t overlap_bytes;
     int numa_nodes[HX_MAX_DEVICES];
     char description[128];

@@ -141,6 +141,14 @@ hx_status hx_stream_launch(hx_stream *stream, const hx_kernel *kernel)
     return kernel->rows ? submit(stream, &(hx_work){HX_WORK_LAUNCH, .kernel = *kernel}) : HX_OK;
 }
 
+hx_status hx_stream_launch_fused(hx_stream *stream, const hx_kernel *producer, const hx_kernel *product)
+{
+    if (stream->gpu->fuses_products && producer->rows && product->rows)
+        return submit(stream, &(hx_work){HX_WORK_LAUNCH, .kernel = *product, .producer = producer});
+    HX_TRY(hx_stream_launch(stream, producer));
+    return hx_stream_launch(stream, product);
+}
+
 hx_status hx_stream_notify(hx_stream *stream, hx_done *done, void *context)
 {
     return submit(stream, &(hx_work){HX_WORK_NOTIFY, .notify = {done, context}});

@@ -119,6 +119,10 @@ typedef struct hx_copy {
 /* The copies of a batch run in any order. The list is free on return; the bytes are read and written later. */
 hx_status hx_stream_copy(hx_stream *stream, const hx_copy *copies, size_t count);
 hx_status hx_stream_launch(hx_stream *stream, const hx_kernel *kernel);
+/* A norm, a SwiGLU or a dispatch, and then the product whose `in` is that kernel's `out`. A GPU hands the rows over in
+ * the type that its tensor cores take, so `out` is undefined afterwards. The product has one matrix or has ranges, and
+ * writes nothing that the producer reads. */
+hx_status hx_stream_launch_fused(hx_stream *stream, const hx_kernel *producer, const hx_kernel *product);
 
 /* Calls `done` on another thread once the earlier work has ended. It must not wait for a stream or call this API. On a
  * failure hx_last_error() holds the cause there. If this call itself fails, no queued work will touch memory again. */

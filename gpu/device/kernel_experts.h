@@ -70,8 +70,9 @@ typedef struct hx_strides {
 /* out[matrix][row] = in[matrix][row] * weights[matrix]^T. Other floats of `out` are left as they are. */
 typedef struct hx_stack_matmul {
     hx_stack weights;
-    const hx_row_range
-        *ranges; /* from hx_dispatch, whose slots are this kernel's rows; NULL for all rows in each matrix */
+    /* From hx_dispatch, whose slots are this kernel's rows; nothing is then carried, and matrices have no stride. NULL
+     * for all rows in each matrix. */
+    const hx_row_range *ranges;
     const float *in;
     float *out;
     hx_strides in_strides, out_strides;

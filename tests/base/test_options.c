@@ -86,7 +86,7 @@ TEST(not_given_differs_from_zero_and_from_the_default)
     assert_true(hx_option_given(&options, HX_OPT_DISK) && hx_option_given(&options, HX_OPT_TPA));
     assert_false(hx_option_given(&options, HX_OPT_DRAM) || hx_option_given(&options, HX_OPT_PREFILL_CHUNK));
     assert_null(hx_option_text(&options, HX_OPT_DRAM));
-    assert_int_equal(hx_option_number(&options, HX_OPT_PREFILL_CHUNK), 256);
+    assert_int_equal(hx_option_number(&options, HX_OPT_MAX_BATCH), 32);
 }
 
 TEST(bad_flags_are_named)

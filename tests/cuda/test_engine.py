@@ -19,15 +19,20 @@ from support.binary import PATIENCE_S, Binary
 from support.mpirun import errors_in, processes
 from topology.machines import pcie_box
 
-# The largest difference of any logit from the CPU's, as docs/guides/gpus.md states it.
-TOLERANCE = 0.02
+# The largest difference of any logit from the CPU's, as docs/reference/performance.md states it: with fp16 weights, as
+# qwen2 has, and with any others, whose products round their inputs to bf16.
+TOLERANCE, BF16_TOLERANCE = 0.03, 0.3
 CPU, CUDA = "--device=cpu", "--device=cuda"
 HELIX = ("--kvp=2", "--tpa=2")
 
 
-def assert_close(report, on_cpu):
-    assert report["token_ids"] == on_cpu["token_ids"]
-    assert np.abs(report["logits"] - on_cpu["logits"]).max() <= TOLERANCE
+def assert_close(report, on_cpu, tolerance=BF16_TOLERANCE):
+    """Up to the first near tie that goes the other way. A wrong term that is too small for the tolerance still shows in
+    the mean."""
+    agreed = np.cumprod(np.equal(report["token_ids"], on_cpu["token_ids"])).sum()
+    errors = np.abs(report["logits"] - on_cpu["logits"])[: agreed + 1]
+    assert errors.max() <= tolerance and errors.mean() <= tolerance / 6
+    assert report["token_ids"] == report["logits"].argmax(axis=1).tolist()
 
 
 def short_request(model, *flags):
@@ -44,7 +49,7 @@ def test_four_gpus_match_the_cpu_cold_and_from_disk(helixkv, tiny_models, emulat
         report = generate(*request, CUDA, *HELIX, *DISK)
         assert report["device"] == "cuda (4 x Emulated GPU)"
         assert report["cached_tokens"] == report["cached_by_tier"]["disk"] == reused
-        assert_close(report, on_cpu)
+        assert_close(report, on_cpu, TOLERANCE if name == "qwen2" else BF16_TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-fp8"])

@@ -82,7 +82,7 @@ def test_the_real_module_links_no_library_of_nvidias(build_dir, emulate):
     emulate()
     needed = re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", build_dir / "libhelixkv_cuda.so", env=None).stdout)
     assert "libc.so.6" in needed
-    assert [name for name in needed if name.startswith("libnccl")] == []
+    assert [name for name in needed if name.startswith(("libnccl", "libcublas"))] == []
 
 
 def test_a_hang_is_reported_before_a_launch_can_block(build_dir, emulate):

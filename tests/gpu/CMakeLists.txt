@@ -1,5 +1,6 @@
 # Needs no library but the project's own, so that it also builds for another CPU or on a bare GPU machine.
-add_executable(conformance conformance.c expert_cases.c kernel_cases.c rig.c sampling_cases.c stream_cases.c)
+add_executable(conformance conformance.c expert_cases.c kernel_cases.c product_cases.c rig.c sampling_cases.c
+                           stream_cases.c)
 target_link_libraries(conformance PRIVATE hx_gpu)
 target_compile_options(conformance PRIVATE -Wno-missing-field-initializers) # shapes leave out what a kernel ignores
 add_test(NAME gpu_conformance_cpu COMMAND conformance cpu)

@@ -35,6 +35,7 @@ static bool check_back_end(const hx_gpu_options *options, rig *reference)
     check_kernels(&subject, reference);
     check_experts(&subject, reference);
     check_sampling(&subject, reference);
+    check_products(&subject);
     check_streams(&subject);
     rig_close(&subject);
     return true;

@@ -83,12 +83,22 @@ static rig_output mix(rig *on, const mixture *size, hx_dtype dtype, uint32_t chu
     return (rig_output){all, sums + 2 * choices};
 }
 
+/* A GPU rounds the factors. product_cases.c holds its products exactly. */
+static float product_tolerance(const rig *on)
+{
+    return hx_gpu_uses_host_memory(on->gpu) ? 1e-5F : 1e-2F;
+}
+
 static void check_mixture(rig *subject, rig *reference, const mixture *size, hx_dtype dtype)
 {
     rig_reset(subject, 0);
     rig_reset(reference, 0);
     rig_output want = mix(reference, size, dtype, size->rows), got = mix(subject, size, dtype, size->rows);
-    size_t at = rig_first_difference(got, want, 1e-5F);
+    size_t sums = (size_t)size->rows * size->outputs;
+    size_t at = rig_first_difference(got, (rig_output){want.values, sums}, product_tolerance(subject));
+    if (at == sums)
+        at += rig_first_difference((rig_output){got.values + sums, got.count - sums},
+                                   (rig_output){want.values + sums, want.count - sums}, 1e-5F);
     rig_check(at == want.count, "%u rows through %u of %u experts in %s: value %zu differs", size->rows,
               size->rule.chosen, size->rule.experts, hx_dtype_name(dtype), at);
     for (uint32_t chunk = 1; hx_gpu_uses_host_memory(subject->gpu) && chunk < HX_MIN(size->rows, 9); chunk += 6)
@@ -139,7 +149,8 @@ void check_experts(rig *subject, rig *reference)
     for (size_t i = 0; i < HX_COUNT(projections); i++) {
         hx_dtype dtype = (hx_dtype)(HX_FP16 + (i + 2) % 4);
         rig_output want = project_heads(reference, &projections[i], dtype);
-        size_t at = rig_first_difference(project_heads(subject, &projections[i], dtype), want, 1e-5F);
+        size_t at =
+            rig_first_difference(project_heads(subject, &projections[i], dtype), want, product_tolerance(subject));
         rig_check(at == want.count, "%u rows of %u heads in %s: value %zu differs", projections[i].rows,
                   projections[i].count, hx_dtype_name(dtype), at);
     }

@@ -255,7 +255,7 @@ static void check_matrices(suite *test, bool on_host)
             size.dtype = dtype;
             size.option = (i + dtype) % 2;
             size.first = 9;
-            compare(&(suite){test->subject, test->reference, "matmul", matmul_case, on_host ? 1e-5F : 1e-3F}, size);
+            compare(&(suite){test->subject, test->reference, "matmul", matmul_case, on_host ? 1e-5F : 1e-2F}, size);
             compare(&(suite){test->subject, test->reference, "embed", embed_case, 0}, size);
         }
     }

@@ -57,6 +57,8 @@ size_t rig_first_difference(rig_output got, rig_output want, float tolerance);
 void check_kernels(rig *subject, rig *reference);
 void check_experts(rig *subject, rig *reference);
 void check_sampling(rig *subject, rig *reference);
+void check_products(rig *on);
+void check_large_products(rig *on); /* for cuda_accuracy, as they take longer */
 void check_streams(rig *on);
 
 #endif

@@ -1,13 +1,14 @@
-hx_folder_uses(gpu/device)
+hx_folder_uses(gpu/device gpu/cuda/library)
 if(NOT TARGET hx_cuda_headers)
   return()
 endif()
 
 add_library(hx_cuda_kernels STATIC attention.cu attention_decode.cu
-                                   copy.cu experts.cu launcher.cu matmul.cu merge.cu rope.cu rowwise.cu
-                                   sampling.cu stack_matmul.cu sum.cu)
+                                   copy.cu experts.cu launcher.cu merge.cu rope.cu rowwise.cu
+                                   products/blas.cu products/grouped.cu products/inputs.cu products/product.cu
+                                   sampling.cu sum.cu)
 target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)
-target_link_libraries(hx_cuda_kernels PRIVATE CUDA::cublas)
+target_link_libraries(hx_cuda_kernels PRIVATE hx_base hx_gpu_cuda_library)
 set_target_properties(hx_cuda_kernels PROPERTIES
   CUDA_STANDARD 17
   CUDA_VISIBILITY_PRESET hidden
@@ -15,3 +16,5 @@ set_target_properties(hx_cuda_kernels PROPERTIES
 )
 # Attention is only fast while it stays in registers. HELIXKV_WERROR makes these errors.
 set_source_files_properties(attention_decode.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+set_source_files_properties(products/grouped.cu products/inputs.cu PROPERTIES
+  COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)

@@ -12,13 +12,15 @@ extern "C" {
 
 #include "gpu/device/device.h"
 
-/* What one compute stream's kernels share: scratch memory and a cuBLAS handle. These two do allocate and free. */
+/* What one compute stream's kernels share: scratch memory and a cuBLASLt handle. These two do allocate and free. */
 typedef struct hx_cuda_launcher hx_cuda_launcher;
 const char *hx_cuda_launcher_open(cudaStream_t stream, hx_cuda_launcher **launcher_out);
 void hx_cuda_launcher_close(hx_cuda_launcher *launcher);
 
-/* A matrix is row-major, [output][input], in its own dtype. */
+/* A matrix lies as gpu/cuda/kernels/weight_rows.h says. */
 const char *hx_cuda_launch(hx_cuda_launcher *launcher, const hx_kernel *kernel);
+/* As hx_stream_launch_fused, where both have rows. */
+const char *hx_cuda_launch_fused(hx_cuda_launcher *launcher, const hx_kernel *producer, const hx_kernel *product);
 
 /* One kernel for the whole batch. The device reads `copies` when it runs, so the list is in pinned memory. */
 const char *hx_cuda_copy_batch(cudaStream_t stream, const hx_copy *copies, size_t count, size_t largest_bytes);

@@ -23,7 +23,7 @@ const char *acquire(hx_cuda_launcher *launcher)
         return why;
     if (const char *why = hx::open_attention())
         return why;
-    return hx::open_blas(launcher);
+    return hx::open_products(launcher);
 }
 
 } // namespace
@@ -46,7 +46,7 @@ void hx_cuda_launcher_close(hx_cuda_launcher *launcher)
 {
     if (!launcher)
         return;
-    hx::close_blas(launcher);
+    hx::close_products(launcher);
     cudaFree(launcher->scratch);
     free(launcher);
 }
@@ -59,23 +59,20 @@ const char *hx_cuda_launch(hx_cuda_launcher *launcher, const hx_kernel *kernel)
     case HX_EMBED:
         return hx::embed(*launcher, kernel->embed, kernel->rows);
     case HX_NORM:
-        return hx::norm(*launcher, kernel->norm, kernel->rows);
+    case HX_SWIGLU:
+    case HX_DISPATCH:
+        return hx::produce(*launcher, *kernel);
     case HX_MATMUL:
-        return hx::matmul(*launcher, kernel->matmul, kernel->rows);
+    case HX_STACK_MATMUL:
+        return hx::matmul(*launcher, *kernel);
     case HX_ROPE:
         return hx::rope(*launcher, kernel->rope, kernel->rows);
     case HX_ATTENTION:
         return hx::attention(*launcher, kernel->attention, kernel->rows);
     case HX_MERGE:
         return hx::merge(*launcher, kernel->merge, kernel->rows);
-    case HX_SWIGLU:
-        return hx::swiglu(*launcher, kernel->swiglu, kernel->rows);
     case HX_ROUTE:
         return hx::route(*launcher, kernel->route, kernel->rows);
-    case HX_DISPATCH:
-        return hx::dispatch(*launcher, kernel->dispatch, kernel->rows);
-    case HX_STACK_MATMUL:
-        return hx::stack_matmul(*launcher, kernel->stack_matmul, kernel->rows);
     case HX_COMBINE:
         return hx::combine(*launcher, kernel->combine, kernel->rows);
     case HX_ARGMAX:

@@ -9,7 +9,8 @@
 struct hx_cuda_launcher {
     cudaStream_t stream;
     uint32_t multiprocessors;
-    struct cublasContext *blas;
+    bool overlaps_kernels; /* see overlap.h */
+    struct cublasLtContext *blas;
     void *blas_workspace;
     void *scratch; /* holds nothing from one hx_cuda_launch to the next */
     size_t scratch_bytes;
@@ -40,18 +41,17 @@ __device__ __forceinline__ uint32_t cell_column()
 
 /* These two prepare the current device, and queue nothing. */
 const char *open_attention();
-const char *open_blas(hx_cuda_launcher *launcher);
-void close_blas(hx_cuda_launcher *launcher);
+const char *open_products(hx_cuda_launcher *launcher);
+void close_products(hx_cuda_launcher *launcher);
 
 const char *embed(const hx_cuda_launcher &launcher, const hx_embed &args, uint32_t rows);
-const char *norm(const hx_cuda_launcher &launcher, const hx_norm &args, uint32_t rows);
-const char *matmul(const hx_cuda_launcher &launcher, const hx_matmul &args, uint32_t rows);
 const char *rope(const hx_cuda_launcher &launcher, const hx_rope &args, uint32_t rows);
 const char *attention(const hx_cuda_launcher &launcher, const hx_attention &args, uint32_t rows);
-const char *swiglu(const hx_cuda_launcher &launcher, const hx_swiglu &args, uint32_t rows);
 const char *route(const hx_cuda_launcher &launcher, const hx_router &args, uint32_t rows);
-const char *dispatch(const hx_cuda_launcher &launcher, const hx_dispatch &args, uint32_t rows);
-const char *stack_matmul(const hx_cuda_launcher &launcher, const hx_stack_matmul &args, uint32_t rows);
+const char *assign_slots(const hx_cuda_launcher &launcher, const hx_dispatch &args, uint32_t rows);
+/* A norm, a SwiGLU or a dispatch; and a product with a matrix or a stack. */
+const char *produce(const hx_cuda_launcher &launcher, const hx_kernel &producer);
+const char *matmul(const hx_cuda_launcher &launcher, const hx_kernel &kernel);
 const char *combine(const hx_cuda_launcher &launcher, const hx_combine &args, uint32_t rows);
 const char *sample(const hx_cuda_launcher &launcher, const hx_sample &args, uint32_t rows);
 const char *argmax(const hx_cuda_launcher &launcher, const hx_argmax &args, uint32_t rows);

@@ -5,7 +5,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 link_libraries(hx_cuda_headers)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-unknown-pragmas -fno-strict-aliasing $<$<BOOL:${HELIXKV_WERROR}>:-Werror>)
 
-add_library(hx_simt OBJECT cublas.cpp fiber.cpp grid.cpp instructions.cpp launch.cpp)
+add_library(hx_simt OBJECT fiber.cpp grid.cpp instructions.cpp launch.cpp)
 target_compile_options(hx_simt PRIVATE -O3 -fopenmp-simd)
 # A shadow stack cannot follow a jump to another fiber.
 set_source_files_properties(fiber.cpp PROPERTIES COMPILE_OPTIONS -fcf-protection=none)
@@ -24,6 +24,17 @@ get_target_property(kernel_files hx_cuda_kernels SOURCES)
 list(TRANSFORM kernel_files PREPEND ${kernel_dir}/)
 hx_emulated_kernels(hx_emulated_objects ${kernel_files})
 add_library(hx_cuda_kernels_emulated STATIC $<TARGET_OBJECTS:hx_simt> $<TARGET_OBJECTS:hx_emulated_objects>)
-target_link_libraries(hx_cuda_kernels_emulated PUBLIC hx_base hx_cuda_emulator)
+target_link_libraries(hx_cuda_kernels_emulated PUBLIC hx_base hx_gpu_cuda_library hx_cuda_emulator)
+
+# The module loads it by name.
+add_library(hx_emulated_cublaslt SHARED cublaslt.cpp)
+target_compile_options(hx_emulated_cublaslt PRIVATE -O3 -fopenmp-simd)
+target_link_libraries(hx_emulated_cublaslt PRIVATE hx_base hx_cuda_emulator)
+set_target_properties(hx_emulated_cublaslt PROPERTIES
+  OUTPUT_NAME cublasLt
+  SOVERSION ${CUDAToolkit_VERSION_MAJOR}
+  LIBRARY_OUTPUT_DIRECTORY ${emulated_dir}
+)
+add_dependencies(hx_cuda_kernels_emulated hx_emulated_cublaslt)
 
 add_subdirectory(checks)

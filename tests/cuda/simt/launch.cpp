@@ -73,3 +73,10 @@ cudaError_t cudaFuncSetAttribute(const void *func, cudaFuncAttribute attr, int v
     allowance(func) = value;
     return cudaSuccess;
 }
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attr, const void *)
+{
+    *attr = {};
+    attr->ptxVersion = 90;
+    return cudaSuccess;
+}

@@ -34,7 +34,9 @@ foreach(order forward reverse)
   hx_simt_test(NAME cuda_kernels_${order} COMMAND conformance cuda 1 ORDER ${order})
 endforeach()
 
-add_executable(cuda_accuracy accuracy.c ${PROJECT_SOURCE_DIR}/tests/gpu/rig.c)
+add_executable(cuda_accuracy accuracy.c ${PROJECT_SOURCE_DIR}/tests/gpu/product_cases.c
+                             ${PROJECT_SOURCE_DIR}/tests/gpu/rig.c)
+target_compile_options(cuda_accuracy PRIVATE -Wno-missing-field-initializers)
 target_link_libraries(cuda_accuracy PRIVATE hx_gpu)
 hx_simt_test(NAME cuda_kernels_accuracy COMMAND cuda_accuracy)
 
@@ -65,7 +67,9 @@ endfunction()
 hx_kernel_mutant(cuda_without_attention_barrier attention_decode.cu attention_decode.cu __syncthreads 1 3 attention)
 hx_kernel_mutant(cuda_without_attention_copy_wait attention_decode.cu attention_decode.cu await_copies 1 1 attention)
 hx_kernel_mutant(cuda_without_merge_barrier merge.cu merge.cu __syncthreads 1 1 merge)
-hx_kernel_mutant(cuda_without_reduce_barrier rowwise.cu reduce.h __syncthreads 1 1 norm)
+hx_kernel_mutant(cuda_without_reduce_barrier rowwise.cu reduce.h __syncthreads 1 1 argmax)
+hx_kernel_mutant(cuda_without_product_barrier products/grouped.cu products/grouped.cu __syncthreads 1 3 matmul)
+hx_kernel_mutant(cuda_without_norm_barrier products/inputs.cu products/inputs.cu __syncthreads 1 1 matmul)
 # Every case's inputs arrive by the copy kernel, so here the suite's very first one fails.
 hx_kernel_mutant(cuda_without_copy_first_barrier copy.cu copy.cu __syncthreads 1 2 matmul)
 hx_kernel_mutant(cuda_without_copy_second_barrier copy.cu copy.cu __syncthreads 2 2 "a batch")

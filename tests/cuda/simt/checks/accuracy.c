@@ -3,6 +3,7 @@
 #include "tests/gpu/rig.h"
 
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 
 enum { SKIPPED = 77 };
@@ -14,40 +15,17 @@ static bool within(const char *what, hx_dtype dtype, double error, double bound)
     return error <= bound;
 }
 
-/* Unlike fmax, this keeps a NaN. */
-static double worse(double error, double other)
-{
-    return isnan(error) || error > other ? error : other;
-}
+static bool products_passed = true;
 
-/* Rows of very different sizes, each with one outlier far above the rest. Errors count against the sum of |w x|. */
-static bool check_matmul(rig *on, hx_dtype dtype, const char *what, uint32_t rows, uint32_t outputs, uint32_t inputs)
+void rig_check(bool passed, const char *format, ...)
 {
-    static const float sizes[] = {1, 50, 1e-20F, 1e20F};
-    rig_reset(on, dtype);
-    hx_matmul args = {.weights = rig_matrix(on, dtype, outputs, inputs)};
-    const void *weights = rig_get(on, 0, args.weights.data, hx_gpu_matrix_bytes(on->gpu, &args.weights));
-    float *in = rig_pinned(on, sizeof(float) * rows * inputs);
-    for (size_t row = 0; row < rows; row++)
-        for (size_t i = 0; i < inputs; i++)
-            in[row * inputs + i] =
-                sizes[row % HX_COUNT(sizes)] * test_uniform(&on->seed) * (i == row % inputs ? 3e4F : 1);
-    args.in = rig_put(on, 0, in, sizeof(float) * rows * inputs);
-    args.out = rig_put(on, 0, NULL, sizeof(float) * rows * outputs);
-    rig_launch(on, (hx_kernel){HX_MATMUL, rows, .matmul = args});
-    const float *out = rig_get(on, 0, args.out, sizeof(float) * rows * outputs);
-    double error = 0;
-    for (size_t cell = 0; cell < (size_t)rows * outputs; cell++) {
-        double sum = 0, magnitude = 1e-30;
-        for (size_t i = 0; i < inputs; i++) {
-            double term =
-                (double)in[cell / outputs * inputs + i] * hx_dtype_load(dtype, weights, cell % outputs * inputs + i);
-            sum += term;
-            magnitude += fabs(term);
-        }
-        error = worse(error, fabs(out[cell] - sum) / magnitude);
-    }
-    return within(what, dtype, error, 5e-5);
+    va_list arguments;
+    va_start(arguments, format);
+    fputs(passed ? "passed " : "FAILED ", stdout);
+    vprintf(format, arguments);
+    putchar('\n');
+    va_end(arguments);
+    products_passed &= passed;
 }
 
 /* Two blocks stand for a long context: the first once, and then the second over and over. Token 0 outscores all the
@@ -89,11 +67,8 @@ int main(void)
         printf("no GPU to check: %s\n", hx_last_error());
         return SKIPPED;
     }
-    bool passed = true;
-    for (hx_dtype dtype = HX_FP16; dtype <= HX_FP32; dtype++)
-        passed &= check_matmul(&on, dtype, "products with outliers", 8, 40, 896);
-    /* More than an emulated GPU's scratch memory holds at once. */
-    passed &= check_matmul(&on, HX_BF16, "a product in several passes", 181, 3000, 3);
+    check_large_products(&on);
+    bool passed = products_passed;
     for (hx_dtype dtype = HX_FP16; dtype <= HX_BF16; dtype++)
         passed &= check_attention(&on, dtype, "attention with large keys", 2, 3.3F);
     /* Each weight but the first is just too small for fp16. */
