@@ -10,6 +10,7 @@
 #include "engine/model/registration.h"
 #include "gpu/gpu.h"
 #include "gpu/topology/placement.h"
+#include "server/device_budget.h"
 #include "server/processes.h"
 
 #include <sched.h>
@@ -59,12 +60,6 @@ static hx_status place_ranks(const hx_gpu_survey *survey, hx_layout layout, hx_p
     return status;
 }
 
-hx_status hx_runtime_survey(const hx_options *options, hx_gpu_survey *survey_out)
-{
-    static const char *const backends[] = {"auto", "cpu", "cuda"};
-    return hx_gpu_find(backends[hx_option_number(options, HX_OPT_DEVICE)], survey_out);
-}
-
 /* Finds the processes that would use the same GPUs, or the same cores. */
 static hx_status find_sharers(const hx_gpu_survey *survey, hx_range *sharers_out)
 {
@@ -81,10 +76,11 @@ static hx_status find_sharers(const hx_gpu_survey *survey, hx_range *sharers_out
 
 static hx_status open_devices(const hx_options *options, hx_layout layout, hx_gpu **gpu_out)
 {
+    static const char *const backends[] = {"auto", "cpu", "cuda"};
     static const char *const kernel_sets[] = {NULL, "avx512", "avx2", "neon", "scalar"};
     hx_gpu_survey survey;
     hx_place places[HX_MAX_DEVICES];
-    HX_TRY(hx_runtime_survey(options, &survey));
+    HX_TRY(hx_gpu_find(backends[hx_option_number(options, HX_OPT_DEVICE)], &survey));
     hx_range sharers;
     HX_TRY(find_sharers(&survey, &sharers));
     uint32_t ranks = layout.kvp * layout.tpa, threads = (uint32_t)hx_option_number(options, HX_OPT_THREADS);
@@ -121,14 +117,17 @@ static hx_status open_timeline(const char *path)
     return HX_OK;
 }
 
-hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
+hx_status hx_runtime_open(const hx_options *options, const hx_model *model, hx_store_options *budgets,
                           hx_runtime *runtime)
 {
     *runtime = (hx_runtime){0};
-    hx_store_options store = *budgets;
     HX_TRY(open_timeline(hx_option_text(options, HX_OPT_TRACE)));
-    if (store.device_bytes)
-        HX_TRY(open_devices(options, store.layout, &runtime->gpu));
+    bool needs_budget = model && !budgets->device_bytes && !hx_option_given(options, HX_OPT_DEVICE_MEM);
+    if (budgets->device_bytes || needs_budget)
+        HX_TRY(open_devices(options, budgets->layout, &runtime->gpu));
+    if (needs_budget)
+        HX_TRY(hx_choose_device_budget(options, model, runtime->gpu, budgets));
+    hx_store_options store = *budgets;
     store.gpu = runtime->gpu;
     store.delete_listener = hx_delete_broadcast_open(hx_processes_world(), &runtime->delete_broadcast);
     HX_TRY(hx_store_open(&store, &runtime->store));
@@ -176,8 +175,7 @@ hx_status hx_runtime_load(const hx_options *options, const hx_model *model, cons
     return hx_scheduler_open(&scheduler, &runtime->scheduler);
 }
 
-hx_status hx_runtime_follow(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
-                            bool serving)
+hx_status hx_runtime_follow(const hx_options *options, const hx_model *model, hx_store_options *budgets, bool serving)
 {
     hx_runtime runtime;
     hx_status status = hx_runtime_open(options, model, budgets, &runtime);

@@ -30,19 +30,17 @@ typedef struct hx_runtime {
     hx_scheduler *scheduler;
 } hx_runtime;
 
-/* The back end that --device names, and its GPUs. */
-hx_status hx_runtime_survey(const hx_options *options, hx_gpu_survey *survey_out);
 /* Opens the store, and the devices if it has a device tier. With a model, which must outlive the runtime, it also
- * registers the model's namespace. Close the runtime even if this fails. */
-hx_status hx_runtime_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
+ * registers the model's namespace, and sets a `device_bytes` of 0 to the default unless --device-mem was given. Close
+ * the runtime even if this fails. */
+hx_status hx_runtime_open(const hx_options *options, const hx_model *model, hx_store_options *budgets,
                           hx_runtime *runtime);
 /* Loads the weights and starts the scheduler: for one request at a time, or if `serving`, as --max-batch and
  * --max-queue say. Under mpirun it waits for the other processes, and only the first gets a scheduler. */
 hx_status hx_runtime_load(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
                           bool serving, hx_runtime *runtime);
 /* All that the other processes do: opens and loads a runtime, and follows the first's scheduler until that closes. */
-hx_status hx_runtime_follow(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
-                            bool serving);
+hx_status hx_runtime_follow(const hx_options *options, const hx_model *model, hx_store_options *budgets, bool serving);
 /* Flushes the store. */
 void hx_runtime_close(hx_runtime *runtime);
 

@@ -7,8 +7,6 @@
 
 /* With --device-mem 0, --model only registers a namespace, for an engine beside the server. */
 bool hx_serves_model(const hx_options *options);
-/* Sets the device budget, unless the user has. */
-hx_status hx_served_model_budget(const hx_options *options, const hx_model *model, hx_store_options *budgets);
 /* Loads the weights into the runtime, and whatever the model has for text. Close it even if this fails. */
 hx_status hx_served_model_open(const hx_options *options, const hx_model *model, const hx_store_options *budgets,
                                hx_runtime *runtime, hx_served_model *served);

@@ -168,8 +168,6 @@ static hx_status load_and_serve(const hx_options *options, hx_server_ready *on_r
     if (state.model)
         HX_TRY(hx_model_find(options, state.model, &model));
     HX_TRY(hx_store_options_from(options, &state.data_dir, &state.store));
-    if (hx_serves_model(options))
-        HX_TRY(hx_served_model_budget(options, &model, &state.store));
     if (rules->tenants) {
         state.store.quotas = rules->tenants->quotas;
         state.store.quota_count = rules->tenants->count;

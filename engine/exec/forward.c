@@ -5,6 +5,7 @@
  *   4. projects them, and then runs its slice of the FFN; an all-reduce follows each.
  * No message grows with the length of the context. */
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/timeline.h"
 #include "engine/exec/step.h"
 
@@ -13,7 +14,7 @@
 static_assert((int)HX_DEFAULT_BLOCK_TOKENS == (int)HX_KERNEL_BLOCK_TOKENS, "kernels attend over the store's blocks");
 static_assert((int)HX_MAX_HEAD_DIM <= (int)HX_KERNEL_MAX_HEAD_DIM, "kernels take every model that loads");
 
-enum { INTERRUPT_MS = 2 };
+enum { INTERRUPT_MS = 2, RECORDING_RETRY_STEPS = 4096 };
 
 static hx_status embed(const hx_step *now, hx_rank *rank)
 {
@@ -133,6 +134,23 @@ static hx_recording *find_recording(hx_forward *forward, uint32_t sequences, uin
     return oldest;
 }
 
+static hx_status record_decode(hx_step *now, hx_graph **graph_out)
+{
+    hx_graph *graph;
+    HX_TRY(hx_graph_begin(now->forward->streams, now->forward->rank_count, &graph));
+    hx_error result;
+    hx_error_save(&result, queue_model(now));
+    hx_status ended = hx_graph_end(graph);
+    if (result.status == HX_OK)
+        hx_error_save(&result, ended);
+    if (result.status == HX_OK)
+        *graph_out = graph;
+    else
+        hx_graph_close(graph);
+    return hx_error_restore(&result);
+}
+
+/* With no memory for a graph, steps of that shape are queued kernel by kernel for a while. */
 static hx_status replay_decode(hx_step *now)
 {
     hx_forward *forward = now->forward;
@@ -140,18 +158,19 @@ static hx_status replay_decode(hx_step *now)
     hx_recording *recording = find_recording(forward, now->sequences, micro_batches);
     if (recording->sequences != now->sequences || recording->micro_batches != micro_batches) {
         hx_graph_close(recording->graph);
-        *recording = (hx_recording){0};
-        HX_TRY(hx_graph_begin(forward->streams, forward->rank_count, &recording->graph));
-        hx_error recorded;
-        hx_error_save(&recorded, queue_model(now));
-        hx_status ended = hx_graph_end(recording->graph);
-        HX_TRY(hx_error_restore(&recorded));
-        HX_TRY(ended);
-        recording->sequences = now->sequences;
-        recording->micro_batches = micro_batches;
+        *recording = (hx_recording){.sequences = now->sequences, .micro_batches = micro_batches};
     }
     recording->last_use = ++forward->replays;
-    return hx_graph_launch(recording->graph);
+    if (!recording->graph && forward->replays >= forward->next_recording) {
+        hx_status status = record_decode(now, &recording->graph);
+        if (status != HX_OK && (status != HX_NO_MEMORY || forward->world))
+            return status;
+        if (status != HX_OK) {
+            hx_log(HX_LOG_WARNING, "decoding is slower for now, as a step cannot be recorded: %s", hx_last_error());
+            forward->next_recording = forward->replays + RECORDING_RETRY_STEPS;
+        }
+    }
+    return recording->graph ? hx_graph_launch(recording->graph) : queue_model(now);
 }
 
 static hx_status queue_step(hx_step *now)

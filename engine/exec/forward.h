@@ -48,11 +48,12 @@ typedef struct hx_step_item {
     hx_sequence *sequence;
     hx_range tokens; /* global positions */
     hx_step_output output;
-    hx_best best;               /* out */
-    bool lacks_blocks;          /* out: the step failed because a cached block of this one was damaged, gone or late */
-    bool is_streamed;           /* in some process of the world */
-    const float *logits;        /* out: in host memory, until the next step */
-    const float *device_logits; /* out: on the first device, for an hx_logits_user */
+    hx_best best;        /* out */
+    bool lacks_blocks;   /* out: the step failed because a cached block of this one was damaged, gone or late, or there
+                            was no memory to stream it */
+    bool is_streamed;    /* in some process of the world */
+    const float *logits; /* out: in host memory, until the next step */
+    const float *device_logits;   /* out: on the first device, for an hx_logits_user */
     const atomic_bool *interrupt; /* once this is set, a wait for its prefix to load times out; may be NULL */
     const uint32_t *all_tokens;   /* the context's, if the sequence has only a shard of them */
 } hx_step_item;

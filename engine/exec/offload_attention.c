@@ -264,12 +264,12 @@ static hx_status attend_next(layer_pass *now)
 
 hx_status hx_offload_attention_queue(const hx_step *now, hx_step_item *item, const hx_kernel *kernels)
 {
-    if (!now->forward->offload)
-        HX_TRY(open_offload(now->forward, item->sequence));
+    hx_status status = now->forward->offload ? HX_OK : open_offload(now->forward, item->sequence);
+    item->lacks_blocks |= status == HX_NO_MEMORY;
+    HX_TRY(status);
     size_t blocks = hx_shard_map_own_blocks(now->forward->shard_map, item->tokens.first + item->tokens.count);
     layer_pass layer = {now->forward, now->forward->offload, item, kernels,
                         .prefetch = {item->sequence, blocks, now->layer, now->load_timeout_ms}};
-    hx_status status = HX_OK;
     while (status == HX_OK && layer.end < blocks)
         status = attend_next(&layer);
     hx_prefetch_end(&layer.prefetch);

@@ -115,7 +115,7 @@ static hx_status acquire(hx_forward *forward)
         forward->streams[i] = rank->stream;
         HX_TRY(hx_event_open(gpu, i, &rank->step_done));
     }
-    return HX_OK;
+    return hx_warm_up_collectives(forward);
 }
 
 hx_status hx_forward_open(const hx_forward_options *options, hx_forward **forward_out)

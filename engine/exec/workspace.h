@@ -70,10 +70,13 @@ struct hx_forward {
     void *on_logits_context;
     hx_stream *streams[HX_MAX_DEVICES]; /* the ranks' */
     hx_recording recordings[HX_RECORDINGS];
-    uint64_t replays;
-    hx_offload_attention *offload; /* NULL until a sequence outgrows the devices */
-    uint32_t rank_count;           /* in this process */
+    uint64_t replays, next_recording; /* none is tried before that many replays */
+    hx_offload_attention *offload;    /* NULL until a sequence outgrows the devices */
+    uint32_t rank_count;              /* in this process */
     hx_rank ranks[];
 };
+
+/* warm_up.c */
+hx_status hx_warm_up_collectives(const hx_forward *forward);
 
 #endif

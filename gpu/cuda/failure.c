@@ -40,15 +40,33 @@ hx_status hx_cuda_health(const hx_cuda *cuda)
     return cuda->failed ? HX_FAIL(cuda->failure.status, "%s", cuda->failure.text) : HX_OK;
 }
 
+static hx_status lack_memory(const hx_cuda_device *device, const char *call)
+{
+    cudaGetLastError();
+    HX_TRY(hx_cuda_health(device->cuda));
+    return HX_FAIL(HX_NO_MEMORY, "GPU %d is out of memory in %.*s; lower --device-mem, or stop other programs on it",
+                   device->ordinal, (int)strcspn(call, "("), call);
+}
+
 hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const char *call)
 {
     if (error == cudaSuccess)
         return HX_OK;
+    /* It follows an earlier error in the capture, which has failed the devices unless it was a lack of memory. */
+    if (error == cudaErrorStreamCaptureInvalidated)
+        return lack_memory(device, "a graph's capture");
     return hx_cuda_fail(device, HX_IO, "failed in %.*s: %s", (int)strcspn(call, "("), call, cudaGetErrorString(error));
+}
+
+hx_status hx_cuda_check_allocation(const hx_cuda_device *device, cudaError_t error, const char *call)
+{
+    return error == cudaErrorMemoryAllocation ? lack_memory(device, call) : hx_cuda_check(device, error, call);
 }
 
 hx_status hx_cuda_check_kernel(const hx_cuda_device *device, const char *problem)
 {
+    if (problem && !strcmp(problem, cudaGetErrorString(cudaErrorMemoryAllocation)))
+        return lack_memory(device, "a kernel's launch");
     return problem ? hx_cuda_fail(device, HX_IO, "cannot run a kernel: %s", problem) : HX_OK;
 }
 

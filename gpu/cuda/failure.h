@@ -24,7 +24,11 @@ hx_status hx_cuda_outcome(const hx_cuda *cuda);
 
 hx_status hx_cuda_check(const hx_cuda_device *device, cudaError_t error, const char *call);
 #define HX_CUDA(device, call) hx_cuda_check(device, call, #call)
-/* For what gpu/cuda/kernels/kernels.h returns. */
+/* For a call that may allocate. If memory is short it has done nothing, so that gives HX_NO_MEMORY and leaves the
+ * devices in use. Unlike HX_CUDA's, this result must never be ignored. */
+hx_status hx_cuda_check_allocation(const hx_cuda_device *device, cudaError_t error, const char *call);
+#define HX_CUDA_ALLOCATE(device, call) hx_cuda_check_allocation(device, call, #call)
+/* The same for what gpu/cuda/kernels/kernels.h returns: CUDA loads a kernel when it is first launched. */
 hx_status hx_cuda_check_kernel(const hx_cuda_device *device, const char *problem);
 
 /* Checks health, and makes the device current on this thread. */

@@ -54,7 +54,7 @@ static hx_status begin_captures(cuda_graph *graph)
 {
     for (part *root = graph->parts; root < graph->parts + graph->roots; root++) {
         HX_TRY(hx_cuda_enter(root->device));
-        HX_TRY(HX_CUDA(root->device, cudaStreamBeginCapture(root->handle, cudaStreamCaptureModeRelaxed)));
+        HX_TRY(HX_CUDA_ALLOCATE(root->device, cudaStreamBeginCapture(root->handle, cudaStreamCaptureModeRelaxed)));
         root->capturing = true;
     }
     return fork_branches(graph);
@@ -83,7 +83,7 @@ hx_status hx_cuda_graph_begin(hx_stream *const *streams, uint32_t count, hx_grap
     hx_status status = begin_captures(graph);
     if (status != HX_OK) {
         hx_cuda_graph_end(&graph->base);
-        free(graph);
+        hx_cuda_graph_close(&graph->base);
         return status;
     }
     *graph_out = &graph->base;
@@ -91,28 +91,38 @@ hx_status hx_cuda_graph_begin(hx_stream *const *streams, uint32_t count, hx_grap
 }
 
 /* A captured kernel notes its stream's priority, but without the flag all run at that of the stream that launches the
- * graph, and an exchange would queue behind the attention that it should overlap. */
-static void end_capture(part *root)
+ * graph, and an exchange would queue behind the attention that it should overlap. The upload takes the memory that the
+ * first launch otherwise would, when it could no longer fail without leaving other ranks waiting. */
+static hx_status instantiate(part *root, cudaGraph_t captured)
+{
+    HX_TRY(hx_cuda_enter(root->device));
+    HX_TRY(HX_CUDA_ALLOCATE(root->device, cudaGraphInstantiateWithFlags(&root->executable, captured,
+                                                                        cudaGraphInstantiateFlagUseNodePriority)));
+    return HX_CUDA_ALLOCATE(root->device, cudaGraphUpload(root->executable, root->handle));
+}
+
+static hx_status end_capture(part *root)
 {
     cudaGraph_t captured;
-    if (HX_CUDA(root->device, cudaStreamEndCapture(root->handle, &captured)) != HX_OK)
-        return;
-    if (hx_cuda_enter(root->device) == HX_OK)
-        HX_CUDA(root->device,
-                cudaGraphInstantiateWithFlags(&root->executable, captured, cudaGraphInstantiateFlagUseNodePriority));
+    HX_TRY(HX_CUDA_ALLOCATE(root->device, cudaStreamEndCapture(root->handle, &captured)));
+    hx_status status = instantiate(root, captured);
     HX_CUDA(root->device, cudaGraphDestroy(captured));
+    return status;
 }
 
 hx_status hx_cuda_graph_end(hx_graph *base)
 {
     cuda_graph *graph = (cuda_graph *)base;
-    if (!graph->cuda->failed)
+    hx_status status = HX_OK;
+    if (!graph->cuda->failed && graph->parts->capturing)
         join_branches(graph);
-    for (uint32_t i = 0; i < graph->roots; i++)
-        if (graph->parts[i].capturing)
-            end_capture(&graph->parts[i]);
+    for (uint32_t i = 0; i < graph->roots; i++) {
+        hx_status ended = graph->parts[i].capturing ? end_capture(&graph->parts[i]) : HX_OK;
+        status = ended != HX_OK ? ended : status;
+    }
     set_recording(graph, false);
-    return hx_cuda_health(graph->cuda);
+    HX_TRY(hx_cuda_health(graph->cuda));
+    return status;
 }
 
 static void launch_on_threads(cuda_graph *graph)

@@ -31,6 +31,18 @@ static allocation *allocation_at(const hx_cuda *cuda, const void *address)
     return NULL;
 }
 
+hx_status hx_cuda_free_bytes(hx_gpu *gpu, uint32_t rank, uint64_t *bytes_out)
+{
+    const hx_cuda_device *device = hx_cuda_device_of(gpu, rank);
+    size_t free_bytes = 0, total_bytes, sharers = 1;
+    HX_TRY(hx_cuda_enter(device));
+    HX_TRY(HX_CUDA(device, cudaMemGetInfo(&free_bytes, &total_bytes)));
+    for (uint32_t other = 0; other < gpu->devices; other++)
+        sharers += other != rank && hx_cuda_device_of(gpu, other)->ordinal == device->ordinal;
+    *bytes_out = free_bytes / sharers;
+    return HX_OK;
+}
+
 /* Running out leaves the device in use. */
 static hx_status allocate(const hx_cuda_device *device, allocation *wanted)
 {

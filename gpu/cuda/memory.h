@@ -4,6 +4,7 @@
 
 #include "gpu/cuda/state.h"
 
+hx_status hx_cuda_free_bytes(hx_gpu *gpu, uint32_t rank, uint64_t *bytes_out);
 hx_status hx_cuda_alloc(hx_gpu *gpu, uint32_t rank, size_t bytes, void **memory_out);
 void hx_cuda_free(hx_gpu *gpu, uint32_t rank, void *memory, size_t bytes);
 hx_status hx_cuda_import(hx_gpu *gpu, uint32_t rank, const hx_ipc_handle *handle, void **memory_out, size_t *bytes_out);

@@ -83,6 +83,7 @@ static void close_gpus(hx_gpu *gpu)
 
 static const hx_backend cuda_backend = {
     .close = close_gpus,
+    .free_bytes = hx_cuda_free_bytes,
     .alloc = hx_cuda_alloc,
     .free = hx_cuda_free,
     .pin = hx_cuda_pin,

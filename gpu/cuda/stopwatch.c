@@ -21,7 +21,7 @@ static hx_status mark(const hx_cuda_device *device, cudaStream_t lane, cudaEvent
 {
     HX_TRY(hx_cuda_enter(device));
     if (!*event)
-        HX_TRY(HX_CUDA(device, cudaEventCreateWithFlags(event, cudaEventDefault)));
+        HX_TRY(HX_CUDA_ALLOCATE(device, cudaEventCreateWithFlags(event, cudaEventDefault)));
     return HX_CUDA(device, cudaEventRecord(*event, lane));
 }
 
@@ -49,6 +49,8 @@ static hx_status add_span(hx_cuda_stopwatch *watch)
     hx_cuda_stream *stream = watch->stream;
     hx_timeline_span *span = &watch->span;
     HX_TRY(hx_cuda_health(stream->device->cuda));
+    if (!watch->start || !watch->end) /* memory was short */
+        return HX_OK;
     hx_cuda_await_event(stream->device, watch->end, INT64_MAX);
     HX_TRY(hx_cuda_health(stream->device->cuda));
     HX_TRY(renew_anchor(stream->device, &stream->clock));

@@ -30,7 +30,7 @@ typedef struct callback {
 
 static hx_status create_event(const hx_cuda_device *device, cudaEvent_t *event_out)
 {
-    return HX_CUDA(device, cudaEventCreateWithFlags(event_out, cudaEventDisableTiming));
+    return HX_CUDA_ALLOCATE(device, cudaEventCreateWithFlags(event_out, cudaEventDisableTiming));
 }
 
 void hx_cuda_destroy_event(const hx_cuda_device *device, cudaEvent_t event)
@@ -41,7 +41,7 @@ void hx_cuda_destroy_event(const hx_cuda_device *device, cudaEvent_t event)
 
 static hx_status create_stream(const hx_cuda_device *device, int priority, cudaStream_t *stream_out)
 {
-    return HX_CUDA(device, cudaStreamCreateWithPriority(stream_out, cudaStreamNonBlocking, priority));
+    return HX_CUDA_ALLOCATE(device, cudaStreamCreateWithPriority(stream_out, cudaStreamNonBlocking, priority));
 }
 
 static hx_status acquire_for_compute(hx_cuda_stream *stream)
@@ -56,7 +56,7 @@ static hx_status acquire_for_compute(hx_cuda_stream *stream)
     }
     if (device->cuda->all_reachable)
         return HX_OK;
-    return HX_CUDA(device, cudaMalloc((void **)&stream->staging, HX_CUDA_STAGING_FLOATS * sizeof(float)));
+    return HX_CUDA_ALLOCATE(device, cudaMalloc((void **)&stream->staging, HX_CUDA_STAGING_FLOATS * sizeof(float)));
 }
 
 static hx_status acquire(hx_cuda_stream *stream, hx_stream_kind kind)
@@ -67,8 +67,9 @@ static hx_status acquire(hx_cuda_stream *stream, hx_stream_kind kind)
     HX_TRY(create_event(device, &stream->fence));
     for (size_t slot = 0; slot < HX_CUDA_SLOTS; slot++)
         HX_TRY(create_event(device, &stream->slot_ends[slot]));
-    HX_TRY(HX_CUDA(device, cudaHostAlloc((void **)&stream->copy_lists,
-                                         sizeof(hx_copy) * HX_CUDA_SLOTS * HX_CUDA_SLOT_COPIES, cudaHostAllocMapped)));
+    HX_TRY(HX_CUDA_ALLOCATE(device,
+                            cudaHostAlloc((void **)&stream->copy_lists,
+                                          sizeof(hx_copy) * HX_CUDA_SLOTS * HX_CUDA_SLOT_COPIES, cudaHostAllocMapped)));
     HX_TRY(hx_worker_open(&stream->notifier));
     return kind == HX_COMPUTE_STREAM ? acquire_for_compute(stream) : HX_OK;
 }
@@ -87,7 +88,8 @@ static void release(hx_cuda_stream *stream)
         hx_cuda_destroy_event(device, stream->slot_ends[slot]);
     if (stream->exchange)
         HX_CUDA(device, cudaStreamDestroy(stream->exchange));
-    HX_CUDA(device, cudaStreamDestroy(stream->handle));
+    if (stream->handle)
+        HX_CUDA(device, cudaStreamDestroy(stream->handle));
 }
 
 hx_status hx_cuda_stream_open(hx_gpu *gpu, uint32_t device, hx_stream_kind kind, hx_stream **stream_out)

@@ -36,6 +36,7 @@ typedef struct hx_collective {
 
 typedef struct hx_backend {
     void (*close)(hx_gpu *gpu);
+    hx_status (*free_bytes)(hx_gpu *gpu, uint32_t device, uint64_t *bytes_out);
     hx_status (*alloc)(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out);
     void (*free)(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);
     /* Lets devices reach pages of host memory, and undoes that. NULL where they always can. */

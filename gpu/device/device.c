@@ -46,6 +46,12 @@ const char *hx_gpu_describe(const hx_gpu *gpu)
     return gpu->description;
 }
 
+hx_status hx_gpu_free_bytes(hx_gpu *gpu, uint32_t device, uint64_t *bytes_out)
+{
+    assert(device < gpu->devices && !gpu->uses_host_memory);
+    return gpu->backend->free_bytes(gpu, device, bytes_out);
+}
+
 hx_status hx_gpu_alloc(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out)
 {
     assert(device < gpu->devices && bytes > 0);

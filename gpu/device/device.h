@@ -3,6 +3,7 @@
  *
  * Work is queued on streams and runs later, in order within a stream; only events order one stream after another. The
  * first failure of queued work is sticky: later work is skipped, and every later wait and callback reports it.
+ * HX_NO_MEMORY from a call is not: the devices stay in use, and what was queued before it still runs.
  *
  * Any thread may call, and a call may change that thread's current CUDA device. One thread at a time queues on a given
  * stream, and blocks while its queue is full.
@@ -75,6 +76,9 @@ int hx_gpu_numa_node(const hx_gpu *gpu, uint32_t device);
 /* For the user: "cpu (avx2, 8 threads)". */
 const char *hx_gpu_describe(const hx_gpu *gpu);
 
+/* What nobody has allocated on a device's GPU, divided among the devices that are on it. Not where `uses_host_memory`.
+ */
+hx_status hx_gpu_free_bytes(hx_gpu *gpu, uint32_t device, uint64_t *bytes_out);
 /* Page-aligned and backed at once. */
 hx_status hx_gpu_alloc(hx_gpu *gpu, uint32_t device, size_t bytes, void **memory_out);
 void hx_gpu_free(hx_gpu *gpu, uint32_t device, void *memory, size_t bytes);

@@ -2,7 +2,7 @@
 set(emulated_dir ${CMAKE_CURRENT_BINARY_DIR}/emulated)
 
 add_library(hx_cuda_emulator SHARED runtime/device.c runtime/graph.c runtime/ipc.c runtime/memory.c runtime/nccl.c
-                                    runtime/queue.c runtime/post.c runtime/stream.c)
+                                    runtime/queue.c runtime/post.c runtime/shortage.c runtime/stream.c)
 target_link_libraries(hx_cuda_emulator PUBLIC hx_cuda_headers Threads::Threads)
 target_compile_options(hx_cuda_emulator PRIVATE -Wno-missing-prototypes) # nccl.h declares some functions with ()
 target_link_options(hx_cuda_emulator PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/runtime/exports.map)
@@ -73,6 +73,10 @@ endfunction()
 add_executable(cuda_module test_module.c)
 target_link_libraries(cuda_module PRIVATE hx_gpu PkgConfig::CMOCKA)
 hx_emulated_test(cuda_module "" cuda_module)
+
+# Run by pytest, which makes the model.
+add_executable(engine_no_memory ../engine/test_no_memory.c)
+target_link_libraries(engine_no_memory PRIVATE engine_rig hx_cuda_emulator)
 
 add_executable(cuda_ipc ipc_check.c)
 target_link_libraries(cuda_ipc PRIVATE hx_gpu hx_gpu_ipc hx_cuda_emulator)

@@ -59,7 +59,7 @@ int setting(const char *name, int otherwise)
     return text ? (int)strtol(text, NULL, 10) : otherwise;
 }
 
-static int gpu_count(void)
+int gpu_count(void)
 {
     int count = setting("EMULATED_GPUS", 4);
     return count < MAX_GPUS ? count : MAX_GPUS;

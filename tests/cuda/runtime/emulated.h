@@ -6,6 +6,7 @@
  *   EMULATED_PEER_ACCESS  0 if they cannot reach each other's memory
  *   EMULATED_CAPABILITY   the compute capability, times ten (90)
  *   EMULATED_COHERENT     1 for a host link like Grace's
+ *   EMULATED_TAKEN_MIB    what another process has of the last GPU's 1 GiB; allocations must then fit in the rest
  *   EMULATED_PINNABLE_GIB how much host memory can be registered in all
  *   EMULATED_NCCL_VERSION as NCCL_VERSION_CODE
  *   EMULATED_FAIL_CALL    the Nth call fails
@@ -36,6 +37,12 @@ void hx_emulated_enqueue(cudaStream_t stream, void (*run)(void *), void *argumen
 /* Ends the process unless the current device's kernels can reach the bytes: within one allocation, or in registered
  * ranges that adjoin. */
 void hx_emulated_check_range(const void *start, size_t bytes);
+
+/* The Nth call from now on that allocates finds no memory, or with 0 none does. Returns whether the last one that was
+ * asked for has come. Kernels count as not loaded yet. */
+int hx_emulated_run_out(unsigned place);
+/* Comes before a kernel's launch. CUDA loads it the first time on each device, which allocates. */
+cudaError_t hx_emulated_load_kernel(const void *kernel, cudaStream_t stream);
 
 /* Makes host memory pass for an allocation on that device, which the host can still touch. An engine on the CPU can
  * then export its tensors by CUDA IPC. */

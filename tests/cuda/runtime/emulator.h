@@ -24,6 +24,8 @@ typedef enum injection {
 /* What the ranks of a communicator share. */
 typedef struct clique {
     bool aborted, broken;
+    bool has_reduced;
+    unsigned linked[MAX_GPUS];            /* a bit for each rank that one has sent to */
     int founder;                          /* the process that made its id */
     unsigned here;                        /* a bit for each rank in this process */
     unsigned carried[MAX_GPUS][MAX_GPUS]; /* messages so far, from one rank to another, of which one is elsewhere */
@@ -81,6 +83,7 @@ int lock_emulator(void);
 void unlock_emulator(const int *held);
 _Noreturn void misuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void *zeroed(size_t bytes);
+int gpu_count(void);
 /* A number from the environment. */
 int setting(const char *name, int otherwise);
 /* Counts one more chance for an injection, and says whether it is the chosen one. */
@@ -99,6 +102,14 @@ void keep_real_time(void);
     cudaError_t refusal = admit_call();                                                                                \
     if (refusal != cudaSuccess)                                                                                        \
     return refusal
+
+/* shortage.c. Counts one more allocation, and says whether it finds no memory. */
+bool runs_out(void);
+
+#define ALLOCATING_CALL()                                                                                              \
+    RUNTIME_CALL();                                                                                                    \
+    if (runs_out())                                                                                                    \
+    return reply(cudaErrorMemoryAllocation)
 
 /* queue.c */
 task *task_create(void (*run)(void *), void *argument, void (*release)(void *));
@@ -146,6 +157,8 @@ void stream_push(cudaStream_t stream, task *work, int rank);
 /* graph.c */
 /* Applies the rules for a wait where the stream or the mark is being captured. */
 void capture_wait(cudaStream_t stream, mark awaited);
+/* After an error in the stream: its capture, if it has one, can only be ended. */
+void invalidate_capture(cudaStream_t stream);
 /* For the calls that a capture forbids unless its mode is relaxed. */
 void check_safe_to_call(const char *caller);
 

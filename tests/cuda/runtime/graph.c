@@ -15,6 +15,7 @@ struct capture {
     enum cudaStreamCaptureMode mode;
     pthread_t thread;
     unsigned holders;
+    bool invalidated, uploaded;
     size_t lane_count;
     lane lanes[MAX_LANES]; /* the first is where it began */
 };
@@ -29,6 +30,12 @@ void check_safe_to_call(const char *caller)
             (each->mode == cudaStreamCaptureModeThreadLocal && pthread_equal(each->thread, pthread_self())))
             misuse("%s during a capture", caller);
     }
+}
+
+void invalidate_capture(cudaStream_t stream)
+{
+    if (stream && stream->queue->capture)
+        stream->queue->capture->invalidated = true;
 }
 
 static void add_lane(capture *into, cudaStream_t stream)
@@ -59,7 +66,7 @@ void capture_wait(cudaStream_t stream, mark awaited)
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode)
 {
-    RUNTIME_CALL();
+    ALLOCATING_CALL();
     capture *begun = zeroed(sizeof *begun);
     *begun = (capture){.mode = mode, .thread = pthread_self(), .holders = 1};
     add_lane(begun, stream);
@@ -100,17 +107,28 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
     hx_list_remove(&ended->link);
     for (size_t i = 0; i < ended->lane_count; i++)
         ended->lanes[i].stream->queue = ended->lanes[i].stream->live;
-    cudaError_t error = all_lanes_rejoin(ended) ? admit_call() : reply(cudaErrorStreamCaptureUnjoined);
+    cudaError_t error = ended->invalidated        ? reply(cudaErrorStreamCaptureInvalidated)
+                        : all_lanes_rejoin(ended) ? admit_call()
+                                                  : reply(cudaErrorStreamCaptureUnjoined);
     *pGraph = error == cudaSuccess ? (cudaGraph_t)ended : NULL;
     return error;
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph_t graph, unsigned long long flags)
 {
-    RUNTIME_CALL();
+    ALLOCATING_CALL();
     (void)flags;
     ((capture *)graph)->holders++;
     *pGraphExec = (cudaGraphExec_t)graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t graphExec, cudaStream_t stream)
+{
+    ALLOCATING_CALL();
+    if (stream->queue->capture)
+        misuse("a graph is uploaded on a stream that is being captured");
+    ((capture *)graphExec)->uploaded = true;
     return cudaSuccess;
 }
 
@@ -162,6 +180,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
     const capture *graph = (const capture *)graphExec;
     if (!graph->holders || stream->queue->capture)
         misuse("a graph is launched after its end, or during a capture");
+    if (!graph->uploaded && runs_out())
+        return reply(cudaErrorMemoryAllocation);
     size_t starts[MAX_LANES] = {0};
     for (size_t i = 0; i < graph->lane_count; i++) {
         queue_push(graph->lanes[i].live, (step){.awaited = queue_end(stream->live)});

@@ -113,11 +113,29 @@ static void poison(char *pages, size_t bytes)
             abort();
 }
 
+static size_t free_bytes(int device)
+{
+    size_t used = device == gpu_count() - 1 ? setting("EMULATED_TAKEN_MIB", 0) * HX_MIB : 0;
+    HX_LIST_EACH (link, &regions) {
+        const region *each = HX_CONTAINER(link, region, link);
+        used += each->device == device && !each->imports ? each->bytes : 0;
+    }
+    return DEVICE_BYTES - HX_MIN(used, DEVICE_BYTES);
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total)
+{
+    RUNTIME_CALL();
+    *free = free_bytes(current_device);
+    *total = DEVICE_BYTES;
+    return cudaSuccess;
+}
+
 static cudaError_t allocate(int device, size_t bytes, void **memory_out)
 {
     check_safe_to_call("an allocation");
     size_t mapped_bytes = hx_round_up(bytes, page_bytes());
-    char *mapping = bytes > DEVICE_BYTES
+    char *mapping = bytes > (device != NO_DEVICE && getenv("EMULATED_TAKEN_MIB") ? free_bytes(device) : DEVICE_BYTES)
                         ? MAP_FAILED
                         : mmap(NULL, mapped_bytes + page_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
@@ -145,7 +163,7 @@ static cudaError_t release(void *memory, const char *caller)
 
 cudaError_t cudaMalloc(void **devPtr, size_t size)
 {
-    RUNTIME_CALL();
+    ALLOCATING_CALL();
     return allocate(current_device, size, devPtr);
 }
 
@@ -157,7 +175,7 @@ cudaError_t cudaFree(void *devPtr)
 
 cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags)
 {
-    RUNTIME_CALL();
+    ALLOCATING_CALL();
     (void)flags;
     return allocate(NO_DEVICE, size, pHost);
 }
@@ -170,7 +188,7 @@ cudaError_t cudaFreeHost(void *ptr)
 
 cudaError_t cudaHostRegister(void *ptr, size_t size, unsigned flags)
 {
-    RUNTIME_CALL();
+    ALLOCATING_CALL();
     (void)flags;
     check_safe_to_call(__func__);
     size_t pinned_bytes = size;

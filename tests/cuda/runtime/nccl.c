@@ -142,6 +142,17 @@ static void launch_group(group *ready)
     task_drop(exchange);
 }
 
+/* NCCL allocates when a call first needs a connection. */
+static bool connects(const call *own)
+{
+    clique *among = own->comm->clique;
+    bool is_new = own->kind == ALL_REDUCE ? !among->has_reduced
+                                          : own->kind == SEND && !(among->linked[own->comm->rank] >> own->peer & 1);
+    among->has_reduced |= own->kind == ALL_REDUCE;
+    among->linked[own->comm->rank] |= (unsigned)(own->kind == SEND) << own->peer;
+    return is_new;
+}
+
 static ncclResult_t add_call(call added)
 {
     LOCKED();
@@ -156,7 +167,7 @@ static ncclResult_t add_call(call added)
     if (added.to)
         check_device_range(added.comm->device, added.to, added.floats * sizeof(float));
     open_group->calls[open_group->count++] = added;
-    open_group->failed |= strikes(FAIL_CALL);
+    open_group->failed |= strikes(FAIL_CALL) || (connects(&added) && runs_out());
     return open_group->failed ? ncclSystemError : ncclSuccess;
 }
 

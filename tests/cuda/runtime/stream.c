@@ -44,7 +44,7 @@ void hx_emulated_enqueue(cudaStream_t stream, void (*run)(void *), void *argumen
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int priority)
 {
-    RUNTIME_CALL();
+    ALLOCATING_CALL();
     (void)flags, (void)priority;
     *pStream = zeroed(sizeof **pStream);
     (*pStream)->queue = (*pStream)->live = queue_create(current_device);
@@ -92,7 +92,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags)
 {
-    RUNTIME_CALL();
+    ALLOCATING_CALL();
     *event = zeroed(sizeof **event);
     (*event)->timed = !(flags & cudaEventDisableTiming);
     (*event)->device = current_device;

@@ -61,6 +61,10 @@ const char *simt::launch(const cudaLaunchConfig_t &config, const void *kernel, v
         release(call);
         return why;
     }
+    if (const char *why = hx::failure(hx_emulated_load_kernel(kernel, config.stream))) {
+        release(call);
+        return why;
+    }
     hx_emulated_enqueue(config.stream, run_queued, new queued_grid{config, thread, call, release}, release_queued);
     return hx::failure(cudaGetLastError());
 }
