@@ -45,3 +45,11 @@ target_link_libraries(perplexity PRIVATE hx_engine_exec hx_engine_hub hx_engine_
 # What bench/fit_kernels.py runs.
 add_executable(kernel_probe kernel_probe.c)
 target_link_libraries(kernel_probe PRIVATE hx_plan_cost)
+
+# Run by hand; docs/reference/performance.md has the commands.
+add_executable(sampling_probe sampling_probe.c)
+target_link_libraries(sampling_probe PRIVATE hx_engine_sample hx_gpu)
+
+add_executable(step_probe step_probe.c)
+target_link_libraries(step_probe PRIVATE hx_engine_sched hx_engine_model)
+target_compile_options(step_probe PRIVATE -Wno-unused-parameter) # its device does nothing
