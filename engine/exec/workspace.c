@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { ALIGNMENT = 256 };
+enum { ALIGNMENT = 256, SPARE_COPIES = 8 };
 
 /* Cuts buffers from one allocation. With no memory yet, it only measures. */
 typedef struct allocator {
@@ -90,10 +90,13 @@ static size_t lay_out_host(hx_forward *forward)
     allocator from = {forward->memory, 0};
     forward->inputs = take_inputs(&from, options);
     forward->logits = take(&from, options->max_sequences, options->config->vocab * sizeof(float));
-    forward->copies = take(&from, options->max_sequences, sizeof(hx_copy) * options->layout.kvp * options->layout.tpa);
+    forward->copies =
+        take(&from, (size_t)options->max_sequences * options->layout.kvp * options->layout.tpa + SPARE_COPIES,
+             sizeof(hx_copy));
     for (uint32_t i = 0; i < forward->rank_count; i++) {
         forward->ranks[i].host_sequences = take(&from, options->max_sequences, sizeof(hx_kv_sequence));
         forward->ranks[i].host_tables = take(&from, options->max_sequences, forward->table_blocks * sizeof(void *));
+        forward->ranks[i].sent_tables = take(&from, options->max_sequences, sizeof(hx_sent_table));
         forward->ranks[i].host_best = take(&from, options->max_sequences, sizeof(hx_best));
     }
     return from.bytes;

@@ -13,12 +13,19 @@ typedef struct hx_step_inputs {
     float *angles;    /* [row][rope dim] */
 } hx_step_inputs;
 
+/* What a rank's device has of a block table. */
+typedef struct hx_sent_table {
+    uint64_t placement; /* its sequence's, or 0 */
+    size_t blocks;
+} hx_sent_table;
+
 typedef struct hx_rank {
     const hx_rank_weights *weights;
     hx_stream *stream;
     hx_event *step_done;
     hx_kv_sequence *host_sequences; /* [item] */
-    void **host_tables;             /* the addresses of its blocks, sequence after sequence */
+    void **host_tables;             /* [item][table_blocks]: the addresses of its blocks */
+    hx_sent_table *sent_tables;     /* [item] */
     hx_best *host_best;             /* [item] */
     /* In its device's memory: */
     hx_step_inputs inputs;
@@ -63,7 +70,7 @@ struct hx_forward {
     /* In host memory that devices can reach: */
     hx_step_inputs inputs;
     float *logits;   /* [item][vocabulary] */
-    hx_copy *copies; /* [item][rank]: room for a batch of copies */
+    hx_copy *copies; /* room for a batch: one for each item and rank, and a few more */
     char *memory;
     size_t memory_bytes;
     hx_logits_user *on_logits;

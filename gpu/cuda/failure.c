@@ -7,11 +7,19 @@
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-/* A wait spins at first, and then sleeps for a small share of the time that it has taken so far. */
-enum { SPIN_NS = 200 * 1000, SLEEP_SHARE = 64, MAX_SLEEP_NS = 1000 * 1000, ASK_PEERS_AFTER_NS = 10 * 1000 * 1000 };
+/* A wait spins at first, and then sleeps for a small share of the time that it has taken so far. A sleep makes
+ * it about 0.1 ms late, so it spins again around the time at which it is expected to end. */
+enum {
+    SPIN_NS = 200 * 1000,
+    SLEEP_SHARE = 64,
+    EXPECTED_SPIN_NS = 500 * 1000,
+    MAX_SLEEP_NS = 1000 * 1000,
+    ASK_PEERS_AFTER_NS = 10 * 1000 * 1000
+};
 
 hx_status hx_cuda_fail(const hx_cuda_device *device, hx_status status, const char *format, ...)
 {
@@ -94,7 +102,7 @@ hx_status hx_cuda_outcome(const hx_cuda *cuda)
 hx_cuda_wait hx_cuda_wait_begin(const hx_cuda_device *device, int64_t deadline_ns)
 {
     int64_t limit_ns = hx_deadline_in_ms(HX_CUDA_HANG_MS);
-    return (hx_cuda_wait){device, hx_now_ns(), HX_MIN(deadline_ns, limit_ns)};
+    return (hx_cuda_wait){device, hx_now_ns(), HX_MIN(deadline_ns, limit_ns), 0};
 }
 
 bool hx_cuda_wait_more(const hx_cuda_wait *wait)
@@ -116,18 +124,20 @@ bool hx_cuda_wait_more(const hx_cuda_wait *wait)
         if (hx_cuda_outcome(cuda) == HX_OK)
             hx_cuda_communicator_poll(cuda->communicator);
     }
-    if (waited_ns < SPIN_NS)
+    if (waited_ns < SPIN_NS || (wait->expected_ns && llabs(waited_ns - wait->expected_ns) < EXPECTED_SPIN_NS))
         sched_yield();
     else
         nanosleep(&(struct timespec){.tv_nsec = HX_MIN(waited_ns / SLEEP_SHARE, MAX_SLEEP_NS)}, NULL);
     return true;
 }
 
-static void await(const hx_cuda_device *device, cudaEvent_t event, cudaStream_t stream, int64_t deadline_ns)
+static void await(const hx_cuda_device *device, cudaEvent_t event, cudaStream_t stream, int64_t deadline_ns,
+                  int64_t expected_ns)
 {
     /* Otherwise a new thread would open a context on GPU 0. */
     HX_CUDA(device, cudaSetDevice(device->ordinal));
     hx_cuda_wait wait = hx_cuda_wait_begin(device, deadline_ns);
+    wait.expected_ns = expected_ns;
     cudaError_t state;
     do
         state = event ? cudaEventQuery(event) : cudaStreamQuery(stream);
@@ -137,10 +147,18 @@ static void await(const hx_cuda_device *device, cudaEvent_t event, cudaStream_t 
 
 void hx_cuda_await_event(const hx_cuda_device *device, cudaEvent_t event, int64_t deadline_ns)
 {
-    await(device, event, NULL, deadline_ns);
+    await(device, event, NULL, deadline_ns, 0);
+}
+
+void hx_cuda_await_event_again(const hx_cuda_device *device, cudaEvent_t event, int64_t deadline_ns,
+                               _Atomic int64_t *last_wait_ns)
+{
+    int64_t start_ns = hx_now_ns();
+    await(device, event, NULL, deadline_ns, *last_wait_ns);
+    *last_wait_ns = hx_now_ns() - start_ns;
 }
 
 void hx_cuda_await_stream(const hx_cuda_device *device, cudaStream_t stream)
 {
-    await(device, NULL, stream, INT64_MAX);
+    await(device, NULL, stream, INT64_MAX, 0);
 }

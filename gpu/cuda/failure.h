@@ -37,6 +37,7 @@ hx_status hx_cuda_enter(const hx_cuda_device *device);
 typedef struct hx_cuda_wait {
     const hx_cuda_device *device;
     int64_t start_ns, deadline_ns;
+    int64_t expected_ns; /* how long it is likely to take, or 0 */
 } hx_cuda_wait;
 
 hx_cuda_wait hx_cuda_wait_begin(const hx_cuda_device *device, int64_t deadline_ns);
@@ -47,6 +48,9 @@ bool hx_cuda_wait_more(const hx_cuda_wait *wait);
 /* These return once the work has ended or been given up for hung, also after a failure, since the caller is about to
  * reuse its buffers. hx_cuda_outcome() then says whether it succeeded. */
 void hx_cuda_await_event(const hx_cuda_device *device, cudaEvent_t event, int64_t deadline_ns);
+/* Returns more promptly if it takes about as long as the last time, as a decode step does. */
+void hx_cuda_await_event_again(const hx_cuda_device *device, cudaEvent_t event, int64_t deadline_ns,
+                               _Atomic int64_t *last_wait_ns);
 void hx_cuda_await_stream(const hx_cuda_device *device, cudaStream_t stream);
 
 #endif

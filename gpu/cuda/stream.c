@@ -18,6 +18,7 @@ typedef struct cuda_event {
     hx_event base;
     const hx_cuda_device *device;
     cudaEvent_t handle;
+    _Atomic int64_t last_wait_ns;
 } cuda_event;
 
 typedef struct callback {
@@ -246,7 +247,7 @@ void hx_cuda_event_close(hx_event *base)
 
 hx_status hx_cuda_event_wait(hx_event *base, int64_t deadline_ns)
 {
-    const cuda_event *event = (const cuda_event *)base;
-    hx_cuda_await_event(event->device, event->handle, deadline_ns);
+    cuda_event *event = (cuda_event *)base;
+    hx_cuda_await_event_again(event->device, event->handle, deadline_ns, &event->last_wait_ns);
     return hx_cuda_outcome(event->device->cuda);
 }

@@ -245,6 +245,14 @@ void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32
     return copy ? hx_block_copy_device_address(sequence->chain->index, copy, tpa_rank) : NULL;
 }
 
+uint64_t hx_sequence_placement(hx_sequence *sequence)
+{
+    static _Atomic uint64_t last;
+    if (!sequence->placement)
+        sequence->placement = ++last;
+    return sequence->placement;
+}
+
 bool hx_sequence_is_streamed(const hx_sequence *sequence)
 {
     return sequence->away > 0 || sequence->first_scattered != SIZE_MAX;
@@ -344,6 +352,7 @@ static void key_block(hx_sequence *sequence, size_t depth)
     hx_block_copy_pin(transfers->index, hx_block_in(first, HX_DEVICE));
     hx_block_copy_unpin(transfers->index, *own);
     *own = hx_block_in(first, HX_DEVICE);
+    sequence->placement = 0;
 }
 
 void hx_sequence_commit(hx_sequence *sequence, size_t global_tokens)

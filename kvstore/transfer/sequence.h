@@ -56,6 +56,8 @@ bool hx_sequence_expects_room(const hx_sequence *sequence);
  * `attend_in_dram` it may be in host memory that the device can read. NULL if it is away, or in several ranges there.
  */
 void *hx_sequence_block_memory(const hx_sequence *sequence, size_t block, uint32_t tpa_rank);
+/* A number above 0 that no other sequence has. While it stays the same, so do the addresses of the blocks. */
+uint64_t hx_sequence_placement(hx_sequence *sequence);
 bool hx_sequence_is_streamed(const hx_sequence *sequence);
 
 /* Whether a step must still order itself after the prefix's loads. That ends with a commit, or a poll that finds them

@@ -132,6 +132,7 @@ static hx_status shed(hx_sequence *sequence, size_t blocks)
             continue;
         hx_block_copy_unpin(transfers->index, sequence->copies[depth]);
         sequence->copies[depth] = NULL;
+        sequence->placement = 0;
         sequence->away++;
     }
     sequence->shedding.end = 0;

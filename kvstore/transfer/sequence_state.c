@@ -14,6 +14,7 @@ void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
 {
     for (; sequence->count > blocks; hx_lock_yield(transfers_of(sequence->chain)->lock)) {
         hx_block_copy *last = sequence->copies[--sequence->count];
+        sequence->placement = 0;
         if (!last) {
             sequence->away--;
             continue;

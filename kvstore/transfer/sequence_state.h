@@ -12,6 +12,7 @@ struct hx_sequence {
     hx_match match;
     hx_block_copy **copies; /* NULL for a block that is away */
     size_t count, capacity;
+    uint64_t placement; /* 0 until it is asked for, and again once one of `copies` has changed or gone */
     size_t away;
     size_t loading;           /* leading blocks whose loads a step must follow */
     size_t keyed;             /* leading blocks that are full */

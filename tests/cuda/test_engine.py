@@ -135,8 +135,8 @@ def test_a_failure_gives_one_error_or_the_right_answer(helixkv, tiny_models, emu
 @pytest.mark.parametrize(
     ("injection", "words"),
     [
-        ({"absent_rank": 3}, "or another rank never arrived"),
-        ({"absent_rank": 20}, "or another rank never arrived"),  # in a replayed graph
+        ({"absent_rank": 18}, "or another rank never arrived"),
+        ({"absent_rank": 34}, "or another rank never arrived"),  # in a replayed graph
         ({"hang_work": 300}, "did not finish its work in 6"),
     ],
 )

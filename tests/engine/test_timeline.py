@@ -59,9 +59,10 @@ def trace_a_hit_from_disk(helixkv, tiny_models, *flags):
     steps = [(step.name, step.counts["tokens"]) for step in rows["helixkv: steps"]]
     assert steps == [("prefill", 4)] + [("decode", 1)] * (TOKENS - 1)
     assert sum(load.counts["blocks"] for load in named(rows["loads"], "disk to device")) == 6
+    started = rows["helixkv: steps"][0].start  # GPUs warm their collectives up before that
     for rank in ("rank 0", "rank 1"):
         assert len(named(rows[f"{rank}: compute"], "attention")) == TOKENS * LAYERS
-        exchanges = Counter(span.name for span in rows[f"{rank}: exchange"])
+        exchanges = Counter(span.name for span in rows[f"{rank}: exchange"] if span.start > started)
         gathers = TOKENS  # of the logits, which the request asks for
         assert exchanges == {"all-to-all": TOKENS * LAYERS + gathers, "all-reduce": TOKENS * (2 * LAYERS + 1)}
         assert named(rows[f"{rank}: copies"], "copy")
