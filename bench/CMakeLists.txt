@@ -53,3 +53,10 @@ target_link_libraries(sampling_probe PRIVATE hx_engine_sample hx_gpu)
 add_executable(step_probe step_probe.c)
 target_link_libraries(step_probe PRIVATE hx_engine_sched hx_engine_model)
 target_compile_options(step_probe PRIVATE -Wno-unused-parameter) # its device does nothing
+
+# What bench/gpu_loads.py preloads.
+if(TARGET hx_cuda_headers)
+  add_library(no_copies MODULE no_copies.c)
+  target_link_libraries(no_copies PRIVATE hx_cuda_headers)
+  set_target_properties(no_copies PROPERTIES C_VISIBILITY_PRESET default)
+endif()

@@ -98,6 +98,11 @@ hx_status hx_group_put_fill(hx_group_put *put, size_t size, hx_put_filler *fill,
     return HX_OK;
 }
 
+hx_put *hx_group_put_part(const hx_group_put *put, uint32_t group)
+{
+    return put->groups[group].put;
+}
+
 hx_status hx_group_put_finish(hx_group_put *put, hx_group_put_result *result_out)
 {
     const hx_namespace_spec *spec = hx_chain_spec(put->chain);

@@ -22,6 +22,8 @@ hx_status hx_group_put_start(const hx_chain *chain, const hx_selection *selectio
 hx_status hx_group_put_append(hx_group_put *put, const void *bytes, size_t size);
 /* The same, as hx_put_fill. */
 hx_status hx_group_put_fill(hx_group_put *put, size_t size, hx_put_filler *fill, void *context);
+/* A selected group's own put, for a caller that gives it its bytes directly. */
+hx_put *hx_group_put_part(const hx_group_put *put, uint32_t group);
 /* These two free it. */
 hx_status hx_group_put_finish(hx_group_put *put, hx_group_put_result *result_out);
 void hx_group_put_abort(hx_group_put *put);

@@ -240,6 +240,13 @@ hx_event_log *hx_store_event_log(hx_store *store, size_t number)
     return hx_event_logs_at(store->event_logs, number);
 }
 
+void hx_store_describe_memory(const hx_store *store, hx_store_memory *memory_out)
+{
+    memory_out->count = hx_index_dram_ranges(store->index, memory_out->ranges);
+    memory_out->is_pinned = store->options.gpu && !hx_gpu_uses_host_memory(store->options.gpu);
+    memory_out->has_disk = store->disk != NULL;
+}
+
 const char *hx_store_describe(const hx_store *store)
 {
     return store->description;

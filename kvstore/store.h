@@ -7,6 +7,7 @@
 #ifndef HX_KVSTORE_STORE_H
 #define HX_KVSTORE_STORE_H
 
+#include "gpu/topology/memory_nodes.h"
 #include "kvstore/events/event_log.h"
 #include "kvstore/group_put.h"
 #include "kvstore/index/chain.h"
@@ -40,6 +41,15 @@ const hx_metrics *hx_store_metrics(const hx_store *store);
 const hx_metrics *hx_store_tenant_metrics(const hx_store *store, const char *tenant);
 /* One line for the user: budgets, data directory and I/O path. Lives as long as the store. */
 const char *hx_store_describe(const hx_store *store);
+
+/* For those who copy its blocks to other processes' GPUs. */
+typedef struct hx_store_memory {
+    struct iovec ranges[HX_MAX_MEMORY_NODES]; /* of the DRAM tier, or of the buffer in its place */
+    size_t count;
+    bool is_pinned, has_disk;
+} hx_store_memory;
+
+void hx_store_describe_memory(const hx_store *store, hx_store_memory *memory_out);
 
 typedef struct hx_dram_demand {
     uint64_t unpinned_bytes; /* what the tenant may use of host memory, less what its named contexts keep there */

@@ -19,7 +19,7 @@ function(hx_cuda_module target directory)
 endfunction()
 
 add_library(hx_cuda_runtime OBJECT communicator.c copy.c exchange.c failure.c graph.c memory.c module.c pinned.c
-                                   stopwatch.c stream.c)
+                                   direct_storage.c rows.c stopwatch.c stream.c)
 target_link_libraries(hx_cuda_runtime PRIVATE hx_cuda_headers)
 
 hx_cuda_module(helixkv_cuda ${PROJECT_BINARY_DIR} $<TARGET_OBJECTS:hx_cuda_runtime>)

@@ -7,6 +7,7 @@
 #include "gpu/cuda/graph.h"
 #include "gpu/cuda/memory.h"
 #include "gpu/cuda/pinned.h"
+#include "gpu/cuda/rows.h"
 #include "gpu/cuda/stream.h"
 
 #include <stdarg.h>
@@ -90,6 +91,7 @@ static const hx_backend cuda_backend = {
     .unpin = hx_cuda_unpin,
     .import = hx_cuda_import,
     .unimport = hx_cuda_unimport,
+    .rows = &hx_cuda_rows,
     .matrix_bytes = hx_cuda_matrix_bytes,
     .matrix_write = hx_cuda_matrix_write,
     .stream_open = hx_cuda_stream_open,

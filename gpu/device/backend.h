@@ -46,6 +46,7 @@ typedef struct hx_backend {
     hx_status (*import)(hx_gpu *gpu, uint32_t device, const hx_ipc_handle *handle, void **memory_out,
                         size_t *bytes_out);
     void (*unimport)(hx_gpu *gpu, uint32_t device, void *memory);
+    const struct hx_row_backend *rows;
     size_t (*matrix_bytes)(const hx_gpu *gpu, const hx_matrix *matrix);
     hx_status (*matrix_write)(hx_gpu *gpu, uint32_t device, const hx_matrix *matrix, uint32_t first_output,
                               uint32_t count, const void *rows, size_t pitch_bytes);

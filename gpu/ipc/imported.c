@@ -1,226 +1,281 @@
 #include "gpu/ipc/imported.h"
 
-#include "base/arith.h"
+#include "base/clock.h"
 #include "base/error.h"
+#include "base/list.h"
 #include "gpu/cuda/loader.h"
+#include "gpu/ipc/host_rows.h"
+#include "gpu/ipc/page_layout.h"
 
-#include <assert.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
-enum { BATCH_COPIES = 8192, HALVES = 2 };
+/* A copy in host memory cannot be interrupted, so it is short. */
+enum { HOST_BATCH_BYTES = 4 << 20, TRIAL_MS = 10 * 1000 };
 
-typedef struct tensor {
-    void *allocation;
-    char *start;
-} tensor;
-
-struct hx_imported {
+typedef struct open_card {
+    hx_link link;
+    uint32_t ordinal;
+    size_t users;
     hx_gpu *gpu;
-    hx_stream *stream;
-    hx_row_map *map;
-    char *staging;
-    size_t half_bytes;
-    hx_event *copied[HALVES]; /* the GPU is done with that half */
+    hx_copier *copier;
+    atomic_bool hung;
+} open_card;
 
-    const uint64_t *block_offsets;
-    uint64_t total_bytes;
-    uint64_t staged_bytes; /* byte n of those that have entered the buffer lies at n % its size */
-    uint64_t read_bytes;   /* of those */
-    hx_copy batch[BATCH_COPIES];
-    size_t batch_count;
-
-    uint32_t layers;
-    tensor tensors[];
+struct hx_importer {
+    hx_pinner *pinner;
+    bool reads_files;
+    hx_copier_counters counters;
+    hx_counter pinned_bytes;
+    /* A GPU or a read hangs. Freeing a GPU's memory might wait for it, so cards then stay open, and this with them. */
+    atomic_bool is_stuck;
+    pthread_mutex_t mutex; /* guards the cards */
+    hx_link cards;
 };
 
-/* ---- Copies */
+struct hx_imported {
+    hx_importer *importer;
+    open_card *card; /* NULL in host memory */
+    hx_page_layout layout;
+    atomic_bool hung;
+    size_t tensor_count;
+    void **allocations; /* of each tensor on a GPU */
+    char *tensors[];
+};
 
-static hx_status submit_batch(hx_imported *own)
+/* ---- GPUs */
+
+/* Not hx_gpu_open: the timeline has tracks only for the engine's ranks. */
+static hx_status open_gpu(const hx_gpu_survey *survey, uint32_t ordinal, hx_gpu **gpu_out)
 {
-    size_t count = own->batch_count;
-    own->batch_count = 0;
-    return hx_stream_copy(own->stream, own->batch, count);
+    return hx_cuda_open(&(hx_gpu_options){.devices = 1, .places = &(hx_place){ordinal, HX_ANY_NODE}}, survey, gpu_out);
 }
 
-static hx_event *event_at(const hx_imported *own, uint64_t staged_bytes)
+static void release_card(hx_importer *importer, open_card *card)
 {
-    return own->copied[staged_bytes / own->half_bytes % HALVES];
+    pthread_mutex_lock(&importer->mutex);
+    bool is_last = --card->users == 0 && !importer->is_stuck;
+    if (is_last)
+        hx_list_remove(&card->link);
+    pthread_mutex_unlock(&importer->mutex);
+    if (!is_last)
+        return;
+    if (hx_copier_close(card->copier))
+        hx_gpu_close(card->gpu);
+    else
+        importer->is_stuck = true;
+    free(card);
 }
 
-static char *staging_at(const hx_imported *own, uint64_t staged_bytes)
+/* Under the mutex. The caller releases `*card_out`, if that is set, also after a failure. */
+static hx_status hold_card(hx_importer *importer, const hx_gpu_survey *survey, uint32_t ordinal, open_card **card_out)
 {
-    return own->staging + staged_bytes % (HALVES * own->half_bytes);
-}
-
-static size_t rest_of_half(const hx_imported *own, uint64_t staged_bytes)
-{
-    return own->half_bytes - staged_bytes % own->half_bytes;
-}
-
-/* Pairs the buffer's next bytes, within one half, with the transfer's from `offset` on. */
-static hx_status stage(hx_imported *own, uint64_t offset, size_t size, bool to_device)
-{
-    const hx_row_map *map = own->map;
-    uint64_t row = offset / map->row_bytes, run = offset % map->row_bytes / map->run_bytes;
-    uint64_t skipped = offset % map->run_bytes;
-    char *host = staging_at(own, own->staged_bytes), *end = host + size;
-    for (; host < end; row++, run = 0) {
-        char *start = own->tensors[row % own->layers].start + own->block_offsets[row / own->layers];
-        for (; host < end && run < map->run_count; run++, skipped = 0) {
-            char *device = start + map->run_offsets[run] + skipped;
-            size_t bytes = HX_MIN((size_t)(end - host), map->run_bytes - skipped);
-            own->batch[own->batch_count++] =
-                to_device ? (hx_copy){device, host, bytes} : (hx_copy){host, device, bytes};
-            host += bytes;
-            if (own->batch_count == BATCH_COPIES)
-                HX_TRY(submit_batch(own));
+    HX_LIST_EACH (link, &importer->cards) {
+        open_card *card = HX_CONTAINER(link, open_card, link);
+        if (card->ordinal == ordinal && card->hung)
+            return HX_FAIL(HX_IO, "a copy on GPU %u hangs, so that is out of use until helixkv restarts", ordinal);
+        if (card->ordinal == ordinal && card->copier && !hx_copier_has_failed(card->copier)) {
+            card->users++;
+            *card_out = card;
+            return HX_OK;
         }
     }
-    own->staged_bytes += size;
+    open_card *card = *card_out = malloc(sizeof *card);
+    if (!card)
+        return HX_OUT_OF_MEMORY();
+    *card = (open_card){.ordinal = ordinal, .users = 1};
+    hx_list_insert_before(&importer->cards, &card->link);
+    HX_TRY(open_gpu(survey, ordinal, &card->gpu));
+    return hx_copier_open(card->gpu, importer->pinner, &importer->counters, importer->reads_files, &card->copier);
+}
+
+static hx_status start_pinning(hx_importer *importer, const hx_gpu_survey *survey, uint32_t ordinal)
+{
+    hx_gpu *gpu;
+    if (!hx_pinner_needs_gpu(importer->pinner))
+        return HX_OK;
+    HX_TRY(open_gpu(survey, ordinal, &gpu));
+    hx_pinner_start(importer->pinner, gpu);
     return HX_OK;
 }
 
-/* Hands the half that was staged last to the GPU. */
-static hx_status submit_half(hx_imported *own)
+static hx_status find_card(const char *pci_bus_id, hx_gpu_survey *survey_out, uint32_t *ordinal_out)
 {
-    HX_TRY(submit_batch(own));
-    return hx_stream_record(own->stream, event_at(own, own->staged_bytes - 1));
-}
-
-hx_status hx_imported_begin(hx_imported *own, const uint64_t *block_offsets, size_t block_count)
-{
-    HX_TRY(hx_row_map_check(own->map, block_offsets, block_count));
-    own->block_offsets = block_offsets;
-    own->total_bytes = block_count * own->layers * own->map->row_bytes;
-    own->staged_bytes = own->read_bytes = 0;
-    return HX_OK;
-}
-
-hx_status hx_imported_write(hx_imported *own, uint64_t offset, const void *bytes, size_t size)
-{
-    assert(offset <= own->total_bytes && size <= own->total_bytes - offset);
-    for (size_t done = 0, count; done < size; done += count) {
-        size_t room = rest_of_half(own, own->staged_bytes);
-        if (room == own->half_bytes)
-            HX_TRY(hx_event_wait(event_at(own, own->staged_bytes), INT64_MAX));
-        count = HX_MIN(size - done, room);
-        memcpy(staging_at(own, own->staged_bytes), (const char *)bytes + done, count);
-        HX_TRY(stage(own, offset + done, count, true));
-        if (count == room)
-            HX_TRY(submit_half(own));
-    }
-    return HX_OK;
-}
-
-hx_status hx_imported_read(hx_imported *own, size_t *size, const void **bytes_out)
-{
-    assert(own->read_bytes < own->total_bytes);
-    uint64_t ahead = hx_round_down(own->read_bytes, own->half_bytes) + HALVES * own->half_bytes;
-    while (own->staged_bytes < HX_MIN(ahead, own->total_bytes)) {
-        HX_TRY(stage(own, own->staged_bytes, HX_MIN(own->half_bytes, own->total_bytes - own->staged_bytes), false));
-        HX_TRY(submit_half(own));
-    }
-    size_t rest = rest_of_half(own, own->read_bytes);
-    if (rest == own->half_bytes)
-        HX_TRY(hx_event_wait(event_at(own, own->read_bytes), INT64_MAX));
-    *size = HX_MIN(*size, HX_MIN(rest, own->total_bytes - own->read_bytes));
-    *bytes_out = staging_at(own, own->read_bytes);
-    own->read_bytes += *size;
-    return HX_OK;
-}
-
-hx_status hx_imported_flush(hx_imported *own)
-{
-    HX_TRY(submit_half(own));
-    return hx_event_wait(event_at(own, own->staged_bytes - 1), INT64_MAX);
-}
-
-/* ---- Opening */
-
-static hx_status open_card(const char *pci_bus_id, hx_gpu **gpu_out)
-{
-    hx_gpu_survey survey;
-    HX_TRY(hx_cuda_find(&survey));
-    for (const hx_card *card = survey.cards; card < survey.cards + survey.card_count; card++) {
-        hx_place place = {card->ordinal, HX_ANY_NODE};
-        /* Not hx_gpu_open: the timeline has tracks only for the engine's ranks. */
+    HX_TRY(hx_cuda_find(survey_out));
+    for (const hx_card *card = survey_out->cards; card < survey_out->cards + survey_out->card_count; card++) {
+        *ordinal_out = card->ordinal;
         if (!strcasecmp(card->pci_bus_id, pci_bus_id))
-            return hx_cuda_open(&(hx_gpu_options){.devices = 1, .places = &place}, &survey, gpu_out);
+            return HX_OK;
     }
     return HX_FAIL(HX_NOT_FOUND, "the server sees no usable GPU at '%.32s'; check its CUDA_VISIBLE_DEVICES",
                    pci_bus_id);
 }
 
-static hx_status import_tensor(hx_imported *own, const hx_exported_tensor *given, uint64_t tensor_bytes, tensor *opened)
+/* ---- Tensors */
+
+static hx_status place_tensors(hx_imported *own, const hx_imported_options *options)
 {
-    size_t bytes;
-    HX_TRY(hx_gpu_import(own->gpu, 0, &given->allocation, &opened->allocation, &bytes));
-    if (given->offset > bytes || tensor_bytes > bytes - given->offset)
-        return HX_FAIL(HX_INVALID,
-                       "a tensor of %" PRIu64 " bytes at offset %" PRIu64 " is outside its allocation of %zu",
-                       tensor_bytes, given->offset, bytes);
-    opened->start = (char *)opened->allocation + given->offset;
+    for (size_t i = 0; i < own->tensor_count; i++) {
+        const hx_exported_tensor *given = &options->tensors[i];
+        uint64_t tensor_bytes = own->layout.planes[i / own->layout.layers].tensor_bytes;
+        struct iovec in = options->host;
+        if (own->card) {
+            HX_TRY(hx_gpu_import(own->card->gpu, 0, &given->allocation, &in.iov_base, &in.iov_len));
+            own->allocations[i] = in.iov_base;
+        }
+        if (given->offset > in.iov_len || tensor_bytes > in.iov_len - given->offset)
+            return HX_FAIL(HX_INVALID,
+                           "a tensor of %" PRIu64 " bytes at offset %" PRIu64 " is outside its allocation of %zu",
+                           tensor_bytes, given->offset, in.iov_len);
+        own->tensors[i] = (char *)in.iov_base + given->offset;
+    }
     return HX_OK;
 }
 
-static hx_status acquire(hx_imported *own, const hx_imported_options *options)
+/* A GPU that cannot run the copy is better refused now, while the client can still choose another path. */
+static hx_status try_copy(hx_imported *own)
 {
-    HX_TRY(hx_row_map_create(&options->shape, &own->map));
-    HX_TRY(open_card(options->pci_bus_id, &own->gpu));
-    for (uint32_t layer = 0; layer < own->layers; layer++)
-        HX_TRY(import_tensor(own, &options->tensors[layer], options->shape.tensor_bytes, &own->tensors[layer]));
-    HX_TRY(hx_gpu_host_alloc(own->gpu, HX_ANY_NODE, HALVES * own->half_bytes, (void **)&own->staging));
-    HX_TRY(hx_stream_open(own->gpu, 0, HX_TRANSFER_STREAM, &own->stream));
-    for (size_t half = 0; half < HALVES; half++)
-        HX_TRY(hx_event_open(own->gpu, 0, &own->copied[half]));
-    /* A GPU that cannot run the copy is better refused now, while the client can still choose another path. */
-    own->batch[own->batch_count++] = (hx_copy){own->staging, own->tensors->start, 1};
-    return hx_imported_flush(own);
+    hx_scatter row = hx_scatter_of(malloc(own->layout.row_bytes), own->layout.row_bytes);
+    if (!row.bytes)
+        return HX_OUT_OF_MEMORY();
+    hx_row_batch first_row = {false, {0, 1}, &(uint64_t){0}, 1, &row, row.size};
+    hx_row_job *job;
+    hx_status status = hx_imported_start(own, &first_row, hx_deadline_in_ms(TRIAL_MS), &job);
+    if (status == HX_OK)
+        status = hx_imported_finish(own, job, INT64_MAX);
+    free(row.bytes); /* no GPU has its address, as it is not pinned */
+    return status;
 }
 
-hx_status hx_imported_open(const hx_imported_options *options, hx_imported **imported_out)
+static hx_status open_on_gpu(hx_imported *own, const hx_imported_options *options)
 {
-    assert(options->layers && options->staging_bytes >= HALVES);
-    hx_imported *own = calloc(1, sizeof *own + options->layers * sizeof *own->tensors);
+    hx_importer *importer = own->importer;
+    hx_gpu_survey survey;
+    uint32_t ordinal;
+    HX_TRY(find_card(options->pci_bus_id, &survey, &ordinal));
+    pthread_mutex_lock(&importer->mutex);
+    hx_status status = hold_card(importer, &survey, ordinal, &own->card);
+    pthread_mutex_unlock(&importer->mutex);
+    HX_TRY(status);
+    HX_TRY(place_tensors(own, options));
+    HX_TRY(try_copy(own));
+    pthread_mutex_lock(&importer->mutex);
+    status = start_pinning(importer, &survey, ordinal);
+    pthread_mutex_unlock(&importer->mutex);
+    return status;
+}
+
+hx_status hx_imported_open(hx_importer *importer, const hx_imported_options *options, hx_imported **imported_out)
+{
+    hx_page_layout layout = options->layout;
+    HX_TRY(hx_page_layout_complete(&layout));
+    size_t count = (size_t)layout.plane_count * layout.layers;
+    hx_imported *own = calloc(1, sizeof *own + count * (sizeof *own->tensors + sizeof *own->allocations));
     if (!own)
         return HX_OUT_OF_MEMORY();
-    own->layers = options->layers;
-    own->half_bytes = options->staging_bytes / HALVES;
-    hx_status status = acquire(own, options);
-    if (status == HX_OK) {
+    *own = (hx_imported){importer, .layout = layout, .tensor_count = count,
+                         .allocations = (void **)(own->tensors + count)};
+    for (size_t plane = 0; plane < layout.plane_count; plane++)
+        own->layout.planes[plane].tensors = own->tensors + plane * layout.layers;
+    hx_error outcome;
+    hx_error_save(&outcome, options->host.iov_base ? place_tensors(own, options) : open_on_gpu(own, options));
+    if (outcome.status == HX_OK)
         *imported_out = own;
-        return HX_OK;
-    }
-    hx_error cause;
-    hx_error_save(&cause, status);
-    hx_imported_close(own);
-    return hx_error_restore(&cause);
+    else
+        hx_imported_close(own);
+    return hx_error_restore(&outcome);
 }
 
 void hx_imported_close(hx_imported *own)
 {
-    if (!own)
-        return;
-    hx_stream_close(own->stream);
-    for (size_t half = 0; half < HALVES; half++)
-        hx_event_close(own->copied[half]);
-    for (uint32_t layer = 0; layer < own->layers; layer++)
-        hx_gpu_unimport(own->gpu, 0, own->tensors[layer].allocation);
-    hx_gpu_host_free(own->gpu, own->staging, HALVES * own->half_bytes);
-    hx_gpu_close(own->gpu);
-    free(own->map);
+    if (own && own->card) {
+        for (size_t i = 0; i < own->tensor_count; i++)
+            hx_gpu_unimport(own->card->gpu, 0, own->allocations[i]);
+        release_card(own->importer, own->card);
+    }
     free(own);
 }
 
-uint32_t hx_imported_layers(const hx_imported *own)
+const hx_page_layout *hx_imported_layout(const hx_imported *own)
 {
-    return own->layers;
+    return &own->layout;
 }
 
-uint64_t hx_imported_row_bytes(const hx_imported *own)
+hx_copier *hx_imported_copier(const hx_imported *own)
 {
-    return own->map->row_bytes;
+    return own->card ? own->card->copier : NULL;
+}
+
+size_t hx_imported_batch_bytes(const hx_imported *own)
+{
+    return own->card ? HX_SLOT_BYTES : HOST_BATCH_BYTES;
+}
+
+hx_status hx_imported_start(hx_imported *own, const hx_row_batch *batch, int64_t deadline_ns, hx_row_job **job_out)
+{
+    if (own->card)
+        return hx_copier_start(own->card->copier, &own->layout, batch, deadline_ns, job_out);
+    hx_host_rows_copy(&own->layout, batch);
+    *job_out = NULL;
+    return HX_OK;
+}
+
+hx_status hx_imported_finish(hx_imported *own, hx_row_job *job, int64_t deadline_ns)
+{
+    bool hung = false;
+    hx_status status = job ? hx_row_job_finish(job, deadline_ns, &hung) : HX_OK;
+    if (hung)
+        own->hung = own->card->hung = own->importer->is_stuck = true;
+    return status;
+}
+
+bool hx_imported_has_failed(const hx_imported *own)
+{
+    return own->card && hx_copier_has_failed(own->card->copier);
+}
+
+bool hx_imported_has_hung(const hx_imported *own)
+{
+    return own->hung;
+}
+
+/* ---- The importer */
+
+hx_status hx_importer_open(const hx_importer_options *options, hx_importer **importer_out)
+{
+    hx_importer *importer = malloc(sizeof *importer);
+    if (!importer)
+        return HX_OUT_OF_MEMORY();
+    *importer = (hx_importer){.reads_files = options->reads_files, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    hx_list_init(&importer->cards);
+    hx_status status = hx_pinner_open(options->memory, options->memory_count, options->is_pinned,
+                                      &importer->pinned_bytes, &importer->pinner);
+    if (status == HX_OK)
+        *importer_out = importer;
+    else
+        free(importer);
+    return status;
+}
+
+void hx_importer_add_metrics(hx_importer *importer, hx_metrics *metrics)
+{
+    hx_metric_group rpc = {.name = "rpc"};
+    hx_copier_counters *counters = &importer->counters;
+    hx_metrics_add(metrics, rpc, "pinned_bytes", HX_GAUGE, &importer->pinned_bytes, "DRAM that GPUs reach directly.");
+    hx_metrics_add(metrics, rpc, "device_copies", HX_COUNTER, &counters->copies, "Copies to and from clients' GPUs.");
+    hx_metrics_add(metrics, rpc, "bounced_bytes", HX_COUNTER, &counters->bounced_bytes,
+                   "Bytes of those that passed through a host buffer.");
+    hx_metrics_add(metrics, rpc, "direct_read_bytes", HX_COUNTER, &counters->direct_read_bytes,
+                   "Bytes read by GPUDirect Storage.");
+}
+
+void hx_importer_close(hx_importer *importer)
+{
+    if (!importer)
+        return;
+    hx_pinner_close(importer->pinner);
+    if (!importer->is_stuck)
+        free(importer);
 }

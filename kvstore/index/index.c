@@ -36,6 +36,11 @@ hx_status hx_index_open_memory(hx_index *index)
     return hx_reservations_open(index);
 }
 
+size_t hx_index_dram_ranges(const hx_index *index, struct iovec *ranges_out)
+{
+    return hx_dram_arenas(index->dram, ranges_out);
+}
+
 void hx_index_describe_dram(const hx_index *index, char *text_out, size_t size)
 {
     hx_dram_describe(index->dram, text_out, size);

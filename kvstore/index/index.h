@@ -59,6 +59,8 @@ void hx_index_set_room_listener(hx_index *index, hx_room_listener listener);
 hx_status hx_index_open_memory(hx_index *index);
 /* After that, on any thread: the pages and the NUMA nodes that DRAM got. */
 void hx_index_describe_dram(const hx_index *index, char *text_out, size_t size);
+/* As hx_dram_arenas. */
+size_t hx_index_dram_ranges(const hx_index *index, struct iovec *ranges_out);
 /* After hx_upkeep_drop_copies. It does not look at the disk's blocks. Takes NULL. */
 void hx_index_close(hx_index *index);
 

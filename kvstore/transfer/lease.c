@@ -21,7 +21,7 @@
 #define MEMORY_WINDOW_BYTES (4 * HX_MIB)
 #define DISK_WINDOW_BYTES (32 * HX_MIB)
 enum { MAX_WINDOW_BLOCKS = 1024, REMOTE_WINDOWS = 4 };
-enum { MIN_WINDOWS_IN_DRAM = 8 };
+enum { MIN_WINDOWS_IN_DRAM = 8, IN_FLIGHT_SHARE = 8 };
 /* The pool's room also comes free when a fetch ends that nobody wants any more, and nothing tells of that. */
 enum { FETCH_RETRY_MS = 100 };
 
@@ -183,6 +183,60 @@ hx_status hx_lease_await_window(const hx_chain *chain, hx_range blocks, hx_range
                                 hx_lease **lease_out)
 {
     return start_window(chain, blocks, layers, true, deadline_ns, lease_out);
+}
+
+/* Blocks that another reader has pinned, such as another rank, cost nothing more. */
+static uint32_t count_prefix(const hx_chain *chain, hx_range blocks, uint32_t layers, hx_tier slowest)
+{
+    const hx_transfers *transfers = transfers_of(chain);
+    const hx_namespace_spec *spec = &chain->space->spec;
+    const hx_tenant *tenant = chain->space->tenant;
+    const hx_tenant_usage *usage = &tenant->in[HX_DRAM];
+    uint64_t own_bytes = hx_tenant_dram_bytes(transfers->options, tenant);
+    int64_t tenant_room = ((int64_t)own_bytes - (int64_t)usage->pinned_bytes) / 2 - (int64_t)usage->held_bytes;
+    int64_t tier_room = (int64_t)(hx_dram_or_buffer_bytes(transfers->options) / 2) -
+                        (int64_t)hx_index_pinned_dram_bytes(transfers->index);
+    int64_t room = HX_MAX(HX_MIN(tenant_room, tier_room), 0);
+    uint32_t count = 0;
+    for (; count < blocks.count && is_here(chain, blocks.first + count); count++, hx_lock_yield(transfers->lock)) {
+        const hx_block *block = hx_chain_block(chain, blocks.first + count);
+        const hx_block_copy *copy = hx_block_in(block, HX_DRAM);
+        bool needs_read = !block->in_memory;
+        if (!copy || (!copy->pins && !(block->named >> HX_DRAM & 1)))
+            room -= (int64_t)(hx_spec_layer_bytes(spec) * (needs_read ? layers : spec->layers));
+        if (room < 0 || (needs_read && slowest != HX_DISK))
+            break;
+    }
+    return count;
+}
+
+hx_lease *hx_lease_start_prefix(const hx_chain *chain, hx_range blocks, hx_range layers, hx_tier slowest)
+{
+    hx_transfers *transfers = transfers_of(chain);
+    hx_lease *lease = NULL;
+    hx_lock_acquire(transfers->lock);
+    blocks.count = count_prefix(chain, blocks, layers.count, slowest);
+    if (blocks.count)
+        (void)start(&(hx_load_request){chain, HX_DRAM, blocks, .layers = layers}, &lease);
+    hx_lock_release(transfers->lock);
+    return lease;
+}
+
+uint64_t hx_chain_in_flight_bytes(const hx_chain *chain)
+{
+    return hx_tenant_dram_bytes(transfers_of(chain)->options, chain->space->tenant) / IN_FLIGHT_SHARE;
+}
+
+size_t hx_lease_runs(const hx_lease *lease)
+{
+    size_t runs = 0;
+    uintptr_t last_end = 0;
+    for (size_t i = 0; i < lease->count; i++) {
+        hx_scatter bytes = hx_block_copy_bytes(lease->copies[i]);
+        runs += bytes.later_count || (uintptr_t)bytes.bytes - last_end >= HX_DISK_ALIGNMENT;
+        last_end = (uintptr_t)bytes.bytes + bytes.size;
+    }
+    return runs;
 }
 
 size_t hx_lease_blocks(const hx_lease *lease)

@@ -19,6 +19,14 @@ hx_status hx_lease_start_window(const hx_chain *chain, hx_range blocks, hx_range
 /* The same for a caller that holds no lease, which waits for others' until its deadline rather than briefly. */
 hx_status hx_lease_await_window(const hx_chain *chain, hx_range blocks, hx_range layers, int64_t deadline_ns,
                                 hx_lease **lease_out);
+/* For a reader that goes over the blocks once for each few layers. It takes the leading ones that this server has in
+ * memory, or with a `slowest` of HX_DISK in any tier, while half of the tenant's DRAM stays unpinned. Those on disk are
+ * read in order of layer. It never waits, and gives NULL for none. */
+hx_lease *hx_lease_start_prefix(const hx_chain *chain, hx_range blocks, hx_range layers, hx_tier slowest);
+/* How much DRAM a call may pin for its copies in flight, beside such a lease. */
+uint64_t hx_chain_in_flight_bytes(const hx_chain *chain);
+/* In how many stretches of DRAM such a lease's blocks lie. */
+size_t hx_lease_runs(const hx_lease *lease);
 /* How many windows a cursor should hold at once to keep the drives busy, though segments are not in strict turns. */
 size_t hx_chain_windows(const hx_chain *chain);
 /* How many blocks the lease took; the next lease may start there before this one has loaded. */

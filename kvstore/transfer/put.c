@@ -32,13 +32,15 @@ struct hx_put {
     const hx_chain *chain;
     hx_remote_put *remote; /* if the blocks go to a pool, which then does all */
     hx_put_options options;
-    hx_slice slice;        /* the whole block, unless the options name less */
-    size_t row_bytes;      /* of the slice in one layer */
-    size_t depth;          /* of the block being received, */
-    size_t received;       /* the bytes of it so far, */
-    hx_block_copy *target; /* and where they go: NULL to discard them */
-    bool cut_short;        /* the rest of the context cannot be kept */
-    bool keeps_blocks;     /* on disk, until it ends */
+    hx_slice slice;           /* the whole block, unless the options name less */
+    size_t row_bytes;         /* of the slice in one layer */
+    size_t depth;             /* of the block being received, */
+    size_t received;          /* the bytes of it so far, */
+    hx_block_copy *target;    /* and where they go: NULL to discard them */
+    hx_block_copy **reserved; /* by depth less the first's; those from `depth` on are in use */
+    size_t reserved_count;
+    bool cut_short;    /* the rest of the context cannot be kept */
+    bool keeps_blocks; /* on disk, until it ends */
     size_t new_blocks;
     uint64_t ticket, turn_bytes; /* its place among those who wait for room, and what it has taken from there */
     hx_pins pins;                /* of a named context, until that takes them */
@@ -153,11 +155,10 @@ static bool lost_parent(const hx_put *put)
            !hx_chain_block(put->chain, put->depth - 1);
 }
 
-static hx_slice_write slice_write_of(const hx_put *put)
+static hx_slice_write slice_write_of(const hx_put *put, size_t depth)
 {
     const hx_put_options *options = &put->options;
-    return (hx_slice_write){put->chain,        put->depth,       &put->slice,
-                            options->write_id, options->join_ms, options->deadline_ns};
+    return (hx_slice_write){put->chain, depth, &put->slice, options->write_id, options->join_ms, options->deadline_ns};
 }
 
 static hx_status try_begin_block(hx_put *put, hx_room_wait *wait, bool is_last_try)
@@ -172,7 +173,7 @@ static hx_status try_begin_block(hx_put *put, hx_room_wait *wait, bool is_last_t
         return persist(put, put->depth);
     }
     hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .may_evict_ancestors = true, .is_last_try = is_last_try};
-    hx_slice_write write = slice_write_of(put);
+    hx_slice_write write = slice_write_of(put, put->depth);
     if (!put->options.slice || !hx_partial_exists(&write))
         HX_TRY(hx_room_check_turn(wait));
     if (put->options.slice)
@@ -218,7 +219,7 @@ static hx_status end_block(hx_put *put)
     hx_transfers *transfers = transfers_of(put->chain);
     if (!put->target)
         return HX_OK;
-    hx_slice_write write = slice_write_of(put);
+    hx_slice_write write = slice_write_of(put, put->depth);
     bool whole = !put->options.slice || hx_partial_fill(&write, put->target);
     hx_status status = HX_OK;
     if (whole)
@@ -308,6 +309,82 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size)
                        : hx_put_fill(put, size, copy_next, (void *)&next);
 }
 
+static hx_block_copy **reserved_at(const hx_put *put, size_t nth)
+{
+    return &put->reserved[put->depth - put->options.first_block + nth];
+}
+
+/* Only the plain case: a new block, and room for it at once. Eviction spares what it would for the put's next block. */
+static hx_status reserve_ahead(const hx_put *put, hx_block_copy **copy_out)
+{
+    const hx_chain *chain = put->chain;
+    size_t depth = put->depth + put->reserved_count;
+    if (put->cut_short || !chain->space->names || hx_chain_block(chain, depth))
+        return HX_BUSY;
+    hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .may_evict_ancestors = true};
+    hx_slice_write write = slice_write_of(put, depth);
+    hx_room_wait wait = hx_room_wait_for_block(chain, HX_DRAM, 0, HX_NO_WAIT_FOR_LEASES);
+    hx_status status = put->options.slice && hx_partial_exists(&write) ? HX_OK : hx_room_check_turn(&wait);
+    if (status == HX_OK && put->options.slice)
+        status = hx_block_copy_alloc_slice(&alloc, &write, copy_out);
+    else if (status == HX_OK)
+        status = hx_victim_is_worth_more(chain, put->depth, hx_tracker_use(chain, depth))
+                     ? HX_BUSY
+                     : hx_block_copy_alloc(&alloc, copy_out);
+    hx_room_wait_end(&wait);
+    return status == HX_OK ? HX_OK : HX_BUSY;
+}
+
+hx_status hx_put_reserve(hx_put *put, hx_scatter *rows_out)
+{
+    const hx_namespace_spec *spec = &put->chain->space->spec;
+    size_t blocks = hx_chain_blocks(put->chain);
+    assert(!put->remote && !put->received && put->depth + put->reserved_count < blocks);
+    if (!put->reserved && !(put->reserved = malloc((blocks - put->depth) * sizeof(hx_block_copy *))))
+        return HX_OUT_OF_MEMORY();
+    hx_lock *lock = transfers_of(put->chain)->lock;
+    hx_lock_acquire(lock);
+    hx_status status = put->reserved_count ? reserve_ahead(put, &put->target) : note_cut(put, begin_block(put));
+    hx_lock_release(lock);
+    HX_TRY(status);
+    if (!put->target) {
+        put->depth++;
+        *rows_out = (hx_scatter){0};
+        return HX_OK;
+    }
+    size_t first = hx_slice_row_offset(spec, &put->slice, 0);
+    size_t end = hx_slice_row_offset(spec, &put->slice, put->slice.layers.count - 1) + put->row_bytes;
+    *rows_out = hx_scatter_part(hx_block_copy_bytes(put->target), first, end - first);
+    *reserved_at(put, put->reserved_count++) = put->target;
+    put->target = NULL;
+    return HX_OK;
+}
+
+hx_status hx_put_commit(hx_put *put, size_t count)
+{
+    assert(count <= put->reserved_count);
+    hx_lock *lock = transfers_of(put->chain)->lock;
+    hx_status status = HX_OK;
+    hx_lock_acquire(lock);
+    for (; status == HX_OK && count; count--, hx_lock_yield(lock)) {
+        put->target = *reserved_at(put, 0);
+        status = note_cut(put, end_block(put));
+        put->reserved_count--;
+        put->depth++;
+    }
+    hx_lock_release(lock);
+    return status;
+}
+
+void hx_put_leak_reserved(hx_put *put)
+{
+    hx_lock *lock = transfers_of(put->chain)->lock;
+    hx_lock_acquire(lock);
+    for (size_t i = 0; i < put->reserved_count; i++)
+        (*reserved_at(put, i))->leaked = true;
+    hx_lock_release(lock);
+}
+
 /* A block that was on disk when the put passed it, or on its way there, may have made room for another write since. */
 static hx_status persist_again(const hx_put *put)
 {
@@ -383,6 +460,13 @@ static hx_status finish_here(hx_put *put, hx_put_result *result_out)
     return status;
 }
 
+static void abandon_block(const hx_put *put, size_t depth, hx_block_copy *copy)
+{
+    hx_slice_write write = slice_write_of(put, depth);
+    hx_partial_abandon(&write, copy);
+    hx_block_copy_unpin(put->chain->index, copy);
+}
+
 static void free_put(hx_put *put)
 {
     hx_transfers *transfers = transfers_of(put->chain);
@@ -392,13 +476,13 @@ static void free_put(hx_put *put)
         return;
     }
     hx_lock_acquire(transfers->lock);
-    if (put->target) {
-        hx_slice_write write = slice_write_of(put);
-        hx_partial_abandon(&write, put->target);
-        hx_block_copy_unpin(transfers->index, put->target);
-    }
+    if (put->target)
+        abandon_block(put, put->depth, put->target);
+    for (size_t i = 0; i < put->reserved_count; i++, hx_lock_yield(transfers->lock))
+        abandon_block(put, put->depth + i, *reserved_at(put, i));
     end_here(put);
     hx_lock_release(transfers->lock);
+    free(put->reserved);
     free(put);
 }
 

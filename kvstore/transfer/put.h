@@ -3,6 +3,7 @@
 #ifndef HX_KVSTORE_TRANSFER_PUT_H
 #define HX_KVSTORE_TRANSFER_PUT_H
 
+#include "base/scatter.h"
 #include "kvstore/index/chain.h"
 
 typedef struct hx_context_options hx_context_options;
@@ -34,6 +35,18 @@ hx_status hx_put_append(hx_put *put, const void *bytes, size_t size);
 typedef hx_status hx_put_filler(void *context, void *to, size_t size);
 /* As hx_put_append, for bytes that are not in memory yet. Not for a put that goes to a pool. */
 hx_status hx_put_fill(hx_put *put, size_t size, hx_put_filler *fill, void *context);
+
+/* In place of those two, for a writer that fills many blocks at once. Not for a put that goes to a pool.
+ *
+ * Gives the place of the next block, from the start of the put's first row in it to the end of its last. That is empty
+ * if the block is not wanted, which is then passed over. While earlier blocks are reserved it never waits, and HX_BUSY
+ * means that those must be committed first. */
+hx_status hx_put_reserve(hx_put *put, hx_scatter *rows_out);
+/* The oldest `count` reserved blocks have their bytes. */
+hx_status hx_put_commit(hx_put *put, size_t count);
+/* Before an abort: a device that was given up may yet write to the reserved blocks, so their memory is never reused. */
+void hx_put_leak_reserved(hx_put *put);
+
 /* Frees the put. Fails if bytes are missing, or if a durable put is not wholly on disk. */
 hx_status hx_put_finish(hx_put *put, hx_put_result *result_out);
 /* Frees the put. The whole blocks that it received stay. */

@@ -13,6 +13,7 @@ import grpc
 
 from . import _errors as errors
 from ._types import Tls
+from ._watchdog import Watchdog
 from ._wire import Message, decode, encode, pb
 
 T = TypeVar("T")
@@ -91,6 +92,7 @@ class Channel:
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
         self._credentials = _credentials(tls) if tls else None
         self._closed = False
+        self._watchdog = Watchdog(address)
         self._channel = self._open()
         self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -126,8 +128,13 @@ class Channel:
         return attempt()
 
     @contextlib.contextmanager
-    def stream(self, method: str, requests: Message | Iterator[Message], deadline: float) -> Iterator[Any]:
-        """The responses. On the wire, one message is a stream of one, so this serves every kind of method."""
+    def stream(
+        self, method: str, requests: Message | Iterator[Message], deadline: float, silence: float | None = None
+    ) -> Iterator[Any]:
+        """The responses, each within `silence` seconds if that is set.
+
+        On the wire, one message is a stream of one, so this serves every kind of method.
+        """
         if self._closed:
             raise errors.InvalidError("the client is closed")
         shape = self._channel.stream_stream if isinstance(requests, Iterator) else self._channel.unary_stream
@@ -138,7 +145,8 @@ class Channel:
             call = start(requests, timeout=seconds_left(deadline), metadata=self._metadata)
             if canceller := current_canceller.get():
                 canceller.watch(call)
-            yield (decode(response, received) for received in call)
+            messages = call if silence is None else self._watchdog.responses(call, silence)
+            yield (decode(response, received) for received in messages)
         except grpc.RpcError as error:
             kind = _ERRORS.get(error.code(), errors.Error)
             if error.code() == grpc.StatusCode.DATA_LOSS and error.details().startswith("the network damaged"):

@@ -27,14 +27,14 @@ void hx_get_cursor_end(hx_get_cursor *cursor)
     hx_read_cursor_end(&cursor->read);
 }
 
-hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, hx_get_window **window_out)
+hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, int64_t deadline_ns,
+                             hx_get_window **window_out)
 {
     const hx_read_options *options = &cursor->read.options;
     hx_get_window *window = malloc(sizeof *window);
     if (!window)
         return HX_OUT_OF_MEMORY();
     *window = (hx_get_window){.refs = {1, end_window}, .leases = options->leases};
-    int64_t deadline_ns = hx_call_step_deadline(cursor->call);
     hx_status status = hx_read_cursor_next(&cursor->read, first_layer, deadline_ns, &window->read);
     if (status == HX_OK) {
         size_t blocks = window->read.blocks.count + hx_read_cursor_blocks_ahead(&cursor->read);

@@ -24,9 +24,10 @@ void hx_get_cursor_start(hx_get_cursor *cursor, hx_call *call, const hx_chain *c
                          uint32_t pass_layers, hx_counter *leases);
 void hx_get_cursor_end(hx_get_cursor *cursor);
 
-/* The next window of the pass that starts at `first_layer`, or NULL at its end. Drop its reference before asking again.
- */
-hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, hx_get_window **window_out);
+/* The next window of the pass that starts at `first_layer`, or NULL at its end. Drop its reference before asking again,
+ * unless with a deadline of 0, which does not wait for room. */
+hx_status hx_get_cursor_next(hx_get_cursor *cursor, uint32_t first_layer, int64_t deadline_ns,
+                             hx_get_window **window_out);
 /* Waits for the window's layers up to `layer`. `*blocks_out` leading blocks have them; damage ends the read there. */
 hx_status hx_get_cursor_wait(hx_get_cursor *cursor, const hx_get_window *window, uint32_t layer, size_t *blocks_out);
 /* Whether that would not have to wait. */

@@ -1,10 +1,12 @@
 #include "rpc/dataplane/get_stream.h"
 
 #include "base/clock.h"
+#include "base/copy.h"
 #include "base/error.h"
 #include "kvstore/remote_source.h"
 #include "rpc/dataplane/convert.h"
 #include "rpc/dataplane/get_cursor.h"
+#include "rpc/dataplane/paged_get.h"
 #include "rpc/transport/message.h"
 
 #include <inttypes.h>
@@ -22,6 +24,8 @@ typedef struct get_stream {
     hx_kv_part part;
     uint64_t offset; /* of its bytes among all of the call's */
     hx_get_cursor cursor;
+    const size_t *whole_tokens; /* if set, the group is of use only whole, and then stands for that many */
+    size_t placed_blocks;       /* in paged tensors */
 
     /* The data of the next message. */
     hx_span spans[MAX_MESSAGE_SPANS];
@@ -51,6 +55,25 @@ static hx_status report_progress(get_stream *out)
 static bool has_ring(const get_stream *out)
 {
     return out->region && out->region->ring;
+}
+
+static bool is_paged(const get_stream *out)
+{
+    return out->region && out->region->pages;
+}
+
+static hx_status report_layer(get_stream *out, uint32_t layer, size_t blocks)
+{
+    Helixkv__V1__LayerEnd layer_end = HELIXKV__V1__LAYER_END__INIT;
+    layer_end.group = out->spec->group;
+    layer_end.layer = layer;
+    layer_end.matched_tokens = !out->whole_tokens                 ? blocks * out->spec->block_tokens
+                               : blocks == out->part.blocks.count ? *out->whole_tokens
+                                                                  : 0;
+    layer_end.placed_blocks = is_paged(out) ? blocks : 0;
+    Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
+    response.layer_end = &layer_end;
+    return respond(out, response);
 }
 
 /* Rows of a block lie side by side, unless the part leaves heads out. */
@@ -167,7 +190,7 @@ static hx_status place_rows(const get_stream *out, const hx_get_window *from, si
         hx_scatter rows = rows_of(out, from, index, (hx_range){layer, step});
         uint64_t offset = out->offset + row * part->row_bytes;
         for (struct iovec range; hx_scatter_next(&rows, &range); offset += range.iov_len)
-            HX_TRY(hx_region_write(out->region, offset, range.iov_base, range.iov_len));
+            hx_copy_streaming(out->region->bytes + offset, range.iov_base, range.iov_len);
     }
     return HX_OK;
 }
@@ -207,7 +230,7 @@ static hx_status run_pass(get_stream *out, hx_range layers, size_t *blocks_out)
     *blocks_out = 0;
     for (;;) {
         hx_get_window *window;
-        HX_TRY(hx_get_cursor_next(&out->cursor, layers.first, &window));
+        HX_TRY(hx_get_cursor_next(&out->cursor, layers.first, hx_call_step_deadline(out->call), &window));
         if (!window)
             return HX_OK;
         size_t blocks = 0;
@@ -221,24 +244,45 @@ static hx_status run_pass(get_stream *out, hx_range layers, size_t *blocks_out)
     }
 }
 
-/* With `whole_tokens`, a group is of use only whole, and then stands for that many. */
-static hx_status run_passes(get_stream *out, const size_t *whole_tokens, size_t *blocks_out)
+static hx_status run_passes(get_stream *out, size_t *blocks_out)
 {
     hx_range all = out->part.slice.layers;
     for (hx_range pass = {all.first, out->cursor.read.options.pass_layers}; pass.first < all.first + all.count;
          pass.first += pass.count) {
         HX_TRY(run_pass(out, pass, blocks_out));
-        if (whole_tokens && *blocks_out < out->part.blocks.count)
+        if (out->whole_tokens && *blocks_out < out->part.blocks.count)
             return HX_OK;
-        Helixkv__V1__LayerEnd layer_end = HELIXKV__V1__LAYER_END__INIT;
-        layer_end.group = out->spec->group;
-        layer_end.layer = pass.first;
-        layer_end.matched_tokens = whole_tokens ? *whole_tokens : *blocks_out * out->spec->block_tokens;
-        Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
-        response.layer_end = &layer_end;
         if (out->by_layer)
-            HX_TRY(respond(out, response));
+            HX_TRY(report_layer(out, pass.first, *blocks_out));
     }
+    return HX_OK;
+}
+
+static hx_status send_bytes(get_stream *out, const hx_chain *chain, size_t *blocks_out)
+{
+    hx_range layers = out->part.slice.layers;
+    hx_get_cursor_start(&out->cursor, out->call, chain, out->part.blocks, layers, out->by_layer ? 1 : layers.count,
+                        out->leases);
+    hx_status status = run_passes(out, blocks_out);
+    hx_get_cursor_end(&out->cursor);
+    return status;
+}
+
+static hx_status report_pages(void *context, const hx_paged_progress *progress)
+{
+    get_stream *out = context;
+    out->moved_bytes = progress->moved_bytes;
+    if (progress->layers)
+        return report_layer(out, out->part.slice.layers.first + progress->layers - 1, progress->blocks);
+    return hx_ms_since(out->reported_ns) >= HX_PROGRESS_MS ? report_progress(out) : HX_OK;
+}
+
+static hx_status load_pages(get_stream *out, const hx_chain *chain, size_t *blocks_out)
+{
+    HX_TRY(hx_paged_get_run(
+        &(hx_paged_get){out->call, chain, &out->part, out->region, out->by_layer, out->leases, report_pages, out},
+        blocks_out));
+    out->placed_blocks = *blocks_out;
     return HX_OK;
 }
 
@@ -247,13 +291,10 @@ static hx_status send_group(get_stream *out, const hx_chain *chain, const hx_kv_
 {
     out->spec = hx_chain_spec(chain);
     out->part = *part;
-    hx_range layers = part->slice.layers;
+    out->whole_tokens = whole_tokens;
     hx_read_target landing = destination_of(out);
     hx_chain_set_target(chain, &landing);
-    hx_get_cursor_start(&out->cursor, out->call, chain, part->blocks, layers, out->by_layer ? 1 : layers.count,
-                        out->leases);
-    hx_status status = run_passes(out, whole_tokens, blocks_out);
-    hx_get_cursor_end(&out->cursor);
+    hx_status status = is_paged(out) ? load_pages(out, chain, blocks_out) : send_bytes(out, chain, blocks_out);
     hx_chain_set_target(chain, NULL);
     out->offset += (uint64_t)part->blocks.count * part->block_bytes;
     return status;
@@ -261,7 +302,7 @@ static hx_status send_group(get_stream *out, const hx_chain *chain, const hx_kv_
 
 static hx_status check_room(const hx_region *region, const hx_kv_parts *parts)
 {
-    if (region && !region->ring && region->size < parts->total_bytes)
+    if (region && !region->ring && !region->pages && region->size < parts->total_bytes)
         return HX_FAIL(HX_INVALID, "these blocks need %" PRIu64 " bytes of the buffer, but were given %" PRIu64,
                        parts->total_bytes, region->size);
     return HX_OK;
@@ -271,16 +312,15 @@ static hx_status check_room(const hx_region *region, const hx_kv_parts *parts)
 static hx_status announce(get_stream *out, Helixkv__V1__GetStart *start, const hx_kv_parts *parts)
 {
     out->start = start;
-    return !out->region || parts->total_bytes > SHORT_COPY_BYTES ? report_progress(out) : HX_OK;
+    return !out->region || (parts->total_bytes > SHORT_COPY_BYTES && !is_paged(out)) ? report_progress(out) : HX_OK;
 }
 
 static hx_status finish(get_stream *out, size_t matched_tokens, bool lost)
 {
-    if (out->region)
-        HX_TRY(hx_region_flush(out->region));
     Helixkv__V1__GetEnd end = HELIXKV__V1__GET_END__INIT;
     end.matched_tokens = matched_tokens;
     end.lost = lost;
+    end.placed_blocks = out->placed_blocks;
     Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
     response.end = &end;
     if (!has_ring(out))
@@ -327,7 +367,7 @@ static hx_status send_resume_point(get_stream *out, const hx_chain *chain, const
     if (named) /* only reading tells a lost block from an owner in a pool that is out of reach */
         match.blocks = asked.count;
     /* A device buffer has places for the blocks of only the position that was asked for. */
-    if (out->region && out->region->device && match.blocks < asked.count)
+    if (is_paged(out) && match.blocks < asked.count)
         match = (hx_match){0};
     size_t matched_tokens = match.blocks * spec->block_tokens;
     hx_parts_end_at(spec, first_token + matched_tokens, parts);
@@ -361,7 +401,7 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
                       .reported_ns = hx_now_ns()};
     hx_kv_parts parts;
     HX_TRY(hx_parts_read(chain, request->part, &parts));
-    HX_TRY(hx_region_check_parts(region, &parts, out.by_layer));
+    HX_TRY(hx_region_check_parts(region, &parts));
     hx_get_start_message start;
     hx_get_start_init(&start, hx_chain_spec(chain));
     hx_status status = hx_chain_spans_groups(chain) ? send_resume_point(&out, chain, request, &parts, &start)

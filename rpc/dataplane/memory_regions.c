@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "base/size.h"
 #include "base/thread.h"
-#include "base/wait_queue.h"
+#include "gpu/ipc/page_layout.h"
 #include "rpc/dataplane/device_buffer.h"
 #include "rpc/transport/local_socket.h"
 #include "rpc/transport/message.h"
@@ -43,6 +43,7 @@ struct hx_memory_regions {
     uint32_t tenant_count;
     uint64_t max_bytes; /* of each tenant */
     int socket, poller;
+    hx_importer *importer;
     pthread_t watcher;
     atomic_bool stopping;
 
@@ -53,16 +54,24 @@ struct hx_memory_regions {
     tenant_usage tenants[]; /* a tenant each */
 };
 
+/* What counts against a tenant's bytes. An engine registers one memfd for each of its layer groups, and they share it.
+ */
+typedef struct mapping {
+    size_t users;
+    ino_t inode;
+    uint8_t *bytes; /* NULL for tensors on a GPU, and until it has been mapped */
+    uint64_t size;
+} mapping;
+
 /* Each has a thread while it begins and while it ends, so that mapping a large buffer delays nobody else's cancel. */
 typedef struct hx_registration {
     hx_link link;
     hx_memory_regions *table;
     tenant_usage *tenant; /* once it counts there */
     int socket;
-    uint8_t *bytes;
-    uint64_t size;            /* of host memory: the buffer, or what is pinned for a device's */
-    hx_imported *device;      /* in place of `bytes` */
-    hx_long_lock device_lock; /* held by the call that uses `device` */
+    mapping *memory;    /* once it counts */
+    hx_imported *pages; /* paged tensors, in `memory` or on a GPU */
+    bool has_planes;
     bool usable;
     pthread_cond_t unused; /* once it is not usable, and its last region has been released */
     uint8_t handle[HX_SECRET_BYTES];
@@ -92,19 +101,23 @@ static hx_status find_region(hx_memory_regions *table, uint32_t tenant, const He
         if (!owner->usable || owner->tenant != &table->tenants[tenant] ||
             CRYPTO_memcmp(owner->handle, named->handle.data, HX_SECRET_BYTES) != 0)
             continue;
-        if (owner->device ? named->offset || named->size : named->n_block_offsets)
-            return HX_FAIL(HX_INVALID,
-                           "a region has block_offsets in a device buffer, and an offset and a size in a memfd");
-        if (named->offset > owner->size || named->size > owner->size - named->offset)
+        size_t block_count = !owner->pages ? 0 : owner->has_planes ? named->n_block_numbers : named->n_block_offsets;
+        if (named->n_block_offsets + named->n_block_numbers > block_count ||
+            (owner->pages && (named->offset || named->size)))
+            return HX_FAIL(HX_INVALID, "a region has block_offsets in a device buffer, block_numbers in one with "
+                                       "planes, and an offset and a size in a plain memfd");
+        if (named->offset > owner->memory->size || named->size > owner->memory->size - named->offset)
             return HX_FAIL(HX_INVALID,
                            "a region of %" PRIu64 " bytes at offset %" PRIu64 " is outside its buffer of %" PRIu64,
-                           named->size, named->offset, owner->size);
+                           named->size, named->offset, owner->memory->size);
         if (named->transfer < owner->first_transfer)
             return HX_FAIL(HX_UNAVAILABLE, "this transfer, or a later one, was cancelled; use a higher number");
-        *region = (hx_region){owner->device ? NULL : owner->bytes + named->offset,
+        *region = (hx_region){owner->pages ? NULL : owner->memory->bytes + named->offset,
                               named->size,
                               named->ring,
-                              owner->device,
+                              owner->pages,
+                              owner->has_planes ? named->block_numbers : named->block_offsets,
+                              block_count,
                               .owner = owner,
                               .transfer = named->transfer};
         hx_list_insert_before(&owner->regions, &region->link);
@@ -113,25 +126,15 @@ static hx_status find_region(hx_memory_regions *table, uint32_t tenant, const He
     return HX_FAIL(HX_UNAVAILABLE, "no buffer has this handle; register it again");
 }
 
-static hx_status begin_on_device(hx_region *region, const Helixkv__V1__Region *named)
+static hx_status check_blocks(const hx_region *region)
 {
-    hx_imported *device = region->device;
-    hx_long_lock_acquire(&region->owner->device_lock, INT64_MAX);
-    region->size = named->n_block_offsets * hx_imported_layers(device) * hx_imported_row_bytes(device);
-    return hx_imported_begin(device, named->block_offsets, named->n_block_offsets);
+    return hx_page_layout_check_blocks(hx_imported_layout(region->pages), region->blocks, region->block_count);
 }
 
-/* A failure of the GPU is for good, so it ends the registration. The client can make another, or do without. */
-static void end_on_device(const hx_region *region)
+/* A GPU that was given up may yet wake, so its client is told nothing that would let it reuse the pages. */
+static bool has_hung(const registration *own)
 {
-    hx_error outcome; /* of the call, whose text must survive */
-    hx_error_save(&outcome, HX_IO);
-    if (hx_imported_flush(region->device) != HX_OK) {
-        hx_log(HX_LOG_WARNING, "dropping a client's device buffer: %s", hx_last_error());
-        shutdown(region->owner->socket, SHUT_RD);
-    }
-    (void)hx_error_restore(&outcome);
-    hx_long_lock_release(&region->owner->device_lock);
+    return own->pages && hx_imported_has_hung(own->pages);
 }
 
 hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Helixkv__V1__Region *named,
@@ -151,7 +154,7 @@ hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Hel
     pthread_mutex_unlock(&table->mutex);
     if (status != HX_OK)
         free(region);
-    else if (region->device && (status = begin_on_device(region, named)) != HX_OK)
+    else if (region->pages && (status = check_blocks(region)) != HX_OK)
         hx_region_release(region);
     else
         *region_out = region;
@@ -183,7 +186,7 @@ static void cancel(registration *owner, uint64_t transfer, unsigned confirmation
         }
     }
     uint64_t packet = htole64(transfer);
-    for (; confirmations > 0; confirmations--)
+    for (; confirmations > 0 && !has_hung(owner); confirmations--)
         if (!hx_local_send(owner->socket, &packet, sizeof packet, -1))
             shutdown(owner->socket, SHUT_RD); /* ends the registration, which confirms everything */
 }
@@ -194,8 +197,11 @@ void hx_region_release(hx_region *region)
         free(region);
         return;
     }
-    if (region->device)
-        end_on_device(region);
+    /* A failure of the GPU is for good, so it ends the registration. The client can make another, or do without. */
+    if (region->pages && hx_imported_has_failed(region->pages)) {
+        hx_log(HX_LOG_WARNING, "dropping a client's device buffer: %s", hx_last_error());
+        shutdown(region->owner->socket, SHUT_RD);
+    }
     hx_memory_regions *table = region->owner->table;
     pthread_mutex_lock(&table->mutex);
     hx_list_remove(&region->link);
@@ -209,24 +215,65 @@ void hx_region_release(hx_region *region)
 
 /* ---- A registration's beginning and end */
 
-static hx_status reserve(registration *own, tenant_usage *tenant, uint64_t size)
+/* Under the mutex. */
+static mapping *find_mapping(const hx_memory_regions *table, const tenant_usage *tenant, ino_t inode, uint64_t size)
+{
+    HX_LIST_EACH (link, &table->registrations) {
+        const registration *other = HX_CONTAINER(link, registration, link);
+        if (other->usable && other->tenant == tenant && other->memory->bytes && other->memory->inode == inode &&
+            other->memory->size == size)
+            return other->memory;
+    }
+    return NULL;
+}
+
+/* The inode is that of a memfd, or 0. */
+static hx_status reserve(registration *own, tenant_usage *tenant, ino_t inode, uint64_t size)
 {
     hx_memory_regions *table = own->table;
     uint64_t max_count = most_registrations() / table->tenant_count;
+    mapping *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return HX_OUT_OF_MEMORY();
+    *fresh = (mapping){.inode = inode, .size = size};
     pthread_mutex_lock(&table->mutex);
-    if (tenant->count < max_count && size <= table->max_bytes - tenant->mapped_bytes) {
+    mapping *shared = inode ? find_mapping(table, tenant, inode, size) : NULL;
+    uint64_t added = shared ? 0 : size;
+    if (tenant->count < max_count && added <= table->max_bytes - tenant->mapped_bytes) {
         own->tenant = tenant;
-        own->size = size;
+        own->memory = shared ? shared : fresh;
+        own->memory->users++;
         tenant->count++;
-        tenant->mapped_bytes += size;
-        table->mapped_bytes += size;
+        tenant->mapped_bytes += added;
+        table->mapped_bytes += added;
     }
     pthread_mutex_unlock(&table->mutex);
+    if (own->memory != fresh)
+        free(fresh);
     if (!own->tenant)
         return HX_FAIL(
             HX_BUSY, "the registered buffers would be more than this host's %s or %" PRIu64 " for a tenant; free some",
             hx_size_format(table->max_bytes).text, max_count);
     return HX_OK;
+}
+
+static void unreserve(const registration *own)
+{
+    hx_memory_regions *table = own->table;
+    mapping *memory = own->memory;
+    pthread_mutex_lock(&table->mutex);
+    bool is_last = --memory->users == 0;
+    pthread_mutex_unlock(&table->mutex);
+    if (is_last && memory->bytes)
+        munmap(memory->bytes, memory->size);
+    uint64_t freed = is_last ? memory->size : 0;
+    pthread_mutex_lock(&table->mutex);
+    own->tenant->count--;
+    own->tenant->mapped_bytes -= freed;
+    table->mapped_bytes -= freed;
+    pthread_mutex_unlock(&table->mutex);
+    if (is_last)
+        free(memory);
 }
 
 /* Touching a page that a file no longer has raises SIGBUS. So does a hole in a hugetlb file when no page is free. */
@@ -239,26 +286,33 @@ static hx_status map_memfd(registration *own, tenant_usage *tenant, int fd)
         return HX_FAIL(HX_INVALID, "a buffer must be a memfd, without MFD_HUGETLB and sealed with F_SEAL_SHRINK");
     if (fstat(fd, &file) != 0 || file.st_size == 0)
         return HX_FAIL(HX_INVALID, "the buffer is empty; give it its size before registering it");
-    HX_TRY(reserve(own, tenant, (uint64_t)file.st_size));
-    void *bytes = mmap(NULL, own->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    size_t size = (size_t)file.st_size;
+    HX_TRY(reserve(own, tenant, file.st_ino, size));
+    if (own->memory->bytes)
+        return HX_OK;
+    void *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (bytes == MAP_FAILED)
         return hx_file_fail("map", "the buffer for writing");
-    own->bytes = bytes;
-    madvise(bytes, own->size, MADV_DONTDUMP);
+    own->memory->bytes = bytes;
+    madvise(bytes, size, MADV_DONTDUMP);
     /* Takes the page faults now, unless that would allocate the client's memory on the server's account. */
     if (file.st_blocks * S_BLKSIZE >= file.st_size)
-        madvise(bytes, own->size, MADV_POPULATE_WRITE);
+        madvise(bytes, size, MADV_POPULATE_WRITE);
     return HX_OK;
 }
 
-static hx_status import_tensors(registration *own, tenant_usage *tenant, const uint8_t *description, size_t size)
+/* They are in the memfd if there is one. */
+static hx_status import_tensors(registration *own, tenant_usage *tenant, int fd, const uint8_t *description,
+                                size_t size)
 {
     hx_device_buffer *buffer;
-    HX_TRY(hx_device_buffer_read(description, size, &buffer));
-    hx_status status = reserve(own, tenant, buffer->options.staging_bytes);
+    HX_TRY(hx_device_buffer_read(description, size, fd >= 0, &buffer));
+    hx_status status = fd >= 0 ? map_memfd(own, tenant, fd) : reserve(own, tenant, 0, HX_DEVICE_BUFFER_CHARGE_BYTES);
+    buffer->options.host = status == HX_OK ? (struct iovec){own->memory->bytes, own->memory->size} : (struct iovec){0};
+    own->has_planes = buffer->has_planes;
     if (status == HX_OK)
-        status = hx_imported_open(&buffer->options, &own->device);
-    own->table->device_count += status == HX_OK;
+        status = hx_imported_open(own->table->importer, &buffer->options, &own->pages);
+    own->table->device_count += status == HX_OK && fd < 0;
     free(buffer);
     return status;
 }
@@ -282,7 +336,7 @@ static hx_status take_buffer(registration *own)
     ssize_t rest =
         (came ? hx_local_receive(own->socket, &packet, sizeof packet, &fd) : 0) - (ssize_t)sizeof packet.head;
     bool is_memfd = rest == 0 && packet.head.kind == HX_LOCAL_MEMFD && fd >= 0;
-    bool is_device = rest > 0 && packet.head.kind == HX_LOCAL_CUDA_IPC && fd < 0;
+    bool is_device = rest > 0 && packet.head.kind == HX_LOCAL_TENSORS;
     tenant_usage *tenant = is_memfd || is_device ? tenant_with_ticket(own->table, packet.head.secret) : NULL;
     hx_status status;
     if (!is_memfd && !is_device)
@@ -291,7 +345,8 @@ static hx_status take_buffer(registration *own)
     else if (!tenant)
         status = HX_FAIL(HX_INVALID, "the ticket is not this server's; call GetLocalSocket again");
     else
-        status = is_memfd ? map_memfd(own, tenant, fd) : import_tensors(own, tenant, packet.description, (size_t)rest);
+        status =
+            is_memfd ? map_memfd(own, tenant, fd) : import_tensors(own, tenant, fd, packet.description, (size_t)rest);
     if (fd >= 0)
         close(fd);
     return status == HX_OK ? make_secret(own->handle) : status;
@@ -321,19 +376,16 @@ static void *unregister(void *argument)
     while (!hx_list_empty(&own->regions))
         pthread_cond_wait(&own->unused, &table->mutex);
     pthread_mutex_unlock(&table->mutex);
-    if (own->bytes)
-        munmap(own->bytes, own->size);
-    hx_imported_close(own->device);
+    bool hung = has_hung(own), on_gpu = own->pages && !own->memory->bytes;
+    hx_imported_close(own->pages);
+    if (own->memory)
+        unreserve(own);
     pthread_mutex_lock(&table->mutex);
     hx_list_remove(&own->link);
-    if (own->tenant) {
-        own->tenant->count--;
-        own->tenant->mapped_bytes -= own->size;
-    }
-    table->mapped_bytes -= own->size;
-    table->device_count -= own->device != NULL;
+    table->device_count -= on_gpu;
     table->count--;
-    close(own->socket);
+    if (!hung)
+        close(own->socket);
     free(own);
     if (!table->count)
         pthread_cond_signal(&table->emptied);
@@ -408,8 +460,7 @@ static hx_status admit(hx_memory_regions *table, int socket)
     registration *own = malloc(sizeof *own);
     if (!own)
         return HX_OUT_OF_MEMORY();
-    *own = (registration){
-        .table = table, .socket = socket, .device_lock.lock = HX_LOCK_INIT, .unused = PTHREAD_COND_INITIALIZER};
+    *own = (registration){.table = table, .socket = socket, .unused = PTHREAD_COND_INITIALIZER};
     hx_list_init(&own->regions);
     pthread_mutex_lock(&table->mutex);
     hx_status status = hx_thread_start_detached("local buffer", run_handshake, own, STACK_BYTES);
@@ -454,7 +505,15 @@ static void *watch_sockets(void *argument)
 
 /* ---- Open and close */
 
-static hx_status start(hx_memory_regions *table)
+static hx_status open_importer(hx_memory_regions *table, const hx_store *store)
+{
+    hx_store_memory memory;
+    hx_store_describe_memory(store, &memory);
+    return hx_importer_open(&(hx_importer_options){memory.ranges, memory.count, memory.is_pinned, memory.has_disk},
+                            &table->importer);
+}
+
+static hx_status start(hx_memory_regions *table, const hx_store *store)
 {
     uint8_t id[HX_SECRET_BYTES];
     HX_TRY(make_secret(id));
@@ -464,6 +523,7 @@ static hx_status start(hx_memory_regions *table)
     HX_TRY(hx_local_listen(table->name, &table->socket));
     table->poller = epoll_create1(EPOLL_CLOEXEC);
     HX_TRY(table->poller < 0 ? hx_file_fail("watch", "sockets") : watch(table, table->socket, NULL));
+    HX_TRY(open_importer(table, store));
     return hx_thread_start("local sockets", watch_sockets, table, &table->watcher);
 }
 
@@ -473,10 +533,12 @@ static void free_table(hx_memory_regions *table)
         close(table->socket);
     if (table->poller >= 0)
         close(table->poller);
+    hx_importer_close(table->importer);
     free(table);
 }
 
-hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_memory_regions **table_out)
+hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_metrics *metrics,
+                                 hx_memory_regions **table_out)
 {
     hx_memory_regions *table = calloc(1, sizeof *table + tenant_count * sizeof(tenant_usage));
     if (!table)
@@ -489,7 +551,7 @@ hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_
                                  .mutex = PTHREAD_MUTEX_INITIALIZER,
                                  .emptied = PTHREAD_COND_INITIALIZER};
     hx_list_init(&table->registrations);
-    hx_status status = start(table);
+    hx_status status = start(table, store);
     if (status != HX_OK) {
         free_table(table);
         return status;
@@ -498,6 +560,7 @@ hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_
     hx_metrics_add(metrics, rpc, "buffers", HX_GAUGE, &table->count, "Buffers that clients on this host share.");
     hx_metrics_add(metrics, rpc, "buffer_bytes", HX_GAUGE, &table->mapped_bytes, "The size of those buffers.");
     hx_metrics_add(metrics, rpc, "device_buffers", HX_GAUGE, &table->device_count, "The buffers that are on a GPU.");
+    hx_importer_add_metrics(table->importer, metrics);
     *table_out = table;
     return HX_OK;
 }

@@ -9,15 +9,15 @@
 typedef struct hx_memory_regions hx_memory_regions;
 
 /* Watches all the sockets on one thread of its own, and adds its gauges to `metrics`. Tenants are numbered from 0, and
- * each can name only its own buffers. */
-hx_status hx_memory_regions_open(uint32_t tenant_count, hx_metrics *metrics, hx_memory_regions **table_out);
+ * each can name only its own buffers. The store outlives the table. */
+hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_metrics *metrics,
+                                 hx_memory_regions **table_out);
 /* After every region has been released. Takes NULL. */
 void hx_memory_regions_close(hx_memory_regions *table);
 /* The result borrows from the table. */
 Helixkv__V1__GetLocalSocketResponse hx_memory_regions_describe(hx_memory_regions *table, uint32_t tenant);
 
-/* The bytes stay mapped until the region is released, and `named` is borrowed as long. Calls on one device
- * buffer run one at a time, so this may wait. A NULL table knows no handle. */
+/* The bytes stay mapped until the region is released, and `named` is borrowed as long. A NULL table knows no handle. */
 hx_status hx_region_acquire(hx_memory_regions *table, uint32_t tenant, const Helixkv__V1__Region *named,
                             hx_region **region_out);
 /* The same for a call within the process, whose region is an hx_caller_memory. */

@@ -3,11 +3,14 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "rpc/dataplane/convert.h"
+#include "rpc/dataplane/paged_put.h"
 
 #include <inttypes.h>
 
 typedef struct put_stream {
     hx_call *call;
+    const hx_chain *chain;
+    hx_kv_parts parts;
     hx_group_put *put;
     hx_context_options context; /* which the put borrows */
     const hx_region *region;    /* or NULL */
@@ -33,12 +36,26 @@ static hx_status append_region(put_stream *in, uint64_t ready_bytes)
         uint64_t place = in->moved_bytes % region->size;
         size_t size = HX_MIN(HX_MIN(ready_bytes - in->moved_bytes, region->size - place), HX_CHUNK_BYTES);
         HX_TRY(hx_region_check(region));
-        HX_TRY(hx_region_read(region, place, &size, in->put));
+        HX_TRY(hx_region_read(region, place, size, in->put));
         in->moved_bytes += size;
         if ((region->ring && in->moved_bytes == ready_bytes) || hx_ms_since(in->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(in));
     }
     return HX_OK;
+}
+
+static hx_status report_pages(void *context, uint64_t bytes)
+{
+    put_stream *in = context;
+    in->moved_bytes += bytes;
+    return hx_ms_since(in->reported_ns) >= HX_PROGRESS_MS ? report_progress(in) : HX_OK;
+}
+
+static hx_status append_pages(put_stream *in)
+{
+    uint32_t group = hx_parts_first_group(&in->parts);
+    return hx_paged_put_run(&(hx_paged_put){in->call, hx_chain_group(in->chain, group), &in->parts.groups[group],
+                                            hx_group_put_part(in->put, group), in->region, report_pages, in});
 }
 
 static hx_status append_message(put_stream *in, hx_cursor data, uint64_t checksum, uint64_t ready_bytes)
@@ -55,8 +72,9 @@ static hx_status append_message(put_stream *in, hx_cursor data, uint64_t checksu
 
 static hx_status append_all(put_stream *in, const Helixkv__V1__PutRequest *first, hx_cursor data)
 {
-    /* A ring's first response tells the client that it was taken, before the client reads its source. */
-    if (in->region)
+    if (in->region && in->region->pages)
+        HX_TRY(append_pages(in));
+    else if (in->region) /* A ring's first response tells the client that it was taken, before it reads its source. */
         HX_TRY(in->region->ring ? report_progress(in) : append_region(in, first->total_bytes));
     for (uint64_t ready_bytes = first->moved_bytes, checksum = first->checksum;;) {
         HX_TRY(append_message(in, data, checksum, ready_bytes));
@@ -89,27 +107,28 @@ static hx_status check_size(const hx_chain *chain, const hx_kv_parts *parts, uin
                    total_bytes, parts->groups->blocks.count, parts->groups->block_bytes, parts->total_bytes);
 }
 
-static hx_status start_put(put_stream *in, const hx_chain *chain, const Helixkv__V1__PutRequest *first, int64_t join_ms)
+static hx_status start_put(put_stream *in, const Helixkv__V1__PutRequest *first, int64_t join_ms)
 {
-    hx_kv_parts parts;
-    HX_TRY(hx_parts_read(chain, first->part, &parts));
+    const hx_chain *chain = in->chain;
+    hx_kv_parts *parts = &in->parts;
+    HX_TRY(hx_parts_read(chain, first->part, parts));
     if (first->context)
         HX_TRY(hx_context_options_read(first->context, &in->context));
     if (first->context && !first->total_bytes) {
-        parts.selection.first_token = (uint32_t)hx_chain_whole_tokens(chain);
-        hx_parts_end_at(hx_chain_spec(chain), parts.selection.first_token, &parts);
+        parts->selection.first_token = (uint32_t)hx_chain_whole_tokens(chain);
+        hx_parts_end_at(hx_chain_spec(chain), parts->selection.first_token, parts);
     }
-    if (parts.end_tokens < hx_chain_whole_tokens(chain))
+    if (parts->end_tokens < hx_chain_whole_tokens(chain))
         return HX_FAIL(HX_INVALID, "a put's blocks must reach the end of its tokens; send fewer tokens");
-    HX_TRY(check_size(chain, &parts, first->total_bytes));
-    HX_TRY(hx_region_check_parts(in->region, &parts, false));
-    if (in->region && !in->region->ring && in->region->size < parts.total_bytes)
-        return HX_FAIL(HX_INVALID, "total_bytes is %" PRIu64 ", but the region has only %" PRIu64, parts.total_bytes,
+    HX_TRY(check_size(chain, parts, first->total_bytes));
+    HX_TRY(hx_region_check_parts(in->region, parts));
+    if (in->region && !in->region->ring && !in->region->pages && in->region->size < parts->total_bytes)
+        return HX_FAIL(HX_INVALID, "total_bytes is %" PRIu64 ", but the region has only %" PRIu64, parts->total_bytes,
                        in->region->size);
     size_t largest_block_bytes = 0;
     for (uint32_t group = 0; group < hx_spec_group_count(hx_chain_spec(chain)); group++) {
         size_t block_bytes = hx_spec_block_bytes(hx_chain_spec(hx_chain_group(chain, group)));
-        if (parts.selection.groups[group].on && parts.groups[group].block_bytes < block_bytes && !first->write_id)
+        if (parts->selection.groups[group].on && parts->groups[group].block_bytes < block_bytes && !first->write_id)
             return HX_FAIL(HX_INVALID, "a put of some layers or heads needs a write id, which its other slices share");
         largest_block_bytes = HX_MAX(largest_block_bytes, block_bytes);
     }
@@ -119,14 +138,14 @@ static hx_status start_put(put_stream *in, const hx_chain *chain, const Helixkv_
                               .join_ms = join_ms,
                               .context = first->context ? &in->context : NULL};
     hx_call_note_dram(in->call, largest_block_bytes); /* the block that it is filling */
-    return hx_group_put_start(chain, &parts.selection, &options, &in->put);
+    return hx_group_put_start(chain, &parts->selection, &options, &in->put);
 }
 
 hx_status hx_put_stream_receive(hx_call *call, const hx_chain *chain, const Helixkv__V1__PutRequest *first,
                                 hx_cursor data, const hx_region *region, int64_t join_ms)
 {
-    put_stream in = {.call = call, .region = region, .reported_ns = hx_now_ns()};
-    HX_TRY(start_put(&in, chain, first, join_ms));
+    put_stream in = {.call = call, .chain = chain, .region = region, .reported_ns = hx_now_ns()};
+    HX_TRY(start_put(&in, first, join_ms));
     hx_status status = append_all(&in, first, data);
     if (status != HX_OK) {
         hx_group_put_abort(in.put);

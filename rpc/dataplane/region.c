@@ -1,6 +1,5 @@
 #include "rpc/dataplane/region.h"
 
-#include "base/copy.h"
 #include "base/error.h"
 
 #include <inttypes.h>
@@ -10,40 +9,22 @@ hx_status hx_region_check(const hx_region *region)
     return region->cancelled ? HX_FAIL(HX_UNAVAILABLE, "the client took its buffer back") : HX_OK;
 }
 
-hx_status hx_region_check_parts(const hx_region *region, const hx_kv_parts *parts, bool by_layer)
+hx_status hx_region_check_parts(const hx_region *region, const hx_kv_parts *parts)
 {
-    if (!region || !region->device)
+    if (!region || !region->pages)
         return HX_OK;
     if (parts->selected > 1)
         return HX_FAIL(HX_INVALID, "a device buffer holds one layer group; name it in the part's groups");
-    const hx_kv_part *part = parts->groups;
-    while (!part->row_bytes)
-        part++;
-    uint32_t layers = hx_imported_layers(region->device);
-    uint64_t row_bytes = hx_imported_row_bytes(region->device);
-    if (by_layer)
-        return HX_FAIL(HX_INVALID, "a get into a device buffer cannot be by_layer");
-    if (layers != part->slice.layers.count || row_bytes != part->row_bytes ||
-        region->size != (uint64_t)part->blocks.count * part->block_bytes)
+    const hx_kv_part *part = &parts->groups[hx_parts_first_group(parts)];
+    const hx_page_layout *layout = hx_imported_layout(region->pages);
+    if (layout->layers != part->slice.layers.count || layout->row_bytes != part->row_bytes ||
+        region->block_count != part->blocks.count)
         return HX_FAIL(HX_INVALID,
-                       "the part has %u blocks of %u layers of %zu bytes, but the device buffer's region has %" PRIu64
-                       " of %u of %" PRIu64,
-                       part->blocks.count, part->slice.layers.count, part->row_bytes, region->size / layers / row_bytes,
-                       layers, row_bytes);
+                       "the part has %u blocks of %u layers of %zu bytes, but the device buffer's region has %zu of %u "
+                       "of %" PRIu64,
+                       part->blocks.count, part->slice.layers.count, part->row_bytes, region->block_count,
+                       layout->layers, layout->row_bytes);
     return HX_OK;
-}
-
-hx_status hx_region_write(const hx_region *region, uint64_t offset, const void *bytes, size_t size)
-{
-    if (region->device)
-        return hx_imported_write(region->device, offset, bytes, size);
-    hx_copy_streaming(region->bytes + offset, bytes, size);
-    return HX_OK;
-}
-
-hx_status hx_region_flush(const hx_region *region)
-{
-    return region->device ? hx_imported_flush(region->device) : HX_OK;
 }
 
 typedef struct source_reader {
@@ -72,13 +53,9 @@ static hx_status fill_from_source(void *context, void *to, size_t size)
     return reader->succeeded ? HX_OK : HX_FAIL(HX_CANCELLED, "the source failed");
 }
 
-hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t *size, hx_group_put *put)
+hx_status hx_region_read(const hx_region *region, uint64_t offset, size_t size, hx_group_put *put)
 {
     if (region->source)
-        return hx_group_put_fill(put, *size, fill_from_source, &(source_reader){.region = region, .offset = offset});
-    if (!region->device)
-        return hx_group_put_append(put, region->bytes + offset, *size);
-    const void *bytes;
-    HX_TRY(hx_imported_read(region->device, size, &bytes));
-    return hx_group_put_append(put, bytes, *size);
+        return hx_group_put_fill(put, size, fill_from_source, &(source_reader){.region = region, .offset = offset});
+    return hx_group_put_append(put, region->bytes + offset, size);
 }

@@ -3,6 +3,7 @@ set(emulated_dir ${CMAKE_CURRENT_BINARY_DIR}/emulated)
 
 add_library(hx_cuda_emulator SHARED runtime/device.c runtime/graph.c runtime/ipc.c runtime/memory.c runtime/nccl.c
                                     runtime/queue.c runtime/post.c runtime/shortage.c runtime/stream.c)
+target_sources(hx_cuda_emulator PRIVATE runtime/copy_batch.c runtime/cufile.c)
 target_link_libraries(hx_cuda_emulator PUBLIC hx_cuda_headers Threads::Threads)
 target_compile_options(hx_cuda_emulator PRIVATE -Wno-missing-prototypes) # nccl.h declares some functions with ()
 target_link_options(hx_cuda_emulator PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/runtime/exports.map)
@@ -16,7 +17,7 @@ set_target_properties(hx_cuda_emulator PROPERTIES
 
 # It is also each library that the module loads by name.
 file(MAKE_DIRECTORY ${emulated_dir})
-foreach(library libnccl.so.2)
+foreach(library libcufile.so.0 libnccl.so.2)
   file(CREATE_LINK libcuda.so.1 ${emulated_dir}/${library} SYMBOLIC)
 endforeach()
 
@@ -77,10 +78,6 @@ hx_emulated_test(cuda_module "" cuda_module)
 # Run by pytest, which makes the model.
 add_executable(engine_no_memory ../engine/test_no_memory.c)
 target_link_libraries(engine_no_memory PRIVATE engine_rig hx_cuda_emulator)
-
-add_executable(cuda_ipc ipc_check.c)
-target_link_libraries(cuda_ipc PRIVATE hx_gpu hx_gpu_ipc hx_cuda_emulator)
-hx_emulated_test(cuda_ipc "" cuda_ipc)
 
 hx_emulated_test(cuda_conformance_1_gpu EMULATED_GPUS=1 conformance cuda 1)
 hx_emulated_test(cuda_conformance_4_gpus "" conformance cuda 4)

@@ -1,7 +1,6 @@
 """A real server copies into and out of this process's emulated GPU memory, by CUDA IPC. NumPy says what is right."""
 
 import contextlib
-import ctypes
 import itertools
 import mmap
 import signal
@@ -13,6 +12,7 @@ from helixkv import BusyError, Chain, Client, DeadlineError, Error, Group, Group
 from helixkv._device import DeviceBuffer, Tensors, describe
 from helixkv._wire import chain_message, pb
 from support.binary import PATIENCE_S, has_halted, wait_until
+from support.paged_engine import adopt
 
 LAYERS, HEADS, PAGES, GPU = 3, 4, 12, 2
 CHAIN, PAGE_IDS = Chain("ns", range(5 * 16)), [11, 2, 0, 7, 5]
@@ -25,7 +25,7 @@ class Engine:
         sizes = {"l": layers, "p": PAGES, "h": heads, "k": 2, "t": 16, "d": dim}
         self.memory = np.frombuffer(mmap.mmap(-1, 512 + 2 * np.prod(list(sizes.values()))), "<u2")
         self.kv = np.einsum(f"{layout}->lphktd", self.memory[256:].reshape([sizes[axis] for axis in layout]))
-        driver.adopt(self.memory)
+        adopt(driver, self.memory, GPU)
         axes = list(zip(self.kv.shape, self.kv.strides, strict=True))
         size = 2 + sum((count - 1) * stride for count, stride in axes[1:])
         self.described = describe(Tensors([layer.ctypes.data for layer in self.kv], size, axes[2:], 2))
@@ -49,20 +49,9 @@ class Engine:
         return self.client.stats()["rpc_device_buffers"]
 
 
-class Driver:
-    """The emulator never forgets memory, so that must stay mapped."""
-
-    def __init__(self, path):
-        self._library, self._kept = ctypes.CDLL(path), []
-
-    def adopt(self, array):
-        self._kept.append(array)
-        self._library.hx_emulated_adopt(ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), GPU)
-
-
 @pytest.fixture(scope="session")
 def driver(emulate):
-    return Driver(emulate()["LD_PRELOAD"])
+    return emulate()["LD_PRELOAD"]
 
 
 @pytest.fixture
@@ -76,7 +65,7 @@ def random_blocks(dim=8):
 
 @pytest.mark.parametrize(("layout", "dim"), [("lpthkd", 8), ("plhtkd", 8), ("lkpthd", 8), ("plhktd", 10000)])
 def test_blocks_reach_their_pages_and_come_back(driver, server, layout, dim):
-    """The last is more than the server's pinned buffer."""
+    """The last takes several batches."""
     engine, blocks = Engine(driver, server, layout, dim=dim), random_blocks(dim)
     engine.client.put(Chain("ns", range(4 * 16)), blocks[:4])
     assert engine.get() == 4 * 16 and engine.holds_only(blocks[:4], PAGE_IDS[:4])
@@ -123,14 +112,13 @@ def test_descriptions_are_checked_against_the_allocation(driver, server):
         ({"tensors": []}, "1 to 1024 tensors"),
         ({"tensors": [good.tensors[0]] * 1025}, "1 to 1024 tensors"),
         ({"tensors": [good.tensors[0]] * 2000}, "DeviceBuffer of at most"),
-        ({"axes": [{"count": 1}] * 5}, "at most 4 axes"),
+        ({"axes": [{"count": 1}] * 9}, "at most 8 axes"),
         ({"axes": [{"count": 2, "stride_bytes": good.tensor_bytes - 1}]}, "reach past its tensor"),
         ({"axes": [{"count": 3, "stride_bytes": 2**63}]}, "reach past its tensor"),
         ({"axes": [{"count": 2, "stride_bytes": most}]}, "reach past its tensor"),
         ({"axes": [{"count": 2**32}, {"count": 2**32 + 1}]}, "must make 1 to"),
         ({"axes": [{"count": 0}]}, "must make 1 to"),
         ({"run_bytes": 0}, "must make 1 to"),
-        ({"axes": [{"count": 65537}]}, "lies in 65537 pieces"),
         ({"pci_bus_id": "0000:99:00.0"}, "no usable GPU at '0000:99:00.0'"),
         ({"pci_bus_id": "0000:18:00.0"}, "cannot open a CUDA IPC handle"),
     ]
@@ -158,9 +146,9 @@ def test_regions_are_checked_against_the_tensors(driver, server):
     assert engine.buffer.offer()
     good = engine.offsets()
 
-    def get(by_layer=False, **region):
+    def get(**region):
         with engine.buffer.lend(**region) as named:
-            request = pb.GetRequest(chain=chain_message(CHAIN), by_layer=by_layer, region=named)
+            request = pb.GetRequest(chain=chain_message(CHAIN), region=named)
             with engine.client._channel.stream("GetLocal", request, engine.client._deadline(None)) as responses:
                 list(responses)
 
@@ -171,8 +159,8 @@ def test_regions_are_checked_against_the_tensors(driver, server):
         for part, offsets in ((Part(), good[1:]), (Part(), [*good, 0]), (Part(heads=2), good), (Part(layers=1), good)):
             with pytest.raises(InvalidError, match=r"the part has|total_bytes is"):
                 transfer(CHAIN, part, offsets)
-    for fields in ({"by_layer": True}, {"size": 64}, {"offset": 64}, {"size": 64, "ring": True}):
-        with pytest.raises(InvalidError, match=r"by_layer|has block_offsets"):
+    for fields in ({"block_numbers": [0]}, {"size": 64}, {"offset": 64}, {"size": 64, "ring": True}):
+        with pytest.raises(InvalidError, match="has block_offsets"):
             get(block_offsets=good, **fields)
     assert not engine.memory.any()
     assert engine.get() == 5 * 16 and engine.holds_only(blocks)

@@ -13,6 +13,7 @@
 #include "engine/text/jinja/jinja.h"
 #include "engine/text/reply/reply_parts.h"
 #include "engine/text/tokenizer/tokenizer.h"
+#include "gpu/ipc/page_layout.h"
 #include "helixkv/v1/store.pb-c.h"
 #include "plan/capacity/drive_speeds.h"
 #include "plan/capacity/prices.h"
@@ -331,16 +332,20 @@ static hx_status parse_message(const uint8_t *bytes, size_t size)
 static hx_status parse_device_buffer(const uint8_t *bytes, size_t size)
 {
     hx_device_buffer *buffer;
-    hx_row_map *map;
-    HX_TRY(hx_device_buffer_read(bytes, size, &buffer));
-    hx_row_shape shape = buffer->options.shape;
+    HX_TRY(hx_device_buffer_read(bytes, size, false, &buffer));
+    hx_page_layout layout = buffer->options.layout;
     free(buffer);
-    HX_TRY(hx_row_map_create(&shape, &map));
-    require(map->run_count * map->run_bytes == map->row_bytes, "the runs do not make a row");
-    for (size_t run = 0; run < map->run_count; run++)
-        require((__uint128_t)map->last_start + map->run_offsets[run] + map->run_bytes <= shape.tensor_bytes,
-                "a run is outside its tensor");
-    free(map);
+    HX_TRY(hx_page_layout_complete(&layout));
+    uint64_t row_bytes = 0;
+    for (const hx_plane *plane = layout.planes; plane < layout.planes + layout.plane_count; plane++) {
+        __uint128_t end = (__uint128_t)plane->head_stride_bytes * (layout.heads - 1) + plane->last_start;
+        uint64_t runs = layout.heads;
+        for (const hx_axis *axis = plane->axes; axis < plane->axes + plane->axis_count; runs *= axis++->count)
+            end += (__uint128_t)axis->stride_bytes * (axis->count - 1);
+        require(end + plane->run_bytes <= plane->tensor_bytes, "a run is outside its tensor");
+        row_bytes += runs * plane->run_bytes;
+    }
+    require(row_bytes == layout.row_bytes, "the runs do not make a row");
     return HX_OK;
 }
 

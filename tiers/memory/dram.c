@@ -141,6 +141,13 @@ void hx_dram_describe(const hx_dram *dram, char *text_out, size_t size)
         snprintf(text_out, size, "%s, %u NUMA node%s", pages, dram->count, dram->count == 1 ? "" : "s");
 }
 
+size_t hx_dram_arenas(const hx_dram *dram, struct iovec *ranges_out)
+{
+    for (uint32_t i = 0; i < dram->count; i++)
+        ranges_out[i] = (struct iovec){dram->arenas[i].memory, dram->arenas[i].mapped_bytes};
+    return dram->count;
+}
+
 /* ---- What is free */
 
 uint64_t hx_dram_capacity_bytes(const hx_dram *dram)

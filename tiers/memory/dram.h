@@ -34,6 +34,8 @@ hx_status hx_dram_open(const hx_dram_options *options, hx_dram **dram_out);
 void hx_dram_close(hx_dram *dram);
 /* For the user: the pages and the nodes that it got. Any thread. */
 void hx_dram_describe(const hx_dram *dram, char *text_out, size_t size);
+/* Lists its mappings, at most HX_MAX_MEMORY_NODES, and returns how many. Any thread. */
+size_t hx_dram_arenas(const hx_dram *dram, struct iovec *ranges_out);
 
 typedef struct hx_dram_request {
     uint64_t bytes;

@@ -7,6 +7,7 @@ add_library(hx_cuda_kernels STATIC attention.cu attention_decode.cu
                                    copy.cu experts.cu launcher.cu merge.cu rope.cu rowwise.cu
                                    products/blas.cu products/grouped.cu products/inputs.cu products/product.cu
                                    sampling.cu sum.cu)
+target_sources(hx_cuda_kernels PRIVATE row_hash.cu rows.cu)
 target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)
 target_link_libraries(hx_cuda_kernels PRIVATE hx_base hx_gpu_cuda_library)
 set_target_properties(hx_cuda_kernels PROPERTIES

@@ -38,9 +38,14 @@ uint64_t hx_checksum(const void *bytes, size_t size)
     return XXH3_64bits(bytes, size);
 }
 
+uint64_t hx_layer_seed(const hx_key *key, uint32_t layer)
+{
+    return XXH3_64bits_withSeed(key, sizeof *key, layer);
+}
+
 uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, hx_scatter bytes)
 {
-    uint64_t seed = XXH3_64bits_withSeed(key, sizeof *key, layer);
+    uint64_t seed = hx_layer_seed(key, layer);
     if (!bytes.later_count)
         return XXH3_64bits_withSeed(bytes.bytes, bytes.size, seed);
     XXH3_state_t state = {0};

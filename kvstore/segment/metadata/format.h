@@ -53,6 +53,8 @@ hx_segment_layout hx_segment_layout_of(const hx_namespace_spec *spec, uint32_t s
 uint64_t hx_checksum(const void *bytes, size_t size);
 /* Tied to key and layer, so that good bytes in the wrong place fail too. */
 uint64_t hx_layer_checksum(const hx_key *key, uint32_t layer, hx_scatter bytes);
+/* That is the bytes' XXH3 under this seed. */
+uint64_t hx_layer_seed(const hx_key *key, uint32_t layer);
 /* Of a header that is whole. */
 const uint32_t *hx_segment_tokens(const hx_namespace_spec *spec, const hx_segment_layout *layout,
                                   const hx_segment_header *header, size_t slot);

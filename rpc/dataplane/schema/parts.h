@@ -34,6 +34,15 @@ static inline uint64_t hx_part_bytes(const hx_kv_part *part)
     return (uint64_t)part->blocks.count * part->block_bytes;
 }
 
+/* Of those that are selected. */
+static inline uint32_t hx_parts_first_group(const hx_kv_parts *parts)
+{
+    uint32_t group = 0;
+    while (!parts->selection.groups[group].on)
+        group++;
+    return group;
+}
+
 /* It points into itself, so it must not move. */
 typedef struct hx_part_message {
     Helixkv__V1__Part whole;
