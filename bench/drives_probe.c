@@ -7,8 +7,8 @@
  * each block's time on each kind of thread and under the store's lock. DIR is for the catalog. */
 #include "base/clock.h"
 #include "base/file.h"
+#include "kvstore/read_cursor.h"
 #include "kvstore/store.h"
-#include "kvstore/transfer/read_cursor.h"
 #include "tiers/simulated/simulated_drive.h"
 
 #include <glob.h>

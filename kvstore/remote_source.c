@@ -3,7 +3,7 @@
 #include "kvstore/context/named_context.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/private.h"
-#include "kvstore/transfer/read_cursor.h"
+#include "kvstore/read_cursor.h"
 
 /* What an engine's request gives the pool to move its blocks. docs/guides/pool.md states both. */
 enum { EXCHANGE_MS = 10 * 1000, EXCHANGE_BYTES_PER_MS = 20 * 1000 };

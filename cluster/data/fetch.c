@@ -1,7 +1,7 @@
 #include "cluster/data/fetch.h"
 
 #include "base/copy.h"
-#include "kvstore/transfer/read_cursor.h"
+#include "kvstore/read_cursor.h"
 #include "rpc/dataplane/client/get_reader.h"
 #include "rpc/dataplane/convert.h"
 

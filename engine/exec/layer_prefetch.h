@@ -3,7 +3,7 @@
 #ifndef HX_ENGINE_EXEC_LAYER_PREFETCH_H
 #define HX_ENGINE_EXEC_LAYER_PREFETCH_H
 
-#include "kvstore/transfer/read_cursor.h"
+#include "kvstore/read_cursor.h"
 #include "kvstore/transfer/sequence.h"
 
 /* Consecutive blocks, in host memory. It is freed when its last holder lets go. */

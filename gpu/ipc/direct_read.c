@@ -33,14 +33,14 @@ typedef struct direct_reader {
     hx_wait_queue read_ended;
 } direct_reader;
 
-typedef struct read_job {
+typedef struct direct_job {
     hx_row_job base;
     hx_job work;
     hx_link link; /* among those that are reading */
     size_t row_count, read_count;
     uint64_t *hashes, *expected;
     hx_direct_read reads[];
-} read_job;
+} direct_job;
 
 /* ---- Files */
 
@@ -72,7 +72,7 @@ bool hx_copier_reads_files(hx_copier *copier)
     bool is_stuck = false;
     hx_lock_acquire(&copier->lock);
     HX_LIST_EACH (link, &copier->reader->reading)
-        is_stuck = is_stuck || HX_CONTAINER(link, read_job, link)->base.state == JOB_ABANDONED;
+        is_stuck = is_stuck || HX_CONTAINER(link, direct_job, link)->base.state == JOB_ABANDONED;
     hx_lock_release(&copier->lock);
     return !is_stuck;
 }
@@ -87,7 +87,7 @@ bool hx_copier_reads_file(hx_copier *copier, const char *path)
 
 /* ---- A batch */
 
-static hx_status begin_reading(read_job *job, int64_t deadline_ns)
+static hx_status begin_reading(direct_job *job, int64_t deadline_ns)
 {
     hx_copier *copier = job->base.copier;
     direct_reader *reader = copier->reader;
@@ -105,7 +105,7 @@ static hx_status begin_reading(read_job *job, int64_t deadline_ns)
 }
 
 /* False if its caller has gone. Otherwise that now waits for its end. */
-static bool end_reading(read_job *job)
+static bool end_reading(direct_job *job)
 {
     hx_copier *copier = job->base.copier;
     hx_lock_acquire(&copier->lock);
@@ -121,14 +121,14 @@ static bool end_reading(read_job *job)
 
 static void compare_hashes(void *context, hx_status status)
 {
-    read_job *job = context;
+    direct_job *job = context;
     if (status == HX_OK && memcmp(job->hashes, job->expected, job->row_count * sizeof *job->hashes) != 0)
         hx_row_job_end(&job->base, HX_FAIL(HX_CORRUPT, "a row fails its checksum"));
     else
         hx_row_job_end_on_gpu(&job->base, status);
 }
 
-static hx_status queue_kernels(read_job *job)
+static hx_status queue_kernels(direct_job *job)
 {
     const hx_row_move *move = &job->base.move;
     hx_stream *stream = job->base.lane->kernels;
@@ -140,7 +140,7 @@ static hx_status queue_kernels(read_job *job)
 
 static void read_batch(hx_job *work)
 {
-    read_job *job = HX_CONTAINER(work, read_job, work);
+    direct_job *job = HX_CONTAINER(work, direct_job, work);
     hx_copier *copier = job->base.copier;
     hx_status status = HX_OK;
     for (size_t i = 0; status == HX_OK && i < job->read_count && job->base.state == JOB_READING; i++) {
@@ -158,7 +158,7 @@ static void read_batch(hx_job *work)
         hx_row_job_end_on_gpu(&job->base, status);
 }
 
-static void add_read(read_job *job, hx_direct_read next)
+static void add_read(direct_job *job, hx_direct_read next)
 {
     hx_direct_read *last = job->read_count ? &job->reads[job->read_count - 1] : NULL;
     if (last && last->file == next.file && last->file_offset + last->bytes == next.file_offset)
@@ -167,7 +167,7 @@ static void add_read(read_job *job, hx_direct_read next)
         job->reads[job->read_count++] = next;
 }
 
-static void describe(read_job *job, const hx_file_batch *batch)
+static void describe(direct_job *job, const hx_file_batch *batch)
 {
     const hx_copier *copier = job->base.copier;
     size_t row_bytes = job->base.move.layout->row_bytes, row = 0;
@@ -194,17 +194,17 @@ hx_status hx_copier_start_read(hx_copier *copier, const hx_page_layout *layout, 
     size_t rows = (size_t)batch->block_count * batch->layers.count;
     size_t reads = (size_t)batch->run_count * batch->layers.count;
     assert(layout->row_bytes % SMALLEST_ROW_BYTES == 0 && rows * layout->row_bytes <= HX_SLOT_BYTES);
-    read_job *job = malloc(sizeof *job + reads * sizeof *job->reads + rows * sizeof *job->expected);
+    direct_job *job = malloc(sizeof *job + reads * sizeof *job->reads + rows * sizeof *job->expected);
     if (!job)
         return HX_OUT_OF_MEMORY();
-    *job = (read_job){.base = {.copier = copier,
-                               .lane = &copier->loads,
-                               .move = {layout, true, batch->layers, batch->blocks, batch->block_count, NULL,
-                                        layout->row_bytes, batch->block_count * layout->row_bytes},
-                               .state = JOB_READING},
-                      .work.run = read_batch,
-                      .row_count = rows,
-                      .expected = (uint64_t *)(job->reads + reads)};
+    *job = (direct_job){.base = {.copier = copier,
+                                 .lane = &copier->loads,
+                                 .move = {layout, true, batch->layers, batch->blocks, batch->block_count, NULL,
+                                          layout->row_bytes, batch->block_count * layout->row_bytes},
+                                 .state = JOB_READING},
+                        .work.run = read_batch,
+                        .row_count = rows,
+                        .expected = (uint64_t *)(job->reads + reads)};
     hx_status status = begin_reading(job, deadline_ns);
     if (status == HX_OK && (status = hx_row_job_take_staging(&job->base, deadline_ns)) != HX_OK)
         end_reading(job);

@@ -11,11 +11,11 @@
  * calls to the driver may wait while one is pinned. */
 #define PIECE_BYTES (256 * HX_MIB)
 
-typedef struct range {
+typedef struct pinned_range {
     char *start;
     size_t bytes;
     atomic_size_t pinned_bytes; /* from its start */
-} range;
+} pinned_range;
 
 struct hx_pinner {
     bool already_pinned, has_thread;
@@ -24,10 +24,10 @@ struct hx_pinner {
     atomic_bool stopping;
     hx_counter *pinned_bytes;
     size_t count;
-    range ranges[];
+    pinned_range ranges[];
 };
 
-static struct iovec piece_at(const range *in, size_t offset)
+static struct iovec piece_at(const pinned_range *in, size_t offset)
 {
     size_t before = (uintptr_t)(in->start + offset) % PIECE_BYTES;
     size_t first = offset - HX_MIN(offset, before), end = HX_MIN(in->bytes, offset + (PIECE_BYTES - before));
@@ -36,7 +36,7 @@ static struct iovec piece_at(const range *in, size_t offset)
 
 struct iovec hx_pinner_piece(const hx_pinner *pinner, const char *address)
 {
-    for (const range *each = pinner->ranges; each < pinner->ranges + pinner->count; each++)
+    for (const pinned_range *each = pinner->ranges; each < pinner->ranges + pinner->count; each++)
         if ((uintptr_t)address - (uintptr_t)each->start < each->pinned_bytes)
             return piece_at(each, (size_t)(address - each->start));
     return (struct iovec){0};
@@ -47,7 +47,7 @@ static hx_status pin_all(hx_pinner *pinner)
 {
     for (bool more = true; more;) {
         more = false;
-        for (range *each = pinner->ranges; each < pinner->ranges + pinner->count && !pinner->stopping; each++) {
+        for (pinned_range *each = pinner->ranges; each < pinner->ranges + pinner->count && !pinner->stopping; each++) {
             if (each->pinned_bytes == each->bytes)
                 continue;
             struct iovec piece = piece_at(each, each->pinned_bytes);
@@ -88,12 +88,13 @@ void hx_pinner_start(hx_pinner *pinner, hx_gpu *gpu)
 hx_status hx_pinner_open(const struct iovec *ranges, size_t count, bool already_pinned, hx_counter *pinned_bytes,
                          hx_pinner **pinner_out)
 {
-    hx_pinner *pinner = malloc(sizeof *pinner + count * sizeof(range));
+    hx_pinner *pinner = malloc(sizeof *pinner + count * sizeof(pinned_range));
     if (!pinner)
         return HX_OUT_OF_MEMORY();
     *pinner = (hx_pinner){.already_pinned = already_pinned, .pinned_bytes = pinned_bytes, .count = count};
     for (size_t i = 0; i < count; i++) {
-        pinner->ranges[i] = (range){ranges[i].iov_base, ranges[i].iov_len, already_pinned ? ranges[i].iov_len : 0};
+        pinner->ranges[i] =
+            (pinned_range){ranges[i].iov_base, ranges[i].iov_len, already_pinned ? ranges[i].iov_len : 0};
         *pinned_bytes += pinner->ranges[i].pinned_bytes;
     }
     *pinner_out = pinner;

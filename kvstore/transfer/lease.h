@@ -1,4 +1,4 @@
-/* Reads blocks through host memory. A lease pins a few of a chain's blocks there; kvstore/transfer/read_cursor.h reads
+/* Reads blocks through host memory. A lease pins a few of a chain's blocks there; kvstore/read_cursor.h reads
  * a long context with one after another. It belongs to one thread at a time, which does not hold the store's lock. */
 #ifndef HX_KVSTORE_TRANSFER_LEASE_H
 #define HX_KVSTORE_TRANSFER_LEASE_H

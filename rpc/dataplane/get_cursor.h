@@ -3,7 +3,7 @@
 #ifndef HX_RPC_DATAPLANE_GET_CURSOR_H
 #define HX_RPC_DATAPLANE_GET_CURSOR_H
 
-#include "kvstore/transfer/read_cursor.h"
+#include "kvstore/read_cursor.h"
 #include "rpc/transport/transport.h"
 
 /* A lease that lasts until the transport, too, is done with its blocks. */

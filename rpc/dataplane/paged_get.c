@@ -19,14 +19,14 @@ enum {
 };
 
 /* A batch in flight, or the end of a band. They finish in order. */
-typedef struct step {
+typedef struct load_step {
     hx_row_job *job;
     uint64_t bytes;
     bool reads_files;
     size_t windows_end; /* those before this have no later use */
     hx_range band;
     size_t band_blocks;
-} step;
+} load_step;
 
 typedef struct load {
     hx_paged_get get;
@@ -46,7 +46,7 @@ typedef struct load {
     /* Two queues, with counts that only grow. */
     size_t first_step, end_step, first_window, end_window, sent_windows;
     uint64_t window_bytes, most_window_bytes; /* that they pin */
-    step steps[MAX_STEPS];
+    load_step steps[MAX_STEPS];
     struct {
         hx_get_window *window;
         uint64_t bytes;
@@ -88,7 +88,7 @@ static void release_windows(load *own, size_t end)
 
 static hx_status finish_step(load *own)
 {
-    const step *oldest = &own->steps[own->first_step++ % MAX_STEPS];
+    const load_step *oldest = &own->steps[own->first_step++ % MAX_STEPS];
     hx_status status = hx_imported_finish(own->pages, oldest->job, hx_call_step_deadline(own->get.call));
     release_windows(own, oldest->windows_end);
     own->files_failed = status != HX_OK && oldest->reads_files;
@@ -134,7 +134,7 @@ static hx_status abandon_steps(load *own, hx_status status)
 }
 
 /* It leaves room for the next. */
-static hx_status add_step(load *own, step added)
+static hx_status add_step(load *own, load_step added)
 {
     added.windows_end = own->sent_windows = own->end_window;
     own->steps[own->end_step++ % MAX_STEPS] = added;
@@ -156,7 +156,7 @@ static hx_status send_batch(load *own)
                           own->batch_blocks,
                           own->rows,
                           hx_spec_layer_bytes(own->spec)};
-    step added = {.bytes = band_bytes(own, batch.block_count)};
+    load_step added = {.bytes = band_bytes(own, batch.block_count)};
     HX_TRY(hx_region_check(own->get.region));
     if (batch.block_count)
         HX_TRY(hx_imported_start(own->pages, &batch, hx_call_step_deadline(own->get.call), &added.job));
@@ -284,7 +284,7 @@ static hx_status read_batch(load *own, size_t first_index, uint32_t count, hx_fi
         for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer++, checksums++)
             checksums->value = hx_file_lease_checksum(own->files, index, layer, &checksums->seed);
     }
-    step added = {.bytes = band_bytes(own, count), .reads_files = true};
+    load_step added = {.bytes = band_bytes(own, count), .reads_files = true};
     HX_TRY(hx_region_check(own->get.region));
     hx_status status = hx_copier_start_read(hx_imported_copier(own->pages), hx_imported_layout(own->pages), &batch,
                                             hx_call_step_deadline(own->get.call), &added.job);
@@ -325,7 +325,7 @@ static hx_status add_band(load *own)
         HX_TRY(add_files(own));
     HX_TRY(add_rest(own));
     HX_TRY(send_batch(own));
-    return add_step(own, (step){.band = own->band, .band_blocks = own->intact});
+    return add_step(own, (load_step){.band = own->band, .band_blocks = own->intact});
 }
 
 static hx_status run_bands(load *own)

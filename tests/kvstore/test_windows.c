@@ -1,5 +1,5 @@
 /* Walks over long contexts on disk: windows, single layers and prefetches. */
-#include "kvstore/transfer/read_cursor.h"
+#include "kvstore/read_cursor.h"
 #include "tests/support/faulty_io.h"
 #include "tests/support/test_store.h"
 

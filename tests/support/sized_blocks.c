@@ -1,6 +1,6 @@
 #include "tests/support/sized_blocks.h"
 
-#include "kvstore/transfer/read_cursor.h"
+#include "kvstore/read_cursor.h"
 
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-#include "kvstore/transfer/read_cursor.h"
+#include "kvstore/read_cursor.h"
 
 #include <assert.h>
 #include <string.h>

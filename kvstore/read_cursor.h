@@ -1,8 +1,8 @@
 /* Reads a long range of a chain as one short lease after another, with the next ones loading meanwhile, so that a
  * context need not fit in DRAM. Each lease is a *window*. The cursor makes one pass over the blocks, or one for each
  * group of layers. It borrows the chain, and belongs to one thread at a time. */
-#ifndef HX_KVSTORE_TRANSFER_READ_CURSOR_H
-#define HX_KVSTORE_TRANSFER_READ_CURSOR_H
+#ifndef HX_KVSTORE_READ_CURSOR_H
+#define HX_KVSTORE_READ_CURSOR_H
 
 #include "base/metrics.h"
 #include "kvstore/index/chain.h"
