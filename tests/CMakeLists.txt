@@ -68,7 +68,7 @@ hx_test(engine/sampling hx_engine_sample hx_gpu)
 # Run by pytest, which makes the models.
 add_library(engine_rig STATIC engine/rig.c)
 target_link_libraries(engine_rig PUBLIC test_store hx_engine_sched hx_gpu)
-foreach(name hop_b reuse scheduler streaming)
+foreach(name batches hop_b reuse scheduler streaming)
   add_executable(engine_${name} engine/test_${name}.c)
   target_link_libraries(engine_${name} PRIVATE engine_rig)
 endforeach()

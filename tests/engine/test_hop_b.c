@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-enum { MAX_BATCH = 18, MAX_PROMPT = 40, ROWS = MAX_BATCH * MAX_PROMPT, SLOW_US = 100 };
+enum { MAX_BATCH = 34, MAX_PROMPT = 40, ROWS = MAX_BATCH * MAX_PROMPT, SLOW_US = 100 };
 
 static const char *backend, *model_dir;
 static hx_weights *weights;

@@ -3,7 +3,7 @@ if(NOT TARGET hx_cuda_headers)
   return()
 endif()
 
-add_library(hx_cuda_kernels STATIC attention.cu attention_decode.cu
+add_library(hx_cuda_kernels STATIC attention.cu attention_decode.cu attention_prefill.cu
                                    copy.cu experts.cu launcher.cu merge.cu rope.cu rowwise.cu
                                    products/blas.cu products/grouped.cu products/inputs.cu products/product.cu
                                    sampling.cu sum.cu)
@@ -15,7 +15,10 @@ set_target_properties(hx_cuda_kernels PROPERTIES
   CUDA_VISIBILITY_PRESET hidden
   EXPORT_COMPILE_COMMANDS OFF # clang-tidy cannot read nvcc's flags; it checks the emulated build of the same files
 )
+# wgmma needs sm_90a, whose code runs on every card that sm_90's does. Its PTX would run on no later one.
+string(REGEX REPLACE "(^|;)90(;|$)" "\\190-real;90-virtual\\2" architectures "${CMAKE_CUDA_ARCHITECTURES}")
+list(TRANSFORM architectures REPLACE "^90-real$" 90a-real)
+set_target_properties(hx_cuda_kernels PROPERTIES CUDA_ARCHITECTURES "${architectures}")
 # Attention is only fast while it stays in registers. HELIXKV_WERROR makes these errors.
-set_source_files_properties(attention_decode.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
-set_source_files_properties(products/grouped.cu products/inputs.cu PROPERTIES
+set_source_files_properties(attention_decode.cu attention_prefill.cu products/grouped.cu products/inputs.cu PROPERTIES
   COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)

@@ -14,7 +14,9 @@ namespace
 
 /* Two tiles of 32 KiB are in flight while a third is used. With two blocks on each of an H100's multiprocessors that
  * is 16 MiB in all, several times its bandwidth-delay product. 96 KiB also fits the smallest GPUs that run sm_80. */
-constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, STAGES = 3, BLOCKS_PER_MULTIPROCESSOR = 2;
+constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP, STAGES = 3;
+/* Narrow heads take more instructions for each byte, and leave registers for a third block. */
+template <uint32_t DIM> constexpr uint32_t BLOCKS_PER_MULTIPROCESSOR = DIM > 64 ? 2 : 3;
 template <uint32_t DIM> constexpr uint32_t TILE_SLABS = IS_WIDE<DIM> ? 1 : DIM > 128 ? 2 : 4;
 template <hx_dtype DTYPE, uint32_t DIM>
 constexpr uint32_t TILES_BYTES = sizeof(kv_slab<DTYPE, DIM>) * STAGES *TILE_SLABS<DIM>;
@@ -94,7 +96,10 @@ __device__ __forceinline__ void attend(const attention_plan &plan, const attenti
     uint32_t share = warp / query_warps, shares = WARPS / DIM_WARPS<DIM> / query_warps, dim = hx_kv_value_dim(&args.kv);
     uint32_t warp_first = piece.first_query + warp % query_warps * WARP_QUERIES;
     uint32_t lane_first = warp_first + threadIdx.x % WARP / QUERY_LANES;
+    bool resumes = args.resumes && piece.part == 0;
     piece.note_parts(plan);
+    if (resumes && piece.first_token >= piece.end_token)
+        return;
 
     warp_attention<DTYPE, DIM> state;
 #pragma unroll
@@ -102,7 +107,7 @@ __device__ __forceinline__ void attend(const attention_plan &plan, const attenti
         uint32_t query = lane_first + set * SET_QUERIES;
         state.begin(set, piece.query_at(plan, query), args.kv.head_dim, hx_attention_scale(&args),
                     piece.visible(plan, query));
-        if (args.resumes && piece.part == 0 && share == 0)
+        if (resumes && share == 0)
             state.resume(set, piece.result_at(plan, query), dim);
     }
     auto *terms = reinterpret_cast<score_terms<DIM> *>(shared_memory<char>() + TILES_BYTES<DTYPE, DIM>);
@@ -128,16 +133,18 @@ __device__ __forceinline__ void attend(const attention_plan &plan, const attenti
 }
 
 template <hx_dtype DTYPE, uint32_t DIM>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) decode_kernel(attention_plan plan)
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR<DIM>) decode_kernel(attention_plan plan)
 {
+    follow_previous_kernel();
     attention_piece piece = {};
     decode_pieces pieces;
     if (plan.decodes)
         pieces.start(plan);
-    else if (!prefill_piece(plan, piece))
+    if (plan.decodes ? !pieces.next(plan, piece) : !prefill_piece(plan, piece))
         return;
-    for (bool first = true; plan.decodes ? pieces.next(plan, piece) : first; first = false)
+    do
         attend<DTYPE, DIM>(plan, piece);
+    while (plan.decodes && pieces.next(plan, piece));
 }
 
 struct entry {
@@ -150,11 +157,11 @@ template <hx_dtype DTYPE, uint32_t DIM> constexpr entry entry_for()
 {
     constexpr uint32_t QUERIES = WARPS / DIM_WARPS<DIM> * QUERY_SETS<DIM> * SET_QUERIES;
     constexpr uint32_t BYTES = TILES_BYTES<DTYPE, DIM> + (IS_WIDE<DIM> ? sizeof(score_terms<DIM>) : 0);
-    return {
-        DTYPE,
-        DIM,
-        QUERIES / TILE_SLABS<DIM>,
-        {decode_kernel<DTYPE, DIM>, QUERIES, TILE_SLABS<DIM> * SLAB_TOKENS, THREADS, BYTES, BLOCKS_PER_MULTIPROCESSOR}};
+    return {DTYPE,
+            DIM,
+            QUERIES / TILE_SLABS<DIM>,
+            {decode_kernel<DTYPE, DIM>, QUERIES, TILE_SLABS<DIM> * SLAB_TOKENS, THREADS, BYTES,
+             BLOCKS_PER_MULTIPROCESSOR<DIM>}};
 }
 
 constexpr uint32_t WIDEST = 640; /* the widest latent and rotated key, in whole steps for each warp */

@@ -7,21 +7,6 @@
 namespace hx
 {
 
-/* The sum of `size(sequence)` over the first `count` sequences. */
-template <typename Size> __device__ __forceinline__ uint64_t sum_sizes(const hx_kv_view &kv, uint32_t count, Size size)
-{
-    uint64_t sum = 0;
-#pragma unroll 1
-    for (uint32_t i = threadIdx.x % WARP; i < count; i += WARP)
-        sum += size(kv.sequences + i);
-#pragma unroll
-    for (int distance = 1; distance < static_cast<int>(WARP); distance *= 2) {
-        uint64_t high = __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(sum >> 32), distance);
-        sum += high << 32 | __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(sum), distance);
-    }
-    return sum;
-}
-
 /* The sequences laid end to end, each as long as `size(sequence)`. A lane keeps a stretch of them. */
 template <typename Size> class sequence_line
 {
@@ -120,40 +105,35 @@ class decode_pieces
     uint32_t share = 0, index = 0, at = 0;
 };
 
-/* In prefill, a block takes one piece, or none. Each sequence gets parts in proportion to its work. The tiles of
- * queries of one part run side by side, so that all but one of them find K and V in the L2 cache. Late queries see
- * most, and start first. The grid is one row of pieces x KV heads. */
+__device__ __forceinline__ uint32_t prefill_query_tiles(const attention_plan &plan, const hx_kv_sequence *sequence)
+{
+    return tiles_of(sequence->rows * plan.args.kv.group, plan.tile_queries);
+}
+
+/* As many as are `due`, but none so short that joining it costs more than it saves. */
+__device__ __forceinline__ uint32_t prefill_parts(uint32_t tiles, uint32_t due)
+{
+    constexpr uint32_t LEAST_TILES = 4;
+    return HX_MAX(HX_MIN(due, tiles / LEAST_TILES), 1);
+}
+
+/* In prefill, a block takes one piece, or none. The tiles of queries of one part run side by side, so that all but one
+ * of them find K and V in the L2 cache. Late queries see most, and start first. The grid is one row of pieces x KV
+ * heads. */
 __device__ __forceinline__ bool prefill_piece(const attention_plan &plan, attention_piece &piece)
 {
-    constexpr uint32_t LEAST_PART_TILES = 4;
     const hx_kv_view &kv = plan.args.kv;
-    auto query_tiles = [&](const hx_kv_sequence *sequence) {
-        return sequence->rows > 1 ? tiles_of(sequence->rows * kv.group, plan.tile_queries) : 0;
-    };
-    uint64_t work = sum_sizes(kv, kv.sequence_count, [&](const hx_kv_sequence *sequence) {
-        return static_cast<uint64_t>(query_tiles(sequence)) * token_tiles(plan, sequence);
-    });
-    auto parts_of = [&](const hx_kv_sequence *sequence) -> uint32_t {
-        uint32_t tiles = token_tiles(plan, sequence);
-        if (sequence->rows == 1 || tiles < 2 * LEAST_PART_TILES)
-            return 1;
-        uint32_t due = static_cast<uint64_t>(tiles) * plan.pieces / work;
-        return HX_MAX(HX_MIN(due, tiles / LEAST_PART_TILES), 1);
-    };
-    sequence_line line(kv, [&](const hx_kv_sequence *sequence) { return query_tiles(sequence) * parts_of(sequence); });
     uint32_t number = blockIdx.x / kv.kv_heads;
-    if (number >= line.length)
+    piece_place place = plan.places ? plan.places[number] : piece_place{0, number, 0, 0};
+    piece.sequence = kv.sequences + place.sequence;
+    uint32_t across = prefill_query_tiles(plan, piece.sequence), tiles = token_tiles(plan, piece.sequence);
+    uint32_t parts = plan.places ? place.parts : prefill_parts(tiles, plan.pieces / across);
+    if (place.number >= across * parts)
         return false;
-    uint2 passed = line.before(number);
-    uint32_t slots = sum_sizes(
-        kv, passed.x, [&](const hx_kv_sequence *sequence) { return sequence->rows * (parts_of(sequence) - 1); });
-    piece.sequence = kv.sequences + passed.x;
-    uint32_t across = query_tiles(piece.sequence), parts = parts_of(piece.sequence);
-    uint32_t tiles = token_tiles(plan, piece.sequence);
     piece.kv_head = blockIdx.x % kv.kv_heads;
-    piece.first_query = (across - 1 - (number - passed.y) % across) * plan.tile_queries;
-    piece.part = (number - passed.y) / across;
-    piece.later_parts = {plan.first_slot + slots, parts - 1};
+    piece.first_query = (across - 1 - place.number % across) * plan.tile_queries;
+    piece.part = place.number / across;
+    piece.later_parts = {plan.first_slot + place.slots_before, parts - 1};
     auto start_of = [&](uint32_t part) { return part * (tiles / parts) + HX_MIN(part, tiles % parts); };
     piece.take_tiles(plan, start_of(piece.part), start_of(piece.part + 1));
     return true;

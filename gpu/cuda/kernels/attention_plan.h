@@ -7,17 +7,26 @@
 #ifndef HX_GPU_CUDA_KERNELS_ATTENTION_PLAN_H
 #define HX_GPU_CUDA_KERNELS_ATTENTION_PLAN_H
 
-#include "gpu/cuda/kernels/launcher.h"
+#include "gpu/cuda/kernels/overlap.h"
 
 namespace hx
 {
 
 constexpr float LOG2_E = 1.44269504F;
 
+/* Where one of prefill's pieces lies. */
+struct piece_place {
+    uint32_t sequence;
+    uint32_t number; /* among the sequence's pieces */
+    uint32_t parts;  /* of the sequence, or 0 if there is no such piece */
+    uint32_t slots_before;
+};
+
 struct attention_plan {
     hx_attention args;
     hx_range *later_parts; /* [row]: the slots of its parts after the first */
     float *slots;          /* [slot][query head] results */
+    piece_place *places;   /* of prefill's pieces, if the batch has several sequences */
     uint32_t first_slot;
     uint32_t tile_queries, tile_tokens;
     bool decodes;    /* whether the grid takes the sequences of one row, or the others */
@@ -32,6 +41,10 @@ struct attention_variant {
 /* For any KV that kernel.h allows, given the most queries that a sequence has. Otherwise there is no kernel. */
 attention_variant decode_variant(const hx_kv_view &kv, uint32_t queries);
 const char *open_decode_variants();
+/* For heads of at most 128 values that are stored in whole 16 bytes. Otherwise there is no kernel. */
+attention_variant prefill_variant(const hx_cuda_launcher &launcher, const hx_attention &args);
+/* Clears `uses_wgmma` if the current device's code has none. */
+const char *open_prefill_variants(hx_cuda_launcher *launcher);
 
 /* Joins the later parts into the output. Unless `every_row`, only sequences of one row can have any. */
 const char *join_parts(const hx_cuda_launcher &launcher, const attention_plan &plan, uint32_t rows, bool every_row,

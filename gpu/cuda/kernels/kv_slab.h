@@ -16,6 +16,12 @@ template <uint32_t DIM> constexpr bool IS_WIDE = DIM > HX_KERNEL_MAX_HEAD_DIM;
 /* What tensor cores are given. bf16 holds any fp8 value exactly, and has the range for a weight times a scale. */
 template <hx_dtype DTYPE> constexpr hx_dtype OPERAND = DTYPE == HX_FP8 ? HX_BF16 : DTYPE;
 
+__device__ __forceinline__ uint4 fp8_chunk_as_bf16(uint2 stored)
+{
+    return {fp8_pair_as_bf16(stored.x, 0), fp8_pair_as_bf16(stored.x, 1), fp8_pair_as_bf16(stored.y, 0),
+            fp8_pair_as_bf16(stored.y, 1)};
+}
+
 template <hx_dtype DTYPE, uint32_t DIM> class kv_rows
 {
   public:
@@ -23,9 +29,7 @@ template <hx_dtype DTYPE, uint32_t DIM> class kv_rows
     __device__ __forceinline__ uint4 chunk(uint32_t token, uint32_t index) const
     {
         if constexpr (DTYPE == HX_FP8) {
-            uint2 stored = *reinterpret_cast<const uint2 *>(bytes + place(token, index * sizeof(uint2)));
-            return {fp8_pair_as_bf16(stored.x, 0), fp8_pair_as_bf16(stored.x, 1), fp8_pair_as_bf16(stored.y, 0),
-                    fp8_pair_as_bf16(stored.y, 1)};
+            return fp8_chunk_as_bf16(*reinterpret_cast<const uint2 *>(bytes + place(token, index * sizeof(uint2))));
         } else {
             return *reinterpret_cast<const uint4 *>(bytes + place(token, index * sizeof(uint4)));
         }
@@ -48,18 +52,20 @@ template <hx_dtype DTYPE, uint32_t DIM> class kv_rows
     alignas(uint4) char bytes[SLAB_TOKENS * PITCH];
 
     /* Eight lanes read at once: four chunks of two neighbouring keys, or two chunks of every other value. Permuting a
-     * row's chunks like this puts either set in eight different groups of banks. fp8's rows are padded instead. */
+     * row's chunks like this puts either set in eight different groups of banks. fp8's rows are padded instead. The
+     * high bits are kept apart, so that they become constant offsets and take no registers. */
     static __device__ __forceinline__ uint32_t place(uint32_t row, uint32_t byte)
     {
-        return row * PITCH + (DTYPE == HX_FP8 ? byte : byte ^ ((row & 6) ^ (row & 1) * 4) * 16);
+        return row * PITCH +
+               (DTYPE == HX_FP8 ? byte : byte / 128 * 128 + (byte % 128 ^ ((row & 6) ^ (row & 1) * 4) * 16));
     }
 
     template <uint32_t THREADS, uint32_t BYTES>
     __device__ __forceinline__ void fetch_pieces(const char *from, uint32_t row_bytes, uint32_t tokens)
     {
         constexpr uint32_t ROW_PIECES = ROW_BYTES / BYTES, PIECES = SLAB_TOKENS * ROW_PIECES;
-#pragma unroll(BYTES > 1 ? 4 : 1) /* unrolled in full, its addresses are all kept in registers, and wide heads spill   \
-                                   */
+        /* Unrolled in full, its addresses are all kept in registers, and wide heads spill. */
+#pragma unroll(BYTES > 1 ? 4 : 1)
         for (uint32_t piece = threadIdx.x % THREADS; piece < PIECES; piece += THREADS) {
             uint32_t row = piece / ROW_PIECES, byte = piece % ROW_PIECES * BYTES;
             bool wanted = row < tokens && byte < row_bytes;

@@ -2,6 +2,7 @@
 #include "gpu/cuda/kernels/launcher.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 namespace
 {
@@ -9,6 +10,24 @@ namespace
 /* Useful scratch grows with the work that the GPU runs at once: 66 MiB on an H100. The floor holds one row of logits
  * over half a million tokens. */
 constexpr size_t SCRATCH_BYTES_PER_MULTIPROCESSOR = 512 * HX_KIB, MIN_SCRATCH_BYTES = 4 * HX_MIB;
+
+/* For checking a card: with few multiprocessors, small cases reach the loops that otherwise take long contexts. */
+const char *read_overrides(hx_cuda_launcher *launcher)
+{
+    constexpr unsigned long MOST_MULTIPROCESSORS = 1024;
+    const char *count = getenv("HX_CUDA_MULTIPROCESSORS"), *wgmma = getenv("HX_CUDA_WGMMA");
+    if (wgmma && strcmp(wgmma, "0") != 0 && strcmp(wgmma, "1") != 0)
+        return "HX_CUDA_WGMMA must be 0 or 1, or unset";
+    launcher->uses_wgmma = !wgmma || *wgmma == '1';
+    if (!count)
+        return nullptr;
+    char *end;
+    unsigned long multiprocessors = strtoul(count, &end, 10);
+    if (*end || multiprocessors < 1 || multiprocessors > MOST_MULTIPROCESSORS)
+        return "HX_CUDA_MULTIPROCESSORS must be a number from 1 to 1024, or unset";
+    launcher->multiprocessors = multiprocessors;
+    return nullptr;
+}
 
 const char *acquire(hx_cuda_launcher *launcher)
 {
@@ -18,10 +37,13 @@ const char *acquire(hx_cuda_launcher *launcher)
     if (const char *why = hx::failure(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)))
         return why;
     launcher->multiprocessors = multiprocessors;
+    if (const char *why = read_overrides(launcher))
+        return why;
+    multiprocessors = HX_MAX(multiprocessors, static_cast<int>(launcher->multiprocessors));
     launcher->scratch_bytes = HX_MAX(multiprocessors * SCRATCH_BYTES_PER_MULTIPROCESSOR, MIN_SCRATCH_BYTES);
     if (const char *why = hx::failure(cudaMalloc(&launcher->scratch, launcher->scratch_bytes)))
         return why;
-    if (const char *why = hx::open_attention())
+    if (const char *why = hx::open_attention(launcher))
         return why;
     return hx::open_products(launcher);
 }

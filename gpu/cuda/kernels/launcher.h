@@ -8,7 +8,8 @@
 
 struct hx_cuda_launcher {
     cudaStream_t stream;
-    uint32_t multiprocessors;
+    uint32_t multiprocessors; /* that grids are sized for */
+    bool uses_wgmma;
     bool overlaps_kernels; /* see overlap.h */
     struct cublasLtContext *blas;
     void *blas_workspace;
@@ -40,7 +41,7 @@ __device__ __forceinline__ uint32_t cell_column()
 }
 
 /* These two prepare the current device, and queue nothing. */
-const char *open_attention();
+const char *open_attention(hx_cuda_launcher *launcher);
 const char *open_products(hx_cuda_launcher *launcher);
 void close_products(hx_cuda_launcher *launcher);
 

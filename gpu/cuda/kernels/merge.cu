@@ -74,6 +74,7 @@ __device__ __forceinline__ float2 join(const part_list &parts, float *out)
 
 __global__ void __launch_bounds__(MAX_THREADS) merge_kernel(hx_merge args)
 {
+    follow_previous_kernel();
     size_t row = blockIdx.x, rows = gridDim.x, head = blockIdx.y;
     size_t result_floats = args.head_dim + HX_PARTIAL_EXTRA, part_floats = args.heads * rows * result_floats;
     const float *first = args.in + (head * rows + row) * result_floats;
@@ -84,6 +85,7 @@ __global__ void __launch_bounds__(MAX_THREADS) merge_kernel(hx_merge args)
 /* The grid is (rows or sequences, heads). */
 __global__ void __launch_bounds__(MAX_THREADS) join_kernel(attention_plan plan, bool every_row)
 {
+    follow_previous_kernel();
     const hx_kv_view &kv = plan.args.kv;
     size_t row = every_row ? blockIdx.x : hx_kv_first_row(&kv, kv.sequences + blockIdx.x), head = blockIdx.y;
     hx_range later = plan.later_parts[row];
@@ -106,8 +108,8 @@ cudaLaunchConfig_t geometry_for(const hx_cuda_launcher &launcher, uint32_t rows,
     constexpr uint32_t WARPS_PER_MULTIPROCESSOR = 64;
     uint32_t room = WARPS_PER_MULTIPROCESSOR * launcher.multiprocessors / rows / heads;
     uint32_t warps = HX_MIN(HX_MAX(HX_MIN(parts / PARTS_PER_WARP, room), 1), MAX_THREADS / WARP);
-    return geometry(launcher.stream, dim3(rows, heads), warps * WARP,
-                    REDUCE_SHARED_BYTES + warps * sizeof(weighted_sum));
+    return overlapping(launcher, geometry(launcher.stream, dim3(rows, heads), warps * WARP,
+                                          REDUCE_SHARED_BYTES + warps * sizeof(weighted_sum)));
 }
 
 } // namespace

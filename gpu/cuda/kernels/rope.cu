@@ -1,6 +1,6 @@
 /* RoPE with the KV append. A warp takes one head of one row, and a lane only ever touches its own values. */
-#include "gpu/cuda/kernels/launcher.h"
 #include "gpu/cuda/kernels/narrow.h"
+#include "gpu/cuda/kernels/overlap.h"
 #include "gpu/cuda/kernels/reduce.h"
 
 #include <cuda_fp8.h>
@@ -60,6 +60,7 @@ __device__ __forceinline__ void append(const hx_kv_view &kv, void *const *blocks
 
 __global__ void rope_kernel(hx_rope args)
 {
+    follow_previous_kernel();
     const hx_kv_view &kv = args.kv;
     uint32_t row = blockIdx.x, index = cell_column() / WARP;
     uint32_t queries = kv.kv_heads * kv.group, rotated = hx_kv_rotated_dim(&kv);
@@ -85,7 +86,9 @@ __global__ void rope_kernel(hx_rope args)
 const char *rope(const hx_cuda_launcher &launcher, const hx_rope &args, uint32_t rows)
 {
     uint32_t heads = args.kv.kv_heads * (args.kv.group + hx_kv_planes(&args.kv));
-    return heads ? HX_LAUNCH(cell_geometry(launcher.stream, rows, heads * WARP), rope_kernel, args) : nullptr;
+    return heads
+               ? HX_LAUNCH(overlapping(launcher, cell_geometry(launcher.stream, rows, heads * WARP)), rope_kernel, args)
+               : nullptr;
 }
 
 } // namespace hx

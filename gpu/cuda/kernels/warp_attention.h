@@ -41,13 +41,17 @@ template <hx_dtype DTYPE, uint32_t DIM> class warp_attention
     {
         visible[set] = tokens;
         scale *= LOG2_E;
+        static_assert(STEPS % 2 == 0, "a lane's values of two steps are neighbours");
+        uint32_t own = dim_warp() * STEPS * 16 + quarter() * 8;
+        int left = tokens ? static_cast<int>(dim - own) : 0;
+        query += own;
 #pragma unroll
         for (uint32_t step = 0; step < STEPS; step++) {
-            uint32_t first = (dim_warp() * STEPS + step) / 2 * 32 + quarter() * 8 + step % 2 * 4;
+            uint32_t first = step / 2 * 32 + step % 2 * 4;
             float x[4], lost[4];
 #pragma unroll
             for (uint32_t i = 0; i < 4; i++) {
-                x[i] = tokens && first + i < dim ? query[first + i] * scale : 0;
+                x[i] = static_cast<int>(first + i) < left ? query[first + i] * scale : 0;
                 lost[i] = narrowing_error(OPERAND<DTYPE>, x[i]);
             }
             queries[set][step] = {
@@ -57,20 +61,21 @@ template <hx_dtype DTYPE, uint32_t DIM> class warp_attention
         largest[set] = -INFINITY;
     }
 
-    /* After `begin`, carries on from what `end` wrote; the arguments are the same. */
+    /* After `begin`, carries on from what `end` wrote; the arguments are the same. A barrier must come before `end`. */
     __device__ __forceinline__ void resume(uint32_t set, const float *result, uint32_t dim)
     {
         bool reads = result && quarter() == 0; /* the lane that will overwrite m and l */
         largest[set] = reduce_lanes<QUERY_LANES>(reads ? result[dim + HX_PARTIAL_M] * LOG2_E : -INFINITY, largest_of());
         total[set] = reads ? result[dim + HX_PARTIAL_L] : 0;
-        if constexpr (IS_WIDE<DIM>)
-            __syncthreads(); /* only the first warp's does, at once if the window is empty */
         float scale = reduce_lanes<QUERY_LANES>(total[set], sum_of()) * WEIGHT_SCALE;
+        if (!result)
+            return;
+        const float *own = result + first_value();
+        int left = static_cast<int>(dim - first_value());
 #pragma unroll
         for (uint32_t tile = 0; tile < VALUE_TILES; tile++) {
-            uint32_t i = own_value(tile);
-            outputs[set][tile] = {result && i < dim ? result[i] * scale : 0,
-                                  result && i + 8 < dim ? result[i + 8] * scale : 0};
+            int i = value_offset(tile);
+            outputs[set][tile] = {i < left ? own[i] * scale : 0, i + 8 < left ? own[i + 8] * scale : 0};
         }
     }
 
@@ -95,14 +100,15 @@ template <hx_dtype DTYPE, uint32_t DIM> class warp_attention
         float sum = reduce_lanes<QUERY_LANES>(total[set], sum_of());
         if (!result)
             return;
-        float scale = sum == 0 ? 0 : 1 / (sum * WEIGHT_SCALE);
+        float scale = sum == 0 ? 0 : 1 / (sum * WEIGHT_SCALE), *own = result + first_value();
+        int left = static_cast<int>(dim - first_value());
 #pragma unroll
         for (uint32_t tile = 0; tile < VALUE_TILES; tile++) {
-            uint32_t i = own_value(tile);
-            if (i < dim)
-                result[i] = outputs[set][tile].x * scale;
-            if (i + 8 < dim)
-                result[i + 8] = outputs[set][tile].y * scale;
+            int i = value_offset(tile);
+            if (i < left)
+                own[i] = outputs[set][tile].x * scale;
+            if (i + 8 < left)
+                own[i + 8] = outputs[set][tile].y * scale;
         }
         if (quarter() == 0 && dim_warp() == 0) {
             result[dim + HX_PARTIAL_M] = largest[set] / LOG2_E;
@@ -143,10 +149,16 @@ template <hx_dtype DTYPE, uint32_t DIM> class warp_attention
         return i / 2 * 8 + quarter() * 2 + i % 2;
     }
 
-    /* The dimension of an output tile's `x`; that of `y` is 8 more. */
-    static __device__ __forceinline__ uint32_t own_value(uint32_t tile)
+    /* The dimension of an output tile's `x` is the sum of these two, and that of `y` is 8 more. Apart, they take one
+     * register for all the tiles. */
+    static __device__ __forceinline__ uint32_t first_value()
     {
-        return (dim_warp() * VALUE_TILES + tile) / 8 * 64 + quarter() * 16 + tile % 8;
+        return dim_warp() * VALUE_TILES * 8 + quarter() * 16;
+    }
+
+    static __device__ __forceinline__ int value_offset(uint32_t tile)
+    {
+        return static_cast<int>(tile / 8 * 64 + tile % 8);
     }
 
     __device__ __forceinline__ void score(const kv_slab<DTYPE, DIM> &slab, float (&scores)[SETS][4]) const

@@ -3,6 +3,7 @@
 #define HX_TESTS_CUDA_EMULATOR_H
 
 #include "base/list.h"
+#include "tests/cuda/runtime/counts.h"
 #include "tests/cuda/runtime/emulated.h"
 
 #include <pthread.h>
@@ -74,6 +75,7 @@ struct queue {
 struct CUstream_st {
     queue *queue; /* `live`, or a pattern while it is captured */
     queue *live;
+    int priority;
 };
 
 /* device.c */

@@ -7,6 +7,7 @@
 typedef struct lane {
     cudaStream_t stream;
     queue *pattern, *live;
+    int priority;
 } lane;
 
 /* Never freed, since events outlive it. The graph and its executable form are this too. */
@@ -20,6 +21,7 @@ struct capture {
     lane lanes[MAX_LANES]; /* the first is where it began */
 };
 
+hx_emulated_tally hx_emulated_counts;
 static hx_link captures = {&captures, &captures};
 
 void check_safe_to_call(const char *caller)
@@ -44,7 +46,8 @@ static void add_lane(capture *into, cudaStream_t stream)
         misuse("a stream is in two captures, or a capture has too many streams");
     stream->queue = queue_create(stream->live->device);
     stream->queue->capture = into;
-    into->lanes[into->lane_count++] = (lane){stream, stream->queue, queue_create(stream->live->device)};
+    into->lanes[into->lane_count++] =
+        (lane){stream, stream->queue, queue_create(stream->live->device), stream->priority};
 }
 
 static size_t lane_of(const queue *pattern)
@@ -117,7 +120,11 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph)
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph_t graph, unsigned long long flags)
 {
     ALLOCATING_CALL();
-    (void)flags;
+    const capture *captured = (const capture *)graph;
+    for (size_t i = 1; i < captured->lane_count && !(flags & cudaGraphInstantiateFlagUseNodePriority); i++)
+        if (captured->lanes[i].priority != captured->lanes->priority)
+            misuse("a graph is made without the priorities of the streams that it captured");
+    hx_emulated_counts.recordings++;
     ((capture *)graph)->holders++;
     *pGraphExec = (cudaGraphExec_t)graph;
     return cudaSuccess;
@@ -182,6 +189,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream)
         misuse("a graph is launched after its end, or during a capture");
     if (!graph->uploaded && runs_out())
         return reply(cudaErrorMemoryAllocation);
+    hx_emulated_counts.replays++;
     size_t starts[MAX_LANES] = {0};
     for (size_t i = 0; i < graph->lane_count; i++) {
         queue_push(graph->lanes[i].live, (step){.awaited = queue_end(stream->live)});

@@ -36,6 +36,7 @@ void hx_emulated_enqueue(cudaStream_t stream, void (*run)(void *), void *argumen
     if (stream && stream->live->device != current_device)
         misuse("a launch on a stream of device %d while %d is current", stream->live->device, current_device);
     task *work = task_create(run, argument, release);
+    hx_emulated_counts.launches++;
     if (admit_call() == cudaSuccess)
         stream_push(stream, work, 0);
     else
@@ -45,8 +46,9 @@ void hx_emulated_enqueue(cudaStream_t stream, void (*run)(void *), void *argumen
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int priority)
 {
     ALLOCATING_CALL();
-    (void)flags, (void)priority;
+    (void)flags;
     *pStream = zeroed(sizeof **pStream);
+    (*pStream)->priority = priority;
     (*pStream)->queue = (*pStream)->live = queue_create(current_device);
     return cudaSuccess;
 }

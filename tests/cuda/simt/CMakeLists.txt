@@ -5,7 +5,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 link_libraries(hx_cuda_headers)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-unknown-pragmas -fno-strict-aliasing $<$<BOOL:${HELIXKV_WERROR}>:-Werror>)
 
-add_library(hx_simt OBJECT fiber.cpp grid.cpp instructions.cpp launch.cpp)
+add_library(hx_simt OBJECT fiber.cpp grid.cpp instructions.cpp launch.cpp tensor_cores.cpp)
 target_compile_options(hx_simt PRIVATE -O3 -fopenmp-simd)
 # A shadow stack cannot follow a jump to another fiber.
 set_source_files_properties(fiber.cpp PROPERTIES COMPILE_OPTIONS -fcf-protection=none)

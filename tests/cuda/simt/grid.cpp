@@ -15,6 +15,7 @@ namespace simt
 uint3 thread_index, block_index;
 dim3 block_size, grid_size;
 char *shared;
+size_t shared_bytes;
 
 namespace
 {
@@ -101,6 +102,7 @@ void run_warp(uint32_t first)
         require_agreement(first, WARP);
         if (fibers[first].now != state::at_warp)
             return;
+        thread_index.x = first;
         fibers[first].exchange(&operands[first]);
     }
 }
@@ -108,11 +110,16 @@ void run_warp(uint32_t first)
 void run_block()
 {
     uint32_t count = block_size.x / WARP;
+    start_block_products();
     do {
         order warps(count);
-        for (uint32_t turn = 0; turn < count; turn++)
+        for (uint32_t turn = 0; turn < count; turn++) {
             run_warp(warps[turn] * WARP);
+            thread_index.x = warps[turn] * WARP;
+            note_warp_writes();
+        }
         require_agreement(0, block_size.x);
+        pass_barrier();
     } while (fibers[0].now != state::done);
 }
 
@@ -139,7 +146,7 @@ void meet_warp(void (*exchange)(void *const *), void *operand, site where)
 
 void run_grid(const cudaLaunchConfig_t &config, void (*thread)(void *), void *call)
 {
-    constexpr size_t MAPPED_BYTES = 131072;
+    constexpr size_t MAPPED_BYTES = 262144;
     static char *const shared_end = map_guarded(MAPPED_BYTES) + MAPPED_BYTES;
     static uint32_t created;
     for (; created < config.blockDim.x; created++)
@@ -149,7 +156,8 @@ void run_grid(const cudaLaunchConfig_t &config, void (*thread)(void *), void *ca
     block_size = config.blockDim;
     grid_size = config.gridDim;
     /* It ends at a guard page, and each block finds it full of NaN. */
-    shared = shared_end - (config.dynamicSmemBytes + 15) / 16 * 16;
+    shared_bytes = (config.dynamicSmemBytes + 15) / 16 * 16;
+    shared = shared_end - shared_bytes;
     uint64_t plane = static_cast<uint64_t>(grid_size.x) * grid_size.y;
     order blocks(plane * grid_size.z);
     for (uint64_t turn = 0; turn < plane * grid_size.z; turn++) {

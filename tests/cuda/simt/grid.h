@@ -7,8 +7,9 @@
 namespace simt
 {
 
-/* Shared memory is that of the smallest GPUs that run sm_80 code. */
-constexpr size_t MAX_THREADS = 1024, MAX_SHARED_BYTES = 101376;
+constexpr size_t MAX_THREADS = 1024;
+
+extern size_t shared_bytes; /* of the running block */
 
 /* Blocks are one-dimensional, and whole warps. One call at a time. */
 void run_grid(const cudaLaunchConfig_t &config, void (*thread)(void *), void *call);

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <mutex>
+#include <stdlib.h>
 
 namespace
 {
@@ -19,6 +20,18 @@ size_t &allowance(const void *kernel)
     int device = 0;
     cudaGetDevice(&device);
     return allowances.try_emplace({device, kernel}, DEFAULT_SHARED_BYTES).first->second;
+}
+
+bool is_hopper()
+{
+    const char *capability = getenv("EMULATED_CAPABILITY");
+    return !capability || !strcmp(capability, "90");
+}
+
+/* Other cards get what the smallest of them have. */
+size_t most_shared_bytes()
+{
+    return (is_hopper() ? 227 : 99) * size_t{1024};
 }
 
 const char *refusal(const cudaLaunchConfig_t &config, const void *kernel)
@@ -69,18 +82,20 @@ const char *simt::launch(const cudaLaunchConfig_t &config, const void *kernel, v
     return hx::failure(cudaGetLastError());
 }
 
-cudaError_t cudaFuncSetAttribute(const void *func, cudaFuncAttribute attr, int value)
-{
-    if (attr != cudaFuncAttributeMaxDynamicSharedMemorySize || static_cast<size_t>(value) > simt::MAX_SHARED_BYTES)
-        return cudaErrorInvalidValue;
-    std::lock_guard<std::mutex> hold(allowance_lock);
-    allowance(func) = value;
-    return cudaSuccess;
-}
-
+/* Only kernels that need sm_90a are asked for their threads. Built for another card, they take one warp. */
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attr, const void *)
 {
     *attr = {};
     attr->ptxVersion = 90;
+    attr->maxThreadsPerBlock = is_hopper() ? simt::MAX_THREADS : hx::WARP;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *func, cudaFuncAttribute attr, int value)
+{
+    if (attr != cudaFuncAttributeMaxDynamicSharedMemorySize || static_cast<size_t>(value) > most_shared_bytes())
+        return cudaErrorInvalidValue;
+    std::lock_guard<std::mutex> hold(allowance_lock);
+    allowance(func) = value;
     return cudaSuccess;
 }

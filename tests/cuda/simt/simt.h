@@ -116,4 +116,7 @@ void multiply_tiles(uint4 a, uint2 b, float2 &top, float2 &bottom, simt::site wh
 }
 
 } // namespace hx
+
+#include "tests/cuda/simt/tensor_cores.h"
+
 #endif

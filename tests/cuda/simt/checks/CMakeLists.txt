@@ -40,6 +40,18 @@ target_compile_options(cuda_accuracy PRIVATE -Wno-missing-field-initializers)
 target_link_libraries(cuda_accuracy PRIVATE hx_gpu)
 hx_simt_test(NAME cuda_kernels_accuracy COMMAND cuda_accuracy)
 
+hx_simt_test(NAME cuda_attention COMMAND attention_check cuda)
+# The oldest cards have no wgmma, and less shared memory.
+hx_simt_test(NAME cuda_attention_sm_80 COMMAND ${CMAKE_COMMAND} -E env EMULATED_CAPABILITY=80
+                                               $<TARGET_FILE:attention_check> cuda mixed)
+include(planted_bugs.cmake)
+
+# Where ptxas cannot follow the registers of warpgroup products, it runs them one by one, and does not call it a warning.
+add_test(NAME cuda_wgmma_stays_asynchronous CONFIGURATIONS long
+         COMMAND ${CMAKE_CUDA_COMPILER} -std=c++17 -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -cubin
+                 -gencode=arch=compute_90a,code=sm_90a -Xptxas=-v -o prefill.cubin ${kernel_dir}/attention_prefill.cu)
+set_tests_properties(cuda_wgmma_stays_asynchronous PROPERTIES LABELS long FAIL_REGULAR_EXPRESSION "serialized|injected")
+
 # Builds `unit` with the index-th of `file`'s `count` calls of `call` left out. The suite must then fail `check`.
 function(hx_kernel_mutant name unit file call index count check)
   set(root ${CMAKE_CURRENT_BINARY_DIR}/${name})
@@ -64,8 +76,6 @@ function(hx_kernel_mutant name unit file call index count check)
                MODULE_DIR ${root} EXPECT "FAILED ${check}")
 endfunction()
 
-hx_kernel_mutant(cuda_without_attention_barrier attention_decode.cu attention_decode.cu __syncthreads 1 3 attention)
-hx_kernel_mutant(cuda_without_attention_copy_wait attention_decode.cu attention_decode.cu await_copies 1 1 attention)
 hx_kernel_mutant(cuda_without_merge_barrier merge.cu merge.cu __syncthreads 1 1 merge)
 hx_kernel_mutant(cuda_without_reduce_barrier rowwise.cu reduce.h __syncthreads 1 1 argmax)
 hx_kernel_mutant(cuda_without_product_barrier products/grouped.cu products/grouped.cu __syncthreads 1 3 matmul)
