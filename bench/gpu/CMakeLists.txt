@@ -18,6 +18,9 @@ endfunction()
 hx_kit_folder(bin helixkv gpu_probe conformance cuda_accuracy cuda_workload)
 hx_kit_folder(lib helixkv_cuda)
 hx_kit_folder(emulator helixkv_cuda_emulated hx_cuda_emulator hx_emulated_cublaslt)
+foreach(link libcufile.so.0 libnccl.so.2)
+  install(FILES $<TARGET_FILE_DIR:hx_cuda_emulator>/${link} DESTINATION emulator ${in_kit})
+endforeach()
 
 # The kit's CUDA module can be built again on the GPU's host, which lacks the other libraries.
 add_test(NAME cuda_gpu_only_build CONFIGURATIONS long

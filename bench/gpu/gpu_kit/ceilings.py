@@ -63,14 +63,18 @@ def cublas_peak(session: Session) -> Ceiling:
 
 
 @functools.cache
-def pinned_copies(session: Session) -> tuple[Ceiling, Ceiling]:
-    """In GB/s: to the GPU, and from it."""
-    device = device_of(session)
-    on_device = torch.randn(session.size(1 << 28, 1 << 16), device=device)
-    pinned = torch.empty(on_device.shape, pin_memory=not session.host.emulated).copy_(on_device)
+def pinned_copies(session: Session, gpus: int) -> tuple[Ceiling, Ceiling]:
+    """In GB/s, for so many GPUs at once: to them, and from them."""
+    on_devices = [torch.randn(session.size(1 << 28, 1 << 16), device=device_of(session, gpu)) for gpu in range(gpus)]
+    pinned = [torch.empty(each.shape, pin_memory=not session.host.emulated).copy_(each) for each in on_devices]
 
-    def rate(target: Any, source: Any) -> Ceiling:
-        seconds = seconds_of(device, lambda: target.copy_(source, non_blocking=True))
-        return Ceiling("a pinned copy", pinned.nbytes / seconds / 1e9)
+    def rate(targets: list[Any], sources: list[Any]) -> Ceiling:
+        def copy() -> None:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+            for each in on_devices:
+                finish(each.device)
 
-    return rate(on_device, pinned), rate(pinned, on_device)
+        return Ceiling("a pinned copy", gpus * pinned[0].nbytes / seconds_of(device_of(session), copy) / 1e9)
+
+    return rate(on_devices, pinned), rate(pinned, on_devices)

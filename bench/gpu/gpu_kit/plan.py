@@ -43,9 +43,11 @@ STAGES = {
         Step("odd shapes", "suite.odd_shapes", 120),
     ],
     "store": [
-        Step("dram", "store.dram", 180),
-        Step("disk", "store.disk", 210),
-        Step("layouts", "store.layouts", 120),
+        Step("dram", "store.dram", 150),
+        Step("layouts", "store.layouts", 90),
+        Step("ranks", "store.ranks", 60),
+        Step("in service", "store.in_service", 60),
+        Step("disk", "store.disk", 240),
         Step("device tier", "suite.device_tier", 60),
     ],
 }

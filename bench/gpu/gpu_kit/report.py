@@ -58,7 +58,7 @@ class Table:
 
     def lines(self, emulated: bool) -> list[str]:
         cells = [(self.name, self.columns), *((f"  {n}", list(map(_rounded, row))) for n, row in self.rows.items())]
-        return [f"{name:56}{''.join(f'{cell:>12}' for cell in row)}" for name, row in cells]
+        return [f"{name:48}{''.join(f'{cell:>12}' for cell in row)}" for name, row in cells]
 
 
 Finding = Check | Figure | Table

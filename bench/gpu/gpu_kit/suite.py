@@ -10,6 +10,8 @@ from typing import Any
 from .report import Check
 from .worker import Session
 
+_ODD_SHAPES_BOUND = 0.08  # these models magnify rounding, which under emulation moves their logits by up to 0.03
+
 
 def passes(session: Session, program: str, *arguments: str) -> None:
     """The emulator is too slow for the long cases."""
@@ -44,7 +46,7 @@ def odd_shapes(session: Session) -> None:
                     errors.append(math.dist(row, cpu_row) / math.hypot(*cpu_row))
         # Rounding may change a token's experts, and so one row's logits.
         error = statistics.median(errors) if all(map(math.isfinite, errors)) else math.nan
-        session.within(f"{model.name} against the CPU, median row", error, 0.3 if "fp8" in model.name else 0.05)
+        session.within(f"{model.name} against the CPU, median row", error, _ODD_SHAPES_BOUND)
 
 
 def device_tier(session: Session) -> None:

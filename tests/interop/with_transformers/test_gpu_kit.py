@@ -157,6 +157,6 @@ def test_a_run_that_is_stopped_leaves_its_report(kit, tmp_path):
 
 def test_without_a_gpu_or_without_torch(kit):
     assert "sees no GPU" in failures(kit.rehearse(status=77, EMULATED_GPUS="0"))["card: finding a GPU"]
-    report = kit.rehearse("--only=workload", "--only=dram", python=(sys.executable, "-S"))
+    report = kit.rehearse("--only=workload", "--only=dram", python=(sys.executable, "-S"), EMULATED_GPUS="4")
     assert [bool(step["skipped"]) for step in report["steps"]] == [False, True]
     assert "1 of 2 steps were skipped" in kit.text
