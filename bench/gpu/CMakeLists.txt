@@ -15,7 +15,7 @@ function(hx_kit_folder folder)
   install(TARGETS ${ARGN} DESTINATION ${folder} ${in_kit})
 endfunction()
 
-hx_kit_folder(bin helixkv gpu_probe conformance cuda_accuracy cuda_workload)
+hx_kit_folder(bin helixkv gpu_probe attention_check conformance cuda_accuracy cuda_workload)
 hx_kit_folder(lib helixkv_cuda)
 hx_kit_folder(emulator helixkv_cuda_emulated hx_cuda_emulator hx_emulated_cublaslt)
 foreach(link libcufile.so.0 libnccl.so.2)

@@ -51,14 +51,16 @@ class Attention:
         return 4 * self.sequences * self.kv_heads * self.group * self.rows * seen * self.head_dim
 
 
-def _probe(session: Session, kernel: str, dtype: str, sizes: Any, stored: Any, rows: Any) -> tuple[float, Any]:
+def _probe(
+    session: Session, kernel: str, dtype: str, sizes: Any, stored: Any, rows: Any, **settings: str
+) -> tuple[float, Any]:
     """The seconds of a launch, and its results."""
     for name, tensor in {"stored": stored, "rows": rows.float()}.items():
         tensor.contiguous().view(torch.uint8).cpu().numpy().tofile(session.host.in_memory / f"{name}.bin")
     release_memory()
     is_read_bound = len(rows) <= _FEW_ROWS and not session.host.emulated
     copies = min(math.ceil(_BEYOND_L2_BYTES / stored.nbytes), _MOST_COPIES) if is_read_bound else 1
-    seconds = session.json("gpu_probe", kernel, dtype, copies, *sizes)["seconds"]
+    seconds = session.json("gpu_probe", kernel, dtype, copies, *sizes, **settings)["seconds"]
     results = bytearray((session.host.in_memory / "out.bin").read_bytes())
     return seconds, torch.frombuffer(results, dtype=torch.float32).to(rows.device)
 
@@ -77,12 +79,12 @@ def _reference(case: Attention, queries: Any, kv: Any) -> Any:
     return wanted
 
 
-def _attend(session: Session, case: Attention, queries: Any, kv: Any) -> float:
+def _attend(session: Session, case: Attention, queries: Any, kv: Any, **settings: str) -> float:
     """Checks the results, and gives the seconds."""
     blocks = kv.unflatten(3, (-1, _BLOCK_TOKENS)).permute(0, 3, 1, 2, 4, 5)
     rows = queries.permute(0, 3, 1, 2, 4).reshape(case.sequences * case.rows, -1)
     rows = torch.nn.functional.pad(rows, (0, 2 * case.kv_heads * case.head_dim))  # where the new K and V would be
-    seconds, results = _probe(session, "attention", case.dtype, astuple(case)[1:], blocks, rows)
+    seconds, results = _probe(session, "attention", case.dtype, astuple(case)[1:], blocks, rows, **settings)
     results = results.view(case.kv_heads, case.group, case.sequences, case.rows, -1)[..., :-_PARTIAL_EXTRA]
     _check(session, f"attention for {case}", results.permute(2, 0, 1, 3, 4), _reference(case, queries, kv))
     return seconds
@@ -121,20 +123,30 @@ def _torchs_best(case: Attention, queries: Any, kv: Any) -> Ceiling:
     return Ceiling(f"torch's best, {rates[max(rates)]}", max(rates))
 
 
+def _prefill(session: Session, name: str, case: Attention, target: float | None, **settings: str) -> None:
+    queries, kv = case.draw(device_of(session))
+    rate = case.flops(causal=True) / _attend(session, case, queries, kv, **settings) / 1e12
+    session.add(Figure(f"{name}, {case}", rate, "TFLOP/s", _torchs_best(case, queries, kv), target))
+
+
 def prefill_attention(session: Session) -> None:
     """Whole prompts, and the engine's chunks of a longer one."""
     on_card = [
         Attention("fp16", 1, 8192, 8192),
         Attention("bf16", 1, 8192, 8192),
         Attention("fp16", 1, 2048, 32768),
+        Attention("fp16", 1, 2048, 2048),
         Attention("fp16", 1, 256, 8192),
         Attention("fp16", 1, 8192, 8192, head_dim=64),
     ]
     for case in session.size(on_card, [Attention("fp16", 1, 48, 48, 1), Attention("bf16", 1, 20, 80, 2, 2, 64)]):
-        queries, kv = case.draw(device_of(session))
-        rate = case.flops(causal=True) / _attend(session, case, queries, kv) / 1e12
-        best = _torchs_best(case, queries, kv)
-        session.add(Figure(f"prefill attention, {case}", rate, "TFLOP/s", best, PREFILL_TARGET))
+        _prefill(session, "prefill attention", case, PREFILL_TARGET)
+
+
+def prefill_without_wgmma(session: Session) -> None:
+    """The kernel that every GPU but Hopper uses."""
+    tokens = session.size(8192, 48)
+    _prefill(session, "prefill without wgmma", Attention("fp16", 1, tokens, tokens), None, HX_CUDA_WGMMA="0")
 
 
 def products(session: Session) -> None:

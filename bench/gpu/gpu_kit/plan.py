@@ -14,8 +14,9 @@ class Step:
     arguments: tuple[str, ...] = ()
 
 
-def _program(name: str, limit_s: float, command: str) -> Step:
-    return Step(name, "suite.passes", limit_s, tuple(command.split()))
+def _program(name: str, limit_s: float, command: str, emulated: str = "") -> Step:
+    """`emulated` is a shorter command for a rehearsal."""
+    return Step(name, "suite.passes", limit_s, (command, emulated or command))
 
 
 def _model(name: str, **limits_s: float) -> list[Step]:
@@ -29,9 +30,11 @@ STAGES = {
         _program("conformance", 60, "conformance cuda 1"),
         Step("decode attention", "kernels.decode_attention", 120),
         Step("prefill attention", "kernels.prefill_attention", 90),
+        Step("prefill without wgmma", "kernels.prefill_without_wgmma", 30),
+        _program("long attention", 180, "attention_check cuda --long", "attention_check cuda mixed"),
         _program("accuracy", 60, "cuda_accuracy"),
         _program("conformance on 4 ranks", 90, "conformance cuda 4"),
-        _program("mixed workload", 60, "cuda_workload long"),
+        _program("mixed workload", 60, "cuda_workload long", "cuda_workload"),
         Step("products", "kernels.products", 120),
     ],
     "engine": [

@@ -13,12 +13,9 @@ from .worker import Session
 _ODD_SHAPES_BOUND = 0.08  # these models magnify rounding, which under emulation moves their logits by up to 0.03
 
 
-def passes(session: Session, program: str, *arguments: str) -> None:
-    """The emulator is too slow for the long cases."""
-    if session.host.emulated:
-        arguments = tuple(each for each in arguments if each.lstrip("-") != "long")
-    lines = session.run(program, *arguments)
-    session.add(Check(" ".join([program, *arguments]), True, lines[-1]))
+def passes(session: Session, on_card: str, emulated: str) -> None:
+    command = session.size(on_card, emulated)
+    session.add(Check(command, True, session.run(*command.split())[-1]))
 
 
 def generate(session: Session, model: Path, prompt: list[int], tokens: int, *flags: str) -> tuple[Any, list[Any]]:
