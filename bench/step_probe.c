@@ -11,6 +11,8 @@
 
 enum { BATCH = 32, CHUNK = 16384, WARM_STEPS = 16, STEPS = 256, MAX_DEPTH = 32768, MAX_TOKENS = 1024 };
 
+// NOLINTBEGIN(misc-unused-parameters): these are callbacks, most of which do nothing
+
 /* ---- The device */
 
 typedef struct notice {
@@ -144,6 +146,8 @@ static void end_request(void *is_last, hx_status status, const hx_outcome *outco
     require(outcome->finish == HX_FINISH_STOPPED, "a request ended early");
     sem_post(&run.ended);
 }
+
+// NOLINTEND(misc-unused-parameters)
 
 static double step_us(hx_scheduler *scheduler, uint32_t vocab, size_t depth, hx_sampling sampling)
 {

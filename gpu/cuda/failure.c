@@ -74,7 +74,7 @@ hx_status hx_cuda_check_allocation(const hx_cuda_device *device, cudaError_t err
 hx_status hx_cuda_check_kernel(const hx_cuda_device *device, const char *problem)
 {
     if (problem && !strcmp(problem, cudaGetErrorString(cudaErrorMemoryAllocation)))
-        return lack_memory(device, "a kernel's launch");
+        return lack_memory(device, "loading or preparing a kernel");
     return problem ? hx_cuda_fail(device, HX_IO, "cannot run a kernel: %s", problem) : HX_OK;
 }
 

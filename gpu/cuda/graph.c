@@ -84,7 +84,7 @@ hx_status hx_cuda_graph_begin(hx_stream *const *streams, uint32_t count, hx_grap
     if (status != HX_OK) {
         hx_cuda_graph_end(&graph->base);
         hx_cuda_graph_close(&graph->base);
-        return status;
+        return status; /* NOLINT(clang-analyzer-unix.Malloc): a hung GPU keeps what it may use */
     }
     *graph_out = &graph->base;
     return HX_OK;

@@ -13,14 +13,14 @@
 
 enum { MAX_THREADS = 64 };
 
-typedef struct piece {
+typedef struct host_piece {
     hx_job job;
     const hx_cuda_device *device;
     _Atomic cudaError_t *first_error; /* of all the pieces */
     char *start;
     size_t bytes;
     bool registered;
-} piece;
+} host_piece;
 
 /* A range that needs no cut gets none, wherever it lies. */
 static size_t piece_bytes(const char *memory, size_t bytes, size_t offset)
@@ -30,7 +30,7 @@ static size_t piece_bytes(const char *memory, size_t bytes, size_t offset)
 
 static void register_piece(hx_job *job)
 {
-    piece *own = (piece *)job;
+    host_piece *own = (host_piece *)job;
     if (*own->first_error != cudaSuccess)
         return;
     madvise(own->start, own->bytes, MADV_POPULATE_WRITE); /* if it fails, the driver backs the pages or says why not */
@@ -42,12 +42,12 @@ static void register_piece(hx_job *job)
     atomic_compare_exchange_strong(own->first_error, &none, error);
 }
 
-static void register_pieces(piece *pieces, size_t count)
+static void register_pieces(host_piece *pieces, size_t count)
 {
     hx_worker *pool = NULL;
     size_t threads = HX_MIN(HX_MIN(count, hx_host_cores()), MAX_THREADS);
     bool pooled = threads > 1 && hx_worker_open_pool("pin", threads, HX_SLICE_UNSET, &pool) == HX_OK;
-    for (piece *each = pieces; each < pieces + count; each++) {
+    for (host_piece *each = pieces; each < pieces + count; each++) {
         if (pooled)
             hx_worker_post(pool, &each->job);
         else
@@ -61,19 +61,19 @@ hx_status hx_cuda_pin(hx_gpu *gpu, void *memory, size_t bytes)
     const hx_cuda_device *device = hx_cuda_device_of(gpu, 0);
     HX_TRY(hx_cuda_enter(device));
     _Atomic cudaError_t error = cudaSuccess;
-    piece *pieces = calloc(bytes / HX_CUDA_PIECE_BYTES + 2, sizeof *pieces);
+    host_piece *pieces = calloc(bytes / HX_CUDA_PIECE_BYTES + 2, sizeof *pieces);
     if (!pieces)
         return HX_OUT_OF_MEMORY();
     size_t count = 0;
     for (size_t offset = 0; offset < bytes; offset += pieces[count++].bytes)
-        pieces[count] = (piece){.job.run = register_piece,
-                                .device = device,
-                                .first_error = &error,
-                                .start = (char *)memory + offset,
-                                .bytes = piece_bytes(memory, bytes, offset)};
+        pieces[count] = (host_piece){.job.run = register_piece,
+                                     .device = device,
+                                     .first_error = &error,
+                                     .start = (char *)memory + offset,
+                                     .bytes = piece_bytes(memory, bytes, offset)};
     register_pieces(pieces, count);
     if (error != cudaSuccess && count > 1 && hx_cuda_can_release(device))
-        for (const piece *each = pieces; each < pieces + count; each++)
+        for (const host_piece *each = pieces; each < pieces + count; each++)
             if (each->registered)
                 HX_CUDA(device, cudaHostUnregister(each->start));
     free(pieces);

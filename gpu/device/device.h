@@ -152,7 +152,7 @@ hx_status hx_event_wait(hx_event *event, int64_t deadline_ns);
 typedef struct hx_member {
     hx_stream *stream;
     float *buffer;
-    float *received; /* all-to-all only */
+    float *received; /* all-to-all only; may be NULL with no share */
     size_t share;    /* all-to-all only: the floats that this member gets from each one */
 } hx_member;
 

@@ -96,7 +96,7 @@ hx_status hx_cross_process_all_to_all(hx_world *world, const hx_collective *all,
     for (size_t to = 0, offset = 0; to < all->count; offset += all->members[to++].share) {
         const hx_member *receiver = &all->members[to];
         size_t bytes = receiver->share * sizeof(float);
-        for (size_t from = 0; from < all->count; from++) {
+        for (size_t from = 0; bytes && from < all->count; from++) {
             const hx_member *sender = &all->members[from];
             if (sender->stream && !receiver->stream)
                 cross_process->messages[count++] =

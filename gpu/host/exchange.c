@@ -74,7 +74,7 @@ static void gather(const hx_collective *all, uint32_t rank)
     size_t offset = 0;
     for (uint32_t member = 0; member < rank; member++)
         offset += all->members[member].share;
-    for (uint32_t member = all->own.first; member < all->own.first + all->own.count; member++)
+    for (uint32_t member = all->own.first; self->share && member < all->own.first + all->own.count; member++)
         memcpy(self->received + member * self->share, all->members[member].buffer + offset,
                self->share * sizeof(float));
 }

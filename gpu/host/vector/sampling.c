@@ -2,8 +2,6 @@
 #include "base/arith.h"
 #include "gpu/host/vector/vec.h"
 
-typedef int32_t vec_ints __attribute__((vector_size(sizeof(vec))));
-
 /* Few enough that a lane's sums of 20-bit numbers cannot overflow. */
 enum { RUN_TOKENS = 256 * LANES };
 /* Searches test this many tokens for each branch. */

@@ -30,6 +30,7 @@
 enum { PANEL = 2 * LANES };
 
 typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+typedef int32_t vec_ints __attribute__((vector_size(sizeof(vec))));
 typedef uint16_t vec_halves __attribute__((vector_size(sizeof(vec) / 2)));
 typedef uint8_t vec_bytes __attribute__((vector_size(sizeof(vec) / 4)));
 typedef float vec_unaligned __attribute__((vector_size(sizeof(vec)), aligned(4), may_alias));

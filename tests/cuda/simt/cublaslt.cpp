@@ -322,6 +322,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     check_range(job.d, D);
     if (needs.workspace_bytes)
         hx_emulated_check_range(workspace, needs.workspace_bytes);
+    if (hx_emulated_load_kernel(reinterpret_cast<const void *>(run_product), stream) != cudaSuccess)
+        return CUBLAS_STATUS_ALLOC_FAILED;
     hx_emulated_enqueue(stream, run_product, new product(job), [](void *it) { delete static_cast<product *>(it); });
     return cudaGetLastError() == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }
