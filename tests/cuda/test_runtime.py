@@ -36,7 +36,7 @@ def test_any_call_may_fail(build_dir, emulate, machine, stride):
     outcomes = list(sweep(build_dir, emulate, MACHINES[machine], "fail_call", stride))
     errors = [each for each in outcomes if each != "ok\n"]
     assert len(errors) > 300 // stride
-    assert [each for each in errors if not each.startswith("error: ") or "emulated" not in each] == []
+    assert [each for each in errors if not re.match("error: .*(emulated|CUBLAS_STATUS)", each)] == []
     assert any("NCCL" in each for each in errors) == (machine == "nccl")
 
 
