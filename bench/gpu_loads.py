@@ -21,7 +21,7 @@ from store_peers import running
 LAYERS, HEADS, DIM, PAGES = 32, 8, 128, 4
 HEAD_BYTES = 2 * 16 * DIM * 2
 BLOCK_BYTES = LAYERS * HEADS * HEAD_BYTES
-_kept = []
+_kept: list[object] = []  # the emulator never forgets memory
 
 
 def register(client: Client, emulator: Path, heads: int, gpu: int) -> DeviceBuffer:

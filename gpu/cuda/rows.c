@@ -7,6 +7,8 @@
 
 /* A call of its own costs the host about as much as this many entries of a batch. */
 enum { ENTRIES_PER_CALL = 6, BATCH_ENTRIES = 512 };
+/* A copy of this size gains nothing from a batch. */
+enum { LONG_COPY_BYTES = 4 << 20 };
 
 typedef struct entry_batch {
     hx_cuda_stream *stream;
@@ -43,11 +45,15 @@ static hx_status add_copy(entry_batch *batch, const hx_dma *copy, bool to_device
     const char *from = to_device ? copy->host : copy->device;
     size_t to_pitch = to_device ? copy->device_pitch : copy->host_pitch;
     size_t from_pitch = to_device ? copy->host_pitch : copy->device_pitch;
+    enum cudaMemcpyKind kind = to_device ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost;
+    if (copy->height == 1 && copy->width >= LONG_COPY_BYTES) {
+        HX_TRY(hx_cuda_stream_admit(stream, 0));
+        return HX_CUDA(stream->device, cudaMemcpyAsync(to, from, copy->width, kind, stream->handle));
+    }
     if (copy->height >= ENTRIES_PER_CALL) {
         HX_TRY(hx_cuda_stream_admit(stream, 0));
-        return HX_CUDA(stream->device,
-                       cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, copy->width, copy->height,
-                                         to_device ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost, stream->handle));
+        return HX_CUDA(stream->device, cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, copy->width, copy->height,
+                                                         kind, stream->handle));
     }
     for (size_t run = 0; run < copy->height; run++) {
         batch->to[batch->count] = to + run * to_pitch;

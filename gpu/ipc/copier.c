@@ -193,8 +193,8 @@ hx_status hx_copier_start(hx_copier *copier, const hx_page_layout *layout, const
         *job_out = &job->base;
         return HX_OK;
     }
+    job->base.state = JOB_ABANDONED;
     hx_row_job_end(&job->base, status);
-    free(job);
     return status;
 }
 

@@ -36,7 +36,7 @@ struct hx_copier {
 
 typedef enum job_state {
     JOB_READING,   /* a drive writes to its staging, and nothing has touched the pages */
-    JOB_ABANDONED, /* meanwhile, so its reader frees it */
+    JOB_ABANDONED, /* nobody will finish it, so its end frees it */
     JOB_QUEUED,
     JOB_DONE
 } job_state;

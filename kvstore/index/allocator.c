@@ -264,12 +264,13 @@ hx_status hx_block_copy_alloc_slice(const hx_alloc_request *alloc, const hx_slic
                                     hx_block_copy **copy_out)
 {
     hx_partials_expire(alloc->chain->index, hx_now_ns());
-    if (!hx_partial_exists(write)) {
-        hx_block_copy *copy;
-        HX_TRY(hx_partial_check_room(write));
-        HX_TRY(hx_block_copy_alloc(alloc, &copy));
-        HX_TRY(hx_partial_add(write, copy));
-    }
+    hx_status status = hx_partial_claim(write, copy_out);
+    if (status != HX_NOT_FOUND)
+        return status;
+    hx_block_copy *copy;
+    HX_TRY(hx_partial_check_room(write));
+    HX_TRY(hx_block_copy_alloc(alloc, &copy));
+    HX_TRY(hx_partial_add(write, copy));
     return hx_partial_claim(write, copy_out);
 }
 

@@ -130,6 +130,8 @@ hx_status hx_partial_claim(const hx_slice_write *write, hx_block_copy **copy_out
     const hx_namespace_spec *spec = &write->chain->space->spec;
     const hx_slice *slice = write->slice;
     partial *item = find(write);
+    if (!item)
+        return HX_NOT_FOUND;
     for (size_t row = 0; row < slice->layers.count; row++)
         if (memchr(&item->claimed[first_cell(spec, slice, row)], true, slice->heads.count))
             return HX_FAIL(HX_INVALID, "this slice overlaps another of write %llu; a retry needs a new write id",

@@ -19,6 +19,7 @@ typedef struct hx_slice_write {
 bool hx_partial_exists(const hx_slice_write *write);
 hx_status hx_partial_check_room(const hx_slice_write *write);
 hx_status hx_partial_add(const hx_slice_write *write, hx_block_copy *copy);
+/* HX_NOT_FOUND, with no error text, if the write has no such block yet. */
 hx_status hx_partial_claim(const hx_slice_write *write, hx_block_copy **copy_out);
 
 /* The claimed slice has been written. True if that completes the block, which the caller then publishes. */

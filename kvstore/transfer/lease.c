@@ -239,6 +239,21 @@ size_t hx_lease_runs(const hx_lease *lease)
     return runs;
 }
 
+uint64_t hx_lease_progress(const hx_lease *lease)
+{
+    hx_lock *lock = lease->transfers->lock;
+    size_t first = 0;
+    hx_lock_acquire(lock);
+    for (; first < lease->count && !lease->copies[first]->load; hx_lock_yield(lock))
+        first++;
+    const hx_load *load = first < lease->count ? lease->copies[first]->load : NULL;
+    uint64_t progress = (uint64_t)first << 32;
+    for (uint32_t layer = 0; load && layer < load->layers.count; layer++)
+        progress += load->progress[load->layers.first + layer].queued;
+    hx_lock_release(lock);
+    return progress;
+}
+
 size_t hx_lease_blocks(const hx_lease *lease)
 {
     return lease->count;

@@ -27,6 +27,8 @@ hx_lease *hx_lease_start_prefix(const hx_chain *chain, hx_range blocks, hx_range
 uint64_t hx_chain_in_flight_bytes(const hx_chain *chain);
 /* In how many stretches of DRAM such a lease's blocks lie. */
 size_t hx_lease_runs(const hx_lease *lease);
+/* A number that changes as the first of such a lease's unfinished loads gets further. */
+uint64_t hx_lease_progress(const hx_lease *lease);
 /* How many windows a cursor should hold at once to keep the drives busy, though segments are not in strict turns. */
 size_t hx_chain_windows(const hx_chain *chain);
 /* How many blocks the lease took; the next lease may start there before this one has loaded. */

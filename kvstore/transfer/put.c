@@ -324,7 +324,9 @@ static hx_status reserve_ahead(const hx_put *put, hx_block_copy **copy_out)
     hx_alloc_request alloc = {chain, put->depth, HX_DRAM, .may_evict_ancestors = true};
     hx_slice_write write = slice_write_of(put, depth);
     hx_room_wait wait = hx_room_wait_for_block(chain, HX_DRAM, 0, HX_NO_WAIT_FOR_LEASES);
-    hx_status status = put->options.slice && hx_partial_exists(&write) ? HX_OK : hx_room_check_turn(&wait);
+    hx_status status = hx_room_check_turn(&wait);
+    if (status != HX_OK && put->options.slice && hx_partial_exists(&write)) /* so it takes no room */
+        status = HX_OK;
     if (status == HX_OK && put->options.slice)
         status = hx_block_copy_alloc_slice(&alloc, &write, copy_out);
     else if (status == HX_OK)

@@ -4,8 +4,10 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/wait_queue.h"
 #include "kvstore/transfer/file_lease.h"
 #include "rpc/dataplane/get_cursor.h"
+#include "rpc/transport/message.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -13,6 +15,8 @@
 enum {
     /* A shorter copy costs the driver nearly as long as it takes the link. */
     SHORTEST_COPY_BYTES = 256 << 10,
+    /* A report costs the client more than it gains from hearing of less. */
+    SMALLEST_BAND_BYTES = 32 << 20,
     MAX_STEPS = 4 * HX_STAGING_SLOTS,
     MAX_WINDOWS = 1024,
     BATCHES_IN_SHARE = 4
@@ -188,18 +192,32 @@ static hx_status prepare_to_wait(load *own)
     return HX_OK;
 }
 
+/* One layer of a long context may take the drives seconds, so the client hears of it as long as they get further. */
+static hx_status await_prefix(load *own, uint32_t layer, size_t *readable_out)
+{
+    int64_t deadline_ns = hx_call_step_deadline(own->get.call);
+    for (uint64_t progress = hx_lease_progress(own->prefix);;) {
+        int64_t soon_ns = hx_deadline_in_ms(HX_PROGRESS_MS);
+        hx_status status = hx_lease_wait_layer(own->prefix, layer, HX_MIN(deadline_ns, soon_ns), readable_out);
+        if (status != HX_TIMEOUT || hx_wait_is_over(deadline_ns))
+            return status;
+        uint64_t earlier = progress;
+        if ((progress = hx_lease_progress(own->prefix)) != earlier) {
+            HX_TRY(report(own, 0, 0));
+            deadline_ns = hx_call_step_deadline(own->get.call);
+        }
+    }
+}
+
 static hx_status add_prefix(load *own)
 {
-    hx_range layers = stored_layers(own, own->band);
+    uint32_t last_layer = stored_layers(own, own->band).first + own->band.count - 1;
     size_t readable;
     if (!own->prefix)
         return HX_OK;
-    if (hx_lease_wait_layer(own->prefix, layers.first + layers.count - 1, 0, &readable) != HX_OK) {
+    if (hx_lease_wait_layer(own->prefix, last_layer, 0, &readable) != HX_OK) {
         HX_TRY(prepare_to_wait(own));
-        for (uint32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
-            HX_TRY(hx_lease_wait_layer(own->prefix, layer, hx_call_step_deadline(own->get.call), &readable));
-            HX_TRY(report(own, 0, 0));
-        }
+        HX_TRY(await_prefix(own, last_layer, &readable));
     }
     if (readable < prefix_blocks(own))
         own->intact = HX_MIN(own->intact, readable);
@@ -342,7 +360,7 @@ static hx_status run_bands(load *own)
     return finish_all_steps(own);
 }
 
-/* For a GPU, as few as still fill a batch and make long copies. */
+/* For a GPU, as few as still make long copies, fill a batch and are worth a report. */
 static uint32_t choose_band_layers(const load *own)
 {
     const hx_kv_part *part = own->get.part;
@@ -356,8 +374,8 @@ static uint32_t choose_band_layers(const load *own)
     /* A copy of some heads strides over blocks or over layers, and one of whole rows over both. */
     bool has_stride_for_both = part->slice.heads.count == own->spec->kv_heads || run_bytes >= SHORTEST_COPY_BYTES;
     size_t for_copies = hx_div_up(SHORTEST_COPY_BYTES, has_stride_for_both ? run_bytes : row_bytes);
-    size_t for_batch = HX_SLOT_BYTES / (HX_MIN(blocks, HX_MAX_BATCH_BLOCKS) * row_bytes);
-    return (uint32_t)HX_MAX(for_copies, for_batch);
+    size_t for_size = HX_MAX(HX_SLOT_BYTES / HX_MAX_BATCH_BLOCKS, SMALLEST_BAND_BYTES / blocks) / row_bytes;
+    return (uint32_t)HX_MAX(for_copies, HX_MIN(for_size, HX_SLOT_BYTES / row_bytes));
 }
 
 static void take_leases(load *own)

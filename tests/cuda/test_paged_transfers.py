@@ -14,7 +14,7 @@ from support.binary import PATIENCE_S, has_halted, wait_until
 from support.paged_engine import PagedEngine
 
 PLAIN = [("lpbthd", "u2")] * 2
-# A row of 64 KiB, as in Llama-8B. With 130 blocks, a GPU takes the layers in bands of one to four.
+# A row of 64 KiB, as in Llama-8B. With 130 blocks, a GPU takes the layers in bands of three or four.
 LARGE = {"l": 5, "p": 130, "b": 1, "h": 8, "t": 16, "d": 128}
 # A row of 8 KiB, which a drive can read in place.
 SMALL = {"l": 3, "p": 40, "b": 1, "h": 4, "t": 16, "d": 32}
