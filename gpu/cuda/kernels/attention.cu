@@ -38,7 +38,7 @@ __global__ void place_kernel(attention_plan plan)
         return each->rows > 1 && tiles ? prefill_parts(tiles, tiles * plan.pieces / work) : 1;
     };
     sequence_line line(kv, [&](const hx_kv_sequence *each) { return across(each) * parts_of(each); });
-    piece_place place = {};
+    prefill_place place = {};
     if (blockIdx.x < line.length) {
         uint2 passed = line.before(blockIdx.x);
         uint32_t slots =
@@ -127,7 +127,7 @@ const char *attention(const hx_cuda_launcher &launcher, const hx_attention &args
     if ((args.decodes == kv.sequence_count) != (rows == kv.sequence_count) || args.decodes > kv.sequence_count)
         return "attention's count of decodes does not fit its rows and sequences";
     size_t places = static_cast<size_t>(rows) * kv.group / FEWEST_TILE_QUERIES + kv.sequence_count + MOST_PIECES;
-    size_t list_bytes = places * sizeof(piece_place) + rows * sizeof(hx_range);
+    size_t list_bytes = places * sizeof(prefill_place) + rows * sizeof(hx_range);
     if (list_bytes > launcher.scratch_bytes)
         return "a step has more rows than attention's scratch memory can list; lower --prefill-chunk";
     size_t slot_bytes = sizeof(float) * (hx_kv_value_dim(&kv) + HX_PARTIAL_EXTRA) * kv.kv_heads * kv.group;
@@ -135,7 +135,7 @@ const char *attention(const hx_cuda_launcher &launcher, const hx_attention &args
     attention_plan plan = {};
     plan.args = args;
     plan.later_parts = static_cast<hx_range *>(launcher.scratch);
-    plan.places = kv.sequence_count > 1 ? reinterpret_cast<piece_place *>(plan.later_parts + rows) : nullptr;
+    plan.places = kv.sequence_count > 1 ? reinterpret_cast<prefill_place *>(plan.later_parts + rows) : nullptr;
     plan.slots = static_cast<float *>(launcher.scratch) + list_bytes / sizeof(float);
     uint32_t decode_parts = 1, prefill_parts = 1;
     const char *why = args.decodes ? run_decodes(launcher, plan, slots / 2, &decode_parts) : nullptr;

@@ -147,13 +147,13 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR<DIM>) decod
     while (plan.decodes && pieces.next(plan, piece));
 }
 
-struct entry {
+struct decode_entry {
     hx_dtype dtype;
     uint32_t dim, fewest_queries;
     attention_variant widest;
 };
 
-template <hx_dtype DTYPE, uint32_t DIM> constexpr entry entry_for()
+template <hx_dtype DTYPE, uint32_t DIM> constexpr decode_entry entry_for()
 {
     constexpr uint32_t QUERIES = WARPS / DIM_WARPS<DIM> * QUERY_SETS<DIM> * SET_QUERIES;
     constexpr uint32_t BYTES = TILES_BYTES<DTYPE, DIM> + (IS_WIDE<DIM> ? sizeof(score_terms<DIM>) : 0);
@@ -167,16 +167,16 @@ template <hx_dtype DTYPE, uint32_t DIM> constexpr entry entry_for()
 constexpr uint32_t WIDEST = 640; /* the widest latent and rotated key, in whole steps for each warp */
 
 /* Narrowest first. */
-const entry entries[] = {entry_for<HX_FP16, 64>(),     entry_for<HX_FP16, 128>(),    entry_for<HX_FP16, 256>(),
-                         entry_for<HX_FP16, WIDEST>(), entry_for<HX_BF16, 64>(),     entry_for<HX_BF16, 128>(),
-                         entry_for<HX_BF16, 256>(),    entry_for<HX_BF16, WIDEST>(), entry_for<HX_FP8, 64>(),
-                         entry_for<HX_FP8, 128>(),     entry_for<HX_FP8, 256>(),     entry_for<HX_FP8, WIDEST>()};
+const decode_entry entries[] = {
+    entry_for<HX_FP16, 64>(), entry_for<HX_FP16, 128>(), entry_for<HX_FP16, 256>(), entry_for<HX_FP16, WIDEST>(),
+    entry_for<HX_BF16, 64>(), entry_for<HX_BF16, 128>(), entry_for<HX_BF16, 256>(), entry_for<HX_BF16, WIDEST>(),
+    entry_for<HX_FP8, 64>(),  entry_for<HX_FP8, 128>(),  entry_for<HX_FP8, 256>(),  entry_for<HX_FP8, WIDEST>()};
 
 } // namespace
 
 const char *open_decode_variants()
 {
-    for (const entry &each : entries)
+    for (const decode_entry &each : entries)
         if (const char *why = allow_shared_memory(each.widest))
             return why;
     return nullptr;
@@ -184,7 +184,7 @@ const char *open_decode_variants()
 
 attention_variant decode_variant(const hx_kv_view &kv, uint32_t queries)
 {
-    for (const entry &each : entries) {
+    for (const decode_entry &each : entries) {
         if (each.dtype != kv.dtype || each.dim < kv.head_dim || (each.dim == WIDEST && !kv.latent_dim))
             continue;
         attention_variant variant = each.widest;

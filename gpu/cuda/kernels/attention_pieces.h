@@ -124,7 +124,7 @@ __device__ __forceinline__ bool prefill_piece(const attention_plan &plan, attent
 {
     const hx_kv_view &kv = plan.args.kv;
     uint32_t number = blockIdx.x / kv.kv_heads;
-    piece_place place = plan.places ? plan.places[number] : piece_place{0, number, 0, 0};
+    prefill_place place = plan.places ? plan.places[number] : prefill_place{0, number, 0, 0};
     piece.sequence = kv.sequences + place.sequence;
     uint32_t across = prefill_query_tiles(plan, piece.sequence), tiles = token_tiles(plan, piece.sequence);
     uint32_t parts = plan.places ? place.parts : prefill_parts(tiles, plan.pieces / across);

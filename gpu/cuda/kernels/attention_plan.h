@@ -15,7 +15,7 @@ namespace hx
 constexpr float LOG2_E = 1.44269504F;
 
 /* Where one of prefill's pieces lies. */
-struct piece_place {
+struct prefill_place {
     uint32_t sequence;
     uint32_t number; /* among the sequence's pieces */
     uint32_t parts;  /* of the sequence, or 0 if there is no such piece */
@@ -26,7 +26,7 @@ struct attention_plan {
     hx_attention args;
     hx_range *later_parts; /* [row]: the slots of its parts after the first */
     float *slots;          /* [slot][query head] results */
-    piece_place *places;   /* of prefill's pieces, if the batch has several sequences */
+    prefill_place *places; /* of prefill's pieces, if the batch has several sequences */
     uint32_t first_slot;
     uint32_t tile_queries, tile_tokens;
     bool decodes;    /* whether the grid takes the sequences of one row, or the others */

@@ -273,13 +273,13 @@ template <hx_dtype DTYPE, uint32_t DIM, typename Products> constexpr attention_v
             1};
 }
 
-struct entry {
+struct prefill_entry {
     hx_dtype dtype;
     uint32_t dim;
     attention_variant by_warps, by_warpgroups;
 };
 
-template <hx_dtype DTYPE, uint32_t DIM> constexpr entry entry_for()
+template <hx_dtype DTYPE, uint32_t DIM> constexpr prefill_entry entry_for()
 {
     constexpr uint32_t TOKENS = DTYPE == HX_FP8 && DIM > 64 ? 64 : 128; /* as many as the registers hold */
     return {DTYPE, DIM, variant_for<DTYPE, DIM, warp_products<OPERAND<DTYPE>, DIM>>(),
@@ -287,8 +287,8 @@ template <hx_dtype DTYPE, uint32_t DIM> constexpr entry entry_for()
 }
 
 /* Narrowest first. */
-const entry entries[] = {entry_for<HX_FP16, 64>(),  entry_for<HX_FP16, 128>(), entry_for<HX_BF16, 64>(),
-                         entry_for<HX_BF16, 128>(), entry_for<HX_FP8, 64>(),   entry_for<HX_FP8, 128>()};
+const prefill_entry entries[] = {entry_for<HX_FP16, 64>(),  entry_for<HX_FP16, 128>(), entry_for<HX_BF16, 64>(),
+                                 entry_for<HX_BF16, 128>(), entry_for<HX_FP8, 64>(),   entry_for<HX_FP8, 128>()};
 
 } // namespace
 
@@ -299,7 +299,7 @@ const char *open_prefill_variants(hx_cuda_launcher *launcher)
             failure(cudaFuncGetAttributes(&built, reinterpret_cast<const void *>(entries->by_warpgroups.kernel))))
         return why;
     launcher->uses_wgmma = launcher->uses_wgmma && built.maxThreadsPerBlock >= static_cast<int>(PREFILL_THREADS);
-    for (const entry &each : entries)
+    for (const prefill_entry &each : entries)
         if (const char *why = allow_shared_memory(launcher->uses_wgmma ? each.by_warpgroups : each.by_warps))
             return why;
     return nullptr;
@@ -311,7 +311,7 @@ attention_variant prefill_variant(const hx_cuda_launcher &launcher, const hx_att
     bool in_pairs =
         (reinterpret_cast<uintptr_t>(args.qkv) | reinterpret_cast<uintptr_t>(args.out)) % sizeof(float2) == 0 &&
         hx_kv_value_dim(&kv) % 2 == 0;
-    for (const entry &each : entries)
+    for (const prefill_entry &each : entries)
         if (each.dtype == kv.dtype && each.dim >= kv.head_dim && hx_kv_row_bytes(&kv) % sizeof(uint4) == 0 && in_pairs)
             return launcher.uses_wgmma ? each.by_warpgroups : each.by_warps;
     return {};
