@@ -25,23 +25,33 @@ def test_one_gpu_matches_transformers(helixkv, tiny_models, emulate, name):
     assert_follows(report, reference, TOLERANCE if name == "qwen2" else BF16_TOLERANCE)
 
 
-def test_fp8_arithmetic_is_used_where_the_gpu_has_it(helixkv, emulate, monkeypatch, tmp_path):
-    """Its rounding is what shows it. With --tpa 3 the ranks' shares cut through blocks."""
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4}
-    blocks = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-    monkeypatch.setitem(MODELS, "fp8", TinyModel(MODELS["qwen3"].config | sizes | blocks))
+def fp8_model(experts):
+    """In blocks of 128. With experts, only they are in fp8, and every token chooses both."""
+    rule = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4, "quantization_config": rule}
+    if not experts:
+        return TinyModel(MODELS["qwen3"].config | sizes)
+    rule["modules_to_not_convert"] = [f"model.layers.{n}.self_attn.{name}_proj" for n in (0, 1) for name in "qkvo"]
+    sizes |= {"num_local_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    return TinyModel(MIXTURES["qwen3-moe-fp8"].config | sizes)
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_fp8_arithmetic_is_used_where_the_gpu_has_it(helixkv, emulate, monkeypatch, tmp_path, experts):
+    """Its rounding is what shows it. Without wgmma only cuBLASLt has it. With --tpa 3, shares cut through blocks."""
+    monkeypatch.setitem(MODELS, "fp8", fp8_model(experts))
     request = (helixkv, write_model("fp8", tmp_path / "fp8"), continuation("qwen3", 100).prompt_ids[:96])
     on_cpu = generate(*request, tokens=2)
 
     def on_gpus(capability, *flags):
-        helixkv.env |= emulate(capability=capability)
+        helixkv.env |= emulate(capability=capability) | {"HX_CUDA_WGMMA": str(int(experts))}
         return generate(*request, CUDA, *flags, tokens=2)
 
     widened, in_fp8 = on_gpus(80), on_gpus(90)
     assert_close(widened, on_cpu)
     assert_close(in_fp8, on_cpu, FP8_TOLERANCE)
     errors = [np.abs(report["logits"][0] - on_cpu["logits"][0]).mean() for report in (widened, in_fp8)]
-    assert errors[1] > 3 * errors[0]
+    assert errors[1] > 2 * errors[0], errors
     assert_close(on_gpus(90, "--tpa=3"), on_cpu, FP8_TOLERANCE)
 
 

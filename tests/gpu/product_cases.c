@@ -306,7 +306,7 @@ static void check_product(rig *on, product_shape size, hx_dtype dtype, input_kin
 void check_products(rig *on)
 {
     static const product_shape every_dtype[] = {
-        {5, 20, 1900},                /* more inputs than the pipeline holds */
+        {5, 20, 1900, 96, 48},        /* more inputs than the pipeline holds */
         {19, 35, 1100, 64, 16},       /* outputs that cuBLASLt does not take */
         {44, 48, 1152},               /* rows that it takes, in fp8 all but four */
         {35, 150, 330, 96, 37},       /* a share that starts inside a piece */
@@ -319,6 +319,8 @@ void check_products(rig *on)
     /* One scale for each output, one that a rank's share cuts, and blocks of two groups. */
     static const product_shape scalings[] = {
         {40, 16, 256, 1 << 20, 77}, {40, 16, 256, 128, 64}, {41, 144, 384, 256, 128}};
+    /* fp8 arithmetic that cuBLASLt does not take: experts, and an odd number of outputs. */
+    static const product_shape in_fp8[] = {{135, 20, 256, 256, 128, 4, 3}, {71, 131, 512}};
     static const product_shape rounded[] = {{3, 64, 250}, {40, 64, 256}};
     for (hx_dtype dtype = HX_FP16; dtype <= HX_FP8; dtype++) {
         for (size_t i = 0; i < HX_COUNT(every_dtype); i++)
@@ -329,6 +331,8 @@ void check_products(rig *on)
     }
     for (size_t i = 0; i < HX_COUNT(scalings); i++)
         check_product(on, scalings[i], HX_FP8, EXACT);
+    for (size_t i = 0; i < HX_COUNT(in_fp8); i++)
+        check_product(on, in_fp8[i], HX_FP8, EXACT);
     check_product(on, heads, HX_BF16, EXACT);
     check_product(on, experts, HX_FP8, EXACT);
     check_product(on, (product_shape){140, 130, 330, 64}, HX_FP8, EXACT);
@@ -343,6 +347,8 @@ void check_large_products(rig *on)
     check_product(on, (product_shape){301, 64, 7168}, HX_FP8, FROM_NORM);
     check_product(on, (product_shape){150, 3, 7200, .matrices = 2}, HX_BF16, EXACT);
     check_product(on, (product_shape){150, 3, 4800, .matrices = 3, .chosen = 4}, HX_FP16, EXACT);
+    check_product(on, (product_shape){150, 3, 4864, .matrices = 3, .chosen = 4}, HX_FP8, EXACT);
+    check_product(on, (product_shape){80, 64, 1024, .matrices = 3, .chosen = 3}, HX_FP8, OUTLIERS);
     check_product(on, (product_shape){2100, 3, 5, .matrices = 6, .chosen = 4}, HX_BF16, EXACT);
     /* Sums as long as a real model's, in each kind of tile. */
     for (hx_dtype dtype = HX_FP16; dtype <= HX_FP8; dtype++) {

@@ -5,8 +5,8 @@ endif()
 
 add_library(hx_cuda_kernels STATIC attention.cu attention_decode.cu attention_prefill.cu
                                    copy.cu experts.cu launcher.cu merge.cu rope.cu rowwise.cu
-                                   products/blas.cu products/grouped.cu products/inputs.cu products/product.cu
-                                   sampling.cu sum.cu)
+                                   products/blas.cu products/grouped.cu products/grouped_fp8.cu products/inputs.cu
+                                   products/product.cu sampling.cu sum.cu)
 target_sources(hx_cuda_kernels PRIVATE row_hash.cu rows.cu)
 target_compile_options(hx_cuda_kernels PRIVATE -Xcompiler=-Wall,-Wextra $<$<BOOL:${HELIXKV_WERROR}>:--Werror=all-warnings>)
 target_link_libraries(hx_cuda_kernels PRIVATE hx_base hx_gpu_cuda_library)
@@ -19,6 +19,7 @@ set_target_properties(hx_cuda_kernels PROPERTIES
 string(REGEX REPLACE "(^|;)90(;|$)" "\\190-real;90-virtual\\2" architectures "${CMAKE_CUDA_ARCHITECTURES}")
 list(TRANSFORM architectures REPLACE "^90-real$" 90a-real)
 set_target_properties(hx_cuda_kernels PROPERTIES CUDA_ARCHITECTURES "${architectures}")
-# Attention is only fast while it stays in registers. HELIXKV_WERROR makes these errors.
-set_source_files_properties(attention_decode.cu attention_prefill.cu products/grouped.cu products/inputs.cu PROPERTIES
+# These are only fast while they stay in registers. HELIXKV_WERROR makes these errors.
+set_source_files_properties(attention_decode.cu attention_prefill.cu products/grouped.cu products/grouped_fp8.cu
+                            products/inputs.cu PROPERTIES
   COMPILE_OPTIONS -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)

@@ -95,11 +95,12 @@ template <uint32_t COUNT> __device__ __forceinline__ void pin_registers(uint4 (&
 
 /* Starts C = A B, or C += A B, by four warps. A is 64 x 16, and each warp holds 16 rows of it as for multiply_tiles.
  * B is 16 x 64 or 16 x 128, in shared memory as its descriptor says: column by column, unless `BY_ROWS`. Each pair in
- * `c` is the `top` and `bottom` of eight columns. */
+ * `c` is the `top` and `bottom` of eight columns. In fp8, two values take the place of each, for a depth of 32. */
 template <hx_dtype DTYPE, bool BY_ROWS, uint32_t COUNT>
 __device__ __forceinline__ void start_product(const uint4 &a, uint64_t b, float2 (&c)[COUNT], bool adds)
 {
     static_assert(COUNT == 16 || COUNT == 32, "64 or 128 columns");
+    static_assert(DTYPE != HX_FP8 || (COUNT == 16 && !BY_ROWS), "fp8 has no transposed form");
 #define HX_SUMS_8(i)                                                                                                   \
     "+f"(c[i].x), "+f"(c[i].y), "+f"(c[i + 1].x), "+f"(c[i + 1].y), "+f"(c[i + 2].x), "+f"(c[i + 2].y),                \
         "+f"(c[i + 3].x), "+f"(c[i + 3].y)
@@ -120,7 +121,13 @@ __device__ __forceinline__ void start_product(const uint4 &a, uint64_t b, float2
 #define HX_WGMMA_128(type)                                                                                             \
     HX_WGMMA("128", type, "%69", "{" HX_FIRST_32 ", " HX_SECOND_32 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",    \
              HX_SUMS_32(0), HX_SUMS_32(16))
-    if constexpr (COUNT == 16 && DTYPE == HX_FP16)
+    if constexpr (DTYPE == HX_FP8)
+        asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %37, 0; "
+                     "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
+                     "{" HX_FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1; }"
+                     : HX_SUMS_32(0)
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(adds ? 1 : 0));
+    else if constexpr (COUNT == 16 && DTYPE == HX_FP16)
         HX_WGMMA_64("f16");
     else if constexpr (COUNT == 16)
         HX_WGMMA_64("bf16");

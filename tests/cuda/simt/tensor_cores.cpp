@@ -109,6 +109,53 @@ pending_product *earlier(product_queue &queue, const float2 *registers)
     return found == queue.pending.rend() ? nullptr : &*found;
 }
 
+/* m64nNk32, in which a lane's words of A have four values each. The running sums are cut to 14 bits. */
+void add_fp8_product(pending_product &to)
+{
+    float a[16][32], b[MAX_COLUMNS][32];
+    for (uint32_t lane = 0; lane < WARP; lane++)
+        for (uint32_t i = 0; i < 16; i++)
+            a[lane / 4 + i / 4 % 2 * 8][lane % 4 * 4 + i % 4 + i / 8 * 16] = hx_dtype_load(HX_FP8, &to.a[lane], i);
+    each_chunk(*to.of_lanes, [&](const uint16_t *values, uint32_t k, uint32_t n) {
+        for (uint32_t i = 0; i < CHUNK_BYTES; i++)
+            b[n][2 * k + i] = hx_dtype_load(HX_FP8, values, i);
+    });
+    for (uint32_t row = 0; row < 16; row++) {
+        for (uint32_t n = 0; n < to.of_lanes->columns; n++) {
+            float sum = to.sums[row][n];
+#pragma omp simd reduction(+ : sum)
+            for (uint32_t k = 0; k < 32; k++)
+                sum += a[row][k] * b[n][k];
+            to.sums[row][n] = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, sum) & ~0x3ffU);
+        }
+    }
+}
+
+void add_16_bit_product(pending_product &to)
+{
+    const product &first = *to.of_lanes;
+    const float *widen = widening_table(first.dtype);
+    float a[16][16], b[16][MAX_COLUMNS];
+    for (uint32_t lane = 0; lane < WARP; lane++)
+        for (uint32_t i = 0; i < 8; i++)
+            a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] =
+                widen[reinterpret_cast<const uint16_t *>(&to.a[lane])[i]];
+    each_chunk(first, [&](const uint16_t *values, uint32_t k, uint32_t n) {
+        for (uint32_t i = 0; i < 8; i++)
+            (first.by_rows ? b[k][n + i] : b[k + i][n]) = widen[values[i]];
+    });
+    for (uint32_t row = 0; row < 16; row++) {
+#pragma omp simd
+        for (uint32_t n = 0; n < first.columns; n++) {
+            float sum = 0;
+#pragma GCC unroll 16
+            for (uint32_t k = 0; k < 16; k++)
+                sum += a[row][k] * b[k][n];
+            to.sums[row][n] += sum;
+        }
+    }
+}
+
 void exchange_start(void *const *operands)
 {
     product_queue &queue = own_queue();
@@ -121,36 +168,18 @@ void exchange_start(void *const *operands)
         memcpy(next.sums, before->sums, sizeof next.sums);
     else
         memset(next.sums, 0, sizeof next.sums);
-    const float *widen = widening_table(first.dtype);
-    float a[16][16], b[16][MAX_COLUMNS];
     for (uint32_t lane = 0; lane < WARP; lane++) {
         const product &own = next.of_lanes[lane] = *static_cast<product *>(operands[lane]);
         if (own.b != first.b || own.adds != first.adds)
             fail("lanes disagree on a product");
         next.a[lane] = *own.a;
-        for (uint32_t i = 0; i < 8; i++)
-            a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] =
-                widen[reinterpret_cast<const uint16_t *>(own.a)[i]];
         for (uint32_t i = 0; i < own.columns / 4 && !before; i++) {
             if (own.adds)
                 sums_at(next, lane, i) = own.c[i];
             own.c[i] = {NAN, NAN};
         }
     }
-    each_chunk(first, [&](const uint16_t *values, uint32_t k, uint32_t n) {
-        for (uint32_t i = 0; i < 8; i++)
-            (first.by_rows ? b[k][n + i] : b[k + i][n]) = widen[values[i]];
-    });
-    for (uint32_t row = 0; row < 16; row++) {
-#pragma omp simd
-        for (uint32_t n = 0; n < first.columns; n++) {
-            float sum = 0;
-#pragma GCC unroll 16
-            for (uint32_t k = 0; k < 16; k++)
-                sum += a[row][k] * b[k][n];
-            next.sums[row][n] += sum;
-        }
-    }
+    (first.dtype == HX_FP8 ? add_fp8_product : add_16_bit_product)(next);
     next.group = queue.groups;
     queue.pending.push_back(next);
 }

@@ -99,8 +99,7 @@ bool has_fast_kernels(const product &job, const input_rows &in)
         alignment_of(first_out(job, in)) < TENSOR_ALIGNMENT ||
         (weights.outputs | job.out_strides.row) * sizeof(float) % TENSOR_ALIGNMENT)
         return false;
-    return weights.dtype != HX_FP8 || (weights.inputs % FP8_GROUP == 0 && weights.outputs % TENSOR_ALIGNMENT == 0 &&
-                                       hx_cuda_scales_align(&weights, FP8_GROUP));
+    return weights.dtype != HX_FP8 || weights.outputs % TENSOR_ALIGNMENT == 0;
 }
 
 template <typename T> bool set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name, T value)

@@ -5,6 +5,7 @@
  * the A of each instruction, so that as few as 8 rows fill its B. A sum does not depend on which input is in which
  * place of an instruction, as long as both factors agree. A lane therefore takes 16 adjacent inputs, in 16-byte loads,
  * and feeds them to four instructions. */
+#include "gpu/cuda/kernels/products/tile_rows.h"
 #include "gpu/cuda/kernels/products/weight_formats.h"
 
 namespace hx
@@ -123,33 +124,11 @@ template <uint32_t ROWS, uint32_t PIECES, uint32_t UNITS> struct shared_rows {
     }
 };
 
-/* Range i's tiles are numbered from i + its first row / ROWS. Those numbers rise and leave room, so a block finds its
- * range by bisection, with no sum over the earlier ones. */
-template <uint32_t ROWS> __device__ __forceinline__ hx_row_range find_rows(const product &job, hx_range pass)
-{
-    auto clip = [&](uint32_t slot) { return HX_MIN(HX_MAX(slot, pass.first) - pass.first, pass.count); };
-    uint32_t tile = blockIdx.y, high = HX_MIN(tile, job.range_count - 1);
-    uint32_t low = tile - HX_MIN(tile, pass.count / ROWS);
-    while (low < high) {
-        uint32_t middle = (low + high + 1) / 2;
-        hx_row_range range = job.ranges[middle];
-        if (range.count && middle + clip(range.first) / ROWS <= tile)
-            low = middle;
-        else
-            high = middle - 1;
-    }
-    hx_row_range range = job.ranges[low];
-    uint32_t first = clip(range.first), end = clip(range.first + range.count);
-    first += (tile - low - first / ROWS) * ROWS;
-    return {range.matrix, first, first < end ? end - first : 0};
-}
-
 template <typename Format, typename Shape> class tile
 {
     static constexpr uint32_t STAGE_INPUTS = Shape::PIECES * PIECE_INPUTS;
     /* Rows are skipped in groups of instructions, within which the compiler can still order loads freely. */
     static constexpr uint32_t GROUP_MMAS = HX_MIN(Shape::ROW_MMAS, 4);
-    static constexpr uint32_t LANE_SUMS = Shape::OUTPUT_MMAS * Shape::ROW_MMAS * 4;
 
     using shared_weights = shared_rows<Shape::OUTPUTS, Shape::PIECES, Format::UNITS>;
     using shared_inputs = shared_rows<Shape::ROWS, Shape::PIECES, INPUT_UNITS>;
@@ -252,15 +231,23 @@ template <typename Format, typename Shape> class tile
         return index % 2 ? pair.y : pair.x;
     }
 
-    __device__ __forceinline__ void store(uint32_t index, float sum) const
+    __device__ __forceinline__ output_column column_of(uint32_t index) const
     {
         uint32_t output = first_output + lane_output(index / 4 / Shape::ROW_MMAS, index / 2 % 2);
-        uint32_t row = index / 4 % Shape::ROW_MMAS * MMA_ROWS + threadIdx.x % MMA_LANES * 2 + index % 2;
-        if (output >= weights.outputs || row >= range.count)
-            return;
-        sum *= Format::INPUTS == HX_FP16 ? in.scales[first_input_row() + row] * Format::GAIN : Format::GAIN;
-        job.out[hx_stride_offset(job.out_strides, range.matrix, in.rows.first + range.first + row) + output] =
-            job.bias ? sum + job.bias[output] : sum;
+        return {job, in.rows, range, lane_row(), output};
+    }
+
+    static __device__ __forceinline__ uint32_t lane_row()
+    {
+        return threadIdx.x % MMA_LANES * 2;
+    }
+
+    __device__ __forceinline__ void store(const output_column &to, uint32_t index, float sum) const
+    {
+        uint32_t row = index / 4 % Shape::ROW_MMAS * MMA_ROWS + index % 2;
+        if (Format::INPUTS == HX_FP16 && to.has(row))
+            sum *= in.scales[first_input_row() + lane_row() + row];
+        to.store(row, sum * Format::GAIN);
     }
 
   public:
@@ -306,6 +293,7 @@ template <typename Format, typename Shape> class tile
     __device__ __forceinline__ void store_sums() const
     {
         if constexpr (Shape::SPLITS_INPUTS) {
+            constexpr uint32_t LANE_SUMS = Shape::OUTPUT_MMAS * Shape::ROW_MMAS * 4;
             float *of_warps = shared_memory<float>(); /* [sum][thread] */
             __syncthreads();
 #pragma unroll
@@ -317,28 +305,32 @@ template <typename Format, typename Shape> class tile
 #pragma unroll
                 for (uint32_t warp = 0; warp < WARPS; warp++)
                     sum += of_warps[i * THREADS + warp * WARP + threadIdx.x % WARP];
-                store(i, sum);
+                store(column_of(i), i, sum);
             }
         } else {
 #pragma unroll
-            for (uint32_t i = 0; i < LANE_SUMS; i++)
-                store(i, lane_sum(i));
+            for (uint32_t column = 0; column < 2 * Shape::OUTPUT_MMAS; column++) {
+                uint32_t first = column / 2 * 4 * Shape::ROW_MMAS + column % 2 * 2;
+                output_column to = column_of(first);
+#pragma unroll
+                for (uint32_t i = first; i < first + 4 * Shape::ROW_MMAS; i += 4) {
+                    store(to, i, lane_sum(i));
+                    store(to, i + 1, lane_sum(i + 1));
+                }
+            }
         }
     }
 };
 
-/* blockIdx.x is the tile of outputs, y that of rows, and z the matrix unless there are ranges. Only without ranges are
- * the weights known before the previous kernel has ended. */
+/* Only without ranges are the weights known before the previous kernel has ended. */
 template <typename Format, typename Shape>
 __global__ void __launch_bounds__(THREADS, 2) grouped_kernel(product job, input_rows in)
 {
-    hx_row_range range = {blockIdx.z, blockIdx.y * Shape::ROWS, in.rows.count - blockIdx.y * Shape::ROWS};
-    if (job.ranges) {
+    if (job.ranges)
         follow_previous_kernel();
-        range = find_rows<Shape::ROWS>(job, in.rows);
-        if (range.count == 0)
-            return;
-    }
+    hx_row_range range = find_rows<Shape::ROWS>(job, in.rows);
+    if (range.count == 0)
+        return;
     tile<Format, Shape> own(job, in, range);
     own.prefetch_weights();
     if (!job.ranges)
@@ -427,9 +419,7 @@ const char *multiply_grouped(const hx_cuda_launcher &launcher, const product &jo
     if (job.weights.first.outputs == 0)
         return nullptr;
     const variant &own = variant_for(launcher, job);
-    dim3 grid(hx_div_up(job.weights.first.outputs, own.outputs), hx_div_up(in.rows.count, own.rows), job.weights.count);
-    if (job.ranges)
-        grid = dim3(grid.x, job.range_count + in.rows.count / own.rows);
+    dim3 grid = tile_grid(job, in, own.outputs, own.rows);
     return HX_LAUNCH(overlapping(launcher, geometry(launcher.stream, grid, THREADS, own.shared_bytes)), own.kernel, job,
                      in);
 }

@@ -12,7 +12,7 @@ namespace hx
 namespace
 {
 
-constexpr uint32_t QUAD = 4, PART_THREADS = 256;
+constexpr uint32_t QUAD = 4, BLOCK_THREADS = 256;
 static_assert(FP8_GROUP == QUAD * WARP, "a warp takes one group at a time");
 
 struct alignas(16) quad {
@@ -150,7 +150,7 @@ __device__ __forceinline__ void write_row(const row_source &source, const float 
 
 /* A thread reads back only what it wrote itself, so a norm may replace its addend or its residual. */
 template <hx_dtype DTYPE>
-__global__ void __launch_bounds__(MAX_ROW_THREADS, 2) inputs_kernel(row_source source, input_rows to)
+__global__ void __launch_bounds__(MAX_ROW_THREADS) inputs_kernel(row_source source, input_rows to)
 {
     follow_previous_kernel();
     uint32_t from = to.rows.first + blockIdx.x, index = blockIdx.x;
@@ -208,7 +208,9 @@ const char *write_inputs(const hx_cuda_launcher &launcher, const row_source &sou
 {
     bool whole_rows = source.kind == row_source::NORM || to.dtype == HX_FP16;
     uint32_t quads = hx_div_up(HX_MAX(HX_MAX(to.pitch, source.carried), 1), QUAD);
-    uint32_t threads = HX_MIN(hx_round_up(quads, WARP), whole_rows ? MAX_ROW_THREADS : PART_THREADS);
+    /* A few rows are done soonest by large blocks. Small ones fill a multiprocessor better. */
+    bool few = whole_rows && to.rows.count <= launcher.multiprocessors;
+    uint32_t threads = HX_MIN(hx_round_up(quads, WARP), few ? MAX_ROW_THREADS : BLOCK_THREADS);
     dim3 grid(source.kind == row_source::DISPATCH ? source.choice_count : to.rows.count,
               whole_rows ? 1 : hx_div_up(quads, threads), source.matrices);
     auto *kernel = to.dtype == HX_BF16   ? inputs_kernel<HX_BF16>

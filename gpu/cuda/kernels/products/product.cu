@@ -1,5 +1,6 @@
 /* Chooses how a product runs, and cuts it into passes whose inputs fit the scratch memory. */
 #include "gpu/cuda/kernels/products/products.h"
+#include "gpu/cuda/kernels/weight_rows.h"
 
 namespace hx
 {
@@ -9,7 +10,7 @@ namespace
 constexpr size_t ALIGNMENT = 256;
 /* Up to these many rows, memory bounds a product. The grouped kernel fetches weights while its inputs are still being
  * made, and leaves those in 16 bits. */
-constexpr uint32_t MOST_GROUPED_ROWS = 8, MOST_GROUPED_FP8_ROWS = 32;
+constexpr uint32_t MOST_GROUPED_ROWS = 8, MOST_WIDENED_FP8_ROWS = 32;
 constexpr uint32_t FP8_ROW_MULTIPLE = 8; /* for cuBLASLt's scales */
 constexpr size_t MOST_PASS_ROWS = 65536; /* keeps grids within their limits */
 
@@ -32,21 +33,50 @@ uint32_t pass_rows(const hx_cuda_launcher &launcher, const row_source &source, u
     return hx_round_up(hx_div_up(rows, passes), FP8_ROW_MULTIPLE);
 }
 
+bool suits_fp8_arithmetic(const product &job)
+{
+    const hx_matrix &weights = job.weights.first;
+    return weights.dtype == HX_FP8 && job.rows_each > MOST_WIDENED_FP8_ROWS && (job.ranges || job.weights.count == 1) &&
+           weights.outputs && weights.inputs && weights.inputs % FP8_GROUP == 0 &&
+           hx_cuda_scales_align(&weights, FP8_GROUP);
+}
+
 /* If cuBLASLt should take the first of these rows, plans that and says which. Inputs in fp8 fill little more than half
  * of the scratch memory, so its last quarter is free for the weights' scales. */
 bool choose_blas(const hx_cuda_launcher &launcher, const product &job, const row_source &source, hx_range rows,
                  input_rows *in_out, blas_plan *plan_out)
 {
     const hx_matrix &weights = job.weights.first;
-    bool fp8 = weights.dtype == HX_FP8;
     size_t spare_bytes = hx_round_down(launcher.scratch_bytes / 4, ALIGNMENT);
-    if (job.ranges || job.weights.count != 1 || rows.count <= (fp8 ? MOST_GROUPED_FP8_ROWS : MOST_GROUPED_ROWS) ||
-        (fp8 && blas_scale_bytes(weights) > spare_bytes))
+    if (job.ranges || job.weights.count != 1 || rows.count <= MOST_GROUPED_ROWS)
         return false;
-    rows.count -= fp8 ? rows.count % FP8_ROW_MULTIPLE : 0;
+    if (weights.dtype == HX_FP8) {
+        if (!suits_fp8_arithmetic(job) || blas_scale_bytes(weights) > spare_bytes)
+            return false;
+        rows.count = hx_round_down(rows.count, FP8_ROW_MULTIPLE);
+    }
     *in_out = place_inputs(launcher, source, rows, weights.dtype);
     float *spare = static_cast<float *>(launcher.scratch) + 3 * spare_bytes / sizeof(float);
     return plan_blas(launcher, job, *in_out, spare, plan_out);
+}
+
+/* Takes all or most of these rows, and leaves them at how many. */
+const char *multiply_pass(const hx_cuda_launcher &launcher, const product &job, const row_source &source,
+                          hx_range *rows)
+{
+    input_rows in;
+    blas_plan plan;
+    bool by_blas = choose_blas(launcher, job, source, *rows, &in, &plan);
+    if (!by_blas) {
+        bool in_fp8 = launcher.uses_wgmma && suits_fp8_arithmetic(job);
+        in = place_inputs(launcher, source, *rows, in_fp8 ? HX_FP8 : grouped_input_dtype(job.weights.first));
+    }
+    *rows = in.rows;
+    if (const char *why = write_inputs(launcher, source, in))
+        return why;
+    if (by_blas)
+        return multiply_by_blas(launcher, job, in, &plan);
+    return in.dtype == HX_FP8 ? multiply_grouped_fp8(launcher, job, in) : multiply_grouped(launcher, job, in);
 }
 
 const char *multiply(const hx_cuda_launcher &launcher, product job, const row_source &source, uint32_t rows)
@@ -54,20 +84,11 @@ const char *multiply(const hx_cuda_launcher &launcher, product job, const row_so
     uint32_t most = pass_rows(launcher, source, rows);
     if (most == 0)
         return "a row of this matrix product is larger than the scratch memory";
-    for (uint32_t done = 0; done < rows;) {
-        hx_range pass = {done, HX_MIN(most, rows - done)};
-        input_rows in;
-        blas_plan plan;
-        bool by_blas = choose_blas(launcher, job, source, pass, &in, &plan);
-        if (!by_blas)
-            in = place_inputs(launcher, source, pass, grouped_input_dtype(job.weights.first));
+    for (hx_range pass = {0, 0}; pass.first < rows; pass.first += pass.count) {
+        pass.count = HX_MIN(most, rows - pass.first);
         job.rows_each = job.ranges ? hx_div_up(rows, job.range_count) : pass.count;
-        if (const char *why = write_inputs(launcher, source, in))
+        if (const char *why = multiply_pass(launcher, job, source, &pass))
             return why;
-        if (const char *why =
-                by_blas ? multiply_by_blas(launcher, job, in, &plan) : multiply_grouped(launcher, job, in))
-            return why;
-        done += in.rows.count;
     }
     return nullptr;
 }
@@ -107,7 +128,8 @@ row_source own_inputs(const hx_kernel &kernel)
 const char *open_products(hx_cuda_launcher *launcher)
 {
     const char *why = open_blas(launcher);
-    return why ? why : open_grouped(launcher);
+    why = why ? why : open_grouped(launcher);
+    return why ? why : open_grouped_fp8(*launcher);
 }
 
 void close_products(hx_cuda_launcher *launcher)

@@ -2,7 +2,7 @@
  *
  * Tensor cores take no float32 activations. So one kernel first writes a product's input rows to the scratch memory in
  * a narrow type (inputs.cu), and on the way does the norm, SwiGLU or dispatch that makes them. They are then multiplied
- * by cuBLASLt (blas.cu) or by the grouped kernel (grouped.cu). product.cu chooses. */
+ * by cuBLASLt (blas.cu) or by a grouped kernel (grouped.cu, grouped_fp8.cu). product.cu chooses. */
 #ifndef HX_GPU_CUDA_KERNELS_PRODUCTS_PRODUCTS_H
 #define HX_GPU_CUDA_KERNELS_PRODUCTS_PRODUCTS_H
 
@@ -15,7 +15,7 @@ namespace hx
 
 /* Narrow rows are padded with zeros to a multiple of this many values. */
 constexpr uint32_t PIECE_INPUTS = 16;
-/* Rows in fp8 have a scale for each group of this many values. */
+/* Rows in fp8 are whole groups of this many values, within which neither their scale nor a weight's changes. */
 constexpr uint32_t FP8_GROUP = 128;
 
 /* How rows of `width` floats are made. */
@@ -66,7 +66,11 @@ const char *open_grouped(hx_cuda_launcher *launcher);
 hx_dtype grouped_input_dtype(const hx_matrix &weights);
 const char *multiply_grouped(const hx_cuda_launcher &launcher, const product &job, const input_rows &in);
 
-/* blas.cu. It takes products with one matrix, whose inputs are in the weights' dtype. */
+/* grouped_fp8.cu. Where the launcher uses wgmma, it takes products in fp8 with one matrix or with ranges. */
+const char *open_grouped_fp8(const hx_cuda_launcher &launcher);
+const char *multiply_grouped_fp8(const hx_cuda_launcher &launcher, const product &job, const input_rows &in);
+
+/* blas.cu. It takes products with one matrix, whose inputs are in the weights' dtype: 16 bits, or fp8. */
 struct blas_plan {
     cublasLtMatmulDescOpaque_t operation;
     cublasLtMatrixLayoutOpaque_t weights, in, out;
