@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from cuda.test_device_buffers import CHAIN, Engine, random_blocks
 from cuda.test_engine import BF16_TOLERANCE, CUDA, TOLERANCE, assert_close, short_request
 from engine.test_generate import generate
 from engine.test_timeline import TRACE, read_rows
@@ -64,10 +65,13 @@ def test_a_gpu_takes_larger_prefill_chunks(helixkv, tiny_models, emulate):
     assert [chunks(), chunks(CUDA), chunks(CUDA, "--prefill-chunk=200")] == [[256, 4], [260], [200, 60]]
 
 
-def test_a_library_that_does_not_load_is_explained(helixkv, build_dir, tiny_models, emulate, tmp_path):
+def test_only_a_model_needs_cublaslt(helixkv, build_dir, tiny_models, emulate, tmp_path):
     for library in (build_dir / "tests/cuda/emulated").glob("libcublasLt.so.*"):
         (tmp_path / library.name).touch()
-    env = emulate(gpus=1)
+    env = emulate()
     env["LD_LIBRARY_PATH"] = f"{tmp_path}:{env['LD_LIBRARY_PATH']}"
     error = helixkv.error(*short_request(tiny_models["qwen2"], CUDA), env=env)
     assert "cuBLASLt does not load" in error and "--device cpu" in error
+    engine, blocks = Engine(env["LD_PRELOAD"], helixkv.serve(env=env)), random_blocks()
+    engine.client.put(CHAIN, blocks)
+    assert engine.get() and engine.holds_only(blocks)

@@ -15,7 +15,8 @@ namespace
 
 constexpr uint32_t WARPS = 4, THREADS = WARPS * WARP;
 constexpr uint32_t MMA_OUTPUTS = 16, MMA_ROWS = 8, MMA_LANES = 4; /* four lanes share a row of a factor */
-constexpr uint32_t STEP_INPUTS = MMA_LANES * PIECE_INPUTS, INPUT_UNITS = PIECE_INPUTS * 2 / sizeof(uint4);
+constexpr uint32_t STEP_INPUTS = MMA_LANES * PIECE_INPUTS,
+                   INPUT_UNITS = PIECE_INPUTS * sizeof(uint16_t) / sizeof(uint4);
 
 /* A warp holds the sums of OUTPUT_MMAS x ROW_MMAS instructions. A stage has STEPS steps. The warps share out those if
  * there are several, and otherwise the outputs. */
@@ -147,7 +148,7 @@ template <typename Format, typename Shape> class tile
     hx_matrix weights;
     uint32_t first_output;
     row_cursor weight_cursor, input_cursor;
-    scale_cursor<Shape::OUTPUTS, Shape::PIECES> scales;
+    scale_cursor<Shape::OUTPUTS, Shape::PIECES> scales = {};
     float2 sums[Shape::OUTPUT_MMAS][Shape::ROW_MMAS][2] = {};
 
     static __device__ __forceinline__ factors &buffer(uint32_t stage)

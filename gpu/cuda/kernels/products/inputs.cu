@@ -61,18 +61,18 @@ template <typename Join> __device__ __forceinline__ float reduce_row(float value
 }
 
 /* Updates the residual, and gives what its values are multiplied by. */
-__device__ __forceinline__ float add_and_measure(const row_source &source, float *residual, const float *addend)
+__device__ __forceinline__ float add_and_measure(const row_source &source, size_t offset)
 {
-    float squares = 0;
+    float *residual = source.residual + offset, squares = 0;
     for (uint32_t first = threadIdx.x * QUAD; first < source.width; first += blockDim.x * QUAD) {
         quad values = load_quad(residual, first, source.width);
-        quad more = addend ? load_quad(addend, first, source.width) : quad{};
+        quad more = source.in ? load_quad(source.in + offset, first, source.width) : quad{};
 #pragma unroll
         for (uint32_t i = 0; i < QUAD; i++) {
             values.at[i] += more.at[i];
             squares += values.at[i] * values.at[i];
         }
-        if (addend)
+        if (source.in)
             store_quad(residual, first, source.width, values);
     }
     return 1 / sqrtf(reduce_row(squares, sum_of(), 0) / static_cast<float>(source.width) + source.epsilon);
@@ -161,15 +161,10 @@ __global__ void __launch_bounds__(MAX_ROW_THREADS) inputs_kernel(row_source sour
             return;
     }
     size_t offset = hx_stride_offset(source.strides, blockIdx.z, from);
-    const float *row = source.in ? source.in + offset : nullptr;
+    const float *row = (source.kind == row_source::NORM ? source.residual : source.in) + offset;
     for (uint32_t i = cell_column(); i < source.carried; i += gridDim.y * blockDim.x)
-        source.carried_out[hx_stride_offset(source.carried_strides, blockIdx.z, from) + i] =
-            source.in[offset + source.width + i];
-    float factor = 1;
-    if (source.kind == row_source::NORM) {
-        factor = add_and_measure(source, source.residual + offset, row);
-        row = source.residual + offset;
-    }
+        source.carried_out[hx_stride_offset(source.carried_strides, blockIdx.z, from) + i] = row[source.width + i];
+    float factor = source.kind == row_source::NORM ? add_and_measure(source, offset) : 1;
     write_row<DTYPE>(source, row, factor, to, static_cast<size_t>(blockIdx.z) * to.rows.count + index);
 }
 

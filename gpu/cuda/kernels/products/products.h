@@ -23,7 +23,7 @@ struct row_source {
     enum { COPY, NORM, SWIGLU, DISPATCH } kind;
     uint32_t width;
     uint32_t matrices; /* each has rows of its own */
-    const float *in;   /* a norm's addend */
+    const float *in;   /* for a norm, its addend or NULL */
     hx_strides strides;
 
     float *residual;
