@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from ..._connector import Options, Space
 from ..._counters import Counters
@@ -44,12 +45,17 @@ class Chunks:
         return Chain(self.space.name, keys=keys[:_MAX_KEYS], parent_key=parent, salt=salt)
 
     def _pieces(self, store: BestEffort, rows: Sequence[int], first: int = 0) -> Iterator[tuple[int, list[int], Bytes]]:
-        """As many blocks at a time as the staging buffer holds: the first one's index, their places, and that room."""
+        """Some blocks at a time: the first one's index, their places, and room in the buffer's halves in turn."""
         places = [row * self.parts + part for row in rows for part in range(self.parts)]
         staging = store.staging(self._blocks.shape[1])
-        for start in range(first, len(places), len(staging)):
-            some = places[start : start + len(staging)]
-            yield start, some, staging[: len(some)]
+        count = len(staging) // 2  # at least 1, as a block is at most half of the buffer
+        for number, start in enumerate(range(first, len(places), count)):
+            some = places[start : start + count]
+            yield start, some, staging[number % 2 * count :][: len(some)]
+
+    def _copy_to_pool(self, places: list[int], room: Bytes) -> None:
+        for place, block in zip(places, room, strict=False):
+            self._blocks[place] = block
 
     @property
     def max_lookup(self) -> int:
@@ -65,17 +71,24 @@ class Chunks:
         store, names = self._reads, self._keys(keys)
 
         def load() -> int:
-            for start, places, room in self._pieces(store, rows):
-                end = start + len(places)
-                if not start and end < len(names):
-                    store.client.prefetch(self._chain(salt, names))
-                found = store.client.get(self._chain(salt, names[start:end]), room).tokens
-                for place, block in zip(places[:found], room, strict=False):
-                    self._blocks[place] = block
-                moved.bytes += room[:found].size
-                if found < len(places):
-                    self.counters.failed("lost")
-                    return (start + found) // self.parts
+            """The server fills one half of the buffer while another thread empties the other."""
+            with ThreadPoolExecutor(1, "helixkv-copy") as copier:
+                copying = None
+                for start, places, room in self._pieces(store, rows):
+                    end = start + len(places)
+                    if not start and end < len(names):
+                        store.client.prefetch(self._chain(salt, names))
+                    found = store.client.get(self._chain(salt, names[start:end]), room).tokens
+                    if copying:
+                        copying.result()
+                    moved.bytes += room[:found].size
+                    if found < len(places) or end == len(names):
+                        self._copy_to_pool(places[:found], room)
+                    else:
+                        copying = copier.submit(self._copy_to_pool, places, room)
+                    if found < len(places):
+                        self.counters.failed("lost")
+                        return (start + found) // self.parts
             return len(keys)
 
         with self.counters.timing("load") as moved:
