@@ -1,8 +1,8 @@
 """Measures a hit through helixkv beside its peers, under one vLLM on the CPU: `./run bench --vllm`.
 
 The model is random, with the KV of Llama 3.2 1B and next to no weights. A hit is a prompt of 4,096 cached tokens and
-one more, timed at vLLM's front end. Each is paired with a hit in the same engine's own prefix cache, which is the
-floor, and must give the same token and log-probability.
+one more, timed at vLLM's front end. Each is paired with a hit in the prefix cache of an engine that has no connector,
+which is the floor, and must give the same token and log-probability.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from helixkv import Chain, Client, Spec
 from store_peers import MIB, running
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -67,7 +68,7 @@ def engine(model: Path, transfer: Transfer | None) -> Iterator[Any]:
         str(model),
         dtype="bfloat16",
         kv_transfer_config=transfer and KVTransferConfig(kv_role="kv_both", **transfer),
-        kv_cache_memory_bytes=3 * HIT_BYTES,
+        kv_cache_memory_bytes=(PROMPTS + 1) * HIT_BYTES,
         max_model_len=TOKENS + 128,
         max_num_seqs=8,
         enforce_eager=True,
@@ -128,6 +129,17 @@ def tiering(tier: dict[str, Any]) -> Transfer:
     return offloading("Tiering", HIT_BYTES * 9 // 8, tier)
 
 
+def touch_dram(address: str, mib: int) -> None:
+    """A new server's memory has yet to be faulted in, unlike a running one's or vLLM's CPU pool."""
+    with Client(address) as client:
+        chain = Chain(
+            client.create_namespace("filler", Spec(opaque_block_bytes=MIB)).name,
+            keys=[b"%d" % key for key in range(mib)],
+        )
+        client.put(chain, np.zeros(mib * MIB, np.uint8), durable=True)
+        client.delete(chain)
+
+
 @contextlib.contextmanager
 def helixkv(directory: Path, as_tier: bool = False) -> Iterator[tuple[Transfer, Places]]:
     address, budget = f"127.0.0.1:{free_port()}", (PROMPTS + 2) * HIT_BYTES // MIB
@@ -144,6 +156,7 @@ def helixkv(directory: Path, as_tier: bool = False) -> Iterator[tuple[Transfer, 
             server.stdout.readline()
             stack.callback(server.wait)
             stack.callback(server.terminate)
+            touch_dram(address, budget)
 
         restart()
         connector = {"kv_connector": "HelixKVConnector", "kv_connector_module_path": "helixkv.vllm"}
@@ -195,27 +208,28 @@ def answer(output: Any) -> object:
     return {token: each.logprob for token, each in output.outputs[0].logprobs[0].items()}
 
 
-def time_hit(llm: Any, prompt: Any, right: object) -> tuple[float, float, int]:
+def time_hit(llm: Any, plain: Any, prompt: Any) -> tuple[float, float, int]:
     """The seconds through the store and at the floor, and the bytes that the first read from drives."""
     empty_prefix_cache(llm)
+    for each in (llm, plain):  # so that what follows a reset is not timed, and both engines have just run
+        generate(each, [prompt[-2:]], 1)
     time.sleep(0.05)
     before = bytes_read_from_drives()
     seconds, [loaded] = generate(llm, [prompt], 1)
     read = bytes_read_from_drives() - before
     time.sleep(0.05)
-    floor_seconds, [kept] = generate(llm, [prompt], 1)
+    floor_seconds, [kept] = generate(plain, [prompt], 1)
     if (loaded.num_cached_tokens, kept.num_cached_tokens) != (TOKENS, TOKENS):
         sys.exit(f"the hits were {loaded.num_cached_tokens} and {kept.num_cached_tokens} tokens, not {TOKENS}")
-    if answer(loaded) != right:
-        sys.exit(f"a hit gave {answer(loaded)}, and vLLM's own cache gave {right}")
+    if answer(loaded) != answer(kept):
+        sys.exit(f"a hit gave {answer(loaded)}, and vLLM's own cache gave {answer(kept)}")
     return seconds, floor_seconds, read
 
 
 @contextlib.contextmanager
-def hits(name: str, model: Path, directory: Path, rounds: int) -> Iterator[Callable[[], None]]:
+def hits(name: str, model: Path, plain: Any, directory: Path, rounds: int) -> Iterator[Callable[[], None]]:
     """Starts and fills a store and its engine, and gives what measures them."""
     prompts = np.random.default_rng(0).integers(VOCABULARY, size=(PROMPTS, TOKENS + 1))
-    answers: list[object] = []
     warm_up = np.random.default_rng(1).integers(VOCABULARY, size=(1, 257))
 
     def measure() -> None:
@@ -226,27 +240,27 @@ def hits(name: str, model: Path, directory: Path, rounds: int) -> Iterator[Calla
                 for _ in range(2):  # so that connecting to a restarted server is not timed
                     generate(llm, warm_up, 1)
                     empty_prefix_cache(llm)
-                samples += [time_hit(llm, prompt, right) for prompt, right in zip(prompts, answers, strict=True)]
+                samples += [time_hit(llm, plain, prompt) for prompt in prompts]
             seconds, floors, reads = zip(*samples, strict=True)
             if place == "disk" and median(reads) < 0.9 * HIT_BYTES:
                 sys.exit(f"{name} read only {median(reads) / MIB:.0f} MiB from drives, so some came from memory")
             added = sorted(1000 * (each - floor) for each, floor in zip(seconds, floors, strict=True))
             print(
                 f"{name} from {place}: {1000 * median(seconds):.0f} ms, floor {1000 * median(floors):.0f} ms, adds "
-                f"{median(added):.0f} ms ({added[0]:.0f} to {added[-1]:.0f}), drives {median(reads) / MIB:.0f} MiB",
+                f"{median(added):.1f} ms ({added[0]:.0f} to {added[-1]:.0f}), drives {median(reads) / MIB:.0f} MiB",
                 flush=True,
             )
 
     with STORES[name](directory) as (transfer, places), engine(model, transfer) as llm:
         for prompt in prompts:
             generate(llm, [prompt], 1)
-            answers += map(answer, generate(llm, [prompt], 1)[1])
+            generate(plain, [prompt], 1)
             time.sleep(SETTLE_S)
         yield measure
 
 
 @contextlib.contextmanager
-def misses(name: str, model: Path, directory: Path, rounds: int) -> Iterator[Callable[[], None]]:
+def misses(name: str, model: Path, plain: Any, directory: Path, rounds: int) -> Iterator[Callable[[], None]]:
     """Two engines take turns at the same new prompts, and the one with the store saves them all."""
     random = np.random.default_rng(2)
 
@@ -267,7 +281,7 @@ def misses(name: str, model: Path, directory: Path, rounds: int) -> Iterator[Cal
             flush=True,
         )
 
-    with STORES[name](directory) as (transfer, _), engine(model, None) as plain, engine(model, transfer) as saving:
+    with STORES[name](directory) as (transfer, _), engine(model, transfer) as saving:
         turn([plain, saving])
         yield measure
 
@@ -279,13 +293,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dir", default=ROOT / "build", help="on the drive to measure")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.dir) as top:
-        model = write_model(Path(top, "model"))
+    with (
+        tempfile.TemporaryDirectory(dir=options.dir) as top,
+        engine(model := write_model(Path(top, "model")), None) as plain,
+    ):
         for kind, name in [*((hits, each) for each in options.hits), *((misses, each) for each in options.misses)]:
             if name.startswith("lmcache") and not importlib.util.find_spec("lmcache"):
                 print(f"{name}: LMCache is not installed")
                 continue
-            with tempfile.TemporaryDirectory(dir=top) as own, kind(name, model, Path(own), options.rounds) as measure:
+            with (
+                tempfile.TemporaryDirectory(dir=top) as own,
+                kind(name, model, plain, Path(own), options.rounds) as measure,
+            ):
                 measure()
 
 

@@ -136,6 +136,10 @@ class BestEffort:
                 call_limit.reset(limit)
         return miss
 
+    def blame(self, client: Client, error: Exception) -> None:
+        """For the failure of a call that outlasted its attempt. The caller goes on to no other server."""
+        self._failed(self._servers[self.clients.index(client)], error, is_last=True)
+
     def _candidates(self) -> list[_Server]:
         """No request waits to learn whether a server is back, while another is up."""
         if not (self._pause.is_over or self._always_tries):

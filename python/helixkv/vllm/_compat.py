@@ -239,6 +239,11 @@ def page_ids_from(scheduler: Any, request: Any, token: int) -> list[int]:
     return [page.block_id for table, manager in tables for page in table[token // manager.block_size :]]
 
 
+def writes_pages_first(step: Any) -> bool:
+    """Whether vLLM zeroes or copies any as it prepares the step."""
+    return bool(step.new_block_ids_to_zero or step.kv_cache_block_copies)
+
+
 def calls_each_layer(forward_context: Any) -> bool:
     """Not so in a step that replays one CUDA graph, whose context may also be an empty one."""
     return (

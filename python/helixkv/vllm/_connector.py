@@ -14,8 +14,10 @@ from ._compat import (
     calling_scheduler,
     calling_worker,
     calls_each_layer,
+    current_platform,
     naming_the_release,
 )
+from ._host_cache import HostCache
 from ._layouts import read_layouts
 from ._messages import Format, Formats, Plan, Report
 from ._metrics import PromMetrics, Stats
@@ -40,6 +42,7 @@ class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._owner = calling_scheduler()
         # vLLM can go on from the first page that a load did not get only if there is one table, and it has them all.
         self._keeps_part_of_a_load = len(kv_cache_config.kv_cache_groups) == 1 and self._groups[0].kind == "full"
+        self._host_cache = HostCache()
         self._failed_pages: set[int] = set()
         self._half: Scheduler | Worker | None = None
         self._weights: WeightWatcher | None = None
@@ -71,6 +74,9 @@ class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In a worker.
 
+    def get_mem_pool_context(self) -> HostCache | None:
+        return self._host_cache if self._options.cuda_ipc and current_platform.is_cpu() else None
+
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
         with naming_the_release():
@@ -78,12 +84,16 @@ class HelixKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._weights = self._weights or WeightWatcher(worker)
             model = worker and worker.model_runner.get_model()
             layers = list(read_layouts(self._vllm_config, self._kv_cache_config, self._groups, kv_caches, model))
-        self._half = self._worker = Worker(layers, self._groups, self._options, self._weights)
+        self._half = self._worker = Worker(layers, self._groups, self._options, self._weights, self._host_cache.buffers)
+
+    def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
+        """The first that a worker hears of a step."""
+        if self._half:
+            self._worker.begin_step(kv_connector_metadata)
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         super().bind_connector_metadata(connector_metadata)
-        if self._half:
-            self._worker.begin_step(connector_metadata)
+        self.handle_preemptions(connector_metadata)
 
     def get_handshake_metadata(self) -> Formats:
         return self._worker.formats

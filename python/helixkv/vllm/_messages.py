@@ -76,6 +76,7 @@ class Plan(KVConnectorMetadata):
     step: int = 0  # counts those that have work
     epoch: int = 0  # counts the times that the weights may have changed
     follows_reset: bool = False  # vLLM's own prefix cache has just been emptied, as it must be after any such change
+    loads_early: bool = False  # an overlapping load need not wait for vLLM to prepare the step
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """As plain values, since each class costs the scheduler's thread more than all of its fields do."""
@@ -89,6 +90,7 @@ class Plan(KVConnectorMetadata):
             self.step,
             self.epoch,
             self.follows_reset,
+            self.loads_early,
         )
 
 

@@ -44,9 +44,9 @@ class Overlap:
         self._load = _Unconfirmed(request, first_token)
 
     def follow(self, step: Any, saves: dict[int, Save]) -> None:
-        """With each step that is planned. It takes the saves, which must not store what a failed load has led to."""
-        if not (load := self._load):
-            return
+        """With each step that is planned meanwhile. It takes the saves, as a failed load would have spoilt them."""
+        load = self._load
+        assert load
         load.step = load.step or step
         load.saves |= saves
         saves.clear()

@@ -1,13 +1,14 @@
 """Some of a worker's paged KV tensors, read and written in the store's order on whatever device they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .._device import Tensors
+from .._device import Paged, Plane, Tensors
 from .._errors import InvalidError
+from .._types import Chain, Part
 from ._messages import Format
 
 
@@ -45,6 +46,14 @@ def _as_strides(places: Any) -> tuple[list[int], list[int], int] | None:
     return (shape, strides, start) if is_exact else None
 
 
+def _joined(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The fewest of (count, stride) that give the same places."""
+    joined: list[tuple[int, int]] = []
+    for count, stride in axes:
+        joined.append((count * joined.pop()[0] if joined and joined[-1][1] == count * stride else count, stride))
+    return joined
+
+
 class Pages:
     """Layers that are alike and have one table of pages. Each cache is [page][kernel block][head][token][value]."""
 
@@ -52,7 +61,8 @@ class Pages:
         """`packing` says where in a head of a kernel block each value is, unless the strides do."""
         self.format, self.share, self.tokens, self._caches = form, share, tokens, caches
         self.device = caches[0].device
-        self.on_gpu = self.device.type == "cuda"
+        self.count, self.address = len(caches[0]), caches[0].data_ptr()
+        self.page_blocks = tokens // form.group.block_tokens  # of the store's
         self.bytes: int = len(caches) * caches[0][0].numel() * caches[0].element_size()
         self._places, self._origins = packing, None if packing is None else packing.argsort()
         # Strides move the values many times faster than an index of them does.
@@ -62,10 +72,14 @@ class Pages:
             planes = [_as_strides(plane) for plane in packing.view(piece_tokens, 2, -1).unbind(1)]
             self._planes = planes if all(planes) else []
 
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.device.type == "cuda")
+
     def _byte_strides(self) -> list[int]:
         return [stride * self._caches[0].element_size() for stride in self._caches[0].stride()]
 
-    def tensors(self) -> Tensors:
+    def tensors(self) -> Tensors | Paged:
         """The store's order as strides, if they can express it."""
         first, strides = self._caches[0], self._byte_strides()
         _, pieces, heads, tokens, width = first.shape
@@ -73,8 +87,11 @@ class Pages:
         alike = all((cache.shape, cache.stride()) == (first.shape, first.stride()) for cache in self._caches)
         block_tokens = self.format.group.block_tokens
         blocks_fit = block_tokens == self.tokens or tokens % block_tokens == 0
-        if not (alike and blocks_fit and first.stride(4) == 1 and self._places is None):
+        if not (alike and blocks_fit and first.stride(4) == 1 and (self._places is None or self._planes)):
             raise InvalidError("the KV tensors' blocks do not lie at regular strides")
+        size = value_bytes + sum((count - 1) * stride for count, stride in zip(first.shape, strides, strict=True))
+        if self._planes:
+            return Paged([self._plane(plane, size) for plane in range(2)], heads, self.page_blocks)
         if self.format.layout:
             run = width * value_bytes
             axes = [(heads, head_stride), (pieces, piece_stride), (tokens, token_stride)]
@@ -82,11 +99,31 @@ class Pages:
             run = width // 2 * value_bytes
             in_block = [(max(block_tokens // tokens, 1), piece_stride), (min(block_tokens, tokens), token_stride)]
             axes = [(heads, head_stride), (2, run), *in_block]
-        size = value_bytes + sum((count - 1) * stride for count, stride in zip(first.shape, strides, strict=True))
         return Tensors([cache.data_ptr() for cache in self._caches], size, axes, run)
 
-    def block_offsets(self, page_ids: list[int]) -> list[int]:
-        """Where the store's blocks of these pages start in each tensor."""
+    def _plane(self, number: int, size: int) -> Plane:
+        """The K or the V of packed pages."""
+        page_stride, _, head_stride, _, value_bytes = self._byte_strides()
+        places = self._places.view(self.page_blocks, self.format.group.block_tokens, 2, -1)[:, :, number]
+        starts, in_block = places[:, 0, 0], _as_strides(places[0])
+        block_stride = int(starts[-1] - starts[0]) // max(self.page_blocks - 1, 1)
+        shifts = torch.arange(self.page_blocks).view(-1, 1, 1) * block_stride
+        if not in_block or not torch.equal(places, places[0] + shifts):
+            raise InvalidError("the KV tensors' blocks are not packed alike")
+        shape, strides, start = in_block
+        *axes, (run, _) = _joined(
+            [*zip(shape, (each * value_bytes for each in strides), strict=True), (value_bytes, 1)]
+        )
+        addresses = [cache.data_ptr() + start * value_bytes for cache in self._caches]
+        strides_between = {"head_stride": head_stride, "page_stride": page_stride}
+        return Plane(
+            addresses, size - start * value_bytes, axes, run, **strides_between, block_stride=block_stride * value_bytes
+        )
+
+    def blocks(self, page_ids: list[int]) -> list[int]:
+        """The store's blocks of these pages, as `tensors` has them named: by number, or by offset."""
+        if self._planes:
+            return [page_id * self.page_blocks + block for page_id in page_ids for block in range(self.page_blocks)]
         page_stride, piece_stride, _, token_stride, _ = self._byte_strides()
         places = (
             divmod(token, self._caches[0].shape[3]) for token in range(0, self.tokens, self.format.group.block_tokens)
@@ -136,3 +173,20 @@ class Pages:
             if self._origins is not None:
                 pages = pages.index_select(3, self._origins)
             cache[index] = pages.unflatten(3, (tokens, width)).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one call moves."""
+
+    pages: Pages
+    chain: Chain
+    part: Part
+    page_ids: list[int]
+    part_tokens: int  # from the part's first block to the chain's end
+
+    def found(self, matched_tokens: int) -> int:
+        """How many of its pages a get has brought. An earlier resume point of a window or a state is of no use."""
+        if matched_tokens == self.part_tokens:
+            return len(self.page_ids)
+        return matched_tokens // self.pages.tokens if self.pages.format.group.kind == "full" else 0

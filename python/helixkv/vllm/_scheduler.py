@@ -10,7 +10,7 @@ from typing import Any
 from .._connector import Options
 from .._counters import Counters
 from .._errors import InvalidError
-from ._compat import ENDED_WELL, CacheGroup, allow_another_load, lookahead_tokens, skips_external_kv
+from ._compat import ENDED_WELL, CacheGroup, allow_another_load, lookahead_tokens, skips_external_kv, writes_pages_first
 from ._hints import NO_HINTS, Hints, is_remote_prefill, read_hints
 from ._holds import Holds, PagesByPlace, Run
 from ._keys import has_keys
@@ -18,6 +18,7 @@ from ._lookups import Lookup, Lookups
 from ._messages import Plan, Report, Save, Target, Transfer
 from ._overlap import Overlap
 from ._pins import Pins
+from ._transport import CALL_SHARE
 
 log = logging.getLogger("vllm.helixkv")
 
@@ -70,6 +71,9 @@ class Scheduler:
         # vLLM copies a state before the step's loads start. Data-parallel engines step together, so none is ever idle.
         can_overlap = not self._has_state and parallel.data_parallel_size == parallel.pipeline_parallel_size == 1
         self._overlap = Overlap(owner if can_overlap else None, parallel.world_size, self._overlap_ended)
+        # A stalled server keeps all pages of a load that overlaps, and the longest request must still fit.
+        pages = self._pool.num_gpu_blocks - 1
+        self._spare_pages = max(pages - self._most_pages(config.model_config.max_model_len), CALL_SHARE * pages)
         self._epoch, self._epoch_key = 0, b""
         self._step = 0  # of the next plan that computes or loads
         self._reset_at = self._changed_at = -1  # the first steps after the last reset, and with the last new weights
@@ -109,11 +113,12 @@ class Scheduler:
             return None, False
         if not (tracked := self._tracked.get(request.request_id)):
             return 0, False
-        tracked.overlaps = self._overlap.is_possible(request)
-        waits = tracked.overlaps and tracked.last_point <= _QUICK_LOOKUP_TOKENS
+        is_alone = self._overlap.is_possible(request)
+        waits = is_alone and tracked.last_point <= _QUICK_LOOKUP_TOKENS
         if tracked.lookup.is_running(_IDLE_WAIT_S * waits):
             return None, False
         start = max(self._hit(tracked), local_tokens)
+        tracked.overlaps = is_alone and self._most_pages(start - local_tokens) <= self._spare_pages
         tracked.local_tokens, tracked.junction = local_tokens, request.shared_prefix_boundary
         partings = (tracked.lookup.match.full_tokens, tracked.junction) if self._sparse else ()
         points = {min(self._floor(point), tracked.last_point) for point in (*partings, self._pin_point(tracked))}
@@ -161,6 +166,9 @@ class Scheduler:
     def _pages(group: CacheGroup, tokens: int) -> int:
         return -(-tokens // group.page_tokens)
 
+    def _most_pages(self, tokens: int) -> int:
+        return sum(self._pages(group, tokens) for group in self._groups)
+
     def tiers(self, request: Any, tokens: int) -> dict[str, int]:
         """Of the last tokens of its hit, since vLLM has the first ones itself."""
         match, tiers = self._tracked[request.request_id].lookup.match, {}
@@ -196,7 +204,9 @@ class Scheduler:
             if tracked and (end := tracked.request.num_computed_tokens + new_tokens) >= tracked.next_look:
                 self._follow(tracked, end - new_tokens, end)
         plan, self._plan = self._plan, Plan()
-        self._overlap.follow(output, plan.saves)
+        if self._overlap.is_unconfirmed:
+            self._overlap.follow(output, plan.saves)
+            plan.loads_early = not writes_pages_first(output)
         plan.has_work = bool(output.num_scheduled_tokens or plan.loads)
         plan.step, plan.epoch, plan.follows_reset = self._step, self._epoch, self._reset_at == self._step
         self._step += plan.has_work

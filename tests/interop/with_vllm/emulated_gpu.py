@@ -5,7 +5,7 @@ import ctypes
 
 def pretend_gpu(emulator, device=0):
     """For the rest of this process."""
-    from helixkv.vllm import _layouts, _pages
+    from helixkv.vllm import HelixKVConnector, _pages
 
     driver, start = ctypes.CDLL(emulator), _pages.Pages.__init__
 
@@ -13,7 +13,6 @@ def pretend_gpu(emulator, device=0):
         start(pages, form, caches, *arguments)
         storage = caches[0].untyped_storage()
         driver.hx_emulated_adopt(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), device)
-        pages.on_gpu = True
 
-    _pages.Pages.__init__ = start_on_gpu
-    _layouts._cpu_packing = lambda *_: None  # no stride expresses it, so the CPU back end's pages go as they lie
+    _pages.Pages.__init__, _pages.Pages.on_gpu = start_on_gpu, True
+    HelixKVConnector.get_mem_pool_context = lambda _: None

@@ -37,12 +37,12 @@ def test_ranks_of_any_layout_share_without_staging(helixkv, spawn, tiny_models, 
     assert reader.load(TOKENS, [15, 2]) == {2}
     np.testing.assert_array_equal(reader.contents([15]), kv[:, :, :, :64])
     assert not reader.contents([0, 1, *range(3, 15)]).any()
-    wait_until(lambda: buffers(server) == (6, 0))
+    wait_until(lambda: buffers(server) == (3, 0))
     with Client(server.address, local=False) as client:
         space = client.create_namespace("plain", model_spec(model, "fp32"))
         assert client.get(Chain(space.name, TOKENS)).data.tobytes() == in_blocks(kv)[: kv.nbytes * 3 // 4]
     reader.kill()
-    wait_until(lambda: buffers(server) == (4, 0))
+    wait_until(lambda: buffers(server) == (2, 0))
 
 
 def test_raw_pages_have_the_same_bytes_on_both_paths(helixkv, spawn, tiny_models, emulate, emulator):
@@ -54,7 +54,7 @@ def test_raw_pages_have_the_same_bytes_on_both_paths(helixkv, spawn, tiny_models
     staged = spawn(Rank, model, transfer_config(server.address, cuda_ipc=False), **layout)
     assert staged.load(TOKENS, [8, 7, 6, 5]) == set()
     np.testing.assert_array_equal(staged.contents([8, 7, 6, 5]), kv)
-    wait_until(lambda: buffers(server) == (2, 1))
+    wait_until(lambda: buffers(server) == (1, 1))
 
 
 def test_a_server_without_the_gpu_is_reached_through_host_memory(helixkv, spawn, tiny_models, emulate, emulator):
@@ -81,7 +81,7 @@ def test_pages_stay_out_of_use_while_a_frozen_server_has_them(helixkv, spawn, ti
         wait_until(lambda: time.sleep(0.5) or computed() == 100 - 96)
 
     until_it_hits()
-    wait_until(lambda: buffers(server) == (2, 0))
+    wait_until(lambda: buffers(server) == (1, 0))
     vllm.signal_at_next("loads", server.process.pid, signal.SIGSTOP)
     assert computed(forget=False) == 4 + 100 and vllm.has_signalled()
     assert vllm.held_pages() == 3
@@ -94,4 +94,4 @@ def test_pages_stay_out_of_use_while_a_frozen_server_has_them(helixkv, spawn, ti
     server.kill()
     server = helixkv.serve(listen=address, env=emulate())
     until_it_hits()
-    wait_until(lambda: buffers(server) == (2, 0))
+    wait_until(lambda: buffers(server) == (1, 0))

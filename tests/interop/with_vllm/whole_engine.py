@@ -74,10 +74,10 @@ class Engine:
 
     def delay_reads(self, seconds):
         """So that other requests want a page before its save has read it."""
-        from helixkv.vllm._pages import Pages
+        from helixkv.vllm._transport import Transport
 
-        read = Pages.read
-        Pages.read = lambda *arguments: (time.sleep(seconds), read(*arguments))
+        save = Transport.save
+        Transport.save = lambda *arguments: (time.sleep(seconds), save(*arguments))
 
     def generate(self, *prompts, tokens=8, salt=None, adapter=None, forget=True):
         """With `forget`, vLLM's own prefix cache is emptied afterwards, so that the next hit can only be helixkv's."""

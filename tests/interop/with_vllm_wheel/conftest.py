@@ -25,7 +25,7 @@ def start(server, tiny):
     def run(model=tiny, address=None, edit=None, **arguments):
         shape = {
             name: arguments.pop(name)
-            for name in arguments.keys() & {"pages", "layers", "tp", "pp", "dcp", "pcp", "layout"}
+            for name in arguments.keys() & {"pages", "layers", "tp", "pp", "dcp", "pcp", "layout", "allocate"}
         }
         config = make_config(model, address or server.address, **arguments)
         if edit:

@@ -2,6 +2,7 @@
 kernels, so the model is a stand-in."""
 
 import collections
+import contextlib
 import copy
 import pickle
 import time
@@ -68,10 +69,10 @@ def plan_caches(config, layer_configs, pages):
 class Worker:
     """As much of a worker and its model runner as the connector sees."""
 
-    def __init__(self, config, cache_config, caches, model=None):
+    def __init__(self, config, cache_config, caches, model=None, connector=None):
         self.model_runner, self.caches, self.groups = self, caches, cache_config.kv_cache_groups
         self._model = model or torch.nn.Embedding.from_pretrained(torch.ones(1, 1))
-        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
+        self.connector = connector or KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
         self.connector.register_kv_caches(caches)
 
     def get_model(self):
@@ -89,7 +90,8 @@ def reply_to(prompt, tokens):
 
 
 class Engine:
-    def __init__(self, config, pages=32, layers=None, tp=1, pp=1, dcp=1, pcp=1, layout="LBNHC"):
+    def __init__(self, config, pages=32, layers=None, tp=1, pp=1, dcp=1, pcp=1, layout="LBNHC", allocate=None):
+        """`allocate` gives a cache's bytes, or is "shared" to let the connector, as vLLM does."""
         about, parallel = config.model_config, config.parallel_config
         plain = Attention(about.get_total_num_kv_heads(), about.get_head_size(), dtype=about.dtype)
         layers = layers or [plain] * about.get_total_num_hidden_layers()
@@ -104,7 +106,7 @@ class Engine:
         # vLLM splits the cache over the ranks of prefill context parallelism first.
         self._ranks = [Rank(n % tp, tp, dcp, (n // tp if dcp == pcp else n) % dcp) for n in range(tp * pcp * pp)]
         self._stage_ranks = tp * pcp
-        self.workers = [self._start_worker(config, rank, each) for rank, each in enumerate(by_worker)]
+        self.workers = [self._start_worker(config, rank, each, allocate) for rank, each in enumerate(by_worker)]
         self.worker = self.workers[0]
         self._aggregator = KVOutputAggregator(len(self.workers))
 
@@ -124,7 +126,7 @@ class Engine:
         self.preemptions = self._requests = 0
         self.outputs, self.stats = [], []
 
-    def _start_worker(self, config, rank, cache_config):
+    def _start_worker(self, config, rank, cache_config, allocate):
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = rank
@@ -136,10 +138,13 @@ class Engine:
             block.qkv_proj.num_kv_head_replicas = max(self._ranks[0].count // (layer.heads or 1), 1)
             model.add_module(str(number), block)
             config.compilation_config.static_forward_context[name] = block.attn
-        caches = allocate_kv_cache(
-            cache_config, torch.device("cpu"), config.cache_config.get_resolved_kv_cache_layout()
-        )
-        return Worker(config, cache_config, caches, model)
+        connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache_config)
+        layout, is_shared = config.cache_config.get_resolved_kv_cache_layout(), allocate == "shared"
+        with connector.get_mem_pool_context() if is_shared else contextlib.nullcontext():
+            caches = allocate_kv_cache(
+                cache_config, torch.device("cpu"), layout, allocate=None if is_shared else allocate
+            )
+        return Worker(config, cache_config, caches, model, connector)
 
     def handshake(self):
         """vLLM's engine does this when it starts, and when it wakes."""
@@ -213,10 +218,12 @@ class Engine:
         if self.before_loads and output.kv_connector_metadata.loads:
             self.before_loads()
         for worker in self.workers:
-            worker.connector.bind_connector_metadata(pickle.loads(pickle.dumps(output.kv_connector_metadata)))
+            plan = pickle.loads(pickle.dumps(output.kv_connector_metadata))
+            worker.connector.handle_preemptions(plan)
             for cache in worker.caches.values():
                 for copied in output.kv_cache_block_copies or ():
                     cache[copied.dst_block_id] = cache[copied.src_block_id]
+            worker.connector.bind_connector_metadata(plan)
             if output.has_sync_kv_loads:
                 context = SimpleNamespace(
                     attn_metadata=dict.fromkeys(worker.caches), cudagraph_runtime_mode=self.graph_mode

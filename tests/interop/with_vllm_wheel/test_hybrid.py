@@ -236,6 +236,6 @@ def test_the_strides_for_cuda_ipc_lead_to_the_bytes_that_staging_reads(start, la
         tensors, staged = pages.tensors(), torch.empty(2, pages.bytes, dtype=torch.uint8)
         pages.read([5, 3], staged)
         counts, strides = zip(*tensors.axes, (tensors.run, 1), strict=True)
-        starts = [at - memory.data_ptr() + block for block in pages.block_offsets([5, 3]) for at in tensors.addresses]
+        starts = [at - memory.data_ptr() + block for block in pages.blocks([5, 3]) for at in tensors.addresses]
         rows = [memory.as_strided(counts, strides, first).flatten() for first in starts]
         assert torch.equal(torch.cat(rows), staged.flatten()), pages.format

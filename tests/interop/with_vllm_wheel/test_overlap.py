@@ -1,10 +1,10 @@
 """A request that is alone in the engine computes while its prefix loads. The stand-in's tokens show any wrong KV."""
 
-import time
+import contextlib
 
 import pytest
 from helixkv import Chain, Client
-from helixkv.vllm import _transport
+from helixkv.vllm._direct import Direct
 from stand_in import Attention
 from vllm.config import CUDAGraphMode
 
@@ -15,24 +15,54 @@ SHORT, LONG = list(range(100)), list(range(240))
 @pytest.fixture(params=[False, True], ids=["in turn", "asynchronous"])
 def start(start, request):
     def run(name="full", **arguments):
-        roomy = {"pages": 96, "enable_prefix_caching": True, "async_scheduling": request.param}
+        roomy = {"allocate": "shared", "pages": 96, "enable_prefix_caching": True, "async_scheduling": request.param}
         return start(layers=MODELS[name], **roomy | arguments)
 
     return run
 
 
+class LateLoad:
+    """Brings each layer only when it is waited for, so that one which did not wait is wrong."""
+
+    def __init__(self, pages, page_ids, load):
+        self._caches, self._page_ids, self._blocks = pages._caches, page_ids, load.finish()
+        self.tokens, self._held_back = load.tokens, [cache[page_ids] for cache in self._caches]
+        for cache in self._caches:
+            cache[page_ids] = 77
+
+    def wait(self, layers):
+        for cache, held in list(zip(self._caches, self._held_back, strict=True))[:layers]:
+            cache[self._page_ids] = held
+        return self._blocks
+
+    def finish(self):
+        return self.wait(len(self._caches))
+
+
 @pytest.fixture
 def loads(monkeypatch):
-    """Whether each was to overlap. They start late, so that a layer which did not wait would read too early."""
-    load, seen = _transport.Transport.load, []
+    """For each, whether it went by layer."""
+    get, load, seen = Direct.get, Direct.load, []
 
-    def late(transport, transfer, *arguments):
-        seen.append(transfer.overlaps)
-        time.sleep(0.05)
-        load(transport, transfer, *arguments)
+    @contextlib.contextmanager
+    def late(path, piece):
+        seen.append(True)
+        with load(path, piece) as started:
+            yield LateLoad(piece.pages, piece.page_ids, started)
 
-    monkeypatch.setattr(_transport.Transport, "load", late)
+    monkeypatch.setattr(Direct, "load", late)
+    monkeypatch.setattr(Direct, "get", lambda *arguments: seen.append(False) or get(*arguments))
     return seen
+
+
+def test_staged_layers_arrive_together(start):
+    engine = start(allocate=None)
+    assert ([engine.computed(SHORT) for _ in range(2)], engine.preemptions) == ([100, 4], 0)
+
+
+def test_a_load_that_would_leave_no_room_does_not_overlap(start, loads):
+    engine = start(pages=10)
+    assert ([engine.computed(SHORT) for _ in range(2)], loads) == ([100, 4], [False])
 
 
 def test_only_a_request_that_is_alone_holds_the_engine_up(start, loads):
