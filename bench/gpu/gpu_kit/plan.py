@@ -42,7 +42,7 @@ STAGES = {
         *_model("1b", logits=60, speed=60, on_four_ranks=60),
         *_model("fp8", logits=90, speed=60, time_by_kernel=30),
         *_model("experts", logits=90, speed=60, time_by_kernel=30),
-        *_model("latent", logits=90),
+        *_model("latent", logits=90, speed=60, time_by_kernel=30),
         Step("odd shapes", "suite.odd_shapes", 120),
     ],
     "store": [
