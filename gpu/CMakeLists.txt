@@ -5,5 +5,7 @@ if(NOT HELIXKV_GPU_ONLY) # it needs hwloc
 endif()
 add_subdirectory(host)
 add_subdirectory(cuda)
-add_subdirectory(ipc)
+if(NOT HELIXKV_GPU_ONLY) # it needs xxHash
+  add_subdirectory(ipc)
+endif()
 hx_part(USES gpu/device gpu/host gpu/cuda)

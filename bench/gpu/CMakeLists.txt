@@ -23,6 +23,8 @@ foreach(link libcufile.so.0 libnccl.so.2)
 endforeach()
 
 # The kit's CUDA module can be built again on the GPU's host, which lacks the other libraries.
+add_test(NAME gpu_only_configures COMMAND ${CMAKE_COMMAND} -S ${PROJECT_SOURCE_DIR} -B gpu_only_without_cuda
+                                          -G ${CMAKE_GENERATOR} -DHELIXKV_GPU_ONLY=ON -DHELIXKV_CUDA=OFF)
 add_test(NAME cuda_gpu_only_build CONFIGURATIONS long
          COMMAND ${CMAKE_CTEST_COMMAND} --build-and-test ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR}/gpu_only
                  --build-generator ${CMAKE_GENERATOR} --build-target helixkv_cuda --build-options -DHELIXKV_GPU_ONLY=ON

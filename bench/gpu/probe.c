@@ -151,7 +151,7 @@ static void attention(hx_dtype dtype, uint32_t copies, const uint32_t *sizes)
     size_t out_floats = (size_t)args.out_rows * kv.kv_heads * kv.group * (kv.head_dim + HX_PARTIAL_EXTRA);
     args.qkv = upload_rows(args.out_rows * hx_kv_qkv_width(&kv));
     args.out = device_memory(out_floats * sizeof(float));
-    hx_kernel kernels[MOST_COPIES];
+    hx_kernel kernels[MOST_COPIES] = {0};
     for (uint32_t i = 0; i < copies; i++) {
         args.kv.layer_offset_bytes = i * layer_bytes;
         kernels[i] = (hx_kernel){HX_ATTENTION, args.out_rows, .attention = args};
@@ -166,7 +166,7 @@ static void matmul(hx_dtype dtype, uint32_t copies, const uint32_t *sizes)
     hx_matmul args = {.weights = {.dtype = dtype, .outputs = sizes[1], .inputs = sizes[2]},
                       .in = upload_rows(rows * inputs),
                       .out = device_memory(rows * outputs * sizeof(float))};
-    hx_kernel kernels[MOST_COPIES];
+    hx_kernel kernels[MOST_COPIES] = {0};
     for (uint32_t i = 0; i < copies; i++) {
         args.weights.data = device_memory(hx_gpu_matrix_bytes(gpu, &args.weights));
         must(hx_gpu_matrix_write(gpu, 0, &args.weights, 0, sizes[1], stored, row_bytes));

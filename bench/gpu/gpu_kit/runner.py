@@ -23,7 +23,7 @@ from .plan import STAGE_LIMIT_S, STAGES, Step
 from .report import Check, Report, StepReport
 
 NO_GPU = 77
-_CARD_S, _DEATH_S = 20, 3
+_CARD_S, _DEATH_S = 60, 3
 _MODELS_BYTES = 20 << 30
 _REHEARSAL_PATIENCE = 5  # the emulator has only the CPU, which may be busy
 
@@ -63,8 +63,8 @@ class Worker:
         self._process.join(_DEATH_S)
 
 
-def _run_stage(host: Host, stage: str, steps: list[Step], patience: float, report: Report) -> None:
-    deadline, current = time.monotonic() + STAGE_LIMIT_S * patience, None
+def _run_stage(host: Host, stage: str, steps: list[Step], started: float, patience: float, report: Report) -> None:
+    deadline, current = started + STAGE_LIMIT_S * patience, None
     try:
         for step in steps:
             report.steps.append(found := StepReport(stage, step.name))
@@ -151,6 +151,7 @@ def _parse() -> tuple[argparse.Namespace, dict[str, list[Step]]]:
 
 def main(kit: Path) -> NoReturn:
     options, stages = _parse()
+    started = time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ["HF_HUB_OFFLINE"] = "1"
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):  # CUDA IPC cannot share expandable segments
@@ -167,7 +168,8 @@ def main(kit: Path) -> NoReturn:
     with contextlib.suppress(KeyboardInterrupt):
         for stage, steps in stages.items() if has_gpu else ():
             with _host_for(kit, options) as host:
-                _run_stage(host, stage, steps, options.patience, report)
+                _run_stage(host, stage, steps, started, options.patience, report)
+            started = time.monotonic()
         report.finished = True
     report.write(options.out)
     print("", *report.summary(), f"The report is {options.out / 'report.txt'}", sep="\n", flush=True)

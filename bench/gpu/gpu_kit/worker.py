@@ -21,7 +21,6 @@ from .host import Host
 from .report import Check, Finding
 
 T = TypeVar("T")
-_STOP_S = 60
 _HOST_PACKAGES = ("numpy", "torch", "transformers", "safetensors")
 
 
@@ -83,7 +82,7 @@ class Session:
         if ready := process.stdout.readline():
             yield json.loads(ready)
             process.terminate()
-        if process.wait(_STOP_S) or not ready:
+        if process.wait() or not ready:
             logged = (self.host.out / "log.txt").read_text(errors="replace").splitlines()
             raise ProgramError("helixkv serve", process.returncode, logged[-1:])
 
