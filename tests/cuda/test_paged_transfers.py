@@ -7,7 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helixkv import Chain, Client, DeadlineError, Error, Group, GroupPart, InvalidError, Part, Spec
+from helixkv import (
+    BusyError,
+    Chain,
+    Client,
+    DeadlineError,
+    Error,
+    Group,
+    GroupPart,
+    InvalidError,
+    Part,
+    Spec,
+    UnavailableError,
+)
 from helixkv._device import DeviceBuffer
 from helixkv._wire import pb
 from support.binary import PATIENCE_S, has_halted, wait_until
@@ -376,3 +388,33 @@ def test_planes_and_block_numbers_are_checked(rig):
         again = DeviceBuffer(other, engine.described, engine.shared)
         assert again.offer() and engine.stat("rpc_buffer_bytes") == engine.memory.size
         assert engine.buffer.unregister() and again.get(chain, Part(), blocks) == 40 * 16 and engine.memory.all()
+
+
+@pytest.mark.parametrize(("place", "direct"), [("memfd", False), ("gpu", False), ("gpu", True)])
+def test_calls_share_a_buffer_and_a_small_tier_while_some_are_cancelled(rig, direct, long):
+    rig.serve(dram="4MiB", disk="64MiB", direct=direct)
+    engine = rig.engine(SMALL | {"p": 6 * 80})
+    engine.client.create_namespace("ns", Spec(**shape_of(SMALL)))
+    engine.randomize()
+
+    def work(thread):
+        sources, targets = ([*range(first, first + 40)] for first in (80 * thread, 80 * thread + 40))
+        rows, loaded = engine.rows(sources), 0
+        for number in range(150 if long else 8):
+            saved, wanted = (Chain("ns", range(40 * 16), salt=f"{thread} {each}") for each in (number, number // 2))
+            # A cancel also ends the calls with lower numbers that have yet to start.
+            with contextlib.suppress(BusyError, UnavailableError):
+                engine.buffer.put(saved, Part(), sources)
+                if number % 4 == thread:
+                    engine.buffer.load(wanted, Part(), targets).close()
+                assert engine.buffer.reclaim(PATIENCE_S)
+                for view in engine.views:
+                    view[:, targets] = 0
+                count = engine.buffer.load(wanted, Part(), targets).finish()
+                assert not count or np.array_equal(engine.rows(targets[:count]), rows[:count])
+                loaded += count
+        return loaded
+
+    with ThreadPoolExecutor(6) as threads:
+        assert sum(threads.map(work, range(6))) > 0
+    wait_until(lambda: engine.stat("rpc_leases") == 0)
