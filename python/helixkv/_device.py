@@ -17,6 +17,8 @@ _TENSORS = b"\2"
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _OFFER_AGAIN_S = 30
 _REGISTER_S = 20  # the server may have to start CUDA first
+# A killed server's socket may close before the driver has stopped its GPU work, of which it queues some milliseconds.
+_LINGER_S = 0.25
 _LONGEST_CALL_S = 3600  # the server's own limit
 
 
@@ -179,7 +181,7 @@ class DeviceBuffer(Registration):
     """
 
     def __init__(self, client: Client, described: Message, memory: Buffer | None = None) -> None:
-        super().__init__()
+        super().__init__(_LINGER_S if memory is None else 0)
         self._client, self._channel, self._described = client, client._channel, described
         self._memory = memory
         planes = described.planes or [described]

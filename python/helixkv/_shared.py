@@ -46,11 +46,14 @@ def local_socket(channel: Channel, deadline: float) -> Message:
 class Registration:
     """The server's hold on some memory, and the calls to which that is lent."""
 
-    def __init__(self) -> None:
+    def __init__(self, linger_s: float = 0) -> None:
+        """`linger_s` is how long the copies of a server that has died may go on."""
+        self._linger_s, self._free_at = linger_s, 0.0
         self._links: list[socket.socket] = []  # one while it is registered
         self._lock = threading.Lock()
         self._handle = b""
         self._transfers = self._unconfirmed = 0
+        self._is_ending = False  # which only the socket's end confirms
         weakref.finalize(self, _close, self._links)
 
     def _hear_server(self) -> None:
@@ -62,10 +65,13 @@ class Registration:
                 return
             except OSError:
                 packet = b""
-            self._unconfirmed = self._unconfirmed - 1 if packet else 0
-            if not packet:
-                self._handle = b""
-                self._links.pop().close()
+            if packet:
+                self._unconfirmed -= 1
+                continue
+            if self._unconfirmed:
+                self._free_at = time.monotonic() + self._linger_s
+            self._handle, self._unconfirmed, self._is_ending = b"", 0, False
+            self._links.pop().close()
 
     def is_registered(self) -> bool:
         with self._lock:
@@ -99,10 +105,13 @@ class Registration:
         while True:
             with self._lock:
                 self._hear_server()
-                if not self._unconfirmed or time.monotonic() >= deadline:
-                    return not self._unconfirmed
+                now = time.monotonic()
+                is_free = not (self._unconfirmed or self._is_ending) and now >= self._free_at
+                if is_free or now >= deadline:
+                    return is_free
                 waiter = select.poll()
-                waiter.register(self._links[0], select.POLLIN)
+                for link in self._links:
+                    waiter.register(link, select.POLLIN)
             waiter.poll(5)  # in steps, since another thread may take the packet
 
     @contextlib.contextmanager
@@ -123,6 +132,8 @@ class Registration:
     def _take_back(self, region: Message, wait_s: float) -> None:
         with self._lock:
             if not self._handle or self._handle != region.handle:
+                if region.handle:
+                    self._free_at = time.monotonic() + self._linger_s
                 return
             self._unconfirmed += 1
             try:
@@ -136,7 +147,7 @@ class Registration:
         """Whether the server has let go of the memory, for which this waits a moment."""
         with self._lock:
             for link in self._links:
-                self._unconfirmed += 1  # which only the socket's end confirms
+                self._is_ending = True
                 with contextlib.suppress(OSError):
                     link.shutdown(socket.SHUT_WR)
         return self.reclaim(_CONFIRM_S)

@@ -304,6 +304,18 @@ def test_the_timeout_bounds_silence_and_not_the_call(rig):
     assert not engine.buffer.reclaim(0)
 
 
+def test_the_pages_of_a_killed_servers_load_come_back_only_after_its_queued_work(rig):
+    chain, blocks, _ = store(rig.serve(), SMALL)
+    engine = rig.engine(SMALL)
+    rig.server.process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: has_halted(rig.server.process.pid))
+    load, killed = engine.buffer.load(chain, Part(), blocks), time.monotonic()
+    rig.server.kill()
+    with pytest.raises(UnavailableError):
+        load.finish()
+    assert engine.buffer.reclaim(PATIENCE_S) and time.monotonic() - killed >= 0.25
+
+
 def test_a_gpu_that_hangs_keeps_the_pages_until_the_server_ends(rig):
     """The first two pieces of work are the trial copy's kernels, and the third is its copy."""
     chain, blocks, rows = store(rig.serve(settings={"hang_work": 4}), SMALL)
