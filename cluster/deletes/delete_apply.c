@@ -101,6 +101,7 @@ hx_status hx_delete_apply(hx_pool_deletes *deletes, const Helixkv__Internal__For
 /* The mirror has the number, so it also lacks the names that those deletes removed. */
 static hx_status drop_cache(hx_pool_deletes *deletes, const hx_missed_delete *missed)
 {
+    hx_delete_tracker_await_copies(deletes->tracker, missed->tenant);
     HX_TRY(hx_manifest_gc_collect_deleted(deletes->gc, missed->tenant, NULL, missed->purges, false));
     HX_TRY(hx_namespaces_sync(deletes->namespaces));
     const hx_metrics *metrics = hx_store_metrics(deletes->node->store);

@@ -12,6 +12,7 @@ struct hx_delete_counter {
     uint64_t applied;              /* this number and all before it */
     delete_stage later[MAX_EARLY]; /* of the next numbers, by their remainder: deletes arrive in any order */
     uint64_t counted, told;        /* by the mirror, and by other members */
+    size_t copies;                 /* of blocks, that are being stored */
     int64_t waiting_ns;            /* since when the next has been known, or the last was applied */
 };
 
@@ -292,6 +293,38 @@ hx_status hx_delete_tracker_await(hx_delete_tracker *tracker, const char *tenant
     return behind ? HX_FAIL(HX_BUSY, "busy: this member has yet to apply a delete; try again") : HX_OK;
 }
 
+hx_status hx_delete_tracker_begin_copy(hx_delete_tracker *tracker, const char *tenant, uint64_t deletions,
+                                       hx_delete_counter **counter_out)
+{
+    pthread_mutex_lock(&tracker->mutex);
+    bool isolated = is_isolated(tracker);
+    hx_delete_counter *counter = find(tracker, tenant, false, true);
+    bool begins = !isolated && counter && counter->applied == deletions && known_of(counter) <= deletions;
+    if (begins) {
+        counter->copies++;
+        *counter_out = counter;
+    }
+    pthread_mutex_unlock(&tracker->mutex);
+    return begins ? HX_OK : HX_FAIL(HX_BUSY, "busy: the blocks may have been deleted since they were read");
+}
+
+void hx_delete_tracker_end_copy(hx_delete_tracker *tracker, hx_delete_counter *counter)
+{
+    pthread_mutex_lock(&tracker->mutex);
+    if (!--counter->copies)
+        pthread_cond_broadcast(&tracker->applied);
+    pthread_mutex_unlock(&tracker->mutex);
+}
+
+void hx_delete_tracker_await_copies(hx_delete_tracker *tracker, const char *tenant)
+{
+    pthread_mutex_lock(&tracker->mutex);
+    const hx_delete_counter *counter = find(tracker, tenant, false, false);
+    while (counter && counter->copies && known_of(counter) > counter->applied) /* so no more can begin */
+        pthread_cond_wait(&tracker->applied, &tracker->mutex);
+    pthread_mutex_unlock(&tracker->mutex);
+}
+
 /* With the lock. */
 static void set_stage(hx_delete_counter *counter, uint64_t number, delete_stage next)
 {
@@ -310,6 +343,7 @@ hx_delete_counter *hx_delete_tracker_begin(hx_delete_tracker *tracker, const cha
         set_stage(counter, number, RUNNING);
     }
     pthread_mutex_unlock(&tracker->mutex);
+    hx_delete_tracker_await_copies(tracker, tenant);
     return counter;
 }
 

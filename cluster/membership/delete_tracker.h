@@ -48,6 +48,15 @@ uint64_t hx_delete_tracker_known(hx_delete_tracker *tracker, const char *tenant)
 /* As `await_deletes` of hx_remote_blocks. */
 hx_status hx_delete_tracker_await(hx_delete_tracker *tracker, const char *tenant, uint64_t number, int64_t deadline_ns);
 
+/* Around storing a copy of blocks, which were still cached after `deletions` of the tenant's deletes. HX_BUSY unless
+ * this node has applied exactly those, and knows of no other. A later delete waits for the end, and so finds the copy.
+ * Nothing in between may wait for another member. */
+hx_status hx_delete_tracker_begin_copy(hx_delete_tracker *tracker, const char *tenant, uint64_t deletions,
+                                       hx_delete_counter **counter_out);
+void hx_delete_tracker_end_copy(hx_delete_tracker *tracker, hx_delete_counter *counter);
+/* For a delete that is known, and is applied without the next two: waits for the copies in progress. */
+void hx_delete_tracker_await_copies(hx_delete_tracker *tracker, const char *tenant);
+
 /* Between these two, the number is not missing. It may be 0, for none. The second notes a success durably, and returns
  * any failure; it takes the NULL that the first gives when out of memory. */
 hx_delete_counter *hx_delete_tracker_begin(hx_delete_tracker *tracker, const char *tenant, bool purges,
