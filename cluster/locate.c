@@ -1,6 +1,6 @@
 #include "cluster/locate.h"
 
-#include "cluster/data/shards.h"
+#include "cluster/data/shard_placement.h"
 #include "rpc/dataplane/convert.h"
 
 typedef struct shard_place {
@@ -18,7 +18,7 @@ static hx_status send_places(hx_call *call, const hx_chain *chain, const hx_view
     response.addresses = addresses;
     for (uint32_t shard = 0; places && response.runs && shard < hx_shard_count(chain); shard++) {
         shard_place *own = &places[shard];
-        *own = (shard_place){HELIXKV__V1__RUN_PLACE__INIT, hx_view_owners(view, hx_shard_key(chain, shard), true)};
+        *own = (shard_place){HELIXKV__V1__RUN_PLACE__INIT, hx_shard_owners(view, chain, shard, true)};
         for (uint32_t *member = own->owners.members; member < own->owners.members + own->owners.count; member++) {
             if (!address_of[*member]) {
                 addresses[response.n_addresses++] = view->members[*member].peer->address.text;
@@ -26,7 +26,8 @@ static hx_status send_places(hx_call *call, const hx_chain *chain, const hx_view
             }
             *member = address_of[*member] - 1;
         }
-        own->message.parent = (ProtobufCBinaryData){HX_KEY_BYTES, (uint8_t *)(hx_shard_key(chain, shard) - 1)};
+        own->message.parent =
+            (ProtobufCBinaryData){HX_KEY_BYTES, hx_chain_steps(chain)->keys[(size_t)shard * response.run_blocks].bytes};
         own->message.owners = own->owners.members;
         own->message.n_owners = own->owners.count;
         response.runs[response.n_runs++] = &own->message;

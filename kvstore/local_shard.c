@@ -125,7 +125,14 @@ bool hx_store_has_pinned_keys(hx_store *store, const hx_key_list *list)
     return pinned;
 }
 
-void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers)
+static uint8_t count_children(const hx_block *block)
+{
+    const hx_block_copy *copy = hx_block_in(block, HX_DRAM);
+    unsigned in_dram = copy ? copy->node.children : 0, on_disk = hx_block_segment(block) ? block->on_disk.children : 0;
+    return (uint8_t)HX_MIN(HX_MAX(in_dram, on_disk), UINT8_MAX);
+}
+
+void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers, uint8_t *children)
 {
     block_cursor at = start_cursor(store, list);
     for (; at.group; next_group(&at)) {
@@ -133,6 +140,8 @@ void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers
             const hx_block *block = hx_index_find(store->index, &at.key);
             if (block && hx_block_tier(block) != HX_TIERS && !hx_block_is_offline(store->index, block))
                 tiers[at.place] = (uint8_t)(hx_block_tier(block) + 1);
+            if (block && children && !hx_spec_is_sparse(&at.group->spec))
+                children[at.place] = count_children(block);
         }
     }
     end_cursor(&at);

@@ -37,8 +37,9 @@ typedef struct hx_key_list {
 } hx_key_list;
 
 bool hx_store_has_pinned_keys(hx_store *store, const hx_key_list *list);
-/* Sets the byte of each block that the store has, as in hx_step_tiers. */
-void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers);
+/* Sets the byte of each block that the store has, as in hx_step_tiers. Unless `children` is NULL, it sets the same
+ * byte there to the number of a full group's blocks that follow that one directly. */
+void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers, uint8_t *children);
 /* As hx_chain_delete, but for the blocks that are pinned, which stay. Unless `deleted_bits` is NULL, it sets the bit of
  * each block that was there, in the order of hx_step_tiers. */
 hx_status hx_store_delete_keys(hx_store *store, const hx_key_list *list, bool purge, int64_t deadline_ns,

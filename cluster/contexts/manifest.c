@@ -1,5 +1,6 @@
 #include "cluster/contexts/manifest.h"
 
+#include "cluster/data/shard_placement.h"
 #include "rpc/dataplane/convert.h"
 
 #include <stdlib.h>
@@ -28,6 +29,8 @@ hx_status hx_manifest_make(const hx_chain *chain, hx_context_info info, hx_manif
     message.context = &context;
     message.chain = &tokens;
     message.namespace_digest = (ProtobufCBinaryData){HX_KEY_BYTES, digest.bytes};
+    hx_span forks = hx_chain_fork_steps(chain);
+    message.fork_steps = (ProtobufCBinaryData){forks.size, (uint8_t *)forks.bytes};
     message.nonce = hx_record_draw_id(); /* so a key that has gone never comes back, and tells nothing of the tokens */
     hx_span bytes;
     HX_TRY(hx_record_pack(&message.base, &bytes));
@@ -91,6 +94,11 @@ hx_status hx_manifest_open(hx_store *store, const hx_manifest *manifest, hx_chai
         0) {
         hx_chain_free(chain);
         return HX_FAIL(HX_NOT_FOUND, "the namespace of the context '%s' has changed", manifest->info.name);
+    }
+    ProtobufCBinaryData forks = manifest->message->fork_steps;
+    if (hx_chain_set_fork_steps(chain, (hx_span){forks.data, forks.len}) != HX_OK) {
+        hx_chain_free(chain);
+        return HX_OUT_OF_MEMORY();
     }
     hx_chain_use_remote(chain, true);
     *chain_out = chain;

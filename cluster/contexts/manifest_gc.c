@@ -100,7 +100,7 @@ static hx_status drop_with_blocks(hx_manifest_gc *gc, const hx_replica_state *st
     bool opened = hx_replica_manifest(gc->replicas, &state->key, false, &manifest) == HX_OK &&
                   hx_manifest_open(gc->node->store, &manifest, &chain) == HX_OK;
     hx_range steps = {0, opened ? (uint32_t)hx_prefix_blocks(hx_chain_steps(chain)) : 0};
-    bool listed = opened && hx_shard_list_keys(gc->node->store, chain, steps, &keys) == HX_OK;
+    bool listed = opened && hx_shard_list_keys(chain, steps, &keys) == HX_OK;
     hx_status status = hx_replica_drop(gc->replicas, &state->key);
     if (status == HX_OK && listed) {
         hx_key_list list = hx_shard_key_list(chain, steps, keys);

@@ -3,7 +3,7 @@
 #include "cluster/contexts/context_lookup.h"
 #include "cluster/contexts/private.h"
 #include "cluster/contexts/replicate.h"
-#include "cluster/data/shards.h"
+#include "cluster/data/shard_placement.h"
 
 enum { DISK_MS = 60 * 1000, REVIEW_MS = 60 * 60 * 1000 };
 
@@ -34,7 +34,8 @@ static bool find_owned_shards(repair_job *job, const hx_replica *replica)
 {
     bool has_surplus = false;
     for (uint32_t shard = 0; shard < replica->shard_count; shard++) {
-        job->owned[shard] = owns(job->view, hx_shard_key(job->chain, shard));
+        hx_owners owners = hx_shard_owners(job->view, job->chain, shard, false);
+        job->owned[shard] = hx_owners_include(&owners, job->view->self);
         job->concerns[shard] = job->owned[shard] || replica->holds[shard];
         has_surplus = has_surplus || (job->concerns[shard] && !job->owned[shard]);
     }

@@ -1,6 +1,6 @@
 #include "cluster/contexts/replicate.h"
 
-#include "cluster/data/shards.h"
+#include "cluster/data/shard_placement.h"
 
 typedef struct hold_call {
     hx_peer *peer;
@@ -20,10 +20,9 @@ typedef struct hold_plan {
 } hold_plan;
 
 /* `shard` is NULL for the manifest. */
-static hx_status assign(hold_plan *all, const hx_key *key, const uint32_t *shard)
+static hx_status assign(hold_plan *all, hx_owners owners, const uint32_t *shard)
 {
     const hx_view *view = all->wanted->view;
-    hx_owners owners = hx_view_owners(view, key, !all->wanted->repair);
     if (!all->wanted->repair && owners.count < view->replicas)
         return HX_FAIL(
             HX_UNAVAILABLE,
@@ -85,10 +84,10 @@ static void make_call(void *context, size_t index)
 static hx_status send_all(hold_plan *all)
 {
     const hx_replication *wanted = all->wanted;
-    HX_TRY(assign(all, &wanted->manifest->key, NULL));
+    HX_TRY(assign(all, hx_view_owners(wanted->view, &wanted->manifest->key, !wanted->repair), NULL));
     for (uint32_t shard = 0; shard < hx_shard_count(wanted->chain); shard++)
         if (!wanted->shards || wanted->shards[shard])
-            HX_TRY(assign(all, hx_shard_key(wanted->chain, shard), &shard));
+            HX_TRY(assign(all, hx_shard_owners(wanted->view, wanted->chain, shard, !wanted->repair), &shard));
     for (uint32_t i = 0; !wanted->repair && i < wanted->view->count; i++)
         all->view = wanted->view->members[i].peer->suspect ? 0 : all->view;
     hx_for_each_peer(all->count, make_call, all);

@@ -215,7 +215,7 @@ static void ask_each_member(hx_fetch *fetch)
     hx_view *taken = hx_view_take(fetch->source->members);
     const hx_view *view = hx_view_for(taken, has_groups(fetch));
     uint32_t candidates[HX_MAX_MEMBERS];
-    size_t candidate_count = hx_view_candidates(view, &fetch->key, *fetch->shard->chain.context, candidates);
+    size_t candidate_count = hx_shard_candidates(view, &fetch->place, *fetch->shard->chain.context, candidates);
     for (size_t i = 0; i < candidate_count && wants_more(fetch); i++)
         if (candidates[i] != view->self)
             note(fetch, ask_peer(fetch, view->members[candidates[i]].peer));

@@ -5,7 +5,7 @@
 #define HX_CLUSTER_DATA_FETCH_H
 
 #include "base/wait_queue.h"
-#include "cluster/data/shards.h"
+#include "cluster/data/shard_placement.h"
 #include "cluster/membership/members.h"
 
 typedef enum hx_fetch_kind { HX_FETCH_BYTES, HX_FETCH_LOOKUP, HX_FETCH_PREFETCH } hx_fetch_kind;
@@ -21,7 +21,7 @@ struct hx_fetch {
     hx_fetch_source *source;
     hx_fetch_kind kind;
     hx_shard_message *shard;
-    hx_key key;
+    hx_shard_place place;
     hx_range blocks; /* counted from the shard's first */
     hx_range layers, heads;
     size_t block_tokens, head_bytes;

@@ -165,7 +165,7 @@ static hx_status start(hx_fetcher *fetcher, const hx_chain *chain, hx_range bloc
     *fetch = (hx_fetch){
         .source = &fetcher->source,
         .kind = kind,
-        .key = *hx_shard_key(chain, index),
+        .place = hx_shard_place_of(chain, index),
         .blocks = {blocks.first - shard.first, HX_MIN(blocks.count, shard.first + shard.count - blocks.first)},
         .layers = layers,
         .head_bytes = hx_spec_head_bytes(hx_chain_spec(chain)),

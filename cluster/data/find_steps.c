@@ -25,7 +25,7 @@ static hx_status answer(hx_store *store, const Helixkv__Internal__FindStepsReque
     uint8_t *tiers = calloc(blocks + 1, 1);
     if (!tiers)
         return HX_OUT_OF_MEMORY();
-    hx_store_find_keys(store, &list, tiers);
+    hx_store_find_keys(store, &list, tiers, NULL);
     *tiers_out = (ProtobufCBinaryData){blocks, tiers};
     return HX_OK;
 }
@@ -84,7 +84,8 @@ static hx_status assign_shards(step_search *search, const hx_chain *chain, bool 
     for (hx_range steps = {0}; steps.first < all.count; steps.first += steps.count) {
         uint32_t first = all.first + steps.first;
         steps.count = HX_MIN(length - first % length, all.count - steps.first);
-        size_t count = hx_view_candidates(view, hx_shard_key(chain, first / length), everywhere, candidates);
+        hx_shard_place place = hx_shard_place_of(chain, first / length);
+        size_t count = hx_shard_candidates(view, &place, everywhere, candidates);
         for (size_t i = 0; i < count; i++) {
             const hx_peer *peer = view->members[candidates[i]].peer;
             if (!peer->suspect && !(search->patience_ms && peer->late))
@@ -158,7 +159,7 @@ static void run_query(void *context, size_t index)
 
 static void run_search(step_search *search, const hx_chain *chain, bool everywhere)
 {
-    if (hx_shard_list_keys(search->store, chain, search->found->steps, &search->keys) != HX_OK)
+    if (hx_shard_list_keys(chain, search->found->steps, &search->keys) != HX_OK)
         return;
     hx_status status = assign_shards(search, chain, everywhere);
     drop_empty_queries(search);

@@ -1,6 +1,6 @@
 #include "cluster/data/replicated_put.h"
 
-#include "cluster/data/shards.h"
+#include "cluster/data/shard_placement.h"
 #include "rpc/dataplane/client/send_buffer.h"
 
 /* Or the owners would give up on a slow client that this server still waits for. */
@@ -124,7 +124,7 @@ static hx_status start_shard(hx_replicated_put *put)
     request.total_bytes = put->missing_bytes = (blocks.count - part.first_block) * put->block_bytes;
     request.durable = put->options.durable;
     request.write_id = put->options.write_id;
-    hx_owners owners = hx_view_owners(put->view, hx_shard_key(put->chain, index), true);
+    hx_owners owners = hx_shard_owners(put->view, put->chain, index, true);
     *shard = (shard_put){.index = index, .count = owners.count, .open = true};
     for (uint32_t i = 0; i < shard->count; i++) {
         shard->peers[i] = put->view->members[owners.members[i]].peer;

@@ -46,18 +46,64 @@ hx_range hx_shard_blocks(const hx_chain *chain, uint32_t index)
     return cut(hx_chain_blocks(chain), hx_shard_length(chain), index);
 }
 
-static hx_range steps_of(const hx_chain *chain, uint32_t index)
+hx_range hx_shard_step_range(const hx_chain *chain, uint32_t index)
 {
     return cut(hx_prefix_blocks(hx_chain_steps(chain)), hx_shard_steps(chain), index);
 }
 
-const hx_key *hx_shard_key(const hx_chain *chain, uint32_t index)
-{
-    return &hx_chain_steps(chain)->keys[steps_of(chain, index).first + 1];
-}
+/* ---- The keys in a share, which are those that hx_shard_open gives */
 
 /* A block's key stands for whatever extra bytes it had, which the chain has not kept. Whether it had any is told by its
  * key, so that the shard is named alike in every chain that has it. */
+static bool has_extra(const hx_prefix *prefix, size_t step)
+{
+    if (step < prefix->plain_blocks)
+        return false;
+    hx_key plain =
+        hx_key_child(&prefix->keys[step], prefix->tokens + step * prefix->block_tokens, prefix->block_tokens, NULL, 0);
+    return !hx_key_equal(&plain, &prefix->keys[step + 1]);
+}
+
+static hx_key share_fingerprint(const hx_chain *chain)
+{
+    return hx_fingerprint_of_shards(&hx_chain_steps(chain)->space->digest);
+}
+
+void hx_shard_derive_keys(const hx_chain *chain, hx_range steps, hx_key *keys_out)
+{
+    const hx_prefix *prefix = hx_chain_steps(chain);
+    hx_namespace_spec spec = prefix->space->spec;
+    spec.fingerprint = share_fingerprint(chain);
+    hx_key digest = hx_spec_digest(&spec), key = {{0}};
+    if (!hx_spec_has_tokens(&spec)) {
+        hx_key root = hx_key_root(&digest, &key, sizeof key);
+        for (uint32_t i = 0; i < steps.count; i++)
+            keys_out[i] = hx_key_opaque(&root, &prefix->keys[steps.first + i + 1], sizeof key);
+        return;
+    }
+    size_t length = hx_shard_steps(chain);
+    for (size_t step = hx_round_down(steps.first, length); step < steps.first + steps.count; step++) {
+        if (step % length == 0)
+            key = hx_key_root(&digest, &prefix->keys[step], sizeof key);
+        key = hx_key_child(&key, prefix->tokens + step * prefix->block_tokens, prefix->block_tokens,
+                           &prefix->keys[step + 1], has_extra(prefix, step) ? sizeof key : 0);
+        if (step >= steps.first)
+            keys_out[step - steps.first] = key;
+    }
+}
+
+hx_status hx_shard_list_keys(const hx_chain *chain, hx_range steps, hx_key **keys_out)
+{
+    hx_key *keys = malloc(((size_t)steps.count + 1) * sizeof *keys);
+    if (!keys)
+        return HX_OUT_OF_MEMORY();
+    hx_shard_derive_keys(chain, steps, keys);
+    *keys_out = keys;
+    return HX_OK;
+}
+
+/* ---- Messages */
+
 static void describe_tokens(hx_shard_message *message, const hx_prefix *prefix, hx_range blocks)
 {
     size_t block_tokens = prefix->block_tokens;
@@ -66,10 +112,7 @@ static void describe_tokens(hx_shard_message *message, const hx_prefix *prefix, 
     message->chain.token_ids = memcpy(message->tokens, tokens, message->chain.n_token_ids * sizeof *tokens);
     message->chain.extras = message->extra_list;
     for (uint32_t i = 0; i < blocks.count; i++) {
-        if (blocks.first + i < prefix->plain_blocks)
-            continue;
-        hx_key plain = hx_key_child(&message->keys[i], tokens + i * block_tokens, block_tokens, NULL, 0);
-        if (hx_key_equal(&plain, &message->keys[i + 1]))
+        if (!has_extra(prefix, blocks.first + i))
             continue;
         Helixkv__V1__BlockExtra *extra = message->extra_list[message->chain.n_extras++] = &message->extras[i];
         helixkv__v1__block_extra__init(extra);
@@ -93,7 +136,7 @@ hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, u
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
     const hx_prefix *prefix = hx_chain_steps(chain);
-    hx_range steps = steps_of(chain, index);
+    hx_range steps = hx_shard_step_range(chain, index);
     hx_shard_message *message = malloc(sizeof *message + sizeof(uint32_t) * steps.count * prefix->block_tokens);
     if (!message)
         return HX_OUT_OF_MEMORY();
@@ -129,34 +172,12 @@ hx_status hx_shard_open(hx_store *store, const hx_chain *chain, uint32_t index, 
     hx_status status = hx_chain_read(store, message->tenant, &message->chain, &shard);
     free(message);
     HX_TRY(status);
-    hx_key digest = hx_spec_digest(hx_chain_spec(hx_chain_group(chain, 0))),
-           fingerprint = hx_fingerprint_of_shards(&digest);
+    hx_key fingerprint = share_fingerprint(chain);
     if (!hx_key_equal(&hx_chain_spec(shard)->fingerprint, &fingerprint)) {
         hx_chain_free(shard);
         return HX_FAIL(HX_NOT_FOUND, "the namespace '%s' was deleted during the call", hx_chain_namespace(chain));
     }
     *shard_out = shard;
-    return HX_OK;
-}
-
-hx_status hx_shard_list_keys(hx_store *store, const hx_chain *chain, hx_range steps, hx_key **keys_out)
-{
-    hx_key *keys = malloc(((size_t)steps.count + 1) * sizeof *keys);
-    if (!keys)
-        return HX_OUT_OF_MEMORY();
-    for (uint32_t done = 0, length = hx_shard_steps(chain); done < steps.count;) {
-        hx_chain *shard;
-        hx_status status = hx_shard_open(store, chain, (steps.first + done) / length, &shard);
-        if (status != HX_OK) {
-            free(keys);
-            return status;
-        }
-        uint32_t skipped = (steps.first + done) % length, count = HX_MIN(length - skipped, steps.count - done);
-        memcpy(keys + done, hx_chain_steps(shard)->keys + 1 + skipped, count * sizeof *keys);
-        done += count;
-        hx_chain_free(shard);
-    }
-    *keys_out = keys;
     return HX_OK;
 }
 

@@ -16,10 +16,9 @@ enum { HX_SHARD_STEPS = 64, HX_SHARD_TOKENS = 1 << 18 };
 uint32_t hx_shard_steps(const hx_chain *chain);
 uint32_t hx_shard_length(const hx_chain *chain);
 uint32_t hx_shard_count(const hx_chain *chain);
-/* The blocks of shard `index`. */
+/* The blocks of shard `index`, and its steps. */
 hx_range hx_shard_blocks(const hx_chain *chain, uint32_t index);
-/* What it is placed by: its first step's key, so that it stays with its owners as it grows. */
-const hx_key *hx_shard_key(const hx_chain *chain, uint32_t index);
+hx_range hx_shard_step_range(const hx_chain *chain, uint32_t index);
 
 /* Names one group of a shard to a member. It borrows nothing, and points into itself. */
 typedef struct hx_shard_message {
@@ -38,8 +37,9 @@ hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, u
                             hx_shard_message **message_out);
 /* The shard as a chain in this node's own share. */
 hx_status hx_shard_open(hx_store *store, const hx_chain *chain, uint32_t index, hx_chain **shard_out);
-/* The keys that these steps have in a share. The caller frees them. */
-hx_status hx_shard_list_keys(hx_store *store, const hx_chain *chain, hx_range steps, hx_key **keys_out);
+/* The keys that these steps have in a share. The caller frees those of the second. */
+void hx_shard_derive_keys(const hx_chain *chain, hx_range steps, hx_key *keys_out);
+hx_status hx_shard_list_keys(const hx_chain *chain, hx_range steps, hx_key **keys_out);
 /* Such keys as a list, which borrows them and the chain. It is for deleting the chain as a named context. */
 hx_key_list hx_shard_key_list(const hx_chain *chain, hx_range steps, const hx_key *keys);
 

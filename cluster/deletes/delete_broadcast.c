@@ -22,7 +22,7 @@ typedef struct broadcast_job {
     hx_error failure;
 } broadcast_job;
 
-static hx_status list_keys(hx_pool_deletes *deletes, broadcast_job *all)
+static hx_status list_keys(broadcast_job *all)
 {
     const hx_chain *chain = all->what->chain;
     size_t first = all->what->first_block;
@@ -34,8 +34,7 @@ static hx_status list_keys(hx_pool_deletes *deletes, broadcast_job *all)
     if (!chain)
         return HX_OK;
     all->keys = hx_chain_steps(chain)->keys + 1 + first;
-    return hx_shard_list_keys(deletes->node->store, chain, (hx_range){(uint32_t)first, (uint32_t)all->count},
-                              &all->shard_keys);
+    return hx_shard_list_keys(chain, (hx_range){(uint32_t)first, (uint32_t)all->count}, &all->shard_keys);
 }
 
 static bool has_groups(const broadcast_job *all)
@@ -133,7 +132,7 @@ static hx_status log_batches(hx_pool_deletes *deletes, broadcast_job *all)
 static hx_status send_all(hx_pool_deletes *deletes, broadcast_job *all)
 {
     const hx_delete *what = all->what;
-    HX_TRY(list_keys(deletes, all));
+    HX_TRY(list_keys(all));
     if (what->chain && !what->context)
         hx_for_each_peer(all->view->count, ask_if_held, all);
     HX_TRY(hx_error_restore(&all->failure));

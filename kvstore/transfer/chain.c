@@ -58,6 +58,8 @@ void hx_chain_free(hx_chain *chain)
         return;
     chain = chain->first_group;
     hx_transfers *transfers = transfers_of(chain);
+    if (route_of(chain)->remote_state)
+        route_of(chain)->remote_state->release(route_of(chain)->remote_state);
     hx_lock_acquire(transfers->lock);
     for (hx_chain *group = chain; group; group = group->next_group)
         hx_tracker_leave(group);

@@ -60,8 +60,9 @@ typedef struct hx_routed_chain {
     hx_transfers *transfers;
     hx_prefix steps; /* in the first of several groups */
     bool named;
-    int64_t timeout_ms;           /* see hx_chain_set_deadline */
-    const hx_read_target *target; /* or NULL */
+    int64_t timeout_ms;            /* see hx_chain_set_deadline */
+    const hx_read_target *target;  /* or NULL */
+    hx_remote_state *remote_state; /* likewise, in the first group */
 } hx_routed_chain;
 
 static inline hx_routed_chain *route_of(const hx_chain *chain)

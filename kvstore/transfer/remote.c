@@ -96,6 +96,11 @@ bool hx_chain_is_named(const hx_chain *chain)
     return route_of(chain)->named;
 }
 
+hx_remote_state **hx_chain_remote_state(const hx_chain *chain)
+{
+    return &route_of(chain->first_group)->remote_state;
+}
+
 void hx_chain_set_target(const hx_chain *chain, const hx_read_target *target)
 {
     route_of(chain)->target = target;

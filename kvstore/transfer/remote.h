@@ -63,6 +63,14 @@ void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch
 /* As hx_chain_resume, over the store's own tiers and the pool together. */
 hx_match hx_chain_resume_remote(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens);
 
+/* What the pool keeps with a chain and all its groups, and releases with them. */
+typedef struct hx_remote_state {
+    void (*release)(struct hx_remote_state *state);
+} hx_remote_state;
+
+/* Where that is kept; NULL at first. */
+hx_remote_state **hx_chain_remote_state(const hx_chain *chain);
+
 /* What a reader wants of the blocks that are fetched. */
 typedef struct hx_read_target {
     hx_range heads; /* the others are left undefined */
