@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
+import numpy as np
 
 from . import _errors as errors
 from ._types import Tls
@@ -37,6 +38,7 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
     # Reads responses on the caller's thread, which saves starting and waking another.
     ("SingleThreadedUnaryStream", 1),
     # Or a new channel would inherit the back-off of the one that it replaces.
@@ -80,6 +82,14 @@ def _credentials(tls: Tls) -> Any:
     return grpc.ssl_channel_credentials(ca, key, cert)
 
 
+def _keep_read_buffers() -> None:
+    """grpcio allocates and frees several buffers for each message, and faulting them in again would halve its speed.
+
+    Once glibc has seen a block this large freed, it keeps up to twice as much.
+    """
+    np.empty(16 << 20, np.uint8)
+
+
 def seconds_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 1e-6)
 
@@ -92,6 +102,7 @@ class Channel:
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
         self._credentials = _credentials(tls) if tls else None
         self._closed = False
+        _keep_read_buffers()
         self._watchdog = Watchdog(address)
         self._channel = self._open()
         self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -107,6 +118,13 @@ class Channel:
         for channel in [self._channel, *self._replaced]:
             channel.close()
 
+    def _is_cancelled(self) -> bool:
+        return self._closed or ((canceller := current_canceller.get()) is not None and canceller.fired)
+
+    def is_over(self, deadline: float) -> bool:
+        """Whether this thread's call has been ended from this side."""
+        return self._is_cancelled() or time.monotonic() >= deadline
+
     def retrying(self, attempt: Callable[[], T], resend: bool = True) -> T:
         """With `resend`, a call that the network damages is made again."""
         for _ in range(_DAMAGE_TRIES - 1 if resend else 0):
@@ -120,7 +138,7 @@ class Channel:
         try:
             return attempt()
         except errors.UnavailableError:
-            if self._closed or ((canceller := current_canceller.get()) and canceller.fired):
+            if self._is_cancelled():
                 raise
             if self._channel is used:
                 self._replaced.add(used)  # it ends with the last call that other threads have on it

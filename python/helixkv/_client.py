@@ -17,6 +17,7 @@ from ._errors import Error, ExistsError, InvalidError
 from ._layout import Fetched, Layout
 from ._memory import bytes_of
 from ._model import namespace_name
+from ._ring import Rings
 from ._shared import SharedMemory
 from ._transfer import Get, Put
 from ._types import Chain, Context, File, Match, Memory, Namespace, Part, Spec, Stored, Tier, Tls
@@ -55,11 +56,12 @@ class Client:
         self._deadline(timeout)
         self._channel = Channel(address, token or os.environ.get("HELIXKV_TOKEN"), tls)
         self._shared = SharedMemory(self._channel, local)
+        self._rings = Rings(self._shared)
 
     def close(self) -> None:
         """Ends the calls that are running."""
         self._channel.close()
-        self._shared.close()
+        self._rings.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -151,7 +153,7 @@ class Client:
         named = self._chain(chain, timeout)
         chosen, skipped_tokens = self._part(named, part, timeout)
         request = pb.GetRequest(chain=named, part=chosen, checked=True)
-        get = Get(self._channel, self._shared, request, part or Part(), target, deadline, skipped_tokens)
+        get = Get(self._channel, self._shared, self._rings, request, part or Part(), target, deadline, skipped_tokens)
         return self._channel.retrying(get.run)
 
     def put(
@@ -178,7 +180,7 @@ class Client:
         request = pb.PutRequest(
             chain=named, part=self._part(named, part, timeout)[0], total_bytes=source.size, **fields
         )
-        put = Put(self._channel, self._shared, request, source, deadline)
+        put = Put(self._channel, self._shared, self._rings, request, source, deadline)
         return self._channel.retrying(put.run, resend=not request.write_id)  # slices must not overlap
 
     def delete(self, chain: Chain, *, first_block: int = 0, purge: bool = False, timeout: float | None = None) -> int:

@@ -20,9 +20,6 @@ from ._errors import BusyError, DeadlineError, InvalidError, NoSpaceError
 from ._types import Bytes
 from ._wire import Message, pb
 
-RING_BYTES = 8 << 20
-_MEMFD = b"\1"
-_MAX_IDLE_RINGS = 4
 _CONFIRM_S, _OTHERS_CONFIRM_S, _OFFER_AGAIN_S = 1, 0.25, 5
 
 
@@ -125,8 +122,7 @@ class Registration:
         try:
             yield region
         except BaseException as error:
-            if not region.ring:  # a ring is thrown away instead
-                self._take_back(region, 0 if isinstance(error, DeadlineError) and call_limit.get() else _CONFIRM_S)
+            self._take_back(region, 0 if isinstance(error, DeadlineError) and call_limit.get() else _CONFIRM_S)
             raise
 
     def _take_back(self, region: Message, wait_s: float) -> None:
@@ -156,6 +152,7 @@ class Registration:
 class Buffer(mmap.mmap, Registration):
     """A sealed memfd. Arrays over it keep it alive, and registered."""
 
+    kind = b"\1"  # of its registration
     fd: int
 
     def __new__(cls, size: int) -> "Buffer":
@@ -175,15 +172,14 @@ class Buffer(mmap.mmap, Registration):
 
 
 class SharedMemory:
-    """A client's buffers and rings."""
+    """A client's buffers."""
 
     def __init__(self, channel: Channel, enabled: bool) -> None:
         self.enabled = enabled and hasattr(os, "memfd_create")
         self._channel = channel
         self._lock = threading.Lock()
         self._buffers: list[weakref.ref[Buffer]] = []
-        self._idle_rings: list[Buffer] = []
-        self._next_offer = 0.0
+        self._next_offers: dict[bytes, float] = {}  # by kind, as an older server refuses only some
 
     def allocate(self, size: int) -> Buffer:
         buffer = Buffer(size)
@@ -199,32 +195,18 @@ class SharedMemory:
                 return buffer
         return None
 
+    def may_offer(self, kind: bytes) -> bool:
+        return self.enabled and time.monotonic() >= self._next_offers.get(kind, 0)
+
     def offer(self, buffer: Buffer, deadline: float) -> bool:
         """Whether the server has it."""
         if buffer.is_registered():
             return True
-        if time.monotonic() < self._next_offer:
+        if not self.may_offer(buffer.kind):
             return False
         place = local_socket(self._channel, deadline)
         try:
-            buffer.register(place, deadline, _MEMFD, fd=buffer.fd)
+            buffer.register(place, deadline, buffer.kind, fd=buffer.fd)
         except OSError:
-            self._next_offer = time.monotonic() + _OFFER_AGAIN_S
+            self._next_offers[buffer.kind] = time.monotonic() + _OFFER_AGAIN_S
         return buffer.is_registered()
-
-    @contextlib.contextmanager
-    def ring(self, deadline: float) -> Iterator[Buffer | None]:
-        """None if the server is elsewhere."""
-        with self._lock:
-            ring = self._idle_rings.pop() if self._idle_rings else None
-        if ring is None and self.enabled and time.monotonic() >= self._next_offer:
-            with contextlib.suppress(OSError):
-                ring = Buffer(RING_BYTES)
-        yield ring if ring is not None and self.offer(ring, deadline) else None
-        with self._lock:
-            if ring is not None and len(self._idle_rings) < _MAX_IDLE_RINGS:
-                self._idle_rings.append(ring)
-
-    def close(self) -> None:
-        with self._lock:
-            self._idle_rings.clear()

@@ -1,51 +1,28 @@
 """Moves a get's or a put's bytes by the fastest path: directly, through a ring of shared memory, or in messages."""
 
-import contextlib
-import queue
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from ._channel import Channel
-from ._errors import DamagedError, Error, InvalidError
+from ._errors import DeadlineError, Error, InvalidError
 from ._layout import Fetched, Layout
+from ._ring import Ring, Rings
 from ._shared import Buffer, SharedMemory, address_of
 from ._types import Bytes, Part, Stored
-from ._wire import Message, pb, read_spec
+from ._wire import Message, data_message, read_spec
 
 _MESSAGE_BYTES = 1 << 20
-_RING_PIECES = 4
 _LOST_TRIES = 8  # docs/guides/clients.md states this
-
-
-@contextlib.contextmanager
-def _dialogue(channel: Channel, method: str, first: Message, deadline: float) -> Iterator[tuple[Message, Message]]:
-    """The responses, and a queue of further requests that None ends."""
-    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
-    requests.put(first)
-    try:
-        with channel.stream(method, iter(requests.get, None), deadline) as responses:
-            yield responses, requests
-    finally:
-        requests.put(None)
-
-
-def _stretches(ring: Buffer, first: int, end: int) -> Iterator[tuple[slice, Bytes]]:
-    """Those bytes of a transfer, and where they lie in the ring."""
-    memory = np.frombuffer(ring, np.uint8)
-    while first < end:
-        place = first % len(ring)
-        size = min(end - first, len(ring) - place)
-        yield slice(first, first + size), memory[place : place + size]
-        first += size
 
 
 @dataclass
 class Get:
     channel: Channel
     shared: SharedMemory
+    rings: Rings
     request: Message
     part: Part
     out: Bytes | None
@@ -53,6 +30,7 @@ class Get:
     skipped_tokens: int  # between the start of `part` and that of the request's
     _target: Bytes | None = None  # `out`, or else memory of this call's size
     _size = 0  # if all that the server announced comes
+    _server_moved = 0
     _start: Message = None
     _end: Message = None
 
@@ -79,7 +57,7 @@ class Get:
         if buffer is not None and self.shared.offer(buffer, self.deadline):
             self._directly(buffer)
             return True
-        with self.shared.ring(self.deadline) as ring:
+        with self.rings.lend(self.deadline) as ring:
             if ring is None:
                 self._in_messages()
             else:
@@ -99,7 +77,7 @@ class Get:
             if self._target.size < self._size:
                 raise InvalidError(f"these blocks need {self._size} bytes, but out has {self._target.size}")
         if response.HasField("end"):
-            self._end = response.end
+            self._end, self._server_moved = response.end, response.moved_bytes
 
     def _directly(self, buffer: Buffer) -> None:
         assert self.out is not None
@@ -109,39 +87,35 @@ class Get:
                 for response in responses:
                     self._note(response)
 
-    def _through(self, ring: Buffer) -> None:
-        moved = 0
-        with ring.lend(size=len(ring), ring=True) as region:
-            self.request.region.CopyFrom(region)
-            with _dialogue(self.channel, "GetLocal", self.request, self.deadline) as (responses, requests):
-                for response in responses:
-                    self._note(response)
-                    assert self._target is not None
-                    for stretch, memory in _stretches(ring, moved, response.moved_bytes):
-                        self._target[stretch] = memory
-                    if self._end is not None:
-                        requests.put(None)
-                    elif response.moved_bytes > moved:
-                        requests.put(pb.GetRequest(moved_bytes=response.moved_bytes))
-                    moved = response.moved_bytes
+    def _through(self, ring: Ring) -> None:
+        self.request.region.CopyFrom(ring.begin(functools.partial(self.channel.is_over, self.deadline)))
+        with self.channel.stream("GetLocal", self.request, self.deadline) as responses:
+            if self._target is None or not ring.is_under_way():
+                self._note(next(responses))
+            assert self._target is not None
+            moved = ring.read(self._target)
+            for response in responses:
+                self._note(response)
+        if moved != self._server_moved:  # the server ended it just after this end had given up
+            raise DeadlineError(f"{self.channel.address}: the get's time ran out")
 
     def _in_messages(self) -> None:
         moved = 0
         with self.channel.stream("Get", self.request, self.deadline) as responses:
             for response in responses:
-                self._note(response)
-                assert self._target is not None
-                data = np.frombuffer(response.data, np.uint8)
-                if (data.size or response.checksum) and xxh3_64_intdigest(data.data) != response.checksum:
-                    raise DamagedError("the network damaged the blocks: they do not match their checksum")
-                self._target[moved : moved + data.size] = data
-                moved += data.size
+                if isinstance(response, np.ndarray):
+                    assert self._target is not None
+                    self._target[moved : moved + response.size] = response
+                    moved += response.size
+                else:
+                    self._note(response)
 
 
 @dataclass
 class Put:
     channel: Channel
     shared: SharedMemory
+    rings: Rings
     request: Message
     data: Bytes
     deadline: float
@@ -152,7 +126,7 @@ class Put:
         if buffer is not None and self.shared.offer(buffer, self.deadline):
             result, local = self._directly(buffer), True
         else:
-            with self.shared.ring(self.deadline) as ring:
+            with self.rings.lend(self.deadline) as ring:
                 result, local = self._in_messages() if ring is None else self._through(ring), ring is not None
         return Stored(tokens=result.stored_tokens, new_tokens=result.new_tokens, local=local)
 
@@ -162,28 +136,20 @@ class Put:
             with self.channel.stream("PutLocal", self.request, self.deadline) as responses:
                 return list(responses)[-1]
 
-    def _through(self, ring: Buffer) -> Message:
-        moved, total = 0, self.data.size
-        with ring.lend(size=len(ring), ring=True) as region:
-            self.request.region.CopyFrom(region)
-            with _dialogue(self.channel, "PutLocal", self.request, self.deadline) as (responses, requests):
-                for response in responses:
-                    while moved < (room_end := min(total, response.moved_bytes + len(ring))):
-                        end = min(room_end, moved + len(ring) // _RING_PIECES)
-                        for stretch, memory in _stretches(ring, moved, end):
-                            memory[:] = self.data[stretch]
-                        moved = end
-                        requests.put(pb.PutRequest(moved_bytes=moved))
-                    if moved == total:
-                        requests.put(None)
-                return response
+    def _through(self, ring: Ring) -> Message:
+        self.request.region.CopyFrom(ring.begin(functools.partial(self.channel.is_over, self.deadline)))
+        with self.channel.stream("PutLocal", self.request, self.deadline) as responses:
+            ring.write(self.data)
+            if not ring.is_under_way():
+                next(responses)
+            ring.write_rest(self.data)
+            return list(responses)[-1]
 
     def _in_messages(self) -> Message:
         def requests() -> Iterator[Message]:
             yield self.request
             for first in range(0, self.data.size, _MESSAGE_BYTES):
-                data = self.data[first : first + _MESSAGE_BYTES].tobytes()
-                yield pb.PutRequest(data=data, checksum=xxh3_64_intdigest(data))
+                yield data_message(self.data[first : first + _MESSAGE_BYTES])
 
         with self.channel.stream("Put", requests(), self.deadline) as responses:
             return list(responses)[-1]

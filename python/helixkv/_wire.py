@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from xxhash import xxh3_64_intdigest
 
 from ._errors import DamagedError, InvalidError
-from ._types import Chain, Context, Dtype, Group, GroupDtype, GroupKind, Match, Namespace, Part, Spec, Tier
+from ._types import Bytes, Chain, Context, Dtype, Group, GroupDtype, GroupKind, Match, Namespace, Part, Spec, Tier
 
 Message = Any
 _DTYPES: tuple[Dtype | None, ...] = (None, *get_args(Dtype))
@@ -31,25 +31,65 @@ def _load() -> SimpleNamespace:
 
 pb = _load()
 _CHECKSUM_TAG = b"\xf9\x7f"  # of a fixed64 in field 2047, which at a message's start covers the rest of it
+_DATA_CHECKSUM_TAG, _DATA_TAG, _TOKENS_TAG = b"\x71", b"\x7a", b"\x12"
 
 
-def encode(message: Message) -> bytes:
-    """With a checksum: of the block bytes if it has any, and otherwise of all of it."""
+def _field_head(tag: bytes, size: int) -> bytes:
+    """What goes before a field of that many bytes."""
+    while size > 127:
+        tag += bytes([size & 127 | 128])
+        size >>= 7
+    return tag + bytes([size])
+
+
+def data_message(data: Bytes) -> bytes:
+    """An encoded PutRequest. protobuf would copy the bytes three times."""
+    checksum = xxh3_64_intdigest(data.data).to_bytes(8, "little")
+    return b"".join((_DATA_CHECKSUM_TAG, checksum, _field_head(_DATA_TAG, data.size), data.data))
+
+
+def encode(message: Message | bytes) -> bytes:
+    """With a checksum of all of it, unless it is encoded already."""
+    if isinstance(message, bytes):
+        return message
     body: bytes = message.SerializeToString()
-    if isinstance(message, pb.PutRequest) and message.checksum:
-        return body
     return _CHECKSUM_TAG + xxh3_64_intdigest(body).to_bytes(8, "little") + body
 
 
-def decode(kind: Any, received: bytes) -> Message:
+def _data_at(received: bytes, start: int) -> Bytes | None:
+    """With no copy, if the message is only `data` from there on."""
+    for end in range(start + 2, min(start + 6, len(received))):
+        if received[end - 1] < 128:
+            is_data = received[start:end] == _field_head(_DATA_TAG, len(received) - end)
+            return np.frombuffer(received, np.uint8, offset=end) if is_data else None
+    return None
+
+
+def verified(data: Bytes, checksum: int) -> Bytes:
+    if xxh3_64_intdigest(data.data) != checksum:
+        raise DamagedError("the network damaged the blocks: they do not match their checksum")
+    return data
+
+
+def decode(kind: Any, received: bytes) -> Message | Bytes:
+    """A GetResponse with `data` has nothing else, and so gives just those bytes."""
+    if (
+        received.startswith(_DATA_CHECKSUM_TAG)
+        and kind is pb.GetResponse
+        and (data := _data_at(received, 9)) is not None
+    ):
+        return verified(data, int.from_bytes(received[1:9], "little"))
     if received.startswith(_CHECKSUM_TAG):
         checksum, received = int.from_bytes(received[2:10], "little"), received[10:]
         if checksum != xxh3_64_intdigest(received):
             raise DamagedError(f"the network damaged a {kind.__name__}: it does not match its checksum")
     try:
-        return kind.FromString(received)
+        message = kind.FromString(received)
     except DecodeError:
         raise DamagedError(f"the network damaged a {kind.__name__}: it cannot be read") from None
+    if kind is pb.GetResponse and (message.checksum or message.data):
+        return verified(np.frombuffer(message.data, np.uint8), message.checksum)
+    return message
 
 
 def _number_of(what: str, value: str | None, choices: tuple[str | None, ...]) -> int:
@@ -113,11 +153,7 @@ def _packed_tokens(tokens: Any) -> bytes:
     ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
     if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= 1 << 32)):
         raise InvalidError("tokens must be one list of integers from 0 to 4,294,967,295")
-    size, header = 4 * ids.size, bytearray(b"\x12")
-    while size > 127:
-        header.append(size & 127 | 128)
-        size >>= 7
-    return bytes(header) + bytes([size]) + ids.astype("<u4").tobytes()
+    return _field_head(_TOKENS_TAG, 4 * ids.size) + ids.astype("<u4").tobytes()
 
 
 def chain_message(chain: Chain) -> Message:

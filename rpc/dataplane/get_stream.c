@@ -52,9 +52,9 @@ static hx_status report_progress(get_stream *out)
     return respond(out, (Helixkv__V1__GetResponse)HELIXKV__V1__GET_RESPONSE__INIT);
 }
 
-static bool has_ring(const get_stream *out)
+static bool takes_acks(const get_stream *out)
 {
-    return out->region && out->region->ring;
+    return out->region && out->region->ring && !out->region->socket_ring;
 }
 
 static bool is_paged(const get_stream *out)
@@ -141,6 +141,10 @@ static hx_status receive_ack(get_stream *out, bool *ended_out)
 static hx_status add_to_ring(get_stream *out, hx_span rows)
 {
     const hx_region *ring = out->region;
+    if (ring->socket_ring) {
+        out->moved_bytes += rows.size;
+        return hx_socket_ring_write(ring->socket_ring, out->call, rows);
+    }
     uint64_t piece_bytes = hx_div_up(ring->size, HX_RING_PIECES);
     while (rows.size) {
         bool ended = false;
@@ -239,7 +243,7 @@ static hx_status run_pass(get_stream *out, hx_range layers, size_t *blocks_out)
         hx_refcount_drop(&window->refs);
         HX_TRY(status);
         *blocks_out += blocks;
-        if (out->region && hx_ms_since(out->reported_ns) >= HX_PROGRESS_MS)
+        if (out->region && !out->region->socket_ring && hx_ms_since(out->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(out));
     }
 }
@@ -312,7 +316,8 @@ static hx_status check_room(const hx_region *region, const hx_kv_parts *parts)
 static hx_status announce(get_stream *out, Helixkv__V1__GetStart *start, const hx_kv_parts *parts)
 {
     out->start = start;
-    return !out->region || (parts->total_bytes > SHORT_COPY_BYTES && !is_paged(out)) ? report_progress(out) : HX_OK;
+    bool is_long = parts->total_bytes > SHORT_COPY_BYTES && !is_paged(out);
+    return !out->region || out->region->socket_ring || is_long ? report_progress(out) : HX_OK;
 }
 
 static hx_status finish(get_stream *out, size_t matched_tokens, bool lost)
@@ -323,7 +328,7 @@ static hx_status finish(get_stream *out, size_t matched_tokens, bool lost)
     end.placed_blocks = out->placed_blocks;
     Helixkv__V1__GetResponse response = HELIXKV__V1__GET_RESPONSE__INIT;
     response.end = &end;
-    if (!has_ring(out))
+    if (!takes_acks(out))
         hx_call_end_with_next_send(out->call);
     return respond(out, response);
 }
@@ -407,7 +412,7 @@ hx_status hx_get_stream_send(hx_call *call, const hx_chain *chain, const Helixkv
     hx_status status = hx_chain_spans_groups(chain) ? send_resume_point(&out, chain, request, &parts, &start)
                                                     : send_prefix(&out, chain, request, &parts, &start.whole);
     /* Ending first would fail the client's last messages about its ring. */
-    for (bool ended = !has_ring(&out); status == HX_OK && !ended;)
+    for (bool ended = !takes_acks(&out); status == HX_OK && !ended;)
         status = receive_ack(&out, &ended);
     return status;
 }

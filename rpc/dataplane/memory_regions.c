@@ -72,6 +72,8 @@ typedef struct hx_registration {
     mapping *memory;    /* once it counts */
     hx_imported *pages; /* paged tensors, in `memory` or on a GPU */
     bool has_planes;
+    bool is_ring; /* its socket then carries the positions of one call at a time, and no cancels */
+    hx_socket_ring ring;
     bool usable;
     pthread_cond_t unused; /* once it is not usable, and its last region has been released */
     uint8_t handle[HX_SECRET_BYTES];
@@ -112,6 +114,8 @@ static hx_status find_region(hx_memory_regions *table, uint32_t tenant, const He
                            named->size, named->offset, owner->memory->size);
         if (named->transfer < owner->first_transfer)
             return HX_FAIL(HX_UNAVAILABLE, "this transfer, or a later one, was cancelled; use a higher number");
+        if (owner->is_ring && (!named->ring || !hx_list_empty(&owner->regions)))
+            return HX_FAIL(HX_INVALID, "a buffer that was registered as a ring serves one call at a time, as a ring");
         *region = (hx_region){owner->pages ? NULL : owner->memory->bytes + named->offset,
                               named->size,
                               named->ring,
@@ -120,6 +124,10 @@ static hx_status find_region(hx_memory_regions *table, uint32_t tenant, const He
                               block_count,
                               .owner = owner,
                               .transfer = named->transfer};
+        if (owner->is_ring) {
+            owner->ring = (hx_socket_ring){region->bytes, region->size, owner->socket, .transfer = named->transfer};
+            region->socket_ring = &owner->ring;
+        }
         hx_list_insert_before(&owner->regions, &region->link);
         return HX_OK;
     }
@@ -202,6 +210,8 @@ void hx_region_release(hx_region *region)
         hx_log(HX_LOG_WARNING, "dropping a client's device buffer: %s", hx_last_error());
         shutdown(region->owner->socket, SHUT_RD);
     }
+    if (region->socket_ring)
+        hx_socket_ring_end(region->socket_ring);
     hx_memory_regions *table = region->owner->table;
     pthread_mutex_lock(&table->mutex);
     hx_list_remove(&region->link);
@@ -335,13 +345,14 @@ static hx_status take_buffer(registration *own)
     bool came = hx_local_wait(own->socket, hx_deadline_in_ms(HANDSHAKE_MS));
     ssize_t rest =
         (came ? hx_local_receive(own->socket, &packet, sizeof packet, &fd) : 0) - (ssize_t)sizeof packet.head;
-    bool is_memfd = rest == 0 && packet.head.kind == HX_LOCAL_MEMFD && fd >= 0;
+    own->is_ring = rest == 0 && packet.head.kind == HX_LOCAL_RING;
+    bool is_memfd = rest == 0 && (packet.head.kind == HX_LOCAL_MEMFD || own->is_ring) && fd >= 0;
     bool is_device = rest > 0 && packet.head.kind == HX_LOCAL_TENSORS;
     tenant_usage *tenant = is_memfd || is_device ? tenant_with_ticket(own->table, packet.head.secret) : NULL;
     hx_status status;
     if (!is_memfd && !is_device)
-        status = HX_FAIL(HX_INVALID, "a registration is the byte 1 and the ticket, with one descriptor, or the byte 2, "
-                                     "the ticket and a DeviceBuffer");
+        status = HX_FAIL(HX_INVALID, "a registration is the byte 1 or 3 and the ticket, with one descriptor, or the "
+                                     "byte 2, the ticket and a DeviceBuffer");
     else if (!tenant)
         status = HX_FAIL(HX_INVALID, "the ticket is not this server's; call GetLocalSocket again");
     else
@@ -395,7 +406,7 @@ static void *unregister(void *argument)
 
 static hx_status watch(const hx_memory_regions *table, int socket, registration *own)
 {
-    struct epoll_event readable = {.events = EPOLLIN, .data.ptr = own};
+    struct epoll_event readable = {.events = own && own->is_ring ? EPOLLRDHUP : EPOLLIN, .data.ptr = own};
     return epoll_ctl(table->poller, EPOLL_CTL_ADD, socket, &readable) == 0 ? HX_OK : hx_file_fail("watch", "a socket");
 }
 
@@ -432,7 +443,7 @@ static void serve_cancel(registration *own)
     hx_memory_regions *table = own->table;
     uint64_t packet = 0;
     pthread_mutex_lock(&table->mutex);
-    ssize_t size = hx_local_receive(own->socket, &packet, sizeof packet, NULL);
+    ssize_t size = own->is_ring ? 0 : hx_local_receive(own->socket, &packet, sizeof packet, NULL);
     bool ended = size >= 0 ? size != sizeof packet : errno != EAGAIN;
     uint64_t transfer = le64toh(packet);
     if (size == sizeof packet) {

@@ -76,6 +76,10 @@ static hx_status append_all(put_stream *in, const Helixkv__V1__PutRequest *first
         HX_TRY(append_pages(in));
     else if (in->region) /* A ring's first response tells the client that it was taken, before it reads its source. */
         HX_TRY(in->region->ring ? report_progress(in) : append_region(in, first->total_bytes));
+    if (in->region && in->region->socket_ring) {
+        HX_TRY(hx_socket_ring_read(in->region->socket_ring, in->call, first->total_bytes, in->put));
+        in->moved_bytes = first->total_bytes;
+    }
     for (uint64_t ready_bytes = first->moved_bytes, checksum = first->checksum;;) {
         HX_TRY(append_message(in, data, checksum, ready_bytes));
         ProtobufCMessage *message;

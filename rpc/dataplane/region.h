@@ -7,6 +7,7 @@
 #include "gpu/ipc/imported.h"
 #include "kvstore/group_put.h"
 #include "rpc/dataplane/part.h"
+#include "rpc/dataplane/socket_ring.h"
 #include "rpc/transport/in_process.h"
 
 /* The client can change these bytes at any time, so they are only ever copied, never interpreted. */
@@ -19,6 +20,7 @@ typedef struct hx_region {
     size_t block_count;
     const hx_caller_memory *source; /* or NULL */
     uint8_t *scratch;               /* for the bytes of a source that are not stored */
+    hx_socket_ring *socket_ring;    /* for a ring whose positions are not in the call's messages, or NULL */
     /* The table's own. */
     hx_link link;
     struct hx_registration *owner; /* NULL within the process */

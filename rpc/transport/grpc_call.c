@@ -266,6 +266,25 @@ static hx_status await_batch(hx_grpc_call *call, bool *succeeded_out)
     return status != HX_OK ? status : observed;
 }
 
+hx_status hx_call_await_client(hx_call *base, bool (*is_done)(void *context), void *context)
+{
+    enum { FIRST_PAUSE_NS = 200 * 1000, WAITED_PER_PAUSE = 4 };
+    hx_grpc_call *call = grpc_call_of(base);
+    int64_t start_ns = hx_now_ns(), deadline_ns = hx_call_step_deadline(base);
+    hx_status status = HX_OK;
+    bool stalled = false;
+    while (status == HX_OK && !is_done(context)) {
+        int64_t now_ns = hx_now_ns(), next_ns = now_ns + FIRST_PAUSE_NS + (now_ns - start_ns) / WAITED_PER_PAUSE;
+        stalled = call->stall_observer && hx_ms_since(start_ns) >= HX_STALL_CHECK_MS;
+        status = now_ns >= deadline_ns ? time_out(call) : stalled ? report_stall(call) : HX_OK;
+        if (status == HX_OK &&
+            await_either(&call->end, &call->end, HX_MIN(next_ns, hx_deadline_in_ms(HX_STALL_CHECK_MS))))
+            status = hx_call_client_gone();
+    }
+    hx_status observed = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
+    return status != HX_OK ? status : observed;
+}
+
 /* A client's batch that fails on a call that ended well is HX_OK. */
 static hx_status run_batch(hx_grpc_call *call, const grpc_op *ops, size_t count)
 {

@@ -14,7 +14,7 @@
 enum { HX_SECRET_BYTES = 16 };
 
 /* The first byte of a registration says what kind of memory it is, and that of the answer whether it was taken. */
-enum { HX_LOCAL_MEMFD = 1, HX_LOCAL_TENSORS = 2 };
+enum { HX_LOCAL_MEMFD = 1, HX_LOCAL_TENSORS = 2, HX_LOCAL_RING = 3 };
 enum { HX_LOCAL_ACCEPTED = 0, HX_LOCAL_REFUSED = 1 };
 
 /* A registration with its ticket, or an acceptance with its handle. */

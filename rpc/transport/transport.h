@@ -123,6 +123,10 @@ void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *co
  * the call watches for its client's going from now on. */
 bool hx_call_note_suspension(hx_call *call);
 
+/* Waits as a receive does, for something that the client does outside the call. It asks `is_done` at once, and then at
+ * growing intervals. */
+hx_status hx_call_await_client(hx_call *call, bool (*is_done)(void *context), void *context);
+
 /* What a call keeps from others while it waits. */
 typedef struct hx_call_memory {
     uint64_t dram_bytes;    /* of the store's, as its method last said */

@@ -59,6 +59,42 @@ def test_every_path_moves_the_exact_bytes(helixkv, path):
     assert client.get(hx.Chain("ns", []), memory).tokens == client.put(hx.Chain("ns", [1]), b"").tokens == 0
 
 
+def test_a_server_that_refuses_rings_still_takes_buffers(helixkv, monkeypatch):
+    monkeypatch.setattr(hx._ring.Ring, "kind", b"\x09")  # as a ring is to an older server
+    client = connect(helixkv.serve())
+    assert not client.put(CHAIN, DATA).local
+    found = client.get(CHAIN, client.empty(len(DATA)))
+    assert found.local and same(found.data, DATA)
+
+
+def test_many_short_transfers_through_one_ring(helixkv):
+    """More than its socket has room for packets, if any were left there."""
+    client = connect(helixkv.serve())
+    chain, out = hx.Chain("ns", TOKENS[: 9 * 16]), np.empty(9 * BLOCK, np.uint8)
+    assert all(client.put(hx.Chain("ns", TOKENS[:16]), DATA[:BLOCK]).local for _ in range(300))
+    client.put(chain, DATA[: 9 * BLOCK])
+    assert all(client.get(chain, out).local for _ in range(300)) and same(out, DATA[: 9 * BLOCK])
+
+
+@pytest.mark.parametrize(
+    ("event", "error"), [("kill", hx.UnavailableError), ("freeze", hx.DeadlineError), ("close", hx.UnavailableError)]
+)
+def test_a_get_that_loses_its_server_within_the_ring(helixkv, monkeypatch, event, error):
+    server = helixkv.serve()
+    client = connect(server)
+    client.put(CHAIN, DATA)
+
+    def interrupt(_):
+        monkeypatch.undo()
+        server.kill() if event == "kill" else freeze(server)
+        if event == "close":
+            client.close()
+
+    monkeypatch.setattr(hx._ring.Ring, "_tell_server", interrupt)
+    with pytest.raises(error):
+        client.get(CHAIN, timeout=1 if event == "freeze" else 10 * PATIENCE_S)
+
+
 def test_slices_extras_and_opaque_keys(helixkv):
     client = connect(helixkv.serve())
     for head in range(4):

@@ -39,10 +39,11 @@ def offer(place, fds: list[int], packet: bytes | None = None) -> tuple[socket.so
 
 
 class Buffer:
-    def __init__(self, client: Client, size: int) -> None:
+    def __init__(self, client: Client, size: int, kind: bytes = b"\1") -> None:
         fd = memfd(size)
         self.client, self.bytes = client, mmap.mmap(fd, size)
-        self.link, answer = offer(client.call("GetLocalSocket"), [fd])
+        place = client.call("GetLocalSocket")
+        self.link, answer = offer(place, [fd], kind + place.ticket)
         assert answer[0] == 0, answer
         self.handle = answer[1:]
 
@@ -63,6 +64,27 @@ class Buffer:
         requests: queue.Queue = queue.Queue()
         requests.put(pb.GetRequest(chain=self.client.chain(TOKENS), region=self.region(ring=True, **region)))
         return requests, self.client.stub.GetLocal(iter(requests.get, None), timeout=PATIENCE_S)
+
+
+class SocketRing(Buffer):
+    def __init__(self, client: Client, size: int) -> None:
+        super().__init__(client, size, b"\3")
+
+    def start(self, method: str, transfer: int = 0):
+        region = self.region(ring=True, transfer=transfer)
+        if method == "GetLocal":
+            request = pb.GetRequest(chain=self.client.chain(TOKENS), region=region)
+        else:
+            request = pb.PutRequest(
+                chain=self.client.chain(TOKENS, salt=b"local"), total_bytes=len(DATA), region=region
+            )
+        return getattr(self.client.stub, method)(iter([request]), timeout=PATIENCE_S)
+
+    def tell(self, moved: int, transfer: int = 0) -> None:
+        self.link.send(struct.pack("<QQQ", transfer, moved, 0))
+
+    def hear(self) -> tuple[int, int, int]:
+        return struct.unpack("<QQQ", self.link.recv(100))
 
 
 @pytest.fixture
@@ -97,6 +119,47 @@ def test_a_ring_of_any_size(client: Client) -> None:
             requests.put(None)
     exact = got == DATA
     assert exact
+
+
+def test_a_ring_with_positions_on_its_socket(client: Client) -> None:
+    ring, got, is_last = SocketRing(client, 300_007), bytearray(), False
+    size, responses = len(ring.bytes), ring.start("GetLocal", transfer=4)
+    while not is_last:
+        transfer, moved, is_last = ring.hear()
+        assert transfer == 4 and len(got) <= moved <= len(got) + size
+        got += (ring.bytes[:] * 2)[len(got) % size :][: moved - len(got)]
+        ring.tell(moved, transfer=4)
+    exact = got == DATA
+    assert exact and list(responses)[-1].end.matched_tokens == len(TOKENS)
+
+    responses, sent, taken, is_last = ring.start("PutLocal", transfer=5), 0, 0, False
+    while not is_last:  # the get's last packet is still on the socket, and must not count
+        while piece := DATA[sent : min(taken + size, sent - sent % size + size)]:
+            ring.bytes[sent % size : sent % size + len(piece)] = piece
+            sent += len(piece)
+            ring.tell(sent, transfer=5)
+        _, taken, is_last = ring.hear()
+    assert list(responses)[-1].new_tokens == len(TOKENS)
+    assert client.exact_prefix(TOKENS, DATA, salt=b"local") == BLOCKS
+
+
+@pytest.mark.parametrize("method", ["GetLocal", "PutLocal"])
+def test_misuse_of_such_a_ring(client: Client, method: str) -> None:
+    for misuse, code in [
+        (lambda ring: ring.tell(2 * MIB), StatusCode.INVALID_ARGUMENT),
+        (lambda ring: ring.link.send(bytes(8)), StatusCode.UNAVAILABLE),
+        (lambda ring: ring.link.close(), StatusCode.UNAVAILABLE),
+    ]:
+        ring = SocketRing(client, MIB)
+        assert "as a ring" in failure(ring.get)[1]
+        responses = ring.start(method)
+        wait_until(lambda: client.stats()["rpc_calls_stalled"] == 1)
+        assert "one call at a time" in failure(list, ring.start(method, transfer=1))[1]
+        misuse(ring)
+        assert failure(list, responses)[0] == code
+        ring.link.close()
+    wait_until(lambda: client.stats()["rpc_leases"] == client.stats()["rpc_buffers"] == 0)
+    assert client.stats()["rpc_calls_stalled"] == client.lookup(TOKENS, salt=b"local").matched_tokens == 0
 
 
 @pytest.mark.parametrize("by_layer", [False, True])
@@ -210,5 +273,9 @@ def test_a_stalled_ring_is_ended_and_its_buffer_cannot_hold_up_a_stop(helixkv) -
     requests, responses = buffer.open_ring()
     assert failure(list, responses)[0] == StatusCode.DEADLINE_EXCEEDED
     requests.put(None)
+    ring = SocketRing(client, MIB)
+    assert failure(list, ring.start("GetLocal"))[0] == StatusCode.DEADLINE_EXCEEDED
+    while not ring.hear()[2]:
+        pass
     server.stop()
     assert buffer.link.recv(8) == b""
