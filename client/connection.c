@@ -8,6 +8,7 @@
 #include "client/sized_struct.h"
 #include "client/store_module.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 enum { DEFAULT_TIMEOUT_MS = 60 * 1000 };
@@ -38,22 +39,32 @@ static hx_status keep_if_open(hx_client *client, hx_status status, hx_client **c
     return status;
 }
 
-static hx_status open_channel(hx_client *client, const char *address)
+static hx_status open_channel(const hx_client *client, hx_endpoint *peer, uint32_t connection)
+{
+    HX_TRY(hx_channel_open(&peer->address, &client->credentials, peer->stall_ms, &peer->channels[connection]));
+    hx_channel_configure(peer->channels[connection], &client->transports);
+    return HX_OK;
+}
+
+static hx_status open_server(hx_client *client, const char *address)
 {
     const hx_client_options *chosen = &client->options;
     hx_credential_sources sources = {chosen->token, chosen->tls_cert_file, chosen->tls_key_file, chosen->tls_ca_file,
                                      chosen->tls};
-    hx_endpoint *server = &client->server;
-    HX_TRY(hx_address_parse(address ? address : "", &server->address));
+    HX_TRY(hx_address_parse(address ? address : "", &client->server.address));
     HX_TRY(hx_credentials_load(&sources, &client->credentials));
-    return hx_channel_open(&server->address, &client->credentials, server->stall_ms, &server->channels[0]);
+    if (chosen->stripes > HX_MAX_STRIPES)
+        return HX_FAIL(HX_INVALID, "a transfer takes at most %d stripes, not %" PRIu64, HX_MAX_STRIPES,
+                       chosen->stripes);
+    client->transports.stripes = (uint32_t)chosen->stripes;
+    return open_channel(client, &client->server, 0);
 }
 
 hx_status hx_client_connect(const char *address, const hx_client_options *options, hx_client **client_out)
 {
     hx_client *client;
     HX_TRY(create(options, &client));
-    return keep_if_open(client, open_channel(client, address), client_out);
+    return keep_if_open(client, open_server(client, address), client_out);
 }
 
 static hx_status adopt_error(const hx_client *client, hx_status status)
@@ -117,8 +128,7 @@ static hx_status find_channel(const hx_client_task *task, hx_channel **channel_o
     hx_endpoint *peer = task->peer;
     hx_channel **channel = &peer->channels[task->connection];
     pthread_mutex_lock(&client->mutex);
-    hx_status status =
-        *channel ? HX_OK : hx_channel_open(&peer->address, &client->credentials, peer->stall_ms, channel);
+    hx_status status = *channel ? HX_OK : open_channel(client, peer, task->connection);
     *channel_out = *channel;
     pthread_mutex_unlock(&client->mutex);
     return status;
@@ -144,12 +154,23 @@ hx_status hx_client_task_begin(const hx_client_task *task, const char *method, c
 {
     hx_call *call;
     HX_TRY(start_call(task, method, &call));
+    if (task->plan)
+        hx_call_choose_transport(call, task->plan);
     hx_status status = only_request ? hx_message_send_last(call, request) : hx_message_send(call, request);
     if (status == HX_OK)
         *call_out = call;
     else
         hx_call_free(call);
     return status;
+}
+
+hx_client_path hx_client_path_of(const hx_call *call)
+{
+    static const hx_client_path paths[] = {[HX_TRANSPORT_IN_PROCESS] = HX_PATH_EMBEDDED,
+                                           [HX_TRANSPORT_SHARED_MEMORY] = HX_PATH_LOCAL,
+                                           [HX_TRANSPORT_STRIPES] = HX_PATH_GRPC,
+                                           [HX_TRANSPORT_GRPC] = HX_PATH_GRPC};
+    return paths[hx_call_transport(call)];
 }
 
 hx_status hx_client_read_response(hx_call *call, const ProtobufCMessageDescriptor *type,

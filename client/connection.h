@@ -33,6 +33,7 @@ struct hx_client {
     hx_endpoint server;
     hx_client_options options; /* its texts were the caller's; use `credentials` */
     hx_credentials credentials;
+    hx_transport_settings transports;
     _Atomic int64_t next_sharing_ns;  /* after the server could not take a buffer, when to offer one again */
     atomic_bool in_pool;              /* the server has once said where shards are */
     _Atomic int64_t next_locating_ns; /* when to ask again who owns a get's blocks */
@@ -51,6 +52,7 @@ typedef struct hx_client_task {
     hx_canceller *canceller; /* may be NULL */
     hx_endpoint *peer;
     uint32_t connection;
+    const hx_data_plan *plan; /* of a call that moves blocks, or NULL */
 } hx_client_task;
 
 hx_client_task hx_client_task_start(hx_client *client);
@@ -60,6 +62,8 @@ int64_t hx_client_task_deadline_in(const hx_client_task *task, int64_t ms);
 /* Starts a call and sends its first request. The caller frees the call. */
 hx_status hx_client_task_begin(const hx_client_task *task, const char *method, const ProtobufCMessage *request,
                                bool only_request, hx_call **call_out);
+/* The path that its blocks take. */
+hx_client_path hx_client_path_of(const hx_call *call);
 /* Ends the requests and reads the call's one response and its status. The caller frees the response. */
 hx_status hx_client_read_response(hx_call *call, const ProtobufCMessageDescriptor *type,
                                   ProtobufCMessage **response_out);

@@ -90,13 +90,14 @@ static hx_status attempt(resumable_get *in, hx_shared_region *shared)
     Helixkv__V1__Part part;
     if (!hx_get_reader_resume(&in->reader, &part))
         return HX_OK;
-    if (!in->route)
-        in->path = shared->buffer ? HX_PATH_LOCAL : HX_PATH_GRPC;
     if (shared->buffer && !shared->region.ring) {
         shared->region.offset += in->reader.first_offset;
         shared->region.size -= in->reader.first_offset;
     }
     hx_client_task task = job->task;
+    task.plan = &(hx_data_plan){.bytes = job->transfer.buffer ? job->transfer.size : UINT64_MAX,
+                                .has_region = shared->buffer != NULL,
+                                .is_parallel = in->route != NULL};
     Helixkv__V1__Chain chain = job->chain;
     if (in->owner) {
         task.peer = in->owner;
@@ -112,6 +113,8 @@ static hx_status attempt(resumable_get *in, hx_shared_region *shared)
     HX_TRY(hx_client_task_begin(&task, shared->buffer ? HX_STORE_METHOD("GetLocal") : HX_STORE_METHOD("Get"),
                                 &request.base, !shared->region.ring, &call));
     hx_status status = read_responses(in, call, shared);
+    if (!in->route)
+        in->path = hx_client_path_of(call);
     hx_call_free(call);
     return status;
 }

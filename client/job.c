@@ -9,7 +9,11 @@
 
 #include <inttypes.h>
 
-enum { LOST_TRIES = 8 }; /* include/helixkv/client.h states this */
+enum { LOST_TRIES = 8, MAX_KEY_BYTES = 256 }; /* include/helixkv/client.h states these */
+
+_Static_assert(sizeof(hx_client_key) == sizeof(ProtobufCBinaryData) &&
+                   offsetof(hx_client_key, bytes) == offsetof(ProtobufCBinaryData, data),
+               "a chain's message borrows the caller's keys");
 
 hx_status hx_chain_message(const hx_client_chain *chain, Helixkv__V1__Chain *message_out)
 {
@@ -17,11 +21,16 @@ hx_status hx_chain_message(const hx_client_chain *chain, Helixkv__V1__Chain *mes
     HX_TRY(hx_sized_struct_read(chain, &given, sizeof given));
     if (!given.namespace_name || (given.token_count && !given.tokens) || (given.salt_bytes && !given.salt))
         return HX_FAIL(HX_INVALID, "the chain's namespace_name, tokens or salt is NULL");
+    for (size_t i = 0; i < given.key_count; i++)
+        if (!given.keys || !given.keys[i].bytes || given.keys[i].size > MAX_KEY_BYTES)
+            return HX_FAIL(HX_INVALID, "the chain's key %zu is NULL, or longer than %d bytes", i, MAX_KEY_BYTES);
     helixkv__v1__chain__init(message_out);
     message_out->namespace_ = (char *)given.namespace_name;
     message_out->token_ids = (uint32_t *)given.tokens;
     message_out->n_token_ids = given.token_count;
     message_out->salt = (ProtobufCBinaryData){given.salt_bytes, (uint8_t *)given.salt};
+    message_out->keys = (ProtobufCBinaryData *)given.keys;
+    message_out->n_keys = given.key_count;
     if (given.context)
         message_out->context = (char *)given.context;
     return HX_OK;
@@ -70,11 +79,12 @@ hx_status hx_client_job_read(hx_client *client, hx_client_verb verb, const hx_cl
 /* Only a get with groups can be lost. */
 static hx_status get_until_whole(hx_client_job job, hx_client_result *result_out)
 {
+    bool is_one_call = job.task.client->embedded || job.chain.n_keys; /* a pool does not say where keys are */
     for (int tries = 0; tries < LOST_TRIES; tries++) {
         hx_get_try get_try = {0};
         job.get_try = &get_try;
-        hx_status status = job.task.client->embedded ? hx_client_job_get(&job, NULL, result_out)
-                                                     : hx_client_job_parallel_get(&job, result_out);
+        hx_status status =
+            is_one_call ? hx_client_job_get(&job, NULL, result_out) : hx_client_job_parallel_get(&job, result_out);
         if (!get_try.lost)
             return status;
         if (get_try.handed_on && !job.transfer.on_match)
@@ -111,13 +121,14 @@ static hx_status run_first_group(hx_client_job job, hx_client_result *result_out
     HX_TRY(hx_namespace_ask(&job.task, job.chain.namespace_, &space));
     if (space.group_count)
         return run_verb(&job, result_out);
+    size_t tokens = job.chain.n_token_ids + job.chain.n_keys;
     hx_client_transfer part = job.transfer;
     hx_client_layout layout = {.struct_size = sizeof layout};
     part.struct_size = sizeof part;
-    HX_TRY(hx_client_layout_of(&space, job.chain.n_token_ids, &part, &layout));
+    HX_TRY(hx_client_layout_of(&space, tokens, &part, &layout));
     const hx_client_group_layout *own = layout.groups;
     late_start late = {&part, (own->first_block - HX_MIN(part.first_block, own->first_block)) * space.block_tokens};
-    job.transfer.first_block = own->blocks ? own->first_block : job.chain.n_token_ids; /* a count of 0 is all */
+    job.transfer.first_block = own->blocks ? own->first_block : tokens; /* a count of 0 is all */
     job.transfer.blocks = own->blocks;
     job.transfer.first_layer = part.groups->first_layer;
     job.transfer.layers = part.groups->layers;

@@ -28,7 +28,7 @@ struct hx_client_op {
     hx_client_result result;
     int fd; /* -1 until it is asked for */
 
-    uint32_t tokens[]; /* then the names and the salt */
+    ProtobufCBinaryData keys[]; /* then the tokens, the names, the salt and the keys' bytes */
 };
 
 /* ---- The threads */
@@ -152,7 +152,10 @@ static hx_status create_op(const hx_client_job *job, hx_client_op **op_out)
         return HX_FAIL(HX_INVALID, "the chain is larger than a message's limit of about 4 million tokens");
     size_t token_bytes = chain->n_token_ids * sizeof(uint32_t);
     size_t name_bytes = text_bytes(chain->namespace_) + text_bytes(chain->context) + text_bytes(job->transfer.context);
-    hx_client_op *op = malloc(sizeof *op + token_bytes + name_bytes + chain->salt.len);
+    size_t key_bytes = chain->n_keys * sizeof *chain->keys;
+    for (size_t i = 0; i < chain->n_keys; i++)
+        key_bytes += chain->keys[i].len;
+    hx_client_op *op = malloc(sizeof *op + key_bytes + token_bytes + name_bytes + chain->salt.len);
     if (!op)
         return HX_OUT_OF_MEMORY();
     *op = (hx_client_op){.queue = &job->task.client->ops,
@@ -160,12 +163,15 @@ static hx_status create_op(const hx_client_job *job, hx_client_op **op_out)
                          .given = job->transfer,
                          .changed = PTHREAD_COND_INITIALIZER,
                          .fd = -1};
-    char *end = (char *)op->tokens;
+    char *end = (char *)(op->keys + chain->n_keys);
     op->job.chain.token_ids = append(&end, chain->token_ids, token_bytes);
     op->job.chain.namespace_ = append_text(&end, chain->namespace_);
     op->job.chain.context = append_text(&end, chain->context);
     op->job.transfer.context = append_text(&end, job->transfer.context);
     op->job.chain.salt.data = append(&end, chain->salt.data, chain->salt.len);
+    for (size_t i = 0; i < chain->n_keys; i++)
+        op->keys[i] = (ProtobufCBinaryData){chain->keys[i].len, append(&end, chain->keys[i].data, chain->keys[i].len)};
+    op->job.chain.keys = op->keys;
     for (size_t i = 0; i < job->transfer.group_count; i++)
         op->groups[i] = job->transfer.groups[i];
     op->job.transfer.groups = op->groups;

@@ -128,10 +128,12 @@ static hx_status attempt(upload *out, hx_shared_region *shared)
     context.ttl_ms = job->transfer.ttl_ms;
     request.context = context.name ? &context : NULL;
     request.region = shared->is_shared ? &shared->region : NULL;
-    out->result.path = shared->is_shared ? HX_PATH_LOCAL : HX_PATH_GRPC;
-    HX_TRY(hx_client_task_begin(&job->task, shared->is_shared ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
+    hx_client_task task = job->task;
+    task.plan = &(hx_data_plan){.sends = true, .bytes = out->total_bytes, .has_region = shared->is_shared};
+    HX_TRY(hx_client_task_begin(&task, shared->is_shared ? HX_STORE_METHOD("PutLocal") : HX_STORE_METHOD("Put"),
                                 &request.base, shared->is_shared && !shared->region.ring, &out->call));
     hx_status status = send_and_finish(out, shared);
+    out->result.path = hx_client_path_of(out->call);
     hx_call_free(out->call);
     return status;
 }

@@ -62,7 +62,7 @@ static hx_status open_members(hx_cluster *cluster, const hx_cluster_options *opt
     hx_key token = hx_secret_sign(&cluster->node, "peer", (hx_span){(const uint8_t *)"", 0});
     hx_hex_format(token.bytes, sizeof token, cluster->authorization + strlen(cluster->authorization));
     hx_peer_settings peers = {&cluster->node, cluster->tracker, *options->peer_credentials,
-                              .stays_local = options->stays_local};
+                              .stays_local = options->stays_local, .transports = options->transports};
     peers.credentials.authorization = cluster->authorization;
     return hx_members_open(&peers, &options->address, &cluster->members);
 }

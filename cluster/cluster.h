@@ -21,6 +21,7 @@ typedef struct hx_cluster_options {
     const char *data_dir;     /* NULL without a disk tier, and then the node takes no share */
     uint64_t disk_bytes;
     uint32_t tenant_count;
+    hx_transport_settings transports;
 } hx_cluster_options;
 
 /* Whether the directory has replicas of a pool's named contexts, which only a member keeps from eviction. */

@@ -129,6 +129,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_ETCD_PASSWORD_FILE] = {"etcd-password-file", HX_TYPE_PATH, "FILE", NULL, "the password of --etcd-user"},
     [HX_OPT_STALL_TIMEOUT] = {"stall-timeout", HX_TYPE_COUNT, "SECONDS", "30",
                               "end a call that makes no progress for this long", 1, MAX_SECONDS},
+    [HX_OPT_STRIPES] = {"stripes", HX_TYPE_COUNT, "N", NULL,
+                        "connections for a large transfer (default: several, but 1 on loopback)", 1, 16},
     [HX_OPT_EVENTS] = {"events", HX_TYPE_TEXT, "NS,...", NULL,
                        "publish KV events, and so the prompts, of each NS or TENANT=NS"},
     [HX_OPT_EVENTS_LISTEN] = {"events-listen", HX_TYPE_TEXT, "ADDR", "127.0.0.1:5557",

@@ -54,9 +54,9 @@ const hx_command hx_bench_store_command = {
     .name = "bench store",
     .summary = "Measure each tier and path, on a server of its own unless --server is given",
     .example = "bench store --path disk --block-size 1MiB --total 8GiB --data-dir /mnt/nvme",
-    .options =
-        HX_OPTION_LIST(HX_OPT_PATH, HX_OPT_BLOCK_SIZE, HX_OPT_TOTAL, HX_OPT_CLIENTS, HX_OPT_WORKLOAD, HX_OPT_DATA_DIR,
-                       HX_OPT_IO, HX_OPT_DEVICE, HX_OPT_RELAY_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_PATH, HX_OPT_BLOCK_SIZE, HX_OPT_TOTAL, HX_OPT_CLIENTS, HX_OPT_WORKLOAD,
+                              HX_OPT_DATA_DIR, HX_OPT_IO, HX_OPT_DEVICE, HX_OPT_RELAY_ONLY, HX_TRANSPORT_OPTIONS,
+                              HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .check = hx_bench_plan_check,
     .run = run,
 };

@@ -92,7 +92,8 @@ hx_status hx_bench_connect(const hx_bench_target *target, bool grpc_only, hx_cli
         return hx_remote_connect(target->options, grpc_only, client_out);
     hx_client_options options = {.struct_size = sizeof options,
                                  .timeout_ms = (uint32_t)hx_option_number(target->options, HX_OPT_TIMEOUT) * 1000,
-                                 .grpc_only = grpc_only};
+                                 .grpc_only = grpc_only,
+                                 .stripes = hx_option_number(target->options, HX_OPT_STRIPES)};
     return hx_client_connect(target->address.text, &options, client_out);
 }
 

@@ -162,7 +162,8 @@ hx_status hx_remote_connect(const hx_options *options, bool grpc_only, hx_client
                                     .tls_cert_file = hx_option_text(options, HX_OPT_TLS_CLIENT_CERT),
                                     .tls_key_file = hx_option_text(options, HX_OPT_TLS_CLIENT_KEY),
                                     .tls = hx_option_number(options, HX_OPT_TLS),
-                                    .relay_only = hx_option_number(options, HX_OPT_RELAY_ONLY)};
+                                    .relay_only = hx_option_number(options, HX_OPT_RELAY_ONLY),
+                                    .stripes = hx_option_number(options, HX_OPT_STRIPES)};
     if (status == HX_OK)
         status = hx_client_connect(hx_option_text(options, HX_OPT_SERVER), &connection, client_out);
     free(token);

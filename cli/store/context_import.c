@@ -151,8 +151,8 @@ const hx_command hx_context_import_command = {
     .operand = "FILE",
     .summary = "Make a named context from a safetensors file, by default under the file's own names",
     .example = "context import manual.safetensors --name manual --namespace demo",
-    .options = HX_OPTION_LIST(HX_OPT_NAME, HX_OPT_NAMESPACE, HX_KEEP_OPTIONS, HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS,
-                              HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_NAME, HX_OPT_NAMESPACE, HX_KEEP_OPTIONS, HX_OPT_GRPC_ONLY, HX_TRANSPORT_OPTIONS,
+                              HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .check = hx_remote_check,
     .run = run,
 };

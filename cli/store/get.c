@@ -191,7 +191,7 @@ const hx_command hx_get_command = {
     .example = "get --namespace demo --tokens tokens.json --out kv.bin",
     .options =
         HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_NAME, HX_OPT_OUT, HX_PART_OPTIONS, HX_OPT_BY_LAYER, HX_OPT_CONNECTIONS,
-                       HX_OPT_GRPC_ONLY, HX_OPT_RELAY_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+                       HX_OPT_GRPC_ONLY, HX_OPT_RELAY_ONLY, HX_TRANSPORT_OPTIONS, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .required = HX_OPTION_LIST(HX_OPT_OUT),
     .check = check,
     .run = run,

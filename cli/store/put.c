@@ -133,8 +133,9 @@ const hx_command hx_put_command = {
     .name = "put",
     .summary = "Store the KV blocks of a token list",
     .example = "put --namespace demo --tokens tokens.json --data kv.bin --durable",
-    .options = HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_OPT_DURABLE, HX_OPT_NAME, HX_KEEP_OPTIONS,
-                              HX_PART_OPTIONS, HX_OPT_WRITE_ID, HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .options =
+        HX_OPTION_LIST(HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_OPT_DURABLE, HX_OPT_NAME, HX_KEEP_OPTIONS, HX_PART_OPTIONS,
+                       HX_OPT_WRITE_ID, HX_OPT_GRPC_ONLY, HX_TRANSPORT_OPTIONS, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .required = HX_OPTION_LIST(HX_OPT_NAMESPACE, HX_OPT_TOKENS, HX_OPT_DATA),
     .check = check_put,
     .run = run,
@@ -185,9 +186,9 @@ const hx_command hx_context_create_command = {
     .operand = "CONTEXT",
     .summary = "Keep a prompt's KV under a name, or that of a token list from --data or the cache",
     .example = "context create manual --prompt-file manual.txt --chat --ttl 7d",
-    .options =
-        HX_OPTION_LIST(HX_OPT_PROMPT_FILE, HX_OPT_PROMPT, HX_OPT_CHAT, HX_CHAIN_OPTIONS, HX_OPT_DATA, HX_KEEP_OPTIONS,
-                       HX_OPT_BLOCK_RANGE, HX_OPT_GRPC_ONLY, HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
+    .options = HX_OPTION_LIST(HX_OPT_PROMPT_FILE, HX_OPT_PROMPT, HX_OPT_CHAT, HX_CHAIN_OPTIONS, HX_OPT_DATA,
+                              HX_KEEP_OPTIONS, HX_OPT_BLOCK_RANGE, HX_OPT_GRPC_ONLY, HX_TRANSPORT_OPTIONS,
+                              HX_CLIENT_OPTIONS, HX_COMMON_OPTIONS),
     .check = check_create,
     .run = run_create,
 };

@@ -186,6 +186,9 @@ static hx_status ask_peer(hx_fetch *fetch, hx_peer *peer)
         return HX_OK;
     hx_call *call;
     HX_TRY(hx_call_start(peer->channel, methods[fetch->kind], INT64_MAX, &fetch->canceller, &call));
+    if (fetch->kind == HX_FETCH_BYTES)
+        hx_call_choose_transport(
+            call, &(hx_data_plan){.bytes = row_bytes(fetch) * fetch->layers.count * rest_of(fetch).count});
     if (fetch->patience_ms)
         hx_call_limit_stall(call, fetch->patience_ms);
     hx_status status = fetch->kind == HX_FETCH_BYTES ? receive_bytes(fetch, call) : receive_count(fetch, call);

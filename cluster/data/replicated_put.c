@@ -130,6 +130,8 @@ static hx_status start_shard(hx_replicated_put *put)
         shard->peers[i] = put->view->members[owners.members[i]].peer;
         hx_status status = hx_call_start(shard->peers[i]->put_channel, HX_STORE_METHOD("Put"), put->options.deadline_ns,
                                          put->replicator->node->stopping, &shard->calls[i]);
+        if (status == HX_OK)
+            hx_call_choose_transport(shard->calls[i], &(hx_data_plan){.sends = true, .bytes = request.total_bytes});
         check(put, shard, i, status == HX_OK ? hx_message_send(shard->calls[i], &request.base) : status);
     }
     free(message);

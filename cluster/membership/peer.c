@@ -23,11 +23,14 @@ hx_status hx_peer_open(hx_peer_settings *settings, uint64_t id, const char *addr
     hx_status status = hx_channel_open(&parsed, &settings->credentials, timeout_ms, &peer->channel);
     if (status == HX_OK)
         status = hx_channel_open(&parsed, &settings->credentials, PUT_TIMEOUTS * timeout_ms, &peer->put_channel);
-    if (status == HX_OK)
-        *peer_out = peer;
-    else
+    if (status != HX_OK) {
         hx_peer_release(peer);
-    return status;
+        return status;
+    }
+    hx_channel_configure(peer->channel, &settings->transports);
+    hx_channel_configure(peer->put_channel, &settings->transports);
+    *peer_out = peer;
+    return HX_OK;
 }
 
 void hx_peer_release(hx_peer *peer)

@@ -10,6 +10,7 @@ typedef struct hx_peer_settings {
     hx_delete_tracker *tracker;
     hx_credentials credentials; /* its texts are borrowed */
     bool stays_local;           /* no member beyond loopback is dialled, as the secret would go there in the clear */
+    hx_transport_settings transports;
     hx_counter failures;
 } hx_peer_settings;
 

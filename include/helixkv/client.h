@@ -34,6 +34,8 @@ typedef struct hx_client_options {
     bool tls;
     /* Unless 0, a get never goes to the other members of the server's pool. If it does, the above apply to them too. */
     uint64_t relay_only;
+    /* The connections that carry a large transfer, up to 16. 0 is several, unless the server is on loopback. */
+    uint64_t stripes;
 } hx_client_options;
 
 /* `address` is HOST:PORT or unix:PATH, and `options` may be NULL. The connection is made by the first call and again
@@ -51,8 +53,8 @@ HX_PUBLIC void hx_client_close(hx_client *client);
 
 /* ---- Namespaces. One is a kind of KV: a model and a geometry. */
 
-/* The dtype of a namespace that has only `block_bytes`, for engines that key their blocks themselves. This client can
- * manage one; its blocks are reached over gRPC. */
+/* The dtype of a namespace that has only `block_bytes`, for engines that key their blocks themselves. Its chains have
+ * `keys`, and every count of tokens counts its blocks. */
 #define HX_CLIENT_OPAQUE "opaque"
 
 /* The dtype of a namespace with layer groups, for a model that mixes kinds of layer. docs/reference/groups.md explains
@@ -108,6 +110,11 @@ HX_PUBLIC hx_status hx_client_list_namespaces(hx_client *client, hx_client_names
 
 /* ---- Blocks. A block's bytes run [layer][kv head][K, then V][token][dim], little-endian. */
 
+typedef struct hx_client_key {
+    size_t size; /* 1 to 256 */
+    const void *bytes;
+} hx_client_key;
+
 /* The whole blocks of a token list. Leftover tokens are ignored. */
 typedef struct hx_client_chain {
     size_t struct_size;
@@ -119,6 +126,9 @@ typedef struct hx_client_chain {
     /* Set by hx_client_get_context. A get then never comes short: it is HX_NOT_FOUND if the context has been deleted or
      * replaced, and HX_CORRUPT if it has lost blocks. */
     const char *context;
+    /* In an opaque namespace, in place of the tokens: one for each block, and at most 65,536. */
+    const hx_client_key *keys;
+    size_t key_count;
 } hx_client_chain;
 
 typedef struct hx_client_match {
@@ -334,9 +344,9 @@ HX_PUBLIC hx_status hx_client_get_into(hx_client *client, const hx_client_chain 
 typedef struct hx_client_op hx_client_op;
 typedef enum hx_client_verb { HX_OP_GET = 1, HX_OP_PUT = 2, HX_OP_PREFETCH = 3, HX_OP_LOOKUP = 4 } hx_client_verb;
 
-/* Never waits; a full queue is HX_BUSY. It copies the structs, the groups, the names, the tokens and the salt, but the
- * buffer and `user` pointers must last until the operation has ended. Callbacks run on the client's threads. A prefetch
- * takes only its blocks from `transfer` and a lookup nothing, so for those it may be NULL. */
+/* Never waits; a full queue is HX_BUSY. It copies the structs, the groups, the names, the tokens, the keys and the
+ * salt, but the buffer and `user` pointers must last until the operation has ended. Callbacks run on the client's
+ * threads. A prefetch takes only its blocks from `transfer` and a lookup nothing, so for those it may be NULL. */
 HX_PUBLIC hx_status hx_client_start(hx_client *client, hx_client_verb verb, const hx_client_chain *chain,
                                     const hx_client_transfer *transfer, hx_client_op **op_out);
 /* Whether it has ended, well or not. A timeout of 0 polls. */

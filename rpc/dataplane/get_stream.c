@@ -243,6 +243,9 @@ static hx_status run_pass(get_stream *out, hx_range layers, size_t *blocks_out)
         hx_refcount_drop(&window->refs);
         HX_TRY(status);
         *blocks_out += blocks;
+        /* The next window may need the room of this one, and then the wait should count as one for the client. */
+        if (!hx_read_cursor_blocks_ahead(&out->cursor.read))
+            HX_TRY(hx_call_flush(out->call));
         if (out->region && !out->region->socket_ring && hx_ms_since(out->reported_ns) >= HX_PROGRESS_MS)
             HX_TRY(report_progress(out));
     }

@@ -30,6 +30,7 @@ struct hx_rpc_server {
     size_t member_workers[HX_CALL_CLASSES];
     hx_call_counters member_calls;
     hx_counter calls_failed, calls_denied;
+    hx_transport_counters transports;
     hx_histogram call_seconds;
 };
 
@@ -40,6 +41,8 @@ static void run_call(void *argument, hx_admitted_call next)
     hx_rpc_server *server = argument;
     const hx_http_service *http = &server->options.http_service;
     int64_t start_ns = hx_now_ns();
+    if (next.call)
+        hx_call_accept_transport(next.call, next.grant);
     hx_status status = next.call
                            ? next.service->run(next.service->context, next.call, next.grant)
                            : http->run(http->context, next.request, next.grant, hx_deadline_in_ms(HX_MAX_CALL_MS));
@@ -92,6 +95,8 @@ static hx_status admit(hx_rpc_server *server, hx_call *call)
     const hx_rpc_service *service = find_service(server, hx_call_method(call));
     hx_admitted_call admitted = {.call = call, .service = service};
     hx_status status = authenticate(server, hx_call_authorization(call), &admitted.grant);
+    if (status == HX_OK && hx_call_is_stripe(call)) /* which has only the rights of its call */
+        return hx_call_hand_to_striped_call(call, admitted.grant);
     if (status == HX_OK)
         status = service->authorize(service->context, hx_call_method(call), admitted.grant);
     if (status == HX_OK)
@@ -133,6 +138,8 @@ static void add_metrics(hx_rpc_server *server)
     hx_metrics_add(metrics, rpc, "calls_failed", HX_COUNTER, &server->calls_failed, "Calls that ended with an error.");
     hx_metrics_add(metrics, rpc, "calls_denied", HX_COUNTER, &server->calls_denied,
                    "Calls with no known token, or no right to their method.");
+    hx_metrics_add(metrics, rpc, "striped_bytes", HX_COUNTER, &server->transports.striped_bytes,
+                   "Bytes of blocks that its calls sent or received on stripes.");
     hx_metrics_add_histogram(metrics, rpc, "call_seconds", &server->call_seconds,
                              "Time from the start of a call to its end.");
 }
@@ -210,7 +217,8 @@ hx_status hx_rpc_server_start(const hx_rpc_server_options *options, hx_rpc_serve
                                      .stall_ms = options->stall_ms,
                                      .buffer_bytes =
                                          (size_t)host.quota.running * HX_MAX_MESSAGE_BYTES + host.set_aside_bytes,
-                                     .max_calls_per_connection = MAX_CALLS_PER_CONNECTION};
+                                     .max_calls_per_connection = MAX_CALLS_PER_CONNECTION,
+                                     .counters = &server->transports};
     hx_status status = hx_listener_open(&listening, &server->listener);
     if (status != HX_OK)
         goto free_server;

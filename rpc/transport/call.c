@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "rpc/transport/transports.h"
 
 static hx_status adopt_error(const hx_call *call, hx_status status)
 {
@@ -30,6 +31,8 @@ void hx_call_free(hx_call *call)
 {
     if (call->canceller)
         hx_canceller_remove(call);
+    if (hx_transport_of(call)->close)
+        hx_transport_of(call)->close(call);
     call->ops->free(call);
 }
 

@@ -23,6 +23,8 @@ struct hx_call {
     const hx_call_ops *ops;
     bool is_in_process, checked, next_send_is_last;
     int64_t deadline_ns, stall_ms;
+    const struct hx_transport *transport; /* of its blocks, or NULL; see transports.h */
+    void *transport_state;
     /* A server's call. */
     char method[HX_METHOD_BYTES];
     hx_call_memory memory;

@@ -1,4 +1,4 @@
-/* The client's connection to one server. */
+/* The client's connections to one server. */
 #include "base/arith.h"
 #include "base/error.h"
 #include "rpc/transport/background_poller.h"
@@ -12,13 +12,19 @@
 enum { FIRST_BACKOFF_MS = 100, MAX_BACKOFF_MS = 1000 };
 static const char OWN_METHODS[] = "/helixkv.";
 
+typedef struct channel_connection {
+    grpc_channel *core; /* NULL until its first call */
+    atomic_bool wants_reconnect;
+} channel_connection;
+
 struct hx_channel {
     hx_address address;
     const hx_credentials *credentials;
     int64_t stall_ms;
-    atomic_bool wants_reconnect;
-    pthread_mutex_t mutex; /* guards `core` */
-    grpc_channel *core;
+    hx_transport_settings settings;
+    hx_stripe_history stripe_history;
+    pthread_mutex_t mutex;                              /* guards each `core` */
+    channel_connection connections[1 + HX_MAX_STRIPES]; /* the calls', and then their stripes' */
 };
 
 static grpc_channel_credentials *core_credentials(const hx_credentials *own)
@@ -61,57 +67,97 @@ hx_status hx_channel_open(const hx_address *address, const hx_credentials *crede
         grpc_shutdown();
         return status;
     }
-    *channel = (hx_channel){.address = *address,
-                            .credentials = credentials,
-                            .stall_ms = stall_ms,
-                            .mutex = PTHREAD_MUTEX_INITIALIZER,
-                            .core = create_core(address, credentials)};
+    *channel = (hx_channel){
+        .address = *address, .credentials = credentials, .stall_ms = stall_ms, .mutex = PTHREAD_MUTEX_INITIALIZER};
     *channel_out = channel;
     return HX_OK;
 }
 
+void hx_channel_configure(hx_channel *channel, const hx_transport_settings *settings)
+{
+    channel->settings = *settings;
+}
+
+const hx_transport_settings *hx_channel_settings(const hx_channel *channel)
+{
+    return &channel->settings;
+}
+
+hx_stripe_history *hx_channel_stripe_history(hx_channel *channel)
+{
+    return &channel->stripe_history;
+}
+
 void hx_channel_reconnect(hx_channel *channel)
 {
-    channel->wants_reconnect = true;
+    for (size_t i = 0; i < HX_COUNT(channel->connections); i++)
+        channel->connections[i].wants_reconnect = true;
 }
 
 void hx_channel_close(hx_channel *channel)
 {
     hx_background_poller_release();
-    grpc_channel_destroy(channel->core);
+    for (size_t i = 0; i < HX_COUNT(channel->connections); i++)
+        if (channel->connections[i].core)
+            grpc_channel_destroy(channel->connections[i].core);
     pthread_mutex_destroy(&channel->mutex);
     free(channel);
     grpc_shutdown();
 }
 
-hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
-                        hx_call **call_out)
+/* Under the mutex. */
+static grpc_channel *renew(hx_channel *channel, channel_connection *own)
 {
-    hx_grpc_call *call = hx_grpc_call_create(&channel->address, NULL, channel->stall_ms);
-    if (!call)
-        return HX_OUT_OF_MEMORY();
-    call->base.deadline_ns = deadline_ns;
-    call->credentials = channel->credentials;
-    call->base.checked = !strncmp(method, OWN_METHODS, strlen(OWN_METHODS));
-    /* The connection may have closed since anybody last looked. */
-    grpc_completion_queue_next(call->queue, hx_core_time(0), NULL);
-    grpc_slice path = grpc_slice_from_copied_string(method);
-    pthread_mutex_lock(&channel->mutex);
+    grpc_connectivity_state state =
+        own->core ? grpc_channel_check_connectivity_state(own->core, 0) : GRPC_CHANNEL_TRANSIENT_FAILURE;
+    bool wants_reconnect = atomic_exchange(&own->wants_reconnect, false);
+    if (state != GRPC_CHANNEL_READY || wants_reconnect)
+        channel->stripe_history.generation++;
     /* A channel that is backing off fails calls unseen, even if the server is back. A new one tries at once. One
      * that is connecting is left to it, or the calls that wait there would fail. */
-    grpc_connectivity_state state = grpc_channel_check_connectivity_state(channel->core, 0);
-    bool wants_reconnect = atomic_exchange(&channel->wants_reconnect, false);
     if (state == GRPC_CHANNEL_TRANSIENT_FAILURE || (state == GRPC_CHANNEL_READY && wants_reconnect)) {
-        grpc_channel_destroy(channel->core);
-        channel->core = create_core(&channel->address, channel->credentials);
+        if (own->core)
+            grpc_channel_destroy(own->core);
+        own->core = create_core(&channel->address, channel->credentials);
     }
-    call->core = grpc_channel_create_call(channel->core, NULL, GRPC_PROPAGATE_DEFAULTS, call->queue, path, NULL,
-                                          hx_core_time(deadline_ns), NULL);
+    return own->core;
+}
+
+static void start(hx_grpc_call *call, hx_channel *channel, uint32_t connection, const char *method, int64_t deadline_ns)
+{
+    call->base.deadline_ns = deadline_ns;
+    call->channel = channel;
+    call->credentials = channel->credentials;
+    call->base.checked = !strncmp(method, OWN_METHODS, strlen(OWN_METHODS));
+    grpc_slice path = grpc_slice_from_copied_string(method);
+    pthread_mutex_lock(&channel->mutex);
+    call->core =
+        grpc_channel_create_call(renew(channel, &channel->connections[connection]), NULL, GRPC_PROPAGATE_DEFAULTS,
+                                 call->queue, path, NULL, hx_core_time(deadline_ns), NULL);
     pthread_mutex_unlock(&channel->mutex);
     grpc_slice_unref(path);
     hx_grpc_call_watch(call);
+}
+
+hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
+                        hx_call **call_out)
+{
+    hx_grpc_call *call = hx_grpc_call_create(&channel->address, NULL, NULL, channel->stall_ms);
+    if (!call)
+        return HX_OUT_OF_MEMORY();
+    /* The connection may have closed since anybody last looked. */
+    grpc_completion_queue_next(call->queue, hx_core_time(0), NULL);
+    start(call, channel, 0, method, deadline_ns);
     if (canceller)
         hx_canceller_add(canceller, &call->base);
     *call_out = &call->base;
     return HX_OK;
+}
+
+hx_grpc_call *hx_channel_start_stripe(const hx_grpc_call *call, const char *method, uint32_t number)
+{
+    hx_grpc_call *stripe = hx_grpc_call_create(call->server, NULL, call->queue, call->base.stall_ms);
+    if (stripe)
+        start(stripe, call->channel, number, method, call->base.deadline_ns);
+    return stripe;
 }

@@ -57,7 +57,7 @@ static hx_status status_of(grpc_status_code code)
     return HX_IO;
 }
 
-static hx_grpc_call *grpc_call_of(const hx_call *call)
+hx_grpc_call *hx_grpc_call_of(const hx_call *call)
 {
     assert(!call->is_in_process);
     return (hx_grpc_call *)call;
@@ -68,12 +68,15 @@ static bool is_client(const hx_grpc_call *call)
     return !call->listener;
 }
 
-static bool start_batch(hx_grpc_batch *batch, const grpc_op *ops, size_t count)
+bool hx_grpc_start_batch(hx_grpc_call *call, hx_grpc_batch *batch, const grpc_op *ops, size_t count)
 {
+    batch->succeeded = false;
     batch->done = false;
-    if (is_client(batch->call))
-        return grpc_call_start_batch(batch->call->core, ops, count, batch, NULL) == GRPC_CALL_OK;
-    return hx_listener_start_batch(batch, ops, count);
+    bool started = is_client(call) ? grpc_call_start_batch(call->core, ops, count, batch, NULL) == GRPC_CALL_OK
+                                   : hx_listener_start_batch(call, batch, ops, count);
+    if (!started)
+        batch->done = true;
+    return started;
 }
 
 static grpc_op receive_close(hx_grpc_call *call)
@@ -91,19 +94,33 @@ void hx_grpc_call_watch(hx_grpc_call *call)
              .trailing_metadata = &call->trailers, .status = &call->code, .status_details = &call->details}}};
     const grpc_op server_op = receive_close(call);
     if (!call->watching && !call->end_is_in_step)
-        call->watching = is_client(call) ? start_batch(&call->end, client_ops, HX_COUNT(client_ops))
-                                         : start_batch(&call->end, &server_op, 1);
+        call->watching = is_client(call) ? hx_grpc_start_batch(call, &call->end, client_ops, HX_COUNT(client_ops))
+                                         : hx_grpc_start_batch(call, &call->end, &server_op, 1);
+}
+
+static hx_span find_header(const hx_grpc_call *call, const char *name)
+{
+    for (size_t i = 0; i < call->headers.count; i++) {
+        const grpc_metadata *header = &call->headers.metadata[i];
+        if (grpc_slice_str_cmp(header->key, name) == 0)
+            return (hx_span){GRPC_SLICE_START_PTR(header->value), GRPC_SLICE_LENGTH(header->value)};
+    }
+    return (hx_span){0};
 }
 
 hx_span hx_call_authorization(const hx_call *call)
 {
-    const hx_grpc_call *own = grpc_call_of(call);
-    for (size_t i = 0; i < own->headers.count; i++) {
-        const grpc_metadata *header = &own->headers.metadata[i];
-        if (grpc_slice_str_cmp(header->key, AUTHORIZATION) == 0)
-            return (hx_span){GRPC_SLICE_START_PTR(header->value), GRPC_SLICE_LENGTH(header->value)};
-    }
-    return (hx_span){0};
+    return find_header(hx_grpc_call_of(call), AUTHORIZATION);
+}
+
+bool hx_grpc_header_text(const hx_grpc_call *call, const char *name, char *text_out, size_t size)
+{
+    hx_span value = find_header(call, name);
+    if (!value.bytes || value.size >= size)
+        return false;
+    memcpy(text_out, value.bytes, value.size);
+    text_out[value.size] = '\0';
+    return true;
 }
 
 /* ---- Waiting */
@@ -124,12 +141,14 @@ static bool await_either(const hx_grpc_batch *batch, const hx_grpc_batch *other,
         hx_grpc_batch *completed = event.tag;
         completed->succeeded = event.success;
         completed->done = true;
+        if (completed->group)
+            completed->group->done = true;
     }
     return batch->done || other->done;
 }
 
 /* gRPC knows a client's peer only once the call is under way, and forgets any peer on a cancel. */
-static void remember_peer(hx_grpc_call *call)
+void hx_grpc_remember_peer(hx_grpc_call *call)
 {
     if (call->knows_peer)
         return;
@@ -149,14 +168,14 @@ static void remember_peer(hx_grpc_call *call)
 /* Clients of a Unix socket have no address, but gRPC gives each connection one security context. */
 const void *hx_call_connection(const hx_call *call)
 {
-    grpc_auth_context *context = grpc_call_auth_context(grpc_call_of(call)->core);
+    grpc_auth_context *context = grpc_call_auth_context(hx_grpc_call_of(call)->core);
     grpc_auth_context_release(context); /* the call keeps it */
     return context;
 }
 
 void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context, hx_fiber *fiber)
 {
-    hx_grpc_call *own = grpc_call_of(call);
+    hx_grpc_call *own = hx_grpc_call_of(call);
     own->stall_observer = observer;
     own->stall_context = context;
     own->fiber = fiber;
@@ -164,17 +183,15 @@ void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *co
 
 bool hx_call_note_suspension(hx_call *call)
 {
-    hx_grpc_call *own = grpc_call_of(call);
+    hx_grpc_call *own = hx_grpc_call_of(call);
     hx_grpc_call_watch(own);
     return own->waits_for_client;
 }
 
-/* Collects a batch from a call that has ended or been cancelled. Returns whether it succeeded. */
-static bool collect_batch(const hx_grpc_batch *batch)
+bool hx_grpc_collect(hx_grpc_call *call, const hx_grpc_batch *batch)
 {
-    hx_grpc_call *call = batch->call;
     while (!await_either(batch, batch, hx_deadline_in_ms(call->peer_frozen ? FROZEN_SETTLE_MS : SETTLE_MS))) {
-        remember_peer(call);
+        hx_grpc_remember_peer(call);
         if (call->knows_peer)
             hx_stuck_sockets_shut_down(&call->peer, call->peer_frozen ? FROZEN_WATCH_MS : WATCH_MS);
     }
@@ -183,7 +200,7 @@ static bool collect_batch(const hx_grpc_batch *batch)
 
 static hx_status time_out(hx_grpc_call *call)
 {
-    remember_peer(call);
+    hx_grpc_remember_peer(call);
     hx_status status = is_client(call)
                            ? hx_call_time_out(&call->base, "the server at ", hx_address_format(call->server).text)
                            : hx_call_time_out(&call->base, "the client", "");
@@ -229,14 +246,18 @@ static hx_status server_status(hx_grpc_call *call)
 }
 
 /* gRPC holds a call's status back until the responses before it have been read. */
-static void discard_responses(hx_grpc_call *call)
+hx_status hx_grpc_final_status(hx_grpc_call *call)
 {
     for (bool more = true; more && !call->end.done;) {
         grpc_byte_buffer *response = NULL;
         grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &response};
-        more = start_batch(&call->step, &op, 1) && collect_batch(&call->step) && response;
+        hx_status status =
+            hx_grpc_start_batch(call, &call->step, &op, 1) ? hx_grpc_await(&call->step, &call->end) : HX_OK;
+        more = hx_grpc_collect(call, &call->step) && response;
         grpc_byte_buffer_destroy(response);
+        HX_TRY(status);
     }
+    return server_status(call);
 }
 
 static hx_status report_stall(hx_grpc_call *call)
@@ -248,28 +269,39 @@ static hx_status report_stall(hx_grpc_call *call)
     return status;
 }
 
-/* Waits until the batch or the call has ended. A failure has cancelled the call. */
-static hx_status await_batch(hx_grpc_call *call, bool *succeeded_out)
+static hx_status await_reporting_stalls(const hx_grpc_batch *batch, const hx_grpc_batch *other, bool *stalled_out)
 {
+    hx_grpc_call *call = batch->call;
     int64_t deadline_ns = hx_call_step_deadline(&call->base);
     hx_status status = HX_OK;
-    bool stalled = false;
+    *stalled_out = false;
     while (status == HX_OK) {
         int64_t check_ns = call->stall_observer ? hx_deadline_in_ms(HX_STALL_CHECK_MS) : INT64_MAX;
-        if (await_either(&call->step, &call->end, HX_MIN(check_ns, deadline_ns)))
+        if (await_either(batch, other, HX_MIN(check_ns, deadline_ns)))
             break;
-        stalled |= check_ns < deadline_ns;
+        *stalled_out |= check_ns < deadline_ns;
         status = check_ns < deadline_ns ? report_stall(call) : time_out(call);
     }
-    *succeeded_out = collect_batch(&call->step);
+    return status;
+}
+
+static hx_status end_wait(hx_grpc_call *call, hx_status status, bool stalled)
+{
     hx_status observed = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
     return status != HX_OK ? status : observed;
+}
+
+hx_status hx_grpc_await(const hx_grpc_batch *batch, const hx_grpc_batch *other)
+{
+    bool stalled;
+    hx_status status = await_reporting_stalls(batch, other, &stalled);
+    return end_wait(batch->call, status, stalled);
 }
 
 hx_status hx_call_await_client(hx_call *base, bool (*is_done)(void *context), void *context)
 {
     enum { FIRST_PAUSE_NS = 200 * 1000, WAITED_PER_PAUSE = 4 };
-    hx_grpc_call *call = grpc_call_of(base);
+    hx_grpc_call *call = hx_grpc_call_of(base);
     int64_t start_ns = hx_now_ns(), deadline_ns = hx_call_step_deadline(base);
     hx_status status = HX_OK;
     bool stalled = false;
@@ -281,25 +313,24 @@ hx_status hx_call_await_client(hx_call *base, bool (*is_done)(void *context), vo
             await_either(&call->end, &call->end, HX_MIN(next_ns, hx_deadline_in_ms(HX_STALL_CHECK_MS))))
             status = hx_call_client_gone();
     }
-    hx_status observed = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
-    return status != HX_OK ? status : observed;
+    return end_wait(call, status, stalled);
 }
 
 /* A client's batch that fails on a call that ended well is HX_OK. */
 static hx_status run_batch(hx_grpc_call *call, const grpc_op *ops, size_t count)
 {
-    remember_peer(call);
-    if (!start_batch(&call->step, ops, count))
+    hx_grpc_remember_peer(call);
+    if (!hx_grpc_start_batch(call, &call->step, ops, count))
         return HX_FAIL(HX_IO, "gRPC refused an operation on this call");
-    bool succeeded;
-    HX_TRY(await_batch(call, &succeeded));
+    bool stalled;
+    hx_status status = await_reporting_stalls(&call->step, &call->end, &stalled);
+    bool succeeded = hx_grpc_collect(call, &call->step);
+    HX_TRY(end_wait(call, status, stalled));
     if (succeeded)
         return HX_OK;
     if (!is_client(call))
         return hx_call_client_gone();
-    if (ops->op == GRPC_OP_SEND_MESSAGE)
-        discard_responses(call);
-    return server_status(call);
+    return ops->op == GRPC_OP_SEND_MESSAGE ? hx_grpc_final_status(call) : server_status(call);
 }
 
 static void add_header(hx_grpc_call *call, const char *name, grpc_slice value)
@@ -311,11 +342,12 @@ static void add_header(hx_grpc_call *call, const char *name, grpc_slice value)
 
 void hx_call_set_header(hx_call *call, const char *name, const char *value)
 {
-    add_header(grpc_call_of(call), name, grpc_slice_from_copied_string(value));
+    add_header(hx_grpc_call_of(call), name, grpc_slice_from_copied_string(value));
 }
 
-static grpc_op send_headers(hx_grpc_call *call)
+grpc_op hx_grpc_send_headers(hx_grpc_call *call)
 {
+    call->sent_headers = true;
     if (is_client(call) && call->credentials->authorization)
         add_header(call, AUTHORIZATION, grpc_slice_from_copied_string(call->credentials->authorization));
     return (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA,
@@ -328,21 +360,20 @@ static hx_status run_send(hx_grpc_call *call, grpc_op op)
     grpc_op ops[4] = {op};
     size_t count = 1;
     if (!call->sent_headers)
-        ops[count++] = send_headers(call);
+        ops[count++] = hx_grpc_send_headers(call);
     if (call->last_message)
         ops[count++] = (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->last_message};
     else if (is_client(call) && call->base.next_send_is_last)
         ops[count++].op = GRPC_OP_SEND_CLOSE_FROM_CLIENT;
     if (call->end_is_in_step)
         ops[count++] = receive_close(call);
-    call->sent_headers = true;
     call->sent_last = call->base.next_send_is_last || op.op == GRPC_OP_SEND_CLOSE_FROM_CLIENT;
     return run_batch(call, ops, count);
 }
 
 void hx_call_mark_idle(hx_call *call)
 {
-    hx_grpc_call *own = grpc_call_of(call);
+    hx_grpc_call *own = hx_grpc_call_of(call);
     if (own->is_at_work)
         hx_listener_note_end(own->listener);
     own->is_at_work = false;
@@ -350,7 +381,7 @@ void hx_call_mark_idle(hx_call *call)
 
 hx_status hx_call_check(hx_call *call)
 {
-    hx_grpc_call *own = grpc_call_of(call);
+    hx_grpc_call *own = hx_grpc_call_of(call);
     hx_grpc_call_watch(own);
     if (own->end.done)
         return hx_call_client_gone();
@@ -375,9 +406,9 @@ static void drop_reference(void *refs)
         end_references(refs);
 }
 
-static hx_status send_message(hx_call *base, hx_span head, const hx_span *body, size_t body_count, hx_refcount *refs)
+grpc_byte_buffer *hx_grpc_make_message(hx_grpc_call *call, hx_span head, const hx_span *body, size_t body_count,
+                                       hx_refcount *refs)
 {
-    hx_grpc_call *call = grpc_call_of(base);
     grpc_byte_buffer *message = grpc_raw_byte_buffer_create(NULL, 0);
     grpc_slice_buffer *slices = &message->data.raw.slice_buffer;
     grpc_slice_buffer_add(slices, grpc_slice_from_copied_buffer((const char *)head.bytes, head.size));
@@ -388,6 +419,13 @@ static hx_status send_message(hx_call *base, hx_span head, const hx_span *body, 
     }
     if (call->listener)
         hx_listener_note_message(call->listener, slices->length);
+    return message;
+}
+
+static hx_status send_message(hx_call *base, hx_span head, const hx_span *body, size_t body_count, hx_refcount *refs)
+{
+    hx_grpc_call *call = hx_grpc_call_of(base);
+    grpc_byte_buffer *message = hx_grpc_make_message(call, head, body, body_count, refs);
     if (!is_client(call) && call->base.next_send_is_last) {
         call->last_message = message;
         return HX_OK;
@@ -399,7 +437,7 @@ static hx_status send_message(hx_call *base, hx_span head, const hx_span *body, 
 
 static hx_status end_sending(hx_call *base)
 {
-    hx_grpc_call *call = grpc_call_of(base);
+    hx_grpc_call *call = hx_grpc_call_of(base);
     return call->sent_last ? HX_OK : run_send(call, (grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT});
 }
 
@@ -430,9 +468,16 @@ static hx_status list_spans(hx_grpc_call *call, size_t *count_out)
     return HX_OK;
 }
 
+hx_status hx_grpc_hold_message(hx_grpc_call *call, grpc_byte_buffer *message, size_t *span_count_out)
+{
+    forget_received(call);
+    call->received = message;
+    return message ? list_spans(call, span_count_out) : HX_OK;
+}
+
 static hx_status receive_message(hx_call *base, const hx_span **spans_out, size_t *count_out)
 {
-    hx_grpc_call *call = grpc_call_of(base);
+    hx_grpc_call *call = hx_grpc_call_of(base);
     forget_received(call);
     grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->received};
     HX_TRY(run_batch(call, &op, 1));
@@ -448,7 +493,11 @@ static hx_status receive_message(hx_call *base, const hx_span **spans_out, size_
 
 void hx_call_finish(hx_call *call, hx_status status)
 {
-    hx_grpc_call *own = grpc_call_of(call);
+    hx_grpc_call *own = hx_grpc_call_of(call);
+    hx_error result;
+    hx_error_save(&result, status);
+    hx_status flushed = hx_call_flush(call); /* even after a failure, as the client will take what was sent before it */
+    status = status == HX_OK ? flushed : hx_error_restore(&result);
     /* If its observer has interrupted it, that is the cause of its failure. */
     if (status != HX_OK && own->fiber && hx_fiber_is_interrupted(own->fiber)) {
         hx_status cause = own->stall_observer(own->stall_context, false);
@@ -459,28 +508,28 @@ void hx_call_finish(hx_call *call, hx_status status)
                   .data.send_status_from_server = {.status = code_of(status), .status_details = &details}};
     own->end_is_in_step = !own->watching;
     if (!own->end.done && run_send(own, op) == HX_OK && own->watching)
-        collect_batch(&own->end);
+        hx_grpc_collect(own, &own->end);
     grpc_slice_unref(details);
     hx_call_free(call);
 }
 
 void hx_call_refuse(hx_call *call, hx_status status)
 {
-    grpc_call_cancel_with_status(grpc_call_of(call)->core, code_of(status), hx_last_error(), NULL);
+    grpc_call_cancel_with_status(hx_grpc_call_of(call)->core, code_of(status), hx_last_error(), NULL);
     hx_call_free(call);
 }
 
 static void cancel(hx_call *call)
 {
-    grpc_call_cancel(grpc_call_of(call)->core, NULL);
+    grpc_call_cancel(hx_grpc_call_of(call)->core, NULL);
 }
 
 static void free_call(hx_call *base)
 {
-    hx_grpc_call *call = grpc_call_of(base);
+    hx_grpc_call *call = hx_grpc_call_of(base);
     if (call->watching && !call->end.done) {
         cancel(base);
-        collect_batch(&call->end);
+        hx_grpc_collect(call, &call->end);
     }
     /* Whoever completed its last batch may still be in it. */
     hx_lock_acquire(&call->lock);
@@ -495,19 +544,20 @@ static void free_call(hx_call *base)
         grpc_slice_unref(call->own_headers[i].value);
     if (call->core)
         grpc_call_unref(call->core);
-    if (is_client(call))
+    if (call->owns_queue)
         hx_core_destroy_queue(call->queue);
     free(call);
 }
 
-hx_grpc_call *hx_grpc_call_create(const hx_address *server, hx_listener *listener, int64_t stall_ms)
+hx_grpc_call *hx_grpc_call_create(const hx_address *server, hx_listener *listener, grpc_completion_queue *queue,
+                                  int64_t stall_ms)
 {
     static const hx_call_ops ops = {send_message, receive_message, free_call, end_sending, cancel, NULL};
     hx_grpc_call *call = malloc(sizeof *call);
     if (call)
         *call = (hx_grpc_call){.base = {.ops = &ops, .stall_ms = stall_ms},
-                               .queue =
-                                   listener ? hx_listener_queue(listener) : grpc_completion_queue_create_for_next(NULL),
+                               .queue = queue ? queue : grpc_completion_queue_create_for_next(NULL),
+                               .owns_queue = !queue,
                                .server = server,
                                .peer = *server,
                                .knows_peer = server->is_unix,

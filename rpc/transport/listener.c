@@ -5,7 +5,8 @@
 #include "base/file.h"
 #include "base/size.h"
 #include "base/thread.h"
-#include "rpc/transport/core.h"
+#include "rpc/transport/message.h"
+#include "rpc/transport/stripe_table.h"
 
 #include <assert.h>
 #include <grpc/grpc_security.h>
@@ -33,6 +34,7 @@ struct hx_listener {
     /* Written before a batch and read after an event, which orders the two for a sanitizer that cannot see into gRPC.
      */
     atomic_size_t batches;
+    hx_stripe_table stripes;
 
     hx_lock lock; /* guards all below */
     hx_wait_queue call_ended, last_arrival;
@@ -44,7 +46,7 @@ struct hx_listener {
 static grpc_server *create_core(const hx_listener_options *options)
 {
     grpc_resource_quota *quota = grpc_resource_quota_create("helixkv");
-    grpc_resource_quota_resize(quota, options->buffer_bytes);
+    grpc_resource_quota_resize(quota, options->buffer_bytes + (size_t)HX_MAX_STRIPES_AHEAD * HX_CHUNK_BYTES);
     grpc_arg list[] = {
         {.type = GRPC_ARG_POINTER,
          .key = GRPC_ARG_RESOURCE_QUOTA,
@@ -108,6 +110,7 @@ hx_status hx_listener_open(const hx_listener_options *options, hx_listener **lis
                               .core = create_core(options),
                               .events = grpc_completion_queue_create_for_next(NULL),
                               .stopped = grpc_completion_queue_create_for_next(NULL)};
+    hx_stripe_table_init(&listener->stripes);
     grpc_server_register_completion_queue(listener->core, listener->events, NULL);
     hx_status status = bind_address(listener->core, options->credentials, &listener->options.address);
     grpc_server_start(listener->core);
@@ -125,9 +128,14 @@ const hx_address *hx_listener_address(const hx_listener *listener)
     return &listener->options.address;
 }
 
-grpc_completion_queue *hx_listener_queue(const hx_listener *listener)
+const hx_listener_options *hx_listener_options_of(const hx_listener *listener)
 {
-    return listener->events;
+    return &listener->options;
+}
+
+hx_stripe_table *hx_listener_stripes(hx_listener *listener)
+{
+    return &listener->stripes;
 }
 
 /* ---- Arrivals */
@@ -143,7 +151,8 @@ static int64_t deadline_of(const grpc_call_details *details)
 static void request_call(hx_listener *listener)
 {
     hx_grpc_call *call;
-    while (!(call = hx_grpc_call_create(&listener->options.address, listener, listener->options.stall_ms)))
+    while (!(
+        call = hx_grpc_call_create(&listener->options.address, listener, listener->events, listener->options.stall_ms)))
         usleep(OUT_OF_MEMORY_PAUSE_US);
     listener->next_call = call;
     grpc_call_details_init(&listener->next_details);
@@ -181,22 +190,31 @@ static void take_arrival(hx_listener *listener, bool arrived)
 
 /* ---- Events */
 
-static void dispatch(hx_listener *listener, void *tag, bool succeeded)
+void hx_listener_complete(hx_grpc_batch *batch, bool succeeded)
 {
-    (void)atomic_load(&listener->batches);
-    if (tag == listener) {
-        take_arrival(listener, succeeded);
-        return;
-    }
-    hx_grpc_batch *batch = tag;
     hx_grpc_call *call = batch->call;
+    hx_listener *listener = call->listener;
     hx_lock_acquire(&call->lock);
     batch->succeeded = succeeded;
     batch->done = true;
+    if (batch->group)
+        batch->group->done = true;
     hx_wait_queue_wake_one(&call->waiter);
     if (batch == &call->end && call->cancelled && call->fiber)
         hx_fiber_interrupt(call->fiber);
+    bool is_unclaimed = call->is_unclaimed;
     hx_lock_release(&call->lock);
+    if (is_unclaimed)
+        hx_stripe_table_sweep(&listener->stripes);
+}
+
+static void dispatch(hx_listener *listener, void *tag, bool succeeded)
+{
+    (void)atomic_load(&listener->batches);
+    if (tag == listener)
+        take_arrival(listener, succeeded);
+    else
+        hx_listener_complete(tag, succeeded);
 }
 
 /* False once the queue has been shut down. */
@@ -208,13 +226,13 @@ static bool take_event(hx_listener *listener, int64_t deadline_ns)
     return event.type != GRPC_QUEUE_SHUTDOWN;
 }
 
-bool hx_listener_start_batch(hx_grpc_batch *batch, const grpc_op *ops, size_t count)
+bool hx_listener_start_batch(hx_grpc_call *call, hx_grpc_batch *batch, const grpc_op *ops, size_t count)
 {
-    hx_listener *listener = batch->call->listener;
+    hx_listener *listener = call->listener;
     listener->batches++;
     /* The first event that this thread causes stays with it, and wakes no other. */
     grpc_completion_queue_thread_local_cache_init(listener->events);
-    grpc_call_error refusal = grpc_call_start_batch(batch->call->core, ops, count, batch, NULL);
+    grpc_call_error refusal = grpc_call_start_batch(call->core, ops, count, batch, NULL);
     void *tag;
     int succeeded;
     if (grpc_completion_queue_thread_local_cache_flush(listener->events, &tag, &succeeded))

@@ -2,9 +2,10 @@
 
 #include "base/error.h"
 #include "base/size.h"
-#include "rpc/transport/call.h"
+#include "rpc/transport/transports.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <xxhash.h>
 #ifdef HX_XXHASH_DISPATCH
 #include <xxh_x86dispatch.h> /* the same function, in the widest vectors that the CPU has */
@@ -37,8 +38,25 @@ hx_status hx_message_send_last(hx_call *call, const ProtobufCMessage *message)
 hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_count, uint64_t checksum,
                                hx_refcount *refs)
 {
-    hx_data_head head = hx_wire_data_head(hx_cursor_over(data, span_count).size, checksum);
-    return hx_call_send(call, (hx_span){head.bytes, head.size}, data, span_count, refs);
+    hx_outgoing outgoing = {data, span_count, hx_cursor_over(data, span_count).size, checksum, refs};
+    return hx_transport_of(call)->send(call, &outgoing);
+}
+
+hx_status hx_send_inline(hx_call *call, const hx_outgoing *data)
+{
+    hx_data_head head = hx_wire_data_head(data->size, data->checksum);
+    return hx_call_send(call, (hx_span){head.bytes, head.size}, data->spans, data->span_count, data->refs);
+}
+
+hx_status hx_send_reference(hx_call *call, hx_data_reference reference, uint64_t checksum)
+{
+    hx_data_head fields = hx_wire_reference(reference, checksum);
+    uint8_t bytes[HX_MESSAGE_CHECKSUM_BYTES + sizeof fields.bytes];
+    size_t lead = hx_call_is_checked(call) ? HX_MESSAGE_CHECKSUM_BYTES : 0;
+    if (lead)
+        hx_wire_write_message_checksum(XXH3_64bits(fields.bytes, fields.size), bytes);
+    memcpy(bytes + lead, fields.bytes, fields.size);
+    return hx_call_send(call, (hx_span){bytes, lead + fields.size}, NULL, 0, NULL);
 }
 
 static hx_status hash(hx_cursor data, uint64_t *hash_out)
@@ -76,17 +94,14 @@ hx_status hx_cursor_verify(hx_cursor data, uint64_t checksum)
                          data.size);
 }
 
-hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
-                             hx_cursor *data_out)
+hx_status hx_receive_inline(hx_call *call, const ProtobufCMessageDescriptor *type, hx_incoming *incoming_out)
 {
     const hx_span *spans;
     size_t span_count;
+    *incoming_out = (hx_incoming){0};
     HX_TRY(hx_call_receive(call, &spans, &span_count));
-    if (!spans) {
-        *message_out = NULL;
-        *data_out = (hx_cursor){0};
+    if (!spans)
         return HX_OK;
-    }
     hx_cursor rest = hx_cursor_over(spans, span_count);
     uint64_t checksum;
     if (hx_wire_take_message_checksum(&rest, &checksum)) {
@@ -94,9 +109,30 @@ hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *ty
         if (hx_cursor_verify(rest, checksum) != HX_OK)
             return HX_FAIL(HX_CORRUPT, "the network damaged a %s: it does not match its checksum", type->short_name);
     }
-    HX_TRY(hx_wire_decode(type, spans, span_count, message_out, data_out));
+    HX_TRY(hx_wire_decode(type, spans, span_count, &incoming_out->message, &incoming_out->data));
     if (!call->memory.decoded_bytes)
-        call->memory.decoded_bytes = hx_cursor_over(spans, span_count).size - data_out->size;
+        call->memory.decoded_bytes = hx_cursor_over(spans, span_count).size - incoming_out->data.size;
+    incoming_out->reference = hx_wire_find_reference(type, rest);
+    if (incoming_out->reference.field && incoming_out->data.size)
+        return HX_FAIL(HX_INVALID, "a %s both carries data and refers to some; send one or the other",
+                       type->short_name);
+    return HX_OK;
+}
+
+hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
+                             hx_cursor *data_out)
+{
+    hx_incoming incoming = {0};
+    hx_status status = hx_transport_of(call)->receive(call, type, &incoming);
+    if (status == HX_OK && incoming.reference.field)
+        status = HX_FAIL(HX_INVALID, "a %s refers to data on a transport that its call does not have; send the data",
+                         type->short_name);
+    if (status != HX_OK) {
+        hx_message_free(incoming.message);
+        return status;
+    }
+    *message_out = incoming.message;
+    *data_out = incoming.data;
     return HX_OK;
 }
 

@@ -29,6 +29,13 @@ uint64_t hx_spans_checksum(const hx_span *spans, size_t count);
 /* HX_CORRUPT unless `checksum` is 0 or that of the data. */
 hx_status hx_cursor_verify(hx_cursor data, uint64_t checksum);
 
+/* A message as a transport receives it. */
+typedef struct hx_incoming {
+    ProtobufCMessage *message; /* NULL once the peer has sent its last */
+    hx_cursor data;
+    hx_data_reference reference; /* to data that the transport has yet to find */
+} hx_incoming;
+
 /* `*message_out` is NULL once the peer has sent its last. `*data_out` is valid until the next receive. */
 hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
                              hx_cursor *data_out);

@@ -6,6 +6,7 @@
 
 #include "base/fiber.h"
 #include "base/list.h"
+#include "base/metrics.h"
 #include "rpc/transport/address.h"
 #include "rpc/transport/credentials.h"
 #include "rpc/transport/span.h"
@@ -20,6 +21,21 @@ typedef struct hx_listener hx_listener;
 enum { HX_MAX_MESSAGE_BYTES = 16 << 20 };
 /* Also for clients that set no deadline. */
 enum { HX_MAX_CALL_MS = 60 * 60 * 1000 };
+
+enum { HX_MAX_STRIPES = 16 };
+
+/* How a call's blocks travel; transports.h has the table. */
+typedef enum hx_transport_kind {
+    HX_TRANSPORT_IN_PROCESS,
+    HX_TRANSPORT_SHARED_MEMORY, /* or CUDA IPC */
+    HX_TRANSPORT_STRIPES,
+    HX_TRANSPORT_GRPC
+} hx_transport_kind;
+
+/* What the operator has chosen. Zeroed is the default. */
+typedef struct hx_transport_settings {
+    uint32_t stripes; /* for a large transfer: 1 is none, and 0 is several unless the server is on loopback */
+} hx_transport_settings;
 
 /* Keeps gRPC's own log off standard error, unless GRPC_VERBOSITY is set. For programs, before they start threads. */
 void hx_transport_silence(void);
@@ -38,6 +54,9 @@ hx_status hx_call_receive(hx_call *call, const hx_span **spans_out, size_t *coun
 bool hx_call_is_checked(const hx_call *call);
 void hx_call_set_checked(hx_call *call);
 bool hx_call_is_in_process(const hx_call *call);
+hx_transport_kind hx_call_transport(const hx_call *call);
+/* Waits until the data that has been sent is on its way, as each send does unless it travels beside the call. */
+hx_status hx_call_flush(hx_call *call);
 /* Lowers this call's `stall_ms`. */
 void hx_call_limit_stall(hx_call *call, int64_t stall_ms);
 /* Cancels the call if it is still open. */
@@ -48,7 +67,9 @@ void hx_call_free(hx_call *call);
 /* Connects on first use, and again whenever the connection was lost. It borrows the credentials. */
 hx_status hx_channel_open(const hx_address *address, const hx_credentials *credentials, int64_t stall_ms,
                           hx_channel **channel_out);
-/* The next call gets a new connection, as the present one may lead nowhere. Open calls keep theirs. */
+/* Before its first call. */
+void hx_channel_configure(hx_channel *channel, const hx_transport_settings *settings);
+/* The next calls get new connections, as the present ones may lead nowhere. Open calls keep theirs. */
 void hx_channel_reconnect(hx_channel *channel);
 /* After its calls have been freed. */
 void hx_channel_close(hx_channel *channel);
@@ -73,10 +94,25 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
                         hx_call **call_out);
 /* One more header, before the first send. The name is static, and the value is copied. */
 void hx_call_set_header(hx_call *call, const char *name, const char *value);
+
+/* The blocks that a call will move. */
+typedef struct hx_data_plan {
+    bool sends;       /* or else it receives them */
+    uint64_t bytes;   /* at most */
+    bool has_region;  /* its request will name memory that the server can reach */
+    bool is_parallel; /* it is one of several that share a transfer, each on its own connection */
+} hx_data_plan;
+
+/* Before the first send. A call that does not ask has its blocks in its messages. */
+void hx_call_choose_transport(hx_call *call, const hx_data_plan *plan);
 /* Repeating it does nothing. */
 hx_status hx_call_end_sending(hx_call *call);
 
 /* ---- The server's end. Of a call within the process, only its method, deadlines and memory may be asked. */
+
+typedef struct hx_transport_counters {
+    hx_counter striped_bytes;
+} hx_transport_counters;
 
 typedef struct hx_listener_options {
     hx_address address;                /* resolved */
@@ -84,6 +120,7 @@ typedef struct hx_listener_options {
     int64_t stall_ms;
     size_t buffer_bytes; /* for all connections together; beyond it, gRPC drops calls */
     int max_calls_per_connection;
+    hx_transport_counters *counters; /* borrowed */
 } hx_listener_options;
 
 hx_status hx_listener_open(const hx_listener_options *options, hx_listener **listener_out);
@@ -102,6 +139,13 @@ void hx_listener_stop(hx_listener *listener);
 void hx_listener_cancel_calls(hx_listener *listener);
 /* After a stop, once every call has been freed and nobody polls. */
 void hx_listener_close(hx_listener *listener);
+
+/* A stripe only carries another call's data, so nobody runs it. Both must have the same `owner`, which stands for
+ * their credentials. This never waits, and takes the stripe over unless it fails. */
+bool hx_call_is_stripe(const hx_call *call);
+hx_status hx_call_hand_to_striped_call(hx_call *call, const void *owner);
+/* Before the first receive: takes up the transport that the client has offered, if it can. */
+void hx_call_accept_transport(hx_call *call, const void *owner);
 
 /* Lives as long as the call. */
 const char *hx_call_method(const hx_call *call);

@@ -66,6 +66,16 @@ hx_data_head hx_wire_data_head(size_t size, uint64_t checksum)
     return head;
 }
 
+hx_data_head hx_wire_reference(hx_data_reference reference, uint64_t checksum)
+{
+    hx_data_head head = {0};
+    head.size = write_varint(reference.field << 3 | PROTOBUF_C_WIRE_TYPE_VARINT, head.bytes);
+    head.size += write_varint(reference.value, head.bytes + head.size);
+    if (checksum)
+        head.size += write_fixed64(HX_CHECKSUM_FIELD, checksum, head.bytes + head.size);
+    return head;
+}
+
 void hx_wire_write_message_checksum(uint64_t checksum, uint8_t field_out[HX_MESSAGE_CHECKSUM_BYTES])
 {
     write_fixed64(HX_MESSAGE_CHECKSUM_FIELD, checksum, field_out);
@@ -123,6 +133,23 @@ static hx_status read_field(hx_cursor *in, wire_field *field_out)
         size -= hx_cursor_take(in, size).size;
     field_out->whole.size -= in->size;
     return HX_OK;
+}
+
+bool hx_wire_has_data(const ProtobufCMessageDescriptor *type)
+{
+    return protobuf_c_message_descriptor_get_field(type, HX_DATA_FIELD) != NULL;
+}
+
+hx_data_reference hx_wire_find_reference(const ProtobufCMessageDescriptor *type, hx_cursor message)
+{
+    hx_data_reference found = {0};
+    for (wire_field next; hx_wire_has_data(type) && message.size && read_field(&message, &next) == HX_OK;) {
+        uint64_t tag = 0, value = 0;
+        if (next.number == HX_STRIPE_FIELD && read_varint(&next.whole, &tag) &&
+            (tag & 7) == PROTOBUF_C_WIRE_TYPE_VARINT && read_varint(&next.whole, &value) && value)
+            found = (hx_data_reference){next.number, value};
+    }
+    return found;
 }
 
 static bool holds_nul(hx_cursor text)
@@ -187,8 +214,7 @@ static hx_status decode(const ProtobufCMessageDescriptor *type, hx_cursor in, Pr
     if (!rest)
         return HX_OUT_OF_MEMORY();
     hx_cursor data = {0};
-    bool has_data = protobuf_c_message_descriptor_get_field(type, HX_DATA_FIELD) != NULL;
-    hx_status status = split(has_data, in, rest, &rest_size, &data);
+    hx_status status = split(hx_wire_has_data(type), in, rest, &rest_size, &data);
     ProtobufCMessage *message = status == HX_OK ? protobuf_c_message_unpack(type, NULL, rest_size, rest) : NULL;
     free(rest);
     if (!message)

@@ -11,6 +11,8 @@
 
 /* The data and its checksum are the fields of these numbers, in any message that declares them. */
 enum { HX_DATA_FIELD = 15, HX_CHECKSUM_FIELD = 14 };
+/* In place of the data, such a message may refer to it in one of these fields, which are varints. */
+enum { HX_STRIPE_FIELD = 16 };
 /* In no schema. A message that starts with this field holds there the checksum of all its other bytes. */
 enum { HX_MESSAGE_CHECKSUM_FIELD = 2047, HX_MESSAGE_CHECKSUM_BYTES = 10 };
 /* With the size of a message, this bounds the memory that decoding it takes. A packed list counts as one field. */
@@ -29,12 +31,23 @@ hx_span hx_cursor_take(hx_cursor *cursor, size_t limit);
 
 /* What goes before `size` bytes of data to make them a message. */
 typedef struct hx_data_head {
-    uint8_t bytes[20];
+    uint8_t bytes[24];
     size_t size;
 } hx_data_head;
 
 /* A checksum of 0 is left out. */
 hx_data_head hx_wire_data_head(size_t size, uint64_t checksum);
+
+typedef struct hx_data_reference {
+    uint32_t field; /* 0 is none */
+    uint64_t value;
+} hx_data_reference;
+
+/* A whole message. */
+hx_data_head hx_wire_reference(hx_data_reference reference, uint64_t checksum);
+bool hx_wire_has_data(const ProtobufCMessageDescriptor *type);
+/* In a message that has been decoded. */
+hx_data_reference hx_wire_find_reference(const ProtobufCMessageDescriptor *type, hx_cursor message);
 
 void hx_wire_write_message_checksum(uint64_t checksum, uint8_t field_out[HX_MESSAGE_CHECKSUM_BYTES]);
 /* Takes that field off the front of a message, if it is there. */

@@ -122,7 +122,7 @@ static void get(hx_client *client, const char *words)
                              token_bytes / sizeof(uint32_t),
                              "pepper",
                              number(words, "salted") ? 6 : 0,
-                             number(words, "named") ? "name" : NULL};
+                             .context = number(words, "named") ? "name" : NULL};
     hx_client_sink sink = {sizeof sink, take_bytes, &seen};
     hx_client_transfer transfer = {sizeof transfer,
                                    .buffer = number(words, "sink") ? NULL : buffer,

@@ -18,7 +18,7 @@ TOKENS, DATA = context(BLOCKS, BLOCK_BYTES)
 OTHER_DATA = context(BLOCKS, BLOCK_BYTES, seed=1)[1]
 METHODS = {method.name for method in pb.DESCRIPTOR.services_by_name["Store"].methods}
 READING = {"GetNamespace", "ListNamespaces", "Lookup", "Get", "GetLocal", "Prefetch", "GetLocalSocket", "Stats"}
-READING |= {"GetContext", "ListContexts"}
+READING |= {"GetContext", "ListContexts", "Stripe"}
 
 
 def code_without_request(client: Client, method: str, *headers: str) -> StatusCode:
@@ -40,7 +40,8 @@ def test_every_method_needs_a_token_and_its_right(helixkv: Binary) -> None:
     for header in ["", "Bearer", good, f"Basic {good}", *(f"Bearer {bad}" for bad in [good[:-1], good + "x", digest])]:
         assert code_without_request(client, "Stats", header) == StatusCode.UNAUTHENTICATED
     stats = client_of(server, "a", "operator").stats()
-    assert stats["rpc_calls_started"] == len(METHODS) + len(METHODS & READING) + 1
+    ran = METHODS - {"Stripe"}  # which only joins another call
+    assert stats["rpc_calls_started"] == len(ran) + len(ran & READING) + 1
     assert "denied" in server.log and SECRET not in server.log
 
 
