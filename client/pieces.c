@@ -100,6 +100,8 @@ static hx_status locate(hx_get_pieces *all)
     const hx_client_task *task = &all->job->task;
     Helixkv__V1__LocateRequest request = HELIXKV__V1__LOCATE_REQUEST__INIT;
     request.chain = (Helixkv__V1__Chain *)&all->job->chain;
+    hx_part_message part;
+    request.get = hx_transfer_part(&all->job->transfer, &part);
     ProtobufCMessage *message = NULL;
     hx_status status = hx_client_task_call(task, HX_POOL_METHOD("Locate"), &request.base,
                                            &helixkv__v1__locate_response__descriptor, &message);

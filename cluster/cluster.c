@@ -76,7 +76,7 @@ static hx_status open_parts(hx_cluster *cluster, const hx_cluster_options *optio
     hx_delete_tracker *tracker = cluster->tracker;
     hx_members *members = cluster->members;
     HX_TRY(hx_fetcher_open(node, members, tracker, &cluster->fetcher));
-    HX_TRY(hx_replicator_open(node, members, tracker, cluster->fetcher, &cluster->replicator));
+    HX_TRY(hx_replicator_open(cluster->fetcher, &cluster->replicator));
     HX_TRY(hx_local_replicas_open(node, options->tenant_count, &cluster->replicas));
     HX_TRY(hx_manifest_gc_open(node, members, tracker, cluster->replicas, &cluster->gc));
     HX_TRY(hx_pool_contexts_open(node, members, tracker, cluster->replicas, cluster->gc, &cluster->contexts));

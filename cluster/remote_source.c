@@ -2,7 +2,8 @@
 
 #include "cluster/contexts/context_commit.h"
 #include "cluster/contexts/context_lookup.h"
-#include "cluster/data/find_steps.h"
+#include "cluster/data/chain_state.h"
+#include "cluster/data/put_plan.h"
 #include "cluster/deletes/delete_broadcast.h"
 #include "cluster/deletes/delete_names.h"
 
@@ -15,7 +16,9 @@ static size_t match(hx_cluster *cluster, const hx_chain *chain, hx_range blocks,
 
 static hx_step_tiers *find_steps(hx_cluster *cluster, const hx_chain *chain, hx_range steps, bool everywhere)
 {
-    return hx_find_steps(&cluster->node, cluster->members, cluster->tracker, chain, steps, everywhere);
+    const hx_holders *holders = hx_chain_search(hx_fetcher_source(cluster->fetcher), chain, steps,
+                                                everywhere ? HX_SEARCH_EVERYWHERE : HX_SEARCH_TO_READ);
+    return holders ? hx_holders_merge(holders, steps) : NULL;
 }
 
 static hx_status fetch(hx_cluster *cluster, const hx_chain *chain, hx_range blocks, hx_range layers,
@@ -27,6 +30,7 @@ static hx_status fetch(hx_cluster *cluster, const hx_chain *chain, hx_range bloc
 /* ---- Puts. That of a named context lies between the start and the finish of its commit. */
 
 struct hx_remote_put {
+    const hx_chain *chain;
     hx_pending_context *context; /* or NULL */
     hx_replicated_put *blocks;
 };
@@ -36,6 +40,7 @@ static void put_free(hx_remote_put *put)
     if (put->blocks)
         hx_replicated_put_free(put->blocks);
     hx_context_commit_free(put->context);
+    hx_put_plan_drop(put->chain);
     free(put);
 }
 
@@ -45,8 +50,9 @@ static hx_status put_start(hx_cluster *cluster, const hx_chain *chain, const hx_
     hx_remote_put *put = calloc(1, sizeof *put);
     if (!put)
         return HX_OUT_OF_MEMORY();
-    hx_status status = HX_OK;
-    if (options->context && !hx_chain_spec(chain)->group)
+    put->chain = chain;
+    hx_status status = hx_put_plan_make(hx_fetcher_source(cluster->fetcher), chain, options->durable);
+    if (status == HX_OK && options->context && !hx_chain_spec(chain)->group)
         status =
             hx_context_commit_start(cluster->contexts, chain, options->context, options->deadline_ns, &put->context);
     if (status == HX_OK)

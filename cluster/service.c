@@ -3,7 +3,6 @@
 #include "base/thread.h"
 #include "cluster/contexts/hold_handler.h"
 #include "cluster/contexts/replica_count.h"
-#include "cluster/data/find_steps.h"
 #include "cluster/deletes/delete_apply.h"
 #include "cluster/deletes/delete_log.h"
 #include "cluster/locate.h"
@@ -95,6 +94,19 @@ static hx_status apply_delete(const pool_call *in)
     return status;
 }
 
+static hx_status serve_copy(const pool_call *in, void *response)
+{
+    (void)response;
+    return hx_shard_copy_serve(hx_fetcher_copier(in->cluster->fetcher), in->request);
+}
+
+static hx_status copy_shard(const pool_call *in)
+{
+    Helixkv__Internal__CopyRunResponse response = HELIXKV__INTERNAL__COPY_RUN_RESPONSE__INIT;
+    HX_TRY(check_addressee(in, ((const Helixkv__Internal__CopyRunRequest *)in->request)->member));
+    return respond_slowly(in, serve_copy, &response.base);
+}
+
 /* ---- The others */
 
 static hx_status get_manifest(const pool_call *in)
@@ -173,6 +185,7 @@ static const struct pool_method {
     {HX_PEER_METHOD("Describe"), &helixkv__internal__describe_request__descriptor, describe},
     {HX_PEER_METHOD("GetManifest"), &helixkv__internal__get_manifest_request__descriptor, get_manifest},
     {HX_PEER_METHOD("Hold"), &helixkv__internal__hold_request__descriptor, hold},
+    {HX_PEER_METHOD("CopyRun"), &helixkv__internal__copy_run_request__descriptor, copy_shard},
     {HX_PEER_METHOD("Forget"), &helixkv__internal__forget_request__descriptor, apply_delete},
     {HX_PEER_METHOD("Recall"), &helixkv__internal__recall_request__descriptor, recall_delete},
     {HX_PEER_METHOD("FindSteps"), &helixkv__internal__find_steps_request__descriptor, find_steps},

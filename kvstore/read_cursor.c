@@ -65,7 +65,8 @@ static hx_status lease_window(hx_read_cursor *cursor, int64_t deadline_ns)
     while (blocks.count < most && !is_skipped(options, blocks.first + blocks.count))
         blocks.count++;
     hx_lease *lease;
-    hx_range layers = {cursor->next_layer, options->pass_layers};
+    uint32_t layers_left = options->layers.first + options->layers.count - cursor->next_layer;
+    hx_range layers = {cursor->next_layer, HX_MIN(options->pass_layers, layers_left)};
     HX_TRY(options->waits_for_room && deadline_ns
                ? hx_lease_await_window(options->chain, blocks, layers, deadline_ns, &lease)
                : hx_lease_start_window(options->chain, blocks, layers, deadline_ns, &lease));
@@ -93,8 +94,12 @@ static hx_status lease_first(hx_read_cursor *cursor, int64_t deadline_ns)
 /* A failure that lasts is reported when its window is the first. */
 static void lease_ahead(hx_read_cursor *cursor, size_t windows)
 {
-    while (cursor->ahead_count < windows && seek(cursor) && lease_window(cursor, 0) == HX_OK)
-        continue;
+    size_t shares = 0, counted = 0;
+    do {
+        while (counted < cursor->ahead_count)
+            shares += hx_lease_window_shares(cursor->ahead[counted++].lease);
+    } while (shares < windows * HX_WINDOW_SHARES && cursor->ahead_count < HX_MAX_READ_WINDOWS && seek(cursor) &&
+             lease_window(cursor, 0) == HX_OK);
 }
 
 hx_status hx_read_cursor_next(hx_read_cursor *cursor, uint32_t first_layer, int64_t deadline_ns,

@@ -4,6 +4,7 @@
 #include "kvstore/index/lookup.h"
 #include "kvstore/private.h"
 #include "kvstore/read_cursor.h"
+#include "kvstore/remote_prefix.h"
 
 /* What an engine's request gives the pool to move its blocks. docs/guides/pool.md states both. */
 enum { EXCHANGE_MS = 10 * 1000, EXCHANGE_BYTES_PER_MS = 20 * 1000 };
@@ -93,6 +94,11 @@ hx_status hx_chain_copy(const hx_chain *chain, hx_range blocks, hx_block_sink si
     return status;
 }
 
+static int64_t patience_ms(const hx_chain *chain, size_t blocks)
+{
+    return EXCHANGE_MS + (int64_t)(blocks * hx_spec_block_bytes(hx_chain_spec(chain)) / EXCHANGE_BYTES_PER_MS);
+}
+
 /* Copies what `to` lacks of the prefix that `from` has. */
 static void extend(hx_chain *to, const hx_chain *from, size_t had, size_t end, int64_t deadline_ns)
 {
@@ -102,8 +108,7 @@ static void extend(hx_chain *to, const hx_chain *from, size_t had, size_t end, i
     to->prefix.token_count = end * to->space->spec.block_tokens;
     if (end <= had)
         return;
-    uint64_t bytes = (end - had) * hx_spec_block_bytes(&to->space->spec);
-    int64_t limit_ns = hx_deadline_in_ms(EXCHANGE_MS + (int64_t)(bytes / EXCHANGE_BYTES_PER_MS));
+    int64_t limit_ns = hx_deadline_in_ms(patience_ms(to, end - had));
     deadline_ns = HX_MIN(deadline_ns, limit_ns);
     if (hx_put_start(to, &(hx_put_options){.deadline_ns = deadline_ns, .first_block = had}, &put) != HX_OK)
         return;
@@ -115,36 +120,55 @@ static void extend(hx_chain *to, const hx_chain *from, size_t had, size_t end, i
         hx_put_abort(put);
 }
 
-static void exchange(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
-                     bool pulls, int64_t deadline_ns)
+/* The same tokens in the store's own tiers, and in the source's. Free both, whatever the result. */
+static bool open_pair(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
+                      hx_chain **here_out, hx_chain **there_out)
 {
-    const hx_remote_source *remote = store->remote;
-    hx_chain *here = NULL, *there = NULL;
-    if (remote && hx_store_await_deletes(store, tenant, 0) == HX_OK &&
-        hx_chain_create_from(store, tenant, namespace_name, tokens, &here) == HX_OK &&
-        hx_chain_create_from(store, tenant, namespace_name, tokens, &there) == HX_OK) {
-        there->uses_remote = true;
-        there->remote_only = true;
+    *here_out = *there_out = NULL;
+    if (!store->remote || hx_store_await_deletes(store, tenant, 0) != HX_OK ||
+        hx_chain_create_from(store, tenant, namespace_name, tokens, here_out) != HX_OK ||
+        hx_chain_create_from(store, tenant, namespace_name, tokens, there_out) != HX_OK)
+        return false;
+    (*there_out)->uses_remote = (*there_out)->remote_only = true;
+    return true;
+}
+
+/* Where the source's prefix ends, if it has all before `blocks`. */
+static size_t match_there(const hx_chain *there, hx_range blocks)
+{
+    hx_match match = {0};
+    hx_chain_match_remote(there, blocks, false, &match);
+    return blocks.first + match.blocks;
+}
+
+void hx_store_pull(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
+                   hx_sequence *sequence, int64_t deadline_ns)
+{
+    hx_chain *here, *there;
+    if (open_pair(store, tenant, namespace_name, tokens, &here, &there)) {
         uint32_t own = (uint32_t)hx_chain_lookup(here).blocks;
-        hx_range asked = pulls ? (hx_range){own, (uint32_t)hx_chain_blocks(here) - own} : (hx_range){0, own};
-        size_t theirs = asked.first + remote->blocks.match(remote->cluster, there, asked, false);
-        if (pulls)
+        size_t theirs = match_there(there, (hx_range){own, (uint32_t)hx_chain_blocks(here) - own});
+        hx_remote_prefix *prefix;
+        if (theirs > own && sequence && hx_sequence_fits_devices(sequence) &&
+            hx_remote_prefix_open(there, theirs, patience_ms(there, theirs - own), &prefix) == HX_OK) {
+            hx_sequence_set_remote_prefix(sequence, prefix);
+            there = NULL;
+        } else {
             extend(here, there, own, theirs, deadline_ns);
-        else
-            extend(there, here, theirs, own, deadline_ns);
+        }
     }
     hx_chain_free(here);
     hx_chain_free(there);
 }
 
-void hx_store_pull(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
-                   int64_t deadline_ns)
-{
-    exchange(store, tenant, namespace_name, tokens, true, deadline_ns);
-}
-
 void hx_store_push(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
                    int64_t deadline_ns)
 {
-    exchange(store, tenant, namespace_name, tokens, false, deadline_ns);
+    hx_chain *here, *there;
+    if (open_pair(store, tenant, namespace_name, tokens, &here, &there)) {
+        uint32_t own = (uint32_t)hx_chain_lookup(here).blocks;
+        extend(there, here, match_there(there, (hx_range){0, own}), own, deadline_ns);
+    }
+    hx_chain_free(here);
+    hx_chain_free(there);
 }

@@ -11,6 +11,7 @@
 #include "kvstore/store.h"
 #include "kvstore/transfer/put.h"
 #include "kvstore/transfer/remote.h"
+#include "kvstore/transfer/sequence.h"
 
 /* These are as the store's functions of like names. */
 typedef struct hx_remote_names {
@@ -59,9 +60,10 @@ hx_status hx_store_await_deletes(hx_store *store, const char *tenant, uint64_t n
 
 /* For an engine, which reads and writes only the store's own tiers. Both do nothing without a source, and a failure
  * costs only a recompute, so both give up long before the deadline if the pool is slow. The first copies what follows
- * the store's own prefix from the source, and the second what follows the source's to it. */
+ * the store's own prefix from the source, and the second what follows the source's to it. If `sequence`, which may be
+ * NULL, is new, has these tokens and fits the devices, the first only has it load them straight from the source. */
 void hx_store_pull(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
-                   int64_t deadline_ns);
+                   hx_sequence *sequence, int64_t deadline_ns);
 void hx_store_push(hx_store *store, const char *tenant, const char *namespace_name, const hx_chain_source *tokens,
                    int64_t deadline_ns);
 

@@ -1,13 +1,13 @@
 #include "cluster/data/chain_state.h"
 
-#include "base/error.h"
-
-#include <stdlib.h>
-
 static void release(hx_remote_state *base)
 {
     hx_chain_state *state = HX_CONTAINER(base, hx_chain_state, base);
     free(state->fork_steps);
+    hx_holders_release(state->holders);
+    hx_holders_release(state->plan);
+    if (state->reader)
+        hx_refcount_drop(state->reader);
     free(state);
 }
 
@@ -26,4 +26,14 @@ hx_status hx_chain_state_get(const hx_chain *chain, hx_chain_state **state_out)
     *hx_chain_remote_state(chain) = &state->base;
     *state_out = state;
     return HX_OK;
+}
+
+const hx_holders *hx_chain_search(const hx_fetch_source *source, const hx_chain *chain, hx_range steps,
+                                  hx_search_scope scope)
+{
+    hx_chain_state *state;
+    if (hx_chain_state_get(chain, &state) != HX_OK)
+        return NULL;
+    hx_holders_release(state->holders);
+    return state->holders = hx_holders_find(source, chain, steps, scope);
 }

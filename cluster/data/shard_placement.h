@@ -11,6 +11,12 @@
 /* A shard's forks go to this many of its best members, all of which a reader asks. */
 enum { HX_FORK_MEMBERS = 16 };
 
+/* NULL for this node, which is `self` even if it is not in the view. */
+static inline hx_peer *hx_view_other(const hx_view *view, uint32_t member)
+{
+    return member == view->self ? NULL : view->members[member].peer;
+}
+
 /* Or else some member runs the first release, which places a shard by its first step's key in the context. */
 static inline bool hx_shard_is_placed_by_stored_key(const hx_view *view)
 {
@@ -36,7 +42,8 @@ typedef struct hx_shard_place {
 } hx_shard_place;
 
 hx_shard_place hx_shard_place_of(const hx_chain *chain, uint32_t index);
-/* As hx_view_candidates, and then the members of its forks and of the other placement. */
+/* As hx_view_candidates, and then the members of its forks and of the other placement. Of the owners, this node comes
+ * first, or else one that differs from node to node, which spreads the reads. */
 size_t hx_shard_candidates(const hx_view *view, const hx_shard_place *place, bool everywhere, uint32_t *members_out);
 
 #endif

@@ -131,12 +131,11 @@ static void describe_group(hx_shard_message *message, const hx_chain *chain, hx_
         ((uint32_t)hx_prefix_blocks(prefix) - steps.first - steps.count) * prefix->block_tokens;
 }
 
-hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, uint64_t deletions,
+hx_status hx_shard_describe(const hx_chain *chain, hx_range steps, bool named, uint64_t deletions,
                             hx_shard_message **message_out)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
     const hx_prefix *prefix = hx_chain_steps(chain);
-    hx_range steps = hx_shard_step_range(chain, index);
     hx_shard_message *message = malloc(sizeof *message + sizeof(uint32_t) * steps.count * prefix->block_tokens);
     if (!message)
         return HX_OUT_OF_MEMORY();
@@ -168,7 +167,7 @@ hx_status hx_shard_open(hx_store *store, const hx_chain *chain, uint32_t index, 
 {
     hx_shard_message *message;
     hx_chain *shard;
-    HX_TRY(hx_shard_describe(chain, index, false, 0, &message));
+    HX_TRY(hx_shard_describe(chain, hx_shard_step_range(chain, index), false, 0, &message));
     hx_status status = hx_chain_read(store, message->tenant, &message->chain, &shard);
     free(message);
     HX_TRY(status);

@@ -11,6 +11,9 @@
 /* Stored data depends on all three. */
 #define HX_SHARD_BYTES (16 * HX_MIB)
 enum { HX_SHARD_STEPS = 64, HX_SHARD_TOKENS = 1 << 18 };
+/* Each opaque block is a shard, so a member gets one call for all that it has of up to this many, or of HX_SHARD_BYTES.
+ */
+enum { HX_OPAQUE_BATCH_BLOCKS = 1024 };
 
 /* Of a whole shard: in steps, and in blocks. */
 uint32_t hx_shard_steps(const hx_chain *chain);
@@ -32,8 +35,9 @@ typedef struct hx_shard_message {
     uint32_t tokens[];
 } hx_shard_message;
 
-/* `deletions` is how many of the tenant's deletes the member must have applied. The caller frees the message. */
-hx_status hx_shard_describe(const hx_chain *chain, uint32_t index, bool named, uint64_t deletions,
+/* Of a shard's leading steps. `deletions` is how many of the tenant's deletes the member must have applied. The caller
+ * frees the message. In an opaque namespace it may list any blocks' keys in the chain, in place of the one there. */
+hx_status hx_shard_describe(const hx_chain *chain, hx_range steps, bool named, uint64_t deletions,
                             hx_shard_message **message_out);
 /* The shard as a chain in this node's own share. */
 hx_status hx_shard_open(hx_store *store, const hx_chain *chain, uint32_t index, hx_chain **shard_out);

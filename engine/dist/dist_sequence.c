@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "engine/dist/reshard.h"
+#include "kvstore/remote_source.h"
 
 #include <stdio.h>
 
@@ -17,8 +18,13 @@ hx_status hx_dist_sequence_open(hx_control_channel *channel, hx_store *store, co
     snprintf(sequence->identity.namespace_name, sizeof sequence->identity.namespace_name, "%s", space.name);
     if (prompt->salt_bytes)
         memcpy(sequence->identity.salt, prompt->salt, prompt->salt_bytes);
-    return hx_sequence_shard_open(store, channel->shard_map, &sequence->identity, prompt->tokens, prompt->token_count,
-                                  &sequence->own);
+    HX_TRY(hx_sequence_shard_open(store, channel->shard_map, &sequence->identity, prompt->tokens, prompt->token_count,
+                                  &sequence->own));
+    hx_chain_source tokens = {prompt->tokens, prompt->token_count, prompt->salt, .salt_bytes = prompt->salt_bytes};
+    if (prompt->pool_deadline_ns)
+        hx_store_pull(store, prompt->tenant, prompt->namespace_name, &tokens,
+                      channel->world ? NULL : sequence->own.sequence, prompt->pool_deadline_ns);
+    return HX_OK;
 }
 
 const uint32_t *hx_dist_sequence_tokens(const hx_dist_sequence *sequence, size_t *count_out)

@@ -39,6 +39,7 @@ typedef struct hx_dist_prompt {
     size_t token_count;
     const void *salt;
     size_t salt_bytes;
+    int64_t pool_deadline_ns; /* for hx_store_pull, unless 0 */
 } hx_dist_prompt;
 
 /* It borrows the channel and the store. Close it even if this fails. */

@@ -36,7 +36,7 @@ static bool has_competitor(const hx_batch *batch, const hx_sched_job *job)
     return false;
 }
 
-/* Whether another job is about to compute the next block that this one lacks. */
+/* Whether another job is about to compute, or load from a pool, the next block that this one lacks. */
 static bool follows_another(const hx_batch *batch, const hx_sched_job *job)
 {
     const hx_chain *chain = chain_of(job);
@@ -46,7 +46,7 @@ static bool follows_another(const hx_batch *batch, const hx_sched_job *job)
         if (!hx_sched_job_holds_memory(other) || other->done >= other->request.prompt_tokens)
             continue;
         size_t common = hx_chain_common_blocks(chain, chain_of(other));
-        if (hx_sequence_known_tokens(other->sequence.own.sequence) < common * HX_KERNEL_BLOCK_TOKENS)
+        if (hx_sequence_keyed_blocks(other->sequence.own.sequence) < common)
             coming = HX_MAX(coming, common);
     }
     return coming && hx_chain_lookup(chain).blocks < coming;

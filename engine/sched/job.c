@@ -20,8 +20,8 @@ hx_status hx_sched_job_create(hx_control_channel *channel, hx_store *store, cons
     job->length = request->prompt_tokens;
     job->start_ns = hx_now_ns();
     job->read_wait_ms = FIRST_READ_WAIT_MS;
-    hx_dist_prompt prompt = {request->tenant,        request->namespace_name, request->prompt,
-                             request->prompt_tokens, request->salt,           request->salt_bytes};
+    hx_dist_prompt prompt = {request->tenant, request->namespace_name, request->prompt,          request->prompt_tokens,
+                             request->salt,   request->salt_bytes,     request->pool_deadline_ns};
     hx_status status = hx_request_check(job->config, request, &job->kv_tokens);
     if (status == HX_OK)
         status = hx_dist_sequence_open(channel, store, &prompt, &job->sequence);

@@ -37,6 +37,7 @@ typedef struct hx_request {
     hx_stop_tokens stop_tokens;
     bool wants_logits;
     bool keeps_whole; /* across processes, the leader's store also gets all its blocks, under `namespace_name` */
+    int64_t pool_deadline_ns; /* unless 0, the prefix may come from a pool, which the submission may wait for */
     hx_sampling sampling;
     /* Both run on the scheduler's thread, so they must not wait; they may submit and cancel. The first gets each token,
      * an end-of-text token too, and `logits` if wanted. It returns false to end the request as HX_FINISH_STOPPED. */

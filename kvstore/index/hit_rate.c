@@ -276,7 +276,7 @@ void hx_count_sequence(const hx_chain *chain)
         return;
     ((hx_chain *)chain)->was_counted = true;
     hx_match match = hx_chain_match(chain);
-    add_misses(chain, hx_chain_blocks(chain) - match.blocks);
+    add_misses(chain, hx_chain_blocks(chain) - HX_MAX(match.blocks, chain->remote_blocks));
     if (chain->index->recent_keys->has_pulled)
         discount_pulled(chain, &match);
     count_blocks(chain, &match);

@@ -15,6 +15,7 @@ struct hx_chain {
     hx_chain *first_group, *next_group; /* itself and NULL without groups */
     struct hx_tracked_request *request; /* from its first read or write on */
     size_t expected_end;                /* of the blocks that were last brought into the CPU's cache */
+    size_t remote_blocks;               /* the prefix that a sequence loads from the pool, whose owners count it */
     bool uses_remote;                   /* see hx_chain_use_remote */
     bool remote_only;                   /* it passes over the store's own copies */
     bool is_shard;       /* of a pool, so not a request: the member that the client asked counts its misses */

@@ -254,6 +254,12 @@ uint64_t hx_lease_progress(const hx_lease *lease)
     return progress;
 }
 
+size_t hx_lease_window_shares(const hx_lease *lease)
+{
+    size_t shares = hx_div_up(lease->count * lease->layers.count * lease->layer_bytes, HX_FETCH_WINDOW_BYTES);
+    return lease->fetch ? HX_MIN(shares, HX_WINDOW_SHARES) : HX_WINDOW_SHARES;
+}
+
 size_t hx_lease_blocks(const hx_lease *lease)
 {
     return lease->count;

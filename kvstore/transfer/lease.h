@@ -31,6 +31,9 @@ size_t hx_lease_runs(const hx_lease *lease);
 uint64_t hx_lease_progress(const hx_lease *lease);
 /* How many windows a cursor should hold at once to keep the drives busy, though segments are not in strict turns. */
 size_t hx_chain_windows(const hx_chain *chain);
+/* What the lease counts for among those, in eighths of a window. A short fetch counts for less than a whole one. */
+enum { HX_WINDOW_SHARES = 8 };
+size_t hx_lease_window_shares(const hx_lease *lease);
 /* How many blocks the lease took; the next lease may start there before this one has loaded. */
 size_t hx_lease_blocks(const hx_lease *lease);
 /* Waits for the loads. `*blocks_out` leading blocks are readable; if that is fewer than it took, the next was damaged

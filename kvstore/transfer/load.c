@@ -172,7 +172,7 @@ static void add_to_timeline(const hx_load *load)
         [HX_DEVICE] = {[HX_DRAM] = "device to dram"},
         [HX_DRAM] = {[HX_DEVICE] = "dram to device"},
         [HX_DISK] = {[HX_DEVICE] = "disk to device", [HX_DRAM] = "disk to dram"}};
-    const char *name = names[load->source][load->tier];
+    const char *name = hx_load_is_remote(load) ? "pool to device" : names[load->source][load->tier];
     uint64_t bytes = load->count * load->layers.count * load->layer_bytes;
     if (load->count && name && hx_timeline_is_on())
         hx_timeline_add(&(hx_timeline_span){
@@ -195,7 +195,7 @@ void hx_load_release(hx_load *load)
         let_go(transfers, move);
         if (move->from)
             hx_block_copy_unpin(transfers->index, move->from);
-        else
+        else if (move->segment)
             hx_segment_unpin(transfers->disk, move->segment);
     }
     if (load->asked_ns && load->count)
@@ -227,11 +227,9 @@ void hx_load_layers_ready(hx_load *load, hx_range layers, size_t moves)
     hx_lock_release(transfers->lock);
 }
 
-static void batch_done(void *context, hx_status status)
+void hx_load_note_copy(hx_load *load, hx_status status)
 {
-    hx_load *load = context;
     hx_transfers *transfers = load->transfers;
-    hx_lock_acquire(transfers->lock);
     if (status != HX_OK)
         hx_load_fail_all(load);
     if (status != HX_OK && status != HX_NO_MEMORY) {
@@ -240,6 +238,14 @@ static void batch_done(void *context, hx_status status)
         for (size_t i = 0; i < load->count; i++)
             load->moves[i].to->leaked = true;
     }
+}
+
+static void batch_done(void *context, hx_status status)
+{
+    hx_load *load = context;
+    hx_transfers *transfers = load->transfers;
+    hx_lock_acquire(transfers->lock);
+    hx_load_note_copy(load, status);
     hx_load_release(load);
     hx_lock_release(transfers->lock);
 }

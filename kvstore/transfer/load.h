@@ -49,8 +49,14 @@ struct hx_load {
  * created if NULL, and holds the only pin. Fails as hx_block_copy_alloc does, and with HX_EXISTS if the block's places
  * changed while that let go of the lock: look it up again. */
 hx_status hx_load_add(hx_load **load, const hx_alloc_request *alloc, hx_tier source);
-/* The same for a private copy of a copy in the other memory tier. */
+/* The same for a private copy of a copy in the other memory tier, or if `from` is NULL of a block in the pool. */
 hx_status hx_load_add_private(hx_load **load, const hx_alloc_request *alloc, hx_block_copy *from);
+
+/* The caller moves the bytes of such a load, and holds it meanwhile. */
+static inline bool hx_load_is_remote(const hx_load *load)
+{
+    return load->count && !load->moves->from && !load->moves->segment;
+}
 
 /* Gives back the room of the blocks that it has yet to read from disk and that nobody else waits for. Reads for devices
  * land in a staging buffer, so a drive that hangs need not hold that room. */
@@ -63,6 +69,8 @@ void hx_load_fail(hx_load *load, const hx_move *move);
 void hx_load_layers_ready(hx_load *load, hx_range layers, size_t moves);
 /* With this thread's error as the cause. */
 void hx_load_fail_all(hx_load *load);
+/* Takes the result of a copy to or from the devices. A failure is the whole load's. */
+void hx_load_note_copy(hx_load *load, hx_status status);
 /* Submits the copies of a load between memory tiers, letting go of the lock meanwhile. */
 hx_status hx_load_copy_from_memory(hx_load *load);
 /* A holder is done with it, well or not. The last one ends it. */

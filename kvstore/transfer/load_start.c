@@ -17,7 +17,8 @@ void hx_load_start(hx_load *load)
         return;
     load->transfers->counters->running_loads++;
     load->started_ns = hx_now_ns();
-    if (load->count && (load->moves->segment ? hx_reader_add(load) : hx_load_copy_from_memory(load)) != HX_OK)
+    if (load->count && !hx_load_is_remote(load) &&
+        (load->moves->segment ? hx_reader_add(load) : hx_load_copy_from_memory(load)) != HX_OK)
         hx_load_fail_all(load);
     hx_load_release(load);
 }

@@ -3,6 +3,7 @@
 #ifndef HX_KVSTORE_TRANSFER_REMOTE_H
 #define HX_KVSTORE_TRANSFER_REMOTE_H
 
+#include "base/size.h"
 #include "kvstore/index/chain.h"
 #include "kvstore/schema/step.h"
 #include "kvstore/transfer/chain.h"
@@ -11,6 +12,10 @@
 typedef struct hx_cluster hx_cluster;
 typedef struct hx_fetch hx_fetch;
 typedef struct hx_remote_put hx_remote_put;
+
+/* A pool's fetches are about this long, so that a reader can pass the first bytes on while the rest are on their way.
+ */
+#define HX_FETCH_WINDOW_BYTES (2 * HX_MIB)
 
 typedef struct hx_remote_blocks {
     /* How many of `blocks` it has, from the first on. With `prefetch`, their owners start reading them. */

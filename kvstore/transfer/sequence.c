@@ -122,6 +122,60 @@ static size_t first_scattered(const hx_sequence *sequence)
     return SIZE_MAX;
 }
 
+bool hx_sequence_fits_devices(const hx_sequence *sequence)
+{
+    return hx_chain_blocks(sequence->chain) < HX_MIN(sequence->room, quota_blocks(sequence->chain));
+}
+
+void hx_sequence_set_remote_prefix(hx_sequence *sequence, hx_remote_prefix *prefix)
+{
+    sequence->remote = prefix;
+    sequence->chain->remote_blocks = prefix->blocks;
+}
+
+/* HX_BUSY if it finds room for only some. */
+static hx_status add_remote_blocks(hx_sequence *sequence, size_t wanted)
+{
+    const hx_chain *chain = sequence->chain;
+    hx_status status = HX_OK;
+    hx_load *load = NULL;
+    while (status == HX_OK && sequence->count < HX_MIN(wanted, sequence->remote->blocks)) {
+        status = hx_load_add_private(
+            &load, &(hx_alloc_request){chain, sequence->count, HX_DEVICE, .holds_ancestors = true}, NULL);
+        if (status != HX_OK)
+            break;
+        hx_block_copy_pin(chain->index, sequence->copies[sequence->count] = load->moves[load->count - 1].to);
+        sequence->loading = ++sequence->count;
+        sequence->match.blocks++;
+        sequence->match.blocks_at[HX_DRAM]++; /* through which they pass */
+        hx_lock_yield(transfers_of(chain)->lock);
+    }
+    if (load && load->count)
+        sequence->unstarted = load;
+    else
+        hx_load_start(load);
+    return status == HX_BUSY ? HX_BUSY : HX_OK;
+}
+
+static void start_remote_load(hx_sequence *sequence)
+{
+    hx_lock *lock = transfers_of(sequence->chain)->lock;
+    hx_load *load = sequence->unstarted;
+    if (!load)
+        return;
+    sequence->unstarted = NULL;
+    hx_lock_acquire(lock);
+    load->holders++;
+    hx_load_start(load);
+    hx_lock_release(lock);
+    if (sequence->remote->start(sequence->remote, load, sequence->keyed) == HX_OK)
+        return;
+    hx_lock_acquire(lock);
+    hx_load_fail_all(load);
+    hx_load_release(load);
+    hx_lock_release(lock);
+}
+
 hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
 {
     const hx_chain *chain = sequence->chain;
@@ -147,8 +201,9 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns)
     if (!sequence->recomputes)
         leave_away(sequence);
     sequence->keyed = sequence->count;
+    bool lacks_room = sequence->remote && !sequence->away && add_remote_blocks(sequence, wanted) != HX_OK;
     sequence->known_tokens = sequence->count * spec->block_tokens;
-    hx_status status = sequence->away && sequence->loading < wanted
+    hx_status status = lacks_room || (sequence->away && sequence->loading < wanted)
                            ? HX_FAIL(HX_BUSY, "busy: other sequences hold the device tier")
                            : hx_sequence_unpark_tail(sequence, deadline_ns);
     note_shortage(sequence);
@@ -167,6 +222,11 @@ hx_match hx_sequence_match(const hx_sequence *sequence)
 size_t hx_sequence_known_tokens(const hx_sequence *sequence)
 {
     return sequence->known_tokens;
+}
+
+size_t hx_sequence_keyed_blocks(const hx_sequence *sequence)
+{
+    return sequence->keyed;
 }
 
 const hx_chain *hx_sequence_chain(const hx_sequence *sequence)
@@ -270,6 +330,7 @@ hx_status hx_sequence_poll(hx_sequence *sequence, uint32_t *layers)
     if (sequence->late && hx_lease_wait(sequence->late, 0, &(size_t){0}) == HX_TIMEOUT)
         return HX_BUSY;
     hx_sequence_drop_late(sequence);
+    start_remote_load(sequence);
     hx_lock_acquire(transfers->lock);
     while (*layers < sequence->chain->space->spec.layers &&
            hx_load_await_queued(transfers, sequence->copies, sequence->loading, *layers, 0, &mark) == HX_OK)
@@ -279,6 +340,8 @@ hx_status hx_sequence_poll(hx_sequence *sequence, uint32_t *layers)
     if (status == HX_OK)
         sequence->loading = 0;
     hx_lock_release(transfers->lock);
+    if (status == HX_OK && sequence->keyed < sequence->known_tokens / sequence->chain->space->spec.block_tokens)
+        hx_sequence_commit(sequence, sequence->known_tokens); /* what came from the pool */
     return status;
 }
 
@@ -286,6 +349,7 @@ hx_status hx_sequence_order_layer(hx_sequence *sequence, uint32_t layer, hx_stre
 {
     hx_transfers *transfers = transfers_of(sequence->chain);
     uint64_t mark;
+    start_remote_load(sequence);
     hx_lock_acquire(transfers->lock);
     hx_status status = hx_load_await_queued(transfers, sequence->copies, sequence->loading, layer, deadline_ns, &mark);
     hx_lock_release(transfers->lock);
@@ -396,6 +460,8 @@ void hx_sequence_close(hx_sequence *sequence)
     hx_sequence_keep_first(sequence, 0);
     hx_sequence_drop_tail(sequence);
     hx_lock_release(transfers->lock);
+    if (sequence->remote)
+        sequence->remote->release(sequence->remote);
     hx_chain_free(chain);
     free(sequence->copies);
     free(sequence);

@@ -13,6 +13,7 @@
 #include "kvstore/transfer/lease.h"
 
 typedef struct hx_sequence hx_sequence;
+struct hx_load;
 
 /* A disk that ends no write for this long loses the writes that a sequence is waiting for. */
 enum { HX_WRITE_STALL_MS = 2000 };
@@ -21,6 +22,20 @@ enum { HX_WRITE_STALL_MS = 2000 };
 hx_status hx_sequence_open(hx_chain *chain, hx_sequence **sequence_out);
 /* Its full blocks stay cached. */
 void hx_sequence_close(hx_sequence *sequence);
+
+/* A prefix that the pool has. It is loaded into private blocks, which are keyed once they are whole. */
+typedef struct hx_remote_prefix {
+    size_t blocks;
+    /* Fills the load's blocks in the background, layer by layer, and then releases it. It soon gives up on a load that
+     * the sequence has let go of, and both of these wait for that. Without the store's lock. */
+    hx_status (*start)(struct hx_remote_prefix *prefix, struct hx_load *load, size_t first_block);
+    void (*release)(struct hx_remote_prefix *prefix);
+} hx_remote_prefix;
+
+/* Whether the devices can take all of its tokens so far, as such a prefix needs. */
+bool hx_sequence_fits_devices(const hx_sequence *sequence);
+/* Before its first load, which then goes on where the store's own prefix ends. Takes it over. */
+void hx_sequence_set_remote_prefix(hx_sequence *sequence, hx_remote_prefix *prefix);
 
 /* For one that is new or parked: leases its longest cached prefix and starts loading that onto the devices. Of a prefix
  * too long for them, the end stays away. HX_BUSY if some stays away only because others hold the room; the sequence is
@@ -31,6 +46,8 @@ hx_status hx_sequence_load(hx_sequence *sequence, int64_t deadline_ns);
 hx_match hx_sequence_match(const hx_sequence *sequence);
 /* The leading tokens whose K and V it has, or is loading. */
 size_t hx_sequence_known_tokens(const hx_sequence *sequence);
+/* The leading blocks that other sequences can find. */
+size_t hx_sequence_keyed_blocks(const hx_sequence *sequence);
 const hx_chain *hx_sequence_chain(const hx_sequence *sequence);
 const uint32_t *hx_sequence_tokens(const hx_sequence *sequence, size_t *count_out);
 hx_status hx_sequence_append(hx_sequence *sequence, uint32_t token);

@@ -12,6 +12,13 @@
 
 void hx_sequence_keep_first(hx_sequence *sequence, size_t blocks)
 {
+    hx_load *unwanted = blocks < sequence->loading ? sequence->unstarted : NULL;
+    if (unwanted) {
+        for (size_t i = 0; i < unwanted->count; i++)
+            hx_load_fail(unwanted, &unwanted->moves[i]);
+        sequence->unstarted = NULL;
+        hx_load_start(unwanted);
+    }
     for (; sequence->count > blocks; hx_lock_yield(transfers_of(sequence->chain)->lock)) {
         hx_block_copy *last = sequence->copies[--sequence->count];
         sequence->placement = 0;

@@ -31,8 +31,10 @@ struct hx_sequence {
     uint64_t disk_bytes;
     hx_lease *late; /* of away blocks that a step gave up waiting for, from: */
     size_t late_block;
-    bool used;       /* to eviction */
-    bool recomputes; /* the pool may have deleted what the store has of it */
+    hx_remote_prefix *remote;
+    struct hx_load *unstarted; /* from that, after the keyed blocks. It waits until the sequence is admitted. */
+    bool used;                 /* to eviction */
+    bool recomputes;           /* the pool may have deleted what the store has of it */
 };
 
 /* Lets go of the later blocks, and cancels the reads that only they wanted. */

@@ -129,13 +129,13 @@ static hx_status follow(token_reader *own, uint64_t id)
     return hx_error_restore(&failure);
 }
 
-/* With a pool, if the store is in one. */
-static void sync_with_pool(const token_reader *own, const hx_served_prompt *prompt, __typeof__(hx_store_pull) *move)
+/* Before the reply ends, since the next request may go to another server. */
+static void push_to_pool(const token_reader *own, const hx_served_prompt *prompt)
 {
     hx_chain_source all_tokens = {own->all_tokens.bytes, own->all_tokens.size / sizeof(uint32_t), prompt->salt,
                                   .salt_bytes = prompt->salt_bytes};
-    move(own->caller->model->store, own->caller->grant->tenant, prompt->space.name, &all_tokens,
-         own->caller->deadline_ns);
+    hx_store_push(own->caller->model->store, own->caller->grant->tenant, prompt->space.name, &all_tokens,
+                  own->caller->deadline_ns);
 }
 
 static hx_status run(token_reader *own, const hx_served_prompt *prompt)
@@ -151,6 +151,7 @@ static hx_status run(token_reader *own, const hx_served_prompt *prompt)
                                 .ignore_eos = generation->ignore_eos,
                                 .stop_tokens = generation->stop_tokens,
                                 .keeps_whole = generation->is_named || hx_store_has_source(own->caller->model->store),
+                                .pool_deadline_ns = own->caller->deadline_ns,
                                 .sampling = generation->sampling,
                                 .on_token = post_token,
                                 .on_end = post_end,
@@ -162,13 +163,11 @@ static hx_status run(token_reader *own, const hx_served_prompt *prompt)
     HX_TRY(hx_caller_check(own->caller));
     if (prompt->tokens.size)
         HX_TRY(hx_buffer_append(&own->all_tokens, prompt->tokens.bytes, prompt->tokens.size));
-    sync_with_pool(own, prompt, hx_store_pull);
     HX_TRY(hx_scheduler_submit(own->caller->model->scheduler, &own->request, &id));
     HX_TRY(follow(own, id));
     HX_TRY(own->reply ? hx_reply_end(own->reply, own->stopped || own->queue.outcome.finish != HX_FINISH_EOS) : HX_OK);
     own->stopped = own->stopped || (own->reply && hx_reply_met_stop(own->reply));
-    sync_with_pool(own, prompt,
-                   hx_store_push); /* before the reply ends, since the next request may go to another server */
+    push_to_pool(own, prompt);
     return HX_OK;
 }
 

@@ -39,6 +39,8 @@ typedef struct load {
     hx_lease *prefix; /* or NULL, as is the next */
     hx_file_lease *files;
     bool files_failed;
+    hx_get_cursor rest; /* over all the bands that are left, so that it leases ahead into the next */
+    bool has_rest;
     size_t intact; /* the leading blocks that are not known to be missing */
     uint32_t band_layers, done_layers;
     uint64_t moved_bytes;
@@ -125,6 +127,13 @@ static hx_status finish_all_steps(load *own)
     return HX_OK;
 }
 
+static void end_rest(load *own)
+{
+    if (own->has_rest)
+        hx_get_cursor_end(&own->rest);
+    own->has_rest = false;
+}
+
 /* After a failure, whose text it keeps. */
 static hx_status abandon_steps(load *own, hx_status status)
 {
@@ -134,6 +143,7 @@ static hx_status abandon_steps(load *own, hx_status status)
         (void)hx_imported_finish(own->pages, own->steps[own->first_step % MAX_STEPS].job, 0);
     release_windows(own, own->sent_windows = own->end_window);
     own->batch_blocks = 0;
+    end_rest(own);
     return hx_error_restore(&cause);
 }
 
@@ -275,14 +285,14 @@ static hx_status add_rest(load *own)
 {
     if (own->next_block == own->intact)
         return HX_OK;
-    hx_get_cursor cursor;
-    hx_get_cursor_start(&cursor, own->get.call, own->get.chain, blocks_from(own, own->next_block),
-                        stored_layers(own, own->band), own->band.count, own->get.leases);
-    hx_status status = add_windows(own, &cursor);
-    hx_get_cursor_end(&cursor);
-    if (status == HX_OK)
-        own->intact = own->next_block;
-    return status;
+    hx_range layers = {own->band.first, own->get.part->slice.layers.count - own->band.first};
+    if (!own->has_rest)
+        hx_get_cursor_start(&own->rest, own->get.call, own->get.chain, blocks_from(own, own->next_block),
+                            stored_layers(own, layers), own->band.count, own->get.leases);
+    own->has_rest = true;
+    HX_TRY(add_windows(own, &own->rest));
+    own->intact = own->next_block;
+    return HX_OK;
 }
 
 /* ---- Blocks in their files */

@@ -1,5 +1,8 @@
 """A prompt that one server has computed is continued by another, whose ranks are laid out differently."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from reference import continuation
@@ -56,3 +59,45 @@ def test_a_server_that_may_have_missed_a_delete_neither_waits_nor_uses_its_cache
         pool.etcd.put({"/helixkv/deletes/|": b""})  # a delete that is in no log, which it waits an hour for
         node.client.create(4096, "so-that-it-has-heard")
     assert check_reply(served, reference, token_ids=reference.prompt_ids) == 0
+
+
+def computed_elsewhere(pool, model, reference):
+    """Returns the relay in front of the only owner."""
+    pool.replicas = 1
+    owner = pool.prepare(*model_flags(model))
+    relay = pool.relay_members(owner)
+    assert check_reply(Served(owner.start().server), reference, token_ids=reference.prompt_ids) == 0
+    return relay
+
+
+def test_a_prefix_streams_into_the_devices_once_for_all_who_want_it(pool, tiny_models, tmp_path):
+    reference, trace = continuation("qwen2", 600), tmp_path / "trace.json"
+    computed_elsewhere(pool, tiny_models["qwen2"], reference)
+    [node] = pool.start(1, *model_flags(tiny_models["qwen2"]), "--kvp=2", f"--trace={trace}", disk="0")
+    served = Served(node.server)
+    with ThreadPoolExecutor(3) as threads:
+        replies = threads.map(lambda _: check_reply(served, reference, token_ids=reference.prompt_ids), range(3))
+        assert list(replies) == [592] * 3
+    assert node.stat("dram_hit_bytes") == node.stat("missed_blocks") == 0
+    fetched = node.stat("pool_hit_bytes")
+    node.stop()
+    events = json.loads(trace.read_text())["traceEvents"]
+    loads = [event for event in events if event["name"].endswith(" to device") and "args" in event]
+    assert [(load["name"], load["args"]["bytes"]) for load in loads] == [("pool to device", fetched)]
+
+
+def test_a_prefix_whose_owner_fails_between_layers_is_recomputed(pool, tiny_models):
+    reference = continuation("qwen2", 600)
+    relay = computed_elsewhere(pool, tiny_models["qwen2"], reference)
+    [node] = pool.start(1, *model_flags(tiny_models["qwen2"]), disk="0")
+    [space] = node.client.call("ListNamespaces").namespaces
+    relay.last_words = node.client.get(reference.prompt_ids, namespace=space.name)[1][-32:]
+    assert check_reply(Served(node.server), reference, token_ids=reference.prompt_ids) < 592
+
+
+def test_a_prefix_that_outgrows_the_devices_is_stored_first(pool, tiny_models):
+    reference = continuation("qwen2", 600)
+    computed_elsewhere(pool, tiny_models["qwen2"], reference)
+    [space] = pool.nodes[0].client.call("ListNamespaces").namespaces
+    [node] = pool.start(1, *model_flags(tiny_models["qwen2"]), f"--device-mem={20 * space.block_bytes}", disk="0")
+    assert check_reply(Served(node.server), reference, token_ids=reference.prompt_ids) == 592

@@ -1,14 +1,18 @@
 """A pool in the middle of an upgrade, with members of the first release beside those of this build."""
 
+import json
+
 import pytest
 from fixtures.test_release import release_dir  # noqa: F401
 from pool.load import patiently
 from pool.samples import BLOCK_BYTES, BLOCKS, Code, check_contexts, is_on_disk, names, put_contexts, sample
-from pool.test_pool_groups import MIXED, TOKENS, client_of, named, read_context
-from support.binary import wait_until
+from pool.test_pool_data_path import joined
+from pool.test_pool_groups import MIXED, TOKENS, await_contact, client_of, named, read_context
+from pool.test_pool_store import fetch, put
+from support.binary import Binary, wait_until
 from support.groups import Model
-from support.grpc_client import failure
-from support.pool import put_context
+from support.grpc_client import failure, pb
+from support.pool import get_context, put_context
 
 pytestmark = pytest.mark.long_only
 
@@ -90,3 +94,47 @@ def test_an_old_member_that_joins_later_has_no_share_of_groups_until_it_is_upgra
     wait_until(lambda: old.client.call("GetNamespace", name="groups").namespace.blocks)
     first.kill()
     assert [patiently(read_context, client_of(old), model, name) for name in ["before", "after"]] == [len(TOKENS)] * 2
+
+
+def test_what_the_first_release_stored_is_served_through_an_upgrade(pool, start_old, release_dir, tmp_path):  # noqa: F811
+    nodes, old_client = [start_old() for _ in range(4)], Binary(release_dir / "helixkv", tmp_path)
+    nodes[0].client.create(BLOCK_BYTES)
+    nodes[0].client.call("CreateNamespace", name="pages", spec=pb.NamespaceSpec(opaque_block_bytes=BLOCK_BYTES))
+    contexts, cached, lists = {}, [], []
+
+    def fill(seed, client):
+        for nth in range(5):
+            contexts[f"{seed}.{nth}"] = joined(sample(0, 70), sample(seed + nth, 70))
+            put_context(client, f"{seed}.{nth}", *contexts[f"{seed}.{nth}"])
+        cached.append(sample(seed + 5))
+        client.put(*cached[-1], durable=True)
+        lists.append(
+            (pb.Chain(namespace="pages", keys=[b"%d" % (seed + nth) for nth in range(40)]), sample(seed, 40)[1])
+        )
+        put(client, *lists[-1], durable=True)
+
+    def check(node):
+        assert [name for name, whole in contexts.items() if get_context(node.client, name) != whole] == []
+        assert [node.client.exact_prefix(*whole) for whole in cached] == [BLOCKS] * len(cached)
+        assert [fetch(node.client, chain) == data for chain, data in lists] == [True] * len(lists)
+        (tmp_path / "tokens").write_text(json.dumps(cached[0][0]))
+        wanted = [(["--namespace=ns", "--tokens=tokens"], cached[0][1])]
+        for flags, data in wanted + [([f"--name={name}"], contexts[name][1]) for name in list(contexts)[-5:]]:
+            old_client.run("get", *flags, "--out=out", "--grpc-only", "--server", node.address)
+            exact = (tmp_path / "out").read_bytes() == data
+            assert exact, flags
+
+    fill(100, nodes[0].client)
+    for nth, node in enumerate(nodes):
+        node.stop()
+        check(nodes[nth - 1])
+        node.binary.path = pool.program
+        node.start()
+        pool.await_members()
+        check(node)
+        await_contact(pool)
+        fill(200 + 100 * nth, nodes[nth - nth % 2].client)
+    pool.await_replicated()
+    check(nodes[0])
+    nodes[1].kill()
+    check(nodes[2])
