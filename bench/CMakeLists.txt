@@ -28,6 +28,9 @@ target_link_libraries(index_probe PRIVATE hx_kvstore hx_tiers_simulated)
 add_executable(pool_probe pool_probe.c ../cli/bench/pattern.c)
 target_link_libraries(pool_probe PRIVATE hx_client)
 
+add_executable(delay_switch delay_switch.c)
+target_link_libraries(delay_switch PRIVATE hx_base)
+
 # What bench/engine.py runs.
 add_executable(hop_b_probe hop_b_probe.c)
 target_link_libraries(hop_b_probe PRIVATE hx_engine_exec hx_engine_model hx_gpu)

@@ -1,4 +1,5 @@
 """Measures a pool's gets and puts beside a lone server's, on this host's loopback: `./run bench --pool`.
+With `--delay-ms` it measures them beside iperf3 instead, between network namespaces.
 
 Run it with nothing else running. The lone server and the pool take turns, and each ratio is the median of the rounds'
 ratios. docs/reference/performance.md gives the method.
@@ -18,12 +19,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
+import pool_network
+from pool_network import warming_mib
 from store import Row, ratio
 from store_peers import MIB, output_of, running
 
 OWNERS, REPLICAS = 3, 2
-TARGET = 0.8
-WARMING_CONTEXTS = 2  # as pool_probe has
+TARGET, CPU_TARGET = 0.8, 1.15
 PATIENCE_S = 120
 
 
@@ -69,11 +71,12 @@ class Bench:
         self.context_mib: int = arguments.context_mib
         self.contexts: int = arguments.total_mib // self.context_mib
         self.servers: list[Server] = []
-        room = [f"--{tier}={arguments.total_mib * 5 // 4 + 64}MiB" for tier in ("dram", "disk")]
+        self.moved_mib = self.contexts * self.context_mib + warming_mib(self.context_mib)
+        room = [f"--{tier}={self.moved_mib * 5 // 4 + 64}MiB" for tier in ("dram", "disk")]
         pool = [f"--etcd={self.start_etcd()}", f"--replicas={REPLICAS}"]
         self.lone = self.serve(*room)
         self.owners = [self.serve(*room, *pool) for _ in range(OWNERS)]
-        self.entry = self.serve("--dram=256MiB", "--disk=0", *pool)
+        self.entry = self.serve("--dram=16MiB", "--disk=0", *pool)  # too small for hot copies
         members = [*self.owners, self.entry]
         wait_for("the pool", lambda: all(self.stats(one)["pool_members"] == len(members) for one in members))
 
@@ -112,8 +115,9 @@ class Bench:
         before = sum(one.cpu_s() for one in self.servers)
         probe = [self.build / "bench/pool_probe", server.address, verb, path, self.contexts, self.context_mib]
         report = json.loads(output_of(*probe))
-        moved = self.contexts + (0 if verb == "put" else min(self.contexts, WARMING_CONTEXTS))
-        servers_s = (sum(one.cpu_s() for one in self.servers) - before) * self.contexts / moved
+        servers_s = (
+            (sum(one.cpu_s() for one in self.servers) - before) * self.contexts * self.context_mib / self.moved_mib
+        )
         gb = self.contexts * self.context_mib * MIB / 1e9
         return Speed(gb / report["seconds"], (report["cpu_seconds"] + servers_s) / gb)
 
@@ -132,8 +136,7 @@ class Bench:
             return [sum(owner[name] for owner in owners) for name in ("dram_hit_blocks", "disk_read_bytes")]
 
         before, speed, after = counts(), self.time(self.entry, verb, path), counts()
-        blocks = (self.contexts + min(self.contexts, WARMING_CONTEXTS)) * self.context_mib
-        if after[0] - before[0] < blocks or after[1] > before[1]:
+        if after[0] - before[0] < self.moved_mib or after[1] > before[1]:
             sys.exit(f"the {path} get was not served from the owners' DRAM alone")
         return speed
 
@@ -155,6 +158,9 @@ def measure(bench: Bench, rounds: int) -> Iterator[Row]:
     ]:
         pairs = [(bench.fetch(verb, path), bench.time(bench.lone, verb, "grpc")) for _ in range(rounds)]
         yield compare(name, pairs, **bound)
+        if bound:
+            costs = [(pool.cpu_s_per_gb, lone.cpu_s_per_gb) for pool, lone in pairs]
+            yield ratio("  its CPU time", costs, "s/GB", most=CPU_TARGET)
     pairs = [(bench.put(bench.entry), bench.put(bench.lone)) for _ in range(rounds)]
     yield compare(f"put to {REPLICAS} replicas / lone gRPC put", pairs)
 
@@ -164,12 +170,25 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--total-mib", type=int, default=1024, help="the working set (default: 1024)")
     parser.add_argument("--context-mib", type=int, default=64, help="of one request (default: 64)")
+    parser.add_argument("--delay-ms", type=float, default=0, help="the round trip between hosts; needs root")
+    parser.add_argument("--gbit", type=float, default=0, help="with --delay-ms, each link's speed (default: no limit)")
+    parser.add_argument("--only", choices=["lone", "pool"], help="with --delay-ms, leave the other out")
     parser.add_argument("--build-dir", type=Path, default=Path(__file__).resolve().parent.parent / "build")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not 1 <= arguments.context_mib <= min(arguments.total_mib, 4096):
         parser.error("give at least 1 round, and a context of 1 to 4096 MiB that fits the working set")
+    if not (0 <= arguments.delay_ms <= 500 and 0 <= arguments.gbit <= (1000 if arguments.delay_ms else 0)):
+        parser.error("give a --delay-ms of up to 500, and only with that a --gbit of up to 1000")
     return arguments
+
+
+def run(arguments: argparse.Namespace, scratch: Path, stack: ExitStack) -> Iterator[Row]:
+    if not arguments.delay_ms:
+        return measure(Bench(arguments, scratch, stack), arguments.rounds)
+    build = arguments.build_dir.resolve()
+    network = pool_network.Network(build, arguments.delay_ms, arguments.gbit, stack)
+    return pool_network.measure(network, build, scratch, arguments.context_mib, arguments.rounds, arguments.only)
 
 
 def main() -> None:
@@ -180,7 +199,7 @@ def main() -> None:
         signal.signal(number, lambda *_: sys.exit("interrupted"))
     rows = []
     with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.build_dir) as scratch, ExitStack() as stack:
-        for row in measure(Bench(arguments, Path(scratch), stack), arguments.rounds):
+        for row in run(arguments, Path(scratch), stack):
             rows.append({**asdict(row), "met": row.met})
             print(row, file=sys.stderr if arguments.json else sys.stdout, flush=True)
     if arguments.json:

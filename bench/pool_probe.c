@@ -1,8 +1,9 @@
 /* Times one client's puts or gets for bench/pool.py, and prints the seconds that they took and the client's CPU time.
  *
- *   pool_probe ADDRESS put|get|sink local|grpc|relay|direct CONTEXTS CONTEXT_MIB
+ *   pool_probe ADDRESS put|get|sink local|grpc|relay|direct CONTEXTS CONTEXT_MIB [tokens|opaque SEED]
  *
- * A get that is not whole, exact and by the named path is a failure. Preparing and checking bytes is not timed. */
+ * Blocks are 1 MiB, or opaque ones 64 KiB. A get that is not whole, exact and by the named path is a failure. Preparing
+ * and checking bytes is not timed. */
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
@@ -14,14 +15,16 @@
 #include <string.h>
 #include <time.h>
 
-enum { BLOCK_TOKENS = 16, MAX_BLOCKS = 4096 };
+enum { BLOCK_TOKENS = 16, MAX_BLOCKS = 4096, OPAQUE_BYTES = 64 << 10, MAX_KEYS = MAX_BLOCKS * 16 };
+enum { WARMING_BYTES = 64 << 20 };
 
 typedef struct probe {
     hx_client *client;
     hx_client_transfer transfer;
     hx_client_sink sink;
     char *bytes;
-    bool puts;
+    bool puts, is_opaque;
+    uint32_t seed; /* the first context's number */
     hx_client_path path;
     double seconds, cpu_seconds;
 } probe;
@@ -32,11 +35,19 @@ static hx_status copy_bytes(void *user, uint64_t offset, const void *bytes, size
     return HX_OK;
 }
 
-static hx_status move_context(probe *run, uint32_t context)
+static hx_status move_context(probe *run, uint32_t context, uint64_t size)
 {
-    static uint32_t tokens[MAX_BLOCKS * BLOCK_TOKENS];
-    uint64_t size = run->transfer.size;
+    static uint32_t tokens[MAX_BLOCKS * BLOCK_TOKENS], names[MAX_KEYS][2];
+    static hx_client_key keys[MAX_KEYS];
+    context += run->seed;
+    run->transfer.size = size;
     hx_client_chain chain = {sizeof chain, "bench", tokens, .token_count = size / HX_MIB * BLOCK_TOKENS};
+    if (run->is_opaque)
+        chain = (hx_client_chain){sizeof chain, "bench", .keys = keys, .key_count = size / OPAQUE_BYTES};
+    for (uint32_t i = 0; i < chain.key_count; i++) {
+        memcpy(names[i], (uint32_t[]){context, i}, sizeof *names);
+        keys[i] = (hx_client_key){names[i], sizeof *names};
+    }
     hx_client_result result = {.struct_size = sizeof result};
     tokens[0] = context;
     if (run->puts)
@@ -48,7 +59,8 @@ static hx_status move_context(probe *run, uint32_t context)
     HX_TRY((run->puts ? hx_client_put_from : hx_client_get_into)(run->client, &chain, &run->transfer, &result));
     run->seconds += hx_ms_since(start_ns) / 1000;
     run->cpu_seconds += (double)(clock() - cpu_start) / CLOCKS_PER_SEC;
-    if ((run->puts ? result.new_tokens : result.tokens) != chain.token_count || result.path != run->path)
+    if ((run->puts ? result.new_tokens : result.tokens) != chain.token_count + chain.key_count ||
+        result.path != run->path)
         return HX_FAIL(HX_IO, "context %u came short, or took path %d", context, (int)result.path);
     return hx_bench_pattern_check(run->bytes, context, size) == size ? HX_OK : HX_FAIL(HX_CORRUPT, "wrong bytes");
 }
@@ -56,6 +68,9 @@ static hx_status move_context(probe *run, uint32_t context)
 static hx_status measure(probe *run, const char *verb, uint32_t contexts)
 {
     hx_client_namespace spec = {sizeof spec, .layers = 32, .kv_heads = 8, .head_dim = 64, .dtype = "fp16"}; /* 1 MiB */
+    if (run->is_opaque)
+        spec = (hx_client_namespace){sizeof spec, .dtype = HX_CLIENT_OPAQUE, .block_bytes = OPAQUE_BYTES};
+    uint64_t size = run->transfer.size;
     run->sink = (hx_client_sink){sizeof run->sink, copy_bytes, run->bytes};
     run->puts = !strcmp(verb, "put");
     if (!strcmp(verb, "sink")) {
@@ -64,26 +79,30 @@ static hx_status measure(probe *run, const char *verb, uint32_t contexts)
     }
     if (run->puts)
         HX_TRY(hx_client_create_namespace(run->client, "bench", &spec));
-    /* Untimed gets open the connections and their windows. */
-    for (uint32_t context = 0; !run->puts && context < HX_MIN(contexts, 2); context++)
-        HX_TRY(move_context(run, context));
+    /* Two untimed calls open the connections and their windows. */
+    for (uint32_t call = 0; call < 2; call++)
+        HX_TRY(move_context(run, run->puts ? contexts + call : call % contexts, HX_MIN(size, WARMING_BYTES)));
     run->seconds = run->cpu_seconds = 0;
     for (uint32_t context = 0; context < contexts; context++)
-        HX_TRY(move_context(run, context));
+        HX_TRY(move_context(run, context, size));
     printf("{\"seconds\": %f, \"cpu_seconds\": %f}\n", run->seconds, run->cpu_seconds);
     return HX_OK;
 }
 
 int main(int argc, char **argv)
 {
-    uint64_t blocks = argc == 6 ? strtoull(argv[5], NULL, 10) : 0;
-    if (!blocks || blocks > MAX_BLOCKS) {
-        fputs("usage: pool_probe ADDRESS put|get|sink local|grpc|relay|direct CONTEXTS CONTEXT_MIB\n", stderr);
+    uint64_t blocks = argc == 6 || argc == 8 ? strtoull(argv[5], NULL, 10) : 0;
+    if (!blocks || !strtoul(argv[4], NULL, 10) || blocks > MAX_BLOCKS) {
+        fputs("usage: pool_probe ADDRESS put|get|sink local|grpc|relay|direct CONTEXTS CONTEXT_MIB "
+              "[tokens|opaque SEED]\n",
+              stderr);
         return 2;
     }
     bool local = !strcmp(argv[3], "local"), direct = !strcmp(argv[3], "direct");
     hx_client_options options = {sizeof options, .grpc_only = !local, .relay_only = !strcmp(argv[3], "relay")};
     probe run = {.transfer = {sizeof run.transfer, .size = blocks * HX_MIB},
+                 .is_opaque = argc == 8 && !strcmp(argv[6], "opaque"),
+                 .seed = argc == 8 ? (uint32_t)strtoul(argv[7], NULL, 10) : 0,
                  .path = local    ? HX_PATH_LOCAL
                          : direct ? HX_PATH_DIRECT
                                   : HX_PATH_GRPC};

@@ -93,7 +93,9 @@ static hx_status make_shard_job(const hx_member_read *read, const hx_chain *chai
     if (!job)
         return HX_OUT_OF_MEMORY();
     job->base.read.blocks = (hx_range){blocks.first % length, blocks.count};
-    job->place = hx_shard_place_of(chain, shard);
+    hx_key stored;
+    hx_shard_derive_keys(chain, (hx_range){hx_shard_step_range(chain, shard).first, 1}, &stored);
+    job->place = hx_shard_place_of(chain, shard, &stored);
     if (holders)
         list_holders(job, holders, shard, hx_chain_spec(chain)->group, blocks);
     return HX_OK;
@@ -169,12 +171,14 @@ static hx_status make_opaque_jobs(const hx_member_read *read, const hx_chain *ch
     if (!blocks)
         return HX_OUT_OF_MEMORY();
     uint32_t candidates[HX_MAX_MEMBERS];
+    hx_key stored[HX_OPAQUE_BATCH_BLOCKS];
+    hx_shard_derive_keys(chain, range, stored);
     for (uint32_t slot = 0, depth = range.first; slot < range.count; slot++, depth++) {
         blocks[slot] = (opaque_block){hx_chain_keys(chain)[depth + 1], .slot = slot};
         hx_held_run held = holders ? hx_holders_longest(holders, 0, (hx_range){depth, 1}) : (hx_held_run){0};
         if (held.blocks)
             list_member(&blocks[slot].candidates, held.member);
-        hx_shard_place place = hx_shard_place_of(chain, depth);
+        hx_shard_place place = hx_shard_place_of(chain, depth, &stored[slot]);
         size_t count = hx_shard_candidates(taken, &place, false, candidates);
         for (size_t i = 0; i < count; i++)
             if (!held.blocks || candidates[i] != held.member)

@@ -90,7 +90,7 @@ static hx_status list_holdings(const step_search *search, const hx_chain *chain,
     for (uint32_t nth = 0, shard = holders->shards.first; nth < holders->shards.count; nth++, shard++) {
         holders->ends[nth] = nth ? holders->ends[nth - 1] : 0;
         HX_TRY(list_holding(holders, &capacity, shard, view->self));
-        hx_shard_place place = hx_shard_place_of(chain, shard);
+        hx_shard_place place = hx_shard_place_of(chain, shard, hx_holders_keys(holders, shard));
         size_t count = hx_shard_candidates(view, &place, everywhere, candidates);
         for (size_t i = 0; i < count; i++) {
             const hx_peer *peer = view->members[candidates[i]].peer;

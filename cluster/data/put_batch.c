@@ -37,10 +37,9 @@ static void check(hx_put_batch *batch, uint32_t owner, hx_status status)
 
 /* ---- Starting */
 
-static uint32_t add_owners(hx_put_batch *batch, uint32_t shard, uint32_t blocks)
+static uint32_t add_owners(hx_put_batch *batch, hx_owners owners, uint32_t blocks)
 {
     const hx_put_route *route = batch->route;
-    hx_owners owners = hx_shard_owners(route->view, route->chain, shard, true);
     uint32_t set = 0;
     for (uint32_t i = 0; i < owners.count; i++) {
         hx_peer *peer = route->view->members[owners.members[i]].peer;
@@ -98,7 +97,7 @@ static hx_status start_shard(hx_put_batch *batch, hx_range blocks)
     steps.count = (skipped + batch->blocks.count) / (length / hx_shard_steps(route->chain));
     hx_shard_message *message;
     HX_TRY(describe(route, steps, &message));
-    *batch->owners = add_owners(batch, shard, batch->blocks.count);
+    *batch->owners = add_owners(batch, hx_shard_owners(route->view, route->chain, shard, true), batch->blocks.count);
     if (route->plan && route->block_bytes)
         hx_put_plan_copy_start(route->copier, route->plan, route->chain, blocks.first, &message->chain, batch->peers,
                                batch->owner_count);
@@ -114,8 +113,12 @@ static hx_status start_opaque(hx_put_batch *batch, hx_range blocks)
     hx_shard_message *message;
     HX_TRY(describe(route, (hx_range){blocks.first, 1}, &message));
     uint32_t count = 0;
-    for (; count < blocks.count && batch->owner_count + route->view->replicas <= MAX_OWNERS; count++)
-        batch->owners[count] = add_owners(batch, blocks.first + count, 1);
+    hx_key stored[HX_OPAQUE_BATCH_BLOCKS];
+    hx_shard_derive_keys(route->chain, blocks, stored);
+    for (; count < blocks.count && batch->owner_count + route->view->replicas <= MAX_OWNERS; count++) {
+        hx_shard_place place = hx_shard_place_of(route->chain, blocks.first + count, &stored[count]);
+        batch->owners[count] = add_owners(batch, hx_place_owners(route->view, &place, true), 1);
+    }
     batch->blocks = (hx_range){blocks.first, count};
     const hx_key *keys = hx_chain_keys(route->chain) + 1 + blocks.first;
     ProtobufCBinaryData listed[HX_OPAQUE_BATCH_BLOCKS];

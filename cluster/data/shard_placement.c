@@ -71,17 +71,20 @@ hx_status hx_chain_set_fork_steps(const hx_chain *chain, hx_span steps)
     return HX_OK;
 }
 
-hx_shard_place hx_shard_place_of(const hx_chain *chain, uint32_t index)
+hx_shard_place hx_shard_place_of(const hx_chain *chain, uint32_t index, const hx_key *stored)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
-    uint32_t first = hx_shard_step_range(chain, index).first;
-    hx_shard_place place = {.in_context = hx_chain_steps(chain)->keys[first + 1],
-                            .may_fork = hx_shard_steps(chain) > 1,
-                            .is_anywhere = true};
-    hx_shard_derive_keys(chain, (hx_range){first, 1}, &place.stored);
+    uint32_t length = hx_shard_steps(chain);
+    hx_shard_place place = {*stored, hx_chain_steps(chain)->keys[(size_t)index * length + 1], length > 1, true};
     for (uint32_t group = 0; group < hx_spec_group_count(spec); group++)
         place.is_anywhere &= hx_spec_group(spec, group).kind != HX_GROUP_FULL;
     return place;
+}
+
+hx_owners hx_place_owners(const hx_view *view, const hx_shard_place *place, bool skips_suspects)
+{
+    return hx_view_owners(view, hx_shard_is_placed_by_stored_key(view) ? &place->stored : &place->in_context,
+                          skips_suspects);
 }
 
 /* Returns the new count. */
@@ -103,21 +106,14 @@ static void choose_first(const hx_view *view, const hx_key *key, uint32_t *membe
     if (!owners || view->self == view->count)
         return;
     size_t chosen = hx_mix(hx_key_prefix(key) + view->targets[view->self].id) % owners;
-    for (size_t i = 0; i < owners; i++)
+    for (size_t i = 0; i < owners; i++) {
+        if (view->members[members[i]].peer->suspect)
+            return;
         chosen = members[i] == view->self ? i : chosen;
+    }
     uint32_t first = members[chosen];
     memmove(members + 1, members, chosen * sizeof *members);
     *members = first;
-}
-
-/* How many of the leading candidates are among the key's owners. */
-static size_t count_owners(const hx_view *view, const hx_key *key, const uint32_t *members, size_t count)
-{
-    hx_owners owners = hx_view_owners(view, key, false);
-    size_t leading = 0;
-    while (leading < count && hx_owners_include(&owners, members[leading]))
-        leading++;
-    return leading;
 }
 
 size_t hx_shard_candidates(const hx_view *view, const hx_shard_place *place, bool everywhere, uint32_t *members_out)
@@ -125,7 +121,7 @@ size_t hx_shard_candidates(const hx_view *view, const hx_shard_place *place, boo
     bool by_stored = hx_shard_is_placed_by_stored_key(view);
     const hx_key *key = by_stored ? &place->stored : &place->in_context;
     size_t count = hx_view_candidates(view, key, everywhere, members_out);
-    choose_first(view, key, members_out, count_owners(view, key, members_out, count));
+    choose_first(view, key, members_out, HX_MIN(count, view->replicas));
     if (everywhere || count == view->count)
         return count;
     uint32_t others[HX_MAX_MEMBERS];

@@ -41,7 +41,10 @@ typedef struct hx_shard_place {
     bool is_anywhere; /* without a full group its first step may not be stored, so it cannot be moved by that */
 } hx_shard_place;
 
-hx_shard_place hx_shard_place_of(const hx_chain *chain, uint32_t index);
+/* `stored` is the first key that hx_shard_derive_keys gives it, which costs far less for many shards at once. */
+hx_shard_place hx_shard_place_of(const hx_chain *chain, uint32_t index, const hx_key *stored);
+/* Unless it is a fork. */
+hx_owners hx_place_owners(const hx_view *view, const hx_shard_place *place, bool skips_suspects);
 /* As hx_view_candidates, and then the members of its forks and of the other placement. Of the owners, this node comes
  * first, or else one that differs from node to node, which spreads the reads. */
 size_t hx_shard_candidates(const hx_view *view, const hx_shard_place *place, bool everywhere, uint32_t *members_out);
