@@ -46,7 +46,7 @@ static hx_status move_context(probe *run, uint32_t context, uint64_t size)
         chain = (hx_client_chain){sizeof chain, "bench", .keys = keys, .key_count = size / OPAQUE_BYTES};
     for (uint32_t i = 0; i < chain.key_count; i++) {
         memcpy(names[i], (uint32_t[]){context, i}, sizeof *names);
-        keys[i] = (hx_client_key){names[i], sizeof *names};
+        keys[i] = (hx_client_key){sizeof *names, names[i]};
     }
     hx_client_result result = {.struct_size = sizeof result};
     tokens[0] = context;

@@ -5,6 +5,8 @@
 /* Enough for the owners and spares of both placements. */
 enum { MAX_LISTED = 2 * (HX_MAX_REPLICAS + 4) };
 
+enum { SEARCH_MS = 60 * 1000 };
+
 typedef struct member_list {
     uint16_t members[MAX_LISTED];
     uint8_t count, tried;
@@ -180,6 +182,9 @@ static hx_status make_opaque_jobs(const hx_member_read *read, const hx_chain *ch
             list_member(&blocks[slot].candidates, held.member);
         hx_shard_place place = hx_shard_place_of(chain, depth, &stored[slot]);
         size_t count = hx_shard_candidates(taken, &place, false, candidates);
+        if (held.blocks && count &&
+            !hx_holders_count_on(holders, taken->members[*candidates].peer, 0, (hx_range){depth, 1}))
+            read->source->search_until_ns = hx_deadline_in_ms(SEARCH_MS);
         for (size_t i = 0; i < count; i++)
             if (!held.blocks || candidates[i] != held.member)
                 list_member(&blocks[slot].candidates, candidates[i]);
@@ -209,6 +214,8 @@ static void ask_for_opaque(own_job *job, uint32_t member)
     bool has_failed = ask(job, hx_view_other(job->view, member)) != HX_OK;
     job->shard->chain.keys = NULL;
     read->slots = NULL;
+    if (read->found && job->blocks->candidates.tried)
+        read->source->search_until_ns = hx_deadline_in_ms(SEARCH_MS);
     size_t left = 0, nth = 0;
     for (opaque_block *block = job->blocks; block < job->blocks + job->count; block++) {
         if (next_member(block) == member) {

@@ -263,16 +263,16 @@ static hx_range steps_of(const hx_chain *chain, hx_range blocks)
     return (hx_range){first, (uint32_t)hx_div_up(blocks.first + blocks.count, step_blocks) - first};
 }
 
-/* May be NULL. An opaque block never forks, so its owners are asked for it straight away. */
+/* May be NULL. An opaque block never forks, so its owners are usually asked for it straight away. */
 static const hx_holders *holders_of(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
     const hx_holders *known = hx_chain_state_find(chain)->holders;
     if (known && hx_holders_cover(known, spec->group, blocks))
         return known;
-    return hx_spec_has_tokens(spec)
-               ? hx_chain_search(&fetcher->source, chain, steps_of(chain, blocks), HX_SEARCH_TO_READ)
-               : NULL;
+    if (!hx_spec_has_tokens(spec) && hx_now_ns() >= fetcher->source.search_until_ns)
+        return NULL;
+    return hx_chain_search(&fetcher->source, chain, steps_of(chain, blocks), HX_SEARCH_TO_READ);
 }
 
 static uint32_t batch_length(const hx_chain *chain, hx_range blocks, hx_fetch_kind kind)

@@ -14,6 +14,9 @@ typedef struct hx_fetch_source {
     hx_members *members;
     hx_delete_tracker *tracker;
     hx_counter hit_blocks, hit_bytes, checksum_failures;
+    /* Opaque blocks are asked for with no search, but not before this: some were lately found away from their owners.
+     */
+    _Atomic int64_t search_until_ns;
 } hx_fetch_source;
 
 /* Everything is borrowed. */

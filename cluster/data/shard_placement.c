@@ -106,14 +106,21 @@ static void choose_first(const hx_view *view, const hx_key *key, uint32_t *membe
     if (!owners || view->self == view->count)
         return;
     size_t chosen = hx_mix(hx_key_prefix(key) + view->targets[view->self].id) % owners;
-    for (size_t i = 0; i < owners; i++) {
-        if (view->members[members[i]].peer->suspect)
-            return;
+    for (size_t i = 0; i < owners; i++)
         chosen = members[i] == view->self ? i : chosen;
-    }
     uint32_t first = members[chosen];
     memmove(members + 1, members, chosen * sizeof *members);
     *members = first;
+}
+
+/* How many of the leading candidates are among the key's owners. */
+static size_t count_owners(const hx_view *view, const hx_key *key, const uint32_t *members, size_t count)
+{
+    hx_owners owners = hx_view_owners(view, key, false);
+    size_t leading = 0;
+    while (leading < count && hx_owners_include(&owners, members[leading]))
+        leading++;
+    return leading;
 }
 
 size_t hx_shard_candidates(const hx_view *view, const hx_shard_place *place, bool everywhere, uint32_t *members_out)
@@ -121,7 +128,7 @@ size_t hx_shard_candidates(const hx_view *view, const hx_shard_place *place, boo
     bool by_stored = hx_shard_is_placed_by_stored_key(view);
     const hx_key *key = by_stored ? &place->stored : &place->in_context;
     size_t count = hx_view_candidates(view, key, everywhere, members_out);
-    choose_first(view, key, members_out, HX_MIN(count, view->replicas));
+    choose_first(view, key, members_out, count_owners(view, key, members_out, count));
     if (everywhere || count == view->count)
         return count;
     uint32_t others[HX_MAX_MEMBERS];
