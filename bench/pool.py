@@ -34,9 +34,6 @@ class Server:
     address: str
     pid: int
 
-    def cpu_s(self) -> float:
-        return time.clock_gettime(~self.pid << 3 | 2)  # what clock_getcpuclockid gives
-
 
 @dataclass(frozen=True)
 class Speed:
@@ -112,14 +109,11 @@ class Bench:
         wait_for("the disk", quiet)
 
     def time(self, server: Server, verb: str, path: str) -> Speed:
-        before = sum(one.cpu_s() for one in self.servers)
         probe = [self.build / "bench/pool_probe", server.address, verb, path, self.contexts, self.context_mib]
-        report = json.loads(output_of(*probe))
-        servers_s = (
-            (sum(one.cpu_s() for one in self.servers) - before) * self.contexts * self.context_mib / self.moved_mib
-        )
+        serving = [self.lone] if server is self.lone else [*self.owners, self.entry]
+        report = json.loads(output_of(*probe, "tokens", 0, *(one.pid for one in serving)))
         gb = self.contexts * self.context_mib * MIB / 1e9
-        return Speed(gb / report["seconds"], (report["cpu_seconds"] + servers_s) / gb)
+        return Speed(gb / report["seconds"], report["cpu_seconds"] / gb)
 
     def put(self, server: Server, again: bool = True) -> Speed:
         if again:

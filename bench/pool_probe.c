@@ -1,6 +1,7 @@
-/* Times one client's puts or gets for bench/pool.py, and prints the seconds that they took and the client's CPU time.
+/* Times one client's puts or gets for bench/pool.py, and prints the seconds that they took and the CPU time that it and
+ * the servers with these process ids spent meanwhile.
  *
- *   pool_probe ADDRESS put|get|sink local|grpc|relay|direct CONTEXTS CONTEXT_MIB [tokens|opaque SEED]
+ *   pool_probe ADDRESS put|get|sink local|grpc|relay|direct CONTEXTS CONTEXT_MIB tokens|opaque SEED [PID...]
  *
  * Blocks are 1 MiB, or opaque ones 64 KiB. A get that is not whole, exact and by the named path is a failure. Preparing
  * and checking bytes is not timed. */
@@ -26,6 +27,7 @@ typedef struct probe {
     bool puts, is_opaque;
     uint32_t seed; /* the first context's number */
     hx_client_path path;
+    char **server_pids; /* up to a NULL */
     double seconds, cpu_seconds;
 } probe;
 
@@ -33,6 +35,19 @@ static hx_status copy_bytes(void *user, uint64_t offset, const void *bytes, size
 {
     memcpy((char *)user + offset, bytes, size);
     return HX_OK;
+}
+
+static double cpu_seconds(const probe *run)
+{
+    double seconds = (double)clock() / CLOCKS_PER_SEC;
+    for (char **pid = run->server_pids; *pid; pid++) {
+        clockid_t id;
+        struct timespec spent;
+        if (clock_getcpuclockid((pid_t)strtol(*pid, NULL, 10), &id) || clock_gettime(id, &spent))
+            abort();
+        seconds += (double)spent.tv_sec + (double)spent.tv_nsec / 1e9;
+    }
+    return seconds;
 }
 
 static hx_status move_context(probe *run, uint32_t context, uint64_t size)
@@ -54,11 +69,11 @@ static hx_status move_context(probe *run, uint32_t context, uint64_t size)
         hx_bench_pattern_fill(run->bytes, context, 0, size);
     else
         memset(run->bytes, 0, size);
-    clock_t cpu_start = clock();
+    double cpu_start = cpu_seconds(run);
     int64_t start_ns = hx_now_ns();
     HX_TRY((run->puts ? hx_client_put_from : hx_client_get_into)(run->client, &chain, &run->transfer, &result));
     run->seconds += hx_ms_since(start_ns) / 1000;
-    run->cpu_seconds += (double)(clock() - cpu_start) / CLOCKS_PER_SEC;
+    run->cpu_seconds += cpu_seconds(run) - cpu_start;
     if ((run->puts ? result.new_tokens : result.tokens) != chain.token_count + chain.key_count ||
         result.path != run->path)
         return HX_FAIL(HX_IO, "context %u came short, or took path %d", context, (int)result.path);
@@ -91,18 +106,19 @@ static hx_status measure(probe *run, const char *verb, uint32_t contexts)
 
 int main(int argc, char **argv)
 {
-    uint64_t blocks = argc == 6 || argc == 8 ? strtoull(argv[5], NULL, 10) : 0;
+    uint64_t blocks = argc >= 8 ? strtoull(argv[5], NULL, 10) : 0;
     if (!blocks || !strtoul(argv[4], NULL, 10) || blocks > MAX_BLOCKS) {
         fputs("usage: pool_probe ADDRESS put|get|sink local|grpc|relay|direct CONTEXTS CONTEXT_MIB "
-              "[tokens|opaque SEED]\n",
+              "tokens|opaque SEED [PID...]\n",
               stderr);
         return 2;
     }
     bool local = !strcmp(argv[3], "local"), direct = !strcmp(argv[3], "direct");
     hx_client_options options = {sizeof options, .grpc_only = !local, .relay_only = !strcmp(argv[3], "relay")};
     probe run = {.transfer = {sizeof run.transfer, .size = blocks * HX_MIB},
-                 .is_opaque = argc == 8 && !strcmp(argv[6], "opaque"),
-                 .seed = argc == 8 ? (uint32_t)strtoul(argv[7], NULL, 10) : 0,
+                 .is_opaque = !strcmp(argv[6], "opaque"),
+                 .seed = (uint32_t)strtoul(argv[7], NULL, 10),
+                 .server_pids = argv + 8,
                  .path = local    ? HX_PATH_LOCAL
                          : direct ? HX_PATH_DIRECT
                                   : HX_PATH_GRPC};

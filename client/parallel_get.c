@@ -12,7 +12,10 @@
 #include <stdlib.h>
 
 /* docs/guides/clients.md states these. With more pieces than threads, bands keep the first layers ahead of the last. */
-enum { MIN_POOL_THREADS = 2, MAX_POOL_THREADS = 4, MAX_BANDS = 8 };
+enum { MIN_DISK_THREADS = 2, MAX_CORE_THREADS = 4, MAX_BANDS = 8 };
+/* A Locate is two round trips, and takes about this long where those cost nothing. */
+enum { NEAR_LOCATE_NS = 2000 * 1000, BYTES_AHEAD_PER_NS = 4 };
+#define MAX_BYTES_AHEAD (48 * HX_MIB)
 #define ITEM_ENDED UINT32_MAX
 
 typedef struct item_progress {
@@ -25,7 +28,8 @@ typedef struct parallel_get {
     const hx_client_job *job;
     const hx_get_pieces *pieces;
     uint32_t layers, band_layers;
-    bool in_order; /* the sink takes its bytes in order, on the caller's thread */
+    bool in_order;  /* the sink takes its bytes in order, on the caller's thread */
+    bool is_serial; /* the caller's thread reads every item */
     size_t item_count;
 
     pthread_mutex_t mutex; /* guards all below */
@@ -58,7 +62,7 @@ static const hx_get_piece *piece_of(const parallel_get *whole, size_t item)
 /* Only shards are small enough to stage. */
 static bool left_to_caller(const parallel_get *whole, size_t item)
 {
-    return whole->in_order && (item == 0 || !piece_of(whole, item)->is_shard);
+    return whole->is_serial || (whole->in_order && (item == 0 || !piece_of(whole, item)->is_shard));
 }
 
 /* Under the mutex, or on the caller's thread. It has no blocks if it lies past the match. */
@@ -200,7 +204,7 @@ static hx_status follow_item(get_thread *own, uint32_t layers_done)
     whole->reached = HX_MAX(whole->reached, own->item);
     pthread_cond_broadcast(&whole->changed);
     pthread_mutex_unlock(&whole->mutex);
-    if (left_to_caller(whole, own->item))
+    if (left_to_caller(whole, own->item) && !whole->items[own->item].layers_done)
         HX_TRY(run_item(own));
 
     pthread_mutex_lock(&whole->mutex);
@@ -256,11 +260,16 @@ static hx_status run_threads(parallel_get *whole, uint32_t count)
     return status == HX_OK ? HX_OK : hx_error_restore(&whole->failure);
 }
 
-/* Streams that no core is free to read only pile up in gRPC's buffers, which then cost page faults. */
-static uint32_t pool_threads(void)
+/* Streams that no core is free to read only pile up in gRPC's buffers, and leave the CPU's cache. So it takes more only
+ * to hide the round trips, or the owners' disks. */
+static uint32_t pool_threads(const hx_get_pieces *pieces)
 {
-    uint32_t cores = hx_host_cores();
-    return HX_MIN(HX_MAX(cores, MIN_POOL_THREADS), MAX_POOL_THREADS);
+    uint64_t shard_bytes = pieces->places->run_blocks * pieces->shape.layers * pieces->shape.row_bytes;
+    uint64_t delay_ns = (uint64_t)HX_MAX(pieces->locate_ns - NEAR_LOCATE_NS, 0);
+    uint64_t for_delay = 1 + HX_MIN(delay_ns * BYTES_AHEAD_PER_NS, MAX_BYTES_AHEAD) / shard_bytes;
+    uint32_t cores = hx_host_cores(),
+             for_cores = pieces->places->in_memory ? cores / 2 : HX_MAX(cores, MIN_DISK_THREADS);
+    return (uint32_t)HX_MAX(HX_MIN(for_delay, HX_MAX_CONNECTIONS), HX_MIN(for_cores, MAX_CORE_THREADS));
 }
 
 static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *pieces, hx_client_result *result_out)
@@ -268,12 +277,13 @@ static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *piece
     const hx_client_transfer *transfer = &job->transfer;
     const hx_get_shape *shape = &pieces->shape;
     hx_range last = pieces->items[pieces->count - 1].blocks;
-    uint32_t threads = HX_MIN(pieces->count, HX_MAX(transfer->connections, pieces->places ? pool_threads() : 1));
+    uint32_t threads = HX_MIN(pieces->count, HX_MAX(transfer->connections, pieces->places ? pool_threads(pieces) : 1));
     parallel_get whole = {.job = job,
                           .pieces = pieces,
                           .layers = (uint32_t)shape->layers,
                           .band_layers = (uint32_t)shape->layers,
                           .in_order = transfer->sink && transfer->connections <= 1,
+                          .is_serial = threads == 1,
                           .mutex = PTHREAD_MUTEX_INITIALIZER,
                           .changed = PTHREAD_COND_INITIALIZER,
                           .end_block = last.first + last.count};
@@ -283,7 +293,7 @@ static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *piece
         whole.band_layers = (uint32_t)hx_div_up(whole.layers, MAX_BANDS);
     whole.item_count = hx_div_up(whole.layers, whole.band_layers) * pieces->count;
     whole.items = calloc(whole.item_count, sizeof *whole.items);
-    hx_status status = whole.items ? run_threads(&whole, threads) : HX_OUT_OF_MEMORY();
+    hx_status status = whole.items ? run_threads(&whole, whole.is_serial ? 0 : threads) : HX_OUT_OF_MEMORY();
     free(whole.items);
     HX_TRY(status);
     *result_out = (hx_client_result){.tokens = whole.end_block * shape->block_tokens,

@@ -1,5 +1,6 @@
 #include "client/pieces.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "client/layout.h"
 #include "client/owners.h"
@@ -103,8 +104,10 @@ static hx_status locate(hx_get_pieces *all)
     hx_part_message part;
     request.get = hx_transfer_part(&all->job->transfer, &part);
     ProtobufCMessage *message = NULL;
+    int64_t asked_ns = hx_now_ns();
     hx_status status = hx_client_task_call(task, HX_POOL_METHOD("Locate"), &request.base,
                                            &helixkv__v1__locate_response__descriptor, &message);
+    all->locate_ns = hx_now_ns() - asked_ns;
     all->places = (Helixkv__V1__LocateResponse *)message;
     if (status == HX_OK)
         task->client->in_pool = true;

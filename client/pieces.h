@@ -19,6 +19,7 @@ typedef struct hx_get_pieces {
     hx_get_piece *items; /* adjacent, from the first block on */
     uint32_t count;      /* 0 if the get is best left whole to the server, which also words its errors */
     Helixkv__V1__LocateResponse *places; /* NULL outside a pool */
+    int64_t locate_ns;                   /* how long that answer took */
     hx_endpoint **owners;                /* for its addresses */
 } hx_get_pieces;
 

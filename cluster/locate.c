@@ -19,15 +19,17 @@ typedef struct locate_job {
     const hx_holders *holders; /* or NULL */
     hx_range blocks;           /* that those are of */
     const Helixkv__V1__Part *get;
+    bool reads_disk;
 } locate_job;
 
 /* Those that have the most of the blocks, and the most of those in memory first. Among equals it differs each time. */
-static hx_owners list_holders(const locate_job *job, uint32_t shard, hx_range blocks)
+static hx_owners list_holders(locate_job *job, uint32_t shard, hx_range blocks)
 {
     hx_held_run best = hx_holders_longest(job->holders, 0, blocks);
     hx_holdings all = hx_holders_of(job->holders, shard);
     uint64_t ranks[HX_MAX_REPLICAS], seed = hx_mix((uint64_t)hx_now_ns());
     hx_owners listed = {0};
+    job->reads_disk |= best.on_disk > 0;
     for (const hx_holding *own = all.first; best.blocks && own < all.end; own++) {
         hx_held_run run = hx_holding_run(job->holders, own, 0, blocks);
         if (run.blocks < best.blocks || run.member == job->view->count)
@@ -65,21 +67,21 @@ static hx_owners list_owners(const locate_job *job, uint32_t shard, hx_range blo
     return hx_path_owners(job->view, keys, fork ? &keys[fork] : NULL, true);
 }
 
-static hx_owners choose_members(const locate_job *job, uint32_t shard)
+static hx_owners choose_members(locate_job *job, uint32_t shard)
 {
     hx_range all = hx_shard_blocks(job->chain, shard);
     uint32_t first = HX_MAX(all.first, job->blocks.first);
     uint32_t end = HX_MIN(all.first + all.count, job->blocks.first + job->blocks.count);
+    hx_range blocks = {first, end - first};
     hx_owners listed = {0};
     if (job->holders && first < end)
-        listed = (job->get ? list_holders : list_owners)(job, shard, (hx_range){first, end - first});
+        listed = job->get ? list_holders(job, shard, blocks) : list_owners(job, shard, blocks);
     if (listed.count && job->get && !job->get->first_layer && !job->get->first_head) /* one slice stands for all */
-        hx_hot_copies_note_read(hx_fetcher_hot_copies(job->cluster->fetcher), job->chain, job->holders,
-                                (hx_range){first, end - first}, true);
+        hx_hot_copies_note_read(hx_fetcher_hot_copies(job->cluster->fetcher), job->chain, job->holders, blocks, true);
     return listed.count ? listed : hx_shard_owners(job->view, job->chain, shard, true);
 }
 
-static hx_status send_places(hx_call *call, const locate_job *job, Helixkv__V1__LocateResponse response)
+static hx_status send_places(hx_call *call, locate_job *job, Helixkv__V1__LocateResponse response)
 {
     const hx_chain *chain = job->chain;
     shard_place *places = calloc(hx_shard_count(chain) + 1, sizeof *places);
@@ -103,6 +105,7 @@ static hx_status send_places(hx_call *call, const locate_job *job, Helixkv__V1__
         own->message.n_owners = own->members.count;
         response.runs[response.n_runs++] = &own->message;
     }
+    response.in_memory = job->get && job->holders && !job->reads_disk;
     hx_status status = places && response.runs ? hx_message_send_last(call, &response.base) : HX_OUT_OF_MEMORY();
     free(places);
     free((void *)response.runs);

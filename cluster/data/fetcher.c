@@ -58,6 +58,7 @@ struct hx_fetcher {
     hx_fetch_source source;
     hx_shard_copier copier;
     hx_hot_copies *hot;
+    uint32_t cores;
 
     hx_lock lock;
     hx_wait_queue idle_threads;
@@ -176,8 +177,10 @@ hx_status hx_fetcher_open(const hx_node *node, hx_members *members, hx_delete_tr
     hx_fetcher *fetcher = malloc(sizeof *fetcher);
     if (!fetcher)
         return HX_OUT_OF_MEMORY();
-    *fetcher = (hx_fetcher){
-        .source = {node, members, tracker}, .copier = {&fetcher->source, {HX_LOCK_INIT}}, .lock = HX_LOCK_INIT};
+    *fetcher = (hx_fetcher){.source = {node, members, tracker},
+                            .copier = {&fetcher->source, {HX_LOCK_INIT}},
+                            .cores = hx_host_cores(),
+                            .lock = HX_LOCK_INIT};
     hx_list_init(&fetcher->queue);
     hx_status status = hx_hot_copies_open(&fetcher->copier, &fetcher->hot);
     if (status == HX_OK)
@@ -377,7 +380,7 @@ static hx_status start_batch(hx_fetcher *fetcher, const hx_chain *chain, hx_rang
     hx_lock_acquire(&fetcher->lock);
     if (status == HX_OK) {
         if (!reader->batch_count++) {
-            reader->pace = hx_read_pace_start();
+            reader->pace = hx_read_pace_start(fetcher->cores);
             reader->asked_bytes = 0;
         }
         own->place = reader->asked_bytes;

@@ -181,6 +181,7 @@ static hx_status watch(hx_etcd *etcd)
     /* The stream comes first, so that whoever asks for a listing after this one ends it by reconnecting. */
     hx_etcd_stream stream;
     HX_TRY(hx_endpoints_start_stream(etcd->endpoints, HX_ETCD_METHOD("Watch/Watch"), &stream));
+    hx_call_mark_long_wait(stream.call);
     hx_status status = list_if_needed(etcd);
     if (status == HX_OK)
         status = follow(etcd, stream.call);

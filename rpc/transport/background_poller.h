@@ -7,10 +7,21 @@
 
 #include "helixkv/status.h"
 
+#include <stddef.h>
+#include <stdint.h>
+
 /* The thread runs from the first hold to the last release. Both need gRPC to be initialized. */
 hx_status hx_background_poller_hold(void);
 void hx_background_poller_release(void);
-/* A call is about to wait. */
-void hx_background_poller_yield(void);
+/* It rests while a listener's thread does its job. The change is 1 or -1. */
+void hx_background_poller_count_listener(int change);
+/* A call is about to wait on its queue. Returns until when it may, before it asks again. `started_ns` is 0, unless the
+ * call mostly waits, as a watch of etcd does. In a server that is streaming, such a call that has waited for long
+ * sleeps here instead, and only looks in now and then. */
+int64_t hx_background_poller_yield(int64_t started_ns, int64_t deadline_ns);
+/* A server's call has sent a message of this size, or any call has received one. */
+void hx_background_poller_note_message(size_t size);
+/* When that was last a large one. */
+int64_t hx_background_poller_last_bulk_ns(void);
 
 #endif

@@ -48,6 +48,7 @@ struct hx_grpc_call {
     /* A client's call. */
     hx_channel *channel;
     bool owns_queue; /* a stripe uses its call's */
+    bool mostly_waits;
     const hx_credentials *credentials;
     grpc_metadata own_headers[3]; /* gRPC reads them until they are sent */
     size_t own_header_count;
@@ -113,8 +114,7 @@ bool hx_listener_start_batch(hx_grpc_call *call, hx_grpc_batch *batch, const grp
 void hx_listener_complete(hx_grpc_batch *batch, bool succeeded);
 /* Until the batch or `other` is done, or the deadline. */
 void hx_listener_await(const hx_grpc_batch *batch, const hx_grpc_batch *other, int64_t deadline_ns);
-/* It has sent or received a message of this size, or is no longer at work. */
-void hx_listener_note_message(hx_listener *listener, size_t size);
+/* It is no longer at work. */
 void hx_listener_note_end(hx_listener *listener);
 
 /* grpc_init, which grpc_shutdown undoes. */

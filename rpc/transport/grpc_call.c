@@ -133,9 +133,11 @@ static bool await_either(const hx_grpc_batch *batch, const hx_grpc_batch *other,
         hx_grpc_call_watch(call); /* only now: a call that never waits has one event fewer */
         hx_listener_await(batch, other, deadline_ns);
     }
-    while (is_client(call) && !batch->done && !other->done) {
-        hx_background_poller_yield();
-        grpc_event event = grpc_completion_queue_next(call->queue, hx_core_time(deadline_ns), NULL);
+    for (int64_t started_ns = call->mostly_waits ? hx_now_ns() : 0; is_client(call) && !batch->done && !other->done;) {
+        int64_t until_ns = hx_background_poller_yield(started_ns, deadline_ns);
+        grpc_event event = grpc_completion_queue_next(call->queue, hx_core_time(until_ns), NULL);
+        if (event.type == GRPC_QUEUE_TIMEOUT && until_ns < deadline_ns)
+            continue;
         if (event.type != GRPC_OP_COMPLETE)
             break;
         hx_grpc_batch *completed = event.tag;
@@ -340,6 +342,11 @@ static void add_header(hx_grpc_call *call, const char *name, grpc_slice value)
         (grpc_metadata){.key = grpc_slice_from_static_string(name), .value = value};
 }
 
+void hx_call_mark_long_wait(hx_call *call)
+{
+    hx_grpc_call_of(call)->mostly_waits = true;
+}
+
 void hx_call_set_header(hx_call *call, const char *name, const char *value)
 {
     add_header(hx_grpc_call_of(call), name, grpc_slice_from_copied_string(value));
@@ -418,7 +425,7 @@ grpc_byte_buffer *hx_grpc_make_message(hx_grpc_call *call, hx_span head, const h
             slices, grpc_slice_new_with_user_data((void *)body[i].bytes, body[i].size, drop_reference, refs));
     }
     if (call->listener)
-        hx_listener_note_message(call->listener, slices->length);
+        hx_background_poller_note_message(slices->length);
     return message;
 }
 
@@ -454,8 +461,7 @@ static hx_status list_spans(hx_grpc_call *call, size_t *count_out)
     if (call->received->data.raw.compression != GRPC_COMPRESS_NONE)
         return HX_FAIL(HX_UNSUPPORTED, "compressed messages are not supported; turn compression off");
     grpc_slice_buffer *slices = &call->received->data.raw.slice_buffer;
-    if (call->listener)
-        hx_listener_note_message(call->listener, slices->length);
+    hx_background_poller_note_message(slices->length);
     if (!call->base.memory.request_bytes)
         call->base.memory.request_bytes = slices->length;
     call->base.memory.message_bytes = slices->length;

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/size.h"
 #include "base/thread.h"
+#include "rpc/transport/background_poller.h"
 #include "rpc/transport/message.h"
 #include "rpc/transport/stripe_table.h"
 
@@ -17,8 +18,8 @@
 
 enum { IDLE_CONNECTION_MS = 10 * 60 * 1000, HANDSHAKE_MS = 10 * 1000, OUT_OF_MEMORY_PAUSE_US = 10 * 1000 };
 enum { FRAME_BYTES = 4 << 20 };
-/* A call is streaming for STREAMING_MS after a message of BULK_BYTES, and may start again for WATCH_MS. */
-enum { BULK_BYTES = 64 << 10, STREAMING_MS = 2, WATCH_MS = 1000, YIELD_MS = 1 };
+/* A call is streaming for STREAMING_MS after a large message, and may start again for WATCH_MS. */
+enum { STREAMING_MS = 2, WATCH_MS = 1000, YIELD_MS = 1 };
 
 struct hx_listener {
     hx_listener_options options;
@@ -28,7 +29,7 @@ struct hx_listener {
     hx_call_handler *handler; /* NULL until the start */
     void *context;
     pthread_t thread;
-    _Atomic int64_t bulk_ns, arrival_ns; /* when a call last moved a large message, and when one last came */
+    _Atomic int64_t arrival_ns; /* when a call last came */
     atomic_size_t waiting_calls, pollers;
     size_t max_pollers;
     /* Written before a batch and read after an event, which orders the two for a sanitizer that cannot see into gRPC.
@@ -263,12 +264,6 @@ void hx_listener_poll(hx_listener *listener)
 
 /* ---- The listener's thread */
 
-void hx_listener_note_message(hx_listener *listener, size_t size)
-{
-    if (size >= BULK_BYTES)
-        listener->bulk_ns = hx_now_ns();
-}
-
 void hx_listener_note_end(hx_listener *listener)
 {
     hx_lock_acquire(&listener->lock);
@@ -281,7 +276,7 @@ void hx_listener_note_end(hx_listener *listener)
  * lone call is streaming, and its thread polls, this one only looks in now and then. Returns until when it may wait. */
 static int64_t yield_to_stream(hx_listener *listener)
 {
-    int64_t bulk_ns = listener->bulk_ns, arrival_ns = listener->arrival_ns, deadline_ns = INT64_MAX;
+    int64_t bulk_ns = hx_background_poller_last_bulk_ns(), arrival_ns = listener->arrival_ns, deadline_ns = INT64_MAX;
     hx_lock_acquire(&listener->lock);
     if (listener->open_calls == 1 && hx_ms_since(bulk_ns) < STREAMING_MS) {
         hx_wait_queue_wait(&listener->call_ended, &listener->lock, hx_deadline_in_ms(YIELD_MS));
@@ -296,8 +291,10 @@ static int64_t yield_to_stream(hx_listener *listener)
 static void *serve_events(void *argument)
 {
     hx_listener *listener = argument;
+    hx_background_poller_count_listener(1);
     while (take_event(listener, yield_to_stream(listener)))
         continue;
+    hx_background_poller_count_listener(-1);
     return NULL;
 }
 

@@ -92,6 +92,8 @@ hx_status hx_canceller_pause(hx_canceller *canceller, int64_t ms);
 /* `method` is "/package.Service/Method". A deadline of INT64_MAX is none, and `canceller` may be NULL. */
 hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
                         hx_call **call_out);
+/* It mostly waits, and may hear of a message a little late while a server is streaming; see background_poller.h. */
+void hx_call_mark_long_wait(hx_call *call);
 /* One more header, before the first send. The name is static, and the value is copied. */
 void hx_call_set_header(hx_call *call, const char *name, const char *value);
 
