@@ -264,12 +264,13 @@ static hx_status run_threads(parallel_get *whole, uint32_t count)
  * to hide the round trips, or the owners' disks. */
 static uint32_t pool_threads(const hx_get_pieces *pieces)
 {
+    uint32_t cores = hx_host_cores();
+    if (!pieces->places->in_memory)
+        return HX_MIN(HX_MAX(cores, MIN_DISK_THREADS), MAX_CORE_THREADS);
     uint64_t shard_bytes = pieces->places->run_blocks * pieces->shape.layers * pieces->shape.row_bytes;
     uint64_t delay_ns = (uint64_t)HX_MAX(pieces->locate_ns - NEAR_LOCATE_NS, 0);
     uint64_t for_delay = 1 + HX_MIN(delay_ns * BYTES_AHEAD_PER_NS, MAX_BYTES_AHEAD) / shard_bytes;
-    uint32_t cores = hx_host_cores(),
-             for_cores = pieces->places->in_memory ? cores / 2 : HX_MAX(cores, MIN_DISK_THREADS);
-    return (uint32_t)HX_MAX(HX_MIN(for_delay, HX_MAX_CONNECTIONS), HX_MIN(for_cores, MAX_CORE_THREADS));
+    return (uint32_t)HX_MAX(HX_MIN(for_delay, HX_MAX_CONNECTIONS), HX_MIN(cores / 2, MAX_CORE_THREADS));
 }
 
 static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *pieces, hx_client_result *result_out)

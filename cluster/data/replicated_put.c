@@ -102,7 +102,7 @@ static hx_status conclude_oldest(hx_replicated_put *put)
     const hx_put_route *route = &put->route;
     hx_put_batch *batch = put->sent[put->first_sent++ % MAX_UNCONCLUDED];
     hx_batch_result result = hx_put_batch_finish(batch);
-    if (result.fewest_copies < HX_MIN(route->view->replicas, route->view->taking))
+    if (!result.fewest_copies || result.fewest_copies < HX_MIN(route->view->replicas, route->view->taking))
         put->first_weak_block = HX_MIN(put->first_weak_block, hx_put_batch_blocks(batch).first);
     hx_put_batch_free(batch);
     put->new_blocks += result.new_blocks;

@@ -154,3 +154,7 @@ def test_damage_on_one_disk_is_mended_from_the_other_replica(pool):
     pool.await_replicated()
     other.kill()
     check_contexts([damaged], range(1))
+
+
+def test_a_pool_without_disks_says_that_it_stored_nothing(pool):
+    assert start(pool, 1, disk="0")[0].client.put(*sample(0)).stored_tokens == 0
