@@ -7,6 +7,7 @@
 #include "client/owners.h"
 #include "client/sized_struct.h"
 #include "client/store_module.h"
+#include "rpc/transport/ucx/ucx.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -46,6 +47,15 @@ static hx_status open_channel(const hx_client *client, hx_endpoint *peer, uint32
     return HX_OK;
 }
 
+static hx_status open_ucx(hx_client *client)
+{
+    if (client->credentials.tls)
+        return HX_FAIL(HX_INVALID, "UCX does not encrypt, so it cannot go with TLS; leave one of them out");
+    hx_ucx_devices devices;
+    HX_TRY(hx_ucx_devices_find(client->options.ucx, HX_RDMA_SYSFS, &devices));
+    return hx_ucx_open(&devices, &client->transports.ucx);
+}
+
 static hx_status open_server(hx_client *client, const char *address)
 {
     const hx_client_options *chosen = &client->options;
@@ -57,6 +67,8 @@ static hx_status open_server(hx_client *client, const char *address)
         return HX_FAIL(HX_INVALID, "a transfer takes at most %d stripes, not %" PRIu64, HX_MAX_STRIPES,
                        chosen->stripes);
     client->transports.stripes = (uint32_t)chosen->stripes;
+    if (chosen->ucx)
+        HX_TRY(open_ucx(client));
     return open_channel(client, &client->server, 0);
 }
 
@@ -104,6 +116,7 @@ void hx_client_close(hx_client *client)
     hx_rings_free(client);
     hx_owners_free(client);
     hx_endpoint_disconnect(&client->server);
+    hx_ucx_close(client->transports.ucx);
     hx_credentials_free(&client->credentials);
     free(client);
 }
@@ -168,6 +181,7 @@ hx_client_path hx_client_path_of(const hx_call *call)
 {
     static const hx_client_path paths[] = {[HX_TRANSPORT_IN_PROCESS] = HX_PATH_EMBEDDED,
                                            [HX_TRANSPORT_SHARED_MEMORY] = HX_PATH_LOCAL,
+                                           [HX_TRANSPORT_UCX] = HX_PATH_UCX,
                                            [HX_TRANSPORT_STRIPES] = HX_PATH_GRPC,
                                            [HX_TRANSPORT_GRPC] = HX_PATH_GRPC};
     return paths[hx_call_transport(call)];

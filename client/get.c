@@ -43,6 +43,11 @@ static hx_status write_bytes(void *context, uint64_t offset, hx_span bytes)
     return hx_client_job_deliver(((const resumable_get *)context)->job, offset, bytes);
 }
 
+static void *place_bytes(void *context, uint64_t offset, size_t size)
+{
+    return hx_client_job_place(((const resumable_get *)context)->job, offset, size);
+}
+
 static hx_status end_layer(void *context, uint32_t layer, uint64_t matched_tokens)
 {
     return hx_client_job_end_layer(((const resumable_get *)context)->job, layer, matched_tokens);
@@ -201,7 +206,7 @@ hx_status hx_client_job_get(const hx_client_job *job, const hx_get_route *route,
     hx_part_message part;
     in.reader = (hx_get_reader){.part = *hx_transfer_part(&job->transfer, &part),
                                 .by_layer = job->transfer.by_layer,
-                                .target = {check_shape, write_bytes, end_layer, &in, check_groups}};
+                                .target = {check_shape, write_bytes, end_layer, &in, check_groups, place_bytes}};
     if (route && route->groups)
         hx_get_reader_set_groups(&in.reader, route->groups);
     else if (route)

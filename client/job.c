@@ -216,6 +216,14 @@ hx_status hx_client_job_end_layer(const hx_client_job *job, uint32_t layer, uint
     return job->transfer.on_layer(job->transfer.user, layer, tokens);
 }
 
+void *hx_client_job_place(const hx_client_job *job, uint64_t offset, size_t size)
+{
+    const hx_client_transfer *to = &job->transfer;
+    if (!to->buffer || offset > to->size || size > to->size - offset)
+        return NULL;
+    return (uint8_t *)hx_client_buffer_bytes(to->buffer) + to->offset + offset;
+}
+
 hx_status hx_client_job_deliver(const hx_client_job *job, uint64_t offset, hx_span bytes)
 {
     const hx_client_transfer *to = &job->transfer;

@@ -66,6 +66,8 @@ hx_status hx_client_job_announce(const hx_client_job *job, const hx_get_groups *
 hx_status hx_client_job_end_layer(const hx_client_job *job, uint32_t layer, uint64_t tokens);
 /* Gives a get's bytes to its sink, or copies them to its buffer. Any thread. */
 hx_status hx_client_job_deliver(const hx_client_job *job, uint64_t offset, hx_span bytes);
+/* Where such bytes go, or NULL if they must be delivered. */
+void *hx_client_job_place(const hx_client_job *job, uint64_t offset, size_t size);
 /* Refuses a buffer that is too small for a get of `total_bytes`. */
 hx_status hx_client_job_check_room(const hx_client_job *job, uint64_t total_bytes);
 

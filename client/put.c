@@ -142,7 +142,7 @@ static hx_status attempt(upload *out, hx_shared_region *shared)
 static bool can_send_again(const upload *out)
 {
     const hx_client_job *job = out->job;
-    return out->result.path == HX_PATH_GRPC && !job->transfer.write_id &&
+    return (out->result.path == HX_PATH_GRPC || out->result.path == HX_PATH_UCX) && !job->transfer.write_id &&
            (job->transfer.buffer || job->source.rereadable);
 }
 

@@ -13,7 +13,7 @@ file(CONFIGURE OUTPUT for_c/${engine} CONTENT "${text}" @ONLY)
 
 hx_folder_uses()
 add_library(hx_proto STATIC ${here}/descriptors.c)
-foreach(schema ${served} helixkv/internal/descriptor.proto helixkv/internal/peer.proto etcd/etcd.proto)
+foreach(schema ${served} helixkv/internal/descriptor.proto helixkv/internal/peer.proto helixkv/internal/ucx.proto etcd/etcd.proto)
   string(REPLACE .proto .pb-c generated ${here}/${schema})
   add_custom_command(
     OUTPUT ${generated}.c ${generated}.h

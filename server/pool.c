@@ -154,7 +154,7 @@ hx_status hx_server_pool_open(const hx_options *options, const hx_store_options 
                                .replicas = (uint32_t)hx_option_number(options, HX_OPT_REPLICAS),
                                .insists_on_replicas = hx_option_given(options, HX_OPT_REPLICAS),
                                .timeout_ms = (int64_t)hx_option_number(options, HX_OPT_PEER_TIMEOUT) * 1000,
-                               .transports.stripes = (uint32_t)hx_option_number(options, HX_OPT_STRIPES),
+                               .transports = own->transports,
                                .data_dir = budgets->data_dirs[0],
                                .disk_bytes = budgets->disk_bytes,
                                .tenant_count = HX_MAX(budgets->quota_count, 1)};

@@ -13,6 +13,7 @@
 typedef struct hx_server_pool {
     char *secret, *etcd_password;
     hx_credentials etcd_credentials, peer_credentials;
+    hx_transport_settings transports; /* its owner sets these before the opening */
     hx_cluster *cluster;
 } hx_server_pool;
 

@@ -8,6 +8,7 @@
 #include "server/served_model.h"
 #include "server/services.h"
 #include "server/store_options.h"
+#include "server/transports.h"
 
 #include <inttypes.h>
 #include <signal.h>
@@ -22,6 +23,7 @@ hx_status hx_server_check(const hx_options *options)
     hx_events events;
     HX_TRY(hx_events_from(options, &events));
     HX_TRY(hx_access_resolve_listen(options, &address));
+    HX_TRY(hx_server_transports_check(options, &address));
     return hx_server_pool_check(options, &address);
 }
 
@@ -179,7 +181,11 @@ static hx_status load_and_serve(const hx_options *options, hx_server_ready *on_r
     umask(S_IRWXG | S_IRWXO);
 
     hx_processes_block_stop_signals(&state.stop_signals);
-    return open_and_serve(&state, state.model ? &model : NULL);
+    HX_TRY(hx_server_transports_open(options, &state.pool.transports));
+    state.services.ucx = state.pool.transports.ucx;
+    hx_status status = open_and_serve(&state, state.model ? &model : NULL);
+    hx_server_transports_close(&state.pool.transports);
+    return status;
 }
 
 static hx_status lead(const hx_options *options, hx_server_ready *on_ready)

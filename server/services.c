@@ -48,6 +48,7 @@ static hx_status start_server(hx_services *own, hx_store *store, const hx_servic
         .address = options->address,
         .stall_ms = options->stall_ms,
         .credentials = options->credentials,
+        .ucx = options->ucx,
         .tenants = options->tenants,
         .member_authorization = options->pool ? options->pool->authorization : NULL,
         .store = store,

@@ -18,6 +18,7 @@ typedef struct hx_services_options {
     const hx_tenants *tenants;         /* NULL serves everybody, as the default tenant */
     const hx_credentials *credentials; /* may be NULL */
     const hx_pool_service *pool;       /* may be NULL */
+    struct hx_ucx *ucx;                /* may be NULL */
 } hx_services_options;
 
 /* Serves `store`, which it borrows, on threads of its own. */

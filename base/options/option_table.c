@@ -131,6 +131,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
                               "end a call that makes no progress for this long", 1, MAX_SECONDS},
     [HX_OPT_STRIPES] = {"stripes", HX_TYPE_COUNT, "N", NULL,
                         "connections for a large transfer (default: several, but 1 on loopback)", 1, 16},
+    [HX_OPT_UCX] = {"ucx", HX_TYPE_TEXT, "PORTS", NULL,
+                    "use RDMA: auto, or as in mlx5_0:1,mlx5_1:1; shm or loopback to try it"},
     [HX_OPT_EVENTS] = {"events", HX_TYPE_TEXT, "NS,...", NULL,
                        "publish KV events, and so the prompts, of each NS or TENANT=NS"},
     [HX_OPT_EVENTS_LISTEN] = {"events-listen", HX_TYPE_TEXT, "ADDR", "127.0.0.1:5557",
@@ -140,7 +142,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_EVENTS_TOPIC] = {"events-topic", HX_TYPE_TEXT, "TEXT", NULL,
                              "the events' topic (default: kv@HOSTNAME@{namespace})"},
 
-    [HX_OPT_PATH] = {"path", HX_TYPE_CHOICE, "local|grpc|disk|device", NULL,
+    [HX_OPT_PATH] = {"path", HX_TYPE_CHOICE, "local|grpc|disk|device|ucx", NULL,
                      "what to measure (default: the first three)"},
     [HX_OPT_WORKLOAD] = {"workload", HX_TYPE_CHOICE, "contexts|conversations", NULL,
                          "whole contexts, or conversations that grow each turn"},

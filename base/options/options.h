@@ -85,6 +85,7 @@ typedef enum hx_option {
     HX_OPT_ALLOW_PLAINTEXT,
     HX_OPT_STALL_TIMEOUT,
     HX_OPT_STRIPES,
+    HX_OPT_UCX,
     HX_OPT_ETCD,
     HX_OPT_ADVERTISE,
     HX_OPT_POOL_SECRET_FILE,
@@ -154,7 +155,7 @@ typedef enum hx_option {
 #define HX_ENGINE_OPTIONS                                                                                              \
     HX_OPT_MODEL, HX_OPT_DEVICE, HX_OPT_THREADS, HX_OPT_KVP, HX_OPT_TPA, HX_OPT_EP, HX_OPT_KV_DTYPE,                   \
         HX_OPT_PREFILL_CHUNK, HX_OPT_HOP_B, HX_OPT_TRACE, HX_OPT_CPU_KERNELS, HX_OPT_ATTEND_IN_DRAM
-#define HX_TRANSPORT_OPTIONS HX_OPT_STRIPES
+#define HX_TRANSPORT_OPTIONS HX_OPT_STRIPES, HX_OPT_UCX
 #define HX_CLIENT_OPTIONS                                                                                              \
     HX_OPT_SERVER, HX_OPT_TOKEN, HX_OPT_TOKEN_FILE, HX_OPT_TLS, HX_OPT_TLS_CA, HX_OPT_TLS_CLIENT_CERT,                 \
         HX_OPT_TLS_CLIENT_KEY, HX_OPT_TIMEOUT

@@ -37,7 +37,8 @@ static hx_status run(const hx_options *options)
     if (!target)
         return HX_OUT_OF_MEMORY();
     hx_bench_catch_signals();
-    bool uses_disk = !hx_option_given(options, HX_OPT_PATH) || hx_option_number(options, HX_OPT_PATH) == HX_BENCH_DISK;
+    bool uses_disk = hx_option_given(options, HX_OPT_PATH) ? hx_option_number(options, HX_OPT_PATH) == HX_BENCH_DISK
+                                                           : !hx_option_given(options, HX_OPT_UCX);
     hx_status status = hx_bench_target_open(options, uses_disk, target);
     if (status == HX_OK)
         status = measure(target, &plan);

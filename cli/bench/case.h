@@ -7,7 +7,13 @@
 #include "kvstore/store.h"
 
 /* In the order of the options' words. */
-typedef enum hx_bench_path { HX_BENCH_LOCAL, HX_BENCH_GRPC, HX_BENCH_DISK, HX_BENCH_DEVICE } hx_bench_path;
+typedef enum hx_bench_path {
+    HX_BENCH_LOCAL,
+    HX_BENCH_GRPC,
+    HX_BENCH_DISK,
+    HX_BENCH_DEVICE,
+    HX_BENCH_UCX
+} hx_bench_path;
 typedef enum hx_bench_workload { HX_BENCH_CONTEXTS, HX_BENCH_CONVERSATIONS } hx_bench_workload;
 
 /* All is 0 where it was not measured. */
@@ -44,7 +50,7 @@ typedef struct hx_bench_case {
 
 static inline const char *hx_bench_path_name(hx_bench_path path)
 {
-    static const char *const names[] = {"local", "grpc", "disk", "device"};
+    static const char *const names[] = {"local", "grpc", "disk", "device", "ucx"};
     return names[path];
 }
 

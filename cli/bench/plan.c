@@ -66,7 +66,7 @@ void hx_bench_budgets(const hx_bench_case *job, uint64_t bytes_out[HX_TIERS])
     uint64_t total = job->total_bytes, in_flight = job->clients * job->context_bytes;
     uint64_t roomy = total + total / 16 + 2 * job->block_bytes + SLACK_BYTES;
     bytes_out[HX_DEVICE] = job->path == HX_BENCH_DEVICE ? roomy : 0;
-    bytes_out[HX_DRAM] = job->path == HX_BENCH_LOCAL || job->path == HX_BENCH_GRPC ? roomy : 0;
+    bytes_out[HX_DRAM] = hx_bench_tier(job->path) == HX_DRAM ? roomy : 0;
     bytes_out[HX_DISK] = job->path == HX_BENCH_DISK ? roomy : 0;
     if (job->path == HX_BENCH_DISK && job->workload == HX_BENCH_CONTEXTS)
         bytes_out[HX_DRAM] = HX_MAX(HX_MIN(total / 2, WRITE_BEHIND_BYTES), 2 * in_flight);
@@ -161,7 +161,7 @@ static hx_status check_server(const planner *in, hx_bench_path path, bool asked)
     const uint64_t *capacity = in->server.capacity_bytes;
     if (in->target->own)
         return HX_OK;
-    if (!capacity[hx_bench_tier(path)] && (path >= HX_BENCH_DISK || !asked))
+    if (!capacity[hx_bench_tier(path)] && (hx_bench_tier(path) != HX_DRAM || !asked))
         return HX_FAIL(HX_UNSUPPORTED, "the server at %s has no %s tier; leave out --server to measure one",
                        in->target->address.text, hx_tier_name(hx_bench_tier(path)));
     if (!asked && path == HX_BENCH_DISK && default_total(in, path) < 2 * (capacity[HX_DEVICE] + capacity[HX_DRAM]))
@@ -198,8 +198,8 @@ hx_status hx_bench_plan_make(const hx_bench_target *target, hx_bench_plan *plan)
         hx_client_close(client);
         HX_TRY(status);
     }
-    if (hx_option_given(in.options, HX_OPT_PATH)) {
-        hx_bench_path path = (hx_bench_path)hx_option_number(in.options, HX_OPT_PATH);
+    if (hx_option_given(in.options, HX_OPT_PATH) || target->ucx) {
+        hx_bench_path path = target->ucx ? HX_BENCH_UCX : (hx_bench_path)hx_option_number(in.options, HX_OPT_PATH);
         HX_TRY(check_server(&in, path, true));
         return add_path(&in, path);
     }
@@ -225,5 +225,8 @@ hx_status hx_bench_plan_check(const hx_options *options)
     if (hx_option_given(options, HX_OPT_TOTAL) && hx_option_number(options, HX_OPT_TOTAL) < clients * block_bytes)
         return HX_FAIL(HX_INVALID, "--total %s is less than one block for each client; give at least %s",
                        hx_option_text(options, HX_OPT_TOTAL), hx_size_format(clients * block_bytes).text);
+    bool wants_ucx = hx_option_number(options, HX_OPT_PATH) == HX_BENCH_UCX;
+    if (hx_option_given(options, HX_OPT_PATH) && wants_ucx != hx_option_given(options, HX_OPT_UCX))
+        return HX_FAIL(HX_INVALID, "--path ucx and --ucx go together; write --ucx auto, or without a NIC --ucx shm");
     return hx_remote_check(options);
 }

@@ -58,7 +58,7 @@ static void print_row(const hx_bench_case *job)
 static void print_heading(const hx_bench_case *job)
 {
     static const char *const titles[] = {"DRAM, through a shared buffer", "DRAM, over gRPC", "the disk tier",
-                                         "device memory"};
+                                         "device memory", "DRAM, over UCX"};
     printf("\n%s: %s%s%s\n", hx_bench_path_name(job->path), titles[job->path],
            job->result.limit ? "; the limit is " : "", job->result.limit ? job->result.limit : "");
     printf("%40s | %-34s | %s\n%-6s %9s %9s %9s %3s", "", "get", "put", "tier", "block", "context", "total", "N");

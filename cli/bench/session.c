@@ -26,7 +26,8 @@ static hx_status open_client(const hx_bench_session *session, hx_bench_client *c
         return HX_OUT_OF_MEMORY();
     for (size_t i = 0; i < count; i++)
         client->tokens[i] = (uint32_t)i;
-    HX_TRY(hx_bench_connect(session->target, job->path == HX_BENCH_GRPC, &client->connection));
+    HX_TRY(hx_bench_connect(session->target, job->path == HX_BENCH_GRPC || job->path == HX_BENCH_UCX,
+                            &client->connection));
     HX_TRY(hx_client_buffer_create(client->connection, hx_round_up(job->context_bytes, HX_BENCH_PAGE_BYTES),
                                    &client->buffer));
     client->bytes = hx_client_buffer_bytes(client->buffer);
@@ -111,6 +112,11 @@ static hx_status check_path(const hx_bench_session *session, const hx_client_res
             HX_UNSUPPORTED,
             "the server at %s shares no memory with this process; run on its host as its user, or use --path grpc",
             session->target->address.text);
+    /* A small transfer takes gRPC anyway. */
+    if (session->job->path == HX_BENCH_UCX && result->bytes >= HX_MIB && result->path == HX_PATH_GRPC)
+        return HX_FAIL(HX_UNSUPPORTED,
+                       "the blocks did not take UCX; start the server at %s with a --ucx that reaches this host",
+                       session->target->address.text);
     return HX_OK;
 }
 

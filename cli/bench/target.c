@@ -34,6 +34,7 @@ static hx_status add_scratch(hx_bench_target *target, const char *parent)
 hx_status hx_bench_target_open(const hx_options *options, bool with_scratch, hx_bench_target *target)
 {
     target->options = options;
+    target->ucx = hx_option_text(options, HX_OPT_UCX);
     target->own = !hx_option_given(options, HX_OPT_SERVER);
     snprintf(target->address.text, sizeof target->address.text, "%s", hx_option_text(options, HX_OPT_SERVER));
     if (!with_scratch)
@@ -62,7 +63,7 @@ hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_b
         return HX_OK;
     hx_child_end(&target->server, SIGTERM);
     char budgets[HX_TIERS][48];
-    const char *flags[4 + HX_TIERS + 2 * HX_MAX_DRIVES + 1] = {
+    const char *flags[6 + HX_TIERS + 2 * HX_MAX_DRIVES + 1] = {
         "--io", hx_option_text(target->options, HX_OPT_IO), "--device", hx_option_text(target->options, HX_OPT_DEVICE)};
     size_t count = 4;
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
@@ -72,6 +73,10 @@ hx_status hx_bench_target_serve(hx_bench_target *target, const uint64_t budget_b
     for (uint32_t i = 0; i < target->drives; i++) {
         flags[count++] = "--data-dir";
         flags[count++] = target->scratch[i].text;
+    }
+    if (target->ucx) {
+        flags[count++] = "--ucx";
+        flags[count++] = target->ucx;
     }
     return hx_child_serve(flags, &target->server, &target->address);
 }
@@ -93,7 +98,8 @@ hx_status hx_bench_connect(const hx_bench_target *target, bool grpc_only, hx_cli
     hx_client_options options = {.struct_size = sizeof options,
                                  .timeout_ms = (uint32_t)hx_option_number(target->options, HX_OPT_TIMEOUT) * 1000,
                                  .grpc_only = grpc_only,
-                                 .stripes = hx_option_number(target->options, HX_OPT_STRIPES)};
+                                 .stripes = hx_option_number(target->options, HX_OPT_STRIPES),
+                                 .ucx = target->ucx};
     return hx_client_connect(target->address.text, &options, client_out);
 }
 

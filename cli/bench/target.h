@@ -11,6 +11,7 @@
 typedef struct hx_bench_target {
     const hx_options *options;
     bool own;
+    const char *ucx; /* or NULL */
     hx_child server;
     hx_address_text address;
     hx_path scratch[HX_MAX_DRIVES]; /* a new directory in each --data-dir */

@@ -131,8 +131,10 @@ hx_status hx_remote_report_put(const hx_remote *remote, const char *name, size_t
 
 void hx_remote_log_path(const hx_client_result *result)
 {
-    static const char *const names[] = {
-        [HX_PATH_GRPC] = "gRPC", [HX_PATH_LOCAL] = "shared memory", [HX_PATH_DIRECT] = "gRPC, from their owners"};
+    static const char *const names[] = {[HX_PATH_GRPC] = "gRPC",
+                                        [HX_PATH_LOCAL] = "shared memory",
+                                        [HX_PATH_DIRECT] = "the network, from their owners",
+                                        [HX_PATH_UCX] = "UCX"};
     hx_log(HX_LOG_DEBUG, "the bytes went through %s", names[result->path]);
 }
 
@@ -163,7 +165,8 @@ hx_status hx_remote_connect(const hx_options *options, bool grpc_only, hx_client
                                     .tls_key_file = hx_option_text(options, HX_OPT_TLS_CLIENT_KEY),
                                     .tls = hx_option_number(options, HX_OPT_TLS),
                                     .relay_only = hx_option_number(options, HX_OPT_RELAY_ONLY),
-                                    .stripes = hx_option_number(options, HX_OPT_STRIPES)};
+                                    .stripes = hx_option_number(options, HX_OPT_STRIPES),
+                                    .ucx = hx_option_text(options, HX_OPT_UCX)};
     if (status == HX_OK)
         status = hx_client_connect(hx_option_text(options, HX_OPT_SERVER), &connection, client_out);
     free(token);

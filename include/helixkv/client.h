@@ -36,6 +36,9 @@ typedef struct hx_client_options {
     uint64_t relay_only;
     /* The connections that carry a large transfer, up to 16. 0 is several, unless the server is on loopback. */
     uint64_t stripes;
+    /* Moves blocks over UCX with servers that have it on: "auto", or RDMA ports as in "mlx5_0:1,mlx5_1:1". NULL is off.
+     * It cannot go with TLS. docs/guides/networks.md has the rest. */
+    const char *ucx;
 } hx_client_options;
 
 /* `address` is HOST:PORT or unix:PATH, and `options` may be NULL. The connection is made by the first call and again
@@ -313,13 +316,14 @@ typedef struct hx_client_transfer {
 HX_PUBLIC hx_status hx_client_layout_of(const hx_client_namespace *space, uint64_t tokens,
                                         const hx_client_transfer *part, hx_client_layout *layout_out);
 
-/* HX_PATH_DIRECT is gRPC, with some or all of the bytes straight from their owners in a pool. Every call on an
- * embedded store is HX_PATH_EMBEDDED. */
+/* With HX_PATH_DIRECT, some or all of the bytes came straight from their owners in a pool, over gRPC or UCX. Every call
+ * on an embedded store is HX_PATH_EMBEDDED. */
 typedef enum hx_client_path {
     HX_PATH_GRPC = 1,
     HX_PATH_LOCAL = 2,
     HX_PATH_DIRECT = 3,
-    HX_PATH_EMBEDDED = 4
+    HX_PATH_EMBEDDED = 4,
+    HX_PATH_UCX = 5
 } hx_client_path;
 
 typedef struct hx_client_result {

@@ -1,7 +1,9 @@
 #include "rpc/dataplane/put_stream.h"
 
 #include "base/clock.h"
+#include "base/copy.h"
 #include "base/error.h"
+#include "kvstore/transfer/remote.h"
 #include "rpc/dataplane/convert.h"
 #include "rpc/dataplane/paged_put.h"
 
@@ -16,6 +18,7 @@ typedef struct put_stream {
     const hx_region *region;    /* or NULL */
     uint64_t moved_bytes;       /* out of it */
     int64_t reported_ns;
+    hx_block_run runs[HX_MAX_GROUPS]; /* which the call borrows */
 } put_stream;
 
 static hx_status report_progress(put_stream *in)
@@ -58,15 +61,51 @@ static hx_status append_pages(put_stream *in)
                                             hx_group_put_part(in->put, group), in->region, report_pages, in});
 }
 
-static hx_status append_message(put_stream *in, hx_cursor data, uint64_t checksum, uint64_t ready_bytes)
+/* One message's data, while it is still at the sender. */
+typedef struct unread_data {
+    hx_call *call;
+    hx_incoming *incoming;
+    uint64_t checksum;
+} unread_data;
+
+/* A block is published only after this, so data that lies within one is read straight into it, and verified there. */
+static hx_status fill_from_sender(void *context, void *to, size_t size)
 {
-    if ((data.size && in->region) || (ready_bytes && !(in->region && in->region->ring)))
-        return HX_FAIL(HX_INVALID, "only a Put may carry data, and only a PutLocal with a ring moved_bytes");
-    HX_TRY(hx_cursor_verify(data, checksum));
-    while (data.size) {
-        hx_span piece = hx_cursor_take(&data, SIZE_MAX);
+    const unread_data *from = context;
+    hx_incoming *incoming = from->incoming;
+    if (incoming->unread_bytes) {
+        void *place = size == incoming->unread_bytes ? to : NULL;
+        HX_TRY(hx_message_read_data(from->call, incoming, place));
+        HX_TRY(hx_cursor_verify(incoming->data, from->checksum));
+        if (place)
+            return HX_OK;
+    }
+    hx_span piece = hx_cursor_take(&incoming->data, size); /* it was read into one range */
+    if (to)
+        hx_copy_streaming(to, piece.bytes, size);
+    return HX_OK;
+}
+
+static hx_status append_data(put_stream *in, hx_incoming *incoming, uint64_t checksum)
+{
+    if (incoming->unread_bytes && !hx_chain_uses_remote(in->chain))
+        return hx_group_put_fill(in->put, incoming->unread_bytes, fill_from_sender,
+                                 &(unread_data){in->call, incoming, checksum});
+    HX_TRY(hx_message_read_data(in->call, incoming, NULL));
+    HX_TRY(hx_cursor_verify(incoming->data, checksum));
+    while (incoming->data.size) {
+        hx_span piece = hx_cursor_take(&incoming->data, SIZE_MAX);
         HX_TRY(hx_group_put_append(in->put, piece.bytes, piece.size));
     }
+    return HX_OK;
+}
+
+static hx_status append_message(put_stream *in, hx_incoming *incoming, uint64_t checksum, uint64_t ready_bytes)
+{
+    if (((incoming->data.size || incoming->unread_bytes) && in->region) ||
+        (ready_bytes && !(in->region && in->region->ring)))
+        return HX_FAIL(HX_INVALID, "only a Put may carry data, and only a PutLocal with a ring moved_bytes");
+    HX_TRY(append_data(in, incoming, checksum));
     return ready_bytes ? append_region(in, ready_bytes) : HX_OK;
 }
 
@@ -80,10 +119,11 @@ static hx_status append_all(put_stream *in, const Helixkv__V1__PutRequest *first
         HX_TRY(hx_socket_ring_read(in->region->socket_ring, in->call, first->total_bytes, in->put));
         in->moved_bytes = first->total_bytes;
     }
+    hx_incoming incoming = {.data = data};
     for (uint64_t ready_bytes = first->moved_bytes, checksum = first->checksum;;) {
-        HX_TRY(append_message(in, data, checksum, ready_bytes));
-        ProtobufCMessage *message;
-        HX_TRY(hx_message_receive(in->call, &helixkv__v1__put_request__descriptor, &message, &data));
+        HX_TRY(append_message(in, &incoming, checksum, ready_bytes));
+        HX_TRY(hx_message_receive_incoming(in->call, &helixkv__v1__put_request__descriptor, &incoming));
+        ProtobufCMessage *message = incoming.message;
         if (!message)
             return HX_OK;
         const Helixkv__V1__PutRequest *next = (const Helixkv__V1__PutRequest *)message;
@@ -129,13 +169,17 @@ static hx_status start_put(put_stream *in, const Helixkv__V1__PutRequest *first,
     if (in->region && !in->region->ring && !in->region->pages && in->region->size < parts->total_bytes)
         return HX_FAIL(HX_INVALID, "total_bytes is %" PRIu64 ", but the region has only %" PRIu64, parts->total_bytes,
                        in->region->size);
-    size_t largest_block_bytes = 0;
+    size_t largest_block_bytes = 0, run_count = 0;
     for (uint32_t group = 0; group < hx_spec_group_count(hx_chain_spec(chain)); group++) {
         size_t block_bytes = hx_spec_block_bytes(hx_chain_spec(hx_chain_group(chain, group)));
         if (parts->selection.groups[group].on && parts->groups[group].block_bytes < block_bytes && !first->write_id)
             return HX_FAIL(HX_INVALID, "a put of some layers or heads needs a write id, which its other slices share");
         largest_block_bytes = HX_MAX(largest_block_bytes, block_bytes);
+        if (parts->selection.groups[group].on)
+            in->runs[run_count++] =
+                (hx_block_run){parts->groups[group].block_bytes, hx_part_bytes(&parts->groups[group])};
     }
+    hx_call_expect_blocks(in->call, in->runs, hx_chain_uses_remote(chain) ? 0 : run_count);
     hx_put_options options = {.durable = first->durable,
                               .deadline_ns = hx_call_deadline(in->call),
                               .write_id = first->write_id,

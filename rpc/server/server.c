@@ -95,8 +95,11 @@ static hx_status admit(hx_rpc_server *server, hx_call *call)
     const hx_rpc_service *service = find_service(server, hx_call_method(call));
     hx_admitted_call admitted = {.call = call, .service = service};
     hx_status status = authenticate(server, hx_call_authorization(call), &admitted.grant);
-    if (status == HX_OK && hx_call_is_stripe(call)) /* which has only the rights of its call */
+    /* These two only carry the data of calls that have been authorized. */
+    if (status == HX_OK && hx_call_is_stripe(call))
         return hx_call_hand_to_striped_call(call, admitted.grant);
+    if (status == HX_OK && hx_call_is_ucx_link(call))
+        return hx_call_serve_ucx_link(call, admitted.grant);
     if (status == HX_OK)
         status = service->authorize(service->context, hx_call_method(call), admitted.grant);
     if (status == HX_OK)
@@ -140,6 +143,13 @@ static void add_metrics(hx_rpc_server *server)
                    "Calls with no known token, or no right to their method.");
     hx_metrics_add(metrics, rpc, "striped_bytes", HX_COUNTER, &server->transports.striped_bytes,
                    "Bytes of blocks that its calls sent or received on stripes.");
+    if (server->options.ucx) {
+        hx_metrics_add(metrics, rpc, "ucx_bytes", HX_COUNTER, &server->transports.ucx_bytes,
+                       "Bytes of blocks that its calls sent or received over UCX.");
+        hx_metrics_add(metrics, rpc, "ucx_copied_bytes", HX_COUNTER, &server->transports.ucx_copied_bytes,
+                       "Those that were received into a buffer, and not straight into their block.");
+        hx_metrics_add(metrics, rpc, "ucx_links", HX_GAUGE, &server->transports.ucx_links, "Its clients' UCX links.");
+    }
     hx_metrics_add_histogram(metrics, rpc, "call_seconds", &server->call_seconds,
                              "Time from the start of a call to its end.");
 }
@@ -218,7 +228,8 @@ hx_status hx_rpc_server_start(const hx_rpc_server_options *options, hx_rpc_serve
                                      .buffer_bytes =
                                          (size_t)host.quota.running * HX_MAX_MESSAGE_BYTES + host.set_aside_bytes,
                                      .max_calls_per_connection = MAX_CALLS_PER_CONNECTION,
-                                     .counters = &server->transports};
+                                     .counters = &server->transports,
+                                     .ucx = options->ucx};
     hx_status status = hx_listener_open(&listening, &server->listener);
     if (status != HX_OK)
         goto free_server;

@@ -14,6 +14,7 @@ typedef struct hx_rpc_server_options {
     hx_address address;                /* resolved; whether it is safe to listen there is for the caller to judge */
     int64_t stall_ms;                  /* a call that makes no progress for this long is ended */
     const hx_credentials *credentials; /* may be NULL */
+    struct hx_ucx *ucx;                /* may be NULL */
     const hx_tenants *tenants;         /* NULL serves everybody, as the default tenant */
     const char *member_authorization;  /* the header of the pool's members, or NULL */
     hx_call_quota long_calls;          /* for a server without tenants; zeroed, a tenant's calls all count as short */

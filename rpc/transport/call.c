@@ -31,8 +31,7 @@ void hx_call_free(hx_call *call)
 {
     if (call->canceller)
         hx_canceller_remove(call);
-    if (hx_transport_of(call)->close)
-        hx_transport_of(call)->close(call);
+    hx_call_drop_transport(call);
     call->ops->free(call);
 }
 

@@ -28,9 +28,12 @@ struct hx_call {
     /* A server's call. */
     char method[HX_METHOD_BYTES];
     hx_call_memory memory;
+    const hx_block_run *block_runs;
+    size_t block_run_count;
     /* A client's call. */
-    hx_canceller *canceller; /* or NULL */
-    hx_link link;            /* among its calls */
+    hx_canceller *canceller;  /* or NULL */
+    hx_link link;             /* among its calls */
+    struct hx_faults *faults; /* or NULL */
 };
 
 void hx_canceller_remove(hx_call *call);

@@ -2,7 +2,8 @@
 #include "base/arith.h"
 #include "base/error.h"
 #include "rpc/transport/background_poller.h"
-#include "rpc/transport/core.h"
+#include "rpc/transport/faults.h"
+#include "rpc/transport/ucx_links.h"
 
 #include <grpc/grpc_security.h>
 #include <pthread.h>
@@ -23,6 +24,7 @@ struct hx_channel {
     int64_t stall_ms;
     hx_transport_settings settings;
     hx_stripe_history stripe_history;
+    hx_ucx_links ucx_links;
     pthread_mutex_t mutex;                              /* guards each `core` */
     channel_connection connections[1 + HX_MAX_STRIPES]; /* the calls', and then their stripes' */
 };
@@ -69,6 +71,7 @@ hx_status hx_channel_open(const hx_address *address, const hx_credentials *crede
     }
     *channel = (hx_channel){
         .address = *address, .credentials = credentials, .stall_ms = stall_ms, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    hx_ucx_links_init(&channel->ucx_links);
     *channel_out = channel;
     return HX_OK;
 }
@@ -88,6 +91,11 @@ hx_stripe_history *hx_channel_stripe_history(hx_channel *channel)
     return &channel->stripe_history;
 }
 
+hx_ucx_links *hx_channel_ucx_links(hx_channel *channel)
+{
+    return &channel->ucx_links;
+}
+
 void hx_channel_reconnect(hx_channel *channel)
 {
     for (size_t i = 0; i < HX_COUNT(channel->connections); i++)
@@ -96,6 +104,7 @@ void hx_channel_reconnect(hx_channel *channel)
 
 void hx_channel_close(hx_channel *channel)
 {
+    hx_ucx_links_close(&channel->ucx_links);
     hx_background_poller_release();
     for (size_t i = 0; i < HX_COUNT(channel->connections); i++)
         if (channel->connections[i].core)
@@ -136,7 +145,6 @@ static void start(hx_grpc_call *call, hx_channel *channel, uint32_t connection, 
                                  call->queue, path, NULL, hx_core_time(deadline_ns), NULL);
     pthread_mutex_unlock(&channel->mutex);
     grpc_slice_unref(path);
-    hx_grpc_call_watch(call);
 }
 
 hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadline_ns, hx_canceller *canceller,
@@ -148,6 +156,7 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
     /* The connection may have closed since anybody last looked. */
     grpc_completion_queue_next(call->queue, hx_core_time(0), NULL);
     start(call, channel, 0, method, deadline_ns);
+    hx_faults_wrap(&call->base);
     if (canceller)
         hx_canceller_add(canceller, &call->base);
     *call_out = &call->base;
@@ -157,7 +166,9 @@ hx_status hx_call_start(hx_channel *channel, const char *method, int64_t deadlin
 hx_grpc_call *hx_channel_start_stripe(const hx_grpc_call *call, const char *method, uint32_t number)
 {
     hx_grpc_call *stripe = hx_grpc_call_create(call->server, NULL, call->queue, call->base.stall_ms);
-    if (stripe)
-        start(stripe, call->channel, number, method, call->base.deadline_ns);
+    if (!stripe)
+        return NULL;
+    start(stripe, call->channel, number, method, call->base.deadline_ns);
+    hx_grpc_call_watch(stripe);
     return stripe;
 }

@@ -47,6 +47,8 @@ struct hx_grpc_call {
     atomic_bool is_unclaimed;       /* a stripe that is still in the listener's table */
     /* A client's call. */
     hx_channel *channel;
+    bool reads_headers; /* before its end: they complete `headers_in` */
+    hx_grpc_batch headers_in;
     bool owns_queue; /* a stripe uses its call's */
     bool mostly_waits;
     const hx_credentials *credentials;
@@ -71,6 +73,7 @@ void hx_grpc_call_watch(hx_grpc_call *call);
 bool hx_grpc_header_text(const hx_grpc_call *call, const char *name, char *text_out, size_t size);
 /* The operation that sends this end's headers, which is needed once. */
 grpc_op hx_grpc_send_headers(hx_grpc_call *call);
+hx_status hx_grpc_send_headers_now(hx_grpc_call *call);
 /* As hx_call_send takes it. The caller destroys it once its batch is done. */
 grpc_byte_buffer *hx_grpc_make_message(hx_grpc_call *call, hx_span head, const hx_span *body, size_t body_count,
                                        hx_refcount *refs);
@@ -84,6 +87,8 @@ hx_status hx_grpc_await(const hx_grpc_batch *batch, const hx_grpc_batch *other);
 void hx_grpc_remember_peer(hx_grpc_call *call);
 /* Waits for a batch of a call that has ended or been cancelled. Returns whether it succeeded. */
 bool hx_grpc_collect(hx_grpc_call *call, const hx_grpc_batch *batch);
+/* Whether it has ended by then. A deadline of 0 only looks. */
+bool hx_grpc_ends_by(hx_grpc_call *call, int64_t deadline_ns);
 /* For a client: passes over the responses that are left, and gives the status that the call ended with. */
 hx_status hx_grpc_final_status(hx_grpc_call *call);
 
@@ -103,11 +108,13 @@ typedef struct hx_stripe_history {
 enum { HX_STRIPE_PROOF_UNIT = HX_MAX_STRIPES + 1 };
 
 hx_stripe_history *hx_channel_stripe_history(hx_channel *channel);
+struct hx_ucx_links *hx_channel_ucx_links(hx_channel *channel);
 
 /* ---- For a server's calls */
 
 const hx_listener_options *hx_listener_options_of(const hx_listener *listener);
 struct hx_stripe_table *hx_listener_stripes(hx_listener *listener);
+struct hx_ucx_links *hx_listener_ucx_links(hx_listener *listener);
 /* False if gRPC refuses it. A batch that needs no wait is done on return. */
 bool hx_listener_start_batch(hx_grpc_call *call, hx_grpc_batch *batch, const grpc_op *ops, size_t count);
 /* Marks it done, and wakes its call. */

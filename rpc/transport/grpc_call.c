@@ -6,6 +6,7 @@
 #include "rpc/transport/background_poller.h"
 #include "rpc/transport/core.h"
 #include "rpc/transport/stuck_socket.h"
+#include "rpc/transport/transports.h"
 
 #include <assert.h>
 #include <grpc/grpc_security.h>
@@ -93,9 +94,13 @@ void hx_grpc_call_watch(hx_grpc_call *call)
          .data.recv_status_on_client = {
              .trailing_metadata = &call->trailers, .status = &call->code, .status_details = &call->details}}};
     const grpc_op server_op = receive_close(call);
+    size_t apart = call->reads_headers;
+    if (!call->watching && apart)
+        hx_grpc_start_batch(call, &call->headers_in, client_ops, 1);
     if (!call->watching && !call->end_is_in_step)
-        call->watching = is_client(call) ? hx_grpc_start_batch(call, &call->end, client_ops, HX_COUNT(client_ops))
-                                         : hx_grpc_start_batch(call, &call->end, &server_op, 1);
+        call->watching = is_client(call)
+                             ? hx_grpc_start_batch(call, &call->end, client_ops + apart, HX_COUNT(client_ops) - apart)
+                             : hx_grpc_start_batch(call, &call->end, &server_op, 1);
 }
 
 static hx_span find_header(const hx_grpc_call *call, const char *name)
@@ -147,6 +152,11 @@ static bool await_either(const hx_grpc_batch *batch, const hx_grpc_batch *other,
             completed->group->done = true;
     }
     return batch->done || other->done;
+}
+
+bool hx_grpc_ends_by(hx_grpc_call *call, int64_t deadline_ns)
+{
+    return await_either(&call->end, &call->end, deadline_ns);
 }
 
 /* gRPC knows a client's peer only once the call is under way, and forgets any peer on a cancel. */
@@ -322,6 +332,8 @@ hx_status hx_call_await_client(hx_call *base, bool (*is_done)(void *context), vo
 static hx_status run_batch(hx_grpc_call *call, const grpc_op *ops, size_t count)
 {
     hx_grpc_remember_peer(call);
+    if (is_client(call))
+        hx_grpc_call_watch(call);
     if (!hx_grpc_start_batch(call, &call->step, ops, count))
         return HX_FAIL(HX_IO, "gRPC refused an operation on this call");
     bool stalled;
@@ -359,6 +371,12 @@ grpc_op hx_grpc_send_headers(hx_grpc_call *call)
         add_header(call, AUTHORIZATION, grpc_slice_from_copied_string(call->credentials->authorization));
     return (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA,
                      .data.send_initial_metadata = {.count = call->own_header_count, .metadata = call->own_headers}};
+}
+
+hx_status hx_grpc_send_headers_now(hx_grpc_call *call)
+{
+    grpc_op op = hx_grpc_send_headers(call);
+    return run_batch(call, &op, 1);
 }
 
 /* Headers go out with the first thing that is sent. */
@@ -504,6 +522,8 @@ void hx_call_finish(hx_call *call, hx_status status)
     hx_error_save(&result, status);
     hx_status flushed = hx_call_flush(call); /* even after a failure, as the client will take what was sent before it */
     status = status == HX_OK ? flushed : hx_error_restore(&result);
+    if (hx_transport_of(call)->finish)
+        hx_transport_of(call)->finish(call);
     /* If its observer has interrupted it, that is the cause of its failure. */
     if (status != HX_OK && own->fiber && hx_fiber_is_interrupted(own->fiber)) {
         hx_status cause = own->stall_observer(own->stall_context, false);
@@ -537,6 +557,8 @@ static void free_call(hx_call *base)
         cancel(base);
         hx_grpc_collect(call, &call->end);
     }
+    if (call->watching && call->reads_headers)
+        hx_grpc_collect(call, &call->headers_in);
     /* Whoever completed its last batch may still be in it. */
     hx_lock_acquire(&call->lock);
     hx_lock_release(&call->lock);
@@ -569,6 +591,7 @@ hx_grpc_call *hx_grpc_call_create(const hx_address *server, hx_listener *listene
                                .knows_peer = server->is_unix,
                                .step.call = call,
                                .end.call = call,
+                               .headers_in.call = call,
                                .listener = listener,
                                .lock = HX_LOCK_INIT,
                                .details = grpc_empty_slice()};

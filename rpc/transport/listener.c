@@ -8,6 +8,7 @@
 #include "rpc/transport/background_poller.h"
 #include "rpc/transport/message.h"
 #include "rpc/transport/stripe_table.h"
+#include "rpc/transport/ucx_links.h"
 
 #include <assert.h>
 #include <grpc/grpc_security.h>
@@ -36,6 +37,7 @@ struct hx_listener {
      */
     atomic_size_t batches;
     hx_stripe_table stripes;
+    hx_ucx_links ucx_links;
 
     hx_lock lock; /* guards all below */
     hx_wait_queue call_ended, last_arrival;
@@ -99,6 +101,8 @@ static hx_status bind_address(grpc_server *core, const hx_credentials *own, hx_a
 
 hx_status hx_listener_open(const hx_listener_options *options, hx_listener **listener_out)
 {
+    if (options->ucx && options->credentials && options->credentials->tls)
+        return HX_FAIL(HX_INVALID, "UCX does not encrypt, so it cannot go with TLS; leave one of them out");
     /* gRPC would not say why it cannot bind. */
     HX_TRY(hx_address_check_free(&options->address));
     hx_listener *listener = malloc(sizeof *listener);
@@ -112,6 +116,7 @@ hx_status hx_listener_open(const hx_listener_options *options, hx_listener **lis
                               .events = grpc_completion_queue_create_for_next(NULL),
                               .stopped = grpc_completion_queue_create_for_next(NULL)};
     hx_stripe_table_init(&listener->stripes);
+    hx_ucx_links_init(&listener->ucx_links);
     grpc_server_register_completion_queue(listener->core, listener->events, NULL);
     hx_status status = bind_address(listener->core, options->credentials, &listener->options.address);
     grpc_server_start(listener->core);
@@ -132,6 +137,11 @@ const hx_address *hx_listener_address(const hx_listener *listener)
 const hx_listener_options *hx_listener_options_of(const hx_listener *listener)
 {
     return &listener->options;
+}
+
+hx_ucx_links *hx_listener_ucx_links(hx_listener *listener)
+{
+    return &listener->ucx_links;
 }
 
 hx_stripe_table *hx_listener_stripes(hx_listener *listener)
@@ -325,6 +335,7 @@ void hx_listener_cancel_calls(hx_listener *listener)
 
 void hx_listener_close(hx_listener *listener)
 {
+    hx_ucx_links_close(&listener->ucx_links);
     grpc_completion_queue_next(listener->stopped, hx_core_time(INT64_MAX), NULL);
     grpc_server_destroy(listener->core);
     hx_core_destroy_queue(listener->stopped);

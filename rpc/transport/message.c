@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/size.h"
-#include "rpc/transport/transports.h"
+#include "rpc/transport/faults.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +10,11 @@
 #ifdef HX_XXHASH_DISPATCH
 #include <xxh_x86dispatch.h> /* the same function, in the widest vectors that the CPU has */
 #endif
+
+static const hx_transport *outermost(const hx_call *call)
+{
+    return call->faults ? &hx_faulty_transport : hx_transport_of(call);
+}
 
 hx_status hx_message_send(hx_call *call, const ProtobufCMessage *message)
 {
@@ -39,7 +44,7 @@ hx_status hx_message_send_data(hx_call *call, const hx_span *data, size_t span_c
                                hx_refcount *refs)
 {
     hx_outgoing outgoing = {data, span_count, hx_cursor_over(data, span_count).size, checksum, refs};
-    return hx_transport_of(call)->send(call, &outgoing);
+    return outermost(call)->send(call, &outgoing);
 }
 
 hx_status hx_send_inline(hx_call *call, const hx_outgoing *data)
@@ -119,14 +124,34 @@ hx_status hx_receive_inline(hx_call *call, const ProtobufCMessageDescriptor *typ
     return HX_OK;
 }
 
-hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
-                             hx_cursor *data_out)
+hx_status hx_message_receive_incoming(hx_call *call, const ProtobufCMessageDescriptor *type, hx_incoming *incoming_out)
 {
     hx_incoming incoming = {0};
-    hx_status status = hx_transport_of(call)->receive(call, type, &incoming);
+    hx_status status = outermost(call)->receive(call, type, &incoming);
     if (status == HX_OK && incoming.reference.field)
         status = HX_FAIL(HX_INVALID, "a %s refers to data on a transport that its call does not have; send the data",
                          type->short_name);
+    if (status == HX_OK)
+        *incoming_out = incoming;
+    else
+        hx_message_free(incoming.message);
+    return status;
+}
+
+hx_status hx_message_read_data(hx_call *call, hx_incoming *incoming, void *place)
+{
+    if (incoming->unread_bytes)
+        HX_TRY(outermost(call)->read(call, incoming->unread_bytes, place, &incoming->data));
+    incoming->unread_bytes = 0;
+    return HX_OK;
+}
+
+hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,
+                             hx_cursor *data_out)
+{
+    hx_incoming incoming;
+    HX_TRY(hx_message_receive_incoming(call, type, &incoming));
+    hx_status status = hx_message_read_data(call, &incoming, NULL);
     if (status != HX_OK) {
         hx_message_free(incoming.message);
         return status;

@@ -29,12 +29,20 @@ uint64_t hx_spans_checksum(const hx_span *spans, size_t count);
 /* HX_CORRUPT unless `checksum` is 0 or that of the data. */
 hx_status hx_cursor_verify(hx_cursor data, uint64_t checksum);
 
-/* A message as a transport receives it. */
+/* A message whose data may not have been read yet. */
 typedef struct hx_incoming {
     ProtobufCMessage *message; /* NULL once the peer has sent its last */
     hx_cursor data;
-    hx_data_reference reference; /* to data that the transport has yet to find */
+    size_t unread_bytes;         /* if its data is still at the sender */
+    hx_data_reference reference; /* the transport's own */
 } hx_incoming;
+
+/* For a receiver that has a place for the data, which can save a copy. Read any `unread_bytes` before the next receive.
+ */
+hx_status hx_message_receive_incoming(hx_call *call, const ProtobufCMessageDescriptor *type, hx_incoming *incoming_out);
+/* Reads them into `place`, or with NULL into memory that lasts until the next receive, and sets `data`. They have not
+ * been verified. Once it has returned, with any result, nothing more is written there. Without any it does nothing. */
+hx_status hx_message_read_data(hx_call *call, hx_incoming *incoming, void *place);
 
 /* `*message_out` is NULL once the peer has sent its last. `*data_out` is valid until the next receive. */
 hx_status hx_message_receive(hx_call *call, const ProtobufCMessageDescriptor *type, ProtobufCMessage **message_out,

@@ -402,5 +402,5 @@ static void close_stripes(hx_call *call)
     free(all);
 }
 
-const hx_transport hx_stripes_transport = {HX_TRANSPORT_STRIPES, offer, accept_offer, send_data, receive, flush,
-                                           close_stripes};
+const hx_transport hx_stripes_transport = {
+    HX_TRANSPORT_STRIPES, offer, accept_offer, send_data, receive, .flush = flush, .close = close_stripes};

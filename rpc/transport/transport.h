@@ -28,13 +28,15 @@ enum { HX_MAX_STRIPES = 16 };
 typedef enum hx_transport_kind {
     HX_TRANSPORT_IN_PROCESS,
     HX_TRANSPORT_SHARED_MEMORY, /* or CUDA IPC */
+    HX_TRANSPORT_UCX,
     HX_TRANSPORT_STRIPES,
     HX_TRANSPORT_GRPC
 } hx_transport_kind;
 
 /* What the operator has chosen. Zeroed is the default. */
 typedef struct hx_transport_settings {
-    uint32_t stripes; /* for a large transfer: 1 is none, and 0 is several unless the server is on loopback */
+    uint32_t stripes;   /* for a large transfer: 1 is none, and 0 is several unless the server is on loopback */
+    struct hx_ucx *ucx; /* borrowed, or NULL. A channel with TLS never uses it. */
 } hx_transport_settings;
 
 /* Keeps gRPC's own log off standard error, unless GRPC_VERBOSITY is set. For programs, before they start threads. */
@@ -113,7 +115,7 @@ hx_status hx_call_end_sending(hx_call *call);
 /* ---- The server's end. Of a call within the process, only its method, deadlines and memory may be asked. */
 
 typedef struct hx_transport_counters {
-    hx_counter striped_bytes;
+    hx_counter striped_bytes, ucx_bytes, ucx_copied_bytes, ucx_links;
 } hx_transport_counters;
 
 typedef struct hx_listener_options {
@@ -123,6 +125,7 @@ typedef struct hx_listener_options {
     size_t buffer_bytes; /* for all connections together; beyond it, gRPC drops calls */
     int max_calls_per_connection;
     hx_transport_counters *counters; /* borrowed */
+    struct hx_ucx *ucx;              /* borrowed, or NULL; never with TLS */
 } hx_listener_options;
 
 hx_status hx_listener_open(const hx_listener_options *options, hx_listener **listener_out);
@@ -146,8 +149,19 @@ void hx_listener_close(hx_listener *listener);
  * their credentials. This never waits, and takes the stripe over unless it fails. */
 bool hx_call_is_stripe(const hx_call *call);
 hx_status hx_call_hand_to_striped_call(hx_call *call, const void *owner);
+/* The same for the call that sets up a UCX link, which only calls of its `owner` can then use. */
+bool hx_call_is_ucx_link(const hx_call *call);
+hx_status hx_call_serve_ucx_link(hx_call *call, const void *owner);
 /* Before the first receive: takes up the transport that the client has offered, if it can. */
 void hx_call_accept_transport(hx_call *call, const void *owner);
+
+/* Blocks of one size, back to back. */
+typedef struct hx_block_run {
+    uint64_t block_bytes, bytes;
+} hx_block_run;
+
+/* Before the second receive: how the data to come will lie in memory. `runs` is borrowed until that receive. */
+void hx_call_expect_blocks(hx_call *call, const hx_block_run *runs, size_t count);
 
 /* Lives as long as the call. */
 const char *hx_call_method(const hx_call *call);
@@ -170,7 +184,7 @@ void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *co
 bool hx_call_note_suspension(hx_call *call);
 
 /* Waits as a receive does, for something that the client does outside the call. It asks `is_done` at once, and then at
- * growing intervals. */
+ * growing intervals. A client's call may wait for its server in the same way. */
 hx_status hx_call_await_client(hx_call *call, bool (*is_done)(void *context), void *context);
 
 /* What a call keeps from others while it waits. */

@@ -21,11 +21,20 @@ static const hx_transport SHARED_MEMORY = {HX_TRANSPORT_SHARED_MEMORY, has_regio
 static const hx_transport GRPC = {HX_TRANSPORT_GRPC, .send = hx_send_inline, .receive = hx_receive_inline};
 
 /* The fastest first. */
-static const hx_transport *const transports[] = {&IN_PROCESS, &SHARED_MEMORY, &hx_stripes_transport, &GRPC};
+static const hx_transport *const transports[] = {&IN_PROCESS, &SHARED_MEMORY, &hx_ucx_transport, &hx_stripes_transport,
+                                                 &GRPC};
 
 const hx_transport *hx_transport_of(const hx_call *call)
 {
     return call->transport ? call->transport : &GRPC;
+}
+
+void hx_call_drop_transport(hx_call *call)
+{
+    if (hx_transport_of(call)->close)
+        hx_transport_of(call)->close(call);
+    call->transport = NULL;
+    call->transport_state = NULL;
 }
 
 void hx_call_choose_transport(hx_call *call, const hx_data_plan *plan)
@@ -45,6 +54,12 @@ void hx_call_accept_transport(hx_call *call, const void *owner)
 hx_transport_kind hx_call_transport(const hx_call *call)
 {
     return hx_transport_of(call)->kind;
+}
+
+void hx_call_expect_blocks(hx_call *call, const hx_block_run *runs, size_t count)
+{
+    call->block_runs = runs;
+    call->block_run_count = count;
 }
 
 hx_status hx_call_flush(hx_call *call)

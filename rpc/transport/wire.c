@@ -145,7 +145,7 @@ hx_data_reference hx_wire_find_reference(const ProtobufCMessageDescriptor *type,
     hx_data_reference found = {0};
     for (wire_field next; hx_wire_has_data(type) && message.size && read_field(&message, &next) == HX_OK;) {
         uint64_t tag = 0, value = 0;
-        if (next.number == HX_STRIPE_FIELD && read_varint(&next.whole, &tag) &&
+        if ((next.number == HX_STRIPE_FIELD || next.number == HX_UCX_FIELD) && read_varint(&next.whole, &tag) &&
             (tag & 7) == PROTOBUF_C_WIRE_TYPE_VARINT && read_varint(&next.whole, &value) && value)
             found = (hx_data_reference){next.number, value};
     }

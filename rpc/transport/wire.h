@@ -12,7 +12,7 @@
 /* The data and its checksum are the fields of these numbers, in any message that declares them. */
 enum { HX_DATA_FIELD = 15, HX_CHECKSUM_FIELD = 14 };
 /* In place of the data, such a message may refer to it in one of these fields, which are varints. */
-enum { HX_STRIPE_FIELD = 16 };
+enum { HX_STRIPE_FIELD = 16, HX_UCX_FIELD = 17 };
 /* In no schema. A message that starts with this field holds there the checksum of all its other bytes. */
 enum { HX_MESSAGE_CHECKSUM_FIELD = 2047, HX_MESSAGE_CHECKSUM_BYTES = 10 };
 /* With the size of a message, this bounds the memory that decoding it takes. A packed list counts as one field. */

@@ -136,7 +136,7 @@ static hx_status take_start(hx_get_reader *reader, const Helixkv__V1__GetStart *
     return HX_OK;
 }
 
-/* Bytes that the server put in place have a size and no address. */
+/* Bytes that are in place already have a size and no address. */
 static hx_status take_bytes(hx_get_reader *reader, hx_span bytes)
 {
     if (bytes.size > next_boundary(reader) - reader->offset)
@@ -227,19 +227,32 @@ static hx_status take_end(hx_get_reader *reader, const hx_get_source *source, co
     return HX_OK;
 }
 
-static hx_status take_response(hx_get_reader *reader, const hx_get_source *source,
-                               const Helixkv__V1__GetResponse *response, hx_cursor data)
+static hx_status take_data(hx_get_reader *reader, hx_call *call, hx_incoming *incoming, uint64_t checksum)
 {
+    size_t size = incoming->unread_bytes;
+    bool is_new = size && reader->offset == reader->delivered && size <= next_boundary(reader) - reader->offset;
+    void *place =
+        is_new && reader->target.place ? reader->target.place(reader->target.context, reader->offset, size) : NULL;
+    HX_TRY(hx_message_read_data(call, incoming, place));
+    hx_cursor data = incoming->data;
+    reader->damaged = (data.size && !checksum && hx_call_is_checked(call)) || hx_cursor_verify(data, checksum) != HX_OK;
+    if (reader->damaged)
+        return HX_FAIL(HX_CORRUPT, "the network damaged the blocks: they do not match their checksum");
+    if (place)
+        return take_bytes(reader, (hx_span){NULL, size});
+    while (data.size)
+        HX_TRY(take_bytes(reader, hx_cursor_take(&data, SIZE_MAX)));
+    return HX_OK;
+}
+
+static hx_status take_response(hx_get_reader *reader, const hx_get_source *source, hx_incoming *incoming)
+{
+    const Helixkv__V1__GetResponse *response = (const Helixkv__V1__GetResponse *)incoming->message;
     if (reader->ended)
         return protocol_error();
     if (!reader->started)
         HX_TRY(take_start(reader, response->start));
-    reader->damaged = (data.size && !response->checksum && hx_call_is_checked(source->call)) ||
-                      hx_cursor_verify(data, response->checksum) != HX_OK;
-    if (reader->damaged)
-        return HX_FAIL(HX_CORRUPT, "the network damaged the blocks: they do not match their checksum");
-    while (data.size)
-        HX_TRY(take_bytes(reader, hx_cursor_take(&data, SIZE_MAX)));
+    HX_TRY(take_data(reader, source->call, incoming, response->checksum));
     if (source->region)
         HX_TRY(take_shared(reader, source, response->moved_bytes));
     if (response->layer_end)
@@ -253,17 +266,16 @@ static hx_status take_response(hx_get_reader *reader, const hx_get_source *sourc
 hx_status hx_get_reader_read(hx_get_reader *reader, const hx_get_source *source)
 {
     for (;;) {
-        ProtobufCMessage *message;
-        hx_cursor data;
-        hx_status status = hx_message_receive(source->call, &helixkv__v1__get_response__descriptor, &message, &data);
+        hx_incoming incoming;
+        hx_status status = hx_message_receive_incoming(source->call, &helixkv__v1__get_response__descriptor, &incoming);
         if (status == HX_UNAVAILABLE && reader->ended) /* only the status was lost */
             return HX_OK;
         HX_TRY(status);
-        if (!message)
+        if (!incoming.message)
             return reader->ended ? HX_OK
                                  : HX_FAIL(HX_IO, "the server ended a Get without saying how many tokens matched");
-        status = take_response(reader, source, (const Helixkv__V1__GetResponse *)message, data);
-        hx_message_free(message);
+        status = take_response(reader, source, &incoming);
+        hx_message_free(incoming.message);
         HX_TRY(status);
     }
 }

@@ -29,6 +29,9 @@ typedef struct hx_get_target {
     void *context;
     /* With groups, once and in place of `check_shape`. NULL where there can be none. */
     hx_status (*check_groups)(void *context, const hx_get_groups *announced);
+    /* May be NULL, and may give NULL. Where these bytes belong, if that is one range which may hold wrong bytes until
+     * they are delivered. A transport that can then reads them there, and `write` is not called for them. */
+    void *(*place)(void *context, uint64_t offset, size_t size);
 } hx_get_target;
 
 /* One call, whose request has been sent. All is borrowed. */
