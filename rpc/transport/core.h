@@ -26,7 +26,7 @@ struct hx_grpc_call {
     hx_address peer; /* as hx_stuck_sockets_shut_down takes it */
     bool knows_peer, peer_frozen;
 
-    bool sent_headers, sent_last;
+    bool sent_headers, sent_last, started_receive, step_refused;
     hx_grpc_batch step, end; /* the one that a wait is for, and the one that reports the end of the call */
     bool watching;           /* for that end */
     bool end_is_in_step;     /* a server's that has not needed to watch asks for the end with its status */
@@ -87,8 +87,10 @@ hx_status hx_grpc_await(const hx_grpc_batch *batch, const hx_grpc_batch *other);
 void hx_grpc_remember_peer(hx_grpc_call *call);
 /* Waits for a batch of a call that has ended or been cancelled. Returns whether it succeeded. */
 bool hx_grpc_collect(hx_grpc_call *call, const hx_grpc_batch *batch);
-/* Whether it has ended by then. A deadline of 0 only looks. */
-bool hx_grpc_ends_by(hx_grpc_call *call, int64_t deadline_ns);
+/* Whether it is done by then, or its call has ended. A deadline of 0 only looks. */
+bool hx_grpc_is_done_by(const hx_grpc_batch *batch, int64_t deadline_ns);
+/* Starts the call's next receive on `step`, ahead of the hx_call_receive that must follow. */
+void hx_grpc_start_receive(hx_grpc_call *call);
 /* For a client: passes over the responses that are left, and gives the status that the call ended with. */
 hx_status hx_grpc_final_status(hx_grpc_call *call);
 
@@ -104,6 +106,7 @@ typedef struct hx_stripe_history {
     _Atomic int64_t retry_ns;    /* after the server has shown that it takes none */
     _Atomic uint64_t generation; /* rises whenever a connection may have come to lead elsewhere */
     _Atomic uint64_t proof; /* a generation times HX_STRIPE_PROOF_UNIT, plus how many stripes joined a call in it */
+    atomic_bool last_put_unanswered, last_get_short;
 } hx_stripe_history;
 enum { HX_STRIPE_PROOF_UNIT = HX_MAX_STRIPES + 1 };
 

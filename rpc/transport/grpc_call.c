@@ -154,9 +154,9 @@ static bool await_either(const hx_grpc_batch *batch, const hx_grpc_batch *other,
     return batch->done || other->done;
 }
 
-bool hx_grpc_ends_by(hx_grpc_call *call, int64_t deadline_ns)
+bool hx_grpc_is_done_by(const hx_grpc_batch *batch, int64_t deadline_ns)
 {
-    return await_either(&call->end, &call->end, deadline_ns);
+    return await_either(batch, &batch->call->end, deadline_ns);
 }
 
 /* gRPC knows a client's peer only once the call is under way, and forgets any peer on a cancel. */
@@ -328,13 +328,18 @@ hx_status hx_call_await_client(hx_call *base, bool (*is_done)(void *context), vo
     return end_wait(call, status, stalled);
 }
 
-/* A client's batch that fails on a call that ended well is HX_OK. */
-static hx_status run_batch(hx_grpc_call *call, const grpc_op *ops, size_t count)
+static void start_step(hx_grpc_call *call, const grpc_op *ops, size_t count)
 {
     hx_grpc_remember_peer(call);
     if (is_client(call))
         hx_grpc_call_watch(call);
-    if (!hx_grpc_start_batch(call, &call->step, ops, count))
+    call->step_refused = !hx_grpc_start_batch(call, &call->step, ops, count);
+}
+
+/* A client's step that fails on a call that ended well is HX_OK. */
+static hx_status finish_step(hx_grpc_call *call, bool sends_message)
+{
+    if (call->step_refused)
         return HX_FAIL(HX_IO, "gRPC refused an operation on this call");
     bool stalled;
     hx_status status = await_reporting_stalls(&call->step, &call->end, &stalled);
@@ -344,7 +349,13 @@ static hx_status run_batch(hx_grpc_call *call, const grpc_op *ops, size_t count)
         return HX_OK;
     if (!is_client(call))
         return hx_call_client_gone();
-    return ops->op == GRPC_OP_SEND_MESSAGE ? hx_grpc_final_status(call) : server_status(call);
+    return sends_message ? hx_grpc_final_status(call) : server_status(call);
+}
+
+static hx_status run_batch(hx_grpc_call *call, const grpc_op *ops, size_t count)
+{
+    start_step(call, ops, count);
+    return finish_step(call, ops->op == GRPC_OP_SEND_MESSAGE);
 }
 
 static void add_header(hx_grpc_call *call, const char *name, grpc_slice value)
@@ -499,12 +510,20 @@ hx_status hx_grpc_hold_message(hx_grpc_call *call, grpc_byte_buffer *message, si
     return message ? list_spans(call, span_count_out) : HX_OK;
 }
 
+void hx_grpc_start_receive(hx_grpc_call *call)
+{
+    forget_received(call);
+    start_step(call, &(grpc_op){.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->received}, 1);
+    call->started_receive = true;
+}
+
 static hx_status receive_message(hx_call *base, const hx_span **spans_out, size_t *count_out)
 {
     hx_grpc_call *call = hx_grpc_call_of(base);
-    forget_received(call);
-    grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->received};
-    HX_TRY(run_batch(call, &op, 1));
+    if (!call->started_receive)
+        hx_grpc_start_receive(call);
+    call->started_receive = false;
+    HX_TRY(finish_step(call, false));
     if (call->received)
         HX_TRY(list_spans(call, count_out));
     else if (is_client(call))

@@ -20,7 +20,7 @@
 /* docs/guides/networks.md states these. A client's own windows grow with the link, so a get needs fewer. */
 enum { PUT_STRIPES = 8, GET_STRIPES = 4, MIN_TRANSFER_BYTES = 4 << 20 };
 /* Less than gRPC's first window needs no stripe. */
-enum { MIN_PIECE_BYTES = 32 << 10, RETRY_MS = 60 * 1000 };
+enum { MIN_PIECE_BYTES = 32 << 10, RETRY_MS = 60 * 1000, ANSWER_MS = 100 };
 
 typedef struct stripe {
     hx_grpc_call *call;
@@ -40,10 +40,10 @@ typedef struct striping {
 
     /* A client's. */
     char id[2 * HX_STRIPES_ID_BYTES + 1];
-    bool sends, opened;
+    bool sends, opened, has_waited;
     uint32_t count;
     uint32_t proven_count; /* of the leading stripes, which are used before the server has answered on them */
-    uint64_t generation, inline_bytes;
+    uint64_t generation, received_bytes;
 } striping;
 
 /* The first open one from `own` on, or NULL. */
@@ -113,38 +113,6 @@ static void start_send(stripe *own, hx_span head, const hx_outgoing *data)
 
 /* ---- Opening */
 
-static bool offer(hx_call *call, const hx_data_plan *plan)
-{
-    hx_grpc_call *own = hx_grpc_call_of(call);
-    uint32_t count = hx_channel_settings(own->channel)->stripes;
-    if (!count && !plan->is_parallel && !hx_address_is_local(own->server))
-        count = plan->sends ? PUT_STRIPES : GET_STRIPES;
-    uint8_t id[HX_STRIPES_ID_BYTES];
-    if (count <= 1 || plan->bytes < MIN_TRANSFER_BYTES ||
-        hx_now_ns() < hx_channel_stripe_history(own->channel)->retry_ns || getrandom(id, sizeof id, 0) != sizeof id)
-        return false;
-    striping *all = call->transport_state = create(call);
-    if (!all)
-        return false;
-    all->sends = plan->sends;
-    all->count = (uint32_t)HX_MIN(count, plan->bytes / HX_CHUNK_BYTES);
-    hx_hex_format(id, sizeof id, all->id);
-    hx_call_set_header(call, HX_STRIPES_HEADER, all->id);
-    return true;
-}
-
-static bool accept_offer(hx_call *call, const void *owner)
-{
-    char id[2 * HX_STRIPES_ID_BYTES + 1];
-    striping *all = hx_grpc_header_text(hx_grpc_call_of(call), HX_STRIPES_HEADER, id, sizeof id) ? create(call) : NULL;
-    if (all && (all->set = hx_stripe_set_open(all->call, owner, &all->changed))) {
-        call->transport_state = all;
-        return true;
-    }
-    free(all);
-    return false;
-}
-
 /* Behind a balancer, another connection may reach another server. So a put sends on a stripe only once the server has
  * answered there, or has done so for an earlier call on the same connections, which saves two round trips. */
 static void open_stripes(striping *all)
@@ -164,6 +132,42 @@ static void open_stripes(striping *all)
     uint64_t proof = history->proof;
     all->generation = history->generation;
     all->proven_count = proof / HX_STRIPE_PROOF_UNIT == all->generation ? proof % HX_STRIPE_PROOF_UNIT : 0;
+}
+
+static bool offer(hx_call *call, const hx_data_plan *plan)
+{
+    hx_grpc_call *own = hx_grpc_call_of(call);
+    uint32_t count = hx_channel_settings(own->channel)->stripes;
+    if (!count && !plan->is_parallel && !hx_address_is_local(own->server))
+        count = plan->sends ? PUT_STRIPES : GET_STRIPES;
+    const hx_stripe_history *history = hx_channel_stripe_history(own->channel);
+    uint8_t id[HX_STRIPES_ID_BYTES];
+    if (count <= 1 || plan->bytes < MIN_TRANSFER_BYTES || hx_now_ns() < history->retry_ns ||
+        getrandom(id, sizeof id, 0) != sizeof id)
+        return false;
+    striping *all = call->transport_state = create(call);
+    if (!all)
+        return false;
+    all->sends = plan->sends;
+    all->count = (uint32_t)HX_MIN(count, plan->bytes / HX_CHUNK_BYTES);
+    hx_hex_format(id, sizeof id, all->id);
+    hx_call_set_header(call, HX_STRIPES_HEADER, all->id);
+    /* A get may be a miss. After a short one, the next waits until it has shown its size. */
+    if (plan->sends || !history->last_get_short)
+        open_stripes(all);
+    return true;
+}
+
+static bool accept_offer(hx_call *call, const void *owner)
+{
+    char id[2 * HX_STRIPES_ID_BYTES + 1];
+    striping *all = hx_grpc_header_text(hx_grpc_call_of(call), HX_STRIPES_HEADER, id, sizeof id) ? create(call) : NULL;
+    if (all && (all->set = hx_stripe_set_open(all->call, owner, &all->changed))) {
+        call->transport_state = all;
+        return true;
+    }
+    free(all);
+    return false;
 }
 
 static bool may_read_ahead(hx_stripe_table *table)
@@ -257,12 +261,31 @@ static hx_status await_free_stripe(striping *all, stripe **stripe_out)
     }
 }
 
+/* New connections take a few round trips, but fewer than one message would without them. */
+static void await_first_answer(striping *all)
+{
+    all->has_waited = true;
+    if (hx_channel_stripe_history(all->call->channel)->last_put_unanswered)
+        return;
+    for (int64_t deadline_ns = HX_MIN(hx_deadline_in_ms(ANSWER_MS), all->call->base.deadline_ns);;) {
+        all->changed.done = false;
+        bool any_pending = false;
+        for (stripe *own = all->stripes; (own = find_open(all, own)); own++) {
+            if (can_send(all, own))
+                return;
+            any_pending |= !own->in.done;
+        }
+        if (!any_pending || all->call->end.done || !hx_grpc_is_done_by(&all->changed, deadline_ns))
+            return;
+    }
+}
+
 static hx_status send_data(hx_call *call, const hx_outgoing *data)
 {
     striping *all = call->transport_state;
     stripe *own = NULL;
-    if (all->sends && !all->opened)
-        open_stripes(all);
+    if (all->sends && !all->has_waited)
+        await_first_answer(all);
     if (data->size >= MIN_PIECE_BYTES && data->size <= HX_CHUNK_BYTES)
         HX_TRY(await_free_stripe(all, &own));
     if (!own)
@@ -316,10 +339,33 @@ static hx_status take_data(striping *all, stripe *own, hx_cursor *data_out)
     if (hx_cursor_over(own->call->spans, span_count).size > HX_CHUNK_BYTES + sizeof(hx_data_head))
         return HX_FAIL(HX_INVALID, "a stripe's message has more than 1 MiB of data; cut it smaller");
     all->call->base.memory.message_bytes += data_out->size;
+    all->received_bytes += data_out->size;
     count_bytes(all, data_out->size);
     if (own->reads_ahead || is_client(all))
         start_receive(own, false);
     return HX_OK;
+}
+
+/* A server's. Its client may send nothing more until a stripe has been answered. */
+static hx_status answer_stripes_until_message(striping *all)
+{
+    hx_grpc_call *call = all->call;
+    call->step.group = &all->changed;
+    hx_grpc_start_receive(call);
+    hx_status status = HX_OK;
+    while (status == HX_OK) {
+        all->changed.done = false;
+        claim_stripes(all, true);
+        if (call->step.done)
+            break;
+        status = await_change(all);
+    }
+    if (status != HX_OK)
+        hx_grpc_collect(call, &call->step);
+    hx_lock_acquire(&call->lock);
+    call->step.group = NULL;
+    hx_lock_release(&call->lock);
+    return status;
 }
 
 static hx_status receive(hx_call *call, const ProtobufCMessageDescriptor *type, hx_incoming *incoming_out)
@@ -328,12 +374,13 @@ static hx_status receive(hx_call *call, const ProtobufCMessageDescriptor *type, 
     if (all->holding)
         hx_grpc_hold_message(all->holding->call, NULL, NULL);
     all->holding = NULL;
+    if (!is_client(all) && hx_wire_has_data(type))
+        HX_TRY(answer_stripes_until_message(all));
     HX_TRY(hx_receive_inline(call, type, incoming_out));
     if (!incoming_out->message || !hx_wire_has_data(type))
         return HX_OK;
-    claim_stripes(all, true);
-    /* Only now is a get known to be no miss. */
-    if (is_client(all) && !all->opened && (all->inline_bytes += incoming_out->data.size) >= HX_CHUNK_BYTES)
+    all->received_bytes += incoming_out->data.size;
+    if (is_client(all) && !all->opened && all->received_bytes >= HX_CHUNK_BYTES)
         open_stripes(all);
     uint64_t number = incoming_out->reference.value;
     if (incoming_out->reference.field != HX_STRIPE_FIELD)
@@ -358,8 +405,11 @@ static void note_history(const striping *all)
             (own->call->code == GRPC_STATUS_UNIMPLEMENTED || own->call->code == GRPC_STATUS_PERMISSION_DENIED))
             history->retry_ns = hx_deadline_in_ms(RETRY_MS);
     }
-    if (!all->sends || !all->opened)
+    if (!all->sends) {
+        history->last_get_short = all->received_bytes < MIN_TRANSFER_BYTES;
         return;
+    }
+    history->last_put_unanswered = !answered;
     if (answered < all->count)
         history->proof = 0;
     else if (answered > all->proven_count)

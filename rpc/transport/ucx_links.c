@@ -153,7 +153,7 @@ hx_shared_link *hx_ucx_links_take(hx_grpc_call *call)
     hx_ucx_links *links = hx_channel_ucx_links(call->channel);
     hx_shared_link *shared;
     bool may_dial;
-    while ((shared = take_free(links, &may_dial)) && hx_grpc_ends_by(shared->call, 0))
+    while ((shared = take_free(links, &may_dial)) && hx_grpc_is_done_by(&shared->call->end, 0))
         close_own(shared);
     if (shared || !may_dial || !(shared = add(links, MAX_CHANNEL_LINKS)))
         return shared;

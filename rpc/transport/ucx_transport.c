@@ -65,7 +65,7 @@ static hx_status explain(ucx_transfer *own, hx_status status)
     enum { STATUS_MS = 100 };
     hx_error cause;
     hx_error_save(&cause, status);
-    if (is_client(own) && status == HX_UNAVAILABLE && hx_grpc_ends_by(own->call, hx_deadline_in_ms(STATUS_MS)))
+    if (is_client(own) && status == HX_UNAVAILABLE && hx_grpc_is_done_by(&own->call->end, hx_deadline_in_ms(STATUS_MS)))
         HX_TRY(hx_grpc_final_status(own->call));
     return hx_error_restore(&cause);
 }
