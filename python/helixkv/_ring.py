@@ -69,7 +69,7 @@ class Ring(Buffer):
         """Whether the server starts on the ring within a moment. If not, only the gRPC call can tell that it has."""
         return bool(self._poller.poll(_START_MS))
 
-    def read(self, target: Bytes) -> int:
+    def copy_out(self, target: Bytes) -> int:
         """Once the call has started: what the server writes while the target has room, and how much that was."""
         while not self._has_ended:
             self._await_server()
@@ -82,17 +82,17 @@ class Ring(Buffer):
                 self._tell_server()
         return self._moved
 
-    def write(self, data: Bytes) -> None:
+    def copy_in(self, data: Bytes) -> None:
         """As much as there is room for."""
         while self._moved < (room_end := min(data.size, self._server_moved + len(self))):
             stretch, memory = self._next(min(room_end, self._moved + len(self) // _PIECES))
             memory[:] = data[stretch]
             self._tell_server()
 
-    def write_rest(self, data: Bytes) -> None:
+    def copy_rest_in(self, data: Bytes) -> None:
         """Once the call has started."""
         while not self._has_ended:
-            self.write(data)
+            self.copy_in(data)
             self._await_server()
 
 

@@ -93,7 +93,7 @@ class Get:
             if self._target is None or not ring.is_under_way():
                 self._note(next(responses))
             assert self._target is not None
-            moved = ring.read(self._target)
+            moved = ring.copy_out(self._target)
             for response in responses:
                 self._note(response)
         if moved != self._server_moved:  # the server ended it just after this end had given up
@@ -139,10 +139,10 @@ class Put:
     def _through(self, ring: Ring) -> Message:
         self.request.region.CopyFrom(ring.begin(functools.partial(self.channel.is_over, self.deadline)))
         with self.channel.stream("PutLocal", self.request, self.deadline) as responses:
-            ring.write(self.data)
+            ring.copy_in(self.data)
             if not ring.is_under_way():
                 next(responses)
-            ring.write_rest(self.data)
+            ring.copy_rest_in(self.data)
             return list(responses)[-1]
 
     def _in_messages(self) -> Message:
