@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "rpc/transport/local_proof.h"
 
 #include <endian.h>
 #include <fcntl.h>
@@ -17,7 +18,7 @@
 
 /* A ring should stay in the CPU's cache. */
 enum { RING_BYTES = 4 << 20, MAX_IDLE_RINGS = 8 };
-enum { CONFIRM_MS = 1000, CONFIRM_STEP_MS = 5, OFFER_AGAIN_MS = 5000 };
+enum { CONFIRM_MS = 1000, CONFIRM_STEP_MS = 5, OFFER_AGAIN_MS = 5000, PROOF_MS = 2000 };
 
 struct hx_client_buffer {
     hx_refcount refs; /* first, as its end frees the buffer */
@@ -50,33 +51,44 @@ static void receive_confirmations(hx_client_buffer *buffer)
     }
 }
 
-static hx_status send_registration(const hx_client_task *task, hx_client_buffer *buffer, int socket,
-                                   const uint8_t *ticket)
+static hx_status register_at(const hx_client_task *task, hx_client_buffer *buffer, const hx_local_address *address,
+                             const uint8_t *ticket)
 {
-    hx_local_packet offer = {HX_LOCAL_MEMFD, {0}};
+    int socket;
+    HX_TRY(hx_local_connect(address, &socket));
+    hx_local_packet offer = {HX_LOCAL_MEMFD, {0}}, answer;
     memcpy(offer.secret, ticket, sizeof offer.secret);
-    hx_local_send(socket, &offer, sizeof offer, buffer->memfd); /* a server that refuses at once still says why */
-    if (!hx_local_wait(socket, hx_client_task_deadline_in(task, INT64_MAX)))
-        return HX_FAIL(HX_TIMEOUT, "the server did not answer");
-    char answer[HX_ERROR_BYTES] = {HX_LOCAL_REFUSED};
-    if (hx_local_receive(socket, answer, sizeof answer - 1, NULL) != sizeof offer || *answer != HX_LOCAL_ACCEPTED)
-        return HX_FAIL(HX_UNSUPPORTED, "the server refused the buffer: %s", answer + 1);
-    memcpy(buffer->handle, answer + 1, sizeof buffer->handle);
+    bool is_trusted = !*address->place.sun_path && hx_local_is_same_user(socket);
+    hx_status status =
+        is_trusted ? HX_OK : hx_local_challenge(socket, ticket, hx_client_task_deadline_in(task, PROOF_MS));
+    if (status == HX_OK)
+        status = hx_local_ask(socket, &offer, buffer->memfd, hx_client_task_deadline_in(task, INT64_MAX), &answer);
+    if (status != HX_OK) {
+        shutdown(socket, SHUT_RDWR); /* whoever listens may have this end too */
+        close(socket);
+        return status;
+    }
+    memcpy(buffer->handle, answer.secret, sizeof buffer->handle);
     buffer->socket = socket;
     return HX_OK;
 }
 
-static hx_status register_at(const hx_client_task *task, hx_client_buffer *buffer,
-                             const Helixkv__V1__GetLocalSocketResponse *place)
+/* By name, and then by the file that reaches other network namespaces. */
+static hx_status register_with(const hx_client_task *task, hx_client_buffer *buffer,
+                               const Helixkv__V1__GetLocalSocketResponse *place)
 {
     if (place->ticket.len != HX_SECRET_BYTES)
         return HX_FAIL(HX_UNSUPPORTED, "the server's ticket has another size");
-    int socket;
-    HX_TRY(hx_local_connect(place->name, &socket));
-    hx_status status = send_registration(task, buffer, socket, place->ticket.data);
-    if (status != HX_OK)
-        close(socket);
-    return status;
+    const hx_address *server = &task->client->server.address;
+    hx_local_address address;
+    HX_TRY(hx_local_address_of_name(place->name, &address));
+    hx_status status = register_at(task, buffer, &address, place->ticket.data);
+    if (status == HX_OK || !(*place->path || server->is_unix))
+        return status;
+    hx_path beside;
+    HX_TRY(hx_path_format(&beside, "%s" HX_LOCAL_SOCKET_SUFFIX, server->host));
+    HX_TRY(hx_local_address_of_path(*place->path ? place->path : beside.text, &address));
+    return register_at(task, buffer, &address, place->ticket.data);
 }
 
 static bool may_offer(const hx_client *client)
@@ -94,7 +106,7 @@ static hx_status offer(const hx_client_task *task, hx_client_buffer *buffer)
     hx_status status = hx_client_task_call(task, HX_STORE_METHOD("GetLocalSocket"), &request.base,
                                            &helixkv__v1__get_local_socket_response__descriptor, &message);
     if (status == HX_OK) {
-        status = register_at(task, buffer, (const Helixkv__V1__GetLocalSocketResponse *)message);
+        status = register_with(task, buffer, (const Helixkv__V1__GetLocalSocketResponse *)message);
         hx_message_free(message);
     } else if (status != HX_UNSUPPORTED) {
         return status;

@@ -48,6 +48,24 @@ static hx_status check_listen(const hx_options *options, const hx_address *addre
                    hx_option_text(options, HX_OPT_LISTEN));
 }
 
+unsigned hx_access_socket_mode(const hx_options *options)
+{
+    static const unsigned modes[] = {0600, 0660, 0666};
+    return modes[hx_option_number(options, HX_OPT_SOCKET_ACCESS)];
+}
+
+static hx_status check_sockets(const hx_options *options, const hx_address *address)
+{
+    const char *local = hx_option_text(options, HX_OPT_LOCAL_SOCKET);
+    if (local && *local != '/')
+        return HX_FAIL(HX_INVALID, "--local-socket %s is told to clients, so give an absolute path", local);
+    if (local && address->is_unix && !strcmp(local, address->host))
+        return HX_FAIL(HX_INVALID, "--local-socket must be another file than --listen's; leave it out");
+    if (hx_option_given(options, HX_OPT_SOCKET_ACCESS) && !address->is_unix)
+        return HX_FAIL(HX_INVALID, "--socket-access needs --listen unix:PATH; any user can connect to a TCP port");
+    return HX_OK;
+}
+
 hx_status hx_access_resolve_listen(const hx_options *options, hx_address *numeric_out)
 {
     hx_address address;
@@ -56,6 +74,7 @@ hx_status hx_access_resolve_listen(const hx_options *options, hx_address *numeri
         status = hx_address_resolve(&address, numeric_out);
     if (status != HX_OK)
         return HX_FAIL(status, "--listen: %s", hx_last_error());
+    HX_TRY(check_sockets(options, numeric_out));
     return check_listen(options, numeric_out);
 }
 

@@ -21,6 +21,8 @@ typedef struct hx_access_rules {
 bool hx_access_allows_plaintext(const hx_options *options);
 /* Whether a resolved address may be open to all who reach it. */
 bool hx_access_may_be_open(const hx_options *options, const hx_address *numeric);
+/* The permissions of a Unix socket that the server listens on. */
+unsigned hx_access_socket_mode(const hx_options *options);
 /* Usage checks: these resolve --listen and --http, and refuse options that would make it unsafe to listen there. */
 hx_status hx_access_resolve_listen(const hx_options *options, hx_address *numeric_out);
 hx_status hx_access_resolve_http(const hx_options *options, hx_address *numeric_out);

@@ -154,6 +154,8 @@ static hx_status load_and_serve(const hx_options *options, hx_server_ready *on_r
                           .services.stall_ms = (int64_t)hx_option_number(options, HX_OPT_STALL_TIMEOUT) * 1000,
                           .model = hx_option_text(options, HX_OPT_MODEL)};
     HX_TRY(hx_access_resolve_listen(options, &state.services.address));
+    state.services.socket_mode = hx_access_socket_mode(options);
+    state.services.local_socket = hx_option_text(options, HX_OPT_LOCAL_SOCKET);
     if (hx_option_given(options, HX_OPT_HTTP)) {
         HX_TRY(hx_access_resolve_http(options, &state.http));
         state.services.http = &state.http;

@@ -1,13 +1,17 @@
 #include "server/services.h"
 
+#include "base/file.h"
 #include "rpc/api/engine_service.h"
 #include "rpc/health/http_status.h"
 #include "rpc/health/standard_services.h"
 #include "rpc/openai/api.h"
 #include "rpc/server/server.h"
 #include "rpc/store/store_service.h"
+#include "rpc/transport/local_socket.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 /* docs/guides/operations.md and docs/guides/serving.md state these. */
 enum { STATUS_BODY_BYTES = 8192, STATUS_CONNECTIONS = 256, STATUS_SILENCE_S = 10, MODEL_CONNECTIONS = 2048 };
@@ -20,6 +24,7 @@ struct hx_services {
     hx_standard_services standard;
     hx_http_status status_pages;
     hx_rpc_server *server;
+    hx_path local_socket;
 };
 
 static hx_call_quota model_quota(const hx_served_model *model)
@@ -66,7 +71,24 @@ static hx_status start_server(hx_services *own, hx_store *store, const hx_servic
         server.long_calls = model_quota(model);
         server.http_service = hx_openai_service(model);
     }
-    return hx_rpc_server_start(&server, &own->server);
+    HX_TRY(hx_rpc_server_start(&server, &own->server));
+    if (!options->address.is_unix || !(options->socket_mode & (S_IRWXG | S_IRWXO)) ||
+        fchmodat(AT_FDCWD, options->address.host, options->socket_mode, AT_SYMLINK_NOFOLLOW) == 0)
+        return HX_OK;
+    hx_status status = hx_file_fail("give --socket-access to", options->address.host);
+    hx_rpc_server_stop(own->server);
+    return status;
+}
+
+/* Beside a path that is nearly too long there is none, and clients have only the socket's abstract name. */
+static hx_local_file local_file(hx_services *own, const hx_services_options *options)
+{
+    if (options->local_socket)
+        return (hx_local_file){options->local_socket, .is_advertised = true};
+    bool is_beside = options->address.is_unix &&
+                     hx_path_format(&own->local_socket, "%s" HX_LOCAL_SOCKET_SUFFIX, options->address.host) == HX_OK &&
+                     hx_local_address_of_path(own->local_socket.text, &(hx_local_address){0}) == HX_OK;
+    return (hx_local_file){.path = is_beside ? own->local_socket.text : NULL};
 }
 
 hx_status hx_services_start(hx_store *store, const hx_services_options *options, hx_services **services_out)
@@ -79,7 +101,8 @@ hx_status hx_services_start(hx_store *store, const hx_services_options *options,
     hx_store_service_options store_options = {.store = store,
                                               .metrics = &own->metrics,
                                               .tenant_count = options->tenants ? options->tenants->count : 1,
-                                              .join_ms = options->stall_ms};
+                                              .join_ms = options->stall_ms,
+                                              .local_file = local_file(own, options)};
     hx_status status = hx_store_service_open(&store_options, &own->store);
     if (status == HX_OK && (status = start_server(own, store, options)) != HX_OK)
         hx_store_service_close(own->store);

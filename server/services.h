@@ -11,6 +11,8 @@ typedef struct hx_services hx_services;
 /* Pointers are borrowed until the stop. */
 typedef struct hx_services_options {
     hx_address address;                /* resolved; whether it is safe to listen there is for the caller to judge */
+    unsigned socket_mode;              /* if that is a Unix socket; 0 leaves it private */
+    const char *local_socket;          /* for shared memory; NULL puts it beside a Unix socket */
     int64_t stall_ms;                  /* a call that makes no progress for this long is ended */
     const hx_address *http;            /* likewise resolved, for /metrics, /health and a model; or NULL */
     bool guard_status;                 /* only operators may see /metrics, and the details of /health */

@@ -104,6 +104,10 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
 
     [HX_OPT_LISTEN] = {"listen", HX_TYPE_TEXT, "ADDR", DEFAULT_ADDRESS,
                        "HOST:PORT or unix:PATH; port 0 picks a free one"},
+    [HX_OPT_SOCKET_ACCESS] = {"socket-access", HX_TYPE_CHOICE, "user|group|all", "user",
+                              "who may connect to --listen unix:PATH"},
+    [HX_OPT_LOCAL_SOCKET] = {"local-socket", HX_TYPE_PATH, "FILE", NULL,
+                             "a socket by which other containers on this host get shared memory"},
     [HX_OPT_HTTP] = {"http", HX_TYPE_TEXT, "ADDR", NULL,
                      "HOST:PORT for the OpenAI API, /metrics and /health (default: off)"},
     [HX_OPT_TENANTS] = {"tenants", HX_TYPE_PATH, "FILE", NULL, "YAML file of tenants, with their tokens and quotas"},

@@ -76,6 +76,8 @@ typedef enum hx_option {
     HX_OPT_PRICES,
 
     HX_OPT_LISTEN,
+    HX_OPT_SOCKET_ACCESS,
+    HX_OPT_LOCAL_SOCKET,
     HX_OPT_HTTP,
     HX_OPT_TENANTS,
     HX_OPT_TLS_CERT,

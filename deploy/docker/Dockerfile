@@ -7,7 +7,7 @@ RUN /src/run package
 
 FROM ${BASE}
 COPY --from=build /src/build/helixkv_*.deb /tmp/
-# A fixed id, for volumes and for clients that want the same-host path.
+# A fixed id, for volumes.
 RUN useradd --uid 7470 --user-group --home-dir /var/lib/helixkv --create-home --skel /dev/null --shell /usr/sbin/nologin helixkv \
     && apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates /tmp/helixkv_*.deb \

@@ -198,6 +198,16 @@ void hx_imported_close(hx_imported *own)
     free(own);
 }
 
+/* CUDA gives an allocation that is opened again the same address. */
+bool hx_imported_share_allocation(const hx_imported *one, const hx_imported *other)
+{
+    for (size_t i = 0; one->card && other->card && i < one->tensor_count; i++)
+        for (size_t j = 0; j < other->tensor_count; j++)
+            if (one->allocations[i] == other->allocations[j])
+                return true;
+    return false;
+}
+
 const hx_page_layout *hx_imported_layout(const hx_imported *own)
 {
     return &own->layout;

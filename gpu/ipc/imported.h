@@ -39,6 +39,8 @@ hx_status hx_imported_open(hx_importer *importer, const hx_imported_options *opt
 /* After its jobs have been finished. Takes NULL. */
 void hx_imported_close(hx_imported *own);
 const hx_page_layout *hx_imported_layout(const hx_imported *own);
+/* Whether both have tensors in one allocation on a GPU. */
+bool hx_imported_share_allocation(const hx_imported *one, const hx_imported *other);
 /* NULL in host memory. */
 hx_copier *hx_imported_copier(const hx_imported *own);
 /* How much a batch should hold. */

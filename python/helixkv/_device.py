@@ -9,7 +9,8 @@ from typing import Any
 
 from ._client import Client
 from ._errors import Error, InvalidError, UnavailableError
-from ._shared import Buffer, Registration, local_socket
+from ._local_socket import local_socket
+from ._shared import Buffer, Registration
 from ._types import Chain, Part
 from ._wire import Message, pb
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from ._channel import Channel, call_limit, seconds_left
-from ._errors import BusyError, DeadlineError, InvalidError, NoSpaceError
+from ._channel import Channel, call_limit
+from ._errors import BusyError, DeadlineError, NoSpaceError
+from ._local_socket import ask, connect, local_socket
 from ._types import Bytes
 from ._wire import Message, pb
 
@@ -30,14 +31,6 @@ def address_of(array: Bytes) -> int:
 def _close(held: list[Any]) -> None:
     for resource in held:
         resource.close()
-
-
-def local_socket(channel: Channel, deadline: float) -> Message:
-    """Where to register; nowhere, if the server takes no buffers."""
-    try:
-        return channel.ask("GetLocalSocket", deadline)
-    except InvalidError:
-        return pb.GetLocalSocketResponse()
 
 
 class Registration:
@@ -76,23 +69,14 @@ class Registration:
             return bool(self._handle)
 
     def register(self, place: Message, deadline: float, kind: bytes, rest: bytes = b"", fd: int | None = None) -> None:
-        """OSError if the server is elsewhere, belongs to another user, or will not have it."""
+        """OSError if the server is elsewhere, or will not have it."""
         with contextlib.ExitStack() as undo:
-            link = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            link.settimeout(seconds_left(deadline))
-            if not place.name.startswith("helixkv-"):
-                raise ConnectionError("not a helixkv socket")
-            link.connect("\0" + place.name)
-            if struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] != os.geteuid():
-                raise PermissionError("the server runs as another user")
-            socket.send_fds(link, [kind + place.ticket + rest], [] if fd is None else [fd])
-            answer = link.recv(1024)
-            if answer[:1] != b"\0":
-                raise ConnectionRefusedError(answer[1:].decode(errors="replace"))
+            link = undo.enter_context(connect(place, deadline))
+            handle = ask(link, kind + place.ticket + rest, fd, deadline)
             link.setblocking(False)
             with self._lock:
                 if not self._handle:  # or another thread came first
-                    self._handle = answer[1:]
+                    self._handle = handle
                     self._links.append(link)
                     undo.pop_all()
 

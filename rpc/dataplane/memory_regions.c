@@ -8,7 +8,8 @@
 #include "base/thread.h"
 #include "gpu/ipc/page_layout.h"
 #include "rpc/dataplane/device_buffer.h"
-#include "rpc/transport/local_socket.h"
+#include "rpc/transport/local_listener.h"
+#include "rpc/transport/local_proof.h"
 #include "rpc/transport/message.h"
 
 #include <endian.h>
@@ -17,9 +18,9 @@
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <openssl/crypto.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/resource.h>
@@ -30,7 +31,8 @@
 
 /* docs/reference/protocols.md states these limits. Each registration takes a descriptor and a mapping. */
 enum { DESCRIPTOR_SHARE = 4, MIN_REGISTRATIONS = 512, MAX_REGISTRATIONS = 8192, HANDSHAKE_MS = 10 * 1000 };
-enum { STACK_BYTES = 4 << 20 /* the CUDA driver starts on it */, ACCEPT_PAUSE_US = 10 * 1000 };
+enum { MAX_WITHOUT_TICKET = 64 /* connections of each other user */ };
+enum { STACK_BYTES = 4 << 20 /* the CUDA driver starts on it */ };
 
 /* A buffer belongs to the tenant whose ticket came with it. Tenants share the limits equally. */
 typedef struct tenant_usage {
@@ -42,7 +44,9 @@ struct hx_memory_regions {
     char name[sizeof HX_LOCAL_SOCKET_PREFIX + (size_t)2 * HX_SECRET_BYTES];
     uint32_t tenant_count;
     uint64_t max_bytes; /* of each tenant */
-    int socket, poller;
+    hx_local_file file;
+    hx_local_listener *listener;
+    int poller, stop_event;
     hx_importer *importer;
     pthread_t watcher;
     atomic_bool stopping;
@@ -67,8 +71,9 @@ typedef struct mapping {
 typedef struct hx_registration {
     hx_link link;
     hx_memory_regions *table;
-    tenant_usage *tenant; /* once it counts there */
+    tenant_usage *tenant; /* while it counts there */
     int socket;
+    uid_t user;
     mapping *memory;    /* once it counts */
     hx_imported *pages; /* paged tensors, in `memory` or on a GPU */
     bool has_planes;
@@ -267,7 +272,7 @@ static hx_status reserve(registration *own, tenant_usage *tenant, ino_t inode, u
     return HX_OK;
 }
 
-static void unreserve(const registration *own)
+static void unreserve(registration *own)
 {
     hx_memory_regions *table = own->table;
     mapping *memory = own->memory;
@@ -281,6 +286,7 @@ static void unreserve(const registration *own)
     own->tenant->count--;
     own->tenant->mapped_bytes -= freed;
     table->mapped_bytes -= freed;
+    own->tenant = NULL;
     pthread_mutex_unlock(&table->mutex);
     if (is_last)
         free(memory);
@@ -335,16 +341,49 @@ static tenant_usage *tenant_with_ticket(hx_memory_regions *table, const uint8_t 
     return NULL;
 }
 
+/* It closes `client_end`, as the connection would otherwise outlive the client. */
+static hx_status answer_challenge(const registration *own, const hx_local_packet *challenge, int client_end)
+{
+    hx_socket_identity identity;
+    hx_status status = hx_local_identify_client(client_end, &identity);
+    close(client_end);
+    HX_TRY(status);
+    for (uint32_t i = 0; i < own->table->tenant_count; i++) {
+        const uint8_t *ticket = own->table->tenants[i].ticket;
+        hx_local_packet signature;
+        HX_TRY(hx_local_sign(HX_LOCAL_CHALLENGE, ticket, &identity, &signature));
+        if (CRYPTO_memcmp(&signature, challenge, sizeof signature) != 0)
+            continue;
+        HX_TRY(hx_local_sign(HX_LOCAL_ACCEPTED, ticket, &identity, &signature));
+        hx_local_send(own->socket, &signature, sizeof signature, -1);
+        return HX_OK;
+    }
+    return HX_FAIL(HX_INVALID, "the challenge is not signed with a ticket of this server's and this host's boot id");
+}
+
+typedef struct handshake_packet {
+    hx_local_packet head;
+    uint8_t description[HX_MAX_DEVICE_BUFFER_BYTES];
+} handshake_packet;
+
+/* The size of the description, which is negative if not even a head came. */
+static ssize_t receive_handshake(const registration *own, handshake_packet *packet_out, int *fd_out)
+{
+    *fd_out = -1;
+    bool came = hx_local_wait(own->socket, hx_deadline_in_ms(HANDSHAKE_MS));
+    return (came ? hx_local_receive(own->socket, packet_out, sizeof *packet_out, fd_out) : 0) -
+           (ssize_t)sizeof packet_out->head;
+}
+
 static hx_status take_buffer(registration *own)
 {
-    struct {
-        hx_local_packet head;
-        uint8_t description[HX_MAX_DEVICE_BUFFER_BYTES];
-    } packet;
-    int fd = -1;
-    bool came = hx_local_wait(own->socket, hx_deadline_in_ms(HANDSHAKE_MS));
-    ssize_t rest =
-        (came ? hx_local_receive(own->socket, &packet, sizeof packet, &fd) : 0) - (ssize_t)sizeof packet.head;
+    handshake_packet packet;
+    int fd;
+    ssize_t rest = receive_handshake(own, &packet, &fd);
+    if (rest == 0 && packet.head.kind == HX_LOCAL_CHALLENGE && fd >= 0) {
+        HX_TRY(answer_challenge(own, &packet.head, fd));
+        rest = receive_handshake(own, &packet, &fd);
+    }
     own->is_ring = rest == 0 && packet.head.kind == HX_LOCAL_RING;
     bool is_memfd = rest == 0 && (packet.head.kind == HX_LOCAL_MEMFD || own->is_ring) && fd >= 0;
     bool is_device = rest > 0 && packet.head.kind == HX_LOCAL_TENSORS;
@@ -361,13 +400,6 @@ static hx_status take_buffer(registration *own)
     if (fd >= 0)
         close(fd);
     return status == HX_OK ? make_secret(own->handle) : status;
-}
-
-static void send_refusal(int socket)
-{
-    char packet[1 + HX_ERROR_BYTES];
-    int size = snprintf(packet, sizeof packet, "%c%s", HX_LOCAL_REFUSED, hx_last_error());
-    hx_local_send(socket, packet, (size_t)size, -1);
 }
 
 /* Under the mutex. */
@@ -392,13 +424,17 @@ static void *unregister(void *argument)
     if (own->memory)
         unreserve(own);
     pthread_mutex_lock(&table->mutex);
-    hx_list_remove(&own->link);
+    int socket = own->socket;
+    own->socket = -1;
     table->device_count -= on_gpu;
     table->count--;
+    pthread_mutex_unlock(&table->mutex);
     if (!hung)
-        close(own->socket);
+        close(socket); /* it may block, on a descriptor that the client sent */
+    pthread_mutex_lock(&table->mutex);
+    hx_list_remove(&own->link);
     free(own);
-    if (!table->count)
+    if (hx_list_empty(&table->registrations))
         pthread_cond_signal(&table->emptied);
     pthread_mutex_unlock(&table->mutex);
     return NULL;
@@ -410,6 +446,20 @@ static hx_status watch(const hx_memory_regions *table, int socket, registration 
     return epoll_ctl(table->poller, EPOLL_CTL_ADD, socket, &readable) == 0 ? HX_OK : hx_file_fail("watch", "a socket");
 }
 
+/* The server can open any CUDA IPC handle, and cannot tell whose it is. Under the mutex. */
+static hx_status check_not_anothers(const registration *own)
+{
+    if (!own->pages || own->memory->bytes)
+        return HX_OK;
+    HX_LIST_EACH (link, &own->table->registrations) {
+        const registration *other = HX_CONTAINER(link, registration, link);
+        if (other->usable && other->tenant != own->tenant && other->pages &&
+            hx_imported_share_allocation(own->pages, other->pages))
+            return HX_FAIL(HX_DENIED, "another tenant has registered this GPU memory");
+    }
+    return HX_OK;
+}
+
 /* After success it is the watcher's. */
 static hx_status accept_buffer(registration *own)
 {
@@ -417,8 +467,9 @@ static hx_status accept_buffer(registration *own)
     hx_local_packet answer = {HX_LOCAL_ACCEPTED, {0}};
     memcpy(answer.secret, own->handle, sizeof answer.secret);
     pthread_mutex_lock(&table->mutex);
-    hx_status status =
-        table->stopping ? HX_FAIL(HX_UNAVAILABLE, "the server is stopping") : watch(table, own->socket, own);
+    hx_status status = table->stopping ? HX_FAIL(HX_UNAVAILABLE, "the server is stopping") : check_not_anothers(own);
+    if (status == HX_OK)
+        status = watch(table, own->socket, own);
     own->usable = status == HX_OK;
     if (own->usable && !hx_local_send(own->socket, &answer, sizeof answer, -1))
         shutdown(own->socket, SHUT_RD);
@@ -431,7 +482,7 @@ static void *run_handshake(void *argument)
     registration *own = argument;
     if (take_buffer(own) == HX_OK && accept_buffer(own) == HX_OK)
         return NULL;
-    send_refusal(own->socket);
+    hx_local_refuse(own->socket);
     return unregister(own);
 }
 
@@ -461,20 +512,47 @@ static void serve_cancel(registration *own)
         unregister(own);
 }
 
-static hx_status admit(hx_memory_regions *table, int socket)
+static void *watch_sockets(void *argument)
 {
-    if (!hx_local_is_same_user(socket))
-        return HX_FAIL(HX_UNSUPPORTED, "the server runs as another user; use Get and Put");
-    uint64_t most = most_registrations();
+    hx_memory_regions *table = argument;
+    while (!table->stopping) {
+        struct epoll_event event;
+        if (epoll_wait(table->poller, &event, 1, -1) == 1 && !table->stopping)
+            serve_cancel(event.data.ptr);
+    }
+    return NULL;
+}
+
+/* ---- The listener's thread */
+
+/* Under the mutex. */
+static hx_status check_room(const hx_memory_regions *table, uid_t user)
+{
+    uint64_t most = most_registrations(), without_ticket = 0;
     if (table->count >= most)
         return HX_FAIL(HX_BUSY, "the server has %" PRIu64 " buffers registered already; free some", most);
+    HX_LIST_EACH (link, &table->registrations) {
+        const registration *other = HX_CONTAINER(link, registration, link);
+        without_ticket += other->user == user && !other->tenant;
+    }
+    if (user != geteuid() && without_ticket >= MAX_WITHOUT_TICKET)
+        return HX_FAIL(HX_BUSY, "this user has %d connections that have shown no ticket yet", MAX_WITHOUT_TICKET);
+    return HX_OK;
+}
+
+static hx_status admit(void *context, int socket)
+{
+    hx_memory_regions *table = context;
     registration *own = malloc(sizeof *own);
     if (!own)
         return HX_OUT_OF_MEMORY();
-    *own = (registration){.table = table, .socket = socket, .unused = PTHREAD_COND_INITIALIZER};
+    *own = (registration){
+        .table = table, .socket = socket, .user = hx_local_peer(socket).uid, .unused = PTHREAD_COND_INITIALIZER};
     hx_list_init(&own->regions);
     pthread_mutex_lock(&table->mutex);
-    hx_status status = hx_thread_start_detached("local buffer", run_handshake, own, STACK_BYTES);
+    hx_status status = check_room(table, own->user);
+    if (status == HX_OK)
+        status = hx_thread_start_detached("local buffer", run_handshake, own, STACK_BYTES);
     if (status == HX_OK) {
         hx_list_insert_before(&table->registrations, &own->link);
         table->count++;
@@ -483,35 +561,6 @@ static hx_status admit(hx_memory_regions *table, int socket)
     }
     pthread_mutex_unlock(&table->mutex);
     return status;
-}
-
-static void accept_client(hx_memory_regions *table)
-{
-    int socket = accept4(table->socket, NULL, NULL, SOCK_CLOEXEC);
-    if (socket < 0) {
-        usleep(ACCEPT_PAUSE_US); /* out of descriptors */
-    } else if (admit(table, socket) != HX_OK) {
-        send_refusal(socket);
-        /* An unread packet would turn the close into a reset, which hides the refusal. */
-        shutdown(socket, SHUT_RD);
-        hx_local_receive(socket, NULL, 0, NULL);
-        close(socket);
-    }
-}
-
-static void *watch_sockets(void *argument)
-{
-    hx_memory_regions *table = argument;
-    while (!table->stopping) {
-        struct epoll_event event;
-        if (epoll_wait(table->poller, &event, 1, -1) != 1 || table->stopping)
-            continue;
-        if (event.data.ptr)
-            serve_cancel(event.data.ptr);
-        else
-            accept_client(table);
-    }
-    return NULL;
 }
 
 /* ---- Open and close */
@@ -531,24 +580,26 @@ static hx_status start(hx_memory_regions *table, const hx_store *store)
     for (uint32_t i = 0; i < table->tenant_count; i++)
         HX_TRY(make_secret(table->tenants[i].ticket));
     hx_hex_format(id, sizeof id, table->name + strlen(table->name));
-    HX_TRY(hx_local_listen(table->name, &table->socket));
     table->poller = epoll_create1(EPOLL_CLOEXEC);
-    HX_TRY(table->poller < 0 ? hx_file_fail("watch", "sockets") : watch(table, table->socket, NULL));
+    table->stop_event = eventfd(0, EFD_CLOEXEC);
+    if (table->poller < 0 || table->stop_event < 0)
+        return hx_file_fail("watch", "sockets");
+    HX_TRY(watch(table, table->stop_event, NULL));
     HX_TRY(open_importer(table, store));
     return hx_thread_start("local sockets", watch_sockets, table, &table->watcher);
 }
 
 static void free_table(hx_memory_regions *table)
 {
-    if (table->socket >= 0)
-        close(table->socket);
+    if (table->stop_event >= 0)
+        close(table->stop_event);
     if (table->poller >= 0)
         close(table->poller);
     hx_importer_close(table->importer);
     free(table);
 }
 
-hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_metrics *metrics,
+hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_local_file file, hx_metrics *metrics,
                                  hx_memory_regions **table_out)
 {
     hx_memory_regions *table = calloc(1, sizeof *table + tenant_count * sizeof(tenant_usage));
@@ -556,7 +607,8 @@ hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, h
         return HX_OUT_OF_MEMORY();
     *table = (hx_memory_regions){.name = HX_LOCAL_SOCKET_PREFIX,
                                  .tenant_count = tenant_count,
-                                 .socket = -1,
+                                 .file = file,
+                                 .stop_event = -1,
                                  .poller = -1,
                                  .max_bytes = hx_host_memory_bytes() / tenant_count,
                                  .mutex = PTHREAD_MUTEX_INITIALIZER,
@@ -565,6 +617,11 @@ hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, h
     hx_status status = start(table, store);
     if (status != HX_OK) {
         free_table(table);
+        return status;
+    }
+    status = hx_local_listener_open(table->name, file.path, admit, table, &table->listener);
+    if (status != HX_OK) {
+        hx_memory_regions_close(table);
         return status;
     }
     hx_metric_group rpc = {.name = "rpc"};
@@ -588,8 +645,9 @@ void hx_memory_regions_close(hx_memory_regions *table)
 {
     if (!table)
         return;
+    hx_local_listener_close(table->listener);
     table->stopping = true;
-    shutdown(table->socket, SHUT_RDWR);
+    eventfd_write(table->stop_event, 1);
     pthread_join(table->watcher, NULL);
     pthread_mutex_lock(&table->mutex);
     for (registration *own; (own = find_usable(table));) {
@@ -601,7 +659,7 @@ void hx_memory_regions_close(hx_memory_regions *table)
     /* The rest have threads. */
     HX_LIST_EACH (link, &table->registrations)
         shutdown(HX_CONTAINER(link, registration, link)->socket, SHUT_RD);
-    while (table->count)
+    while (!hx_list_empty(&table->registrations))
         pthread_cond_wait(&table->emptied, &table->mutex);
     pthread_mutex_unlock(&table->mutex);
     free_table(table);
@@ -611,6 +669,8 @@ Helixkv__V1__GetLocalSocketResponse hx_memory_regions_describe(hx_memory_regions
 {
     Helixkv__V1__GetLocalSocketResponse response = HELIXKV__V1__GET_LOCAL_SOCKET_RESPONSE__INIT;
     response.name = table->name;
+    if (table->file.is_advertised)
+        response.path = (char *)table->file.path;
     response.ticket = (ProtobufCBinaryData){HX_SECRET_BYTES, table->tenants[tenant].ticket};
     return response;
 }

@@ -8,9 +8,15 @@
 
 typedef struct hx_memory_regions hx_memory_regions;
 
+/* Where clients in other network namespaces register. */
+typedef struct hx_local_file {
+    const char *path;   /* or NULL */
+    bool is_advertised; /* or else clients derive it from the server's address */
+} hx_local_file;
+
 /* Watches all the sockets on one thread of its own, and adds its gauges to `metrics`. Tenants are numbered from 0, and
- * each can name only its own buffers. The store outlives the table. */
-hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_metrics *metrics,
+ * each can name only its own buffers. The store and the path outlive the table. */
+hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_local_file file, hx_metrics *metrics,
                                  hx_memory_regions **table_out);
 /* After every region has been released. Takes NULL. */
 void hx_memory_regions_close(hx_memory_regions *table);

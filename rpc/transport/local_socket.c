@@ -5,8 +5,7 @@
 #include "base/file.h"
 
 #include <poll.h>
-#include <sys/socket.h>
-#include <sys/un.h>
+#include <stdio.h>
 #include <unistd.h>
 
 typedef union descriptor_space {
@@ -14,49 +13,64 @@ typedef union descriptor_space {
     char bytes[CMSG_SPACE(sizeof(int))];
 } descriptor_space;
 
+/* Every user that has no id in this user namespace seems to have this one. */
+enum { OVERFLOW_UID = 65534 };
+
 /* An abstract name leaves no file behind, and is out of reach from other hosts and network namespaces. */
-static hx_status open_socket(const char *name, bool listening, int *socket_out)
+hx_status hx_local_address_of_name(const char *name, hx_local_address *address_out)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
     size_t length = strlen(name);
-    if (length >= sizeof address.sun_path || strncmp(name, HX_LOCAL_SOCKET_PREFIX, strlen(HX_LOCAL_SOCKET_PREFIX)) != 0)
+    if (length >= sizeof address_out->place.sun_path ||
+        strncmp(name, HX_LOCAL_SOCKET_PREFIX, strlen(HX_LOCAL_SOCKET_PREFIX)) != 0)
         return HX_FAIL(HX_INVALID, "'%s' is not the name of a helixkv socket", name);
-    memcpy(address.sun_path + 1, name, length);
-    socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+    *address_out = (hx_local_address){{.sun_family = AF_UNIX}, offsetof(struct sockaddr_un, sun_path) + 1 + length};
+    memcpy(address_out->place.sun_path + 1, name, length);
+    return HX_OK;
+}
+
+hx_status hx_local_address_of_path(const char *path, hx_local_address *address_out)
+{
+    size_t length = strlen(path), room = sizeof address_out->place.sun_path;
+    if (!length || length >= room)
+        return HX_FAIL(HX_INVALID, "a Unix socket's path must be 1 to %zu bytes long, and '%s' is not", room - 1, path);
+    *address_out = (hx_local_address){{.sun_family = AF_UNIX}, sizeof address_out->place};
+    memcpy(address_out->place.sun_path, path, length);
+    return HX_OK;
+}
+
+hx_status hx_local_open(int *socket_out)
+{
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd >= 0 && (listening ? bind(fd, (struct sockaddr *)&address, size) == 0 && listen(fd, SOMAXCONN) == 0
-                              : connect(fd, (struct sockaddr *)&address, size) == 0)) {
-        *socket_out = fd;
-        return HX_OK;
-    }
-    hx_status status = hx_file_fail("open the socket", name);
-    if (fd >= 0)
-        close(fd);
-    return status;
-}
-
-hx_status hx_local_listen(const char *name, int *socket_out)
-{
-    return open_socket(name, true, socket_out);
-}
-
-hx_status hx_local_connect(const char *name, int *socket_out)
-{
-    int fd;
-    HX_TRY(open_socket(name, false, &fd));
-    if (!hx_local_is_same_user(fd)) {
-        close(fd);
-        return HX_FAIL(HX_UNSUPPORTED, "the server runs as another user");
-    }
+    if (fd < 0)
+        return hx_file_fail("open", "a Unix socket");
     *socket_out = fd;
     return HX_OK;
 }
 
+hx_status hx_local_connect(const hx_local_address *address, int *socket_out)
+{
+    int fd;
+    HX_TRY(hx_local_open(&fd));
+    if (connect(fd, (const struct sockaddr *)&address->place, address->size) == 0) {
+        *socket_out = fd;
+        return HX_OK;
+    }
+    hx_status status = hx_file_fail("connect to", address->place.sun_path + !*address->place.sun_path);
+    close(fd);
+    return status;
+}
+
+struct ucred hx_local_peer(int socket)
+{
+    struct ucred peer = {.uid = (uid_t)-1};
+    getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    return peer;
+}
+
 bool hx_local_is_same_user(int socket)
 {
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+    uid_t user = hx_local_peer(socket).uid;
+    return user == geteuid() && user != OVERFLOW_UID;
 }
 
 bool hx_local_send(int socket, const void *bytes, size_t size, int fd)
@@ -86,6 +100,11 @@ bool hx_local_wait(int socket, int64_t deadline_ns)
 
 ssize_t hx_local_receive(int socket, void *bytes, size_t size, int *fd_out)
 {
+    struct msghdr ahead = {0};
+    if (!fd_out && recvmsg(socket, &ahead, MSG_DONTWAIT | MSG_PEEK) < 0)
+        return errno == ECONNRESET ? 0 : -1;
+    if (ahead.msg_flags & MSG_CTRUNC)
+        return 0;
     descriptor_space space = {.bytes = {0}};
     /* The kernel closes the descriptors that have no room here. */
     struct msghdr message = {.msg_iov = &(struct iovec){bytes, size},
@@ -99,4 +118,24 @@ ssize_t hx_local_receive(int socket, void *bytes, size_t size, int *fd_out)
             memcpy(fd_out, space.bytes + CMSG_LEN(0), sizeof *fd_out);
     }
     return received < 0 && errno == ECONNRESET ? 0 : received;
+}
+
+hx_status hx_local_ask(int socket, const hx_local_packet *packet, int fd, int64_t deadline_ns,
+                       hx_local_packet *answer_out)
+{
+    hx_local_send(socket, packet, sizeof *packet, fd); /* a server that refuses at once still says why */
+    if (!hx_local_wait(socket, deadline_ns))
+        return HX_FAIL(HX_TIMEOUT, "the server did not answer");
+    char answer[HX_ERROR_BYTES] = {HX_LOCAL_REFUSED};
+    if (hx_local_receive(socket, answer, sizeof answer - 1, NULL) != sizeof *answer_out || *answer != HX_LOCAL_ACCEPTED)
+        return HX_FAIL(HX_UNSUPPORTED, "the server refused the buffer: %s", answer + 1);
+    memcpy(answer_out, answer, sizeof *answer_out);
+    return HX_OK;
+}
+
+void hx_local_refuse(int socket)
+{
+    char packet[1 + HX_ERROR_BYTES];
+    int size = snprintf(packet, sizeof packet, "%c%s", HX_LOCAL_REFUSED, hx_last_error());
+    hx_local_send(socket, packet, (size_t)size, -1);
 }

@@ -263,11 +263,11 @@ TEST(bad_transfers_are_refused)
     assert_fails(hx_client_buffer_create(client, UINT64_MAX, &none), HX_INVALID, "this host");
 }
 
-TEST(another_user_gets_grpc)
+TEST(another_user_shares_memory_too)
 {
     if (seteuid(getuid() + 1) != 0)
         skip();
-    check_get(open_client(false, 0), false, 0, HX_PATH_GRPC);
+    check_get(open_client(false, 0), false, 0, HX_PATH_LOCAL);
     assert_int_equal(seteuid(getuid()), 0);
 }
 
@@ -438,7 +438,7 @@ int main(void)
         cmocka_unit_test(only_grpc_is_spread_over_connections),
         cmocka_unit_test(slices_from_a_buffer_join),
         cmocka_unit_test(bad_transfers_are_refused),
-        cmocka_unit_test(another_user_gets_grpc),
+        cmocka_unit_test(another_user_shares_memory_too),
         cmocka_unit_test(a_get_resumes_after_a_restart),
         cmocka_unit_test(a_get_into_a_shared_buffer_resumes_too),
         cmocka_unit_test(a_frozen_server_keeps_the_buffer_until_it_wakes_or_dies),

@@ -253,6 +253,14 @@ def test_a_cancel_is_confirmed_only_when_the_call_has_let_go(client: Client) -> 
     assert buffer.get(transfer=7) == len(TOKENS)
 
 
+def test_a_cancel_with_a_descriptor_ends_the_registration(client: Client) -> None:
+    buffer = Buffer(client, MIB)
+    socket.send_fds(buffer.link, [bytes(8)], [buffer.link.fileno()])
+    with contextlib.suppress(ConnectionResetError):
+        assert buffer.link.recv(8) == b""
+    assert client.stats()["rpc_buffers"] == 0
+
+
 def test_a_client_that_goes_in_mid_get_leaves_nothing(client: Client) -> None:
     buffer = Buffer(client, MIB)
     requests, responses = buffer.open_ring()
