@@ -30,7 +30,7 @@ MOST_SOURCES = 22
 SUFFIXES = {".c", ".cu", ".h"}
 INCLUDE = re.compile(r'^#\s*include "(.+)"', re.MULTILINE)
 DEFINITION = re.compile(
-    r"^(?:typedef )?(?:struct|enum|union) (\w+) \{|^typedef (?!struct|enum|union).*?(\w+)[(;]", re.M
+    r"^(?:typedef )?(?:struct|enum|union) (\w+) \{|^typedef (?!struct|enum|union).*?(\w+)(?: __attribute__|[(;])", re.M
 )
 
 

@@ -1,7 +1,6 @@
 """The real binary on emulated GPUs, against itself on the CPU."""
 
-import contextlib
-import ctypes
+import ctypes.util
 import itertools
 import re
 import shutil
@@ -212,8 +211,7 @@ def test_the_real_module_loads_and_reports_an_old_driver(helixkv, tiny_models, e
 
 
 def test_without_a_driver(helixkv, tiny_models):
-    with contextlib.suppress(OSError):
-        ctypes.CDLL("libcuda.so.1")
+    if ctypes.util.find_library("cuda"):  # loading it would find the emulator, once another test has loaded that
         pytest.skip("this host has an NVIDIA driver")
     request = short_request(tiny_models["qwen2"])
     assert "this host has no NVIDIA driver" in helixkv.error(*request, CUDA)
