@@ -79,7 +79,7 @@ static void check(const packing *given, bool to_pages, size_t misalignment)
     hx_scatter rows[MAX_BLOCKS];
     hx_scatter_range later[MAX_BLOCKS];
     for (size_t i = 0; i < count; i++) {
-        blocks[i] = (i + 2 * given->page_blocks + 1) % (PAGES * given->page_blocks);
+        blocks[i] = (i + 2 * (size_t)given->page_blocks + 1) % (PAGES * (size_t)given->page_blocks);
         size_t start = i * (block_bytes + GAP_BYTES),
                gap = i % 3 == 1 ? (i * 977 + 1) % (block_bytes - 1) + 1 : block_bytes;
         later[i] = (hx_scatter_range){packed + start + gap + GAP_BYTES, gap};

@@ -289,7 +289,7 @@ TEST(durable_puts_outlast_the_evictions_of_other_callers)
     caller callers[8];
     open_on_drives((hx_store_options){.dram_bytes = 16 * HX_MIB, .disk_bytes = 12 * HX_MIB, .stall_ms = NEVER_MS});
     for (size_t i = 0; i < DRIVES; i++)
-        hx_simulated_drive_change(drives[i], &(hx_drive_model){.latency_us = 100 * i});
+        hx_simulated_drive_change(drives[i], &(hx_drive_model){.latency_us = 100 * (int64_t)i});
     for (uint32_t i = 0; i < HX_COUNT(callers); i++) {
         callers[i] = (caller){.number = i};
         assert_int_equal(pthread_create(&callers[i].thread, NULL, put_and_get, &callers[i]), 0);

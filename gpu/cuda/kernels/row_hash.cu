@@ -47,7 +47,7 @@ __device__ __forceinline__ uint64_t join(uint32_t low, uint32_t high)
     return static_cast<uint64_t>(high) << 32 | low;
 }
 
-__device__ __forceinline__ uint64_t add_across(uint64_t value, uint32_t distance)
+__device__ __forceinline__ uint64_t add_across(uint64_t value, int distance)
 {
     uint32_t low = __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value), distance);
     return value + join(low, __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value >> 32), distance));
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(WARPS *WARP) hash_rows_kernel(const __grid_con
             pair added = {};
             accumulate(added, near[i], near_keys);
             accumulate(added, far[i], is_final ? final_far_keys : far_keys);
-            for (uint32_t distance = COLUMNS; distance < WARP; distance *= 2)
+            for (int distance = COLUMNS; distance < WARP; distance *= 2)
                 added = {add_across(added.even, distance), add_across(added.odd, distance)};
             sums = {sums.even + added.even, sums.odd + added.odd};
             if (!is_final)
