@@ -47,10 +47,11 @@ __device__ __forceinline__ uint64_t join(uint32_t low, uint32_t high)
     return static_cast<uint64_t>(high) << 32 | low;
 }
 
-__device__ __forceinline__ uint64_t add_across(uint64_t value, int distance)
+__device__ __forceinline__ uint64_t add_across(uint64_t value, uint32_t distance)
 {
-    uint32_t low = __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value), distance);
-    return value + join(low, __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value >> 32), distance));
+    uint32_t low = __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value), static_cast<int>(distance));
+    return value +
+           join(low, __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value >> 32), static_cast<int>(distance)));
 }
 
 __device__ __forceinline__ void accumulate(pair &sums, uint4 bytes, pair keys)
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(WARPS *WARP) hash_rows_kernel(const __grid_con
             pair added = {};
             accumulate(added, near[i], near_keys);
             accumulate(added, far[i], is_final ? final_far_keys : far_keys);
-            for (int distance = COLUMNS; distance < WARP; distance *= 2)
+            for (uint32_t distance = COLUMNS; distance < WARP; distance *= 2)
                 added = {add_across(added.even, distance), add_across(added.odd, distance)};
             sums = {sums.even + added.even, sums.odd + added.odd};
             if (!is_final)
