@@ -23,8 +23,8 @@ from ._transport import CALL_SHARE
 log = logging.getLogger("vllm.helixkv")
 
 _LOAD_TRIES = 3
-# An idle engine waits for a lookup that is likely to end sooner than vLLM would ask again.
-_IDLE_WAIT_S, _QUICK_LOOKUP_TOKENS = 0.002, 16384
+# An idle engine waits for a lookup that is likely to be quick, since vLLM would sleep before it asks again.
+_IDLE_WAIT_S, _QUICK_LOOKUP_TOKENS = 0.005, 16384
 
 
 @dataclass(slots=True)
