@@ -85,9 +85,10 @@ def test_vllm_answers_whatever_happens_to_the_store(helixkv, spawn, tiny):
     server = helixkv.serve(listen=address)
     until_it_hits()
     vllm.signal_at_next("loads", server.process.pid, signal.SIGSTOP)
-    assert computed() == 4 + 100 and vllm.has_signalled()
-    assert computed() == 100
+    assert computed(forget=False) == 4 + 100 and vllm.has_signalled()
+    assert (computed(salt="frozen", forget=False), vllm.held_pages()) == (100, 3)
     server.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: computed(forget=False) and not vllm.held_pages())
     until_it_hits()
 
 
@@ -139,7 +140,9 @@ def test_salts_and_adapters_share_nothing(helixkv, spawn, tiny, tmp_path):
 
     vllm.load_adapter("early", 2, write_adapter(tmp_path / "early", seed=3))  # as --lora-modules does
     early = write_adapter(tmp_path / "early", seed=2)  # what the store has KV of, before any request for it
-    assert vllm.generate(prompt, adapter=("early", 2, early)).prompt_tokens_computed == 100
+    # Only the worker knows that, so the step that overlaps the load is discarded.
+    loaded, cold = (vllm.generate(prompt, adapter=("early", 2, early), salt=salt) for salt in (None, "cold"))
+    assert (loaded.prompt_tokens_computed, loaded.logprobs) == (4 + 100, cold.logprobs)
 
     vllm.reset_connector()
     assert [vllm.generate(prompt).prompt_tokens_computed for _ in range(2)] == [100, 4]
@@ -156,8 +159,9 @@ def test_new_weights_get_none_of_the_old_ones_kv(helixkv, spawn, tiny, tmp_path,
     old = vllm.generate(prompt)
     assert vllm.generate(prompt).prompt_tokens_computed == 4
     vllm.change_weights(way, other)
-    new = vllm.generate(prompt)
-    assert new.prompt_tokens_computed == 100 and new.replies != old.replies
+    new = vllm.generate(prompt)  # the worker tells of the change in the step that overlaps the load
+    assert new.prompt_tokens_computed == 4 + 100
+    assert old.replies != new.replies == vllm.generate(prompt, salt="cold").replies
     assert [vllm.generate(later).prompt_tokens_computed for _ in range(2)] == [100, 4]
     with Client(server.address) as client:
         (space,) = client.list_namespaces()

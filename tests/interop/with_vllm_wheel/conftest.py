@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 
 import pytest
 
@@ -13,6 +15,14 @@ def server(helixkv):
 @pytest.fixture
 def tiny(tiny_models):
     return tiny_models["qwen3"]
+
+
+@pytest.fixture
+def eagle(tiny_models, tmp_path):
+    draft = shutil.copytree(tiny_models["llama3"], tmp_path / "draft")
+    config = json.loads((draft / "config.json").read_text())
+    (draft / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    return {"method": "eagle", "model": str(draft), "num_speculative_tokens": 3}
 
 
 @pytest.fixture

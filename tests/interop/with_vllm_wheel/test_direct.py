@@ -10,6 +10,7 @@ import torch
 from helixkv import Chain, Client
 from helixkv.vllm import _pages, _transport
 from scheduled_engine import reply_to
+from stand_in import Attention
 from support.binary import has_halted, wait_until
 from test_hybrid import HYBRID, LATENT, MODELS, PROMPT
 
@@ -58,6 +59,19 @@ def test_the_bytes_are_those_that_staging_moves(start, name):
     assert staged.computed(PROMPT, tokens=70) == 100 - 96
     assert direct.computed(PROMPT + reply_to(PROMPT, 70), tokens=3) == 170 - 160
     assert direct.computed(PROMPT, PROMPT + reply_to(PROMPT, 40)) <= 4 + 140 - 128
+
+
+def test_context_parallel_ranks_each_move_their_own_tokens(start):
+    direct, staged = (start([Attention(heads=1)] * 2, is_staged=each, tp=2, dcp=2) for each in (False, True))
+    prompt, longer = range(100), range(170)
+    assert [direct.computed(prompt), staged.computed(longer), direct.computed(longer)] == [100, 170 - 64, 170 - 128]
+
+
+def test_a_drafts_layer_loads_with_the_models_under_asynchronous_scheduling(start, eagle):
+    engine = start([*KINDS["full"], Attention(lookahead=1)], speculative_config=eagle, async_scheduling=True)
+    assert [engine.computed(PROMPT, tokens=40), engine.computed(PROMPT, tokens=9)] == [100, 100 - 96]
+    assert engine.computed(PROMPT + reply_to(PROMPT, 40), tokens=9) == 140 - 128
+    assert not engine.preemptions
 
 
 def test_a_long_transfer_takes_several_calls(start, monkeypatch):

@@ -2,8 +2,6 @@
 
 import dataclasses
 import itertools
-import json
-import shutil
 import time
 
 import pytest
@@ -57,14 +55,6 @@ def start(start):
         return start(layers=layers, **roomy | arguments)
 
     return run
-
-
-@pytest.fixture
-def eagle(tiny_models, tmp_path):
-    draft = shutil.copytree(tiny_models["llama3"], tmp_path / "draft")
-    config = json.loads((draft / "config.json").read_text())
-    (draft / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
-    return {"method": "eagle", "model": str(draft), "num_speculative_tokens": 3}
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["in turn", "asynchronous"])

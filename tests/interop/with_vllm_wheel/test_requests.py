@@ -6,7 +6,7 @@ import numpy as np
 import prometheus_client as prometheus
 import pytest
 from helixkv import Client
-from helixkv.vllm import HelixKVConnector, _pages
+from helixkv.vllm import HelixKVConnector, _pages, _pins
 from stand_in import Attention, State
 from support.binary import wait_until
 from vllm.lora.request import LoRARequest
@@ -86,6 +86,19 @@ def test_requests_pin_no_more_than_their_share(start, helixkv):
     pin((9, "a", "dram"))
     with Client(server.address) as client:
         assert client.get_context("vllm/a")[1].tokens[0] == 9
+
+
+def test_requests_make_no_more_than_so_many_pins(start, helixkv, monkeypatch):
+    monkeypatch.setattr(_pins, "_MOST_CONTEXTS", 3)
+    server = helixkv.serve(disk="256MiB")
+    engine = start(address=server.address, layers=[Attention()])
+    for first, name in enumerate("abcdea"):
+        engine.computed([first, *PROMPT[1:]], params={"helixkv": {"pin": "disk", "name": name}})
+    wait_until(lambda: engine.computed([1]) and totals(engine)("failures_total", cause="no_space") == 2)
+    engine.close()
+    with Client(server.address) as client:
+        first_tokens = {each.name: client.get_context(each.name)[1].tokens[0] for each in client.list_contexts()}
+    assert first_tokens == {"vllm/a": 5, "vllm/b": 1, "vllm/c": 2}
 
 
 def totals(engine):
