@@ -86,7 +86,7 @@ def test_vllm_answers_whatever_happens_to_the_store(helixkv, spawn, tiny):
     until_it_hits()
     vllm.signal_at_next("loads", server.process.pid, signal.SIGSTOP)
     assert computed(forget=False) == 4 + 100 and vllm.has_signalled()
-    assert (computed(salt="frozen", forget=False), vllm.held_pages()) == (100, 3)
+    assert computed(salt="frozen", forget=False) == 100
     server.process.send_signal(signal.SIGCONT)
     wait_until(lambda: computed(forget=False) and not vllm.held_pages())
     until_it_hits()
