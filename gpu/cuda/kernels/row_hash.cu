@@ -49,8 +49,9 @@ __device__ __forceinline__ uint64_t join(uint32_t low, uint32_t high)
 
 __device__ __forceinline__ uint64_t add_across(uint64_t value, uint32_t distance)
 {
-    uint32_t low = __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value), distance);
-    return value + join(low, __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value >> 32), distance));
+    uint32_t low = __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value), static_cast<int>(distance));
+    return value +
+           join(low, __shfl_xor_sync(ALL_LANES, static_cast<uint32_t>(value >> 32), static_cast<int>(distance)));
 }
 
 __device__ __forceinline__ void accumulate(pair &sums, uint4 bytes, pair keys)
