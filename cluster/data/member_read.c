@@ -38,19 +38,27 @@ static void announce(hx_member_read *read, size_t found)
             read->on_arrival(read->context, slot_of(read, read->found));
 }
 
-/* Takes the bytes that follow the first `filled` of all rows. */
+/* Where the bytes that follow the first `filled` of all rows go: as many of `most` as lie side by side. */
+static struct iovec find_place(const hx_member_read *read, size_t filled, size_t most)
+{
+    size_t row = row_bytes(read), slice_bytes = row * read->layers.count;
+    size_t block = filled / slice_bytes, layer = filled % slice_bytes / row;
+    size_t size = read->layer_stride == row ? slice_bytes - filled % slice_bytes : row - filled % row;
+    bool blocks_join = read->layer_stride == row && read->slot_stride == slice_bytes;
+    for (size_t next = block + 1; blocks_join && size < most && slot_of(read, next) == slot_of(read, next - 1) + 1;
+         next++)
+        size += slice_bytes;
+    char *start =
+        read->first_row + slot_of(read, block) * read->slot_stride + layer * read->layer_stride + filled % row;
+    return (struct iovec){start, HX_MIN(size, most)};
+}
+
 static void place(const hx_member_read *read, size_t filled, hx_span rows)
 {
-    size_t row = row_bytes(read);
-    while (rows.size) {
-        size_t nth = filled / row, block = nth / read->layers.count, layer = nth % read->layers.count;
-        size_t adjacent = read->layer_stride == row ? read->layers.count - layer : 1;
-        size_t size = HX_MIN(rows.size, adjacent * row - filled % row);
-        hx_copy_streaming(read->first_row + slot_of(read, block) * read->slot_stride + layer * read->layer_stride +
-                              filled % row,
-                          rows.bytes, size);
-        rows = (hx_span){rows.bytes + size, rows.size - size};
-        filled += size;
+    for (size_t done = 0; done < rows.size;) {
+        struct iovec range = find_place(read, filled + done, rows.size - done);
+        hx_copy_streaming(range.iov_base, rows.bytes + done, range.iov_len);
+        done += range.iov_len;
     }
 }
 
@@ -158,19 +166,32 @@ static hx_status check_shape(void *context, const hx_get_shape *announced)
     return same ? HX_OK : HX_FAIL(HX_IO, "its blocks have another size");
 }
 
-static hx_status write_rows(void *context, uint64_t offset, hx_span rows)
+static void note_delivery(void *context, uint64_t end)
 {
     const get_call *own = context;
     hx_member_read *read = own->read;
-    size_t filled = own->earlier_bytes + offset, slice_bytes = read->layers.count * row_bytes(read);
-    place(read, filled, rows);
-    size_t arrived = (filled + rows.size) / slice_bytes - read->found;
-    if (arrived) {
-        read->source->hit_blocks += arrived;
-        read->source->hit_bytes += arrived * slice_bytes;
-        announce(read, read->found + arrived);
-    }
+    size_t slice_bytes = read->layers.count * row_bytes(read);
+    size_t arrived = (own->earlier_bytes + end) / slice_bytes - read->found;
+    if (!arrived)
+        return;
+    read->source->hit_blocks += arrived;
+    read->source->hit_bytes += arrived * slice_bytes;
+    announce(read, read->found + arrived);
+}
+
+static hx_status write_rows(void *context, uint64_t offset, hx_span rows)
+{
+    const get_call *own = context;
+    place(own->read, own->earlier_bytes + offset, rows);
+    note_delivery(context, offset + rows.size);
     return HX_OK;
+}
+
+static void *offer_place(void *context, uint64_t offset, size_t size)
+{
+    const get_call *own = context;
+    struct iovec range = find_place(own->read, own->earlier_bytes + offset, size);
+    return range.iov_len == size ? range.iov_base : NULL;
 }
 
 /* The whole blocks of a call that breaks are kept. */
@@ -188,7 +209,9 @@ static hx_status receive_bytes(hx_member_read *read, hx_call *call)
     request.part = &part;
     request.checked = true;
     get_call own = {read, row_bytes(read) * read->layers.count * read->found};
-    hx_get_reader reader = {.part = part, .target = {check_shape, write_rows, .context = &own}};
+    hx_get_reader reader = {
+        .part = part,
+        .target = {check_shape, write_rows, .context = &own, .place = offer_place, .placed = note_delivery}};
     hx_get_reader_set_shape(&reader,
                             &(hx_get_shape){part.blocks, part.layers, row_bytes(read), read->block_tokens, {0}});
     hx_call_choose_transport(call, &(hx_data_plan){.bytes = part.blocks * row_bytes(read) * part.layers});

@@ -191,3 +191,15 @@ def test_a_paged_load_streams_by_layer_and_stores_nothing(pool):
         assert [load.wait(layers) for layers in range(1, 5)] == [140] * 4 and load.finish() == 140
     assert engine.rows(pages[:140]).tobytes() == data[: 140 * BLOCK_BYTES]
     assert blocks_on(pool) == before
+
+
+def test_a_popular_resume_point_is_copied_in_all_its_groups(pool):
+    model, client, tokens = Model(SLIDING, "popular"), client_of(pool.nodes[-1]), list(range(400))
+    client.create_groups(model)
+    client.save(model, tokens)
+    assert [client.resume(model, tokens) for _ in range(8)] == [400] * 8
+    wait_until(lambda: blocks_on(pool, "popular")[-1] == len(model.stored))
+    fetched = pool.total("pool_hit_bytes")
+    assert client.resume(model, tokens) == 400 and pool.total("pool_hit_bytes") == fetched
+    client_of(pool.nodes[0]).call("Delete", chain=client.chain(tokens, "popular"))
+    assert sum(blocks_on(pool, "popular")) == 0

@@ -238,8 +238,12 @@ static hx_status take_data(hx_get_reader *reader, hx_call *call, hx_incoming *in
     reader->damaged = (data.size && !checksum && hx_call_is_checked(call)) || hx_cursor_verify(data, checksum) != HX_OK;
     if (reader->damaged)
         return HX_FAIL(HX_CORRUPT, "the network damaged the blocks: they do not match their checksum");
-    if (place)
-        return take_bytes(reader, (hx_span){NULL, size});
+    if (place) {
+        HX_TRY(take_bytes(reader, (hx_span){NULL, size}));
+        if (reader->target.placed)
+            reader->target.placed(reader->target.context, reader->delivered);
+        return HX_OK;
+    }
     while (data.size)
         HX_TRY(take_bytes(reader, hx_cursor_take(&data, SIZE_MAX)));
     return HX_OK;

@@ -32,6 +32,8 @@ typedef struct hx_get_target {
     /* May be NULL, and may give NULL. Where these bytes belong, if that is one range which may hold wrong bytes until
      * they are delivered. A transport that can then reads them there, and `write` is not called for them. */
     void *(*place)(void *context, uint64_t offset, size_t size);
+    /* May be NULL. In place of `write` for such bytes, once they are verified: all before `end` is delivered. */
+    void (*placed)(void *context, uint64_t end);
 } hx_get_target;
 
 /* One call, whose request has been sent. All is borrowed. */
