@@ -79,7 +79,8 @@ static hx_status open_parts(hx_cluster *cluster, const hx_cluster_options *optio
     HX_TRY(hx_replicator_open(cluster->fetcher, &cluster->replicator));
     HX_TRY(hx_local_replicas_open(node, options->tenant_count, &cluster->replicas));
     HX_TRY(hx_manifest_gc_open(node, members, tracker, cluster->replicas, &cluster->gc));
-    HX_TRY(hx_pool_contexts_open(node, members, tracker, cluster->replicas, cluster->gc, &cluster->contexts));
+    HX_TRY(hx_pool_contexts_open(node, members, tracker, cluster->replicas, cluster->gc, &cluster->intake,
+                                 &cluster->contexts));
     HX_TRY(hx_namespaces_open(node, members, cluster->replicas, &cluster->namespaces));
     HX_TRY(hx_pool_deletes_open(node, members, tracker, cluster->gc, cluster->contexts, cluster->namespaces,
                                 &cluster->deletes));
@@ -145,6 +146,7 @@ hx_status hx_cluster_open(hx_store *store, const hx_cluster_options *options, hx
                                      .data_dir = options->data_dir,
                                      .disk_bytes = options->disk_bytes},
                             .authorization = "Bearer ",
+                            .intake.bytes_per_s = options->repair_bytes_per_s,
                             .source = hx_cluster_source(cluster),
                             .service = {cluster, cluster->authorization, hx_service_run, add_metrics}};
     hx_canceller_init(&cluster->stopping);

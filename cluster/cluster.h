@@ -20,6 +20,7 @@ typedef struct hx_cluster_options {
     int64_t timeout_ms;       /* for a silent peer */
     const char *data_dir;     /* NULL without a disk tier, and then the node takes no share */
     uint64_t disk_bytes;
+    uint64_t repair_bytes_per_s; /* 0 is no limit */
     uint32_t tenant_count;
     hx_transport_settings transports;
 } hx_cluster_options;

@@ -13,6 +13,7 @@ struct hx_cluster {
     hx_canceller stopping;
     hx_path copy_path; /* of etcd's keys; empty without a disk tier */
     char authorization[sizeof "Bearer " + 2 * (size_t)HX_KEY_BYTES];
+    hx_throttle intake; /* of repairs and moves */
 
     hx_delete_tracker *tracker;
     hx_members *members;
@@ -28,7 +29,6 @@ struct hx_cluster {
 
     hx_remote_source source;
     hx_pool_service service;
-    hx_counter repair_calls; /* that the service is serving */
 };
 
 /* Whether it is draining, and holds no named context any more. */

@@ -10,8 +10,6 @@
 #include "cluster/status.h"
 
 enum { HEARTBEATS_PER_TIMEOUT = 4 };
-/* After a join, all other members turn to the new one at once. */
-enum { MAX_REPAIRS = 16 };
 
 typedef struct pool_call {
     hx_cluster *cluster;
@@ -72,12 +70,20 @@ static hx_status hold(const pool_call *in)
     Helixkv__Internal__HoldResponse response = HELIXKV__INTERNAL__HOLD_RESPONSE__INIT;
     const Helixkv__Internal__HoldRequest *request = in->request;
     HX_TRY(check_addressee(in, request->member));
-    if (!request->repair)
-        return respond_slowly(in, serve_hold, &response.base);
-    hx_status status = ++in->cluster->repair_calls <= MAX_REPAIRS
-                           ? respond_slowly(in, serve_hold, &response.base)
-                           : HX_FAIL(HX_BUSY, "busy: it is restoring other contexts");
-    in->cluster->repair_calls--;
+    return respond_slowly(in, serve_hold, &response.base);
+}
+
+static hx_status serve_holds(const pool_call *in, void *response)
+{
+    return hx_hold_serve_many(in->cluster->contexts, in->request, response);
+}
+
+static hx_status hold_many(const pool_call *in)
+{
+    Helixkv__Internal__HoldManyResponse response = HELIXKV__INTERNAL__HOLD_MANY_RESPONSE__INIT;
+    HX_TRY(check_addressee(in, ((const Helixkv__Internal__HoldManyRequest *)in->request)->member));
+    hx_status status = respond_slowly(in, serve_holds, &response.base);
+    free((void *)response.holds);
     return status;
 }
 
@@ -186,6 +192,7 @@ static const struct pool_method {
     {HX_PEER_METHOD("GetManifest"), &helixkv__internal__get_manifest_request__descriptor, get_manifest},
     {HX_PEER_METHOD("Hold"), &helixkv__internal__hold_request__descriptor, hold},
     {HX_PEER_METHOD("CopyRun"), &helixkv__internal__copy_run_request__descriptor, copy_shard},
+    {HX_PEER_METHOD("HoldMany"), &helixkv__internal__hold_many_request__descriptor, hold_many},
     {HX_PEER_METHOD("Forget"), &helixkv__internal__forget_request__descriptor, apply_delete},
     {HX_PEER_METHOD("Recall"), &helixkv__internal__recall_request__descriptor, recall_delete},
     {HX_PEER_METHOD("FindSteps"), &helixkv__internal__find_steps_request__descriptor, find_steps},

@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-enum { MIN_SECRET_BYTES = 16, MAX_PASSWORD_BYTES = 4096 };
+enum { MIN_SECRET_BYTES = 16, MAX_PASSWORD_BYTES = 4096, MIN_REPAIR_BYTES_PER_S = 64 << 10 };
 
 static bool is_wildcard(const hx_address *numeric)
 {
@@ -77,6 +77,10 @@ hx_status hx_server_pool_check(const hx_options *options, const hx_address *list
                    : HX_OK;
     }
     HX_TRY(check_etcd(options));
+    uint64_t bandwidth = hx_option_number(options, HX_OPT_REPAIR_BANDWIDTH);
+    if (bandwidth && bandwidth < MIN_REPAIR_BYTES_PER_S)
+        return HX_FAIL(HX_INVALID, "--repair-bandwidth is in bytes a second, and at least 64KiB; give a size such as "
+                                   "200MiB, or 0 for no limit");
     bool open = hx_address_is_local(listen) || hx_option_number(options, HX_OPT_ALLOW_UNAUTHENTICATED);
     if (!hx_option_given(options, HX_OPT_POOL_SECRET_FILE) && (!open || hx_option_given(options, HX_OPT_TENANTS)))
         return HX_FAIL(HX_INVALID,
@@ -157,6 +161,7 @@ hx_status hx_server_pool_open(const hx_options *options, const hx_store_options 
                                .transports = own->transports,
                                .data_dir = budgets->data_dirs[0],
                                .disk_bytes = budgets->disk_bytes,
+                               .repair_bytes_per_s = hx_option_number(options, HX_OPT_REPAIR_BANDWIDTH),
                                .tenant_count = HX_MAX(budgets->quota_count, 1)};
     hx_address given, listen;
     HX_TRY(hx_address_parse(hx_option_text(options, HX_OPT_LISTEN), &given));

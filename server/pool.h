@@ -6,8 +6,9 @@
 #include "cluster/cluster.h"
 
 #define HX_POOL_OPTIONS                                                                                                \
-    HX_OPT_ETCD, HX_OPT_REPLICAS, HX_OPT_ADVERTISE, HX_OPT_POOL_SECRET_FILE, HX_OPT_PEER_TIMEOUT, HX_OPT_TLS_CA,       \
-        HX_OPT_ETCD_CA, HX_OPT_ETCD_CERT, HX_OPT_ETCD_KEY, HX_OPT_ETCD_USER, HX_OPT_ETCD_PASSWORD_FILE
+    HX_OPT_ETCD, HX_OPT_REPLICAS, HX_OPT_ADVERTISE, HX_OPT_POOL_SECRET_FILE, HX_OPT_PEER_TIMEOUT,                      \
+        HX_OPT_REPAIR_BANDWIDTH, HX_OPT_TLS_CA, HX_OPT_ETCD_CA, HX_OPT_ETCD_CERT, HX_OPT_ETCD_KEY, HX_OPT_ETCD_USER,   \
+        HX_OPT_ETCD_PASSWORD_FILE
 
 /* Zeroed is no pool. */
 typedef struct hx_server_pool {

@@ -126,6 +126,8 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
                                  "the secret that a pool's members share"},
     [HX_OPT_PEER_TIMEOUT] = {"peer-timeout", HX_TYPE_COUNT, "SECONDS", "5",
                              "pass over a member that is silent for this long", 1, 3600},
+    [HX_OPT_REPAIR_BANDWIDTH] = {"repair-bandwidth", HX_TYPE_SIZE, "SIZE", "1GiB",
+                                 "bytes a second for repairs and moves; 0 is no limit"},
     [HX_OPT_ETCD_CA] = {"etcd-ca", HX_TYPE_PATH, "FILE", NULL, "use TLS to etcd, and trust these authorities"},
     [HX_OPT_ETCD_CERT] = {"etcd-cert", HX_TYPE_PATH, "FILE", NULL, "show etcd this certificate"},
     [HX_OPT_ETCD_KEY] = {"etcd-key", HX_TYPE_PATH, "FILE", NULL, "the private key of --etcd-cert"},

@@ -3,7 +3,8 @@
 #include "cluster/contexts/private.h"
 
 hx_status hx_pool_contexts_open(const hx_node *node, hx_members *members, hx_delete_tracker *tracker,
-                                hx_local_replicas *replicas, hx_manifest_gc *gc, hx_pool_contexts **contexts_out)
+                                hx_local_replicas *replicas, hx_manifest_gc *gc, hx_throttle *intake,
+                                hx_pool_contexts **contexts_out)
 {
     hx_pool_contexts *contexts = malloc(sizeof *contexts);
     if (!contexts)
@@ -13,6 +14,7 @@ hx_status hx_pool_contexts_open(const hx_node *node, hx_members *members, hx_del
                                    .tracker = tracker,
                                    .replicas = replicas,
                                    .gc = gc,
+                                   .intake = intake,
                                    .reviewed_ns = hx_now_ns()};
     *contexts_out = contexts;
     return HX_OK;

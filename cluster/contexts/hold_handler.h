@@ -1,4 +1,4 @@
-/* The Hold call: a member keeps a manifest and pins some of its shards, fetching those that it lacks. Any thread. */
+/* The Hold calls: a member keeps a manifest and pins some of its shards, fetching those that it lacks. Any thread. */
 #ifndef HX_CLUSTER_CONTEXTS_HOLD_HANDLER_H
 #define HX_CLUSTER_CONTEXTS_HOLD_HANDLER_H
 
@@ -6,5 +6,8 @@
 
 hx_status hx_hold_serve(hx_pool_contexts *contexts, const Helixkv__Internal__HoldRequest *request,
                         Helixkv__Internal__HoldResponse *response);
+/* The caller frees the response's list, even after a failure. */
+hx_status hx_hold_serve_many(hx_pool_contexts *contexts, const Helixkv__Internal__HoldManyRequest *request,
+                             Helixkv__Internal__HoldManyResponse *response);
 
 #endif

@@ -10,6 +10,12 @@
 /* The part of --disk that a store keeps for contexts' tokens. */
 enum { MANIFEST_SHARES = 64, SECTOR_BYTES = 4096 };
 
+/* What one tenant's manifests take. */
+typedef struct tenant_usage {
+    char tenant[HX_MAX_TENANT_BYTES + 1];
+    uint64_t count, bytes;
+} tenant_usage;
+
 struct hx_local_replicas {
     const hx_node *node;
     uint32_t tenant_count;
@@ -17,7 +23,8 @@ struct hx_local_replicas {
     hx_path dir;
     pthread_mutex_t mutex; /* guards all below, and each replica's `state` and `is_locked` */
     pthread_cond_t unlocked;
-    size_t count;
+    size_t count, usage_count;
+    tenant_usage *usages;
     hx_replica *sorted[HX_MAX_CONTEXTS]; /* by key */
 };
 
@@ -61,14 +68,35 @@ static hx_replica *take(hx_local_replicas *table, const hx_key *key, bool drops)
     return replica;
 }
 
-static hx_status check_room(const hx_local_replicas *table, const hx_manifest *manifest)
+/* NULL when out of memory, which it never is for a tenant that has a replica. */
+static tenant_usage *usage_of(hx_local_replicas *table, const char *tenant)
 {
-    uint64_t count = 1, bytes = hx_round_up(manifest->bytes.size, SECTOR_BYTES), tenants = table->tenant_count;
-    for (size_t i = 0; i < table->count; i++) {
-        bool own = !strcmp(table->sorted[i]->state.tenant, manifest->tenant);
-        count += own;
-        bytes += own ? hx_round_up(table->sorted[i]->file_bytes, SECTOR_BYTES) : 0;
-    }
+    for (size_t i = 0; i < table->usage_count; i++)
+        if (!strcmp(table->usages[i].tenant, tenant))
+            return &table->usages[i];
+    tenant_usage *longer = reallocarray(table->usages, table->usage_count + 1, sizeof *longer);
+    if (!longer)
+        return NULL;
+    table->usages = longer;
+    tenant_usage *added = memset(&longer[table->usage_count++], 0, sizeof *added);
+    snprintf(added->tenant, sizeof added->tenant, "%s", tenant);
+    return added;
+}
+
+/* `sign` is 1 or -1. */
+static void count_usage(tenant_usage *usage, const hx_replica *replica, int sign)
+{
+    usage->count += (uint64_t)sign;
+    usage->bytes += (uint64_t)sign * hx_round_up(replica->file_bytes, SECTOR_BYTES);
+}
+
+static hx_status check_room(hx_local_replicas *table, const hx_manifest *manifest)
+{
+    const tenant_usage *usage = usage_of(table, manifest->tenant);
+    if (!usage)
+        return HX_OUT_OF_MEMORY();
+    uint64_t count = usage->count + 1, bytes = usage->bytes + hx_round_up(manifest->bytes.size, SECTOR_BYTES);
+    uint64_t tenants = table->tenant_count;
     if (count > HX_MAX_CONTEXTS / tenants)
         return HX_FAIL(HX_NO_SPACE, "it has a part of as many named contexts as it may; delete one");
     if (bytes > table->node->disk_bytes / MANIFEST_SHARES / tenants)
@@ -82,7 +110,9 @@ static hx_status add(hx_local_replicas *table, const hx_manifest *manifest, uint
 {
     if (table->count == HX_MAX_CONTEXTS)
         return HX_FAIL(HX_NO_SPACE, "it has a part of %d named contexts, which is its limit", HX_MAX_CONTEXTS);
-    hx_replica *replica = calloc(1, sizeof *replica + shard_count * (sizeof(hx_shard_pin *) + sizeof(atomic_bool)));
+    tenant_usage *usage = usage_of(table, manifest->tenant);
+    hx_replica *replica =
+        usage ? calloc(1, sizeof *replica + shard_count * (sizeof(hx_shard_pin *) + sizeof(atomic_bool))) : NULL;
     if (!replica)
         return HX_OUT_OF_MEMORY();
     *replica = (hx_replica){{manifest->key, .info = manifest->info},
@@ -92,6 +122,7 @@ static hx_status add(hx_local_replicas *table, const hx_manifest *manifest, uint
                             (atomic_bool *)((hx_shard_pin **)(replica + 1) + shard_count),
                             .is_locked = true};
     memcpy(replica->state.tenant, manifest->tenant, sizeof manifest->tenant);
+    count_usage(usage, replica, 1);
     size_t place = place_of(table, &manifest->key);
     memmove((void *)(table->sorted + place + 1), (void *)(table->sorted + place),
             (table->count++ - place) * sizeof(hx_replica *));
@@ -106,6 +137,7 @@ static void remove_from_table(hx_local_replicas *table, hx_replica *replica)
     for (uint32_t shard = 0; shard < replica->shard_count; shard++)
         hx_shard_pin_release(replica->holds[shard]);
     pthread_mutex_lock(&table->mutex);
+    count_usage(usage_of(table, replica->state.tenant), replica, -1);
     size_t place = place_of(table, &replica->state.key);
     memmove((void *)(table->sorted + place), (void *)(table->sorted + place + 1),
             (--table->count - place) * sizeof(hx_replica *));
@@ -392,5 +424,7 @@ void hx_local_replicas_close(hx_local_replicas *table)
 {
     while (table && table->count)
         remove_from_table(table, table->sorted[table->count - 1]);
+    if (table)
+        free(table->usages);
     free(table);
 }

@@ -18,5 +18,9 @@ typedef struct hx_replication {
 
 /* HX_NOT_FOUND: no member has some shard. HX_UNAVAILABLE: some member is a suspect now, or too few are left. */
 hx_status hx_replicate(hx_delete_tracker *tracker, const hx_replication *wanted);
+/* The same for several, whose manifests fit one message together. Each member gets all its repairs in one call. Unless
+ * it fails as a whole, each has its own result. */
+hx_status hx_replicate_many(hx_delete_tracker *tracker, const hx_replication *wanted, size_t count,
+                            hx_error *errors_out);
 
 #endif

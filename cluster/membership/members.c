@@ -72,6 +72,16 @@ hx_view *hx_view_take(hx_members *members)
     return view;
 }
 
+hx_status hx_view_check_current(hx_members *members, const hx_view *view)
+{
+    pthread_mutex_lock(&members->view_mutex);
+    bool is_current = members->view->generation == view->generation;
+    pthread_mutex_unlock(&members->view_mutex);
+    if (is_current && hx_node_check_running(members->node) == HX_OK)
+        return HX_OK;
+    return HX_FAIL(HX_BUSY, "busy: the members have changed");
+}
+
 /* ---- Records. Each ends with a signature, so that only those who have the secret are ever dialled. */
 
 hx_status hx_members_announce(hx_members *members, const hx_address *address, bool draining)

@@ -15,6 +15,8 @@ void hx_members_add_metrics(const hx_members *members, hx_metrics *metrics);
 
 /* The caller releases it. */
 hx_view *hx_view_take(hx_members *members);
+/* For background work among the members of a view: HX_BUSY once they have changed, or the server is stopping. */
+hx_status hx_view_check_current(hx_members *members, const hx_view *view);
 /* Empty until this node has announced itself. */
 hx_address_text hx_members_own_address(hx_members *members);
 bool hx_members_is_draining(const hx_members *members);
