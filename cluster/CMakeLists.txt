@@ -1,5 +1,5 @@
-foreach(part etcd records membership data contexts deletes rebuild)
+foreach(part etcd records membership data contexts deletes rebuild moves)
   add_subdirectory(${part})
 endforeach()
 
-hx_part(USES rpc/store cluster/deletes cluster/rebuild)
+hx_part(USES rpc/store cluster/deletes cluster/rebuild cluster/moves)

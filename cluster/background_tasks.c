@@ -104,12 +104,23 @@ static hx_status repair(hx_background_tasks *tasks)
     return hx_repair_run(tasks->cluster->contexts);
 }
 
+static hx_status move_cache(hx_background_tasks *tasks)
+{
+    return hx_mover_run(tasks->cluster->mover);
+}
+
 static const task_kind KINDS[] = {
-    {"pool members", follow_etcd, true},         {"pool deletes", apply_missed_deletes, false},
-    {"pool purges", apply_missed_purges, false}, {"pool gc", collect_manifests, false},
-    {"pool probe", probe_suspects, false},       {"pool poll", poll_deletes, false},
-    {"pool roster", follow_roster, false},       {"pool retention", limit_etcd, false},
-    {"pool expiry", expire_contexts, false},     {"pool repair", repair, false},
+    {"pool members", follow_etcd, true},
+    {"pool deletes", apply_missed_deletes, false},
+    {"pool purges", apply_missed_purges, false},
+    {"pool gc", collect_manifests, false},
+    {"pool probe", probe_suspects, false},
+    {"pool poll", poll_deletes, false},
+    {"pool roster", follow_roster, false},
+    {"pool retention", limit_etcd, false},
+    {"pool expiry", expire_contexts, false},
+    {"pool repair", repair, false},
+    {"pool move", move_cache, false},
 };
 _Static_assert(HX_COUNT(KINDS) <= MAX_TASKS, "each task has a thread");
 

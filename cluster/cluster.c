@@ -17,6 +17,8 @@ static void add_metrics(hx_cluster *cluster, hx_metrics *metrics)
     hx_replicator_add_metrics(cluster->replicator, metrics);
     hx_pool_contexts_add_metrics(cluster->contexts, metrics);
     hx_pool_deletes_add_metrics(cluster->deletes, metrics);
+    hx_mover_add_metrics(cluster->mover, metrics);
+    hx_adopter_add_metrics(cluster->adopter, metrics);
 }
 
 /* ---- What the etcd client calls */
@@ -84,6 +86,8 @@ static hx_status open_parts(hx_cluster *cluster, const hx_cluster_options *optio
     HX_TRY(hx_namespaces_open(node, members, cluster->replicas, &cluster->namespaces));
     HX_TRY(hx_pool_deletes_open(node, members, tracker, cluster->gc, cluster->contexts, cluster->namespaces,
                                 &cluster->deletes));
+    HX_TRY(hx_mover_open(node, members, tracker, cluster->contexts, options->repair_bytes_per_s, &cluster->mover));
+    HX_TRY(hx_adopter_open(node, members, tracker, &cluster->intake, &cluster->adopter));
     return hx_rebuilder_open(node, tracker, cluster->replicas, cluster->copy_path.text, &cluster->rebuilder);
 }
 
@@ -198,6 +202,8 @@ void hx_cluster_close(hx_cluster *cluster)
     hx_store_attach(cluster->node.store, NULL);
     hx_background_tasks_free(cluster->tasks);
     hx_rebuilder_close(cluster->rebuilder);
+    hx_adopter_close(cluster->adopter);
+    hx_mover_close(cluster->mover);
     hx_pool_deletes_close(cluster->deletes);
     hx_namespaces_close(cluster->namespaces);
     hx_pool_contexts_close(cluster->contexts);

@@ -6,6 +6,8 @@
 #include "cluster/cluster.h"
 #include "cluster/data/replicated_put.h"
 #include "cluster/deletes/deletes.h"
+#include "cluster/moves/adoption.h"
+#include "cluster/moves/mover.h"
 #include "cluster/rebuild/rebuild.h"
 
 struct hx_cluster {
@@ -24,6 +26,8 @@ struct hx_cluster {
     hx_pool_contexts *contexts;
     hx_pool_namespaces *namespaces;
     hx_pool_deletes *deletes;
+    hx_mover *mover;
+    hx_adopter *adopter;
     hx_rebuilder *rebuilder;
     _Atomic(struct hx_background_tasks *) tasks; /* NULL while it opens */
 
@@ -31,10 +35,15 @@ struct hx_cluster {
     hx_pool_service service;
 };
 
-/* Whether it is draining, and holds no named context any more. */
+/* Whether it is draining, and has handed over its named contexts and its cache. */
 static inline bool hx_cluster_is_drained(hx_cluster *cluster)
 {
-    return hx_members_is_draining(cluster->members) && !hx_local_replicas_count(cluster->replicas, NULL, NULL);
+    if (!hx_members_is_draining(cluster->members) || hx_local_replicas_count(cluster->replicas, NULL, NULL))
+        return false;
+    hx_view *view = hx_view_take(cluster->members);
+    bool is_drained = hx_view_is_draining(view) && !hx_mover_progress(cluster->mover, view).is_moving;
+    hx_view_release(view);
+    return is_drained;
 }
 
 #endif

@@ -113,6 +113,25 @@ static hx_status copy_shard(const pool_call *in)
     return respond_slowly(in, serve_copy, &response.base);
 }
 
+static hx_status store_adoption(const pool_call *in, void *response)
+{
+    return hx_adoption_store((hx_adoption *)in->request, response);
+}
+
+static hx_status adopt(const pool_call *in)
+{
+    Helixkv__Internal__AdoptResponse response = HELIXKV__INTERNAL__ADOPT_RESPONSE__INIT;
+    hx_adoption *adoption;
+    HX_TRY(check_addressee(in, ((const Helixkv__Internal__AdoptRequest *)in->request)->member));
+    HX_TRY(hx_adoption_receive(in->cluster->adopter, in->call, in->request, &adoption));
+    if (!adoption)
+        return HX_OK;
+    hx_status status =
+        respond_slowly(&(pool_call){in->cluster, in->call, in->grant, adoption}, store_adoption, &response.base);
+    hx_adoption_free(adoption);
+    return status;
+}
+
 /* ---- The others */
 
 static hx_status get_manifest(const pool_call *in)
@@ -193,6 +212,7 @@ static const struct pool_method {
     {HX_PEER_METHOD("Hold"), &helixkv__internal__hold_request__descriptor, hold},
     {HX_PEER_METHOD("CopyRun"), &helixkv__internal__copy_run_request__descriptor, copy_shard},
     {HX_PEER_METHOD("HoldMany"), &helixkv__internal__hold_many_request__descriptor, hold_many},
+    {HX_PEER_METHOD("Adopt"), &helixkv__internal__adopt_request__descriptor, adopt},
     {HX_PEER_METHOD("Forget"), &helixkv__internal__forget_request__descriptor, apply_delete},
     {HX_PEER_METHOD("Recall"), &helixkv__internal__recall_request__descriptor, recall_delete},
     {HX_PEER_METHOD("FindSteps"), &helixkv__internal__find_steps_request__descriptor, find_steps},

@@ -18,10 +18,15 @@ hx_status hx_status_describe(hx_cluster *cluster, hx_call *call)
     hx_view *view = hx_view_take(cluster->members);
     response.view = view->digest;
     member.unsettled_contexts = hx_repair_count_unsettled(cluster->contexts, view);
+    /* Repair leaves shards as cache before it lets go of their context, so the order of these matters. */
+    member.contexts = hx_local_replicas_count(cluster->replicas, NULL, NULL);
+    hx_move_progress moves = hx_mover_progress(cluster->mover, view);
     hx_view_release(view);
+    member.moving_cache = moves.is_moving;
+    member.unmoved_shards = moves.waiting_paths;
+    member.moved_bytes = moves.moved_bytes;
     member.used_bytes = hx_metrics_get(metrics, "disk_used_bytes");
     member.named_bytes = hx_metrics_get(metrics, "disk_pinned_bytes");
-    member.contexts = hx_local_replicas_count(cluster->replicas, NULL, NULL);
     member.restored_bytes = hx_pool_contexts_restored_bytes(cluster->contexts);
     response.member = &member;
     response.unix_ms = hx_unix_ms();
@@ -65,7 +70,8 @@ static void fill_row(void *context, size_t index)
     bool reachable = response && response->member;
     own->member = reachable ? *response->member : (Helixkv__V1__Member)HELIXKV__V1__MEMBER__INIT;
     own->member.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&helixkv__v1__member__descriptor);
-    own->settled = reachable && response->view == view->digest && !own->member.unsettled_contexts;
+    own->settled =
+        reachable && response->view == view->digest && !own->member.unsettled_contexts && !own->member.moving_cache;
     hx_message_free((ProtobufCMessage *)response);
     snprintf(own->id, sizeof own->id, "%016" PRIx64, view->targets[index].id);
     own->member.id = own->id;

@@ -2,6 +2,7 @@
 
 #include "kvstore/index/block.h"
 #include "kvstore/index/block_table.h"
+#include "kvstore/index/block_use.h"
 #include "kvstore/index/context_pins.h"
 #include "kvstore/index/lookup.h"
 #include "kvstore/private.h"
@@ -125,11 +126,18 @@ bool hx_store_has_pinned_keys(hx_store *store, const hx_key_list *list)
     return pinned;
 }
 
-static uint8_t count_children(const hx_block *block)
+bool hx_store_has_unpinned_blocks(hx_store *store, const hx_key_list *list)
 {
-    const hx_block_copy *copy = hx_block_in(block, HX_DRAM);
-    unsigned in_dram = copy ? copy->node.children : 0, on_disk = hx_block_segment(block) ? block->on_disk.children : 0;
-    return (uint8_t)HX_MIN(HX_MAX(in_dram, on_disk), UINT8_MAX);
+    bool found = false;
+    block_cursor at = start_cursor(store, list);
+    for (; at.group; next_group(&at)) {
+        while (!found && next_block(&at)) {
+            const hx_block *block = hx_index_find(store->index, &at.key);
+            found = block && !block->named;
+        }
+    }
+    end_cursor(&at);
+    return found;
 }
 
 void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers, uint8_t *children)
@@ -141,7 +149,7 @@ void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers
             if (block && hx_block_tier(block) != HX_TIERS && !hx_block_is_offline(store->index, block))
                 tiers[at.place] = (uint8_t)(hx_block_tier(block) + 1);
             if (block && children && !hx_spec_is_sparse(&at.group->spec))
-                children[at.place] = count_children(block);
+                children[at.place] = (uint8_t)HX_MIN(hx_block_children(block), UINT8_MAX);
         }
     }
     end_cursor(&at);

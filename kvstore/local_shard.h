@@ -37,6 +37,7 @@ typedef struct hx_key_list {
 } hx_key_list;
 
 bool hx_store_has_pinned_keys(hx_store *store, const hx_key_list *list);
+bool hx_store_has_unpinned_blocks(hx_store *store, const hx_key_list *list);
 /* Sets the byte of each block that the store has, as in hx_step_tiers. Unless `children` is NULL, it sets the same
  * byte there to the number of a full group's blocks that follow that one directly. */
 void hx_store_find_keys(hx_store *store, const hx_key_list *list, uint8_t *tiers, uint8_t *children);

@@ -34,7 +34,7 @@ typedef struct hx_remote_names {
 /* Zeroed is a store that is in no pool. */
 typedef struct hx_pool_health {
     bool on;
-    bool draining, drained; /* the second: and it holds no named context any more */
+    bool draining, drained; /* the second: and it has handed over its share */
     bool has_etcd;
     bool isolated; /* it has heard from nobody for its lease, so it serves nothing that it has stored */
 } hx_pool_health;

@@ -23,8 +23,8 @@ typedef Helixkv__V1__ContextCopies context_copies;
 
 /* Sums over the members. Those that drain add no capacity. */
 typedef struct pool_totals {
-    uint64_t capacity_bytes, used_bytes, unsettled_contexts, restored_bytes;
-    size_t serving, unreachable;
+    uint64_t capacity_bytes, used_bytes, unsettled_contexts, unmoved_shards, copied_bytes;
+    size_t serving, unreachable, moving;
 } pool_totals;
 
 static hx_status ask(const hx_remote *remote, const char *method, const ProtobufCMessage *request,
@@ -56,7 +56,9 @@ static pool_totals add_up(const pool_status *pool)
         sum.serving += !one->draining && one->capacity_bytes;
         sum.used_bytes += one->used_bytes;
         sum.unsettled_contexts += one->unsettled_contexts;
-        sum.restored_bytes += one->restored_bytes;
+        sum.unmoved_shards += one->unmoved_shards;
+        sum.copied_bytes += one->restored_bytes + one->moved_bytes;
+        sum.moving += one->moving_cache;
         sum.unreachable += !one->reachable;
     }
     return sum;
@@ -72,7 +74,7 @@ static const char *state_of(const member *one)
     if (!one->reachable)
         return "unreachable";
     if (one->draining)
-        return one->contexts ? "draining" : "drained";
+        return one->contexts || one->moving_cache ? "draining" : "drained";
     return "up";
 }
 
@@ -86,18 +88,21 @@ static const char *obstacle(const pool_status *pool)
         return "some are lost, unless a dead member returns";
     if (sum.serving < pool->replicas)
         return "fewer members have a share than there are replicas";
-    return pool->etcd_reachable ? "replicas are being moved or restored" : "etcd does not answer";
+    if (!pool->etcd_reachable)
+        return "etcd does not answer";
+    return sum.moving && !sum.unsettled_contexts ? "the cache is being moved" : "replicas are being moved or restored";
 }
 
 /* ---- cluster status */
 
 static json_t *member_json(const member *one, const char *state)
 {
-    return json_pack("{ss ss ss sb sI sI sI sI sI sI}", "id", one->id, "address", one->address, "state", state,
+    return json_pack("{ss ss ss sb sI sI sI sI sI sI sb sI sI}", "id", one->id, "address", one->address, "state", state,
                      "draining", one->draining, "capacity_bytes", (json_int_t)one->capacity_bytes, "used_bytes",
                      (json_int_t)one->used_bytes, "named_bytes", (json_int_t)one->named_bytes, "contexts",
                      (json_int_t)one->contexts, "unsettled_contexts", (json_int_t)one->unsettled_contexts,
-                     "restored_bytes", (json_int_t)one->restored_bytes);
+                     "restored_bytes", (json_int_t)one->restored_bytes, "moving_cache", one->moving_cache,
+                     "unmoved_shards", (json_int_t)one->unmoved_shards, "moved_bytes", (json_int_t)one->moved_bytes);
 }
 
 /* Both give NULL after a failure, which json_pack passes on. */
@@ -194,6 +199,9 @@ static hx_status print_text(const pool_status *pool)
     print_contexts("lost contexts", pool->lost_contexts, pool->n_lost_contexts, pool->lost_context_count);
     print_contexts("contexts short of replicas", pool->short_contexts, pool->n_short_contexts,
                    pool->short_context_count);
+    if (sum.moving)
+        printf("cache: being moved by %zu member%s, with %" PRIu64 " shards found that are still to go\n", sum.moving,
+               sum.moving == 1 ? "" : "s", sum.unmoved_shards);
     if (pool->n_dead_members)
         printf("dead members: %zu; start them again, or give one up with `helixkv cluster retire MEMBER`\n",
                pool->n_dead_members);
@@ -213,9 +221,9 @@ static hx_status show_status(const hx_remote *remote)
 /* ---- cluster drain */
 
 typedef struct drain_state {
-    uint64_t contexts; /* the most that the member was seen to hold */
-    uint64_t left, unsettled_contexts, restored_bytes;
-    int64_t moved_ns; /* when one of those three last changed */
+    uint64_t left, handed_over; /* of the member's named contexts and unnamed shards */
+    pool_totals totals;
+    int64_t moved_ns; /* when one of those last changed */
     bool done;
     hx_progress progress;
 } drain_state;
@@ -232,23 +240,23 @@ static hx_status note_status(const hx_remote *remote, const pool_status *pool, d
 {
     const member *self = find_self(pool);
     pool_totals sum = add_up(pool);
-    uint64_t left = self ? self->contexts : state->left;
-    if (left != state->left || sum.unsettled_contexts != state->unsettled_contexts ||
-        sum.restored_bytes != state->restored_bytes)
+    uint64_t left = self ? self->contexts + self->unmoved_shards : state->left;
+    if (left != state->left || sum.unsettled_contexts != state->totals.unsettled_contexts ||
+        sum.unmoved_shards != state->totals.unmoved_shards || sum.copied_bytes != state->totals.copied_bytes)
         state->moved_ns = hx_now_ns();
+    state->handed_over += state->left - HX_MIN(left, state->left);
     state->left = left;
-    state->unsettled_contexts = sum.unsettled_contexts;
-    state->restored_bytes = sum.restored_bytes;
-    state->contexts = HX_MAX(state->contexts, left);
+    state->totals = sum;
     state->done = self && self->draining && !left && pool->replicated;
-    hx_progress_update(&state->progress, state->contexts - left, state->contexts);
+    hx_progress_update(&state->progress, state->handed_over, state->handed_over + left);
     uint64_t timeout_s = hx_option_number(remote->options, HX_OPT_TIMEOUT);
     if (state->done || hx_ms_since(state->moved_ns) < 1000.0 * (double)timeout_s)
         return HX_OK;
-    return HX_FAIL(HX_TIMEOUT,
-                   "the drain has made no progress for %" PRIu64 " s (--timeout), with %" PRIu64
-                   " named contexts left: %s. It goes on, so do not stop the server yet; see helixkv cluster status",
-                   timeout_s, left, obstacle(pool));
+    return HX_FAIL(
+        HX_TIMEOUT,
+        "the drain has made no progress for %" PRIu64 " s (--timeout), with %" PRIu64
+        " contexts and shards left: %s. It goes on, so do not stop the server yet; see helixkv cluster status",
+        timeout_s, left, obstacle(pool));
 }
 
 static hx_status await_drain(const hx_remote *remote, drain_state *state)
@@ -267,14 +275,14 @@ static hx_status drain_member(const hx_remote *remote)
 {
     Helixkv__V1__DrainRequest request = HELIXKV__V1__DRAIN_REQUEST__INIT;
     HX_TRY(ask(remote, HX_POOL_METHOD("Drain"), &request.base, &helixkv__v1__drain_response__descriptor, NULL));
-    drain_state state = {.moved_ns = hx_now_ns(), .progress = hx_progress_start("handing over", "contexts")};
+    drain_state state = {.moved_ns = hx_now_ns(), .progress = hx_progress_start("handing over", "contexts and shards")};
     hx_status status = await_drain(remote, &state);
     hx_progress_end(&state.progress);
     HX_TRY(status);
     const char *server = hx_option_text(remote->options, HX_OPT_SERVER);
     if (hx_option_number(remote->options, HX_OPT_JSON))
         return hx_output_json(json_pack("{ss}", "drained", server));
-    printf("drained %s: it holds no named context and the pool is replicated, so it can be stopped\n", server);
+    printf("drained %s: it has handed over its named contexts and its cache, so it can be stopped\n", server);
     return HX_OK;
 }
 

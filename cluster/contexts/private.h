@@ -15,6 +15,7 @@ struct hx_pool_contexts {
     hx_manifest_gc *gc;
     hx_throttle *intake;
     hx_counter restored_bytes, unsettled_contexts;
+    hx_counter released_shards, tried_generation;
     hx_counter repair_calls; /* that are being served */
 
     /* The repair thread's: when it last had every replica looked at, and how much damage the store had found then */

@@ -27,10 +27,7 @@ typedef struct repair_batch {
     repair_job jobs[BATCH_CONTEXTS];
     hx_replication wanted[BATCH_CONTEXTS];
     hx_error errors[BATCH_CONTEXTS];
-
-    /* Of all batches so far */
-    bool is_incomplete;
-    hx_error failure;
+    hx_error failure; /* of any batch so far */
 } repair_batch;
 
 static bool owns(const hx_view *view, const hx_key *key)
@@ -102,7 +99,8 @@ static hx_status add_to_batch(repair_batch *batch, const hx_replica_state *state
 
 /* ---- After they have answered */
 
-/* Blocks that another context holds stay, and so do earlier resume points, which have not moved. */
+/* Where the cache cannot move. Blocks that another context holds stay, and so do earlier resume points, which have not
+ * moved. */
 static hx_status delete_shard(hx_store *store, const repair_job *job, uint32_t index)
 {
     hx_chain *shard;
@@ -116,13 +114,14 @@ static hx_status delete_shard(hx_store *store, const repair_job *job, uint32_t i
     return status;
 }
 
-/* Left as cache, the shard would be held again at each restart. */
+/* Unnamed blocks may rest on the shard, so it goes when they have moved. */
 static hx_status release_shard(hx_pool_contexts *contexts, const repair_job *job, hx_replica *replica, uint32_t index)
 {
     hx_shard_pin_release(replica->holds[index]);
     replica->holds[index] = NULL;
     replica->is_whole[index] = false;
-    return delete_shard(contexts->node->store, job, index);
+    contexts->released_shards++;
+    return hx_shard_is_placed_by_stored_key(job->view) ? HX_OK : delete_shard(contexts->node->store, job, index);
 }
 
 /* Unlocks the replica. With too few members for all replicas, even a draining one keeps what it has. */
@@ -160,7 +159,6 @@ static void finish_job(void *context, size_t index)
 
 static void note(repair_batch *batch, const hx_replica_state *state, hx_status status)
 {
-    batch->is_incomplete = batch->is_incomplete || status != HX_OK;
     if (status != HX_OK && status != HX_BUSY)
         hx_error_save(&batch->failure,
                       HX_FAIL(status, "the context '%s' lacks replicas: %s", state->info.name, hx_last_error()));
@@ -191,9 +189,10 @@ static void repair_listed(repair_batch *batch, const hx_replica_state *states, s
     for (const hx_replica_state *state = states; state < states + count; state++) {
         if (!has_room(batch, state))
             run_batch(batch);
-        bool goes_on = hx_view_check_current(contexts->members, batch->view) == HX_OK &&
-                       hx_ms_since(state->tried_ns) >= (double)contexts->node->timeout_ms;
-        note(batch, state, goes_on ? add_to_batch(batch, state) : HX_BUSY);
+        if (hx_view_check_current(contexts->members, batch->view) != HX_OK)
+            break;
+        if (hx_ms_since(state->tried_ns) >= (double)contexts->node->timeout_ms)
+            note(batch, state, add_to_batch(batch, state));
     }
     run_batch(batch);
 }
@@ -206,6 +205,16 @@ static bool is_unsettled(const hx_replica_state *state, const void *view)
 size_t hx_repair_count_unsettled(hx_pool_contexts *contexts, const hx_view *view)
 {
     return hx_local_replicas_count(contexts->replicas, is_unsettled, view);
+}
+
+bool hx_repair_has_tried(hx_pool_contexts *contexts, const hx_view *view)
+{
+    return contexts->tried_generation == view->generation || !hx_repair_count_unsettled(contexts, view);
+}
+
+uint64_t hx_repair_released_shards(const hx_pool_contexts *contexts)
+{
+    return contexts->released_shards;
 }
 
 static hx_status repair_all(hx_pool_contexts *contexts, const hx_view *view)
@@ -246,6 +255,8 @@ hx_status hx_repair_run(hx_pool_contexts *contexts)
     bool due = hx_repair_count_unsettled(contexts, view) && view->self < view->count &&
                hx_etcd_is_up(contexts->node->etcd) && hx_ms_since(view->made_ns) >= (double)contexts->node->timeout_ms;
     hx_status status = due ? repair_all(contexts, view) : HX_OK;
+    if (due)
+        contexts->tried_generation = view->generation;
     contexts->unsettled_contexts = hx_repair_count_unsettled(contexts, view);
     hx_view_release(view);
     return status;

@@ -20,6 +20,14 @@ bool hx_throttle_try(hx_throttle *throttle, uint64_t bytes)
     return false;
 }
 
+void hx_throttle_count(hx_throttle *throttle, uint64_t bytes)
+{
+    int64_t now_ns = hx_now_ns(), paid_ns = throttle->paid_ns;
+    while (!atomic_compare_exchange_weak(&throttle->paid_ns, &paid_ns,
+                                         HX_MAX(paid_ns, now_ns) + duration_ns(throttle, bytes)))
+        continue;
+}
+
 void hx_throttle_refund(hx_throttle *throttle, uint64_t bytes)
 {
     throttle->paid_ns -= duration_ns(throttle, bytes);

@@ -17,6 +17,8 @@ typedef struct hx_throttle {
 
 /* False, and nothing is counted, if the bytes must wait. */
 bool hx_throttle_try(hx_throttle *throttle, uint64_t bytes);
+/* For bytes that flow in any case. */
+void hx_throttle_count(hx_throttle *throttle, uint64_t bytes);
 /* For bytes that were counted, and then did not flow. */
 void hx_throttle_refund(hx_throttle *throttle, uint64_t bytes);
 /* What flows in that time, or `most_bytes` if that is less. */

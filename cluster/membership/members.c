@@ -223,6 +223,7 @@ static hx_status replace_view(hx_members *members, const hx_etcd_list *records)
                       .digest = hx_record_list_digest(records),
                       .generation = old ? old->generation + 1 : 1,
                       .made_ns = hx_now_ns(),
+                      .had_blocks = hx_metrics_get(hx_store_metrics(members->node->store), "blocks") > 0,
                       .replicas = members->node->replicas,
                       .targets = (hx_placement_target *)(view->members + records->count)};
     hx_status status = HX_OK;

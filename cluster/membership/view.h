@@ -17,6 +17,7 @@ typedef struct hx_view {
     uint64_t digest;     /* equal on nodes that see the same members, each since the same start */
     uint64_t generation; /* counts this node's views from 1 */
     int64_t made_ns;
+    bool had_blocks; /* this node's store, at that time */
     uint32_t replicas;
     uint32_t count;
     uint32_t taking;            /* those that have a share and are not draining */
@@ -25,6 +26,11 @@ typedef struct hx_view {
     hx_placement_target *targets;
     hx_pool_member members[]; /* sorted by id, as are the targets */
 } hx_view;
+
+static inline bool hx_view_is_draining(const hx_view *view)
+{
+    return view->self < view->count && view->members[view->self].draining;
+}
 
 /* Takes NULL. */
 void hx_view_release(hx_view *view);

@@ -31,8 +31,6 @@ typedef struct hx_block_copy {
     uint64_t parts[]; /* on devices, an offset for each TPA rank */
 } hx_block_copy;
 
-/* The index tells keys apart by this much of them. Two that agree so far take 2^96 hashes to find. */
-enum { HX_INDEXED_KEY_BYTES = 24 };
 enum { HX_BLOCK_NUMBER_BITS = 31, HX_DEPTH_BITS = 24, HX_PARENT_BITS = 48, HX_PLACE_SHIFT = 3 };
 
 /* An entry of the index, in one cache line. It exists while some tier holds its bytes, so a pointer to one is good only

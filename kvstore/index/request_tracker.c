@@ -317,7 +317,7 @@ static void note_access(const hx_chain *chain, hx_access access, int64_t now_ns)
 
 void hx_tracker_join(const hx_chain *chain, hx_access access)
 {
-    if (chain->request && !is_write(access))
+    if (chain->prefix.is_copy || (chain->request && !is_write(access)))
         return;
     if (!hx_chain_blocks(chain)) {
         if (access == HX_ACCESS_READ && chain == first_sibling(chain))

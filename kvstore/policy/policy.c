@@ -119,7 +119,7 @@ static double merit(const hx_policy *policy, hx_use use, bool point)
            policy->caution * log2f((float)age + 1);
 }
 
-static double merit_of(const hx_policy *policy, const hx_policy_node *node)
+double hx_policy_merit(const hx_policy *policy, const hx_policy_node *node)
 {
     return merit(policy, hx_policy_last_use(node), node->point);
 }
@@ -128,7 +128,7 @@ static double merit_of(const hx_policy *policy, const hx_policy_node *node)
 static bool is_better_kept(const hx_policy *policy, const hx_policy_node *node, hx_use use)
 {
     return node->point && !hx_kind_is_added(node->kind) && hx_kind_is_added(use.kind) &&
-           merit_of(policy, node) >= merit(policy, use, true);
+           hx_policy_merit(policy, node) >= merit(policy, use, true);
 }
 
 static void stamp(hx_policy *policy, hx_policy_node *node, hx_use use)
@@ -233,7 +233,7 @@ static void consider(hx_policy *policy, const hx_policy_tree *tree, double *leas
 {
     hx_policy_node *ends[] = {tree->oldest, tree->youngest != tree->oldest ? tree->youngest : NULL};
     for (size_t end = 0; end < HX_COUNT(ends) && ends[end]; end++) {
-        double value = merit_of(policy, ends[end]);
+        double value = hx_policy_merit(policy, ends[end]);
         if (value < *least) {
             *least = value;
             policy->victim = ends[end];
@@ -272,7 +272,7 @@ bool hx_policy_may_decline(const hx_policy *policy, uint64_t kept_tokens, uint64
 bool hx_policy_prefers(const hx_policy *policy, const hx_policy_node *victim, hx_use newcomer)
 {
     return !victim->orphan && !victim->bare &&
-           merit_of(policy, victim) > merit(policy, newcomer, false) + DECLINING_MARGIN;
+           hx_policy_merit(policy, victim) > merit(policy, newcomer, false) + DECLINING_MARGIN;
 }
 
 void hx_policy_set_aside(hx_policy *policy, hx_policy_node *node)

@@ -101,6 +101,8 @@ void hx_policy_set_bare(hx_policy *policy, hx_policy_node *node, bool bare);
 /* A new request found this many of its leading blocks in the tier. Each of its blocks is `nodes_per_block` nodes. */
 void hx_policy_judge(hx_policy *policy, const hx_visit *visit, size_t cached_blocks, size_t nodes_per_block);
 
+/* Higher for a node that is better kept. */
+double hx_policy_merit(const hx_policy *policy, const hx_policy_node *node);
 /* The next node to evict, or NULL. Remove it, set it aside, or say that it is not bare. Before a block goes, so must
  * the point nodes that rest on it. */
 hx_policy_node *hx_policy_victim(hx_policy *policy);

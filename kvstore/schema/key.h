@@ -9,6 +9,8 @@
 #include <string.h>
 
 enum { HX_KEY_BYTES = 32 };
+/* The index tells keys apart by this much of them. Two that agree so far take 2^96 hashes to find. */
+enum { HX_INDEXED_KEY_BYTES = 24 };
 
 typedef struct hx_key {
     uint8_t bytes[HX_KEY_BYTES];

@@ -96,6 +96,18 @@ static hx_status key_by_callers_keys(hx_prefix *prefix, const char *namespace_na
     return HX_OK;
 }
 
+static hx_status take_stored_keys(hx_prefix *prefix, const hx_chain_source *source)
+{
+    HX_TRY(reserve(prefix, source->stored_count * prefix->block_tokens));
+    memcpy(prefix->keys + 1, source->stored_keys, source->stored_count * sizeof *prefix->keys);
+    prefix->blocks = source->stored_count;
+    prefix->token_count = prefix->blocks * prefix->block_tokens;
+    memset(prefix->tokens, 0, prefix->token_count * sizeof *prefix->tokens);
+    prefix->plain_blocks = 0;
+    prefix->is_copy = true;
+    return HX_OK;
+}
+
 hx_status hx_prefix_init(hx_prefix *prefix, const hx_namespace *space, const char *namespace_name,
                          const hx_chain_source *source)
 {
@@ -114,6 +126,8 @@ hx_status hx_prefix_init(hx_prefix *prefix, const hx_namespace *space, const cha
     HX_TRY(reserve(prefix, 0));
     prefix->keys[0] = source->shard_parent ? hx_key_root(&space->digest, source->shard_parent, HX_KEY_BYTES)
                                            : hx_key_root(&space->digest, source->salt, source->salt_bytes);
+    if (source->stored_keys)
+        return take_stored_keys(prefix, source);
     return (hx_spec_has_tokens(&space->spec) ? key_by_tokens : key_by_callers_keys)(prefix, namespace_name, source);
 }
 

@@ -27,6 +27,9 @@ typedef struct hx_chain_source {
     /* If set, in place of a salt: the chain is the shard that follows this key, in the store's share of a pool. */
     const hx_key *shard_parent;
     uint32_t tokens_before, tokens_after; /* of such a shard in its context, where it has layer groups */
+    /* For such a shard, in place of tokens or a caller's keys: those that a share has its steps under. */
+    const hx_key *stored_keys;
+    size_t stored_count;
 } hx_chain_source;
 
 /* Without tokens it has one token, 0, for each key, and its root is the caller's parent key if there is one. */
@@ -37,6 +40,7 @@ typedef struct hx_prefix {
     size_t blocks;
     uint32_t block_tokens;
     bool borrows;        /* its tokens and salt */
+    bool is_copy;        /* it was made from stored keys, so its tokens are zeros, and it is no request */
     hx_key *keys;        /* the root, then each whole block's: block i has the parent keys[i] and the key keys[i + 1] */
     size_t plain_blocks; /* the keys of blocks from this one on take more than tokens; SIZE_MAX if none do */
     char *salt;

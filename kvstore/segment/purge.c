@@ -93,9 +93,10 @@ static hx_status find_suspects(hx_disk *disk, const hx_delete_set *set, hx_segme
     return status;
 }
 
+/* A block that a pool has moved here has only as much of its key as the index does. */
 static int by_bytes(const void *a, const void *b)
 {
-    return memcmp(a, b, sizeof(hx_key));
+    return memcmp(a, b, HX_INDEXED_KEY_BYTES);
 }
 
 static bool lists_deleted_key(const hx_segment *segment, const hx_segment_header *header, const hx_purge *job)

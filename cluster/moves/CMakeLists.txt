@@ -1,0 +1,1 @@
+hx_part(USES cluster/contexts)
