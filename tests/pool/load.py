@@ -6,10 +6,10 @@ import itertools
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
-from pool.samples import Code, holds, put_contexts, sample
+from pool.samples import Code, sample
 from support.binary import PATIENCE_S, wait_until
 from support.pool import Node, get_context, put_context
 
@@ -17,13 +17,19 @@ KEPT = range(4)  # contexts that nobody changes
 # "Try again." Never NOT_FOUND or DATA_LOSS for a context that is there.
 PASSING = {Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.RESOURCE_EXHAUSTED}
 ABSENT = None
+Sample = Callable[[int], tuple[list[int], bytes]]
+
+
+def may_pass(error: grpc.RpcError) -> bool:
+    """Also a put whose bytes were damaged on their way to every owner."""
+    return error.code() in PASSING or (error.code() == Code.DATA_LOSS and "the network damaged" in error.details())
 
 
 class Name:
     """One that a single client changes. A version is a seed."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, sample: Sample) -> None:
+        self.text, self.sample = text, sample
         self.promised: int | None = ABSENT
         self.doubtful: set[int | None] = set()  # a change that failed may have been made
         self.history: list[int] = []
@@ -36,7 +42,7 @@ class Name:
                 return ABSENT
             raise
         for seed in reversed(self.history):
-            if found == sample(seed):
+            if found == self.sample(seed):
                 return seed
         raise AssertionError(f"{node.address} gave bytes that were never put as {self.text}")
 
@@ -45,7 +51,7 @@ class Worker(threading.Thread):
     def __init__(self, load: "Load", number: int) -> None:
         super().__init__(daemon=True)
         self.load, self.random, self.turn = load, random.Random(number), threading.Lock()
-        self.names = [Name(f"worker{number}-{i}") for i in range(2)]
+        self.names = [Name(f"worker{number}-{i}", load.sample) for i in range(2)]
         self.seeds = itertools.count(10**6 * (number + 1))
         self.cached = [next(self.seeds)]
 
@@ -59,7 +65,7 @@ class Worker(threading.Thread):
                     self.load.done[step.__name__] += 1
                 except grpc.RpcError as error:
                     self.load.refused[step.__name__] += 1
-                    if error.code() not in PASSING:
+                    if not may_pass(error):
                         self.load.faults.append(f"{step.__name__}: {error.code()}: {error.details()}")
                 except Exception as error:
                     self.load.faults.append(f"{step.__name__}: {error!r}")
@@ -79,7 +85,7 @@ class Worker(threading.Thread):
     def put_named(self, node: Node) -> None:
         seed = next(self.seeds)
         with self.change(seed) as name:
-            put_context(node.client, name, *sample(seed))
+            put_context(node.client, name, *self.load.sample(seed))
 
     def delete_named(self, node: Node) -> None:
         with self.change(ABSENT) as name:
@@ -95,14 +101,14 @@ class Worker(threading.Thread):
 
     def get_kept(self, node: Node) -> None:
         seed = self.random.choice(KEPT)
-        assert holds(node.client, f"c{seed}", seed), f"wrong bytes from {node.address}"
+        assert self.load.holds(node, seed), f"wrong bytes from {node.address}"
 
     def put_cache(self, node: Node) -> None:
         self.cached.append(next(self.seeds))
-        node.client.put(*sample(self.cached[-1]), durable=self.random.random() < 0.5)
+        node.client.put(*self.load.sample(self.cached[-1]), durable=self.random.random() < 0.5)
 
     def get_cache(self, node: Node) -> None:
-        node.client.exact_prefix(*sample(self.random.choice(self.cached[-4:])))
+        node.client.exact_prefix(*self.load.sample(self.random.choice(self.cached[-4:])))
 
 
 def patiently(call, *arguments):
@@ -111,15 +117,17 @@ def patiently(call, *arguments):
         try:
             return call(*arguments)
         except grpc.RpcError as error:
-            if error.code() not in PASSING:
+            if not may_pass(error):
                 raise
             time.sleep(0.25)
     return call(*arguments)
 
 
 class Load:
-    def __init__(self, nodes: list[Node], pause_s: float) -> None:
-        patiently(put_contexts, nodes[0].client, KEPT)
+    def __init__(self, nodes: list[Node], pause_s: float, sample: Sample = sample) -> None:
+        self.sample = sample
+        for seed in KEPT:
+            patiently(put_context, nodes[0].client, f"c{seed}", *sample(seed))
         self.targets, self.pause_s = nodes, pause_s
         self.done, self.refused = collections.Counter(), collections.Counter()
         self.faults: list[str] = []
@@ -137,7 +145,7 @@ class Load:
         for worker in self.workers:
             worker.join()
         print(f"done: {dict(self.done)}\nrefused: {dict(self.refused)}\nthe longest call: {self.longest_s:.1f} s")
-        assert not self.faults and self.longest_s < PATIENCE_S
+        assert not self.faults and self.longest_s < PATIENCE_S, self.faults
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -149,11 +157,14 @@ class Load:
     def await_more(self, step: str = "put_named", count: int = 2) -> None:
         goal = self.done[step] + count
         wait_until(lambda: self.faults or self.done[step] >= goal)
-        assert not self.faults
+        assert not self.faults, self.faults
+
+    def holds(self, node: Node, seed: int) -> bool:
+        return get_context(node.client, f"c{seed}") == self.sample(seed)
 
     def check_kept(self, nodes: list[Node]) -> None:
         for node, seed in zip(itertools.cycle(nodes), KEPT):
-            assert patiently(holds, node.client, f"c{seed}", seed)
+            assert patiently(self.holds, node, seed)
 
     def check_all(self, nodes: list[Node]) -> None:
         """Through nodes that have etcd: every name is as its last acknowledged change left it."""

@@ -18,6 +18,7 @@ INSIDE = "POOL_TEST_HAS_ITS_OWN_NETWORK"
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 BRIDGE = "ip link set lo up && ip link add hub type bridge && ip addr add 10.0.0.1/24 dev hub && ip link set hub up"
 ENV = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin", INSIDE: "1"}
+WAYS = [slice(0, 1), slice(1, 2), slice(0, 2)]  # in which packets are lost: from the node, to it, and both
 
 
 class Host:
@@ -35,10 +36,10 @@ class Host:
         subprocess.run([*self.launcher, "sh", "-c", script], check=True)
 
 
-def set_cut(host: Host, others: list[Host], is_cut: bool) -> None:
+def set_cut(host: Host, others: list[Host], ways: slice, is_cut: bool) -> None:
     """Frames go to a card that does not exist, so nobody is told of a failure."""
     for other in others:
-        for source, target in [(host, other), (other, host)]:
+        for source, target in [(host, other), (other, host)][ways]:
             change = f"replace {target.ip} lladdr 02:00:00:00:00:99" if is_cut else f"del {target.ip}"
             source.run(f"ip neigh {change} dev eth")
 
@@ -72,7 +73,8 @@ def cut_off(pool, long):
             others, rest = [n for n in pool.nodes if n is not lonely], [h for h in hosts if h is not host]
             patiently(put_context, lonely.client, "doomed", *sample(seed))
             load.await_more()
-            set_cut(host, rest, True)
+            ways = WAYS[(number + number // 3) % 3]
+            set_cut(host, rest, ways, True)
             load.check_kept(others)
             code, text = failure(put_context, lonely.client, "lonely", *sample(99))
             assert code == Code.UNAVAILABLE and "etcd" in text, text
@@ -80,7 +82,7 @@ def cut_off(pool, long):
             patiently(lambda client=others[0].client: client.call("DeleteContext", name="doomed"))
             load.await_more()
             load.check_all(others)
-            set_cut(host, rest, False)
+            set_cut(host, rest, ways, False)
             pool.await_replicated()
             wait_until(lambda client=lonely.client, seed=seed: client.get(sample(seed)[0])[0] == 0)
             assert not {"doomed", "lonely"} & set(names(lonely.client))

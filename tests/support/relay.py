@@ -15,7 +15,7 @@ class Relay:
         self.marker: bytes | None = None  # wherever these bytes pass, in either direction, one bit of them is flipped
         self.max_flips = math.inf
         self.last_words: bytes | None = None  # a connection is closed in place of carrying these
-        self._is_cut = False
+        self._is_cut = self._drops_responses = False
         self._lost: set[socket.socket] = set()
         self._sockets: list[socket.socket] = []
         self._threads: list[threading.Thread] = []
@@ -30,11 +30,19 @@ class Relay:
         self._is_cut = True
         self.lose_connections()
 
+    def drop_responses(self) -> None:
+        """Requests still arrive, on new connections too, but nothing comes back."""
+        self._drops_responses = True
+        self._lost.update(self._sockets[1::2])
+
     def mend(self) -> None:
         """Each end then finds its old connections closed."""
-        self._is_cut = False
-        for end in list(self._lost):
-            _shut(end)
+        self._is_cut = self._drops_responses = False
+        ends = list(self._sockets)
+        for near, far in zip(ends[::2], ends[1::2], strict=True):
+            if far in self._lost:
+                _shut(near)
+                _shut(far)
 
     def close(self) -> None:
         _shut(self.listener)
@@ -65,6 +73,8 @@ class Relay:
             self._sockets += [near, far]
             if self._is_cut:
                 self._lost.update([near, far])
+            if self._drops_responses:
+                self._lost.add(far)
             for source, sink in [(near, far), (far, near)]:
                 sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._spawn(self._pump, source, sink)
