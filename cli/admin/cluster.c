@@ -222,6 +222,7 @@ static hx_status show_status(const hx_remote *remote)
 
 typedef struct drain_state {
     uint64_t left, handed_over; /* of the member's named contexts and unnamed shards */
+    uint64_t used_bytes;        /* which fall while it drops what it has handed over */
     pool_totals totals;
     int64_t moved_ns; /* when one of those last changed */
     bool done;
@@ -241,11 +242,14 @@ static hx_status note_status(const hx_remote *remote, const pool_status *pool, d
     const member *self = find_self(pool);
     pool_totals sum = add_up(pool);
     uint64_t left = self ? self->contexts + self->unmoved_shards : state->left;
-    if (left != state->left || sum.unsettled_contexts != state->totals.unsettled_contexts ||
+    uint64_t used_bytes = self ? self->used_bytes : 0;
+    if (left != state->left || used_bytes < state->used_bytes ||
+        sum.unsettled_contexts != state->totals.unsettled_contexts ||
         sum.unmoved_shards != state->totals.unmoved_shards || sum.copied_bytes != state->totals.copied_bytes)
         state->moved_ns = hx_now_ns();
     state->handed_over += state->left - HX_MIN(left, state->left);
     state->left = left;
+    state->used_bytes = used_bytes;
     state->totals = sum;
     state->done = self && self->draining && !left && pool->replicated;
     hx_progress_update(&state->progress, state->handed_over, state->handed_over + left);

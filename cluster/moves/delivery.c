@@ -4,7 +4,8 @@
 #include "rpc/dataplane/client/send_buffer.h"
 
 enum { FULL_STEPS = 4096, FULL_MARKS = 1 << 20 };
-/* A member is busy while it catches up with a delete or with a change of members. */
+/* A member is busy while it catches up with a delete or with a change of members. A call that the network has
+ * damaged counts the same. */
 enum { MAX_BUSY_CALLS = 12, FIRST_PAUSE_MS = 5, LONGEST_PAUSE_MS = 160 };
 
 void hx_delivery_init(hx_delivery *delivery, hx_delivery_source *source, const hx_view *view, hx_peer *peer,
@@ -187,7 +188,8 @@ hx_status hx_delivery_run(hx_delivery *delivery)
         HX_TRY(hx_view_check_current(delivery->source->members, delivery->view));
         call_outcome outcome;
         hx_status status = call_once(delivery, &outcome);
-        if (outcome == FINISHED || (status != HX_OK && (status != HX_BUSY || ++busy_calls == MAX_BUSY_CALLS)))
+        bool may_pass = status == HX_BUSY || status == HX_CORRUPT;
+        if (outcome == FINISHED || (status != HX_OK && (!may_pass || ++busy_calls == MAX_BUSY_CALLS)))
             return status;
         busy_calls = outcome == ADVANCED ? 0 : busy_calls;
         pause_ms = outcome == ADVANCED ? 0 : HX_MIN(HX_MAX(2 * pause_ms, FIRST_PAUSE_MS), LONGEST_PAUSE_MS);
