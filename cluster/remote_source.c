@@ -33,6 +33,7 @@ struct hx_remote_put {
     const hx_chain *chain;
     hx_pending_context *context; /* or NULL */
     hx_replicated_put *blocks;
+    bool has_all_bytes; /* so none of its blocks had to be cached already */
 };
 
 static void put_free(hx_remote_put *put)
@@ -51,6 +52,8 @@ static hx_status put_start(hx_cluster *cluster, const hx_chain *chain, const hx_
     if (!put)
         return HX_OUT_OF_MEMORY();
     put->chain = chain;
+    put->has_all_bytes = options->first_block <= hx_chain_first_needed(chain) &&
+                         !(options->context && hx_spec_has_groups(hx_chain_spec(chain)));
     hx_status status = hx_put_plan_make(hx_fetcher_source(cluster->fetcher), chain, options->durable);
     if (status == HX_OK && options->context && !hx_chain_spec(chain)->group)
         status =
@@ -72,11 +75,14 @@ static hx_status put_append(hx_remote_put *put, const void *bytes, size_t size)
 static hx_status put_finish(hx_remote_put *put, hx_put_result *result_out)
 {
     hx_put_result result;
-    HX_TRY(hx_replicated_put_finish(put->blocks, &result));
-    if (put->context)
-        HX_TRY(hx_context_commit_finish(put->context));
-    *result_out = result;
-    return HX_OK;
+    hx_status status = hx_replicated_put_finish(put->blocks, &result);
+    if (status == HX_OK && put->context)
+        status = hx_context_commit_finish(put->context);
+    if (status == HX_NOT_FOUND && put->has_all_bytes)
+        return HX_FAIL(HX_UNAVAILABLE, "a member failed, or the blocks were deleted, during the put; try again");
+    if (status == HX_OK)
+        *result_out = result;
+    return status;
 }
 
 /* ---- Deletes */
