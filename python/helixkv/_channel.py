@@ -1,10 +1,12 @@
-"""Calls on one gRPC connection, with deadlines, cancellation and reconnection. Any thread."""
+"""Calls on one server, with deadlines, cancellation and reconnection. Any thread."""
 
 import contextlib
+import ipaddress
+import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,6 +41,8 @@ _OPTIONS = [
     ("grpc.service_config_disable_resolution", 1),
     ("grpc.max_receive_message_length", 16 << 20),
     ("grpc.http2.max_frame_size", 4 << 20),
+    # A stream's first window, which gRPC would otherwise take many round trips to widen.
+    ("grpc.http2.lookahead_bytes", 4 << 20),
     # Reads responses on the caller's thread, which saves starting and waking another.
     ("SingleThreadedUnaryStream", 1),
     # Or a new channel would inherit the back-off of the one that it replaces.
@@ -51,20 +55,20 @@ class Canceller:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._call: Any = None
+        self._calls: weakref.WeakSet[Any] = weakref.WeakSet()
         self.fired = False
 
     def watch(self, call: Any) -> None:
         with self._lock:
-            self._call = call
+            self._calls.add(call)
             if self.fired:
                 call.cancel()
 
     def fire(self) -> None:
         with self._lock:
             self.fired = True
-            if self._call:
-                self._call.cancel()
+            for call in self._calls:
+                call.cancel()
 
 
 current_canceller: ContextVar[Canceller | None] = ContextVar("helixkv_canceller", default=None)
@@ -90,6 +94,14 @@ def _keep_read_buffers() -> None:
     np.empty(16 << 20, np.uint8)
 
 
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or address.startswith("unix:")
+
+
 def seconds_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 1e-6)
 
@@ -104,7 +116,8 @@ class Channel:
         self._closed = False
         _keep_read_buffers()
         self._watchdog = Watchdog(address)
-        self._channel = self._open()
+        self._connections = {0: self._open()}  # the others are for stripes
+        self.stripes_from = math.inf if _is_loopback(address) else 0.0  # the time from which large transfers try them
         self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def _open(self) -> Any:
@@ -115,7 +128,7 @@ class Channel:
 
     def close(self) -> None:
         self._closed = True
-        for channel in [self._channel, *self._replaced]:
+        for channel in [*self._connections.values(), *self._replaced]:
             channel.close()
 
     def _is_cancelled(self) -> bool:
@@ -134,20 +147,26 @@ class Channel:
 
     def _reconnecting(self, attempt: Callable[[], T]) -> T:
         """A connection that was lost is made again at once, so the first call after a restart works."""
-        used = self._channel
+        used = self._connections
         try:
             return attempt()
         except errors.UnavailableError:
             if self._is_cancelled():
                 raise
-            if self._channel is used:
-                self._replaced.add(used)  # it ends with the last call that other threads have on it
-                self._channel = self._open()
+            if self._connections is used:
+                self._replaced.update(list(used.values()))  # each ends with the last call that other threads have on it
+                self._connections = {0: self._open()}
         return attempt()
 
     @contextlib.contextmanager
     def stream(
-        self, method: str, requests: Message | Iterator[Message], deadline: float, silence: float | None = None
+        self,
+        method: str,
+        requests: Message | Iterator[Message],
+        deadline: float,
+        silence: float | None = None,
+        headers: Sequence[tuple[str, str]] = (),
+        connection: int = 0,
     ) -> Iterator[Any]:
         """The responses, each within `silence` seconds if that is set.
 
@@ -155,12 +174,14 @@ class Channel:
         """
         if self._closed:
             raise errors.InvalidError("the client is closed")
-        shape = self._channel.stream_stream if isinstance(requests, Iterator) else self._channel.unary_stream
-        response = getattr(pb, f"{method}Response", None) or getattr(pb, f"{method.removesuffix('Local')}Response")
+        known = self._connections
+        channel = known.get(connection) or known.setdefault(connection, self._open())
+        shape = channel.stream_stream if isinstance(requests, Iterator) else channel.unary_stream
+        response = getattr(pb, "StripeMessage" if method == "Stripe" else f"{method.removesuffix('Local')}Response")
         start = shape(f"/helixkv.v1.Store/{method}", encode)
         call = None
         try:
-            call = start(requests, timeout=seconds_left(deadline), metadata=self._metadata)
+            call = start(requests, timeout=seconds_left(deadline), metadata=[*self._metadata, *headers])
             if canceller := current_canceller.get():
                 canceller.watch(call)
             messages = call if silence is None else self._watchdog.responses(call, silence)

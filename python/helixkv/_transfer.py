@@ -1,7 +1,6 @@
 """Moves a get's or a put's bytes by the fastest path: directly, through a ring of shared memory, or in messages."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +10,11 @@ from ._errors import DeadlineError, Error, InvalidError
 from ._layout import Fetched, Layout
 from ._ring import Ring, Rings
 from ._shared import Buffer, SharedMemory, address_of
+from ._stripes import GetStripes, PutStripes
 from ._types import Bytes, Part, Stored
-from ._wire import Message, data_message, read_spec
+from ._wire import Message, read_spec
 
-_MESSAGE_BYTES = 1 << 20
+_SMALL_BLOCK_BYTES, _SMALL_TOKEN_BYTES = 64 << 10, 4 << 10
 _LOST_TRIES = 8  # docs/guides/clients.md states this
 
 
@@ -99,16 +99,31 @@ class Get:
         if moved != self._server_moved:  # the server ended it just after this end had given up
             raise DeadlineError(f"{self.channel.address}: the get's time ran out")
 
+    def _guess_size(self) -> int:
+        return (
+            len(self.request.chain.keys) * _SMALL_BLOCK_BYTES + len(self.request.chain.token_ids) * _SMALL_TOKEN_BYTES
+        )
+
     def _in_messages(self) -> None:
-        moved = 0
-        with self.channel.stream("Get", self.request, self.deadline) as responses:
+        moved, stripes = 0, GetStripes(self.channel, self.deadline)
+        with stripes:
+            # Before the call, or its first megabytes would all crowd its own connection.
+            stripes.expect(self._guess_size() if self.out is None else self.out.size)
+            responses = stripes.enter_context(
+                self.channel.stream("Get", self.request, self.deadline, headers=stripes.headers)
+            )
             for response in responses:
                 if isinstance(response, np.ndarray):
-                    assert self._target is not None
-                    self._target[moved : moved + response.size] = response
-                    moved += response.size
+                    data = response
+                elif response.stripe:
+                    data = stripes.piece(response, responses)
                 else:
                     self._note(response)
+                    stripes.expect(self._size if self._end is None else 0)
+                    continue
+                assert self._target is not None
+                self._target[moved : moved + data.size] = data
+                moved += data.size
 
 
 @dataclass
@@ -146,10 +161,8 @@ class Put:
             return list(responses)[-1]
 
     def _in_messages(self) -> Message:
-        def requests() -> Iterator[Message]:
-            yield self.request
-            for first in range(0, self.data.size, _MESSAGE_BYTES):
-                yield data_message(self.data[first : first + _MESSAGE_BYTES])
-
-        with self.channel.stream("Put", requests(), self.deadline) as responses:
-            return list(responses)[-1]
+        with PutStripes(self.channel, self.deadline, self.data) as stripes:
+            stripes.start()
+            requests = stripes.requests(self.request)
+            with self.channel.stream("Put", requests, self.deadline, headers=stripes.headers) as responses:
+                return list(responses)[-1]

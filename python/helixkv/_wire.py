@@ -48,6 +48,10 @@ def data_message(data: Bytes) -> bytes:
     return b"".join((_DATA_CHECKSUM_TAG, checksum, _field_head(_DATA_TAG, data.size), data.data))
 
 
+def stripe_message(data: Bytes) -> bytes:
+    return b"".join((_field_head(_DATA_TAG, data.size), data.data))
+
+
 def encode(message: Message | bytes) -> bytes:
     """With a checksum of all of it, unless it is encoded already."""
     if isinstance(message, bytes):
@@ -72,7 +76,9 @@ def verified(data: Bytes, checksum: int) -> Bytes:
 
 
 def decode(kind: Any, received: bytes) -> Message | Bytes:
-    """A GetResponse with `data` has nothing else, and so gives just those bytes."""
+    """A GetResponse with `data` has nothing else, and so gives just those bytes. A StripeMessage's are not verified."""
+    if kind is pb.StripeMessage and (data := _data_at(received, 0)) is not None:
+        return data
     if (
         received.startswith(_DATA_CHECKSUM_TAG)
         and kind is pb.GetResponse
@@ -87,7 +93,9 @@ def decode(kind: Any, received: bytes) -> Message | Bytes:
         message = kind.FromString(received)
     except DecodeError:
         raise DamagedError(f"the network damaged a {kind.__name__}: it cannot be read") from None
-    if kind is pb.GetResponse and (message.checksum or message.data):
+    if kind is pb.StripeMessage:
+        return np.frombuffer(message.data, np.uint8)
+    if kind is pb.GetResponse and (message.data or (message.checksum and not message.stripe)):
         return verified(np.frombuffer(message.data, np.uint8), message.checksum)
     return message
 
