@@ -1,65 +1,101 @@
-"""Measures the Python client's gets beside the C client's, on one server: `./run bench --python`.
+"""Measures the Python client beside the C client, one copy and Mooncake's Python client: `./run bench --python`.
 
-Both fetch contexts of 64 blocks from a working set in DRAM, into a wiped buffer, and check it outside the timing.
+All move contexts of 64 blocks, to and from DRAM. A get goes into a wiped buffer, and is checked outside the timing.
 """
 
 import argparse
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from typing import Any
 
 import helixkv
 import numpy as np
-from store_peers import MIB, output_of, running
+from store import against_best, ratio
+from store_peers import MIB, VERBS, Mooncake, output_of, running
 
-HELIXKV = Path(__file__).resolve().parent.parent / "build/helixkv"
+BUILD = Path(__file__).resolve().parent.parent / "build"
 BLOCKS = 64
 SPEC = helixkv.Spec(layers=32, kv_heads=8, head_dim=64, dtype="fp16")  # 1 MiB a block
 
 
-def python_gb_per_s(address: str, contexts: int, path: str) -> float:
+def seconds_of(call: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
+def python_speeds(address: str, contexts: int, path: str) -> dict[str, float]:
     with helixkv.Client(address, local=path != "grpc") as client:
         client.create_namespace("python", SPEC)
         noise = np.random.default_rng(1).integers(1 << 62, size=BLOCKS * MIB // 8)
         chains = [helixkv.Chain("python", np.arange(16 * BLOCKS) + number) for number in range(contexts)]
+        memory = client.empty(noise.shape, noise.dtype) if path == "shared" else np.empty_like(noise)
+        client.get(chains[0], memory)  # connects, and registers the memory
+        seconds = dict.fromkeys(VERBS, 0.0)
         for number, chain in enumerate(chains):
-            client.put(chain, noise + number)
-        out = client.empty(noise.shape, noise.dtype) if path == "shared" else np.empty_like(noise)
-        client.get(chains[0], out)
-        seconds = 0.0
+            np.add(noise, number, out=memory)
+            seconds["put"] += seconds_of(client.put, chain, memory)
         for number, chain in enumerate(chains):
-            out[:] = 0
-            start = time.perf_counter()
-            client.get(chain, out)
-            seconds += time.perf_counter() - start
-            if not np.array_equal(out, noise + number):
+            memory[:] = 0
+            seconds["get"] += seconds_of(client.get, chain, memory)
+            memory -= number
+            if not np.array_equal(memory, noise):
                 sys.exit("a get returned wrong bytes")
         client.delete_namespace("python")
-    return contexts * BLOCKS * MIB / seconds / 1e9
+    return {verb: contexts * BLOCKS * MIB / seconds[verb] / 1e9 for verb in VERBS}
 
 
-def c_gb_per_s(address: str, contexts: int, path: str) -> float:
+def c_report(address: str, contexts: int, path: str) -> Any:
     case = [f"--path={path}", "--block-size=1MiB", f"--total={contexts * BLOCKS}MiB", "--clients=1"]
-    return float(json.loads(output_of(HELIXKV, "bench", "store", "--json", "--server", address, *case))["get_gb_per_s"])
+    return json.loads(output_of(BUILD / "helixkv", "bench", "store", "--json", "--server", address, *case))
+
+
+def compare(
+    name: str, ours: list[dict[str, float]], reports: list[Any], figure: str = "", least: float | None = None
+) -> None:
+    for verb in VERBS:
+        pairs = [(own[verb], report[f"{verb}{figure}_gb_per_s"]) for own, report in zip(ours, reports, strict=True)]
+        print(
+            ratio(f"{verb}, {name}", pairs, "GB/s", "", **({"least": least} if least and verb == "get" else {})),
+            flush=True,
+        )
+
+
+def same_host(address: str, contexts: int, rounds: int) -> None:
+    on = address, contexts
+    turns = [(c_report(*on, "local"), python_speeds(*on, "shared"), python_speeds(*on, "ring")) for _ in range(rounds)]
+    c, shared, ring = map(list, zip(*turns, strict=True))
+    compare("client.empty / C", shared, c, least=0.9)
+    compare("other memory / memcpy", ring, c, "_limit", least=0.9)
+    compare("other memory / C's shared buffer", ring, c, least=0.9)
+
+
+def grpc(address: str, contexts: int, rounds: int) -> None:
+    on, peer = (address, contexts), Mooncake(BUILD, MIB, contexts * BLOCKS * MIB)
+    turns = [(c_report(*on, "grpc"), python_speeds(*on, "grpc"), peer.speeds()) for _ in range(rounds)]
+    c, ours, theirs = map(list, zip(*turns, strict=True))
+    compare("gRPC / C", ours, c)
+    for verb in VERBS:
+        speeds = [own[verb] for own in ours]
+        print(against_best(f"{verb}, gRPC / Mooncake's best", speeds, [each[verb] for each in theirs], least=1))
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (same_host, grpc)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the parts to run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--contexts", type=int, default=16)
     options = parser.parse_args()
     flags = ["--listen=127.0.0.1:0", f"--dram={(options.contexts + 2) * BLOCKS}MiB", "--disk=0", "--log-level=warning"]
-    cases = [("into client.empty", "shared", "local"), ("into other memory", "ring", "local")]
-    with running(HELIXKV, "serve", "--json", *flags) as server:
+    with running(BUILD / "helixkv", "serve", "--json", *flags) as server:
         assert server.stdout
-        on = str(json.loads(server.stdout.readline())["listen"]), int(options.contexts)
-        for name, ours, theirs in [*cases, ("over gRPC", "grpc", "grpc")]:
-            pairs = [(python_gb_per_s(*on, ours), c_gb_per_s(*on, theirs)) for _ in range(options.rounds)]
-            ratios = [python / c for python, c in pairs]
-            speeds = f"{median(p for p, _ in pairs):.2f} GB/s, and C's {theirs} get {median(c for _, c in pairs):.2f}"
-            print(f"{name:20}{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}): {speeds}", flush=True)
+        address = json.loads(server.stdout.readline())["listen"]
+        for part in options.only:
+            parts[part](address, options.contexts, options.rounds)
 
 
 if __name__ == "__main__":

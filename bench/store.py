@@ -1,4 +1,4 @@
-"""Measures the store beside memcpy, Redis, bare gRPC and fio, and says which of its targets are met.
+"""Measures the store beside memcpy, bare gRPC, fio, Mooncake and LMCache, and says which of its targets are met.
 
 Run it as `./run bench --store`, with nothing else running. The store and its peers take turns. Each figure is the
 median of its rounds, and each ratio the median of the rounds' ratios. docs/reference/performance.md gives the method.
@@ -13,19 +13,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from store_peers import MIB, Fio, output_of, redis, running
+from store_peers import MIB, VERBS, Fio, Mooncake, lmcache_speeds, output_of, running
 
 FEW_BLOCKS, MANY_BLOCKS = 200_000, 2_000_000
 FLAT = 1.1  # a get's time with ten times the blocks, with room for the noise of its rounds
 DRIVES, DRIVE_MB_PER_S, MANY_CLIENTS = 16, 100, 64
 DISK_CLIENTS = 1, 4
 IDLE_S = 5
+BLOCK_SIZES = {"64 KiB": 64 << 10, "1 MiB": MIB, "16 MiB": 16 * MIB}
+OF_MOONCAKE, OF_SOCKET = 2, 0.95  # gRPC should reach the lower of these
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,6 @@ def against_best(name: str, ours: list[float], rounds: list[dict[str, float]], *
     return ratio(name, [(a, speeds[best]) for a, speeds in zip(ours, rounds, strict=True)], "GB/s", best, **bound)
 
 
-def against_redis(name: str, ours: list[float], rounds: list[dict[str, dict[str, float]]]) -> Iterator[Row]:
-    for client in rounds[0]:
-        yield against_best(f"{name} / Redis GET by {client}", ours, [speeds[client] for speeds in rounds])
-
-
 @dataclass(frozen=True)
 class Bench:
     build: Path
@@ -99,29 +96,37 @@ class Bench:
 
 
 def local(bench: Bench) -> Iterator[Row]:
-    with redis(bench.total_bytes) as peer:
-        rounds = [(bench.store("local"), peer.get_speeds("TCP", "Unix socket")) for _ in range(bench.rounds)]
-    for verb in "get", "put":
-        pairs = [(ours[f"{verb}_gb_per_s"], ours[f"{verb}_limit_gb_per_s"]) for ours, _ in rounds]
+    rounds = [bench.store("local") for _ in range(bench.rounds)]
+    for verb in VERBS:
+        pairs = [(ours[f"{verb}_gb_per_s"], ours[f"{verb}_limit_gb_per_s"]) for ours in rounds]
         yield ratio(f"same-host {verb} / memcpy", pairs, "GB/s")
-    gets = [ours["get_gb_per_s"] for ours, _ in rounds]
-    yield from against_redis("same-host get", gets, [speeds for _, speeds in rounds])
 
 
 def grpc(bench: Bench) -> Iterator[Row]:
-    gets, bare, values = [], [], []
-    with redis(bench.total_bytes) as peer:
-        for _ in range(bench.rounds):
-            lines = output_of(bench.build / "bench/bare_grpc", bench.total_bytes).splitlines()
-            bare.append([json.loads(line) for line in lines])
-            gets.append(bench.store("grpc")["get_gb_per_s"])
-            values.append(peer.get_speeds("TCP"))
+    gets, bare = [], []
+    for _ in range(bench.rounds):
+        lines = output_of(bench.build / "bench/bare_grpc", bench.total_bytes).splitlines()
+        bare.append([json.loads(line) for line in lines])
+        gets.append(bench.store("grpc")["get_gb_per_s"])
     dropped, copied = (
         [{way["variant"]: way[key] for way in ways} for ways in bare] for key in ("dropped_gb_per_s", "copied_gb_per_s")
     )
     yield against_best("gRPC get / bare core", gets, dropped)
     yield against_best("gRPC get / bare core copying into a buffer", gets, copied)
-    yield from against_redis("gRPC get", gets, values)
+
+
+def mooncake(bench: Bench) -> Iterator[Row]:
+    for size, block_bytes in BLOCK_SIZES.items():
+        peer = Mooncake(bench.build, block_bytes, bench.total_bytes)
+        rounds = [(bench.store("grpc", f"--block-size={block_bytes}"), peer.speeds()) for _ in range(bench.rounds)]
+        for verb in VERBS:
+            name, ours = f"gRPC {verb}, {size}", [report[f"{verb}_gb_per_s"] for report, _ in rounds]
+            limits = [report[f"{verb}_limit_gb_per_s"] for report, _ in rounds]
+            to_peer = against_best(f"{name} / Mooncake's best", ours, [speeds[verb] for _, speeds in rounds])
+            to_socket = ratio(f"{name} / a bare socket", list(zip(ours, limits, strict=True)), "GB/s")
+            is_peer_lower = to_peer.value / OF_MOONCAKE > to_socket.value / OF_SOCKET
+            yield replace(to_peer, least=OF_MOONCAKE if is_peer_lower else None)
+            yield replace(to_socket, least=None if is_peer_lower else OF_SOCKET)
 
 
 def disk(bench: Bench) -> Iterator[Row]:
@@ -139,6 +144,16 @@ def disk(bench: Bench) -> Iterator[Row]:
         yield against_best(name, gets, [reads for _, reads, _ in rounds], least=0.95)
     yield ratio("disk write, tier full / fio", [(ours[0]["put_gb_per_s"], write) for write, _, ours in rounds], "GB/s")
     yield Row("write amplification", median(ours[0]["write_amplification"] for *_, ours in rounds), "x", "")
+
+
+def lmcache(bench: Bench) -> Iterator[Row]:
+    rounds = [
+        (bench.store("disk"), lmcache_speeds(bench.build, bench.scratch, bench.total_bytes))
+        for _ in range(bench.rounds)
+    ]
+    for verb in VERBS:
+        ours = [report[f"{verb}_gb_per_s"] for report, _ in rounds]
+        yield against_best(f"disk {verb} / LMCache's best", ours, [speeds[verb] for _, speeds in rounds])
 
 
 def drives(bench: Bench) -> Iterator[Row]:
@@ -220,7 +235,7 @@ def idle(bench: Bench) -> Iterator[Row]:
 
 
 PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in (local, grpc, disk, drives, lookup, scale, latency, idle)
+    part.__name__: part for part in (local, grpc, mooncake, disk, lmcache, drives, lookup, scale, latency, idle)
 }
 
 

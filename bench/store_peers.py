@@ -1,12 +1,9 @@
-"""The store's peers, fio and Redis, each given its best chance."""
+"""The store's peers, fio, Mooncake Store and LMCache, each given its best chance."""
 
 import json
 import os
-import shutil
-import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,10 +21,14 @@ FIO_READ_SETTINGS = [
     if (size, depth) != ("16M", 32)
 ]
 FIO_FINALISTS = 3
-REDIS_PIPELINES = (1, 4, 16)
-REDIS_TIMED_S = 0.3
-REDIS_STOCK_GETS = 384
-REDIS_BUFFER_VALUES = 64  # as many as one of our requests brings
+MOONCAKE_SLICES, MOONCAKE_LANES = (64 << 10, MIB, 16 * MIB), (1, 4)
+LMCACHE_ADAPTERS: dict[str, dict[str, object]] = {
+    "fs_native": {"type": "fs_native"},
+    "fs_native, 16 threads": {"type": "fs_native", "num_workers": 16, "num_read_workers": 16},
+    "fs": {"type": "fs"},
+}
+VERBS = "get", "put"
+Speeds = dict[str, dict[str, float]]  # GB/s by verb, and then by setting
 
 
 def output_of(*command: object) -> str:
@@ -92,81 +93,66 @@ class Fio:
         return float(self._jobs(*reader, *writer)[0]["read"]["clat_ns"]["percentile"]["99.000000"]) / 1e6
 
 
-class Redis:
-    """GETs of 1 MiB by one client: Redis's own, or a bare socket that parses nothing and so costs much less."""
+def in_own_network(build: Path, settings: dict[str, object], *command: object) -> str:
+    """A peer's output. It reaches no network, and all that it starts ends with it."""
+    settings = settings | {"PYTHONPATH": build / "peers", "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    namespaces = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    return output_of(*namespaces, "env", *(f"{name}={value}" for name, value in settings.items()), *command)
 
-    HEADER = b"$%d\r\n" % MIB
-    REPLY_BYTES = len(HEADER) + MIB + 2
 
-    def __init__(self, connections: dict[str, socket.socket], keys: int) -> None:
-        self.connections = connections
-        self.keys = keys
-        self.next_key = 0
-        self.value = os.urandom(MIB)
-        self.buffer = memoryview(bytearray(b"\1") * (self.REPLY_BYTES * REDIS_BUFFER_VALUES))
-        connection = connections["Unix socket"]
-        for key in range(keys):
-            connection.sendall(b"*3\r\n$3\r\nSET\r\n$12\r\n%012d\r\n%s%s\r\n" % (key, self.HEADER, self.value))
-            if connection.recv(5, socket.MSG_WAITALL) != b"+OK\r\n":
-                sys.exit("redis-server refused a value")
+class Mooncake:
+    """Its Python client's batches of 64 MiB over TCP, from and into a registered buffer. It takes no checksums."""
 
-    def _ask(self, connection: socket.socket) -> None:
-        connection.sendall(b"GET %012d\r\n" % self.next_key)
-        self.next_key = (self.next_key + 1) % self.keys
+    def __init__(self, build: Path, block_bytes: int, total_bytes: int) -> None:
+        self.build, self.block_bytes, self.total_bytes = build, block_bytes, total_bytes
+        # A slice larger than a block changes nothing.
+        settings = {(min(size, block_bytes), lanes) for size in MOONCAKE_SLICES for lanes in MOONCAKE_LANES}
+        tried = {setting: self._run(setting, min(total_bytes, 256 * MIB)) for setting in sorted(settings)}
+        self.best = {max(tried, key=lambda setting: tried[setting][verb]) for verb in VERBS}
 
-    def _bare_gb_per_s(self, transport: str, pipeline: int) -> float:
-        connection = self.connections[transport]
-        start = time.perf_counter()
-        asked = received = 0
-        while True:
-            while asked < received + pipeline and time.perf_counter() - start < REDIS_TIMED_S:
-                self._ask(connection)
-                asked += 1
-            if received == asked:
-                break
-            reply = self.buffer[received % REDIS_BUFFER_VALUES * self.REPLY_BYTES :][: self.REPLY_BYTES]
-            if connection.recv_into(reply, 0, socket.MSG_WAITALL) != self.REPLY_BYTES:
-                sys.exit("redis-server closed the connection")
-            received += 1
-        elapsed = time.perf_counter() - start
-        if bytes(reply) != self.HEADER + self.value + b"\r\n":
-            sys.exit("redis-server returned another value")
-        return received * MIB / elapsed / 1e9
-
-    def _stock_gb_per_s(self, transport: str, pipeline: int) -> float:
-        peer = self.connections[transport].getpeername()
-        address = ["-h", peer[0], "-p", peer[1]] if transport == "TCP" else ["-s", peer]
-        flags = ["--csv", "-c", 1, "-P", pipeline, "-n", REDIS_STOCK_GETS, "-r", self.keys, "GET", "__rand_int__"]
-        row = output_of("redis-benchmark", *address, *flags).splitlines()[-1]
-        return float(row.split(",")[1].strip('"')) * MIB / 1e9
-
-    def get_speeds(self, *transports: str) -> dict[str, dict[str, float]]:
-        """GB/s by client, and then by configuration."""
-        return {
-            client: {
-                f"{transport}, {pipeline} in flight": measure(transport, pipeline)
-                for transport in transports
-                for pipeline in REDIS_PIPELINES
-            }
-            for client, measure in [("redis-benchmark", self._stock_gb_per_s), ("a bare socket", self._bare_gb_per_s)]
+    def _run(self, setting: tuple[int, int], total_bytes: int) -> Any:
+        names = {
+            "MC_TCP_ENABLE_CONNECTION_POOL": 1,
+            "MC_TCP_SLICE_SIZE": setting[0],
+            "MC_TCP_LANES_PER_PEER": setting[1],
         }
+        probe = sys.executable, Path(__file__).with_name("mooncake_probe.py"), self.block_bytes, total_bytes
+        return json.loads(in_own_network(self.build, {**names, "GLOG_minloglevel": 2}, *probe).splitlines()[-1])
+
+    def speeds(self) -> Speeds:
+        runs = {
+            f"slices of {size >> 10} KiB, {lanes} lanes": self._run((size, lanes), self.total_bytes)
+            for size, lanes in self.best
+        }
+        return {verb: {name: run[verb] for name, run in runs.items()} for verb in VERBS}
 
 
-@contextmanager
-def redis(total_bytes: int) -> Iterator[Redis]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = free.getsockname()
-    with TemporaryDirectory() as directory:
-        path = Path(directory) / "redis.sock"
-        flags = ["--bind", address[0], "--port", address[1], "--unixsocket", path, "--dir", directory, "--save", ""]
-        # Debian's redis-server is only a link to this program, in a package that would also start it as a service.
-        program = Path(directory) / "redis-server"
-        program.symlink_to(shutil.which("redis-server") or "/usr/bin/redis-check-rdb")
-        with running(program, *flags) as server:
-            assert server.stdout
-            if not any(b"ready to accept connections" in line.lower() for line in server.stdout):
-                sys.exit("redis-server did not start")
-            with socket.create_connection(address) as tcp, socket.socket(socket.AF_UNIX) as unix:
-                tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                unix.connect(str(path))
-                yield Redis({"TCP": tcp, "Unix socket": unix}, total_bytes // MIB)
+def lmcache_speeds(build: Path, directory: Path, total_bytes: int) -> Speeds:
+    """Its own benchmark of its disk tier, with O_DIRECT, in batches of 64 blocks of 1 MiB. It takes no checksums."""
+    speeds: Speeds = {verb: {} for verb in VERBS}
+    program = build / "interop/vllm/bin/python", "-c", "from lmcache.cli.main import main; main()"
+    sizes = "--num-keys=64", "--data-size-kb=1024", "--l1-align-bytes=4096", f"--rounds={max(total_bytes >> 26, 1)}"
+    for name, adapter in LMCACHE_ADAPTERS.items():
+        with TemporaryDirectory(dir=directory) as files:
+            report = Path(files) / "report.json"
+            flags = "--l2-adapter", json.dumps({**adapter, "base_path": f"{files}/blocks", "use_odirect": True})
+            # Its buffers in huge pages, as fio's are.
+            settings: dict[str, object] = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "LMCACHE_TRACK_USAGE": "false"}
+            in_own_network(
+                build,
+                settings,
+                *program,
+                "bench",
+                "l2",
+                *flags,
+                *sizes,
+                "--no-skip-verify",
+                "--format=json",
+                f"--output={report}",
+            )
+            operations = {each.get("operation"): each for each in json.loads(report.read_text())["metrics"].values()}
+        for verb, result in ("put", operations["Store"]), ("get", operations["Load"]):
+            if result["total_success"] != result["total_keys"]:
+                sys.exit(f"some of LMCache's {verb}s failed with {name}")
+            speeds[verb][name] = 64 * MIB / result["duration_avg_ms"] / 1e6
+    return speeds
