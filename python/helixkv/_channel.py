@@ -91,7 +91,7 @@ def _keep_read_buffers() -> None:
 
     Once glibc has seen a block this large freed, it keeps up to twice as much.
     """
-    np.empty(16 << 20, np.uint8)
+    np.empty(31 << 20, np.uint8)  # it learns from none above 32 MiB
 
 
 def _is_loopback(address: str) -> bool:

@@ -159,7 +159,7 @@ def _packed_tokens(tokens: Any) -> bytes:
     """Field 2 of a Chain, which is many times faster to parse than to fill one id at a time."""
     ids = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
     ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
-    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= 1 << 32)):
+    if ids.ndim != 1 or (ids.size and (ids.dtype.kind not in "iu" or int(np.bitwise_or.reduce(ids)) >> 32)):
         raise InvalidError("tokens must be one list of integers from 0 to 4,294,967,295")
     return _field_head(_TOKENS_TAG, 4 * ids.size) + ids.astype("<u4").tobytes()
 

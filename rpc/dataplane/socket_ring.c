@@ -1,18 +1,22 @@
 #include "rpc/dataplane/socket_ring.h"
 
 #include "base/arith.h"
+#include "base/clock.h"
 #include "base/error.h"
 #include "rpc/transport/local_socket.h"
 #include "rpc/transport/message.h"
 
 #include <endian.h>
 #include <errno.h>
-#include <poll.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/socket.h>
 
-/* A client that keeps up answers within this, so the call keeps its thread for as long. */
-enum { QUICK_ANSWER_NS = 500 * 1000 };
+/* A client that keeps up answers within this, so the call keeps its core for as long. If it slept, the scheduler would
+ * often wake it on the client's core, and the two copies would then take turns. */
+enum { QUICK_ANSWER_NS = 300 * 1000 };
+/* Pieces grow from this, as the client has nothing to do before the first. */
+enum { FIRST_PIECE_BYTES = 256 << 10 };
 /* More than a client has reason to have sent, and few enough that it cannot keep the thread. */
 enum { MAX_PACKETS_AT_ONCE = 64 };
 
@@ -45,8 +49,11 @@ static hx_status broken(void)
 
 static hx_status await_client(hx_socket_ring *ring, hx_call *call)
 {
-    ppoll(&(struct pollfd){.fd = ring->socket, .events = POLLIN}, 1, &(struct timespec){0, QUICK_ANSWER_NS}, NULL);
-    HX_TRY(hx_call_await_client(call, hear_client, ring));
+    bool has_news;
+    for (int64_t until_ns = hx_now_ns() + QUICK_ANSWER_NS; !(has_news = hear_client(ring)) && hx_now_ns() < until_ns;)
+        sched_yield();
+    if (!has_news)
+        HX_TRY(hx_call_await_client(call, hear_client, ring));
     return ring->is_broken ? broken() : HX_OK;
 }
 
@@ -57,17 +64,23 @@ static bool tell_client(hx_socket_ring *ring, bool is_last)
     return hx_local_send(ring->socket, &packet, sizeof packet, -1);
 }
 
+static uint64_t piece_bytes(const hx_socket_ring *ring)
+{
+    return HX_MIN(HX_MAX(ring->told_bytes, FIRST_PIECE_BYTES), hx_div_up(ring->size, HX_RING_PIECES));
+}
+
 /* Of those that the server may move next, and that lie side by side. */
 static size_t next_bytes(const hx_socket_ring *ring, uint64_t available)
 {
-    return HX_MIN(HX_MIN(available, ring->size - ring->moved_bytes % ring->size), HX_CHUNK_BYTES);
+    uint64_t adjacent = HX_MIN(available, ring->size - ring->moved_bytes % ring->size);
+    return HX_MIN(adjacent, HX_MIN(piece_bytes(ring), HX_CHUNK_BYTES));
 }
 
 /* The client is told of each piece, and whenever the server will have to wait for it. */
 static hx_status advance(hx_socket_ring *ring, uint64_t size, uint64_t available)
 {
     ring->moved_bytes += size;
-    bool is_due = size == available || ring->moved_bytes - ring->told_bytes >= ring->size / HX_RING_PIECES;
+    bool is_due = size == available || ring->moved_bytes - ring->told_bytes >= piece_bytes(ring);
     return !is_due || tell_client(ring, false) ? HX_OK : broken();
 }
 
