@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -87,15 +88,18 @@ def main() -> None:
     parts = {part.__name__: part for part in (same_host, grpc)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts), help="the parts to run")
+    parser.add_argument("--server", help="one on this host, such as a pool's member (default: a lone one of its own)")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--contexts", type=int, default=16)
     options = parser.parse_args()
     flags = ["--listen=127.0.0.1:0", f"--dram={(options.contexts + 2) * BLOCKS}MiB", "--disk=0", "--log-level=warning"]
-    with running(BUILD / "helixkv", "serve", "--json", *flags) as server:
-        assert server.stdout
-        address = json.loads(server.stdout.readline())["listen"]
+    with ExitStack() as servers:
+        if not options.server:
+            server = servers.enter_context(running(BUILD / "helixkv", "serve", "--json", *flags))
+            assert server.stdout
+            options.server = json.loads(server.stdout.readline())["listen"]
         for part in options.only:
-            parts[part](address, options.contexts, options.rounds)
+            parts[part](options.server, options.contexts, options.rounds)
 
 
 if __name__ == "__main__":
