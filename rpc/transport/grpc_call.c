@@ -310,22 +310,22 @@ hx_status hx_grpc_await(const hx_grpc_batch *batch, const hx_grpc_batch *other)
     return end_wait(batch->call, status, stalled);
 }
 
-hx_status hx_call_await_client(hx_call *base, bool (*is_done)(void *context), void *context)
+hx_status hx_call_await_client(hx_call *call, bool (*is_done)(void *context), void *context)
 {
     enum { FIRST_PAUSE_NS = 200 * 1000, WAITED_PER_PAUSE = 4 };
-    hx_grpc_call *call = hx_grpc_call_of(base);
-    int64_t start_ns = hx_now_ns(), deadline_ns = hx_call_step_deadline(base);
+    hx_grpc_call *own = hx_grpc_call_of(call);
+    int64_t start_ns = hx_now_ns(), deadline_ns = hx_call_step_deadline(call);
     hx_status status = HX_OK;
     bool stalled = false;
     while (status == HX_OK && !is_done(context)) {
         int64_t now_ns = hx_now_ns(), next_ns = now_ns + FIRST_PAUSE_NS + (now_ns - start_ns) / WAITED_PER_PAUSE;
-        stalled = call->stall_observer && hx_ms_since(start_ns) >= HX_STALL_CHECK_MS;
-        status = now_ns >= deadline_ns ? time_out(call) : stalled ? report_stall(call) : HX_OK;
+        stalled = own->stall_observer && hx_ms_since(start_ns) >= HX_STALL_CHECK_MS;
+        status = now_ns >= deadline_ns ? time_out(own) : stalled ? report_stall(own) : HX_OK;
         if (status == HX_OK &&
-            await_either(&call->end, &call->end, HX_MIN(next_ns, hx_deadline_in_ms(HX_STALL_CHECK_MS))))
+            await_either(&own->end, &own->end, HX_MIN(next_ns, hx_deadline_in_ms(HX_STALL_CHECK_MS))))
             status = hx_call_client_gone();
     }
-    return end_wait(call, status, stalled);
+    return end_wait(own, status, stalled);
 }
 
 static void start_step(hx_grpc_call *call, const grpc_op *ops, size_t count)
