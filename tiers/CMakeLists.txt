@@ -1,3 +1,3 @@
-foreach(part common memory file simulated)
+foreach(part common codec memory file object simulated)
   add_subdirectory(${part})
 endforeach()
