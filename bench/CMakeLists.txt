@@ -31,6 +31,10 @@ target_link_libraries(pool_probe PRIVATE hx_client)
 add_executable(delay_switch delay_switch.c)
 target_link_libraries(delay_switch PRIVATE hx_base)
 
+# What bench/object_tier.py runs.
+add_executable(codec_probe codec_probe.c)
+target_link_libraries(codec_probe PRIVATE hx_tiers_codec)
+
 # What bench/engine.py runs.
 add_executable(hop_b_probe hop_b_probe.c)
 target_link_libraries(hop_b_probe PRIVATE hx_engine_exec hx_engine_model hx_gpu)

@@ -26,9 +26,12 @@ static hx_status run_match(hx_client *client, hx_client_verb verb, const hx_clie
                              .dram_tokens = result.dram_tokens,
                              .disk_tokens = result.disk_tokens,
                              .pool_tokens = result.pool_tokens,
-                             .full_tokens = result.full_tokens};
+                             .full_tokens = result.full_tokens,
+                             .object_tokens = result.object_tokens};
     if (match_out->struct_size <= offsetof(hx_client_match, pool_tokens)) /* its tiers must still add up */
         match.disk_tokens += match.pool_tokens;
+    if (match_out->struct_size <= offsetof(hx_client_match, object_tokens))
+        match.disk_tokens += match.object_tokens;
     hx_sized_struct_write(&match, sizeof match, match_out);
     return HX_OK;
 }

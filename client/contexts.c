@@ -8,7 +8,8 @@
 #include <string.h>
 
 _Static_assert((int)HELIXKV__V1__TIER__TIER_DISK == HX_TIER_DISK && (int)HELIXKV__V1__TIER__TIER_DRAM == HX_TIER_DRAM &&
-                   (int)HELIXKV__V1__TIER__TIER_DEVICE == HX_TIER_DEVICE,
+                   (int)HELIXKV__V1__TIER__TIER_DEVICE == HX_TIER_DEVICE &&
+                   (int)HELIXKV__V1__TIER__TIER_OBJECT == HX_TIER_OBJECT,
                "tiers cross the wire as they are");
 
 /* Bounds what a faulty server can make us allocate. No store takes more. */
@@ -61,6 +62,7 @@ static hx_status take_first(owned_context *own)
                                    .dram_tokens = first->match->dram_tokens,
                                    .disk_tokens = first->match->disk_tokens,
                                    .pool_tokens = first->match->pool_tokens,
+                                   .object_tokens = first->match->object_tokens,
                                    .full_tokens = HX_MAX(first->match->full_tokens, first->match->matched_tokens)};
     own->context = read_context(first->context);
     own->context.chain = &own->chain;

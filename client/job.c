@@ -182,6 +182,7 @@ hx_status hx_client_job_match(const hx_client_job *job, Helixkv__V1__Part *part,
         result_out->dram_tokens = match->dram_tokens;
         result_out->disk_tokens = match->disk_tokens;
         result_out->pool_tokens = match->pool_tokens;
+        result_out->object_tokens = match->object_tokens;
         result_out->full_tokens = HX_MAX(match->full_tokens, match->matched_tokens);
     }
     hx_message_free(message);
@@ -243,5 +244,7 @@ void hx_client_job_write_result(hx_client_result result, hx_client_result *their
         result.path = result.path == HX_PATH_DIRECT ? HX_PATH_GRPC : result.path;
         result.disk_tokens += result.pool_tokens;
     }
+    if (theirs_out->struct_size <= offsetof(hx_client_result, object_tokens))
+        result.disk_tokens += result.object_tokens;
     hx_sized_struct_write(&result, sizeof result, theirs_out);
 }

@@ -1,4 +1,4 @@
-foreach(part schema policy segment index transfer context events)
+foreach(part schema policy segment bucket index transfer context events)
   add_subdirectory(${part})
 endforeach()
-hx_part(USES base gpu tiers/common kvstore/schema kvstore/segment kvstore/index kvstore/transfer kvstore/context kvstore/events)
+hx_part(USES base gpu tiers/common kvstore/schema kvstore/segment kvstore/bucket kvstore/index kvstore/transfer kvstore/context kvstore/events)

@@ -29,7 +29,8 @@ static hx_status start_group(hx_group_put *put, const hx_selection *selection, h
     options.first_block = blocks.first;
     /* The first group's put pins every group's blocks as it starts, and names them as it ends. */
     options.durable = options.durable || options.context;
-    options.context = group && !hx_chain_uses_remote(chain) ? NULL : options.context;
+    options.context =
+        group && !hx_chain_uses_remote(chain) && !hx_put_goes_to_bucket(&options) ? NULL : options.context;
     put->groups[group].missing_bytes = blocks.count * block_bytes;
     return hx_put_start(chain, &options, &put->groups[group].put);
 }

@@ -47,6 +47,28 @@ static void register_disk(hx_metrics *metrics, const hx_store *store)
            "Drives that take no new blocks because they fail, stall or are full.");
 }
 
+static void register_object(hx_metrics *metrics, const hx_bucket_counters *counters)
+{
+    hx_metric_group group = {.name = "object"};
+    ADD(capacity_bytes, HX_GAUGE, "The bucket's budget.");
+    ADD(used_bytes, HX_GAUGE, "Room in the bucket that all its servers have taken.");
+    ADD(pinned_bytes, HX_GAUGE, "Bytes of the blocks that its named contexts keep, before compression.");
+    ADD(blocks, HX_GAUGE, "Blocks in the bucket.");
+    ADD(contexts, HX_GAUGE, "Named contexts in the bucket.");
+    ADD(hit_blocks, HX_COUNTER, "Blocks that requests read from the bucket.");
+    ADD(hit_bytes, HX_COUNTER, "Bytes of the layers that came from the bucket, after decompression.");
+    ADD(read_bytes, HX_COUNTER, "The same as they were stored.");
+    ADD(admitted_bytes, HX_COUNTER, "Bytes of blocks that reached the bucket, before compression.");
+    ADD(written_bytes, HX_COUNTER, "Bytes of the packs that were written, with rewrites.");
+    ADD(evicted_blocks, HX_COUNTER, "Blocks that this server evicted from the bucket.");
+    ADD(queued_blocks, HX_GAUGE, "About how many blocks wait to be written; 0 once all are.");
+    ADD(dropped_blocks, HX_COUNTER, "Blocks that were meant for the bucket and did not reach it.");
+    ADD(corrupt_blocks, HX_COUNTER, "Blocks in the bucket that were damaged or missing, and became misses.");
+    ADD(pending_deletes, HX_GAUGE, "Deletes that wait for the bucket.");
+    ADD(errors, HX_COUNTER, "Reads and writes of the bucket that failed or were too slow.");
+    ADD(degraded, HX_GAUGE, "1 while the bucket is passed over.");
+}
+
 static void register_store(hx_store *store)
 {
     hx_metrics *metrics = &store->metrics;
@@ -54,6 +76,8 @@ static void register_store(hx_store *store)
     for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++)
         register_tier(store, tier);
     register_disk(metrics, store);
+    if (store->options.object.url)
+        register_object(metrics, &store->counters.object);
     store->counters.max_blocks = store->options.max_blocks;
     ADD_AS(blocks, HX_GAUGE, &store->counters.index.blocks, "Blocks in the index.");
     ADD_AS(max_blocks, HX_GAUGE, &store->counters.max_blocks, "The most blocks that the index holds.");

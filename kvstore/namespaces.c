@@ -22,15 +22,18 @@ enum { GROUPS_A_NAME = 4 };
 /* The room of a small namespace is free when its delete returns. */
 enum { MOST_AWAITED_BLOCKS = 1 << 18 };
 
-/* Asks a pool before it gives up, and lets go of the lock meanwhile. */
+/* Asks a pool and a bucket before it gives up, and lets go of the lock meanwhile. */
 static hx_status seek(hx_store *store, const char *tenant, const char *name, hx_namespace **space_out)
 {
     HX_TRY(hx_name_check("namespace", name));
     hx_status status = hx_namespace_find(&store->names, tenant, name, space_out);
-    if (status != HX_NOT_FOUND || !store->remote)
+    if (status != HX_NOT_FOUND || !(store->remote || store->object))
         return status;
     hx_lock_release(&store->lock);
-    store->remote->names.learn_namespaces(store->remote->cluster);
+    if (store->remote)
+        store->remote->names.learn_namespaces(store->remote->cluster);
+    if (store->object)
+        hx_object_adopt_namespaces(store->object, tenant, name);
     hx_lock_acquire(&store->lock);
     return hx_namespace_find(&store->names, tenant, name, space_out);
 }
@@ -147,20 +150,28 @@ hx_status hx_store_create_namespace(hx_store *store, const char *name, const hx_
                          : hx_store_create_own_namespace(store, name, &full, deadline_ns);
 }
 
-/* A delete listener hears of it before, so that a failure leaves the name, and after, for the copies made meanwhile. */
+/* Lets go of the lock meanwhile. */
+static hx_status tell_of_deletion(hx_store *store, const hx_deletion *deletion, int64_t deadline_ns)
+{
+    if (store->object && deletion->everything)
+        HX_TRY(hx_object_delete_namespace(store->object, &deletion->spec));
+    return hx_deletion_tell(store->transfers, deletion, deadline_ns);
+}
+
+/* The bucket and a delete listener hear of it before, so that a failure leaves the name, and after, for the copies made
+ * meanwhile. */
 static hx_status remove_with_shard_space(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns)
 {
     hx_namespace *space;
     HX_TRY(hx_contexts_clear_namespace(store->contexts, tenant, name, deadline_ns));
     HX_TRY(hx_namespace_find(&store->names, tenant, name, &space));
-    HX_TRY(
-        hx_deletion_tell(store->transfers, &(hx_deletion){space->spec, .everything = space->names == 1}, deadline_ns));
+    HX_TRY(tell_of_deletion(store, &(hx_deletion){space->spec, .everything = space->names == 1}, deadline_ns));
     HX_TRY(hx_namespace_find(&store->names, tenant, name, &space)); /* the lock was let go of */
     hx_deletion told = {space->spec, .everything = space->names == 1};
     if (space->names == 1 && hx_namespace_of_shards(&store->names, space))
         HX_TRY(remove_name(store, tenant, hx_name_of_shards(space).text));
     HX_TRY(remove_name(store, tenant, name));
-    return hx_deletion_tell(store->transfers, &told, deadline_ns);
+    return tell_of_deletion(store, &told, deadline_ns);
 }
 
 hx_status hx_store_delete_own_namespace(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns)
@@ -182,6 +193,8 @@ hx_status hx_store_delete_own_namespace(hx_store *store, const char *tenant, con
 hx_status hx_store_delete_namespace(hx_store *store, const char *tenant, const char *name, int64_t deadline_ns)
 {
     HX_TRY(hx_name_check("namespace", name));
+    if (store->object)
+        HX_TRY(hx_object_check_unused(store->object, tenant, name));
     return store->remote ? store->remote->names.delete_namespace(store->remote->cluster, tenant, name, deadline_ns)
                          : hx_store_delete_own_namespace(store, tenant, name, deadline_ns);
 }
@@ -233,6 +246,10 @@ hx_status hx_store_list_namespaces(hx_store *store, const char *tenant, hx_names
 {
     if (store->remote)
         store->remote->names.learn_namespaces(store->remote->cluster);
+    if (store->object && tenant) {
+        (void)hx_bucket_refresh(store->object->bucket);
+        hx_object_adopt_namespaces(store->object, tenant, NULL);
+    }
     return hx_store_list_own_namespaces(store, tenant, infos_out, count_out);
 }
 

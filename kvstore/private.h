@@ -8,6 +8,7 @@
 #include "kvstore/events/trace_recorder.h"
 #include "kvstore/index/block.h"
 #include "kvstore/index/index.h"
+#include "kvstore/object_state.h"
 #include "kvstore/remote_source.h"
 #include "kvstore/segment/counters.h"
 #include "kvstore/segment/segment.h"
@@ -27,12 +28,14 @@ struct hx_store {
     hx_event_logs *event_logs;
     hx_recorder *recorder;          /* NULL when off */
     const hx_remote_source *remote; /* NULL outside a pool; read without the lock */
+    hx_object_tier *object;         /* NULL without a bucket */
 
     struct {
         hx_disk_counters disk;
         hx_index_counters index;
         hx_transfer_counters transfers;
         hx_context_counters contexts;
+        hx_bucket_counters object;
         hx_counter capacity_bytes[HX_TIERS], max_blocks, unrecorded_requests, zero;
     } counters;
     hx_metrics metrics;

@@ -32,8 +32,10 @@ hx_pool_health hx_store_pool_health(const hx_store *store)
 
 hx_status hx_store_check_context(hx_store *store, const char *tenant, const char *name)
 {
-    if (store->remote && *name)
-        return store->remote->names.check_context(store->remote->cluster, tenant, name);
+    if (store->remote && *name) {
+        hx_status status = store->remote->names.check_context(store->remote->cluster, tenant, name);
+        return status == HX_NOT_FOUND && store->object ? hx_object_context_check(store->object, tenant, name) : status;
+    }
     if (!*name || !store->counters.disk.unloaded_blocks)
         return HX_OK;
     /* Opening it waits for its blocks. Any other failure shows if the read turns out to lack one. */

@@ -79,6 +79,10 @@ static void describe(hx_store *store)
                  options->data_dirs[0], others, hx_disk_io_method(store->disk));
     char pages[80];
     size_t used = strlen(store->description);
+    if (options->object.url)
+        snprintf(store->description + used, sizeof store->description - used, ", object %s in %.100s",
+                 hx_size_format(options->object.bytes).text, options->object.url);
+    used = strlen(store->description);
     if (options->dram_bytes && !options->inspector) {
         hx_index_describe_dram(store->index, pages, sizeof pages);
         snprintf(store->description + used, sizeof store->description - used, "; dram is on %s", pages);
@@ -158,6 +162,8 @@ static hx_status open_parts(hx_store *store)
     HX_TRY(hx_index_open_memory(store->index));
     describe(store);
     HX_TRY(hx_loader_start(store->disk));
+    if (options->object.url) /* before any context can expire */
+        HX_TRY(hx_object_tier_open(store, &store->object));
     return hx_context_thread_start(store->contexts);
 }
 
@@ -194,6 +200,7 @@ void hx_store_close(hx_store *store)
         return;
     hx_loader_stop(store->disk);
     hx_context_thread_stop(store->contexts);
+    hx_object_tier_close(store->object);
     hx_upkeep_stop(store->index);
     bool served = hx_transfers_stop(store->transfers);
     hx_contexts_close(store->contexts);

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "kvstore/object_tier.h"
 #include "kvstore/schema/index_size.h"
 #include "server/processes.h"
 #include "server/served_model.h"
@@ -20,6 +21,7 @@ hx_status hx_server_check(const hx_options *options)
     hx_address address;
     if (hx_option_given(options, HX_OPT_HTTP))
         HX_TRY(hx_access_resolve_http(options, &address));
+    HX_TRY(hx_object_options_check(options));
     hx_events events;
     HX_TRY(hx_events_from(options, &events));
     HX_TRY(hx_access_resolve_listen(options, &address));
@@ -96,6 +98,7 @@ static hx_status serve_until_stopped(const server_state *state, const hx_runtime
         sigwait(&state->stop_signals, &signal_number);
         hx_log(HX_LOG_INFO, "stopping");
     }
+    hx_store_stop_object_tier(runtime->store); /* while the pool still has the blocks that it is to write */
     hx_cluster_leave(state->pool.cluster);
     hx_services_stop(services);
     return status;
@@ -138,7 +141,11 @@ static hx_status open_and_serve(server_state *state, const hx_model *model)
     if (status == HX_OK && hx_serves_model(state->options))
         status = open_model(state, model, &runtime, &served);
     if (status == HX_OK)
+        status = hx_store_start_object_tier(runtime.store);
+    if (status == HX_OK)
         status = serve_until_stopped(state, &runtime);
+    if (runtime.store)
+        hx_store_stop_object_tier(runtime.store);
     hx_events_stop(&state->events);
     state->services.model = NULL;
     hx_served_model_close(&served);
@@ -176,6 +183,7 @@ static hx_status load_and_serve(const hx_options *options, hx_server_ready *on_r
         state.store.quotas = rules->tenants->quotas;
         state.store.quota_count = rules->tenants->count;
     }
+    state.store.object = hx_object_options_from(options);
     state.store.event_logs = state.events.event_logs;
     state.store.event_log_count = state.events.count;
     raise_descriptor_limit();

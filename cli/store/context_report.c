@@ -27,7 +27,10 @@ static time_text format_time(int64_t unix_ms)
 
 static const char *tier_name(hx_client_tier tier)
 {
-    return tier == HX_TIER_DEVICE ? "device" : tier == HX_TIER_DRAM ? "dram" : "disk";
+    return tier == HX_TIER_OBJECT   ? "object"
+           : tier == HX_TIER_DEVICE ? "device"
+           : tier == HX_TIER_DRAM   ? "dram"
+                                    : "disk";
 }
 
 static json_t *hex_json(const void *bytes, size_t size)
@@ -77,11 +80,12 @@ static json_t *summary_json(const hx_client_context *context)
         return report;
     const hx_client_match *match = context->match;
     return hx_json_join(hx_json_join(report, hx_geometry_json(context->space)),
-                        json_pack("{so sI s{sI sI sI sI}}", "salt_hex",
+                        json_pack("{so sI s{sI sI sI sI sI}}", "salt_hex",
                                   hex_json(context->chain->salt, context->chain->salt_bytes), "cached_tokens",
                                   (json_int_t)match->matched_tokens, "cached_by_tier", "device",
                                   (json_int_t)match->device_tokens, "dram", (json_int_t)match->dram_tokens, "disk",
-                                  (json_int_t)match->disk_tokens, "pool", (json_int_t)match->pool_tokens));
+                                  (json_int_t)match->disk_tokens, "pool", (json_int_t)match->pool_tokens, "object",
+                                  (json_int_t)match->object_tokens));
 }
 
 json_t *hx_context_json(const hx_client_context *context)

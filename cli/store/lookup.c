@@ -11,12 +11,13 @@ static hx_status print_json(const hx_remote *remote, const hx_client_match *matc
 {
     hx_remote_part part;
     HX_TRY(hx_remote_measure(remote, &part));
-    return hx_output_json(json_pack("{sI sI sI s{sI sI sI sI} sI so}", "tokens", (json_int_t)remote->chain.token_count,
-                                    "matched_tokens", (json_int_t)match->matched_tokens, "full_tokens",
-                                    (json_int_t)match->full_tokens, "cached_by_tier", "device",
-                                    (json_int_t)match->device_tokens, "dram", (json_int_t)match->dram_tokens, "disk",
-                                    (json_int_t)match->disk_tokens, "pool", (json_int_t)match->pool_tokens, "put_bytes",
-                                    (json_int_t)part.layout.bytes, "put_layout", hx_layout_json(&part.layout)));
+    return hx_output_json(
+        json_pack("{sI sI sI s{sI sI sI sI sI} sI so}", "tokens", (json_int_t)remote->chain.token_count,
+                  "matched_tokens", (json_int_t)match->matched_tokens, "full_tokens", (json_int_t)match->full_tokens,
+                  "cached_by_tier", "device", (json_int_t)match->device_tokens, "dram", (json_int_t)match->dram_tokens,
+                  "disk", (json_int_t)match->disk_tokens, "pool", (json_int_t)match->pool_tokens, "object",
+                  (json_int_t)match->object_tokens, "put_bytes", (json_int_t)part.layout.bytes, "put_layout",
+                  hx_layout_json(&part.layout)));
 }
 
 static hx_status lookup(const hx_remote *remote)

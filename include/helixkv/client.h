@@ -138,8 +138,9 @@ typedef struct hx_client_match {
     size_t struct_size;
     uint64_t matched_tokens;
     uint64_t device_tokens, dram_tokens, disk_tokens; /* the same tokens, by the fastest tier that holds them */
-    uint64_t pool_tokens; /* and the rest of them, which are elsewhere in the server's pool */
-    uint64_t full_tokens; /* how far the full groups alone reach, which is never short of the match */
+    uint64_t pool_tokens;                             /* those that are elsewhere in the server's pool */
+    uint64_t full_tokens;   /* how far the full groups alone reach, which is never short of the match */
+    uint64_t object_tokens; /* of the matched tokens, those that only the server's bucket has */
 } hx_client_match;
 
 /* The longest cached prefix, or with groups the last resume point. It promises nothing about a later get. */
@@ -190,7 +191,12 @@ HX_PUBLIC hx_status hx_client_purge(hx_client *client, const hx_client_chain *ch
 
 /* ---- Named contexts: chains that are durable and never evicted. hx_client_put_from makes one. */
 
-typedef enum hx_client_tier { HX_TIER_DISK = 1, HX_TIER_DRAM = 2, HX_TIER_DEVICE = 3 } hx_client_tier;
+typedef enum hx_client_tier {
+    HX_TIER_DISK = 1,
+    HX_TIER_DRAM = 2,
+    HX_TIER_DEVICE = 3,
+    HX_TIER_OBJECT = 4
+} hx_client_tier;
 
 typedef struct hx_client_context {
     size_t struct_size;
@@ -333,8 +339,9 @@ typedef struct hx_client_result {
     uint64_t bytes;      /* of the tokens that a get matched, or that a put sent */
     hx_client_path path; /* that they took */
     uint64_t device_tokens, dram_tokens, disk_tokens,
-        pool_tokens;      /* of a lookup or a prefetch, as in hx_client_match */
-    uint64_t full_tokens; /* the same */
+        pool_tokens;        /* of a lookup or a prefetch, as in hx_client_match */
+    uint64_t full_tokens;   /* the same */
+    uint64_t object_tokens; /* the same */
 } hx_client_result;
 
 HX_PUBLIC hx_status hx_client_put_from(hx_client *client, const hx_client_chain *chain,

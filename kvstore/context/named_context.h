@@ -12,12 +12,6 @@ typedef struct hx_contexts hx_contexts;
 enum { HX_MAX_CONTEXTS = 65536 };
 #define HX_MAX_TTL_MS (100LL * 366 * 86400 * 1000)
 
-struct hx_context_options {
-    const char *name; /* a context that has it is replaced, atomically; its blocks stay as ordinary cache */
-    hx_tier pin;      /* HX_DISK, or a tier that keeps the blocks as well */
-    int64_t ttl_ms;   /* from now; 0 is for ever */
-};
-
 typedef struct hx_context_info {
     char name[HX_MAX_NAME_BYTES + 1];
     char namespace_name[HX_MAX_NAME_BYTES + 1];

@@ -19,6 +19,7 @@ typedef struct hx_match {
     size_t remote_blocks;              /* the rest; see kvstore/remote_source.h */
     size_t full_blocks;                /* with layer groups: how far the full ones reach, */
     size_t remote_blocks_at[HX_TIERS]; /* and the remote blocks by their owners' tiers */
+    size_t object_blocks;              /* of `blocks`, those that only the bucket has */
 } hx_match;
 
 const hx_chain *hx_chain_group(const hx_chain *chain, uint32_t number);

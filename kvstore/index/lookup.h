@@ -18,6 +18,7 @@ struct hx_chain {
     size_t remote_blocks;               /* the prefix that a sequence loads from the pool, whose owners count it */
     bool uses_remote;                   /* see hx_chain_use_remote */
     bool remote_only;                   /* it passes over the store's own copies */
+    bool uses_bucket;                   /* see hx_chain_use_remote */
     bool is_shard;       /* of a pool, so not a request: the member that the client asked counts its misses */
     bool counts;         /* its leases are hits */
     bool follows_lookup; /* as a get */

@@ -6,8 +6,8 @@
 #include "kvstore/schema/selection.h"
 #include "kvstore/schema/step.h"
 
-/* As hx_chain_resume, in the store's own tiers and then, unless it is NULL, in `remote`. */
+/* As hx_chain_resume, in the store's own tiers and then, unless they are NULL, in `remote` and `bucket`. */
 hx_match hx_chain_match_groups(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens,
-                               const hx_step_tiers *remote);
+                               const hx_step_tiers *remote, const hx_step_tiers *bucket);
 
 #endif

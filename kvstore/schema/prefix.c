@@ -150,6 +150,23 @@ hx_status hx_prefix_init_group(hx_prefix *prefix, const hx_namespace *group, con
     return HX_OK;
 }
 
+hx_status hx_prefix_init_copy(hx_prefix *prefix, const hx_prefix *from, size_t blocks)
+{
+    *prefix = *from;
+    prefix->tokens = NULL;
+    prefix->keys = NULL;
+    prefix->token_capacity = 0;
+    prefix->blocks = HX_MIN(blocks, from->blocks);
+    prefix->token_count = blocks <= from->blocks ? blocks * from->block_tokens : from->token_count;
+    if (!(prefix->salt = malloc(from->salt_bytes + 1)))
+        return HX_OUT_OF_MEMORY();
+    HX_TRY(reserve(prefix, prefix->token_count));
+    memcpy(prefix->salt, from->salt, from->salt_bytes);
+    memcpy(prefix->tokens, from->tokens, prefix->token_count * sizeof *prefix->tokens);
+    memcpy(prefix->keys, from->keys, (prefix->blocks + 1) * sizeof *prefix->keys);
+    return HX_OK;
+}
+
 void hx_prefix_destroy(hx_prefix *prefix)
 {
     free(prefix->keys);

@@ -53,6 +53,8 @@ hx_status hx_prefix_init(hx_prefix *prefix, const hx_namespace *space, const cha
                          const hx_chain_source *source);
 /* A layer group's keys, for the whole steps of `steps`, which must outlive it and not grow. Destroy it likewise. */
 hx_status hx_prefix_init_group(hx_prefix *prefix, const hx_namespace *group, const hx_prefix *steps);
+/* Its first `blocks`, or all with the leftover tokens, of one that does not borrow. Destroy it likewise. */
+hx_status hx_prefix_init_copy(hx_prefix *prefix, const hx_prefix *from, size_t blocks);
 void hx_prefix_destroy(hx_prefix *prefix);
 
 static inline size_t hx_prefix_blocks(const hx_prefix *prefix)

@@ -41,6 +41,14 @@ typedef struct hx_event_log_name {
     char name[HX_MAX_NAME_BYTES + 1];
 } hx_event_log_name;
 
+/* The bucket below disk and pool; see kvstore/object_tier.h. */
+typedef struct hx_object_options {
+    const char *url; /* NULL is off */
+    uint64_t bytes;
+    int64_t timeout_ms;
+    bool compresses;
+} hx_object_options;
+
 /* Zero is off for a budget, and the default for all else. */
 typedef struct hx_store_options {
     hx_gpu *gpu; /* borrowed; needed for a device tier, with kvp * tpa devices */
@@ -67,6 +75,7 @@ typedef struct hx_store_options {
     uint32_t quota_count;
     uint32_t event_log_count;
     const hx_event_log_name *event_logs;
+    hx_object_options object;
 } hx_store_options;
 
 static inline uint32_t hx_device_count(const hx_store_options *options)

@@ -12,6 +12,9 @@ typedef struct hx_transfers hx_transfers; /* see kvstore/transfer/transfers.h */
 /* For the store's own parts. Takes over a hold on the namespace, even on failure. */
 hx_status hx_chain_open(hx_transfers *transfers, hx_namespace *space, const char *namespace_name,
                         const hx_chain_source *source, hx_chain **chain_out);
+/* A new chain of at most its first `steps`, with all its groups, which uses only the store's own tiers. Not of a shard.
+ */
+hx_status hx_chain_clone(const hx_chain *chain, size_t steps, hx_chain **clone_out);
 /* With all its groups, after the puts that use it have ended. Leases may outlive it. */
 void hx_chain_free(hx_chain *chain);
 /* The longest cached prefix. It has no side effects, and promises nothing about a later lease. */

@@ -114,20 +114,59 @@ static hx_status remove_unpinned(removal *own)
     return HX_OK;
 }
 
+/* NULL unless the delete is for the bucket too. A pool's shards have other keys, and a member that has missed deletes
+ * drops its own copies of much more than was deleted. */
+static hx_bucket *bucket_of(const removal *own)
+{
+    const hx_delete_set *set = own->set;
+    bool is_for_bucket = !set->spares_bucket && !set->silent && !set->space->holds_shards && set->depths.count;
+    return is_for_bucket && own->transfers->object ? own->transfers->object->bucket : NULL;
+}
+
+/* The bucket comes second, so that what it is sent later is not read from here before the delete. */
+static hx_status remove_here_and_in(removal *own, hx_bucket *bucket)
+{
+    hx_transfers *transfers = own->transfers;
+    const hx_delete_set *set = own->set;
+    hx_lock_release(transfers->lock);
+    hx_bucket_begin_delete(bucket);
+    size_t stored = hx_bucket_count_unpinned(bucket, set->keys, set->depths.count);
+    hx_lock_acquire(transfers->lock);
+    hx_status status = remove_listed(own);
+    own->deleted = HX_MAX(own->deleted, stored);
+    hx_lock_release(transfers->lock);
+    if (status == HX_OK)
+        status = hx_bucket_delete(bucket, &set->space->digest, set->keys, set->depths.count);
+    hx_bucket_end_delete(bucket);
+    hx_lock_acquire(transfers->lock);
+    return status;
+}
+
+static hx_status purge_bucket(const removal *own, hx_bucket *bucket)
+{
+    hx_lock_release(own->transfers->lock);
+    hx_status status = hx_bucket_purge(bucket, &own->set->space->digest, own->job.deadline_ns);
+    hx_lock_acquire(own->transfers->lock);
+    return status;
+}
+
 static hx_status carry_out(removal *own, bool purge_asked)
 {
     hx_transfers *transfers = own->transfers;
     const hx_delete_set *set = own->set;
     int64_t deadline_ns = own->job.deadline_ns;
     HX_TRY(hx_loader_await(transfers->disk, deadline_ns));
-    HX_TRY(set->and_evicted ? remove_unpinned(own) : remove_listed(own));
+    hx_bucket *bucket = bucket_of(own);
+    HX_TRY(set->and_evicted ? remove_unpinned(own) : bucket ? remove_here_and_in(own, bucket) : remove_listed(own));
     /* At once, so that neither the blocks nor their copies have time to be made again from the others. */
     if (!set->silent)
         HX_TRY(hx_deletion_tell(
             transfers, &(hx_deletion){set->space->spec, set->keys, set->depths.count, set->and_evicted, purge_asked},
             deadline_ns));
     HX_TRY(hx_writer_sync(transfers, false, deadline_ns));
-    return own->purges ? run_rounds(transfers, &own->job) : HX_OK;
+    if (own->purges)
+        HX_TRY(run_rounds(transfers, &own->job));
+    return purge_asked && bucket ? purge_bucket(own, bucket) : HX_OK;
 }
 
 hx_status hx_delete_blocks(hx_transfers *transfers, const hx_delete_set *set, bool purge_too, int64_t deadline_ns,

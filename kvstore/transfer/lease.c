@@ -24,6 +24,8 @@ enum { MAX_WINDOW_BLOCKS = 1024, REMOTE_WINDOWS = 4 };
 enum { MIN_WINDOWS_IN_DRAM = 8, IN_FLIGHT_SHARE = 8 };
 /* The pool's room also comes free when a fetch ends that nobody wants any more, and nothing tells of that. */
 enum { FETCH_RETRY_MS = 100 };
+/* Each connection to a bucket is slow, so a cursor keeps this many times more on its way from there. */
+enum { BUCKET_READS_A_FETCH = 4 };
 
 struct hx_lease {
     hx_transfers *transfers;
@@ -31,11 +33,17 @@ struct hx_lease {
     uint32_t arrived_layers;
     size_t count;
     size_t readable;
-    hx_fetch *fetch; /* if the blocks come from a pool, into the bytes below and no copy */
+    hx_fetch *fetch;             /* if the blocks come from a pool, into the bytes below and no copy */
+    hx_bucket_read *bucket_read; /* or likewise from the bucket */
     const char *fetched;
     size_t layer_bytes;
     hx_block_copy *copies[];
 };
+
+static bool is_fetched(const hx_lease *lease)
+{
+    return lease->fetch || lease->bucket_read;
+}
 
 static hx_status start(const hx_load_request *request, hx_lease **lease_out)
 {
@@ -107,6 +115,7 @@ static hx_range window_of(const hx_chain *chain, hx_range blocks, uint32_t layer
     return (hx_range){blocks.first, count};
 }
 
+/* HX_NOT_FOUND if there is no pool, and the bucket lacks the first block. */
 static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range layers, hx_lease **lease_out)
 {
     hx_transfers *transfers = transfers_of(chain);
@@ -116,7 +125,10 @@ static hx_status start_fetch(const hx_chain *chain, hx_range blocks, hx_range la
     *lease =
         (hx_lease){.transfers = transfers, .layers = layers, .layer_bytes = hx_spec_layer_bytes(&chain->space->spec)};
     hx_status status =
-        transfers->remote->fetch(transfers->cluster, chain, blocks, layers, &lease->fetch, &lease->count);
+        chain->uses_bucket ? hx_chain_read_bucket(chain, &blocks, layers, &lease->bucket_read) : HX_NOT_FOUND;
+    lease->count = blocks.count;
+    if (status == HX_NOT_FOUND && chain->uses_remote)
+        status = transfers->remote->fetch(transfers->cluster, chain, blocks, layers, &lease->fetch, &lease->count);
     if (status == HX_OK && !route_of(chain)->target)
         hx_note_pulled(chain, (hx_range){blocks.first, (uint32_t)lease->count});
     if (status == HX_OK)
@@ -159,11 +171,14 @@ static hx_status start_window(const hx_chain *chain, hx_range blocks, hx_range l
     HX_TRY(hx_slice_check(spec, &(hx_slice){layers, {0, spec->kv_heads}}));
     blocks = clip(chain, blocks.first, blocks.count);
     hx_lock_acquire(transfers->lock);
-    if (chain->uses_remote && blocks.count && !is_here(chain, blocks.first)) {
+    if ((chain->uses_remote || chain->uses_bucket) && blocks.count && !is_here(chain, blocks.first)) {
         hx_lock_release(transfers->lock);
         hx_status status = start_fetch(chain, blocks, layers, lease_out);
-        return status == HX_BUSY && waits_for_leases ? await_fetch(chain, blocks, layers, deadline_ns, lease_out)
-                                                     : status;
+        if (status == HX_BUSY && waits_for_leases)
+            status = await_fetch(chain, blocks, layers, deadline_ns, lease_out);
+        if (status != HX_NOT_FOUND || chain->uses_remote)
+            return status;
+        hx_lock_acquire(transfers->lock);
     }
     blocks = window_of(chain, blocks, layers.count);
     hx_status status = start(&(hx_load_request){chain, HX_DRAM, blocks, layers, .deadline_ns = deadline_ns,
@@ -257,6 +272,8 @@ uint64_t hx_lease_progress(const hx_lease *lease)
 size_t hx_lease_window_shares(const hx_lease *lease)
 {
     size_t shares = hx_div_up(lease->count * lease->layers.count * lease->layer_bytes, HX_FETCH_WINDOW_BYTES);
+    if (lease->bucket_read)
+        return hx_div_up(shares, BUCKET_READS_A_FETCH);
     return lease->fetch ? HX_MIN(shares, HX_WINDOW_SHARES) : HX_WINDOW_SHARES;
 }
 
@@ -288,8 +305,10 @@ hx_status hx_lease_wait_layer(hx_lease *lease, uint32_t layer, int64_t deadline_
 {
     assert(layer - lease->layers.first < lease->layers.count);
     uint32_t layers = layer - lease->layers.first + 1;
-    if (lease->arrived_layers < layers && lease->fetch) {
-        HX_TRY(lease->transfers->remote->await(lease->fetch, deadline_ns, &lease->fetched, &lease->readable));
+    if (lease->arrived_layers < layers && is_fetched(lease)) {
+        HX_TRY(lease->fetch
+                   ? lease->transfers->remote->await(lease->fetch, deadline_ns, &lease->fetched, &lease->readable)
+                   : hx_bucket_read_await(lease->bucket_read, deadline_ns, &lease->fetched, &lease->readable));
         lease->arrived_layers = lease->layers.count;
     } else if (lease->arrived_layers < layers) {
         hx_lock_acquire(lease->transfers->lock);
@@ -308,7 +327,7 @@ hx_status hx_lease_wait(hx_lease *lease, int64_t deadline_ns, size_t *blocks_out
 
 bool hx_lease_is_in_target(const hx_lease *lease)
 {
-    return lease->fetch && !lease->fetched;
+    return is_fetched(lease) && !lease->fetched;
 }
 
 hx_scatter hx_lease_layers(const hx_lease *lease, size_t index, hx_range layers)
@@ -316,7 +335,7 @@ hx_scatter hx_lease_layers(const hx_lease *lease, size_t index, hx_range layers)
     uint32_t skipped = layers.first - lease->layers.first;
     assert(index < lease->readable && skipped < lease->arrived_layers &&
            layers.count <= lease->arrived_layers - skipped);
-    if (lease->fetch)
+    if (is_fetched(lease))
         return hx_scatter_of(lease->fetched + (index * lease->layers.count + skipped) * lease->layer_bytes,
                              layers.count * lease->layer_bytes);
     const hx_block_copy *copy = lease->copies[index];
@@ -350,8 +369,11 @@ void hx_lease_release(hx_lease *lease)
     if (!lease)
         return;
     hx_transfers *transfers = lease->transfers;
-    if (lease->fetch) {
-        transfers->remote->release(lease->fetch);
+    if (is_fetched(lease)) {
+        if (lease->fetch)
+            transfers->remote->release(lease->fetch);
+        else
+            hx_bucket_read_release(lease->bucket_read);
         free(lease);
         wake_fetch_waiter(transfers);
         return;

@@ -10,6 +10,7 @@
 #include "kvstore/segment/segment.h"
 #include "kvstore/segment/write_budget.h"
 #include "kvstore/transfer/chain.h"
+#include "kvstore/transfer/object_hooks.h"
 #include "kvstore/transfer/remote.h"
 #include "kvstore/transfer/transfers.h"
 
@@ -52,6 +53,7 @@ struct hx_transfers {
 
     const hx_remote_blocks *remote; /* NULL outside a pool; read without the lock */
     hx_cluster *cluster;
+    const hx_object_hooks *object; /* NULL without a bucket; read likewise */
 };
 
 /* Every chain is one of these. */
@@ -63,6 +65,9 @@ typedef struct hx_routed_chain {
     int64_t timeout_ms;            /* see hx_chain_set_deadline */
     const hx_read_target *target;  /* or NULL */
     hx_remote_state *remote_state; /* likewise, in the first group */
+    hx_read_session bucket_reads;  /* in the first group */
+    hx_range above_bucket;         /* the blocks that the pool was last found to have; it lacks the next */
+    bool knows_above, was_promoted;
 } hx_routed_chain;
 
 static inline hx_routed_chain *route_of(const hx_chain *chain)

@@ -31,6 +31,7 @@
 struct hx_put {
     const hx_chain *chain;
     hx_remote_put *remote; /* if the blocks go to a pool, which then does all */
+    hx_object_put *object; /* likewise, for a context that is pinned to the bucket */
     hx_put_options options;
     hx_slice slice;           /* the whole block, unless the options name less */
     size_t row_bytes;         /* of the slice in one layer */
@@ -117,13 +118,42 @@ static hx_status start_remote(hx_put *put)
     return transfers->remote->put_start(transfers->cluster, put->chain, &put->options, &put->remote);
 }
 
+bool hx_put_goes_to_bucket(const hx_put_options *options)
+{
+    return options->context && options->context->pin == HX_OBJECT;
+}
+
+static hx_status start_in_bucket(hx_put *put)
+{
+    const hx_transfers *transfers = transfers_of(put->chain);
+    if (!transfers->object)
+        return HX_FAIL(HX_INVALID, "the object tier is off; start the server with --object-url");
+    HX_TRY(transfers->naming.check(put->chain, put->options.context));
+    return transfers->object->put_start(transfers->object->tier, put->chain, &put->options, &put->object);
+}
+
+static hx_status start_anywhere(hx_put *put)
+{
+    const hx_object_hooks *object = transfers_of(put->chain)->object;
+    if (hx_put_goes_to_bucket(&put->options))
+        return start_in_bucket(put);
+    if (put->chain->uses_bucket)
+        object->before_put(object->tier, put->chain, &put->options);
+    return put->chain->uses_remote ? start_remote(put) : start_here(put);
+}
+
+bool hx_put_is_local(const hx_put *put)
+{
+    return !put->remote && !put->object;
+}
+
 hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out)
 {
     hx_transfers *transfers = transfers_of(chain);
     const hx_namespace_spec *spec = &chain->space->spec;
     hx_slice slice = options->slice ? *options->slice : (hx_slice){{0, spec->layers}, {0, spec->kv_heads}};
     HX_TRY(hx_slice_check(spec, &slice));
-    if (options->durable && !transfers->disk && !chain->uses_remote)
+    if (options->durable && !transfers->disk && !chain->uses_remote && !hx_put_goes_to_bucket(options))
         return HX_FAIL(HX_INVALID, "a durable put needs a disk tier; start the server with --disk");
     if ((options->durable || options->context) && options->slice)
         return HX_FAIL(HX_INVALID, "a slice cannot be put durably, as its block is not whole yet");
@@ -136,7 +166,7 @@ hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_
     put->options.durable = options->durable || options->context;
     put->depth = HX_MIN(options->first_block, hx_chain_blocks(chain));
     put->disk_errors = transfers->disk_counters->errors;
-    hx_status status = chain->uses_remote ? start_remote(put) : start_here(put);
+    hx_status status = start_anywhere(put);
     if (status != HX_OK) {
         free(put);
         return status;
@@ -278,6 +308,8 @@ hx_status hx_put_fill(hx_put *put, size_t size, hx_put_filler *fill, void *conte
     size_t block_bytes = put->row_bytes * put->slice.layers.count;
     size_t row_bytes = put->options.slice ? put->row_bytes : block_bytes; /* a whole block's rows are adjacent */
     assert(!put->remote);
+    if (put->object)
+        return transfers_of(chain)->object->put_fill(put->object, size, fill, context);
     if (size > 0 && put->received == 0)
         HX_TRY(change_block(put, true));
     while (size > 0) {
@@ -341,7 +373,7 @@ hx_status hx_put_reserve(hx_put *put, hx_scatter *rows_out)
 {
     const hx_namespace_spec *spec = &put->chain->space->spec;
     size_t blocks = hx_chain_blocks(put->chain);
-    assert(!put->remote && !put->received && put->depth + put->reserved_count < blocks);
+    assert(hx_put_is_local(put) && !put->received && put->depth + put->reserved_count < blocks);
     if (!put->reserved && !(put->reserved = malloc((blocks - put->depth) * sizeof(hx_block_copy *))))
         return HX_OUT_OF_MEMORY();
     hx_lock *lock = transfers_of(put->chain)->lock;
@@ -472,8 +504,11 @@ static void abandon_block(const hx_put *put, size_t depth, hx_block_copy *copy)
 static void free_put(hx_put *put)
 {
     hx_transfers *transfers = transfers_of(put->chain);
-    if (put->remote) {
-        transfers->remote->put_free(put->remote);
+    if (!hx_put_is_local(put)) {
+        if (put->remote)
+            transfers->remote->put_free(put->remote);
+        else
+            transfers->object->put_free(put->object);
         free(put);
         return;
     }
@@ -490,9 +525,16 @@ static void free_put(hx_put *put)
 
 hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
 {
-    hx_status status = put->remote ? transfers_of(put->chain)->remote->put_finish(put->remote, result_out)
-                                   : finish_here(put, result_out);
+    const hx_transfers *transfers = transfers_of(put->chain);
+    hx_status status = put->remote   ? transfers->remote->put_finish(put->remote, result_out)
+                       : put->object ? transfers->object->put_finish(put->object, result_out)
+                                     : finish_here(put, result_out);
     size_t blocks = hx_chain_blocks(put->chain);
+    /* What a put says is stored starts at the first block, which may be in the bucket alone. */
+    if (status == HX_OK && put->chain->uses_bucket && !put->object)
+        status = transfers->object->after_put(transfers->object->tier, put->chain, &put->options,
+                                              put->cut_short && !put->options.first_block ? result_out->stored_blocks
+                                                                                          : blocks);
     if (status == HX_OK) /* other ranks may have yet to ask about the blocks that lack their slices */
         hx_note_put(put->chain, HX_MIN(put->options.first_block, blocks),
                     put->options.slice ? result_out->stored_blocks : blocks);

@@ -6,8 +6,13 @@
 #include "base/scatter.h"
 #include "kvstore/index/chain.h"
 
-typedef struct hx_context_options hx_context_options;
 typedef struct hx_put hx_put;
+
+typedef struct hx_context_options {
+    const char *name; /* a context that has it is replaced, atomically; its blocks stay as ordinary cache */
+    hx_tier pin;      /* HX_DISK, a tier that keeps the blocks as well, or HX_OBJECT in its place */
+    int64_t ttl_ms;   /* from now; 0 is for ever */
+} hx_context_options;
 
 typedef struct hx_put_options {
     bool durable;        /* finish only when the blocks would survive a power cut */
@@ -29,6 +34,10 @@ typedef struct hx_put_result {
 } hx_put_result;
 
 hx_status hx_put_start(const hx_chain *chain, const hx_put_options *options, hx_put **put_out);
+/* Whether such a put's bytes go straight to the bucket. Every layer group's put then has the context. */
+bool hx_put_goes_to_bucket(const hx_put_options *options);
+/* Whether they go to the store's own tiers, and not to a pool or the bucket. */
+bool hx_put_is_local(const hx_put *put);
 /* The chain's blocks back to back, cut anywhere. Waits for room while the disk catches up. After a failure, abort. */
 hx_status hx_put_append(hx_put *put, const void *bytes, size_t size);
 /* Writes the put's next `size` bytes to `to`, without the store's lock. If `to` is NULL, it passes over them. */
@@ -36,7 +45,7 @@ typedef hx_status hx_put_filler(void *context, void *to, size_t size);
 /* As hx_put_append, for bytes that are not in memory yet. Not for a put that goes to a pool. */
 hx_status hx_put_fill(hx_put *put, size_t size, hx_put_filler *fill, void *context);
 
-/* In place of those two, for a writer that fills many blocks at once. Not for a put that goes to a pool.
+/* In place of those two, for a writer that fills many blocks at once. Only for a local put.
  *
  * Gives the place of the next block, from the start of the put's first row in it to the end of its last. That is empty
  * if the block is not wanted, which is then passed over. While earlier blocks are reserved it never waits, and HX_BUSY

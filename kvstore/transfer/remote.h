@@ -51,8 +51,8 @@ void hx_transfers_set_remote(hx_transfers *transfers, const hx_remote_blocks *re
 /* See hx_store_await_deletes. */
 hx_status hx_transfers_await_deletes(hx_transfers *transfers, const char *tenant, uint64_t number);
 
-/* Before its first use: lookups, windows, prefetches, puts and deletes of the chain go to the source too, if there is
- * one. A `named` chain's blocks are known to be there, so they are sought on every member. */
+/* Before its first use: lookups, windows, prefetches, puts and deletes of the chain go to the source too, and to the
+ * bucket, where there are those. A `named` chain's blocks are known to be there, so they are sought on every member. */
 void hx_chain_use_remote(hx_chain *chain, bool named);
 bool hx_chain_uses_remote(const hx_chain *chain);
 bool hx_chain_is_named(const hx_chain *chain);
@@ -63,9 +63,9 @@ bool hx_chain_may_be_deleted(const hx_chain *chain);
 void hx_chain_set_deadline(hx_chain *chain, int64_t deadline_ns);
 /* How long that was from the call; 0 if it was not made. */
 int64_t hx_chain_timeout_ms(const hx_chain *chain);
-/* Extends a match of `blocks` by what the pool has of the rest. */
+/* Extends a match of `blocks` by what the pool and then the bucket have of the rest. */
 void hx_chain_match_remote(const hx_chain *chain, hx_range blocks, bool prefetch, hx_match *match);
-/* As hx_chain_resume, over the store's own tiers and the pool together. */
+/* As hx_chain_resume, over the store's own tiers, the pool and the bucket together. */
 hx_match hx_chain_resume_remote(const hx_chain *chain, const hx_selection *selection, size_t limit_tokens);
 
 /* What the pool keeps with a chain and all its groups, and releases with them. */

@@ -17,7 +17,7 @@ Direction = Literal["load", "save"]
 
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _MAX_SAMPLES = 4096  # of one histogram, where nobody takes them
-_TIERS = ("device", "dram", "disk", "pool")
+_TIERS = ("device", "dram", "disk", "pool", "object")
 _CAUSES: dict[type[Exception], str] = {
     errors.DeadlineError: "timeout",
     errors.UnavailableError: "unavailable",

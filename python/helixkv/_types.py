@@ -15,7 +15,7 @@ from ._errors import InvalidError
 Dtype = Literal["fp16", "bf16", "fp32", "fp8"]
 GroupDtype = Literal["fp16", "bf16", "fp32", "fp8", "bytes"]
 GroupKind = Literal["full", "window", "state"]
-Tier = Literal["disk", "dram", "device"]
+Tier = Literal["disk", "dram", "device", "object"]
 File = str | os.PathLike[str]
 Bytes = NDArray[np.uint8]
 # Any buffer or torch tensor. torch is optional, so no annotation may name it.
@@ -175,7 +175,8 @@ class Match:
     device_tokens: int
     dram_tokens: int
     disk_tokens: int
-    pool_tokens: int = 0  # the rest of them, which are elsewhere in the server's pool
+    pool_tokens: int = 0  # those that are elsewhere in the server's pool
+    object_tokens: int = 0  # those that only the server's bucket has
     full_tokens: int = 0  # how far the full groups alone reach, which is never short of the match
 
     def __post_init__(self) -> None:

@@ -186,7 +186,8 @@ def part_message(part: Part | None) -> Message:
 
 
 def read_match(message: Message) -> Match:
-    tiers = {name: getattr(message, name) for name in ("device_tokens", "dram_tokens", "disk_tokens", "pool_tokens")}
+    names = ("device_tokens", "dram_tokens", "disk_tokens", "pool_tokens", "object_tokens")
+    tiers = {name: getattr(message, name) for name in names}
     return Match(tokens=message.matched_tokens, full_tokens=message.full_tokens, **tiers)
 
 

@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/time_slice.h"
+#include "kvstore/object_tier.h"
 #include "kvstore/remote_source.h"
 
 #include <stdlib.h>
@@ -136,6 +137,7 @@ static void push_to_pool(const token_reader *own, const hx_served_prompt *prompt
                                   .salt_bytes = prompt->salt_bytes};
     hx_store_push(own->caller->model->store, own->caller->grant->tenant, prompt->space.name, &all_tokens,
                   own->caller->deadline_ns);
+    hx_store_push_objects(own->caller->model->store, own->caller->grant->tenant, prompt->space.name, &all_tokens);
 }
 
 static hx_status run(token_reader *own, const hx_served_prompt *prompt)
@@ -163,6 +165,10 @@ static hx_status run(token_reader *own, const hx_served_prompt *prompt)
     HX_TRY(hx_caller_check(own->caller));
     if (prompt->tokens.size)
         HX_TRY(hx_buffer_append(&own->all_tokens, prompt->tokens.bytes, prompt->tokens.size));
+    hx_chain_source tokens = {prompt->tokens.bytes, hx_served_prompt_tokens(prompt), prompt->salt,
+                              .salt_bytes = prompt->salt_bytes};
+    hx_store_pull_objects(own->caller->model->store, own->caller->grant->tenant, prompt->space.name, &tokens,
+                          own->caller->deadline_ns);
     HX_TRY(hx_scheduler_submit(own->caller->model->scheduler, &own->request, &id));
     HX_TRY(follow(own, id));
     HX_TRY(own->reply ? hx_reply_end(own->reply, own->stopped || own->queue.outcome.finish != HX_FINISH_EOS) : HX_OK);

@@ -79,6 +79,7 @@ Helixkv__V1__LookupResponse hx_match_describe(const hx_chain *chain, hx_match ma
     message.device_tokens = match.blocks_at[HX_DEVICE] * block_tokens;
     message.dram_tokens = match.blocks_at[HX_DRAM] * block_tokens;
     message.pool_tokens = match.remote_blocks * block_tokens;
+    message.object_tokens = match.object_blocks * block_tokens;
     message.disk_tokens = match.blocks_at[HX_DISK] * block_tokens;
     message.full_tokens = match.full_blocks * block_tokens;
     return message;
@@ -86,19 +87,20 @@ Helixkv__V1__LookupResponse hx_match_describe(const hx_chain *chain, hx_match ma
 
 /* ---- Named contexts */
 
-static const Helixkv__V1__Tier tiers[HX_TIERS] = {[HX_DEVICE] = HELIXKV__V1__TIER__TIER_DEVICE,
-                                                  [HX_DRAM] = HELIXKV__V1__TIER__TIER_DRAM,
-                                                  [HX_DISK] = HELIXKV__V1__TIER__TIER_DISK};
+static const Helixkv__V1__Tier tiers[] = {[HX_DEVICE] = HELIXKV__V1__TIER__TIER_DEVICE,
+                                          [HX_DRAM] = HELIXKV__V1__TIER__TIER_DRAM,
+                                          [HX_DISK] = HELIXKV__V1__TIER__TIER_DISK,
+                                          [HX_OBJECT] = HELIXKV__V1__TIER__TIER_OBJECT};
 
 hx_status hx_pin_read(Helixkv__V1__Tier pin, hx_tier *tier_out)
 {
-    for (hx_tier tier = HX_DEVICE; tier < HX_TIERS; tier++) {
+    for (hx_tier tier = HX_DEVICE; tier <= HX_OBJECT; tier++) {
         if (tiers[tier] == (pin ? pin : tiers[HX_DISK])) {
             *tier_out = tier;
             return HX_OK;
         }
     }
-    return HX_FAIL(HX_INVALID, "the pin is %d; set it to the disk, dram or device tier", (int)pin);
+    return HX_FAIL(HX_INVALID, "the pin is %d; set it to the disk, dram, device or object tier", (int)pin);
 }
 
 int64_t hx_ttl_read(uint64_t ttl_ms)

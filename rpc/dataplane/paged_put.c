@@ -1,7 +1,6 @@
 #include "rpc/dataplane/paged_put.h"
 
 #include "base/error.h"
-#include "kvstore/transfer/remote.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -135,7 +134,7 @@ hx_status hx_paged_put_run(const hx_paged_put *put)
     memset(own, 0, offsetof(save, batches));
     own->put = *put;
     own->pages = put->region->pages;
-    own->is_for_pool = hx_chain_uses_remote(put->chain);
+    own->is_for_pool = !hx_put_is_local(put->put);
     choose_sizes(own);
     hx_error outcome;
     hx_error_save(&outcome, run(own));

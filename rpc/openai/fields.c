@@ -51,7 +51,7 @@ static const struct field {
 
     {"name", KEEP, NAME},
     {"chat", KEEP, FLAG},
-    {"pin", KEEP, ONLY, "[\"disk\", \"dram\", \"device\"]"},
+    {"pin", KEEP, ONLY, "[\"disk\", \"dram\", \"device\", \"object\"]"},
     {"ttl_seconds", KEEP, INTEGER},
 
     /* Labels, which ask nothing of the reply. */

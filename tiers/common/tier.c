@@ -2,12 +2,12 @@
 
 const char *hx_tier_name(hx_tier tier)
 {
-    static const char *const names[] = {"device", "dram", "disk"};
+    static const char *const names[] = {"device", "dram", "disk", "object"};
     return names[tier];
 }
 
 const char *hx_tier_flag(hx_tier tier)
 {
-    static const char *const flags[] = {"--device-mem", "--dram", "--disk"};
+    static const char *const flags[] = {"--device-mem", "--dram", "--disk", "--object-budget"};
     return flags[tier];
 }

@@ -6,8 +6,8 @@
 
 #include <stdbool.h>
 
-/* The tiers, fastest first. */
-typedef enum hx_tier { HX_DEVICE, HX_DRAM, HX_DISK, HX_TIERS } hx_tier;
+/* The tiers, fastest first. The object tier is outside the index, so it is a value only for a named context's pin. */
+typedef enum hx_tier { HX_DEVICE, HX_DRAM, HX_DISK, HX_TIERS, HX_OBJECT = HX_TIERS } hx_tier;
 const char *hx_tier_name(hx_tier tier);
 /* The option that sets its budget. */
 const char *hx_tier_flag(hx_tier tier);

@@ -32,7 +32,7 @@ def _parent(extra_info: Any) -> str:
 def _first_pages(match: Match, pages: int, parts: int) -> Match:
     """A match of that many pages, which are taken to be in the fastest tiers."""
     tiers, left = {}, pages
-    for name in ("device_tokens", "dram_tokens", "disk_tokens", "pool_tokens"):
+    for name in ("device_tokens", "dram_tokens", "disk_tokens", "pool_tokens", "object_tokens"):
         tiers[name] = min(-(-getattr(match, name) // parts), left)
         left -= tiers[name]
     return Match(tokens=pages, **tiers)

@@ -172,7 +172,8 @@ class Scheduler:
     def tiers(self, request: Any, tokens: int) -> dict[str, int]:
         """Of the last tokens of its hit, since vLLM has the first ones itself."""
         match, tiers = self._tracked[request.request_id].lookup.match, {}
-        for tier, held in (("pool", match.pool_tokens), ("disk", match.disk_tokens), ("dram", tokens)):
+        stored = match.disk_tokens + match.object_tokens
+        for tier, held in (("pool", match.pool_tokens), ("disk", stored), ("dram", tokens)):
             if taken := min(held, tokens):
                 tiers[tier], tokens = taken, tokens - taken
         return tiers
