@@ -9,6 +9,7 @@ FROM ${BASE}
 COPY --from=build /src/build/helixkv_*.deb /tmp/
 # A fixed id, for volumes.
 RUN useradd --uid 7470 --user-group --home-dir /var/lib/helixkv --create-home --skel /dev/null --shell /usr/sbin/nologin helixkv \
+    && install -d -o helixkv -g helixkv /run/helixkv \
     && apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates /tmp/helixkv_*.deb \
     && rm -rf /var/lib/apt/lists /tmp/*.deb
