@@ -8,7 +8,6 @@
 #include "base/thread.h"
 #include "gpu/ipc/page_layout.h"
 #include "rpc/dataplane/device_buffer.h"
-#include "rpc/transport/local_listener.h"
 #include "rpc/transport/local_proof.h"
 #include "rpc/transport/message.h"
 
@@ -619,7 +618,7 @@ hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, h
         free_table(table);
         return status;
     }
-    status = hx_local_listener_open(table->name, file.path, admit, table, &table->listener);
+    status = hx_local_listener_open(table->name, file, admit, table, &table->listener);
     if (status != HX_OK) {
         hx_memory_regions_close(table);
         return status;

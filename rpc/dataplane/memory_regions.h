@@ -5,14 +5,9 @@
 
 #include "base/metrics.h"
 #include "rpc/dataplane/region.h"
+#include "rpc/transport/local_listener.h"
 
 typedef struct hx_memory_regions hx_memory_regions;
-
-/* Where clients in other network namespaces register. */
-typedef struct hx_local_file {
-    const char *path;   /* or NULL */
-    bool is_advertised; /* or else clients derive it from the server's address */
-} hx_local_file;
 
 /* Watches all the sockets on one thread of its own, and adds its gauges to `metrics`. Tenants are numbered from 0, and
  * each can name only its own buffers. The store and the path outlive the table. */

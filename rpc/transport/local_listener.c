@@ -1,6 +1,7 @@
 #include "rpc/transport/local_listener.h"
 
 #include "base/file.h"
+#include "base/log.h"
 #include "base/thread.h"
 #include "rpc/transport/local_socket.h"
 
@@ -52,10 +53,15 @@ static void *accept_clients(void *argument)
 
 static hx_status listen_at(const hx_local_address *address, const char *text, struct pollfd *socket_out)
 {
-    HX_TRY(hx_local_open(&socket_out->fd));
-    bool listens = bind(socket_out->fd, (const struct sockaddr *)&address->place, address->size) == 0 &&
-                   listen(socket_out->fd, SOMAXCONN) == 0;
-    return listens ? HX_OK : hx_file_fail("listen at", text);
+    int fd;
+    HX_TRY(hx_local_open(&fd));
+    if (bind(fd, (const struct sockaddr *)&address->place, address->size) == 0 && listen(fd, SOMAXCONN) == 0) {
+        socket_out->fd = fd;
+        return HX_OK;
+    }
+    hx_status status = hx_file_fail("listen at", text);
+    close(fd);
+    return status;
 }
 
 static void remove_dead_socket(const hx_local_address *address)
@@ -69,20 +75,28 @@ static void remove_dead_socket(const hx_local_address *address)
     close(probe);
 }
 
-static hx_status start(hx_local_listener *own, const char *name, const char *path)
+static hx_status listen_at_file(hx_local_listener *own, const char *path)
+{
+    hx_local_address address;
+    HX_TRY(hx_local_address_of_path(path, &address));
+    remove_dead_socket(&address);
+    HX_TRY(listen_at(&address, path, &own->sockets[BY_PATH]));
+    own->file = address;
+    /* Others may be able to write the folder, and so to put a link there. */
+    return fchmodat(AT_FDCWD, path, 0666, AT_SYMLINK_NOFOLLOW) == 0 ? HX_OK
+                                                                    : hx_file_fail("let other users connect to", path);
+}
+
+static hx_status start(hx_local_listener *own, const char *name, hx_local_file file)
 {
     hx_local_address address;
     HX_TRY(hx_local_address_of_name(name, &address));
     HX_TRY(listen_at(&address, name, &own->sockets[BY_NAME]));
-    if (path) {
-        HX_TRY(hx_local_address_of_path(path, &address));
-        remove_dead_socket(&address);
-        HX_TRY(listen_at(&address, path, &own->sockets[BY_PATH]));
-        own->file = address;
-        /* Others may be able to write the folder, and so to put a link there. */
-        if (fchmodat(AT_FDCWD, path, 0666, AT_SYMLINK_NOFOLLOW) != 0)
-            return hx_file_fail("let other users connect to", path);
-    }
+    hx_status status = file.path ? listen_at_file(own, file.path) : HX_OK;
+    if (status != HX_OK && file.is_advertised)
+        return status;
+    if (status != HX_OK)
+        hx_log(HX_LOG_WARNING, "%s; clients in other network namespaces will use gRPC", hx_last_error());
     return hx_thread_start("local acceptor", accept_clients, own, &own->thread);
 }
 
@@ -96,14 +110,14 @@ static void free_listener(hx_local_listener *own)
     free(own);
 }
 
-hx_status hx_local_listener_open(const char *name, const char *path, hx_local_admit *admit, void *context,
+hx_status hx_local_listener_open(const char *name, hx_local_file file, hx_local_admit *admit, void *context,
                                  hx_local_listener **listener_out)
 {
     hx_local_listener *own = malloc(sizeof *own);
     if (!own)
         return HX_OUT_OF_MEMORY();
     *own = (hx_local_listener){.sockets = {{-1, POLLIN, 0}, {-1, POLLIN, 0}}, .admit = admit, .context = context};
-    hx_status status = start(own, name, path);
+    hx_status status = start(own, name, file);
     if (status == HX_OK)
         *listener_out = own;
     else

@@ -115,6 +115,16 @@ def test_an_advertised_socket_outlasts_a_crash_and_not_a_stop(helixkv, volume):
     assert not (volume / "shared").exists()
 
 
+def test_a_file_in_place_of_the_unadvertised_socket_leaves_the_abstract_one(helixkv):
+    (helixkv.directory / "s.local").write_text("mine")
+    server = helixkv.serve(listen=f"unix:{helixkv.directory}/s")
+    with hx.Client(server.address) as client:
+        client.create_namespace("pages", hx.Spec(opaque_block_bytes=4096))
+        assert client.put(hx.Chain("pages", keys=[b"first"]), bytes(4096)).local
+    server.stop()
+    assert (helixkv.directory / "s.local").read_text() == "mine"
+
+
 def test_bad_flags(helixkv):
     (helixkv.directory / "notes").write_text("mine")
     for flag, words, status in [
