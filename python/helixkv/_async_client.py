@@ -51,8 +51,9 @@ class AsyncClient:
         tls: Tls | None = None,
         timeout: float = 60,
         local: bool = True,
+        stripes: int = 0,
     ) -> None:
-        self._client = Client(address, token=token, tls=tls, timeout=timeout, local=local)
+        self._client = Client(address, token=token, tls=tls, timeout=timeout, local=local, stripes=stripes)
         self._threads = ThreadPoolExecutor(_THREADS, "helixkv")
 
     async def close(self) -> None:

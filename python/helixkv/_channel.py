@@ -35,6 +35,8 @@ _ERRORS: dict[Any, type[errors.Error]] = {
     grpc.StatusCode.CANCELLED: errors.UnavailableError,
 }
 _DAMAGE_TRIES = 3
+_MOST_STRIPES, _STRIPES_AGAIN_S = 16, 60
+_NO_STRIPES = grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.PERMISSION_DENIED  # as an older server answers one
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
@@ -107,7 +109,9 @@ def seconds_left(deadline: float) -> float:
 
 
 class Channel:
-    def __init__(self, address: str, token: str | None, tls: Tls | None) -> None:
+    def __init__(self, address: str, token: str | None, tls: Tls | None, stripes: int) -> None:
+        if stripes not in range(_MOST_STRIPES + 1):
+            raise errors.InvalidError(f"stripes is {stripes!r}; give 1 for none, up to {_MOST_STRIPES}, or else 0")
         if token and not (token.isascii() and token.isprintable()):
             raise errors.InvalidError("the token holds a line break or some other character that no token has")
         self.address = address
@@ -117,7 +121,10 @@ class Channel:
         _keep_read_buffers()
         self._watchdog = Watchdog(address)
         self._connections = {0: self._open()}  # the others are for stripes
-        self.stripes_from = math.inf if _is_loopback(address) else 0.0  # the time from which large transfers try them
+        self.stripes = int(stripes)
+        # The time from which large transfers try them.
+        self.stripes_from = math.inf if stripes == 1 or (not stripes and _is_loopback(address)) else 0.0
+        self.last_get_was_short = False
         self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def _open(self) -> Any:
@@ -130,6 +137,9 @@ class Channel:
         self._closed = True
         for channel in [*self._connections.values(), *self._replaced]:
             channel.close()
+
+    def do_without_stripes(self) -> None:
+        self.stripes_from = time.monotonic() + _STRIPES_AGAIN_S
 
     def _is_cancelled(self) -> bool:
         return self._closed or ((canceller := current_canceller.get()) is not None and canceller.fired)
@@ -194,6 +204,8 @@ class Channel:
             raise kind(f"{where}{error.details()}") from None
         finally:
             if call:
+                if connection and call.done() and call.code() in _NO_STRIPES:
+                    self.do_without_stripes()
                 call.cancel()
 
     def ask(self, method: str, deadline: float, **fields: Any) -> Message:

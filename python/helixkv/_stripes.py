@@ -20,14 +20,14 @@ from ._wire import Message, data_message, pb, stripe_message, verified
 _PIECE_BYTES = 1 << 20
 _LEAST_BYTES = 4 << 20
 # Stripes that have not joined a put by then lead elsewhere, as behind a balancer.
-_FIRST_PAUSE_S, _JOIN_S, _TRY_AGAIN_S = 0.002, 0.5, 60
+_FIRST_PAUSE_S, _JOIN_S = 0.002, 0.5
 _SILENT_S = 1
 
 
 class Stripes(contextlib.ExitStack):
     """Those of one call, which must have `headers`. They end when this does."""
 
-    most: int
+    usual: int
 
     def __init__(self, channel: Channel, deadline: float) -> None:
         super().__init__()
@@ -36,8 +36,8 @@ class Stripes(contextlib.ExitStack):
         self._responses: dict[int, Iterator[Bytes]] = {}
 
     def _numbers(self, size: int) -> range:
-        count = min(self.most, size // _PIECE_BYTES) if self.headers and size >= _LEAST_BYTES else 0
-        return range(1, count + 1)
+        count = min(self._channel.stripes or self.usual, size // _PIECE_BYTES)
+        return range(1, count + 1) if self.headers and size >= _LEAST_BYTES else range(0)
 
     def _open(self, number: int, requests: Iterator[bytes]) -> Iterator[Bytes]:
         headers = [*self.headers, ("helixkv-stripe", str(number))]
@@ -49,9 +49,23 @@ class Stripes(contextlib.ExitStack):
 class GetStripes(Stripes):
     """The server uses those that have come, and sends all other bytes on the call."""
 
-    most = 8
+    usual = 8
 
-    def expect(self, size: int) -> None:
+    def guess(self, size: int) -> None:
+        """Before the call, or its first megabytes would all crowd its own connection. That is wasted on a miss, so
+        after a short get the next waits until it has shown its size."""
+        if not self._channel.last_get_was_short:
+            self._expect(size)
+
+    def note_progress(self, moved: int, size: int) -> None:
+        """The `size` that the server has announced is only an upper bound, even for a miss."""
+        if moved >= _PIECE_BYTES:
+            self._expect(size - moved)
+
+    def note_end(self, moved: int) -> None:
+        self._channel.last_get_was_short = moved < _LEAST_BYTES
+
+    def _expect(self, size: int) -> None:
         if not self._responses:
             for number in self._numbers(size):
                 self._open(number, iter(()))
@@ -71,7 +85,7 @@ class GetStripes(Stripes):
 class PutStripes(Stripes):
     """grpcio runs each stream's requests on a thread of its own. A stripe's asks the call's for each piece."""
 
-    most = 16
+    usual = 16
 
     def __init__(self, channel: Channel, deadline: float, data: Bytes) -> None:
         super().__init__(channel, deadline)
@@ -92,18 +106,13 @@ class PutStripes(Stripes):
         inbox = self._inboxes[number]
         try:
             next(inbox.get() or iter(()))  # it has joined the put
-        except (grpc.RpcError, Error, StopIteration) as error:
-            if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                self._do_without()
+        except (grpc.RpcError, Error, StopIteration):
             self._failed.append(number)
             return
         self._free.put(number)
         while (piece := inbox.get()) is not None:
             yield stripe_message(piece)
             self._free.put(number)
-
-    def _do_without(self) -> None:
-        self._channel.stripes_from = time.monotonic() + _TRY_AGAIN_S
 
     def _take_free(self, seconds: float) -> int | None:
         try:
@@ -122,7 +131,7 @@ class PutStripes(Stripes):
             yield pb.PutRequest()  # the server looks for stripes at each message
         is_striped = bool(number)
         if pause_s >= _JOIN_S:
-            self._do_without()
+            self._channel.do_without_stripes()
         for start in range(0, self._data.size, _PIECE_BYTES):
             piece = self._data[start : start + _PIECE_BYTES]
             if start and is_striped:

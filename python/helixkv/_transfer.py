@@ -107,8 +107,7 @@ class Get:
     def _in_messages(self) -> None:
         moved, stripes = 0, GetStripes(self.channel, self.deadline)
         with stripes:
-            # Before the call, or its first megabytes would all crowd its own connection.
-            stripes.expect(self._guess_size() if self.out is None else self.out.size)
+            stripes.guess(self._guess_size() if self.out is None else self.out.size)
             responses = stripes.enter_context(
                 self.channel.stream("Get", self.request, self.deadline, headers=stripes.headers)
             )
@@ -119,11 +118,12 @@ class Get:
                     data = stripes.piece(response, responses)
                 else:
                     self._note(response)
-                    stripes.expect(self._size if self._end is None else 0)
                     continue
                 assert self._target is not None
                 self._target[moved : moved + data.size] = data
                 moved += data.size
+                stripes.note_progress(moved, self._size)
+        stripes.note_end(moved)
 
 
 @dataclass

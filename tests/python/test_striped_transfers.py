@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 
+import grpc
 import helixkv as hx
 import numpy as np
 import pytest
@@ -64,6 +65,36 @@ def test_large_transfers_use_stripes_and_leave_no_thread(helixkv):
     with pytest.raises(hx.NotFoundError):
         client.get(hx.Chain("none", TOKENS), out)
     wait_until(lambda: threading.active_count() <= threads and client.stats()["rpc_calls_running"] == 1)
+
+
+@pytest.mark.parametrize(("stripes", "is_loopback", "connections"), [(1, False, 1), (3, True, 4), (0, True, 1)])
+def test_the_number_of_stripes_can_be_set(helixkv, monkeypatch, stripes, is_loopback, connections):
+    monkeypatch.setattr(hx._channel, "_is_loopback", lambda _: is_loopback)
+    client = connect(helixkv.serve().address, stripes=stripes)
+    client.put(CHAIN, DATA)
+    assert gets_exactly(client) and len(client._channel._connections) == connections
+    with pytest.raises(hx.InvalidError, match="stripes is 17"):
+        hx.Client(stripes=17)
+
+
+def test_misses_open_no_stripes_after_the_first(helixkv, monkeypatch):
+    client, opened = connect(helixkv.serve().address), []
+    client.put(CHAIN, DATA)
+    absent, open_stripe = hx.Chain("ns", TOKENS, salt="absent"), hx._stripes.Stripes._open
+    client.get(absent)
+    monkeypatch.setattr(hx._stripes.Stripes, "_open", lambda *given: opened.append(1) or open_stripe(*given))
+    assert client.get(absent).tokens == client.get(absent, np.empty(len(DATA), np.uint8)).tokens == 0 and not opened
+    assert gets_exactly(client) and len(opened) == 8
+
+
+@pytest.mark.parametrize("right", ["read", "write"])
+def test_a_reader_gives_up_stripes_that_an_older_server_refuses(helixkv, monkeypatch, right):
+    server = serve_tenants(helixkv, [tenant("a")])
+    connect(server.address, token=token_of("a")).put(CHAIN, DATA)
+    start = grpc._channel.Channel.stream_stream
+    monkeypatch.setattr(grpc._channel.Channel, "stream_stream", lambda own, path, *rest: start(own, path + "X", *rest))
+    client = hx.Client(server.address, local=False, token=token_of("a", right))
+    wait_until(lambda: gets_exactly(client) and client._channel.stripes_from > 0)
 
 
 def test_damage_on_a_stripe_is_found(helixkv):
