@@ -21,7 +21,7 @@ static hx_status open_text(const hx_model *model, hx_served_model *served)
         hx_log(HX_LOG_WARNING, "the model will take only token ids, over gRPC: %s", hx_last_error());
         return HX_OK;
     }
-    HX_TRY(hx_chat_open(model->name, served->tokenizer, &served->chat));
+    HX_TRY(hx_chat_open(model->name, NULL, served->tokenizer, &served->chat));
     if (hx_chat_check(served->chat) != HX_OK)
         hx_log(HX_LOG_WARNING, "chat requests will be refused: %s", hx_last_error());
     return HX_OK;

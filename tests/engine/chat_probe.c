@@ -1,5 +1,6 @@
 /* Gives the Python tests the template interpreter, chat prompts and the reply decoder.
- * Usage: chat_probe render | chat MODEL | reply MODEL. Reads a JSON list of cases, and prints a list of results. */
+ * Usage: chat_probe render | chat MODEL [TEMPLATE] | reply MODEL. Reads a JSON list of cases, and prints a list of
+ * results. */
 #include "base/error.h"
 #include "engine/hub/hub.h"
 #include "engine/text/chat/chat.h"
@@ -45,7 +46,9 @@ static hx_status chat(const model *loaded, const json_t *input, json_t *result)
     hx_conversation conversation = {.messages = json_object_get(input, "messages"),
                                     .tools = json_object_get(input, "tools"),
                                     .template_kwargs = json_object_get(input, "kwargs"),
-                                    .prefix_only = hx_json_flag(input, "prefix_only", false)};
+                                    .prefix_only = hx_json_flag(input, "prefix_only", false),
+                                    .reasoning_effort = hx_json_text(input, "effort", NULL),
+                                    .continues_last = hx_json_flag(input, "continues", false)};
     hx_chat_prompt prompt;
     HX_TRY(hx_chat_encode(loaded->chat, &conversation, &prompt));
     json_t *tokens = json_array();
@@ -53,7 +56,11 @@ static hx_status chat(const model *loaded, const json_t *input, json_t *result)
         json_array_append_new(tokens, json_integer(prompt.tokens[i]));
     free(prompt.tokens);
     HX_TRY(hx_json_put(result, "tokens", tokens));
-    return hx_json_put(result, "format", json_pack("[ii]", prompt.format.calls, prompt.format.thinking));
+    const hx_reply_format *format = &prompt.format;
+    return hx_json_put(result, "format",
+                       json_pack("{ss? si ss? si sb}", "calls", format->calls ? format->calls->name : NULL, "thinking",
+                                 format->thinking, "reasoning", format->reasoning ? format->reasoning->name : NULL,
+                                 "newlines", format->newlines_before_calls, "switch", format->expects_reasoning));
 }
 
 typedef struct recording {
@@ -65,8 +72,8 @@ typedef struct recording {
 static hx_status record(void *context, const hx_reply_event *event)
 {
     recording *tape = context;
-    json_t *row = json_pack("[Iiooi]", (json_int_t)tape->tokens_taken, event->kind, string_of(event->text),
-                            string_of(event->name), (int)event->call_index);
+    json_t *row = json_pack("[Iiooio]", (json_int_t)tape->tokens_taken, event->kind, string_of(event->text),
+                            string_of(event->name), (int)event->call_index, string_of(event->id));
     return json_array_append_new(tape->events, row) == 0 ? HX_OK : HX_FAIL(HX_CORRUPT, "a character was split");
 }
 
@@ -78,7 +85,12 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
         stops[i] = hx_json_string(json_array_get(hx_json_get(input, "stops"), i));
     recording tape = {.events = json_array()};
     HX_TRY(hx_json_put(result, "events", tape.events));
-    hx_reply_format format = {.calls = (hx_call_syntax)number_in(input, "calls"),
+    hx_reply_format format = {.calls = hx_call_syntax_named(hx_json_text(input, "calls", "")),
+                              .reasoning = hx_reasoning_syntax_named(hx_json_text(input, "reasoning", "")),
+                              .tools = hx_json_get(input, "tools"),
+                              .newlines_before_calls =
+                                  hx_json_get(input, "newlines") ? (unsigned)number_in(input, "newlines") : 1,
+                              .is_constrained = hx_json_flag(input, "constrained", false),
                               .thinking = (hx_thinking)number_in(input, "thinking"),
                               .expects_reasoning = hx_json_flag(input, "switch", false)};
     hx_reply *decoder = NULL;
@@ -93,16 +105,17 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
     tape.tokens_taken++;
     status = status == HX_OK ? hx_reply_end(decoder, stopped || hx_json_flag(input, "cut", false)) : status;
     json_object_set_new(result, "met_stop", json_boolean(hx_reply_met_stop(decoder)));
+    json_object_set_new(result, "stop_string", string_of(hx_reply_stop_string(decoder)));
     hx_reply_close(decoder);
     return status;
 }
 
-static hx_status load(const char *name, model *loaded)
+static hx_status load(const char *name, const char *template_file, model *loaded)
 {
     hx_path model_dir;
     HX_TRY(hx_hub_resolve(name, HX_TOKENIZER_FILES, &model_dir));
     HX_TRY(hx_tokenizer_open(model_dir.text, &loaded->tokenizer));
-    return hx_chat_open(name, loaded->tokenizer, &loaded->chat);
+    return hx_chat_open(name, template_file, loaded->tokenizer, &loaded->chat);
 }
 
 static void run(const char *action, const model *loaded)
@@ -126,10 +139,10 @@ static void run(const char *action, const model *loaded)
 int main(int argc, char **argv)
 {
     model loaded = {0};
-    hx_status status = argc == 3 ? load(argv[2], &loaded)
+    hx_status status = argc >= 3 ? load(argv[2], argv[3], &loaded)
                        : argc == 2 && !strcmp(argv[1], "render")
                            ? HX_OK
-                           : HX_FAIL(HX_INVALID, "usage: chat_probe render | chat MODEL | reply MODEL");
+                           : HX_FAIL(HX_INVALID, "usage: chat_probe render | chat MODEL [TEMPLATE] | reply MODEL");
     if (status == HX_OK)
         run(argv[1], &loaded);
     else

@@ -28,6 +28,12 @@ PATTERN = '<tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>'
 SPECIAL = {"bos_token": "<|begin_of_text|>", "eos_token": "<|im_end|>"}
 
 
+def in_brief(result: Json) -> Json:
+    return (
+        result | {"format": [result["format"]["calls"], result["format"]["thinking"]]} if "format" in result else result
+    )
+
+
 class Model:
     def __init__(self, build_dir: Path, folder: Path) -> None:
         self.build_dir, self.folder = build_dir, folder
@@ -43,7 +49,7 @@ class Model:
         self.write("tokenizer_config.json", {"chat_template": template, **SPECIAL})
 
     def encode(self, **fields: Any) -> Json:
-        return chat_probe(self.build_dir, [{"messages": [QUESTION], **fields}], "chat", self.folder)[0]
+        return in_brief(chat_probe(self.build_dir, [{"messages": [QUESTION], **fields}], "chat", self.folder)[0])
 
     def text(self, **fields: Any) -> str:
         result = self.encode(**fields)
@@ -62,7 +68,10 @@ def test_smollm2_from_the_hub(build_dir: Path, smollm2: str) -> None:
     tokenizer = Tokenizer.from_file(hf_hub_download(smollm2, "tokenizer.json"))
     for case, result in zip(cases, results, strict=True):
         text = jinja2_text(source, case | {"add_generation_prompt": not case["prefix_only"]})
-        assert result == {"tokens": tokenizer.encode(text, add_special_tokens=False).ids, "format": [PLAIN, NEVER]}
+        assert in_brief(result) == {
+            "tokens": tokenizer.encode(text, add_special_tokens=False).ids,
+            "format": [PLAIN, NEVER],
+        }
     assert refusal["unsupported"] and refusal["error"].startswith("tools are not supported")
 
 
@@ -112,11 +121,7 @@ def test_how_a_reply_is_read_follows_the_prompt(model: Model) -> None:
     assert model.encode(tools=[], kwargs={"enable_thinking": False})["format"] == [PLAIN, NEVER]
     model.use(templates["deepseek_r1_distill"])
     assert model.encode()["format"] == [PLAIN, OPEN]
-    for name, words in [
-        ("llama3", "never shows them"),
-        ("qwen3_coder", "unknown syntax"),
-        ("glm4moe", "unknown syntax"),
-    ]:
+    for name, words in [("llama3", "never shows them"), ("lfm2", "unknown syntax")]:
         model.use(templates[name])
         assert words in model.encode(tools=TOOLS)["error"]
 
@@ -132,10 +137,11 @@ def test_the_call_syntax_is_that_which_the_template_renders(model: Model) -> Non
     whole, name, arguments = "{{ c.function|tojson }}", "{{ c.function.name }}", "{{ c.function.arguments|tojson }}"
     assert syntax("Never <function=f> or <invoke>.", "{{ '<tool' ~ '_call>' }}" + whole + "</tool_call>") == TAGGED
     assert syntax("", whole) == BARE
+    assert syntax(PATTERN, f"<tool_calls>[{whole}]</tool_calls>") == "apriel"
     assert syntax(PATTERN, "") == TAGGED
     assert syntax('Not <tool_call></tool_call> but <calls>[{"name": N, "arguments": A}]</calls>', "") == PLAIN
     for rendered in [
-        f"<tool_calls>[{whole}]</tool_calls>",
+        f"<calls>[{whole}]</calls>",
         f"<tool_call>[{whole}]</tool_call>",
         f"<tool_call>{name}\n{arguments}</tool_call>",
         f'<tool_call>{{"name": "{name}", "input": {arguments} }}</tool_call>',

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from engine.chat_tools import Json, chat_probe, write_byte_tokenizer
 
-PLAIN, TAGGED, BARE = range(3)
+PLAIN, TAGGED, BARE = None, "hermes", "llama3"
 NEVER, MAYBE, OPEN = range(3)
 CONTENT, REASONING, CALL, WAS_REASONING = range(4)
 MARKERS = ["<|python_tag|>", "<tool_call>", "</think>"]  # special here, and spelled out in bytes too
@@ -256,7 +256,7 @@ def test_tokens_make_no_difference_and_nothing_is_lost(decode: Decode, long: boo
     for _ in range(10000 if long else 500):
         text = "".join(rng.choices(fragments, k=rng.randint(1, 9)))
         options = {
-            "calls": rng.randrange(3),
+            "calls": rng.choice([PLAIN, TAGGED, BARE]),
             "thinking": rng.randrange(3),
             "switch": rng.random() < 0.5,
             "stops": rng.choice([[], [], ["\n\n", "é<"]]),

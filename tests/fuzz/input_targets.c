@@ -157,7 +157,8 @@ static hx_status parse_chat_template(const uint8_t *bytes, size_t size)
     json_t *request = json_loadb(source.bytes + start, size - start, JSON_ALLOW_NUL, NULL), *variables = json_object();
     hx_conversation conversation = {hx_json_get(request, "messages"), hx_json_get(request, "tools"),
                                     hx_json_get(request, "kwargs"), false};
-    hx_status checked = hx_chat_input_add(&conversation, false, variables), rendered = render(source, variables);
+    hx_status checked = hx_chat_input_add(&conversation, &(hx_chat_traits){0}, variables),
+              rendered = render(source, variables);
     json_decref(variables);
     json_decref(request);
     return checked == HX_OK ? rendered : checked;
@@ -177,17 +178,24 @@ static hx_status check_event(void *context, const hx_reply_event *event)
     return HX_OK;
 }
 
-/* A model's words, read in every format. */
+/* A model's words, read in the commonest formats and one more. */
 static hx_status parse_reply(const uint8_t *bytes, size_t size)
 {
     hx_text text = {(const char *)bytes, hx_utf8_valid_bytes((hx_text){(const char *)bytes, size})};
-    for (hx_call_syntax calls = HX_CALLS_NONE; calls <= HX_CALLS_BARE; calls++) {
+    size_t rows = 0;
+    while (HX_CALL_SYNTAXES[rows].name)
+        rows++;
+    const hx_call_syntax *tried[] = {NULL, hx_call_syntax_named("hermes"), hx_call_syntax_named("llama3"),
+                                     &HX_CALL_SYNTAXES[size % rows]};
+    for (size_t i = 0; i < HX_COUNT(tried); i++) {
+        const hx_call_syntax *calls = tried[i];
+        const hx_reasoning_syntax *reasoning = calls ? hx_reasoning_syntax_named(calls->name) : NULL;
         for (hx_thinking thinking = HX_THINKING_NEVER; thinking <= HX_THINKING_OPEN; thinking++) {
             hx_reply_parts parts;
-            size_t room_bytes = size;
-            hx_reply_parts_init(
-                &parts,
-                &(hx_reply_options){.format = {calls, thinking}, .on_event = check_event, .context = &room_bytes});
+            size_t room_bytes = calls && calls->values != HX_VALUES_JSON ? 6 * size : size; /* JSON has escapes */
+            hx_reply_parts_init(&parts, &(hx_reply_options){.format = {calls, thinking, reasoning},
+                                                            .on_event = check_event,
+                                                            .context = &room_bytes});
             assert_ok(hx_reply_parts_add(&parts, text));
             assert_ok(hx_reply_parts_end(&parts, false));
             hx_reply_parts_free(&parts);

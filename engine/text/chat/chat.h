@@ -9,8 +9,9 @@
 typedef struct hx_chat hx_chat;
 
 /* `model` is a directory, or a hub id, whose template is downloaded if the cache lacks it. The tokenizer is borrowed.
- * A model whose template is missing or unusable opens all the same, since raw prompts need none. */
-hx_status hx_chat_open(const char *model, const hx_tokenizer *tokenizer, hx_chat **chat_out);
+ * A model whose template is missing or unusable opens all the same, since raw prompts need none. `template_file` is
+ * NULL, or the path of a template that replaces the model's, and must be usable. */
+hx_status hx_chat_open(const char *model, const char *template_file, const hx_tokenizer *tokenizer, hx_chat **chat_out);
 /* Takes NULL. */
 void hx_chat_close(hx_chat *chat);
 /* HX_UNSUPPORTED, with the reason, if every conversation will be refused. */
@@ -22,12 +23,15 @@ typedef struct hx_conversation {
     bool prefix_only;  /* leaves out the opening of the assistant's turn */
     size_t max_tokens; /* this and the next are as in hx_encoding */
     hx_cancel cancel;
+    /* NULL, or from "none" to "max". It sets the template's own switches, unless `template_kwargs` does. */
+    const char *reasoning_effort;
+    bool continues_last; /* the reply goes on with the last message, which is the assistant's */
 } hx_conversation;
 
 typedef struct hx_chat_prompt {
     uint32_t *tokens; /* the caller frees them */
     size_t token_count;
-    hx_reply_format format; /* how to read the reply; `calls` is HX_CALLS_NONE unless there were tools */
+    hx_reply_format format; /* how to read the reply; it borrows the tools, and without any `calls` is NULL */
 } hx_chat_prompt;
 
 /* A bad conversation is HX_INVALID or HX_UNSUPPORTED. An error that one field caused starts with its path, as in

@@ -2,10 +2,9 @@
 
 #include "base/arith.h"
 #include "base/error.h"
-#include "engine/text/chat/chat_sample.h"
 #include "engine/text/reply/reply_parts.h"
 
-#include <ctype.h>
+#include <limits.h>
 #include <stdlib.h>
 
 /* What follows the first `part`. Its bytes are NULL if there is none. */
@@ -15,62 +14,153 @@ static hx_text after(hx_text text, const char *part)
     return found ? hx_text_slice(text, (size_t)(found - text.bytes) + strlen(part), text.size) : (hx_text){0};
 }
 
+typedef struct reading {
+    json_t *expected; /* the arguments */
+    size_t right_calls;
+} reading;
+
 static hx_status note_call(void *context, const hx_reply_event *event)
 {
+    reading *result = context;
     if (event->kind != HX_REPLY_CALL || !hx_text_is(event->name, HX_SAMPLE_FUNCTION))
         return HX_OK;
     json_t *arguments = json_loadb(event->text.bytes, event->text.size, 0, NULL);
-    *(bool *)context |= !strcmp(hx_json_text(arguments, "key", ""), HX_SAMPLE_VALUE);
+    result->right_calls += json_equal(arguments, result->expected);
     json_decref(arguments);
     return HX_OK;
 }
 
-static bool reads_the_call(hx_call_syntax syntax, hx_text reply)
+/* Whether every call that the reply shows is read as it was given. */
+static bool reads_all(const hx_reply_format *format, hx_text reply)
 {
-    bool found = false;
+    reading result = {.expected = json_loads(HX_SAMPLE_ARGUMENTS, 0, NULL)};
     hx_reply_parts parts;
-    hx_reply_parts_init(&parts, &(hx_reply_options){.format.calls = syntax, .on_event = note_call, .context = &found});
+    hx_reply_parts_init(&parts, &(hx_reply_options){.format = *format, .on_event = note_call, .context = &result});
     (void)hx_reply_parts_add(&parts, reply);
     hx_reply_parts_free(&parts);
-    return found;
+    json_decref(result.expected);
+    size_t shown = 0;
+    while ((reply = after(reply, HX_SAMPLE_VALUE)).bytes)
+        shown++;
+    return shown && result.right_calls == shown;
 }
 
-/* Both texts start after the question. A call without a tag counts only where the reply's content begins. */
-static hx_call_syntax syntax_in_history(hx_text opening, hx_text history)
+/* The literal texts of the row that the history has, less those that it lacks. Reading alone cannot tell rows apart
+ * that differ in white space, but a forced call must be written as the template would. */
+static int fit_of(const hx_call_syntax *row, hx_text history)
 {
-    if (reads_the_call(HX_CALLS_TAGGED, history))
-        return HX_CALLS_TAGGED;
+    const char *patterns[] = {row->opening,  row->call,    row->separator, row->closing,
+                              row->argument, row->tags[0], row->tags[1]};
+    int fit = 0;
+    for (size_t i = 0; i < HX_COUNT(patterns); i++) {
+        for (const char *rest = patterns[i]; rest && *rest;) {
+            size_t size = 0;
+            while (rest[size] && !hx_is_slot(rest[size]))
+                size++;
+            fit += !size ? 0 : memmem(history.bytes, history.size, rest, size) ? 1 : -1;
+            rest += size ? size : 1;
+        }
+    }
+    return fit;
+}
+
+/* The history after the opening of the reply, and after any reasoning. */
+static hx_text answer_in(hx_text opening, hx_text history, const hx_reasoning_syntax *reasoning)
+{
     size_t same = 0;
     while (same < HX_MIN(opening.size, history.size) && opening.bytes[same] == history.bytes[same])
         same++;
-    hx_text reply = hx_text_slice(history, same, history.size), answer = after(reply, HX_THINK_END);
-    return reads_the_call(HX_CALLS_BARE, answer.bytes ? answer : reply) ? HX_CALLS_BARE : HX_CALLS_NONE;
+    hx_text reply = hx_text_slice(history, same, history.size);
+    hx_text answer = reasoning && !reasoning->has_channels ? after(reply, reasoning->closing) : reply;
+    return answer.bytes && after(answer, HX_SAMPLE_VALUE).bytes ? answer : reply;
+}
+
+typedef struct search {
+    const hx_sampler *sampler;
+    hx_text opening; /* of a reply, from the question on */
+    hx_chat_traits best;
+    int best_fit;
+    bool renders_calls;
+} search;
+
+static void try_rows(search *found, hx_chat_traits traits)
+{
+    hx_buffer text = hx_chat_sample_calls(found->sampler, &traits, HX_SAMPLE_TWO_CALLS);
+    if (!text.size) {
+        free(text.bytes);
+        text = hx_chat_sample_calls(found->sampler, &traits, 0);
+    }
+    hx_text history = after(hx_text_of(&text), HX_SAMPLE_QUESTION);
+    bool renders = after(history, HX_SAMPLE_VALUE).bytes, channels = traits.reasoning && traits.reasoning->has_channels;
+    found->renders_calls |= renders;
+    for (const hx_call_syntax *row = HX_CALL_SYNTAXES; renders && row->name; row++) {
+        if (row->ids != traits.ids || channels != (strstr(row->call, HX_CHANNEL_BODY) != NULL))
+            continue;
+        hx_text reply = *row->marker && !channels ? history : answer_in(found->opening, history, traits.reasoning);
+        int fit = fit_of(row, history);
+        if (fit > found->best_fit &&
+            reads_all(&(hx_reply_format){.calls = row, .reasoning = traits.reasoning}, reply)) {
+            found->best = traits;
+            found->best.calls = row;
+            found->best_fit = fit;
+        }
+    }
+    free(text.bytes);
 }
 
 /* Whether the prompt has a pattern such as <tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>. */
-static bool shows_tagged_pattern(hx_text prompt)
+static bool shows_hermes_pattern(hx_text prompt)
 {
-    while ((prompt = after(prompt, HX_CALL)).bytes) {
-        hx_text inside = {prompt.bytes, prompt.size - after(prompt, HX_CALL_END).size};
-        while (inside.size && isspace((unsigned char)inside.bytes[0]))
-            inside = hx_text_slice(inside, 1, inside.size);
-        if (hx_text_starts(inside, hx_text_from("{")) && after(inside, "name").bytes &&
-            after(after(inside, "arguments"), HX_CALL_END).bytes)
+    while ((prompt = after(prompt, "<tool_call>")).bytes) {
+        hx_text inside = {prompt.bytes, prompt.size - after(prompt, "</tool_call>").size};
+        if (hx_match_loosely(hx_text_from("{"), inside, &(size_t){0}) == HX_MATCH_WHOLE &&
+            after(inside, "name").bytes && after(after(inside, "arguments"), "</tool_call>").bytes)
             return true;
     }
     return false;
 }
 
-hx_call_syntax hx_chat_call_syntax(const hx_jinja *template, const json_t *named)
+static bool renders(const hx_sampler *sampler, const hx_chat_traits *traits, unsigned variant)
 {
-    hx_buffer prompt = hx_chat_sample_call(template, named, 1), whole = hx_chat_sample_call(template, named, 3);
-    hx_text history = after(hx_text_of(&whole), HX_SAMPLE_QUESTION);
-    hx_call_syntax syntax = HX_CALLS_NONE;
-    if (after(history, HX_SAMPLE_VALUE).bytes)
-        syntax = syntax_in_history(after(hx_text_of(&prompt), HX_SAMPLE_QUESTION), history);
-    else if (shows_tagged_pattern(hx_text_of(&prompt))) /* some templates, such as SmolLM3's, never render a call */
-        syntax = HX_CALLS_TAGGED;
-    free(whole.bytes);
+    hx_buffer text = hx_chat_sample_calls(sampler, traits, variant);
+    free(text.bytes);
+    return text.size;
+}
+
+static unsigned count_newlines_before_calls(const hx_sampler *sampler, const hx_chat_traits *traits)
+{
+    hx_buffer text = hx_chat_sample_calls(sampler, traits, HX_SAMPLE_WITH_CONTENT);
+    hx_text rest = after(hx_text_of(&text), HX_SAMPLE_CONTENT);
+    unsigned count = 0;
+    while (count < HX_MIN(rest.size, 2) && rest.bytes[count] == '\n')
+        count++;
+    bool is_shown =
+        rest.size && hx_text_starts(hx_text_slice(rest, count, rest.size), hx_text_from(traits->calls->marker));
+    free(text.bytes);
+    return is_shown ? count : 1;
+}
+
+void hx_chat_calls_learn(const hx_sampler *sampler, hx_chat_traits *traits)
+{
+    enum { TEXT_ARGUMENTS = 1, NULL_CONTENT = 2, WAYS = 4 };
+    hx_buffer prompt = hx_chat_sample_calls(sampler, traits, HX_SAMPLE_QUESTION_ONLY);
+    search found = {sampler, after(hx_text_of(&prompt), HX_SAMPLE_QUESTION), *traits, INT_MIN, false};
+    for (unsigned way = 0; way < WAYS && !found.best.calls; way++) {
+        hx_chat_traits tried = *traits;
+        tried.needs_text_arguments = way & TEXT_ARGUMENTS;
+        tried.needs_null_content = way & NULL_CONTENT;
+        for (tried.ids = HX_IDS_ANY; tried.ids <= HX_IDS_NAME_AND_NUMBER; tried.ids++)
+            try_rows(&found, tried);
+    }
+    *traits = found.best;
+    if (!found.renders_calls && shows_hermes_pattern(hx_text_of(&prompt))) /* as SmolLM3's does */
+        traits->calls = hx_call_syntax_named("hermes");
     free(prompt.bytes);
-    return syntax;
+    if (!traits->calls)
+        return;
+    traits->newlines_before_calls = count_newlines_before_calls(sampler, traits);
+    traits->needs_whole_tools = !renders(sampler, traits, HX_SAMPLE_QUESTION_ONLY | HX_SAMPLE_BARE_TOOL);
+    traits->refuses_content_with_reasoning =
+        renders(sampler, traits, HX_SAMPLE_WITH_REASONING) &&
+        !renders(sampler, traits, HX_SAMPLE_WITH_REASONING | HX_SAMPLE_WITH_CONTENT);
 }

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "engine/text/chat/chat_sample.h"
-#include "engine/text/reply/reply.h"
 
 #include <stdlib.h>
 
@@ -10,6 +9,12 @@ static bool is_between(hx_text text, const char *opening, const char *closing)
 {
     return text.size > strlen(opening) + strlen(closing) && hx_text_starts(text, hx_text_from(opening)) &&
            hx_text_is(hx_text_slice(text, text.size - strlen(closing), text.size), closing);
+}
+
+static bool is_reply_tag(hx_text text)
+{
+    return hx_text_is(text, HX_THINK) || hx_text_is(text, HX_THINK_END) || hx_text_is(text, "<tool_call>") ||
+           hx_text_is(text, "</tool_call>");
 }
 
 static bool is_named(hx_text text, json_t *named)
@@ -47,7 +52,7 @@ static hx_origin last_origin_for(const hx_tokenizer *tokenizer, uint32_t token, 
     text.bytes = hx_tokenizer_piece(tokenizer, token, &text.size);
     if (!text.size || is_named(text, named) || is_between(text, "<|", "|>") || is_between(text, "<｜", "｜>"))
         return HX_FROM_TEMPLATE;
-    if (hx_reply_is_tag(text)) /* a reply that is sent back must give the tokens that were generated */
+    if (is_reply_tag(text)) /* a reply that is sent back must give the tokens that were generated */
         return HX_FROM_ASSISTANT;
     spelling kind = spelling_of(text);
     if (!kind.has_symbols || text.size == 1)

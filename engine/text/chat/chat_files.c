@@ -7,18 +7,27 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static hx_status add_template_file(const char *model_dir, const char *file, const char *name, json_t *templates)
+static hx_status read_template(const char *path, const char *name, json_t *templates)
 {
-    hx_path path;
     char *text = NULL;
     size_t size = 0;
-    HX_TRY(hx_path_format(&path, "%s/%s", model_dir, file));
-    if (access(path.text, F_OK) != 0)
-        return HX_OK;
-    HX_TRY(hx_file_read(path.text, HX_JINJA_MAX_SOURCE_BYTES, &text, &size));
+    HX_TRY(hx_file_read(path, HX_JINJA_MAX_SOURCE_BYTES, &text, &size));
     hx_status status = hx_json_put(templates, name, json_stringn_nocheck(text, size)); /* the compiler checks it */
     free(text);
     return status;
+}
+
+hx_status hx_chat_files_replace(const char *path, json_t *templates)
+{
+    json_object_clear(templates);
+    return read_template(path, "default", templates);
+}
+
+static hx_status add_template_file(const char *model_dir, const char *file, const char *name, json_t *templates)
+{
+    hx_path path;
+    HX_TRY(hx_path_format(&path, "%s/%s", model_dir, file));
+    return access(path.text, F_OK) == 0 ? read_template(path.text, name, templates) : HX_OK;
 }
 
 static hx_status add_templates_in(const json_t *config, json_t *templates)

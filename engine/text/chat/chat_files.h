@@ -8,4 +8,7 @@
  * bos_token. All are strings. */
 hx_status hx_chat_files_read(const char *model_dir, json_t *templates, json_t *special_tokens);
 
+/* Makes the template in a file the only one of `templates`. */
+hx_status hx_chat_files_replace(const char *path, json_t *templates);
+
 #endif

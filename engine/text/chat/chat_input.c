@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "base/error.h"
+#include "engine/text/chat/chat_ids.h"
 
 #include <stdlib.h>
 
@@ -69,17 +70,30 @@ static hx_status check_tool(const json_t *tool)
     return HX_OK;
 }
 
-static hx_status parse_arguments(json_t *function)
+static hx_status print_arguments(json_t *function)
+{
+    char *text = json_dumps(hx_json_get(function, "arguments"), JSON_REAL_PRECISION(15));
+    hx_status status = hx_json_put(function, "arguments", text ? json_string(text) : NULL);
+    free(text);
+    return status;
+}
+
+/* A template that takes text gets the very text that the model wrote. */
+static hx_status convert_arguments(json_t *function, bool as_text)
 {
     const json_t *given = hx_json_get(function, "arguments");
     hx_text text = hx_json_string(given);
     if (json_is_object(given))
-        return HX_OK;
+        return as_text ? print_arguments(function) : HX_OK;
     if (given && !json_is_string(given))
         return HX_FAIL(HX_INVALID, ".function.arguments must be a string that holds JSON");
     json_error_t error;
     json_t *parsed =
         text.size ? json_loadb(text.bytes, text.size, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error) : json_object();
+    if (as_text && parsed) {
+        json_decref(parsed);
+        return text.size ? HX_OK : hx_json_put(function, "arguments", json_string("{}"));
+    }
     if (parsed || !text.size)
         return hx_json_put(function, "arguments", parsed);
     if (json_error_code(&error) == json_error_numeric_overflow) /* valid, so the template gets it as it is */
@@ -87,7 +101,7 @@ static hx_status parse_arguments(json_t *function)
     return HX_FAIL(HX_INVALID, ".function.arguments is not valid JSON at byte %d", error.position);
 }
 
-static hx_status convert_calls(json_t *message)
+static hx_status convert_calls(json_t *message, const hx_chat_traits *traits)
 {
     const json_t *given = hx_json_get(message, "tool_calls");
     if (given && !json_is_array(given))
@@ -100,9 +114,18 @@ static hx_status convert_calls(json_t *message)
     HX_TRY(hx_json_put(message, "tool_calls", calls));
     for (size_t i = 0; i < json_array_size(calls); i++) {
         HX_TRY(within(check_function(json_array_get(calls, i)), ".tool_calls", i));
-        HX_TRY(within(parse_arguments(hx_json_get(json_array_get(calls, i), "function")), ".tool_calls", i));
+        json_t *function = hx_json_get(json_array_get(calls, i), "function");
+        HX_TRY(within(convert_arguments(function, traits->needs_text_arguments), ".tool_calls", i));
     }
-    return HX_OK;
+    hx_text content = hx_json_string(hx_json_get(message, "content"));
+    hx_text reasoning = hx_json_string(hx_json_get(message, "thinking"));
+    if (traits->refuses_content_with_reasoning && content.size && reasoning.size) {
+        HX_TRY(hx_json_put(
+            message, "thinking",
+            json_pack("s%+%+%", reasoning.bytes, reasoning.size, "\n\n", (size_t)2, content.bytes, content.size)));
+        return hx_json_put(message, "content", json_string(""));
+    }
+    return traits->needs_null_content && !content.size ? hx_json_put(message, "content", json_null()) : HX_OK;
 }
 
 /* Clients and templates differ on its name. */
@@ -142,7 +165,7 @@ static hx_status check_fields(const json_t *message)
 }
 
 /* Fields that are null are left out, and those that OpenAI lacks are the template's to read. */
-static hx_status convert_message(json_t *given, bool knows_developer, json_t *message)
+static hx_status convert_message(json_t *given, const hx_chat_traits *traits, json_t *message)
 {
     HX_TRY(check_fields(given));
     for (void *item = json_object_iter(given); item; item = json_object_iter_next(given, item)) {
@@ -151,18 +174,18 @@ static hx_status convert_message(json_t *given, bool knows_developer, json_t *me
     }
     const char *role = hx_json_text(given, "role", "");
     bool assistant = !strcmp(role, "assistant");
-    if (!strcmp(role, "developer") && !knows_developer)
+    if (!strcmp(role, "developer") && !traits->knows_developer)
         HX_TRY(hx_json_put(message, "role", json_string("system")));
     if (!assistant && json_array_size(hx_json_get(given, "tool_calls")))
         return HX_FAIL(HX_INVALID, ".tool_calls belongs in a message from the assistant");
     if (!hx_json_get(given, "content") && hx_json_get(given, "refusal"))
         HX_TRY(hx_json_put(message, "content", json_incref(hx_json_get(given, "refusal"))));
     HX_TRY(flatten_content(message, !assistant && strcmp(role, "tool") != 0));
-    HX_TRY(convert_calls(message));
-    return alias_reasoning(message);
+    HX_TRY(alias_reasoning(message));
+    return convert_calls(message, traits);
 }
 
-static hx_status add_messages(const json_t *given, bool knows_developer, json_t *variables)
+static hx_status add_messages(const json_t *given, const hx_chat_traits *traits, json_t *variables)
 {
     if (!json_array_size(given))
         return HX_FAIL(HX_INVALID, "messages must be a list of at least one message");
@@ -172,18 +195,50 @@ static hx_status add_messages(const json_t *given, bool knows_developer, json_t 
         json_t *message = json_object();
         if (json_array_append_new(messages, message) != 0)
             return HX_OUT_OF_MEMORY();
-        HX_TRY(within(convert_message(json_array_get(given, i), knows_developer, message), "messages", i));
+        HX_TRY(within(convert_message(json_array_get(given, i), traits, message), "messages", i));
     }
+    return hx_chat_ids_convert(messages, traits->ids);
+}
+
+static hx_status complete_tool(json_t *function)
+{
+    if (!hx_json_get(function, "description"))
+        HX_TRY(hx_json_put(function, "description", json_string("")));
+    if (!hx_json_get(function, "parameters"))
+        HX_TRY(hx_json_put(function, "parameters", json_pack("{ss s{}}", "type", "object", "properties")));
     return HX_OK;
 }
 
-static hx_status add_tools(const json_t *tools, json_t *variables)
+static hx_status add_tools(const json_t *tools, const hx_chat_traits *traits, json_t *variables)
 {
     if (is_given(tools) && !json_is_array(tools))
         return HX_FAIL(HX_INVALID, "tools must be a list");
     for (size_t i = 0; i < json_array_size(tools); i++)
         HX_TRY(within(check_tool(json_array_get(tools, i)), "tools", i));
-    return hx_json_put(variables, "tools", json_array_size(tools) ? json_incref((json_t *)tools) : json_null());
+    if (!json_array_size(tools) || !traits->needs_whole_tools)
+        return hx_json_put(variables, "tools", json_array_size(tools) ? json_incref((json_t *)tools) : json_null());
+    json_t *copies = json_deep_copy(tools);
+    HX_TRY(hx_json_put(variables, "tools", copies));
+    for (size_t i = 0; i < json_array_size(copies); i++)
+        HX_TRY(complete_tool(hx_json_get(json_array_get(copies, i), "function")));
+    return HX_OK;
+}
+
+static hx_status add_effort(const char *effort, const hx_chat_traits *traits, json_t *variables)
+{
+    size_t level = 0;
+    if (!effort)
+        return HX_OK;
+    while (level < HX_EFFORT_COUNT && strcmp(effort, HX_EFFORTS[level]) != 0)
+        level++;
+    if (level == HX_EFFORT_COUNT)
+        return HX_FAIL(HX_INVALID, "reasoning_effort must be none, minimal, low, medium, high, xhigh or max");
+    if (traits->has_enable_thinking)
+        HX_TRY(hx_json_put(variables, "enable_thinking", json_boolean(level)));
+    if (traits->has_thinking)
+        HX_TRY(hx_json_put(variables, "thinking", json_boolean(level)));
+    const char *name = traits->effort_names[level];
+    return name ? hx_json_put(variables, "reasoning_effort", json_string(name)) : HX_OK;
 }
 
 static hx_status add_kwargs(const json_t *kwargs, json_t *variables)
@@ -202,11 +257,24 @@ static hx_status add_kwargs(const json_t *kwargs, json_t *variables)
     return json_object_update(variables, (json_t *)kwargs) == 0 ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
-hx_status hx_chat_input_add(const hx_conversation *conversation, bool knows_developer, json_t *variables)
+static hx_status mark_end(json_t *messages)
+{
+    json_t *last = json_array_get(messages, json_array_size(messages) - 1);
+    if (strcmp(hx_json_text(last, "role", ""), "assistant") != 0 || hx_json_get(last, "tool_calls"))
+        return HX_FAIL(HX_INVALID, "messages must end with text from the assistant, for the reply to continue it");
+    hx_text content = hx_json_string(hx_json_get(last, "content"));
+    return hx_json_put(last, "content", json_pack("s%+", content.bytes, content.size, HX_CONTINUATION_MARK " "));
+}
+
+hx_status hx_chat_input_add(const hx_conversation *conversation, const hx_chat_traits *traits, json_t *variables)
 {
     HX_TRY(hx_json_put(variables, "documents", json_null()));
+    HX_TRY(add_effort(conversation->reasoning_effort, traits, variables));
     HX_TRY(add_kwargs(conversation->template_kwargs, variables));
-    HX_TRY(add_messages(conversation->messages, knows_developer, variables));
-    HX_TRY(add_tools(conversation->tools, variables));
-    return hx_json_put(variables, "add_generation_prompt", json_boolean(!conversation->prefix_only));
+    HX_TRY(add_messages(conversation->messages, traits, variables));
+    HX_TRY(add_tools(conversation->tools, traits, variables));
+    if (conversation->continues_last)
+        HX_TRY(mark_end(hx_json_get(variables, "messages")));
+    return hx_json_put(variables, "add_generation_prompt",
+                       json_boolean(!conversation->prefix_only && !conversation->continues_last));
 }

@@ -3,9 +3,12 @@
 #define HX_ENGINE_TEXT_CHAT_CHAT_INPUT_H
 
 #include "engine/text/chat/chat.h"
+#include "engine/text/chat/chat_traits.h"
 
-/* Adds `messages`, `tools` and the rest to an object of variables, which then shares values with the conversation.
- * Unless the template knows the role `developer`, that becomes `system`. */
-hx_status hx_chat_input_add(const hx_conversation *conversation, bool knows_developer, json_t *variables);
+/* This and a space follow the content of a message that the reply continues. The prompt is to be cut there. */
+#define HX_CONTINUATION_MARK "HELIXKV_REPLY_CONTINUES_HERE"
+
+/* Adds `messages`, `tools` and the rest to an object of variables, which then shares values with the conversation. */
+hx_status hx_chat_input_add(const hx_conversation *conversation, const hx_chat_traits *traits, json_t *variables);
 
 #endif

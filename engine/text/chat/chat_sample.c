@@ -1,6 +1,7 @@
 #include "engine/text/chat/chat_sample.h"
 
 #include "base/arith.h"
+#include "engine/text/chat/chat_input.h"
 
 #define CALL_ID "sample123" /* Mistral's templates demand nine letters or digits */
 
@@ -8,10 +9,11 @@
 static const char SAMPLE[] =
     "{\"documents\": null, \"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"" HX_SAMPLE_FUNCTION "\","
     "  \"description\": \"Does it.\", \"parameters\": {\"type\": \"object\", \"required\": [\"key\"],"
-    "  \"properties\": {\"key\": {\"type\": \"string\", \"description\": \"Says how.\"}}}}}],"
+    "  \"properties\": {\"key\": {\"type\": \"string\", \"description\": \"Says how.\"},"
+    "  \"list\": {\"type\": \"array\", \"description\": \"Says what.\", \"items\": {\"type\": \"string\"}}}}}}],"
     " \"messages\": [{\"role\": \"user\", \"content\": \"" HX_SAMPLE_QUESTION "\"},"
     "  {\"role\": \"assistant\", \"content\": \"\", \"tool_calls\": [{\"id\": \"" CALL_ID "\", \"type\": \"function\","
-    "   \"function\": {\"name\": \"" HX_SAMPLE_FUNCTION "\", \"arguments\": {\"key\": \"" HX_SAMPLE_VALUE "\"}}}]},"
+    "   \"function\": {\"name\": \"" HX_SAMPLE_FUNCTION "\", \"arguments\": " HX_SAMPLE_ARGUMENTS "}}]},"
     "  {\"role\": \"tool\", \"content\": \"Done.\", \"name\": \"" HX_SAMPLE_FUNCTION "\", \"tool_call_id\": \"" CALL_ID
     "\"}]}";
 
@@ -31,11 +33,42 @@ static json_t *first_messages(size_t count)
     return variables;
 }
 
-hx_buffer hx_chat_sample_call(const hx_jinja *template, const json_t *named, size_t message_count)
+/* If memory runs out, a sample lacks a part, and at worst tools are refused. */
+static void vary(json_t *sample, unsigned variant)
+{
+    json_t *reply = json_array_get(hx_json_get(sample, "messages"), 1), *calls = hx_json_get(reply, "tool_calls");
+    if (variant & HX_SAMPLE_BARE_TOOL)
+        json_object_set_new(json_array_get(hx_json_get(sample, "tools"), 0), "function",
+                            json_pack("{ss}", "name", HX_SAMPLE_FUNCTION));
+    if (variant & HX_SAMPLE_TWO_CALLS) {
+        json_array_append_new(calls, json_deep_copy(json_array_get(calls, 0)));
+        json_object_set_new(json_array_get(calls, 1), "id", json_string("sample456"));
+    }
+    if (variant & HX_SAMPLE_WITH_CONTENT)
+        json_object_set_new(reply, "content", json_string(HX_SAMPLE_CONTENT));
+    if (variant & HX_SAMPLE_WITH_REASONING)
+        json_object_set_new(reply, "reasoning_content", json_string("Why."));
+}
+
+hx_buffer hx_chat_sample_calls(const hx_sampler *sampler, const hx_chat_traits *traits, unsigned variant)
 {
     hx_buffer text = {0};
-    json_t *variables = first_messages(message_count);
-    render(template, named, variables, true, &text);
+    json_t *sample = first_messages(variant & HX_SAMPLE_QUESTION_ONLY ? 1 : 3), *variables = json_object();
+    vary(sample, variant);
+    hx_conversation conversation = {.messages = hx_json_get(sample, "messages"), .tools = hx_json_get(sample, "tools")};
+    if (hx_chat_input_add(&conversation, traits, variables) == HX_OK)
+        render(sampler->template, sampler->named, variables, true, &text);
+    json_decref(variables);
+    json_decref(sample);
+    return text;
+}
+
+hx_buffer hx_chat_sample_with(const hx_sampler *sampler, const char *name, json_t *value)
+{
+    hx_buffer text = {0};
+    json_t *variables = first_messages(1);
+    if (hx_json_put(variables, name, value) == HX_OK && hx_json_put(variables, "tools", json_null()) == HX_OK)
+        render(sampler->template, sampler->named, variables, true, &text);
     json_decref(variables);
     return text;
 }

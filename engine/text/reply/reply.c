@@ -18,6 +18,7 @@ struct hx_reply {
     hx_stop_strings tag_stops, content_stops;
     hx_stop_strings tentative_stops; /* the content's, in text that is not yet sorted */
     size_t lookahead_tokens;
+    hx_text stop_token; /* the spelling of a special token that was a stop string */
     hx_reply_parts parts;
 };
 
@@ -106,15 +107,24 @@ bool hx_reply_met_stop(const hx_reply *reply)
     return reply->tag_stops.met || reply->content_stops.met;
 }
 
+hx_text hx_reply_stop_string(const hx_reply *reply)
+{
+    return reply->content_stops.met ? reply->content_stops.met_string
+           : reply->tag_stops.met   ? reply->tag_stops.met_string
+                                    : reply->stop_token;
+}
+
 hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out)
 {
     const hx_tokenizer *tokenizer = reply->options.tokenizer;
     hx_text piece;
     piece.bytes = hx_tokenizer_special(tokenizer, token, &piece.size);
     *stopped_out = hx_stop_strings_has(&reply->content_stops, piece);
-    if (*stopped_out)
+    if (*stopped_out) {
+        reply->stop_token = piece;
         return HX_OK;
-    if (!piece.size || !(reply->options.shows_special_tokens || hx_reply_parts_has_marker(&reply->parts, piece)))
+    }
+    if (!piece.size || !(reply->options.shows_special_tokens || hx_reply_parts_is_markup(&reply->parts, piece)))
         piece.bytes = hx_tokenizer_piece(tokenizer, token, &piece.size);
     HX_TRY(pass(reply, piece, false));
     *stopped_out = hx_reply_met_stop(reply);

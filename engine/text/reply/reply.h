@@ -3,24 +3,11 @@
 #ifndef HX_ENGINE_TEXT_REPLY_REPLY_H
 #define HX_ENGINE_TEXT_REPLY_REPLY_H
 
-#include "base/text/unicode.h"
+#include "base/text/json.h"
+#include "engine/text/reply/syntax.h"
 #include "engine/text/tokenizer/tokenizer.h"
 
-#define HX_THINK "<think>"
-#define HX_THINK_END "</think>"
-#define HX_CALL "<tool_call>"
-#define HX_CALL_END "</tool_call>"
-
-/* Whether the text is one of those four. */
-bool hx_reply_is_tag(hx_text text);
-
 typedef struct hx_reply hx_reply;
-
-typedef enum hx_call_syntax {
-    HX_CALLS_NONE,
-    HX_CALLS_TAGGED, /* Qwen and Hermes: <tool_call>{"name": ..., "arguments": {...}}</tool_call> */
-    HX_CALLS_BARE    /* Llama 3: {"name": ..., "parameters": {...}}, at the start or after <|python_tag|> */
-} hx_call_syntax;
 
 typedef enum hx_thinking {
     HX_THINKING_NEVER,
@@ -30,9 +17,14 @@ typedef enum hx_thinking {
 
 /* Zeroed is plain: all text is content. */
 typedef struct hx_reply_format {
-    hx_call_syntax calls;
+    const hx_call_syntax *calls; /* NULL if the reply has none */
     hx_thinking thinking;
+    const hx_reasoning_syntax *reasoning; /* NULL for <think> and </think>, which these comments use for any */
+    const json_t *tools;                  /* borrowed, or NULL; their schemas give the types of raw values */
+    unsigned newlines_before_calls;       /* that the template puts after content */
     bool expects_reasoning; /* with HX_THINKING_MAYBE: its switch is on, so text waits for a possible </think> */
+    /* A grammar holds the reply. Reasoning then opens only at the start, has no calls, and ends at its first tag. */
+    bool is_constrained;
 } hx_reply_format;
 
 typedef enum hx_reply_kind {
@@ -46,9 +38,10 @@ typedef enum hx_reply_kind {
  * once, when it is complete; one that is malformed or cut short comes as content. */
 typedef struct hx_reply_event {
     hx_reply_kind kind;
-    hx_text text;      /* never empty; for a call its arguments, a JSON object as the model wrote it */
+    hx_text text;      /* never empty; for a call its arguments, a JSON object, as the model wrote it if in JSON */
     hx_text name;      /* of a call's function */
     size_t call_index; /* from 0 */
+    hx_text id;        /* that the model gave a call, and that its next prompt must repeat; often empty */
 } hx_reply_event;
 
 typedef struct hx_reply_options {
@@ -75,5 +68,7 @@ hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out);
 hx_status hx_reply_end(hx_reply *reply, bool cut_short);
 /* Whether the reply was cut at a stop string. In text that may be reasoning, that may show only at hx_reply_end. */
 bool hx_reply_met_stop(const hx_reply *reply);
+/* The stop string that ended the reply, which lasts until the reply is closed. Empty if none did. */
+hx_text hx_reply_stop_string(const hx_reply *reply);
 
 #endif

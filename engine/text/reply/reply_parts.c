@@ -3,23 +3,27 @@
 #include "base/arith.h"
 #include "base/error.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
-#define PYTHON_TAG "<|python_tag|>"
-
-typedef enum match { NO_MATCH, BEGUN, WHOLE } match;
+/* Past this, reasoning is no longer searched for calls, which keeps the time linear. */
+enum { MAX_REREAD_BYTES = 1 << 20 };
 
 static hx_status step(hx_reply_parts *parts, char byte);
 
-bool hx_reply_is_tag(hx_text text)
+static bool has_bare_calls(const hx_reply_parts *parts)
 {
-    return hx_text_is(text, HX_THINK) || hx_text_is(text, HX_THINK_END) || hx_text_is(text, HX_CALL) ||
-           hx_text_is(text, HX_CALL_END);
+    return parts->options.format.calls && !*parts->options.format.calls->marker;
+}
+
+static const hx_reasoning_syntax *tags_of(const hx_reply_parts *parts)
+{
+    return parts->options.format.reasoning;
 }
 
 static hx_reply_place content_start(const hx_reply_parts *parts)
 {
-    return parts->options.format.calls == HX_CALLS_BARE ? HX_AT_GAP : HX_IN_CONTENT;
+    return has_bare_calls(parts) ? HX_AT_GAP : HX_IN_CONTENT;
 }
 
 static hx_reply_place text_place(const hx_reply_parts *parts)
@@ -39,6 +43,15 @@ void hx_reply_parts_init(hx_reply_parts *parts, const hx_reply_options *options)
                               .may_be_reasoning = thinking == HX_THINKING_MAYBE,
                               .is_reasoning = thinking == HX_THINKING_OPEN,
                               .last_calls_begin = SIZE_MAX};
+    hx_reply_format *format = &parts->options.format;
+    format->reasoning = format->reasoning ? format->reasoning : hx_reasoning_syntax_named("think");
+    parts->may_be_reasoning &= !format->is_constrained && !*format->reasoning->answer_opening;
+    parts->reader.format = format;
+    parts->channels = (hx_reply_channels){.options = &parts->options, .reader = &parts->reader};
+    snprintf(parts->closing_marker, sizeof parts->closing_marker, "\n%s", format->reasoning->closing);
+    if (format->calls && !has_bare_calls(parts))
+        snprintf(parts->call_marker, sizeof parts->call_marker, "%.*s%s", (int)format->newlines_before_calls, "\n\n",
+                 format->calls->marker);
     parts->place = thinking == HX_THINKING_MAYBE  ? HX_AT_OPENING
                    : thinking == HX_THINKING_OPEN ? HX_AT_REASONING_START
                                                   : content_start(parts);
@@ -46,30 +59,35 @@ void hx_reply_parts_init(hx_reply_parts *parts, const hx_reply_options *options)
 
 void hx_reply_parts_free(hx_reply_parts *parts)
 {
+    hx_call_reader_free(&parts->reader);
+    free(parts->channels.ready.bytes);
+    free(parts->channels.held.bytes);
     free(parts->undecided.bytes);
     free(parts->ready.bytes);
     free(parts->held.bytes);
 }
 
-static bool has(hx_text text, const char *part)
+bool hx_reply_parts_is_markup(const hx_reply_parts *parts, hx_text spelling)
 {
-    return memmem(text.bytes, text.size, part, strlen(part));
+    const hx_reply_format *format = &parts->options.format;
+    bool has_tags = format->thinking != HX_THINKING_NEVER || *format->reasoning->answer_opening;
+    return hx_syntax_writes(format->calls, has_tags ? format->reasoning : NULL, spelling);
 }
 
 bool hx_reply_parts_has_marker(const hx_reply_parts *parts, hx_text text)
 {
-    hx_reply_format format = parts->options.format;
-    return (format.thinking != HX_THINKING_NEVER && (has(text, HX_THINK) || has(text, HX_THINK_END))) ||
-           (format.calls == HX_CALLS_TAGGED && (has(text, HX_CALL) || has(text, HX_CALL_END))) ||
-           (format.calls == HX_CALLS_BARE && has(text, PYTHON_TAG));
+    for (size_t begin = 0, end = 0; end < text.size; end++) {
+        begin = text.bytes[end] == '<' || text.bytes[end] == '[' ? end : begin;
+        bool is_tag = end > begin + 1 && (text.bytes[begin] == '<'   ? text.bytes[end] == '>'
+                                          : text.bytes[begin] == '[' ? text.bytes[end] == ']'
+                                                                     : false);
+        if (is_tag && hx_reply_parts_is_markup(parts, hx_text_slice(text, begin, end + 1)))
+            return true;
+    }
+    return false;
 }
 
 /* ---- Text whose kind is known */
-
-static bool is_space(char byte)
-{
-    return byte && strchr(" \t\r\n", byte);
-}
 
 static hx_status send(hx_reply_parts *parts, hx_reply_kind kind, hx_text text)
 {
@@ -86,7 +104,7 @@ static hx_status send_ready(hx_reply_parts *parts)
     if (!parts->undecided.size && !hx_reply_parts_is_tentative(parts))
         return send(parts, parts->is_reasoning ? HX_REPLY_REASONING : HX_REPLY_CONTENT, text);
     for (size_t i = 0; i < text.size; i++)
-        parts->last_calls_begin = is_space(text.bytes[i]) ? parts->last_calls_begin : SIZE_MAX;
+        parts->last_calls_begin = hx_is_blank(text.bytes[i]) ? parts->last_calls_begin : SIZE_MAX;
     return hx_buffer_append(&parts->undecided, text.bytes, text.size);
 }
 
@@ -123,33 +141,33 @@ static hx_text unsettled(const hx_reply_parts *parts)
 }
 
 /* A newline at the start of `marker` is optional. */
-static match match_marker(const hx_reply_parts *parts, const char *marker)
+static hx_matching match_marker(const hx_reply_parts *parts, const char *marker)
 {
     hx_text text = unsettled(parts), whole = hx_text_from(marker);
     if (!hx_text_starts(whole, text))
-        return marker[0] == '\n' ? match_marker(parts, marker + 1) : NO_MATCH;
-    return text.size < whole.size ? BEGUN : WHOLE;
+        return marker[0] == '\n' ? match_marker(parts, marker + 1) : HX_NO_MATCH;
+    return text.size < whole.size ? HX_MATCH_BEGUN : HX_MATCH_WHOLE;
 }
 
 /* Passes the new byte if it is white space, or one of `others`, and nothing else has begun. */
 static bool skip_space(hx_reply_parts *parts, const char *others)
 {
     hx_text text = unsettled(parts);
-    bool skips = text.size == 1 && text.bytes[0] && (is_space(text.bytes[0]) || strchr(others, text.bytes[0]));
+    bool skips = text.size == 1 && text.bytes[0] && (hx_is_blank(text.bytes[0]) || strchr(others, text.bytes[0]));
     parts->settled_bytes += skips;
     return skips;
 }
 
-/* Releases held text until the rest could begin one of the markers, of which any may be NULL. Gives the one that is
- * whole, or `count`. */
+/* Releases held text until the rest could begin one of the markers, of which any may be NULL or empty. Gives the one
+ * that is whole, or `count`. */
 static hx_status seek(hx_reply_parts *parts, const char *const *markers, size_t count, size_t *found_out)
 {
     for (*found_out = count;;) {
         bool has_begun = !parts->held.size;
         for (size_t i = 0; i < count; i++) {
-            match found = markers[i] ? match_marker(parts, markers[i]) : NO_MATCH;
-            has_begun |= found != NO_MATCH;
-            *found_out = found == WHOLE ? i : *found_out;
+            hx_matching found = markers[i] && *markers[i] ? match_marker(parts, markers[i]) : HX_NO_MATCH;
+            has_begun |= found != HX_NO_MATCH;
+            *found_out = found == HX_MATCH_WHOLE ? i : *found_out;
         }
         if (has_begun)
             return HX_OK;
@@ -160,90 +178,102 @@ static hx_status seek(hx_reply_parts *parts, const char *const *markers, size_t 
 
 /* ---- Calls */
 
-static const char *call_marker(const hx_reply_parts *parts)
-{
-    static const char *const MARKERS[] = {[HX_CALLS_TAGGED] = "\n" HX_CALL, [HX_CALLS_BARE] = PYTHON_TAG};
-    return MARKERS[parts->options.format.calls];
-}
-
 static bool may_quote_calls(const hx_reply_parts *parts)
 {
     return parts->is_reasoning && !parts->calls_are_meant;
 }
 
-/* The opening tag stays held, as text in case no call follows; but Llama's is never content. */
-static void begin_call(hx_reply_parts *parts)
+static hx_reply_place gap_place(const hx_reply_parts *parts)
 {
-    if (parts->options.format.calls == HX_CALLS_BARE && !may_quote_calls(parts))
-        parts->held.size = parts->settled_bytes;
-    parts->object_begin = parts->settled_bytes = parts->held.size;
-    parts->scan = (hx_call_scan){0};
-    parts->place = HX_IN_CALL;
+    return may_quote_calls(parts) ? HX_IN_REASONING : HX_AT_GAP;
 }
 
-/* What is held is no call. In reasoning its object is read again, since a string that never ends may hide </think>. */
+/* What is held stays so, as text in case no call follows; but a bare call's tag is never content. The call starts at
+ * `begin`. */
+static void begin_call(hx_reply_parts *parts, size_t begin, bool follows_call)
+{
+    const hx_call_syntax *syntax = parts->options.format.calls;
+    parts->settled_bytes = begin;
+    parts->follows_call = follows_call;
+    parts->place = HX_IN_CALL;
+    parts->reader.breaker = may_quote_calls(parts) ? tags_of(parts)->closing : NULL;
+    hx_call_reader_start(&parts->reader, follows_call ? syntax->separator : syntax->opening);
+}
+
+static void begin_after_marker(hx_reply_parts *parts)
+{
+    if (has_bare_calls(parts) && !may_quote_calls(parts))
+        parts->held.size = parts->settled_bytes;
+    begin_call(parts, parts->held.size, false);
+}
+
+/* What is held is no call. In reasoning it is read again, since a string that never ends may hide </think>. */
 static hx_status abandon_call(hx_reply_parts *parts, size_t plain_bytes)
 {
-    return parts->is_reasoning ? go_back(parts, parts->object_begin, HX_IN_REASONING)
-                               : go_back(parts, plain_bytes, HX_IN_CONTENT);
+    if (parts->follows_call)
+        return go_back(parts, 0, gap_place(parts));
+    if (!parts->is_reasoning)
+        return go_back(parts, plain_bytes, HX_IN_CONTENT);
+    parts->reread_bytes += parts->held.size;
+    return go_back(parts, parts->settled_bytes, HX_IN_REASONING);
 }
 
-static hx_status at_gap(hx_reply_parts *parts, char byte)
+/* The first `size` bytes that are held are part of the calls. The others are read again, at `place`. */
+static hx_status pass_calls(hx_reply_parts *parts, size_t size, hx_reply_place place)
 {
-    bool bare = parts->options.format.calls == HX_CALLS_BARE;
-    if (skip_space(parts, bare && parts->call_count ? ";," : ""))
-        return HX_OK;
-    bool opens_object = bare && match_marker(parts, "{") == WHOLE;
-    match found = opens_object ? WHOLE : match_marker(parts, bare ? PYTHON_TAG : HX_CALL);
-    if (found == WHOLE)
-        begin_call(parts);
-    return opens_object ? step(parts, byte) : found == NO_MATCH ? go_back(parts, 0, text_place(parts)) : HX_OK;
+    if (may_quote_calls(parts)) {
+        parts->last_calls_begin = HX_MIN(parts->last_calls_begin, parts->undecided.size);
+        HX_TRY(hx_buffer_append(&parts->undecided, parts->held.bytes, size));
+    }
+    hx_buffer_drop_front(&parts->held, size);
+    return go_back(parts, 0, place);
 }
 
-/* The call is the first `size` bytes that are held. The others are read again. */
 static hx_status end_call(hx_reply_parts *parts, size_t size)
 {
-    hx_reply_event event;
-    hx_text object = hx_text_slice(hx_text_of(&parts->held), parts->object_begin, parts->object_end);
-    json_t *call = hx_call_read(parts->options.format.calls, object, &event);
-    if (!call)
-        return abandon_call(parts, size);
-    hx_status status = send_ready(parts);
+    HX_TRY(send_ready(parts));
     parts->mention.last_byte = '\n'; /* a call is no part of a sentence */
-    if (status == HX_OK && may_quote_calls(parts)) {
-        parts->last_calls_begin = HX_MIN(parts->last_calls_begin, parts->undecided.size);
-        status = hx_buffer_append(&parts->undecided, parts->held.bytes, size);
-    } else if (status == HX_OK) {
-        event.call_index = parts->call_count++;
-        status = parts->options.on_event(parts->options.context, &event);
-    }
-    json_decref(call);
-    hx_buffer_drop_front(&parts->held, size);
-    return status == HX_OK ? go_back(parts, 0, may_quote_calls(parts) ? HX_IN_REASONING : HX_AT_GAP) : status;
+    if (!may_quote_calls(parts))
+        HX_TRY(hx_call_reader_send(&parts->reader, &parts->options));
+    return pass_calls(parts, size, HX_AFTER_CALL);
 }
 
 static hx_status in_call(hx_reply_parts *parts)
 {
-    if (skip_space(parts, ""))
-        return HX_OK;
-    hx_call_progress progress = hx_call_scan_byte(&parts->scan, parts->options.format.calls, unsettled(parts));
-    if (progress != HX_CALL_FINISHED)
-        return progress == HX_CALL_BROKEN ? abandon_call(parts, parts->held.size - 1) : HX_OK;
-    parts->object_begin = parts->settled_bytes;
-    parts->object_end = parts->settled_bytes = parts->held.size;
-    parts->place = HX_AFTER_CALL;
-    return parts->options.format.calls == HX_CALLS_BARE ? end_call(parts, parts->held.size) : HX_OK;
+    hx_matching found;
+    HX_TRY(hx_call_reader_advance(&parts->reader, unsettled(parts), &found));
+    size_t size = parts->settled_bytes + hx_call_reader_size(&parts->reader);
+    return found == HX_MATCH_WHOLE ? end_call(parts, size) : found == HX_NO_MATCH ? abandon_call(parts, size) : HX_OK;
 }
 
-/* The next call's opening tag stands in for a closing tag that the model left out. */
 static hx_status after_call(hx_reply_parts *parts)
 {
-    if (skip_space(parts, ""))
+    hx_text closing = hx_text_from(parts->options.format.calls->closing);
+    size_t size = 0;
+    hx_matching found = closing.size ? hx_match_loosely(closing, hx_text_of(&parts->held), &size) : HX_NO_MATCH;
+    if (found != HX_NO_MATCH)
+        return found == HX_MATCH_WHOLE ? pass_calls(parts, size, gap_place(parts)) : HX_OK;
+    begin_call(parts, 0, true);
+    return in_call(parts);
+}
+
+static hx_status at_gap(hx_reply_parts *parts)
+{
+    const hx_call_syntax *syntax = parts->options.format.calls;
+    bool bare = has_bare_calls(parts);
+    if (skip_space(parts, bare && parts->reader.call_count ? ";," : ""))
         return HX_OK;
-    match closing = match_marker(parts, HX_CALL_END), next = match_marker(parts, HX_CALL);
-    if (closing == WHOLE || next == WHOLE)
-        return end_call(parts, closing == WHOLE ? parts->held.size : parts->settled_bytes);
-    return closing == NO_MATCH && next == NO_MATCH ? abandon_call(parts, parts->settled_bytes) : HX_OK;
+    if (bare && match_marker(parts, *syntax->opening ? syntax->opening : "{") == HX_MATCH_WHOLE) {
+        begin_call(parts, parts->settled_bytes, false);
+        return in_call(parts);
+    }
+    const char *markers[] = {bare ? NULL : syntax->marker, syntax->tags[0], syntax->tags[1]};
+    hx_matching found = HX_NO_MATCH;
+    for (size_t i = 0; i < HX_COUNT(markers) && found == HX_NO_MATCH; i++)
+        found = markers[i] ? match_marker(parts, markers[i]) : HX_NO_MATCH;
+    if (found == HX_MATCH_WHOLE)
+        begin_after_marker(parts);
+    return found == HX_NO_MATCH ? go_back(parts, 0, text_place(parts)) : HX_OK;
 }
 
 /* ---- Reasoning and content */
@@ -261,15 +291,15 @@ static hx_status decide(hx_reply_parts *parts, size_t first, hx_reply_place plac
 
 static hx_status at_opening(hx_reply_parts *parts)
 {
-    match found = skip_space(parts, "") ? BEGUN : match_marker(parts, HX_THINK);
-    if (found == WHOLE) {
+    hx_matching found = skip_space(parts, "") ? HX_MATCH_BEGUN : match_marker(parts, tags_of(parts)->opening);
+    if (found == HX_MATCH_WHOLE) {
         move_to(parts, HX_AT_REASONING_START);
         parts->is_reasoning = true;
         parts->may_be_reasoning = false;
     }
-    if (found != NO_MATCH)
+    if (found != HX_NO_MATCH)
         return HX_OK;
-    parts->is_reasoning = parts->options.format.expects_reasoning;
+    parts->is_reasoning = parts->may_be_reasoning && parts->options.format.expects_reasoning;
     return go_back(parts, 0, parts->is_reasoning ? HX_IN_REASONING : content_start(parts));
 }
 
@@ -277,10 +307,10 @@ static hx_status at_opening(hx_reply_parts *parts)
 static hx_status after_tag(hx_reply_parts *parts, const char *tag, hx_reply_place next)
 {
     bool is_newline = hx_text_is(hx_text_of(&parts->held), "\n");
-    match found = is_newline ? WHOLE : skip_space(parts, "") ? BEGUN : match_marker(parts, tag);
-    if (found == WHOLE)
+    hx_matching found = is_newline ? HX_MATCH_WHOLE : skip_space(parts, "") ? HX_MATCH_BEGUN : match_marker(parts, tag);
+    if (found == HX_MATCH_WHOLE)
         move_to(parts, parts->place);
-    if (found != NO_MATCH)
+    if (found != HX_NO_MATCH)
         return HX_OK;
     if (!parts->is_reasoning) /* an answer follows, so calls in the reasoning were quoted */
         HX_TRY(decide(parts, SIZE_MAX, next));
@@ -298,7 +328,7 @@ static hx_status take_late_opening(hx_reply_parts *parts)
 
 static void drop_late_opening(hx_reply_parts *parts)
 {
-    size_t begin = parts->opening_begin, size = strlen(HX_THINK);
+    size_t begin = parts->opening_begin, size = strlen(tags_of(parts)->opening);
     if (!parts->mention.has_opening || begin == SIZE_MAX)
         return;
     char *tag = (char *)parts->undecided.bytes + begin;
@@ -322,16 +352,29 @@ static hx_status take_stray_tag(hx_reply_parts *parts)
 /* In reasoning or content. Once reasoning has ended, its tags are text. */
 static hx_status in_text(hx_reply_parts *parts)
 {
-    enum { CALL, OPENING, CLOSING, MARKERS };
-    const char *markers[MARKERS] = {call_marker(parts),
-                                    parts->may_be_reasoning && !parts->mention.has_opening ? HX_THINK : NULL,
-                                    may_quote_calls(parts)    ? "\n" HX_THINK_END
-                                    : parts->may_be_reasoning ? HX_THINK_END
+    enum { OPENING, CLOSING, CALL, CALL_TAG, OTHER_CALL_TAG, ANSWER_OPENING, ANSWER_CLOSING, ENDING, MARKERS };
+    const hx_reply_format *format = &parts->options.format;
+    const char *markers[MARKERS] = {parts->may_be_reasoning && !parts->mention.has_opening ? format->reasoning->opening
+                                                                                           : NULL,
+                                    may_quote_calls(parts)    ? parts->closing_marker
+                                    : parts->may_be_reasoning ? format->reasoning->closing
                                                               : NULL};
+    if (format->calls && !(parts->is_reasoning && (format->is_constrained || parts->reread_bytes > MAX_REREAD_BYTES))) {
+        markers[CALL] = parts->call_marker;
+        markers[CALL_TAG] = format->calls->tags[0];
+        markers[OTHER_CALL_TAG] = format->calls->tags[1];
+    }
+    if (!parts->is_reasoning) {
+        markers[ANSWER_OPENING] = format->reasoning->answer_opening;
+        markers[ANSWER_CLOSING] = format->reasoning->answer_closing;
+        markers[ENDING] = format->reasoning->ending;
+    }
     size_t found;
     HX_TRY(seek(parts, markers, MARKERS, &found));
-    if (found == CALL)
-        begin_call(parts);
+    if (found >= CALL && found < ANSWER_OPENING)
+        begin_after_marker(parts);
+    else if (found >= ANSWER_OPENING && found < MARKERS)
+        move_to(parts, HX_IN_CONTENT);
     if (found != OPENING && found != CLOSING)
         return HX_OK;
     HX_TRY(send_ready(parts));
@@ -354,13 +397,13 @@ static hx_status step(hx_reply_parts *parts, char byte)
     case HX_AT_OPENING:
         return at_opening(parts);
     case HX_AT_REASONING_START:
-        return after_tag(parts, HX_THINK, HX_IN_REASONING);
+        return after_tag(parts, tags_of(parts)->opening, HX_IN_REASONING);
     case HX_AFTER_STRAY_TAG:
         return hx_text_is(unsettled(parts), " ") ? HX_OK : take_stray_tag(parts);
     case HX_AFTER_REASONING:
-        return after_tag(parts, HX_THINK_END, content_start(parts));
+        return after_tag(parts, tags_of(parts)->closing, content_start(parts));
     case HX_AT_GAP:
-        return at_gap(parts, byte);
+        return at_gap(parts);
     case HX_IN_CALL:
         return in_call(parts);
     case HX_AFTER_CALL:
@@ -372,19 +415,27 @@ static hx_status step(hx_reply_parts *parts, char byte)
 
 hx_status hx_reply_parts_add(hx_reply_parts *parts, hx_text text)
 {
+    if (tags_of(parts)->has_channels)
+        return hx_reply_channels_add(&parts->channels, text);
     for (size_t i = 0; i < text.size; i++)
         HX_TRY(step(parts, text.bytes[i]));
     return send_ready(parts);
 }
 
-/* A whole object is a call even without its closing tag, which may have been a stop string. */
+/* A call with all of its arguments counts even without its closing tags, which may have been a stop string. */
 static hx_status release_held(hx_reply_parts *parts)
 {
-    while (parts->place == HX_AFTER_CALL || (parts->place == HX_IN_CALL && parts->is_reasoning))
-        HX_TRY(parts->place == HX_AFTER_CALL ? end_call(parts, parts->held.size) : abandon_call(parts, 0));
+    while (parts->place == HX_IN_CALL || parts->place == HX_AFTER_CALL) {
+        if (parts->place == HX_AFTER_CALL)
+            HX_TRY(pass_calls(parts, parts->held.size, gap_place(parts)));
+        else if (hx_call_reader_is_usable(&parts->reader))
+            HX_TRY(end_call(parts, parts->held.size));
+        else
+            HX_TRY(abandon_call(parts, parts->held.size));
+    }
     if (parts->place == HX_AFTER_STRAY_TAG)
         HX_TRY(take_stray_tag(parts));
-    if (parts->place == HX_AT_GAP && parts->call_count && parts->settled_bytes == parts->held.size)
+    if (parts->place == HX_AT_GAP && parts->reader.call_count && parts->settled_bytes == parts->held.size)
         move_to(parts, HX_AT_GAP); /* separators after the last call */
     HX_TRY(go_back(parts, parts->held.size, parts->place));
     return send_ready(parts);
@@ -403,6 +454,8 @@ hx_status hx_reply_parts_settle(hx_reply_parts *parts)
  * In a reply that was cut short an answer might have come, so only the calls that it ends with count. */
 hx_status hx_reply_parts_end(hx_reply_parts *parts, bool cut_short)
 {
+    if (tags_of(parts)->has_channels)
+        return hx_reply_channels_end(&parts->channels);
     HX_TRY(release_held(parts));
     if (!parts->undecided.size)
         return HX_OK;

@@ -4,7 +4,7 @@
 #ifndef HX_ENGINE_TEXT_REPLY_REPLY_PARTS_H
 #define HX_ENGINE_TEXT_REPLY_REPLY_PARTS_H
 
-#include "engine/text/reply/reply_call.h"
+#include "engine/text/reply/reply_channels.h"
 #include "engine/text/reply/reply_mention.h"
 
 typedef enum hx_reply_place {
@@ -16,18 +16,23 @@ typedef enum hx_reply_place {
     HX_AT_GAP, /* where a call may come, after nothing but separators */
     HX_IN_CONTENT,
     HX_IN_CALL,
-    HX_AFTER_CALL /* before its closing tag */
+    HX_AFTER_CALL /* where the calls' closing may come */
 } hx_reply_place;
 
+enum { HX_MAX_MARKER_BYTES = 64 };
+
+/* It points into itself, so it must stay where it was made. */
 typedef struct hx_reply_parts {
     hx_reply_options options;
+    char call_marker[HX_MAX_MARKER_BYTES], closing_marker[HX_MAX_MARKER_BYTES]; /* after their optional newlines */
+    hx_reply_channels channels;                                                 /* which may do all the work instead */
     hx_reply_place place;
     hx_buffer ready;      /* text of the current kind that has not been sent */
     hx_buffer held;       /* text whose kind is not yet known */
-    size_t settled_bytes; /* of `held`, before the marker or object that is being matched */
-    hx_call_scan scan;
-    size_t object_begin, object_end; /* in `held` */
-    size_t call_count;
+    size_t settled_bytes; /* of `held`, before the marker or call that is being matched */
+    hx_call_reader reader;
+    bool follows_call;     /* the call being read may be none, since no marker but only a separator leads it */
+    size_t reread_bytes;   /* of what looked like calls in reasoning */
     bool may_be_reasoning; /* the text so far: the reply did not open with <think>, but may yet write </think> */
     bool is_reasoning;     /* also inside a call that is written there; with the above, it is only read as such */
     bool calls_are_meant;  /* the reasoning is read again, since no answer followed it */
@@ -45,6 +50,8 @@ void hx_reply_parts_free(hx_reply_parts *parts);
 
 /* Whether this text holds something that marks a part. */
 bool hx_reply_parts_has_marker(const hx_reply_parts *parts, hx_text text);
+/* Whether a special token with this spelling is part of the syntax. */
+bool hx_reply_parts_is_markup(const hx_reply_parts *parts, hx_text spelling);
 /* `text` is valid UTF-8. */
 hx_status hx_reply_parts_add(hx_reply_parts *parts, hx_text text);
 /* Whether text is held back because it is reasoning if a </think> follows, and otherwise the answer. */

@@ -61,7 +61,10 @@ static size_t match_byte(hx_stop_strings *stops, char byte)
     for (matcher *m = matchers; m < matchers + stops->matchers.size / sizeof *m; m++) {
         m->matched_bytes = advance(m, m->matched_bytes, byte);
         begun = HX_MAX(begun, m->matched_bytes);
-        whole = m->matched_bytes == m->stop.size ? HX_MAX(whole, m->stop.size) : whole;
+        if (m->matched_bytes == m->stop.size && m->stop.size > whole) {
+            whole = m->stop.size;
+            stops->met_string = m->stop;
+        }
     }
     stops->met = whole;
     return whole ? whole : begun;

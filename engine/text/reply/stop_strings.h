@@ -10,6 +10,7 @@ typedef struct hx_stop_strings {
     hx_buffer text; /* what was last released, then what is held */
     size_t released_bytes;
     bool met;
+    hx_text met_string;
 } hx_stop_strings;
 
 /* `stop` is copied, and is not empty. */
