@@ -271,8 +271,8 @@ static hx_status delete_unshared(hx_contexts *contexts, const hx_pins *pins, boo
     if (!keys)
         return HX_OUT_OF_MEMORY();
     const hx_pin *pin = pins->last;
-    for (uint32_t i = 0; i < count && (sparse || pin->contexts[HX_DISK] == 1); i++, pin = pin->parent) {
-        if (pin->contexts[HX_DISK] == 1)
+    for (uint32_t i = 0; i < count && (sparse || pin->contexts[HX_DISK] - pin->timed == 1); i++, pin = pin->parent) {
+        if (pin->contexts[HX_DISK] - pin->timed == 1)
             keys[--first] = pin->key;
         hx_lock_yield(contexts->lock);
     }

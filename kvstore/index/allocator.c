@@ -302,7 +302,7 @@ hx_status hx_index_add(hx_index *index, hx_namespace *space, const hx_key *key, 
     if (index->counters->blocks >= index->options->max_blocks)
         HX_TRY(make_room(index, space, parent));
     hx_block *block = hx_block_table_insert(index, space, key, parent, depth);
-    block->named = hx_pinned_tiers(index, key);
+    block->named = hx_kept_tiers(index, key);
     *block_out = block;
     return HX_OK;
 }

@@ -17,15 +17,21 @@ static uint8_t tiers_of(const hx_pin *pin)
     return (uint8_t)tiers;
 }
 
-uint8_t hx_pinned_tiers(const hx_index *index, const hx_key *key)
+uint8_t hx_kept_tiers(const hx_index *index, const hx_key *key)
 {
     return tiers_of(hx_key_table_find(&index->pins, key));
+}
+
+uint8_t hx_pinned_tiers(const hx_index *index, const hx_key *key)
+{
+    const hx_pin *pin = hx_key_table_find(&index->pins, key);
+    return pin && pin->contexts[HX_DISK] > pin->timed ? tiers_of(pin) : 0;
 }
 
 uint32_t hx_pin_holders(const hx_index *index, const hx_key *key)
 {
     const hx_pin *pin = hx_key_table_find(&index->pins, key);
-    return pin ? pin->contexts[HX_DISK] : 0;
+    return pin ? pin->contexts[HX_DISK] - pin->timed : 0;
 }
 
 uint64_t hx_pins_limit(const hx_index *index, hx_tier tier)
@@ -47,7 +53,7 @@ static pin_demand unpinned(const hx_chain *chain, hx_tier tier)
         size_t blocks = 0;
         for (size_t end = hx_chain_blocks(chain), first = hx_chain_first_needed(chain); end > first; end--) {
             hx_lock_yield(chain->index->lock);
-            if (!(hx_pinned_tiers(chain->index, &chain->prefix.keys[end]) >> tier & 1))
+            if (!(hx_kept_tiers(chain->index, &chain->prefix.keys[end]) >> tier & 1))
                 blocks++;
             else if (!hx_spec_is_sparse(&chain->space->spec))
                 break;
@@ -149,6 +155,8 @@ static void count(hx_index *index, const hx_pins *owner, hx_pin *pin, int sign)
         owner->space->tenant->pin_count += (size_t)sign;
         owner->space->pinned_blocks += (uint64_t)sign;
     }
+    if (owner->is_timed && (pin->timed += (uint32_t)sign) == (sign > 0))
+        owner->space->tenant->timed_pin_bytes += (uint64_t)sign * hx_spec_block_bytes(&owner->space->spec);
     hx_block *block = hx_index_find(index, &pin->key);
     if (block) {
         block->named = tiers_of(pin);
@@ -163,11 +171,11 @@ static hx_pin *find_or_add(hx_index *index, const hx_key *key)
 }
 
 /* After a failure `pins` has those that were taken. */
-static hx_status take_groups(const hx_chain *chain, hx_tier tier, hx_pins *pins)
+static hx_status take_groups(const hx_chain *chain, hx_tier tier, bool is_timed, hx_pins *pins)
 {
     for (; chain; chain = chain->next_group, pins = pins->next_group) {
-        *pins =
-            (hx_pins){hx_namespace_hold(chain->space), NULL, tier, {(uint32_t)hx_chain_first_needed(chain), 0}, NULL};
+        *pins = (hx_pins){
+            hx_namespace_hold(chain->space), NULL, tier, {(uint32_t)hx_chain_first_needed(chain), 0}, NULL, is_timed};
         for (size_t depth = pins->blocks.first; depth < hx_chain_blocks(chain); depth++, pins->blocks.count++) {
             hx_lock_yield(chain->index->lock);
             if (pins->blocks.count % HX_EXPECTED_KEYS == 0) {
@@ -191,7 +199,7 @@ static hx_status take_groups(const hx_chain *chain, hx_tier tier, hx_pins *pins)
 hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out)
 {
     hx_pins pins = {0};
-    hx_status status = take_groups(chain, tier, &pins);
+    hx_status status = take_groups(chain, tier, false, &pins);
     if (status == HX_OK)
         *pins_out = pins;
     else
@@ -226,6 +234,20 @@ void hx_pins_release(hx_index *index, hx_pins *pins)
     *pins = (hx_pins){0};
 }
 
+/* One at a time checks the limits and takes its pins, since both let go of the lock. */
+static void begin_reserving(hx_index *index)
+{
+    while (index->reserving)
+        hx_wait_queue_wait(&index->next_reservers, index->lock, INT64_MAX); /* for a loop that waits for nothing */
+    index->reserving = true;
+}
+
+static void end_reserving(hx_index *index)
+{
+    index->reserving = false;
+    hx_wait_queue_wake_one(&index->next_reservers);
+}
+
 hx_status hx_pins_reserve(const hx_chain *chain, hx_tier tier, hx_pins *pins_out)
 {
     if (tier >= HX_TIERS)
@@ -235,14 +257,35 @@ hx_status hx_pins_reserve(const hx_chain *chain, hx_tier tier, hx_pins *pins_out
                        hx_tier_flag(tier));
     if (tier == HX_DEVICE && chain->index->options->attend_in_dram)
         return HX_FAIL(HX_INVALID, "with --attend-in-dram blocks are read from DRAM; pin the context there");
-    hx_index *index = chain->index;
-    while (index->reserving)
-        hx_wait_queue_wait(&index->next_reservers, index->lock, INT64_MAX); /* for a loop that waits for nothing */
-    index->reserving = true;
+    begin_reserving(chain->index);
     hx_status status = hx_pins_check(chain, tier);
     if (status == HX_OK)
         status = hx_pins_take(chain, tier, pins_out);
-    index->reserving = false;
-    hx_wait_queue_wake_one(&index->next_reservers);
+    end_reserving(chain->index);
+    return status;
+}
+
+static hx_status take_timed(const hx_chain *chain, hx_pins *pins)
+{
+    const hx_tenant *tenant = chain->space->tenant;
+    hx_tier tier = chain->index->options->disk_bytes ? HX_DISK : HX_DRAM;
+    uint64_t bytes = unpinned(chain, tier).bytes, limit = tenant_limit(chain->index, tenant, tier) / 4;
+    if (bytes && tenant->timed_pin_bytes + bytes > limit)
+        return HX_FAIL(HX_NO_SPACE, "this tenant's pinned prompts may take %s", hx_size_format(limit).text);
+    if (tier == HX_DISK)
+        HX_TRY(hx_pins_check(chain, tier));
+    else if (!hx_dram_may_hold(chain->index, tenant, (hx_hold){.named_bytes = bytes}))
+        return HX_FAIL(HX_NO_SPACE, "all of the dram tier that is not reserved is leased");
+    return take_groups(chain, tier, true, pins);
+}
+
+hx_status hx_pins_reserve_timed(const hx_chain *chain, hx_pins *pins_out)
+{
+    *pins_out = (hx_pins){0};
+    begin_reserving(chain->index);
+    hx_status status = take_timed(chain, pins_out);
+    if (status != HX_OK)
+        hx_pins_release(chain->index, pins_out);
+    end_reserving(chain->index);
     return status;
 }

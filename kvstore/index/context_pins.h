@@ -11,6 +11,7 @@ typedef struct hx_pin {
     hx_key key;
     struct hx_pin *parent;       /* valid only while some context pins both */
     uint32_t contexts[HX_TIERS]; /* that keep it there; all of them keep it on disk */
+    uint32_t timed;              /* how many of those are timed pins (kvstore/timed_pins.h), which deletes ignore */
 } hx_pin;
 
 /* One context's pins, in the first of its layer groups and through that in the others. Zeroed is none. */
@@ -20,6 +21,7 @@ typedef struct hx_pins {
     hx_tier tier;
     hx_range blocks; /* that end in `last` */
     struct hx_pins *next_group;
+    bool is_timed;
 } hx_pins;
 
 /* Of an index of this size. Needs no lock. */
@@ -38,10 +40,14 @@ hx_status hx_pins_check_index(const hx_index *index);
 hx_status hx_pins_take(const hx_chain *chain, hx_tier tier, hx_pins *pins_out);
 /* The same within the limits, and unless the tier is off. */
 hx_status hx_pins_reserve(const hx_chain *chain, hx_tier tier, hx_pins *pins_out);
+/* For a timed pin: on disk, or without a disk in DRAM. Such pins may take a quarter of what their tenant may pin. */
+hx_status hx_pins_reserve_timed(const hx_chain *chain, hx_pins *pins_out);
 void hx_pins_release(hx_index *index, hx_pins *pins);
 /* A bit for each tier that must keep this key. */
+uint8_t hx_kept_tiers(const hx_index *index, const hx_key *key);
+/* The same, but none if only timed pins keep it. */
 uint8_t hx_pinned_tiers(const hx_index *index, const hx_key *key);
-/* How many contexts keep it. */
+/* How many named contexts keep it. */
 uint32_t hx_pin_holders(const hx_index *index, const hx_key *key);
 
 #endif

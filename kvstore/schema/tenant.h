@@ -26,7 +26,7 @@ typedef struct hx_tenant {
     hx_quota quota;
     hx_tenant_usage in[HX_TIERS];
     hx_counter blocks, contexts, missed_blocks, written_blocks;
-    uint64_t context_file_bytes, segment_metadata_bytes, dirty_bytes;
+    uint64_t timed_pin_bytes, context_file_bytes, segment_metadata_bytes, dirty_bytes;
 
     size_t pin_count, partial_count;
     hx_metrics metrics;

@@ -100,13 +100,21 @@ static hx_status remove_from_segment(removal *own, hx_segment *segment)
     return status;
 }
 
+static bool is_named(const hx_index *index, const hx_block *block)
+{
+    if (!block->named)
+        return false;
+    hx_key key = hx_block_key(block);
+    return hx_pin_holders(index, &key) > 0;
+}
+
 static hx_status remove_unpinned(removal *own)
 {
     hx_index *index = own->transfers->index;
     const hx_namespace *space = own->set->space;
     hx_block *block;
     for (uint32_t cursor = 0; space->blocks && space->names && hx_index_scan(index, &cursor, &block);) {
-        if (block && !block->named && hx_block_space(index, block) == space)
+        if (block && !is_named(index, block) && hx_block_space(index, block) == space)
             HX_TRY(hx_block_segment(block) ? remove_from_segment(own, hx_block_segment(block))
                                            : remove_block(own, block));
         HX_TRY(give_way(own));
