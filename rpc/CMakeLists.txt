@@ -1,3 +1,3 @@
-foreach(part transport http access dataplane server store health api openai events)
+foreach(part transport http access dataplane server store health api http_api events)
   add_subdirectory(${part})
 endforeach()

@@ -75,13 +75,13 @@ static hx_status announce(const server_state *state, const hx_runtime *runtime, 
         hx_log(HX_LOG_INFO, "metrics are at %s://%s/metrics", scheme, http_text.text);
     if (http && served)
         hx_log(HX_LOG_INFO, "the OpenAI API is at %s://%s/v1, with the model %s", scheme, http_text.text,
-               served->name.text);
+               served->ids[0].text);
     hx_log(HX_LOG_INFO, "listening on %s", address.text);
     hx_server_info info = {.listen = hx_services_address(services),
                            .http = http,
                            .budgets = &state->store,
                            .model_namespace = model_namespace,
-                           .model_name = served ? served->name.text : NULL,
+                           .model_name = served ? served->ids[0].text : NULL,
                            .events = &state->events};
     return state->on_ready(state->options, &info);
 }

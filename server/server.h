@@ -11,7 +11,8 @@
 #define HX_SERVER_OPTIONS                                                                                              \
     HX_OPT_LISTEN, HX_OPT_SOCKET_ACCESS, HX_OPT_LOCAL_SOCKET, HX_OPT_HTTP, HX_ACCESS_OPTIONS, HX_OPT_STALL_TIMEOUT,    \
         HX_OPT_RECORD_TRACE, HX_POOL_OPTIONS, HX_EVENT_OPTIONS, HX_STORE_OPTIONS, HX_ENGINE_OPTIONS, HX_OPT_MAX_BATCH, \
-        HX_OPT_MAX_QUEUE, HX_OPT_PROCESS_TIMEOUT, HX_TRANSPORT_OPTIONS, HX_OBJECT_OPTIONS
+        HX_OPT_MAX_QUEUE, HX_OPT_SERVED_MODEL_NAME, HX_OPT_CHAT_TEMPLATE, HX_OPT_PROCESS_TIMEOUT,                      \
+        HX_TRANSPORT_OPTIONS, HX_OBJECT_OPTIONS
 
 /* What a server that is ready has come to, with its real ports. All is borrowed for the callback. */
 typedef struct hx_server_info {

@@ -4,7 +4,7 @@
 #include "rpc/api/engine_service.h"
 #include "rpc/health/http_status.h"
 #include "rpc/health/standard_services.h"
-#include "rpc/openai/api.h"
+#include "rpc/http_api/api.h"
 #include "rpc/server/server.h"
 #include "rpc/store/store_service.h"
 #include "rpc/transport/local_socket.h"
@@ -37,9 +37,9 @@ static hx_http_options http_options(const hx_services_options *options)
 {
     if (!options->model)
         return (hx_http_options){*options->http, NULL, STATUS_BODY_BYTES, STATUS_CONNECTIONS, STATUS_SILENCE_S};
-    /* A body that is somewhat too large still gets an error in OpenAI's shape. */
-    return (hx_http_options){*options->http, options->credentials, 2 * (size_t)HX_OPENAI_MAX_BODY_BYTES,
-                             MODEL_CONNECTIONS, (int)(options->stall_ms / 1000)};
+    /* A body that is somewhat too large still gets an error in its API's shape. */
+    return (hx_http_options){*options->http, options->credentials, 2 * (size_t)HX_API_MAX_BODY_BYTES, MODEL_CONNECTIONS,
+                             (int)(options->stall_ms / 1000)};
 }
 
 static hx_status start_server(hx_services *own, hx_store *store, const hx_services_options *options)
@@ -69,7 +69,7 @@ static hx_status start_server(hx_services *own, hx_store *store, const hx_servic
     if (model) {
         own->metrics.engine = hx_scheduler_metrics(model->scheduler);
         server.long_calls = model_quota(model);
-        server.http_service = hx_openai_service(model);
+        server.http_service = hx_api_service(model);
     }
     HX_TRY(hx_rpc_server_start(&server, &own->server));
     if (!options->address.is_unix || !(options->socket_mode & (S_IRWXG | S_IRWXO)) ||

@@ -113,6 +113,8 @@ static hx_status emit_token(hx_sched_job *job, const hx_step_item *item, const h
     if (!isfinite(item->best.value))
         return HX_FAIL(HX_CORRUPT, "the model's logits are not numbers; its weights are probably damaged");
     hx_choice choice = sampled ? *sampled : (hx_choice){.chosen.token = item->best.index};
+    if (!outcome->generated_tokens && request->on_start)
+        request->on_start(request->context, outcome->cached_tokens);
     if (outcome->generated_tokens++ == 0)
         outcome->first_token_ms = hx_ms_since(job->start_ns);
     else

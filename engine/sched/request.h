@@ -42,6 +42,8 @@ typedef struct hx_request {
     /* Both run on the scheduler's thread, so they must not wait; they may submit and cancel. The first gets each token,
      * an end-of-text token too, and `logits` if wanted. It returns false to end the request as HX_FINISH_STOPPED. */
     bool (*on_token)(void *context, const hx_choice *choice, const float *logits);
+    /* May be NULL. Once, just before the first token and on the same thread. */
+    void (*on_start)(void *context, size_t cached_tokens);
     /* Once, last, when the request's blocks have been let go of. On a failure hx_last_error() holds the cause. */
     void (*on_end)(void *context, hx_status status, const hx_outcome *outcome);
     void *context;

@@ -124,11 +124,11 @@ static hx_status generate(engine_call *own, const void *message)
         return HX_FAIL(HX_INVALID, "stop may have at most %d strings", HX_MAX_STOPS);
     for (size_t i = 0; i < request->n_stop; i++)
         generation.stops[i] = text_of(request->stop[i]);
-    hx_outcome outcome;
+    hx_ending ending;
     own->caller.check = check_client;
     HX_TRY(make_prompt(own, request->prompt, false));
-    HX_TRY(hx_inference_generate(&own->caller, &own->prompt, &generation, &outcome));
-    return send_end(own, &outcome);
+    HX_TRY(hx_inference_generate(&own->caller, &own->prompt, &generation, 1, &ending));
+    return send_end(own, &ending.outcome);
 }
 
 /* ---- CreateContext */

@@ -9,15 +9,18 @@
 #include "engine/sched/scheduler.h"
 #include "engine/text/chat/chat.h"
 #include "kvstore/context.h"
-#include "rpc/access/tenants.h"
+#include "kvstore/timed_pins.h"
+#include "rpc/api/response_store.h"
 
 /* docs/guides/serving.md states these limits. */
-enum { HX_MAX_STOPS = 16, HX_MAX_STOP_BYTES = 1024 };
+enum { HX_MAX_STOPS = 16, HX_MAX_STOP_BYTES = 1024, HX_MAX_CHOICES = 128, HX_MAX_MODEL_IDS = 16 };
 
 /* All is borrowed. */
 typedef struct hx_served_model {
-    const char *given_name; /* the hub id or the path */
-    hx_model_name name;
+    const char *given_name;              /* the hub id or the path */
+    hx_model_name name;                  /* of its namespace */
+    hx_model_name ids[HX_MAX_MODEL_IDS]; /* that clients are shown; replies have the first */
+    size_t id_count;
     int64_t loaded_unix_ms;
     const hx_model_config *config;
     const hx_namespace_spec *spec;
@@ -25,6 +28,8 @@ typedef struct hx_served_model {
     hx_tokenizer *tokenizer; /* this and `chat` are NULL for a model that takes only token ids */
     hx_chat *chat;
     hx_store *store;
+    hx_timed_pins *pins;
+    hx_response_store *responses;
     hx_scheduler *scheduler;
     uint32_t max_requests; /* that the scheduler takes, running or waiting */
 } hx_served_model;
@@ -59,12 +64,19 @@ typedef struct hx_served_prompt {
     char salt[HX_MAX_SALT_BYTES];
     size_t salt_bytes;
     hx_reply_format format;
+    size_t cached_tokens, pinned_tokens; /* are set before the first reply starts */
     bool is_too_long; /* is why a call failed: for the model's context, or for the budgets even when they are idle */
 } hx_served_prompt;
 
 static inline size_t hx_served_prompt_tokens(const hx_served_prompt *prompt)
 {
     return prompt->tokens.size / sizeof(uint32_t);
+}
+
+/* The pinned tokens that had to be computed. */
+static inline size_t hx_served_prompt_newly_pinned(const hx_served_prompt *prompt)
+{
+    return HX_MAX(prompt->pinned_tokens, prompt->cached_tokens) - prompt->cached_tokens;
 }
 
 /* HX_UNSUPPORTED for a model without a tokenizer. */
@@ -87,16 +99,25 @@ typedef struct hx_generation {
     size_t stop_count;
     bool is_named;    /* its prompt is becoming a named context */
     bool single_call; /* ends with the first tool call */
-    /* Both run on the caller's thread, and may wait. A token follows the events that it completed; the events of text
-     * that was held back until the end follow the last token. */
+    int64_t pin_ms;   /* keeps its prompt cached for this long, if there is room */
+    /* These run on the caller's thread, and may wait. The first, which may be NULL, runs once the prompt has been
+     * computed. A token follows the events that it completed; the events of text that was held back until the end
+     * follow the last token. */
+    hx_status (*on_start)(void *context);
     hx_status (*on_event)(void *context, const hx_reply_event *event);
     hx_status (*on_token)(void *context, const hx_choice *choice, bool ends_text);
     void *context;
 } hx_generation;
 
-/* When this returns, the request holds nothing any more. */
-hx_status hx_inference_generate(const hx_caller *caller, hx_served_prompt *prompt, const hx_generation *generation,
-                                hx_outcome *outcome_out);
+typedef struct hx_ending {
+    hx_outcome outcome;
+    const hx_text *stop_string; /* the one of its generation's that ended it, or NULL */
+} hx_ending;
+
+/* Makes `count` replies to one prompt, side by side, each with a generation and an ending. If one fails, all do. When
+ * this returns, they hold nothing any more. */
+hx_status hx_inference_generate(const hx_caller *caller, hx_served_prompt *prompt, const hx_generation *generations,
+                                size_t count, hx_ending *endings_out);
 /* Random bits, for a seed or an id. */
 uint64_t hx_inference_random(void);
 

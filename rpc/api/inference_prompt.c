@@ -9,7 +9,7 @@ hx_status hx_served_model_check_text(const hx_served_model *model)
     if (model->tokenizer)
         return HX_OK;
     return HX_FAIL(HX_UNSUPPORTED, "%s has no tokenizer that the server can use; send token ids to the Generate RPC",
-                   model->name.text);
+                   model->ids[0].text);
 }
 
 size_t hx_served_model_max_text_bytes(const hx_served_model *model)

@@ -45,9 +45,10 @@ typedef enum hx_http_method { HX_HTTP_GET, HX_HTTP_POST, HX_HTTP_DELETE, HX_HTTP
 
 /* It lasts as long as the request, even if the client has gone. */
 typedef struct hx_http_input {
-    hx_http_method method;       /* HEAD counts as GET, and its reply loses the body */
-    char *path;                  /* with its escapes undone */
-    char *query, *authorization; /* as they came, or empty */
+    hx_http_method method; /* HEAD counts as GET, and its reply loses the body */
+    char *path;            /* with its escapes undone */
+    char *query;           /* as it came, or empty */
+    char *authorization;   /* the same; without that header, an x-api-key counts as a bearer token */
     size_t body_bytes;
 } hx_http_input;
 

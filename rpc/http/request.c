@@ -4,6 +4,7 @@
 #include "rpc/http/state.h"
 
 #include <event2/http_struct.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -54,16 +55,25 @@ static hx_http_method method_of(const struct evhttp_request *core)
     return command == EVHTTP_REQ_POST ? HX_HTTP_POST : command == EVHTTP_REQ_DELETE ? HX_HTTP_DELETE : HX_HTTP_OTHER;
 }
 
+static char *read_authorization(struct evhttp_request *core)
+{
+    const char *header = evhttp_find_header(evhttp_request_get_input_headers(core), "Authorization");
+    const char *key = evhttp_find_header(evhttp_request_get_input_headers(core), "X-Api-Key");
+    char *bearer;
+    if (header || !key)
+        return strdup(header ? header : "");
+    return asprintf(&bearer, "Bearer %s", key) < 0 ? NULL : bearer;
+}
+
 static bool read_input(struct evhttp_request *core, hx_http_input *input)
 {
     const struct evhttp_uri *uri = evhttp_request_get_evhttp_uri(core);
     const char *path = evhttp_uri_get_path(uri), *query = evhttp_uri_get_query(uri);
-    const char *authorization = evhttp_find_header(evhttp_request_get_input_headers(core), "Authorization");
     size_t path_bytes;
     *input = (hx_http_input){.method = method_of(core),
                              .path = evhttp_uridecode(path ? path : "", 0, &path_bytes),
                              .query = strdup(query ? query : ""),
-                             .authorization = strdup(authorization ? authorization : ""),
+                             .authorization = read_authorization(core),
                              .body_bytes = evbuffer_get_length(evhttp_request_get_input_buffer(core))};
     if (input->path && strlen(input->path) < path_bytes) /* a NUL would cut it down to another path */
         *input->path = '\0';

@@ -12,12 +12,11 @@ from support.served import HELLO, SAYING, TOOLS, Served, engine_pb, engine_servi
 
 CHAT = "/v1/chat/completions"
 UNSUPPORTED: dict[str, Any] = {
-    "n": 2,
-    "response_format": {"type": "json_object"},
+    "best_of": 2,
     "logit_bias": {"1": 5},
-    "tool_choice": "required",
-    "reasoning_effort": "low",
-    "store": True,
+    "tool_choice": "some",
+    "reasoning_effort": "heroic",
+    "prompt_cache_retention": "1y",
     "min_tokens": 1,
     "prompt": "a",
     "made up é": 1,
@@ -29,6 +28,9 @@ INVALID: list[tuple[str, Any]] = [
     *[("stop", value) for value in [5, [5], ["x"] * 17, "x" * 1025]],
     *[("top_logprobs", value) for value in [2, 21]],
     *[("stop_token_ids", value) for value in [1, [-1], [10**6], [1] * 17]],
+    *[("n", value) for value in [0, 129, 1.5]],
+    *[("response_format", value) for value in ["json", {}, {"type": "json_schema"}]],
+    *[("tool_choice", value) for value in ["required", 1, {"type": "function"}]],
     ("top_p", 1.1),
     ("min_p", 1.1),
     ("top_k", -2),
@@ -56,7 +58,7 @@ def test_an_option_is_refused_by_name(scripted: Served) -> None:
         assert refusal(**{name: value}) == (400, name, "unsupported_parameter")
     for name, value in INVALID:
         assert refusal(**{name: value}) == (400, name, None), value
-    assert refusal(tools=TOOLS, tool_choice=TOOLS[0])[1] == "tool_choice"
+    assert refusal(tools=TOOLS[1:], tool_choice=TOOLS[0])[1] == "tool_choice"
     assert refusal(stream=True, stream_options={"more": True})[1] == "stream_options.more"
     assert refusal(messages=[*HELLO, {"role": "user", "content": 5}])[1] == "messages[1].content"
     for name, value in [("echo", True), ("suffix", "a"), ("logprobs", 21), ("logprobs", True), ("tools", TOOLS)]:
@@ -68,6 +70,7 @@ def test_an_option_is_refused_by_name(scripted: Served) -> None:
 def test_neutral_values_are_accepted(scripted: Served) -> None:
     neutral = {"n": 1, "response_format": {"type": "text"}, "parallel_tool_calls": True, "store": False, "min_p": 0.0}
     neutral |= {"user": "u", "metadata": {"run": "1"}, "logit_bias": {}, "tools": [], "stop": [], "max_tokens": 50.0}
+    neutral |= {"service_tier": "flex", "prediction": {"type": "content", "content": "It"}, "store": True}
     for fields in [neutral | {"seed": -1, "top_k": -1}, dict.fromkeys([*neutral, *UNSUPPORTED, "temperature"])]:
         assert scripted.chat(extra=fields).choices[0].message.content == SAYING
 

@@ -1,6 +1,7 @@
 """Models to serve, and the clients of a server that has one."""
 
 import contextlib
+import functools
 import http.client
 import json
 import shutil
@@ -33,7 +34,8 @@ TEMPLATE = """
 {%- endfor %}
 {%- if add_generation_prompt %}
 {{- '<|start|>assistant\\n' }}
-{%- if ponder %}<|ponder|>{% elif tools and messages[-1].role != 'tool' %}<|call|>{% else %}<|say|>{% endif %}
+{%- if ponder or reasoning_effort == "high" %}<|ponder|>
+{%- elif tools and messages[-1].role != 'tool' %}<|call|>{% else %}<|say|>{% endif %}
 {%- endif %}"""
 
 # A text is one token, and a number is that byte.
@@ -97,11 +99,12 @@ def model_flags(model: Path | str) -> list[str]:
 
 
 class Served:
-    """The official client, plain HTTP and stock grpcio, for one server."""
+    """The official clients, plain HTTP and stock grpcio, for one server."""
 
     def __init__(self, server: Server, token: str | None = None) -> None:
         self.server = server
         self.model = server.ready["model"]
+        self.token = token
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
         self.openai = openai.OpenAI(
             base_url=f"http://{server.ready['http']}/v1",
@@ -114,6 +117,22 @@ class Served:
         self.store = Client(server.address, token=token)
         self.engine = engine_services.EngineStub(self.store.channel)
         self.metadata = [(name.lower(), value) for name, value in self.headers.items()]
+
+    @functools.cached_property
+    def anthropic(self) -> Any:
+        import anthropic  # slow to import, and few tests need it
+
+        return anthropic.Anthropic(
+            base_url=f"http://{self.server.ready['http']}",
+            api_key=self.token or "none",
+            max_retries=0,
+            timeout=PATIENCE_S,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            _strict_response_validation=True,
+        )
+
+    def respond(self, prompt: Any, **options: Any) -> Any:
+        return self.openai.responses.create(model=self.model, input=prompt, **options)
 
     def chat(self, messages: list[Any] = HELLO, extra: dict[str, Any] | None = None, **options: Any) -> Any:
         return self.openai.chat.completions.create(model=self.model, messages=messages, extra_body=extra, **options)

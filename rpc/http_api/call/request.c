@@ -1,5 +1,5 @@
 /* What a body asks for, in the engine's terms. */
-#include "rpc/openai/call.h"
+#include "rpc/http_api/call/call.h"
 
 #include <float.h>
 #include <stdlib.h>
@@ -30,7 +30,7 @@ static hx_status read_prompt(const hx_api_call *call, hx_prompt_source *source, 
     if (!json_is_string(prompt) && !json_is_array(prompt) && (prompt || !source->context))
         return HX_FAIL(HX_INVALID, "prompt must be a string, or an array of token ids");
     HX_TRY(read_token_ids(prompt, call->caller.model->config->vocab, ids));
-    source->text = hx_api_text(prompt);
+    source->text = hx_json_string(prompt);
     source->tokens = ids->bytes;
     source->token_count = ids->size / sizeof(uint32_t);
     return HX_OK;
@@ -41,26 +41,13 @@ hx_status hx_api_make_prompt(hx_api_call *call, const hx_conversation *conversat
     hx_prompt_source source = {.as_system_message = hx_json_flag(call->body, "chat", false),
                                .conversation = conversation,
                                .context = hx_json_text(call->body, "context", NULL),
-                               .salt = hx_api_text(hx_json_get(call->body, "cache_salt"))};
+                               .salt = hx_json_string(hx_json_get(call->body, "cache_salt"))};
     hx_buffer ids = {0};
     hx_status status = conversation ? HX_OK : read_prompt(call, &source, &ids);
     if (status == HX_OK)
         status = hx_served_prompt_make(&call->caller, &source, prompt);
     free(ids.bytes);
     return status;
-}
-
-hx_status hx_api_read_conversation(const hx_api_call *call, hx_conversation *conversation_out)
-{
-    const json_t *messages = hx_json_get(call->body, "messages"), *tools = hx_json_get(call->body, "tools");
-    if (!json_array_size(messages))
-        return HX_FAIL(HX_INVALID, "messages must be an array of at least one message");
-    /* Nothing forces the model's hand, so the only way to keep it from calling tools is not to show it any. */
-    if (json_is_array(tools) && !strcmp(hx_json_text(call->body, "tool_choice", "auto"), "none"))
-        tools = NULL;
-    *conversation_out = (hx_conversation){
-        .messages = messages, .tools = tools, .template_kwargs = hx_json_get(call->body, "chat_template_kwargs")};
-    return HX_OK;
 }
 
 /* ---- Generation */
@@ -105,15 +92,16 @@ static hx_status read_sampling(const hx_api_call *call, hx_api_body kind, hx_sam
     return hx_sampling_check(sampling);
 }
 
-static hx_status read_stops(const json_t *given, hx_generation *generation)
+static hx_status read_stops(const json_t *body, const char *name, hx_generation *generation)
 {
+    const json_t *given = hx_json_get(body, name);
     bool is_list = json_is_array(given);
     size_t count = is_list ? json_array_size(given) : given != NULL;
     for (size_t i = 0; i < count; i++) {
         const json_t *stop = is_list ? json_array_get(given, i) : given;
         if (!json_is_string(stop) || i == HX_MAX_STOPS)
-            return HX_FAIL(HX_INVALID, "stop must be a string, or an array of at most %d strings", HX_MAX_STOPS);
-        generation->stops[generation->stop_count++] = hx_api_text(stop);
+            return HX_FAIL(HX_INVALID, "%s must be a string, or an array of at most %d strings", name, HX_MAX_STOPS);
+        generation->stops[generation->stop_count++] = hx_json_string(stop);
     }
     return HX_OK;
 }
@@ -132,35 +120,15 @@ hx_status hx_api_read_generation(const hx_api_call *call, hx_api_body kind, hx_g
 {
     const hx_served_model *model = call->caller.model;
     int64_t chat_tokens = model->defaults.max_tokens ? model->defaults.max_tokens : INT64_MAX;
-    int64_t most = kind == HX_API_CHAT ? chat_tokens : DEFAULT_COMPLETION_TOKENS;
+    int64_t most = kind == HX_API_COMPLETION ? DEFAULT_COMPLETION_TOKENS : chat_tokens;
     HX_TRY(hx_api_count(call, "max_tokens", kind == HX_API_CHAT, INT64_MAX, &most));
     HX_TRY(hx_api_count(call, "max_completion_tokens", 1, INT64_MAX, &most));
+    HX_TRY(hx_api_count(call, "max_output_tokens", 1, INT64_MAX, &most));
     generation->max_tokens = (size_t)most;
     generation->ignore_eos = hx_json_flag(call->body, "ignore_eos", false);
-    generation->single_call = !hx_json_flag(call->body, "parallel_tool_calls", true);
     generation->shows_special_tokens =
         !hx_json_flag(call->body, "skip_special_tokens", model->defaults.skips_special_tokens);
     HX_TRY(read_stop_tokens(hx_json_get(call->body, "stop_token_ids"), model->config->vocab, &generation->stop_tokens));
-    HX_TRY(read_stops(hx_json_get(call->body, "stop"), generation));
+    HX_TRY(read_stops(call->body, kind == HX_API_MESSAGE ? "stop_sequences" : "stop", generation));
     return read_sampling(call, kind, &generation->sampling);
-}
-
-hx_status hx_api_read_stream_options(const hx_api_call *call, hx_api_stream_options *options_out)
-{
-    json_t *given = hx_json_get(call->body, "stream_options");
-    for (void *at = json_object_iter(given); at; at = json_object_iter_next(given, at)) {
-        const char *name = json_object_iter_key(at);
-        const json_t *value = json_object_iter_value(at);
-        bool known = !strcmp(name, "include_usage") || !strcmp(name, "continuous_usage_stats");
-        if (json_is_null(value) || (json_is_false(value) && !strcmp(name, "include_obfuscation")))
-            continue;
-        if (!known)
-            return HX_FAIL(HX_UNSUPPORTED, "stream_options.%.200s is not supported; leave it out", name);
-        if (!json_is_boolean(value))
-            return HX_FAIL(HX_INVALID, "stream_options.%s must be true or false", name);
-    }
-    *options_out = (hx_api_stream_options){.on = hx_json_flag(call->body, "stream", false),
-                                           .final_usage = hx_json_flag(given, "include_usage", false),
-                                           .continuous_usage = hx_json_flag(given, "continuous_usage_stats", false)};
-    return HX_OK;
 }

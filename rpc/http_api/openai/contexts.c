@@ -1,5 +1,5 @@
 /* /v1/contexts. */
-#include "rpc/openai/call.h"
+#include "rpc/http_api/openai/openai.h"
 #include "rpc/store/context_service.h"
 
 #include <event2/http.h>
@@ -45,23 +45,10 @@ hx_status hx_api_create_context(hx_api_call *call)
     return hx_api_reply(call, context);
 }
 
-/* `allowed` is the one parameter that the path takes, with its "=", or NULL. Gives its value, or "". */
-static hx_status read_query(const hx_api_call *call, const char *allowed, const char **value_out)
-{
-    const char *query = hx_http_input_of(call->http)->query;
-    bool leads = allowed && !strncmp(query, allowed, strlen(allowed));
-    const char *other = !leads ? query : strchr(query, '&') ? strchr(query, '&') + 1 : "";
-    if (*other)
-        return HX_FAIL(HX_UNSUPPORTED, "the query parameter '%.*s' is not supported; leave it out",
-                       (int)strcspn(other, "=&"), other);
-    *value_out = leads ? query + strlen(allowed) : "";
-    return HX_OK;
-}
-
 hx_status hx_api_list_contexts(hx_api_call *call)
 {
     const char *escaped;
-    HX_TRY(read_query(call, "after=", &escaped));
+    HX_TRY(hx_api_read_query(call, "after=", &escaped));
     char *after = evhttp_uridecode(escaped, 0, NULL);
     hx_context_info *infos = calloc(PAGE + 1, sizeof *infos); /* one more tells whether a page follows */
     bool whole = after && infos;
@@ -82,7 +69,7 @@ hx_status hx_api_show_context(hx_api_call *call)
     const char *nothing;
     hx_context_info info;
     hx_chain *chain;
-    HX_TRY(read_query(call, NULL, &nothing));
+    HX_TRY(hx_api_read_query(call, NULL, &nothing));
     HX_TRY(hx_context_open_granted(call->caller.model->store, call->caller.grant, call->operand, &info, &chain));
     hx_chain_free(chain);
     return hx_api_reply(call, describe(&info));
@@ -92,7 +79,7 @@ hx_status hx_api_delete_context(hx_api_call *call)
 {
     const char *nothing;
     size_t blocks;
-    HX_TRY(read_query(call, NULL, &nothing));
+    HX_TRY(hx_api_read_query(call, NULL, &nothing));
     HX_TRY(hx_context_delete(call->caller.model->store, call->caller.grant->tenant, call->operand, false,
                              call->caller.deadline_ns, &blocks));
     return hx_api_reply(call, json_pack("{ss ss sb}", "name", call->operand, "object", "context", "deleted", true));

@@ -1,5 +1,5 @@
 /* Measures a body before it is parsed, since the parsed tree takes many times its text. */
-#include "rpc/openai/call.h"
+#include "rpc/http_api/call/call.h"
 
 /* A message of a few tokens may have this many values: its role, its parts, its calls and their fields. */
 enum { VALUES_PER_TOKEN = 4, SPARE_VALUES = 1 << 16, MAX_CONTAINERS = 1 << 19 };
@@ -22,7 +22,8 @@ static size_t skip_string(hx_text body, size_t *at, size_t *containers)
 
 static bool makes_the_prompt(hx_text key)
 {
-    return hx_text_is(key, "prompt") || hx_text_is(key, "messages") || hx_text_is(key, "tools");
+    return hx_text_is(key, "prompt") || hx_text_is(key, "messages") || hx_text_is(key, "tools") ||
+           hx_text_is(key, "input") || hx_text_is(key, "instructions") || hx_text_is(key, "system");
 }
 
 hx_status hx_api_check_body_size(hx_api_call *call, hx_span span, const char *prompt_field)

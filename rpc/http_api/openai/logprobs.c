@@ -1,5 +1,5 @@
 /* Log-probabilities, in the shape of chat completions and in the older one of completions. */
-#include "rpc/openai/call.h"
+#include "rpc/http_api/openai/openai.h"
 
 #include <stdlib.h>
 

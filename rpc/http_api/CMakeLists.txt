@@ -1,0 +1,5 @@
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+foreach(part call openai anthropic)
+  add_subdirectory(${part})
+endforeach()
+hx_part(USES rpc/http_api/openai rpc/http_api/anthropic LIBRARIES PkgConfig::JANSSON)

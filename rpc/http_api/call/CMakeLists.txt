@@ -1,0 +1,1 @@
+hx_part(USES rpc/api LIBRARIES PkgConfig::JANSSON)

@@ -1,0 +1,1 @@
+hx_part(USES rpc/http_api/call LIBRARIES PkgConfig::JANSSON)
