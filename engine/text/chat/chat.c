@@ -5,6 +5,7 @@
 #include "engine/text/chat/chat_control_tokens.h"
 #include "engine/text/chat/chat_files.h"
 #include "engine/text/chat/chat_input.h"
+#include "engine/text/chat/chat_tool_list.h"
 #include "engine/text/jinja/jinja.h"
 
 #include <ctype.h>
@@ -122,6 +123,8 @@ static hx_status prepare(const hx_chat *chat, const template *chosen, const hx_c
         if (json_array_append(made->strings[HX_FROM_TEMPLATE], json_object_iter_value(item)) != 0)
             return HX_OUT_OF_MEMORY();
     HX_TRY(hx_chat_input_add(conversation, &chosen->traits, made->variables));
+    if (chosen->traits.needs_tool_list && json_array_size(conversation->tools))
+        HX_TRY(hx_chat_tool_list_add(made->variables, chosen->traits.calls, made->strings[HX_FROM_TEMPLATE]));
     const json_t *messages = hx_json_get(made->variables, "messages");
     for (size_t i = 0; i < json_array_size(messages); i++)
         HX_TRY(trace_message(json_array_get(messages, i), made));
@@ -147,7 +150,8 @@ static hx_status cut_at_mark(rendering *made)
 
 static hx_status render(const template *chosen, const hx_conversation *conversation, rendering *made)
 {
-    if (json_array_size(conversation->tools) && (!chosen->traits.shows_tools || !chosen->traits.calls))
+    bool takes_tools = chosen->traits.calls && (chosen->traits.shows_tools || chosen->traits.needs_tool_list);
+    if (json_array_size(conversation->tools) && !takes_tools)
         return HX_FAIL(HX_UNSUPPORTED,
                        "tools are not supported for this model, whose chat template %s; leave them out, or "
                        "give another template with --chat-template",

@@ -140,15 +140,27 @@ static unsigned count_newlines_before_calls(const hx_sampler *sampler, const hx_
     return is_shown ? count : 1;
 }
 
+static bool takes_tool_list(const hx_sampler *sampler, hx_chat_traits traits)
+{
+    if (traits.calls->values != HX_VALUES_JSON)
+        return false;
+    traits.needs_tool_list = true;
+    hx_buffer text = hx_chat_sample_calls(sampler, &traits, HX_SAMPLE_QUESTION_ONLY);
+    bool shows_both = after(after(hx_text_of(&text), HX_SAMPLE_FUNCTION), "TOOL_NAME").bytes;
+    free(text.bytes);
+    return shows_both;
+}
+
 void hx_chat_calls_learn(const hx_sampler *sampler, hx_chat_traits *traits)
 {
-    enum { TEXT_ARGUMENTS = 1, NULL_CONTENT = 2, WAYS = 4 };
+    enum { TEXT_ARGUMENTS = 1, NULL_CONTENT = 2, REASONING = 4, WAYS = 8 };
     hx_buffer prompt = hx_chat_sample_calls(sampler, traits, HX_SAMPLE_QUESTION_ONLY);
     search found = {sampler, after(hx_text_of(&prompt), HX_SAMPLE_QUESTION), *traits, INT_MIN, false};
     for (unsigned way = 0; way < WAYS && !found.best.calls; way++) {
         hx_chat_traits tried = *traits;
         tried.needs_text_arguments = way & TEXT_ARGUMENTS;
         tried.needs_null_content = way & NULL_CONTENT;
+        tried.needs_reasoning = way & REASONING;
         for (tried.ids = HX_IDS_ANY; tried.ids <= HX_IDS_NAME_AND_NUMBER; tried.ids++)
             try_rows(&found, tried);
     }
@@ -158,6 +170,7 @@ void hx_chat_calls_learn(const hx_sampler *sampler, hx_chat_traits *traits)
     free(prompt.bytes);
     if (!traits->calls)
         return;
+    traits->needs_tool_list = !traits->shows_tools && takes_tool_list(sampler, *traits);
     traits->newlines_before_calls = count_newlines_before_calls(sampler, traits);
     traits->needs_whole_tools = !renders(sampler, traits, HX_SAMPLE_QUESTION_ONLY | HX_SAMPLE_BARE_TOOL);
     traits->refuses_content_with_reasoning =

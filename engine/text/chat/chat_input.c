@@ -182,6 +182,8 @@ static hx_status convert_message(json_t *given, const hx_chat_traits *traits, js
         HX_TRY(hx_json_put(message, "content", json_incref(hx_json_get(given, "refusal"))));
     HX_TRY(flatten_content(message, !assistant && strcmp(role, "tool") != 0));
     HX_TRY(alias_reasoning(message));
+    if (assistant && traits->needs_reasoning && !hx_json_get(message, "reasoning_content"))
+        HX_TRY(hx_json_put(message, "reasoning_content", json_string("")));
     return convert_calls(message, traits);
 }
 

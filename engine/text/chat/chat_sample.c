@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "engine/text/chat/chat_input.h"
+#include "engine/text/chat/chat_tool_list.h"
 
 #define CALL_ID "sample123" /* Mistral's templates demand nine letters or digits */
 
@@ -56,7 +57,8 @@ hx_buffer hx_chat_sample_calls(const hx_sampler *sampler, const hx_chat_traits *
     json_t *sample = first_messages(variant & HX_SAMPLE_QUESTION_ONLY ? 1 : 3), *variables = json_object();
     vary(sample, variant);
     hx_conversation conversation = {.messages = hx_json_get(sample, "messages"), .tools = hx_json_get(sample, "tools")};
-    if (hx_chat_input_add(&conversation, traits, variables) == HX_OK)
+    if (hx_chat_input_add(&conversation, traits, variables) == HX_OK &&
+        (!traits->needs_tool_list || hx_chat_tool_list_add(variables, traits->calls, NULL) == HX_OK))
         render(sampler->template, sampler->named, variables, true, &text);
     json_decref(variables);
     json_decref(sample);

@@ -13,7 +13,9 @@ extern const char *const HX_EFFORTS[HX_EFFORT_COUNT];
 /* Zeroed is a template that takes a conversation as it comes. */
 typedef struct hx_chat_traits {
     bool knows_developer, shows_tools;
+    bool needs_tool_list;   /* it does not show them, but takes hx_chat_tool_list_add's messages */
     bool needs_whole_tools; /* it fails on a tool without a description or parameters */
+    bool needs_reasoning;   /* it fails on a message from the assistant that has none */
     /* Of a message with calls. */
     hx_id_style ids;
     bool needs_text_arguments, needs_null_content, refuses_content_with_reasoning;
