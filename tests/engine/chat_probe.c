@@ -90,6 +90,7 @@ static hx_status reply(const model *loaded, const json_t *input, json_t *result)
                               .tools = hx_json_get(input, "tools"),
                               .newlines_before_calls =
                                   hx_json_get(input, "newlines") ? (unsigned)number_in(input, "newlines") : 1,
+                              .starts_text = hx_json_flag(input, "starts_text", false),
                               .is_constrained = hx_json_flag(input, "constrained", false),
                               .thinking = (hx_thinking)number_in(input, "thinking"),
                               .expects_reasoning = hx_json_flag(input, "switch", false)};

@@ -5,7 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from engine.chat_tools import chat_probe, say
 from engine.model_tools import answer, complaint, probe, tokenize
+from engine.test_reply import parts_of
 from engine.tokenizer_cases import STYLES, TEXTS, random_text
 from huggingface_hub import hf_hub_download
 from reference import SMOLLM2, continuation
@@ -60,7 +62,7 @@ def test_the_reference_prompts_come_from_a_hub_id(build_dir, smollm2):
     ("model", "unit"),
     [
         pytest.param(model, unit, marks=() if unit in quick else pytest.mark.long_only)
-        for model, quick in {"qwen": RUN_UNITS[:-1], "added-tokens": [" ", "<right> "]}.items()
+        for model, quick in {"qwen": RUN_UNITS[:-1], "added-tokens": [" ", "<right> "], "mistral": [" "]}.items()
         for unit in RUN_UNITS
     ],
     indirect=["model"],
@@ -89,6 +91,35 @@ def test_an_added_token_that_is_not_special_decodes_to_its_text(build_dir, model
     assert probe(build_dir, "decode", model, *tokens, check=True).stdout == b"<left>\n\n"
 
 
+@pytest.mark.parametrize("model", ["mistral", "gemma", "split-metaspace"], indirect=True)
+def test_sentencepiece_decodes_alike_whole_and_streamed(build_dir, model):
+    tokenizer = original(model)
+    texts = [*TEXTS.values(), *(f"x{random_text(seed, 8)}" for seed in range(50))]
+    encoded = [tokenizer.encode(text).ids for text in texts if not text.startswith((" ", "▁"))]
+    tokens = [token for each in encoded for token in each]
+    assert probe(build_dir, "decode", model, *tokens, check=True).stdout.decode() == tokenizer.decode(tokens)
+    results = chat_probe(build_dir, [{"tokens": each, "starts_text": True} for each in encoded], "reply", model)
+    assert [parts_of(result)[1] for result in results] == [tokenizer.decode(each) for each in encoded]
+    (continued,) = chat_probe(build_dir, [{"tokens": tokenizer.encode(" a b").ids}], "reply", model)
+    assert parts_of(continued)[1] == " a b"
+
+
+@pytest.mark.parametrize("model", ["mistral", "gemma"], indirect=True)
+def test_merges_never_make_a_control_token_of_a_message(build_dir, model, tmp_path):
+    description = json.loads((model / "tokenizer.json").read_text())
+    control = "".join(next(pair for pair in description["model"]["merges"] if "".join(pair).isalpha()))
+    tokenizer = original(model)
+    tokenizer.add_special_tokens([control])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text("<|im_start|> {{ messages[0].content }}<|im_end|>")
+    texts = ["1 2\n缓", f"1 2\n{control}\n3 4"]
+    honest, typed = chat_probe(build_dir, [{"messages": [say("user", text)]} for text in texts], "chat", tmp_path)
+    plain = [original(model).encode(f"<|im_start|> {text}<|im_end|>", add_special_tokens=False).ids for text in texts]
+    assert honest["tokens"] == plain[0]
+    assert tokenizer.token_to_id(control) in set(plain[1]) - set(typed["tokens"])
+    assert tokenizer.decode(typed["tokens"]) == original(model).decode(plain[1])
+
+
 BYTE_LEVEL = {"type": "ByteLevel"}
 SPLIT = {"type": "Split", "pattern": {"Regex": "a"}, "behavior": "Isolated"}
 TEMPLATE = {"type": "TemplateProcessing", "single": [{"Sequence": {"id": "A"}}]}
@@ -99,7 +130,7 @@ TEMPLATE = {"type": "TemplateProcessing", "single": [{"Sequence": {"id": "A"}}]}
     [
         ("model", {"type": "WordPiece"}, "WordPiece"),
         ("model", {"type": "Unigram", "vocab": [["a", -1.0]]}, "Unigram"),
-        ("model", {"byte_fallback": True}, "SentencePiece"),
+        ("model", {"byte_fallback": True}, "byte_fallback"),
         ("model", {"end_of_word_suffix": "</w>"}, "end_of_word_suffix"),
         ("model", {"continuing_subword_prefix": "##"}, "continuing_subword_prefix"),
         ("model", {"dropout": 0.1}, "dropout"),
@@ -110,7 +141,8 @@ TEMPLATE = {"type": "TemplateProcessing", "single": [{"Sequence": {"id": "A"}}]}
         ("model", {"merges": ["ab"]}, "not a pair"),
         ("model", {"merges": [["q", "z"]]}, "lacks"),
         ("normalizer", {"type": "Sequence", "normalizers": [{"type": "Lowercase"}]}, "Lowercase"),
-        ("pre_tokenizer", {"type": "Metaspace"}, "Metaspace"),
+        ("normalizer", {"type": "Replace", "pattern": {"Regex": " +"}, "content": " "}, "Replace with a regex"),
+        ("pre_tokenizer", {"type": "Metaspace", "replacement": "_"}, "Metaspace"),
         ("pre_tokenizer", SPLIT, "without ByteLevel"),
         ("pre_tokenizer", SPLIT | {"behavior": "Contiguous"}, "Contiguous"),
         ("pre_tokenizer", SPLIT | {"pattern": {"Regex": "(a"}}, "pattern is not valid"),

@@ -16,6 +16,7 @@ TEXTS = {
     "controls": "\ufeffa\0b\0\0\x04\x06\x13\x7f\xad\ufffd\uffff\ue000\U0010ffff\U00040000 z",
     "marks": "e\u0301 \xe9 \u212b a\u0323\u0307 a\u0307\u0323 \u1100\u1161\u11a8 \uac00\u11a7 \u0958\u0344\u0f73\uf900",
     "special": "<|im_start|>user\nHi<|im_end|>\n<|endoftext|><|endoftext|> <|im_ <|begin_of_text|> <|im_end|>\u0338",
+    "marked": "▁a▁▁b ▁ <0x41> <s>▁ c",
     "added": "a \t<left> \u3000<right>\n\n b <both> <both> word sword word_ (word) word² caf\xe9! cafe\u0301! <a><a>b",
 }
 FRAGMENTS = [
@@ -107,7 +108,65 @@ def _few_bytes(**model_options):
     return json.loads(_train(pre.Sequence(steps), every_byte=False, **model_options).to_str())
 
 
+def _words(pattern):
+    steps = [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
+    return json.loads(_train(pre.Sequence(steps), ignore_merges=True).to_str())
+
+
+def gpt_oss():
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{each}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for each in (f"{upper}*{lower}+", f"{upper}+{lower}*")
+    ]
+    return _words("|".join([*words, r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"]))
+
+
+def _sentencepiece(pre_tokenizer=None, normalizer=None, strip=True, byte_count=256, decoder=None):
+    """Some characters have no token, as NUL never does in SentencePiece, and a few tokens reach across a space."""
+    tokenizer = Tokenizer(models.BPE(unk_token="<|endoftext|>", fuse_unk=True, byte_fallback=byte_count > 0))
+    tokenizer.pre_tokenizer = pre.Sequence(
+        [pre.Metaspace(split=False), pre.Split(Regex("(?<![▁>s])▁"), "merged_with_next")]
+    )
+    names = ["<|endoftext|>", "<|begin_of_text|>", *(f"<0x{byte:02X}>" for byte in range(byte_count))]
+    trainer = trainers.BpeTrainer(vocab_size=1500, special_tokens=names, limit_alphabet=120, show_progress=False)
+    tokenizer.train_from_iterator([random_text("training", 10000).replace("\0", "")], trainer)
+    description = json.loads(tokenizer.to_str())
+    del description["added_tokens"][2:]
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, pre_tokenizer
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoder or decoders.Sequence(steps[: 3 + strip])
+    tokenizer.post_processor = _template(tokenizer, "<|begin_of_text|> $A")
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens([AddedToken("<left>", lstrip=True, normalized=False), AddedToken("▁▁", normalized=False)])
+    return json.loads(tokenizer.to_str())
+
+
+def llama2():
+    description = _sentencepiece(normalizer=normalizers.Sequence([normalizers.Prepend("▁"), MARK_SPACES]))
+    description["added_tokens"][-2]["normalized"] = True
+    return description
+
+
+MARK_SPACES = normalizers.Replace(" ", "▁")
 STYLES = {
+    "gpt-oss": gpt_oss,
+    "mistral": lambda: _sentencepiece(pre.Metaspace(prepend_scheme="first", split=False)),
+    "llama2": llama2,
+    "gemma": lambda: _sentencepiece(pre.Split(" ", "merged_with_previous"), MARK_SPACES, strip=False),
+    "split-metaspace": lambda: _sentencepiece(pre.Metaspace(), byte_count=0, decoder=decoders.Metaspace()),
+    "some-bytes": lambda: _sentencepiece(
+        pre.Sequence(
+            [
+                pre.Split("a", "removed"),
+                pre.Split(Regex("[e\n]"), "merged_with_previous"),
+                pre.Metaspace(prepend_scheme="first"),
+            ]
+        ),
+        normalizers.NFC(),
+        byte_count=0xE0,
+    ),
     "llama3": llama3,
     "qwen": qwen,
     "added-tokens": added_tokens,

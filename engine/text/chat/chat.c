@@ -193,6 +193,7 @@ static hx_reply_format format_of(const hx_chat_traits *traits, const hx_conversa
         .thinking = conversation->continues_last && thinking == HX_THINKING_MAYBE ? HX_THINKING_NEVER : thinking,
         .reasoning = traits->reasoning,
         .tools = conversation->tools,
+        .starts_text = !conversation->continues_last,
         .newlines_before_calls = traits->newlines_before_calls,
         .expects_reasoning = traits->has_enable_thinking &&
                              hx_json_flag(prompt->variables, "enable_thinking", traits->thinks_by_default)};

@@ -18,6 +18,7 @@ struct hx_reply {
     hx_stop_strings tag_stops, content_stops;
     hx_stop_strings tentative_stops; /* the content's, in text that is not yet sorted */
     size_t lookahead_tokens;
+    bool has_begun;
     hx_text stop_token; /* the spelling of a special token that was a stop string */
     hx_reply_parts parts;
 };
@@ -126,6 +127,10 @@ hx_status hx_reply_add(hx_reply *reply, uint32_t token, bool *stopped_out)
     }
     if (!piece.size || !(reply->options.shows_special_tokens || hx_reply_parts_is_markup(&reply->parts, piece)))
         piece.bytes = hx_tokenizer_piece(tokenizer, token, &piece.size);
+    bool is_first = piece.size && !reply->has_begun;
+    reply->has_begun |= is_first;
+    if (is_first && reply->options.format.starts_text && hx_tokenizer_strips_first_space(tokenizer))
+        piece = hx_text_slice(piece, *piece.bytes == ' ', piece.size);
     HX_TRY(pass(reply, piece, false));
     *stopped_out = hx_reply_met_stop(reply);
     return HX_OK;

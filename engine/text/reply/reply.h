@@ -22,6 +22,7 @@ typedef struct hx_reply_format {
     const hx_reasoning_syntax *reasoning; /* NULL for <think> and </think>, which these comments use for any */
     const json_t *tools;                  /* borrowed, or NULL; their schemas give the types of raw values */
     unsigned newlines_before_calls;       /* that the template puts after content */
+    bool starts_text;       /* rather than continuing the prompt's, so it is decoded as a text of its own */
     bool expects_reasoning; /* with HX_THINKING_MAYBE: its switch is on, so text waits for a possible </think> */
     /* A grammar holds the reply. Reasoning then opens only at the start, has no calls, and ends at its first tag. */
     bool is_constrained;

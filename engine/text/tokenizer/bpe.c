@@ -1,11 +1,13 @@
 #include "engine/text/tokenizer/bpe.h"
 
 #include "base/error.h"
+#include "engine/text/tokenizer/origin.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { SHORT_WORD_BYTES = 128 };
+enum { SHORT_WORD_BYTES = 128, CODE_POINTS = 0x110000 };
 
 typedef struct hx_bpe_merge {
     uint32_t left, right;
@@ -27,8 +29,7 @@ hx_status hx_bpe_check(const json_t *model)
 {
     /* Early files, GPT-2's among them, name no type. */
     const char *type = hx_json_text(model, "type", hx_json_get(model, "merges") ? "BPE" : "unnamed");
-    const char *variant = hx_json_flag(model, "byte_fallback", false)             ? "SentencePiece's byte_fallback"
-                          : *hx_json_text(model, "continuing_subword_prefix", "") ? "continuing_subword_prefix"
+    const char *variant = *hx_json_text(model, "continuing_subword_prefix", "")   ? "continuing_subword_prefix"
                           : *hx_json_text(model, "end_of_word_suffix", "")        ? "end_of_word_suffix"
                           : json_number_value(hx_json_get(model, "dropout")) != 0 ? "dropout"
                                                                                   : NULL;
@@ -50,6 +51,15 @@ static bool split_merge(const json_t *entry, hx_text *left_out, const char **rig
     return true;
 }
 
+/* A byte's token stands for another byte than it ends with. */
+static void note_join_to_space(hx_bpe *bpe, hx_text left)
+{
+    if (!left.size || memmem(left.bytes, left.size, "<0x", 3))
+        memset(bpe->ends_run, 0, sizeof bpe->ends_run);
+    else
+        bpe->ends_run[(uint8_t)left.bytes[left.size - 1]] = false;
+}
+
 static hx_status add_merge(hx_bpe *bpe, const json_t *spellings, const json_t *entry, uint32_t rank, hx_buffer *joined)
 {
     hx_text left;
@@ -68,6 +78,10 @@ static hx_status add_merge(hx_bpe *bpe, const json_t *spellings, const json_t *e
         return HX_FAIL(HX_INVALID, "merge %u ('%.60s', '%.60s') needs a token that model.vocab lacks", rank, spelling,
                        right);
     *merge_for(bpe, merge.left, merge.right) = merge;
+    if (merge.left == bpe->unknown_token || merge.right == bpe->unknown_token)
+        memset(bpe->ends_run, 0, sizeof bpe->ends_run);
+    if (hx_text_starts(hx_text_from(right), hx_text_from(HX_SPACE_MARK)))
+        note_join_to_space(bpe, left);
     return HX_OK;
 }
 
@@ -94,21 +108,53 @@ static hx_status load_merges(hx_bpe *bpe, const json_t *spellings, const json_t 
     return status;
 }
 
+static hx_status load_characters(hx_bpe *bpe, json_t *spellings, bool has_fallback)
+{
+    bpe->character_tokens = calloc(CODE_POINTS, sizeof *bpe->character_tokens);
+    if (!bpe->character_tokens)
+        return HX_OUT_OF_MEMORY();
+    for (void *item = json_object_iter(spellings); item; item = json_object_iter_next(spellings, item)) {
+        hx_text spelling = hx_text_from(json_object_iter_key(item));
+        size_t size = 0;
+        int32_t character = spelling.size ? hx_utf8_next(spelling, &size) : -1;
+        if (character >= 0 && size == spelling.size)
+            bpe->character_tokens[character] = (uint32_t)json_integer_value(json_object_iter_value(item)) + 1;
+    }
+    bool has_all_bytes = true;
+    for (unsigned byte = 0; byte < 256; byte++) {
+        char spelling[8];
+        snprintf(spelling, sizeof spelling, "<0x%02X>", byte);
+        bpe->byte_tokens[byte] = has_fallback ? hx_token_spelled(spellings, spelling) : HX_NO_TOKEN;
+        has_all_bytes &= bpe->byte_tokens[byte] != HX_NO_TOKEN;
+    }
+    /* Where a character may be dropped, its neighbours meet. */
+    bool keeps_all = has_all_bytes || bpe->unknown_token != HX_NO_TOKEN;
+    memset(bpe->ends_run, keeps_all && hx_token_spelled(spellings, HX_SPACE_MARK) != HX_NO_TOKEN, sizeof bpe->ends_run);
+    return HX_OK;
+}
+
 hx_status hx_bpe_load(hx_bpe *bpe, const json_t *model, const hx_vocabulary *vocabulary)
 {
-    const json_t *spellings = hx_json_get(model, "vocab");
+    json_t *spellings = hx_json_get(model, "vocab");
     const char *unknown = hx_json_text(model, "unk_token", NULL);
     bpe->vocabulary = vocabulary;
     bpe->unknown_token = unknown ? hx_token_spelled(spellings, unknown) : HX_NO_TOKEN;
     bpe->fuse_unknown = hx_json_flag(model, "fuse_unk", false);
     bpe->whole_words = hx_json_flag(model, "ignore_merges", false);
-    for (int byte = 0; byte < 256; byte++)
+    bool has_fallback = hx_json_flag(model, "byte_fallback", false);
+    if (vocabulary->is_byte_level ? has_fallback : bpe->whole_words)
+        return HX_FAIL(HX_UNSUPPORTED, "BPE with %s ByteLevel is not supported",
+                       has_fallback && vocabulary->is_byte_level ? "byte_fallback after" : "ignore_merges but without");
+    if (!vocabulary->is_byte_level)
+        HX_TRY(load_characters(bpe, spellings, has_fallback));
+    for (int byte = 0; vocabulary->is_byte_level && byte < 256; byte++)
         bpe->byte_tokens[byte] = hx_vocabulary_find(vocabulary, (hx_text){&(char){(char)byte}, 1});
     return load_merges(bpe, spellings, hx_json_get(model, "merges"));
 }
 
 void hx_bpe_free(hx_bpe *bpe)
 {
+    free(bpe->character_tokens);
     free(bpe->merges);
 }
 
@@ -126,11 +172,17 @@ typedef struct candidate {
 
 typedef struct merger {
     const hx_bpe *bpe;
+    const uint8_t *allowed;
     hx_cancel *cancel;
     symbol *symbols;
     candidate *heap; /* each merge takes one and adds at most two, so two for each byte are enough */
     size_t queued;
 } merger;
+
+static bool may_make(const merger *word, uint32_t token)
+{
+    return token != HX_NO_TOKEN && (!word->allowed || word->allowed[token] == HX_FROM_CALLER);
+}
 
 /* NULL unless the symbol at `index` and the next can merge. */
 static const hx_bpe_merge *merge_at(const merger *word, int32_t index)
@@ -139,7 +191,7 @@ static const hx_bpe_merge *merge_at(const merger *word, int32_t index)
         return NULL;
     const symbol *left = &word->symbols[index];
     const hx_bpe_merge *merge = merge_for(word->bpe, left->token, word->symbols[left->next].token);
-    return merge->rank ? merge : NULL;
+    return merge->rank && may_make(word, merge->merged) ? merge : NULL;
 }
 
 static void queue_merge(merger *word, int32_t index)
@@ -193,22 +245,49 @@ static hx_status apply_merges(merger *word, int32_t count)
     return HX_OK;
 }
 
-static hx_status merge_word(merger *word, hx_text text, hx_buffer *tokens)
+static void add_symbol(merger *word, int32_t *count, uint32_t token)
+{
+    if (token == HX_NO_TOKEN)
+        return;
+    word->symbols[*count] = (symbol){token, *count - 1, *count + 1};
+    ++*count;
+}
+
+static bool add_fallback(merger *word, int32_t *count, hx_text character)
+{
+    for (size_t i = 0; i < character.size; i++)
+        if (word->bpe->byte_tokens[(uint8_t)character.bytes[i]] == HX_NO_TOKEN)
+            return false;
+    for (size_t i = 0; i < character.size; i++)
+        add_symbol(word, count, word->bpe->byte_tokens[(uint8_t)character.bytes[i]]);
+    return true;
+}
+
+/* As in Hugging Face's, the unknown token waits for the next known character, even past a fallback. */
+static int32_t make_symbols(merger *word, hx_text text)
 {
     const hx_bpe *bpe = word->bpe;
     int32_t count = 0;
-    bool after_unknown = false;
-    for (size_t i = 0; i < text.size; i++) {
-        uint32_t token = bpe->byte_tokens[(uint8_t)text.bytes[i]];
-        bool unknown = token == HX_NO_TOKEN;
-        if (unknown && !(after_unknown && bpe->fuse_unknown))
-            token = bpe->unknown_token;
-        after_unknown = unknown;
-        if (token != HX_NO_TOKEN) {
-            word->symbols[count] = (symbol){token, count - 1, count + 1};
-            count++;
-        }
+    bool has_unknown = false;
+    for (size_t end = 0; end < text.size;) {
+        size_t begin = end;
+        uint32_t token = bpe->character_tokens ? bpe->character_tokens[hx_utf8_next(text, &end)] - 1
+                                               : bpe->byte_tokens[(uint8_t)text.bytes[end++]];
+        bool is_known = bpe->character_tokens ? may_make(word, token) : token != HX_NO_TOKEN;
+        if (!is_known && bpe->character_tokens && add_fallback(word, &count, hx_text_slice(text, begin, end)))
+            continue;
+        if (has_unknown && (is_known || !bpe->fuse_unknown))
+            add_symbol(word, &count, bpe->unknown_token);
+        has_unknown = !is_known;
+        add_symbol(word, &count, is_known ? token : HX_NO_TOKEN);
     }
+    add_symbol(word, &count, has_unknown ? bpe->unknown_token : HX_NO_TOKEN);
+    return count;
+}
+
+static hx_status merge_run(merger *word, hx_text text, hx_buffer *tokens)
+{
+    int32_t count = make_symbols(word, text);
     if (!count)
         return HX_OK;
     word->symbols[count - 1].next = -1;
@@ -218,22 +297,44 @@ static hx_status merge_word(merger *word, hx_text text, hx_buffer *tokens)
     return HX_OK;
 }
 
-hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, hx_cancel *cancel, hx_buffer *tokens)
+static hx_status encode_run(merger job, hx_text run, hx_buffer *tokens)
 {
-    HX_TRY(hx_cancel_poll(cancel, 1));
-    uint32_t whole = bpe->whole_words ? hx_vocabulary_find(bpe->vocabulary, word) : HX_NO_TOKEN;
-    if (whole != HX_NO_TOKEN)
-        return hx_buffer_append(tokens, &whole, sizeof whole);
-    if (word.size <= SHORT_WORD_BYTES) {
+    if (run.size <= SHORT_WORD_BYTES) {
         symbol symbols[SHORT_WORD_BYTES];
         candidate heap[2 * SHORT_WORD_BYTES];
-        return merge_word(&(merger){bpe, cancel, symbols, heap, 0}, word, tokens);
+        job.symbols = symbols;
+        job.heap = heap;
+        return merge_run(&job, run, tokens);
     }
-    symbol *symbols = calloc(word.size, sizeof *symbols);
-    candidate *heap = calloc(2 * word.size, sizeof *heap);
-    hx_status status =
-        symbols && heap ? merge_word(&(merger){bpe, cancel, symbols, heap, 0}, word, tokens) : HX_OUT_OF_MEMORY();
-    free(heap);
-    free(symbols);
+    job.symbols = calloc(run.size, sizeof *job.symbols);
+    job.heap = calloc(2 * run.size, sizeof *job.heap);
+    hx_status status = job.symbols && job.heap ? merge_run(&job, run, tokens) : HX_OUT_OF_MEMORY();
+    free(job.heap);
+    free(job.symbols);
     return status;
+}
+
+/* SentencePiece's word is the whole text. Cutting it where no merge reaches across keeps the heap small. */
+static size_t end_of_run(const hx_bpe *bpe, hx_text word, size_t begin)
+{
+    hx_text mark = hx_text_from(HX_SPACE_MARK);
+    for (size_t end = begin + 1; bpe->character_tokens && end < word.size; end++)
+        if (word.bytes[end] == *mark.bytes && bpe->ends_run[(uint8_t)word.bytes[end - 1]] &&
+            hx_text_starts(hx_text_slice(word, end, word.size), mark))
+            return end;
+    return word.size;
+}
+
+hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, const uint8_t *allowed, hx_cancel *cancel, hx_buffer *tokens)
+{
+    merger job = {.bpe = bpe, .allowed = allowed, .cancel = cancel};
+    HX_TRY(hx_cancel_poll(cancel, 1));
+    uint32_t whole = bpe->whole_words ? hx_vocabulary_find(bpe->vocabulary, word) : HX_NO_TOKEN;
+    if (may_make(&job, whole))
+        return hx_buffer_append(tokens, &whole, sizeof whole);
+    for (size_t begin = 0, end; begin < word.size; begin = end) {
+        end = end_of_run(bpe, word, begin);
+        HX_TRY(encode_run(job, hx_text_slice(word, begin, end), tokens));
+    }
+    return HX_OK;
 }

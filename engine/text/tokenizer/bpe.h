@@ -10,8 +10,12 @@ typedef struct hx_bpe {
     const hx_vocabulary *vocabulary; /* borrowed */
     struct hx_bpe_merge *merges;     /* a hash table by pair */
     size_t merge_mask;
+    /* By code point, one more than the id, or 0. It is NULL if BPE starts from bytes; otherwise those are the fallback.
+     */
+    uint32_t *character_tokens;
     uint32_t byte_tokens[256];
-    uint32_t unknown_token; /* for a byte with no token; with HX_NO_TOKEN the byte is dropped */
+    bool ends_run[256];     /* no merge joins a character that ends with this byte to a HX_SPACE_MARK after it */
+    uint32_t unknown_token; /* for what has no token; with HX_NO_TOKEN that is dropped */
     bool fuse_unknown;
     bool whole_words; /* a word that is a token skips the merges */
 } hx_bpe;
@@ -22,7 +26,8 @@ hx_status hx_bpe_check(const json_t *model);
 hx_status hx_bpe_load(hx_bpe *bpe, const json_t *model, const hx_vocabulary *vocabulary);
 void hx_bpe_free(hx_bpe *bpe);
 
-/* Appends uint32_t ids to `tokens`, in O(n log n). The word is shorter than 2 GiB. */
-hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, hx_cancel *cancel, hx_buffer *tokens);
+/* Appends uint32_t ids to `tokens`, in O(n log n). The word is shorter than 2 GiB. `allowed` is NULL, or
+ * hx_encoding's: a control token may be in BPE's own vocabulary too, and is then never made. */
+hx_status hx_bpe_encode(const hx_bpe *bpe, hx_text word, const uint8_t *allowed, hx_cancel *cancel, hx_buffer *tokens);
 
 #endif

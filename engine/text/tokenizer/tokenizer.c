@@ -10,18 +10,40 @@
 #include <string.h>
 #include <unistd.h>
 
-static hx_status load_normalizer(hx_tokenizer *tokenizer, const json_t *description)
+static bool is_type(const json_t *description, const char *type)
 {
-    const char *type = hx_json_text(description, "type", "unnamed");
-    if (!strcmp(type, "NFC")) {
-        tokenizer->nfc = true;
-    } else if (!strcmp(type, "Sequence")) {
-        const json_t *parts = hx_json_get(description, "normalizers");
-        for (size_t i = 0; i < json_array_size(parts); i++)
-            HX_TRY(load_normalizer(tokenizer, json_array_get(parts, i)));
-    } else if (description) {
-        return HX_FAIL(HX_UNSUPPORTED, "normalizer %s is not supported", type);
+    return !strcmp(hx_json_text(description, "type", ""), type);
+}
+
+static bool has_text(const json_t *description, const char *key, const char *text)
+{
+    return hx_text_is(hx_json_string(hx_json_get(description, key)), text);
+}
+
+/* The vocabulary has already done the work of these steps, but for the last. */
+static hx_status load_decoder(hx_tokenizer *tokenizer, const json_t *description)
+{
+    const char *type = hx_json_text(description, "type", tokenizer->vocabulary.is_byte_level ? "ByteLevel" : "none");
+    if (tokenizer->vocabulary.is_byte_level)
+        return !strcmp(type, "ByteLevel")
+                   ? HX_OK
+                   : HX_FAIL(HX_UNSUPPORTED, "decoder %s after ByteLevel is not supported", type);
+    if (is_type(description, "Metaspace") && has_text(description, "replacement", HX_SPACE_MARK)) {
+        tokenizer->strips_first_space =
+            hx_json_flag(description, "add_prefix_space", true) && !has_text(description, "prepend_scheme", "never");
+        return HX_OK;
     }
+    const json_t *steps = hx_json_get(description, "decoders"), *first = json_array_get(steps, 0),
+                 *strip = json_array_get(steps, 3);
+    bool is_known = is_type(first, "Replace") && has_text(hx_json_get(first, "pattern"), "String", HX_SPACE_MARK) &&
+                    has_text(first, "content", " ") && is_type(json_array_get(steps, 1), "ByteFallback") &&
+                    is_type(json_array_get(steps, 2), "Fuse");
+    tokenizer->vocabulary.decodes_bytes = true;
+    tokenizer->strips_first_space = is_type(strip, "Strip") && has_text(strip, "content", " ") &&
+                                    json_integer_value(hx_json_get(strip, "start")) == 1 &&
+                                    !json_integer_value(hx_json_get(strip, "stop"));
+    if (!is_known || json_array_size(steps) != 3U + tokenizer->strips_first_space)
+        return HX_FAIL(HX_UNSUPPORTED, "decoder %s without ByteLevel is supported only as SentencePiece's", type);
     return HX_OK;
 }
 
@@ -75,7 +97,7 @@ static hx_status load_post_processor(hx_tokenizer *tokenizer, const json_t *desc
 
 /* Hugging Face ignores the id in the file: a token that `spellings` lacks joins it, with the next free id. */
 static hx_status load_added_token(hx_tokenizer *tokenizer, const json_t *description, json_t *spellings,
-                                  hx_buffer *scratch)
+                                  hx_normalizer_scratch *scratch)
 {
     const char *content = hx_json_text(description, "content", NULL);
     if (!content || strlen(content) != json_string_length(hx_json_get(description, "content")))
@@ -98,9 +120,8 @@ static hx_status load_added_token(hx_tokenizer *tokenizer, const json_t *descrip
     HX_TRY(hx_buffer_append(&tokenizer->added_ids, &token.id, sizeof token.id));
     if (!hx_json_flag(description, "normalized", !special))
         return hx_added_tokens_insert(&tokenizer->raw_tokens, text, token);
-    scratch->size = 0;
-    HX_TRY(tokenizer->nfc ? hx_unicode_nfc(text, scratch) : hx_buffer_append(scratch, text.bytes, text.size));
-    return hx_added_tokens_insert(&tokenizer->normalized_tokens, hx_text_of(scratch), token);
+    HX_TRY(hx_normalize(&tokenizer->normalizer, &(hx_cancel){0}, scratch, &text, &(const uint8_t *){NULL}));
+    return text.size ? hx_added_tokens_insert(&tokenizer->normalized_tokens, text, token) : HX_OK;
 }
 
 static hx_status load_added_tokens(hx_tokenizer *tokenizer, json_t *root, json_t *config, json_t *spellings)
@@ -108,7 +129,7 @@ static hx_status load_added_tokens(hx_tokenizer *tokenizer, json_t *root, json_t
     if (!json_is_array(hx_json_get(root, "added_tokens")))
         HX_TRY(hx_json_put(root, "added_tokens", json_array()));
     json_t *added = hx_json_get(root, "added_tokens"), *named = json_object();
-    hx_buffer scratch = {0};
+    hx_normalizer_scratch scratch = {0};
     tokenizer->splits_special_tokens = hx_json_flag(config, "split_special_tokens", false);
     hx_status status = hx_tokenizer_config_add_tokens(config, added);
     for (size_t i = 0; i < json_array_size(added) && status == HX_OK; i++)
@@ -117,7 +138,7 @@ static hx_status load_added_tokens(hx_tokenizer *tokenizer, json_t *root, json_t
         status = hx_tokenizer_config_named_tokens(config, named);
     tokenizer->eos_token = hx_token_spelled(spellings, hx_json_text(named, "eos_token", ""));
     json_decref(named);
-    free(scratch.bytes);
+    hx_normalizer_scratch_free(&scratch);
     return status;
 }
 
@@ -125,12 +146,11 @@ static hx_status load(hx_tokenizer *tokenizer, json_t *root, json_t *config)
 {
     const json_t *model = hx_json_get(root, "model");
     HX_TRY(hx_bpe_check(model));
-    HX_TRY(load_normalizer(tokenizer, hx_json_get(root, "normalizer")));
+    HX_TRY(hx_normalizer_load(&tokenizer->normalizer, hx_json_get(root, "normalizer")));
     HX_TRY(hx_pretokenizer_open(hx_json_get(root, "pre_tokenizer"), &tokenizer->pretokenizer));
     HX_TRY(load_post_processor(tokenizer, hx_json_get(root, "post_processor")));
-    const char *decoder = hx_json_text(hx_json_get(root, "decoder"), "type", "ByteLevel");
-    if (strcmp(decoder, "ByteLevel") != 0)
-        return HX_FAIL(HX_UNSUPPORTED, "decoder %s is not supported", decoder);
+    tokenizer->vocabulary.is_byte_level = hx_pretokenizer_is_byte_level(tokenizer->pretokenizer);
+    HX_TRY(load_decoder(tokenizer, hx_json_get(root, "decoder")));
     json_t *spellings = hx_json_get(model, "vocab");
     HX_TRY(hx_vocabulary_load(&tokenizer->vocabulary, spellings));
     HX_TRY(hx_bpe_load(&tokenizer->bpe, model, &tokenizer->vocabulary));
@@ -157,8 +177,9 @@ hx_status hx_tokenizer_open(const char *model_dir, hx_tokenizer **tokenizer_out)
 #endif
     if (status != HX_OK) {
         hx_tokenizer_close(tokenizer);
-        return HX_FAIL(status, "%s: %s%s", path.text, hx_last_error(),
-                       status == HX_UNSUPPORTED ? "; use a model with byte-level BPE, such as Llama 3 or Qwen" : "");
+        return HX_FAIL(
+            status, "%s: %s%s", path.text, hx_last_error(),
+            status == HX_UNSUPPORTED ? "; use a model whose tokenizer is BPE, such as Llama 3, Mistral or Qwen" : "");
     }
     *tokenizer_out = tokenizer;
     return HX_OK;
@@ -196,6 +217,11 @@ bool hx_tokenizer_eos(const hx_tokenizer *tokenizer, uint32_t *token_out)
     return tokenizer->eos_token != HX_NO_TOKEN;
 }
 
+bool hx_tokenizer_strips_first_space(const hx_tokenizer *tokenizer)
+{
+    return tokenizer->strips_first_space;
+}
+
 const char *hx_tokenizer_special(const hx_tokenizer *tokenizer, uint32_t token, size_t *bytes_out)
 {
     hx_text spelling = hx_vocabulary_special(&tokenizer->vocabulary, token);
@@ -219,6 +245,8 @@ hx_status hx_tokenizer_decode(const hx_tokenizer *tokenizer, const uint32_t *tok
         hx_text piece = hx_vocabulary_piece(&tokenizer->vocabulary, tokens[i]);
         status = hx_buffer_append(&joined, piece.bytes, piece.size);
     }
+    if (tokenizer->strips_first_space && hx_text_starts(hx_text_of(&joined), hx_text_from(" ")))
+        hx_buffer_drop_front(&joined, 1);
     if (status == HX_OK)
         status = hx_utf8_repair(hx_text_of(&joined), &text);
     if (status == HX_OK)

@@ -1,4 +1,5 @@
-/* Byte-level BPE, as a model's tokenizer.json and the files beside it describe it. Any thread may encode and decode. */
+/* BPE over bytes, or over characters as in SentencePiece, as a model's tokenizer.json and the files beside it describe
+ * it. Any thread may encode and decode. */
 #ifndef HX_ENGINE_TEXT_TOKENIZER_TOKENIZER_H
 #define HX_ENGINE_TEXT_TOKENIZER_TOKENIZER_H
 
@@ -41,6 +42,9 @@ bool hx_tokenizer_eos(const hx_tokenizer *tokenizer, uint32_t *token_out);
 
 /* The bytes of one token, which may end inside a character. None for a special or unknown token. */
 const char *hx_tokenizer_piece(const hx_tokenizer *tokenizer, uint32_t token, size_t *bytes_out);
+
+/* Whether decoding drops a space at the start of a text, which stands for the one that encoding put there. */
+bool hx_tokenizer_strips_first_space(const hx_tokenizer *tokenizer);
 
 /* How a special token is written. None for any other. */
 const char *hx_tokenizer_special(const hx_tokenizer *tokenizer, uint32_t token, size_t *bytes_out);

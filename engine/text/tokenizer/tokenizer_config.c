@@ -52,7 +52,7 @@ static hx_status merge_older_files(const char *model_dir, json_t *config)
 static const char *class_of(const json_t *config, const json_t *model)
 {
     const char *family = hx_json_text(model, "model_type", "");
-    bool is_qwen3 = !strcmp(family, "qwen3") || !strcmp(family, "qwen3_moe");
+    bool is_qwen3 = !strncmp(family, "qwen3", strlen("qwen3"));
     const char *fallback = hx_json_text(model, "tokenizer_class", is_qwen3 ? "Qwen2Tokenizer" : "");
     return !strcmp(family, "qwen2") ? "Qwen2Tokenizer" : hx_json_text(config, "tokenizer_class", fallback);
 }
@@ -65,6 +65,7 @@ static hx_status add_class_defaults(const char *model_dir, json_t *config)
     static const struct {
         const char *name, *tokens[HX_COUNT(KEYS)];
     } CLASSES[] = {{"Qwen2Tokenizer", {NULL, END, END, END}},
+                   {"Qwen3_5Tokenizer", {NULL, END, END, END}},
                    {"GPT2Tokenizer", {END, END, END, NULL}},
                    {"GPTNeoXTokenizer", {END, END, END, "<|padding|>"}}};
     json_t *model = NULL;

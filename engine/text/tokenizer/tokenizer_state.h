@@ -4,6 +4,7 @@
 
 #include "engine/text/tokenizer/added_tokens.h"
 #include "engine/text/tokenizer/bpe.h"
+#include "engine/text/tokenizer/normalizer.h"
 #include "engine/text/tokenizer/pretokenizer.h"
 #include "engine/text/tokenizer/tokenizer.h"
 
@@ -13,7 +14,9 @@ struct hx_tokenizer {
     hx_added_tokens raw_tokens, normalized_tokens;
     hx_buffer added_ids;
     uint32_t eos_token; /* or HX_NO_TOKEN */
-    bool nfc, splits_special_tokens;
+    bool splits_special_tokens;
+    hx_normalizer normalizer;
+    bool strips_first_space; /* of a decoded text */
     hx_pretokenizer *pretokenizer;
     bool has_template;
     hx_buffer leading_tokens, trailing_tokens;

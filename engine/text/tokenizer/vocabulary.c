@@ -4,6 +4,7 @@
 #include "base/error.h"
 
 #include <assert.h>
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,6 +36,28 @@ static hx_status unspell(hx_text spelling, hx_buffer *bytes)
             break;
         }
         HX_TRY(hx_buffer_append(bytes, &(uint8_t){(uint8_t)byte}, 1));
+    }
+    return HX_OK;
+}
+
+int hx_fallback_byte(hx_text spelling)
+{
+    bool is_byte = spelling.size == 6 && hx_text_starts(spelling, hx_text_from("<0x")) &&
+                   isxdigit((uint8_t)spelling.bytes[3]) && isxdigit((uint8_t)spelling.bytes[4]) &&
+                   spelling.bytes[5] == '>';
+    return is_byte ? (int)strtol(spelling.bytes + 3, NULL, 16) : -1;
+}
+
+static hx_status append_decoded(hx_vocabulary *vocabulary, hx_text spelling)
+{
+    int byte = vocabulary->decodes_bytes ? hx_fallback_byte(spelling) : -1;
+    if (byte >= 0)
+        return hx_buffer_append(&vocabulary->bytes, &(uint8_t){(uint8_t)byte}, 1);
+    hx_text mark = hx_text_from(HX_SPACE_MARK);
+    while (spelling.size) {
+        bool is_space = hx_text_starts(spelling, mark);
+        HX_TRY(hx_buffer_append(&vocabulary->bytes, is_space ? " " : spelling.bytes, 1));
+        spelling = hx_text_slice(spelling, is_space ? mark.size : 1, spelling.size);
     }
     return HX_OK;
 }
@@ -81,13 +104,17 @@ hx_status hx_vocabulary_add(hx_vocabulary *vocabulary, uint32_t token, hx_text t
     piece *place = piece_of(vocabulary, token);
     assert(place);
     place->special = special;
-    if (place->defined)
+    if (place->defined && vocabulary->is_byte_level)
         return HX_OK;
     *place = (piece){(uint32_t)vocabulary->bytes.size, (uint32_t)text.size, true, special};
     vocabulary->longest_bytes = HX_MAX(vocabulary->longest_bytes, text.size);
     if (text.size > 1 && vocabulary->longest_after[pair_at(text.bytes)] < text.size)
         vocabulary->longest_after[pair_at(text.bytes)] = (uint32_t)text.size;
-    return hx_buffer_append(&vocabulary->bytes, text.bytes, text.size);
+    if (vocabulary->is_byte_level || special)
+        return hx_buffer_append(&vocabulary->bytes, text.bytes, text.size);
+    HX_TRY(append_decoded(vocabulary, text));
+    place->size = (uint32_t)vocabulary->bytes.size - place->offset;
+    return HX_OK;
 }
 
 static hx_status add_spellings(hx_vocabulary *vocabulary, json_t *spellings, hx_buffer *bytes)
@@ -101,7 +128,8 @@ static hx_status add_spellings(hx_vocabulary *vocabulary, json_t *spellings, hx_
         if (taken && taken->defined)
             return HX_FAIL(HX_INVALID, "token '%.60s' has the id of another, %u", key, (uint32_t)id);
         hx_text spelling = {key, strlen(key)};
-        HX_TRY(unspell(spelling, bytes));
+        if (vocabulary->is_byte_level)
+            HX_TRY(unspell(spelling, bytes));
         HX_TRY(hx_vocabulary_add(vocabulary, (uint32_t)id, bytes->size ? hx_text_of(bytes) : spelling, false));
         if (bytes->size)
             *slot_for(vocabulary, hx_text_of(bytes)) = (uint32_t)id;
@@ -122,6 +150,7 @@ hx_status hx_vocabulary_load(hx_vocabulary *vocabulary, json_t *spellings)
         return HX_OUT_OF_MEMORY();
     memset(vocabulary->slots, 0xff, slot_count * sizeof *vocabulary->slots); /* HX_NO_TOKEN */
     vocabulary->slot_mask = slot_count - 1;
+    HX_TRY(hx_buffer_append(&vocabulary->bytes, "", 0));
     hx_buffer bytes = {0};
     hx_status status = add_spellings(vocabulary, spellings, &bytes);
     free(bytes.bytes);
