@@ -57,6 +57,9 @@ target_link_libraries(kernel_probe PRIVATE hx_plan_cost)
 add_executable(sampling_probe sampling_probe.c)
 target_link_libraries(sampling_probe PRIVATE hx_engine_sample hx_gpu)
 
+add_executable(mask_probe mask_probe.c)
+target_link_libraries(mask_probe PRIVATE hx_engine_grammar)
+
 add_executable(step_probe step_probe.c)
 target_link_libraries(step_probe PRIVATE hx_engine_sched hx_engine_model)
 target_compile_options(step_probe PRIVATE -Wno-unused-parameter) # its device does nothing

@@ -45,8 +45,8 @@ int main(int argc, char **argv)
             double total_ms = 0;
             for (size_t step = 0; step < STEPS; step++) {
                 for (size_t i = 0; i < BATCH; i++)
-                    requests[i] =
-                        (hx_sampler_request){id + i, &kinds[kind].sampling, tokens, 1 + step, 1, logits + i * vocab};
+                    requests[i] = (hx_sampler_request){id + i, &kinds[kind].sampling,       tokens, 1 + step,
+                                                       1,      .logits = logits + i * vocab};
                 int64_t start_ns = hx_now_ns();
                 must(hx_sampler_queue(sampler, stream, requests, BATCH));
                 must(hx_stream_record(stream, done));

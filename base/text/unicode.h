@@ -44,6 +44,14 @@ static inline bool hx_text_is(hx_text text, const char *string)
     return hx_text_equal(text, hx_text_from(string));
 }
 
+/* Orders by bytes, as qsort wants it. */
+static inline int hx_text_compare(hx_text left, hx_text right)
+{
+    size_t shared = left.size < right.size ? left.size : right.size;
+    int order = shared ? memcmp(left.bytes, right.bytes, shared) : 0;
+    return order ? order : (left.size > shared) - (right.size > shared);
+}
+
 static inline bool hx_utf8_is_continuation(char byte)
 {
     return ((uint8_t)byte & 0xc0) == 0x80;

@@ -17,6 +17,7 @@ typedef struct usage_slot {
 typedef struct sampler_memory {
     hx_sample_row *rows;
     hx_choice *choices;
+    uint32_t *masks; /* [request][word] */
     uint32_t *usage; /* [slot][token] */
     float *scratch;  /* only on the device */
     size_t bytes;
@@ -24,9 +25,9 @@ typedef struct sampler_memory {
 
 struct hx_sampler {
     hx_gpu *gpu;
-    uint32_t vocab, max_requests;
+    uint32_t vocab, mask_words, max_requests;
     sampler_memory host, device;
-    hx_copy *copies; /* one for each request, and one for the rows */
+    hx_copy *copies; /* one for each request, one for the rows and one for the masks */
     uint64_t calls;
     usage_slot slots[];
 };
@@ -34,16 +35,19 @@ struct hx_sampler {
 static void lay_out(const hx_sampler *sampler, sampler_memory *memory)
 {
     memory->choices = (hx_choice *)(memory->rows + sampler->max_requests);
-    memory->usage = (uint32_t *)(memory->choices + sampler->max_requests);
+    memory->masks = (uint32_t *)(memory->choices + sampler->max_requests);
+    memory->usage = memory->masks + (size_t)sampler->max_requests * sampler->mask_words;
     memory->scratch = (float *)(memory->usage + (size_t)sampler->max_requests * sampler->vocab);
 }
 
 static hx_status acquire(hx_sampler *sampler)
 {
     size_t table_bytes = (size_t)sampler->max_requests * sampler->vocab * sizeof(uint32_t);
-    sampler->host.bytes = sampler->max_requests * (sizeof(hx_sample_row) + sizeof(hx_choice)) + table_bytes;
+    sampler->host.bytes =
+        sampler->max_requests * (sizeof(hx_sample_row) + sizeof(hx_choice) + sampler->mask_words * sizeof(uint32_t)) +
+        table_bytes;
     sampler->device.bytes = sampler->host.bytes + table_bytes;
-    sampler->copies = calloc(sampler->max_requests + 1, sizeof(hx_copy));
+    sampler->copies = calloc(sampler->max_requests + 2, sizeof(hx_copy));
     if (!sampler->copies)
         return HX_OUT_OF_MEMORY();
     HX_TRY(hx_gpu_host_alloc(sampler->gpu, HX_ANY_NODE, sampler->host.bytes, (void **)&sampler->host.rows));
@@ -59,7 +63,8 @@ hx_status hx_sampler_open(hx_gpu *gpu, uint32_t vocab, uint32_t max_requests, hx
     hx_sampler *sampler = calloc(1, sizeof *sampler + max_requests * sizeof(usage_slot));
     if (!sampler)
         return HX_OUT_OF_MEMORY();
-    *sampler = (hx_sampler){.gpu = gpu, .vocab = vocab, .max_requests = max_requests};
+    *sampler = (hx_sampler){
+        .gpu = gpu, .vocab = vocab, .mask_words = (uint32_t)hx_div_up(vocab, 32), .max_requests = max_requests};
     hx_status status = acquire(sampler);
     if (status == HX_OK)
         *sampler_out = sampler;
@@ -143,11 +148,19 @@ static hx_status send_inputs(hx_sampler *sampler, hx_stream *stream, const hx_sa
         if (slot && slot->id == each->id)
             slot->last_use = sampler->calls;
     }
+    size_t words = 0; /* of masks */
     for (uint32_t i = 0; i < count; i++) {
         sampler->host.rows[i] = row_for(&requests[i]);
+        if (requests[i].mask) {
+            memcpy(sampler->host.masks + words, requests[i].mask, sampler->mask_words * sizeof(uint32_t));
+            sampler->host.rows[i].mask = sampler->device.masks + words;
+            words += sampler->mask_words;
+        }
         if (hx_sampling_has_penalties(requests[i].sampling))
             *next++ = count_usage(sampler, &requests[i], &sampler->host.rows[i]);
     }
+    if (words)
+        *next++ = (hx_copy){sampler->device.masks, sampler->host.masks, words * sizeof(uint32_t)};
     hx_status status = hx_stream_copy(stream, sampler->copies, next - sampler->copies);
     if (status != HX_OK) /* the device may have missed what was counted */
         memset(sampler->slots, 0, sampler->max_requests * sizeof(usage_slot));

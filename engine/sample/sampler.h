@@ -23,7 +23,8 @@ typedef struct hx_sampler_request {
     const hx_sampling *sampling;
     const uint32_t *tokens; /* the prompt, and then the reply so far */
     size_t token_count, prompt_tokens;
-    const float *logits; /* on the device, whose stream has queued the work that makes them */
+    const float *logits;  /* on the device, whose stream has queued the work that makes them */
+    const uint32_t *mask; /* on the host: a bit for each token that may be chosen; NULL for all */
 } hx_sampler_request;
 
 /* Queues the choice of each request's next token. The earlier call's work must have ended. */

@@ -1,1 +1,1 @@
-hx_part(USES kvstore engine/exec engine/dist engine/sample)
+hx_part(USES kvstore engine/grammar engine/exec engine/dist engine/sample)

@@ -78,7 +78,7 @@ static void recover(hx_batch *batch, size_t count, hx_status status)
 
 static bool is_sampled(const hx_sched_job *job, const hx_step_item *item)
 {
-    return item->output != HX_NO_OUTPUT && hx_sampling_needs_logits(&job->request.sampling);
+    return item->output != HX_NO_OUTPUT && hx_sched_job_is_sampled(job);
 }
 
 static hx_status sample(void *context, hx_stream *stream, const hx_step_item *items, size_t count)

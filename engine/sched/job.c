@@ -5,8 +5,19 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_LOSSES = 4, FIRST_READ_WAIT_MS = 500 };
+
+static hx_status open_matcher(hx_sched_job *job)
+{
+    const hx_stop_tokens *stops = &job->request.stop_tokens;
+    uint32_t ends[HX_MAX_EOS_TOKENS + HX_COUNT(stops->ids)];
+    memcpy(ends, stops->ids, stops->count * sizeof *ends);
+    memcpy(ends + stops->count, job->config->eos_tokens, job->config->eos_count * sizeof *ends);
+    job->request.ignore_eos = false;
+    return hx_matcher_open(job->request.constraint, ends, stops->count + job->config->eos_count, &job->matcher);
+}
 
 hx_status hx_sched_job_create(hx_control_channel *channel, hx_store *store, const hx_request *request,
                               hx_sched_job **job_out)
@@ -23,6 +34,8 @@ hx_status hx_sched_job_create(hx_control_channel *channel, hx_store *store, cons
     hx_dist_prompt prompt = {request->tenant, request->namespace_name, request->prompt,          request->prompt_tokens,
                              request->salt,   request->salt_bytes,     request->pool_deadline_ns};
     hx_status status = hx_request_check(job->config, request, &job->kv_tokens);
+    if (status == HX_OK && request->constraint)
+        status = open_matcher(job);
     if (status == HX_OK)
         status = hx_dist_sequence_open(channel, store, &prompt, &job->sequence);
     if (status != HX_OK) {
@@ -36,6 +49,7 @@ hx_status hx_sched_job_create(hx_control_channel *channel, hx_store *store, cons
 void hx_sched_job_free(hx_sched_job *job)
 {
     hx_dist_sequence_close(&job->sequence);
+    hx_matcher_close(job->matcher);
     free(job);
 }
 
@@ -86,15 +100,20 @@ hx_status hx_sched_job_rewind(hx_sched_job *job)
     return HX_OK;
 }
 
+bool hx_sched_job_is_sampled(const hx_sched_job *job)
+{
+    return job->matcher || hx_sampling_needs_logits(&job->request.sampling);
+}
+
 hx_step_item hx_sched_job_next_item(const hx_sched_job *job, size_t rows)
 {
     const hx_request *request = &job->request;
     size_t count = HX_MIN(job->length - job->done, rows);
     hx_step_item item = {.tokens = {(uint32_t)job->done, (uint32_t)count}, .output = HX_NO_OUTPUT};
     if (job->done + count == job->length && request->max_tokens)
-        item.output = request->wants_logits                          ? HX_BEST_TOKEN_AND_LOGITS
-                      : hx_sampling_needs_logits(&request->sampling) ? HX_BEST_TOKEN_AND_DEVICE_LOGITS
-                                                                     : HX_BEST_TOKEN;
+        item.output = request->wants_logits          ? HX_BEST_TOKEN_AND_LOGITS
+                      : hx_sched_job_is_sampled(job) ? HX_BEST_TOKEN_AND_DEVICE_LOGITS
+                                                     : HX_BEST_TOKEN;
     return item;
 }
 
@@ -102,8 +121,13 @@ hx_sampler_request hx_sched_job_sampler_request(const hx_sched_job *job, const h
 {
     size_t count;
     const uint32_t *tokens = hx_dist_sequence_tokens(&job->sequence, &count);
-    return (hx_sampler_request){job->id, &job->request.sampling,     tokens,
-                                count,   job->request.prompt_tokens, item->device_logits};
+    return (hx_sampler_request){job->id,
+                                &job->request.sampling,
+                                tokens,
+                                count,
+                                job->request.prompt_tokens,
+                                item->device_logits,
+                                job->matcher ? hx_matcher_mask(job->matcher) : NULL};
 }
 
 static hx_status emit_token(hx_sched_job *job, const hx_step_item *item, const hx_choice *sampled)
@@ -113,6 +137,8 @@ static hx_status emit_token(hx_sched_job *job, const hx_step_item *item, const h
     if (!isfinite(item->best.value))
         return HX_FAIL(HX_CORRUPT, "the model's logits are not numbers; its weights are probably damaged");
     hx_choice choice = sampled ? *sampled : (hx_choice){.chosen.token = item->best.index};
+    if (job->matcher)
+        HX_TRY(hx_matcher_advance(job->matcher, choice.chosen.token));
     if (!outcome->generated_tokens && request->on_start)
         request->on_start(request->context, outcome->cached_tokens);
     if (outcome->generated_tokens++ == 0)

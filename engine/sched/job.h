@@ -26,9 +26,10 @@ typedef struct hx_sched_job {
     hx_request request; /* without its borrowed pointers */
     size_t kv_tokens;   /* the most that it will hold */
     hx_dist_sequence sequence;
-    size_t length;    /* its tokens so far */
-    size_t done;      /* of those, with K and V */
-    size_t most_done; /* ever: what it computes before this is computed again */
+    hx_matcher *matcher; /* NULL without a constraint */
+    size_t length;       /* its tokens so far */
+    size_t done;         /* of those, with K and V */
+    size_t most_done;    /* ever: what it computes before this is computed again */
     int64_t start_ns;
     int64_t load_due_ns;      /* when a load that gets no further is given up */
     bool may_overlap_load;    /* with its first step */
@@ -66,7 +67,9 @@ void hx_sched_job_resume(hx_sched_job *job);
 hx_status hx_sched_job_rewind(hx_sched_job *job);
 /* Its next tokens, at most `rows`, for a step. */
 hx_step_item hx_sched_job_next_item(const hx_sched_job *job, size_t rows);
-/* For an item that has its logits on the device. */
+/* Whether its tokens come from the sampler. */
+bool hx_sched_job_is_sampled(const hx_sched_job *job);
+/* For an item that has its logits on the device. It works out the mask, so call it while the step runs. */
 hx_sampler_request hx_sched_job_sampler_request(const hx_sched_job *job, const hx_step_item *item);
 /* After a step that had that item: hands out its token, if it has one, which is the best unless `sampled` is given. It
  * may end. */

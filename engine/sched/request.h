@@ -3,6 +3,7 @@
 #define HX_ENGINE_SCHED_REQUEST_H
 
 #include "engine/exec/forward.h"
+#include "engine/grammar/matcher.h"
 #include "engine/sample/sampling.h"
 
 typedef enum hx_finish { HX_FINISH_LENGTH, HX_FINISH_EOS, HX_FINISH_STOPPED } hx_finish;
@@ -24,7 +25,7 @@ typedef struct hx_stop_tokens {
     size_t count;
 } hx_stop_tokens;
 
-/* Only `context` must outlive the submission. */
+/* Only `context` and `constraint` must outlive the submission. */
 typedef struct hx_request {
     const char *tenant;
     const char *namespace_name; /* that tenant's, for this model */
@@ -39,6 +40,7 @@ typedef struct hx_request {
     bool keeps_whole; /* across processes, the leader's store also gets all its blocks, under `namespace_name` */
     int64_t pool_deadline_ns; /* unless 0, the prefix may come from a pool, which the submission may wait for */
     hx_sampling sampling;
+    const hx_constraint *constraint; /* or NULL. A reply that it holds ends with its end token, despite `ignore_eos`. */
     /* Both run on the scheduler's thread, so they must not wait; they may submit and cancel. The first gets each token,
      * an end-of-text token too, and `logits` if wanted. It returns false to end the request as HX_FINISH_STOPPED. */
     bool (*on_token)(void *context, const hx_choice *choice, const float *logits);

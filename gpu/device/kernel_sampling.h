@@ -1,8 +1,8 @@
 /* The kernel that chooses tokens from logits, and the arithmetic that its versions share. All pointers are device
  * memory, and so are each row's settings, so that a recorded launch can be replayed with others.
  *
- * A row passes through a chain of steps: penalties, weights (temperature and min-p), top-k, top-p, the draw, and
- * log-probabilities. Weights are summed as integers, so no order of summing, and hence no batch or thread count,
+ * A row passes through a chain of steps: the mask, penalties, weights (temperature and min-p), top-k, top-p, the draw,
+ * and log-probabilities. Weights are summed as integers, so no order of summing, and hence no batch or thread count,
  * changes a token. */
 #ifndef HX_GPU_DEVICE_KERNEL_SAMPLING_H
 #define HX_GPU_DEVICE_KERNEL_SAMPLING_H
@@ -14,7 +14,7 @@
 
 enum { HX_MAX_TOP_LOGPROBS = 20, HX_SAMPLE_TOKEN_BITS = 24 };
 
-/* A log-probability is the model's own, before penalties and temperature. */
+/* A log-probability is the model's own, before the mask, penalties and temperature. */
 typedef struct hx_candidate {
     uint32_t token;
     float logprob;
@@ -35,6 +35,7 @@ enum { HX_USED_IN_PROMPT = 1, HX_USED_IN_REPLY = 2 };
 typedef struct hx_sample_row {
     const float *logits;   /* [token] */
     const uint32_t *usage; /* [token]; NULL for no penalties */
+    const uint32_t *mask;  /* a bit for each token that may be chosen; NULL for all */
     float repetition_penalty, presence_penalty, frequency_penalty;
     float inverse_temperature; /* 0 chooses the first best */
     float least_score;         /* log(min_p), from HX_NEGLIGIBLE_SCORE to 0 */
@@ -59,6 +60,11 @@ HX_KERNEL_INLINE float hx_sample_penalised(const hx_sample_row *row, uint32_t us
     if (usage)
         logit = logit < 0 ? logit * row->repetition_penalty : logit / row->repetition_penalty;
     return generated ? logit - (row->frequency_penalty * (float)generated + row->presence_penalty) : logit;
+}
+
+HX_KERNEL_INLINE bool hx_sample_allows(const hx_sample_row *row, uint32_t token)
+{
+    return !row->mask || row->mask[token / 32] >> token % 32 & 1;
 }
 
 /* A weight is a token's probability over the best's, from 0 to 1. It is summed in whole units. */

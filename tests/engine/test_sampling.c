@@ -49,7 +49,7 @@ static hx_sampler_request new_request(const hx_sampling *settings, const uint32_
 {
     static uint64_t last_id;
     assert_ok(hx_sampling_check(settings));
-    return (hx_sampler_request){++last_id, settings, tokens, 1 + generated, 1, logits};
+    return (hx_sampler_request){++last_id, settings, tokens, 1 + generated, 1, .logits = logits};
 }
 
 static const hx_choice *choose(const hx_sampler_request *requests, uint32_t count)

@@ -34,6 +34,7 @@ int LLVMFuzzerInitialize(int *count, char ***arguments)
 {
     const char *flag = *count > 2 ? (*arguments)[1] : "";
     chosen_target = find(disk_targets, flag) ? find(disk_targets, flag) : find(input_targets, flag);
+    chosen_target = chosen_target ? chosen_target : find(schema_targets, flag);
     if (!chosen_target) {
         fprintf(stderr, "usage: fuzz --target=NAME [FLAGS] CORPUS; docs/internals/testing.md has the names\n");
         exit(2);

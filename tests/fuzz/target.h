@@ -14,7 +14,7 @@ typedef struct fuzz_target {
 } fuzz_target;
 
 /* Each ends with one that has no name. */
-extern const fuzz_target disk_targets[], input_targets[];
+extern const fuzz_target disk_targets[], input_targets[], schema_targets[];
 extern const fuzz_target *chosen_target;
 extern hx_path fuzz_dir; /* empty at the start, and removed at the exit */
 

@@ -142,6 +142,11 @@ SAMPLES = {
     "tokenizer": tokenizers,
     "chat_template": chat_templates,
     "reply": lambda: [example[2].encode() for example in EXAMPLES],
+    "schema": lambda: [
+        b'{"properties":{"a":{"pattern":"^(?!b)[^c-e\\\\d]{2,3}(x|y+)$","maxLength":4},"b":{"$ref":"#"}},"required":["a"]}',
+        b'{"prefixItems":[{"minimum":-1.5,"maximum":20,"multipleOf":3}],"items":{"enum":[1,"a",[{"b":null}]]},"maxItems":3}',
+        b'{"oneOf":[{"type":"null"},{"type":"object","patternProperties":{"^a":{"const":1}},"maxProperties":2}]}',
+    ],
     "config": lambda: [
         b"\xef\xbb\xbfdram: 10 GB\r\ndisk: '1.5TiB' # c\r\ndata-dir: [/a, b]\r\nkvp: 2\r\njson: true\r\n"
     ],

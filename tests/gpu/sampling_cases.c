@@ -53,6 +53,11 @@ static void run_case(rig *on, const sample_case *test, double nudge, hx_choice *
         logits[token] = make_logit(test->shape, &on->seed);
         usage[token] = test_random(&on->seed) % 3 ? 0 : test_random(&on->seed) % 8;
     }
+    size_t mask_bytes = hx_div_up(test->vocab, 32) * sizeof(uint32_t);
+    uint32_t *mask = rig_pinned(on, mask_bytes);
+    for (uint32_t word = 0; word < mask_bytes / sizeof *mask; word++)
+        mask[word] = word % 3 == 1 ? 0 : (uint32_t)test_random(&on->seed) | !word;
+    mask = rig_put(on, 0, mask, mask_bytes);
     logits = rig_put(on, 0, logits, test->vocab * sizeof *logits);
     usage = rig_put(on, 0, usage, test->vocab * sizeof *usage);
     hx_sample_row *rows = rig_pinned(on, test->rows * sizeof *rows),
@@ -67,6 +72,7 @@ static void run_case(rig *on, const sample_case *test, double nudge, hx_choice *
         rows[i] = make_row(test, i, &on->seed);
         rows[i].logits = logits;
         rows[i].usage = i % 3 == 2 ? usage : NULL;
+        rows[i].mask = i % 5 == 2 || i % 5 == 3 ? mask : NULL;
         rows[i].random = fmin(fmax(rows[i].random + nudge, 0), 1 - 0x1p-53);
     }
     MUST(hx_stream_copy(on->compute[0], &(hx_copy){on_device, rows, test->rows * sizeof *rows}, 1));

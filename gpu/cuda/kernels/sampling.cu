@@ -68,7 +68,8 @@ __device__ __forceinline__ hx_tally tally_of(float weight)
     return {hx_weight_units(weight), weight > 0};
 }
 
-__device__ __forceinline__ void penalise(const hx_sample_row &row, uint32_t vocab, float *scores)
+/* Applies the mask and the penalties. */
+__device__ __forceinline__ void adjust(const hx_sample_row &row, uint32_t vocab, float *scores)
 {
     struct used_logit {
         float logit;
@@ -77,9 +78,11 @@ __device__ __forceinline__ void penalise(const hx_sample_row &row, uint32_t voca
     each_value(
         threadIdx.x, vocab, blockDim.x,
         [&](uint32_t token) {
-            return used_logit{row.logits[token], row.usage[token]};
+            return used_logit{row.logits[token], row.usage ? row.usage[token] : 0};
         },
-        [&](uint32_t token, used_logit own) { scores[token] = hx_sample_penalised(&row, own.usage, own.logit); });
+        [&](uint32_t token, used_logit own) {
+            scores[token] = hx_sample_allows(&row, token) ? hx_sample_penalised(&row, own.usage, own.logit) : -INFINITY;
+        });
 }
 
 __device__ __forceinline__ hx_best best_of(const float *scores, uint32_t vocab)
@@ -191,9 +194,9 @@ __device__ __forceinline__ hx_cutoff cut(const float *weights, uint32_t vocab, h
 
 __device__ __forceinline__ uint32_t choose(const hx_sample_row &row, uint32_t vocab, float *weights)
 {
-    const float *scores = row.usage ? weights : row.logits;
-    if (row.usage)
-        penalise(row, vocab, weights);
+    const float *scores = row.usage || row.mask ? weights : row.logits;
+    if (row.usage || row.mask)
+        adjust(row, vocab, weights);
     hx_best best = best_of(scores, vocab);
     if (row.inverse_temperature == 0 || !isfinite(best.value))
         return best.index;

@@ -38,7 +38,9 @@ static hx_tally keep_until(const float *weights, const uint32_t *tokens, uint32_
 static uint32_t choose(const hx_sample_row *row, uint32_t vocab, float *weights, uint32_t *tokens)
 {
     for (uint32_t token = 0; token < vocab; token++)
-        weights[token] = hx_sample_penalised(row, row->usage ? row->usage[token] : 0, row->logits[token]);
+        weights[token] = hx_sample_allows(row, token)
+                             ? hx_sample_penalised(row, row->usage ? row->usage[token] : 0, row->logits[token])
+                             : -INFINITY;
     hx_best best = best_of(weights, vocab);
     if (row->inverse_temperature == 0 || !isfinite(best.value))
         return best.index;

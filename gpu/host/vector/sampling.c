@@ -57,6 +57,18 @@ static void penalise(const hx_sample_row *row, uint32_t vocab, float *scores)
     }
 }
 
+/* Gives NaN to the tokens that are ruled out, since searches pass over that. `masked` may be `scores`. */
+static void apply_mask(const uint32_t *mask, const float *scores, uint32_t vocab, float *masked)
+{
+    vec_ints bits;
+    for (uint32_t lane = 0; lane < LANES; lane++)
+        bits[lane] = 1 << lane;
+    for (uint32_t first = 0; first < vocab; first += LANES) {
+        vec_ints refused = (bits & (int32_t)(mask[first / 32] >> first % 32)) == 0;
+        vec_store(masked + first, vocab - first, (vec)((vec_ints)vec_load(scores + first, vocab - first) | refused));
+    }
+}
+
 /* Of at most RUN_TOKENS weights. Units are taken in two halves, since there is no wider conversion. */
 static hx_tally tally_of(const float *weights, uint32_t count)
 {
@@ -171,6 +183,10 @@ static uint32_t choose(const hx_sample_row *row, uint32_t vocab, float *weights)
     const float *scores = row->usage ? weights : row->logits;
     if (row->usage)
         penalise(row, vocab, weights);
+    if (row->mask) {
+        apply_mask(row->mask, scores, vocab, weights);
+        scores = weights;
+    }
     hx_best best = VECTOR(best_of)(scores, vocab);
     if (row->inverse_temperature == 0 || !isfinite(best.value))
         return best.index;

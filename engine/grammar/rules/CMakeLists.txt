@@ -1,0 +1,1 @@
+hx_part(USES engine/grammar/automata engine/text/tokenizer)
