@@ -40,6 +40,7 @@ static hx_status open_text(const hx_model *model, const char *template_file, hx_
         hx_log(HX_LOG_WARNING, "the model will take only token ids, over gRPC: %s", hx_last_error());
         return HX_OK;
     }
+    HX_TRY(hx_token_index_open(served->tokenizer, model->config.vocab, &served->token_index));
     HX_TRY(hx_chat_open(model->name, template_file, served->tokenizer, &served->chat));
     if (hx_chat_check(served->chat) != HX_OK)
         hx_log(HX_LOG_WARNING, "chat requests will be refused: %s", hx_last_error());
@@ -95,5 +96,6 @@ void hx_served_model_close(hx_served_model *served)
     hx_response_store_close(served->responses);
     hx_timed_pins_close(served->pins);
     hx_chat_close(served->chat);
+    hx_token_index_close(served->token_index);
     hx_tokenizer_close(served->tokenizer);
 }

@@ -77,7 +77,7 @@ static bool accepts(hx_matcher *matcher, uint32_t state)
 static void allow_from_trie(hx_matcher *matcher, const hx_buffer *trie, uint32_t *mask)
 {
     const hx_trie_node *nodes = trie->bytes;
-    uint32_t path[HX_MAX_TOKEN_BYTES + 1];
+    uint32_t path[HX_MAX_PIECE_BYTES + 1];
     path[0] = matcher->state;
     for (uint32_t at = 0, count = HX_ITEMS(*trie, hx_trie_node); at < count;) {
         const hx_trie_node *node = &nodes[at];

@@ -1,2 +1,2 @@
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
-hx_part(USES engine/sched engine/text/chat rpc/store LIBRARIES PkgConfig::JANSSON)
+hx_part(USES engine/grammar engine/sched engine/text/chat rpc/store LIBRARIES PkgConfig::JANSSON)

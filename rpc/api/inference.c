@@ -44,7 +44,7 @@ typedef struct token_reader {
     hx_buffer choices;
     hx_buffer all_tokens; /* the prompt's tokens, and then the reply's */
     size_t tokens, cached_tokens;
-    bool started, stopped, called, ended;
+    bool started, stopped, called, has_content, ended;
 } token_reader;
 
 /* ---- The scheduler's thread */
@@ -87,11 +87,22 @@ static void post_end(void *context, hx_status status, const hx_outcome *outcome)
 
 /* ---- The caller's thread: one choice */
 
+static bool is_space(hx_text text)
+{
+    for (size_t at = 0; at < text.size;)
+        if (!hx_unicode_is_space(hx_utf8_next(text, &at)))
+            return false;
+    return true;
+}
+
 static hx_status pass_event(void *context, const hx_reply_event *event)
 {
     token_reader *own = context;
     if (own->called && own->generation->single_call)
         return HX_OK;
+    if (own->generation->only_calls && event->kind == HX_REPLY_CONTENT && !own->has_content && is_space(event->text))
+        return HX_OK;
+    own->has_content = own->has_content || event->kind == HX_REPLY_CONTENT;
     own->called = own->called || event->kind == HX_REPLY_CALL;
     return own->generation->on_event(own->generation->context, event);
 }
@@ -241,6 +252,7 @@ static hx_status open_reader(token_reader *own)
                                 .keeps_whole = generation->is_named || hx_store_has_source(model->store),
                                 .pool_deadline_ns = caller->deadline_ns,
                                 .sampling = generation->sampling,
+                                .constraint = generation->constraint,
                                 .on_start = post_start,
                                 .on_token = post_token,
                                 .on_end = post_end,
@@ -255,6 +267,7 @@ static hx_status open_reader(token_reader *own)
                              .on_event = pass_event,
                              .context = own,
                              .shows_special_tokens = generation->shows_special_tokens};
+    text.format.is_constrained = generation->constraint != NULL;
     HX_TRY(check_stops(model, generation));
     HX_TRY(prompt->tokens.size ? hx_buffer_append(&own->all_tokens, prompt->tokens.bytes, prompt->tokens.size) : HX_OK);
     return text.tokenizer ? hx_reply_open(&text, &own->reply) : HX_OK;

@@ -4,6 +4,7 @@
 #ifndef HX_RPC_API_INFERENCE_H
 #define HX_RPC_API_INFERENCE_H
 
+#include "engine/grammar/constraint.h"
 #include "engine/model/registration.h"
 #include "engine/sample/generation_config.h"
 #include "engine/sched/scheduler.h"
@@ -25,8 +26,9 @@ typedef struct hx_served_model {
     const hx_model_config *config;
     const hx_namespace_spec *spec;
     hx_generation_config defaults;
-    hx_tokenizer *tokenizer; /* this and `chat` are NULL for a model that takes only token ids */
+    hx_tokenizer *tokenizer; /* this and the next two are NULL for a model that takes only token ids */
     hx_chat *chat;
+    hx_token_index *token_index;
     hx_store *store;
     hx_timed_pins *pins;
     hx_response_store *responses;
@@ -95,10 +97,12 @@ typedef struct hx_generation {
     bool ignore_eos, shows_special_tokens;
     hx_stop_tokens stop_tokens; /* at most HX_MAX_STOP_TOKENS */
     hx_sampling sampling;
+    const hx_constraint *constraint; /* or NULL */
     hx_text stops[HX_MAX_STOPS];
     size_t stop_count;
     bool is_named;    /* its prompt is becoming a named context */
     bool single_call; /* ends with the first tool call */
+    bool only_calls;  /* are wanted, so white space around them is no content */
     int64_t pin_ms;   /* keeps its prompt cached for this long, if there is room */
     /* These run on the caller's thread, and may wait. The first, which may be NULL, runs once the prompt has been
      * computed. A token follows the events that it completed; the events of text that was held back until the end

@@ -28,7 +28,7 @@ hx_text hx_token_bytes(const hx_tokenizer *tokenizer, uint32_t token, char code[
         return (hx_text){code, HX_SPECIAL_CODE_BYTES};
     }
     text.bytes = hx_tokenizer_piece(tokenizer, token, &text.size);
-    if (text.size > HX_MAX_TOKEN_BYTES || (text.size && memchr(text.bytes, HX_SPECIAL_BYTE, text.size)))
+    if (text.size > HX_MAX_PIECE_BYTES || (text.size && memchr(text.bytes, HX_SPECIAL_BYTE, text.size)))
         text.size = 0;
     return text;
 }
@@ -53,7 +53,7 @@ static int by_bytes(const void *one, const void *other)
 /* Tokens with the same bytes end in sibling nodes. */
 static hx_status build_trie(listed_token *tokens, size_t count, hx_buffer *trie)
 {
-    uint32_t path[HX_MAX_TOKEN_BYTES], nodes = 0;
+    uint32_t path[HX_MAX_PIECE_BYTES], nodes = 0;
     size_t depth = 0;
     qsort(tokens, count, sizeof *tokens, by_bytes);
     for (size_t i = 0; i <= count; i++) {

@@ -8,7 +8,7 @@
 #include "engine/text/tokenizer/tokenizer.h"
 
 /* A token with more characters does not count as plain, and one with more bytes is never allowed. */
-enum { HX_MAX_PLAIN_CHARACTERS = 24, HX_MAX_TOKEN_BYTES = 1024 };
+enum { HX_MAX_PLAIN_CHARACTERS = 24, HX_MAX_PIECE_BYTES = 1024 };
 /* To a grammar, a special token is this byte, which is never in UTF-8, and three of its id. */
 enum { HX_SPECIAL_BYTE = 0xff, HX_SPECIAL_CODE_BYTES = 4 };
 

@@ -168,9 +168,9 @@ static hx_status read_format(const json_t *body, hx_api_turn *turn)
     HX_TRY(hx_api_check_keys(format, path, "type|schema"));
     HX_TRY(hx_api_check_word(format, path, "type", "json_schema"));
     turn->wants_json = true;
-    turn->format_field = path;
+    turn->schema_path = hx_json_get(config, "format") ? "output_config.format.schema" : "output_format.schema";
     turn->schema = hx_json_get(format, "schema");
-    return json_is_object(turn->schema) ? HX_OK : HX_FAIL(HX_INVALID, "%s.schema must be an object", path);
+    return json_is_object(turn->schema) ? HX_OK : HX_FAIL(HX_INVALID, "%s must be an object", turn->schema_path);
 }
 
 hx_status hx_api_read_message_request(hx_api_call *call, hx_api_turn *turn)

@@ -41,14 +41,41 @@ static hx_status join_reasoning(json_t *message)
     return status;
 }
 
-static hx_status constrain(hx_api_call *call, hx_api_turn *turn)
+static bool demands_format(const hx_api_turn *turn)
 {
-    (void)call;
-    if (turn->wants_json)
-        return HX_FAIL(HX_UNSUPPORTED, "%s is not supported with this value; ask for text", turn->format_field);
-    if (turn->tool_choice == HX_API_TOOLS_REQUIRED)
-        return HX_FAIL(HX_UNSUPPORTED, "tool_choice cannot demand a call; leave it out");
-    return HX_OK;
+    return turn->wants_json || turn->tool_choice == HX_API_TOOLS_REQUIRED;
+}
+
+/* The constraint names a tool's fields as Chat Completions has them. */
+static hx_status rename_tool_field(const hx_api_turn *turn, hx_status status)
+{
+    static const char FUNCTION[] = "].function", PARAMETERS[] = ".parameters";
+    const char *error = hx_last_error(), *bracket = strchr(error, ']');
+    if (turn->kind == HX_API_CHAT || strncmp(error, "tools[", strlen("tools[")) != 0 || !bracket ||
+        strncmp(bracket, FUNCTION, strlen(FUNCTION)) != 0)
+        return status;
+    const char *rest = bracket + strlen(FUNCTION);
+    bool renames = turn->kind == HX_API_MESSAGE && !strncmp(rest, PARAMETERS, strlen(PARAMETERS));
+    return HX_FAIL(status, "%.*s]%s%s", (int)(bracket - error), error, renames ? ".input_schema" : "",
+                   rest + (renames ? strlen(PARAMETERS) : 0));
+}
+
+static hx_status constrain(const hx_api_call *call, hx_api_turn *turn)
+{
+    if (turn->continues_last && demands_format(turn))
+        return HX_FAIL(HX_UNSUPPORTED, "messages cannot end with the assistant's where a format or a call is demanded");
+    hx_constraint_spec spec = {.format = turn->prompt.format,
+                               .json_object = turn->wants_json,
+                               .schema = turn->schema,
+                               .schema_path = turn->schema_path,
+                               .tools = turn->tools,
+                               .requires_call = turn->tool_choice == HX_API_TOOLS_REQUIRED,
+                               .tool_name = turn->tool_name,
+                               .single_call = turn->generation.single_call};
+    hx_status status = hx_constraint_open(call->caller.model->token_index, &spec, &turn->constraint);
+    turn->generation.constraint = turn->constraint;
+    turn->generation.only_calls = spec.requires_call;
+    return status == HX_OK ? HX_OK : rename_tool_field(turn, status);
 }
 
 hx_status hx_api_turn_prepare(hx_api_call *call, hx_api_turn *turn)
@@ -70,10 +97,16 @@ hx_status hx_api_turn_prepare(hx_api_call *call, hx_api_turn *turn)
     return constrain(call, turn);
 }
 
+bool hx_api_turn_was_cut(const hx_api_turn *turn, const hx_ending *ending)
+{
+    return ending->outcome.finish == HX_FINISH_LENGTH || (ending->stop_string && demands_format(turn));
+}
+
 void hx_api_turn_close(hx_api_call *call, hx_api_turn *turn)
 {
     if (turn->prompt.is_too_long)
         hx_api_blame_length(call, hx_api_prompt_field(turn->kind));
+    hx_constraint_close(turn->constraint);
     free(turn->prompt.tokens.bytes);
     json_decref(turn->messages);
     json_decref(turn->tools);

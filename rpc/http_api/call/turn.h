@@ -8,7 +8,7 @@
 
 typedef enum hx_api_tool_choice { HX_API_TOOLS_AUTO, HX_API_TOOLS_NONE, HX_API_TOOLS_REQUIRED } hx_api_tool_choice;
 
-/* Zeroed at first. It owns the two lists and the prompt, and borrows the rest. */
+/* Zeroed at first. It owns the two lists, the prompt and the constraint, and borrows the rest. */
 typedef struct hx_api_turn {
     hx_api_body kind;
     json_t *messages, *tools; /* in the shape of Chat Completions; a plain completion has neither */
@@ -17,8 +17,9 @@ typedef struct hx_api_turn {
     hx_api_tool_choice tool_choice;
     const char *tool_name; /* the one that is required, or NULL for any */
     bool wants_json;
-    const json_t *schema;     /* of that JSON, or NULL for any object */
-    const char *format_field; /* the path that asked for it, for errors */
+    const json_t *schema;    /* of that JSON, or NULL for any object */
+    const char *schema_path; /* for errors */
+    hx_constraint *constraint;
     hx_generation generation;
     hx_served_prompt prompt;
 } hx_api_turn;
@@ -27,6 +28,8 @@ typedef struct hx_api_turn {
 hx_status hx_api_turn_open(hx_api_call *call, hx_api_body kind, hx_api_turn *turn);
 /* Once the API has read its own fields: makes the prompt, and what holds the reply to its format. */
 hx_status hx_api_turn_prepare(hx_api_call *call, hx_api_turn *turn);
+/* Whether a reply ended before its time: at its length, or at a stop string where it had to have a format. */
+bool hx_api_turn_was_cut(const hx_api_turn *turn, const hx_ending *ending);
 /* Before a failure is reported. */
 void hx_api_turn_close(hx_api_call *call, hx_api_turn *turn);
 

@@ -75,8 +75,8 @@ static json_t *take_choice(choice *own, const char *finish_reason)
 
 static const char *finish_reason_of(const choice *own)
 {
-    hx_finish finish = own->whole->endings[index_of(own)].outcome.finish;
-    return finish == HX_FINISH_LENGTH ? "length" : own->call_count ? "tool_calls" : "stop";
+    bool was_cut = hx_api_turn_was_cut(&own->whole->turn, &own->whole->endings[index_of(own)]);
+    return was_cut ? "length" : own->call_count ? "tool_calls" : "stop";
 }
 
 static json_t *usage_of(const answer *own)

@@ -63,7 +63,9 @@ static hx_status read_format(const json_t *format, const char *path, hx_api_turn
         return HX_FAIL(HX_INVALID, "%s must be an object with a type", path);
     HX_TRY(hx_api_check_word(format, path, "type", "text|json_object|json_schema"));
     turn->wants_json = format && !hx_api_is(format, "type", "text");
-    turn->format_field = path;
+    turn->schema_path = turn->kind == HX_API_RESPONSE  ? "text.format.schema"
+                        : details_of(format) == format ? "response_format.schema"
+                                                       : "response_format.json_schema.schema";
     turn->schema = turn->wants_json ? hx_json_get(details_of(format), "schema") : NULL;
     if ((turn->schema || hx_api_is(format, "type", "json_schema")) && !json_is_object(turn->schema))
         return HX_FAIL(HX_INVALID, "%s must have a schema, which is an object", path);

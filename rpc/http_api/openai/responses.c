@@ -32,7 +32,7 @@ static const struct item_kind {
 
 static bool is_cut_short(const answer *own)
 {
-    return own->parts.has_ended && own->parts.ending.outcome.finish == HX_FINISH_LENGTH;
+    return own->parts.has_ended && hx_api_turn_was_cut(&own->turn, &own->parts.ending);
 }
 
 static json_t *item_id(const answer *own, const hx_api_part *part, size_t index)
