@@ -361,6 +361,7 @@ void hx_call_reader_start(hx_call_reader *reader, const char *lead)
 hx_status hx_call_reader_start_body(hx_call_reader *reader, hx_text name)
 {
     hx_call_reader_start(reader, "");
+    reader->breaker = HX_CHANNEL_BODY;
     use_pattern(reader, strstr(reader->format->calls->call, HX_CHANNEL_BODY) + strlen(HX_CHANNEL_BODY), NULL);
     return set_text(&reader->name, name);
 }
