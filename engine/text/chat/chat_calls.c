@@ -14,14 +14,14 @@ static hx_text after(hx_text text, const char *part)
     return found ? hx_text_slice(text, (size_t)(found - text.bytes) + strlen(part), text.size) : (hx_text){0};
 }
 
-typedef struct reading {
+typedef struct sample_reading {
     json_t *expected; /* the arguments */
     size_t right_calls;
-} reading;
+} sample_reading;
 
 static hx_status note_call(void *context, const hx_reply_event *event)
 {
-    reading *result = context;
+    sample_reading *result = context;
     if (event->kind != HX_REPLY_CALL || !hx_text_is(event->name, HX_SAMPLE_FUNCTION))
         return HX_OK;
     json_t *arguments = json_loadb(event->text.bytes, event->text.size, 0, NULL);
@@ -33,7 +33,7 @@ static hx_status note_call(void *context, const hx_reply_event *event)
 /* Whether every call that the reply shows is read as it was given. */
 static bool reads_all(const hx_reply_format *format, hx_text reply)
 {
-    reading result = {.expected = json_loads(HX_SAMPLE_ARGUMENTS, 0, NULL)};
+    sample_reading result = {.expected = json_loads(HX_SAMPLE_ARGUMENTS, 0, NULL)};
     hx_reply_parts parts;
     hx_reply_parts_init(&parts, &(hx_reply_options){.format = *format, .on_event = note_call, .context = &result});
     (void)hx_reply_parts_add(&parts, reply);
@@ -75,15 +75,15 @@ static hx_text answer_in(hx_text opening, hx_text history, const hx_reasoning_sy
     return answer.bytes && after(answer, HX_SAMPLE_VALUE).bytes ? answer : reply;
 }
 
-typedef struct search {
-    const hx_sampler *sampler;
+typedef struct syntax_search {
+    const hx_chat_sampler *sampler;
     hx_text opening; /* of a reply, from the question on */
     hx_chat_traits best;
     int best_fit;
     bool renders_calls;
-} search;
+} syntax_search;
 
-static void try_rows(search *found, hx_chat_traits traits)
+static void try_rows(syntax_search *found, hx_chat_traits traits)
 {
     hx_buffer text = hx_chat_sample_calls(found->sampler, &traits, HX_SAMPLE_TWO_CALLS);
     if (!text.size) {
@@ -120,14 +120,14 @@ static bool shows_hermes_pattern(hx_text prompt)
     return false;
 }
 
-static bool renders(const hx_sampler *sampler, const hx_chat_traits *traits, unsigned variant)
+static bool renders(const hx_chat_sampler *sampler, const hx_chat_traits *traits, unsigned variant)
 {
     hx_buffer text = hx_chat_sample_calls(sampler, traits, variant);
     free(text.bytes);
     return text.size;
 }
 
-static unsigned count_newlines_before_calls(const hx_sampler *sampler, const hx_chat_traits *traits)
+static unsigned count_newlines_before_calls(const hx_chat_sampler *sampler, const hx_chat_traits *traits)
 {
     hx_buffer text = hx_chat_sample_calls(sampler, traits, HX_SAMPLE_WITH_CONTENT);
     hx_text rest = after(hx_text_of(&text), HX_SAMPLE_CONTENT);
@@ -140,7 +140,7 @@ static unsigned count_newlines_before_calls(const hx_sampler *sampler, const hx_
     return is_shown ? count : 1;
 }
 
-static bool takes_tool_list(const hx_sampler *sampler, hx_chat_traits traits)
+static bool takes_tool_list(const hx_chat_sampler *sampler, hx_chat_traits traits)
 {
     if (traits.calls->values != HX_VALUES_JSON)
         return false;
@@ -151,11 +151,11 @@ static bool takes_tool_list(const hx_sampler *sampler, hx_chat_traits traits)
     return shows_both;
 }
 
-void hx_chat_calls_learn(const hx_sampler *sampler, hx_chat_traits *traits)
+void hx_chat_calls_learn(const hx_chat_sampler *sampler, hx_chat_traits *traits)
 {
     enum { TEXT_ARGUMENTS = 1, NULL_CONTENT = 2, REASONING = 4, WAYS = 8 };
     hx_buffer prompt = hx_chat_sample_calls(sampler, traits, HX_SAMPLE_QUESTION_ONLY);
-    search found = {sampler, after(hx_text_of(&prompt), HX_SAMPLE_QUESTION), *traits, INT_MIN, false};
+    syntax_search found = {sampler, after(hx_text_of(&prompt), HX_SAMPLE_QUESTION), *traits, INT_MIN, false};
     for (unsigned way = 0; way < WAYS && !found.best.calls; way++) {
         hx_chat_traits tried = *traits;
         tried.needs_text_arguments = way & TEXT_ARGUMENTS;

@@ -6,6 +6,6 @@
 #include "engine/text/chat/chat_sample.h"
 
 /* Sets the traits that concern tools and calls. `reasoning` must be set. */
-void hx_chat_calls_learn(const hx_sampler *sampler, hx_chat_traits *traits);
+void hx_chat_calls_learn(const hx_chat_sampler *sampler, hx_chat_traits *traits);
 
 #endif

@@ -51,7 +51,7 @@ static void vary(json_t *sample, unsigned variant)
         json_object_set_new(reply, "reasoning_content", json_string("Why."));
 }
 
-hx_buffer hx_chat_sample_calls(const hx_sampler *sampler, const hx_chat_traits *traits, unsigned variant)
+hx_buffer hx_chat_sample_calls(const hx_chat_sampler *sampler, const hx_chat_traits *traits, unsigned variant)
 {
     hx_buffer text = {0};
     json_t *sample = first_messages(variant & HX_SAMPLE_QUESTION_ONLY ? 1 : 3), *variables = json_object();
@@ -65,7 +65,7 @@ hx_buffer hx_chat_sample_calls(const hx_sampler *sampler, const hx_chat_traits *
     return text;
 }
 
-hx_buffer hx_chat_sample_with(const hx_sampler *sampler, const char *name, json_t *value)
+hx_buffer hx_chat_sample_with(const hx_chat_sampler *sampler, const char *name, json_t *value)
 {
     hx_buffer text = {0};
     json_t *variables = first_messages(1);

@@ -12,10 +12,10 @@
 #define HX_SAMPLE_ARGUMENTS "{\"key\": \"" HX_SAMPLE_VALUE "\\n<a> & b\", \"list\": [1, true, \"c\"]}"
 
 /* Both are borrowed. `named` has the tokens that the template gets as variables. */
-typedef struct hx_sampler {
+typedef struct hx_chat_sampler {
     const hx_jinja *template;
     const json_t *named;
-} hx_sampler;
+} hx_chat_sampler;
 
 enum {
     HX_SAMPLE_QUESTION_ONLY = 1,
@@ -27,9 +27,9 @@ enum {
 
 /* A question, a call and its result, and the opening of the next reply, in the shape that the traits ask for.
  * `variant` has any of the flags above. Empty if the template fails. The caller frees the bytes, here and below. */
-hx_buffer hx_chat_sample_calls(const hx_sampler *sampler, const hx_chat_traits *traits, unsigned variant);
+hx_buffer hx_chat_sample_calls(const hx_chat_sampler *sampler, const hx_chat_traits *traits, unsigned variant);
 /* A question without tools, with one more variable, whose value is taken over. */
-hx_buffer hx_chat_sample_with(const hx_sampler *sampler, const char *name, json_t *value);
+hx_buffer hx_chat_sample_with(const hx_chat_sampler *sampler, const char *name, json_t *value);
 /* The texts of conversations with every role, with and without tools, reasoning and the opening of a reply. */
 hx_buffer hx_chat_sample_all(const hx_jinja *template, const json_t *named);
 

@@ -23,7 +23,7 @@ static bool is_one_token(const hx_tokenizer *tokenizer, const char *text)
     return status == HX_OK && count == 1;
 }
 
-static const hx_reasoning_syntax *find_reasoning(const hx_tokenizer *tokenizer, const hx_sampler *sampler,
+static const hx_reasoning_syntax *find_reasoning(const hx_tokenizer *tokenizer, const hx_chat_sampler *sampler,
                                                  hx_text source)
 {
     hx_buffer text = hx_chat_sample_all(sampler->template, sampler->named);
@@ -38,7 +38,7 @@ static const hx_reasoning_syntax *find_reasoning(const hx_tokenizer *tokenizer, 
     return has(source, "think>") || is_one_token(tokenizer, HX_THINK) ? hx_reasoning_syntax_named("think") : NULL;
 }
 
-static bool thinks_by_default(const hx_sampler *sampler)
+static bool thinks_by_default(const hx_chat_sampler *sampler)
 {
     hx_buffer usual = hx_chat_sample_with(sampler, "documents", json_null());
     hx_buffer off = hx_chat_sample_with(sampler, "enable_thinking", json_false());
@@ -52,7 +52,7 @@ static bool thinks_by_default(const hx_sampler *sampler)
 }
 
 /* Whether the template takes the effort, and whether it then prints it. */
-static bool takes_effort(const hx_sampler *sampler, const char *effort, bool *prints_out)
+static bool takes_effort(const hx_chat_sampler *sampler, const char *effort, bool *prints_out)
 {
     hx_buffer text = hx_chat_sample_with(sampler, "reasoning_effort", json_string(effort));
     *prints_out = has(hx_text_of(&text), effort);
@@ -62,7 +62,7 @@ static bool takes_effort(const hx_sampler *sampler, const char *effort, bool *pr
 
 /* A template that prints any word, as gpt-oss's does, gets only the three that such models are trained with. A request
  * for some reasoning never gets none. */
-static void find_efforts(const hx_sampler *sampler, const char **names)
+static void find_efforts(const hx_chat_sampler *sampler, const char **names)
 {
     bool taken[HX_EFFORT_COUNT], prints, prints_any = takes_effort(sampler, "sample_effort", &prints) && prints;
     for (int i = 0; i < HX_EFFORT_COUNT; i++)
@@ -80,7 +80,7 @@ static void find_efforts(const hx_sampler *sampler, const char **names)
 hx_chat_traits hx_chat_traits_learn(const hx_tokenizer *tokenizer, const hx_jinja *template, hx_text source,
                                     const json_t *named)
 {
-    hx_sampler sampler = {template, named};
+    hx_chat_sampler sampler = {template, named};
     hx_chat_traits traits = {.knows_developer = has(source, "'developer'") || has(source, "\"developer\""),
                              .shows_tools = hx_jinja_mentions(template, "tools"),
                              .reasoning = find_reasoning(tokenizer, &sampler, source),

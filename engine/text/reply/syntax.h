@@ -48,12 +48,12 @@ typedef struct hx_call_syntax {
     const char *opening, *call, *separator, *closing; /* `call` is a pattern */
     hx_value_style values;
     const char *argument, *argument_separator; /* a pattern and a text, unless the values are HX_VALUES_JSON */
-    bool single;                               /* a reply has one call at most */
-    hx_id_style ids;
-    /* Only for reading, which also lets white space differ. */
+    /* These two are only for reading, which also lets white space differ. */
     const char *also;    /* NULL, or a pattern that is tried first */
     const char *tags[2]; /* never content; either may be NULL */
-    bool has_cdata;      /* a raw value may be inside XML's <![CDATA[ and ]]> */
+    hx_id_style ids;
+    bool single;    /* a reply has one call at most */
+    bool has_cdata; /* a raw value may be inside XML's <![CDATA[ and ]]> */
 } hx_call_syntax;
 
 /* A model writes: perhaps opening, its reasoning and closing; then perhaps answer_opening, content and answer_closing;
