@@ -11,10 +11,10 @@
 enum { MANIFEST_SHARES = 64, SECTOR_BYTES = 4096 };
 
 /* What one tenant's manifests take. */
-typedef struct tenant_usage {
+typedef struct manifest_usage {
     char tenant[HX_MAX_TENANT_BYTES + 1];
     uint64_t count, bytes;
-} tenant_usage;
+} manifest_usage;
 
 struct hx_local_replicas {
     const hx_node *node;
@@ -24,7 +24,7 @@ struct hx_local_replicas {
     pthread_mutex_t mutex; /* guards all below, and each replica's `state` and `is_locked` */
     pthread_cond_t unlocked;
     size_t count, usage_count;
-    tenant_usage *usages;
+    manifest_usage *usages;
     hx_replica *sorted[HX_MAX_CONTEXTS]; /* by key */
 };
 
@@ -69,22 +69,22 @@ static hx_replica *take(hx_local_replicas *table, const hx_key *key, bool drops)
 }
 
 /* NULL when out of memory, which it never is for a tenant that has a replica. */
-static tenant_usage *usage_of(hx_local_replicas *table, const char *tenant)
+static manifest_usage *usage_of(hx_local_replicas *table, const char *tenant)
 {
     for (size_t i = 0; i < table->usage_count; i++)
         if (!strcmp(table->usages[i].tenant, tenant))
             return &table->usages[i];
-    tenant_usage *longer = reallocarray(table->usages, table->usage_count + 1, sizeof *longer);
+    manifest_usage *longer = reallocarray(table->usages, table->usage_count + 1, sizeof *longer);
     if (!longer)
         return NULL;
     table->usages = longer;
-    tenant_usage *added = memset(&longer[table->usage_count++], 0, sizeof *added);
+    manifest_usage *added = memset(&longer[table->usage_count++], 0, sizeof *added);
     snprintf(added->tenant, sizeof added->tenant, "%s", tenant);
     return added;
 }
 
 /* `sign` is 1 or -1. */
-static void count_usage(tenant_usage *usage, const hx_replica *replica, int sign)
+static void count_usage(manifest_usage *usage, const hx_replica *replica, int sign)
 {
     usage->count += (uint64_t)sign;
     usage->bytes += (uint64_t)sign * hx_round_up(replica->file_bytes, SECTOR_BYTES);
@@ -92,7 +92,7 @@ static void count_usage(tenant_usage *usage, const hx_replica *replica, int sign
 
 static hx_status check_room(hx_local_replicas *table, const hx_manifest *manifest)
 {
-    const tenant_usage *usage = usage_of(table, manifest->tenant);
+    const manifest_usage *usage = usage_of(table, manifest->tenant);
     if (!usage)
         return HX_OUT_OF_MEMORY();
     uint64_t count = usage->count + 1, bytes = usage->bytes + hx_round_up(manifest->bytes.size, SECTOR_BYTES);
@@ -110,7 +110,7 @@ static hx_status add(hx_local_replicas *table, const hx_manifest *manifest, uint
 {
     if (table->count == HX_MAX_CONTEXTS)
         return HX_FAIL(HX_NO_SPACE, "it has a part of %d named contexts, which is its limit", HX_MAX_CONTEXTS);
-    tenant_usage *usage = usage_of(table, manifest->tenant);
+    manifest_usage *usage = usage_of(table, manifest->tenant);
     hx_replica *replica =
         usage ? calloc(1, sizeof *replica + shard_count * (sizeof(hx_shard_pin *) + sizeof(atomic_bool))) : NULL;
     if (!replica)

@@ -30,7 +30,6 @@ struct hx_adoption {
     hx_offer offer;
     const hx_key *keys;
     size_t steps;
-    hx_block_age *ages;
     uint8_t *marks, *found; /* the blocks that it wants, and later those that have come; those that the store has */
     bool wants_more;
     uint64_t deletions, wanted_bytes;
@@ -247,16 +246,12 @@ hx_status hx_adoption_receive(hx_adopter *adopter, hx_call *call, const Helixkv_
 {
     hx_namespace_info space;
     HX_TRY(check_offer(adopter, request, &space));
-    size_t steps = request->n_ages;
-    hx_adoption *own = calloc(1, sizeof *own + steps * sizeof(hx_block_age) + 2 * request->blocks.len);
+    hx_adoption *own = calloc(1, sizeof *own + 2 * request->blocks.len);
     if (!own)
         return HX_OUT_OF_MEMORY();
     *own = (hx_adoption){adopter, hx_offer_of(adopter->node->store, &space, request),
-                         (const hx_key *)request->keys.data, steps, .ages = (hx_block_age *)(own + 1)};
-    own->marks = (uint8_t *)(own->ages + steps);
+                         (const hx_key *)request->keys.data, request->n_ages, .marks = (uint8_t *)(own + 1)};
     own->found = own->marks + request->blocks.len;
-    for (size_t step = 0; step < steps; step++)
-        own->ages[step] = (hx_block_age){request->ages[step], request->kinds.data[step]};
     hx_status status = answer(own, call);
     *adoption_out = status == HX_OK && own->wanted_bytes ? own : NULL;
     if (!*adoption_out)
@@ -275,7 +270,8 @@ void hx_adoption_free(hx_adoption *adoption)
 
 /* ---- Storing */
 
-static hx_status put_blocks(void *context, const hx_chain *group, hx_range blocks, size_t first_step, size_t *done_out)
+static hx_status put_blocks(void *context, const hx_chain *group, hx_range blocks, const uint32_t *steps,
+                            size_t *done_out)
 {
     hx_adoption *own = context;
     size_t size = blocks.count * hx_spec_block_bytes(hx_chain_spec(group));
@@ -284,7 +280,11 @@ static hx_status put_blocks(void *context, const hx_chain *group, hx_range block
         hx_put_start(group, &(hx_put_options){.deadline_ns = own->put_deadline_ns, .first_block = blocks.first}, &put));
     hx_status status = hx_put_append(put, own->bytes + own->stored_bytes, size);
     hx_put_abort(put); /* the chain may go on, and its whole blocks stay */
-    hx_path_restore_ages(group, blocks, own->ages + first_step, own->adopter->arrivals++);
+    const Helixkv__Internal__AdoptRequest *request = own->offer.request;
+    hx_block_age ages[HX_PATH_STEPS];
+    for (size_t step = 0; step < hx_prefix_blocks(hx_chain_steps(group)); step++)
+        ages[step] = (hx_block_age){request->ages[steps[step]], request->kinds.data[steps[step]]};
+    hx_path_restore_ages(group, blocks, ages, own->adopter->arrivals++);
     own->stored_bytes += size;
     *done_out = blocks.count;
     return status;

@@ -40,7 +40,7 @@ static hx_status add_length(hx_delivery *delivery, uint32_t steps)
 {
     hx_buffer *lengths = &delivery->path_steps;
     uint32_t *last = lengths->size ? (uint32_t *)lengths->bytes + lengths->size / sizeof steps - 1 : NULL;
-    if (!last || hx_spec_has_fixed_depths(&delivery->space->spec) || *last + steps > HX_PATH_STEPS)
+    if (!last || delivery->offer.has_fixed_depths || *last + steps > HX_PATH_STEPS)
         return hx_buffer_append(lengths, &steps, sizeof steps);
     *last += steps;
     return HX_OK;
@@ -88,9 +88,10 @@ static hx_status append_bytes(void *context, const void *bytes, size_t size)
     return HX_OK;
 }
 
-static hx_status read_blocks(void *context, const hx_chain *group, hx_range blocks, size_t first_step, size_t *done_out)
+static hx_status read_blocks(void *context, const hx_chain *group, hx_range blocks, const uint32_t *steps,
+                             size_t *done_out)
 {
-    (void)first_step;
+    (void)steps;
     const adopt_call *own = context;
     return hx_chain_copy(group, blocks, (hx_block_sink){append_bytes, own->buffer},
                          hx_deadline_in_ms(own->delivery->source->node->timeout_ms), done_out);

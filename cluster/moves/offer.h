@@ -18,6 +18,7 @@ typedef struct hx_offer {
     hx_key fingerprint; /* of the hidden namespace */
     hx_step_layout layout;
     size_t block_bytes[HX_MAX_GROUPS];
+    bool has_fixed_depths;
 } hx_offer;
 
 /* The request may still lack its paths. */
@@ -25,9 +26,9 @@ hx_offer hx_offer_of(hx_store *store, const hx_namespace_info *space, const Heli
 hx_key_list hx_offer_keys(const hx_offer *offer, const hx_key *keys, size_t steps);
 uint64_t hx_offer_bytes(const hx_offer *offer, const uint8_t *marks, size_t steps);
 
-/* For consecutive blocks of one group, in the path that starts at this one of the offer's steps. If it does fewer than
- * all, the next is taken to be missing. */
-typedef hx_status hx_offer_visitor(void *context, const hx_chain *group, hx_range blocks, size_t first_step,
+/* For consecutive blocks of one group of a path. `steps` numbers the chain's steps among the offer's. If it does fewer
+ * than all, the next is taken to be missing. */
+typedef hx_status hx_offer_visitor(void *context, const hx_chain *group, hx_range blocks, const uint32_t *steps,
                                    size_t *done_out);
 /* Visits the marked blocks in the order in which their bytes travel, and unmarks those that are missing. */
 hx_status hx_offer_walk(const hx_offer *offer, uint8_t *marks, hx_offer_visitor *visit, void *context);

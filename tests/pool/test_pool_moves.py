@@ -141,6 +141,18 @@ def test_a_join_takes_over_its_share_and_nothing_else_moves(pool):
     assert [new.client.exact_prefix(*sample(seed)) for seed in range(12)] == [BLOCKS] * 12
 
 
+@pytest.mark.plain_only
+def test_moved_opaque_blocks_share_segments(pool):
+    """Each member that stays already has a random half of them."""
+    leaving, *staying = pool.start(3)
+    leaving.client.call("CreateNamespace", name="pages", spec=pb.NamespaceSpec(opaque_block_bytes=BLOCK_BYTES))
+    pages = pb.Chain(namespace="pages", keys=[b"%d" % number for number in range(BLOCKS * 4)])
+    put(leaving.client, pages, sample(0)[1] * 4, durable=True)
+    drain(leaving)
+    for node in staying:
+        assert 4 * SIZE == node.stat("disk_live_bytes") > 0.92 * node.stat("disk_used_bytes")
+
+
 def test_a_purge_erases_moved_blocks_that_were_deleted_before(pool):
     pool.replicas = 1
     [old] = start(pool, 1)
@@ -199,6 +211,25 @@ def test_moves_keep_to_the_bandwidth_and_show_their_progress(pool, limited):
     assert moving and not any(status["replicated"] for status in moving)
 
 
+def test_a_copy_that_a_delete_has_overtaken_is_refused(pool):
+    pool.replicas = 1
+    [old] = start(pool, 1)
+    for seed in 1, 2:
+        old.client.put(*sample(seed, 8))
+    new = pool.prepare()
+    relay = pool.relay_members(new)
+    relay.held_words = sample(1, 8)[1][:8]
+    new.start()
+    pool.await_members()
+    old.call("Drain")
+    wait_until(lambda: relay.is_holding)
+    new.client.call("Delete", chain=new.client.chain(sample(1, 8)[0]))
+    relay.held_words = None
+    drain(old)
+    assert [new.client.exact_prefix(*sample(seed, 8)) for seed in (1, 2)] == [0, 8]
+
+
+@pytest.mark.plain_only
 def test_nothing_that_is_deleted_during_a_move_comes_back(pool, long):
     """Each is put again with other bytes, so a late copy of the old ones shows even if it is no more than a block."""
     pool.flags = ["--repair-bandwidth=8MiB"]

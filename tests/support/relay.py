@@ -4,6 +4,7 @@ import contextlib
 import math
 import socket
 import threading
+import time
 
 
 class Relay:
@@ -15,6 +16,8 @@ class Relay:
         self.marker: bytes | None = None  # wherever these bytes pass, in either direction, one bit of them is flipped
         self.max_flips = math.inf
         self.last_words: bytes | None = None  # a connection is closed in place of carrying these
+        self.held_words: bytes | None = None  # a connection waits before it carries these, until they are None again
+        self.is_holding = False
         self._is_cut = self._drops_responses = False
         self._lost: set[socket.socket] = set()
         self._sockets: list[socket.socket] = []
@@ -45,6 +48,7 @@ class Relay:
                 _shut(far)
 
     def close(self) -> None:
+        self.held_words = None
         _shut(self.listener)
         self._threads[0].join()
         for end in self._sockets:
@@ -86,6 +90,9 @@ class Relay:
                     continue
                 if self.last_words and self.last_words in data:
                     break
+                while (words := self.held_words) and words in data:
+                    self.is_holding = True
+                    time.sleep(0.01)
                 if (marker := self.marker) and marker in data and self.flips < self.max_flips:
                     data = data.replace(marker, bytes([marker[0] ^ 1]) + marker[1:])
                     self.flips += 1
