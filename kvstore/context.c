@@ -3,8 +3,8 @@
 #include "kvstore/private.h"
 
 /* A pool has the named contexts of a store that is in one. A name that they lack may be in the bucket. */
-static hx_status open_above_bucket(hx_store *store, const char *tenant, const char *name, hx_context_info *info_out,
-                                   hx_chain **chain_out)
+hx_status hx_context_open_above_bucket(hx_store *store, const char *tenant, const char *name, hx_context_info *info_out,
+                                       hx_chain **chain_out)
 {
     if (store->remote)
         return store->remote->names.open_context(store->remote->cluster, tenant, name, info_out, chain_out);
@@ -14,7 +14,7 @@ static hx_status open_above_bucket(hx_store *store, const char *tenant, const ch
 hx_status hx_context_open(hx_store *store, const char *tenant, const char *name, hx_context_info *info_out,
                           hx_chain **chain_out)
 {
-    hx_status status = open_above_bucket(store, tenant, name, info_out, chain_out);
+    hx_status status = hx_context_open_above_bucket(store, tenant, name, info_out, chain_out);
     return status == HX_NOT_FOUND && store->object
                ? hx_object_context_open(store->object, tenant, name, info_out, chain_out)
                : status;
@@ -57,11 +57,7 @@ hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, co
 hx_status hx_context_delete(hx_store *store, const char *tenant, const char *name, bool purge, int64_t deadline_ns,
                             size_t *deleted_blocks_out)
 {
-    size_t deleted = 0;
-    hx_status status = hx_context_delete_above_bucket(store, tenant, name, purge, deadline_ns, &deleted);
-    if (store->object && (status == HX_OK || status == HX_NOT_FOUND))
-        status = hx_object_context_delete(store->object, tenant, name, status == HX_OK, purge, deadline_ns, &deleted);
-    if (status == HX_OK)
-        *deleted_blocks_out = deleted;
-    return status;
+    if (store->object)
+        return hx_object_context_delete(store->object, tenant, name, purge, deadline_ns, deleted_blocks_out);
+    return hx_context_delete_above_bucket(store, tenant, name, purge, deadline_ns, deleted_blocks_out);
 }

@@ -191,12 +191,102 @@ size_t hx_object_context_list(hx_object_tier *tier, const char *tenant, const ch
 
 /* ---- Changes */
 
+static hx_status lock_name(hx_object_tier *tier, const char *tenant, const char *name, int64_t deadline_ns,
+                           hx_long_lock **lock_out)
+{
+    hx_key digest = hx_context_digest(tenant, name);
+    *lock_out = &tier->name_locks[hx_key_prefix(&digest) % HX_NAME_LOCKS];
+    return hx_long_lock_acquire(*lock_out, deadline_ns)
+               ? HX_OK
+               : HX_FAIL(HX_TIMEOUT, "other changes to named contexts did not finish before the deadline");
+}
+
+static bool is_same_version(const hx_context_info *a, const hx_context_info *b)
+{
+    return a->created_unix_ms == b->created_unix_ms && a->tokens == b->tokens &&
+           (a->pin == HX_OBJECT) == (b->pin == HX_OBJECT);
+}
+
+static hx_status describe_above(hx_object_tier *tier, const char *tenant, const char *name, hx_context_info *info_out)
+{
+    hx_chain *chain;
+    HX_TRY(hx_context_open_above_bucket(tier->store, tenant, name, info_out, &chain));
+    hx_chain_free(chain);
+    return HX_OK;
+}
+
+/* A move takes a while, and must not undo a put or a delete that came meanwhile. */
+static hx_status check_move(hx_object_tier *tier, const char *tenant, const hx_context_options *options)
+{
+    hx_context_info present;
+    hx_chain *chain;
+    if (!options->moves)
+        return HX_OK;
+    HX_TRY(hx_context_open(tier->store, tenant, options->name, &present, &chain));
+    hx_chain_free(chain);
+    return is_same_version(&present, options->moves)
+               ? HX_OK
+               : HX_FAIL(HX_BUSY, "busy: another call changed the context '%s' meanwhile; try again", options->name);
+}
+
+/* A reader gets the other tiers' version until that has gone. One that cannot be opened is replaced too. */
+static hx_status name_in_bucket(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *put)
+{
+    const hx_context_options *options = put->context;
+    const char *tenant = hx_chain_spec(chain)->tenant;
+    HX_TRY(check_move(tier, tenant, options));
+    hx_context_info before, after;
+    hx_status found = describe_above(tier, tenant, options->name, &before);
+    hx_naming_record fixed = {.created_unix_ms = hx_unix_ms()};
+    fixed.expires_unix_ms = options->ttl_ms ? fixed.created_unix_ms + options->ttl_ms : 0;
+    snprintf(fixed.name, sizeof fixed.name, "%s", options->name);
+    snprintf(fixed.namespace_name, sizeof fixed.namespace_name, "%s", hx_chain_namespace(chain));
+    hx_chain_source source = {chain->steps->tokens, chain->steps->token_count, chain->steps->salt,
+                              .salt_bytes = chain->steps->salt_bytes};
+    HX_TRY(hx_bucket_name(tier->bucket, fixed, hx_chain_spec(chain), &source, put->deadline_ns));
+    if (found == HX_NOT_FOUND || (describe_above(tier, tenant, options->name, &after) == HX_OK && found == HX_OK &&
+                                  !is_same_version(&before, &after)))
+        return HX_OK;
+    hx_status status =
+        hx_context_delete_above_bucket(tier->store, tenant, options->name, false, put->deadline_ns, &(size_t){0});
+    return status == HX_NOT_FOUND ? HX_OK : status;
+}
+
+hx_status hx_object_name_in_bucket(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options)
+{
+    hx_long_lock *lock;
+    HX_TRY(lock_name(tier, hx_chain_spec(chain)->tenant, options->context->name, options->deadline_ns, &lock));
+    hx_status status = name_in_bucket(tier, chain, options);
+    hx_long_lock_release(lock);
+    return status;
+}
+
+hx_status hx_object_name_above(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options,
+                               hx_put_finisher *finish, hx_put *put, hx_put_result *result_out)
+{
+    const char *tenant = hx_chain_spec(chain)->tenant, *name = options->context->name;
+    hx_long_lock *lock;
+    HX_TRY(lock_name(tier, tenant, name, options->deadline_ns, &lock));
+    hx_naming_record *old = NULL;
+    bool is_fresh;
+    hx_status status = find(tier, tenant, name, &is_fresh, &old);
+    if (status != HX_NO_MEMORY)
+        status = check_move(tier, tenant, options->context);
+    if (status == HX_OK)
+        status = finish(put, result_out);
+    if (status == HX_OK && (old || !is_fresh))
+        status = hx_bucket_unname(tier->bucket, tenant, name, is_fresh ? old->id : 0, false);
+    hx_long_lock_release(lock);
+    free(old);
+    return status;
+}
+
 /* A put that carries no bytes names what is cached, and replaces the context wherever that is. */
 static hx_status move(hx_chain *chain, const hx_context_info *info, hx_tier pin, const int64_t *ttl_ms,
                       int64_t deadline_ns)
 {
     int64_t left_ms = info->expires_unix_ms ? HX_MAX(info->expires_unix_ms - hx_unix_ms(), 1) : 0;
-    hx_context_options context = {info->name, pin, ttl_ms ? *ttl_ms : left_ms};
+    hx_context_options context = {info->name, pin, ttl_ms ? *ttl_ms : left_ms, info};
     hx_selection selection = hx_select_all(hx_chain_spec(chain), hx_chain_whole_tokens(chain));
     hx_group_put *put;
     hx_chain_use_remote(chain, true);
@@ -293,30 +383,36 @@ static hx_status destroy(hx_object_tier *tier, const hx_naming_record *record, b
     return status;
 }
 
-hx_status hx_object_context_delete(hx_object_tier *tier, const char *tenant, const char *name, bool was_above,
-                                   bool purge, int64_t deadline_ns, size_t *deleted_blocks)
+static hx_status delete_in_both(hx_object_tier *tier, const char *tenant, const char *name, bool purge,
+                                int64_t deadline_ns, size_t *deleted_blocks)
 {
+    hx_status above = hx_context_delete_above_bucket(tier->store, tenant, name, purge, deadline_ns, deleted_blocks);
+    if (above != HX_OK && above != HX_NOT_FOUND)
+        return above;
     hx_naming_record *record = NULL;
     bool is_fresh;
     hx_status status = find(tier, tenant, name, &is_fresh, &record);
     if (status == HX_OK)
         status = destroy(tier, record, purge, deadline_ns, deleted_blocks);
-    else if (was_above && status != HX_NO_MEMORY)
+    else if (above == HX_OK && status != HX_NO_MEMORY)
         status = is_fresh ? HX_OK : hx_bucket_unname(tier->bucket, tenant, name, 0, true);
     free(record);
-    return status == HX_OK && purge ? hx_bucket_purge(tier->bucket, NULL, deadline_ns) : status;
+    return status;
 }
 
-hx_status hx_object_context_replace(hx_object_tier *tier, const char *tenant, const char *name)
+hx_status hx_object_context_delete(hx_object_tier *tier, const char *tenant, const char *name, bool purge,
+                                   int64_t deadline_ns, size_t *deleted_blocks_out)
 {
-    hx_naming_record *record = NULL;
-    bool is_fresh;
-    hx_status status = find(tier, tenant, name, &is_fresh, &record);
-    if (status != HX_NO_MEMORY)
-        status = record || !is_fresh ? hx_bucket_unname(tier->bucket, tenant, name, is_fresh ? record->id : 0, false)
-                                     : HX_OK;
-    free(record);
-    return status;
+    hx_long_lock *lock;
+    size_t deleted = 0;
+    HX_TRY(lock_name(tier, tenant, name, deadline_ns, &lock));
+    hx_status status = delete_in_both(tier, tenant, name, purge, deadline_ns, &deleted);
+    hx_long_lock_release(lock);
+    HX_TRY(status);
+    if (purge)
+        HX_TRY(hx_bucket_purge(tier->bucket, NULL, deadline_ns));
+    *deleted_blocks_out = deleted;
+    return HX_OK;
 }
 
 /* The bucket refuses requests from a clock that is 15 minutes out, so one that it answers is about right. */

@@ -32,7 +32,8 @@ static void read_ahead(bucket_copy *copy)
                                    copy->rest.count,
                                    {0, space->spec.layers},
                                    (uint32_t)space->layer_bytes,
-                                   .session = &copy->session};
+                                   .session = &copy->session,
+                                   .tenant = space->tenant->number};
         if (hx_bucket_read_start(copy->tier->bucket, &request, &copy->reads[place], &copy->counts[place],
                                  &(bool){false}) != HX_OK)
             return;

@@ -213,23 +213,6 @@ static hx_status copy_missing(hx_object_put *put, const hx_chain *from)
     }
 }
 
-/* The other tiers' context of this name goes only afterwards, and is what a reader gets until then. */
-static hx_status commit_name(const hx_object_put *put)
-{
-    const hx_chain *chain = put->chain;
-    const hx_context_options *options = put->options.context;
-    hx_naming_record fixed = {.created_unix_ms = hx_unix_ms()};
-    fixed.expires_unix_ms = options->ttl_ms ? fixed.created_unix_ms + options->ttl_ms : 0;
-    snprintf(fixed.name, sizeof fixed.name, "%s", options->name);
-    snprintf(fixed.namespace_name, sizeof fixed.namespace_name, "%s", hx_chain_namespace(chain));
-    hx_chain_source source = {chain->steps->tokens, chain->steps->token_count, chain->steps->salt,
-                              .salt_bytes = chain->steps->salt_bytes};
-    HX_TRY(hx_bucket_name(put->tier->bucket, fixed, hx_chain_spec(chain), &source, put->options.deadline_ns));
-    hx_status status = hx_context_delete_above_bucket(put->tier->store, hx_chain_spec(chain)->tenant, options->name,
-                                                      false, put->options.deadline_ns, &(size_t){0});
-    return status == HX_NOT_FOUND ? HX_OK : status;
-}
-
 hx_status hx_object_put_finish(hx_object_put *put, hx_put_result *result_out)
 {
     const hx_chain *chain = put->chain;
@@ -245,7 +228,7 @@ hx_status hx_object_put_finish(hx_object_put *put, hx_put_result *result_out)
     hx_chain_free(from);
     HX_TRY(status);
     if (chain == chain->first_group)
-        HX_TRY(commit_name(put));
+        HX_TRY(hx_object_name_in_bucket(put->tier, chain, &put->options));
     *result_out = (hx_put_result){blocks, new_blocks};
     return HX_OK;
 }

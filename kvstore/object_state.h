@@ -6,7 +6,7 @@
 #include "kvstore/context.h"
 #include "kvstore/transfer/object_hooks.h"
 
-enum { HX_OBJECT_WRITERS = 4 };
+enum { HX_OBJECT_WRITERS = 4, HX_NAME_LOCKS = 256 };
 
 struct hx_object_tier {
     hx_store *store;
@@ -17,6 +17,8 @@ struct hx_object_tier {
     pthread_t writers[HX_OBJECT_WRITERS], expirer;
     size_t writer_count;
     bool has_expirer;
+    hx_long_lock
+        name_locks[HX_NAME_LOCKS]; /* one is held while a name changes in both the bucket and the tiers above */
     pthread_mutex_t gathering; /* a writer holds it until its pack is reserved, so that no other takes those blocks */
 
     hx_lock lock; /* guards the rest, and is never held with another */
@@ -57,12 +59,14 @@ hx_status hx_object_put_fill(hx_object_put *put, size_t size, hx_put_filler *fil
 hx_status hx_object_put_finish(hx_object_put *put, hx_put_result *result_out);
 void hx_object_put_free(hx_object_put *put);
 
-/* ---- context.c: as hx_context_delete, for the contexts of the store or its pool alone */
+/* ---- context.c: as those of kvstore/context.h, for the contexts of the store or its pool alone */
 
+hx_status hx_context_open_above_bucket(hx_store *store, const char *tenant, const char *name, hx_context_info *info_out,
+                                       hx_chain **chain_out);
 hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, const char *name, bool purge,
                                          int64_t deadline_ns, size_t *deleted_blocks_out);
 
-/* ---- object_contexts.c: as those of kvstore/context.h, for the bucket's. A name that is in both means the store's. */
+/* ---- object_contexts.c: the same for the bucket's. A name that is in both means the store's. */
 
 hx_status hx_object_context_open(hx_object_tier *tier, const char *tenant, const char *name, hx_context_info *info_out,
                                  hx_chain **chain_out);
@@ -73,12 +77,14 @@ size_t hx_object_context_list(hx_object_tier *tier, const char *tenant, const ch
 /* Moves a context into the bucket or out of it, or changes one that stays there. */
 hx_status hx_object_context_update(hx_object_tier *tier, const char *tenant, const char *name, const hx_tier *pin,
                                    const int64_t *ttl_ms, int64_t deadline_ns);
-/* With `was_above`, the name has just been deleted from the other tiers, and it is no error if the bucket lacks it. It
- * adds to `*deleted_blocks`. */
-hx_status hx_object_context_delete(hx_object_tier *tier, const char *tenant, const char *name, bool was_above,
-                                   bool purge, int64_t deadline_ns, size_t *deleted_blocks);
-/* Once the other tiers have a new context of this name. */
-hx_status hx_object_context_replace(hx_object_tier *tier, const char *tenant, const char *name);
+/* From the other tiers too. */
+hx_status hx_object_context_delete(hx_object_tier *tier, const char *tenant, const char *name, bool purge,
+                                   int64_t deadline_ns, size_t *deleted_blocks_out);
+/* These commit a put's name: in the bucket, and as in hx_object_hooks. Each then removes the version that the other
+ * place had before, and no later one, so that two puts at once never remove each other's. */
+hx_status hx_object_name_in_bucket(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options);
+hx_status hx_object_name_above(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options,
+                               hx_put_finisher *finish, hx_put *put, hx_put_result *result_out);
 void *hx_object_expirer_serve(void *tier);
 /* Creates the namespaces of the bucket's contexts that the store lacks: the one of this name, or with NULL all. */
 void hx_object_adopt_namespaces(hx_object_tier *tier, const char *tenant, const char *name);

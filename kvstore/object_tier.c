@@ -68,14 +68,6 @@ hx_status hx_object_delete_namespace(hx_object_tier *tier, const hx_namespace_sp
 
 /* ---- The start and the stop */
 
-static hx_status after_put(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options, size_t end_block)
-{
-    hx_object_write_behind(tier, chain, end_block);
-    return options->context && !hx_chain_spec(chain)->group
-               ? hx_object_context_replace(tier, hx_chain_spec(chain)->tenant, options->context->name)
-               : HX_OK;
-}
-
 hx_status hx_object_tier_open(hx_store *store, hx_object_tier **tier_out)
 {
     hx_object_tier *tier = malloc(sizeof *tier);
@@ -86,6 +78,8 @@ hx_status hx_object_tier_open(hx_store *store, hx_object_tier **tier_out)
                              .gathering = PTHREAD_MUTEX_INITIALIZER,
                              .lock = HX_LOCK_INIT};
     hx_list_init(&tier->writes);
+    for (size_t i = 0; i < HX_NAME_LOCKS; i++)
+        tier->name_locks[i] = (hx_long_lock){.lock = HX_LOCK_INIT};
     hx_bucket_setup setup = {&store->options, store->disk ? hx_disk_first_dir(store->disk) : NULL, tier->counters,
                              delete_copies, store};
     hx_status status = hx_worker_open_pool("object promote", PROMOTERS, HX_SLICE_UNSET, &tier->promoters);
@@ -101,7 +95,8 @@ hx_status hx_object_tier_open(hx_store *store, hx_object_tier **tier_out)
                                     tier->bucket,
                                     hx_object_promote,
                                     hx_object_prepare_put,
-                                    after_put,
+                                    hx_object_write_behind,
+                                    hx_object_name_above,
                                     hx_object_put_start,
                                     hx_object_put_fill,
                                     hx_object_put_finish,

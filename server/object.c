@@ -1,5 +1,10 @@
 #include "server/object.h"
 
+#include "base/file.h"
+#include "base/log.h"
+
+#include <unistd.h>
+
 enum { COMPRESSION_ZSTD, COMPRESSION_NONE };
 
 hx_status hx_object_options_check(const hx_options *options)
@@ -20,5 +25,16 @@ hx_object_options hx_object_options_from(const hx_options *options)
     return (hx_object_options){.url = hx_option_text(options, HX_OPT_OBJECT_URL),
                                .bytes = hx_option_number(options, HX_OPT_OBJECT_BUDGET),
                                .timeout_ms = (int64_t)hx_option_number(options, HX_OPT_OBJECT_TIMEOUT) * 1000,
-                               .compresses = hx_option_number(options, HX_OPT_OBJECT_COMPRESSION) == COMPRESSION_ZSTD};
+                               .compresses = hx_option_number(options, HX_OPT_OBJECT_COMPRESSION) == COMPRESSION_ZSTD,
+                               .is_in_pool = hx_option_given(options, HX_OPT_ETCD)};
+}
+
+void hx_object_warn_if_left_out(const hx_store_options *store)
+{
+    hx_path path;
+    for (size_t i = 0; !store->object.url && i < HX_MAX_DRIVES && store->data_dirs[i]; i++)
+        if (hx_path_format(&path, "%s/bucket", store->data_dirs[i]) == HX_OK && !access(path.text, F_OK))
+            hx_log(HX_LOG_WARNING,
+                   "this store has used a bucket, which its deletes will not reach now; add --object-url, or remove %s",
+                   path.text);
 }

@@ -127,7 +127,7 @@ static hx_status defer(hx_bucket *bucket, hx_log_change *change)
     }
     count_overdue(bucket, change, 1);
     bucket->setup.counters->degraded = 1;
-    if (status != HX_OK || *bucket->dir.text)
+    if (status != HX_OK || *bucket->dir.text || bucket->setup.options->object.is_in_pool)
         return status;
     (void)hx_bucket_fail_away(bucket);
     return HX_FAIL(HX_UNAVAILABLE, "a server without --disk cannot keep a delete for the bucket, so repeat it; %s",
@@ -137,8 +137,8 @@ static hx_status defer(hx_bucket *bucket, hx_log_change *change)
 static bool is_last_queued(const hx_bucket *bucket, hx_buffer record)
 {
     const hx_log_change *last = hx_list_empty(&bucket->changes) ? NULL : change_at(bucket->changes.prev);
-    return last && last->is_overdue && *bucket->dir.text && last->record.size == record.size &&
-           !memcmp(last->record.bytes, record.bytes, record.size);
+    return last && last->is_overdue && (*bucket->dir.text || bucket->setup.options->object.is_in_pool) &&
+           last->record.size == record.size && !memcmp(last->record.bytes, record.bytes, record.size);
 }
 
 static hx_status append_delete(hx_bucket *bucket, hx_buffer record)
@@ -263,6 +263,27 @@ static hx_status exchange(hx_bucket *bucket, bool writes, hx_log_change **change
     return HX_OK;
 }
 
+/* Every member of a pool sends each delete, and the first to reach the log does for all. */
+static bool was_sent_by_another(const hx_bucket *bucket, const hx_log_change *change)
+{
+    const hx_bucket_record *record = change->record.bytes;
+    const hx_delete_record *own = (const void *)record->payload;
+    if (!bucket->setup.options->object.is_in_pool || record->type != HX_CHANGE_DELETE || record->size == sizeof *own)
+        return false;
+    const hx_key *keys = (const hx_key *)(own + 1);
+    size_t count = (record->size - sizeof *own) / sizeof *keys;
+    bool is_logged = false;
+    const hx_link *head = &bucket->catalog->deletes, *link = head->prev;
+    for (int looked = 0; !is_logged && link != head && looked < MAX_BATCH; looked++, link = link->prev) {
+        const hx_past_delete *past = HX_CONTAINER(link, hx_past_delete, link);
+        is_logged = past->record.writer != bucket->state.writer && past->count == count &&
+                    !memcmp(past->keys, keys, count * sizeof *keys);
+    }
+    for (size_t i = 0; is_logged && i < count; i++)
+        is_logged = !hx_slot_next(bucket->catalog, &keys[i], NULL);
+    return is_logged;
+}
+
 static size_t take_batch(hx_bucket *bucket, hx_log_change **batch, uint64_t *bytes_out)
 {
     size_t count = 0;
@@ -271,8 +292,9 @@ static size_t take_batch(hx_bucket *bucket, hx_log_change **batch, uint64_t *byt
         hx_log_change *change = change_at(link);
         if (count == MAX_BATCH || (count && *bytes_out + change->record.size > bucket->limits.log_bytes / 2))
             break;
-        if (!change->has_waiter && !change->must_arrive) {
+        if ((!change->has_waiter && !change->must_arrive) || (!count && was_sent_by_another(bucket, change))) {
             finish(bucket, change);
+            hx_wait_queue_wake_all(&bucket->progress);
             continue;
         }
         batch[count++] = change;

@@ -84,7 +84,7 @@ struct hx_bucket {
     hx_link uploads; /* that this process has under way */
     size_t running_deletes, running_copies;
     hx_wait_queue gate;
-    uint64_t buffer_bytes; /* that reads hold */
+    uint64_t buffer_bytes, tenant_buffer_bytes[HX_MAX_TENANTS + 1]; /* that reads hold */
     char *spare_buffers[HX_SPARE_BUFFERS];
     size_t spare_count;
 };

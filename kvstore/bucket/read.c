@@ -61,7 +61,8 @@ static hx_status take_buffer(hx_bucket_read *read, uint64_t bytes)
     hx_bucket *bucket = read->bucket;
     bool is_spare = bytes > SPARE_BUFFER_BYTES / 4 && bytes <= SPARE_BUFFER_BYTES;
     bytes = is_spare ? SPARE_BUFFER_BYTES : bytes;
-    if (bucket->buffer_bytes + bytes > MAX_BUFFER_BYTES)
+    /* A tenant always gets one, so that another's stalled readers cannot keep it out. */
+    if (bucket->buffer_bytes + bytes > MAX_BUFFER_BYTES && bucket->tenant_buffer_bytes[read->request.tenant])
         return HX_FAIL(HX_BUSY, "busy: too many bytes are on their way from the bucket; try again");
     if (is_spare && bucket->spare_count)
         read->buffer = bucket->spare_buffers[--bucket->spare_count];
@@ -70,6 +71,7 @@ static hx_status take_buffer(hx_bucket_read *read, uint64_t bytes)
     else if (is_spare)
         madvise(read->buffer, bytes, MADV_HUGEPAGE);
     bucket->buffer_bytes += read->buffer_bytes = bytes;
+    bucket->tenant_buffer_bytes[read->request.tenant] += bytes;
     return HX_OK;
 }
 
@@ -79,6 +81,7 @@ static void drop(hx_bucket_read *read)
     if (--read->holders)
         return;
     bucket->buffer_bytes -= read->buffer_bytes;
+    bucket->tenant_buffer_bytes[read->request.tenant] -= read->buffer_bytes;
     if (read->buffer_bytes == SPARE_BUFFER_BYTES && bucket->spare_count < HX_SPARE_BUFFERS)
         bucket->spare_buffers[bucket->spare_count++] = read->buffer;
     else

@@ -20,6 +20,7 @@ typedef struct hx_read_request {
     hx_range layers;
     uint32_t row_bytes;
     hx_read_session *session;
+    uint32_t tenant; /* its number in the store */
     bool is_named;
     bool is_hit; /* for a client, and not only another rank's share of one */
     /* Unless NULL, each row's `row_part` goes to its place from here, and the read has no bytes of its own. */

@@ -47,6 +47,7 @@ typedef struct hx_object_options {
     uint64_t bytes;
     int64_t timeout_ms;
     bool compresses;
+    bool is_in_pool; /* every member then passes each delete on to the bucket */
 } hx_object_options;
 
 /* Zero is off for a budget, and the default for all else. */

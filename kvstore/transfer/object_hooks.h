@@ -10,17 +10,20 @@
 
 typedef struct hx_object_tier hx_object_tier;
 typedef struct hx_object_put hx_object_put;
+typedef hx_status hx_put_finisher(hx_put *put, hx_put_result *result_out);
 
 typedef struct hx_object_hooks {
     hx_object_tier *tier;
     hx_bucket *bucket;
     /* Starts copying the chain's blocks from the bucket into the store's own tiers, up to `end_block`. Never waits. */
     void (*promote)(hx_object_tier *tier, const hx_chain *chain, size_t end_block);
-    /* Around a put to the other tiers. The first brings back the blocks that it builds on. The second queues the blocks
-     * up to `end_block` for the bucket, and lets a new named context replace one that is there. */
+    /* Around a put to the other tiers. The first brings back the blocks that it builds on, and the second queues the
+     * blocks up to `end_block` for the bucket. */
     void (*before_put)(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options);
-    hx_status (*after_put)(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options,
-                           size_t end_block);
+    void (*after_put)(hx_object_tier *tier, const hx_chain *chain, size_t end_block);
+    /* Calls `finish` for such a put of a named context, which then replaces any of its name in the bucket. */
+    hx_status (*name_above)(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options,
+                            hx_put_finisher *finish, hx_put *put, hx_put_result *result_out);
     /* A put of a context that is pinned to HX_OBJECT, as those of hx_remote_blocks. */
     hx_status (*put_start)(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options,
                            hx_object_put **put_out);

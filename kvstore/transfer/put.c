@@ -523,18 +523,33 @@ static void free_put(hx_put *put)
     free(put);
 }
 
+static hx_status finish_above_bucket(hx_put *put, hx_put_result *result_out)
+{
+    return put->remote ? transfers_of(put->chain)->remote->put_finish(put->remote, result_out)
+                       : finish_here(put, result_out);
+}
+
+static hx_status finish_anywhere(hx_put *put, hx_put_result *result_out)
+{
+    const hx_chain *chain = put->chain;
+    const hx_object_hooks *object = transfers_of(chain)->object;
+    if (put->object)
+        return object->put_finish(put->object, result_out);
+    if (!chain->uses_bucket)
+        return finish_above_bucket(put, result_out);
+    HX_TRY(put->options.context && chain == chain->first_group
+               ? object->name_above(object->tier, chain, &put->options, finish_above_bucket, put, result_out)
+               : finish_above_bucket(put, result_out));
+    /* What a put says is stored starts at the first block, which may be in the bucket alone. */
+    object->after_put(object->tier, chain,
+                      put->cut_short && !put->options.first_block ? result_out->stored_blocks : hx_chain_blocks(chain));
+    return HX_OK;
+}
+
 hx_status hx_put_finish(hx_put *put, hx_put_result *result_out)
 {
-    const hx_transfers *transfers = transfers_of(put->chain);
-    hx_status status = put->remote   ? transfers->remote->put_finish(put->remote, result_out)
-                       : put->object ? transfers->object->put_finish(put->object, result_out)
-                                     : finish_here(put, result_out);
+    hx_status status = finish_anywhere(put, result_out);
     size_t blocks = hx_chain_blocks(put->chain);
-    /* What a put says is stored starts at the first block, which may be in the bucket alone. */
-    if (status == HX_OK && put->chain->uses_bucket && !put->object)
-        status = transfers->object->after_put(transfers->object->tier, put->chain, &put->options,
-                                              put->cut_short && !put->options.first_block ? result_out->stored_blocks
-                                                                                          : blocks);
     if (status == HX_OK) /* other ranks may have yet to ask about the blocks that lack their slices */
         hx_note_put(put->chain, HX_MIN(put->options.first_block, blocks),
                     put->options.slice ? result_out->stored_blocks : blocks);

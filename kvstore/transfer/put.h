@@ -12,6 +12,8 @@ typedef struct hx_context_options {
     const char *name; /* a context that has it is replaced, atomically; its blocks stay as ordinary cache */
     hx_tier pin;      /* HX_DISK, a tier that keeps the blocks as well, or HX_OBJECT in its place */
     int64_t ttl_ms;   /* from now; 0 is for ever */
+    /* Unless NULL, the put moves this version into or out of the bucket, and fails as busy if the name has another. */
+    const struct hx_context_info *moves;
 } hx_context_options;
 
 typedef struct hx_put_options {

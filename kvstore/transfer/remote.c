@@ -215,6 +215,7 @@ hx_status hx_chain_read_bucket(const hx_chain *chain, hx_range *blocks, hx_range
                                layers,
                                (uint32_t)chain->space->layer_bytes,
                                &route_of(chain->first_group)->bucket_reads,
+                               chain->space->tenant->number,
                                is_named,
                                .is_hit = !layers.first && !target.heads.first};
     if (target.bytes) {

@@ -19,7 +19,7 @@ static hx_status read_options(const hx_api_call *call, hx_context_options *optio
 {
     int64_t ttl_s = 0;
     HX_TRY(hx_api_count(call, "ttl_seconds", 0, HX_MAX_TTL_MS / 1000, &ttl_s));
-    *options = (hx_context_options){hx_json_text(call->body, "name", ""), HX_DISK, ttl_s * 1000};
+    *options = (hx_context_options){hx_json_text(call->body, "name", ""), HX_DISK, .ttl_ms = ttl_s * 1000};
     for (hx_tier tier = HX_DEVICE; tier <= HX_OBJECT; tier++)
         if (!strcmp(hx_json_text(call->body, "pin", ""), hx_tier_name(tier)))
             options->pin = tier;

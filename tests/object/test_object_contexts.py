@@ -1,5 +1,7 @@
 """Named contexts in the bucket, deletes of every kind, and servers that die or share it."""
 
+import concurrent.futures
+import functools
 import json
 import random
 import struct
@@ -142,6 +144,8 @@ def test_a_server_that_was_stopped_drops_its_copies_of_what_was_deleted(site):
     host.client.delete_context("doc", purge=True)
     assert len(site.prefix.sizes("log/")) < 20
     assert sleeper.start().client.lookup(chain_of(2, 4)).tokens == 0 and "missed deletes" in sleeper.server.log
+    sleeper.server.stop()
+    assert "its deletes will not reach" in sleeper.binary.serve(disk="64MiB").log
 
 
 def test_tenants_share_nothing(site):
@@ -246,3 +250,42 @@ def test_a_pool_reads_below_its_members_and_deletes_there(site, pool):
         assert read_context(a, "pooled") == noise(2, 70)
         for client in [a, b, reader]:
             assert read(client, chain_of(1, 150)) == data[: 10 * BLOCK_BYTES] and not read(client, chain_of(4, 70))
+
+
+def test_changes_of_one_name_at_once_leave_the_last_version(site):
+    client = site.start(disk="64MiB").client
+
+    def at_once(*calls):
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            return [future.exception() for future in [threads.submit(call) for call in calls]]
+
+    for turn in range(0, 30, 3):
+        old, new, other = (chain_of(turn + offset, 60) for offset in range(3))
+        put = functools.partial(client.create_context, "doc")
+        put(old, noise(0, 60))
+        at_once(lambda: client.update_context("doc", pin="object"), functools.partial(put, new, noise(1, 60)))
+        assert read_context(client, "doc") == noise(1, 60)
+        puts = [functools.partial(put, old, noise(0, 60)), functools.partial(put, other, noise(2, 60), pin="object")]
+        assert at_once(*puts) == [None, None] and read_context(client, "doc") in (noise(0, 60), noise(2, 60))
+        client.update_context("doc", pin="object")
+        assert not at_once(lambda: client.update_context("doc", pin="disk"), lambda: client.delete_context("doc"))[1]
+        assert names(client) == []
+
+
+def test_a_bucket_that_is_away_does_not_stop_a_member_without_a_disk(site, pool):
+    relay, pool.replicas = site.relay(), 1
+    for disk in ["128MiB", "0"]:
+        node = pool.prepare(*site.flags(timeout=1), disk=disk)
+        node.binary.env = site.environment(node.binary.env, relay)
+        node.start()
+    pool.await_members()
+    with helixkv.Client(node.address, timeout=PATIENCE_S) as client:
+        client.create_namespace("ns", SPEC)
+        client.put(chain_of(1, 4), noise(1, 4))
+        wait_until(lambda: client.put(chain_of(1, 4), noise(1, 4)) and node.stat("object_blocks") == 4)
+        relay.cut()
+        client.delete(chain_of(1, 4))
+        client.create_context("doc", chain_of(2, 4), noise(2, 4))
+        assert read(client, chain_of(2, 4)) == noise(2, 4)
+        relay.mend()
+        wait_until(lambda: not site.prefix.holds(noise(1, 4)[-64:]))

@@ -7,6 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <zstd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 /* A chunk's planes stay in the CPU's cache. */
 enum { CHUNK_BYTES = 256 << 10 };
@@ -67,9 +70,19 @@ static inline void split(const uint8_t *restrict values, size_t count, size_t wi
     }
 }
 
+/* As hx_copy_streaming, it does not read the lines that it fills. */
 static void join_two(const uint8_t *restrict low, const uint8_t *restrict high, size_t count, uint8_t *restrict values)
 {
     size_t i = 0;
+#ifdef __SSE2__
+    for (; (uintptr_t)values % sizeof(__m128i) == 0 && i + sizeof(__m128i) <= count; i += sizeof(__m128i)) {
+        __m128i lows = _mm_loadu_si128((const __m128i *)(low + i)),
+                highs = _mm_loadu_si128((const __m128i *)(high + i));
+        _mm_stream_si128((__m128i *)(values + 2 * i), _mm_unpacklo_epi8(lows, highs));
+        _mm_stream_si128((__m128i *)(values + 2 * i) + 1, _mm_unpackhi_epi8(lows, highs));
+    }
+    _mm_sfence();
+#endif
     for (; i + LANES <= count; i += LANES) {
         for (size_t lane = 0; lane < LANES; lane++) {
             values[2 * (i + lane)] = low[i + lane];
