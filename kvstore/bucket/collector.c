@@ -5,7 +5,9 @@
 
 #include <stdlib.h>
 
-enum { MAX_IDS = 1024, MAX_PASSES = 64, LOOK_MS = 5000, RETRY_MS = 60000, SWEEP_MS = 3600 * 1000 };
+enum { MAX_IDS = 1024, MAX_PASSES = 64, LOOK_MS = 5000, RETRY_MS = 60000 };
+/* After a reservation has been given up its object may still arrive, so sweeps come soon, and then ever more rarely. */
+enum { FIRST_SWEEP_MS = 2000, SWEEP_GROWTH = 4, SWEEP_MS = 3600 * 1000 };
 /* Another server's reservation is given up after this long. */
 enum { RESERVATION_MS = 5 * 60 * 1000 };
 /* Eviction frees this share more than it must, so that most writes need none. */
@@ -88,6 +90,8 @@ static hx_status collect_once(hx_bucket *bucket, bool *is_done_out)
     garbage_list found;
     find_garbage(bucket, &found);
     *is_done_out = !found.abandoned.count && !found.empty.count && !found.mixed;
+    if (found.abandoned.count)
+        bucket->sweep_pause_ms = FIRST_SWEEP_MS;
     HX_TRY(append_ids(bucket, HX_CHANGE_EVICT, found.abandoned.ids, found.abandoned.count));
     for (size_t i = 0; i < found.empty.count; i++)
         HX_TRY(hx_s3_delete(bucket->s3, hx_pack_name_of(found.empty.ids[i]).text));
@@ -221,13 +225,16 @@ static hx_status sweep(hx_bucket *bucket)
 }
 
 /* What it changes in the log wakes it again. */
-static hx_status tidy(hx_bucket *bucket, bool trims, int64_t *sweep_due_ns)
+static hx_status tidy(hx_bucket *bucket, bool trims, int64_t *swept_ns)
 {
     if (trims)
         HX_TRY(hx_log_trim(bucket));
-    if (hx_now_ns() >= *sweep_due_ns) {
+    int64_t pause_ms = bucket->sweep_pause_ms;
+    if (hx_ms_since(*swept_ns) >= (double)pause_ms) {
         HX_TRY(sweep(bucket));
-        *sweep_due_ns = hx_deadline_in_ms(SWEEP_MS);
+        *swept_ns = hx_now_ns();
+        atomic_compare_exchange_strong(&bucket->sweep_pause_ms, &pause_ms,
+                                       pause_ms ? HX_MIN(pause_ms * SWEEP_GROWTH, SWEEP_MS) : SWEEP_MS);
     }
     pthread_mutex_lock(&bucket->collecting);
     hx_status status = collect_once(bucket, &(bool){false});
@@ -243,14 +250,14 @@ static hx_status tidy(hx_bucket *bucket, bool trims, int64_t *sweep_due_ns)
 void *hx_collector_serve(void *argument)
 {
     hx_bucket *bucket = argument;
-    int64_t sweep_due_ns = 0;
+    int64_t swept_ns = 0;
     hx_lock_acquire(&bucket->lock);
     while (!bucket->stopping) {
         bool trims = hx_now_ns() >= bucket->trim_due_ns || bucket->trimmed < bucket->wanted_checkpoint;
         bool works = hx_bucket_is_readable(bucket, true);
         bucket->has_garbage = bucket->has_garbage && !works;
         hx_lock_release(&bucket->lock);
-        hx_status status = works ? tidy(bucket, trims, &sweep_due_ns) : HX_OK;
+        hx_status status = works ? tidy(bucket, trims, &swept_ns) : HX_OK;
         if (status != HX_OK)
             hx_log(HX_LOG_DEBUG, "the bucket is not tidied yet: %s", hx_last_error());
         hx_lock_acquire(&bucket->lock);

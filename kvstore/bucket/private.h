@@ -59,6 +59,7 @@ struct hx_bucket {
     pthread_t log_thread, collector_thread;
     bool has_log_thread, has_collector_thread;
     pthread_mutex_t collecting; /* held across requests, and never by a fiber */
+    _Atomic int64_t sweep_pause_ms;
 
     /* The log's thread alone changes these. */
     hx_log_position position;

@@ -135,6 +135,12 @@ hx_status hx_upload_reserve(hx_upload *upload, const hx_key *parent, int64_t uni
     return status;
 }
 
+static hx_status append_commit(const hx_upload *upload)
+{
+    return hx_log_append_pieces(upload->bucket, HX_CHANGE_COMMIT,
+                                &(hx_digest_field){&upload->commit, sizeof upload->commit}, 1);
+}
+
 /* An object whose reservation was given up meanwhile may have come after its own delete. */
 static hx_status put_and_commit(hx_upload *upload, const void *object, size_t size)
 {
@@ -145,8 +151,7 @@ static hx_status put_and_commit(hx_upload *upload, const void *object, size_t si
     bucket->setup.counters->errors += status != HX_OK;
     HX_TRY(status);
     bucket->setup.counters->written_bytes += size;
-    status =
-        hx_log_append_pieces(bucket, HX_CHANGE_COMMIT, &(hx_digest_field){&upload->commit, sizeof upload->commit}, 1);
+    status = append_commit(upload);
     if (status != HX_NOT_FOUND)
         return status;
     (void)hx_s3_delete(bucket->s3, name.text);
@@ -185,7 +190,7 @@ hx_status hx_upload_commit(hx_upload *upload)
     for (uint32_t slot = 0; slot < record->slots; slot++)
         blocks += is_filled(upload, slot);
     if (!blocks)
-        return HX_OK;
+        return append_commit(upload);
     hx_codec *codec = NULL;
     if (upload->bucket->setup.options->object.compresses)
         HX_TRY(hx_codec_open(&codec));

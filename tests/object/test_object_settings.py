@@ -150,7 +150,8 @@ def test_a_damaged_or_missing_log_deletes_nothing(site):
         site.prefix.remove(name)
     host = site.start()
     assert "no whole log" in host.server.log and site.prefix.sizes("packs/") == packs
+    site.prefix.write("packs/00000000000000ab", b"of a write that was given up")
     for name, data in log.items():
         site.prefix.write(name, data)
-    wait_until(lambda: host.stat("contexts") == 1)
+    wait_until(lambda: host.stat("contexts") == 1 and site.prefix.sizes("packs/") == packs)
     assert read_context(host.client, "doc") == noise(1, 2)
