@@ -209,7 +209,8 @@ def test_servers_that_are_killed_lose_no_context_and_revive_no_block(site, long)
     for host in [*hosts, site.start(budget="64MiB")]:
         assert all(read_context(host.client, name) == noise(number, 5) for name, number in kept.items())
         assert not any(read(host.client, chain_of(number, 5)) for number in deleted)
-    wait_until(lambda: sum(site.prefix.sizes("packs/").values()) <= hosts[0].stat("blocks") * (BLOCK_BYTES + 48))
+    slot_bytes = 1.02 * BLOCK_BYTES  # with its checksums, and the header of a pack that has unfilled slots
+    wait_until(lambda: sum(site.prefix.sizes("packs/").values()) <= hosts[0].stat("blocks") * slot_bytes)
 
 
 def test_a_pool_reads_below_its_members_and_deletes_there(site, pool):
