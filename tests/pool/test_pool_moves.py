@@ -169,7 +169,7 @@ def test_a_purge_erases_moved_blocks_that_were_deleted_before(pool):
 
 
 @pytest.mark.plain_only
-@pytest.mark.parametrize("has_history", [False, True])
+@pytest.mark.parametrize("has_history", [False, pytest.param(True, marks=pytest.mark.long_only)])
 def test_what_does_not_fit_is_the_least_valuable(pool, has_history):
     pool.replicas, pool.flags = 1, ["--policy=lru"]
     [old] = start(pool, 1)

@@ -19,7 +19,7 @@ TRANSPORTS = {
     "ucx_shm": (["--ucx=shm"], BLOCK_BYTES, "rpc_ucx_bytes"),
     "ucx_loopback": (["--ucx=loopback"], BLOCK_BYTES, "rpc_ucx_bytes"),
 }
-LONG_ONLY = ["grpc", "ucx_loopback"]  # the others run the same code, and more
+LONG_ONLY = ["grpc", "stripes", "ucx_loopback"]
 
 
 class Network:
