@@ -103,7 +103,7 @@ static hx_status apply_delete(const pool_call *in)
 static hx_status serve_copy(const pool_call *in, void *response)
 {
     (void)response;
-    return hx_shard_copy_serve(hx_fetcher_copier(in->cluster->fetcher), in->request);
+    return hx_shard_copy_serve(hx_fetcher_copier(in->cluster->fetcher), in->request, hx_call_deadline(in->call));
 }
 
 static hx_status copy_shard(const pool_call *in)

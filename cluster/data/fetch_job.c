@@ -194,6 +194,18 @@ static hx_status make_opaque_jobs(const hx_member_read *read, const hx_chain *ch
     return status;
 }
 
+/* A member that has lacked one block probably lacks the later ones too, so it is their last choice from then on. */
+static void pass_over(member_list *list, bool may_have_it)
+{
+    if (!may_have_it) {
+        list->tried++;
+        return;
+    }
+    uint16_t *next = list->members + list->tried, member = *next;
+    memmove(next, next + 1, (list->count - list->tried - 1U) * sizeof *next);
+    list->members[list->count - 1] = member;
+}
+
 /* For all the blocks whose next member it is. Its answer ends at the first that it lacks. */
 static void ask_for_opaque(own_job *job, uint32_t member)
 {
@@ -221,7 +233,7 @@ static void ask_for_opaque(own_job *job, uint32_t member)
         if (next_member(block) == member) {
             if (nth++ < read->found)
                 continue;
-            block->candidates.tried += has_failed || nth == read->found + 1;
+            pass_over(&block->candidates, !has_failed && nth > read->found + 1);
         }
         job->blocks[left++] = *block;
     }

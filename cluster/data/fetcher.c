@@ -20,12 +20,12 @@ typedef struct chain_reader {
     hx_refcount refs;
     hx_read_pace pace;
     uint64_t asked_bytes;
-    size_t batch_count;      /* that have windows */
-    struct batch *unclaimed; /* the latest, while windows may still be taken of it */
+    size_t batch_count;            /* that have windows */
+    struct fetch_batch *unclaimed; /* the latest, while windows may still be taken of it */
     hx_link held_back;
 } chain_reader;
 
-typedef struct batch {
+typedef struct fetch_batch {
     hx_fetcher *fetcher;
     chain_reader *reader;
     const hx_chain *chain; /* only to compare */
@@ -47,10 +47,10 @@ typedef struct batch {
     hx_wait_queue changed;
     hx_error failure;
     bool has_arrived[];
-} batch;
+} fetch_batch;
 
 struct hx_fetch {
-    batch *whole;
+    fetch_batch *whole;
     hx_range blocks; /* among the batch's */
 };
 
@@ -83,7 +83,7 @@ static hx_fetch_job *take_job(hx_link *jobs)
     return job;
 }
 
-static void free_if_unused(batch *own)
+static void free_if_unused(fetch_batch *own)
 {
     hx_fetcher *fetcher = own->fetcher;
     if (own->windows || own->open_jobs)
@@ -102,7 +102,7 @@ static void free_if_unused(batch *own)
 
 static void note_arrival(void *context, uint32_t slot)
 {
-    batch *own = context;
+    fetch_batch *own = context;
     hx_lock_acquire(&own->fetcher->lock);
     own->has_arrived[slot] = true;
     while (own->ready < own->blocks.count && own->has_arrived[own->ready])
@@ -114,7 +114,7 @@ static void note_arrival(void *context, uint32_t slot)
 
 static void run_job(hx_fetcher *fetcher, hx_fetch_job *job)
 {
-    batch *own = job->read.context;
+    fetch_batch *own = job->read.context;
     if (!own->is_cancelled) {
         own->running_jobs++;
         hx_lock_release(&fetcher->lock);
@@ -156,7 +156,7 @@ static hx_status add_thread(hx_fetcher *fetcher)
 static void queue_due_batches(hx_fetcher *fetcher, chain_reader *reader, uint64_t limit)
 {
     HX_LIST_EACH (link, &reader->held_back) {
-        batch *own = HX_CONTAINER(link, batch, link);
+        fetch_batch *own = HX_CONTAINER(link, fetch_batch, link);
         if (own->place >= limit)
             return;
         hx_list_remove(link);
@@ -178,7 +178,7 @@ hx_status hx_fetcher_open(const hx_node *node, hx_members *members, hx_delete_tr
     if (!fetcher)
         return HX_OUT_OF_MEMORY();
     *fetcher = (hx_fetcher){.source = {node, members, tracker},
-                            .copier = {&fetcher->source, {HX_LOCK_INIT}},
+                            .copier = {&fetcher->source, {HX_LOCK_INIT}, {HX_LOCK_INIT}},
                             .cores = hx_host_cores(),
                             .lock = HX_LOCK_INIT};
     hx_list_init(&fetcher->queue);
@@ -288,7 +288,7 @@ static uint32_t batch_length(const hx_chain *chain, hx_range blocks, hx_fetch_ki
     return HX_MIN(blocks.count, most);
 }
 
-static hx_status take_buffer(batch *own, size_t bytes)
+static hx_status take_buffer(fetch_batch *own, size_t bytes)
 {
     hx_fetcher *fetcher = own->fetcher;
     bytes = bytes > HX_SHARD_BYTES / 2 ? HX_MAX(bytes, HX_SHARD_BYTES) : bytes;
@@ -308,7 +308,7 @@ static hx_status take_buffer(batch *own, size_t bytes)
 }
 
 /* The rows go to the reader's memory, or else to a buffer. */
-static hx_status set_destination(batch *own, const hx_chain *chain, hx_member_read *read)
+static hx_status set_destination(fetch_batch *own, const hx_chain *chain, hx_member_read *read)
 {
     hx_read_target target = hx_chain_target(chain);
     read->heads = target.heads;
@@ -324,7 +324,7 @@ static hx_status set_destination(batch *own, const hx_chain *chain, hx_member_re
     return HX_OK;
 }
 
-static hx_status make_jobs(batch *own, const hx_chain *chain, hx_fetch_kind kind, const hx_holders *holders)
+static hx_status make_jobs(fetch_batch *own, const hx_chain *chain, hx_fetch_kind kind, const hx_holders *holders)
 {
     hx_fetcher *fetcher = own->fetcher;
     const hx_namespace_spec *spec = hx_chain_spec(chain);
@@ -353,26 +353,26 @@ static hx_status make_jobs(batch *own, const hx_chain *chain, hx_fetch_kind kind
 
 /* Of the leading `blocks`. It is held back, and the caller must take a window of it. */
 static hx_status start_batch(hx_fetcher *fetcher, const hx_chain *chain, hx_range blocks, hx_range layers,
-                             hx_fetch_kind kind, batch **batch_out)
+                             hx_fetch_kind kind, fetch_batch **batch_out)
 {
     const hx_namespace_spec *spec = hx_chain_spec(chain);
     chain_reader *reader;
     HX_TRY(reader_of(chain, &reader));
     const hx_holders *holders = holders_of(fetcher, chain, blocks);
     blocks.count = batch_length(chain, blocks, kind);
-    batch *own = calloc(1, sizeof *own + blocks.count * sizeof(bool));
+    fetch_batch *own = calloc(1, sizeof *own + blocks.count * sizeof(bool));
     if (!own)
         return HX_OUT_OF_MEMORY();
-    *own = (batch){.fetcher = fetcher,
-                   .reader = reader,
-                   .chain = chain,
-                   .blocks = blocks,
-                   .layers = layers,
-                   .is_named = hx_chain_is_named(chain),
-                   .block_bytes = layers.count * hx_spec_layer_bytes(spec),
-                   .tenant_bytes =
-                       &fetcher->tenant_bytes[hx_checksum(spec->tenant, strlen(spec->tenant)) % TENANT_BUCKETS],
-                   .end = blocks.count};
+    *own = (fetch_batch){.fetcher = fetcher,
+                         .reader = reader,
+                         .chain = chain,
+                         .blocks = blocks,
+                         .layers = layers,
+                         .is_named = hx_chain_is_named(chain),
+                         .block_bytes = layers.count * hx_spec_layer_bytes(spec),
+                         .tenant_bytes =
+                             &fetcher->tenant_bytes[hx_checksum(spec->tenant, strlen(spec->tenant)) % TENANT_BUCKETS],
+                         .end = blocks.count};
     reader->refs.users++;
     hx_canceller_init(&own->canceller);
     hx_list_init(&own->jobs);
@@ -397,7 +397,7 @@ static hx_status start_batch(hx_fetcher *fetcher, const hx_chain *chain, hx_rang
 /* ---- Windows */
 
 /* With the lock. A batch that moves no bytes is one window. */
-static void claim(batch *own, uint32_t most, hx_fetch *fetch_out)
+static void claim(fetch_batch *own, uint32_t most, hx_fetch *fetch_out)
 {
     uint32_t count = HX_MIN(most, own->blocks.count - own->claimed);
     if (own->block_bytes)
@@ -416,7 +416,7 @@ static bool claim_next(hx_fetcher *fetcher, const hx_chain *chain, hx_range bloc
     if (reader_of(chain, &reader) != HX_OK)
         return false;
     hx_lock_acquire(&fetcher->lock);
-    batch *own = reader->unclaimed;
+    fetch_batch *own = reader->unclaimed;
     bool follows = own && own->chain == chain && own->blocks.first + own->claimed == blocks.first &&
                    own->layers.first == layers.first && own->layers.count == layers.count;
     if (follows)
@@ -432,7 +432,7 @@ static hx_status start(hx_fetcher *fetcher, const hx_chain *chain, hx_range bloc
     if (!fetch)
         return HX_OUT_OF_MEMORY();
     if (!claim_next(fetcher, chain, blocks, layers, fetch)) {
-        batch *own;
+        fetch_batch *own;
         hx_status status = start_batch(fetcher, chain, blocks, layers, kind, &own);
         if (status != HX_OK) {
             free(fetch);
@@ -456,7 +456,7 @@ hx_status hx_fetcher_start(hx_fetcher *fetcher, const hx_chain *chain, hx_range 
 
 hx_status hx_fetcher_await(hx_fetch *fetch, int64_t deadline_ns, const char **bytes_out, size_t *blocks_out)
 {
-    batch *own = fetch->whole;
+    fetch_batch *own = fetch->whole;
     hx_fetcher *fetcher = own->fetcher;
     chain_reader *reader = own->reader;
     uint32_t end = fetch->blocks.first + fetch->blocks.count;
@@ -484,7 +484,7 @@ hx_status hx_fetcher_await(hx_fetch *fetch, int64_t deadline_ns, const char **by
 }
 
 /* With the lock, which it lets go of meanwhile. Afterwards nothing more is written to the reader's memory. */
-static void cancel(batch *own)
+static void cancel(fetch_batch *own)
 {
     hx_lock *lock = &own->fetcher->lock;
     own->is_cancelled = true;
@@ -504,7 +504,7 @@ static void cancel(batch *own)
 /* A reader that gives up on one window has no use for the later ones. */
 void hx_fetcher_release(hx_fetch *fetch)
 {
-    batch *own = fetch->whole;
+    fetch_batch *own = fetch->whole;
     hx_fetcher *fetcher = own->fetcher;
     hx_lock_acquire(&fetcher->lock);
     if (own->windows == 1 || own->ready < fetch->blocks.first + fetch->blocks.count)

@@ -76,7 +76,12 @@ static void start_call(hx_put_batch *batch, uint32_t owner, Helixkv__V1__Chain *
     hx_status status = hx_call_start(batch->peers[owner]->put_channel, HX_STORE_METHOD("Put"),
                                      route->options.deadline_ns, route->copier->source->node->stopping, &own->call);
     if (status == HX_OK) {
-        hx_call_choose_transport(own->call, &(hx_data_plan){.sends = true, .bytes = request.total_bytes});
+        /* A connection to this node itself needs no stripes. */
+        hx_data_plan plan = {.sends = true,
+                             .bytes = request.total_bytes,
+                             .is_pipelined = route->is_long,
+                             .is_parallel = batch->peers[owner]->id == route->copier->source->node->id};
+        hx_call_choose_transport(own->call, &plan);
         status = (own->missing_bytes ? hx_message_send : hx_message_send_last)(own->call, &request.base);
     }
     check(batch, owner, status);
@@ -99,8 +104,9 @@ static hx_status start_shard(hx_put_batch *batch, hx_range blocks)
     HX_TRY(describe(route, steps, &message));
     *batch->owners = add_owners(batch, hx_shard_owners(route->view, route->chain, shard, true), batch->blocks.count);
     if (route->plan && route->block_bytes)
-        hx_put_plan_copy_start(route->copier, route->plan, route->chain, blocks.first, &message->chain, batch->peers,
-                               batch->owner_count);
+        hx_put_plan_copy_start(route->copier, route->plan, route->chain, blocks.first,
+                               (hx_shard_copy){&message->chain, .deadline_ns = route->options.deadline_ns},
+                               batch->peers, batch->owner_count);
     for (uint32_t owner = 0; owner < batch->owner_count; owner++)
         start_call(batch, owner, &message->chain, skipped);
     free(message);

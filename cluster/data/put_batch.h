@@ -17,6 +17,7 @@ typedef struct hx_put_route {
     const hx_view *view;
     hx_holders *plan;   /* or NULL */
     size_t block_bytes; /* of the slice; 0 if it only has the owners make durable what they have */
+    bool is_long;       /* it sends more than one message */
     hx_error failure;   /* the latest of an owner */
 } hx_put_route;
 

@@ -93,8 +93,7 @@ static void run_copy(void *context, size_t index)
 }
 
 void hx_put_plan_copy_start(hx_shard_copier *copier, const hx_holders *plan, const hx_chain *chain,
-                            uint32_t first_block, const Helixkv__V1__Chain *shard, hx_peer *const *owners,
-                            size_t owner_count)
+                            uint32_t first_block, hx_shard_copy copy, hx_peer *const *owners, size_t owner_count)
 {
     uint32_t group = hx_chain_spec(chain)->group, start = first_block - first_block % hx_shard_length(chain);
     uint32_t first = (uint32_t)HX_MAX(start, hx_chain_first_needed(chain));
@@ -108,9 +107,11 @@ void hx_put_plan_copy_start(hx_shard_copier *copier, const hx_holders *plan, con
     size_t count = 0;
     for (size_t i = 0; i < owner_count; i++) {
         uint32_t had = hx_holders_count_on(plan, owners[i], group, wanted);
-        if (had < wanted.count)
-            all.copies[count++] = (hx_shard_copy){
-                shard, {first + had - start, wanted.count - had}, plan->view->members[source.member].peer, owners[i]};
+        copy.blocks = (hx_range){first + had - start, wanted.count - had};
+        copy.from = plan->view->members[source.member].peer;
+        copy.to = owners[i];
+        if (copy.blocks.count)
+            all.copies[count++] = copy;
     }
     hx_for_each_peer(count, run_copy, &all);
 }

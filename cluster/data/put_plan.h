@@ -16,9 +16,9 @@ void hx_put_plan_drop(const hx_chain *chain);
 
 /* How many leading blocks are on all their owners. */
 uint32_t hx_put_plan_count_owned(const hx_holders *plan, const hx_view *view, const hx_chain *chain, hx_range blocks);
-/* For a put that starts within a shard: has its owners copy what they lack before `first_block`, as far as they can. */
+/* For a put that starts within a shard: has its owners copy what they lack before `first_block`, as far as they can.
+ * `copy` has the shard and the deadline. */
 void hx_put_plan_copy_start(hx_shard_copier *copier, const hx_holders *plan, const hx_chain *chain,
-                            uint32_t first_block, const Helixkv__V1__Chain *shard, hx_peer *const *owners,
-                            size_t owner_count);
+                            uint32_t first_block, hx_shard_copy copy, hx_peer *const *owners, size_t owner_count);
 
 #endif

@@ -68,6 +68,7 @@ static hx_status open_put(hx_replicated_put *put, hx_replicator *replicator, con
                                .next_block = (uint32_t)HX_MIN(options->first_block, hx_chain_blocks(chain)),
                                .end_block = (uint32_t)hx_chain_blocks(chain),
                                .first_weak_block = UINT32_MAX};
+    put->route.is_long = (put->end_block - put->next_block) * put->route.block_bytes > HX_CHUNK_BYTES;
     if (options->durable && !put->route.view->taking)
         return HX_FAIL(HX_UNAVAILABLE, "no member of the pool has a disk tier that takes blocks");
     return HX_OK;

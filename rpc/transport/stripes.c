@@ -142,14 +142,14 @@ static bool offer(hx_call *call, const hx_data_plan *plan)
         count = plan->sends ? PUT_STRIPES : GET_STRIPES;
     const hx_stripe_history *history = hx_channel_stripe_history(own->channel);
     uint8_t id[HX_STRIPES_ID_BYTES];
-    if (count <= 1 || plan->bytes < MIN_TRANSFER_BYTES || hx_now_ns() < history->retry_ns ||
-        getrandom(id, sizeof id, 0) != sizeof id)
+    if (count <= 1 || plan->bytes < (plan->is_pipelined ? MIN_PIECE_BYTES : MIN_TRANSFER_BYTES) ||
+        hx_now_ns() < history->retry_ns || getrandom(id, sizeof id, 0) != sizeof id)
         return false;
     striping *all = call->transport_state = create(call);
     if (!all)
         return false;
     all->sends = plan->sends;
-    all->count = (uint32_t)HX_MIN(count, plan->bytes / HX_CHUNK_BYTES);
+    all->count = (uint32_t)HX_MIN(count, hx_div_up(plan->bytes, HX_CHUNK_BYTES));
     hx_hex_format(id, sizeof id, all->id);
     hx_call_set_header(call, HX_STRIPES_HEADER, all->id);
     /* A get may be a miss. After a short one, the next waits until it has shown its size. */
@@ -261,6 +261,16 @@ static hx_status await_free_stripe(striping *all, stripe **stripe_out)
     }
 }
 
+/* For the calls that start before this one has ended. */
+static void note_first_answers(const striping *all)
+{
+    uint32_t leading = 0;
+    while (leading < all->count && all->stripes[leading].call && is_answered(&all->stripes[leading]))
+        leading++;
+    if (leading > all->proven_count)
+        hx_channel_stripe_history(all->call->channel)->proof = all->generation * HX_STRIPE_PROOF_UNIT + leading;
+}
+
 /* New connections take a few round trips, but fewer than one message would without them. */
 static void await_first_answer(striping *all)
 {
@@ -286,6 +296,8 @@ static hx_status send_data(hx_call *call, const hx_outgoing *data)
     stripe *own = NULL;
     if (all->sends && !all->has_waited)
         await_first_answer(all);
+    if (all->sends)
+        note_first_answers(all);
     if (data->size >= MIN_PIECE_BYTES && data->size <= HX_CHUNK_BYTES)
         HX_TRY(await_free_stripe(all, &own));
     if (!own)

@@ -105,6 +105,8 @@ typedef struct hx_data_plan {
     uint64_t bytes;   /* at most */
     bool has_region;  /* its request will name memory that the server can reach */
     bool is_parallel; /* it is one of several that share a transfer, each on its own connection */
+    bool
+        is_pipelined; /* it is one of many that one thread sends in turn, so even a small one must not make that wait */
 } hx_data_plan;
 
 /* Before the first send. A call that does not ask has its blocks in its messages. */

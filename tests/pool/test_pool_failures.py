@@ -6,8 +6,9 @@ import time
 import pytest
 from pool.load import Load, patiently
 from pool.samples import BLOCK_BYTES, BLOCKS, Code, check_contexts, names, put_contexts, sample, start
+from pool.test_pool_store import fetch, put
 from support.binary import wait_until
-from support.grpc_client import failure
+from support.grpc_client import failure, pb
 from support.pool import put_context
 
 
@@ -158,3 +159,14 @@ def test_damage_on_one_disk_is_mended_from_the_other_replica(pool):
 
 def test_a_pool_without_disks_says_that_it_stored_nothing(pool):
     assert start(pool, 1, disk="0")[0].client.put(*sample(0)).stored_tokens == 0
+
+
+def test_opaque_blocks_that_their_first_owner_lacks_cost_few_calls(pool):
+    old, [entry] = pool.start(2, "--http=127.0.0.1:0"), pool.start(1, disk="0")
+    entry.client.call("CreateNamespace", name="pages", spec=pb.NamespaceSpec(opaque_block_bytes=BLOCK_BYTES))
+    chain, data = pb.Chain(namespace="pages", keys=[b"%d" % nth for nth in range(BLOCKS)]), sample(0)[1]
+    put(entry.client, chain, data)
+    pool.start(1)  # nothing moves to it within the peer timeout
+    before = sum(node.calls() for node in old)
+    exact = fetch(entry.client, chain) == data
+    assert exact and sum(node.calls() for node in old) - before <= 12
