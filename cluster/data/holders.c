@@ -4,6 +4,8 @@
 
 /* What one request may ask about. It is more than any step has, and keeps both messages within their limit. */
 enum { MAX_STEPS = 1 << 17, MAX_BLOCKS = 1 << 22 };
+/* A server takes 64 KiB of a new call unasked, and the rest a round trip later. So a long query is several calls. */
+enum { UNASKED_STEPS = 1920, MAX_CALLS = 8 };
 
 /* ---- A member's answer */
 
@@ -53,7 +55,7 @@ struct hx_member_query {
 
 typedef struct step_search {
     hx_holders *found;
-    hx_store *store;
+    const hx_node *node;
     Helixkv__Internal__FindStepsRequest request; /* but for its keys */
     int64_t patience_ms;
     uint32_t others[HX_MAX_MEMBERS];
@@ -121,44 +123,65 @@ static hx_status fill_queries(hx_holders *holders, bool counts_children)
     return HX_OK;
 }
 
-static hx_status ask(const step_search *search, uint32_t member, size_t first, size_t count)
+static Helixkv__Internal__FindStepsRequest request_for(const step_search *search, const hx_member_query *query,
+                                                       hx_range steps)
 {
-    const hx_member_query *query = &search->found->queries[member];
-    size_t step_blocks = search->request.step_blocks, blocks = count * step_blocks;
-    uint8_t *tiers = query->tiers + first * step_blocks;
-    uint8_t *children = query->children ? query->children + first * step_blocks : NULL;
     Helixkv__Internal__FindStepsRequest request = search->request;
-    request.run_keys = (ProtobufCBinaryData){count * sizeof(hx_key), query->keys[first].bytes};
-    hx_peer *peer = hx_view_other(search->found->view, member);
-    if (!peer)
-        return answer(search->store, &request, tiers, children);
+    request.run_keys = (ProtobufCBinaryData){steps.count * sizeof(hx_key), query->keys[steps.first].bytes};
+    return request;
+}
+
+static hx_status take_answer(const step_search *search, const hx_member_query *query, hx_range steps, hx_call *call)
+{
+    size_t step_blocks = search->request.step_blocks, first = steps.first * step_blocks,
+           count = steps.count * step_blocks;
     Helixkv__Internal__FindStepsResponse *response;
-    int64_t deadline_ns = search->patience_ms ? hx_deadline_in_ms(search->patience_ms) : INT64_MAX;
-    hx_status status = hx_peer_ask(peer, HX_PEER_METHOD("FindSteps"), &request.base,
-                                   &helixkv__internal__find_steps_response__descriptor, deadline_ns, (void *)&response);
-    if (search->patience_ms)
-        hx_peer_note_lateness(peer, status);
-    HX_TRY(status);
-    if (response->tiers.len == blocks)
-        memcpy(tiers, response->tiers.data, blocks);
-    if (children && response->children.len == blocks)
-        memcpy(children, response->children.data, blocks);
+    HX_TRY(hx_peer_receive_result(call, &helixkv__internal__find_steps_response__descriptor, (void *)&response));
+    if (response->tiers.len == count)
+        memcpy(query->tiers + first, response->tiers.data, count);
+    if (query->children && response->children.len == count)
+        memcpy(query->children + first, response->children.data, count);
     hx_message_free(&response->base);
     return HX_OK;
 }
 
-static void ask_member(const step_search *search, uint32_t member)
+/* With one call for each `length` of the steps, all at once. */
+static hx_status ask(const step_search *search, hx_peer *peer, const hx_member_query *query, hx_range steps,
+                     uint32_t length)
 {
-    size_t count = search->found->queries[member].count;
-    size_t most = HX_MIN(MAX_STEPS, MAX_BLOCKS / search->request.step_blocks);
-    for (size_t done = 0; done < count && ask(search, member, done, HX_MIN(most, count - done)) == HX_OK; done += most)
-        continue;
+    int64_t deadline_ns = search->patience_ms ? hx_deadline_in_ms(search->patience_ms) : INT64_MAX;
+    hx_call *calls[MAX_CALLS];
+    hx_range asked[MAX_CALLS];
+    size_t count = 0;
+    hx_status status = HX_OK;
+    for (uint32_t done = 0; status == HX_OK && done < steps.count; done += length) {
+        asked[count] = (hx_range){steps.first + done, HX_MIN(length, steps.count - done)};
+        Helixkv__Internal__FindStepsRequest request = request_for(search, query, asked[count]);
+        status = hx_call_start(peer->channel, HX_PEER_METHOD("FindSteps"), deadline_ns, search->node->stopping,
+                               &calls[count]);
+        if (status == HX_OK)
+            status = hx_message_send_last(calls[count++], &request.base);
+    }
+    for (size_t i = 0; i < count; i++) {
+        status = status == HX_OK ? take_answer(search, query, asked[i], calls[i]) : status;
+        hx_call_free(calls[i]);
+    }
+    status = hx_peer_note_result(peer, status, deadline_ns);
+    if (search->patience_ms)
+        hx_peer_note_lateness(peer, status);
+    return status;
 }
 
 static void ask_other(void *context, size_t index)
 {
     const step_search *search = context;
-    ask_member(search, search->others[index]);
+    const hx_member_query *query = &search->found->queries[search->others[index]];
+    hx_peer *peer = search->found->view->members[search->others[index]].peer;
+    uint32_t count = (uint32_t)query->count, most = HX_MIN(MAX_STEPS, MAX_BLOCKS / search->request.step_blocks);
+    uint32_t length = (uint32_t)HX_MIN(HX_MAX(hx_div_up(count, MAX_CALLS), UNASKED_STEPS), most);
+    for (uint32_t done = 0; done < count; done += MAX_CALLS * length)
+        if (ask(search, peer, query, (hx_range){done, HX_MIN(MAX_CALLS * length, count - done)}, length) != HX_OK)
+            break;
 }
 
 static hx_status run_search(step_search *search, const hx_chain *chain, hx_search_scope scope)
@@ -170,9 +193,12 @@ static hx_status run_search(step_search *search, const hx_chain *chain, hx_searc
     HX_TRY(hx_shard_list_keys(chain, holders->steps, &holders->keys));
     HX_TRY(list_holdings(search, chain, scope == HX_SEARCH_EVERYWHERE));
     HX_TRY(fill_queries(holders, scope == HX_SEARCH_TO_PUT));
-    ask_member(search, view->self);
     const hx_member_query *own = &holders->queries[view->self];
-    if (!own->count || (scope == HX_SEARCH_TO_READ && !memchr(own->tiers, 0, own->count * holders->layout.blocks)))
+    if (!own->count)
+        return HX_OK;
+    Helixkv__Internal__FindStepsRequest request = request_for(search, own, (hx_range){0, (uint32_t)own->count});
+    (void)answer(search->node->store, &request, own->tiers, own->children);
+    if (scope == HX_SEARCH_TO_READ && !memchr(own->tiers, 0, own->count * holders->layout.blocks))
         return HX_OK;
     size_t count = 0;
     for (uint32_t member = 0; member < view->count; member++)
@@ -203,7 +229,7 @@ hx_holders *hx_holders_find(const hx_fetch_source *source, const hx_chain *chain
                             .steps = {first * length, steps.count ? end - first * length : 0},
                             .ends = calloc(shards.count + 1, sizeof *holders->ends),
                             .queries = calloc(view->count + 1, sizeof *holders->queries)};
-    step_search search = {holders, source->node->store, HELIXKV__INTERNAL__FIND_STEPS_REQUEST__INIT,
+    step_search search = {holders, source->node, HELIXKV__INTERNAL__FIND_STEPS_REQUEST__INIT,
                           .patience_ms = hx_fetch_patience_ms(source->node, chain, HX_FETCH_LOOKUP)};
     search.request.tenant = (char *)spec->tenant;
     search.request.namespace_ = (char *)hx_chain_namespace(chain);

@@ -1,5 +1,5 @@
-/* Finds which members have which blocks of a chain. Every member that may have one of the shards gets one call, with
- * the keys of all its steps, and the calls run side by side. A member that fails to answer has nothing. Any thread may
+/* Finds which members have which blocks of a chain. Every member that may have one of the shards gets the keys of
+ * all its steps, and they are asked side by side. A member that fails to answer has nothing. Any thread may
  * search, and one at a time may use the result. Blocks are one layer group's, counted from the chain's first. */
 #ifndef HX_CLUSTER_DATA_HOLDERS_H
 #define HX_CLUSTER_DATA_HOLDERS_H

@@ -1,12 +1,16 @@
 #include "cluster/data/put_batch.h"
 
 #include "cluster/data/shard_placement.h"
+#include "rpc/dataplane/convert.h"
 
 /* A set of them is the bits of a word. */
 enum { MAX_OWNERS = 32 };
 
+/* All three are NULL once it has failed. */
 typedef struct owner_call {
-    hx_call *call; /* NULL once it has failed */
+    hx_call *call;
+    hx_chain *own_shard; /* these two in its place, if the owner is this node */
+    hx_put *own_put;
     uint32_t blocks;
     uint64_t missing_bytes;
     int64_t sent_ns;
@@ -23,6 +27,17 @@ struct hx_put_batch {
     uint32_t owners[]; /* a set for each opaque block, or else one for all */
 };
 
+static void end_call(owner_call *own)
+{
+    if (own->call)
+        hx_call_free(own->call);
+    hx_put_abort(own->own_put);
+    hx_chain_free(own->own_shard);
+    own->call = NULL;
+    own->own_put = NULL;
+    own->own_shard = NULL;
+}
+
 /* Ends the owner's part if its call has failed. */
 static void check(hx_put_batch *batch, uint32_t owner, hx_status status)
 {
@@ -30,9 +45,7 @@ static void check(hx_put_batch *batch, uint32_t owner, hx_status status)
     if (status == HX_OK)
         return;
     hx_error_save(&route->failure, hx_peer_note_result(batch->peers[owner], status, route->options.deadline_ns));
-    if (batch->calls[owner].call)
-        hx_call_free(batch->calls[owner].call);
-    batch->calls[owner].call = NULL;
+    end_call(&batch->calls[owner]);
 }
 
 /* ---- Starting */
@@ -54,37 +67,55 @@ static uint32_t add_owners(hx_put_batch *batch, hx_owners owners, uint32_t block
     return set;
 }
 
-/* `first_block` counts from the first that the chain's message has. */
-static void start_call(hx_put_batch *batch, uint32_t owner, Helixkv__V1__Chain *chain, uint32_t first_block)
+static hx_status start_own_put(const hx_put_route *route, owner_call *own, const Helixkv__V1__Chain *chain,
+                               uint32_t first_block)
 {
-    const hx_put_route *route = batch->route;
+    hx_store *store = route->copier->source->node->store;
+    hx_put_options options = route->options;
+    options.first_block = first_block;
+    options.context = NULL;
+    HX_TRY(hx_store_await_deletes(store, chain->run->tenant, chain->run->deletions));
+    HX_TRY(hx_chain_read(store, chain->run->tenant, chain, &own->own_shard));
+    return hx_put_start(own->own_shard, &options, &own->own_put);
+}
+
+static hx_status start_other_put(const hx_put_route *route, owner_call *own, hx_peer *peer, Helixkv__V1__Chain *chain,
+                                 uint32_t first_block)
+{
     const hx_slice *slice = route->options.slice;
-    owner_call *own = &batch->calls[owner];
     Helixkv__V1__Part part = HELIXKV__V1__PART__INIT;
     if (slice)
         part = (Helixkv__V1__Part){part.base, .first_layer = slice->layers.first, .layers = slice->layers.count,
                                    .first_head = slice->heads.first, .heads = slice->heads.count};
-    part.first_block = route->block_bytes ? first_block : first_block + own->blocks;
+    part.first_block = first_block;
     Helixkv__V1__PutRequest request = HELIXKV__V1__PUT_REQUEST__INIT;
     request.chain = chain;
     request.part = &part;
-    request.total_bytes = own->missing_bytes = own->blocks * route->block_bytes;
+    request.total_bytes = own->missing_bytes;
     request.durable = route->options.durable;
     request.write_id = route->options.write_id;
-    own->blocks += first_block;
+    HX_TRY(hx_call_start(peer->put_channel, HX_STORE_METHOD("Put"), route->options.deadline_ns,
+                         route->copier->source->node->stopping, &own->call));
+    hx_data_plan plan = {.sends = true, .bytes = request.total_bytes, .is_pipelined = route->is_long};
+    hx_call_choose_transport(own->call, &plan);
+    return (own->missing_bytes ? hx_message_send : hx_message_send_last)(own->call, &request.base);
+}
+
+/* `skipped` is how many blocks the chain's message has before the batch's first. */
+static void start_call(hx_put_batch *batch, uint32_t owner, Helixkv__V1__Chain *chain, uint32_t skipped)
+{
+    const hx_put_route *route = batch->route;
+    hx_peer *peer = batch->peers[owner];
+    owner_call *own = &batch->calls[owner];
+    own->missing_bytes = own->blocks * route->block_bytes;
+    own->blocks += skipped;
     own->sent_ns = hx_now_ns();
-    hx_status status = hx_call_start(batch->peers[owner]->put_channel, HX_STORE_METHOD("Put"),
-                                     route->options.deadline_ns, route->copier->source->node->stopping, &own->call);
-    if (status == HX_OK) {
-        /* A connection to this node itself needs no stripes. */
-        hx_data_plan plan = {.sends = true,
-                             .bytes = request.total_bytes,
-                             .is_pipelined = route->is_long,
-                             .is_parallel = batch->peers[owner]->id == route->copier->source->node->id};
-        hx_call_choose_transport(own->call, &plan);
-        status = (own->missing_bytes ? hx_message_send : hx_message_send_last)(own->call, &request.base);
-    }
-    check(batch, owner, status);
+    uint32_t first_block = route->block_bytes ? skipped : own->blocks;
+    /* A durable put must be able to give up on this node's disk too, which a call lets it do. */
+    bool stays_here = peer->id == route->copier->source->node->id && !route->options.durable;
+    check(batch, owner,
+          stays_here ? start_own_put(route, own, chain, first_block)
+                     : start_other_put(route, own, peer, chain, first_block));
 }
 
 static hx_status describe(const hx_put_route *route, hx_range steps, hx_shard_message **message_out)
@@ -184,65 +215,80 @@ static size_t select_spans(const hx_put_batch *batch, uint32_t owner, hx_span da
     return count;
 }
 
+/* No spans only tell the owner that the put goes on. `checksum` is 0 if it is yet to be taken. */
+static hx_status send_spans(owner_call *own, const hx_span *spans, size_t count, uint64_t *checksum, hx_refcount *refs)
+{
+    for (size_t i = 0; own->own_put && i < count; i++)
+        HX_TRY(hx_put_append(own->own_put, spans[i].bytes, spans[i].size));
+    if (!own->call)
+        return HX_OK;
+    if (!count)
+        return hx_message_send(own->call, &((Helixkv__V1__PutRequest)HELIXKV__V1__PUT_REQUEST__INIT).base);
+    if (!own->missing_bytes)
+        hx_call_end_with_next_send(own->call);
+    *checksum = *checksum ? *checksum : hx_spans_checksum(spans, count);
+    return hx_message_send_data(own->call, spans, count, *checksum, refs);
+}
+
 void hx_put_batch_send(hx_put_batch *batch, hx_send_buffer *chunk)
 {
     hx_span data = {chunk->bytes, chunk->size}, spans[HX_OPAQUE_BATCH_BLOCKS / 2 + 1] = {data};
-    uint64_t checksum = batch->is_opaque ? 0 : hx_spans_checksum(&data, 1);
+    uint64_t checksum = 0;
     for (uint32_t owner = 0; owner < batch->owner_count; owner++) {
         owner_call *own = &batch->calls[owner];
-        if (!own->call || !own->missing_bytes)
+        if ((!own->call && !own->own_put) || !own->missing_bytes)
             continue;
         size_t count = batch->is_opaque ? select_spans(batch, owner, data, spans) : 1;
         if (!count && hx_ms_since(own->sent_ns) < HX_MAX_LINGER_MS)
             continue;
-        if (batch->is_opaque && count)
-            checksum = hx_spans_checksum(spans, count);
         size_t size = hx_cursor_over(spans, count).size;
         *batch->route->sent_bytes += size;
         own->missing_bytes -= size;
         own->sent_ns = hx_now_ns();
-        if (!own->missing_bytes)
-            hx_call_end_with_next_send(own->call);
-        Helixkv__V1__PutRequest nothing = HELIXKV__V1__PUT_REQUEST__INIT;
-        check(batch, owner,
-              count ? hx_message_send_data(own->call, spans, count, checksum, &chunk->refs)
-                    : hx_message_send(own->call, &nothing.base));
+        checksum = batch->is_opaque ? 0 : checksum;
+        check(batch, owner, send_spans(own, spans, count, &checksum, &chunk->refs));
     }
     batch->sent_bytes += data.size;
 }
 
 /* ---- Ending */
 
-/* NULL if it has failed. */
-static Helixkv__V1__PutResponse *receive_response(hx_put_batch *batch, uint32_t owner)
+static hx_status receive_result(const hx_put_route *route, owner_call *own, const hx_peer *peer,
+                                hx_put_result *result_out)
 {
-    Helixkv__V1__PutResponse *response = NULL;
-    const hx_peer *peer = batch->peers[owner];
-    if (batch->calls[owner].call && peer->suspect) /* it has had its wait in a later batch */
-        check(batch, owner, HX_FAIL(HX_CANCELLED, "the member at %s is silent", peer->address.text));
-    if (batch->calls[owner].call)
-        check(batch, owner,
-              hx_peer_receive_result(batch->calls[owner].call, &helixkv__v1__put_response__descriptor,
-                                     (void *)&response));
-    return response;
+    hx_put *put = own->own_put;
+    own->own_put = NULL;
+    if (put)
+        return hx_put_finish(put, result_out);
+    if (peer->suspect) /* it has had its wait in a later batch */
+        return HX_FAIL(HX_CANCELLED, "the member at %s is silent", peer->address.text);
+    Helixkv__V1__PutResponse *response;
+    HX_TRY(hx_peer_receive_result(own->call, &helixkv__v1__put_response__descriptor, (void *)&response));
+    uint64_t block_tokens = hx_chain_spec(route->chain)->block_tokens;
+    *result_out = (hx_put_result){response->stored_tokens / block_tokens, response->new_tokens / block_tokens};
+    hx_message_free(&response->base);
+    return HX_OK;
 }
 
 hx_batch_result hx_put_batch_finish(hx_put_batch *batch)
 {
     const hx_put_route *route = batch->route;
-    uint64_t block_tokens = hx_chain_spec(route->chain)->block_tokens;
     uint64_t fewest_new = UINT64_MAX, all_new = 0, all_blocks = 0;
     uint32_t whole = 0; /* the owners that have all of their blocks */
     for (uint32_t owner = 0; owner < batch->owner_count; owner++) {
-        Helixkv__V1__PutResponse *response = receive_response(batch, owner);
-        if (!response)
+        owner_call *own = &batch->calls[owner];
+        hx_put_result taken;
+        if (!own->call && !own->own_put)
             continue;
-        fewest_new = HX_MIN(fewest_new, response->new_tokens / block_tokens);
-        all_new += response->new_tokens / block_tokens;
-        all_blocks += batch->calls[owner].blocks;
-        if (route->options.slice || response->stored_tokens / block_tokens == batch->calls[owner].blocks)
+        hx_status status = receive_result(route, own, batch->peers[owner], &taken);
+        check(batch, owner, status);
+        if (status != HX_OK)
+            continue;
+        fewest_new = HX_MIN(fewest_new, taken.new_blocks);
+        all_new += taken.new_blocks;
+        all_blocks += own->blocks;
+        if (route->options.slice || taken.stored_blocks == own->blocks)
             whole |= 1U << owner;
-        hx_message_free(&response->base);
     }
     hx_batch_result result = {.fewest_copies = UINT32_MAX};
     for (uint32_t i = 0; i < (batch->is_opaque ? batch->blocks.count : 1); i++)
@@ -256,7 +302,6 @@ hx_batch_result hx_put_batch_finish(hx_put_batch *batch)
 void hx_put_batch_free(hx_put_batch *batch)
 {
     for (uint32_t owner = 0; batch && owner < batch->owner_count; owner++)
-        if (batch->calls[owner].call)
-            hx_call_free(batch->calls[owner].call);
+        end_call(&batch->calls[owner]);
     free(batch);
 }

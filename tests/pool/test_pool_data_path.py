@@ -203,3 +203,12 @@ def test_a_popular_resume_point_is_copied_in_all_its_groups(pool):
     assert client.resume(model, tokens) == 400 and pool.total("pool_hit_bytes") == fetched
     client_of(pool.nodes[0]).call("Delete", chain=client.chain(tokens, "popular"))
     assert sum(blocks_on(pool, "popular")) == 0
+
+
+def test_a_search_that_takes_several_calls_to_each_member_finds_every_block(pool):
+    client, count = pool.nodes[-1].client, 5000
+    client.call("CreateNamespace", name="many", spec=pb.NamespaceSpec(opaque_block_bytes=8))
+    chain = pb.Chain(namespace="many", keys=[b"%d" % nth for nth in range(count)])
+    assert put(client, chain, bytes(8 * count)).new_tokens == client.call("Lookup", chain=chain).matched_tokens == count
+    client.call("Delete", chain=pb.Chain(namespace="many", keys=chain.keys[4000:4001]))
+    assert client.call("Lookup", chain=chain).matched_tokens == 4000
