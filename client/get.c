@@ -118,7 +118,7 @@ static hx_status attempt(resumable_get *in, hx_shared_region *shared)
     HX_TRY(hx_client_task_begin(&task, shared->buffer ? HX_STORE_METHOD("GetLocal") : HX_STORE_METHOD("Get"),
                                 &request.base, !shared->region.ring, &call));
     hx_status status = read_responses(in, call, shared);
-    if (!in->route)
+    if (in->path != HX_PATH_DIRECT && !in->owner)
         in->path = hx_client_path_of(call);
     hx_call_free(call);
     return status;

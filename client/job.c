@@ -220,6 +220,8 @@ hx_status hx_client_job_end_layer(const hx_client_job *job, uint32_t layer, uint
 void *hx_client_job_place(const hx_client_job *job, uint64_t offset, size_t size)
 {
     const hx_client_transfer *to = &job->transfer;
+    if (job->sink_place)
+        return job->sink_place(job->sink.user, offset, size);
     if (!to->buffer || offset > to->size || size > to->size - offset)
         return NULL;
     return (uint8_t *)hx_client_buffer_bytes(to->buffer) + to->offset + offset;

@@ -19,6 +19,8 @@ typedef struct hx_client_job {
     hx_client_transfer transfer; /* its source and sink say only whether those below are set */
     hx_client_source source;
     hx_client_sink sink;
+    /* NULL, or for a sink of our own: as hx_client_job_place, with the sink's `user`. */
+    void *(*sink_place)(void *user, uint64_t offset, size_t size);
     hx_get_try *get_try; /* while a get runs */
 } hx_client_job;
 

@@ -36,9 +36,9 @@ typedef struct parallel_get {
     pthread_cond_t changed;
     item_progress *items; /* band by band */
     size_t next_item;
-    size_t reached;     /* the last item that the caller has come to */
-    uint32_t end_block; /* the most that can still match; only the caller writes it */
-    bool direct;        /* an owner has served an item */
+    size_t reached;      /* the last item that the caller has come to */
+    uint32_t end_block;  /* the most that can still match; only the caller writes it */
+    hx_client_path path; /* direct once an owner has served an item */
     bool stopped;
     hx_error failure; /* the first */
 } parallel_get;
@@ -94,31 +94,39 @@ static void stop(parallel_get *whole, hx_status status)
 
 /* ---- An item */
 
+static uint64_t whole_offset(const get_thread *own, uint64_t offset)
+{
+    const hx_get_shape *shape = &own->whole->pieces->shape;
+    if (!own->whole->job->transfer.by_layer)
+        return offset + own->blocks.first * shape->layers * shape->row_bytes;
+    uint64_t layer_bytes = own->blocks.count * shape->row_bytes, layer = own->layers.first + offset / layer_bytes;
+    return (layer * shape->blocks + own->blocks.first) * shape->row_bytes + offset % layer_bytes;
+}
+
+static void *find_place(void *user, uint64_t offset, size_t size)
+{
+    const get_thread *own = user;
+    return hx_client_job_place(own->whole->job, whole_offset(own, offset), size);
+}
+
 static hx_status place_bytes(void *user, uint64_t offset, const void *bytes, size_t size)
 {
     const get_thread *own = user;
-    const hx_client_job *job = own->whole->job;
-    const hx_get_shape *shape = &own->whole->pieces->shape;
     if (own->stages) {
         hx_copy_streaming(own->staging + offset, bytes, size);
         return HX_OK;
     }
-    if (job->transfer.by_layer) {
-        uint64_t layer_bytes = own->blocks.count * shape->row_bytes, layer = own->layers.first + offset / layer_bytes;
-        offset = (layer * shape->blocks + own->blocks.first) * shape->row_bytes + offset % layer_bytes;
-    } else {
-        offset += own->blocks.first * shape->layers * shape->row_bytes;
-    }
-    return hx_client_job_deliver(job, offset, (hx_span){bytes, size});
+    return hx_client_job_deliver(own->whole->job, whole_offset(own, offset), (hx_span){bytes, size});
 }
 
-static void note_progress(const get_thread *own, uint32_t layers_done, uint64_t tokens, bool direct)
+static void note_progress(const get_thread *own, uint32_t layers_done, uint64_t tokens, hx_client_path path)
 {
     parallel_get *whole = own->whole;
     pthread_mutex_lock(&whole->mutex);
     whole->items[own->item] =
         (item_progress){layers_done, (uint32_t)(tokens / whole->pieces->shape.block_tokens), own->staging};
-    whole->direct |= direct;
+    if (path != HX_PATH_GRPC && whole->path != HX_PATH_DIRECT)
+        whole->path = path;
     pthread_cond_broadcast(&whole->changed);
     pthread_mutex_unlock(&whole->mutex);
 }
@@ -126,7 +134,7 @@ static void note_progress(const get_thread *own, uint32_t layers_done, uint64_t 
 static hx_status finish_layer(void *user, uint32_t layer, uint64_t tokens)
 {
     const get_thread *own = user;
-    note_progress(own, layer + 1 - own->whole->job->transfer.first_layer - own->layers.first, tokens, false);
+    note_progress(own, layer + 1 - own->whole->job->transfer.first_layer - own->layers.first, tokens, HX_PATH_GRPC);
     return HX_OK;
 }
 
@@ -153,6 +161,7 @@ static hx_status run_item(get_thread *own)
     hx_client_job job = *whole->job;
     job.task.connection = own->connection;
     job.sink = (hx_client_sink){sizeof job.sink, place_bytes, own};
+    job.sink_place = find_place;
     job.transfer.buffer = NULL;
     job.transfer.sink = whole->in_order && !own->stages ? &job.sink : NULL; /* if its bytes cannot be taken back */
     job.transfer.first_block += own->blocks.first;
@@ -167,7 +176,7 @@ static hx_status run_item(get_thread *own)
     route.before_miss = await_caller;
     hx_client_result result;
     HX_TRY(hx_client_job_get(&job, &route, &result));
-    note_progress(own, ITEM_ENDED, result.tokens, result.path == HX_PATH_DIRECT);
+    note_progress(own, ITEM_ENDED, result.tokens, result.path);
     return HX_OK;
 }
 
@@ -281,6 +290,7 @@ static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *piece
     uint32_t threads = HX_MIN(pieces->count, HX_MAX(transfer->connections, pieces->places ? pool_threads(pieces) : 1));
     parallel_get whole = {.job = job,
                           .pieces = pieces,
+                          .path = HX_PATH_GRPC,
                           .layers = (uint32_t)shape->layers,
                           .band_layers = (uint32_t)shape->layers,
                           .in_order = transfer->sink && transfer->connections <= 1,
@@ -299,7 +309,7 @@ static hx_status get_pieces(const hx_client_job *job, const hx_get_pieces *piece
     HX_TRY(status);
     *result_out = (hx_client_result){.tokens = whole.end_block * shape->block_tokens,
                                      .bytes = whole.end_block * shape->layers * shape->row_bytes,
-                                     .path = whole.direct ? HX_PATH_DIRECT : HX_PATH_GRPC};
+                                     .path = whole.path};
     return HX_OK;
 }
 

@@ -28,6 +28,7 @@ typedef struct shared_get {
     pthread_cond_t changed;
     uint32_t next_share;
     hx_error failure; /* the first */
+    atomic_bool took_ucx;
 } shared_get;
 
 typedef struct share_thread {
@@ -114,6 +115,12 @@ static hx_status place_share(void *user, uint64_t offset, const void *bytes, siz
     return hx_client_job_deliver(own->whole->job, own->share->offset + offset, (hx_span){bytes, size});
 }
 
+static void *find_share_place(void *user, uint64_t offset, size_t size)
+{
+    const share_thread *own = user;
+    return hx_client_job_place(own->whole->job, own->share->offset + offset, size);
+}
+
 static hx_status run_share(share_thread *own, hx_get_try *get_try)
 {
     hx_get_groups groups;
@@ -122,9 +129,15 @@ static hx_status run_share(share_thread *own, hx_get_try *get_try)
     job.task.connection = own->connection;
     job.transfer = (hx_client_transfer){.by_layer = job.transfer.by_layer};
     job.sink = (hx_client_sink){sizeof job.sink, place_share, own};
+    job.sink_place = find_share_place;
     job.get_try = get_try;
     hx_client_result result;
-    return groups.parts.total_bytes ? hx_client_job_get(&job, &(hx_get_route){.groups = &groups}, &result) : HX_OK;
+    if (!groups.parts.total_bytes)
+        return HX_OK;
+    HX_TRY(hx_client_job_get(&job, &(hx_get_route){.groups = &groups}, &result));
+    if (result.path == HX_PATH_UCX)
+        own->whole->took_ucx = true;
+    return HX_OK;
 }
 
 static void *take_shares(void *argument)
@@ -213,6 +226,7 @@ hx_status hx_client_job_parallel_get_groups(const hx_client_job *job, const hx_n
     HX_TRY(hx_client_job_announce(job, &whole.groups));
     cut_groups(&whole);
     HX_TRY(run_shares(&whole));
-    *result_out = (hx_client_result){.tokens = match.tokens, .bytes = parts->total_bytes, .path = HX_PATH_GRPC};
+    *result_out = (hx_client_result){
+        .tokens = match.tokens, .bytes = parts->total_bytes, .path = whole.took_ucx ? HX_PATH_UCX : HX_PATH_GRPC};
     return HX_OK;
 }

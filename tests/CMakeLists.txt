@@ -79,6 +79,7 @@ hx_test(plan/optimum hx_plan_replay)
 
 hx_test(rpc/wire hx_rpc_transport)
 hx_test(rpc/ucx_link hx_rpc_transport)
+target_link_options(rpc_ucx_link PRIVATE LINKER:--export-dynamic)
 hx_test(rpc/transports hx_client_shared Threads::Threads)
 target_compile_definitions(rpc_transports PRIVATE HX_COMMAND="$<TARGET_FILE:helixkv>")
 add_dependencies(rpc_transports helixkv)

@@ -1,10 +1,12 @@
 """The protocol of stripes, spoken by stock grpcio, and our client's use of it with servers that take no stripes."""
 
 import json
+import mmap
 import os
 import queue
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import grpc
@@ -214,3 +216,30 @@ def test_our_client_does_without_stripes_that_reach_another_server(helixkv, serv
     helixkv.run("get", *flags, "--out=out")
     balancer.close()
     assert ((helixkv.directory / "out").read_bytes() == DATA, server.client.stats()["rpc_striped_bytes"]) == (True, 0)
+
+
+def test_our_client_stripes_under_tls(helixkv, pki):
+    server = helixkv.serve(f"--tls-cert={pki}/server.pem", f"--tls-key={pki}/server.key")
+    client = Client(server.address, tls=grpc.ssl_channel_credentials((pki / "ca.pem").read_bytes()))
+    client.create(MIB)
+    (helixkv.directory / "tokens").write_text(json.dumps(TOKENS))
+    (helixkv.directory / "in").write_bytes(DATA)
+    flags = ["--server", server.address, "--namespace=ns", "--tokens=tokens", "--grpc-only", f"--tls-ca={pki}/ca.pem"]
+    wait_until(lambda: helixkv.run("put", *flags, "--data=in", "--stripes=4") and client.stats()["rpc_striped_bytes"])
+    assert client.exact_prefix(TOKENS, DATA) == BLOCKS
+
+
+@pytest.mark.plain_only
+def test_stripes_that_nobody_reads_take_at_most_one_message_each(server, open_stream):
+    def resident_mib():
+        return int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / MIB
+
+    before, joined, waiting = resident_mib(), new_name(), new_name()
+    start_put(open_stream(server.address, "Put", joined))
+    stripes = [open_stream(server.address, "Stripe", name, n) for name in (joined, waiting) for n in range(1, 9)]
+    for stripe in stripes:
+        for piece in PIECES[:8]:
+            stripe.send(pb.StripeMessage(data=piece))
+    wait_until(lambda: all(stripe.requests.qsize() < 7 for stripe in stripes[:8]))
+    time.sleep(0.3)
+    assert resident_mib() - before < 32  # of the 128 MiB that were offered

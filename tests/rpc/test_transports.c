@@ -54,9 +54,9 @@ static void start_server(void)
     if (server == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         dup2(ends[1], STDOUT_FILENO);
-        char *env[3] = {NULL}, **next = env; /* none of the user's HELIXKV_* options */
-        for (char **entry = environ; *entry && next < env + 2; entry++)
-            if (strstr(*entry, "SAN_OPTIONS=") == *entry + 1)
+        char *env[5] = {NULL}, **next = env; /* none of the user's HELIXKV_* options */
+        for (char **entry = environ; *entry && next < env + 4; entry++)
+            if (strstr(*entry, "SAN_OPTIONS=") || strstr(*entry, "LD_LIBRARY_PATH=") == *entry)
                 *next++ = *entry;
         const char *arguments[] = {"helixkv",
                                    "serve",
@@ -268,11 +268,15 @@ TEST(a_part_has_its_layers_and_heads)
     hx_client_chain chain = new_chain("ns", STORED);
     assert_ok(put(&chain, (uint64_t)STORED * LAYERS * HEADS * CELL_BYTES, false));
     chain.token_count = (size_t)USUAL_BLOCKS * TOKENS;
-    for (uint32_t variant = 0; variant < 4; variant++) {
-        hx_client_transfer part = {
-            .first_block = FIRST, .first_layer = 1, .first_head = variant & 1, .by_layer = variant >> 1};
+    for (uint32_t variant = 0; variant < 8; variant++) {
+        hx_client_transfer part = {.first_block = FIRST,
+                                   .first_layer = 1,
+                                   .first_head = variant & 1,
+                                   .by_layer = variant >> 1 & 1,
+                                   .connections = variant & 4};
         assert_ok(get(&chain, part, false));
         assert_int_equal(result.tokens, (STORED - FIRST) * TOKENS);
+        assert_int_equal(result.path, transport->path);
         size_t row_bytes = (size_t)(HEADS - part.first_head) * CELL_BYTES;
         for (size_t block = 0; block < STORED - FIRST; block++) {
             for (size_t layer = 0; layer < LAYERS - 1; layer++) {
@@ -317,6 +321,8 @@ TEST(layer_groups_come_back_exactly)
     assert_ok(hx_client_create_namespace(client, "groups", &space));
     assert_ok(hx_client_layout_of(&space, chain.token_count, NULL, &layout));
     round_trip(&chain, layout.bytes, false);
+    assert_ok(get(&chain, (hx_client_transfer){.connections = 3}, false));
+    assert_true(result.path == transport->path && memcmp(bytes, data, layout.bytes) == 0);
 }
 
 TEST(opaque_blocks_come_back_by_their_keys)

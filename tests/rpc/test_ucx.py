@@ -156,3 +156,10 @@ def test_members_use_it_between_themselves(pool, flag, counter):
         return before < between < sum(owner.stat(counter) for owner in owners)
 
     wait_until(moves_both_ways)
+
+
+def test_only_a_server_that_asks_for_it_needs_the_library(helixkv):
+    (helixkv.directory / "libucp.so.0").write_text("no library")
+    broken = {"LD_LIBRARY_PATH": str(helixkv.directory)}
+    transfer(helixkv, serve(helixkv, env=broken), env=broken)
+    assert "libucx0" in helixkv.error("serve", "--ucx=shm", "--listen=127.0.0.1:0", "--disk=0", env=broken)

@@ -7,6 +7,7 @@
 #include <linux/mempolicy.h>
 #include <signal.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 enum { PATIENCE_MS = 120 * 1000, SPANS = 6, SPAN_BYTES = 1 << 20 };
@@ -67,52 +68,87 @@ static void release(hx_refcount *refs __attribute__((unused)))
     is_released = true;
 }
 
-/* No page is on these nodes, so the pieces spread over all groups that both ends have. */
-TEST(a_link_keeps_the_order_of_pieces_over_several_groups)
+static uint8_t sent[SPANS][SPAN_BYTES], received[SPANS][SPAN_BYTES];
+static size_t direct_bytes;
+
+/* UCX's shared memory reads a peer's pages with this, where a NIC would use RDMA. */
+HX_PUBLIC ssize_t process_vm_readv(pid_t pid, const struct iovec *to, unsigned long to_count, const struct iovec *from,
+                                   unsigned long from_count, unsigned long flags)
 {
-    static uint8_t sent[SPANS][SPAN_BYTES], received[SPANS][SPAN_BYTES];
+    ssize_t size = syscall(SYS_process_vm_readv, pid, to, to_count, from, from_count, flags);
+    uintptr_t offset = (uintptr_t)from->iov_base - (uintptr_t)sent;
+    if (size > 0 && offset < sizeof sent && to->iov_base == (uint8_t *)received + offset)
+        direct_bytes += (size_t)size;
+    return size;
+}
+
+typedef struct linked_pair {
     hx_ucx *ends[2];
     hx_ucx_link *links[2];
-    hx_span addresses[2][HX_MAX_NIC_GROUPS], spans[SPANS];
-    signal(SIGHUP, SIG_DFL);
-    for (uint32_t i = 0; i < 2; i++) {
-        hx_ucx_devices devices = {HX_UCX_LOOPBACK, 2 + i, {{97, 1, "lo"}, {98, 1, "lo"}, {99, 1, "lo"}}};
-        assert_ok(hx_ucx_open(&devices, &ends[i]));
-        assert_ok(hx_ucx_link_open(ends[i], &links[i]));
-        assert_int_equal(hx_ucx_link_addresses(links[i], addresses[i]), 2 + i);
-    }
-    assert_true(signal(SIGHUP, SIG_DFL) == SIG_DFL);
-    assert_ok(hx_ucx_link_connect(links[0], addresses[1], 3));
-    assert_ok(hx_ucx_link_connect(links[1], addresses[0], 2));
-    for (size_t i = 0; i < SPANS; i++)
-        spans[i] = (hx_span){memset(sent[i], (int)i + 1, SPAN_BYTES), SPAN_BYTES};
-    hx_refcount refs = {1, release};
-    hx_ucx_link_send(links[1], spans, SPANS, &refs);
-    hx_ucx_link_receive(links[0], received, sizeof received);
-    assert_ok(hx_ucx_link_advance(links[0], HX_UCX_RECEIVED, PATIENCE_MS));
-    assert_ok(hx_ucx_link_advance(links[1], HX_UCX_ALL_SENT, PATIENCE_MS));
-    assert_true(memcmp(sent, received, sizeof sent) == 0);
+    hx_span spans[SPANS];
+} linked_pair;
 
-    /* What was offered before a break cannot be had after it. */
-    hx_ucx_link_send(links[1], spans, SPANS, &refs);
-    hx_refcount_drop(&refs);
-    assert_int_equal(hx_ucx_link_advance(links[1], HX_UCX_ALL_SENT, 10), HX_TIMEOUT);
-    assert_false(is_released);
-    hx_ucx_link_break(links[1]);
-    assert_true(is_released);
-    hx_ucx_link_receive(links[0], memset(received, 0, sizeof received), sizeof received);
-    assert_int_equal(hx_ucx_link_advance(links[0], HX_UCX_RECEIVED, PATIENCE_MS), HX_UNAVAILABLE);
-    assert_null(memchr(received, 1, sizeof received));
-    for (size_t i = 0; i < 2; i++) {
-        hx_ucx_link_close(links[i]);
-        hx_ucx_close(ends[i]);
+/* No page is on these nodes, so the pieces spread over all groups that both ends have. */
+static void link_and_send(hx_ucx_medium medium, hx_refcount *refs, linked_pair *pair)
+{
+    hx_span addresses[2][HX_MAX_NIC_GROUPS];
+    for (uint32_t i = 0; i < 2; i++) {
+        hx_ucx_devices devices = {medium, 2 + i, {{97, 1, "lo"}, {98, 1, "lo"}, {99, 1, "lo"}}};
+        assert_ok(hx_ucx_open(&devices, &pair->ends[i]));
+        assert_ok(hx_ucx_link_open(pair->ends[i], &pair->links[i]));
+        assert_int_equal(hx_ucx_link_addresses(pair->links[i], addresses[i]), 2 + i);
     }
+    assert_ok(hx_ucx_link_connect(pair->links[0], addresses[1], 3));
+    assert_ok(hx_ucx_link_connect(pair->links[1], addresses[0], 2));
+    for (size_t i = 0; i < SPANS; i++)
+        pair->spans[i] = (hx_span){memset(sent[i], (int)i + 1, SPAN_BYTES), SPAN_BYTES};
+    hx_ucx_link_send(pair->links[1], pair->spans, SPANS, refs);
+    hx_ucx_link_receive(pair->links[0], memset(received, 0, sizeof received), sizeof received);
+    assert_ok(hx_ucx_link_advance(pair->links[0], HX_UCX_RECEIVED, PATIENCE_MS));
+    assert_ok(hx_ucx_link_advance(pair->links[1], HX_UCX_ALL_SENT, PATIENCE_MS));
+    assert_true(memcmp(sent, received, sizeof sent) == 0);
+}
+
+static void unlink_pair(const linked_pair *pair)
+{
+    for (size_t i = 0; i < 2; i++) {
+        hx_ucx_link_close(pair->links[i]);
+        hx_ucx_close(pair->ends[i]);
+    }
+}
+
+TEST(the_receiver_reads_from_the_senders_pages_into_its_own)
+{
+    linked_pair pair;
+    signal(SIGHUP, SIG_DFL);
+    link_and_send(HX_UCX_SHARED_MEMORY, &(hx_refcount){1, release}, &pair);
+    assert_int_equal(direct_bytes, sizeof sent);
+    assert_true(signal(SIGHUP, SIG_DFL) == SIG_DFL); /* which UCX takes over as it loads */
+    unlink_pair(&pair);
+}
+
+TEST(what_was_offered_before_a_break_cannot_be_had_after_it)
+{
+    linked_pair pair;
+    hx_refcount refs = {1, release};
+    link_and_send(HX_UCX_LOOPBACK, &refs, &pair);
+    hx_ucx_link_send(pair.links[1], pair.spans, SPANS, &refs);
+    hx_refcount_drop(&refs);
+    assert_int_equal(hx_ucx_link_advance(pair.links[1], HX_UCX_ALL_SENT, 10), HX_TIMEOUT);
+    assert_false(is_released);
+    hx_ucx_link_break(pair.links[1]);
+    assert_true(is_released);
+    hx_ucx_link_receive(pair.links[0], memset(received, 0, sizeof received), sizeof received);
+    assert_int_equal(hx_ucx_link_advance(pair.links[0], HX_UCX_RECEIVED, PATIENCE_MS), HX_UNAVAILABLE);
+    assert_null(memchr(received, 1, sizeof received));
+    unlink_pair(&pair);
 }
 
 int main(void)
 {
     const struct CMUnitTest cases[] = {cmocka_unit_test(ports_are_grouped_by_numa_node),
                                        cmocka_unit_test(a_page_takes_the_group_on_its_node),
-                                       cmocka_unit_test(a_link_keeps_the_order_of_pieces_over_several_groups)};
+                                       cmocka_unit_test(the_receiver_reads_from_the_senders_pages_into_its_own),
+                                       cmocka_unit_test(what_was_offered_before_a_break_cannot_be_had_after_it)};
     return cmocka_run_group_tests(cases, NULL, NULL);
 }

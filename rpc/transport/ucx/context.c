@@ -19,14 +19,21 @@ static hx_status configure(ucp_config_t *config, hx_ucx_medium medium, const hx_
         [HX_UCX_RDMA] = "rc", [HX_UCX_SHARED_MEMORY] = "sysv,cma", [HX_UCX_LOOPBACK] = "tcp"};
     char rails[12];
     snprintf(rails, sizeof rails, "%u", HX_MIN(group->port_count, MAX_RAILS));
-    const char *const needed[][2] = {{"TLS", transports[medium]},  {"NET_DEVICES", group->names},
-                                     {"MAX_RNDV_RAILS", rails},    {"RNDV_THRESH", "16k"},
-                                     {"RNDV_SCHEME", "get_zcopy"}, {"RCACHE_ENABLE", "n"},
-                                     {"WARN_INVALID_CONFIG", "n"}};
-    /* Each is known to only some versions, or by another name. */
-    const char *const wanted[][2] = {
-        {"REG_METHODS", "direct"}, {"MM_ERROR_HANDLING", "y"}, {"SYSV_ERROR_HANDLING", "y"}, {"PUT_ENABLE", "n"},
-        {"TCP_PUT_ENABLE", "n"},   {"MEMTYPE_CACHE", "n"},     {"SOCKADDR_TLS_PRIORITY", ""}};
+    const char *const needed[][2] = {
+        {"TLS", transports[medium]},
+        {"NET_DEVICES", group->names},
+        {"MAX_RNDV_RAILS", rails},
+        {"RNDV_THRESH", "16k"},
+        {"RNDV_SCHEME", medium == HX_UCX_LOOPBACK ? "auto" : "get_zcopy"} /* TCP cannot read */,
+        {"RCACHE_ENABLE", "n"},
+        {"WARN_INVALID_CONFIG", "n"}};
+    /* Each is known to only some versions, or by another name. Without MEMORY_INVALIDATE, shared memory would copy
+     * through a queue, and not read from the sender as a NIC does. */
+    const char *const wanted[][2] = {{"REG_METHODS", "direct"},      {"MM_ERROR_HANDLING", "y"},
+                                     {"SYSV_ERROR_HANDLING", "y"},   {"PUT_ENABLE", "n"},
+                                     {"TCP_PUT_ENABLE", "n"},        {"MEMORY_INVALIDATE", "y"},
+                                     {"CMA_MEMORY_INVALIDATE", "y"}, {"MEMTYPE_CACHE", "n"},
+                                     {"SOCKADDR_TLS_PRIORITY", ""}};
     for (size_t i = 0; i < HX_COUNT(wanted); i++)
         hx_libucp.ucp_config_modify(config, wanted[i][0], wanted[i][1]);
     for (size_t i = 0; i < HX_COUNT(needed); i++)
