@@ -100,9 +100,10 @@ static hx_status attempt(resumable_get *in, hx_shared_region *shared)
         shared->region.size -= in->reader.first_offset;
     }
     hx_client_task task = job->task;
-    task.plan = &(hx_data_plan){.bytes = job->transfer.buffer ? job->transfer.size : UINT64_MAX,
-                                .has_region = shared->buffer != NULL,
-                                .is_parallel = in->route != NULL};
+    task.plan =
+        &(hx_data_plan){.bytes = job->transfer.buffer ? job->transfer.size : UINT64_MAX,
+                        .has_region = shared->buffer != NULL,
+                        .is_parallel = in->owner || job->transfer.connections > 1 || (in->route && in->route->groups)};
     Helixkv__V1__Chain chain = job->chain;
     if (in->owner) {
         task.peer = in->owner;

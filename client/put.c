@@ -13,6 +13,7 @@ typedef struct upload {
     bool accepted; /* the server has answered */
     uint64_t taken_bytes;
     hx_client_result result;
+    bool had_side_path;      /* the last try's bytes travelled beside its call */
     hx_error source_failure; /* when an embedded store read it */
 } upload;
 
@@ -134,6 +135,7 @@ static hx_status attempt(upload *out, hx_shared_region *shared)
                                 &request.base, shared->is_shared && !shared->region.ring, &out->call));
     hx_status status = send_and_finish(out, shared);
     out->result.path = hx_client_path_of(out->call);
+    out->had_side_path = hx_call_transport(out->call) == HX_TRANSPORT_STRIPES || out->result.path == HX_PATH_UCX;
     hx_call_free(out->call);
     return status;
 }
@@ -160,6 +162,9 @@ hx_status hx_client_job_put(const hx_client_job *job, hx_client_result *result_o
     /* The server that answered may not be the one that has the buffer. */
     if (hx_shared_region_end(&shared, status) && shared.buffer && status == HX_UNAVAILABLE && !out.accepted &&
         !job->task.client->embedded)
+        status = attempt(&out, &(hx_shared_region){0});
+    /* Only that path may have failed, and the next call tries it before it trusts it. */
+    if (status == HX_UNAVAILABLE && out.had_side_path && can_send_again(&out))
         status = attempt(&out, &(hx_shared_region){0});
     for (int tries = 1; status == HX_CORRUPT && can_send_again(&out) && tries < HX_DAMAGE_TRIES; tries++)
         status = attempt(&out, &(hx_shared_region){0});

@@ -105,7 +105,8 @@ hx_grpc_call *hx_channel_start_stripe(const hx_grpc_call *call, const char *meth
 typedef struct hx_stripe_history {
     _Atomic int64_t retry_ns;    /* after the server has shown that it takes none */
     _Atomic uint64_t generation; /* rises whenever a connection may have come to lead elsewhere */
-    _Atomic uint64_t proof; /* a generation times HX_STRIPE_PROOF_UNIT, plus how many stripes joined a call in it */
+    _Atomic uint64_t proof;   /* a generation times HX_STRIPE_PROOF_UNIT, plus how many stripes joined a call in it */
+    _Atomic int64_t proof_ns; /* when that last held */
     atomic_bool last_put_unanswered, last_get_short;
 } hx_stripe_history;
 enum { HX_STRIPE_PROOF_UNIT = HX_MAX_STRIPES + 1 };

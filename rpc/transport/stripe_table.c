@@ -7,13 +7,14 @@
 #include <string.h>
 
 /* Enough for a full queue of calls. An unclaimed stripe holds at most gRPC's first window of 64 KiB. */
-enum { MAX_UNCLAIMED_PER_OWNER = 8192 };
+enum { MAX_UNCLAIMED_PER_OWNER = 8192, ABANDONED_STALLS = 2 };
 
 struct hx_stripe_set {
     hx_link link;
     hx_stripe_table *table;
     uint8_t id[HX_STRIPES_ID_BYTES];
     const void *owner;
+    int64_t added_ns;
     hx_grpc_batch *arrival; /* of its call; NULL while it has none */
     hx_grpc_call *unclaimed[HX_MAX_STRIPES];
     size_t unclaimed_count;
@@ -46,7 +47,7 @@ static hx_stripe_set *find_or_add(hx_stripe_table *table, const uint8_t *id, con
     hx_stripe_set *set = malloc(sizeof *set);
     if (!set)
         return NULL;
-    *set = (hx_stripe_set){.table = table, .owner = owner};
+    *set = (hx_stripe_set){.table = table, .owner = owner, .added_ns = hx_now_ns()};
     memcpy(set->id, id, sizeof set->id);
     hx_list_insert_before(&table->sets, &set->link);
     return set;
@@ -75,6 +76,17 @@ static size_t count_unclaimed(const hx_stripe_table *table, const void *owner)
     HX_LIST_EACH (link, &table->sets)
         count += SET_OF(link)->owner == owner ? SET_OF(link)->unclaimed_count : 0;
     return count;
+}
+
+/* A client whose host has died never ends its stripes. The sweep frees those that this cancels. */
+static void cancel_abandoned(const hx_stripe_table *table, int64_t limit_ms)
+{
+    int64_t oldest_ns = hx_deadline_in_ms(-limit_ms);
+    for (hx_link *link = table->sets.next; link != &table->sets && SET_OF(link)->added_ns < oldest_ns;
+         link = link->next)
+        for (size_t i = 0; i < HX_MAX_STRIPES && !SET_OF(link)->arrival; i++)
+            if (SET_OF(link)->unclaimed[i])
+                grpc_call_cancel(SET_OF(link)->unclaimed[i]->core, NULL);
 }
 
 /* The set lasts until the stripe has been added. */
@@ -124,6 +136,7 @@ hx_status hx_call_hand_to_striped_call(hx_call *call, const void *owner)
                        2 * HX_STRIPES_ID_BYTES, HX_MAX_STRIPES);
     hx_stripe_set *set;
     hx_lock_acquire(&table->lock);
+    cancel_abandoned(table, ABANDONED_STALLS * call->stall_ms);
     hx_status status = reserve(table, id, owner, number - 1, &set);
     hx_lock_release(&table->lock);
     HX_TRY(status);

@@ -21,6 +21,8 @@
 enum { PUT_STRIPES = 8, GET_STRIPES = 4, MIN_TRANSFER_BYTES = 4 << 20 };
 /* Less than gRPC's first window needs no stripe. */
 enum { MIN_PIECE_BYTES = 32 << 10, RETRY_MS = 60 * 1000, ANSWER_MS = 100 };
+/* A firewall may forget an idle connection, and a balancer may send the next stripe elsewhere. */
+enum { PROOF_MS = 5000, ARRIVAL_MS = 3000 };
 
 typedef struct stripe {
     hx_grpc_call *call;
@@ -131,7 +133,8 @@ static void open_stripes(striping *all)
     const hx_stripe_history *history = hx_channel_stripe_history(all->call->channel);
     uint64_t proof = history->proof;
     all->generation = history->generation;
-    all->proven_count = proof / HX_STRIPE_PROOF_UNIT == all->generation ? proof % HX_STRIPE_PROOF_UNIT : 0;
+    if (proof / HX_STRIPE_PROOF_UNIT == all->generation && hx_ms_since(history->proof_ns) < PROOF_MS)
+        all->proven_count = proof % HX_STRIPE_PROOF_UNIT;
 }
 
 static bool offer(hx_call *call, const hx_data_plan *plan)
@@ -323,14 +326,33 @@ static hx_status flush(hx_call *call)
 
 /* ---- Receiving */
 
+typedef struct awaited_stripe {
+    striping *all;
+    const stripe *own;
+    int64_t deadline_ns;
+} awaited_stripe;
+
+static bool has_come_or_is_late(void *context)
+{
+    const awaited_stripe *awaited = context;
+    claim_stripes(awaited->all, true);
+    return awaited->own->call || hx_now_ns() >= awaited->deadline_ns;
+}
+
 static hx_status await_message(striping *all, stripe *own)
 {
+    if (!own->call)
+        HX_TRY(hx_call_await_client(&all->call->base, has_come_or_is_late,
+                                    &(awaited_stripe){all, own, hx_deadline_in_ms(ARRIVAL_MS)}));
+    if (!own->call)
+        return HX_FAIL(HX_UNAVAILABLE, "stripe %u did not reach this server; put again, and wait for its answer",
+                       number_of(all, own));
     for (;;) {
         all->changed.done = false;
         claim_stripes(all, true);
-        if (own->call && !own->is_receiving)
+        if (!own->is_receiving)
             start_receive(own, false);
-        if (own->call && own->in.done)
+        if (own->in.done)
             return own->incoming ? HX_OK : stripe_failure(all, own);
         HX_TRY(await_change(all));
     }
@@ -422,10 +444,12 @@ static void note_history(const striping *all)
         return;
     }
     history->last_put_unanswered = !answered;
-    if (answered < all->count)
+    if (answered < all->count) {
         history->proof = 0;
-    else if (answered > all->proven_count)
+    } else if (answered >= all->proven_count) {
         history->proof = all->generation * HX_STRIPE_PROOF_UNIT + answered;
+        history->proof_ns = hx_now_ns();
+    }
 }
 
 /* A cancel would discard what the client has yet to read. */

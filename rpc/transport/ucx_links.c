@@ -13,7 +13,8 @@
 #include <sys/random.h>
 
 /* docs/guides/networks.md states these. */
-enum { MAX_CHANNEL_LINKS = 8, MAX_LISTENER_LINKS = 256, IDLE_MS = 10 * 60 * 1000, RETRY_MS = 10 * 1000 };
+enum { MAX_CHANNEL_LINKS = 8, MAX_LISTENER_LINKS = 256, IDLE_MS = 10 * 60 * 1000, RETRY_MS = 60 * 1000 };
+enum { TRIAL_BYTES = 64 << 10, TRIAL_MS = 5000 };
 static const char CONNECT_METHOD[] = "/helixkv.internal.Ucx/Connect";
 
 #define SHARED_OF(node) HX_CONTAINER(node, hx_shared_link, place)
@@ -92,7 +93,48 @@ static hx_status receive_end(hx_shared_link *shared)
     return status;
 }
 
+static void keep_trial_bytes(hx_refcount *refs)
+{
+    (void)refs;
+}
+
+/* Connecting sends nothing, so only a piece each way shows that the fabric works. After a failure it is broken. */
+static hx_status try_link(hx_ucx_link *link)
+{
+    uint8_t *bytes = calloc(2, TRIAL_BYTES);
+    if (!bytes)
+        return HX_OUT_OF_MEMORY();
+    hx_refcount refs = {1, keep_trial_bytes};
+    hx_ucx_link_send(link, &(hx_span){bytes, TRIAL_BYTES}, 1, &refs);
+    hx_ucx_link_receive(link, bytes + TRIAL_BYTES, TRIAL_BYTES);
+    hx_status status = hx_ucx_link_advance(link, HX_UCX_RECEIVED, TRIAL_MS);
+    if (status == HX_OK)
+        status = hx_ucx_link_advance(link, HX_UCX_ALL_SENT, TRIAL_MS);
+    if (status != HX_OK) {
+        hx_ucx_link_break(link);
+        status = HX_FAIL(HX_IO, "a new link carries no data (%s); check the fabric, and `ulimit -l`",
+                         status == HX_TIMEOUT ? "it timed out" : hx_last_error());
+    }
+    free(bytes);
+    return status;
+}
+
 /* ---- A channel's */
+
+/* The server says when calls may take the link. */
+static hx_status await_readiness(hx_shared_link *shared)
+{
+    hx_error trial;
+    hx_error_save(&trial, try_link(shared->link));
+    if (hx_grpc_is_done_by(&shared->call->end, 0))
+        HX_TRY(hx_grpc_final_status(shared->call));
+    HX_TRY(hx_error_restore(&trial));
+    ProtobufCMessage *message;
+    HX_TRY(hx_message_receive_request(&shared->call->base, &helixkv__internal__ucx_end__descriptor, &message,
+                                      &(hx_cursor){0}));
+    hx_message_free(message);
+    return HX_OK;
+}
 
 static void close_own(hx_shared_link *shared)
 {
@@ -114,6 +156,8 @@ static hx_status dial(hx_shared_link *shared, const hx_grpc_call *user)
     hx_status status = send_end(shared, true);
     if (status == HX_OK)
         status = receive_end(shared);
+    if (status == HX_OK)
+        status = await_readiness(shared);
     if (call->canceller)
         hx_canceller_remove(call);
     call->canceller = NULL;
@@ -170,17 +214,18 @@ hx_shared_link *hx_ucx_links_take(hx_grpc_call *call)
 
 static hx_status answer(hx_shared_link *shared)
 {
-    uint8_t id[HX_UCX_ID_BYTES];
-    if (getrandom(id, sizeof id, 0) != sizeof id)
+    if (getrandom(shared->id, sizeof shared->id, 0) != sizeof shared->id)
         return HX_FAIL(HX_IO, "the kernel gave no random bytes");
     HX_TRY(hx_ucx_link_open(hx_listener_options_of(shared->call->listener)->ucx, &shared->link));
     HX_TRY(receive_end(shared));
+    HX_TRY(send_end(shared, false));
+    HX_TRY(try_link(shared->link));
     hx_lock_acquire(&shared->list->lock);
-    memcpy(shared->id, id, sizeof id);
     shared->is_free = true;
     shared->freed_ns = hx_now_ns();
     hx_lock_release(&shared->list->lock);
-    return send_end(shared, false);
+    Helixkv__Internal__UcxEnd ready = HELIXKV__INTERNAL__UCX_END__INIT;
+    return hx_message_send(&shared->call->base, &ready.base);
 }
 
 static bool await_end(hx_grpc_call *call, int64_t deadline_ns)

@@ -166,6 +166,18 @@ def test_only_stripes_with_the_calls_token_join_it(helixkv, open_stream):
     server.stop()  # with b's stripe still waiting
 
 
+def test_neither_a_put_nor_a_stripe_waits_long_for_the_other(helixkv, server, open_stream):
+    impatient = helixkv.serve("--stall-timeout=1")
+    abandoned = open_stream(impatient.address, "Stripe", new_name(), 1)
+    put = open_stream(server.address, "Put", new_name())
+    start_put(put)
+    refer(put, 1, PIECES[0])
+    code, details = failure(put.call.result)
+    assert code == StatusCode.UNAVAILABLE and "did not reach" in details
+    wait_until(lambda: open_stream(impatient.address, "Stripe", new_name(), 1) and abandoned.call.done())
+    assert abandoned.call.code() == StatusCode.CANCELLED
+
+
 FREEZING_CLIENT = """
 import os, signal, sys
 from support.grpc_client import Client, pb

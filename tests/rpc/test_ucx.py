@@ -50,7 +50,7 @@ def listening_hosts(pid):
     for fd in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             own.add(os.readlink(fd))
-    rows = [row.split() for table in ("tcp", "tcp6") for row in Path(f"/proc/net/{table}").read_text().splitlines()[1:]]
+    rows = [row.split() for table in Path("/proc/net").glob("tcp*") for row in table.read_text().splitlines()[1:]]
     return [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
 
 
@@ -104,6 +104,15 @@ def test_a_client_that_gets_no_link_says_so_and_uses_grpc(helixkv, flags, cause)
     log = transfer(helixkv, server, "--ucx=shm")
     assert "using gRPC in place of UCX" in log and cause in log and "through UCX" not in log
     assert ("libucp" in Path(f"/proc/{server.process.pid}/maps").read_text()) == bool(flags)
+
+
+@pytest.mark.plain_only
+def test_a_link_that_connects_and_carries_nothing_is_not_used(helixkv):
+    server = serve(helixkv, "--ucx=shm")
+    helixkv.launcher = ["strace", "-fqo", "trace", "--seccomp-bpf", "-etrace=process_vm_readv"]
+    helixkv.launcher += ["-einject=process_vm_readv:error=EPERM"]
+    assert "carries no data" in transfer(helixkv, server, "--ucx=shm")
+    assert not server.client.stats()["rpc_ucx_bytes"]
 
 
 def test_it_never_goes_with_tls_nor_its_trial_transports_with_the_network(helixkv, pki):
