@@ -26,10 +26,10 @@ struct hx_grpc_call {
     hx_address peer; /* as hx_stuck_sockets_shut_down takes it */
     bool knows_peer, peer_frozen;
 
-    bool sent_headers, sent_last, started_receive, step_refused;
     hx_grpc_batch step, end; /* the one that a wait is for, and the one that reports the end of the call */
-    bool watching;           /* for that end */
-    bool end_is_in_step;     /* a server's that has not needed to watch asks for the end with its status */
+    bool sent_headers, sent_last, started_receive, step_refused;
+    bool watching;       /* for that end */
+    bool end_is_in_step; /* a server's that has not needed to watch asks for the end with its status */
     grpc_metadata_array headers;
     grpc_byte_buffer *received;
     hx_span *spans; /* of `received` */
@@ -37,25 +37,25 @@ struct hx_grpc_call {
     /* A server's call. */
     hx_listener *listener;
     bool is_at_work, waits_for_client;
+    atomic_bool is_unclaimed; /* a stripe that is still in the listener's table */
+    int cancelled;
     hx_lock lock; /* held to complete a batch */
     hx_wait_queue waiter;
-    hx_fiber *fiber; /* or NULL */
-    int cancelled;
+    hx_fiber *fiber;                   /* or NULL */
     hx_stall_observer *stall_observer; /* or NULL */
     void *stall_context;
     grpc_byte_buffer *last_message; /* held for the status, or NULL */
-    atomic_bool is_unclaimed;       /* a stripe that is still in the listener's table */
     /* A client's call. */
     hx_channel *channel;
-    bool reads_headers; /* before its end: they complete `headers_in` */
     hx_grpc_batch headers_in;
-    bool owns_queue; /* a stripe uses its call's */
     bool mostly_waits;
     const hx_credentials *credentials;
     grpc_metadata own_headers[3]; /* gRPC reads them until they are sent */
     size_t own_header_count;
     grpc_metadata_array trailers;
     grpc_status_code code;
+    bool reads_headers; /* before its end: they complete `headers_in` */
+    bool owns_queue;    /* a stripe uses its call's */
     grpc_slice details;
 };
 

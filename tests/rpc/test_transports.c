@@ -15,8 +15,8 @@
 typedef struct transport_under_test {
     const char *name;
     hx_client_path path;
-    const char *ucx;
     uint32_t stripes;
+    const char *ucx;
     const char *counter; /* the server's, which rises with the bytes that take it */
 } transport_under_test;
 
@@ -235,7 +235,8 @@ TEST(blocks_of_any_size_come_back_exactly)
     static const uint32_t head_dims[] = {7, USUAL_DIM, 3001};
     for (size_t i = 0; i < HX_COUNT(head_dims); i++) {
         char name[] = {(char)('a' + i), '\0'};
-        uint64_t block_bytes = LAYERS * HEADS * 4 * TOKENS * head_dims[i], blocks = (ROOM / 2 + ROOM / 8) / block_bytes;
+        uint64_t block_bytes = (uint64_t)LAYERS * HEADS * 4 * TOKENS * head_dims[i],
+                 blocks = (ROOM / 2 + ROOM / 8) / block_bytes;
         create_plain(name, head_dims[i]);
         for (int by_callback = 0; by_callback < 2; by_callback++) {
             hx_client_chain chain = new_chain(name, blocks);

@@ -72,12 +72,12 @@ static uint8_t sent[SPANS][SPAN_BYTES], received[SPANS][SPAN_BYTES];
 static size_t direct_bytes;
 
 /* UCX's shared memory reads a peer's pages with this, where a NIC would use RDMA. */
-HX_PUBLIC ssize_t process_vm_readv(pid_t pid, const struct iovec *to, unsigned long to_count, const struct iovec *from,
-                                   unsigned long from_count, unsigned long flags)
+HX_PUBLIC ssize_t process_vm_readv(pid_t pid, const struct iovec *lvec, unsigned long liovcnt, const struct iovec *rvec,
+                                   unsigned long riovcnt, unsigned long flags)
 {
-    ssize_t size = syscall(SYS_process_vm_readv, pid, to, to_count, from, from_count, flags);
-    uintptr_t offset = (uintptr_t)from->iov_base - (uintptr_t)sent;
-    if (size > 0 && offset < sizeof sent && to->iov_base == (uint8_t *)received + offset)
+    ssize_t size = syscall(SYS_process_vm_readv, pid, lvec, liovcnt, rvec, riovcnt, flags);
+    uintptr_t offset = (uintptr_t)rvec->iov_base - (uintptr_t)sent;
+    if (size > 0 && offset < sizeof sent && lvec->iov_base == (uint8_t *)received + offset)
         direct_bytes += (size_t)size;
     return size;
 }

@@ -31,7 +31,7 @@
     EACH(ucs_status_string);                                                                                           \
     EACH(ucs_log_push_handler)
 
-#define HX_UCX_MEMBER(name) __typeof__(name) *(name)
+#define HX_UCX_MEMBER(name) __typeof__(name) *(name) /* NOLINT(bugprone-macro-parentheses): a declaration */
 
 /* Valid once hx_ucx_library_load has succeeded. */
 extern struct hx_ucx_library {
