@@ -58,6 +58,7 @@ typedef struct step_search {
     const hx_node *node;
     Helixkv__Internal__FindStepsRequest request; /* but for its keys */
     int64_t patience_ms;
+    bool notes_lateness;
     uint32_t others[HX_MAX_MEMBERS];
 } step_search;
 
@@ -167,7 +168,7 @@ static hx_status ask(const step_search *search, hx_peer *peer, const hx_member_q
         hx_call_free(calls[i]);
     }
     status = hx_peer_note_result(peer, status, deadline_ns);
-    if (search->patience_ms)
+    if (search->notes_lateness)
         hx_peer_note_lateness(peer, status);
     return status;
 }
@@ -231,6 +232,7 @@ hx_holders *hx_holders_find(const hx_fetch_source *source, const hx_chain *chain
                             .queries = calloc(view->count + 1, sizeof *holders->queries)};
     step_search search = {holders, source->node, HELIXKV__INTERNAL__FIND_STEPS_REQUEST__INIT,
                           .patience_ms = hx_fetch_patience_ms(source->node, chain, HX_FETCH_LOOKUP)};
+    search.notes_lateness = search.patience_ms && scope != HX_SEARCH_TO_LOCATE;
     search.request.tenant = (char *)spec->tenant;
     search.request.namespace_ = (char *)hx_chain_namespace(chain);
     search.request.step_blocks = holders->layout.blocks;

@@ -32,7 +32,7 @@ typedef struct hx_holders {
 
 typedef enum hx_search_scope {
     HX_SEARCH_TO_READ,   /* asks no other member if this one has all */
-    HX_SEARCH_TO_LOCATE, /* asks them in any case */
+    HX_SEARCH_TO_LOCATE, /* asks them in any case, and a slow answer does not make one late for other readers */
     HX_SEARCH_TO_PUT,    /* and has them count each block's children */
     HX_SEARCH_EVERYWHERE
 } hx_search_scope;

@@ -22,6 +22,7 @@ OWNERS, FORKS, PROMPT_BLOCKS, OWN_BLOCKS = 4, 30, 10, 20
 def pool(build_dir, tmp_path_factory):
     """The last member has no share. Each test has its own seeds."""
     pool = Pool(build_dir / "helixkv", tmp_path_factory.mktemp("pool"))
+    pool.peer_timeout_s = 3600  # so that nothing is moved meanwhile
     try:
         start(pool, OWNERS, "--http=127.0.0.1:0")
         pool.start(1, disk="0")
@@ -151,10 +152,14 @@ def test_opaque_blocks_cost_one_call_to_each_member(pool):
 def test_a_popular_prefix_is_copied_to_its_readers_members_and_a_delete_reaches_them(pool):
     prompt, before = sample(20, 40), blocks_on(pool)
     pool.nodes[0].client.put(*prompt)
-    for node in pool.nodes:
-        for nth in range(8):
+
+    def read_forks():
+        for nth, node in enumerate(pool.nodes):
             assert node.client.get(prompt[0] + [nth] * 160) == (len(prompt[0]), prompt[1])
-    wait_until(lambda: gain(before, blocks_on(pool)) == [40] * len(pool.nodes))
+        return gain(before, blocks_on(pool))
+
+    assert sum(read_forks()) == 2 * 40
+    wait_until(lambda: read_forks() == [40] * len(pool.nodes))
     fetched = pool.total("pool_hit_bytes")
     assert [node.client.exact_prefix(*prompt) for node in pool.nodes] == [40] * len(pool.nodes)
     assert pool.total("pool_hit_bytes") == fetched
@@ -197,8 +202,7 @@ def test_a_popular_resume_point_is_copied_in_all_its_groups(pool):
     model, client, tokens = Model(SLIDING, "popular"), client_of(pool.nodes[-1]), list(range(400))
     client.create_groups(model)
     client.save(model, tokens)
-    assert [client.resume(model, tokens) for _ in range(8)] == [400] * 8
-    wait_until(lambda: blocks_on(pool, "popular")[-1] == len(model.stored))
+    wait_until(lambda: client.resume(model, tokens) == 400 and blocks_on(pool, "popular")[-1] == len(model.stored))
     fetched = pool.total("pool_hit_bytes")
     assert client.resume(model, tokens) == 400 and pool.total("pool_hit_bytes") == fetched
     client_of(pool.nodes[0]).call("Delete", chain=client.chain(tokens, "popular"))

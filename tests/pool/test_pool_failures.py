@@ -162,6 +162,7 @@ def test_a_pool_without_disks_says_that_it_stored_nothing(pool):
 
 
 def test_opaque_blocks_that_their_first_owner_lacks_cost_few_calls(pool):
+    pool.peer_timeout_s = 3600
     old, [entry] = pool.start(2, "--http=127.0.0.1:0"), pool.start(1, disk="0")
     entry.client.call("CreateNamespace", name="pages", spec=pb.NamespaceSpec(opaque_block_bytes=BLOCK_BYTES))
     chain, data = pb.Chain(namespace="pages", keys=[b"%d" % nth for nth in range(BLOCKS)]), sample(0)[1]
