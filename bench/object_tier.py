@@ -40,7 +40,7 @@ def measure_codec(binary: Binary, model: str) -> bytes:
         probe = [str(ROOT / "build/bench/codec_probe"), str(path), str(row_bytes)]
         split, plain = (json.loads(subprocess.check_output([*probe, str(width)])) for width in (value_bytes, 1))
         print(f"{dtype:<6}{split['ratio']:>7.2f}{plain['ratio']:>11.2f}{split['encode']:>8.2f}{split['decode']:>8.2f}")
-    return (binary.directory / "bf16.bin").read_bytes()
+    return Path(binary.directory, "bf16.bin").read_bytes()
 
 
 def timed(run: Callable[[], object]) -> float:

@@ -35,9 +35,10 @@ static hx_status find_current(hx_object_tier *tier, const char *tenant, const ch
     hx_error refresh;
     hx_error_save(&refresh, hx_bucket_refresh(tier->bucket));
     HX_TRY(hx_bucket_find_context(tier->bucket, tenant, name, record_out));
-    if (refresh.status != HX_OK)
-        free(*record_out);
-    return hx_error_restore(&refresh);
+    if (refresh.status == HX_OK)
+        return HX_OK;
+    free(*record_out);
+    return HX_FAIL(HX_UNAVAILABLE, "%s", refresh.text);
 }
 
 /* ---- Namespaces */

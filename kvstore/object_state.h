@@ -42,7 +42,8 @@ hx_status hx_object_delete_namespace(hx_object_tier *tier, const hx_namespace_sp
 
 /* Queues the chain's needed blocks before `end_block`, or drops them if the queue is full. */
 void hx_object_write_behind(hx_object_tier *tier, const hx_chain *chain, size_t end_block);
-void *hx_object_writer_serve(void *tier);
+/* A thread's function, whose argument is the tier. */
+void *hx_object_writer_serve(void *argument);
 /* A clone of the chain's group that reads the tiers above the bucket. hx_chain_free takes it. */
 hx_status hx_chain_clone_above_bucket(const hx_chain *chain, size_t steps, hx_chain **clone_out);
 
@@ -85,7 +86,8 @@ hx_status hx_object_context_delete(hx_object_tier *tier, const char *tenant, con
 hx_status hx_object_name_in_bucket(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options);
 hx_status hx_object_name_above(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options,
                                hx_put_finisher *finish, hx_put *put, hx_put_result *result_out);
-void *hx_object_expirer_serve(void *tier);
+/* As hx_object_writer_serve. */
+void *hx_object_expirer_serve(void *argument);
 /* Creates the namespaces of the bucket's contexts that the store lacks: the one of this name, or with NULL all. */
 void hx_object_adopt_namespaces(hx_object_tier *tier, const char *tenant, const char *name);
 /* Refuses a namespace that has contexts in the bucket. */

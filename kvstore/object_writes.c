@@ -98,7 +98,8 @@ void hx_object_write_behind(hx_object_tier *tier, const hx_chain *chain, size_t 
         *write = (queued_write){.rest = rest, .unix_us = unix_us, .due_ns = hx_deadline_in_ms(LINGER_MS), .holders = 1};
         if (hx_chain_clone_above_bucket(chain, SIZE_MAX, &write->chain) == HX_OK && enqueue(tier, write))
             return;
-        release(write);
+        hx_chain_free(write->chain);
+        free(write);
     }
     tier->counters->dropped_blocks += rest.count;
 }

@@ -113,7 +113,8 @@ hx_status hx_log_restore_delete(hx_bucket *bucket, uint64_t number, hx_buffer re
 /* The first, for a record that is made of these pieces. */
 hx_status hx_log_append_pieces(hx_bucket *bucket, hx_bucket_record_type type, const hx_digest_field *pieces,
                                size_t count);
-void *hx_log_serve(void *bucket);
+/* A thread's function, whose argument is the bucket. */
+void *hx_log_serve(void *argument);
 
 /* ---- log_entries.c, on the log's thread */
 
@@ -144,7 +145,8 @@ hx_status hx_journal_remove(const hx_bucket *bucket, uint64_t number);
 
 /* Evicts until a pack of this size fits, but nothing that was last used at exactly `spared_us`. */
 hx_status hx_bucket_make_room(hx_bucket *bucket, uint64_t bytes, uint64_t record_bytes, int64_t spared_us);
-void *hx_collector_serve(void *bucket);
+/* As hx_log_serve. */
+void *hx_collector_serve(void *argument);
 
 /* ---- upload.c */
 

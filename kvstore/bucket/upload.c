@@ -247,7 +247,7 @@ hx_status hx_pack_rewrite(hx_bucket *bucket, uint64_t id)
     if (!upload)
         return HX_OUT_OF_MEMORY();
     hx_pack_record *record = &upload->record, old = {0};
-    uint32_t slots[HX_MAX_PACK_SLOTS];
+    uint32_t slots[HX_MAX_PACK_SLOTS] = {0};
     hx_lock_acquire(&bucket->lock);
     const hx_pack *pack = hx_pack_find(bucket->catalog, id);
     if (pack) {

@@ -98,6 +98,7 @@ def test_layer_groups_and_opaque_keys(site):
     assert reader.stat("blocks") == 10 + 19
 
 
+@pytest.mark.plain_only
 def test_two_servers_keep_one_budget_and_evict_what_is_oldest(site):
     hosts = [site.start(budget="64MiB", dram="16MiB") for _ in range(2)]
     hosts[0].client.create_context("kept", chain_of(99, 100), noise(99, 100), pin="object")
@@ -118,6 +119,7 @@ def test_two_servers_keep_one_budget_and_evict_what_is_oldest(site):
         client.create_context("large", chain_of(50, 1500), bytes(1500 * BLOCK_BYTES), pin="object")
 
 
+@pytest.mark.sanitized_with(fault=["header", "missing"])
 @pytest.mark.parametrize("fault", ["row", "header", "short", "missing"])
 def test_damage_is_a_miss_until_the_blocks_are_put_again(site, fault):
     chain, data = chain_of(1, 10), noise(1, 10)

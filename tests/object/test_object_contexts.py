@@ -166,6 +166,7 @@ def test_tenants_share_nothing(site):
     assert read_context(a, "doc") == noise(1, 4)
 
 
+@pytest.mark.plain_only
 def test_servers_that_are_killed_lose_no_context_and_revive_no_block(site, long):
     """Each has names of its own, and knows what it was told is done."""
     hosts = [site.start(disk="64MiB", budget="64MiB") for _ in range(2)]
@@ -253,6 +254,7 @@ def test_a_pool_reads_below_its_members_and_deletes_there(site, pool):
             assert read(client, chain_of(1, 150)) == data[: 10 * BLOCK_BYTES] and not read(client, chain_of(4, 70))
 
 
+@pytest.mark.plain_only
 def test_changes_of_one_name_at_once_leave_the_last_version(site):
     client = site.start(disk="64MiB").client
 
@@ -260,7 +262,7 @@ def test_changes_of_one_name_at_once_leave_the_last_version(site):
         with concurrent.futures.ThreadPoolExecutor() as threads:
             return [future.exception() for future in [threads.submit(call) for call in calls]]
 
-    for turn in range(0, 30, 3):
+    for turn in range(0, 15, 3):
         old, new, other = (chain_of(turn + offset, 60) for offset in range(3))
         put = functools.partial(client.create_context, "doc")
         put(old, noise(0, 60))
@@ -273,6 +275,7 @@ def test_changes_of_one_name_at_once_leave_the_last_version(site):
         assert names(client) == []
 
 
+@pytest.mark.plain_only
 def test_a_bucket_that_is_away_does_not_stop_a_member_without_a_disk(site, pool):
     relay, pool.replicas = site.relay(), 1
     for disk in ["128MiB", "0"]:

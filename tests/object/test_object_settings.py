@@ -75,6 +75,7 @@ def test_a_profile_with_a_session_token_and_virtual_hosts(site, tmp_path):
     check_works(host)
 
 
+@pytest.mark.sanitized_with(source=["web identity", "instance"])
 @pytest.mark.parametrize("source", ["web identity", "container", "instance"])
 def test_credentials_from_a_service_are_renewed(site, tmp_path, source):
     session, given = site.prefix.minio.session(), []
