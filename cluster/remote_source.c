@@ -139,10 +139,10 @@ static hx_status update_context(hx_cluster *cluster, const char *tenant, const c
     return hx_pool_context_update(cluster->contexts, tenant, name, pin, ttl_ms, deadline_ns);
 }
 
-static hx_status delete_context(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
-                                int64_t deadline_ns, size_t *deleted_out)
+static hx_status delete_context(hx_cluster *cluster, const char *tenant, const char *name, const hx_context_info *only,
+                                bool purge, int64_t deadline_ns, size_t *deleted_out)
 {
-    return hx_pool_context_delete(cluster->deletes, tenant, name, purge, deadline_ns, deleted_out);
+    return hx_pool_context_delete(cluster->deletes, tenant, name, only, purge, deadline_ns, deleted_out);
 }
 
 static hx_pool_health report_health(hx_cluster *cluster)

@@ -45,11 +45,12 @@ hx_status hx_context_update(hx_store *store, const char *tenant, const char *nam
                : status;
 }
 
-hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, const char *name, bool purge,
-                                         int64_t deadline_ns, size_t *deleted_blocks_out)
+hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, const char *name,
+                                         const hx_context_info *only, bool purge, int64_t deadline_ns,
+                                         size_t *deleted_blocks_out)
 {
     if (store->remote)
-        return store->remote->names.delete_context(store->remote->cluster, tenant, name, purge, deadline_ns,
+        return store->remote->names.delete_context(store->remote->cluster, tenant, name, only, purge, deadline_ns,
                                                    deleted_blocks_out);
     return hx_contexts_delete(store->contexts, tenant, name, purge, deadline_ns, deleted_blocks_out);
 }
@@ -59,5 +60,5 @@ hx_status hx_context_delete(hx_store *store, const char *tenant, const char *nam
 {
     if (store->object)
         return hx_object_context_delete(store->object, tenant, name, purge, deadline_ns, deleted_blocks_out);
-    return hx_context_delete_above_bucket(store, tenant, name, purge, deadline_ns, deleted_blocks_out);
+    return hx_context_delete_above_bucket(store, tenant, name, NULL, purge, deadline_ns, deleted_blocks_out);
 }

@@ -202,12 +202,6 @@ static hx_status lock_name(hx_object_tier *tier, const char *tenant, const char 
                : HX_FAIL(HX_TIMEOUT, "other changes to named contexts did not finish before the deadline");
 }
 
-static bool is_same_version(const hx_context_info *a, const hx_context_info *b)
-{
-    return a->created_unix_ms == b->created_unix_ms && a->tokens == b->tokens &&
-           (a->pin == HX_OBJECT) == (b->pin == HX_OBJECT);
-}
-
 static hx_status describe_above(hx_object_tier *tier, const char *tenant, const char *name, hx_context_info *info_out)
 {
     hx_chain *chain;
@@ -225,7 +219,7 @@ static hx_status check_move(hx_object_tier *tier, const char *tenant, const hx_c
         return HX_OK;
     HX_TRY(hx_context_open(tier->store, tenant, options->name, &present, &chain));
     hx_chain_free(chain);
-    return is_same_version(&present, options->moves)
+    return hx_context_is_same_version(&present, options->moves)
                ? HX_OK
                : HX_FAIL(HX_BUSY, "busy: another call changed the context '%s' meanwhile; try again", options->name);
 }
@@ -236,7 +230,7 @@ static hx_status name_in_bucket(hx_object_tier *tier, const hx_chain *chain, con
     const hx_context_options *options = put->context;
     const char *tenant = hx_chain_spec(chain)->tenant;
     HX_TRY(check_move(tier, tenant, options));
-    hx_context_info before, after;
+    hx_context_info before;
     hx_status found = describe_above(tier, tenant, options->name, &before);
     hx_naming_record fixed = {.created_unix_ms = hx_unix_ms()};
     fixed.expires_unix_ms = options->ttl_ms ? fixed.created_unix_ms + options->ttl_ms : 0;
@@ -245,11 +239,10 @@ static hx_status name_in_bucket(hx_object_tier *tier, const hx_chain *chain, con
     hx_chain_source source = {chain->steps->tokens, chain->steps->token_count, chain->steps->salt,
                               .salt_bytes = chain->steps->salt_bytes};
     HX_TRY(hx_bucket_name(tier->bucket, fixed, hx_chain_spec(chain), &source, put->deadline_ns));
-    if (found == HX_NOT_FOUND || (describe_above(tier, tenant, options->name, &after) == HX_OK && found == HX_OK &&
-                                  !is_same_version(&before, &after)))
+    if (found == HX_NOT_FOUND)
         return HX_OK;
-    hx_status status =
-        hx_context_delete_above_bucket(tier->store, tenant, options->name, false, put->deadline_ns, &(size_t){0});
+    hx_status status = hx_context_delete_above_bucket(
+        tier->store, tenant, options->name, found == HX_OK ? &before : NULL, false, put->deadline_ns, &(size_t){0});
     return status == HX_NOT_FOUND ? HX_OK : status;
 }
 
@@ -387,7 +380,8 @@ static hx_status destroy(hx_object_tier *tier, const hx_naming_record *record, b
 static hx_status delete_in_both(hx_object_tier *tier, const char *tenant, const char *name, bool purge,
                                 int64_t deadline_ns, size_t *deleted_blocks)
 {
-    hx_status above = hx_context_delete_above_bucket(tier->store, tenant, name, purge, deadline_ns, deleted_blocks);
+    hx_status above =
+        hx_context_delete_above_bucket(tier->store, tenant, name, NULL, purge, deadline_ns, deleted_blocks);
     if (above != HX_OK && above != HX_NOT_FOUND)
         return above;
     hx_naming_record *record = NULL;

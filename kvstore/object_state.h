@@ -64,8 +64,10 @@ void hx_object_put_free(hx_object_put *put);
 
 hx_status hx_context_open_above_bucket(hx_store *store, const char *tenant, const char *name, hx_context_info *info_out,
                                        hx_chain **chain_out);
-hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, const char *name, bool purge,
-                                         int64_t deadline_ns, size_t *deleted_blocks_out);
+/* With `only`, it spares a version that another member of the pool has put since. */
+hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, const char *name,
+                                         const hx_context_info *only, bool purge, int64_t deadline_ns,
+                                         size_t *deleted_blocks_out);
 
 /* ---- object_contexts.c: the same for the bucket's. A name that is in both means the store's. */
 

@@ -27,8 +27,9 @@ typedef struct hx_remote_names {
                             hx_context_info *infos_out);
     hx_status (*update_context)(hx_cluster *cluster, const char *tenant, const char *name, const hx_tier *pin,
                                 const int64_t *ttl_ms, int64_t deadline_ns);
-    hx_status (*delete_context)(hx_cluster *cluster, const char *tenant, const char *name, bool purge,
-                                int64_t deadline_ns, size_t *deleted_out);
+    /* With `only`, any other version of the name is HX_NOT_FOUND. */
+    hx_status (*delete_context)(hx_cluster *cluster, const char *tenant, const char *name, const hx_context_info *only,
+                                bool purge, int64_t deadline_ns, size_t *deleted_out);
 } hx_remote_names;
 
 /* Zeroed is a store that is in no pool. */

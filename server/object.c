@@ -1,7 +1,6 @@
 #include "server/object.h"
 
 #include "base/file.h"
-#include "base/log.h"
 
 #include <unistd.h>
 
@@ -29,12 +28,14 @@ hx_object_options hx_object_options_from(const hx_options *options)
                                .is_in_pool = hx_option_given(options, HX_OPT_ETCD)};
 }
 
-void hx_object_warn_if_left_out(const hx_store_options *store)
+hx_status hx_object_check_not_left_out(const hx_store_options *store)
 {
     hx_path path;
     for (size_t i = 0; !store->object.url && i < HX_MAX_DRIVES && store->data_dirs[i]; i++)
         if (hx_path_format(&path, "%s/bucket", store->data_dirs[i]) == HX_OK && !access(path.text, F_OK))
-            hx_log(HX_LOG_WARNING,
-                   "this store has used a bucket, which its deletes will not reach now; add --object-url, or remove %s",
-                   path.text);
+            return HX_FAIL(HX_INVALID,
+                           "this store has used a bucket, which would keep what is deleted without it; add "
+                           "--object-url, or remove %s to leave the bucket for good",
+                           path.text);
+    return HX_OK;
 }

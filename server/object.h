@@ -9,8 +9,8 @@
 
 /* A usage check: they go together. */
 hx_status hx_object_options_check(const hx_options *options);
-/* Warns if the data directory has used a bucket, and this server is to have none. */
-void hx_object_warn_if_left_out(const hx_store_options *store);
+/* Refuses a data directory that has used a bucket, if this server is to have none. */
+hx_status hx_object_check_not_left_out(const hx_store_options *store);
 /* The result points into `options`. */
 hx_object_options hx_object_options_from(const hx_options *options);
 

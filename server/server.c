@@ -184,7 +184,7 @@ static hx_status load_and_serve(const hx_options *options, hx_server_ready *on_r
         state.store.quota_count = rules->tenants->count;
     }
     state.store.object = hx_object_options_from(options);
-    hx_object_warn_if_left_out(&state.store);
+    HX_TRY(hx_object_check_not_left_out(&state.store));
     state.store.event_logs = state.events.event_logs;
     state.store.event_log_count = state.events.count;
     raise_descriptor_limit();

@@ -11,7 +11,8 @@ enum { PAGE = 64, EXPIRY_MS = 60 * 1000 };
 
 /* A context whose manifest is lost can be deleted too, and each member that has the manifest then finds the blocks
  * for itself. */
-static hx_status remove_once(hx_pool_deletes *deletes, hx_delete what, bool expired, size_t *deleted_out)
+static hx_status remove_once(hx_pool_deletes *deletes, hx_delete what, const hx_context_info *only, bool expired,
+                             size_t *deleted_out)
 {
     hx_found_context found;
     hx_status status = hx_pool_context_find(deletes->contexts, what.tenant, what.context, what.change, &found);
@@ -20,18 +21,19 @@ static hx_status remove_once(hx_pool_deletes *deletes, hx_delete what, bool expi
     what.chain = found.chain;
     what.conditions = &(hx_etcd_condition){found.key.text, found.revision};
     what.condition_count = 1;
-    status = hx_pool_context_has_expired(&found.info) == expired ? hx_delete_broadcast(deletes, &what, deleted_out)
-                                                                 : hx_pool_context_fail_missing(what.context);
+    bool is_meant =
+        hx_pool_context_has_expired(&found.info) == expired && (!only || hx_context_is_same_version(&found.info, only));
+    status = is_meant ? hx_delete_broadcast(deletes, &what, deleted_out) : hx_pool_context_fail_missing(what.context);
     hx_chain_free(found.chain);
     return status;
 }
 
-hx_status hx_pool_context_delete(hx_pool_deletes *deletes, const char *tenant, const char *name, bool purge,
-                                 int64_t deadline_ns, size_t *deleted_out)
+hx_status hx_pool_context_delete(hx_pool_deletes *deletes, const char *tenant, const char *name,
+                                 const hx_context_info *only, bool purge, int64_t deadline_ns, size_t *deleted_out)
 {
     hx_delete what = {"delete a named context", tenant, .context = name, .purge = purge, .deadline_ns = deadline_ns};
     for (int attempt = 0; attempt < HX_CONTEXT_ATTEMPTS; attempt++) {
-        hx_status status = remove_once(deletes, what, false, deleted_out);
+        hx_status status = remove_once(deletes, what, only, false, deleted_out);
         if (status != HX_EXISTS)
             return status;
     }
@@ -56,7 +58,7 @@ hx_status hx_pool_contexts_expire(hx_pool_deletes *deletes, hx_local_replicas *r
     for (size_t i = 0; i < count && hx_node_check_running(deletes->node) == HX_OK; i++) {
         hx_delete what = {"delete an expired context", states[i].tenant, .context = states[i].info.name,
                           .deadline_ns = hx_deadline_in_ms(EXPIRY_MS)};
-        (void)remove_once(deletes, what, true, &(size_t){0});
+        (void)remove_once(deletes, what, NULL, true, &(size_t){0});
     }
     free(states);
     return HX_OK;

@@ -22,6 +22,13 @@ typedef struct hx_context_info {
     int64_t expires_unix_ms; /* 0 is never */
 } hx_context_info;
 
+/* Whether one put made both. A new TTL, or a pin to another of the server's own tiers, keeps the version. */
+static inline bool hx_context_is_same_version(const hx_context_info *a, const hx_context_info *b)
+{
+    return a->created_unix_ms == b->created_unix_ms && a->tokens == b->tokens &&
+           (a->pin == HX_OBJECT) == (b->pin == HX_OBJECT);
+}
+
 /* What a put needs to make one. */
 hx_naming_hooks hx_contexts_naming(hx_contexts *contexts);
 

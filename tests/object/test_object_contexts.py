@@ -18,6 +18,18 @@ def names(client):
     return [(context.name, context.pin) for context in client.list_contexts()]
 
 
+def start_member(site, pool):
+    node = pool.prepare(*site.flags())
+    node.binary.env = site.environment(node.binary.env)
+    node.start()
+    return helixkv.Client(node.address, timeout=PATIENCE_S)
+
+
+def at_once(*calls):
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        return [future.exception() for future in [threads.submit(call) for call in calls]]
+
+
 def test_an_empty_deployment_serves_the_contexts_and_their_namespaces(site):
     data = noise(1, 200)
     chain = helixkv.Chain("ns", range(3205), salt="pepper")
@@ -215,17 +227,11 @@ def test_servers_that_are_killed_lose_no_context_and_revive_no_block(site, long)
 
 
 def test_a_pool_reads_below_its_members_and_deletes_there(site, pool):
-    def start_member():
-        node = pool.prepare(*site.flags())
-        node.binary.env = site.environment(node.binary.env)
-        node.start()
-        return helixkv.Client(node.address, timeout=PATIENCE_S)
-
     data, writer = noise(1, 150), site.start()
     writer.client.put(chain_of(1, 150), data)
     writer.client.create_context("doc", chain_of(2, 70), noise(2, 70), pin="object")
     writer.server.stop()
-    with start_member() as a, start_member() as b:
+    with start_member(site, pool) as a, start_member(site, pool) as b:
         pool.await_members()
         assert read_context(a, "doc") == noise(2, 70)
         a.put(chain_of(1, 80), data[: 80 * BLOCK_BYTES])
@@ -258,10 +264,6 @@ def test_a_pool_reads_below_its_members_and_deletes_there(site, pool):
 def test_changes_of_one_name_at_once_leave_the_last_version(site):
     client = site.start(disk="64MiB").client
 
-    def at_once(*calls):
-        with concurrent.futures.ThreadPoolExecutor() as threads:
-            return [future.exception() for future in [threads.submit(call) for call in calls]]
-
     for turn in range(0, 15, 3):
         old, new, other = (chain_of(turn + offset, 60) for offset in range(3))
         put = functools.partial(client.create_context, "doc")
@@ -293,3 +295,16 @@ def test_a_bucket_that_is_away_does_not_stop_a_member_without_a_disk(site, pool)
         assert read(client, chain_of(2, 4)) == noise(2, 4)
         relay.mend()
         wait_until(lambda: not site.prefix.holds(noise(1, 4)[-64:]))
+
+
+@pytest.mark.plain_only
+def test_two_members_that_put_one_name_in_both_places_leave_one_version(site, pool):
+    with start_member(site, pool) as a, start_member(site, pool) as b:
+        pool.await_members()
+        a.create_namespace("ns", SPEC)
+        for turn in range(0, 30, 3):
+            a.create_context("doc", chain_of(turn, 2), noise(0, 2))
+            to_bucket = functools.partial(a.create_context, "doc", chain_of(turn + 1, 2), noise(1, 2), pin="object")
+            to_disk = functools.partial(b.create_context, "doc", chain_of(turn + 2, 2), noise(2, 2))
+            assert at_once(to_bucket, to_disk) == [None, None]
+            assert read_context(a, "doc") in (noise(1, 2), noise(2, 2))

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import shutil
 import ssl
 import threading
 import time
@@ -129,6 +130,14 @@ def test_wrong_settings_are_refused_at_the_start(site, tmp_path):
     assert "AWS_CA_BUNDLE" in refusal(host, AWS_CA_BUNDLE=str(tmp_path / "missing"))
     site.prefix.write("FORMAT", b"helixkv-bucket 2\n")
     assert "upgrade" in refusal(host)
+
+
+def test_a_store_leaves_its_bucket_only_when_told_to(site):
+    host = site.start(disk="64MiB")
+    host.server.stop()
+    assert "add --object-url" in host.binary.error("serve", "--disk=64MiB", f"--data-dir={host.binary.data_dir}")
+    shutil.rmtree(host.binary.data_dir / "bucket")
+    host.binary.serve(disk="64MiB")
 
 
 def test_tls_the_region_and_a_server_without_conditional_writes(site, pki):
