@@ -5,7 +5,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/size.h"
-#include "rpc/transport/local_proof.h"
+#include "rpc/transport/local/proof.h"
 
 #include <endian.h>
 #include <fcntl.h>

@@ -5,7 +5,7 @@
 
 #include "client/connection.h"
 #include "rpc/transport/in_process.h"
-#include "rpc/transport/local_socket.h"
+#include "rpc/transport/local/socket.h"
 
 /* Refuses a range outside the buffer, and another client's buffer. */
 hx_status hx_client_buffer_check(const hx_client_buffer *buffer, const hx_client *client, uint64_t offset,

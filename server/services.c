@@ -7,7 +7,7 @@
 #include "rpc/openai/api.h"
 #include "rpc/server/server.h"
 #include "rpc/store/store_service.h"
-#include "rpc/transport/local_socket.h"
+#include "rpc/transport/local/socket.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -20,6 +20,7 @@ enum { MAX_MODEL_THREADS = 1024, SPARE_MODEL_THREADS = 16 };
 
 struct hx_services {
     hx_rpc_metrics metrics;
+    hx_local_calls local_calls;
     hx_store_service *store;
     hx_standard_services standard;
     hx_http_status status_pages;
@@ -58,6 +59,7 @@ static hx_status start_server(hx_services *own, hx_store *store, const hx_servic
         .member_authorization = options->pool ? options->pool->authorization : NULL,
         .store = store,
         .metrics = &own->metrics,
+        .local_calls = &own->local_calls,
         .open_service = hx_standard_services_init(&own->standard, store, model != NULL, &own->metrics.own),
         .services = {hx_engine_service_methods(model), hx_pool_service_methods(options->pool),
                      hx_pool_service_peer_lookups(options->pool), hx_pool_service_peer_methods(options->pool),
@@ -98,11 +100,13 @@ hx_status hx_services_start(hx_store *store, const hx_services_options *options,
         return HX_OUT_OF_MEMORY();
     if (options->pool)
         options->pool->add_metrics(options->pool->cluster, &own->metrics.own);
+    hx_local_calls_init(&own->local_calls, options->stall_ms);
     hx_store_service_options store_options = {.store = store,
                                               .metrics = &own->metrics,
                                               .tenant_count = options->tenants ? options->tenants->count : 1,
                                               .join_ms = options->stall_ms,
-                                              .local_file = local_file(own, options)};
+                                              .local_file = local_file(own, options),
+                                              .local_calls = &own->local_calls};
     hx_status status = hx_store_service_open(&store_options, &own->store);
     if (status == HX_OK && (status = start_server(own, store, options)) != HX_OK)
         hx_store_service_close(own->store);

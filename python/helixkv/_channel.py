@@ -15,25 +15,13 @@ import grpc
 import numpy as np
 
 from . import _errors as errors
+from ._local_calls import METHODS, LocalCalls
 from ._types import Tls
-from ._watchdog import Watchdog
+from ._watchdog import Watchdog, seconds_left
 from ._wire import Message, decode, encode, pb
 
 T = TypeVar("T")
 
-_ERRORS: dict[Any, type[errors.Error]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidError,
-    grpc.StatusCode.UNIMPLEMENTED: errors.InvalidError,
-    grpc.StatusCode.NOT_FOUND: errors.NotFoundError,
-    grpc.StatusCode.ALREADY_EXISTS: errors.ExistsError,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.BusyError,
-    grpc.StatusCode.FAILED_PRECONDITION: errors.NoSpaceError,
-    grpc.StatusCode.UNAUTHENTICATED: errors.DeniedError,
-    grpc.StatusCode.PERMISSION_DENIED: errors.DeniedError,
-    grpc.StatusCode.DEADLINE_EXCEEDED: errors.DeadlineError,
-    grpc.StatusCode.UNAVAILABLE: errors.UnavailableError,
-    grpc.StatusCode.CANCELLED: errors.UnavailableError,
-}
 _DAMAGE_TRIES = 3
 _MOST_STRIPES, _STRIPES_AGAIN_S = 16, 60
 _NO_STRIPES = grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.PERMISSION_DENIED  # as an older server answers one
@@ -104,18 +92,15 @@ def _is_loopback(address: str) -> bool:
         return host == "localhost" or address.startswith("unix:")
 
 
-def seconds_left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 1e-6)
-
-
 class Channel:
-    def __init__(self, address: str, token: str | None, tls: Tls | None, stripes: int) -> None:
+    def __init__(self, address: str, token: str | None, tls: Tls | None, local: bool, stripes: int) -> None:
         if stripes not in range(_MOST_STRIPES + 1):
             raise errors.InvalidError(f"stripes is {stripes!r}; give 1 for none, up to {_MOST_STRIPES}, or else 0")
         if token and not (token.isascii() and token.isprintable()):
             raise errors.InvalidError("the token holds a line break or some other character that no token has")
         self.address = address
         self._metadata = [("authorization", f"Bearer {token}")] if token else []
+        self._local = LocalCalls(address, f"Bearer {token}" if token else "") if local else None
         self._credentials = _credentials(tls) if tls else None
         self._closed = False
         _keep_read_buffers()
@@ -135,6 +120,8 @@ class Channel:
 
     def close(self) -> None:
         self._closed = True
+        if self._local:
+            self._local.close()
         for channel in [*self._connections.values(), *self._replaced]:
             channel.close()
 
@@ -178,30 +165,50 @@ class Channel:
         headers: Sequence[tuple[str, str]] = (),
         connection: int = 0,
     ) -> Iterator[Any]:
-        """The responses, each within `silence` seconds if that is set.
-
-        On the wire, one message is a stream of one, so this serves every kind of method.
-        """
+        """The responses, each within `silence` seconds if that is set. Starting such a call waits for no answer."""
         if self._closed:
             raise errors.InvalidError("the client is closed")
+        response = getattr(pb, "StripeMessage" if method == "Stripe" else f"{method.removesuffix('Local')}Response")
+        call = None
+        if self._local and method in METHODS:
+            requests = encode(requests)
+            call = self._local.start(method, requests, deadline, silence, None if silence else self.local_socket)
+        if call is None:
+            with self._grpc_stream(method, requests, deadline, silence, headers, connection) as messages:
+                yield (decode(response, received) for received in messages)
+            return
+        try:
+            if canceller := current_canceller.get():
+                canceller.watch(call)
+            yield (decode(response, received) for received in call)
+        finally:
+            call.close()
+
+    @contextlib.contextmanager
+    def _grpc_stream(
+        self,
+        method: str,
+        requests: Message | Iterator[Message],
+        deadline: float,
+        silence: float | None,
+        headers: Sequence[tuple[str, str]],
+        connection: int,
+    ) -> Iterator[Iterator[bytes]]:
+        """On the wire, one message is a stream of one, so this serves every kind of method."""
+        if self._closed:
+            raise errors.UnavailableError(f"{self.address}: the call was cancelled")
         known = self._connections
         channel = known.get(connection) or known.setdefault(connection, self._open())
         shape = channel.stream_stream if isinstance(requests, Iterator) else channel.unary_stream
-        response = getattr(pb, "StripeMessage" if method == "Stripe" else f"{method.removesuffix('Local')}Response")
         start = shape(f"/helixkv.v1.Store/{method}", encode)
         call = None
         try:
             call = start(requests, timeout=seconds_left(deadline), metadata=[*self._metadata, *headers])
             if canceller := current_canceller.get():
                 canceller.watch(call)
-            messages = call if silence is None else self._watchdog.responses(call, silence)
-            yield (decode(response, received) for received in messages)
+            yield call if silence is None else self._watchdog.responses(call, silence)
         except grpc.RpcError as error:
-            kind = _ERRORS.get(error.code(), errors.Error)
-            if error.code() == grpc.StatusCode.DATA_LOSS and error.details().startswith("the network damaged"):
-                kind = errors.DamagedError
-            where = f"{self.address}: " if kind in (errors.UnavailableError, errors.DeadlineError) else ""
-            raise kind(f"{where}{error.details()}") from None
+            raise errors.error_of(error.code().value[0], error.details(), self.address) from None
         finally:
             if call:
                 if connection and call.done() and call.code() in _NO_STRIPES:
@@ -216,3 +223,15 @@ class Channel:
         for piece in rest:
             first.MergeFrom(piece)
         return first
+
+    def local_socket(self, deadline: float) -> Message:
+        """Where the server listens on its host; nowhere, if it takes no buffers."""
+        try:
+            place = self.ask("GetLocalSocket", deadline)
+        except errors.InvalidError:
+            place = pb.GetLocalSocketResponse()
+        if self.address.startswith("unix:") and not place.path:
+            place.path = self.address.removeprefix("unix:") + ".local"
+        if self._local:
+            self._local.learn(place)
+        return place

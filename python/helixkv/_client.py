@@ -35,8 +35,9 @@ class Client:
 
     The connection is made by the first call, and again whenever it was lost, so the server may start later. `address`
     and `token` default to HELIXKV_SERVER and HELIXKV_TOKEN. `timeout` is the seconds that a call may take, unless it
-    gives its own. With `local`, bytes go through shared memory whenever the server is on this host. Otherwise a
-    large transfer takes up to `stripes` more connections: 1 is none, and 0 is several unless the server is on loopback.
+    gives its own. With `local`, bytes go through shared memory, and most calls over a Unix socket, whenever the server
+    is on this host. Otherwise a large transfer takes up to `stripes` more connections: 1 is none, and 0 is several
+    unless the server is on loopback.
     """
 
     def __init__(
@@ -56,7 +57,8 @@ class Client:
             raise InvalidError(f"the server's address is {address!r}; give HOST:PORT or unix:PATH")
         self.address, self.timeout = address, timeout
         self._deadline(timeout)
-        self._channel = Channel(address, token or os.environ.get("HELIXKV_TOKEN"), tls, stripes)
+        local = local and hasattr(os, "memfd_create")
+        self._channel = Channel(address, token or os.environ.get("HELIXKV_TOKEN"), tls, local, stripes)
         self._shared = SharedMemory(self._channel, local)
         self._rings = Rings(self._shared)
 

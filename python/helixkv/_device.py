@@ -9,7 +9,6 @@ from typing import Any
 
 from ._client import Client
 from ._errors import Error, InvalidError, UnavailableError
-from ._local_socket import local_socket
 from ._shared import Buffer, Registration
 from ._types import Chain, Part
 from ._wire import Message, pb
@@ -195,7 +194,7 @@ class DeviceBuffer(Registration):
         """Whether a transfer can start. A restarted server is given the tensors again."""
         if not self.is_registered() and time.monotonic() >= self._next_offer:
             deadline = self._client._deadline(None)
-            place = self._channel.retrying(lambda: local_socket(self._channel, deadline))
+            place = self._channel.retrying(lambda: self._channel.local_socket(deadline))
             try:
                 deadline = max(deadline, time.monotonic() + _REGISTER_S)
                 fd = None if self._memory is None else self._memory.fd

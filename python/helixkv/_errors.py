@@ -39,3 +39,27 @@ class DeadlineError(Error, TimeoutError):
 
 class UnavailableError(Error, ConnectionError):
     """The server is absent or stopping."""
+
+
+# By gRPC's status code.
+_KINDS: dict[int, type[Error]] = {
+    1: UnavailableError,  # CANCELLED
+    3: InvalidError,  # INVALID_ARGUMENT
+    4: DeadlineError,  # DEADLINE_EXCEEDED
+    5: NotFoundError,  # NOT_FOUND
+    6: ExistsError,  # ALREADY_EXISTS
+    7: DeniedError,  # PERMISSION_DENIED
+    8: BusyError,  # RESOURCE_EXHAUSTED
+    9: NoSpaceError,  # FAILED_PRECONDITION
+    12: InvalidError,  # UNIMPLEMENTED
+    14: UnavailableError,  # UNAVAILABLE
+    16: DeniedError,  # UNAUTHENTICATED
+}
+_DATA_LOSS = 15
+
+
+def error_of(code: int, details: str, address: str) -> Error:
+    """For a call that ended with this gRPC status."""
+    is_damage = code == _DATA_LOSS and details.startswith("the network damaged")
+    kind = DamagedError if is_damage else _KINDS.get(code, Error)
+    return kind(f"{address}: {details}" if kind in (UnavailableError, DeadlineError) else details)

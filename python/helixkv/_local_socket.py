@@ -8,25 +8,13 @@ import struct
 import time
 from pathlib import Path
 
-from ._channel import Channel, seconds_left
-from ._errors import InvalidError
-from ._wire import Message, pb
+from ._watchdog import seconds_left
+from ._wire import Message
 
 _ACCEPTED, _CHALLENGE = b"\0", b"\4"
 _SO_COOKIE = 57
 _OVERFLOW_UID = 65534  # of every user that has no id in this user namespace
 _PROOF_S = 2
-
-
-def local_socket(channel: Channel, deadline: float) -> Message:
-    """Where to register; nowhere, if the server takes no buffers."""
-    try:
-        place = channel.ask("GetLocalSocket", deadline)
-    except InvalidError:
-        return pb.GetLocalSocketResponse()
-    if channel.address.startswith("unix:") and not place.path:
-        place.path = channel.address.removeprefix("unix:") + ".local"
-    return place
 
 
 def ask(link: socket.socket, packet: bytes, fd: int | None, deadline: float) -> bytes:

@@ -41,7 +41,7 @@ class Ring(Buffer):
         return pb.Region(handle=self._handle, transfer=self._transfers, size=len(self), ring=True)
 
     def _await_server(self) -> None:
-        """If it has gone or is silent, the gRPC call knows why."""
+        """If it has gone or is silent, the call knows why."""
         while True:
             try:
                 _, self._server_moved, self._has_ended = _PACKET.unpack(self._link.recv(_PACKET.size))
@@ -66,7 +66,7 @@ class Ring(Buffer):
             self._link.send(_PACKET.pack(self._transfers, self._moved, False))
 
     def is_under_way(self) -> bool:
-        """Whether the server starts on the ring within a moment. If not, only the gRPC call can tell that it has."""
+        """Whether the server starts on the ring within a moment. If not, only the call can tell that it has."""
         return bool(self._poller.poll(_START_MS))
 
     def copy_out(self, target: Bytes) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ._channel import Channel, call_limit
 from ._errors import BusyError, DeadlineError, NoSpaceError
-from ._local_socket import ask, connect, local_socket
+from ._local_socket import ask, connect
 from ._types import Bytes
 from ._wire import Message, pb
 
@@ -159,7 +159,7 @@ class SharedMemory:
     """A client's buffers."""
 
     def __init__(self, channel: Channel, enabled: bool) -> None:
-        self.enabled = enabled and hasattr(os, "memfd_create")
+        self.enabled = enabled
         self._channel = channel
         self._lock = threading.Lock()
         self._buffers: list[weakref.ref[Buffer]] = []
@@ -188,7 +188,7 @@ class SharedMemory:
             return True
         if not self.may_offer(buffer.kind):
             return False
-        place = local_socket(self._channel, deadline)
+        place = self._channel.local_socket(deadline)
         try:
             buffer.register(place, deadline, buffer.kind, fd=buffer.fd)
         except OSError:

@@ -9,6 +9,14 @@ from typing import Any
 from ._errors import DeadlineError
 
 
+def seconds_left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 1e-6)
+
+
+def silence_error(address: str, seconds: float) -> DeadlineError:
+    return DeadlineError(f"{address}: the server was silent for {seconds:g} s")
+
+
 class Watchdog:
     """Any thread. Its own runs only while there have been waits of late, and sleeps through those that end in time."""
 
@@ -26,7 +34,7 @@ class Watchdog:
                 received = next(call, None)
             finally:
                 if self._deadlines.pop(call, None) is None:
-                    raise DeadlineError(f"{self._address}: the server was silent for {seconds:g} s") from None
+                    raise silence_error(self._address, seconds) from None
             if received is None:
                 return
             yield received

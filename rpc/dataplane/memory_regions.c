@@ -8,7 +8,7 @@
 #include "base/thread.h"
 #include "gpu/ipc/page_layout.h"
 #include "rpc/dataplane/device_buffer.h"
-#include "rpc/transport/local_proof.h"
+#include "rpc/transport/local/proof.h"
 #include "rpc/transport/message.h"
 
 #include <endian.h>
@@ -31,12 +31,13 @@
 /* docs/reference/protocols.md states these limits. Each registration takes a descriptor and a mapping. */
 enum { DESCRIPTOR_SHARE = 4, MIN_REGISTRATIONS = 512, MAX_REGISTRATIONS = 8192, HANDSHAKE_MS = 10 * 1000 };
 enum { MAX_WITHOUT_TICKET = 64 /* connections of each other user */ };
+enum { REGISTRATIONS_PER_CALL_CONNECTION = 4 };
 enum { STACK_BYTES = 4 << 20 /* the CUDA driver starts on it */ };
 
 /* A buffer belongs to the tenant whose ticket came with it. Tenants share the limits equally. */
 typedef struct tenant_usage {
     uint8_t ticket[HX_SECRET_BYTES];
-    uint64_t count, mapped_bytes;
+    uint64_t count, mapped_bytes, call_connections;
 } tenant_usage;
 
 struct hx_memory_regions {
@@ -44,6 +45,7 @@ struct hx_memory_regions {
     uint32_t tenant_count;
     uint64_t max_bytes; /* of each tenant */
     hx_local_file file;
+    hx_local_calls *calls;
     hx_local_listener *listener;
     int poller, stop_event;
     hx_importer *importer;
@@ -78,6 +80,7 @@ typedef struct hx_registration {
     bool has_planes;
     bool is_ring; /* its socket then carries the positions of one call at a time, and no cancels */
     hx_socket_ring ring;
+    bool is_for_calls; /* so it has no memory, and is never usable */
     bool usable;
     pthread_cond_t unused; /* once it is not usable, and its last region has been released */
     uint8_t handle[HX_SECRET_BYTES];
@@ -374,7 +377,24 @@ static ssize_t receive_handshake(const registration *own, handshake_packet *pack
            (ssize_t)sizeof packet_out->head;
 }
 
-static hx_status take_buffer(registration *own)
+/* It no longer counts as a buffer. */
+static hx_status reserve_for_calls(registration *own, tenant_usage *tenant)
+{
+    hx_memory_regions *table = own->table;
+    uint64_t most = most_registrations() / REGISTRATIONS_PER_CALL_CONNECTION / table->tenant_count;
+    pthread_mutex_lock(&table->mutex);
+    own->is_for_calls = tenant->call_connections < most;
+    if (own->is_for_calls) {
+        own->tenant = tenant;
+        tenant->call_connections++;
+        table->count--;
+    }
+    pthread_mutex_unlock(&table->mutex);
+    return own->is_for_calls ? HX_OK
+                             : HX_FAIL(HX_BUSY, "a tenant may have %" PRIu64 " connections for calls; use gRPC", most);
+}
+
+static hx_status take_registration(registration *own)
 {
     handshake_packet packet;
     int fd;
@@ -386,13 +406,17 @@ static hx_status take_buffer(registration *own)
     own->is_ring = rest == 0 && packet.head.kind == HX_LOCAL_RING;
     bool is_memfd = rest == 0 && (packet.head.kind == HX_LOCAL_MEMFD || own->is_ring) && fd >= 0;
     bool is_device = rest > 0 && packet.head.kind == HX_LOCAL_TENSORS;
-    tenant_usage *tenant = is_memfd || is_device ? tenant_with_ticket(own->table, packet.head.secret) : NULL;
+    bool is_for_calls = rest == 0 && packet.head.kind == HX_LOCAL_CALLS && fd < 0;
+    bool is_known = is_memfd || is_device || is_for_calls;
+    tenant_usage *tenant = is_known ? tenant_with_ticket(own->table, packet.head.secret) : NULL;
     hx_status status;
-    if (!is_memfd && !is_device)
-        status = HX_FAIL(HX_INVALID, "a registration is the byte 1 or 3 and the ticket, with one descriptor, or the "
-                                     "byte 2, the ticket and a DeviceBuffer");
+    if (!is_known)
+        status = HX_FAIL(HX_INVALID, "a registration is the byte 1 or 3 and the ticket, with one descriptor; the "
+                                     "byte 2, the ticket and a DeviceBuffer; or the byte 5 and the ticket");
     else if (!tenant)
         status = HX_FAIL(HX_INVALID, "the ticket is not this server's; call GetLocalSocket again");
+    else if (is_for_calls)
+        status = reserve_for_calls(own, tenant);
     else
         status =
             is_memfd ? map_memfd(own, tenant, fd) : import_tensors(own, tenant, fd, packet.description, (size_t)rest);
@@ -420,13 +444,17 @@ static void *unregister(void *argument)
     pthread_mutex_unlock(&table->mutex);
     bool hung = has_hung(own), on_gpu = own->pages && !own->memory->bytes;
     hx_imported_close(own->pages);
+    tenant_usage *caller = own->is_for_calls ? own->tenant : NULL;
     if (own->memory)
         unreserve(own);
     pthread_mutex_lock(&table->mutex);
     int socket = own->socket;
     own->socket = -1;
     table->device_count -= on_gpu;
-    table->count--;
+    if (caller)
+        caller->call_connections--;
+    else
+        table->count--;
     pthread_mutex_unlock(&table->mutex);
     if (!hung)
         close(socket); /* it may block, on a descriptor that the client sent */
@@ -479,9 +507,13 @@ static hx_status accept_buffer(registration *own)
 static void *run_handshake(void *argument)
 {
     registration *own = argument;
-    if (take_buffer(own) == HX_OK && accept_buffer(own) == HX_OK)
+    hx_status status = take_registration(own);
+    if (status == HX_OK && !own->is_for_calls && (status = accept_buffer(own)) == HX_OK)
         return NULL;
-    hx_local_refuse(own->socket);
+    if (status != HX_OK)
+        hx_local_refuse(own->socket);
+    else if (hx_local_send(own->socket, &(hx_local_packet){HX_LOCAL_ACCEPTED, {0}}, sizeof(hx_local_packet), -1))
+        hx_local_calls_serve(own->table->calls, own->socket);
     return unregister(own);
 }
 
@@ -598,8 +630,8 @@ static void free_table(hx_memory_regions *table)
     free(table);
 }
 
-hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_local_file file, hx_metrics *metrics,
-                                 hx_memory_regions **table_out)
+hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_local_file file,
+                                 hx_local_calls *calls, hx_metrics *metrics, hx_memory_regions **table_out)
 {
     hx_memory_regions *table = calloc(1, sizeof *table + tenant_count * sizeof(tenant_usage));
     if (!table)
@@ -607,6 +639,7 @@ hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, h
     *table = (hx_memory_regions){.name = HX_LOCAL_SOCKET_PREFIX,
                                  .tenant_count = tenant_count,
                                  .file = file,
+                                 .calls = calls,
                                  .stop_event = -1,
                                  .poller = -1,
                                  .max_bytes = hx_host_memory_bytes() / tenant_count,

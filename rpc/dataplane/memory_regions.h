@@ -5,14 +5,16 @@
 
 #include "base/metrics.h"
 #include "rpc/dataplane/region.h"
-#include "rpc/transport/local_listener.h"
+#include "rpc/transport/local/calls.h"
+#include "rpc/transport/local/listener.h"
 
 typedef struct hx_memory_regions hx_memory_regions;
 
 /* Watches all the sockets on one thread of its own, and adds its gauges to `metrics`. Tenants are numbered from 0, and
- * each can name only its own buffers. The store and the path outlive the table. */
-hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_local_file file, hx_metrics *metrics,
-                                 hx_memory_regions **table_out);
+ * each can name only its own buffers. A connection that is for `calls` keeps a thread. They, the store and the path
+ * outlive the table. */
+hx_status hx_memory_regions_open(const hx_store *store, uint32_t tenant_count, hx_local_file file,
+                                 hx_local_calls *calls, hx_metrics *metrics, hx_memory_regions **table_out);
 /* After every region has been released. Takes NULL. */
 void hx_memory_regions_close(hx_memory_regions *table);
 /* The result borrows from the table. */

@@ -3,7 +3,7 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "rpc/transport/local_socket.h"
+#include "rpc/transport/local/socket.h"
 #include "rpc/transport/message.h"
 
 #include <endian.h>
@@ -17,6 +17,8 @@
 enum { QUICK_ANSWER_NS = 300 * 1000 };
 /* Pieces grow from this, as the client has nothing to do before the first. */
 enum { FIRST_PIECE_BYTES = 256 << 10 };
+/* On AMD, glibc copies less than the L2 cache's size without first fetching the target, which the client's core has. */
+enum { COPY_BYTES = 256 << 10 };
 /* More than a client has reason to have sent, and few enough that it cannot keep the thread. */
 enum { MAX_PACKETS_AT_ONCE = 64 };
 
@@ -94,7 +96,7 @@ hx_status hx_socket_ring_write(hx_socket_ring *ring, hx_call *call, hx_span byte
             HX_TRY(await_client(ring, call));
             continue;
         }
-        size_t size = HX_MIN(next_bytes(ring, room), bytes.size);
+        size_t size = HX_MIN(next_bytes(ring, room), HX_MIN(bytes.size, COPY_BYTES));
         /* Through the cache, where the client will look next. */
         memcpy(ring->bytes + ring->moved_bytes % ring->size, bytes.bytes, size);
         bytes = (hx_span){bytes.bytes + size, bytes.size - size};

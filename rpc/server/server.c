@@ -132,6 +132,13 @@ static void accept_call(void *argument, hx_call *call)
         hx_call_refuse(call, status);
 }
 
+static void accept_local_call(void *server, hx_call *call)
+{
+    hx_status status = admit(server, call);
+    if (status != HX_OK)
+        hx_call_refuse(call, status);
+}
+
 /* ---- Start and stop */
 
 static void add_metrics(hx_rpc_server *server)
@@ -141,6 +148,8 @@ static void add_metrics(hx_rpc_server *server)
     hx_metrics_add(metrics, rpc, "calls_failed", HX_COUNTER, &server->calls_failed, "Calls that ended with an error.");
     hx_metrics_add(metrics, rpc, "calls_denied", HX_COUNTER, &server->calls_denied,
                    "Calls with no known token, or no right to their method.");
+    hx_metrics_add(metrics, rpc, "socket_calls", HX_COUNTER, &server->options.local_calls->arrivals,
+                   "Calls that came over the local socket, and not over gRPC.");
     hx_metrics_add(metrics, rpc, "striped_bytes", HX_COUNTER, &server->transports.striped_bytes,
                    "Bytes of blocks that its calls sent or received on stripes.");
     if (server->options.ucx) {
@@ -237,6 +246,7 @@ hx_status hx_rpc_server_start(const hx_rpc_server_options *options, hx_rpc_serve
         (options->http && (status = open_http(server, options)) != HX_OK) ||
         (status = hx_listener_start(server->listener, accept_call, server)) != HX_OK)
         goto close_listener;
+    hx_local_calls_start(options->local_calls, accept_local_call, server);
     /* Last, since its requests start workers, which only a stop ends. */
     status = server->http ? hx_http_start(server->http) : HX_OK;
     if (status == HX_OK)
@@ -276,9 +286,11 @@ static void await_calls(hx_rpc_server *server, int64_t deadline_ns)
 void hx_rpc_server_stop(hx_rpc_server *server)
 {
     hx_listener_stop(server->listener);
+    hx_local_calls_stop(server->options.local_calls);
     await_calls(server, hx_deadline_in_ms(STOP_GRACE_MS));
 
     hx_listener_cancel_calls(server->listener);
+    hx_local_calls_cancel(server->options.local_calls);
     if (server->http)
         hx_http_cancel_requests(server->http);
     await_calls(server, INT64_MAX);

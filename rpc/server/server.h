@@ -4,6 +4,7 @@
 #define HX_RPC_SERVER_SERVER_H
 
 #include "rpc/server/service.h"
+#include "rpc/transport/local/calls.h"
 
 typedef struct hx_rpc_server hx_rpc_server;
 
@@ -20,6 +21,7 @@ typedef struct hx_rpc_server_options {
     hx_call_quota long_calls;          /* for a server without tenants; zeroed, a tenant's calls all count as short */
     hx_store *store;                   /* a frozen client loses its calls when this needs their DRAM */
     hx_rpc_metrics *metrics;
+    hx_local_calls *local_calls; /* it takes these as it does gRPC's */
 
     hx_open_service open_service;
     hx_rpc_service services[HX_MAX_RPC_SERVICES]; /* the first that has a method gets it; the last takes all */

@@ -370,9 +370,10 @@ hx_status hx_store_service_open(const hx_store_service_options *options, hx_stor
     hx_metric_group rpc = {.name = "rpc"};
     hx_metrics_add(metrics, rpc, "leases", HX_GAUGE, &service->leases, "Leases that gets hold.");
     hx_metrics_add(metrics, rpc, "local_calls", HX_COUNTER, &service->local_calls, "Calls through shared memory.");
-    hx_status status = options->in_process ? HX_OK
-                                           : hx_memory_regions_open(options->store, options->tenant_count,
-                                                                    options->local_file, metrics, &service->regions);
+    hx_status status = options->in_process
+                           ? HX_OK
+                           : hx_memory_regions_open(options->store, options->tenant_count, options->local_file,
+                                                    options->local_calls, metrics, &service->regions);
     if (status != HX_OK && options->local_file.is_advertised) {
         free(service);
         return HX_FAIL(status, "--local-socket: %s", hx_last_error());

@@ -11,11 +11,12 @@ typedef struct hx_store_service hx_store_service;
 /* Pointers are borrowed until the close. */
 typedef struct hx_store_service_options {
     hx_store *store;
-    hx_rpc_metrics *metrics;  /* it adds its own, and Stats reports all */
-    uint32_t tenant_count;    /* 1 for a server that has none */
-    int64_t join_ms;          /* how long a block waits for its other slices */
-    bool in_process;          /* all its calls are, so it opens no socket */
-    hx_local_file local_file; /* the open fails if one that is advertised cannot be made */
+    hx_rpc_metrics *metrics;     /* it adds its own, and Stats reports all */
+    uint32_t tenant_count;       /* 1 for a server that has none */
+    int64_t join_ms;             /* how long a block waits for its other slices */
+    bool in_process;             /* all its calls are, so it opens no socket */
+    hx_local_file local_file;    /* the open fails if one that is advertised cannot be made */
+    hx_local_calls *local_calls; /* serves the connections to that socket that are for calls */
 } hx_store_service_options;
 
 hx_status hx_store_service_open(const hx_store_service_options *options, hx_store_service **service_out);

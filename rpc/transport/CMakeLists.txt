@@ -12,6 +12,7 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h REQUIRED)
 
 hx_part(USES base proto LIBRARIES hx_grpc_core PkgConfig::CRYPTO PkgConfig::XXHASH ${CMAKE_DL_LIBS})
+target_sources(hx_rpc_transport PRIVATE local/calls.c local/listener.c local/proof.c local/socket.c)
 target_sources(hx_rpc_transport PRIVATE ucx/context.c ucx/devices.c ucx/library.c ucx/link.c)
 target_include_directories(hx_rpc_transport SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 if(HX_XXHASH_DISPATCH) # found by kvstore/

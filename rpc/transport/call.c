@@ -97,3 +97,82 @@ hx_status hx_call_client_gone(void)
 {
     return HX_FAIL(HX_UNAVAILABLE, "the call was cancelled, or its client has gone");
 }
+
+/* ---- Waiting for the other end */
+
+void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context, hx_fiber *fiber)
+{
+    call->stall_observer = observer;
+    call->stall_context = context;
+    call->fiber = fiber;
+}
+
+bool hx_call_note_suspension(hx_call *call)
+{
+    return call->ops->note_suspension(call);
+}
+
+hx_status hx_call_report_stall(hx_call *call)
+{
+    hx_status status = call->stall_observer(call->stall_context, true);
+    if (status != HX_OK && call->ops->drop_frozen_client)
+        call->ops->drop_frozen_client(call, status);
+    return status;
+}
+
+hx_status hx_call_end_wait(hx_call *call, hx_status status, bool stalled)
+{
+    hx_status observed = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
+    return status != HX_OK ? status : observed;
+}
+
+hx_status hx_call_await_client(hx_call *call, bool (*is_done)(void *context), void *context)
+{
+    enum { FIRST_PAUSE_NS = 200 * 1000, WAITED_PER_PAUSE = 4 };
+    int64_t start_ns = hx_now_ns(), deadline_ns = hx_call_step_deadline(call);
+    hx_status status = HX_OK;
+    bool stalled = false;
+    while (status == HX_OK && !is_done(context)) {
+        int64_t now_ns = hx_now_ns(), next_ns = now_ns + FIRST_PAUSE_NS + (now_ns - start_ns) / WAITED_PER_PAUSE;
+        stalled = call->stall_observer && hx_ms_since(start_ns) >= HX_STALL_CHECK_MS;
+        status = now_ns >= deadline_ns ? call->ops->time_out(call) : stalled ? hx_call_report_stall(call) : HX_OK;
+        if (status == HX_OK && call->ops->await_end(call, HX_MIN(next_ns, hx_deadline_in_ms(HX_STALL_CHECK_MS))))
+            status = hx_call_client_gone();
+    }
+    return hx_call_end_wait(call, status, stalled);
+}
+
+/* ---- A server's call */
+
+hx_span hx_call_authorization(const hx_call *call)
+{
+    return call->ops->authorization(call);
+}
+
+const void *hx_call_connection(const hx_call *call)
+{
+    return call->ops->connection(call);
+}
+
+void hx_call_finish(hx_call *call, hx_status status)
+{
+    hx_error result;
+    hx_error_save(&result, status);
+    hx_status flushed = hx_call_flush(call); /* even after a failure, as the client will take what was sent before it */
+    status = status == HX_OK ? flushed : hx_error_restore(&result);
+    if (hx_transport_of(call)->finish)
+        hx_transport_of(call)->finish(call);
+    /* If its observer has interrupted it, that is the cause of its failure. */
+    if (status != HX_OK && call->fiber && hx_fiber_is_interrupted(call->fiber)) {
+        hx_status cause = call->stall_observer(call->stall_context, false);
+        status = cause != HX_OK ? cause : status;
+    }
+    call->ops->finish(call, status);
+    hx_call_free(call);
+}
+
+void hx_call_refuse(hx_call *call, hx_status status)
+{
+    call->ops->refuse(call, status);
+    hx_call_free(call);
+}

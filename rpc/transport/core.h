@@ -41,9 +41,6 @@ struct hx_grpc_call {
     int cancelled;
     hx_lock lock; /* held to complete a batch */
     hx_wait_queue waiter;
-    hx_fiber *fiber;                   /* or NULL */
-    hx_stall_observer *stall_observer; /* or NULL */
-    void *stall_context;
     grpc_byte_buffer *last_message; /* held for the status, or NULL */
     /* A client's call. */
     hx_channel *channel;

@@ -23,6 +23,7 @@ typedef struct damaged_data {
 
 typedef struct hx_faults {
     const hx_call_ops *ops; /* the call's own */
+    hx_call_ops wrapped;    /* which it has in their place */
     const char *path;
     unsigned short random[3];
     damaged_data *received; /* or NULL */
@@ -135,11 +136,6 @@ static hx_status receive_message(hx_call *call, const hx_span **spans_out, size_
     return cross_network(call, DROP_RESPONSES);
 }
 
-static void cancel(hx_call *call)
-{
-    call->faults->ops->cancel(call);
-}
-
 static void free_call(hx_call *call)
 {
     hx_faults *faults = call->faults;
@@ -150,13 +146,17 @@ static void free_call(hx_call *call)
 
 void hx_faults_wrap(hx_call *call)
 {
-    static const hx_call_ops ops = {send_message, receive_message, free_call, end_sending, cancel, NULL};
     const char *path = call->checked ? getenv("HX_FAULTS") : NULL; /* etcd's calls are not checked */
     if (!path || !(call->faults = malloc(sizeof *call->faults)))
         return;
     int64_t seed = hx_now_ns();
-    *call->faults = (hx_faults){call->ops, path, .random = {seed >> 32, seed >> 16, seed}};
-    call->ops = &ops;
+    *call->faults = (hx_faults){call->ops, *call->ops, path, .random = {seed >> 32, seed >> 16, seed}};
+    hx_call_ops *wrapped = &call->faults->wrapped;
+    wrapped->send = send_message;
+    wrapped->receive = receive_message;
+    wrapped->free = free_call;
+    wrapped->end_sending = end_sending;
+    call->ops = wrapped;
 }
 
 /* ---- Blocks */

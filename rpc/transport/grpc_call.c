@@ -42,7 +42,7 @@ static const struct {
 
 static const char AUTHORIZATION[] = "authorization";
 
-static grpc_status_code code_of(hx_status status)
+int hx_grpc_code_of(hx_status status)
 {
     for (size_t i = 0; i < HX_COUNT(codes); i++)
         if (codes[i].status == status)
@@ -58,9 +58,11 @@ static hx_status status_of(grpc_status_code code)
     return HX_IO;
 }
 
+static bool await_end(hx_call *base, int64_t until_ns);
+
 hx_grpc_call *hx_grpc_call_of(const hx_call *call)
 {
-    assert(!call->is_in_process);
+    assert(call->ops->await_end == await_end);
     return (hx_grpc_call *)call;
 }
 
@@ -113,7 +115,7 @@ static hx_span find_header(const hx_grpc_call *call, const char *name)
     return (hx_span){0};
 }
 
-hx_span hx_call_authorization(const hx_call *call)
+static hx_span authorization(const hx_call *call)
 {
     return find_header(hx_grpc_call_of(call), AUTHORIZATION);
 }
@@ -178,22 +180,14 @@ void hx_grpc_remember_peer(hx_grpc_call *call)
 }
 
 /* Clients of a Unix socket have no address, but gRPC gives each connection one security context. */
-const void *hx_call_connection(const hx_call *call)
+static const void *connection_of(const hx_call *call)
 {
     grpc_auth_context *context = grpc_call_auth_context(hx_grpc_call_of(call)->core);
     grpc_auth_context_release(context); /* the call keeps it */
     return context;
 }
 
-void hx_call_observe_stalls(hx_call *call, hx_stall_observer *observer, void *context, hx_fiber *fiber)
-{
-    hx_grpc_call *own = hx_grpc_call_of(call);
-    own->stall_observer = observer;
-    own->stall_context = context;
-    own->fiber = fiber;
-}
-
-bool hx_call_note_suspension(hx_call *call)
+static bool note_suspension(hx_call *call)
 {
     hx_grpc_call *own = hx_grpc_call_of(call);
     hx_grpc_call_watch(own);
@@ -210,12 +204,12 @@ bool hx_grpc_collect(hx_grpc_call *call, const hx_grpc_batch *batch)
     return batch->succeeded;
 }
 
-static hx_status time_out(hx_grpc_call *call)
+static hx_status time_out(hx_call *base)
 {
+    hx_grpc_call *call = hx_grpc_call_of(base);
     hx_grpc_remember_peer(call);
-    hx_status status = is_client(call)
-                           ? hx_call_time_out(&call->base, "the server at ", hx_address_format(call->server).text)
-                           : hx_call_time_out(&call->base, "the client", "");
+    hx_status status = is_client(call) ? hx_call_time_out(base, "the server at ", hx_address_format(call->server).text)
+                                       : hx_call_time_out(base, "the client", "");
     grpc_call_cancel_with_status(call->core, GRPC_STATUS_DEADLINE_EXCEEDED, hx_last_error(), NULL);
     return status;
 }
@@ -238,7 +232,7 @@ static const char *connection_advice(const hx_grpc_call *call, const char *detai
 static hx_status server_status(hx_grpc_call *call)
 {
     if (!await_either(&call->end, &call->end, hx_call_step_deadline(&call->base)))
-        return time_out(call);
+        return time_out(&call->base);
     hx_status status = status_of(call->code);
     if (status == HX_OK)
         return HX_OK;
@@ -272,13 +266,11 @@ hx_status hx_grpc_final_status(hx_grpc_call *call)
     return server_status(call);
 }
 
-static hx_status report_stall(hx_grpc_call *call)
+static void drop_frozen_client(hx_call *base, hx_status status)
 {
-    hx_status status = call->stall_observer(call->stall_context, true);
-    call->peer_frozen = status != HX_OK;
-    if (status != HX_OK)
-        grpc_call_cancel_with_status(call->core, code_of(status), hx_last_error(), NULL);
-    return status;
+    hx_grpc_call *call = hx_grpc_call_of(base);
+    call->peer_frozen = true;
+    grpc_call_cancel_with_status(call->core, hx_grpc_code_of(status), hx_last_error(), NULL);
 }
 
 static hx_status await_reporting_stalls(const hx_grpc_batch *batch, const hx_grpc_batch *other, bool *stalled_out)
@@ -288,44 +280,26 @@ static hx_status await_reporting_stalls(const hx_grpc_batch *batch, const hx_grp
     hx_status status = HX_OK;
     *stalled_out = false;
     while (status == HX_OK) {
-        int64_t check_ns = call->stall_observer ? hx_deadline_in_ms(HX_STALL_CHECK_MS) : INT64_MAX;
+        int64_t check_ns = call->base.stall_observer ? hx_deadline_in_ms(HX_STALL_CHECK_MS) : INT64_MAX;
         if (await_either(batch, other, HX_MIN(check_ns, deadline_ns)))
             break;
         *stalled_out |= check_ns < deadline_ns;
-        status = check_ns < deadline_ns ? report_stall(call) : time_out(call);
+        status = check_ns < deadline_ns ? hx_call_report_stall(&call->base) : time_out(&call->base);
     }
     return status;
-}
-
-static hx_status end_wait(hx_grpc_call *call, hx_status status, bool stalled)
-{
-    hx_status observed = stalled ? call->stall_observer(call->stall_context, false) : HX_OK;
-    return status != HX_OK ? status : observed;
 }
 
 hx_status hx_grpc_await(const hx_grpc_batch *batch, const hx_grpc_batch *other)
 {
     bool stalled;
     hx_status status = await_reporting_stalls(batch, other, &stalled);
-    return end_wait(batch->call, status, stalled);
+    return hx_call_end_wait(&batch->call->base, status, stalled);
 }
 
-hx_status hx_call_await_client(hx_call *call, bool (*is_done)(void *context), void *context)
+static bool await_end(hx_call *base, int64_t until_ns)
 {
-    enum { FIRST_PAUSE_NS = 200 * 1000, WAITED_PER_PAUSE = 4 };
-    hx_grpc_call *own = hx_grpc_call_of(call);
-    int64_t start_ns = hx_now_ns(), deadline_ns = hx_call_step_deadline(call);
-    hx_status status = HX_OK;
-    bool stalled = false;
-    while (status == HX_OK && !is_done(context)) {
-        int64_t now_ns = hx_now_ns(), next_ns = now_ns + FIRST_PAUSE_NS + (now_ns - start_ns) / WAITED_PER_PAUSE;
-        stalled = own->stall_observer && hx_ms_since(start_ns) >= HX_STALL_CHECK_MS;
-        status = now_ns >= deadline_ns ? time_out(own) : stalled ? report_stall(own) : HX_OK;
-        if (status == HX_OK &&
-            await_either(&own->end, &own->end, HX_MIN(next_ns, hx_deadline_in_ms(HX_STALL_CHECK_MS))))
-            status = hx_call_client_gone();
-    }
-    return end_wait(own, status, stalled);
+    const hx_grpc_batch *end = &hx_grpc_call_of(base)->end;
+    return await_either(end, end, until_ns);
 }
 
 static void start_step(hx_grpc_call *call, const grpc_op *ops, size_t count)
@@ -344,7 +318,7 @@ static hx_status finish_step(hx_grpc_call *call, bool sends_message)
     bool stalled;
     hx_status status = await_reporting_stalls(&call->step, &call->end, &stalled);
     bool succeeded = hx_grpc_collect(call, &call->step);
-    HX_TRY(end_wait(call, status, stalled));
+    HX_TRY(hx_call_end_wait(&call->base, status, stalled));
     if (succeeded)
         return HX_OK;
     if (!is_client(call))
@@ -421,7 +395,7 @@ hx_status hx_call_check(hx_call *call)
     hx_grpc_call_watch(own);
     if (own->end.done)
         return hx_call_client_gone();
-    return own->stall_observer ? own->stall_observer(own->stall_context, false) : HX_OK;
+    return own->base.stall_observer ? own->base.stall_observer(own->base.stall_context, false) : HX_OK;
 }
 
 /* ---- Messages */
@@ -534,34 +508,21 @@ static hx_status receive_message(hx_call *base, const hx_span **spans_out, size_
 
 /* ---- Ending */
 
-void hx_call_finish(hx_call *call, hx_status status)
+static void finish(hx_call *call, hx_status status)
 {
     hx_grpc_call *own = hx_grpc_call_of(call);
-    hx_error result;
-    hx_error_save(&result, status);
-    hx_status flushed = hx_call_flush(call); /* even after a failure, as the client will take what was sent before it */
-    status = status == HX_OK ? flushed : hx_error_restore(&result);
-    if (hx_transport_of(call)->finish)
-        hx_transport_of(call)->finish(call);
-    /* If its observer has interrupted it, that is the cause of its failure. */
-    if (status != HX_OK && own->fiber && hx_fiber_is_interrupted(own->fiber)) {
-        hx_status cause = own->stall_observer(own->stall_context, false);
-        status = cause != HX_OK ? cause : status;
-    }
     grpc_slice details = grpc_slice_from_copied_string(status == HX_OK ? "" : hx_last_error());
     grpc_op op = {.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
-                  .data.send_status_from_server = {.status = code_of(status), .status_details = &details}};
+                  .data.send_status_from_server = {.status = hx_grpc_code_of(status), .status_details = &details}};
     own->end_is_in_step = !own->watching;
     if (!own->end.done && run_send(own, op) == HX_OK && own->watching)
         hx_grpc_collect(own, &own->end);
     grpc_slice_unref(details);
-    hx_call_free(call);
 }
 
-void hx_call_refuse(hx_call *call, hx_status status)
+static void refuse(hx_call *call, hx_status status)
 {
-    grpc_call_cancel_with_status(hx_grpc_call_of(call)->core, code_of(status), hx_last_error(), NULL);
-    hx_call_free(call);
+    grpc_call_cancel_with_status(hx_grpc_call_of(call)->core, hx_grpc_code_of(status), hx_last_error(), NULL);
 }
 
 static void cancel(hx_call *call)
@@ -599,7 +560,19 @@ static void free_call(hx_call *base)
 hx_grpc_call *hx_grpc_call_create(const hx_address *server, hx_listener *listener, grpc_completion_queue *queue,
                                   int64_t stall_ms)
 {
-    static const hx_call_ops ops = {send_message, receive_message, free_call, end_sending, cancel, NULL};
+    static const hx_call_ops ops = {.send = send_message,
+                                    .receive = receive_message,
+                                    .free = free_call,
+                                    .end_sending = end_sending,
+                                    .cancel = cancel,
+                                    .await_end = await_end,
+                                    .time_out = time_out,
+                                    .drop_frozen_client = drop_frozen_client,
+                                    .authorization = authorization,
+                                    .connection = connection_of,
+                                    .note_suspension = note_suspension,
+                                    .finish = finish,
+                                    .refuse = refuse};
     hx_grpc_call *call = malloc(sizeof *call);
     if (call)
         *call = (hx_grpc_call){.base = {.ops = &ops, .stall_ms = stall_ms},

@@ -211,8 +211,8 @@ void hx_listener_complete(hx_grpc_batch *batch, bool succeeded)
     if (batch->group)
         batch->group->done = true;
     hx_wait_queue_wake_one(&call->waiter);
-    if (batch == &call->end && call->cancelled && call->fiber)
-        hx_fiber_interrupt(call->fiber);
+    if (batch == &call->end && call->cancelled && call->base.fiber)
+        hx_fiber_interrupt(call->base.fiber);
     bool is_unclaimed = call->is_unclaimed;
     hx_lock_release(&call->lock);
     if (is_unclaimed)

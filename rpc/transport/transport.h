@@ -1,6 +1,6 @@
-/* Calls as blocking sends and receives of raw messages, over gRPC or within the process (in_process.h). gRPC's C core
- * is not a stable API, so only rpc/transport/ includes it. A call belongs to one thread at a time; on a listener or a
- * channel, any thread may call. */
+/* Calls as blocking sends and receives of raw messages, over gRPC, over the local socket (local/calls.h) or within the
+ * process (in_process.h). gRPC's C core is not a stable API, so only rpc/transport/ includes it. A call belongs to one
+ * thread at a time; on a listener or a channel, any thread may call. */
 #ifndef HX_RPC_TRANSPORT_TRANSPORT_H
 #define HX_RPC_TRANSPORT_TRANSPORT_H
 
@@ -200,10 +200,13 @@ typedef struct hx_call_memory {
 void hx_call_note_dram(hx_call *call, uint64_t bytes);
 hx_call_memory hx_call_memory_of(const hx_call *call);
 
+/* The next two are only for a call over gRPC. */
+
 /* It will be open and idle for long, so the listener does not count it among the calls that are at work. */
 void hx_call_mark_idle(hx_call *call);
 /* Fails once the client has gone, for a call that is not on a fiber. Never waits. */
 hx_status hx_call_check(hx_call *call);
+
 /* Sends `status`, with this thread's error text if it is a failure, and frees the call. */
 void hx_call_finish(hx_call *call, hx_status status);
 /* The same for a failure, without waiting, on a call that has not been run. */

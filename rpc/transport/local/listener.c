@@ -1,9 +1,9 @@
-#include "rpc/transport/local_listener.h"
+#include "rpc/transport/local/listener.h"
 
 #include "base/file.h"
 #include "base/log.h"
 #include "base/thread.h"
-#include "rpc/transport/local_socket.h"
+#include "rpc/transport/local/socket.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -1,4 +1,4 @@
-#include "rpc/transport/local_proof.h"
+#include "rpc/transport/local/proof.h"
 
 #include "base/arith.h"
 #include "base/file.h"

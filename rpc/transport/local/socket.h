@@ -16,11 +16,12 @@
 #define HX_LOCAL_SOCKET_SUFFIX ".local"
 enum { HX_SECRET_BYTES = 16 };
 
-/* The first byte of a registration says what kind of memory it is, and that of the answer whether it was taken. */
-enum { HX_LOCAL_MEMFD = 1, HX_LOCAL_TENSORS = 2, HX_LOCAL_RING = 3, HX_LOCAL_CHALLENGE = 4 };
+/* The first byte of a registration says what kind of memory it is, or that the connection is for local/calls.h. That
+ * of the answer says whether it was taken. */
+enum { HX_LOCAL_MEMFD = 1, HX_LOCAL_TENSORS = 2, HX_LOCAL_RING = 3, HX_LOCAL_CHALLENGE = 4, HX_LOCAL_CALLS = 5 };
 enum { HX_LOCAL_ACCEPTED = 0, HX_LOCAL_REFUSED = 1 };
 
-/* A registration with its ticket, an acceptance with its handle, or a signature of local_proof.h. */
+/* A registration with its ticket, an acceptance with its handle, or a signature of local/proof.h. */
 typedef struct hx_local_packet {
     uint8_t kind;
     uint8_t secret[HX_SECRET_BYTES];

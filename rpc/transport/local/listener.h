@@ -1,4 +1,4 @@
-/* The server's end of local_socket.h. It listens at an abstract name, which its own network namespace reaches, and at a
+/* The server's end of local/socket.h. It listens at an abstract name, which its own network namespace reaches, and at a
  * file, which any container with that folder reaches. Every user may connect. One thread opens and closes it. */
 #ifndef HX_RPC_TRANSPORT_LOCAL_LISTENER_H
 #define HX_RPC_TRANSPORT_LOCAL_LISTENER_H

@@ -1,4 +1,4 @@
-#include "rpc/transport/local_socket.h"
+#include "rpc/transport/local/socket.h"
 
 #include "base/arith.h"
 #include "base/clock.h"

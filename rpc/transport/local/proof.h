@@ -7,7 +7,7 @@
 #ifndef HX_RPC_TRANSPORT_LOCAL_PROOF_H
 #define HX_RPC_TRANSPORT_LOCAL_PROOF_H
 
-#include "rpc/transport/local_socket.h"
+#include "rpc/transport/local/socket.h"
 
 /* No other socket has had it, on any host. */
 typedef struct hx_socket_identity {
