@@ -100,9 +100,10 @@ static hx_status attempt(resumable_get *in, hx_shared_region *shared)
         shared->region.size -= in->reader.first_offset;
     }
     hx_client_task task = job->task;
-    task.plan = &(hx_data_plan){.bytes = job->transfer.buffer ? job->transfer.size : UINT64_MAX,
-                                .has_region = shared->buffer != NULL,
-                                .is_parallel = in->route != NULL};
+    task.plan =
+        &(hx_data_plan){.bytes = job->transfer.buffer ? job->transfer.size : UINT64_MAX,
+                        .has_region = shared->buffer != NULL,
+                        .is_parallel = in->owner || job->transfer.connections > 1 || (in->route && in->route->groups)};
     Helixkv__V1__Chain chain = job->chain;
     if (in->owner) {
         task.peer = in->owner;
@@ -118,7 +119,7 @@ static hx_status attempt(resumable_get *in, hx_shared_region *shared)
     HX_TRY(hx_client_task_begin(&task, shared->buffer ? HX_STORE_METHOD("GetLocal") : HX_STORE_METHOD("Get"),
                                 &request.base, !shared->region.ring, &call));
     hx_status status = read_responses(in, call, shared);
-    if (!in->route)
+    if (in->path != HX_PATH_DIRECT && !in->owner)
         in->path = hx_client_path_of(call);
     hx_call_free(call);
     return status;

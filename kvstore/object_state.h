@@ -6,7 +6,7 @@
 #include "kvstore/context.h"
 #include "kvstore/transfer/object_hooks.h"
 
-enum { HX_OBJECT_WRITERS = 4 };
+enum { HX_OBJECT_WRITERS = 4, HX_NAME_LOCKS = 256 };
 
 struct hx_object_tier {
     hx_store *store;
@@ -17,6 +17,8 @@ struct hx_object_tier {
     pthread_t writers[HX_OBJECT_WRITERS], expirer;
     size_t writer_count;
     bool has_expirer;
+    hx_long_lock
+        name_locks[HX_NAME_LOCKS]; /* one is held while a name changes in both the bucket and the tiers above */
     pthread_mutex_t gathering; /* a writer holds it until its pack is reserved, so that no other takes those blocks */
 
     hx_lock lock; /* guards the rest, and is never held with another */
@@ -40,7 +42,8 @@ hx_status hx_object_delete_namespace(hx_object_tier *tier, const hx_namespace_sp
 
 /* Queues the chain's needed blocks before `end_block`, or drops them if the queue is full. */
 void hx_object_write_behind(hx_object_tier *tier, const hx_chain *chain, size_t end_block);
-void *hx_object_writer_serve(void *tier);
+/* A thread's function, whose argument is the tier. */
+void *hx_object_writer_serve(void *argument);
 /* A clone of the chain's group that reads the tiers above the bucket. hx_chain_free takes it. */
 hx_status hx_chain_clone_above_bucket(const hx_chain *chain, size_t steps, hx_chain **clone_out);
 
@@ -57,12 +60,16 @@ hx_status hx_object_put_fill(hx_object_put *put, size_t size, hx_put_filler *fil
 hx_status hx_object_put_finish(hx_object_put *put, hx_put_result *result_out);
 void hx_object_put_free(hx_object_put *put);
 
-/* ---- context.c: as hx_context_delete, for the contexts of the store or its pool alone */
+/* ---- context.c: as those of kvstore/context.h, for the contexts of the store or its pool alone */
 
-hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, const char *name, bool purge,
-                                         int64_t deadline_ns, size_t *deleted_blocks_out);
+hx_status hx_context_open_above_bucket(hx_store *store, const char *tenant, const char *name, hx_context_info *info_out,
+                                       hx_chain **chain_out);
+/* With `only`, it spares a version that another member of the pool has put since. */
+hx_status hx_context_delete_above_bucket(hx_store *store, const char *tenant, const char *name,
+                                         const hx_context_info *only, bool purge, int64_t deadline_ns,
+                                         size_t *deleted_blocks_out);
 
-/* ---- object_contexts.c: as those of kvstore/context.h, for the bucket's. A name that is in both means the store's. */
+/* ---- object_contexts.c: the same for the bucket's. A name that is in both means the store's. */
 
 hx_status hx_object_context_open(hx_object_tier *tier, const char *tenant, const char *name, hx_context_info *info_out,
                                  hx_chain **chain_out);
@@ -73,13 +80,16 @@ size_t hx_object_context_list(hx_object_tier *tier, const char *tenant, const ch
 /* Moves a context into the bucket or out of it, or changes one that stays there. */
 hx_status hx_object_context_update(hx_object_tier *tier, const char *tenant, const char *name, const hx_tier *pin,
                                    const int64_t *ttl_ms, int64_t deadline_ns);
-/* With `was_above`, the name has just been deleted from the other tiers, and it is no error if the bucket lacks it. It
- * adds to `*deleted_blocks`. */
-hx_status hx_object_context_delete(hx_object_tier *tier, const char *tenant, const char *name, bool was_above,
-                                   bool purge, int64_t deadline_ns, size_t *deleted_blocks);
-/* Once the other tiers have a new context of this name. */
-hx_status hx_object_context_replace(hx_object_tier *tier, const char *tenant, const char *name);
-void *hx_object_expirer_serve(void *tier);
+/* From the other tiers too. */
+hx_status hx_object_context_delete(hx_object_tier *tier, const char *tenant, const char *name, bool purge,
+                                   int64_t deadline_ns, size_t *deleted_blocks_out);
+/* These commit a put's name: in the bucket, and as in hx_object_hooks. Each then removes the version that the other
+ * place had before, and no later one, so that two puts at once never remove each other's. */
+hx_status hx_object_name_in_bucket(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options);
+hx_status hx_object_name_above(hx_object_tier *tier, const hx_chain *chain, const hx_put_options *options,
+                               hx_put_finisher *finish, hx_put *put, hx_put_result *result_out);
+/* As hx_object_writer_serve. */
+void *hx_object_expirer_serve(void *argument);
 /* Creates the namespaces of the bucket's contexts that the store lacks: the one of this name, or with NULL all. */
 void hx_object_adopt_namespaces(hx_object_tier *tier, const char *tenant, const char *name);
 /* Refuses a namespace that has contexts in the bucket. */

@@ -21,6 +21,8 @@
 enum { PUT_STRIPES = 8, GET_STRIPES = 4, MIN_TRANSFER_BYTES = 4 << 20 };
 /* Less than gRPC's first window needs no stripe. */
 enum { MIN_PIECE_BYTES = 32 << 10, RETRY_MS = 60 * 1000, ANSWER_MS = 100 };
+/* A firewall may forget an idle connection, and a balancer may send the next stripe elsewhere. */
+enum { PROOF_MS = 5000, ARRIVAL_MS = 3000 };
 
 typedef struct stripe {
     hx_grpc_call *call;
@@ -131,7 +133,8 @@ static void open_stripes(striping *all)
     const hx_stripe_history *history = hx_channel_stripe_history(all->call->channel);
     uint64_t proof = history->proof;
     all->generation = history->generation;
-    all->proven_count = proof / HX_STRIPE_PROOF_UNIT == all->generation ? proof % HX_STRIPE_PROOF_UNIT : 0;
+    if (proof / HX_STRIPE_PROOF_UNIT == all->generation && hx_ms_since(history->proof_ns) < PROOF_MS)
+        all->proven_count = proof % HX_STRIPE_PROOF_UNIT;
 }
 
 static bool offer(hx_call *call, const hx_data_plan *plan)
@@ -142,14 +145,14 @@ static bool offer(hx_call *call, const hx_data_plan *plan)
         count = plan->sends ? PUT_STRIPES : GET_STRIPES;
     const hx_stripe_history *history = hx_channel_stripe_history(own->channel);
     uint8_t id[HX_STRIPES_ID_BYTES];
-    if (count <= 1 || plan->bytes < MIN_TRANSFER_BYTES || hx_now_ns() < history->retry_ns ||
-        getrandom(id, sizeof id, 0) != sizeof id)
+    if (count <= 1 || plan->bytes < (plan->is_pipelined ? MIN_PIECE_BYTES : MIN_TRANSFER_BYTES) ||
+        hx_now_ns() < history->retry_ns || getrandom(id, sizeof id, 0) != sizeof id)
         return false;
     striping *all = call->transport_state = create(call);
     if (!all)
         return false;
     all->sends = plan->sends;
-    all->count = (uint32_t)HX_MIN(count, plan->bytes / HX_CHUNK_BYTES);
+    all->count = (uint32_t)HX_MIN(count, hx_div_up(plan->bytes, HX_CHUNK_BYTES));
     hx_hex_format(id, sizeof id, all->id);
     hx_call_set_header(call, HX_STRIPES_HEADER, all->id);
     /* A get may be a miss. After a short one, the next waits until it has shown its size. */
@@ -261,6 +264,16 @@ static hx_status await_free_stripe(striping *all, stripe **stripe_out)
     }
 }
 
+/* For the calls that start before this one has ended. */
+static void note_first_answers(const striping *all)
+{
+    uint32_t leading = 0;
+    while (leading < all->count && all->stripes[leading].call && is_answered(&all->stripes[leading]))
+        leading++;
+    if (leading > all->proven_count)
+        hx_channel_stripe_history(all->call->channel)->proof = all->generation * HX_STRIPE_PROOF_UNIT + leading;
+}
+
 /* New connections take a few round trips, but fewer than one message would without them. */
 static void await_first_answer(striping *all)
 {
@@ -286,6 +299,8 @@ static hx_status send_data(hx_call *call, const hx_outgoing *data)
     stripe *own = NULL;
     if (all->sends && !all->has_waited)
         await_first_answer(all);
+    if (all->sends)
+        note_first_answers(all);
     if (data->size >= MIN_PIECE_BYTES && data->size <= HX_CHUNK_BYTES)
         HX_TRY(await_free_stripe(all, &own));
     if (!own)
@@ -311,14 +326,33 @@ static hx_status flush(hx_call *call)
 
 /* ---- Receiving */
 
+typedef struct awaited_stripe {
+    striping *all;
+    const stripe *own;
+    int64_t deadline_ns;
+} awaited_stripe;
+
+static bool has_come_or_is_late(void *context)
+{
+    const awaited_stripe *awaited = context;
+    claim_stripes(awaited->all, true);
+    return awaited->own->call || hx_now_ns() >= awaited->deadline_ns;
+}
+
 static hx_status await_message(striping *all, stripe *own)
 {
+    if (!own->call)
+        HX_TRY(hx_call_await_client(&all->call->base, has_come_or_is_late,
+                                    &(awaited_stripe){all, own, hx_deadline_in_ms(ARRIVAL_MS)}));
+    if (!own->call)
+        return HX_FAIL(HX_UNAVAILABLE, "stripe %u did not reach this server; put again, and wait for its answer",
+                       number_of(all, own));
     for (;;) {
         all->changed.done = false;
         claim_stripes(all, true);
-        if (own->call && !own->is_receiving)
+        if (!own->is_receiving)
             start_receive(own, false);
-        if (own->call && own->in.done)
+        if (own->in.done)
             return own->incoming ? HX_OK : stripe_failure(all, own);
         HX_TRY(await_change(all));
     }
@@ -410,10 +444,12 @@ static void note_history(const striping *all)
         return;
     }
     history->last_put_unanswered = !answered;
-    if (answered < all->count)
+    if (answered < all->count) {
         history->proof = 0;
-    else if (answered > all->proven_count)
+    } else if (answered >= all->proven_count) {
         history->proof = all->generation * HX_STRIPE_PROOF_UNIT + answered;
+        history->proof_ns = hx_now_ns();
+    }
 }
 
 /* A cancel would discard what the client has yet to read. */

@@ -1,6 +1,6 @@
-/* Calls as blocking sends and receives of raw messages, over gRPC or within the process (in_process.h). gRPC's C core
- * is not a stable API, so only rpc/transport/ includes it. A call belongs to one thread at a time; on a listener or a
- * channel, any thread may call. */
+/* Calls as blocking sends and receives of raw messages, over gRPC, over the local socket (local/calls.h) or within the
+ * process (in_process.h). gRPC's C core is not a stable API, so only rpc/transport/ includes it. A call belongs to one
+ * thread at a time; on a listener or a channel, any thread may call. */
 #ifndef HX_RPC_TRANSPORT_TRANSPORT_H
 #define HX_RPC_TRANSPORT_TRANSPORT_H
 
@@ -105,6 +105,8 @@ typedef struct hx_data_plan {
     uint64_t bytes;   /* at most */
     bool has_region;  /* its request will name memory that the server can reach */
     bool is_parallel; /* it is one of several that share a transfer, each on its own connection */
+    bool
+        is_pipelined; /* it is one of many that one thread sends in turn, so even a small one must not make that wait */
 } hx_data_plan;
 
 /* Before the first send. A call that does not ask has its blocks in its messages. */
@@ -198,10 +200,13 @@ typedef struct hx_call_memory {
 void hx_call_note_dram(hx_call *call, uint64_t bytes);
 hx_call_memory hx_call_memory_of(const hx_call *call);
 
+/* The next two are only for a call over gRPC. */
+
 /* It will be open and idle for long, so the listener does not count it among the calls that are at work. */
 void hx_call_mark_idle(hx_call *call);
 /* Fails once the client has gone, for a call that is not on a fiber. Never waits. */
 hx_status hx_call_check(hx_call *call);
+
 /* Sends `status`, with this thread's error text if it is a failure, and frees the call. */
 void hx_call_finish(hx_call *call, hx_status status);
 /* The same for a failure, without waiting, on a call that has not been run. */

@@ -1,5 +1,7 @@
 """Named contexts in the bucket, deletes of every kind, and servers that die or share it."""
 
+import concurrent.futures
+import functools
 import json
 import random
 import struct
@@ -14,6 +16,18 @@ from support.tenants import tenant, token_of, write_tenants
 
 def names(client):
     return [(context.name, context.pin) for context in client.list_contexts()]
+
+
+def start_member(site, pool):
+    node = pool.prepare(*site.flags())
+    node.binary.env = site.environment(node.binary.env)
+    node.start()
+    return helixkv.Client(node.address, timeout=PATIENCE_S)
+
+
+def at_once(*calls):
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        return [future.exception() for future in [threads.submit(call) for call in calls]]
 
 
 def test_an_empty_deployment_serves_the_contexts_and_their_namespaces(site):
@@ -142,6 +156,8 @@ def test_a_server_that_was_stopped_drops_its_copies_of_what_was_deleted(site):
     host.client.delete_context("doc", purge=True)
     assert len(site.prefix.sizes("log/")) < 20
     assert sleeper.start().client.lookup(chain_of(2, 4)).tokens == 0 and "missed deletes" in sleeper.server.log
+    sleeper.server.stop()
+    assert "its deletes will not reach" in sleeper.binary.serve(disk="64MiB").log
 
 
 def test_tenants_share_nothing(site):
@@ -162,6 +178,7 @@ def test_tenants_share_nothing(site):
     assert read_context(a, "doc") == noise(1, 4)
 
 
+@pytest.mark.plain_only
 def test_servers_that_are_killed_lose_no_context_and_revive_no_block(site, long):
     """Each has names of its own, and knows what it was told is done."""
     hosts = [site.start(disk="64MiB", budget="64MiB") for _ in range(2)]
@@ -205,21 +222,16 @@ def test_servers_that_are_killed_lose_no_context_and_revive_no_block(site, long)
     for host in [*hosts, site.start(budget="64MiB")]:
         assert all(read_context(host.client, name) == noise(number, 5) for name, number in kept.items())
         assert not any(read(host.client, chain_of(number, 5)) for number in deleted)
-    wait_until(lambda: sum(site.prefix.sizes("packs/").values()) <= hosts[0].stat("blocks") * (BLOCK_BYTES + 48))
+    slot_bytes = 1.02 * BLOCK_BYTES  # with its checksums, and the header of a pack that has unfilled slots
+    wait_until(lambda: sum(site.prefix.sizes("packs/").values()) <= hosts[0].stat("blocks") * slot_bytes)
 
 
 def test_a_pool_reads_below_its_members_and_deletes_there(site, pool):
-    def start_member():
-        node = pool.prepare(*site.flags())
-        node.binary.env = site.environment(node.binary.env)
-        node.start()
-        return helixkv.Client(node.address, timeout=PATIENCE_S)
-
     data, writer = noise(1, 150), site.start()
     writer.client.put(chain_of(1, 150), data)
     writer.client.create_context("doc", chain_of(2, 70), noise(2, 70), pin="object")
     writer.server.stop()
-    with start_member() as a, start_member() as b:
+    with start_member(site, pool) as a, start_member(site, pool) as b:
         pool.await_members()
         assert read_context(a, "doc") == noise(2, 70)
         a.put(chain_of(1, 80), data[: 80 * BLOCK_BYTES])
@@ -246,3 +258,53 @@ def test_a_pool_reads_below_its_members_and_deletes_there(site, pool):
         assert read_context(a, "pooled") == noise(2, 70)
         for client in [a, b, reader]:
             assert read(client, chain_of(1, 150)) == data[: 10 * BLOCK_BYTES] and not read(client, chain_of(4, 70))
+
+
+@pytest.mark.plain_only
+def test_changes_of_one_name_at_once_leave_the_last_version(site):
+    client = site.start(disk="64MiB").client
+
+    for turn in range(0, 15, 3):
+        old, new, other = (chain_of(turn + offset, 60) for offset in range(3))
+        put = functools.partial(client.create_context, "doc")
+        put(old, noise(0, 60))
+        at_once(lambda: client.update_context("doc", pin="object"), functools.partial(put, new, noise(1, 60)))
+        assert read_context(client, "doc") == noise(1, 60)
+        puts = [functools.partial(put, old, noise(0, 60)), functools.partial(put, other, noise(2, 60), pin="object")]
+        assert at_once(*puts) == [None, None] and read_context(client, "doc") in (noise(0, 60), noise(2, 60))
+        client.update_context("doc", pin="object")
+        assert not at_once(lambda: client.update_context("doc", pin="disk"), lambda: client.delete_context("doc"))[1]
+        assert names(client) == []
+
+
+@pytest.mark.plain_only
+def test_a_bucket_that_is_away_does_not_stop_a_member_without_a_disk(site, pool):
+    relay, pool.replicas = site.relay(), 1
+    for disk in ["128MiB", "0"]:
+        node = pool.prepare(*site.flags(timeout=1), disk=disk)
+        node.binary.env = site.environment(node.binary.env, relay)
+        node.start()
+    pool.await_members()
+    with helixkv.Client(node.address, timeout=PATIENCE_S) as client:
+        client.create_namespace("ns", SPEC)
+        client.put(chain_of(1, 4), noise(1, 4))
+        wait_until(lambda: client.put(chain_of(1, 4), noise(1, 4)) and node.stat("object_blocks") == 4)
+        relay.cut()
+        client.delete(chain_of(1, 4))
+        client.create_context("doc", chain_of(2, 4), noise(2, 4))
+        assert read(client, chain_of(2, 4)) == noise(2, 4)
+        relay.mend()
+        wait_until(lambda: not site.prefix.holds(noise(1, 4)[-64:]))
+
+
+@pytest.mark.plain_only
+def test_two_members_that_put_one_name_in_both_places_leave_one_version(site, pool):
+    with start_member(site, pool) as a, start_member(site, pool) as b:
+        pool.await_members()
+        a.create_namespace("ns", SPEC)
+        for turn in range(0, 30, 3):
+            a.create_context("doc", chain_of(turn, 2), noise(0, 2))
+            to_bucket = functools.partial(a.create_context, "doc", chain_of(turn + 1, 2), noise(1, 2), pin="object")
+            to_disk = functools.partial(b.create_context, "doc", chain_of(turn + 2, 2), noise(2, 2))
+            assert at_once(to_bucket, to_disk) == [None, None]
+            assert read_context(a, "doc") in (noise(1, 2), noise(2, 2))

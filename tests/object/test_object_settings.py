@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import shutil
 import ssl
 import threading
 import time
@@ -75,6 +76,7 @@ def test_a_profile_with_a_session_token_and_virtual_hosts(site, tmp_path):
     check_works(host)
 
 
+@pytest.mark.sanitized_with(source=["web identity", "instance"])
 @pytest.mark.parametrize("source", ["web identity", "container", "instance"])
 def test_credentials_from_a_service_are_renewed(site, tmp_path, source):
     session, given = site.prefix.minio.session(), []
@@ -130,6 +132,14 @@ def test_wrong_settings_are_refused_at_the_start(site, tmp_path):
     assert "upgrade" in refusal(host)
 
 
+def test_a_store_leaves_its_bucket_only_when_told_to(site):
+    host = site.start(disk="64MiB")
+    host.server.stop()
+    assert "add --object-url" in host.binary.error("serve", "--disk=64MiB", f"--data-dir={host.binary.data_dir}")
+    shutil.rmtree(host.binary.data_dir / "bucket")
+    host.binary.serve(disk="64MiB")
+
+
 def test_tls_the_region_and_a_server_without_conditional_writes(site, pki):
     host, seen = site.prepare(), []
     with mock(lambda request, _: seen.append(request.headers["authorization"]) or (200, ""), pki) as url:
@@ -150,7 +160,8 @@ def test_a_damaged_or_missing_log_deletes_nothing(site):
         site.prefix.remove(name)
     host = site.start()
     assert "no whole log" in host.server.log and site.prefix.sizes("packs/") == packs
+    site.prefix.write("packs/00000000000000ab", b"of a write that was given up")
     for name, data in log.items():
         site.prefix.write(name, data)
-    wait_until(lambda: host.stat("contexts") == 1)
+    wait_until(lambda: host.stat("contexts") == 1 and site.prefix.sizes("packs/") == packs)
     assert read_context(host.client, "doc") == noise(1, 2)
