@@ -23,16 +23,16 @@ enum { BLOCK_BYTES = 4096, PATIENCE_MS = 10000, TIME_DIGITS = 12, PAGE = 64 };
 enum { DISK_SHARES = 16, DISK_BYTES_A_RECORD = 1 << 20, MAX_RECORDS = HX_MAX_CONTEXTS / 4 };
 
 /* Expiry, and a pool's other members, change the true figures, so they are counted anew now and then. */
-typedef struct tenant_usage {
+typedef struct record_usage {
     pthread_mutex_t mutex;
     uint64_t records, bytes;
     _Atomic int64_t puts_until_count;
-} tenant_usage;
+} record_usage;
 
 struct hx_response_store {
     hx_store *store;
     uint64_t most_records, most_bytes; /* for each tenant; 0 bytes without a disk */
-    tenant_usage tenants[HX_MAX_TENANTS];
+    record_usage tenants[HX_MAX_TENANTS];
 };
 
 hx_response_id hx_response_id_make(void)
@@ -123,7 +123,7 @@ static void each_record(hx_response_store *own, const hx_grant *grant, bool (*vi
 typedef struct room_request {
     hx_response_store *own;
     const char *tenant;
-    tenant_usage *usage;
+    record_usage *usage;
     uint64_t bytes;
     int64_t deadline_ns;
     hx_status status;
@@ -131,7 +131,7 @@ typedef struct room_request {
 
 static bool count_record(void *context, const hx_context_info *info)
 {
-    tenant_usage *usage = context;
+    record_usage *usage = context;
     usage->records++;
     usage->bytes += info->bytes;
     return true;
@@ -161,7 +161,7 @@ static hx_status take_room(hx_response_store *own, const hx_grant *grant, uint64
 {
     if (bytes > own->most_bytes)
         return HX_NO_SPACE;
-    tenant_usage *usage = &own->tenants[grant->tenant_index];
+    record_usage *usage = &own->tenants[grant->tenant_index];
     room_request request = {own, grant->tenant, usage, bytes, deadline_ns, HX_OK};
     pthread_mutex_lock(&usage->mutex);
     if (usage->puts_until_count-- <= 0) {

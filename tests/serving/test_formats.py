@@ -93,3 +93,10 @@ def test_a_keyword_that_is_not_enforced_is_refused_at_its_path(random_server: Se
         status, reply = random_server.http("POST", f"/v1/{path}", prompt | fields)
         assert status == 400 and reply["error"]["message"].startswith(start), reply
         assert "uniqueItems" in reply["error"]["message"]
+
+
+def test_a_function_in_a_namespace_comes_back_in_it(random_server: Served) -> None:
+    function = {"type": "function", "name": "wait", "parameters": NOTHING, "strict": True}
+    tools = [{"type": "namespace", "name": "clock", "description": "", "tools": [function]}]
+    (call,) = random_server.respond("Hello", tools=tools, tool_choice="required", parallel_tool_calls=False).output
+    assert (call.namespace, call.name) == ("clock", "wait")

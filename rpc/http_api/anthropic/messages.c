@@ -8,15 +8,15 @@
 /* Nothing checks it, but clients send back only the thinking that has a signature. */
 #define SIGNATURE "unsigned"
 
-typedef struct answer {
+typedef struct message_reply {
     hx_api_call *call;
     hx_api_turn turn;
     hx_api_parts parts;
     bool omits_thinking;
-} answer;
+} message_reply;
 
 /* Its three counts of the input do not overlap. */
-static json_t *usage_of(const answer *own)
+static json_t *usage_of(const message_reply *own)
 {
     const hx_served_prompt *prompt = &own->turn.prompt;
     size_t read = prompt->cached_tokens, written = hx_served_prompt_newly_pinned(prompt);
@@ -25,7 +25,7 @@ static json_t *usage_of(const answer *own)
                      "output_tokens", (json_int_t)own->parts.tokens);
 }
 
-static json_t *describe_stop(const answer *own)
+static json_t *describe_stop(const message_reply *own)
 {
     const hx_ending *ending = &own->parts.ending;
     const hx_text *stop = own->parts.calls ? NULL : ending->stop_string;
@@ -37,7 +37,7 @@ static json_t *describe_stop(const answer *own)
 }
 
 /* All but the content. Takes over `stop`. */
-static json_t *describe_message(const answer *own, json_t *stop)
+static json_t *describe_message(const message_reply *own, json_t *stop)
 {
     json_t *message =
         json_pack("{so ss ss ss so}", "id", json_sprintf("msg_%016" PRIx64, hx_inference_random()), "type", "message",
@@ -49,7 +49,7 @@ static json_t *describe_message(const answer *own, json_t *stop)
 }
 
 /* A call's lacks its input. */
-static json_t *describe_block(const answer *own, const hx_api_part *part, const char *signature)
+static json_t *describe_block(const message_reply *own, const hx_api_part *part, const char *signature)
 {
     if (part->kind == HX_REPLY_CALL)
         return json_pack("{ss sO sO}", "type", "tool_use", "id", part->call_id, "name", part->name);
@@ -62,14 +62,15 @@ static json_t *describe_block(const answer *own, const hx_api_part *part, const 
 /* ---- A whole reply. A call's input goes in as the model wrote it, since parsing would not keep every number. */
 
 /* Leaves the object open, for one more key. */
-static hx_status dump_open(const answer *own, const char *before, json_t *object, const char *key, hx_buffer *text)
+static hx_status dump_open(const message_reply *own, const char *before, json_t *object, const char *key,
+                           hx_buffer *text)
 {
     HX_TRY(hx_api_dump(own->call, before, object, "", text));
     text->size--;
     return hx_buffer_append(text, key, strlen(key));
 }
 
-static hx_status write_message(const answer *own, hx_buffer *text)
+static hx_status write_message(const message_reply *own, hx_buffer *text)
 {
     HX_TRY(dump_open(own, "", describe_message(own, describe_stop(own)), ",\"content\":[", text));
     for (size_t i = 0; i < hx_api_part_count(&own->parts); i++) {
@@ -82,7 +83,7 @@ static hx_status write_message(const answer *own, hx_buffer *text)
     return hx_buffer_append(text, "]}\n", strlen("]}\n"));
 }
 
-static hx_status reply_whole(const answer *own)
+static hx_status reply_whole(const message_reply *own)
 {
     hx_buffer text = {0};
     hx_status status = write_message(own, &text);
@@ -96,14 +97,14 @@ static hx_status reply_whole(const answer *own)
 
 static hx_status start_message(void *context)
 {
-    const answer *own = context;
+    const message_reply *own = context;
     json_t *message = describe_message(own, json_pack("{sn sn s[]}", "stop_reason", "stop_sequence", "content"));
     return hx_api_send_event(own->call, json_pack("{ss so}", "type", "message_start", "message", message));
 }
 
 static hx_status open_block(void *context, const hx_api_part *part, size_t index)
 {
-    const answer *own = context;
+    const message_reply *own = context;
     json_t *block = describe_block(own, part, "");
     if (part->kind == HX_REPLY_CALL)
         block = hx_api_with(block, "input", json_object());
@@ -111,7 +112,7 @@ static hx_status open_block(void *context, const hx_api_part *part, size_t index
                                                   (json_int_t)index, "content_block", block));
 }
 
-static hx_status send_delta(const answer *own, size_t index, const char *type, const char *key, hx_text text)
+static hx_status send_delta(const message_reply *own, size_t index, const char *type, const char *key, hx_text text)
 {
     return hx_api_send_event(own->call,
                              json_pack("{ss sI s{ss ss%}}", "type", "content_block_delta", "index", (json_int_t)index,
@@ -120,7 +121,7 @@ static hx_status send_delta(const answer *own, size_t index, const char *type, c
 
 static hx_status add_to_block(void *context, const hx_api_part *part, size_t index, hx_text text)
 {
-    const answer *own = context;
+    const message_reply *own = context;
     if (part->kind == HX_REPLY_CALL)
         return send_delta(own, index, "input_json_delta", "partial_json", text);
     if (part->kind == HX_REPLY_CONTENT)
@@ -130,7 +131,7 @@ static hx_status add_to_block(void *context, const hx_api_part *part, size_t ind
 
 static hx_status close_block(void *context, const hx_api_part *part, size_t index)
 {
-    const answer *own = context;
+    const message_reply *own = context;
     if (part->kind == HX_REPLY_REASONING)
         HX_TRY(send_delta(own, index, "signature_delta", "signature", hx_text_from(SIGNATURE)));
     return hx_api_send_event(own->call, json_pack("{ss sI}", "type", "content_block_stop", "index", (json_int_t)index));
@@ -138,7 +139,7 @@ static hx_status close_block(void *context, const hx_api_part *part, size_t inde
 
 static const hx_api_part_stream STREAM = {start_message, open_block, add_to_block, close_block};
 
-static hx_status end_stream(const answer *own)
+static hx_status end_stream(const message_reply *own)
 {
     HX_TRY(hx_api_send_event(own->call, json_pack("{ss so so}", "type", "message_delta", "delta", describe_stop(own),
                                                   "usage", usage_of(own))));
@@ -148,7 +149,7 @@ static hx_status end_stream(const answer *own)
 
 /* ---- The endpoints */
 
-static hx_status create_message(answer *own)
+static hx_status create_message(message_reply *own)
 {
     hx_api_call *call = own->call;
     HX_TRY(hx_api_read_message_request(call, &own->turn));
@@ -163,7 +164,7 @@ static hx_status create_message(answer *own)
 
 hx_status hx_api_create_message(hx_api_call *call)
 {
-    answer own = {.call = call, .parts = {.context = &own, .call_id_prefix = "toolu"}};
+    message_reply own = {.call = call, .parts = {.context = &own, .call_id_prefix = "toolu"}};
     hx_status status = create_message(&own);
     hx_api_turn_close(call, &own.turn);
     hx_api_parts_free(&own.parts);

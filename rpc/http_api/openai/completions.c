@@ -18,19 +18,19 @@ typedef struct answer {
     int64_t created_s;
     size_t tokens, count;
     /* One of each for every choice. */
-    struct choice *choices;
+    struct choice_text *choices;
     hx_generation *generations;
     hx_ending *endings;
 } answer;
 
-typedef struct choice {
+typedef struct choice_text {
     answer *whole;
     size_t characters, call_count;
     bool has_begun;
     /* What has not been sent yet. */
     hx_buffer content, reasoning;
     json_t *calls, *logprobs;
-} choice;
+} choice_text;
 
 /* ---- The parts of a reply. Each is NULL when out of memory, which json_pack passes on. */
 
@@ -48,12 +48,12 @@ static json_t *take(json_t **part)
     return taken;
 }
 
-static json_int_t index_of(const choice *own)
+static json_int_t index_of(const choice_text *own)
 {
     return own - own->whole->choices;
 }
 
-static json_t *take_message(choice *own)
+static json_t *take_message(choice_text *own)
 {
     bool streams = own->whole->stream.on;
     json_t *message = streams ? json_object() : json_pack("{ss sn sn}", "role", "assistant", "content", "refusal");
@@ -64,7 +64,7 @@ static json_t *take_message(choice *own)
     return own->calls ? hx_api_with(message, "tool_calls", take(&own->calls)) : message;
 }
 
-static json_t *take_choice(choice *own, const char *finish_reason)
+static json_t *take_choice(choice_text *own, const char *finish_reason)
 {
     bool chat = own->whole->chat;
     const char *key = !chat ? "text" : own->whole->stream.on ? "delta" : "message";
@@ -73,7 +73,7 @@ static json_t *take_choice(choice *own, const char *finish_reason)
                      "finish_reason", finish_reason);
 }
 
-static const char *finish_reason_of(const choice *own)
+static const char *finish_reason_of(const choice_text *own)
 {
     bool was_cut = hx_api_turn_was_cut(&own->whole->turn, &own->whole->endings[index_of(own)]);
     return was_cut ? "length" : own->call_count ? "tool_calls" : "stop";
@@ -105,7 +105,7 @@ static hx_status send_choice(answer *own, json_t *one)
 }
 
 /* The stream begins only with the first token, so that a failure before it has a status of its own. */
-static hx_status send_unsent(choice *own, const char *finish_reason)
+static hx_status send_unsent(choice_text *own, const char *finish_reason)
 {
     if (own->whole->chat && !own->has_begun)
         HX_TRY(send_choice(own->whole, json_pack("{sI s{ss ss} sn sn}", "index", index_of(own), "delta", "role",
@@ -115,7 +115,7 @@ static hx_status send_unsent(choice *own, const char *finish_reason)
     return has_news ? send_choice(own->whole, take_choice(own, finish_reason)) : HX_OK;
 }
 
-static hx_status add_call(choice *own, const hx_reply_event *event)
+static hx_status add_call(choice_text *own, const hx_reply_event *event)
 {
     json_t *call =
         json_pack("{so ss s{ss% ss%}}", "id", hx_api_call_id(event, "call"), "type", "function", "function", "name",
@@ -128,7 +128,7 @@ static hx_status add_call(choice *own, const hx_reply_event *event)
 }
 
 /* A stream cannot take back what it has sent. */
-static hx_status move_content_to_reasoning(choice *own)
+static hx_status move_content_to_reasoning(choice_text *own)
 {
     hx_text text = hx_text_of(&own->content);
     text.size -= text.size && text.bytes[text.size - 1] == '\n';
@@ -138,7 +138,7 @@ static hx_status move_content_to_reasoning(choice *own)
 
 static hx_status on_event(void *context, const hx_reply_event *event)
 {
-    choice *own = context;
+    choice_text *own = context;
     if (event->kind == HX_REPLY_CALL)
         return add_call(own, event);
     if (event->kind == HX_REPLY_WAS_REASONING)
@@ -149,7 +149,7 @@ static hx_status on_event(void *context, const hx_reply_event *event)
 
 static hx_status on_token(void *context, const hx_choice *token, bool ends_text)
 {
-    choice *own = context;
+    choice_text *own = context;
     answer *whole = own->whole;
     const hx_tokenizer *tokenizer = whole->call->caller.model->tokenizer;
     whole->tokens++;
@@ -161,7 +161,7 @@ static hx_status on_token(void *context, const hx_choice *token, bool ends_text)
 
 static hx_status end_stream(answer *own)
 {
-    for (choice *one = own->choices; one < own->choices + own->count; one++) {
+    for (choice_text *one = own->choices; one < own->choices + own->count; one++) {
         HX_TRY(send_unsent(one, NULL)); /* some clients read no text beside a finish_reason */
         HX_TRY(send_unsent(one, finish_reason_of(one)));
     }
@@ -173,7 +173,7 @@ static hx_status end_stream(answer *own)
 static hx_status reply_whole(answer *own)
 {
     json_t *choices = json_array();
-    for (choice *one = own->choices; one < own->choices + own->count; one++) {
+    for (choice_text *one = own->choices; one < own->choices + own->count; one++) {
         if (json_array_append_new(choices, take_choice(one, finish_reason_of(one))) != 0) {
             json_decref(choices);
             return HX_OUT_OF_MEMORY();

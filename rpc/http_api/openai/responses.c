@@ -7,7 +7,7 @@
 
 #include <inttypes.h>
 
-typedef struct answer {
+typedef struct response_reply {
     hx_api_call *call;
     hx_api_turn turn;
     hx_api_parts parts;
@@ -16,7 +16,7 @@ typedef struct answer {
     int64_t created_s;
     json_t *items; /* of the earlier responses, and then of this one's input */
     bool stores;
-} answer;
+} response_reply;
 
 /* What differs between the kinds of item. */
 static const struct item_kind {
@@ -30,12 +30,12 @@ static const struct item_kind {
 
 /* ---- The parts of a reply */
 
-static bool is_cut_short(const answer *own)
+static bool is_cut_short(const response_reply *own)
 {
     return own->parts.has_ended && hx_api_turn_was_cut(&own->turn, &own->parts.ending);
 }
 
-static json_t *item_id(const answer *own, const hx_api_part *part, size_t index)
+static json_t *item_id(const response_reply *own, const hx_api_part *part, size_t index)
 {
     return json_sprintf("%s_%016" PRIx64, KINDS[part->kind].id_prefix, own->first_item_id + index);
 }
@@ -48,7 +48,7 @@ static json_t *describe_content(const hx_api_part *part)
                      "logprobs");
 }
 
-static json_t *describe_item(const answer *own, const hx_api_part *part, size_t index, bool is_done)
+static json_t *describe_item(const response_reply *own, const hx_api_part *part, size_t index, bool is_done)
 {
     bool is_cut = is_cut_short(own) && part->kind != HX_REPLY_CALL && index + 1 == hx_api_part_count(&own->parts);
     const char *status = !is_done ? "in_progress" : is_cut ? "incomplete" : "completed";
@@ -66,7 +66,7 @@ static json_t *describe_item(const answer *own, const hx_api_part *part, size_t 
                      content);
 }
 
-static json_t *describe_output(const answer *own)
+static json_t *describe_output(const response_reply *own)
 {
     json_t *output = json_array();
     for (size_t i = 0; i < hx_api_part_count(&own->parts); i++) {
@@ -78,7 +78,7 @@ static json_t *describe_output(const answer *own)
     return output;
 }
 
-static json_t *usage_of(const answer *own)
+static json_t *usage_of(const response_reply *own)
 {
     const hx_served_prompt *prompt = &own->turn.prompt;
     json_int_t input = (json_int_t)hx_served_prompt_tokens(prompt), output = (json_int_t)own->parts.tokens;
@@ -90,7 +90,7 @@ static json_t *usage_of(const answer *own)
 }
 
 /* A response repeats these fields of its request. */
-static json_t *with_settings(const answer *own, json_t *response)
+static json_t *with_settings(const response_reply *own, json_t *response)
 {
     const hx_sampling *sampling = &own->turn.generation.sampling;
     json_t *defaults = json_pack(
@@ -111,7 +111,7 @@ static json_t *with_settings(const answer *own, json_t *response)
     return response;
 }
 
-static json_t *describe_response(const answer *own, const char *status)
+static json_t *describe_response(const response_reply *own, const char *status)
 {
     json_t *why = is_cut_short(own) ? json_pack("{ss}", "reason", "max_output_tokens") : json_null();
     return with_settings(
@@ -123,7 +123,7 @@ static json_t *describe_response(const answer *own, const char *status)
 
 /* ---- Streams */
 
-static hx_status send_response(const answer *own, const char *type, json_t *response)
+static hx_status send_response(const response_reply *own, const char *type, json_t *response)
 {
     return hx_api_send_event(own->call, json_pack("{ss so}", "type", type, "response", response));
 }
@@ -134,7 +134,7 @@ static hx_status start_response(void *context)
     return send_response(context, "response.in_progress", describe_response(context, "in_progress"));
 }
 
-static hx_status send_item(const answer *own, const hx_api_part *part, size_t index, bool is_done)
+static hx_status send_item(const response_reply *own, const hx_api_part *part, size_t index, bool is_done)
 {
     return hx_api_send_event(
         own->call, json_pack("{ss sI so}", "type", is_done ? "response.output_item.done" : "response.output_item.added",
@@ -142,14 +142,14 @@ static hx_status send_item(const answer *own, const hx_api_part *part, size_t in
 }
 
 /* An event about what is inside an item. */
-static json_t *inner_event(const answer *own, const char *type, const hx_api_part *part, size_t index)
+static json_t *inner_event(const response_reply *own, const char *type, const hx_api_part *part, size_t index)
 {
     json_t *event =
         json_pack("{ss so sI}", "type", type, "item_id", item_id(own, part, index), "output_index", (json_int_t)index);
     return part->kind == HX_REPLY_CALL ? event : hx_api_with(event, "content_index", json_integer(0));
 }
 
-static hx_status send_content(const answer *own, const char *type, const hx_api_part *part, size_t index)
+static hx_status send_content(const response_reply *own, const char *type, const hx_api_part *part, size_t index)
 {
     if (part->kind == HX_REPLY_CALL)
         return HX_OK;
@@ -157,7 +157,7 @@ static hx_status send_content(const answer *own, const char *type, const hx_api_
                              hx_api_with(inner_event(own, type, part, index), "part", describe_content(part)));
 }
 
-static hx_status send_text(const answer *own, const hx_api_part *part, json_t *event)
+static hx_status send_text(const response_reply *own, const hx_api_part *part, json_t *event)
 {
     return hx_api_send_event(own->call,
                              part->kind == HX_REPLY_CONTENT ? hx_api_with(event, "logprobs", json_array()) : event);
@@ -179,7 +179,7 @@ static hx_status close_item(void *context, const hx_api_part *part, size_t index
 {
     json_t *event = inner_event(context, KINDS[part->kind].done_event, part, index);
     if (part->kind == HX_REPLY_CALL)
-        event = hx_api_with_function(((answer *)context)->call, event, part->name);
+        event = hx_api_with_function(((response_reply *)context)->call, event, part->name);
     HX_TRY(send_text(context, part, hx_api_with(event, KINDS[part->kind].done_key, hx_api_part_text(part))));
     HX_TRY(send_content(context, "response.content_part.done", part, index));
     return send_item(context, part, index, true);
@@ -188,7 +188,7 @@ static hx_status close_item(void *context, const hx_api_part *part, size_t index
 static const hx_api_part_stream STREAM = {start_response, open_item, add_to_item, close_item};
 
 /* Some clients look for the event "error", and others for "response.failed". */
-static hx_status fail_stream(const answer *own, hx_status status)
+static hx_status fail_stream(const response_reply *own, hx_status status)
 {
     hx_error failure;
     hx_error_save(&failure, status);
@@ -219,7 +219,7 @@ static hx_status load_record(hx_api_call *call, const char *id, const char *code
     return status;
 }
 
-static hx_status load_earlier(answer *own)
+static hx_status load_earlier(response_reply *own)
 {
     const char *id = hx_json_text(own->call->body, "previous_response_id", NULL);
     if (!id)
@@ -235,7 +235,7 @@ static hx_status load_earlier(answer *own)
     return whole ? HX_OK : HX_OUT_OF_MEMORY();
 }
 
-static hx_status save_record(answer *own, json_t *response)
+static hx_status save_record(response_reply *own, json_t *response)
 {
     const hx_caller *caller = &own->call->caller;
     json_t *input = hx_json_get(own->call->body, "input");
@@ -255,7 +255,7 @@ static hx_status save_record(answer *own, json_t *response)
 /* ---- The endpoints */
 
 /* The record is stored before the client learns that the response has ended. */
-static hx_status conclude(answer *own)
+static hx_status conclude(response_reply *own)
 {
     json_t *response = describe_response(own, is_cut_short(own) ? "incomplete" : "completed");
     if (own->stores && save_record(own, response) != HX_OK) {
@@ -268,7 +268,7 @@ static hx_status conclude(answer *own)
     return hx_api_end_events(own->call);
 }
 
-static hx_status create_response(answer *own)
+static hx_status create_response(response_reply *own)
 {
     hx_api_call *call = own->call;
     HX_TRY(hx_api_turn_open(call, HX_API_RESPONSE, &own->turn));
@@ -283,11 +283,11 @@ static hx_status create_response(answer *own)
 
 hx_status hx_api_create_response(hx_api_call *call)
 {
-    answer own = {.call = call,
-                  .parts = {.context = &own, .call_id_prefix = "call"},
-                  .id = hx_response_id_make(),
-                  .first_item_id = hx_inference_random(),
-                  .created_s = hx_unix_ms() / 1000};
+    response_reply own = {.call = call,
+                          .parts = {.context = &own, .call_id_prefix = "call"},
+                          .id = hx_response_id_make(),
+                          .first_item_id = hx_inference_random(),
+                          .created_s = hx_unix_ms() / 1000};
     hx_status status = create_response(&own);
     if (status != HX_OK && call->events)
         status = fail_stream(&own, status);
