@@ -26,7 +26,8 @@ class Report(BaseModel):
 def url(helixkv: Binary, smollm2: str) -> str:
     """A server for each test, so that only its own first turn can be cached."""
     flags = [f"--model={smollm2}", f"--served-model-name={NAME}", f"--chat-template={TEMPLATE}", "--http=127.0.0.1:0"]
-    return f"http://{helixkv.serve(*flags, '--device=cpu', '--device-mem=256MiB', disk='256MiB').ready['http']}"
+    flags += ["--device=cpu", "--threads=1", "--device-mem=256MiB"]
+    return f"http://{helixkv.serve(*flags, disk='256MiB').ready['http']}"
 
 
 @pytest.fixture
