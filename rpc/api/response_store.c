@@ -227,7 +227,7 @@ static hx_status put_bytes(const hx_response_store *own, const char *tenant, con
                            bool named)
 {
     context_name name = name_of(id);
-    hx_context_options context = {name.text, HX_DISK, TTL_MS};
+    hx_context_options context = {.name = name.text, .pin = HX_DISK, .ttl_ms = TTL_MS};
     hx_put_options options = {.deadline_ns = hx_deadline_in_ms(PATIENCE_MS), .context = named ? &context : NULL};
     hx_chain *chain;
     HX_TRY(open_chain(own, tenant, id, bytes->size / BLOCK_BYTES, named, &chain));
