@@ -103,6 +103,23 @@ static tag_list argument_tags(const reply_builder *builder)
 
 /* ---- Calls */
 
+/* The text around calls, in which line feeds, and spaces after a colon or a comma, are as free as in JSON. Templates
+ * that share a syntax differ there, and a model is best left to its own habit. */
+static uint32_t frame(hx_grammar *grammar, hx_text text, uint32_t next)
+{
+    size_t end = text.size;
+    for (size_t at = end; at--;) {
+        if (text.bytes[at] != '\n' && !(at && text.bytes[at] == ' ' && strchr(":,", text.bytes[at - 1])))
+            continue;
+        size_t after = at + 1;
+        while (after < end && text.bytes[after] == ' ')
+            after++;
+        next = hx_spell_space(grammar, hx_spell_literal(grammar, hx_text_slice(text, after, end), next));
+        end = at;
+    }
+    return hx_spell_literal(grammar, hx_text_slice(text, 0, end), next);
+}
+
 static uint32_t arguments(reply_builder *builder, size_t tool, uint32_t next)
 {
     hx_grammar *grammar = builder->grammar;
@@ -144,7 +161,7 @@ static uint32_t call_rule(reply_builder *builder, const char *pattern, size_t to
     for (const char *at = end; at-- > pattern;) {
         if (!hx_is_slot(*at))
             continue;
-        next = hx_spell_literal(grammar, (hx_text){at + 1, end - at - 1}, next);
+        next = frame(grammar, (hx_text){at + 1, end - at - 1}, next);
         end = at;
         if (*at == HX_SLOT_NAME || *at == HX_SLOT_ARGUMENTS) {
             next = *at == HX_SLOT_NAME ? hx_grammar_bytes(grammar, name, next) : arguments(builder, tool, next);
@@ -158,7 +175,7 @@ static uint32_t call_rule(reply_builder *builder, const char *pattern, size_t to
         }
         next = hx_grammar_call(grammar, word, next);
     }
-    next = hx_spell_literal(grammar, (hx_text){pattern, end - pattern}, next);
+    next = frame(grammar, (hx_text){pattern, end - pattern}, next);
     HX_PUSH(&grammar->budget, &builder->schema_rules, schema_rule, {next, tool});
     return next;
 }
@@ -185,11 +202,12 @@ static uint32_t calls(reply_builder *builder)
     uint32_t after_call = hx_grammar_add_node(grammar);
     uint32_t call = hx_grammar_call(grammar, any_call_rule(builder, syntax->call), after_call);
     uint32_t end = hx_spell_space(grammar, optional(builder, builder->reasoning->ending, HX_RETURN));
-    hx_grammar_link(grammar, after_call, literal(builder, syntax->closing, optional(builder, syntax->tags[1], end)));
+    hx_grammar_link(grammar, after_call,
+                    frame(grammar, hx_text_from(syntax->closing), optional(builder, syntax->tags[1], end)));
     if (!syntax->single && !builder->spec->single_call && !builder->spec->tool_name)
-        hx_grammar_link(grammar, after_call, literal(builder, syntax->separator, call));
-    uint32_t start =
-        optional(builder, syntax->tags[0], literal(builder, syntax->marker, literal(builder, syntax->opening, call)));
+        hx_grammar_link(grammar, after_call, frame(grammar, hx_text_from(syntax->separator), call));
+    uint32_t start = optional(builder, syntax->tags[0],
+                              literal(builder, syntax->marker, frame(grammar, hx_text_from(syntax->opening), call)));
     /* gpt-oss's template names the function before the channel, and the model mostly after it. */
     static const char after_channel[] = "<|channel|>commentary to=functions.\1 <|constrain|>json" HX_CHANNEL_BODY "\2";
     if (syntax == hx_call_syntax_named("gpt-oss"))

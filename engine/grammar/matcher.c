@@ -55,11 +55,10 @@ void hx_matcher_close(hx_matcher *matcher)
     free(matcher);
 }
 
-static uint32_t state_after(hx_matcher *matcher, uint32_t token)
+static uint32_t state_after(hx_matcher *matcher, uint32_t state, uint32_t token)
 {
     char code[HX_SPECIAL_CODE_BYTES];
     hx_text bytes = hx_token_bytes(matcher->tables->tokenizer, token, code);
-    uint32_t state = matcher->state;
     for (size_t i = 0; i < bytes.size; i++) {
         const hx_parse_row *row = hx_parse_row_of(&matcher->states, state);
         state = row ? row->next[(uint8_t)bytes.bytes[i]] : HX_REFUSED;
@@ -74,11 +73,11 @@ static bool accepts(hx_matcher *matcher, uint32_t state)
 }
 
 /* A refused byte rules out all the tokens below it. */
-static void allow_from_trie(hx_matcher *matcher, const hx_buffer *trie, uint32_t *mask)
+static void allow_from_trie(hx_matcher *matcher, uint32_t start, const hx_buffer *trie, uint32_t *mask)
 {
     const hx_trie_node *nodes = trie->bytes;
     uint32_t path[HX_MAX_PIECE_BYTES + 1];
-    path[0] = matcher->state;
+    path[0] = start;
     for (uint32_t at = 0, count = HX_ITEMS(*trie, hx_trie_node); at < count;) {
         const hx_trie_node *node = &nodes[at];
         const hx_parse_row *row = hx_parse_row_of(&matcher->states, path[node->depth]);
@@ -92,51 +91,59 @@ static void allow_from_trie(hx_matcher *matcher, const hx_buffer *trie, uint32_t
 }
 
 /* An end token adds no text to the reply, so only a special one can be the last part of the grammar. */
-static void allow_ends(hx_matcher *matcher, uint32_t *mask)
+static void allow_ends(hx_matcher *matcher, uint32_t state, uint32_t *mask)
 {
     for (const uint32_t *token = matcher->end_tokens; token < matcher->end_tokens + matcher->end_count; token++) {
         size_t special_bytes;
         hx_tokenizer_special(matcher->tables->tokenizer, *token, &special_bytes);
-        bool ends =
-            accepts(matcher, matcher->state) || (special_bytes && accepts(matcher, state_after(matcher, *token)));
+        bool ends = accepts(matcher, state) || (special_bytes && accepts(matcher, state_after(matcher, state, *token)));
         mask[*token / 32] = (mask[*token / 32] & ~(1U << *token % 32)) | (uint32_t)ends << *token % 32;
     }
 }
 
-/* Gives the row's note. */
-static uint32_t add_mask(hx_matcher *matcher, const hx_parse_row *row)
+static uint32_t *mask_at(const hx_matcher *matcher, uint32_t note)
+{
+    return &HX_ITEM(matcher->masks, uint32_t, (size_t)(note - 1) * matcher->tables->mask_words);
+}
+
+/* The note of the state's mask, or 0 after a failure. The plain tokens are nearly all, so it avoids testing them. */
+static uint32_t find_mask(hx_matcher *matcher, uint32_t state)
 {
     const hx_token_tables *tables = matcher->tables;
-    hx_budget *budget = &matcher->states.budget;
-    size_t words = tables->mask_words, offset = HX_ITEMS(matcher->masks, uint32_t);
-    size_t plain = HX_MIN(row->plain_characters, HX_MAX_PLAIN_CHARACTERS);
-    if (!hx_budget_append(budget, &matcher->masks, tables->plain_masks + plain * words, words * sizeof(uint32_t)))
+    hx_parse_states *states = &matcher->states;
+    const hx_parse_row *row = states->budget.status == HX_OK ? hx_parse_row_of(states, state) : NULL;
+    if (!row || row->note)
+        return row ? row->note : 0;
+    size_t words = tables->mask_words, plain = HX_MIN(row->plain_characters, HX_MAX_PLAIN_CHARACTERS);
+    bool has_all_plain = plain == HX_MAX_PLAIN_CHARACTERS || row->refuses_longer;
+    uint32_t alike = has_all_plain ? state : hx_parse_uncounted(states, state, HX_MAX_PLAIN_CHARACTERS);
+    uint32_t alike_note = alike == state ? 0 : find_mask(matcher, alike);
+    const uint32_t *ready = tables->plain_masks + (alike_note ? HX_MAX_PLAIN_CHARACTERS : plain) * words;
+    if (!hx_budget_append(&states->budget, &matcher->masks, ready, words * sizeof *ready))
         return 0;
-    uint32_t *mask = &HX_ITEM(matcher->masks, uint32_t, offset), any = 0;
-    if (plain < HX_MAX_PLAIN_CHARACTERS && !row->refuses_longer)
-        allow_from_trie(matcher, &tables->plain_trie, mask);
-    allow_from_trie(matcher, &tables->other_trie, mask);
-    allow_ends(matcher, mask);
+    uint32_t note = (uint32_t)(HX_ITEMS(matcher->masks, uint32_t) / words), *mask = mask_at(matcher, note), any = 0;
+    for (size_t i = 0; alike_note && i < words; i++)
+        mask[i] &= mask_at(matcher, alike_note)[i];
+    if (!has_all_plain && !alike_note)
+        allow_from_trie(matcher, state, &tables->plain_trie, mask);
+    allow_from_trie(matcher, state, &tables->other_trie, mask);
+    allow_ends(matcher, state, mask);
     for (size_t i = 0; i < words && !any; i++)
         any = mask[i];
     if (!any)
-        HX_GIVE_UP(budget, HX_INVALID, "the model has no token that can come next, unless it is one of stop_token_ids");
-    if (budget->status != HX_OK)
-        return 0;
-    return hx_parse_row_of(&matcher->states, matcher->state)->note = (uint32_t)(offset / words + 1);
+        HX_GIVE_UP(&states->budget, HX_INVALID, "no token can come next, unless it is one of stop_token_ids");
+    return states->budget.status == HX_OK ? hx_parse_row_of(states, state)->note = note : 0;
 }
 
 const uint32_t *hx_matcher_mask(hx_matcher *matcher)
 {
-    hx_budget *budget = &matcher->states.budget;
     if (matcher->failure.status != HX_OK)
         return NULL;
-    const hx_parse_row *row = budget->status == HX_OK ? hx_parse_row_of(&matcher->states, matcher->state) : NULL;
-    uint32_t note = !row ? 0 : row->note ? row->note : add_mask(matcher, row);
+    uint32_t note = find_mask(matcher, matcher->state);
     if (note)
-        return &HX_ITEM(matcher->masks, uint32_t, (size_t)(note - 1) * matcher->tables->mask_words);
+        return mask_at(matcher, note);
     hx_error_save(&matcher->failure,
-                  HX_FAIL(budget->status, "the reply cannot follow its schema: %s", hx_last_error()));
+                  HX_FAIL(matcher->states.budget.status, "the reply cannot go on: %s", hx_last_error()));
     return NULL;
 }
 
@@ -152,7 +159,7 @@ hx_status hx_matcher_advance(hx_matcher *matcher, uint32_t token)
     for (size_t i = 0; i < matcher->end_count; i++)
         ends |= matcher->end_tokens[i] == token;
     if (!ends)
-        matcher->state = state_after(matcher, token);
+        matcher->state = state_after(matcher, matcher->state, token);
     if (hx_parse_states_bytes(&matcher->states) + matcher->masks.size > MAX_CACHE_BYTES) {
         matcher->state = hx_parse_states_keep(&matcher->states, matcher->state);
         matcher->masks.size = 0;

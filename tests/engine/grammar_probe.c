@@ -74,6 +74,7 @@ static void choose(walk *own, const json_t *phrases, uint32_t *allowed, uint64_t
     for (uint32_t word = 0; word < hx_div_up(vocab, 32); word++)
         for (uint32_t bits = mask[word]; bits; bits &= bits - 1)
             allowed[count++] = word * 32 + __builtin_ctz(bits);
+    require(count, "a mask is empty");
     if (test_random(seed) % 4 == 0 && try_token(own, end_token))
         return;
     if (test_random(seed) % 4 < (count > FREE_CHOICES ? 3 : 2))

@@ -212,6 +212,7 @@ def test_patterns(probe):
     words = ["".join(word) for size in range(4) for word in itertools.product("ab1. -{", repeat=size)]
     cases = [{"type": "string", "pattern": pattern} for pattern in PATTERNS]
     cases += [{"type": "string", "pattern": r"^(aaa|b)+1$", "minLength": 3, "maxLength": 5}]
+    cases += [{"type": "string", "pattern": r"^[^@]+$", "maxLength": 40}]
     cases += [{"type": "string", "pattern": r"^\D\W\S[^\w\s].$"}]
     results = probe(*[{"schema": case, "texts": list(map(json.dumps, words)), "seeds": 8} for case in cases])
     for case, result in zip(cases, results, strict=True):
@@ -225,6 +226,7 @@ def test_formats(probe):
         "date": (["2024-02-29", "0001-12-31"], ["1900-02-29", "2023-04-31", "0000-01-01"]),
         "time": (["23:59:59.5+01:00"], ["24:00:00Z", "12:00:00"]),
         "duration": (["P1Y2M", "PT5S", "P2W"], ["P", "PT", "P1S"]),
+        "base64": (["", "YQ==", "YWJj"], ["Y", "Y==="]),
         "email": (["a.b+c@mail.example.org"], ["a@b", "a..b@c.de"]),
         "hostname": (["a-b.example"], ["-a.b", "a" * 64, ".".join(["a" * 63] * 4)]),
         "ipv6": (["::", "1:2:3:4:5:6:7:8", "::ffff:1.2.3.4"], ["1::2::3", "1:2:3:4::5:6:7:8"]),
@@ -279,6 +281,31 @@ def test_long_and_ambiguous_documents(probe):
         {"schema": {"anyOf": sides}, "texts": [json.dumps(nested), json.dumps(nested).replace("*", "-", 1)]},
     )
     assert strings["passed"] == unions["passed"] == [True, False]
+
+
+def test_a_pattern_with_a_limit_far_away(probe):
+    """Masks are shared until the limit comes within a token's reach."""
+    schema = {"type": "string", "pattern": "^[^@]*-[0-9]{9}$", "maxLength": 70}
+    words = ["nickname" * 9, "w" * 72]
+    texts = [json.dumps(word[:size] + "-123456789") for word in words for size in range(45, 66)]
+    [result] = probe(
+        {"schema": schema, "texts": texts, "seeds": 10, "phrases": ["nickname", "children", "1", "-", '"']}
+    )
+    assert result["passed"] == [len(text) <= 72 for text in texts]
+    for reply in ended(result):
+        check(schema, reply["content"])
+
+
+def test_as_many_tools_as_agents_have(probe):
+    def parameters(number):
+        fields = {f"field_{number}_number_{i}": {"type": ["string", "integer"], "maximum": i} for i in range(12)}
+        return {"type": "object", "properties": fields | {"more": {"type": "object", "properties": fields}}}
+
+    tools = [tool(f"tool_{number}", parameters(number)) for number in range(200)]
+    for result in probe(
+        *[{"calls": name, "tools": tools, "requires_call": True, "seeds": 1} for name in ["hermes", "glm-4.5"]]
+    ):
+        assert result.get("error") is None and result["replies"][0]["calls"]
 
 
 LOOP = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
@@ -394,6 +421,7 @@ def test_calls_as_models_write_them(probe):
         "qwen3-coder": "<tool_call>\n<function=f>\n<parameter=a>\n{1\n<b>\n</parameter>\n<parameter=b>\nTrue\n"
         "</parameter>\n</function>\n</tool_call>",
         "glm-4.5": "\n<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+        "minimax-m1": '<tool_calls>{"name":"f","arguments":{"a":null}}</tool_calls>',
         "llama3": '<|python_tag|>{"name": "f", "parameters": {"a": null}}',
         "mistral-v13": '[TOOL_CALLS]f[ARGS]{"a": ""}[TOOL_CALLS]f[ARGS]{"a": ""}',
         "gpt-oss": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.f "

@@ -25,7 +25,7 @@ static inline bool hx_budget_spend(hx_budget *budget, size_t steps)
 {
     if (steps > budget->steps)
         HX_GIVE_UP(budget, HX_UNSUPPORTED,
-                   "it is too complex to enforce; use fewer alternatives, lower minimum lengths or simpler patterns");
+                   "the schema is too complex to enforce; give fewer parts, lower minimums or simpler patterns");
     else
         budget->steps -= steps;
     return budget->status == HX_OK;

@@ -15,6 +15,7 @@
 #define MONTHS SOME("M") "(" SOME("D") ")?"
 #define DURATION "P((" SOME("Y") "(" MONTHS ")?|" MONTHS "|" SOME("D") ")(" TIME_SPAN ")?|" TIME_SPAN "|" SOME("W") ")"
 
+#define BASE64 "[A-Za-z0-9+/]"
 #define HEX "[0-9a-fA-F]"
 #define UUID(version, variant) "^" HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}$"
 #define RFC_UUID(version) UUID(version, "[89abAB]")
@@ -58,6 +59,7 @@ static const hx_string_format formats[] = {
     {"hostname", "^(" LABEL "\\.)*[a-zA-Z]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?$", 253},
     {"email", "^" EMAIL "$", 0},
     {"uri", "^" URI "$", 0},
+    {"base64", "^(" BASE64 "{4})*(" BASE64 "{2}==|" BASE64 "{3}=)?$", 0},
     {"binary", NULL, 0},
     {"password", NULL, 0},
     {"path", NULL, 0},

@@ -139,6 +139,7 @@ static void find_depths(hx_grammar *grammar)
 
 void hx_grammar_finish(hx_grammar *grammar)
 {
+    grammar->budget.steps = SIZE_MAX; /* what follows grows only as the grammar, which is paid for */
     hx_interner_free(&grammar->shared_rules);
     sort_edges(grammar);
     find_depths(grammar);

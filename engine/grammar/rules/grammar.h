@@ -25,7 +25,8 @@ typedef struct hx_grammar_node {
     /* Any plain text (token_index.h) may follow until the rule's count is this, and no more. UINT32_MAX is without end,
      * and 0 promises nothing. */
     uint32_t plain_limit;
-    uint8_t depth; /* the least nesting on a way to HX_RETURN; above HX_MAX_JSON_DEPTH if there is no way */
+    uint32_t least_limit; /* of all edges of its string */
+    uint8_t depth;        /* the least nesting on a way to HX_RETURN; above HX_MAX_JSON_DEPTH if there is no way */
 } hx_grammar_node;
 
 typedef struct hx_grammar {

@@ -170,6 +170,17 @@ uint32_t hx_parse_start(hx_parse_states *states)
     return pop_set(states, 0);
 }
 
+uint32_t hx_parse_uncounted(hx_parse_states *states, uint32_t state, uint32_t characters)
+{
+    for (uint32_t i = 0; i < set_size(&states->sets, state); i++) {
+        position at = member_of(&states->sets, state, i);
+        if (at.count + characters <= hx_grammar_node_at(states->grammar, at.node)->least_limit)
+            at.count = 0;
+        push(states, at);
+    }
+    return pop_set(states, 0);
+}
+
 /* In `old`, a set's value is its new number once it has one. */
 static uint32_t copy_set(hx_parse_states *states, hx_interner *old, uint32_t set)
 {

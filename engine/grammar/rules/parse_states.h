@@ -37,6 +37,9 @@ size_t hx_parse_states_bytes(const hx_parse_states *states);
 /* Forgets all but one state, and gives its new number. */
 uint32_t hx_parse_states_keep(hx_parse_states *states, uint32_t state);
 
+/* A state that takes the same next `characters`, but has not counted those before. Many states share it. */
+uint32_t hx_parse_uncounted(hx_parse_states *states, uint32_t state, uint32_t characters);
+
 hx_parse_row *hx_parse_add_row(hx_parse_states *states, uint32_t state);
 
 /* NULL if the budget has failed. It may move the other rows. */

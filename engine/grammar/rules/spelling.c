@@ -10,26 +10,26 @@ enum { MAX_INDENT = 64, LAST_ASCII = 0x7f, FIRST_ASTRAL = 0x10000 };
 typedef struct character_form {
     uint32_t first, last, bias; /* the number is the character less `bias` */
     uint8_t digits;
+    bool is_escape;
     struct {
         const char *before;
         uint8_t bits;
         uint8_t base; /* is added to the digit, to give a byte or a hexadecimal digit's value */
     } places[6];
-    bool is_escape;
 } character_form;
 
 static const character_form forms[] = {
-    {0x80, 0x7ff, 0, 2, {{"", 5, 0xc0}, {"", 6, 0x80}}, false},
-    {0x800, 0xffff, 0, 3, {{"", 4, 0xe0}, {"", 6, 0x80}, {"", 6, 0x80}}, false},
-    {FIRST_ASTRAL, HX_LAST_CHARACTER, 0, 4, {{"", 3, 0xf0}, {"", 6, 0x80}, {"", 6, 0x80}, {"", 6, 0x80}}, false},
-    {0, 0x1f, 0, 2, {{"\\u00", 4, 0}, {"", 4, 0}}, true},
-    {LAST_ASCII, 0xffff, 0, 4, {{"\\u", 4, 0}, {"", 4, 0}, {"", 4, 0}, {"", 4, 0}}, true},
+    {0x80, 0x7ff, 0, 2, false, {{"", 5, 0xc0}, {"", 6, 0x80}}},
+    {0x800, 0xffff, 0, 3, false, {{"", 4, 0xe0}, {"", 6, 0x80}, {"", 6, 0x80}}},
+    {FIRST_ASTRAL, HX_LAST_CHARACTER, 0, 4, false, {{"", 3, 0xf0}, {"", 6, 0x80}, {"", 6, 0x80}, {"", 6, 0x80}}},
+    {0, 0x1f, 0, 2, true, {{"\\u00", 4, 0}, {"", 4, 0}}},
+    {LAST_ASCII, 0xffff, 0, 4, true, {{"\\u", 4, 0}, {"", 4, 0}, {"", 4, 0}, {"", 4, 0}}},
     {FIRST_ASTRAL,
      HX_LAST_CHARACTER,
      FIRST_ASTRAL,
      6,
-     {{"\\ud", 2, 8}, {"", 4, 0}, {"", 4, 0}, {"\\ud", 2, 0xc}, {"", 4, 0}, {"", 4, 0}},
-     true},
+     true,
+     {{"\\ud", 2, 8}, {"", 4, 0}, {"", 4, 0}, {"\\ud", 2, 0xc}, {"", 4, 0}, {"", 4, 0}}},
 };
 
 static void add_byte_range(hx_grammar *grammar, uint32_t from, uint32_t first, uint32_t last, uint32_t next)
@@ -152,6 +152,14 @@ static bool plain_text_only_counts(const hx_dfa *dfa, const uint32_t *to_accept)
     return true;
 }
 
+static uint32_t longest_of(const uint32_t *distances, uint32_t count)
+{
+    uint32_t longest = 0;
+    for (uint32_t i = 0; i < count; i++)
+        longest = HX_MAX(longest, distances[i] == HX_UNREACHABLE ? 0 : distances[i]);
+    return longest;
+}
+
 static int by_target(const void *one, const void *other)
 {
     const hx_dfa_edge *a = one, *b = other;
@@ -202,9 +210,11 @@ uint32_t hx_spell_dfa(hx_grammar *grammar, hx_dfa dfa, hx_spelling spelling, uin
         if (max_length == HX_NO_LIMIT || plain_text_only_counts(&dfa, to_accept))
             find_open_states(budget, &dfa, to_accept, to_dead_end);
         speller.to_accept = to_accept;
+        uint32_t least_limit = max_length - HX_MIN(longest_of(to_accept, count), max_length);
         for (uint32_t state = 0; to_accept[0] <= max_length && state < count && budget->status == HX_OK; state++) {
-            if (to_dead_end[state] == HX_UNREACHABLE)
-                hx_grammar_node_at(grammar, speller.first_node + state)->plain_limit = max_length;
+            hx_grammar_node *node = hx_grammar_node_at(grammar, speller.first_node + state);
+            node->plain_limit = to_dead_end[state] == HX_UNREACHABLE ? max_length : 0;
+            node->least_limit = max_length == HX_NO_LIMIT ? 0 : least_limit;
             if (states[state].accepts)
                 hx_grammar_link(grammar, speller.first_node + state, next);
             if (states[state].edges.count)

@@ -115,6 +115,13 @@ static void check_exclusive(expansion *way, const json_t *schema, const json_t *
     }
 }
 
+/* What a visitor may read of a schema. */
+static size_t size_of(const json_t *schema)
+{
+    return json_object_size(schema) + json_array_size(json_object_get(schema, "enum")) +
+           json_array_size(json_object_get(schema, "required")) + json_array_size(json_object_get(schema, "type"));
+}
+
 static void visit_applied(expansion *way)
 {
     hx_schemas alternative = {0};
@@ -123,7 +130,7 @@ static void visit_applied(expansion *way)
             return;
         if (hx_schema_has_limits(*each))
             hx_schemas_add(way->compiler, &alternative, *each);
-        hx_budget_spend(way->compiler->budget, 64 + json_object_size(*each));
+        hx_budget_spend(way->compiler->budget, 64 + 4 * size_of(*each));
     }
     if (hx_budget_spend(way->compiler->budget, 64))
         way->visit(way->compiler, &alternative, way->context);

@@ -248,6 +248,8 @@ hx_number_range hx_schemas_range(const hx_schemas *schemas)
 hx_schemas hx_schemas_member(hx_schema_compiler *compiler, const hx_schemas *schemas, hx_text name)
 {
     hx_schemas member = {0};
+    if (!hx_budget_spend(compiler->budget, (16 + name.size) * schemas->count))
+        return member;
     HX_EACH_SCHEMA (each, schemas) {
         const json_t *own = json_object_getn(json_object_get(*each, "properties"), name.bytes, name.size);
         if (!own && !json_object_size(json_object_get(*each, "patternProperties")))
@@ -257,11 +259,22 @@ hx_schemas hx_schemas_member(hx_schema_compiler *compiler, const hx_schemas *sch
     return member;
 }
 
+/* Pays for comparing a value with another. */
+static bool spend_on(hx_budget *budget, json_t *value)
+{
+    for (size_t i = 0; i < json_array_size(value); i++)
+        spend_on(budget, json_array_get(value, i));
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at))
+        if (hx_budget_spend(budget, json_object_iter_key_len(at)))
+            spend_on(budget, json_object_iter_value(at));
+    return hx_budget_spend(budget, 4 + json_string_length(value) / 16);
+}
+
 /* Jansson tells 1 from 1.0, and JSON Schema does not. */
-static bool is_among(hx_budget *budget, const json_t *value, const json_t *values, bool exactly)
+static bool is_among(hx_budget *budget, json_t *value, const json_t *values, bool exactly)
 {
     bool is_container = json_is_array(value) || json_is_object(value);
-    for (size_t i = 0; i < json_array_size(values) && hx_budget_spend(budget, is_container ? 256 : 4); i++) {
+    for (size_t i = 0; i < json_array_size(values) && spend_on(budget, value); i++) {
         const json_t *other = json_array_get(values, i);
         if (json_is_number(value) && json_is_number(other) ? hx_json_number(value) == hx_json_number(other)
                                                            : (is_container && !exactly) || json_equal(value, other))

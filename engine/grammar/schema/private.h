@@ -18,7 +18,7 @@ typedef struct hx_schemas {
 } hx_schemas;
 
 #define HX_EACH_SCHEMA(each, schemas)                                                                                  \
-    for (const json_t *const *each = (schemas)->items; (each) < (schemas)->items + (schemas)->count; (each)++)
+    for (const json_t *const *(each) = (schemas)->items; (each) < (schemas)->items + (schemas)->count; (each)++)
 
 typedef enum hx_json_kind {
     HX_KIND_NULL = 1,

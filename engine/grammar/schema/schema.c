@@ -31,15 +31,16 @@ const json_t *hx_schema_keep(hx_schema_compiler *compiler, json_t *schema)
 static json_t *schema_of_value(hx_budget *budget, json_t *value)
 {
     bool is_array = json_is_array(value);
-    json_t *parts = is_array ? json_array() : json_object(), *names = json_array(), *part;
-    const char *name;
-    size_t at;
+    json_t *parts = is_array ? json_array() : json_object(), *names = json_array();
     int failed = !hx_budget_spend(budget, 256 * (json_array_size(value) + json_object_size(value)));
-    json_array_foreach(value, at, part) failed =
-        failed || json_array_append_new(parts, json_pack("{sO}", "const", part));
-    json_object_keylen_foreach(value, name, at, part) failed =
-        failed || json_object_setn_new(parts, name, at, json_pack("{sO}", "const", part)) ||
-        json_array_append_new(names, json_stringn(name, at));
+    for (size_t i = 0; i < json_array_size(value) && !failed; i++)
+        failed = json_array_append_new(parts, json_pack("{sO}", "const", json_array_get(value, i)));
+    for (void *at = json_object_iter(value); at && !failed; at = json_object_iter_next(value, at)) {
+        hx_text name = {json_object_iter_key(at), json_object_iter_key_len(at)};
+        failed = json_object_setn_new(parts, name.bytes, name.size,
+                                      json_pack("{sO}", "const", json_object_iter_value(at))) ||
+                 json_array_append_new(names, json_stringn(name.bytes, name.size));
+    }
     json_t *schema = is_array
                          ? json_pack("{sssOsIsI}", "type", "array", "prefixItems", parts, "minItems",
                                      (json_int_t)json_array_size(value), "maxItems", (json_int_t)json_array_size(value))
