@@ -69,6 +69,9 @@ def test_reasoning_and_tool_calls(scripted: Served, stream: bool) -> None:
         choice = ask(scripted, stream, tools=TOOLS, **options).choices[0]
         assert (calls_of(choice.message), choice.finish_reason) == (calls, "tool_calls") and not choice.message.content
         assert len({call.id for call in choice.message.tool_calls}) == len(calls)
+    numbers = {"type": "object", "properties": {name: {"type": "integer"} for name in "ab"}}
+    strict = [{"type": "function", "function": {"name": "add", "strict": True, "parameters": numbers}}]
+    assert calls_of(ask(scripted, stream, tools=strict).choices[0].message)[0] == CALLS[0]
     choice = ask(scripted, stream, tools=TOOLS, tool_choice="none").choices[0]
     assert (choice.message.content, calls_of(choice.message), choice.finish_reason) == (SAYING, [], "stop")
 
