@@ -1,4 +1,4 @@
-/* Registers the store, the engine, OpenAI's API, the pool and health with one RPC server, and starts it. One thread
+/* Registers the store, the engine, the HTTP APIs, the pool and health with one RPC server, and starts it. One thread
  * starts and stops them. */
 #ifndef HX_SERVER_SERVICES_H
 #define HX_SERVER_SERVICES_H

@@ -121,7 +121,7 @@ const hx_option_spec hx_option_table[HX_OPTION_COUNT] = {
     [HX_OPT_LOCAL_SOCKET] = {"local-socket", HX_TYPE_PATH, "FILE", NULL,
                              "a socket by which other containers on this host get shared memory"},
     [HX_OPT_HTTP] = {"http", HX_TYPE_TEXT, "ADDR", NULL,
-                     "HOST:PORT for the OpenAI API, /metrics and /health (default: off)"},
+                     "HOST:PORT for the model's APIs, /metrics and /health (default: off)"},
     [HX_OPT_TENANTS] = {"tenants", HX_TYPE_PATH, "FILE", NULL, "YAML file of tenants, with their tokens and quotas"},
     [HX_OPT_TLS_CERT] = {"tls-cert", HX_TYPE_PATH, "FILE", NULL, "serve TLS with this PEM certificate chain"},
     [HX_OPT_TLS_KEY] = {"tls-key", HX_TYPE_PATH, "FILE", NULL, "the private key of --tls-cert"},

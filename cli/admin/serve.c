@@ -38,7 +38,7 @@ static hx_status run(const hx_options *options)
 
 const hx_command hx_serve_command = {
     .name = "serve",
-    .summary = "Serve the store over gRPC, and with --model an OpenAI-compatible API",
+    .summary = "Serve the store over gRPC, and with --model OpenAI's and Anthropic's APIs",
     .example = "serve --dram 8GiB --disk 200GB --data-dir /mnt/nvme/helixkv",
     .options = HX_OPTION_LIST(HX_SERVER_OPTIONS, HX_COMMON_OPTIONS),
     .check = hx_server_check,

@@ -1,10 +1,10 @@
 """The real binary on emulated GPUs, against itself on the CPU."""
 
-import ctypes.util
 import itertools
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -211,7 +211,8 @@ def test_the_real_module_loads_and_reports_an_old_driver(helixkv, tiny_models, e
 
 
 def test_without_a_driver(helixkv, tiny_models):
-    if ctypes.util.find_library("cuda"):  # loading it would find the emulator, once another test has loaded that
+    # In a new process, since another test may have loaded the emulator into this one.
+    if not subprocess.run([sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"], check=False).returncode:
         pytest.skip("this host has an NVIDIA driver")
     request = short_request(tiny_models["qwen2"])
     assert "this host has no NVIDIA driver" in helixkv.error(*request, CUDA)

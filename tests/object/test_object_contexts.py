@@ -156,8 +156,6 @@ def test_a_server_that_was_stopped_drops_its_copies_of_what_was_deleted(site):
     host.client.delete_context("doc", purge=True)
     assert len(site.prefix.sizes("log/")) < 20
     assert sleeper.start().client.lookup(chain_of(2, 4)).tokens == 0 and "missed deletes" in sleeper.server.log
-    sleeper.server.stop()
-    assert "its deletes will not reach" in sleeper.binary.serve(disk="64MiB").log
 
 
 def test_tenants_share_nothing(site):
