@@ -182,7 +182,7 @@ static hx_status check_event(void *context, const hx_reply_event *event)
 static hx_status parse_reply(const uint8_t *bytes, size_t size)
 {
     hx_text text = {(const char *)bytes, hx_utf8_valid_bytes((hx_text){(const char *)bytes, size})};
-    size_t rows = 0;
+    size_t rows = 1;
     while (HX_CALL_SYNTAXES[rows].name)
         rows++;
     const hx_call_syntax *tried[] = {NULL, hx_call_syntax_named("hermes"), hx_call_syntax_named("llama3"),

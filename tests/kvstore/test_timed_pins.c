@@ -46,7 +46,7 @@ TEST(a_pin_outlasts_pressure_and_its_blocks_outlast_it)
 
     put_durably(brief);
     assert_ok(pin(brief, 1));
-    for (int64_t deadline_ns = SOON; metric("disk_pinned_bytes") != 20 * BLOCK_BYTES; usleep(1000))
+    for (int64_t deadline_ns = SOON; metric("disk_pinned_bytes") != 20 * (uint64_t)BLOCK_BYTES; usleep(1000))
         assert_true(hx_now_ns() < deadline_ns);
     assert_int_equal(get(brief), 10);
     hx_timed_pins_close(pins);
