@@ -32,6 +32,7 @@ def present(node, seeds, **chain):
     return [seed for seed in seeds if node.client.exact_prefix(*small(seed), **chain)]
 
 
+@pytest.mark.plain_only
 def test_a_sender_that_reaches_no_owner_deletes_only_what_it_names(pool):
     pool.peer_timeout_s = 2
     owners = [pool.prepare() for _ in range(2)]
@@ -129,6 +130,7 @@ def start_with_relays(pool):
     return lonely, other, relays
 
 
+@pytest.mark.plain_only
 def test_a_member_that_hears_nobody_serves_nothing_and_loses_nothing(pool):
     lonely, other, relays = start_with_relays(pool)
     for relay in relays:

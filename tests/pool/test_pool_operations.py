@@ -29,6 +29,7 @@ def is_readable(node, name):
         return False
 
 
+@pytest.mark.plain_only
 def test_the_status_lists_dead_members_and_just_the_contexts_that_cannot_be_read(pool):
     pool.peer_timeout_s = 2
     survivor, *others = start(pool)
@@ -81,6 +82,7 @@ def test_health_tells_of_a_drain_and_of_a_lost_etcd(pool):
     wait_until(lambda: staying.health()["status"] == "ok")
 
 
+@pytest.mark.plain_only
 def test_a_copy_of_a_data_directory_cannot_take_a_live_members_id(pool):
     pool.peer_timeout_s = 2
     original, clone = pool.prepare(), pool.prepare()

@@ -80,12 +80,18 @@ def test_frozen_gets_hold_no_threads_that_others_need(helixkv, connections):
     client = Client(server.address)
     client.create(BLOCK_BYTES)
     client.put(tokens_of(0), DATA)
+
+    def all_are_stuck():
+        """A connection starts no call once 64 have stalled, but those that run by then stall too."""
+        stats = client.stats()
+        stalled, waiting = stats["rpc_calls_stalled"], stats["rpc_calls_waiting"]
+        return stalled >= max(connections, 64) and stalled + waiting == 100
+
     with frozen(server, 64 * KIB, connections, 100, 1):
-        wait_until(lambda: client.stats()["rpc_calls_stalled"] == max(connections, 64))
+        wait_until(all_are_stuck)
         client.put(tokens_of(1), DATA)
         assert client.exact_prefix(tokens_of(1), DATA) == BLOCKS
-        stats = client.stats()
-        assert stats["rpc_calls_stalled"] + stats["rpc_calls_waiting"] == 100, "nothing was taken from it"
+        assert all_are_stuck(), "nothing was taken from it"
 
 
 @pytest.mark.parametrize("window", [64 * KIB, 1024 * MIB])
